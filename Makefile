@@ -1,0 +1,61 @@
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/offramp
+export OFFRAMP_TOOLS ?= $(CACHE)/tools
+export CARGO_TARGET_DIR ?= $(CACHE)/target
+BIN := $(OFFRAMP_TOOLS)/bin
+WITH_TOOLS := PATH="$(BIN):$$PATH" CGO_ENABLED=0 GOFLAGS=-buildvcs=false
+GO_MODULES := proto/go tests/capi-host
+GENERATED := proto/go/offramp docs/api.md
+LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
+# Scenarios mostly wait, so several share one lab even on two cores.
+TEST_THREADS ?= 6
+
+.PHONY: build demo test soak bench lint generate release-check tools prerequisites
+
+build: tools
+	cargo build --locked --workspace --all-targets
+	cd proto/go && $(WITH_TOOLS) go build -o $(BIN)/go-controller ./example
+
+# make demo STAY=1 stays up for exploring.
+demo: build
+	@$(CARGO_TARGET_DIR)/debug/offramp-demo $(if $(STAY),--stay)
+
+# make test ONLY=blockers runs the tests whose names contain that.
+test: build
+	cargo test --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ONLY)
+
+soak: build
+	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
+
+# make bench ONLY=planner runs one group: drains, long-waits, mass-deletion, fleet, planner or teardown.
+bench: tools
+	cargo build --locked --workspace --release
+	$(CARGO_TARGET_DIR)/release/offramp-bench $(ONLY)
+
+lint: tools
+	cargo fmt --all --check
+	cargo clippy --locked --workspace --all-targets -- -D warnings
+	$(BIN)/buf lint
+	$(BIN)/buf format --diff --exit-code
+	$(if $(LAST_RELEASE),$(BIN)/buf breaking --against '.git#tag=$(LAST_RELEASE)')
+	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(WITH_TOOLS) buf generate --output "$$fresh" && \
+	  for path in $(GENERATED); do diff -r "$$path" "$$fresh/$$path" || { echo "stale: run make generate"; exit 1; }; done
+	$(BIN)/helm lint --strict --quiet deploy/chart
+	$(BIN)/shellcheck .ci/run tests/install-tools tests/release-check
+	test -z "$$($(BIN)/gofmt -l $(GO_MODULES) | tee /dev/stderr)"
+	for module in $(GO_MODULES); do (cd $$module && $(WITH_TOOLS) go vet ./...) || exit 1; done
+
+generate: tools
+	rm -rf $(GENERATED)
+	$(WITH_TOOLS) buf generate
+	OFFRAMP_GENERATE=1 cargo test --locked --workspace --test crds
+
+release-check: build
+	$(WITH_TOOLS) tests/release-check
+
+tools: prerequisites
+	@tests/install-tools "$(OFFRAMP_TOOLS)"
+
+prerequisites:
+	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later, with rustup"; exit 1; }
+	@command -v cc >/dev/null || { echo "cc is missing: install a C compiler, such as gcc"; exit 1; }
+	@command -v micromamba >/dev/null || { echo "micromamba is missing: it installs Kubernetes, etcd, Go and Jaeger for the lab"; exit 1; }

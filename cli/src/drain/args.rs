@@ -1,0 +1,97 @@
+//! The flags of `drain`: offramp's own, and those that scripts pass to `kubectl drain`.
+
+use std::time::Duration;
+
+use clap::ArgAction::Set;
+use clap::builder::BoolishValueParser;
+use offramp::Failure;
+use offramp::drain::v1::DrainOptions;
+use offramp_kinds::time::parse_duration;
+
+const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+const EXAMPLES: &str = "Examples:
+  kubectl offramp drain worker-1 --delete-emptydir-data
+  kubectl offramp drain --all --dry-run --cluster fleet/prod";
+
+/// Cordon Nodes and evict their pods, as fast as the budgets allow
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES, args_override_self = true)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub(crate) struct Args {
+    /// NAME or node/NAME. Several are cordoned first, then drained one at a time
+    #[arg(value_name = "NODE", group = "which")]
+    pub nodes: Vec<String>,
+    /// The Nodes that match this label selector
+    #[arg(short = 'l', long, group = "which")]
+    pub selector: Option<String>,
+    /// Every Node
+    #[arg(long, group = "which")]
+    pub all: bool,
+    /// Reach the Nodes through this Cluster's kubeconfig Secret, and honour its MachineDrainRules
+    #[arg(long, value_name = "NS/NAME")]
+    pub cluster: Option<String>,
+    /// Change nothing; show what would be evicted, lost or blocked
+    #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true, default_value = "none", default_missing_value = "client", hide_default_value = true)]
+    pub dry_run: DryRun,
+    /// How long to try, for each Node (0: for ever) [default: 10m, after any hard deadline]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    timeout: Option<Duration>,
+
+    /// Evict pods that nothing would recreate
+    #[arg(long, value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    force: Option<bool>,
+    /// Evict pods whose emptyDir is then lost
+    #[arg(long, alias = "delete-local-data", value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    delete_emptydir_data: Option<bool>,
+    /// Accepted for kubectl's sake: DaemonSet pods are always left
+    #[arg(long = "ignore-daemonsets", value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    _ignore_daemonsets: Option<bool>,
+    /// Seconds that each pod gets to stop (negative: its own)
+    #[arg(long, value_name = "SECONDS", default_value_t = -1, allow_negative_numbers = true)]
+    grace_period: i32,
+    /// Evict only the pods that match this label selector
+    #[arg(long, value_name = "SELECTOR", default_value = "", hide_default_value = true)]
+    pod_selector: String,
+    /// Do not wait for a pod whose deletion is overdue by more than this
+    #[arg(long, value_name = "SECONDS", default_value_t = 0)]
+    skip_wait_for_delete_timeout: u32,
+    /// Do not wait for volumes to detach
+    #[arg(long)]
+    skip_volume_wait: bool,
+    /// A hard deadline: pods that a budget still holds are deleted in time to be gone by then
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    pub override_pdbs_after: Option<Duration>,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+pub(crate) enum DryRun {
+    #[value(alias = "false")]
+    None,
+    #[value(alias = "true")]
+    Client,
+    Server,
+}
+
+impl Args {
+    pub(crate) fn timeout(&self) -> Result<Duration, Failure> {
+        let deadline = self.override_pdbs_after.unwrap_or_default();
+        match self.timeout {
+            None => Ok(deadline + DEFAULT_TIMEOUT),
+            Some(timeout) if timeout.is_zero() || timeout >= deadline => Ok(timeout),
+            Some(_) => Err(Failure::invalid("--timeout would end the drain before --override-pdbs-after is reached")),
+        }
+    }
+
+    pub(crate) fn options(&self) -> DrainOptions {
+        DrainOptions {
+            allow_pods_without_controller: self.force == Some(true),
+            allow_local_data_loss: self.delete_emptydir_data == Some(true),
+            grace_period_seconds: self.grace_period.try_into().ok(),
+            pod_selector: self.pod_selector.clone(),
+            override_pdbs_after: self.override_pdbs_after.map(Into::into),
+            skip_volume_wait: self.skip_volume_wait,
+            leave_remaining_pods: false,
+            skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
+        }
+    }
+}

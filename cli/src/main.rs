@@ -1,0 +1,110 @@
+//! `kubectl offramp`. It runs the services' own code with the user's credentials, or calls a deployed service.
+
+mod blockers;
+mod drain;
+mod nodes;
+mod page;
+mod release;
+mod scale_down;
+mod session;
+mod teardown;
+mod why;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use offramp::{ErrorReason, Failure, text};
+
+use crate::session::{GlobalArgs, Session};
+
+/// Takes Machines and clusters out of service, and says what blocks that.
+#[derive(Parser)]
+#[command(name = "kubectl-offramp", bin_name = "kubectl offramp", version)]
+#[command(after_help = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped.")]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    global: GlobalArgs,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Why(why::Args),
+    Drain(drain::Args),
+    DeleteNode(nodes::DeleteArgs),
+    Orphans(nodes::OrphansArgs),
+    ScaleDown(scale_down::Args),
+    Teardown(teardown::Args),
+    Release(release::Args),
+    /// Print shell completions for kubectl-offramp
+    #[command(after_help = "Example:\n  source <(kubectl offramp completion bash)")]
+    Completion {
+        shell: clap_complete::Shell,
+    },
+}
+
+/// How a command that met no error ended.
+#[derive(Clone, Copy, PartialEq)]
+enum Ending {
+    Done,
+    Blocked,
+}
+
+impl Ending {
+    fn blocked_if(blocked: bool) -> Self {
+        if blocked { Self::Blocked } else { Self::Done }
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let Cli { command, global } = Cli::parse();
+    match run(command, Session::new(global)).await {
+        Ok(Ending::Done) => ExitCode::SUCCESS,
+        Ok(Ending::Blocked) => ExitCode::from(3),
+        Err(error) => {
+            let failure = error.downcast_ref::<Failure>();
+            page::warn(&format!("error: {}", text::printable(&format!("{error:#}"))));
+            if let Some(failure) = failure.filter(|failure| !failure.remedy.is_empty()) {
+                page::warn(&text::printable(&failure.remedy));
+            }
+            let is_usage = failure.is_some_and(|failure| failure.reason == ErrorReason::InvalidRequest);
+            ExitCode::from(if is_usage { 2 } else { 1 })
+        }
+    }
+}
+
+async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
+    match command {
+        Command::Why(args) => why::run(args, &session).await,
+        Command::Drain(args) => drain::run(args, &session).await,
+        Command::DeleteNode(args) => nodes::delete(args, &session).await,
+        Command::Orphans(args) => nodes::orphans(args, &session).await,
+        Command::ScaleDown(args) => scale_down::run(args, &session).await,
+        Command::Teardown(args) => teardown::run(args, &session).await,
+        Command::Release(args) => release::run(args, &session).await,
+        Command::Completion { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "kubectl-offramp", &mut script);
+            page::print(&String::from_utf8_lossy(&script));
+            Ok(Ending::Done)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_command_has_an_example() {
+        Cli::command().debug_assert();
+        for command in Cli::command().get_subcommands() {
+            assert!(
+                command.get_after_help().is_some_and(|help| help.to_string().contains("kubectl offramp")),
+                "{command}"
+            );
+        }
+    }
+}

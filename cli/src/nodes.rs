@@ -1,0 +1,99 @@
+//! `delete-node` and `orphans`.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use offramp::client::NodeDeletionClient;
+use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, NodeOutcome};
+use offramp::text;
+use offramp_node_deletion::NodeDeleter;
+
+use crate::drain::Progress;
+use crate::session::{Session, node_name};
+use crate::{Ending, blockers, page::Page};
+
+const DEADLINE: Duration = Duration::from_secs(30);
+
+/// Delete a Node that is not Ready, if its providerID matches
+#[derive(clap::Args)]
+#[command(
+    after_help = "Example:\n  kubectl offramp delete-node ip-10-0-1-7 --provider-id aws:///eu-west-1a/i-0abc --cluster fleet/prod"
+)]
+pub(crate) struct DeleteArgs {
+    node: String,
+    /// The Node's whole spec.providerID, as proof of which one is meant
+    #[arg(long, value_name = "ID")]
+    provider_id: String,
+    /// Reach the Node through this Cluster's kubeconfig Secret
+    #[arg(long, value_name = "NS/NAME")]
+    cluster: Option<String>,
+    /// Also delete its pods and VolumeAttachments. This can corrupt the volumes of an instance that still runs
+    #[arg(long)]
+    instance_gone: bool,
+}
+
+/// List Nodes that once had a Machine and have none now
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  kubectl offramp orphans --cluster fleet/prod")]
+pub(crate) struct OrphansArgs {
+    #[arg(long, value_name = "NS/NAME")]
+    cluster: String,
+}
+
+pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Result<Ending> {
+    let node = node_name(&args.node)?;
+    let request = DeleteNodeRequest {
+        cluster: session.optional_cluster(args.cluster.as_deref()).await?,
+        node: node.clone(),
+        provider_id: args.provider_id,
+        instance_gone: args.instance_gone,
+        ..DeleteNodeRequest::default()
+    };
+    session.catch_interrupts()?;
+    let progress = Progress::new(session);
+    progress.status(&format!("node/{node}: deleting"));
+    let answer = match session.service().await? {
+        Some(service) => {
+            let call = async { NodeDeletionClient::new(service).delete_node(request, DEADLINE).await };
+            session.interrupted.run_until_cancelled(call).await.transpose()?.unwrap_or_default()
+        }
+        None => {
+            NodeDeleter::new(session.workloads().await?.clone()).delete(request, session.stop_after(DEADLINE)).await?
+        }
+    };
+    drop(progress);
+    session.show(&answer, |page, answer| render_deletion(page, &node, answer, session.interrupted.is_cancelled()))?;
+    Ok(Ending::blocked_if(!matches!(answer.outcome(), NodeOutcome::Deleted | NodeOutcome::AlreadyGone)))
+}
+
+fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, interrupted: bool) {
+    if !answer.freed.is_empty() {
+        page.line(&format!("freed {}", text::capped_list(&answer.freed, 10)));
+    }
+    page.line(&match answer.outcome() {
+        NodeOutcome::Deleted => format!("node/{node} deleted"),
+        NodeOutcome::AlreadyGone => format!("node/{node} does not exist"),
+        _ if interrupted => format!("interrupted: node/{node} was not seen to go"),
+        _ => format!("node/{node} is not deleted, after {}", text::count(answer.attempts as usize, "attempt")),
+    });
+    blockers::render(page, &answer.blockers, answer.blockers.len(), Some(Timestamp::now()));
+}
+
+pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Result<Ending> {
+    let request = ListOrphanNodesRequest { cluster: Some(session.cluster(&args.cluster).await?) };
+    let answer = match session.service().await? {
+        Some(service) => NodeDeletionClient::new(service).list_orphan_nodes(request, DEADLINE).await?,
+        None => NodeDeleter::new(session.workloads().await?.clone()).list_orphans(request).await?,
+    };
+    session.show(&answer, |page, answer| {
+        let rows = answer
+            .nodes
+            .iter()
+            .map(|it| vec![it.name.clone(), it.ready.to_string(), it.machine.clone(), it.provider_id.clone()]);
+        match answer.nodes.len() {
+            0 => page.line("No Node has lost its Machine."),
+            _ => page.table(&["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"], &rows.collect::<Vec<_>>()),
+        }
+    })?;
+    Ok(Ending::Done)
+}

@@ -1,0 +1,123 @@
+//! Laying text out. Everything that is printed passes through here, so no control character gets out.
+
+use std::io::Write;
+
+use comfy_table::{Table, presets};
+use offramp::text::printable;
+use serde::Serialize;
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub(crate) enum Format {
+    Json,
+    Yaml,
+}
+
+impl Format {
+    pub(crate) fn encode(self, answer: &impl Serialize) -> anyhow::Result<String> {
+        let text = match self {
+            Self::Json => serde_json::to_string_pretty(answer)? + "\n",
+            Self::Yaml => serde_saphyr::to_string(answer)?,
+        };
+        // JSON lets some controls through. Inside its strings this escape means the same.
+        let escape = |c: char| {
+            let plain = c.to_string();
+            if c == '\n' || printable(&plain) == plain { plain } else { format!("\\u{:04x}", u32::from(c)) }
+        };
+        Ok(text.chars().map(escape).collect())
+    }
+}
+
+pub(crate) struct Page {
+    /// None in a pipe, where a line must stay one line for grep.
+    width: Option<usize>,
+    text: String,
+}
+
+impl Page {
+    pub(crate) fn new(width: Option<usize>) -> Self {
+        Self { width, text: String::new() }
+    }
+
+    pub(crate) fn for_stdout() -> Self {
+        Self::new(console::Term::stdout().size_checked().map(|(_, columns)| usize::from(columns).clamp(40, 120)))
+    }
+
+    pub(crate) fn into_text(self) -> String {
+        self.text
+    }
+
+    pub(crate) fn gap(&mut self) {
+        if !self.text.is_empty() && !self.text.ends_with("\n\n") {
+            self.text.push('\n');
+        }
+    }
+
+    pub(crate) fn line(&mut self, text: &str) {
+        self.hanging("", text);
+    }
+
+    /// `text` after `lead`, wrapped under its own first character. Names are never broken, so they can be copied.
+    pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
+        let (text, indent) = (printable(text), " ".repeat(console::measure_text_width(lead)));
+        let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
+            .initial_indent(lead)
+            .subsequent_indent(&indent)
+            .break_words(false)
+            .word_splitter(textwrap::WordSplitter::NoHyphenation);
+        self.text.push_str(textwrap::fill(&text, options).trim_end());
+        self.text.push('\n');
+    }
+
+    pub(crate) fn table(&mut self, header: &[&str], rows: &[Vec<String>]) {
+        self.table_with(header, rows, |_, _| {});
+    }
+
+    /// `beneath` may add lines under each row: prose reads better there than in a narrow column.
+    pub(crate) fn table_with(
+        &mut self,
+        header: &[&str],
+        rows: &[Vec<String>],
+        mut beneath: impl FnMut(&mut Self, usize),
+    ) {
+        let mut table = Table::new();
+        table.load_style(presets::NOTHING).set_header(header);
+        table.add_rows(rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+        table.column_iter_mut().for_each(|column| {
+            column.set_padding((0, 2));
+        });
+        for (index, line) in table.lines().enumerate() {
+            self.text.push_str(line.trim_end());
+            self.text.push('\n');
+            if let Some(row) = index.checked_sub(1) {
+                beneath(self, row);
+            }
+        }
+    }
+}
+
+// A reader that has gone, as after `| head`, is no reason to stop half-way through a drain.
+pub(crate) fn print(text: &str) {
+    let _ = std::io::stdout().write_all(text.as_bytes());
+}
+
+pub(crate) fn warn(line: &str) {
+    let _ = writeln!(std::io::stderr(), "{line}");
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn control_characters_never_reach_the_terminal() {
+        let hostile = "a\x1b]0;title\x07\r\u{9b}2J\u{202e}\x7f";
+        let mut page = Page::new(Some(80));
+        page.line(hostile);
+        page.table(&["NAME"], &[vec![hostile.to_owned()]]);
+        let json = Format::Json.encode(&hostile).unwrap();
+        assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);
+        for output in [page.into_text(), json, Format::Yaml.encode(&hostile).unwrap()] {
+            assert!(output.chars().all(|c| c == '\n' || c.is_ascii_graphic() || c == ' '), "{output:?}");
+        }
+    }
+}

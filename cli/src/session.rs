@@ -1,0 +1,178 @@
+//! The flags that every command takes, and the connections that they describe.
+
+use std::{path::PathBuf, sync::Arc, time::Duration};
+
+use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::core::v1::ServiceAccount;
+use kube::{Api, Client, api::PostParams};
+use offramp::client::{Connection, Security, Token};
+use offramp::{ClusterRef, Failure, text};
+use offramp_clusters::{Workloads, ask};
+use offramp_runtime::{Stop, kubeconfig};
+use serde::Serialize;
+use tokio::sync::OnceCell;
+use tokio_util::sync::CancellationToken;
+
+use crate::page::{self, Format, Page};
+
+#[derive(clap::Args)]
+#[command(next_help_heading = "Global options")]
+pub(crate) struct GlobalArgs {
+    /// The kubeconfig file [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The namespace of Cluster API's objects
+    #[arg(short, long, global = true)]
+    namespace: Option<String>,
+    /// Print the answer as data
+    #[arg(short, long, global = true, ignore_case = true, value_name = "FORMAT")]
+    output: Option<Format>,
+    /// Call a deployed service instead of working in this process
+    #[arg(long, global = true, value_name = "URL")]
+    service: Option<String>,
+    /// The PEM authority that signed the service's certificate
+    #[arg(long, global = true, env = "OFFRAMP_CA_FILE", value_name = "FILE")]
+    ca_file: Option<PathBuf>,
+    /// The name in the service's certificate, if it is not the URL's host
+    #[arg(long, global = true, value_name = "NAME")]
+    tls_server_name: Option<String>,
+    /// A ServiceAccount token for the audience "offramp"
+    #[arg(long, global = true, env = "OFFRAMP_TOKEN_FILE", value_name = "FILE")]
+    token_file: Option<PathBuf>,
+    /// Request such a token for this ServiceAccount
+    #[arg(long, global = true, value_name = "NS/NAME")]
+    service_account: Option<String>,
+}
+
+pub(crate) struct Session {
+    args: GlobalArgs,
+    workloads: OnceCell<Arc<Workloads>>,
+    pub interrupted: CancellationToken,
+}
+
+impl Session {
+    pub(crate) fn new(args: GlobalArgs) -> Self {
+        Self { args, workloads: OnceCell::new(), interrupted: CancellationToken::new() }
+    }
+
+    /// From here on the first Ctrl-C lets the command report where it stands, and the second ends it.
+    pub(crate) fn catch_interrupts(&self) -> std::io::Result<()> {
+        let mut signals = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+        let interrupted = self.interrupted.clone();
+        tokio::spawn(async move {
+            signals.recv().await;
+            interrupted.cancel();
+            signals.recv().await;
+            std::process::exit(130);
+        });
+        Ok(())
+    }
+
+    pub(crate) fn stop_after(&self, duration: Duration) -> Stop {
+        Stop::after(duration, self.interrupted.clone())
+    }
+
+    pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<Workloads>> {
+        let connect = async || {
+            let config =
+                kubeconfig::load("kubectl-offramp", self.args.kubeconfig.as_deref(), self.args.context.as_deref())
+                    .await?;
+            // The error of an exec plugin holds its output.
+            let workloads =
+                Workloads::new(config).map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
+            Ok(Arc::new(workloads))
+        };
+        self.workloads.get_or_try_init(connect).await
+    }
+
+    pub(crate) async fn client(&self) -> anyhow::Result<Client> {
+        Ok(self.workloads().await?.management().clone())
+    }
+
+    pub(crate) fn chosen_namespace(&self) -> Result<Option<&str>, Failure> {
+        self.args.namespace.as_deref().map(|name| text::check_name("the namespace", name).map(|()| name)).transpose()
+    }
+
+    pub(crate) async fn namespace(&self) -> anyhow::Result<String> {
+        match self.chosen_namespace()? {
+            Some(namespace) => Ok(namespace.to_owned()),
+            None => Ok(self.client().await?.default_namespace().to_owned()),
+        }
+    }
+
+    /// `NS/NAME`, or a bare name in the current namespace.
+    pub(crate) async fn cluster(&self, name: &str) -> anyhow::Result<ClusterRef> {
+        Ok(if name.contains('/') { name.parse()? } else { format!("{}/{name}", self.namespace().await?).parse()? })
+    }
+
+    pub(crate) async fn optional_cluster(&self, name: Option<&str>) -> anyhow::Result<Option<ClusterRef>> {
+        match name {
+            Some(name) => self.cluster(name).await.map(Some),
+            None => Ok(None),
+        }
+    }
+
+    /// The deployed service, if `--service` names one.
+    pub(crate) async fn service(&self) -> anyhow::Result<Option<Connection>> {
+        let Some(url) = &self.args.service else { return Ok(None) };
+        let token = match &self.args.service_account {
+            Some(account) => Some(Token::Value(self.request_token(account).await?)),
+            None => self.args.token_file.clone().map(Token::File),
+        };
+        let security =
+            Security { ca_file: self.args.ca_file.clone(), server_name: self.args.tls_server_name.clone(), token };
+        Ok(Some(Connection::with_security(url, security)?))
+    }
+
+    async fn request_token(&self, account: &str) -> anyhow::Result<String> {
+        let (namespace, name) =
+            account.split_once('/').ok_or_else(|| Failure::invalid("--service-account takes NAMESPACE/NAME"))?;
+        text::check_name("the ServiceAccount's namespace", namespace)?;
+        let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
+        let spec = TokenRequestSpec { audiences: vec!["offramp".to_owned()], ..TokenRequestSpec::default() };
+        let request = TokenRequest { spec, ..TokenRequest::default() };
+        let granted =
+            ask("requesting a token", accounts.create_token_request(name, &PostParams::default(), &request)).await?;
+        Ok(granted.status.map(|status| status.token).unwrap_or_default())
+    }
+
+    pub(crate) fn wants_data(&self) -> bool {
+        self.args.output.is_some()
+    }
+
+    /// Prints `answer` as data if `-o` asks for that, and otherwise as `render` lays it out.
+    pub(crate) fn show<T: Serialize>(&self, answer: &T, render: impl FnOnce(&mut Page, &T)) -> anyhow::Result<()> {
+        match self.args.output {
+            Some(format) => page::print(&format.encode(answer)?),
+            None => {
+                let mut page = Page::for_stdout();
+                render(&mut page, answer);
+                page::print(&page.into_text());
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Splits kubectl's `kind/NAME`. The kind comes back in lower case and singular, without its group.
+pub(crate) fn split_kind(argument: &str) -> (Option<String>, &str) {
+    match argument.split_once('/') {
+        Some((kind, name)) => {
+            let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
+            (Some(kind.strip_suffix('s').filter(|singular| singular.len() > 2).unwrap_or(&kind).to_owned()), name)
+        }
+        None => (None, argument),
+    }
+}
+
+pub(crate) fn node_name(argument: &str) -> Result<String, Failure> {
+    match split_kind(argument) {
+        (Some(kind), _) if kind != "node" && kind != "no" => {
+            Err(Failure::invalid(format!("{argument:?} is not a Node")))
+        }
+        (_, name) => text::check_name("the Node's name", name).map(|()| name.to_owned()),
+    }
+}

@@ -1,0 +1,211 @@
+//! `teardown`.
+
+mod links;
+mod render;
+
+use std::time::{Duration, Instant};
+
+use offramp::client::InfraTeardownClient;
+use offramp::infra_teardown::v1::teardown_target::Target;
+use offramp::infra_teardown::v1::{
+    PlanTeardownRequest, ResourceClass, Scope, TeardownOptions, TeardownRequest, TeardownResponse, TeardownTarget,
+};
+use offramp::{ErrorReason, Failure, text};
+use offramp_infra_teardown::{Settings, Sweeper};
+use offramp_kinds::time::parse_duration;
+
+use self::links::LinkFile;
+use crate::{Ending, drain::Progress, page, session::Session};
+
+const PLAN_DEADLINE: Duration = Duration::from_secs(120);
+const REMOTE_CALL: Duration = Duration::from_secs(20);
+const EXAMPLES: &str = "Examples:
+  kubectl offramp teardown --cluster fleet/prod
+  kubectl offramp teardown --vpc vpc-0abc1234 --cluster-name prod --region eu-west-1 --yes";
+
+/// Show what a cluster has left in AWS and, with --yes, delete what it owns
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+#[command(group = clap::ArgGroup::new("which").required(true))]
+pub(crate) struct Args {
+    /// With this Cluster's own AWS identity. The VPC is left to its provider
+    #[arg(long, value_name = "NS/NAME", group = "which")]
+    cluster: Option<String>,
+    /// With your own AWS credentials, and no Kubernetes. The VPC goes too, if the cluster owns it
+    #[arg(long, value_name = "ID", group = "which", requires_all = ["cluster_name", "region"])]
+    vpc: Option<String>,
+    /// The name that the Cluster had
+    #[arg(long, value_name = "NAME", requires = "vpc")]
+    cluster_name: Option<String>,
+    /// For EKS, the name that the EKS cluster had
+    #[arg(long, value_name = "NAME", requires = "vpc")]
+    eks_cluster_name: Option<String>,
+    #[arg(long, requires = "vpc")]
+    region: Option<String>,
+    /// Refuse credentials for any other account. With it, a VPC that does not exist counts as gone
+    #[arg(long, value_name = "ID", requires = "vpc")]
+    account: Option<String>,
+
+    /// Delete. Without it, this only plans
+    #[arg(long)]
+    yes: bool,
+    /// Terminate the cluster's instances, first
+    #[arg(long)]
+    terminate_instances: bool,
+    /// Lift deletion protection from the cluster's load balancers
+    #[arg(long)]
+    delete_protected: bool,
+    /// Print the plan for Graphviz
+    #[arg(long, conflicts_with = "yes")]
+    graph: bool,
+    /// How long to try (0: for ever)
+    #[arg(long, value_name = "DURATION", default_value = "30m", value_parser = parse_duration)]
+    timeout: Duration,
+    #[command(flatten)]
+    settings: Settings,
+}
+
+enum Backend {
+    Local(Sweeper),
+    Remote(InfraTeardownClient),
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
+    let backend = match (session.service().await?, &cluster) {
+        (Some(service), _) => Backend::Remote(InfraTeardownClient::new(service)),
+        (None, Some(_)) => Backend::Local(Sweeper::new(Some(session.workloads().await?.clone()), args.settings)),
+        (None, None) => Backend::Local(Sweeper::new(None, args.settings)),
+    };
+    let links = LinkFile::named(&cluster.as_ref().map(ToString::to_string).or(args.vpc.clone()).unwrap_or_default())?;
+    let scope = Scope {
+        account_id: args.account.unwrap_or_default(),
+        region: args.region.unwrap_or_default(),
+        vpc_id: args.vpc.unwrap_or_default(),
+        cluster_name: args.cluster_name.unwrap_or_default(),
+        kubernetes_name: args.eks_cluster_name.unwrap_or_default(),
+    };
+    let target = Some(TeardownTarget { target: Some(cluster.map_or(Target::Vpc(scope), Target::Cluster)) });
+    let options = Some(TeardownOptions {
+        terminate_instances: args.terminate_instances,
+        delete_protected: args.delete_protected,
+    });
+    if args.yes {
+        return delete(
+            &backend,
+            TeardownRequest { target, options, links: links.read()? },
+            &links,
+            args.timeout,
+            session,
+        )
+        .await;
+    }
+
+    let request = PlanTeardownRequest { target, options, links: links.read()? };
+    let answer = match &backend {
+        Backend::Local(sweeper) => sweeper.plan(request, session.stop_after(PLAN_DEADLINE)).await,
+        Backend::Remote(client) => client.plan_teardown(request, PLAN_DEADLINE).await,
+    };
+    let plan = answer.map_err(with_flag_hint)?.plan.unwrap_or_default();
+    if args.graph {
+        page::print(&render::graphviz(&plan));
+    } else {
+        session.show(&plan, |page, plan| {
+            render::tree(page, plan);
+            page.line("Nothing was changed. --yes deletes what is owned.");
+        })?;
+    }
+    Ok(Ending::blocked_if(plan.blockers.iter().any(|blocker| !blocker.waiting_can_help)))
+}
+
+async fn delete(
+    backend: &Backend,
+    mut request: TeardownRequest,
+    links: &LinkFile,
+    timeout: Duration,
+    session: &Session,
+) -> anyhow::Result<Ending> {
+    session.catch_interrupts()?;
+    let (progress, started, mut deleted) = (Progress::new(session), Instant::now(), Vec::new());
+    let left = || if timeout.is_zero() { Duration::MAX } else { timeout.saturating_sub(started.elapsed()) };
+    let mut answer = loop {
+        let answer = call(backend, request.clone(), left(), &progress, session).await.map_err(with_flag_hint)?;
+        let plan = answer.plan.clone().unwrap_or_default();
+        deleted.extend(answer.deleted.iter().cloned());
+        let has_new_links = plan.links.iter().any(|link| !request.links.contains(link));
+        if has_new_links {
+            links.write(&plan.links)?;
+        }
+        request.links = plan.links;
+        // The VPC was seen in this account, so from now on its absence is our own doing.
+        if let (Some(Target::Vpc(scope)), Some(seen)) =
+            (request.target.as_mut().and_then(|it| it.target.as_mut()), plan.scope)
+        {
+            *scope = seen;
+        }
+        let is_moving = has_new_links
+            || !answer.deleted.is_empty()
+            || plan.blocker_count == 0
+            || plan.blockers.iter().any(|it| it.waiting_can_help);
+        if answer.done || !is_moving || left().is_zero() || session.interrupted.is_cancelled() {
+            break answer;
+        }
+        // The provider's own deletions end a call at once, and take a while.
+        if plan.blockers.iter().any(|blocker| blocker.reason() == offramp::BlockerReason::WaitingForClusterApi) {
+            session.stop_after(Duration::from_secs(5)).reached().await;
+        }
+    };
+    drop(progress);
+    answer.deleted = deleted;
+    session.show(&answer, |page, answer| {
+        page.gap();
+        page.line(&format!(
+            "{}: {} deleted.",
+            if answer.done { "Done" } else { "Stopped" },
+            text::count(answer.deleted.len(), "resource")
+        ));
+        answer.plan.iter().for_each(|plan| render::tree(page, plan));
+    })?;
+    Ok(Ending::blocked_if(!answer.done))
+}
+
+async fn call(
+    backend: &Backend,
+    request: TeardownRequest,
+    limit: Duration,
+    progress: &Progress,
+    session: &Session,
+) -> Result<TeardownResponse, Failure> {
+    let (live, mut updates) = tokio::sync::watch::channel(TeardownResponse::default());
+    let mut calling = std::pin::pin!(async {
+        match backend {
+            Backend::Local(sweeper) => {
+                sweeper.teardown(request, session.stop_after(limit.max(Duration::from_secs(5))), Some(live)).await
+            }
+            Backend::Remote(client) => client.teardown(request, REMOTE_CALL).await,
+        }
+    });
+    let mut told = 0;
+    let mut tell = |answer: &TeardownResponse| {
+        answer.deleted.iter().skip(told).for_each(|resource| progress.line(&format!("{resource} deleted")));
+        told = answer.deleted.len();
+        let owned =
+            answer.plan.iter().flat_map(|plan| &plan.resources).filter(|it| it.class() == ResourceClass::Owned).count();
+        let waiting = answer.plan.iter().flat_map(|plan| &plan.blockers).map(|top| format!("; {}", top.message)).next();
+        progress.status(&format!("{} left{}", text::count(owned, "resource"), waiting.unwrap_or_default()));
+    };
+    loop {
+        tokio::select! {
+            answer = &mut calling => return answer.inspect(&mut tell),
+            Ok(()) = updates.changed() => tell(&updates.borrow_and_update()),
+        }
+    }
+}
+
+fn with_flag_hint(failure: Failure) -> Failure {
+    match failure.reason {
+        ErrorReason::VpcNotFound => failure
+            .with_remedy("Check the credentials and --region. If both are right, --account clears what the VPC left."),
+        _ => failure,
+    }
+}

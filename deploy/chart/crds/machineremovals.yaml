@@ -1,0 +1,458 @@
+# Generated from the Rust type by `make generate`.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: machineremovals.offramp.dev
+spec:
+  group: offramp.dev
+  names:
+    categories:
+    - offramp
+    kind: MachineRemoval
+    plural: machineremovals
+    singular: machineremoval
+  scope: Namespaced
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .spec.namespace
+      name: Machine-Namespace
+      type: string
+    - jsonPath: .spec.cluster
+      name: Cluster
+      type: string
+    - jsonPath: .spec.machine
+      name: Machine
+      type: string
+    - jsonPath: .status.step
+      name: Step
+      type: string
+    - jsonPath: .status.blockers[0].reason
+      name: Blocker
+      type: string
+    - jsonPath: .status.node
+      name: Node
+      priority: 1
+      type: string
+    - jsonPath: .status.traceID
+      name: Trace
+      priority: 1
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The record of one Machine's removal.
+        properties:
+          spec:
+            description: Which Machine is leaving. The record's name is that Machine's UID.
+            properties:
+              cluster:
+                type: string
+              infrastructure:
+                description: The Machine's infrastructureRef, which is still needed once the Machine is gone.
+                properties:
+                  apiGroup:
+                    type: string
+                  kind:
+                    type: string
+                  name:
+                    type: string
+                required:
+                - apiGroup
+                - kind
+                - name
+                type: object
+              machine:
+                type: string
+              machineUID:
+                type: string
+              mode:
+                enum:
+                - observe
+                - manage
+                type: string
+              namespace:
+                description: The namespace of the Cluster and the Machine.
+                type: string
+              traceparent:
+                default: ""
+                description: The W3C trace context that every span of this removal descends from.
+                type: string
+            required:
+            - cluster
+            - infrastructure
+            - machine
+            - machineUID
+            - mode
+            - namespace
+            type: object
+          status:
+            nullable: true
+            properties:
+              blockerCount:
+                default: 0
+                format: uint32
+                minimum: 0.0
+                type: integer
+              blockers:
+                description: At most 20, of blockerCount.
+                items:
+                  description: One thing that holds a removal up.
+                  properties:
+                    causes:
+                      items:
+                        properties:
+                          kind:
+                            type: string
+                          name:
+                            type: string
+                          namespace:
+                            type: string
+                        required:
+                        - kind
+                        - name
+                        type: object
+                      type: array
+                    message:
+                      type: string
+                    object:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    owner:
+                      nullable: true
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    reason:
+                      description: A typed reason, such as BudgetSpent.
+                      type: string
+                    remedy:
+                      type: string
+                    since:
+                      description: MicroTime is version of Time with microsecond level precision.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    waitingCanHelp:
+                      type: boolean
+                  required:
+                  - message
+                  - object
+                  - reason
+                  - remedy
+                  - waitingCanHelp
+                  type: object
+                type: array
+              completionTime:
+                description: MicroTime is version of Time with microsecond level precision.
+                format: date-time
+                nullable: true
+                type: string
+              conditions:
+                description: Finished and Blocked.
+                items:
+                  description: >-
+                    Condition contains details for one aspect of the current state of this API
+                    Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: >-
+                        lastTransitionTime is the last time the condition transitioned from one status
+                        to another. This should be when the underlying condition changed.  If that is not
+                        known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: >-
+                        message is a human readable message indicating details about the transition.
+                        This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: >-
+                        observedGeneration represents the .metadata.generation that the condition was
+                        set based upon. For instance, if .metadata.generation is currently 12, but the
+                        .status.conditions[x].observedGeneration is 9, the condition is out of date with
+                        respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: >-
+                        reason contains a programmatic identifier indicating the reason for the
+                        condition's last transition. Producers of specific condition types may define expected
+                        values and meanings for this field, and whether the values are considered a
+                        guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+                x-kubernetes-list-map-keys:
+                - type
+                x-kubernetes-list-type: map
+              drain:
+                description: Set before the first pod is touched.
+                nullable: true
+                properties:
+                  podsGoneTime:
+                    description: MicroTime is version of Time with microsecond level precision.
+                    format: date-time
+                    nullable: true
+                    type: string
+                  returns:
+                    additionalProperties:
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    description: For each workload, how many pods came back and were evicted again.
+                    type: object
+                  startTime:
+                    description: MicroTime is version of Time with microsecond level precision.
+                    format: date-time
+                    type: string
+                required:
+                - startTime
+                type: object
+              failingSince:
+                description: Since when every call to drain has failed.
+                format: date-time
+                nullable: true
+                type: string
+              forced:
+                description: Pods that were deleted past their budget, or by fencing. At most 250.
+                items:
+                  properties:
+                    budgets:
+                      items:
+                        properties:
+                          kind:
+                            type: string
+                          name:
+                            type: string
+                          namespace:
+                            type: string
+                        required:
+                        - kind
+                        - name
+                        type: object
+                      type: array
+                    method:
+                      description: BudgetOverridden or Fenced.
+                      type: string
+                    pod:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                  required:
+                  - method
+                  - pod
+                  type: object
+                type: array
+              freed:
+                description: Pods and VolumeAttachments of the dead Node that were deleted. At most 250.
+                items:
+                  properties:
+                    kind:
+                      type: string
+                    name:
+                      type: string
+                    namespace:
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  type: object
+                type: array
+              handover:
+                description: Set before the hook comes off.
+                nullable: true
+                properties:
+                  drained:
+                    default: false
+                    description: offramp saw the drain through, so Cluster API only checks it.
+                    type: boolean
+                  excludeDrain:
+                    default: false
+                    type: boolean
+                  excludeVolumeWait:
+                    default: false
+                    type: boolean
+                type: object
+              instanceGoneTime:
+                description: When offramp saw proof that the instance is gone.
+                format: date-time
+                nullable: true
+                type: string
+              left:
+                description: Pods and volumes that were left on the Node. At most 250.
+                items:
+                  properties:
+                    kind:
+                      type: string
+                    name:
+                      type: string
+                    namespace:
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  type: object
+                type: array
+              node:
+                type: string
+              nodeCheckedTime:
+                description: When drain last saw that no other instance had the Node's name.
+                format: date-time
+                nullable: true
+                type: string
+              nodeDeletionAttempts:
+                default: 0
+                format: uint32
+                minimum: 0.0
+                type: integer
+              plan:
+                description: What the drain was going to do with each pod. At most 250.
+                items:
+                  properties:
+                    action:
+                      description: Evict, WaitForCompletion or Skip.
+                      type: string
+                    lostForGood:
+                      default: false
+                      description: Nothing recreates the pod.
+                      type: boolean
+                    lostVolumes:
+                      description: The emptyDir volumes that are lost.
+                      items:
+                        type: string
+                      type: array
+                    order:
+                      default: 0
+                      format: int32
+                      type: integer
+                    pod:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    why:
+                      type: string
+                  required:
+                  - action
+                  - pod
+                  type: object
+                type: array
+              providerID:
+                type: string
+              step:
+                default: Pending
+                enum:
+                - Pending
+                - OtherHooks
+                - Drain
+                - VolumeWait
+                - InstanceDeletion
+                - NodeDeletion
+                - Finished
+                type: string
+              steps:
+                description: The timeline.
+                items:
+                  properties:
+                    endTime:
+                      description: MicroTime is version of Time with microsecond level precision.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    message:
+                      type: string
+                    name:
+                      enum:
+                      - Pending
+                      - OtherHooks
+                      - Drain
+                      - VolumeWait
+                      - InstanceDeletion
+                      - NodeDeletion
+                      - Finished
+                      type: string
+                    outcome:
+                      enum:
+                      - Done
+                      - Skipped
+                      - TimedOut
+                      - FellBack
+                      - null
+                      nullable: true
+                      type: string
+                    reason:
+                      description: A typed reason for the outcome, such as ClusterUnreachable.
+                      type: string
+                    startTime:
+                      description: MicroTime is version of Time with microsecond level precision.
+                      format: date-time
+                      type: string
+                  required:
+                  - name
+                  - startTime
+                  type: object
+                type: array
+              traceID:
+                type: string
+              unreachableSince:
+                description: Since when no call has reached the workload API.
+                format: date-time
+                nullable: true
+                type: string
+            type: object
+        required:
+        - spec
+        title: MachineRemoval
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

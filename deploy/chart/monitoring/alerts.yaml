@@ -1,0 +1,26 @@
+groups:
+  - name: offramp
+    rules:
+      - alert: OfframpRemovalNeedsAction
+        expr: sum by (reason) (offramp_blocked_removals{waiting_can_help="false", reason!="Paused"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A removal is blocked by {{ $labels.reason }}, and waiting will not help. Run kubectl offramp why.
+      - alert: OfframpRemovalStuck
+        expr: max(offramp_oldest_removal_seconds and on (instance) offramp_leader == 1) > 3600
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: A Machine has been leaving for over an hour. Run kubectl offramp why.
+      - alert: OfframpOrchestratorAbsent
+        expr: absent(offramp_leader == 1)
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No orchestrator leads, so offramp's hooks hold every deletion. Restore it, or run kubectl offramp release.
+      - alert: OfframpFellBack
+        expr: sum(increase(offramp_steps_total{outcome="FellBack"}[15m])) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: offramp left a drain to Cluster API. The Machine's Events say why.

@@ -1,0 +1,81 @@
+# Every right of every program.
+#   fleet: in the namespaces of the Clusters      home: in the release's namespace
+#   global: on objects that have no namespace     managementCluster: only with drainManagementCluster
+#   capa: in infraTeardown.capaNamespace          callerVerbs: each becomes a ClusterRole for callers
+
+reviews:
+  - {apiGroups: [authentication.k8s.io], resources: [tokenreviews], verbs: [create]}
+  - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+
+orchestrator:
+  fleet:
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines, machinesets, machinedeployments], verbs: [list, watch, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}
+    - {apiGroups: [infrastructure.cluster.x-k8s.io, controlplane.cluster.x-k8s.io], resources: ["*"], verbs: [get]}
+    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
+    - {apiGroups: [offramp.dev], resources: [drain], verbs: [look, act, override, fence]}
+    - {apiGroups: [offramp.dev], resources: [node-deletion], verbs: [act, fence]}
+    - {apiGroups: [offramp.dev], resources: [scale-planner], verbs: [act]}
+    - {apiGroups: [offramp.dev], resources: [infra-teardown], verbs: [look, act, override]}
+  home:
+    - {apiGroups: [offramp.dev], resources: [machineremovals, clusterteardowns], verbs: [get, list, create, delete]}
+    - {apiGroups: [offramp.dev], resources: [machineremovals/status, clusterteardowns/status], verbs: [update]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
+    - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [offramp-orchestrator], verbs: [get, update, patch]}
+
+drain:
+  callerVerbs: [look, act, override, fence]
+  fleet:
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinedrainrules], verbs: [list]}
+  managementCluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+    - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
+    - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
+    - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get]}
+    - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+    - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
+    - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
+
+node-deletion:
+  callerVerbs: [look, act, fence]
+  fleet:
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list]}
+  managementCluster:
+    - {apiGroups: [""], resources: [nodes], verbs: [get, list, delete]}
+    - {apiGroups: [""], resources: [pods], verbs: [list, delete]}
+    - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch, delete]}
+
+scale-planner:
+  callerVerbs: [look, act]
+  fleet:
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinedrainrules], verbs: [list]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, list, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, patch]}
+
+infra-teardown:
+  callerVerbs: [look, act, override]
+  fleet:
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
+    - {apiGroups: [infrastructure.cluster.x-k8s.io], resources: [awsclusters], verbs: [get, list]}
+    - {apiGroups: [controlplane.cluster.x-k8s.io], resources: [awsmanagedcontrolplanes], verbs: [get, list]}
+    - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+  home:
+    - {apiGroups: [offramp.dev], resources: [clusterteardowns], verbs: [list]}
+  global:
+    - apiGroups: [infrastructure.cluster.x-k8s.io]
+      resources: [awsclustercontrolleridentities, awsclusterstaticidentities, awsclusterroleidentities]
+      verbs: [get]
+  capa:
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}
+
+release:
+  fleet:
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines, machinesets, machinedeployments], verbs: [list, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}

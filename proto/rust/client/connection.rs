@@ -1,0 +1,207 @@
+//! The connection to one service, and the stack that every call passes through.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tonic::metadata::AsciiMetadataValue;
+use tonic::transport::{Channel, Uri};
+use tonic::{Code, Request, Response, Status};
+use tower::{ServiceBuilder, ServiceExt};
+use tracing::{Instrument, Span, field};
+
+use super::replicas::{Replicas, Tls};
+use super::retry::{BudgetedRetry, RetryBudget, RetryCounts};
+use crate::{ErrorReason, Failure, trace};
+
+/// Keeps the deadline within what `grpc-timeout` and the clock can express.
+const LONGEST_DEADLINE: Duration = Duration::from_secs(24 * 3600);
+
+/// What an `https` URL needs. A plain `http` connection ignores it, and never sends a token.
+#[derive(Clone, Default)]
+pub struct Security {
+    /// The PEM file of the authority that signed the service's certificate. Changes are picked up.
+    pub ca_file: Option<PathBuf>,
+    /// The name to expect in the certificate, if it is not the URL's host.
+    pub server_name: Option<String>,
+    pub token: Option<Token>,
+}
+
+/// A ServiceAccount token for the audience `offramp`.
+#[derive(Clone)]
+pub enum Token {
+    /// Read for each attempt, because the kubelet rotates a projected token.
+    File(PathBuf),
+    Value(String),
+}
+
+/// A lazy connection to the replicas of one service, with that service's retry budget.
+#[derive(Clone)]
+pub struct Connection(Arc<Shared>);
+
+struct Shared {
+    url: Uri,
+    replicas: Replicas,
+    token: Option<Token>,
+    budget: Arc<RetryBudget>,
+}
+
+impl Connection {
+    /// A connection without TLS, to a service that runs with `--insecure`.
+    pub fn new(url: &str) -> Result<Self, Failure> {
+        Self::with_security(url, Security::default())
+    }
+
+    pub fn with_security(url: &str, security: Security) -> Result<Self, Failure> {
+        let unusable = || Failure::invalid("a service's URL has the form https://HOST:PORT or http://HOST:PORT");
+        let url: Uri =
+            Some(url).filter(|url| !url.contains('@')).and_then(|url| url.parse().ok()).ok_or_else(unusable)?;
+        let host = url.host().ok_or_else(unusable)?;
+        let (tls, token, default_port) = match url.scheme_str() {
+            Some("http") => (None, None, 80),
+            Some("https") => {
+                let missing = || Failure::invalid(format!("{url} needs the CA file that signed its certificate"));
+                let server_name = security.server_name.unwrap_or_else(|| host.trim_matches(['[', ']']).to_owned());
+                (Some(Tls { ca_file: security.ca_file.ok_or_else(missing)?, server_name }), security.token, 443)
+            }
+            _ => return Err(unusable()),
+        };
+        let replicas = Replicas::new(url.clone(), format!("{host}:{}", url.port_u16().unwrap_or(default_port)), tls);
+        Ok(Self(Arc::new(Shared { url, replicas, token, budget: Arc::default() })))
+    }
+
+    pub fn is_secure(&self) -> bool {
+        self.0.url.scheme_str() == Some("https")
+    }
+
+    pub fn is_loopback(&self) -> bool {
+        let host = self.0.url.host().unwrap_or_default().trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost") || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+    }
+
+    /// How many retries were made, and how many the budget refused.
+    pub fn retry_counts(&self) -> RetryCounts {
+        self.0.budget.counts()
+    }
+
+    pub(super) async fn call<Message, Answer, Sending>(
+        &self,
+        rpc: &'static str,
+        message: Message,
+        deadline: Duration,
+        send: impl Fn(Channel, Request<Message>) -> Sending + Clone,
+    ) -> Result<Answer, Failure>
+    where
+        Message: Clone,
+        Sending: Future<Output = Result<Response<Answer>, Status>>,
+    {
+        let deadline = deadline.min(LONGEST_DEADLINE);
+        let expiry = Instant::now() + deadline;
+        let first_failure = Arc::new(OnceLock::new());
+        let attempt = {
+            let (shared, first_failure) = (self.0.clone(), first_failure.clone());
+            move |message: Message| {
+                let attempt = Attempt { shared: shared.clone(), expiry, first_failure: first_failure.clone() };
+                attempt.run(message, send.clone()).instrument(attempt_span(rpc))
+            }
+        };
+        let stack = ServiceBuilder::new()
+            .timeout(deadline)
+            .retry(BudgetedRetry::for_call(self.0.budget.clone())?)
+            .service_fn(attempt);
+
+        stack.oneshot(message).await.map_err(|error| {
+            // tonic reports its own copy of the deadline as CANCELLED, so the clock decides.
+            let failure = error.downcast::<Failure>().ok().filter(|_| Instant::now() < expiry).map(|failure| *failure);
+            // An earlier attempt's error says more than "time ran out".
+            let failure = failure.or_else(|| first_failure.get().cloned());
+            let expired = || Status::deadline_exceeded(format!("no answer in {deadline:.0?}")).into();
+            self.locate(failure.unwrap_or_else(expired))
+        })
+    }
+
+    /// Adds the address to an error that did not come from the service.
+    fn locate(&self, mut failure: Failure) -> Failure {
+        if failure.reason == ErrorReason::Unspecified {
+            failure.message = format!("calling {}: {}", self.0.url, failure.message);
+        }
+        failure
+    }
+}
+
+struct Attempt {
+    shared: Arc<Shared>,
+    expiry: Instant,
+    first_failure: Arc<OnceLock<Failure>>,
+}
+
+impl Attempt {
+    async fn run<Message, Answer, Sending>(
+        self,
+        message: Message,
+        send: impl Fn(Channel, Request<Message>) -> Sending,
+    ) -> Result<Answer, Failure>
+    where
+        Sending: Future<Output = Result<Response<Answer>, Status>>,
+    {
+        let (address, channel) = self.shared.replicas.pick().await?;
+        let request = self.request(message).await?;
+        let result = send(channel, request).await.map(Response::into_inner).map_err(Failure::from);
+
+        let code = result.as_ref().map_or_else(|failure| failure.code, |_| Code::Ok);
+        Span::current().record("rpc.grpc.status_code", code as i32);
+        if let Err(failure) = &result {
+            Span::current().record("otel.status_code", "error");
+            if failure.reason == ErrorReason::Unspecified {
+                self.shared.replicas.avoid(address).await;
+            }
+            if Instant::now() < self.expiry {
+                self.first_failure.get_or_init(|| failure.clone());
+            }
+        }
+        result
+    }
+
+    async fn request<Message>(&self, message: Message) -> Result<Request<Message>, Failure> {
+        let mut request = Request::new(message);
+        if let Some(token) = &self.shared.token {
+            request.metadata_mut().insert("authorization", token.header().await?);
+        }
+        if let Some(parent) = trace::traceparent(&Span::current()).and_then(|value| value.parse().ok()) {
+            request.metadata_mut().insert(trace::TRACEPARENT, parent);
+        }
+        // The header is cut to whole units. The extra millisecond keeps it from expiring before our own clock.
+        request.set_timeout(self.expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
+        Ok(request)
+    }
+}
+
+impl Token {
+    async fn header(&self) -> Result<AsciiMetadataValue, Failure> {
+        let token = match self {
+            Self::File(path) => String::from_utf8_lossy(&read(path).await?).into_owned(),
+            Self::Value(token) => token.clone(),
+        };
+        let mut header: AsciiMetadataValue = format!("Bearer {}", token.trim())
+            .parse()
+            .map_err(|_| Failure::invalid("the token holds characters that no token has"))?;
+        header.set_sensitive(true);
+        Ok(header)
+    }
+}
+
+pub(super) async fn read(path: &Path) -> Result<Vec<u8>, Failure> {
+    tokio::fs::read(path).await.map_err(|error| Failure::invalid(format!("cannot read {}: {error}", path.display())))
+}
+
+fn attempt_span(rpc: &'static str) -> Span {
+    tracing::info_span!(
+        "call",
+        otel.name = rpc,
+        otel.kind = "client",
+        otel.status_code = field::Empty,
+        rpc.system = "grpc",
+        rpc.grpc.status_code = field::Empty,
+    )
+}

@@ -1,0 +1,89 @@
+//! Keeping foreign text harmless: in URLs and selectors, in terminals and in size.
+
+use std::fmt::Display;
+
+use crate::Failure;
+
+const MAX_NAME_LENGTH: usize = 253;
+
+/// Accepts only what Kubernetes accepts as a name, so that it cannot widen a URL path or a selector.
+pub fn check_name(what: &str, name: &str) -> Result<(), Failure> {
+    let alphanumeric = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    let problem = if name.is_empty() {
+        "is empty".to_owned()
+    } else if name.len() > MAX_NAME_LENGTH {
+        format!("is longer than {MAX_NAME_LENGTH} characters")
+    } else if name.starts_with(alphanumeric)
+        && name.ends_with(alphanumeric)
+        && name.chars().all(|c| alphanumeric(c) || c == '-' || c == '.')
+    {
+        return Ok(());
+    } else {
+        format!("{name:?} is not a Kubernetes name: use lower-case letters and digits, with '-' or '.' between them")
+    };
+    Err(Failure::invalid(format!("{what} {problem}")))
+}
+
+/// One line that a terminal shows as it is: line breaks become spaces, other controls become escapes.
+pub fn printable(text: &str) -> String {
+    let mut line = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c {
+            '\n' | '\t' => line.push(' '),
+            // These reorder or break the text around them.
+            '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
+                line.extend(c.escape_unicode());
+            }
+            c if c.is_control() => line.extend(c.escape_default()),
+            c => line.push(c),
+        }
+    }
+    line
+}
+
+/// Cuts `text` to at most `max_bytes`, marking the cut.
+pub fn clip(text: &str, max_bytes: usize) -> String {
+    if text.len() <= max_bytes {
+        return text.to_owned();
+    }
+    format!("{}...", &text[..text.floor_char_boundary(max_bytes.saturating_sub(3))])
+}
+
+/// `a, b, c and 4 more`.
+pub fn capped_list<T: Display>(items: &[T], shown: usize) -> String {
+    let head = items.iter().take(shown).map(T::to_string).collect::<Vec<_>>().join(", ");
+    match items.len().saturating_sub(shown) {
+        0 => head,
+        more => format!("{head} and {more} more"),
+    }
+}
+
+/// `1 pod`, `2 pods`.
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_cannot_widen_a_path_or_selector() {
+        for name in ["", "..", "a/b", "a,b=c", "a?watch=1", "A", "-a", &"a".repeat(254)] {
+            assert!(check_name("name", name).is_err(), "{name}");
+        }
+        assert!(check_name("name", "ip-10-0-0-1.ec2.internal").is_ok());
+    }
+
+    #[test]
+    fn controls_become_escapes() {
+        assert_eq!(printable("a\x1b[2J\r\nb\u{202e}\u{9b}é"), "a\\u{1b}[2J\\r b\\u{202e}\\u{9b}é");
+    }
+
+    #[test]
+    fn long_text_and_lists_are_capped() {
+        assert_eq!(clip("ééééé", 8), "éé...");
+        assert_eq!(capped_list(&[1, 2, 3, 4], 2), "1, 2 and 2 more");
+        assert_eq!(capped_list(&[1, 2], 2), "1, 2");
+    }
+}

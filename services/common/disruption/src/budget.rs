@@ -1,0 +1,129 @@
+//! What the API server will say to an eviction, worked out from the budgets' own status.
+
+use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
+use kube::ResourceExt;
+use kube::core::{Selector, SelectorExt};
+use offramp::ObjectRef;
+use offramp_kinds::{is_deleting, reference};
+
+use crate::{pod, selector};
+
+#[derive(Clone, Debug)]
+pub struct Budget {
+    pub object: ObjectRef,
+    pub selector: Selector,
+    /// False until the disruption controller has seen the latest spec.
+    pub is_current: bool,
+    pub allowed: i32,
+    pub healthy: i32,
+    pub desired: i32,
+    pub expected: i32,
+    /// Why the controller cannot work the budget out.
+    pub sync_error: Option<String>,
+    always_evicts_unhealthy: bool,
+}
+
+#[derive(Debug)]
+pub enum Verdict<'a> {
+    /// No budget is drawn on.
+    Free,
+    Allowed(&'a Budget),
+    Refused(&'a Budget),
+    /// Kubernetes refuses a pod that several budgets select, whatever they allow.
+    Ambiguous(Vec<&'a Budget>),
+}
+
+impl Budget {
+    /// None for a budget that selects nothing.
+    pub fn new(budget: &PodDisruptionBudget) -> Option<Self> {
+        let spec = budget.spec.as_ref()?;
+        let status = budget.status.clone().unwrap_or_default();
+        let failed = status.conditions.iter().flatten().find(|condition| condition.reason == "SyncFailed");
+        Some(Self {
+            object: reference(budget),
+            selector: selector::from_object(Some(spec.selector.as_ref()?)).ok()?,
+            is_current: status.observed_generation.unwrap_or(0) >= budget.metadata.generation.unwrap_or(0),
+            allowed: status.disruptions_allowed,
+            healthy: status.current_healthy,
+            desired: status.desired_healthy,
+            expected: status.expected_pods,
+            sync_error: failed.map(|condition| condition.message.clone()),
+            always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
+        })
+    }
+
+    pub fn selects(&self, pod: &Pod) -> bool {
+        self.object.namespace == pod::namespace(pod) && self.selector.matches(pod.labels())
+    }
+
+    pub fn allows_now(&self) -> bool {
+        self.is_current && self.allowed > 0
+    }
+
+    /// It would refuse even with every pod healthy.
+    pub fn never_allows(&self) -> bool {
+        self.allowed <= 0 && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
+    }
+
+    /// An unhealthy pod costs nothing while the others keep the budget met.
+    fn lets_unhealthy_go(&self) -> bool {
+        self.always_evicts_unhealthy || (self.desired > 0 && self.healthy >= self.desired)
+    }
+}
+
+pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> Verdict<'a> {
+    if pod::is_finished(pod) || pod::phase(pod) == "Pending" || is_deleting(pod) {
+        return Verdict::Free;
+    }
+    let selecting: Vec<_> = budgets.into_iter().filter(|budget| budget.selects(pod)).collect();
+    match selecting[..] {
+        [] => Verdict::Free,
+        [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go() => Verdict::Free,
+        [budget] if budget.allows_now() => Verdict::Allowed(budget),
+        [budget] => Verdict::Refused(budget),
+        _ => Verdict::Ambiguous(selecting),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    fn budget(allowed: i32, healthy: i32, desired: i32, policy: &str) -> Budget {
+        let status = json!({"disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": 3});
+        let spec = json!({"selector": {}, "unhealthyPodEvictionPolicy": policy});
+        Budget::new(&from_value(json!({"metadata": {"name": "b"}, "spec": spec, "status": status})).unwrap()).unwrap()
+    }
+
+    #[test]
+    fn verdicts_match_the_api_server() {
+        let cases = [
+            ("Running", "True", vec![], "Free"),
+            ("Running", "True", vec![budget(1, 3, 2, "")], "Allowed"),
+            ("Running", "True", vec![budget(0, 2, 2, "AlwaysAllow")], "Refused"),
+            ("Running", "True", vec![Budget { is_current: false, ..budget(1, 3, 2, "") }], "Refused"),
+            ("Running", "False", vec![budget(0, 2, 2, "")], "Free"),
+            ("Running", "False", vec![budget(0, 1, 2, "")], "Refused"),
+            ("Running", "False", vec![budget(0, 0, 0, "")], "Refused"),
+            ("Running", "False", vec![budget(0, 1, 2, "AlwaysAllow")], "Free"),
+            ("Pending", "False", vec![budget(0, 0, 2, "")], "Free"),
+            ("Running", "True", vec![budget(1, 3, 2, ""), budget(1, 3, 2, "")], "Ambiguous"),
+        ];
+        for (phase, ready, budgets, expected) in cases {
+            let pod =
+                from_value(json!({"status": {"phase": phase, "conditions": [{"type": "Ready", "status": ready}]}}))
+                    .unwrap();
+            let verdict = format!("{:?}", verdict(&pod, &budgets));
+            assert!(verdict.starts_with(expected), "{phase} {ready}: {verdict}");
+        }
+    }
+
+    #[test]
+    fn a_spent_budget_is_told_from_an_impossible_one() {
+        assert!(!budget(0, 2, 2, "").never_allows());
+        assert!(budget(0, 3, 3, "").never_allows());
+        assert!(budget(0, 1, 3, "").never_allows());
+    }
+}

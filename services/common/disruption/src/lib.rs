@@ -1,0 +1,9 @@
+//! What taking a pod off its Node means: how a drain treats it, and what its budget says. No I/O, no clock.
+
+pub mod budget;
+pub mod class;
+pub mod pod;
+pub mod rules;
+pub mod selector;
+
+pub type Labels = std::collections::BTreeMap<String, String>;

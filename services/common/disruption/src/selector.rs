@@ -1,0 +1,102 @@
+//! Label selectors, from objects and from the command line. Both refuse what Kubernetes would refuse.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::core::{Expression, Selector};
+
+/// An absent selector matches everything.
+pub fn from_object(selector: Option<&LabelSelector>) -> Result<Selector, String> {
+    let selector = selector.cloned().unwrap_or_default();
+    for (key, value) in selector.match_labels.iter().flatten() {
+        check_key(key).and(check_value(value))?;
+    }
+    for requirement in selector.match_expressions.iter().flatten() {
+        let values = requirement.values.as_deref().unwrap_or_default();
+        check_key(&requirement.key)?;
+        values.iter().try_for_each(|value| check_value(value).map(drop))?;
+        if matches!(requirement.operator.as_str(), "In" | "NotIn") == values.is_empty() {
+            return Err(format!("the operator {:?} does not go with {} values", requirement.operator, values.len()));
+        }
+    }
+    Selector::try_from(selector).map_err(|error| error.to_string())
+}
+
+/// kubectl's syntax: `a=b,c!=d,e in (f,g),h,!i`. kube has no parser for it.
+pub fn parse(text: &str) -> Result<Selector, String> {
+    if text.trim().is_empty() {
+        return Ok(Selector::default());
+    }
+    let mut in_set = false;
+    let separates = |c: char| {
+        in_set = (in_set || c == '(') && c != ')';
+        c == ',' && !in_set
+    };
+    text.split(separates).map(|term| parse_term(term.trim())).collect()
+}
+
+fn parse_term(term: &str) -> Result<Expression, String> {
+    if let Some((head, set)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
+        let values = set.split(',').map(|value| check_value(value.trim())).collect::<Result<BTreeSet<_>, _>>()?;
+        return match head.split_whitespace().collect::<Vec<_>>()[..] {
+            [key, "in"] => Ok(Expression::In(check_key(key)?, values)),
+            [key, "notin"] => Ok(Expression::NotIn(check_key(key)?, values)),
+            _ => Err(format!("{term:?} is not KEY in (...) or KEY notin (...)")),
+        };
+    }
+    if let Some((key, value)) = term.split_once("!=") {
+        return Ok(Expression::NotEqual(check_key(key.trim())?, check_value(value.trim())?));
+    }
+    if let Some((key, value)) = term.split_once("==").or_else(|| term.split_once('=')) {
+        return Ok(Expression::Equal(check_key(key.trim())?, check_value(value.trim())?));
+    }
+    match term.strip_prefix('!') {
+        Some(key) => check_key(key.trim()).map(Expression::DoesNotExist),
+        None => check_key(term).map(Expression::Exists),
+    }
+}
+
+fn is_word(text: &str) -> bool {
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || "-_.".contains(c))
+}
+
+fn check_key(key: &str) -> Result<String, String> {
+    if key.splitn(2, '/').all(is_word) { Ok(key.to_owned()) } else { Err(format!("{key:?} is not a label key")) }
+}
+
+fn check_value(value: &str) -> Result<String, String> {
+    let valid = value.is_empty() || (is_word(value) && value.len() <= 63);
+    if valid { Ok(value.to_owned()) } else { Err(format!("{value:?} is not a label value")) }
+}
+
+#[cfg(test)]
+mod tests {
+    use kube::core::SelectorExt;
+
+    use super::*;
+
+    #[test]
+    fn reads_kubectl_syntax() {
+        let labels = [("app".to_owned(), "web".to_owned()), ("a.io/tier".to_owned(), "1".to_owned())].into();
+        let cases = [
+            ("", true),
+            ("app=web", true),
+            ("app == web , a.io/tier", true),
+            ("app!=web", false),
+            ("zone!=a", true),
+            ("app in (db, web),!zone", true),
+            ("app notin (db,web)", false),
+        ];
+        for (text, expected) in cases {
+            assert_eq!(parse(text).unwrap().matches(&labels), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_typo_never_selects_more() {
+        for text in [",", "app=web,", "=web", "app in (web", "app within (web)", "app=we b", "app>1", "!"] {
+            assert!(parse(text).is_err(), "{text}");
+        }
+    }
+}

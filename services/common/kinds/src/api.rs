@@ -1,0 +1,55 @@
+//! What every caller of a Kubernetes API needs: type bounds, the meaning of a status code, and paging.
+
+use std::fmt::Debug;
+
+use k8s_openapi::NamespaceResourceScope;
+use kube::Resource;
+use kube::api::{ListParams, ObjectList};
+use kube::core::Status;
+use serde::de::DeserializeOwned;
+
+const PAGE: u32 = 250;
+
+/// A type that can be read and watched.
+pub trait Readable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Readable for K {}
+
+/// Such a type whose objects live in namespaces.
+pub trait Namespaced: Readable<Scope = NamespaceResourceScope> {}
+impl<K: Readable<Scope = NamespaceResourceScope>> Namespaced for K {}
+
+pub fn has_code(error: &kube::Error, code: u16) -> bool {
+    matches!(error, kube::Error::Api(status) if status.code == code)
+}
+
+/// The object changed or went away since it was read.
+pub fn is_stale(error: &kube::Error) -> bool {
+    // A patch that names another object's UID fails validation, where a delete would conflict.
+    let other_uid =
+        |status: &Status| status.details.iter().flat_map(|it| &it.causes).any(|it| it.field == "metadata.uid");
+    matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409) || other_uid(status))
+}
+
+/// For a write that is decided afresh once its object is read again.
+pub fn ignore_stale<T>(result: kube::Result<T>) -> kube::Result<()> {
+    result.map(drop).or_else(|error| if is_stale(&error) { Ok(()) } else { Err(error) })
+}
+
+/// Follows a list to its last page. Only what `keep` returns stays in memory.
+pub async fn list_in_pages<K: Clone, Error, Page>(
+    read_page: impl Fn(ListParams) -> Page,
+    keep: impl Fn(K) -> Option<K>,
+) -> Result<Vec<K>, Error>
+where
+    Page: Future<Output = Result<ObjectList<K>, Error>>,
+{
+    let (mut params, mut kept) = (ListParams::default().limit(PAGE), Vec::new());
+    loop {
+        let page = read_page(params.clone()).await?;
+        kept.extend(page.items.into_iter().filter_map(&keep));
+        params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+        if params.continue_token.is_none() {
+            return Ok(kept);
+        }
+    }
+}

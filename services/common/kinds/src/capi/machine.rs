@@ -1,0 +1,140 @@
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::{ResourceExt, core::ObjectMeta};
+use offramp::ClusterRef;
+use serde::{Deserialize, Serialize};
+
+use super::{CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, PAUSED, ProviderRef, namespaced_resource};
+use crate::{is_deleting, marks};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Machine {
+    pub metadata: ObjectMeta,
+    pub spec: MachineSpec,
+    pub status: MachineStatus,
+}
+namespaced_resource!(Machine, "machines");
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineSpec {
+    pub cluster_name: String,
+    #[serde(rename = "providerID")]
+    pub provider_id: String,
+    pub failure_domain: String,
+    pub infrastructure_ref: ProviderRef,
+    pub deletion: DeletionSpec,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeletionSpec {
+    pub node_drain_timeout_seconds: i32,
+    pub node_volume_detach_timeout_seconds: i32,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachineStatus {
+    pub node_ref: Option<NodeRef>,
+    pub conditions: Vec<Condition>,
+    pub deletion: DeletionStatus,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct NodeRef {
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct DeletionStatus {
+    pub node_drain_start_time: Option<Timestamp>,
+    pub wait_for_node_volume_detach_start_time: Option<Timestamp>,
+    pub wait_for_pre_terminate_hook_start_time: Option<Timestamp>,
+}
+
+/// How far Cluster API's last pass over a deleting Machine got.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum DeletionStage {
+    /// No pass yet, or one that failed.
+    Unknown,
+    PreDrainHooks,
+    Draining,
+    VolumeDetach,
+    PreTerminateHooks,
+    Infrastructure,
+    /// The bootstrap config, the Node and the finalizer.
+    Cleanup,
+}
+
+impl Machine {
+    pub fn cluster(&self) -> ClusterRef {
+        ClusterRef::new(self.namespace().unwrap_or_default(), &self.spec.cluster_name)
+    }
+
+    pub fn node_name(&self) -> Option<&str> {
+        self.status.node_ref.as_ref().map(|node| node.name.as_str()).filter(|name| !name.is_empty())
+    }
+
+    pub fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+
+    pub fn is_control_plane(&self) -> bool {
+        self.labels().contains_key(CONTROL_PLANE_LABEL)
+    }
+
+    pub fn is_paused(&self, cluster: &Cluster) -> bool {
+        cluster.spec.paused || self.annotations().contains_key(PAUSED)
+    }
+
+    pub fn is_moving(&self) -> bool {
+        self.annotations().contains_key(DELETE_FOR_MOVE)
+    }
+
+    /// The hooks under `prefix` that are not offramp's.
+    pub fn foreign_hooks(&self, prefix: &str) -> Vec<&str> {
+        self.annotations()
+            .keys()
+            .map(String::as_str)
+            .filter(|key| key.starts_with(prefix) && *key != marks::HOOK)
+            .collect()
+    }
+
+    pub fn drain_timeout(&self) -> Option<Duration> {
+        limit(self.spec.deletion.node_drain_timeout_seconds)
+    }
+
+    pub fn volume_timeout(&self) -> Option<Duration> {
+        limit(self.spec.deletion.node_volume_detach_timeout_seconds)
+    }
+
+    pub fn deletion_stage(&self) -> DeletionStage {
+        match self.condition("Deleting").map_or("", |deleting| &deleting.reason) {
+            "WaitingForPreDrainHook" => DeletionStage::PreDrainHooks,
+            "DrainingNode" => DeletionStage::Draining,
+            "WaitingForVolumeDetach" => DeletionStage::VolumeDetach,
+            "WaitingForPreTerminateHook" => DeletionStage::PreTerminateHooks,
+            "WaitingForInfrastructureDeletion" => DeletionStage::Infrastructure,
+            "WaitingForBootstrapDeletion" | "DeletingNode" | "DeletionCompleted" => DeletionStage::Cleanup,
+            _ => DeletionStage::Unknown,
+        }
+    }
+
+    /// Cluster API says that this deleting Machine's infrastructure no longer exists.
+    pub fn reports_infrastructure_gone(&self) -> bool {
+        let deleted = self.condition("InfrastructureReady").is_some_and(|ready| {
+            ready.status == "False" && matches!(ready.reason.as_str(), "ObjectDeleted" | "ObjectDoesNotExist")
+        });
+        is_deleting(self) && !self.is_moving() && (deleted || self.deletion_stage() == DeletionStage::Cleanup)
+    }
+}
+
+/// To Cluster API, zero means no limit.
+fn limit(seconds: i32) -> Option<Duration> {
+    u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
+}

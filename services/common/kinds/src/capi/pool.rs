@@ -1,0 +1,89 @@
+use std::collections::BTreeMap;
+
+use kube::core::ObjectMeta;
+use serde::{Deserialize, Serialize};
+
+use super::{Condition, namespaced_resource};
+
+/// What a MachineSet and a MachineDeployment have in common.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Pool {
+    pub metadata: ObjectMeta,
+    pub spec: PoolSpec,
+    pub status: PoolStatus,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolSpec {
+    pub cluster_name: String,
+    pub replicas: i32,
+    pub deletion: PoolDeletion,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolDeletion {
+    pub order: String,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct PoolStatus {
+    pub observed_generation: i64,
+    pub conditions: Vec<Condition>,
+}
+
+impl Pool {
+    pub fn annotation(&self, key: &str) -> Option<&str> {
+        entry(&self.metadata.annotations, key)
+    }
+
+    pub fn label(&self, key: &str) -> Option<&str> {
+        entry(&self.metadata.labels, key)
+    }
+
+    /// The MachineDeployment that sets this MachineSet's count.
+    pub fn deployment(&self) -> Option<&str> {
+        self.metadata
+            .owner_references
+            .iter()
+            .flatten()
+            .find(|owner| owner.kind == "MachineDeployment")
+            .map(|owner| owner.name.as_str())
+    }
+}
+
+fn entry<'a>(map: &'a Option<BTreeMap<String, String>>, key: &str) -> Option<&'a str> {
+    map.as_ref()?.get(key).map(String::as_str)
+}
+
+macro_rules! pool_kind {
+    ($kind:ident, $plural:literal) => {
+        #[derive(Clone, Debug, Default, Serialize, Deserialize)]
+        pub struct $kind(pub Pool);
+        namespaced_resource!($kind, $plural);
+
+        impl std::ops::Deref for $kind {
+            type Target = Pool;
+
+            fn deref(&self) -> &Pool {
+                &self.0
+            }
+        }
+
+        impl std::ops::DerefMut for $kind {
+            fn deref_mut(&mut self) -> &mut Pool {
+                &mut self.0
+            }
+        }
+
+        impl PoolKind for $kind {}
+    };
+}
+
+pub trait PoolKind: crate::api::Namespaced + std::ops::DerefMut<Target = Pool> {}
+
+pool_kind!(MachineSet, "machinesets");
+pool_kind!(MachineDeployment, "machinedeployments");

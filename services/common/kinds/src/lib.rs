@@ -1,0 +1,33 @@
+//! The objects that offramp reads and writes: Cluster API's, its own records, and its marks on other objects.
+
+pub mod api;
+pub mod capa;
+pub mod capi;
+pub mod marks;
+pub mod node;
+pub mod records;
+pub mod time;
+
+use kube::{Resource, ResourceExt};
+use offramp::ObjectRef;
+
+pub fn reference<K: Resource<DynamicType = ()>>(object: &K) -> ObjectRef {
+    ObjectRef::new(K::kind(&()), object.namespace().unwrap_or_default(), object.name_any())
+}
+
+pub fn is_deleting(object: &impl Resource) -> bool {
+    object.meta().deletion_timestamp.is_some()
+}
+
+pub fn deletion_time(object: &impl Resource) -> Option<jiff::Timestamp> {
+    object.meta().deletion_timestamp.as_ref().map(|time| time.0)
+}
+
+pub fn creation_time(object: &impl Resource) -> Option<jiff::Timestamp> {
+    object.meta().creation_timestamp.as_ref().map(|time| time.0)
+}
+
+/// Whether a boolean annotation is set to true, in any letter case.
+pub fn is_true(object: &impl Resource, annotation: &str) -> bool {
+    object.annotations().get(annotation).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+}

@@ -1,0 +1,112 @@
+//! The labels, annotations and hooks that offramp reads from, or puts on, other objects.
+
+mod patches;
+mod scale_down;
+
+use std::time::Duration;
+
+use kube::ResourceExt;
+use offramp::{Blocker, BlockerReason};
+pub use patches::*;
+pub use scale_down::*;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::capi::{self, Cluster, Machine};
+use crate::{is_true, reference, time};
+
+pub const FIELD_MANAGER: &str = "offramp";
+/// The orchestrators' Lease, beside the records.
+pub const LEASE: &str = "offramp-orchestrator";
+
+// On a Cluster, set by its owner.
+pub const MODE: &str = "offramp.dev/mode";
+pub const RELEASED: &str = "offramp.dev/released";
+pub const CONTROL_PLANE: &str = "offramp.dev/control-plane";
+pub const FENCING: &str = "offramp.dev/fencing";
+pub const OVERRIDE_PDBS_AFTER: &str = "offramp.dev/override-pdbs-after";
+pub const LOAD_BALANCER_WAIT: &str = "offramp.dev/load-balancer-wait";
+pub const TEARDOWN: &str = "offramp.dev/teardown";
+pub const TERMINATE_INSTANCES: &str = "offramp.dev/terminate-instances";
+pub const DELETE_PROTECTED: &str = "offramp.dev/delete-protected";
+
+// On a Cluster, set by offramp.
+pub const FINALIZER: &str = "offramp.dev/cleanup";
+
+// On a Machine, set by offramp.
+pub const HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/offramp";
+pub const CONDITION: &str = "offramp.dev/Removing";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Observe,
+    Manage,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TeardownMode {
+    Plan,
+    Delete,
+}
+
+pub fn teardown_mode(cluster: &Cluster) -> Option<TeardownMode> {
+    match cluster.labels().get(TEARDOWN).filter(|_| !is_released(cluster))?.to_lowercase().as_str() {
+        "plan" => Some(TeardownMode::Plan),
+        "delete" => Some(TeardownMode::Delete),
+        _ => None,
+    }
+}
+
+pub fn has_finalizer(cluster: &Cluster) -> bool {
+    cluster.finalizers().iter().any(|name| name == FINALIZER)
+}
+
+pub fn is_released(cluster: &Cluster) -> bool {
+    cluster.annotations().contains_key(RELEASED)
+}
+
+/// None means hands off. An unknown value is no opt-in.
+pub fn cluster_mode(cluster: &Cluster) -> Option<Mode> {
+    match cluster.labels().get(MODE).filter(|_| !is_released(cluster))?.to_lowercase().as_str() {
+        "observe" => Some(Mode::Observe),
+        "manage" => Some(Mode::Manage),
+        _ => None,
+    }
+}
+
+/// Control-plane Machines need their own opt-in: one wrongly held member stops its whole control plane.
+pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
+    let spared = machine.is_control_plane() && !is_true(cluster, CONTROL_PLANE);
+    cluster_mode(cluster).map(|mode| if spared { Mode::Observe } else { mode })
+}
+
+/// A duration annotation, or the blocker that says what is wrong with it.
+pub fn duration(cluster: &Cluster, annotation: &str) -> Result<Option<Duration>, Box<Blocker>> {
+    cluster.annotations().get(annotation).map(|text| time::parse_duration(text)).transpose().map_err(|problem| {
+        let blocker = Blocker::lasting(
+            BlockerReason::InvalidConfiguration,
+            reference(cluster),
+            format!("{annotation}: {problem}"),
+        );
+        Box::new(blocker.with_remedy(format!("Correct or remove the Cluster's annotation {annotation}.")))
+    })
+}
+
+pub fn has_hook(machine: &Machine) -> bool {
+    machine.annotations().contains_key(HOOK)
+}
+
+/// The exclude annotations that offramp wrote. Their value is a Machine's UID; after a move, the former one.
+pub fn own_exclusions(machine: &Machine) -> impl Iterator<Item = &'static str> {
+    let is_uid = |value: &String| value.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
+    [capi::EXCLUDE_DRAIN, capi::EXCLUDE_VOLUME_WAIT]
+        .into_iter()
+        .filter(move |key| machine.annotations().get(*key).is_some_and(is_uid))
+}
+
+/// Every annotation that offramp has put on a Machine.
+pub fn own_annotations(machine: &Machine) -> impl Iterator<Item = &'static str> {
+    own_exclusions(machine).chain(has_hook(machine).then_some(HOOK)).chain(scale_down_marks(machine))
+}

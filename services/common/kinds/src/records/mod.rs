@@ -1,0 +1,15 @@
+//! offramp's own records. Users keep these across upgrades: add optional fields, and never rename or remove one.
+
+mod blocker;
+pub mod condition;
+mod removal;
+mod teardown;
+
+pub use blocker::{StoredBlocker, StoredRef, store_blockers};
+pub use removal::*;
+pub use teardown::*;
+
+use std::time::Duration;
+
+/// How long a finished record is kept.
+pub const RETENTION: Duration = Duration::from_secs(7 * 24 * 3600);

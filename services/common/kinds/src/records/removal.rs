@@ -1,0 +1,261 @@
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use kube::CustomResource;
+use offramp::ClusterRef;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{StoredBlocker, StoredRef};
+use crate::marks::Mode;
+
+/// Which Machine is leaving. The record's name is that Machine's UID.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "offramp.dev",
+    version = "v1alpha1",
+    kind = "MachineRemoval",
+    doc = "The record of one Machine's removal.",
+    namespaced,
+    status = "RemovalStatus",
+    category = "offramp",
+    printcolumn = r#"{"name":"Machine-Namespace","type":"string","jsonPath":".spec.namespace"}"#,
+    printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.cluster"}"#,
+    printcolumn = r#"{"name":"Machine","type":"string","jsonPath":".spec.machine"}"#,
+    printcolumn = r#"{"name":"Step","type":"string","jsonPath":".status.step"}"#,
+    printcolumn = r#"{"name":"Blocker","type":"string","jsonPath":".status.blockers[0].reason"}"#,
+    printcolumn = r#"{"name":"Node","type":"string","jsonPath":".status.node","priority":1}"#,
+    printcolumn = r#"{"name":"Trace","type":"string","jsonPath":".status.traceID","priority":1}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct MachineRemovalSpec {
+    /// The namespace of the Cluster and the Machine.
+    pub namespace: String,
+    pub cluster: String,
+    pub machine: String,
+    #[serde(rename = "machineUID")]
+    pub machine_uid: String,
+    pub mode: Mode,
+    /// The Machine's infrastructureRef, which is still needed once the Machine is gone.
+    pub infrastructure: InfrastructureRef,
+    /// The W3C trace context that every span of this removal descends from.
+    #[serde(default)]
+    pub traceparent: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct InfrastructureRef {
+    pub api_group: String,
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RemovalStatus {
+    #[serde(default)]
+    pub step: Step,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub node: String,
+    #[serde(default, rename = "providerID", skip_serializing_if = "String::is_empty")]
+    pub provider_id: String,
+    #[serde(default, rename = "traceID", skip_serializing_if = "String::is_empty")]
+    pub trace_id: String,
+    /// The timeline.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub steps: Vec<StepRecord>,
+    /// At most 20, of blockerCount.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blockers: Vec<StoredBlocker>,
+    #[serde(default)]
+    pub blocker_count: u32,
+    /// What the drain was going to do with each pod. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub plan: Vec<PlannedPod>,
+    /// Pods that were deleted past their budget, or by fencing. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forced: Vec<ForcedPod>,
+    /// Pods and volumes that were left on the Node. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub left: Vec<StoredRef>,
+    /// Pods and VolumeAttachments of the dead Node that were deleted. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub freed: Vec<StoredRef>,
+    /// Set before the first pod is touched.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub drain: Option<DrainCheckpoint>,
+    /// Set before the hook comes off.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub handover: Option<Handover>,
+    /// Since when every call to drain has failed.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub failing_since: Option<MicroTime>,
+    /// Since when no call has reached the workload API.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unreachable_since: Option<MicroTime>,
+    /// When drain last saw that no other instance had the Node's name.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub node_checked_time: Option<MicroTime>,
+    /// When offramp saw proof that the instance is gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub instance_gone_time: Option<MicroTime>,
+    #[serde(default)]
+    pub node_deletion_attempts: u32,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<MicroTime>,
+    /// Finished and Blocked.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub enum Step {
+    #[default]
+    Pending,
+    OtherHooks,
+    Drain,
+    VolumeWait,
+    InstanceDeletion,
+    NodeDeletion,
+    Finished,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Outcome {
+    Done,
+    Skipped,
+    TimedOut,
+    FellBack,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StepRecord {
+    pub name: Step,
+    pub start_time: MicroTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub end_time: Option<MicroTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub outcome: Option<Outcome>,
+    /// A typed reason for the outcome, such as ClusterUnreachable.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub reason: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct PlannedPod {
+    pub pod: StoredRef,
+    /// Evict, WaitForCompletion or Skip.
+    pub action: String,
+    #[serde(default)]
+    pub order: i32,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub why: String,
+    /// The emptyDir volumes that are lost.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost_volumes: Vec<String>,
+    /// Nothing recreates the pod.
+    #[serde(default)]
+    pub lost_for_good: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct ForcedPod {
+    pub pod: StoredRef,
+    /// BudgetOverridden or Fenced.
+    pub method: String,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub budgets: Vec<StoredRef>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct DrainCheckpoint {
+    pub start_time: MicroTime,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pods_gone_time: Option<MicroTime>,
+    /// For each workload, how many pods came back and were evicted again.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub returns: BTreeMap<String, u32>,
+}
+
+/// On what terms Cluster API takes over.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Handover {
+    /// offramp saw the drain through, so Cluster API only checks it.
+    #[serde(default)]
+    pub drained: bool,
+    #[serde(default)]
+    pub exclude_drain: bool,
+    #[serde(default)]
+    pub exclude_volume_wait: bool,
+}
+
+impl MachineRemovalSpec {
+    pub fn cluster_ref(&self) -> ClusterRef {
+        ClusterRef::new(&self.namespace, &self.cluster)
+    }
+}
+
+impl RemovalStatus {
+    pub fn find(&self, step: Step) -> Option<&StepRecord> {
+        self.steps.iter().find(|record| record.name == step)
+    }
+
+    pub fn started(&self, step: Step) -> Option<Timestamp> {
+        self.find(step).map(|record| record.start_time.0)
+    }
+
+    pub fn outcome(&self, step: Step) -> Option<Outcome> {
+        self.find(step)?.outcome
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.completion_time.is_some()
+    }
+
+    /// Starts a step, unless it has started before.
+    pub fn begin(&mut self, name: Step, now: Timestamp) {
+        if self.find(name).is_none() {
+            let (reason, message) = Default::default();
+            self.steps.push(StepRecord {
+                name,
+                start_time: MicroTime(now),
+                end_time: None,
+                outcome: None,
+                reason,
+                message,
+            });
+            self.steps.sort_by_key(|record| record.name);
+            self.step = self.step.max(name);
+        }
+    }
+
+    /// Ends a step. The first outcome stands.
+    pub fn end(&mut self, name: Step, outcome: Outcome, reason: &str, message: &str, now: Timestamp) {
+        self.begin(name, now);
+        if !message.is_empty() {
+            self.note(name, reason, message);
+        }
+        for record in self.steps.iter_mut().filter(|record| record.name == name && record.outcome.is_none()) {
+            record.end_time = Some(MicroTime(now));
+            record.outcome = Some(outcome);
+        }
+    }
+
+    /// Says something about a step that has not ended.
+    pub fn note(&mut self, name: Step, reason: &str, message: &str) {
+        for record in self.steps.iter_mut().filter(|record| record.name == name && record.outcome.is_none()) {
+            reason.clone_into(&mut record.reason);
+            record.message = offramp::text::printable(message);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
+use kube::CustomResource;
+use offramp::ClusterRef;
+use offramp::infra_teardown::v1::{Link, Scope};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{StoredBlocker, StoredRef};
+
+/// Which Cluster this is about. The record's name is that Cluster's UID.
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "offramp.dev",
+    version = "v1alpha1",
+    kind = "ClusterTeardown",
+    doc = "What a Cluster has in AWS, and how its removal goes.",
+    namespaced,
+    status = "TeardownStatus",
+    category = "offramp",
+    printcolumn = r#"{"name":"Cluster-Namespace","type":"string","jsonPath":".spec.namespace"}"#,
+    printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.cluster"}"#,
+    printcolumn = r#"{"name":"VPC","type":"string","jsonPath":".status.scope.vpcID"}"#,
+    printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
+    printcolumn = r#"{"name":"Blocker","type":"string","jsonPath":".status.blockers[0].reason"}"#,
+    printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
+)]
+#[serde(rename_all = "camelCase")]
+pub struct ClusterTeardownSpec {
+    pub namespace: String,
+    pub cluster: String,
+    #[serde(rename = "clusterUID")]
+    pub cluster_uid: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct TeardownStatus {
+    #[serde(default)]
+    pub phase: TeardownPhase,
+    /// Set once the VPC has been seen in that account.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub scope: Option<StoredScope>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub identity: Option<StoredRef>,
+    /// The provider's annotations that limit a teardown, which must outlive its object.
+    #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
+    pub provider_annotations: std::collections::BTreeMap<String, String>,
+    /// Elastic IPs and internet gateways that were seen in the VPC.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub links: Vec<StoredLink>,
+    /// Foreign things in the cluster's VPC. The provider will take their routes away. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub tenants: Vec<StoredRef>,
+    /// At most 20, of blockerCount.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub blockers: Vec<StoredBlocker>,
+    #[serde(default)]
+    pub blocker_count: u32,
+    /// What offramp deleted. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub deleted: Vec<StoredRef>,
+    /// The owned and kept resources of the last listing, once the Cluster is deleting. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub leftovers: Vec<Leftover>,
+    /// The W3C trace context of the deletion.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub traceparent: String,
+    /// When the provider's object was first seen to be gone.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub provider_gone_time: Option<MicroTime>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub completion_time: Option<MicroTime>,
+    /// IdentityWorks, Blocked and Finished.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum TeardownPhase {
+    #[default]
+    Recording,
+    WaitingForProvider,
+    Sweeping,
+    Clean,
+    GaveUp,
+    Unchecked,
+    Released,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct StoredScope {
+    #[serde(rename = "accountID")]
+    pub account_id: String,
+    pub region: String,
+    #[serde(rename = "vpcID")]
+    pub vpc_id: String,
+    pub cluster_name: String,
+    pub kubernetes_name: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct StoredLink {
+    #[serde(rename = "resourceID")]
+    pub resource_id: String,
+    #[serde(rename = "vpcID")]
+    pub vpc_id: String,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Leftover {
+    pub kind: String,
+    pub id: String,
+    /// Owned or Kept.
+    pub class: String,
+    pub evidence: String,
+}
+
+impl ClusterTeardownSpec {
+    pub fn cluster_ref(&self) -> ClusterRef {
+        ClusterRef::new(&self.namespace, &self.cluster)
+    }
+}
+
+impl TeardownStatus {
+    pub fn links(&self) -> Vec<Link> {
+        self.links
+            .iter()
+            .map(|link| Link { resource_id: link.resource_id.clone(), vpc_id: link.vpc_id.clone() })
+            .collect()
+    }
+}
+
+impl From<Scope> for StoredScope {
+    fn from(Scope { account_id, region, vpc_id, cluster_name, kubernetes_name }: Scope) -> Self {
+        Self { account_id, region, vpc_id, cluster_name, kubernetes_name }
+    }
+}
+
+impl From<StoredScope> for Scope {
+    fn from(StoredScope { account_id, region, vpc_id, cluster_name, kubernetes_name }: StoredScope) -> Self {
+        Self { account_id, region, vpc_id, cluster_name, kubernetes_name }
+    }
+}

@@ -1,0 +1,104 @@
+//! What happens around every RPC: trace, caller, limits, deadline, metrics and the status code.
+
+use std::{sync::Arc, time::Instant};
+
+use offramp::{ClusterRef, Failure, trace};
+use tokio_util::sync::CancellationToken;
+use tonic::{Code, Request, Response, Status, metadata::MetadataMap};
+use tracing::{Instrument, Span, field};
+
+use crate::auth::{Access, Reviews, Verb};
+use crate::{ServiceName, Stop, limits::Limits, metrics};
+
+#[derive(Clone)]
+pub struct Calls(Arc<Shared>);
+
+struct Shared {
+    name: ServiceName,
+    /// None under `--insecure`.
+    reviews: Option<Reviews>,
+    limits: Limits,
+    shutdown: CancellationToken,
+    durations: metrics::Durations,
+}
+
+impl Calls {
+    pub(crate) fn new(
+        name: ServiceName,
+        reviews: Option<Reviews>,
+        limits: Limits,
+        shutdown: CancellationToken,
+    ) -> Self {
+        let durations = metrics::durations("rpc_duration_seconds", "Calls served, by method and status code");
+        Self(Arc::new(Shared { name, reviews, limits, shutdown, durations }))
+    }
+
+    pub async fn serve<Message, Answer, Work>(
+        &self,
+        method: &'static str,
+        request: Request<Message>,
+        access: impl FnOnce(&Message) -> Access,
+        work: impl FnOnce(Message, Stop) -> Work,
+    ) -> Result<Response<Answer>, Status>
+    where
+        Work: Future<Output = Result<Answer, Failure>>,
+    {
+        let started = Instant::now();
+        let (metadata, _, message) = request.into_parts();
+        let stop = Stop::for_call(&metadata, self.0.shutdown.clone());
+        let span = self.span(method, &metadata);
+        let access = access(&message);
+
+        let call = async {
+            self.admit(method, &metadata, &access).await?;
+            let _slot = self.0.limits.take(access.cluster.clone())?;
+            work(message, stop).await
+        };
+        let result = call.instrument(span.clone()).await;
+
+        let code = result.as_ref().map_or_else(|failure| failure.code, |_| Code::Ok);
+        span.record("rpc.grpc.status_code", code as i32);
+        let labels = vec![("method", method.to_owned()), ("code", format!("{code:?}"))];
+        self.0.durations.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
+        result.map(Response::new).map_err(|failure| {
+            span.record("otel.status_code", "error");
+            tracing::warn!(parent: &span, ?code, %failure, "call failed");
+            failure.into()
+        })
+    }
+
+    async fn admit(&self, method: &str, metadata: &MetadataMap, access: &Access) -> Result<(), Failure> {
+        // An empty namespace or name would ask RBAC a different question.
+        access.cluster.as_ref().map(ClusterRef::validate).transpose()?;
+        let caller = match &self.0.reviews {
+            Some(reviews) => reviews.admit(metadata, access).await?,
+            None => "anonymous".to_owned(),
+        };
+        let cluster = access.cluster.as_ref().map(ClusterRef::to_string);
+        Span::current().record("offramp.cluster", &cluster);
+        if access.verbs != [Verb::Look] {
+            tracing::info!(caller, method, cluster, verbs = ?access.verbs, "acting for a caller");
+        }
+        Ok(())
+    }
+
+    fn span(&self, method: &'static str, metadata: &MetadataMap) -> Span {
+        let span = tracing::info_span!(
+            "rpc",
+            otel.name = format!("{}/{method}", self.0.name.grpc),
+            otel.kind = "server",
+            otel.status_code = field::Empty,
+            rpc.system = "grpc",
+            rpc.service = self.0.name.grpc,
+            rpc.method = method,
+            rpc.grpc.status_code = field::Empty,
+            offramp.cluster = field::Empty,
+            trace_id = field::Empty,
+        );
+        if let Some(parent) = metadata.get(trace::TRACEPARENT).and_then(|value| value.to_str().ok()) {
+            trace::adopt(&span, parent);
+        }
+        span.record("trace_id", trace::traceparent(&span).as_deref().and_then(trace::trace_id));
+        span
+    }
+}

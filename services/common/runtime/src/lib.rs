@@ -1,0 +1,19 @@
+//! What offramp's programs share at their edges: flags, serving, authentication, deadlines and telemetry.
+
+pub mod admin;
+mod auth;
+mod calls;
+pub mod kubeconfig;
+mod limits;
+pub mod metrics;
+mod program;
+mod server;
+mod stop;
+mod telemetry;
+mod tls;
+
+pub use auth::{Access, Verb};
+pub use calls::Calls;
+pub use program::{Program, run};
+pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};
+pub use stop::Stop;

@@ -1,0 +1,60 @@
+//! The life of a long-running program: telemetry up, work, signals, telemetry flushed.
+
+use std::process::ExitCode;
+
+use kube::Client;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
+
+use crate::{kubeconfig, telemetry};
+
+pub struct Program {
+    name: &'static str,
+    /// Cancelled on SIGTERM or SIGINT.
+    pub shutdown: CancellationToken,
+}
+
+impl Program {
+    /// The client for the cluster that the program is configured for. It dials on first use.
+    pub async fn kube_client(&self) -> anyhow::Result<Client> {
+        Ok(Client::try_from(self.kube_config().await?)?)
+    }
+
+    pub async fn kube_config(&self) -> anyhow::Result<kube::Config> {
+        kubeconfig::load(self.name, None, None).await
+    }
+}
+
+pub fn run<Work>(name: &'static str, work: impl FnOnce(Program) -> Work) -> ExitCode
+where
+    Work: Future<Output = anyhow::Result<()>>,
+{
+    match run_to_end(name, work) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("{name}: {}", offramp::text::printable(&format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn run_to_end<Work>(name: &'static str, work: impl FnOnce(Program) -> Work) -> anyhow::Result<()>
+where
+    Work: Future<Output = anyhow::Result<()>>,
+{
+    // These programs wait on the network. A thread per core of a large Node would only cost memory.
+    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let _context = runtime.enter();
+    let telemetry = telemetry::start(name)?;
+    let shutdown = CancellationToken::new();
+    for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
+        let (mut signals, shutdown) = (signal(kind)?, shutdown.clone());
+        runtime.spawn(async move {
+            signals.recv().await;
+            shutdown.cancel();
+        });
+    }
+    let result = runtime.block_on(work(Program { name, shutdown }));
+    telemetry.flush();
+    result
+}

@@ -1,0 +1,88 @@
+//! When a long verb has to stop working and answer.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
+use tonic::metadata::MetadataMap;
+
+const WITHOUT_DEADLINE: Duration = Duration::from_secs(30);
+const LONGEST_CALL: Duration = Duration::from_secs(300);
+const LONGEST_MARGIN: Duration = Duration::from_secs(1);
+const LONGEST_SETTLING: Duration = Duration::from_millis(500);
+
+/// A point in time, brought forward by shutdown or Ctrl-C.
+#[derive(Clone)]
+pub struct Stop {
+    at: Instant,
+    settling: Duration,
+    early: CancellationToken,
+}
+
+impl Stop {
+    pub fn after(duration: Duration, early: CancellationToken) -> Self {
+        Self { at: Instant::now() + duration.min(LONGEST_CALL), settling: LONGEST_SETTLING, early }
+    }
+
+    /// Shortly before the caller's deadline, so that the answer still arrives.
+    pub(crate) fn for_call(metadata: &MetadataMap, shutdown: CancellationToken) -> Self {
+        let header = metadata.get("grpc-timeout").and_then(|value| value.to_str().ok());
+        let timeout = header.and_then(parse_grpc_timeout).unwrap_or(WITHOUT_DEADLINE);
+        let margin = (timeout / 4).min(LONGEST_MARGIN);
+        Self { settling: margin / 2, ..Self::after(timeout - margin, shutdown) }
+    }
+
+    /// How long requests under way may take once the work has stopped, so that the answer can report them.
+    pub fn settling(&self) -> Duration {
+        self.settling
+    }
+
+    pub async fn reached(&self) {
+        self.early.run_until_cancelled(tokio::time::sleep_until(self.at)).await;
+    }
+
+    pub fn is_reached(&self) -> bool {
+        self.early.is_cancelled() || Instant::now() >= self.at
+    }
+
+    /// None if the time is up first.
+    pub async fn before<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            () = self.reached() => None,
+            value = work => Some(value),
+        }
+    }
+}
+
+// tonic's own parser is private.
+fn parse_grpc_timeout(header: &str) -> Option<Duration> {
+    let (digits, unit) = header.split_at_checked(header.len().checked_sub(1)?)?;
+    let amount = u64::from(digits.parse::<u32>().ok()?);
+    match unit {
+        "H" => Some(Duration::from_secs(amount * 3600)),
+        "M" => Some(Duration::from_secs(amount * 60)),
+        "S" => Some(Duration::from_secs(amount)),
+        "m" => Some(Duration::from_millis(amount)),
+        "u" => Some(Duration::from_micros(amount)),
+        "n" => Some(Duration::from_nanos(amount)),
+        _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_every_unit_and_refuses_nonsense() {
+        for (header, millis) in
+            [("1H", 3_600_000), ("2M", 120_000), ("3S", 3000), ("4m", 4), ("5000u", 5), ("6000000n", 6)]
+        {
+            assert_eq!(parse_grpc_timeout(header), Some(Duration::from_millis(millis)));
+        }
+        for header in ["", "S", "-1S", "1x", "99999999999999999999H"] {
+            assert_eq!(parse_grpc_timeout(header), None);
+        }
+    }
+}

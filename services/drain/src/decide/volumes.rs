@@ -1,0 +1,69 @@
+//! Which volumes must still detach. Both the Node's status and the VolumeAttachments have to show it.
+
+use std::{collections::BTreeSet, sync::Arc};
+
+use k8s_openapi::api::storage::v1::VolumeAttachment;
+use kube::ResourceExt;
+use offramp::ObjectRef;
+use offramp_disruption::class::{Basis, Class};
+use offramp_disruption::pod;
+use offramp_kinds::{capi::DrainBehavior, node::NodeExt};
+
+use super::pods::Classed;
+use crate::snapshot::{Key, Snapshot};
+
+#[derive(Clone, Debug)]
+pub(crate) struct HeldVolume {
+    pub volume: ObjectRef,
+    pub claim: Option<Key>,
+    pub attachment: Option<Arc<VolumeAttachment>>,
+}
+
+/// The volumes to wait for, and those that are not waited for although Cluster API would.
+pub(super) fn still_attached(snapshot: &Snapshot, classed: &[Classed]) -> (Vec<HeldVolume>, Vec<ObjectRef>) {
+    let (mut named, mut ephemeral) = (BTreeSet::<Key>::new(), BTreeSet::<Key>::new());
+    let fenced_away = |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
+    for (pod, _) in classed.iter().filter(|(_, class)| class.behavior == DrainBehavior::Skip && !fenced_away(class)) {
+        let key = |claim| (pod::namespace(pod).to_owned(), claim);
+        named.extend(pod::named_claims(pod).map(key));
+        ephemeral.extend(pod::ephemeral_claims(pod).map(key));
+    }
+    let belongs_to =
+        |claims: &BTreeSet<Key>, held: &HeldVolume| held.claim.as_ref().is_some_and(|claim| claims.contains(claim));
+
+    let mut attached = attached(snapshot);
+    attached.retain(|held| !belongs_to(&named, held));
+    let (left, held): (Vec<_>, Vec<_>) = attached.into_iter().partition(|held| belongs_to(&ephemeral, held));
+    (held, left.into_iter().map(|held| held.volume).collect())
+}
+
+fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
+    let known = &snapshot.lookups.volumes;
+    let persistent = |name: &String, attachment| HeldVolume {
+        volume: ObjectRef::named("PersistentVolume", name),
+        claim: known.get(name).and_then(|volume| volume.claim.clone()),
+        attachment,
+    };
+    let mut held = Vec::new();
+    for attachment in snapshot.attachments.iter().filter(|it| it.status.as_ref().is_some_and(|status| status.attached))
+    {
+        held.push(match &attachment.spec.source.persistent_volume_name {
+            Some(name) => persistent(name, Some(attachment.clone())),
+            None => HeldVolume {
+                volume: ObjectRef::named("VolumeAttachment", attachment.name_any()),
+                claim: None,
+                attachment: Some(attachment.clone()),
+            },
+        });
+    }
+    for entry in snapshot.node.status.iter().flat_map(|status| status.volumes_attached.iter().flatten()) {
+        let volume = match known.iter().find(|(_, volume)| volume.attached_as.as_ref() == Some(&entry.name)) {
+            Some((name, _)) => persistent(name, None),
+            None => HeldVolume { volume: ObjectRef::named("Volume", &entry.name), claim: None, attachment: None },
+        };
+        if held.iter().all(|other| other.volume != volume.volume) {
+            held.push(volume);
+        }
+    }
+    held
+}

@@ -1,0 +1,28 @@
+//! One span for each wait on a budget, a pod or a volume, so that a trace shows where the time went.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_kinds::reference;
+use tracing::Span;
+
+use crate::decide::{Decision, Wait};
+
+#[derive(Default)]
+pub(crate) struct WaitSpans(BTreeMap<(&'static str, String), Span>);
+
+impl WaitSpans {
+    pub(crate) fn update(&mut self, decision: &Decision) {
+        let pods = decision.waits.iter().map(|(pod, wait)| match wait {
+            Wait::Budget(budget) => ("wait for budget", budget.object.to_string()),
+            _ => ("wait for pod", reference(&**pod).to_string()),
+        });
+        let volumes = decision.volumes.iter().map(|held| ("wait for volume", held.volume.to_string()));
+        let current: BTreeSet<_> = pods.chain(volumes).collect();
+        self.0.retain(|wait, _| current.contains(wait));
+        for wait in current {
+            self.0.entry(wait).or_insert_with_key(|(name, object)| {
+                tracing::info_span!("wait", otel.name = name, offramp.object = object)
+            });
+        }
+    }
+}

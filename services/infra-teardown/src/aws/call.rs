@@ -1,0 +1,151 @@
+//! One AWS call: its span, its retries, and the back-off that an account's calls share.
+
+use std::{collections::HashMap, error::Error, fmt, time::Duration};
+
+use aws_sdk_ec2::config::http::HttpResponse;
+use aws_sdk_ec2::error::{ProvideErrorMetadata, SdkError};
+use offramp::{ErrorReason, Failure};
+use parking_lot::Mutex;
+use tokio::time::Instant;
+use tracing::{Instrument, Span, field};
+
+const TRIES_WHEN_FAILING: u32 = 4;
+/// A throttled call will succeed in the end, so it gets more.
+const TRIES_WHEN_THROTTLED: u32 = 40;
+const THROTTLED: [&str; 4] = ["RequestLimitExceeded", "Throttling", "ThrottlingException", "DependencyThrottle"];
+const NO_CODE: &str = "NoAnswer";
+
+#[derive(Clone, Debug)]
+pub(crate) struct CallError {
+    /// As IAM spells it.
+    pub action: &'static str,
+    pub code: String,
+    message: String,
+    is_server_side: bool,
+}
+
+impl CallError {
+    fn new<E: ProvideErrorMetadata + Error + 'static>(action: &'static str, error: &SdkError<E, HttpResponse>) -> Self {
+        let root = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
+        let status = error.raw_response().map(|response| response.status());
+        let code = error.code().unwrap_or(NO_CODE).to_owned();
+        // These messages quote the signed request, session token included.
+        let quotes_request = code.contains("Signature");
+        let message = error.message().map(str::to_owned).or(root).filter(|_| !quotes_request).unwrap_or_default();
+        Self { action, code, message, is_server_side: status.is_none_or(|status| status.is_server_error()) }
+    }
+
+    pub(super) fn refusal(action: &'static str, code: &str, message: &str) -> Self {
+        Self { action, code: code.to_owned(), message: message.to_owned(), is_server_side: false }
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        self.code.ends_with("NotFound") || self.code == "Gateway.NotAttached"
+    }
+
+    pub(crate) fn is_denied(&self) -> bool {
+        matches!(self.code.as_str(), "UnauthorizedOperation" | "AccessDenied" | "AccessDeniedException")
+    }
+
+    /// Somebody has to lift a protection or grant a right.
+    pub(crate) fn is_lasting(&self) -> bool {
+        self.is_denied() || self.code == "OperationNotPermitted"
+    }
+
+    pub(crate) fn into_identity_failure(self) -> Failure {
+        if self.is_server_side && self.code != NO_CODE {
+            return self.into();
+        }
+        Failure::new(ErrorReason::IdentityUnusable, format!("the AWS identity does not work: {self}"))
+            .with_remedy("Check its keys, its role's trust policy and external id, and the way to AWS. No other credentials are tried.")
+    }
+
+    fn is_throttled(&self) -> bool {
+        THROTTLED.contains(&self.code.as_str())
+    }
+}
+
+impl fmt::Display for CallError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} got {}: {}", self.action, self.code, self.message)
+    }
+}
+
+/// AWS limits each action of an account apart. Once one is throttled, its calls queue up at a
+/// spacing that widens with each refusal and narrows with each success.
+pub(crate) struct Pace {
+    unit: Duration,
+    lanes: Mutex<HashMap<&'static str, Lane>>,
+}
+
+struct Lane {
+    spacing: Duration,
+    next: Instant,
+    widened: Instant,
+}
+
+impl Pace {
+    pub(super) fn new(poll_interval: Duration) -> Self {
+        Self { unit: poll_interval / 20, lanes: Mutex::default() }
+    }
+
+    pub(crate) async fn call<T, E, Sending>(
+        &self,
+        action: &'static str,
+        send: impl Fn() -> Sending,
+    ) -> Result<T, CallError>
+    where
+        Sending: Future<Output = Result<T, SdkError<E, HttpResponse>>>,
+        E: ProvideErrorMetadata + Error + 'static,
+    {
+        let (service, method) = action.split_once(':').unwrap_or_default();
+        let span = tracing::info_span!(
+            "aws", otel.name = action, otel.kind = "client", otel.status_code = field::Empty,
+            rpc.system = "aws-api", rpc.service = service, rpc.method = method, error.type = field::Empty,
+        );
+        let trying = async {
+            let mut tries = 0;
+            loop {
+                tokio::time::sleep_until(self.turn(action)).await;
+                let (sent, result) =
+                    (Instant::now(), Box::pin(send()).await.map_err(|error| CallError::new(action, &error)));
+                self.adjust(action, sent, result.as_ref().is_err_and(CallError::is_throttled));
+                tries += 1;
+                match result {
+                    Err(error) if error.is_throttled() && tries < TRIES_WHEN_THROTTLED => {}
+                    Err(error) if error.is_server_side && tries < TRIES_WHEN_FAILING => {
+                        tokio::time::sleep(self.unit.mul_f64(f64::from(1 << tries) * (0.5 + fastrand::f64()))).await;
+                    }
+                    result => {
+                        return result.inspect_err(|error| {
+                            Span::current().record("otel.status_code", "error").record("error.type", &error.code);
+                        });
+                    }
+                }
+            }
+        };
+        trying.instrument(span).await
+    }
+
+    fn turn(&self, action: &'static str) -> Instant {
+        let (mut lanes, now) = (self.lanes.lock(), Instant::now());
+        let Some(lane) = lanes.get_mut(action) else { return now };
+        let turn = lane.next.max(now);
+        lane.next = turn + lane.spacing;
+        turn
+    }
+
+    fn adjust(&self, action: &'static str, sent: Instant, throttled: bool) {
+        let (mut lanes, now) = (self.lanes.lock(), Instant::now());
+        match (lanes.get_mut(action), throttled) {
+            (None, true) => _ = lanes.insert(action, Lane { spacing: self.unit, next: now + self.unit, widened: now }),
+            // Calls that were sent together and refused together count once.
+            (Some(lane), true) if sent >= lane.widened + lane.spacing * 2 => {
+                (lane.spacing, lane.widened) = (lane.spacing.mul_f64(1.3).min(self.unit * 50), now);
+            }
+            (Some(lane), false) if lane.spacing < self.unit / 4 => _ = lanes.remove(action),
+            (Some(lane), false) => lane.spacing = lane.spacing.mul_f64(0.9),
+            (Some(_), true) | (None, false) => {}
+        }
+    }
+}

@@ -1,0 +1,135 @@
+//! Every call that changes AWS. There is none for a volume, a snapshot or a link to another network.
+
+use aws_sdk_ec2::types::{IpPermission, UserIdGroupPair};
+use aws_sdk_elasticloadbalancingv2::types::LoadBalancerAttribute;
+
+use super::list_balancers::PROTECTION;
+use super::{CallError, Cloud, text};
+use crate::inventory::{Kind, Resource};
+
+/// Sends a change. Already gone counts as done, which also covers a reply that was lost.
+macro_rules! change {
+    ($cloud:ident, $action:literal, $request:expr) => {{
+        let request = $request;
+        match $cloud.pace.call($action, || request.clone().send()).await {
+            Err(error) if !error.is_not_found() => Err(error),
+            _ => Ok(()),
+        }
+    }};
+}
+
+impl Cloud {
+    /// The resources are of one kind. Only endpoints come several at a time, because their rate limit is so low.
+    pub(crate) async fn delete(&self, resources: &[Resource]) -> Result<(), CallError> {
+        let Some(resource) = resources.first() else { return Ok(()) };
+        let (ec2, id) = (&self.ec2, resource.id.as_str());
+        match resource.kind {
+            Kind::Vpc => change!(self, "ec2:DeleteVpc", ec2.delete_vpc().vpc_id(id)),
+            Kind::Subnet => change!(self, "ec2:DeleteSubnet", ec2.delete_subnet().subnet_id(id)),
+            Kind::SecurityGroup => change!(self, "ec2:DeleteSecurityGroup", ec2.delete_security_group().group_id(id)),
+            Kind::InternetGateway => self.delete_internet_gateway(resource).await,
+            Kind::EgressOnlyGateway => {
+                let request = ec2.delete_egress_only_internet_gateway().egress_only_internet_gateway_id(id);
+                change!(self, "ec2:DeleteEgressOnlyInternetGateway", request)
+            }
+            Kind::RouteTable => self.delete_route_table(resource).await,
+            Kind::NetworkAcl => change!(self, "ec2:DeleteNetworkAcl", ec2.delete_network_acl().network_acl_id(id)),
+            Kind::ElasticIp => change!(self, "ec2:ReleaseAddress", ec2.release_address().allocation_id(id)),
+            Kind::NetworkInterface => {
+                change!(self, "ec2:DeleteNetworkInterface", ec2.delete_network_interface().network_interface_id(id))
+            }
+            Kind::NatGateway => change!(self, "ec2:DeleteNatGateway", ec2.delete_nat_gateway().nat_gateway_id(id)),
+            Kind::Endpoint => self.delete_endpoints(resources).await,
+            Kind::Instance => change!(self, "ec2:TerminateInstances", ec2.terminate_instances().instance_ids(id)),
+            Kind::TargetGroup => change!(
+                self,
+                "elasticloadbalancing:DeleteTargetGroup",
+                self.balancers.delete_target_group().target_group_arn(id)
+            ),
+            Kind::LoadBalancer => self.delete_load_balancer(resource).await,
+            Kind::ClassicLoadBalancer => {
+                change!(
+                    self,
+                    "elasticloadbalancing:DeleteLoadBalancer",
+                    self.classic.delete_load_balancer().load_balancer_name(id)
+                )
+            }
+            Kind::EndpointService
+            | Kind::TransitGatewayAttachment
+            | Kind::VpnGateway
+            | Kind::PeeringConnection
+            | Kind::Volume => Err(CallError::refusal(
+                "offramp:Delete",
+                "OperationNotPermitted",
+                "offramp never deletes this kind of resource",
+            )),
+        }
+    }
+
+    /// Takes out of `referrer` only the rules that name `group`.
+    pub(crate) async fn revoke(&self, referrer: &Resource, group: &str) -> Result<(), CallError> {
+        for rule in referrer.rules.iter().filter(|rule| rule.group == group) {
+            let permission = IpPermission::builder()
+                .set_ip_protocol(rule.protocol.clone())
+                .set_from_port(rule.ports.0)
+                .set_to_port(rule.ports.1)
+                .user_id_group_pairs(UserIdGroupPair::builder().group_id(group).build())
+                .build();
+            if rule.is_egress {
+                let request = self.ec2.revoke_security_group_egress().group_id(&referrer.id).ip_permissions(permission);
+                change!(self, "ec2:RevokeSecurityGroupEgress", request)?;
+            } else {
+                let request =
+                    self.ec2.revoke_security_group_ingress().group_id(&referrer.id).ip_permissions(permission);
+                change!(self, "ec2:RevokeSecurityGroupIngress", request)?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn delete_internet_gateway(&self, gateway: &Resource) -> Result<(), CallError> {
+        if !gateway.vpc.is_empty() {
+            let request = self.ec2.detach_internet_gateway().internet_gateway_id(&gateway.id).vpc_id(&gateway.vpc);
+            change!(self, "ec2:DetachInternetGateway", request)?;
+        }
+        change!(self, "ec2:DeleteInternetGateway", self.ec2.delete_internet_gateway().internet_gateway_id(&gateway.id))
+    }
+
+    async fn delete_route_table(&self, table: &Resource) -> Result<(), CallError> {
+        for association in &table.associations {
+            change!(
+                self,
+                "ec2:DisassociateRouteTable",
+                self.ec2.disassociate_route_table().association_id(association)
+            )?;
+        }
+        change!(self, "ec2:DeleteRouteTable", self.ec2.delete_route_table().route_table_id(&table.id))
+    }
+
+    async fn delete_load_balancer(&self, balancer: &Resource) -> Result<(), CallError> {
+        if balancer.is_protected {
+            let off = LoadBalancerAttribute::builder().key(PROTECTION).value("false").build();
+            let request =
+                self.balancers.modify_load_balancer_attributes().load_balancer_arn(&balancer.id).attributes(off);
+            change!(self, "elasticloadbalancing:ModifyLoadBalancerAttributes", request)?;
+        }
+        change!(
+            self,
+            "elasticloadbalancing:DeleteLoadBalancer",
+            self.balancers.delete_load_balancer().load_balancer_arn(&balancer.id)
+        )
+    }
+
+    /// This call reports failures inside a successful answer.
+    async fn delete_endpoints(&self, endpoints: &[Resource]) -> Result<(), CallError> {
+        const ACTION: &str = "ec2:DeleteVpcEndpoints";
+        let request = self
+            .ec2
+            .delete_vpc_endpoints()
+            .set_vpc_endpoint_ids(Some(endpoints.iter().map(|it| it.id.clone()).collect()));
+        let answer = self.pace.call(ACTION, || request.clone().send()).await?;
+        let errors = answer.unsuccessful().iter().filter_map(|item| item.error());
+        let mut errors = errors.map(|error| CallError::refusal(ACTION, &text(error.code()), &text(error.message())));
+        errors.find(|error| !error.is_not_found()).map_or(Ok(()), Err)
+    }
+}

@@ -1,0 +1,63 @@
+//! The gRPC edge, and the rights that each request needs.
+
+use offramp::ClusterRef;
+use offramp::infra_teardown::v1::infra_teardown_service_server::{
+    InfraTeardownService, InfraTeardownServiceServer, SERVICE_NAME,
+};
+use offramp::infra_teardown::v1::teardown_target::Target;
+use offramp::infra_teardown::v1::{
+    GetInstanceStateRequest, GetInstanceStateResponse, PlanTeardownRequest, PlanTeardownResponse, TeardownRequest,
+    TeardownResponse, TeardownTarget,
+};
+use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
+use tonic::{Request, Response, Status, service::Routes};
+
+use crate::Sweeper;
+
+pub const NAME: ServiceName = ServiceName { grpc: SERVICE_NAME, resource: "infra-teardown" };
+
+pub fn routes(sweeper: Sweeper, calls: Calls) -> Routes {
+    Routes::new(InfraTeardownServiceServer::new(Edge { sweeper, calls }).max_decoding_message_size(MAX_REQUEST_BYTES))
+}
+
+struct Edge {
+    sweeper: Sweeper,
+    calls: Calls,
+}
+
+#[tonic::async_trait]
+impl InfraTeardownService for Edge {
+    async fn plan_teardown(
+        &self,
+        request: Request<PlanTeardownRequest>,
+    ) -> Result<Response<PlanTeardownResponse>, Status> {
+        let access = |request: &PlanTeardownRequest| Access::to(Verb::Look, cluster(request.target.as_ref()));
+        self.calls.serve("PlanTeardown", request, access, |request, stop| self.sweeper.plan(request, stop)).await
+    }
+
+    async fn get_instance_state(
+        &self,
+        request: Request<GetInstanceStateRequest>,
+    ) -> Result<Response<GetInstanceStateResponse>, Status> {
+        let access = |request: &GetInstanceStateRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        self.calls
+            .serve("GetInstanceState", request, access, |request, stop| self.sweeper.instance_state(request, stop))
+            .await
+    }
+
+    async fn teardown(&self, request: Request<TeardownRequest>) -> Result<Response<TeardownResponse>, Status> {
+        let access = |request: &TeardownRequest| {
+            let overrides =
+                request.options.is_some_and(|options| options.terminate_instances || options.delete_protected);
+            Access::to(Verb::Act, cluster(request.target.as_ref())).and_if(overrides, Verb::Override)
+        };
+        self.calls.serve("Teardown", request, access, |request, stop| self.sweeper.teardown(request, stop, None)).await
+    }
+}
+
+fn cluster(target: Option<&TeardownTarget>) -> Option<&ClusterRef> {
+    match target?.target.as_ref()? {
+        Target::Cluster(cluster) => Some(cluster),
+        Target::Vpc(_) => None,
+    }
+}

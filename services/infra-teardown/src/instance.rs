@@ -1,0 +1,54 @@
+//! What EC2 says about one instance, as proof for fencing.
+
+use aws_sdk_ec2::types::InstanceStateName;
+use jiff::Timestamp;
+use offramp::drain::v1::{InstanceProof, InstanceState};
+use offramp::infra_teardown::v1::{GetInstanceStateRequest, GetInstanceStateResponse};
+use offramp::{ErrorReason, Failure};
+use offramp_kinds::time;
+
+use crate::Shared;
+use crate::target::{Placement, is_id};
+
+pub(crate) async fn state(
+    shared: &Shared,
+    request: GetInstanceStateRequest,
+) -> Result<GetInstanceStateResponse, Failure> {
+    let id = request
+        .provider_id
+        .strip_prefix("aws://")
+        .and_then(|path| path.rsplit('/').next())
+        .filter(|id| is_id("i-", id));
+    let id = id.ok_or_else(|| {
+        Failure::invalid(format!(
+            "{:?} is not a providerID such as aws:///eu-west-1a/i-0123456789abcdef0",
+            request.provider_id
+        ))
+    })?;
+    let cluster = request.cluster.as_ref().ok_or_else(|| Failure::invalid("name the instance's Cluster"))?;
+    let (scope, cloud) = Placement::find(shared, cluster).await?.open(shared).await?;
+
+    let asked = Timestamp::now();
+    let Some(instance) = cloud.instance(id).await? else { return Ok(GetInstanceStateResponse { proof: None }) };
+    if instance.vpc_id().is_some_and(|vpc| !vpc.is_empty() && vpc != scope.vpc_id) {
+        return Err(Failure::new(
+            ErrorReason::TargetMismatch,
+            format!("{id} is not in {}, the VPC of Cluster {cluster}", scope.vpc_id),
+        ));
+    }
+    let hibernated =
+        instance.state_reason().and_then(|reason| reason.code()).is_some_and(|code| code.contains("Hibernat"));
+    let state = match instance.state().and_then(|state| state.name()) {
+        Some(InstanceStateName::Terminated) => InstanceState::Terminated,
+        Some(InstanceStateName::Stopped) if hibernated => InstanceState::Hibernated,
+        Some(InstanceStateName::Stopped) => InstanceState::Stopped,
+        // While it starts or stops, it may still write.
+        _ => InstanceState::Running,
+    };
+    let proof = InstanceProof {
+        provider_id: request.provider_id,
+        state: state.into(),
+        observe_time: Some(time::to_proto(asked)),
+    };
+    Ok(GetInstanceStateResponse { proof: Some(proof) })
+}

@@ -1,0 +1,207 @@
+//! What Kubernetes says about a Cluster's place in AWS, and about whether it is dead.
+
+use std::collections::BTreeMap;
+
+use kube::api::{DynamicObject, ListParams};
+use kube::{Api, Client, ResourceExt};
+use offramp::infra_teardown::v1::{Link, Scope};
+use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef};
+use offramp_clusters::{absent_is_none, ask_management};
+use offramp_kinds::capa::{self, AwsCluster, IdentityRef};
+use offramp_kinds::capi::Cluster;
+use offramp_kinds::records::{ClusterTeardown, TeardownStatus};
+use offramp_kinds::{is_deleting, reference};
+
+use super::{open, validate};
+use crate::{Shared, aws::Cloud, identity};
+
+/// A Cluster's place in AWS. The caller cannot supply it, or a right on one Cluster would reach any VPC.
+pub(crate) struct Placement {
+    cluster: Cluster,
+    pub scope: Scope,
+    pub(super) identity: IdentityRef,
+    pub(super) provider: Option<AwsCluster>,
+    pub(super) provider_annotations: BTreeMap<String, String>,
+    pub(super) links: Vec<Link>,
+    client: Client,
+}
+
+impl Placement {
+    pub(crate) async fn find(shared: &Shared, name: &ClusterRef) -> Result<Self, Failure> {
+        let management =
+            shared.management.as_ref().ok_or_else(|| Failure::invalid("naming a Cluster needs Kubernetes"))?;
+        let (cluster, client) = (management.cluster(name).await?, management.management().clone());
+        let (provider, record) = tokio::try_join!(read_provider(&client, &cluster), read_record(&client, &cluster))?;
+        let (recorded, links) = (record.scope.clone().map(Scope::from), record.links());
+
+        let live = provider.as_ref().map(|provider| &provider.spec).filter(|spec| !spec.network.vpc.id.is_empty()).map(
+            |spec| Scope {
+                account_id: String::new(),
+                region: spec.region.clone(),
+                vpc_id: spec.network.vpc.id.clone(),
+                cluster_name: name.name.clone(),
+                kubernetes_name: spec.eks_cluster_name.clone(),
+            },
+        );
+        let scope = match (live.map(validate).transpose()?, recorded) {
+            (Some(live), Some(recorded)) if (&live.region, &live.vpc_id) == (&recorded.region, &recorded.vpc_id) => {
+                Scope { account_id: recorded.account_id, ..live }
+            }
+            // EKS objects do not freeze their VPC id.
+            (Some(live), Some(recorded)) if is_deleting(&cluster) => {
+                let message =
+                    format!("Cluster {name} now names {}, and was recorded in {}", live.vpc_id, recorded.vpc_id);
+                return Err(
+                    Failure::new(ErrorReason::TargetMismatch, message).with_remedy("Put spec.network.vpc.id back.")
+                );
+            }
+            (Some(scope), _) | (None, Some(scope)) => scope,
+            (None, None) => {
+                return Err(Failure::new(
+                    ErrorReason::VpcUnknown,
+                    format!("no AWSCluster, AWSManagedControlPlane or record names a VPC for Cluster {name}"),
+                )
+                .with_remedy("If it has one, use kubectl offramp teardown --vpc."));
+            }
+        };
+        let (identity, provider_annotations) = match &provider {
+            Some(provider) => (provider.spec.identity_ref.clone(), provider.limits()),
+            None => (
+                record.identity.map(|stored| IdentityRef { kind: stored.kind, name: stored.name }),
+                record.provider_annotations,
+            ),
+        };
+        let identity = identity.unwrap_or_else(identity::default_identity);
+        Ok(Self { cluster, scope, identity, provider, provider_annotations, links, client })
+    }
+
+    pub(crate) async fn open(&self, shared: &Shared) -> Result<(Scope, Cloud), Failure> {
+        let config = identity::credentials(
+            shared,
+            &self.client,
+            &self.identity,
+            &self.cluster.to_ref().namespace,
+            &self.scope.region,
+        )
+        .await?;
+        open(shared, &config, self.scope.clone()).await
+    }
+
+    /// Why nothing may be deleted, as far as Kubernetes tells.
+    pub(super) async fn hold(&self, shared: &Shared) -> Result<Option<Blocker>, Failure> {
+        let hold = |reason, message: &str, remedy: &str| {
+            Some(Blocker::lasting(reason, reference(&self.cluster), message).with_remedy(remedy))
+        };
+        if !is_deleting(&self.cluster) {
+            return Ok(hold(
+                BlockerReason::ClusterAlive,
+                "the Cluster is not being deleted",
+                "Delete the Cluster first.",
+            ));
+        }
+        if self.cluster.is_paused()
+            || self.cluster.is_moving()
+            || self.provider.as_ref().is_some_and(AwsCluster::is_paused)
+        {
+            return Ok(hold(
+                BlockerReason::Paused,
+                "the Cluster or its provider's object is paused or being moved",
+                "Unpause it.",
+            ));
+        }
+        if self.provider_annotations.contains_key(capa::MANAGED_BY) {
+            let message =
+                format!("the annotation {} says that something else manages this infrastructure", capa::MANAGED_BY);
+            return Ok(hold(BlockerReason::KeptResource, &message, "Remove it with that tool."));
+        }
+        if self.provider.as_ref().is_some_and(|provider| !provider.gives_sweep_signal()) {
+            let waiting = Blocker::passing(
+                BlockerReason::WaitingForClusterApi,
+                reference(&self.cluster),
+                "the provider has not finished with the Cluster's machines",
+            );
+            return Ok(Some(waiting.with_remedy("If this lasts, see what holds its Machines: kubectl offramp why.")));
+        }
+        let rival = self.find_rival(&shared.settings.namespaces).await?;
+        Ok(rival.and_then(|rival| {
+            hold(
+                BlockerReason::ClusterAlive,
+                &format!("{rival} uses the same name and VPC, so tags cannot tell the two apart"),
+                "Delete it too, or clean up by hand.",
+            )
+        }))
+    }
+
+    async fn find_rival(&self, namespaces: &[String]) -> Result<Option<ObjectRef>, Failure> {
+        let own_uid = self.provider.as_ref().and_then(|provider| provider.metadata.uid.as_ref());
+        let ours = [&self.scope.cluster_name, &self.scope.kubernetes_name];
+        let is_rival = |other: &AwsCluster| {
+            let mut names =
+                [other.cluster_name().or(other.metadata.name.as_deref()), Some(&other.spec.eks_cluster_name)]
+                    .into_iter()
+                    .flatten();
+            // Two namesakes that are both past their machines must not hold each other.
+            let is_leaving = other.gives_sweep_signal() && !other.is_paused();
+            !is_leaving
+                && other.metadata.uid.as_ref() != own_uid
+                && other.spec.network.vpc.id == self.scope.vpc_id
+                && names.any(|name| ours.iter().any(|it| *it == name))
+        };
+        for (group, kind) in capa::KINDS {
+            let resource = capa::api_resource(group, kind);
+            let mut apis: Vec<Api<DynamicObject>> =
+                namespaces.iter().map(|it| Api::namespaced_with(self.client.clone(), it, &resource)).collect();
+            apis.extend(namespaces.is_empty().then(|| Api::all_with(self.client.clone(), &resource)));
+            for api in apis {
+                let others =
+                    ask_management(&format!("listing {kind}s"), absent_is_none(api.list(&ListParams::default())))
+                        .await?;
+                if let Some(rival) = others
+                    .into_iter()
+                    .flatten()
+                    .find(|other| AwsCluster::from_dynamic(other).is_some_and(|it| is_rival(&it)))
+                {
+                    return Ok(Some(ObjectRef::new(kind, rival.namespace().unwrap_or_default(), rival.name_any())));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsCluster>, Failure> {
+    let Some(owner) = capa::network_owner(cluster) else { return Ok(None) };
+    let resource = capa::api_resource(&owner.api_group, &owner.kind);
+    let api = Api::<DynamicObject>::namespaced_with(client.clone(), &cluster.to_ref().namespace, &resource);
+    let Some(object) =
+        ask_management(&format!("reading the {}", owner.kind), absent_is_none(api.get(&owner.name))).await?
+    else {
+        return Ok(None);
+    };
+    // Anybody can point a Cluster at another Cluster's object.
+    let provider =
+        AwsCluster::from_dynamic(&object).filter(|provider| provider.cluster_name() == Some(&cluster.name_any()));
+    let unowned = || {
+        Failure::new(
+            ErrorReason::TargetMismatch,
+            format!("{} {} is not owned by Cluster {}", owner.kind, owner.name, cluster.to_ref()),
+        )
+    };
+    provider.map(Some).ok_or_else(unowned)
+}
+
+/// A service finds it in its own namespace; a user, wherever offramp is installed.
+async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatus, Failure> {
+    let named = ListParams::default().fields(&format!("metadata.name={}", cluster.uid().unwrap_or_default()));
+    let mut found = Vec::new();
+    for api in [Api::<ClusterTeardown>::default_namespaced(client.clone()), Api::all(client.clone())] {
+        match ask_management("reading the ClusterTeardown", absent_is_none(api.list(&named))).await {
+            Err(failure) if failure.reason == ErrorReason::MissingPermission => {}
+            listed => found.extend(listed?.into_iter().flatten()),
+        }
+        if !found.is_empty() {
+            break;
+        }
+    }
+    Ok(found.pop().and_then(|record| record.status).unwrap_or_default())
+}

@@ -1,0 +1,96 @@
+//! Reading providers' objects, whose kinds are known only at run time.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use kube::api::{ApiResource, DynamicObject};
+use kube::{Api, Client, ResourceExt};
+use moka::sync::Cache;
+use offramp_kinds::capi::{Cluster, ProviderRef};
+use parking_lot::Mutex;
+use tokio::sync::OnceCell;
+
+use crate::bounded;
+
+/// How long a read is believed. Providers' objects are not watched: they matter only while a Machine is leaving.
+pub(crate) const LOOKUP_LIFE: Duration = Duration::from_secs(5);
+
+#[derive(Clone, Debug, Default)]
+pub(crate) enum Lookup {
+    /// Not readable. Nothing follows from that.
+    #[default]
+    Unknown,
+    Missing,
+    Present(Arc<DynamicObject>),
+}
+
+impl Lookup {
+    pub(crate) fn field(&self, pointer: &str) -> Option<&serde_json::Value> {
+        match self {
+            Self::Present(object) => object.data.pointer(pointer),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_deleting(&self) -> bool {
+        matches!(self, Self::Present(object) if object.metadata.deletion_timestamp.is_some())
+    }
+}
+
+pub(crate) struct Providers {
+    client: Client,
+    kinds: Mutex<HashMap<(String, String), ApiResource>>,
+    /// By the Cluster's UID.
+    control_planes: Cache<String, Arc<OnceCell<Lookup>>>,
+}
+
+impl Providers {
+    pub(crate) fn new(client: Client) -> Self {
+        Self { client, kinds: Mutex::default(), control_planes: Cache::builder().time_to_live(LOOKUP_LIFE).build() }
+    }
+
+    /// All of a Cluster's removals share one read.
+    pub(crate) async fn control_plane(&self, cluster: &Cluster) -> Lookup {
+        let Some(object) = &cluster.spec.control_plane_ref else { return Lookup::Missing };
+        let (namespace, uid) = (cluster.namespace().unwrap_or_default(), cluster.uid().unwrap_or_default());
+        let shared = self.control_planes.get_with(uid.clone(), Arc::default);
+        let read = || async {
+            let found = self.get(&namespace, object).await;
+            // Its life starts now, or a slow read would be out of date on arrival.
+            self.control_planes.insert(uid, shared.clone());
+            found
+        };
+        shared.get_or_init(read).await.clone()
+    }
+
+    pub(crate) async fn get(&self, namespace: &str, object: &ProviderRef) -> Lookup {
+        let Some(resource) = self.resource(object).await else { return Lookup::Unknown };
+        let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), namespace, &resource);
+        match bounded(api.get(&object.name)).await {
+            Ok(found) => Lookup::Present(Arc::new(found)),
+            // A version that is no longer served also answers 404, but names no object.
+            Err(kube::Error::Api(status))
+                if status.code == 404 && status.details.as_ref().is_some_and(|it| it.name == object.name) =>
+            {
+                Lookup::Missing
+            }
+            Err(error) => {
+                tracing::debug!(%error, kind = object.kind, name = object.name, "cannot read a provider's object");
+                self.kinds.lock().remove(&(object.api_group.clone(), object.kind.clone()));
+                Lookup::Unknown
+            }
+        }
+    }
+
+    async fn resource(&self, object: &ProviderRef) -> Option<ApiResource> {
+        // A provider's kind always has a group. That keeps this away from Secrets, whatever a reference says.
+        let key = Some((object.api_group.clone(), object.kind.clone())).filter(|(group, _)| !group.is_empty())?;
+        if let Some(known) = self.kinds.lock().get(&key) {
+            return Some(known.clone());
+        }
+        let group = bounded(kube::discovery::group(&self.client, &object.api_group)).await.ok()?;
+        let mut served = group.recommended_resources().into_iter().chain(group.resources_by_stability());
+        let (resource, _) = served.find(|(resource, _)| resource.kind == object.kind)?;
+        self.kinds.lock().insert(key, resource.clone());
+        Some(resource)
+    }
+}

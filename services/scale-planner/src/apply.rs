@@ -1,0 +1,190 @@
+//! Carrying a plan out: claim the set, mark the victims, then set the count. Any conflict starts it over.
+
+use std::{collections::BTreeSet, sync::Arc, time::Duration};
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan};
+use offramp::{ErrorReason, Failure};
+use offramp_clusters::{Workloads, explain, with_timeout};
+use offramp_kinds::api::{has_code, is_stale};
+use offramp_kinds::capi::{DELETE_MACHINE, Machine};
+use offramp_kinds::is_deleting;
+use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
+use serde_json::json;
+
+use crate::read::{self, State, Target};
+use crate::{off_the_runtime, plan, refusals, terms};
+
+/// Cluster API watches Machines and sets apart, and must have seen the marks before it sees the count.
+const CACHE_LAG: Duration = Duration::from_millis(500);
+
+enum Setback {
+    Conflict,
+    /// The write has certainly not happened, and a repeat would fare no better.
+    Rejected(Failure),
+    /// The write may yet land, so the marks have to stay.
+    Failed(Failure),
+}
+
+impl From<Failure> for Setback {
+    fn from(failure: Failure) -> Self {
+        Self::Failed(failure)
+    }
+}
+
+impl From<kube::Error> for Setback {
+    fn from(error: kube::Error) -> Self {
+        let failure = explain("writing the scale-down", &error);
+        if is_stale(&error) {
+            Self::Conflict
+        } else if has_code(&error, 403) {
+            Self::Rejected(failure)
+        } else if has_code(&error, 400) || has_code(&error, 422) {
+            let remedy = "Do what the message asks, or check the admission policy or webhook that it names.";
+            Self::Rejected(Failure::new(ErrorReason::ScaleDownRefused, failure.message).with_remedy(remedy))
+        } else {
+            Self::Failed(failure)
+        }
+    }
+}
+
+pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest) -> Result<Plan, Failure> {
+    let wish = request.scale_down.unwrap_or_default();
+    let (replicas, strategy) = terms(&wish)?;
+    let target = Target::new(workloads, &wish)?;
+    let (mut workload, mut rejection, nonce) = (None, None, fastrand::u32(..));
+    loop {
+        let state = target.read().await?;
+        let refusal = rejection
+            .clone()
+            .or_else(|| refusals::find(&state, replicas, request.mark_only))
+            .or_else(|| refusals::outdated(&state, replicas, request.if_generation));
+        if let Some(refusal) = refusal {
+            // Marks from an earlier pass of this call would decide some later scale-down.
+            let own_marks =
+                state.written_plan().is_some_and(|plan| plan.nonce == nonce) && !refusals::has_surplus(&state);
+            if !own_marks
+                || !matches!(carry_out(&target, &state, &Plan::default(), None, nonce).await, Err(Setback::Conflict))
+            {
+                return Err(refusal);
+            }
+            continue;
+        }
+        let Some(known) = &workload else {
+            // This takes long enough for the set to change, so it is read once, and the set again after it.
+            workload = Some(read::workload(workloads, &state).await);
+            continue;
+        };
+        if !refusals::is_unsettled(&state) {
+            let snapshot = state.snapshot(known.as_ref().map(Arc::clone).map_err(String::clone));
+            let planned = off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now()))).await?;
+            match carry_out(&target, &state, &planned, Some(replicas).filter(|_| !request.mark_only), nonce).await {
+                Ok(()) => return Ok(planned),
+                Err(Setback::Failed(failure)) => return Err(failure),
+                Err(Setback::Rejected(failure)) => rejection = Some(failure),
+                Err(Setback::Conflict) => {}
+            }
+        }
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1500))).await;
+    }
+}
+
+async fn carry_out(
+    target: &Target<'_>,
+    state: &State,
+    planned: &Plan,
+    replicas: Option<usize>,
+    nonce: u32,
+) -> Result<(), Setback> {
+    let named: BTreeSet<&str> = planned.victims.iter().map(|victim| victim.machine.as_str()).collect();
+    let (victims, others): (Vec<&Machine>, Vec<&Machine>) = state
+        .machines
+        .iter()
+        .filter(|machine| !is_deleting(*machine))
+        .partition(|machine| named.contains(machine.name_any().as_str()));
+    let before = state.written_plan().unwrap_or_default();
+    let spared: Vec<_> = others
+        .into_iter()
+        .filter(|it| before.machines.contains(&it.name_any()) || marks::scale_down_marks(it).next().is_some())
+        .collect();
+    let recount = replicas.filter(|replicas| *replicas != refusals::count(&state.pool));
+    if victims.is_empty() && spared.is_empty() && recount.is_none() && before.id.is_empty() {
+        return Ok(());
+    }
+
+    // A rival that read the set before this write now conflicts on its own count.
+    let id = format!("{}{:016x}", marks::PLAN_ID_PREFIX, fastrand::u64(..));
+    let claim = ScaleDownPlan {
+        id: if before.id.is_empty() { id } else { before.id },
+        nonce,
+        machines: names(victims.iter().chain(&spared).copied()),
+    };
+    target.patch_pool(claiming(state.pool.metadata.resource_version.clone(), Some(&claim))).await?;
+
+    for machine in &spared {
+        spare(target, machine, &claim.id).await?;
+    }
+    for machine in &victims {
+        if marks::plan_mark(machine)
+            .map_or(!machine.annotations().contains_key(DELETE_MACHINE), |mark| mark != claim.id)
+        {
+            annotate(target, machine, vec![(DELETE_MACHINE, Some(claim.id.clone()))]).await?;
+        }
+    }
+    tokio::time::sleep(CACHE_LAG).await;
+
+    let now = target.read().await?;
+    if now.written_plan().as_ref() != Some(&claim) || !takes_the_same_machines(state, &now, &named, &spared) {
+        return Err(Setback::Conflict);
+    }
+    // While marks wait for somebody else to lower the count, the plan stays on the set to vouch for them.
+    let kept = ScaleDownPlan { machines: names(victims.iter().copied()), ..claim };
+    let mut patch =
+        claiming(now.pool.metadata.resource_version, Some(&kept).filter(|_| replicas.is_none() && !victims.is_empty()));
+    if let Some(replicas) = recount {
+        patch["spec"] = json!({"replicas": replicas});
+    }
+    target.patch_pool(patch).await?;
+    tracing::info!(set = %state.object, ?recount, victims = ?named, "applied a scale-down");
+    Ok(())
+}
+
+fn claiming(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json::Value {
+    let plan = plan.map(|plan| json!(plan).to_string());
+    json!({"metadata": {"resourceVersion": version, "annotations": {marks::SCALE_DOWN_PLAN: plan}}})
+}
+
+/// A Machine that has begun deleting, or been marked, since the plan was made would take a victim's place.
+fn takes_the_same_machines(planned: &State, now: &State, victims: &BTreeSet<&str>, spared: &[&Machine]) -> bool {
+    let goes_first = |machine: &&Machine| is_deleting(*machine) || machine.annotations().contains_key(DELETE_MACHINE);
+    let is_expected =
+        |it: &&Machine| victims.contains(it.name_any().as_str()) || (goes_first(it) && !spared_here(it, spared));
+    let leaving = |state: &State| names(state.machines.iter().filter(|machine| is_deleting(*machine)));
+    now.pool.metadata.generation == planned.pool.metadata.generation
+        && names(&now.machines) == names(&planned.machines)
+        && leaving(now) == leaving(planned)
+        && names(now.machines.iter().filter(goes_first)) == names(planned.machines.iter().filter(is_expected))
+}
+
+/// It was ours to unmark. A person's mark stays.
+fn spared_here(machine: &Machine, spared: &[&Machine]) -> bool {
+    marks::plan_mark(machine).is_some() && spared.iter().any(|other| other.metadata.uid == machine.metadata.uid)
+}
+
+fn names<M: std::borrow::Borrow<Machine>>(machines: impl IntoIterator<Item = M>) -> BTreeSet<String> {
+    machines.into_iter().map(|machine| machine.borrow().name_any()).collect()
+}
+
+/// A rival may be about to mark this Machine, under the version that it read. Changing it makes that fail.
+async fn spare(target: &Target<'_>, machine: &Machine, id: &str) -> Result<(), Setback> {
+    let unmark = marks::plan_mark(machine).map(|_| (DELETE_MACHINE, None));
+    let touched =
+        annotate(target, machine, unmark.into_iter().chain([(marks::SPARED, Some(id.to_owned()))]).collect()).await?;
+    annotate(target, &touched, vec![(marks::SPARED, None)]).await.map(drop)
+}
+
+async fn annotate(target: &Target<'_>, machine: &Machine, changes: Annotations) -> Result<Machine, Setback> {
+    let patch = marks::annotation_patch(machine, changes, Pin::Version);
+    Ok(with_timeout(target.api::<Machine>().patch(&machine.name_any(), &marks::patch_params(), &patch)).await?)
+}

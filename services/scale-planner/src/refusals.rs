@@ -1,0 +1,103 @@
+//! When something else would undo or redirect a scale-down. Pure.
+
+use offramp::{ErrorReason, Failure};
+use offramp_kinds::capi::{PAUSED, Pool};
+use offramp_kinds::is_deleting;
+
+use crate::read::State;
+
+const AUTOSCALER_MINIMUM: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
+const TOPOLOGY_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
+
+pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Failure> {
+    let State { object, cluster, pool, .. } = state;
+    let present = count(pool);
+    let minimum = pool.annotation(AUTOSCALER_MINIMUM).and_then(|minimum| minimum.trim().parse::<usize>().ok());
+    let topology = cluster.spec.topology.workers.machine_deployments.iter();
+    let topology_counts =
+        { topology }.any(|entry| Some(entry.name.as_str()) == pool.label(TOPOLOGY_NAME) && entry.replicas.is_some());
+    // Staying at the present count only clears marks, which nothing can redirect.
+    let shrinks = replicas < present;
+    let cases = [
+        (replicas > present, format!("has {present} replicas, and offramp never scales up"), "Scale it with kubectl."),
+        (
+            cluster.spec.paused || pool.annotation(PAUSED).is_some(),
+            "is paused, or its Cluster is".to_owned(),
+            "Unpause it first.",
+        ),
+        (
+            is_deleting(cluster) || pool.metadata.deletion_timestamp.is_some(),
+            "is being deleted".to_owned(),
+            "All of its Machines go anyway.",
+        ),
+        (
+            shrinks && pool.deployment().is_some(),
+            format!(
+                "is owned by MachineDeployment {}, which would put its count back",
+                pool.deployment().unwrap_or_default()
+            ),
+            "Scale the MachineDeployment.",
+        ),
+        (
+            shrinks && !mark_only && topology_counts,
+            "gets its count from the Cluster's topology".to_owned(),
+            "Mark the victims with --mark-only, then lower the count in spec.topology.",
+        ),
+        (
+            shrinks && minimum.is_some_and(|minimum| replicas < minimum),
+            format!("has an autoscaler minimum of {}", minimum.unwrap_or_default()),
+            "Lower that annotation first.",
+        ),
+        (
+            shrinks && is_rolling_out(state),
+            "is rolling out, so Cluster API would take an old Machine instead".to_owned(),
+            "Try again when the rollout ends. One that spec.paused holds must be resumed first.",
+        ),
+    ];
+    let (_, why, remedy) = cases.into_iter().find(|(applies, ..)| *applies)?;
+    Some(Failure::new(ErrorReason::ScaleDownRefused, format!("{object} {why}.")).with_remedy(remedy))
+}
+
+pub(crate) fn count(pool: &Pool) -> usize {
+    pool.spec.replicas.try_into().unwrap_or(0)
+}
+
+fn is_rolling_out(state: &State) -> bool {
+    let owns_machines = |set: &Pool| {
+        state
+            .machines
+            .iter()
+            .flat_map(|it| it.metadata.owner_references.iter().flatten())
+            .any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref())
+    };
+    let active = state.sets.iter().filter(|set| set.spec.replicas > 0 || owns_machines(set)).count();
+    active > 1
+        || state
+            .pool
+            .status
+            .conditions
+            .iter()
+            .any(|condition| condition.type_ == "RollingOut" && condition.status == "True")
+}
+
+pub(crate) fn outdated(state: &State, replicas: usize, if_generation: i64) -> Option<Failure> {
+    let changed =
+        if_generation != 0 && state.pool.metadata.generation != Some(if_generation) && count(&state.pool) != replicas;
+    changed.then(|| {
+        Failure::new(
+            ErrorReason::ScaleDownRefused,
+            format!("{} has changed since the scale-down was asked for.", state.object),
+        )
+    })
+}
+
+pub(crate) fn has_surplus(state: &State) -> bool {
+    state.machines.iter().filter(|machine| !is_deleting(*machine)).count() > count(&state.pool)
+}
+
+/// Cluster API has yet to act on an earlier change. Until it has, its own choice of victims is unknown.
+pub(crate) fn is_unsettled(state: &State) -> bool {
+    let pool = &state.pool;
+    let passed_on = state.sets.iter().map(count).sum::<usize>() == count(pool);
+    pool.status.observed_generation < pool.metadata.generation.unwrap_or(0) || !passed_on || has_surplus(state)
+}

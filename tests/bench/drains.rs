@@ -1,0 +1,248 @@
+//! Removing Machines and draining Nodes, each run on a fresh lab.
+
+use std::time::Instant;
+
+use futures::{StreamExt, stream};
+use jiff::Timestamp;
+use offramp_kinds::marks;
+use offramp_tests::apps::is_serving;
+use offramp_tests::aws::{Aws, capa};
+use offramp_tests::install::Offramp;
+use offramp_tests::{Lab, Scene, api, seconds, sim};
+use serde_json::{Value, json};
+
+use crate::report::{Sample, at_least, at_most, heading, line, measure, requests_since};
+
+/// Nine replacements of 1 s each, and the last pod's 0.2 s.
+const BUDGET_FLOOR: f64 = 9.2;
+/// The long scenarios mostly wait, so several labs run side by side. Only one sets up at a time.
+const LONG_RUNS_AT_ONCE: usize = 8;
+static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+
+#[derive(Clone, Copy, PartialEq)]
+enum Program {
+    Offramp,
+    OfframpFencing,
+    ClusterApi,
+    OfframpCli,
+    Kubectl,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Case {
+    Budget,
+    ManyPods,
+    Volume,
+    DeadNode,
+    RealisticWaits,
+    Rollout,
+}
+
+use Case::*;
+use Program::*;
+
+pub async fn quick(runs: usize) {
+    let repeat = async |label, case, program, runs| {
+        let samples: Vec<_> = stream::iter(0..runs).then(|_| run(case, program)).collect().await;
+        line(label, &samples)
+    };
+    heading("A Node with 10 replicas under maxUnavailable: 1, by command");
+    let (ours, theirs) = (
+        repeat("kubectl offramp drain", Budget, OfframpCli, runs).await,
+        repeat("kubectl drain", Budget, Kubectl, 1).await,
+    );
+    at_most("times the floor", ours.seconds / BUDGET_FLOOR, 1.15);
+    at_most("share of kubectl's requests", ours.requests / theirs.requests, 0.5);
+
+    heading("110 pods, no budget");
+    let (ours, theirs) =
+        (repeat("offramp", ManyPods, Offramp, runs).await, repeat("Cluster API", ManyPods, ClusterApi, 1).await);
+    at_least("times faster", theirs.seconds / ours.seconds, 4.0);
+    let (ours, theirs) = (
+        repeat("kubectl offramp drain", ManyPods, OfframpCli, runs).await,
+        repeat("kubectl drain", ManyPods, Kubectl, 1).await,
+    );
+    at_least("times faster", theirs.seconds / ours.seconds, 4.0);
+
+    heading("One pod with a volume that detaches in 1 s");
+    let (ours, theirs) =
+        (repeat("offramp", Volume, Offramp, runs).await, repeat("Cluster API", Volume, ClusterApi, 1).await);
+    at_least("times faster", theirs.seconds / ours.seconds, 6.0);
+}
+
+pub async fn long(runs: usize) {
+    let baselines = [DeadNode, Rollout, RealisticWaits, Budget].map(|case| (case, ClusterApi));
+    let ours = [
+        (Rollout, Offramp),
+        (RealisticWaits, Offramp),
+        (DeadNode, Offramp),
+        (Budget, Offramp),
+        (DeadNode, OfframpFencing),
+    ];
+    let jobs = baselines.into_iter().chain(ours.into_iter().flat_map(|job| std::iter::repeat_n(job, runs)));
+    let timed = stream::iter(jobs).map(async |(case, program)| {
+        (case, program, tokio::task::spawn_blocking(move || run_apart(case, program)).await.unwrap())
+    });
+    let results: Vec<_> = timed.buffer_unordered(LONG_RUNS_AT_ONCE).collect().await;
+    let show = |label, case, program| {
+        line(label, &results.iter().filter(|it| (it.0, it.1) == (case, program)).map(|it| it.2).collect::<Vec<_>>())
+            .seconds
+    };
+
+    heading("A Machine with 10 replicas under maxUnavailable: 1");
+    let (ours, theirs) = (show("offramp", Budget, Offramp), show("Cluster API", Budget, ClusterApi));
+    at_most("times the floor", ours / BUDGET_FLOOR, 1.5);
+    at_least("times faster", theirs / ours, 16.0);
+
+    heading("A dead Node, until its StatefulSet pod is Ready elsewhere");
+    let (fenced, unfenced) = (show("offramp, fencing", DeadNode, OfframpFencing), show("offramp", DeadNode, Offramp));
+    let theirs = show("Cluster API", DeadNode, ClusterApi);
+    at_least("times faster, fenced", theirs / fenced, 100.0);
+    at_least("times faster, by default", theirs / unfenced, 6.0);
+
+    for (title, case) in [
+        ("10 replicas that take 10 s to stop and 15 s to start", RealisticWaits),
+        ("A rolling upgrade of 10 Machines, with 10 such replicas", Rollout),
+    ] {
+        heading(title);
+        let (ours, theirs) = (show("offramp", case, Offramp), show("Cluster API", case, ClusterApi));
+        println!("  times faster: {:.2}", theirs / ours);
+    }
+}
+
+/// On a thread of its own, because starting a lab blocks.
+fn run_apart(case: Case, program: Program) -> Sample {
+    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(run(case, program))
+}
+
+fn timing(start_ms: u32, stop_ms: u32) -> Value {
+    json!({"metadata": {"annotations": {sim::START_MS: start_ms.to_string(), sim::STOP_MS: stop_ms.to_string()}}})
+}
+
+async fn run(case: Case, program: Program) -> Sample {
+    let mut setting_up = Some(SETTING_UP.lock().await);
+    let (scene, aws) = (Scene::empty(Lab::private(), "bench").await, Aws::start(1.0, 0).await);
+    let offramp = arrange(&scene, &aws, case, program, &mut setting_up).await;
+    // The lab is still busy with its own start for a moment.
+    tokio::time::sleep(seconds(2)).await;
+    // A short run keeps other labs from starting during it.
+    let _quiet = setting_up.filter(|_| program == OfframpFencing || (case, program) == (Budget, Offramp));
+
+    let (since, started) = (Timestamp::now(), Instant::now());
+    let command = format!("drain {} --ignore-daemonsets", scene.node("old"));
+    let (sample, agent) = match program {
+        OfframpCli => (measure(scene.cli("workload", &command)).await.0, "kubectl-offramp"),
+        Kubectl => (measure(scene.tool("kubectl", "workload", &command)).await.0, "kubectl"),
+        _ => {
+            tokio::time::timeout(seconds(1200), remove(&scene, case)).await.unwrap();
+            let ours = offramp.as_ref().map(|offramp| offramp.memory("VmHWM"));
+            let mebibytes = ours.unwrap_or_else(|| scene.lab.capi.lock().memory("VmHWM"));
+            (
+                Sample { seconds: started.elapsed().as_secs_f64(), requests: 0.0, mebibytes },
+                if offramp.is_some() { "offramp" } else { "capi-host" },
+            )
+        }
+    };
+    Sample { requests: requests_since(&scene.lab.workload, agent, since), ..sample }
+}
+
+async fn arrange<Guard>(
+    scene: &Scene,
+    aws: &Aws,
+    case: Case,
+    program: Program,
+    setting_up: &mut Option<Guard>,
+) -> Option<Offramp> {
+    let managed = matches!(program, Offramp | OfframpFencing);
+    let cluster = json!({"metadata": {"labels": {marks::MODE: if managed { "manage" } else { "off" }}, "annotations": {marks::FENCING: (program == OfframpFencing).to_string()}}});
+    let mut instance = json!({});
+    if program == OfframpFencing {
+        let (network, id) = {
+            let mut state = aws.state();
+            let mut vpc = state.network("prod", "prod", 1);
+            let id = vpc.instance(vpc.network.kubernetes_tags());
+            vpc.edit(&id).state = "stopped".into();
+            (vpc.network, id)
+        };
+        instance = json!({"spec": {"providerID": format!("aws:///eu-west-1a/{id}")}});
+        capa::add_cluster(scene, &network, Value::Null, cluster).await;
+    } else {
+        scene.add_cluster(offramp_tests::CLUSTER, scene.link.port, cluster).await;
+    }
+    let mut offramp = None;
+    if managed {
+        let started = offramp.insert(
+            scene
+                .offramp_with(json!({"infraTeardown": {"env": [{"name": "AWS_ENDPOINT_URL", "value": aws.url}]}}))
+                .await,
+        );
+        started.start(if program == OfframpFencing { &["infra-teardown"] } else { &[] }).await;
+    }
+    if case == Rollout {
+        scene.create_pool("MachineDeployment", "pool", 10, json!({})).await;
+        scene.pool_machines("pool", 10).await;
+    } else {
+        scene.create_machine("old", json!({}), instance).await;
+        scene.running("old").await;
+    }
+    // The rest mostly waits.
+    setting_up.take_if(|_| matches!(case, RealisticWaits | Rollout) || (case == DeadNode && program != OfframpFencing));
+    match case {
+        Budget => scene.deploy("app", 10, timing(1000, 200)).await,
+        RealisticWaits | Rollout => scene.deploy("app", 10, timing(15_000, 10_000)).await,
+        ManyPods => scene.deploy("app", 110, timing(1000, 200)).await,
+        Volume | DeadNode => {
+            scene
+                .database(
+                    "app",
+                    json!({"metadata": {"annotations": {sim::DETACH_MS: if case == Volume { "1000" } else { "0" }}}}),
+                )
+                .await
+        }
+    }
+    if matches!(case, Budget | RealisticWaits | Rollout) {
+        scene.budget("app", "app", json!({"maxUnavailable": 1})).await;
+    }
+    if case != Rollout {
+        scene.machine("spare").await;
+    }
+    if case == DeadNode {
+        scene.power_off(&scene.node("old")).await;
+    }
+    offramp
+}
+
+/// Starts the removal, and returns the moment that a watch shows its end.
+async fn remove(scene: &Scene, case: Case) {
+    let (mut machines, mut pods) =
+        (std::pin::pin!(scene.management.watch("Machine")), std::pin::pin!(scene.workload.watch("Pod")));
+    let mut old: Vec<_> = scene
+        .management
+        .list("Machine", "")
+        .await
+        .iter()
+        .map(|it| api::name(it).to_owned())
+        .filter(|name| name != "spare")
+        .collect();
+    if case == Rollout {
+        scene
+            .management
+            .patch("MachineDeployment", "pool", json!({"spec": {"template": {"spec": {"version": "v1.34.1"}}}}))
+            .await;
+    } else {
+        machines.next().await;
+        scene.management.delete("Machine", "old").await;
+    }
+    if case == DeadNode {
+        while pods
+            .next()
+            .await
+            .is_some_and(|(pod, _)| !is_serving(&pod) || pod["spec"]["nodeName"] != scene.node("spare"))
+        {}
+        return;
+    }
+    while !old.is_empty() {
+        let (machine, exists) = machines.next().await.unwrap();
+        old.retain(|name| exists || name != api::name(&machine));
+    }
+}

@@ -1,0 +1,52 @@
+//! offramp beside what operators use now. Every ratio comes from one run of this program.
+
+#![allow(clippy::unwrap_used, reason = "a broken lab must end the benchmark at once")]
+
+mod drains;
+mod fleet;
+mod mass_deletion;
+mod planner;
+mod report;
+mod teardown;
+
+use clap::{Parser, ValueEnum};
+
+#[derive(Parser)]
+struct Args {
+    /// The groups to run [default: all]
+    groups: Vec<Group>,
+    /// Runs of each program. A slow baseline runs once
+    #[arg(long, default_value_t = 3)]
+    runs: usize,
+    /// Plan one generated cluster of this many Machines, in a process of its own
+    #[arg(long, hide = true)]
+    plan_once: Option<usize>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Group {
+    Drains,
+    LongWaits,
+    MassDeletion,
+    Fleet,
+    Planner,
+    Teardown,
+}
+
+#[tokio::main]
+async fn main() {
+    let Args { groups, runs, plan_once } = Args::parse();
+    if let Some(machines) = plan_once {
+        return planner::plan_once(machines);
+    }
+    for group in if groups.is_empty() { Group::value_variants() } else { &groups } {
+        match group {
+            Group::Drains => drains::quick(runs).await,
+            Group::LongWaits => drains::long(runs).await,
+            Group::MassDeletion => mass_deletion::run(runs).await,
+            Group::Fleet => fleet::run(runs).await,
+            Group::Planner => planner::run(runs).await,
+            Group::Teardown => teardown::run(runs).await,
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! The scale-planner's choices beside Cluster API's policies and a brute-force optimum, and its cost at scale.
+
+use std::time::Instant;
+
+use fastrand::Rng;
+use offramp::scale_planner::v1::{self as api, Strategy};
+use offramp_scale_planner::{Snapshot, plan};
+use offramp_tests::process::{command, memory_of};
+use serde_json::{Value, json};
+
+use crate::report::{at_most, heading, measure, median};
+
+const CLUSTERS: u64 = 200;
+
+/// Every pod takes one of a Node's slots, so whether pods fit is a matter of counting.
+struct Machine {
+    zone: usize,
+    free_pods: usize,
+    /// Their volumes keep them in this zone.
+    zonal_pods: usize,
+    blocks: bool,
+    age_hours: u64,
+}
+
+struct Cluster {
+    machines: Vec<Machine>,
+    slots: usize,
+}
+
+impl Cluster {
+    fn generate(random: &mut Rng, size: usize, slots: usize, pods: std::ops::Range<usize>) -> Self {
+        let machine = |_| {
+            let (pods, zonal_pods) = (random.usize(pods.clone()), random.usize(..4).saturating_sub(1));
+            Machine {
+                zone: random.usize(..3),
+                free_pods: pods - zonal_pods,
+                zonal_pods,
+                blocks: random.u8(..8) == 0,
+                age_hours: random.u64(1..2000),
+            }
+        };
+        Self { machines: (0..size).map(machine).collect(), slots }
+    }
+
+    fn snapshot(&self) -> api::Snapshot {
+        let [mut machines, mut nodes, mut pods, mut budgets, mut volumes] = [const { Vec::<String>::new() }; 5];
+        let push = |list: &mut Vec<String>, object: Value| list.push(object.to_string());
+        for (index, machine) in self.machines.iter().enumerate() {
+            let (name, zone) =
+                (format!("m{index:05}"), json!({"topology.kubernetes.io/zone": machine.zone.to_string()}));
+            let created = now() - offramp_tests::seconds(machine.age_hours * 3600);
+            let ready = json!([{"type": "Ready", "status": "True"}]);
+            push(
+                &mut machines,
+                json!({"metadata": {"name": name, "creationTimestamp": created}, "status": {"nodeRef": {"name": name}}}),
+            );
+            push(
+                &mut nodes,
+                json!({"metadata": {"name": name, "labels": zone}, "status": {"allocatable": {"cpu": self.slots.to_string(), "pods": "110"}, "conditions": ready}}),
+            );
+            for slot in 0..machine.free_pods + machine.zonal_pods {
+                let (pod, mut mounts) = (format!("{name}-{slot}"), json!([]));
+                if slot < machine.zonal_pods {
+                    mounts = json!([{"name": "data", "persistentVolumeClaim": {"claimName": pod}}]);
+                    push(
+                        &mut volumes,
+                        json!({"metadata": {"labels": zone}, "spec": {"claimRef": {"namespace": "apps", "name": pod}}}),
+                    );
+                }
+                let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": true}]);
+                let spec = json!({"nodeName": name, "volumes": mounts, "containers": [{"name": "app", "resources": {"requests": {"cpu": "1"}}}]});
+                let metadata =
+                    json!({"name": pod, "namespace": "apps", "labels": {"app": pod}, "ownerReferences": owners});
+                push(
+                    &mut pods,
+                    json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running", "conditions": ready}}),
+                );
+            }
+            let status = json!({"currentHealthy": 2, "expectedPods": 2, "desiredHealthy": 1 + u8::from(machine.blocks), "disruptionsAllowed": u8::from(!machine.blocks)});
+            push(
+                &mut budgets,
+                json!({"metadata": {"name": name, "namespace": "apps"}, "spec": {"selector": {"matchLabels": {"app": format!("{name}-0")}}}, "status": status}),
+            );
+        }
+        let list = |items: Vec<String>| format!(r#"{{"items":[{}]}}"#, items.join(",")).into_bytes();
+        api::Snapshot {
+            machines: list(machines),
+            nodes: list(nodes),
+            pods: list(pods),
+            pod_disruption_budgets: list(budgets),
+            persistent_volumes: list(volumes),
+        }
+    }
+
+    /// Whether the victims block or strand nothing, the zone imbalance, and the pods moved. It shares no code with the planner.
+    fn judge(&self, is_victim: impl Fn(usize) -> bool) -> (bool, usize, usize) {
+        let (mut room, mut zonal, mut left, mut moved, mut blocks) = ([0; 3], [0; 3], [0; 3], 0, false);
+        for (index, machine) in self.machines.iter().enumerate() {
+            if is_victim(index) {
+                zonal[machine.zone] += machine.zonal_pods;
+                moved += machine.free_pods + machine.zonal_pods;
+                blocks |= machine.blocks;
+            } else {
+                room[machine.zone] += self.slots - machine.free_pods - machine.zonal_pods;
+                left[machine.zone] += 1;
+            }
+        }
+        let fits = moved <= room.iter().sum() && (0..3).all(|zone| zonal[zone] <= room[zone]);
+        (fits && !blocks, left.iter().map(|count| count * count).sum(), moved)
+    }
+}
+
+fn now() -> jiff::Timestamp {
+    "2026-06-01T00:00:00Z".parse().unwrap()
+}
+
+pub async fn run(runs: usize) {
+    heading(&format!("Scale-downs of {CLUSTERS} generated clusters, of 6 to 18 Machines"));
+    for strategy in [Strategy::Random, Strategy::Oldest, Strategy::Newest, Strategy::LeastDisruption] {
+        let (mut hurting, mut avoidable, mut pods, mut worst) = (0, 0, 0, 1.0_f64);
+        for seed in 0..CLUSTERS {
+            let mut random = Rng::with_seed(seed);
+            let size = random.usize(6..19);
+            let (cluster, count) = (Cluster::generate(&mut random, size, 10, 3..11), random.usize(1..=size / 3));
+            let victims = plan(&Snapshot::decode(&cluster.snapshot()).unwrap(), size - count, strategy, now()).victims;
+            let (clean, imbalance, moved) =
+                cluster.judge(|index| victims.iter().any(|victim| victim.machine == format!("m{index:05}")));
+            let sets = (0..1_u32 << size).filter(|set| set.count_ones() as usize == count);
+            let clean_sets: Vec<_> =
+                sets.map(|set| cluster.judge(|index| set >> index & 1 == 1)).filter(|verdict| verdict.0).collect();
+            (hurting, avoidable, pods) =
+                (hurting + u32::from(!clean), avoidable + u32::from(!clean && !clean_sets.is_empty()), pods + moved);
+            let best =
+                clean_sets.iter().filter(|verdict| clean && verdict.1 == imbalance).map(|verdict| verdict.2).min();
+            worst = worst.max(best.map_or(1.0, |best| moved as f64 / best as f64));
+        }
+        println!(
+            "  {:<18}{hurting:4} block or strand, {avoidable:3} of them avoidably;{pods:6} pods moved",
+            format!("{strategy:?}")
+        );
+        if strategy == Strategy::LeastDisruption {
+            at_most("avoidable", avoidable.into(), 0.0);
+            at_most("pods moved over the optimum, at worst", worst, 1.1);
+        }
+    }
+
+    heading("Planning a tenth of the Machines, with 30 pods on each");
+    let [tenth, full] = [at_scale(500, runs).await, at_scale(5000, runs).await];
+    at_most("growth in time", full[1] / tenth[1], 15.0);
+    at_most("growth in memory", full[2] / tenth[2], 15.0);
+    at_most("planning over decoding", full[1] / full[0], 1.0);
+}
+
+/// Seconds to decode, seconds to plan, and peak MiB.
+async fn at_scale(machines: usize, runs: usize) -> [f64; 3] {
+    let mut samples = Vec::<[f64; 3]>::new();
+    for _ in 0..runs {
+        let mut child = command(std::env::current_exe().unwrap());
+        child.arg(format!("--plan-once={machines}"));
+        samples.push(serde_json::from_str(&measure(child).await.1).unwrap());
+    }
+    let [decode, plan, memory] = [0, 1, 2].map(|field| median(samples.iter().map(|sample| sample[field])));
+    println!("  {machines:5} Machines: decoding {decode:.3} s, planning {plan:.3} s, {memory:.0} MiB");
+    [decode, plan, memory]
+}
+
+pub fn plan_once(machines: usize) {
+    let (sent, started) = (Cluster::generate(&mut Rng::with_seed(1), machines, 40, 25..36).snapshot(), Instant::now());
+    let snapshot = Snapshot::decode(&sent).unwrap();
+    let decoded = started.elapsed();
+    assert_eq!(plan(&snapshot, machines * 9 / 10, Strategy::LeastDisruption, now()).victims.len(), machines / 10);
+    println!(
+        "{}",
+        json!([decoded.as_secs_f64(), (started.elapsed() - decoded).as_secs_f64(), memory_of("self", "VmHWM")])
+    );
+}

@@ -1,0 +1,211 @@
+//! An API server, spoken to in JSON.
+
+use futures::{Stream, StreamExt};
+use kube::api::{
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+};
+use kube::runtime::{WatchStreamExt, watcher};
+use kube::{Api, Client};
+use serde_json::{Value, json};
+
+use crate::eventually;
+
+const CAPI: &str = "cluster.x-k8s.io/v1beta2";
+
+fn api_version(kind: &str) -> &'static str {
+    match kind {
+        "Cluster" | "Machine" | "MachineSet" | "MachineDeployment" | "MachineDrainRule" | "MachineHealthCheck"
+        | "MachinePool" => CAPI,
+        "LabControlPlane" | "AWSManagedControlPlane" => "controlplane.cluster.x-k8s.io/v1beta2",
+        _ if kind.starts_with("Lab") || kind.starts_with("AWS") => "infrastructure.cluster.x-k8s.io/v1beta2",
+        "MachineRemoval" | "ClusterTeardown" => "offramp.dev/v1alpha1",
+        "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apps/v1",
+        "Job" => "batch/v1",
+        "PodDisruptionBudget" => "policy/v1",
+        "VolumeAttachment" => "storage.k8s.io/v1",
+        "Lease" => "coordination.k8s.io/v1",
+        "NetworkPolicy" => "networking.k8s.io/v1",
+        "CustomResourceDefinition" => "apiextensions.k8s.io/v1",
+        "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => "rbac.authorization.k8s.io/v1",
+        _ if kind.starts_with("Validating") => "admissionregistration.k8s.io/v1",
+        _ => "v1",
+    }
+}
+
+pub fn resource(kind: &str) -> ApiResource {
+    let (group, version) = api_version(kind).split_once('/').unwrap_or(("", "v1"));
+    ApiResource::from_gvk(&GroupVersionKind::gvk(group, version, kind))
+}
+
+fn has_namespace(kind: &str) -> bool {
+    let global = ["Node", "Namespace", "PersistentVolume", "VolumeAttachment", "CustomResourceDefinition"];
+    !(global.contains(&kind)
+        || kind.starts_with("ClusterRole")
+        || kind.starts_with("Validating")
+        || kind.ends_with("Identity"))
+}
+
+pub fn name(object: &Value) -> &str {
+    object["metadata"]["name"].as_str().unwrap()
+}
+
+/// The entries of an array that may be absent.
+pub fn items(array: &Value) -> &[Value] {
+    array.as_array().map_or(&[], Vec::as_slice)
+}
+
+pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
+    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == type_).unwrap_or(&Value::Null)
+}
+
+pub fn is_deleting(object: &Value) -> bool {
+    !object["metadata"]["deletionTimestamp"].is_null()
+}
+
+/// `base` with `changes` laid over it, as a merge patch would.
+pub fn merged(mut base: Value, changes: &Value) -> Value {
+    match changes.as_object().filter(|_| base.is_object()) {
+        Some(changes) => changes.iter().for_each(|(key, change)| base[key] = merged(base[key].take(), change)),
+        None => base = changes.clone(),
+    }
+    base
+}
+
+pub fn documents(yaml: &str) -> Vec<Value> {
+    let parsed = yaml
+        .split("\n---")
+        .map(|document| serde_saphyr::from_str::<Value>(document).unwrap_or_else(|error| panic!("{error}")));
+    parsed.filter(Value::is_object).collect()
+}
+
+/// Names are in `namespace`, for kinds that have one. An empty namespace lists and watches all of them.
+#[derive(Clone)]
+pub struct Kube {
+    pub client: Client,
+    pub namespace: String,
+}
+
+impl Kube {
+    pub fn within(&self, namespace: &str) -> Self {
+        Self { client: self.client.clone(), namespace: namespace.to_owned() }
+    }
+
+    pub fn api(&self, kind: &str) -> Api<DynamicObject> {
+        match has_namespace(kind) && !self.namespace.is_empty() {
+            true => Api::namespaced_with(self.client.clone(), &self.namespace, &resource(kind)),
+            false => Api::all_with(self.client.clone(), &resource(kind)),
+        }
+    }
+
+    pub async fn try_create(&self, kind: &str, name: &str, body: Value) -> kube::Result<Value> {
+        let object = merged(json!({"apiVersion": api_version(kind), "kind": kind, "metadata": {"name": name}}), &body);
+        self.api(kind)
+            .create(&PostParams::default(), &serde_json::from_value(object).unwrap())
+            .await
+            .map(|created| json!(created))
+    }
+
+    pub async fn create(&self, kind: &str, name: &str, body: Value) -> Value {
+        self.try_create(kind, name, body).await.unwrap_or_else(|error| panic!("creating {kind} {name}: {error}"))
+    }
+
+    /// Creates or updates a whole manifest, in its own namespace.
+    pub async fn apply(&self, object: &Value) {
+        let (kind, namespace) = (object["kind"].as_str().unwrap(), object["metadata"]["namespace"].as_str());
+        let api = self.within(namespace.unwrap_or(&self.namespace)).api(kind);
+        let applied = api.patch(name(object), &PatchParams::apply("lab").force(), &Patch::Apply(object)).await;
+        applied.unwrap_or_else(|error| panic!("applying {kind} {}: {error}", name(object)));
+    }
+
+    /// Null if it does not exist.
+    pub async fn get(&self, kind: &str, name: &str) -> Value {
+        json!(self.api(kind).get_opt(name).await.unwrap())
+    }
+
+    pub async fn exists(&self, kind: &str, name: &str) -> bool {
+        !self.get(kind, name).await.is_null()
+    }
+
+    pub async fn list(&self, kind: &str, labels: &str) -> Vec<Value> {
+        self.api(kind)
+            .list(&ListParams::default().labels(labels))
+            .await
+            .unwrap()
+            .iter()
+            .map(|object| json!(object))
+            .collect()
+    }
+
+    pub async fn try_patch(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
+        self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+    }
+
+    pub async fn patch(&self, kind: &str, name: &str, patch: Value) {
+        self.try_patch(kind, name, patch).await.unwrap_or_else(|error| panic!("patching {kind} {name}: {error}"));
+    }
+
+    /// A JSON null removes the annotation.
+    pub async fn annotate(&self, kind: &str, name: &str, key: &str, value: impl Into<Value>) {
+        self.patch(kind, name, json!({"metadata": {"annotations": {key: value.into()}}})).await;
+    }
+
+    /// Strategic for built-in kinds, so that other writers' conditions survive.
+    pub async fn try_patch_status(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
+        let patch = if api_version(kind) == "v1" { Patch::Strategic(patch) } else { Patch::Merge(patch) };
+        self.api(kind).patch_status(name, &PatchParams::default(), &patch).await.map(drop)
+    }
+
+    pub async fn delete(&self, kind: &str, name: &str) {
+        self.api(kind)
+            .delete(name, &DeleteParams::background())
+            .await
+            .unwrap_or_else(|error| panic!("deleting {kind} {name}: {error}"));
+    }
+
+    pub async fn gone(&self, kind: &str, name: &str) {
+        eventually(&format!("{kind} {name} is gone"), async || !self.exists(kind, name).await).await;
+    }
+
+    pub async fn until(&self, kind: &str, name: &str, what: &str, check: impl Fn(&Value) -> bool) -> Value {
+        eventually(&format!("{kind} {name} {what}"), async || Some(self.get(kind, name).await).filter(&check)).await
+    }
+
+    /// Every state of every object, with false once it is gone.
+    pub fn watch(&self, kind: &str) -> impl Stream<Item = (Value, bool)> + Send + use<> {
+        let backoff = FixedPause;
+        watcher(self.api(kind), watcher::Config::default()).backoff(backoff).filter_map(async |event| {
+            match event.ok()? {
+                watcher::Event::Apply(object) | watcher::Event::InitApply(object) => Some((json!(object), true)),
+                watcher::Event::Delete(object) => Some((json!(object), false)),
+                watcher::Event::Init | watcher::Event::InitDone => None,
+            }
+        })
+    }
+}
+
+/// After an API restart the simulators have to be back quickly.
+struct FixedPause;
+
+impl Iterator for FixedPause {
+    type Item = std::time::Duration;
+
+    fn next(&mut self) -> Option<Self::Item> {
+        Some(std::time::Duration::from_millis(500))
+    }
+}
+
+impl kube::runtime::utils::Backoff for FixedPause {
+    fn reset(&mut self) {}
+}
+
+/// A plain HTTP request to a loopback port. None if nothing answers with success.
+pub async fn http(port: u16, path: &str, body: Option<&Value>) -> Option<String> {
+    let client = Client::try_from(kube::Config::new(format!("http://127.0.0.1:{port}").parse().unwrap())).unwrap();
+    let request = match body {
+        Some(body) => {
+            http::Request::post(path).header("content-type", "application/json").body(body.to_string().into_bytes())
+        }
+        None => http::Request::get(path).body(Vec::new()),
+    };
+    client.request_text(request.unwrap()).await.ok()
+}

@@ -1,0 +1,235 @@
+//! The account: its resources, its clock, its limits and its faults.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Instant;
+
+use serde_json::json;
+
+use super::wire::{Answer, Request, Service};
+
+pub const ACCOUNT: &str = "111111111111";
+pub const REGION: &str = "eu-west-1";
+/// How long a listing may go on showing what has been deleted, in the simulator's seconds.
+const STALE_FOR: f64 = 3.0;
+/// Ids differ between simulators, because scenarios share a management cluster.
+static ACCOUNTS: AtomicU64 = AtomicU64::new(1);
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    #[default]
+    Vpc,
+    Subnet,
+    Group,
+    Gateway,
+    EgressGateway,
+    RouteTable,
+    Acl,
+    Address,
+    Interface,
+    Nat,
+    Endpoint,
+    Instance,
+    Volume,
+    Balancer,
+    Classic,
+    TargetGroup,
+    Peering,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Resource {
+    pub kind: Kind,
+    pub id: String,
+    pub vpc: String,
+    pub tags: BTreeMap<String, String>,
+    pub state: String,
+    /// A name, a description, a service, or why an instance stopped.
+    pub label: String,
+    /// An interface's type.
+    pub flavour: String,
+    pub subnets: Vec<String>,
+    pub groups: Vec<String>,
+    /// The groups that its ingress and its egress rules name.
+    pub rules: [Vec<String>; 2],
+    /// What it is attached to, or used by.
+    pub parent: String,
+    pub is_public: bool,
+    pub is_default: bool,
+    pub is_protected: bool,
+    /// When a slow deletion ends.
+    pub ends_at: Option<f64>,
+}
+
+impl Resource {
+    pub fn is_live(&self) -> bool {
+        !matches!(self.state.as_str(), "deleted" | "terminated")
+    }
+}
+
+/// A call that tried to change something.
+#[derive(Clone, Debug)]
+pub struct Call {
+    pub key: String,
+    pub action: String,
+    pub target: String,
+    pub error: Option<&'static str>,
+}
+
+pub struct State {
+    pub resources: BTreeMap<String, Resource>,
+    pub served: usize,
+    pub changes: Vec<Call>,
+    /// Every action that each access key has called.
+    pub actions: BTreeMap<String, BTreeSet<String>>,
+    pub denied: BTreeSet<String>,
+    /// The share of calls that fail, before or after they take effect.
+    pub fault_rate: f64,
+    /// The most that a page holds, whatever was asked for.
+    pub page_size: usize,
+    /// For each role: the access key that may assume it, and the external id.
+    pub roles: BTreeMap<String, (String, String)>,
+    /// Resources that gain a foreign tag once they have been listed, to catch a delete that trusts an old plan.
+    pub retag_after_listing: BTreeSet<String>,
+    pub(super) ghosts: Vec<(f64, Resource)>,
+    pub(super) random: fastrand::Rng,
+    pub(super) next_id: u64,
+    buckets: HashMap<String, (f64, f64)>,
+    epoch: Instant,
+    speed: f64,
+}
+
+impl State {
+    pub(super) fn new(speed: f64, seed: u64) -> Self {
+        let (resources, changes, actions, denied, roles, retag_after_listing, ghosts, buckets) = Default::default();
+        let (random, epoch) = (fastrand::Rng::with_seed(seed), Instant::now());
+        Self {
+            resources,
+            changes,
+            actions,
+            denied,
+            roles,
+            retag_after_listing,
+            ghosts,
+            buckets,
+            random,
+            epoch,
+            speed,
+            fault_rate: 0.0,
+            page_size: 1000,
+            served: 0,
+            next_id: ACCOUNTS.fetch_add(1, Ordering::Relaxed) << 20,
+        }
+    }
+
+    /// The simulator's seconds.
+    pub fn now(&self) -> f64 {
+        self.epoch.elapsed().as_secs_f64() * self.speed
+    }
+
+    pub fn has(&self, id: &str) -> bool {
+        self.resources.get(id).is_some_and(Resource::is_live)
+    }
+
+    pub fn edit(&mut self, id: &str) -> &mut Resource {
+        self.resources.get_mut(id).unwrap()
+    }
+
+    pub fn live(&self) -> impl Iterator<Item = &Resource> {
+        self.resources.values().filter(|resource| resource.is_live())
+    }
+
+    /// Ends the slow deletions that are due.
+    pub(super) fn advance(&mut self) {
+        let now = self.now();
+        self.ghosts.retain(|(until, _)| *until > now);
+        let due: Vec<_> = self
+            .resources
+            .values()
+            .filter(|it| it.ends_at.is_some_and(|end| end <= now))
+            .map(|it| it.id.clone())
+            .collect();
+        for id in due {
+            let Some(resource) = self.resources.get_mut(&id) else { continue };
+            resource.ends_at = None;
+            match resource.kind {
+                Kind::Instance => (resource.state, resource.vpc) = ("terminated".into(), String::new()),
+                Kind::Nat | Kind::Endpoint => resource.state = "deleted".into(),
+                _ => self.erase(&id),
+            }
+            let interfaces: Vec<_> = self
+                .live()
+                .filter(|it| it.kind == Kind::Interface && it.parent == id)
+                .map(|it| it.id.clone())
+                .collect();
+            interfaces.iter().for_each(|interface| self.erase(interface));
+        }
+    }
+
+    pub fn erase(&mut self, id: &str) {
+        let until = self.now() + STALE_FOR;
+        self.ghosts.extend(self.resources.remove(id).map(|resource| (until, resource)));
+        for other in self.resources.values_mut() {
+            other.subnets.retain(|subnet| subnet != id);
+            if other.parent == id && matches!(other.kind, Kind::Address | Kind::TargetGroup) {
+                other.parent.clear();
+            }
+        }
+    }
+
+    pub(super) fn serve(&mut self, request: &Request) -> Answer {
+        self.advance();
+        self.served += 1;
+        let (action, is_ec2) = (request.action(), request.service() == Service::Ec2);
+        self.actions.entry(request.key.clone()).or_default().insert(action.clone());
+        if request.service() == Service::Sts {
+            return self.sts(request);
+        }
+        if !self.take_token(request) {
+            return Err(if is_ec2 { "RequestLimitExceeded" } else { "Throttling" });
+        }
+        let faults = [self.random.f64(), self.random.f64()].map(|draw| draw < self.fault_rate / 2.0);
+        let refusal = match (self.denied.contains(&action), is_ec2) {
+            (true, true) => Some("UnauthorizedOperation"),
+            (true, false) => Some("AccessDenied"),
+            (false, _) => faults[0].then_some("InternalError"),
+        };
+        let answer = match action.contains(":Describe") {
+            true => refusal.map_or_else(|| self.list(request), Err),
+            false => self.change(request, refusal),
+        };
+        if faults[1] { Err("InternalError") } else { answer }
+    }
+
+    fn sts(&self, request: &Request) -> Answer {
+        if request.get("Action") == "AssumeRole" {
+            let (role, asked) = (request.get("RoleArn"), (request.key.clone(), request.get("ExternalId").to_owned()));
+            self.roles.get(role).filter(|trusted| **trusted == asked).ok_or("AccessDenied")?;
+            let key = role.rsplit('/').next().unwrap();
+            return Ok(
+                json!({"Credentials": {"AccessKeyId": key, "SecretAccessKey": "role-secret-key", "SessionToken": "role-secret-token", "Expiration": "2099-01-01T00:00:00Z"}}),
+            );
+        }
+        Ok(json!({"Account": if request.key == "other-account" { "222222222222" } else { ACCOUNT }}))
+    }
+
+    /// Each bucket's size and its refill per second.
+    fn take_token(&mut self, request: &Request) -> bool {
+        let (action, now) = (request.get("Action"), self.now());
+        let (bucket, size, refill) = match (request.service(), action.starts_with("Describe"), action) {
+            (Service::Ec2, true, _) => (action, 100.0, 20.0),
+            (Service::Ec2, _, "DeleteNetworkInterface") => (action, 100.0, 5.0),
+            (Service::Ec2, _, "DeleteNatGateway") => (action, 10.0, 1.0),
+            (Service::Ec2, _, "DeleteVpcEndpoints") => (action, 4.0, 0.3),
+            (Service::Ec2, ..) => (action, 50.0, 5.0),
+            (_, true, _) => ("read", 40.0, 10.0),
+            (_, false, _) => ("write", 20.0, 3.0),
+        };
+        let (tokens, counted) =
+            self.buckets.entry(format!("{} {bucket}", request.get("Version"))).or_insert((size, now));
+        (*tokens, *counted) = (f64::min(size, *tokens + (now - *counted) * refill), now);
+        let granted = *tokens >= 1.0;
+        *tokens -= f64::from(u8::from(granted));
+        granted
+    }
+}

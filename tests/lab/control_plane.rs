@@ -1,0 +1,180 @@
+//! etcd, kube-apiserver, and the controllers that a cluster of this role needs.
+
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use k8s_openapi::ByteString;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Client, Config};
+use parking_lot::Mutex;
+use serde_json::json;
+
+use crate::api::Kube;
+use crate::process::{Process, command, free_port};
+use crate::{audit, eventually, tools::tool};
+
+/// The lab's own requests, which stay out of the audit log.
+const LAB_TOKEN: &str = "lab-own-token";
+/// For everything under test. Tests look for it in logs.
+pub const ADMIN_TOKEN: &str = "admin-secret-token";
+pub const SECOND_ADMIN_TOKEN: &str = "second-admin-secret-token";
+
+const WORKLOAD_CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,disruption,nodelifecycle,\
+    taint-eviction-controller,podgc,garbagecollector,namespace,attachdetach,persistentvolume-binder,pvc-protection,pv-protection";
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Role {
+    Management,
+    Workload,
+}
+
+pub struct ControlPlane {
+    pub port: u16,
+    folder: PathBuf,
+    certificate: String,
+    _controllers: Vec<Process>,
+    api_server: Mutex<Process>,
+    _etcd: Process,
+}
+
+impl ControlPlane {
+    pub async fn start(folder: PathBuf, role: Role) -> Self {
+        fs::create_dir_all(&folder).unwrap();
+        let certificate = write_credentials(&folder);
+        let launch = |name: &str, flags: String| {
+            let mut command = command(tool(name));
+            command.current_dir(&folder).args(flags.split_whitespace());
+            Process::start(command, folder.join(format!("{name}.log")))
+        };
+        let (store, peer, port) = (free_port(), free_port(), free_port());
+        let mut etcd = launch("etcd", etcd_flags(store, peer));
+        etcd.listening(store).await;
+        let mut api_server = launch("kube-apiserver", api_server_flags(store, port));
+        api_server.listening(port).await;
+
+        let own = kubeconfig(&certificate, port, LAB_TOKEN, "default");
+        fs::write(folder.join("lab.kubeconfig"), &own).unwrap();
+        ready(&connect(&own).await).await;
+        let shared =
+            "--kubeconfig=lab.kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=500 --kube-api-burst=1000";
+        let controllers = if role == Role::Workload { WORKLOAD_CONTROLLERS } else { "garbagecollector,namespace" };
+        let mut processes = vec![launch(
+            "kube-controller-manager",
+            format!(
+                "{shared} --controllers={controllers} --node-monitor-grace-period=15s --node-monitor-period=1s \
+                 --pvclaimbinder-sync-period=1s --flex-volume-plugin-dir=flex --feature-gates=WatchListClient=false"
+            ),
+        )];
+        processes.extend((role == Role::Workload).then(|| launch("kube-scheduler", shared.to_owned())));
+        Self { port, folder, certificate, _controllers: processes, api_server: Mutex::new(api_server), _etcd: etcd }
+    }
+
+    pub fn kubeconfig(&self, port: u16, token: &str, namespace: &str) -> String {
+        kubeconfig(&self.certificate, port, token, namespace)
+    }
+
+    pub fn certificate(&self) -> &str {
+        &self.certificate
+    }
+
+    /// A client on the calling runtime.
+    pub async fn connect(&self, namespace: &str) -> Kube {
+        Kube {
+            client: connect(&self.kubeconfig(self.port, LAB_TOKEN, "default")).await,
+            namespace: namespace.to_owned(),
+        }
+    }
+
+    pub async fn restart_api_server(&self) {
+        self.api_server.lock().restart();
+        ready(&self.connect("").await.client).await;
+    }
+
+    /// A token for `account`, signed with the API server's own key. The server itself issues none that is short-lived.
+    pub fn sign_token(&self, account: &serde_json::Value, audience: &str, expires_in: i64) -> String {
+        let encode = |bytes: &[u8]| {
+            json!(ByteString(bytes.to_vec())).as_str().unwrap().replace('+', "-").replace('/', "_").replace('=', "")
+        };
+        let (metadata, expiry) = (&account["metadata"], jiff::Timestamp::now().as_second() + expires_in);
+        let claims = json!({
+            "iss": format!("https://127.0.0.1:{}", self.port), "aud": [audience], "exp": expiry, "iat": expiry - 3600, "nbf": expiry - 3600,
+            "sub": format!("system:serviceaccount:{}:{}", metadata["namespace"].as_str().unwrap(), crate::api::name(account)),
+            "kubernetes.io": {"namespace": metadata["namespace"], "serviceaccount": {"name": metadata["name"], "uid": metadata["uid"]}},
+        });
+        let body = format!("{}.{}", encode(br#"{"alg":"ES256"}"#), encode(claims.to_string().as_bytes()));
+        let key = rcgen::KeyPair::from_pem(&fs::read_to_string(self.folder.join("accounts.key")).unwrap()).unwrap();
+        // rcgen signs in DER, and a JWT wants the two numbers side by side, 32 bytes each.
+        let der = rcgen::SigningKey::sign(&key, body.as_bytes()).unwrap();
+        let (r, rest) = der[4..].split_at(der[3].into());
+        let fixed = |number: &[u8]| [&[0; 32], number].concat()[number.len()..].to_vec();
+        format!("{body}.{}", encode(&[fixed(r), fixed(&rest[2..])].concat()))
+    }
+
+    pub fn audit(&self, mentioning: &str) -> Vec<audit::Request> {
+        audit::read(&self.folder.join("audit.log"), mentioning)
+    }
+}
+
+fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> String {
+    let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority-data": ByteString(certificate.into())});
+    let config = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "lab",
+        "clusters": [{"name": "lab", "cluster": cluster}],
+        "users": [{"name": "lab", "user": {"token": token}}],
+        "contexts": [{"name": "lab", "context": {"cluster": "lab", "user": "lab", "namespace": namespace}}],
+    });
+    config.to_string()
+}
+
+pub async fn connect(kubeconfig: &str) -> Client {
+    let mut config =
+        Config::from_custom_kubeconfig(Kubeconfig::from_yaml(kubeconfig).unwrap(), &KubeConfigOptions::default())
+            .await
+            .unwrap();
+    config.proxy_url = None;
+    Client::try_from(config).unwrap()
+}
+
+async fn ready(client: &Client) {
+    let probe = || http::Request::get("/readyz").body(Vec::new()).unwrap();
+    eventually("the API server is ready", async || client.request_text(probe()).await.is_ok()).await;
+}
+
+fn write_credentials(folder: &Path) -> String {
+    let server = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let tokens = [("lab", LAB_TOKEN), ("admin", ADMIN_TOKEN), ("second-admin", SECOND_ADMIN_TOKEN)];
+    let rules = json!([{"level": "None", "users": ["lab", "system:apiserver"]}, {"level": "Metadata"}]);
+    let accounts = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
+    let files = [
+        ("server.crt", server.cert.pem()),
+        ("server.key", server.signing_key.serialize_pem()),
+        ("accounts.key", accounts.serialize_pem()),
+        ("accounts.pub", accounts.public_key_pem()),
+        ("tokens.csv", tokens.map(|(user, token)| format!("{token},{user},{user},system:masters\n")).concat()),
+        ("audit.json", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}).to_string()),
+    ];
+    files.iter().for_each(|(name, content)| fs::write(folder.join(name), content).unwrap());
+    server.cert.pem()
+}
+
+/// Without progress notifications, this etcd leaves the watch cache of an idle resource behind.
+fn etcd_flags(store: u16, peer: u16) -> String {
+    format!(
+        "--name=lab --data-dir=etcd --unsafe-no-fsync --logger=zap --heartbeat-interval=10 --election-timeout=100 \
+         --listen-client-urls=http://127.0.0.1:{store} --advertise-client-urls=http://127.0.0.1:{store} \
+         --listen-peer-urls=http://127.0.0.1:{peer} --initial-advertise-peer-urls=http://127.0.0.1:{peer} \
+         --initial-cluster=lab=http://127.0.0.1:{peer} --experimental-watch-progress-notify-interval=1s"
+    )
+}
+
+/// This etcd is too old for streaming lists.
+fn api_server_flags(store: u16, port: u16) -> String {
+    format!(
+        "--etcd-servers=http://127.0.0.1:{store} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
+         --endpoint-reconciler-type=none --tls-cert-file=server.crt --tls-private-key-file=server.key \
+         --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false --service-cluster-ip-range=10.0.0.0/24 \
+         --service-account-issuer=https://127.0.0.1:{port} --service-account-key-file=accounts.pub \
+         --service-account-signing-key-file=accounts.key --feature-gates=WatchList=false \
+         --disable-admission-plugins=ServiceAccount --audit-policy-file=audit.json --audit-log-path=audit.log --audit-log-maxsize=4000"
+    )
+}

@@ -1,0 +1,119 @@
+//! A management cluster with Cluster API, and a separate workload cluster.
+
+use std::path::Path;
+use std::sync::{Arc, Weak};
+use std::{fs, thread};
+
+use futures::future::join_all;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::runtime::{Builder, Runtime};
+
+use crate::api::{self, Kube, condition};
+use crate::control_plane::{ADMIN_TOKEN, ControlPlane, Role};
+use crate::process::{Process, command};
+use crate::{sim, tools};
+
+pub struct Lab {
+    /// Runs the simulators, whichever test happens to have started the lab.
+    runtime: Option<Runtime>,
+    pub capi: Mutex<Process>,
+    pub management: ControlPlane,
+    pub workload: ControlPlane,
+    folder: TempDir,
+}
+
+impl Lab {
+    /// The lab that running tests share. It stops when the last of them lets go.
+    pub fn shared() -> Arc<Self> {
+        static SHARED: Mutex<Weak<Lab>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock();
+        let lab = shared.upgrade().unwrap_or_else(Self::private);
+        *shared = Arc::downgrade(&lab);
+        lab
+    }
+
+    pub fn private() -> Arc<Self> {
+        let start = || {
+            let runtime = Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+            let mut lab = runtime.block_on(Self::start());
+            lab.runtime = Some(runtime);
+            Arc::new(lab)
+        };
+        thread::spawn(start).join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
+    }
+
+    async fn start() -> Self {
+        let folder = TempDir::with_prefix("offramp-lab-").unwrap();
+        let workload = async {
+            let workload = ControlPlane::start(folder.path().join("workload"), Role::Workload).await;
+            sim::start_workload(workload.connect("").await);
+            workload
+        };
+        let management = async {
+            let management = ControlPlane::start(folder.path().join("management"), Role::Management).await;
+            install_crds(&management.connect("").await).await;
+            management
+        };
+        let (workload, management) = tokio::join!(workload, management);
+        tokio::spawn(sim::provider::run(management.connect("").await, workload.connect("").await));
+
+        let kubeconfig = folder.path().join("capi.kubeconfig");
+        fs::write(&kubeconfig, management.kubeconfig(management.port, ADMIN_TOKEN, "default")).unwrap();
+        let mut host = command(tools::tool("capi-host"));
+        host.env("KUBECONFIG", kubeconfig);
+        let capi = Mutex::new(Process::start(host, folder.path().join("capi.log")));
+        Self { runtime: None, capi, management, workload, folder }
+    }
+
+    pub fn folder(&self) -> &Path {
+        self.folder.path()
+    }
+
+    /// Work that outlives the test that starts it.
+    pub(crate) fn spawn(&self, work: impl Future<Output = ()> + Send + 'static) {
+        self.runtime.as_ref().unwrap().spawn(work);
+    }
+}
+
+impl Drop for Lab {
+    fn drop(&mut self) {
+        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+async fn install_crds(kube: &Kube) {
+    let folders = [tools::folder().join("capi-crds"), tools::repository().join("deploy/chart/crds")];
+    let files = folders.iter().flat_map(|folder| fs::read_dir(folder).expect("run `make tools`"));
+    let mut crds: Vec<Value> =
+        files.flat_map(|file| api::documents(&fs::read_to_string(file.unwrap().path()).unwrap())).collect();
+    crds.extend(
+        ["LabCluster", "LabControlPlane", "LabMachine", "LabMachineTemplate"]
+            .map(|kind| provider_crd(kind, "Namespaced")),
+    );
+    join_all(crds.iter().map(|crd| install_crd(kube, crd))).await;
+}
+
+pub async fn install_crd(kube: &Kube, crd: &Value) {
+    let mut crd = crd.clone();
+    // The lab runs no conversion webhook, so it serves the storage version alone.
+    crd["spec"]["versions"].as_array_mut().unwrap().retain(|version| version["storage"] == true);
+    kube.apply(&crd).await;
+    let established = |crd: &Value| condition(crd, "Established")["status"] == "True";
+    kube.until("CustomResourceDefinition", api::name(&crd), "is established", established).await;
+}
+
+/// A kind that takes any content, with the label by which Cluster API finds its version.
+pub fn provider_crd(kind: &str, scope: &str) -> Value {
+    let resource = api::resource(kind);
+    let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
+    json!({
+        "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
+        "metadata": {"name": format!("{}.{}", resource.plural, resource.group), "labels": {"cluster.x-k8s.io/v1beta2": "v1beta2"}},
+        "spec": {
+            "group": resource.group, "scope": scope, "names": {"kind": kind, "plural": resource.plural},
+            "versions": [{"name": resource.version, "served": true, "storage": true, "schema": schema}],
+        },
+    })
+}

@@ -1,0 +1,23 @@
+//! The lab: real control planes, real Cluster API reconcilers and real Jaeger, with simulated kubelets and cloud.
+//! Everything listens on loopback, and every process is ended by the value that started it.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a broken lab must end the test at once")]
+
+pub mod api;
+pub mod apps;
+pub mod audit;
+pub mod aws;
+pub mod control_plane;
+pub mod install;
+pub mod jaeger;
+mod lab;
+pub mod process;
+pub mod relay;
+mod scene;
+pub mod sim;
+pub mod tools;
+mod wait;
+
+pub use lab::{Lab, install_crd, provider_crd};
+pub use scene::{CLUSTER, Scene, provider_ref, token};
+pub use wait::{eventually, seconds, stays, within};

@@ -1,0 +1,311 @@
+//! One test's corner of the lab: a namespace on both sides, a Cluster, and a link between them.
+
+use std::{fs, path::PathBuf, process::Command, sync::Arc};
+
+use kube::api::{DeleteParams, ListParams};
+use offramp::ClusterRef;
+use offramp_kinds::marks;
+use offramp_kinds::records::{MachineRemoval, RemovalStatus};
+use serde_json::{Value, json};
+
+use crate::api::{self, Kube, condition, merged};
+use crate::control_plane::{ADMIN_TOKEN, connect};
+use crate::process::{self, Output};
+use crate::relay::Relay;
+use crate::{Lab, audit, eventually, tools};
+
+/// Each scene's Cluster has this name.
+pub const CLUSTER: &str = "prod";
+
+pub struct Scene {
+    pub name: String,
+    pub management: Kube,
+    pub workload: Kube,
+    /// What the Cluster's kubeconfig Secret points at.
+    pub link: Relay,
+    pub folder: PathBuf,
+    pub lab: Arc<Lab>,
+}
+
+impl Scene {
+    /// On the shared lab, with a Cluster that offramp manages. No other scene may have `name`.
+    pub async fn managed(name: &str) -> Self {
+        Self::on(Lab::shared(), name, json!({"metadata": {"labels": {marks::MODE: "manage"}}})).await
+    }
+
+    pub async fn unmanaged(name: &str) -> Self {
+        Self::on(Lab::shared(), name, json!({})).await
+    }
+
+    /// `cluster` is laid over the Cluster's manifest.
+    pub async fn on(lab: Arc<Lab>, name: &str, cluster: Value) -> Self {
+        let scene = Self::empty(lab, name).await;
+        scene.add_cluster(CLUSTER, scene.link.port, cluster).await;
+        scene
+    }
+
+    pub async fn empty(lab: Arc<Lab>, name: &str) -> Self {
+        let (management, workload) = (lab.management.connect(name).await, lab.workload.connect(name).await);
+        tokio::join!(management.create("Namespace", name, json!({})), workload.create("Namespace", name, json!({})));
+        let folder = lab.folder().join(name);
+        fs::create_dir(&folder).unwrap();
+        for (file, plane) in [("management", &lab.management), ("workload", &lab.workload)] {
+            fs::write(folder.join(file), plane.kubeconfig(plane.port, ADMIN_TOKEN, name)).unwrap();
+        }
+        Self { name: name.to_owned(), management, workload, link: Relay::to(lab.workload.port).await, folder, lab }
+    }
+
+    /// Its control plane is externally managed, so it needs no control-plane Machine.
+    pub async fn add_cluster(&self, name: &str, port: u16, changes: Value) {
+        let kube = &self.management;
+        let secret = json!({
+            "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": name}}, "type": "cluster.x-k8s.io/secret",
+            "stringData": {"value": self.lab.workload.kubeconfig(port, ADMIN_TOKEN, "default")},
+        });
+        let infrastructure = json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": port}}, "status": {"initialization": {"provisioned": true}}});
+        let control_plane = json!({"status": {"initialization": {"controlPlaneInitialized": true}, "externalManagedControlPlane": true}});
+        let secret_name = format!("{name}-kubeconfig");
+        tokio::join!(
+            kube.create("Secret", &secret_name, secret),
+            kube.create("LabCluster", name, infrastructure),
+            kube.create("LabControlPlane", name, control_plane),
+        );
+        let spec = json!({"infrastructureRef": provider_ref("LabCluster", name), "controlPlaneRef": provider_ref("LabControlPlane", name)});
+        kube.create("Cluster", name, merged(json!({"spec": spec}), &changes)).await;
+    }
+
+    pub fn cluster(&self) -> ClusterRef {
+        ClusterRef::new(&self.name, CLUSTER)
+    }
+
+    pub fn node(&self, machine: &str) -> String {
+        format!("{}-{machine}", self.name)
+    }
+
+    /// A Machine with a schedulable Node. Returns the Node's name.
+    pub async fn machine(&self, name: &str) -> String {
+        self.machine_with(name, json!({})).await
+    }
+
+    pub async fn machine_with(&self, name: &str, changes: Value) -> String {
+        self.create_machine(name, changes, json!({})).await;
+        self.running(name).await
+    }
+
+    pub async fn create_machine(&self, name: &str, changes: Value, instance: Value) {
+        self.management.create("LabMachine", name, instance).await;
+        let cluster = changes["spec"]["clusterName"].as_str().unwrap_or(CLUSTER);
+        let machine = json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": cluster}}, "spec": machine_spec("LabMachine", name)});
+        self.management.create("Machine", name, merged(machine, &changes)).await;
+    }
+
+    pub async fn running(&self, machine: &str) -> String {
+        let node = self.node(machine);
+        self.management
+            .until("Machine", machine, "has a Node", |machine| machine["status"]["nodeRef"].is_object())
+            .await;
+        self.workload.until("Node", &node, "takes pods", |node| node["spec"]["taints"].is_null()).await;
+        node
+    }
+
+    /// A MachineSet or a MachineDeployment, with the defaults that Cluster API's webhooks would give it.
+    pub async fn create_pool(&self, kind: &str, name: &str, replicas: u32, changes: Value) {
+        self.management.create("LabMachineTemplate", name, json!({"spec": {"template": {"spec": {}}}})).await;
+        let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER, "pool": name});
+        let mut pool = json!({"metadata": {"labels": labels}, "spec": {
+            "clusterName": CLUSTER, "replicas": replicas, "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": machine_spec("LabMachineTemplate", name)},
+        }});
+        if kind == "MachineDeployment" {
+            pool["spec"]["rollout"] =
+                json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}});
+        }
+        self.management.create(kind, name, merged(pool, &changes)).await;
+    }
+
+    /// The pool's Machines, by name, once there are `count` and each has a Node.
+    pub async fn pool_machines(&self, pool: &str, count: usize) -> Vec<String> {
+        let names = eventually(&format!("{pool} has {count} Machines"), async || {
+            let machines = self.management.list("Machine", &format!("pool={pool}")).await;
+            let settled = machines.len() == count && !machines.iter().any(api::is_deleting);
+            settled.then(|| machines.iter().map(|machine| api::name(machine).to_owned()).collect::<Vec<_>>())
+        })
+        .await;
+        futures::future::join_all(names.iter().map(|name| self.running(name))).await;
+        names
+    }
+
+    pub async fn hooked(&self, machine: &str) {
+        self.management
+            .until("Machine", machine, "has the hook", |machine| {
+                machine["metadata"]["annotations"][marks::HOOK].is_string()
+            })
+            .await;
+    }
+
+    /// Deletes a Machine once offramp holds it.
+    pub async fn remove(&self, machine: &str) {
+        self.hooked(machine).await;
+        self.management.delete("Machine", machine).await;
+    }
+
+    /// Stops a Node's kubelet, and waits for the real node controller to notice.
+    pub async fn power_off(&self, node: &str) {
+        self.workload.annotate("Node", node, crate::sim::POWERED_OFF, "").await;
+        self.workload
+            .until("Node", node, "is unreachable", |node| condition(node, "Ready")["status"] == "Unknown")
+            .await;
+    }
+
+    pub async fn records(&self) -> Vec<MachineRemoval> {
+        self.management
+            .list("MachineRemoval", "")
+            .await
+            .into_iter()
+            .map(|record| serde_json::from_value(record).unwrap())
+            .collect()
+    }
+
+    pub async fn record(&self, machine: &str, what: &str, check: impl Fn(&RemovalStatus) -> bool) -> RemovalStatus {
+        eventually(&format!("the record of {machine} {what}"), async || {
+            self.records().await.into_iter().find(|record| record.spec.machine == machine)?.status.filter(&check)
+        })
+        .await
+    }
+
+    pub async fn finished(&self, machine: &str) -> RemovalStatus {
+        self.record(machine, "is finished", RemovalStatus::is_finished).await
+    }
+
+    pub async fn blocked_by(&self, machine: &str, reason: &str) -> offramp_kinds::records::StoredBlocker {
+        let record = self
+            .record(machine, &format!("shows {reason}"), |record| record.blockers.iter().any(|it| it.reason == reason))
+            .await;
+        record.blockers.into_iter().find(|blocker| blocker.reason == reason).unwrap()
+    }
+
+    pub async fn events(&self, reason: &str) -> Vec<Value> {
+        let events = self.management.list("Event", "").await;
+        events
+            .into_iter()
+            .filter(|event| event["reason"] == reason && event["reportingComponent"] == "offramp.dev/orchestrator")
+            .collect()
+    }
+
+    pub async fn event(&self, reason: &str) -> Value {
+        eventually(&format!("there is an Event {reason}"), async || self.events(reason).await.pop()).await
+    }
+
+    /// What programs under test asked of the workload API about this scene's pods and Nodes.
+    pub fn requests(&self) -> Vec<audit::Request> {
+        let mut requests = self.lab.workload.audit(&self.name);
+        requests.retain(|request| request.namespace == self.name || request.name.starts_with(&self.node("")));
+        requests
+    }
+
+    pub fn evictions(&self) -> Vec<audit::Request> {
+        self.requests().into_iter().filter(|request| request.resource == "pods/eviction").collect()
+    }
+
+    /// `kubectl offramp`, with the management cluster's kubeconfig or the workload cluster's.
+    pub fn cli(&self, side: &str, arguments: &str) -> Command {
+        let mut command = process::command(tools::program("kubectl-offramp"));
+        command.env("KUBECONFIG", self.folder.join(side)).args(arguments.split_whitespace());
+        command
+    }
+
+    pub async fn on_management(&self, arguments: &str) -> Output {
+        process::run(self.cli("management", arguments)).await
+    }
+
+    pub async fn on_workload(&self, arguments: &str) -> Output {
+        process::run(self.cli("workload", arguments)).await
+    }
+
+    /// One of the lab's tools, such as kubectl or helm.
+    pub fn tool(&self, name: &str, side: &str, arguments: &str) -> Command {
+        let mut command = process::command(tools::tool(name));
+        command.env("KUBECONFIG", self.folder.join(side)).env("HOME", &self.folder).args(arguments.split_whitespace());
+        command
+    }
+
+    /// A ServiceAccount with `rules` cluster-wide, and a kubeconfig for it that is named after it.
+    pub async fn user(&self, side: &str, name: &str, rules: Value) {
+        let (kube, plane) = if side == "management" {
+            (&self.management, &self.lab.management)
+        } else {
+            (&self.workload, &self.lab.workload)
+        };
+        let role = format!("{}-{name}", self.name);
+        kube.create("ServiceAccount", name, json!({})).await;
+        kube.create("ClusterRole", &role, json!({"rules": rules})).await;
+        let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": self.name}]);
+        kube.create(
+            "ClusterRoleBinding",
+            &role,
+            json!({"roleRef": {"kind": "ClusterRole", "name": role}, "subjects": subjects}),
+        )
+        .await;
+        fs::write(self.folder.join(name), plane.kubeconfig(plane.port, &token(kube, name, &[]).await, &self.name))
+            .unwrap();
+    }
+}
+
+pub async fn token(kube: &Kube, account: &str, audiences: &[&str]) -> String {
+    let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"audiences": audiences, "expirationSeconds": 14400}});
+    let granted: Value =
+        kube.api("ServiceAccount").create_subresource("token", account, &Default::default(), &request).await.unwrap();
+    granted["status"]["token"].as_str().unwrap().to_owned()
+}
+
+pub fn provider_ref(kind: &str, name: &str) -> Value {
+    json!({"apiGroup": api::resource(kind).group, "kind": kind, "name": name})
+}
+
+fn machine_spec(kind: &str, name: &str) -> Value {
+    json!({
+        "clusterName": CLUSTER, "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": provider_ref(kind, name),
+        "deletion": {"nodeDeletionTimeoutSeconds": 10},
+    })
+}
+
+impl Drop for Scene {
+    /// Its Nodes and its Cluster would otherwise keep the shared lab busy.
+    fn drop(&mut self) {
+        let (name, folder) = (self.name.clone(), self.folder.clone());
+        if std::thread::panicking() {
+            eprintln!("{}", summary(self));
+        }
+        self.lab.spawn(async move {
+            let open = async |side: &str| {
+                Some(Kube {
+                    client: connect(&fs::read_to_string(folder.join(side)).ok()?).await,
+                    namespace: name.clone(),
+                })
+            };
+            let Some((management, workload)) = open("management").await.zip(open("workload").await) else { return };
+            let _ = management.try_patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
+            let _ = workload.api("Namespace").delete(&name, &DeleteParams::default()).await;
+            let _ = workload
+                .api("Node")
+                .delete_collection(&DeleteParams::default(), &ListParams::default().labels(&format!("scene={name}")))
+                .await;
+        });
+    }
+}
+
+/// What a failed test leaves to go on.
+fn summary(scene: &Scene) -> String {
+    let show = |side: &str, arguments: &str| {
+        scene.tool("kubectl", side, arguments).output().map(|output| output.stdout).unwrap_or_default()
+    };
+    let parts = [
+        show("management", r#"get machineremovals -o jsonpath={range.items[*]}{.status}{"\n"}{end}"#),
+        show(
+            "management",
+            r#"get machines -o jsonpath={range.items[*]}{.metadata.name}{.metadata.annotations}{.status.conditions[?(@.type=="Deleting")]}{"\n"}{end}"#,
+        ),
+        show("workload", "get pods -o wide"),
+    ];
+    offramp::text::clip(&String::from_utf8_lossy(&parts.concat()), 6000)
+}

@@ -1,0 +1,22 @@
+//! End-to-end scenarios, with offramp's programs as separate processes.
+
+#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests")]
+
+mod bad_input;
+mod blockers;
+mod cli;
+mod clients;
+mod dead_nodes;
+mod differential;
+mod failing_services;
+mod hands_off;
+mod moto;
+mod outages;
+mod removal;
+mod scale_down;
+mod security;
+mod soak;
+mod support;
+mod teardown_cluster;
+mod teardown_vpc;
+mod way_out;

@@ -1,0 +1,216 @@
+//! A workload API that is gone, cut, stalled or restarted.
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{DeleteParams, EvictParams};
+use offramp::client::DrainClient;
+use offramp_tests::control_plane::SECOND_ADMIN_TOKEN;
+use offramp_tests::relay::Relay;
+
+use crate::support::*;
+
+fn impatient() -> Value {
+    orchestrator(json!({"unreachableClusterTimeout": "5s", "fallbackAfter": "18s"}))
+}
+
+async fn probe_fails(scene: &Scene) {
+    scene
+        .management
+        .until("Cluster", CLUSTER, "is cut off", |cluster| {
+            condition(cluster, "RemoteConnectionProbe")["status"] == "False"
+        })
+        .await;
+}
+
+#[tokio::test]
+async fn a_machine_goes_without_its_load_balancer_and_its_node_follows_later() {
+    let scene = Scene::managed("balancer-gone").await;
+    let mut offramp = scene.offramp_with(impatient()).await;
+    let node = scene.machine("old").await;
+    scene.pod("app", &node, json!({})).await;
+    scene.link.set(Link::Cut);
+
+    scene.remove("old").await;
+    scene.blocked_by("old", "ApiUnreachable").await;
+    scene.management.gone("Machine", "old").await;
+    let record = scene.record("old", "has tried the Node", |record| record.node_deletion_attempts > 0).await;
+
+    assert_eq!(
+        [ending(&record, Step::Drain), ending(&record, Step::VolumeWait)],
+        [(Some(Outcome::Skipped), "ClusterUnreachable"); 2]
+    );
+    assert!((4..=6).contains(&record.node_deletion_attempts), "at 0, 2, ... 10 s, less any that load delays");
+    for reason in ["ClusterUnreachable", "NodeLeftBehind"] {
+        assert_eq!(scene.event(reason).await["type"], "Warning");
+    }
+    assert!(offramp.metric("node-deletion", "offramp_rpc_duration_seconds_sum").await >= 10.0);
+    scene.on_management("why").await.exits(0).says("NodeDeletion");
+
+    // The record alone carries the Node over a restart.
+    offramp.process("orchestrator").restart();
+    // By then Cluster API, which may make one more pass from a stale cache, has given up too.
+    scene.record("old", "has tried again", |later| later.node_deletion_attempts > record.node_deletion_attempts).await;
+    scene.link.set(Link::Open);
+    assert_eq!(scene.finished("old").await.outcome(Step::NodeDeletion), Some(Outcome::Done));
+    let deletion =
+        scene.requests().into_iter().find(|request| request.verb == "delete" && request.name == node).unwrap();
+    assert_eq!((deletion.agent.as_str(), deletion.code), ("offramp-node-deletion", 200));
+}
+
+#[tokio::test]
+async fn a_link_cut_after_a_long_drain_neither_holds_the_machine_nor_orphans_its_node() {
+    let scene = Scene::managed("cut-after").await;
+    let _offramp = scene.offramp().await;
+    let node = scene.machine("old").await;
+    // Longer than Cluster API's 10 s for the Node, which it counts from the Machine's deletion.
+    scene.pod("app", &node, annotated(sim::STOP_MS, "11000")).await;
+    scene.management.annotate("LabMachine", "old", sim::HOLD, "").await;
+    scene.remove("old").await;
+    eventually("the passed check is pinned", async || has_annotation(&scene, "old", capi::EXCLUDE_VOLUME_WAIT).await)
+        .await;
+
+    scene.link.set(Link::Cut);
+    scene.management.annotate("LabMachine", "old", sim::HOLD, Value::Null).await;
+    scene.management.gone("Machine", "old").await;
+    assert!(scene.workload.exists("Node", &node).await);
+    scene.link.set(Link::Open);
+    assert_offramp_drained(&scene, &scene.finished("old").await);
+    assert!(!scene.workload.exists("Node", &node).await);
+}
+
+#[tokio::test]
+async fn a_link_cut_in_mid_drain_holds_the_machine() {
+    let scene = Scene::managed("cut-midway").await;
+    let _offramp = scene.offramp_with(impatient()).await;
+    blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+    scene.blocked_by("old", "BudgetNeverAllows").await;
+
+    scene.link.set(Link::Cut);
+    probe_fails(&scene).await;
+    stays(seconds(22), "the hook holds", async || has_annotation(&scene, "old", marks::HOOK).await).await;
+    assert!(scene.blocked_by("old", "ApiUnreachable").await.remedy.contains(capi::EXCLUDE_DRAIN));
+
+    unblock(&scene).await;
+    scene.link.set(Link::Open);
+    assert_offramp_drained(&scene, &scene.finished("old").await);
+}
+
+#[tokio::test]
+async fn a_missing_secret_is_a_blocker_and_never_a_reason_to_skip() {
+    let scene = Scene::managed("no-secret").await;
+    let _offramp = scene.offramp_with(impatient()).await;
+    let node = scene.machine("old").await;
+    scene.pod("app", &node, json!({})).await;
+    scene.link.set(Link::Cut);
+    scene.management.delete("Secret", "prod-kubeconfig").await;
+    scene.remove("old").await;
+
+    assert!(scene.blocked_by("old", "BadCredentials").await.message.contains("prod-kubeconfig does not exist"));
+    let record = scene.record("old", "falls back", |record| record.handover.is_some()).await;
+    assert_eq!(ending(&record, Step::Drain), (Some(Outcome::FellBack), "DrainFailing"));
+    stays(seconds(5), "the Machine stays", async || {
+        scene.management.exists("Machine", "old").await && !has_annotation(&scene, "old", capi::EXCLUDE_DRAIN).await
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_rotated_kubeconfig_is_picked_up() {
+    let scene = Scene::managed("rotation").await;
+    let mut offramp = scene.offramp().await;
+    blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+    scene.blocked_by("old", "BudgetNeverAllows").await;
+    let rotate = async |token| {
+        let kubeconfig = scene.lab.workload.kubeconfig(scene.link.port, token, "default");
+        scene.management.patch("Secret", "prod-kubeconfig", json!({"stringData": {"value": kubeconfig}})).await;
+    };
+
+    rotate("expired-secret-token").await;
+    scene.blocked_by("old", "BadCredentials").await;
+    rotate(SECOND_ADMIN_TOKEN).await;
+    unblock(&scene).await;
+    assert_offramp_drained(&scene, &scene.finished("old").await);
+
+    let written = [
+        offramp.process("drain").log(),
+        offramp.process("orchestrator").log(),
+        json!(scene.management.list("Event", "").await).to_string(),
+    ];
+    assert!(written.iter().all(|text| !text.contains("secret-token")));
+}
+
+#[tokio::test]
+async fn stalled_clusters_hold_up_no_other() {
+    let scene = Scene::managed("stalled").await;
+    let _offramp = scene.offramp().await;
+    let stalled = Relay::to(scene.lab.workload.port).await;
+    let others = ["s0", "s1", "s2", "s3"];
+    for cluster in others {
+        scene.add_cluster(cluster, stalled.port, labelled(marks::MODE, "manage")).await;
+    }
+    futures::future::join_all(others.map(|name| scene.machine_with(name, json!({"spec": {"clusterName": name}}))))
+        .await;
+    let node = scene.machine("old").await;
+    scene.pod("app", &node, json!({})).await;
+
+    stalled.set(Link::Stalled);
+    futures::future::join_all(others.map(|machine| scene.remove(machine))).await;
+    scene.remove("old").await;
+    assert_offramp_drained(&scene, &scene.finished("old").await);
+    for machine in others {
+        scene.blocked_by(machine, "ApiUnreachable").await;
+    }
+}
+
+#[tokio::test]
+async fn an_api_restart_and_a_late_pod_are_survived() {
+    let scene = Scene::on(Lab::private(), "api-restart", labelled(marks::MODE, "manage")).await;
+    let _offramp = scene.offramp().await;
+    let node = blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+    scene.blocked_by("old", "BudgetNeverAllows").await;
+
+    scene.lab.workload.restart_api_server().await;
+    scene
+        .workload
+        .create("Pod", "late", json!({"spec": {"nodeName": node, "containers": [{"name": "app", "image": "app"}]}}))
+        .await;
+    scene.workload.gone("Pod", "late").await;
+    unblock(&scene).await;
+    assert_offramp_drained(&scene, &scene.finished("old").await);
+}
+
+#[tokio::test]
+async fn an_eviction_that_outlasts_its_call_is_not_cut_off() {
+    let scene = Scene::unmanaged("slow-eviction").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = scene.machine("old").await;
+    scene.deploy("web", 1, json!({})).await;
+    // This webhook never answers, and the API server goes on without it once the call below has ended.
+    let silent = Relay::to(scene.lab.workload.port).await;
+    silent.set(Link::Stalled);
+    let webhook = json!({
+        "name": "slow.lab.test", "admissionReviewVersions": ["v1"], "sideEffects": "None",
+        "clientConfig": {"url": format!("https://127.0.0.1:{}", silent.port)}, "timeoutSeconds": 4, "failurePolicy": "Ignore",
+        "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.name}},
+        "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/eviction"]}],
+    });
+    scene.workload.create("ValidatingWebhookConfiguration", &scene.name, json!({"webhooks": [webhook]})).await;
+    let pod = name(&scene.pods("web").await[0]).to_owned();
+    let dry_run = EvictParams { delete_options: Some(DeleteParams::default().dry_run()), ..EvictParams::default() };
+    let pods = kube::Api::<Pod>::namespaced(scene.workload.client.clone(), &scene.name);
+    eventually("the webhook is in force", async || {
+        pods.evict(&pod, &dry_run).await.is_ok() && !silent.connections().is_empty()
+    })
+    .await;
+
+    let (client, before) = (DrainClient::new(offramp.connect("drain")), silent.connections().len());
+    eventually("a call has sent the eviction", async || {
+        let _ = client.drain(drain_request(&scene, &node), seconds(3)).await;
+        silent.connections().len() > before
+    })
+    .await;
+    assert_eq!(eventually("it is answered", async || scene.evictions().into_iter().next()).await.code, 201);
+}

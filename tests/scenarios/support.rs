@@ -1,0 +1,75 @@
+//! Arrangements and checks that several scenarios share.
+
+pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
+pub use offramp_kinds::{capi, marks};
+pub use offramp_tests::api::{condition, is_deleting, name};
+pub use offramp_tests::relay::Link;
+pub use offramp_tests::{CLUSTER, Lab, Scene, eventually, process, seconds, sim, stays};
+pub use serde_json::{Value, json};
+
+pub fn annotated(key: &str, value: &str) -> Value {
+    json!({"metadata": {"annotations": {key: value}}})
+}
+
+pub fn labelled(key: &str, value: &str) -> Value {
+    json!({"metadata": {"labels": {key: value}}})
+}
+
+pub fn orchestrator(values: Value) -> Value {
+    json!({"orchestrator": values})
+}
+
+pub fn ending(record: &RemovalStatus, step: Step) -> (Option<Outcome>, &str) {
+    record.find(step).map_or((None, ""), |step| (step.outcome, &step.reason))
+}
+
+/// Cluster API alone would pass many scenarios. This shows that it was not Cluster API.
+#[track_caller]
+pub fn assert_offramp_drained(scene: &Scene, record: &RemovalStatus) {
+    assert_eq!(record.outcome(Step::Drain), Some(Outcome::Done), "{record:?}");
+    let evictions = scene.evictions();
+    assert!(
+        !evictions.is_empty() && evictions.iter().all(|eviction| eviction.agent == "offramp-drain"),
+        "{evictions:?}"
+    );
+}
+
+#[track_caller]
+pub fn assert_offramp_changed_nothing(scene: &Scene) {
+    let writes: Vec<_> = scene
+        .requests()
+        .into_iter()
+        .filter(|request| request.is_write() && request.agent.contains("offramp"))
+        .collect();
+    assert!(writes.is_empty(), "{writes:?}");
+}
+
+/// Machine `old`, whose pod `held` has a budget that allows nothing until `unblock`; and Machine `spare`.
+pub async fn blocked_machine(scene: &Scene, machine: Value) -> String {
+    let node = scene.machine_with("old", machine).await;
+    scene.deploy("held", 1, json!({})).await;
+    scene.budget("held", "held", json!({"minAvailable": 1})).await;
+    scene.machine("spare").await;
+    node
+}
+
+pub async fn unblock(scene: &Scene) {
+    scene.workload.delete("PodDisruptionBudget", "held").await;
+}
+
+pub async fn has_annotation(scene: &Scene, machine: &str, key: &str) -> bool {
+    scene.management.get("Machine", machine).await["metadata"]["annotations"][key].is_string()
+}
+
+pub async fn cluster_api_reaches(scene: &Scene, machine: &str, reason: &str) {
+    scene
+        .management
+        .until("Machine", machine, reason, |machine| condition(machine, "Deleting")["reason"] == reason)
+        .await;
+}
+
+pub fn drain_request(scene: &Scene, node: &str) -> offramp::drain::v1::DrainRequest {
+    let target =
+        offramp::drain::v1::DrainTarget { cluster: Some(scene.cluster()), node: node.to_owned(), ..Default::default() };
+    offramp::drain::v1::DrainRequest { target: Some(target), ..Default::default() }
+}
