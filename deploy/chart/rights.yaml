@@ -56,6 +56,7 @@ scale-planner:
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinedrainrules], verbs: [list]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [get, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, patch]}
 

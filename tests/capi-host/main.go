@@ -6,6 +6,7 @@ import (
 	"context"
 	"flag"
 	"fmt"
+	"net/http"
 	"os"
 	"time"
 
@@ -31,6 +32,8 @@ import (
 
 // The audit log tells Cluster API's requests from offramp's by this name.
 const userAgent = "capi-host"
+
+var lagFile = flag.String("lag-file", "", "while this file exists, no change to a Machine reaches the cache")
 
 func main() {
 	klog.InitFlags(nil)
@@ -67,6 +70,7 @@ func newManager() (ctrl.Manager, error) {
 		return nil, err
 	}
 	rest.QPS, rest.Burst, rest.UserAgent = 100, 200, userAgent
+	rest.Wrap(func(next http.RoundTripper) http.RoundTripper { return laggingTransport{next, *lagFile} })
 	return ctrl.NewManager(rest, ctrl.Options{
 		Scheme:     scheme,
 		Metrics:    metricsserver.Options{BindAddress: "0"},

@@ -7,13 +7,15 @@ use std::{fs, thread};
 use futures::future::join_all;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use tempfile::TempDir;
+use tempfile::{TempDir, TempPath};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::api::{self, Kube, condition};
 use crate::control_plane::{ADMIN_TOKEN, ControlPlane, Role};
 use crate::process::{Process, command};
 use crate::{sim, tools};
+
+const LAG_FILE: &str = "capi-lags";
 
 pub struct Lab {
     /// Runs the simulators, whichever test happens to have started the lab.
@@ -62,13 +64,20 @@ impl Lab {
         let kubeconfig = folder.path().join("capi.kubeconfig");
         fs::write(&kubeconfig, management.kubeconfig(management.port, ADMIN_TOKEN, "default")).unwrap();
         let mut host = command(tools::tool("capi-host"));
-        host.env("KUBECONFIG", kubeconfig);
+        host.env("KUBECONFIG", kubeconfig).arg("--lag-file").arg(folder.path().join(LAG_FILE));
         let capi = Mutex::new(Process::start(host, folder.path().join("capi.log")));
         Self { runtime: None, capi, management, workload, folder }
     }
 
     pub fn folder(&self) -> &Path {
         self.folder.path()
+    }
+
+    /// Until the result is dropped, Cluster API's cache learns nothing about Machines. For a private lab only.
+    pub fn hold_machine_cache(&self) -> TempPath {
+        let file = self.folder().join(LAG_FILE);
+        fs::write(&file, "").unwrap();
+        TempPath::try_from_path(file).unwrap()
     }
 
     /// Work that outlives the test that starts it.

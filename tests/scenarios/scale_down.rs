@@ -218,6 +218,42 @@ async fn the_annotation_spares_a_blocked_machine_acts_once_and_is_traced() {
 }
 
 #[tokio::test]
+async fn the_count_waits_until_cluster_api_has_seen_the_marks() {
+    let scene = Scene::on(Lab::private(), "lagging", json!({})).await;
+    scene.create_pool("MachineDeployment", "pool", 3, held()).await;
+    let machines = scene.pool_machines("pool", 3).await;
+    // Without a mark, Cluster API takes the first by name.
+    scene
+        .deploy("pinned", 1, json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": scene.node(&machines[0])}}}))
+        .await;
+    eventually("all are healthy", async || {
+        machines_where(&scene, "pool", |it| condition(it, "NodeHealthy")["status"] == "True").await.len() == 3
+    })
+    .await;
+
+    let lag = scene.lab.hold_machine_cache();
+    let catch_up = async {
+        eventually("a victim is marked", async || !marked(&scene, "pool").await.is_empty()).await;
+        tokio::time::sleep(seconds(5)).await;
+        drop(lag);
+    };
+    let (answer, ()) = tokio::join!(scene.on_management("scale-down md/pool --to 2 -o json"), catch_up);
+    let named = victims(&answer.exits(0).json());
+    assert!(named.len() == 1 && !named.contains(&machines[0]), "{named:?}");
+    assert_exactly_these_go(&scene, "pool", &named).await;
+
+    let lag = scene.lab.hold_machine_cache();
+    scene.on_management("scale-down md/pool --to 1").await.exits(1).says("Cluster API has not confirmed");
+    assert_eq!(scene.management.get("MachineDeployment", "pool").await["spec"]["replicas"], 2);
+    drop(lag);
+    assert_exactly_these_go(&scene, "pool", &named).await;
+    eventually("no question is left on a Machine", async || {
+        machines_where(&scene, "pool", |it| condition(it, "Paused")["message"] != "").await.is_empty()
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn it_refuses_where_something_else_would_undo_or_redirect_it() {
     let scene = Scene::unmanaged("refusals").await;
     scene.create_pool("MachineDeployment", "pool", 2, held()).await;

@@ -1,4 +1,5 @@
-//! Carrying a plan out: claim the set, mark the victims, then set the count. Any conflict starts it over.
+//! Carrying a plan out: claim the set, mark the victims, wait until Cluster API has seen the marks, then set the
+//! count. Any conflict starts it over.
 
 use std::{collections::BTreeSet, sync::Arc, time::Duration};
 
@@ -14,14 +15,11 @@ use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
 use serde_json::json;
 
 use crate::read::{self, State, Target};
-use crate::{off_the_runtime, plan, refusals, terms};
-
-/// Cluster API watches Machines and sets apart, and must have seen the marks before it sees the count.
-const CACHE_LAG: Duration = Duration::from_millis(500);
+use crate::{handshake, off_the_runtime, plan, refusals, terms};
 
 enum Setback {
     Conflict,
-    /// The write has certainly not happened, and a repeat would fare no better.
+    /// The count has certainly not been written, and another pass would fare no better.
     Rejected(Failure),
     /// The write may yet land, so the marks have to stay.
     Failed(Failure),
@@ -54,6 +52,7 @@ pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest)
     let (replicas, strategy) = terms(&wish)?;
     let target = Target::new(workloads, &wish)?;
     let (mut workload, mut rejection, nonce) = (None, None, fastrand::u32(..));
+    let mut rivalries = 0;
     loop {
         let state = target.read().await?;
         let refusal = rejection
@@ -86,7 +85,9 @@ pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest)
                 Err(Setback::Conflict) => {}
             }
         }
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1500))).await;
+        // Rivals take the claim from each other until one stays away for the other's whole handshake.
+        rivalries += u32::from(state.written_plan().is_some_and(|plan| plan.nonce != nonce));
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1500 << rivalries.min(3)))).await;
     }
 }
 
@@ -132,7 +133,9 @@ async fn carry_out(
             annotate(target, machine, vec![(DELETE_MACHINE, Some(claim.id.clone()))]).await?;
         }
     }
-    tokio::time::sleep(CACHE_LAG).await;
+    if !named.is_empty() && !handshake::capi_catches_up(target, state, &named).await? {
+        return Err(Setback::Rejected(unconfirmed(state)));
+    }
 
     let now = target.read().await?;
     if now.written_plan().as_ref() != Some(&claim) || !takes_the_same_machines(state, &now, &named, &spared) {
@@ -148,6 +151,14 @@ async fn carry_out(
     target.patch_pool(patch).await?;
     tracing::info!(set = %state.object, ?recount, victims = ?named, "applied a scale-down");
     Ok(())
+}
+
+fn unconfirmed(state: &State) -> Failure {
+    let (set, patience) = (&state.object, handshake::PATIENCE);
+    let message =
+        format!("Cluster API has not confirmed in {patience:?} that it sees the marks, so {set} is unchanged.");
+    Failure::new(ErrorReason::ApiError, message)
+        .with_remedy("Check that Cluster API's controller is running and keeping up, then try again.")
 }
 
 fn claiming(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json::Value {

@@ -4,6 +4,7 @@
 
 mod apply;
 pub mod grpc;
+mod handshake;
 mod plan;
 mod read;
 mod refusals;
@@ -58,7 +59,8 @@ impl Planner {
 
     pub async fn apply(&self, request: ApplyScaleDownRequest, stop: Stop) -> Result<ApplyScaleDownResponse, Failure> {
         let unsettled = || {
-            Failure::new(ErrorReason::ApiError, "the set kept changing until the call ended; it is safe to call again")
+            let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
+            Failure::new(ErrorReason::ApiError, message)
         };
         Ok(ApplyScaleDownResponse {
             plan: Some(stop.before(apply::apply(&self.workloads, request)).await.ok_or_else(unsettled)??),

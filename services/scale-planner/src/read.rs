@@ -56,8 +56,12 @@ impl<'a> Target<'a> {
         Ok(Self { workloads, object: ObjectRef::new(kind, &cluster.namespace, &wish.name), cluster })
     }
 
+    pub(crate) fn client(&self) -> Client {
+        self.workloads.management().clone()
+    }
+
     pub(crate) fn api<K: Namespaced>(&self) -> Api<K> {
-        Api::namespaced(self.workloads.management().clone(), &self.cluster.namespace)
+        Api::namespaced(self.client(), &self.cluster.namespace)
     }
 
     /// The set comes first: whatever changes after it was read makes a write to it conflict.

@@ -51,7 +51,7 @@ const (
 	ErrorReason_ERROR_REASON_FENCING_REFUSED ErrorReason = 11
 	// UNAVAILABLE: no answer from an API server.
 	ErrorReason_ERROR_REASON_API_UNREACHABLE ErrorReason = 12
-	// UNAVAILABLE: an API server answered with an error of its own.
+	// UNAVAILABLE: an API server answered with an error of its own, or Cluster API is not keeping up.
 	ErrorReason_ERROR_REASON_API_ERROR ErrorReason = 13
 	// RESOURCE_EXHAUSTED: too many calls at once.
 	ErrorReason_ERROR_REASON_OVERLOADED ErrorReason = 14

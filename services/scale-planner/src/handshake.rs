@@ -1,0 +1,71 @@
+//! Proof that Cluster API has seen the marks.
+//!
+//! It picks victims from a cache of Machines, which under load trails its cache of sets by seconds. So the planner
+//! writes a question into the message of one Machine's `Paused` condition. Cluster API resets that message under the
+//! resourceVersion in its cache, which succeeds only once the cache holds the question, and all that came before it.
+
+use std::{collections::BTreeSet, time::Duration};
+
+use kube::api::{ApiResource, DynamicObject, Patch};
+use kube::{Api, ResourceExt};
+use offramp_clusters::with_timeout;
+use offramp_kinds::capi::Machine;
+use offramp_kinds::{api::has_code, is_deleting, marks};
+use serde_json::{Value, json};
+
+use crate::read::{State, Target};
+
+pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
+const POLL: Duration = Duration::from_millis(200);
+const CONDITION: &str = "Paused";
+const QUESTION: &str = "offramp is waiting for Cluster API to clear this message";
+
+/// Whether Cluster API showed in time that it knows every change made to a Machine so far.
+pub(crate) async fn capi_catches_up(
+    target: &Target<'_>,
+    state: &State,
+    victims: &BTreeSet<&str>,
+) -> kube::Result<bool> {
+    // Cluster API is slow to return to a Machine that is deleting or has no Node.
+    let preference = |it: &&Machine| (is_deleting(*it), it.node_name().is_none(), !victims.contains(&*it.name_any()));
+    let Some(name) = state.machines.iter().min_by_key(preference).map(Machine::name_any) else { return Ok(true) };
+    // Untyped, so that the other conditions are written back exactly as they were read.
+    let api = Api::namespaced_with(target.client(), &state.object.namespace, &ApiResource::erase::<Machine>(&()));
+    let exchange = async {
+        while !ask(&api, &name).await? {
+            tokio::time::sleep(POLL).await;
+        }
+        while !is_answered(&api, &name).await? {
+            tokio::time::sleep(POLL).await;
+        }
+        Ok(true)
+    };
+    tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Ok(false))
+}
+
+/// False if the Machine has no such condition yet, or changed in between.
+async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
+    let mut machine = with_timeout(api.get_status(name)).await?;
+    let Some(message) = message(&mut machine) else { return Ok(false) };
+    // Repeating a rival's words would change nothing, and its answer would pass for ours.
+    *message = json!(format!("{QUESTION} ({:08x})", fastrand::u32(..)));
+    let patch = Patch::Merge(json!({
+        "metadata": {"resourceVersion": machine.resource_version()},
+        "status": {"conditions": machine.data["status"]["conditions"]},
+    }));
+    match with_timeout(api.patch_status(name, &marks::patch_params(), &patch)).await {
+        Err(error) if has_code(&error, 409) => Ok(false),
+        written => written.map(|_| true),
+    }
+}
+
+/// A rival's later question is no answer, but the answer to it counts.
+async fn is_answered(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
+    let mut machine = with_timeout(api.get_status(name)).await?;
+    Ok(message(&mut machine).and_then(|it| it.as_str()).is_some_and(|it| !it.starts_with(QUESTION)))
+}
+
+fn message(machine: &mut DynamicObject) -> Option<&mut Value> {
+    let conditions = machine.data.pointer_mut("/status/conditions")?.as_array_mut()?;
+    conditions.iter_mut().find(|condition| condition["type"] == CONDITION)?.get_mut("message")
+}
