@@ -177,8 +177,16 @@ async fn an_api_restart_and_a_late_pod_are_survived() {
         .create("Pod", "late", json!({"spec": {"nodeName": node, "containers": [{"name": "app", "image": "app"}]}}))
         .await;
     scene.workload.gone("Pod", "late").await;
+    assert_eq!(scene.workload.get("Node", &node).await["spec"]["unschedulable"], true);
+    let held = name(&scene.pods("held").await[0]).to_owned();
     unblock(&scene).await;
-    assert_offramp_drained(&scene, &scene.finished("old").await);
+    assert_eq!(scene.finished("old").await.outcome(Step::Drain), Some(Outcome::Done));
+    // A scheduler that lost the cordon in the restart may bind a replacement later, which Cluster API's check evicts.
+    let evictions = scene.evictions();
+    for pod in ["late", &held] {
+        let mut of_pod = evictions.iter().filter(|eviction| eviction.name == pod).peekable();
+        assert!(of_pod.peek().is_some() && of_pod.all(|it| it.agent == "offramp-drain"), "{pod}: {evictions:?}");
+    }
 }
 
 #[tokio::test]
