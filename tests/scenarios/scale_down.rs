@@ -49,6 +49,17 @@ async fn assert_exactly_these_go(scene: &Scene, pool: &str, expected: &Names) {
     assert_eq!(marked(scene, pool).await, Names::new());
 }
 
+async fn until_healthy(scene: &Scene, pool: &str, count: usize) {
+    eventually("all are healthy", async || {
+        machines_where(scene, pool, |it| condition(it, "NodeHealthy")["status"] == "True").await.len() == count
+    })
+    .await;
+}
+
+async fn pin_a_pod_to(scene: &Scene, machine: &str) {
+    scene.deploy("pinned", 1, json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": scene.node(machine)}}})).await;
+}
+
 async fn scale(scene: &Scene, kind: &str, pool: &str, replicas: u32) {
     scene.management.patch(kind, pool, json!({"spec": {"replicas": replicas}})).await;
 }
@@ -104,10 +115,7 @@ async fn cluster_apis_strategies_name_the_machines_that_it_deletes() {
             tokio::time::sleep(seconds(1)).await;
         }
         let mut machines = scene.pool_machines(&pool, 5).await;
-        eventually("all are healthy", async || {
-            machines_where(&scene, &pool, |it| condition(it, "NodeHealthy")["status"] == "True").await.len() == 5
-        })
-        .await;
+        until_healthy(&scene, &pool, 5).await;
         random.shuffle(&mut machines);
         if random.bool() {
             scene.management.annotate("Machine", &machines[0], capi::DELETE_MACHINE, "").await;
@@ -183,9 +191,7 @@ async fn the_annotation_spares_a_blocked_machine_acts_once_and_is_traced() {
     scene.create_pool("MachineDeployment", "pool", 2, json!({})).await;
     let machines = scene.pool_machines("pool", 2).await;
     // Cluster API would take the first by name.
-    scene
-        .deploy("pinned", 1, json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": scene.node(&machines[0])}}}))
-        .await;
+    pin_a_pod_to(&scene, &machines[0]).await;
     scene
         .on_management("scale-down md/pool --to 1 --strategy random --dry-run")
         .await
@@ -223,13 +229,8 @@ async fn the_count_waits_until_cluster_api_has_seen_the_marks() {
     scene.create_pool("MachineDeployment", "pool", 3, held()).await;
     let machines = scene.pool_machines("pool", 3).await;
     // Without a mark, Cluster API takes the first by name.
-    scene
-        .deploy("pinned", 1, json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": scene.node(&machines[0])}}}))
-        .await;
-    eventually("all are healthy", async || {
-        machines_where(&scene, "pool", |it| condition(it, "NodeHealthy")["status"] == "True").await.len() == 3
-    })
-    .await;
+    pin_a_pod_to(&scene, &machines[0]).await;
+    until_healthy(&scene, "pool", 3).await;
 
     let lag = scene.lab.hold_machine_cache();
     let catch_up = async {

@@ -31,11 +31,12 @@ pub(crate) async fn capi_catches_up(
     let Some(name) = state.machines.iter().min_by_key(preference).map(Machine::name_any) else { return Ok(true) };
     // Untyped, so that the other conditions are written back exactly as they were read.
     let api = Api::namespaced_with(target.client(), &state.object.namespace, &ApiResource::erase::<Machine>(&()));
+    let machines = target.api::<Machine>();
     let exchange = async {
         while !ask(&api, &name).await? {
             tokio::time::sleep(POLL).await;
         }
-        while !is_answered(&api, &name).await? {
+        while !is_answered(&machines, &name).await? {
             tokio::time::sleep(POLL).await;
         }
         Ok(true)
@@ -60,9 +61,9 @@ async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
 }
 
 /// A rival's later question is no answer, but the answer to it counts.
-async fn is_answered(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
-    let mut machine = with_timeout(api.get_status(name)).await?;
-    Ok(message(&mut machine).and_then(|it| it.as_str()).is_some_and(|it| !it.starts_with(QUESTION)))
+async fn is_answered(machines: &Api<Machine>, name: &str) -> kube::Result<bool> {
+    let machine = with_timeout(machines.get_status(name)).await?;
+    Ok(machine.condition(CONDITION).is_some_and(|it| !it.message.starts_with(QUESTION)))
 }
 
 fn message(machine: &mut DynamicObject) -> Option<&mut Value> {
