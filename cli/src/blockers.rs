@@ -16,9 +16,13 @@ pub(crate) fn grouped(blockers: &[Blocker]) -> Vec<Vec<&Blocker>> {
     let mut groups: Vec<Vec<&Blocker>> = Vec::new();
     for blocker in blockers {
         let same = |first: &&Blocker| {
-            (first.reason, &first.owner, &first.message) == (blocker.reason, &blocker.owner, &blocker.message)
+            (first.reason, &first.owner, &first.message)
+                == (blocker.reason, &blocker.owner, &blocker.message)
         };
-        match groups.iter_mut().find(|group| group.first().is_some_and(same)) {
+        match groups
+            .iter_mut()
+            .find(|group| group.first().is_some_and(same))
+        {
             Some(group) => group.push(blocker),
             None => groups.push(vec![blocker]),
         }
@@ -28,9 +32,17 @@ pub(crate) fn grouped(blockers: &[Blocker]) -> Vec<Vec<&Blocker>> {
 
 /// `Pod shop/web-1 and 2 more, of Deployment web`.
 pub(crate) fn subjects(group: &[&Blocker]) -> String {
-    let objects: Vec<&ObjectRef> = group.iter().filter_map(|blocker| blocker.object.as_ref()).collect();
+    let objects: Vec<&ObjectRef> = group
+        .iter()
+        .filter_map(|blocker| blocker.object.as_ref())
+        .collect();
     match group.first().and_then(|blocker| blocker.owner.as_ref()) {
-        Some(owner) => format!("{}, of {} {}", text::capped_list(&objects, 1), owner.kind, owner.name),
+        Some(owner) => format!(
+            "{}, of {} {}",
+            text::capped_list(&objects, 1),
+            owner.kind,
+            owner.name
+        ),
         None => text::capped_list(&objects, 1),
     }
 }
@@ -41,10 +53,24 @@ pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: O
     let shown = &groups[..groups.len().min(GROUPS_SHOWN)];
     for group in shown {
         let Some(first) = group.first() else { continue };
-        let outlook = if first.waiting_can_help { "waiting can help" } else { "needs action" };
-        let since =
-            first.since.and_then(time::from_proto).zip(now).map(|(since, now)| format!(", for {}", age(since, now)));
-        page.hanging("  ", &format!("{} ({outlook}{})", first.reason().label(), since.unwrap_or_default()));
+        let outlook = if first.waiting_can_help {
+            "waiting can help"
+        } else {
+            "needs action"
+        };
+        let since = first
+            .since
+            .and_then(time::from_proto)
+            .zip(now)
+            .map(|(since, now)| format!(", for {}", age(since, now)));
+        page.hanging(
+            "  ",
+            &format!(
+                "{} ({outlook}{})",
+                first.reason().label(),
+                since.unwrap_or_default()
+            ),
+        );
         page.hanging("    what:   ", &subjects(group));
         page.hanging("    why:    ", &first.message);
         page.hanging("    remedy: ", &first.remedy);

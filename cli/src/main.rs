@@ -65,11 +65,15 @@ async fn main() -> ExitCode {
         Ok(Ending::Blocked) => ExitCode::from(3),
         Err(error) => {
             let failure = error.downcast_ref::<Failure>();
-            page::warn(&format!("error: {}", text::printable(&format!("{error:#}"))));
+            page::warn(&format!(
+                "error: {}",
+                text::printable(&format!("{error:#}"))
+            ));
             if let Some(failure) = failure.filter(|failure| !failure.remedy.is_empty()) {
                 page::warn(&text::printable(&failure.remedy));
             }
-            let is_usage = failure.is_some_and(|failure| failure.reason == ErrorReason::InvalidRequest);
+            let is_usage =
+                failure.is_some_and(|failure| failure.reason == ErrorReason::InvalidRequest);
             ExitCode::from(if is_usage { 2 } else { 1 })
         }
     }
@@ -102,7 +106,9 @@ mod tests {
         Cli::command().debug_assert();
         for command in Cli::command().get_subcommands() {
             assert!(
-                command.get_after_help().is_some_and(|help| help.to_string().contains("kubectl offramp")),
+                command
+                    .get_after_help()
+                    .is_some_and(|help| help.to_string().contains("kubectl offramp")),
                 "{command}"
             );
         }

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::client::NodeDeletionClient;
-use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, NodeOutcome};
+use offramp::node_deletion::v1::{
+    DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, NodeOutcome,
+};
 use offramp::text;
 use offramp_node_deletion::NodeDeleter;
 
@@ -54,16 +56,32 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
     progress.status(&format!("node/{node}: deleting"));
     let answer = match session.service().await? {
         Some(service) => {
-            let call = async { NodeDeletionClient::new(service).delete_node(request, DEADLINE).await };
-            session.interrupted.run_until_cancelled(call).await.transpose()?.unwrap_or_default()
+            let call = async {
+                NodeDeletionClient::new(service)
+                    .delete_node(request, DEADLINE)
+                    .await
+            };
+            session
+                .interrupted
+                .run_until_cancelled(call)
+                .await
+                .transpose()?
+                .unwrap_or_default()
         }
         None => {
-            NodeDeleter::new(session.workloads().await?.clone()).delete(request, session.stop_after(DEADLINE)).await?
+            NodeDeleter::new(session.workloads().await?.clone())
+                .delete(request, session.stop_after(DEADLINE))
+                .await?
         }
     };
     drop(progress);
-    session.show(&answer, |page, answer| render_deletion(page, &node, answer, session.interrupted.is_cancelled()))?;
-    Ok(Ending::blocked_if(!matches!(answer.outcome(), NodeOutcome::Deleted | NodeOutcome::AlreadyGone)))
+    session.show(&answer, |page, answer| {
+        render_deletion(page, &node, answer, session.interrupted.is_cancelled())
+    })?;
+    Ok(Ending::blocked_if(!matches!(
+        answer.outcome(),
+        NodeOutcome::Deleted | NodeOutcome::AlreadyGone
+    )))
 }
 
 fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, interrupted: bool) {
@@ -74,25 +92,50 @@ fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, int
         NodeOutcome::Deleted => format!("node/{node} deleted"),
         NodeOutcome::AlreadyGone => format!("node/{node} does not exist"),
         _ if interrupted => format!("interrupted: node/{node} was not seen to go"),
-        _ => format!("node/{node} is not deleted, after {}", text::count(answer.attempts as usize, "attempt")),
+        _ => format!(
+            "node/{node} is not deleted, after {}",
+            text::count(answer.attempts as usize, "attempt")
+        ),
     });
-    blockers::render(page, &answer.blockers, answer.blockers.len(), Some(Timestamp::now()));
+    blockers::render(
+        page,
+        &answer.blockers,
+        answer.blockers.len(),
+        Some(Timestamp::now()),
+    );
 }
 
 pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Result<Ending> {
-    let request = ListOrphanNodesRequest { cluster: Some(session.cluster(&args.cluster).await?) };
+    let request = ListOrphanNodesRequest {
+        cluster: Some(session.cluster(&args.cluster).await?),
+    };
     let answer = match session.service().await? {
-        Some(service) => NodeDeletionClient::new(service).list_orphan_nodes(request, DEADLINE).await?,
-        None => NodeDeleter::new(session.workloads().await?.clone()).list_orphans(request).await?,
+        Some(service) => {
+            NodeDeletionClient::new(service)
+                .list_orphan_nodes(request, DEADLINE)
+                .await?
+        }
+        None => {
+            NodeDeleter::new(session.workloads().await?.clone())
+                .list_orphans(request)
+                .await?
+        }
     };
     session.show(&answer, |page, answer| {
-        let rows = answer
-            .nodes
-            .iter()
-            .map(|it| vec![it.name.clone(), it.ready.to_string(), it.machine.clone(), it.provider_id.clone()]);
+        let rows = answer.nodes.iter().map(|it| {
+            vec![
+                it.name.clone(),
+                it.ready.to_string(),
+                it.machine.clone(),
+                it.provider_id.clone(),
+            ]
+        });
         match answer.nodes.len() {
             0 => page.line("No Node has lost its Machine."),
-            _ => page.table(&["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"], &rows.collect::<Vec<_>>()),
+            _ => page.table(
+                &["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"],
+                &rows.collect::<Vec<_>>(),
+            ),
         }
     })?;
     Ok(Ending::Done)

@@ -21,7 +21,11 @@ impl Format {
         // JSON lets some controls through. Inside its strings this escape means the same.
         let escape = |c: char| {
             let plain = c.to_string();
-            if c == '\n' || printable(&plain) == plain { plain } else { format!("\\u{:04x}", u32::from(c)) }
+            if c == '\n' || printable(&plain) == plain {
+                plain
+            } else {
+                format!("\\u{:04x}", u32::from(c))
+            }
         };
         Ok(text.chars().map(escape).collect())
     }
@@ -35,11 +39,18 @@ pub(crate) struct Page {
 
 impl Page {
     pub(crate) fn new(width: Option<usize>) -> Self {
-        Self { width, text: String::new() }
+        Self {
+            width,
+            text: String::new(),
+        }
     }
 
     pub(crate) fn for_stdout() -> Self {
-        Self::new(console::Term::stdout().size_checked().map(|(_, columns)| usize::from(columns).clamp(40, 120)))
+        Self::new(
+            console::Term::stdout()
+                .size_checked()
+                .map(|(_, columns)| usize::from(columns).clamp(40, 120)),
+        )
     }
 
     pub(crate) fn into_text(self) -> String {
@@ -58,13 +69,17 @@ impl Page {
 
     /// `text` after `lead`, wrapped under its own first character. Names are never broken, so they can be copied.
     pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
-        let (text, indent) = (printable(text), " ".repeat(console::measure_text_width(lead)));
+        let (text, indent) = (
+            printable(text),
+            " ".repeat(console::measure_text_width(lead)),
+        );
         let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
             .initial_indent(lead)
             .subsequent_indent(&indent)
             .break_words(false)
             .word_splitter(textwrap::WordSplitter::NoHyphenation);
-        self.text.push_str(textwrap::fill(&text, options).trim_end());
+        self.text
+            .push_str(textwrap::fill(&text, options).trim_end());
         self.text.push('\n');
     }
 
@@ -81,7 +96,10 @@ impl Page {
     ) {
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(header);
-        table.add_rows(rows.iter().map(|row| row.iter().map(|cell| printable(cell))));
+        table.add_rows(
+            rows.iter()
+                .map(|row| row.iter().map(|cell| printable(cell))),
+        );
         table.column_iter_mut().for_each(|column| {
             column.set_padding((0, 2));
         });
@@ -116,8 +134,17 @@ mod tests {
         page.table(&["NAME"], &[vec![hostile.to_owned()]]);
         let json = Format::Json.encode(&hostile).unwrap();
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);
-        for output in [page.into_text(), json, Format::Yaml.encode(&hostile).unwrap()] {
-            assert!(output.chars().all(|c| c == '\n' || c.is_ascii_graphic() || c == ' '), "{output:?}");
+        for output in [
+            page.into_text(),
+            json,
+            Format::Yaml.encode(&hostile).unwrap(),
+        ] {
+            assert!(
+                output
+                    .chars()
+                    .all(|c| c == '\n' || c.is_ascii_graphic() || c == ' '),
+                "{output:?}"
+            );
         }
     }
 }

@@ -61,23 +61,45 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         clusters: None,
     };
     if let Some(name) = &args.cluster {
-        let cluster = session.workloads().await?.cluster(&session.cluster(name).await?).await?.to_ref();
+        let cluster = session
+            .workloads()
+            .await?
+            .cluster(&session.cluster(name).await?)
+            .await?
+            .to_ref();
         (scope.namespace, scope.clusters) = (Some(cluster.namespace.clone()), Some(vec![cluster]));
     } else if let Some(selector) = &args.selector {
         scope.clusters = Some(
-            scope.list::<Cluster>(ListParams::default().labels(selector)).await?.iter().map(Cluster::to_ref).collect(),
+            scope
+                .list::<Cluster>(ListParams::default().labels(selector))
+                .await?
+                .iter()
+                .map(Cluster::to_ref)
+                .collect(),
         );
     }
 
     let mut outcome = Outcome::default();
     // The annotation goes first: Git would put a removed label back, and the orchestrator its hooks.
     for cluster in scope.clusters().await? {
-        let touched =
-            marks::has_finalizer(&cluster) || cluster.labels().keys().any(|key| key.starts_with("offramp.dev/"));
-        let is_due = if args.undo { marks::is_released(&cluster) } else { touched || args.cluster.is_some() };
+        let touched = marks::has_finalizer(&cluster)
+            || cluster
+                .labels()
+                .keys()
+                .any(|key| key.starts_with("offramp.dev/"));
+        let is_due = if args.undo {
+            marks::is_released(&cluster)
+        } else {
+            touched || args.cluster.is_some()
+        };
         if is_due {
             let change = vec![(marks::RELEASED, (!args.undo).then(|| "true".to_owned()))];
-            scope.patch(&cluster, marks::annotation_patch(&cluster, change, Pin::Uid)).await?;
+            scope
+                .patch(
+                    &cluster,
+                    marks::annotation_patch(&cluster, change, Pin::Uid),
+                )
+                .await?;
             outcome.clusters.insert(cluster.to_ref().to_string());
         }
     }
@@ -89,7 +111,10 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         page.line(&match args.undo {
             true => format!("{clusters} no longer released."),
             false => {
-                format!("{clusters} released, and offramp's marks taken off {}.", text::count(cleaned.len(), "object"))
+                format!(
+                    "{clusters} released, and offramp's marks taken off {}.",
+                    text::count(cleaned.len(), "object")
+                )
             }
         });
     })?;
@@ -102,25 +127,38 @@ impl Scope {
         let (mut cleaned, mut clean_passes) = (BTreeSet::new(), 0);
         for _ in 0..PASSES {
             let found = self.clean_once().await?;
-            clean_passes = if found.is_empty() { clean_passes + 1 } else { 0 };
+            clean_passes = if found.is_empty() {
+                clean_passes + 1
+            } else {
+                0
+            };
             if clean_passes == 2 {
                 return Ok(cleaned);
             }
             cleaned.extend(found);
             tokio::time::sleep(SETTLE).await;
         }
-        anyhow::bail!("something keeps putting offramp's marks back; look for its hook in a Machine template")
+        anyhow::bail!(
+            "something keeps putting offramp's marks back; look for its hook in a Machine template"
+        )
     }
 
     async fn clean_once(&self) -> Result<Vec<String>, Failure> {
         let mut machines = self.list::<Machine>(ListParams::default()).await?;
         machines.retain(|machine| self.covers(&machine.cluster()));
-        let cleaning =
-            stream::iter(&machines).map(|machine| self.clean_machine(machine)).buffer_unordered(PATCHES_AT_ONCE);
+        let cleaning = stream::iter(&machines)
+            .map(|machine| self.clean_machine(machine))
+            .buffer_unordered(PATCHES_AT_ONCE);
         let found: Vec<_> = cleaning.try_collect().await?;
         let mut found: Vec<_> = found.into_iter().flatten().collect();
-        for cluster in self.clusters().await?.iter().filter(|cluster| marks::has_finalizer(cluster)) {
-            self.patch(cluster, marks::finalizer_patch(cluster, false)).await?;
+        for cluster in self
+            .clusters()
+            .await?
+            .iter()
+            .filter(|cluster| marks::has_finalizer(cluster))
+        {
+            self.patch(cluster, marks::finalizer_patch(cluster, false))
+                .await?;
             found.push(reference(cluster).to_string());
         }
         found.extend(self.clean_pools::<MachineDeployment>().await?);
@@ -133,7 +171,10 @@ impl Scope {
         for pool in self.list::<K>(ListParams::default()).await? {
             let keys = marks::own_pool_annotations(&pool);
             if !keys.is_empty()
-                && self.covers(&ClusterRef::new(pool.namespace().unwrap_or_default(), &pool.spec.cluster_name))
+                && self.covers(&ClusterRef::new(
+                    pool.namespace().unwrap_or_default(),
+                    &pool.spec.cluster_name,
+                ))
             {
                 self.remove_annotations(&pool, &keys).await?;
                 cleaned.push(reference(&pool).to_string());
@@ -152,14 +193,21 @@ impl Scope {
             let (params, patch) = marks::condition_patch(machine, None);
             settle(
                 machine,
-                with_timeout(self.api_for(machine).patch_status(&machine.name_any(), &params, &patch)).await,
+                with_timeout(self.api_for(machine).patch_status(
+                    &machine.name_any(),
+                    &params,
+                    &patch,
+                ))
+                .await,
             )?;
         }
         Ok((shown || !keys.is_empty()).then(|| reference(machine).to_string()))
     }
 
     fn covers(&self, cluster: &ClusterRef) -> bool {
-        self.clusters.as_ref().is_none_or(|clusters| clusters.contains(cluster))
+        self.clusters
+            .as_ref()
+            .is_none_or(|clusters| clusters.contains(cluster))
     }
 
     async fn clusters(&self) -> Result<Vec<Cluster>, Failure> {
@@ -170,12 +218,13 @@ impl Scope {
 
     /// Where Cluster API is already uninstalled there is nothing to release.
     async fn list<K: Namespaced>(&self, params: ListParams) -> Result<Vec<K>, Failure> {
-        let api = self
-            .namespace
-            .as_ref()
-            .map_or_else(|| Api::<K>::all(self.client.clone()), |it| Api::namespaced(self.client.clone(), it));
+        let api = self.namespace.as_ref().map_or_else(
+            || Api::<K>::all(self.client.clone()),
+            |it| Api::namespaced(self.client.clone(), it),
+        );
         let listed = absent_is_none(with_timeout(api.list(&params))).await;
-        let listed = listed.map_err(|error| explain(&format!("listing {}", K::plural(&())), &error))?;
+        let listed =
+            listed.map_err(|error| explain(&format!("listing {}", K::plural(&())), &error))?;
         Ok(listed.into_iter().flatten().collect())
     }
 
@@ -183,18 +232,30 @@ impl Scope {
         Api::namespaced(self.client.clone(), &object.namespace().unwrap_or_default())
     }
 
-    async fn remove_annotations<K: Namespaced>(&self, object: &K, keys: &[&'static str]) -> Result<(), Failure> {
+    async fn remove_annotations<K: Namespaced>(
+        &self,
+        object: &K,
+        keys: &[&'static str],
+    ) -> Result<(), Failure> {
         let changes = keys.iter().map(|key| (*key, None)).collect();
-        self.patch(object, marks::annotation_patch(object, changes, Pin::Version)).await
+        self.patch(
+            object,
+            marks::annotation_patch(object, changes, Pin::Version),
+        )
+        .await
     }
 
     async fn patch<K: Namespaced>(&self, object: &K, patch: Patch<Value>) -> Result<(), Failure> {
         let (api, name) = (self.api_for(object), object.name_any());
-        settle(object, with_timeout(api.patch(&name, &marks::patch_params(), &patch)).await)
+        settle(
+            object,
+            with_timeout(api.patch(&name, &marks::patch_params(), &patch)).await,
+        )
     }
 }
 
 /// An object that changed meanwhile is met again in the next pass.
 fn settle<K: Namespaced>(object: &K, result: kube::Result<K>) -> Result<(), Failure> {
-    ignore_stale(result).map_err(|error| explain(&format!("patching {}", reference(object)), &error))
+    ignore_stale(result)
+        .map_err(|error| explain(&format!("patching {}", reference(object)), &error))
 }

@@ -52,7 +52,10 @@ enum Strategy {
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let (kind, name) = split_kind(&args.set);
     let kind = kind.ok_or_else(|| {
-        Failure::invalid(format!("{:?} is neither machineset/NAME nor machinedeployment/NAME", args.set))
+        Failure::invalid(format!(
+            "{:?} is neither machineset/NAME nor machinedeployment/NAME",
+            args.set
+        ))
     })?;
     text::check_name("the set's name", name)?;
     let cluster = match kind.as_str() {
@@ -67,34 +70,60 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         Strategy::Newest => api::Strategy::Newest,
         Strategy::Random => api::Strategy::Random,
     };
-    let scale_down =
-        Some(ScaleDown { cluster, kind, name: name.to_owned(), replicas: Some(args.to), strategy: strategy.into() });
-    let (remote, local) =
-        (session.service().await?.map(ScalePlannerClient::new), Planner::new(session.workloads().await?.clone()));
+    let scale_down = Some(ScaleDown {
+        cluster,
+        kind,
+        name: name.to_owned(),
+        replicas: Some(args.to),
+        strategy: strategy.into(),
+    });
+    let (remote, local) = (
+        session.service().await?.map(ScalePlannerClient::new),
+        Planner::new(session.workloads().await?.clone()),
+    );
 
     if args.dry_run {
-        let request = PlanScaleDownRequest { scale_down, snapshot: None };
+        let request = PlanScaleDownRequest {
+            scale_down,
+            snapshot: None,
+        };
         let answer = match remote {
             Some(client) => client.plan_scale_down(request, DEADLINE).await?,
             None => local.plan(request, session.stop_after(DEADLINE)).await?,
         };
-        let ending =
-            if answer.refusal.is_empty() { String::new() } else { format!(" It would be refused: {}", answer.refusal) };
+        let ending = if answer.refusal.is_empty() {
+            String::new()
+        } else {
+            format!(" It would be refused: {}", answer.refusal)
+        };
         session.show(&answer, |page, answer| {
-            render(page, answer.plan.as_ref(), &format!("Nothing was changed.{ending}"))
+            render(
+                page,
+                answer.plan.as_ref(),
+                &format!("Nothing was changed.{ending}"),
+            )
         })?;
         return Ok(Ending::blocked_if(!answer.refusal.is_empty()));
     }
-    let request = ApplyScaleDownRequest { scale_down, mark_only: args.mark_only, if_generation: 0 };
+    let request = ApplyScaleDownRequest {
+        scale_down,
+        mark_only: args.mark_only,
+        if_generation: 0,
+    };
     let answer = match remote {
         Some(client) => client.apply_scale_down(request, DEADLINE).await?,
         None => local.apply(request, session.stop_after(DEADLINE)).await?,
     };
     let ending = match args.mark_only {
-        true => format!("The marks are in place for a count of {}; the count itself is unchanged.", args.to),
+        true => format!(
+            "The marks are in place for a count of {}; the count itself is unchanged.",
+            args.to
+        ),
         false => format!("{} now has a count of {}.", args.set, args.to),
     };
-    session.show(&answer, |page, answer| render(page, answer.plan.as_ref(), &ending))?;
+    session.show(&answer, |page, answer| {
+        render(page, answer.plan.as_ref(), &ending)
+    })?;
     Ok(Ending::Done)
 }
 
@@ -106,7 +135,10 @@ async fn cluster_of<K: PoolKind>(name: &str, session: &Session) -> anyhow::Resul
     )
     .await?;
     let pool = pool.ok_or_else(|| {
-        Failure::new(ErrorReason::SetNotFound, format!("{} {namespace}/{name} does not exist", K::kind(&())))
+        Failure::new(
+            ErrorReason::SetNotFound,
+            format!("{} {namespace}/{name} does not exist", K::kind(&())),
+        )
     })?;
     Ok(ClusterRef::new(namespace, &pool.spec.cluster_name))
 }
@@ -133,11 +165,18 @@ fn render(page: &mut Page, plan: Option<&Plan>, ending: &str) {
             &["MACHINE", "ZONE", "REASON", "PODS", "VOLUMES"],
             &plan.victims.iter().map(row).collect::<Vec<_>>(),
             |page, index| {
-                let harms = plan.victims.get(index).map_or(&[][..], |victim| &victim.harms);
+                let harms = plan
+                    .victims
+                    .get(index)
+                    .map_or(&[][..], |victim| &victim.harms);
                 for harm in harms.iter().take(HARMS_SHOWN) {
                     page.hanging(
                         &format!("  {:?}: ", harm.kind()),
-                        &format!("{}: {}", harm.object.clone().unwrap_or_default(), harm.message),
+                        &format!(
+                            "{}: {}",
+                            harm.object.clone().unwrap_or_default(),
+                            harm.message
+                        ),
                     );
                 }
                 if harms.len() > HARMS_SHOWN {

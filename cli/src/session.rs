@@ -55,12 +55,17 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(args: GlobalArgs) -> Self {
-        Self { args, workloads: OnceCell::new(), interrupted: CancellationToken::new() }
+        Self {
+            args,
+            workloads: OnceCell::new(),
+            interrupted: CancellationToken::new(),
+        }
     }
 
     /// From here on the first Ctrl-C lets the command report where it stands, and the second ends it.
     pub(crate) fn catch_interrupts(&self) -> std::io::Result<()> {
-        let mut signals = tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+        let mut signals =
+            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
         let interrupted = self.interrupted.clone();
         tokio::spawn(async move {
             signals.recv().await;
@@ -77,12 +82,15 @@ impl Session {
 
     pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<Workloads>> {
         let connect = async || {
-            let config =
-                kubeconfig::load("kubectl-offramp", self.args.kubeconfig.as_deref(), self.args.context.as_deref())
-                    .await?;
+            let config = kubeconfig::load(
+                "kubectl-offramp",
+                self.args.kubeconfig.as_deref(),
+                self.args.context.as_deref(),
+            )
+            .await?;
             // The error of an exec plugin holds its output.
-            let workloads =
-                Workloads::new(config).map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
+            let workloads = Workloads::new(config)
+                .map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
             Ok(Arc::new(workloads))
         };
         self.workloads.get_or_try_init(connect).await
@@ -93,7 +101,11 @@ impl Session {
     }
 
     pub(crate) fn chosen_namespace(&self) -> Result<Option<&str>, Failure> {
-        self.args.namespace.as_deref().map(|name| text::check_name("the namespace", name).map(|()| name)).transpose()
+        self.args
+            .namespace
+            .as_deref()
+            .map(|name| text::check_name("the namespace", name).map(|()| name))
+            .transpose()
     }
 
     pub(crate) async fn namespace(&self) -> anyhow::Result<String> {
@@ -105,10 +117,17 @@ impl Session {
 
     /// `NS/NAME`, or a bare name in the current namespace.
     pub(crate) async fn cluster(&self, name: &str) -> anyhow::Result<ClusterRef> {
-        Ok(if name.contains('/') { name.parse()? } else { format!("{}/{name}", self.namespace().await?).parse()? })
+        Ok(if name.contains('/') {
+            name.parse()?
+        } else {
+            format!("{}/{name}", self.namespace().await?).parse()?
+        })
     }
 
-    pub(crate) async fn optional_cluster(&self, name: Option<&str>) -> anyhow::Result<Option<ClusterRef>> {
+    pub(crate) async fn optional_cluster(
+        &self,
+        name: Option<&str>,
+    ) -> anyhow::Result<Option<ClusterRef>> {
         match name {
             Some(name) => self.cluster(name).await.map(Some),
             None => Ok(None),
@@ -117,26 +136,44 @@ impl Session {
 
     /// The deployed service, if `--service` names one.
     pub(crate) async fn service(&self) -> anyhow::Result<Option<Connection>> {
-        let Some(url) = &self.args.service else { return Ok(None) };
+        let Some(url) = &self.args.service else {
+            return Ok(None);
+        };
         let token = match &self.args.service_account {
             Some(account) => Some(Token::Value(self.request_token(account).await?)),
             None => self.args.token_file.clone().map(Token::File),
         };
-        let security =
-            Security { ca_file: self.args.ca_file.clone(), server_name: self.args.tls_server_name.clone(), token };
+        let security = Security {
+            ca_file: self.args.ca_file.clone(),
+            server_name: self.args.tls_server_name.clone(),
+            token,
+        };
         Ok(Some(Connection::with_security(url, security)?))
     }
 
     async fn request_token(&self, account: &str) -> anyhow::Result<String> {
-        let (namespace, name) =
-            account.split_once('/').ok_or_else(|| Failure::invalid("--service-account takes NAMESPACE/NAME"))?;
+        let (namespace, name) = account
+            .split_once('/')
+            .ok_or_else(|| Failure::invalid("--service-account takes NAMESPACE/NAME"))?;
         text::check_name("the ServiceAccount's namespace", namespace)?;
         let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
-        let spec = TokenRequestSpec { audiences: vec!["offramp".to_owned()], ..TokenRequestSpec::default() };
-        let request = TokenRequest { spec, ..TokenRequest::default() };
-        let granted =
-            ask("requesting a token", accounts.create_token_request(name, &PostParams::default(), &request)).await?;
-        Ok(granted.status.map(|status| status.token).unwrap_or_default())
+        let spec = TokenRequestSpec {
+            audiences: vec!["offramp".to_owned()],
+            ..TokenRequestSpec::default()
+        };
+        let request = TokenRequest {
+            spec,
+            ..TokenRequest::default()
+        };
+        let granted = ask(
+            "requesting a token",
+            accounts.create_token_request(name, &PostParams::default(), &request),
+        )
+        .await?;
+        Ok(granted
+            .status
+            .map(|status| status.token)
+            .unwrap_or_default())
     }
 
     pub(crate) fn wants_data(&self) -> bool {
@@ -144,7 +181,11 @@ impl Session {
     }
 
     /// Prints `answer` as data if `-o` asks for that, and otherwise as `render` lays it out.
-    pub(crate) fn show<T: Serialize>(&self, answer: &T, render: impl FnOnce(&mut Page, &T)) -> anyhow::Result<()> {
+    pub(crate) fn show<T: Serialize>(
+        &self,
+        answer: &T,
+        render: impl FnOnce(&mut Page, &T),
+    ) -> anyhow::Result<()> {
         match self.args.output {
             Some(format) => page::print(&format.encode(answer)?),
             None => {
@@ -162,7 +203,15 @@ pub(crate) fn split_kind(argument: &str) -> (Option<String>, &str) {
     match argument.split_once('/') {
         Some((kind, name)) => {
             let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
-            (Some(kind.strip_suffix('s').filter(|singular| singular.len() > 2).unwrap_or(&kind).to_owned()), name)
+            (
+                Some(
+                    kind.strip_suffix('s')
+                        .filter(|singular| singular.len() > 2)
+                        .unwrap_or(&kind)
+                        .to_owned(),
+                ),
+                name,
+            )
         }
         None => (None, argument),
     }

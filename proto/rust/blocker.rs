@@ -8,17 +8,28 @@ const MAX_TEXT_BYTES: usize = 1024;
 impl Blocker {
     /// Something that may clear by itself.
     pub fn passing(reason: BlockerReason, object: ObjectRef, message: impl AsRef<str>) -> Self {
-        Self { waiting_can_help: true, ..Self::lasting(reason, object, message) }
+        Self {
+            waiting_can_help: true,
+            ..Self::lasting(reason, object, message)
+        }
     }
 
     /// Something that stays until somebody acts.
     pub fn lasting(reason: BlockerReason, object: ObjectRef, message: impl AsRef<str>) -> Self {
         let message = text::clip(message.as_ref(), MAX_TEXT_BYTES);
-        Self { reason: reason.into(), object: Some(object), message, ..Self::default() }
+        Self {
+            reason: reason.into(),
+            object: Some(object),
+            message,
+            ..Self::default()
+        }
     }
 
     pub fn with_remedy(self, remedy: impl AsRef<str>) -> Self {
-        Self { remedy: text::clip(remedy.as_ref(), MAX_TEXT_BYTES), ..self }
+        Self {
+            remedy: text::clip(remedy.as_ref(), MAX_TEXT_BYTES),
+            ..self
+        }
     }
 
     pub fn with_causes(mut self, causes: impl IntoIterator<Item = ObjectRef>) -> Self {
@@ -40,14 +51,21 @@ impl BlockerReason {
     }
 
     pub fn from_label(label: &str) -> Self {
-        (1..).map_while(|value| Self::try_from(value).ok()).find(|reason| reason.label() == label).unwrap_or_default()
+        (1..)
+            .map_while(|value| Self::try_from(value).ok())
+            .find(|reason| reason.label() == label)
+            .unwrap_or_default()
     }
 }
 
 /// Puts the blockers that need a person first, whatever the input's order. Returns the first 100 and the full count.
 pub fn rank_blockers(mut blockers: Vec<Blocker>) -> (Vec<Blocker>, u32) {
     blockers.sort_by_cached_key(|blocker| {
-        (blocker.waiting_can_help, blocker.reason, blocker.object.as_ref().map(ObjectRef::to_string))
+        (
+            blocker.waiting_can_help,
+            blocker.reason,
+            blocker.object.as_ref().map(ObjectRef::to_string),
+        )
     });
     let count = blockers.len().try_into().unwrap_or(u32::MAX);
     blockers.truncate(MAX_BLOCKERS);

@@ -30,18 +30,24 @@ impl Failure {
         let code = match reason {
             Unspecified => Code::Unknown,
             InvalidRequest => Code::InvalidArgument,
-            ClusterNotFound | MachineNotFound | NodeNotFound | VpcNotFound | SetNotFound => Code::NotFound,
-            TargetMismatch | KubeconfigMissing | KubeconfigInvalid | CredentialsRejected | MissingPermission
-            | InvalidConfiguration | FencingRefused | VpcUnknown | IdentityUnusable | ScaleDownRefused => {
-                Code::FailedPrecondition
+            ClusterNotFound | MachineNotFound | NodeNotFound | VpcNotFound | SetNotFound => {
+                Code::NotFound
             }
+            TargetMismatch | KubeconfigMissing | KubeconfigInvalid | CredentialsRejected
+            | MissingPermission | InvalidConfiguration | FencingRefused | VpcUnknown
+            | IdentityUnusable | ScaleDownRefused => Code::FailedPrecondition,
             ApiUnreachable | ApiError | CloudError => Code::Unavailable,
             Overloaded => Code::ResourceExhausted,
             CallerUnknown => Code::Unauthenticated,
             CallerNotAllowed => Code::PermissionDenied,
         };
         let message = text::clip(&text::printable(message.as_ref()), MAX_MESSAGE_BYTES);
-        Self { code, reason, message, remedy: String::new() }
+        Self {
+            code,
+            reason,
+            message,
+            remedy: String::new(),
+        }
     }
 
     pub fn invalid(message: impl AsRef<str>) -> Self {
@@ -49,15 +55,23 @@ impl Failure {
     }
 
     pub fn with_remedy(self, remedy: impl AsRef<str>) -> Self {
-        Self { remedy: text::clip(remedy.as_ref(), MAX_MESSAGE_BYTES), ..self }
+        Self {
+            remedy: text::clip(remedy.as_ref(), MAX_MESSAGE_BYTES),
+            ..self
+        }
     }
 
     /// Whether the same call may succeed in a moment.
     pub fn is_transient(&self) -> bool {
         match self.code {
-            Code::Unavailable | Code::ResourceExhausted | Code::Aborted | Code::DeadlineExceeded => true,
+            Code::Unavailable
+            | Code::ResourceExhausted
+            | Code::Aborted
+            | Code::DeadlineExceeded => true,
             // This is how tonic reports a connection that broke mid-call.
-            Code::Unknown | Code::Internal | Code::Cancelled => self.reason == ErrorReason::Unspecified,
+            Code::Unknown | Code::Internal | Code::Cancelled => {
+                self.reason == ErrorReason::Unspecified
+            }
             _ => false,
         }
     }
@@ -81,28 +95,48 @@ impl Failure {
             remedy => remedy,
         };
         let blocker = Blocker::lasting(reason, object, &self.message).with_remedy(remedy);
-        Blocker { waiting_can_help: self.is_transient(), ..blocker }
+        Blocker {
+            waiting_can_help: self.is_transient(),
+            ..blocker
+        }
     }
 }
 
 impl From<Failure> for Status {
     fn from(failure: Failure) -> Self {
         let remedy = (!failure.remedy.is_empty()).then(|| (REMEDY.to_owned(), failure.remedy));
-        let details = ErrorDetails::with_error_info(failure.reason.as_str_name(), DOMAIN, HashMap::from_iter(remedy));
+        let details = ErrorDetails::with_error_info(
+            failure.reason.as_str_name(),
+            DOMAIN,
+            HashMap::from_iter(remedy),
+        );
         Status::with_error_details(failure.code, failure.message, details)
     }
 }
 
 impl From<Status> for Failure {
     fn from(status: Status) -> Self {
-        let info = status.get_details_error_info().filter(|info| info.domain == DOMAIN);
-        let reason = info.as_ref().and_then(|info| ErrorReason::from_str_name(&info.reason)).unwrap_or_default();
-        let remedy = info.and_then(|mut info| info.metadata.remove(REMEDY)).unwrap_or_default();
-        let message = match std::iter::successors(std::error::Error::source(&status), |error| error.source()).last() {
-            Some(cause) => format!("{}: {cause}", status.message()),
-            None => status.message().to_owned(),
-        };
-        Self { code: status.code(), ..Self::new(reason, message).with_remedy(remedy) }
+        let info = status
+            .get_details_error_info()
+            .filter(|info| info.domain == DOMAIN);
+        let reason = info
+            .as_ref()
+            .and_then(|info| ErrorReason::from_str_name(&info.reason))
+            .unwrap_or_default();
+        let remedy = info
+            .and_then(|mut info| info.metadata.remove(REMEDY))
+            .unwrap_or_default();
+        let message =
+            match std::iter::successors(std::error::Error::source(&status), |error| error.source())
+                .last()
+            {
+                Some(cause) => format!("{}: {cause}", status.message()),
+                None => status.message().to_owned(),
+            };
+        Self {
+            code: status.code(),
+            ..Self::new(reason, message).with_remedy(remedy)
+        }
     }
 }
 
@@ -112,7 +146,8 @@ mod tests {
 
     #[test]
     fn a_failure_crosses_the_wire_whole() {
-        let failure = Failure::new(ErrorReason::KubeconfigMissing, "no Secret").with_remedy("restore it");
+        let failure =
+            Failure::new(ErrorReason::KubeconfigMissing, "no Secret").with_remedy("restore it");
         let status = Status::from(failure.clone());
         assert_eq!(status.code(), Code::FailedPrecondition);
         assert_eq!(Failure::from(status), failure);

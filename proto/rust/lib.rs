@@ -40,8 +40,18 @@ macro_rules! generated {
         pub mod $package {
             #[allow(clippy::all)]
             pub mod v1 {
-                include!(concat!(env!("OUT_DIR"), "/offramp.", stringify!($package), ".v1.rs"));
-                include!(concat!(env!("OUT_DIR"), "/offramp.", stringify!($package), ".v1.serde.rs"));
+                include!(concat!(
+                    env!("OUT_DIR"),
+                    "/offramp.",
+                    stringify!($package),
+                    ".v1.rs"
+                ));
+                include!(concat!(
+                    env!("OUT_DIR"),
+                    "/offramp.",
+                    stringify!($package),
+                    ".v1.serde.rs"
+                ));
             }
         }
     };

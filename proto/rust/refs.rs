@@ -5,8 +5,16 @@ use std::{fmt, str::FromStr};
 use crate::{ClusterRef, Failure, ObjectRef, text};
 
 impl ObjectRef {
-    pub fn new(kind: impl Into<String>, namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { kind: kind.into(), namespace: namespace.into(), name: name.into() }
+    pub fn new(
+        kind: impl Into<String>,
+        namespace: impl Into<String>,
+        name: impl Into<String>,
+    ) -> Self {
+        Self {
+            kind: kind.into(),
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     /// A reference to something that has no namespace.
@@ -26,7 +34,10 @@ impl fmt::Display for ObjectRef {
 
 impl ClusterRef {
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 
     pub fn validate(&self) -> Result<(), Failure> {
@@ -45,7 +56,9 @@ impl FromStr for ClusterRef {
     type Err = Failure;
 
     fn from_str(input: &str) -> Result<Self, Failure> {
-        let (namespace, name) = input.split_once('/').ok_or_else(|| Failure::invalid("expected NAMESPACE/NAME"))?;
+        let (namespace, name) = input
+            .split_once('/')
+            .ok_or_else(|| Failure::invalid("expected NAMESPACE/NAME"))?;
         let cluster = Self::new(namespace, name);
         cluster.validate().map(|()| cluster)
     }

@@ -15,11 +15,15 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Failure> {
         format!("is longer than {MAX_NAME_LENGTH} characters")
     } else if name.starts_with(alphanumeric)
         && name.ends_with(alphanumeric)
-        && name.chars().all(|c| alphanumeric(c) || c == '-' || c == '.')
+        && name
+            .chars()
+            .all(|c| alphanumeric(c) || c == '-' || c == '.')
     {
         return Ok(());
     } else {
-        format!("{name:?} is not a Kubernetes name: use lower-case letters and digits, with '-' or '.' between them")
+        format!(
+            "{name:?} is not a Kubernetes name: use lower-case letters and digits, with '-' or '.' between them"
+        )
     };
     Err(Failure::invalid(format!("{what} {problem}")))
 }
@@ -46,12 +50,20 @@ pub fn clip(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {
         return text.to_owned();
     }
-    format!("{}...", &text[..text.floor_char_boundary(max_bytes.saturating_sub(3))])
+    format!(
+        "{}...",
+        &text[..text.floor_char_boundary(max_bytes.saturating_sub(3))]
+    )
 }
 
 /// `a, b, c and 4 more`.
 pub fn capped_list<T: Display>(items: &[T], shown: usize) -> String {
-    let head = items.iter().take(shown).map(T::to_string).collect::<Vec<_>>().join(", ");
+    let head = items
+        .iter()
+        .take(shown)
+        .map(T::to_string)
+        .collect::<Vec<_>>()
+        .join(", ");
     match items.len().saturating_sub(shown) {
         0 => head,
         more => format!("{head} and {more} more"),
@@ -69,7 +81,16 @@ mod tests {
 
     #[test]
     fn a_name_cannot_widen_a_path_or_selector() {
-        for name in ["", "..", "a/b", "a,b=c", "a?watch=1", "A", "-a", &"a".repeat(254)] {
+        for name in [
+            "",
+            "..",
+            "a/b",
+            "a,b=c",
+            "a?watch=1",
+            "A",
+            "-a",
+            &"a".repeat(254),
+        ] {
             assert!(check_name("name", name).is_err(), "{name}");
         }
         assert!(check_name("name", "ip-10-0-0-1.ec2.internal").is_ok());
@@ -77,7 +98,10 @@ mod tests {
 
     #[test]
     fn controls_become_escapes() {
-        assert_eq!(printable("a\x1b[2J\r\nb\u{202e}\u{9b}é"), "a\\u{1b}[2J\\r b\\u{202e}\\u{9b}é");
+        assert_eq!(
+            printable("a\x1b[2J\r\nb\u{202e}\u{9b}é"),
+            "a\\u{1b}[2J\\r b\\u{202e}\\u{9b}é"
+        );
     }
 
     #[test]

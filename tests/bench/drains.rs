@@ -43,7 +43,10 @@ use Program::*;
 
 pub async fn quick(runs: usize) {
     let repeat = async |label, case, program, runs| {
-        let samples: Vec<_> = stream::iter(0..runs).then(|_| run(case, program)).collect().await;
+        let samples: Vec<_> = stream::iter(0..runs)
+            .then(|_| run(case, program))
+            .collect()
+            .await;
         line(label, &samples)
     };
     heading("A Node with 10 replicas under maxUnavailable: 1, by command");
@@ -52,11 +55,17 @@ pub async fn quick(runs: usize) {
         repeat("kubectl drain", Budget, Kubectl, 1).await,
     );
     at_most("times the floor", ours.seconds / BUDGET_FLOOR, 1.15);
-    at_most("share of kubectl's requests", ours.requests / theirs.requests, 0.5);
+    at_most(
+        "share of kubectl's requests",
+        ours.requests / theirs.requests,
+        0.5,
+    );
 
     heading("110 pods, no budget");
-    let (ours, theirs) =
-        (repeat("offramp", ManyPods, Offramp, runs).await, repeat("Cluster API", ManyPods, ClusterApi, 1).await);
+    let (ours, theirs) = (
+        repeat("offramp", ManyPods, Offramp, runs).await,
+        repeat("Cluster API", ManyPods, ClusterApi, 1).await,
+    );
     at_least("times faster", theirs.seconds / ours.seconds, 4.0);
     let (ours, theirs) = (
         repeat("kubectl offramp drain", ManyPods, OfframpCli, runs).await,
@@ -65,8 +74,10 @@ pub async fn quick(runs: usize) {
     at_least("times faster", theirs.seconds / ours.seconds, 4.0);
 
     heading("One pod with a volume that detaches in 1 s");
-    let (ours, theirs) =
-        (repeat("offramp", Volume, Offramp, runs).await, repeat("Cluster API", Volume, ClusterApi, 1).await);
+    let (ours, theirs) = (
+        repeat("offramp", Volume, Offramp, runs).await,
+        repeat("Cluster API", Volume, ClusterApi, 1).await,
+    );
     at_least("times faster", theirs.seconds / ours.seconds, 6.0);
 }
 
@@ -79,40 +90,75 @@ pub async fn long(runs: usize) {
         (Budget, Offramp),
         (DeadNode, OfframpFencing),
     ];
-    let jobs = baselines.into_iter().chain(ours.into_iter().flat_map(|job| std::iter::repeat_n(job, runs)));
+    let jobs = baselines.into_iter().chain(
+        ours.into_iter()
+            .flat_map(|job| std::iter::repeat_n(job, runs)),
+    );
     let timed = stream::iter(jobs).map(async |(case, program)| {
-        (case, program, tokio::task::spawn_blocking(move || run_apart(case, program)).await.unwrap())
+        (
+            case,
+            program,
+            tokio::task::spawn_blocking(move || run_apart(case, program))
+                .await
+                .unwrap(),
+        )
     });
     let results: Vec<_> = timed.buffer_unordered(LONG_RUNS_AT_ONCE).collect().await;
     let show = |label, case, program| {
-        line(label, &results.iter().filter(|it| (it.0, it.1) == (case, program)).map(|it| it.2).collect::<Vec<_>>())
-            .seconds
+        line(
+            label,
+            &results
+                .iter()
+                .filter(|it| (it.0, it.1) == (case, program))
+                .map(|it| it.2)
+                .collect::<Vec<_>>(),
+        )
+        .seconds
     };
 
     heading("A Machine with 10 replicas under maxUnavailable: 1");
-    let (ours, theirs) = (show("offramp", Budget, Offramp), show("Cluster API", Budget, ClusterApi));
+    let (ours, theirs) = (
+        show("offramp", Budget, Offramp),
+        show("Cluster API", Budget, ClusterApi),
+    );
     at_most("times the floor", ours / BUDGET_FLOOR, 1.5);
     at_least("times faster", theirs / ours, 16.0);
 
     heading("A dead Node, until its StatefulSet pod is Ready elsewhere");
-    let (fenced, unfenced) = (show("offramp, fencing", DeadNode, OfframpFencing), show("offramp", DeadNode, Offramp));
+    let (fenced, unfenced) = (
+        show("offramp, fencing", DeadNode, OfframpFencing),
+        show("offramp", DeadNode, Offramp),
+    );
     let theirs = show("Cluster API", DeadNode, ClusterApi);
     at_least("times faster, fenced", theirs / fenced, 100.0);
     at_least("times faster, by default", theirs / unfenced, 6.0);
 
     for (title, case) in [
-        ("10 replicas that take 10 s to stop and 15 s to start", RealisticWaits),
-        ("A rolling upgrade of 10 Machines, with 10 such replicas", Rollout),
+        (
+            "10 replicas that take 10 s to stop and 15 s to start",
+            RealisticWaits,
+        ),
+        (
+            "A rolling upgrade of 10 Machines, with 10 such replicas",
+            Rollout,
+        ),
     ] {
         heading(title);
-        let (ours, theirs) = (show("offramp", case, Offramp), show("Cluster API", case, ClusterApi));
+        let (ours, theirs) = (
+            show("offramp", case, Offramp),
+            show("Cluster API", case, ClusterApi),
+        );
         println!("  times faster: {:.2}", theirs / ours);
     }
 }
 
 /// On a thread of its own, because starting a lab blocks.
 fn run_apart(case: Case, program: Program) -> Sample {
-    tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(run(case, program))
+    tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()
+        .unwrap()
+        .block_on(run(case, program))
 }
 
 fn timing(start_ms: u32, stop_ms: u32) -> Value {
@@ -121,29 +167,52 @@ fn timing(start_ms: u32, stop_ms: u32) -> Value {
 
 async fn run(case: Case, program: Program) -> Sample {
     let mut setting_up = Some(SETTING_UP.lock().await);
-    let (scene, aws) = (Scene::empty(Lab::private(), "bench").await, Aws::start(1.0, 0).await);
+    let (scene, aws) = (
+        Scene::empty(Lab::private(), "bench").await,
+        Aws::start(1.0, 0).await,
+    );
     let offramp = arrange(&scene, &aws, case, program, &mut setting_up).await;
     // The lab is still busy with its own start for a moment.
     tokio::time::sleep(seconds(2)).await;
     // A short run keeps other labs from starting during it.
-    let _quiet = setting_up.filter(|_| program == OfframpFencing || (case, program) == (Budget, Offramp));
+    let _quiet =
+        setting_up.filter(|_| program == OfframpFencing || (case, program) == (Budget, Offramp));
 
     let (since, started) = (Timestamp::now(), Instant::now());
     let command = format!("drain {} --ignore-daemonsets", scene.node("old"));
     let (sample, agent) = match program {
-        OfframpCli => (measure(scene.cli("workload", &command)).await.0, "kubectl-offramp"),
-        Kubectl => (measure(scene.tool("kubectl", "workload", &command)).await.0, "kubectl"),
+        OfframpCli => (
+            measure(scene.cli("workload", &command)).await.0,
+            "kubectl-offramp",
+        ),
+        Kubectl => (
+            measure(scene.tool("kubectl", "workload", &command)).await.0,
+            "kubectl",
+        ),
         _ => {
-            tokio::time::timeout(seconds(1200), remove(&scene, case)).await.unwrap();
+            tokio::time::timeout(seconds(1200), remove(&scene, case))
+                .await
+                .unwrap();
             let ours = offramp.as_ref().map(|offramp| offramp.memory("VmHWM"));
             let mebibytes = ours.unwrap_or_else(|| scene.lab.capi.lock().memory("VmHWM"));
             (
-                Sample { seconds: started.elapsed().as_secs_f64(), requests: 0.0, mebibytes },
-                if offramp.is_some() { "offramp" } else { "capi-host" },
+                Sample {
+                    seconds: started.elapsed().as_secs_f64(),
+                    requests: 0.0,
+                    mebibytes,
+                },
+                if offramp.is_some() {
+                    "offramp"
+                } else {
+                    "capi-host"
+                },
             )
         }
     };
-    Sample { requests: requests_since(&scene.lab.workload, agent, since), ..sample }
+    Sample {
+        requests: requests_since(&scene.lab.workload, agent, since),
+        ..sample
+    }
 }
 
 async fn arrange<Guard>(
@@ -167,7 +236,9 @@ async fn arrange<Guard>(
         instance = json!({"spec": {"providerID": format!("aws:///eu-west-1a/{id}")}});
         capa::add_cluster(scene, &network, Value::Null, cluster).await;
     } else {
-        scene.add_cluster(offramp_tests::CLUSTER, scene.link.port, cluster).await;
+        scene
+            .add_cluster(offramp_tests::CLUSTER, scene.link.port, cluster)
+            .await;
     }
     let mut offramp = None;
     if managed {
@@ -176,17 +247,27 @@ async fn arrange<Guard>(
                 .offramp_with(json!({"infraTeardown": {"env": [{"name": "AWS_ENDPOINT_URL", "value": aws.url}]}}))
                 .await,
         );
-        started.start(if program == OfframpFencing { &["infra-teardown"] } else { &[] }).await;
+        started
+            .start(if program == OfframpFencing {
+                &["infra-teardown"]
+            } else {
+                &[]
+            })
+            .await;
     }
     if case == Rollout {
-        scene.create_pool("MachineDeployment", "pool", 10, json!({})).await;
+        scene
+            .create_pool("MachineDeployment", "pool", 10, json!({}))
+            .await;
         scene.pool_machines("pool", 10).await;
     } else {
         scene.create_machine("old", json!({}), instance).await;
         scene.running("old").await;
     }
     // The rest mostly waits.
-    setting_up.take_if(|_| matches!(case, RealisticWaits | Rollout) || (case == DeadNode && program != OfframpFencing));
+    setting_up.take_if(|_| {
+        matches!(case, RealisticWaits | Rollout) || (case == DeadNode && program != OfframpFencing)
+    });
     match case {
         Budget => scene.deploy("app", 10, timing(1000, 200)).await,
         RealisticWaits | Rollout => scene.deploy("app", 10, timing(15_000, 10_000)).await,
@@ -201,7 +282,9 @@ async fn arrange<Guard>(
         }
     }
     if matches!(case, Budget | RealisticWaits | Rollout) {
-        scene.budget("app", "app", json!({"maxUnavailable": 1})).await;
+        scene
+            .budget("app", "app", json!({"maxUnavailable": 1}))
+            .await;
     }
     if case != Rollout {
         scene.machine("spare").await;
@@ -214,8 +297,10 @@ async fn arrange<Guard>(
 
 /// Starts the removal, and returns the moment that a watch shows its end.
 async fn remove(scene: &Scene, case: Case) {
-    let (mut machines, mut pods) =
-        (std::pin::pin!(scene.management.watch("Machine")), std::pin::pin!(scene.workload.watch("Pod")));
+    let (mut machines, mut pods) = (
+        std::pin::pin!(scene.management.watch("Machine")),
+        std::pin::pin!(scene.workload.watch("Pod")),
+    );
     let mut old: Vec<_> = scene
         .management
         .list("Machine", "")
@@ -227,18 +312,20 @@ async fn remove(scene: &Scene, case: Case) {
     if case == Rollout {
         scene
             .management
-            .patch("MachineDeployment", "pool", json!({"spec": {"template": {"spec": {"version": "v1.34.1"}}}}))
+            .patch(
+                "MachineDeployment",
+                "pool",
+                json!({"spec": {"template": {"spec": {"version": "v1.34.1"}}}}),
+            )
             .await;
     } else {
         machines.next().await;
         scene.management.delete("Machine", "old").await;
     }
     if case == DeadNode {
-        while pods
-            .next()
-            .await
-            .is_some_and(|(pod, _)| !is_serving(&pod) || pod["spec"]["nodeName"] != scene.node("spare"))
-        {}
+        while pods.next().await.is_some_and(|(pod, _)| {
+            !is_serving(&pod) || pod["spec"]["nodeName"] != scene.node("spare")
+        }) {}
         return;
     }
     while !old.is_empty() {

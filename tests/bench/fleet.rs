@@ -34,7 +34,9 @@ pub async fn run(runs: usize) {
     heading("The orchestrator at rest, with no Cluster API running");
     let tenth = show("500 Machines", "MiB", |run| run.tenth.mebibytes);
     let whole = show("5,000 Machines", "MiB", |run| run.whole.mebibytes);
-    show("in 10 s", "requests beside its Lease", |run| run.tenth.requests + run.whole.requests);
+    show("in 10 s", "requests beside its Lease", |run| {
+        run.tenth.requests + run.whole.requests
+    });
     at_most("growth in memory", whole / tenth, 10.0);
 
     heading("One Machine in each of 60 clusters, until its drain ends");
@@ -48,19 +50,36 @@ async fn run_once() -> Run {
     scene.lab.capi.lock().kill();
     let stalled = Relay::to(scene.lab.workload.port).await;
     let add = async |index: usize| {
-        let port = if index >= HEALTHY { stalled.port } else { scene.link.port };
-        scene.add_cluster(&format!("c{index}"), port, json!({"metadata": {"labels": {marks::MODE: "manage"}}})).await
+        let port = if index >= HEALTHY {
+            stalled.port
+        } else {
+            scene.link.port
+        };
+        scene
+            .add_cluster(
+                &format!("c{index}"),
+                port,
+                json!({"metadata": {"labels": {marks::MODE: "manage"}}}),
+            )
+            .await
     };
     stream::iter(0..10).for_each_concurrent(AT_ONCE, &add).await;
     let tenth = at_rest(&scene, 0..10).await;
-    stream::iter(10..CLUSTERS).for_each_concurrent(AT_ONCE, &add).await;
+    stream::iter(10..CLUSTERS)
+        .for_each_concurrent(AT_ONCE, &add)
+        .await;
     let whole = at_rest(&scene, 10..CLUSTERS).await;
 
     let _offramp = scene.offramp().await;
     stalled.set(Link::Stalled);
     let usual_seconds = drain_times(&scene, "first", HEALTHY).await;
     clear_away(&scene, "first").await;
-    Run { tenth, whole, usual_seconds, seconds_beside_stalled: drain_times(&scene, "second", CLUSTERS).await }
+    Run {
+        tenth,
+        whole,
+        usual_seconds,
+        seconds_beside_stalled: drain_times(&scene, "second", CLUSTERS).await,
+    }
 }
 
 fn bare_machine(cluster: usize, name: &str) -> Value {
@@ -77,22 +96,43 @@ async fn at_rest(scene: &Scene, clusters: std::ops::Range<usize>) -> Rest {
         drop(
             scene
                 .management
-                .create("Machine", &format!("m{index}"), bare_machine(index / 50, &format!("m{index}")))
+                .create(
+                    "Machine",
+                    &format!("m{index}"),
+                    bare_machine(index / 50, &format!("m{index}")),
+                )
                 .await,
         )
     };
-    stream::iter(clusters.start * 50..total).for_each_concurrent(AT_ONCE, create).await;
+    stream::iter(clusters.start * 50..total)
+        .for_each_concurrent(AT_ONCE, create)
+        .await;
     let mut offramp = scene.offramp().await;
-    within(seconds(60), "it leads", async || offramp.metric("orchestrator", "offramp_leader").await == 1.0).await;
+    within(seconds(60), "it leads", async || {
+        offramp.metric("orchestrator", "offramp_leader").await == 1.0
+    })
+    .await;
     tokio::time::sleep(seconds(8)).await;
     let since = Timestamp::now();
     tokio::time::sleep(seconds(10)).await;
-    let requests = [scene.lab.management.audit("offramp-"), scene.lab.workload.audit("offramp-")].concat();
-    let requests = requests.iter().filter(|request| request.time >= since && request.resource != "leases").count();
+    let requests = [
+        scene.lab.management.audit("offramp-"),
+        scene.lab.workload.audit("offramp-"),
+    ]
+    .concat();
+    let requests = requests
+        .iter()
+        .filter(|request| request.time >= since && request.resource != "leases")
+        .count();
     let mebibytes = offramp.process("orchestrator").memory("VmRSS");
-    offramp.process("orchestrator").signal(offramp_tests::process::Signal::TERM);
+    offramp
+        .process("orchestrator")
+        .signal(offramp_tests::process::Signal::TERM);
     offramp.process("orchestrator").exited().await;
-    Rest { mebibytes, requests: requests as f64 }
+    Rest {
+        mebibytes,
+        requests: requests as f64,
+    }
 }
 
 /// Removes a Machine in each of the first `clusters`, and returns the median of the healthy ones.
@@ -100,23 +140,39 @@ async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
     let name = |cluster: usize| format!("{round}-{cluster}");
     let prepare = async |cluster: usize| {
         let name = name(cluster);
-        scene.workload.create("Node", &name, sim::node(&scene.name, &name, &format!("lab://{name}"), "a")).await;
+        scene
+            .workload
+            .create(
+                "Node",
+                &name,
+                sim::node(&scene.name, &name, &format!("lab://{name}"), "a"),
+            )
+            .await;
         scene.pod(&name, &name, json!({})).await;
         scene
             .management
             .create(
                 "Machine",
                 &name,
-                api::merged(bare_machine(cluster, &name), &json!({"metadata": {"finalizers": ["lab.test/stay"]}})),
+                api::merged(
+                    bare_machine(cluster, &name),
+                    &json!({"metadata": {"finalizers": ["lab.test/stay"]}}),
+                ),
             )
             .await;
         scene
             .management
-            .try_patch_status("Machine", &name, json!({"status": {"nodeRef": {"name": name}}}))
+            .try_patch_status(
+                "Machine",
+                &name,
+                json!({"status": {"nodeRef": {"name": name}}}),
+            )
             .await
             .unwrap();
     };
-    stream::iter(0..clusters).for_each_concurrent(AT_ONCE, prepare).await;
+    stream::iter(0..clusters)
+        .for_each_concurrent(AT_ONCE, prepare)
+        .await;
     tokio::time::sleep(seconds(3)).await;
     let remove = async |cluster: usize| {
         // Spread over twenty seconds, with the stalled ones first.
@@ -128,13 +184,22 @@ async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
     let deleted = futures::future::join_all((0..clusters).map(remove)).await;
     for cluster in 0..HEALTHY {
         let unhooked = |machine: &Value| machine["metadata"]["annotations"][marks::HOOK].is_null();
-        scene.management.until("Machine", &name(cluster), "is drained", unhooked).await;
+        scene
+            .management
+            .until("Machine", &name(cluster), "is drained", unhooked)
+            .await;
     }
     // The audit log has the moment at which the hook came off, which polling would blur.
     let requests = scene.lab.management.audit("offramp-orchestrator");
     let took = |cluster: usize| {
-        let unhooking = requests.iter().rfind(|it| it.resource == "machines" && it.name == name(cluster));
-        unhooking.unwrap().time.duration_since(deleted[cluster]).as_secs_f64()
+        let unhooking = requests
+            .iter()
+            .rfind(|it| it.resource == "machines" && it.name == name(cluster));
+        unhooking
+            .unwrap()
+            .time
+            .duration_since(deleted[cluster])
+            .as_secs_f64()
     };
     median((0..HEALTHY).map(took))
 }
@@ -143,10 +208,19 @@ async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
 async fn clear_away(scene: &Scene, round: &str) {
     for name in (0..HEALTHY).map(|cluster| format!("{round}-{cluster}")) {
         scene.workload.delete("Node", &name).await;
-        scene.management.patch("Machine", &name, json!({"metadata": {"finalizers": []}})).await;
+        scene
+            .management
+            .patch("Machine", &name, json!({"metadata": {"finalizers": []}}))
+            .await;
     }
     for record in scene.records().await {
-        scene.management.delete("MachineRemoval", &record.metadata.name.unwrap()).await;
+        scene
+            .management
+            .delete("MachineRemoval", &record.metadata.name.unwrap())
+            .await;
     }
-    within(seconds(60), "no removal is left", async || scene.records().await.is_empty()).await;
+    within(seconds(60), "no removal is left", async || {
+        scene.records().await.is_empty()
+    })
+    .await;
 }

@@ -1,6 +1,9 @@
 //! offramp beside what operators use now. Every ratio comes from one run of this program.
 
-#![allow(clippy::unwrap_used, reason = "a broken lab must end the benchmark at once")]
+#![allow(
+    clippy::unwrap_used,
+    reason = "a broken lab must end the benchmark at once"
+)]
 
 mod drains;
 mod fleet;
@@ -35,11 +38,19 @@ enum Group {
 
 #[tokio::main]
 async fn main() {
-    let Args { groups, runs, plan_once } = Args::parse();
+    let Args {
+        groups,
+        runs,
+        plan_once,
+    } = Args::parse();
     if let Some(machines) = plan_once {
         return planner::plan_once(machines);
     }
-    for group in if groups.is_empty() { Group::value_variants() } else { &groups } {
+    for group in if groups.is_empty() {
+        Group::value_variants()
+    } else {
+        &groups
+    } {
         match group {
             Group::Drains => drains::quick(runs).await,
             Group::LongWaits => drains::long(runs).await,

@@ -12,7 +12,13 @@ use crate::report::{Sample, at_most, figure, heading, line, requests_since};
 
 const MACHINES: usize = 100;
 const AT_ONCE: usize = 16;
-const PROGRAMS: [&str; 5] = ["drain", "node-deletion", "scale-planner", "infra-teardown", "orchestrator"];
+const PROGRAMS: [&str; 5] = [
+    "drain",
+    "node-deletion",
+    "scale-planner",
+    "infra-teardown",
+    "orchestrator",
+];
 
 struct Run {
     deletion: Sample,
@@ -42,30 +48,70 @@ async fn compare(owner: Owner, runs: usize) {
         theirs.push(run_once(owner, false).await);
     }
     let show = |program, runs: &[Run]| {
-        let seconds = line(program, &runs.iter().map(|run| run.deletion).collect::<Vec<_>>()).seconds;
-        figure("  management API", "requests in all", runs.iter().map(|run| run.management_requests));
-        (seconds, figure("  at rest beforehand", "MiB", runs.iter().map(|run| run.mebibytes_at_rest)))
+        let seconds = line(
+            program,
+            &runs.iter().map(|run| run.deletion).collect::<Vec<_>>(),
+        )
+        .seconds;
+        figure(
+            "  management API",
+            "requests in all",
+            runs.iter().map(|run| run.management_requests),
+        );
+        (
+            seconds,
+            figure(
+                "  at rest beforehand",
+                "MiB",
+                runs.iter().map(|run| run.mebibytes_at_rest),
+            ),
+        )
     };
     let (ours, theirs) = (show("offramp", &ours), show("Cluster API", &theirs));
     println!("  times faster: {:.2}", theirs.0 / ours.0);
-    at_most("share of Cluster API's memory at rest", ours.1 / theirs.1, 1.0);
+    at_most(
+        "share of Cluster API's memory at rest",
+        ours.1 / theirs.1,
+        1.0,
+    );
 }
 
 async fn run_once(owner: Owner, managed: bool) -> Run {
-    let (mode, programs, agent) =
-        if managed { ("manage", &PROGRAMS[..], "offramp") } else { ("off", &[][..], "capi-host") };
-    let scene = &Scene::on(Lab::private(), "mass", json!({"metadata": {"labels": {marks::MODE: mode}}})).await;
+    let (mode, programs, agent) = if managed {
+        ("manage", &PROGRAMS[..], "offramp")
+    } else {
+        ("off", &[][..], "capi-host")
+    };
+    let scene = &Scene::on(
+        Lab::private(),
+        "mass",
+        json!({"metadata": {"labels": {marks::MODE: mode}}}),
+    )
+    .await;
     let mut offramp = scene.install(json!({})).await;
     offramp.start(programs).await;
     let machines = populate(scene, owner).await;
     tokio::time::sleep(seconds(5)).await;
 
-    let memory = |field| if managed { offramp.memory(field) } else { scene.lab.capi.lock().memory(field) };
+    let memory = |field| {
+        if managed {
+            offramp.memory(field)
+        } else {
+            scene.lab.capi.lock().memory(field)
+        }
+    };
     let (mebibytes_at_rest, since, started) = (memory("VmRSS"), Timestamp::now(), Instant::now());
     match owner {
-        Owner::MachineSet => scene.management.patch("MachineSet", "pool", json!({"spec": {"replicas": 0}})).await,
+        Owner::MachineSet => {
+            scene
+                .management
+                .patch("MachineSet", "pool", json!({"spec": {"replicas": 0}}))
+                .await
+        }
         Owner::Nobody => {
-            stream::iter(&machines).for_each_concurrent(AT_ONCE, |it| scene.management.delete("Machine", it)).await
+            stream::iter(&machines)
+                .for_each_concurrent(AT_ONCE, |it| scene.management.delete("Machine", it))
+                .await
         }
     }
     for machine in &machines {
@@ -73,9 +119,14 @@ async fn run_once(owner: Owner, managed: bool) -> Run {
     }
     let seconds = started.elapsed().as_secs_f64();
     let requests = requests_since(&scene.lab.workload, agent, since);
-    let management_requests = ["offramp", "capi-host"].map(|agent| requests_since(&scene.lab.management, agent, since));
+    let management_requests =
+        ["offramp", "capi-host"].map(|agent| requests_since(&scene.lab.management, agent, since));
     Run {
-        deletion: Sample { seconds, requests, mebibytes: memory("VmHWM") },
+        deletion: Sample {
+            seconds,
+            requests,
+            mebibytes: memory("VmHWM"),
+        },
         mebibytes_at_rest,
         management_requests: management_requests.iter().sum(),
     }
@@ -84,7 +135,9 @@ async fn run_once(owner: Owner, managed: bool) -> Run {
 async fn populate(scene: &Scene, owner: Owner) -> Vec<String> {
     let machines = match owner {
         Owner::MachineSet => {
-            scene.create_pool("MachineSet", "pool", MACHINES as u32, json!({})).await;
+            scene
+                .create_pool("MachineSet", "pool", MACHINES as u32, json!({}))
+                .await;
             scene.pool_machines("pool", MACHINES).await
         }
         Owner::Nobody => {
@@ -93,13 +146,26 @@ async fn populate(scene: &Scene, owner: Owner) -> Vec<String> {
                 scene.machine(&name).await;
                 name
             };
-            stream::iter(0..MACHINES).map(create).buffered(AT_ONCE).collect().await
+            stream::iter(0..MACHINES)
+                .map(create)
+                .buffered(AT_ONCE)
+                .collect()
+                .await
         }
     };
     let add_pods = async |machine: &String| {
-        let (node, first, second) = (scene.node(machine), format!("{machine}-a"), format!("{machine}-b"));
-        tokio::join!(scene.pod(&first, &node, json!({})), scene.pod(&second, &node, json!({})));
+        let (node, first, second) = (
+            scene.node(machine),
+            format!("{machine}-a"),
+            format!("{machine}-b"),
+        );
+        tokio::join!(
+            scene.pod(&first, &node, json!({})),
+            scene.pod(&second, &node, json!({}))
+        );
     };
-    stream::iter(&machines).for_each_concurrent(AT_ONCE, add_pods).await;
+    stream::iter(&machines)
+        .for_each_concurrent(AT_ONCE, add_pods)
+        .await;
     machines
 }

@@ -30,7 +30,10 @@ struct Cluster {
 impl Cluster {
     fn generate(random: &mut Rng, size: usize, slots: usize, pods: std::ops::Range<usize>) -> Self {
         let machine = |_| {
-            let (pods, zonal_pods) = (random.usize(pods.clone()), random.usize(..4).saturating_sub(1));
+            let (pods, zonal_pods) = (
+                random.usize(pods.clone()),
+                random.usize(..4).saturating_sub(1),
+            );
             Machine {
                 zone: random.usize(..3),
                 free_pods: pods - zonal_pods,
@@ -39,15 +42,21 @@ impl Cluster {
                 age_hours: random.u64(1..2000),
             }
         };
-        Self { machines: (0..size).map(machine).collect(), slots }
+        Self {
+            machines: (0..size).map(machine).collect(),
+            slots,
+        }
     }
 
     fn snapshot(&self) -> api::Snapshot {
-        let [mut machines, mut nodes, mut pods, mut budgets, mut volumes] = [const { Vec::<String>::new() }; 5];
+        let [mut machines, mut nodes, mut pods, mut budgets, mut volumes] =
+            [const { Vec::<String>::new() }; 5];
         let push = |list: &mut Vec<String>, object: Value| list.push(object.to_string());
         for (index, machine) in self.machines.iter().enumerate() {
-            let (name, zone) =
-                (format!("m{index:05}"), json!({"topology.kubernetes.io/zone": machine.zone.to_string()}));
+            let (name, zone) = (
+                format!("m{index:05}"),
+                json!({"topology.kubernetes.io/zone": machine.zone.to_string()}),
+            );
             let created = now() - offramp_tests::seconds(machine.age_hours * 3600);
             let ready = json!([{"type": "Ready", "status": "True"}]);
             push(
@@ -69,8 +78,7 @@ impl Cluster {
                 }
                 let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": true}]);
                 let spec = json!({"nodeName": name, "volumes": mounts, "containers": [{"name": "app", "resources": {"requests": {"cpu": "1"}}}]});
-                let metadata =
-                    json!({"name": pod, "namespace": "apps", "labels": {"app": pod}, "ownerReferences": owners});
+                let metadata = json!({"name": pod, "namespace": "apps", "labels": {"app": pod}, "ownerReferences": owners});
                 push(
                     &mut pods,
                     json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running", "conditions": ready}}),
@@ -82,7 +90,8 @@ impl Cluster {
                 json!({"metadata": {"name": name, "namespace": "apps"}, "spec": {"selector": {"matchLabels": {"app": format!("{name}-0")}}}, "status": status}),
             );
         }
-        let list = |items: Vec<String>| format!(r#"{{"items":[{}]}}"#, items.join(",")).into_bytes();
+        let list =
+            |items: Vec<String>| format!(r#"{{"items":[{}]}}"#, items.join(",")).into_bytes();
         api::Snapshot {
             machines: list(machines),
             nodes: list(nodes),
@@ -94,7 +103,8 @@ impl Cluster {
 
     /// Whether the victims block or strand nothing, the zone imbalance, and the pods moved. It shares no code with the planner.
     fn judge(&self, is_victim: impl Fn(usize) -> bool) -> (bool, usize, usize) {
-        let (mut room, mut zonal, mut left, mut moved, mut blocks) = ([0; 3], [0; 3], [0; 3], 0, false);
+        let (mut room, mut zonal, mut left, mut moved, mut blocks) =
+            ([0; 3], [0; 3], [0; 3], 0, false);
         for (index, machine) in self.machines.iter().enumerate() {
             if is_victim(index) {
                 zonal[machine.zone] += machine.zonal_pods;
@@ -106,7 +116,11 @@ impl Cluster {
             }
         }
         let fits = moved <= room.iter().sum() && (0..3).all(|zone| zonal[zone] <= room[zone]);
-        (fits && !blocks, left.iter().map(|count| count * count).sum(), moved)
+        (
+            fits && !blocks,
+            left.iter().map(|count| count * count).sum(),
+            moved,
+        )
     }
 }
 
@@ -115,23 +129,50 @@ fn now() -> jiff::Timestamp {
 }
 
 pub async fn run(runs: usize) {
-    heading(&format!("Scale-downs of {CLUSTERS} generated clusters, of 6 to 18 Machines"));
-    for strategy in [Strategy::Random, Strategy::Oldest, Strategy::Newest, Strategy::LeastDisruption] {
+    heading(&format!(
+        "Scale-downs of {CLUSTERS} generated clusters, of 6 to 18 Machines"
+    ));
+    for strategy in [
+        Strategy::Random,
+        Strategy::Oldest,
+        Strategy::Newest,
+        Strategy::LeastDisruption,
+    ] {
         let (mut hurting, mut avoidable, mut pods, mut worst) = (0, 0, 0, 1.0_f64);
         for seed in 0..CLUSTERS {
             let mut random = Rng::with_seed(seed);
             let size = random.usize(6..19);
-            let (cluster, count) = (Cluster::generate(&mut random, size, 10, 3..11), random.usize(1..=size / 3));
-            let victims = plan(&Snapshot::decode(&cluster.snapshot()).unwrap(), size - count, strategy, now()).victims;
-            let (clean, imbalance, moved) =
-                cluster.judge(|index| victims.iter().any(|victim| victim.machine == format!("m{index:05}")));
+            let (cluster, count) = (
+                Cluster::generate(&mut random, size, 10, 3..11),
+                random.usize(1..=size / 3),
+            );
+            let victims = plan(
+                &Snapshot::decode(&cluster.snapshot()).unwrap(),
+                size - count,
+                strategy,
+                now(),
+            )
+            .victims;
+            let (clean, imbalance, moved) = cluster.judge(|index| {
+                victims
+                    .iter()
+                    .any(|victim| victim.machine == format!("m{index:05}"))
+            });
             let sets = (0..1_u32 << size).filter(|set| set.count_ones() as usize == count);
-            let clean_sets: Vec<_> =
-                sets.map(|set| cluster.judge(|index| set >> index & 1 == 1)).filter(|verdict| verdict.0).collect();
-            (hurting, avoidable, pods) =
-                (hurting + u32::from(!clean), avoidable + u32::from(!clean && !clean_sets.is_empty()), pods + moved);
-            let best =
-                clean_sets.iter().filter(|verdict| clean && verdict.1 == imbalance).map(|verdict| verdict.2).min();
+            let clean_sets: Vec<_> = sets
+                .map(|set| cluster.judge(|index| set >> index & 1 == 1))
+                .filter(|verdict| verdict.0)
+                .collect();
+            (hurting, avoidable, pods) = (
+                hurting + u32::from(!clean),
+                avoidable + u32::from(!clean && !clean_sets.is_empty()),
+                pods + moved,
+            );
+            let best = clean_sets
+                .iter()
+                .filter(|verdict| clean && verdict.1 == imbalance)
+                .map(|verdict| verdict.2)
+                .min();
             worst = worst.max(best.map_or(1.0, |best| moved as f64 / best as f64));
         }
         println!(
@@ -159,18 +200,38 @@ async fn at_scale(machines: usize, runs: usize) -> [f64; 3] {
         child.arg(format!("--plan-once={machines}"));
         samples.push(serde_json::from_str(&measure(child).await.1).unwrap());
     }
-    let [decode, plan, memory] = [0, 1, 2].map(|field| median(samples.iter().map(|sample| sample[field])));
-    println!("  {machines:5} Machines: decoding {decode:.3} s, planning {plan:.3} s, {memory:.0} MiB");
+    let [decode, plan, memory] =
+        [0, 1, 2].map(|field| median(samples.iter().map(|sample| sample[field])));
+    println!(
+        "  {machines:5} Machines: decoding {decode:.3} s, planning {plan:.3} s, {memory:.0} MiB"
+    );
     [decode, plan, memory]
 }
 
 pub fn plan_once(machines: usize) {
-    let (sent, started) = (Cluster::generate(&mut Rng::with_seed(1), machines, 40, 25..36).snapshot(), Instant::now());
+    let (sent, started) = (
+        Cluster::generate(&mut Rng::with_seed(1), machines, 40, 25..36).snapshot(),
+        Instant::now(),
+    );
     let snapshot = Snapshot::decode(&sent).unwrap();
     let decoded = started.elapsed();
-    assert_eq!(plan(&snapshot, machines * 9 / 10, Strategy::LeastDisruption, now()).victims.len(), machines / 10);
+    assert_eq!(
+        plan(
+            &snapshot,
+            machines * 9 / 10,
+            Strategy::LeastDisruption,
+            now()
+        )
+        .victims
+        .len(),
+        machines / 10
+    );
     println!(
         "{}",
-        json!([decoded.as_secs_f64(), (started.elapsed() - decoded).as_secs_f64(), memory_of("self", "VmHWM")])
+        json!([
+            decoded.as_secs_f64(),
+            (started.elapsed() - decoded).as_secs_f64(),
+            memory_of("self", "VmHWM")
+        ])
     );
 }

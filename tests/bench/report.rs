@@ -24,12 +24,18 @@ pub fn heading(title: &str) {
 }
 
 fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
-    values.fold((f64::MAX, 0.0), |(low, high), value| (low.min(value), high.max(value)))
+    values.fold((f64::MAX, 0.0), |(low, high), value| {
+        (low.min(value), high.max(value))
+    })
 }
 
 /// Prints the median and range of one figure, and returns the median.
 pub fn figure(label: &str, unit: &str, values: impl Iterator<Item = f64> + Clone) -> f64 {
-    let (middle, (low, high), count) = (median(values.clone()), range(values.clone()), values.count());
+    let (middle, (low, high), count) = (
+        median(values.clone()),
+        range(values.clone()),
+        values.count(),
+    );
     println!("  {label:<24}{middle:8.2} {unit} ({low:.2} to {high:.2}, n={count})");
     middle
 }
@@ -37,26 +43,44 @@ pub fn figure(label: &str, unit: &str, values: impl Iterator<Item = f64> + Clone
 /// Prints one program's line, and returns its medians.
 pub fn line(program: &str, samples: &[Sample]) -> Sample {
     let of = |field: fn(&Sample) -> f64| median(samples.iter().map(field));
-    let (seconds, requests, mebibytes) = (of(|it| it.seconds), of(|it| it.requests), of(|it| it.mebibytes));
+    let (seconds, requests, mebibytes) = (
+        of(|it| it.seconds),
+        of(|it| it.requests),
+        of(|it| it.mebibytes),
+    );
     let (low, high) = range(samples.iter().map(|it| it.seconds));
     println!(
         "  {program:<24}{seconds:8.2} s ({low:.2} to {high:.2}, n={}){requests:7.0} requests{mebibytes:6.0} MiB",
         samples.len()
     );
-    Sample { seconds, requests, mebibytes }
+    Sample {
+        seconds,
+        requests,
+        mebibytes,
+    }
 }
 
 pub fn at_least(what: &str, ratio: f64, target: f64) {
-    println!("  {what}: {ratio:.2} (target at least {target}: {})", if ratio >= target { "met" } else { "MISSED" });
+    println!(
+        "  {what}: {ratio:.2} (target at least {target}: {})",
+        if ratio >= target { "met" } else { "MISSED" }
+    );
 }
 
 pub fn at_most(what: &str, ratio: f64, target: f64) {
-    println!("  {what}: {ratio:.2} (target at most {target}: {})", if ratio <= target { "met" } else { "MISSED" });
+    println!(
+        "  {what}: {ratio:.2} (target at most {target}: {})",
+        if ratio <= target { "met" } else { "MISSED" }
+    );
 }
 
 /// From the audit log: the requests of the programs whose names start with `agent`.
 pub fn requests_since(plane: &ControlPlane, agent: &str, since: Timestamp) -> f64 {
-    plane.audit(agent).iter().filter(|request| request.time >= since && request.agent.starts_with(agent)).count() as f64
+    plane
+        .audit(agent)
+        .iter()
+        .filter(|request| request.time >= since && request.agent.starts_with(agent))
+        .count() as f64
 }
 
 /// Runs a command to its end, for its time and its peak memory.
@@ -67,6 +91,17 @@ pub async fn measure(command: Command) -> (Sample, String) {
         mebibytes = process.memory("VmHWM").max(mebibytes);
         tokio::time::sleep(std::time::Duration::from_millis(5)).await;
     }
-    assert!(process.exit_status().is_some_and(|status| status.success()), "{}", process.log_tail(20));
-    (Sample { seconds: started.elapsed().as_secs_f64(), requests: 0.0, mebibytes }, process.log())
+    assert!(
+        process.exit_status().is_some_and(|status| status.success()),
+        "{}",
+        process.log_tail(20)
+    );
+    (
+        Sample {
+            seconds: started.elapsed().as_secs_f64(),
+            requests: 0.0,
+            mebibytes,
+        },
+        process.log(),
+    )
 }

@@ -11,8 +11,12 @@ async fn eks_vpc(speed: f64, scale: usize) -> (Aws, Network) {
     let network = {
         let mut state = aws.state();
         let mut vpc = state.network("prod", "fleet_prod", 3);
-        let (tags, nodes) = (vpc.network.kubernetes_tags(), vpc.network.node_group.clone());
-        (0..20 * scale).for_each(|_| drop(vpc.load_balancer(Kind::Balancer, tags.clone(), Some(&nodes))));
+        let (tags, nodes) = (
+            vpc.network.kubernetes_tags(),
+            vpc.network.node_group.clone(),
+        );
+        (0..20 * scale)
+            .for_each(|_| drop(vpc.load_balancer(Kind::Balancer, tags.clone(), Some(&nodes))));
         (0..200 * scale).for_each(|_| drop(vpc.leaked_interface()));
         vpc.network
     };
@@ -23,26 +27,52 @@ async fn repeat(runs: usize, speed: f64, scale: usize, flags: &str) -> Vec<Sampl
     let mut samples = Vec::new();
     for _ in 0..runs {
         let ((aws, network), folder) = (eks_vpc(speed, scale).await, tempfile::tempdir().unwrap());
-        let (sample, _) = measure(aws.teardown(folder.path(), &format!("{} {flags}", network.flags()))).await;
-        samples.push(Sample { requests: aws.state().served as f64, ..sample });
+        let (sample, _) =
+            measure(aws.teardown(folder.path(), &format!("{} {flags}", network.flags()))).await;
+        samples.push(Sample {
+            requests: aws.state().served as f64,
+            ..sample
+        });
     }
     samples
 }
 
 pub async fn run(runs: usize) {
-    heading("A three-zone EKS VPC with 20 load balancers and 200 leaked interfaces, in the simulator's seconds");
+    heading(
+        "A three-zone EKS VPC with 20 load balancers and 200 leaked interfaces, in the simulator's seconds",
+    );
     let on_its_clock = |samples: Vec<Sample>| {
-        samples.into_iter().map(|it| Sample { seconds: it.seconds * SPEED, ..it }).collect::<Vec<_>>()
+        samples
+            .into_iter()
+            .map(|it| Sample {
+                seconds: it.seconds * SPEED,
+                ..it
+            })
+            .collect::<Vec<_>>()
     };
-    let ours = line("offramp", &on_its_clock(repeat(runs, SPEED, 1, "--yes").await));
-    line("one at a time", &on_its_clock(repeat(1, SPEED, 1, "--yes --max-parallel 1").await));
+    let ours = line(
+        "offramp",
+        &on_its_clock(repeat(runs, SPEED, 1, "--yes").await),
+    );
+    line(
+        "one at a time",
+        &on_its_clock(repeat(1, SPEED, 1, "--yes --max-parallel 1").await),
+    );
     // The interfaces' rate limit lets 100 go at once, and then 5 a second.
     let critical_path = NAT_SECONDS.max(BALANCER_INTERFACE_SECONDS).max(100.0 / 5.0);
-    at_most(&format!("times the critical path of {critical_path} s"), ours.seconds / critical_path, 1.2);
+    at_most(
+        &format!("times the critical path of {critical_path} s"),
+        ours.seconds / critical_path,
+        1.2,
+    );
 
-    heading("Listing and planning that VPC, and one with ten times the resources, with no rate limit");
-    let (once, tenfold) =
-        (line("once", &repeat(runs, 1e6, 1, "").await), line("tenfold", &repeat(runs, 1e6, 10, "").await));
+    heading(
+        "Listing and planning that VPC, and one with ten times the resources, with no rate limit",
+    );
+    let (once, tenfold) = (
+        line("once", &repeat(runs, 1e6, 1, "").await),
+        line("tenfold", &repeat(runs, 1e6, 10, "").await),
+    );
     at_most("growth in time", tenfold.seconds / once.seconds, 10.0);
     at_most("growth in memory", tenfold.mebibytes / once.mebibytes, 10.0);
 }

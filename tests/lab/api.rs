@@ -2,7 +2,8 @@
 
 use futures::{Stream, StreamExt};
 use kube::api::{
-    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams, PostParams,
+    ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
+    PostParams,
 };
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client};
@@ -14,10 +15,12 @@ const CAPI: &str = "cluster.x-k8s.io/v1beta2";
 
 fn api_version(kind: &str) -> &'static str {
     match kind {
-        "Cluster" | "Machine" | "MachineSet" | "MachineDeployment" | "MachineDrainRule" | "MachineHealthCheck"
-        | "MachinePool" => CAPI,
+        "Cluster" | "Machine" | "MachineSet" | "MachineDeployment" | "MachineDrainRule"
+        | "MachineHealthCheck" | "MachinePool" => CAPI,
         "LabControlPlane" | "AWSManagedControlPlane" => "controlplane.cluster.x-k8s.io/v1beta2",
-        _ if kind.starts_with("Lab") || kind.starts_with("AWS") => "infrastructure.cluster.x-k8s.io/v1beta2",
+        _ if kind.starts_with("Lab") || kind.starts_with("AWS") => {
+            "infrastructure.cluster.x-k8s.io/v1beta2"
+        }
         "MachineRemoval" | "ClusterTeardown" => "offramp.dev/v1alpha1",
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apps/v1",
         "Job" => "batch/v1",
@@ -26,7 +29,9 @@ fn api_version(kind: &str) -> &'static str {
         "Lease" => "coordination.k8s.io/v1",
         "NetworkPolicy" => "networking.k8s.io/v1",
         "CustomResourceDefinition" => "apiextensions.k8s.io/v1",
-        "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => "rbac.authorization.k8s.io/v1",
+        "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => {
+            "rbac.authorization.k8s.io/v1"
+        }
         _ if kind.starts_with("Validating") => "admissionregistration.k8s.io/v1",
         _ => "v1",
     }
@@ -38,7 +43,13 @@ pub fn resource(kind: &str) -> ApiResource {
 }
 
 fn has_namespace(kind: &str) -> bool {
-    let global = ["Node", "Namespace", "PersistentVolume", "VolumeAttachment", "CustomResourceDefinition"];
+    let global = [
+        "Node",
+        "Namespace",
+        "PersistentVolume",
+        "VolumeAttachment",
+        "CustomResourceDefinition",
+    ];
     !(global.contains(&kind)
         || kind.starts_with("ClusterRole")
         || kind.starts_with("Validating")
@@ -55,7 +66,10 @@ pub fn items(array: &Value) -> &[Value] {
 }
 
 pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
-    items(&object["status"]["conditions"]).iter().find(|condition| condition["type"] == type_).unwrap_or(&Value::Null)
+    items(&object["status"]["conditions"])
+        .iter()
+        .find(|condition| condition["type"] == type_)
+        .unwrap_or(&Value::Null)
 }
 
 pub fn is_deleting(object: &Value) -> bool {
@@ -65,16 +79,18 @@ pub fn is_deleting(object: &Value) -> bool {
 /// `base` with `changes` laid over it, as a merge patch would.
 pub fn merged(mut base: Value, changes: &Value) -> Value {
     match changes.as_object().filter(|_| base.is_object()) {
-        Some(changes) => changes.iter().for_each(|(key, change)| base[key] = merged(base[key].take(), change)),
+        Some(changes) => changes
+            .iter()
+            .for_each(|(key, change)| base[key] = merged(base[key].take(), change)),
         None => base = changes.clone(),
     }
     base
 }
 
 pub fn documents(yaml: &str) -> Vec<Value> {
-    let parsed = yaml
-        .split("\n---")
-        .map(|document| serde_saphyr::from_str::<Value>(document).unwrap_or_else(|error| panic!("{error}")));
+    let parsed = yaml.split("\n---").map(|document| {
+        serde_saphyr::from_str::<Value>(document).unwrap_or_else(|error| panic!("{error}"))
+    });
     parsed.filter(Value::is_object).collect()
 }
 
@@ -87,7 +103,10 @@ pub struct Kube {
 
 impl Kube {
     pub fn within(&self, namespace: &str) -> Self {
-        Self { client: self.client.clone(), namespace: namespace.to_owned() }
+        Self {
+            client: self.client.clone(),
+            namespace: namespace.to_owned(),
+        }
     }
 
     pub fn api(&self, kind: &str) -> Api<DynamicObject> {
@@ -98,22 +117,39 @@ impl Kube {
     }
 
     pub async fn try_create(&self, kind: &str, name: &str, body: Value) -> kube::Result<Value> {
-        let object = merged(json!({"apiVersion": api_version(kind), "kind": kind, "metadata": {"name": name}}), &body);
+        let object = merged(
+            json!({"apiVersion": api_version(kind), "kind": kind, "metadata": {"name": name}}),
+            &body,
+        );
         self.api(kind)
-            .create(&PostParams::default(), &serde_json::from_value(object).unwrap())
+            .create(
+                &PostParams::default(),
+                &serde_json::from_value(object).unwrap(),
+            )
             .await
             .map(|created| json!(created))
     }
 
     pub async fn create(&self, kind: &str, name: &str, body: Value) -> Value {
-        self.try_create(kind, name, body).await.unwrap_or_else(|error| panic!("creating {kind} {name}: {error}"))
+        self.try_create(kind, name, body)
+            .await
+            .unwrap_or_else(|error| panic!("creating {kind} {name}: {error}"))
     }
 
     /// Creates or updates a whole manifest, in its own namespace.
     pub async fn apply(&self, object: &Value) {
-        let (kind, namespace) = (object["kind"].as_str().unwrap(), object["metadata"]["namespace"].as_str());
+        let (kind, namespace) = (
+            object["kind"].as_str().unwrap(),
+            object["metadata"]["namespace"].as_str(),
+        );
         let api = self.within(namespace.unwrap_or(&self.namespace)).api(kind);
-        let applied = api.patch(name(object), &PatchParams::apply("lab").force(), &Patch::Apply(object)).await;
+        let applied = api
+            .patch(
+                name(object),
+                &PatchParams::apply("lab").force(),
+                &Patch::Apply(object),
+            )
+            .await;
         applied.unwrap_or_else(|error| panic!("applying {kind} {}: {error}", name(object)));
     }
 
@@ -137,22 +173,39 @@ impl Kube {
     }
 
     pub async fn try_patch(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
-        self.api(kind).patch(name, &PatchParams::default(), &Patch::Merge(patch)).await.map(drop)
+        self.api(kind)
+            .patch(name, &PatchParams::default(), &Patch::Merge(patch))
+            .await
+            .map(drop)
     }
 
     pub async fn patch(&self, kind: &str, name: &str, patch: Value) {
-        self.try_patch(kind, name, patch).await.unwrap_or_else(|error| panic!("patching {kind} {name}: {error}"));
+        self.try_patch(kind, name, patch)
+            .await
+            .unwrap_or_else(|error| panic!("patching {kind} {name}: {error}"));
     }
 
     /// A JSON null removes the annotation.
     pub async fn annotate(&self, kind: &str, name: &str, key: &str, value: impl Into<Value>) {
-        self.patch(kind, name, json!({"metadata": {"annotations": {key: value.into()}}})).await;
+        self.patch(
+            kind,
+            name,
+            json!({"metadata": {"annotations": {key: value.into()}}}),
+        )
+        .await;
     }
 
     /// Strategic for built-in kinds, so that other writers' conditions survive.
     pub async fn try_patch_status(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
-        let patch = if api_version(kind) == "v1" { Patch::Strategic(patch) } else { Patch::Merge(patch) };
-        self.api(kind).patch_status(name, &PatchParams::default(), &patch).await.map(drop)
+        let patch = if api_version(kind) == "v1" {
+            Patch::Strategic(patch)
+        } else {
+            Patch::Merge(patch)
+        };
+        self.api(kind)
+            .patch_status(name, &PatchParams::default(), &patch)
+            .await
+            .map(drop)
     }
 
     pub async fn delete(&self, kind: &str, name: &str) {
@@ -163,23 +216,37 @@ impl Kube {
     }
 
     pub async fn gone(&self, kind: &str, name: &str) {
-        eventually(&format!("{kind} {name} is gone"), async || !self.exists(kind, name).await).await;
+        eventually(&format!("{kind} {name} is gone"), async || {
+            !self.exists(kind, name).await
+        })
+        .await;
     }
 
-    pub async fn until(&self, kind: &str, name: &str, what: &str, check: impl Fn(&Value) -> bool) -> Value {
-        eventually(&format!("{kind} {name} {what}"), async || Some(self.get(kind, name).await).filter(&check)).await
+    pub async fn until(
+        &self,
+        kind: &str,
+        name: &str,
+        what: &str,
+        check: impl Fn(&Value) -> bool,
+    ) -> Value {
+        eventually(&format!("{kind} {name} {what}"), async || {
+            Some(self.get(kind, name).await).filter(&check)
+        })
+        .await
     }
 
     /// Every state of every object, with false once it is gone.
     pub fn watch(&self, kind: &str) -> impl Stream<Item = (Value, bool)> + Send + use<> {
         let backoff = FixedPause;
-        watcher(self.api(kind), watcher::Config::default()).backoff(backoff).filter_map(async |event| {
-            match event.ok()? {
-                watcher::Event::Apply(object) | watcher::Event::InitApply(object) => Some((json!(object), true)),
+        watcher(self.api(kind), watcher::Config::default())
+            .backoff(backoff)
+            .filter_map(async |event| match event.ok()? {
+                watcher::Event::Apply(object) | watcher::Event::InitApply(object) => {
+                    Some((json!(object), true))
+                }
                 watcher::Event::Delete(object) => Some((json!(object), false)),
                 watcher::Event::Init | watcher::Event::InitDone => None,
-            }
-        })
+            })
     }
 }
 
@@ -200,11 +267,14 @@ impl kube::runtime::utils::Backoff for FixedPause {
 
 /// A plain HTTP request to a loopback port. None if nothing answers with success.
 pub async fn http(port: u16, path: &str, body: Option<&Value>) -> Option<String> {
-    let client = Client::try_from(kube::Config::new(format!("http://127.0.0.1:{port}").parse().unwrap())).unwrap();
+    let client = Client::try_from(kube::Config::new(
+        format!("http://127.0.0.1:{port}").parse().unwrap(),
+    ))
+    .unwrap();
     let request = match body {
-        Some(body) => {
-            http::Request::post(path).header("content-type", "application/json").body(body.to_string().into_bytes())
-        }
+        Some(body) => http::Request::post(path)
+            .header("content-type", "application/json")
+            .body(body.to_string().into_bytes()),
         None => http::Request::get(path).body(Vec::new()),
     };
     client.request_text(request.unwrap()).await.ok()

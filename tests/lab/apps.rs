@@ -18,26 +18,43 @@ pub fn is_serving(pod: &Value) -> bool {
 impl Scene {
     fn template(&self, app: &str, changes: &Value) -> Value {
         let spec = json!({"nodeSelector": {"scene": self.name}, "containers": [{"name": "app", "image": "app"}]});
-        merged(json!({"metadata": {"labels": {"app": app}}, "spec": spec}), changes)
+        merged(
+            json!({"metadata": {"labels": {"app": app}}, "spec": spec}),
+            changes,
+        )
     }
 
     /// A Deployment whose pods are all Ready. `pod` is laid over its template.
     pub async fn deploy(&self, app: &str, replicas: usize, pod: Value) {
-        self.create_workload("Deployment", app, json!({"replicas": replicas}), pod).await;
+        self.create_workload("Deployment", app, json!({"replicas": replicas}), pod)
+            .await;
         self.serving(app, replicas).await;
     }
 
     pub async fn create_workload(&self, kind: &str, app: &str, spec: Value, pod: Value) {
         let base = json!({"selector": {"matchLabels": {"app": app}}, "template": self.template(app, &pod)});
-        self.workload.create(kind, app, json!({"spec": merged(base, &spec)})).await;
+        self.workload
+            .create(kind, app, json!({"spec": merged(base, &spec)}))
+            .await;
     }
 
     /// A running pod with no controller, bound to `node`.
     pub async fn pod(&self, app: &str, node: &str, changes: Value) {
         self.workload
-            .create("Pod", app, merged(self.template(app, &json!({"spec": {"nodeName": node}})), &changes))
+            .create(
+                "Pod",
+                app,
+                merged(
+                    self.template(app, &json!({"spec": {"nodeName": node}})),
+                    &changes,
+                ),
+            )
             .await;
-        self.workload.until("Pod", app, "has started", |pod| pod["status"]["phase"] != "Pending").await;
+        self.workload
+            .until("Pod", app, "has started", |pod| {
+                pod["status"]["phase"] != "Pending"
+            })
+            .await;
     }
 
     /// A claim and its volume. Returns the pod fields that mount it.
@@ -48,11 +65,21 @@ impl Scene {
             "capacity": size, "accessModes": modes, "csi": {"driver": sim::DRIVER, "volumeHandle": volume},
             "claimRef": {"namespace": self.name, "name": claim},
         });
-        self.workload.create("PersistentVolume", &volume, merged(json!({"spec": spec}), &changes)).await;
-        let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": volume, "storageClassName": ""});
-        self.workload.create("PersistentVolumeClaim", claim, json!({"spec": spec})).await;
         self.workload
-            .until("PersistentVolumeClaim", claim, "is bound", |claim| claim["status"]["phase"] == "Bound")
+            .create(
+                "PersistentVolume",
+                &volume,
+                merged(json!({"spec": spec}), &changes),
+            )
+            .await;
+        let spec = json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": volume, "storageClassName": ""});
+        self.workload
+            .create("PersistentVolumeClaim", claim, json!({"spec": spec}))
+            .await;
+        self.workload
+            .until("PersistentVolumeClaim", claim, "is bound", |claim| {
+                claim["status"]["phase"] == "Bound"
+            })
             .await;
         json!({"spec": {"volumes": [{"name": "data", "persistentVolumeClaim": {"claimName": claim}}]}})
     }
@@ -60,21 +87,32 @@ impl Scene {
     /// A StatefulSet of one Ready pod, `<app>-0`, on the volume `<scene>-<app>`.
     pub async fn database(&self, app: &str, volume: Value) {
         let mount = self.volume(app, volume).await;
-        self.create_workload("StatefulSet", app, json!({"replicas": 1}), mount).await;
+        self.create_workload("StatefulSet", app, json!({"replicas": 1}), mount)
+            .await;
         self.serving(app, 1).await;
     }
 
     pub async fn budget(&self, name: &str, app: &str, spec: Value) {
         let spec = merged(json!({"selector": {"matchLabels": {"app": app}}}), &spec);
-        self.workload.create("PodDisruptionBudget", name, json!({"spec": spec})).await;
         self.workload
-            .until("PodDisruptionBudget", name, "is processed", |budget| budget["status"]["observedGeneration"] == 1)
+            .create("PodDisruptionBudget", name, json!({"spec": spec}))
+            .await;
+        self.workload
+            .until("PodDisruptionBudget", name, "is processed", |budget| {
+                budget["status"]["observedGeneration"] == 1
+            })
             .await;
     }
 
     pub async fn drain_rule(&self, name: &str, app: &str, drain: Value) {
         let pods = json!([{"selector": {"matchLabels": {"app": app}}}]);
-        self.management.create("MachineDrainRule", name, json!({"spec": {"drain": drain, "pods": pods}})).await;
+        self.management
+            .create(
+                "MachineDrainRule",
+                name,
+                json!({"spec": {"drain": drain, "pods": pods}}),
+            )
+            .await;
     }
 
     pub async fn pods(&self, app: &str) -> Vec<Value> {
@@ -83,15 +121,24 @@ impl Scene {
 
     pub async fn serving(&self, app: &str, count: usize) -> Vec<Value> {
         eventually(&format!("{app} has {count} Ready pods"), async || {
-            Some(self.pods(app).await.into_iter().filter(is_serving).collect::<Vec<_>>())
-                .filter(|pods| pods.len() == count)
+            Some(
+                self.pods(app)
+                    .await
+                    .into_iter()
+                    .filter(is_serving)
+                    .collect::<Vec<_>>(),
+            )
+            .filter(|pods| pods.len() == count)
         })
         .await
     }
 
     pub async fn serving_on(&self, app: &str, node: &str) {
         let there = |pod: &Value| is_serving(pod) && pod["spec"]["nodeName"] == node;
-        eventually(&format!("{app} is Ready on {node}"), async || self.pods(app).await.iter().any(there)).await;
+        eventually(&format!("{app} is Ready on {node}"), async || {
+            self.pods(app).await.iter().any(there)
+        })
+        .await;
     }
 
     pub async fn attachments_on(&self, node: &str) -> Vec<Value> {
@@ -119,8 +166,14 @@ impl Scene {
                 }
             }
         });
-        eventually("the watch has started", async || lowest.load(Ordering::Relaxed) == replicas).await;
-        LowWaterMark { lowest, _task: AbortOnDropHandle::new(task) }
+        eventually("the watch has started", async || {
+            lowest.load(Ordering::Relaxed) == replicas
+        })
+        .await;
+        LowWaterMark {
+            lowest,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 }
 

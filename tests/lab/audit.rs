@@ -31,10 +31,20 @@ pub fn read(log: &Path, mentioning: &str) -> Vec<Request> {
         .filter(|line| line.contains(mentioning))
         .filter_map(|line| serde_json::from_str::<Value>(line).ok());
     let parse = |entry: Value| {
-        let text = |pointer: &str| entry.pointer(pointer).and_then(Value::as_str).unwrap_or_default().to_owned();
+        let text = |pointer: &str| {
+            entry
+                .pointer(pointer)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+                .to_owned()
+        };
         let resource = [text("/objectRef/resource"), text("/objectRef/subresource")].join("/");
         Request {
-            agent: text("/userAgent").split('/').next().unwrap_or_default().to_owned(),
+            agent: text("/userAgent")
+                .split('/')
+                .next()
+                .unwrap_or_default()
+                .to_owned(),
             verb: text("/verb"),
             resource: resource.trim_end_matches('/').to_owned(),
             namespace: text("/objectRef/namespace"),
@@ -43,5 +53,8 @@ pub fn read(log: &Path, mentioning: &str) -> Vec<Request> {
             time: text("/requestReceivedTimestamp").parse().unwrap(),
         }
     };
-    entries.filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted")).map(parse).collect()
+    entries
+        .filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted"))
+        .map(parse)
+        .collect()
 }

@@ -55,9 +55,12 @@ impl ControlPlane {
         let own = kubeconfig(&certificate, port, LAB_TOKEN, "default");
         fs::write(folder.join("lab.kubeconfig"), &own).unwrap();
         ready(&connect(&own).await).await;
-        let shared =
-            "--kubeconfig=lab.kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=500 --kube-api-burst=1000";
-        let controllers = if role == Role::Workload { WORKLOAD_CONTROLLERS } else { "garbagecollector,namespace" };
+        let shared = "--kubeconfig=lab.kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=500 --kube-api-burst=1000";
+        let controllers = if role == Role::Workload {
+            WORKLOAD_CONTROLLERS
+        } else {
+            "garbagecollector,namespace"
+        };
         let mut processes = vec![launch(
             "kube-controller-manager",
             format!(
@@ -65,8 +68,16 @@ impl ControlPlane {
                  --pvclaimbinder-sync-period=1s --flex-volume-plugin-dir=flex --feature-gates=WatchListClient=false"
             ),
         )];
-        processes.extend((role == Role::Workload).then(|| launch("kube-scheduler", shared.to_owned())));
-        Self { port, folder, certificate, _controllers: processes, api_server: Mutex::new(api_server), _etcd: etcd }
+        processes
+            .extend((role == Role::Workload).then(|| launch("kube-scheduler", shared.to_owned())));
+        Self {
+            port,
+            folder,
+            certificate,
+            _controllers: processes,
+            api_server: Mutex::new(api_server),
+            _etcd: etcd,
+        }
     }
 
     pub fn kubeconfig(&self, port: u16, token: &str, namespace: &str) -> String {
@@ -91,18 +102,38 @@ impl ControlPlane {
     }
 
     /// A token for `account`, signed with the API server's own key. The server itself issues none that is short-lived.
-    pub fn sign_token(&self, account: &serde_json::Value, audience: &str, expires_in: i64) -> String {
+    pub fn sign_token(
+        &self,
+        account: &serde_json::Value,
+        audience: &str,
+        expires_in: i64,
+    ) -> String {
         let encode = |bytes: &[u8]| {
-            json!(ByteString(bytes.to_vec())).as_str().unwrap().replace('+', "-").replace('/', "_").replace('=', "")
+            json!(ByteString(bytes.to_vec()))
+                .as_str()
+                .unwrap()
+                .replace('+', "-")
+                .replace('/', "_")
+                .replace('=', "")
         };
-        let (metadata, expiry) = (&account["metadata"], jiff::Timestamp::now().as_second() + expires_in);
+        let (metadata, expiry) = (
+            &account["metadata"],
+            jiff::Timestamp::now().as_second() + expires_in,
+        );
         let claims = json!({
             "iss": format!("https://127.0.0.1:{}", self.port), "aud": [audience], "exp": expiry, "iat": expiry - 3600, "nbf": expiry - 3600,
             "sub": format!("system:serviceaccount:{}:{}", metadata["namespace"].as_str().unwrap(), crate::api::name(account)),
             "kubernetes.io": {"namespace": metadata["namespace"], "serviceaccount": {"name": metadata["name"], "uid": metadata["uid"]}},
         });
-        let body = format!("{}.{}", encode(br#"{"alg":"ES256"}"#), encode(claims.to_string().as_bytes()));
-        let key = rcgen::KeyPair::from_pem(&fs::read_to_string(self.folder.join("accounts.key")).unwrap()).unwrap();
+        let body = format!(
+            "{}.{}",
+            encode(br#"{"alg":"ES256"}"#),
+            encode(claims.to_string().as_bytes())
+        );
+        let key = rcgen::KeyPair::from_pem(
+            &fs::read_to_string(self.folder.join("accounts.key")).unwrap(),
+        )
+        .unwrap();
         // rcgen signs in DER, and a JWT wants the two numbers side by side, 32 bytes each.
         let der = rcgen::SigningKey::sign(&key, body.as_bytes()).unwrap();
         let (r, rest) = der[4..].split_at(der[3].into());
@@ -127,23 +158,33 @@ fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> Str
 }
 
 pub async fn connect(kubeconfig: &str) -> Client {
-    let mut config =
-        Config::from_custom_kubeconfig(Kubeconfig::from_yaml(kubeconfig).unwrap(), &KubeConfigOptions::default())
-            .await
-            .unwrap();
+    let mut config = Config::from_custom_kubeconfig(
+        Kubeconfig::from_yaml(kubeconfig).unwrap(),
+        &KubeConfigOptions::default(),
+    )
+    .await
+    .unwrap();
     config.proxy_url = None;
     Client::try_from(config).unwrap()
 }
 
 async fn ready(client: &Client) {
     let probe = || http::Request::get("/readyz").body(Vec::new()).unwrap();
-    eventually("the API server is ready", async || client.request_text(probe()).await.is_ok()).await;
+    eventually("the API server is ready", async || {
+        client.request_text(probe()).await.is_ok()
+    })
+    .await;
 }
 
 fn write_credentials(folder: &Path) -> String {
     let server = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
-    let tokens = [("lab", LAB_TOKEN), ("admin", ADMIN_TOKEN), ("second-admin", SECOND_ADMIN_TOKEN)];
-    let rules = json!([{"level": "None", "users": ["lab", "system:apiserver"]}, {"level": "Metadata"}]);
+    let tokens = [
+        ("lab", LAB_TOKEN),
+        ("admin", ADMIN_TOKEN),
+        ("second-admin", SECOND_ADMIN_TOKEN),
+    ];
+    let rules =
+        json!([{"level": "None", "users": ["lab", "system:apiserver"]}, {"level": "Metadata"}]);
     let accounts = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let files = [
         ("server.crt", server.cert.pem()),
@@ -153,7 +194,9 @@ fn write_credentials(folder: &Path) -> String {
         ("tokens.csv", tokens.map(|(user, token)| format!("{token},{user},{user},system:masters\n")).concat()),
         ("audit.json", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}).to_string()),
     ];
-    files.iter().for_each(|(name, content)| fs::write(folder.join(name), content).unwrap());
+    files
+        .iter()
+        .for_each(|(name, content)| fs::write(folder.join(name), content).unwrap());
     server.cert.pem()
 }
 

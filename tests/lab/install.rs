@@ -32,7 +32,9 @@ impl Scene {
 
     pub async fn offramp_with(&self, values: Value) -> Offramp {
         let mut offramp = self.install(values).await;
-        offramp.start(&["drain", "node-deletion", "orchestrator"]).await;
+        offramp
+            .start(&["drain", "node-deletion", "orchestrator"])
+            .await;
         offramp
     }
 
@@ -41,26 +43,61 @@ impl Scene {
         let defaults = json!({"namespaces": [self.name]});
         let file = self.folder.join("values.json");
         fs::write(&file, merged(defaults, &values).to_string()).unwrap();
-        let mut helm = self.tool("helm", "management", &format!("template {0} --namespace {0}", self.name));
-        helm.arg(tools::repository().join("deploy/chart")).arg("--values").arg(file);
+        let mut helm = self.tool(
+            "helm",
+            "management",
+            &format!("template {0} --namespace {0}", self.name),
+        );
+        helm.arg(tools::repository().join("deploy/chart"))
+            .arg("--values")
+            .arg(file);
         let manifests = api::documents(&process::run(helm).await.exits(0).stdout);
 
-        let matters =
-            |object: &&Value| object["kind"] == "ServiceAccount" || object["kind"].as_str().unwrap().contains("Role");
-        futures::future::join_all(manifests.iter().filter(matters).map(|object| self.management.apply(object))).await;
-        let secret = manifests.iter().find(|object| object["kind"] == "Secret").unwrap();
-        for (file, content) in secret["data"].as_object().unwrap() {
-            fs::write(self.folder.join(file), serde_json::from_value::<ByteString>(content.clone()).unwrap().0)
-                .unwrap();
-        }
-        fs::write(self.folder.join("token"), token(&self.management, "offramp-orchestrator", &["offramp"]).await)
+        let matters = |object: &&Value| {
+            object["kind"] == "ServiceAccount" || object["kind"].as_str().unwrap().contains("Role")
+        };
+        futures::future::join_all(
+            manifests
+                .iter()
+                .filter(matters)
+                .map(|object| self.management.apply(object)),
+        )
+        .await;
+        let secret = manifests
+            .iter()
+            .find(|object| object["kind"] == "Secret")
             .unwrap();
+        for (file, content) in secret["data"].as_object().unwrap() {
+            fs::write(
+                self.folder.join(file),
+                serde_json::from_value::<ByteString>(content.clone())
+                    .unwrap()
+                    .0,
+            )
+            .unwrap();
+        }
+        fs::write(
+            self.folder.join("token"),
+            token(&self.management, "offramp-orchestrator", &["offramp"]).await,
+        )
+        .unwrap();
         let plane = &self.lab.management;
         let mut ports = BTreeMap::new();
-        for account in manifests.iter().filter(|object| object["kind"] == "ServiceAccount").map(api::name) {
-            let kubeconfig = plane.kubeconfig(plane.port, &token(&self.management, account, &[]).await, &self.name);
+        for account in manifests
+            .iter()
+            .filter(|object| object["kind"] == "ServiceAccount")
+            .map(api::name)
+        {
+            let kubeconfig = plane.kubeconfig(
+                plane.port,
+                &token(&self.management, account, &[]).await,
+                &self.name,
+            );
             fs::write(self.folder.join(account), kubeconfig).unwrap();
-            ports.insert(account.trim_start_matches("offramp-").to_owned(), free_port());
+            ports.insert(
+                account.trim_start_matches("offramp-").to_owned(),
+                free_port(),
+            );
         }
         Offramp {
             processes: BTreeMap::new(),
@@ -81,34 +118,47 @@ impl Offramp {
 
     /// Starts a replica of `program` under the name `replica`.
     pub async fn start_as(&mut self, program: &str, replica: &str) {
-        let admin = *self.admin_ports.entry(replica.to_owned()).or_insert_with(free_port);
-        let mut process =
-            Process::start(self.command("Deployment", program, admin), self.folder.join(format!("{replica}.log")));
+        let admin = *self
+            .admin_ports
+            .entry(replica.to_owned())
+            .or_insert_with(free_port);
+        let mut process = Process::start(
+            self.command("Deployment", program, admin),
+            self.folder.join(format!("{replica}.log")),
+        );
         process.listening(admin).await;
         self.processes.insert(replica.to_owned(), process);
     }
 
     /// The first container of the chart's Deployment or Job `offramp-<name>`.
     pub fn command(&self, kind: &str, name: &str, admin_port: u16) -> Command {
-        let object = self
-            .manifests
-            .iter()
-            .find(|object| object["kind"] == kind && api::name(object) == format!("offramp-{name}"));
-        let pod = &object.unwrap_or_else(|| panic!("the chart has no {kind} for {name}"))["spec"]["template"]["spec"];
+        let object = self.manifests.iter().find(|object| {
+            object["kind"] == kind && api::name(object) == format!("offramp-{name}")
+        });
+        let pod = &object.unwrap_or_else(|| panic!("the chart has no {kind} for {name}"))["spec"]["template"]
+            ["spec"];
         let container = &pod["containers"][0];
-        let mut command = process::command(tools::program(container["command"][0].as_str().unwrap()));
-        command.env("KUBECONFIG", self.folder.join(pod["serviceAccountName"].as_str().unwrap()));
-        command.envs(
-            items(&container["env"])
-                .iter()
-                .map(|entry| (entry["name"].as_str().unwrap(), entry["value"].as_str().unwrap())),
+        let mut command =
+            process::command(tools::program(container["command"][0].as_str().unwrap()));
+        command.env(
+            "KUBECONFIG",
+            self.folder
+                .join(pod["serviceAccountName"].as_str().unwrap()),
         );
+        command.envs(items(&container["env"]).iter().map(|entry| {
+            (
+                entry["name"].as_str().unwrap(),
+                entry["value"].as_str().unwrap(),
+            )
+        }));
         command.args(items(&container["args"]).iter().map(|argument| {
             let argument = argument.as_str().unwrap();
             match argument.trim_start_matches('-').split_once('=') {
                 Some(("listen", _)) => format!("--listen=127.0.0.1:{}", self.ports[name]),
                 Some(("admin-listen", _)) => format!("--admin-listen=127.0.0.1:{admin_port}"),
-                Some((service, _)) if self.ports.contains_key(service) => format!("--{service}={}", self.url(service)),
+                Some((service, _)) if self.ports.contains_key(service) => {
+                    format!("--{service}={}", self.url(service))
+                }
                 _ => argument.replace(MOUNT, self.folder.to_str().unwrap()),
             }
         }));
@@ -125,7 +175,10 @@ impl Offramp {
 
     /// `VmRSS` or `VmHWM` in MiB, summed over the running programs.
     pub fn memory(&self, field: &str) -> f64 {
-        self.processes.values().map(|process| process.memory(field)).sum()
+        self.processes
+            .values()
+            .map(|process| process.memory(field))
+            .sum()
     }
 
     /// Makes programs that start from now on find `service` at `port`, such as a relay's.
@@ -143,12 +196,18 @@ impl Offramp {
     }
 
     pub fn connect_as(&self, service: &str, token: Option<Token>) -> Connection {
-        let security = Security { ca_file: Some(self.folder.join("ca.crt")), server_name: None, token };
+        let security = Security {
+            ca_file: Some(self.folder.join("ca.crt")),
+            server_name: None,
+            token,
+        };
         Connection::with_security(&self.url(service), security).unwrap()
     }
 
     pub async fn metrics(&self, replica: &str) -> String {
-        api::http(self.admin_ports[replica], "/metrics", None).await.unwrap_or_default()
+        api::http(self.admin_ports[replica], "/metrics", None)
+            .await
+            .unwrap_or_default()
     }
 
     /// The sum of the samples whose lines start with `series`.

@@ -2,8 +2,12 @@
 
 use std::{net::Ipv4Addr, path::Path};
 
-use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{TraceService, TraceServiceServer};
-use opentelemetry_proto::tonic::collector::trace::v1::{ExportTraceServiceRequest, ExportTraceServiceResponse};
+use opentelemetry_proto::tonic::collector::trace::v1::trace_service_server::{
+    TraceService, TraceServiceServer,
+};
+use opentelemetry_proto::tonic::collector::trace::v1::{
+    ExportTraceServiceRequest, ExportTraceServiceResponse,
+};
 use opentelemetry_proto::tonic::common::v1::{KeyValue, any_value};
 use opentelemetry_proto::tonic::trace::v1::{Span, span::SpanKind, status::StatusCode};
 use serde_json::{Map, Value, json};
@@ -43,7 +47,12 @@ impl Jaeger {
             ("collector.zipkin.host-port", zipkin),
             ("reporter.grpc.host-port", listeners[1].1),
         ];
-        command.args(listeners.iter().chain(&ours).map(|(flag, port)| format!("--{flag}=127.0.0.1:{port}")));
+        command.args(
+            listeners
+                .iter()
+                .chain(&ours)
+                .map(|(flag, port)| format!("--{flag}=127.0.0.1:{port}")),
+        );
         // Its own traces would go to a fixed port.
         command.env("JAEGER_DISABLED", "true");
         let mut process = Process::start(command, folder.join("jaeger.log"));
@@ -52,9 +61,16 @@ impl Jaeger {
 
         let incoming = TcpIncoming::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
         let otlp_endpoint = format!("http://{}", incoming.local_addr().unwrap());
-        let bridge =
-            tokio::spawn(Server::builder().serve_with_incoming(TraceServiceServer::new(Bridge { zipkin }), incoming));
-        Self { otlp_endpoint, query, _bridge: AbortOnDropHandle::new(bridge), _process: process }
+        let bridge = tokio::spawn(
+            Server::builder()
+                .serve_with_incoming(TraceServiceServer::new(Bridge { zipkin }), incoming),
+        );
+        Self {
+            otlp_endpoint,
+            query,
+            _bridge: AbortOnDropHandle::new(bridge),
+            _process: process,
+        }
     }
 
     pub fn url(&self, trace_id: &str) -> String {
@@ -63,20 +79,34 @@ impl Jaeger {
 
     /// The traces that Jaeger's query API returns for `path`.
     pub async fn query(&self, path: &str) -> Vec<Value> {
-        let answer: Value =
-            http(self.query, path, None).await.map(|text| serde_json::from_str(&text).unwrap()).unwrap_or_default();
+        let answer: Value = http(self.query, path, None)
+            .await
+            .map(|text| serde_json::from_str(&text).unwrap())
+            .unwrap_or_default();
         items(&answer["data"]).to_vec()
     }
 
     /// The service and the name of each span.
     pub async fn spans(&self, trace_id: &str) -> Vec<(String, String)> {
-        let trace = self.query(&format!("/api/traces/{trace_id}")).await.pop().unwrap_or_default();
+        let trace = self
+            .query(&format!("/api/traces/{trace_id}"))
+            .await
+            .pop()
+            .unwrap_or_default();
         let service = |span: &Value| {
-            trace["processes"][span["processID"].as_str().unwrap()]["serviceName"].as_str().unwrap().to_owned()
+            trace["processes"][span["processID"].as_str().unwrap()]["serviceName"]
+                .as_str()
+                .unwrap()
+                .to_owned()
         };
         items(&trace["spans"])
             .iter()
-            .map(|span| (service(span), span["operationName"].as_str().unwrap().to_owned()))
+            .map(|span| {
+                (
+                    service(span),
+                    span["operationName"].as_str().unwrap().to_owned(),
+                )
+            })
             .collect()
     }
 }
@@ -93,8 +123,15 @@ impl TraceService for Bridge {
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
         let mut spans = Vec::new();
         for batch in request.into_inner().resource_spans {
-            let service = tags(&batch.resource.unwrap_or_default().attributes).remove("service.name");
-            spans.extend(batch.scope_spans.iter().flat_map(|scope| &scope.spans).map(|span| to_zipkin(span, &service)));
+            let service =
+                tags(&batch.resource.unwrap_or_default().attributes).remove("service.name");
+            spans.extend(
+                batch
+                    .scope_spans
+                    .iter()
+                    .flat_map(|scope| &scope.spans)
+                    .map(|span| to_zipkin(span, &service)),
+            );
         }
         http(self.zipkin, "/api/v2/spans", Some(&json!(spans)))
             .await
@@ -104,7 +141,12 @@ impl TraceService for Bridge {
 }
 
 fn to_zipkin(span: &Span, service: &Option<Value>) -> Value {
-    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    let hex = |bytes: &[u8]| {
+        bytes
+            .iter()
+            .map(|byte| format!("{byte:02x}"))
+            .collect::<String>()
+    };
     let events = span.events.iter().map(|event| {
         json!({"timestamp": event.time_unix_nano / 1000, "value": format!("{} {}", event.name, json!(tags(&event.attributes)))})
     });
@@ -117,7 +159,11 @@ fn to_zipkin(span: &Span, service: &Option<Value>) -> Value {
     if !span.parent_span_id.is_empty() {
         zipkin["parentId"] = json!(hex(&span.parent_span_id));
     }
-    if span.status.as_ref().is_some_and(|status| status.code() == StatusCode::Error) {
+    if span
+        .status
+        .as_ref()
+        .is_some_and(|status| status.code() == StatusCode::Error)
+    {
         zipkin["tags"]["error"] = json!("true");
     }
     match span.kind() {
@@ -136,6 +182,11 @@ fn tags(attributes: &[KeyValue]) -> Map<String, Value> {
     };
     attributes
         .iter()
-        .filter_map(|tag| Some((tag.key.clone(), json!(text(tag.value.as_ref()?.value.as_ref()?)))))
+        .filter_map(|tag| {
+            Some((
+                tag.key.clone(),
+                json!(text(tag.value.as_ref()?.value.as_ref()?)),
+            ))
+        })
         .collect()
 }

@@ -38,35 +38,58 @@ impl Lab {
 
     pub fn private() -> Arc<Self> {
         let start = || {
-            let runtime = Builder::new_multi_thread().worker_threads(2).enable_all().build().unwrap();
+            let runtime = Builder::new_multi_thread()
+                .worker_threads(2)
+                .enable_all()
+                .build()
+                .unwrap();
             let mut lab = runtime.block_on(Self::start());
             lab.runtime = Some(runtime);
             Arc::new(lab)
         };
-        thread::spawn(start).join().unwrap_or_else(|cause| std::panic::resume_unwind(cause))
+        thread::spawn(start)
+            .join()
+            .unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     }
 
     async fn start() -> Self {
         let folder = TempDir::with_prefix("offramp-lab-").unwrap();
         let workload = async {
-            let workload = ControlPlane::start(folder.path().join("workload"), Role::Workload).await;
+            let workload =
+                ControlPlane::start(folder.path().join("workload"), Role::Workload).await;
             sim::start_workload(workload.connect("").await);
             workload
         };
         let management = async {
-            let management = ControlPlane::start(folder.path().join("management"), Role::Management).await;
+            let management =
+                ControlPlane::start(folder.path().join("management"), Role::Management).await;
             install_crds(&management.connect("").await).await;
             management
         };
         let (workload, management) = tokio::join!(workload, management);
-        tokio::spawn(sim::provider::run(management.connect("").await, workload.connect("").await));
+        tokio::spawn(sim::provider::run(
+            management.connect("").await,
+            workload.connect("").await,
+        ));
 
         let kubeconfig = folder.path().join("capi.kubeconfig");
-        fs::write(&kubeconfig, management.kubeconfig(management.port, ADMIN_TOKEN, "default")).unwrap();
+        fs::write(
+            &kubeconfig,
+            management.kubeconfig(management.port, ADMIN_TOKEN, "default"),
+        )
+        .unwrap();
         let mut host = command(tools::tool("capi-host"));
-        host.env("KUBECONFIG", kubeconfig).arg("--lag-file").arg(folder.path().join(LAG_FILE));
+        host.env("KUBECONFIG", kubeconfig)
+            .arg("--lag-file")
+            .arg(folder.path().join(LAG_FILE));
         let capi = Mutex::new(Process::start(host, folder.path().join("capi.log")));
-        Self { runtime: None, capi, management, workload, folder }
+        Self {
+            runtime: None,
+            capi,
+            management,
+            workload,
+            folder,
+        }
     }
 
     pub fn folder(&self) -> &Path {
@@ -88,18 +111,32 @@ impl Lab {
 
 impl Drop for Lab {
     fn drop(&mut self) {
-        self.runtime.take().into_iter().for_each(Runtime::shutdown_background);
+        self.runtime
+            .take()
+            .into_iter()
+            .for_each(Runtime::shutdown_background);
     }
 }
 
 async fn install_crds(kube: &Kube) {
-    let folders = [tools::folder().join("capi-crds"), tools::repository().join("deploy/chart/crds")];
-    let files = folders.iter().flat_map(|folder| fs::read_dir(folder).expect("run `make tools`"));
-    let mut crds: Vec<Value> =
-        files.flat_map(|file| api::documents(&fs::read_to_string(file.unwrap().path()).unwrap())).collect();
+    let folders = [
+        tools::folder().join("capi-crds"),
+        tools::repository().join("deploy/chart/crds"),
+    ];
+    let files = folders
+        .iter()
+        .flat_map(|folder| fs::read_dir(folder).expect("run `make tools`"));
+    let mut crds: Vec<Value> = files
+        .flat_map(|file| api::documents(&fs::read_to_string(file.unwrap().path()).unwrap()))
+        .collect();
     crds.extend(
-        ["LabCluster", "LabControlPlane", "LabMachine", "LabMachineTemplate"]
-            .map(|kind| provider_crd(kind, "Namespaced")),
+        [
+            "LabCluster",
+            "LabControlPlane",
+            "LabMachine",
+            "LabMachineTemplate",
+        ]
+        .map(|kind| provider_crd(kind, "Namespaced")),
     );
     join_all(crds.iter().map(|crd| install_crd(kube, crd))).await;
 }
@@ -107,10 +144,19 @@ async fn install_crds(kube: &Kube) {
 pub async fn install_crd(kube: &Kube, crd: &Value) {
     let mut crd = crd.clone();
     // The lab runs no conversion webhook, so it serves the storage version alone.
-    crd["spec"]["versions"].as_array_mut().unwrap().retain(|version| version["storage"] == true);
+    crd["spec"]["versions"]
+        .as_array_mut()
+        .unwrap()
+        .retain(|version| version["storage"] == true);
     kube.apply(&crd).await;
     let established = |crd: &Value| condition(crd, "Established")["status"] == "True";
-    kube.until("CustomResourceDefinition", api::name(&crd), "is established", established).await;
+    kube.until(
+        "CustomResourceDefinition",
+        api::name(&crd),
+        "is established",
+        established,
+    )
+    .await;
 }
 
 /// A kind that takes any content, with the label by which Cluster API finds its version.

@@ -1,7 +1,12 @@
 //! The lab: real control planes, real Cluster API reconcilers and real Jaeger, with simulated kubelets and cloud.
 //! Everything listens on loopback, and every process is ended by the value that started it.
 
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "a broken lab must end the test at once")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "a broken lab must end the test at once"
+)]
 
 pub mod api;
 pub mod apps;

@@ -15,18 +15,27 @@ use crate::eventually;
 /// From below the ephemeral range, so that no outgoing connection takes it before its program starts.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..20_000)));
-    let mut candidates = (0..20_000).map(|_| 11_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16);
-    candidates.find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok()).expect("no free port")
+    let mut candidates =
+        (0..20_000).map(|_| 11_000 + (NEXT.fetch_add(1, Ordering::Relaxed) % 20_000) as u16);
+    candidates
+        .find(|port| TcpListener::bind((Ipv4Addr::LOCALHOST, *port)).is_ok())
+        .expect("no free port")
 }
 
 /// Inherits no proxy, kubeconfig, cloud credentials or collector from the machine.
 pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.env_clear().stdin(Stdio::null());
-    command.env("PATH", "/usr/bin:/bin").env("AWS_EC2_METADATA_DISABLED", "true");
+    command
+        .env("PATH", "/usr/bin:/bin")
+        .env("AWS_EC2_METADATA_DISABLED", "true");
     // Nothing listens on this port, so a program that is given no cloud finds none.
-    command.env("AWS_ENDPOINT_URL", "http://127.0.0.1:1").env("HOME", "/nonexistent");
-    command.env("AWS_ACCESS_KEY_ID", "lab").env("AWS_SECRET_ACCESS_KEY", "lab-secret-key");
+    command
+        .env("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
+        .env("HOME", "/nonexistent");
+    command
+        .env("AWS_ACCESS_KEY_ID", "lab")
+        .env("AWS_SECRET_ACCESS_KEY", "lab-secret-key");
     command
 }
 
@@ -56,7 +65,8 @@ impl Output {
     }
 
     pub fn json(&self) -> serde_json::Value {
-        serde_json::from_str(&self.stdout).unwrap_or_else(|error| panic!("{error}:\n{}{}", self.stdout, self.stderr))
+        serde_json::from_str(&self.stdout)
+            .unwrap_or_else(|error| panic!("{error}:\n{}{}", self.stdout, self.stderr))
     }
 }
 
@@ -67,7 +77,11 @@ pub async fn run(command: Command) -> Output {
         .expect("it hangs")
         .unwrap();
     let text = |bytes: Vec<u8>| String::from_utf8_lossy(&bytes).into_owned();
-    Output { code: output.status.code().unwrap_or(-1), stdout: text(output.stdout), stderr: text(output.stderr) }
+    Output {
+        code: output.status.code().unwrap_or(-1),
+        stdout: text(output.stdout),
+        stderr: text(output.stderr),
+    }
 }
 
 pub struct Process {
@@ -78,9 +92,21 @@ pub struct Process {
 
 impl Process {
     pub fn start(mut command: Command, log: PathBuf) -> Self {
-        let file = OpenOptions::new().create(true).append(true).open(&log).unwrap();
-        let child = command.stdout(file.try_clone().unwrap()).stderr(file).spawn().unwrap();
-        Self { command, child, log }
+        let file = OpenOptions::new()
+            .create(true)
+            .append(true)
+            .open(&log)
+            .unwrap();
+        let child = command
+            .stdout(file.try_clone().unwrap())
+            .stderr(file)
+            .spawn()
+            .unwrap();
+        Self {
+            command,
+            child,
+            log,
+        }
     }
 
     pub fn kill(&mut self) {
@@ -109,10 +135,18 @@ impl Process {
     }
 
     pub async fn listening(&mut self, port: u16) {
-        eventually(&format!("{:?} listens", self.command.get_program().to_owned()), async || {
-            assert!(self.exit_status().is_none(), "{:?} ended:\n{}", self.command.get_program(), self.log_tail(30));
-            TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
-        })
+        eventually(
+            &format!("{:?} listens", self.command.get_program().to_owned()),
+            async || {
+                assert!(
+                    self.exit_status().is_none(),
+                    "{:?} ended:\n{}",
+                    self.command.get_program(),
+                    self.log_tail(30)
+                );
+                TcpStream::connect((Ipv4Addr::LOCALHOST, port)).is_ok()
+            },
+        )
         .await;
     }
 
@@ -122,7 +156,10 @@ impl Process {
 
     pub fn log_tail(&self, count: usize) -> String {
         let log = self.log();
-        let lines: Vec<_> = log.lines().map(|line| offramp::text::clip(line, 420)).collect();
+        let lines: Vec<_> = log
+            .lines()
+            .map(|line| offramp::text::clip(line, 420))
+            .collect();
         lines[lines.len().saturating_sub(count)..].join("\n")
     }
 
@@ -135,7 +172,9 @@ impl Process {
 pub fn memory_of(process: &str, field: &str) -> f64 {
     let status = fs::read_to_string(format!("/proc/{process}/status")).unwrap_or_default();
     let line = status.lines().find(|line| line.starts_with(field));
-    line.and_then(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok()).unwrap_or(0.0) / 1024.0
+    line.and_then(|line| line.split_whitespace().nth(1)?.parse::<f64>().ok())
+        .unwrap_or(0.0)
+        / 1024.0
 }
 
 impl Drop for Process {

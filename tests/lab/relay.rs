@@ -41,7 +41,12 @@ impl Relay {
                 open.spawn(forward(client, target, state.clone()));
             }
         });
-        Self { port, link, connections, _task: AbortOnDropHandle::new(task) }
+        Self {
+            port,
+            link,
+            connections,
+            _task: AbortOnDropHandle::new(task),
+        }
     }
 
     pub fn set(&self, link: Link) {
@@ -55,7 +60,9 @@ impl Relay {
 }
 
 async fn forward(mut client: TcpStream, target: u16, mut link: watch::Receiver<Link>) {
-    let Ok(mut server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await else { return };
+    let Ok(mut server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await else {
+        return;
+    };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
     let mut copying = std::pin::pin!(tokio::io::copy_bidirectional(&mut client, &mut server));
     loop {

@@ -30,7 +30,12 @@ pub struct Scene {
 impl Scene {
     /// On the shared lab, with a Cluster that offramp manages. No other scene may have `name`.
     pub async fn managed(name: &str) -> Self {
-        Self::on(Lab::shared(), name, json!({"metadata": {"labels": {marks::MODE: "manage"}}})).await
+        Self::on(
+            Lab::shared(),
+            name,
+            json!({"metadata": {"labels": {marks::MODE: "manage"}}}),
+        )
+        .await
     }
 
     pub async fn unmanaged(name: &str) -> Self {
@@ -45,14 +50,31 @@ impl Scene {
     }
 
     pub async fn empty(lab: Arc<Lab>, name: &str) -> Self {
-        let (management, workload) = (lab.management.connect(name).await, lab.workload.connect(name).await);
-        tokio::join!(management.create("Namespace", name, json!({})), workload.create("Namespace", name, json!({})));
+        let (management, workload) = (
+            lab.management.connect(name).await,
+            lab.workload.connect(name).await,
+        );
+        tokio::join!(
+            management.create("Namespace", name, json!({})),
+            workload.create("Namespace", name, json!({}))
+        );
         let folder = lab.folder().join(name);
         fs::create_dir(&folder).unwrap();
         for (file, plane) in [("management", &lab.management), ("workload", &lab.workload)] {
-            fs::write(folder.join(file), plane.kubeconfig(plane.port, ADMIN_TOKEN, name)).unwrap();
+            fs::write(
+                folder.join(file),
+                plane.kubeconfig(plane.port, ADMIN_TOKEN, name),
+            )
+            .unwrap();
         }
-        Self { name: name.to_owned(), management, workload, link: Relay::to(lab.workload.port).await, folder, lab }
+        Self {
+            name: name.to_owned(),
+            management,
+            workload,
+            link: Relay::to(lab.workload.port).await,
+            folder,
+            lab,
+        }
     }
 
     /// Its control plane is externally managed, so it needs no control-plane Machine.
@@ -71,7 +93,8 @@ impl Scene {
             kube.create("LabControlPlane", name, control_plane),
         );
         let spec = json!({"infrastructureRef": provider_ref("LabCluster", name), "controlPlaneRef": provider_ref("LabControlPlane", name)});
-        kube.create("Cluster", name, merged(json!({"spec": spec}), &changes)).await;
+        kube.create("Cluster", name, merged(json!({"spec": spec}), &changes))
+            .await;
     }
 
     pub fn cluster(&self) -> ClusterRef {
@@ -96,39 +119,62 @@ impl Scene {
         self.management.create("LabMachine", name, instance).await;
         let cluster = changes["spec"]["clusterName"].as_str().unwrap_or(CLUSTER);
         let machine = json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": cluster}}, "spec": machine_spec("LabMachine", name)});
-        self.management.create("Machine", name, merged(machine, &changes)).await;
+        self.management
+            .create("Machine", name, merged(machine, &changes))
+            .await;
     }
 
     pub async fn running(&self, machine: &str) -> String {
         let node = self.node(machine);
         self.management
-            .until("Machine", machine, "has a Node", |machine| machine["status"]["nodeRef"].is_object())
+            .until("Machine", machine, "has a Node", |machine| {
+                machine["status"]["nodeRef"].is_object()
+            })
             .await;
-        self.workload.until("Node", &node, "takes pods", |node| node["spec"]["taints"].is_null()).await;
+        self.workload
+            .until("Node", &node, "takes pods", |node| {
+                node["spec"]["taints"].is_null()
+            })
+            .await;
         node
     }
 
     /// A MachineSet or a MachineDeployment, with the defaults that Cluster API's webhooks would give it.
     pub async fn create_pool(&self, kind: &str, name: &str, replicas: u32, changes: Value) {
-        self.management.create("LabMachineTemplate", name, json!({"spec": {"template": {"spec": {}}}})).await;
+        self.management
+            .create(
+                "LabMachineTemplate",
+                name,
+                json!({"spec": {"template": {"spec": {}}}}),
+            )
+            .await;
         let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER, "pool": name});
         let mut pool = json!({"metadata": {"labels": labels}, "spec": {
             "clusterName": CLUSTER, "replicas": replicas, "selector": {"matchLabels": labels},
             "template": {"metadata": {"labels": labels}, "spec": machine_spec("LabMachineTemplate", name)},
         }});
         if kind == "MachineDeployment" {
-            pool["spec"]["rollout"] =
-                json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}});
+            pool["spec"]["rollout"] = json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}});
         }
-        self.management.create(kind, name, merged(pool, &changes)).await;
+        self.management
+            .create(kind, name, merged(pool, &changes))
+            .await;
     }
 
     /// The pool's Machines, by name, once there are `count` and each has a Node.
     pub async fn pool_machines(&self, pool: &str, count: usize) -> Vec<String> {
         let names = eventually(&format!("{pool} has {count} Machines"), async || {
-            let machines = self.management.list("Machine", &format!("pool={pool}")).await;
+            let machines = self
+                .management
+                .list("Machine", &format!("pool={pool}"))
+                .await;
             let settled = machines.len() == count && !machines.iter().any(api::is_deleting);
-            settled.then(|| machines.iter().map(|machine| api::name(machine).to_owned()).collect::<Vec<_>>())
+            settled.then(|| {
+                machines
+                    .iter()
+                    .map(|machine| api::name(machine).to_owned())
+                    .collect::<Vec<_>>()
+            })
         })
         .await;
         futures::future::join_all(names.iter().map(|name| self.running(name))).await;
@@ -151,9 +197,13 @@ impl Scene {
 
     /// Stops a Node's kubelet, and waits for the real node controller to notice.
     pub async fn power_off(&self, node: &str) {
-        self.workload.annotate("Node", node, crate::sim::POWERED_OFF, "").await;
         self.workload
-            .until("Node", node, "is unreachable", |node| condition(node, "Ready")["status"] == "Unknown")
+            .annotate("Node", node, crate::sim::POWERED_OFF, "")
+            .await;
+        self.workload
+            .until("Node", node, "is unreachable", |node| {
+                condition(node, "Ready")["status"] == "Unknown"
+            })
             .await;
     }
 
@@ -166,51 +216,85 @@ impl Scene {
             .collect()
     }
 
-    pub async fn record(&self, machine: &str, what: &str, check: impl Fn(&RemovalStatus) -> bool) -> RemovalStatus {
+    pub async fn record(
+        &self,
+        machine: &str,
+        what: &str,
+        check: impl Fn(&RemovalStatus) -> bool,
+    ) -> RemovalStatus {
         eventually(&format!("the record of {machine} {what}"), async || {
-            self.records().await.into_iter().find(|record| record.spec.machine == machine)?.status.filter(&check)
+            self.records()
+                .await
+                .into_iter()
+                .find(|record| record.spec.machine == machine)?
+                .status
+                .filter(&check)
         })
         .await
     }
 
     pub async fn finished(&self, machine: &str) -> RemovalStatus {
-        self.record(machine, "is finished", RemovalStatus::is_finished).await
+        self.record(machine, "is finished", RemovalStatus::is_finished)
+            .await
     }
 
-    pub async fn blocked_by(&self, machine: &str, reason: &str) -> offramp_kinds::records::StoredBlocker {
+    pub async fn blocked_by(
+        &self,
+        machine: &str,
+        reason: &str,
+    ) -> offramp_kinds::records::StoredBlocker {
         let record = self
-            .record(machine, &format!("shows {reason}"), |record| record.blockers.iter().any(|it| it.reason == reason))
+            .record(machine, &format!("shows {reason}"), |record| {
+                record.blockers.iter().any(|it| it.reason == reason)
+            })
             .await;
-        record.blockers.into_iter().find(|blocker| blocker.reason == reason).unwrap()
+        record
+            .blockers
+            .into_iter()
+            .find(|blocker| blocker.reason == reason)
+            .unwrap()
     }
 
     pub async fn events(&self, reason: &str) -> Vec<Value> {
         let events = self.management.list("Event", "").await;
         events
             .into_iter()
-            .filter(|event| event["reason"] == reason && event["reportingComponent"] == "offramp.dev/orchestrator")
+            .filter(|event| {
+                event["reason"] == reason
+                    && event["reportingComponent"] == "offramp.dev/orchestrator"
+            })
             .collect()
     }
 
     pub async fn event(&self, reason: &str) -> Value {
-        eventually(&format!("there is an Event {reason}"), async || self.events(reason).await.pop()).await
+        eventually(&format!("there is an Event {reason}"), async || {
+            self.events(reason).await.pop()
+        })
+        .await
     }
 
     /// What programs under test asked of the workload API about this scene's pods and Nodes.
     pub fn requests(&self) -> Vec<audit::Request> {
         let mut requests = self.lab.workload.audit(&self.name);
-        requests.retain(|request| request.namespace == self.name || request.name.starts_with(&self.node("")));
+        requests.retain(|request| {
+            request.namespace == self.name || request.name.starts_with(&self.node(""))
+        });
         requests
     }
 
     pub fn evictions(&self) -> Vec<audit::Request> {
-        self.requests().into_iter().filter(|request| request.resource == "pods/eviction").collect()
+        self.requests()
+            .into_iter()
+            .filter(|request| request.resource == "pods/eviction")
+            .collect()
     }
 
     /// `kubectl offramp`, with the management cluster's kubeconfig or the workload cluster's.
     pub fn cli(&self, side: &str, arguments: &str) -> Command {
         let mut command = process::command(tools::program("kubectl-offramp"));
-        command.env("KUBECONFIG", self.folder.join(side)).args(arguments.split_whitespace());
+        command
+            .env("KUBECONFIG", self.folder.join(side))
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -225,7 +309,10 @@ impl Scene {
     /// One of the lab's tools, such as kubectl or helm.
     pub fn tool(&self, name: &str, side: &str, arguments: &str) -> Command {
         let mut command = process::command(tools::tool(name));
-        command.env("KUBECONFIG", self.folder.join(side)).env("HOME", &self.folder).args(arguments.split_whitespace());
+        command
+            .env("KUBECONFIG", self.folder.join(side))
+            .env("HOME", &self.folder)
+            .args(arguments.split_whitespace());
         command
     }
 
@@ -238,7 +325,8 @@ impl Scene {
         };
         let role = format!("{}-{name}", self.name);
         kube.create("ServiceAccount", name, json!({})).await;
-        kube.create("ClusterRole", &role, json!({"rules": rules})).await;
+        kube.create("ClusterRole", &role, json!({"rules": rules}))
+            .await;
         let subjects = json!([{"kind": "ServiceAccount", "name": name, "namespace": self.name}]);
         kube.create(
             "ClusterRoleBinding",
@@ -246,15 +334,21 @@ impl Scene {
             json!({"roleRef": {"kind": "ClusterRole", "name": role}, "subjects": subjects}),
         )
         .await;
-        fs::write(self.folder.join(name), plane.kubeconfig(plane.port, &token(kube, name, &[]).await, &self.name))
-            .unwrap();
+        fs::write(
+            self.folder.join(name),
+            plane.kubeconfig(plane.port, &token(kube, name, &[]).await, &self.name),
+        )
+        .unwrap();
     }
 }
 
 pub async fn token(kube: &Kube, account: &str, audiences: &[&str]) -> String {
     let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"audiences": audiences, "expirationSeconds": 14400}});
-    let granted: Value =
-        kube.api("ServiceAccount").create_subresource("token", account, &Default::default(), &request).await.unwrap();
+    let granted: Value = kube
+        .api("ServiceAccount")
+        .create_subresource("token", account, &Default::default(), &request)
+        .await
+        .unwrap();
     granted["status"]["token"].as_str().unwrap().to_owned()
 }
 
@@ -283,12 +377,23 @@ impl Drop for Scene {
                     namespace: name.clone(),
                 })
             };
-            let Some((management, workload)) = open("management").await.zip(open("workload").await) else { return };
-            let _ = management.try_patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
-            let _ = workload.api("Namespace").delete(&name, &DeleteParams::default()).await;
+            let Some((management, workload)) = open("management").await.zip(open("workload").await)
+            else {
+                return;
+            };
+            let _ = management
+                .try_patch("Cluster", CLUSTER, json!({"spec": {"paused": true}}))
+                .await;
+            let _ = workload
+                .api("Namespace")
+                .delete(&name, &DeleteParams::default())
+                .await;
             let _ = workload
                 .api("Node")
-                .delete_collection(&DeleteParams::default(), &ListParams::default().labels(&format!("scene={name}")))
+                .delete_collection(
+                    &DeleteParams::default(),
+                    &ListParams::default().labels(&format!("scene={name}")),
+                )
                 .await;
         });
     }
@@ -297,10 +402,17 @@ impl Drop for Scene {
 /// What a failed test leaves to go on.
 fn summary(scene: &Scene) -> String {
     let show = |side: &str, arguments: &str| {
-        scene.tool("kubectl", side, arguments).output().map(|output| output.stdout).unwrap_or_default()
+        scene
+            .tool("kubectl", side, arguments)
+            .output()
+            .map(|output| output.stdout)
+            .unwrap_or_default()
     };
     let parts = [
-        show("management", r#"get machineremovals -o jsonpath={range.items[*]}{.status}{"\n"}{end}"#),
+        show(
+            "management",
+            r#"get machineremovals -o jsonpath={range.items[*]}{.status}{"\n"}{end}"#,
+        ),
         show(
             "management",
             r#"get machines -o jsonpath={range.items[*]}{.metadata.name}{.metadata.annotations}{.status.conditions[?(@.type=="Deleting")]}{"\n"}{end}"#,

@@ -32,13 +32,20 @@ pub async fn eventually<A: Attempt>(what: &str, check: impl AsyncFnMut() -> A) -
     within(seconds(150), what, check).await
 }
 
-pub async fn within<A: Attempt>(limit: Duration, what: &str, mut check: impl AsyncFnMut() -> A) -> A::Value {
+pub async fn within<A: Attempt>(
+    limit: Duration,
+    what: &str,
+    mut check: impl AsyncFnMut() -> A,
+) -> A::Value {
     let start = Instant::now();
     loop {
         if let Some(value) = check().await.succeeded() {
             return value;
         }
-        assert!(start.elapsed() < limit, "gave up after {limit:?} waiting until {what}");
+        assert!(
+            start.elapsed() < limit,
+            "gave up after {limit:?} waiting until {what}"
+        );
         tokio::time::sleep(POLL.min(start.elapsed() / 4 + Duration::from_millis(20))).await;
     }
 }
@@ -46,7 +53,11 @@ pub async fn within<A: Attempt>(limit: Duration, what: &str, mut check: impl Asy
 pub async fn stays(duration: Duration, what: &str, mut check: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < duration {
-        assert!(check().await, "no longer true after {:?}: {what}", start.elapsed());
+        assert!(
+            check().await,
+            "no longer true after {:?}: {what}",
+            start.elapsed()
+        );
         tokio::time::sleep(POLL).await;
     }
 }

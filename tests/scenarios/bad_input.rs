@@ -17,43 +17,105 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
     scene.machine("other").await;
     let kubeconfigs = [
         ("garbled", "users: [{user: {token: garbled-secret-token"),
-        ("plugin", "users: [{name: u, user: {exec: {command: 'false', apiVersion: v1}}}]"),
+        (
+            "plugin",
+            "users: [{name: u, user: {exec: {command: 'false', apiVersion: v1}}}]",
+        ),
     ];
     for (cluster, kubeconfig) in kubeconfigs {
-        scene.add_cluster(cluster, scene.link.port, json!({"spec": {"paused": true}})).await;
+        scene
+            .add_cluster(cluster, scene.link.port, json!({"spec": {"paused": true}}))
+            .await;
         scene
             .management
-            .patch("Secret", &format!("{cluster}-kubeconfig"), json!({"stringData": {"value": kubeconfig}}))
+            .patch(
+                "Secret",
+                &format!("{cluster}-kubeconfig"),
+                json!({"stringData": {"value": kubeconfig}}),
+            )
             .await;
     }
 
     let cluster = |name: &str| json!({"target": {"cluster": {"name": name}}});
     let cases = [
-        (json!({"target": {"node": "absent"}}), Code::NotFound, "Node absent does not exist"),
-        (json!({"target": {"node": ""}}), Code::InvalidArgument, "the Node's name is empty"),
-        (json!({"target": {"node": "a,spec.nodeName!=a"}}), Code::InvalidArgument, "is not a Kubernetes name"),
-        (json!({"target": {"providerId": "lab://other"}}), Code::FailedPrecondition, "has the providerID"),
+        (
+            json!({"target": {"node": "absent"}}),
+            Code::NotFound,
+            "Node absent does not exist",
+        ),
+        (
+            json!({"target": {"node": ""}}),
+            Code::InvalidArgument,
+            "the Node's name is empty",
+        ),
+        (
+            json!({"target": {"node": "a,spec.nodeName!=a"}}),
+            Code::InvalidArgument,
+            "is not a Kubernetes name",
+        ),
+        (
+            json!({"target": {"providerId": "lab://other"}}),
+            Code::FailedPrecondition,
+            "has the providerID",
+        ),
         (
             json!({"target": {"machine": {"name": "other"}}}),
             Code::FailedPrecondition,
             "is not the Node of Machine other",
         ),
-        (json!({"target": {"machine": {"name": "old", "uid": "1"}}}), Code::NotFound, "no Machine old with the UID 1"),
-        (json!({"options": {"podSelector": "a in b"}}), Code::InvalidArgument, "the pod selector is invalid"),
-        (json!({"options": {"overridePdbsAfter": "-5s"}}), Code::InvalidArgument, "override_pdbs_after"),
-        (json!({"options": {"podSelector": "a".repeat(2 << 20)}}), Code::OutOfRange, "too large"),
-        (cluster("absent"), Code::NotFound, "Cluster bad-input/absent does not exist"),
-        (cluster(""), Code::InvalidArgument, "the Cluster's name is empty"),
-        (cluster("garbled"), Code::FailedPrecondition, "garbled-kubeconfig is not a kubeconfig"),
-        (cluster("plugin"), Code::FailedPrecondition, "names an exec plugin"),
+        (
+            json!({"target": {"machine": {"name": "old", "uid": "1"}}}),
+            Code::NotFound,
+            "no Machine old with the UID 1",
+        ),
+        (
+            json!({"options": {"podSelector": "a in b"}}),
+            Code::InvalidArgument,
+            "the pod selector is invalid",
+        ),
+        (
+            json!({"options": {"overridePdbsAfter": "-5s"}}),
+            Code::InvalidArgument,
+            "override_pdbs_after",
+        ),
+        (
+            json!({"options": {"podSelector": "a".repeat(2 << 20)}}),
+            Code::OutOfRange,
+            "too large",
+        ),
+        (
+            cluster("absent"),
+            Code::NotFound,
+            "Cluster bad-input/absent does not exist",
+        ),
+        (
+            cluster(""),
+            Code::InvalidArgument,
+            "the Cluster's name is empty",
+        ),
+        (
+            cluster("garbled"),
+            Code::FailedPrecondition,
+            "garbled-kubeconfig is not a kubeconfig",
+        ),
+        (
+            cluster("plugin"),
+            Code::FailedPrecondition,
+            "names an exec plugin",
+        ),
     ];
     let drain = DrainClient::new(offramp.connect("drain"));
     for (changes, code, words) in cases {
-        let request: DrainRequest =
-            serde_json::from_value(offramp_tests::api::merged(json!(drain_request(&scene, &node)), &changes)).unwrap();
+        let request: DrainRequest = serde_json::from_value(offramp_tests::api::merged(
+            json!(drain_request(&scene, &node)),
+            &changes,
+        ))
+        .unwrap();
         let failure = drain.drain(request, seconds(20)).await.unwrap_err();
         assert!(
-            failure.code == code && failure.message.contains(words) && !failure.message.contains("secret-token"),
+            failure.code == code
+                && failure.message.contains(words)
+                && !failure.message.contains("secret-token"),
             "{words}: {failure:?}"
         );
     }
@@ -61,7 +123,11 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
     let invalid = json!({"selector": {"matchExpressions": [{"key": "app", "operator": "In"}]}});
     scene
         .management
-        .create("MachineDrainRule", "broken", json!({"spec": {"drain": {"behavior": "Skip"}, "pods": [invalid]}}))
+        .create(
+            "MachineDrainRule",
+            "broken",
+            json!({"spec": {"drain": {"behavior": "Skip"}, "pods": [invalid]}}),
+        )
         .await;
     assert!(
         drain
@@ -71,7 +137,11 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
             .message
             .contains("broken has an invalid selector")
     );
-    let by_name_alone = DeleteNodeRequest { cluster: Some(scene.cluster()), node, ..Default::default() };
+    let by_name_alone = DeleteNodeRequest {
+        cluster: Some(scene.cluster()),
+        node,
+        ..Default::default()
+    };
     let failure = NodeDeletionClient::new(offramp.connect("node-deletion"))
         .delete_node(by_name_alone, seconds(20))
         .await
@@ -84,8 +154,18 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
 async fn bad_flags_stop_a_program_before_it_listens() {
     let cases = [
         ("offramp-drain", "", 1, "--insecure"),
-        ("offramp-drain", "--insecure --listen 0.0.0.0:0", 1, "only loopback"),
-        ("offramp-node-deletion", "--insecure --admin-listen [::]:0", 1, "only loopback"),
+        (
+            "offramp-drain",
+            "--insecure --listen 0.0.0.0:0",
+            1,
+            "only loopback",
+        ),
+        (
+            "offramp-node-deletion",
+            "--insecure --admin-listen [::]:0",
+            1,
+            "only loopback",
+        ),
         ("offramp-drain", "--insecure", 1, "found no kubeconfig"),
         (
             "offramp-orchestrator",
@@ -93,9 +173,19 @@ async fn bad_flags_stop_a_program_before_it_listens() {
             1,
             "needs --insecure",
         ),
-        ("offramp-orchestrator", "--drain x --node-deletion x --fallback-after soon", 2, "is not a duration"),
+        (
+            "offramp-orchestrator",
+            "--drain x --node-deletion x --fallback-after soon",
+            2,
+            "is not a duration",
+        ),
         ("kubectl-offramp", "drain", 2, "required"),
-        ("kubectl-offramp", "drain a --timeout 1m --override-pdbs-after 1h", 2, "would end the drain before"),
+        (
+            "kubectl-offramp",
+            "drain a --timeout 1m --override-pdbs-after 1h",
+            2,
+            "would end the drain before",
+        ),
         ("kubectl-offramp", "drain pod/web", 2, "is not a Node"),
         ("kubectl-offramp", "drain -l=", 2, "selector is empty"),
     ];
@@ -110,9 +200,17 @@ async fn bad_flags_stop_a_program_before_it_listens() {
 async fn the_orchestrator_says_so_where_machines_are_not_served() {
     let scene = Scene::unmanaged("no-machines").await;
     let mut command = process::command(tools::program("offramp-orchestrator"));
-    command.env("KUBECONFIG", scene.folder.join("workload")).env("OFFRAMP_INSECURE", "TRUE");
-    command.args(["--drain=http://127.0.0.1:1", "--node-deletion=http://127.0.0.1:1"]);
-    process::run(command).await.exits(1).says("does not serve machines as cluster.x-k8s.io/v1beta2");
+    command
+        .env("KUBECONFIG", scene.folder.join("workload"))
+        .env("OFFRAMP_INSECURE", "TRUE");
+    command.args([
+        "--drain=http://127.0.0.1:1",
+        "--node-deletion=http://127.0.0.1:1",
+    ]);
+    process::run(command)
+        .await
+        .exits(1)
+        .says("does not serve machines as cluster.x-k8s.io/v1beta2");
 }
 
 #[tokio::test]
@@ -121,18 +219,33 @@ async fn grpcurl_works_unaided_against_a_plain_kubernetes_cluster() {
     let node = scene.machine("old").await;
     let (port, admin) = (process::free_port(), process::free_port());
     let mut command = process::command(tools::program("offramp-drain"));
-    command.env("KUBECONFIG", scene.folder.join("workload")).env("OFFRAMP_LISTEN", format!("127.0.0.1:{port}"));
+    command
+        .env("KUBECONFIG", scene.folder.join("workload"))
+        .env("OFFRAMP_LISTEN", format!("127.0.0.1:{port}"));
     command.args(["--insecure", &format!("--admin-listen=127.0.0.1:{admin}")]);
     let mut drain = process::Process::start(command, scene.folder.join("drain.log"));
     drain.listening(admin).await;
 
     let grpcurl = |before: &str, after: &str| {
-        process::run(scene.tool("grpcurl", "workload", &format!("-plaintext {before} 127.0.0.1:{port} {after}")))
+        process::run(scene.tool(
+            "grpcurl",
+            "workload",
+            &format!("-plaintext {before} 127.0.0.1:{port} {after}"),
+        ))
     };
-    grpcurl("", "list").await.exits(0).says("offramp.drain.v1.DrainService");
-    grpcurl("", "grpc.health.v1.Health/Check").await.exits(0).says("SERVING");
+    grpcurl("", "list")
+        .await
+        .exits(0)
+        .says("offramp.drain.v1.DrainService");
+    grpcurl("", "grpc.health.v1.Health/Check")
+        .await
+        .exits(0)
+        .says("SERVING");
     let request = format!("-d {}", json!({"target": {"node": node}}));
-    grpcurl(&request, "offramp.drain.v1.DrainService/Drain").await.exits(0).says("DRAIN_STAGE_DRAINED");
+    grpcurl(&request, "offramp.drain.v1.DrainService/Drain")
+        .await
+        .exits(0)
+        .says("DRAIN_STAGE_DRAINED");
     for path in ["/healthz", "/readyz"] {
         assert!(offramp_tests::api::http(admin, path, None).await.is_some());
     }

@@ -7,7 +7,9 @@ use offramp::{Blocker, BlockerReason};
 use crate::support::*;
 
 fn blocker_of<'a>(blockers: &'a [Blocker], app: &str) -> &'a Blocker {
-    let found = blockers.iter().find(|blocker| blocker.object.as_ref().unwrap().name.starts_with(app));
+    let found = blockers
+        .iter()
+        .find(|blocker| blocker.object.as_ref().unwrap().name.starts_with(app));
     found.unwrap_or_else(|| panic!("no blocker for {app} in {blockers:#?}"))
 }
 
@@ -21,10 +23,15 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
     let app = async |app, replicas, pod, budgets: &[Value]| {
         scene.deploy(app, replicas, pod).await;
         for (index, budget) in budgets.iter().enumerate() {
-            scene.budget(&format!("{app}-{index}"), app, budget.clone()).await;
+            scene
+                .budget(&format!("{app}-{index}"), app, budget.clone())
+                .await;
         }
     };
-    let (one, two) = ([json!({"maxUnavailable": 1})], [json!({"maxUnavailable": 1}), json!({"maxUnavailable": 2})]);
+    let (one, two) = (
+        [json!({"maxUnavailable": 1})],
+        [json!({"maxUnavailable": 1}), json!({"maxUnavailable": 2})],
+    );
     let never = [json!({"minAvailable": 1})];
     tokio::join!(
         app("free", 1, json!({}), &[]),
@@ -34,52 +41,127 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
         app("pinned", 2, pinned, &one),
         app("spent", 2, json!({}), &one),
         scene.pod("slow", &node, annotated(sim::STOP_MS, "25000")),
-        scene.pod("kept", &node, json!({"metadata": {"finalizers": ["example.test/keep"]}})),
+        scene.pod(
+            "kept",
+            &node,
+            json!({"metadata": {"finalizers": ["example.test/keep"]}})
+        ),
     );
     for pod in &scene.pods("sick").await[..2] {
-        scene.workload.annotate("Pod", name(pod), sim::CRASHING, "").await;
+        scene
+            .workload
+            .annotate("Pod", name(pod), sim::CRASHING, "")
+            .await;
     }
     scene
         .workload
-        .until("PodDisruptionBudget", "sick-0", "sees the crashes", |budget| budget["status"]["currentHealthy"] == 1)
+        .until(
+            "PodDisruptionBudget",
+            "sick-0",
+            "sees the crashes",
+            |budget| budget["status"]["currentHealthy"] == 1,
+        )
         .await;
     // Paused, the Deployment makes no new ReplicaSet, so only replacements start slowly.
-    let spent = scene.workload.list("ReplicaSet", "app=spent").await.remove(0);
-    scene.workload.patch("Deployment", "spent", json!({"spec": {"paused": true}})).await;
+    let spent = scene
+        .workload
+        .list("ReplicaSet", "app=spent")
+        .await
+        .remove(0);
     scene
         .workload
-        .patch("ReplicaSet", name(&spent), json!({"spec": {"template": annotated(sim::START_MS, "600000")}}))
+        .patch("Deployment", "spent", json!({"spec": {"paused": true}}))
+        .await;
+    scene
+        .workload
+        .patch(
+            "ReplicaSet",
+            name(&spent),
+            json!({"spec": {"template": annotated(sim::START_MS, "600000")}}),
+        )
         .await;
     scene.machine("spare").await;
 
-    let options = DrainOptions { allow_pods_without_controller: true, ..Default::default() };
-    let request = DrainRequest { options: Some(options), ..drain_request(&scene, &node) };
-    let answer = DrainClient::new(offramp.connect("drain")).drain(request, seconds(20)).await.unwrap();
+    let options = DrainOptions {
+        allow_pods_without_controller: true,
+        ..Default::default()
+    };
+    let request = DrainRequest {
+        options: Some(options),
+        ..drain_request(&scene, &node)
+    };
+    let answer = DrainClient::new(offramp.connect("drain"))
+        .drain(request, seconds(20))
+        .await
+        .unwrap();
 
     let expected = [
-        ("single", BlockerReason::BudgetNeverAllows, false, "PodDisruptionBudget blockers/single-0 can never"),
-        ("double", BlockerReason::MultipleBudgets, false, "double-0, double-1"),
-        ("sick", BlockerReason::BudgetHeldByUnhealthyPods, false, "not Ready: sick-"),
-        ("pinned", BlockerReason::ReplacementUnschedulable, false, "nodes are available"),
-        ("spent", BlockerReason::BudgetSpent, true, "1 of 2 pods are healthy"),
+        (
+            "single",
+            BlockerReason::BudgetNeverAllows,
+            false,
+            "PodDisruptionBudget blockers/single-0 can never",
+        ),
+        (
+            "double",
+            BlockerReason::MultipleBudgets,
+            false,
+            "double-0, double-1",
+        ),
+        (
+            "sick",
+            BlockerReason::BudgetHeldByUnhealthyPods,
+            false,
+            "not Ready: sick-",
+        ),
+        (
+            "pinned",
+            BlockerReason::ReplacementUnschedulable,
+            false,
+            "nodes are available",
+        ),
+        (
+            "spent",
+            BlockerReason::BudgetSpent,
+            true,
+            "1 of 2 pods are healthy",
+        ),
         ("slow", BlockerReason::PodTerminating, true, "30s of grace"),
         ("kept", BlockerReason::Finalizer, true, "example.test/keep"),
     ];
     for (app, reason, waiting_can_help, words) in expected {
         let blocker = blocker_of(&answer.blockers, app);
-        assert_eq!((blocker.reason(), blocker.waiting_can_help), (reason, waiting_can_help), "{blocker:?}");
+        assert_eq!(
+            (blocker.reason(), blocker.waiting_can_help),
+            (reason, waiting_can_help),
+            "{blocker:?}"
+        );
         assert!(
-            blocker.message.contains(words) && !blocker.remedy.is_empty() && blocker.since.is_some(),
+            blocker.message.contains(words)
+                && !blocker.remedy.is_empty()
+                && blocker.since.is_some(),
             "{blocker:?}"
         );
     }
     assert_eq!(
-        blocker_of(&answer.blockers, "single").owner.as_ref().unwrap().to_string(),
+        blocker_of(&answer.blockers, "single")
+            .owner
+            .as_ref()
+            .unwrap()
+            .to_string(),
         "Deployment blockers/single"
     );
-    assert!(answer.removed.iter().any(|removed| removed.pod.as_ref().unwrap().name.starts_with("free")));
     assert!(
-        scene.evictions().iter().all(|eviction| eviction.code == 201),
+        answer
+            .removed
+            .iter()
+            .any(|removed| removed.pod.as_ref().unwrap().name.starts_with("free"))
+    );
+    assert!(
+        scene
+            .evictions()
+            .iter()
+            .all(|eviction| eviction.code == 201),
         "nothing is asked that is known to be refused"
     );
 }
@@ -89,15 +171,39 @@ async fn a_pod_that_keeps_coming_back_names_its_owner() {
     let scene = Scene::managed("returning").await;
     let _offramp = scene.offramp().await;
     scene.machine("old").await;
-    scene.deploy("agent", 1, json!({"spec": {"tolerations": [{"operator": "Exists"}]}})).await;
+    scene
+        .deploy(
+            "agent",
+            1,
+            json!({"spec": {"tolerations": [{"operator": "Exists"}]}}),
+        )
+        .await;
     scene.remove("old").await;
 
-    assert_eq!(scene.blocked_by("old", "PodKeepsReturning").await.owner.unwrap().name, "agent");
-    assert!(scene.event("PodKeepsReturning").await["message"].as_str().unwrap().contains("MachineDrainRule"));
+    assert_eq!(
+        scene
+            .blocked_by("old", "PodKeepsReturning")
+            .await
+            .owner
+            .unwrap()
+            .name,
+        "agent"
+    );
+    assert!(
+        scene.event("PodKeepsReturning").await["message"]
+            .as_str()
+            .unwrap()
+            .contains("MachineDrainRule")
+    );
     let so_far = scene.evictions().len();
-    stays(seconds(4), "the loop is not fed", async || scene.evictions().len() == so_far).await;
+    stays(seconds(4), "the loop is not fed", async || {
+        scene.evictions().len() == so_far
+    })
+    .await;
 
-    scene.drain_rule("agent-stays", "agent", json!({"behavior": "Skip"})).await;
+    scene
+        .drain_rule("agent-stays", "agent", json!({"behavior": "Skip"}))
+        .await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
     assert_eq!(scene.events("PodKeepsReturning").await.len(), 1);
 }
@@ -110,11 +216,18 @@ async fn a_missing_right_is_named() {
     let reading = json!({"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["get", "list", "watch"]});
     scene.user("workload", "reader", json!([reading])).await;
     scene
-        .user("workload", "cordoner", json!([reading, {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}]))
+        .user(
+            "workload",
+            "cordoner",
+            json!([reading, {"apiGroups": [""], "resources": ["nodes"], "verbs": ["patch"]}]),
+        )
         .await;
 
     let drain = format!("drain {node} --timeout 9s");
-    process::run(scene.cli("reader", &drain)).await.exits(1).says(r#"cannot patch resource "nodes""#);
+    process::run(scene.cli("reader", &drain))
+        .await
+        .exits(1)
+        .says(r#"cannot patch resource "nodes""#);
     process::run(scene.cli("cordoner", &drain))
         .await
         .exits(3)
@@ -130,7 +243,9 @@ async fn drains_that_share_a_budget_all_finish_without_a_storm_of_refusals() {
     let machines = ["a", "b", "c"];
     futures::future::join_all(machines.map(|machine| scene.machine(machine))).await;
     scene.deploy("web", 9, json!({})).await;
-    scene.budget("web", "web", json!({"maxUnavailable": 1})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 1}))
+        .await;
     scene.machine("spare").await;
     let serving = scene.low_water_mark("web", 9).await;
 
@@ -139,26 +254,62 @@ async fn drains_that_share_a_budget_all_finish_without_a_storm_of_refusals() {
         assert_offramp_drained(&scene, &scene.finished(machine).await);
     }
     assert_eq!(serving.lowest(), 8);
-    assert!(scene.evictions().iter().filter(|eviction| eviction.code == 429).count() <= 4, "{:?}", scene.evictions());
+    assert!(
+        scene
+            .evictions()
+            .iter()
+            .filter(|eviction| eviction.code == 429)
+            .count()
+            <= 4,
+        "{:?}",
+        scene.evictions()
+    );
 }
 
 #[tokio::test]
 async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
     let scene = Scene::managed("why").await;
     let mut offramp = scene.offramp().await;
-    scene.create_pool("MachineDeployment", "pool", 1, json!({})).await;
+    scene
+        .create_pool("MachineDeployment", "pool", 1, json!({}))
+        .await;
     let machine = scene.pool_machines("pool", 1).await.remove(0);
     scene.deploy("held", 1, json!({})).await;
-    scene.budget("held", "held", json!({"minAvailable": 1})).await;
+    scene
+        .budget("held", "held", json!({"minAvailable": 1}))
+        .await;
     scene.hooked(&machine).await;
-    scene.on_management("why -n why").await.exits(0).says("No Machine is being removed");
+    scene
+        .on_management("why -n why")
+        .await
+        .exits(0)
+        .says("No Machine is being removed");
 
-    scene.management.patch("MachineDeployment", "pool", json!({"spec": {"replicas": 0}})).await;
-    let shown =
-        |machine: &Value| condition(machine, marks::CONDITION)["message"].to_string().contains("BudgetNeverAllows");
-    scene.management.until("Machine", &machine, "shows the blocker", shown).await;
+    scene
+        .management
+        .patch(
+            "MachineDeployment",
+            "pool",
+            json!({"spec": {"replicas": 0}}),
+        )
+        .await;
+    let shown = |machine: &Value| {
+        condition(machine, marks::CONDITION)["message"]
+            .to_string()
+            .contains("BudgetNeverAllows")
+    };
+    scene
+        .management
+        .until("Machine", &machine, "shows the blocker", shown)
+        .await;
     let remedy = "Add a replica to Deployment why/held";
-    scene.on_management("why").await.exits(0).says(&format!("why/{machine}")).says("BudgetNeverAllows").says(remedy);
+    scene
+        .on_management("why")
+        .await
+        .exits(0)
+        .says(&format!("why/{machine}"))
+        .says("BudgetNeverAllows")
+        .says(remedy);
     scene
         .on_management(&format!("why machine/{machine}"))
         .await
@@ -166,8 +317,15 @@ async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
         .says("Trace:")
         .says("in progress")
         .says(remedy);
-    let data = scene.on_management("why cluster/prod -o JSON").await.exits(0).json();
-    assert_eq!(data["removals"][0]["blockers"][0]["reason"], "BLOCKER_REASON_BUDGET_NEVER_ALLOWS");
+    let data = scene
+        .on_management("why cluster/prod -o JSON")
+        .await
+        .exits(0)
+        .json();
+    assert_eq!(
+        data["removals"][0]["blockers"][0]["reason"],
+        "BLOCKER_REASON_BUDGET_NEVER_ALLOWS"
+    );
 
     scene
         .user(
@@ -184,7 +342,11 @@ async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
 
     offramp.process("orchestrator").kill();
     eventually("why notices", async || {
-        scene.on_management("why -n why").await.stdout.contains("no orchestrator is working on it")
+        scene
+            .on_management("why -n why")
+            .await
+            .stdout
+            .contains("no orchestrator is working on it")
     })
     .await;
 }
@@ -193,20 +355,52 @@ async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
 async fn why_answers_for_machines_that_offramp_does_not_manage() {
     let scene = Scene::unmanaged("why-unmanaged").await;
     blocked_machine(&scene, json!({})).await;
-    scene.machine_with("hooked", annotated(&format!("{}/backup", capi::PRE_TERMINATE_HOOKS), "")).await;
-    scene.machine_with("kept", json!({"metadata": {"finalizers": ["example.test/keep"]}})).await;
-    for (machine, reason) in
-        [("old", "DrainingNode"), ("hooked", "WaitingForPreTerminateHook"), ("kept", "DeletionCompleted")]
-    {
+    scene
+        .machine_with(
+            "hooked",
+            annotated(&format!("{}/backup", capi::PRE_TERMINATE_HOOKS), ""),
+        )
+        .await;
+    scene
+        .machine_with(
+            "kept",
+            json!({"metadata": {"finalizers": ["example.test/keep"]}}),
+        )
+        .await;
+    for (machine, reason) in [
+        ("old", "DrainingNode"),
+        ("hooked", "WaitingForPreTerminateHook"),
+        ("kept", "DeletionCompleted"),
+    ] {
         scene.management.delete("Machine", machine).await;
         cluster_api_reaches(&scene, machine, reason).await;
     }
 
     let words = "PodDisruptionBudget why-unmanaged/held can never";
-    let explained = async || Some(scene.on_management("why old").await.exits(0)).filter(|it| it.stdout.contains(words));
-    eventually("why has looked at the Node", explained).await.says("not managed");
-    scene.on_management("why machines/hooked").await.exits(0).says("/backup has not been removed");
-    scene.on_management("why Machine/kept").await.exits(0).says("finalizer example.test/keep");
-    scene.on_management("why spare").await.exits(0).says("not being deleted");
-    scene.on_management("why nobody").await.exits(1).says("does not exist");
+    let explained = async || {
+        Some(scene.on_management("why old").await.exits(0)).filter(|it| it.stdout.contains(words))
+    };
+    eventually("why has looked at the Node", explained)
+        .await
+        .says("not managed");
+    scene
+        .on_management("why machines/hooked")
+        .await
+        .exits(0)
+        .says("/backup has not been removed");
+    scene
+        .on_management("why Machine/kept")
+        .await
+        .exits(0)
+        .says("finalizer example.test/keep");
+    scene
+        .on_management("why spare")
+        .await
+        .exits(0)
+        .says("not being deleted");
+    scene
+        .on_management("why nobody")
+        .await
+        .exits(1)
+        .says("does not exist");
 }

@@ -11,14 +11,29 @@ async fn the_rust_and_go_examples_drain_a_node_over_tls() {
     let scene = Scene::unmanaged("examples").await;
     let mut offramp = scene.install(json!({})).await;
     offramp.start(&["drain"]).await;
-    let rust = tools::replaceable("OFFRAMP_RUST_EXAMPLE", tools::program("examples/controller"));
+    let rust = tools::replaceable(
+        "OFFRAMP_RUST_EXAMPLE",
+        tools::program("examples/controller"),
+    );
     let go = tools::replaceable("OFFRAMP_GO_EXAMPLE", tools::tool("go-controller"));
     for (machine, program) in [("rust", rust), ("go", go)] {
         let node = scene.machine(machine).await;
-        scene.deploy(machine, 1, annotated(sim::STOP_MS, "12000")).await;
+        scene
+            .deploy(machine, 1, annotated(sim::STOP_MS, "12000"))
+            .await;
         let mut example = process::command(program);
-        example.current_dir(&scene.folder).args([&offramp.url("drain"), "ca.crt", "token", "examples/prod", &node]);
-        process::run(example).await.exits(0).says("the pod is stopping").says("is drained");
+        example.current_dir(&scene.folder).args([
+            &offramp.url("drain"),
+            "ca.crt",
+            "token",
+            "examples/prod",
+            &node,
+        ]);
+        process::run(example)
+            .await
+            .exits(0)
+            .says("the pod is stopping")
+            .says("is drained");
         scene.workload.delete("Deployment", machine).await;
     }
 }
@@ -28,12 +43,21 @@ fn closure(package: &str) -> BTreeSet<String> {
     let lock = std::fs::read_to_string(tools::repository().join("Cargo.lock")).unwrap();
     let mut graph = BTreeMap::<&str, Vec<&str>>::new();
     for entry in lock.split("[[package]]").skip(1) {
-        let dependencies = entry.lines().filter_map(|line| line.strip_prefix(" \"")?.split(['"', ' ']).next());
-        graph.entry(entry.split('"').nth(1).unwrap()).or_default().extend(dependencies);
+        let dependencies = entry
+            .lines()
+            .filter_map(|line| line.strip_prefix(" \"")?.split(['"', ' ']).next());
+        graph
+            .entry(entry.split('"').nth(1).unwrap())
+            .or_default()
+            .extend(dependencies);
     }
     let (mut found, mut pending) = (BTreeSet::new(), vec![package]);
     while let Some(next) = pending.pop() {
-        pending.extend(graph[next].iter().filter(|name| found.insert((**name).to_owned())));
+        pending.extend(
+            graph[next]
+                .iter()
+                .filter(|name| found.insert((**name).to_owned())),
+        );
     }
     found
 }
@@ -44,7 +68,15 @@ fn the_orchestrator_depends_on_no_service_no_workload_client_and_no_aws_sdk() {
         .into_iter()
         .filter(|name| name.starts_with("offramp") || name.starts_with("aws"))
         .collect();
-    assert_eq!(ours, ["offramp", "offramp-disruption", "offramp-kinds", "offramp-runtime"]);
+    assert_eq!(
+        ours,
+        [
+            "offramp",
+            "offramp-disruption",
+            "offramp-kinds",
+            "offramp-runtime"
+        ]
+    );
 }
 
 #[test]
@@ -52,7 +84,9 @@ fn the_client_crate_needs_neither_kube_nor_the_aws_sdk() {
     let all = closure("offramp");
     assert!(
         all.contains("tonic")
-            && !all.iter().any(|name| ["kube", "k8s", "aws"].iter().any(|heavy| name.starts_with(heavy)))
+            && !all.iter().any(|name| ["kube", "k8s", "aws"]
+                .iter()
+                .any(|heavy| name.starts_with(heavy)))
     );
 }
 
@@ -60,6 +94,9 @@ fn the_client_crate_needs_neither_kube_nor_the_aws_sdk() {
 fn the_runbook_has_an_entry_for_every_blocker_reason() {
     let runbook = std::fs::read_to_string(tools::repository().join("docs/runbook.md")).unwrap();
     for reason in (1..).map_while(|value| offramp::BlockerReason::try_from(value).ok()) {
-        assert!(runbook.contains(&format!("`{}`", reason.label())), "{reason:?}");
+        assert!(
+            runbook.contains(&format!("`{}`", reason.label())),
+            "{reason:?}"
+        );
     }
 }

@@ -18,14 +18,27 @@ async fn a_health_check_replaces_a_stopped_instance_and_its_volume_moves() {
     scene.hooked(&old).await;
     let checks = json!({"unhealthyNodeConditions": [{"type": "Ready", "status": "Unknown", "timeoutSeconds": 2}]});
     let spec = json!({"clusterName": CLUSTER, "selector": {"matchLabels": {"pool": "pool"}}, "checks": checks});
-    scene.management.create("MachineHealthCheck", "pool", json!({"spec": spec})).await;
+    scene
+        .management
+        .create("MachineHealthCheck", "pool", json!({"spec": spec}))
+        .await;
 
     scene.power_off(&scene.node(&old)).await;
     let record = scene.finished(&old).await;
 
     assert_offramp_drained(&scene, &record);
-    assert_eq!(ending(&record, Step::VolumeWait), (Some(Outcome::Skipped), "NodeUnreachable"));
-    assert_eq!(record.freed.iter().map(|freed| freed.kind.as_str()).collect::<Vec<_>>(), ["Pod", "VolumeAttachment"]);
+    assert_eq!(
+        ending(&record, Step::VolumeWait),
+        (Some(Outcome::Skipped), "NodeUnreachable")
+    );
+    assert_eq!(
+        record
+            .freed
+            .iter()
+            .map(|freed| freed.kind.as_str())
+            .collect::<Vec<_>>(),
+        ["Pod", "VolumeAttachment"]
+    );
     // Left alone, Kubernetes takes seven minutes, which is more than this wait allows.
     let new = scene.pool_machines("pool", 1).await.remove(0);
     scene.serving_on("db", &scene.node(&new)).await;
@@ -35,22 +48,56 @@ async fn a_health_check_replaces_a_stopped_instance_and_its_volume_moves() {
 async fn an_unreachable_node_keeps_its_budgets_pods_and_volumes_while_its_instance_may_run() {
     let scene = Scene::managed("maybe-alive").await;
     let _offramp = scene.offramp().await;
-    scene.management.annotate("Cluster", CLUSTER, marks::FENCING, "true").await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::FENCING, "true")
+        .await;
     let node = blocked_machine(&scene, json!({})).await;
     let mount = scene.volume("data", json!({})).await;
     scene.pod("writer", &node, mount).await;
-    scene.management.annotate("LabMachine", "old", sim::HOLD, "").await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, "")
+        .await;
     scene.power_off(&node).await;
 
     scene.remove("old").await;
-    assert_eq!(scene.blocked_by("old", "BudgetNeverAllows").await.owner.unwrap().name, "held");
+    assert_eq!(
+        scene
+            .blocked_by("old", "BudgetNeverAllows")
+            .await
+            .owner
+            .unwrap()
+            .name,
+        "held"
+    );
     unblock(&scene).await;
     cluster_api_reaches(&scene, "old", "WaitingForInfrastructureDeletion").await;
 
-    assert_eq!(scene.workload.get("Pod", "writer").await["metadata"]["deletionGracePeriodSeconds"], 1);
-    assert_eq!(scene.attachments_on(&node).await.iter().filter(|attachment| !is_deleting(attachment)).count(), 1);
-    assert!(!scene.workload.get("Node", &node).await["spec"]["taints"].to_string().contains("out-of-service"));
-    assert!(scene.requests().iter().all(|request| request.verb != "delete"));
+    assert_eq!(
+        scene.workload.get("Pod", "writer").await["metadata"]["deletionGracePeriodSeconds"],
+        1
+    );
+    assert_eq!(
+        scene
+            .attachments_on(&node)
+            .await
+            .iter()
+            .filter(|attachment| !is_deleting(attachment))
+            .count(),
+        1
+    );
+    assert!(
+        !scene.workload.get("Node", &node).await["spec"]["taints"]
+            .to_string()
+            .contains("out-of-service")
+    );
+    assert!(
+        scene
+            .requests()
+            .iter()
+            .all(|request| request.verb != "delete")
+    );
 }
 
 #[tokio::test]
@@ -65,14 +112,31 @@ async fn fencing_needs_the_opt_in_a_proof_and_a_node_that_is_not_ready() {
     let client = DrainClient::new(offramp.connect("drain"));
     let fence = async |deadline| {
         let observe_time = Some(to_proto(jiff::Timestamp::now()));
-        let proof =
-            InstanceProof { provider_id: format!("lab://{node}"), state: InstanceState::Stopped.into(), observe_time };
-        client.drain(DrainRequest { fence: Some(proof), ..drain_request(&scene, &node) }, seconds(deadline)).await
+        let proof = InstanceProof {
+            provider_id: format!("lab://{node}"),
+            state: InstanceState::Stopped.into(),
+            observe_time,
+        };
+        client
+            .drain(
+                DrainRequest {
+                    fence: Some(proof),
+                    ..drain_request(&scene, &node)
+                },
+                seconds(deadline),
+            )
+            .await
     };
 
-    assert_eq!(fence(20).await.unwrap_err().reason, ErrorReason::FencingRefused);
+    assert_eq!(
+        fence(20).await.unwrap_err().reason,
+        ErrorReason::FencingRefused
+    );
     assert_offramp_changed_nothing(&scene);
-    scene.management.annotate("Cluster", CLUSTER, marks::FENCING, "true").await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::FENCING, "true")
+        .await;
     let while_ready = fence(10).await.unwrap();
     assert!(while_ready.removed.is_empty() && !while_ready.fenced);
 
@@ -92,21 +156,47 @@ async fn a_node_that_registers_as_its_machine_is_deleted_is_found_by_provider_id
     let _offramp = scene.offramp().await;
     let (node, provider_id) = (scene.node("old"), "lab://registers-late");
     let instance = json!({"metadata": {"finalizers": ["lab.test/simulator"], "annotations": {sim::PROVISIONING: "", sim::HOLD: ""}}, "spec": {"providerID": provider_id}});
-    scene.create_machine("old", json!({"metadata": {"finalizers": [capi::MACHINE_FINALIZER]}}), instance).await;
+    scene
+        .create_machine(
+            "old",
+            json!({"metadata": {"finalizers": [capi::MACHINE_FINALIZER]}}),
+            instance,
+        )
+        .await;
     scene.remove("old").await;
     cluster_api_reaches(&scene, "old", "WaitingForInfrastructureDeletion").await;
-    scene.record("old", "knows the providerID", |record| record.provider_id == provider_id).await;
+    scene
+        .record("old", "knows the providerID", |record| {
+            record.provider_id == provider_id
+        })
+        .await;
 
     // With the link cut, Cluster API gets no second look at the Node.
     scene.link.set(Link::Cut);
-    scene.workload.create("Node", &node, sim::node(&scene.name, &node, provider_id, "a")).await;
-    scene.management.annotate("LabMachine", "old", sim::HOLD, Value::Null).await;
+    scene
+        .workload
+        .create(
+            "Node",
+            &node,
+            sim::node(&scene.name, &node, provider_id, "a"),
+        )
+        .await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, Value::Null)
+        .await;
     scene.management.gone("LabMachine", "old").await;
-    scene.management.patch("Machine", "old", json!({"metadata": {"finalizers": null}})).await;
+    scene
+        .management
+        .patch("Machine", "old", json!({"metadata": {"finalizers": null}}))
+        .await;
     scene.link.set(Link::Open);
 
     let record = scene.finished("old").await;
-    assert_eq!((record.node.as_str(), record.outcome(Step::NodeDeletion)), (node.as_str(), Some(Outcome::Done)));
+    assert_eq!(
+        (record.node.as_str(), record.outcome(Step::NodeDeletion)),
+        (node.as_str(), Some(Outcome::Done))
+    );
     assert!(!scene.workload.exists("Node", &node).await);
 }
 
@@ -115,14 +205,33 @@ async fn a_foreign_finalizer_on_a_node_is_named_and_left() {
     let scene = Scene::managed("node-finalizer").await;
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
-    scene.workload.patch("Node", &node, json!({"metadata": {"finalizers": ["example.test/termination"]}})).await;
+    scene
+        .workload
+        .patch(
+            "Node",
+            &node,
+            json!({"metadata": {"finalizers": ["example.test/termination"]}}),
+        )
+        .await;
     scene.remove("old").await;
     scene.management.gone("Machine", "old").await;
 
-    assert_eq!(scene.blocked_by("old", "Finalizer").await.causes[0].name, "example.test/termination");
-    assert_eq!(scene.workload.get("Node", &node).await["metadata"]["finalizers"], json!(["example.test/termination"]));
-    scene.workload.patch("Node", &node, json!({"metadata": {"finalizers": null}})).await;
-    assert_eq!(scene.finished("old").await.outcome(Step::NodeDeletion), Some(Outcome::Done));
+    assert_eq!(
+        scene.blocked_by("old", "Finalizer").await.causes[0].name,
+        "example.test/termination"
+    );
+    assert_eq!(
+        scene.workload.get("Node", &node).await["metadata"]["finalizers"],
+        json!(["example.test/termination"])
+    );
+    scene
+        .workload
+        .patch("Node", &node, json!({"metadata": {"finalizers": null}}))
+        .await;
+    assert_eq!(
+        scene.finished("old").await.outcome(Step::NodeDeletion),
+        Some(Outcome::Done)
+    );
 }
 
 #[tokio::test]
@@ -150,10 +259,19 @@ async fn a_new_node_of_the_same_name_is_never_touched() {
     // A prefix of its providerID; then the whole of it, as on metal that was provisioned again.
     let whole = format!("lab://{node}");
     assert_eq!(
-        delete(whole[..whole.len() - 1].to_owned(), None).await.unwrap_err().reason,
+        delete(whole[..whole.len() - 1].to_owned(), None)
+            .await
+            .unwrap_err()
+            .reason,
         ErrorReason::TargetMismatch
     );
-    assert_eq!(delete(whole.clone(), Some(before)).await.unwrap_err().reason, ErrorReason::TargetMismatch);
+    assert_eq!(
+        delete(whole.clone(), Some(before))
+            .await
+            .unwrap_err()
+            .reason,
+        ErrorReason::TargetMismatch
+    );
     // Cluster API may delete the successor's Node object by name. Its pods are still not the old Node's.
     scene.workload.delete("Node", &node).await;
     assert!(delete(whole, Some(before)).await.unwrap().freed.is_empty());
@@ -172,15 +290,32 @@ async fn an_orphan_is_listed_and_deleted_only_when_asked() {
     scene.workload.create("Node", &orphan, body).await;
     scene.pod("app", &orphan, json!({})).await;
 
-    let listed = scene.on_management("orphans --cluster prod").await.exits(0).says(&orphan);
+    let listed = scene
+        .on_management("orphans --cluster prod")
+        .await
+        .exits(0)
+        .says(&orphan);
     assert!(!listed.stdout.contains(&kept));
     let delete = format!("delete-node node/{orphan} --provider-id lab://lost --instance-gone");
-    scene.on_workload(&delete).await.exits(3).says("NodeStillReady");
+    scene
+        .on_workload(&delete)
+        .await
+        .exits(3)
+        .says("NodeStillReady");
     scene.power_off(&orphan).await;
     assert_offramp_changed_nothing(&scene);
 
-    scene.on_workload(&delete).await.exits(0).says("freed Pod orphan/app").says("deleted");
-    scene.on_workload(&delete).await.exits(0).says("does not exist");
+    scene
+        .on_workload(&delete)
+        .await
+        .exits(0)
+        .says("freed Pod orphan/app")
+        .says("deleted");
+    scene
+        .on_workload(&delete)
+        .await
+        .exits(0)
+        .says("does not exist");
 }
 
 #[tokio::test]
@@ -189,7 +324,14 @@ async fn another_instance_under_the_nodes_name_holds_the_machine_and_keeps_its_p
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
     scene.workload.delete("Node", &node).await;
-    scene.workload.create("Node", &node, sim::node(&scene.name, &node, "lab://another", "a")).await;
+    scene
+        .workload
+        .create(
+            "Node",
+            &node,
+            sim::node(&scene.name, &node, "lab://another", "a"),
+        )
+        .await;
     scene.pod("app", &node, json!({})).await;
     scene.remove("old").await;
     scene.blocked_by("old", "TargetMismatch").await;
@@ -216,9 +358,15 @@ async fn a_pod_that_may_not_be_deleted_keeps_nothing_else_on_a_dead_node() {
         "matchConstraints": {"resourceRules": [{"operations": ["DELETE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "resourceNames": ["a-protected"]}]},
         "validations": [{"expression": "false", "message": "this pod is protected"}],
     }});
-    scene.workload.create("ValidatingAdmissionPolicy", &scene.name, policy).await;
+    scene
+        .workload
+        .create("ValidatingAdmissionPolicy", &scene.name, policy)
+        .await;
     let binding = json!({"spec": {"policyName": scene.name, "validationActions": ["Deny"]}});
-    scene.workload.create("ValidatingAdmissionPolicyBinding", &scene.name, binding).await;
+    scene
+        .workload
+        .create("ValidatingAdmissionPolicyBinding", &scene.name, binding)
+        .await;
     scene.power_off(&node).await;
 
     let delete = format!("delete-node {node} --provider-id lab://{node} --instance-gone");
@@ -229,6 +377,11 @@ async fn a_pod_that_may_not_be_deleted_keeps_nothing_else_on_a_dead_node() {
         .says("this pod is protected")
         .says("Pod protected-pod/db-0")
         .says("VolumeAttachment");
-    assert!(!is_deleting(&scene.workload.get("Pod", "a-protected").await));
-    scene.workload.delete("ValidatingAdmissionPolicyBinding", &scene.name).await;
+    assert!(!is_deleting(
+        &scene.workload.get("Pod", "a-protected").await
+    ));
+    scene
+        .workload
+        .delete("ValidatingAdmissionPolicyBinding", &scene.name)
+        .await;
 }

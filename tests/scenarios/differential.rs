@@ -30,8 +30,7 @@ fn any_rule(random: &mut Rng) -> Value {
         ],
     );
     let tier = pick(random, &["a", "b", "c", "d"]);
-    let expression =
-        |operator| json!({"matchExpressions": [{"key": "tier", "operator": operator, "values": [tier, "e"]}]});
+    let expression = |operator| json!({"matchExpressions": [{"key": "tier", "operator": operator, "values": [tier, "e"]}]});
     let mut pods = json!({"selector": pick(random, &[json!({"matchLabels": {"tier": tier}}), json!({"matchLabels": {"tier": tier}}), expression("In"), expression("NotIn")])});
     if random.u8(..3) == 0 {
         pods["namespaceSelector"] = json!({"matchLabels": {"side": "second"}});
@@ -50,16 +49,34 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
     let mut random = Rng::with_seed(seed);
     let node = scene.machine_with("old", labelled("pool", "main")).await;
     let second = format!("{}-second", scene.name);
-    scene.workload.create("Namespace", &second, labelled("side", "second")).await;
+    scene
+        .workload
+        .create("Namespace", &second, labelled("side", "second"))
+        .await;
     for rule in 0..5 {
         scene
             .management
-            .create("MachineDrainRule", &format!("rule-{}-{rule}", random.u8(..)), any_rule(&mut random))
+            .create(
+                "MachineDrainRule",
+                &format!("rule-{}-{rule}", random.u8(..)),
+                any_rule(&mut random),
+            )
             .await;
     }
     // Its selector matches no pod, and its template no Node, so its controller stays out of this.
-    scene.create_workload("DaemonSet", "daemon", json!({}), json!({"spec": {"nodeSelector": {"no": "node"}}})).await;
-    let anchor = scene.workload.create("ConfigMap", "anchor", json!({})).await["metadata"]["uid"].clone();
+    scene
+        .create_workload(
+            "DaemonSet",
+            "daemon",
+            json!({}),
+            json!({"spec": {"nodeSelector": {"no": "node"}}}),
+        )
+        .await;
+    let anchor = scene
+        .workload
+        .create("ConfigMap", "anchor", json!({}))
+        .await["metadata"]["uid"]
+        .clone();
     // Cluster API checks neither the group nor the UID of an owner.
     let owner = |name| json!({"metadata": {"ownerReferences": [{"apiVersion": "lab.test/v1", "kind": "DaemonSet", "name": name, "uid": anchor, "controller": true}]}});
     let drain_label = |value| labelled(capi::DRAIN_LABEL, value);
@@ -83,8 +100,12 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         for _ in 0..random.usize(..3) {
             pod = merged(pod, &pick(&mut random, &traits));
         }
-        let (name, kube) =
-            (format!("pod-{index:02}"), scene.workload.within(pick(&mut random, &[&scene.name, &second])));
+        let (name, kube) = (
+            format!("pod-{index:02}"),
+            scene
+                .workload
+                .within(pick(&mut random, &[&scene.name, &second])),
+        );
         kube.create("Pod", &name, pod).await;
         namespaces.insert(name, kube.namespace);
     }
@@ -92,7 +113,9 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         scene
             .workload
             .within(namespace)
-            .until("Pod", pod, "has started", |pod| pod["status"]["phase"] != "Pending")
+            .until("Pod", pod, "has started", |pod| {
+                pod["status"]["phase"] != "Pending"
+            })
             .await;
     }
     namespaces
@@ -103,7 +126,9 @@ fn evictions_by(scene: &Scene, agent: &str) -> Vec<audit::Request> {
     let mut evictions = scene.lab.workload.audit(&scene.name);
     evictions.retain(|request| request.resource == "pods/eviction");
     assert!(
-        evictions.iter().all(|eviction| eviction.agent == agent && [201, 404].contains(&eviction.code)),
+        evictions
+            .iter()
+            .all(|eviction| eviction.agent == agent && [201, 404].contains(&eviction.code)),
         "{evictions:?}"
     );
     evictions.sort_by_key(|eviction| eviction.time);
@@ -114,41 +139,76 @@ fn evictions_by(scene: &Scene, agent: &str) -> Vec<audit::Request> {
 
 /// Returns how many order groups there were.
 async fn compare(seed: u64) -> usize {
-    let (ours, theirs) =
-        (Scene::managed(&format!("diff-ours-{seed}")).await, Scene::unmanaged(&format!("diff-capi-{seed}")).await);
+    let (ours, theirs) = (
+        Scene::managed(&format!("diff-ours-{seed}")).await,
+        Scene::unmanaged(&format!("diff-capi-{seed}")).await,
+    );
     let _offramp = ours.offramp().await;
     let (our_pods, their_pods) = tokio::join!(populate(&ours, seed), populate(&theirs, seed));
     ours.remove("old").await;
     theirs.management.delete("Machine", "old").await;
-    let plan = ours.record("old", "has a plan", |record| !record.plan.is_empty()).await.plan;
+    let plan = ours
+        .record("old", "has a plan", |record| !record.plan.is_empty())
+        .await
+        .plan;
     cluster_api_reaches(&theirs, "old", "DrainingNode").await;
     // Neither evicts these, so they have to end by themselves. Cluster API waits for finished ones too.
-    for waited in plan.iter().filter(|pod| pod.action == "WaitForCompletion" || pod.why == "finished") {
+    for waited in plan
+        .iter()
+        .filter(|pod| pod.action == "WaitForCompletion" || pod.why == "finished")
+    {
         for (scene, pods) in [(&ours, &our_pods), (&theirs, &their_pods)] {
-            scene.workload.within(&pods[&waited.pod.name]).delete("Pod", &waited.pod.name).await;
+            scene
+                .workload
+                .within(&pods[&waited.pod.name])
+                .delete("Pod", &waited.pod.name)
+                .await;
         }
     }
-    tokio::join!(ours.finished("old"), theirs.management.gone("Machine", "old"));
+    tokio::join!(
+        ours.finished("old"),
+        theirs.management.gone("Machine", "old")
+    );
 
     let theirs = evictions_by(&theirs, "capi-host");
-    let groups = theirs.chunk_by(|a, b| b.time.duration_since(a.time).as_secs() < GROUP_GAP_SECONDS);
-    let groups: Vec<BTreeSet<&str>> =
-        groups.map(|group| group.iter().map(|eviction| eviction.name.as_str()).collect()).collect();
-    let planned = plan.iter().filter(|pod| pod.action == "Evict").collect::<Vec<_>>();
+    let groups =
+        theirs.chunk_by(|a, b| b.time.duration_since(a.time).as_secs() < GROUP_GAP_SECONDS);
+    let groups: Vec<BTreeSet<&str>> = groups
+        .map(|group| {
+            group
+                .iter()
+                .map(|eviction| eviction.name.as_str())
+                .collect()
+        })
+        .collect();
+    let planned = plan
+        .iter()
+        .filter(|pod| pod.action == "Evict")
+        .collect::<Vec<_>>();
     let planned = planned
         .chunk_by(|a, b| a.order == b.order)
         .map(|group| group.iter().map(|pod| pod.pod.name.as_str()).collect());
     assert_eq!(planned.collect::<Vec<BTreeSet<_>>>(), groups, "seed {seed}");
 
     let done = evictions_by(&ours, "offramp-drain");
-    let group_of =
-        |eviction: &audit::Request| groups.iter().position(|group| group.contains(eviction.name.as_str())).unwrap();
-    assert!(done.len() == theirs.len() && done.iter().map(group_of).is_sorted(), "seed {seed}: {done:?}");
+    let group_of = |eviction: &audit::Request| {
+        groups
+            .iter()
+            .position(|group| group.contains(eviction.name.as_str()))
+            .unwrap()
+    };
+    assert!(
+        done.len() == theirs.len() && done.iter().map(group_of).is_sorted(),
+        "seed {seed}: {done:?}"
+    );
     groups.len()
 }
 
 #[tokio::test]
 async fn both_evict_the_same_pods_in_the_same_groups() {
     let groups = futures::future::join_all([1, 2, 3, 4].map(compare)).await;
-    assert!(groups.iter().sum::<usize>() >= 8, "the seeds must exercise ordering: {groups:?}");
+    assert!(
+        groups.iter().sum::<usize>() >= 8,
+        "the seeds must exercise ordering: {groups:?}"
+    );
 }

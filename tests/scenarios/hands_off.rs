@@ -19,7 +19,11 @@ async fn an_unlabelled_cluster_is_never_touched() {
         .audit(&scene.name)
         .into_iter()
         .filter(|request| request.is_write() && request.agent.contains("offramp"));
-    assert!(writes.clone().all(|request| request.resource == "leases"), "{:?}", writes.collect::<Vec<_>>());
+    assert!(
+        writes.clone().all(|request| request.resource == "leases"),
+        "{:?}",
+        writes.collect::<Vec<_>>()
+    );
 }
 
 #[tokio::test]
@@ -31,15 +35,23 @@ async fn a_pause_stops_a_drain_and_unpausing_resumes_it() {
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
 
-    scene.management.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
+    scene
+        .management
+        .patch("Cluster", CLUSTER, json!({"spec": {"paused": true}}))
+        .await;
     scene.blocked_by("old", "Paused").await;
     scene.management.delete("Machine", "spare").await;
     unblock(&scene).await;
-    stays(seconds(5), "nothing happens", async || scene.evictions().is_empty() && scene.records().await.len() == 1)
-        .await;
+    stays(seconds(5), "nothing happens", async || {
+        scene.evictions().is_empty() && scene.records().await.len() == 1
+    })
+    .await;
     assert!(has_annotation(&scene, "old", marks::HOOK).await);
 
-    scene.management.patch("Cluster", CLUSTER, json!({"spec": {"paused": false}})).await;
+    scene
+        .management
+        .patch("Cluster", CLUSTER, json!({"spec": {"paused": false}}))
+        .await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
 }
 
@@ -54,8 +66,15 @@ async fn a_machine_that_clusterctl_moves_keeps_its_node() {
     scene.power_off(&node).await;
 
     // The steps of clusterctl move.
-    scene.management.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
-    for (kind, object) in [("LabMachine", "old"), ("Machine", "old"), ("Cluster", CLUSTER)] {
+    scene
+        .management
+        .patch("Cluster", CLUSTER, json!({"spec": {"paused": true}}))
+        .await;
+    for (kind, object) in [
+        ("LabMachine", "old"),
+        ("Machine", "old"),
+        ("Cluster", CLUSTER),
+    ] {
         scene
             .management
             .patch(
@@ -65,9 +84,15 @@ async fn a_machine_that_clusterctl_moves_keeps_its_node() {
             )
             .await;
         scene.management.delete(kind, object).await;
-        scene.management.patch(kind, object, json!({"metadata": {"finalizers": null}})).await;
+        scene
+            .management
+            .patch(kind, object, json!({"metadata": {"finalizers": null}}))
+            .await;
     }
-    stays(seconds(5), "there is no record", async || scene.records().await.is_empty()).await;
+    stays(seconds(5), "there is no record", async || {
+        scene.records().await.is_empty()
+    })
+    .await;
     assert_offramp_changed_nothing(&scene);
     assert!(scene.workload.exists("Node", &node).await);
 }
@@ -76,11 +101,21 @@ async fn a_machine_that_clusterctl_moves_keeps_its_node() {
 async fn what_cluster_api_would_not_drain_is_not_drained() {
     let scene = Scene::managed("no-drain").await;
     let _offramp = scene.offramp().await;
-    scene.management.annotate("Cluster", CLUSTER, marks::CONTROL_PLANE, "true").await;
-    let owner = scene.management.create("ConfigMap", "owner", json!({})).await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::CONTROL_PLANE, "true")
+        .await;
+    let owner = scene
+        .management
+        .create("ConfigMap", "owner", json!({}))
+        .await;
     let owners = json!([{"apiVersion": "controlplane.cluster.x-k8s.io/v1beta2", "kind": "KubeadmControlPlane", "name": "cp", "uid": owner["metadata"]["uid"], "controller": true}]);
     let cases = [
-        ("excluded", annotated(capi::EXCLUDE_DRAIN, "false"), "Excluded"),
+        (
+            "excluded",
+            annotated(capi::EXCLUDE_DRAIN, "false"),
+            "Excluded",
+        ),
         (
             "member",
             json!({"metadata": {"labels": {capi::CONTROL_PLANE_LABEL: ""}, "ownerReferences": owners}}),
@@ -95,7 +130,10 @@ async fn what_cluster_api_would_not_drain_is_not_drained() {
             scene.workload.delete("Node", &node).await;
         }
         scene.remove(machine).await;
-        assert_eq!(ending(&scene.finished(machine).await, Step::Drain), (Some(Outcome::Skipped), reason));
+        assert_eq!(
+            ending(&scene.finished(machine).await, Step::Drain),
+            (Some(Outcome::Skipped), reason)
+        );
     }
     assert!(scene.evictions().is_empty(), "{:?}", scene.evictions());
 }
@@ -103,22 +141,36 @@ async fn what_cluster_api_would_not_drain_is_not_drained() {
 #[tokio::test]
 async fn without_a_control_plane_nothing_is_drained_or_deleted() {
     let changes = [
-        ("cp-deleting", json!({"metadata": {"finalizers": ["lab.test/hold"]}}), "ControlPlaneDeleting"),
-        ("cp-none", json!({"status": {"externalManagedControlPlane": false}}), "NoControlPlane"),
+        (
+            "cp-deleting",
+            json!({"metadata": {"finalizers": ["lab.test/hold"]}}),
+            "ControlPlaneDeleting",
+        ),
+        (
+            "cp-none",
+            json!({"status": {"externalManagedControlPlane": false}}),
+            "NoControlPlane",
+        ),
     ];
     let case = async |(scene, change, reason): (&str, Value, &str)| {
         let scene = Scene::managed(scene).await;
         let _offramp = scene.offramp().await;
         let node = scene.machine("old").await;
         scene.pod("app", &node, json!({})).await;
-        scene.management.patch("LabControlPlane", CLUSTER, change).await;
+        scene
+            .management
+            .patch("LabControlPlane", CLUSTER, change)
+            .await;
         if reason == "ControlPlaneDeleting" {
             scene.management.delete("LabControlPlane", CLUSTER).await;
         }
         scene.remove("old").await;
         let record = scene.finished("old").await;
         assert_eq!(
-            [ending(&record, Step::Drain), ending(&record, Step::NodeDeletion)],
+            [
+                ending(&record, Step::Drain),
+                ending(&record, Step::NodeDeletion)
+            ],
             [(Some(Outcome::Skipped), reason); 2]
         );
         assert_offramp_changed_nothing(&scene);
@@ -130,20 +182,34 @@ async fn without_a_control_plane_nothing_is_drained_or_deleted() {
 async fn an_excluded_volume_wait_is_skipped_and_the_owners_annotation_is_kept() {
     let scene = Scene::managed("no-volume-wait").await;
     let _offramp = scene.offramp().await;
-    scene.machine_with("old", annotated(capi::EXCLUDE_VOLUME_WAIT, "mine")).await;
+    scene
+        .machine_with("old", annotated(capi::EXCLUDE_VOLUME_WAIT, "mine"))
+        .await;
     scene.database("db", annotated(sim::HOLD, "")).await;
-    scene.management.annotate("LabMachine", "old", sim::HOLD, "").await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, "")
+        .await;
     scene.remove("old").await;
-    eventually("the passed check is pinned", async || has_annotation(&scene, "old", capi::EXCLUDE_DRAIN).await).await;
+    eventually("the passed check is pinned", async || {
+        has_annotation(&scene, "old", capi::EXCLUDE_DRAIN).await
+    })
+    .await;
 
     let metadata = &scene.management.get("Machine", "old").await["metadata"];
     assert_eq!(
-        [&metadata["annotations"][capi::EXCLUDE_DRAIN], &metadata["annotations"][capi::EXCLUDE_VOLUME_WAIT]],
+        [
+            &metadata["annotations"][capi::EXCLUDE_DRAIN],
+            &metadata["annotations"][capi::EXCLUDE_VOLUME_WAIT]
+        ],
         [&metadata["uid"], &json!("mine")]
     );
     let record = scene.record("old", "exists", |_| true).await;
     assert_offramp_drained(&scene, &record);
-    assert_eq!(ending(&record, Step::VolumeWait), (Some(Outcome::Skipped), "Excluded"));
+    assert_eq!(
+        ending(&record, Step::VolumeWait),
+        (Some(Outcome::Skipped), "Excluded")
+    );
 }
 
 #[tokio::test]
@@ -158,10 +224,19 @@ async fn deleting_the_cluster_releases_a_drain_and_names_the_hook_that_remains()
     scene.management.delete("Cluster", CLUSTER).await;
     scene.management.delete("Secret", "prod-kubeconfig").await;
     let blocker = scene.blocked_by("old", "Hook").await;
-    assert!(blocker.remedy.ends_with(&format!("{hook}-")) && !has_annotation(&scene, "old", marks::HOOK).await);
+    assert!(
+        blocker.remedy.ends_with(&format!("{hook}-"))
+            && !has_annotation(&scene, "old", marks::HOOK).await
+    );
 
-    scene.management.annotate("Machine", "old", &hook, Value::Null).await;
-    assert_eq!(ending(&scene.finished("old").await, Step::Drain), (Some(Outcome::Skipped), "ClusterDeleting"));
+    scene
+        .management
+        .annotate("Machine", "old", &hook, Value::Null)
+        .await;
+    assert_eq!(
+        ending(&scene.finished("old").await, Step::Drain),
+        (Some(Outcome::Skipped), "ClusterDeleting")
+    );
     scene.management.gone("Cluster", CLUSTER).await;
     assert!(scene.evictions().is_empty());
 }
@@ -177,7 +252,10 @@ async fn another_pre_drain_hook_goes_first() {
     assert_eq!(scene.blocked_by("old", "Hook").await.causes[0].name, hook);
     assert_offramp_changed_nothing(&scene);
 
-    scene.management.annotate("Machine", "old", &hook, Value::Null).await;
+    scene
+        .management
+        .annotate("Machine", "old", &hook, Value::Null)
+        .await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
 }
 
@@ -186,20 +264,28 @@ async fn observing_records_a_preview_and_changes_nothing() {
     let scene = Scene::on(Lab::shared(), "observed", labelled(marks::MODE, "observe")).await;
     let _offramp = scene.offramp().await;
     let node = blocked_machine(&scene, json!({})).await;
-    let scratch =
-        json!({"metadata": {"finalizers": ["lab.test/hold"]}, "spec": {"volumes": [{"name": "tmp", "emptyDir": {}}]}});
+    let scratch = json!({"metadata": {"finalizers": ["lab.test/hold"]}, "spec": {"volumes": [{"name": "tmp", "emptyDir": {}}]}});
     scene.pod("scratch", &node, scratch).await;
 
     scene.management.delete("Machine", "old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
     let plan = scene.record("old", "exists", |_| true).await.plan;
-    assert_eq!(plan.iter().map(|pod| pod.action.as_str()).collect::<Vec<_>>(), ["Evict"; 2]);
+    assert_eq!(
+        plan.iter()
+            .map(|pod| pod.action.as_str())
+            .collect::<Vec<_>>(),
+        ["Evict"; 2]
+    );
     let machine = scene.management.get("Machine", "old").await;
     assert!(
-        machine["metadata"]["annotations"][marks::HOOK].is_null() && condition(&machine, marks::CONDITION).is_null()
+        machine["metadata"]["annotations"][marks::HOOK].is_null()
+            && condition(&machine, marks::CONDITION).is_null()
     );
 
-    scene.workload.patch("Pod", "scratch", json!({"metadata": {"finalizers": null}})).await;
+    scene
+        .workload
+        .patch("Pod", "scratch", json!({"metadata": {"finalizers": null}}))
+        .await;
     unblock(&scene).await;
     scene.finished("old").await;
     assert_offramp_changed_nothing(&scene);
@@ -213,26 +299,56 @@ async fn removing_the_label_takes_the_hooks_off_in_mid_drain() {
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
 
-    scene.management.patch("Cluster", CLUSTER, json!({"metadata": {"labels": {marks::MODE: null}}})).await;
-    assert_eq!(ending(&scene.finished("old").await, Step::Drain), (Some(Outcome::Skipped), "Released"));
-    cluster_api_reaches(&scene, "old", "DrainingNode").await;
-    eventually("the live Machine has no hook", async || !has_annotation(&scene, "spare", marks::HOOK).await).await;
     scene
         .management
-        .until("Machine", "old", "has no condition of offramp's", |machine| {
-            condition(machine, marks::CONDITION).is_null()
-        })
+        .patch(
+            "Cluster",
+            CLUSTER,
+            json!({"metadata": {"labels": {marks::MODE: null}}}),
+        )
+        .await;
+    assert_eq!(
+        ending(&scene.finished("old").await, Step::Drain),
+        (Some(Outcome::Skipped), "Released")
+    );
+    cluster_api_reaches(&scene, "old", "DrainingNode").await;
+    eventually("the live Machine has no hook", async || {
+        !has_annotation(&scene, "spare", marks::HOOK).await
+    })
+    .await;
+    scene
+        .management
+        .until(
+            "Machine",
+            "old",
+            "has no condition of offramp's",
+            |machine| condition(machine, marks::CONDITION).is_null(),
+        )
         .await;
 }
 
 #[tokio::test]
 async fn a_shard_leaves_other_clusters_alone_and_unhooks_one_that_opts_out() {
     let scene = Scene::managed("sharded").await;
-    let _offramp = scene.offramp_with(json!({"clusterSelector": "shard=a"})).await;
+    let _offramp = scene
+        .offramp_with(json!({"clusterSelector": "shard=a"}))
+        .await;
     scene.machine("old").await;
-    stays(seconds(2), "there is no hook", async || !has_annotation(&scene, "old", marks::HOOK).await).await;
-    scene.management.patch("Cluster", CLUSTER, labelled("shard", "a")).await;
+    stays(seconds(2), "there is no hook", async || {
+        !has_annotation(&scene, "old", marks::HOOK).await
+    })
+    .await;
+    scene
+        .management
+        .patch("Cluster", CLUSTER, labelled("shard", "a"))
+        .await;
     scene.hooked("old").await;
-    scene.management.patch("Cluster", CLUSTER, json!({"metadata": {"labels": null}})).await;
-    eventually("the hook is off", async || !has_annotation(&scene, "old", marks::HOOK).await).await;
+    scene
+        .management
+        .patch("Cluster", CLUSTER, json!({"metadata": {"labels": null}}))
+        .await;
+    eventually("the hook is off", async || {
+        !has_annotation(&scene, "old", marks::HOOK).await
+    })
+    .await;
 }

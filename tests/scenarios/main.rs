@@ -1,6 +1,11 @@
 //! End-to-end scenarios, with offramp's programs as separate processes.
 
-#![allow(clippy::unwrap_used, clippy::expect_used, clippy::panic, reason = "tests")]
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "tests"
+)]
 
 mod bad_input;
 mod blockers;

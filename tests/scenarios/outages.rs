@@ -32,28 +32,60 @@ async fn a_machine_goes_without_its_load_balancer_and_its_node_follows_later() {
     scene.remove("old").await;
     scene.blocked_by("old", "ApiUnreachable").await;
     scene.management.gone("Machine", "old").await;
-    let record = scene.record("old", "has tried the Node", |record| record.node_deletion_attempts > 0).await;
+    let record = scene
+        .record("old", "has tried the Node", |record| {
+            record.node_deletion_attempts > 0
+        })
+        .await;
 
     assert_eq!(
-        [ending(&record, Step::Drain), ending(&record, Step::VolumeWait)],
+        [
+            ending(&record, Step::Drain),
+            ending(&record, Step::VolumeWait)
+        ],
         [(Some(Outcome::Skipped), "ClusterUnreachable"); 2]
     );
-    assert!((4..=6).contains(&record.node_deletion_attempts), "at 0, 2, ... 10 s, less any that load delays");
+    assert!(
+        (4..=6).contains(&record.node_deletion_attempts),
+        "at 0, 2, ... 10 s, less any that load delays"
+    );
     for reason in ["ClusterUnreachable", "NodeLeftBehind"] {
         assert_eq!(scene.event(reason).await["type"], "Warning");
     }
-    assert!(offramp.metric("node-deletion", "offramp_rpc_duration_seconds_sum").await >= 10.0);
-    scene.on_management("why").await.exits(0).says("NodeDeletion");
+    assert!(
+        offramp
+            .metric("node-deletion", "offramp_rpc_duration_seconds_sum")
+            .await
+            >= 10.0
+    );
+    scene
+        .on_management("why")
+        .await
+        .exits(0)
+        .says("NodeDeletion");
 
     // The record alone carries the Node over a restart.
     offramp.process("orchestrator").restart();
     // By then Cluster API, which may make one more pass from a stale cache, has given up too.
-    scene.record("old", "has tried again", |later| later.node_deletion_attempts > record.node_deletion_attempts).await;
+    scene
+        .record("old", "has tried again", |later| {
+            later.node_deletion_attempts > record.node_deletion_attempts
+        })
+        .await;
     scene.link.set(Link::Open);
-    assert_eq!(scene.finished("old").await.outcome(Step::NodeDeletion), Some(Outcome::Done));
-    let deletion =
-        scene.requests().into_iter().find(|request| request.verb == "delete" && request.name == node).unwrap();
-    assert_eq!((deletion.agent.as_str(), deletion.code), ("offramp-node-deletion", 200));
+    assert_eq!(
+        scene.finished("old").await.outcome(Step::NodeDeletion),
+        Some(Outcome::Done)
+    );
+    let deletion = scene
+        .requests()
+        .into_iter()
+        .find(|request| request.verb == "delete" && request.name == node)
+        .unwrap();
+    assert_eq!(
+        (deletion.agent.as_str(), deletion.code),
+        ("offramp-node-deletion", 200)
+    );
 }
 
 #[tokio::test]
@@ -62,14 +94,24 @@ async fn a_link_cut_after_a_long_drain_neither_holds_the_machine_nor_orphans_its
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
     // Longer than Cluster API's 10 s for the Node, which it counts from the Machine's deletion.
-    scene.pod("app", &node, annotated(sim::STOP_MS, "11000")).await;
-    scene.management.annotate("LabMachine", "old", sim::HOLD, "").await;
-    scene.remove("old").await;
-    eventually("the passed check is pinned", async || has_annotation(&scene, "old", capi::EXCLUDE_VOLUME_WAIT).await)
+    scene
+        .pod("app", &node, annotated(sim::STOP_MS, "11000"))
         .await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, "")
+        .await;
+    scene.remove("old").await;
+    eventually("the passed check is pinned", async || {
+        has_annotation(&scene, "old", capi::EXCLUDE_VOLUME_WAIT).await
+    })
+    .await;
 
     scene.link.set(Link::Cut);
-    scene.management.annotate("LabMachine", "old", sim::HOLD, Value::Null).await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, Value::Null)
+        .await;
     scene.management.gone("Machine", "old").await;
     assert!(scene.workload.exists("Node", &node).await);
     scene.link.set(Link::Open);
@@ -87,8 +129,17 @@ async fn a_link_cut_in_mid_drain_holds_the_machine() {
 
     scene.link.set(Link::Cut);
     probe_fails(&scene).await;
-    stays(seconds(22), "the hook holds", async || has_annotation(&scene, "old", marks::HOOK).await).await;
-    assert!(scene.blocked_by("old", "ApiUnreachable").await.remedy.contains(capi::EXCLUDE_DRAIN));
+    stays(seconds(22), "the hook holds", async || {
+        has_annotation(&scene, "old", marks::HOOK).await
+    })
+    .await;
+    assert!(
+        scene
+            .blocked_by("old", "ApiUnreachable")
+            .await
+            .remedy
+            .contains(capi::EXCLUDE_DRAIN)
+    );
 
     unblock(&scene).await;
     scene.link.set(Link::Open);
@@ -105,11 +156,23 @@ async fn a_missing_secret_is_a_blocker_and_never_a_reason_to_skip() {
     scene.management.delete("Secret", "prod-kubeconfig").await;
     scene.remove("old").await;
 
-    assert!(scene.blocked_by("old", "BadCredentials").await.message.contains("prod-kubeconfig does not exist"));
-    let record = scene.record("old", "falls back", |record| record.handover.is_some()).await;
-    assert_eq!(ending(&record, Step::Drain), (Some(Outcome::FellBack), "DrainFailing"));
+    assert!(
+        scene
+            .blocked_by("old", "BadCredentials")
+            .await
+            .message
+            .contains("prod-kubeconfig does not exist")
+    );
+    let record = scene
+        .record("old", "falls back", |record| record.handover.is_some())
+        .await;
+    assert_eq!(
+        ending(&record, Step::Drain),
+        (Some(Outcome::FellBack), "DrainFailing")
+    );
     stays(seconds(5), "the Machine stays", async || {
-        scene.management.exists("Machine", "old").await && !has_annotation(&scene, "old", capi::EXCLUDE_DRAIN).await
+        scene.management.exists("Machine", "old").await
+            && !has_annotation(&scene, "old", capi::EXCLUDE_DRAIN).await
     })
     .await;
 }
@@ -122,8 +185,18 @@ async fn a_rotated_kubeconfig_is_picked_up() {
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
     let rotate = async |token| {
-        let kubeconfig = scene.lab.workload.kubeconfig(scene.link.port, token, "default");
-        scene.management.patch("Secret", "prod-kubeconfig", json!({"stringData": {"value": kubeconfig}})).await;
+        let kubeconfig = scene
+            .lab
+            .workload
+            .kubeconfig(scene.link.port, token, "default");
+        scene
+            .management
+            .patch(
+                "Secret",
+                "prod-kubeconfig",
+                json!({"stringData": {"value": kubeconfig}}),
+            )
+            .await;
     };
 
     rotate("expired-secret-token").await;
@@ -147,10 +220,14 @@ async fn stalled_clusters_hold_up_no_other() {
     let stalled = Relay::to(scene.lab.workload.port).await;
     let others = ["s0", "s1", "s2", "s3"];
     for cluster in others {
-        scene.add_cluster(cluster, stalled.port, labelled(marks::MODE, "manage")).await;
+        scene
+            .add_cluster(cluster, stalled.port, labelled(marks::MODE, "manage"))
+            .await;
     }
-    futures::future::join_all(others.map(|name| scene.machine_with(name, json!({"spec": {"clusterName": name}}))))
-        .await;
+    futures::future::join_all(
+        others.map(|name| scene.machine_with(name, json!({"spec": {"clusterName": name}}))),
+    )
+    .await;
     let node = scene.machine("old").await;
     scene.pod("app", &node, json!({})).await;
 
@@ -165,7 +242,12 @@ async fn stalled_clusters_hold_up_no_other() {
 
 #[tokio::test]
 async fn an_api_restart_and_a_late_pod_are_survived() {
-    let scene = Scene::on(Lab::private(), "api-restart", labelled(marks::MODE, "manage")).await;
+    let scene = Scene::on(
+        Lab::private(),
+        "api-restart",
+        labelled(marks::MODE, "manage"),
+    )
+    .await;
     let _offramp = scene.offramp().await;
     let node = blocked_machine(&scene, json!({})).await;
     scene.remove("old").await;
@@ -174,18 +256,34 @@ async fn an_api_restart_and_a_late_pod_are_survived() {
     scene.lab.workload.restart_api_server().await;
     scene
         .workload
-        .create("Pod", "late", json!({"spec": {"nodeName": node, "containers": [{"name": "app", "image": "app"}]}}))
+        .create(
+            "Pod",
+            "late",
+            json!({"spec": {"nodeName": node, "containers": [{"name": "app", "image": "app"}]}}),
+        )
         .await;
     scene.workload.gone("Pod", "late").await;
-    assert_eq!(scene.workload.get("Node", &node).await["spec"]["unschedulable"], true);
+    assert_eq!(
+        scene.workload.get("Node", &node).await["spec"]["unschedulable"],
+        true
+    );
     let held = name(&scene.pods("held").await[0]).to_owned();
     unblock(&scene).await;
-    assert_eq!(scene.finished("old").await.outcome(Step::Drain), Some(Outcome::Done));
+    assert_eq!(
+        scene.finished("old").await.outcome(Step::Drain),
+        Some(Outcome::Done)
+    );
     // A scheduler that lost the cordon in the restart may bind a replacement later, which Cluster API's check evicts.
     let evictions = scene.evictions();
     for pod in ["late", &held] {
-        let mut of_pod = evictions.iter().filter(|eviction| eviction.name == pod).peekable();
-        assert!(of_pod.peek().is_some() && of_pod.all(|it| it.agent == "offramp-drain"), "{pod}: {evictions:?}");
+        let mut of_pod = evictions
+            .iter()
+            .filter(|eviction| eviction.name == pod)
+            .peekable();
+        assert!(
+            of_pod.peek().is_some() && of_pod.all(|it| it.agent == "offramp-drain"),
+            "{pod}: {evictions:?}"
+        );
     }
 }
 
@@ -205,20 +303,41 @@ async fn an_eviction_that_outlasts_its_call_is_not_cut_off() {
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.name}},
         "rules": [{"operations": ["CREATE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods/eviction"]}],
     });
-    scene.workload.create("ValidatingWebhookConfiguration", &scene.name, json!({"webhooks": [webhook]})).await;
+    scene
+        .workload
+        .create(
+            "ValidatingWebhookConfiguration",
+            &scene.name,
+            json!({"webhooks": [webhook]}),
+        )
+        .await;
     let pod = name(&scene.pods("web").await[0]).to_owned();
-    let dry_run = EvictParams { delete_options: Some(DeleteParams::default().dry_run()), ..EvictParams::default() };
+    let dry_run = EvictParams {
+        delete_options: Some(DeleteParams::default().dry_run()),
+        ..EvictParams::default()
+    };
     let pods = kube::Api::<Pod>::namespaced(scene.workload.client.clone(), &scene.name);
     eventually("the webhook is in force", async || {
         pods.evict(&pod, &dry_run).await.is_ok() && !silent.connections().is_empty()
     })
     .await;
 
-    let (client, before) = (DrainClient::new(offramp.connect("drain")), silent.connections().len());
+    let (client, before) = (
+        DrainClient::new(offramp.connect("drain")),
+        silent.connections().len(),
+    );
     eventually("a call has sent the eviction", async || {
         let _ = client.drain(drain_request(&scene, &node), seconds(3)).await;
         silent.connections().len() > before
     })
     .await;
-    assert_eq!(eventually("it is answered", async || scene.evictions().into_iter().next()).await.code, 201);
+    assert_eq!(
+        eventually("it is answered", async || scene
+            .evictions()
+            .into_iter()
+            .next())
+        .await
+        .code,
+        201
+    );
 }

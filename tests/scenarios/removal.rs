@@ -8,23 +8,39 @@ use crate::support::*;
 async fn a_machine_leaves_without_ever_exceeding_its_budget() {
     let scene = Scene::managed("main-job").await;
     // Nothing listens at this collector's address.
-    let _offramp =
-        scene.offramp_with(json!({"otlpEndpoint": format!("http://127.0.0.1:{}", process::free_port())})).await;
+    let _offramp = scene
+        .offramp_with(json!({"otlpEndpoint": format!("http://127.0.0.1:{}", process::free_port())}))
+        .await;
     let node = scene.machine("old").await;
     scene.deploy("web", 10, json!({})).await;
-    scene.budget("web", "web", json!({"maxUnavailable": 1})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 1}))
+        .await;
     scene.machine("spare").await;
     let serving = scene.low_water_mark("web", 10).await;
 
     scene.remove("old").await;
     let record = scene.finished("old").await;
 
-    assert!(!scene.management.exists("Machine", "old").await && !scene.workload.exists("Node", &node).await);
+    assert!(
+        !scene.management.exists("Machine", "old").await
+            && !scene.workload.exists("Node", &node).await
+    );
     assert_eq!(serving.lowest(), 9);
     assert_offramp_drained(&scene, &record);
     // A watch that lags, or the end of a call, can cost a request. Polling would cost several for each pod.
-    assert!((10..=13).contains(&scene.evictions().len()), "{:?}", scene.evictions());
-    assert!(record.steps.iter().all(|step| step.outcome == Some(Outcome::Done)), "{record:?}");
+    assert!(
+        (10..=13).contains(&scene.evictions().len()),
+        "{:?}",
+        scene.evictions()
+    );
+    assert!(
+        record
+            .steps
+            .iter()
+            .all(|step| step.outcome == Some(Outcome::Done)),
+        "{record:?}"
+    );
     assert_eq!((record.node, record.plan.len()), (node, 10));
     scene.event("Drained").await;
 }
@@ -33,13 +49,19 @@ async fn a_machine_leaves_without_ever_exceeding_its_budget() {
 async fn a_removal_is_one_trace_even_across_an_orchestrator_restart() {
     let scene = Scene::managed("one-trace").await;
     let jaeger = Jaeger::start(&scene.folder).await;
-    let mut offramp = scene.offramp_with(json!({"otlpEndpoint": jaeger.otlp_endpoint})).await;
+    let mut offramp = scene
+        .offramp_with(json!({"otlpEndpoint": jaeger.otlp_endpoint}))
+        .await;
     blocked_machine(&scene, json!({})).await;
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
     let trace = scene.record("old", "exists", |_| true).await.trace_id;
     eventually("the first spans arrive", async || {
-        jaeger.spans(&trace).await.iter().any(|(_, name)| name == "wait for budget")
+        jaeger
+            .spans(&trace)
+            .await
+            .iter()
+            .any(|(_, name)| name == "wait for budget")
     })
     .await;
 
@@ -52,16 +74,34 @@ async fn a_removal_is_one_trace_even_across_an_orchestrator_restart() {
         ("offramp-orchestrator", "remove Machine"),
         ("offramp-orchestrator", "InstanceDeletion"),
         ("offramp-drain", "offramp.drain.v1.DrainService/Drain"),
-        ("offramp-node-deletion", "offramp.node_deletion.v1.NodeDeletionService/DeleteNode"),
+        (
+            "offramp-node-deletion",
+            "offramp.node_deletion.v1.NodeDeletionService/DeleteNode",
+        ),
     ] {
         let found = async || {
-            jaeger.spans(&trace).await.iter().any(|(service, name)| (service.as_str(), name.as_str()) == expected)
+            jaeger
+                .spans(&trace)
+                .await
+                .iter()
+                .any(|(service, name)| (service.as_str(), name.as_str()) == expected)
         };
         eventually(&format!("the trace has {expected:?}"), found).await;
-        assert_eq!(jaeger.query(&format!("/api/traces?service={}", expected.0)).await.len(), 1, "{expected:?}");
+        assert_eq!(
+            jaeger
+                .query(&format!("/api/traces?service={}", expected.0))
+                .await
+                .len(),
+            1,
+            "{expected:?}"
+        );
     }
     assert!(offramp.process("drain").log().contains(&trace));
-    assert_eq!(scene.events("BudgetNeverAllows").await.len(), 1, "a restart repeats no Event");
+    assert_eq!(
+        scene.events("BudgetNeverAllows").await.len(),
+        1,
+        "a restart repeats no Event"
+    );
 }
 
 #[tokio::test]
@@ -71,24 +111,47 @@ async fn an_orchestrator_that_is_killed_at_every_step_still_finishes() {
     let node = scene.machine("old").await;
     scene.database("db", annotated(sim::HOLD, "")).await;
     scene.machine("spare").await;
-    scene.management.annotate("LabMachine", "old", sim::HOLD, "").await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, "")
+        .await;
 
     scene.remove("old").await;
-    scene.record("old", "begins", |record| record.step >= Step::Drain).await;
+    scene
+        .record("old", "begins", |record| record.step >= Step::Drain)
+        .await;
     offramp.process("orchestrator").restart();
-    scene.record("old", "waits for volumes", |record| record.step == Step::VolumeWait).await;
+    scene
+        .record("old", "waits for volumes", |record| {
+            record.step == Step::VolumeWait
+        })
+        .await;
     offramp.process("orchestrator").restart();
-    scene.workload.annotate("PersistentVolume", &scene.node("db"), sim::HOLD, Value::Null).await;
+    scene
+        .workload
+        .annotate(
+            "PersistentVolume",
+            &scene.node("db"),
+            sim::HOLD,
+            Value::Null,
+        )
+        .await;
     cluster_api_reaches(&scene, "old", "WaitingForInfrastructureDeletion").await;
     offramp.process("orchestrator").kill();
-    scene.management.annotate("LabMachine", "old", sim::HOLD, Value::Null).await;
+    scene
+        .management
+        .annotate("LabMachine", "old", sim::HOLD, Value::Null)
+        .await;
     scene.management.gone("Machine", "old").await;
     offramp.process("orchestrator").restart();
 
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
     // Nobody saw the signal, and a Machine that merely vanished proves nothing.
-    assert_eq!(ending(&record, Step::InstanceDeletion), (Some(Outcome::Skipped), "NoProof"));
+    assert_eq!(
+        ending(&record, Step::InstanceDeletion),
+        (Some(Outcome::Skipped), "NoProof")
+    );
     assert!(!scene.workload.exists("Node", &node).await);
 }
 
@@ -98,19 +161,34 @@ async fn the_instance_is_held_until_its_volume_has_detached() {
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
     scene.database("db", annotated(sim::HOLD, "")).await;
-    let agent =
-        offramp_tests::api::merged(scene.volume("agent", json!({})).await, &labelled(capi::DRAIN_LABEL, "skip"));
+    let agent = offramp_tests::api::merged(
+        scene.volume("agent", json!({})).await,
+        &labelled(capi::DRAIN_LABEL, "skip"),
+    );
     scene.pod("agent", &node, agent).await;
     let spare = scene.machine("spare").await;
 
     scene.remove("old").await;
     let blocker = scene.blocked_by("old", "VolumeAttached").await;
-    assert_eq!((blocker.object.name, blocker.owner.unwrap().name), (scene.node("db"), "db".into()));
-    stays(seconds(3), "the instance runs", async || !is_deleting(&scene.management.get("LabMachine", "old").await))
-        .await;
+    assert_eq!(
+        (blocker.object.name, blocker.owner.unwrap().name),
+        (scene.node("db"), "db".into())
+    );
+    stays(seconds(3), "the instance runs", async || {
+        !is_deleting(&scene.management.get("LabMachine", "old").await)
+    })
+    .await;
 
     // The volume of a pod that stays is not waited for.
-    scene.workload.annotate("PersistentVolume", &scene.node("db"), sim::HOLD, Value::Null).await;
+    scene
+        .workload
+        .annotate(
+            "PersistentVolume",
+            &scene.node("db"),
+            sim::HOLD,
+            Value::Null,
+        )
+        .await;
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
     assert_eq!(record.outcome(Step::VolumeWait), Some(Outcome::Done));
@@ -129,10 +207,26 @@ async fn the_machines_own_timeouts_end_each_wait_and_what_is_left_is_recorded() 
     scene.remove("old").await;
     let record = scene.finished("old").await;
 
-    assert_eq!(ending(&record, Step::Drain), (Some(Outcome::TimedOut), "DrainTimeout"));
-    assert_eq!(ending(&record, Step::VolumeWait), (Some(Outcome::TimedOut), "VolumeTimeout"));
-    assert_eq!(record.left.iter().map(|left| left.name.clone()).collect::<Vec<_>>(), ["db-0".into(), scene.node("db")]);
-    assert!(scene.evictions().is_empty(), "Cluster API must not start again");
+    assert_eq!(
+        ending(&record, Step::Drain),
+        (Some(Outcome::TimedOut), "DrainTimeout")
+    );
+    assert_eq!(
+        ending(&record, Step::VolumeWait),
+        (Some(Outcome::TimedOut), "VolumeTimeout")
+    );
+    assert_eq!(
+        record
+            .left
+            .iter()
+            .map(|left| left.name.clone())
+            .collect::<Vec<_>>(),
+        ["db-0".into(), scene.node("db")]
+    );
+    assert!(
+        scene.evictions().is_empty(),
+        "Cluster API must not start again"
+    );
     assert_eq!(scene.event("DrainTimeout").await["type"], "Warning");
 }
 
@@ -141,23 +235,53 @@ async fn apps_leave_before_their_storage_agent() {
     let scene = Scene::managed("order").await;
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
-    scene.pod("app", &node, annotated(sim::STOP_MS, "2000")).await;
+    scene
+        .pod("app", &node, annotated(sim::STOP_MS, "2000"))
+        .await;
     scene.pod("agent", &node, json!({})).await;
     scene.pod("monitor", &node, json!({})).await;
-    scene.pod("batch", &node, labelled(capi::DRAIN_LABEL, "wait-completed")).await;
-    scene.drain_rule("agent-last", "agent", json!({"behavior": "Drain", "order": 10})).await;
-    scene.drain_rule("monitor-stays", "monitor", json!({"behavior": "Skip"})).await;
+    scene
+        .pod(
+            "batch",
+            &node,
+            labelled(capi::DRAIN_LABEL, "wait-completed"),
+        )
+        .await;
+    scene
+        .drain_rule(
+            "agent-last",
+            "agent",
+            json!({"behavior": "Drain", "order": 10}),
+        )
+        .await;
+    scene
+        .drain_rule("monitor-stays", "monitor", json!({"behavior": "Skip"}))
+        .await;
 
     scene.remove("old").await;
     scene.workload.gone("Pod", "app").await;
-    assert_eq!(scene.blocked_by("old", "WaitingForCompletion").await.object.name, "batch");
+    assert_eq!(
+        scene
+            .blocked_by("old", "WaitingForCompletion")
+            .await
+            .object
+            .name,
+        "batch"
+    );
     assert!(!is_deleting(&scene.workload.get("Pod", "agent").await));
 
     // Cluster API would go on waiting for the finished pod's object.
-    scene.workload.annotate("Pod", "batch", sim::FINISHED, "").await;
+    scene
+        .workload
+        .annotate("Pod", "batch", sim::FINISHED, "")
+        .await;
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
-    let mut order: Vec<_> = scene.evictions().into_iter().map(|eviction| eviction.name).collect();
+    let mut order: Vec<_> = scene
+        .evictions()
+        .into_iter()
+        .map(|eviction| eviction.name)
+        .collect();
     order.dedup();
     assert_eq!(order, ["app", "agent"]);
     assert_eq!(record.left[0].name, "batch");
@@ -167,10 +291,14 @@ async fn apps_leave_before_their_storage_agent() {
 async fn load_balancers_get_their_time_after_the_pods_have_left() {
     let scene = Scene::managed("balancers").await;
     let _offramp = scene.offramp().await;
-    scene.management.annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "soon").await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "soon")
+        .await;
     let node = blocked_machine(&scene, json!({})).await;
     let excluded = async || {
-        scene.workload.get("Node", &node).await["metadata"]["labels"][offramp_kinds::node::EXCLUDE_FROM_LOAD_BALANCERS]
+        scene.workload.get("Node", &node).await["metadata"]["labels"]
+            [offramp_kinds::node::EXCLUDE_FROM_LOAD_BALANCERS]
             .is_string()
     };
 
@@ -178,12 +306,24 @@ async fn load_balancers_get_their_time_after_the_pods_have_left() {
     scene.blocked_by("old", "BudgetNeverAllows").await;
     assert!(!excluded().await);
     unblock(&scene).await;
-    assert!(scene.blocked_by("old", "InvalidConfiguration").await.message.contains("\"soon\" is not a duration"));
-    scene.management.annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1H").await;
+    assert!(
+        scene
+            .blocked_by("old", "InvalidConfiguration")
+            .await
+            .message
+            .contains("\"soon\" is not a duration")
+    );
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1H")
+        .await;
     scene.blocked_by("old", "LoadBalancerWait").await;
     assert!(excluded().await && has_annotation(&scene, "old", marks::HOOK).await);
 
-    scene.management.annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1s").await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1s")
+        .await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
 }
 
@@ -195,19 +335,38 @@ async fn a_hard_deadline_overrides_a_budget_and_says_so() {
     let pod = name(&scene.pods("held").await[0]).to_owned();
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
-    stays(seconds(3), "the budget holds", async || !is_deleting(&scene.workload.get("Pod", &pod).await)).await;
+    stays(seconds(3), "the budget holds", async || {
+        !is_deleting(&scene.workload.get("Pod", &pod).await)
+    })
+    .await;
 
     // The pod has 30 s of grace, so it must start leaving 20 s into the drain.
-    scene.management.annotate("Cluster", CLUSTER, marks::OVERRIDE_PDBS_AFTER, "50s").await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::OVERRIDE_PDBS_AFTER, "50s")
+        .await;
     let record = scene.finished("old").await;
 
-    let deletion =
-        scene.requests().into_iter().find(|request| request.verb == "delete" && request.name == pod).unwrap();
+    let deletion = scene
+        .requests()
+        .into_iter()
+        .find(|request| request.verb == "delete" && request.name == pod)
+        .unwrap();
     assert_eq!(deletion.agent, "offramp-drain");
-    assert!(deletion.time.duration_since(record.drain.unwrap().start_time.0).as_secs() >= 20);
+    assert!(
+        deletion
+            .time
+            .duration_since(record.drain.unwrap().start_time.0)
+            .as_secs()
+            >= 20
+    );
     let forced = &record.forced[0];
     assert_eq!(
-        (&forced.pod.name, forced.method.as_str(), forced.budgets[0].name.as_str()),
+        (
+            &forced.pod.name,
+            forced.method.as_str(),
+            forced.budgets[0].name.as_str()
+        ),
         (&pod, "BudgetOverridden", "held")
     );
     assert_eq!(scene.event("BudgetOverridden").await["type"], "Warning");
@@ -219,10 +378,16 @@ async fn finished_records_expire_after_a_week() {
     for (record, days) in [("stale", 8), ("recent", 6)] {
         let infrastructure = offramp_tests::provider_ref("LabMachine", record);
         let spec = json!({"namespace": scene.name, "cluster": CLUSTER, "machine": record, "machineUID": record, "mode": "manage", "infrastructure": infrastructure});
-        scene.management.create("MachineRemoval", record, json!({"spec": spec})).await;
-        let status =
-            json!({"status": {"step": "Finished", "completionTime": jiff::Timestamp::now() - seconds(days * 86_400)}});
-        scene.management.try_patch_status("MachineRemoval", record, status).await.unwrap();
+        scene
+            .management
+            .create("MachineRemoval", record, json!({"spec": spec}))
+            .await;
+        let status = json!({"status": {"step": "Finished", "completionTime": jiff::Timestamp::now() - seconds(days * 86_400)}});
+        scene
+            .management
+            .try_patch_status("MachineRemoval", record, status)
+            .await
+            .unwrap();
     }
     let _offramp = scene.offramp().await;
     scene.management.gone("MachineRemoval", "stale").await;
@@ -238,14 +403,19 @@ async fn machines_that_leave_together_are_written_to_only_a_few_times_each() {
     futures::future::join_all(machines.map(|machine| scene.hooked(machine))).await;
 
     let since = jiff::Timestamp::now();
-    futures::future::join_all(machines.map(|machine| scene.management.delete("Machine", machine))).await;
+    futures::future::join_all(machines.map(|machine| scene.management.delete("Machine", machine)))
+        .await;
     futures::future::join_all(machines.map(|machine| scene.finished(machine))).await;
 
     let mut writes = scene.lab.management.audit("offramp-orchestrator");
     writes.retain(|it| it.namespace == scene.name && it.time >= since && it.is_write());
     writes.retain(|it| ["machines", "machines/status"].contains(&it.resource.as_str()));
     // The hook, the exclusions, and on a slow lab the condition, on and off.
-    assert!((machines.len()..=4 * machines.len()).contains(&writes.len()), "{} writes", writes.len());
+    assert!(
+        (machines.len()..=4 * machines.len()).contains(&writes.len()),
+        "{} writes",
+        writes.len()
+    );
     assert!(writes.iter().all(|write| write.code != 409), "{writes:?}");
 }
 
@@ -257,8 +427,18 @@ async fn a_patch_that_is_pinned_to_a_uid_leaves_a_namesake_alone() {
     scene.management.gone("LabCluster", "m").await;
     scene.management.create("LabCluster", "m", json!({})).await;
 
-    let former: capi::Machine = serde_json::from_value(json!({"metadata": former["metadata"]})).unwrap();
-    let patch = marks::annotation_patch(&former, vec![(capi::EXCLUDE_DRAIN, Some(String::new()))], marks::Pin::Uid);
-    let error = scene.management.api("LabCluster").patch("m", &marks::patch_params(), &patch).await.unwrap_err();
+    let former: capi::Machine =
+        serde_json::from_value(json!({"metadata": former["metadata"]})).unwrap();
+    let patch = marks::annotation_patch(
+        &former,
+        vec![(capi::EXCLUDE_DRAIN, Some(String::new()))],
+        marks::Pin::Uid,
+    );
+    let error = scene
+        .management
+        .api("LabCluster")
+        .patch("m", &marks::patch_params(), &patch)
+        .await
+        .unwrap_err();
     assert!(offramp_kinds::api::is_stale(&error), "{error}");
 }

@@ -3,7 +3,9 @@
 use std::fs;
 
 use offramp::client::{DrainClient, NodeDeletionClient, Token};
-use offramp::drain::v1::{DrainOptions, DrainRequest, DrainStage, InstanceProof, PreviewDrainRequest};
+use offramp::drain::v1::{
+    DrainOptions, DrainRequest, DrainStage, InstanceProof, PreviewDrainRequest,
+};
 use offramp::node_deletion::v1::DeleteNodeRequest;
 use offramp_tests::{control_plane, token};
 use tonic::Code;
@@ -12,13 +14,21 @@ use crate::support::*;
 
 /// A token for a ServiceAccount that has the chart's caller roles `roles` in the scene's namespace.
 async fn caller(scene: &Scene, account: &str, roles: &[&str]) -> String {
-    scene.management.create("ServiceAccount", account, json!({})).await;
+    scene
+        .management
+        .create("ServiceAccount", account, json!({}))
+        .await;
     for role in roles {
         let role_ref = json!({"kind": "ClusterRole", "name": format!("{}-{role}", scene.name)});
-        let subjects = json!([{"kind": "ServiceAccount", "name": account, "namespace": scene.name}]);
+        let subjects =
+            json!([{"kind": "ServiceAccount", "name": account, "namespace": scene.name}]);
         scene
             .management
-            .create("RoleBinding", &format!("{account}-{role}"), json!({"roleRef": role_ref, "subjects": subjects}))
+            .create(
+                "RoleBinding",
+                &format!("{account}-{role}"),
+                json!({"roleRef": role_ref, "subjects": subjects}),
+            )
             .await;
     }
     token(&scene.management, account, &["offramp"]).await
@@ -39,17 +49,28 @@ async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
     let neighbour = token(&scene.management, "neighbour", &["offramp"]).await;
     let wrong_audience = token(&scene.management, "actor", &[]).await;
     let account = scene.management.get("ServiceAccount", "actor").await;
-    let [expired, unexpired] =
-        [-3600, 3600].map(|expires_in| scene.lab.management.sign_token(&account, "offramp", expires_in));
+    let [expired, unexpired] = [-3600, 3600].map(|expires_in| {
+        scene
+            .lab
+            .management
+            .sign_token(&account, "offramp", expires_in)
+    });
 
     let plain = drain_request(&scene, &node);
-    let with = |options| DrainRequest { options: Some(options), ..plain.clone() };
+    let with = |options| DrainRequest {
+        options: Some(options),
+        ..plain.clone()
+    };
     let mut own_cluster = plain.clone();
     own_cluster.target.as_mut().unwrap().cluster = None;
     let cases = [
         (None, plain.clone(), Code::Unauthenticated),
         (Some(&wrong_audience), plain.clone(), Code::Unauthenticated),
-        (Some(&control_plane::ADMIN_TOKEN.to_owned()), plain.clone(), Code::Unauthenticated),
+        (
+            Some(&control_plane::ADMIN_TOKEN.to_owned()),
+            plain.clone(),
+            Code::Unauthenticated,
+        ),
         (Some(&expired), plain.clone(), Code::Unauthenticated),
         (Some(&revoked), plain.clone(), Code::Unauthenticated),
         (Some(&neighbour), plain.clone(), Code::PermissionDenied),
@@ -57,21 +78,43 @@ async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
         (Some(&looker), plain.clone(), Code::PermissionDenied),
         (
             Some(&actor),
-            with(DrainOptions { override_pdbs_after: Some(seconds(1).into()), ..Default::default() }),
+            with(DrainOptions {
+                override_pdbs_after: Some(seconds(1).into()),
+                ..Default::default()
+            }),
             Code::PermissionDenied,
         ),
         (
             Some(&actor),
-            with(DrainOptions { grace_period_seconds: Some(0), ..Default::default() }),
+            with(DrainOptions {
+                grace_period_seconds: Some(0),
+                ..Default::default()
+            }),
             Code::PermissionDenied,
         ),
-        (Some(&actor), DrainRequest { fence: Some(InstanceProof::default()), ..plain.clone() }, Code::PermissionDenied),
+        (
+            Some(&actor),
+            DrainRequest {
+                fence: Some(InstanceProof::default()),
+                ..plain.clone()
+            },
+            Code::PermissionDenied,
+        ),
         (Some(&actor), own_cluster, Code::PermissionDenied),
     ];
-    let drain =
-        |token: Option<&String>| DrainClient::new(offramp.connect_as("drain", token.cloned().map(Token::Value)));
+    let drain = |token: Option<&String>| {
+        DrainClient::new(offramp.connect_as("drain", token.cloned().map(Token::Value)))
+    };
     for (index, (token, request, code)) in cases.into_iter().enumerate() {
-        assert_eq!(drain(token).drain(request, seconds(20)).await.unwrap_err().code, code, "case {index}");
+        assert_eq!(
+            drain(token)
+                .drain(request, seconds(20))
+                .await
+                .unwrap_err()
+                .code,
+            code,
+            "case {index}"
+        );
     }
     let free = DeleteNodeRequest {
         cluster: Some(scene.cluster()),
@@ -80,27 +123,50 @@ async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
         instance_gone: true,
         ..Default::default()
     };
-    let deleting = NodeDeletionClient::new(offramp.connect_as("node-deletion", Some(Token::Value(deleter))));
-    assert_eq!(deleting.delete_node(free, seconds(20)).await.unwrap_err().code, Code::PermissionDenied);
+    let deleting =
+        NodeDeletionClient::new(offramp.connect_as("node-deletion", Some(Token::Value(deleter))));
+    assert_eq!(
+        deleting
+            .delete_node(free, seconds(20))
+            .await
+            .unwrap_err()
+            .code,
+        Code::PermissionDenied
+    );
     drain(Some(&looker))
-        .preview_drain(PreviewDrainRequest { target: plain.target.clone(), options: None }, seconds(20))
+        .preview_drain(
+            PreviewDrainRequest {
+                target: plain.target.clone(),
+                options: None,
+            },
+            seconds(20),
+        )
         .await
         .unwrap();
     assert_offramp_changed_nothing(&scene);
 
-    assert_eq!(drain(Some(&unexpired)).drain(plain, seconds(20)).await.unwrap().stage(), DrainStage::Drained);
+    assert_eq!(
+        drain(Some(&unexpired))
+            .drain(plain, seconds(20))
+            .await
+            .unwrap()
+            .stage(),
+        DrainStage::Drained
+    );
     let secured = format!(
         "--service {} --ca-file {}/ca.crt --service-account callers/actor",
         offramp.url("drain"),
         scene.folder.display()
     );
-    scene.on_management(&format!("drain {node} --cluster prod {secured}")).await.exits(0).says("drained");
+    scene
+        .on_management(&format!("drain {node} --cluster prod {secured}"))
+        .await
+        .exits(0)
+        .says("drained");
 
     let log = offramp.process("drain").log();
-    assert!(
-        log.lines()
-            .any(|line| line.contains("acting for a caller") && line.contains("system:serviceaccount:callers:actor"))
-    );
+    assert!(log.lines().any(|line| line.contains("acting for a caller")
+        && line.contains("system:serviceaccount:callers:actor")));
     // Every ServiceAccount token starts like this.
     assert!(!log.contains("eyJhbGci") && !log.contains("secret-token"));
 }
@@ -110,7 +176,13 @@ async fn the_orchestrator_cannot_read_secrets_and_services_cannot_list_them() {
     let scene = Scene::managed("least-rights").await;
     let _offramp = scene.install(json!({})).await;
     let can = async |account: &str, question: &str| {
-        process::run(scene.tool("kubectl", &format!("offramp-{account}"), &format!("auth can-i {question}"))).await.code
+        process::run(scene.tool(
+            "kubectl",
+            &format!("offramp-{account}"),
+            &format!("auth can-i {question}"),
+        ))
+        .await
+        .code
             == 0
     };
     assert!(can("drain", "get secrets").await);
@@ -130,16 +202,24 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
     let mut offramp = scene.install(json!({})).await;
     offramp.start(&["drain"]).await;
     let reaches = async || {
-        let answer =
-            DrainClient::new(offramp.connect("drain")).drain(drain_request(&scene, "absent"), seconds(3)).await;
+        let answer = DrainClient::new(offramp.connect("drain"))
+            .drain(drain_request(&scene, "absent"), seconds(3))
+            .await;
         answer.unwrap_err().code == Code::NotFound
     };
     eventually("the first certificate works", reaches).await;
 
     let renewed = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
     fs::write(scene.folder.join("ca.crt"), renewed.cert.pem()).unwrap();
-    assert!(!reaches().await, "a certificate from another authority must be refused");
+    assert!(
+        !reaches().await,
+        "a certificate from another authority must be refused"
+    );
     fs::write(scene.folder.join("tls.crt"), renewed.cert.pem()).unwrap();
-    fs::write(scene.folder.join("tls.key"), renewed.signing_key.serialize_pem()).unwrap();
+    fs::write(
+        scene.folder.join("tls.key"),
+        renewed.signing_key.serialize_pem(),
+    )
+    .unwrap();
     eventually("the second certificate works", reaches).await;
 }

@@ -12,15 +12,25 @@ fn setting(name: &str, default: u64) -> u64 {
 
 #[tokio::test]
 async fn machines_keep_leaving_safely_while_things_break() {
-    let (removals, mut random) =
-        (setting("OFFRAMP_SOAK_REMOVALS", 10) as usize, fastrand::Rng::with_seed(setting("OFFRAMP_SOAK_SEED", 1)));
+    let (removals, mut random) = (
+        setting("OFFRAMP_SOAK_REMOVALS", 10) as usize,
+        fastrand::Rng::with_seed(setting("OFFRAMP_SOAK_SEED", 1)),
+    );
     let scene = Scene::on(Lab::private(), "soak", labelled(marks::MODE, "manage")).await;
-    let mut offramp = scene.offramp_with(orchestrator(json!({"extraArgs": ["--lease-duration=6s"]}))).await;
+    let mut offramp = scene
+        .offramp_with(orchestrator(json!({"extraArgs": ["--lease-duration=6s"]})))
+        .await;
     offramp.start_as("orchestrator", "standby").await;
-    let wave = |number: usize| (0..WAVE).map(|index| format!("w{number}-{index}")).collect::<Vec<_>>();
+    let wave = |number: usize| {
+        (0..WAVE)
+            .map(|index| format!("w{number}-{index}"))
+            .collect::<Vec<_>>()
+    };
     futures::future::join_all(wave(0).iter().map(|machine| scene.machine(machine))).await;
     scene.deploy("web", 8, json!({})).await;
-    scene.budget("web", "web", json!({"maxUnavailable": 2})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 2}))
+        .await;
     let serving = scene.low_water_mark("web", 8).await;
     // It is not Ready, so only its providerID protects it.
     let bystander = scene.node("bystander");
@@ -41,8 +51,11 @@ async fn machines_keep_leaving_safely_while_things_break() {
                 random.shuffle(&mut faults);
             }
             tokio::time::sleep(std::time::Duration::from_millis(random.u64(100..900))).await;
-            let leader =
-                if offramp.metric("standby", "offramp_leader").await == 1.0 { "standby" } else { "orchestrator" };
+            let leader = if offramp.metric("standby", "offramp_leader").await == 1.0 {
+                "standby"
+            } else {
+                "orchestrator"
+            };
             match faults.pop().unwrap() {
                 0 | 1 => offramp.process("drain").restart(),
                 2 => offramp.process("node-deletion").restart(),
@@ -54,7 +67,9 @@ async fn machines_keep_leaving_safely_while_things_break() {
                 }
                 5 => scene.lab.management.restart_api_server().await,
                 fault => {
-                    scene.link.set(if fault == 6 { Link::Cut } else { Link::Stalled });
+                    scene
+                        .link
+                        .set(if fault == 6 { Link::Cut } else { Link::Stalled });
                     tokio::time::sleep(seconds(4)).await;
                     scene.link.set(Link::Open);
                 }
@@ -74,9 +89,20 @@ async fn machines_keep_leaving_safely_while_things_break() {
             );
         }
         let memory = offramp.memory("VmRSS");
-        println!("{} removals after {:.0?}: {memory:.0} MiB", (number + 1) * WAVE, started.elapsed());
-        assert!(memory < *first_memory.get_or_insert(memory) * 1.5, "memory grew to {memory} MiB");
+        println!(
+            "{} removals after {:.0?}: {memory:.0} MiB",
+            (number + 1) * WAVE,
+            started.elapsed()
+        );
+        assert!(
+            memory < *first_memory.get_or_insert(memory) * 1.5,
+            "memory grew to {memory} MiB"
+        );
     }
     assert!(serving.lowest() >= 6);
-    assert_eq!(scene.workload.list("Node", "").await.len(), WAVE + 1, "the last wave and the bystander remain");
+    assert_eq!(
+        scene.workload.list("Node", "").await.len(),
+        WAVE + 1,
+        "the last wave and the bystander remain"
+    );
 }

@@ -20,16 +20,25 @@ pub fn orchestrator(values: Value) -> Value {
 }
 
 pub fn ending(record: &RemovalStatus, step: Step) -> (Option<Outcome>, &str) {
-    record.find(step).map_or((None, ""), |step| (step.outcome, &step.reason))
+    record
+        .find(step)
+        .map_or((None, ""), |step| (step.outcome, &step.reason))
 }
 
 /// Cluster API alone would pass many scenarios. This shows that it was not Cluster API.
 #[track_caller]
 pub fn assert_offramp_drained(scene: &Scene, record: &RemovalStatus) {
-    assert_eq!(record.outcome(Step::Drain), Some(Outcome::Done), "{record:?}");
+    assert_eq!(
+        record.outcome(Step::Drain),
+        Some(Outcome::Done),
+        "{record:?}"
+    );
     let evictions = scene.evictions();
     assert!(
-        !evictions.is_empty() && evictions.iter().all(|eviction| eviction.agent == "offramp-drain"),
+        !evictions.is_empty()
+            && evictions
+                .iter()
+                .all(|eviction| eviction.agent == "offramp-drain"),
         "{evictions:?}"
     );
 }
@@ -48,7 +57,9 @@ pub fn assert_offramp_changed_nothing(scene: &Scene) {
 pub async fn blocked_machine(scene: &Scene, machine: Value) -> String {
     let node = scene.machine_with("old", machine).await;
     scene.deploy("held", 1, json!({})).await;
-    scene.budget("held", "held", json!({"minAvailable": 1})).await;
+    scene
+        .budget("held", "held", json!({"minAvailable": 1}))
+        .await;
     scene.machine("spare").await;
     node
 }
@@ -64,12 +75,20 @@ pub async fn has_annotation(scene: &Scene, machine: &str, key: &str) -> bool {
 pub async fn cluster_api_reaches(scene: &Scene, machine: &str, reason: &str) {
     scene
         .management
-        .until("Machine", machine, reason, |machine| condition(machine, "Deleting")["reason"] == reason)
+        .until("Machine", machine, reason, |machine| {
+            condition(machine, "Deleting")["reason"] == reason
+        })
         .await;
 }
 
 pub fn drain_request(scene: &Scene, node: &str) -> offramp::drain::v1::DrainRequest {
-    let target =
-        offramp::drain::v1::DrainTarget { cluster: Some(scene.cluster()), node: node.to_owned(), ..Default::default() };
-    offramp::drain::v1::DrainRequest { target: Some(target), ..Default::default() }
+    let target = offramp::drain::v1::DrainTarget {
+        cluster: Some(scene.cluster()),
+        node: node.to_owned(),
+        ..Default::default()
+    };
+    offramp::drain::v1::DrainRequest {
+        target: Some(target),
+        ..Default::default()
+    }
 }

@@ -14,41 +14,78 @@ struct Eks {
 }
 
 impl Eks {
-    async fn new<T>(name: &str, identity: Value, extras: impl FnOnce(&mut Builder) -> T) -> (Self, T) {
-        let (scene, aws) = (Scene::empty(Lab::shared(), name).await, Aws::start(20.0, 1).await);
+    async fn new<T>(
+        name: &str,
+        identity: Value,
+        extras: impl FnOnce(&mut Builder) -> T,
+    ) -> (Self, T) {
+        let (scene, aws) = (
+            Scene::empty(Lab::shared(), name).await,
+            Aws::start(20.0, 1).await,
+        );
         let (extras, network) = {
             let mut state = aws.state();
             let mut builder = state.network(CLUSTER, "fleet_prod", 2);
             (extras(&mut builder), builder.network)
         };
-        capa::add_cluster(&scene, &network, identity, labelled(marks::TEARDOWN, "delete")).await;
-        (Self { scene, aws, network }, extras)
+        capa::add_cluster(
+            &scene,
+            &network,
+            identity,
+            labelled(marks::TEARDOWN, "delete"),
+        )
+        .await;
+        (
+            Self {
+                scene,
+                aws,
+                network,
+            },
+            extras,
+        )
     }
 
     async fn offramp(&self, values: Value) -> Offramp {
-        let env = self.aws.environment().map(|(name, value)| json!({"name": name, "value": value}));
+        let env = self
+            .aws
+            .environment()
+            .map(|(name, value)| json!({"name": name, "value": value}));
         let service = json!({"infraTeardown": {"env": env, "capaNamespace": self.scene.name}});
-        let mut offramp = self.scene.install(offramp_tests::api::merged(service, &values)).await;
+        let mut offramp = self
+            .scene
+            .install(offramp_tests::api::merged(service, &values))
+            .await;
         offramp.start(&["infra-teardown", "orchestrator"]).await;
         offramp
     }
 
     async fn record(&self, what: &str, check: impl Fn(&TeardownStatus) -> bool) -> TeardownStatus {
         eventually(&format!("the teardown {what}"), async || {
-            let record = self.scene.management.list("ClusterTeardown", "").await.pop()?;
-            serde_json::from_value::<ClusterTeardown>(record).unwrap().status.filter(&check)
+            let record = self
+                .scene
+                .management
+                .list("ClusterTeardown", "")
+                .await
+                .pop()?;
+            serde_json::from_value::<ClusterTeardown>(record)
+                .unwrap()
+                .status
+                .filter(&check)
         })
         .await
     }
 
     async fn recorded(&self) -> TeardownStatus {
-        self.record("is recorded", |record| record.scope.is_some()).await
+        self.record("is recorded", |record| record.scope.is_some())
+            .await
     }
 
     async fn provider_fails_with(&self, message: &str) {
         self.scene
             .management
-            .until(capa::KIND, CLUSTER, message, |object| object["status"]["conditions"][0]["message"] == message)
+            .until(capa::KIND, CLUSTER, message, |object| {
+                object["status"]["conditions"][0]["message"] == message
+            })
             .await;
     }
 
@@ -65,33 +102,43 @@ async fn a_deletion_that_is_stuck_on_dependency_violation_finishes_once_offramp_
     let leftovers: [(&str, Leftover); 3] = [
         ("leaked-interface", |vpc| vpc.leaked_interface()),
         ("internal-balancer", |vpc| {
-            vpc.load_balancer(Kind::Balancer, offramp_tests::aws::tags("elbv2.k8s.aws/cluster=fleet_prod"), None)
+            vpc.load_balancer(
+                Kind::Balancer,
+                offramp_tests::aws::tags("elbv2.k8s.aws/cluster=fleet_prod"),
+                None,
+            )
         }),
         ("guardduty", |vpc| vpc.guardduty()),
     ];
     let case = async |(name, leftover)| {
         let (eks, _) = Eks::new(name, Value::Null, leftover).await;
         let (scene, jaeger) = (&eks.scene, Jaeger::start(&eks.scene.folder).await);
-        let mut offramp = eks.offramp(json!({"otlpEndpoint": jaeger.otlp_endpoint})).await;
+        let mut offramp = eks
+            .offramp(json!({"otlpEndpoint": jaeger.otlp_endpoint}))
+            .await;
         eks.recorded().await;
         offramp.process("orchestrator").kill();
 
         let _provider = capa::run(scene, &eks.aws, &eks.network);
         scene.management.delete("Cluster", CLUSTER).await;
-        eks.provider_fails_with("DeleteSubnet: DependencyViolation").await;
-        stays(seconds(2), "the VPC stays", async || eks.aws.state().has(&eks.network.vpc)).await;
+        eks.provider_fails_with("DeleteSubnet: DependencyViolation")
+            .await;
+        stays(seconds(2), "the VPC stays", async || {
+            eks.aws.state().has(&eks.network.vpc)
+        })
+        .await;
 
         offramp.process("orchestrator").restart();
         scene.management.gone("Cluster", CLUSTER).await;
         assert_eq!(eks.aws.state().live().count(), 0);
-        let record = eks.record("is clean", |record| record.phase == TeardownPhase::Clean).await;
+        let record = eks
+            .record("is clean", |record| record.phase == TeardownPhase::Clean)
+            .await;
         let trace = offramp::trace::trace_id(&record.traceparent).unwrap();
         let has_aws_call = async || {
-            jaeger
-                .spans(&trace)
-                .await
-                .iter()
-                .any(|(service, span)| service == "offramp-infra-teardown" && span.contains(":Delete"))
+            jaeger.spans(&trace).await.iter().any(|(service, span)| {
+                service == "offramp-infra-teardown" && span.contains(":Delete")
+            })
         };
         eventually("the trace shows the AWS calls", has_aws_call).await;
     };
@@ -107,23 +154,43 @@ async fn with_a_foreign_database_offramp_warns_early_names_it_and_unblocks_nothi
         vpc.service_interface("RDSNetworkInterface")
     })
     .await;
-    let (scene, _offramp, _provider) =
-        (&eks.scene, eks.offramp(json!({})).await, capa::run(&eks.scene, &eks.aws, &eks.network));
+    let (scene, _offramp, _provider) = (
+        &eks.scene,
+        eks.offramp(json!({})).await,
+        capa::run(&eks.scene, &eks.aws, &eks.network),
+    );
     assert_eq!(eks.recorded().await.tenants[0].name, database);
     scene.event("ForeignTenants").await;
 
     scene.management.delete("Cluster", CLUSTER).await;
-    eks.record("sweeps", |record| record.phase == TeardownPhase::Sweeping && !record.blockers.is_empty()).await;
-    let chain = format!("← {database} ← RDS (foreign): delete or move the database");
-    eventually("an Event has the chain", async || {
-        scene.events("ForeignResource").await.iter().any(|event| event["message"].to_string().contains(&chain))
+    eks.record("sweeps", |record| {
+        record.phase == TeardownPhase::Sweeping && !record.blockers.is_empty()
     })
     .await;
-    scene.on_management("why cluster/prod").await.exits(0).says(&chain);
+    let chain = format!("← {database} ← RDS (foreign): delete or move the database");
+    eventually("an Event has the chain", async || {
+        scene
+            .events("ForeignResource")
+            .await
+            .iter()
+            .any(|event| event["message"].to_string().contains(&chain))
+    })
+    .await;
+    scene
+        .on_management("why cluster/prod")
+        .await
+        .exits(0)
+        .says(&chain);
     let mut plan = scene.cli("management", "teardown --cluster prod");
     plan.envs(eks.aws.environment());
-    process::run(plan).await.exits(3).says("so as not to help the provider");
-    stays(seconds(6), "nothing is changed", async || eks.aws.state().changes.is_empty()).await;
+    process::run(plan)
+        .await
+        .exits(3)
+        .says("so as not to help the provider");
+    stays(seconds(6), "nothing is changed", async || {
+        eks.aws.state().changes.is_empty()
+    })
+    .await;
 
     eks.aws.state().erase(&database);
     scene.management.gone("Cluster", CLUSTER).await;
@@ -133,24 +200,39 @@ async fn with_a_foreign_database_offramp_warns_early_names_it_and_unblocks_nothi
 #[tokio::test]
 async fn planning_adds_no_finalizer_and_deletes_nothing() {
     let (eks, _) = Eks::new("plan-only", Value::Null, |vpc| vpc.leaked_interface()).await;
-    eks.scene.management.patch("Cluster", CLUSTER, labelled(marks::TEARDOWN, "plan")).await;
-    let (_offramp, _provider) = (eks.offramp(json!({})).await, capa::run(&eks.scene, &eks.aws, &eks.network));
+    eks.scene
+        .management
+        .patch("Cluster", CLUSTER, labelled(marks::TEARDOWN, "plan"))
+        .await;
+    let (_offramp, _provider) = (
+        eks.offramp(json!({})).await,
+        capa::run(&eks.scene, &eks.aws, &eks.network),
+    );
     eks.recorded().await;
     eks.scene.management.delete("Cluster", CLUSTER).await;
-    eks.provider_fails_with("DeleteSubnet: DependencyViolation").await;
-    eks.record("lists the leftovers", |record| !record.leftovers.is_empty()).await;
+    eks.provider_fails_with("DeleteSubnet: DependencyViolation")
+        .await;
+    eks.record("lists the leftovers", |record| !record.leftovers.is_empty())
+        .await;
     assert!(!eks.has_finalizer().await && eks.aws.state().changes.is_empty());
 }
 
 #[tokio::test]
 async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried() {
-    let (eks, (leaked, spared)) =
-        Eks::new("any-order", json!({"kind": "AWSClusterRoleIdentity", "name": "any-order-inner"}), |vpc| {
-            (vpc.leaked_interface(), vpc.load_balancer(Kind::Classic, vpc.network.kubernetes_tags(), None))
-        })
-        .await;
+    let (eks, (leaked, spared)) = Eks::new(
+        "any-order",
+        json!({"kind": "AWSClusterRoleIdentity", "name": "any-order-inner"}),
+        |vpc| {
+            (
+                vpc.leaked_interface(),
+                vpc.load_balancer(Kind::Classic, vpc.network.kubernetes_tags(), None),
+            )
+        },
+    )
+    .await;
     let kube = &eks.scene.management;
-    kube.annotate(capa::KIND, CLUSTER, offramp_kinds::capa::GC, "false").await;
+    kube.annotate(capa::KIND, CLUSTER, offramp_kinds::capa::GC, "false")
+        .await;
     kube.create(
         "Secret",
         "keys",
@@ -159,15 +241,36 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
     .await;
     let allowed = json!({"list": ["any-order"]});
     let static_identity = json!({"spec": {"secretRef": "keys", "allowedNamespaces": allowed}});
-    kube.create("AWSClusterStaticIdentity", "any-order", static_identity.clone()).await;
+    kube.create(
+        "AWSClusterStaticIdentity",
+        "any-order",
+        static_identity.clone(),
+    )
+    .await;
     for (role, key, source) in [
-        ("outer", "static", json!({"kind": "AWSClusterStaticIdentity", "name": "any-order"})),
-        ("inner", "outer", json!({"kind": "AWSClusterRoleIdentity", "name": "any-order-outer"})),
+        (
+            "outer",
+            "static",
+            json!({"kind": "AWSClusterStaticIdentity", "name": "any-order"}),
+        ),
+        (
+            "inner",
+            "outer",
+            json!({"kind": "AWSClusterRoleIdentity", "name": "any-order-outer"}),
+        ),
     ] {
         let arn = format!("arn:aws:iam::111111111111:role/{role}");
-        eks.aws.state().roles.insert(arn.clone(), (key.to_owned(), format!("{role}-id")));
+        eks.aws
+            .state()
+            .roles
+            .insert(arn.clone(), (key.to_owned(), format!("{role}-id")));
         let spec = json!({"roleARN": arn, "externalID": format!("{role}-id"), "sourceIdentityRef": source, "allowedNamespaces": allowed});
-        kube.create("AWSClusterRoleIdentity", &format!("any-order-{role}"), json!({"spec": spec})).await;
+        kube.create(
+            "AWSClusterRoleIdentity",
+            &format!("any-order-{role}"),
+            json!({"spec": spec}),
+        )
+        .await;
     }
     let mut offramp = eks.offramp(json!({"logFilter": "trace"})).await;
     eks.recorded().await;
@@ -175,10 +278,16 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
     // Everything goes at once, and the provider never gets to work.
     kube.delete("AWSClusterStaticIdentity", "any-order").await;
     kube.delete("Cluster", CLUSTER).await;
-    kube.patch(capa::KIND, CLUSTER, json!({"metadata": {"finalizers": null}})).await;
+    kube.patch(
+        capa::KIND,
+        CLUSTER,
+        json!({"metadata": {"finalizers": null}}),
+    )
+    .await;
     let blocked = |words: &'static str| {
         eks.record(words, move |record| {
-            record.provider_gone_time.is_some() && record.blockers.iter().any(|it| it.message.contains(words))
+            record.provider_gone_time.is_some()
+                && record.blockers.iter().any(|it| it.message.contains(words))
         })
     };
     blocked("AWSClusterStaticIdentity any-order does not exist").await;
@@ -190,20 +299,38 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
     .await;
     blocked("does not allow the namespace any-order").await;
     let source = |kind, name| json!({"spec": {"sourceIdentityRef": {"kind": kind, "name": name}}});
-    kube.patch("AWSClusterRoleIdentity", "any-order-outer", source("AWSClusterRoleIdentity", "any-order-inner")).await;
+    kube.patch(
+        "AWSClusterRoleIdentity",
+        "any-order-outer",
+        source("AWSClusterRoleIdentity", "any-order-inner"),
+    )
+    .await;
     blocked("is its own source").await;
     assert!(eks.aws.state().changes.is_empty());
 
-    kube.patch("AWSClusterStaticIdentity", "any-order", static_identity).await;
-    kube.patch("AWSClusterRoleIdentity", "any-order-outer", source("AWSClusterStaticIdentity", "any-order")).await;
+    kube.patch("AWSClusterStaticIdentity", "any-order", static_identity)
+        .await;
+    kube.patch(
+        "AWSClusterRoleIdentity",
+        "any-order-outer",
+        source("AWSClusterStaticIdentity", "any-order"),
+    )
+    .await;
     kube.gone("Cluster", CLUSTER).await;
-    let record = eks.record("is clean", |record| record.phase == TeardownPhase::Clean).await;
+    let record = eks
+        .record("is clean", |record| record.phase == TeardownPhase::Clean)
+        .await;
     assert!(
-        record.leftovers.iter().any(|left| left.id == eks.network.vpc && left.evidence.contains("only on request"))
+        record
+            .leftovers
+            .iter()
+            .any(|left| left.id == eks.network.vpc && left.evidence.contains("only on request"))
     );
     let state = eks.aws.state();
     assert!(!state.has(&leaked) && state.has(&spared) && state.has(&eks.network.vpc));
-    assert!(state.changes.iter().all(|call| call.key == "inner") && !state.actions.contains_key("lab"));
+    assert!(
+        state.changes.iter().all(|call| call.key == "inner") && !state.actions.contains_key("lab")
+    );
     assert!(!offramp.process("infra-teardown").log().contains("-secret-"));
 }
 
@@ -211,16 +338,34 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
 async fn a_namesake_in_the_same_vpc_stops_everything_until_offramp_gives_up() {
     let (eks, _) = Eks::new("namesake", Value::Null, |vpc| vpc.leaked_interface()).await;
     let kube = &eks.scene.management;
-    kube.create("AWSCluster", CLUSTER, json!({"spec": {"network": {"vpc": {"id": eks.network.vpc}}}})).await;
-    let _offramp = eks.offramp(orchestrator(json!({"extraArgs": ["--teardown-timeout=3s"]}))).await;
+    kube.create(
+        "AWSCluster",
+        CLUSTER,
+        json!({"spec": {"network": {"vpc": {"id": eks.network.vpc}}}}),
+    )
+    .await;
+    let _offramp = eks
+        .offramp(orchestrator(
+            json!({"extraArgs": ["--teardown-timeout=3s"]}),
+        ))
+        .await;
     eks.recorded().await;
     kube.delete("Cluster", CLUSTER).await;
-    kube.patch(capa::KIND, CLUSTER, json!({"metadata": {"finalizers": null}})).await;
+    kube.patch(
+        capa::KIND,
+        CLUSTER,
+        json!({"metadata": {"finalizers": null}}),
+    )
+    .await;
 
     kube.gone("Cluster", CLUSTER).await;
-    let record = eks.record("gave up", |record| record.phase == TeardownPhase::GaveUp).await;
+    let record = eks
+        .record("gave up", |record| record.phase == TeardownPhase::GaveUp)
+        .await;
     assert!(
-        record.blockers[0].message.contains("uses the same name and VPC")
+        record.blockers[0]
+            .message
+            .contains("uses the same name and VPC")
             && record.leftovers.iter().any(|left| left.class == "Owned")
     );
     assert!(eks.aws.state().changes.is_empty());
@@ -233,27 +378,43 @@ async fn the_finalizer_comes_off_without_the_service_or_on_release() {
     let offramp = eks.offramp(json!({})).await;
     eventually("the finalizer is on", async || eks.has_finalizer().await).await;
     drop(offramp);
-    let mut without = eks.scene.install(json!({"infraTeardown": {"enabled": false}})).await;
+    let mut without = eks
+        .scene
+        .install(json!({"infraTeardown": {"enabled": false}}))
+        .await;
     without.start(&["orchestrator"]).await;
     eventually("the finalizer is off", async || !eks.has_finalizer().await).await;
     drop(without);
 
     let _offramp = eks.offramp(json!({})).await;
-    eventually("the finalizer is on again", async || eks.has_finalizer().await).await;
-    eks.scene.on_management("release --cluster prod").await.exits(0);
+    eventually("the finalizer is on again", async || {
+        eks.has_finalizer().await
+    })
+    .await;
+    eks.scene
+        .on_management("release --cluster prod")
+        .await
+        .exits(0);
     assert!(!eks.has_finalizer().await);
 }
 
 #[tokio::test]
 async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
-    let (eks, instance) = Eks::new("fenced", Value::Null, |vpc| vpc.instance(vpc.network.kubernetes_tags())).await;
+    let (eks, instance) = Eks::new("fenced", Value::Null, |vpc| {
+        vpc.instance(vpc.network.kubernetes_tags())
+    })
+    .await;
     let scene = &eks.scene;
     let opt_in = json!({"metadata": {"labels": {marks::MODE: "manage"}, "annotations": {marks::FENCING: "true"}}});
     scene.management.patch("Cluster", CLUSTER, opt_in).await;
     let mut offramp = eks.offramp(json!({})).await;
     offramp.start(&["drain", "node-deletion"]).await;
     scene
-        .create_machine("old", json!({}), json!({"spec": {"providerID": format!("aws:///eu-west-1a/{instance}")}}))
+        .create_machine(
+            "old",
+            json!({}),
+            json!({"spec": {"providerID": format!("aws:///eu-west-1a/{instance}")}}),
+        )
         .await;
     let node = scene.running("old").await;
     scene.database("db", json!({})).await;
@@ -268,10 +429,19 @@ async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
         (aws.edit(&instance).label, aws.edit(&instance).state) = (reason.into(), state.into());
     };
     set("stopped", "Client.UserInitiatedHibernate");
-    stays(seconds(7), "the pod stays", async || !is_deleting(&scene.workload.get("Pod", "db-0").await)).await;
+    stays(seconds(7), "the pod stays", async || {
+        !is_deleting(&scene.workload.get("Pod", "db-0").await)
+    })
+    .await;
 
     set("stopped", "Client.UserInitiatedShutdown");
     let record = scene.finished("old").await;
-    assert_eq!((record.forced[0].method.as_str(), record.outcome(Step::VolumeWait)), ("Fenced", Some(Outcome::Done)));
+    assert_eq!(
+        (
+            record.forced[0].method.as_str(),
+            record.outcome(Step::VolumeWait)
+        ),
+        ("Fenced", Some(Outcome::Done))
+    );
     scene.serving_on("db", &spare).await;
 }

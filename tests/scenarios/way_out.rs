@@ -7,7 +7,9 @@ use crate::support::*;
 async fn marks_left(scene: &Scene) -> bool {
     let machines = scene.management.list("Machine", "").await;
     let marked = |machine: &Value| {
-        machine["metadata"]["annotations"].to_string().contains("offramp")
+        machine["metadata"]["annotations"]
+            .to_string()
+            .contains("offramp")
             || !condition(machine, marks::CONDITION).is_null()
     };
     machines.iter().any(marked)
@@ -21,72 +23,151 @@ async fn release_needs_no_service_and_holds_while_the_label_keeps_coming_back() 
     scene.remove("old").await;
     scene
         .management
-        .until("Machine", "old", "has the condition", |machine| condition(machine, marks::CONDITION).is_object())
+        .until("Machine", "old", "has the condition", |machine| {
+            condition(machine, marks::CONDITION).is_object()
+        })
         .await;
     offramp.process("orchestrator").kill();
-    scene.management.patch("Cluster", CLUSTER, json!({"spec": {"paused": true}})).await;
+    scene
+        .management
+        .patch("Cluster", CLUSTER, json!({"spec": {"paused": true}}))
+        .await;
 
     // What `helm uninstall` runs, with that Job's rights.
-    process::run(offramp.command("Job", "uninstall", 0)).await.exits(0).says("1 Cluster released");
+    process::run(offramp.command("Job", "uninstall", 0))
+        .await
+        .exits(0)
+        .says("1 Cluster released");
     assert!(!marks_left(&scene).await);
 
     scene
         .management
-        .patch("Cluster", CLUSTER, json!({"spec": {"paused": false}, "metadata": {"labels": {marks::MODE: "manage"}}}))
+        .patch(
+            "Cluster",
+            CLUSTER,
+            json!({"spec": {"paused": false}, "metadata": {"labels": {marks::MODE: "manage"}}}),
+        )
         .await;
     offramp.process("orchestrator").restart();
-    assert_eq!(ending(&scene.finished("old").await, Step::Drain), (Some(Outcome::Skipped), "Released"));
+    assert_eq!(
+        ending(&scene.finished("old").await, Step::Drain),
+        (Some(Outcome::Skipped), "Released")
+    );
     assert!(!marks_left(&scene).await);
     unblock(&scene).await;
-    scene.management.annotate("Machine", "old", "lab/nudge", "").await;
+    scene
+        .management
+        .annotate("Machine", "old", "lab/nudge", "")
+        .await;
     scene.management.gone("Machine", "old").await;
-    assert!(scene.evictions().iter().all(|eviction| eviction.agent == "capi-host"));
+    assert!(
+        scene
+            .evictions()
+            .iter()
+            .all(|eviction| eviction.agent == "capi-host")
+    );
 
-    scene.on_management("release --cluster prod --undo").await.exits(0);
+    scene
+        .on_management("release --cluster prod --undo")
+        .await
+        .exits(0);
     scene.hooked("spare").await;
 }
 
 #[tokio::test]
 async fn helm_installs_upgrades_uninstalls_and_checks_its_values() {
     let scene = Scene::empty(Lab::shared(), "helm").await;
-    let restricted = json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
-    scene.management.patch("Namespace", "helm", restricted).await;
+    let restricted =
+        json!({"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}});
+    scene
+        .management
+        .patch("Namespace", "helm", restricted)
+        .await;
     let helm = |verb: &str, flags: &str| {
         let mut command = scene.tool("helm", "management", &format!("{verb} plain"));
         command
-            .arg(tools::replaceable("OFFRAMP_CHART", tools::repository().join("deploy/chart")))
+            .arg(tools::replaceable(
+                "OFFRAMP_CHART",
+                tools::repository().join("deploy/chart"),
+            ))
             .arg("--skip-crds")
             .args(flags.split_whitespace());
         process::run(command)
     };
 
-    helm("install", "--set drain.replicaz=3").await.exits(1).says("replicaz");
+    helm("install", "--set drain.replicaz=3")
+        .await
+        .exits(1)
+        .says("replicaz");
     helm("install", "").await.exits(0);
     let certificate = scene.management.get("Secret", "offramp-tls").await["data"].clone();
-    helm("upgrade", "--set released=true,drainManagementCluster=true,monitoring.dashboard=true").await.exits(0);
-    assert_eq!(scene.management.get("Secret", "offramp-tls").await["data"], certificate);
+    helm(
+        "upgrade",
+        "--set released=true,drainManagementCluster=true,monitoring.dashboard=true",
+    )
+    .await
+    .exits(0);
+    assert_eq!(
+        scene.management.get("Secret", "offramp-tls").await["data"],
+        certificate
+    );
 
     // The lab runs no Pods, but admission judges their specs.
-    let (deployments, job) =
-        (scene.management.list("Deployment", "").await, scene.management.get("Job", "offramp-release").await);
+    let (deployments, job) = (
+        scene.management.list("Deployment", "").await,
+        scene.management.get("Job", "offramp-release").await,
+    );
     assert_eq!(deployments.len(), 5);
     for owner in deployments.iter().chain([&job]) {
-        scene.management.create("Pod", name(owner), json!({"spec": owner["spec"]["template"]["spec"]})).await;
+        scene
+            .management
+            .create(
+                "Pod",
+                name(owner),
+                json!({"spec": owner["spec"]["template"]["spec"]}),
+            )
+            .await;
     }
     let options = "--set tls.certManager.enabled=true,monitoring.serviceMonitor=true,monitoring.alerts=true,infraTeardown.enabled=false,ipv6=true";
-    let rendered = helm("template", options).await.exits(0).says("kind: Certificate").says("OfframpRemovalStuck");
-    assert!(rendered.stdout.contains("--listen=[::]:7400") && !rendered.stdout.contains("--infra-teardown"));
+    let rendered = helm("template", options)
+        .await
+        .exits(0)
+        .says("kind: Certificate")
+        .says("OfframpRemovalStuck");
+    assert!(
+        rendered.stdout.contains("--listen=[::]:7400")
+            && !rendered.stdout.contains("--infra-teardown")
+    );
 
     let run_the_hook = async {
-        eventually("the uninstall Job is there", async || scene.management.exists("Job", "offramp-uninstall").await)
-            .await;
-        assert!(scene.management.exists("ServiceAccount", "offramp-release").await, "the Job still has its rights");
-        let now = scene.management.get("Job", "offramp-uninstall").await["metadata"]["creationTimestamp"].clone();
-        let conditions = ["SuccessCriteriaMet", "Complete"].map(|type_| json!({"type": type_, "status": "True"}));
-        let done =
-            json!({"status": {"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}});
-        scene.management.try_patch_status("Job", "offramp-uninstall", done).await.unwrap();
+        eventually("the uninstall Job is there", async || {
+            scene.management.exists("Job", "offramp-uninstall").await
+        })
+        .await;
+        assert!(
+            scene
+                .management
+                .exists("ServiceAccount", "offramp-release")
+                .await,
+            "the Job still has its rights"
+        );
+        let now =
+            scene.management.get("Job", "offramp-uninstall").await["metadata"]["creationTimestamp"]
+                .clone();
+        let conditions = ["SuccessCriteriaMet", "Complete"]
+            .map(|type_| json!({"type": type_, "status": "True"}));
+        let done = json!({"status": {"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}});
+        scene
+            .management
+            .try_patch_status("Job", "offramp-uninstall", done)
+            .await
+            .unwrap();
     };
-    tokio::join!(process::run(scene.tool("helm", "management", "uninstall plain")), run_the_hook).0.exits(0);
+    tokio::join!(
+        process::run(scene.tool("helm", "management", "uninstall plain")),
+        run_the_hook
+    )
+    .0
+    .exits(0);
     assert!(scene.management.list("Deployment", "").await.is_empty());
 }

@@ -50,7 +50,12 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SECONDS", default_value_t = -1, allow_negative_numbers = true)]
     grace_period: i32,
     /// Evict only the pods that match this label selector
-    #[arg(long, value_name = "SELECTOR", default_value = "", hide_default_value = true)]
+    #[arg(
+        long,
+        value_name = "SELECTOR",
+        default_value = "",
+        hide_default_value = true
+    )]
     pod_selector: String,
     /// Do not wait for a pod whose deletion is overdue by more than this
     #[arg(long, value_name = "SECONDS", default_value_t = 0)]
@@ -78,7 +83,9 @@ impl Args {
         match self.timeout {
             None => Ok(deadline + DEFAULT_TIMEOUT),
             Some(timeout) if timeout.is_zero() || timeout >= deadline => Ok(timeout),
-            Some(_) => Err(Failure::invalid("--timeout would end the drain before --override-pdbs-after is reached")),
+            Some(_) => Err(Failure::invalid(
+                "--timeout would end the drain before --override-pdbs-after is reached",
+            )),
         }
     }
 

@@ -33,13 +33,20 @@ impl Backend {
         session: &Session,
     ) -> anyhow::Result<PreviewDrainResponse> {
         let preview = match self {
-            Self::Local(drainer) => drainer.preview(request, session.stop_after(PREVIEW_DEADLINE)).await?,
+            Self::Local(drainer) => {
+                drainer
+                    .preview(request, session.stop_after(PREVIEW_DEADLINE))
+                    .await?
+            }
             Self::Remote(client) => client.preview_drain(request, PREVIEW_DEADLINE).await?,
         };
         match preview.blockers.first().filter(|_| !preview.api_reached) {
-            Some(blocker) => Err(Failure::new(offramp::ErrorReason::ApiUnreachable, &blocker.message)
-                .with_remedy(&blocker.remedy)
-                .into()),
+            Some(blocker) => Err(Failure::new(
+                offramp::ErrorReason::ApiUnreachable,
+                &blocker.message,
+            )
+            .with_remedy(&blocker.remedy)
+            .into()),
             None => Ok(preview),
         }
     }
@@ -54,7 +61,11 @@ impl Backend {
     ) -> Result<DrainResponse, Failure> {
         match self {
             Self::Local(drainer) => drainer.drain(request, stop, Some(live)).await,
-            Self::Remote(client) => client.drain(request, limit.clamp(Duration::from_secs(1), REMOTE_CALL)).await,
+            Self::Remote(client) => {
+                client
+                    .drain(request, limit.clamp(Duration::from_secs(1), REMOTE_CALL))
+                    .await
+            }
         }
     }
 }

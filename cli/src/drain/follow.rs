@@ -24,18 +24,35 @@ pub(super) struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     pub(super) fn new(backend: &'a Backend, session: &'a Session, progress: &'a Progress) -> Self {
-        Self { backend, session, progress, removals_told: 0, blockers_told: BTreeSet::new() }
+        Self {
+            backend,
+            session,
+            progress,
+            removals_told: 0,
+            blockers_told: BTreeSet::new(),
+        }
     }
 
     /// The last answer, with the removals of all calls. A zero `timeout` is for ever.
-    pub(super) async fn run(mut self, mut request: DrainRequest, timeout: Duration) -> Result<DrainResponse, Failure> {
+    pub(super) async fn run(
+        mut self,
+        mut request: DrainRequest,
+        timeout: Duration,
+    ) -> Result<DrainResponse, Failure> {
         let started = Instant::now();
-        let left = || if timeout.is_zero() { Duration::MAX } else { timeout.saturating_sub(started.elapsed()) };
+        let left = || {
+            if timeout.is_zero() {
+                Duration::MAX
+            } else {
+                timeout.saturating_sub(started.elapsed())
+            }
+        };
         let mut last = DrainResponse::default();
         loop {
             // A deployed service's first short call may end before it has read the Cluster.
-            let is_slow =
-                |failure: &Failure| failure.reason == ErrorReason::ApiError && started.elapsed() < FIRST_CONTACT;
+            let is_slow = |failure: &Failure| {
+                failure.reason == ErrorReason::ApiError && started.elapsed() < FIRST_CONTACT
+            };
             match self.call(request.clone(), left(), last.api_reached).await {
                 Ok(mut answer) => {
                     answer.removed.splice(0..0, last.removed);
@@ -47,7 +64,11 @@ impl<'a> Follower<'a> {
                     self.progress.status(&failure.message);
                     tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
                 }
-                Err(failure) if is_slow(&failure) && !left().is_zero() && !self.session.interrupted.is_cancelled() => {
+                Err(failure)
+                    if is_slow(&failure)
+                        && !left().is_zero()
+                        && !self.session.interrupted.is_cancelled() =>
+                {
                     tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
                     continue;
                 }
@@ -66,10 +87,20 @@ impl<'a> Follower<'a> {
         }
     }
 
-    async fn call(&mut self, request: DrainRequest, limit: Duration, reached: bool) -> Result<DrainResponse, Failure> {
+    async fn call(
+        &mut self,
+        request: DrainRequest,
+        limit: Duration,
+        reached: bool,
+    ) -> Result<DrainResponse, Failure> {
         let (live, mut updates) = tokio::sync::watch::channel(DrainResponse::default());
         let enough = self.session.interrupted.child_token();
-        let mut call = std::pin::pin!(self.backend.drain(request, limit, Stop::after(limit, enough.clone()), live));
+        let mut call = std::pin::pin!(self.backend.drain(
+            request,
+            limit,
+            Stop::after(limit, enough.clone()),
+            live
+        ));
         let mut contact = std::pin::pin!(tokio::time::sleep(FIRST_CONTACT));
         self.removals_told = 0;
         let answer = loop {
@@ -95,28 +126,56 @@ impl<'a> Follower<'a> {
             let pod = removed.pod.clone().unwrap_or_default();
             let how = match removed.method() {
                 RemovalMethod::BudgetOverridden => {
-                    format!("deleted, overriding {}", text::capped_list(&removed.budgets, 3))
+                    format!(
+                        "deleted, overriding {}",
+                        text::capped_list(&removed.budgets, 3)
+                    )
                 }
                 RemovalMethod::Fenced => "deleted by fencing".to_owned(),
                 RemovalMethod::Evicted | RemovalMethod::Unspecified => "evicted".to_owned(),
             };
-            self.progress.line(&format!("pod {}/{} {how}", pod.namespace, pod.name));
+            self.progress
+                .line(&format!("pod {}/{} {how}", pod.namespace, pod.name));
         }
         self.removals_told = answer.removed.len();
 
         for group in blockers::grouped(&answer.blockers) {
-            let Some(first) = group.first().filter(|first| first.reason() != BlockerReason::PodTerminating) else {
+            let Some(first) = group
+                .first()
+                .filter(|first| first.reason() != BlockerReason::PodTerminating)
+            else {
                 continue;
             };
-            let about = first.owner.as_ref().or(first.object.as_ref()).map(ToString::to_string).unwrap_or_default();
+            let about = first
+                .owner
+                .as_ref()
+                .or(first.object.as_ref())
+                .map(ToString::to_string)
+                .unwrap_or_default();
             if self.blockers_told.insert((first.reason, about)) {
-                let lead = if first.waiting_can_help { "waiting: " } else { "blocked: " };
-                let remedy = if first.waiting_can_help { "" } else { &first.remedy };
-                let text = format!("{}: {}. {remedy}", blockers::subjects(&group), first.message.trim_end_matches('.'));
+                let lead = if first.waiting_can_help {
+                    "waiting: "
+                } else {
+                    "blocked: "
+                };
+                let remedy = if first.waiting_can_help {
+                    ""
+                } else {
+                    &first.remedy
+                };
+                let text = format!(
+                    "{}: {}. {remedy}",
+                    blockers::subjects(&group),
+                    first.message.trim_end_matches('.')
+                );
                 self.progress.write(|page| page.hanging(lead, &text));
             }
         }
-        let waiting = answer.blockers.first().map(|top| format!("; {}", top.message)).unwrap_or_default();
+        let waiting = answer
+            .blockers
+            .first()
+            .map(|top| format!("; {}", top.message))
+            .unwrap_or_default();
         self.progress.status(&format!(
             "node/{}: {} left{waiting}",
             answer.node,
@@ -128,7 +187,12 @@ impl<'a> Follower<'a> {
 /// Only another flag can help, so there is no point in waiting for the timeout.
 fn needs_only_consent(answer: &DrainResponse) -> bool {
     let consent = |blocker: &Blocker| {
-        matches!(blocker.reason(), BlockerReason::PodWithoutController | BlockerReason::PodWithLocalData)
+        matches!(
+            blocker.reason(),
+            BlockerReason::PodWithoutController | BlockerReason::PodWithLocalData
+        )
     };
-    answer.pods_remaining > 0 && answer.blocker_count == answer.pods_remaining && answer.blockers.iter().all(consent)
+    answer.pods_remaining > 0
+        && answer.blocker_count == answer.pods_remaining
+        && answer.blockers.iter().all(consent)
 }

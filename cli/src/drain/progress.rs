@@ -16,14 +16,18 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub(crate) fn new(session: &Session) -> Self {
-        let spinner = (std::io::stdout().is_terminal() && std::io::stderr().is_terminal()).then(|| {
-            let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")
-                .unwrap_or_else(|_| ProgressStyle::default_spinner());
-            let spinner = ProgressBar::new_spinner().with_style(style);
-            spinner.enable_steady_tick(Duration::from_millis(120));
-            spinner
-        });
-        Self { spinner, to_stderr: session.wants_data() }
+        let spinner =
+            (std::io::stdout().is_terminal() && std::io::stderr().is_terminal()).then(|| {
+                let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")
+                    .unwrap_or_else(|_| ProgressStyle::default_spinner());
+                let spinner = ProgressBar::new_spinner().with_style(style);
+                spinner.enable_steady_tick(Duration::from_millis(120));
+                spinner
+            });
+        Self {
+            spinner,
+            to_stderr: session.wants_data(),
+        }
     }
 
     /// Replaces the status line. A pipe has none.
@@ -41,7 +45,13 @@ impl Progress {
         let mut page = Page::for_stdout();
         render(&mut page);
         let text = page.into_text();
-        let print = || if self.to_stderr { page::warn(text.trim_end()) } else { page::print(&text) };
+        let print = || {
+            if self.to_stderr {
+                page::warn(text.trim_end())
+            } else {
+                page::print(&text)
+            }
+        };
         match &self.spinner {
             Some(spinner) => spinner.suspend(print),
             None => print(),

@@ -10,7 +10,10 @@ use offramp_kinds::time;
 use crate::{blockers, page::Page};
 
 pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
-    preview.blockers.iter().any(|blocker| !blocker.waiting_can_help)
+    preview
+        .blockers
+        .iter()
+        .any(|blocker| !blocker.waiting_can_help)
 }
 
 pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
@@ -18,24 +21,55 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
         return one_preview(page, only);
     }
     let row = |preview: &PreviewDrainResponse| {
-        let count = |action| preview.pods.iter().filter(|pod| pod.action() == action).count().to_string();
-        let losses = preview.pods.iter().filter(|pod| pod.lost_for_good || !pod.lost_volumes.is_empty()).count();
+        let count = |action| {
+            preview
+                .pods
+                .iter()
+                .filter(|pod| pod.action() == action)
+                .count()
+                .to_string()
+        };
+        let losses = preview
+            .pods
+            .iter()
+            .filter(|pod| pod.lost_for_good || !pod.lost_volumes.is_empty())
+            .count();
         let outlook = match preview.blockers.first() {
             Some(top) if !top.waiting_can_help => format!("blocks: {}", top.reason().label()),
             Some(top) => format!("waits: {}", top.reason().label()),
             None => "drains".to_owned(),
         };
-        vec![preview.node.clone(), count(PodAction::Evict), count(PodAction::Skip), losses.to_string(), outlook]
+        vec![
+            preview.node.clone(),
+            count(PodAction::Evict),
+            count(PodAction::Skip),
+            losses.to_string(),
+            outlook,
+        ]
     };
-    page.table(&["NODE", "EVICT", "SKIP", "LOSE DATA", "OUTLOOK"], &previews.iter().map(row).collect::<Vec<_>>());
+    page.table(
+        &["NODE", "EVICT", "SKIP", "LOSE DATA", "OUTLOOK"],
+        &previews.iter().map(row).collect::<Vec<_>>(),
+    );
     for preview in previews.iter().filter(|preview| would_block(preview)) {
         page.gap();
         page.line(&format!("node/{} would block:", preview.node));
-        blockers::render(page, &preview.blockers, preview.blocker_count as usize, None);
+        blockers::render(
+            page,
+            &preview.blockers,
+            preview.blocker_count as usize,
+            None,
+        );
     }
     page.gap();
-    let blocked = previews.iter().filter(|preview| would_block(preview)).count();
-    page.line(&format!("{blocked} of {} would block. Nothing was changed.", text::count(previews.len(), "Node")));
+    let blocked = previews
+        .iter()
+        .filter(|preview| would_block(preview))
+        .count();
+    page.line(&format!(
+        "{blocked} of {} would block. Nothing was changed.",
+        text::count(previews.len(), "Node")
+    ));
 }
 
 fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
@@ -49,40 +83,91 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
             PodAction::WaitForCompletion => (planned.order.to_string(), "wait"),
             PodAction::Skip | PodAction::Unspecified => ("-".to_owned(), "skip"),
         };
-        let lost_volumes = format!("loses emptyDir {}", text::capped_list(&planned.lost_volumes, 3));
+        let lost_volumes = format!(
+            "loses emptyDir {}",
+            text::capped_list(&planned.lost_volumes, 3)
+        );
         let notes = [
             (!planned.why.is_empty(), planned.why.as_str()),
             (planned.lost_for_good, "is not recreated"),
             (!planned.lost_volumes.is_empty(), &lost_volumes),
         ];
-        let notes: Vec<_> = notes.into_iter().filter_map(|(applies, note)| applies.then_some(note)).collect();
-        vec![order, action.to_owned(), format!("{}/{}", pod.namespace, pod.name), notes.join("; ")]
+        let notes: Vec<_> = notes
+            .into_iter()
+            .filter_map(|(applies, note)| applies.then_some(note))
+            .collect();
+        vec![
+            order,
+            action.to_owned(),
+            format!("{}/{}", pod.namespace, pod.name),
+            notes.join("; "),
+        ]
     };
     if !preview.pods.is_empty() {
-        page.table(&["ORDER", "ACTION", "POD", "NOTE"], &preview.pods.iter().map(row).collect::<Vec<_>>());
+        page.table(
+            &["ORDER", "ACTION", "POD", "NOTE"],
+            &preview.pods.iter().map(row).collect::<Vec<_>>(),
+        );
         page.gap();
     }
-    blockers::render(page, &preview.blockers, preview.blocker_count as usize, None);
+    blockers::render(
+        page,
+        &preview.blockers,
+        preview.blocker_count as usize,
+        None,
+    );
     page.gap();
-    let outlook = if would_block(preview) { "would block" } else { "would drain" };
-    page.line(&format!("node/{} {outlook}. Nothing was changed.", preview.node));
+    let outlook = if would_block(preview) {
+        "would block"
+    } else {
+        "would drain"
+    };
+    page.line(&format!(
+        "node/{} {outlook}. Nothing was changed.",
+        preview.node
+    ));
 }
 
-pub(super) fn ending(page: &mut Page, answer: &DrainResponse, took: Duration, interrupted: bool, now: Timestamp) {
+pub(super) fn ending(
+    page: &mut Page,
+    answer: &DrainResponse,
+    took: Duration,
+    interrupted: bool,
+    now: Timestamp,
+) {
     let (node, took) = (&answer.node, time::brief(took));
     let remains = match answer.stage() {
         DrainStage::Drained => return page.line(&format!("node/{node} drained in {took}")),
         DrainStage::Cordoned => return page.line(&format!("node/{node} cordoned")),
         DrainStage::Unspecified => "may be cordoned; its state could not be read".to_owned(),
         DrainStage::Evicting => {
-            format!("is cordoned, with {} still to leave", text::count(answer.pods_remaining as usize, "pod"))
+            format!(
+                "is cordoned, with {} still to leave",
+                text::count(answer.pods_remaining as usize, "pod")
+            )
         }
-        DrainStage::WaitingForVolumes => "is cordoned and empty, with volumes still attached".to_owned(),
-        DrainStage::WaitingForLoadBalancers => "is cordoned and empty; load balancers may still use it".to_owned(),
+        DrainStage::WaitingForVolumes => {
+            "is cordoned and empty, with volumes still attached".to_owned()
+        }
+        DrainStage::WaitingForLoadBalancers => {
+            "is cordoned and empty; load balancers may still use it".to_owned()
+        }
     };
     page.gap();
-    page.line(&format!("{} after {took}: node/{node} {remains}.", if interrupted { "Interrupted" } else { "Stopped" }));
-    blockers::render(page, &answer.blockers, answer.blocker_count as usize, Some(now));
+    page.line(&format!(
+        "{} after {took}: node/{node} {remains}.",
+        if interrupted {
+            "Interrupted"
+        } else {
+            "Stopped"
+        }
+    ));
+    blockers::render(
+        page,
+        &answer.blockers,
+        answer.blocker_count as usize,
+        Some(now),
+    );
     page.line("Run the command again to go on. To undo the cordon:");
     page.hanging("  ", &format!("kubectl uncordon {node}"));
 }
@@ -127,8 +212,15 @@ mod tests {
 
     #[test]
     fn preview_of_many_nodes() {
-        let clear = PreviewDrainResponse { blockers: Vec::new(), blocker_count: 0, ..preview("worker-2") };
-        insta::assert_snapshot!(at_80_columns(|page| previews(page, &[preview("worker-1"), clear])));
+        let clear = PreviewDrainResponse {
+            blockers: Vec::new(),
+            blocker_count: 0,
+            ..preview("worker-2")
+        };
+        insta::assert_snapshot!(at_80_columns(|page| previews(
+            page,
+            &[preview("worker-1"), clear]
+        )));
     }
 
     #[test]
@@ -143,6 +235,12 @@ mod tests {
             ..Default::default()
         };
         let now = "2026-01-01T00:01:30Z".parse().unwrap();
-        insta::assert_snapshot!(at_80_columns(|page| ending(page, &answer, Duration::from_secs(90), true, now)));
+        insta::assert_snapshot!(at_80_columns(|page| ending(
+            page,
+            &answer,
+            Duration::from_secs(90),
+            true,
+            now
+        )));
     }
 }

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 use offramp::client::InfraTeardownClient;
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
-    PlanTeardownRequest, ResourceClass, Scope, TeardownOptions, TeardownRequest, TeardownResponse, TeardownTarget,
+    PlanTeardownRequest, ResourceClass, Scope, TeardownOptions, TeardownRequest, TeardownResponse,
+    TeardownTarget,
 };
 use offramp::{ErrorReason, Failure, text};
 use offramp_infra_teardown::{Settings, Sweeper};
@@ -74,10 +75,19 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
     let backend = match (session.service().await?, &cluster) {
         (Some(service), _) => Backend::Remote(InfraTeardownClient::new(service)),
-        (None, Some(_)) => Backend::Local(Sweeper::new(Some(session.workloads().await?.clone()), args.settings)),
+        (None, Some(_)) => Backend::Local(Sweeper::new(
+            Some(session.workloads().await?.clone()),
+            args.settings,
+        )),
         (None, None) => Backend::Local(Sweeper::new(None, args.settings)),
     };
-    let links = LinkFile::named(&cluster.as_ref().map(ToString::to_string).or(args.vpc.clone()).unwrap_or_default())?;
+    let links = LinkFile::named(
+        &cluster
+            .as_ref()
+            .map(ToString::to_string)
+            .or(args.vpc.clone())
+            .unwrap_or_default(),
+    )?;
     let scope = Scope {
         account_id: args.account.unwrap_or_default(),
         region: args.region.unwrap_or_default(),
@@ -85,7 +95,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         cluster_name: args.cluster_name.unwrap_or_default(),
         kubernetes_name: args.eks_cluster_name.unwrap_or_default(),
     };
-    let target = Some(TeardownTarget { target: Some(cluster.map_or(Target::Vpc(scope), Target::Cluster)) });
+    let target = Some(TeardownTarget {
+        target: Some(cluster.map_or(Target::Vpc(scope), Target::Cluster)),
+    });
     let options = Some(TeardownOptions {
         terminate_instances: args.terminate_instances,
         delete_protected: args.delete_protected,
@@ -93,7 +105,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     if args.yes {
         return delete(
             &backend,
-            TeardownRequest { target, options, links: links.read()? },
+            TeardownRequest {
+                target,
+                options,
+                links: links.read()?,
+            },
             &links,
             args.timeout,
             session,
@@ -101,9 +117,17 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .await;
     }
 
-    let request = PlanTeardownRequest { target, options, links: links.read()? };
+    let request = PlanTeardownRequest {
+        target,
+        options,
+        links: links.read()?,
+    };
     let answer = match &backend {
-        Backend::Local(sweeper) => sweeper.plan(request, session.stop_after(PLAN_DEADLINE)).await,
+        Backend::Local(sweeper) => {
+            sweeper
+                .plan(request, session.stop_after(PLAN_DEADLINE))
+                .await
+        }
         Backend::Remote(client) => client.plan_teardown(request, PLAN_DEADLINE).await,
     };
     let plan = answer.map_err(with_flag_hint)?.plan.unwrap_or_default();
@@ -115,7 +139,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             page.line("Nothing was changed. --yes deletes what is owned.");
         })?;
     }
-    Ok(Ending::blocked_if(plan.blockers.iter().any(|blocker| !blocker.waiting_can_help)))
+    Ok(Ending::blocked_if(
+        plan.blockers
+            .iter()
+            .any(|blocker| !blocker.waiting_can_help),
+    ))
 }
 
 async fn delete(
@@ -127,9 +155,17 @@ async fn delete(
 ) -> anyhow::Result<Ending> {
     session.catch_interrupts()?;
     let (progress, started, mut deleted) = (Progress::new(session), Instant::now(), Vec::new());
-    let left = || if timeout.is_zero() { Duration::MAX } else { timeout.saturating_sub(started.elapsed()) };
+    let left = || {
+        if timeout.is_zero() {
+            Duration::MAX
+        } else {
+            timeout.saturating_sub(started.elapsed())
+        }
+    };
     let mut answer = loop {
-        let answer = call(backend, request.clone(), left(), &progress, session).await.map_err(with_flag_hint)?;
+        let answer = call(backend, request.clone(), left(), &progress, session)
+            .await
+            .map_err(with_flag_hint)?;
         let plan = answer.plan.clone().unwrap_or_default();
         deleted.extend(answer.deleted.iter().cloned());
         let has_new_links = plan.links.iter().any(|link| !request.links.contains(link));
@@ -138,9 +174,10 @@ async fn delete(
         }
         request.links = plan.links;
         // The VPC was seen in this account, so from now on its absence is our own doing.
-        if let (Some(Target::Vpc(scope)), Some(seen)) =
-            (request.target.as_mut().and_then(|it| it.target.as_mut()), plan.scope)
-        {
+        if let (Some(Target::Vpc(scope)), Some(seen)) = (
+            request.target.as_mut().and_then(|it| it.target.as_mut()),
+            plan.scope,
+        ) {
             *scope = seen;
         }
         let is_moving = has_new_links
@@ -151,7 +188,11 @@ async fn delete(
             break answer;
         }
         // The provider's own deletions end a call at once, and take a while.
-        if plan.blockers.iter().any(|blocker| blocker.reason() == offramp::BlockerReason::WaitingForClusterApi) {
+        if plan
+            .blockers
+            .iter()
+            .any(|blocker| blocker.reason() == offramp::BlockerReason::WaitingForClusterApi)
+        {
             session.stop_after(Duration::from_secs(5)).reached().await;
         }
     };
@@ -180,19 +221,42 @@ async fn call(
     let mut calling = std::pin::pin!(async {
         match backend {
             Backend::Local(sweeper) => {
-                sweeper.teardown(request, session.stop_after(limit.max(Duration::from_secs(5))), Some(live)).await
+                sweeper
+                    .teardown(
+                        request,
+                        session.stop_after(limit.max(Duration::from_secs(5))),
+                        Some(live),
+                    )
+                    .await
             }
             Backend::Remote(client) => client.teardown(request, REMOTE_CALL).await,
         }
     });
     let mut told = 0;
     let mut tell = |answer: &TeardownResponse| {
-        answer.deleted.iter().skip(told).for_each(|resource| progress.line(&format!("{resource} deleted")));
+        answer
+            .deleted
+            .iter()
+            .skip(told)
+            .for_each(|resource| progress.line(&format!("{resource} deleted")));
         told = answer.deleted.len();
-        let owned =
-            answer.plan.iter().flat_map(|plan| &plan.resources).filter(|it| it.class() == ResourceClass::Owned).count();
-        let waiting = answer.plan.iter().flat_map(|plan| &plan.blockers).map(|top| format!("; {}", top.message)).next();
-        progress.status(&format!("{} left{}", text::count(owned, "resource"), waiting.unwrap_or_default()));
+        let owned = answer
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.resources)
+            .filter(|it| it.class() == ResourceClass::Owned)
+            .count();
+        let waiting = answer
+            .plan
+            .iter()
+            .flat_map(|plan| &plan.blockers)
+            .map(|top| format!("; {}", top.message))
+            .next();
+        progress.status(&format!(
+            "{} left{}",
+            text::count(owned, "resource"),
+            waiting.unwrap_or_default()
+        ));
     };
     loop {
         tokio::select! {

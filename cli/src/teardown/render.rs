@@ -18,13 +18,17 @@ fn short_id(resource: &CloudResource) -> &str {
 
 /// Under each resource stands what must go before it. One that holds several is shown once.
 pub(super) fn tree(page: &mut Page, plan: &Plan) {
-    let by_id: BTreeMap<&str, &CloudResource> =
-        plan.resources.iter().map(|resource| (resource.id.as_str(), resource)).collect();
+    let by_id: BTreeMap<&str, &CloudResource> = plan
+        .resources
+        .iter()
+        .map(|resource| (resource.id.as_str(), resource))
+        .collect();
     let mut shown = BTreeSet::new();
     for resource in &plan.resources {
         if shown.insert(resource.id.as_str()) {
             for line in branch(resource, &by_id, &mut shown).to_string().lines() {
-                let (lead, text) = line.split_at(line.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(0));
+                let (lead, text) =
+                    line.split_at(line.find(|c: char| c.is_ascii_alphabetic()).unwrap_or(0));
                 page.hanging(lead, text);
             }
         }
@@ -44,40 +48,77 @@ fn branch<'a>(
         .filter(|id| shown.insert(id.as_str()))
         .filter_map(|id| by_id.get(id.as_str()))
         .collect();
-    let label =
-        printable(&format!("{} {} [{}] {}", resource.kind, short_id(resource), class(resource), resource.evidence));
-    Tree::new(label).with_leaves(holders.into_iter().map(|holder| branch(holder, by_id, shown)).collect::<Vec<_>>())
+    let label = printable(&format!(
+        "{} {} [{}] {}",
+        resource.kind,
+        short_id(resource),
+        class(resource),
+        resource.evidence
+    ));
+    Tree::new(label).with_leaves(
+        holders
+            .into_iter()
+            .map(|holder| branch(holder, by_id, shown))
+            .collect::<Vec<_>>(),
+    )
 }
 
 pub(super) fn summary(page: &mut Page, plan: &Plan) {
     let scope = plan.scope.clone().unwrap_or_default();
-    let number = |class| plan.resources.iter().filter(|resource| resource.class() == class).count();
-    let (owned, kept, foreign) =
-        (number(ResourceClass::Owned), number(ResourceClass::Kept), number(ResourceClass::Foreign));
+    let number = |class| {
+        plan.resources
+            .iter()
+            .filter(|resource| resource.class() == class)
+            .count()
+    };
+    let (owned, kept, foreign) = (
+        number(ResourceClass::Owned),
+        number(ResourceClass::Kept),
+        number(ResourceClass::Foreign),
+    );
     page.line(&format!(
         "{} in account {}, {}: {}, {kept} kept, {foreign} foreign.{}",
         scope.vpc_id,
         scope.account_id,
         scope.region,
         count(owned, "owned resource"),
-        if plan.complete { "" } else { " The listing is incomplete." }
+        if plan.complete {
+            ""
+        } else {
+            " The listing is incomplete."
+        }
     ));
     blockers::render(page, &plan.blockers, plan.blocker_count as usize, None);
 }
 
 pub(super) fn graphviz(plan: &Plan) -> String {
     let quoted = |text: &str| printable(text).replace('\\', r"\\").replace('"', "\\\"");
-    let mut lines = vec!["digraph teardown {".to_owned(), "  rankdir=LR; node [shape=box];".to_owned()];
+    let mut lines = vec![
+        "digraph teardown {".to_owned(),
+        "  rankdir=LR; node [shape=box];".to_owned(),
+    ];
     for resource in &plan.resources {
         let colour = match resource.class() {
             ResourceClass::Owned => "red",
             ResourceClass::Kept => "orange",
             ResourceClass::Foreign | ResourceClass::Unspecified => "gray",
         };
-        let (id, label) =
-            (quoted(&resource.id), [&resource.kind, short_id(resource), &class(resource)].map(quoted).join("\\n"));
-        lines.push(format!(r#"  "{id}" [label="{label}", color={colour}, tooltip="{}"];"#, quoted(&resource.evidence)));
-        lines.extend(resource.held_by.iter().map(|holder| format!(r#"  "{}" -> "{id}";"#, quoted(holder))));
+        let (id, label) = (
+            quoted(&resource.id),
+            [&resource.kind, short_id(resource), &class(resource)]
+                .map(quoted)
+                .join("\\n"),
+        );
+        lines.push(format!(
+            r#"  "{id}" [label="{label}", color={colour}, tooltip="{}"];"#,
+            quoted(&resource.evidence)
+        ));
+        lines.extend(
+            resource
+                .held_by
+                .iter()
+                .map(|holder| format!(r#"  "{}" -> "{id}";"#, quoted(holder))),
+        );
     }
     lines.join("\n") + "\n}\n"
 }

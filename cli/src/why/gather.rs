@@ -49,29 +49,44 @@ pub(super) async fn in_progress(
 ) -> anyhow::Result<Vec<Removal>> {
     let client = session.client().await?;
     let mut machines = list_machines(&client, namespace).await?;
-    machines.retain(|machine| is_deleting(machine) && cluster.is_none_or(|name| machine.spec.cluster_name == name));
+    machines.retain(|machine| {
+        is_deleting(machine) && cluster.is_none_or(|name| machine.spec.cluster_name == name)
+    });
     let is_wanted = |record: &MachineRemoval| {
         namespace.is_none_or(|it| record.spec.namespace == it)
             && cluster.is_none_or(|it| record.spec.cluster == it)
-            && !record.status.as_ref().is_some_and(RemovalStatus::is_finished)
+            && !record
+                .status
+                .as_ref()
+                .is_some_and(RemovalStatus::is_finished)
     };
     let mut records = records(&client, is_wanted).await;
 
-    let pairs: Vec<_> =
-        machines.into_iter().map(|machine| (records.remove(&machine.uid().unwrap_or_default()), machine)).collect();
-    let described = stream::iter(pairs).map(|(record, machine)| describe(session, &client, machine, record));
+    let pairs: Vec<_> = machines
+        .into_iter()
+        .map(|machine| (records.remove(&machine.uid().unwrap_or_default()), machine))
+        .collect();
+    let described =
+        stream::iter(pairs).map(|(record, machine)| describe(session, &client, machine, record));
     let mut removals: Vec<_> = described.buffer_unordered(MACHINES_AT_ONCE).collect().await;
     removals.extend(records.into_values().map(from_record));
-    removals.sort_by(|a, b| (a.since, &a.namespace, &a.machine).cmp(&(b.since, &b.namespace, &b.machine)));
+    removals.sort_by(|a, b| {
+        (a.since, &a.namespace, &a.machine).cmp(&(b.since, &b.namespace, &b.machine))
+    });
     Ok(removals)
 }
 
 pub(super) async fn one(session: &Session, namespace: &str, name: &str) -> anyhow::Result<Removal> {
     let client = session.client().await?;
-    let machine =
-        ask("reading the Machine", Api::<Machine>::namespaced(client.clone(), namespace).get_opt(name)).await?;
-    let mut records =
-        records(&client, |record| record.spec.namespace == namespace && record.spec.machine == name).await;
+    let machine = ask(
+        "reading the Machine",
+        Api::<Machine>::namespaced(client.clone(), namespace).get_opt(name),
+    )
+    .await?;
+    let mut records = records(&client, |record| {
+        record.spec.namespace == namespace && record.spec.machine == name
+    })
+    .await;
     if let Some(machine) = machine {
         let record = records.remove(&machine.uid().unwrap_or_default());
         return Ok(describe(session, &client, machine, record).await);
@@ -83,11 +98,19 @@ pub(super) async fn one(session: &Session, namespace: &str, name: &str) -> anyho
             format!("Machine {namespace}/{name} does not exist, and no record names it"),
         )
     };
-    Ok(records.into_values().max_by_key(creation_time).map(from_record).ok_or_else(missing)?)
+    Ok(records
+        .into_values()
+        .max_by_key(creation_time)
+        .map(from_record)
+        .ok_or_else(missing)?)
 }
 
 async fn list_machines(client: &Client, namespace: Option<&str>) -> Result<Vec<Machine>, Failure> {
-    let list = async |api: Api<Machine>| with_timeout(api.list(&ListParams::default())).await.map(|list| list.items);
+    let list = async |api: Api<Machine>| {
+        with_timeout(api.list(&ListParams::default()))
+            .await
+            .map(|list| list.items)
+    };
     let found = match namespace {
         Some(namespace) => list(Api::namespaced(client.clone(), namespace)).await,
         None => match list(Api::all(client.clone())).await {
@@ -104,19 +127,31 @@ async fn list_machines(client: &Client, namespace: Option<&str>) -> Result<Vec<M
     found.map_err(|error| match has_code(&error, 404) {
         true => Failure::new(
             ErrorReason::MachineNotFound,
-            format!("this cluster does not serve Machines as {}", capi::API_VERSION),
+            format!(
+                "this cluster does not serve Machines as {}",
+                capi::API_VERSION
+            ),
         )
-        .with_remedy("Use the management cluster's context. offramp needs Cluster API v1.11 or later."),
+        .with_remedy(
+            "Use the management cluster's context. offramp needs Cluster API v1.11 or later.",
+        ),
         false => explain("listing Machines", &error),
     })
 }
 
 /// By the Machine's UID. Empty where offramp is not installed, or its records may not be read.
-async fn records(client: &Client, wanted: impl Fn(&MachineRemoval) -> bool) -> BTreeMap<String, MachineRemoval> {
+async fn records(
+    client: &Client,
+    wanted: impl Fn(&MachineRemoval) -> bool,
+) -> BTreeMap<String, MachineRemoval> {
     let api = &Api::<MachineRemoval>::all(client.clone());
     let read_page = |page| async move { with_timeout(api.list(&page)).await };
     let listed = list_in_pages(read_page, |record| Some(record).filter(&wanted)).await;
-    listed.into_iter().flatten().map(|record| (record.spec.machine_uid.clone(), record)).collect()
+    listed
+        .into_iter()
+        .flatten()
+        .map(|record| (record.spec.machine_uid.clone(), record))
+        .collect()
 }
 
 fn from_record(record: MachineRemoval) -> Removal {
@@ -136,12 +171,29 @@ fn from_record(record: MachineRemoval) -> Removal {
     }
 }
 
-async fn describe(session: &Session, client: &Client, machine: Machine, record: Option<MachineRemoval>) -> Removal {
-    let record = record.filter(|record| !record.status.as_ref().is_some_and(RemovalStatus::is_finished));
+async fn describe(
+    session: &Session,
+    client: &Client,
+    machine: Machine,
+    record: Option<MachineRemoval>,
+) -> Removal {
+    let record = record.filter(|record| {
+        !record
+            .status
+            .as_ref()
+            .is_some_and(RemovalStatus::is_finished)
+    });
     if let Some(record) = record {
-        let absent = marks::has_hook(&machine) && is_leaderless(client, &record.namespace().unwrap_or_default()).await;
-        let mut removal = Removal { since: deletion_time(&machine), ..from_record(record) };
-        removal.blockers.splice(0..0, absent.then(|| held_by_offramp(&machine, "no orchestrator is working on it")));
+        let absent = marks::has_hook(&machine)
+            && is_leaderless(client, &record.namespace().unwrap_or_default()).await;
+        let mut removal = Removal {
+            since: deletion_time(&machine),
+            ..from_record(record)
+        };
+        removal.blockers.splice(
+            0..0,
+            absent.then(|| held_by_offramp(&machine, "no orchestrator is working on it")),
+        );
         removal.blocker_count += usize::from(absent);
         return removal;
     }
@@ -150,8 +202,10 @@ async fn describe(session: &Session, client: &Client, machine: Machine, record: 
         _ if !is_deleting(&machine) => ("NotDeleting".to_owned(), Default::default()),
         Some(shown) => (shown.reason.clone(), condition::read(&shown.message)),
         None => {
-            let step =
-                machine.condition("Deleting").filter(|it| it.status == "True").map_or("Pending", |it| &it.reason);
+            let step = machine
+                .condition("Deleting")
+                .filter(|it| it.status == "True")
+                .map_or("Pending", |it| &it.reason);
             (step.to_owned(), unaided(session, &machine).await)
         }
     };
@@ -173,24 +227,35 @@ async fn describe(session: &Session, client: &Client, machine: Machine, record: 
 
 /// For a Machine about which offramp has written nothing.
 async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) {
-    let Ok(workloads) = session.workloads().await else { return Default::default() };
+    let Ok(workloads) = session.workloads().await else {
+        return Default::default();
+    };
     let cluster = workloads.cluster(&machine.cluster()).await.ok();
     let mut blockers = capi::machine_blockers(machine, cluster.as_ref());
-    let paused = blockers.iter().any(|blocker| blocker.reason() == BlockerReason::Paused);
+    let paused = blockers
+        .iter()
+        .any(|blocker| blocker.reason() == BlockerReason::Paused);
     if marks::has_hook(machine) && !paused {
         blockers.retain(|blocker| blocker.reason() == BlockerReason::Hook);
-        let is_overdue =
-            deletion_time(machine).is_some_and(|since| time::elapsed(since, Timestamp::now()) > CONDITION_DUE);
+        let is_overdue = deletion_time(machine)
+            .is_some_and(|since| time::elapsed(since, Timestamp::now()) > CONDITION_DUE);
         blockers.splice(
             0..0,
-            is_overdue
-                .then(|| held_by_offramp(machine, "the orchestrator, which is down or overloaded, has not said why")),
+            is_overdue.then(|| {
+                held_by_offramp(
+                    machine,
+                    "the orchestrator, which is down or overloaded, has not said why",
+                )
+            }),
         );
     }
     if machine.deletion_stage() == DeletionStage::Draining && !paused {
         let target = DrainTarget {
             cluster: Some(machine.cluster()),
-            machine: Some(MachineRef { name: machine.name_any(), uid: String::new() }),
+            machine: Some(MachineRef {
+                name: machine.name_any(),
+                uid: String::new(),
+            }),
             node: machine.node_name().unwrap_or_default().to_owned(),
             provider_id: machine.spec.provider_id.clone(),
         };
@@ -199,7 +264,10 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
             allow_local_data_loss: true,
             ..DrainOptions::default()
         };
-        let request = PreviewDrainRequest { target: Some(target), options: Some(options) };
+        let request = PreviewDrainRequest {
+            target: Some(target),
+            options: Some(options),
+        };
         // Without the right to read the kubeconfig Secret, Cluster API's own words have to do.
         let preview = Drainer::new(workloads.clone())
             .preview(request, session.stop_after(LOOK_AT_NODE))
@@ -208,7 +276,11 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
         if !preview.blockers.is_empty() {
             let since = deletion_time(machine).map(time::to_proto);
             return (
-                preview.blockers.into_iter().map(|blocker| blocker.with_since(since)).collect(),
+                preview
+                    .blockers
+                    .into_iter()
+                    .map(|blocker| blocker.with_since(since))
+                    .collect(),
                 preview.blocker_count as usize,
             );
         }
@@ -219,11 +291,23 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
 
 /// False where the Lease cannot be read.
 async fn is_leaderless(client: &Client, namespace: &str) -> bool {
-    let lease = with_timeout(Api::<Lease>::namespaced(client.clone(), namespace).get(marks::LEASE)).await;
-    lease.ok().and_then(|lease| lease.spec).is_some_and(|lease| {
-        let life = Duration::from_secs(lease.lease_duration_seconds.unwrap_or(0).unsigned_abs().into());
-        lease.renew_time.is_none_or(|renewed| time::elapsed(renewed.0, Timestamp::now()) > life * 2)
-    })
+    let lease =
+        with_timeout(Api::<Lease>::namespaced(client.clone(), namespace).get(marks::LEASE)).await;
+    lease
+        .ok()
+        .and_then(|lease| lease.spec)
+        .is_some_and(|lease| {
+            let life = Duration::from_secs(
+                lease
+                    .lease_duration_seconds
+                    .unwrap_or(0)
+                    .unsigned_abs()
+                    .into(),
+            );
+            lease
+                .renew_time
+                .is_none_or(|renewed| time::elapsed(renewed.0, Timestamp::now()) > life * 2)
+        })
 }
 
 fn held_by_offramp(machine: &Machine, finding: &str) -> Blocker {

@@ -31,7 +31,9 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let Some(object) = args.object else {
         let removals = gather::in_progress(session, session.chosen_namespace()?, None).await?;
-        session.show(&json!({"removals": removals}), |page, _| render::overview(page, &removals, Timestamp::now()))?;
+        session.show(&json!({"removals": removals}), |page, _| {
+            render::overview(page, &removals, Timestamp::now())
+        })?;
         return Ok(Ending::Done);
     };
     let (kind, name) = split_kind(&object);
@@ -39,19 +41,30 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     match kind.as_deref() {
         None | Some("machine" | "ma") => {
             let removal = gather::one(session, &session.namespace().await?, name).await?;
-            session.show(&removal, |page, removal| render::detail(page, removal, Timestamp::now()))?;
+            session.show(&removal, |page, removal| {
+                render::detail(page, removal, Timestamp::now())
+            })?;
         }
         Some("cluster" | "cl") => {
             let cluster = session.cluster(name).await?;
             let teardown = cluster::gather(session, &cluster).await?;
-            let removals = gather::in_progress(session, Some(&cluster.namespace), Some(&cluster.name)).await?;
-            session.show(&json!({"cluster": teardown, "removals": removals}), |page, _| {
-                cluster::render(page, &teardown, Timestamp::now());
-                page.gap();
-                render::overview(page, &removals, Timestamp::now());
-            })?;
+            let removals =
+                gather::in_progress(session, Some(&cluster.namespace), Some(&cluster.name)).await?;
+            session.show(
+                &json!({"cluster": teardown, "removals": removals}),
+                |page, _| {
+                    cluster::render(page, &teardown, Timestamp::now());
+                    page.gap();
+                    render::overview(page, &removals, Timestamp::now());
+                },
+            )?;
         }
-        Some(_) => return Err(Failure::invalid(format!("{object:?} is neither machine/NAME nor cluster/NAME")).into()),
+        Some(_) => {
+            return Err(Failure::invalid(format!(
+                "{object:?} is neither machine/NAME nor cluster/NAME"
+            ))
+            .into());
+        }
     }
     Ok(Ending::Done)
 }

@@ -18,30 +18,68 @@ pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
     }
     let shown = &removals[..removals.len().min(REMOVALS_SHOWN)];
     let row = |removal: &Removal| {
-        let top = removal.blockers.first().map_or_else(|| "-".to_owned(), |top| top.reason().label());
-        let blocker = if removal.blocker_count > 1 { format!("{top} +{}", removal.blocker_count - 1) } else { top };
-        let age = removal.since.map(|since| age(since, now)).unwrap_or_default();
-        vec![format!("{}/{}", removal.namespace, removal.machine), removal.step.clone(), age, blocker]
+        let top = removal
+            .blockers
+            .first()
+            .map_or_else(|| "-".to_owned(), |top| top.reason().label());
+        let blocker = if removal.blocker_count > 1 {
+            format!("{top} +{}", removal.blocker_count - 1)
+        } else {
+            top
+        };
+        let age = removal
+            .since
+            .map(|since| age(since, now))
+            .unwrap_or_default();
+        vec![
+            format!("{}/{}", removal.namespace, removal.machine),
+            removal.step.clone(),
+            age,
+            blocker,
+        ]
     };
     page.table_with(
         &["MACHINE", "STEP", "AGE", "BLOCKER"],
         &shown.iter().map(row).collect::<Vec<_>>(),
         |page, index| {
-            if let Some(top) = shown.get(index).and_then(|removal| removal.blockers.first()) {
-                page.hanging("  why:    ", &format!("{}: {}", blockers::subjects(&[top]), top.message));
+            if let Some(top) = shown
+                .get(index)
+                .and_then(|removal| removal.blockers.first())
+            {
+                page.hanging(
+                    "  why:    ",
+                    &format!("{}: {}", blockers::subjects(&[top]), top.message),
+                );
                 page.hanging("  remedy: ", &top.remedy);
             }
         },
     );
     if removals.len() > shown.len() {
-        page.line(&format!("and {} more; narrow it with -n, or use -o json", removals.len() - shown.len()));
+        page.line(&format!(
+            "and {} more; narrow it with -n, or use -o json",
+            removals.len() - shown.len()
+        ));
     }
 }
 
 pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
-    let Removal { namespace, cluster, machine, node, step, .. } = removal;
-    let by = if removal.managed { "managed by offramp" } else { "not managed by offramp" };
-    page.hanging("Machine: ", &format!("{namespace}/{machine}, of Cluster {cluster}, {by}"));
+    let Removal {
+        namespace,
+        cluster,
+        machine,
+        node,
+        step,
+        ..
+    } = removal;
+    let by = if removal.managed {
+        "managed by offramp"
+    } else {
+        "not managed by offramp"
+    };
+    page.hanging(
+        "Machine: ",
+        &format!("{namespace}/{machine}, of Cluster {cluster}, {by}"),
+    );
     page.hanging("Node:    ", if node.is_empty() { "none" } else { node });
     page.hanging(
         "State:   ",
@@ -64,27 +102,55 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
 
 fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     let row = |step: &StepRecord| {
-        let took = time::elapsed(step.start_time.0, step.end_time.as_ref().map_or(now, |end| end.0));
-        let took = if took.as_secs() < 60 { format!("{:.1}s", took.as_secs_f64()) } else { time::brief(took) };
-        let outcome = step.outcome.map_or_else(|| "in progress".to_owned(), |outcome| format!("{outcome:?}"));
-        vec![format!("{:?}", step.name), step.start_time.0.strftime("%F %TZ").to_string(), took, outcome]
+        let took = time::elapsed(
+            step.start_time.0,
+            step.end_time.as_ref().map_or(now, |end| end.0),
+        );
+        let took = if took.as_secs() < 60 {
+            format!("{:.1}s", took.as_secs_f64())
+        } else {
+            time::brief(took)
+        };
+        let outcome = step.outcome.map_or_else(
+            || "in progress".to_owned(),
+            |outcome| format!("{outcome:?}"),
+        );
+        vec![
+            format!("{:?}", step.name),
+            step.start_time.0.strftime("%F %TZ").to_string(),
+            took,
+            outcome,
+        ]
     };
     page.table_with(
         &["STEP", "STARTED", "TOOK", "OUTCOME"],
         &record.steps.iter().map(row).collect::<Vec<_>>(),
         |page, index| {
-            if let Some(step) = record.steps.get(index).filter(|step| !step.message.is_empty()) {
+            if let Some(step) = record
+                .steps
+                .get(index)
+                .filter(|step| !step.message.is_empty())
+            {
                 page.hanging("  ", &step.message);
             }
         },
     );
-    let list =
-        |objects: &[StoredRef]| objects.iter().map(|object| ObjectRef::from(object).to_string()).collect::<Vec<_>>();
-    let forced =
-        record.forced.iter().map(|forced| format!("{} ({})", ObjectRef::from(&forced.pod), forced.method)).collect();
-    for (lead, objects) in
-        [("Forced:  ", forced), ("Left:    ", list(&record.left)), ("Freed:   ", list(&record.freed))]
-    {
+    let list = |objects: &[StoredRef]| {
+        objects
+            .iter()
+            .map(|object| ObjectRef::from(object).to_string())
+            .collect::<Vec<_>>()
+    };
+    let forced = record
+        .forced
+        .iter()
+        .map(|forced| format!("{} ({})", ObjectRef::from(&forced.pod), forced.method))
+        .collect();
+    for (lead, objects) in [
+        ("Forced:  ", forced),
+        ("Left:    ", list(&record.left)),
+        ("Freed:   ", list(&record.freed)),
+    ] {
         if !objects.is_empty() {
             page.gap();
             page.hanging(lead, &text::capped_list(&objects, OBJECTS_SHOWN));
@@ -136,7 +202,12 @@ mod tests {
             &mut page,
             &[
                 stuck(),
-                Removal { machine: "prod-md-0-b9q4z".into(), blockers: Vec::new(), blocker_count: 0, ..stuck() },
+                Removal {
+                    machine: "prod-md-0-b9q4z".into(),
+                    blockers: Vec::new(),
+                    blocker_count: 0,
+                    ..stuck()
+                },
             ],
             now,
         );

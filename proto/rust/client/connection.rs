@@ -54,21 +54,47 @@ impl Connection {
     }
 
     pub fn with_security(url: &str, security: Security) -> Result<Self, Failure> {
-        let unusable = || Failure::invalid("a service's URL has the form https://HOST:PORT or http://HOST:PORT");
-        let url: Uri =
-            Some(url).filter(|url| !url.contains('@')).and_then(|url| url.parse().ok()).ok_or_else(unusable)?;
+        let unusable = || {
+            Failure::invalid("a service's URL has the form https://HOST:PORT or http://HOST:PORT")
+        };
+        let url: Uri = Some(url)
+            .filter(|url| !url.contains('@'))
+            .and_then(|url| url.parse().ok())
+            .ok_or_else(unusable)?;
         let host = url.host().ok_or_else(unusable)?;
         let (tls, token, default_port) = match url.scheme_str() {
             Some("http") => (None, None, 80),
             Some("https") => {
-                let missing = || Failure::invalid(format!("{url} needs the CA file that signed its certificate"));
-                let server_name = security.server_name.unwrap_or_else(|| host.trim_matches(['[', ']']).to_owned());
-                (Some(Tls { ca_file: security.ca_file.ok_or_else(missing)?, server_name }), security.token, 443)
+                let missing = || {
+                    Failure::invalid(format!(
+                        "{url} needs the CA file that signed its certificate"
+                    ))
+                };
+                let server_name = security
+                    .server_name
+                    .unwrap_or_else(|| host.trim_matches(['[', ']']).to_owned());
+                (
+                    Some(Tls {
+                        ca_file: security.ca_file.ok_or_else(missing)?,
+                        server_name,
+                    }),
+                    security.token,
+                    443,
+                )
             }
             _ => return Err(unusable()),
         };
-        let replicas = Replicas::new(url.clone(), format!("{host}:{}", url.port_u16().unwrap_or(default_port)), tls);
-        Ok(Self(Arc::new(Shared { url, replicas, token, budget: Arc::default() })))
+        let replicas = Replicas::new(
+            url.clone(),
+            format!("{host}:{}", url.port_u16().unwrap_or(default_port)),
+            tls,
+        );
+        Ok(Self(Arc::new(Shared {
+            url,
+            replicas,
+            token,
+            budget: Arc::default(),
+        })))
     }
 
     pub fn is_secure(&self) -> bool {
@@ -76,8 +102,16 @@ impl Connection {
     }
 
     pub fn is_loopback(&self) -> bool {
-        let host = self.0.url.host().unwrap_or_default().trim_matches(['[', ']']);
-        host.eq_ignore_ascii_case("localhost") || host.parse::<std::net::IpAddr>().is_ok_and(|ip| ip.is_loopback())
+        let host = self
+            .0
+            .url
+            .host()
+            .unwrap_or_default()
+            .trim_matches(['[', ']']);
+        host.eq_ignore_ascii_case("localhost")
+            || host
+                .parse::<std::net::IpAddr>()
+                .is_ok_and(|ip| ip.is_loopback())
     }
 
     /// How many retries were made, and how many the budget refused.
@@ -102,8 +136,14 @@ impl Connection {
         let attempt = {
             let (shared, first_failure) = (self.0.clone(), first_failure.clone());
             move |message: Message| {
-                let attempt = Attempt { shared: shared.clone(), expiry, first_failure: first_failure.clone() };
-                attempt.run(message, send.clone()).instrument(attempt_span(rpc))
+                let attempt = Attempt {
+                    shared: shared.clone(),
+                    expiry,
+                    first_failure: first_failure.clone(),
+                };
+                attempt
+                    .run(message, send.clone())
+                    .instrument(attempt_span(rpc))
             }
         };
         let stack = ServiceBuilder::new()
@@ -113,10 +153,15 @@ impl Connection {
 
         stack.oneshot(message).await.map_err(|error| {
             // tonic reports its own copy of the deadline as CANCELLED, so the clock decides.
-            let failure = error.downcast::<Failure>().ok().filter(|_| Instant::now() < expiry).map(|failure| *failure);
+            let failure = error
+                .downcast::<Failure>()
+                .ok()
+                .filter(|_| Instant::now() < expiry)
+                .map(|failure| *failure);
             // An earlier attempt's error says more than "time ran out".
             let failure = failure.or_else(|| first_failure.get().cloned());
-            let expired = || Status::deadline_exceeded(format!("no answer in {deadline:.0?}")).into();
+            let expired =
+                || Status::deadline_exceeded(format!("no answer in {deadline:.0?}")).into();
             self.locate(failure.unwrap_or_else(expired))
         })
     }
@@ -147,9 +192,14 @@ impl Attempt {
     {
         let (address, channel) = self.shared.replicas.pick().await?;
         let request = self.request(message).await?;
-        let result = send(channel, request).await.map(Response::into_inner).map_err(Failure::from);
+        let result = send(channel, request)
+            .await
+            .map(Response::into_inner)
+            .map_err(Failure::from);
 
-        let code = result.as_ref().map_or_else(|failure| failure.code, |_| Code::Ok);
+        let code = result
+            .as_ref()
+            .map_or_else(|failure| failure.code, |_| Code::Ok);
         Span::current().record("rpc.grpc.status_code", code as i32);
         if let Err(failure) = &result {
             Span::current().record("otel.status_code", "error");
@@ -166,13 +216,19 @@ impl Attempt {
     async fn request<Message>(&self, message: Message) -> Result<Request<Message>, Failure> {
         let mut request = Request::new(message);
         if let Some(token) = &self.shared.token {
-            request.metadata_mut().insert("authorization", token.header().await?);
+            request
+                .metadata_mut()
+                .insert("authorization", token.header().await?);
         }
-        if let Some(parent) = trace::traceparent(&Span::current()).and_then(|value| value.parse().ok()) {
+        if let Some(parent) =
+            trace::traceparent(&Span::current()).and_then(|value| value.parse().ok())
+        {
             request.metadata_mut().insert(trace::TRACEPARENT, parent);
         }
         // The header is cut to whole units. The extra millisecond keeps it from expiring before our own clock.
-        request.set_timeout(self.expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
+        request.set_timeout(
+            self.expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1),
+        );
         Ok(request)
     }
 }
@@ -192,7 +248,9 @@ impl Token {
 }
 
 pub(super) async fn read(path: &Path) -> Result<Vec<u8>, Failure> {
-    tokio::fs::read(path).await.map_err(|error| Failure::invalid(format!("cannot read {}: {error}", path.display())))
+    tokio::fs::read(path)
+        .await
+        .map_err(|error| Failure::invalid(format!("cannot read {}: {error}", path.display())))
 }
 
 fn attempt_span(rpc: &'static str) -> Span {

@@ -11,9 +11,15 @@ pub use retry::{RETRY_FLOOR_PER_SECOND, RETRY_RATIO, RETRY_WINDOW, RetryCounts};
 
 use crate::Failure;
 use crate::drain::v1::{self as drain, drain_service_client::DrainServiceClient};
-use crate::infra_teardown::v1::{self as teardown, infra_teardown_service_client::InfraTeardownServiceClient};
-use crate::node_deletion::v1::{self as node_deletion, node_deletion_service_client::NodeDeletionServiceClient};
-use crate::scale_planner::v1::{self as scale, scale_planner_service_client::ScalePlannerServiceClient};
+use crate::infra_teardown::v1::{
+    self as teardown, infra_teardown_service_client::InfraTeardownServiceClient,
+};
+use crate::node_deletion::v1::{
+    self as node_deletion, node_deletion_service_client::NodeDeletionServiceClient,
+};
+use crate::scale_planner::v1::{
+    self as scale, scale_planner_service_client::ScalePlannerServiceClient,
+};
 
 /// The largest request or answer of any service.
 pub const MAX_MESSAGE_BYTES: usize = 64 << 20;

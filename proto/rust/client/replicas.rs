@@ -42,7 +42,12 @@ struct Replica {
 
 impl Replicas {
     pub(super) fn new(origin: Uri, authority: String, tls: Option<Tls>) -> Self {
-        Self { origin, authority, tls, pool: Mutex::default() }
+        Self {
+            origin,
+            authority,
+            tls,
+            pool: Mutex::default(),
+        }
     }
 
     pub(super) async fn pick(&self) -> Result<(SocketAddr, Channel), Failure> {
@@ -50,35 +55,61 @@ impl Replicas {
         if pool.refreshed.is_none_or(|time| time.elapsed() >= REFRESH) {
             match tokio::net::lookup_host(&self.authority).await {
                 Ok(addresses) => self.update(&mut pool, addresses.collect()).await?,
-                Err(error) if pool.replicas.is_empty() => return Err(Status::unavailable(error.to_string()).into()),
+                Err(error) if pool.replicas.is_empty() => {
+                    return Err(Status::unavailable(error.to_string()).into());
+                }
                 // The addresses that are known may well still work.
                 Err(_) => pool.refreshed = Some(Instant::now()),
             }
         }
-        pool.next().ok_or_else(|| Status::unavailable("the name has no address").into())
+        pool.next()
+            .ok_or_else(|| Status::unavailable("the name has no address").into())
     }
 
     pub(super) async fn avoid(&self, address: SocketAddr) {
         let mut pool = self.pool.lock().await;
-        for replica in pool.replicas.iter_mut().filter(|replica| replica.address == address) {
+        for replica in pool
+            .replicas
+            .iter_mut()
+            .filter(|replica| replica.address == address)
+        {
             replica.failed = Some(Instant::now());
         }
     }
 
-    async fn update(&self, pool: &mut Pool, addresses: BTreeSet<SocketAddr>) -> Result<(), Failure> {
+    async fn update(
+        &self,
+        pool: &mut Pool,
+        addresses: BTreeSet<SocketAddr>,
+    ) -> Result<(), Failure> {
         if let Some(tls) = &self.tls {
             let ca = super::connection::read(&tls.ca_file).await?;
             if ca != pool.ca {
-                *pool = Pool { ca, ..Pool::default() };
+                *pool = Pool {
+                    ca,
+                    ..Pool::default()
+                };
             }
         }
-        pool.replicas.retain(|replica| addresses.contains(&replica.address));
+        pool.replicas
+            .retain(|replica| addresses.contains(&replica.address));
         for address in addresses {
-            if pool.replicas.iter().all(|replica| replica.address != address) {
+            if pool
+                .replicas
+                .iter()
+                .all(|replica| replica.address != address)
+            {
                 let channel = self.channel(address, &pool.ca).map_err(|error| {
-                    Failure::invalid(format!("cannot set up a connection to {}: {error:?}", self.authority))
+                    Failure::invalid(format!(
+                        "cannot set up a connection to {}: {error:?}",
+                        self.authority
+                    ))
                 })?;
-                pool.replicas.push(Replica { address, channel, failed: None });
+                pool.replicas.push(Replica {
+                    address,
+                    channel,
+                    failed: None,
+                });
             }
         }
         pool.refreshed = Some(Instant::now());
@@ -89,10 +120,14 @@ impl Replicas {
         let endpoint = match &self.tls {
             None => Endpoint::from_shared(format!("http://{address}"))?,
             Some(tls) => Endpoint::from_shared(format!("https://{address}"))?.tls_config(
-                ClientTlsConfig::new().ca_certificate(Certificate::from_pem(ca)).domain_name(&tls.server_name),
+                ClientTlsConfig::new()
+                    .ca_certificate(Certificate::from_pem(ca))
+                    .domain_name(&tls.server_name),
             )?,
         };
-        let endpoint = endpoint.origin(self.origin.clone()).connect_timeout(CONNECT_TIMEOUT);
+        let endpoint = endpoint
+            .origin(self.origin.clone())
+            .connect_timeout(CONNECT_TIMEOUT);
         Ok(endpoint.http2_keep_alive_interval(KEEPALIVE).connect_lazy())
     }
 }
@@ -123,7 +158,10 @@ mod tests {
 
     async fn resolve_to(replicas: &Replicas, ports: &[u16]) {
         let addresses = ports.iter().copied().map(address).collect();
-        replicas.update(&mut *replicas.pool.lock().await, addresses).await.unwrap();
+        replicas
+            .update(&mut *replicas.pool.lock().await, addresses)
+            .await
+            .unwrap();
     }
 
     async fn picked(replicas: &Replicas) -> Vec<u16> {
@@ -137,7 +175,11 @@ mod tests {
 
     #[tokio::test]
     async fn attempts_take_turns_avoid_a_failed_replica_and_follow_dns() {
-        let replicas = Replicas::new(Uri::from_static("http://localhost:1"), "localhost:1".into(), None);
+        let replicas = Replicas::new(
+            Uri::from_static("http://localhost:1"),
+            "localhost:1".into(),
+            None,
+        );
         resolve_to(&replicas, &[1, 2]).await;
         assert_eq!(picked(&replicas).await, [1, 1, 2, 2]);
         replicas.avoid(address(1)).await;

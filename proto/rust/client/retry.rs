@@ -38,13 +38,20 @@ pub(super) struct RetryBudget {
 impl Default for RetryBudget {
     fn default() -> Self {
         let tokens = TpsBudget::new(RETRY_WINDOW, RETRY_FLOOR_PER_SECOND, RETRY_RATIO);
-        Self { tokens, made: AtomicU64::new(0), refused: AtomicU64::new(0) }
+        Self {
+            tokens,
+            made: AtomicU64::new(0),
+            refused: AtomicU64::new(0),
+        }
     }
 }
 
 impl RetryBudget {
     pub(super) fn counts(&self) -> RetryCounts {
-        RetryCounts { made: self.made.load(Relaxed), refused: self.refused.load(Relaxed) }
+        RetryCounts {
+            made: self.made.load(Relaxed),
+            refused: self.refused.load(Relaxed),
+        }
     }
 
     fn withdraw(&self) -> bool {
@@ -64,17 +71,28 @@ impl BudgetedRetry {
     /// The policy for one call, which earns the budget its share.
     pub(super) fn for_call(budget: Arc<RetryBudget>) -> Result<Self, Failure> {
         budget.tokens.deposit();
-        let mut maker = ExponentialBackoffMaker::new(FIRST_BACKOFF, LONGEST_BACKOFF, JITTER, HasherRng::new())
-            .map_err(|error| Failure::invalid(error.to_string()))?;
-        Ok(Self { budget, backoff: maker.make_backoff() })
+        let mut maker =
+            ExponentialBackoffMaker::new(FIRST_BACKOFF, LONGEST_BACKOFF, JITTER, HasherRng::new())
+                .map_err(|error| Failure::invalid(error.to_string()))?;
+        Ok(Self {
+            budget,
+            backoff: maker.make_backoff(),
+        })
     }
 }
 
 impl<Request: Clone, Response> Policy<Request, Response, Failure> for BudgetedRetry {
     type Future = tokio::time::Sleep;
 
-    fn retry(&mut self, _: &mut Request, result: &mut Result<Response, Failure>) -> Option<Self::Future> {
-        let failure = result.as_ref().err().filter(|failure| failure.is_transient())?;
+    fn retry(
+        &mut self,
+        _: &mut Request,
+        result: &mut Result<Response, Failure>,
+    ) -> Option<Self::Future> {
+        let failure = result
+            .as_ref()
+            .err()
+            .filter(|failure| failure.is_transient())?;
         if !self.budget.withdraw() {
             tracing::debug!(%failure, "the retry budget is spent");
             return None;

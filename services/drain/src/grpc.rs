@@ -1,16 +1,24 @@
 //! The gRPC edge, and the rights that each request needs.
 
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
-use offramp::drain::v1::{DrainRequest, DrainResponse, DrainTarget, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainRequest, DrainResponse, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
+};
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::Drainer;
 
-pub const NAME: ServiceName = ServiceName { grpc: SERVICE_NAME, resource: "drain" };
+pub const NAME: ServiceName = ServiceName {
+    grpc: SERVICE_NAME,
+    resource: "drain",
+};
 
 pub fn routes(drainer: Drainer, calls: Calls) -> Routes {
-    Routes::new(DrainServiceServer::new(Edge { drainer, calls }).max_decoding_message_size(MAX_REQUEST_BYTES))
+    Routes::new(
+        DrainServiceServer::new(Edge { drainer, calls })
+            .max_decoding_message_size(MAX_REQUEST_BYTES),
+    )
 }
 
 struct Edge {
@@ -25,11 +33,22 @@ impl DrainService for Edge {
         request: Request<PreviewDrainRequest>,
     ) -> Result<Response<PreviewDrainResponse>, Status> {
         let access = |request: &PreviewDrainRequest| access_to(Verb::Look, request.target.as_ref());
-        self.calls.serve("PreviewDrain", request, access, |request, stop| self.drainer.preview(request, stop)).await
+        self.calls
+            .serve("PreviewDrain", request, access, |request, stop| {
+                self.drainer.preview(request, stop)
+            })
+            .await
     }
 
-    async fn drain(&self, request: Request<DrainRequest>) -> Result<Response<DrainResponse>, Status> {
-        self.calls.serve("Drain", request, drain_access, |request, stop| self.drainer.drain(request, stop, None)).await
+    async fn drain(
+        &self,
+        request: Request<DrainRequest>,
+    ) -> Result<Response<DrainResponse>, Status> {
+        self.calls
+            .serve("Drain", request, drain_access, |request, stop| {
+                self.drainer.drain(request, stop, None)
+            })
+            .await
     }
 }
 
@@ -42,6 +61,9 @@ fn drain_access(request: &DrainRequest) -> Access {
     // With no grace the pod object goes before its processes do, which is what fencing does.
     let no_grace = options.is_some_and(|options| options.grace_period_seconds == Some(0));
     access_to(Verb::Act, request.target.as_ref())
-        .and_if(options.is_some_and(|options| options.override_pdbs_after.is_some()), Verb::Override)
+        .and_if(
+            options.is_some_and(|options| options.override_pdbs_after.is_some()),
+            Verb::Override,
+        )
         .and_if(request.fence.is_some() || no_grace, Verb::Fence)
 }

@@ -38,11 +38,20 @@ impl Drainer {
         Self { workloads }
     }
 
-    pub async fn preview(&self, request: PreviewDrainRequest, stop: Stop) -> Result<PreviewDrainResponse, Failure> {
+    pub async fn preview(
+        &self,
+        request: PreviewDrainRequest,
+        stop: Stop,
+    ) -> Result<PreviewDrainResponse, Failure> {
         preview::preview(&self.workloads, request, stop).await
     }
 
-    pub async fn drain(&self, request: DrainRequest, stop: Stop, live: Option<Live>) -> Result<DrainResponse, Failure> {
+    pub async fn drain(
+        &self,
+        request: DrainRequest,
+        stop: Stop,
+        live: Option<Live>,
+    ) -> Result<DrainResponse, Failure> {
         run::drain(&self.workloads, request, stop, live).await
     }
 }

@@ -18,7 +18,12 @@ fn main() -> ExitCode {
     offramp_runtime::run("offramp-drain", async |program| {
         args.server.check()?;
         let workloads = Workloads::new(program.kube_config().await?)?;
-        let server = Server::new(grpc::NAME, args.server, &program, workloads.management().clone())?;
+        let server = Server::new(
+            grpc::NAME,
+            args.server,
+            &program,
+            workloads.management().clone(),
+        )?;
         let routes = grpc::routes(Drainer::new(Arc::new(workloads)), server.calls.clone());
         server.serve(routes).await
     })

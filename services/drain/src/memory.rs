@@ -33,9 +33,13 @@ impl Memory {
         let checkpoint = checkpoint.unwrap_or_default();
         // A zeroed time would put every deadline in the past, and so override budgets at once.
         let read = |time: Option<offramp::Timestamp>| {
-            let valid = |time: offramp::Timestamp| time::from_proto(time).filter(|_| time.seconds > 0);
-            time.map(|time| valid(time).ok_or_else(|| Failure::invalid("a time in the checkpoint is out of range")))
-                .transpose()
+            let valid =
+                |time: offramp::Timestamp| time::from_proto(time).filter(|_| time.seconds > 0);
+            time.map(|time| {
+                valid(time)
+                    .ok_or_else(|| Failure::invalid("a time in the checkpoint is out of range"))
+            })
+            .transpose()
         };
         Ok(Self {
             start: read(checkpoint.start_time)?.unwrap_or(now),

@@ -25,12 +25,18 @@ pub(crate) struct Observer {
 
 impl Observer {
     pub(crate) fn new(workload: &Workload, rules: Rules) -> Self {
-        let surroundings = Surroundings { rules, ..Surroundings::default() };
+        let surroundings = Surroundings {
+            rules,
+            ..Surroundings::default()
+        };
         Self {
             client: workload.client.clone(),
             budgets: workload.budgets(),
             attachments: workload.attachments(),
-            lookups: Arc::new(Lookups { surroundings, ..Lookups::default() }),
+            lookups: Arc::new(Lookups {
+                surroundings,
+                ..Lookups::default()
+            }),
             daemon_sets_read: BTreeSet::new(),
             claims_read: BTreeSet::new(),
         }
@@ -43,7 +49,11 @@ impl Observer {
         }
     }
 
-    pub(crate) async fn snapshot(&mut self, node: Arc<Node>, pods: Vec<Arc<Pod>>) -> Result<Snapshot, Failure> {
+    pub(crate) async fn snapshot(
+        &mut self,
+        node: Arc<Node>,
+        pods: Vec<Arc<Pod>>,
+    ) -> Result<Snapshot, Failure> {
         self.read_surroundings(&pods).await?;
         // kubectl needs neither right. Without them the API server still guards each eviction, and the
         // Node's status still lists its volumes.
@@ -53,9 +63,16 @@ impl Observer {
         };
         let budgets = select_if_allowed(&self.budgets, relevant).await?;
         let name = node.name_any();
-        let attachments = select_if_allowed(&self.attachments, |attachment| attachment.spec.node_name == name).await?;
+        let attachments = select_if_allowed(&self.attachments, |attachment| {
+            attachment.spec.node_name == name
+        })
+        .await?;
 
-        let listed = node.status.as_ref().and_then(|status| status.volumes_attached.as_ref()).map_or(0, Vec::len);
+        let listed = node
+            .status
+            .as_ref()
+            .and_then(|status| status.volumes_attached.as_ref())
+            .map_or(0, Vec::len);
         if self.lookups.volumes_forbidden.is_none() {
             match self.read_volumes(&pods, &attachments, listed).await {
                 Err(failure) if failure.reason == ErrorReason::MissingPermission => {
@@ -64,24 +81,43 @@ impl Observer {
                 result => result?,
             }
         }
-        let budgets = budgets.iter().filter_map(|budget| Budget::new(budget)).collect();
-        Ok(Snapshot { node, pods, budgets, attachments, lookups: self.lookups.clone() })
+        let budgets = budgets
+            .iter()
+            .filter_map(|budget| Budget::new(budget))
+            .collect();
+        Ok(Snapshot {
+            node,
+            pods,
+            budgets,
+            attachments,
+            lookups: self.lookups.clone(),
+        })
     }
 
     async fn read_surroundings(&mut self, pods: &[Arc<Pod>]) -> Result<(), Failure> {
         for pod in pods {
-            if let Some(owner) = class::daemon_set(pod).filter(|owner| !self.daemon_sets_read.contains(owner)) {
+            if let Some(owner) =
+                class::daemon_set(pod).filter(|owner| !self.daemon_sets_read.contains(owner))
+            {
                 let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), &owner.0);
                 if read(&daemon_sets, &owner.1).await?.is_none() {
-                    Arc::make_mut(&mut self.lookups).surroundings.missing_daemon_sets.insert(owner.clone());
+                    Arc::make_mut(&mut self.lookups)
+                        .surroundings
+                        .missing_daemon_sets
+                        .insert(owner.clone());
                 }
                 self.daemon_sets_read.insert(owner);
             }
             let (name, known) = (pod::namespace(pod), &self.lookups.surroundings);
             if known.rules.need_namespace_labels() && !known.namespace_labels.contains_key(name) {
                 let namespace = read(&Api::<Namespace>::all(self.client.clone()), name).await?;
-                let labels = namespace.and_then(|namespace| namespace.metadata.labels).unwrap_or_default();
-                Arc::make_mut(&mut self.lookups).surroundings.namespace_labels.insert(name.to_owned(), labels);
+                let labels = namespace
+                    .and_then(|namespace| namespace.metadata.labels)
+                    .unwrap_or_default();
+                Arc::make_mut(&mut self.lookups)
+                    .surroundings
+                    .namespace_labels
+                    .insert(name.to_owned(), labels);
             }
         }
         Ok(())
@@ -93,26 +129,45 @@ impl Observer {
         attachments: &[Arc<VolumeAttachment>],
         listed: usize,
     ) -> Result<(), Failure> {
-        let mut names: Vec<String> =
-            attachments.iter().filter_map(|it| it.spec.source.persistent_volume_name.clone()).collect();
+        let mut names: Vec<String> = attachments
+            .iter()
+            .filter_map(|it| it.spec.source.persistent_volume_name.clone())
+            .collect();
         // The Node lists a volume that no attachment explains, so go through the pods' claims.
         if listed > names.len() {
             for pod in pods {
-                let claims = Api::<PersistentVolumeClaim>::namespaced(self.client.clone(), pod::namespace(pod));
+                let claims = Api::<PersistentVolumeClaim>::namespaced(
+                    self.client.clone(),
+                    pod::namespace(pod),
+                );
                 for claim in pod::named_claims(pod).chain(pod::ephemeral_claims(pod)) {
-                    if self.claims_read.insert((pod::namespace(pod).to_owned(), claim.clone())) {
-                        names.extend(read(&claims, &claim).await?.and_then(|claim| claim.spec?.volume_name));
+                    if self
+                        .claims_read
+                        .insert((pod::namespace(pod).to_owned(), claim.clone()))
+                    {
+                        names.extend(
+                            read(&claims, &claim)
+                                .await?
+                                .and_then(|claim| claim.spec?.volume_name),
+                        );
                     }
                 }
             }
         }
         for name in names {
             if !self.lookups.volumes.contains_key(&name) {
-                let volume = read(&Api::<PersistentVolume>::all(self.client.clone()), &name).await?;
+                let volume =
+                    read(&Api::<PersistentVolume>::all(self.client.clone()), &name).await?;
                 let spec = volume.and_then(|volume| volume.spec).unwrap_or_default();
-                let attached_as = spec.csi.map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle));
-                let claim = spec.claim_ref.and_then(|claim| claim.namespace.zip(claim.name));
-                Arc::make_mut(&mut self.lookups).volumes.insert(name, Volume { attached_as, claim });
+                let attached_as = spec
+                    .csi
+                    .map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle));
+                let claim = spec
+                    .claim_ref
+                    .and_then(|claim| claim.namespace.zip(claim.name));
+                Arc::make_mut(&mut self.lookups)
+                    .volumes
+                    .insert(name, Volume { attached_as, claim });
             }
         }
         Ok(())
@@ -124,7 +179,11 @@ async fn read<K: Readable>(api: &Api<K>, name: &str) -> Result<Option<K>, Failur
     if text::check_name("", name).is_err() {
         return Ok(None);
     }
-    ask(&format!("reading {} {name}", K::kind(&())), api.get_opt(name)).await
+    ask(
+        &format!("reading {} {name}", K::kind(&())),
+        api.get_opt(name),
+    )
+    .await
 }
 
 async fn select_if_allowed<K: Readable>(

@@ -26,17 +26,30 @@ impl Peers {
         let list = |budget: Budget| {
             let pods = Api::<Pod>::namespaced(client.clone(), &budget.object.namespace);
             async move {
-                let selected = ListParams::default().labels_from(&budget.selector).match_any();
-                let mut found = with_timeout(pods.list(&selected)).await.map(|list| list.items).unwrap_or_default();
+                let selected = ListParams::default()
+                    .labels_from(&budget.selector)
+                    .match_any();
+                let mut found = with_timeout(pods.list(&selected))
+                    .await
+                    .map(|list| list.items)
+                    .unwrap_or_default();
                 found.retain(|peer| !pod::is_ready(peer));
                 (budget.object.to_string(), found)
             }
         };
-        Self(stream::iter(budgets).map(list).buffer_unordered(LISTS_AT_ONCE).collect().await)
+        Self(
+            stream::iter(budgets)
+                .map(list)
+                .buffer_unordered(LISTS_AT_ONCE)
+                .collect()
+                .await,
+        )
     }
 
     pub(crate) fn of(&self, budget: &Budget) -> &[Pod] {
-        self.0.get(&budget.object.to_string()).map_or(&[], Vec::as_slice)
+        self.0
+            .get(&budget.object.to_string())
+            .map_or(&[], Vec::as_slice)
     }
 }
 
@@ -62,12 +75,19 @@ pub(crate) struct PeerReader {
 
 impl PeerReader {
     pub(crate) fn follow(&mut self, client: &Client, budgets: Vec<Budget>) {
-        let names: Vec<_> = budgets.iter().map(|budget| budget.object.to_string()).collect();
+        let names: Vec<_> = budgets
+            .iter()
+            .map(|budget| budget.object.to_string())
+            .collect();
         if names == self.reading_for {
             return;
         }
         self.reading_for = names;
-        self.latest.send_modify(|peers| Arc::make_mut(peers).0.retain(|name, _| self.reading_for.contains(name)));
+        self.latest.send_modify(|peers| {
+            Arc::make_mut(peers)
+                .0
+                .retain(|name, _| self.reading_for.contains(name))
+        });
         let (client, latest) = (client.clone(), self.latest.clone());
         self.task = Some(AbortOnDropHandle::new(tokio::spawn(async move {
             let mut pause = FIRST_LOOK;

@@ -31,22 +31,27 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub(crate) fn new(options: DrainOptions) -> Result<Self, Failure> {
-        let out_of_range = || Failure::invalid("override_pdbs_after must be between 0 and ten years");
-        let override_after =
-            options.override_pdbs_after.map(|after| time::duration_from_proto(after).ok_or_else(out_of_range));
+        let out_of_range =
+            || Failure::invalid("override_pdbs_after must be between 0 and ten years");
+        let override_after = options
+            .override_pdbs_after
+            .map(|after| time::duration_from_proto(after).ok_or_else(out_of_range));
         let pod_selector = selector::parse(&options.pod_selector);
         Ok(Self {
             allow_pods_without_controller: options.allow_pods_without_controller,
             allow_local_data_loss: options.allow_local_data_loss,
             grace_period: options.grace_period_seconds,
-            pod_selector: pod_selector
-                .map_err(|problem| Failure::invalid(format!("the pod selector is invalid: {problem}")))?,
+            pod_selector: pod_selector.map_err(|problem| {
+                Failure::invalid(format!("the pod selector is invalid: {problem}"))
+            })?,
             // As everywhere else, 0 means never.
             override_after: override_after.transpose()?.filter(|after| !after.is_zero()),
             skip_volume_wait: options.skip_volume_wait,
             leave_remaining_pods: options.leave_remaining_pods,
-            skip_wait_for_delete: Some(Duration::from_secs(options.skip_wait_for_delete_seconds.into()))
-                .filter(|after| !after.is_zero()),
+            skip_wait_for_delete: Some(Duration::from_secs(
+                options.skip_wait_for_delete_seconds.into(),
+            ))
+            .filter(|after| !after.is_zero()),
             load_balancer_wait: None,
             fence_until: None,
         })
@@ -60,18 +65,33 @@ pub(crate) fn check_proof(
     provider_id: &str,
     now: Timestamp,
 ) -> Result<Timestamp, Failure> {
-    let refuse = |why: &str| Err(Failure::new(ErrorReason::FencingRefused, format!("fencing is refused: {why}")));
+    let refuse = |why: &str| {
+        Err(Failure::new(
+            ErrorReason::FencingRefused,
+            format!("fencing is refused: {why}"),
+        ))
+    };
     if !cluster.is_some_and(|cluster| is_true(cluster, marks::FENCING)) {
-        return refuse(&format!("it needs a Cluster with the annotation {}: \"true\"", marks::FENCING));
+        return refuse(&format!(
+            "it needs a Cluster with the annotation {}: \"true\"",
+            marks::FENCING
+        ));
     }
     if provider_id.is_empty() || proof.provider_id != provider_id {
         return refuse("the proof is not about this Node's instance");
     }
-    if !matches!(proof.state(), InstanceState::Stopped | InstanceState::Terminated) {
+    if !matches!(
+        proof.state(),
+        InstanceState::Stopped | InstanceState::Terminated
+    ) {
         return refuse("the instance is neither stopped nor terminated");
     }
     let fresh = time::earlier(now, PROOF_LIFE)..=time::later(now, CLOCK_SKEW);
-    match proof.observe_time.and_then(time::from_proto).filter(|observed| fresh.contains(observed)) {
+    match proof
+        .observe_time
+        .and_then(time::from_proto)
+        .filter(|observed| fresh.contains(observed))
+    {
         Some(observed) => Ok(time::later(observed, PROOF_LIFE)),
         None => refuse("the proof is not from the last 30 seconds"),
     }
@@ -87,24 +107,49 @@ mod tests {
     fn only_an_opt_in_with_a_fresh_matching_proof_fences() {
         let now = Timestamp::from_second(1000).unwrap();
         let mut opted_in = Cluster::default();
-        opted_in.annotations_mut().insert(marks::FENCING.into(), "True".into());
+        opted_in
+            .annotations_mut()
+            .insert(marks::FENCING.into(), "True".into());
         let proof = |id: &str, state: InstanceState, seconds| InstanceProof {
             provider_id: id.into(),
             state: state.into(),
             observe_time: Some(offramp::Timestamp { seconds, nanos: 0 }),
         };
         let good = proof("aws:///a/i-1", InstanceState::Stopped, 990);
-        assert_eq!(check_proof(&good, Some(&opted_in), "aws:///a/i-1", now).unwrap().as_second(), 1020);
+        assert_eq!(
+            check_proof(&good, Some(&opted_in), "aws:///a/i-1", now)
+                .unwrap()
+                .as_second(),
+            1020
+        );
 
         let refused = [
             (good.clone(), None),
             (good, Some(&Cluster::default())),
-            (proof("aws:///a/i-10", InstanceState::Stopped, 990), Some(&opted_in)),
-            (proof("aws:///a/i-1", InstanceState::Running, 990), Some(&opted_in)),
-            (proof("aws:///a/i-1", InstanceState::Hibernated, 990), Some(&opted_in)),
-            (proof("aws:///a/i-1", InstanceState::Unspecified, 990), Some(&opted_in)),
-            (proof("aws:///a/i-1", InstanceState::Terminated, 969), Some(&opted_in)),
-            (proof("aws:///a/i-1", InstanceState::Terminated, 1100), Some(&opted_in)),
+            (
+                proof("aws:///a/i-10", InstanceState::Stopped, 990),
+                Some(&opted_in),
+            ),
+            (
+                proof("aws:///a/i-1", InstanceState::Running, 990),
+                Some(&opted_in),
+            ),
+            (
+                proof("aws:///a/i-1", InstanceState::Hibernated, 990),
+                Some(&opted_in),
+            ),
+            (
+                proof("aws:///a/i-1", InstanceState::Unspecified, 990),
+                Some(&opted_in),
+            ),
+            (
+                proof("aws:///a/i-1", InstanceState::Terminated, 969),
+                Some(&opted_in),
+            ),
+            (
+                proof("aws:///a/i-1", InstanceState::Terminated, 1100),
+                Some(&opted_in),
+            ),
         ];
         for (proof, cluster) in refused {
             let failure = check_proof(&proof, cluster, "aws:///a/i-1", now).unwrap_err();

@@ -27,7 +27,10 @@ pub(crate) async fn preview(
 ) -> Result<PreviewDrainResponse, Failure> {
     let target = subject::validate(request.target)?;
     let policy = Policy::new(request.options.unwrap_or_default())?;
-    let prepared = stop.before(Subject::prepare(workloads, &target)).await.ok_or_else(management_too_slow)??;
+    let prepared = stop
+        .before(Subject::prepare(workloads, &target))
+        .await
+        .ok_or_else(management_too_slow)??;
 
     let mut api_reached = false;
     let looking = async {
@@ -51,21 +54,45 @@ pub(crate) async fn preview(
 }
 
 async fn look(subject: Subject, policy: &Policy) -> Result<PreviewDrainResponse, Failure> {
-    let Subject { workload, node, rules, .. } = subject;
+    let Subject {
+        workload,
+        node,
+        rules,
+        ..
+    } = subject;
     let mut observer = Observer::new(&workload, rules);
-    let pods = pods_on(&workload.client, &node.name_any()).await?.into_iter().map(Arc::new).collect();
+    let pods = pods_on(&workload.client, &node.name_any())
+        .await?
+        .into_iter()
+        .map(Arc::new)
+        .collect();
     let snapshot = observer.snapshot(Arc::new(node), pods).await?;
 
     let now = Timestamp::now();
     let classed = classify_all(&snapshot, policy, false, now);
-    let waits: Vec<_> =
-        classed.iter().filter_map(|entry| Some((entry.0.clone(), first_obstacle(entry, &snapshot, policy)?))).collect();
+    let waits: Vec<_> = classed
+        .iter()
+        .filter_map(|entry| Some((entry.0.clone(), first_obstacle(entry, &snapshot, policy)?)))
+        .collect();
     let peers = Peers::read(workload.client.clone(), peers::refusing_budgets(&waits)).await;
-    let memory = Memory { start: now, ..Memory::default() };
-    let (blockers, blocker_count) =
-        offramp::rank_blockers(Explainer { snapshot: &snapshot, memory: &memory, peers: &peers, now }.waits(&waits));
+    let memory = Memory {
+        start: now,
+        ..Memory::default()
+    };
+    let (blockers, blocker_count) = offramp::rank_blockers(
+        Explainer {
+            snapshot: &snapshot,
+            memory: &memory,
+            peers: &peers,
+            now,
+        }
+        .waits(&waits),
+    );
 
-    let mut pods: Vec<_> = classed.iter().map(|(pod, class)| plan(pod, class, &snapshot)).collect();
+    let mut pods: Vec<_> = classed
+        .iter()
+        .map(|(pod, class)| plan(pod, class, &snapshot))
+        .collect();
     pods.sort_by_key(|planned| (planned.action() == PodAction::Skip, planned.order));
     Ok(PreviewDrainResponse {
         node: snapshot.node.name_any(),
@@ -91,7 +118,11 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
         action: action.into(),
         order: class.order,
         why: class.basis.to_string(),
-        lost_volumes: if interrupted { pod::empty_dirs(pod) } else { Vec::new() },
+        lost_volumes: if interrupted {
+            pod::empty_dirs(pod)
+        } else {
+            Vec::new()
+        },
         lost_for_good: interrupted && class::is_lost_for_good(pod, &snapshot.lookups.surroundings),
     }
 }

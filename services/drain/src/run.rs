@@ -30,7 +30,10 @@ const TICK: Duration = Duration::from_millis(250);
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) fn management_too_slow() -> Failure {
-    Failure::new(ErrorReason::ApiError, "the call ended before the management API answered")
+    Failure::new(
+        ErrorReason::ApiError,
+        "the call ended before the management API answered",
+    )
 }
 
 pub(crate) async fn drain(
@@ -52,12 +55,21 @@ pub(crate) async fn drain(
     let _ = tokio::time::timeout(stop.settling(), run.settle()).await;
     match (outcome, run.outage.clone()) {
         // What was forced must reach the caller's record. The next call meets the same error.
-        (Some(Err(_)), _) if run.removed.iter().any(|removed| removed.method() != RemovalMethod::Evicted) => {
+        (Some(Err(_)), _)
+            if run
+                .removed
+                .iter()
+                .any(|removed| removed.method() != RemovalMethod::Evicted) =>
+        {
             Ok(run.answer())
         }
         (Some(Err(failure)), _) => Err(failure),
         // Only a silent workload API is an answer. And what was removed must reach the caller.
-        (None, Some(outage)) if outage.reason != ErrorReason::ApiUnreachable && run.removed.is_empty() => Err(outage),
+        (None, Some(outage))
+            if outage.reason != ErrorReason::ApiUnreachable && run.removed.is_empty() =>
+        {
+            Err(outage)
+        }
         _ => Ok(run.answer()),
     }
 }
@@ -90,10 +102,13 @@ impl Run {
         loop {
             let result = self.attempt(workloads).await;
             // Credentials that worked a moment ago may have been rotated.
-            let expired =
-                |failure: &Failure| failure.reason == ErrorReason::CredentialsRejected && self.outage.is_none();
+            let expired = |failure: &Failure| {
+                failure.reason == ErrorReason::CredentialsRejected && self.outage.is_none()
+            };
             match result {
-                Err(failure) if failure.is_transient() || expired(&failure) => self.outage = Some(failure),
+                Err(failure) if failure.is_transient() || expired(&failure) => {
+                    self.outage = Some(failure)
+                }
                 result => return result,
             }
             self.publish();
@@ -120,39 +135,72 @@ impl Run {
     }
 
     fn adopt(&mut self, subject: &Subject) -> Result<(), Failure> {
-        let Subject { node, cluster, machine, .. } = subject;
+        let Subject {
+            node,
+            cluster,
+            machine,
+            ..
+        } = subject;
         // After an outage the name must still lead to the same instance.
-        (self.target.node, self.target.provider_id) = (node.name_any(), node.provider_id().to_owned());
+        (self.target.node, self.target.provider_id) =
+            (node.name_any(), node.provider_id().to_owned());
         if let Some(proof) = self.proof.take() {
-            self.policy.fence_until =
-                Some(policy::check_proof(&proof, cluster.as_ref(), node.provider_id(), Timestamp::now())?);
+            self.policy.fence_until = Some(policy::check_proof(
+                &proof,
+                cluster.as_ref(),
+                node.provider_id(),
+                Timestamp::now(),
+            )?);
         }
-        let leaving = cluster.as_ref().filter(|_| machine.as_ref().is_some_and(is_deleting));
-        self.policy.load_balancer_wait =
-            leaving.map(|cluster| marks::duration(cluster, marks::LOAD_BALANCER_WAIT).map(Option::unwrap_or_default));
+        let leaving = cluster
+            .as_ref()
+            .filter(|_| machine.as_ref().is_some_and(is_deleting));
+        self.policy.load_balancer_wait = leaving.map(|cluster| {
+            marks::duration(cluster, marks::LOAD_BALANCER_WAIT).map(Option::unwrap_or_default)
+        });
         Ok(())
     }
 
     async fn work(&mut self, subject: Subject) -> Result<(), Failure> {
-        let Subject { workload, node: identity, rules, .. } = subject;
+        let Subject {
+            workload,
+            node: identity,
+            rules,
+            ..
+        } = subject;
         let name = identity.name_any();
-        let mut nodes = Mirror::<Node>::start(Api::all(workload.client.clone()), Some(format!("metadata.name={name}")));
-        let mut pods = Mirror::<Pod>::start(Api::all(workload.client.clone()), Some(format!("spec.nodeName={name}")));
+        let mut nodes = Mirror::<Node>::start(
+            Api::all(workload.client.clone()),
+            Some(format!("metadata.name={name}")),
+        );
+        let mut pods = Mirror::<Pod>::start(
+            Api::all(workload.client.clone()),
+            Some(format!("spec.nodeName={name}")),
+        );
         let mut observer = Observer::new(&workload, rules);
         let mut last_change = None;
         loop {
             tokio::try_join!(nodes.synced(), pods.synced())?;
-            let node = nodes.get("", &name).filter(|node| node.uid() == identity.uid());
+            let node = nodes
+                .get("", &name)
+                .filter(|node| node.uid() == identity.uid());
             let node = node.ok_or_else(|| subject::node_not_found(&reference(&identity)))?;
-            let snapshot = observer.snapshot(node.clone(), pods.select(|_| true)).await?;
+            let snapshot = observer
+                .snapshot(node.clone(), pods.select(|_| true))
+                .await?;
             let decision = self.decide(&workload, snapshot);
 
-            let change = decision.node_change.map(|change| (change, node.resource_version()));
+            let change = decision
+                .node_change
+                .map(|change| (change, node.resource_version()));
             if let Some((change, _)) = change.as_ref().filter(|_| change != last_change) {
                 act::change_node(&workload, &node, *change).await?;
             }
             last_change = change;
-            decision.removals.into_iter().for_each(|removal| self.start(&workload, removal));
+            decision
+                .removals
+                .into_iter()
+                .for_each(|removal| self.start(&workload, removal));
             if decision.stage == DrainStage::Drained && self.confirm(&workload, &name).await? {
                 self.end = Some(DrainStage::Drained);
                 return Ok(());
@@ -175,8 +223,10 @@ impl Run {
     fn decide(&mut self, workload: &Workload, snapshot: Snapshot) -> Decision {
         let now = Timestamp::now();
         let decision = decide(&snapshot, &self.policy, &self.memory, now);
-        self.memory.pods_gone = (decision.stage != DrainStage::Evicting).then(|| self.memory.pods_gone.unwrap_or(now));
-        self.peers.follow(&workload.client, peers::refusing_budgets(&decision.waits));
+        self.memory.pods_gone =
+            (decision.stage != DrainStage::Evicting).then(|| self.memory.pods_gone.unwrap_or(now));
+        self.peers
+            .follow(&workload.client, peers::refusing_budgets(&decision.waits));
         self.wait_spans.update(&decision);
         self.latest = Some((snapshot, decision.clone()));
         decision
@@ -185,15 +235,20 @@ impl Run {
     /// A watch may lag, so the last word is the API server's.
     async fn confirm(&self, workload: &Workload, node: &str) -> Result<bool, Failure> {
         let present = pods_on(&workload.client, node).await?;
-        let judged =
-            |pod: &Pod| self.latest.iter().flat_map(|(snapshot, _)| &snapshot.pods).any(|seen| seen.uid() == pod.uid());
+        let judged = |pod: &Pod| {
+            self.latest
+                .iter()
+                .flat_map(|(snapshot, _)| &snapshot.pods)
+                .any(|seen| seen.uid() == pod.uid())
+        };
         Ok(present.iter().all(judged))
     }
 
     fn start(&mut self, workload: &Arc<Workload>, removal: Removal) {
-        self.memory
-            .in_flight
-            .insert(pod::uid(&removal.pod).to_owned(), removal.budget_drawn_on().map(ToString::to_string));
+        self.memory.in_flight.insert(
+            pod::uid(&removal.pod).to_owned(),
+            removal.budget_drawn_on().map(ToString::to_string),
+        );
         let workload = workload.clone();
         let request = async move {
             let effect = act::remove(workload, &removal).await;
@@ -207,13 +262,24 @@ impl Run {
         self.memory.in_flight.remove(&uid);
         match effect? {
             Effect::Deferred => {}
-            Effect::Refused { blocker, retry_after } => {
+            Effect::Refused {
+                blocker,
+                retry_after,
+            } => {
                 let retry_at = time::later(Timestamp::now(), retry_after);
-                self.memory.refusals.insert(uid, Refusal { blocker: blocker.map(|blocker| *blocker), retry_at });
+                self.memory.refusals.insert(
+                    uid,
+                    Refusal {
+                        blocker: blocker.map(|blocker| *blocker),
+                        retry_at,
+                    },
+                );
             }
             effect @ (Effect::Accepted | Effect::AlreadyGone) => {
                 self.memory.refusals.remove(&uid);
-                self.memory.accepted.insert((uid, removal.method, removal.grace));
+                self.memory
+                    .accepted
+                    .insert((uid, removal.method, removal.grace));
                 if matches!(effect, Effect::Accepted) {
                     self.record(removal);
                 }
@@ -227,8 +293,16 @@ impl Run {
             let returns = self.memory.returns.entry(workload.clone()).or_default();
             *returns = returns.saturating_add(1);
         }
-        let budgets = if removal.budget_drawn_on().is_some() { Vec::new() } else { removal.budgets };
-        self.removed.push(RemovedPod { pod: Some(reference(&*removal.pod)), method: removal.method.into(), budgets });
+        let budgets = if removal.budget_drawn_on().is_some() {
+            Vec::new()
+        } else {
+            removal.budgets
+        };
+        self.removed.push(RemovedPod {
+            pod: Some(reference(&*removal.pod)),
+            method: removal.method.into(),
+            budgets,
+        });
     }
 
     async fn settle(&mut self) {
@@ -254,13 +328,23 @@ impl Run {
         };
         let mut blockers = Vec::new();
         if let Some((snapshot, decision)) = &self.latest {
-            let explainer =
-                Explainer { snapshot, memory: &self.memory, peers: &self.peers.latest(), now: Timestamp::now() };
+            let explainer = Explainer {
+                snapshot,
+                memory: &self.memory,
+                peers: &self.peers.latest(),
+                now: Timestamp::now(),
+            };
             blockers = explainer.decision(decision, &self.policy);
-            answer.set_stage(if decision.stage == DrainStage::Drained { DrainStage::Evicting } else { decision.stage });
+            answer.set_stage(if decision.stage == DrainStage::Drained {
+                DrainStage::Evicting
+            } else {
+                decision.stage
+            });
             answer.pods_remaining = decision.pods_remaining.try_into().unwrap_or(u32::MAX);
-            (answer.pods_left, answer.volumes_left) = (decision.pods_left.clone(), decision.volumes_left.clone());
-            (answer.node_ready, answer.node_unreachable) = (snapshot.node.is_ready(), snapshot.node.is_unreachable());
+            (answer.pods_left, answer.volumes_left) =
+                (decision.pods_left.clone(), decision.volumes_left.clone());
+            (answer.node_ready, answer.node_unreachable) =
+                (snapshot.node.is_ready(), snapshot.node.is_unreachable());
             answer.fenced = snapshot.node.is_out_of_service();
         }
         if let Some(outage) = &self.outage {

@@ -16,7 +16,10 @@ impl WaitSpans {
             Wait::Budget(budget) => ("wait for budget", budget.object.to_string()),
             _ => ("wait for pod", reference(&**pod).to_string()),
         });
-        let volumes = decision.volumes.iter().map(|held| ("wait for volume", held.volume.to_string()));
+        let volumes = decision
+            .volumes
+            .iter()
+            .map(|held| ("wait for volume", held.volume.to_string()));
         let current: BTreeSet<_> = pods.chain(volumes).collect();
         self.0.retain(|wait, _| current.contains(wait));
         for wait in current {

@@ -6,18 +6,24 @@ use offramp::infra_teardown::v1::infra_teardown_service_server::{
 };
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
-    GetInstanceStateRequest, GetInstanceStateResponse, PlanTeardownRequest, PlanTeardownResponse, TeardownRequest,
-    TeardownResponse, TeardownTarget,
+    GetInstanceStateRequest, GetInstanceStateResponse, PlanTeardownRequest, PlanTeardownResponse,
+    TeardownRequest, TeardownResponse, TeardownTarget,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::Sweeper;
 
-pub const NAME: ServiceName = ServiceName { grpc: SERVICE_NAME, resource: "infra-teardown" };
+pub const NAME: ServiceName = ServiceName {
+    grpc: SERVICE_NAME,
+    resource: "infra-teardown",
+};
 
 pub fn routes(sweeper: Sweeper, calls: Calls) -> Routes {
-    Routes::new(InfraTeardownServiceServer::new(Edge { sweeper, calls }).max_decoding_message_size(MAX_REQUEST_BYTES))
+    Routes::new(
+        InfraTeardownServiceServer::new(Edge { sweeper, calls })
+            .max_decoding_message_size(MAX_REQUEST_BYTES),
+    )
 }
 
 struct Edge {
@@ -31,27 +37,45 @@ impl InfraTeardownService for Edge {
         &self,
         request: Request<PlanTeardownRequest>,
     ) -> Result<Response<PlanTeardownResponse>, Status> {
-        let access = |request: &PlanTeardownRequest| Access::to(Verb::Look, cluster(request.target.as_ref()));
-        self.calls.serve("PlanTeardown", request, access, |request, stop| self.sweeper.plan(request, stop)).await
+        let access = |request: &PlanTeardownRequest| {
+            Access::to(Verb::Look, cluster(request.target.as_ref()))
+        };
+        self.calls
+            .serve("PlanTeardown", request, access, |request, stop| {
+                self.sweeper.plan(request, stop)
+            })
+            .await
     }
 
     async fn get_instance_state(
         &self,
         request: Request<GetInstanceStateRequest>,
     ) -> Result<Response<GetInstanceStateResponse>, Status> {
-        let access = |request: &GetInstanceStateRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let access =
+            |request: &GetInstanceStateRequest| Access::to(Verb::Look, request.cluster.as_ref());
         self.calls
-            .serve("GetInstanceState", request, access, |request, stop| self.sweeper.instance_state(request, stop))
+            .serve("GetInstanceState", request, access, |request, stop| {
+                self.sweeper.instance_state(request, stop)
+            })
             .await
     }
 
-    async fn teardown(&self, request: Request<TeardownRequest>) -> Result<Response<TeardownResponse>, Status> {
+    async fn teardown(
+        &self,
+        request: Request<TeardownRequest>,
+    ) -> Result<Response<TeardownResponse>, Status> {
         let access = |request: &TeardownRequest| {
-            let overrides =
-                request.options.is_some_and(|options| options.terminate_instances || options.delete_protected);
-            Access::to(Verb::Act, cluster(request.target.as_ref())).and_if(overrides, Verb::Override)
+            let overrides = request
+                .options
+                .is_some_and(|options| options.terminate_instances || options.delete_protected);
+            Access::to(Verb::Act, cluster(request.target.as_ref()))
+                .and_if(overrides, Verb::Override)
         };
-        self.calls.serve("Teardown", request, access, |request, stop| self.sweeper.teardown(request, stop, None)).await
+        self.calls
+            .serve("Teardown", request, access, |request, stop| {
+                self.sweeper.teardown(request, stop, None)
+            })
+            .await
     }
 }
 

@@ -49,7 +49,10 @@ struct AllowedNamespaces {
 
 /// What the provider uses where a cluster names none.
 pub(crate) fn default_identity() -> IdentityRef {
-    IdentityRef { kind: CONTROLLER.to_owned(), name: "default".to_owned() }
+    IdentityRef {
+        kind: CONTROLLER.to_owned(),
+        name: "default".to_owned(),
+    }
 }
 
 pub(crate) async fn credentials(
@@ -60,14 +63,22 @@ pub(crate) async fn credentials(
     region: &str,
 ) -> Result<SdkConfig, Failure> {
     let mut config = shared.accounts.own_config(region).await;
-    for (link, spec) in read_chain(client, identity, namespace).await?.into_iter().rev() {
+    for (link, spec) in read_chain(client, identity, namespace)
+        .await?
+        .into_iter()
+        .rev()
+    {
         let credentials = match link.kind.as_str() {
             STATIC => read_keys(client, &shared.settings.capa_namespace, &link, &spec).await?,
             ROLE => assume_role(shared, &config, region, spec).await?,
             _ => continue,
         };
-        let builder = config.into_builder().identity_cache(IdentityCache::no_cache());
-        config = builder.credentials_provider(SharedCredentialsProvider::new(credentials)).build();
+        let builder = config
+            .into_builder()
+            .identity_cache(IdentityCache::no_cache());
+        config = builder
+            .credentials_provider(SharedCredentialsProvider::new(credentials))
+            .build();
     }
     Ok(config)
 }
@@ -81,15 +92,27 @@ async fn read_chain(
     let (mut chain, mut link) = (Vec::<(IdentityRef, IdentitySpec)>::new(), identity.clone());
     loop {
         if chain.iter().any(|(seen, _)| *seen == link) {
-            return Err(unusable(&link, "is its own source, through sourceIdentityRef"));
+            return Err(unusable(
+                &link,
+                "is its own source, through sourceIdentityRef",
+            ));
         }
-        if ![CONTROLLER, STATIC, ROLE].contains(&link.kind.as_str()) || text::check_name("", &link.name).is_err() {
+        if ![CONTROLLER, STATIC, ROLE].contains(&link.kind.as_str())
+            || text::check_name("", &link.name).is_err()
+        {
             return Err(unusable(&link, "is not an identity of the AWS provider"));
         }
-        let identities =
-            Api::<DynamicObject>::all_with(client.clone(), &capa::api_resource(capa::INFRASTRUCTURE_GROUP, &link.kind));
-        let object = ask_management("reading the AWS identity", identities.get_opt(&link.name)).await?;
-        let spec = object.ok_or_else(|| unusable(&link, "does not exist"))?.data.get("spec").cloned();
+        let identities = Api::<DynamicObject>::all_with(
+            client.clone(),
+            &capa::api_resource(capa::INFRASTRUCTURE_GROUP, &link.kind),
+        );
+        let object =
+            ask_management("reading the AWS identity", identities.get_opt(&link.name)).await?;
+        let spec = object
+            .ok_or_else(|| unusable(&link, "does not exist"))?
+            .data
+            .get("spec")
+            .cloned();
         let spec: IdentitySpec = spec
             .map_or(Ok(IdentitySpec::default()), serde_json::from_value)
             .map_err(|_| unusable(&link, "cannot be read"))?;
@@ -99,8 +122,11 @@ async fn read_chain(
                 &format!("does not allow the namespace {namespace} in spec.allowedNamespaces"),
             ));
         }
-        let source = (link.kind == ROLE)
-            .then(|| spec.source_identity_ref.clone().ok_or_else(|| unusable(&link, "has no sourceIdentityRef")));
+        let source = (link.kind == ROLE).then(|| {
+            spec.source_identity_ref
+                .clone()
+                .ok_or_else(|| unusable(&link, "has no sourceIdentityRef"))
+        });
         chain.push((link, spec));
         match source.transpose()? {
             Some(source) => link = source,
@@ -110,17 +136,28 @@ async fn read_chain(
 }
 
 /// Absent allows none and `{}` allows all. Otherwise the list or a selector that is not empty must match.
-async fn allows(client: &Client, allowed: Option<&AllowedNamespaces>, namespace: &str) -> Result<bool, Failure> {
-    let Some(allowed) = allowed else { return Ok(false) };
+async fn allows(
+    client: &Client,
+    allowed: Option<&AllowedNamespaces>,
+    namespace: &str,
+) -> Result<bool, Failure> {
+    let Some(allowed) = allowed else {
+        return Ok(false);
+    };
     if allowed.list.iter().flatten().any(|name| name == namespace) {
         return Ok(true);
     }
-    let Ok(selector) = selector::from_object(Some(&allowed.selector)) else { return Ok(false) };
+    let Ok(selector) = selector::from_object(Some(&allowed.selector)) else {
+        return Ok(false);
+    };
     if selector.selects_all() {
         return Ok(allowed.list.is_none());
     }
-    let namespace =
-        ask_management("reading the Cluster's namespace", Api::<Namespace>::all(client.clone()).get(namespace)).await?;
+    let namespace = ask_management(
+        "reading the Cluster's namespace",
+        Api::<Namespace>::all(client.clone()).get(namespace),
+    )
+    .await?;
     Ok(selector.matches(namespace.labels()))
 }
 
@@ -133,7 +170,10 @@ async fn read_keys(
     let incomplete = || {
         unusable(
             link,
-            &format!("needs the Secret {namespace}/{}, with AccessKeyID and SecretAccessKey", spec.secret_ref),
+            &format!(
+                "needs the Secret {namespace}/{}, with AccessKeyID and SecretAccessKey",
+                spec.secret_ref
+            ),
         )
     };
     text::check_name("", &spec.secret_ref).map_err(|_| incomplete())?;
@@ -144,10 +184,20 @@ async fn read_keys(
     .await?;
     let data = secret.and_then(|secret| secret.data).unwrap_or_default();
     let field = |key: &str| {
-        data.get(key).map(|bytes| String::from_utf8_lossy(&bytes.0).trim().to_owned()).filter(|value| !value.is_empty())
+        data.get(key)
+            .map(|bytes| String::from_utf8_lossy(&bytes.0).trim().to_owned())
+            .filter(|value| !value.is_empty())
     };
-    let (id, key) = field("AccessKeyID").zip(field("SecretAccessKey")).ok_or_else(incomplete)?;
-    Ok(Credentials::new(id, key, field("SessionToken"), None, STATIC))
+    let (id, key) = field("AccessKeyID")
+        .zip(field("SecretAccessKey"))
+        .ok_or_else(incomplete)?;
+    Ok(Credentials::new(
+        id,
+        key,
+        field("SessionToken"),
+        None,
+        STATIC,
+    ))
 }
 
 /// Anew for each call, which is far shorter than the shortest session.
@@ -158,8 +208,11 @@ async fn assume_role(
     spec: IdentitySpec,
 ) -> Result<Credentials, Failure> {
     let given = |text: String| Some(text).filter(|text| !text.is_empty());
-    let policies: Vec<_> =
-        spec.policy_arns.iter().map(|arn| PolicyDescriptorType::builder().arn(arn).build()).collect();
+    let policies: Vec<_> = spec
+        .policy_arns
+        .iter()
+        .map(|arn| PolicyDescriptorType::builder().arn(arn).build())
+        .collect();
     let request = aws_sdk_sts::Client::new(source)
         .assume_role()
         .role_arn(spec.role_arn)
@@ -168,14 +221,33 @@ async fn assume_role(
         .duration_seconds(SHORTEST_SESSION_SECONDS)
         .set_policy(given(spec.inline_policy))
         .set_policy_arns(Some(policies).filter(|policies| !policies.is_empty()));
-    let session = shared.accounts.pace("", region).call("sts:AssumeRole", || request.clone().send()).await;
-    let session = session.map_err(CallError::into_identity_failure)?.credentials;
-    let session =
-        session.ok_or_else(|| Failure::new(ErrorReason::IdentityUnusable, "sts:AssumeRole gave no credentials"))?;
-    Ok(Credentials::new(session.access_key_id, session.secret_access_key, Some(session.session_token), None, ROLE))
+    let session = shared
+        .accounts
+        .pace("", region)
+        .call("sts:AssumeRole", || request.clone().send())
+        .await;
+    let session = session
+        .map_err(CallError::into_identity_failure)?
+        .credentials;
+    let session = session.ok_or_else(|| {
+        Failure::new(
+            ErrorReason::IdentityUnusable,
+            "sts:AssumeRole gave no credentials",
+        )
+    })?;
+    Ok(Credentials::new(
+        session.access_key_id,
+        session.secret_access_key,
+        Some(session.session_token),
+        None,
+        ROLE,
+    ))
 }
 
 fn unusable(identity: &IdentityRef, problem: &str) -> Failure {
-    Failure::new(ErrorReason::IdentityUnusable, format!("{} {} {problem}", identity.kind, identity.name))
-        .with_remedy("Restore or correct the identity. No other credentials are tried.")
+    Failure::new(
+        ErrorReason::IdentityUnusable,
+        format!("{} {} {problem}", identity.kind, identity.name),
+    )
+    .with_remedy("Restore or correct the identity. No other credentials are tried.")
 }

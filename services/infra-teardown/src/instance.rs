@@ -25,19 +25,32 @@ pub(crate) async fn state(
             request.provider_id
         ))
     })?;
-    let cluster = request.cluster.as_ref().ok_or_else(|| Failure::invalid("name the instance's Cluster"))?;
+    let cluster = request
+        .cluster
+        .as_ref()
+        .ok_or_else(|| Failure::invalid("name the instance's Cluster"))?;
     let (scope, cloud) = Placement::find(shared, cluster).await?.open(shared).await?;
 
     let asked = Timestamp::now();
-    let Some(instance) = cloud.instance(id).await? else { return Ok(GetInstanceStateResponse { proof: None }) };
-    if instance.vpc_id().is_some_and(|vpc| !vpc.is_empty() && vpc != scope.vpc_id) {
+    let Some(instance) = cloud.instance(id).await? else {
+        return Ok(GetInstanceStateResponse { proof: None });
+    };
+    if instance
+        .vpc_id()
+        .is_some_and(|vpc| !vpc.is_empty() && vpc != scope.vpc_id)
+    {
         return Err(Failure::new(
             ErrorReason::TargetMismatch,
-            format!("{id} is not in {}, the VPC of Cluster {cluster}", scope.vpc_id),
+            format!(
+                "{id} is not in {}, the VPC of Cluster {cluster}",
+                scope.vpc_id
+            ),
         ));
     }
-    let hibernated =
-        instance.state_reason().and_then(|reason| reason.code()).is_some_and(|code| code.contains("Hibernat"));
+    let hibernated = instance
+        .state_reason()
+        .and_then(|reason| reason.code())
+        .is_some_and(|code| code.contains("Hibernat"));
     let state = match instance.state().and_then(|state| state.name()) {
         Some(InstanceStateName::Terminated) => InstanceState::Terminated,
         Some(InstanceStateName::Stopped) if hibernated => InstanceState::Hibernated,

@@ -62,7 +62,13 @@ impl Kind {
         use Kind::*;
         matches!(
             self,
-            Vpc | Subnet | InternetGateway | EgressOnlyGateway | RouteTable | NetworkAcl | NatGateway | Endpoint
+            Vpc | Subnet
+                | InternetGateway
+                | EgressOnlyGateway
+                | RouteTable
+                | NetworkAcl
+                | NatGateway
+                | Endpoint
         )
     }
 

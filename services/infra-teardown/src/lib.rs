@@ -15,8 +15,8 @@ mod target;
 use std::{sync::Arc, time::Duration};
 
 use offramp::infra_teardown::v1::{
-    GetInstanceStateRequest, GetInstanceStateResponse, PlanTeardownRequest, PlanTeardownResponse, TeardownRequest,
-    TeardownResponse,
+    GetInstanceStateRequest, GetInstanceStateResponse, PlanTeardownRequest, PlanTeardownResponse,
+    TeardownRequest, TeardownResponse,
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::Workloads;
@@ -30,16 +30,31 @@ pub type Live = watch::Sender<TeardownResponse>;
 #[derive(Clone, clap::Args)]
 pub struct Settings {
     /// Where the AWS provider keeps the Secrets of static identities
-    #[arg(long, env = "OFFRAMP_CAPA_NAMESPACE", value_name = "NAME", default_value = "capa-system")]
+    #[arg(
+        long,
+        env = "OFFRAMP_CAPA_NAMESPACE",
+        value_name = "NAME",
+        default_value = "capa-system"
+    )]
     capa_namespace: String,
     /// Look for other Clusters in the same VPC only in these namespaces [default: all]
-    #[arg(long, env = "OFFRAMP_NAMESPACES", value_name = "A,B", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "OFFRAMP_NAMESPACES",
+        value_name = "A,B",
+        value_delimiter = ','
+    )]
     namespaces: Vec<String>,
     /// How often to look again while AWS is removing something. Back-off scales with it
     #[arg(long, env = "OFFRAMP_POLL_INTERVAL", value_name = "DURATION", default_value = "2s", value_parser = parse_duration)]
     poll_interval: Duration,
     /// Deletions under way at once
-    #[arg(long, env = "OFFRAMP_MAX_PARALLEL", value_name = "N", default_value = "64")]
+    #[arg(
+        long,
+        env = "OFFRAMP_MAX_PARALLEL",
+        value_name = "N",
+        default_value = "64"
+    )]
     max_parallel: std::num::NonZeroUsize,
 }
 
@@ -55,14 +70,25 @@ struct Shared {
 
 impl Sweeper {
     pub fn new(management: Option<Arc<Workloads>>, settings: Settings) -> Self {
-        Self(Arc::new(Shared { management, accounts: aws::Accounts::new(settings.poll_interval), settings }))
+        Self(Arc::new(Shared {
+            management,
+            accounts: aws::Accounts::new(settings.poll_interval),
+            settings,
+        }))
     }
 
-    pub async fn plan(&self, request: PlanTeardownRequest, stop: Stop) -> Result<PlanTeardownResponse, Failure> {
+    pub async fn plan(
+        &self,
+        request: PlanTeardownRequest,
+        stop: Stop,
+    ) -> Result<PlanTeardownResponse, Failure> {
         let planning = async {
-            let job = target::resolve(&self.0, request.target, request.options, request.links).await?;
+            let job =
+                target::resolve(&self.0, request.target, request.options, request.links).await?;
             let inventory = job.list().await?;
-            Ok(PlanTeardownResponse { plan: Some(job.describe(&plan::plan(&inventory, &job.terms), Vec::new())) })
+            Ok(PlanTeardownResponse {
+                plan: Some(job.describe(&plan::plan(&inventory, &job.terms), Vec::new())),
+            })
         };
         stop.before(planning).await.ok_or_else(too_slow)?
     }
@@ -74,7 +100,12 @@ impl Sweeper {
         live: Option<Live>,
     ) -> Result<TeardownResponse, Failure> {
         let job = stop
-            .before(target::resolve(&self.0, request.target, request.options, request.links))
+            .before(target::resolve(
+                &self.0,
+                request.target,
+                request.options,
+                request.links,
+            ))
             .await
             .ok_or_else(too_slow)??;
         sweep::run(job, &self.0.settings, stop, live).await
@@ -85,10 +116,15 @@ impl Sweeper {
         request: GetInstanceStateRequest,
         stop: Stop,
     ) -> Result<GetInstanceStateResponse, Failure> {
-        stop.before(instance::state(&self.0, request)).await.ok_or_else(too_slow)?
+        stop.before(instance::state(&self.0, request))
+            .await
+            .ok_or_else(too_slow)?
     }
 }
 
 fn too_slow() -> Failure {
-    Failure::new(ErrorReason::ApiError, "the call ended before AWS had answered")
+    Failure::new(
+        ErrorReason::ApiError,
+        "the call ended before AWS had answered",
+    )
 }

@@ -20,8 +20,16 @@ fn main() -> ExitCode {
     offramp_runtime::run("offramp-infra-teardown", async |program| {
         args.server.check()?;
         let workloads = Workloads::new(program.kube_config().await?)?;
-        let server = Server::new(grpc::NAME, args.server, &program, workloads.management().clone())?;
-        let routes = grpc::routes(Sweeper::new(Some(Arc::new(workloads)), args.settings), server.calls.clone());
+        let server = Server::new(
+            grpc::NAME,
+            args.server,
+            &program,
+            workloads.management().clone(),
+        )?;
+        let routes = grpc::routes(
+            Sweeper::new(Some(Arc::new(workloads)), args.settings),
+            server.calls.clone(),
+        );
         server.serve(routes).await
     })
 }

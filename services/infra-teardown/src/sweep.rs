@@ -80,12 +80,22 @@ impl Sweep<'_> {
             if self.done || (!is_empty && self.is_stuck()) {
                 return Ok(());
             }
-            self.live.iter().for_each(|live| drop(live.send_replace(self.answer())));
+            self.live
+                .iter()
+                .for_each(|live| drop(live.send_replace(self.answer())));
 
             // Look again soon after a deletion has ended, because others may be waiting for it.
             let deleted_before = self.deleted.len();
             self.collect_until(round + poll).await;
-            sleep_until(round + if self.deleted.len() > deleted_before { poll / 4 } else { poll }).await;
+            sleep_until(
+                round
+                    + if self.deleted.len() > deleted_before {
+                        poll / 4
+                    } else {
+                        poll
+                    },
+            )
+            .await;
             self.plan = Arc::new(plan::plan(&self.job.list().await?, &self.job.terms));
         }
     }
@@ -93,43 +103,74 @@ impl Sweep<'_> {
     /// Nothing is under way, and nothing will change by itself.
     fn is_stuck(&self) -> bool {
         let listed = |node: &Node| {
-            node.is_ready && self.failures.get(&node.resource.id).is_none_or(|(_, retry)| retry.is_some())
+            node.is_ready
+                && self
+                    .failures
+                    .get(&node.resource.id)
+                    .is_none_or(|(_, retry)| retry.is_some())
         };
-        let in_motion =
-            |blocker: &Blocker| blocker.waiting_can_help && blocker.reason() != BlockerReason::WaitingForClusterApi;
-        self.tasks.is_empty() && !self.plan.nodes.iter().any(listed) && !self.plan.blockers.iter().any(in_motion)
+        let in_motion = |blocker: &Blocker| {
+            blocker.waiting_can_help && blocker.reason() != BlockerReason::WaitingForClusterApi
+        };
+        self.tasks.is_empty()
+            && !self.plan.nodes.iter().any(listed)
+            && !self.plan.blockers.iter().any(in_motion)
     }
 
     fn start_ready(&mut self) {
         let plan = self.plan.clone();
-        let is_due =
-            |id: &String| self.failures.get(id).is_none_or(|(_, retry)| retry.is_some_and(|at| at <= Instant::now()));
+        let is_due = |id: &String| {
+            self.failures
+                .get(id)
+                .is_none_or(|(_, retry)| retry.is_some_and(|at| at <= Instant::now()))
+        };
         let ready = (0..plan.nodes.len()).filter(|at| {
             let node = &plan.nodes[*at];
             node.is_ready && !self.started.contains(&node.resource.id) && is_due(&node.resource.id)
         });
         // The slow ones are lowest in the graph, and should start first.
-        let (endpoints, others): (Vec<usize>, Vec<usize>) =
-            ready.rev().partition(|at| plan.nodes[*at].resource.kind == Kind::Endpoint);
-        let slow = plan.nodes.iter().filter(|node| node.is_owned() && node.resource.is_going()).count();
-        let room = self.settings.max_parallel.get().saturating_sub(self.tasks.len() + slow);
-        for batch in endpoints.chunks(ENDPOINTS_PER_CALL).chain(others.chunks(1)).take(room) {
-            self.started.extend(batch.iter().map(|at| plan.nodes[*at].resource.id.clone()));
+        let (endpoints, others): (Vec<usize>, Vec<usize>) = ready
+            .rev()
+            .partition(|at| plan.nodes[*at].resource.kind == Kind::Endpoint);
+        let slow = plan
+            .nodes
+            .iter()
+            .filter(|node| node.is_owned() && node.resource.is_going())
+            .count();
+        let room = self
+            .settings
+            .max_parallel
+            .get()
+            .saturating_sub(self.tasks.len() + slow);
+        for batch in endpoints
+            .chunks(ENDPOINTS_PER_CALL)
+            .chain(others.chunks(1))
+            .take(room)
+        {
+            self.started
+                .extend(batch.iter().map(|at| plan.nodes[*at].resource.id.clone()));
             let (job, plan, batch) = (self.job.clone(), plan.clone(), batch.to_vec());
             let task = async move {
                 let nodes: Vec<&Node> = batch.iter().map(|at| &plan.nodes[*at]).collect();
-                (nodes.iter().map(|node| node.resource.clone()).collect(), remove(&job, &plan, &nodes).await)
+                (
+                    nodes.iter().map(|node| node.resource.clone()).collect(),
+                    remove(&job, &plan, &nodes).await,
+                )
             };
             self.tasks.spawn(task.in_current_span());
         }
     }
 
     async fn collect_until(&mut self, deadline: Instant) {
-        while let Ok(Some(Ok((resources, result)))) = timeout_at(deadline, self.tasks.join_next()).await {
+        while let Ok(Some(Ok((resources, result)))) =
+            timeout_at(deadline, self.tasks.join_next()).await
+        {
             for resource in resources {
                 self.failures.remove(&resource.id);
                 match &result {
-                    Ok(deleted) if deleted.contains(&resource.reference()) => self.deleted.push(resource.reference()),
+                    Ok(deleted) if deleted.contains(&resource.reference()) => {
+                        self.deleted.push(resource.reference())
+                    }
                     // It had changed, so the next listing decides afresh.
                     Ok(_) => drop(self.started.remove(&resource.id)),
                     Err(error) => self.fail(&resource, error),
@@ -142,14 +183,27 @@ impl Sweep<'_> {
         self.started.remove(&resource.id);
         let mut blocker = Failure::from(error.clone()).to_blocker(resource.reference());
         blocker.waiting_can_help = !error.is_lasting();
-        let retry = blocker.waiting_can_help.then(|| Instant::now() + self.settings.poll_interval);
+        let retry = blocker
+            .waiting_can_help
+            .then(|| Instant::now() + self.settings.poll_interval);
         self.failures.insert(resource.id.clone(), (blocker, retry));
     }
 
     fn answer(&self) -> TeardownResponse {
-        let remaining = self.plan.nodes.iter().filter_map(|node| self.failures.get(&node.resource.id));
-        let plan = self.job.describe(&self.plan, remaining.map(|(blocker, _)| blocker.clone()).collect());
-        TeardownResponse { plan: Some(plan), deleted: self.deleted.clone(), done: self.done }
+        let remaining = self
+            .plan
+            .nodes
+            .iter()
+            .filter_map(|node| self.failures.get(&node.resource.id));
+        let plan = self.job.describe(
+            &self.plan,
+            remaining.map(|(blocker, _)| blocker.clone()).collect(),
+        );
+        TeardownResponse {
+            plan: Some(plan),
+            deleted: self.deleted.clone(),
+            done: self.done,
+        }
     }
 }
 
@@ -157,17 +211,32 @@ impl Sweep<'_> {
 async fn remove(job: &Job, plan: &Plan, nodes: &[&Node]) -> Result<Vec<ObjectRef>, CallError> {
     let mut confirmed = Vec::new();
     for node in nodes {
-        let Some(resource) = job.cloud.reread(node.resource.kind, &node.resource.id).await? else { continue };
+        let Some(resource) = job
+            .cloud
+            .reread(node.resource.kind, &node.resource.id)
+            .await?
+        else {
+            continue;
+        };
         let verdict = plan.judge.verdict(&resource);
-        let gained_a_holder = resource.subnets.iter().any(|id| !node.resource.subnets.contains(id))
-            || resource.interfaces.iter().any(|id| !node.resource.interfaces.contains(id));
-        if verdict.class != ResourceClass::Owned || verdict.actor != Actor::Offramp || gained_a_holder {
+        let gained_a_holder = resource
+            .subnets
+            .iter()
+            .any(|id| !node.resource.subnets.contains(id))
+            || resource
+                .interfaces
+                .iter()
+                .any(|id| !node.resource.interfaces.contains(id));
+        if verdict.class != ResourceClass::Owned
+            || verdict.actor != Actor::Offramp
+            || gained_a_holder
+        {
             continue;
         }
         for referrer in &node.referrers {
             let referrer = job.cloud.reread(Kind::SecurityGroup, referrer).await?;
-            if let Some(referrer) =
-                referrer.filter(|referrer| plan.judge.verdict(referrer).class == ResourceClass::Owned)
+            if let Some(referrer) = referrer
+                .filter(|referrer| plan.judge.verdict(referrer).class == ResourceClass::Owned)
             {
                 job.cloud.revoke(&referrer, &resource.id).await?;
             }
@@ -176,6 +245,8 @@ async fn remove(job: &Job, plan: &Plan, nodes: &[&Node]) -> Result<Vec<ObjectRef
     }
     job.cloud.delete(&confirmed).await?;
     let deleted: Vec<_> = confirmed.iter().map(Resource::reference).collect();
-    deleted.iter().for_each(|resource| tracing::info!(%resource, vpc = job.terms.scope.vpc_id, "deleted from AWS"));
+    deleted.iter().for_each(
+        |resource| tracing::info!(%resource, vpc = job.terms.scope.vpc_id, "deleted from AWS"),
+    );
     Ok(deleted)
 }

@@ -4,7 +4,9 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason};
-use offramp_kinds::{capi::finalizer_blocker, creation_time, is_deleting, node::NodeExt, reference, time};
+use offramp_kinds::{
+    capi::finalizer_blocker, creation_time, is_deleting, node::NodeExt, reference, time,
+};
 
 #[derive(Debug)]
 pub(crate) enum Verdict {
@@ -22,13 +24,19 @@ pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> Verdict {
         return Verdict::Successor;
     }
     if node.is_ready() {
-        let since = node.ready_condition().and_then(|ready| ready.last_transition_time.as_ref());
+        let since = node
+            .ready_condition()
+            .and_then(|ready| ready.last_transition_time.as_ref());
         let blocker = Blocker::passing(BlockerReason::NodeStillReady, reference(node), "the Node still reports Ready")
             .with_remedy("A Node turns NotReady about a minute after its kubelet stops. If it does not, the instance still runs.")
             .with_since(since.map(|since| time::to_proto(since.0)));
         return Verdict::Alive(blocker);
     }
-    if is_deleting(node) { Verdict::Held(finalizer_blocker(node, node.finalizers())) } else { Verdict::Delete }
+    if is_deleting(node) {
+        Verdict::Held(finalizer_blocker(node, node.finalizers()))
+    } else {
+        Verdict::Delete
+    }
 }
 
 pub(crate) fn predates(object: &impl Resource, limit: Option<Timestamp>) -> bool {
@@ -37,9 +45,13 @@ pub(crate) fn predates(object: &impl Resource, limit: Option<Timestamp>) -> bool
 
 /// An old pod that was bound only later is a successor's.
 pub(crate) fn was_bound_before(pod: &Pod, limit: Option<Timestamp>) -> bool {
-    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let mut bound =
-        conditions.filter(|it| it.type_ == "PodScheduled").filter_map(|it| it.last_transition_time.as_ref());
+    let conditions = pod
+        .status
+        .iter()
+        .flat_map(|status| status.conditions.iter().flatten());
+    let mut bound = conditions
+        .filter(|it| it.type_ == "PodScheduled")
+        .filter_map(|it| it.last_transition_time.as_ref());
     predates(pod, limit) && bound.all(|bound| limit.is_none_or(|limit| bound.0 <= limit))
 }
 
@@ -51,14 +63,26 @@ mod tests {
 
     #[test]
     fn only_an_old_node_that_is_not_ready_is_deleted() {
-        let (early, limit, late) = ("2026-01-01T00:00:00Z", "2026-01-01T00:01:00Z", "2026-01-01T00:02:00Z");
+        let (early, limit, late) = (
+            "2026-01-01T00:00:00Z",
+            "2026-01-01T00:01:00Z",
+            "2026-01-01T00:02:00Z",
+        );
         let cases = [
             (json!({"creationTimestamp": early}), "Unknown", "Delete"),
             (json!({"creationTimestamp": early}), "False", "Delete"),
             (json!({"creationTimestamp": early}), "True", "Alive"),
             (json!({"creationTimestamp": late}), "False", "Successor"),
-            (json!({"creationTimestamp": early, "deletionTimestamp": late, "finalizers": ["a/b"]}), "Unknown", "Held"),
-            (json!({"creationTimestamp": early, "deletionTimestamp": late, "finalizers": ["a/b"]}), "True", "Alive"),
+            (
+                json!({"creationTimestamp": early, "deletionTimestamp": late, "finalizers": ["a/b"]}),
+                "Unknown",
+                "Held",
+            ),
+            (
+                json!({"creationTimestamp": early, "deletionTimestamp": late, "finalizers": ["a/b"]}),
+                "True",
+                "Alive",
+            ),
         ];
         for (metadata, ready, expected) in cases {
             let node = from_value(
@@ -66,7 +90,10 @@ mod tests {
             )
             .unwrap();
             let verdict = format!("{:?}", judge(&node, limit.parse().ok()));
-            assert!(verdict.starts_with(expected), "{metadata} {ready}: {verdict}");
+            assert!(
+                verdict.starts_with(expected),
+                "{metadata} {ready}: {verdict}"
+            );
         }
     }
 }

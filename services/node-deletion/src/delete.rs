@@ -29,7 +29,10 @@ pub(crate) async fn delete(
     stop: Stop,
 ) -> Result<DeleteNodeResponse, Failure> {
     let mut call = Call::new(request)?;
-    let workload = workloads.resolve(call.request.cluster.as_ref()).await?.workload;
+    let workload = workloads
+        .resolve(call.request.cluster.as_ref())
+        .await?
+        .workload;
     if let Some(result) = stop.before(call.persist(&workload)).await {
         result?;
     }
@@ -54,14 +57,21 @@ impl Call {
             text::check_name("the Node's name", &request.node)?;
         }
         let out_of_range = || Failure::invalid("created_before is out of range");
-        let created_before =
-            request.created_before.map(|limit| time::from_proto(limit).ok_or_else(out_of_range)).transpose()?;
+        let created_before = request
+            .created_before
+            .map(|limit| time::from_proto(limit).ok_or_else(out_of_range))
+            .transpose()?;
         let answer = DeleteNodeResponse {
             node: request.node.clone(),
             outcome: NodeOutcome::Blocked.into(),
             ..Default::default()
         };
-        let mut call = Self { request, created_before, answer, deletion_accepted: false };
+        let mut call = Self {
+            request,
+            created_before,
+            answer,
+            deletion_accepted: false,
+        };
         call.block_on(&silence());
         Ok(call)
     }
@@ -74,7 +84,11 @@ impl Call {
             }
             sleep_until(due).await;
             self.answer.attempts += 1;
-            let machine = self.request.machine.as_ref().map(|machine| text::printable(&machine.name));
+            let machine = self
+                .request
+                .machine
+                .as_ref()
+                .map(|machine| text::printable(&machine.name));
             let span = tracing::info_span!(
                 "try",
                 otel.name = "try to delete the Node",
@@ -83,7 +97,9 @@ impl Call {
             );
             let end = (due + LONGEST_TRY).min(start + INTERVAL * TRIES);
             // A try that runs out of time leaves what an earlier one found, or else the word that the API is silent.
-            let Ok(result) = timeout_at(end, self.try_once(workload).instrument(span)).await else { continue };
+            let Ok(result) = timeout_at(end, self.try_once(workload).instrument(span)).await else {
+                continue;
+            };
             match result {
                 Ok(None) => {
                     self.answer.blockers.clear();
@@ -106,7 +122,9 @@ impl Call {
     async fn try_once(&mut self, workload: &Workload) -> Result<Option<Blocker>, Failure> {
         let provider_id = &self.request.provider_id;
         if self.answer.node.is_empty() {
-            let Some(node) = find_node(&workload.client, "", provider_id).await? else { return Ok(None) };
+            let Some(node) = find_node(&workload.client, "", provider_id).await? else {
+                return Ok(None);
+            };
             self.answer.node = node.name_any();
         }
         let name = &self.answer.node;
@@ -115,10 +133,15 @@ impl Call {
             false => Holdings::default(),
         };
         let node = find_node(&workload.client, name, provider_id).await?;
-        let blocker = match node.as_ref().map(|node| (node, judge(node, self.created_before))) {
+        let blocker = match node
+            .as_ref()
+            .map(|node| (node, judge(node, self.created_before)))
+        {
             Some((_, Verdict::Alive(blocker))) => return Ok(Some(blocker)),
             Some((_, Verdict::Successor)) => {
-                let message = format!("Node {name} registered after the instance was gone, so it is another one");
+                let message = format!(
+                    "Node {name} registered after the instance was gone, so it is another one"
+                );
                 return Err(Failure::new(ErrorReason::TargetMismatch, message));
             }
             Some((_, Verdict::Held(blocker))) => Some(blocker),
@@ -130,10 +153,16 @@ impl Call {
     }
 
     /// Pinned to the version that was judged, so a Node that turned Ready meanwhile is spared.
-    async fn delete_node(&mut self, workload: &Workload, node: &Node) -> Result<Option<Blocker>, Failure> {
+    async fn delete_node(
+        &mut self,
+        workload: &Workload,
+        node: &Node,
+    ) -> Result<Option<Blocker>, Failure> {
         let (nodes, name) = (Api::<Node>::all(workload.client.clone()), node.name_any());
-        let judged = DeleteParams::default()
-            .preconditions(Preconditions { uid: node.uid(), resource_version: node.resource_version() });
+        let judged = DeleteParams::default().preconditions(Preconditions {
+            uid: node.uid(),
+            resource_version: node.resource_version(),
+        });
         match with_timeout(nodes.delete(&name, &judged)).await {
             Ok(_) => self.deletion_accepted = true,
             Err(error) if has_code(&error, 404) => return Ok(None),
@@ -141,13 +170,18 @@ impl Call {
         }
         tracing::info!(node = name, "deleted the Node");
         // An accepted delete does not mean that the Node is gone.
-        let remains =
-            ask(&format!("reading Node {name}"), nodes.get_opt(&name)).await?.filter(|after| after.uid() == node.uid());
+        let remains = ask(&format!("reading Node {name}"), nodes.get_opt(&name))
+            .await?
+            .filter(|after| after.uid() == node.uid());
         Ok(remains.map(|node| finalizer_blocker(&node, node.finalizers())))
     }
 
     fn block_on(&mut self, failure: &Failure) {
-        let name = if self.answer.node.is_empty() { &self.request.provider_id } else { &self.answer.node };
+        let name = if self.answer.node.is_empty() {
+            &self.request.provider_id
+        } else {
+            &self.answer.node
+        };
         self.answer.blockers = vec![failure.to_blocker(ObjectRef::named("Node", name))];
     }
 }

@@ -27,34 +27,64 @@ impl Holdings {
     ) -> Result<Self, Failure> {
         let mut pods = pods_on(&workload.client, node).await?;
         pods.retain(|pod| {
-            was_bound_before(pod, created_before) && pod.metadata.deletion_grace_period_seconds != Some(0)
+            was_bound_before(pod, created_before)
+                && pod.metadata.deletion_grace_period_seconds != Some(0)
         });
         let attachments = workload.attachments();
         attachments.synced().await?;
-        let attachments =
-            attachments.select(|it| it.spec.node_name == node && predates(it, created_before) && !is_deleting(it));
-        Ok(Self { pods, attachments: attachments.iter().map(|attachment| (**attachment).clone()).collect() })
+        let attachments = attachments.select(|it| {
+            it.spec.node_name == node && predates(it, created_before) && !is_deleting(it)
+        });
+        Ok(Self {
+            pods,
+            attachments: attachments
+                .iter()
+                .map(|attachment| (**attachment).clone())
+                .collect(),
+        })
     }
 
     /// Pods first: while one is there, the attach-detach controller would attach its volume again.
-    pub(crate) async fn free(&self, workload: &Workload, freed: &mut Vec<ObjectRef>) -> Result<(), Failure> {
-        let in_namespace = |pod: &Pod| Api::namespaced(workload.client.clone(), &pod.namespace().unwrap_or_default());
-        let pods = self.pods.iter().map(|pod| delete(workload, in_namespace(pod), pod));
+    pub(crate) async fn free(
+        &self,
+        workload: &Workload,
+        freed: &mut Vec<ObjectRef>,
+    ) -> Result<(), Failure> {
+        let in_namespace = |pod: &Pod| {
+            Api::namespaced(
+                workload.client.clone(),
+                &pod.namespace().unwrap_or_default(),
+            )
+        };
+        let pods = self
+            .pods
+            .iter()
+            .map(|pod| delete(workload, in_namespace(pod), pod));
         let mut results = join_all(pods).await;
         // One pod that a webhook protects must not keep every other volume attached.
-        let attachments = self.attachments.iter().map(|it| delete(workload, Api::all(workload.client.clone()), it));
+        let attachments = self
+            .attachments
+            .iter()
+            .map(|it| delete(workload, Api::all(workload.client.clone()), it));
         results.extend(join_all(attachments).await);
         freed.extend(results.iter().flatten().flatten().cloned());
         results.into_iter().try_for_each(|result| result.map(drop))
     }
 }
 
-async fn delete<K: Readable>(workload: &Workload, api: Api<K>, object: &K) -> Result<Option<ObjectRef>, Failure> {
+async fn delete<K: Readable>(
+    workload: &Workload,
+    api: Api<K>,
+    object: &K,
+) -> Result<Option<ObjectRef>, Failure> {
     let _slot = workload.write_slot().await;
     let held = reference(object);
     let at_once = DeleteParams::default()
         .grace_period(0)
-        .preconditions(Preconditions { uid: object.uid(), resource_version: None });
+        .preconditions(Preconditions {
+            uid: object.uid(),
+            resource_version: None,
+        });
     match with_timeout(api.delete(&held.name, &at_once)).await {
         Ok(_) => {
             tracing::info!(object = %held, "freed from a dead Node");

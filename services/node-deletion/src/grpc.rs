@@ -11,10 +11,16 @@ use tonic::{Request, Response, Status, service::Routes};
 
 use crate::NodeDeleter;
 
-pub const NAME: ServiceName = ServiceName { grpc: SERVICE_NAME, resource: "node-deletion" };
+pub const NAME: ServiceName = ServiceName {
+    grpc: SERVICE_NAME,
+    resource: "node-deletion",
+};
 
 pub fn routes(deleter: NodeDeleter, calls: Calls) -> Routes {
-    Routes::new(NodeDeletionServiceServer::new(Edge { deleter, calls }).max_decoding_message_size(MAX_REQUEST_BYTES))
+    Routes::new(
+        NodeDeletionServiceServer::new(Edge { deleter, calls })
+            .max_decoding_message_size(MAX_REQUEST_BYTES),
+    )
 }
 
 struct Edge {
@@ -28,14 +34,27 @@ impl NodeDeletionService for Edge {
         &self,
         request: Request<ListOrphanNodesRequest>,
     ) -> Result<Response<ListOrphanNodesResponse>, Status> {
-        let access = |request: &ListOrphanNodesRequest| Access::to(Verb::Look, request.cluster.as_ref());
-        self.calls.serve("ListOrphanNodes", request, access, |request, _| self.deleter.list_orphans(request)).await
+        let access =
+            |request: &ListOrphanNodesRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        self.calls
+            .serve("ListOrphanNodes", request, access, |request, _| {
+                self.deleter.list_orphans(request)
+            })
+            .await
     }
 
-    async fn delete_node(&self, request: Request<DeleteNodeRequest>) -> Result<Response<DeleteNodeResponse>, Status> {
+    async fn delete_node(
+        &self,
+        request: Request<DeleteNodeRequest>,
+    ) -> Result<Response<DeleteNodeResponse>, Status> {
         let access = |request: &DeleteNodeRequest| {
-            Access::to(Verb::Act, request.cluster.as_ref()).and_if(request.instance_gone, Verb::Fence)
+            Access::to(Verb::Act, request.cluster.as_ref())
+                .and_if(request.instance_gone, Verb::Fence)
         };
-        self.calls.serve("DeleteNode", request, access, |request, stop| self.deleter.delete(request, stop)).await
+        self.calls
+            .serve("DeleteNode", request, access, |request, stop| {
+                self.deleter.delete(request, stop)
+            })
+            .await
     }
 }

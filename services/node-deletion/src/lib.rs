@@ -25,11 +25,18 @@ impl NodeDeleter {
         Self { workloads }
     }
 
-    pub async fn list_orphans(&self, request: ListOrphanNodesRequest) -> Result<ListOrphanNodesResponse, Failure> {
+    pub async fn list_orphans(
+        &self,
+        request: ListOrphanNodesRequest,
+    ) -> Result<ListOrphanNodesResponse, Failure> {
         orphans::list(&self.workloads, request).await
     }
 
-    pub async fn delete(&self, request: DeleteNodeRequest, stop: Stop) -> Result<DeleteNodeResponse, Failure> {
+    pub async fn delete(
+        &self,
+        request: DeleteNodeRequest,
+        stop: Stop,
+    ) -> Result<DeleteNodeResponse, Failure> {
         delete::delete(&self.workloads, request, stop).await
     }
 }

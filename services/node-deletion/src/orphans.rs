@@ -12,15 +12,30 @@ pub(crate) async fn list(
     workloads: &Workloads,
     request: ListOrphanNodesRequest,
 ) -> Result<ListOrphanNodesResponse, Failure> {
-    let cluster = request.cluster.ok_or_else(|| Failure::invalid("name a Cluster: only a Cluster has Machines"))?;
+    let cluster = request
+        .cluster
+        .ok_or_else(|| Failure::invalid("name a Cluster: only a Cluster has Machines"))?;
     let workload = workloads.resolve(Some(&cluster)).await?.workload;
     let everything = ListParams::default();
     // Nodes first: a Machine is older than its Node, so a new pair cannot look like an orphan.
-    let nodes = ask("listing Nodes", Api::<Node>::all(workload.client.clone()).list(&everything)).await?.items;
-    let in_namespace = Api::<Machine>::namespaced(workloads.management().clone(), &cluster.namespace);
-    let mut machines = ask_management("listing Machines", in_namespace.list(&everything)).await?.items;
+    let nodes = ask(
+        "listing Nodes",
+        Api::<Node>::all(workload.client.clone()).list(&everything),
+    )
+    .await?
+    .items;
+    let in_namespace =
+        Api::<Machine>::namespaced(workloads.management().clone(), &cluster.namespace);
+    let mut machines = ask_management("listing Machines", in_namespace.list(&everything))
+        .await?
+        .items;
     machines.retain(|machine| machine.spec.cluster_name == cluster.name);
-    Ok(ListOrphanNodesResponse { nodes: nodes.iter().filter_map(|node| orphan(node, &machines)).collect() })
+    Ok(ListOrphanNodesResponse {
+        nodes: nodes
+            .iter()
+            .filter_map(|node| orphan(node, &machines))
+            .collect(),
+    })
 }
 
 fn orphan(node: &Node, machines: &[Machine]) -> Option<OrphanNode> {

@@ -35,7 +35,12 @@ pub struct Args {
     pub(crate) teardown_timeout: Duration,
 
     /// Watch only these namespaces [default: all]
-    #[arg(long, env = "OFFRAMP_NAMESPACES", value_name = "A,B", value_delimiter = ',')]
+    #[arg(
+        long,
+        env = "OFFRAMP_NAMESPACES",
+        value_name = "A,B",
+        value_delimiter = ','
+    )]
     pub(crate) namespaces: Vec<String>,
     /// Act only on Clusters that match this label selector
     #[arg(long, env = "OFFRAMP_CLUSTER_SELECTOR", value_name = "SELECTOR", value_parser = offramp_disruption::selector::parse)]
@@ -65,12 +70,22 @@ impl Args {
             token: self.token_file.clone().map(Token::File),
             server_name: None,
         };
-        let connection = Connection::with_security(url, security).with_context(|| flag.to_owned())?;
+        let connection =
+            Connection::with_security(url, security).with_context(|| flag.to_owned())?;
         if connection.is_secure() {
-            anyhow::ensure!(self.token_file.is_some(), "{flag} is an https URL, which needs --token-file");
+            anyhow::ensure!(
+                self.token_file.is_some(),
+                "{flag} is an https URL, which needs --token-file"
+            );
         } else {
-            anyhow::ensure!(self.insecure, "{flag} is not an https URL, which needs --insecure");
-            anyhow::ensure!(connection.is_loopback(), "--insecure allows only loopback addresses, and {flag} is {url}");
+            anyhow::ensure!(
+                self.insecure,
+                "{flag} is not an https URL, which needs --insecure"
+            );
+            anyhow::ensure!(
+                connection.is_loopback(),
+                "--insecure allows only loopback addresses, and {flag} is {url}"
+            );
         }
         Ok(connection)
     }

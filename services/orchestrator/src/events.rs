@@ -24,9 +24,20 @@ impl Events {
 
     fn send(&self, about: ObjectReference, type_: EventType, reason: &str, note: &str) {
         let note = text::clip(&text::printable(note), MAX_NOTE_BYTES);
-        tracing::info!(kind = about.kind, namespace = about.namespace, name = about.name, reason, "{note}");
-        let event =
-            Event { type_, reason: reason.to_owned(), note: Some(note), action: "Remove".to_owned(), secondary: None };
+        tracing::info!(
+            kind = about.kind,
+            namespace = about.namespace,
+            name = about.name,
+            reason,
+            "{note}"
+        );
+        let event = Event {
+            type_,
+            reason: reason.to_owned(),
+            note: Some(note),
+            action: "Remove".to_owned(),
+            secondary: None,
+        };
         // A shared recorder would fold Events of one reason into a series, and lose their different notes.
         let recorder = Recorder::new(self.0.clone(), "offramp.dev/orchestrator".into());
         tokio::spawn(async move {

@@ -7,8 +7,14 @@ use offramp_kinds::marks::{self, Annotations, Mode, Pin};
 use crate::shard::Shard;
 
 pub(crate) async fn sync(shard: &Shard, machine: &Machine) -> kube::Result<()> {
-    match shard.fleet.cluster(&machine.cluster()).map(|cluster| changes(machine, &cluster)) {
-        Some(changes) if !changes.is_empty() => shard.annotate(machine, changes, Pin::Version).await,
+    match shard
+        .fleet
+        .cluster(&machine.cluster())
+        .map(|cluster| changes(machine, &cluster))
+    {
+        Some(changes) if !changes.is_empty() => {
+            shard.annotate(machine, changes, Pin::Version).await
+        }
         _ => Ok(()),
     }
 }
@@ -23,9 +29,14 @@ fn changes(machine: &Machine, cluster: &Cluster) -> Annotations {
         return Vec::new();
     }
     // Left on a live Machine, say after a move, an exclusion would mean no drain at all.
-    let mut changes: Annotations = marks::own_exclusions(machine).map(|key| (key, None)).collect();
+    let mut changes: Annotations = marks::own_exclusions(machine)
+        .map(|key| (key, None))
+        .collect();
     if managed != marks::has_hook(machine) {
-        changes.push((marks::HOOK, managed.then(|| marks::FIELD_MANAGER.to_owned())));
+        changes.push((
+            marks::HOOK,
+            managed.then(|| marks::FIELD_MANAGER.to_owned()),
+        ));
     }
     changes
 }
@@ -40,26 +51,46 @@ mod tests {
     #[test]
     fn the_hook_follows_the_opt_in() {
         let manage = json!({"labels": {marks::MODE: "Manage"}});
-        let annotated =
-            |key: &str, value: &str| json!({"labels": {marks::MODE: "manage"}, "annotations": {key: value}});
+        let annotated = |key: &str, value: &str| json!({"labels": {marks::MODE: "manage"}, "annotations": {key: value}});
         let hooked = json!({"annotations": {marks::HOOK: ""}});
         let member = json!({"labels": {capi::CONTROL_PLANE_LABEL: ""}});
-        let excluded = |value: &str| json!({"annotations": {marks::HOOK: "", capi::EXCLUDE_DRAIN: value}});
+        let excluded =
+            |value: &str| json!({"annotations": {marks::HOOK: "", capi::EXCLUDE_DRAIN: value}});
         let (add, remove) = (vec![(marks::HOOK, true)], vec![(marks::HOOK, false)]);
         let cases = [
             (manage.clone(), json!({}), add.clone()),
             (manage.clone(), hooked.clone(), vec![]),
             (json!({}), json!({}), vec![]),
             (json!({}), hooked.clone(), remove.clone()),
-            (json!({"labels": {marks::MODE: "observe"}}), hooked.clone(), remove.clone()),
+            (
+                json!({"labels": {marks::MODE: "observe"}}),
+                hooked.clone(),
+                remove.clone(),
+            ),
             (json!({"labels": {marks::MODE: "yes"}}), json!({}), vec![]),
             (annotated(marks::RELEASED, ""), hooked, remove),
             (manage.clone(), member.clone(), vec![]),
             (annotated(marks::CONTROL_PLANE, "true"), member, add),
-            (manage.clone(), json!({"annotations": {capi::PAUSED: ""}}), vec![]),
-            (manage.clone(), json!({"annotations": {capi::DELETE_FOR_MOVE: ""}}), vec![]),
-            (manage.clone(), json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}), vec![]),
-            (manage.clone(), excluded("0b5bd6a4-53a5-4f0c-8d0e-3f1a2b3c4d5e"), vec![(capi::EXCLUDE_DRAIN, false)]),
+            (
+                manage.clone(),
+                json!({"annotations": {capi::PAUSED: ""}}),
+                vec![],
+            ),
+            (
+                manage.clone(),
+                json!({"annotations": {capi::DELETE_FOR_MOVE: ""}}),
+                vec![],
+            ),
+            (
+                manage.clone(),
+                json!({"deletionTimestamp": "2026-01-01T00:00:00Z"}),
+                vec![],
+            ),
+            (
+                manage.clone(),
+                excluded("0b5bd6a4-53a5-4f0c-8d0e-3f1a2b3c4d5e"),
+                vec![(capi::EXCLUDE_DRAIN, false)],
+            ),
             (manage, excluded("true"), vec![]),
         ];
         for (cluster, machine, expected) in cases {
@@ -67,7 +98,10 @@ mod tests {
                 &from_value(json!({"metadata": machine})).unwrap(),
                 &from_value(json!({"metadata": cluster})).unwrap(),
             );
-            let found: Vec<_> = found.into_iter().map(|(key, value)| (key, value.is_some())).collect();
+            let found: Vec<_> = found
+                .into_iter()
+                .map(|(key, value)| (key, value.is_some()))
+                .collect();
             assert_eq!(found, expected, "{cluster} {machine}");
         }
     }

@@ -20,7 +20,10 @@ pub(crate) struct Election {
 
 impl Election {
     pub(crate) fn new(client: Client, duration: Duration) -> anyhow::Result<Self> {
-        anyhow::ensure!(duration >= SHORTEST_LEASE, "--lease-duration must be at least {SHORTEST_LEASE:?}");
+        anyhow::ensure!(
+            duration >= SHORTEST_LEASE,
+            "--lease-duration must be at least {SHORTEST_LEASE:?}"
+        );
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "orchestrator".to_owned());
         Ok(Self {
             client,
@@ -30,7 +33,11 @@ impl Election {
     }
 
     /// Runs `lead` whenever this replica holds the Lease, and drops it the moment that is in doubt.
-    pub(crate) async fn run(&self, lead: impl AsyncFn(), shutdown: &CancellationToken) -> anyhow::Result<()> {
+    pub(crate) async fn run(
+        &self,
+        lead: impl AsyncFn(),
+        shutdown: &CancellationToken,
+    ) -> anyhow::Result<()> {
         let seconds = self.duration.as_secs();
         let manager = LeaseManagerBuilder::new(self.client.clone(), LEASE)
             .with_namespace(self.client.default_namespace())
@@ -56,7 +63,9 @@ impl Election {
                 tracing::warn!(identity = self.identity, "no longer leading");
             }
         };
-        shutdown.run_until_cancelled(futures::future::join(campaign(&manager, held), terms)).await;
+        shutdown
+            .run_until_cancelled(futures::future::join(campaign(&manager, held), terms))
+            .await;
         // The other replica then need not wait for the Lease to expire.
         let _ = tokio::time::timeout(Duration::from_secs(2), manager.release()).await;
         Ok(())
@@ -67,7 +76,10 @@ impl Election {
         loop {
             let left = || time::elapsed(Timestamp::now(), until);
             tokio::time::sleep((left() / 2).max(Duration::from_millis(100))).await;
-            let renewed = tokio::time::timeout(left(), self.held_until()).await.ok().flatten();
+            let renewed = tokio::time::timeout(left(), self.held_until())
+                .await
+                .ok()
+                .flatten();
             if Timestamp::now() >= until {
                 return;
             }
@@ -76,9 +88,16 @@ impl Election {
     }
 
     async fn held_until(&self) -> Option<Timestamp> {
-        let lease = crate::bounded(Api::<Lease>::default_namespaced(self.client.clone()).get(LEASE)).await.ok()?.spec?;
-        let renewed = lease.renew_time.filter(|_| lease.holder_identity.as_ref() == Some(&self.identity))?;
-        Some(time::later(renewed.0, self.duration * 9 / 10)).filter(|until| *until > Timestamp::now())
+        let lease =
+            crate::bounded(Api::<Lease>::default_namespaced(self.client.clone()).get(LEASE))
+                .await
+                .ok()?
+                .spec?;
+        let renewed = lease
+            .renew_time
+            .filter(|_| lease.holder_identity.as_ref() == Some(&self.identity))?;
+        Some(time::later(renewed.0, self.duration * 9 / 10))
+            .filter(|until| *until > Timestamp::now())
     }
 }
 

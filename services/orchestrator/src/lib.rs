@@ -46,20 +46,53 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     if args.insecure {
         offramp_runtime::require_loopback("--admin-listen", args.admin_listen)?;
     }
-    args.namespaces.iter().try_for_each(|namespace| text::check_name("--namespaces:", namespace))?;
+    args.namespaces
+        .iter()
+        .try_for_each(|namespace| text::check_name("--namespaces:", namespace))?;
     let drain = args.connect("--drain", &args.drain)?;
     let node_deletion = args.connect("--node-deletion", &args.node_deletion)?;
-    let infra_teardown = args.infra_teardown.as_ref().map(|url| args.connect("--infra-teardown", url)).transpose()?;
-    let mut connections = vec![("drain", drain.clone()), ("node-deletion", node_deletion.clone())];
-    connections.extend(infra_teardown.clone().map(|connection| ("infra-teardown", connection)));
-    let scale_planner = args.scale_planner.as_ref().map(|url| args.connect("--scale-planner", url)).transpose()?;
-    connections.extend(scale_planner.clone().map(|connection| ("scale-planner", connection)));
+    let infra_teardown = args
+        .infra_teardown
+        .as_ref()
+        .map(|url| args.connect("--infra-teardown", url))
+        .transpose()?;
+    let mut connections = vec![
+        ("drain", drain.clone()),
+        ("node-deletion", node_deletion.clone()),
+    ];
+    connections.extend(
+        infra_teardown
+            .clone()
+            .map(|connection| ("infra-teardown", connection)),
+    );
+    let scale_planner = args
+        .scale_planner
+        .as_ref()
+        .map(|url| args.connect("--scale-planner", url))
+        .transpose()?;
+    connections.extend(
+        scale_planner
+            .clone()
+            .map(|connection| ("scale-planner", connection)),
+    );
     let metrics = Metrics::new(connections);
 
     let client = program.kube_client().await?;
     let election = leader::Election::new(client.clone(), args.lease_duration)?;
-    require_served(&client, capi::API_VERSION, "machines", "offramp needs Cluster API v1.11 or later").await?;
-    require_served(&client, "offramp.dev/v1alpha1", "machineremovals", "install offramp's CRDs").await?;
+    require_served(
+        &client,
+        capi::API_VERSION,
+        "machines",
+        "offramp needs Cluster API v1.11 or later",
+    )
+    .await?;
+    require_served(
+        &client,
+        "offramp.dev/v1alpha1",
+        "machineremovals",
+        "install offramp's CRDs",
+    )
+    .await?;
     admin::serve(args.admin_listen).await?.set(true);
 
     let never_if_zero = |timeout: Duration| Some(timeout).filter(|timeout| !timeout.is_zero());
@@ -90,11 +123,24 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     election.run(lead, &program.shutdown).await
 }
 
-async fn require_served(client: &Client, api_version: &str, resource: &str, remedy: &str) -> anyhow::Result<()> {
-    let listing = tokio::time::timeout(Duration::from_secs(30), client.list_api_group_resources(api_version));
-    match listing.await.context("the management API does not answer")? {
+async fn require_served(
+    client: &Client,
+    api_version: &str,
+    resource: &str,
+    remedy: &str,
+) -> anyhow::Result<()> {
+    let listing = tokio::time::timeout(
+        Duration::from_secs(30),
+        client.list_api_group_resources(api_version),
+    );
+    match listing
+        .await
+        .context("the management API does not answer")?
+    {
         Ok(list) if list.resources.iter().any(|served| served.name == resource) => Ok(()),
-        Err(error) if !has_code(&error, 404) => Err(error).context("cannot reach the management API"),
+        Err(error) if !has_code(&error, 404) => {
+            Err(error).context("cannot reach the management API")
+        }
         _ => bail!("this cluster does not serve {resource} as {api_version}: {remedy}"),
     }
 }
@@ -102,5 +148,7 @@ async fn require_served(client: &Client, api_version: &str, resource: &str, reme
 /// A request to the management API. kube itself would wait for ever on a silent one.
 pub(crate) async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let silent = |elapsed: tokio::time::error::Elapsed| Err(kube::Error::Service(elapsed.into()));
-    tokio::time::timeout(Duration::from_secs(15), request).await.unwrap_or_else(silent)
+    tokio::time::timeout(Duration::from_secs(15), request)
+        .await
+        .unwrap_or_else(silent)
 }

@@ -5,5 +5,7 @@ use offramp_orchestrator::Args;
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    offramp_runtime::run("offramp-orchestrator", |program| offramp_orchestrator::run(args, program))
+    offramp_runtime::run("offramp-orchestrator", |program| {
+        offramp_orchestrator::run(args, program)
+    })
 }

@@ -38,25 +38,37 @@ impl Drop for Counted {
 }
 
 pub(crate) fn step_labels(step: Step, outcome: Outcome, reason: &str) -> Labels {
-    vec![("step", format!("{step:?}")), ("outcome", format!("{outcome:?}")), ("reason", reason.to_owned())]
+    vec![
+        ("step", format!("{step:?}")),
+        ("outcome", format!("{outcome:?}")),
+        ("reason", reason.to_owned()),
+    ]
 }
 
 impl Metrics {
     pub(crate) fn new(connections: Vec<(&'static str, Connection)>) -> Self {
         let leader = gauges("leader", "1 while this replica holds the Lease");
         leader.get_or_create(&Labels::new()).set(0);
-        let step_outcomes =
-            counters("steps", "Steps that ended, by outcome: skips, timeouts and fall-backs among them");
+        let step_outcomes = counters(
+            "steps",
+            "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
+        );
         // Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
         for reason in FALL_BACKS {
             drop(step_outcomes.get_or_create(&step_labels(Step::Drain, Outcome::FellBack, reason)));
         }
         Self {
-            step_durations: durations("step_duration_seconds", "How long each step of a removal took"),
+            step_durations: durations(
+                "step_duration_seconds",
+                "How long each step of a removal took",
+            ),
             step_outcomes,
             forced_pods: counters("forced_pods", "Pods deleted past a budget or by fencing"),
             removals: gauges("removals", "Removals in progress, by step"),
-            blocked: gauges("blocked_removals", "Removals that have a blocker of this reason"),
+            blocked: gauges(
+                "blocked_removals",
+                "Removals that have a blocker of this reason",
+            ),
             oldest_removal: gauges(
                 "oldest_removal_seconds",
                 "The age of the oldest removal in progress, by watched namespace",
@@ -76,8 +88,14 @@ impl Metrics {
     pub(crate) async fn follow_retries(&self) {
         loop {
             for (service, connection) in &self.connections {
-                let (labels, counts) = (vec![("callee", (*service).to_owned())], connection.retry_counts());
-                for (family, total) in [(&self.retries, counts.made), (&self.retries_refused, counts.refused)] {
+                let (labels, counts) = (
+                    vec![("callee", (*service).to_owned())],
+                    connection.retry_counts(),
+                );
+                for (family, total) in [
+                    (&self.retries, counts.made),
+                    (&self.retries_refused, counts.refused),
+                ] {
                     let counter = family.get_or_create(&labels);
                     counter.inc_by(total.saturating_sub(counter.get()));
                 }

@@ -45,13 +45,22 @@ pub(crate) struct Providers {
 
 impl Providers {
     pub(crate) fn new(client: Client) -> Self {
-        Self { client, kinds: Mutex::default(), control_planes: Cache::builder().time_to_live(LOOKUP_LIFE).build() }
+        Self {
+            client,
+            kinds: Mutex::default(),
+            control_planes: Cache::builder().time_to_live(LOOKUP_LIFE).build(),
+        }
     }
 
     /// All of a Cluster's removals share one read.
     pub(crate) async fn control_plane(&self, cluster: &Cluster) -> Lookup {
-        let Some(object) = &cluster.spec.control_plane_ref else { return Lookup::Missing };
-        let (namespace, uid) = (cluster.namespace().unwrap_or_default(), cluster.uid().unwrap_or_default());
+        let Some(object) = &cluster.spec.control_plane_ref else {
+            return Lookup::Missing;
+        };
+        let (namespace, uid) = (
+            cluster.namespace().unwrap_or_default(),
+            cluster.uid().unwrap_or_default(),
+        );
         let shared = self.control_planes.get_with(uid.clone(), Arc::default);
         let read = || async {
             let found = self.get(&namespace, object).await;
@@ -63,19 +72,27 @@ impl Providers {
     }
 
     pub(crate) async fn get(&self, namespace: &str, object: &ProviderRef) -> Lookup {
-        let Some(resource) = self.resource(object).await else { return Lookup::Unknown };
+        let Some(resource) = self.resource(object).await else {
+            return Lookup::Unknown;
+        };
         let api = Api::<DynamicObject>::namespaced_with(self.client.clone(), namespace, &resource);
         match bounded(api.get(&object.name)).await {
             Ok(found) => Lookup::Present(Arc::new(found)),
             // A version that is no longer served also answers 404, but names no object.
             Err(kube::Error::Api(status))
-                if status.code == 404 && status.details.as_ref().is_some_and(|it| it.name == object.name) =>
+                if status.code == 404
+                    && status
+                        .details
+                        .as_ref()
+                        .is_some_and(|it| it.name == object.name) =>
             {
                 Lookup::Missing
             }
             Err(error) => {
                 tracing::debug!(%error, kind = object.kind, name = object.name, "cannot read a provider's object");
-                self.kinds.lock().remove(&(object.api_group.clone(), object.kind.clone()));
+                self.kinds
+                    .lock()
+                    .remove(&(object.api_group.clone(), object.kind.clone()));
                 Lookup::Unknown
             }
         }
@@ -83,12 +100,18 @@ impl Providers {
 
     async fn resource(&self, object: &ProviderRef) -> Option<ApiResource> {
         // A provider's kind always has a group. That keeps this away from Secrets, whatever a reference says.
-        let key = Some((object.api_group.clone(), object.kind.clone())).filter(|(group, _)| !group.is_empty())?;
+        let key = Some((object.api_group.clone(), object.kind.clone()))
+            .filter(|(group, _)| !group.is_empty())?;
         if let Some(known) = self.kinds.lock().get(&key) {
             return Some(known.clone());
         }
-        let group = bounded(kube::discovery::group(&self.client, &object.api_group)).await.ok()?;
-        let mut served = group.recommended_resources().into_iter().chain(group.resources_by_stability());
+        let group = bounded(kube::discovery::group(&self.client, &object.api_group))
+            .await
+            .ok()?;
+        let mut served = group
+            .recommended_resources()
+            .into_iter()
+            .chain(group.resources_by_stability());
         let (resource, _) = served.find(|(resource, _)| resource.kind == object.kind)?;
         self.kinds.lock().insert(key, resource.clone());
         Some(resource)

@@ -41,8 +41,14 @@ pub(crate) fn extend_capped<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIte
 }
 
 /// The condition Blocked: true while a blocker needs a person.
-pub(crate) fn set_blocked(conditions: &mut Vec<Condition>, blockers: &[StoredBlocker], now: Timestamp) {
-    let (reason, message) = blockers.first().map_or(("NoBlocker", ""), |top| (&top.reason, &top.message));
+pub(crate) fn set_blocked(
+    conditions: &mut Vec<Condition>,
+    blockers: &[StoredBlocker],
+    now: Timestamp,
+) {
+    let (reason, message) = blockers
+        .first()
+        .map_or(("NoBlocker", ""), |top| (&top.reason, &top.message));
     set_condition(
         conditions,
         "Blocked",
@@ -54,18 +60,31 @@ pub(crate) fn set_blocked(conditions: &mut Vec<Condition>, blockers: &[StoredBlo
 }
 
 pub(crate) fn write_params() -> PostParams {
-    PostParams { field_manager: Some(offramp_kinds::marks::FIELD_MANAGER.to_owned()), ..PostParams::default() }
+    PostParams {
+        field_manager: Some(offramp_kinds::marks::FIELD_MANAGER.to_owned()),
+        ..PostParams::default()
+    }
 }
 
 /// Reads in pages, because a week of finished records can be large.
-pub(crate) async fn select<K: Record>(client: &Client, wanted: impl Fn(&K) -> bool) -> kube::Result<Vec<K>> {
+pub(crate) async fn select<K: Record>(
+    client: &Client,
+    wanted: impl Fn(&K) -> bool,
+) -> kube::Result<Vec<K>> {
     let api = &Api::<K>::default_namespaced(client.clone());
-    list_in_pages(|page| async move { bounded(api.list(&page)).await }, |record| Some(record).filter(&wanted)).await
+    list_in_pages(
+        |page| async move { bounded(api.list(&page)).await },
+        |record| Some(record).filter(&wanted),
+    )
+    .await
 }
 
 pub(crate) async fn expire(client: &Client) {
     loop {
-        if let Err(error) = sweep::<MachineRemoval>(client).await.and(sweep::<ClusterTeardown>(client).await) {
+        if let Err(error) = sweep::<MachineRemoval>(client)
+            .await
+            .and(sweep::<ClusterTeardown>(client).await)
+        {
             tracing::warn!(%error, "cannot expire old records");
         }
         tokio::time::sleep(SWEEP_INTERVAL).await;
@@ -73,13 +92,21 @@ pub(crate) async fn expire(client: &Client) {
 }
 
 async fn sweep<K: Record>(client: &Client) -> kube::Result<()> {
-    let expired =
-        |record: &K| record.completion_time().is_some_and(|end| time::elapsed(end, Timestamp::now()) > RETENTION);
+    let expired = |record: &K| {
+        record
+            .completion_time()
+            .is_some_and(|end| time::elapsed(end, Timestamp::now()) > RETENTION)
+    };
     for record in select(client, expired).await? {
-        let that_one =
-            DeleteParams::default().preconditions(Preconditions { uid: record.uid(), resource_version: None });
+        let that_one = DeleteParams::default().preconditions(Preconditions {
+            uid: record.uid(),
+            resource_version: None,
+        });
         ignore_stale(
-            bounded(Api::<K>::default_namespaced(client.clone()).delete(&record.name_any(), &that_one)).await,
+            bounded(
+                Api::<K>::default_namespaced(client.clone()).delete(&record.name_any(), &that_one),
+            )
+            .await,
         )?;
     }
     Ok(())
@@ -95,7 +122,9 @@ pub(crate) fn set_condition(
     now: Timestamp,
 ) {
     let status = if holds { "True" } else { "False" }.to_owned();
-    let same = conditions.iter().find(|old| old.type_ == type_ && old.status == status);
+    let same = conditions
+        .iter()
+        .find(|old| old.type_ == type_ && old.status == status);
     let condition = Condition {
         type_: type_.to_owned(),
         last_transition_time: same.map_or(Time(now), |old| old.last_transition_time.clone()),

@@ -42,11 +42,17 @@ pub(crate) async fn run_all(context: &Arc<Context>, namespaces: &[String]) {
     if scopes.is_empty() {
         scopes.insert(None);
     }
-    futures::future::join_all(scopes.into_iter().map(|namespace| run(context.clone(), namespace))).await;
+    futures::future::join_all(
+        scopes
+            .into_iter()
+            .map(|namespace| run(context.clone(), namespace)),
+    )
+    .await;
 }
 
 async fn run(context: Arc<Context>, namespace: Option<String>) {
-    let ((machine_store, machine_writer), (cluster_store, cluster_writer)) = (reflector::store(), reflector::store());
+    let ((machine_store, machine_writer), (cluster_store, cluster_writer)) =
+        (reflector::store(), reflector::store());
     let shard = Arc::new(Shard {
         context,
         namespace,
@@ -57,7 +63,10 @@ async fn run(context: Arc<Context>, namespace: Option<String>) {
     // Every removal and teardown stops where it is once this future is dropped.
     let stop = CancellationToken::new();
     let _stop_on_drop = stop.clone().drop_guard();
-    let (removals, teardowns) = (Removals::new(shard.clone(), stop.clone()), Teardowns::new(shard.clone(), stop));
+    let (removals, teardowns) = (
+        Removals::new(shard.clone(), stop.clone()),
+        Teardowns::new(shard.clone(), stop),
+    );
 
     let (before, after) = (shard.clone(), shard.clone());
     let machines = shard
@@ -74,7 +83,8 @@ async fn run(context: Arc<Context>, namespace: Option<String>) {
         .reflect(cluster_writer)
         .inspect_ok(move |event| after.fleet.announce_cluster(event));
     let following = teardowns.clone();
-    let clusters = settled(clusters, shard.fleet.clusters.clone()).inspect_ok(move |cluster| following.follow(cluster));
+    let clusters = settled(clusters, shard.fleet.clusters.clone())
+        .inspect_ok(move |cluster| following.follow(cluster));
 
     let reconcile = |machine: Arc<Machine>, removals: Arc<Removals>| async move {
         let shard = removals.shard();
@@ -82,20 +92,32 @@ async fn run(context: Arc<Context>, namespace: Option<String>) {
         if is_deleting(&*machine) {
             removals.follow(&machine);
         }
-        hooks::sync(shard, &machine).await.map(|()| Action::await_change())
+        hooks::sync(shard, &machine)
+            .await
+            .map(|()| Action::await_change())
     };
-    let controller = Controller::for_stream(settled(machines, machine_store.clone()), machine_store)
-        .watches_stream(clusters, move |cluster: Cluster| {
-            members.fleet.machines_of(&cluster.to_ref()).into_iter().map(|machine| ObjectRef::from_obj(&*machine))
-        })
-        .with_config(controller::Config::default().concurrency(RECONCILES_AT_ONCE))
-        .run(reconcile, retry_later, removals.clone())
-        .for_each(|_| ready(()));
+    let controller =
+        Controller::for_stream(settled(machines, machine_store.clone()), machine_store)
+            .watches_stream(clusters, move |cluster: Cluster| {
+                members
+                    .fleet
+                    .machines_of(&cluster.to_ref())
+                    .into_iter()
+                    .map(|machine| ObjectRef::from_obj(&*machine))
+            })
+            .with_config(controller::Config::default().concurrency(RECONCILES_AT_ONCE))
+            .run(reconcile, retry_later, removals.clone())
+            .for_each(|_| ready(()));
     let scale_downs = futures::future::join(
         scale_down::run::<MachineSet>(shard.clone()),
         scale_down::run::<MachineDeployment>(shard.clone()),
     );
-    tokio::join!(controller, removals.resume(), teardowns.resume(), scale_downs);
+    tokio::join!(
+        controller,
+        removals.resume(),
+        teardowns.resume(),
+        scale_downs
+    );
 }
 
 impl Shard {
@@ -108,24 +130,33 @@ impl Shard {
     }
 
     /// An object that has changed or gone is no error: its watch brings a new decision.
-    pub(crate) async fn annotate<K: Namespaced>(&self, object: &K, changes: Annotations, pin: Pin) -> kube::Result<()> {
+    pub(crate) async fn annotate<K: Namespaced>(
+        &self,
+        object: &K,
+        changes: Annotations,
+        pin: Pin,
+    ) -> kube::Result<()> {
         let api = self.api::<K>(&object.namespace().unwrap_or_default());
         let patch = marks::annotation_patch(object, changes, pin);
         ignore_stale(bounded(api.patch(&object.name_any(), &marks::patch_params(), &patch)).await)
     }
 
-    pub(crate) fn watch<K: Namespaced>(&self) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K> {
-        let api = self
-            .namespace
-            .as_ref()
-            .map_or_else(|| Api::all(self.context.client.clone()), |namespace| self.api(namespace));
+    pub(crate) fn watch<K: Namespaced>(
+        &self,
+    ) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + use<K> {
+        let api = self.namespace.as_ref().map_or_else(
+            || Api::all(self.context.client.clone()),
+            |namespace| self.api(namespace),
+        );
         // kube's own back-off grows to a minute over a few API restarts, and no deletion or pause is seen meanwhile.
         let pause_after = |error: watcher::Error| async move {
             tracing::warn!(%error, kind = %K::kind(&()), "a watch failed");
             tokio::time::sleep(REWATCH_AFTER.mul_f64(1.0 + fastrand::f64())).await;
             Err(error)
         };
-        watcher(api, watcher::Config::default().page_size(100)).or_else(pause_after).boxed()
+        watcher(api, watcher::Config::default().page_size(100))
+            .or_else(pause_after)
+            .boxed()
     }
 }
 
@@ -143,7 +174,11 @@ where
             Ok(watcher::Event::InitDone) => store.state(),
             _ => Vec::new(),
         };
-        futures::stream::iter(objects.into_iter().map(|object| Ok(Arc::unwrap_or_clone(object))))
+        futures::stream::iter(
+            objects
+                .into_iter()
+                .map(|object| Ok(Arc::unwrap_or_clone(object))),
+        )
     })
 }
 

@@ -23,7 +23,10 @@ impl Drop for Place {
 
 impl Tasks {
     pub(crate) fn new(stop: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { running: Mutex::default(), stop })
+        Arc::new(Self {
+            running: Mutex::default(),
+            stop,
+        })
     }
 
     pub(crate) fn ensure(

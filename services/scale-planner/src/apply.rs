@@ -39,15 +39,21 @@ impl From<kube::Error> for Setback {
         } else if has_code(&error, 403) {
             Self::Rejected(failure)
         } else if has_code(&error, 400) || has_code(&error, 422) {
-            let remedy = "Do what the message asks, or check the admission policy or webhook that it names.";
-            Self::Rejected(Failure::new(ErrorReason::ScaleDownRefused, failure.message).with_remedy(remedy))
+            let remedy =
+                "Do what the message asks, or check the admission policy or webhook that it names.";
+            Self::Rejected(
+                Failure::new(ErrorReason::ScaleDownRefused, failure.message).with_remedy(remedy),
+            )
         } else {
             Self::Failed(failure)
         }
     }
 }
 
-pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest) -> Result<Plan, Failure> {
+pub(crate) async fn apply(
+    workloads: &Workloads,
+    request: ApplyScaleDownRequest,
+) -> Result<Plan, Failure> {
     let wish = request.scale_down.unwrap_or_default();
     let (replicas, strategy) = terms(&wish)?;
     let target = Target::new(workloads, &wish)?;
@@ -61,10 +67,13 @@ pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest)
             .or_else(|| refusals::outdated(&state, replicas, request.if_generation));
         if let Some(refusal) = refusal {
             // Marks from an earlier pass of this call would decide some later scale-down.
-            let own_marks =
-                state.written_plan().is_some_and(|plan| plan.nonce == nonce) && !refusals::has_surplus(&state);
+            let own_marks = state.written_plan().is_some_and(|plan| plan.nonce == nonce)
+                && !refusals::has_surplus(&state);
             if !own_marks
-                || !matches!(carry_out(&target, &state, &Plan::default(), None, nonce).await, Err(Setback::Conflict))
+                || !matches!(
+                    carry_out(&target, &state, &Plan::default(), None, nonce).await,
+                    Err(Setback::Conflict)
+                )
             {
                 return Err(refusal);
             }
@@ -77,8 +86,18 @@ pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest)
         };
         if !refusals::is_unsettled(&state) {
             let snapshot = state.snapshot(known.as_ref().map(Arc::clone).map_err(String::clone));
-            let planned = off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now()))).await?;
-            match carry_out(&target, &state, &planned, Some(replicas).filter(|_| !request.mark_only), nonce).await {
+            let planned =
+                off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
+                    .await?;
+            match carry_out(
+                &target,
+                &state,
+                &planned,
+                Some(replicas).filter(|_| !request.mark_only),
+                nonce,
+            )
+            .await
+            {
                 Ok(()) => return Ok(planned),
                 Err(Setback::Failed(failure)) => return Err(failure),
                 Err(Setback::Rejected(failure)) => rejection = Some(failure),
@@ -87,7 +106,10 @@ pub(crate) async fn apply(workloads: &Workloads, request: ApplyScaleDownRequest)
         }
         // Rivals take the claim from each other until one stays away for the other's whole handshake.
         rivalries += u32::from(state.written_plan().is_some_and(|plan| plan.nonce != nonce));
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(200..1500 << rivalries.min(3)))).await;
+        tokio::time::sleep(Duration::from_millis(fastrand::u64(
+            200..1500 << rivalries.min(3),
+        )))
+        .await;
     }
 }
 
@@ -98,7 +120,11 @@ async fn carry_out(
     replicas: Option<usize>,
     nonce: u32,
 ) -> Result<(), Setback> {
-    let named: BTreeSet<&str> = planned.victims.iter().map(|victim| victim.machine.as_str()).collect();
+    let named: BTreeSet<&str> = planned
+        .victims
+        .iter()
+        .map(|victim| victim.machine.as_str())
+        .collect();
     let (victims, others): (Vec<&Machine>, Vec<&Machine>) = state
         .machines
         .iter()
@@ -107,7 +133,9 @@ async fn carry_out(
     let before = state.written_plan().unwrap_or_default();
     let spared: Vec<_> = others
         .into_iter()
-        .filter(|it| before.machines.contains(&it.name_any()) || marks::scale_down_marks(it).next().is_some())
+        .filter(|it| {
+            before.machines.contains(&it.name_any()) || marks::scale_down_marks(it).next().is_some()
+        })
         .collect();
     let recount = replicas.filter(|replicas| *replicas != refusals::count(&state.pool));
     if victims.is_empty() && spared.is_empty() && recount.is_none() && before.id.is_empty() {
@@ -121,16 +149,27 @@ async fn carry_out(
         nonce,
         machines: names(victims.iter().chain(&spared).copied()),
     };
-    target.patch_pool(claiming(state.pool.metadata.resource_version.clone(), Some(&claim))).await?;
+    target
+        .patch_pool(claiming(
+            state.pool.metadata.resource_version.clone(),
+            Some(&claim),
+        ))
+        .await?;
 
     for machine in &spared {
         spare(target, machine, &claim.id).await?;
     }
     for machine in &victims {
-        if marks::plan_mark(machine)
-            .map_or(!machine.annotations().contains_key(DELETE_MACHINE), |mark| mark != claim.id)
-        {
-            annotate(target, machine, vec![(DELETE_MACHINE, Some(claim.id.clone()))]).await?;
+        if marks::plan_mark(machine).map_or(
+            !machine.annotations().contains_key(DELETE_MACHINE),
+            |mark| mark != claim.id,
+        ) {
+            annotate(
+                target,
+                machine,
+                vec![(DELETE_MACHINE, Some(claim.id.clone()))],
+            )
+            .await?;
         }
     }
     if !named.is_empty() && !handshake::capi_catches_up(target, state, &named).await? {
@@ -138,13 +177,20 @@ async fn carry_out(
     }
 
     let now = target.read().await?;
-    if now.written_plan().as_ref() != Some(&claim) || !takes_the_same_machines(state, &now, &named, &spared) {
+    if now.written_plan().as_ref() != Some(&claim)
+        || !takes_the_same_machines(state, &now, &named, &spared)
+    {
         return Err(Setback::Conflict);
     }
     // While marks wait for somebody else to lower the count, the plan stays on the set to vouch for them.
-    let kept = ScaleDownPlan { machines: names(victims.iter().copied()), ..claim };
-    let mut patch =
-        claiming(now.pool.metadata.resource_version, Some(&kept).filter(|_| replicas.is_none() && !victims.is_empty()));
+    let kept = ScaleDownPlan {
+        machines: names(victims.iter().copied()),
+        ..claim
+    };
+    let mut patch = claiming(
+        now.pool.metadata.resource_version,
+        Some(&kept).filter(|_| replicas.is_none() && !victims.is_empty()),
+    );
     if let Some(replicas) = recount {
         patch["spec"] = json!({"replicas": replicas});
     }
@@ -155,10 +201,12 @@ async fn carry_out(
 
 fn unconfirmed(state: &State) -> Failure {
     let (set, patience) = (&state.object, handshake::PATIENCE);
-    let message =
-        format!("Cluster API has not confirmed in {patience:?} that it sees the marks, so {set} is unchanged.");
-    Failure::new(ErrorReason::ApiError, message)
-        .with_remedy("Check that Cluster API's controller is running and keeping up, then try again.")
+    let message = format!(
+        "Cluster API has not confirmed in {patience:?} that it sees the marks, so {set} is unchanged."
+    );
+    Failure::new(ErrorReason::ApiError, message).with_remedy(
+        "Check that Cluster API's controller is running and keeping up, then try again.",
+    )
 }
 
 fn claiming(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json::Value {
@@ -167,35 +215,77 @@ fn claiming(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json
 }
 
 /// A Machine that has begun deleting, or been marked, since the plan was made would take a victim's place.
-fn takes_the_same_machines(planned: &State, now: &State, victims: &BTreeSet<&str>, spared: &[&Machine]) -> bool {
-    let goes_first = |machine: &&Machine| is_deleting(*machine) || machine.annotations().contains_key(DELETE_MACHINE);
-    let is_expected =
-        |it: &&Machine| victims.contains(it.name_any().as_str()) || (goes_first(it) && !spared_here(it, spared));
-    let leaving = |state: &State| names(state.machines.iter().filter(|machine| is_deleting(*machine)));
+fn takes_the_same_machines(
+    planned: &State,
+    now: &State,
+    victims: &BTreeSet<&str>,
+    spared: &[&Machine],
+) -> bool {
+    let goes_first = |machine: &&Machine| {
+        is_deleting(*machine) || machine.annotations().contains_key(DELETE_MACHINE)
+    };
+    let is_expected = |it: &&Machine| {
+        victims.contains(it.name_any().as_str()) || (goes_first(it) && !spared_here(it, spared))
+    };
+    let leaving = |state: &State| {
+        names(
+            state
+                .machines
+                .iter()
+                .filter(|machine| is_deleting(*machine)),
+        )
+    };
     now.pool.metadata.generation == planned.pool.metadata.generation
         && names(&now.machines) == names(&planned.machines)
         && leaving(now) == leaving(planned)
-        && names(now.machines.iter().filter(goes_first)) == names(planned.machines.iter().filter(is_expected))
+        && names(now.machines.iter().filter(goes_first))
+            == names(planned.machines.iter().filter(is_expected))
 }
 
 /// It was ours to unmark. A person's mark stays.
 fn spared_here(machine: &Machine, spared: &[&Machine]) -> bool {
-    marks::plan_mark(machine).is_some() && spared.iter().any(|other| other.metadata.uid == machine.metadata.uid)
+    marks::plan_mark(machine).is_some()
+        && spared
+            .iter()
+            .any(|other| other.metadata.uid == machine.metadata.uid)
 }
 
-fn names<M: std::borrow::Borrow<Machine>>(machines: impl IntoIterator<Item = M>) -> BTreeSet<String> {
-    machines.into_iter().map(|machine| machine.borrow().name_any()).collect()
+fn names<M: std::borrow::Borrow<Machine>>(
+    machines: impl IntoIterator<Item = M>,
+) -> BTreeSet<String> {
+    machines
+        .into_iter()
+        .map(|machine| machine.borrow().name_any())
+        .collect()
 }
 
 /// A rival may be about to mark this Machine, under the version that it read. Changing it makes that fail.
 async fn spare(target: &Target<'_>, machine: &Machine, id: &str) -> Result<(), Setback> {
     let unmark = marks::plan_mark(machine).map(|_| (DELETE_MACHINE, None));
-    let touched =
-        annotate(target, machine, unmark.into_iter().chain([(marks::SPARED, Some(id.to_owned()))]).collect()).await?;
-    annotate(target, &touched, vec![(marks::SPARED, None)]).await.map(drop)
+    let touched = annotate(
+        target,
+        machine,
+        unmark
+            .into_iter()
+            .chain([(marks::SPARED, Some(id.to_owned()))])
+            .collect(),
+    )
+    .await?;
+    annotate(target, &touched, vec![(marks::SPARED, None)])
+        .await
+        .map(drop)
 }
 
-async fn annotate(target: &Target<'_>, machine: &Machine, changes: Annotations) -> Result<Machine, Setback> {
+async fn annotate(
+    target: &Target<'_>,
+    machine: &Machine,
+    changes: Annotations,
+) -> Result<Machine, Setback> {
     let patch = marks::annotation_patch(machine, changes, Pin::Version);
-    Ok(with_timeout(target.api::<Machine>().patch(&machine.name_any(), &marks::patch_params(), &patch)).await?)
+    Ok(with_timeout(target.api::<Machine>().patch(
+        &machine.name_any(),
+        &marks::patch_params(),
+        &patch,
+    ))
+    .await?)
 }

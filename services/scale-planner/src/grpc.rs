@@ -5,17 +5,24 @@ use offramp::scale_planner::v1::scale_planner_service_server::{
     SERVICE_NAME, ScalePlannerService, ScalePlannerServiceServer,
 };
 use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown,
+    ApplyScaleDownRequest, ApplyScaleDownResponse, PlanScaleDownRequest, PlanScaleDownResponse,
+    ScaleDown,
 };
 use offramp_runtime::{Access, Calls, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::Planner;
 
-pub const NAME: ServiceName = ServiceName { grpc: SERVICE_NAME, resource: "scale-planner" };
+pub const NAME: ServiceName = ServiceName {
+    grpc: SERVICE_NAME,
+    resource: "scale-planner",
+};
 
 pub fn routes(planner: Planner, calls: Calls) -> Routes {
-    Routes::new(ScalePlannerServiceServer::new(Edge { planner, calls }).max_decoding_message_size(MAX_MESSAGE_BYTES))
+    Routes::new(
+        ScalePlannerServiceServer::new(Edge { planner, calls })
+            .max_decoding_message_size(MAX_MESSAGE_BYTES),
+    )
 }
 
 struct Edge {
@@ -29,16 +36,26 @@ impl ScalePlannerService for Edge {
         &self,
         request: Request<PlanScaleDownRequest>,
     ) -> Result<Response<PlanScaleDownResponse>, Status> {
-        let access = |request: &PlanScaleDownRequest| access_to(Verb::Look, request.scale_down.as_ref());
-        self.calls.serve("PlanScaleDown", request, access, |request, stop| self.planner.plan(request, stop)).await
+        let access =
+            |request: &PlanScaleDownRequest| access_to(Verb::Look, request.scale_down.as_ref());
+        self.calls
+            .serve("PlanScaleDown", request, access, |request, stop| {
+                self.planner.plan(request, stop)
+            })
+            .await
     }
 
     async fn apply_scale_down(
         &self,
         request: Request<ApplyScaleDownRequest>,
     ) -> Result<Response<ApplyScaleDownResponse>, Status> {
-        let access = |request: &ApplyScaleDownRequest| access_to(Verb::Act, request.scale_down.as_ref());
-        self.calls.serve("ApplyScaleDown", request, access, |request, stop| self.planner.apply(request, stop)).await
+        let access =
+            |request: &ApplyScaleDownRequest| access_to(Verb::Act, request.scale_down.as_ref());
+        self.calls
+            .serve("ApplyScaleDown", request, access, |request, stop| {
+                self.planner.apply(request, stop)
+            })
+            .await
     }
 }
 

@@ -27,10 +27,27 @@ pub(crate) async fn capi_catches_up(
     victims: &BTreeSet<&str>,
 ) -> kube::Result<bool> {
     // Cluster API is slow to return to a Machine that is deleting or has no Node.
-    let preference = |it: &&Machine| (is_deleting(*it), it.node_name().is_none(), !victims.contains(&*it.name_any()));
-    let Some(name) = state.machines.iter().min_by_key(preference).map(Machine::name_any) else { return Ok(true) };
+    let preference = |it: &&Machine| {
+        (
+            is_deleting(*it),
+            it.node_name().is_none(),
+            !victims.contains(&*it.name_any()),
+        )
+    };
+    let Some(name) = state
+        .machines
+        .iter()
+        .min_by_key(preference)
+        .map(Machine::name_any)
+    else {
+        return Ok(true);
+    };
     // Untyped, so that the other conditions are written back exactly as they were read.
-    let api = Api::namespaced_with(target.client(), &state.object.namespace, &ApiResource::erase::<Machine>(&()));
+    let api = Api::namespaced_with(
+        target.client(),
+        &state.object.namespace,
+        &ApiResource::erase::<Machine>(&()),
+    );
     let machines = target.api::<Machine>();
     let exchange = async {
         while !ask(&api, &name).await? {
@@ -41,13 +58,17 @@ pub(crate) async fn capi_catches_up(
         }
         Ok(true)
     };
-    tokio::time::timeout(PATIENCE, exchange).await.unwrap_or(Ok(false))
+    tokio::time::timeout(PATIENCE, exchange)
+        .await
+        .unwrap_or(Ok(false))
 }
 
 /// False if the Machine has no such condition yet, or changed in between.
 async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
     let mut machine = with_timeout(api.get_status(name)).await?;
-    let Some(message) = message(&mut machine) else { return Ok(false) };
+    let Some(message) = message(&mut machine) else {
+        return Ok(false);
+    };
     // Repeating a rival's words would change nothing, and its answer would pass for ours.
     *message = json!(format!("{QUESTION} ({:08x})", fastrand::u32(..)));
     let patch = Patch::Merge(json!({
@@ -63,10 +84,18 @@ async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
 /// A rival's later question is no answer, but the answer to it counts.
 async fn is_answered(machines: &Api<Machine>, name: &str) -> kube::Result<bool> {
     let machine = with_timeout(machines.get_status(name)).await?;
-    Ok(machine.condition(CONDITION).is_some_and(|it| !it.message.starts_with(QUESTION)))
+    Ok(machine
+        .condition(CONDITION)
+        .is_some_and(|it| !it.message.starts_with(QUESTION)))
 }
 
 fn message(machine: &mut DynamicObject) -> Option<&mut Value> {
-    let conditions = machine.data.pointer_mut("/status/conditions")?.as_array_mut()?;
-    conditions.iter_mut().find(|condition| condition["type"] == CONDITION)?.get_mut("message")
+    let conditions = machine
+        .data
+        .pointer_mut("/status/conditions")?
+        .as_array_mut()?;
+    conditions
+        .iter_mut()
+        .find(|condition| condition["type"] == CONDITION)?
+        .get_mut("message")
 }

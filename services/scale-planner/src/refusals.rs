@@ -10,16 +10,28 @@ const AUTOSCALER_MINIMUM: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-g
 const TOPOLOGY_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 
 pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Failure> {
-    let State { object, cluster, pool, .. } = state;
+    let State {
+        object,
+        cluster,
+        pool,
+        ..
+    } = state;
     let present = count(pool);
-    let minimum = pool.annotation(AUTOSCALER_MINIMUM).and_then(|minimum| minimum.trim().parse::<usize>().ok());
+    let minimum = pool
+        .annotation(AUTOSCALER_MINIMUM)
+        .and_then(|minimum| minimum.trim().parse::<usize>().ok());
     let topology = cluster.spec.topology.workers.machine_deployments.iter();
-    let topology_counts =
-        { topology }.any(|entry| Some(entry.name.as_str()) == pool.label(TOPOLOGY_NAME) && entry.replicas.is_some());
+    let topology_counts = { topology }.any(|entry| {
+        Some(entry.name.as_str()) == pool.label(TOPOLOGY_NAME) && entry.replicas.is_some()
+    });
     // Staying at the present count only clears marks, which nothing can redirect.
     let shrinks = replicas < present;
     let cases = [
-        (replicas > present, format!("has {present} replicas, and offramp never scales up"), "Scale it with kubectl."),
+        (
+            replicas > present,
+            format!("has {present} replicas, and offramp never scales up"),
+            "Scale it with kubectl.",
+        ),
         (
             cluster.spec.paused || pool.annotation(PAUSED).is_some(),
             "is paused, or its Cluster is".to_owned(),
@@ -45,7 +57,10 @@ pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Fa
         ),
         (
             shrinks && minimum.is_some_and(|minimum| replicas < minimum),
-            format!("has an autoscaler minimum of {}", minimum.unwrap_or_default()),
+            format!(
+                "has an autoscaler minimum of {}",
+                minimum.unwrap_or_default()
+            ),
             "Lower that annotation first.",
         ),
         (
@@ -55,7 +70,9 @@ pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Fa
         ),
     ];
     let (_, why, remedy) = cases.into_iter().find(|(applies, ..)| *applies)?;
-    Some(Failure::new(ErrorReason::ScaleDownRefused, format!("{object} {why}.")).with_remedy(remedy))
+    Some(
+        Failure::new(ErrorReason::ScaleDownRefused, format!("{object} {why}.")).with_remedy(remedy),
+    )
 }
 
 pub(crate) fn count(pool: &Pool) -> usize {
@@ -70,7 +87,11 @@ fn is_rolling_out(state: &State) -> bool {
             .flat_map(|it| it.metadata.owner_references.iter().flatten())
             .any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref())
     };
-    let active = state.sets.iter().filter(|set| set.spec.replicas > 0 || owns_machines(set)).count();
+    let active = state
+        .sets
+        .iter()
+        .filter(|set| set.spec.replicas > 0 || owns_machines(set))
+        .count();
     active > 1
         || state
             .pool
@@ -81,23 +102,34 @@ fn is_rolling_out(state: &State) -> bool {
 }
 
 pub(crate) fn outdated(state: &State, replicas: usize, if_generation: i64) -> Option<Failure> {
-    let changed =
-        if_generation != 0 && state.pool.metadata.generation != Some(if_generation) && count(&state.pool) != replicas;
+    let changed = if_generation != 0
+        && state.pool.metadata.generation != Some(if_generation)
+        && count(&state.pool) != replicas;
     changed.then(|| {
         Failure::new(
             ErrorReason::ScaleDownRefused,
-            format!("{} has changed since the scale-down was asked for.", state.object),
+            format!(
+                "{} has changed since the scale-down was asked for.",
+                state.object
+            ),
         )
     })
 }
 
 pub(crate) fn has_surplus(state: &State) -> bool {
-    state.machines.iter().filter(|machine| !is_deleting(*machine)).count() > count(&state.pool)
+    state
+        .machines
+        .iter()
+        .filter(|machine| !is_deleting(*machine))
+        .count()
+        > count(&state.pool)
 }
 
 /// Cluster API has yet to act on an earlier change. Until it has, its own choice of victims is unknown.
 pub(crate) fn is_unsettled(state: &State) -> bool {
     let pool = &state.pool;
     let passed_on = state.sets.iter().map(count).sum::<usize>() == count(pool);
-    pool.status.observed_generation < pool.metadata.generation.unwrap_or(0) || !passed_on || has_surplus(state)
+    pool.status.observed_generation < pool.metadata.generation.unwrap_or(0)
+        || !passed_on
+        || has_surplus(state)
 }

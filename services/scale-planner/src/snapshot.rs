@@ -39,8 +39,11 @@ impl Snapshot {
             volumes: items("persistent_volumes", &sent.persistent_volumes)?,
             surroundings: Surroundings::default(),
         };
-        let workload =
-            if sent.nodes.is_empty() { Err("the snapshot has no Nodes".to_owned()) } else { Ok(Arc::new(workload)) };
+        let workload = if sent.nodes.is_empty() {
+            Err("the snapshot has no Nodes".to_owned())
+        } else {
+            Ok(Arc::new(workload))
+        };
         Ok(Self {
             machines: items("machines", &sent.machines)?,
             own_strategy: Strategy::Random,
@@ -66,5 +69,7 @@ fn items<K: DeserializeOwned>(field: &str, json: &[u8]) -> Result<Vec<K>, Failur
             error.column()
         ))
     };
-    Ok(serde_json::from_slice::<List<K>>(json).map_err(malformed)?.items)
+    Ok(serde_json::from_slice::<List<K>>(json)
+        .map_err(malformed)?
+        .items)
 }

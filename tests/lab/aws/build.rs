@@ -27,11 +27,17 @@ pub struct Network {
 
 impl Network {
     pub fn provider_tags(&self) -> Tags {
-        tags(&format!("sigs.k8s.io/cluster-api-provider-aws/cluster/{}=owned", self.cluster))
+        tags(&format!(
+            "sigs.k8s.io/cluster-api-provider-aws/cluster/{}=owned",
+            self.cluster
+        ))
     }
 
     pub fn kubernetes_tags(&self) -> Tags {
-        tags(&format!("kubernetes.io/cluster/{}=owned", self.kubernetes_name))
+        tags(&format!(
+            "kubernetes.io/cluster/{}=owned",
+            self.kubernetes_name
+        ))
     }
 
     /// The flags that name it to `kubectl offramp teardown`.
@@ -52,7 +58,11 @@ pub struct Builder<'a> {
 
 impl State {
     pub fn within(&mut self, network: &Network) -> Builder<'_> {
-        Builder { state: self, network: network.clone(), made: Vec::new() }
+        Builder {
+            state: self,
+            network: network.clone(),
+            made: Vec::new(),
+        }
     }
 
     /// In each zone: a subnet, its route table and a NAT gateway with its address.
@@ -66,19 +76,29 @@ impl State {
         let vpc = builder.add(Kind::Vpc, owned.clone(), |it| it.vpc = it.id.clone());
         builder.network.vpc = vpc;
         for kind in [Kind::Group, Kind::RouteTable, Kind::Acl] {
-            builder.add(kind, Tags::new(), |it| (it.is_default, it.label) = (true, "default".into()));
+            builder.add(kind, Tags::new(), |it| {
+                (it.is_default, it.label) = (true, "default".into())
+            });
         }
         builder.add(Kind::Gateway, owned.clone(), |_| {});
         builder.network.node_group = builder.add(Kind::Group, owned.clone(), |_| {});
         for _ in 0..zones {
             let subnet = builder.add(
                 Kind::Subnet,
-                owned.clone().into_iter().chain(builder.network.kubernetes_tags()).collect(),
+                owned
+                    .clone()
+                    .into_iter()
+                    .chain(builder.network.kubernetes_tags())
+                    .collect(),
                 |_| {},
             );
             builder.network.subnets.push(subnet.clone());
-            builder.add(Kind::RouteTable, owned.clone(), |it| it.subnets = vec![subnet.clone()]);
-            let nat = builder.add(Kind::Nat, owned.clone(), |it| it.subnets = vec![subnet.clone()]);
+            builder.add(Kind::RouteTable, owned.clone(), |it| {
+                it.subnets = vec![subnet.clone()]
+            });
+            let nat = builder.add(Kind::Nat, owned.clone(), |it| {
+                it.subnets = vec![subnet.clone()]
+            });
             let interface = builder.interface(&subnet, &nat, "Interface for NAT Gateway", |it| {
                 (it.flavour, it.is_public) = ("nat_gateway".into(), true)
             });
@@ -90,20 +110,39 @@ impl State {
 
 impl Builder<'_> {
     pub fn add(&mut self, kind: Kind, tags: Tags, details: impl FnOnce(&mut Resource)) -> String {
-        let (number, arn) = (self.state.next_id, format!("arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}"));
+        let (number, arn) = (
+            self.state.next_id,
+            format!("arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}"),
+        );
         self.state.next_id += 1;
         let prefixes = [
-            "vpc", "subnet", "sg", "igw", "eigw", "rtb", "acl", "eipalloc", "eni", "nat", "vpce", "i", "vol", "",
-            "elb", "", "pcx",
+            "vpc", "subnet", "sg", "igw", "eigw", "rtb", "acl", "eipalloc", "eni", "nat", "vpce",
+            "i", "vol", "", "elb", "", "pcx",
         ];
         let id = match kind {
             Kind::Balancer => format!("{arn}:loadbalancer/net/lb-{number}/{number:x}"),
             Kind::TargetGroup => format!("{arn}:targetgroup/tg-{number}/{number:x}"),
             _ => format!("{}-{number:08x}", prefixes[kind as usize]),
         };
-        let vpc = if matches!(kind, Kind::Address | Kind::Volume) { String::new() } else { self.network.vpc.clone() };
-        let state = if kind == Kind::Instance { "running" } else { "available" }.to_owned();
-        let mut resource = Resource { kind, id: id.clone(), vpc, tags, state, ..Resource::default() };
+        let vpc = if matches!(kind, Kind::Address | Kind::Volume) {
+            String::new()
+        } else {
+            self.network.vpc.clone()
+        };
+        let state = if kind == Kind::Instance {
+            "running"
+        } else {
+            "available"
+        }
+        .to_owned();
+        let mut resource = Resource {
+            kind,
+            id: id.clone(),
+            vpc,
+            tags,
+            state,
+            ..Resource::default()
+        };
         details(&mut resource);
         self.state.resources.insert(id.clone(), resource);
         self.made.push(id.clone());
@@ -122,7 +161,11 @@ impl Builder<'_> {
         details: impl FnOnce(&mut Resource),
     ) -> String {
         self.add(Kind::Interface, Tags::new(), |it| {
-            (it.subnets, it.parent, it.label) = (vec![subnet.to_owned()], parent.to_owned(), description.to_owned());
+            (it.subnets, it.parent, it.label) = (
+                vec![subnet.to_owned()],
+                parent.to_owned(),
+                description.to_owned(),
+            );
             details(it);
         })
     }
@@ -140,7 +183,9 @@ impl Builder<'_> {
 
     /// An interface that an AWS service holds, and hides from listings that do not ask for it.
     pub fn service_interface(&mut self, description: &str) -> String {
-        self.interface(&self.subnet(), "service", description, |it| it.flavour = "hidden".into())
+        self.interface(&self.subnet(), "service", description, |it| {
+            it.flavour = "hidden".into()
+        })
     }
 
     pub fn instance(&mut self, tags: Tags) -> String {
@@ -152,12 +197,21 @@ impl Builder<'_> {
 
     /// With an interface in each subnet, a group of its own that `referrer` lets in, and for v2 a target group.
     pub fn load_balancer(&mut self, kind: Kind, tags: Tags, referrer: Option<&str>) -> String {
-        let (subnets, groups) = (self.network.subnets.clone(), vec![self.add(Kind::Group, tags.clone(), |_| {})]);
-        referrer.iter().for_each(|referrer| self.state.edit(referrer).rules[0].extend(groups.clone()));
-        let balancer = self.add(kind, tags.clone(), |it| (it.subnets, it.groups) = (subnets.clone(), groups.clone()));
+        let (subnets, groups) = (
+            self.network.subnets.clone(),
+            vec![self.add(Kind::Group, tags.clone(), |_| {})],
+        );
+        referrer
+            .iter()
+            .for_each(|referrer| self.state.edit(referrer).rules[0].extend(groups.clone()));
+        let balancer = self.add(kind, tags.clone(), |it| {
+            (it.subnets, it.groups) = (subnets.clone(), groups.clone())
+        });
         let description = format!("ELB {}", balancer.rsplit("loadbalancer/").next().unwrap());
         for subnet in &subnets {
-            self.interface(subnet, &balancer, &description, |it| it.groups = groups.clone());
+            self.interface(subnet, &balancer, &description, |it| {
+                it.groups = groups.clone()
+            });
         }
         if kind == Kind::Balancer {
             self.add(Kind::TargetGroup, tags, |it| it.parent = balancer.clone());

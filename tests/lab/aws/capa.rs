@@ -13,10 +13,25 @@ pub const KIND: &str = "AWSManagedControlPlane";
 /// Installs the provider's kinds, and makes the scene's Cluster an EKS cluster in `network`.
 pub async fn add_cluster(scene: &Scene, network: &Network, identity: Value, cluster: Value) {
     let kube = &scene.management;
-    for kind in
-        [KIND, "AWSCluster", "AWSClusterControllerIdentity", "AWSClusterStaticIdentity", "AWSClusterRoleIdentity"]
-    {
-        install_crd(kube, &provider_crd(kind, if kind.ends_with("Identity") { "Cluster" } else { "Namespaced" })).await;
+    for kind in [
+        KIND,
+        "AWSCluster",
+        "AWSClusterControllerIdentity",
+        "AWSClusterStaticIdentity",
+        "AWSClusterRoleIdentity",
+    ] {
+        install_crd(
+            kube,
+            &provider_crd(
+                kind,
+                if kind.ends_with("Identity") {
+                    "Cluster"
+                } else {
+                    "Namespaced"
+                },
+            ),
+        )
+        .await;
     }
     let open_to_all = json!({"apiVersion": "infrastructure.cluster.x-k8s.io/v1beta2", "kind": "AWSClusterControllerIdentity", "metadata": {"name": "default"}, "spec": {"allowedNamespaces": {}}});
     kube.apply(&open_to_all).await;
@@ -30,10 +45,16 @@ pub async fn add_cluster(scene: &Scene, network: &Network, identity: Value, clus
         .add_cluster(
             CLUSTER,
             scene.link.port,
-            crate::api::merged(json!({"spec": {"controlPlaneRef": provider_ref(KIND, CLUSTER)}}), &cluster),
+            crate::api::merged(
+                json!({"spec": {"controlPlaneRef": provider_ref(KIND, CLUSTER)}}),
+                &cluster,
+            ),
         )
         .await;
-    kube.until(KIND, CLUSTER, "has its owner", |object| object["metadata"]["ownerReferences"].is_array()).await;
+    kube.until(KIND, CLUSTER, "has its owner", |object| {
+        object["metadata"]["ownerReferences"].is_array()
+    })
+    .await;
 }
 
 /// Runs until the value is dropped.
@@ -57,27 +78,51 @@ pub fn run(scene: &Scene, aws: &Aws, network: &Network) -> AbortOnDropHandle<()>
 
 fn delete_pass(state: &mut State, network: &Network) -> Result<(), (&'static str, String)> {
     state.advance();
-    let (tag, vpc) = (network.provider_tags().into_keys().next().unwrap(), &network.vpc);
-    let is_its = |it: &Resource| it.tags.contains_key(&tag) && (it.vpc == *vpc || it.vpc.is_empty());
+    let (tag, vpc) = (
+        network.provider_tags().into_keys().next().unwrap(),
+        &network.vpc,
+    );
+    let is_its =
+        |it: &Resource| it.tags.contains_key(&tag) && (it.vpc == *vpc || it.vpc.is_empty());
     let steps = [
-        ("ClusterSecurityGroupsReady", Kind::Group, &["DeleteSecurityGroup"][..]),
-        ("VpcEndpointsReadyCondition", Kind::Endpoint, &["DeleteVpcEndpoints"]),
-        ("RouteTablesReady", Kind::RouteTable, &["DisassociateRouteTable", "DeleteRouteTable"]),
+        (
+            "ClusterSecurityGroupsReady",
+            Kind::Group,
+            &["DeleteSecurityGroup"][..],
+        ),
+        (
+            "VpcEndpointsReadyCondition",
+            Kind::Endpoint,
+            &["DeleteVpcEndpoints"],
+        ),
+        (
+            "RouteTablesReady",
+            Kind::RouteTable,
+            &["DisassociateRouteTable", "DeleteRouteTable"],
+        ),
         ("NatGatewaysReady", Kind::Nat, &["DeleteNatGateway"]),
         ("NatGatewaysReady", Kind::Address, &["ReleaseAddress"]),
-        ("InternetGatewayReady", Kind::Gateway, &["DetachInternetGateway", "DeleteInternetGateway"]),
+        (
+            "InternetGatewayReady",
+            Kind::Gateway,
+            &["DetachInternetGateway", "DeleteInternetGateway"],
+        ),
         ("SubnetsReady", Kind::Subnet, &["DeleteSubnet"]),
         ("VpcReady", Kind::Vpc, &["DeleteVpc"]),
     ];
     for (condition, kind, actions) in steps {
         // It skips the rest once the VPC is gone, which leaks the addresses; and it deletes every subnet, tagged or not.
-        let chosen = state
-            .live()
-            .filter(|it| state.has(vpc) && it.kind == kind && (is_its(it) || (kind == Kind::Subnet && it.vpc == *vpc)));
+        let chosen = state.live().filter(|it| {
+            state.has(vpc)
+                && it.kind == kind
+                && (is_its(it) || (kind == Kind::Subnet && it.vpc == *vpc))
+        });
         for id in chosen.map(|it| it.id.clone()).collect::<Vec<_>>() {
             state.edit(&id).rules[0].clear();
             actions.iter().try_for_each(|action| {
-                state.apply(action, &id, "").map_err(|code| (condition, format!("{action}: {code}")))
+                state
+                    .apply(action, &id, "")
+                    .map_err(|code| (condition, format!("{action}: {code}")))
             })?;
         }
     }

@@ -32,13 +32,30 @@ const TARGET_PARAMETERS: [&str; 15] = [
 impl State {
     pub(super) fn change(&mut self, request: &Request, refusal: Option<&'static str>) -> Answer {
         let (action, endpoints) = (request.get("Action"), request.list("VpcEndpointId"));
-        let named =
-            TARGET_PARAMETERS.iter().map(|name| request.get(name)).find(|id| !id.is_empty()).unwrap_or_default();
-        let target = if action == "DisassociateRouteTable" { named.split('/').next().unwrap() } else { named };
+        let named = TARGET_PARAMETERS
+            .iter()
+            .map(|name| request.get(name))
+            .find(|id| !id.is_empty())
+            .unwrap_or_default();
+        let target = if action == "DisassociateRouteTable" {
+            named.split('/').next().unwrap()
+        } else {
+            named
+        };
         let (mut answer, mut unsuccessful) = (Ok(json!({})), Vec::new());
-        for target in if endpoints.is_empty() { vec![target] } else { endpoints.clone() } {
-            let error =
-                refusal.or_else(|| self.apply(action, target, request.get("IpPermissions.1.Groups.1.GroupId")).err());
+        for target in if endpoints.is_empty() {
+            vec![target]
+        } else {
+            endpoints.clone()
+        } {
+            let error = refusal.or_else(|| {
+                self.apply(
+                    action,
+                    target,
+                    request.get("IpPermissions.1.Groups.1.GroupId"),
+                )
+                .err()
+            });
             self.changes.push(Call {
                 key: request.key.clone(),
                 action: action.to_owned(),
@@ -53,38 +70,72 @@ impl State {
                 None => {}
             }
         }
-        answer.map(|body| if unsuccessful.is_empty() { body } else { json!({"unsuccessful": unsuccessful}) })
+        answer.map(|body| {
+            if unsuccessful.is_empty() {
+                body
+            } else {
+                json!({"unsuccessful": unsuccessful})
+            }
+        })
     }
 
     /// `named_group` is the group that a revoked rule names.
-    pub(super) fn apply(&mut self, action: &str, id: &str, named_group: &str) -> Result<(), &'static str> {
-        let Some(target) = self.resources.get(id).filter(|resource| resource.is_live()).cloned() else {
-            return if action == "DeleteLoadBalancer" { Ok(()) } else { Err("InvalidResourceID.NotFound") };
+    pub(super) fn apply(
+        &mut self,
+        action: &str,
+        id: &str,
+        named_group: &str,
+    ) -> Result<(), &'static str> {
+        let Some(target) = self
+            .resources
+            .get(id)
+            .filter(|resource| resource.is_live())
+            .cloned()
+        else {
+            return if action == "DeleteLoadBalancer" {
+                Ok(())
+            } else {
+                Err("InvalidResourceID.NotFound")
+            };
         };
         self.obstacle(action, &target).map_or(Ok(()), Err)?;
         let now = self.now();
         let mut slowly = |state: &str, seconds| {
             let resource = self.resources.get_mut(id).unwrap();
-            (resource.state, resource.ends_at) = (state.to_owned(), resource.ends_at.or(Some(now + seconds)));
+            (resource.state, resource.ends_at) =
+                (state.to_owned(), resource.ends_at.or(Some(now + seconds)));
         };
         match action {
             "TerminateInstances" => slowly("shutting-down", INSTANCE_SECONDS),
             "DeleteNatGateway" => slowly("deleting", NAT_SECONDS),
             "DeleteVpcEndpoints" => slowly("deleting", ENDPOINT_SECONDS),
             "DetachInternetGateway" => self.edit(id).vpc.clear(),
-            "DisassociateRouteTable" => (self.edit(id).subnets, self.edit(id).parent) = Default::default(),
+            "DisassociateRouteTable" => {
+                (self.edit(id).subnets, self.edit(id).parent) = Default::default()
+            }
             "ModifyLoadBalancerAttributes" => self.edit(id).is_protected = false,
             "RevokeSecurityGroupIngress" | "RevokeSecurityGroupEgress" => {
                 let rules = &mut self.edit(id).rules[usize::from(action.ends_with("Egress"))];
-                rules.remove(rules.iter().position(|group| group == named_group).ok_or("InvalidPermission.NotFound")?);
+                rules.remove(
+                    rules
+                        .iter()
+                        .position(|group| group == named_group)
+                        .ok_or("InvalidPermission.NotFound")?,
+                );
             }
             "DeleteLoadBalancer" => {
-                let interfaces = self.resources.values_mut().filter(|it| it.kind == Kind::Interface && it.parent == id);
-                interfaces.for_each(|interface| interface.ends_at = Some(now + BALANCER_INTERFACE_SECONDS));
+                let interfaces = self
+                    .resources
+                    .values_mut()
+                    .filter(|it| it.kind == Kind::Interface && it.parent == id);
+                interfaces.for_each(|interface| {
+                    interface.ends_at = Some(now + BALANCER_INTERFACE_SECONDS)
+                });
                 self.erase(id);
             }
             "DeleteVpc" => {
-                self.resources.retain(|_, it| !(it.is_default && it.vpc == id));
+                self.resources
+                    .retain(|_, it| !(it.is_default && it.vpc == id));
                 self.erase(id);
             }
             _ => self.erase(id),
@@ -94,27 +145,44 @@ impl State {
 
     fn obstacle(&self, action: &str, target: &Resource) -> Option<&'static str> {
         let id = &target.id;
-        let any = |holds: &dyn Fn(&Resource) -> bool| self.live().any(|other| other.id != *id && holds(other));
+        let any = |holds: &dyn Fn(&Resource) -> bool| {
+            self.live().any(|other| other.id != *id && holds(other))
+        };
         let (blocked, code) = match action {
             _ if target.is_default && action.starts_with("Delete") => (true, "CannotDelete"),
-            "DeleteVpc" => {
-                (any(&|it| it.vpc == *id && !it.is_default && it.kind != Kind::TargetGroup), "DependencyViolation")
-            }
-            "DeleteSubnet" => (any(&|it| it.kind == Kind::Interface && it.subnets.contains(id)), "DependencyViolation"),
+            "DeleteVpc" => (
+                any(&|it| it.vpc == *id && !it.is_default && it.kind != Kind::TargetGroup),
+                "DependencyViolation",
+            ),
+            "DeleteSubnet" => (
+                any(&|it| it.kind == Kind::Interface && it.subnets.contains(id)),
+                "DependencyViolation",
+            ),
             "DeleteSecurityGroup" => (
-                any(&|it| (it.kind == Kind::Interface && it.groups.contains(id)) || it.rules.concat().contains(id)),
+                any(&|it| {
+                    (it.kind == Kind::Interface && it.groups.contains(id))
+                        || it.rules.concat().contains(id)
+                }),
                 "DependencyViolation",
             ),
             "DetachInternetGateway" if target.vpc.is_empty() => (true, "Gateway.NotAttached"),
-            "DetachInternetGateway" => (any(&|it| it.is_public && it.vpc == target.vpc), "DependencyViolation"),
+            "DetachInternetGateway" => (
+                any(&|it| it.is_public && it.vpc == target.vpc),
+                "DependencyViolation",
+            ),
             "DeleteInternetGateway" => (!target.vpc.is_empty(), "DependencyViolation"),
-            "DeleteRouteTable" | "DeleteNetworkAcl" => {
-                (!target.subnets.is_empty() || !target.parent.is_empty(), "DependencyViolation")
+            "DeleteRouteTable" | "DeleteNetworkAcl" => (
+                !target.subnets.is_empty() || !target.parent.is_empty(),
+                "DependencyViolation",
+            ),
+            "DeleteNetworkInterface" => {
+                (!target.parent.is_empty(), "InvalidNetworkInterface.InUse")
             }
-            "DeleteNetworkInterface" => (!target.parent.is_empty(), "InvalidNetworkInterface.InUse"),
             "ReleaseAddress" => (!target.parent.is_empty(), "InvalidIPAddress.InUse"),
             "DeleteTargetGroup" => (!target.parent.is_empty(), "ResourceInUse"),
-            "DeleteLoadBalancer" | "TerminateInstances" => (target.is_protected, "OperationNotPermitted"),
+            "DeleteLoadBalancer" | "TerminateInstances" => {
+                (target.is_protected, "OperationNotPermitted")
+            }
             _ => (false, ""),
         };
         blocked.then_some(code)

@@ -8,21 +8,111 @@ use super::wire::{Answer, Request, Service};
 /// The action, the kind that it lists, the answer's element, the filter for ids, and the largest page.
 const EC2_LISTINGS: [(&str, Option<Kind>, &str, &str, usize); 17] = [
     ("DescribeVpcs", Some(Kind::Vpc), "vpcSet", "", 1000),
-    ("DescribeSubnets", Some(Kind::Subnet), "subnetSet", "subnet-id", 1000),
-    ("DescribeSecurityGroups", Some(Kind::Group), "securityGroupInfo", "group-id", 1000),
-    ("DescribeInternetGateways", Some(Kind::Gateway), "internetGatewaySet", "internet-gateway-id", 1000),
-    ("DescribeEgressOnlyInternetGateways", Some(Kind::EgressGateway), "egressOnlyInternetGatewaySet", "", 255),
-    ("DescribeRouteTables", Some(Kind::RouteTable), "routeTableSet", "route-table-id", 100),
-    ("DescribeNetworkAcls", Some(Kind::Acl), "networkAclSet", "network-acl-id", 1000),
-    ("DescribeAddresses", Some(Kind::Address), "addressesSet", "allocation-id", 0),
-    ("DescribeNetworkInterfaces", Some(Kind::Interface), "networkInterfaceSet", "network-interface-id", 1000),
-    ("DescribeNatGateways", Some(Kind::Nat), "natGatewaySet", "nat-gateway-id", 1000),
-    ("DescribeVpcEndpoints", Some(Kind::Endpoint), "vpcEndpointSet", "vpc-endpoint-id", 1000),
-    ("DescribeInstances", Some(Kind::Instance), "reservationSet", "instance-id", 1000),
-    ("DescribeVolumes", Some(Kind::Volume), "volumeSet", "volume-id", 1000),
-    ("DescribeVpcPeeringConnections", Some(Kind::Peering), "vpcPeeringConnectionSet", "", 1000),
-    ("DescribeVpcEndpointServiceConfigurations", None, "serviceConfigurationSet", "", 1000),
-    ("DescribeTransitGatewayVpcAttachments", None, "transitGatewayVpcAttachments", "", 1000),
+    (
+        "DescribeSubnets",
+        Some(Kind::Subnet),
+        "subnetSet",
+        "subnet-id",
+        1000,
+    ),
+    (
+        "DescribeSecurityGroups",
+        Some(Kind::Group),
+        "securityGroupInfo",
+        "group-id",
+        1000,
+    ),
+    (
+        "DescribeInternetGateways",
+        Some(Kind::Gateway),
+        "internetGatewaySet",
+        "internet-gateway-id",
+        1000,
+    ),
+    (
+        "DescribeEgressOnlyInternetGateways",
+        Some(Kind::EgressGateway),
+        "egressOnlyInternetGatewaySet",
+        "",
+        255,
+    ),
+    (
+        "DescribeRouteTables",
+        Some(Kind::RouteTable),
+        "routeTableSet",
+        "route-table-id",
+        100,
+    ),
+    (
+        "DescribeNetworkAcls",
+        Some(Kind::Acl),
+        "networkAclSet",
+        "network-acl-id",
+        1000,
+    ),
+    (
+        "DescribeAddresses",
+        Some(Kind::Address),
+        "addressesSet",
+        "allocation-id",
+        0,
+    ),
+    (
+        "DescribeNetworkInterfaces",
+        Some(Kind::Interface),
+        "networkInterfaceSet",
+        "network-interface-id",
+        1000,
+    ),
+    (
+        "DescribeNatGateways",
+        Some(Kind::Nat),
+        "natGatewaySet",
+        "nat-gateway-id",
+        1000,
+    ),
+    (
+        "DescribeVpcEndpoints",
+        Some(Kind::Endpoint),
+        "vpcEndpointSet",
+        "vpc-endpoint-id",
+        1000,
+    ),
+    (
+        "DescribeInstances",
+        Some(Kind::Instance),
+        "reservationSet",
+        "instance-id",
+        1000,
+    ),
+    (
+        "DescribeVolumes",
+        Some(Kind::Volume),
+        "volumeSet",
+        "volume-id",
+        1000,
+    ),
+    (
+        "DescribeVpcPeeringConnections",
+        Some(Kind::Peering),
+        "vpcPeeringConnectionSet",
+        "",
+        1000,
+    ),
+    (
+        "DescribeVpcEndpointServiceConfigurations",
+        None,
+        "serviceConfigurationSet",
+        "",
+        1000,
+    ),
+    (
+        "DescribeTransitGatewayVpcAttachments",
+        None,
+        "transitGatewayVpcAttachments",
+        "",
+        1000,
+    ),
     ("DescribeVpnGateways", None, "vpnGatewaySet", "", 0),
 ];
 
@@ -32,37 +122,55 @@ fn glob(pattern: &[u8], text: &[u8]) -> bool {
         ([], text) => text.is_empty(),
         ([b'*', rest @ ..], _) => (0..=text.len()).any(|skip| glob(rest, &text[skip..])),
         ([b'\\', expected, rest @ ..], [found, text @ ..]) => expected == found && glob(rest, text),
-        ([expected, rest @ ..], [found, text @ ..]) => (*expected == b'?' || expected == found) && glob(rest, text),
+        ([expected, rest @ ..], [found, text @ ..]) => {
+            (*expected == b'?' || expected == found) && glob(rest, text)
+        }
         (_, []) => false,
     }
 }
 
 impl State {
     pub(super) fn list(&mut self, request: &Request) -> Answer {
-        if request.service() == Service::Ec2 { self.list_ec2(request) } else { self.list_balancers(request) }
+        if request.service() == Service::Ec2 {
+            self.list_ec2(request)
+        } else {
+            self.list_balancers(request)
+        }
     }
 
     fn visible(&mut self, request: &Request, kind: Option<Kind>) -> Vec<&Resource> {
         let stale = self.random.bool();
         let ghosts = self.ghosts.iter().map(|(_, ghost)| ghost).filter(|_| stale);
         let here = request.region == REGION && request.key != "other-account";
-        let mut found: Vec<_> =
-            self.resources.values().chain(ghosts).filter(|resource| here && Some(resource.kind) == kind).collect();
+        let mut found: Vec<_> = self
+            .resources
+            .values()
+            .chain(ghosts)
+            .filter(|resource| here && Some(resource.kind) == kind)
+            .collect();
         found.sort_by_key(|resource| &resource.id);
         found
     }
 
     fn list_ec2(&mut self, request: &Request) -> Answer {
-        let &(_, kind, element, id_filter, largest) =
-            EC2_LISTINGS.iter().find(|listing| listing.0 == request.get("Action")).ok_or("InvalidAction")?;
+        let &(_, kind, element, id_filter, largest) = EC2_LISTINGS
+            .iter()
+            .find(|listing| listing.0 == request.get("Action"))
+            .ok_or("InvalidAction")?;
         let asked = request.get("MaxResults").parse::<usize>().ok();
         if asked.is_some_and(|asked| !(5..=largest).contains(&asked)) {
             return Err("InvalidParameterValue");
         }
-        let size = if largest == 0 { usize::MAX } else { asked.unwrap_or(largest).min(self.page_size) };
+        let size = if largest == 0 {
+            usize::MAX
+        } else {
+            asked.unwrap_or(largest).min(self.page_size)
+        };
         let mut found = self.visible(request, kind);
         // An account can hide what AWS's own services manage.
-        found.retain(|it| it.flavour != "hidden" || request.get("IncludeManagedResources") == "true");
+        found.retain(|it| {
+            it.flavour != "hidden" || request.get("IncludeManagedResources") == "true"
+        });
         for (index, name) in (1..)
             .map(|index| (index, request.get(&format!("Filter.{index}.Name"))))
             .take_while(|(_, name)| !name.is_empty())
@@ -71,11 +179,18 @@ impl State {
             if patterns.len() > 200 {
                 return Err("FilterLimitExceeded");
             }
-            let matches = |text: &String| patterns.iter().any(|pattern| glob(pattern.as_bytes(), text.as_bytes()));
+            let matches = |text: &String| {
+                patterns
+                    .iter()
+                    .any(|pattern| glob(pattern.as_bytes(), text.as_bytes()))
+            };
             match name {
                 "tag-key" => found.retain(|it| it.tags.keys().any(matches)),
                 "vpc-id"
-                    if matches!(kind, Some(Kind::Address | Kind::Volume | Kind::Gateway | Kind::EgressGateway)) =>
+                    if matches!(
+                        kind,
+                        Some(Kind::Address | Kind::Volume | Kind::Gateway | Kind::EgressGateway)
+                    ) =>
                 {
                     return Err("InvalidParameterValue");
                 }
@@ -88,16 +203,24 @@ impl State {
         let rendered: Vec<_> = page.iter().map(|resource| self.render(resource)).collect();
         for resource in &page {
             if self.retag_after_listing.remove(&resource.id) {
-                self.edit(&resource.id).tags =
-                    [("kubernetes.io/cluster/newcomer".to_owned(), "owned".to_owned())].into();
+                self.edit(&resource.id).tags = [(
+                    "kubernetes.io/cluster/newcomer".to_owned(),
+                    "owned".to_owned(),
+                )]
+                .into();
             }
         }
         Ok(json!({element: rendered, "nextToken": token}))
     }
 
     fn render(&self, it: &Resource) -> Value {
-        let tags: Vec<_> = it.tags.iter().map(|(key, value)| json!({"key": key, "value": value})).collect();
-        let each = |ids: &[String], name: &str| ids.iter().map(|id| json!({name: id})).collect::<Vec<_>>();
+        let tags: Vec<_> = it
+            .tags
+            .iter()
+            .map(|(key, value)| json!({"key": key, "value": value}))
+            .collect();
+        let each =
+            |ids: &[String], name: &str| ids.iter().map(|id| json!({name: id})).collect::<Vec<_>>();
         let rules = |groups: &[String]| {
             groups
                 .iter()
@@ -112,7 +235,12 @@ impl State {
                 .collect::<Vec<_>>()
         };
         let (attachments, parent) = (
-            each(Some(it.vpc.clone()).filter(|vpc| !vpc.is_empty()).as_slice(), "vpcId"),
+            each(
+                Some(it.vpc.clone())
+                    .filter(|vpc| !vpc.is_empty())
+                    .as_slice(),
+                "vpcId",
+            ),
             Some(&it.parent).filter(|id| !id.is_empty()),
         );
         let mut shape = match it.kind {
@@ -121,7 +249,9 @@ impl State {
                 json!({"groupId": it.id, "groupName": it.label, "ipPermissions": rules(&it.rules[0]), "ipPermissionsEgress": rules(&it.rules[1])})
             }
             Kind::Gateway => json!({"internetGatewayId": it.id, "attachmentSet": attachments}),
-            Kind::EgressGateway => json!({"egressOnlyInternetGatewayId": it.id, "attachmentSet": attachments}),
+            Kind::EgressGateway => {
+                json!({"egressOnlyInternetGatewayId": it.id, "attachmentSet": attachments})
+            }
             Kind::RouteTable => {
                 let subnets = it.subnets.iter().map(
                     |subnet| json!({"routeTableAssociationId": format!("{}/{subnet}", it.id), "subnetId": subnet}),
@@ -160,31 +290,61 @@ impl State {
             }
             Kind::Vpc | Kind::Balancer | Kind::Classic | Kind::TargetGroup => json!({}),
         };
-        (shape["tagSet"], shape["vpcId"]) = (json!(tags), json!(Some(&it.vpc).filter(|vpc| !vpc.is_empty())));
-        if it.kind == Kind::Instance { json!({"instancesSet": [shape]}) } else { shape }
+        (shape["tagSet"], shape["vpcId"]) = (
+            json!(tags),
+            json!(Some(&it.vpc).filter(|vpc| !vpc.is_empty())),
+        );
+        if it.kind == Kind::Instance {
+            json!({"instancesSet": [shape]})
+        } else {
+            shape
+        }
     }
 
     fn list_balancers(&mut self, request: &Request) -> Answer {
         let classic = request.service() == Service::Classic;
-        let named = ["LoadBalancerArns", "LoadBalancerNames", "TargetGroupArns", "ResourceArns"]
-            .map(|name| request.list(&format!("{name}.member")))
-            .concat();
-        let named: Vec<&str> =
-            named.into_iter().chain(Some(request.get("LoadBalancerArn")).filter(|arn| !arn.is_empty())).collect();
-        if named.len() > 20 || request.get("PageSize").parse::<usize>().is_ok_and(|size| size > 400) {
+        let named = [
+            "LoadBalancerArns",
+            "LoadBalancerNames",
+            "TargetGroupArns",
+            "ResourceArns",
+        ]
+        .map(|name| request.list(&format!("{name}.member")))
+        .concat();
+        let named: Vec<&str> = named
+            .into_iter()
+            .chain(Some(request.get("LoadBalancerArn")).filter(|arn| !arn.is_empty()))
+            .collect();
+        if named.len() > 20
+            || request
+                .get("PageSize")
+                .parse::<usize>()
+                .is_ok_and(|size| size > 400)
+        {
             return Err("ValidationError");
         }
-        let missing =
-            |id: &&str| if id.contains("targetgroup") { "TargetGroupNotFound" } else { "LoadBalancerNotFound" };
-        let chosen: Vec<Resource> =
-            named.iter().map(|id| self.resources.get(*id).cloned().ok_or(missing(id))).collect::<Result<_, _>>()?;
+        let missing = |id: &&str| {
+            if id.contains("targetgroup") {
+                "TargetGroupNotFound"
+            } else {
+                "LoadBalancerNotFound"
+            }
+        };
+        let chosen: Vec<Resource> = named
+            .iter()
+            .map(|id| self.resources.get(*id).cloned().ok_or(missing(id)))
+            .collect::<Result<_, _>>()?;
         let (kind, element) = match (request.get("Action"), classic) {
             ("DescribeTags", _) => {
                 let tags = |it: &Resource| {
-                    it.tags.iter().map(|(key, value)| json!({"Key": key, "Value": value})).collect::<Vec<_>>()
+                    it.tags
+                        .iter()
+                        .map(|(key, value)| json!({"Key": key, "Value": value}))
+                        .collect::<Vec<_>>()
                 };
-                let described =
-                    chosen.iter().map(|it| json!({"ResourceArn": it.id, "LoadBalancerName": it.id, "Tags": tags(it)}));
+                let described = chosen.iter().map(
+                    |it| json!({"ResourceArn": it.id, "LoadBalancerName": it.id, "Tags": tags(it)}),
+                );
                 return Ok(json!({"TagDescriptions": described.collect::<Vec<_>>()}));
             }
             ("DescribeLoadBalancerAttributes", false) => {
@@ -199,7 +359,11 @@ impl State {
         };
         let size = self.page_size.min(400);
         let (page, marker) = if chosen.is_empty() {
-            paged(self.visible(request, Some(kind)), request.get("Marker"), size)
+            paged(
+                self.visible(request, Some(kind)),
+                request.get("Marker"),
+                size,
+            )
         } else {
             (chosen, None)
         };
@@ -211,7 +375,11 @@ impl State {
                 json!({"TargetGroupArn": it.id, "VpcId": it.vpc, "LoadBalancerArns": Some([&it.parent]).filter(|_| !it.parent.is_empty())})
             }
             _ => {
-                let zones: Vec<_> = it.subnets.iter().map(|subnet| json!({"SubnetId": subnet})).collect();
+                let zones: Vec<_> = it
+                    .subnets
+                    .iter()
+                    .map(|subnet| json!({"SubnetId": subnet}))
+                    .collect();
                 json!({"LoadBalancerArn": it.id, "VpcId": it.vpc, "AvailabilityZones": zones, "SecurityGroups": it.groups})
             }
         };
@@ -224,8 +392,18 @@ fn paged(found: Vec<&Resource>, token: &str, size: usize) -> (Vec<Resource>, Opt
     if token.is_empty() && found.len() > size && size < 10 {
         return (Vec::new(), Some("!".to_owned()));
     }
-    let rest: Vec<_> = found.into_iter().filter(|resource| resource.id.as_str() > token).collect();
-    let page: Vec<Resource> = rest.iter().take(size).map(|resource| (*resource).clone()).collect();
-    let next = page.last().filter(|_| rest.len() > size).map(|last| last.id.clone());
+    let rest: Vec<_> = found
+        .into_iter()
+        .filter(|resource| resource.id.as_str() > token)
+        .collect();
+    let page: Vec<Resource> = rest
+        .iter()
+        .take(size)
+        .map(|resource| (*resource).clone())
+        .collect();
+    let next = page
+        .last()
+        .filter(|_| rest.len() > size)
+        .map(|last| last.id.clone());
     (page, next)
 }

@@ -31,16 +31,24 @@ pub struct Aws {
 impl Aws {
     /// Its clock runs `speed` times as fast as the real one.
     pub async fn start(speed: f64, seed: u64) -> Self {
-        let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let listener = tokio::net::TcpListener::bind((Ipv4Addr::LOCALHOST, 0))
+            .await
+            .unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let state = Arc::new(Mutex::new(State::new(speed, seed)));
-        let routes = Router::new().route("/", post(answer)).with_state(state.clone());
-        let listener = axum::serve::ListenerExt::tap_io(listener, |connection| drop(connection.set_nodelay(true)));
+        let routes = Router::new()
+            .route("/", post(answer))
+            .with_state(state.clone());
+        let listener = axum::serve::ListenerExt::tap_io(listener, |connection| {
+            drop(connection.set_nodelay(true))
+        });
         Self {
             url,
             state,
             speed,
-            _server: AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, routes).into_future())),
+            _server: AbortOnDropHandle::new(tokio::spawn(
+                axum::serve(listener, routes).into_future(),
+            )),
         }
     }
 
@@ -54,7 +62,10 @@ impl Aws {
     pub fn environment(&self) -> [(&'static str, String); 2] {
         [
             ("AWS_ENDPOINT_URL", self.url.clone()),
-            ("OFFRAMP_POLL_INTERVAL", format!("{}ms", (2000.0 / self.speed).ceil())),
+            (
+                "OFFRAMP_POLL_INTERVAL",
+                format!("{}ms", (2000.0 / self.speed).ceil()),
+            ),
         ]
     }
 
@@ -70,12 +81,29 @@ impl Aws {
     }
 }
 
-async fn answer(Shared(state): Shared<Arc<Mutex<State>>>, headers: HeaderMap, body: String) -> (StatusCode, String) {
-    let parameters: BTreeMap<String, String> = form_urlencoded::parse(body.as_bytes()).into_owned().collect();
-    let authorization = headers.get("authorization").and_then(|value| value.to_str().ok()).unwrap_or_default();
-    let scope: Vec<&str> = authorization.split_once("Credential=").unwrap_or_default().1.split('/').collect();
-    let request =
-        wire::Request { key: scope[0].to_owned(), region: scope.get(2).unwrap_or(&"").to_string(), parameters };
+async fn answer(
+    Shared(state): Shared<Arc<Mutex<State>>>,
+    headers: HeaderMap,
+    body: String,
+) -> (StatusCode, String) {
+    let parameters: BTreeMap<String, String> = form_urlencoded::parse(body.as_bytes())
+        .into_owned()
+        .collect();
+    let authorization = headers
+        .get("authorization")
+        .and_then(|value| value.to_str().ok())
+        .unwrap_or_default();
+    let scope: Vec<&str> = authorization
+        .split_once("Credential=")
+        .unwrap_or_default()
+        .1
+        .split('/')
+        .collect();
+    let request = wire::Request {
+        key: scope[0].to_owned(),
+        region: scope.get(2).unwrap_or(&"").to_string(),
+        parameters,
+    };
     let result = state.lock().serve(&request);
     wire::encode(&request, result)
 }

@@ -101,7 +101,8 @@ pub struct State {
 
 impl State {
     pub(super) fn new(speed: f64, seed: u64) -> Self {
-        let (resources, changes, actions, denied, roles, retag_after_listing, ghosts, buckets) = Default::default();
+        let (resources, changes, actions, denied, roles, retag_after_listing, ghosts, buckets) =
+            Default::default();
         let (random, epoch) = (fastrand::Rng::with_seed(seed), Instant::now());
         Self {
             resources,
@@ -136,7 +137,9 @@ impl State {
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Resource> {
-        self.resources.values().filter(|resource| resource.is_live())
+        self.resources
+            .values()
+            .filter(|resource| resource.is_live())
     }
 
     /// Ends the slow deletions that are due.
@@ -150,10 +153,14 @@ impl State {
             .map(|it| it.id.clone())
             .collect();
         for id in due {
-            let Some(resource) = self.resources.get_mut(&id) else { continue };
+            let Some(resource) = self.resources.get_mut(&id) else {
+                continue;
+            };
             resource.ends_at = None;
             match resource.kind {
-                Kind::Instance => (resource.state, resource.vpc) = ("terminated".into(), String::new()),
+                Kind::Instance => {
+                    (resource.state, resource.vpc) = ("terminated".into(), String::new())
+                }
                 Kind::Nat | Kind::Endpoint => resource.state = "deleted".into(),
                 _ => self.erase(&id),
             }
@@ -162,13 +169,16 @@ impl State {
                 .filter(|it| it.kind == Kind::Interface && it.parent == id)
                 .map(|it| it.id.clone())
                 .collect();
-            interfaces.iter().for_each(|interface| self.erase(interface));
+            interfaces
+                .iter()
+                .for_each(|interface| self.erase(interface));
         }
     }
 
     pub fn erase(&mut self, id: &str) {
         let until = self.now() + STALE_FOR;
-        self.ghosts.extend(self.resources.remove(id).map(|resource| (until, resource)));
+        self.ghosts
+            .extend(self.resources.remove(id).map(|resource| (until, resource)));
         for other in self.resources.values_mut() {
             other.subnets.retain(|subnet| subnet != id);
             if other.parent == id && matches!(other.kind, Kind::Address | Kind::TargetGroup) {
@@ -181,14 +191,22 @@ impl State {
         self.advance();
         self.served += 1;
         let (action, is_ec2) = (request.action(), request.service() == Service::Ec2);
-        self.actions.entry(request.key.clone()).or_default().insert(action.clone());
+        self.actions
+            .entry(request.key.clone())
+            .or_default()
+            .insert(action.clone());
         if request.service() == Service::Sts {
             return self.sts(request);
         }
         if !self.take_token(request) {
-            return Err(if is_ec2 { "RequestLimitExceeded" } else { "Throttling" });
+            return Err(if is_ec2 {
+                "RequestLimitExceeded"
+            } else {
+                "Throttling"
+            });
         }
-        let faults = [self.random.f64(), self.random.f64()].map(|draw| draw < self.fault_rate / 2.0);
+        let faults =
+            [self.random.f64(), self.random.f64()].map(|draw| draw < self.fault_rate / 2.0);
         let refusal = match (self.denied.contains(&action), is_ec2) {
             (true, true) => Some("UnauthorizedOperation"),
             (true, false) => Some("AccessDenied"),
@@ -198,35 +216,50 @@ impl State {
             true => refusal.map_or_else(|| self.list(request), Err),
             false => self.change(request, refusal),
         };
-        if faults[1] { Err("InternalError") } else { answer }
+        if faults[1] {
+            Err("InternalError")
+        } else {
+            answer
+        }
     }
 
     fn sts(&self, request: &Request) -> Answer {
         if request.get("Action") == "AssumeRole" {
-            let (role, asked) = (request.get("RoleArn"), (request.key.clone(), request.get("ExternalId").to_owned()));
-            self.roles.get(role).filter(|trusted| **trusted == asked).ok_or("AccessDenied")?;
+            let (role, asked) = (
+                request.get("RoleArn"),
+                (request.key.clone(), request.get("ExternalId").to_owned()),
+            );
+            self.roles
+                .get(role)
+                .filter(|trusted| **trusted == asked)
+                .ok_or("AccessDenied")?;
             let key = role.rsplit('/').next().unwrap();
             return Ok(
                 json!({"Credentials": {"AccessKeyId": key, "SecretAccessKey": "role-secret-key", "SessionToken": "role-secret-token", "Expiration": "2099-01-01T00:00:00Z"}}),
             );
         }
-        Ok(json!({"Account": if request.key == "other-account" { "222222222222" } else { ACCOUNT }}))
+        Ok(
+            json!({"Account": if request.key == "other-account" { "222222222222" } else { ACCOUNT }}),
+        )
     }
 
     /// Each bucket's size and its refill per second.
     fn take_token(&mut self, request: &Request) -> bool {
         let (action, now) = (request.get("Action"), self.now());
-        let (bucket, size, refill) = match (request.service(), action.starts_with("Describe"), action) {
-            (Service::Ec2, true, _) => (action, 100.0, 20.0),
-            (Service::Ec2, _, "DeleteNetworkInterface") => (action, 100.0, 5.0),
-            (Service::Ec2, _, "DeleteNatGateway") => (action, 10.0, 1.0),
-            (Service::Ec2, _, "DeleteVpcEndpoints") => (action, 4.0, 0.3),
-            (Service::Ec2, ..) => (action, 50.0, 5.0),
-            (_, true, _) => ("read", 40.0, 10.0),
-            (_, false, _) => ("write", 20.0, 3.0),
-        };
-        let (tokens, counted) =
-            self.buckets.entry(format!("{} {bucket}", request.get("Version"))).or_insert((size, now));
+        let (bucket, size, refill) =
+            match (request.service(), action.starts_with("Describe"), action) {
+                (Service::Ec2, true, _) => (action, 100.0, 20.0),
+                (Service::Ec2, _, "DeleteNetworkInterface") => (action, 100.0, 5.0),
+                (Service::Ec2, _, "DeleteNatGateway") => (action, 10.0, 1.0),
+                (Service::Ec2, _, "DeleteVpcEndpoints") => (action, 4.0, 0.3),
+                (Service::Ec2, ..) => (action, 50.0, 5.0),
+                (_, true, _) => ("read", 40.0, 10.0),
+                (_, false, _) => ("write", 20.0, 3.0),
+            };
+        let (tokens, counted) = self
+            .buckets
+            .entry(format!("{} {bucket}", request.get("Version")))
+            .or_insert((size, now));
         (*tokens, *counted) = (f64::min(size, *tokens + (now - *counted) * refill), now);
         let granted = *tokens >= 1.0;
         *tokens -= f64::from(u8::from(granted));

@@ -30,7 +30,10 @@ impl Request {
 
     /// `name.1`, `name.2` and so on.
     pub(super) fn list(&self, name: &str) -> Vec<&str> {
-        (1..).map_while(|index| self.parameters.get(&format!("{name}.{index}"))).map(String::as_str).collect()
+        (1..)
+            .map_while(|index| self.parameters.get(&format!("{name}.{index}")))
+            .map(String::as_str)
+            .collect()
     }
 
     pub(super) fn service(&self) -> Service {
@@ -56,19 +59,32 @@ impl Request {
 pub(super) fn encode(request: &Request, answer: Answer) -> (StatusCode, String) {
     let (action, is_ec2) = (request.get("Action"), request.service() == Service::Ec2);
     match answer {
-        Ok(body) if is_ec2 => (StatusCode::OK, format!("<{action}Response>{}</{action}Response>", xml(&body, "item"))),
+        Ok(body) if is_ec2 => (
+            StatusCode::OK,
+            format!(
+                "<{action}Response>{}</{action}Response>",
+                xml(&body, "item")
+            ),
+        ),
         Ok(body) => (
             StatusCode::OK,
-            format!("<{action}Response><{action}Result>{}</{action}Result></{action}Response>", xml(&body, "member")),
+            format!(
+                "<{action}Response><{action}Result>{}</{action}Result></{action}Response>",
+                xml(&body, "member")
+            ),
         ),
         Err(code) => {
             let status = match code {
                 "RequestLimitExceeded" => StatusCode::SERVICE_UNAVAILABLE,
                 "InternalError" => StatusCode::INTERNAL_SERVER_ERROR,
-                "UnauthorizedOperation" | "AccessDenied" | "InvalidClientTokenId" => StatusCode::FORBIDDEN,
+                "UnauthorizedOperation" | "AccessDenied" | "InvalidClientTokenId" => {
+                    StatusCode::FORBIDDEN
+                }
                 _ => StatusCode::BAD_REQUEST,
             };
-            let error = format!("<Error><Code>{code}</Code><Message>refused by the simulator</Message></Error>");
+            let error = format!(
+                "<Error><Code>{code}</Code><Message>refused by the simulator</Message></Error>"
+            );
             (
                 status,
                 if is_ec2 {
@@ -88,9 +104,10 @@ fn xml(value: &Value, entry: &str) -> String {
             .filter(|(_, value)| !value.is_null())
             .map(|(name, value)| format!("<{name}>{}</{name}>", xml(value, entry)))
             .collect(),
-        Value::Array(entries) => {
-            entries.iter().map(|value| format!("<{entry}>{}</{entry}>", xml(value, entry))).collect()
-        }
+        Value::Array(entries) => entries
+            .iter()
+            .map(|value| format!("<{entry}>{}</{entry}>", xml(value, entry)))
+            .collect(),
         Value::String(text) => text.replace('&', "&amp;").replace('<', "&lt;"),
         other => other.to_string(),
     }

@@ -12,7 +12,12 @@ pub(super) async fn run(kube: Kube) {
     let mut handled = HashSet::new();
     let mut attachments = std::pin::pin!(kube.watch("VolumeAttachment"));
     while let Some((attachment, exists)) = attachments.next().await {
-        if exists && handled.insert((text(&attachment, "/metadata/uid").to_owned(), is_deleting(&attachment))) {
+        if exists
+            && handled.insert((
+                text(&attachment, "/metadata/uid").to_owned(),
+                is_deleting(&attachment),
+            ))
+        {
             let kube = kube.clone();
             tokio::spawn(async move {
                 if is_deleting(&attachment) {
@@ -26,18 +31,36 @@ pub(super) async fn run(kube: Kube) {
 }
 
 async fn attach(kube: &Kube, attachment: &Value) -> kube::Result<()> {
-    kube.try_patch("VolumeAttachment", name(attachment), json!({"metadata": {"finalizers": [FINALIZER]}})).await?;
-    kube.try_patch_status("VolumeAttachment", name(attachment), json!({"status": {"attached": true}})).await
+    kube.try_patch(
+        "VolumeAttachment",
+        name(attachment),
+        json!({"metadata": {"finalizers": [FINALIZER]}}),
+    )
+    .await?;
+    kube.try_patch_status(
+        "VolumeAttachment",
+        name(attachment),
+        json!({"status": {"attached": true}}),
+    )
+    .await
 }
 
 async fn detach(kube: &Kube, attachment: &Value) -> kube::Result<()> {
     let volumes = kube.api("PersistentVolume");
     for _ in 0..3000 {
-        let volume = json!(volumes.get_opt(text(attachment, "/spec/source/persistentVolumeName")).await?);
+        let volume = json!(
+            volumes
+                .get_opt(text(attachment, "/spec/source/persistentVolumeName"))
+                .await?
+        );
         if !is_marked(&volume, HOLD) {
             tokio::time::sleep(delay(&volume, DETACH_MS, 0)).await;
             return kube
-                .try_patch("VolumeAttachment", name(attachment), json!({"metadata": {"finalizers": null}}))
+                .try_patch(
+                    "VolumeAttachment",
+                    name(attachment),
+                    json!({"metadata": {"finalizers": null}}),
+                )
                 .await;
         }
         tokio::time::sleep(Duration::from_millis(300)).await;

@@ -8,7 +8,9 @@ use kube::api::{DeleteParams, Preconditions};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 
-use super::{CRASHING, DRIVER, FINISHED, POWERED_OFF, START_MS, STOP_MS, delay, is_marked, now, text};
+use super::{
+    CRASHING, DRIVER, FINISHED, POWERED_OFF, START_MS, STOP_MS, delay, is_marked, now, text,
+};
 use crate::api::{Kube, condition, is_deleting, items, name};
 
 const HEARTBEAT: Duration = Duration::from_secs(3);
@@ -37,8 +39,14 @@ struct Kubelets {
 }
 
 pub(super) async fn run(kube: Kube) {
-    let (mut nodes, mut pods) = (std::pin::pin!(kube.watch("Node")), std::pin::pin!(kube.watch("Pod")));
-    let kubelets = Kubelets { kube, state: Arc::default() };
+    let (mut nodes, mut pods) = (
+        std::pin::pin!(kube.watch("Node")),
+        std::pin::pin!(kube.watch("Pod")),
+    );
+    let kubelets = Kubelets {
+        kube,
+        state: Arc::default(),
+    };
     let mut heartbeat = tokio::time::interval(HEARTBEAT);
     loop {
         tokio::select! {
@@ -64,19 +72,34 @@ fn volumes(pod: &Value) -> Vec<String> {
     let claims = items(&pod["spec"]["volumes"])
         .iter()
         .filter_map(|volume| volume["persistentVolumeClaim"]["claimName"].as_str());
-    claims.map(|claim| format!("kubernetes.io/csi/{DRIVER}^{}-{claim}", text(pod, "/metadata/namespace"))).collect()
+    claims
+        .map(|claim| {
+            format!(
+                "kubernetes.io/csi/{DRIVER}^{}-{claim}",
+                text(pod, "/metadata/namespace")
+            )
+        })
+        .collect()
 }
 
 impl State {
     fn running_node(&self, name: &str) -> Option<&Value> {
-        self.nodes.get(name).filter(|node| !is_marked(node, POWERED_OFF))
+        self.nodes
+            .get(name)
+            .filter(|node| !is_marked(node, POWERED_OFF))
     }
 
     fn next_step(&self, pod: &Value) -> Option<Step> {
         let node = self.running_node(text(pod, "/spec/nodeName"))?;
-        let (phase, ready) = (text(pod, "/status/phase"), condition(pod, "Ready")["status"] == "True");
-        let attached =
-            |volume: &String| items(&node["status"]["volumesAttached"]).iter().any(|entry| entry["name"] == *volume);
+        let (phase, ready) = (
+            text(pod, "/status/phase"),
+            condition(pod, "Ready")["status"] == "True",
+        );
+        let attached = |volume: &String| {
+            items(&node["status"]["volumesAttached"])
+                .iter()
+                .any(|entry| entry["name"] == *volume)
+        };
         if is_deleting(pod) {
             (pod["metadata"]["deletionGracePeriodSeconds"] != 0).then_some(Step::Stop)
         } else if matches!(phase, "Succeeded" | "Failed") {
@@ -98,7 +121,12 @@ impl Kubelets {
         if exists {
             state.nodes.insert(name.clone(), node);
         }
-        let pods: Vec<_> = state.pods.values().filter(|pod| pod["spec"]["nodeName"] == name).cloned().collect();
+        let pods: Vec<_> = state
+            .pods
+            .values()
+            .filter(|pod| pod["spec"]["nodeName"] == name)
+            .cloned()
+            .collect();
         drop(state);
         pods.iter().for_each(|pod| self.advance(pod));
         if exists && !known {
@@ -125,50 +153,85 @@ impl Kubelets {
             if state.running_node(node).is_none() {
                 return;
             }
-            state.pods.values().filter(|pod| pod["spec"]["nodeName"] == node).flat_map(volumes).collect()
+            state
+                .pods
+                .values()
+                .filter(|pod| pod["spec"]["nodeName"] == node)
+                .flat_map(volumes)
+                .collect()
         };
-        let _ = self.kube.try_patch_status("Node", node, json!({"status": {"volumesInUse": in_use}})).await;
+        let _ = self
+            .kube
+            .try_patch_status("Node", node, json!({"status": {"volumesInUse": in_use}}))
+            .await;
     }
 
     /// Also takes up whatever failed while the API server was away.
     fn beat(&self) {
         let state = self.state.lock();
         let nodes: Vec<_> = state.nodes.keys().cloned().collect();
-        let pods: Vec<_> = state.pods.values().filter(|pod| state.next_step(pod).is_some()).cloned().collect();
+        let pods: Vec<_> = state
+            .pods
+            .values()
+            .filter(|pod| state.next_step(pod).is_some())
+            .cloned()
+            .collect();
         drop(state);
-        nodes.into_iter().for_each(|node| drop(tokio::spawn(self.clone().renew(node))));
+        nodes
+            .into_iter()
+            .for_each(|node| drop(tokio::spawn(self.clone().renew(node))));
         pods.iter().for_each(|pod| self.advance(pod));
     }
 
     async fn renew(self, node: String) {
-        let Some(ready) =
-            self.state.lock().running_node(&node).map(|node| condition(node, "Ready")["status"] == "True")
+        let Some(ready) = self
+            .state
+            .lock()
+            .running_node(&node)
+            .map(|node| condition(node, "Ready")["status"] == "True")
         else {
             return;
         };
         let renewed = format!("{:.6}", jiff::Timestamp::now());
-        let (leases, lease) =
-            (self.kube.within("kube-node-lease"), json!({"spec": {"holderIdentity": node, "renewTime": renewed}}));
-        if leases.try_patch("Lease", &node, lease.clone()).await.is_err() {
+        let (leases, lease) = (
+            self.kube.within("kube-node-lease"),
+            json!({"spec": {"holderIdentity": node, "renewTime": renewed}}),
+        );
+        if leases
+            .try_patch("Lease", &node, lease.clone())
+            .await
+            .is_err()
+        {
             let _ = leases.try_create("Lease", &node, lease).await;
         }
         if !ready {
             let _ = self
                 .kube
-                .try_patch_status("Node", &node, json!({"status": {"conditions": healthy_conditions()}}))
+                .try_patch_status(
+                    "Node",
+                    &node,
+                    json!({"status": {"conditions": healthy_conditions()}}),
+                )
                 .await;
         }
     }
 
     fn advance(&self, pod: &Value) {
         let (uid, mut state) = (text(pod, "/metadata/uid").to_owned(), self.state.lock());
-        let Some(step) = state.next_step(pod).filter(|step| state.under_way.insert((uid.clone(), *step))) else {
+        let Some(step) = state
+            .next_step(pod)
+            .filter(|step| state.under_way.insert((uid.clone(), *step)))
+        else {
             return;
         };
         let pause = match step {
             Step::Start => delay(pod, START_MS, DEFAULT_DELAY_MS),
             Step::Stop => {
-                let grace = Duration::from_secs(pod["metadata"]["deletionGracePeriodSeconds"].as_u64().unwrap_or(0));
+                let grace = Duration::from_secs(
+                    pod["metadata"]["deletionGracePeriodSeconds"]
+                        .as_u64()
+                        .unwrap_or(0),
+                );
                 delay(pod, STOP_MS, DEFAULT_DELAY_MS).min(grace)
             }
             Step::Crash | Step::Finish => Duration::ZERO,
@@ -176,8 +239,13 @@ impl Kubelets {
         let kubelets = self.clone();
         tokio::spawn(async move {
             tokio::time::sleep(pause).await;
-            let still_due =
-                |state: &State| state.pods.get(&uid).filter(|pod| state.next_step(pod) == Some(step)).cloned();
+            let still_due = |state: &State| {
+                state
+                    .pods
+                    .get(&uid)
+                    .filter(|pod| state.next_step(pod) == Some(step))
+                    .cloned()
+            };
             let pod = still_due(&kubelets.state.lock());
             if let Some(pod) = pod {
                 let _ = kubelets.take(step, &pod).await;
@@ -187,7 +255,10 @@ impl Kubelets {
     }
 
     async fn take(&self, step: Step, pod: &Value) -> kube::Result<()> {
-        let (kube, uid) = (self.kube.within(text(pod, "/metadata/namespace")), text(pod, "/metadata/uid"));
+        let (kube, uid) = (
+            self.kube.within(text(pod, "/metadata/namespace")),
+            text(pod, "/metadata/uid"),
+        );
         let report = async |phase: &str, ready: &str, restarts: u32| {
             let container = json!({"name": "app", "image": "app", "imageID": "", "ready": ready == "True", "restartCount": restarts});
             let status = json!({
@@ -195,7 +266,12 @@ impl Kubelets {
                 "startTime": pod["status"]["startTime"].as_str().map_or_else(now, str::to_owned),
                 "conditions": [{"type": "Ready", "status": ready, "lastTransitionTime": now()}],
             });
-            kube.try_patch_status("Pod", name(pod), json!({"metadata": {"uid": uid}, "status": status})).await
+            kube.try_patch_status(
+                "Pod",
+                name(pod),
+                json!({"metadata": {"uid": uid}, "status": status}),
+            )
+            .await
         };
         match step {
             Step::Start => report("Running", "True", 0).await,
@@ -206,9 +282,17 @@ impl Kubelets {
                 if !items(&pod["metadata"]["finalizers"]).is_empty() {
                     report("Succeeded", "False", 0).await?;
                 }
-                let that_pod = Preconditions { uid: Some(uid.to_owned()), resource_version: None };
+                let that_pod = Preconditions {
+                    uid: Some(uid.to_owned()),
+                    resource_version: None,
+                };
                 kube.api("Pod")
-                    .delete(name(pod), &DeleteParams::default().grace_period(0).preconditions(that_pod))
+                    .delete(
+                        name(pod),
+                        &DeleteParams::default()
+                            .grace_period(0)
+                            .preconditions(that_pod),
+                    )
                     .await
                     .map(drop)
             }

@@ -40,12 +40,17 @@ fn is_marked(object: &Value, annotation: &str) -> bool {
 
 fn delay(object: &Value, annotation: &str, default_ms: u64) -> Duration {
     Duration::from_millis(
-        object["metadata"]["annotations"][annotation].as_str().map_or(default_ms, |ms| ms.parse().unwrap()),
+        object["metadata"]["annotations"][annotation]
+            .as_str()
+            .map_or(default_ms, |ms| ms.parse().unwrap()),
     )
 }
 
 fn text<'a>(object: &'a Value, pointer: &str) -> &'a str {
-    object.pointer(pointer).and_then(Value::as_str).unwrap_or_default()
+    object
+        .pointer(pointer)
+        .and_then(Value::as_str)
+        .unwrap_or_default()
 }
 
 fn now() -> String {

@@ -12,9 +12,25 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
     let mut handled = HashSet::new();
     let mut instances = std::pin::pin!(management.watch("LabMachine"));
     while let Some((instance, exists)) = instances.next().await {
-        let waits = is_marked(&instance, if is_deleting(&instance) { HOLD } else { PROVISIONING });
-        if exists && !waits && handled.insert((text(&instance, "/metadata/uid").to_owned(), is_deleting(&instance))) {
-            let (management, workload) = (management.within(text(&instance, "/metadata/namespace")), workload.clone());
+        let waits = is_marked(
+            &instance,
+            if is_deleting(&instance) {
+                HOLD
+            } else {
+                PROVISIONING
+            },
+        );
+        if exists
+            && !waits
+            && handled.insert((
+                text(&instance, "/metadata/uid").to_owned(),
+                is_deleting(&instance),
+            ))
+        {
+            let (management, workload) = (
+                management.within(text(&instance, "/metadata/namespace")),
+                workload.clone(),
+            );
             tokio::spawn(async move {
                 for _ in 0..60 {
                     let result = match is_deleting(&instance) {
@@ -32,7 +48,11 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
 }
 
 fn identity(instance: &Value) -> (String, String) {
-    let node = format!("{}-{}", text(instance, "/metadata/namespace"), name(instance));
+    let node = format!(
+        "{}-{}",
+        text(instance, "/metadata/namespace"),
+        name(instance)
+    );
     let given = instance["spec"]["providerID"].as_str().map(str::to_owned);
     (given.unwrap_or_else(|| format!("lab://{node}")), node)
 }
@@ -40,7 +60,14 @@ fn identity(instance: &Value) -> (String, String) {
 async fn launch(management: &Kube, workload: &Kube, instance: &Value) -> kube::Result<()> {
     let (provider_id, node) = identity(instance);
     let zone = instance["spec"]["failureDomain"].as_str().unwrap_or("a");
-    match workload.try_create("Node", &node, super::node(&management.namespace, &node, &provider_id, zone)).await {
+    match workload
+        .try_create(
+            "Node",
+            &node,
+            super::node(&management.namespace, &node, &provider_id, zone),
+        )
+        .await
+    {
         Err(kube::Error::Api(status)) if status.code == 409 => {}
         result => drop(result?),
     }
@@ -49,13 +76,27 @@ async fn launch(management: &Kube, workload: &Kube, instance: &Value) -> kube::R
         "spec": {"providerID": provider_id},
         "status": {"initialization": {"provisioned": true}},
     });
-    management.try_patch("LabMachine", name(instance), running).await
+    management
+        .try_patch("LabMachine", name(instance), running)
+        .await
 }
 
 async fn terminate(management: &Kube, workload: &Kube, instance: &Value) -> kube::Result<()> {
     let (provider_id, node) = identity(instance);
     if json!(workload.api("Node").get_opt(&node).await?)["spec"]["providerID"] == provider_id {
-        workload.try_patch("Node", &node, json!({"metadata": {"annotations": {POWERED_OFF: ""}}})).await?;
+        workload
+            .try_patch(
+                "Node",
+                &node,
+                json!({"metadata": {"annotations": {POWERED_OFF: ""}}}),
+            )
+            .await?;
     }
-    management.try_patch("LabMachine", name(instance), json!({"metadata": {"finalizers": null}})).await
+    management
+        .try_patch(
+            "LabMachine",
+            name(instance),
+            json!({"metadata": {"finalizers": null}}),
+        )
+        .await
 }

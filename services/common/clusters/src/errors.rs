@@ -6,34 +6,59 @@ use offramp::{ErrorReason, Failure};
 use offramp_kinds::api::has_code;
 
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
-const CHECK_THE_LINK: &str = "Check the cluster's API server, its load balancer, and the network between.";
+const CHECK_THE_LINK: &str =
+    "Check the cluster's API server, its load balancer, and the network between.";
 
 /// A request to a workload API, bounded in time. `doing` reads like "listing pods".
-pub async fn ask<T>(doing: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
-    with_timeout(request).await.map_err(|error| explain(doing, &error))
+pub async fn ask<T>(
+    doing: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Failure> {
+    with_timeout(request)
+        .await
+        .map_err(|error| explain(doing, &error))
 }
 
 /// The same for the management API, whose silence says nothing about the workload cluster.
-pub async fn ask_management<T>(doing: &str, request: impl Future<Output = kube::Result<T>>) -> Result<T, Failure> {
-    ask(doing, request).await.map_err(|failure| match failure.reason {
-        ErrorReason::ApiUnreachable => Failure::new(ErrorReason::ApiError, failure.message),
-        _ => failure,
-    })
+pub async fn ask_management<T>(
+    doing: &str,
+    request: impl Future<Output = kube::Result<T>>,
+) -> Result<T, Failure> {
+    ask(doing, request)
+        .await
+        .map_err(|failure| match failure.reason {
+            ErrorReason::ApiUnreachable => Failure::new(ErrorReason::ApiError, failure.message),
+            _ => failure,
+        })
 }
 
 pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
     let silent = || kube::Error::Service(format!("no answer in {REQUEST_TIMEOUT:?}").into());
-    tokio::time::timeout(REQUEST_TIMEOUT, request).await.unwrap_or_else(|_| Err(silent()))
+    tokio::time::timeout(REQUEST_TIMEOUT, request)
+        .await
+        .unwrap_or_else(|_| Err(silent()))
 }
 
 /// The caller's time ran out before the workload API answered.
 pub fn silence() -> Failure {
-    Failure::new(ErrorReason::ApiUnreachable, "the cluster's API did not answer in time").with_remedy(CHECK_THE_LINK)
+    Failure::new(
+        ErrorReason::ApiUnreachable,
+        "the cluster's API did not answer in time",
+    )
+    .with_remedy(CHECK_THE_LINK)
 }
 
 /// Unlike kube's `get_opt`, this also covers a kind that is not installed.
-pub async fn absent_is_none<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<Option<T>> {
-    request.await.map(Some).or_else(|error| if has_code(&error, 404) { Ok(None) } else { Err(error) })
+pub async fn absent_is_none<T>(
+    request: impl Future<Output = kube::Result<T>>,
+) -> kube::Result<Option<T>> {
+    request.await.map(Some).or_else(|error| {
+        if has_code(&error, 404) {
+            Ok(None)
+        } else {
+            Err(error)
+        }
+    })
 }
 
 pub fn explain(doing: &str, error: &kube::Error) -> Failure {
@@ -47,22 +72,38 @@ pub fn explain(doing: &str, error: &kube::Error) -> Failure {
                 502..=504 => ErrorReason::ApiUnreachable,
                 _ => ErrorReason::ApiError,
             };
-            (reason, format!("{} (status {})", status.message.trim(), status.code))
+            (
+                reason,
+                format!("{} (status {})", status.message.trim(), status.code),
+            )
         }
-        Service(_) | HyperError(_) | ReadEvents(_) => match causes(error).find_map(credential_problem) {
-            Some(problem) => (ErrorReason::CredentialsRejected, problem),
-            None => (ErrorReason::ApiUnreachable, causes(error).last().map(ToString::to_string).unwrap_or_default()),
-        },
+        Service(_) | HyperError(_) | ReadEvents(_) => {
+            match causes(error).find_map(credential_problem) {
+                Some(problem) => (ErrorReason::CredentialsRejected, problem),
+                None => (
+                    ErrorReason::ApiUnreachable,
+                    causes(error)
+                        .last()
+                        .map(ToString::to_string)
+                        .unwrap_or_default(),
+                ),
+            }
+        }
         Auth(_) => (ErrorReason::CredentialsRejected, NO_CREDENTIALS.to_owned()),
         // The parser's message may quote the object, which may be a Secret.
-        SerdeError(_) => (ErrorReason::ApiError, "the answer cannot be decoded".to_owned()),
+        SerdeError(_) => (
+            ErrorReason::ApiError,
+            "the answer cannot be decoded".to_owned(),
+        ),
         other => (ErrorReason::ApiError, other.to_string()),
     };
     let remedy = match reason {
         ErrorReason::CredentialsRejected => {
             "Renew the kubeconfig; for a Cluster, that is the Secret <cluster>-kubeconfig."
         }
-        ErrorReason::MissingPermission => "Grant that right, with a Role or ClusterRole, to the user that is named.",
+        ErrorReason::MissingPermission => {
+            "Grant that right, with a Role or ClusterRole, to the user that is named."
+        }
         ErrorReason::ApiUnreachable => CHECK_THE_LINK,
         _ => "If this lasts, check the API server's health.",
     };
@@ -76,14 +117,20 @@ fn credential_problem(cause: &(dyn Error + 'static)) -> Option<String> {
     if cause.is::<kube::client::AuthError>() {
         return Some(NO_CREDENTIALS.to_owned());
     }
-    cause.downcast_ref::<rustls::Error>().map(|tls| format!("TLS: {tls}"))
+    cause
+        .downcast_ref::<rustls::Error>()
+        .map(|tls| format!("TLS: {tls}"))
 }
 
 /// `io::Error::source` skips the error that it wraps, which is where a TLS failure is.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
-    std::iter::successors(Some(error), |error| match error.downcast_ref::<io::Error>() {
-        Some(wrapper) => wrapper.get_ref().map(|inner| inner as &(dyn Error + 'static)),
-        None => (*error).source(),
+    std::iter::successors(Some(error), |error| {
+        match error.downcast_ref::<io::Error>() {
+            Some(wrapper) => wrapper
+                .get_ref()
+                .map(|inner| inner as &(dyn Error + 'static)),
+            None => (*error).source(),
+        }
     })
 }
 

@@ -6,7 +6,8 @@ use kube::config::{KubeConfigOptions, Kubeconfig};
 /// The error never quotes the input, which holds credentials.
 pub(crate) async fn parse(bytes: &[u8]) -> Result<Config, &'static str> {
     let text = std::str::from_utf8(bytes).map_err(|_| "is not text")?;
-    let kubeconfig = Kubeconfig::from_yaml(text.trim_start_matches('\u{feff}')).map_err(|_| "is not a kubeconfig")?;
+    let kubeconfig = Kubeconfig::from_yaml(text.trim_start_matches('\u{feff}'))
+        .map_err(|_| "is not a kubeconfig")?;
     refuse_local_references(&kubeconfig)?;
     Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
         .await
@@ -15,19 +16,33 @@ pub(crate) async fn parse(bytes: &[u8]) -> Result<Config, &'static str> {
 
 fn refuse_local_references(kubeconfig: &Kubeconfig) -> Result<(), &'static str> {
     const LOCAL_FILE: &str = "names a local file, which is refused";
-    for user in kubeconfig.auth_infos.iter().filter_map(|named| named.auth_info.as_ref()) {
+    for user in kubeconfig
+        .auth_infos
+        .iter()
+        .filter_map(|named| named.auth_info.as_ref())
+    {
         if user.exec.is_some() {
             return Err("names an exec plugin, which is refused");
         }
         if user.auth_provider.is_some() {
             return Err("names an auth provider, which is refused");
         }
-        if user.token_file.is_some() || user.client_certificate.is_some() || user.client_key.is_some() {
+        if user.token_file.is_some()
+            || user.client_certificate.is_some()
+            || user.client_key.is_some()
+        {
             return Err(LOCAL_FILE);
         }
     }
-    let mut clusters = kubeconfig.clusters.iter().filter_map(|named| named.cluster.as_ref());
-    if clusters.any(|cluster| cluster.certificate_authority.is_some()) { Err(LOCAL_FILE) } else { Ok(()) }
+    let mut clusters = kubeconfig
+        .clusters
+        .iter()
+        .filter_map(|named| named.cluster.as_ref());
+    if clusters.any(|cluster| cluster.certificate_authority.is_some()) {
+        Err(LOCAL_FILE)
+    } else {
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -45,22 +60,38 @@ mod tests {
     #[tokio::test]
     async fn programs_and_local_files_are_refused() {
         let cases = [
-            ("", "exec: {command: 'false', apiVersion: client.authentication.k8s.io/v1}", "exec plugin"),
-            ("", "auth-provider: {name: gcp, config: {}}", "auth provider"),
+            (
+                "",
+                "exec: {command: 'false', apiVersion: client.authentication.k8s.io/v1}",
+                "exec plugin",
+            ),
+            (
+                "",
+                "auth-provider: {name: gcp, config: {}}",
+                "auth provider",
+            ),
             ("", "tokenFile: token", "local file"),
             ("", "client-key: key.pem", "local file"),
             ("", "client-certificate: cert.pem", "local file"),
             ("certificate-authority: ca.pem", "token: t", "local file"),
         ];
         for (cluster, user, expected) in cases {
-            let problem = parse(kubeconfig(cluster, user).as_bytes()).await.unwrap_err();
+            let problem = parse(kubeconfig(cluster, user).as_bytes())
+                .await
+                .unwrap_err();
             assert!(problem.contains(expected), "{user}: {problem}");
         }
     }
 
     #[tokio::test]
     async fn crlf_and_a_byte_order_mark_are_read() {
-        let text = format!("\u{feff}{}", kubeconfig("", "token: t").replace('\n', "\r\n"));
-        assert_eq!(parse(text.as_bytes()).await.unwrap().cluster_url.port_u16(), Some(1));
+        let text = format!(
+            "\u{feff}{}",
+            kubeconfig("", "token: t").replace('\n', "\r\n")
+        );
+        assert_eq!(
+            parse(text.as_bytes()).await.unwrap().cluster_url.port_u16(),
+            Some(1)
+        );
     }
 }

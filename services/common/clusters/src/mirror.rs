@@ -31,22 +31,41 @@ pub struct Mirror<K> {
 
 impl<K> Clone for Mirror<K> {
     fn clone(&self) -> Self {
-        Self { state: self.state.clone(), task: self.task.clone() }
+        Self {
+            state: self.state.clone(),
+            task: self.task.clone(),
+        }
     }
 }
 
 impl<K: Readable> Mirror<K> {
     pub fn start(api: Api<K>, field_selector: Option<String>) -> Self {
-        let config = watcher::Config { field_selector, ..watcher::Config::default() }.timeout(WATCH_SECONDS);
-        let (sender, state) = watch::channel(State { objects: Objects::new(), health: None });
-        Self { state, task: Arc::new(AbortOnDropHandle::new(tokio::spawn(follow(api, config, sender)))) }
+        let config = watcher::Config {
+            field_selector,
+            ..watcher::Config::default()
+        }
+        .timeout(WATCH_SECONDS);
+        let (sender, state) = watch::channel(State {
+            objects: Objects::new(),
+            health: None,
+        });
+        Self {
+            state,
+            task: Arc::new(AbortOnDropHandle::new(tokio::spawn(follow(
+                api, config, sender,
+            )))),
+        }
     }
 
     /// Waits for the first list. An error means that the copy cannot be trusted now.
     pub async fn synced(&self) -> Result<(), Failure> {
         let mut state = self.state.clone();
         let health = async {
-            Ok(state.wait_for(|state| state.health.is_some()).await.ok().and_then(|state| state.health.clone()))
+            Ok(state
+                .wait_for(|state| state.health.is_some())
+                .await
+                .ok()
+                .and_then(|state| state.health.clone()))
         };
         ask(&watching::<K>(), health)
             .await?
@@ -55,11 +74,21 @@ impl<K: Readable> Mirror<K> {
 
     /// By namespace and name.
     pub fn select(&self, wanted: impl Fn(&K) -> bool) -> Vec<Arc<K>> {
-        self.state.borrow().objects.values().filter(|object| wanted(object)).cloned().collect()
+        self.state
+            .borrow()
+            .objects
+            .values()
+            .filter(|object| wanted(object))
+            .cloned()
+            .collect()
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
-        self.state.borrow().objects.get(&(namespace.to_owned(), name.to_owned())).cloned()
+        self.state
+            .borrow()
+            .objects
+            .get(&(namespace.to_owned(), name.to_owned()))
+            .cloned()
     }
 
     /// Returns once anything has changed since it last returned.
@@ -79,7 +108,11 @@ async fn follow<K: Readable>(api: Api<K>, config: watcher::Config, state: watch:
             continue;
         }
         let failure = explain(&watching::<K>(), &error);
-        let pause = if failure.reason == ErrorReason::MissingPermission { 5000 } else { 1000 };
+        let pause = if failure.reason == ErrorReason::MissingPermission {
+            5000
+        } else {
+            1000
+        };
         state.send_modify(|state| state.health = Some(Err(failure)));
         tokio::time::sleep(Duration::from_millis(fastrand::u64(pause..2 * pause))).await;
     }
@@ -98,16 +131,23 @@ async fn copy_until_error<K: Readable>(
     let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
     let mut listed = Objects::new();
     loop {
-        match events.next().await.unwrap_or(Err(watcher::Error::NoResourceVersion)) {
+        match events
+            .next()
+            .await
+            .unwrap_or(Err(watcher::Error::NoResourceVersion))
+        {
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(object)) => drop(listed.insert(key(&object), trim(object))),
-            Ok(Event::InitDone) => {
-                drop(state.send_replace(State { objects: std::mem::take(&mut listed), health: Some(Ok(())) }))
-            }
+            Ok(Event::InitDone) => drop(state.send_replace(State {
+                objects: std::mem::take(&mut listed),
+                health: Some(Ok(())),
+            })),
             Ok(Event::Apply(object)) => {
                 state.send_modify(|state| drop(state.objects.insert(key(&object), trim(object))))
             }
-            Ok(Event::Delete(object)) => state.send_modify(|state| drop(state.objects.remove(&key(&object)))),
+            Ok(Event::Delete(object)) => {
+                state.send_modify(|state| drop(state.objects.remove(&key(&object))))
+            }
             Err(watcher::Error::InitialListFailed(error))
             | Err(watcher::Error::WatchStartFailed(error))
             | Err(watcher::Error::WatchFailed(error)) => return error,
@@ -146,12 +186,17 @@ mod tests {
                     }
                     (true, _) => std::future::pending().await,
                 };
-                Ok::<_, std::convert::Infallible>(http::Response::new(Body::from(body.into_bytes())))
+                Ok::<_, std::convert::Infallible>(http::Response::new(Body::from(
+                    body.into_bytes(),
+                )))
             }
         });
-        let mut mirror = Mirror::<Pod>::start(Api::all(kube::Client::new(api_server, "default")), None);
+        let mut mirror =
+            Mirror::<Pod>::start(Api::all(kube::Client::new(api_server, "default")), None);
         while mirror.get("", "pod-1").is_none() {
-            tokio::time::timeout(Duration::from_secs(30), mirror.changed()).await.unwrap();
+            tokio::time::timeout(Duration::from_secs(30), mirror.changed())
+                .await
+                .unwrap();
             mirror.synced().await.unwrap();
         }
         assert!(mirror.get("", "pod-0").is_none());

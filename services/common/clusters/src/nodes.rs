@@ -9,20 +9,31 @@ use crate::ask;
 
 /// The Node called `name`, or with an empty name the one that has `provider_id`.
 /// Unless `provider_id` is empty, the Node's whole providerID must equal it.
-pub async fn find_node(client: &Client, name: &str, provider_id: &str) -> Result<Option<Node>, Failure> {
+pub async fn find_node(
+    client: &Client,
+    name: &str,
+    provider_id: &str,
+) -> Result<Option<Node>, Failure> {
     let nodes = Api::<Node>::all(client.clone());
     if name.is_empty() {
-        let mut found = ask("listing Nodes", nodes.list(&ListParams::default())).await?.items;
+        let mut found = ask("listing Nodes", nodes.list(&ListParams::default()))
+            .await?
+            .items;
         found.retain(|node| !provider_id.is_empty() && node.provider_id() == provider_id);
         if found.len() > 1 {
             let names = text::capped_list(&found.iter().map(Node::name_any).collect::<Vec<_>>(), 3);
-            return Err(mismatch(format!("the Nodes {names} all have the providerID {provider_id:?}")));
+            return Err(mismatch(format!(
+                "the Nodes {names} all have the providerID {provider_id:?}"
+            )));
         }
         return Ok(found.pop());
     }
     match ask(&format!("reading Node {name}"), nodes.get_opt(name)).await? {
         Some(node) if !provider_id.is_empty() && node.provider_id() != provider_id => {
-            Err(mismatch(format!("Node {name} has the providerID {:?}, not {provider_id:?}", node.provider_id())))
+            Err(mismatch(format!(
+                "Node {name} has the providerID {:?}, not {provider_id:?}",
+                node.provider_id()
+            )))
         }
         node => Ok(node),
     }
@@ -31,7 +42,12 @@ pub async fn find_node(client: &Client, name: &str, provider_id: &str) -> Result
 /// Read from the API server itself, not from a cache.
 pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>, Failure> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    Ok(ask("listing the Node's pods", Api::<Pod>::all(client.clone()).list(&on_node)).await?.items)
+    Ok(ask(
+        "listing the Node's pods",
+        Api::<Pod>::all(client.clone()).list(&on_node),
+    )
+    .await?
+    .items)
 }
 
 fn mismatch(message: String) -> Failure {

@@ -5,7 +5,9 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
-use k8s_openapi::api::{core::v1::Secret, policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
+use k8s_openapi::api::{
+    core::v1::Secret, policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment,
+};
 use kube::{Api, Client, Config, client::ClientBuilder};
 use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_kinds::capi::Cluster;
@@ -46,7 +48,11 @@ pub struct Workload {
 
 impl Workloads {
     pub fn new(own: Config) -> kube::Result<Self> {
-        Ok(Self { management: Client::try_from(own.clone())?, own, open: Mutex::default() })
+        Ok(Self {
+            management: Client::try_from(own.clone())?,
+            own,
+            open: Mutex::default(),
+        })
     }
 
     pub fn management(&self) -> &Client {
@@ -57,48 +63,89 @@ impl Workloads {
     pub async fn resolve(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
         let Some(name) = cluster else {
             let workload = self.connect(None, Vec::new(), self.own.clone());
-            let unusable =
-                |_| Failure::new(ErrorReason::KubeconfigInvalid, "the kubeconfig's credentials are not usable");
-            return Ok(Target { cluster: None, workload: workload.map_err(unusable)? });
+            let unusable = |_| {
+                Failure::new(
+                    ErrorReason::KubeconfigInvalid,
+                    "the kubeconfig's credentials are not usable",
+                )
+            };
+            return Ok(Target {
+                cluster: None,
+                workload: workload.map_err(unusable)?,
+            });
         };
         let cluster = self.cluster(name).await?;
-        Ok(Target { cluster: Some(cluster), workload: self.workload(name).await? })
+        Ok(Target {
+            cluster: Some(cluster),
+            workload: self.workload(name).await?,
+        })
     }
 
     pub async fn cluster(&self, name: &ClusterRef) -> Result<Cluster, Failure> {
         name.validate()?;
         let clusters = Api::<Cluster>::namespaced(self.management.clone(), &name.namespace);
-        let cluster =
-            ask_management(&format!("reading Cluster {name}"), absent_is_none(clusters.get(&name.name))).await?;
-        cluster.ok_or_else(|| Failure::new(ErrorReason::ClusterNotFound, format!("Cluster {name} does not exist")))
+        let cluster = ask_management(
+            &format!("reading Cluster {name}"),
+            absent_is_none(clusters.get(&name.name)),
+        )
+        .await?;
+        cluster.ok_or_else(|| {
+            Failure::new(
+                ErrorReason::ClusterNotFound,
+                format!("Cluster {name} does not exist"),
+            )
+        })
     }
 
     pub async fn workload(&self, cluster: &ClusterRef) -> Result<Arc<Workload>, Failure> {
         let name = format!("{}-kubeconfig", cluster.name);
         let shown = format!("Secret {}/{name}", cluster.namespace);
         let failure = |reason, problem: &str| {
-            let remedy = format!("Put a kubeconfig with embedded credentials under the key \"value\" of {shown}.");
+            let remedy = format!(
+                "Put a kubeconfig with embedded credentials under the key \"value\" of {shown}."
+            );
             Failure::new(reason, format!("the kubeconfig {shown} {problem}")).with_remedy(remedy)
         };
         let invalid = |problem| failure(ErrorReason::KubeconfigInvalid, problem);
 
         let secrets = Api::<Secret>::namespaced(self.management.clone(), &cluster.namespace);
         let secret = ask_management(&format!("reading {shown}"), secrets.get_opt(&name)).await?;
-        let secret = secret.ok_or_else(|| failure(ErrorReason::KubeconfigMissing, "does not exist"))?;
-        let bytes = secret.data.unwrap_or_default().remove("value").ok_or_else(|| invalid("has no key \"value\""))?.0;
+        let secret =
+            secret.ok_or_else(|| failure(ErrorReason::KubeconfigMissing, "does not exist"))?;
+        let bytes = secret
+            .data
+            .unwrap_or_default()
+            .remove("value")
+            .ok_or_else(|| invalid("has no key \"value\""))?
+            .0;
         let mut config = kubeconfig::parse(&bytes).await.map_err(invalid)?;
         config.headers = self.identifying_headers();
-        self.connect(Some(cluster.clone()), bytes, config).map_err(|_| invalid("holds an unusable certificate or key"))
+        self.connect(Some(cluster.clone()), bytes, config)
+            .map_err(|_| invalid("holds an unusable certificate or key"))
     }
 
     fn identifying_headers(&self) -> Vec<(HeaderName, HeaderValue)> {
-        self.own.headers.iter().filter(|(name, _)| name == http::header::USER_AGENT).cloned().collect()
+        self.own
+            .headers
+            .iter()
+            .filter(|(name, _)| name == http::header::USER_AGENT)
+            .cloned()
+            .collect()
     }
 
-    fn connect(&self, key: Option<ClusterRef>, kubeconfig: Vec<u8>, config: Config) -> kube::Result<Arc<Workload>> {
+    fn connect(
+        &self,
+        key: Option<ClusterRef>,
+        kubeconfig: Vec<u8>,
+        config: Config,
+    ) -> kube::Result<Arc<Workload>> {
         let mut open = self.open.lock();
         open.retain(|_, workload| workload.strong_count() > 0);
-        let workload = match open.get(&key).and_then(Weak::upgrade).filter(|known| known.kubeconfig == kubeconfig) {
+        let workload = match open
+            .get(&key)
+            .and_then(Weak::upgrade)
+            .filter(|known| known.kubeconfig == kubeconfig)
+        {
             Some(workload) => workload,
             None => Arc::new(Workload::new(kubeconfig, config)?),
         };
@@ -130,12 +177,16 @@ impl Workload {
 
     /// One watch for all calls to this cluster.
     pub fn budgets(&self) -> Mirror<PodDisruptionBudget> {
-        self.budgets.get_or_init(|| Mirror::start(Api::all(self.client.clone()), None)).clone()
+        self.budgets
+            .get_or_init(|| Mirror::start(Api::all(self.client.clone()), None))
+            .clone()
     }
 
     /// One watch for all calls to this cluster.
     pub fn attachments(&self) -> Mirror<VolumeAttachment> {
-        self.attachments.get_or_init(|| Mirror::start(Api::all(self.client.clone()), None)).clone()
+        self.attachments
+            .get_or_init(|| Mirror::start(Api::all(self.client.clone()), None))
+            .clone()
     }
 
     /// Drains that share a budget take turns at it, first come first served.
@@ -143,7 +194,10 @@ impl Workload {
         let queue = {
             let mut turns = self.budget_turns.lock();
             turns.retain(|_, queue| queue.strong_count() > 0);
-            let queue = turns.get(&budget).and_then(Weak::upgrade).unwrap_or_default();
+            let queue = turns
+                .get(&budget)
+                .and_then(Weak::upgrade)
+                .unwrap_or_default();
             turns.insert(budget, Arc::downgrade(&queue));
             queue
         };

@@ -38,17 +38,23 @@ impl Budget {
     pub fn new(budget: &PodDisruptionBudget) -> Option<Self> {
         let spec = budget.spec.as_ref()?;
         let status = budget.status.clone().unwrap_or_default();
-        let failed = status.conditions.iter().flatten().find(|condition| condition.reason == "SyncFailed");
+        let failed = status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|condition| condition.reason == "SyncFailed");
         Some(Self {
             object: reference(budget),
             selector: selector::from_object(Some(spec.selector.as_ref()?)).ok()?,
-            is_current: status.observed_generation.unwrap_or(0) >= budget.metadata.generation.unwrap_or(0),
+            is_current: status.observed_generation.unwrap_or(0)
+                >= budget.metadata.generation.unwrap_or(0),
             allowed: status.disruptions_allowed,
             healthy: status.current_healthy,
             desired: status.desired_healthy,
             expected: status.expected_pods,
             sync_error: failed.map(|condition| condition.message.clone()),
-            always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
+            always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref()
+                == Some("AlwaysAllow"),
         })
     }
 
@@ -62,7 +68,8 @@ impl Budget {
 
     /// It would refuse even with every pod healthy.
     pub fn never_allows(&self) -> bool {
-        self.allowed <= 0 && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
+        self.allowed <= 0
+            && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
     }
 
     /// An unhealthy pod costs nothing while the others keep the budget met.
@@ -75,7 +82,10 @@ pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> 
     if pod::is_finished(pod) || pod::phase(pod) == "Pending" || is_deleting(pod) {
         return Verdict::Free;
     }
-    let selecting: Vec<_> = budgets.into_iter().filter(|budget| budget.selects(pod)).collect();
+    let selecting: Vec<_> = budgets
+        .into_iter()
+        .filter(|budget| budget.selects(pod))
+        .collect();
     match selecting[..] {
         [] => Verdict::Free,
         [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go() => Verdict::Free,
@@ -94,7 +104,11 @@ mod tests {
     fn budget(allowed: i32, healthy: i32, desired: i32, policy: &str) -> Budget {
         let status = json!({"disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": 3});
         let spec = json!({"selector": {}, "unhealthyPodEvictionPolicy": policy});
-        Budget::new(&from_value(json!({"metadata": {"name": "b"}, "spec": spec, "status": status})).unwrap()).unwrap()
+        Budget::new(
+            &from_value(json!({"metadata": {"name": "b"}, "spec": spec, "status": status}))
+                .unwrap(),
+        )
+        .unwrap()
     }
 
     #[test]
@@ -102,14 +116,37 @@ mod tests {
         let cases = [
             ("Running", "True", vec![], "Free"),
             ("Running", "True", vec![budget(1, 3, 2, "")], "Allowed"),
-            ("Running", "True", vec![budget(0, 2, 2, "AlwaysAllow")], "Refused"),
-            ("Running", "True", vec![Budget { is_current: false, ..budget(1, 3, 2, "") }], "Refused"),
+            (
+                "Running",
+                "True",
+                vec![budget(0, 2, 2, "AlwaysAllow")],
+                "Refused",
+            ),
+            (
+                "Running",
+                "True",
+                vec![Budget {
+                    is_current: false,
+                    ..budget(1, 3, 2, "")
+                }],
+                "Refused",
+            ),
             ("Running", "False", vec![budget(0, 2, 2, "")], "Free"),
             ("Running", "False", vec![budget(0, 1, 2, "")], "Refused"),
             ("Running", "False", vec![budget(0, 0, 0, "")], "Refused"),
-            ("Running", "False", vec![budget(0, 1, 2, "AlwaysAllow")], "Free"),
+            (
+                "Running",
+                "False",
+                vec![budget(0, 1, 2, "AlwaysAllow")],
+                "Free",
+            ),
             ("Pending", "False", vec![budget(0, 0, 2, "")], "Free"),
-            ("Running", "True", vec![budget(1, 3, 2, ""), budget(1, 3, 2, "")], "Ambiguous"),
+            (
+                "Running",
+                "True",
+                vec![budget(1, 3, 2, ""), budget(1, 3, 2, "")],
+                "Ambiguous",
+            ),
         ];
         for (phase, ready, budgets, expected) in cases {
             let pod =

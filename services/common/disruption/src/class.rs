@@ -43,7 +43,11 @@ pub enum Basis {
 
 impl Class {
     pub fn skip(basis: Basis) -> Self {
-        Self { behavior: DrainBehavior::Skip, order: 0, basis }
+        Self {
+            behavior: DrainBehavior::Skip,
+            order: 0,
+            basis,
+        }
     }
 }
 
@@ -55,8 +59,15 @@ pub fn classify(pod: &Pod, surroundings: &Surroundings) -> Class {
         return Class::skip(Basis::StaticPod);
     }
     let class = by_label(pod).or_else(|| by_rule(pod, surroundings));
-    match class.unwrap_or(Class { behavior: DrainBehavior::Drain, order: 0, basis: Basis::Default }) {
-        Class { behavior: DrainBehavior::WaitCompleted, .. } if pod::is_finished(pod) => Class::skip(Basis::Finished),
+    match class.unwrap_or(Class {
+        behavior: DrainBehavior::Drain,
+        order: 0,
+        basis: Basis::Default,
+    }) {
+        Class {
+            behavior: DrainBehavior::WaitCompleted,
+            ..
+        } if pod::is_finished(pod) => Class::skip(Basis::Finished),
         class => class,
     }
 }
@@ -82,15 +93,30 @@ fn by_label(pod: &Pod) -> Option<Class> {
         "wait-completed" | "waitcompleted" => DrainBehavior::WaitCompleted,
         _ => return None,
     };
-    Some(Class { behavior, order: 0, basis: Basis::Label })
+    Some(Class {
+        behavior,
+        order: 0,
+        basis: Basis::Label,
+    })
 }
 
 fn by_rule(pod: &Pod, surroundings: &Surroundings) -> Option<Class> {
     let unlabelled = Labels::new();
-    let namespace = surroundings.namespace_labels.get(pod::namespace(pod)).unwrap_or(&unlabelled);
+    let namespace = surroundings
+        .namespace_labels
+        .get(pod::namespace(pod))
+        .unwrap_or(&unlabelled);
     let rule = surroundings.rules.first_match(pod.labels(), namespace)?;
-    let order = if rule.behavior == DrainBehavior::Drain { rule.order } else { 0 };
-    Some(Class { behavior: rule.behavior, order, basis: Basis::Rule(rule.name.clone()) })
+    let order = if rule.behavior == DrainBehavior::Drain {
+        rule.order
+    } else {
+        0
+    };
+    Some(Class {
+        behavior: rule.behavior,
+        order,
+        basis: Basis::Rule(rule.name.clone()),
+    })
 }
 
 impl fmt::Display for Basis {
@@ -118,13 +144,26 @@ mod tests {
     #[test]
     fn filters_apply_in_order() {
         let rule = |name, drain, pods| {
-            from_value(json!({"metadata": {"name": name}, "spec": {"drain": drain, "pods": pods}})).unwrap()
+            from_value(json!({"metadata": {"name": name}, "spec": {"drain": drain, "pods": pods}}))
+                .unwrap()
         };
         let app = |name| json!([{"selector": {"matchLabels": {"app": name}}}]);
         let rules = [
-            rule("b-late", json!({"behavior": "Drain", "order": 9}), app("agent")),
-            rule("a-early", json!({"behavior": "Drain", "order": -1}), app("agent")),
-            rule("c-batch", json!({"behavior": "WaitCompleted"}), app("batch")),
+            rule(
+                "b-late",
+                json!({"behavior": "Drain", "order": 9}),
+                app("agent"),
+            ),
+            rule(
+                "a-early",
+                json!({"behavior": "Drain", "order": -1}),
+                app("agent"),
+            ),
+            rule(
+                "c-batch",
+                json!({"behavior": "WaitCompleted"}),
+                app("batch"),
+            ),
         ];
         let surroundings = Surroundings {
             rules: Rules::for_machine(&rules, &Labels::new(), &Labels::new()).unwrap(),
@@ -134,14 +173,54 @@ mod tests {
         let owned_by = |name| json!([{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": "1", "controller": true}]);
         let cases = [
             (json!({}), "Running", Drain, 0),
-            (json!({"ownerReferences": owned_by("cni"), "labels": {"app": "agent"}}), "Running", Skip, 0),
-            (json!({"ownerReferences": owned_by("cni")}), "Failed", Drain, 0),
-            (json!({"ownerReferences": owned_by("gone")}), "Running", Drain, 0),
-            (json!({"annotations": {MIRROR_ANNOTATION: ""}}), "Running", Skip, 0),
-            (json!({"labels": {DRAIN_LABEL: "SKIP", "app": "agent"}}), "Running", Skip, 0),
-            (json!({"labels": {DRAIN_LABEL: "WaitCompleted"}}), "Running", WaitCompleted, 0),
-            (json!({"labels": {DRAIN_LABEL: "other", "app": "agent"}}), "Running", Drain, -1),
-            (json!({"labels": {"app": "batch"}}), "Running", WaitCompleted, 0),
+            (
+                json!({"ownerReferences": owned_by("cni"), "labels": {"app": "agent"}}),
+                "Running",
+                Skip,
+                0,
+            ),
+            (
+                json!({"ownerReferences": owned_by("cni")}),
+                "Failed",
+                Drain,
+                0,
+            ),
+            (
+                json!({"ownerReferences": owned_by("gone")}),
+                "Running",
+                Drain,
+                0,
+            ),
+            (
+                json!({"annotations": {MIRROR_ANNOTATION: ""}}),
+                "Running",
+                Skip,
+                0,
+            ),
+            (
+                json!({"labels": {DRAIN_LABEL: "SKIP", "app": "agent"}}),
+                "Running",
+                Skip,
+                0,
+            ),
+            (
+                json!({"labels": {DRAIN_LABEL: "WaitCompleted"}}),
+                "Running",
+                WaitCompleted,
+                0,
+            ),
+            (
+                json!({"labels": {DRAIN_LABEL: "other", "app": "agent"}}),
+                "Running",
+                Drain,
+                -1,
+            ),
+            (
+                json!({"labels": {"app": "batch"}}),
+                "Running",
+                WaitCompleted,
+                0,
+            ),
             (json!({"labels": {"app": "batch"}}), "Succeeded", Skip, 0),
         ];
         for (metadata, phase, behavior, order) in cases {
@@ -149,7 +228,11 @@ mod tests {
                 &from_value(json!({"metadata": metadata, "status": {"phase": phase}})).unwrap(),
                 &surroundings,
             );
-            assert_eq!((class.behavior, class.order), (behavior, order), "{metadata} {phase}");
+            assert_eq!(
+                (class.behavior, class.order),
+                (behavior, order),
+                "{metadata} {phase}"
+            );
         }
     }
 }

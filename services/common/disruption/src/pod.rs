@@ -18,7 +18,10 @@ pub fn uid(pod: &Pod) -> &str {
 }
 
 pub fn phase(pod: &Pod) -> &str {
-    pod.status.as_ref().and_then(|status| status.phase.as_deref()).unwrap_or_default()
+    pod.status
+        .as_ref()
+        .and_then(|status| status.phase.as_deref())
+        .unwrap_or_default()
 }
 
 pub fn is_finished(pod: &Pod) -> bool {
@@ -27,12 +30,20 @@ pub fn is_finished(pod: &Pod) -> bool {
 
 /// A server also ends in a final phase once it is evicted. Only a task finishes by itself.
 pub fn is_finished_task(pod: &Pod) -> bool {
-    let policy = pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
+    let policy = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.restart_policy.as_deref());
     is_finished(pod) && matches!(policy, Some("Never" | "OnFailure"))
 }
 
 pub fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
-    pod.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == type_)
+    pod.status
+        .as_ref()?
+        .conditions
+        .as_ref()?
+        .iter()
+        .find(|condition| condition.type_ == type_)
 }
 
 pub fn is_ready(pod: &Pod) -> bool {
@@ -40,51 +51,82 @@ pub fn is_ready(pod: &Pod) -> bool {
 }
 
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
-    pod.owner_references().iter().find(|owner| owner.controller == Some(true))
+    pod.owner_references()
+        .iter()
+        .find(|owner| owner.controller == Some(true))
 }
 
 /// What a person would edit: the Deployment rather than its ReplicaSet.
 pub fn workload(pod: &Pod) -> Option<ObjectRef> {
     let owner = controller(pod)?;
-    let deployment = pod.labels().get("pod-template-hash").filter(|_| owner.kind == "ReplicaSet");
-    Some(match deployment.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-')) {
-        Some(name) => ObjectRef::new("Deployment", namespace(pod), name),
-        None => ObjectRef::new(&owner.kind, namespace(pod), &owner.name),
-    })
+    let deployment = pod
+        .labels()
+        .get("pod-template-hash")
+        .filter(|_| owner.kind == "ReplicaSet");
+    Some(
+        match deployment.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-'))
+        {
+            Some(name) => ObjectRef::new("Deployment", namespace(pod), name),
+            None => ObjectRef::new(&owner.kind, namespace(pod), &owner.name),
+        },
+    )
 }
 
 pub fn grace_period(pod: &Pod) -> Duration {
-    let seconds = pod.spec.as_ref().and_then(|spec| spec.termination_grace_period_seconds);
-    Duration::from_secs(seconds.unwrap_or(DEFAULT_GRACE_SECONDS).clamp(0, u32::MAX.into()).unsigned_abs())
+    let seconds = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.termination_grace_period_seconds);
+    Duration::from_secs(
+        seconds
+            .unwrap_or(DEFAULT_GRACE_SECONDS)
+            .clamp(0, u32::MAX.into())
+            .unsigned_abs(),
+    )
 }
 
 fn volumes(pod: &Pod) -> impl Iterator<Item = &Volume> {
-    pod.spec.iter().flat_map(|spec| spec.volumes.iter().flatten())
+    pod.spec
+        .iter()
+        .flat_map(|spec| spec.volumes.iter().flatten())
 }
 
 pub fn empty_dirs(pod: &Pod) -> Vec<String> {
-    volumes(pod).filter(|volume| volume.empty_dir.is_some()).map(|volume| volume.name.clone()).collect()
+    volumes(pod)
+        .filter(|volume| volume.empty_dir.is_some())
+        .map(|volume| volume.name.clone())
+        .collect()
 }
 
 /// The PersistentVolumeClaims that the pod names.
 pub fn named_claims(pod: &Pod) -> impl Iterator<Item = String> {
-    volumes(pod).filter_map(|volume| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))
+    volumes(pod)
+        .filter_map(|volume| Some(volume.persistent_volume_claim.as_ref()?.claim_name.clone()))
 }
 
 /// The claims that Kubernetes makes for the pod's generic ephemeral volumes.
 pub fn ephemeral_claims(pod: &Pod) -> impl Iterator<Item = String> {
-    volumes(pod).filter(|volume| volume.ephemeral.is_some()).map(|volume| format!("{}-{}", pod.name_any(), volume.name))
+    volumes(pod)
+        .filter(|volume| volume.ephemeral.is_some())
+        .map(|volume| format!("{}-{}", pod.name_any(), volume.name))
 }
 
 pub fn tolerates(pod: &Pod, taint: &Taint) -> bool {
     let matches = |toleration: &Toleration| {
-        let blank_or =
-            |field: &Option<String>, wanted: &str| field.as_deref().is_none_or(|set| set.is_empty() || set == wanted);
+        let blank_or = |field: &Option<String>, wanted: &str| {
+            field
+                .as_deref()
+                .is_none_or(|set| set.is_empty() || set == wanted)
+        };
         let any_value = toleration.operator.as_deref() == Some("Exists");
-        let same_value = toleration.value.as_deref().unwrap_or_default() == taint.value.as_deref().unwrap_or_default();
+        let same_value = toleration.value.as_deref().unwrap_or_default()
+            == taint.value.as_deref().unwrap_or_default();
         blank_or(&toleration.effect, &taint.effect)
             && blank_or(&toleration.key, &taint.key)
             && (any_value || same_value)
     };
-    pod.spec.iter().flat_map(|spec| spec.tolerations.iter().flatten()).any(matches)
+    pod.spec
+        .iter()
+        .flat_map(|spec| spec.tolerations.iter().flatten())
+        .any(matches)
 }

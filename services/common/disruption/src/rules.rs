@@ -23,26 +23,38 @@ pub struct Rules(Vec<Rule>);
 
 impl Rules {
     /// As in Cluster API, one invalid selector in any rule of the namespace stops the drain.
-    pub fn for_machine(all: &[MachineDrainRule], machine: &Labels, cluster: &Labels) -> Result<Self, Failure> {
+    pub fn for_machine(
+        all: &[MachineDrainRule],
+        machine: &Labels,
+        cluster: &Labels,
+    ) -> Result<Self, Failure> {
         let mut rules = Vec::new();
         for rule in all {
             let pair = |first, second| {
-                selector::from_object(first).and_then(|first| Ok((first, selector::from_object(second)?))).map_err(
-                    |problem| {
+                selector::from_object(first)
+                    .and_then(|first| Ok((first, selector::from_object(second)?)))
+                    .map_err(|problem| {
                         let rule = reference(rule);
                         Failure::new(
                             ErrorReason::InvalidConfiguration,
                             format!("{rule} has an invalid selector: {problem}"),
                         )
                         .with_remedy(format!("Correct or delete {rule}."))
-                    },
-                )
+                    })
             };
             let spec = &rule.spec;
-            let machines =
-                spec.machines.iter().map(|entry| pair(entry.selector.as_ref(), entry.cluster_selector.as_ref()));
-            let pods = spec.pods.iter().map(|entry| pair(entry.selector.as_ref(), entry.namespace_selector.as_ref()));
-            let (machines, pods) = (machines.collect::<Result<Vec<_>, _>>()?, pods.collect::<Result<_, _>>()?);
+            let machines = spec
+                .machines
+                .iter()
+                .map(|entry| pair(entry.selector.as_ref(), entry.cluster_selector.as_ref()));
+            let pods = spec
+                .pods
+                .iter()
+                .map(|entry| pair(entry.selector.as_ref(), entry.namespace_selector.as_ref()));
+            let (machines, pods) = (
+                machines.collect::<Result<Vec<_>, _>>()?,
+                pods.collect::<Result<_, _>>()?,
+            );
             if any_matches(&machines, machine, cluster) {
                 rules.push(Rule {
                     name: rule.name_any(),
@@ -57,14 +69,22 @@ impl Rules {
     }
 
     pub fn need_namespace_labels(&self) -> bool {
-        self.0.iter().flat_map(|rule| &rule.pods).any(|(_, namespace)| !namespace.selects_all())
+        self.0
+            .iter()
+            .flat_map(|rule| &rule.pods)
+            .any(|(_, namespace)| !namespace.selects_all())
     }
 
     pub fn first_match(&self, pod: &Labels, namespace: &Labels) -> Option<&Rule> {
-        self.0.iter().find(|rule| any_matches(&rule.pods, pod, namespace))
+        self.0
+            .iter()
+            .find(|rule| any_matches(&rule.pods, pod, namespace))
     }
 }
 
 fn any_matches(pairs: &[(Selector, Selector)], inner: &Labels, outer: &Labels) -> bool {
-    pairs.is_empty() || pairs.iter().any(|(first, second)| first.matches(inner) && second.matches(outer))
+    pairs.is_empty()
+        || pairs
+            .iter()
+            .any(|(first, second)| first.matches(inner) && second.matches(outer))
 }

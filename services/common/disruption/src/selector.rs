@@ -14,9 +14,15 @@ pub fn from_object(selector: Option<&LabelSelector>) -> Result<Selector, String>
     for requirement in selector.match_expressions.iter().flatten() {
         let values = requirement.values.as_deref().unwrap_or_default();
         check_key(&requirement.key)?;
-        values.iter().try_for_each(|value| check_value(value).map(drop))?;
+        values
+            .iter()
+            .try_for_each(|value| check_value(value).map(drop))?;
         if matches!(requirement.operator.as_str(), "In" | "NotIn") == values.is_empty() {
-            return Err(format!("the operator {:?} does not go with {} values", requirement.operator, values.len()));
+            return Err(format!(
+                "the operator {:?} does not go with {} values",
+                requirement.operator,
+                values.len()
+            ));
         }
     }
     Selector::try_from(selector).map_err(|error| error.to_string())
@@ -32,12 +38,17 @@ pub fn parse(text: &str) -> Result<Selector, String> {
         in_set = (in_set || c == '(') && c != ')';
         c == ',' && !in_set
     };
-    text.split(separates).map(|term| parse_term(term.trim())).collect()
+    text.split(separates)
+        .map(|term| parse_term(term.trim()))
+        .collect()
 }
 
 fn parse_term(term: &str) -> Result<Expression, String> {
     if let Some((head, set)) = term.strip_suffix(')').and_then(|term| term.split_once('(')) {
-        let values = set.split(',').map(|value| check_value(value.trim())).collect::<Result<BTreeSet<_>, _>>()?;
+        let values = set
+            .split(',')
+            .map(|value| check_value(value.trim()))
+            .collect::<Result<BTreeSet<_>, _>>()?;
         return match head.split_whitespace().collect::<Vec<_>>()[..] {
             [key, "in"] => Ok(Expression::In(check_key(key)?, values)),
             [key, "notin"] => Ok(Expression::NotIn(check_key(key)?, values)),
@@ -45,10 +56,16 @@ fn parse_term(term: &str) -> Result<Expression, String> {
         };
     }
     if let Some((key, value)) = term.split_once("!=") {
-        return Ok(Expression::NotEqual(check_key(key.trim())?, check_value(value.trim())?));
+        return Ok(Expression::NotEqual(
+            check_key(key.trim())?,
+            check_value(value.trim())?,
+        ));
     }
     if let Some((key, value)) = term.split_once("==").or_else(|| term.split_once('=')) {
-        return Ok(Expression::Equal(check_key(key.trim())?, check_value(value.trim())?));
+        return Ok(Expression::Equal(
+            check_key(key.trim())?,
+            check_value(value.trim())?,
+        ));
     }
     match term.strip_prefix('!') {
         Some(key) => check_key(key.trim()).map(Expression::DoesNotExist),
@@ -58,16 +75,26 @@ fn parse_term(term: &str) -> Result<Expression, String> {
 
 fn is_word(text: &str) -> bool {
     let edge = |c: char| c.is_ascii_alphanumeric();
-    text.starts_with(edge) && text.ends_with(edge) && text.chars().all(|c| edge(c) || "-_.".contains(c))
+    text.starts_with(edge)
+        && text.ends_with(edge)
+        && text.chars().all(|c| edge(c) || "-_.".contains(c))
 }
 
 fn check_key(key: &str) -> Result<String, String> {
-    if key.splitn(2, '/').all(is_word) { Ok(key.to_owned()) } else { Err(format!("{key:?} is not a label key")) }
+    if key.splitn(2, '/').all(is_word) {
+        Ok(key.to_owned())
+    } else {
+        Err(format!("{key:?} is not a label key"))
+    }
 }
 
 fn check_value(value: &str) -> Result<String, String> {
     let valid = value.is_empty() || (is_word(value) && value.len() <= 63);
-    if valid { Ok(value.to_owned()) } else { Err(format!("{value:?} is not a label value")) }
+    if valid {
+        Ok(value.to_owned())
+    } else {
+        Err(format!("{value:?} is not a label value"))
+    }
 }
 
 #[cfg(test)]
@@ -78,7 +105,11 @@ mod tests {
 
     #[test]
     fn reads_kubectl_syntax() {
-        let labels = [("app".to_owned(), "web".to_owned()), ("a.io/tier".to_owned(), "1".to_owned())].into();
+        let labels = [
+            ("app".to_owned(), "web".to_owned()),
+            ("a.io/tier".to_owned(), "1".to_owned()),
+        ]
+        .into();
         let cases = [
             ("", true),
             ("app=web", true),
@@ -95,7 +126,16 @@ mod tests {
 
     #[test]
     fn a_typo_never_selects_more() {
-        for text in [",", "app=web,", "=web", "app in (web", "app within (web)", "app=we b", "app>1", "!"] {
+        for text in [
+            ",",
+            "app=web,",
+            "=web",
+            "app in (web",
+            "app within (web)",
+            "app=we b",
+            "app>1",
+            "!",
+        ] {
             assert!(parse(text).is_err(), "{text}");
         }
     }

@@ -11,8 +11,14 @@ use serde::de::DeserializeOwned;
 const PAGE: u32 = 250;
 
 /// A type that can be read and watched.
-pub trait Readable: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static {}
-impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static> Readable for K {}
+pub trait Readable:
+    Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static
+{
+}
+impl<K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + Sync + 'static>
+    Readable for K
+{
+}
 
 /// Such a type whose objects live in namespaces.
 pub trait Namespaced: Readable<Scope = NamespaceResourceScope> {}
@@ -25,14 +31,21 @@ pub fn has_code(error: &kube::Error, code: u16) -> bool {
 /// The object changed or went away since it was read.
 pub fn is_stale(error: &kube::Error) -> bool {
     // A patch that names another object's UID fails validation, where a delete would conflict.
-    let other_uid =
-        |status: &Status| status.details.iter().flat_map(|it| &it.causes).any(|it| it.field == "metadata.uid");
+    let other_uid = |status: &Status| {
+        status
+            .details
+            .iter()
+            .flat_map(|it| &it.causes)
+            .any(|it| it.field == "metadata.uid")
+    };
     matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409) || other_uid(status))
 }
 
 /// For a write that is decided afresh once its object is read again.
 pub fn ignore_stale<T>(result: kube::Result<T>) -> kube::Result<()> {
-    result.map(drop).or_else(|error| if is_stale(&error) { Ok(()) } else { Err(error) })
+    result
+        .map(drop)
+        .or_else(|error| if is_stale(&error) { Ok(()) } else { Err(error) })
 }
 
 /// Follows a list to its last page. Only what `keep` returns stays in memory.

@@ -7,8 +7,10 @@ use serde::Deserialize;
 use crate::capi::{self, Cluster, Condition, ProviderRef};
 
 pub const INFRASTRUCTURE_GROUP: &str = "infrastructure.cluster.x-k8s.io";
-pub const KINDS: [(&str, &str); 2] =
-    [(INFRASTRUCTURE_GROUP, "AWSCluster"), ("controlplane.cluster.x-k8s.io", "AWSManagedControlPlane")];
+pub const KINDS: [(&str, &str); 2] = [
+    (INFRASTRUCTURE_GROUP, "AWSCluster"),
+    ("controlplane.cluster.x-k8s.io", "AWSManagedControlPlane"),
+];
 
 pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 pub const GC: &str = "aws.cluster.x-k8s.io/external-resource-gc";
@@ -71,23 +73,41 @@ struct AwsClusterStatus {
 }
 
 pub fn api_resource(group: &str, kind: &str) -> ApiResource {
-    let plural = if kind.ends_with('y') { format!("{}ies", kind.trim_end_matches('y')) } else { format!("{kind}s") };
-    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, "v1beta2", kind), &plural.to_lowercase())
+    let plural = if kind.ends_with('y') {
+        format!("{}ies", kind.trim_end_matches('y'))
+    } else {
+        format!("{kind}s")
+    };
+    ApiResource::from_gvk_with_plural(
+        &GroupVersionKind::gvk(group, "v1beta2", kind),
+        &plural.to_lowercase(),
+    )
 }
 
 /// The object that deletes the Cluster's VPC. For EKS that is the control plane.
 pub fn network_owner(cluster: &Cluster) -> Option<&ProviderRef> {
-    let references = [&cluster.spec.control_plane_ref, &cluster.spec.infrastructure_ref].into_iter().flatten();
+    let references = [
+        &cluster.spec.control_plane_ref,
+        &cluster.spec.infrastructure_ref,
+    ]
+    .into_iter()
+    .flatten();
     { references }.find(|object| KINDS.contains(&(&object.api_group, &object.kind)))
 }
 
 impl AwsCluster {
     pub fn from_dynamic(object: &kube::api::DynamicObject) -> Option<Self> {
-        serde_json::to_value(object).and_then(serde_json::from_value).ok()
+        serde_json::to_value(object)
+            .and_then(serde_json::from_value)
+            .ok()
     }
 
     pub fn annotation(&self, key: &str) -> Option<&str> {
-        self.metadata.annotations.as_ref()?.get(key).map(String::as_str)
+        self.metadata
+            .annotations
+            .as_ref()?
+            .get(key)
+            .map(String::as_str)
     }
 
     /// The annotations that limit a teardown.
@@ -116,7 +136,10 @@ impl AwsCluster {
     pub fn gives_sweep_signal(&self) -> bool {
         let signals = |condition: &Condition| {
             SWEEP_CONDITIONS.contains(&condition.type_.as_str())
-                && matches!(condition.reason.as_str(), "Deleting" | "Deleted" | "DeletingFailed")
+                && matches!(
+                    condition.reason.as_str(),
+                    "Deleting" | "Deleted" | "DeletingFailed"
+                )
         };
         self.metadata.deletion_timestamp.is_some() && self.status.conditions.iter().any(signals)
     }

@@ -12,7 +12,11 @@ use kube::{Resource, ResourceExt};
 use offramp::ObjectRef;
 
 pub fn reference<K: Resource<DynamicType = ()>>(object: &K) -> ObjectRef {
-    ObjectRef::new(K::kind(&()), object.namespace().unwrap_or_default(), object.name_any())
+    ObjectRef::new(
+        K::kind(&()),
+        object.namespace().unwrap_or_default(),
+        object.name_any(),
+    )
 }
 
 pub fn is_deleting(object: &impl Resource) -> bool {
@@ -29,5 +33,8 @@ pub fn creation_time(object: &impl Resource) -> Option<jiff::Timestamp> {
 
 /// Whether a boolean annotation is set to true, in any letter case.
 pub fn is_true(object: &impl Resource, annotation: &str) -> bool {
-    object.annotations().get(annotation).is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
+    object
+        .annotations()
+        .get(annotation)
+        .is_some_and(|value| value.trim().eq_ignore_ascii_case("true"))
 }

@@ -3,7 +3,8 @@
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
-pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
+    "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub trait NodeExt {
     fn ready_condition(&self) -> Option<&NodeCondition>;
@@ -13,33 +14,50 @@ pub trait NodeExt {
     fn taints(&self) -> &[Taint];
 
     fn is_ready(&self) -> bool {
-        self.ready_condition().is_some_and(|ready| ready.status == "True")
+        self.ready_condition()
+            .is_some_and(|ready| ready.status == "True")
     }
 
     /// `Ready=Unknown` only. A kubelet that says False can still stop its pods.
     fn is_unreachable(&self) -> bool {
-        self.ready_condition().is_some_and(|ready| ready.status == "Unknown")
+        self.ready_condition()
+            .is_some_and(|ready| ready.status == "Unknown")
     }
 
     fn is_out_of_service(&self) -> bool {
-        self.taints().iter().any(|taint| taint.key == OUT_OF_SERVICE_TAINT)
+        self.taints()
+            .iter()
+            .any(|taint| taint.key == OUT_OF_SERVICE_TAINT)
     }
 }
 
 impl NodeExt for Node {
     fn ready_condition(&self) -> Option<&NodeCondition> {
-        self.status.as_ref()?.conditions.as_ref()?.iter().find(|condition| condition.type_ == "Ready")
+        self.status
+            .as_ref()?
+            .conditions
+            .as_ref()?
+            .iter()
+            .find(|condition| condition.type_ == "Ready")
     }
 
     fn provider_id(&self) -> &str {
-        self.spec.as_ref().and_then(|spec| spec.provider_id.as_deref()).unwrap_or_default()
+        self.spec
+            .as_ref()
+            .and_then(|spec| spec.provider_id.as_deref())
+            .unwrap_or_default()
     }
 
     fn is_cordoned(&self) -> bool {
-        self.spec.as_ref().is_some_and(|spec| spec.unschedulable == Some(true))
+        self.spec
+            .as_ref()
+            .is_some_and(|spec| spec.unschedulable == Some(true))
     }
 
     fn taints(&self) -> &[Taint] {
-        self.spec.as_ref().and_then(|spec| spec.taints.as_deref()).unwrap_or_default()
+        self.spec
+            .as_ref()
+            .and_then(|spec| spec.taints.as_deref())
+            .unwrap_or_default()
     }
 }

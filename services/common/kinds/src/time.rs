@@ -13,7 +13,9 @@ pub fn parse_duration(text: &str) -> Result<Duration, String> {
     match humantime::parse_duration(&text.trim().to_lowercase()) {
         Ok(duration) if duration <= LONGEST => Ok(duration),
         Ok(_) => Err(format!("{text:?} is longer than ten years")),
-        Err(_) => Err(format!("{text:?} is not a duration such as 90s, 1m30s or 2h")),
+        Err(_) => Err(format!(
+            "{text:?} is not a duration such as 90s, 1m30s or 2h"
+        )),
     }
 }
 
@@ -46,7 +48,10 @@ pub fn later(time: Timestamp, by: Duration) -> Timestamp {
 }
 
 pub fn to_proto(time: Timestamp) -> offramp::Timestamp {
-    offramp::Timestamp { seconds: time.as_second(), nanos: time.subsec_nanosecond() }
+    offramp::Timestamp {
+        seconds: time.as_second(),
+        nanos: time.subsec_nanosecond(),
+    }
 }
 
 /// None if it is out of range.
@@ -57,7 +62,8 @@ pub fn from_proto(time: offramp::Timestamp) -> Option<Timestamp> {
 /// None if it is negative or absurdly long.
 pub fn duration_from_proto(duration: offramp::Duration) -> Option<Duration> {
     let seconds = Duration::from_secs(duration.seconds.try_into().ok()?);
-    Some(seconds.saturating_add(Duration::from_nanos(duration.nanos.try_into().ok()?))).filter(|sum| *sum <= LONGEST)
+    Some(seconds.saturating_add(Duration::from_nanos(duration.nanos.try_into().ok()?)))
+        .filter(|sum| *sum <= LONGEST)
 }
 
 #[cfg(test)]
@@ -66,8 +72,19 @@ mod tests {
 
     #[test]
     fn ordinary_spellings_work() {
-        for (text, seconds) in [("90s", 90), ("1m30s", 90), ("1M30S", 90), (" 1.5h ", 5400), ("0", 0), ("0s", 0)] {
-            assert_eq!(parse_duration(text), Ok(Duration::from_secs(seconds)), "{text}");
+        for (text, seconds) in [
+            ("90s", 90),
+            ("1m30s", 90),
+            ("1M30S", 90),
+            (" 1.5h ", 5400),
+            ("0", 0),
+            ("0s", 0),
+        ] {
+            assert_eq!(
+                parse_duration(text),
+                Ok(Duration::from_secs(seconds)),
+                "{text}"
+            );
         }
         for text in ["", "soon", "-5s", "90", "99999999h"] {
             assert!(parse_duration(text).is_err(), "{text}");
@@ -76,7 +93,13 @@ mod tests {
 
     #[test]
     fn ages_have_at_most_two_units() {
-        for (seconds, text) in [(0, "0s"), (120, "2m"), (200, "3m20s"), (7530, "2h5m"), (349_200, "4d1h")] {
+        for (seconds, text) in [
+            (0, "0s"),
+            (120, "2m"),
+            (200, "3m20s"),
+            (7530, "2h5m"),
+            (349_200, "4d1h"),
+        ] {
             assert_eq!(brief(Duration::from_secs(seconds)), text);
         }
     }

@@ -8,11 +8,16 @@ fn the_chart_holds_the_generated_crds() {
     let generated = [MachineRemoval::crd(), ClusterTeardown::crd()];
     for crd in generated {
         let path = format!("../../../deploy/chart/crds/{}.yaml", crd.spec.names.plural);
-        let text =
-            format!("# Generated from the Rust type by `make generate`.\n{}", serde_saphyr::to_string(&crd).unwrap());
+        let text = format!(
+            "# Generated from the Rust type by `make generate`.\n{}",
+            serde_saphyr::to_string(&crd).unwrap()
+        );
         if env::var_os("OFFRAMP_GENERATE").is_some() {
             fs::write(&path, &text).unwrap();
         }
-        assert!(fs::read_to_string(&path).is_ok_and(|found| found == text), "{path} is stale: run `make generate`");
+        assert!(
+            fs::read_to_string(&path).is_ok_and(|found| found == text),
+            "{path} is stale: run `make generate`"
+        );
     }
 }

@@ -33,8 +33,12 @@ impl Readiness {
 /// Serves in the background for as long as the program runs. With no address it serves nothing.
 pub async fn serve(address: Option<SocketAddr>) -> anyhow::Result<Readiness> {
     let readiness = Readiness::default();
-    let Some(address) = address else { return Ok(readiness) };
-    let listener = TcpListener::bind(address).await.with_context(|| format!("cannot listen on {address}"))?;
+    let Some(address) = address else {
+        return Ok(readiness);
+    };
+    let listener = TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on {address}"))?;
     let shown = readiness.clone();
     let routes = Router::new()
         .route("/healthz", get(async || "ok\n"))

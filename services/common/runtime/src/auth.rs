@@ -3,7 +3,9 @@
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
 use k8s_openapi::api::authentication::v1::{TokenReview, TokenReviewSpec, UserInfo};
-use k8s_openapi::api::authorization::v1::{ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec};
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SubjectAccessReview, SubjectAccessReviewSpec,
+};
 use k8s_openapi::serde::{Serialize, de::DeserializeOwned};
 use kube::{Api, Client, Resource, api::PostParams};
 use moka::sync::Cache;
@@ -47,7 +49,10 @@ pub struct Access {
 
 impl Access {
     pub fn to(verb: Verb, cluster: Option<&ClusterRef>) -> Self {
-        Self { cluster: cluster.cloned(), verbs: vec![verb] }
+        Self {
+            cluster: cluster.cloned(),
+            verbs: vec![verb],
+        }
     }
 
     pub fn and_if(mut self, needed: bool, verb: Verb) -> Self {
@@ -69,19 +74,31 @@ impl Reviews {
         Self {
             client,
             resource,
-            callers: Cache::builder().max_capacity(CACHE_ENTRIES).time_to_live(CACHE_LIFE).build(),
-            grants: Cache::builder().max_capacity(CACHE_ENTRIES).time_to_live(CACHE_LIFE).build(),
+            callers: Cache::builder()
+                .max_capacity(CACHE_ENTRIES)
+                .time_to_live(CACHE_LIFE)
+                .build(),
+            grants: Cache::builder()
+                .max_capacity(CACHE_ENTRIES)
+                .time_to_live(CACHE_LIFE)
+                .build(),
         }
     }
 
     /// The caller's name, if it has every right.
-    pub(crate) async fn admit(&self, metadata: &MetadataMap, access: &Access) -> Result<String, Failure> {
-        let token = bearer_token(metadata).ok_or_else(|| unknown_caller("the call carries no bearer token"))?;
+    pub(crate) async fn admit(
+        &self,
+        metadata: &MetadataMap,
+        access: &Access,
+    ) -> Result<String, Failure> {
+        let token = bearer_token(metadata)
+            .ok_or_else(|| unknown_caller("the call carries no bearer token"))?;
         let caller = self.identify(token).await?;
         for &verb in &access.verbs {
             let grant = (token.to_owned(), verb, access.cluster.clone());
             if !self.grants.contains_key(&grant) {
-                self.authorize(&caller, verb, access.cluster.as_ref()).await?;
+                self.authorize(&caller, verb, access.cluster.as_ref())
+                    .await?;
                 self.grants.insert(grant, ());
             }
         }
@@ -92,17 +109,41 @@ impl Reviews {
         if let Some(caller) = self.callers.get(token) {
             return Ok(caller);
         }
-        let spec = TokenReviewSpec { token: Some(token.to_owned()), audiences: Some(vec![AUDIENCE.to_owned()]) };
-        let status = self.review(TokenReview { spec, ..TokenReview::default() }).await?.status.unwrap_or_default();
+        let spec = TokenReviewSpec {
+            token: Some(token.to_owned()),
+            audiences: Some(vec![AUDIENCE.to_owned()]),
+        };
+        let status = self
+            .review(TokenReview {
+                spec,
+                ..TokenReview::default()
+            })
+            .await?
+            .status
+            .unwrap_or_default();
         // An authenticator that knows no audiences says yes to any token, and names none of ours.
-        let meant_for_us = status.audiences.unwrap_or_default().iter().any(|audience| audience == AUDIENCE);
-        let caller = status.user.filter(|_| status.authenticated == Some(true) && meant_for_us).map(Arc::new);
-        let caller = caller.ok_or_else(|| unknown_caller("the token is invalid, expired, or for another audience"))?;
+        let meant_for_us = status
+            .audiences
+            .unwrap_or_default()
+            .iter()
+            .any(|audience| audience == AUDIENCE);
+        let caller = status
+            .user
+            .filter(|_| status.authenticated == Some(true) && meant_for_us)
+            .map(Arc::new);
+        let caller = caller.ok_or_else(|| {
+            unknown_caller("the token is invalid, expired, or for another audience")
+        })?;
         self.callers.insert(token.to_owned(), caller.clone());
         Ok(caller)
     }
 
-    async fn authorize(&self, caller: &UserInfo, verb: Verb, cluster: Option<&ClusterRef>) -> Result<(), Failure> {
+    async fn authorize(
+        &self,
+        caller: &UserInfo,
+        verb: Verb,
+        cluster: Option<&ClusterRef>,
+    ) -> Result<(), Failure> {
         let (resource, verb) = (self.resource, verb.name());
         let spec = SubjectAccessReviewSpec {
             user: caller.username.clone(),
@@ -119,14 +160,27 @@ impl Reviews {
             }),
             non_resource_attributes: None,
         };
-        let review = self.review(SubjectAccessReview { spec, ..SubjectAccessReview::default() }).await?;
+        let review = self
+            .review(SubjectAccessReview {
+                spec,
+                ..SubjectAccessReview::default()
+            })
+            .await?;
         if review.status.is_some_and(|status| status.allowed) {
             return Ok(());
         }
         let name = caller.username.as_deref().unwrap_or_default();
-        let scope = cluster.map_or_else(|| "cluster-wide".to_owned(), |cluster| format!("on Cluster {cluster}"));
-        Err(Failure::new(ErrorReason::CallerNotAllowed, format!("{name} may not {verb} through {resource} {scope}"))
-            .with_remedy(format!("Grant the verb {verb:?} on the resource {resource:?} of the group {RBAC_GROUP}.")))
+        let scope = cluster.map_or_else(
+            || "cluster-wide".to_owned(),
+            |cluster| format!("on Cluster {cluster}"),
+        );
+        Err(Failure::new(
+            ErrorReason::CallerNotAllowed,
+            format!("{name} may not {verb} through {resource} {scope}"),
+        )
+        .with_remedy(format!(
+            "Grant the verb {verb:?} on the resource {resource:?} of the group {RBAC_GROUP}."
+        )))
     }
 
     async fn review<K>(&self, review: K) -> Result<K, Failure>
@@ -134,21 +188,33 @@ impl Reviews {
         K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
         let (api, params) = (Api::<K>::all(self.client.clone()), PostParams::default());
-        let problem = match tokio::time::timeout(REVIEW_TIMEOUT, api.create(&params, &review)).await {
+        let problem = match tokio::time::timeout(REVIEW_TIMEOUT, api.create(&params, &review)).await
+        {
             Ok(Ok(answer)) => return Ok(answer),
             Ok(Err(kube::Error::Api(status))) => format!("status {}", status.code),
             Ok(Err(_)) | Err(_) => "no answer".to_owned(),
         };
-        Err(Failure::new(ErrorReason::ApiError, format!("cannot check the caller: the {} got {problem}", K::kind(&()))))
+        Err(Failure::new(
+            ErrorReason::ApiError,
+            format!(
+                "cannot check the caller: the {} got {problem}",
+                K::kind(&())
+            ),
+        ))
     }
 }
 
 fn bearer_token(metadata: &MetadataMap) -> Option<&str> {
-    let (scheme, token) = metadata.get("authorization")?.to_str().ok()?.split_once(' ')?;
+    let (scheme, token) = metadata
+        .get("authorization")?
+        .to_str()
+        .ok()?
+        .split_once(' ')?;
     Some(token.trim()).filter(|token| scheme.eq_ignore_ascii_case("bearer") && !token.is_empty())
 }
 
 fn unknown_caller(message: &str) -> Failure {
-    Failure::new(ErrorReason::CallerUnknown, message)
-        .with_remedy(format!("Send a ServiceAccount token: kubectl create token NAME --audience {AUDIENCE}"))
+    Failure::new(ErrorReason::CallerUnknown, message).with_remedy(format!(
+        "Send a ServiceAccount token: kubectl create token NAME --audience {AUDIENCE}"
+    ))
 }

@@ -29,8 +29,17 @@ impl Calls {
         limits: Limits,
         shutdown: CancellationToken,
     ) -> Self {
-        let durations = metrics::durations("rpc_duration_seconds", "Calls served, by method and status code");
-        Self(Arc::new(Shared { name, reviews, limits, shutdown, durations }))
+        let durations = metrics::durations(
+            "rpc_duration_seconds",
+            "Calls served, by method and status code",
+        );
+        Self(Arc::new(Shared {
+            name,
+            reviews,
+            limits,
+            shutdown,
+            durations,
+        }))
     }
 
     pub async fn serve<Message, Answer, Work>(
@@ -56,10 +65,15 @@ impl Calls {
         };
         let result = call.instrument(span.clone()).await;
 
-        let code = result.as_ref().map_or_else(|failure| failure.code, |_| Code::Ok);
+        let code = result
+            .as_ref()
+            .map_or_else(|failure| failure.code, |_| Code::Ok);
         span.record("rpc.grpc.status_code", code as i32);
         let labels = vec![("method", method.to_owned()), ("code", format!("{code:?}"))];
-        self.0.durations.get_or_create(&labels).observe(started.elapsed().as_secs_f64());
+        self.0
+            .durations
+            .get_or_create(&labels)
+            .observe(started.elapsed().as_secs_f64());
         result.map(Response::new).map_err(|failure| {
             span.record("otel.status_code", "error");
             tracing::warn!(parent: &span, ?code, %failure, "call failed");
@@ -67,9 +81,18 @@ impl Calls {
         })
     }
 
-    async fn admit(&self, method: &str, metadata: &MetadataMap, access: &Access) -> Result<(), Failure> {
+    async fn admit(
+        &self,
+        method: &str,
+        metadata: &MetadataMap,
+        access: &Access,
+    ) -> Result<(), Failure> {
         // An empty namespace or name would ask RBAC a different question.
-        access.cluster.as_ref().map(ClusterRef::validate).transpose()?;
+        access
+            .cluster
+            .as_ref()
+            .map(ClusterRef::validate)
+            .transpose()?;
         let caller = match &self.0.reviews {
             Some(reviews) => reviews.admit(metadata, access).await?,
             None => "anonymous".to_owned(),
@@ -95,10 +118,18 @@ impl Calls {
             offramp.cluster = field::Empty,
             trace_id = field::Empty,
         );
-        if let Some(parent) = metadata.get(trace::TRACEPARENT).and_then(|value| value.to_str().ok()) {
+        if let Some(parent) = metadata
+            .get(trace::TRACEPARENT)
+            .and_then(|value| value.to_str().ok())
+        {
             trace::adopt(&span, parent);
         }
-        span.record("trace_id", trace::traceparent(&span).as_deref().and_then(trace::trace_id));
+        span.record(
+            "trace_id",
+            trace::traceparent(&span)
+                .as_deref()
+                .and_then(trace::trace_id),
+        );
         span
     }
 }

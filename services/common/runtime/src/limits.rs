@@ -18,24 +18,38 @@ pub(crate) struct Slot<'a> {
 
 impl Limits {
     pub(crate) fn new(overall: usize, per_cluster: usize) -> Self {
-        Self { overall, per_cluster, running: Mutex::default() }
+        Self {
+            overall,
+            per_cluster,
+            running: Mutex::default(),
+        }
     }
 
     /// Refuses at once rather than queueing: the caller's back-off is the queue.
     pub(crate) fn take(&self, cluster: Option<ClusterRef>) -> Result<Slot<'_>, Failure> {
         let mut running = self.running.lock();
         let full = |limit: usize, scope: &str, flag: &str| {
-            let failure = Failure::new(ErrorReason::Overloaded, format!("{limit} calls are running {scope}"));
+            let failure = Failure::new(
+                ErrorReason::Overloaded,
+                format!("{limit} calls are running {scope}"),
+            );
             Err(failure.with_remedy(format!("Call again later, add replicas, or raise {flag}.")))
         };
         if running.values().sum::<usize>() >= self.overall {
             return full(self.overall, "on this replica", "--max-calls");
         }
         if running.get(&cluster).copied().unwrap_or(0) >= self.per_cluster {
-            return full(self.per_cluster, "for this cluster", "--max-calls-per-cluster");
+            return full(
+                self.per_cluster,
+                "for this cluster",
+                "--max-calls-per-cluster",
+            );
         }
         *running.entry(cluster.clone()).or_default() += 1;
-        Ok(Slot { limits: self, cluster })
+        Ok(Slot {
+            limits: self,
+            cluster,
+        })
     }
 }
 

@@ -12,7 +12,8 @@ pub type Counters = Family<Labels, Counter>;
 pub type Gauges = Family<Labels, Gauge>;
 pub type Durations = Family<Labels, Histogram, fn() -> Histogram>;
 
-static REGISTRY: LazyLock<Mutex<Registry>> = LazyLock::new(|| Mutex::new(Registry::with_prefix("offramp")));
+static REGISTRY: LazyLock<Mutex<Registry>> =
+    LazyLock::new(|| Mutex::new(Registry::with_prefix("offramp")));
 
 pub fn counters(name: &str, help: &str) -> Counters {
     register(name, help, Counters::default())
@@ -24,7 +25,11 @@ pub fn gauges(name: &str, help: &str) -> Gauges {
 
 /// Buckets from 25 ms to two hours.
 pub fn durations(name: &str, help: &str) -> Durations {
-    register(name, help, Durations::new_with_constructor(|| Histogram::new(exponential_buckets(0.025, 4.0, 10))))
+    register(
+        name,
+        help,
+        Durations::new_with_constructor(|| Histogram::new(exponential_buckets(0.025, 4.0, 10))),
+    )
 }
 
 fn register<M: Metric + Clone>(name: &str, help: &str, metric: M) -> M {

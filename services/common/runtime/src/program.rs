@@ -32,7 +32,10 @@ where
     match run_to_end(name, work) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("{name}: {}", offramp::text::printable(&format!("{error:#}")));
+            eprintln!(
+                "{name}: {}",
+                offramp::text::printable(&format!("{error:#}"))
+            );
             ExitCode::FAILURE
         }
     }
@@ -43,7 +46,10 @@ where
     Work: Future<Output = anyhow::Result<()>>,
 {
     // These programs wait on the network. A thread per core of a large Node would only cost memory.
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()?;
     let _context = runtime.enter();
     let telemetry = telemetry::start(name)?;
     let shutdown = CancellationToken::new();

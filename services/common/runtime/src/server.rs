@@ -19,7 +19,12 @@ const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 #[derive(clap::Args)]
 pub struct ServerArgs {
     /// Address for gRPC
-    #[arg(long, env = "OFFRAMP_LISTEN", value_name = "ADDR", default_value = "127.0.0.1:7400")]
+    #[arg(
+        long,
+        env = "OFFRAMP_LISTEN",
+        value_name = "ADDR",
+        default_value = "127.0.0.1:7400"
+    )]
     listen: SocketAddr,
     /// Address for /healthz, /readyz and /metrics
     #[arg(long, env = "OFFRAMP_ADMIN_LISTEN", value_name = "ADDR")]
@@ -34,10 +39,20 @@ pub struct ServerArgs {
     #[arg(long, env = "OFFRAMP_TLS_KEY_FILE", value_name = "FILE")]
     tls_key_file: Option<PathBuf>,
     /// Calls at once, beyond which callers get RESOURCE_EXHAUSTED
-    #[arg(long, env = "OFFRAMP_MAX_CALLS", value_name = "N", default_value_t = 1024)]
+    #[arg(
+        long,
+        env = "OFFRAMP_MAX_CALLS",
+        value_name = "N",
+        default_value_t = 1024
+    )]
     max_calls: usize,
     /// Calls at once for one cluster
-    #[arg(long, env = "OFFRAMP_MAX_CALLS_PER_CLUSTER", value_name = "N", default_value_t = 128)]
+    #[arg(
+        long,
+        env = "OFFRAMP_MAX_CALLS_PER_CLUSTER",
+        value_name = "N",
+        default_value_t = 128
+    )]
     max_calls_per_cluster: usize,
 }
 
@@ -59,7 +74,9 @@ pub struct Server {
 
 pub fn require_loopback(flag: &str, address: Option<SocketAddr>) -> anyhow::Result<()> {
     match address.filter(|address| !address.ip().is_loopback()) {
-        Some(address) => bail!("--insecure allows only loopback addresses, and {flag} is {address}"),
+        Some(address) => {
+            bail!("--insecure allows only loopback addresses, and {flag} is {address}")
+        }
         None => Ok(()),
     }
 }
@@ -71,33 +88,62 @@ impl ServerArgs {
     }
 
     fn acceptor(&self) -> anyhow::Result<Option<TlsAcceptor>> {
-        match (self.insecure, self.tls_cert_file.clone(), self.tls_key_file.clone()) {
+        match (
+            self.insecure,
+            self.tls_cert_file.clone(),
+            self.tls_key_file.clone(),
+        ) {
             (true, None, None) => {
                 require_loopback("--listen", Some(self.listen))?;
                 require_loopback("--admin-listen", self.admin_listen)?;
                 Ok(None)
             }
-            (true, ..) => bail!("--insecure turns TLS off, so it cannot go with --tls-cert-file or --tls-key-file"),
+            (true, ..) => bail!(
+                "--insecure turns TLS off, so it cannot go with --tls-cert-file or --tls-key-file"
+            ),
             (false, Some(certificate), Some(key)) => tls::acceptor(certificate, key).map(Some),
-            (false, ..) => bail!("give --tls-cert-file and --tls-key-file, or --insecure for loopback use"),
+            (false, ..) => {
+                bail!("give --tls-cert-file and --tls-key-file, or --insecure for loopback use")
+            }
         }
     }
 }
 
 impl Server {
     /// `management` reviews callers.
-    pub fn new(name: ServiceName, args: ServerArgs, program: &Program, management: Client) -> anyhow::Result<Self> {
+    pub fn new(
+        name: ServiceName,
+        args: ServerArgs,
+        program: &Program,
+        management: Client,
+    ) -> anyhow::Result<Self> {
         let tls = args.acceptor()?;
-        let reviews = tls.is_some().then(|| Reviews::new(management, name.resource));
+        let reviews = tls
+            .is_some()
+            .then(|| Reviews::new(management, name.resource));
         let limits = Limits::new(args.max_calls, args.max_calls_per_cluster);
         let shutdown = program.shutdown.clone();
-        Ok(Self { calls: Calls::new(name, reviews, limits, shutdown.clone()), name, args, tls, shutdown })
+        Ok(Self {
+            calls: Calls::new(name, reviews, limits, shutdown.clone()),
+            name,
+            args,
+            tls,
+            shutdown,
+        })
     }
 
     pub async fn serve(self, routes: Routes) -> anyhow::Result<()> {
-        let Self { name, args, tls, shutdown, .. } = self;
+        let Self {
+            name,
+            args,
+            tls,
+            shutdown,
+            ..
+        } = self;
         let (health, health_service) = tonic_health::server::health_reporter();
-        health.set_service_status(name.grpc, ServingStatus::Serving).await;
+        health
+            .set_service_status(name.grpc, ServingStatus::Serving)
+            .await;
         let reflection = || {
             tonic_reflection::server::Builder::configure()
                 .register_encoded_file_descriptor_set(offramp::FILE_DESCRIPTOR_SET)
@@ -106,10 +152,12 @@ impl Server {
                 .with_service_name("grpc.health.v1.Health")
         };
         let routes = routes.add_service(health_service);
-        let routes = routes.add_service(reflection().build_v1()?).add_service(reflection().build_v1alpha()?);
+        let routes = routes
+            .add_service(reflection().build_v1()?)
+            .add_service(reflection().build_v1alpha()?);
 
-        let connections =
-            TcpIncoming::bind(args.listen).with_context(|| format!("cannot listen on {}", args.listen))?;
+        let connections = TcpIncoming::bind(args.listen)
+            .with_context(|| format!("cannot listen on {}", args.listen))?;
         let connections = connections.with_nodelay(Some(true));
         let readiness = admin::serve(args.admin_listen).await?;
         readiness.set(true);
@@ -119,9 +167,18 @@ impl Server {
         let serving = async {
             match tls {
                 Some(tls) => {
-                    router.serve_with_incoming_shutdown(tls::accept(connections, tls), shutdown.cancelled()).await
+                    router
+                        .serve_with_incoming_shutdown(
+                            tls::accept(connections, tls),
+                            shutdown.cancelled(),
+                        )
+                        .await
                 }
-                None => router.serve_with_incoming_shutdown(connections, shutdown.cancelled()).await,
+                None => {
+                    router
+                        .serve_with_incoming_shutdown(connections, shutdown.cancelled())
+                        .await
+                }
             }
         };
         let overdue = async {

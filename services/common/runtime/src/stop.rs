@@ -21,15 +21,26 @@ pub struct Stop {
 
 impl Stop {
     pub fn after(duration: Duration, early: CancellationToken) -> Self {
-        Self { at: Instant::now() + duration.min(LONGEST_CALL), settling: LONGEST_SETTLING, early }
+        Self {
+            at: Instant::now() + duration.min(LONGEST_CALL),
+            settling: LONGEST_SETTLING,
+            early,
+        }
     }
 
     /// Shortly before the caller's deadline, so that the answer still arrives.
     pub(crate) fn for_call(metadata: &MetadataMap, shutdown: CancellationToken) -> Self {
-        let header = metadata.get("grpc-timeout").and_then(|value| value.to_str().ok());
-        let timeout = header.and_then(parse_grpc_timeout).unwrap_or(WITHOUT_DEADLINE);
+        let header = metadata
+            .get("grpc-timeout")
+            .and_then(|value| value.to_str().ok());
+        let timeout = header
+            .and_then(parse_grpc_timeout)
+            .unwrap_or(WITHOUT_DEADLINE);
         let margin = (timeout / 4).min(LONGEST_MARGIN);
-        Self { settling: margin / 2, ..Self::after(timeout - margin, shutdown) }
+        Self {
+            settling: margin / 2,
+            ..Self::after(timeout - margin, shutdown)
+        }
     }
 
     /// How long requests under way may take once the work has stopped, so that the answer can report them.
@@ -38,7 +49,9 @@ impl Stop {
     }
 
     pub async fn reached(&self) {
-        self.early.run_until_cancelled(tokio::time::sleep_until(self.at)).await;
+        self.early
+            .run_until_cancelled(tokio::time::sleep_until(self.at))
+            .await;
     }
 
     pub fn is_reached(&self) -> bool {
@@ -76,10 +89,18 @@ mod tests {
 
     #[test]
     fn reads_every_unit_and_refuses_nonsense() {
-        for (header, millis) in
-            [("1H", 3_600_000), ("2M", 120_000), ("3S", 3000), ("4m", 4), ("5000u", 5), ("6000000n", 6)]
-        {
-            assert_eq!(parse_grpc_timeout(header), Some(Duration::from_millis(millis)));
+        for (header, millis) in [
+            ("1H", 3_600_000),
+            ("2M", 120_000),
+            ("3S", 3000),
+            ("4m", 4),
+            ("5000u", 5),
+            ("6000000n", 6),
+        ] {
+            assert_eq!(
+                parse_grpc_timeout(header),
+                Some(Duration::from_millis(millis))
+            );
         }
         for header in ["", "S", "-1S", "1x", "99999999999999999999H"] {
             assert_eq!(parse_grpc_timeout(header), None);

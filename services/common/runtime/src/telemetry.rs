@@ -17,7 +17,15 @@ const EXPORT_DELAY: Duration = Duration::from_millis(500);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_LOGS: &str = "warn,offramp=info,kube_client=off,opentelemetry_sdk=warn";
 /// These print requests, headers or a kubeconfig at their lower levels, whatever `RUST_LOG` asks for.
-const MAY_LOG_CREDENTIALS: [&str; 7] = ["aws", "h2", "hyper", "kube_client", "rustls", "tower_http", "tonic"];
+const MAY_LOG_CREDENTIALS: [&str; 7] = [
+    "aws",
+    "h2",
+    "hyper",
+    "kube_client",
+    "rustls",
+    "tower_http",
+    "tonic",
+];
 
 pub(crate) struct Telemetry(SdkTracerProvider);
 
@@ -31,26 +39,40 @@ pub(crate) fn start(service: &'static str) -> anyhow::Result<Telemetry> {
         .with_tracked_inactivity(false)
         .with_filter(Targets::new().with_target("offramp", Level::INFO));
 
-    let levels = EnvFilter::try_new(env::var("RUST_LOG").unwrap_or_else(|_| DEFAULT_LOGS.to_owned()))
-        .context("RUST_LOG is not a valid filter")?;
-    let no_credentials =
-        Targets::new().with_default(Level::TRACE).with_targets(MAY_LOG_CREDENTIALS.map(|target| (target, Level::WARN)));
+    let levels =
+        EnvFilter::try_new(env::var("RUST_LOG").unwrap_or_else(|_| DEFAULT_LOGS.to_owned()))
+            .context("RUST_LOG is not a valid filter")?;
+    let no_credentials = Targets::new()
+        .with_default(Level::TRACE)
+        .with_targets(MAY_LOG_CREDENTIALS.map(|target| (target, Level::WARN)));
     let lines = fmt::layer().with_writer(std::io::stderr);
-    let logs = if std::io::stderr().is_terminal() { lines.boxed() } else { lines.json().flatten_event(true).boxed() };
+    let logs = if std::io::stderr().is_terminal() {
+        lines.boxed()
+    } else {
+        lines.json().flatten_event(true).boxed()
+    };
 
-    tracing_subscriber::registry().with(logs.with_filter(levels).with_filter(no_credentials)).with(spans).try_init()?;
+    tracing_subscriber::registry()
+        .with(logs.with_filter(levels).with_filter(no_credentials))
+        .with(spans)
+        .try_init()?;
     Ok(Telemetry(provider))
 }
 
 /// Without an endpoint nothing is exported, but records and logs still get trace ids.
 fn tracer_provider(service: &'static str) -> anyhow::Result<SdkTracerProvider> {
     let setting = |name: &str| env::var(name).ok().filter(|value| !value.is_empty());
-    let is = |name: &str, value: &str| setting(name).is_some_and(|found| found.eq_ignore_ascii_case(value));
+    let is = |name: &str, value: &str| {
+        setting(name).is_some_and(|found| found.eq_ignore_ascii_case(value))
+    };
 
     let name = setting("OTEL_SERVICE_NAME").unwrap_or_else(|| service.to_owned());
-    let provider = SdkTracerProvider::builder().with_resource(Resource::builder().with_service_name(name).build());
-    let endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT").or_else(|| setting("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    let Some(endpoint) = endpoint.filter(|_| !is("OTEL_SDK_DISABLED", "true") && !is("OTEL_TRACES_EXPORTER", "none"))
+    let provider = SdkTracerProvider::builder()
+        .with_resource(Resource::builder().with_service_name(name).build());
+    let endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+        .or_else(|| setting("OTEL_EXPORTER_OTLP_ENDPOINT"));
+    let Some(endpoint) = endpoint
+        .filter(|_| !is("OTEL_SDK_DISABLED", "true") && !is("OTEL_TRACES_EXPORTER", "none"))
     else {
         return Ok(provider.build());
     };
@@ -59,12 +81,16 @@ fn tracer_provider(service: &'static str) -> anyhow::Result<SdkTracerProvider> {
     if endpoint.starts_with("https:") {
         exporter = exporter.with_tls_config(ClientTlsConfig::new().with_enabled_roots());
     }
-    let exporter = exporter.build().context("the OTLP settings are not usable; offramp exports over gRPC")?;
+    let exporter = exporter
+        .build()
+        .context("the OTLP settings are not usable; offramp exports over gRPC")?;
     let mut batches = BatchConfigBuilder::default();
     if setting("OTEL_BSP_SCHEDULE_DELAY").is_none() {
         batches = batches.with_scheduled_delay(EXPORT_DELAY);
     }
-    let processor = BatchSpanProcessor::builder(exporter).with_batch_config(batches.build()).build();
+    let processor = BatchSpanProcessor::builder(exporter)
+        .with_batch_config(batches.build())
+        .build();
     Ok(provider.with_span_processor(processor).build())
 }
 

@@ -25,24 +25,39 @@ impl Deadline {
             let longest = longest_grace.entry(class.order).or_default();
             *longest = grace(pod, policy.grace_period).max(*longest);
         }
-        Some(Self { at: time::later(start, allowance), allowance, longest_grace })
+        Some(Self {
+            at: time::later(start, allowance),
+            allowance,
+            longest_grace,
+        })
     }
 
     /// Early enough for its own grace period and for those of the later groups, which still go in order.
     pub(super) fn last_moment(&self, (pod, class): &Classed, requested: Option<u32>) -> Timestamp {
-        let later_groups =
-            self.longest_grace.iter().filter(|(order, _)| **order > class.order).map(|(_, grace)| *grace);
-        time::earlier(self.at, grace(pod, requested) + later_groups.sum::<Duration>())
+        let later_groups = self
+            .longest_grace
+            .iter()
+            .filter(|(order, _)| **order > class.order)
+            .map(|(_, grace)| *grace);
+        time::earlier(
+            self.at,
+            grace(pod, requested) + later_groups.sum::<Duration>(),
+        )
     }
 
     /// Only a grace period that is longer than the whole allowance is cut, and never to 0, which would force.
     /// A drain that is merely late takes nothing from its pods.
     pub(super) fn shortened_grace(&self, pod: &Pod, requested: Option<u32>) -> Option<u32> {
-        let seconds = u32::try_from(self.allowance.as_secs()).unwrap_or(u32::MAX).max(1);
+        let seconds = u32::try_from(self.allowance.as_secs())
+            .unwrap_or(u32::MAX)
+            .max(1);
         (grace(pod, requested).as_secs() > seconds.into()).then_some(seconds)
     }
 }
 
 fn grace(pod: &Pod, requested: Option<u32>) -> Duration {
-    requested.map_or_else(|| pod::grace_period(pod), |seconds| Duration::from_secs(seconds.into()))
+    requested.map_or_else(
+        || pod::grace_period(pod),
+        |seconds| Duration::from_secs(seconds.into()),
+    )
 }

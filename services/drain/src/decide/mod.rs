@@ -69,7 +69,12 @@ pub(crate) enum Wait {
     Returning(u32),
 }
 
-pub(crate) fn decide(snapshot: &Snapshot, policy: &Policy, memory: &Memory, now: Timestamp) -> Decision {
+pub(crate) fn decide(
+    snapshot: &Snapshot,
+    policy: &Policy,
+    memory: &Memory,
+    now: Timestamp,
+) -> Decision {
     let node = &snapshot.node;
     let fencing = policy.fence_until.is_some_and(|until| now <= until) && !node.is_ready();
     let classed = classify_all(snapshot, policy, fencing, now);
@@ -84,7 +89,10 @@ pub(crate) fn decide(snapshot: &Snapshot, policy: &Policy, memory: &Memory, now:
         decision.removals.clear();
     }
     if decision.node_change.is_some() || decision.pods_remaining > 0 {
-        return Decision { stage: DrainStage::Evicting, ..decision };
+        return Decision {
+            stage: DrainStage::Evicting,
+            ..decision
+        };
     }
 
     // No kubelet will unmount on an unreachable Node, unless the taint lets volumes go without that.
@@ -92,9 +100,13 @@ pub(crate) fn decide(snapshot: &Snapshot, policy: &Policy, memory: &Memory, now:
         (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classed);
     }
     let unlisted = node.labels().contains_key(EXCLUDE_FROM_LOAD_BALANCERS);
-    decision.node_change = (policy.load_balancer_wait.is_some() && !unlisted).then_some(NodeChange::LeaveLoadBalancers);
+    decision.node_change = (policy.load_balancer_wait.is_some() && !unlisted)
+        .then_some(NodeChange::LeaveLoadBalancers);
     let balancers_pending = policy.load_balancer_wait.as_ref().is_some_and(|wait| {
-        !unlisted || wait.as_ref().map_or(true, |wait| time::elapsed(memory.pods_gone.unwrap_or(now), now) < *wait)
+        !unlisted
+            || wait.as_ref().map_or(true, |wait| {
+                time::elapsed(memory.pods_gone.unwrap_or(now), now) < *wait
+            })
     });
     decision.stage = match (decision.volumes.is_empty(), balancers_pending) {
         (false, _) => DrainStage::WaitingForVolumes,

@@ -13,7 +13,16 @@ use super::*;
 use crate::snapshot::Lookups;
 
 const START: i64 = 1_000_000;
-const ROLES: [&str; 8] = ["app", "early", "late", "rule-skip", "label-skip", "daemon", "static", "batch"];
+const ROLES: [&str; 8] = [
+    "app",
+    "early",
+    "late",
+    "rule-skip",
+    "label-skip",
+    "daemon",
+    "static",
+    "batch",
+];
 
 fn at(seconds: i64) -> Timestamp {
     Timestamp::from_second(START + seconds).unwrap()
@@ -111,7 +120,15 @@ prop_compose! {
 }
 
 fn decide_at(snapshot: &Snapshot, policy: &Policy, seconds: i64) -> Decision {
-    decide(snapshot, policy, &Memory { start: at(0), ..Memory::default() }, at(seconds))
+    decide(
+        snapshot,
+        policy,
+        &Memory {
+            start: at(0),
+            ..Memory::default()
+        },
+        at(seconds),
+    )
 }
 
 proptest! {

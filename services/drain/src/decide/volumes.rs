@@ -20,20 +20,32 @@ pub(crate) struct HeldVolume {
 }
 
 /// The volumes to wait for, and those that are not waited for although Cluster API would.
-pub(super) fn still_attached(snapshot: &Snapshot, classed: &[Classed]) -> (Vec<HeldVolume>, Vec<ObjectRef>) {
+pub(super) fn still_attached(
+    snapshot: &Snapshot,
+    classed: &[Classed],
+) -> (Vec<HeldVolume>, Vec<ObjectRef>) {
     let (mut named, mut ephemeral) = (BTreeSet::<Key>::new(), BTreeSet::<Key>::new());
-    let fenced_away = |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
-    for (pod, _) in classed.iter().filter(|(_, class)| class.behavior == DrainBehavior::Skip && !fenced_away(class)) {
+    let fenced_away =
+        |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
+    for (pod, _) in classed
+        .iter()
+        .filter(|(_, class)| class.behavior == DrainBehavior::Skip && !fenced_away(class))
+    {
         let key = |claim| (pod::namespace(pod).to_owned(), claim);
         named.extend(pod::named_claims(pod).map(key));
         ephemeral.extend(pod::ephemeral_claims(pod).map(key));
     }
-    let belongs_to =
-        |claims: &BTreeSet<Key>, held: &HeldVolume| held.claim.as_ref().is_some_and(|claim| claims.contains(claim));
+    let belongs_to = |claims: &BTreeSet<Key>, held: &HeldVolume| {
+        held.claim
+            .as_ref()
+            .is_some_and(|claim| claims.contains(claim))
+    };
 
     let mut attached = attached(snapshot);
     attached.retain(|held| !belongs_to(&named, held));
-    let (left, held): (Vec<_>, Vec<_>) = attached.into_iter().partition(|held| belongs_to(&ephemeral, held));
+    let (left, held): (Vec<_>, Vec<_>) = attached
+        .into_iter()
+        .partition(|held| belongs_to(&ephemeral, held));
     (held, left.into_iter().map(|held| held.volume).collect())
 }
 
@@ -45,7 +57,10 @@ fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
         attachment,
     };
     let mut held = Vec::new();
-    for attachment in snapshot.attachments.iter().filter(|it| it.status.as_ref().is_some_and(|status| status.attached))
+    for attachment in snapshot
+        .attachments
+        .iter()
+        .filter(|it| it.status.as_ref().is_some_and(|status| status.attached))
     {
         held.push(match &attachment.spec.source.persistent_volume_name {
             Some(name) => persistent(name, Some(attachment.clone())),
@@ -56,10 +71,22 @@ fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
             },
         });
     }
-    for entry in snapshot.node.status.iter().flat_map(|status| status.volumes_attached.iter().flatten()) {
-        let volume = match known.iter().find(|(_, volume)| volume.attached_as.as_ref() == Some(&entry.name)) {
+    for entry in snapshot
+        .node
+        .status
+        .iter()
+        .flat_map(|status| status.volumes_attached.iter().flatten())
+    {
+        let volume = match known
+            .iter()
+            .find(|(_, volume)| volume.attached_as.as_ref() == Some(&entry.name))
+        {
             Some((name, _)) => persistent(name, None),
-            None => HeldVolume { volume: ObjectRef::named("Volume", &entry.name), claim: None, attachment: None },
+            None => HeldVolume {
+                volume: ObjectRef::named("Volume", &entry.name),
+                claim: None,
+                attachment: None,
+            },
         };
         if held.iter().all(|other| other.volume != volume.volume) {
             held.push(volume);

@@ -22,14 +22,21 @@ pub(super) fn several(pod: &Pod, budgets: &[ObjectRef]) -> Blocker {
     );
     Blocker::lasting(BlockerReason::MultipleBudgets, reference(pod), message)
         .with_causes(budgets.iter().cloned())
-        .with_remedy("Change spec.selector of the PodDisruptionBudgets so that only one selects the pod.")
+        .with_remedy(
+            "Change spec.selector of the PodDisruptionBudgets so that only one selects the pod.",
+        )
 }
 
 impl Explainer<'_> {
     pub(super) fn budget(&self, pod: &Pod, budget: &Budget) -> Blocker {
-        let peers = self.peers.of(budget).iter().filter(|peer| !is_deleting(*peer) && !pod::is_finished(peer));
-        let mut unready: Vec<&Pod> =
-            peers.filter(|peer| !pod::is_ready(peer) && pod::uid(peer) != pod::uid(pod)).collect();
+        let peers = self
+            .peers
+            .of(budget)
+            .iter()
+            .filter(|peer| !is_deleting(*peer) && !pod::is_finished(peer));
+        let mut unready: Vec<&Pod> = peers
+            .filter(|peer| !pod::is_ready(peer) && pod::uid(peer) != pod::uid(pod))
+            .collect();
         unready.extend(Some(pod).filter(|pod| !pod::is_ready(pod)));
 
         let mut blocker = never_allows(pod, budget)
@@ -41,31 +48,60 @@ impl Explainer<'_> {
     }
 
     fn unhealthy(&self, pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {
-        let sick: Vec<_> = unready.iter().filter(|peer| budget.is_current && !self.is_starting(peer)).collect();
+        let sick: Vec<_> = unready
+            .iter()
+            .filter(|peer| budget.is_current && !self.is_starting(peer))
+            .collect();
         let names: Vec<_> = sick.iter().map(|peer| peer.name_any()).collect();
         sick.first()?;
-        let message =
-            format!("{} is used up by pods that are not Ready: {}", budget.object, text::capped_list(&names, 3));
+        let message = format!(
+            "{} is used up by pods that are not Ready: {}",
+            budget.object,
+            text::capped_list(&names, 3)
+        );
         let remedy = match pod::is_ready(pod) {
             true => "Repair those pods, or add replicas.",
-            false => "Repair those pods, or set the budget's spec.unhealthyPodEvictionPolicy to AlwaysAllow.",
+            false => {
+                "Repair those pods, or set the budget's spec.unhealthyPodEvictionPolicy to AlwaysAllow."
+            }
         };
-        let blocker = Blocker::lasting(BlockerReason::BudgetHeldByUnhealthyPods, reference(pod), message);
-        Some(blocker.with_causes(sick.iter().map(|peer| reference(**peer))).with_remedy(remedy))
+        let blocker = Blocker::lasting(
+            BlockerReason::BudgetHeldByUnhealthyPods,
+            reference(pod),
+            message,
+        );
+        Some(
+            blocker
+                .with_causes(sick.iter().map(|peer| reference(**peer)))
+                .with_remedy(remedy),
+        )
     }
 
     fn is_starting(&self, pod: &Pod) -> bool {
-        let Some(status) = &pod.status else { return true };
-        let mut containers = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
+        let Some(status) = &pod.status else {
+            return true;
+        };
+        let mut containers = status
+            .container_statuses
+            .iter()
+            .chain(&status.init_container_statuses)
+            .flatten();
         let failing = containers.any(|container| {
-            let waiting = container.state.as_ref().and_then(|state| state.waiting.as_ref()?.reason.as_deref());
-            container.restart_count > 0 || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
+            let waiting = container
+                .state
+                .as_ref()
+                .and_then(|state| state.waiting.as_ref()?.reason.as_deref());
+            container.restart_count > 0
+                || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
         });
-        let changed = pod::condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
+        let changed =
+            pod::condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
         let was_ready = changed
             .zip(status.start_time.as_ref())
             .is_some_and(|(changed, start)| time::elapsed(start.0, changed.0).as_secs() > 1);
-        !failing && !was_ready && creation_time(pod).is_some_and(|created| time::elapsed(created, self.now) < START_UP)
+        !failing
+            && !was_ready
+            && creation_time(pod).is_some_and(|created| time::elapsed(created, self.now) < START_UP)
     }
 }
 
@@ -78,40 +114,79 @@ fn never_allows(pod: &Pod, budget: &Budget) -> Option<Blocker> {
         ),
         None if budget.expected == 0 => (
             "it cannot count pods that have no scalable controller".to_owned(),
-            "Use a whole number in the budget's spec.minAvailable, or delete the pod yourself.".to_owned(),
+            "Use a whole number in the budget's spec.minAvailable, or delete the pod yourself."
+                .to_owned(),
         ),
         None => (
-            format!("it needs {} healthy, and there are {} in all", budget.desired, budget.expected),
+            format!(
+                "it needs {} healthy, and there are {} in all",
+                budget.desired, budget.expected
+            ),
             format!(
                 "Add a replica to {}, or loosen the budget's spec.minAvailable or spec.maxUnavailable.",
-                pod::workload(pod).map_or_else(|| "the workload".to_owned(), |owner| owner.to_string())
+                pod::workload(pod)
+                    .map_or_else(|| "the workload".to_owned(), |owner| owner.to_string())
             ),
         ),
     };
     let message = format!("{name} can never allow an eviction: {why}");
-    Some(Blocker::lasting(BlockerReason::BudgetNeverAllows, reference(pod), message).with_remedy(remedy))
+    Some(
+        Blocker::lasting(BlockerReason::BudgetNeverAllows, reference(pod), message)
+            .with_remedy(remedy),
+    )
 }
 
 fn unschedulable(pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {
     let (peer, scheduling) = unready.iter().find_map(|peer| {
-        let scheduling = pod::condition(peer, "PodScheduled").filter(|scheduled| scheduled.status == "False")?;
+        let scheduling =
+            pod::condition(peer, "PodScheduled").filter(|scheduled| scheduled.status == "False")?;
         Some((*peer, scheduling))
     })?;
-    let quote = scheduling.message.as_deref().or(scheduling.reason.as_deref()).unwrap_or_default();
-    let message = format!("{} waits for pod {}, which cannot be scheduled: {quote}", budget.object, peer.name_any());
-    let blocker = Blocker::lasting(BlockerReason::ReplacementUnschedulable, reference(pod), message)
-        .with_causes([reference(peer)])
-        .with_remedy("Add a Node that fits the pod, or relax its requests, selectors or affinity.");
-    Some(blocker.with_since(scheduling.last_transition_time.as_ref().map(|since| time::to_proto(since.0))))
+    let quote = scheduling
+        .message
+        .as_deref()
+        .or(scheduling.reason.as_deref())
+        .unwrap_or_default();
+    let message = format!(
+        "{} waits for pod {}, which cannot be scheduled: {quote}",
+        budget.object,
+        peer.name_any()
+    );
+    let blocker = Blocker::lasting(
+        BlockerReason::ReplacementUnschedulable,
+        reference(pod),
+        message,
+    )
+    .with_causes([reference(peer)])
+    .with_remedy("Add a Node that fits the pod, or relax its requests, selectors or affinity.");
+    Some(
+        blocker.with_since(
+            scheduling
+                .last_transition_time
+                .as_ref()
+                .map(|since| time::to_proto(since.0)),
+        ),
+    )
 }
 
 fn spent(pod: &Pod, budget: &Budget) -> Blocker {
-    let Budget { object, healthy, desired, expected, .. } = budget;
+    let Budget {
+        object,
+        healthy,
+        desired,
+        expected,
+        ..
+    } = budget;
     let (message, remedy) = match budget.is_current {
         // The API server spends a budget at once, and its controller counts the pods a moment later.
-        true if healthy > desired => (format!("{object} is spent for now, by evictions that are under way"), "Wait."),
+        true if healthy > desired => (
+            format!("{object} is spent for now, by evictions that are under way"),
+            "Wait.",
+        ),
         true => (
-            format!("{object} is spent for now: {healthy} of {expected} pods are healthy, and it needs {desired}"),
+            format!(
+                "{object} is spent for now: {healthy} of {expected} pods are healthy, and it needs {desired}"
+            ),
             "Wait for a replacement to become Ready, or raise the budget's spec.maxUnavailable.",
         ),
         false => (

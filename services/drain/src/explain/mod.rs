@@ -32,7 +32,12 @@ impl Explainer<'_> {
         let mut blockers = self.waits(&decision.waits);
         blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
-            blockers.extend(policy.load_balancer_wait.clone().map(|wait| self.load_balancers(wait)));
+            blockers.extend(
+                policy
+                    .load_balancer_wait
+                    .clone()
+                    .map(|wait| self.load_balancers(wait)),
+            );
         }
         blockers
     }
@@ -41,7 +46,11 @@ impl Explainer<'_> {
         let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
             let blocker = self.wait(pod, wait)?;
             let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
-            Some(Blocker { owner: pod::workload(pod), since, ..blocker })
+            Some(Blocker {
+                owner: pod::workload(pod),
+                since,
+                ..blocker
+            })
         };
         waits.iter().filter_map(explain).collect()
     }
@@ -56,27 +65,35 @@ impl Explainer<'_> {
             Wait::Completion(class) => {
                 let message = format!("the {} says to let the pod finish", class.basis);
                 let (cause, change) = match &class.basis {
-                    Basis::Rule(name) => {
-                        (Some(ObjectRef::named("MachineDrainRule", name)), format!("change MachineDrainRule {name}"))
-                    }
+                    Basis::Rule(name) => (
+                        Some(ObjectRef::named("MachineDrainRule", name)),
+                        format!("change MachineDrainRule {name}"),
+                    ),
                     _ => (None, format!("remove its label {DRAIN_LABEL}")),
                 };
                 Blocker::passing(BlockerReason::WaitingForCompletion, object, message)
                     .with_causes(cause)
                     .with_remedy(format!("Wait, delete the pod, or {change}."))
             }
-            Wait::NoController => {
-                Blocker::lasting(BlockerReason::PodWithoutController, object, "nothing would recreate the pod")
-                    .with_remedy("Move it yourself, or pass --force to lose it.")
-            }
+            Wait::NoController => Blocker::lasting(
+                BlockerReason::PodWithoutController,
+                object,
+                "nothing would recreate the pod",
+            )
+            .with_remedy("Move it yourself, or pass --force to lose it."),
             Wait::LocalData => {
-                let message = format!("its emptyDir {} would be lost", text::capped_list(&pod::empty_dirs(pod), 3));
+                let message = format!(
+                    "its emptyDir {} would be lost",
+                    text::capped_list(&pod::empty_dirs(pod), 3)
+                );
                 Blocker::lasting(BlockerReason::PodWithLocalData, object, message)
                     .with_remedy("Save the data, then pass --delete-emptydir-data.")
             }
             Wait::Returning(times) => {
-                let owner = pod::workload(pod).map_or_else(|| "something".to_owned(), |owner| owner.to_string());
-                let message = format!("{owner} has put a pod back on the cordoned Node {times} times");
+                let owner = pod::workload(pod)
+                    .map_or_else(|| "something".to_owned(), |owner| owner.to_string());
+                let message =
+                    format!("{owner} has put a pod back on the cordoned Node {times} times");
                 Blocker::lasting(BlockerReason::PodKeepsReturning, object, message).with_remedy(format!(
                     "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, or leave it on the Node \
                      with the label {DRAIN_LABEL}=skip or a MachineDrainRule."
@@ -87,23 +104,37 @@ impl Explainer<'_> {
 
     fn terminating(&self, pod: &Pod) -> Blocker {
         let deadline = deletion_time(pod).unwrap_or(self.now);
-        let grace = Duration::from_secs(pod.metadata.deletion_grace_period_seconds.unwrap_or(0).unsigned_abs());
+        let grace = Duration::from_secs(
+            pod.metadata
+                .deletion_grace_period_seconds
+                .unwrap_or(0)
+                .unsigned_abs(),
+        );
         let overdue = time::elapsed(deadline, self.now) > OVERDUE_AFTER;
-        let blocker =
-            if !pod.finalizers().is_empty() && (grace.is_zero() || pod::is_finished(pod) || self.now > deadline) {
-                Blocker { waiting_can_help: !overdue, ..finalizer_blocker(pod, pod.finalizers()) }
-            } else if overdue {
-                let ready = self.snapshot.node.ready_condition().map_or("Unknown", |ready| &ready.status);
-                let message =
-                    format!("its grace period is over, and the kubelet (Ready={ready}) has not confirmed its end");
-                Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message).with_remedy(
+        let blocker = if !pod.finalizers().is_empty()
+            && (grace.is_zero() || pod::is_finished(pod) || self.now > deadline)
+        {
+            Blocker {
+                waiting_can_help: !overdue,
+                ..finalizer_blocker(pod, pod.finalizers())
+            }
+        } else if overdue {
+            let ready = self
+                .snapshot
+                .node
+                .ready_condition()
+                .map_or("Unknown", |ready| &ready.status);
+            let message = format!(
+                "its grace period is over, and the kubelet (Ready={ready}) has not confirmed its end"
+            );
+            Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message).with_remedy(
                     "Check the kubelet and the container runtime. Force the pod only once it is known to have stopped.",
                 )
-            } else {
-                let message = format!("the pod is stopping, with {} of grace", time::brief(grace));
-                Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)
-                    .with_remedy("Wait. spec.terminationGracePeriodSeconds sets the limit.")
-            };
+        } else {
+            let message = format!("the pod is stopping, with {} of grace", time::brief(grace));
+            Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)
+                .with_remedy("Wait. spec.terminationGracePeriodSeconds sets the limit.")
+        };
         blocker.with_since(Some(time::to_proto(time::earlier(deadline, grace))))
     }
 
@@ -113,8 +144,15 @@ impl Explainer<'_> {
             Err(invalid) => return *invalid,
         };
         let message = format!("load balancers get {} to drop the Node", time::brief(wait));
-        Blocker::passing(BlockerReason::LoadBalancerWait, reference(&*self.snapshot.node), message)
-            .with_remedy(format!("Wait, or lower the Cluster's annotation {}.", marks::LOAD_BALANCER_WAIT))
-            .with_since(self.memory.pods_gone.map(time::to_proto))
+        Blocker::passing(
+            BlockerReason::LoadBalancerWait,
+            reference(&*self.snapshot.node),
+            message,
+        )
+        .with_remedy(format!(
+            "Wait, or lower the Cluster's annotation {}.",
+            marks::LOAD_BALANCER_WAIT
+        ))
+        .with_since(self.memory.pods_gone.map(time::to_proto))
     }
 }

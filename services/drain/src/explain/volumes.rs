@@ -9,17 +9,26 @@ use crate::decide::HeldVolume;
 
 impl Explainer<'_> {
     pub(super) fn volume(&self, held: &HeldVolume) -> Blocker {
-        let claim =
-            held.claim.as_ref().map(|(namespace, name)| ObjectRef::new("PersistentVolumeClaim", namespace, name));
+        let claim = held
+            .claim
+            .as_ref()
+            .map(|(namespace, name)| ObjectRef::new("PersistentVolumeClaim", namespace, name));
         let attachment = held.attachment.as_deref();
         let user = self.snapshot.pods.iter().find(|pod| {
             let mut claims = pod::named_claims(pod).chain(pod::ephemeral_claims(pod));
-            claim
-                .as_ref()
-                .is_some_and(|claim| claim.namespace == pod::namespace(pod) && claims.any(|name| name == claim.name))
+            claim.as_ref().is_some_and(|claim| {
+                claim.namespace == pod::namespace(pod) && claims.any(|name| name == claim.name)
+            })
         });
-        let detach_error =
-            attachment.and_then(|attachment| attachment.status.as_ref()?.detach_error.as_ref()?.message.as_ref());
+        let detach_error = attachment.and_then(|attachment| {
+            attachment
+                .status
+                .as_ref()?
+                .detach_error
+                .as_ref()?
+                .message
+                .as_ref()
+        });
 
         let why = match (user, detach_error, attachment) {
             (Some(pod), ..) => format!("{} still uses it", reference(&**pod)),
@@ -30,8 +39,10 @@ impl Explainer<'_> {
             (.., Some(_)) => "the kubelet has not yet unmounted it".to_owned(),
             (.., None) => "the Node's status still lists it".to_owned(),
         };
-        let of_claim =
-            claim.as_ref().map(|claim| format!(" of claim {}/{}", claim.namespace, claim.name)).unwrap_or_default();
+        let of_claim = claim
+            .as_ref()
+            .map(|claim| format!(" of claim {}/{}", claim.namespace, claim.name))
+            .unwrap_or_default();
         let message = format!("{}{of_claim} is still attached: {why}", held.volume);
         let blocker = match &self.snapshot.lookups.volumes_forbidden {
             Some(denial) if claim.is_none() => {
@@ -42,8 +53,17 @@ impl Explainer<'_> {
                 "If this lasts, check the CSI driver. The Machine's spec.deletion.nodeVolumeDetachTimeoutSeconds sets a limit.",
             ),
         };
-        let causes = attachment.map(reference).into_iter().chain(user.map(|pod| reference(&**pod)));
-        let blocker = blocker.with_causes(causes).with_since(self.memory.pods_gone.map(time::to_proto));
-        Blocker { owner: claim, waiting_can_help: user.is_none(), ..blocker }
+        let causes = attachment
+            .map(reference)
+            .into_iter()
+            .chain(user.map(|pod| reference(&**pod)));
+        let blocker = blocker
+            .with_causes(causes)
+            .with_since(self.memory.pods_gone.map(time::to_proto));
+        Blocker {
+            owner: claim,
+            waiting_can_help: user.is_none(),
+            ..blocker
+        }
     }
 }

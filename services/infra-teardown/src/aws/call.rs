@@ -12,7 +12,12 @@ use tracing::{Instrument, Span, field};
 const TRIES_WHEN_FAILING: u32 = 4;
 /// A throttled call will succeed in the end, so it gets more.
 const TRIES_WHEN_THROTTLED: u32 = 40;
-const THROTTLED: [&str; 4] = ["RequestLimitExceeded", "Throttling", "ThrottlingException", "DependencyThrottle"];
+const THROTTLED: [&str; 4] = [
+    "RequestLimitExceeded",
+    "Throttling",
+    "ThrottlingException",
+    "DependencyThrottle",
+];
 const NO_CODE: &str = "NoAnswer";
 
 #[derive(Clone, Debug)]
@@ -25,18 +30,38 @@ pub(crate) struct CallError {
 }
 
 impl CallError {
-    fn new<E: ProvideErrorMetadata + Error + 'static>(action: &'static str, error: &SdkError<E, HttpResponse>) -> Self {
-        let root = std::iter::successors(error.source(), |cause| (*cause).source()).last().map(ToString::to_string);
+    fn new<E: ProvideErrorMetadata + Error + 'static>(
+        action: &'static str,
+        error: &SdkError<E, HttpResponse>,
+    ) -> Self {
+        let root = std::iter::successors(error.source(), |cause| (*cause).source())
+            .last()
+            .map(ToString::to_string);
         let status = error.raw_response().map(|response| response.status());
         let code = error.code().unwrap_or(NO_CODE).to_owned();
         // These messages quote the signed request, session token included.
         let quotes_request = code.contains("Signature");
-        let message = error.message().map(str::to_owned).or(root).filter(|_| !quotes_request).unwrap_or_default();
-        Self { action, code, message, is_server_side: status.is_none_or(|status| status.is_server_error()) }
+        let message = error
+            .message()
+            .map(str::to_owned)
+            .or(root)
+            .filter(|_| !quotes_request)
+            .unwrap_or_default();
+        Self {
+            action,
+            code,
+            message,
+            is_server_side: status.is_none_or(|status| status.is_server_error()),
+        }
     }
 
     pub(super) fn refusal(action: &'static str, code: &str, message: &str) -> Self {
-        Self { action, code: code.to_owned(), message: message.to_owned(), is_server_side: false }
+        Self {
+            action,
+            code: code.to_owned(),
+            message: message.to_owned(),
+            is_server_side: false,
+        }
     }
 
     pub(crate) fn is_not_found(&self) -> bool {
@@ -44,7 +69,10 @@ impl CallError {
     }
 
     pub(crate) fn is_denied(&self) -> bool {
-        matches!(self.code.as_str(), "UnauthorizedOperation" | "AccessDenied" | "AccessDeniedException")
+        matches!(
+            self.code.as_str(),
+            "UnauthorizedOperation" | "AccessDenied" | "AccessDeniedException"
+        )
     }
 
     /// Somebody has to lift a protection or grant a right.
@@ -86,7 +114,10 @@ struct Lane {
 
 impl Pace {
     pub(super) fn new(poll_interval: Duration) -> Self {
-        Self { unit: poll_interval / 20, lanes: Mutex::default() }
+        Self {
+            unit: poll_interval / 20,
+            lanes: Mutex::default(),
+        }
     }
 
     pub(crate) async fn call<T, E, Sending>(
@@ -107,18 +138,32 @@ impl Pace {
             let mut tries = 0;
             loop {
                 tokio::time::sleep_until(self.turn(action)).await;
-                let (sent, result) =
-                    (Instant::now(), Box::pin(send()).await.map_err(|error| CallError::new(action, &error)));
-                self.adjust(action, sent, result.as_ref().is_err_and(CallError::is_throttled));
+                let (sent, result) = (
+                    Instant::now(),
+                    Box::pin(send())
+                        .await
+                        .map_err(|error| CallError::new(action, &error)),
+                );
+                self.adjust(
+                    action,
+                    sent,
+                    result.as_ref().is_err_and(CallError::is_throttled),
+                );
                 tries += 1;
                 match result {
                     Err(error) if error.is_throttled() && tries < TRIES_WHEN_THROTTLED => {}
                     Err(error) if error.is_server_side && tries < TRIES_WHEN_FAILING => {
-                        tokio::time::sleep(self.unit.mul_f64(f64::from(1 << tries) * (0.5 + fastrand::f64()))).await;
+                        tokio::time::sleep(
+                            self.unit
+                                .mul_f64(f64::from(1 << tries) * (0.5 + fastrand::f64())),
+                        )
+                        .await;
                     }
                     result => {
                         return result.inspect_err(|error| {
-                            Span::current().record("otel.status_code", "error").record("error.type", &error.code);
+                            Span::current()
+                                .record("otel.status_code", "error")
+                                .record("error.type", &error.code);
                         });
                     }
                 }
@@ -129,7 +174,9 @@ impl Pace {
 
     fn turn(&self, action: &'static str) -> Instant {
         let (mut lanes, now) = (self.lanes.lock(), Instant::now());
-        let Some(lane) = lanes.get_mut(action) else { return now };
+        let Some(lane) = lanes.get_mut(action) else {
+            return now;
+        };
         let turn = lane.next.max(now);
         lane.next = turn + lane.spacing;
         turn
@@ -138,7 +185,16 @@ impl Pace {
     fn adjust(&self, action: &'static str, sent: Instant, throttled: bool) {
         let (mut lanes, now) = (self.lanes.lock(), Instant::now());
         match (lanes.get_mut(action), throttled) {
-            (None, true) => _ = lanes.insert(action, Lane { spacing: self.unit, next: now + self.unit, widened: now }),
+            (None, true) => {
+                _ = lanes.insert(
+                    action,
+                    Lane {
+                        spacing: self.unit,
+                        next: now + self.unit,
+                        widened: now,
+                    },
+                )
+            }
             // Calls that were sent together and refused together count once.
             (Some(lane), true) if sent >= lane.widened + lane.spacing * 2 => {
                 (lane.spacing, lane.widened) = (lane.spacing.mul_f64(1.3).min(self.unit * 50), now);

@@ -21,26 +21,54 @@ macro_rules! change {
 impl Cloud {
     /// The resources are of one kind. Only endpoints come several at a time, because their rate limit is so low.
     pub(crate) async fn delete(&self, resources: &[Resource]) -> Result<(), CallError> {
-        let Some(resource) = resources.first() else { return Ok(()) };
+        let Some(resource) = resources.first() else {
+            return Ok(());
+        };
         let (ec2, id) = (&self.ec2, resource.id.as_str());
         match resource.kind {
             Kind::Vpc => change!(self, "ec2:DeleteVpc", ec2.delete_vpc().vpc_id(id)),
             Kind::Subnet => change!(self, "ec2:DeleteSubnet", ec2.delete_subnet().subnet_id(id)),
-            Kind::SecurityGroup => change!(self, "ec2:DeleteSecurityGroup", ec2.delete_security_group().group_id(id)),
+            Kind::SecurityGroup => change!(
+                self,
+                "ec2:DeleteSecurityGroup",
+                ec2.delete_security_group().group_id(id)
+            ),
             Kind::InternetGateway => self.delete_internet_gateway(resource).await,
             Kind::EgressOnlyGateway => {
-                let request = ec2.delete_egress_only_internet_gateway().egress_only_internet_gateway_id(id);
+                let request = ec2
+                    .delete_egress_only_internet_gateway()
+                    .egress_only_internet_gateway_id(id);
                 change!(self, "ec2:DeleteEgressOnlyInternetGateway", request)
             }
             Kind::RouteTable => self.delete_route_table(resource).await,
-            Kind::NetworkAcl => change!(self, "ec2:DeleteNetworkAcl", ec2.delete_network_acl().network_acl_id(id)),
-            Kind::ElasticIp => change!(self, "ec2:ReleaseAddress", ec2.release_address().allocation_id(id)),
+            Kind::NetworkAcl => change!(
+                self,
+                "ec2:DeleteNetworkAcl",
+                ec2.delete_network_acl().network_acl_id(id)
+            ),
+            Kind::ElasticIp => change!(
+                self,
+                "ec2:ReleaseAddress",
+                ec2.release_address().allocation_id(id)
+            ),
             Kind::NetworkInterface => {
-                change!(self, "ec2:DeleteNetworkInterface", ec2.delete_network_interface().network_interface_id(id))
+                change!(
+                    self,
+                    "ec2:DeleteNetworkInterface",
+                    ec2.delete_network_interface().network_interface_id(id)
+                )
             }
-            Kind::NatGateway => change!(self, "ec2:DeleteNatGateway", ec2.delete_nat_gateway().nat_gateway_id(id)),
+            Kind::NatGateway => change!(
+                self,
+                "ec2:DeleteNatGateway",
+                ec2.delete_nat_gateway().nat_gateway_id(id)
+            ),
             Kind::Endpoint => self.delete_endpoints(resources).await,
-            Kind::Instance => change!(self, "ec2:TerminateInstances", ec2.terminate_instances().instance_ids(id)),
+            Kind::Instance => change!(
+                self,
+                "ec2:TerminateInstances",
+                ec2.terminate_instances().instance_ids(id)
+            ),
             Kind::TargetGroup => change!(
                 self,
                 "elasticloadbalancing:DeleteTargetGroup",
@@ -76,11 +104,18 @@ impl Cloud {
                 .user_id_group_pairs(UserIdGroupPair::builder().group_id(group).build())
                 .build();
             if rule.is_egress {
-                let request = self.ec2.revoke_security_group_egress().group_id(&referrer.id).ip_permissions(permission);
+                let request = self
+                    .ec2
+                    .revoke_security_group_egress()
+                    .group_id(&referrer.id)
+                    .ip_permissions(permission);
                 change!(self, "ec2:RevokeSecurityGroupEgress", request)?;
             } else {
-                let request =
-                    self.ec2.revoke_security_group_ingress().group_id(&referrer.id).ip_permissions(permission);
+                let request = self
+                    .ec2
+                    .revoke_security_group_ingress()
+                    .group_id(&referrer.id)
+                    .ip_permissions(permission);
                 change!(self, "ec2:RevokeSecurityGroupIngress", request)?;
             }
         }
@@ -89,10 +124,20 @@ impl Cloud {
 
     async fn delete_internet_gateway(&self, gateway: &Resource) -> Result<(), CallError> {
         if !gateway.vpc.is_empty() {
-            let request = self.ec2.detach_internet_gateway().internet_gateway_id(&gateway.id).vpc_id(&gateway.vpc);
+            let request = self
+                .ec2
+                .detach_internet_gateway()
+                .internet_gateway_id(&gateway.id)
+                .vpc_id(&gateway.vpc);
             change!(self, "ec2:DetachInternetGateway", request)?;
         }
-        change!(self, "ec2:DeleteInternetGateway", self.ec2.delete_internet_gateway().internet_gateway_id(&gateway.id))
+        change!(
+            self,
+            "ec2:DeleteInternetGateway",
+            self.ec2
+                .delete_internet_gateway()
+                .internet_gateway_id(&gateway.id)
+        )
     }
 
     async fn delete_route_table(&self, table: &Resource) -> Result<(), CallError> {
@@ -100,23 +145,41 @@ impl Cloud {
             change!(
                 self,
                 "ec2:DisassociateRouteTable",
-                self.ec2.disassociate_route_table().association_id(association)
+                self.ec2
+                    .disassociate_route_table()
+                    .association_id(association)
             )?;
         }
-        change!(self, "ec2:DeleteRouteTable", self.ec2.delete_route_table().route_table_id(&table.id))
+        change!(
+            self,
+            "ec2:DeleteRouteTable",
+            self.ec2.delete_route_table().route_table_id(&table.id)
+        )
     }
 
     async fn delete_load_balancer(&self, balancer: &Resource) -> Result<(), CallError> {
         if balancer.is_protected {
-            let off = LoadBalancerAttribute::builder().key(PROTECTION).value("false").build();
-            let request =
-                self.balancers.modify_load_balancer_attributes().load_balancer_arn(&balancer.id).attributes(off);
-            change!(self, "elasticloadbalancing:ModifyLoadBalancerAttributes", request)?;
+            let off = LoadBalancerAttribute::builder()
+                .key(PROTECTION)
+                .value("false")
+                .build();
+            let request = self
+                .balancers
+                .modify_load_balancer_attributes()
+                .load_balancer_arn(&balancer.id)
+                .attributes(off);
+            change!(
+                self,
+                "elasticloadbalancing:ModifyLoadBalancerAttributes",
+                request
+            )?;
         }
         change!(
             self,
             "elasticloadbalancing:DeleteLoadBalancer",
-            self.balancers.delete_load_balancer().load_balancer_arn(&balancer.id)
+            self.balancers
+                .delete_load_balancer()
+                .load_balancer_arn(&balancer.id)
         )
     }
 
@@ -129,7 +192,10 @@ impl Cloud {
             .set_vpc_endpoint_ids(Some(endpoints.iter().map(|it| it.id.clone()).collect()));
         let answer = self.pace.call(ACTION, || request.clone().send()).await?;
         let errors = answer.unsuccessful().iter().filter_map(|item| item.error());
-        let mut errors = errors.map(|error| CallError::refusal(ACTION, &text(error.code()), &text(error.message())));
-        errors.find(|error| !error.is_not_found()).map_or(Ok(()), Err)
+        let mut errors = errors
+            .map(|error| CallError::refusal(ACTION, &text(error.code()), &text(error.message())));
+        errors
+            .find(|error| !error.is_not_found())
+            .map_or(Ok(()), Err)
     }
 }

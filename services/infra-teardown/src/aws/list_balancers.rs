@@ -12,10 +12,19 @@ pub(super) const PROTECTION: &str = "deletion_protection.enabled";
 /// Follows a listing to its last page. Asked for by id, a resource that is gone is an empty list.
 macro_rules! all_markers {
     ($cloud:ident, $action:literal, $request:expr, $id:ident, $items:ident) => {{
-        let (request, mut marker, mut items) =
-            ($request.set_page_size($id.is_none().then_some(PAGE)), None, Vec::new());
+        let (request, mut marker, mut items) = (
+            $request.set_page_size($id.is_none().then_some(PAGE)),
+            None,
+            Vec::new(),
+        );
         loop {
-            let page = match $cloud.pace.call($action, || request.clone().set_marker(marker.clone()).send()).await {
+            let page = match $cloud
+                .pace
+                .call($action, || {
+                    request.clone().set_marker(marker.clone()).send()
+                })
+                .await
+            {
                 Err(error) if $id.is_some() && error.is_not_found() => break items,
                 page => page?,
             };
@@ -34,8 +43,17 @@ fn only(id: Option<&str>) -> Option<Vec<String>> {
 
 impl Cloud {
     pub(super) async fn load_balancers(&self, id: Option<&str>) -> Listed {
-        let request = self.balancers.describe_load_balancers().set_load_balancer_arns(only(id));
-        let found = all_markers!(self, "elasticloadbalancing:DescribeLoadBalancers", request, id, load_balancers);
+        let request = self
+            .balancers
+            .describe_load_balancers()
+            .set_load_balancer_arns(only(id));
+        let found = all_markers!(
+            self,
+            "elasticloadbalancing:DescribeLoadBalancers",
+            request,
+            id,
+            load_balancers
+        );
         let balancers = found.iter().map(|it| Resource {
             kind: Kind::LoadBalancer,
             id: text(it.load_balancer_arn()),
@@ -53,29 +71,56 @@ impl Cloud {
         Ok(balancers)
     }
 
-    async fn read_protection(&self, balancer: &mut Resource, afresh: bool) -> Result<(), CallError> {
-        let known = self.protection.lock().get(&balancer.id).copied().filter(|_| !afresh);
-        let request = self.balancers.describe_load_balancer_attributes().load_balancer_arn(&balancer.id);
+    async fn read_protection(
+        &self,
+        balancer: &mut Resource,
+        afresh: bool,
+    ) -> Result<(), CallError> {
+        let known = self
+            .protection
+            .lock()
+            .get(&balancer.id)
+            .copied()
+            .filter(|_| !afresh);
+        let request = self
+            .balancers
+            .describe_load_balancer_attributes()
+            .load_balancer_arn(&balancer.id);
         balancer.is_protected = match known {
             Some(known) => known,
             None => match self
                 .pace
-                .call("elasticloadbalancing:DescribeLoadBalancerAttributes", || request.clone().send())
+                .call(
+                    "elasticloadbalancing:DescribeLoadBalancerAttributes",
+                    || request.clone().send(),
+                )
                 .await
             {
                 Err(error) if error.is_not_found() => false,
                 found => found?.attributes().iter().any(|it| {
-                    it.key() == Some(PROTECTION) && it.value().is_some_and(|on| on.eq_ignore_ascii_case("true"))
+                    it.key() == Some(PROTECTION)
+                        && it.value().is_some_and(|on| on.eq_ignore_ascii_case("true"))
                 }),
             },
         };
-        self.protection.lock().insert(balancer.id.clone(), balancer.is_protected);
+        self.protection
+            .lock()
+            .insert(balancer.id.clone(), balancer.is_protected);
         Ok(())
     }
 
     pub(super) async fn target_groups(&self, id: Option<&str>) -> Listed {
-        let request = self.balancers.describe_target_groups().set_target_group_arns(only(id));
-        let found = all_markers!(self, "elasticloadbalancing:DescribeTargetGroups", request, id, target_groups);
+        let request = self
+            .balancers
+            .describe_target_groups()
+            .set_target_group_arns(only(id));
+        let found = all_markers!(
+            self,
+            "elasticloadbalancing:DescribeTargetGroups",
+            request,
+            id,
+            target_groups
+        );
         let groups = found.iter().map(|it| Resource {
             kind: Kind::TargetGroup,
             id: text(it.target_group_arn()),
@@ -87,9 +132,17 @@ impl Cloud {
     }
 
     pub(super) async fn classic_load_balancers(&self, id: Option<&str>) -> Listed {
-        let request = self.classic.describe_load_balancers().set_load_balancer_names(only(id));
-        let found =
-            all_markers!(self, "elasticloadbalancing:DescribeLoadBalancers", request, id, load_balancer_descriptions);
+        let request = self
+            .classic
+            .describe_load_balancers()
+            .set_load_balancer_names(only(id));
+        let found = all_markers!(
+            self,
+            "elasticloadbalancing:DescribeLoadBalancers",
+            request,
+            id,
+            load_balancer_descriptions
+        );
         let balancers = found.iter().map(|it| Resource {
             kind: Kind::ClassicLoadBalancer,
             id: text(it.load_balancer_name()),
@@ -109,40 +162,70 @@ impl Cloud {
         while let Some(batch) = batches.pop() {
             match self.read_tags(batch).await {
                 // One that has just gone fails its whole batch.
-                Err(error) if error.is_not_found() => {
-                    batches.extend(batch.chunks(batch.len().div_ceil(2)).filter(|_| batch.len() > 1))
-                }
+                Err(error) if error.is_not_found() => batches.extend(
+                    batch
+                        .chunks(batch.len().div_ceil(2))
+                        .filter(|_| batch.len() > 1),
+                ),
                 found => tags.extend(found?),
             }
         }
         Ok(resources
             .into_iter()
-            .filter_map(|resource| Some(Resource { tags: tags.remove(&resource.id)?, ..resource }))
+            .filter_map(|resource| {
+                Some(Resource {
+                    tags: tags.remove(&resource.id)?,
+                    ..resource
+                })
+            })
             .collect())
     }
 
     async fn read_tags(&self, batch: &[Resource]) -> Result<HashMap<String, Tags>, CallError> {
         const ACTION: &str = "elasticloadbalancing:DescribeTags";
         let ids: Vec<String> = batch.iter().map(|resource| resource.id.clone()).collect();
-        let mut tags: HashMap<String, Tags> = ids.iter().map(|id| (id.clone(), Tags::new())).collect();
-        if batch.iter().any(|resource| resource.kind == Kind::ClassicLoadBalancer) {
+        let mut tags: HashMap<String, Tags> =
+            ids.iter().map(|id| (id.clone(), Tags::new())).collect();
+        if batch
+            .iter()
+            .any(|resource| resource.kind == Kind::ClassicLoadBalancer)
+        {
             let found = self
                 .pace
-                .call(ACTION, || self.classic.describe_tags().set_load_balancer_names(Some(ids.clone())).send())
+                .call(ACTION, || {
+                    self.classic
+                        .describe_tags()
+                        .set_load_balancer_names(Some(ids.clone()))
+                        .send()
+                })
                 .await?;
             tags.extend(found.tag_descriptions().iter().map(|it| {
                 (
                     text(it.load_balancer_name()),
-                    it.tags().iter().map(|tag| (tag.key().to_owned(), text(tag.value()))).collect(),
+                    it.tags()
+                        .iter()
+                        .map(|tag| (tag.key().to_owned(), text(tag.value())))
+                        .collect(),
                 )
             }));
         } else {
             let found = self
                 .pace
-                .call(ACTION, || self.balancers.describe_tags().set_resource_arns(Some(ids.clone())).send())
+                .call(ACTION, || {
+                    self.balancers
+                        .describe_tags()
+                        .set_resource_arns(Some(ids.clone()))
+                        .send()
+                })
                 .await?;
             tags.extend(found.tag_descriptions().iter().map(|it| {
-                (text(it.resource_arn()), it.tags().iter().map(|tag| (text(tag.key()), text(tag.value()))).collect())
+                (
+                    text(it.resource_arn()),
+                    it.tags()
+                        .iter()
+                        .map(|tag| (text(tag.key()), text(tag.value())))
+                        .collect(),
+                )
             }));
         }
         Ok(tags)

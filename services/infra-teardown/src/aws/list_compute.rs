@@ -7,7 +7,9 @@ use crate::inventory::{Interface, Kind, Resource};
 
 impl Cloud {
     pub(super) async fn instances(&self, id: Option<&str>) -> Listed {
-        let found = self.describe_instances(self.in_vpc("instance-id", id)).await?;
+        let found = self
+            .describe_instances(self.in_vpc("instance-id", id))
+            .await?;
         let instances = found.iter().map(|it| Resource {
             state: state(it.state().and_then(|state| state.name())),
             subnets: texts([it.subnet_id()]),
@@ -19,61 +21,109 @@ impl Cloud {
 
     /// In any VPC: a terminated instance no longer has one.
     pub(crate) async fn instance(&self, id: &str) -> Result<Option<Instance>, CallError> {
-        let found = self.describe_instances(Some(vec![filter("instance-id", [id])])).await?;
-        Ok(found.into_iter().find(|instance| instance.instance_id() == Some(id)))
+        let found = self
+            .describe_instances(Some(vec![filter("instance-id", [id])]))
+            .await?;
+        Ok(found
+            .into_iter()
+            .find(|instance| instance.instance_id() == Some(id)))
     }
 
-    async fn describe_instances(&self, filters: Option<Vec<Filter>>) -> Result<Vec<Instance>, CallError> {
-        let request =
-            self.ec2.describe_instances().set_filters(filters).include_managed_resources(true).max_results(LARGE_PAGE);
+    async fn describe_instances(
+        &self,
+        filters: Option<Vec<Filter>>,
+    ) -> Result<Vec<Instance>, CallError> {
+        let request = self
+            .ec2
+            .describe_instances()
+            .set_filters(filters)
+            .include_managed_resources(true)
+            .max_results(LARGE_PAGE);
         let reservations = all_pages!(self, "ec2:DescribeInstances", request, reservations);
-        Ok(reservations.into_iter().flat_map(|reservation| reservation.instances.unwrap_or_default()).collect())
+        Ok(reservations
+            .into_iter()
+            .flat_map(|reservation| reservation.instances.unwrap_or_default())
+            .collect())
     }
 
     pub(super) async fn interfaces(&self, id: Option<&str>) -> Listed {
         // An account can hide the interfaces of AWS's own services, and those block a subnet like any other.
-        let request = self.ec2.describe_network_interfaces().include_managed_resources(true).max_results(LARGE_PAGE);
+        let request = self
+            .ec2
+            .describe_network_interfaces()
+            .include_managed_resources(true)
+            .max_results(LARGE_PAGE);
         let request = request.set_filters(self.in_vpc("network-interface-id", id));
-        let found = all_pages!(self, "ec2:DescribeNetworkInterfaces", request, network_interfaces);
+        let found = all_pages!(
+            self,
+            "ec2:DescribeNetworkInterfaces",
+            request,
+            network_interfaces
+        );
         let interfaces = found.iter().map(|it| Resource {
             state: state(it.status()),
             label: text(it.description()),
             subnets: texts([it.subnet_id()]),
             groups: texts(it.groups().iter().map(|group| group.group_id())),
             is_managed: it.requester_managed() == Some(true)
-                || it.operator().is_some_and(|operator| operator.managed() == Some(true)),
+                || it
+                    .operator()
+                    .is_some_and(|operator| operator.managed() == Some(true)),
             interface: Interface {
                 type_: state(it.interface_type()),
                 requester: text(it.requester_id()),
                 account: text(it.owner_id()),
-                instance: text(it.attachment().and_then(|attachment| attachment.instance_id())),
-                is_public: it.association().is_some_and(|association| association.public_ip().is_some()),
+                instance: text(
+                    it.attachment()
+                        .and_then(|attachment| attachment.instance_id()),
+                ),
+                is_public: it
+                    .association()
+                    .is_some_and(|association| association.public_ip().is_some()),
             },
-            ..base(Kind::NetworkInterface, it.network_interface_id(), it.vpc_id(), it.tag_set())
+            ..base(
+                Kind::NetworkInterface,
+                it.network_interface_id(),
+                it.vpc_id(),
+                it.tag_set(),
+            )
         });
         Ok(interfaces.collect())
     }
 
     /// In any VPC.
-    pub(super) async fn existing_interfaces(&self, ids: Vec<String>) -> Result<Vec<String>, CallError> {
+    pub(super) async fn existing_interfaces(
+        &self,
+        ids: Vec<String>,
+    ) -> Result<Vec<String>, CallError> {
         const VALUES_PER_FILTER: usize = 200;
         let mut existing = Vec::new();
         for batch in ids.chunks(VALUES_PER_FILTER) {
-            let request =
-                self.ec2.describe_network_interfaces().include_managed_resources(true).max_results(LARGE_PAGE);
+            let request = self
+                .ec2
+                .describe_network_interfaces()
+                .include_managed_resources(true)
+                .max_results(LARGE_PAGE);
             let found = all_pages!(
                 self,
                 "ec2:DescribeNetworkInterfaces",
                 request.filters(filter("network-interface-id", batch)),
                 network_interfaces
             );
-            existing.extend(found.into_iter().filter_map(|interface| interface.network_interface_id));
+            existing.extend(
+                found
+                    .into_iter()
+                    .filter_map(|interface| interface.network_interface_id),
+            );
         }
         Ok(existing)
     }
 
     pub(super) async fn volumes(&self) -> Listed {
-        let keys = self.names.iter().map(|name| format!("{}{name}", crate::plan::KUBERNETES_TAG));
+        let keys = self
+            .names
+            .iter()
+            .map(|name| format!("{}{name}", crate::plan::KUBERNETES_TAG));
         let request = self
             .ec2
             .describe_volumes()

@@ -7,20 +7,37 @@ use crate::inventory::{GroupRule, Kind, Resource};
 
 impl Cloud {
     pub(super) async fn vpcs(&self) -> Listed {
-        let found =
-            all_pages!(self, "ec2:DescribeVpcs", self.ec2.describe_vpcs().set_filters(self.in_vpc("", None)), vpcs);
-        Ok(found.iter().map(|it| base(Kind::Vpc, it.vpc_id(), it.vpc_id(), it.tags())).collect())
+        let found = all_pages!(
+            self,
+            "ec2:DescribeVpcs",
+            self.ec2.describe_vpcs().set_filters(self.in_vpc("", None)),
+            vpcs
+        );
+        Ok(found
+            .iter()
+            .map(|it| base(Kind::Vpc, it.vpc_id(), it.vpc_id(), it.tags()))
+            .collect())
     }
 
     pub(super) async fn subnets(&self, id: Option<&str>) -> Listed {
-        let request = self.ec2.describe_subnets().set_filters(self.in_vpc("subnet-id", id)).max_results(PAGE);
+        let request = self
+            .ec2
+            .describe_subnets()
+            .set_filters(self.in_vpc("subnet-id", id))
+            .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeSubnets", request, subnets);
-        Ok(found.iter().map(|it| base(Kind::Subnet, it.subnet_id(), it.vpc_id(), it.tags())).collect())
+        Ok(found
+            .iter()
+            .map(|it| base(Kind::Subnet, it.subnet_id(), it.vpc_id(), it.tags()))
+            .collect())
     }
 
     pub(super) async fn security_groups(&self, id: Option<&str>) -> Listed {
-        let request =
-            self.ec2.describe_security_groups().set_filters(self.in_vpc("group-id", id)).max_results(super::LARGE_PAGE);
+        let request = self
+            .ec2
+            .describe_security_groups()
+            .set_filters(self.in_vpc("group-id", id))
+            .max_results(super::LARGE_PAGE);
         let found = all_pages!(self, "ec2:DescribeSecurityGroups", request, security_groups);
         let groups = found.iter().map(|it| Resource {
             label: text(it.group_name()),
@@ -36,7 +53,12 @@ impl Cloud {
     /// All of them: a detached one has no VPC to filter by.
     pub(super) async fn internet_gateways(&self) -> Listed {
         let request = self.ec2.describe_internet_gateways().max_results(PAGE);
-        let found = all_pages!(self, "ec2:DescribeInternetGateways", request, internet_gateways);
+        let found = all_pages!(
+            self,
+            "ec2:DescribeInternetGateways",
+            request,
+            internet_gateways
+        );
         let gateways = found.iter().map(|it| {
             base(
                 Kind::InternetGateway,
@@ -49,70 +71,147 @@ impl Cloud {
     }
 
     pub(super) async fn egress_only_gateways(&self) -> Listed {
-        let request = self.ec2.describe_egress_only_internet_gateways().max_results(PAGE);
-        let found = all_pages!(self, "ec2:DescribeEgressOnlyInternetGateways", request, egress_only_internet_gateways);
+        let request = self
+            .ec2
+            .describe_egress_only_internet_gateways()
+            .max_results(PAGE);
+        let found = all_pages!(
+            self,
+            "ec2:DescribeEgressOnlyInternetGateways",
+            request,
+            egress_only_internet_gateways
+        );
         let gateways = found.iter().map(|it| {
             let vpc = it.attachments().first().and_then(|to| to.vpc_id());
-            base(Kind::EgressOnlyGateway, it.egress_only_internet_gateway_id(), vpc, it.tags())
+            base(
+                Kind::EgressOnlyGateway,
+                it.egress_only_internet_gateway_id(),
+                vpc,
+                it.tags(),
+            )
         });
         Ok(gateways.collect())
     }
 
     pub(super) async fn route_tables(&self, id: Option<&str>) -> Listed {
-        let request = self.ec2.describe_route_tables().set_filters(self.in_vpc("route-table-id", id)).max_results(PAGE);
+        let request = self
+            .ec2
+            .describe_route_tables()
+            .set_filters(self.in_vpc("route-table-id", id))
+            .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeRouteTables", request, route_tables);
         let tables = found.iter().map(|it| Resource {
-            is_default: it.associations().iter().any(|association| association.main() == Some(true)),
-            subnets: texts(it.associations().iter().map(|association| association.subnet_id())),
-            associations: texts(it.associations().iter().map(|association| association.route_table_association_id())),
-            ..base(Kind::RouteTable, it.route_table_id(), it.vpc_id(), it.tags())
+            is_default: it
+                .associations()
+                .iter()
+                .any(|association| association.main() == Some(true)),
+            subnets: texts(
+                it.associations()
+                    .iter()
+                    .map(|association| association.subnet_id()),
+            ),
+            associations: texts(
+                it.associations()
+                    .iter()
+                    .map(|association| association.route_table_association_id()),
+            ),
+            ..base(
+                Kind::RouteTable,
+                it.route_table_id(),
+                it.vpc_id(),
+                it.tags(),
+            )
         });
         Ok(tables.collect())
     }
 
     pub(super) async fn network_acls(&self, id: Option<&str>) -> Listed {
-        let request = self.ec2.describe_network_acls().set_filters(self.in_vpc("network-acl-id", id)).max_results(PAGE);
+        let request = self
+            .ec2
+            .describe_network_acls()
+            .set_filters(self.in_vpc("network-acl-id", id))
+            .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeNetworkAcls", request, network_acls);
         let lists = found.iter().map(|it| Resource {
             is_default: it.is_default() == Some(true),
-            subnets: texts(it.associations().iter().map(|association| association.subnet_id())),
-            ..base(Kind::NetworkAcl, it.network_acl_id(), it.vpc_id(), it.tags())
+            subnets: texts(
+                it.associations()
+                    .iter()
+                    .map(|association| association.subnet_id()),
+            ),
+            ..base(
+                Kind::NetworkAcl,
+                it.network_acl_id(),
+                it.vpc_id(),
+                it.tags(),
+            )
         });
         Ok(lists.collect())
     }
 
     /// All of them: this listing has no VPC filter, and no pages.
     pub(super) async fn addresses(&self) -> Listed {
-        let found = self.pace.call("ec2:DescribeAddresses", || self.ec2.describe_addresses().send()).await?;
+        let found = self
+            .pace
+            .call("ec2:DescribeAddresses", || {
+                self.ec2.describe_addresses().send()
+            })
+            .await?;
         let addresses = found.addresses().iter().map(|it| Resource {
             label: text(it.public_ip()),
             interfaces: texts([it.network_interface_id().filter(|id| !id.is_empty())]),
             is_managed: it.service_managed().is_some(),
             ..base(Kind::ElasticIp, it.allocation_id(), None, it.tags())
         });
-        let mut addresses: Vec<_> = addresses.filter(|address| self.mentions_cluster(address)).collect();
+        let mut addresses: Vec<_> = addresses
+            .filter(|address| self.mentions_cluster(address))
+            .collect();
         // An address can go on naming an interface that has been deleted.
-        let existing =
-            self.existing_interfaces(addresses.iter().flat_map(|address| address.interfaces.clone()).collect()).await?;
-        addresses.iter_mut().for_each(|address| address.interfaces.retain(|id| existing.contains(id)));
+        let existing = self
+            .existing_interfaces(
+                addresses
+                    .iter()
+                    .flat_map(|address| address.interfaces.clone())
+                    .collect(),
+            )
+            .await?;
+        addresses
+            .iter_mut()
+            .for_each(|address| address.interfaces.retain(|id| existing.contains(id)));
         Ok(addresses)
     }
 
     pub(super) async fn nat_gateways(&self, id: Option<&str>) -> Listed {
-        let request = self.ec2.describe_nat_gateways().set_filter(self.in_vpc("nat-gateway-id", id)).max_results(PAGE);
+        let request = self
+            .ec2
+            .describe_nat_gateways()
+            .set_filter(self.in_vpc("nat-gateway-id", id))
+            .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeNatGateways", request, nat_gateways);
         let gateways = found.iter().map(|it| Resource {
             state: state(it.state()),
             subnets: texts([it.subnet_id()]),
-            interfaces: texts(it.nat_gateway_addresses().iter().map(|address| address.network_interface_id())),
-            ..base(Kind::NatGateway, it.nat_gateway_id(), it.vpc_id(), it.tags())
+            interfaces: texts(
+                it.nat_gateway_addresses()
+                    .iter()
+                    .map(|address| address.network_interface_id()),
+            ),
+            ..base(
+                Kind::NatGateway,
+                it.nat_gateway_id(),
+                it.vpc_id(),
+                it.tags(),
+            )
         });
         Ok(gateways.collect())
     }
 
     pub(super) async fn endpoints(&self, id: Option<&str>) -> Listed {
-        let request =
-            self.ec2.describe_vpc_endpoints().set_filters(self.in_vpc("vpc-endpoint-id", id)).max_results(PAGE);
+        let request = self
+            .ec2
+            .describe_vpc_endpoints()
+            .set_filters(self.in_vpc("vpc-endpoint-id", id))
+            .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeVpcEndpoints", request, vpc_endpoints);
         let endpoints = found.iter().map(|it| Resource {
             state: state(it.state()),
@@ -126,37 +225,75 @@ impl Cloud {
     }
 
     pub(super) async fn endpoint_services(&self) -> Listed {
-        let request = self.ec2.describe_vpc_endpoint_service_configurations().max_results(PAGE);
-        let found = all_pages!(self, "ec2:DescribeVpcEndpointServiceConfigurations", request, service_configurations);
+        let request = self
+            .ec2
+            .describe_vpc_endpoint_service_configurations()
+            .max_results(PAGE);
+        let found = all_pages!(
+            self,
+            "ec2:DescribeVpcEndpointServiceConfigurations",
+            request,
+            service_configurations
+        );
         let services = found.iter().map(|it| Resource {
             state: state(it.service_state()),
-            load_balancers: [it.network_load_balancer_arns(), it.gateway_load_balancer_arns()].concat(),
+            load_balancers: [
+                it.network_load_balancer_arns(),
+                it.gateway_load_balancer_arns(),
+            ]
+            .concat(),
             ..base(Kind::EndpointService, it.service_id(), None, it.tags())
         });
         Ok(services.collect())
     }
 
     pub(super) async fn transit_attachments(&self) -> Listed {
-        let request =
-            self.ec2.describe_transit_gateway_vpc_attachments().set_filters(self.in_vpc("", None)).max_results(PAGE);
-        let found =
-            all_pages!(self, "ec2:DescribeTransitGatewayVpcAttachments", request, transit_gateway_vpc_attachments);
+        let request = self
+            .ec2
+            .describe_transit_gateway_vpc_attachments()
+            .set_filters(self.in_vpc("", None))
+            .max_results(PAGE);
+        let found = all_pages!(
+            self,
+            "ec2:DescribeTransitGatewayVpcAttachments",
+            request,
+            transit_gateway_vpc_attachments
+        );
         let attachments = found.iter().map(|it| Resource {
             state: state(it.state()),
             subnets: it.subnet_ids().to_vec(),
-            ..base(Kind::TransitGatewayAttachment, it.transit_gateway_attachment_id(), it.vpc_id(), it.tags())
+            ..base(
+                Kind::TransitGatewayAttachment,
+                it.transit_gateway_attachment_id(),
+                it.vpc_id(),
+                it.tags(),
+            )
         });
         Ok(attachments.collect())
     }
 
     pub(super) async fn vpn_gateways(&self) -> Listed {
-        let request = self.ec2.describe_vpn_gateways().filters(filter("attachment.vpc-id", [&self.vpc]));
-        let found = self.pace.call("ec2:DescribeVpnGateways", || request.clone().send()).await?;
+        let request = self
+            .ec2
+            .describe_vpn_gateways()
+            .filters(filter("attachment.vpc-id", [&self.vpc]));
+        let found = self
+            .pace
+            .call("ec2:DescribeVpnGateways", || request.clone().send())
+            .await?;
         let gateways = found.vpn_gateways().iter().map(|it| {
-            let attachment = it.vpc_attachments().iter().find(|to| state(to.state()) != "detached");
+            let attachment = it
+                .vpc_attachments()
+                .iter()
+                .find(|to| state(to.state()) != "detached");
             Resource {
                 state: state(it.state()),
-                ..base(Kind::VpnGateway, it.vpn_gateway_id(), attachment.and_then(|to| to.vpc_id()), it.tags())
+                ..base(
+                    Kind::VpnGateway,
+                    it.vpn_gateway_id(),
+                    attachment.and_then(|to| to.vpc_id()),
+                    it.tags(),
+                )
             }
         });
         Ok(gateways.collect())
@@ -165,14 +302,33 @@ impl Cloud {
     pub(super) async fn peerings(&self) -> Listed {
         let mut peerings = Vec::new();
         for side in ["requester-vpc-info.vpc-id", "accepter-vpc-info.vpc-id"] {
-            let request =
-                self.ec2.describe_vpc_peering_connections().filters(filter(side, [&self.vpc])).max_results(PAGE);
-            let found = all_pages!(self, "ec2:DescribeVpcPeeringConnections", request, vpc_peering_connections);
+            let request = self
+                .ec2
+                .describe_vpc_peering_connections()
+                .filters(filter(side, [&self.vpc]))
+                .max_results(PAGE);
+            let found = all_pages!(
+                self,
+                "ec2:DescribeVpcPeeringConnections",
+                request,
+                vpc_peering_connections
+            );
             peerings.extend(found.iter().map(|it| {
                 let ends = [it.requester_vpc_info(), it.accepter_vpc_info()];
-                let vpc = ends.into_iter().filter_map(|end| end?.vpc_id()).find(|vpc| *vpc == self.vpc);
+                let vpc = ends
+                    .into_iter()
+                    .filter_map(|end| end?.vpc_id())
+                    .find(|vpc| *vpc == self.vpc);
                 let state = state(it.status().and_then(|status| status.code()));
-                Resource { state, ..base(Kind::PeeringConnection, it.vpc_peering_connection_id(), vpc, it.tags()) }
+                Resource {
+                    state,
+                    ..base(
+                        Kind::PeeringConnection,
+                        it.vpc_peering_connection_id(),
+                        vpc,
+                        it.tags(),
+                    )
+                }
             }));
         }
         Ok(peerings)
@@ -181,11 +337,14 @@ impl Cloud {
 
 fn group_rules(permissions: &[IpPermission], is_egress: bool) -> impl Iterator<Item = GroupRule> {
     permissions.iter().flat_map(move |permission| {
-        permission.user_id_group_pairs().iter().map(move |pair| GroupRule {
-            is_egress,
-            protocol: permission.ip_protocol.clone(),
-            ports: (permission.from_port, permission.to_port),
-            group: text(pair.group_id()),
-        })
+        permission
+            .user_id_group_pairs()
+            .iter()
+            .map(move |pair| GroupRule {
+                is_egress,
+                protocol: permission.ip_protocol.clone(),
+                ports: (permission.from_port, permission.to_port),
+                group: text(pair.group_id()),
+            })
     })
 }

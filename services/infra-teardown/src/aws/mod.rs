@@ -32,7 +32,11 @@ pub(crate) struct Accounts {
 
 impl Accounts {
     pub(crate) fn new(poll_interval: Duration) -> Self {
-        Self { poll_interval, own: Default::default(), paces: Mutex::default() }
+        Self {
+            poll_interval,
+            own: Default::default(),
+            paces: Mutex::default(),
+        }
     }
 
     /// The SDK's usual chain, which looks for credentials only when a request needs them.
@@ -44,11 +48,17 @@ impl Accounts {
         let config = aws_config::defaults(BehaviorVersion::latest())
             .region(Region::new(region.to_owned()))
             .http_client(
-                aws_smithy_http_client::Builder::new().tls_provider(Provider::Rustls(CryptoMode::Ring)).build_https(),
+                aws_smithy_http_client::Builder::new()
+                    .tls_provider(Provider::Rustls(CryptoMode::Ring))
+                    .build_https(),
             )
             // `Pace` retries instead, so that all calls to one account back off together.
             .retry_config(RetryConfig::disabled())
-            .timeout_config(TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build())
+            .timeout_config(
+                TimeoutConfig::builder()
+                    .operation_attempt_timeout(ATTEMPT_TIMEOUT)
+                    .build(),
+            )
             .load()
             .await;
         own.entry(region.to_owned()).or_insert(config).clone()
@@ -71,8 +81,14 @@ impl Accounts {
         names: Vec<String>,
     ) -> Result<(String, Cloud), Failure> {
         let sts = aws_sdk_sts::Client::new(config);
-        let caller = self.pace("", region).call("sts:GetCallerIdentity", || sts.get_caller_identity().send()).await;
-        let account = caller.map_err(CallError::into_identity_failure)?.account.unwrap_or_default();
+        let caller = self
+            .pace("", region)
+            .call("sts:GetCallerIdentity", || sts.get_caller_identity().send())
+            .await;
+        let account = caller
+            .map_err(CallError::into_identity_failure)?
+            .account
+            .unwrap_or_default();
         let cloud = Cloud {
             ec2: aws_sdk_ec2::Client::new(config),
             balancers: aws_sdk_elasticloadbalancingv2::Client::new(config),
@@ -103,24 +119,39 @@ type Listed = Result<Vec<Resource>, CallError>;
 impl Cloud {
     pub(crate) async fn inventory(&self) -> Inventory {
         let mut inventory = Inventory::default();
-        for (kind, listed) in Kind::ALL.into_iter().zip(join_all(Kind::ALL.map(|kind| self.list(kind, None))).await) {
+        for (kind, listed) in Kind::ALL
+            .into_iter()
+            .zip(join_all(Kind::ALL.map(|kind| self.list(kind, None))).await)
+        {
             match listed {
                 Ok(resources) => inventory.resources.extend(resources),
                 Err(error) => drop(inventory.unlisted.insert(kind, error.into())),
             }
         }
         // An endpoint service matters only as something that holds a load balancer.
-        if !inventory.resources.iter().any(|resource| resource.kind == Kind::LoadBalancer) {
+        if !inventory
+            .resources
+            .iter()
+            .any(|resource| resource.kind == Kind::LoadBalancer)
+        {
             inventory.unlisted.remove(&Kind::EndpointService);
         }
-        inventory.resources.sort_by(|a, b| (a.kind, &a.id).cmp(&(b.kind, &b.id)));
-        inventory.resources.dedup_by(|a, b| (a.kind, &a.id) == (b.kind, &b.id));
+        inventory
+            .resources
+            .sort_by(|a, b| (a.kind, &a.id).cmp(&(b.kind, &b.id)));
+        inventory
+            .resources
+            .dedup_by(|a, b| (a.kind, &a.id) == (b.kind, &b.id));
         inventory
     }
 
     /// One resource as it is now. None if it is gone, or has left the VPC for another.
     pub(crate) async fn reread(&self, kind: Kind, id: &str) -> Result<Option<Resource>, CallError> {
-        Ok(self.list(kind, Some(id)).await?.into_iter().find(|resource| resource.id == id && !resource.is_gone()))
+        Ok(self
+            .list(kind, Some(id))
+            .await?
+            .into_iter()
+            .find(|resource| resource.id == id && !resource.is_gone()))
     }
 
     /// Filters are checked again here, so one that a server ignores widens nothing.
@@ -147,37 +178,70 @@ impl Cloud {
             Kind::PeeringConnection => self.peerings().await,
             Kind::Volume => self.volumes().await,
         }?;
-        let outside_vpcs =
-            matches!(kind, Kind::ElasticIp | Kind::InternetGateway | Kind::EndpointService | Kind::Volume);
-        found.retain(|resource| resource.vpc == self.vpc || (outside_vpcs && resource.vpc.is_empty()));
+        let outside_vpcs = matches!(
+            kind,
+            Kind::ElasticIp | Kind::InternetGateway | Kind::EndpointService | Kind::Volume
+        );
+        found.retain(|resource| {
+            resource.vpc == self.vpc || (outside_vpcs && resource.vpc.is_empty())
+        });
         Ok(found)
     }
 
     /// A cheap first cut, to save calls. Only the planner decides what a tag proves.
     fn mentions_cluster(&self, resource: &Resource) -> bool {
-        resource.tags.iter().any(|(key, value)| self.names.iter().any(|name| key.ends_with(name) || value == name))
+        resource.tags.iter().any(|(key, value)| {
+            self.names
+                .iter()
+                .any(|name| key.ends_with(name) || value == name)
+        })
     }
 
     /// By filter rather than by id, because one id that is gone fails a whole call.
     fn in_vpc(&self, id_filter: &str, id: Option<&str>) -> Option<Vec<Filter>> {
         Some(
-            [Some(filter("vpc-id", [&self.vpc])), id.map(|id| filter(id_filter, [id]))].into_iter().flatten().collect(),
+            [
+                Some(filter("vpc-id", [&self.vpc])),
+                id.map(|id| filter(id_filter, [id])),
+            ]
+            .into_iter()
+            .flatten()
+            .collect(),
         )
     }
 }
 
 /// Matches each value literally: to EC2, `*` and `?` are wildcards.
 fn filter(name: &str, values: impl IntoIterator<Item = impl AsRef<str>>) -> Filter {
-    let literal = |value: &str| value.replace('\\', r"\\").replace('*', r"\*").replace('?', r"\?");
+    let literal = |value: &str| {
+        value
+            .replace('\\', r"\\")
+            .replace('*', r"\*")
+            .replace('?', r"\?")
+    };
     Filter::builder()
         .name(name)
-        .set_values(Some(values.into_iter().map(|value| literal(value.as_ref())).collect()))
+        .set_values(Some(
+            values
+                .into_iter()
+                .map(|value| literal(value.as_ref()))
+                .collect(),
+        ))
         .build()
 }
 
 fn base(kind: Kind, id: Option<&str>, vpc: Option<&str>, tags: &[Tag]) -> Resource {
-    let tags: Tags = tags.iter().map(|tag| (text(tag.key()), text(tag.value()))).collect();
-    Resource { kind, id: text(id), vpc: text(vpc), tags, ..Resource::default() }
+    let tags: Tags = tags
+        .iter()
+        .map(|tag| (text(tag.key()), text(tag.value())))
+        .collect();
+    Resource {
+        kind,
+        id: text(id),
+        vpc: text(vpc),
+        tags,
+        ..Resource::default()
+    }
 }
 
 fn text(value: Option<&str>) -> String {
@@ -189,7 +253,9 @@ fn texts<'a>(values: impl IntoIterator<Item = Option<&'a str>>) -> Vec<String> {
 }
 
 fn state(value: Option<&impl AsRef<str>>) -> String {
-    value.map(|state| state.as_ref().to_lowercase()).unwrap_or_default()
+    value
+        .map(|state| state.as_ref().to_lowercase())
+        .unwrap_or_default()
 }
 
 /// Follows an EC2 listing to its last page. A page may be empty and still have a successor.
@@ -197,7 +263,12 @@ macro_rules! all_pages {
     ($cloud:ident, $action:literal, $request:expr, $items:ident) => {{
         let (request, mut token, mut items) = ($request, None, Vec::new());
         loop {
-            let page = $cloud.pace.call($action, || request.clone().set_next_token(token.clone()).send()).await?;
+            let page = $cloud
+                .pace
+                .call($action, || {
+                    request.clone().set_next_token(token.clone()).send()
+                })
+                .await?;
             items.extend(page.$items.unwrap_or_default());
             token = page.next_token.filter(|token| !token.is_empty());
             if token.is_none() {

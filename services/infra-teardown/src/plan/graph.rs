@@ -13,8 +13,12 @@ pub(super) fn build(inventory: &Inventory, judge: &Judge) -> Vec<Node> {
         referrers: Vec::new(),
         is_ready: false,
     };
-    let mut nodes: Vec<Node> =
-        inventory.resources.iter().filter(|resource| judge.is_relevant(resource)).map(node).collect();
+    let mut nodes: Vec<Node> = inventory
+        .resources
+        .iter()
+        .filter(|resource| judge.is_relevant(resource))
+        .map(node)
+        .collect();
     let (edges, referrers) = Edges::among(&nodes, judge);
     for (held, holder) in edges {
         nodes[held].held_by.push(holder);
@@ -41,7 +45,11 @@ struct Edges<'a> {
 impl<'a> Edges<'a> {
     fn among(nodes: &'a [Node], judge: &Judge) -> (Vec<Edge>, Vec<(usize, String)>) {
         let mut edges = Self {
-            index: nodes.iter().enumerate().map(|(at, node)| (node.resource.id.as_str(), at)).collect(),
+            index: nodes
+                .iter()
+                .enumerate()
+                .map(|(at, node)| (node.resource.id.as_str(), at))
+                .collect(),
             found: Vec::new(),
         };
         let gateways: Vec<_> = nodes
@@ -55,17 +63,38 @@ impl<'a> Edges<'a> {
             let id = resource.id.as_str();
             match resource.kind {
                 Kind::RouteTable | Kind::NetworkAcl if resource.is_default => {}
-                Kind::RouteTable | Kind::NetworkAcl => resource.subnets.iter().for_each(|subnet| edges.add(id, subnet)),
-                Kind::TargetGroup => resource.load_balancers.iter().for_each(|balancer| edges.add(id, balancer)),
-                Kind::EndpointService => resource.load_balancers.iter().for_each(|balancer| edges.add(balancer, id)),
-                Kind::ElasticIp => resource.interfaces.iter().for_each(|interface| edges.add(id, interface)),
-                _ => resource.subnets.iter().chain(&resource.groups).for_each(|used| edges.add(used, id)),
+                Kind::RouteTable | Kind::NetworkAcl => resource
+                    .subnets
+                    .iter()
+                    .for_each(|subnet| edges.add(id, subnet)),
+                Kind::TargetGroup => resource
+                    .load_balancers
+                    .iter()
+                    .for_each(|balancer| edges.add(id, balancer)),
+                Kind::EndpointService => resource
+                    .load_balancers
+                    .iter()
+                    .for_each(|balancer| edges.add(balancer, id)),
+                Kind::ElasticIp => resource
+                    .interfaces
+                    .iter()
+                    .for_each(|interface| edges.add(id, interface)),
+                _ => resource
+                    .subnets
+                    .iter()
+                    .chain(&resource.groups)
+                    .for_each(|used| edges.add(used, id)),
             }
             if resource.kind == Kind::NetworkInterface {
-                judge.maker_of(resource).iter().for_each(|(maker, _)| edges.add(id, &maker.id));
+                judge
+                    .maker_of(resource)
+                    .iter()
+                    .for_each(|(maker, _)| edges.add(id, &maker.id));
             }
             if resource.interface.is_public || resource.kind == Kind::NatGateway {
-                gateways.iter().for_each(|gateway| edges.add(&gateway.id, id));
+                gateways
+                    .iter()
+                    .for_each(|gateway| edges.add(&gateway.id, id));
             }
             // Rules in owned groups are revoked, which is what untangles groups that name each other.
             for rule in resource.rules.iter().filter(|rule| rule.group != id) {
@@ -82,7 +111,12 @@ impl<'a> Edges<'a> {
     }
 
     fn add(&mut self, held: &str, holder: &str) {
-        self.found.extend(self.index.get(held).copied().zip(self.index.get(holder).copied()));
+        self.found.extend(
+            self.index
+                .get(held)
+                .copied()
+                .zip(self.index.get(holder).copied()),
+        );
     }
 }
 

@@ -69,11 +69,16 @@ pub(crate) fn plan(inventory: &Inventory, terms: &Terms) -> Plan {
     let mut nodes = graph::build(inventory, &judge);
     let holds = blockers::Holds::find(&nodes, inventory, &judge, terms);
     for node in &mut nodes {
-        let is_ours = node.verdict.class == ResourceClass::Owned && node.verdict.actor == Actor::Offramp;
-        node.is_ready = is_ours && node.held_by.is_empty() && !node.resource.is_going() && !holds.stop(&node.resource);
+        let is_ours =
+            node.verdict.class == ResourceClass::Owned && node.verdict.actor == Actor::Offramp;
+        node.is_ready = is_ours
+            && node.held_by.is_empty()
+            && !node.resource.is_going()
+            && !holds.stop(&node.resource);
     }
-    let detachable =
-        nodes.iter().filter(|node| judge.shows_link(&node.resource) && node.verdict.class != ResourceClass::Foreign);
+    let detachable = nodes.iter().filter(|node| {
+        judge.shows_link(&node.resource) && node.verdict.class != ResourceClass::Foreign
+    });
     Plan {
         links: detachable.map(|node| node.resource.id.clone()).collect(),
         tenants: holds.tenants_of_owned_vpc(&nodes),

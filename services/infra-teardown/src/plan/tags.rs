@@ -33,7 +33,10 @@ pub(super) fn claims(resource: &Resource, scope: &Scope) -> Claims {
     for (key, value) in &resource.tags {
         // The provider tags the network with the Cluster's name, and EKS instances with the Kubernetes name.
         let (is_ours, owns) = if let Some(name) = key.strip_prefix(PROVIDER_TAG) {
-            (name == scope.cluster_name || name == scope.kubernetes_name, value == "owned")
+            (
+                name == scope.cluster_name || name == scope.kubernetes_name,
+                value == "owned",
+            )
         } else if let Some(name) = key.strip_prefix(KUBERNETES_TAG) {
             (name == scope.kubernetes_name, value == "owned")
         } else if NAME_TAGS.contains(&key.as_str()) {

@@ -5,7 +5,9 @@ mod scope;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp::infra_teardown::v1::{self as api, Link, Scope, TeardownOptions, TeardownTarget, teardown_target::Target};
+use offramp::infra_teardown::v1::{
+    self as api, Link, Scope, TeardownOptions, TeardownTarget, teardown_target::Target,
+};
 use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capa::{self, IdentityRef};
 pub(crate) use placement::Placement;
@@ -32,7 +34,10 @@ pub(crate) async fn resolve(
     options: Option<TeardownOptions>,
     links: Vec<Link>,
 ) -> Result<Job, Failure> {
-    let mut terms = Terms { options: options.unwrap_or_default(), ..Terms::default() };
+    let mut terms = Terms {
+        options: options.unwrap_or_default(),
+        ..Terms::default()
+    };
     let (mut identity, mut provider_annotations, mut links) = (None, BTreeMap::new(), links);
     let (asked, (scope, cloud)) = match target.and_then(|target| target.target) {
         None => return Err(Failure::invalid("name a Cluster or a VPC")),
@@ -44,16 +49,25 @@ pub(crate) async fn resolve(
         }
         Some(Target::Cluster(cluster)) => {
             let placement = Placement::find(shared, &cluster).await?;
-            terms.network = if placement.provider.is_some() { Network::LeaveToProvider } else { Network::Keep };
+            terms.network = if placement.provider.is_some() {
+                Network::LeaveToProvider
+            } else {
+                Network::Keep
+            };
             terms.spared = spared_kinds(&placement.provider_annotations)?;
             terms.hold = placement.hold(shared).await?;
             let cloud = placement.open(shared).await?;
             links.extend(placement.links);
-            (identity, provider_annotations) = (Some(placement.identity), placement.provider_annotations);
+            (identity, provider_annotations) =
+                (Some(placement.identity), placement.provider_annotations);
             (placement.scope, cloud)
         }
     };
-    terms.links = links.into_iter().filter(|link| link.vpc_id == asked.vpc_id).map(|link| link.resource_id).collect();
+    terms.links = links
+        .into_iter()
+        .filter(|link| link.vpc_id == asked.vpc_id)
+        .map(|link| link.resource_id)
+        .collect();
     Ok(Job {
         cloud,
         terms: Terms { scope, ..terms },
@@ -63,21 +77,40 @@ pub(crate) async fn resolve(
     })
 }
 
-async fn open(shared: &Shared, config: &aws_config::SdkConfig, scope: Scope) -> Result<(Scope, Cloud), Failure> {
+async fn open(
+    shared: &Shared,
+    config: &aws_config::SdkConfig,
+    scope: Scope,
+) -> Result<(Scope, Cloud), Failure> {
     let names = vec![scope.cluster_name.clone(), scope.kubernetes_name.clone()];
-    let (account_id, cloud) = shared.accounts.open(config, &scope.region, &scope.vpc_id, names).await?;
+    let (account_id, cloud) = shared
+        .accounts
+        .open(config, &scope.region, &scope.vpc_id, names)
+        .await?;
     if !scope.account_id.is_empty() && scope.account_id != account_id {
-        let message =
-            format!("the credentials are for account {account_id}, and {} is in {}", scope.vpc_id, scope.account_id);
+        let message = format!(
+            "the credentials are for account {account_id}, and {} is in {}",
+            scope.vpc_id, scope.account_id
+        );
         return Err(Failure::new(ErrorReason::TargetMismatch, message)
             .with_remedy("Nothing was changed. Use credentials for that account."));
     }
-    Ok((Scope { account_id, ..scope }, cloud))
+    Ok((
+        Scope {
+            account_id,
+            ..scope
+        },
+        cloud,
+    ))
 }
 
 /// The kinds that the provider's own garbage collection has been told to leave.
 fn spared_kinds(annotations: &BTreeMap<String, String>) -> Result<BTreeSet<Kind>, Failure> {
-    let enabled = match annotations.get(capa::GC).map(|value| value.trim().to_lowercase()).as_deref() {
+    let enabled = match annotations
+        .get(capa::GC)
+        .map(|value| value.trim().to_lowercase())
+        .as_deref()
+    {
         None | Some("true" | "t" | "1") => true,
         Some("false" | "f" | "0") => false,
         Some(other) => {
@@ -88,7 +121,10 @@ fn spared_kinds(annotations: &BTreeMap<String, String>) -> Result<BTreeSet<Kind>
         }
     };
     let collected = |task: &str| {
-        enabled && annotations.get(capa::GC_TASKS).is_none_or(|tasks| tasks.split(',').any(|it| it.trim() == task))
+        enabled
+            && annotations
+                .get(capa::GC_TASKS)
+                .is_none_or(|tasks| tasks.split(',').any(|it| it.trim() == task))
     };
     let tasks = [
         (Kind::LoadBalancer, "load-balancer"),
@@ -96,7 +132,11 @@ fn spared_kinds(annotations: &BTreeMap<String, String>) -> Result<BTreeSet<Kind>
         (Kind::TargetGroup, "target-group"),
         (Kind::SecurityGroup, "security-group"),
     ];
-    Ok(tasks.into_iter().filter(|(_, task)| !collected(task)).map(|(kind, _)| kind).collect())
+    Ok(tasks
+        .into_iter()
+        .filter(|(_, task)| !collected(task))
+        .map(|(kind, _)| kind)
+        .collect())
 }
 
 impl Job {
@@ -106,8 +146,18 @@ impl Job {
         if let Some(failure) = inventory.unlisted.remove(&Kind::Vpc) {
             return Err(failure);
         }
-        if !self.account_confirmed && !inventory.resources.iter().any(|resource| resource.kind == Kind::Vpc) {
-            let Scope { vpc_id, account_id, region, .. } = &self.terms.scope;
+        if !self.account_confirmed
+            && !inventory
+                .resources
+                .iter()
+                .any(|resource| resource.kind == Kind::Vpc)
+        {
+            let Scope {
+                vpc_id,
+                account_id,
+                region,
+                ..
+            } = &self.terms.scope;
             return Err(Failure::new(
                 ErrorReason::VpcNotFound,
                 format!("{vpc_id} does not exist in account {account_id}, region {region}"),
@@ -124,11 +174,18 @@ impl Job {
     }
 
     pub(crate) fn describe(&self, plan: &Plan, failures: Vec<Blocker>) -> api::Plan {
-        let (blockers, blocker_count) = offramp::rank_blockers([failures, plan.blockers.clone()].concat());
-        let link = |id: &String| Link { resource_id: id.clone(), vpc_id: self.terms.scope.vpc_id.clone() };
+        let (blockers, blocker_count) =
+            offramp::rank_blockers([failures, plan.blockers.clone()].concat());
+        let link = |id: &String| Link {
+            resource_id: id.clone(),
+            vpc_id: self.terms.scope.vpc_id.clone(),
+        };
         api::Plan {
             scope: Some(self.terms.scope.clone()),
-            identity: self.identity.as_ref().map(|identity| ObjectRef::named(&identity.kind, &identity.name)),
+            identity: self
+                .identity
+                .as_ref()
+                .map(|identity| ObjectRef::named(&identity.kind, &identity.name)),
             resources: plan.resources(),
             links: self.terms.links.union(&plan.links).map(link).collect(),
             tenants: plan.tenants.clone(),

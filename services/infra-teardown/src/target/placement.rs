@@ -28,32 +28,48 @@ pub(crate) struct Placement {
 
 impl Placement {
     pub(crate) async fn find(shared: &Shared, name: &ClusterRef) -> Result<Self, Failure> {
-        let management =
-            shared.management.as_ref().ok_or_else(|| Failure::invalid("naming a Cluster needs Kubernetes"))?;
-        let (cluster, client) = (management.cluster(name).await?, management.management().clone());
-        let (provider, record) = tokio::try_join!(read_provider(&client, &cluster), read_record(&client, &cluster))?;
+        let management = shared
+            .management
+            .as_ref()
+            .ok_or_else(|| Failure::invalid("naming a Cluster needs Kubernetes"))?;
+        let (cluster, client) = (
+            management.cluster(name).await?,
+            management.management().clone(),
+        );
+        let (provider, record) = tokio::try_join!(
+            read_provider(&client, &cluster),
+            read_record(&client, &cluster)
+        )?;
         let (recorded, links) = (record.scope.clone().map(Scope::from), record.links());
 
-        let live = provider.as_ref().map(|provider| &provider.spec).filter(|spec| !spec.network.vpc.id.is_empty()).map(
-            |spec| Scope {
+        let live = provider
+            .as_ref()
+            .map(|provider| &provider.spec)
+            .filter(|spec| !spec.network.vpc.id.is_empty())
+            .map(|spec| Scope {
                 account_id: String::new(),
                 region: spec.region.clone(),
                 vpc_id: spec.network.vpc.id.clone(),
                 cluster_name: name.name.clone(),
                 kubernetes_name: spec.eks_cluster_name.clone(),
-            },
-        );
+            });
         let scope = match (live.map(validate).transpose()?, recorded) {
-            (Some(live), Some(recorded)) if (&live.region, &live.vpc_id) == (&recorded.region, &recorded.vpc_id) => {
-                Scope { account_id: recorded.account_id, ..live }
+            (Some(live), Some(recorded))
+                if (&live.region, &live.vpc_id) == (&recorded.region, &recorded.vpc_id) =>
+            {
+                Scope {
+                    account_id: recorded.account_id,
+                    ..live
+                }
             }
             // EKS objects do not freeze their VPC id.
             (Some(live), Some(recorded)) if is_deleting(&cluster) => {
-                let message =
-                    format!("Cluster {name} now names {}, and was recorded in {}", live.vpc_id, recorded.vpc_id);
-                return Err(
-                    Failure::new(ErrorReason::TargetMismatch, message).with_remedy("Put spec.network.vpc.id back.")
+                let message = format!(
+                    "Cluster {name} now names {}, and was recorded in {}",
+                    live.vpc_id, recorded.vpc_id
                 );
+                return Err(Failure::new(ErrorReason::TargetMismatch, message)
+                    .with_remedy("Put spec.network.vpc.id back."));
             }
             (Some(scope), _) | (None, Some(scope)) => scope,
             (None, None) => {
@@ -67,12 +83,23 @@ impl Placement {
         let (identity, provider_annotations) = match &provider {
             Some(provider) => (provider.spec.identity_ref.clone(), provider.limits()),
             None => (
-                record.identity.map(|stored| IdentityRef { kind: stored.kind, name: stored.name }),
+                record.identity.map(|stored| IdentityRef {
+                    kind: stored.kind,
+                    name: stored.name,
+                }),
                 record.provider_annotations,
             ),
         };
         let identity = identity.unwrap_or_else(identity::default_identity);
-        Ok(Self { cluster, scope, identity, provider, provider_annotations, links, client })
+        Ok(Self {
+            cluster,
+            scope,
+            identity,
+            provider,
+            provider_annotations,
+            links,
+            client,
+        })
     }
 
     pub(crate) async fn open(&self, shared: &Shared) -> Result<(Scope, Cloud), Failure> {
@@ -110,17 +137,29 @@ impl Placement {
             ));
         }
         if self.provider_annotations.contains_key(capa::MANAGED_BY) {
-            let message =
-                format!("the annotation {} says that something else manages this infrastructure", capa::MANAGED_BY);
-            return Ok(hold(BlockerReason::KeptResource, &message, "Remove it with that tool."));
+            let message = format!(
+                "the annotation {} says that something else manages this infrastructure",
+                capa::MANAGED_BY
+            );
+            return Ok(hold(
+                BlockerReason::KeptResource,
+                &message,
+                "Remove it with that tool.",
+            ));
         }
-        if self.provider.as_ref().is_some_and(|provider| !provider.gives_sweep_signal()) {
+        if self
+            .provider
+            .as_ref()
+            .is_some_and(|provider| !provider.gives_sweep_signal())
+        {
             let waiting = Blocker::passing(
                 BlockerReason::WaitingForClusterApi,
                 reference(&self.cluster),
                 "the provider has not finished with the Cluster's machines",
             );
-            return Ok(Some(waiting.with_remedy("If this lasts, see what holds its Machines: kubectl offramp why.")));
+            return Ok(Some(waiting.with_remedy(
+                "If this lasts, see what holds its Machines: kubectl offramp why.",
+            )));
         }
         let rival = self.find_rival(&shared.settings.namespaces).await?;
         Ok(rival.and_then(|rival| {
@@ -133,13 +172,18 @@ impl Placement {
     }
 
     async fn find_rival(&self, namespaces: &[String]) -> Result<Option<ObjectRef>, Failure> {
-        let own_uid = self.provider.as_ref().and_then(|provider| provider.metadata.uid.as_ref());
+        let own_uid = self
+            .provider
+            .as_ref()
+            .and_then(|provider| provider.metadata.uid.as_ref());
         let ours = [&self.scope.cluster_name, &self.scope.kubernetes_name];
         let is_rival = |other: &AwsCluster| {
-            let mut names =
-                [other.cluster_name().or(other.metadata.name.as_deref()), Some(&other.spec.eks_cluster_name)]
-                    .into_iter()
-                    .flatten();
+            let mut names = [
+                other.cluster_name().or(other.metadata.name.as_deref()),
+                Some(&other.spec.eks_cluster_name),
+            ]
+            .into_iter()
+            .flatten();
             // Two namesakes that are both past their machines must not hold each other.
             let is_leaving = other.gives_sweep_signal() && !other.is_paused();
             !is_leaving
@@ -149,19 +193,31 @@ impl Placement {
         };
         for (group, kind) in capa::KINDS {
             let resource = capa::api_resource(group, kind);
-            let mut apis: Vec<Api<DynamicObject>> =
-                namespaces.iter().map(|it| Api::namespaced_with(self.client.clone(), it, &resource)).collect();
-            apis.extend(namespaces.is_empty().then(|| Api::all_with(self.client.clone(), &resource)));
+            let mut apis: Vec<Api<DynamicObject>> = namespaces
+                .iter()
+                .map(|it| Api::namespaced_with(self.client.clone(), it, &resource))
+                .collect();
+            apis.extend(
+                namespaces
+                    .is_empty()
+                    .then(|| Api::all_with(self.client.clone(), &resource)),
+            );
             for api in apis {
-                let others =
-                    ask_management(&format!("listing {kind}s"), absent_is_none(api.list(&ListParams::default())))
-                        .await?;
+                let others = ask_management(
+                    &format!("listing {kind}s"),
+                    absent_is_none(api.list(&ListParams::default())),
+                )
+                .await?;
                 if let Some(rival) = others
                     .into_iter()
                     .flatten()
                     .find(|other| AwsCluster::from_dynamic(other).is_some_and(|it| is_rival(&it)))
                 {
-                    return Ok(Some(ObjectRef::new(kind, rival.namespace().unwrap_or_default(), rival.name_any())));
+                    return Ok(Some(ObjectRef::new(
+                        kind,
+                        rival.namespace().unwrap_or_default(),
+                        rival.name_any(),
+                    )));
                 }
             }
         }
@@ -170,21 +226,35 @@ impl Placement {
 }
 
 async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsCluster>, Failure> {
-    let Some(owner) = capa::network_owner(cluster) else { return Ok(None) };
+    let Some(owner) = capa::network_owner(cluster) else {
+        return Ok(None);
+    };
     let resource = capa::api_resource(&owner.api_group, &owner.kind);
-    let api = Api::<DynamicObject>::namespaced_with(client.clone(), &cluster.to_ref().namespace, &resource);
-    let Some(object) =
-        ask_management(&format!("reading the {}", owner.kind), absent_is_none(api.get(&owner.name))).await?
+    let api = Api::<DynamicObject>::namespaced_with(
+        client.clone(),
+        &cluster.to_ref().namespace,
+        &resource,
+    );
+    let Some(object) = ask_management(
+        &format!("reading the {}", owner.kind),
+        absent_is_none(api.get(&owner.name)),
+    )
+    .await?
     else {
         return Ok(None);
     };
     // Anybody can point a Cluster at another Cluster's object.
-    let provider =
-        AwsCluster::from_dynamic(&object).filter(|provider| provider.cluster_name() == Some(&cluster.name_any()));
+    let provider = AwsCluster::from_dynamic(&object)
+        .filter(|provider| provider.cluster_name() == Some(&cluster.name_any()));
     let unowned = || {
         Failure::new(
             ErrorReason::TargetMismatch,
-            format!("{} {} is not owned by Cluster {}", owner.kind, owner.name, cluster.to_ref()),
+            format!(
+                "{} {} is not owned by Cluster {}",
+                owner.kind,
+                owner.name,
+                cluster.to_ref()
+            ),
         )
     };
     provider.map(Some).ok_or_else(unowned)
@@ -192,10 +262,21 @@ async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsC
 
 /// A service finds it in its own namespace; a user, wherever offramp is installed.
 async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatus, Failure> {
-    let named = ListParams::default().fields(&format!("metadata.name={}", cluster.uid().unwrap_or_default()));
+    let named = ListParams::default().fields(&format!(
+        "metadata.name={}",
+        cluster.uid().unwrap_or_default()
+    ));
     let mut found = Vec::new();
-    for api in [Api::<ClusterTeardown>::default_namespaced(client.clone()), Api::all(client.clone())] {
-        match ask_management("reading the ClusterTeardown", absent_is_none(api.list(&named))).await {
+    for api in [
+        Api::<ClusterTeardown>::default_namespaced(client.clone()),
+        Api::all(client.clone()),
+    ] {
+        match ask_management(
+            "reading the ClusterTeardown",
+            absent_is_none(api.list(&named)),
+        )
+        .await
+        {
             Err(failure) if failure.reason == ErrorReason::MissingPermission => {}
             listed => found.extend(listed?.into_iter().flatten()),
         }
@@ -203,5 +284,8 @@ async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatu
             break;
         }
     }
-    Ok(found.pop().and_then(|record| record.status).unwrap_or_default())
+    Ok(found
+        .pop()
+        .and_then(|record| record.status)
+        .unwrap_or_default())
 }

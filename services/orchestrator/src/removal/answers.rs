@@ -7,7 +7,8 @@ use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::marks::Mode;
 use offramp_kinds::records::{
-    DrainCheckpoint, ForcedPod, Handover, MachineRemovalSpec, Outcome, PlannedPod, RemovalStatus, Step, StoredRef,
+    DrainCheckpoint, ForcedPod, Handover, MachineRemovalSpec, Outcome, PlannedPod, RemovalStatus,
+    Step, StoredRef,
 };
 use offramp_kinds::{capi, time};
 
@@ -45,15 +46,21 @@ impl Entry<'_> {
             }
             Answer::Preview(Ok(preview)) => self.preview(preview),
             Answer::Drain(asked, Ok(progress)) => self.progress(asked, progress),
-            Answer::Preview(Err(failure)) | Answer::Drain(_, Err(failure)) => self.drain_failed(&failure),
+            Answer::Preview(Err(failure)) | Answer::Drain(_, Err(failure)) => {
+                self.drain_failed(&failure)
+            }
             Answer::DeleteNode(result) => self.node_deletion(result),
         }
     }
 
     fn note_link(&mut self, reached: bool) {
         self.status.failing_since = None;
-        self.status.unreachable_since =
-            (!reached).then(|| self.status.unreachable_since.take().unwrap_or(MicroTime(self.now)));
+        self.status.unreachable_since = (!reached).then(|| {
+            self.status
+                .unreachable_since
+                .take()
+                .unwrap_or(MicroTime(self.now))
+        });
     }
 
     fn block(&mut self, mut blockers: Vec<Blocker>, count: u32) {
@@ -70,7 +77,9 @@ impl Entry<'_> {
             return;
         }
         self.status.node = preview.node;
-        self.status.node_checked_time.get_or_insert(MicroTime(self.now));
+        self.status
+            .node_checked_time
+            .get_or_insert(MicroTime(self.now));
         // A pod stays on the plan after it has left.
         for pod in preview.pods {
             let planned = PlannedPod {
@@ -81,20 +90,31 @@ impl Entry<'_> {
                 lost_volumes: pod.lost_volumes,
                 lost_for_good: pod.lost_for_good,
             };
-            if self.status.plan.iter().all(|known| known.pod != planned.pod) {
+            if self
+                .status
+                .plan
+                .iter()
+                .all(|known| known.pod != planned.pod)
+            {
                 extend_capped(&mut self.status.plan, [planned]);
             }
         }
         if self.spec.mode == Mode::Manage {
-            let checkpoint =
-                DrainCheckpoint { start_time: MicroTime(self.now), pods_gone_time: None, returns: Default::default() };
+            let checkpoint = DrainCheckpoint {
+                start_time: MicroTime(self.now),
+                pods_gone_time: None,
+                returns: Default::default(),
+            };
             self.status.drain.get_or_insert(checkpoint);
         }
     }
 
     fn progress(&mut self, asked: Asked, mut progress: DrainResponse) {
         self.note_link(progress.api_reached);
-        for blocker in progress.blockers.iter_mut().filter(|blocker| blocker.reason() == BlockerReason::ApiUnreachable)
+        for blocker in progress
+            .blockers
+            .iter_mut()
+            .filter(|blocker| blocker.reason() == BlockerReason::ApiUnreachable)
         {
             blocker.remedy = format!(
                 "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway, annotate it with {} and {}.",
@@ -102,14 +122,18 @@ impl Entry<'_> {
                 capi::EXCLUDE_VOLUME_WAIT
             );
         }
-        self.block(std::mem::take(&mut progress.blockers), progress.blocker_count);
-        let forced =
-            progress.removed.iter().filter(|removed| removed.method() != RemovalMethod::Evicted).map(|removed| {
-                ForcedPod {
-                    pod: stored(removed.pod.as_ref()),
-                    method: format!("{:?}", removed.method()),
-                    budgets: removed.budgets.iter().map(StoredRef::from).collect(),
-                }
+        self.block(
+            std::mem::take(&mut progress.blockers),
+            progress.blocker_count,
+        );
+        let forced = progress
+            .removed
+            .iter()
+            .filter(|removed| removed.method() != RemovalMethod::Evicted)
+            .map(|removed| ForcedPod {
+                pod: stored(removed.pod.as_ref()),
+                method: format!("{:?}", removed.method()),
+                budgets: removed.budgets.iter().map(StoredRef::from).collect(),
             });
         extend_capped(&mut self.status.forced, forced);
         if progress.stage() == DrainStage::Unspecified {
@@ -126,7 +150,11 @@ impl Entry<'_> {
             self.status.begin(Step::VolumeWait, gone);
             extend_capped(
                 &mut self.status.left,
-                progress.pods_left.iter().chain(&progress.volumes_left).map(StoredRef::from),
+                progress
+                    .pods_left
+                    .iter()
+                    .chain(&progress.volumes_left)
+                    .map(StoredRef::from),
             );
         }
         if progress.stage() == DrainStage::Drained {
@@ -141,13 +169,22 @@ impl Entry<'_> {
             return;
         }
         let (outcome, reason, message) = if asked.skip_volume_wait {
-            (Outcome::Skipped, "Excluded", "the Machine is annotated to exclude the volume wait")
+            (
+                Outcome::Skipped,
+                "Excluded",
+                "the Machine is annotated to exclude the volume wait",
+            )
         } else if progress.node_unreachable && !progress.fenced {
-            (Outcome::Skipped, "NodeUnreachable", "the Node is unreachable, so nothing can unmount its volumes")
+            (
+                Outcome::Skipped,
+                "NodeUnreachable",
+                "the Node is unreachable, so nothing can unmount its volumes",
+            )
         } else {
             (Outcome::Done, "", "")
         };
-        self.status.end(Step::VolumeWait, outcome, reason, message, self.now);
+        self.status
+            .end(Step::VolumeWait, outcome, reason, message, self.now);
         let timed_out = self.status.outcome(Step::VolumeWait) == Some(Outcome::TimedOut);
         self.status.handover = Some(Handover {
             drained: true,
@@ -159,20 +196,39 @@ impl Entry<'_> {
     fn drain_failed(&mut self, failure: &Failure) {
         // A failed call says nothing about the link, so that clock starts again.
         self.status.unreachable_since = None;
-        self.block(vec![failure.to_blocker(ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine))], 1);
+        self.block(
+            vec![failure.to_blocker(ObjectRef::new(
+                "Machine",
+                &self.spec.namespace,
+                &self.spec.machine,
+            ))],
+            1,
+        );
         match failure.reason {
             _ if self.spec.mode == Mode::Observe => {}
             ErrorReason::NodeNotFound => {
                 for step in [Step::Drain, Step::VolumeWait] {
-                    self.status.end(step, Outcome::Skipped, "NodeNotFound", &failure.message, self.now);
+                    self.status.end(
+                        step,
+                        Outcome::Skipped,
+                        "NodeNotFound",
+                        &failure.message,
+                        self.now,
+                    );
                 }
-                self.status.handover = Some(Handover { drained: true, ..Handover::default() });
+                self.status.handover = Some(Handover {
+                    drained: true,
+                    ..Handover::default()
+                });
                 self.status.failing_since = None;
                 // With no name yet, its Node may still register.
-                self.status.node_checked_time = (!self.status.node.is_empty()).then_some(MicroTime(self.now));
+                self.status.node_checked_time =
+                    (!self.status.node.is_empty()).then_some(MicroTime(self.now));
             }
             // Falling back would have Cluster API drain and delete, by name, a Node that is somebody else's.
-            ErrorReason::TargetMismatch => (self.status.failing_since, self.status.node_checked_time) = (None, None),
+            ErrorReason::TargetMismatch => {
+                (self.status.failing_since, self.status.node_checked_time) = (None, None)
+            }
             _ => drop(self.status.failing_since.get_or_insert(MicroTime(self.now))),
         }
     }
@@ -190,8 +246,14 @@ impl Entry<'_> {
             }
             Err(failure) => vec![failure.to_blocker(ObjectRef::named("Node", &self.status.node))],
             Ok(answer) => {
-                self.status.node_deletion_attempts = self.status.node_deletion_attempts.saturating_add(answer.attempts);
-                extend_capped(&mut self.status.freed, answer.freed.iter().map(StoredRef::from));
+                self.status.node_deletion_attempts = self
+                    .status
+                    .node_deletion_attempts
+                    .saturating_add(answer.attempts);
+                extend_capped(
+                    &mut self.status.freed,
+                    answer.freed.iter().map(StoredRef::from),
+                );
                 if !answer.node.is_empty() {
                     self.status.node.clone_from(&answer.node);
                 }
@@ -205,12 +267,21 @@ impl Entry<'_> {
                         0 => done.to_owned(),
                         freed => format!("{done}; {} freed", text::count(freed, "object")),
                     };
-                    return self.status.end(Step::NodeDeletion, Outcome::Done, "", &message, self.now);
+                    return self.status.end(
+                        Step::NodeDeletion,
+                        Outcome::Done,
+                        "",
+                        &message,
+                        self.now,
+                    );
                 }
                 answer.blockers
             }
         };
-        let cause = blockers.first().map(|blocker| blocker.message.as_str()).unwrap_or_default();
+        let cause = blockers
+            .first()
+            .map(|blocker| blocker.message.as_str())
+            .unwrap_or_default();
         self.status.note(
             Step::NodeDeletion,
             "NodeLeftBehind",
@@ -230,14 +301,34 @@ mod tests {
 
     #[test]
     fn a_node_that_dies_in_mid_call_is_not_handed_over_before_a_proof_is_sought() {
-        let cases = [(true, false, false), (true, true, true), (false, false, true)];
+        let cases = [
+            (true, false, false),
+            (true, true, true),
+            (false, false, true),
+        ];
         for (without_seeking_proof, node_ready, handed_over) in cases {
             let (spec, mut status) = (MachineRemovalSpec::default(), RemovalStatus::default());
-            let asked = Asked { skip_volume_wait: false, without_seeking_proof };
-            let progress = DrainResponse { stage: DrainStage::Drained.into(), node_ready, ..Default::default() };
-            Entry { spec: &spec, status: &mut status, ignored_setting: None, now: Timestamp::UNIX_EPOCH }
-                .write(Answer::Drain(asked, Ok(progress)));
-            assert_eq!(status.handover.is_some(), handed_over, "{without_seeking_proof} {node_ready}");
+            let asked = Asked {
+                skip_volume_wait: false,
+                without_seeking_proof,
+            };
+            let progress = DrainResponse {
+                stage: DrainStage::Drained.into(),
+                node_ready,
+                ..Default::default()
+            };
+            Entry {
+                spec: &spec,
+                status: &mut status,
+                ignored_setting: None,
+                now: Timestamp::UNIX_EPOCH,
+            }
+            .write(Answer::Drain(asked, Ok(progress)));
+            assert_eq!(
+                status.handover.is_some(),
+                handed_over,
+                "{without_seeking_proof} {node_ready}"
+            );
         }
     }
 }

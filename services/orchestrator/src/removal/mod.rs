@@ -35,7 +35,10 @@ pub(crate) struct Removals {
 
 impl Removals {
     pub(crate) fn new(shard: Arc<Shard>, stop: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { shard, tasks: Tasks::new(stop) })
+        Arc::new(Self {
+            shard,
+            tasks: Tasks::new(stop),
+        })
     }
 
     pub(crate) fn shard(&self) -> &Shard {
@@ -44,8 +47,12 @@ impl Removals {
 
     /// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
     pub(crate) fn follow(&self, machine: &Machine) {
-        let Some(cluster) = self.shard.fleet.cluster(&machine.cluster()) else { return };
-        let Some(mode) = marks::machine_mode(&cluster, machine) else { return };
+        let Some(cluster) = self.shard.fleet.cluster(&machine.cluster()) else {
+            return;
+        };
+        let Some(mode) = marks::machine_mode(&cluster, machine) else {
+            return;
+        };
         if machine.is_paused(&cluster) || machine.is_moving() || cluster.is_moving() {
             return;
         }
@@ -56,7 +63,11 @@ impl Removals {
             machine: machine.name_any(),
             machine_uid: machine.uid().unwrap_or_default(),
             // Whoever holds a hook must see to it.
-            mode: if marks::has_hook(machine) { Mode::Manage } else { mode },
+            mode: if marks::has_hook(machine) {
+                Mode::Manage
+            } else {
+                mode
+            },
             infrastructure: InfrastructureRef {
                 api_group: infrastructure.api_group,
                 kind: infrastructure.kind,
@@ -70,14 +81,15 @@ impl Removals {
     /// Takes up the unfinished records, whose Machines may be gone, then keeps the age metric current.
     pub(crate) async fn resume(&self) {
         self.shard.fleet.synced().await;
-        let unfinished =
-            |record: &MachineRemoval| record.completion_time().is_none() && self.shard.covers(&record.spec.namespace);
+        let unfinished = |record: &MachineRemoval| {
+            record.completion_time().is_none() && self.shard.covers(&record.spec.namespace)
+        };
         loop {
             match records::select(&self.shard.context.client, unfinished).await {
                 Ok(records) => {
-                    break records
-                        .into_iter()
-                        .for_each(|record| self.start(record.spec.clone(), creation_time(&record), None));
+                    break records.into_iter().for_each(|record| {
+                        self.start(record.spec.clone(), creation_time(&record), None)
+                    });
                 }
                 Err(error) => tracing::warn!(%error, "cannot list the removals in progress"),
             }
@@ -85,7 +97,11 @@ impl Removals {
         }
         let labels = vec![("watched", self.shard.namespace.clone().unwrap_or_default())];
         loop {
-            let age = self.tasks.oldest().map(|oldest| time::elapsed(oldest, Timestamp::now())).unwrap_or_default();
+            let age = self
+                .tasks
+                .oldest()
+                .map(|oldest| time::elapsed(oldest, Timestamp::now()))
+                .unwrap_or_default();
             self.shard
                 .context
                 .metrics
@@ -98,8 +114,10 @@ impl Removals {
 
     fn start(&self, spec: MachineRemovalSpec, since: Option<Timestamp>, machine: Option<&Machine>) {
         let (shard, first_sight) = (self.shard.clone(), machine.cloned());
-        self.tasks.ensure(spec.machine_uid.clone(), since.unwrap_or_default(), async move {
-            task::run(&shard, spec, first_sight).await
-        });
+        self.tasks.ensure(
+            spec.machine_uid.clone(),
+            since.unwrap_or_default(),
+            async move { task::run(&shard, spec, first_sight).await },
+        );
     }
 }

@@ -25,12 +25,22 @@ impl StoredRemoval {
                     parent: None, "removal", otel.name = "remove Machine",
                     offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine,
                 );
-                let spec =
-                    MachineRemovalSpec { traceparent: trace::traceparent(&root).unwrap_or_default(), ..spec.clone() };
-                bounded(api.create(&write_params(), &MachineRemoval::new(&spec.machine_uid.clone(), spec))).await?
+                let spec = MachineRemovalSpec {
+                    traceparent: trace::traceparent(&root).unwrap_or_default(),
+                    ..spec.clone()
+                };
+                bounded(api.create(
+                    &write_params(),
+                    &MachineRemoval::new(&spec.machine_uid.clone(), spec),
+                ))
+                .await?
             }
         };
-        Ok(Self { api, saved: object.status.clone().unwrap_or_default(), object })
+        Ok(Self {
+            api,
+            saved: object.status.clone().unwrap_or_default(),
+            object,
+        })
     }
 
     pub(super) fn spec(&self) -> &MachineRemovalSpec {
@@ -42,15 +52,23 @@ impl StoredRemoval {
     }
 
     /// Fails if anybody else wrote meanwhile, such as a leader that replaced this one.
-    pub(super) async fn save(&mut self, status: &mut RemovalStatus, now: Timestamp) -> kube::Result<()> {
+    pub(super) async fn save(
+        &mut self,
+        status: &mut RemovalStatus,
+        now: Timestamp,
+    ) -> kube::Result<()> {
         status.trace_id = trace::trace_id(&self.object.spec.traceparent).unwrap_or_default();
         let (step, finished) = (format!("{:?}", status.step), status.is_finished());
         set_condition(&mut status.conditions, "Finished", finished, &step, "", now);
         set_blocked(&mut status.conditions, &status.blockers, now);
         if *status != self.saved {
             self.object.status = Some(status.clone());
-            self.object =
-                bounded(self.api.replace_status(&self.object.spec.machine_uid, &write_params(), &self.object)).await?;
+            self.object = bounded(self.api.replace_status(
+                &self.object.spec.machine_uid,
+                &write_params(),
+                &self.object,
+            ))
+            .await?;
             self.saved = status.clone();
         }
         Ok(())

@@ -29,7 +29,9 @@ const LONGEST_TURN: Duration = Duration::from_secs(2);
 pub(super) async fn run(shard: &Shard, spec: MachineRemovalSpec, first_sight: Option<Machine>) {
     let mut task = Task {
         shard,
-        changes: shard.fleet.changes(spec.cluster_ref(), Some(spec.machine_uid.clone())),
+        changes: shard
+            .fleet
+            .changes(spec.cluster_ref(), Some(spec.machine_uid.clone())),
         spec,
         status: RemovalStatus::default(),
         world: World::default(),
@@ -74,8 +76,9 @@ impl Task<'_> {
         let mut record = StoredRemoval::open(&self.shard.context.client, &self.spec).await?;
         self.spec = record.spec().clone();
         // What is in memory is newer than the record, unless somebody else has written since. A deleted record is restored.
-        let untouched =
-            last_saved.as_ref().is_some_and(|saved| serde_json::json!(saved) == serde_json::json!(record.status()));
+        let untouched = last_saved
+            .as_ref()
+            .is_some_and(|saved| serde_json::json!(saved) == serde_json::json!(record.status()));
         if !untouched && *record.status() != RemovalStatus::default() {
             self.status = record.status().clone();
             self.report.resume(&self.status);
@@ -92,7 +95,10 @@ impl Task<'_> {
             record.save(&mut self.status, now).await?;
             (*last_saved, self.unrecorded_since) = (Some(self.status.clone()), None);
             let span = self.span();
-            span.in_scope(|| self.report.saved(&self.shard.context, &self.spec, &before, &self.status));
+            span.in_scope(|| {
+                self.report
+                    .saved(&self.shard.context, &self.spec, &before, &self.status)
+            });
             if self.perform(action, now).instrument(span).await? {
                 return Ok(());
             }
@@ -102,16 +108,40 @@ impl Task<'_> {
     /// Nothing is done off the record, so the fall-back is all that is left.
     async fn go_without_record(&mut self, error: &kube::Error) {
         let since = *self.unrecorded_since.get_or_insert_with(Instant::now);
-        if self.shard.context.timeouts.fallback.is_none_or(|limit| since.elapsed() < limit) {
+        if self
+            .shard
+            .context
+            .timeouts
+            .fallback
+            .is_none_or(|limit| since.elapsed() < limit)
+        {
             return;
         }
         self.world.refresh(self.shard, &self.spec).await;
         self.show().await;
-        let Some((cluster, machine)) = self.world.cluster.as_deref().zip(self.world.machine.as_deref()) else { return };
-        let may_unhook = marks::has_hook(machine) && !machine.is_paused(cluster) && !cluster.is_moving();
-        if may_unhook && self.shard.annotate(machine, vec![(marks::HOOK, None)], Pin::Uid).await.is_ok() {
-            let note = format!("the removal cannot be recorded, so Cluster API goes on alone: {error}");
-            self.shard.context.events.warning(machine.object_ref(&()), "RecordFailing", &note);
+        let Some((cluster, machine)) = self
+            .world
+            .cluster
+            .as_deref()
+            .zip(self.world.machine.as_deref())
+        else {
+            return;
+        };
+        let may_unhook =
+            marks::has_hook(machine) && !machine.is_paused(cluster) && !cluster.is_moving();
+        if may_unhook
+            && self
+                .shard
+                .annotate(machine, vec![(marks::HOOK, None)], Pin::Uid)
+                .await
+                .is_ok()
+        {
+            let note =
+                format!("the removal cannot be recorded, so Cluster API goes on alone: {error}");
+            self.shard
+                .context
+                .events
+                .warning(machine.object_ref(&()), "RecordFailing", &note);
         }
     }
 
@@ -148,8 +178,15 @@ impl Task<'_> {
         let turn = self.shard.handovers.acquire().await;
         self.world.read_caches(&self.shard.fleet, &self.spec);
         let is_still_due = self.would_decide(&Action::Annotate(changes.clone()), decided_at);
-        let Some(machine) = self.world.machine.as_deref().filter(|_| is_still_due) else { return Ok(()) };
-        let mut patching = pin!(handover::patch(self.shard, machine, changes, &mut self.changes));
+        let Some(machine) = self.world.machine.as_deref().filter(|_| is_still_due) else {
+            return Ok(());
+        };
+        let mut patching = pin!(handover::patch(
+            self.shard,
+            machine,
+            changes,
+            &mut self.changes
+        ));
         if let Ok(result) = timeout(LONGEST_TURN, &mut patching).await {
             return result;
         }
@@ -158,22 +195,39 @@ impl Task<'_> {
     }
 
     async fn show(&mut self) {
-        let Some((cluster, machine)) = self.world.cluster.as_deref().zip(self.world.machine.as_deref()) else { return };
-        if self.spec.mode == Mode::Manage && !machine.is_paused(cluster) && !self.world.sighting.moved {
+        let Some((cluster, machine)) = self
+            .world
+            .cluster
+            .as_deref()
+            .zip(self.world.machine.as_deref())
+        else {
+            return;
+        };
+        if self.spec.mode == Mode::Manage
+            && !machine.is_paused(cluster)
+            && !self.world.sighting.moved
+        {
             self.notice.update(self.shard, machine, &self.status).await;
         }
     }
 
     async fn call(&mut self, call: Call, decided_at: Timestamp) {
-        let same_kind = |other: &Call| std::mem::discriminant(other) == std::mem::discriminant(&call);
-        if let Some((_, until)) =
-            self.paused_call.filter(|(paused, until)| same_kind(paused) && *until > Instant::now())
+        let same_kind =
+            |other: &Call| std::mem::discriminant(other) == std::mem::discriminant(&call);
+        if let Some((_, until)) = self
+            .paused_call
+            .filter(|(paused, until)| same_kind(paused) && *until > Instant::now())
         {
             self.show().await;
             let _ = timeout_at(until, self.changes.changed()).await;
             return;
         }
-        let (shard, spec, status, experience) = (self.shard, self.spec.clone(), self.status.clone(), self.experience);
+        let (shard, spec, status, experience) = (
+            self.shard,
+            self.spec.clone(),
+            self.status.clone(),
+            self.experience,
+        );
         let started = Instant::now();
         let answer = tokio::select! {
             answer = calls::make(&shard.context, call, &spec, &status, experience) => answer,
@@ -201,18 +255,36 @@ impl Task<'_> {
 
     fn write_down(&mut self, call: Call, answer: Answer) {
         let now = Timestamp::now();
-        self.paused_call = Some((call, Instant::now() + calls::pause_after(&answer, &self.spec, &self.status)));
+        self.paused_call = Some((
+            call,
+            Instant::now() + calls::pause_after(&answer, &self.spec, &self.status),
+        ));
         self.last_try = Some(now);
-        let override_setting =
-            self.world.cluster.as_deref().map(|cluster| marks::duration(cluster, marks::OVERRIDE_PDBS_AFTER));
-        let ignored_setting = override_setting.and_then(Result::err).map(|blocker| *blocker);
-        Entry { spec: &self.spec, status: &mut self.status, ignored_setting, now }.write(answer);
+        let override_setting = self
+            .world
+            .cluster
+            .as_deref()
+            .map(|cluster| marks::duration(cluster, marks::OVERRIDE_PDBS_AFTER));
+        let ignored_setting = override_setting
+            .and_then(Result::err)
+            .map(|blocker| *blocker);
+        Entry {
+            spec: &self.spec,
+            status: &mut self.status,
+            ignored_setting,
+            now,
+        }
+        .write(answer);
     }
 
     /// Each step's span descends from the record's trace context, which is what survives a restart.
     fn span(&mut self) -> Span {
         let step = self.status.step;
-        if let Some((_, span)) = self.step_span.as_ref().filter(|(current, _)| *current == step) {
+        if let Some((_, span)) = self
+            .step_span
+            .as_ref()
+            .filter(|(current, _)| *current == step)
+        {
             return span.clone();
         }
         let span = tracing::info_span!(

@@ -25,9 +25,25 @@ impl World {
     pub(super) async fn refresh(&mut self, shard: &Shard, spec: &MachineRemovalSpec) {
         let providers = &shard.context.providers;
         let infrastructure = async {
-            if self.infrastructure_read.is_none_or(|read| read.elapsed() >= LOOKUP_LIFE) {
-                let InfrastructureRef { api_group, kind, name } = spec.infrastructure.clone();
-                self.infrastructure = providers.get(&spec.namespace, &ProviderRef { api_group, kind, name }).await;
+            if self
+                .infrastructure_read
+                .is_none_or(|read| read.elapsed() >= LOOKUP_LIFE)
+            {
+                let InfrastructureRef {
+                    api_group,
+                    kind,
+                    name,
+                } = spec.infrastructure.clone();
+                self.infrastructure = providers
+                    .get(
+                        &spec.namespace,
+                        &ProviderRef {
+                            api_group,
+                            kind,
+                            name,
+                        },
+                    )
+                    .await;
                 self.infrastructure_read = Some(Instant::now());
             }
         };

@@ -23,12 +23,17 @@ pub(crate) struct Teardowns {
 
 impl Teardowns {
     pub(crate) fn new(shard: Arc<Shard>, stop: CancellationToken) -> Arc<Self> {
-        Arc::new(Self { shard, tasks: Tasks::new(stop) })
+        Arc::new(Self {
+            shard,
+            tasks: Tasks::new(stop),
+        })
     }
 
     pub(crate) fn follow(&self, cluster: &Cluster) {
-        let wanted = marks::teardown_mode(cluster).is_some() && capa::network_owner(cluster).is_some();
-        let due = marks::has_finalizer(cluster) || (wanted && self.shard.context.infra_teardown.is_some());
+        let wanted =
+            marks::teardown_mode(cluster).is_some() && capa::network_owner(cluster).is_some();
+        let due = marks::has_finalizer(cluster)
+            || (wanted && self.shard.context.infra_teardown.is_some());
         if due && !cluster.is_paused() && !cluster.is_moving() {
             let name = cluster.to_ref();
             self.start(ClusterTeardownSpec {
@@ -42,16 +47,22 @@ impl Teardowns {
     /// Closes the records of Clusters that went while no orchestrator ran.
     pub(crate) async fn resume(&self) {
         self.shard.fleet.synced().await;
-        let unfinished =
-            |record: &ClusterTeardown| record.completion_time().is_none() && self.shard.covers(&record.spec.namespace);
+        let unfinished = |record: &ClusterTeardown| {
+            record.completion_time().is_none() && self.shard.covers(&record.spec.namespace)
+        };
         match records::select(&self.shard.context.client, unfinished).await {
-            Ok(records) => records.into_iter().for_each(|record| self.start(record.spec)),
+            Ok(records) => records
+                .into_iter()
+                .for_each(|record| self.start(record.spec)),
             Err(error) => tracing::warn!(%error, "cannot list the teardowns in progress"),
         }
     }
 
     fn start(&self, spec: ClusterTeardownSpec) {
         let shard = self.shard.clone();
-        self.tasks.ensure(spec.cluster_uid.clone(), Timestamp::now(), async move { task::run(&shard, spec).await });
+        self.tasks
+            .ensure(spec.cluster_uid.clone(), Timestamp::now(), async move {
+                task::run(&shard, spec).await
+            });
     }
 }

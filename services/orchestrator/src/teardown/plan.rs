@@ -9,7 +9,9 @@ use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capa::{self, AwsCluster};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::marks::{self, TeardownMode};
-use offramp_kinds::records::{Leftover, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers};
+use offramp_kinds::records::{
+    Leftover, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers,
+};
 use offramp_kinds::{is_deleting, time};
 
 use crate::providers::Lookup;
@@ -44,24 +46,39 @@ pub(super) enum Swept {
 }
 
 pub(super) fn advance(status: &mut TeardownStatus, situation: &Situation) -> Action {
-    let Situation { cluster, provider, now, .. } = *situation;
+    let Situation {
+        cluster,
+        provider,
+        now,
+        ..
+    } = *situation;
     let Some(cluster) = cluster.filter(|cluster| !cluster.is_moving()) else {
         return finish(status, TeardownPhase::Released, false, now);
     };
     if cluster.is_paused() {
         return Action::Wait;
     }
-    let (held, applies) =
-        (marks::has_finalizer(cluster), situation.has_service && capa::network_owner(cluster).is_some());
+    let (held, applies) = (
+        marks::has_finalizer(cluster),
+        situation.has_service && capa::network_owner(cluster).is_some(),
+    );
     let Some(mode) = marks::teardown_mode(cluster).filter(|_| applies) else {
         return finish(status, TeardownPhase::Released, held, now);
     };
     if !is_deleting(cluster) {
         (status.phase, status.completion_time) = (TeardownPhase::Recording, None);
-        return if held == (mode == TeardownMode::Delete) { Action::Plan } else { Action::SetFinalizer(!held) };
+        return if held == (mode == TeardownMode::Delete) {
+            Action::Plan
+        } else {
+            Action::SetFinalizer(!held)
+        };
     }
     if status.completion_time.is_some() || (held && mode == TeardownMode::Plan) {
-        return if held { Action::SetFinalizer(false) } else { Action::Stop };
+        return if held {
+            Action::SetFinalizer(false)
+        } else {
+            Action::Stop
+        };
     }
 
     if matches!(provider, Lookup::Missing) {
@@ -73,8 +90,10 @@ pub(super) fn advance(status: &mut TeardownStatus, situation: &Situation) -> Act
         return Action::Plan;
     }
     status.phase = TeardownPhase::Sweeping;
-    let overdue =
-        status.provider_gone_time.as_ref().is_some_and(|gone| time::elapsed(gone.0, now) >= situation.patience);
+    let overdue = status
+        .provider_gone_time
+        .as_ref()
+        .is_some_and(|gone| time::elapsed(gone.0, now) >= situation.patience);
     match situation.swept {
         Some(Swept::Clean) => finish(status, TeardownPhase::Clean, held, now),
         Some(Swept::Nowhere) => finish(status, TeardownPhase::Unchecked, held, now),
@@ -87,25 +106,56 @@ fn finish(status: &mut TeardownStatus, phase: TeardownPhase, held: bool, now: Ti
     if status.completion_time.is_none() {
         (status.phase, status.completion_time) = (phase, Some(MicroTime(now)));
     }
-    if held { Action::SetFinalizer(false) } else { Action::Stop }
+    if held {
+        Action::SetFinalizer(false)
+    } else {
+        Action::Stop
+    }
 }
 
 pub(super) fn write_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
-    set_condition(&mut status.conditions, "IdentityWorks", true, "Works", "", now);
-    (status.scope, status.identity) = (plan.scope.map(Into::into), plan.identity.as_ref().map(StoredRef::from));
+    set_condition(
+        &mut status.conditions,
+        "IdentityWorks",
+        true,
+        "Works",
+        "",
+        now,
+    );
+    (status.scope, status.identity) = (
+        plan.scope.map(Into::into),
+        plan.identity.as_ref().map(StoredRef::from),
+    );
     status.provider_annotations = plan.provider_annotations;
-    status.links =
-        plan.links.into_iter().map(|link| StoredLink { resource_id: link.resource_id, vpc_id: link.vpc_id }).collect();
+    status.links = plan
+        .links
+        .into_iter()
+        .map(|link| StoredLink {
+            resource_id: link.resource_id,
+            vpc_id: link.vpc_id,
+        })
+        .collect();
     status.tenants.clear();
-    extend_capped(&mut status.tenants, plan.tenants.iter().map(StoredRef::from));
+    extend_capped(
+        &mut status.tenants,
+        plan.tenants.iter().map(StoredRef::from),
+    );
 
     // A living cluster is held by its own instances, which is no news. A missing right is.
     let living = status.phase == TeardownPhase::Recording;
     let mut blockers = plan.blockers;
-    blockers.retain(|blocker| !living || blocker.reason() == offramp::BlockerReason::MissingPermission);
-    status.blocker_count = if living { blockers.len().try_into().unwrap_or(u32::MAX) } else { plan.blocker_count };
+    blockers
+        .retain(|blocker| !living || blocker.reason() == offramp::BlockerReason::MissingPermission);
+    status.blocker_count = if living {
+        blockers.len().try_into().unwrap_or(u32::MAX)
+    } else {
+        plan.blocker_count
+    };
     status.blockers = store_blockers(&blockers, &status.blockers, now);
-    let remaining = plan.resources.into_iter().filter(|resource| !living && resource.class() != ResourceClass::Foreign);
+    let remaining = plan
+        .resources
+        .into_iter()
+        .filter(|resource| !living && resource.class() != ResourceClass::Foreign);
     let leftovers = remaining.map(|it| Leftover {
         class: format!("{:?}", it.class()),
         kind: it.kind,
@@ -116,9 +166,16 @@ pub(super) fn write_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp
     extend_capped(&mut status.leftovers, leftovers);
 }
 
-pub(super) fn write_failure(status: &mut TeardownStatus, failure: &Failure, cluster: ObjectRef, now: Timestamp) {
-    if matches!(failure.reason, ErrorReason::IdentityUnusable | ErrorReason::TargetMismatch | ErrorReason::VpcNotFound)
-    {
+pub(super) fn write_failure(
+    status: &mut TeardownStatus,
+    failure: &Failure,
+    cluster: ObjectRef,
+    now: Timestamp,
+) {
+    if matches!(
+        failure.reason,
+        ErrorReason::IdentityUnusable | ErrorReason::TargetMismatch | ErrorReason::VpcNotFound
+    ) {
         set_condition(
             &mut status.conditions,
             "IdentityWorks",
@@ -147,23 +204,100 @@ mod tests {
             let object = json!({"metadata": {"deletionTimestamp": now}, "status": {"conditions": [{"type": type_, "reason": "DeletingFailed"}]}});
             Lookup::Present(std::sync::Arc::new(from_value(object).unwrap()))
         };
-        let (silent, signalling) = (provider("EKSControlPlaneReady"), provider("ClusterSecurityGroupsReady"));
+        let (silent, signalling) = (
+            provider("EKSControlPlaneReady"),
+            provider("ClusterSecurityGroupsReady"),
+        );
         // The label, deleting, the finalizer, a service, the provider, the last sweep.
         let cases = [
-            ("delete", false, false, true, &Lookup::Unknown, None, Action::SetFinalizer(true)),
-            ("delete", false, false, false, &Lookup::Unknown, None, Action::Stop),
-            ("delete", false, true, false, &Lookup::Unknown, None, Action::SetFinalizer(false)),
-            ("plan", false, false, true, &Lookup::Unknown, None, Action::Plan),
+            (
+                "delete",
+                false,
+                false,
+                true,
+                &Lookup::Unknown,
+                None,
+                Action::SetFinalizer(true),
+            ),
+            (
+                "delete",
+                false,
+                false,
+                false,
+                &Lookup::Unknown,
+                None,
+                Action::Stop,
+            ),
+            (
+                "delete",
+                false,
+                true,
+                false,
+                &Lookup::Unknown,
+                None,
+                Action::SetFinalizer(false),
+            ),
+            (
+                "plan",
+                false,
+                false,
+                true,
+                &Lookup::Unknown,
+                None,
+                Action::Plan,
+            ),
             ("plan", true, false, true, &signalling, None, Action::Plan),
-            ("other", true, true, true, &signalling, None, Action::SetFinalizer(false)),
+            (
+                "other",
+                true,
+                true,
+                true,
+                &signalling,
+                None,
+                Action::SetFinalizer(false),
+            ),
             ("delete", true, true, true, &silent, None, Action::Plan),
-            ("delete", true, true, true, &Lookup::Unknown, None, Action::Plan),
+            (
+                "delete",
+                true,
+                true,
+                true,
+                &Lookup::Unknown,
+                None,
+                Action::Plan,
+            ),
             ("delete", true, true, true, &signalling, None, Action::Sweep),
-            ("delete", true, true, true, &Lookup::Missing, Some(Swept::Leftovers), Action::Sweep),
-            ("delete", true, true, true, &Lookup::Missing, Some(Swept::Clean), Action::SetFinalizer(false)),
-            ("delete", true, true, true, &Lookup::Missing, Some(Swept::Nowhere), Action::SetFinalizer(false)),
+            (
+                "delete",
+                true,
+                true,
+                true,
+                &Lookup::Missing,
+                Some(Swept::Leftovers),
+                Action::Sweep,
+            ),
+            (
+                "delete",
+                true,
+                true,
+                true,
+                &Lookup::Missing,
+                Some(Swept::Clean),
+                Action::SetFinalizer(false),
+            ),
+            (
+                "delete",
+                true,
+                true,
+                true,
+                &Lookup::Missing,
+                Some(Swept::Nowhere),
+                Action::SetFinalizer(false),
+            ),
         ];
-        for (index, (label, deleting, held, has_service, provider, swept, expected)) in cases.into_iter().enumerate() {
+        for (index, (label, deleting, held, has_service, provider, swept, expected)) in
+            cases.into_iter().enumerate()
+        {
             let finalizers: Vec<_> = held.then_some(marks::FINALIZER).into_iter().collect();
             let cluster = from_value(json!({
                 "metadata": {"labels": {marks::TEARDOWN: label}, "finalizers": finalizers, "deletionTimestamp": deleting.then_some(now)},
@@ -177,7 +311,11 @@ mod tests {
                 patience: Duration::from_secs(1),
                 now,
             };
-            assert_eq!(advance(&mut TeardownStatus::default(), &situation), expected, "case {index}");
+            assert_eq!(
+                advance(&mut TeardownStatus::default(), &situation),
+                expected,
+                "case {index}"
+            );
         }
     }
 }

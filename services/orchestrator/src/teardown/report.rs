@@ -26,8 +26,12 @@ impl Report {
         status: &TeardownStatus,
     ) {
         let about = || cluster.object_ref(&());
-        let tenants: Vec<_> =
-            status.tenants.iter().filter(|tenant| !before.tenants.contains(tenant)).map(ObjectRef::from).collect();
+        let tenants: Vec<_> = status
+            .tenants
+            .iter()
+            .filter(|tenant| !before.tenants.contains(tenant))
+            .map(ObjectRef::from)
+            .collect();
         if !tenants.is_empty() {
             let note = format!(
                 "deleting this Cluster takes the routes of foreign tenants in its VPC: {}",
@@ -35,26 +39,42 @@ impl Report {
             );
             events.warning(about(), "ForeignTenants", &note);
         }
-        for blocker in status.blockers.iter().filter(|blocker| !blocker.waiting_can_help) {
+        for blocker in status
+            .blockers
+            .iter()
+            .filter(|blocker| !blocker.waiting_can_help)
+        {
             if self.told.len() < MAX_EVENTS && self.told.insert(blocker.message.clone()) {
                 events.warning(about(), &blocker.reason, &blocker.message);
             }
         }
-        let left: Vec<_> = status.leftovers.iter().map(|leftover| &leftover.id).collect();
-        let left = if left.is_empty() { "nothing".to_owned() } else { text::capped_list(&left, 8) };
+        let left: Vec<_> = status
+            .leftovers
+            .iter()
+            .map(|leftover| &leftover.id)
+            .collect();
+        let left = if left.is_empty() {
+            "nothing".to_owned()
+        } else {
+            text::capped_list(&left, 8)
+        };
         match status.phase {
             phase if phase == before.phase => {}
-            TeardownPhase::Clean => {
-                events.normal(about(), "TornDown", &format!("nothing owned remains in AWS; kept: {left}"))
-            }
+            TeardownPhase::Clean => events.normal(
+                about(),
+                "TornDown",
+                &format!("nothing owned remains in AWS; kept: {left}"),
+            ),
             TeardownPhase::Unchecked => events.warning(
                 about(),
                 "NotChecked",
                 "the Cluster goes with no look at AWS, because its VPC was never on record",
             ),
-            TeardownPhase::GaveUp => {
-                events.warning(about(), "LeftoversRemain", &format!("the Cluster goes, and leaves in AWS: {left}"))
-            }
+            TeardownPhase::GaveUp => events.warning(
+                about(),
+                "LeftoversRemain",
+                &format!("the Cluster goes, and leaves in AWS: {left}"),
+            ),
             _ => {}
         }
     }

@@ -10,7 +10,9 @@ use offramp::infra_teardown::v1::{
 use offramp::{ErrorReason, Failure, trace};
 use offramp_kinds::api::ignore_stale;
 use offramp_kinds::capi::Cluster;
-use offramp_kinds::records::{ClusterTeardown, ClusterTeardownSpec, StoredRef, TeardownPhase, TeardownStatus};
+use offramp_kinds::records::{
+    ClusterTeardown, ClusterTeardownSpec, StoredRef, TeardownPhase, TeardownStatus,
+};
 use offramp_kinds::{capa, is_deleting, is_true, marks, reference};
 use tokio::sync::watch;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -69,7 +71,13 @@ impl Task<'_> {
         );
         let mut record = match bounded(api.get_opt(&name)).await? {
             Some(record) => record,
-            None => bounded(api.create(&write_params(), &ClusterTeardown::new(&name, self.spec.clone()))).await?,
+            None => {
+                bounded(api.create(
+                    &write_params(),
+                    &ClusterTeardown::new(&name, self.spec.clone()),
+                ))
+                .await?
+            }
         };
         let mut saved = record.status.clone().unwrap_or_default();
         if record.status.is_some() {
@@ -82,12 +90,15 @@ impl Task<'_> {
             if self.status != saved {
                 record.status = Some(self.status.clone());
                 record = bounded(api.replace_status(&name, &write_params(), &record)).await?;
-                cluster
-                    .iter()
-                    .for_each(|cluster| self.report.saved(&self.shard.context.events, cluster, &saved, &self.status));
+                cluster.iter().for_each(|cluster| {
+                    self.report
+                        .saved(&self.shard.context.events, cluster, &saved, &self.status)
+                });
                 saved = self.status.clone();
             }
-            let Some(cluster) = cluster.filter(|_| action != Action::Stop) else { return Ok(()) };
+            let Some(cluster) = cluster.filter(|_| action != Action::Stop) else {
+                return Ok(());
+            };
             self.perform(action, &cluster).await?;
         }
     }
@@ -110,8 +121,11 @@ impl Task<'_> {
             let root = tracing::info_span!(parent: None, "teardown", otel.name = "tear down Cluster", offramp.cluster = %self.spec.cluster_ref());
             self.status.traceparent = trace::traceparent(&root).unwrap_or_default();
         }
-        let (has_service, patience, now) =
-            (context.infra_teardown.is_some(), context.teardown_timeout, Timestamp::now());
+        let (has_service, patience, now) = (
+            context.infra_teardown.is_some(),
+            context.teardown_timeout,
+            Timestamp::now(),
+        );
         let situation = Situation {
             cluster: cluster.as_deref(),
             provider: &provider,
@@ -136,38 +150,73 @@ impl Task<'_> {
     }
 
     async fn perform(&mut self, action: Action, cluster: &Cluster) -> kube::Result<()> {
-        let recheck = Instant::now() + if is_deleting(cluster) { RECHECK } else { PAUSE_WHILE_LIVING };
-        let pause = self.paused.filter(|(phase, until)| *phase == self.status.phase && *until > Instant::now());
+        let recheck = Instant::now()
+            + if is_deleting(cluster) {
+                RECHECK
+            } else {
+                PAUSE_WHILE_LIVING
+            };
+        let pause = self
+            .paused
+            .filter(|(phase, until)| *phase == self.status.phase && *until > Instant::now());
         match (action, pause) {
             (Action::SetFinalizer(wanted), _) => {
                 let patch = marks::finalizer_patch(cluster, wanted);
                 let clusters = self.shard.api::<Cluster>(&self.spec.namespace);
-                ignore_stale(bounded(clusters.patch(&self.spec.cluster, &marks::patch_params(), &patch)).await)?;
+                ignore_stale(
+                    bounded(clusters.patch(&self.spec.cluster, &marks::patch_params(), &patch))
+                        .await,
+                )?;
                 let _ = timeout(RECHECK, self.changes.changed()).await;
             }
             (Action::Plan | Action::Sweep, None) => self.call(action, cluster).await,
             (Action::Plan | Action::Sweep, Some((_, until))) => {
                 drop(timeout_at(until.min(recheck), self.changes.changed()).await)
             }
-            (Action::Wait | Action::Stop, _) => drop(timeout_at(recheck, self.changes.changed()).await),
+            (Action::Wait | Action::Stop, _) => {
+                drop(timeout_at(recheck, self.changes.changed()).await)
+            }
         }
         Ok(())
     }
 
     async fn call(&mut self, action: Action, cluster: &Cluster) {
-        let Some(service) = &self.shard.context.infra_teardown else { return };
+        let Some(service) = &self.shard.context.infra_teardown else {
+            return;
+        };
         let span = tracing::info_span!(parent: None, "step", otel.name = format!("{:?}", self.status.phase), offramp.cluster = %cluster.to_ref());
         trace::adopt(&span, &self.status.traceparent);
-        let (target, links) =
-            (Some(TeardownTarget { target: Some(Target::Cluster(cluster.to_ref())) }), self.status.links());
+        let (target, links) = (
+            Some(TeardownTarget {
+                target: Some(Target::Cluster(cluster.to_ref())),
+            }),
+            self.status.links(),
+        );
         let options = Some(options(cluster));
         let calling = async {
             if action == Action::Plan {
-                let answer =
-                    service.plan_teardown(PlanTeardownRequest { target, options, links }, CALL_DEADLINE).await?;
+                let answer = service
+                    .plan_teardown(
+                        PlanTeardownRequest {
+                            target,
+                            options,
+                            links,
+                        },
+                        CALL_DEADLINE,
+                    )
+                    .await?;
                 return Ok((answer.plan.unwrap_or_default(), Vec::new(), false));
             }
-            let answer = service.teardown(TeardownRequest { target, options, links }, CALL_DEADLINE).await?;
+            let answer = service
+                .teardown(
+                    TeardownRequest {
+                        target,
+                        options,
+                        links,
+                    },
+                    CALL_DEADLINE,
+                )
+                .await?;
             Ok::<_, Failure>((answer.plan.unwrap_or_default(), answer.deleted, answer.done))
         };
         let answer = tokio::select! {
@@ -181,16 +230,24 @@ impl Task<'_> {
             Err(failure) if failure.reason == ErrorReason::VpcUnknown => Swept::Nowhere,
             _ => Swept::Leftovers,
         };
-        self.swept = Some(swept).filter(|_| action == Action::Sweep && self.status.provider_gone_time.is_some());
+        self.swept = Some(swept)
+            .filter(|_| action == Action::Sweep && self.status.provider_gone_time.is_some());
         match answer {
             Ok((plan, deleted, _)) => {
                 plan::write_plan(&mut self.status, plan, now);
-                extend_capped(&mut self.status.deleted, deleted.iter().map(StoredRef::from));
+                extend_capped(
+                    &mut self.status.deleted,
+                    deleted.iter().map(StoredRef::from),
+                );
             }
-            Err(failure) => plan::write_failure(&mut self.status, &failure, reference(cluster), now),
+            Err(failure) => {
+                plan::write_failure(&mut self.status, &failure, reference(cluster), now)
+            }
         }
         let pause = match self.status.phase {
-            TeardownPhase::Recording if self.status.scope.is_some() && self.status.blockers.is_empty() => {
+            TeardownPhase::Recording
+                if self.status.scope.is_some() && self.status.blockers.is_empty() =>
+            {
                 PAUSE_WHILE_LIVING
             }
             TeardownPhase::Recording if self.status.scope.is_some() => PAUSE_WHILE_LIVING / 12,
@@ -199,13 +256,24 @@ impl Task<'_> {
             TeardownPhase::Sweeping => PAUSE_WHILE_BLOCKED,
             _ => PAUSE_WHILE_WAITING,
         };
-        self.paused = Some((self.status.phase, Instant::now() + pause.mul_f64(1.0 + fastrand::f64() / 4.0)));
+        self.paused = Some((
+            self.status.phase,
+            Instant::now() + pause.mul_f64(1.0 + fastrand::f64() / 4.0),
+        ));
     }
 
     /// Ends a call at once if the Cluster is paused or an opt-in is withdrawn meanwhile.
     async fn until_terms_change(&mut self, decided: &Cluster) {
-        let terms = |cluster: &Cluster| (cluster.is_paused(), marks::teardown_mode(cluster), options(cluster));
-        while self.cluster().is_some_and(|cluster| terms(&cluster) == terms(decided))
+        let terms = |cluster: &Cluster| {
+            (
+                cluster.is_paused(),
+                marks::teardown_mode(cluster),
+                options(cluster),
+            )
+        };
+        while self
+            .cluster()
+            .is_some_and(|cluster| terms(&cluster) == terms(decided))
             && self.changes.changed().await.is_ok()
         {}
     }

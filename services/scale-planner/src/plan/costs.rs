@@ -54,17 +54,34 @@ struct Budgets<'a> {
 
 impl<'a> Budgets<'a> {
     fn new(workload: &'a Workload) -> Self {
-        let mut budgets = Self { all: Vec::new(), by_label: HashMap::new() };
-        for (object, budget) in workload.budgets.iter().filter_map(|object| Some((object, Budget::new(object)?))) {
+        let mut budgets = Self {
+            all: Vec::new(),
+            by_label: HashMap::new(),
+        };
+        for (object, budget) in workload
+            .budgets
+            .iter()
+            .filter_map(|object| Some((object, Budget::new(object)?)))
+        {
             let required = object
                 .spec
                 .iter()
-                .filter_map(|spec| spec.selector.as_ref()?.match_labels.as_ref()?.first_key_value())
+                .filter_map(|spec| {
+                    spec.selector
+                        .as_ref()?
+                        .match_labels
+                        .as_ref()?
+                        .first_key_value()
+                })
                 .next();
             let (key, value) = required.map_or(("", ""), |(key, value)| (key, value));
             budgets
                 .by_label
-                .entry((object.metadata.namespace.as_deref().unwrap_or_default(), key, value))
+                .entry((
+                    object.metadata.namespace.as_deref().unwrap_or_default(),
+                    key,
+                    value,
+                ))
                 .or_default()
                 .push(budgets.all.len());
             budgets.all.push(budget);
@@ -73,62 +90,116 @@ impl<'a> Budgets<'a> {
     }
 
     fn selecting(&self, pod: &'a Pod) -> Vec<usize> {
-        let labels = pod.labels().iter().map(|(key, value)| (key.as_str(), value.as_str())).chain([("", "")]);
-        let candidates =
-            labels.filter_map(|(key, value)| self.by_label.get(&(pod::namespace(pod), key, value))).flatten();
-        candidates.copied().filter(|at| self.all[*at].selects(pod)).collect()
+        let labels = pod
+            .labels()
+            .iter()
+            .map(|(key, value)| (key.as_str(), value.as_str()))
+            .chain([("", "")]);
+        let candidates = labels
+            .filter_map(|(key, value)| self.by_label.get(&(pod::namespace(pod), key, value)))
+            .flatten();
+        candidates
+            .copied()
+            .filter(|at| self.all[*at].selects(pod))
+            .collect()
     }
 }
 
 impl<'a> Model<'a> {
     pub(super) fn new(machines: &[&'a Machine], workload: &'a Workload) -> Self {
         let resources = Resources::among(&workload.nodes);
-        let mut nodes: Vec<_> = workload.nodes.iter().map(|node| (node, resources.allocatable(node))).collect();
+        let mut nodes: Vec<_> = workload
+            .nodes
+            .iter()
+            .map(|node| (node, resources.allocatable(node)))
+            .collect();
         nodes.sort_by_key(|(node, _)| &node.metadata.name);
-        let node_index: HashMap<&str, usize> =
-            nodes.iter().enumerate().filter_map(|(at, (node, _))| Some((node.metadata.name.as_deref()?, at))).collect();
+        let node_index: HashMap<&str, usize> = nodes
+            .iter()
+            .enumerate()
+            .filter_map(|(at, (node, _))| Some((node.metadata.name.as_deref()?, at)))
+            .collect();
         let mut costs: Vec<_> = machines
             .iter()
             .map(|machine| {
-                Cost::of_node(machine, machine.node_name().and_then(|name| node_index.get(name).copied()), &nodes)
+                Cost::of_node(
+                    machine,
+                    machine
+                        .node_name()
+                        .and_then(|name| node_index.get(name).copied()),
+                    &nodes,
+                )
             })
             .collect();
-        let cost_index: HashMap<usize, usize> =
-            costs.iter().enumerate().filter_map(|(at, cost)| Some((cost.node?, at))).collect();
+        let cost_index: HashMap<usize, usize> = costs
+            .iter()
+            .enumerate()
+            .filter_map(|(at, cost)| Some((cost.node?, at)))
+            .collect();
 
         let budgets = Budgets::new(workload);
         let claimed = |volume: &'a PersistentVolume| {
             let claim = volume.spec.as_ref()?.claim_ref.as_ref()?;
             Some(((claim.namespace.as_deref()?, claim.name.clone()?), volume))
         };
-        let volumes: HashMap<(&str, String), &PersistentVolume> = workload.volumes.iter().filter_map(claimed).collect();
+        let volumes: HashMap<(&str, String), &PersistentVolume> =
+            workload.volumes.iter().filter_map(claimed).collect();
         for pod in workload.pods.iter().filter(|pod| !pod::is_finished(pod)) {
-            let Some(&node) = pod.spec.as_ref().and_then(|spec| node_index.get(spec.node_name.as_deref()?)) else {
+            let Some(&node) = pod
+                .spec
+                .as_ref()
+                .and_then(|spec| node_index.get(spec.node_name.as_deref()?))
+            else {
                 continue;
             };
             let requests = resources.requests(pod);
             fit::subtract(&mut nodes[node].1, &requests);
-            if let Some(cost) = cost_index.get(&node).map(|at| &mut costs[*at]).filter(|_| !is_deleting(pod)) {
+            if let Some(cost) = cost_index
+                .get(&node)
+                .map(|at| &mut costs[*at])
+                .filter(|_| !is_deleting(pod))
+            {
                 let mounted = pod::named_claims(pod)
                     .filter_map(|claim| volumes.get(&(pod::namespace(pod), claim)).copied())
                     .collect();
-                cost.add(Mover { pod, requests, volumes: mounted, budget: None }, &budgets, workload);
+                cost.add(
+                    Mover {
+                        pod,
+                        requests,
+                        volumes: mounted,
+                        budget: None,
+                    },
+                    &budgets,
+                    workload,
+                );
             }
         }
-        costs
-            .iter_mut()
-            .for_each(|cost| cost.pods.sort_by_key(|mover| (&mover.pod.metadata.namespace, &mover.pod.metadata.name)));
+        costs.iter_mut().for_each(|cost| {
+            cost.pods
+                .sort_by_key(|mover| (&mover.pod.metadata.namespace, &mover.pod.metadata.name))
+        });
         let budget_widths = budgets
             .all
             .iter()
-            .map(|budget| usize::try_from(budget.expected.saturating_sub(budget.desired)).unwrap_or(0).max(1))
+            .map(|budget| {
+                usize::try_from(budget.expected.saturating_sub(budget.desired))
+                    .unwrap_or(0)
+                    .max(1)
+            })
             .collect();
-        Self { costs, nodes, budget_widths }
+        Self {
+            costs,
+            nodes,
+            budget_widths,
+        }
     }
 
     /// For each victim, whom the whole set hurts there.
     pub(super) fn harms(&self, victims: &[usize]) -> BTreeMap<usize, Vec<Harm>> {
-        let mut harms: BTreeMap<_, _> = victims.iter().map(|at| (*at, self.costs[*at].harms.clone())).collect();
+        let mut harms: BTreeMap<_, _> = victims
+            .iter()
+            .map(|at| (*at, self.costs[*at].harms.clone()))
+            .collect();
         for (at, mover) in Packing::new(self).remove(victims).stranded {
             harms.entry(at).or_default().push(harm(
                 HarmKind::Stranded,
@@ -137,7 +208,9 @@ impl<'a> Model<'a> {
             ));
         }
         harms.values_mut().for_each(|harms| {
-            harms.sort_by_cached_key(|harm| (harm.kind, harm.object.as_ref().map(ObjectRef::to_string)))
+            harms.sort_by_cached_key(|harm| {
+                (harm.kind, harm.object.as_ref().map(ObjectRef::to_string))
+            })
         });
         harms
     }
@@ -146,13 +219,21 @@ impl<'a> Model<'a> {
 impl<'a> Cost<'a> {
     fn of_node(machine: &'a Machine, index: Option<usize>, nodes: &[(&'a Node, Amounts)]) -> Self {
         let node = index.map(|at| nodes[at].0);
-        let labelled =
-            node.and_then(|node| node.labels().get(fit::ZONE)).filter(|_| machine.spec.failure_domain.is_empty());
-        let protections =
-            node.into_iter().flat_map(|node| [SCALE_DOWN_DISABLED, DO_NOT_DISRUPT].map(|key| (node, key)));
+        let labelled = node
+            .and_then(|node| node.labels().get(fit::ZONE))
+            .filter(|_| machine.spec.failure_domain.is_empty());
+        let protections = node
+            .into_iter()
+            .flat_map(|node| [SCALE_DOWN_DISABLED, DO_NOT_DISRUPT].map(|key| (node, key)));
         let harms = protections
             .filter(|(node, key)| is_true(*node, key))
-            .map(|(node, key)| harm(HarmKind::Protected, reference(node), format!("it has {key}")));
+            .map(|(node, key)| {
+                harm(
+                    HarmKind::Protected,
+                    reference(node),
+                    format!("it has {key}"),
+                )
+            });
         Self {
             zone: labelled.unwrap_or(&machine.spec.failure_domain),
             node: index,
@@ -167,9 +248,16 @@ impl<'a> Cost<'a> {
             return;
         }
         let mut hurt = |kind, message| self.harms.push(harm(kind, reference(pod), message));
-        let annotation = |key| pod.annotations().get(key).map(|value| value.trim().to_lowercase());
+        let annotation = |key| {
+            pod.annotations()
+                .get(key)
+                .map(|value| value.trim().to_lowercase())
+        };
         if annotation(SAFE_TO_EVICT).is_some_and(|safe| safe == "false") {
-            hurt(HarmKind::Protected, format!("it has {SAFE_TO_EVICT}: false"));
+            hurt(
+                HarmKind::Protected,
+                format!("it has {SAFE_TO_EVICT}: false"),
+            );
         }
         // Karpenter also takes a duration here, which is treated as still running.
         if annotation(DO_NOT_DISRUPT).is_some_and(|value| value != "false") {
@@ -177,12 +265,14 @@ impl<'a> Cost<'a> {
         }
         let selecting = budgets.selecting(pod);
         match budget::verdict(pod, selecting.iter().map(|at| &budgets.all[*at])) {
-            Verdict::Refused(budget) if budget.never_allows() => {
-                hurt(HarmKind::BlocksDrain, format!("{} can never allow its eviction", budget.object))
-            }
-            Verdict::Ambiguous(several) => {
-                hurt(HarmKind::BlocksDrain, format!("{} select it", text::count(several.len(), "budget")))
-            }
+            Verdict::Refused(budget) if budget.never_allows() => hurt(
+                HarmKind::BlocksDrain,
+                format!("{} can never allow its eviction", budget.object),
+            ),
+            Verdict::Ambiguous(several) => hurt(
+                HarmKind::BlocksDrain,
+                format!("{} select it", text::count(several.len(), "budget")),
+            ),
             Verdict::Allowed(_) | Verdict::Refused(_) => mover.budget = selecting.first().copied(),
             Verdict::Free => {}
         }
@@ -195,5 +285,9 @@ impl<'a> Cost<'a> {
 }
 
 fn harm(kind: HarmKind, object: ObjectRef, message: String) -> Harm {
-    Harm { kind: kind.into(), object: Some(object), message }
+    Harm {
+        kind: kind.into(),
+        object: Some(object),
+        message,
+    }
 }

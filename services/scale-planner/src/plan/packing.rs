@@ -27,24 +27,47 @@ pub(super) struct Move<'m, 'a> {
 
 impl<'m, 'a> Packing<'m, 'a> {
     pub(super) fn new(model: &'m Model<'a>) -> Self {
-        let (room, open) = model.nodes.iter().map(|(node, room)| (*room, fit::takes_pods(node))).unzip();
-        Self { model, room, open, guests: HashMap::new(), cursor: 0 }
+        let (room, open) = model
+            .nodes
+            .iter()
+            .map(|(node, room)| (*room, fit::takes_pods(node)))
+            .unzip();
+        Self {
+            model,
+            room,
+            open,
+            guests: HashMap::new(),
+            cursor: 0,
+        }
     }
 
     /// Victims cannot take each other's pods, so all are closed first. The order of `victims` does not matter.
     pub(super) fn remove(&mut self, victims: &[usize]) -> Move<'m, 'a> {
-        let (mut outcome, mut homeless) =
-            (Move { stranded: Vec::new(), placed: Vec::new(), closed: Vec::new() }, Vec::<Guest>::new());
+        let (mut outcome, mut homeless) = (
+            Move {
+                stranded: Vec::new(),
+                placed: Vec::new(),
+                closed: Vec::new(),
+            },
+            Vec::<Guest>::new(),
+        );
         for (at, cost) in victims.iter().map(|at| (*at, &self.model.costs[*at])) {
             homeless.extend(cost.pods.iter().map(|mover| (at, mover)));
             if let Some(node) = cost.node {
                 homeless.extend(self.guests.get(&node).into_iter().flatten());
-                outcome.closed.push((node, std::mem::replace(&mut self.open[node], false)));
+                outcome
+                    .closed
+                    .push((node, std::mem::replace(&mut self.open[node], false)));
             }
         }
         // The choosy and the large first.
         homeless.sort_by_key(|(at, mover)| {
-            (mover.volumes.is_empty(), !fit::is_constrained(mover.pod, &mover.volumes), Reverse(mover.requests), *at)
+            (
+                mover.volumes.is_empty(),
+                !fit::is_constrained(mover.pod, &mover.volumes),
+                Reverse(mover.requests),
+                *at,
+            )
         });
         for guest in homeless {
             match self.place(guest) {
@@ -62,7 +85,10 @@ impl<'m, 'a> Packing<'m, 'a> {
                 fit::add(&mut self.room[node], &mover.requests);
             }
         }
-        outcome.closed.into_iter().for_each(|(node, was_open)| self.open[node] = was_open);
+        outcome
+            .closed
+            .into_iter()
+            .for_each(|(node, was_open)| self.open[node] = was_open);
         self.cursor = 0;
     }
 
@@ -73,7 +99,9 @@ impl<'m, 'a> Packing<'m, 'a> {
                 && fit::has_room(&self.room[*node], &mover.requests)
                 && fit::admits(self.model.nodes[*node].0, mover.pod, &mover.volumes)
         };
-        let node = (self.cursor..self.room.len()).chain(0..self.cursor).find(fits)?;
+        let node = (self.cursor..self.room.len())
+            .chain(0..self.cursor)
+            .find(fits)?;
         self.cursor = node;
         fit::subtract(&mut self.room[node], &mover.requests);
         self.guests.entry(node).or_default().push(guest);

@@ -8,7 +8,12 @@ use serde_json::{Value, json};
 use super::*;
 
 const NOW: &str = "2026-06-01T00:00:00Z";
-const STRATEGIES: [Strategy; 4] = [Strategy::LeastDisruption, Strategy::Oldest, Strategy::Newest, Strategy::Random];
+const STRATEGIES: [Strategy; 4] = [
+    Strategy::LeastDisruption,
+    Strategy::Oldest,
+    Strategy::Newest,
+    Strategy::Random,
+];
 
 /// Each Node has room for four pods, and is named after its Machine.
 #[derive(Clone, Debug, Default)]
@@ -25,9 +30,13 @@ impl Cluster {
     fn of(machines: &[(&str, &str, usize)]) -> Self {
         let mut cluster = Self::default();
         for (name, zone, pods) in machines {
-            cluster.machines.push(json!({"metadata": {"name": name}, "status": {"nodeRef": {"name": name}}}));
+            cluster
+                .machines
+                .push(json!({"metadata": {"name": name}, "status": {"nodeRef": {"name": name}}}));
             let status = json!({"allocatable": {"cpu": "4", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]});
-            cluster.nodes.push(json!({"metadata": {"name": name, "labels": {fit::ZONE: zone}}, "status": status}));
+            cluster.nodes.push(
+                json!({"metadata": {"name": name, "labels": {fit::ZONE: zone}}, "status": status}),
+            );
             cluster.pods.extend((0..*pods).map(|index| json!({
                 "metadata": {"name": format!("{name}-{index}"), "namespace": "n", "labels": {"on": name}, "ownerReferences": [{"apiVersion": "v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true}]},
                 "spec": {"nodeName": name, "containers": [{"name": "c", "resources": {"requests": {"cpu": "1000m"}}}]},
@@ -44,7 +53,8 @@ impl Cluster {
 
     fn plan(&self, replicas: usize, strategy: Strategy) -> Plan {
         let list = |items: &[Value]| json!({"items": items}).to_string().into_bytes();
-        let (pod_disruption_budgets, persistent_volumes) = (list(&self.budgets), list(&self.volumes));
+        let (pod_disruption_budgets, persistent_volumes) =
+            (list(&self.budgets), list(&self.volumes));
         let sent = api::Snapshot {
             machines: list(&self.machines),
             nodes: list(&self.nodes),
@@ -52,48 +62,85 @@ impl Cluster {
             pod_disruption_budgets,
             persistent_volumes,
         };
-        plan(&Snapshot::decode(&sent).unwrap(), replicas, strategy, NOW.parse().unwrap())
+        plan(
+            &Snapshot::decode(&sent).unwrap(),
+            replicas,
+            strategy,
+            NOW.parse().unwrap(),
+        )
     }
 
     fn victims(&self, replicas: usize) -> Vec<String> {
-        self.plan(replicas, Strategy::Unspecified).victims.into_iter().map(|victim| victim.machine).collect()
+        self.plan(replicas, Strategy::Unspecified)
+            .victims
+            .into_iter()
+            .map(|victim| victim.machine)
+            .collect()
     }
 }
 
 #[test]
 fn the_fullest_zone_gives_up_a_machine() {
-    let plan = Cluster::of(&[("a1", "a", 2), ("a2", "a", 2), ("b1", "b", 2), ("b2", "b", 1), ("c1", "c", 0)])
-        .plan(4, Strategy::Unspecified);
+    let plan = Cluster::of(&[
+        ("a1", "a", 2),
+        ("a2", "a", 2),
+        ("b1", "b", 2),
+        ("b2", "b", 1),
+        ("c1", "c", 0),
+    ])
+    .plan(4, Strategy::Unspecified);
     assert_eq!(plan.victims[0].machine, "b2");
-    assert_eq!(plan.zones.iter().map(|zone| (zone.before, zone.after)).collect::<Vec<_>>(), [(2, 2), (2, 1), (1, 1)]);
+    assert_eq!(
+        plan.zones
+            .iter()
+            .map(|zone| (zone.before, zone.after))
+            .collect::<Vec<_>>(),
+        [(2, 2), (2, 1), (1, 1)]
+    );
 }
 
 #[test]
 fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
-    let in_zone_b =
-        json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": fit::ZONE, "operator": "In", "values": ["b"]}]}]});
+    let in_zone_b = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": fit::ZONE, "operator": "In", "values": ["b"]}]}]});
     type Arrange<'a> = &'a dyn Fn(&mut Cluster);
     let cases: [(HarmKind, Arrange); 9] = [
-        (HarmKind::BlocksDrain, &|it| it.budget(json!({"matchLabels": {"on": "cheap"}}), 1, 1)),
-        (HarmKind::Protected, &|it| {
-            it.nodes[0]["metadata"]["annotations"] =
-                json!({"cluster-autoscaler.kubernetes.io/scale-down-disabled": "true"})
+        (HarmKind::BlocksDrain, &|it| {
+            it.budget(json!({"matchLabels": {"on": "cheap"}}), 1, 1)
         }),
-        (HarmKind::Protected, &|it| {
-            it.pods[0]["metadata"]["annotations"] = json!({"cluster-autoscaler.kubernetes.io/safe-to-evict": "False"})
-        }),
+        (
+            HarmKind::Protected,
+            &|it| {
+                it.nodes[0]["metadata"]["annotations"] =
+                    json!({"cluster-autoscaler.kubernetes.io/scale-down-disabled": "true"})
+            },
+        ),
+        (
+            HarmKind::Protected,
+            &|it| {
+                it.pods[0]["metadata"]["annotations"] =
+                    json!({"cluster-autoscaler.kubernetes.io/safe-to-evict": "False"})
+            },
+        ),
         (HarmKind::Protected, &|it| {
             it.pods[0]["metadata"]["annotations"] = json!({"karpenter.sh/do-not-disrupt": "true"})
         }),
-        (HarmKind::Lost, &|it| it.pods[0]["metadata"]["ownerReferences"] = json!([])),
-        (HarmKind::Stranded, &|it| it.pods[0]["spec"]["nodeSelector"] = json!({fit::ZONE: "b"})),
-        (HarmKind::Stranded, &|it| {
-            it.pods[0]["spec"]["affinity"] =
-                json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_zone_b}})
+        (HarmKind::Lost, &|it| {
+            it.pods[0]["metadata"]["ownerReferences"] = json!([])
         }),
-        (HarmKind::Stranded, &|it| it.nodes[1]["spec"] = json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]})),
         (HarmKind::Stranded, &|it| {
-            it.pods[0]["spec"]["volumes"] = json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
+            it.pods[0]["spec"]["nodeSelector"] = json!({fit::ZONE: "b"})
+        }),
+        (
+            HarmKind::Stranded,
+            &|it| it.pods[0]["spec"]["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_zone_b}}),
+        ),
+        (
+            HarmKind::Stranded,
+            &|it| it.nodes[1]["spec"] = json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]}),
+        ),
+        (HarmKind::Stranded, &|it| {
+            it.pods[0]["spec"]["volumes"] =
+                json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
             it.volumes.push(json!({"spec": {"claimRef": {"namespace": "n", "name": "data"}, "nodeAffinity": {"required": in_zone_b}}}));
         }),
     ];
@@ -102,14 +149,23 @@ fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
         assert_eq!(cluster.victims(1), ["cheap"]);
         arrange(&mut cluster);
         assert_eq!(cluster.victims(1), ["dear"], "case {index}");
-        assert_eq!(cluster.plan(1, Strategy::Random).victims[0].harms[0].kind(), kind, "case {index}");
+        assert_eq!(
+            cluster.plan(1, Strategy::Random).victims[0].harms[0].kind(),
+            kind,
+            "case {index}"
+        );
     }
 }
 
 #[test]
 fn victims_are_judged_as_a_set() {
     // Either of these may go, but not both: only each other can take their pods.
-    let mut cluster = Cluster::of(&[("gpu1", "a", 1), ("gpu2", "a", 1), ("plain1", "a", 2), ("plain2", "a", 2)]);
+    let mut cluster = Cluster::of(&[
+        ("gpu1", "a", 1),
+        ("gpu2", "a", 1),
+        ("plain1", "a", 2),
+        ("plain2", "a", 2),
+    ]);
     for at in 0..2 {
         cluster.nodes[at]["metadata"]["labels"]["gpu"] = json!("yes");
         cluster.pods[at]["spec"]["nodeSelector"] = json!({"gpu": "yes"});
@@ -117,21 +173,39 @@ fn victims_are_judged_as_a_set() {
     assert_eq!(cluster.victims(2), ["gpu1", "plain1"]);
 
     // a and b would queue at one budget.
-    let mut cluster = Cluster::of(&[("a", "a", 1), ("b", "a", 1), ("c", "a", 1), ("spare", "a", 2)]);
-    cluster.budget(json!({"matchExpressions": [{"key": "on", "operator": "In", "values": ["a", "b"]}]}), 1, 2);
+    let mut cluster = Cluster::of(&[
+        ("a", "a", 1),
+        ("b", "a", 1),
+        ("c", "a", 1),
+        ("spare", "a", 2),
+    ]);
+    cluster.budget(
+        json!({"matchExpressions": [{"key": "on", "operator": "In", "values": ["a", "b"]}]}),
+        1,
+        2,
+    );
     assert_eq!(cluster.victims(2), ["c", "a"]);
 }
 
 #[test]
 fn without_the_workload_cluster_the_sets_own_order_is_used() {
-    let machines = json!({"items": Cluster::of(&[("b", "a", 0), ("a", "a", 0)]).machines}).to_string().into_bytes();
+    let machines = json!({"items": Cluster::of(&[("b", "a", 0), ("a", "a", 0)]).machines})
+        .to_string()
+        .into_bytes();
     let plan = plan(
-        &Snapshot::decode(&api::Snapshot { machines, ..Default::default() }).unwrap(),
+        &Snapshot::decode(&api::Snapshot {
+            machines,
+            ..Default::default()
+        })
+        .unwrap(),
         1,
         Strategy::Unspecified,
         NOW.parse().unwrap(),
     );
-    assert_eq!((plan.strategy(), plan.victims[0].machine.as_str()), (Strategy::Random, "a"));
+    assert_eq!(
+        (plan.strategy(), plan.victims[0].machine.as_str()),
+        (Strategy::Random, "a")
+    );
     assert!(plan.notes[0].contains("cannot be read"));
 }
 

@@ -53,7 +53,10 @@ impl Cluster {
     }
 
     pub fn condition(&self, type_: &str) -> Option<&Condition> {
-        self.status.conditions.iter().find(|condition| condition.type_ == type_)
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == type_)
     }
 
     /// The annotation stops the Cluster's own deletion, but not its Machines'.
@@ -67,6 +70,7 @@ impl Cluster {
 
     /// Cluster API, from its own place in the network, cannot reach the workload API.
     pub fn is_probe_failing(&self) -> bool {
-        self.condition("RemoteConnectionProbe").is_some_and(|probe| probe.status == "False")
+        self.condition("RemoteConnectionProbe")
+            .is_some_and(|probe| probe.status == "False")
     }
 }

@@ -4,7 +4,8 @@ use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
 
 use super::{
-    Cluster, DeletionStage, KCP_HOOK, MACHINE_FINALIZER, Machine, PAUSED, PRE_DRAIN_HOOKS, PRE_TERMINATE_HOOKS,
+    Cluster, DeletionStage, KCP_HOOK, MACHINE_FINALIZER, Machine, PAUSED, PRE_DRAIN_HOOKS,
+    PRE_TERMINATE_HOOKS,
 };
 use crate::{deletion_time, reference, time};
 
@@ -21,7 +22,12 @@ pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blo
     if stage == DeletionStage::PreTerminateHooks {
         blockers.extend(hook_blockers(machine, PRE_TERMINATE_HOOKS));
     }
-    let foreign: Vec<_> = machine.finalizers().iter().filter(|name| *name != MACHINE_FINALIZER).cloned().collect();
+    let foreign: Vec<_> = machine
+        .finalizers()
+        .iter()
+        .filter(|name| *name != MACHINE_FINALIZER)
+        .cloned()
+        .collect();
     if !foreign.is_empty() && foreign.len() == machine.finalizers().len() {
         blockers.push(finalizer_blocker(machine, &foreign));
     } else if blockers.is_empty() {
@@ -33,38 +39,75 @@ pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blo
 pub fn paused_blocker(machine: &Machine, cluster: &Cluster) -> Option<Blocker> {
     let namespace = machine.namespace().unwrap_or_default();
     let (cause, remedy) = if cluster.spec.paused {
-        (reference(cluster), format!("Set spec.paused to false on Cluster {}.", cluster.to_ref()))
+        (
+            reference(cluster),
+            format!("Set spec.paused to false on Cluster {}.", cluster.to_ref()),
+        )
     } else if machine.is_paused(cluster) {
-        (reference(machine), format!("kubectl annotate machine -n {namespace} {} {PAUSED}-", machine.name_any()))
+        (
+            reference(machine),
+            format!(
+                "kubectl annotate machine -n {namespace} {} {PAUSED}-",
+                machine.name_any()
+            ),
+        )
     } else {
         return None;
     };
-    let since = machine.condition("Paused").and_then(|paused| paused.last_transition_time);
-    let blocker = Blocker::lasting(BlockerReason::Paused, reference(machine), format!("{cause} is paused"));
-    Some(blocker.with_causes([cause]).with_remedy(remedy).with_since(since.map(time::to_proto)))
+    let since = machine
+        .condition("Paused")
+        .and_then(|paused| paused.last_transition_time);
+    let blocker = Blocker::lasting(
+        BlockerReason::Paused,
+        reference(machine),
+        format!("{cause} is paused"),
+    );
+    Some(
+        blocker
+            .with_causes([cause])
+            .with_remedy(remedy)
+            .with_since(since.map(time::to_proto)),
+    )
 }
 
 pub fn hook_blockers(machine: &Machine, prefix: &str) -> Vec<Blocker> {
     let (namespace, name) = (machine.namespace().unwrap_or_default(), machine.name_any());
     let describe = |hook: &str| {
         let remedy = match hook {
-            KCP_HOOK => "Check the control plane's conditions and etcd. Never remove this hook by hand.".to_owned(),
+            KCP_HOOK => {
+                "Check the control plane's conditions and etcd. Never remove this hook by hand."
+                    .to_owned()
+            }
             _ => format!(
                 "Check the hook's controller. To go on without it: kubectl annotate machine -n {namespace} {name} {hook}-"
             ),
         };
-        Blocker::passing(BlockerReason::Hook, reference(machine), format!("the hook {hook} has not been removed"))
-            .with_causes([ObjectRef::named("Hook", hook)])
-            .with_remedy(remedy)
-            .with_since(deletion_time(machine).map(time::to_proto))
+        Blocker::passing(
+            BlockerReason::Hook,
+            reference(machine),
+            format!("the hook {hook} has not been removed"),
+        )
+        .with_causes([ObjectRef::named("Hook", hook)])
+        .with_remedy(remedy)
+        .with_since(deletion_time(machine).map(time::to_proto))
     };
-    machine.foreign_hooks(prefix).into_iter().map(describe).collect()
+    machine
+        .foreign_hooks(prefix)
+        .into_iter()
+        .map(describe)
+        .collect()
 }
 
 /// offramp names other controllers' finalizers, and never removes them.
-pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(object: &K, finalizers: &[String]) -> Blocker {
+pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(
+    object: &K,
+    finalizers: &[String],
+) -> Blocker {
     let held = reference(object);
-    let message = format!("{held} is held by the finalizer {}", text::capped_list(finalizers, 3));
+    let message = format!(
+        "{held} is held by the finalizer {}",
+        text::capped_list(finalizers, 3)
+    );
     Blocker::passing(BlockerReason::Finalizer, held, message)
         .with_causes(finalizers.iter().map(|name| ObjectRef::named("Finalizer", name)))
         .with_remedy(
@@ -75,29 +118,49 @@ pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(object: &K, finalizers: 
 
 fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
     let infrastructure = &machine.spec.infrastructure_ref;
-    let infrastructure =
-        ObjectRef::new(&infrastructure.kind, machine.namespace().unwrap_or_default(), &infrastructure.name);
-    let deleting = machine.condition("Deleting").filter(|deleting| deleting.status == "True");
+    let infrastructure = ObjectRef::new(
+        &infrastructure.kind,
+        machine.namespace().unwrap_or_default(),
+        &infrastructure.name,
+    );
+    let deleting = machine
+        .condition("Deleting")
+        .filter(|deleting| deleting.status == "True");
     let message = match deleting {
-        Some(deleting) if deleting.message.is_empty() => format!("Cluster API is at {}", deleting.reason),
-        Some(deleting) => format!("Cluster API is at {}: {}", deleting.reason, deleting.message),
+        Some(deleting) if deleting.message.is_empty() => {
+            format!("Cluster API is at {}", deleting.reason)
+        }
+        Some(deleting) => format!(
+            "Cluster API is at {}: {}",
+            deleting.reason, deleting.message
+        ),
         None => "Cluster API has not started on this deletion".to_owned(),
     };
     let (cause, remedy) = match stage {
-        DeletionStage::Draining => {
-            (None, "Clear what holds the pods, or set spec.deletion.nodeDrainTimeoutSeconds.".to_owned())
-        }
-        DeletionStage::VolumeDetach => {
-            (None, "Check the CSI driver, or set spec.deletion.nodeVolumeDetachTimeoutSeconds.".to_owned())
-        }
+        DeletionStage::Draining => (
+            None,
+            "Clear what holds the pods, or set spec.deletion.nodeDrainTimeoutSeconds.".to_owned(),
+        ),
+        DeletionStage::VolumeDetach => (
+            None,
+            "Check the CSI driver, or set spec.deletion.nodeVolumeDetachTimeoutSeconds.".to_owned(),
+        ),
         DeletionStage::Infrastructure => {
-            let remedy = format!("If this lasts, read the conditions and finalizers of {infrastructure}.");
+            let remedy =
+                format!("If this lasts, read the conditions and finalizers of {infrastructure}.");
             (Some(infrastructure), remedy)
         }
-        _ => (None, "If this lasts, check that Cluster API's manager runs, and read its log.".to_owned()),
+        _ => (
+            None,
+            "If this lasts, check that Cluster API's manager runs, and read its log.".to_owned(),
+        ),
     };
-    Blocker::passing(BlockerReason::WaitingForClusterApi, reference(machine), message)
-        .with_causes(cause)
-        .with_remedy(remedy)
-        .with_since(deletion_time(machine).map(time::to_proto))
+    Blocker::passing(
+        BlockerReason::WaitingForClusterApi,
+        reference(machine),
+        message,
+    )
+    .with_causes(cause)
+    .with_remedy(remedy)
+    .with_since(deletion_time(machine).map(time::to_proto))
 }

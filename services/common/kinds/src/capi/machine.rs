@@ -5,7 +5,10 @@ use kube::{ResourceExt, core::ObjectMeta};
 use offramp::ClusterRef;
 use serde::{Deserialize, Serialize};
 
-use super::{CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, PAUSED, ProviderRef, namespaced_resource};
+use super::{
+    CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, PAUSED, ProviderRef,
+    namespaced_resource,
+};
 use crate::{is_deleting, marks};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -73,15 +76,25 @@ pub enum DeletionStage {
 
 impl Machine {
     pub fn cluster(&self) -> ClusterRef {
-        ClusterRef::new(self.namespace().unwrap_or_default(), &self.spec.cluster_name)
+        ClusterRef::new(
+            self.namespace().unwrap_or_default(),
+            &self.spec.cluster_name,
+        )
     }
 
     pub fn node_name(&self) -> Option<&str> {
-        self.status.node_ref.as_ref().map(|node| node.name.as_str()).filter(|name| !name.is_empty())
+        self.status
+            .node_ref
+            .as_ref()
+            .map(|node| node.name.as_str())
+            .filter(|name| !name.is_empty())
     }
 
     pub fn condition(&self, type_: &str) -> Option<&Condition> {
-        self.status.conditions.iter().find(|condition| condition.type_ == type_)
+        self.status
+            .conditions
+            .iter()
+            .find(|condition| condition.type_ == type_)
     }
 
     pub fn is_control_plane(&self) -> bool {
@@ -114,13 +127,18 @@ impl Machine {
     }
 
     pub fn deletion_stage(&self) -> DeletionStage {
-        match self.condition("Deleting").map_or("", |deleting| &deleting.reason) {
+        match self
+            .condition("Deleting")
+            .map_or("", |deleting| &deleting.reason)
+        {
             "WaitingForPreDrainHook" => DeletionStage::PreDrainHooks,
             "DrainingNode" => DeletionStage::Draining,
             "WaitingForVolumeDetach" => DeletionStage::VolumeDetach,
             "WaitingForPreTerminateHook" => DeletionStage::PreTerminateHooks,
             "WaitingForInfrastructureDeletion" => DeletionStage::Infrastructure,
-            "WaitingForBootstrapDeletion" | "DeletingNode" | "DeletionCompleted" => DeletionStage::Cleanup,
+            "WaitingForBootstrapDeletion" | "DeletingNode" | "DeletionCompleted" => {
+                DeletionStage::Cleanup
+            }
             _ => DeletionStage::Unknown,
         }
     }
@@ -128,13 +146,22 @@ impl Machine {
     /// Cluster API says that this deleting Machine's infrastructure no longer exists.
     pub fn reports_infrastructure_gone(&self) -> bool {
         let deleted = self.condition("InfrastructureReady").is_some_and(|ready| {
-            ready.status == "False" && matches!(ready.reason.as_str(), "ObjectDeleted" | "ObjectDoesNotExist")
+            ready.status == "False"
+                && matches!(
+                    ready.reason.as_str(),
+                    "ObjectDeleted" | "ObjectDoesNotExist"
+                )
         });
-        is_deleting(self) && !self.is_moving() && (deleted || self.deletion_stage() == DeletionStage::Cleanup)
+        is_deleting(self)
+            && !self.is_moving()
+            && (deleted || self.deletion_stage() == DeletionStage::Cleanup)
     }
 }
 
 /// To Cluster API, zero means no limit.
 fn limit(seconds: i32) -> Option<Duration> {
-    u64::try_from(seconds).ok().filter(|seconds| *seconds > 0).map(Duration::from_secs)
+    u64::try_from(seconds)
+        .ok()
+        .filter(|seconds| *seconds > 0)
+        .map(Duration::from_secs)
 }

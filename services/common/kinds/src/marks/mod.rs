@@ -52,7 +52,13 @@ pub enum TeardownMode {
 }
 
 pub fn teardown_mode(cluster: &Cluster) -> Option<TeardownMode> {
-    match cluster.labels().get(TEARDOWN).filter(|_| !is_released(cluster))?.to_lowercase().as_str() {
+    match cluster
+        .labels()
+        .get(TEARDOWN)
+        .filter(|_| !is_released(cluster))?
+        .to_lowercase()
+        .as_str()
+    {
         "plan" => Some(TeardownMode::Plan),
         "delete" => Some(TeardownMode::Delete),
         _ => None,
@@ -69,7 +75,13 @@ pub fn is_released(cluster: &Cluster) -> bool {
 
 /// None means hands off. An unknown value is no opt-in.
 pub fn cluster_mode(cluster: &Cluster) -> Option<Mode> {
-    match cluster.labels().get(MODE).filter(|_| !is_released(cluster))?.to_lowercase().as_str() {
+    match cluster
+        .labels()
+        .get(MODE)
+        .filter(|_| !is_released(cluster))?
+        .to_lowercase()
+        .as_str()
+    {
         "observe" => Some(Mode::Observe),
         "manage" => Some(Mode::Manage),
         _ => None,
@@ -84,14 +96,21 @@ pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
 
 /// A duration annotation, or the blocker that says what is wrong with it.
 pub fn duration(cluster: &Cluster, annotation: &str) -> Result<Option<Duration>, Box<Blocker>> {
-    cluster.annotations().get(annotation).map(|text| time::parse_duration(text)).transpose().map_err(|problem| {
-        let blocker = Blocker::lasting(
-            BlockerReason::InvalidConfiguration,
-            reference(cluster),
-            format!("{annotation}: {problem}"),
-        );
-        Box::new(blocker.with_remedy(format!("Correct or remove the Cluster's annotation {annotation}.")))
-    })
+    cluster
+        .annotations()
+        .get(annotation)
+        .map(|text| time::parse_duration(text))
+        .transpose()
+        .map_err(|problem| {
+            let blocker = Blocker::lasting(
+                BlockerReason::InvalidConfiguration,
+                reference(cluster),
+                format!("{annotation}: {problem}"),
+            );
+            Box::new(blocker.with_remedy(format!(
+                "Correct or remove the Cluster's annotation {annotation}."
+            )))
+        })
 }
 
 pub fn has_hook(machine: &Machine) -> bool {
@@ -108,5 +127,7 @@ pub fn own_exclusions(machine: &Machine) -> impl Iterator<Item = &'static str> {
 
 /// Every annotation that offramp has put on a Machine.
 pub fn own_annotations(machine: &Machine) -> impl Iterator<Item = &'static str> {
-    own_exclusions(machine).chain(has_hook(machine).then_some(HOOK)).chain(scale_down_marks(machine))
+    own_exclusions(machine)
+        .chain(has_hook(machine).then_some(HOOK))
+        .chain(scale_down_marks(machine))
 }

@@ -34,7 +34,11 @@ pub struct ScaleDownPlan {
 
 /// The plan that marked this Machine for deletion, if offramp did.
 pub fn plan_mark(machine: &Machine) -> Option<&str> {
-    machine.annotations().get(DELETE_MACHINE).map(String::as_str).filter(|value| value.starts_with(PLAN_ID_PREFIX))
+    machine
+        .annotations()
+        .get(DELETE_MACHINE)
+        .map(String::as_str)
+        .filter(|value| value.starts_with(PLAN_ID_PREFIX))
 }
 
 pub fn scale_down_marks(machine: &Machine) -> impl Iterator<Item = &'static str> {

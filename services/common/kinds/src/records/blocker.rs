@@ -34,19 +34,36 @@ pub struct StoredBlocker {
 }
 
 /// Caps the list. A blocker that was there before keeps its start, so that an unchanged wait causes no write.
-pub fn store_blockers(blockers: &[Blocker], before: &[StoredBlocker], now: jiff::Timestamp) -> Vec<StoredBlocker> {
+pub fn store_blockers(
+    blockers: &[Blocker],
+    before: &[StoredBlocker],
+    now: jiff::Timestamp,
+) -> Vec<StoredBlocker> {
     let store = |blocker: &Blocker| {
         let mut stored = StoredBlocker::from(blocker);
-        let earlier = before.iter().find(|old| (&old.reason, &old.object) == (&stored.reason, &stored.object));
-        stored.since = earlier.and_then(|old| old.since.clone()).or(stored.since).or(Some(MicroTime(now)));
+        let earlier = before
+            .iter()
+            .find(|old| (&old.reason, &old.object) == (&stored.reason, &stored.object));
+        stored.since = earlier
+            .and_then(|old| old.since.clone())
+            .or(stored.since)
+            .or(Some(MicroTime(now)));
         stored
     };
-    blockers.iter().take(MAX_STORED_BLOCKERS).map(store).collect()
+    blockers
+        .iter()
+        .take(MAX_STORED_BLOCKERS)
+        .map(store)
+        .collect()
 }
 
 impl From<&ObjectRef> for StoredRef {
     fn from(object: &ObjectRef) -> Self {
-        Self { kind: object.kind.clone(), namespace: object.namespace.clone(), name: object.name.clone() }
+        Self {
+            kind: object.kind.clone(),
+            namespace: object.namespace.clone(),
+            name: object.name.clone(),
+        }
     }
 }
 
@@ -60,7 +77,11 @@ impl From<&Blocker> for StoredBlocker {
     fn from(blocker: &Blocker) -> Self {
         Self {
             reason: blocker.reason().label(),
-            object: blocker.object.as_ref().map(StoredRef::from).unwrap_or_default(),
+            object: blocker
+                .object
+                .as_ref()
+                .map(StoredRef::from)
+                .unwrap_or_default(),
             owner: blocker.owner.as_ref().map(StoredRef::from),
             causes: blocker.causes.iter().map(StoredRef::from).collect(),
             since: blocker.since.and_then(time::from_proto).map(MicroTime),

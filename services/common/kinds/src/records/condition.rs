@@ -9,12 +9,21 @@ const REMEDY: &str = ". Remedy: ";
 const PASSING: &str = "waiting can help";
 
 pub fn describe(blocker: &StoredBlocker) -> String {
-    format!("{}: {}{REMEDY}{}", ObjectRef::from(&blocker.object), blocker.message.trim_end_matches('.'), blocker.remedy)
+    format!(
+        "{}: {}{REMEDY}{}",
+        ObjectRef::from(&blocker.object),
+        blocker.message.trim_end_matches('.'),
+        blocker.remedy
+    )
 }
 
 pub fn write(status: &RemovalStatus) -> String {
     let line = |blocker: &StoredBlocker| {
-        let outlook = if blocker.waiting_can_help { PASSING } else { "needs action" };
+        let outlook = if blocker.waiting_can_help {
+            PASSING
+        } else {
+            "needs action"
+        };
         format!("* {} ({outlook}): {}", blocker.reason, describe(blocker))
     };
     let mut lines: Vec<_> = status.blockers.iter().take(SHOWN).map(line).collect();
@@ -26,7 +35,12 @@ pub fn write(status: &RemovalStatus) -> String {
 /// The blockers that a message shows, and how many there are in all. For display only.
 pub fn read(message: &str) -> (Vec<Blocker>, usize) {
     let blockers: Vec<_> = message.lines().filter_map(read_line).collect();
-    let more = message.lines().find_map(|line| line.strip_prefix("* and ")?.strip_suffix(" more")?.parse().ok());
+    let more = message.lines().find_map(|line| {
+        line.strip_prefix("* and ")?
+            .strip_suffix(" more")?
+            .parse()
+            .ok()
+    });
     let count = blockers.len().saturating_add(more.unwrap_or(0));
     (blockers, count)
 }
@@ -38,8 +52,15 @@ fn read_line(line: &str) -> Option<Blocker> {
     let (message, remedy) = rest.rsplit_once(REMEDY)?;
     let (kind, path) = object.split_once(' ')?;
     let (namespace, name) = path.split_once('/').unwrap_or(("", path));
-    let blocker = Blocker::lasting(BlockerReason::from_label(reason), ObjectRef::new(kind, namespace, name), message);
-    Some(Blocker { waiting_can_help: outlook == PASSING, ..blocker.with_remedy(remedy) })
+    let blocker = Blocker::lasting(
+        BlockerReason::from_label(reason),
+        ObjectRef::new(kind, namespace, name),
+        message,
+    );
+    Some(Blocker {
+        waiting_can_help: outlook == PASSING,
+        ..blocker.with_remedy(remedy)
+    })
 }
 
 #[cfg(test)]
@@ -49,9 +70,13 @@ mod tests {
     #[test]
     fn what_is_written_can_be_read() {
         let pod = ObjectRef::new("Pod", "shop", "web-1");
-        let blocker = Blocker::passing(BlockerReason::BudgetSpent, pod, "spent: for (now)").with_remedy("Wait.");
-        let status =
-            RemovalStatus { blockers: vec![(&blocker).into(); 5], blocker_count: 40, ..RemovalStatus::default() };
+        let blocker = Blocker::passing(BlockerReason::BudgetSpent, pod, "spent: for (now)")
+            .with_remedy("Wait.");
+        let status = RemovalStatus {
+            blockers: vec![(&blocker).into(); 5],
+            blocker_count: 40,
+            ..RemovalStatus::default()
+        };
         assert_eq!(read(&write(&status)), (vec![blocker; 3], 40));
     }
 }

@@ -60,7 +60,11 @@ pub struct RemovalStatus {
     pub step: Step,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node: String,
-    #[serde(default, rename = "providerID", skip_serializing_if = "String::is_empty")]
+    #[serde(
+        default,
+        rename = "providerID",
+        skip_serializing_if = "String::is_empty"
+    )]
     pub provider_id: String,
     #[serde(default, rename = "traceID", skip_serializing_if = "String::is_empty")]
     pub trace_id: String,
@@ -112,7 +116,9 @@ pub struct RemovalStatus {
     pub conditions: Vec<Condition>,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
+)]
 pub enum Step {
     #[default]
     Pending,
@@ -240,12 +246,23 @@ impl RemovalStatus {
     }
 
     /// Ends a step. The first outcome stands.
-    pub fn end(&mut self, name: Step, outcome: Outcome, reason: &str, message: &str, now: Timestamp) {
+    pub fn end(
+        &mut self,
+        name: Step,
+        outcome: Outcome,
+        reason: &str,
+        message: &str,
+        now: Timestamp,
+    ) {
         self.begin(name, now);
         if !message.is_empty() {
             self.note(name, reason, message);
         }
-        for record in self.steps.iter_mut().filter(|record| record.name == name && record.outcome.is_none()) {
+        for record in self
+            .steps
+            .iter_mut()
+            .filter(|record| record.name == name && record.outcome.is_none())
+        {
             record.end_time = Some(MicroTime(now));
             record.outcome = Some(outcome);
         }
@@ -253,7 +270,11 @@ impl RemovalStatus {
 
     /// Says something about a step that has not ended.
     pub fn note(&mut self, name: Step, reason: &str, message: &str) {
-        for record in self.steps.iter_mut().filter(|record| record.name == name && record.outcome.is_none()) {
+        for record in self
+            .steps
+            .iter_mut()
+            .filter(|record| record.name == name && record.outcome.is_none())
+        {
             reason.clone_into(&mut record.reason);
             record.message = offramp::text::printable(message);
         }

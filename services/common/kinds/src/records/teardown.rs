@@ -127,19 +127,50 @@ impl TeardownStatus {
     pub fn links(&self) -> Vec<Link> {
         self.links
             .iter()
-            .map(|link| Link { resource_id: link.resource_id.clone(), vpc_id: link.vpc_id.clone() })
+            .map(|link| Link {
+                resource_id: link.resource_id.clone(),
+                vpc_id: link.vpc_id.clone(),
+            })
             .collect()
     }
 }
 
 impl From<Scope> for StoredScope {
-    fn from(Scope { account_id, region, vpc_id, cluster_name, kubernetes_name }: Scope) -> Self {
-        Self { account_id, region, vpc_id, cluster_name, kubernetes_name }
+    fn from(
+        Scope {
+            account_id,
+            region,
+            vpc_id,
+            cluster_name,
+            kubernetes_name,
+        }: Scope,
+    ) -> Self {
+        Self {
+            account_id,
+            region,
+            vpc_id,
+            cluster_name,
+            kubernetes_name,
+        }
     }
 }
 
 impl From<StoredScope> for Scope {
-    fn from(StoredScope { account_id, region, vpc_id, cluster_name, kubernetes_name }: StoredScope) -> Self {
-        Self { account_id, region, vpc_id, cluster_name, kubernetes_name }
+    fn from(
+        StoredScope {
+            account_id,
+            region,
+            vpc_id,
+            cluster_name,
+            kubernetes_name,
+        }: StoredScope,
+    ) -> Self {
+        Self {
+            account_id,
+            region,
+            vpc_id,
+            cluster_name,
+            kubernetes_name,
+        }
     }
 }

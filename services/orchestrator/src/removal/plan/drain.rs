@@ -15,13 +15,18 @@ pub(super) const CLUSTER_UNREACHABLE: &str = "ClusterUnreachable";
 
 impl Plan<'_> {
     pub(super) fn before_handover(&mut self, cluster: &Cluster, machine: &Machine) -> Action {
-        let no_hook = (!marks::has_hook(machine))
-            .then_some(("NotHeld", "offramp's hook is not on the Machine, so Cluster API drains it"));
-        if let Some((reason, message)) = gate::no_drain(self.world, self.status, cluster, machine, self.now).or(no_hook)
+        let no_hook = (!marks::has_hook(machine)).then_some((
+            "NotHeld",
+            "offramp's hook is not on the Machine, so Cluster API drains it",
+        ));
+        if let Some((reason, message)) =
+            gate::no_drain(self.world, self.status, cluster, machine, self.now).or(no_hook)
         {
             return self.hand_over(Outcome::Skipped, reason, message, Handover::default());
         }
-        if gate::has_control_plane(self.world).is_none() && machine.deletion_stage() != DeletionStage::PreDrainHooks {
+        if gate::has_control_plane(self.world).is_none()
+            && machine.deletion_stage() != DeletionStage::PreDrainHooks
+        {
             return self.waiting_for_cluster_api(
                 "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
                 "Let the orchestrator get the object in the Cluster's spec.controlPlaneRef.",
@@ -36,7 +41,8 @@ impl Plan<'_> {
         let mut hooks = capi::hook_blockers(machine, capi::PRE_DRAIN_HOOKS);
         if hooks.is_empty() {
             if self.status.find(Step::OtherHooks).is_some() {
-                self.status.end(Step::OtherHooks, Outcome::Done, "", "", self.now);
+                self.status
+                    .end(Step::OtherHooks, Outcome::Done, "", "", self.now);
             }
             return None;
         }
@@ -44,40 +50,86 @@ impl Plan<'_> {
         // Timed from when offramp first waited for one: a hook may also appear in mid-drain.
         hooks.iter_mut().for_each(|hook| hook.since = None);
         self.hold(hooks);
-        let since = self.status.blockers.iter().filter_map(|blocker| Some(blocker.since.as_ref()?.0)).min()?;
-        Some(match self.timeouts.fallback.filter(|limit| time::elapsed(since, self.now) >= *limit) {
-            None => Action::Wait,
-            Some(limit) => {
-                let message = format!(
-                    "another pre-drain hook has stayed for {}; Cluster API drains once it is gone",
-                    time::brief(limit)
-                );
-                self.hand_over(Outcome::FellBack, HOOK_OUTSTAYED, &message, Handover::default())
-            }
-        })
+        let since = self
+            .status
+            .blockers
+            .iter()
+            .filter_map(|blocker| Some(blocker.since.as_ref()?.0))
+            .min()?;
+        Some(
+            match self
+                .timeouts
+                .fallback
+                .filter(|limit| time::elapsed(since, self.now) >= *limit)
+            {
+                None => Action::Wait,
+                Some(limit) => {
+                    let message = format!(
+                        "another pre-drain hook has stayed for {}; Cluster API drains once it is gone",
+                        time::brief(limit)
+                    );
+                    self.hand_over(
+                        Outcome::FellBack,
+                        HOOK_OUTSTAYED,
+                        &message,
+                        Handover::default(),
+                    )
+                }
+            },
+        )
     }
 
     fn give_up(&mut self, cluster: &Cluster, machine: &Machine) -> Option<Action> {
-        let cause = self.status.blockers.first().map(|blocker| blocker.message.clone()).unwrap_or_default();
+        let cause = self
+            .status
+            .blockers
+            .first()
+            .map(|blocker| blocker.message.clone())
+            .unwrap_or_default();
         // offramp's own outage must not use up the Machine's time, and so let it go undrained.
-        let out_of_time = self.time_left(Step::Drain, machine.drain_timeout()).is_some_and(|left| left.is_zero());
-        let outage_used_it =
-            out_of_time && self.status.failing_since.is_some() && self.status.outcome(Step::Drain).is_none();
-        if outage_used_it || self.has_lasted(self.status.failing_since.as_ref(), self.timeouts.fallback) {
-            let message = format!("calls to drain keep failing, so Cluster API goes on alone: {cause}");
-            return Some(self.hand_over(Outcome::FellBack, DRAIN_FAILING, &message, Handover::default()));
+        let out_of_time = self
+            .time_left(Step::Drain, machine.drain_timeout())
+            .is_some_and(|left| left.is_zero());
+        let outage_used_it = out_of_time
+            && self.status.failing_since.is_some()
+            && self.status.outcome(Step::Drain).is_none();
+        if outage_used_it
+            || self.has_lasted(self.status.failing_since.as_ref(), self.timeouts.fallback)
+        {
+            let message =
+                format!("calls to drain keep failing, so Cluster API goes on alone: {cause}");
+            return Some(self.hand_over(
+                Outcome::FellBack,
+                DRAIN_FAILING,
+                &message,
+                Handover::default(),
+            ));
         }
 
         let pods_expired = self.expire(Step::Drain, machine.drain_timeout(), "DrainTimeout");
         let volumes_over = self.expire(Step::VolumeWait, machine.volume_timeout(), "VolumeTimeout")
-            || machine.annotations().contains_key(capi::EXCLUDE_VOLUME_WAIT);
-        let pods_over = pods_expired || self.status.drain.as_ref().is_some_and(|drain| drain.pods_gone_time.is_some());
+            || machine
+                .annotations()
+                .contains_key(capi::EXCLUDE_VOLUME_WAIT);
+        let pods_over = pods_expired
+            || self
+                .status
+                .drain
+                .as_ref()
+                .is_some_and(|drain| drain.pods_gone_time.is_some());
         // Cut off midway, its pods still run, and the fault may be in our own network.
         let midway = self.status.drain.is_some() && !pods_over;
-        let nothing_left_to_ask = pods_over && volumes_over && self.status.unreachable_since.is_some();
+        let nothing_left_to_ask =
+            pods_over && volumes_over && self.status.unreachable_since.is_some();
         if nothing_left_to_ask || (self.is_cut_off(cluster) && !midway) {
-            let message = format!("the Machine goes without it, because the workload API is unreachable: {cause}");
-            let terms = Handover { drained: false, exclude_drain: true, exclude_volume_wait: true };
+            let message = format!(
+                "the Machine goes without it, because the workload API is unreachable: {cause}"
+            );
+            let terms = Handover {
+                drained: false,
+                exclude_drain: true,
+                exclude_volume_wait: true,
+            };
             return Some(self.hand_over(Outcome::Skipped, CLUSTER_UNREACHABLE, &message, terms));
         }
         None
@@ -85,7 +137,10 @@ impl Plan<'_> {
 
     /// Cluster API's own clocks do not run under a hook, so offramp keeps them.
     fn expire(&mut self, step: Step, limit: Option<Duration>, reason: &str) -> bool {
-        let Some(limit) = limit.filter(|_| self.time_left(step, limit).is_some_and(|left| left.is_zero())) else {
+        let Some(limit) = limit.filter(|_| {
+            self.time_left(step, limit)
+                .is_some_and(|left| left.is_zero())
+        }) else {
             return false;
         };
         if self.status.outcome(step).is_none() {
@@ -97,8 +152,11 @@ impl Plan<'_> {
                 self.now,
             );
             self.status.begin(Step::VolumeWait, self.now);
-            let attached =
-                self.status.blockers.iter().filter(|blocker| blocker.reason == BlockerReason::VolumeAttached.label());
+            let attached = self
+                .status
+                .blockers
+                .iter()
+                .filter(|blocker| blocker.reason == BlockerReason::VolumeAttached.label());
             let volumes: Vec<_> = attached.map(|blocker| blocker.object.clone()).collect();
             extend_capped(&mut self.status.left, volumes);
         }
@@ -106,7 +164,11 @@ impl Plan<'_> {
     }
 
     fn time_left(&self, step: Step, limit: Option<Duration>) -> Option<Duration> {
-        let spent = self.status.started(step).map(|start| time::elapsed(start, self.now)).unwrap_or_default();
+        let spent = self
+            .status
+            .started(step)
+            .map(|start| time::elapsed(start, self.now))
+            .unwrap_or_default();
         Some(limit?.saturating_sub(spent))
     }
 
@@ -123,14 +185,28 @@ impl Plan<'_> {
         Action::Call(Call::Drain(DrainTerms {
             leave_remaining_pods: pods.is_some_and(|left| left.is_zero()),
             skip_volume_wait: volumes.is_some_and(|left| left.is_zero())
-                || machine.annotations().contains_key(capi::EXCLUDE_VOLUME_WAIT),
-            override_pdbs_after: marks::duration(cluster, marks::OVERRIDE_PDBS_AFTER).ok().flatten(),
+                || machine
+                    .annotations()
+                    .contains_key(capi::EXCLUDE_VOLUME_WAIT),
+            override_pdbs_after: marks::duration(cluster, marks::OVERRIDE_PDBS_AFTER)
+                .ok()
+                .flatten(),
             may_fence: offramp_kinds::is_true(cluster, marks::FENCING),
-            answer_within: pods.into_iter().chain(volumes).filter(|left| !left.is_zero()).min(),
+            answer_within: pods
+                .into_iter()
+                .chain(volumes)
+                .filter(|left| !left.is_zero())
+                .min(),
         }))
     }
 
-    pub(super) fn hand_over(&mut self, outcome: Outcome, reason: &str, message: &str, terms: Handover) -> Action {
+    pub(super) fn hand_over(
+        &mut self,
+        outcome: Outcome,
+        reason: &str,
+        message: &str,
+        terms: Handover,
+    ) -> Action {
         self.end_open_steps(outcome, reason, message);
         for step in [Step::Drain, Step::VolumeWait] {
             self.status.end(step, outcome, reason, message, self.now);

@@ -32,7 +32,9 @@ impl Plan<'_> {
         // With the Machine gone too, a missing object may only mean that somebody stripped the finalizers.
         let missing = matches!(world.infrastructure, Lookup::Missing);
         if world.sighting.infrastructure_gone || (missing && machine.is_some()) {
-            self.status.instance_gone_time.get_or_insert(MicroTime(self.now));
+            self.status
+                .instance_gone_time
+                .get_or_insert(MicroTime(self.now));
         }
 
         if let Some((cluster, machine)) = cluster.zip(machine) {
@@ -43,18 +45,31 @@ impl Plan<'_> {
                 return Action::Annotate(changes);
             }
             // Cluster API still drains a Machine whose infrastructure went first.
-            if self.status.instance_gone_time.is_none() || machine.deletion_stage() <= DeletionStage::VolumeDetach {
+            if self.status.instance_gone_time.is_none()
+                || machine.deletion_stage() <= DeletionStage::VolumeDetach
+            {
                 let action = self.hold(capi::machine_blockers(machine, Some(cluster)));
                 let checking = terms.drained && !(terms.exclude_drain && terms.exclude_volume_wait);
-                return if checking && cluster.is_probe_failing() { Action::Call(Call::Preview) } else { action };
+                return if checking && cluster.is_probe_failing() {
+                    Action::Call(Call::Preview)
+                } else {
+                    action
+                };
             }
         }
 
         if self.status.instance_gone_time.is_some() {
-            self.status.end(Step::InstanceDeletion, Outcome::Done, "", "", self.now);
+            self.status
+                .end(Step::InstanceDeletion, Outcome::Done, "", "", self.now);
         } else if missing || cluster.is_none() {
             let message = "the Machine vanished with no proof that its instance is gone, so no pod or volume is freed";
-            self.status.end(Step::InstanceDeletion, Outcome::Skipped, "NoProof", message, self.now);
+            self.status.end(
+                Step::InstanceDeletion,
+                Outcome::Skipped,
+                "NoProof",
+                message,
+                self.now,
+            );
         } else if self.status.outcome(Step::InstanceDeletion).is_none() {
             return self.await_proof();
         }
@@ -65,9 +80,9 @@ impl Plan<'_> {
     fn tighten(&mut self, mut terms: Handover, cluster: &Cluster, machine: &Machine) -> Handover {
         let cut_off = terms.drained && self.is_cut_off(cluster);
         if cut_off {
-            let message =
-                "the drain had finished, and Cluster API cannot check it because the workload API is unreachable";
-            self.status.note(Step::InstanceDeletion, CLUSTER_UNREACHABLE, message);
+            let message = "the drain had finished, and Cluster API cannot check it because the workload API is unreachable";
+            self.status
+                .note(Step::InstanceDeletion, CLUSTER_UNREACHABLE, message);
         }
         if cut_off || (terms.drained && machine.deletion_stage() > DeletionStage::VolumeDetach) {
             (terms.exclude_drain, terms.exclude_volume_wait) = (true, true);
@@ -77,15 +92,24 @@ impl Plan<'_> {
 
     /// One patch, so that Cluster API never sees the hook gone without the exclusions.
     fn annotations(&self, terms: Handover, machine: &Machine) -> Annotations {
-        let wanted =
-            [(capi::EXCLUDE_DRAIN, terms.exclude_drain), (capi::EXCLUDE_VOLUME_WAIT, terms.exclude_volume_wait)];
-        let missing = wanted.into_iter().filter(|(key, wanted)| *wanted && !machine.annotations().contains_key(*key));
+        let wanted = [
+            (capi::EXCLUDE_DRAIN, terms.exclude_drain),
+            (capi::EXCLUDE_VOLUME_WAIT, terms.exclude_volume_wait),
+        ];
+        let missing = wanted
+            .into_iter()
+            .filter(|(key, wanted)| *wanted && !machine.annotations().contains_key(*key));
         let exclusions = missing.map(|(key, _)| (key, Some(self.spec.machine_uid.clone())));
-        exclusions.chain(marks::has_hook(machine).then_some((marks::HOOK, None))).collect()
+        exclusions
+            .chain(marks::has_hook(machine).then_some((marks::HOOK, None)))
+            .collect()
     }
 
     fn await_proof(&mut self) -> Action {
-        let infrastructure = format!("{} {}", self.spec.infrastructure.kind, self.spec.infrastructure.name);
+        let infrastructure = format!(
+            "{} {}",
+            self.spec.infrastructure.kind, self.spec.infrastructure.name
+        );
         let message = format!("the Machine vanished, and {infrastructure} is not known to be gone");
         if self
             .status
@@ -103,15 +127,22 @@ impl Plan<'_> {
 
     fn delete_node(&mut self, cluster: Option<&Cluster>, machine: Option<&Machine>) -> Action {
         self.status.begin(Step::NodeDeletion, self.now);
-        let closed = cluster
-            .map_or(Some(("ClusterGone", "the Cluster no longer exists")), |cluster| gate::closed(self.world, cluster));
-        let unknown = self
-            .status
-            .provider_id
-            .is_empty()
-            .then_some(("NoNode", "the Machine has no providerID to find its Node by"));
+        let closed = cluster.map_or(
+            Some(("ClusterGone", "the Cluster no longer exists")),
+            |cluster| gate::closed(self.world, cluster),
+        );
+        let unknown = self.status.provider_id.is_empty().then_some((
+            "NoNode",
+            "the Machine has no providerID to find its Node by",
+        ));
         if let Some((reason, message)) = closed.or(unknown) {
-            self.status.end(Step::NodeDeletion, Outcome::Skipped, reason, message, self.now);
+            self.status.end(
+                Step::NodeDeletion,
+                Outcome::Skipped,
+                reason,
+                message,
+                self.now,
+            );
         }
         match (self.status.outcome(Step::NodeDeletion), machine) {
             (None, _) => Action::Call(Call::DeleteNode),

@@ -72,16 +72,27 @@ impl<'a> Plan<'a> {
         let world = self.world;
         let (cluster, machine) = (world.cluster.as_deref(), world.machine.as_deref());
         if world.sighting.moved || cluster.is_some_and(Cluster::is_moving) {
-            return self.abandon("Moved", "clusterctl is moving the Machine to another management cluster");
+            return self.abandon(
+                "Moved",
+                "clusterctl is moving the Machine to another management cluster",
+            );
         }
         if let Some(paused) = self.pause(cluster, machine) {
             (self.status.failing_since, self.status.unreachable_since) = (None, None);
-            return if self.status.is_finished() { Action::Stop } else { self.hold(vec![paused]) };
+            return if self.status.is_finished() {
+                Action::Stop
+            } else {
+                self.hold(vec![paused])
+            };
         }
-        let mode =
-            cluster.map(|cluster| machine.map_or(marks::cluster_mode(cluster), |it| marks::machine_mode(cluster, it)));
-        let released =
-            mode.is_some_and(|mode| mode.is_none() || (mode == Some(Mode::Observe) && self.spec.mode == Mode::Manage));
+        let mode = cluster.map(|cluster| {
+            machine.map_or(marks::cluster_mode(cluster), |it| {
+                marks::machine_mode(cluster, it)
+            })
+        });
+        let released = mode.is_some_and(|mode| {
+            mode.is_none() || (mode == Some(Mode::Observe) && self.spec.mode == Mode::Manage)
+        });
         if released || self.status.is_finished() || self.spec.mode == Mode::Observe {
             if machine.is_some_and(marks::has_hook) {
                 return Action::Annotate(vec![(marks::HOOK, None)]);
@@ -104,8 +115,10 @@ impl<'a> Plan<'a> {
 
     fn pause(&self, cluster: Option<&Cluster>, machine: Option<&Machine>) -> Option<Blocker> {
         let mut stand_in = Machine::default();
-        (stand_in.metadata.namespace, stand_in.metadata.name) =
-            (Some(self.spec.namespace.clone()), Some(self.spec.machine.clone()));
+        (stand_in.metadata.namespace, stand_in.metadata.name) = (
+            Some(self.spec.namespace.clone()),
+            Some(self.spec.machine.clone()),
+        );
         capi::paused_blocker(machine.unwrap_or(&stand_in), cluster?)
     }
 
@@ -115,7 +128,11 @@ impl<'a> Plan<'a> {
             remember_identity(status, machine);
         }
         // A Machine that is deleted while it provisions never gets its providerID copied over.
-        if let Some(id) = self.world.infrastructure.field("/spec/providerID").and_then(|id| id.as_str())
+        if let Some(id) = self
+            .world
+            .infrastructure
+            .field("/spec/providerID")
+            .and_then(|id| id.as_str())
             && status.provider_id.is_empty()
         {
             id.clone_into(&mut status.provider_id);
@@ -129,11 +146,16 @@ impl<'a> Plan<'a> {
         };
         let draining = machine.deletion_stage() <= capi::DeletionStage::Draining;
         if draining
-            && cluster
-                .is_some_and(|cluster| gate::no_drain(self.world, self.status, cluster, machine, self.now).is_none())
+            && cluster.is_some_and(|cluster| {
+                gate::no_drain(self.world, self.status, cluster, machine, self.now).is_none()
+            })
         {
             self.status.begin(Step::Drain, self.now);
-            self.status.note(Step::Drain, "Observed", "Cluster API drains; offramp only previews");
+            self.status.note(
+                Step::Drain,
+                "Observed",
+                "Cluster API drains; offramp only previews",
+            );
             return Action::Call(Call::Preview);
         }
         let step = if machine.deletion_stage() <= capi::DeletionStage::VolumeDetach {
@@ -155,21 +177,37 @@ impl<'a> Plan<'a> {
 
     fn waiting_for_cluster_api(&mut self, message: &str, remedy: &str) -> Action {
         let machine = ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine);
-        self.hold(vec![Blocker::passing(BlockerReason::WaitingForClusterApi, machine, message).with_remedy(remedy)])
+        self.hold(vec![
+            Blocker::passing(BlockerReason::WaitingForClusterApi, machine, message)
+                .with_remedy(remedy),
+        ])
     }
 
     /// Whether tries have failed from `since` up to one that ended `limit` or more later.
     fn has_lasted(&self, since: Option<&MicroTime>, limit: Option<Duration>) -> bool {
-        since.zip(limit).zip(self.last_try).is_some_and(|((since, limit), last)| time::elapsed(since.0, last) >= limit)
+        since
+            .zip(limit)
+            .zip(self.last_try)
+            .is_some_and(|((since, limit), last)| time::elapsed(since.0, last) >= limit)
     }
 
     /// Credential errors never get here, and Cluster API has to agree.
     fn is_cut_off(&self, cluster: &Cluster) -> bool {
-        cluster.is_probe_failing() && self.has_lasted(self.status.unreachable_since.as_ref(), self.timeouts.unreachable)
+        cluster.is_probe_failing()
+            && self.has_lasted(
+                self.status.unreachable_since.as_ref(),
+                self.timeouts.unreachable,
+            )
     }
 
     fn end_open_steps(&mut self, outcome: Outcome, reason: &str, message: &str) {
-        for step in self.status.steps.iter().map(|record| record.name).collect::<Vec<_>>() {
+        for step in self
+            .status
+            .steps
+            .iter()
+            .map(|record| record.name)
+            .collect::<Vec<_>>()
+        {
             self.status.end(step, outcome, reason, message, self.now);
         }
     }
@@ -182,7 +220,9 @@ impl<'a> Plan<'a> {
     fn finish(&mut self) -> Action {
         self.hold(Vec::new());
         self.status.step = Step::Finished;
-        self.status.completion_time.get_or_insert(MicroTime(self.now));
+        self.status
+            .completion_time
+            .get_or_insert(MicroTime(self.now));
         Action::Stop
     }
 }
@@ -196,7 +236,12 @@ pub(super) fn remember_identity(status: &mut RemovalStatus, machine: &Machine) {
     }
 }
 
-pub(super) fn set_blockers(status: &mut RemovalStatus, blockers: &[Blocker], count: usize, now: Timestamp) {
+pub(super) fn set_blockers(
+    status: &mut RemovalStatus,
+    blockers: &[Blocker],
+    count: usize,
+    now: Timestamp,
+) {
     status.blockers = store_blockers(blockers, &status.blockers, now);
     status.blocker_count = count.try_into().unwrap_or(u32::MAX);
 }
