@@ -8,8 +8,9 @@ GENERATED := proto/go/offramp docs/api.md
 LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
 # Scenarios mostly wait, so several share one lab even on two cores.
 TEST_THREADS ?= 6
+TESTS_WITHOUT_LAB := --test crds --test standalone
 
-.PHONY: build demo test soak bench lint generate release-check tools prerequisites
+.PHONY: build demo unit test soak bench lint generate release-check tools prerequisites
 
 build: tools
 	cargo build --locked --workspace --all-targets
@@ -18,6 +19,11 @@ build: tools
 # make demo STAY=1 stays up for exploring.
 demo: build
 	@$(CARGO_TARGET_DIR)/debug/offramp-demo $(if $(STAY),--stay)
+
+# Every test that needs no lab. It needs only cargo. Some tests run the programs, so those are built first.
+unit:
+	cargo build --locked --workspace --all-targets
+	cargo test --locked --workspace --no-fail-fast --lib --bins $(TESTS_WITHOUT_LAB) -- --test-threads=$(TEST_THREADS) $(ONLY)
 
 # make test ONLY=blockers runs the tests whose names contain that.
 test: build

@@ -23,5 +23,4 @@ mod security;
 mod soak;
 mod support;
 mod teardown_cluster;
-mod teardown_vpc;
 mod way_out;

@@ -4,9 +4,8 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_tests::aws::{ACCOUNT, Aws, Builder, Kind, Network, Resource, tags};
 use offramp_tests::process::{Output, Process};
-use offramp_tests::tools;
-
-use crate::support::*;
+use offramp_tests::{eventually, process, tools};
+use serde_json::Value;
 
 struct Account {
     aws: Aws,

@@ -1,0 +1,57 @@
+//! What each crate may depend on.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp_tests::tools;
+
+/// Everything that `package` pulls in, build and test dependencies included.
+fn closure(package: &str) -> BTreeSet<String> {
+    let lock = std::fs::read_to_string(tools::repository().join("Cargo.lock")).unwrap();
+    let mut graph = BTreeMap::<&str, Vec<&str>>::new();
+    for entry in lock.split("[[package]]").skip(1) {
+        let dependencies = entry
+            .lines()
+            .filter_map(|line| line.strip_prefix(" \"")?.split(['"', ' ']).next());
+        graph
+            .entry(entry.split('"').nth(1).unwrap())
+            .or_default()
+            .extend(dependencies);
+    }
+    let (mut found, mut pending) = (BTreeSet::new(), vec![package]);
+    while let Some(next) = pending.pop() {
+        pending.extend(
+            graph[next]
+                .iter()
+                .filter(|name| found.insert((**name).to_owned())),
+        );
+    }
+    found
+}
+
+#[test]
+fn the_orchestrator_depends_on_no_service_no_workload_client_and_no_aws_sdk() {
+    let ours: Vec<_> = closure("offramp-orchestrator")
+        .into_iter()
+        .filter(|name| name.starts_with("offramp") || name.starts_with("aws"))
+        .collect();
+    assert_eq!(
+        ours,
+        [
+            "offramp",
+            "offramp-disruption",
+            "offramp-kinds",
+            "offramp-runtime"
+        ]
+    );
+}
+
+#[test]
+fn the_client_crate_needs_neither_kube_nor_the_aws_sdk() {
+    let all = closure("offramp");
+    assert!(
+        all.contains("tonic")
+            && !all.iter().any(|name| ["kube", "k8s", "aws"]
+                .iter()
+                .any(|heavy| name.starts_with(heavy)))
+    );
+}

@@ -1,0 +1,13 @@
+//! Tests of the programs and the repository that need no lab.
+
+#![allow(
+    clippy::unwrap_used,
+    clippy::expect_used,
+    clippy::panic,
+    reason = "tests"
+)]
+
+mod dependencies;
+mod flags;
+mod manual;
+mod teardown_vpc;
