@@ -5,7 +5,6 @@ BIN := $(OFFRAMP_TOOLS)/bin
 WITH_TOOLS := PATH="$(BIN):$$PATH" CGO_ENABLED=0 GOFLAGS=-buildvcs=false
 GO_MODULES := proto/go tests/capi-host
 GENERATED := proto/go/offramp docs/api.md
-LAST_RELEASE := $(shell git describe --tags --abbrev=0 --match 'v*' 2>/dev/null)
 # Scenarios mostly wait, so several share one lab even on two cores.
 TEST_THREADS ?= 6
 TESTS_WITHOUT_LAB := --test crds --test standalone
@@ -42,7 +41,7 @@ lint: tools
 	cargo clippy --locked --workspace --all-targets -- -D warnings
 	$(BIN)/buf lint
 	$(BIN)/buf format --diff --exit-code
-	$(if $(LAST_RELEASE),$(BIN)/buf breaking --against '.git#tag=$(LAST_RELEASE)')
+	for protos in tests/released/*/protos.binpb; do $(BIN)/buf breaking --against "$$protos" || exit 1; done
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(WITH_TOOLS) buf generate --output "$$fresh" && \
 	  for path in $(GENERATED); do diff -r "$$path" "$$fresh/$$path" || { echo "stale: run make generate"; exit 1; }; done
 	$(BIN)/helm lint --strict --quiet deploy/chart

@@ -18,6 +18,7 @@ pub mod jaeger;
 mod lab;
 pub mod process;
 pub mod relay;
+pub mod released;
 mod scene;
 pub mod sim;
 pub mod tools;

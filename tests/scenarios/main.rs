@@ -17,6 +17,7 @@ mod failing_services;
 mod hands_off;
 mod moto;
 mod outages;
+mod released;
 mod removal;
 mod scale_down;
 mod security;

@@ -10,4 +10,5 @@
 mod dependencies;
 mod flags;
 mod manual;
+mod released;
 mod teardown_vpc;

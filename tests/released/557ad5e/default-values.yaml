@@ -1,0 +1,110 @@
+image:
+  # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
+  repository: offramp
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+  pullSecrets: []
+
+# The namespaces of your Clusters. Every right is narrowed to them. Empty means all.
+namespaces: []
+# Act only on Clusters that match this label selector.
+clusterSelector: ""
+# Let drain and node-deletion serve requests that name no Cluster, which act on the management cluster itself.
+drainManagementCluster: false
+# Listen on IPv6 too. Set it where that is the first or only address family of Pods.
+ipv6: false
+
+# Takes every hook, finalizer and mark off, as `helm uninstall` does. For GitOps tools that run no uninstall
+# hook: set it, wait for the Job offramp-release, then remove the chart.
+released: false
+
+orchestrator:
+  replicas: 2
+  unreachableClusterTimeout: 5m
+  fallbackAfter: 2m
+  extraArgs: []
+  env: []
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 512Mi}
+
+drain:
+  replicas: 2
+  extraArgs: []
+  env: []
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 20m, memory: 64Mi}
+    limits: {memory: 1Gi}
+
+nodeDeletion:
+  replicas: 2
+  extraArgs: []
+  env: []
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 32Mi}
+    limits: {memory: 512Mi}
+
+scalePlanner:
+  replicas: 2
+  extraArgs: []
+  env: []
+  serviceAccountAnnotations: {}
+  # It holds every pod of a cluster while it plans.
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 2Gi}
+
+infraTeardown:
+  # Off means no teardown and no fencing, and no Pod with rights in AWS.
+  enabled: true
+  # Where the AWS provider keeps the Secrets of static identities. Empty grants no right to them.
+  capaNamespace: ""
+  # The IAM role for its ServiceAccount (IRSA). It stands in for AWSClusterControllerIdentity.
+  roleARN: ""
+  replicas: 2
+  extraArgs: []
+  env: []
+  serviceAccountAnnotations: {}
+  resources:
+    requests: {cpu: 10m, memory: 64Mi}
+    limits: {memory: 512Mi}
+
+tls:
+  # By default the chart makes its own authority and keeps it across upgrades. Tools that only render
+  # templates cannot see the old one: with those, use cert-manager or your own Secret.
+  certManager:
+    enabled: false
+    # Empty makes a self-signed authority. An issuer of your own must fill in ca.crt.
+    issuerRef: {}
+  # A Secret with tls.crt, tls.key and ca.crt.
+  existingSecret: ""
+
+networkPolicy:
+  enabled: true
+  # Who may connect to the services, beside the orchestrator.
+  callers:
+    - namespaceSelector:
+        matchLabels: {offramp.dev/caller: "true"}
+  # Who may read /metrics. Empty means anyone in the cluster.
+  scrapers: []
+
+# An OTLP/gRPC collector, such as http://jaeger-collector.observability:4317.
+otlpEndpoint: ""
+# RUST_LOG. Empty keeps the default.
+logFilter: ""
+
+monitoring:
+  # These two need the Prometheus operator.
+  serviceMonitor: false
+  alerts: false
+  # A ConfigMap for Grafana's dashboard sidecar.
+  dashboard: false
+  labels: {}
+
+nodeSelector: {}
+tolerations: []
+priorityClassName: ""
