@@ -1,8 +1,11 @@
 //! `release`: the way out. It needs no running service, and works on paused Clusters.
+//!
+//! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
-use std::{collections::BTreeSet, time::Duration};
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, stream};
+use futures::{StreamExt, stream};
 use kube::api::{ListParams, Patch};
 use kube::{Api, Client, ResourceExt};
 use offramp::{ClusterRef, Failure, text};
@@ -10,7 +13,7 @@ use offramp_clusters::{absent_is_none, explain, with_timeout};
 use offramp_kinds::api::{Namespaced, ignore_stale};
 use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, PoolKind};
 use offramp_kinds::marks::{self, Pin};
-use offramp_kinds::reference;
+use offramp_kinds::{Decoded, reference};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -45,6 +48,8 @@ pub(crate) struct Args {
 struct Outcome {
     clusters: BTreeSet<String>,
     cleaned: BTreeSet<String>,
+    /// Each object that could not be patched, and why.
+    failed: BTreeMap<String, String>,
 }
 
 struct Scope {
@@ -54,154 +59,182 @@ struct Scope {
     clusters: Option<Vec<ClusterRef>>,
 }
 
-pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let mut scope = Scope {
-        client: session.client().await?,
-        namespace: session.chosen_namespace()?.map(str::to_owned),
-        clusters: None,
-    };
-    if let Some(name) = &args.cluster {
-        let cluster = session
-            .workloads()
-            .await?
-            .cluster(&session.cluster(name).await?)
-            .await?
-            .to_ref();
-        (scope.namespace, scope.clusters) = (Some(cluster.namespace.clone()), Some(vec![cluster]));
-    } else if let Some(selector) = &args.selector {
-        scope.clusters = Some(
-            scope
-                .list::<Cluster>(ListParams::default().labels(selector))
-                .await?
-                .iter()
-                .map(Cluster::to_ref)
-                .collect(),
-        );
-    }
+/// An object that had marks, and whether they came off.
+type Cleaning = (String, Result<(), Failure>);
 
+pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let scope = Scope::new(&args, session).await?;
     let mut outcome = Outcome::default();
     // The annotation goes first: Git would put a removed label back, and the orchestrator its hooks.
     for cluster in scope.clusters().await? {
-        let touched = marks::has_finalizer(&cluster)
-            || cluster
-                .labels()
-                .keys()
-                .any(|key| key.starts_with("offramp.dev/"));
-        let is_due = if args.undo {
-            marks::is_released(&cluster)
-        } else {
-            touched || args.cluster.is_some()
+        let is_due = match args.undo {
+            true => marks::is_released(&cluster),
+            false => is_touched(&cluster) || args.cluster.is_some(),
         };
-        if is_due {
-            let change = vec![(marks::RELEASED, (!args.undo).then(|| "true".to_owned()))];
-            scope
-                .patch(
-                    &cluster,
-                    marks::annotation_patch(&cluster, change, Pin::Uid),
-                )
-                .await?;
-            outcome.clusters.insert(cluster.to_ref().to_string());
+        if !is_due {
+            continue;
+        }
+        let change = vec![(marks::RELEASED, (!args.undo).then(|| "true".to_owned()))];
+        match scope
+            .patch(
+                &cluster,
+                marks::annotation_patch(&cluster, change, Pin::Uid),
+            )
+            .await
+        {
+            Ok(()) => {
+                outcome.clusters.insert(cluster.to_ref().to_string());
+            }
+            Err(failure) => {
+                outcome
+                    .failed
+                    .insert(reference(&cluster).to_string(), failure.message);
+            }
         }
     }
     if !args.undo {
-        outcome.cleaned = scope.clean().await?;
+        scope.clean(&mut outcome).await?;
     }
-    session.show(&outcome, |page, Outcome { clusters, cleaned }| {
-        let clusters = text::count(clusters.len(), "Cluster");
+
+    session.show(&outcome, |page, outcome| {
+        let clusters = text::count(outcome.clusters.len(), "Cluster");
+        let cleaned = text::count(outcome.cleaned.len(), "object");
         page.line(&match args.undo {
             true => format!("{clusters} no longer released."),
-            false => {
-                format!(
-                    "{clusters} released, and offramp's marks taken off {}.",
-                    text::count(cleaned.len(), "object")
-                )
-            }
+            false => format!("{clusters} released, and offramp's marks taken off {cleaned}."),
         });
+        for cause in outcome.failed.values() {
+            page.hanging("Failed: ", cause);
+        }
     })?;
+    let failed = outcome.failed.len();
+    anyhow::ensure!(
+        failed == 0,
+        "{} could not be patched; the rest is done",
+        text::count(failed, "object")
+    );
     Ok(Ending::Done)
 }
 
+fn is_touched(cluster: &Cluster) -> bool {
+    marks::has_finalizer(cluster)
+        || cluster
+            .labels()
+            .keys()
+            .any(|key| key.starts_with("offramp.dev/"))
+}
+
 impl Scope {
-    /// Ends once two passes in a row find nothing.
-    async fn clean(&self) -> anyhow::Result<BTreeSet<String>> {
-        let (mut cleaned, mut clean_passes) = (BTreeSet::new(), 0);
-        for _ in 0..PASSES {
-            let found = self.clean_once().await?;
-            clean_passes = if found.is_empty() {
-                clean_passes + 1
-            } else {
-                0
-            };
-            if clean_passes == 2 {
-                return Ok(cleaned);
-            }
-            cleaned.extend(found);
-            tokio::time::sleep(SETTLE).await;
+    async fn new(args: &Args, session: &Session) -> anyhow::Result<Self> {
+        let mut scope = Self {
+            client: session.client().await?,
+            namespace: session.chosen_namespace()?.map(str::to_owned),
+            clusters: None,
+        };
+        if let Some(name) = &args.cluster {
+            let name = session.cluster(name).await?;
+            let cluster = session.workloads().await?.cluster(&name).await?.to_ref();
+            scope.namespace = Some(cluster.namespace.clone());
+            scope.clusters = Some(vec![cluster]);
+        } else if let Some(selector) = &args.selector {
+            let selected = scope
+                .list::<Cluster>(ListParams::default().labels(selector))
+                .await?;
+            scope.clusters = Some(selected.iter().map(Cluster::to_ref).collect());
         }
-        anyhow::bail!(
-            "something keeps putting offramp's marks back; look for its hook in a Machine template"
-        )
+        Ok(scope)
     }
 
-    async fn clean_once(&self) -> Result<Vec<String>, Failure> {
+    /// Ends once two passes in a row take nothing off.
+    async fn clean(&self, outcome: &mut Outcome) -> Result<(), Failure> {
+        let mut quiet_passes = 0;
+        let mut failed = BTreeMap::new();
+        for pass in 1..=PASSES {
+            failed.clear();
+            quiet_passes += 1;
+            for (object, result) in self.clean_once().await? {
+                if let Err(failure) = result {
+                    failed.insert(object, failure.message);
+                } else if pass == PASSES {
+                    let cause = format!(
+                        "something keeps putting offramp's marks back on {object}: its Cluster is not released, or a Machine template has the hook"
+                    );
+                    failed.insert(object, cause);
+                } else {
+                    quiet_passes = 0;
+                    outcome.cleaned.insert(object);
+                }
+            }
+            if quiet_passes == 2 {
+                break;
+            }
+            tokio::time::sleep(SETTLE).await;
+        }
+        outcome
+            .cleaned
+            .retain(|object| !failed.contains_key(object));
+        outcome.failed.extend(failed);
+        Ok(())
+    }
+
+    async fn clean_once(&self) -> Result<Vec<Cleaning>, Failure> {
         let mut machines = self.list::<Machine>(ListParams::default()).await?;
-        machines.retain(|machine| self.covers(&machine.cluster()));
-        let cleaning = stream::iter(&machines)
-            .map(|machine| self.clean_machine(machine))
-            .buffer_unordered(PATCHES_AT_ONCE);
-        let found: Vec<_> = cleaning.try_collect().await?;
-        let mut found: Vec<_> = found.into_iter().flatten().collect();
-        for cluster in self
-            .clusters()
-            .await?
-            .iter()
-            .filter(|cluster| marks::has_finalizer(cluster))
-        {
-            self.patch(cluster, marks::finalizer_patch(cluster, false))
-                .await?;
-            found.push(reference(cluster).to_string());
+        machines.retain(|machine| {
+            let is_marked = marks::own_annotations(machine).next().is_some()
+                || machine.condition(marks::CONDITION).is_some();
+            is_marked && self.covers(&machine.cluster())
+        });
+        let mut found: Vec<Cleaning> = stream::iter(&machines)
+            .map(|machine| async move {
+                (
+                    reference(machine).to_string(),
+                    self.clean_machine(machine).await,
+                )
+            })
+            .buffer_unordered(PATCHES_AT_ONCE)
+            .collect()
+            .await;
+        for cluster in self.clusters().await? {
+            if marks::has_finalizer(&cluster) {
+                let result = self
+                    .patch(&cluster, marks::finalizer_patch(&cluster, false))
+                    .await;
+                found.push((reference(&cluster).to_string(), result));
+            }
         }
         found.extend(self.clean_pools::<MachineDeployment>().await?);
         found.extend(self.clean_pools::<MachineSet>().await?);
         Ok(found)
     }
 
-    async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<String>, Failure> {
-        let mut cleaned = Vec::new();
+    async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<Cleaning>, Failure> {
+        let mut found = Vec::new();
         for pool in self.list::<K>(ListParams::default()).await? {
             let keys = marks::own_pool_annotations(&pool);
-            if !keys.is_empty()
-                && self.covers(&ClusterRef::new(
-                    pool.namespace().unwrap_or_default(),
-                    &pool.spec.cluster_name,
-                ))
-            {
-                self.remove_annotations(&pool, &keys).await?;
-                cleaned.push(reference(&pool).to_string());
+            let cluster = ClusterRef::new(
+                pool.namespace().unwrap_or_default(),
+                &pool.spec.cluster_name,
+            );
+            if !keys.is_empty() && self.covers(&cluster) {
+                found.push((
+                    reference(&pool).to_string(),
+                    self.remove_annotations(&pool, &keys).await,
+                ));
             }
         }
-        Ok(cleaned)
+        Ok(found)
     }
 
-    async fn clean_machine(&self, machine: &Machine) -> Result<Option<String>, Failure> {
+    async fn clean_machine(&self, machine: &Machine) -> Result<(), Failure> {
         let keys: Vec<_> = marks::own_annotations(machine).collect();
         if !keys.is_empty() {
             self.remove_annotations(machine, &keys).await?;
         }
-        let shown = machine.condition(marks::CONDITION).is_some();
-        if shown {
-            let (params, patch) = marks::condition_patch(machine, None);
-            settle(
-                machine,
-                with_timeout(self.api_for(machine).patch_status(
-                    &machine.name_any(),
-                    &params,
-                    &patch,
-                ))
-                .await,
-            )?;
+        if machine.condition(marks::CONDITION).is_some() {
+            let removed = with_timeout(marks::remove_condition(&self.client, machine)).await;
+            explain_patch(machine, removed)?;
         }
-        Ok((shown || !keys.is_empty()).then(|| reference(machine).to_string()))
+        Ok(())
     }
 
     fn covers(&self, cluster: &ClusterRef) -> bool {
@@ -216,23 +249,24 @@ impl Scope {
         Ok(clusters)
     }
 
-    /// Where Cluster API is already uninstalled there is nothing to release.
-    async fn list<K: Namespaced>(&self, params: ListParams) -> Result<Vec<K>, Failure> {
-        let api = self.namespace.as_ref().map_or_else(
-            || Api::<K>::all(self.client.clone()),
-            |it| Api::namespaced(self.client.clone(), it),
-        );
+    /// Where Cluster API is already uninstalled there is nothing to release. The marks are in an object's
+    /// metadata, so they come off even one that cannot be decoded whole.
+    async fn list<K: Namespaced + Default>(&self, params: ListParams) -> Result<Vec<K>, Failure> {
+        let api: Api<Decoded<K>> = match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        };
         let listed = absent_is_none(with_timeout(api.list(&params))).await;
         let listed =
             listed.map_err(|error| explain(&format!("listing {}", K::plural(&())), &error))?;
-        Ok(listed.into_iter().flatten().collect())
+        Ok(listed
+            .into_iter()
+            .flatten()
+            .map(|decoded| decoded.object)
+            .collect())
     }
 
-    fn api_for<K: Namespaced>(&self, object: &K) -> Api<K> {
-        Api::namespaced(self.client.clone(), &object.namespace().unwrap_or_default())
-    }
-
-    async fn remove_annotations<K: Namespaced>(
+    async fn remove_annotations<K: Namespaced + Default>(
         &self,
         object: &K,
         keys: &[&'static str],
@@ -245,17 +279,20 @@ impl Scope {
         .await
     }
 
-    async fn patch<K: Namespaced>(&self, object: &K, patch: Patch<Value>) -> Result<(), Failure> {
-        let (api, name) = (self.api_for(object), object.name_any());
-        settle(
+    async fn patch<K: Namespaced + Default>(
+        &self,
+        object: &K,
+        patch: Patch<Value>,
+    ) -> Result<(), Failure> {
+        explain_patch(
             object,
-            with_timeout(api.patch(&name, &marks::patch_params(), &patch)).await,
+            with_timeout(marks::send_patch(&self.client, object, &patch)).await,
         )
     }
 }
 
-/// An object that changed meanwhile is met again in the next pass.
-fn settle<K: Namespaced>(object: &K, result: kube::Result<K>) -> Result<(), Failure> {
+/// An object that changed meanwhile is no failure: the next pass meets it again.
+fn explain_patch<K: Namespaced>(object: &K, result: kube::Result<()>) -> Result<(), Failure> {
     ignore_stale(result)
         .map_err(|error| explain(&format!("patching {}", reference(object)), &error))
 }

@@ -21,7 +21,9 @@ released: false
 
 orchestrator:
   replicas: 2
+  # How long neither offramp nor Cluster API may reach a cluster before a Machine goes undrained. 0 is never.
   unreachableClusterTimeout: 5m
+  # How long the hook may stay with no evidence that drain works, before Cluster API goes on alone. 0 is never.
   fallbackAfter: 2m
   extraArgs: []
   env: []

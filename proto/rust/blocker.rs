@@ -47,13 +47,50 @@ impl Blocker {
 impl BlockerReason {
     /// `BudgetSpent`: the spelling in records, conditions and Events.
     pub fn label(self) -> String {
-        format!("{self:?}")
+        self.name().to_owned()
+    }
+
+    fn name(self) -> &'static str {
+        match self {
+            Self::Unspecified => "Unspecified",
+            Self::BudgetSpent => "BudgetSpent",
+            Self::BudgetNeverAllows => "BudgetNeverAllows",
+            Self::MultipleBudgets => "MultipleBudgets",
+            Self::BudgetHeldByUnhealthyPods => "BudgetHeldByUnhealthyPods",
+            Self::ReplacementUnschedulable => "ReplacementUnschedulable",
+            Self::PodTerminating => "PodTerminating",
+            Self::PodStuckTerminating => "PodStuckTerminating",
+            Self::Finalizer => "Finalizer",
+            Self::PodKeepsReturning => "PodKeepsReturning",
+            Self::WaitingForCompletion => "WaitingForCompletion",
+            Self::PodWithoutController => "PodWithoutController",
+            Self::PodWithLocalData => "PodWithLocalData",
+            Self::EvictionRefused => "EvictionRefused",
+            Self::VolumeAttached => "VolumeAttached",
+            Self::LoadBalancerWait => "LoadBalancerWait",
+            Self::MissingPermission => "MissingPermission",
+            Self::ApiUnreachable => "ApiUnreachable",
+            Self::BadCredentials => "BadCredentials",
+            Self::InvalidConfiguration => "InvalidConfiguration",
+            Self::NodeStillReady => "NodeStillReady",
+            Self::Hook => "Hook",
+            Self::Paused => "Paused",
+            Self::WaitingForClusterApi => "WaitingForClusterApi",
+            Self::ServiceFailing => "ServiceFailing",
+            Self::TargetMismatch => "TargetMismatch",
+            Self::ForeignResource => "ForeignResource",
+            Self::KeptResource => "KeptResource",
+            Self::ClusterAlive => "ClusterAlive",
+            Self::CloudDeletionPending => "CloudDeletionPending",
+            Self::CloudError => "CloudError",
+            Self::PatchRefused => "PatchRefused",
+        }
     }
 
     pub fn from_label(label: &str) -> Self {
         (1..)
             .map_while(|value| Self::try_from(value).ok())
-            .find(|reason| reason.label() == label)
+            .find(|reason| reason.name() == label)
             .unwrap_or_default()
     }
 }

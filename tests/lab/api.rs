@@ -267,10 +267,9 @@ impl kube::runtime::utils::Backoff for FixedPause {
 
 /// A plain HTTP request to a loopback port. None if nothing answers with success.
 pub async fn http(port: u16, path: &str, body: Option<&Value>) -> Option<String> {
-    let client = Client::try_from(kube::Config::new(
-        format!("http://127.0.0.1:{port}").parse().unwrap(),
-    ))
-    .unwrap();
+    let mut config = kube::Config::new(format!("http://127.0.0.1:{port}").parse().unwrap());
+    config.default_retry = false;
+    let client = Client::try_from(config).unwrap();
     let request = match body {
         Some(body) => http::Request::post(path)
             .header("content-type", "application/json")

@@ -2,7 +2,39 @@
 
 use std::{fs, path::Path};
 
-use serde_json::Value;
+use serde_json::{Value, json};
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Detail {
+    /// Who asked for what. The lab's own requests are left out.
+    Requests,
+    /// Also each write to a pod or a Machine, with the object, whoever made it.
+    Objects,
+}
+
+pub(crate) fn policy(detail: Detail) -> Value {
+    let mut rules = Vec::new();
+    if detail == Detail::Objects {
+        rules.push(json!({
+            "level": "RequestResponse", "verbs": ["create", "update", "patch", "delete"],
+            "resources": [
+                {"group": "", "resources": ["pods", "pods/*"]},
+                {"group": "cluster.x-k8s.io", "resources": ["machines", "machines/*"]},
+            ],
+        }));
+    }
+    rules.push(json!({"level": "None", "users": ["lab", "system:apiserver"]}));
+    rules.push(json!({"level": "Metadata"}));
+    json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules})
+}
+
+pub struct Write {
+    pub request: Request,
+    /// It took effect between the request's time and this.
+    pub answered: jiff::Timestamp,
+    pub sent: Value,
+    pub result: Value,
+}
 
 #[derive(Clone, Debug)]
 pub struct Request {
@@ -26,35 +58,51 @@ impl Request {
 /// Watches count once, when they start.
 pub fn read(log: &Path, mentioning: &str) -> Vec<Request> {
     let text = fs::read_to_string(log).unwrap_or_default();
-    let entries = text
-        .lines()
-        .filter(|line| line.contains(mentioning))
-        .filter_map(|line| serde_json::from_str::<Value>(line).ok());
-    let parse = |entry: Value| {
-        let text = |pointer: &str| {
-            entry
-                .pointer(pointer)
-                .and_then(Value::as_str)
-                .unwrap_or_default()
-                .to_owned()
-        };
-        let resource = [text("/objectRef/resource"), text("/objectRef/subresource")].join("/");
-        Request {
-            agent: text("/userAgent")
-                .split('/')
-                .next()
-                .unwrap_or_default()
-                .to_owned(),
-            verb: text("/verb"),
-            resource: resource.trim_end_matches('/').to_owned(),
-            namespace: text("/objectRef/namespace"),
-            name: text("/objectRef/name"),
-            code: entry["responseStatus"]["code"].as_u64().unwrap_or(0),
-            time: text("/requestReceivedTimestamp").parse().unwrap(),
-        }
-    };
-    entries
+    entries(&text, mentioning)
         .filter(|entry| (entry["verb"] == "watch") == (entry["stage"] == "ResponseStarted"))
-        .map(parse)
+        .map(|entry| request(&entry))
         .collect()
+}
+
+pub(crate) fn writes(log: &Path) -> Vec<Write> {
+    let text = fs::read_to_string(log).unwrap();
+    entries(&text, "")
+        .map(|mut entry| Write {
+            request: request(&entry),
+            answered: entry["stageTimestamp"].as_str().unwrap().parse().unwrap(),
+            sent: entry["requestObject"].take(),
+            result: entry["responseObject"].take(),
+        })
+        .filter(|write| write.request.is_write() && (200..300).contains(&write.request.code))
+        .collect()
+}
+
+/// The last line may be only half written.
+fn entries(text: &str, mentioning: &str) -> impl Iterator<Item = Value> {
+    let lines = text.lines().filter(move |line| line.contains(mentioning));
+    lines.filter_map(|line| serde_json::from_str(line).ok())
+}
+
+fn request(entry: &Value) -> Request {
+    let text = |pointer: &str| {
+        entry
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .unwrap_or_default()
+            .to_owned()
+    };
+    let resource = [text("/objectRef/resource"), text("/objectRef/subresource")].join("/");
+    Request {
+        agent: text("/userAgent")
+            .split('/')
+            .next()
+            .unwrap_or_default()
+            .to_owned(),
+        verb: text("/verb"),
+        resource: resource.trim_end_matches('/').to_owned(),
+        namespace: text("/objectRef/namespace"),
+        name: text("/objectRef/name"),
+        code: entry["responseStatus"]["code"].as_u64().unwrap_or(0),
+        time: text("/requestReceivedTimestamp").parse().unwrap(),
+    }
 }

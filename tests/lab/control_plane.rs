@@ -2,12 +2,17 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use k8s_openapi::ByteString;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 use parking_lot::Mutex;
 use serde_json::json;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::api::Kube;
 use crate::process::{Process, command, free_port};
@@ -38,9 +43,10 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    pub async fn start(folder: PathBuf, role: Role) -> Self {
+    pub async fn start(folder: PathBuf, role: Role, detail: audit::Detail) -> Self {
         fs::create_dir_all(&folder).unwrap();
         let certificate = write_credentials(&folder);
+        fs::write(folder.join("audit.json"), audit::policy(detail).to_string()).unwrap();
         let launch = |name: &str, flags: String| {
             let mut command = command(tool(name));
             command.current_dir(&folder).args(flags.split_whitespace());
@@ -96,6 +102,25 @@ impl ControlPlane {
         }
     }
 
+    /// A client that adds no credentials and repeats no request, for passing other programs' requests on.
+    pub(crate) async fn anonymous_client(&self) -> Client {
+        let mut config = config(&self.kubeconfig(self.port, "", "default")).await;
+        config.auth_info = Default::default();
+        config.default_retry = false;
+        Client::try_from(config).unwrap()
+    }
+
+    /// Serves TLS as the API server itself does.
+    pub(crate) fn tls_acceptor(&self) -> TlsAcceptor {
+        let certificate = CertificateDer::from_pem_slice(self.certificate.as_bytes()).unwrap();
+        let key = PrivateKeyDer::from_pem_file(self.folder.join("server.key")).unwrap();
+        #[allow(deprecated, reason = "ring is the provider that kube and tonic use")]
+        let config = ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(vec![certificate], key);
+        Arc::new(config.unwrap()).into()
+    }
+
     pub async fn restart_api_server(&self) {
         self.api_server.lock().restart();
         ready(&self.connect("").await.client).await;
@@ -141,6 +166,11 @@ impl ControlPlane {
         format!("{body}.{}", encode(&[fixed(r), fixed(&rest[2..])].concat()))
     }
 
+    /// Every write that succeeded, in a lab with [`audit::Detail::Objects`].
+    pub fn audited_writes(&self) -> Vec<audit::Write> {
+        audit::writes(&self.folder.join("audit.log"))
+    }
+
     pub fn audit(&self, mentioning: &str) -> Vec<audit::Request> {
         audit::read(&self.folder.join("audit.log"), mentioning)
     }
@@ -158,6 +188,10 @@ fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> Str
 }
 
 pub async fn connect(kubeconfig: &str) -> Client {
+    Client::try_from(config(kubeconfig).await).unwrap()
+}
+
+async fn config(kubeconfig: &str) -> Config {
     let mut config = Config::from_custom_kubeconfig(
         Kubeconfig::from_yaml(kubeconfig).unwrap(),
         &KubeConfigOptions::default(),
@@ -165,7 +199,7 @@ pub async fn connect(kubeconfig: &str) -> Client {
     .await
     .unwrap();
     config.proxy_url = None;
-    Client::try_from(config).unwrap()
+    config
 }
 
 async fn ready(client: &Client) {
@@ -183,16 +217,18 @@ fn write_credentials(folder: &Path) -> String {
         ("admin", ADMIN_TOKEN),
         ("second-admin", SECOND_ADMIN_TOKEN),
     ];
-    let rules =
-        json!([{"level": "None", "users": ["lab", "system:apiserver"]}, {"level": "Metadata"}]);
     let accounts = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let files = [
         ("server.crt", server.cert.pem()),
         ("server.key", server.signing_key.serialize_pem()),
         ("accounts.key", accounts.serialize_pem()),
         ("accounts.pub", accounts.public_key_pem()),
-        ("tokens.csv", tokens.map(|(user, token)| format!("{token},{user},{user},system:masters\n")).concat()),
-        ("audit.json", json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules}).to_string()),
+        (
+            "tokens.csv",
+            tokens
+                .map(|(user, token)| format!("{token},{user},{user},system:masters\n"))
+                .concat(),
+        ),
     ];
     files
         .iter()

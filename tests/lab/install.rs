@@ -186,6 +186,15 @@ impl Offramp {
         self.ports.insert(service.to_owned(), port);
     }
 
+    /// Makes replicas of `program` that start from now on find the management API at `port`.
+    pub fn reach_management_through(&self, program: &str, port: u16) {
+        let file = self.folder.join(format!("offramp-{program}"));
+        let mut kubeconfig: Value =
+            serde_json::from_str(&fs::read_to_string(&file).unwrap()).unwrap();
+        kubeconfig["clusters"][0]["cluster"]["server"] = json!(format!("https://127.0.0.1:{port}"));
+        fs::write(file, kubeconfig.to_string()).unwrap();
+    }
+
     pub fn url(&self, service: &str) -> String {
         format!("https://127.0.0.1:{}", self.ports[service])
     }
@@ -202,6 +211,12 @@ impl Offramp {
             token,
         };
         Connection::with_security(&self.url(service), security).unwrap()
+    }
+
+    pub async fn is_live(&self, replica: &str) -> bool {
+        api::http(self.admin_ports[replica], "/healthz", None)
+            .await
+            .is_some()
     }
 
     pub async fn metrics(&self, replica: &str) -> String {

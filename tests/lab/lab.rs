@@ -11,6 +11,7 @@ use tempfile::{TempDir, TempPath};
 use tokio::runtime::{Builder, Runtime};
 
 use crate::api::{self, Kube, condition};
+use crate::audit::Detail;
 use crate::control_plane::{ADMIN_TOKEN, ControlPlane, Role};
 use crate::process::{Process, command};
 use crate::{sim, tools};
@@ -37,13 +38,17 @@ impl Lab {
     }
 
     pub fn private() -> Arc<Self> {
-        let start = || {
+        Self::with_audit(Detail::Requests)
+    }
+
+    pub fn with_audit(detail: Detail) -> Arc<Self> {
+        let start = move || {
             let runtime = Builder::new_multi_thread()
                 .worker_threads(2)
                 .enable_all()
                 .build()
                 .unwrap();
-            let mut lab = runtime.block_on(Self::start());
+            let mut lab = runtime.block_on(Self::start(detail));
             lab.runtime = Some(runtime);
             Arc::new(lab)
         };
@@ -52,17 +57,18 @@ impl Lab {
             .unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     }
 
-    async fn start() -> Self {
+    async fn start(detail: Detail) -> Self {
         let folder = TempDir::with_prefix("offramp-lab-").unwrap();
         let workload = async {
             let workload =
-                ControlPlane::start(folder.path().join("workload"), Role::Workload).await;
+                ControlPlane::start(folder.path().join("workload"), Role::Workload, detail).await;
             sim::start_workload(workload.connect("").await);
             workload
         };
         let management = async {
             let management =
-                ControlPlane::start(folder.path().join("management"), Role::Management).await;
+                ControlPlane::start(folder.path().join("management"), Role::Management, detail)
+                    .await;
             install_crds(&management.connect("").await).await;
             management
         };

@@ -9,6 +9,7 @@
 )]
 
 pub mod api;
+pub mod api_link;
 pub mod apps;
 pub mod audit;
 pub mod aws;

@@ -4,11 +4,12 @@ use std::{fs, path::PathBuf, process::Command, sync::Arc};
 
 use kube::api::{DeleteParams, ListParams};
 use offramp::ClusterRef;
-use offramp_kinds::marks;
 use offramp_kinds::records::{MachineRemoval, RemovalStatus};
+use offramp_kinds::{capi, marks};
 use serde_json::{Value, json};
 
 use crate::api::{self, Kube, condition, merged};
+use crate::api_link::ApiLink;
 use crate::control_plane::{ADMIN_TOKEN, connect};
 use crate::process::{self, Output};
 use crate::relay::Relay;
@@ -95,6 +96,20 @@ impl Scene {
         let spec = json!({"infrastructureRef": provider_ref("LabCluster", name), "controlPlaneRef": provider_ref("LabControlPlane", name)});
         kube.create("Cluster", name, merged(json!({"spec": spec}), &changes))
             .await;
+    }
+
+    /// Points the Cluster's kubeconfig Secret at a link that can trouble one program, in the place of `link`.
+    pub async fn workload_link(&self) -> ApiLink {
+        let link = ApiLink::to(&self.lab.workload).await;
+        let kubeconfig = self
+            .lab
+            .workload
+            .kubeconfig(link.port, ADMIN_TOKEN, "default");
+        let secret = json!({"stringData": {"value": kubeconfig}});
+        self.management
+            .patch("Secret", &format!("{CLUSTER}-kubeconfig"), secret)
+            .await;
+        link
     }
 
     pub fn cluster(&self) -> ClusterRef {
@@ -193,6 +208,28 @@ impl Scene {
     pub async fn remove(&self, machine: &str) {
         self.hooked(machine).await;
         self.management.delete("Machine", machine).await;
+    }
+
+    /// Strips a deleting Machine's finalizer, as somebody would who wants its instance to go on running.
+    pub async fn keep_instance(&self, machine: &str, keep_its_object: bool) {
+        let no_finalizers = json!({"metadata": {"finalizers": null}});
+        let instance = match keep_its_object {
+            true => json!({"metadata": {"ownerReferences": null}}),
+            false => no_finalizers.clone(),
+        };
+        // Cluster API would put the owner back, so it is kept from looking until the Machine is gone.
+        self.management
+            .annotate("Machine", machine, capi::PAUSED, "")
+            .await;
+        self.management
+            .until("Machine", machine, "is paused", |it| {
+                condition(it, "Paused")["status"] == "True"
+            })
+            .await;
+        self.management.patch("LabMachine", machine, instance).await;
+        self.management
+            .patch("Machine", machine, no_finalizers)
+            .await;
     }
 
     /// Stops a Node's kubelet, and waits for the real node controller to notice.

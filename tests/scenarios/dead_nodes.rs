@@ -185,11 +185,13 @@ async fn a_node_that_registers_as_its_machine_is_deleted_is_found_by_provider_id
         .management
         .annotate("LabMachine", "old", sim::HOLD, Value::Null)
         .await;
-    scene.management.gone("LabMachine", "old").await;
+    // Its Node is still Ready, so with no proof it would be left as an orphan.
     scene
-        .management
-        .patch("Machine", "old", json!({"metadata": {"finalizers": null}}))
+        .record("old", "has the proof", |record| {
+            record.instance_gone_time.is_some()
+        })
         .await;
+    scene.management.gone("Machine", "old").await;
     scene.link.set(Link::Open);
 
     let record = scene.finished("old").await;

@@ -207,26 +207,3 @@ async fn a_standby_takes_over_from_a_frozen_leader_which_then_stays_out() {
     );
     assert_eq!(offramp.metric("standby", "offramp_steps_total").await, 4.0);
 }
-
-#[tokio::test]
-async fn a_removal_that_cannot_be_recorded_is_left_to_cluster_api() {
-    let scene = Scene::managed("no-record").await;
-    let _offramp = scene
-        .offramp_with(orchestrator(json!({"fallbackAfter": "2s"})))
-        .await;
-    scene.machine("old").await;
-    scene.hooked("old").await;
-    let lease_only = json!({"rules": [{"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["*"]}]});
-    scene
-        .management
-        .patch("Role", "no-record-orchestrator-home", lease_only)
-        .await;
-    scene.management.delete("Machine", "old").await;
-    scene.management.gone("Machine", "old").await;
-    assert!(
-        scene.event("RecordFailing").await["message"]
-            .as_str()
-            .unwrap()
-            .contains("forbidden")
-    );
-}

@@ -8,6 +8,7 @@
 )]
 
 mod bad_input;
+mod bad_objects;
 mod blockers;
 mod cli;
 mod clients;
@@ -17,6 +18,7 @@ mod failing_services;
 mod hands_off;
 mod moto;
 mod outages;
+mod own_troubles;
 mod released;
 mod removal;
 mod scale_down;

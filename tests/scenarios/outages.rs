@@ -3,6 +3,7 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{DeleteParams, EvictParams};
 use offramp::client::DrainClient;
+use offramp_kinds::node::EXCLUDE_FROM_LOAD_BALANCERS;
 use offramp_tests::control_plane::SECOND_ADMIN_TOKEN;
 use offramp_tests::relay::Relay;
 
@@ -28,6 +29,7 @@ async fn a_machine_goes_without_its_load_balancer_and_its_node_follows_later() {
     let node = scene.machine("old").await;
     scene.pod("app", &node, json!({})).await;
     scene.link.set(Link::Cut);
+    probe_fails(&scene).await;
 
     scene.remove("old").await;
     scene.blocked_by("old", "ApiUnreachable").await;
@@ -106,6 +108,12 @@ async fn a_link_cut_after_a_long_drain_neither_holds_the_machine_nor_orphans_its
         has_annotation(&scene, "old", capi::EXCLUDE_VOLUME_WAIT).await
     })
     .await;
+    let is_labelled =
+        |node: &Value| node["metadata"]["labels"][EXCLUDE_FROM_LOAD_BALANCERS].is_string();
+    scene
+        .workload
+        .until("Node", &node, "leaves the load balancers", is_labelled)
+        .await;
 
     scene.link.set(Link::Cut);
     scene
@@ -122,14 +130,15 @@ async fn a_link_cut_after_a_long_drain_neither_holds_the_machine_nor_orphans_its
 #[tokio::test]
 async fn a_link_cut_in_mid_drain_holds_the_machine() {
     let scene = Scene::managed("cut-midway").await;
-    let _offramp = scene.offramp_with(impatient()).await;
+    // Cluster API needs about a minute to agree that the link is cut. Until then offramp would fall back.
+    let limits = json!({"unreachableClusterTimeout": "5s", "fallbackAfter": "90s"});
+    let _offramp = scene.offramp_with(orchestrator(limits)).await;
     blocked_machine(&scene, json!({})).await;
     scene.remove("old").await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
 
     scene.link.set(Link::Cut);
-    probe_fails(&scene).await;
-    stays(seconds(22), "the hook holds", async || {
+    stays(seconds(105), "the hook holds", async || {
         has_annotation(&scene, "old", marks::HOOK).await
     })
     .await;

@@ -288,14 +288,18 @@ async fn apps_leave_before_their_storage_agent() {
 }
 
 #[tokio::test]
-async fn load_balancers_get_their_time_after_the_pods_have_left() {
+async fn load_balancers_get_their_time_in_a_step_of_their_own() {
     let scene = Scene::managed("balancers").await;
     let _offramp = scene.offramp().await;
     scene
         .management
-        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "soon")
+        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1H")
         .await;
-    let node = blocked_machine(&scene, json!({})).await;
+    let node = blocked_machine(
+        &scene,
+        json!({"spec": {"deletion": {"nodeVolumeDetachTimeoutSeconds": 5}}}),
+    )
+    .await;
     let excluded = async || {
         scene.workload.get("Node", &node).await["metadata"]["labels"]
             [offramp_kinds::node::EXCLUDE_FROM_LOAD_BALANCERS]
@@ -306,25 +310,50 @@ async fn load_balancers_get_their_time_after_the_pods_have_left() {
     scene.blocked_by("old", "BudgetNeverAllows").await;
     assert!(!excluded().await);
     unblock(&scene).await;
-    assert!(
-        scene
-            .blocked_by("old", "InvalidConfiguration")
-            .await
-            .message
-            .contains("\"soon\" is not a duration")
-    );
-    scene
-        .management
-        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1H")
-        .await;
     scene.blocked_by("old", "LoadBalancerWait").await;
-    assert!(excluded().await && has_annotation(&scene, "old", marks::HOOK).await);
+    stays(
+        seconds(10),
+        "the Node is out of the load balancers, and held",
+        async || excluded().await && has_annotation(&scene, "old", marks::HOOK).await,
+    )
+    .await;
 
     scene
         .management
         .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "1s")
         .await;
+    let record = scene.finished("old").await;
+    assert_offramp_drained(&scene, &record);
+    for step in [Step::VolumeWait, Step::LoadBalancerWait] {
+        assert_eq!(ending(&record, step), (Some(Outcome::Done), ""), "{step}");
+    }
+}
+
+#[tokio::test]
+async fn an_invalid_setting_is_named_and_holds_nothing() {
+    let scene = Scene::managed("bad-setting").await;
+    let _offramp = scene.offramp().await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::LOAD_BALANCER_WAIT, "30")
+        .await;
+    let node = scene.machine("old").await;
+    scene.pod("app", &node, json!({})).await;
+
+    scene.remove("old").await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
+
+    let problem = r#"offramp.dev/load-balancer-wait: "30" is not a duration"#;
+    let event = scene.event("InvalidConfiguration").await;
+    assert!(
+        event["message"].as_str().unwrap().contains(problem),
+        "{event}"
+    );
+    scene
+        .on_management("why machine/old")
+        .await
+        .exits(0)
+        .says(problem);
 }
 
 #[tokio::test]

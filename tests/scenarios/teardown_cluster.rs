@@ -1,6 +1,7 @@
 //! A Cluster's teardown through the orchestrator, beside a stand-in for the AWS provider.
 
 use offramp_kinds::records::{ClusterTeardown, TeardownPhase, TeardownStatus};
+use offramp_tests::api_link::{ApiLink, Trouble};
 use offramp_tests::aws::{Aws, Builder, Kind, Network, capa};
 use offramp_tests::install::Offramp;
 use offramp_tests::jaeger::Jaeger;
@@ -46,17 +47,20 @@ impl Eks {
     }
 
     async fn offramp(&self, values: Value) -> Offramp {
+        let mut offramp = self.install(values).await;
+        offramp.start(&["infra-teardown", "orchestrator"]).await;
+        offramp
+    }
+
+    async fn install(&self, values: Value) -> Offramp {
         let env = self
             .aws
             .environment()
             .map(|(name, value)| json!({"name": name, "value": value}));
         let service = json!({"infraTeardown": {"env": env, "capaNamespace": self.scene.name}});
-        let mut offramp = self
-            .scene
+        self.scene
             .install(offramp_tests::api::merged(service, &values))
-            .await;
-        offramp.start(&["infra-teardown", "orchestrator"]).await;
-        offramp
+            .await
     }
 
     async fn record(&self, what: &str, check: impl Fn(&TeardownStatus) -> bool) -> TeardownStatus {
@@ -444,4 +448,35 @@ async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
         ("Fenced", Some(Outcome::Done))
     );
     scene.serving_on("db", &spare).await;
+}
+
+#[tokio::test]
+async fn a_label_that_is_put_back_while_the_teardown_is_ending_starts_it_again() {
+    let (eks, ()) = Eks::new("label-back", Value::Null, |_| ()).await;
+    let kube = &eks.scene.management;
+    kube.patch("Cluster", CLUSTER, labelled(marks::TEARDOWN, "plan"))
+        .await;
+    let link = ApiLink::to(&eks.scene.lab.management).await;
+    let mut offramp = eks.install(json!({})).await;
+    offramp.reach_management_through("orchestrator", link.port);
+    offramp.start(&["infra-teardown", "orchestrator"]).await;
+    eks.recorded().await;
+
+    // The task's last write takes two seconds, and the label returns in the middle of it.
+    link.trouble("offramp", Trouble::Latency(seconds(2)));
+    kube.patch(
+        "Cluster",
+        CLUSTER,
+        json!({"metadata": {"labels": {marks::TEARDOWN: null}}}),
+    )
+    .await;
+    tokio::time::sleep(seconds(1)).await;
+    kube.patch("Cluster", CLUSTER, labelled(marks::TEARDOWN, "delete"))
+        .await;
+
+    eventually("the Cluster has the finalizer", async || {
+        eks.has_finalizer().await
+    })
+    .await;
+    assert_eq!(eks.recorded().await.phase, TeardownPhase::Recording);
 }

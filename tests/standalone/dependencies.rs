@@ -38,6 +38,7 @@ fn the_orchestrator_depends_on_no_service_no_workload_client_and_no_aws_sdk() {
         ours,
         [
             "offramp",
+            "offramp-decide",
             "offramp-disruption",
             "offramp-kinds",
             "offramp-runtime"

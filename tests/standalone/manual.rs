@@ -1,14 +1,32 @@
 //! The manual lists every name that offramp stores or shows.
 
+use offramp::BlockerReason;
+use offramp_kinds::records::{
+    EventReason, ForceMethod, Outcome, Reason, State, Step, TeardownPhase,
+};
 use offramp_tests::tools;
+
+#[track_caller]
+fn assert_lists(page: &str, names: impl IntoIterator<Item = impl std::fmt::Display>) {
+    let text = std::fs::read_to_string(tools::repository().join("docs").join(page)).unwrap();
+    for name in names {
+        assert!(text.contains(&format!("`{name}`")), "{page} lacks {name}");
+    }
+}
 
 #[test]
 fn the_runbook_has_an_entry_for_every_blocker_reason() {
-    let runbook = std::fs::read_to_string(tools::repository().join("docs/runbook.md")).unwrap();
-    for reason in (1..).map_while(|value| offramp::BlockerReason::try_from(value).ok()) {
-        assert!(
-            runbook.contains(&format!("`{}`", reason.label())),
-            "{reason:?}"
-        );
-    }
+    let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
+    assert_lists("runbook.md", reasons.map(BlockerReason::label));
+}
+
+#[test]
+fn the_manual_lists_every_state_step_outcome_and_reason() {
+    assert_lists("architecture.md", State::ALL);
+    assert_lists("machines.md", Step::ALL);
+    assert_lists("machines.md", Outcome::ALL);
+    assert_lists("machines.md", Reason::ALL);
+    assert_lists("machines.md", ForceMethod::ALL);
+    assert_lists("machines.md", EventReason::ALL);
+    assert_lists("teardown.md", TeardownPhase::ALL);
 }

@@ -476,7 +476,7 @@ async fn under_faults_nothing_foreign_or_kept_is_touched_and_the_rest_goes_or_is
     use futures::StreamExt;
     let finished: Vec<bool> = futures::stream::iter(0..24)
         .map(check_generated_account)
-        .buffered(3)
+        .buffered(6)
         .collect()
         .await;
     assert!(

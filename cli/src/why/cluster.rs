@@ -6,7 +6,7 @@ use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRe
 use offramp_clusters::with_timeout;
 use offramp_kinds::capi::{self, Cluster};
 use offramp_kinds::records::{ClusterTeardown, TeardownStatus};
-use offramp_kinds::{creation_time, is_deleting, marks, reference};
+use offramp_kinds::{Decoded, creation_time, is_deleting, marks, reference};
 use serde::Serialize;
 
 use crate::{blockers, page::Page, session::Session};
@@ -25,7 +25,7 @@ pub(super) struct ClusterState {
 pub(super) async fn gather(session: &Session, name: &ClusterRef) -> anyhow::Result<ClusterState> {
     let cluster = session.workloads().await?.cluster(name).await;
     let records = with_timeout(
-        Api::<ClusterTeardown>::all(session.client().await?).list(&ListParams::default()),
+        Api::<Decoded<ClusterTeardown>>::all(session.client().await?).list(&ListParams::default()),
     )
     .await;
     let is_its = |record: &ClusterTeardown| match &cluster {
@@ -35,7 +35,8 @@ pub(super) async fn gather(session: &Session, name: &ClusterRef) -> anyhow::Resu
     let teardown = records
         .into_iter()
         .flatten()
-        .filter(is_its)
+        .filter(|record| is_its(record))
+        .filter_map(super::whole_or_named)
         .max_by_key(creation_time)
         .and_then(|record| record.status);
     let (state, own) = match cluster {
@@ -100,7 +101,7 @@ pub(super) fn render(page: &mut Page, cluster: &ClusterState, now: Timestamp) {
         });
         page.hanging(
             "Teardown: ",
-            &format!("{:?}{}", teardown.phase, place.unwrap_or_default()),
+            &format!("{}{}", teardown.phase, place.unwrap_or_default()),
         );
         let tenants: Vec<_> = teardown
             .tenants

@@ -15,9 +15,10 @@ use offramp_kinds::api::{has_code, list_in_pages};
 use offramp_kinds::capi::{self, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{MachineRemoval, RemovalStatus, condition};
-use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
+use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, reference, time};
 use serde::Serialize;
 
+use super::whole_or_named;
 use crate::session::Session;
 
 const LOOK_AT_NODE: Duration = Duration::from_secs(4);
@@ -80,14 +81,21 @@ pub(super) async fn one(session: &Session, namespace: &str, name: &str) -> anyho
     let client = session.client().await?;
     let machine = ask(
         "reading the Machine",
-        Api::<Machine>::namespaced(client.clone(), namespace).get_opt(name),
+        Api::<Decoded<Machine>>::namespaced(client.clone(), namespace).get_opt(name),
     )
     .await?;
     let mut records = records(&client, |record| {
         record.spec.namespace == namespace && record.spec.machine == name
     })
     .await;
-    if let Some(machine) = machine {
+    if let Some(Decoded {
+        object: machine,
+        error,
+    }) = machine
+    {
+        if let Some(error) = error {
+            anyhow::bail!("{} cannot be decoded: {error}", reference(&machine));
+        }
         let record = records.remove(&machine.uid().unwrap_or_default());
         return Ok(describe(session, &client, machine, record).await);
     }
@@ -106,10 +114,9 @@ pub(super) async fn one(session: &Session, namespace: &str, name: &str) -> anyho
 }
 
 async fn list_machines(client: &Client, namespace: Option<&str>) -> Result<Vec<Machine>, Failure> {
-    let list = async |api: Api<Machine>| {
-        with_timeout(api.list(&ListParams::default()))
-            .await
-            .map(|list| list.items)
+    let list = async |api: Api<Decoded<Machine>>| {
+        let machines = with_timeout(api.list(&ListParams::default())).await?;
+        Ok(machines.into_iter().filter_map(whole_or_named).collect())
     };
     let found = match namespace {
         Some(namespace) => list(Api::namespaced(client.clone(), namespace)).await,
@@ -144,12 +151,14 @@ async fn records(
     client: &Client,
     wanted: impl Fn(&MachineRemoval) -> bool,
 ) -> BTreeMap<String, MachineRemoval> {
-    let api = &Api::<MachineRemoval>::all(client.clone());
+    let api = &Api::<Decoded<MachineRemoval>>::all(client.clone());
     let read_page = |page| async move { with_timeout(api.list(&page)).await };
-    let listed = list_in_pages(read_page, |record| Some(record).filter(&wanted)).await;
+    let keep = |record: Decoded<MachineRemoval>| wanted(&record).then_some(record);
+    let listed = list_in_pages(read_page, keep).await;
     listed
         .into_iter()
         .flatten()
+        .filter_map(whole_or_named)
         .map(|record| (record.spec.machine_uid.clone(), record))
         .collect()
 }
@@ -163,7 +172,7 @@ fn from_record(record: MachineRemoval) -> Removal {
         machine: spec.machine,
         node: status.node.clone(),
         managed: spec.mode == Mode::Manage,
-        step: format!("{:?}", status.step),
+        step: status.step.to_string(),
         since,
         blockers: status.blockers.iter().map(Blocker::from).collect(),
         blocker_count: status.blocker_count as usize,

@@ -5,11 +5,13 @@ mod gather;
 mod render;
 
 use jiff::Timestamp;
+use kube::Resource;
 use offramp::{Failure, text};
+use offramp_kinds::{Decoded, reference};
 use serde_json::json;
 
-use crate::Ending;
 use crate::session::{Session, split_kind};
+use crate::{Ending, page};
 
 const EXAMPLES: &str = "Examples:
   kubectl offramp why
@@ -67,4 +69,17 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         }
     }
     Ok(Ending::Done)
+}
+
+/// One object that cannot be decoded must not hide the others, so it is named and left out.
+fn whole_or_named<K: Resource<DynamicType = ()>>(decoded: Decoded<K>) -> Option<K> {
+    let Some(error) = &decoded.error else {
+        return Some(decoded.object);
+    };
+    let warning = format!(
+        "{} cannot be decoded, and is left out: {error}",
+        reference(&decoded)
+    );
+    page::warn(&text::printable(&warning));
+    None
 }

@@ -111,12 +111,11 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
         } else {
             time::brief(took)
         };
-        let outcome = step.outcome.map_or_else(
-            || "in progress".to_owned(),
-            |outcome| format!("{outcome:?}"),
-        );
+        let outcome = step
+            .outcome
+            .map_or_else(|| "in progress".to_owned(), |outcome| outcome.to_string());
         vec![
-            format!("{:?}", step.name),
+            step.name.to_string(),
             step.start_time.0.strftime("%F %TZ").to_string(),
             took,
             outcome,
@@ -144,12 +143,24 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     let forced = record
         .forced
         .iter()
-        .map(|forced| format!("{} ({})", ObjectRef::from(&forced.pod), forced.method))
+        .map(|forced| {
+            let doubt = if forced.unconfirmed {
+                ", not confirmed"
+            } else {
+                ""
+            };
+            format!(
+                "{} ({}{doubt})",
+                ObjectRef::from(&forced.pod),
+                forced.method
+            )
+        })
         .collect();
     for (lead, objects) in [
         ("Forced:  ", forced),
         ("Left:    ", list(&record.left)),
         ("Freed:   ", list(&record.freed)),
+        ("Ignored: ", record.ignored_settings.clone()),
     ] {
         if !objects.is_empty() {
             page.gap();

@@ -246,6 +246,7 @@ spec:
                 type: array
               phase:
                 default: Recording
+                description: How far a teardown is.
                 enum:
                 - Recording
                 - WaitingForProvider

@@ -162,6 +162,22 @@ spec:
                   - waitingCanHelp
                   type: object
                 type: array
+              clocks:
+                description: |-
+                  How much of the Machine's timeouts and of a hard deadline is used up. Only time during which drain
+                  was demonstrably working counts.
+                properties:
+                  drainSeconds:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  volumeWaitSeconds:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                type: object
               completionTime:
                 description: MicroTime is version of Time with microsecond level precision.
                 format: date-time
@@ -241,8 +257,11 @@ spec:
                 required:
                 - startTime
                 type: object
+              ending:
+                description: The removal ends once it has cleaned up.
+                type: boolean
               failingSince:
-                description: Since when every call to drain has failed.
+                description: Since when the hook has stayed with no evidence that drain is working.
                 format: date-time
                 nullable: true
                 type: string
@@ -279,6 +298,11 @@ spec:
                       - kind
                       - name
                       type: object
+                    unconfirmed:
+                      description: >-
+                        A pod is listed before it is forced. This is set until drain reports that it
+                        was.
+                      type: boolean
                   required:
                   - method
                   - pod
@@ -314,6 +338,11 @@ spec:
                     default: false
                     type: boolean
                 type: object
+              ignoredSettings:
+                description: What is wrong with each setting of the Cluster that was ignored.
+                items:
+                  type: string
+                type: array
               instanceGoneTime:
                 description: When offramp saw proof that the instance is gone.
                 format: date-time
@@ -346,6 +375,9 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              nodeMismatch:
+                description: Drain found another instance under the Node's name, and has not taken that back.
+                type: boolean
               plan:
                 description: What the drain was going to do with each pod. At most 250.
                 items:
@@ -387,13 +419,51 @@ spec:
                 type: array
               providerID:
                 type: string
+              resumeState:
+                description: The state that a pause interrupted.
+                enum:
+                - Pending
+                - OtherHooks
+                - Checking
+                - Draining
+                - VolumeWait
+                - LoadBalancerWait
+                - CleanUp
+                - InstanceDeletion
+                - NodeDeletion
+                - Finished
+                - Observing
+                - Paused
+                - null
+                nullable: true
+                type: string
+              state:
+                description: Absent in a record of version 0.1.0, whose other fields imply it.
+                enum:
+                - Pending
+                - OtherHooks
+                - Checking
+                - Draining
+                - VolumeWait
+                - LoadBalancerWait
+                - CleanUp
+                - InstanceDeletion
+                - NodeDeletion
+                - Finished
+                - Observing
+                - Paused
+                - null
+                nullable: true
+                type: string
               step:
                 default: Pending
+                description: A line of a removal's timeline.
                 enum:
                 - Pending
                 - OtherHooks
                 - Drain
                 - VolumeWait
+                - LoadBalancerWait
                 - InstanceDeletion
                 - NodeDeletion
                 - Finished
@@ -410,16 +480,19 @@ spec:
                     message:
                       type: string
                     name:
+                      description: A line of a removal's timeline.
                       enum:
                       - Pending
                       - OtherHooks
                       - Drain
                       - VolumeWait
+                      - LoadBalancerWait
                       - InstanceDeletion
                       - NodeDeletion
                       - Finished
                       type: string
                     outcome:
+                      description: How a step ended.
                       enum:
                       - Done
                       - Skipped

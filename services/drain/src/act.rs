@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::{Node, Pod, Taint};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DeleteParams, EvictParams, Patch, Preconditions};
 use kube::core::Status;
@@ -11,7 +11,7 @@ use offramp::drain::v1::RemovalMethod;
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_clusters::{Mirror, Workload, explain, with_timeout};
 use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, OUT_OF_SERVICE_TAINT};
+use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{api::ignore_stale, marks, reference};
 use serde_json::json;
 use tokio::sync::OwnedMutexGuard;
@@ -20,6 +20,7 @@ use tracing::Instrument;
 use crate::decide::{NodeChange, Removal};
 
 const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
+const HOOK_HEAD_START: Duration = Duration::from_millis(250);
 
 pub(crate) enum Effect {
     Accepted,
@@ -45,17 +46,7 @@ pub(crate) async fn change_node(
             json!({"metadata": {"labels": {EXCLUDE_FROM_LOAD_BALANCERS: "offramp"}}}),
         ),
         NodeChange::MarkOutOfService => {
-            let (key, value) = (OUT_OF_SERVICE_TAINT.into(), Some("nodeshutdown".into()));
-            let taints = [
-                node.taints(),
-                &[Taint {
-                    key,
-                    value,
-                    effect: "NoExecute".into(),
-                    time_added: None,
-                }],
-            ]
-            .concat();
+            let taints = [node.taints(), &[out_of_service_taint()]].concat();
             (
                 "tainting",
                 json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": taints}}),
@@ -68,6 +59,20 @@ pub(crate) async fn change_node(
         with_timeout(nodes.patch(&name, &marks::patch_params(), &Patch::Merge(patch))).await;
     let patched = patched.inspect(|_| tracing::info!(node = name, ?change, "changed the Node"));
     ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))
+}
+
+/// Labels a drained Node to leave the load balancers, without holding up the answer.
+///
+/// Cluster API looks at a Machine at most once a second, and a change to its Node uses that look up. So
+/// the label waits a moment, for the caller to take its hook off first.
+pub(crate) fn label_afterwards(workload: Arc<Workload>, node: Arc<Node>) {
+    let labelling = async move {
+        tokio::time::sleep(HOOK_HEAD_START).await;
+        if let Err(failure) = change_node(&workload, &node, NodeChange::LeaveLoadBalancers).await {
+            tracing::warn!(%failure, "the Node stays in its load balancers until it is deleted");
+        }
+    };
+    tokio::spawn(labelling.in_current_span());
 }
 
 pub(crate) async fn remove(workload: Arc<Workload>, removal: &Removal) -> Result<Effect, Failure> {

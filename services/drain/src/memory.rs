@@ -15,6 +15,8 @@ pub(crate) struct Memory {
     pub returns: BTreeMap<String, u32>,
     /// Pod UIDs with a request under way, and the budget that it draws on.
     pub in_flight: BTreeMap<String, Option<String>>,
+    /// Since when the drain has had writes to make, and none has come to anything.
+    pub awaiting_writes_since: Option<Timestamp>,
     /// Requests that were accepted. The watch may not show them yet.
     pub accepted: BTreeSet<(String, RemovalMethod, Option<u32>)>,
     /// By pod UID.

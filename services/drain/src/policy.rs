@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::core::Selector;
-use offramp::drain::v1::{DrainOptions, InstanceProof, InstanceState};
-use offramp::{Blocker, ErrorReason, Failure};
+use offramp::drain::v1::{DrainOptions, InstanceProof, InstanceState, RemovedPod};
+use offramp::{ErrorReason, Failure};
 use offramp_disruption::selector;
 use offramp_kinds::{capi::Cluster, is_true, marks, time};
 
@@ -24,9 +24,11 @@ pub(crate) struct Policy {
     pub leave_remaining_pods: bool,
     pub skip_wait_for_delete: Option<Duration>,
     /// Set only for a Node whose Machine is deleting.
-    pub load_balancer_wait: Option<Result<Duration, Box<Blocker>>>,
+    pub load_balancer_wait: Option<Duration>,
     /// Until when the proof that the instance is off holds.
     pub fence_until: Option<Timestamp>,
+    /// If set, only these pods may be forced: the caller has them on record.
+    pub announced: Option<Vec<RemovedPod>>,
 }
 
 impl Policy {
@@ -54,6 +56,7 @@ impl Policy {
             .filter(|after| !after.is_zero()),
             load_balancer_wait: None,
             fence_until: None,
+            announced: None,
         })
     }
 }

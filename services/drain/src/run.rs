@@ -11,7 +11,7 @@ use offramp::drain::v1::{
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{Mirror, Workload, Workloads, pods_on, silence};
 use offramp_disruption::pod;
-use offramp_kinds::{is_deleting, marks, node::NodeExt, reference, time};
+use offramp_kinds::{capi::Cluster, is_deleting, marks, node::NodeExt, reference, time};
 use offramp_runtime::Stop;
 use tokio::task::JoinSet;
 use tracing::Instrument;
@@ -44,7 +44,10 @@ pub(crate) async fn drain(
 ) -> Result<DrainResponse, Failure> {
     let mut run = Run {
         target: subject::validate(request.target)?,
-        policy: Policy::new(request.options.unwrap_or_default())?,
+        policy: Policy {
+            announced: request.announce_forcing.then_some(request.announced),
+            ..Policy::new(request.options.unwrap_or_default())?
+        },
         memory: Memory::resume(request.checkpoint, Timestamp::now())?,
         proof: request.fence,
         cordon_only: request.cordon_only,
@@ -122,7 +125,10 @@ impl Run {
             self.outage = Some(silence());
         }
         let subject = prepared.find_node(workloads, &self.target).await?;
-        (self.api_reached, self.outage) = (true, None);
+        self.api_reached = true;
+        self.outage = None;
+        // What was seen before an outage is not a current view.
+        self.latest = None;
         self.adopt(&subject)?;
         if self.cordon_only {
             if !subject.node.is_cordoned() {
@@ -155,9 +161,7 @@ impl Run {
         let leaving = cluster
             .as_ref()
             .filter(|_| machine.as_ref().is_some_and(is_deleting));
-        self.policy.load_balancer_wait = leaving.map(|cluster| {
-            marks::duration(cluster, marks::LOAD_BALANCER_WAIT).map(Option::unwrap_or_default)
-        });
+        self.policy.load_balancer_wait = leaving.map(load_balancer_wait);
         Ok(())
     }
 
@@ -201,7 +205,13 @@ impl Run {
                 .removals
                 .into_iter()
                 .for_each(|removal| self.start(&workload, removal));
+            if !decision.to_force.is_empty() {
+                return Ok(());
+            }
             if decision.stage == DrainStage::Drained && self.confirm(&workload, &name).await? {
+                if decision.label_afterwards {
+                    act::label_afterwards(workload, node);
+                }
                 self.end = Some(DrainStage::Drained);
                 return Ok(());
             }
@@ -225,6 +235,16 @@ impl Run {
         let decision = decide(&snapshot, &self.policy, &self.memory, now);
         self.memory.pods_gone =
             (decision.stage != DrainStage::Evicting).then(|| self.memory.pods_gone.unwrap_or(now));
+        let last_node_change = self.latest.as_ref().map(|(_, last)| last.node_change);
+        let awaits_writes = decision.node_change.is_some()
+            || !decision.removals.is_empty()
+            || !self.memory.in_flight.is_empty();
+        if !awaits_writes || last_node_change.is_some_and(|last| last != decision.node_change) {
+            self.memory.awaiting_writes_since = None;
+        }
+        if awaits_writes {
+            self.memory.awaiting_writes_since.get_or_insert(now);
+        }
         self.peers
             .follow(&workload.client, peers::refusing_budgets(&decision.waits));
         self.wait_spans.update(&decision);
@@ -260,7 +280,9 @@ impl Run {
     fn note(&mut self, removal: Removal, effect: Result<Effect, Failure>) -> Result<(), Failure> {
         let uid = pod::uid(&removal.pod).to_owned();
         self.memory.in_flight.remove(&uid);
-        match effect? {
+        let effect = effect?;
+        self.memory.awaiting_writes_since = None;
+        match effect {
             Effect::Deferred => {}
             Effect::Refused {
                 blocker,
@@ -293,16 +315,7 @@ impl Run {
             let returns = self.memory.returns.entry(workload.clone()).or_default();
             *returns = returns.saturating_add(1);
         }
-        let budgets = if removal.budget_drawn_on().is_some() {
-            Vec::new()
-        } else {
-            removal.budgets
-        };
-        self.removed.push(RemovedPod {
-            pod: Some(reference(&*removal.pod)),
-            method: removal.method.into(),
-            budgets,
-        });
+        self.removed.push(removal.to_proto());
     }
 
     async fn settle(&mut self) {
@@ -346,6 +359,7 @@ impl Run {
             (answer.node_ready, answer.node_unreachable) =
                 (snapshot.node.is_ready(), snapshot.node.is_unreachable());
             answer.fenced = snapshot.node.is_out_of_service();
+            answer.to_force = decision.to_force.clone();
         }
         if let Some(outage) = &self.outage {
             blockers = vec![outage.to_blocker(subject::node_ref(&self.target))];
@@ -353,5 +367,16 @@ impl Run {
         answer.set_stage(self.end.unwrap_or(answer.stage()));
         (answer.blockers, answer.blocker_count) = offramp::rank_blockers(blockers);
         answer
+    }
+}
+
+/// A value that cannot be understood must not hold the Machine, so it counts as no wait.
+fn load_balancer_wait(cluster: &Cluster) -> Duration {
+    match marks::duration(cluster, marks::LOAD_BALANCER_WAIT) {
+        Ok(wait) => wait.unwrap_or_default(),
+        Err(invalid) => {
+            tracing::warn!(problem = invalid.message, "a setting is ignored");
+            Duration::ZERO
+        }
     }
 }

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
-use offramp::{Blocker, ErrorReason, Failure, ObjectRef, text};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{Workload, Workloads, ask, explain, find_node, silence, with_timeout};
 use offramp_kinds::{api::has_code, capi::finalizer_blocker, time};
 use offramp_runtime::Stop;
@@ -110,8 +110,21 @@ impl Call {
                     });
                     break;
                 }
-                Ok(Some(blocker)) => self.answer.blockers = vec![blocker],
+                Ok(Some(blocker)) => {
+                    // A Node that was just Ready, and that nobody says is dead, is not deleted on a flap.
+                    let may_live_on = blocker.reason() == BlockerReason::NodeStillReady
+                        && !self.request.instance_gone;
+                    self.answer.blockers = vec![blocker];
+                    if may_live_on {
+                        break;
+                    }
+                }
                 Err(failure) if failure.is_transient() => self.block_on(&failure),
+                // What was freed must reach the caller's record, and a later call would no longer see it.
+                Err(failure) if !self.answer.freed.is_empty() => {
+                    self.block_on(&failure);
+                    break;
+                }
                 Err(failure) => return Err(failure),
             }
         }

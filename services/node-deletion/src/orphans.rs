@@ -5,6 +5,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::Failure;
 use offramp::node_deletion::v1::{ListOrphanNodesRequest, ListOrphanNodesResponse, OrphanNode};
 use offramp_clusters::{Workloads, ask, ask_management};
+use offramp_kinds::Decoded;
 use offramp_kinds::capi::{MACHINE_ANNOTATION, Machine};
 use offramp_kinds::node::NodeExt;
 
@@ -25,11 +26,12 @@ pub(crate) async fn list(
     .await?
     .items;
     let in_namespace =
-        Api::<Machine>::namespaced(workloads.management().clone(), &cluster.namespace);
+        Api::<Decoded<Machine>>::namespaced(workloads.management().clone(), &cluster.namespace);
     let mut machines = ask_management("listing Machines", in_namespace.list(&everything))
         .await?
         .items;
-    machines.retain(|machine| machine.spec.cluster_name == cluster.name);
+    // One that cannot be decoded may be this Cluster's, and then still claims its Node by name.
+    machines.retain(|machine| machine.error.is_some() || machine.spec.cluster_name == cluster.name);
     Ok(ListOrphanNodesResponse {
         nodes: nodes
             .iter()
@@ -38,9 +40,9 @@ pub(crate) async fn list(
     })
 }
 
-fn orphan(node: &Node, machines: &[Machine]) -> Option<OrphanNode> {
+fn orphan(node: &Node, machines: &[Decoded<Machine>]) -> Option<OrphanNode> {
     let former = node.annotations().get(MACHINE_ANNOTATION)?;
-    let claims_it = |machine: &Machine| match machine.spec.provider_id.as_str() {
+    let claims_it = |machine: &Decoded<Machine>| match machine.spec.provider_id.as_str() {
         "" => machine.name_any() == *former,
         provider_id => provider_id == node.provider_id(),
     };

@@ -27,7 +27,7 @@ pub struct Args {
     /// How long a workload API must be unreachable before a Machine goes without a drain (0: never)
     #[arg(long, env = "OFFRAMP_UNREACHABLE_CLUSTER_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
     pub(crate) unreachable_cluster_timeout: Duration,
-    /// How long drain may fail, or another pre-drain hook may stay, before Cluster API goes on alone (0: never)
+    /// How long the hook may stay with no evidence that drain is working, before Cluster API goes on alone (0: never)
     #[arg(long, env = "OFFRAMP_FALLBACK_AFTER", value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]
     pub(crate) fallback_after: Duration,
     /// How long leftovers in AWS may hold a Cluster once its provider has finished

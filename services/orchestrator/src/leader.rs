@@ -1,4 +1,7 @@
 //! One orchestrator acts at a time.
+//!
+//! A replica acts only while it has read, within the Lease's duration, that it holds the Lease. One that
+//! cannot read the Lease at all fails its liveness check, so that the kubelet restarts it.
 
 use std::time::Duration;
 
@@ -7,27 +10,34 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client};
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
 use offramp_kinds::{marks::LEASE, time};
+use offramp_runtime::Program;
+use offramp_runtime::admin::Probe;
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
 const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 const SHORTEST_LEASE: Duration = Duration::from_secs(3);
+/// Short enough that a renewal which meets a dead connection is repeated in time.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
+/// For how many of the Lease's durations a replica may fail to read it before it counts as broken.
+const LEASES_UNTIL_UNHEALTHY: u32 = 3;
 
 pub(crate) struct Election {
+    /// Its connections are its own, so a renewal never waits behind other work.
     client: Client,
     identity: String,
     duration: Duration,
 }
 
 impl Election {
-    pub(crate) fn new(client: Client, duration: Duration) -> anyhow::Result<Self> {
+    pub(crate) async fn new(program: &Program, duration: Duration) -> anyhow::Result<Self> {
         anyhow::ensure!(
             duration >= SHORTEST_LEASE,
             "--lease-duration must be at least {SHORTEST_LEASE:?}"
         );
-        let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "orchestrator".to_owned());
         Ok(Self {
-            client,
-            identity: format!("{host}-{:08x}", fastrand::u32(..)),
+            client: program.kube_client(REQUEST_TIMEOUT).await?,
+            identity: format!("{}-{:08x}", offramp_runtime::pod_name(), fastrand::u32(..)),
             duration: Duration::from_secs(duration.as_secs()),
         })
     }
@@ -36,6 +46,7 @@ impl Election {
     pub(crate) async fn run(
         &self,
         lead: impl AsyncFn(),
+        liveness: &Probe,
         shutdown: &CancellationToken,
     ) -> anyhow::Result<()> {
         let seconds = self.duration.as_secs();
@@ -63,9 +74,9 @@ impl Election {
                 tracing::warn!(identity = self.identity, "no longer leading");
             }
         };
-        shutdown
-            .run_until_cancelled(futures::future::join(campaign(&manager, held), terms))
-            .await;
+        let work =
+            futures::future::join3(campaign(&manager, held), terms, self.check_health(liveness));
+        shutdown.run_until_cancelled(work).await;
         // The other replica then need not wait for the Lease to expire.
         let _ = tokio::time::timeout(Duration::from_secs(2), manager.release()).await;
         Ok(())
@@ -88,16 +99,29 @@ impl Election {
     }
 
     async fn held_until(&self) -> Option<Timestamp> {
-        let lease =
-            crate::bounded(Api::<Lease>::default_namespaced(self.client.clone()).get(LEASE))
-                .await
-                .ok()?
-                .spec?;
-        let renewed = lease
-            .renew_time
-            .filter(|_| lease.holder_identity.as_ref() == Some(&self.identity))?;
-        Some(time::later(renewed.0, self.duration * 9 / 10))
-            .filter(|until| *until > Timestamp::now())
+        let lease = self.read_lease().await.ok()?.spec?;
+        if lease.holder_identity.as_ref() != Some(&self.identity) {
+            return None;
+        }
+        let until = time::later(lease.renew_time?.0, self.duration * 9 / 10);
+        (until > Timestamp::now()).then_some(until)
+    }
+
+    async fn check_health(&self, liveness: &Probe) {
+        let mut last_read = Instant::now();
+        loop {
+            tokio::time::sleep(self.duration / 2).await;
+            if self.read_lease().await.is_ok() {
+                last_read = Instant::now();
+            }
+            liveness.set(last_read.elapsed() < self.duration * LEASES_UNTIL_UNHEALTHY);
+        }
+    }
+
+    async fn read_lease(&self) -> kube::Result<Lease> {
+        Api::<Lease>::default_namespaced(self.client.clone())
+            .get(LEASE)
+            .await
     }
 }
 

@@ -1,84 +1,71 @@
 //! Watches Machines, decides each one's next step, calls a service, and writes the answer down.
 //! It has no workload client, reads no Secret and knows no cloud.
+//!
+//! Imports go one way:
+//!
+//! ```text
+//! shard ──→ act ──→ watch ───→ offramp-decide
+//!            └────→ report ──→ offramp-kinds
+//! ```
+//!
+//! `watch` keeps the caches. `offramp-decide` is pure. `act` runs a task for each object, which asks it
+//! what to do and does that. `report` turns records into Events and metrics.
 
+mod act;
 mod args;
-mod events;
-mod fleet;
-mod hooks;
 mod leader;
-mod metrics;
-mod providers;
-mod records;
-mod removal;
-mod scale_down;
+mod report;
 mod shard;
-mod tasks;
-mod teardown;
+mod watch;
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context as _, bail};
 pub use args::Args;
 use kube::Client;
-use offramp::client::{DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient};
+use offramp::client::{
+    Connection, DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient,
+};
 use offramp::text;
-use offramp_kinds::{api::has_code, capi};
+use offramp_decide::removal::Settings;
+use offramp_kinds::api::{ANSWER_TIMEOUT, has_code};
+use offramp_kinds::capi;
 use offramp_runtime::{Program, admin};
 
-use crate::{events::Events, metrics::Metrics, providers::Providers, removal::Timeouts};
-
-/// What every part of the orchestrator shares.
-pub(crate) struct Context {
-    client: Client,
-    drain: DrainClient,
-    node_deletion: NodeDeletionClient,
-    scale_planner: Option<ScalePlannerClient>,
-    infra_teardown: Option<InfraTeardownClient>,
-    teardown_timeout: Duration,
-    providers: Providers,
-    events: Events,
-    metrics: Metrics,
-    timeouts: Timeouts,
-    cluster_selector: kube::core::Selector,
-}
+use crate::act::Context;
+use crate::leader::Election;
+use crate::report::{Events, Metrics};
+use crate::watch::Providers;
 
 pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     if args.insecure {
         offramp_runtime::require_loopback("--admin-listen", args.admin_listen)?;
     }
-    args.namespaces
-        .iter()
-        .try_for_each(|namespace| text::check_name("--namespaces:", namespace))?;
-    let drain = args.connect("--drain", &args.drain)?;
-    let node_deletion = args.connect("--node-deletion", &args.node_deletion)?;
+    for namespace in &args.namespaces {
+        text::check_name("--namespaces:", namespace)?;
+    }
+    let mut connections = Vec::new();
+    let mut connect = |service: &'static str, url: &str| -> anyhow::Result<Connection> {
+        let connection = args.connect(&format!("--{service}"), url)?;
+        connections.push((service, connection.clone()));
+        Ok(connection)
+    };
+    let drain = connect("drain", &args.drain)?;
+    let node_deletion = connect("node-deletion", &args.node_deletion)?;
     let infra_teardown = args
         .infra_teardown
         .as_ref()
-        .map(|url| args.connect("--infra-teardown", url))
+        .map(|url| connect("infra-teardown", url))
         .transpose()?;
-    let mut connections = vec![
-        ("drain", drain.clone()),
-        ("node-deletion", node_deletion.clone()),
-    ];
-    connections.extend(
-        infra_teardown
-            .clone()
-            .map(|connection| ("infra-teardown", connection)),
-    );
     let scale_planner = args
         .scale_planner
         .as_ref()
-        .map(|url| args.connect("--scale-planner", url))
+        .map(|url| connect("scale-planner", url))
         .transpose()?;
-    connections.extend(
-        scale_planner
-            .clone()
-            .map(|connection| ("scale-planner", connection)),
-    );
-    let metrics = Metrics::new(connections);
 
-    let client = program.kube_client().await?;
-    let election = leader::Election::new(client.clone(), args.lease_duration)?;
+    let election = Election::new(&program, args.lease_duration).await?;
+    let client = program.kube_client(ANSWER_TIMEOUT).await?;
     require_served(
         &client,
         capi::API_VERSION,
@@ -93,7 +80,6 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         "install offramp's CRDs",
     )
     .await?;
-    admin::serve(args.admin_listen).await?.set(true);
 
     let never_if_zero = |timeout: Duration| Some(timeout).filter(|timeout| !timeout.is_zero());
     let context = Arc::new(Context {
@@ -101,26 +87,31 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         node_deletion: NodeDeletionClient::new(node_deletion),
         scale_planner: scale_planner.map(ScalePlannerClient::new),
         infra_teardown: infra_teardown.map(InfraTeardownClient::new),
+        removal_settings: Settings {
+            fallback_after: never_if_zero(args.fallback_after),
+            unreachable_cluster_timeout: never_if_zero(args.unreachable_cluster_timeout),
+        },
         teardown_timeout: args.teardown_timeout,
         providers: Providers::new(client.clone()),
         events: Events::new(client.clone()),
-        timeouts: Timeouts {
-            unreachable: never_if_zero(args.unreachable_cluster_timeout),
-            fallback: never_if_zero(args.fallback_after),
-        },
-        cluster_selector: args.cluster_selector.unwrap_or_default(),
-        metrics,
+        metrics: Metrics::new(connections),
         client,
     });
+    let probes = admin::serve(args.admin_listen).await?;
+    probes.readiness.set(true);
+
+    let selector = args.cluster_selector.unwrap_or_default();
     let lead = async || {
         let _leading = context.metrics.leading();
         tokio::join!(
-            shard::run_all(&context, &args.namespaces),
-            records::expire(&context.client),
+            shard::run_all(&context, &args.namespaces, &selector),
+            act::records::expire(&context.client),
             context.metrics.follow_retries()
         );
     };
-    election.run(lead, &program.shutdown).await
+    election
+        .run(lead, &probes.liveness, &program.shutdown)
+        .await
 }
 
 async fn require_served(
@@ -129,26 +120,11 @@ async fn require_served(
     resource: &str,
     remedy: &str,
 ) -> anyhow::Result<()> {
-    let listing = tokio::time::timeout(
-        Duration::from_secs(30),
-        client.list_api_group_resources(api_version),
-    );
-    match listing
-        .await
-        .context("the management API does not answer")?
-    {
+    match client.list_api_group_resources(api_version).await {
         Ok(list) if list.resources.iter().any(|served| served.name == resource) => Ok(()),
         Err(error) if !has_code(&error, 404) => {
             Err(error).context("cannot reach the management API")
         }
         _ => bail!("this cluster does not serve {resource} as {api_version}: {remedy}"),
     }
-}
-
-/// A request to the management API. kube itself would wait for ever on a silent one.
-pub(crate) async fn bounded<T>(request: impl Future<Output = kube::Result<T>>) -> kube::Result<T> {
-    let silent = |elapsed: tokio::time::error::Elapsed| Err(kube::Error::Service(elapsed.into()));
-    tokio::time::timeout(Duration::from_secs(15), request)
-        .await
-        .unwrap_or_else(silent)
 }

@@ -6,14 +6,11 @@ use futures::StreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use offramp::{ErrorReason, Failure};
-use offramp_kinds::api::{Readable, has_code};
+use offramp_kinds::api::{Readable, WATCH_SECONDS, has_code};
 use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::errors::{ask, explain};
-
-/// Bounds how long a connection that died in silence is believed.
-const WATCH_SECONDS: u32 = 60;
 
 type Objects<K> = BTreeMap<(String, String), Arc<K>>;
 

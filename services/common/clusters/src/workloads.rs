@@ -10,10 +10,12 @@ use k8s_openapi::api::{
 };
 use kube::{Api, Client, Config, client::ClientBuilder};
 use offramp::{ClusterRef, ErrorReason, Failure};
+use offramp_kinds::api::{ANSWER_TIMEOUT, close_silent_connections};
 use offramp_kinds::capi::Cluster;
 use parking_lot::Mutex;
 use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
 use tower::limit::RateLimitLayer;
+use tower::timeout::TimeoutLayer;
 
 use crate::{Mirror, absent_is_none, ask_management, kubeconfig};
 
@@ -164,9 +166,13 @@ impl Workload {
         // kube would retry a 429, which is also how a budget refuses an eviction.
         config.default_retry = false;
         config.connect_timeout = Some(CONNECT_TIMEOUT);
+        close_silent_connections(&mut config);
         let pace = RateLimitLayer::new(REQUESTS_PER_SECOND / 4, Duration::from_millis(250));
         Ok(Self {
-            client: ClientBuilder::try_from(config)?.with_layer(&pace).build(),
+            client: ClientBuilder::try_from(config)?
+                .with_layer(&TimeoutLayer::new(ANSWER_TIMEOUT))
+                .with_layer(&pace)
+                .build(),
             kubeconfig,
             budgets: OnceLock::new(),
             attachments: OnceLock::new(),

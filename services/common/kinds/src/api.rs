@@ -1,14 +1,31 @@
-//! What every caller of a Kubernetes API needs: type bounds, the meaning of a status code, and paging.
+//! What every caller of a Kubernetes API needs: type bounds, time limits, the meaning of a status
+//! code, and paging.
 
 use std::fmt::Debug;
+use std::time::Duration;
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::Resource;
 use kube::api::{ListParams, ObjectList};
 use kube::core::Status;
+use kube::{Config, Resource};
 use serde::de::DeserializeOwned;
 
 const PAGE: u32 = 250;
+
+// A connection can die with no word to either end, and kube would then wait on it for ever. These
+// three limits replace such a connection within a minute, even if the next one in the pool is dead too.
+
+/// The server ends a watch after this long, so a healthy one is never silent for longer.
+pub const WATCH_SECONDS: u32 = 30;
+/// A connection that delivers nothing for this long is closed, whether it is in use or in the pool.
+const LONGEST_SILENCE: Duration = Duration::from_secs(40);
+/// How long the start of an answer may take.
+pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+
+pub fn close_silent_connections(config: &mut Config) {
+    config.read_timeout = Some(LONGEST_SILENCE);
+    config.reset_reader_on_write = true;
+}
 
 /// A type that can be read and watched.
 pub trait Readable:
@@ -26,6 +43,11 @@ impl<K: Readable<Scope = NamespaceResourceScope>> Namespaced for K {}
 
 pub fn has_code(error: &kube::Error, code: u16) -> bool {
     matches!(error, kube::Error::Api(status) if status.code == code)
+}
+
+/// The server understood the request and said no, as RBAC and admission do.
+pub fn is_refusal(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422))
 }
 
 /// The object changed or went away since it was read.

@@ -3,11 +3,13 @@
 pub mod api;
 pub mod capa;
 pub mod capi;
+mod decoded;
 pub mod marks;
 pub mod node;
 pub mod records;
 pub mod time;
 
+pub use decoded::Decoded;
 use kube::{Resource, ResourceExt};
 use offramp::ObjectRef;
 

@@ -6,6 +6,15 @@ pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
     "node.kubernetes.io/exclude-from-external-load-balancers";
 
+pub fn out_of_service_taint() -> Taint {
+    Taint {
+        key: OUT_OF_SERVICE_TAINT.into(),
+        value: Some("nodeshutdown".into()),
+        effect: "NoExecute".into(),
+        time_added: None,
+    }
+}
+
 pub trait NodeExt {
     fn ready_condition(&self) -> Option<&NodeCondition>;
     /// Empty if it has none.

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
+use serde::{Deserialize, Deserializer};
 
 /// Far beyond any use, and small enough that no sum of times overflows.
 const LONGEST: Duration = Duration::from_secs(10 * 365 * 24 * 3600);
@@ -57,6 +58,14 @@ pub fn to_proto(time: Timestamp) -> offramp::Timestamp {
 /// None if it is out of range.
 pub fn from_proto(time: offramp::Timestamp) -> Option<Timestamp> {
     Timestamp::new(time.seconds, time.nanos).ok()
+}
+
+/// For serde. The API server takes times that jiff cannot hold, such as `9999-12-31T23:59:59Z`.
+pub(crate) fn none_if_out_of_range<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Timestamp>, D::Error> {
+    let text = Option::<String>::deserialize(deserializer)?;
+    Ok(text.and_then(|text| text.parse().ok()))
 }
 
 /// None if it is negative or absurdly long.

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::Context;
-use axum::{Router, routing::get};
+use axum::Router;
+use axum::routing::{MethodRouter, get};
 use http::{StatusCode, header::CONTENT_TYPE};
 use tokio::net::TcpListener;
 
@@ -13,36 +14,49 @@ use crate::metrics;
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
-/// What `/readyz` answers. It starts as not ready.
-#[derive(Clone, Default)]
-pub struct Readiness(Arc<AtomicBool>);
+/// What `/healthz` and `/readyz` answer. A program starts as live and not ready.
+#[derive(Clone)]
+pub struct Probes {
+    pub liveness: Probe,
+    pub readiness: Probe,
+}
 
-impl Readiness {
-    pub fn set(&self, ready: bool) {
-        self.0.store(ready, Ordering::Relaxed);
+#[derive(Clone)]
+pub struct Probe(Arc<AtomicBool>);
+
+impl Probe {
+    fn new(passes: bool) -> Self {
+        Self(Arc::new(AtomicBool::new(passes)))
     }
 
-    fn answer(&self) -> (StatusCode, &'static str) {
-        match self.0.load(Ordering::Relaxed) {
+    pub fn set(&self, passes: bool) {
+        self.0.store(passes, Ordering::Relaxed);
+    }
+
+    fn route(&self, failure: &'static str) -> MethodRouter {
+        let passes = self.0.clone();
+        get(async move || match passes.load(Ordering::Relaxed) {
             true => (StatusCode::OK, "ok\n"),
-            false => (StatusCode::SERVICE_UNAVAILABLE, "not ready\n"),
-        }
+            false => (StatusCode::SERVICE_UNAVAILABLE, failure),
+        })
     }
 }
 
 /// Serves in the background for as long as the program runs. With no address it serves nothing.
-pub async fn serve(address: Option<SocketAddr>) -> anyhow::Result<Readiness> {
-    let readiness = Readiness::default();
+pub async fn serve(address: Option<SocketAddr>) -> anyhow::Result<Probes> {
+    let probes = Probes {
+        liveness: Probe::new(true),
+        readiness: Probe::new(false),
+    };
     let Some(address) = address else {
-        return Ok(readiness);
+        return Ok(probes);
     };
     let listener = TcpListener::bind(address)
         .await
         .with_context(|| format!("cannot listen on {address}"))?;
-    let shown = readiness.clone();
     let routes = Router::new()
-        .route("/healthz", get(async || "ok\n"))
-        .route("/readyz", get(move || std::future::ready(shown.answer())))
+        .route("/healthz", probes.liveness.route("not healthy\n"))
+        .route("/readyz", probes.readiness.route("not ready\n"))
         .route(
             "/metrics",
             get(async || {
@@ -51,5 +65,5 @@ pub async fn serve(address: Option<SocketAddr>) -> anyhow::Result<Readiness> {
             }),
         );
     tokio::spawn(axum::serve(listener, routes).into_future());
-    Ok(readiness)
+    Ok(probes)
 }

@@ -38,6 +38,7 @@ pub async fn load(
             .context("the kubeconfig is not usable")?
     };
     config.connect_timeout = Some(CONNECT_TIMEOUT);
+    offramp_kinds::api::close_silent_connections(&mut config);
     config
         .headers
         .push((USER_AGENT, HeaderValue::from_static(program)));

@@ -14,6 +14,6 @@ mod tls;
 
 pub use auth::{Access, Verb};
 pub use calls::Calls;
-pub use program::{Program, run};
+pub use program::{Program, pod_name, run};
 pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};
 pub use stop::Stop;

@@ -1,10 +1,13 @@
 //! The life of a long-running program: telemetry up, work, signals, telemetry flushed.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use kube::Client;
+use kube::client::ClientBuilder;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
+use tower::timeout::TimeoutLayer;
 
 use crate::{kubeconfig, telemetry};
 
@@ -15,9 +18,13 @@ pub struct Program {
 }
 
 impl Program {
-    /// The client for the cluster that the program is configured for. It dials on first use.
-    pub async fn kube_client(&self) -> anyhow::Result<Client> {
-        Ok(Client::try_from(self.kube_config().await?)?)
+    /// A client, with connections of its own, for the cluster that the program is configured for. It dials
+    /// on first use, and fails a request whose answer has not begun within `answer_timeout`.
+    pub async fn kube_client(&self, answer_timeout: Duration) -> anyhow::Result<Client> {
+        let builder = ClientBuilder::try_from(self.kube_config().await?)?;
+        Ok(builder
+            .with_layer(&TimeoutLayer::new(answer_timeout))
+            .build())
     }
 
     pub async fn kube_config(&self) -> anyhow::Result<kube::Config> {
@@ -63,4 +70,9 @@ where
     let result = runtime.block_on(work(Program { name, shutdown }));
     telemetry.flush();
     result
+}
+
+/// The name of the Pod that the program runs in.
+pub fn pod_name() -> String {
+    std::env::var("HOSTNAME").unwrap_or_else(|_| "offramp".to_owned())
 }

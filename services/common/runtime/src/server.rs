@@ -159,7 +159,7 @@ impl Server {
         let connections = TcpIncoming::bind(args.listen)
             .with_context(|| format!("cannot listen on {}", args.listen))?;
         let connections = connections.with_nodelay(Some(true));
-        let readiness = admin::serve(args.admin_listen).await?;
+        let readiness = admin::serve(args.admin_listen).await?.readiness;
         readiness.set(true);
         tracing::info!(address = %args.listen, tls = tls.is_some(), "serving {}", name.grpc);
 

@@ -12,10 +12,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::ObjectRef;
-use offramp::drain::v1::{DrainStage, RemovalMethod};
-use offramp_disruption::{budget::Budget, class::Class};
-use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt};
-use offramp_kinds::time;
+use offramp::drain::v1::{DrainStage, RemovalMethod, RemovedPod};
+use offramp_disruption::{budget::Budget, class::Class, pod};
+use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
+use offramp_kinds::{reference, time};
 
 pub(crate) use pods::{classify_all, first_obstacle};
 pub(crate) use volumes::HeldVolume;
@@ -27,7 +27,11 @@ pub(crate) struct Decision {
     pub stage: DrainStage,
     /// Comes before anything else.
     pub node_change: Option<NodeChange>,
+    /// The Node is still to leave the load balancers, but nobody has asked for the drain to wait for that.
+    pub label_afterwards: bool,
     pub removals: Vec<Removal>,
+    /// Forced removals that are due, and that the caller has yet to put on record.
+    pub to_force: Vec<RemovedPod>,
     pub waits: Vec<(Arc<Pod>, Wait)>,
     pub pods_remaining: usize,
     pub volumes: Vec<HeldVolume>,
@@ -85,10 +89,16 @@ pub(crate) fn decide(
     } else {
         (fencing && !node.is_out_of_service()).then_some(NodeChange::MarkOutOfService)
     };
+    if let Some(announced) = &policy.announced {
+        hold_back_unannounced(&mut decision, snapshot, announced);
+    }
     if decision.node_change.is_some() {
         decision.removals.clear();
     }
-    if decision.node_change.is_some() || decision.pods_remaining > 0 {
+    if decision.node_change.is_some()
+        || decision.pods_remaining > 0
+        || !decision.to_force.is_empty()
+    {
         return Decision {
             stage: DrainStage::Evicting,
             ..decision
@@ -99,19 +109,61 @@ pub(crate) fn decide(
     if !policy.skip_volume_wait && (!node.is_unreachable() || node.is_out_of_service()) {
         (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classed);
     }
-    let unlisted = node.labels().contains_key(EXCLUDE_FROM_LOAD_BALANCERS);
-    decision.node_change = (policy.load_balancer_wait.is_some() && !unlisted)
-        .then_some(NodeChange::LeaveLoadBalancers);
-    let balancers_pending = policy.load_balancer_wait.as_ref().is_some_and(|wait| {
-        !unlisted
-            || wait.as_ref().map_or(true, |wait| {
-                time::elapsed(memory.pods_gone.unwrap_or(now), now) < *wait
-            })
-    });
+    let needs_label = policy.load_balancer_wait.is_some()
+        && !node.labels().contains_key(EXCLUDE_FROM_LOAD_BALANCERS);
+    let wait = policy.load_balancer_wait.unwrap_or_default();
+    let empty_for = time::elapsed(memory.pods_gone.unwrap_or(now), now);
+    let balancers_pending = !wait.is_zero() && (needs_label || empty_for < wait);
+    if needs_label && (balancers_pending || !decision.volumes.is_empty()) {
+        decision.node_change = Some(NodeChange::LeaveLoadBalancers);
+    } else {
+        decision.label_afterwards = needs_label;
+    }
     decision.stage = match (decision.volumes.is_empty(), balancers_pending) {
         (false, _) => DrainStage::WaitingForVolumes,
         (true, true) => DrainStage::WaitingForLoadBalancers,
         (true, false) => DrainStage::Drained,
     };
     decision
+}
+
+/// Nothing is forced until the caller has all that is due on record.
+fn hold_back_unannounced(decision: &mut Decision, snapshot: &Snapshot, announced: &[RemovedPod]) {
+    let forced = decision
+        .removals
+        .iter()
+        .filter(|removal| removal.method != RemovalMethod::Evicted);
+    let mut due: Vec<RemovedPod> = forced.map(Removal::to_proto).collect();
+    // Kubernetes itself forces every pod that does not tolerate the taint, even one that drain would leave.
+    let would_taint = decision.node_change == Some(NodeChange::MarkOutOfService);
+    let taint = out_of_service_taint();
+    for pod in snapshot
+        .pods
+        .iter()
+        .filter(|pod| would_taint && !pod::tolerates(pod, &taint))
+    {
+        let fenced = RemovedPod {
+            pod: Some(reference(&**pod)),
+            method: RemovalMethod::Fenced.into(),
+            budgets: Vec::new(),
+        };
+        if !due.contains(&fenced) {
+            due.push(fenced);
+        }
+    }
+    due.retain(|due| {
+        !announced
+            .iter()
+            .any(|it| it.pod == due.pod && it.method == due.method)
+    });
+    if due.is_empty() {
+        return;
+    }
+    decision.to_force = due;
+    decision
+        .removals
+        .retain(|removal| removal.method == RemovalMethod::Evicted);
+    if would_taint {
+        decision.node_change = None;
+    }
 }

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, Taint};
 use kube::{ResourceExt, core::SelectorExt};
 use offramp::ObjectRef;
-use offramp::drain::v1::RemovalMethod;
+use offramp::drain::v1::{RemovalMethod, RemovedPod};
 use offramp_disruption::budget::{self, Verdict};
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
@@ -173,6 +173,18 @@ pub(super) fn decide(
 }
 
 impl Removal {
+    pub(crate) fn to_proto(&self) -> RemovedPod {
+        let overridden = match self.method {
+            RemovalMethod::Evicted => Vec::new(),
+            _ => self.budgets.clone(),
+        };
+        RemovedPod {
+            pod: Some(reference(&*self.pod)),
+            method: self.method.into(),
+            budgets: overridden,
+        }
+    }
+
     pub(crate) fn budget_drawn_on(&self) -> Option<&ObjectRef> {
         self.budgets
             .first()

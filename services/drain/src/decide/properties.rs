@@ -171,6 +171,23 @@ proptest! {
     }
 
     #[test]
+    fn nothing_is_forced_or_tainted_until_it_is_announced(snapshot in any_snapshot(), policy in any_policy(), now in 0..2000i64) {
+        let forced = |decision: &Decision| {
+            let forced = decision.removals.iter().filter(|removal| removal.method != RemovalMethod::Evicted);
+            forced.map(Removal::to_proto).collect::<Vec<_>>()
+        };
+        let with = |announced| decide_at(&snapshot, &Policy { announced: Some(announced), ..policy.clone() }, now);
+        let first = with(Vec::new());
+        prop_assert!(forced(&first).is_empty());
+        // No generated pod tolerates the taint, so it would force them all.
+        prop_assert!(snapshot.pods.is_empty() || first.node_change != Some(NodeChange::MarkOutOfService));
+
+        let (second, unasked) = (with(first.to_force), decide_at(&snapshot, &policy, now));
+        prop_assert!(second.to_force.is_empty());
+        prop_assert_eq!((forced(&second), second.node_change), (forced(&unasked), unasked.node_change));
+    }
+
+    #[test]
     fn no_budget_is_overdrawn(snapshot in any_snapshot(), policy in any_policy()) {
         let mut drawn = BTreeMap::<String, i32>::new();
         for removal in decide_at(&snapshot, &policy, 0).removals.iter().filter(|removal| removal.method == RemovalMethod::Evicted) {

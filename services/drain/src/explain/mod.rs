@@ -19,6 +19,8 @@ use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
+/// Less than the shortest call of the orchestrator, so that each answer shows a write that hangs.
+const WRITE_STALLED_AFTER: Duration = Duration::from_secs(2);
 
 pub(crate) struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
@@ -30,14 +32,45 @@ pub(crate) struct Explainer<'a> {
 impl Explainer<'_> {
     pub(crate) fn decision(&self, decision: &Decision, policy: &Policy) -> Vec<Blocker> {
         let mut blockers = self.waits(&decision.waits);
+        blockers.extend(self.stalled_writes(decision));
         blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
             blockers.extend(
                 policy
                     .load_balancer_wait
-                    .clone()
                     .map(|wait| self.load_balancers(wait)),
             );
+        }
+        blockers
+    }
+
+    /// Without these, an answer that names some other pod's budget would pass for a drain that works.
+    fn stalled_writes(&self, decision: &Decision) -> Vec<Blocker> {
+        let is_stalled = |since: &Timestamp| time::elapsed(*since, self.now) >= WRITE_STALLED_AFTER;
+        let Some(since) = self.memory.awaiting_writes_since.filter(is_stalled) else {
+            return Vec::new();
+        };
+        let stalled = |object, message| {
+            Blocker::passing(BlockerReason::ServiceFailing, object, message)
+                .with_remedy(
+                    "If this lasts, check the cluster's API server and its admission webhooks.",
+                )
+                .with_since(Some(time::to_proto(since)))
+        };
+        let mut blockers = Vec::new();
+        if decision.node_change.is_some() {
+            blockers.push(stalled(
+                reference(&*self.snapshot.node),
+                "drain's patch of the Node has not taken effect",
+            ));
+        }
+        for pod in &self.snapshot.pods {
+            if self.memory.in_flight.contains_key(pod::uid(pod)) {
+                blockers.push(stalled(
+                    reference(&**pod),
+                    "the request to remove the pod has not been answered",
+                ));
+            }
         }
         blockers
     }
@@ -138,11 +171,7 @@ impl Explainer<'_> {
         blocker.with_since(Some(time::to_proto(time::earlier(deadline, grace))))
     }
 
-    fn load_balancers(&self, wait: Result<Duration, Box<Blocker>>) -> Blocker {
-        let wait = match wait {
-            Ok(wait) => wait,
-            Err(invalid) => return *invalid,
-        };
+    fn load_balancers(&self, wait: Duration) -> Blocker {
         let message = format!("load balancers get {} to drop the Node", time::brief(wait));
         Blocker::passing(
             BlockerReason::LoadBalancerWait,

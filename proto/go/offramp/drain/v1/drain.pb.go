@@ -558,7 +558,12 @@ type DrainRequest struct {
 	// the detach. Needs a stopped or terminated instance, and offramp.dev/fencing: "true" on the Cluster.
 	Fence *InstanceProof `protobuf:"bytes,4,opt,name=fence,proto3" json:"fence,omitempty"`
 	// Only cordon. The answer's stage is CORDONED.
-	CordonOnly    bool `protobuf:"varint,5,opt,name=cordon_only,json=cordonOnly,proto3" json:"cordon_only,omitempty"`
+	CordonOnly bool `protobuf:"varint,5,opt,name=cordon_only,json=cordonOnly,proto3" json:"cordon_only,omitempty"`
+	// For a caller that must have each forced pod on record even if a program is killed. Drain then forces only
+	// the pods in `announced`. When others are due, it answers at once and lists them in `to_force`.
+	AnnounceForcing bool `protobuf:"varint,6,opt,name=announce_forcing,json=announceForcing,proto3" json:"announce_forcing,omitempty"`
+	// The pods that earlier answers listed in `to_force`, and that the caller has recorded.
+	Announced     []*RemovedPod `protobuf:"bytes,7,rep,name=announced,proto3" json:"announced,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -628,6 +633,20 @@ func (x *DrainRequest) GetCordonOnly() bool {
 	return false
 }
 
+func (x *DrainRequest) GetAnnounceForcing() bool {
+	if x != nil {
+		return x.AnnounceForcing
+	}
+	return false
+}
+
+func (x *DrainRequest) GetAnnounced() []*RemovedPod {
+	if x != nil {
+		return x.Announced
+	}
+	return nil
+}
+
 type DrainResponse struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Stage      DrainStage             `protobuf:"varint,1,opt,name=stage,proto3,enum=offramp.drain.v1.DrainStage" json:"stage,omitempty"`
@@ -648,8 +667,10 @@ type DrainResponse struct {
 	// The Node carries the out-of-service taint.
 	Fenced bool `protobuf:"varint,11,opt,name=fenced,proto3" json:"fenced,omitempty"`
 	// The workload API answered at some time during this call.
-	ApiReached    bool `protobuf:"varint,12,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
-	NodeReady     bool `protobuf:"varint,13,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
+	ApiReached bool `protobuf:"varint,12,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
+	NodeReady  bool `protobuf:"varint,13,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
+	// With `announce_forcing`: the pods that a call will force once they are in its `announced`.
+	ToForce       []*RemovedPod `protobuf:"bytes,14,rep,name=to_force,json=toForce,proto3" json:"to_force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -773,6 +794,13 @@ func (x *DrainResponse) GetNodeReady() bool {
 		return x.NodeReady
 	}
 	return false
+}
+
+func (x *DrainResponse) GetToForce() []*RemovedPod {
+	if x != nil {
+		return x.ToForce
+	}
+	return nil
 }
 
 type RemovedPod struct {
@@ -1112,7 +1140,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vprovider_id\x18\x01 \x01(\tR\n" +
 	"providerId\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.InstanceStateR\x05state\x12=\n" +
-	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\x95\x02\n" +
+	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\xfc\x02\n" +
 	"\fDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12<\n" +
@@ -1121,7 +1149,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"checkpoint\x125\n" +
 	"\x05fence\x18\x04 \x01(\v2\x1f.offramp.drain.v1.InstanceProofR\x05fence\x12\x1f\n" +
 	"\vcordon_only\x18\x05 \x01(\bR\n" +
-	"cordonOnly\"\xd0\x04\n" +
+	"cordonOnly\x12)\n" +
+	"\x10announce_forcing\x18\x06 \x01(\bR\x0fannounceForcing\x12:\n" +
+	"\tannounced\x18\a \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\tannounced\"\x89\x05\n" +
 	"\rDrainResponse\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12<\n" +
@@ -1140,7 +1170,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vapi_reached\x18\f \x01(\bR\n" +
 	"apiReached\x12\x1d\n" +
 	"\n" +
-	"node_ready\x18\r \x01(\bR\tnodeReady\"\xad\x01\n" +
+	"node_ready\x18\r \x01(\bR\tnodeReady\x127\n" +
+	"\bto_force\x18\x0e \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\atoForce\"\xad\x01\n" +
 	"\n" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
@@ -1248,31 +1279,33 @@ var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	5,  // 9: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
 	6,  // 10: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
 	7,  // 11: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	1,  // 12: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	6,  // 13: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 14: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	10, // 15: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	20, // 16: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	20, // 17: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	20, // 18: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	2,  // 19: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	20, // 20: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	4,  // 21: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	5,  // 22: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	13, // 23: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	19, // 24: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	20, // 25: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	20, // 26: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	3,  // 27: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	11, // 28: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	8,  // 29: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	12, // 30: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	9,  // 31: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	30, // [30:32] is the sub-list for method output_type
-	28, // [28:30] is the sub-list for method input_type
-	28, // [28:28] is the sub-list for extension type_name
-	28, // [28:28] is the sub-list for extension extendee
-	0,  // [0:28] is the sub-list for field type_name
+	10, // 12: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	1,  // 13: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	6,  // 14: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	19, // 15: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	10, // 16: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	20, // 17: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	20, // 18: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	10, // 19: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	20, // 20: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	2,  // 21: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	20, // 22: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	4,  // 23: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	5,  // 24: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	13, // 25: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	19, // 26: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	20, // 27: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	20, // 28: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	3,  // 29: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	11, // 30: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	8,  // 31: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	12, // 32: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	9,  // 33: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	32, // [32:34] is the sub-list for method output_type
+	30, // [30:32] is the sub-list for method input_type
+	30, // [30:30] is the sub-list for extension type_name
+	30, // [30:30] is the sub-list for extension extendee
+	0,  // [0:30] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }

@@ -43,6 +43,7 @@ pub struct Condition {
     pub status: String,
     pub reason: String,
     pub message: String,
+    #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
     pub last_transition_time: Option<Timestamp>,
 }
 

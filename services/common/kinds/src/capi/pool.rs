@@ -83,7 +83,7 @@ macro_rules! pool_kind {
     };
 }
 
-pub trait PoolKind: crate::api::Namespaced + std::ops::DerefMut<Target = Pool> {}
+pub trait PoolKind: crate::api::Namespaced + Default + std::ops::DerefMut<Target = Pool> {}
 
 pool_kind!(MachineSet, "machinesets");
 pool_kind!(MachineDeployment, "machinedeployments");

@@ -1,17 +1,19 @@
 //! The patches that put marks on and take them off.
 
-use kube::ResourceExt;
 use kube::api::{Patch, PatchParams};
+use kube::{Api, Client, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::{FIELD_MANAGER, FINALIZER};
+use super::{CONDITION, FIELD_MANAGER, FINALIZER};
+use crate::Decoded;
+use crate::api::Namespaced;
 use crate::capi::{self, Cluster, Machine};
 
 /// None removes an annotation.
 pub type Annotations = Vec<(&'static str, Option<String>)>;
 
 /// What a patch holds for.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pin {
     /// Only the version that was read.
     Version,
@@ -24,6 +26,18 @@ pub fn patch_params() -> PatchParams {
         field_manager: Some(FIELD_MANAGER.to_owned()),
         ..PatchParams::default()
     }
+}
+
+pub async fn send_patch<K: Namespaced + Default>(
+    client: &Client,
+    object: &K,
+    patch: &Patch<Value>,
+) -> kube::Result<()> {
+    let api =
+        Api::<Decoded<K>>::namespaced(client.clone(), &object.namespace().unwrap_or_default());
+    api.patch(&object.name_any(), &patch_params(), patch)
+        .await
+        .map(drop)
 }
 
 pub fn annotation_patch(object: &impl ResourceExt, changes: Annotations, pin: Pin) -> Patch<Value> {
@@ -52,16 +66,67 @@ pub fn finalizer_patch(cluster: &Cluster, wanted: bool) -> Patch<Value> {
     )
 }
 
-/// A server-side apply for the status subresource that sets offramp's condition, or with None removes it.
-pub fn condition_patch(machine: &Machine, condition: Option<Value>) -> (PatchParams, Patch<Value>) {
-    let patch = json!({
+/// Sets offramp's condition on a Machine. Only the owner of a condition keeps it through other
+/// controllers' writes, so this is a server-side apply.
+pub async fn set_condition(
+    client: &Client,
+    machine: &Machine,
+    condition: Value,
+) -> kube::Result<()> {
+    let status = json!({"conditions": [condition]});
+    apply_status(client, machine, status).await.map(drop)
+}
+
+pub async fn remove_condition(client: &Client, machine: &Machine) -> kube::Result<()> {
+    let after = apply_status(client, machine, json!({})).await?;
+    // An apply removes only what managedFields says is offramp's, and a restore from a backup loses those.
+    let Some(index) = after
+        .status
+        .conditions
+        .iter()
+        .position(|it| it.type_ == CONDITION)
+    else {
+        return Ok(());
+    };
+    let path = format!("/status/conditions/{index}");
+    let operations = json!([
+        {"op": "test", "path": format!("{path}/type"), "value": CONDITION},
+        {"op": "remove", "path": path},
+    ]);
+    let operations = serde_json::from_value(operations).map_err(kube::Error::SerdeError)?;
+    patch_status(client, machine, &patch_params(), &Patch::Json(operations))
+        .await
+        .map(drop)
+}
+
+async fn apply_status(
+    client: &Client,
+    machine: &Machine,
+    status: Value,
+) -> kube::Result<Decoded<Machine>> {
+    let patch = Patch::Apply(json!({
         "apiVersion": capi::API_VERSION,
         "kind": "Machine",
         "metadata": {"name": machine.name_any(), "uid": machine.uid()},
-        "status": condition.map_or_else(|| json!({}), |condition| json!({"conditions": [condition]})),
-    });
-    (
-        PatchParams::apply(FIELD_MANAGER).force(),
-        Patch::Apply(patch),
+        "status": status,
+    }));
+    patch_status(
+        client,
+        machine,
+        &PatchParams::apply(FIELD_MANAGER).force(),
+        &patch,
     )
+    .await
+}
+
+async fn patch_status(
+    client: &Client,
+    machine: &Machine,
+    params: &PatchParams,
+    patch: &Patch<Value>,
+) -> kube::Result<Decoded<Machine>> {
+    let machines = Api::namespaced(client.clone(), &machine.cluster().namespace);
+    machines
+        .patch_status(&machine.name_any(), params, patch)
+        .await
 }

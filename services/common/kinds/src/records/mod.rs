@@ -2,12 +2,16 @@
 
 mod blocker;
 pub mod condition;
+mod names;
 mod removal;
 mod teardown;
+mod timeline;
 
 pub use blocker::{StoredBlocker, StoredRef, store_blockers};
+pub use names::*;
 pub use removal::*;
 pub use teardown::*;
+pub use timeline::StepRecord;
 
 use std::time::Duration;
 

@@ -1,13 +1,12 @@
 use std::collections::BTreeMap;
 
-use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
 use kube::CustomResource;
 use offramp::ClusterRef;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{StoredBlocker, StoredRef};
+use super::{State, Step, StepRecord, StoredBlocker, StoredRef};
 use crate::marks::Mode;
 
 /// Which Machine is leaving. The record's name is that Machine's UID.
@@ -19,6 +18,7 @@ use crate::marks::Mode;
     doc = "The record of one Machine's removal.",
     namespaced,
     status = "RemovalStatus",
+    derive = "Default",
     category = "offramp",
     printcolumn = r#"{"name":"Machine-Namespace","type":"string","jsonPath":".spec.namespace"}"#,
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.cluster"}"#,
@@ -58,6 +58,17 @@ pub struct InfrastructureRef {
 pub struct RemovalStatus {
     #[serde(default)]
     pub step: Step,
+    /// Absent in a record of version 0.1.0, whose other fields imply it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub state: Option<State>,
+    /// The state that a pause interrupted.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub resume_state: Option<State>,
+    /// The removal ends once it has cleaned up.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ending: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub clocks: Clocks,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub node: String,
     #[serde(
@@ -94,7 +105,13 @@ pub struct RemovalStatus {
     /// Set before the hook comes off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
-    /// Since when every call to drain has failed.
+    /// Drain found another instance under the Node's name, and has not taken that back.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_mismatch: bool,
+    /// What is wrong with each setting of the Cluster that was ignored.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub ignored_settings: Vec<String>,
+    /// Since when the hook has stayed with no evidence that drain is working.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub failing_since: Option<MicroTime>,
     /// Since when no call has reached the workload API.
@@ -116,42 +133,13 @@ pub struct RemovalStatus {
     pub conditions: Vec<Condition>,
 }
 
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema,
-)]
-pub enum Step {
-    #[default]
-    Pending,
-    OtherHooks,
-    Drain,
-    VolumeWait,
-    InstanceDeletion,
-    NodeDeletion,
-    Finished,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum Outcome {
-    Done,
-    Skipped,
-    TimedOut,
-    FellBack,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct StepRecord {
-    pub name: Step,
-    pub start_time: MicroTime,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub end_time: Option<MicroTime>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub outcome: Option<Outcome>,
-    /// A typed reason for the outcome, such as ClusterUnreachable.
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub reason: String,
-    #[serde(default, skip_serializing_if = "String::is_empty")]
-    pub message: String,
+/// How much of the Machine's timeouts and of a hard deadline is used up. Only time during which drain
+/// was demonstrably working counts.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Clocks {
+    pub drain_seconds: u32,
+    pub volume_wait_seconds: u32,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -179,6 +167,9 @@ pub struct ForcedPod {
     pub method: String,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub budgets: Vec<StoredRef>,
+    /// A pod is listed before it is forced. This is set until drain reports that it was.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unconfirmed: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -212,71 +203,11 @@ impl MachineRemovalSpec {
 }
 
 impl RemovalStatus {
-    pub fn find(&self, step: Step) -> Option<&StepRecord> {
-        self.steps.iter().find(|record| record.name == step)
-    }
-
-    pub fn started(&self, step: Step) -> Option<Timestamp> {
-        self.find(step).map(|record| record.start_time.0)
-    }
-
-    pub fn outcome(&self, step: Step) -> Option<Outcome> {
-        self.find(step)?.outcome
-    }
-
     pub fn is_finished(&self) -> bool {
         self.completion_time.is_some()
     }
+}
 
-    /// Starts a step, unless it has started before.
-    pub fn begin(&mut self, name: Step, now: Timestamp) {
-        if self.find(name).is_none() {
-            let (reason, message) = Default::default();
-            self.steps.push(StepRecord {
-                name,
-                start_time: MicroTime(now),
-                end_time: None,
-                outcome: None,
-                reason,
-                message,
-            });
-            self.steps.sort_by_key(|record| record.name);
-            self.step = self.step.max(name);
-        }
-    }
-
-    /// Ends a step. The first outcome stands.
-    pub fn end(
-        &mut self,
-        name: Step,
-        outcome: Outcome,
-        reason: &str,
-        message: &str,
-        now: Timestamp,
-    ) {
-        self.begin(name, now);
-        if !message.is_empty() {
-            self.note(name, reason, message);
-        }
-        for record in self
-            .steps
-            .iter_mut()
-            .filter(|record| record.name == name && record.outcome.is_none())
-        {
-            record.end_time = Some(MicroTime(now));
-            record.outcome = Some(outcome);
-        }
-    }
-
-    /// Says something about a step that has not ended.
-    pub fn note(&mut self, name: Step, reason: &str, message: &str) {
-        for record in self
-            .steps
-            .iter_mut()
-            .filter(|record| record.name == name && record.outcome.is_none())
-        {
-            reason.clone_into(&mut record.reason);
-            record.message = offramp::text::printable(message);
-        }
-    }
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
 }

@@ -5,7 +5,7 @@ use offramp::infra_teardown::v1::{Link, Scope};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{StoredBlocker, StoredRef};
+use super::{StoredBlocker, StoredRef, TeardownPhase};
 
 /// Which Cluster this is about. The record's name is that Cluster's UID.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -16,6 +16,7 @@ use super::{StoredBlocker, StoredRef};
     doc = "What a Cluster has in AWS, and how its removal goes.",
     namespaced,
     status = "TeardownStatus",
+    derive = "Default",
     category = "offramp",
     printcolumn = r#"{"name":"Cluster-Namespace","type":"string","jsonPath":".spec.namespace"}"#,
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.cluster"}"#,
@@ -74,18 +75,6 @@ pub struct TeardownStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
-pub enum TeardownPhase {
-    #[default]
-    Recording,
-    WaitingForProvider,
-    Sweeping,
-    Clean,
-    GaveUp,
-    Unchecked,
-    Released,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

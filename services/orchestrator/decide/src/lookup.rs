@@ -1,0 +1,32 @@
+//! What is known about a provider's object.
+
+use std::sync::Arc;
+
+use kube::api::DynamicObject;
+use offramp_kinds::is_deleting;
+
+#[derive(Clone, Debug, Default)]
+pub enum Lookup {
+    /// Not readable. Nothing follows from that.
+    #[default]
+    Unknown,
+    Missing,
+    Present(Arc<DynamicObject>),
+}
+
+impl Lookup {
+    pub(crate) fn field(&self, pointer: &str) -> Option<&serde_json::Value> {
+        match self {
+            Self::Present(object) => object.data.pointer(pointer),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_missing(&self) -> bool {
+        matches!(self, Self::Missing)
+    }
+
+    pub(crate) fn is_deleting(&self) -> bool {
+        matches!(self, Self::Present(object) if is_deleting(&**object))
+    }
+}

@@ -1,0 +1,193 @@
+//! The states after the hook: Cluster API deletes the instance, and then the Node goes.
+//!
+//! The Node is deleted only while its instance is not known to live on. What the Node held is freed
+//! only on Cluster API's word that the infrastructure is gone.
+
+use std::time::Duration;
+
+use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
+use offramp_kinds::capi::DeletionStage;
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
+use offramp_kinds::time;
+
+use super::{Removal, gate};
+use crate::status_fields::extend_capped;
+
+/// How long the infrastructure of a Machine that vanished is waited for.
+const PROOF_PATIENCE: Duration = Duration::from_secs(3600);
+const PAUSE_FOR_LEFT_NODE: Duration = Duration::from_secs(10);
+const NO_PROOF: &str =
+    "the Machine vanished with no proof that its instance is gone, so no pod or volume is freed";
+
+impl Removal {
+    pub(super) fn advance_instance_deletion(&mut self) {
+        let now = self.clock.now;
+        let has_proof = self.status.instance_gone_time.is_some();
+        if let Some(stage) = self.view.machine().map(|machine| machine.deletion_stage()) {
+            self.drop_exclusions_that_cannot_stand();
+            if stage > DeletionStage::VolumeDetach {
+                self.exclude_finished_drain();
+            }
+            // Cluster API still drains a Machine whose infrastructure went first.
+            if !has_proof || stage <= DeletionStage::VolumeDetach {
+                return;
+            }
+        }
+
+        if has_proof {
+            self.status.end(Step::InstanceDeletion, Outcome::Done, now);
+        } else if self.view.infrastructure.is_missing() || self.view.cluster.is_none() {
+            self.status.end_because(
+                Step::InstanceDeletion,
+                Outcome::Skipped,
+                Reason::NoProof,
+                NO_PROOF,
+                now,
+            );
+        } else if self.status.outcome(Step::InstanceDeletion).is_none() {
+            let started = self.status.started(Step::InstanceDeletion).unwrap_or(now);
+            if time::elapsed(started, now) >= PROOF_PATIENCE {
+                self.status.begin(Step::NodeDeletion, now);
+                self.abandon(Reason::NoProof, &self.infrastructure_may_remain());
+            }
+            return;
+        }
+        self.status.unreachable_since = None;
+        self.status.begin(Step::NodeDeletion, now);
+        self.enter(State::NodeDeletion);
+    }
+
+    pub(super) fn infrastructure_may_remain(&self) -> String {
+        let infrastructure = &self.spec.infrastructure;
+        format!(
+            "the Machine vanished, and {} {} is not known to be gone",
+            infrastructure.kind, infrastructure.name
+        )
+    }
+
+    /// Cluster API repeats its check of the drain on every pass, so a link that breaks would hold a
+    /// Machine that is already empty.
+    pub(super) fn exclude_finished_drain(&mut self) {
+        if self.status.handover.is_some_and(|terms| terms.drained) {
+            self.status.handover = Some(Handover {
+                drained: true,
+                exclude_drain: true,
+                exclude_volume_wait: true,
+            });
+        }
+    }
+
+    /// Whether Cluster API cannot reach the cluster to check a drain that offramp has finished.
+    pub(super) fn is_check_of_drain_stuck(&self) -> bool {
+        let awaits_check =
+            |terms: Handover| terms.drained && !(terms.exclude_drain && terms.exclude_volume_wait);
+        self.view.is_probe_failing() && self.status.handover.is_some_and(awaits_check)
+    }
+
+    /// With the Machine gone and no proof, a Ready Node means that somebody kept the instance.
+    pub(super) fn leave_ready_node(&mut self) {
+        let now = self.clock.now;
+        self.status.end_because(
+            Step::InstanceDeletion,
+            Outcome::Skipped,
+            Reason::NoProof,
+            NO_PROOF,
+            now,
+        );
+        self.status.begin(Step::NodeDeletion, now);
+        let message = "the Machine vanished and its Node is still Ready, so the Node stays; kubectl offramp orphans lists it";
+        self.abandon(Reason::InstanceAlive, message);
+    }
+
+    pub(super) fn advance_node_deletion(&mut self) {
+        let why_not = if self.view.cluster.is_none() {
+            Some((Reason::ClusterGone, "the Cluster no longer exists"))
+        } else if let Some(why) = gate::closed(&self.view) {
+            Some(why)
+        } else if self.status.provider_id.is_empty() {
+            Some((
+                Reason::NoNode,
+                "the Machine has no providerID to find its Node by",
+            ))
+        } else {
+            None
+        };
+        if let Some((reason, message)) = why_not {
+            self.status.end_because(
+                Step::NodeDeletion,
+                Outcome::Skipped,
+                reason,
+                message,
+                self.clock.now,
+            );
+        }
+        if self.status.outcome(Step::NodeDeletion).is_some() && self.view.machine.is_none() {
+            self.end();
+        }
+    }
+
+    pub(super) fn delete_node_answered(&mut self, result: Result<DeleteNodeResponse, Failure>) {
+        if self.finish_call().is_none() {
+            return;
+        }
+        let answer = match result {
+            Ok(answer) => answer,
+            Err(failure) if failure.reason == ErrorReason::TargetMismatch => {
+                self.status.end_because(
+                    Step::NodeDeletion,
+                    Outcome::Skipped,
+                    Reason::AnotherNode,
+                    &failure.message,
+                    self.clock.now,
+                );
+                return;
+            }
+            Err(failure) => {
+                let node = ObjectRef::named("Node", &self.status.node);
+                self.try_node_again(vec![failure.to_blocker(node)]);
+                return;
+            }
+        };
+        self.status.node_deletion_attempts = self
+            .status
+            .node_deletion_attempts
+            .saturating_add(answer.attempts);
+        extend_capped(
+            &mut self.status.freed,
+            answer.freed.iter().map(StoredRef::from),
+        );
+        if !answer.node.is_empty() {
+            self.status.node.clone_from(&answer.node);
+        }
+        let is_ready = answer
+            .blockers
+            .iter()
+            .any(|blocker| blocker.reason() == BlockerReason::NodeStillReady);
+        match answer.outcome() {
+            NodeOutcome::Deleted => self.node_is_gone("offramp deleted the Node"),
+            NodeOutcome::AlreadyGone => self.node_is_gone("the Node is gone"),
+            _ if is_ready && self.status.instance_gone_time.is_none() => self.leave_ready_node(),
+            NodeOutcome::Blocked | NodeOutcome::Unspecified => self.try_node_again(answer.blockers),
+        }
+    }
+
+    fn node_is_gone(&mut self, how: &str) {
+        let message = match self.status.freed.len() {
+            0 => how.to_owned(),
+            freed => format!("{how}; {} freed", text::count(freed, "object")),
+        };
+        self.status.note(Step::NodeDeletion, None, &message);
+        self.status
+            .end(Step::NodeDeletion, Outcome::Done, self.clock.now);
+    }
+
+    fn try_node_again(&mut self, blockers: Vec<Blocker>) {
+        let cause = blockers.first().map_or("", |blocker| &blocker.message);
+        let message = format!("the Node is left behind, and is tried again: {cause}");
+        self.status
+            .note(Step::NodeDeletion, Some(Reason::NodeLeftBehind), &message);
+        self.findings.set(blockers, 0);
+        self.pause_calls(PAUSE_FOR_LEFT_NODE);
+    }
+}

@@ -1,0 +1,368 @@
+//! What drain's answers mean.
+//!
+//! An answer is evidence only if it comes from a complete, current view of the Node, and names a blocker
+//! if anything remains. Only evidence moves the state, uses up a timeout, or keeps the hook on.
+
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use offramp::drain::v1::{DrainResponse, DrainStage, PodAction, PreviewDrainResponse};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure};
+use offramp_kinds::records::{
+    DrainCheckpoint, Handover, Outcome, PlannedPod, Reason, State, Step, StoredRef,
+};
+use offramp_kinds::{capi, time};
+
+use super::Removal;
+use super::calls::FinishedCall;
+use crate::status_fields::extend_capped;
+
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// A replica that is shutting down answers at once, which must not become a busy loop.
+const PAUSE_AFTER_PROGRESS: Duration = Duration::from_millis(10);
+const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
+
+impl Removal {
+    pub(super) fn preview_answered(&mut self, result: Result<PreviewDrainResponse, Failure>) {
+        let Some(call) = self.finish_call() else {
+            return;
+        };
+        match (self.state(), result) {
+            (State::Checking, Ok(preview)) => self.node_checked(preview, &call),
+            (State::Checking, Err(failure)) => self.call_failed(&failure, &call),
+            (State::Observing, result) => self.drain_observed(result),
+            (_, result) => self.looked_after_handover(result.ok()),
+        }
+    }
+
+    fn node_checked(&mut self, preview: PreviewDrainResponse, call: &FinishedCall) {
+        if !preview.api_reached {
+            self.findings.set(preview.blockers, preview.blocker_count);
+            self.found_unreachable(call);
+            return;
+        }
+        self.got_evidence();
+        self.calls.node_ready = preview.node_ready;
+        self.calls.preview_took = call.took;
+        self.record_preview(preview);
+        // The record says "begun" before any pod is touched.
+        self.status.drain.get_or_insert(DrainCheckpoint {
+            start_time: self.clock.stamp(),
+            pods_gone_time: None,
+            returns: Default::default(),
+        });
+        self.enter(State::Draining);
+    }
+
+    fn drain_observed(&mut self, result: Result<PreviewDrainResponse, Failure>) {
+        match result {
+            Ok(preview) if preview.api_reached => self.record_preview(preview),
+            Ok(preview) => self.findings.set(preview.blockers, preview.blocker_count),
+            Err(failure) => self
+                .findings
+                .set(vec![failure.to_blocker(self.machine_ref())], 1),
+        }
+        self.pause_calls(PAUSE_WHILE_WATCHING);
+    }
+
+    /// After the handover a preview only shows whether the link works, and whether the Node is Ready.
+    fn looked_after_handover(&mut self, preview: Option<PreviewDrainResponse>) {
+        if self.view.machine.is_none() {
+            if preview.is_some_and(|preview| preview.node_ready) {
+                self.leave_ready_node();
+            }
+            self.pause_calls(PAUSE_WHILE_WATCHING);
+            return;
+        }
+        if preview.is_some_and(|preview| !preview.api_reached) {
+            self.status
+                .unreachable_since
+                .get_or_insert(self.clock.stamp());
+        } else {
+            self.status.unreachable_since = None;
+        }
+        if self.is_cut_off_for_good() {
+            let message = "the drain had finished, and Cluster API cannot check it because the workload API is unreachable";
+            self.status.note(
+                Step::InstanceDeletion,
+                Some(Reason::ClusterUnreachable),
+                message,
+            );
+            self.exclude_finished_drain();
+        }
+        self.pause_calls(PAUSE_AFTER_FAILURE);
+    }
+
+    fn record_preview(&mut self, preview: PreviewDrainResponse) {
+        self.findings.set(preview.blockers, preview.blocker_count);
+        self.status.node = preview.node;
+        self.status
+            .node_checked_time
+            .get_or_insert(self.clock.stamp());
+        for pod in preview.pods {
+            let action = match pod.action() {
+                PodAction::Evict => "Evict",
+                PodAction::WaitForCompletion => "WaitForCompletion",
+                PodAction::Skip => "Skip",
+                PodAction::Unspecified => "Unspecified",
+            };
+            let planned = PlannedPod {
+                pod: pod.pod.as_ref().map(StoredRef::from).unwrap_or_default(),
+                action: action.to_owned(),
+                order: pod.order,
+                why: pod.why,
+                lost_volumes: pod.lost_volumes,
+                lost_for_good: pod.lost_for_good,
+            };
+            // A pod stays on the plan, as it was first seen, after it has left.
+            if self
+                .status
+                .plan
+                .iter()
+                .all(|known| known.pod != planned.pod)
+            {
+                extend_capped(&mut self.status.plan, [planned]);
+            }
+        }
+    }
+
+    pub(super) fn drain_answered(&mut self, result: Result<DrainResponse, Failure>) {
+        let Some(call) = self.finish_call() else {
+            return;
+        };
+        let mut progress = match result {
+            Ok(progress) => progress,
+            Err(failure) => return self.call_failed(&failure, &call),
+        };
+        let has_news_of_forcing = self.record_forced(&progress);
+        for blocker in &mut progress.blockers {
+            if blocker.reason() == BlockerReason::ApiUnreachable {
+                blocker.remedy = format!(
+                    "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway, annotate it with {} and {}.",
+                    capi::EXCLUDE_DRAIN,
+                    capi::EXCLUDE_VOLUME_WAIT
+                );
+            }
+        }
+        self.findings
+            .set(progress.blockers.clone(), progress.blocker_count);
+
+        if !progress.api_reached {
+            self.found_unreachable(&call);
+            return;
+        }
+        self.calls.node_ready = progress.node_ready;
+        if let (Some(drain), Some(checkpoint)) = (&mut self.status.drain, &progress.checkpoint) {
+            drain.returns.clone_from(&checkpoint.returns);
+        }
+        if is_evidence(&progress) {
+            self.got_evidence();
+            self.pause_calls(PAUSE_AFTER_PROGRESS);
+            self.follow_stage(&progress, &call);
+            return;
+        }
+        self.status.unreachable_since = None;
+        self.got_no_evidence(call.took);
+        if !has_news_of_forcing {
+            self.pause_calls(PAUSE_AFTER_FAILURE.saturating_sub(call.took));
+        }
+    }
+
+    fn got_evidence(&mut self) {
+        self.status.failing_since = None;
+        self.status.unreachable_since = None;
+        self.status.node_mismatch = false;
+    }
+
+    /// The last `took` has brought nothing to show that drain works.
+    pub(super) fn got_no_evidence(&mut self, took: Duration) {
+        let started = MicroTime(time::earlier(self.clock.now, took));
+        self.status.failing_since.get_or_insert(started);
+        self.calls.has_tried = true;
+    }
+
+    fn found_unreachable(&mut self, call: &FinishedCall) {
+        self.status
+            .unreachable_since
+            .get_or_insert(self.clock.stamp());
+        if !self.is_cut_off() {
+            self.got_no_evidence(call.took);
+        }
+        self.pause_calls(PAUSE_AFTER_FAILURE);
+        self.skip_drain_if_cut_off();
+    }
+
+    fn call_failed(&mut self, failure: &Failure, call: &FinishedCall) {
+        self.findings
+            .set(vec![failure.to_blocker(self.machine_ref())], 1);
+        // A failed call says nothing about the link, so that clock starts again.
+        self.status.unreachable_since = None;
+        self.pause_calls(PAUSE_AFTER_FAILURE);
+        match failure.reason {
+            ErrorReason::NodeNotFound => {
+                self.got_evidence();
+                // With no name yet, its Node may still register.
+                self.status.node_checked_time =
+                    (!self.status.node.is_empty()).then(|| self.clock.stamp());
+                let terms = Handover {
+                    drained: true,
+                    ..Handover::default()
+                };
+                self.hand_over(
+                    Outcome::Skipped,
+                    Reason::NodeNotFound,
+                    &failure.message,
+                    terms,
+                );
+            }
+            ErrorReason::TargetMismatch => {
+                self.status.node_mismatch = true;
+                self.status.node_checked_time = None;
+            }
+            _ => self.got_no_evidence(call.took),
+        }
+    }
+
+    fn follow_stage(&mut self, progress: &DrainResponse, call: &FinishedCall) {
+        let now = self.clock.now;
+        let pods_gone = progress
+            .checkpoint
+            .as_ref()
+            .and_then(|checkpoint| time::from_proto(checkpoint.pods_gone_time?));
+        if let Some(drain) = &mut self.status.drain {
+            drain.pods_gone_time = pods_gone.map(MicroTime);
+        }
+        if progress.stage() == DrainStage::Evicting {
+            self.pods_remain(call.took);
+            return;
+        }
+
+        // The pods left at some time during the call, and only the rest of it was spent on volumes.
+        let pods_gone = pods_gone.unwrap_or(now).min(now);
+        let on_volumes = match self.state() {
+            State::Draining => time::elapsed(pods_gone, now).min(call.took),
+            _ => call.took,
+        };
+        self.used.drain += call.took - on_volumes;
+        self.status.end(Step::Drain, Outcome::Done, pods_gone);
+        self.status.begin(Step::VolumeWait, pods_gone);
+        let left = progress.pods_left.iter().chain(&progress.volumes_left);
+        extend_capped(&mut self.status.left, left.map(StoredRef::from));
+
+        if progress.stage() == DrainStage::WaitingForVolumes {
+            self.volumes_remain(&progress.blockers, on_volumes);
+            return;
+        }
+        // The Node died during a call that carried no proof for fencing. The next call seeks one.
+        if call.passed_up_fencing && !progress.node_ready {
+            return;
+        }
+        self.end_volume_wait(progress);
+        if progress.stage() == DrainStage::Drained {
+            self.drained(progress);
+            return;
+        }
+        self.status.take_up(Step::LoadBalancerWait, now);
+        self.enter(State::LoadBalancerWait);
+    }
+
+    fn pods_remain(&mut self, worked: Duration) {
+        let now = self.clock.now;
+        self.used.drain += worked;
+        // A pod may come to the Node after it was empty.
+        self.status.take_up(Step::Drain, now);
+        self.enter(State::Draining);
+        if self.drain_time_left() == Some(Duration::ZERO) {
+            let message = "the Machine's own nodeDrainTimeoutSeconds is used up";
+            self.status.end_because(
+                Step::Drain,
+                Outcome::TimedOut,
+                Reason::DrainTimeout,
+                message,
+                now,
+            );
+            self.status.take_up(Step::VolumeWait, now);
+            self.enter(State::VolumeWait);
+        }
+    }
+
+    fn volumes_remain(&mut self, blockers: &[Blocker], worked: Duration) {
+        self.used.volume_wait += worked;
+        // An unreachable Node, whose volumes were not waited for, may come back.
+        self.status.take_up(Step::VolumeWait, self.clock.now);
+        self.enter(State::VolumeWait);
+        if self.volume_time_left() == Some(Duration::ZERO) {
+            let message = "the Machine's own nodeVolumeDetachTimeoutSeconds is used up";
+            self.status.end_because(
+                Step::VolumeWait,
+                Outcome::TimedOut,
+                Reason::VolumeTimeout,
+                message,
+                self.clock.now,
+            );
+            // At this stage every blocker is a volume.
+            let volumes = blockers
+                .iter()
+                .filter_map(|blocker| blocker.object.as_ref());
+            extend_capped(&mut self.status.left, volumes.map(StoredRef::from));
+        }
+    }
+
+    fn end_volume_wait(&mut self, progress: &DrainResponse) {
+        let now = self.clock.now;
+        let skipped = if self.excludes_volume_wait() {
+            Some((
+                Reason::Excluded,
+                "the Machine is annotated to exclude the volume wait",
+            ))
+        } else if progress.node_unreachable && !progress.fenced {
+            Some((
+                Reason::NodeUnreachable,
+                "the Node is unreachable, so nothing can unmount its volumes",
+            ))
+        } else {
+            None
+        };
+        match skipped {
+            Some((reason, message)) => {
+                self.status
+                    .end_because(Step::VolumeWait, Outcome::Skipped, reason, message, now)
+            }
+            None => self.status.end(Step::VolumeWait, Outcome::Done, now),
+        }
+    }
+
+    fn drained(&mut self, progress: &DrainResponse) {
+        self.status.node_checked_time = Some(self.clock.stamp());
+        for step in self.status.open_steps() {
+            self.status.end(step, Outcome::Done, self.clock.now);
+        }
+        // Cluster API would wait all over again for what was left on purpose.
+        let volumes_timed_out = self.status.outcome(Step::VolumeWait) == Some(Outcome::TimedOut);
+        self.let_cluster_api_take_over(Handover {
+            drained: true,
+            exclude_drain: !progress.pods_left.is_empty(),
+            exclude_volume_wait: volumes_timed_out || !progress.volumes_left.is_empty(),
+        });
+    }
+}
+
+fn is_evidence(progress: &DrainResponse) -> bool {
+    // With one of these, drain has lost its view during the call or cannot act, whatever its stage says.
+    let is_in_trouble = progress.blockers.iter().any(|blocker| {
+        matches!(
+            blocker.reason(),
+            BlockerReason::ApiUnreachable
+                | BlockerReason::BadCredentials
+                | BlockerReason::MissingPermission
+                | BlockerReason::ServiceFailing
+        )
+    });
+    match progress.stage() {
+        DrainStage::Unspecified | DrainStage::Cordoned => false,
+        DrainStage::Drained => true,
+        DrainStage::Evicting
+        | DrainStage::WaitingForVolumes
+        | DrainStage::WaitingForLoadBalancers => !is_in_trouble && !progress.blockers.is_empty(),
+    }
+}

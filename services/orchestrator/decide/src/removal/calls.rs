@@ -1,0 +1,290 @@
+//! Which call each state wants, its request and its deadline.
+//!
+//! A call starts only once the record is saved, and is cancelled as soon as its state or its terms
+//! no longer hold.
+
+use std::time::Duration;
+
+use offramp::MachineRef;
+use offramp::drain::v1::{
+    Checkpoint, DrainOptions, DrainRequest, DrainTarget, PreviewDrainRequest, RemovedPod,
+};
+use offramp::node_deletion::v1::DeleteNodeRequest;
+use offramp_kinds::records::{Outcome, State, Step};
+use offramp_kinds::{is_true, marks, time};
+
+use super::{Action, Call, Removal};
+
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(10);
+const DELETE_NODE_DEADLINE: Duration = Duration::from_secs(15);
+/// The first answers come quickly, so that blockers show at once. A long wait needs fewer calls.
+const SHORTEST_DRAIN: Duration = Duration::from_secs(3);
+const LONGEST_DRAIN: Duration = Duration::from_secs(20);
+/// Where the preview was slow to come, a short call would end before it had read enough to act.
+const PREVIEWS_PER_DRAIN: u32 = 5;
+/// A service answers this much before its deadline.
+const ANSWER_MARGIN: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_CANCEL: Duration = Duration::from_millis(10);
+
+#[derive(Default)]
+pub(super) struct Calls {
+    /// The call under way, and the uptime at which it began.
+    under_way: Option<(Purpose, Duration)>,
+    /// The state that the last call was made in. No call is made in it again before the uptime `due`.
+    last_state: Option<State>,
+    pub due: Duration,
+    /// This process has itself failed to get evidence.
+    pub has_tried: bool,
+    /// The cloud is asked only about a Node that is not known to be Ready.
+    pub node_ready: bool,
+    pub preview_took: Duration,
+    /// The pods that drain may force, because they are on the record.
+    pub announced: Vec<RemovedPod>,
+}
+
+/// What a call is for. If that changes, its answer would be misread.
+#[derive(Clone, Copy, PartialEq)]
+enum Purpose {
+    CheckNode,
+    ObserveDrain,
+    CheckLink,
+    LookAtOrphan,
+    Drain(Terms),
+    DeleteNode,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+struct Terms {
+    leave_remaining_pods: bool,
+    skip_volume_wait: bool,
+    override_pdbs_after: Option<Duration>,
+    may_fence: bool,
+}
+
+pub(super) struct FinishedCall {
+    pub took: Duration,
+    /// Fencing was allowed, but the Node was Ready, so no proof was sought.
+    pub passed_up_fencing: bool,
+}
+
+impl Calls {
+    pub(super) fn is_under_way(&self) -> bool {
+        self.under_way.is_some()
+    }
+}
+
+impl Removal {
+    fn wanted_call(&self) -> Option<Purpose> {
+        match self.state() {
+            State::Checking => Some(Purpose::CheckNode),
+            State::Draining | State::VolumeWait | State::LoadBalancerWait => {
+                Some(Purpose::Drain(self.terms()))
+            }
+            State::InstanceDeletion if self.view.machine.is_some() => {
+                self.is_check_of_drain_stuck().then_some(Purpose::CheckLink)
+            }
+            State::InstanceDeletion => {
+                (!self.status.provider_id.is_empty()).then_some(Purpose::LookAtOrphan)
+            }
+            State::NodeDeletion => self
+                .status
+                .outcome(Step::NodeDeletion)
+                .is_none()
+                .then_some(Purpose::DeleteNode),
+            State::Observing => self
+                .is_cluster_api_draining()
+                .then_some(Purpose::ObserveDrain),
+            State::Pending
+            | State::OtherHooks
+            | State::CleanUp
+            | State::Paused
+            | State::Finished => None,
+        }
+    }
+
+    fn terms(&self) -> Terms {
+        let timed_out = |step| self.status.outcome(step) == Some(Outcome::TimedOut);
+        Terms {
+            leave_remaining_pods: timed_out(Step::Drain),
+            skip_volume_wait: timed_out(Step::VolumeWait) || self.excludes_volume_wait(),
+            override_pdbs_after: self.duration_setting(marks::OVERRIDE_PDBS_AFTER),
+            may_fence: self
+                .view
+                .cluster()
+                .is_some_and(|cluster| is_true(cluster, marks::FENCING)),
+        }
+    }
+
+    pub(super) fn cancel_unwanted_call(&mut self) {
+        let Some((purpose, _)) = self.calls.under_way else {
+            return;
+        };
+        let wanted = self.wanted_call();
+        if wanted == Some(purpose) {
+            return;
+        }
+        self.calls.under_way = None;
+        self.actions.push(Action::CancelCall);
+        // Settings that keep changing would cancel every call, and no answer would ever come.
+        if matches!(
+            (purpose, wanted),
+            (Purpose::Drain(_), Some(Purpose::Drain(_)))
+        ) {
+            self.got_no_evidence(Duration::ZERO);
+            self.pause_calls(PAUSE_AFTER_CANCEL);
+        }
+    }
+
+    pub(super) fn start_call(&mut self) {
+        let is_too_soon =
+            self.calls.last_state == Some(self.state()) && self.clock.uptime < self.calls.due;
+        if self.calls.is_under_way() || is_too_soon || !self.is_saved() {
+            return;
+        }
+        let Some(purpose) = self.wanted_call() else {
+            return;
+        };
+        let call = match purpose {
+            Purpose::CheckNode
+            | Purpose::ObserveDrain
+            | Purpose::CheckLink
+            | Purpose::LookAtOrphan => self.preview_call(),
+            Purpose::Drain(terms) => self.drain_call(terms),
+            Purpose::DeleteNode => self.delete_node_call(),
+        };
+        self.calls.under_way = Some((purpose, self.clock.uptime));
+        self.calls.last_state = Some(self.state());
+        self.actions.push(Action::Call(call));
+    }
+
+    /// None if no call is under way, in which case the answer means nothing.
+    pub(super) fn finish_call(&mut self) -> Option<FinishedCall> {
+        let (purpose, started) = self.calls.under_way.take()?;
+        let may_fence = matches!(purpose, Purpose::Drain(terms) if terms.may_fence);
+        Some(FinishedCall {
+            took: self.clock.uptime.saturating_sub(started),
+            passed_up_fencing: may_fence && self.calls.node_ready,
+        })
+    }
+
+    pub(super) fn pause_calls(&mut self, pause: Duration) {
+        self.calls.due = self.clock.uptime + pause.mul_f64(1.0 + self.jitter / 2.0);
+    }
+
+    fn machine_identity(&self) -> MachineRef {
+        MachineRef {
+            name: self.spec.machine.clone(),
+            uid: self.spec.machine_uid.clone(),
+        }
+    }
+
+    fn target(&self) -> DrainTarget {
+        DrainTarget {
+            cluster: Some(self.spec.cluster_ref()),
+            // Drain refuses a request that names a Machine which is gone.
+            machine: self.view.machine.is_some().then(|| self.machine_identity()),
+            node: self.status.node.clone(),
+            provider_id: self.status.provider_id.clone(),
+        }
+    }
+
+    fn preview_call(&self) -> Call {
+        let request = PreviewDrainRequest {
+            target: Some(self.target()),
+            options: Some(as_cluster_api_drains()),
+        };
+        Call::Preview {
+            request: Box::new(request),
+            deadline: PREVIEW_DEADLINE,
+        }
+    }
+
+    fn drain_call(&self, terms: Terms) -> Call {
+        // Drain counts a hard deadline from the start that it is given. This start is later than the
+        // real one by all the time that was not spent draining.
+        let start = time::earlier(self.clock.now, self.used.drain);
+        let checkpoint = self.status.drain.as_ref().map(|drain| Checkpoint {
+            start_time: Some(time::to_proto(start)),
+            pods_gone_time: drain
+                .pods_gone_time
+                .as_ref()
+                .map(|gone| time::to_proto(gone.0)),
+            returns: drain.returns.clone(),
+        });
+        let options = DrainOptions {
+            override_pdbs_after: terms.override_pdbs_after.map(Into::into),
+            skip_volume_wait: terms.skip_volume_wait,
+            leave_remaining_pods: terms.leave_remaining_pods,
+            ..as_cluster_api_drains()
+        };
+        let request = DrainRequest {
+            target: Some(self.target()),
+            options: Some(options),
+            checkpoint,
+            announce_forcing: true,
+            announced: self.calls.announced.clone(),
+            ..DrainRequest::default()
+        };
+        Call::Drain {
+            request: Box::new(request),
+            deadline: self.drain_deadline(),
+            seek_fencing_proof: terms.may_fence && !self.calls.node_ready,
+        }
+    }
+
+    fn drain_deadline(&self) -> Duration {
+        let started = self
+            .status
+            .drain
+            .as_ref()
+            .map(|drain| drain.start_time.clone());
+        let mut deadline =
+            (self.clock.since(&started) / 2).max(self.calls.preview_took * PREVIEWS_PER_DRAIN);
+        // Timeouts and the fall-back are decided between calls, so a call ends when one is due.
+        let timers = [
+            self.drain_time_left(),
+            self.volume_time_left(),
+            self.time_until_fall_back(),
+        ];
+        for left in timers.into_iter().flatten().filter(|left| !left.is_zero()) {
+            deadline = deadline.min(left + ANSWER_MARGIN);
+        }
+        // One call that fails must not be enough to fall back.
+        if let Some(fallback_after) = self.settings.fallback_after {
+            deadline = deadline.min(fallback_after / 2);
+        }
+        deadline.clamp(SHORTEST_DRAIN, LONGEST_DRAIN)
+    }
+
+    fn delete_node_call(&self) -> Call {
+        // Cluster API deletes a Node by name, so what is bound to that name is the dead Node's only up to
+        // drain's last look.
+        let checked = self.status.node_checked_time.as_ref();
+        let instance_deleted = self
+            .status
+            .find(Step::InstanceDeletion)
+            .and_then(|step| step.end_time.as_ref());
+        let request = DeleteNodeRequest {
+            cluster: Some(self.spec.cluster_ref()),
+            machine: Some(self.machine_identity()),
+            node: self.status.node.clone(),
+            provider_id: self.status.provider_id.clone(),
+            instance_gone: self.status.instance_gone_time.is_some() && checked.is_some(),
+            created_before: checked
+                .or(instance_deleted)
+                .map(|limit| time::to_proto(limit.0)),
+        };
+        Call::DeleteNode {
+            request: Box::new(request),
+            deadline: DELETE_NODE_DEADLINE,
+        }
+    }
+}
+
+fn as_cluster_api_drains() -> DrainOptions {
+    DrainOptions {
+        allow_pods_without_controller: true,
+        allow_local_data_loss: true,
+        ..DrainOptions::default()
+    }
+}

@@ -1,0 +1,131 @@
+//! CleanUp: the one way out of the states under the hook, and the one way into Finished.
+//!
+//! It lasts until the view shows the hook gone. The exclude annotations go on in the same patch, and
+//! only while the evidence for them stands.
+
+use std::time::Duration;
+
+use kube::ResourceExt;
+use offramp_kinds::capi;
+use offramp_kinds::marks::{self, Annotations};
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
+
+use super::Removal;
+
+impl Removal {
+    /// Ends the steps under the hook that have not ended, and lets Cluster API take over on `terms`.
+    pub(super) fn hand_over(
+        &mut self,
+        outcome: Outcome,
+        reason: Reason,
+        message: &str,
+        terms: Handover,
+    ) {
+        let mut steps = self.status.open_steps();
+        steps.extend([Step::Drain, Step::VolumeWait]);
+        for step in steps {
+            self.status
+                .end_because(step, outcome, reason, message, self.clock.now);
+        }
+        self.let_cluster_api_take_over(terms);
+    }
+
+    pub(super) fn let_cluster_api_take_over(&mut self, terms: Handover) {
+        self.status.handover = Some(terms);
+        self.status.begin(Step::InstanceDeletion, self.clock.now);
+        self.enter_clean_up();
+    }
+
+    /// Cleans up, and then finishes.
+    pub(super) fn end(&mut self) {
+        self.status.ending = true;
+        self.enter_clean_up();
+    }
+
+    /// Somebody has put the hook back, and nobody else would take it off.
+    pub(super) fn clean_up_again_if_hooked(&mut self) {
+        if self.view.has_hook() {
+            self.status.completion_time = None;
+            self.status.step = Step::InstanceDeletion;
+            self.end();
+        }
+    }
+
+    pub(super) fn enter_clean_up(&mut self) {
+        self.status.unreachable_since = None;
+        self.findings.clear();
+        self.enter(State::CleanUp);
+    }
+
+    pub(super) fn advance_clean_up(&mut self) {
+        self.drop_exclusions_that_cannot_stand();
+        if self.view.has_hook() {
+            self.status.failing_since.get_or_insert(self.clock.stamp());
+            return;
+        }
+        self.status.failing_since = None;
+        if !self.status.ending {
+            self.enter(State::InstanceDeletion);
+        } else if self.is_condition_settled() {
+            self.status.ending = false;
+            self.status.step = Step::Finished;
+            self.status.completion_time = Some(self.clock.stamp());
+            self.enter(State::Finished);
+        }
+    }
+
+    /// Without its exclusions a handover is a fall-back, which is always safe.
+    pub(super) fn drop_exclusions_that_cannot_stand(&mut self) {
+        let Some(terms) = self.status.handover else {
+            return;
+        };
+        if self.missing_exclusions().is_empty() {
+            return;
+        }
+        let why = if !terms.drained && !self.view.is_probe_failing() {
+            "Cluster API can reach the workload API again"
+        } else if self.view.has_hook() && self.time_until_fall_back() == Some(Duration::ZERO) {
+            "the exclude annotations could not be recorded or written"
+        } else {
+            return;
+        };
+        let message = format!("{why}, so Cluster API drains by its own rules");
+        self.status.note(
+            Step::InstanceDeletion,
+            Some(Reason::ExclusionsDropped),
+            &message,
+        );
+        self.status.handover = Some(Handover {
+            drained: terms.drained,
+            ..Handover::default()
+        });
+    }
+
+    /// The exclude annotations that the handover calls for and that the Machine lacks.
+    pub(super) fn missing_exclusions(&self) -> Annotations {
+        let (Some(terms), Some(machine)) = (self.status.handover, self.view.machine()) else {
+            return Vec::new();
+        };
+        if self.status.ending || !matches!(self.state(), State::CleanUp | State::InstanceDeletion) {
+            return Vec::new();
+        }
+        let exclusions = [
+            (capi::EXCLUDE_DRAIN, terms.exclude_drain),
+            (capi::EXCLUDE_VOLUME_WAIT, terms.exclude_volume_wait),
+        ];
+        exclusions
+            .into_iter()
+            .filter(|(key, is_wanted)| *is_wanted && !machine.annotations().contains_key(*key))
+            .map(|(key, _)| (key, Some(self.spec.machine_uid.clone())))
+            .collect()
+    }
+
+    /// One patch, so that Cluster API never sees the hook gone without the exclusions.
+    pub(super) fn wanted_annotations(&self) -> Annotations {
+        let mut changes = self.missing_exclusions();
+        if self.view.has_hook() && matches!(self.state(), State::CleanUp | State::Observing) {
+            changes.push((marks::HOOK, None));
+        }
+        changes
+    }
+}

@@ -1,0 +1,67 @@
+//! Writing to the Machine: its annotations first, and then offramp's condition.
+
+use std::time::Duration;
+
+use offramp_kinds::marks::Pin;
+
+use super::clock::Retry;
+use super::condition::ConditionWrites;
+use super::{Action, PatchError, Removal};
+
+#[derive(Default)]
+pub(super) struct MachineWrites {
+    pub is_under_way: bool,
+    patch_retry: Retry,
+    /// Why the last patch failed.
+    pub patch_error: Option<PatchError>,
+    pub condition: ConditionWrites,
+}
+
+impl MachineWrites {
+    /// The uptimes at which a failed write may be repeated.
+    pub(super) fn timers(&self) -> [Duration; 2] {
+        [self.patch_retry.due, self.condition.retry.due]
+    }
+}
+
+impl Removal {
+    pub(super) fn write_machine(&mut self) {
+        if self.machine_writes.is_under_way {
+            return;
+        }
+        if let Some(write) = self.next_patch().or_else(|| self.next_condition_write()) {
+            self.machine_writes.is_under_way = true;
+            self.actions.push(write);
+        }
+    }
+
+    fn next_patch(&self) -> Option<Action> {
+        let changes = self.wanted_annotations();
+        if changes.is_empty() || self.clock.uptime < self.machine_writes.patch_retry.due {
+            return None;
+        }
+        // An exclusion needs its evidence on the record. Taking the hook off is always safe, so a
+        // record that cannot be written does not hold that up.
+        let excludes = changes.iter().any(|(_, value)| value.is_some());
+        let may_patch = self.is_saved() || (!excludes && self.record.has_failed());
+        if !may_patch {
+            return None;
+        }
+        // Cluster API writes to a deleting Machine so often that a busy cache never has its latest version.
+        // Only a patch that makes it skip a step insists on that version, so that it cannot land after a release.
+        let pin = match excludes && self.view.has_hook() {
+            true => Pin::Version,
+            false => Pin::Uid,
+        };
+        Some(Action::PatchMachine(changes, pin))
+    }
+
+    pub(super) fn machine_patched(&mut self, result: Result<(), PatchError>) {
+        let writes = &mut self.machine_writes;
+        writes.is_under_way = false;
+        if let Err(error) = result {
+            writes.patch_error = Some(error);
+            writes.patch_retry.failed(self.clock.uptime, self.jitter);
+        }
+    }
+}

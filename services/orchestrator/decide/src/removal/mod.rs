@@ -1,0 +1,197 @@
+//! A Machine's removal, as one state machine: [`step`] takes a [`Removal`] and an [`Event`], and returns
+//! the next `Removal` and the [`Action`]s to perform.
+//!
+//! ```text
+//!  ┌──────────────────────── the hook holds the Machine ─────────────────────────┐
+//!   Pending → OtherHooks → Checking → Draining → VolumeWait → LoadBalancerWait
+//!  └──────────────────────────────────────┬──────────────────────────────────────┘
+//!                                         ↓ drained, skipped or fallen back
+//!   Observing ───────────────────────→ CleanUp → InstanceDeletion → NodeDeletion
+//!                                       ↑   ↓
+//!   any state, when the removal ends ───┘   Finished
+//!
+//!   Paused interrupts any state but Finished, and returns to it.
+//! ```
+//!
+//! It guarantees:
+//!
+//! 1. The hook stays only while drain is demonstrably working (`under_hook`).
+//! 2. Cluster API is made to skip a step only on evidence, and only working time uses up a timeout
+//!    (`clock`, `clean_up`).
+//! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook (`clean_up`).
+//! 4. Whatever holds a removal is named (`blockers`).
+//! 5. A pod is on the record before it is forced (`forced`), because no call starts until the record
+//!    is saved (`record`).
+//! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API.
+//!
+//! It assumes that each action that has an answer gets one, as an event, within its time limit. The
+//! program may be killed between any two actions: all that must survive is in the record.
+
+mod after_hook;
+mod answers;
+mod blockers;
+mod calls;
+mod clean_up;
+mod clock;
+mod condition;
+mod forced;
+mod gate;
+mod machine_writes;
+mod messages;
+mod observing;
+mod record;
+#[cfg(test)]
+mod tests;
+mod transitions;
+mod under_hook;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+pub use messages::{Action, Call, Event, OpenedRecord, PatchError, View};
+use offramp::ObjectRef;
+use offramp_kinds::Decoded;
+use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec, RemovalStatus, State};
+
+/// The orchestrator's flags. None means never.
+#[derive(Clone, Copy, Debug)]
+pub struct Settings {
+    pub fallback_after: Option<Duration>,
+    pub unreachable_cluster_timeout: Option<Duration>,
+}
+
+pub struct Removal {
+    spec: MachineRemovalSpec,
+    settings: Settings,
+    /// Between 0 and 1. It stretches every pause, so that removals do not retry in step.
+    jitter: f64,
+    /// The part that survives a restart.
+    status: RemovalStatus,
+    view: View,
+    clock: clock::Clock,
+    used: clock::UsedTime,
+    record: record::RecordWrites,
+    machine_writes: machine_writes::MachineWrites,
+    calls: calls::Calls,
+    findings: blockers::Findings,
+    /// What the current step has decided so far.
+    actions: Vec<Action>,
+}
+
+/// Takes in one event, and decides what follows from it.
+pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec<Action>) {
+    removal.advance_clock(now);
+    match event {
+        Event::Observed(view) => removal.view = view,
+        Event::RecordOpened(result) => removal.record_opened(result),
+        Event::RecordSaved(result) => removal.record_saved(result),
+        Event::MachinePatched(result) => removal.machine_patched(result),
+        Event::ConditionWritten(result) => removal.condition_written(result),
+        Event::PreviewAnswered(result) => removal.preview_answered(result),
+        Event::DrainAnswered(result) => removal.drain_answered(result),
+        Event::DeleteNodeAnswered(result) => removal.delete_node_answered(result),
+    }
+    removal.advance_state();
+    removal.cancel_unwanted_call();
+    removal.name_blockers();
+
+    removal.write_record();
+    removal.write_machine();
+    removal.start_call();
+    removal.stop_or_sleep();
+    let actions = std::mem::take(&mut removal.actions);
+    (removal, actions)
+}
+
+/// The record to start for a deleting Machine. None if offramp is to leave it alone, for now or for good.
+pub fn spec_for(
+    machine: &Decoded<Machine>,
+    cluster: &Decoded<Cluster>,
+) -> Option<MachineRemovalSpec> {
+    let mode = marks::machine_mode(cluster, machine)?;
+    let is_decoded = machine.error.is_none() && cluster.error.is_none();
+    if !is_decoded || machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() {
+        return None;
+    }
+    let infrastructure = machine.spec.infrastructure_ref.clone();
+    Some(MachineRemovalSpec {
+        namespace: machine.cluster().namespace,
+        cluster: machine.spec.cluster_name.clone(),
+        machine: machine.name_any(),
+        machine_uid: machine.uid().unwrap_or_default(),
+        // Whoever holds a hook must see to it.
+        mode: if marks::has_hook(machine) {
+            Mode::Manage
+        } else {
+            mode
+        },
+        infrastructure: InfrastructureRef {
+            api_group: infrastructure.api_group,
+            kind: infrastructure.kind,
+            name: infrastructure.name,
+        },
+        traceparent: String::new(),
+    })
+}
+
+impl Removal {
+    /// The first event must be [`Event::Observed`]. `first_sight` is the Machine as it was when its
+    /// deletion was noticed: it may be gone by then.
+    pub fn new(
+        spec: MachineRemovalSpec,
+        settings: Settings,
+        first_sight: Option<&Machine>,
+        jitter: f64,
+    ) -> Self {
+        let mut removal = Self {
+            spec,
+            settings,
+            jitter,
+            status: RemovalStatus::default(),
+            view: View::default(),
+            clock: clock::Clock::default(),
+            used: clock::UsedTime::default(),
+            record: record::RecordWrites::default(),
+            machine_writes: machine_writes::MachineWrites::default(),
+            calls: calls::Calls::default(),
+            findings: blockers::Findings::default(),
+            actions: Vec::new(),
+        };
+        if let Some(machine) = first_sight {
+            transitions::remember_node(&mut removal.status, machine);
+        }
+        removal
+    }
+
+    pub fn spec(&self) -> &MachineRemovalSpec {
+        &self.spec
+    }
+
+    pub fn status(&self) -> &RemovalStatus {
+        &self.status
+    }
+
+    pub fn state(&self) -> State {
+        self.status.state.unwrap_or_default()
+    }
+
+    fn machine_ref(&self) -> ObjectRef {
+        ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine)
+    }
+
+    fn stop_or_sleep(&mut self) {
+        let is_done = self.state() == State::Finished && self.is_saved();
+        if is_done || self.has_given_up_on_record() {
+            self.actions.push(Action::Stop);
+            return;
+        }
+        let timers = [self.record.retry.due, self.calls.due]
+            .into_iter()
+            .chain(self.machine_writes.timers());
+        self.actions
+            .push(Action::WakeIn(self.clock.until_next(timers)));
+    }
+}

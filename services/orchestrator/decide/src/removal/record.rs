@@ -1,0 +1,199 @@
+//! Keeping the record in step with the removal.
+//!
+//! Every change is saved before anything is done about it. A write that fails may still have been
+//! applied, or may have met another leader's, so the record is read again before the next one. If it
+//! has changed, the removal starts over from it, as after a restart.
+
+use std::time::Duration;
+
+use offramp::{Blocker, trace};
+use offramp_kinds::marks;
+use offramp_kinds::records::RemovalStatus;
+
+use super::calls::Calls;
+use super::clock::{Retry, UsedTime};
+use super::{Action, OpenedRecord, Removal};
+use crate::status_fields::{set_blocked, set_condition};
+
+/// A restart loses the used time that was not saved, which only makes a wait longer. It is saved for its
+/// own sake this often while it counts towards a limit, and otherwise rarely.
+const SAVE_CLOCKS_AFTER: Duration = Duration::from_secs(10);
+const SAVE_IDLE_CLOCKS_AFTER: Duration = Duration::from_secs(300);
+/// How long a record is tried once its Machine has gone.
+const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct RecordWrites {
+    link: Link,
+    /// The status that the record is known to have.
+    saved: Option<RemovalStatus>,
+    pub retry: Retry,
+    /// The last error, and the uptime of the first in a row.
+    error: Option<(String, Duration)>,
+}
+
+#[derive(Default)]
+enum Link {
+    #[default]
+    Closed,
+    Opening,
+    Open,
+    Saving(Box<RemovalStatus>),
+}
+
+impl RecordWrites {
+    pub(super) fn has_failed(&self) -> bool {
+        self.error.is_some()
+    }
+
+    /// One failure is ordinary: a conflict, or a connection that broke.
+    pub(super) fn is_failing(&self) -> bool {
+        self.retry.backoff.failures() > 1
+    }
+
+    pub(super) fn error(&self) -> &str {
+        self.error.as_ref().map_or("", |(message, _)| message)
+    }
+
+    fn now_holds(&mut self, status: RemovalStatus) {
+        *self = Self {
+            link: Link::Open,
+            saved: Some(status),
+            ..Self::default()
+        };
+    }
+}
+
+impl Removal {
+    pub(super) fn is_saved(&self) -> bool {
+        matches!(self.record.link, Link::Open) && self.record.saved.as_ref() == Some(&self.status)
+    }
+
+    /// With the Machine gone, at worst its Node is left behind, and `orphans` lists that.
+    pub(super) fn has_given_up_on_record(&self) -> bool {
+        let is_hopeless = |(_, since): &(String, Duration)| {
+            self.clock.uptime.saturating_sub(*since) >= GIVE_UP_AFTER
+        };
+        self.view.machine.is_none() && self.record.error.as_ref().is_some_and(is_hopeless)
+    }
+
+    pub(super) fn write_record(&mut self) {
+        let now = self.clock.now;
+        let status = &mut self.status;
+        let is_finished = status.is_finished();
+        set_condition(
+            &mut status.conditions,
+            "Finished",
+            is_finished,
+            status.step.name(),
+            "",
+            now,
+        );
+        set_blocked(&mut status.conditions, &status.blockers, now);
+
+        match self.record.link {
+            Link::Closed if self.clock.uptime >= self.record.retry.due => {
+                self.record.link = Link::Opening;
+                self.actions.push(Action::OpenRecord);
+            }
+            Link::Open if !self.is_saved() || self.are_clocks_worth_saving() => {
+                self.status.clocks = self.used.to_stored();
+                self.record.link = Link::Saving(Box::new(self.status.clone()));
+                self.actions
+                    .push(Action::SaveRecord(Box::new(self.status.clone())));
+            }
+            _ => {}
+        }
+        // While the record cannot be written, Events and metrics are the only witnesses.
+        if self.is_saved() || self.record.is_failing() {
+            self.actions.push(Action::Report);
+        }
+    }
+
+    fn are_clocks_worth_saving(&self) -> bool {
+        let unsaved = self
+            .used
+            .total()
+            .saturating_sub(UsedTime::from_stored(self.status.clocks).total());
+        if unsaved < SAVE_CLOCKS_AFTER {
+            return false;
+        }
+        let limits = [
+            self.drain_time_left(),
+            self.volume_time_left(),
+            self.duration_setting(marks::OVERRIDE_PDBS_AFTER),
+        ];
+        limits.iter().any(Option::is_some) || unsaved >= SAVE_IDLE_CLOCKS_AFTER
+    }
+
+    pub(super) fn record_saved(&mut self, result: Result<(), String>) {
+        let Link::Saving(status) = std::mem::take(&mut self.record.link) else {
+            return;
+        };
+        match result {
+            Ok(()) => self.record.now_holds(*status),
+            Err(error) => self.record_failed(error),
+        }
+    }
+
+    pub(super) fn record_opened(&mut self, result: Result<Box<OpenedRecord>, String>) {
+        let OpenedRecord { spec, newer_status } = match result {
+            Ok(opened) => *opened,
+            Err(error) => return self.record_failed(error),
+        };
+        let has_other_mode = spec.mode != self.spec.mode;
+        self.spec = spec;
+        self.record.link = Link::Open;
+        if let Some(status) = newer_status {
+            self.start_over_from(status.clone());
+            self.record.now_holds(status);
+        } else if has_other_mode {
+            self.start_over_from(RemovalStatus::default());
+        }
+        self.status.trace_id = trace::trace_id(&self.spec.traceparent).unwrap_or_default();
+    }
+
+    fn record_failed(&mut self, error: String) {
+        let since = self
+            .record
+            .error
+            .as_ref()
+            .map_or(self.clock.uptime, |(_, since)| *since);
+        self.record.error = Some((error, since));
+        self.record.link = Link::Closed;
+        self.record.saved = None;
+        self.record.retry.failed(self.clock.uptime, self.jitter);
+    }
+
+    fn start_over_from(&mut self, mut status: RemovalStatus) {
+        if status.provider_id.is_empty() && status.node.is_empty() {
+            status.provider_id = std::mem::take(&mut self.status.provider_id);
+            status.node = std::mem::take(&mut self.status.node);
+        }
+        // Nobody knows whether the link was down while no orchestrator was trying it.
+        status.unreachable_since = None;
+        // It may have been written by a clock that is ahead of this one.
+        if let Some(since) = &mut status.failing_since {
+            since.0 = since.0.min(self.clock.now);
+        }
+        // Writes that keep failing must not keep putting the fall-back off.
+        if self.view.has_hook() && self.record.has_failed() {
+            let both = [
+                status.failing_since.take(),
+                self.status.failing_since.take(),
+            ];
+            status.failing_since = both.into_iter().flatten().min();
+        }
+        if self.calls.is_under_way() {
+            self.actions.push(Action::CancelCall);
+        }
+        let has_tried = self.calls.has_tried;
+        self.calls = Calls::default();
+        self.calls.has_tried = has_tried;
+        self.used = UsedTime::from_stored(status.clocks);
+        // Only so that what people see does not flicker until the next answer.
+        let shown = status.blockers.iter().map(Blocker::from).collect();
+        self.findings.restore(shown, status.blocker_count);
+        self.status = status;
+    }
+}

@@ -1,0 +1,181 @@
+//! From one state to the next, and what interrupts any state: a move, a pause, or losing the Machine
+//! to somebody else.
+
+use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::records::{Outcome, Reason, RemovalStatus, State, Step};
+
+use super::Removal;
+
+impl Removal {
+    /// Follows transitions until a state has to wait. No chain of them is longer than the list of states.
+    pub(super) fn advance_state(&mut self) {
+        self.remember_facts();
+        if self.status.state.is_none() {
+            self.status.state = Some(implied_state(&self.status, self.spec.mode));
+        }
+        for _ in State::ALL {
+            let before = self.state();
+            self.advance_once();
+            if self.state() == before {
+                return;
+            }
+        }
+    }
+
+    fn advance_once(&mut self) {
+        // clusterctl pauses the Cluster for a move, and never unpauses the copy that it leaves behind.
+        let is_paused = self.view.is_paused() && !self.view.is_moving();
+        match self.state() {
+            State::Paused if is_paused => {}
+            State::Paused => {
+                self.status.state = self.status.resume_state.take().or(Some(State::Pending))
+            }
+            State::Finished if is_paused => {}
+            State::Finished => self.clean_up_again_if_hooked(),
+            _ if is_paused => self.pause(),
+            _ => match self.reason_to_abandon() {
+                Some((reason, message)) => self.abandon(reason, &message),
+                None => self.advance_in_charge(),
+            },
+        }
+    }
+
+    fn advance_in_charge(&mut self) {
+        match self.state() {
+            State::Pending
+            | State::OtherHooks
+            | State::Checking
+            | State::Draining
+            | State::VolumeWait
+            | State::LoadBalancerWait => self.advance_under_hook(),
+            State::CleanUp => self.advance_clean_up(),
+            // Somebody has put the hook back.
+            State::InstanceDeletion | State::NodeDeletion if self.view.has_hook() => {
+                self.enter_clean_up()
+            }
+            State::InstanceDeletion => self.advance_instance_deletion(),
+            State::NodeDeletion => self.advance_node_deletion(),
+            State::Observing => self.advance_observing(),
+            State::Paused | State::Finished => {}
+        }
+    }
+
+    pub(super) fn enter(&mut self, state: State) {
+        self.status.state = Some(state);
+    }
+
+    /// Time spent paused counts towards nothing.
+    fn pause(&mut self) {
+        self.status.resume_state = Some(self.state());
+        self.status.failing_since = None;
+        self.status.unreachable_since = None;
+        self.enter(State::Paused);
+    }
+
+    fn reason_to_abandon(&self) -> Option<(Reason, String)> {
+        if self.status.ending {
+            return None;
+        }
+        if self.view.is_moving() {
+            let message = "clusterctl is moving the Machine to another management cluster";
+            return Some((Reason::Moved, message.to_owned()));
+        }
+        let machine_error = self
+            .view
+            .machine
+            .as_ref()
+            .and_then(|machine| machine.error.as_ref());
+        let cluster_error = self
+            .view
+            .cluster
+            .as_ref()
+            .and_then(|cluster| cluster.error.as_ref());
+        if let Some(error) = machine_error.or(cluster_error) {
+            let message = format!("the Machine or its Cluster cannot be decoded: {error}");
+            return Some((Reason::Undecodable, message));
+        }
+        if self.view.in_other_shard {
+            let message = "the Cluster no longer matches this orchestrator's selector";
+            return Some((Reason::OtherShard, message.to_owned()));
+        }
+        let cluster = self.view.cluster()?;
+        let mode = match self.view.machine() {
+            Some(machine) => marks::machine_mode(cluster, machine),
+            None => marks::cluster_mode(cluster),
+        };
+        let is_released = match mode {
+            None => true,
+            Some(Mode::Observe) => self.spec.mode == Mode::Manage,
+            Some(Mode::Manage) => false,
+        };
+        is_released.then(|| {
+            (
+                Reason::Released,
+                "offramp no longer manages the Machine".to_owned(),
+            )
+        })
+    }
+
+    /// Ends the removal before its time.
+    pub(super) fn abandon(&mut self, reason: Reason, message: &str) {
+        for step in self.status.open_steps() {
+            self.status
+                .end_because(step, Outcome::Skipped, reason, message, self.clock.now);
+        }
+        self.end();
+    }
+
+    /// Copies what the record must still know once the Machine is gone.
+    fn remember_facts(&mut self) {
+        if self.status.is_finished() {
+            return;
+        }
+        if let Some(machine) = self.view.machine() {
+            remember_node(&mut self.status, machine);
+        }
+        // A Machine that is deleted while it provisions never gets its providerID copied over.
+        if self.status.provider_id.is_empty()
+            && let Some(id) = self
+                .view
+                .infrastructure
+                .field("/spec/providerID")
+                .and_then(|id| id.as_str())
+        {
+            id.clone_into(&mut self.status.provider_id);
+        }
+        // Only Cluster API's word is proof. A missing object may mean that somebody stripped its
+        // finalizer, and a cache that lags cannot tell in which order that happened.
+        if self.view.infrastructure_reported_gone && self.spec.mode == Mode::Manage {
+            self.status
+                .instance_gone_time
+                .get_or_insert(self.clock.stamp());
+        }
+    }
+}
+
+pub(super) fn remember_node(status: &mut RemovalStatus, machine: &Machine) {
+    if let Some(node) = machine.node_name() {
+        node.clone_into(&mut status.node);
+    }
+    if !machine.spec.provider_id.is_empty() {
+        status.provider_id.clone_from(&machine.spec.provider_id);
+    }
+}
+
+/// The state of a new record, or of one that version 0.1.0 wrote, which stored none.
+fn implied_state(status: &RemovalStatus, mode: Mode) -> State {
+    if status.is_finished() {
+        State::Finished
+    } else if mode == Mode::Observe {
+        State::Observing
+    } else if status.handover.is_some() {
+        State::CleanUp
+    } else if status.drain.is_none() {
+        State::Pending
+    } else if status.outcome(Step::Drain).is_none() {
+        State::Draining
+    } else {
+        State::VolumeWait
+    }
+}

@@ -1,0 +1,220 @@
+//! The states in which offramp's hook holds the Machine.
+//!
+//! offramp needs evidence to stay in charge. Whenever it has none, `failing_since` runs, and after
+//! `--fallback-after` the hook comes off with no exclusion. There are two exceptions, in which Cluster API
+//! would do no better: the Node is another instance's, or Cluster API cannot reach the cluster either.
+
+use std::time::Duration;
+
+use kube::ResourceExt;
+use offramp::Blocker;
+use offramp_kinds::capi::{self, DeletionStage, Machine};
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
+use offramp_kinds::{marks, time};
+
+use super::{Removal, gate};
+use crate::status_fields::extend_capped;
+
+impl Removal {
+    pub(super) fn advance_under_hook(&mut self) {
+        if let Some((reason, message)) = self.reason_not_to_drain() {
+            self.hand_over(Outcome::Skipped, reason, message, Handover::default());
+            return;
+        }
+        let ignored = [marks::OVERRIDE_PDBS_AFTER, marks::LOAD_BALANCER_WAIT]
+            .map(|it| self.invalid_setting(it));
+        let problems = ignored
+            .into_iter()
+            .flatten()
+            .map(|blocker| offramp::text::printable(&blocker.message));
+        extend_capped(&mut self.status.ignored_settings, problems);
+
+        self.wait_for_turn_to_drain();
+        self.fall_back_if_due();
+    }
+
+    fn reason_not_to_drain(&self) -> Option<gate::Why> {
+        let Some(machine) = self.view.machine() else {
+            return Some((
+                Reason::MachineVanished,
+                "the Machine vanished before its drain ended",
+            ));
+        };
+        let not_held = (
+            Reason::NotHeld,
+            "offramp's hook is not on the Machine, so Cluster API drains it",
+        );
+        gate::no_drain(&self.view, &self.status, machine, self.clock.now)
+            .or((!marks::has_hook(machine)).then_some(not_held))
+    }
+
+    /// Moves between Pending, OtherHooks and Checking. Either wait can also begin in mid-drain.
+    fn wait_for_turn_to_drain(&mut self) {
+        let now = self.clock.now;
+        let Some(machine) = self.view.machine() else {
+            return;
+        };
+        // Cluster API waits at the hook only if it would drain, so its stage settles the question too.
+        let is_known_to_be_due = self.view.cluster.is_some()
+            && (gate::has_control_plane(&self.view).is_some()
+                || machine.deletion_stage() == DeletionStage::PreDrainHooks);
+
+        if !is_known_to_be_due {
+            self.enter(State::Pending);
+        } else if !machine.foreign_hooks(capi::PRE_DRAIN_HOOKS).is_empty() {
+            self.status.begin(Step::OtherHooks, now);
+            self.enter(State::OtherHooks);
+        } else if self.is_waiting_for_turn() {
+            if self.status.find(Step::OtherHooks).is_some() {
+                self.status.end(Step::OtherHooks, Outcome::Done, now);
+            }
+            self.status.begin(Step::Drain, now);
+            self.calls.has_tried = false;
+            self.enter(State::Checking);
+        }
+    }
+
+    fn is_waiting_for_turn(&self) -> bool {
+        matches!(self.state(), State::Pending | State::OtherHooks)
+    }
+
+    fn fall_back_if_due(&mut self) {
+        // In these cases no call is made, so no evidence can come.
+        if self.is_waiting_for_turn() || self.record.has_failed() {
+            self.got_no_evidence(Duration::ZERO);
+        }
+        if self.is_waiting_for_turn() || self.record.is_failing() {
+            self.status.unreachable_since = None;
+        }
+        // Cluster API would drain a mismatched Node by name.
+        if self.status.node_mismatch || self.is_cut_off() {
+            self.status.failing_since = None;
+            return;
+        }
+        // A clock that ran while no orchestrator did says nothing about drain, which gets one try.
+        let has_had_its_chance = self.calls.has_tried && !self.calls.is_under_way();
+        if !has_had_its_chance || self.time_until_fall_back() != Some(Duration::ZERO) {
+            return;
+        }
+
+        let (reason, what) = match self.state() {
+            _ if self.record.has_failed() => {
+                (Reason::RecordFailing, "the removal cannot be recorded")
+            }
+            State::Pending => (
+                Reason::ClusterUnreadable,
+                "offramp cannot tell whether a drain is due",
+            ),
+            State::OtherHooks => (Reason::HookOutstayed, "another pre-drain hook has stayed"),
+            _ => (Reason::DrainFailing, "drain has not been seen to work"),
+        };
+        let lasted = time::brief(self.clock.since(&self.status.failing_since));
+        let mut message = format!("{what} for {lasted}, so Cluster API goes on alone");
+        if let Some(cause) = self.current_blockers().first() {
+            message = format!("{message}: {}", cause.message);
+        }
+        self.hand_over(Outcome::FellBack, reason, &message, Handover::default());
+    }
+
+    /// None while there is evidence, or if offramp never falls back.
+    pub(super) fn time_until_fall_back(&self) -> Option<Duration> {
+        self.status.failing_since.as_ref()?;
+        let failing_for = self.clock.since(&self.status.failing_since);
+        Some(self.settings.fallback_after?.saturating_sub(failing_for))
+    }
+
+    /// Neither offramp nor Cluster API can reach the workload API. Bad credentials never count as that.
+    pub(super) fn is_cut_off(&self) -> bool {
+        self.status.unreachable_since.is_some() && self.view.is_probe_failing()
+    }
+
+    pub(super) fn is_cut_off_for_good(&self) -> bool {
+        let cut_off_for = self.clock.since(&self.status.unreachable_since);
+        self.is_cut_off()
+            && self
+                .settings
+                .unreachable_cluster_timeout
+                .is_some_and(|limit| cut_off_for >= limit)
+    }
+
+    /// Called when a try has just found the workload API unreachable.
+    pub(super) fn skip_drain_if_cut_off(&mut self) {
+        if !self.is_cut_off() {
+            return;
+        }
+        // Cluster API alone would move on once the Machine's timeouts had passed. They are compared with
+        // the cut and not used up by it, so they are whole again if the link returns.
+        let cut_off_for = self.clock.since(&self.status.unreachable_since);
+        let for_pods = match self.status.outcome(Step::Drain) {
+            Some(_) => Some(Duration::ZERO),
+            None => self.drain_time_left(),
+        };
+        let for_volumes =
+            match self.status.outcome(Step::VolumeWait).is_some() || self.excludes_volume_wait() {
+                true => Some(Duration::ZERO),
+                false => self.volume_time_left(),
+            };
+        let outlasted_timeouts = for_pods
+            .zip(for_volumes)
+            .is_some_and(|(pods, volumes)| cut_off_for >= pods + volumes);
+        // A drain that was cut off midway has pods that still run, under budgets that may have held them.
+        let is_midway =
+            self.status.drain.is_some() && for_pods.is_none_or(|left| cut_off_for < left);
+
+        if outlasted_timeouts || (self.is_cut_off_for_good() && !is_midway) {
+            let message = format!(
+                "the Machine goes without it, because the workload API has been unreachable for {}",
+                time::brief(cut_off_for)
+            );
+            let terms = Handover {
+                drained: false,
+                exclude_drain: true,
+                exclude_volume_wait: true,
+            };
+            self.hand_over(
+                Outcome::Skipped,
+                Reason::ClusterUnreachable,
+                &message,
+                terms,
+            );
+        }
+    }
+
+    /// Cluster API's own clocks do not run under a hook, so offramp keeps the Machine's timeouts.
+    pub(super) fn drain_time_left(&self) -> Option<Duration> {
+        Some(
+            self.view
+                .machine()
+                .and_then(Machine::drain_timeout)?
+                .saturating_sub(self.used.drain),
+        )
+    }
+
+    pub(super) fn volume_time_left(&self) -> Option<Duration> {
+        Some(
+            self.view
+                .machine()
+                .and_then(Machine::volume_timeout)?
+                .saturating_sub(self.used.volume_wait),
+        )
+    }
+
+    pub(super) fn excludes_volume_wait(&self) -> bool {
+        self.view.machine().is_some_and(|machine| {
+            machine
+                .annotations()
+                .contains_key(capi::EXCLUDE_VOLUME_WAIT)
+        })
+    }
+
+    pub(super) fn duration_setting(&self, annotation: &str) -> Option<Duration> {
+        let setting = marks::duration(self.view.cluster()?, annotation).ok()?;
+        setting.filter(|duration| !duration.is_zero())
+    }
+
+    pub(super) fn invalid_setting(&self, annotation: &str) -> Option<Blocker> {
+        marks::duration(self.view.cluster()?, annotation)
+            .err()
+            .map(|blocker| *blocker)
+    }
+}

@@ -1,0 +1,83 @@
+//! The annotation that asks for a scale-down. Each value acts once, however often Git applies it.
+
+use offramp::Failure;
+use offramp_kinds::capi::{Cluster, Pool};
+use offramp_kinds::marks::{self, Annotations, Mode};
+
+const VALUES_REMEMBERED: usize = 16;
+
+/// A value of the annotation that has not been acted on.
+pub struct Request<'a> {
+    pool: &'a Pool,
+    pub value: &'a str,
+}
+
+/// The request that a MachineSet or a MachineDeployment makes, if any.
+pub fn request(pool: &Pool) -> Option<Request<'_>> {
+    // Cluster API copies a MachineDeployment's annotations to its MachineSets.
+    if pool.deployment().is_some() {
+        return None;
+    }
+    let value = pool.annotation(marks::SCALE_DOWN_TO)?.trim();
+    if handled_values(pool).iter().any(|handled| handled == value) {
+        return None;
+    }
+    Some(Request { pool, value })
+}
+
+pub fn may_act_on(cluster: &Cluster) -> bool {
+    marks::cluster_mode(cluster) == Some(Mode::Manage) && !cluster.spec.paused
+}
+
+impl Request<'_> {
+    /// What follows a `#` only makes a value new, so that the same count can be asked for again.
+    pub fn replicas(&self) -> Result<i32, Failure> {
+        let count = self.value.split('#').next().unwrap_or_default();
+        count.trim().parse().map_err(|_| {
+            Failure::invalid(format!(
+                "{}: {:?} is not a number.",
+                marks::SCALE_DOWN_TO,
+                self.value
+            ))
+        })
+    }
+
+    /// The set's generation when the request was made, once that is noted on the set. A scale-up since
+    /// then makes the request void.
+    pub fn accepted_at(&self) -> Option<i64> {
+        let (generation, value) = self
+            .pool
+            .annotation(marks::SCALE_DOWN_ACCEPTED)?
+            .split_once(':')?;
+        if value != self.value {
+            return None;
+        }
+        generation.parse().ok()
+    }
+
+    pub fn mark_accepted(&self, generation: i64) -> Annotations {
+        vec![(
+            marks::SCALE_DOWN_ACCEPTED,
+            Some(format!("{generation}:{}", self.value)),
+        )]
+    }
+
+    pub fn mark_handled(&self) -> Annotations {
+        let mut values = handled_values(self.pool);
+        values.insert(0, self.value.to_owned());
+        values.truncate(VALUES_REMEMBERED);
+        vec![
+            (marks::SCALE_DOWN_ACCEPTED, None),
+            (
+                marks::SCALE_DOWN_HANDLED,
+                Some(serde_json::json!(values).to_string()),
+            ),
+        ]
+    }
+}
+
+fn handled_values(pool: &Pool) -> Vec<String> {
+    pool.annotation(marks::SCALE_DOWN_HANDLED)
+        .and_then(|values| serde_json::from_str(values).ok())
+        .unwrap_or_default()
+}

@@ -1,0 +1,71 @@
+//! Putting the pre-drain hook on a Machine, and taking it off one that offramp does not manage.
+
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use kube::{Resource, ResourceExt};
+use offramp::BlockerReason;
+use offramp_decide::{Backoff, hooks};
+use offramp_kinds::api::is_refusal;
+use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{Annotations, Pin};
+use offramp_kinds::{Decoded, reference};
+
+use super::Shard;
+use super::machine_patch::patch_in_turn;
+use super::tasks::{Trigger, back_off};
+
+pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
+    if wanted_changes(shard, machine).is_empty() {
+        return;
+    }
+    let (task_shard, machine) = (shard.clone(), Arc::new(machine.object.clone()));
+    shard.hooks.ensure(
+        machine.uid().unwrap_or_default(),
+        Timestamp::now(),
+        move |trigger| run(task_shard.clone(), machine.clone(), trigger),
+    );
+}
+
+fn wanted_changes(shard: &Shard, machine: &Decoded<Machine>) -> Annotations {
+    let cluster = shard.fleet.cluster(&machine.cluster());
+    if cluster
+        .as_ref()
+        .is_some_and(|cluster| shard.fleet.is_in_other_shard(cluster))
+    {
+        return Vec::new();
+    }
+    hooks::changes(machine, cluster.as_deref())
+}
+
+async fn run(shard: Arc<Shard>, machine: Arc<Machine>, trigger: Arc<Trigger>) {
+    let mut backoff = Backoff::default();
+    let mut has_reported = false;
+    while let Err(error) = patch_once(&shard, &machine, &trigger).await {
+        tracing::warn!(%error, machine = %reference(&*machine), "cannot put the hook on or take it off");
+        if is_refusal(&error) && !has_reported {
+            let note =
+                format!("offramp cannot put its hook on or take it off, and keeps trying: {error}");
+            shard.context.events.warning(
+                machine.object_ref(&()),
+                &BlockerReason::PatchRefused.label(),
+                &note,
+            );
+            has_reported = true;
+        }
+        back_off(&mut backoff).await;
+    }
+}
+
+async fn patch_once(shard: &Shard, machine: &Machine, trigger: &Trigger) -> kube::Result<()> {
+    let turn = shard.hook_turns.acquire().await;
+    trigger.clear();
+    let Some(machine) = shard.fleet.latest(machine) else {
+        return Ok(());
+    };
+    let changes = wanted_changes(shard, &machine);
+    if changes.is_empty() {
+        return Ok(());
+    }
+    patch_in_turn(shard, &machine, changes, Pin::Version, turn).await
+}

@@ -1,0 +1,65 @@
+//! Patching a Machine's annotations, and waiting for the cache to show it.
+//!
+//! Whoever decided again from the old version would send the same patch twice. The wait also paces the
+//! patches: each sets Cluster API to work, so they slow down when the management API's watches fall behind.
+
+use std::pin::pin;
+use std::time::Duration;
+
+use kube::ResourceExt;
+use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{Annotations, Pin};
+use tokio::time::timeout;
+
+use super::Shard;
+
+/// A Machine whose patch hangs, or is undone, must not hold up the others.
+const LONGEST_TURN: Duration = Duration::from_secs(2);
+/// A patch that the cache does not show by then may be sent again.
+const LONGEST_CACHE_LAG: Duration = Duration::from_secs(15);
+
+/// Returns once the cache has something new to decide on. `turn` is a permit, and is given up by then.
+pub(super) async fn patch_in_turn<Turn>(
+    shard: &Shard,
+    machine: &Machine,
+    changes: Annotations,
+    pin: Pin,
+    turn: Turn,
+) -> kube::Result<()> {
+    let mut patching = pin!(patch_and_await_cache(shard, machine, changes, pin));
+    let in_turn = timeout(LONGEST_TURN, &mut patching).await;
+    drop(turn);
+    match in_turn {
+        Ok(result) => result,
+        Err(_) => patching.await,
+    }
+}
+
+async fn patch_and_await_cache(
+    shard: &Shard,
+    machine: &Machine,
+    changes: Annotations,
+    pin: Pin,
+) -> kube::Result<()> {
+    let mut updates = shard.fleet.changes(machine.cluster(), machine.uid());
+    shard.annotate(machine, changes.clone(), pin).await?;
+    let is_behind = |cached: &Machine| match pin {
+        Pin::Version => cached.resource_version() == machine.resource_version(),
+        Pin::Uid => changes
+            .iter()
+            .any(|(key, value)| cached.annotations().get(*key) != value.as_ref()),
+    };
+    let caught_up = async {
+        while shard
+            .fleet
+            .latest(machine)
+            .is_some_and(|cached| is_behind(&cached))
+        {
+            if updates.changed().await.is_err() {
+                return;
+            }
+        }
+    };
+    let _ = timeout(LONGEST_CACHE_LAG, caught_up).await;
+    Ok(())
+}

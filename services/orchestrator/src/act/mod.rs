@@ -1,0 +1,108 @@
+//! Acting: a task for each object that needs something, which performs what `offramp-decide` says.
+//!
+//! A task shares nothing with the others but the limits below, so a stalled cluster or a refused
+//! patch holds up only itself.
+
+pub(crate) mod hooks;
+mod machine_patch;
+pub(crate) mod records;
+pub(crate) mod removal;
+mod removal_io;
+pub(crate) mod scale_down;
+mod tasks;
+pub(crate) mod teardown;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use kube::Client;
+use kube::api::Patch;
+use offramp::client::{DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient};
+use offramp_decide::removal::Settings;
+use offramp_kinds::api::{Namespaced, ignore_stale};
+use offramp_kinds::marks::{self, Annotations, Pin};
+use serde_json::Value;
+use tokio::sync::Semaphore;
+use tokio_util::sync::CancellationToken;
+
+use self::tasks::Tasks;
+use crate::report::{Events, Metrics};
+use crate::watch::{Fleet, Providers};
+
+const HOOK_PATCHES_AT_ONCE: usize = 16;
+const HANDOVERS_AT_ONCE: usize = 4;
+const SCALE_DOWNS_AT_ONCE: usize = 64;
+
+/// What every shard shares.
+pub(crate) struct Context {
+    pub client: Client,
+    pub drain: DrainClient,
+    pub node_deletion: NodeDeletionClient,
+    pub scale_planner: Option<ScalePlannerClient>,
+    pub infra_teardown: Option<InfraTeardownClient>,
+    pub removal_settings: Settings,
+    pub teardown_timeout: Duration,
+    pub providers: Providers,
+    pub events: Events,
+    pub metrics: Metrics,
+}
+
+/// The caches and tasks of one namespace, or of all of them.
+pub(crate) struct Shard {
+    pub context: Arc<Context>,
+    /// None is every namespace.
+    pub namespace: Option<String>,
+    pub fleet: Arc<Fleet>,
+    pub removals: Arc<Tasks>,
+    hooks: Arc<Tasks>,
+    scale_downs: Arc<Tasks>,
+    teardowns: Arc<Tasks>,
+    hook_turns: Semaphore,
+    handover_turns: Arc<Semaphore>,
+    scale_down_turns: Semaphore,
+}
+
+impl Shard {
+    pub(crate) fn new(
+        context: Arc<Context>,
+        namespace: Option<String>,
+        fleet: Arc<Fleet>,
+        stop: &CancellationToken,
+    ) -> Self {
+        Self {
+            context,
+            namespace,
+            fleet,
+            removals: Tasks::new(stop.clone()),
+            hooks: Tasks::new(stop.clone()),
+            scale_downs: Tasks::new(stop.clone()),
+            teardowns: Tasks::new(stop.clone()),
+            hook_turns: Semaphore::new(HOOK_PATCHES_AT_ONCE),
+            handover_turns: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
+            scale_down_turns: Semaphore::new(SCALE_DOWNS_AT_ONCE),
+        }
+    }
+
+    fn covers(&self, namespace: &str) -> bool {
+        self.namespace.as_ref().is_none_or(|own| own == namespace)
+    }
+
+    async fn annotate<K: Namespaced + Default>(
+        &self,
+        object: &K,
+        changes: Annotations,
+        pin: Pin,
+    ) -> kube::Result<()> {
+        self.patch(object, &marks::annotation_patch(object, changes, pin))
+            .await
+    }
+
+    /// An object that has changed or gone is no error: its watch brings a new decision.
+    async fn patch<K: Namespaced + Default>(
+        &self,
+        object: &K,
+        patch: &Patch<Value>,
+    ) -> kube::Result<()> {
+        ignore_stale(marks::send_patch(&self.context.client, object, patch).await)
+    }
+}

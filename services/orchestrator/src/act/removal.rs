@@ -1,0 +1,270 @@
+//! Running one removal: feed each event to `step`, and perform the actions that it returns.
+//!
+//! Nothing is decided here. Writes and calls run side by side with the wait for changes, so a slow one
+//! delays no decision.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::future::{BoxFuture, OptionFuture};
+use futures::stream::FuturesUnordered;
+use futures::{FutureExt, StreamExt};
+use jiff::Timestamp;
+use offramp::trace;
+use offramp_decide::removal::{self, Action, Event, Removal, step};
+use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{Annotations, Pin};
+use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, Step};
+use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting};
+use tokio::sync::{OwnedSemaphorePermit, watch};
+use tracing::{Instrument, Span};
+
+use super::records::StoredRecord;
+use super::tasks::Trigger;
+use super::{Shard, removal_io as io};
+use crate::report::RemovalReport;
+use crate::watch::{LOOKUP_LIFE, ProviderObjects};
+
+/// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
+pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
+    if !is_deleting(machine) {
+        return;
+    }
+    let Some(cluster) = shard.fleet.cluster(&machine.cluster()) else {
+        return;
+    };
+    if shard.fleet.is_in_other_shard(&cluster) {
+        return;
+    }
+    if let Some(spec) = removal::spec_for(machine, &cluster) {
+        start(
+            shard,
+            spec,
+            deletion_time(machine),
+            Some(machine.object.clone()),
+        );
+    }
+}
+
+pub(crate) fn resume(shard: &Arc<Shard>, record: MachineRemoval) {
+    let since = creation_time(&record);
+    start(shard, record.spec, since, None);
+}
+
+fn start(
+    shard: &Arc<Shard>,
+    spec: MachineRemovalSpec,
+    since: Option<Timestamp>,
+    first_sight: Option<Machine>,
+) {
+    let task_shard = shard.clone();
+    shard.removals.ensure(
+        spec.machine_uid.clone(),
+        since.unwrap_or_default(),
+        move |trigger| {
+            let settings = task_shard.context.removal_settings;
+            let removal = Removal::new(
+                spec.clone(),
+                settings,
+                first_sight.as_ref(),
+                fastrand::f64(),
+            );
+            run(task_shard.clone(), removal, trigger)
+        },
+    );
+}
+
+async fn run(shard: Arc<Shard>, mut removal: Removal, trigger: Arc<Trigger>) {
+    shard.fleet.synced().await;
+    let mut task = Task::new(shard, removal.spec(), trigger).await;
+    let mut events = vec![task.observe(removal.spec())];
+    loop {
+        for event in events {
+            let actions;
+            (removal, actions) = step(removal, event, Timestamp::now());
+            for action in actions {
+                if action == Action::Stop {
+                    return;
+                }
+                task.perform(action, &removal);
+            }
+        }
+        events = task.next_events(removal.spec()).await;
+    }
+}
+
+struct Task {
+    shard: Arc<Shard>,
+    trigger: Arc<Trigger>,
+    changes: watch::Receiver<()>,
+    record: Arc<StoredRecord<MachineRemoval>>,
+    providers: ProviderObjects,
+    /// The Machine of the last view.
+    machine: Option<Arc<Decoded<Machine>>>,
+    /// A turn to patch that was waited for. It is given up unless the next step still wants the patch.
+    turn: Option<OwnedSemaphorePermit>,
+    work: FuturesUnordered<BoxFuture<'static, Done>>,
+    call: Option<BoxFuture<'static, Event>>,
+    wake_in: Duration,
+    report: RemovalReport,
+    step_span: Option<(Step, Span)>,
+}
+
+enum Done {
+    Write(Box<Event>),
+    WaitForTurn(Option<OwnedSemaphorePermit>),
+    ProviderRead(ProviderObjects),
+}
+
+impl Task {
+    async fn new(shard: Arc<Shard>, spec: &MachineRemovalSpec, trigger: Arc<Trigger>) -> Self {
+        let task = Self {
+            trigger,
+            changes: shard
+                .fleet
+                .changes(spec.cluster_ref(), Some(spec.machine_uid.clone())),
+            record: Arc::new(StoredRecord::new(&shard.context.client, &spec.machine_uid)),
+            providers: io::read_providers(&shard, spec).await,
+            machine: None,
+            turn: None,
+            work: FuturesUnordered::new(),
+            call: None,
+            wake_in: Duration::ZERO,
+            report: RemovalReport::default(),
+            step_span: None,
+            shard,
+        };
+        task.read_providers_later(spec);
+        task
+    }
+
+    fn observe(&mut self, spec: &MachineRemovalSpec) -> Event {
+        self.trigger.clear();
+        self.changes.mark_unchanged();
+        let view = self.shard.fleet.view(spec, &self.providers);
+        self.machine = view.machine.clone();
+        Event::Observed(view)
+    }
+
+    async fn next_events(&mut self, spec: &MachineRemovalSpec) -> Vec<Event> {
+        self.turn = None;
+        // A change comes first, so that no answer is acted on with a view that is known to be old.
+        let done = tokio::select! {
+            biased;
+            Ok(()) = self.changes.changed() => return vec![self.observe(spec)],
+            Some(answer) = OptionFuture::from(self.call.as_mut()) => {
+                self.call = None;
+                return vec![answer];
+            }
+            Some(done) = self.work.next() => done,
+            () = tokio::time::sleep(self.wake_in) => return vec![self.observe(spec)],
+        };
+        match done {
+            Done::Write(event) => {
+                if let Event::RecordOpened(Ok(opened)) = &*event {
+                    self.report.opened(opened.newer_status.as_ref());
+                }
+                vec![self.observe(spec), *event]
+            }
+            Done::WaitForTurn(turn) => {
+                self.turn = turn;
+                vec![self.observe(spec), Event::MachinePatched(Ok(()))]
+            }
+            Done::ProviderRead(providers) => {
+                self.providers = providers;
+                self.read_providers_later(spec);
+                vec![self.observe(spec)]
+            }
+        }
+    }
+
+    fn perform(&mut self, action: Action, removal: &Removal) {
+        let shard = self.shard.clone();
+        match action {
+            Action::OpenRecord => {
+                self.write(io::open_record(self.record.clone(), removal.spec().clone()))
+            }
+            Action::SaveRecord(status) => self.write(io::save_record(self.record.clone(), *status)),
+            Action::PatchMachine(changes, pin) => self.patch_machine(changes, pin),
+            Action::WriteCondition(condition) => {
+                self.write(io::write_condition(shard, self.machine.clone(), condition))
+            }
+            Action::Call(call) => {
+                self.call = Some(io::call(shard, call).instrument(self.span(removal)).boxed())
+            }
+            Action::CancelCall => self.call = None,
+            Action::Report => {
+                let _in_step = self.span(removal).entered();
+                let context = &shard.context;
+                self.report.update(
+                    &context.events,
+                    &context.metrics,
+                    removal.spec(),
+                    removal.status(),
+                );
+            }
+            Action::WakeIn(duration) => self.wake_in = duration,
+            Action::Stop => {}
+        }
+    }
+
+    fn write(&self, write: impl Future<Output = Event> + Send + 'static) {
+        self.work
+            .push(write.map(|event| Done::Write(Box::new(event))).boxed());
+    }
+
+    /// A patch that had to wait for its turn would be out of date, so it is not sent: `step` decides again.
+    fn patch_machine(&mut self, changes: Annotations, pin: Pin) {
+        let turns = self.shard.handover_turns.clone();
+        let Some(turn) = self
+            .turn
+            .take()
+            .or_else(|| turns.clone().try_acquire_owned().ok())
+        else {
+            self.work.push(
+                turns
+                    .acquire_owned()
+                    .map(|turn| Done::WaitForTurn(turn.ok()))
+                    .boxed(),
+            );
+            return;
+        };
+        let machine = self.machine.clone().unwrap_or_default();
+        self.write(io::patch_machine(
+            self.shard.clone(),
+            machine,
+            changes,
+            pin,
+            turn,
+        ));
+    }
+
+    fn read_providers_later(&self, spec: &MachineRemovalSpec) {
+        let (shard, spec) = (self.shard.clone(), spec.clone());
+        let read = async move {
+            tokio::time::sleep(LOOKUP_LIFE).await;
+            Done::ProviderRead(io::read_providers(&shard, &spec).await)
+        };
+        self.work.push(read.boxed());
+    }
+
+    /// Each step's span descends from the record's trace context, which is what survives a restart.
+    fn span(&mut self, removal: &Removal) -> Span {
+        let (spec, status) = (removal.spec(), removal.status());
+        if spec.traceparent.is_empty() {
+            return Span::none();
+        }
+        if let Some((step, span)) = &self.step_span
+            && *step == status.step
+        {
+            return span.clone();
+        }
+        let span = tracing::info_span!(
+            parent: None, "step", otel.name = status.step.name(),
+            offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,
+        );
+        trace::adopt(&span, &spec.traceparent);
+        self.step_span = Some((status.step, span.clone()));
+        span
+    }
+}

@@ -1,0 +1,149 @@
+//! A removal's reads, writes and calls. Each has a time limit, and ends in the event that answers it.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use offramp::drain::v1::{DrainTarget, InstanceProof, InstanceState};
+use offramp::infra_teardown::v1::GetInstanceStateRequest;
+use offramp::trace;
+use offramp_decide::removal::{Call, Event, OpenedRecord, PatchError};
+use offramp_kinds::Decoded;
+use offramp_kinds::api::{ignore_stale, is_refusal};
+use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{self, Annotations, Pin};
+use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, RemovalStatus};
+use serde_json::Value;
+use tokio::sync::OwnedSemaphorePermit;
+
+use super::Shard;
+use super::machine_patch::patch_in_turn;
+use super::records::StoredRecord;
+use crate::watch::ProviderObjects;
+
+const PROOF_DEADLINE: Duration = Duration::from_secs(8);
+
+pub(super) async fn read_providers(shard: &Shard, spec: &MachineRemovalSpec) -> ProviderObjects {
+    let cluster = shard.fleet.cluster(&spec.cluster_ref());
+    shard
+        .context
+        .providers
+        .of_removal(spec, cluster.as_ref().map(|cluster| &cluster.object))
+        .await
+}
+
+pub(super) async fn open_record(
+    record: Arc<StoredRecord<MachineRemoval>>,
+    spec: MachineRemovalSpec,
+) -> Event {
+    let new = |name: &str| {
+        let root = tracing::info_span!(
+            parent: None, "removal", otel.name = "remove Machine",
+            offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine,
+        );
+        let traceparent = trace::traceparent(&root).unwrap_or_default();
+        MachineRemoval::new(
+            name,
+            MachineRemovalSpec {
+                traceparent,
+                ..spec.clone()
+            },
+        )
+    };
+    Event::RecordOpened(match record.open(new).await {
+        Ok(opened) => Ok(Box::new(OpenedRecord {
+            spec: opened.record.spec,
+            newer_status: opened.record.status.filter(|_| opened.has_changed),
+        })),
+        Err(error) => Err(logged("cannot open a removal's record", &error)),
+    })
+}
+
+pub(super) async fn save_record(
+    record: Arc<StoredRecord<MachineRemoval>>,
+    status: RemovalStatus,
+) -> Event {
+    let result = record.save(status).await;
+    Event::RecordSaved(result.map_err(|error| logged("cannot save a removal's record", &error)))
+}
+
+pub(super) async fn write_condition(
+    shard: Arc<Shard>,
+    machine: Option<Arc<Decoded<Machine>>>,
+    condition: Option<Value>,
+) -> Event {
+    let client = &shard.context.client;
+    let result = match (machine, condition) {
+        (None, _) => Ok(()),
+        (Some(machine), Some(condition)) => marks::set_condition(client, &machine, condition).await,
+        (Some(machine), None) => marks::remove_condition(client, &machine).await,
+    };
+    Event::ConditionWritten(
+        ignore_stale(result).map_err(|error| logged("cannot update a Machine's condition", &error)),
+    )
+}
+
+pub(super) async fn patch_machine(
+    shard: Arc<Shard>,
+    machine: Arc<Decoded<Machine>>,
+    changes: Annotations,
+    pin: Pin,
+    turn: OwnedSemaphorePermit,
+) -> Event {
+    let result = patch_in_turn(&shard, &machine, changes, pin, turn).await;
+    Event::MachinePatched(result.map_err(|error| PatchError {
+        message: logged("cannot patch a Machine", &error),
+        is_refusal: is_refusal(&error),
+    }))
+}
+
+pub(super) async fn call(shard: Arc<Shard>, call: Call) -> Event {
+    let context = &shard.context;
+    match call {
+        Call::Preview { request, deadline } => {
+            Event::PreviewAnswered(context.drain.preview_drain(*request, deadline).await)
+        }
+        Call::Drain {
+            mut request,
+            deadline,
+            seek_fencing_proof,
+        } => {
+            if seek_fencing_proof && let Some(target) = &request.target {
+                request.fence = fencing_proof(&shard, target).await;
+            }
+            Event::DrainAnswered(context.drain.drain(*request, deadline).await)
+        }
+        Call::DeleteNode { request, deadline } => {
+            Event::DeleteNodeAnswered(context.node_deletion.delete_node(*request, deadline).await)
+        }
+    }
+}
+
+/// Fresh for each call. Without one the drain goes on as for any unreachable Node.
+async fn fencing_proof(shard: &Shard, target: &DrainTarget) -> Option<InstanceProof> {
+    let service = shard.context.infra_teardown.as_ref()?;
+    let request = GetInstanceStateRequest {
+        cluster: target.cluster.clone(),
+        provider_id: target.provider_id.clone(),
+    };
+    let proof = match service.get_instance_state(request, PROOF_DEADLINE).await {
+        Ok(answer) => answer.proof?,
+        Err(failure) => {
+            tracing::warn!(%failure, "no proof for fencing");
+            return None;
+        }
+    };
+    matches!(
+        proof.state(),
+        InstanceState::Stopped | InstanceState::Terminated
+    )
+    .then_some(proof)
+}
+
+/// Logs an error, and returns the server's own words if it said any.
+fn logged(what: &str, error: &kube::Error) -> String {
+    tracing::warn!(%error, "{what}");
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => other.to_string(),
+    }
+}

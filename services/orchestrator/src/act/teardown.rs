@@ -1,0 +1,289 @@
+//! Following one Cluster's teardown: a record while it lives, a finalizer, and the sweep once its
+//! provider signals. Look, decide, save, act, and again.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use offramp::infra_teardown::v1::teardown_target::Target;
+use offramp::infra_teardown::v1::{
+    PlanTeardownRequest, TeardownOptions, TeardownRequest, TeardownResponse, TeardownTarget,
+};
+use offramp::{Failure, trace};
+use offramp_decide::teardown::{self, Action, Situation, Swept};
+use offramp_decide::{Backoff, Lookup};
+use offramp_kinds::capi::Cluster;
+use offramp_kinds::records::{ClusterTeardown, ClusterTeardownSpec, TeardownPhase, TeardownStatus};
+use offramp_kinds::{Decoded, capa, is_deleting, is_true, marks, reference};
+use tokio::sync::watch;
+use tokio::time::{Instant, timeout_at};
+use tracing::Instrument;
+
+use super::Shard;
+use super::records::StoredRecord;
+use super::tasks::{Trigger, back_off};
+use crate::report::TeardownReport;
+
+const CALL_DEADLINE: Duration = Duration::from_secs(30);
+/// How often the provider's object is read, while the Cluster is deleting.
+const RECHECK: Duration = Duration::from_secs(2);
+const RECHECK_WHILE_LIVING: Duration = Duration::from_secs(3600);
+/// About a minute of tries, for a record whose Cluster has gone.
+const TRIES_WITHOUT_CLUSTER: u32 = 6;
+
+pub(crate) fn follow(shard: &Arc<Shard>, cluster: &Decoded<Cluster>) {
+    if cluster.error.is_some() || shard.fleet.is_in_other_shard(cluster) {
+        return;
+    }
+    if teardown::needs_task(cluster, shard.context.infra_teardown.is_some()) {
+        let name = cluster.to_ref();
+        start(
+            shard,
+            ClusterTeardownSpec {
+                namespace: name.namespace,
+                cluster: name.name,
+                cluster_uid: cluster.uid().unwrap_or_default(),
+            },
+        );
+    }
+}
+
+pub(crate) fn resume(shard: &Arc<Shard>, record: ClusterTeardown) {
+    start(shard, record.spec);
+}
+
+fn start(shard: &Arc<Shard>, spec: ClusterTeardownSpec) {
+    let task_shard = shard.clone();
+    shard
+        .teardowns
+        .ensure(spec.cluster_uid.clone(), Timestamp::now(), move |trigger| {
+            run(task_shard.clone(), spec.clone(), trigger)
+        });
+}
+
+async fn run(shard: Arc<Shard>, spec: ClusterTeardownSpec, trigger: Arc<Trigger>) {
+    shard.fleet.synced().await;
+    let mut task = Task {
+        changes: shard.fleet.changes(spec.cluster_ref(), None),
+        record: StoredRecord::new(&shard.context.client, &spec.cluster_uid),
+        status: TeardownStatus::default(),
+        swept: None,
+        next_call: None,
+        backoff: Backoff::default(),
+        report: TeardownReport::default(),
+        shard,
+        spec,
+        trigger,
+    };
+    while let Err(error) = task.follow_record().await {
+        tracing::warn!(%error, cluster = %task.spec.cluster_ref(), "cannot save a teardown's record or patch its Cluster");
+        if task.cluster().is_none() && task.backoff.failures() >= TRIES_WITHOUT_CLUSTER {
+            return;
+        }
+        back_off(&mut task.backoff).await;
+    }
+}
+
+struct Task {
+    shard: Arc<Shard>,
+    spec: ClusterTeardownSpec,
+    trigger: Arc<Trigger>,
+    changes: watch::Receiver<()>,
+    record: StoredRecord<ClusterTeardown>,
+    status: TeardownStatus,
+    swept: Option<Swept>,
+    /// No call is made in this phase before this time.
+    next_call: Option<(TeardownPhase, Instant)>,
+    backoff: Backoff,
+    report: TeardownReport,
+}
+
+impl Task {
+    async fn follow_record(&mut self) -> kube::Result<()> {
+        let opened = self
+            .record
+            .open(|name| ClusterTeardown::new(name, self.spec.clone()))
+            .await?;
+        let mut saved = opened.record.status.clone().unwrap_or_default();
+        if opened.has_changed && opened.record.status.is_some() {
+            self.status = saved.clone();
+            self.swept = None;
+            self.next_call = None;
+        }
+        loop {
+            self.trigger.clear();
+            self.changes.mark_unchanged();
+            let cluster = self.cluster();
+            let action = self.decide(cluster.as_deref()).await;
+            // Links, above all, are saved before the call that may destroy them.
+            if self.status != saved {
+                self.record.save(self.status.clone()).await?;
+                if let Some(cluster) = &cluster {
+                    self.report
+                        .saved(&self.shard.context.events, cluster, &saved, &self.status);
+                }
+                saved = self.status.clone();
+            }
+            let Some(cluster) = cluster.filter(|_| action != Action::Stop) else {
+                return Ok(());
+            };
+            self.perform(action, &cluster).await?;
+            self.backoff.reset();
+        }
+    }
+
+    fn cluster(&self) -> Option<Arc<Decoded<Cluster>>> {
+        let cluster = self.shard.fleet.cluster(&self.spec.cluster_ref())?;
+        (cluster.metadata.uid.as_ref() == Some(&self.spec.cluster_uid)).then_some(cluster)
+    }
+
+    async fn decide(&mut self, cluster: Option<&Decoded<Cluster>>) -> Action {
+        if cluster.is_some_and(|cluster| cluster.error.is_some()) {
+            return Action::Wait;
+        }
+        let context = &self.shard.context;
+        let cluster = cluster.map(|cluster| &cluster.object);
+        let deleting = cluster.filter(|cluster| is_deleting(*cluster));
+        let provider = match deleting.and_then(capa::network_owner) {
+            Some(object) => context.providers.get(&self.spec.namespace, object).await,
+            None => Lookup::Unknown,
+        };
+        if deleting.is_some() && self.status.traceparent.is_empty() {
+            let root = tracing::info_span!(
+                parent: None, "teardown", otel.name = "tear down Cluster",
+                offramp.cluster = %self.spec.cluster_ref(),
+            );
+            self.status.traceparent = trace::traceparent(&root).unwrap_or_default();
+        }
+        let situation = Situation {
+            cluster,
+            in_other_shard: cluster
+                .is_some_and(|cluster| self.shard.fleet.is_in_other_shard(cluster)),
+            provider: &provider,
+            has_service: context.infra_teardown.is_some(),
+            swept: self.swept,
+            patience: context.teardown_timeout,
+            now: Timestamp::now(),
+        };
+        teardown::advance(&mut self.status, &situation)
+    }
+
+    async fn perform(&mut self, action: Action, cluster: &Cluster) -> kube::Result<()> {
+        let now = Instant::now();
+        let mut wake_at = now
+            + if is_deleting(cluster) {
+                RECHECK
+            } else {
+                RECHECK_WHILE_LIVING
+            };
+        match action {
+            Action::SetFinalizer(wanted) => {
+                self.shard
+                    .patch(cluster, &marks::finalizer_patch(cluster, wanted))
+                    .await?;
+                wake_at = now + RECHECK;
+            }
+            Action::Plan | Action::Sweep => match self.next_call {
+                Some((phase, due)) if phase == self.status.phase && due > now => {
+                    wake_at = wake_at.min(due)
+                }
+                _ => {
+                    self.call(action, cluster).await;
+                    return Ok(());
+                }
+            },
+            Action::Wait | Action::Stop => {}
+        }
+        let _ = timeout_at(wake_at, self.changes.changed()).await;
+        Ok(())
+    }
+
+    async fn call(&mut self, action: Action, cluster: &Cluster) {
+        let shard = self.shard.clone();
+        let Some(service) = &shard.context.infra_teardown else {
+            return;
+        };
+        let span = tracing::info_span!(
+            parent: None, "step", otel.name = self.status.phase.name(),
+            offramp.cluster = %cluster.to_ref(),
+        );
+        trace::adopt(&span, &self.status.traceparent);
+        let target = Some(TeardownTarget {
+            target: Some(Target::Cluster(cluster.to_ref())),
+        });
+        let links = self.status.links();
+        let options = Some(options(cluster));
+        let calling = async {
+            if action == Action::Sweep {
+                return service
+                    .teardown(
+                        TeardownRequest {
+                            target,
+                            options,
+                            links,
+                        },
+                        CALL_DEADLINE,
+                    )
+                    .await;
+            }
+            let answer = service
+                .plan_teardown(
+                    PlanTeardownRequest {
+                        target,
+                        options,
+                        links,
+                    },
+                    CALL_DEADLINE,
+                )
+                .await?;
+            Ok::<_, Failure>(TeardownResponse {
+                plan: answer.plan,
+                ..TeardownResponse::default()
+            })
+        };
+        let answer = tokio::select! {
+            answer = calling.instrument(span) => answer,
+            () = self.until_terms_change(cluster) => return,
+        };
+
+        let is_final_sweep = action == Action::Sweep && self.status.provider_gone_time.is_some();
+        self.swept = is_final_sweep.then(|| Swept::of(&answer));
+        let pause = teardown::record_answer(
+            &mut self.status,
+            answer,
+            reference(cluster),
+            Timestamp::now(),
+        );
+        let due = Instant::now() + pause.mul_f64(1.0 + fastrand::f64() / 4.0);
+        self.next_call = Some((self.status.phase, due));
+    }
+
+    /// Ends a call at once if the Cluster is paused, leaves the shard, or withdraws an opt-in.
+    async fn until_terms_change(&mut self, decided: &Cluster) {
+        let fleet = self.shard.fleet.clone();
+        let terms = |cluster: &Cluster| {
+            (
+                cluster.is_paused(),
+                fleet.is_in_other_shard(cluster),
+                marks::teardown_mode(cluster),
+                options(cluster),
+            )
+        };
+        while self
+            .cluster()
+            .is_some_and(|cluster| terms(&cluster) == terms(decided))
+        {
+            if self.changes.changed().await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+fn options(cluster: &Cluster) -> TeardownOptions {
+    TeardownOptions {
+        terminate_instances: is_true(cluster, marks::TERMINATE_INSTANCES),
+        delete_protected: is_true(cluster, marks::DELETE_PROTECTED),
+    }
+}

@@ -1,0 +1,114 @@
+//! The orchestrator's metrics.
+
+use std::time::Duration;
+
+use offramp::client::Connection;
+use offramp_kinds::records::{Outcome, Reason, Step};
+use offramp_runtime::metrics::{Counters, Durations, Gauges, Labels, counters, durations, gauges};
+
+pub(crate) struct Metrics {
+    pub step_durations: Durations,
+    pub step_outcomes: Counters,
+    pub forced_pods: Counters,
+    pub removals: Gauges,
+    pub blocked: Gauges,
+    oldest_removal: Gauges,
+    leader: Gauges,
+    retries: Counters,
+    retries_refused: Counters,
+    connections: Vec<(&'static str, Connection)>,
+}
+
+/// Counts one in a gauge for as long as it is kept.
+pub(crate) struct Counted(Gauges, Labels);
+
+impl Counted {
+    pub(crate) fn new(gauges: &Gauges, labels: Labels) -> Self {
+        gauges.get_or_create(&labels).inc();
+        Self(gauges.clone(), labels)
+    }
+}
+
+impl Drop for Counted {
+    fn drop(&mut self) {
+        self.0.get_or_create(&self.1).dec();
+    }
+}
+
+pub(crate) fn step_labels(step: Step, outcome: Outcome, reason: &str) -> Labels {
+    vec![
+        ("step", step.to_string()),
+        ("outcome", outcome.to_string()),
+        ("reason", reason.to_owned()),
+    ]
+}
+
+impl Metrics {
+    pub(crate) fn new(connections: Vec<(&'static str, Connection)>) -> Self {
+        let leader = gauges("leader", "1 while this replica holds the Lease");
+        leader.get_or_create(&Labels::new()).set(0);
+        let step_outcomes = counters(
+            "steps",
+            "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
+        );
+        // Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
+        for reason in Reason::FALL_BACKS {
+            drop(step_outcomes.get_or_create(&step_labels(
+                Step::Drain,
+                Outcome::FellBack,
+                reason.name(),
+            )));
+        }
+        Self {
+            step_durations: durations(
+                "step_duration_seconds",
+                "How long each step of a removal took",
+            ),
+            step_outcomes,
+            forced_pods: counters("forced_pods", "Pods deleted past a budget or by fencing"),
+            removals: gauges("removals", "Removals in progress, by step"),
+            blocked: gauges(
+                "blocked_removals",
+                "Removals that have a blocker of this reason",
+            ),
+            oldest_removal: gauges(
+                "oldest_removal_seconds",
+                "The age of the oldest removal in progress, by watched namespace",
+            ),
+            retries: counters("retries", "Calls that were sent again"),
+            retries_refused: counters("retry_budget_refusals", "Retries that the budget refused"),
+            leader,
+            connections,
+        }
+    }
+
+    pub(crate) fn leading(&self) -> Counted {
+        Counted::new(&self.leader, Labels::new())
+    }
+
+    pub(crate) fn set_oldest_removal(&self, namespace: Option<&str>, age: Duration) {
+        let labels = vec![("watched", namespace.unwrap_or_default().to_owned())];
+        let seconds = age.as_secs().try_into().unwrap_or(i64::MAX);
+        self.oldest_removal.get_or_create(&labels).set(seconds);
+    }
+
+    /// The client counts by itself, so that outside callers need no metrics library.
+    pub(crate) async fn follow_retries(&self) {
+        loop {
+            for (service, connection) in &self.connections {
+                let (labels, counts) = (
+                    vec![("callee", (*service).to_owned())],
+                    connection.retry_counts(),
+                );
+                for (family, total) in [
+                    (&self.retries, counts.made),
+                    (&self.retries_refused, counts.refused),
+                ] {
+                    let counter = family.get_or_create(&labels);
+                    counter.inc_by(total.saturating_sub(counter.get()));
+                }
+            }
+            tokio::time::sleep(Duration::from_secs(1)).await;
+        }
+    }
+}

@@ -1,0 +1,241 @@
+//! The cached Clusters and Machines of one shard.
+//!
+//! Whoever is told of a change finds it in the cache. A fact that shows only in a Machine's last update
+//! is kept for an hour after the cache has dropped the Machine.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::TryStreamExt;
+use kube::core::{Selector, SelectorExt};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::reflector::{self, ObjectRef, Store};
+use kube::runtime::watcher::Event;
+use kube::{Client, ResourceExt};
+use offramp::ClusterRef;
+use offramp_decide::removal::View;
+use offramp_kinds::capi::{self, Cluster, Machine};
+use offramp_kinds::records::MachineRemovalSpec;
+use offramp_kinds::{Decoded, is_deleting, marks};
+use parking_lot::Mutex;
+use tokio::sync::watch;
+
+use super::providers::ProviderObjects;
+use super::streams::{self, Changes};
+
+/// A removal copies these to its record within moments, so they need not be kept long.
+const LAST_FACTS_LIFE: Duration = Duration::from_secs(3600);
+const USED_CONDITIONS: [&str; 5] = [
+    "Deleting",
+    "Paused",
+    "InfrastructureReady",
+    "RemoteConnectionProbe",
+    marks::CONDITION,
+];
+
+pub(crate) struct Fleet {
+    machines: Store<Decoded<Machine>>,
+    clusters: Store<Decoded<Cluster>>,
+    selector: Selector,
+    /// By the Machine's UID.
+    last_facts: Mutex<HashMap<String, LastFacts>>,
+    listeners: Mutex<HashMap<ClusterRef, Vec<Listener>>>,
+}
+
+#[derive(Clone, Copy)]
+struct LastFacts {
+    infrastructure_gone: bool,
+    moved: bool,
+    first_seen: Instant,
+}
+
+struct Listener {
+    machine_uid: Option<String>,
+    wake: watch::Sender<()>,
+}
+
+impl Fleet {
+    pub(crate) fn watch(
+        client: &Client,
+        namespace: Option<&str>,
+        selector: Selector,
+    ) -> (Arc<Self>, Changes<Machine>, Changes<Cluster>) {
+        let (machine_store, machine_writer) = reflector::store();
+        let (cluster_store, cluster_writer) = reflector::store();
+        let fleet = Arc::new(Self {
+            machines: machine_store.clone(),
+            clusters: cluster_store.clone(),
+            selector,
+            last_facts: Mutex::default(),
+            listeners: Mutex::default(),
+        });
+
+        let (before_cache, after_cache) = (fleet.clone(), fleet.clone());
+        let machines = streams::events(client, namespace, trim_machine)
+            .inspect_ok(move |event| before_cache.keep_last_facts(event))
+            .reflect(machine_writer)
+            .inspect_ok(move |event| after_cache.wake(event, Machine::cluster, concerns_machine));
+        let after_cache = fleet.clone();
+        let clusters = streams::events(client, namespace, trim_cluster)
+            .reflect(cluster_writer)
+            .inspect_ok(move |event| after_cache.wake(event, Cluster::to_ref, |_, _| true));
+        (
+            fleet,
+            streams::changes(machines, machine_store),
+            streams::changes(clusters, cluster_store),
+        )
+    }
+
+    /// Until then, an object that the cache lacks may well exist.
+    pub(crate) async fn synced(&self) {
+        // A writer is dropped only together with everything that could be waiting here.
+        let _ = tokio::join!(
+            self.machines.wait_until_ready(),
+            self.clusters.wait_until_ready()
+        );
+    }
+
+    pub(crate) fn cluster(&self, cluster: &ClusterRef) -> Option<Arc<Decoded<Cluster>>> {
+        self.clusters
+            .get(&ObjectRef::new(&cluster.name).within(&cluster.namespace))
+    }
+
+    /// A Cluster that has opted out is nobody's, so that any shard takes its hooks off.
+    pub(crate) fn is_in_other_shard(&self, cluster: &Cluster) -> bool {
+        let has_opted_in =
+            marks::cluster_mode(cluster).is_some() || marks::teardown_mode(cluster).is_some();
+        has_opted_in && !self.selector.matches(cluster.labels())
+    }
+
+    /// The cache's version of that very Machine, and not of a later one with its name.
+    pub(crate) fn latest(&self, machine: &Machine) -> Option<Arc<Decoded<Machine>>> {
+        self.machine(
+            &machine.namespace()?,
+            &machine.name_any(),
+            machine.metadata.uid.as_ref()?,
+        )
+    }
+
+    fn machine(&self, namespace: &str, name: &str, uid: &str) -> Option<Arc<Decoded<Machine>>> {
+        let machine = self.machines.get(&ObjectRef::new(name).within(namespace))?;
+        (machine.metadata.uid.as_deref() == Some(uid)).then_some(machine)
+    }
+
+    pub(crate) fn machines_of(&self, cluster: &ClusterRef) -> Vec<Arc<Decoded<Machine>>> {
+        let mut machines = self.machines.state();
+        machines.retain(|machine| belongs_to(machine, cluster));
+        machines
+    }
+
+    pub(crate) fn view(&self, spec: &MachineRemovalSpec, providers: &ProviderObjects) -> View {
+        let cluster_ref = spec.cluster_ref();
+        let cluster = self.cluster(&cluster_ref);
+        // The Machine is read first: its last facts are stored before the cache drops it.
+        let machine = self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
+        let last_facts = self.last_facts.lock().get(&spec.machine_uid).copied();
+        let is_live_member = |machine: &Decoded<Machine>| {
+            belongs_to(machine, &cluster_ref) && machine.is_control_plane() && !is_deleting(machine)
+        };
+        View {
+            in_other_shard: cluster
+                .as_ref()
+                .is_some_and(|cluster| self.is_in_other_shard(cluster)),
+            machine_moved: last_facts.is_some_and(|facts| facts.moved),
+            infrastructure_reported_gone: last_facts.is_some_and(|facts| facts.infrastructure_gone),
+            has_live_control_plane_machine: self.machines.find(is_live_member).is_some(),
+            control_plane: providers.control_plane.clone(),
+            infrastructure: providers.infrastructure.clone(),
+            cluster,
+            machine,
+        }
+    }
+
+    /// Fires when the Cluster, one of its control-plane Machines, or the Machine with this UID changes.
+    pub(crate) fn changes(
+        &self,
+        cluster: ClusterRef,
+        machine_uid: Option<String>,
+    ) -> watch::Receiver<()> {
+        let (wake, changes) = watch::channel(());
+        let mut listeners = self.listeners.lock();
+        listeners.retain(|_, listeners| {
+            listeners.retain(|listener| !listener.wake.is_closed());
+            !listeners.is_empty()
+        });
+        listeners
+            .entry(cluster)
+            .or_default()
+            .push(Listener { machine_uid, wake });
+        changes
+    }
+
+    /// The watch may drop a Machine before its task has read it, so this runs before the cache takes the event.
+    fn keep_last_facts(&self, event: &Event<Decoded<Machine>>) {
+        let (Event::Apply(machine) | Event::InitApply(machine) | Event::Delete(machine)) = event
+        else {
+            return;
+        };
+        if !machine.is_moving() && !machine.reports_infrastructure_gone() {
+            return;
+        }
+        let mut last_facts = self.last_facts.lock();
+        last_facts.retain(|_, facts| facts.first_seen.elapsed() < LAST_FACTS_LIFE);
+        let facts = last_facts
+            .entry(machine.uid().unwrap_or_default())
+            .or_insert(LastFacts {
+                infrastructure_gone: false,
+                moved: false,
+                first_seen: Instant::now(),
+            });
+        facts.moved |= machine.is_moving();
+        facts.infrastructure_gone |= machine.reports_infrastructure_gone();
+    }
+
+    fn wake<K>(
+        &self,
+        event: &Event<Decoded<K>>,
+        cluster_of: fn(&K) -> ClusterRef,
+        concerns: fn(&K, &Listener) -> bool,
+    ) {
+        let listeners = self.listeners.lock();
+        match event {
+            Event::Apply(object) | Event::Delete(object) => {
+                let of_cluster = listeners.get(&cluster_of(object)).into_iter().flatten();
+                for listener in of_cluster.filter(|listener| concerns(object, listener)) {
+                    listener.wake.send_replace(());
+                }
+            }
+            Event::InitDone => {
+                for listener in listeners.values().flatten() {
+                    listener.wake.send_replace(());
+                }
+            }
+            Event::Init | Event::InitApply(_) => {}
+        }
+    }
+}
+
+fn concerns_machine(machine: &Machine, listener: &Listener) -> bool {
+    machine.is_control_plane() || machine.metadata.uid == listener.machine_uid
+}
+
+fn belongs_to(machine: &Machine, cluster: &ClusterRef) -> bool {
+    machine.spec.cluster_name == cluster.name
+        && machine.metadata.namespace.as_ref() == Some(&cluster.namespace)
+}
+
+fn trim_machine(machine: &mut Machine) {
+    let deleting = is_deleting(machine);
+    machine
+        .labels_mut()
+        .retain(|key, _| key == capi::CONTROL_PLANE_LABEL);
+    let conditions = &mut machine.status.conditions;
+    conditions.retain(|condition| deleting && USED_CONDITIONS.contains(&condition.type_.as_str()));
+    conditions.shrink_to_fit();
+}
+
+fn trim_cluster(cluster: &mut Cluster) {
+    let conditions = &mut cluster.status.conditions;
+    conditions.retain(|condition| USED_CONDITIONS.contains(&condition.type_.as_str()));
+}

@@ -1,0 +1,9 @@
+//! Watching: what the orchestrator knows about the management cluster. Nothing here writes.
+
+mod fleet;
+mod providers;
+mod streams;
+
+pub(crate) use fleet::Fleet;
+pub(crate) use providers::{LOOKUP_LIFE, ProviderObjects, Providers};
+pub(crate) use streams::pools;
