@@ -1,8 +1,8 @@
 //! Spreading attempts over the addresses behind one name, and following changes in DNS.
 
-use std::{collections::BTreeSet, net::SocketAddr, path::PathBuf, time::Duration};
+use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, time::Duration};
 
-use tokio::{sync::Mutex, time::Instant};
+use tokio::{sync::Mutex, task::JoinHandle, time::Instant};
 use tonic::Status;
 use tonic::transport::{Certificate, Channel, ClientTlsConfig, Endpoint, Uri};
 
@@ -12,6 +12,10 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 const KEEPALIVE: Duration = Duration::from_secs(10);
 /// How long a DNS answer is used, and how long a replica that failed is avoided.
 const REFRESH: Duration = Duration::from_secs(5);
+/// How long calls wait for a DNS answer while they have addresses to go on with.
+const LOOKUP_PATIENCE: Duration = Duration::from_millis(250);
+
+type Lookup = JoinHandle<io::Result<BTreeSet<SocketAddr>>>;
 
 pub(super) struct Tls {
     pub ca_file: PathBuf,
@@ -23,6 +27,7 @@ pub(super) struct Replicas {
     origin: Uri,
     authority: String,
     tls: Option<Tls>,
+    resolve: fn(String) -> Lookup,
     pool: Mutex<Pool>,
 }
 
@@ -31,6 +36,8 @@ struct Pool {
     replicas: Vec<Replica>,
     ca: Vec<u8>,
     refreshed: Option<Instant>,
+    /// The lookup under way, and when it began.
+    lookup: Option<(Lookup, Instant)>,
     turn: usize,
 }
 
@@ -46,24 +53,48 @@ impl Replicas {
             origin,
             authority,
             tls,
+            resolve: |authority| {
+                tokio::spawn(async { Ok(tokio::net::lookup_host(authority).await?.collect()) })
+            },
             pool: Mutex::default(),
         }
     }
 
     pub(super) async fn pick(&self) -> Result<(SocketAddr, Channel), Failure> {
         let mut pool = self.pool.lock().await;
-        if pool.refreshed.is_none_or(|time| time.elapsed() >= REFRESH) {
-            match tokio::net::lookup_host(&self.authority).await {
-                Ok(addresses) => self.update(&mut pool, addresses.collect()).await?,
-                Err(error) if pool.replicas.is_empty() => {
-                    return Err(Status::unavailable(error.to_string()).into());
-                }
-                // The addresses that are known may well still work.
-                Err(_) => pool.refreshed = Some(Instant::now()),
-            }
-        }
+        self.refresh(&mut pool).await?;
         pool.next()
             .ok_or_else(|| Status::unavailable("the name has no address").into())
+    }
+
+    /// A resolver that does not answer takes longer than most deadlines, and the addresses that are known
+    /// may well still work. So a lookup runs as a task, which a call waits for only briefly.
+    async fn refresh(&self, pool: &mut Pool) -> Result<(), Failure> {
+        if pool.refreshed.is_some_and(|time| time.elapsed() < REFRESH) {
+            return Ok(());
+        }
+        let (lookup, started) = pool
+            .lookup
+            .get_or_insert_with(|| ((self.resolve)(self.authority.clone()), Instant::now()));
+        let answer = if pool.replicas.is_empty() {
+            lookup.await
+        } else {
+            match tokio::time::timeout_at(*started + LOOKUP_PATIENCE, lookup).await {
+                Ok(answer) => answer,
+                Err(_) => return Ok(()),
+            }
+        };
+        pool.lookup = None;
+        match answer.unwrap_or_else(|error| Err(io::Error::other(error))) {
+            Ok(addresses) => self.update(pool, addresses).await,
+            Err(error) if pool.replicas.is_empty() => {
+                Err(Status::unavailable(error.to_string()).into())
+            }
+            Err(_) => {
+                pool.refreshed = Some(Instant::now());
+                Ok(())
+            }
+        }
     }
 
     pub(super) async fn avoid(&self, address: SocketAddr) {
@@ -186,5 +217,31 @@ mod tests {
         assert_eq!(picked(&replicas).await, [2, 2, 2, 2]);
         resolve_to(&replicas, &[3]).await;
         assert_eq!(picked(&replicas).await, [3, 3, 3, 3]);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn known_addresses_go_on_serving_while_dns_does_not_answer() {
+        let mut replicas = Replicas::new(
+            Uri::from_static("http://localhost:1"),
+            "localhost:1".into(),
+            None,
+        );
+        resolve_to(&replicas, &[1]).await;
+        replicas.resolve = |_| {
+            tokio::spawn(async {
+                tokio::time::sleep(Duration::from_secs(30)).await;
+                Ok([address(2)].into())
+            })
+        };
+        let pick = async || {
+            let picked = tokio::time::timeout(Duration::from_secs(1), replicas.pick()).await;
+            picked.expect("the call waits for DNS").unwrap().0
+        };
+        for _ in 0..5 {
+            tokio::time::sleep(REFRESH).await;
+            assert_eq!(pick().await, address(1));
+        }
+        tokio::time::sleep(Duration::from_secs(30)).await;
+        assert_eq!(pick().await, address(2));
     }
 }
