@@ -7,7 +7,7 @@ GO_MODULES := proto/go tests/capi-host
 GENERATED := proto/go/offramp docs/api.md
 # Scenarios mostly wait, so several share one lab even on two cores.
 TEST_THREADS ?= 6
-TESTS_WITHOUT_LAB := --test crds --test standalone
+TESTS_WITHOUT_LAB := --test crds --test simulation --test standalone
 
 .PHONY: build demo unit test soak bench lint generate release-check tools prerequisites
 
@@ -29,9 +29,10 @@ test: build
 	cargo test --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ONLY)
 
 soak: build
+	OFFRAMP_SEEDS=1000000 cargo test --locked --workspace --test simulation
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
 
-# make bench ONLY=planner runs one group: drains, long-waits, mass-deletion, fleet, planner or teardown.
+# make bench ONLY=planner runs one group: drains, tight-budget, long-waits, mass-deletion, fleet, planner or teardown.
 bench: tools
 	cargo build --locked --workspace --release
 	$(CARGO_TARGET_DIR)/release/offramp-bench $(ONLY)

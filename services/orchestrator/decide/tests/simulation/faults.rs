@@ -1,0 +1,204 @@
+//! What goes wrong, and how it is taken back.
+
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use offramp_kinds::{capi, marks};
+
+use crate::simulation::{Happening, Simulation};
+use crate::world::{seconds, set_annotation};
+
+const OTHER_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/backup";
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Fault {
+    OrchestratorDown,
+    /// The orchestrator is killed now and then, between any two actions.
+    Crashes,
+    RecordWrites(WriteFault),
+    MachineWrites(WriteFault),
+    StaleCache,
+    ControlPlaneUnreadable,
+    ClockJump(SignedDuration),
+
+    ServicesDown,
+    /// They do not answer before the deadline.
+    ServicesSlow,
+    /// They do the work, and are killed before they answer.
+    ServicesKilled,
+    /// Drain answers that pods remain, and names no blocker.
+    DrainSaysNothing,
+    OnlyOfframpCutOff,
+    BothCutOff,
+
+    Pause,
+    Move,
+    Release,
+    OtherShard,
+    /// Somebody strips the Machine's finalizer to keep its instance. Taking that back stops the instance.
+    StrippedFinalizer,
+    OtherHook,
+    Undecodable,
+    NodeNotReady,
+    BudgetsDeleted,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum WriteFault {
+    Lost,
+    Refused,
+    AppliedWithReplyLost,
+}
+
+impl Simulation {
+    pub fn is_active(&self, fault: Fault) -> bool {
+        self.faults.contains(&fault)
+    }
+
+    pub fn is_node_ready(&self) -> bool {
+        self.world.has_node
+            && self.world.is_kubelet_believed_alive(self.time)
+            && !self.is_active(Fault::NodeNotReady)
+    }
+
+    pub fn plan_faults(&mut self) {
+        let mut planned = Vec::new();
+        for _ in 0..self.random.u32(0..=6) {
+            let fault = self.any_fault();
+            if planned.contains(&fault) {
+                continue;
+            }
+            planned.push(fault);
+            // Most removals are short, so most faults come early.
+            let latest = self.random.choice([100, 5000, 30_000, 150_000]).unwrap();
+            let start = self.between(0, latest);
+            let longest = self.random.choice([10_000, 60_000, 300_000]).unwrap();
+            let length = self.between(500, longest);
+            self.plan(fault, start, length);
+        }
+        self.judge.had_faults = !planned.is_empty();
+    }
+
+    fn plan(&mut self, fault: Fault, delay: Duration, length: Duration) {
+        self.after(delay, Happening::FaultBegins(fault));
+        self.after(delay + length, Happening::FaultEnds(fault));
+        self.calm_from = self.calm_from.max(self.time + delay + length);
+    }
+
+    fn any_fault(&mut self) -> Fault {
+        let write_fault = self
+            .random
+            .choice([
+                WriteFault::Lost,
+                WriteFault::Refused,
+                WriteFault::AppliedWithReplyLost,
+            ])
+            .unwrap();
+        let jump = self
+            .random
+            .choice([-7200, -90, -3, 3, 20, 90, 7200])
+            .unwrap();
+        let often = [
+            Fault::OrchestratorDown,
+            Fault::Crashes,
+            Fault::RecordWrites(write_fault),
+            Fault::MachineWrites(write_fault),
+            Fault::StaleCache,
+            Fault::ClockJump(SignedDuration::from_secs(jump)),
+            Fault::ServicesDown,
+            Fault::ServicesSlow,
+            Fault::ServicesKilled,
+            Fault::DrainSaysNothing,
+            Fault::OnlyOfframpCutOff,
+            Fault::BothCutOff,
+            Fault::Pause,
+            Fault::NodeNotReady,
+            Fault::BudgetsDeleted,
+        ];
+        // Most of these end offramp's part, which leaves the other faults little to do.
+        let seldom = [
+            Fault::Move,
+            Fault::Release,
+            Fault::OtherShard,
+            Fault::StrippedFinalizer,
+            Fault::OtherHook,
+            Fault::Undecodable,
+            Fault::ControlPlaneUnreadable,
+        ];
+        let choices: &[Fault] = if self.one_in(6) { &seldom } else { &often };
+        *self.random.choice(choices).unwrap()
+    }
+
+    pub fn begin_fault(&mut self, fault: Fault) {
+        self.note(|| format!("fault begins: {fault:?}"));
+        self.faults.push(fault);
+        match fault {
+            Fault::OrchestratorDown => self.kill_orchestrator(),
+            Fault::ClockJump(by) => self.jump_clock(by),
+            Fault::BothCutOff => self.world.link_cut_since = Some(self.time),
+            Fault::BudgetsDeleted => self
+                .world
+                .pods
+                .iter_mut()
+                .for_each(|pod| pod.held_until = Duration::ZERO),
+            Fault::StrippedFinalizer if self.world.machine.is_some() => {
+                self.world.machine = None;
+                self.world.has_infrastructure &= self.random.bool();
+                let delay = self.between(0, 90_000);
+                self.plan(Fault::NodeNotReady, delay, seconds(60));
+            }
+            // `kubectl offramp release` and clusterctl take the hook off. A label that is removed does not.
+            Fault::Release | Fault::Move if self.random.bool() => {
+                self.annotate_machine(marks::HOOK, false)
+            }
+            _ => {}
+        }
+        self.show_faults_on_objects();
+    }
+
+    pub fn end_fault(&mut self, fault: Fault) {
+        self.note(|| format!("fault ends: {fault:?}"));
+        self.faults.retain(|active| *active != fault);
+        match fault {
+            Fault::OrchestratorDown => self.start_orchestrator(),
+            Fault::ClockJump(by) if self.random.bool() => self.jump_clock(-by),
+            Fault::BothCutOff => self.world.link_cut_since = None,
+            Fault::StrippedFinalizer if self.world.machine.is_none() && self.one_in(3) => {
+                self.note(|| "the instance is stopped after all".into());
+                self.world.instance_stopped.get_or_insert(self.time);
+                self.world.has_infrastructure = false;
+            }
+            Fault::Move if self.random.bool() => {
+                self.note(|| "the move completes".into());
+                self.world.machine = None;
+                self.world.cluster = None;
+                self.world.has_infrastructure = false;
+            }
+            _ => {}
+        }
+        self.show_faults_on_objects();
+    }
+
+    fn show_faults_on_objects(&mut self) {
+        let is_paused = self.is_active(Fault::Pause) || self.is_active(Fault::Move);
+        let is_released = self.is_active(Fault::Release);
+        if let Some(cluster) = &mut self.world.cluster {
+            cluster.spec.paused = is_paused;
+            set_annotation(cluster, marks::RELEASED, is_released.then_some("true"));
+        }
+        self.annotate_machine(capi::DELETE_FOR_MOVE, self.is_active(Fault::Move));
+        self.annotate_machine(OTHER_HOOK, self.is_active(Fault::OtherHook));
+        self.publish();
+    }
+
+    fn annotate_machine(&mut self, key: &str, is_set: bool) {
+        if let Some(machine) = &mut self.world.machine {
+            set_annotation(machine, key, is_set.then_some(""));
+        }
+    }
+
+    fn jump_clock(&mut self, by: SignedDuration) {
+        self.orchestrator.clock_error += by;
+        self.judge.clock_jumped(by);
+    }
+}

@@ -1,0 +1,313 @@
+//! The six rules, and the one about Nodes, judged from the model's truth.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use offramp::BlockerReason;
+use offramp::node_deletion::v1::DeleteNodeRequest;
+use offramp_decide::removal::{Action, Event};
+use offramp_kinds::capi::{self, DeletionStage};
+use offramp_kinds::marks::{self, Annotations};
+use offramp_kinds::records::{Outcome, Reason, State, Step};
+
+use crate::api::REFUSAL;
+use crate::faults::Fault;
+use crate::services::RunningCall;
+use crate::simulation::Simulation;
+use crate::world::seconds;
+
+/// Beyond `--fallback-after`: one write that times out, and one pause before the next.
+const TIME_TO_FALL_BACK: Duration = seconds(50);
+/// The cache may lag by 40 s.
+const PROBE_BELIEVED_FOR: Duration = seconds(45);
+/// A gap that is shorter may count as draining.
+const SHORT_GAP: Duration = seconds(30);
+const BLOCKER_DUE: Duration = seconds(15);
+const MOST_REQUESTS_A_MINUTE: usize = 120;
+
+#[derive(Default)]
+pub struct Judge {
+    pub violation: Option<String>,
+    /// The names of the states and reasons that the run came to.
+    pub reached: BTreeSet<&'static str>,
+    pub had_faults: bool,
+    /// When drain last worked, or the hook last had an excuse.
+    hook_justified: Duration,
+    /// How long drain really worked on the pods, and on the volume.
+    worked_on_pods: Duration,
+    worked_on_volume: Duration,
+    probe_last_failed: Option<Duration>,
+    /// Cluster API has at some time got past its own drain and volume wait.
+    check_has_passed: bool,
+    unnamed_since: Option<Duration>,
+    /// When the record last had a blocker.
+    record_last_named: Option<Duration>,
+    /// The task was told that the Node is Ready, with the Machine gone and no proof.
+    knows_instance_lives: bool,
+    was_refused: bool,
+    forced: Vec<String>,
+    requests: VecDeque<Duration>,
+}
+
+impl Judge {
+    /// A task knows only what its record says.
+    pub fn task_starts_over(&mut self) {
+        self.knows_instance_lives = false;
+        self.was_refused = false;
+        self.unnamed_since = None;
+    }
+
+    pub fn drain_worked(&mut self, call: &RunningCall, now: Duration) {
+        self.hook_justified = now;
+        if call.began_with_pods {
+            self.worked_on_pods += now - call.started;
+        }
+        self.worked_on_volume += now - call.started;
+    }
+
+    pub fn clock_jumped(&mut self, by: SignedDuration) {
+        if by.is_positive() && by.unsigned_abs() < SHORT_GAP {
+            self.worked_on_pods += by.unsigned_abs();
+            self.worked_on_volume += by.unsigned_abs();
+        }
+        // The time across a jump cannot be measured, so one tick of it is lost.
+        self.unnamed_since = self.unnamed_since.map(|since| since + seconds(5));
+        self.hook_justified += seconds(5);
+    }
+
+    fn require(&mut self, holds: bool, violation: &str) {
+        if !holds {
+            self.violation.get_or_insert_with(|| violation.to_owned());
+        }
+    }
+}
+
+impl Simulation {
+    /// Rule 1. The state since the last happening has held until now.
+    pub fn check_as_time_passes(&mut self) {
+        let now = self.time;
+        let cluster = self.world.cluster.as_ref();
+        let is_probe_failing = cluster.is_some_and(|cluster| cluster.is_probe_failing());
+        if is_probe_failing {
+            self.judge.probe_last_failed = Some(now);
+        }
+        let stage = self
+            .world
+            .machine
+            .as_ref()
+            .map(|machine| machine.deletion_stage());
+        self.judge.check_has_passed |= stage > Some(DeletionStage::VolumeDetach);
+        if self
+            .world
+            .stored_status()
+            .is_some_and(|status| !status.blockers.is_empty())
+        {
+            self.judge.record_last_named = Some(now);
+        }
+        let is_excepted = cluster.is_some_and(|cluster| cluster.spec.paused)
+            || self.world.is_other_node
+            || is_probe_failing;
+        let cannot_act = self.orchestrator.process_id().is_none()
+            || self.has_write_fault(Fault::MachineWrites).is_some()
+            || self.orchestrator.cache_catches_up > now + seconds(1)
+            || self.is_active(Fault::OtherShard);
+        if !self.world.has_hook() || is_excepted || cannot_act {
+            self.judge.hook_justified = now;
+        }
+        let limit = self.world.settings.fallback_after.unwrap() + TIME_TO_FALL_BACK;
+        let is_justified = now <= self.judge.hook_justified + limit;
+        self.judge.require(
+            is_justified,
+            "rule 1: the hook stays with no evidence that drain works",
+        );
+    }
+
+    /// Rule 2.
+    pub fn check_patch(&mut self, changes: &Annotations) {
+        let (world, judge) = (&self.world, &self.judge);
+        let cluster_api_agrees = judge
+            .probe_last_failed
+            .is_some_and(|failed| self.time <= failed + PROBE_BELIEVED_FOR);
+        let may_skip_both = cluster_api_agrees || judge.check_has_passed || !world.has_node;
+        let may_skip_drain = world.pods.is_empty()
+            || world
+                .drain_timeout
+                .is_some_and(|limit| judge.worked_on_pods >= limit);
+        let may_skip_volumes = !world.is_volume_attached(self.time)
+            || world
+                .volume_timeout
+                .is_some_and(|limit| judge.worked_on_volume >= limit);
+        for (key, _) in changes.iter().filter(|(_, value)| value.is_some()) {
+            let (is_allowed, violation) = match *key {
+                capi::EXCLUDE_DRAIN => (
+                    may_skip_both || may_skip_drain,
+                    "rule 2: the drain is excluded with no evidence",
+                ),
+                capi::EXCLUDE_VOLUME_WAIT => (
+                    may_skip_both || may_skip_volumes,
+                    "rule 2: the volume wait is excluded with no evidence",
+                ),
+                _ => (false, "a deleting Machine is given a hook"),
+            };
+            self.judge.require(is_allowed, violation);
+        }
+    }
+
+    /// Rules 2 and 5.
+    pub fn check_forced_pod(&mut self, pod: &str, call: &RunningCall) {
+        let worked = self.judge.worked_on_pods + (self.time - call.started);
+        let is_due = self
+            .world
+            .hard_deadline
+            .is_some_and(|allowance| worked >= allowance);
+        self.judge.require(
+            is_due,
+            "rule 2: a hard deadline was used up by time not spent draining",
+        );
+        let is_recorded = self
+            .world
+            .stored_status()
+            .is_some_and(|status| status.forced.iter().any(|it| it.pod.name == pod));
+        self.judge.require(
+            is_recorded,
+            "rule 5: a pod is forced that is not on the record",
+        );
+        self.judge.forced.push(pod.to_owned());
+    }
+
+    /// Rules 3 and 5.
+    pub fn check_saved_record(&mut self) {
+        let status = self.world.stored_status().unwrap();
+        let leaves_hook = status.is_finished() && self.world.has_hook();
+        self.judge
+            .require(!leaves_hook, "rule 3: a finished record leaves the hook");
+        let is_listed = |pod: &String| status.forced.iter().any(|it| it.pod.name == *pod);
+        let keeps_forced = self.judge.forced.iter().all(is_listed);
+        self.judge
+            .require(keeps_forced, "rule 5: a forced pod has left the record");
+        let reasons = status
+            .steps
+            .iter()
+            .filter_map(|step| Reason::from_name(&step.reason));
+        self.judge.reached.extend(reasons.map(Reason::name));
+    }
+
+    pub fn check_node_deletion(&mut self, request: &DeleteNodeRequest) {
+        let is_running = self.world.instance_stopped.is_none();
+        self.judge.require(
+            !(is_running && request.instance_gone),
+            "the pods and volumes of a running instance are freed",
+        );
+        let is_known_to_run = is_running && self.judge.knows_instance_lives;
+        self.judge.require(
+            !is_known_to_run,
+            "the Node of an instance that is known to live on is deleted",
+        );
+    }
+
+    pub fn before_step(&mut self, event: &Event) {
+        let says_ready = match event {
+            Event::PreviewAnswered(Ok(preview)) => preview.node_ready,
+            Event::DeleteNodeAnswered(Ok(answer)) => answer
+                .blockers
+                .iter()
+                .any(|it| it.reason() == BlockerReason::NodeStillReady),
+            Event::RecordOpened(Ok(opened)) if opened.newer_status.is_some() => {
+                self.judge.knows_instance_lives = false;
+                false
+            }
+            Event::MachinePatched(Err(error)) => {
+                self.judge.was_refused = error.is_refusal;
+                false
+            }
+            _ => false,
+        };
+        self.judge.knows_instance_lives |= says_ready && self.orchestrator.cache.machine.is_none();
+    }
+
+    /// Rules 1, 4 and 6.
+    pub fn check_step(&mut self, actions: &[Action]) {
+        let (now, judge) = (self.time, &mut self.judge);
+        let removal = self.orchestrator.removal().unwrap();
+        let status = removal.status();
+        judge.reached.insert(removal.state().name());
+
+        if status.outcome(Step::Drain) == Some(Outcome::FellBack) {
+            judge.require(
+                judge.had_faults,
+                "rule 1: it falls back although nothing is wrong",
+            );
+            judge.require(
+                !status.node_mismatch,
+                "rule 1: Cluster API is left to drain another instance's Node",
+            );
+        }
+
+        judge.require(
+            judge
+                .unnamed_since
+                .is_none_or(|since| now <= since + BLOCKER_DUE),
+            "rule 4: it has waited for 15 s with no blocker",
+        );
+        if status.blockers.is_empty() && !status.is_finished() {
+            judge.unnamed_since.get_or_insert(now);
+        } else {
+            judge.unnamed_since = None;
+        }
+
+        let is_hooked = self
+            .orchestrator
+            .cache
+            .machine
+            .as_ref()
+            .is_some_and(|machine| marks::has_hook(machine));
+        if judge.was_refused && is_hooked && removal.state() == State::CleanUp {
+            let is_quoted = status
+                .blockers
+                .iter()
+                .any(|blocker| blocker.message.contains(REFUSAL));
+            judge.require(is_quoted, "rule 6: a refused patch is not named");
+        }
+        for action in actions {
+            if !matches!(
+                action,
+                Action::Report | Action::WakeIn(_) | Action::CancelCall | Action::Stop
+            ) {
+                judge.requests.push_back(now);
+            }
+        }
+        while judge
+            .requests
+            .pop_front_if(|sent| *sent + seconds(60) < now)
+            .is_some()
+        {}
+        let is_modest = judge.requests.len() <= MOST_REQUESTS_A_MINUTE;
+        judge.require(is_modest, "rule 6: one removal floods the API or a service");
+    }
+
+    /// The faults stopped long ago.
+    pub fn check_at_end(&mut self) {
+        let is_blocked = self.world.is_blocked_for_good();
+        self.judge.require(
+            self.world.machine.is_none() || is_blocked,
+            "the Machine never goes",
+        );
+        match self.world.stored_status() {
+            Some(status) if status.is_finished() => {}
+            Some(_) => {
+                self.judge.require(is_blocked, "the removal never ends");
+                // The run may have stopped just between two waits.
+                let is_named = self
+                    .judge
+                    .record_last_named
+                    .is_some_and(|named| self.time <= named + BLOCKER_DUE);
+                self.judge
+                    .require(is_named, "rule 4: the record names no blocker");
+            }
+            None => self
+                .judge
+                .require(!self.world.has_hook(), "a Machine is held with no record"),
+        }
+    }
+}
