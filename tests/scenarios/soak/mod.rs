@@ -1,0 +1,162 @@
+//! Removals under random faults. `make soak` runs 200 of them.
+
+mod faults;
+mod judge;
+
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use offramp_tests::api::merged;
+use offramp_tests::api_link::ApiLink;
+use offramp_tests::audit::Detail;
+
+use self::faults::{Fault, Target};
+use crate::support::*;
+
+const WAVE: usize = 5;
+const FAULTS_PER_WAVE: usize = 4;
+const REPLICAS: usize = 8;
+const MAX_UNAVAILABLE: usize = 2;
+
+fn setting(name: &str, default: u64) -> u64 {
+    std::env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+fn wave(number: usize) -> Vec<String> {
+    (0..WAVE)
+        .map(|index| format!("w{number}-{index}"))
+        .collect()
+}
+
+#[tokio::test]
+async fn machines_keep_leaving_safely_while_things_break() {
+    let waves = setting("OFFRAMP_SOAK_REMOVALS", 10) as usize / WAVE;
+    let mut random = fastrand::Rng::with_seed(setting("OFFRAMP_SOAK_SEED", 1));
+    let labels = json!({"metadata": {"labels": {marks::MODE: "manage", "shard": "a"}}});
+    let scene = Scene::on(Lab::with_audit(Detail::Objects), "soak", labels).await;
+    let values = json!({"clusterSelector": "shard=a", "orchestrator": {"extraArgs": ["--lease-duration=6s"]}});
+    let mut target = Target {
+        workload_link: scene.workload_link().await,
+        management_link: ApiLink::to(&scene.lab.management).await,
+        offramp: scene.install(values).await,
+        scene: &scene,
+    };
+    target
+        .offramp
+        .reach_management_through("orchestrator", target.management_link.port);
+    target
+        .offramp
+        .start(&["drain", "node-deletion", "orchestrator"])
+        .await;
+    target.offramp.start_as("orchestrator", "standby").await;
+
+    join_all(wave(0).iter().map(|machine| scene.machine(machine))).await;
+    scene.deploy("web", REPLICAS, json!({})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": MAX_UNAVAILABLE}))
+        .await;
+    // It is not Ready, so only its providerID protects it.
+    let bystander = scene.node("bystander");
+    let node = sim::node("elsewhere", &bystander, "lab://soak-w0-", "a");
+    scene
+        .workload
+        .create(
+            "Node",
+            &bystander,
+            merged(node, &annotated(sim::POWERED_OFF, "")),
+        )
+        .await;
+
+    let started = Instant::now();
+    let mut due = Vec::new();
+    let mut first_memory = None;
+    let mut kept_instances = 0;
+    let mut left_to_cluster_api = Vec::new();
+    for number in 0..waves {
+        let old = wave(number);
+        join_all(
+            wave(number + 1)
+                .iter()
+                .map(|machine| scene.machine(machine)),
+        )
+        .await;
+        join_all(old.iter().map(|machine| scene.remove(machine))).await;
+        let mut faults = Vec::new();
+        while faults.len() < FAULTS_PER_WAVE {
+            if due.is_empty() {
+                due = Fault::ALL.to_vec();
+                random.shuffle(&mut due);
+            }
+            faults.extend(due.pop());
+        }
+        for fault in &faults {
+            tokio::time::sleep(Duration::from_millis(random.u64(100..900))).await;
+            kept_instances += usize::from(*fault == Fault::StrippedFinalizer);
+            target
+                .inject(*fault, &format!("kept-{kept_instances}"))
+                .await;
+        }
+
+        let is_handed_off = faults.iter().any(|fault| fault.hands_off());
+        for machine in &old {
+            // Cluster API alone takes 20 s for each turn at the budget.
+            let is_gone = async || {
+                !scene.management.exists("Machine", machine).await
+                    && !scene.workload.exists("Node", &scene.node(machine)).await
+            };
+            offramp_tests::within(
+                seconds(300),
+                &format!("{machine} and its Node are gone, after {faults:?}"),
+                is_gone,
+            )
+            .await;
+            if is_handed_off {
+                left_to_cluster_api.push(scene.node(machine));
+            } else {
+                let record = scene.finished(machine).await;
+                assert_eq!(
+                    record.outcome(Step::Drain),
+                    Some(Outcome::Done),
+                    "{faults:?}: {record:?}"
+                );
+            }
+        }
+        let memory = target.offramp.memory("VmRSS");
+        println!(
+            "{} removals after {:.0?}: {memory:.0} MiB; {faults:?}",
+            (number + 1) * WAVE,
+            started.elapsed()
+        );
+        assert!(
+            memory < *first_memory.get_or_insert(memory) * 1.5,
+            "memory grew to {memory} MiB"
+        );
+    }
+
+    eventually("every record is finished", async || {
+        scene.records().await.iter().all(|record| {
+            record
+                .status
+                .as_ref()
+                .is_some_and(RemovalStatus::is_finished)
+        })
+    })
+    .await;
+    assert_eq!(
+        scene.workload.list("Node", "").await.len(),
+        WAVE + 1 + kept_instances,
+        "the last wave, the bystander and the kept instances remain"
+    );
+    let log = judge::Log::read(&scene.lab);
+    assert_eq!(log.deleted_instances().len(), waves * WAVE);
+    assert_eq!(log.pods_lost_with_their_instance(), [""; 0]);
+    assert!(log.fewest_serving(REPLICAS) >= REPLICAS - MAX_UNAVAILABLE);
+    assert_eq!(log.deleting_machines_left_with_the_hook(), [""; 0]);
+    assert_eq!(log.nodes_deleted_under_their_instance(), [""; 0]);
+    for node in log.nodes_drained_by_cluster_api() {
+        assert!(
+            left_to_cluster_api.contains(&node),
+            "offramp did not drain {node}"
+        );
+    }
+}
