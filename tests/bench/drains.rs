@@ -81,48 +81,44 @@ pub async fn quick(runs: usize) {
     at_least("times faster", theirs.seconds / ours.seconds, 6.0);
 }
 
+/// Runs each baseline once and each of ours `runs` times. The result prints one line, and gives its seconds.
+async fn side_by_side(
+    baselines: &[Case],
+    ours: &[(Case, Program)],
+    runs: usize,
+) -> impl Fn(&str, Case, Program) -> f64 {
+    let baselines = baselines.iter().map(|case| (*case, ClusterApi));
+    let ours = ours.iter().flat_map(|job| std::iter::repeat_n(*job, runs));
+    let timed = stream::iter(baselines.chain(ours)).map(async |(case, program)| {
+        let sample = tokio::task::spawn_blocking(move || run_apart(case, program));
+        ((case, program), sample.await.unwrap())
+    });
+    let results: Vec<_> = timed.buffer_unordered(LONG_RUNS_AT_ONCE).collect().await;
+    move |label, case, program| {
+        let of_job = results.iter().filter(|(job, _)| *job == (case, program));
+        let samples: Vec<_> = of_job.map(|(_, sample)| *sample).collect();
+        line(label, &samples).seconds
+    }
+}
+
+pub async fn tight_budget(runs: usize) {
+    let show = side_by_side(&[Budget], &[(Budget, Offramp)], runs).await;
+    heading("A Machine with 10 replicas under maxUnavailable: 1");
+    let ours = show("offramp", Budget, Offramp);
+    let theirs = show("Cluster API", Budget, ClusterApi);
+    at_most("times the floor", ours / BUDGET_FLOOR, 1.5);
+    at_least("times faster", theirs / ours, 16.0);
+}
+
 pub async fn long(runs: usize) {
-    let baselines = [DeadNode, Rollout, RealisticWaits, Budget].map(|case| (case, ClusterApi));
+    let baselines = [DeadNode, Rollout, RealisticWaits];
     let ours = [
         (Rollout, Offramp),
         (RealisticWaits, Offramp),
         (DeadNode, Offramp),
-        (Budget, Offramp),
         (DeadNode, OfframpFencing),
     ];
-    let jobs = baselines.into_iter().chain(
-        ours.into_iter()
-            .flat_map(|job| std::iter::repeat_n(job, runs)),
-    );
-    let timed = stream::iter(jobs).map(async |(case, program)| {
-        (
-            case,
-            program,
-            tokio::task::spawn_blocking(move || run_apart(case, program))
-                .await
-                .unwrap(),
-        )
-    });
-    let results: Vec<_> = timed.buffer_unordered(LONG_RUNS_AT_ONCE).collect().await;
-    let show = |label, case, program| {
-        line(
-            label,
-            &results
-                .iter()
-                .filter(|it| (it.0, it.1) == (case, program))
-                .map(|it| it.2)
-                .collect::<Vec<_>>(),
-        )
-        .seconds
-    };
-
-    heading("A Machine with 10 replicas under maxUnavailable: 1");
-    let (ours, theirs) = (
-        show("offramp", Budget, Offramp),
-        show("Cluster API", Budget, ClusterApi),
-    );
-    at_most("times the floor", ours / BUDGET_FLOOR, 1.5);
-    at_least("times faster", theirs / ours, 16.0);
+    let show = side_by_side(&baselines, &ours, runs).await;
 
     heading("A dead Node, until its StatefulSet pod is Ready elsewhere");
     let (fenced, unfenced) = (

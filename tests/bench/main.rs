@@ -29,6 +29,7 @@ struct Args {
 #[derive(Clone, Copy, ValueEnum)]
 enum Group {
     Drains,
+    TightBudget,
     LongWaits,
     MassDeletion,
     Fleet,
@@ -53,6 +54,7 @@ async fn main() {
     } {
         match group {
             Group::Drains => drains::quick(runs).await,
+            Group::TightBudget => drains::tight_budget(runs).await,
             Group::LongWaits => drains::long(runs).await,
             Group::MassDeletion => mass_deletion::run(runs).await,
             Group::Fleet => fleet::run(runs).await,
