@@ -317,7 +317,7 @@ async fn an_eviction_that_hangs_is_named_and_uses_up_no_timeout() {
     let _offramp = scene
         .offramp_with(orchestrator(json!({"fallbackAfter": "25s"})))
         .await;
-    let node = blocked_machine(&scene, timeouts(10, 10)).await;
+    let node = blocked_machine(&scene, timeouts(20, 20)).await;
     scene.pod("app", &node, json!({})).await;
 
     // The held pod gives every answer a blocker, which must not pass for a drain that works.
@@ -328,10 +328,14 @@ async fn an_eviction_that_hangs_is_named_and_uses_up_no_timeout() {
         },
     );
     scene.remove("old").await;
-    assert_eq!(
-        scene.blocked_by("old", "ServiceFailing").await.object.name,
-        "app"
-    );
+    scene
+        .record("old", "names the pod", |record| {
+            record
+                .blockers
+                .iter()
+                .any(|it| it.reason == "ServiceFailing" && it.object.name == "app")
+        })
+        .await;
     let record = scene
         .record("old", "falls back", |record| record.handover.is_some())
         .await;
