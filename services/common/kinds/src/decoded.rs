@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 /// to name the object and to take offramp's marks off, and decide nothing else from it.
 ///
 /// kube's `DeserializeGuard` still fails the whole list on bad metadata, such as a time in
-/// `managedFields`, which any client may set.
+/// `managedFields`, which any client may set. offramp never reads those, so they are dropped first.
 #[derive(Clone, Debug, Default)]
 pub struct Decoded<K> {
     pub object: K,

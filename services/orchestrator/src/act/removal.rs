@@ -103,14 +103,14 @@ struct Task {
     machine: Option<Arc<Decoded<Machine>>>,
     /// A turn to patch that was waited for. It is given up unless the next step still wants the patch.
     turn: Option<OwnedSemaphorePermit>,
-    work: FuturesUnordered<BoxFuture<'static, Done>>,
+    work: FuturesUnordered<BoxFuture<'static, Completed>>,
     call: Option<BoxFuture<'static, Event>>,
     wake_in: Duration,
     report: RemovalReport,
     step_span: Option<(Step, Span)>,
 }
 
-enum Done {
+enum Completed {
     Write(Box<Event>),
     WaitForTurn(Option<OwnedSemaphorePermit>),
     ProviderRead(ProviderObjects),
@@ -160,17 +160,17 @@ impl Task {
             () = tokio::time::sleep(self.wake_in) => return vec![self.observe(spec)],
         };
         match done {
-            Done::Write(event) => {
+            Completed::Write(event) => {
                 if let Event::RecordOpened(Ok(opened)) = &*event {
                     self.report.opened(opened.newer_status.as_ref());
                 }
                 vec![self.observe(spec), *event]
             }
-            Done::WaitForTurn(turn) => {
+            Completed::WaitForTurn(turn) => {
                 self.turn = turn;
                 vec![self.observe(spec), Event::MachinePatched(Ok(()))]
             }
-            Done::ProviderRead(providers) => {
+            Completed::ProviderRead(providers) => {
                 self.providers = providers;
                 self.read_providers_later(spec);
                 vec![self.observe(spec)]
@@ -210,7 +210,7 @@ impl Task {
 
     fn write(&self, write: impl Future<Output = Event> + Send + 'static) {
         self.work
-            .push(write.map(|event| Done::Write(Box::new(event))).boxed());
+            .push(write.map(|event| Completed::Write(Box::new(event))).boxed());
     }
 
     /// A patch that had to wait for its turn would be out of date, so it is not sent: `step` decides again.
@@ -224,7 +224,7 @@ impl Task {
             self.work.push(
                 turns
                     .acquire_owned()
-                    .map(|turn| Done::WaitForTurn(turn.ok()))
+                    .map(|turn| Completed::WaitForTurn(turn.ok()))
                     .boxed(),
             );
             return;
@@ -243,7 +243,7 @@ impl Task {
         let (shard, spec) = (self.shard.clone(), spec.clone());
         let read = async move {
             tokio::time::sleep(LOOKUP_LIFE).await;
-            Done::ProviderRead(io::read_providers(&shard, &spec).await)
+            Completed::ProviderRead(io::read_providers(&shard, &spec).await)
         };
         self.work.push(read.boxed());
     }

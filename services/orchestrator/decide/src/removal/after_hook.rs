@@ -123,7 +123,7 @@ impl Removal {
             );
         }
         if self.status.outcome(Step::NodeDeletion).is_some() && self.view.machine.is_none() {
-            self.end();
+            self.clean_up_and_finish();
         }
     }
 
@@ -187,7 +187,8 @@ impl Removal {
         let message = format!("the Node is left behind, and is tried again: {cause}");
         self.status
             .note(Step::NodeDeletion, Some(Reason::NodeLeftBehind), &message);
-        self.findings.set(blockers, 0);
+        let count = blockers.len().try_into().unwrap_or(u32::MAX);
+        self.findings.set(blockers, count);
         self.pause_calls(PAUSE_FOR_LEFT_NODE);
     }
 }

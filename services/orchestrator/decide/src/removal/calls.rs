@@ -64,7 +64,7 @@ struct Terms {
 pub(super) struct FinishedCall {
     pub took: Duration,
     /// Fencing was allowed, but the Node was Ready, so no proof was sought.
-    pub passed_up_fencing: bool,
+    pub may_fence_but_sought_no_proof: bool,
 }
 
 impl Calls {
@@ -163,7 +163,7 @@ impl Removal {
         let may_fence = matches!(purpose, Purpose::Drain(terms) if terms.may_fence);
         Some(FinishedCall {
             took: self.clock.uptime.saturating_sub(started),
-            passed_up_fencing: may_fence && self.calls.node_ready,
+            may_fence_but_sought_no_proof: may_fence && self.calls.node_ready,
         })
     }
 

@@ -36,8 +36,7 @@ impl Removal {
         self.enter_clean_up();
     }
 
-    /// Cleans up, and then finishes.
-    pub(super) fn end(&mut self) {
+    pub(super) fn clean_up_and_finish(&mut self) {
         self.status.ending = true;
         self.enter_clean_up();
     }
@@ -47,7 +46,7 @@ impl Removal {
         if self.view.has_hook() {
             self.status.completion_time = None;
             self.status.step = Step::InstanceDeletion;
-            self.end();
+            self.clean_up_and_finish();
         }
     }
 

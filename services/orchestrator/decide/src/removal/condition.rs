@@ -29,7 +29,7 @@ pub(super) struct ConditionWrites {
 }
 
 struct Sent {
-    /// None was a removal.
+    /// None if the write took the condition off.
     text: Option<Text>,
     uptime: Duration,
 }

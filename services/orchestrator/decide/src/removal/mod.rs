@@ -17,7 +17,7 @@
 //!
 //! 1. The hook stays only while drain is demonstrably working (`under_hook`).
 //! 2. Cluster API is made to skip a step only on evidence, and only working time uses up a timeout
-//!    (`clock`, `clean_up`).
+//!    (`stages`, `clean_up`).
 //! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook (`clean_up`).
 //! 4. Whatever holds a removal is named (`blockers`).
 //! 5. A pod is on the record before it is forced (`forced`), because no call starts until the record
@@ -40,6 +40,7 @@ mod machine_writes;
 mod messages;
 mod observing;
 mod record;
+mod stages;
 #[cfg(test)]
 mod tests;
 mod transitions;

@@ -10,7 +10,7 @@ impl Removal {
         let now = self.clock.now;
         let Some(stage) = self.view.machine().map(|machine| machine.deletion_stage()) else {
             self.end_observed_steps();
-            self.end();
+            self.clean_up_and_finish();
             return;
         };
         if self.is_cluster_api_draining() {

@@ -42,11 +42,12 @@ enum Link {
 }
 
 impl RecordWrites {
+    /// The last try to open or save the record failed, and none has made up for it yet.
     pub(super) fn has_failed(&self) -> bool {
         self.error.is_some()
     }
 
-    /// One failure is ordinary: a conflict, or a connection that broke.
+    /// It has failed more than once in a row. Once is ordinary: a conflict, or a connection that broke.
     pub(super) fn is_failing(&self) -> bool {
         self.retry.backoff.failures() > 1
     }

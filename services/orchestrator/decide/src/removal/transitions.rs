@@ -123,7 +123,7 @@ impl Removal {
             self.status
                 .end_because(step, Outcome::Skipped, reason, message, self.clock.now);
         }
-        self.end();
+        self.clean_up_and_finish();
     }
 
     /// Copies what the record must still know once the Machine is gone.

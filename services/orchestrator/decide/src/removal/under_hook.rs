@@ -29,7 +29,7 @@ impl Removal {
             .map(|blocker| offramp::text::printable(&blocker.message));
         extend_capped(&mut self.status.ignored_settings, problems);
 
-        self.wait_for_turn_to_drain();
+        self.advance_towards_drain();
         self.fall_back_if_due();
     }
 
@@ -49,7 +49,7 @@ impl Removal {
     }
 
     /// Moves between Pending, OtherHooks and Checking. Either wait can also begin in mid-drain.
-    fn wait_for_turn_to_drain(&mut self) {
+    fn advance_towards_drain(&mut self) {
         let now = self.clock.now;
         let Some(machine) = self.view.machine() else {
             return;
@@ -64,7 +64,7 @@ impl Removal {
         } else if !machine.foreign_hooks(capi::PRE_DRAIN_HOOKS).is_empty() {
             self.status.begin(Step::OtherHooks, now);
             self.enter(State::OtherHooks);
-        } else if self.is_waiting_for_turn() {
+        } else if self.is_waiting_to_drain() {
             if self.status.find(Step::OtherHooks).is_some() {
                 self.status.end(Step::OtherHooks, Outcome::Done, now);
             }
@@ -74,16 +74,17 @@ impl Removal {
         }
     }
 
-    fn is_waiting_for_turn(&self) -> bool {
+    fn is_waiting_to_drain(&self) -> bool {
         matches!(self.state(), State::Pending | State::OtherHooks)
     }
 
     fn fall_back_if_due(&mut self) {
         // In these cases no call is made, so no evidence can come.
-        if self.is_waiting_for_turn() || self.record.has_failed() {
+        if self.is_waiting_to_drain() || self.record.has_failed() {
             self.got_no_evidence(Duration::ZERO);
         }
-        if self.is_waiting_for_turn() || self.record.is_failing() {
+        // Nor is the link being tried, so nobody knows that it is still cut.
+        if self.is_waiting_to_drain() || self.record.is_failing() {
             self.status.unreachable_since = None;
         }
         // Cluster API would drain a mismatched Node by name.

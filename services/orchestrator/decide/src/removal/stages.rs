@@ -1,0 +1,140 @@
+//! Following drain from stage to stage: Draining, VolumeWait and LoadBalancerWait.
+//!
+//! Only answers that are evidence get here, so this is the one place where a timeout is used up.
+
+use std::time::Duration;
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use offramp::Blocker;
+use offramp::drain::v1::{DrainResponse, DrainStage};
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
+use offramp_kinds::time;
+
+use super::Removal;
+use super::calls::FinishedCall;
+use crate::status_fields::extend_capped;
+
+impl Removal {
+    pub(super) fn follow_stage(&mut self, progress: &DrainResponse, call: &FinishedCall) {
+        let now = self.clock.now;
+        let pods_gone = progress
+            .checkpoint
+            .as_ref()
+            .and_then(|checkpoint| time::from_proto(checkpoint.pods_gone_time?));
+        if let Some(drain) = &mut self.status.drain {
+            drain.pods_gone_time = pods_gone.map(MicroTime);
+        }
+        if progress.stage() == DrainStage::Evicting {
+            self.pods_remain(call.took);
+            return;
+        }
+
+        // The pods left at some time during the call, and only the rest of it was spent on volumes.
+        let pods_gone = pods_gone.unwrap_or(now).min(now);
+        let on_volumes = match self.state() {
+            State::Draining => time::elapsed(pods_gone, now).min(call.took),
+            _ => call.took,
+        };
+        self.used.drain += call.took - on_volumes;
+        self.status.end(Step::Drain, Outcome::Done, pods_gone);
+        self.status.begin(Step::VolumeWait, pods_gone);
+        let left = progress.pods_left.iter().chain(&progress.volumes_left);
+        extend_capped(&mut self.status.left, left.map(StoredRef::from));
+
+        if progress.stage() == DrainStage::WaitingForVolumes {
+            self.volumes_remain(&progress.blockers, on_volumes);
+            return;
+        }
+        // The Node died during a call that carried no proof for fencing. The next call seeks one.
+        if call.may_fence_but_sought_no_proof && !progress.node_ready {
+            return;
+        }
+        self.end_volume_wait(progress);
+        if progress.stage() == DrainStage::Drained {
+            self.drained(progress);
+            return;
+        }
+        self.status.take_up(Step::LoadBalancerWait, now);
+        self.enter(State::LoadBalancerWait);
+    }
+
+    fn pods_remain(&mut self, worked: Duration) {
+        let now = self.clock.now;
+        self.used.drain += worked;
+        // A pod may come to the Node after it was empty.
+        self.status.take_up(Step::Drain, now);
+        self.enter(State::Draining);
+        if self.drain_time_left() == Some(Duration::ZERO) {
+            let message = "the Machine's own nodeDrainTimeoutSeconds is used up";
+            self.status.end_because(
+                Step::Drain,
+                Outcome::TimedOut,
+                Reason::DrainTimeout,
+                message,
+                now,
+            );
+            self.status.take_up(Step::VolumeWait, now);
+            self.enter(State::VolumeWait);
+        }
+    }
+
+    fn volumes_remain(&mut self, blockers: &[Blocker], worked: Duration) {
+        self.used.volume_wait += worked;
+        // An unreachable Node, whose volumes were not waited for, may come back.
+        self.status.take_up(Step::VolumeWait, self.clock.now);
+        self.enter(State::VolumeWait);
+        if self.volume_time_left() == Some(Duration::ZERO) {
+            let message = "the Machine's own nodeVolumeDetachTimeoutSeconds is used up";
+            self.status.end_because(
+                Step::VolumeWait,
+                Outcome::TimedOut,
+                Reason::VolumeTimeout,
+                message,
+                self.clock.now,
+            );
+            // At this stage every blocker is a volume.
+            let volumes = blockers
+                .iter()
+                .filter_map(|blocker| blocker.object.as_ref());
+            extend_capped(&mut self.status.left, volumes.map(StoredRef::from));
+        }
+    }
+
+    fn end_volume_wait(&mut self, progress: &DrainResponse) {
+        let now = self.clock.now;
+        let skipped = if self.excludes_volume_wait() {
+            Some((
+                Reason::Excluded,
+                "the Machine is annotated to exclude the volume wait",
+            ))
+        } else if progress.node_unreachable && !progress.fenced {
+            Some((
+                Reason::NodeUnreachable,
+                "the Node is unreachable, so nothing can unmount its volumes",
+            ))
+        } else {
+            None
+        };
+        match skipped {
+            Some((reason, message)) => {
+                self.status
+                    .end_because(Step::VolumeWait, Outcome::Skipped, reason, message, now)
+            }
+            None => self.status.end(Step::VolumeWait, Outcome::Done, now),
+        }
+    }
+
+    fn drained(&mut self, progress: &DrainResponse) {
+        self.status.node_checked_time = Some(self.clock.stamp());
+        for step in self.status.open_steps() {
+            self.status.end(step, Outcome::Done, self.clock.now);
+        }
+        // Cluster API would wait all over again for what was left on purpose.
+        let volumes_timed_out = self.status.outcome(Step::VolumeWait) == Some(Outcome::TimedOut);
+        self.let_cluster_api_take_over(Handover {
+            drained: true,
+            exclude_drain: !progress.pods_left.is_empty(),
+            exclude_volume_wait: volumes_timed_out || !progress.volumes_left.is_empty(),
+        });
+    }
+}
