@@ -21,7 +21,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         &encoded,
     )?;
 
+    // With default stubs, somebody's own implementation of a service still compiles when it gains an RPC.
     tonic_prost_build::configure()
+        .generate_default_stubs(true)
         .compile_well_known_types(true)
         .extern_path(".google.protobuf", "::pbjson_types")
         .btree_map(".")

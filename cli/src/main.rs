@@ -72,6 +72,11 @@ async fn main() -> ExitCode {
             if let Some(failure) = failure.filter(|failure| !failure.remedy.is_empty()) {
                 page::warn(&text::printable(&failure.remedy));
             }
+            if failure.is_some_and(|failure| failure.reason == ErrorReason::ClusterNotFound) {
+                page::warn(
+                    "--cluster names a Cluster API Cluster. To choose a cluster of the kubeconfig, use --context.",
+                );
+            }
             let is_usage =
                 failure.is_some_and(|failure| failure.reason == ErrorReason::InvalidRequest);
             ExitCode::from(if is_usage { 2 } else { 1 })

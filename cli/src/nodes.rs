@@ -14,7 +14,8 @@ use crate::drain::Progress;
 use crate::session::{Session, node_name};
 use crate::{Ending, blockers, page::Page};
 
-const DEADLINE: Duration = Duration::from_secs(30);
+/// The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
+const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Delete a Node that is not Ready, if its providerID matches
 #[derive(clap::Args)]

@@ -8,22 +8,21 @@ use kube::{Api, Client, api::PostParams};
 use offramp::client::{Connection, Security, Token};
 use offramp::{ClusterRef, Failure, text};
 use offramp_clusters::{Workloads, ask};
+use offramp_kinds::client::REQUEST_LOG;
 use offramp_runtime::{Stop, kubeconfig};
 use serde::Serialize;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::{fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::page::{self, Format, Page};
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
 pub(crate) struct GlobalArgs {
-    /// The kubeconfig file [default: $KUBECONFIG, then ~/.kube/config]
-    #[arg(long, global = true, value_name = "FILE")]
-    kubeconfig: Option<PathBuf>,
-    /// The kubeconfig context
-    #[arg(long, global = true, value_name = "NAME")]
-    context: Option<String>,
+    #[command(flatten)]
+    kubeconfig: kubeconfig::KubeconfigArgs,
     /// The namespace of Cluster API's objects
     #[arg(short, long, global = true)]
     namespace: Option<String>,
@@ -36,7 +35,7 @@ pub(crate) struct GlobalArgs {
     /// The PEM authority that signed the service's certificate
     #[arg(long, global = true, env = "OFFRAMP_CA_FILE", value_name = "FILE")]
     ca_file: Option<PathBuf>,
-    /// The name in the service's certificate, if it is not the URL's host
+    /// The name in the certificate of --service, or else of the API server, if it is not the URL's host
     #[arg(long, global = true, value_name = "NAME")]
     tls_server_name: Option<String>,
     /// A ServiceAccount token for the audience "offramp"
@@ -45,6 +44,16 @@ pub(crate) struct GlobalArgs {
     /// Request such a token for this ServiceAccount
     #[arg(long, global = true, value_name = "NS/NAME")]
     service_account: Option<String>,
+    /// Above 0, show each request to an API server
+    #[arg(
+        short = 'v',
+        long = "v",
+        global = true,
+        value_name = "LEVEL",
+        default_value_t = 0,
+        hide_default_value = true
+    )]
+    verbosity: u32,
 }
 
 pub(crate) struct Session {
@@ -55,6 +64,19 @@ pub(crate) struct Session {
 
 impl Session {
     pub(crate) fn new(args: GlobalArgs) -> Self {
+        if args.verbosity > 0 {
+            // Only offramp's own log of requests. The libraries' logs can hold credentials.
+            let requests = Targets::new().with_target(REQUEST_LOG, LevelFilter::DEBUG);
+            let lines = fmt::layer()
+                .with_writer(std::io::stderr)
+                .with_ansi(false)
+                .with_target(false)
+                .with_level(false);
+            tracing_subscriber::registry()
+                .with(lines)
+                .with(requests)
+                .init();
+        }
         Self {
             args,
             workloads: OnceCell::new(),
@@ -82,12 +104,12 @@ impl Session {
 
     pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<Workloads>> {
         let connect = async || {
-            let config = kubeconfig::load(
-                "kubectl-offramp",
-                self.args.kubeconfig.as_deref(),
-                self.args.context.as_deref(),
-            )
-            .await?;
+            let mut config = kubeconfig::load("kubectl-offramp", &self.args.kubeconfig).await?;
+            if self.args.service.is_none() && self.args.tls_server_name.is_some() {
+                config
+                    .tls_server_name
+                    .clone_from(&self.args.tls_server_name);
+            }
             // The error of an exec plugin holds its output.
             let workloads = Workloads::new(config)
                 .map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;

@@ -84,6 +84,9 @@ impl BlockerReason {
             Self::CloudDeletionPending => "CloudDeletionPending",
             Self::CloudError => "CloudError",
             Self::PatchRefused => "PatchRefused",
+            Self::WaitingForOperator => "WaitingForOperator",
+            Self::RequestPending => "RequestPending",
+            Self::EarlierPodsFirst => "EarlierPodsFirst",
         }
     }
 

@@ -10,13 +10,14 @@
 //! let target = DrainTarget { node: "worker-1".into(), ..Default::default() };
 //! let mut request = DrainRequest { target: Some(target), ..Default::default() };
 //! loop {
-//!     let answer = drain.drain(request.clone(), Duration::from_secs(20)).await?;
-//!     if answer.stage() == DrainStage::Drained {
-//!         break;
+//!     let mut stream = drain.stream_drain(request.clone(), Duration::from_secs(300)).await?;
+//!     while let Some(progress) = stream.next().await? {
+//!         if progress.stage() == DrainStage::Drained {
+//!             return Ok(());
+//!         }
+//!         request.checkpoint = progress.checkpoint;
 //!     }
-//!     request.checkpoint = answer.checkpoint;
 //! }
-//! # Ok(())
 //! # }
 //! ```
 

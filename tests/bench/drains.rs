@@ -81,12 +81,12 @@ pub async fn quick(runs: usize) {
     at_least("times faster", theirs.seconds / ours.seconds, 6.0);
 }
 
-/// Runs each baseline once and each of ours `runs` times. The result prints one line, and gives its seconds.
+/// Runs each baseline once and each of ours `runs` times. The result prints one line, and gives its medians.
 async fn side_by_side(
     baselines: &[Case],
     ours: &[(Case, Program)],
     runs: usize,
-) -> impl Fn(&str, Case, Program) -> f64 {
+) -> impl Fn(&str, Case, Program) -> Sample {
     let baselines = baselines.iter().map(|case| (*case, ClusterApi));
     let ours = ours.iter().flat_map(|job| std::iter::repeat_n(*job, runs));
     let timed = stream::iter(baselines.chain(ours)).map(async |(case, program)| {
@@ -97,7 +97,7 @@ async fn side_by_side(
     move |label, case, program| {
         let of_job = results.iter().filter(|(job, _)| *job == (case, program));
         let samples: Vec<_> = of_job.map(|(_, sample)| *sample).collect();
-        line(label, &samples).seconds
+        line(label, &samples)
     }
 }
 
@@ -106,8 +106,8 @@ pub async fn tight_budget(runs: usize) {
     heading("A Machine with 10 replicas under maxUnavailable: 1");
     let ours = show("offramp", Budget, Offramp);
     let theirs = show("Cluster API", Budget, ClusterApi);
-    at_most("times the floor", ours / BUDGET_FLOOR, 1.5);
-    at_least("times faster", theirs / ours, 16.0);
+    at_most("times the floor", ours.seconds / BUDGET_FLOOR, 1.5);
+    at_least("times faster", theirs.seconds / ours.seconds, 16.0);
 }
 
 pub async fn long(runs: usize) {
@@ -126,8 +126,16 @@ pub async fn long(runs: usize) {
         show("offramp", DeadNode, Offramp),
     );
     let theirs = show("Cluster API", DeadNode, ClusterApi);
-    at_least("times faster, fenced", theirs / fenced, 100.0);
-    at_least("times faster, by default", theirs / unfenced, 6.0);
+    at_least(
+        "times faster, fenced",
+        theirs.seconds / fenced.seconds,
+        100.0,
+    );
+    at_least(
+        "times faster, by default",
+        theirs.seconds / unfenced.seconds,
+        6.0,
+    );
 
     for (title, case) in [
         (
@@ -144,7 +152,14 @@ pub async fn long(runs: usize) {
             show("offramp", case, Offramp),
             show("Cluster API", case, ClusterApi),
         );
-        println!("  times faster: {:.2}", theirs / ours);
+        println!("  times faster: {:.2}", theirs.seconds / ours.seconds);
+        if case == RealisticWaits {
+            at_most(
+                "share of Cluster API's requests",
+                ours.requests / theirs.requests,
+                1.0,
+            );
+        }
     }
 }
 

@@ -204,23 +204,20 @@ async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
     median((0..HEALTHY).map(took))
 }
 
-/// With no Cluster API to finish them, a round's removals would go on loading the lab during the next.
+/// With no Cluster API to finish them, a round's removals would go on loading the lab during the next. A removal
+/// ends if its Machine vanishes while the Node is Ready, so the Nodes go last.
 async fn clear_away(scene: &Scene, round: &str) {
-    for name in (0..HEALTHY).map(|cluster| format!("{round}-{cluster}")) {
-        scene.workload.delete("Node", &name).await;
+    let names = || (0..HEALTHY).map(|cluster| format!("{round}-{cluster}"));
+    for name in names() {
         scene
             .management
             .patch("Machine", &name, json!({"metadata": {"finalizers": []}}))
             .await;
     }
-    for record in scene.records().await {
-        scene
-            .management
-            .delete("MachineRemoval", &record.metadata.name.unwrap())
-            .await;
+    for name in names() {
+        scene.finished(&name).await;
+        scene.workload.delete("Node", &name).await;
     }
-    within(seconds(60), "no removal is left", async || {
-        scene.records().await.is_empty()
-    })
-    .await;
+    // Drain's watches and connections linger for a while.
+    tokio::time::sleep(seconds(35)).await;
 }

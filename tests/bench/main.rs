@@ -9,6 +9,7 @@ mod drains;
 mod fleet;
 mod mass_deletion;
 mod planner;
+mod real_clusters;
 mod report;
 mod teardown;
 
@@ -31,6 +32,8 @@ enum Group {
     Drains,
     TightBudget,
     LongWaits,
+    SlowApi,
+    DryRun,
     MassDeletion,
     Fleet,
     Planner,
@@ -56,6 +59,8 @@ async fn main() {
             Group::Drains => drains::quick(runs).await,
             Group::TightBudget => drains::tight_budget(runs).await,
             Group::LongWaits => drains::long(runs).await,
+            Group::SlowApi => real_clusters::slow_api(runs).await,
+            Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,
             Group::Fleet => fleet::run(runs).await,
             Group::Planner => planner::run(runs).await,

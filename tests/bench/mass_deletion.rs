@@ -5,10 +5,10 @@ use std::time::Instant;
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
 use offramp_kinds::marks;
-use offramp_tests::{Lab, Scene, seconds};
+use offramp_tests::{Lab, Scene, eventually, seconds};
 use serde_json::json;
 
-use crate::report::{Sample, at_most, figure, heading, line, requests_since};
+use crate::report::{Sample, at_least, at_most, figure, heading, line, median, requests_since};
 
 const MACHINES: usize = 100;
 const AT_ONCE: usize = 16;
@@ -25,6 +25,7 @@ struct Run {
     mebibytes_at_rest: f64,
     /// By offramp and Cluster API together.
     management_requests: f64,
+    own_management_requests: f64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -67,8 +68,18 @@ async fn compare(owner: Owner, runs: usize) {
             ),
         )
     };
+    let per_removal = ours
+        .iter()
+        .map(|run| run.own_management_requests / MACHINES as f64);
+    let per_removal = median(per_removal);
     let (ours, theirs) = (show("offramp", &ours), show("Cluster API", &theirs));
-    println!("  times faster: {:.2}", theirs.0 / ours.0);
+    let target = if owner == Owner::MachineSet { 1.5 } else { 1.0 };
+    at_least("times faster", theirs.0 / ours.0, target);
+    at_most(
+        "own management requests for each removal",
+        per_removal,
+        12.0,
+    );
     at_most(
         "share of Cluster API's memory at rest",
         ours.1 / theirs.1,
@@ -118,6 +129,14 @@ async fn run_once(owner: Owner, managed: bool) -> Run {
         scene.management.gone("Machine", machine).await;
     }
     let seconds = started.elapsed().as_secs_f64();
+    // A removal's last requests come after its Machine has gone.
+    eventually("every record is finished", async || {
+        let records = scene.records().await;
+        records
+            .iter()
+            .all(|record| record.status.as_ref().is_some_and(|it| it.is_finished()))
+    })
+    .await;
     let requests = requests_since(&scene.lab.workload, agent, since);
     let management_requests =
         ["offramp", "capi-host"].map(|agent| requests_since(&scene.lab.management, agent, since));
@@ -129,6 +148,7 @@ async fn run_once(owner: Owner, managed: bool) -> Run {
         },
         mebibytes_at_rest,
         management_requests: management_requests.iter().sum(),
+        own_management_requests: management_requests[0],
     }
 }
 

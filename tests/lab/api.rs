@@ -32,9 +32,13 @@ fn api_version(kind: &str) -> &'static str {
         "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => {
             "rbac.authorization.k8s.io/v1"
         }
-        _ if kind.starts_with("Validating") => "admissionregistration.k8s.io/v1",
+        _ if is_admission(kind) => "admissionregistration.k8s.io/v1",
         _ => "v1",
     }
+}
+
+fn is_admission(kind: &str) -> bool {
+    kind.starts_with("Validating") || kind.starts_with("Mutating")
 }
 
 pub fn resource(kind: &str) -> ApiResource {
@@ -52,7 +56,7 @@ fn has_namespace(kind: &str) -> bool {
     ];
     !(global.contains(&kind)
         || kind.starts_with("ClusterRole")
-        || kind.starts_with("Validating")
+        || is_admission(kind)
         || kind.ends_with("Identity"))
 }
 

@@ -104,6 +104,58 @@ impl Scene {
             .await;
     }
 
+    /// DaemonSets whose pods are Ready on every Node that the scene has now.
+    pub async fn daemon_sets(&self, count: usize) {
+        let nodes = self
+            .workload
+            .list("Node", &format!("scene={}", self.name))
+            .await
+            .len();
+        let add = async |index| {
+            let app = format!("daemon-{index}");
+            self.create_workload("DaemonSet", &app, json!({}), json!({}))
+                .await;
+            self.serving(&app, nodes).await;
+        };
+        futures::future::join_all((0..count).map(add)).await;
+    }
+
+    /// Nodes with no Machine, whose bare pods are all under the budget `web`. One more pod fits nowhere, and uses it up.
+    pub async fn nodes_under_a_spent_budget(&self, count: usize, pods_each: usize) -> Vec<String> {
+        let nodes: Vec<_> = (0..count)
+            .map(|index| self.node(&index.to_string()))
+            .collect();
+        let web = json!({"metadata": {"labels": {"app": "web"}}});
+        let fill = async |node: &String| {
+            self.workload
+                .create(
+                    "Node",
+                    node,
+                    sim::node(&self.name, node, &format!("lab://{node}"), "a"),
+                )
+                .await;
+            for index in 0..pods_each {
+                self.pod(&format!("{node}-{index}"), node, web.clone())
+                    .await;
+            }
+        };
+        futures::stream::iter(&nodes)
+            .for_each_concurrent(16, fill)
+            .await;
+        let nowhere = json!({"spec": {"nodeSelector": {"no": "node"}}});
+        self.workload
+            .create("Pod", "homeless", self.template("web", &nowhere))
+            .await;
+        self.workload
+            .until("Pod", "homeless", "is judged", |pod| {
+                condition(pod, "PodScheduled")["status"] == "False"
+            })
+            .await;
+        self.budget("web", "web", json!({"minAvailable": count * pods_each}))
+            .await;
+        nodes
+    }
+
     pub async fn drain_rule(&self, name: &str, app: &str, drain: Value) {
         let pods = json!([{"selector": {"matchLabels": {"app": app}}}]);
         self.management

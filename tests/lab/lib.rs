@@ -24,6 +24,7 @@ mod scene;
 pub mod sim;
 pub mod tools;
 mod wait;
+pub mod webhook;
 
 pub use lab::{Lab, install_crd, provider_crd};
 pub use scene::{CLUSTER, Scene, provider_ref, token};

@@ -2,6 +2,7 @@
 
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Instant;
 
 use parking_lot::Mutex;
@@ -23,6 +24,7 @@ pub struct Relay {
     pub port: u16,
     link: watch::Sender<Link>,
     connections: Arc<Mutex<Vec<Instant>>>,
+    delivered: Arc<AtomicU64>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -33,18 +35,21 @@ impl Relay {
         let (link, state) = watch::channel(Link::Open);
         let connections = Arc::new(Mutex::new(Vec::new()));
         let seen = connections.clone();
+        let delivered = Arc::new(AtomicU64::new(0));
+        let counted = delivered.clone();
         let task = tokio::spawn(async move {
             let mut open = JoinSet::new();
             while let Ok((client, _)) = listener.accept().await {
                 seen.lock().push(Instant::now());
                 while open.try_join_next().is_some() {}
-                open.spawn(forward(client, target, state.clone()));
+                open.spawn(forward(client, target, state.clone(), counted.clone()));
             }
         });
         Self {
             port,
             link,
             connections,
+            delivered,
             _task: AbortOnDropHandle::new(task),
         }
     }
@@ -53,17 +58,31 @@ impl Relay {
         self.link.send_replace(link);
     }
 
+    /// How much the server has sent.
+    pub fn bytes_delivered(&self) -> u64 {
+        self.delivered.load(Ordering::Relaxed)
+    }
+
     /// When each connection was made.
     pub fn connections(&self) -> Vec<Instant> {
         self.connections.lock().clone()
     }
 }
 
-async fn forward(mut client: TcpStream, target: u16, mut link: watch::Receiver<Link>) {
-    let Ok(mut server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await else {
+async fn forward(
+    mut client: TcpStream,
+    target: u16,
+    mut link: watch::Receiver<Link>,
+    delivered: Arc<AtomicU64>,
+) {
+    let Ok(server) = TcpStream::connect((Ipv4Addr::LOCALHOST, target)).await else {
         return;
     };
     let _ = (client.set_nodelay(true), server.set_nodelay(true));
+    let count = |bytes: &[u8]| {
+        delivered.fetch_add(bytes.len() as u64, Ordering::Relaxed);
+    };
+    let mut server = tokio_util::io::InspectReader::new(server, count);
     let mut copying = std::pin::pin!(tokio::io::copy_bidirectional(&mut client, &mut server));
     loop {
         let state = *link.borrow_and_update();

@@ -157,13 +157,18 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
             .iter()
             .any(|removed| removed.pod.as_ref().unwrap().name.starts_with("free"))
     );
-    assert!(
-        scene
-            .evictions()
-            .iter()
-            .all(|eviction| eviction.code == 201),
-        "nothing is asked that is known to be refused"
-    );
+    // A pod that is held for good is asked for at once, and no held pod more often than every 20 s.
+    let mut refused = scene.evictions();
+    refused.retain(|eviction| eviction.code != 201);
+    let asked: std::collections::BTreeSet<_> =
+        refused.iter().map(|eviction| &eviction.name).collect();
+    assert_eq!(asked.len(), refused.len(), "{refused:?}");
+    for app in ["single", "double"] {
+        assert!(
+            asked.iter().any(|pod| pod.starts_with(app)),
+            "{app}: {asked:?}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -94,9 +94,7 @@ async fn a_dry_run_shows_order_losses_and_blockers_and_changes_nothing() {
     let spare = scene.machine("spare").await;
 
     let one = scene
-        .on_management(&format!(
-            "drain {node} --cluster dry-run/prod --dry-run=server"
-        ))
+        .on_management(&format!("drain {node} --cluster dry-run/prod --dry-run"))
         .await
         .exits(3);
     one.says("MachineDrainRule web-last")
@@ -260,4 +258,76 @@ async fn kubeconfigs_work_as_people_have_them() {
             .stderr
             .contains("very-secret")
     );
+}
+
+#[tokio::test]
+async fn every_flag_of_kubectl_drain_is_known_and_those_for_the_connection_work() {
+    let scene = Scene::unmanaged("kubectl-flags").await;
+    let node = scene.machine("old").await;
+    let mut flags = Vec::new();
+    for question in ["drain --help", "options"] {
+        let help = process::run(scene.tool("kubectl", "workload", question)).await;
+        let lines = [help.stdout, help.stderr].concat();
+        let declared = lines
+            .lines()
+            .filter(|line| line.starts_with("    -") && line.ends_with(':'));
+        flags.extend(
+            declared
+                .filter_map(|line| Some(line.split_once("--")?.1.split_once('=')?.0.to_owned())),
+        );
+    }
+    assert!(flags.len() > 30, "{flags:?}");
+    for flag in flags {
+        let output = scene.on_workload(&format!("drain --{flag}=1 --help")).await;
+        assert!(
+            !output.stderr.contains("unexpected argument"),
+            "{flag}: {}",
+            output.stderr
+        );
+    }
+
+    let dry_run = format!("drain {node} --dry-run");
+    scene
+        .on_workload(&format!("{dry_run} --as=nobody"))
+        .await
+        .exits(1)
+        .says("User \"nobody\" cannot");
+    scene
+        .on_workload(&format!("{dry_run} --as=nobody --as-group=system:masters"))
+        .await
+        .exits(0);
+    scene
+        .on_workload(&format!("{dry_run} --as-group=viewers"))
+        .await
+        .exits(1)
+        .says("need --as");
+    scene
+        .on_workload(&format!("{dry_run} --user=absent"))
+        .await
+        .exits(1)
+        .says("has no user");
+    scene
+        .on_workload(&format!("{dry_run} --token=wrong"))
+        .await
+        .exits(1)
+        .says("status 401");
+
+    std::fs::write(
+        scene.folder.join("server.crt"),
+        scene.lab.workload.certificate(),
+    )
+    .unwrap();
+    let (port, folder, token) = (
+        scene.link.port,
+        scene.folder.display(),
+        offramp_tests::control_plane::ADMIN_TOKEN,
+    );
+    let unaided = format!(
+        "{dry_run} -s https://127.0.0.1:{port} --token {token} --certificate-authority {folder}/server.crt -v=9"
+    );
+    let output = process::run(scene.cli("no-such-file", &unaided))
+        .await
+        .exits(0)
+        .says(&format!("GET /api/v1/nodes/{node}"));
+    assert!(!output.stderr.contains(token));
 }

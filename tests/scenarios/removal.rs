@@ -73,7 +73,7 @@ async fn a_removal_is_one_trace_even_across_an_orchestrator_restart() {
     for expected in [
         ("offramp-orchestrator", "remove Machine"),
         ("offramp-orchestrator", "InstanceDeletion"),
-        ("offramp-drain", "offramp.drain.v1.DrainService/Drain"),
+        ("offramp-drain", "offramp.drain.v1.DrainService/StreamDrain"),
         (
             "offramp-node-deletion",
             "offramp.node_deletion.v1.NodeDeletionService/DeleteNode",
@@ -224,7 +224,10 @@ async fn the_machines_own_timeouts_end_each_wait_and_what_is_left_is_recorded() 
         ["db-0".into(), scene.node("db")]
     );
     assert!(
-        scene.evictions().is_empty(),
+        scene
+            .evictions()
+            .iter()
+            .all(|it| it.agent == "offramp-drain" && it.code == 429),
         "Cluster API must not start again"
     );
     assert_eq!(scene.event("DrainTimeout").await["type"], "Warning");

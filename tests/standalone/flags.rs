@@ -38,6 +38,18 @@ async fn bad_flags_stop_a_program_before_it_listens() {
             2,
             "would end the drain before",
         ),
+        (
+            "kubectl-offramp",
+            "drain a --disable-eviction",
+            2,
+            "--override-pdbs-after",
+        ),
+        (
+            "kubectl-offramp",
+            "drain a --request-timeout=5s --chunk-size=0",
+            1,
+            "--timeout limits the whole drain",
+        ),
         ("kubectl-offramp", "drain pod/web", 2, "is not a Node"),
         ("kubectl-offramp", "drain -l=", 2, "selector is empty"),
     ];

@@ -8,10 +8,14 @@ use offramp::Failure;
 use offramp::drain::v1::DrainOptions;
 use offramp_kinds::time::parse_duration;
 
+use super::kubectl_flags::KubectlFlags;
+
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const EXAMPLES: &str = "Examples:
   kubectl offramp drain worker-1 --delete-emptydir-data
-  kubectl offramp drain --all --dry-run --cluster fleet/prod";
+  kubectl offramp drain --all --dry-run --cluster fleet/prod
+
+Every other flag of kubectl drain is accepted too, or says what to use in its place.";
 
 /// Cordon Nodes and evict their pods, as fast as the budgets allow
 #[derive(clap::Args)]
@@ -30,7 +34,7 @@ pub(crate) struct Args {
     /// Reach the Nodes through this Cluster's kubeconfig Secret, and honour its MachineDrainRules
     #[arg(long, value_name = "NS/NAME")]
     pub cluster: Option<String>,
-    /// Change nothing; show what would be evicted, lost or blocked
+    /// Change nothing; show what would be evicted, lost or blocked. "server" also asks the admission policies and webhooks
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true, default_value = "none", default_missing_value = "client", hide_default_value = true)]
     pub dry_run: DryRun,
     /// How long to try, for each Node (0: for ever) [default: 10m, after any hard deadline]
@@ -66,6 +70,8 @@ pub(crate) struct Args {
     /// A hard deadline: pods that a budget still holds are deleted in time to be gone by then
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub override_pdbs_after: Option<Duration>,
+    #[command(flatten)]
+    pub(super) kubectl: KubectlFlags,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -98,6 +104,8 @@ impl Args {
             override_pdbs_after: self.override_pdbs_after.map(Into::into),
             skip_volume_wait: self.skip_volume_wait,
             leave_remaining_pods: false,
+            // kubectl lists the pods once, so one that is put back never holds it.
+            leave_returning_pods: true,
             skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
         }
     }

@@ -5,13 +5,15 @@ use std::time::Duration;
 use offramp::Failure;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{DrainRequest, DrainResponse, PreviewDrainRequest, PreviewDrainResponse};
-use offramp_drain::{Drainer, Live};
+use offramp_drain::Drainer;
+use offramp_runtime::{Progress, Stop};
+use tokio_util::sync::CancellationToken;
 
 use crate::session::Session;
 
-const PREVIEW_DEADLINE: Duration = Duration::from_secs(30);
-/// A deployed service shows progress only by answering.
-const REMOTE_CALL: Duration = Duration::from_secs(3);
+/// A dry run on the server may wait for webhooks.
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
+const SHORTEST_REMOTE_CALL: Duration = Duration::from_secs(1);
 
 pub(super) enum Backend {
     Local(Drainer),
@@ -31,7 +33,8 @@ impl Backend {
         &self,
         request: PreviewDrainRequest,
         session: &Session,
-    ) -> anyhow::Result<PreviewDrainResponse> {
+    ) -> Result<PreviewDrainResponse, Failure> {
+        let wants_server = request.server_dry_run;
         let preview = match self {
             Self::Local(drainer) => {
                 drainer
@@ -45,26 +48,41 @@ impl Backend {
                 offramp::ErrorReason::ApiUnreachable,
                 &blocker.message,
             )
-            .with_remedy(&blocker.remedy)
-            .into()),
+            .with_remedy(&blocker.remedy)),
+            None if wants_server && !preview.server_dry_run => Err(Failure::invalid(
+                "the service is too old for --dry-run=server",
+            )
+            .with_remedy("Leave out --service, or pass --dry-run=client.")),
             None => Ok(preview),
         }
     }
 
-    /// One call, of at most `limit`. A call to a deployed service is short, so an interrupt waits for its answer.
+    /// One call, of at most `limit` or until `enough`. Its messages go to `progress`, the last one too.
     pub(super) async fn drain(
         &self,
         request: DrainRequest,
         limit: Duration,
-        stop: offramp_runtime::Stop,
-        live: Live,
-    ) -> Result<DrainResponse, Failure> {
+        enough: CancellationToken,
+        progress: Progress<DrainResponse>,
+    ) -> Result<(), Failure> {
         match self {
-            Self::Local(drainer) => drainer.drain(request, stop, Some(live)).await,
+            Self::Local(drainer) => {
+                let stop = Stop::after(limit, enough);
+                let answer = drainer.drain(request, stop, Some(progress.clone())).await?;
+                progress.send_replace(Some(answer));
+                Ok(())
+            }
             Self::Remote(client) => {
-                client
-                    .drain(request, limit.clamp(Duration::from_secs(1), REMOTE_CALL))
-                    .await
+                let follow = async {
+                    let mut stream = client
+                        .stream_drain(request, limit.max(SHORTEST_REMOTE_CALL))
+                        .await?;
+                    while let Some(message) = stream.next().await? {
+                        progress.send_replace(Some(message));
+                    }
+                    Ok(())
+                };
+                enough.run_until_cancelled(follow).await.unwrap_or(Ok(()))
             }
         }
     }

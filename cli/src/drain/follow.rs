@@ -2,15 +2,16 @@
 
 use std::{collections::BTreeSet, time::Duration};
 
+use jiff::Timestamp;
 use offramp::drain::v1::{DrainRequest, DrainResponse, DrainStage, RemovalMethod};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
-use offramp_runtime::Stop;
+use offramp_kinds::time;
 use tokio::time::Instant;
 
 use super::{Progress, backend::Backend};
 use crate::{blockers, session::Session};
 
-/// A cluster that has not answered once by then is an error, not a wait.
+/// A cluster whose API has failed for this long, and has never answered, is an error and not a wait.
 const FIRST_CONTACT: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
@@ -18,6 +19,7 @@ pub(super) struct Follower<'a> {
     backend: &'a Backend,
     session: &'a Session,
     progress: &'a Progress,
+    pub has_seen_node: bool,
     removals_told: usize,
     blockers_told: BTreeSet<(i32, String)>,
 }
@@ -28,6 +30,7 @@ impl<'a> Follower<'a> {
             backend,
             session,
             progress,
+            has_seen_node: false,
             removals_told: 0,
             blockers_told: BTreeSet::new(),
         }
@@ -35,7 +38,7 @@ impl<'a> Follower<'a> {
 
     /// The last answer, with the removals of all calls. A zero `timeout` is for ever.
     pub(super) async fn run(
-        mut self,
+        &mut self,
         mut request: DrainRequest,
         timeout: Duration,
     ) -> Result<DrainResponse, Failure> {
@@ -47,69 +50,69 @@ impl<'a> Follower<'a> {
                 timeout.saturating_sub(started.elapsed())
             }
         };
-        let mut last = DrainResponse::default();
+        let mut last = DrainResponse {
+            node: request.target.clone().unwrap_or_default().node,
+            ..DrainResponse::default()
+        };
         loop {
-            // A deployed service's first short call may end before it has read the Cluster.
-            let is_slow = |failure: &Failure| {
-                failure.reason == ErrorReason::ApiError && started.elapsed() < FIRST_CONTACT
-            };
-            match self.call(request.clone(), left(), last.api_reached).await {
-                Ok(mut answer) => {
-                    answer.removed.splice(0..0, last.removed);
-                    answer.api_reached |= last.api_reached;
-                    request.checkpoint.clone_from(&answer.checkpoint);
-                    last = answer;
+            request.caller_time = Some(time::to_proto(Timestamp::now()));
+            let (message, result) = self.call(request.clone(), left()).await;
+            if let Some(mut answer) = message {
+                answer.removed.splice(0..0, last.removed);
+                self.has_seen_node |= answer.api_reached;
+                answer.api_reached = self.has_seen_node;
+                request.checkpoint.clone_from(&answer.checkpoint);
+                for due in &answer.to_force {
+                    let (pod, budgets) = (
+                        due.pod.clone().unwrap_or_default(),
+                        text::capped_list(&due.budgets, 3),
+                    );
+                    self.progress.line(&format!(
+                        "pod {}/{} is about to be deleted, although {budgets} holds it",
+                        pod.namespace, pod.name
+                    ));
+                    request.announced.push(due.clone());
                 }
-                Err(failure) if failure.is_transient() && last.api_reached => {
-                    self.progress.status(&failure.message);
-                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-                }
-                Err(failure)
-                    if is_slow(&failure)
-                        && !left().is_zero()
-                        && !self.session.interrupted.is_cancelled() =>
-                {
-                    tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
-                    continue;
-                }
-                Err(failure) => return Err(failure),
+                last = answer;
             }
-            let done = matches!(last.stage(), DrainStage::Drained | DrainStage::Cordoned);
-            let never_reached = !last.api_reached && started.elapsed() >= FIRST_CONTACT;
-            if done
-                || never_reached
-                || needs_only_consent(&last)
-                || left().is_zero()
-                || self.session.interrupted.is_cancelled()
-            {
+            let is_over = left().is_zero() || self.session.interrupted.is_cancelled();
+            if let Err(failure) = result {
+                // A service that is slow or busy is worth waiting for. One that was never there is not.
+                let may_pass = self.has_seen_node || (!is_over && !is_no_service(&failure));
+                if !failure.is_transient() || !may_pass {
+                    return Err(failure);
+                }
+                self.progress.status(&failure.message);
+                tokio::time::sleep(PAUSE_AFTER_FAILURE.min(left())).await;
+            }
+            let is_done = matches!(last.stage(), DrainStage::Drained | DrainStage::Cordoned);
+            let is_unreachable = last
+                .blockers
+                .iter()
+                .any(|it| it.reason() == BlockerReason::ApiUnreachable);
+            let was_never_reached =
+                is_unreachable && !self.has_seen_node && started.elapsed() >= FIRST_CONTACT;
+            if is_done || is_over || was_never_reached || needs_only_consent(&last) {
                 return Ok(last);
             }
         }
     }
 
+    /// The call's last message, and how it ended.
     async fn call(
         &mut self,
         request: DrainRequest,
         limit: Duration,
-        reached: bool,
-    ) -> Result<DrainResponse, Failure> {
-        let (live, mut updates) = tokio::sync::watch::channel(DrainResponse::default());
+    ) -> (Option<DrainResponse>, Result<(), Failure>) {
+        let (progress, mut updates) = tokio::sync::watch::channel(None);
         let enough = self.session.interrupted.child_token();
-        let mut call = std::pin::pin!(self.backend.drain(
-            request,
-            limit,
-            Stop::after(limit, enough.clone()),
-            live
-        ));
-        let mut contact = std::pin::pin!(tokio::time::sleep(FIRST_CONTACT));
+        let mut call = std::pin::pin!(self.backend.drain(request, limit, enough.clone(), progress));
         self.removals_told = 0;
-        let answer = loop {
-            let silent = !reached && !updates.borrow().api_reached && !enough.is_cancelled();
+        let result = loop {
             tokio::select! {
-                answer = &mut call => break answer?,
-                () = &mut contact, if silent => enough.cancel(),
+                result = &mut call => break result,
                 Ok(()) = updates.changed() => {
-                    let update = updates.borrow_and_update().clone();
+                    let update = updates.borrow_and_update().clone().unwrap_or_default();
                     self.tell(&update);
                     if needs_only_consent(&update) {
                         enough.cancel();
@@ -117,8 +120,11 @@ impl<'a> Follower<'a> {
                 }
             }
         };
-        self.tell(&answer);
-        Ok(answer)
+        let last = updates.borrow().clone();
+        if let Some(last) = &last {
+            self.tell(last);
+        }
+        (last, result)
     }
 
     fn tell(&mut self, answer: &DrainResponse) {
@@ -140,10 +146,7 @@ impl<'a> Follower<'a> {
         self.removals_told = answer.removed.len();
 
         for group in blockers::grouped(&answer.blockers) {
-            let Some(first) = group
-                .first()
-                .filter(|first| first.reason() != BlockerReason::PodTerminating)
-            else {
+            let Some(first) = group.first().filter(|first| is_worth_a_line(first)) else {
                 continue;
             };
             let about = first
@@ -184,15 +187,35 @@ impl<'a> Follower<'a> {
     }
 }
 
+/// The others are part of every drain, and show only in the status line.
+fn is_worth_a_line(blocker: &Blocker) -> bool {
+    !matches!(
+        blocker.reason(),
+        BlockerReason::PodTerminating
+            | BlockerReason::RequestPending
+            | BlockerReason::EarlierPodsFirst
+    )
+}
+
+fn is_no_service(failure: &Failure) -> bool {
+    failure.reason == ErrorReason::Unspecified && failure.code != tonic::Code::DeadlineExceeded
+}
+
 /// Only another flag can help, so there is no point in waiting for the timeout.
 fn needs_only_consent(answer: &DrainResponse) -> bool {
-    let consent = |blocker: &Blocker| {
+    let needs_consent = |blocker: &Blocker| {
         matches!(
             blocker.reason(),
             BlockerReason::PodWithoutController | BlockerReason::PodWithLocalData
         )
     };
-    answer.pods_remaining > 0
-        && answer.blocker_count == answer.pods_remaining
-        && answer.blockers.iter().all(consent)
+    let waits_for_those = |blocker: &Blocker| blocker.reason() == BlockerReason::EarlierPodsFirst;
+    // Consent ranks first, so a list that is cut short may hide a pod that can still leave.
+    let is_complete = answer.blocker_count as usize == answer.blockers.len();
+    is_complete
+        && answer.blockers.iter().any(needs_consent)
+        && answer
+            .blockers
+            .iter()
+            .all(|blocker| needs_consent(blocker) || waits_for_those(blocker))
 }

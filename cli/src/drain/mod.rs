@@ -3,6 +3,7 @@
 mod args;
 mod backend;
 mod follow;
+mod kubectl_flags;
 mod progress;
 mod render;
 
@@ -24,13 +25,16 @@ pub(crate) use progress::Progress;
 use serde_json::json;
 
 use self::{args::DryRun, backend::Backend, follow::Follower};
-use crate::Ending;
 use crate::session::{Session, node_name};
+use crate::{Ending, page};
 
 const PREVIEWS_AT_ONCE: usize = 8;
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     args.timeout()?;
+    for note in args.kubectl.check()? {
+        page::warn(&format!("note: {note}"));
+    }
     let targets = targets(&args, session).await?;
     let backend = Backend::new(session).await?;
     if args.dry_run != DryRun::None {
@@ -105,12 +109,22 @@ async fn preview(
     let requests = targets.iter().map(|target| PreviewDrainRequest {
         target: Some(target.clone()),
         options: Some(args.options()),
+        server_dry_run: args.dry_run == DryRun::Server,
+        target_from_machine: false,
     });
-    stream::iter(requests)
-        .map(|request| backend.preview(request, session))
+    let preview = async |request| match backend.preview(request, session).await {
+        // A Node that was listed, and has gone since, has nothing to drain.
+        Err(failure) if failure.reason == ErrorReason::NodeNotFound && args.nodes.is_empty() => {
+            Ok(None)
+        }
+        result => result.map(Some),
+    };
+    let previews: Vec<_> = stream::iter(requests)
+        .map(preview)
         .buffered(PREVIEWS_AT_ONCE)
         .try_collect()
-        .await
+        .await?;
+    Ok(previews.into_iter().flatten().collect())
 }
 
 /// Cordons all first, so that no pod is moved twice. Stops at the first Node that does not finish.
@@ -131,11 +145,29 @@ async fn drain_in_turn(
             target: Some(target.clone()),
             options: Some(args.options()),
             cordon_only,
+            // A deletion can outlast Ctrl-C, so the user is told of it beforehand.
+            announce_forcing: true,
             ..DrainRequest::default()
         };
-        let answer = Follower::new(backend, session, &progress)
-            .run(request, args.timeout()?)
-            .await?;
+        let mut follower = Follower::new(backend, session, &progress);
+        // Only a single name that was typed is not known to have existed.
+        let was_found = args.nodes.len() != 1;
+        let answer = match follower.run(request, args.timeout()?).await {
+            Err(failure)
+                if failure.reason == ErrorReason::NodeNotFound
+                    && (was_found || follower.has_seen_node) =>
+            {
+                if !cordon_only {
+                    progress.line(&format!(
+                        "node/{} has been deleted, so there is nothing to drain",
+                        target.node
+                    ));
+                }
+                cordoned.retain(|node| *node != target.node);
+                continue;
+            }
+            result => result?,
+        };
         let interrupted = session.interrupted.is_cancelled();
         if let Some(silence) = answer
             .blockers

@@ -136,6 +136,13 @@ pub(super) fn ending(
     now: Timestamp,
 ) {
     let (node, took) = (&answer.node, time::brief(took));
+    if answer.stage() == DrainStage::Drained && !answer.pods_left.is_empty() {
+        let pods = text::capped_list(&answer.pods_left, 5);
+        page.hanging(
+            "left on the Node: ",
+            &format!("{pods}. Such a pod has finished, or its workload keeps putting it back."),
+        );
+    }
     let remains = match answer.stage() {
         DrainStage::Drained => return page.line(&format!("node/{node} drained in {took}")),
         DrainStage::Cordoned => return page.line(&format!("node/{node} cordoned")),

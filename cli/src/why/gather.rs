@@ -274,6 +274,8 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
             ..DrainOptions::default()
         };
         let request = PreviewDrainRequest {
+            server_dry_run: false,
+            target_from_machine: false,
             target: Some(target),
             options: Some(options),
         };

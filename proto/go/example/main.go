@@ -11,6 +11,8 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	"offramp.dev/api/client"
 	commonv1 "offramp.dev/api/offramp/common/v1"
 	drainv1 "offramp.dev/api/offramp/drain/v1"
@@ -29,22 +31,24 @@ func main() {
 	namespace, name, _ := strings.Cut(os.Args[4], "/")
 	cluster := &commonv1.ClusterRef{Namespace: namespace, Name: name}
 	request := &drainv1.DrainRequest{Target: &drainv1.DrainTarget{Cluster: cluster, Node: os.Args[5]}}
-	// Each turn is what one reconcile would do, with the checkpoint kept in its object's status.
-	for range 60 {
-		ctx, cancel := context.WithTimeout(context.Background(), 10*time.Second)
-		answer, err := drain.Drain(ctx, request)
+	// A stream also ends when its replica stops. The checkpoint lets any other go on.
+	for range 10 {
+		request.CallerTime = timestamppb.Now()
+		ctx, cancel := context.WithTimeout(context.Background(), time.Minute)
+		for progress, err := range client.StreamDrain(ctx, drain, request) {
+			if err != nil {
+				log.Fatal(err)
+			}
+			if progress.GetStage() == drainv1.DrainStage_DRAIN_STAGE_DRAINED {
+				fmt.Println(progress.GetNode(), "is drained")
+				os.Exit(0)
+			}
+			for _, blocker := range progress.GetBlockers() {
+				fmt.Printf("%s: %q\n", blocker.GetReason(), blocker.GetMessage())
+			}
+			request.Checkpoint = progress.GetCheckpoint()
+		}
 		cancel()
-		if err != nil {
-			log.Fatal(err)
-		}
-		if answer.GetStage() == drainv1.DrainStage_DRAIN_STAGE_DRAINED {
-			fmt.Println(answer.GetNode(), "is drained")
-			return
-		}
-		for _, blocker := range answer.GetBlockers() {
-			fmt.Printf("%s: %q\n", blocker.GetReason(), blocker.GetMessage())
-		}
-		request.Checkpoint = answer.GetCheckpoint()
 	}
 	log.Fatal("still blocked")
 }

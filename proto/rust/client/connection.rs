@@ -1,5 +1,6 @@
 //! The connection to one service, and the stack that every call passes through.
 
+use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
@@ -16,7 +17,7 @@ use super::retry::{BudgetedRetry, RetryBudget, RetryCounts};
 use crate::{ErrorReason, Failure, trace};
 
 /// Keeps the deadline within what `grpc-timeout` and the clock can express.
-const LONGEST_DEADLINE: Duration = Duration::from_secs(24 * 3600);
+pub(super) const LONGEST_DEADLINE: Duration = Duration::from_secs(24 * 3600);
 
 /// What an `https` URL needs. A plain `http` connection ignores it, and never sends a token.
 #[derive(Clone, Default)]
@@ -119,18 +120,21 @@ impl Connection {
         self.0.budget.counts()
     }
 
+    /// The service is told `deadline`. An answer must begin within `answer_within`, which is shorter only for a stream.
     pub(super) async fn call<Message, Answer, Sending>(
         &self,
         rpc: &'static str,
         message: Message,
         deadline: Duration,
+        answer_within: Duration,
         send: impl Fn(Channel, Request<Message>) -> Sending + Clone,
-    ) -> Result<Answer, Failure>
+    ) -> Result<Answered<Answer>, Failure>
     where
         Message: Clone,
         Sending: Future<Output = Result<Response<Answer>, Status>>,
     {
         let deadline = deadline.min(LONGEST_DEADLINE);
+        let answer_within = answer_within.min(deadline);
         let expiry = Instant::now() + deadline;
         let first_failure = Arc::new(OnceLock::new());
         let attempt = {
@@ -147,7 +151,7 @@ impl Connection {
             }
         };
         let stack = ServiceBuilder::new()
-            .timeout(deadline)
+            .timeout(answer_within)
             .retry(BudgetedRetry::for_call(self.0.budget.clone())?)
             .service_fn(attempt);
 
@@ -161,9 +165,17 @@ impl Connection {
             // An earlier attempt's error says more than "time ran out".
             let failure = failure.or_else(|| first_failure.get().cloned());
             let expired =
-                || Status::deadline_exceeded(format!("no answer in {deadline:.0?}")).into();
+                || Status::deadline_exceeded(format!("no answer in {answer_within:.0?}")).into();
             self.locate(failure.unwrap_or_else(expired))
         })
+    }
+
+    /// For a stream that broke. Later calls prefer the other replicas.
+    pub(super) async fn stream_failed(&self, replica: SocketAddr, failure: Failure) -> Failure {
+        if failure.reason == ErrorReason::Unspecified {
+            self.0.replicas.avoid(replica).await;
+        }
+        self.locate(failure)
     }
 
     /// Adds the address to an error that did not come from the service.
@@ -173,6 +185,13 @@ impl Connection {
         }
         failure
     }
+}
+
+pub(super) struct Answered<Answer> {
+    pub message: Answer,
+    pub replica: SocketAddr,
+    /// The attempt's span, which lasts for as long as it is kept.
+    pub span: Span,
 }
 
 struct Attempt {
@@ -186,7 +205,7 @@ impl Attempt {
         self,
         message: Message,
         send: impl Fn(Channel, Request<Message>) -> Sending,
-    ) -> Result<Answer, Failure>
+    ) -> Result<Answered<Answer>, Failure>
     where
         Sending: Future<Output = Result<Response<Answer>, Status>>,
     {
@@ -210,7 +229,11 @@ impl Attempt {
                 self.first_failure.get_or_init(|| failure.clone());
             }
         }
-        result
+        Ok(Answered {
+            message: result?,
+            replica: address,
+            span: Span::current(),
+        })
     }
 
     async fn request<Message>(&self, message: Message) -> Result<Request<Message>, Failure> {

@@ -1,12 +1,14 @@
 //! Typed clients. Each call passes through one stack: overall deadline, then retries, then the attempt.
 
 mod connection;
+mod drain_stream;
 mod replicas;
 mod retry;
 
 use std::time::Duration;
 
 pub use connection::{Connection, Security, Token};
+pub use drain_stream::DrainStream;
 pub use retry::{RETRY_FLOOR_PER_SECOND, RETRY_RATIO, RETRY_WINDOW, RetryCounts};
 
 use crate::Failure;
@@ -42,7 +44,8 @@ macro_rules! typed_client {
                         let client = $generated::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
                         { client }.$method(request).await
                     };
-                    self.0.call(concat!($service, "/", $rpc), request, deadline, send).await
+                    let answer = self.0.call(concat!($service, "/", $rpc), request, deadline, deadline, send).await?;
+                    Ok(answer.message)
                 }
             )+
         }

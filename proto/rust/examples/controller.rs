@@ -2,7 +2,8 @@
 //!
 //!     controller https://offramp-drain.offramp-system.svc:7400 ca.crt token fleet/prod worker-1
 
-use std::{error::Error, time::Duration};
+use std::error::Error;
+use std::time::{Duration, UNIX_EPOCH};
 
 use offramp::client::{Connection, DrainClient, Security, Token};
 use offramp::drain::v1::{DrainRequest, DrainStage, DrainTarget};
@@ -29,20 +30,30 @@ async fn main() -> Result<(), Box<dyn Error>> {
         target: Some(target),
         ..Default::default()
     };
-    // Each turn is what one reconcile would do, with the checkpoint kept in its object's status.
-    for _ in 0..60 {
-        let answer = drain
-            .drain(request.clone(), Duration::from_secs(10))
+    // A stream also ends when its replica stops. The checkpoint lets any other go on.
+    for _ in 0..10 {
+        request.caller_time = Some(now()?);
+        let mut stream = drain
+            .stream_drain(request.clone(), Duration::from_secs(60))
             .await?;
-        if answer.stage() == DrainStage::Drained {
-            println!("{node} is drained");
-            return Ok(());
+        while let Some(progress) = stream.next().await? {
+            if progress.stage() == DrainStage::Drained {
+                println!("{node} is drained");
+                return Ok(());
+            }
+            for blocker in &progress.blockers {
+                println!("{:?}: {:?}", blocker.reason(), blocker.message);
+            }
+            request.checkpoint = progress.checkpoint;
         }
-        answer
-            .blockers
-            .iter()
-            .for_each(|blocker| println!("{:?}: {:?}", blocker.reason(), blocker.message));
-        request.checkpoint = answer.checkpoint;
     }
     Err("still blocked".into())
+}
+
+fn now() -> Result<offramp::Timestamp, Box<dyn Error>> {
+    let since_epoch = UNIX_EPOCH.elapsed()?;
+    Ok(offramp::Timestamp {
+        seconds: since_epoch.as_secs().try_into()?,
+        nanos: since_epoch.subsec_nanos().try_into()?,
+    })
 }

@@ -1,37 +1,32 @@
 //! The drain's writes. Each is pinned to the UID that was decided on.
 
+use std::pin::pin;
 use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::{DeleteParams, EvictParams, Patch, Preconditions};
-use kube::core::Status;
-use kube::{Api, Client, ResourceExt};
+use kube::api::{DeleteParams, EvictParams, Patch, PostParams, Preconditions};
+use kube::{Api, ResourceExt};
 use offramp::drain::v1::RemovalMethod;
-use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
-use offramp_clusters::{Mirror, Workload, explain, with_timeout};
+use offramp::{ErrorReason, Failure, ObjectRef};
+use offramp_clusters::{Mirrored, Workload, explain};
 use offramp_disruption::{budget::Budget, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{api::ignore_stale, marks, reference};
 use serde_json::json;
 use tokio::sync::OwnedMutexGuard;
+use tokio::time::timeout;
 use tracing::Instrument;
 
 use crate::decide::{NodeChange, Removal};
+use crate::reply::{Reply, ReplyKind};
 
 const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
+/// An eviction that takes longer is waiting for a webhook or the network, and lets the next in line go ahead.
+const LONGEST_TURN: Duration = Duration::from_millis(500);
+/// For a server that is busy. A webhook that is down is named after the last.
+const DRY_RUN_REPEATS: u32 = 2;
 const HOOK_HEAD_START: Duration = Duration::from_millis(250);
-
-pub(crate) enum Effect {
-    Accepted,
-    AlreadyGone,
-    /// Another drain took the budget's allowance first.
-    Deferred,
-    Refused {
-        blocker: Option<Box<Blocker>>,
-        retry_after: Duration,
-    },
-}
 
 /// A Node that changed meanwhile is no error: its watch brings a new decision.
 pub(crate) async fn change_node(
@@ -55,8 +50,15 @@ pub(crate) async fn change_node(
     };
     patch["metadata"]["uid"] = json!(node.uid());
     let (nodes, name) = (Api::<Node>::all(workload.client.clone()), node.name_any());
-    let patched =
-        with_timeout(nodes.patch(&name, &marks::patch_params(), &Patch::Merge(patch))).await;
+    let request = {
+        let name = name.clone();
+        async move {
+            nodes
+                .patch(&name, &marks::patch_params(), &Patch::Merge(patch))
+                .await
+        }
+    };
+    let patched = workload.write(request).await;
     let patched = patched.inspect(|_| tracing::info!(node = name, ?change, "changed the Node"));
     ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))
 }
@@ -75,72 +77,98 @@ pub(crate) fn label_afterwards(workload: Arc<Workload>, node: Arc<Node>) {
     tokio::spawn(labelling.in_current_span());
 }
 
-pub(crate) async fn remove(workload: Arc<Workload>, removal: &Removal) -> Result<Effect, Failure> {
-    let turn = match removal.budget_drawn_on() {
-        Some(budget) => Some(Turn::take(&workload, budget).await),
-        None => None,
+/// None if another drain took the budget's allowance first, so that nothing was sent.
+pub(crate) async fn remove(
+    workload: &Workload,
+    removal: &Removal,
+) -> Result<Option<Reply>, Failure> {
+    let mut request = pin!(send(
+        workload,
+        &removal.pod,
+        removal.method,
+        removal.grace,
+        false
+    ));
+    let Some(budget) = removal.budget_drawn_on() else {
+        return request.await.map(Some);
     };
-    if turn.as_ref().is_some_and(Turn::is_spent) {
-        return Ok(Effect::Deferred);
+    let Turn { place, mut budget } = Turn::take(workload, budget).await;
+    if budget.was_spent() {
+        return Ok(None);
     }
-    let (slot, asking) = (
-        workload.write_slot().await,
-        ask_to_remove(workload.client.clone(), removal.clone()),
-    );
-    let request = async move {
-        let effect = asking.await?;
-        drop(slot);
-        if let (Effect::Accepted, Some(turn)) = (&effect, turn) {
-            turn.end_once_drawn_on().await;
+    let reply = match timeout(LONGEST_TURN, &mut request).await {
+        Ok(reply) => reply?,
+        Err(_) => {
+            drop(place);
+            request.await?
         }
-        Ok(effect)
     };
-    if removal.method != RemovalMethod::Evicted {
-        return request.await;
+    if reply.kind == ReplyKind::Accepted {
+        budget.await_change().await;
     }
-    // An eviction runs to its end even if the call does not. The API server abandons one whose client hangs up,
-    // and if it has drawn on its budget by then, that budget is held for two minutes.
-    let detached = tokio::spawn(request.in_current_span());
-    detached
-        .await
-        .map_err(|error| Failure::new(ErrorReason::ApiError, error.to_string()))?
+    Ok(Some(reply))
 }
 
-/// One drain's turn at a budget that others may share.
+/// What the API server and its webhooks would say to an eviction.
+pub(crate) async fn try_eviction(
+    workload: &Workload,
+    pod: &Pod,
+    grace: Option<u32>,
+) -> Result<Reply, Failure> {
+    let mut repeats = 0;
+    loop {
+        let reply = send(workload, pod, RemovalMethod::Evicted, grace, true).await?;
+        if reply.kind != ReplyKind::NotHeard || repeats == DRY_RUN_REPEATS {
+            return Ok(reply);
+        }
+        tokio::time::sleep(reply.pause(repeats)).await;
+        repeats += 1;
+    }
+}
+
+/// One pod's turn at a budget. Evictions that draw on it at the same moment would only conflict.
 struct Turn {
-    _place: OwnedMutexGuard<()>,
-    budget: ObjectRef,
-    budgets: Mirror<PodDisruptionBudget>,
+    place: OwnedMutexGuard<()>,
+    budget: WatchedBudget,
+}
+
+struct WatchedBudget {
+    object: ObjectRef,
+    budgets: Mirrored<PodDisruptionBudget>,
+    /// As it was when the turn began.
     before: Option<Arc<PodDisruptionBudget>>,
 }
 
 impl Turn {
-    async fn take(workload: &Workload, budget: &ObjectRef) -> Self {
-        let (_place, budgets) = (
-            workload.turn_at(budget.to_string()).await,
-            workload.budgets(),
-        );
+    async fn take(workload: &Workload, object: &ObjectRef) -> Self {
+        let place = workload.turn_at(object.to_string()).await;
+        let budgets = workload.view.budgets();
+        let before = budgets.get(&object.namespace, &object.name);
         Self {
-            _place,
-            before: budgets.get(&budget.namespace, &budget.name),
-            budget: budget.clone(),
-            budgets,
+            place,
+            budget: WatchedBudget {
+                object: object.clone(),
+                budgets,
+                before,
+            },
         }
     }
+}
 
-    fn is_spent(&self) -> bool {
+impl WatchedBudget {
+    fn was_spent(&self) -> bool {
         self.before
             .as_deref()
             .and_then(Budget::new)
             .is_some_and(|budget| !budget.allows_now())
     }
 
-    /// Waits for the watch to show that, so that the next in line is not refused.
-    async fn end_once_drawn_on(mut self) {
+    /// Waits for the watch to show that the budget was drawn on, so that the next in line is not refused.
+    async fn await_change(&mut self) {
         let Some(before) = &self.before else { return };
         let ObjectRef {
             namespace, name, ..
-        } = &self.budget;
+        } = &self.object;
         let caught_up = async {
             while self
                 .budgets
@@ -151,100 +179,71 @@ impl Turn {
             }
         };
         // A watch that lags only risks one refusal.
-        let _ = tokio::time::timeout(WATCH_CATCH_UP, caught_up).await;
+        let _ = timeout(WATCH_CATCH_UP, caught_up).await;
     }
 }
 
-async fn ask_to_remove(client: Client, removal: Removal) -> Result<Effect, Failure> {
-    let (object, method) = (reference(&*removal.pod), removal.method);
-    let pods = Api::<Pod>::namespaced(client, &object.namespace);
+/// Only rejected credentials are an error. Anything else concerns this pod alone.
+async fn send(
+    workload: &Workload,
+    pod: &Pod,
+    method: RemovalMethod,
+    grace: Option<u32>,
+    dry_run: bool,
+) -> Result<Reply, Failure> {
+    let object = reference(pod);
+    let pods = Api::<Pod>::namespaced(workload.client.clone(), &object.namespace);
     let options = DeleteParams {
-        grace_period_seconds: removal.grace,
+        dry_run,
+        grace_period_seconds: grace,
         preconditions: Some(Preconditions {
-            uid: Some(pod::uid(&removal.pod).to_owned()),
+            uid: Some(pod::uid(pod).to_owned()),
             resource_version: None,
         }),
         ..DeleteParams::default()
     };
-    let result = if method == RemovalMethod::Evicted {
+    let (name, uid, asked_pods) = (
+        object.name.clone(),
+        pod::uid(pod).to_owned(),
+        workload.asked_pods.clone(),
+    );
+    let request = async move {
+        if method != RemovalMethod::Evicted {
+            return to_reply(pods.delete(&name, &options).await);
+        }
+        // Some webhooks know a dry run only by the query, and would act on one that only the body declares.
+        let post_options = PostParams {
+            dry_run,
+            ..PostParams::default()
+        };
         let eviction = EvictParams {
             delete_options: Some(options),
-            ..EvictParams::default()
+            post_options,
         };
-        with_timeout(pods.evict(&object.name, &eviction))
-            .await
-            .map(drop)
-    } else {
-        with_timeout(pods.delete(&object.name, &options))
-            .await
-            .map(drop)
+        let reply = to_reply(pods.evict(&name, &eviction).await)?;
+        if reply.was_heard() && !dry_run {
+            asked_pods.insert(uid, ());
+        }
+        Ok(reply)
     };
-    match result {
-        Ok(()) => {
-            tracing::info!(pod = %object, ?method, "removed a pod");
-            Ok(Effect::Accepted)
+    match workload.write(request).await {
+        Ok(reply) => {
+            if reply.kind == ReplyKind::Accepted {
+                tracing::info!(pod = %object, ?method, dry_run, "the request to remove a pod was accepted");
+            }
+            Ok(reply)
         }
-        Err(kube::Error::Api(status)) if !matches!(status.code, 401 | 502..=504) => {
-            Ok(refusal(object, &status))
-        }
-        Err(error) => Err(explain(&format!("removing {object}"), &error)),
+        Err(error) => match explain(&format!("removing {object}"), &error) {
+            failure if failure.reason == ErrorReason::CredentialsRejected => Err(failure),
+            failure => Ok(Reply::new(ReplyKind::Unanswered, failure.message)),
+        },
     }
 }
 
-fn refusal(pod: ObjectRef, status: &Status) -> Effect {
-    use BlockerReason::{BudgetSpent, EvictionRefused, MissingPermission};
-    let details = status.details.as_ref();
-    let cause = |reason: &str| {
-        details.and_then(|details| details.causes.iter().find(|cause| cause.reason == reason))
-    };
-    let refused = format!("the eviction is refused: {}", status.message);
-    let (seconds, blocker, remedy) = match (status.code, cause("DisruptionBudget")) {
-        (404, _) => return Effect::AlreadyGone,
-        (409, _) => {
-            return Effect::Refused {
-                blocker: None,
-                retry_after: Duration::from_secs(1),
-            };
-        }
-        (429, Some(budget)) => (
-            2,
-            Blocker::passing(BudgetSpent, pod, &budget.message),
-            "Wait for a replacement to become Ready, or loosen the budget.",
-        ),
-        (429, None) => (
-            5,
-            Blocker::passing(EvictionRefused, pod, refused),
-            "Wait; it is tried again.",
-        ),
-        (403, _) if cause("NamespaceTerminating").is_some() => (
-            10,
-            Blocker::passing(
-                EvictionRefused,
-                pod,
-                "its namespace is being deleted, which removes the pod",
-            ),
-            "If this lasts, read the namespace's conditions.",
-        ),
-        // RBAC and admission both answer 403, and only the wording tells them apart. It decides nothing but the label.
-        (403, _)
-            if status.message.contains(" cannot ") && status.message.contains(" resource ") =>
-        {
-            (
-                10,
-                Blocker::lasting(MissingPermission, pod, &status.message),
-                "Grant that right, with a Role or ClusterRole, to the user that is named.",
-            )
-        }
-        _ => (
-            10,
-            Blocker::lasting(EvictionRefused, pod, refused),
-            "Do what the message asks, or check the admission policy or webhook that it names.",
-        ),
-    };
-    let asked = details.map_or(0, |details| details.retry_after_seconds.min(60));
-    let retry_after = Duration::from_secs(asked.max(seconds).into());
-    Effect::Refused {
-        blocker: Some(Box::new(blocker.with_remedy(remedy))),
-        retry_after,
+fn to_reply<T>(result: kube::Result<T>) -> kube::Result<Reply> {
+    match result {
+        Ok(_) => Ok(Reply::new(ReplyKind::Accepted, "")),
+        Err(kube::Error::Api(status)) if status.code != 401 => Ok(Reply::from_status(&status)),
+        Err(error) => Err(error),
     }
 }

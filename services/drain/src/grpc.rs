@@ -1,10 +1,12 @@
 //! The gRPC edge, and the rights that each request needs.
 
+use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
+    StreamDrainRequest, StreamDrainResponse,
 };
-use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
+use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::Drainer;
@@ -32,7 +34,10 @@ impl DrainService for Edge {
         &self,
         request: Request<PreviewDrainRequest>,
     ) -> Result<Response<PreviewDrainResponse>, Status> {
-        let access = |request: &PreviewDrainRequest| access_to(Verb::Look, request.target.as_ref());
+        // A dry run reaches the cluster's webhooks, which are trusted not to act on it.
+        let access = |request: &PreviewDrainRequest| {
+            access_to(Verb::Look, request.target.as_ref()).and_if(request.server_dry_run, Verb::Act)
+        };
         self.calls
             .serve("PreviewDrain", request, access, |request, stop| {
                 self.drainer.preview(request, stop)
@@ -49,6 +54,24 @@ impl DrainService for Edge {
                 self.drainer.drain(request, stop, None)
             })
             .await
+    }
+
+    async fn stream_drain(
+        &self,
+        request: Request<StreamDrainRequest>,
+    ) -> Result<Response<Messages<StreamDrainResponse>>, Status> {
+        let request = request.map(|request| request.drain.unwrap_or_default());
+        let drainer = self.drainer.clone();
+        let work =
+            async move |request, stop, progress| drainer.drain(request, stop, Some(progress)).await;
+        let answers = self
+            .calls
+            .serve_stream("StreamDrain", request, drain_access, work)
+            .await?;
+        let messages = answers.map_ok(|answer| StreamDrainResponse {
+            progress: Some(answer),
+        });
+        Ok(Response::new(messages.boxed()))
     }
 }
 

@@ -4,6 +4,7 @@
 //! and `explain` turns the waits into blockers. `decide` and `explain` are pure.
 
 mod act;
+mod clock;
 mod decide;
 mod explain;
 pub mod grpc;
@@ -12,9 +13,11 @@ mod observe;
 mod peers;
 mod policy;
 mod preview;
+mod reply;
 mod run;
 mod snapshot;
 mod subject;
+mod volume_reader;
 mod wait_spans;
 
 use std::sync::Arc;
@@ -22,20 +25,20 @@ use std::sync::Arc;
 use offramp::Failure;
 use offramp::drain::v1::{DrainRequest, DrainResponse, PreviewDrainRequest, PreviewDrainResponse};
 use offramp_clusters::Workloads;
-use offramp_runtime::Stop;
-use tokio::sync::watch;
+use offramp_runtime::{Progress, Stop};
 
-/// Receives the answer so far, each time it may have changed.
-pub type Live = watch::Sender<DrainResponse>;
+use crate::subject::Management;
 
 #[derive(Clone)]
 pub struct Drainer {
-    workloads: Arc<Workloads>,
+    management: Arc<Management>,
 }
 
 impl Drainer {
     pub fn new(workloads: Arc<Workloads>) -> Self {
-        Self { workloads }
+        Self {
+            management: Arc::new(Management::new(workloads)),
+        }
     }
 
     pub async fn preview(
@@ -43,15 +46,17 @@ impl Drainer {
         request: PreviewDrainRequest,
         stop: Stop,
     ) -> Result<PreviewDrainResponse, Failure> {
-        preview::preview(&self.workloads, request, stop).await
+        Box::pin(preview::preview(&self.management, request, stop)).await
     }
 
+    /// With `progress` it behaves as a stream, and keeps its answer so far in there.
     pub async fn drain(
         &self,
         request: DrainRequest,
         stop: Stop,
-        live: Option<Live>,
+        progress: Option<Progress<DrainResponse>>,
     ) -> Result<DrainResponse, Failure> {
-        run::drain(&self.workloads, request, stop, live).await
+        // These futures hold whole Nodes and pods. Moved about unboxed, they overflow the stack of a debug build.
+        Box::pin(run::drain(&self.management, request, stop, progress)).await
     }
 }

@@ -1,11 +1,22 @@
-//! What a drain knows that the cluster does not show.
+//! What a drain knows that the cluster does not show. The checkpoint is the part that outlives a call.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use offramp::Failure;
 use offramp::drain::v1::{Checkpoint, RemovalMethod};
-use offramp::{Blocker, Failure};
-use offramp_kinds::time;
+use offramp_disruption::pod;
+use offramp_kinds::{node::NodeExt, time};
+
+use crate::clock::{read_duration, read_time};
+use crate::decide::{NodeChange, Removal};
+use crate::reply::{Reply, ReplyKind};
+
+/// A Node that is `Unknown` for less than this may only have flapped.
+const LONGEST_FLAP: Duration = Duration::from_secs(10);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Memory {
@@ -13,40 +24,81 @@ pub(crate) struct Memory {
     pub pods_gone: Option<Timestamp>,
     /// For each workload, how many pods that arrived after the start were evicted.
     pub returns: BTreeMap<String, u32>,
-    /// Pod UIDs with a request under way, and the budget that it draws on.
-    pub in_flight: BTreeMap<String, Option<String>>,
-    /// Since when the drain has had writes to make, and none has come to anything.
-    pub awaiting_writes_since: Option<Timestamp>,
-    /// Requests that were accepted. The watch may not show them yet.
-    pub accepted: BTreeSet<(String, RemovalMethod, Option<u32>)>,
+    /// When an earlier call last asked for a pod that its budget holds.
+    pub asked_before: Option<Timestamp>,
+    pub evicting_time: Duration,
+    pub volume_wait_time: Duration,
+    pub stalled_time: Duration,
+
     /// By pod UID.
-    pub refusals: BTreeMap<String, Refusal>,
+    pub requests: BTreeMap<String, PodRequests>,
+    pub node_write: Option<NodeWrite>,
+    /// The UIDs of the pods that were there when this call first saw the Node cordoned.
+    first_pods: Option<BTreeSet<String>>,
+    last_ask: Option<Timestamp>,
+    node_unknown_since: Option<Timestamp>,
+    has_seen_node: bool,
+}
+
+/// What this call has sent for one pod.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct PodRequests {
+    pub under_way: Option<UnderWay>,
+    pub last: Option<Answered>,
+    /// By this call or by another.
+    pub was_heard: bool,
+    pub was_accepted: bool,
+    pub replies: u32,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Refusal {
-    /// None for a lost race, which is not worth a word.
-    pub blocker: Option<Blocker>,
-    pub retry_at: Timestamp,
+pub(crate) struct UnderWay {
+    pub since: Timestamp,
+    pub budget_drawn_on: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Answered {
+    pub method: RemovalMethod,
+    pub grace: Option<u32>,
+    pub was_signal: bool,
+    pub reply: Reply,
+    pub time: Timestamp,
+    pub repeat_at: Timestamp,
+}
+
+/// A change to the Node that was asked for, and that the watch does not show yet.
+#[derive(Clone, Debug)]
+pub(crate) struct NodeWrite {
+    pub change: NodeChange,
+    pub since: Timestamp,
+    pub is_under_way: bool,
+    /// How many patches have come back, and when the last one did.
+    pub replies: u32,
+    pub replied: Timestamp,
+    pub error: Option<String>,
 }
 
 impl Memory {
+    pub(crate) fn starting(now: Timestamp) -> Self {
+        Self {
+            start: now,
+            ..Self::default()
+        }
+    }
+
     pub(crate) fn resume(checkpoint: Option<Checkpoint>, now: Timestamp) -> Result<Self, Failure> {
         let checkpoint = checkpoint.unwrap_or_default();
-        // A zeroed time would put every deadline in the past, and so override budgets at once.
-        let read = |time: Option<offramp::Timestamp>| {
-            let valid =
-                |time: offramp::Timestamp| time::from_proto(time).filter(|_| time.seconds > 0);
-            time.map(|time| {
-                valid(time)
-                    .ok_or_else(|| Failure::invalid("a time in the checkpoint is out of range"))
-            })
-            .transpose()
-        };
+        let time = |time| read_time("a time in the checkpoint", time);
+        let duration = |duration| read_duration("a duration in the checkpoint", duration);
         Ok(Self {
-            start: read(checkpoint.start_time)?.unwrap_or(now),
-            pods_gone: read(checkpoint.pods_gone_time)?,
+            start: time(checkpoint.start_time)?.unwrap_or(now),
+            pods_gone: time(checkpoint.pods_gone_time)?,
             returns: checkpoint.returns,
+            asked_before: time(checkpoint.ask_time)?,
+            evicting_time: duration(checkpoint.evicting_time)?,
+            volume_wait_time: duration(checkpoint.volume_wait_time)?,
+            stalled_time: duration(checkpoint.stalled_time)?,
             ..Self::default()
         })
     }
@@ -56,6 +108,117 @@ impl Memory {
             start_time: Some(time::to_proto(self.start)),
             pods_gone_time: self.pods_gone.map(time::to_proto),
             returns: self.returns.clone(),
+            ask_time: self.last_ask.or(self.asked_before).map(time::to_proto),
+            evicting_time: Some(self.evicting_time.into()),
+            volume_wait_time: Some(self.volume_wait_time.into()),
+            stalled_time: Some(self.stalled_time.into()),
         }
+    }
+
+    pub(crate) fn of(&self, pod: &Pod) -> Option<&PodRequests> {
+        self.requests.get(pod::uid(pod))
+    }
+
+    pub(crate) fn last_answer(&self, pod: &Pod) -> Option<&Answered> {
+        self.of(pod)?.last.as_ref()
+    }
+
+    pub(crate) fn sent(&mut self, removal: &Removal, now: Timestamp) {
+        let requests = self
+            .requests
+            .entry(pod::uid(&removal.pod).to_owned())
+            .or_default();
+        requests.under_way = Some(UnderWay {
+            since: now,
+            budget_drawn_on: removal.budget_drawn_on().map(ToString::to_string),
+        });
+        if removal.is_signal {
+            self.last_ask = Some(now);
+        }
+    }
+
+    /// `reply` is None for a request that was not sent after all. True if the pod's removal is news.
+    pub(crate) fn answered(
+        &mut self,
+        removal: &Removal,
+        reply: Option<Reply>,
+        now: Timestamp,
+    ) -> bool {
+        let requests = self
+            .requests
+            .entry(pod::uid(&removal.pod).to_owned())
+            .or_default();
+        requests.under_way = None;
+        let Some(reply) = reply else { return false };
+        let is_accepted = reply.kind == ReplyKind::Accepted;
+        let is_first = is_accepted && !requests.was_accepted;
+        requests.was_accepted |= is_accepted;
+        requests.was_heard |= reply.was_heard();
+        requests.last = Some(Answered {
+            method: removal.method,
+            grace: removal.grace,
+            was_signal: removal.is_signal,
+            time: now,
+            repeat_at: time::later(now, reply.pause(requests.replies)),
+            reply,
+        });
+        requests.replies = requests.replies.saturating_add(1);
+        if is_first && let Some(workload) = &removal.returned_as {
+            let returns = self.returns.entry(workload.clone()).or_default();
+            *returns = returns.saturating_add(1);
+        }
+        is_first || (is_accepted && removal.method != RemovalMethod::Evicted)
+    }
+
+    /// `is_heard` says whether another call's request for a pod of that UID has been heard.
+    pub(crate) fn saw_pods(
+        &mut self,
+        node: &Node,
+        pods: &[Arc<Pod>],
+        is_heard: impl Fn(&str) -> bool,
+    ) {
+        let uids = || pods.iter().map(|pod| pod::uid(pod));
+        if node.is_cordoned() {
+            self.first_pods
+                .get_or_insert_with(|| uids().map(str::to_owned).collect());
+        }
+        for uid in uids().filter(|uid| is_heard(uid)) {
+            self.requests.entry(uid.to_owned()).or_default().was_heard = true;
+        }
+    }
+
+    /// Unlike the pod's creation time, this does not depend on two clocks agreeing.
+    pub(crate) fn saw_arrive_after_cordon(&self, pod: &Pod) -> bool {
+        self.first_pods
+            .as_ref()
+            .is_some_and(|first| !first.contains(pod::uid(pod)))
+    }
+
+    pub(crate) fn saw_node(&mut self, node: &Node, now: Timestamp) {
+        if !node.is_unreachable() {
+            self.node_unknown_since = None;
+        } else if self.has_seen_node {
+            self.node_unknown_since.get_or_insert(now);
+        } else {
+            // It turned before this call, and only the cluster's clock says when.
+            let turned = node
+                .ready_condition()
+                .and_then(|ready| ready.last_transition_time.as_ref());
+            self.node_unknown_since = Some(turned.map_or(now, |turned| turned.0.min(now)));
+        }
+        self.has_seen_node = true;
+    }
+
+    /// A Node that was `Unknown` before its drain began is taken as lost at once, as Cluster API takes it.
+    pub(crate) fn is_node_lost(&self, now: Timestamp) -> bool {
+        self.has_outlasted_a_flap(now)
+            || self
+                .node_unknown_since
+                .is_some_and(|since| since < self.start)
+    }
+
+    pub(crate) fn has_outlasted_a_flap(&self, now: Timestamp) -> bool {
+        self.node_unknown_since
+            .is_some_and(|since| time::elapsed(since, now) >= LONGEST_FLAP)
     }
 }

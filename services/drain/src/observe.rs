@@ -1,198 +1,175 @@
-//! Building snapshots: watches for what changes, single reads for what does not.
+//! Building one Node's snapshots from the cluster's shared view.
 
-use std::{collections::BTreeSet, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use k8s_openapi::api::apps::v1::DaemonSet;
-use k8s_openapi::api::core::v1::{Namespace, Node, PersistentVolume, PersistentVolumeClaim, Pod};
+use futures::future::try_join_all;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
-use kube::{Api, Client, ResourceExt};
-use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Mirror, Workload, ask};
+use kube::ResourceExt;
+use offramp::{ErrorReason, Failure};
+use offramp_clusters::{Mirrored, View, Workload, find_node};
 use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
-use offramp_kinds::api::Readable;
+use offramp_kinds::{api::Readable, reference};
 
-use crate::snapshot::{Key, Lookups, Snapshot, Volume};
+use crate::snapshot::{Key, Snapshot};
+use crate::subject::node_not_found;
+use crate::volume_reader::VolumeReader;
 
 pub(crate) struct Observer {
-    client: Client,
-    budgets: Mirror<PodDisruptionBudget>,
-    attachments: Mirror<VolumeAttachment>,
-    lookups: Arc<Lookups>,
-    daemon_sets_read: BTreeSet<Key>,
-    claims_read: BTreeSet<Key>,
+    workload: Arc<Workload>,
+    nodes: Mirrored<Node>,
+    pods: Mirrored<Pod>,
+    budgets: Mirrored<PodDisruptionBudget>,
+    attachments: Mirrored<VolumeAttachment>,
+    pub surroundings: SurroundingsReader,
+    pub volumes: VolumeReader,
 }
 
 impl Observer {
-    pub(crate) fn new(workload: &Workload, rules: Rules) -> Self {
-        let surroundings = Surroundings {
-            rules,
-            ..Surroundings::default()
-        };
+    /// Starts the watches that are not running yet, without waiting for them.
+    pub(crate) async fn start(workload: Arc<Workload>, node: &str) -> Self {
+        let budgets = workload.view.budgets();
+        let attachments = workload.view.attachments_of(node);
+        let (nodes, pods) = workload.view.watch_node(node).await;
         Self {
-            client: workload.client.clone(),
-            budgets: workload.budgets(),
-            attachments: workload.attachments(),
-            lookups: Arc::new(Lookups {
-                surroundings,
-                ..Lookups::default()
-            }),
-            daemon_sets_read: BTreeSet::new(),
-            claims_read: BTreeSet::new(),
+            nodes,
+            pods,
+            budgets,
+            attachments,
+            surroundings: SurroundingsReader::default(),
+            volumes: VolumeReader::new(workload.clone()),
+            workload,
         }
     }
 
     pub(crate) async fn changed(&mut self) {
         tokio::select! {
+            () = self.nodes.changed() => {}
+            () = self.pods.changed() => {}
             () = self.budgets.changed() => {}
             () = self.attachments.changed() => {}
+            () = self.volumes.changed() => {}
         }
     }
 
-    pub(crate) async fn snapshot(
-        &mut self,
-        node: Arc<Node>,
-        pods: Vec<Arc<Pod>>,
-    ) -> Result<Snapshot, Failure> {
-        self.read_surroundings(&pods).await?;
-        // kubectl needs neither right. Without them the API server still guards each eviction, and the
-        // Node's status still lists its volumes.
-        let namespaces: BTreeSet<&str> = pods.iter().map(|pod| pod::namespace(pod)).collect();
-        let relevant = |budget: &PodDisruptionBudget| {
-            namespaces.contains(budget.metadata.namespace.as_deref().unwrap_or_default())
-        };
-        let budgets = select_if_allowed(&self.budgets, relevant).await?;
-        let name = node.name_any();
-        let attachments = select_if_allowed(&self.attachments, |attachment| {
-            attachment.spec.node_name == name
-        })
-        .await?;
-
-        let listed = node
-            .status
-            .as_ref()
-            .and_then(|status| status.volumes_attached.as_ref())
-            .map_or(0, Vec::len);
-        if self.lookups.volumes_forbidden.is_none() {
-            match self.read_volumes(&pods, &attachments, listed).await {
-                Err(failure) if failure.reason == ErrorReason::MissingPermission => {
-                    Arc::make_mut(&mut self.lookups).volumes_forbidden = Some(failure.message);
-                }
-                result => result?,
-            }
-        }
-        let budgets = budgets
-            .iter()
-            .filter_map(|budget| Budget::new(budget))
-            .collect();
+    /// `target` is the Node as it was proven to be the one to drain.
+    pub(crate) async fn snapshot(&mut self, target: &Node) -> Result<Snapshot, Failure> {
+        tokio::try_join!(self.nodes.synced(), self.pods.synced())?;
+        let node = self.current(target).await?;
+        let pods = self.pods.objects();
+        let (surroundings, budgets, may_see_attachments) = tokio::try_join!(
+            self.surroundings.read(&self.workload.view, &pods),
+            budgets_for(&self.budgets, &pods),
+            is_allowed(&self.attachments),
+        )?;
         Ok(Snapshot {
             node,
             pods,
             budgets,
-            attachments,
-            lookups: self.lookups.clone(),
+            attachments: if may_see_attachments {
+                self.attachments.objects()
+            } else {
+                Vec::new()
+            },
+            surroundings,
+            volumes: self.volumes.known(),
         })
     }
 
-    async fn read_surroundings(&mut self, pods: &[Arc<Pod>]) -> Result<(), Failure> {
-        for pod in pods {
-            if let Some(owner) =
-                class::daemon_set(pod).filter(|owner| !self.daemon_sets_read.contains(owner))
-            {
-                let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), &owner.0);
-                if read(&daemon_sets, &owner.1).await?.is_none() {
-                    Arc::make_mut(&mut self.lookups)
-                        .surroundings
-                        .missing_daemon_sets
-                        .insert(owner.clone());
-                }
-                self.daemon_sets_read.insert(owner);
-            }
-            let (name, known) = (pod::namespace(pod), &self.lookups.surroundings);
-            if known.rules.need_namespace_labels() && !known.namespace_labels.contains_key(name) {
-                let namespace = read(&Api::<Namespace>::all(self.client.clone()), name).await?;
-                let labels = namespace
-                    .and_then(|namespace| namespace.metadata.labels)
-                    .unwrap_or_default();
-                Arc::make_mut(&mut self.lookups)
-                    .surroundings
-                    .namespace_labels
-                    .insert(name.to_owned(), labels);
-            }
+    /// A watch that was already running may not show a new Node yet, so only the API server can say that it is gone.
+    async fn current(&self, target: &Node) -> Result<Arc<Node>, Failure> {
+        let name = target.name_any();
+        let is_target = |node: &Arc<Node>| node.uid() == target.uid();
+        if let Some(node) = self.nodes.get("", &name).filter(is_target) {
+            return Ok(node);
         }
-        Ok(())
-    }
-
-    async fn read_volumes(
-        &mut self,
-        pods: &[Arc<Pod>],
-        attachments: &[Arc<VolumeAttachment>],
-        listed: usize,
-    ) -> Result<(), Failure> {
-        let mut names: Vec<String> = attachments
-            .iter()
-            .filter_map(|it| it.spec.source.persistent_volume_name.clone())
-            .collect();
-        // The Node lists a volume that no attachment explains, so go through the pods' claims.
-        if listed > names.len() {
-            for pod in pods {
-                let claims = Api::<PersistentVolumeClaim>::namespaced(
-                    self.client.clone(),
-                    pod::namespace(pod),
-                );
-                for claim in pod::named_claims(pod).chain(pod::ephemeral_claims(pod)) {
-                    if self
-                        .claims_read
-                        .insert((pod::namespace(pod).to_owned(), claim.clone()))
-                    {
-                        names.extend(
-                            read(&claims, &claim)
-                                .await?
-                                .and_then(|claim| claim.spec?.volume_name),
-                        );
-                    }
-                }
-            }
-        }
-        for name in names {
-            if !self.lookups.volumes.contains_key(&name) {
-                let volume =
-                    read(&Api::<PersistentVolume>::all(self.client.clone()), &name).await?;
-                let spec = volume.and_then(|volume| volume.spec).unwrap_or_default();
-                let attached_as = spec
-                    .csi
-                    .map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle));
-                let claim = spec
-                    .claim_ref
-                    .and_then(|claim| claim.namespace.zip(claim.name));
-                Arc::make_mut(&mut self.lookups)
-                    .volumes
-                    .insert(name, Volume { attached_as, claim });
-            }
-        }
-        Ok(())
+        let node = find_node(&self.workload.client, &name, "").await?;
+        node.map(Arc::new)
+            .filter(is_target)
+            .ok_or_else(|| node_not_found(&reference(target)))
     }
 }
 
-/// The name comes from another object, which may hold one that no object can have.
-async fn read<K: Readable>(api: &Api<K>, name: &str) -> Result<Option<K>, Failure> {
-    if text::check_name("", name).is_err() {
-        return Ok(None);
+/// The budgets of the namespaces that `pods` are in.
+pub(crate) async fn budgets_for(
+    budgets: &Mirrored<PodDisruptionBudget>,
+    pods: &[Arc<Pod>],
+) -> Result<Vec<Budget>, Failure> {
+    if !is_allowed(budgets).await? {
+        return Ok(Vec::new());
     }
-    ask(
-        &format!("reading {} {name}", K::kind(&())),
-        api.get_opt(name),
-    )
-    .await
+    let namespaces: BTreeSet<&str> = pods.iter().map(|pod| pod::namespace(pod)).collect();
+    let relevant = namespaces
+        .into_iter()
+        .flat_map(|namespace| budgets.in_namespace(namespace));
+    Ok(relevant.filter_map(|budget| Budget::new(&budget)).collect())
 }
 
-async fn select_if_allowed<K: Readable>(
-    mirror: &Mirror<K>,
-    wanted: impl Fn(&K) -> bool,
-) -> Result<Vec<Arc<K>>, Failure> {
-    match mirror.synced().await {
-        Ok(()) => Ok(mirror.select(wanted)),
-        Err(failure) if failure.reason == ErrorReason::MissingPermission => Ok(Vec::new()),
+/// kubectl needs no right to budgets or attachments. Without them the API server still guards each
+/// eviction, and the Node's status still lists its volumes.
+async fn is_allowed<K: Readable>(watched: &Mirrored<K>) -> Result<bool, Failure> {
+    match watched.synced().await {
+        Ok(()) => Ok(true),
+        Err(failure) if failure.reason == ErrorReason::MissingPermission => Ok(false),
         Err(failure) => Err(failure),
+    }
+}
+
+/// Reads each DaemonSet and namespace once, when a pod first refers to it, and all of them side by side.
+#[derive(Default)]
+pub(crate) struct SurroundingsReader {
+    known: Arc<Surroundings>,
+    daemon_sets_read: BTreeSet<Key>,
+}
+
+impl SurroundingsReader {
+    /// The namespaces' labels are read again too.
+    pub(crate) fn set_rules(&mut self, rules: Rules) {
+        let known = Arc::make_mut(&mut self.known);
+        known.rules = rules;
+        known.namespace_labels.clear();
+    }
+
+    pub(crate) async fn read(
+        &mut self,
+        view: &View,
+        pods: &[Arc<Pod>],
+    ) -> Result<Arc<Surroundings>, Failure> {
+        let mut owners = BTreeMap::new();
+        let mut namespaces = BTreeSet::new();
+        for pod in pods {
+            let unread = class::daemon_set(pod).filter(|key| !self.daemon_sets_read.contains(key));
+            owners.extend(unread.zip(pod::controller(pod)));
+            let namespace = pod::namespace(pod);
+            if self.known.rules.need_namespace_labels()
+                && !self.known.namespace_labels.contains_key(namespace)
+            {
+                namespaces.insert(namespace);
+            }
+        }
+        let (exist, labels) = tokio::try_join!(
+            try_join_all(
+                owners
+                    .iter()
+                    .map(|(key, owner)| view.has_daemon_set(&key.0, owner))
+            ),
+            try_join_all(namespaces.iter().map(|name| view.namespace_labels(name))),
+        )?;
+        for (key, exists) in owners.into_keys().zip(exist) {
+            if !exists {
+                Arc::make_mut(&mut self.known)
+                    .missing_daemon_sets
+                    .insert(key.clone());
+            }
+            self.daemon_sets_read.insert(key);
+        }
+        for (name, labels) in namespaces.into_iter().zip(labels) {
+            Arc::make_mut(&mut self.known)
+                .namespace_labels
+                .insert(name.to_owned(), labels);
+        }
+        Ok(self.known.clone())
     }
 }

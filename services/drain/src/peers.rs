@@ -1,105 +1,56 @@
-//! The other pods under a budget that refuses. They are read only to explain it, never to decide.
+//! The pods that are not Ready under a budget that refuses. They only explain it, and decide nothing.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc};
 
-use futures::{StreamExt, stream};
+use futures::future::join_all;
 use k8s_openapi::api::core::v1::Pod;
-use kube::{Api, Client, api::ListParams};
-use offramp_clusters::with_timeout;
-use offramp_disruption::{budget::Budget, pod};
-use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
+use offramp_clusters::{Mirrored, View};
+use offramp_disruption::budget::Budget;
 
 use crate::decide::Wait;
 
-/// Long enough for the scheduler to have judged a replacement.
-const FIRST_LOOK: Duration = Duration::from_millis(600);
-const SLOWEST_LOOK: Duration = Duration::from_secs(30);
-const LISTS_AT_ONCE: usize = 4;
-
-#[derive(Clone, Debug, Default)]
-pub(crate) struct Peers(BTreeMap<String, Vec<Pod>>);
+/// By budget.
+#[derive(Default)]
+pub(crate) struct Peers(BTreeMap<String, Vec<Arc<Pod>>>);
 
 impl Peers {
-    /// A budget whose pods cannot be read is explained from its own status alone.
-    pub(crate) async fn read(client: Client, budgets: Vec<Budget>) -> Self {
-        let list = |budget: Budget| {
-            let pods = Api::<Pod>::namespaced(client.clone(), &budget.object.namespace);
-            async move {
-                let selected = ListParams::default()
-                    .labels_from(&budget.selector)
-                    .match_any();
-                let mut found = with_timeout(pods.list(&selected))
-                    .await
-                    .map(|list| list.items)
-                    .unwrap_or_default();
-                found.retain(|peer| !pod::is_ready(peer));
-                (budget.object.to_string(), found)
-            }
-        };
-        Self(
-            stream::iter(budgets)
-                .map(list)
-                .buffer_unordered(LISTS_AT_ONCE)
-                .collect()
-                .await,
-        )
-    }
-
-    pub(crate) fn of(&self, budget: &Budget) -> &[Pod] {
+    /// A budget whose pods are not known is explained from its own status alone.
+    pub(crate) fn of(&self, budget: &Budget) -> &[Arc<Pod>] {
         self.0
             .get(&budget.object.to_string())
             .map_or(&[], Vec::as_slice)
     }
 }
 
-pub(crate) fn refusing_budgets(waits: &[(Arc<Pod>, Wait)]) -> Vec<Budget> {
-    let mut budgets = BTreeMap::new();
-    for (_, wait) in waits {
-        if let Wait::Budget(budget) = wait
-            && !budget.never_allows()
-        {
-            budgets.insert((&budget.object.namespace, &budget.object.name), budget);
-        }
-    }
-    budgets.into_values().cloned().collect()
-}
-
-/// Reads in the background, less and less often while the same budgets keep refusing.
+/// The cluster's view has one watch for each such budget, however many Nodes it holds.
 #[derive(Default)]
-pub(crate) struct PeerReader {
-    reading_for: Vec<String>,
-    latest: watch::Sender<Arc<Peers>>,
-    task: Option<AbortOnDropHandle<()>>,
-}
+pub(crate) struct PeerWatches(BTreeMap<String, Mirrored<Pod>>);
 
-impl PeerReader {
-    pub(crate) fn follow(&mut self, client: &Client, budgets: Vec<Budget>) {
-        let names: Vec<_> = budgets
-            .iter()
-            .map(|budget| budget.object.to_string())
-            .collect();
-        if names == self.reading_for {
-            return;
-        }
-        self.reading_for = names;
-        self.latest.send_modify(|peers| {
-            Arc::make_mut(peers)
-                .0
-                .retain(|name, _| self.reading_for.contains(name))
-        });
-        let (client, latest) = (client.clone(), self.latest.clone());
-        self.task = Some(AbortOnDropHandle::new(tokio::spawn(async move {
-            let mut pause = FIRST_LOOK;
-            loop {
-                tokio::time::sleep(pause).await;
-                latest.send_replace(Arc::new(Peers::read(client.clone(), budgets.clone()).await));
-                pause = (pause * 2).min(SLOWEST_LOOK);
+impl PeerWatches {
+    pub(crate) fn for_waits(view: &View, waits: &[(Arc<Pod>, Wait)]) -> Self {
+        let mut watches = BTreeMap::new();
+        for (_, wait) in waits {
+            if let Wait::Budget(budget) = wait
+                && !budget.never_allows()
+            {
+                watches
+                    .entry(budget.object.to_string())
+                    .or_insert_with(|| view.unready_pods_of(budget));
             }
-        })));
+        }
+        Self(watches)
     }
 
-    pub(crate) fn latest(&self) -> Arc<Peers> {
-        self.latest.borrow().clone()
+    pub(crate) async fn await_first_lists(&self) {
+        join_all(self.0.values().map(Mirrored::synced)).await;
+    }
+
+    pub(crate) fn peers(&self) -> Peers {
+        Peers(
+            self.0
+                .iter()
+                .map(|(budget, pods)| (budget.clone(), pods.objects()))
+                .collect(),
+        )
     }
 }

@@ -4,10 +4,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::core::Selector;
-use offramp::drain::v1::{DrainOptions, InstanceProof, InstanceState, RemovedPod};
+use offramp::drain::v1::{DrainOptions, DrainSettings, InstanceProof, InstanceState, RemovedPod};
 use offramp::{ErrorReason, Failure};
 use offramp_disruption::selector;
 use offramp_kinds::{capi::Cluster, is_true, marks, time};
+
+use crate::clock::read_duration;
 
 /// A stopped instance can be started again, so a proof does not last.
 const PROOF_LIFE: Duration = Duration::from_secs(30);
@@ -22,7 +24,10 @@ pub(crate) struct Policy {
     pub override_after: Option<Duration>,
     pub skip_volume_wait: bool,
     pub leave_remaining_pods: bool,
+    pub leave_returning_pods: bool,
     pub skip_wait_for_delete: Option<Duration>,
+    pub drain_timeout: Option<Duration>,
+    pub volume_timeout: Option<Duration>,
     /// Set only for a Node whose Machine is deleting.
     pub load_balancer_wait: Option<Duration>,
     /// Until when the proof that the instance is off holds.
@@ -33,11 +38,6 @@ pub(crate) struct Policy {
 
 impl Policy {
     pub(crate) fn new(options: DrainOptions) -> Result<Self, Failure> {
-        let out_of_range =
-            || Failure::invalid("override_pdbs_after must be between 0 and ten years");
-        let override_after = options
-            .override_pdbs_after
-            .map(|after| time::duration_from_proto(after).ok_or_else(out_of_range));
         let pod_selector = selector::parse(&options.pod_selector);
         Ok(Self {
             allow_pods_without_controller: options.allow_pods_without_controller,
@@ -46,19 +46,32 @@ impl Policy {
             pod_selector: pod_selector.map_err(|problem| {
                 Failure::invalid(format!("the pod selector is invalid: {problem}"))
             })?,
-            // As everywhere else, 0 means never.
-            override_after: override_after.transpose()?.filter(|after| !after.is_zero()),
+            override_after: limit("override_pdbs_after", options.override_pdbs_after)?,
             skip_volume_wait: options.skip_volume_wait,
             leave_remaining_pods: options.leave_remaining_pods,
             skip_wait_for_delete: Some(Duration::from_secs(
                 options.skip_wait_for_delete_seconds.into(),
             ))
             .filter(|after| !after.is_zero()),
-            load_balancer_wait: None,
-            fence_until: None,
-            announced: None,
+            leave_returning_pods: options.leave_returning_pods,
+            ..Self::default()
         })
     }
+
+    pub(crate) fn apply(&mut self, settings: &DrainSettings) -> Result<(), Failure> {
+        self.drain_timeout = limit("drain_timeout", settings.drain_timeout)?;
+        self.volume_timeout = limit("volume_timeout", settings.volume_timeout)?;
+        self.load_balancer_wait = Some(read_duration(
+            "load_balancer_wait",
+            settings.load_balancer_wait,
+        )?);
+        Ok(())
+    }
+}
+
+/// As everywhere else, 0 means never.
+fn limit(what: &str, duration: Option<offramp::Duration>) -> Result<Option<Duration>, Failure> {
+    Ok(Some(read_duration(what, duration)?).filter(|duration| !duration.is_zero()))
 }
 
 /// Until when `proof` allows fencing the Node that has `provider_id`.

@@ -2,41 +2,51 @@
 
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse};
-use offramp::{ErrorReason, Failure};
-use offramp_clusters::{Workloads, pods_on, silence};
+use offramp::{Blocker, ErrorReason, Failure};
+use offramp_clusters::{Workload, silence};
+use offramp_disruption::budget::{self, Verdict};
 use offramp_disruption::class::{self, Class};
-use offramp_disruption::pod;
+use offramp_disruption::{pod, rules::Rules};
 use offramp_kinds::{capi::DrainBehavior, node::NodeExt, reference};
 use offramp_runtime::Stop;
 
-use crate::decide::{classify_all, first_obstacle};
+use crate::decide::{Situation, Wait};
 use crate::explain::Explainer;
-use crate::peers::{self, Peers};
+use crate::observe::{SurroundingsReader, budgets_for};
+use crate::reply::ReplyKind;
 use crate::run::management_too_slow;
-use crate::subject::{self, Subject};
-use crate::{memory::Memory, observe::Observer, policy::Policy, snapshot::Snapshot};
+use crate::subject::{self, Management, Purpose, Subject};
+use crate::{act, memory::Memory, peers::PeerWatches, policy::Policy, snapshot::Snapshot};
 
 pub(crate) async fn preview(
-    workloads: &Workloads,
+    management: &Management,
     request: PreviewDrainRequest,
     stop: Stop,
 ) -> Result<PreviewDrainResponse, Failure> {
     let target = subject::validate(request.target)?;
     let policy = Policy::new(request.options.unwrap_or_default())?;
+    let purpose = if request.target_from_machine {
+        Purpose::PreviewFromMachine
+    } else {
+        Purpose::Preview
+    };
     let prepared = stop
-        .before(Subject::prepare(workloads, &target))
+        .before(Subject::prepare(management, &target, purpose))
         .await
         .ok_or_else(management_too_slow)??;
 
     let mut api_reached = false;
     let looking = async {
-        let subject = prepared.find_node(workloads, &target).await?;
+        // On a slow link, the list of budgets should not wait for the Node to be read.
+        let _started = prepared.workload.view.budgets();
+        let subject = prepared.find_node(management, &target).await?;
         api_reached = true;
-        look(subject, &policy).await
+        Box::pin(look(subject, &policy, request.server_dry_run)).await
     };
     match stop.before(looking).await.unwrap_or_else(|| Err(silence())) {
         // Half a preview must not pass for a whole one.
@@ -53,41 +63,53 @@ pub(crate) async fn preview(
     }
 }
 
-async fn look(subject: Subject, policy: &Policy) -> Result<PreviewDrainResponse, Failure> {
+async fn look(
+    subject: Subject,
+    policy: &Policy,
+    server_dry_run: bool,
+) -> Result<PreviewDrainResponse, Failure> {
     let Subject {
         workload,
         node,
         rules,
         ..
     } = subject;
-    let mut observer = Observer::new(&workload, rules);
-    let pods = pods_on(&workload.client, &node.name_any())
-        .await?
-        .into_iter()
-        .map(Arc::new)
-        .collect();
-    let snapshot = observer.snapshot(Arc::new(node), pods).await?;
-
+    let snapshot = snapshot(&workload, node, rules).await?;
     let now = Timestamp::now();
-    let classed = classify_all(&snapshot, policy, false, now);
-    let waits: Vec<_> = classed
-        .iter()
-        .filter_map(|entry| Some((entry.0.clone(), first_obstacle(entry, &snapshot, policy)?)))
-        .collect();
-    let peers = Peers::read(workload.client.clone(), peers::refusing_budgets(&waits)).await;
-    let memory = Memory {
-        start: now,
-        ..Memory::default()
+    let mut memory = Memory::starting(now);
+    memory.saw_node(&snapshot.node, now);
+    let situation = Situation {
+        snapshot: &snapshot,
+        policy,
+        memory: &memory,
+        now,
     };
-    let (blockers, blocker_count) = offramp::rank_blockers(
-        Explainer {
-            snapshot: &snapshot,
-            memory: &memory,
-            peers: &peers,
-            now,
+    let classed = situation.classify_all();
+
+    let (mut waits, mut to_evict) = (Vec::new(), Vec::new());
+    for entry in &classed {
+        let (pod, class) = entry;
+        let obstacle = situation.first_obstacle(entry);
+        if class.behavior == DrainBehavior::Drain
+            && matches!(obstacle, None | Some(Wait::Budget(_)))
+        {
+            to_evict.push(&**pod);
         }
-        .waits(&waits),
-    );
+        waits.extend(obstacle.map(|wait| (pod.clone(), wait)));
+    }
+    let peers = PeerWatches::for_waits(&workload.view, &waits);
+    peers.await_first_lists().await;
+    let explainer = Explainer {
+        snapshot: &snapshot,
+        memory: &memory,
+        peers: &peers.peers(),
+        now,
+    };
+    let mut blockers = explainer.waits(&waits);
+    if server_dry_run {
+        blockers.extend(foreseen_refusals(&workload, &to_evict, policy, &explainer).await?);
+    }
+    let (blockers, blocker_count) = offramp::rank_blockers(blockers);
 
     let mut pods: Vec<_> = classed
         .iter()
@@ -102,7 +124,57 @@ async fn look(subject: Subject, policy: &Policy) -> Result<PreviewDrainResponse,
         node_unreachable: snapshot.node.is_unreachable(),
         node_ready: snapshot.node.is_ready(),
         api_reached: true,
+        server_dry_run,
     })
+}
+
+/// A preview says nothing about volumes, so it reads none.
+async fn snapshot(workload: &Workload, node: Node, rules: Rules) -> Result<Snapshot, Failure> {
+    let pods = workload.view.pods_on(&node.name_any()).await?;
+    let mut surroundings = SurroundingsReader::default();
+    surroundings.set_rules(rules);
+    let budgets = workload.view.budgets();
+    let (surroundings, budgets) = tokio::try_join!(
+        surroundings.read(&workload.view, &pods),
+        budgets_for(&budgets, &pods)
+    )?;
+    Ok(Snapshot {
+        node: Arc::new(node),
+        pods,
+        budgets,
+        surroundings,
+        ..Snapshot::default()
+    })
+}
+
+async fn foreseen_refusals(
+    workload: &Workload,
+    pods: &[&Pod],
+    policy: &Policy,
+    explainer: &Explainer<'_>,
+) -> Result<Vec<Blocker>, Failure> {
+    let replies = try_join_all(
+        pods.iter()
+            .map(|pod| act::try_eviction(workload, pod, policy.grace_period)),
+    )
+    .await?;
+    let mut blockers = Vec::new();
+    for (pod, reply) in pods.iter().zip(replies) {
+        let budgets = &explainer.snapshot.budgets;
+        let is_held = matches!(budget::verdict(pod, budgets), Verdict::Refused(_));
+        let mut blocker = explainer.about(pod, explainer.reply(reference(*pod), &reply));
+        match reply.kind {
+            ReplyKind::Accepted | ReplyKind::NotThere => continue,
+            // The budget's own blocker says more.
+            ReplyKind::HeldByBudget | ReplyKind::NotNow if is_held => continue,
+            // Half a preview must not pass for a whole one.
+            ReplyKind::Unanswered => return Err(Failure::new(ErrorReason::ApiError, reply.words)),
+            ReplyKind::NotHeard => blocker.waiting_can_help = false,
+            _ => {}
+        }
+        blockers.push(blocker);
+    }
+    Ok(blockers)
 }
 
 fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
@@ -123,6 +195,6 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
         } else {
             Vec::new()
         },
-        lost_for_good: interrupted && class::is_lost_for_good(pod, &snapshot.lookups.surroundings),
+        lost_for_good: interrupted && class::is_lost_for_good(pod, &snapshot.surroundings),
     }
 }

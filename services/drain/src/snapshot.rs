@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::{AttachedVolume, Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use offramp_disruption::{budget::Budget, class::Surroundings};
 
@@ -17,17 +17,26 @@ pub(crate) struct Snapshot {
     pub budgets: Vec<Budget>,
     /// Those of this Node.
     pub attachments: Vec<Arc<VolumeAttachment>>,
-    pub lookups: Arc<Lookups>,
+    pub surroundings: Arc<Surroundings>,
+    pub volumes: Arc<KnownVolumes>,
 }
 
-/// Objects that are read once, when a pod or an attachment first refers to them.
+impl Snapshot {
+    /// The volumes that the Node's own status shows as attached.
+    pub(crate) fn listed_volumes(&self) -> &[AttachedVolume] {
+        let status = self.node.status.as_ref();
+        status
+            .and_then(|status| status.volumes_attached.as_deref())
+            .unwrap_or_default()
+    }
+}
+
+/// The PersistentVolumes that have been read so far.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Lookups {
-    pub surroundings: Surroundings,
-    /// By PersistentVolume.
-    pub volumes: BTreeMap<String, Volume>,
-    /// The right that is missing to tell whose a volume is.
-    pub volumes_forbidden: Option<String>,
+pub(crate) struct KnownVolumes {
+    pub by_name: BTreeMap<String, Volume>,
+    /// Why one could not be read.
+    pub denial: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]

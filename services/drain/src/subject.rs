@@ -6,10 +6,61 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
-use offramp_clusters::{Target, Workload, Workloads, ask_management, find_node};
+use offramp_clusters::{
+    MANAGEMENT_READS_SHARED_FOR, RecentReads, Target, Workload, Workloads, ask_management,
+    find_node,
+};
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
 use offramp_kinds::node::NodeExt;
+
+/// The management cluster, and the reads of it that calls share.
+pub(crate) struct Management {
+    workloads: Arc<Workloads>,
+    /// By namespace.
+    rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
+}
+
+impl Management {
+    pub(crate) fn new(workloads: Arc<Workloads>) -> Self {
+        Self {
+            workloads,
+            rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
+        }
+    }
+
+    async fn rules_in(
+        &self,
+        namespace: String,
+        is_shared: bool,
+    ) -> Result<Arc<Vec<MachineDrainRule>>, Failure> {
+        let rules = Api::namespaced(self.workloads.management().clone(), &namespace);
+        let read = async {
+            let list = ask_management(
+                "listing MachineDrainRules",
+                rules.list(&ListParams::default()),
+            )
+            .await?;
+            Ok(Arc::new(list.items))
+        };
+        if is_shared {
+            self.rules.get(namespace, read).await
+        } else {
+            read.await
+        }
+    }
+}
+
+/// What a call is for, which decides how much it must read itself.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Purpose {
+    Preview,
+    /// The caller has taken the target from the Machine.
+    PreviewFromMachine,
+    /// The caller has read the Machine and its Cluster, and has sent their settings.
+    DrainWithSettings,
+    Drain,
+}
 
 pub(crate) struct Subject {
     pub workload: Arc<Workload>,
@@ -50,23 +101,40 @@ pub(crate) fn node_not_found(node: &ObjectRef) -> Failure {
 
 impl Subject {
     /// Reads the management cluster first, so that its errors are never hidden by a silent workload API.
+    ///
+    /// Calls about Machines come in bulk, so they share what they can. But no pod is evicted under rules that
+    /// were read before its call began.
     pub(crate) async fn prepare(
-        workloads: &Workloads,
+        management: &Management,
         target: &DrainTarget,
+        purpose: Purpose,
     ) -> Result<Prepared, Failure> {
-        let Target { cluster, workload } = workloads.resolve(target.cluster.as_ref()).await?;
-        let (mut machine, mut rules) = (None, Vec::new());
+        let is_shared = target.machine.is_some() && purpose != Purpose::Drain;
+        let Target { cluster, workload } = match is_shared {
+            true => {
+                management
+                    .workloads
+                    .resolve_shared(target.cluster.as_ref())
+                    .await?
+            }
+            false => Box::pin(management.workloads.resolve(target.cluster.as_ref())).await?,
+        };
+        let (mut machine, mut rules) = (None, Arc::new(Vec::new()));
         if let Some(cluster) = &cluster {
-            let in_namespace =
-                Api::namespaced(workloads.management().clone(), &cluster.to_ref().namespace);
-            rules = ask_management(
-                "listing MachineDrainRules",
-                in_namespace.list(&ListParams::default()),
-            )
-            .await?
-            .items;
-            if let Some(wanted) = &target.machine {
-                machine = Some(named_machine(workloads, cluster, wanted).await?);
+            rules = management
+                .rules_in(
+                    cluster.to_ref().namespace,
+                    is_shared && purpose != Purpose::DrainWithSettings,
+                )
+                .await?;
+            let is_from_machine = matches!(
+                purpose,
+                Purpose::PreviewFromMachine | Purpose::DrainWithSettings
+            );
+            let needs_machine =
+                !is_from_machine || target.provider_id.is_empty() || !rules.is_empty();
+            if let Some(wanted) = target.machine.as_ref().filter(|_| needs_machine) {
+                machine = Some(named_machine(management, cluster, wanted).await?);
             }
         }
         Ok(Prepared {
@@ -79,17 +147,28 @@ impl Subject {
 }
 
 pub(crate) struct Prepared {
-    workload: Arc<Workload>,
+    pub workload: Arc<Workload>,
     cluster: Option<Cluster>,
     machine: Option<Machine>,
-    rules: Vec<MachineDrainRule>,
+    rules: Arc<Vec<MachineDrainRule>>,
 }
 
 impl Prepared {
     pub(crate) async fn find_node(
         self,
-        workloads: &Workloads,
+        management: &Management,
         target: &DrainTarget,
+    ) -> Result<Subject, Failure> {
+        let node = find_node(&self.workload.client, &target.node, &target.provider_id).await?;
+        let node = node.ok_or_else(|| node_not_found(&node_ref(target)))?;
+        self.with_node(management, target, node).await
+    }
+
+    pub(crate) async fn with_node(
+        self,
+        management: &Management,
+        target: &DrainTarget,
+        node: Node,
     ) -> Result<Subject, Failure> {
         let Self {
             workload,
@@ -97,9 +176,6 @@ impl Prepared {
             mut machine,
             rules,
         } = self;
-        let node = find_node(&workload.client, &target.node, &target.provider_id).await?;
-        let node = node.ok_or_else(|| node_not_found(&node_ref(target)))?;
-
         if let Some(machine) = machine
             .as_ref()
             .filter(|machine| contradicts(machine, &node))
@@ -119,8 +195,8 @@ impl Prepared {
             .annotations()
             .get(MACHINE_ANNOTATION)
             .filter(|name| text::check_name("", name).is_ok());
-        if let (None, Some(cluster), Some(name)) = (&machine, &cluster, annotated) {
-            machine = read_machine(workloads, cluster, name)
+        if let (None, Some(cluster), Some(name)) = (&target.machine, &cluster, annotated) {
+            machine = read_machine(management, cluster, name)
                 .await?
                 .filter(|machine| !contradicts(machine, &node));
         }
@@ -152,11 +228,11 @@ fn contradicts(machine: &Machine, node: &Node) -> bool {
 }
 
 async fn named_machine(
-    workloads: &Workloads,
+    management: &Management,
     cluster: &Cluster,
     wanted: &MachineRef,
 ) -> Result<Machine, Failure> {
-    let machine = read_machine(workloads, cluster, &wanted.name).await?;
+    let machine = read_machine(management, cluster, &wanted.name).await?;
     machine
         .filter(|machine| wanted.uid.is_empty() || machine.uid().as_ref() == Some(&wanted.uid))
         .ok_or_else(|| {
@@ -177,12 +253,15 @@ async fn named_machine(
 }
 
 async fn read_machine(
-    workloads: &Workloads,
+    management: &Management,
     cluster: &Cluster,
     name: &str,
 ) -> Result<Option<Machine>, Failure> {
     let cluster = cluster.to_ref();
-    let machines = Api::<Machine>::namespaced(workloads.management().clone(), &cluster.namespace);
+    let machines = Api::<Machine>::namespaced(
+        management.workloads.management().clone(),
+        &cluster.namespace,
+    );
     let machine =
         ask_management(&format!("reading Machine {name}"), machines.get_opt(name)).await?;
     Ok(machine.filter(|machine| machine.spec.cluster_name == cluster.name))

@@ -1,14 +1,18 @@
 //! One span for each wait on a budget, a pod or a volume, so that a trace shows where the time went.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
 
 use offramp_kinds::reference;
 use tracing::Span;
 
 use crate::decide::{Decision, Wait};
 
+/// A span is exported only when it ends. So that a drain that is stuck shows in its trace, a long wait is cut into several.
+const LONGEST_SPAN: Duration = Duration::from_secs(20);
+
 #[derive(Default)]
-pub(crate) struct WaitSpans(BTreeMap<(&'static str, String), Span>);
+pub(crate) struct WaitSpans(BTreeMap<(&'static str, String), (Span, Instant)>);
 
 impl WaitSpans {
     pub(crate) fn update(&mut self, decision: &Decision) {
@@ -21,10 +25,12 @@ impl WaitSpans {
             .iter()
             .map(|held| ("wait for volume", held.volume.to_string()));
         let current: BTreeSet<_> = pods.chain(volumes).collect();
-        self.0.retain(|wait, _| current.contains(wait));
+        self.0
+            .retain(|wait, (_, began)| current.contains(wait) && began.elapsed() < LONGEST_SPAN);
         for wait in current {
             self.0.entry(wait).or_insert_with_key(|(name, object)| {
-                tracing::info_span!("wait", otel.name = name, offramp.object = object)
+                let span = tracing::info_span!("wait", otel.name = name, offramp.object = object);
+                (span, Instant::now())
             });
         }
     }

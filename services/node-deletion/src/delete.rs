@@ -1,4 +1,5 @@
-//! One call of DeleteNode: a try every 2 s, for 10 s.
+//! One call of DeleteNode: a try every 2 s, for 10 s. A try takes as long as its requests may, and
+//! the tries that it overruns are dropped.
 
 use std::time::Duration;
 
@@ -8,10 +9,10 @@ use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{Workload, Workloads, ask, explain, find_node, silence, with_timeout};
+use offramp_clusters::{Workload, Workloads, ask, explain, find_node, silence};
 use offramp_kinds::{api::has_code, capi::finalizer_blocker, time};
 use offramp_runtime::Stop;
-use tokio::time::{Instant, sleep_until, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
 use crate::decide::{Verdict, judge};
@@ -20,8 +21,6 @@ use crate::free::Holdings;
 const INTERVAL: Duration = Duration::from_secs(2);
 /// At 0, 2, ... 10 s.
 const TRIES: u32 = 6;
-/// A try may run into the next one's time, so that a slow API is not mistaken for a dead one.
-const LONGEST_TRY: Duration = Duration::from_secs(6);
 
 pub(crate) async fn delete(
     workloads: &Workloads,
@@ -29,10 +28,11 @@ pub(crate) async fn delete(
     stop: Stop,
 ) -> Result<DeleteNodeResponse, Failure> {
     let mut call = Call::new(request)?;
-    let workload = workloads
-        .resolve(call.request.cluster.as_ref())
-        .await?
-        .workload;
+    let cluster = call.request.cluster.as_ref();
+    let workload = match call.request.machine {
+        Some(_) => workloads.resolve_shared(cluster).await?.workload,
+        None => workloads.resolve(cluster).await?.workload,
+    };
     if let Some(result) = stop.before(call.persist(&workload)).await {
         result?;
     }
@@ -95,12 +95,7 @@ impl Call {
                 attempt = self.answer.attempts,
                 machine
             );
-            let end = (due + LONGEST_TRY).min(start + INTERVAL * TRIES);
-            // A try that runs out of time leaves what an earlier one found, or else the word that the API is silent.
-            let Ok(result) = timeout_at(end, self.try_once(workload).instrument(span)).await else {
-                continue;
-            };
-            match result {
+            match self.try_once(workload).instrument(span).await {
                 Ok(None) => {
                     self.answer.blockers.clear();
                     self.answer.set_outcome(if self.deletion_accepted {
@@ -176,7 +171,20 @@ impl Call {
             uid: node.uid(),
             resource_version: node.resource_version(),
         });
-        match with_timeout(nodes.delete(&name, &judged)).await {
+        let deleting = {
+            let (nodes, name) = (nodes.clone(), name.clone());
+            async move { nodes.delete(&name, &judged).await }
+        };
+        // This is what the caller reads if its own deadline comes first.
+        let pending = Blocker::passing(
+            BlockerReason::RequestPending,
+            ObjectRef::named("Node", &name),
+            "the request to delete the Node has not been answered yet",
+        );
+        self.answer.blockers = vec![pending.with_remedy(
+            "Call again with a longer deadline. An admission webhook may take 30 seconds.",
+        )];
+        match workload.write(deleting).await {
             Ok(_) => self.deletion_accepted = true,
             Err(error) if has_code(&error, 404) => return Ok(None),
             Err(error) => return Err(explain(&format!("deleting Node {name}"), &error)),

@@ -6,7 +6,7 @@ use k8s_openapi::api::{core::v1::Pod, storage::v1::VolumeAttachment};
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::{Failure, ObjectRef};
-use offramp_clusters::{Workload, explain, pods_on, with_timeout};
+use offramp_clusters::{Workload, explain, pods_on};
 use offramp_kinds::api::{Readable, is_stale};
 use offramp_kinds::{is_deleting, reference};
 
@@ -25,16 +25,15 @@ impl Holdings {
         node: &str,
         created_before: Option<Timestamp>,
     ) -> Result<Self, Failure> {
-        let mut pods = pods_on(&workload.client, node).await?;
+        let attachments = workload.view.attachments_of(node);
+        let (mut pods, ()) =
+            tokio::try_join!(pods_on(&workload.client, node), attachments.synced())?;
         pods.retain(|pod| {
             was_bound_before(pod, created_before)
                 && pod.metadata.deletion_grace_period_seconds != Some(0)
         });
-        let attachments = workload.attachments();
-        attachments.synced().await?;
-        let attachments = attachments.select(|it| {
-            it.spec.node_name == node && predates(it, created_before) && !is_deleting(it)
-        });
+        let mut attachments = attachments.objects();
+        attachments.retain(|it| predates(&**it, created_before) && !is_deleting(&**it));
         Ok(Self {
             pods,
             attachments: attachments
@@ -77,7 +76,6 @@ async fn delete<K: Readable>(
     api: Api<K>,
     object: &K,
 ) -> Result<Option<ObjectRef>, Failure> {
-    let _slot = workload.write_slot().await;
     let held = reference(object);
     let at_once = DeleteParams::default()
         .grace_period(0)
@@ -85,7 +83,11 @@ async fn delete<K: Readable>(
             uid: object.uid(),
             resource_version: None,
         });
-    match with_timeout(api.delete(&held.name, &at_once)).await {
+    let name = held.name.clone();
+    match workload
+        .write(async move { api.delete(&name, &at_once).await })
+        .await
+    {
         Ok(_) => {
             tracing::info!(object = %held, "freed from a dead Node");
             Ok(Some(held))

@@ -29,7 +29,7 @@ use offramp::client::{
 };
 use offramp::text;
 use offramp_decide::removal::Settings;
-use offramp_kinds::api::{ANSWER_TIMEOUT, has_code};
+use offramp_kinds::api::has_code;
 use offramp_kinds::capi;
 use offramp_runtime::{Program, admin};
 
@@ -65,7 +65,8 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         .transpose()?;
 
     let election = Election::new(&program, args.lease_duration).await?;
-    let client = program.kube_client(ANSWER_TIMEOUT).await?;
+    let client =
+        offramp_kinds::client::with_limits(Client::try_from(program.kube_config().await?)?);
     require_served(
         &client,
         capi::API_VERSION,

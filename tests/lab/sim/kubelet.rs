@@ -156,7 +156,10 @@ impl Kubelets {
             state
                 .pods
                 .values()
-                .filter(|pod| pod["spec"]["nodeName"] == node)
+                .filter(|pod| {
+                    pod["spec"]["nodeName"] == node
+                        && !matches!(text(pod, "/status/phase"), "Succeeded" | "Failed")
+                })
                 .flat_map(volumes)
                 .collect()
         };

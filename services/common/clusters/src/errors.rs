@@ -5,7 +5,8 @@ use std::{error::Error, io, time::Duration};
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::api::has_code;
 
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(10);
+/// The client itself limits the wait for an answer to begin. This also covers its repeats and the answer's body.
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(50);
 const CHECK_THE_LINK: &str =
     "Check the cluster's API server, its load balancer, and the network between.";
 

@@ -1,12 +1,20 @@
-//! Reaching workload clusters: their kubeconfig Secrets, shared watches, and what their errors mean.
+//! Reaching workload clusters: their kubeconfig Secrets, one shared view of each, and what their errors mean.
 
 mod errors;
 mod kubeconfig;
+mod lingering;
 mod mirror;
 mod nodes;
+mod recent;
+mod trim;
+mod view;
+mod workload;
 mod workloads;
 
 pub use errors::{absent_is_none, ask, ask_management, explain, silence, with_timeout};
-pub use mirror::Mirror;
+pub use mirror::Mirrored;
 pub use nodes::{find_node, pods_on};
-pub use workloads::{Target, Workload, Workloads};
+pub use recent::RecentReads;
+pub use view::View;
+pub use workload::Workload;
+pub use workloads::{MANAGEMENT_READS_SHARED_FOR, Target, Workloads};

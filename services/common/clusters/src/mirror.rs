@@ -1,6 +1,11 @@
 //! A watched copy of some objects, which says when it is out of date.
+//!
+//! The objects are kept in groups, such as the pods of one Node. A reader sees one group, and is not woken
+//! by changes to the others.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Duration;
 
 use futures::StreamExt;
 use kube::runtime::watcher::{self, Event};
@@ -8,61 +13,105 @@ use kube::{Api, ResourceExt};
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::api::{Readable, WATCH_SECONDS, has_code};
 use tokio::sync::watch;
+use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::errors::{ask, explain};
 
-type Objects<K> = BTreeMap<(String, String), Arc<K>>;
+/// How often somebody who may list but not watch lists again. `kubectl drain` polls as often.
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
+
+/// A namespace and a name.
+type Key = (String, String);
+
+/// The watch runs until this is dropped.
+pub(crate) struct Mirror<K> {
+    state: watch::Receiver<State<K>>,
+    _task: AbortOnDropHandle<()>,
+}
 
 struct State<K> {
     objects: Objects<K>,
     /// None until the first list ends.
     health: Option<Result<(), Failure>>,
+    /// Counts the lists that ended or failed.
+    lists: u64,
 }
 
-/// The watch runs until the last clone is dropped.
-pub struct Mirror<K> {
+struct Objects<K> {
+    groups: HashMap<String, Group<K>>,
+    group_of: HashMap<Key, String>,
+    changes: u64,
+}
+
+struct Group<K> {
+    members: BTreeMap<Key, Arc<K>>,
+    /// The count of changes when it last changed.
+    version: u64,
+}
+
+/// One group of a mirror. It keeps the watch running.
+pub struct Mirrored<K> {
     state: watch::Receiver<State<K>>,
-    task: Arc<AbortOnDropHandle<()>>,
+    group: String,
+    seen: (u64, u64),
+    _mirror: Arc<Mirror<K>>,
 }
 
-impl<K> Clone for Mirror<K> {
-    fn clone(&self) -> Self {
+struct Follower<K> {
+    api: Api<K>,
+    config: watcher::Config,
+    trim: fn(&mut K),
+    group: fn(&K) -> String,
+    state: watch::Sender<State<K>>,
+}
+
+impl<K: Readable> Mirror<K> {
+    pub(crate) fn start(
+        api: Api<K>,
+        config: watcher::Config,
+        trim: fn(&mut K),
+        group: fn(&K) -> String,
+    ) -> Self {
+        let (sender, state) = watch::channel(State {
+            objects: Objects::new(),
+            health: None,
+            lists: 0,
+        });
+        let follower = Follower {
+            api,
+            config: config.timeout(WATCH_SECONDS),
+            trim,
+            group,
+            state: sender,
+        };
         Self {
-            state: self.state.clone(),
-            task: self.task.clone(),
+            state,
+            _task: AbortOnDropHandle::new(tokio::spawn(follower.follow())),
         }
     }
 }
 
-impl<K: Readable> Mirror<K> {
-    pub fn start(api: Api<K>, field_selector: Option<String>) -> Self {
-        let config = watcher::Config {
-            field_selector,
-            ..watcher::Config::default()
-        }
-        .timeout(WATCH_SECONDS);
-        let (sender, state) = watch::channel(State {
-            objects: Objects::new(),
-            health: None,
-        });
+impl<K: Readable> Mirrored<K> {
+    pub(crate) fn new(mirror: Arc<Mirror<K>>, group: &str) -> Self {
+        let seen = mirror.state.borrow().version_of(group);
         Self {
-            state,
-            task: Arc::new(AbortOnDropHandle::new(tokio::spawn(follow(
-                api, config, sender,
-            )))),
+            state: mirror.state.clone(),
+            group: group.to_owned(),
+            seen,
+            _mirror: mirror,
         }
     }
 
     /// Waits for the first list. An error means that the copy cannot be trusted now.
     pub async fn synced(&self) -> Result<(), Failure> {
+        if let Some(health) = self.state.borrow().health.clone() {
+            return health;
+        }
         let mut state = self.state.clone();
         let health = async {
-            Ok(state
-                .wait_for(|state| state.health.is_some())
-                .await
-                .ok()
-                .and_then(|state| state.health.clone()))
+            let listed = state.wait_for(|state| state.health.is_some()).await;
+            Ok(listed.ok().and_then(|state| state.health.clone()))
         };
         ask(&watching::<K>(), health)
             .await?
@@ -70,88 +119,168 @@ impl<K: Readable> Mirror<K> {
     }
 
     /// By namespace and name.
-    pub fn select(&self, wanted: impl Fn(&K) -> bool) -> Vec<Arc<K>> {
-        self.state
-            .borrow()
-            .objects
-            .values()
-            .filter(|object| wanted(object))
-            .cloned()
-            .collect()
+    pub fn objects(&self) -> Vec<Arc<K>> {
+        self.read(|members| members.values().cloned().collect())
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> Vec<Arc<K>> {
+        self.read(|members| {
+            let from_there = members.range((namespace.to_owned(), String::new())..);
+            from_there
+                .take_while(|(key, _)| key.0 == namespace)
+                .map(|(_, object)| object.clone())
+                .collect()
+        })
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
-        self.state
-            .borrow()
-            .objects
-            .get(&(namespace.to_owned(), name.to_owned()))
-            .cloned()
+        self.read(|members| {
+            members
+                .get(&(namespace.to_owned(), name.to_owned()))
+                .cloned()
+        })
     }
 
-    /// Returns once anything has changed since it last returned.
+    /// Returns once the group, or the copy's health, has changed since it last returned.
     pub async fn changed(&mut self) {
-        if self.state.changed().await.is_err() {
-            std::future::pending::<()>().await;
+        let has_news = |state: &State<K>| state.version_of(&self.group) != self.seen;
+        let version = self
+            .state
+            .wait_for(has_news)
+            .await
+            .map(|state| state.version_of(&self.group));
+        match version {
+            Ok(version) => self.seen = version,
+            Err(_) => std::future::pending().await,
+        }
+    }
+
+    fn read<T: Default>(&self, read: impl FnOnce(&BTreeMap<Key, Arc<K>>) -> T) -> T {
+        let state = self.state.borrow();
+        let group = state.objects.groups.get(&self.group);
+        group.map(|group| read(&group.members)).unwrap_or_default()
+    }
+}
+
+impl<K> State<K> {
+    fn version_of(&self, group: &str) -> (u64, u64) {
+        (
+            self.lists,
+            self.objects
+                .groups
+                .get(group)
+                .map_or(0, |group| group.version),
+        )
+    }
+}
+
+impl<K: Readable> Objects<K> {
+    fn new() -> Self {
+        Self {
+            groups: HashMap::new(),
+            group_of: HashMap::new(),
+            changes: 0,
+        }
+    }
+
+    fn insert(&mut self, group: String, object: K) {
+        // It may have been in another group.
+        self.remove(&object);
+        self.group_of.insert(key(&object), group.clone());
+        let group = self.groups.entry(group).or_insert_with(|| Group {
+            members: BTreeMap::new(),
+            version: 0,
+        });
+        group.version = self.changes;
+        group.members.insert(key(&object), Arc::new(object));
+    }
+
+    fn remove(&mut self, object: &K) {
+        self.changes += 1;
+        let key = key(object);
+        let Some(name) = self.group_of.remove(&key) else {
+            return;
+        };
+        let Some(group) = self.groups.get_mut(&name) else {
+            return;
+        };
+        group.version = self.changes;
+        group.members.remove(&key);
+        if group.members.is_empty() {
+            self.groups.remove(&name);
         }
     }
 }
 
-async fn follow<K: Readable>(api: Api<K>, config: watcher::Config, state: watch::Sender<State<K>>) {
-    loop {
-        let error = copy_until_error(&api, &config, &state).await;
-        // An expired watch is routine: list again.
-        if has_code(&error, 410) {
-            tokio::time::sleep(Duration::from_millis(100)).await;
-            continue;
+impl<K: Readable> Follower<K> {
+    async fn follow(self) {
+        loop {
+            let lists_before = self.state.borrow().lists;
+            let error = self.copy_until_error().await;
+            let has_listed = self.state.borrow().lists > lists_before;
+            if has_code(&error, 410) {
+                // An expired watch is routine: list again.
+                sleep(Duration::from_millis(100)).await;
+            } else if has_listed && has_code(&error, 403) {
+                sleep(POLL_INTERVAL).await;
+            } else {
+                self.report_and_pause(explain(&watching::<K>(), &error))
+                    .await;
+            }
         }
-        let failure = explain(&watching::<K>(), &error);
+    }
+
+    async fn report_and_pause(&self, failure: Failure) {
         let pause = if failure.reason == ErrorReason::MissingPermission {
             5000
         } else {
             1000
         };
-        state.send_modify(|state| state.health = Some(Err(failure)));
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(pause..2 * pause))).await;
+        self.state.send_modify(|state| {
+            state.health = Some(Err(failure));
+            state.lists += 1;
+        });
+        sleep(Duration::from_millis(fastrand::u64(pause..2 * pause))).await;
+    }
+
+    async fn copy_until_error(&self) -> kube::Error {
+        let insert = |objects: &mut Objects<K>, mut object: K| {
+            (self.trim)(&mut object);
+            objects.insert((self.group)(&object), object);
+        };
+        let mut events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
+        let mut listed = Objects::new();
+        loop {
+            match events
+                .next()
+                .await
+                .unwrap_or(Err(watcher::Error::NoResourceVersion))
+            {
+                Ok(Event::Init) => listed = Objects::new(),
+                Ok(Event::InitApply(object)) => insert(&mut listed, object),
+                Ok(Event::InitDone) => self.state.send_modify(|state| {
+                    state.objects = std::mem::replace(&mut listed, Objects::new());
+                    state.health = Some(Ok(()));
+                    state.lists += 1;
+                }),
+                Ok(Event::Apply(object)) => self
+                    .state
+                    .send_modify(|state| insert(&mut state.objects, object)),
+                Ok(Event::Delete(object)) => self
+                    .state
+                    .send_modify(|state| state.objects.remove(&object)),
+                Err(watcher::Error::InitialListFailed(error))
+                | Err(watcher::Error::WatchStartFailed(error))
+                | Err(watcher::Error::WatchFailed(error)) => return error,
+                Err(watcher::Error::WatchError(status)) => return kube::Error::Api(status),
+                Err(other) => return kube::Error::Service(other.into()),
+            }
+        }
     }
 }
 
-async fn copy_until_error<K: Readable>(
-    api: &Api<K>,
-    config: &watcher::Config,
-    state: &watch::Sender<State<K>>,
-) -> kube::Error {
-    let key = |object: &K| (object.namespace().unwrap_or_default(), object.name_any());
-    let trim = |mut object: K| {
-        object.meta_mut().managed_fields = None;
-        Arc::new(object)
-    };
-    let mut events = watcher::watcher(api.clone(), config.clone()).boxed();
-    let mut listed = Objects::new();
-    loop {
-        match events
-            .next()
-            .await
-            .unwrap_or(Err(watcher::Error::NoResourceVersion))
-        {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(object)) => drop(listed.insert(key(&object), trim(object))),
-            Ok(Event::InitDone) => drop(state.send_replace(State {
-                objects: std::mem::take(&mut listed),
-                health: Some(Ok(())),
-            })),
-            Ok(Event::Apply(object)) => {
-                state.send_modify(|state| drop(state.objects.insert(key(&object), trim(object))))
-            }
-            Ok(Event::Delete(object)) => {
-                state.send_modify(|state| drop(state.objects.remove(&key(&object))))
-            }
-            Err(watcher::Error::InitialListFailed(error))
-            | Err(watcher::Error::WatchStartFailed(error))
-            | Err(watcher::Error::WatchFailed(error)) => return error,
-            Err(watcher::Error::WatchError(status)) => return kube::Error::Api(status),
-            Err(other) => return kube::Error::Service(other.into()),
-        }
-    }
+fn key<K: Readable>(object: &K) -> Key {
+    (object.namespace().unwrap_or_default(), object.name_any())
 }
 
 fn watching<K: Readable>() -> String {
@@ -188,8 +317,9 @@ mod tests {
                 )))
             }
         });
-        let mut mirror =
-            Mirror::<Pod>::start(Api::all(kube::Client::new(api_server, "default")), None);
+        let api = Api::<Pod>::all(kube::Client::new(api_server, "default"));
+        let mirror = Mirror::start(api, watcher::Config::default(), |_| {}, |_| String::new());
+        let mut mirror = Mirrored::new(Arc::new(mirror), "");
         while mirror.get("", "pod-1").is_none() {
             tokio::time::timeout(Duration::from_secs(30), mirror.changed())
                 .await

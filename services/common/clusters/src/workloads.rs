@@ -1,59 +1,46 @@
 //! One shared connection per workload cluster, kept only while there is work for it.
 
-use std::collections::HashMap;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
 use http::{HeaderName, HeaderValue};
-use k8s_openapi::api::{
-    core::v1::Secret, policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment,
-};
-use kube::{Api, Client, Config, client::ClientBuilder};
+use k8s_openapi::api::core::v1::Secret;
+use kube::{Api, Client, Config};
 use offramp::{ClusterRef, ErrorReason, Failure};
-use offramp_kinds::api::{ANSWER_TIMEOUT, close_silent_connections};
 use offramp_kinds::capi::Cluster;
-use parking_lot::Mutex;
-use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, OwnedSemaphorePermit, Semaphore};
-use tower::limit::RateLimitLayer;
-use tower::timeout::TimeoutLayer;
+use offramp_kinds::client;
 
-use crate::{Mirror, absent_is_none, ask_management, kubeconfig};
+use crate::lingering::Lingering;
+use crate::{RecentReads, Workload, absent_is_none, ask_management, kubeconfig};
 
-/// Longer than a usual call, so that the next one finds the watches warm.
+/// How long after its last call a cluster's connections and watches are kept for the next.
 const LINGER: Duration = Duration::from_secs(45);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
-const REQUESTS_PER_SECOND: u64 = 200;
-const WRITES_AT_ONCE: usize = 16;
+/// Calls for a hundred Machines of one Cluster come together, and would all read the same objects.
+pub const MANAGEMENT_READS_SHARED_FOR: Duration = Duration::from_secs(2);
 
 pub struct Workloads {
     management: Client,
     own: Config,
-    open: Mutex<HashMap<Option<ClusterRef>, Weak<Workload>>>,
+    /// By Cluster and the content of its kubeconfig, so a rotation makes a new connection.
+    open: Lingering<(Option<ClusterRef>, Vec<u8>), Workload>,
+    recent: RecentReads<ClusterRef, Target>,
 }
 
 /// What a request's cluster resolves to.
+#[derive(Clone)]
 pub struct Target {
     /// None for the cluster that the program itself is configured for.
     pub cluster: Option<Cluster>,
     pub workload: Arc<Workload>,
 }
 
-pub struct Workload {
-    pub client: Client,
-    /// The Secret's content, to notice a rotation.
-    kubeconfig: Vec<u8>,
-    budgets: OnceLock<Mirror<PodDisruptionBudget>>,
-    attachments: OnceLock<Mirror<VolumeAttachment>>,
-    budget_turns: Mutex<HashMap<String, Weak<FairMutex<()>>>>,
-    writes: Arc<Semaphore>,
-}
-
 impl Workloads {
     pub fn new(own: Config) -> kube::Result<Self> {
         Ok(Self {
-            management: Client::try_from(own.clone())?,
+            management: client::with_limits(Client::try_from(own.clone())?),
             own,
-            open: Mutex::default(),
+            open: Lingering::new(LINGER),
+            recent: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         })
     }
 
@@ -61,7 +48,16 @@ impl Workloads {
         &self.management
     }
 
-    /// Reads the Cluster and its Secret afresh each time, which needs no right but `get`.
+    /// As `resolve`, but another call's recent read will do. For calls about a Machine, which come in bulk.
+    pub async fn resolve_shared(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
+        let read = Box::pin(self.resolve(cluster));
+        match cluster {
+            Some(name) => self.recent.get(name.clone(), read).await,
+            None => read.await,
+        }
+    }
+
+    /// Reads the Cluster and its Secret afresh, which needs no right but `get`.
     pub async fn resolve(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
         let Some(name) = cluster else {
             let workload = self.connect(None, Vec::new(), self.own.clone());
@@ -76,10 +72,11 @@ impl Workloads {
                 workload: workload.map_err(unusable)?,
             });
         };
-        let cluster = self.cluster(name).await?;
+        name.validate()?;
+        let (cluster, workload) = tokio::join!(self.cluster(name), self.workload(name));
         Ok(Target {
-            cluster: Some(cluster),
-            workload: self.workload(name).await?,
+            cluster: Some(cluster?),
+            workload: workload?,
         })
     }
 
@@ -141,77 +138,7 @@ impl Workloads {
         kubeconfig: Vec<u8>,
         config: Config,
     ) -> kube::Result<Arc<Workload>> {
-        let mut open = self.open.lock();
-        open.retain(|_, workload| workload.strong_count() > 0);
-        let workload = match open
-            .get(&key)
-            .and_then(Weak::upgrade)
-            .filter(|known| known.kubeconfig == kubeconfig)
-        {
-            Some(workload) => workload,
-            None => Arc::new(Workload::new(kubeconfig, config)?),
-        };
-        open.insert(key, Arc::downgrade(&workload));
-        let kept = workload.clone();
-        tokio::spawn(async move {
-            tokio::time::sleep(LINGER).await;
-            drop(kept);
-        });
-        Ok(workload)
-    }
-}
-
-impl Workload {
-    fn new(kubeconfig: Vec<u8>, mut config: Config) -> kube::Result<Self> {
-        // kube would retry a 429, which is also how a budget refuses an eviction.
-        config.default_retry = false;
-        config.connect_timeout = Some(CONNECT_TIMEOUT);
-        close_silent_connections(&mut config);
-        let pace = RateLimitLayer::new(REQUESTS_PER_SECOND / 4, Duration::from_millis(250));
-        Ok(Self {
-            client: ClientBuilder::try_from(config)?
-                .with_layer(&TimeoutLayer::new(ANSWER_TIMEOUT))
-                .with_layer(&pace)
-                .build(),
-            kubeconfig,
-            budgets: OnceLock::new(),
-            attachments: OnceLock::new(),
-            budget_turns: Mutex::default(),
-            writes: Arc::new(Semaphore::new(WRITES_AT_ONCE)),
-        })
-    }
-
-    /// One watch for all calls to this cluster.
-    pub fn budgets(&self) -> Mirror<PodDisruptionBudget> {
-        self.budgets
-            .get_or_init(|| Mirror::start(Api::all(self.client.clone()), None))
-            .clone()
-    }
-
-    /// One watch for all calls to this cluster.
-    pub fn attachments(&self) -> Mirror<VolumeAttachment> {
-        self.attachments
-            .get_or_init(|| Mirror::start(Api::all(self.client.clone()), None))
-            .clone()
-    }
-
-    /// Drains that share a budget take turns at it, first come first served.
-    pub async fn turn_at(&self, budget: String) -> OwnedMutexGuard<()> {
-        let queue = {
-            let mut turns = self.budget_turns.lock();
-            turns.retain(|_, queue| queue.strong_count() > 0);
-            let queue = turns
-                .get(&budget)
-                .and_then(Weak::upgrade)
-                .unwrap_or_default();
-            turns.insert(budget, Arc::downgrade(&queue));
-            queue
-        };
-        queue.lock_owned().await
-    }
-
-    /// Hold this during a write.
-    pub async fn write_slot(&self) -> Option<OwnedSemaphorePermit> {
-        self.writes.clone().acquire_owned().await.ok()
+        self.open
+            .try_get((key, kubeconfig), || Workload::new(config))
     }
 }

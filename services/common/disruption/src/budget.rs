@@ -8,6 +8,9 @@ use offramp_kinds::{is_deleting, reference};
 
 use crate::{pod, selector};
 
+/// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner. Only this label gives it away.
+const ZALANDO_ROLE_LABEL: &str = "spilo-role";
+
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub object: ObjectRef,
@@ -21,6 +24,8 @@ pub struct Budget {
     /// Why the controller cannot work the budget out.
     pub sync_error: Option<String>,
     always_evicts_unhealthy: bool,
+    /// The custom resource that owns it, whether or not as its controller.
+    custom_owner: Option<ObjectRef>,
 }
 
 #[derive(Debug)]
@@ -43,8 +48,15 @@ impl Budget {
             .iter()
             .flatten()
             .find(|condition| condition.reason == "SyncFailed");
+        let custom_owner = budget
+            .owner_references()
+            .iter()
+            .find(|owner| pod::is_custom(owner));
+        let namespace = budget.namespace().unwrap_or_default();
         Some(Self {
             object: reference(budget),
+            custom_owner: custom_owner
+                .map(|owner| ObjectRef::new(&owner.kind, &namespace, &owner.name)),
             selector: selector::from_object(Some(spec.selector.as_ref()?)).ok()?,
             is_current: status.observed_generation.unwrap_or(0)
                 >= budget.metadata.generation.unwrap_or(0),
@@ -70,6 +82,15 @@ impl Budget {
     pub fn never_allows(&self) -> bool {
         self.allowed <= 0
             && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
+    }
+
+    /// What an operator manages, if that operator is behind this budget or behind `pod`.
+    pub fn operated_by(&self, pod: &Pod) -> Option<ObjectRef> {
+        let has_operator = pod::controller(pod).is_some_and(pod::is_custom)
+            || pod.labels().contains_key(ZALANDO_ROLE_LABEL);
+        self.custom_owner
+            .clone()
+            .or_else(|| pod::workload(pod).filter(|_| has_operator))
     }
 
     /// An unhealthy pod costs nothing while the others keep the budget met.
@@ -154,6 +175,41 @@ mod tests {
                     .unwrap();
             let verdict = format!("{:?}", verdict(&pod, &budgets));
             assert!(verdict.starts_with(expected), "{phase} {ready}: {verdict}");
+        }
+    }
+
+    #[test]
+    fn an_operator_is_known_by_the_budgets_owner_or_by_the_pod() {
+        let owner = |api_version, kind| json!([{"apiVersion": api_version, "kind": kind, "name": "x", "uid": "1", "controller": true}]);
+        let stateful_set = owner("apps/v1", "StatefulSet");
+        let cases = [
+            (json!([]), json!({"ownerReferences": stateful_set}), None),
+            (
+                owner("apps/v1", "Deployment"),
+                json!({"ownerReferences": stateful_set}),
+                None,
+            ),
+            (
+                owner("ceph.rook.io/v1", "CephCluster"),
+                json!({"ownerReferences": stateful_set}),
+                Some("CephCluster"),
+            ),
+            (
+                json!([]),
+                json!({"ownerReferences": owner("longhorn.io/v1beta2", "InstanceManager")}),
+                Some("InstanceManager"),
+            ),
+            (
+                json!([]),
+                json!({"ownerReferences": stateful_set, "labels": {"spilo-role": "master"}}),
+                Some("StatefulSet"),
+            ),
+        ];
+        for (owners, pod, expected) in cases {
+            let budget = json!({"metadata": {"name": "b", "ownerReferences": owners}, "spec": {"selector": {}}});
+            let budget = Budget::new(&from_value(budget).unwrap()).unwrap();
+            let operated = budget.operated_by(&from_value(json!({"metadata": pod})).unwrap());
+            assert_eq!(operated.map(|it| it.kind).as_deref(), expected, "{pod}");
         }
     }
 

@@ -9,7 +9,7 @@ use offramp_kinds::capi::{DRAIN_LABEL, DrainBehavior};
 
 use crate::{Labels, pod, rules::Rules};
 
-const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
+pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 /// What classing needs to know beyond the pod.
 #[derive(Clone, Debug, Default)]
@@ -39,6 +39,8 @@ pub enum Basis {
     LongTerminating,
     /// It has run to its end. Cluster API would wait for the object to go.
     Finished,
+    /// It replaces a pod that was evicted, and its workload would only put another one back.
+    Returned,
 }
 
 impl Class {
@@ -72,10 +74,17 @@ pub fn classify(pod: &Pod, surroundings: &Surroundings) -> Class {
     }
 }
 
-/// The namespace and name of the DaemonSet that controls the pod.
+/// The namespace and name of the built-in DaemonSet that controls the pod.
 pub fn daemon_set(pod: &Pod) -> Option<(String, String)> {
-    let owner = pod::controller(pod).filter(|owner| owner.kind == "DaemonSet")?;
+    let owner = pod::controller(pod)
+        .filter(|owner| owner.kind == "DaemonSet" && pod::group(owner) == "apps")?;
     Some((pod::namespace(pod).to_owned(), owner.name.clone()))
+}
+
+/// Its controller is called DaemonSet but is of another API group, as OpenKruise's is. kubectl evicts such a pod.
+pub fn has_foreign_daemon_set(pod: &Pod) -> bool {
+    pod::controller(pod)
+        .is_some_and(|owner| owner.kind == "DaemonSet" && pod::group(owner) != "apps")
 }
 
 /// A running pod that nothing would recreate.
@@ -130,6 +139,7 @@ impl fmt::Display for Basis {
             Self::NotSelected => f.write_str("not selected"),
             Self::LongTerminating => f.write_str("terminating, and past its grace period"),
             Self::Finished => f.write_str("finished"),
+            Self::Returned => f.write_str("put back by its workload"),
         }
     }
 }
@@ -187,6 +197,12 @@ mod tests {
             ),
             (
                 json!({"ownerReferences": owned_by("gone")}),
+                "Running",
+                Drain,
+                0,
+            ),
+            (
+                json!({"ownerReferences": [{"apiVersion": "apps.kruise.io/v1alpha1", "kind": "DaemonSet", "name": "cni", "uid": "1", "controller": true}]}),
                 "Running",
                 Drain,
                 0,

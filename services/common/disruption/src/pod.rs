@@ -56,6 +56,19 @@ pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
         .find(|owner| owner.controller == Some(true))
 }
 
+/// The owner's API group, which is empty for the core group.
+pub fn group(owner: &OwnerReference) -> &str {
+    owner
+        .api_version
+        .rsplit_once('/')
+        .map_or("", |(group, _)| group)
+}
+
+/// A kind that Kubernetes does not bring itself, so some operator runs it.
+pub fn is_custom(owner: &OwnerReference) -> bool {
+    !matches!(group(owner), "" | "apps" | "batch")
+}
+
 /// What a person would edit: the Deployment rather than its ReplicaSet.
 pub fn workload(pod: &Pod) -> Option<ObjectRef> {
     let owner = controller(pod)?;

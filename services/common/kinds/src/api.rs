@@ -19,8 +19,11 @@ const PAGE: u32 = 250;
 pub const WATCH_SECONDS: u32 = 30;
 /// A connection that delivers nothing for this long is closed, whether it is in use or in the pool.
 const LONGEST_SILENCE: Duration = Duration::from_secs(40);
-/// How long the start of an answer may take.
-pub const ANSWER_TIMEOUT: Duration = Duration::from_secs(15);
+/// How long the start of the answer to a read may take.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(15);
+/// A write may wait 30 s for an admission webhook, and the API server gives up on it after 34 s. A client
+/// that hung up sooner would learn neither the outcome nor the webhook's name.
+pub const WRITE_TIMEOUT: Duration = Duration::from_secs(38);
 
 pub fn close_silent_connections(config: &mut Config) {
     config.read_timeout = Some(LONGEST_SILENCE);

@@ -3,6 +3,7 @@
 pub mod api;
 pub mod capa;
 pub mod capi;
+pub mod client;
 mod decoded;
 pub mod marks;
 pub mod node;

@@ -3,40 +3,181 @@
 use std::path::{Path, PathBuf};
 use std::{env, time::Duration};
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context as _, anyhow};
+use clap::builder::BoolishValueParser;
 use http::{HeaderValue, header::USER_AGENT};
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
+use kube::config::{
+    AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig, KubeconfigError, NamedCluster,
+    NamedContext,
+};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// `path`, else the files in `KUBECONFIG`, else `~/.kube/config`, else the Pod's ServiceAccount.
-pub async fn load(
-    program: &'static str,
-    path: Option<&Path>,
-    context: Option<&str>,
-) -> anyhow::Result<Config> {
-    let files = match path {
-        Some(path) => vec![path.to_owned()],
+/// kubectl's flags that choose a kubeconfig, or replace parts of it.
+#[derive(clap::Args, Default)]
+pub struct KubeconfigArgs {
+    /// The kubeconfig file [default: $KUBECONFIG, then ~/.kube/config]
+    #[arg(long, global = true, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig context
+    #[arg(long, global = true, value_name = "NAME")]
+    context: Option<String>,
+    /// The kubeconfig user
+    #[arg(long, global = true, hide_short_help = true, value_name = "NAME")]
+    user: Option<String>,
+    /// The API server's URL
+    #[arg(short, long, global = true, hide_short_help = true, value_name = "URL")]
+    server: Option<String>,
+    /// The PEM authority that signed the API server's certificate
+    #[arg(long, global = true, hide_short_help = true, value_name = "FILE")]
+    certificate_authority: Option<String>,
+    /// Do not check the API server's certificate
+    #[arg(long, global = true, hide_short_help = true, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    insecure_skip_tls_verify: Option<bool>,
+    /// A bearer token for the API server
+    #[arg(long, global = true, hide_short_help = true)]
+    token: Option<String>,
+    /// A PEM client certificate for the API server
+    #[arg(long, global = true, hide_short_help = true, value_name = "FILE")]
+    client_certificate: Option<String>,
+    /// Its PEM key
+    #[arg(long, global = true, hide_short_help = true, value_name = "FILE")]
+    client_key: Option<String>,
+    /// A name for basic authentication
+    #[arg(long, global = true, hide_short_help = true, requires = "password")]
+    username: Option<String>,
+    /// Its password
+    #[arg(long, global = true, hide_short_help = true, requires = "username")]
+    password: Option<String>,
+    /// Act as this user
+    #[arg(
+        long = "as",
+        global = true,
+        hide_short_help = true,
+        value_name = "USER"
+    )]
+    as_user: Option<String>,
+    /// Act as a member of this group; may be repeated
+    #[arg(long, global = true, hide_short_help = true, value_name = "GROUP")]
+    as_group: Vec<String>,
+    /// Act as the user with this UID
+    #[arg(long, global = true, hide_short_help = true, value_name = "UID")]
+    as_uid: Option<String>,
+}
+
+impl KubeconfigArgs {
+    /// Only one of the kubeconfig's clusters will be used, so all of them may be changed.
+    fn override_server(&self, kubeconfig: &mut Kubeconfig) {
+        if kubeconfig.contexts.is_empty() && self.server.is_some() {
+            let name = "--server".to_owned();
+            let context = Context {
+                cluster: name.clone(),
+                ..Context::default()
+            };
+            kubeconfig.contexts.push(NamedContext {
+                name: name.clone(),
+                context: Some(context),
+                ..NamedContext::default()
+            });
+            kubeconfig.clusters.push(NamedCluster {
+                name: name.clone(),
+                cluster: Some(Cluster::default()),
+                ..NamedCluster::default()
+            });
+            kubeconfig.current_context = Some(name);
+        }
+        for cluster in kubeconfig
+            .clusters
+            .iter_mut()
+            .filter_map(|named| named.cluster.as_mut())
+        {
+            replace(&mut cluster.server, &self.server);
+            replace(
+                &mut cluster.insecure_skip_tls_verify,
+                &self.insecure_skip_tls_verify,
+            );
+            if self.certificate_authority.is_some() {
+                cluster
+                    .certificate_authority
+                    .clone_from(&self.certificate_authority);
+                cluster.certificate_authority_data = None;
+                // Whoever names an authority wants it checked, whatever the kubeconfig says.
+                cluster.insecure_skip_tls_verify = self.insecure_skip_tls_verify;
+            }
+        }
+    }
+
+    fn override_user(&self, user: &mut AuthInfo) {
+        if self.token.is_some() || self.username.is_some() {
+            user.token = self.token.clone().map(Into::into);
+            user.username.clone_from(&self.username);
+            user.password = self.password.clone().map(Into::into);
+            user.token_file = None;
+            user.auth_provider = None;
+            user.exec = None;
+        }
+        if self.client_certificate.is_some() {
+            user.client_certificate.clone_from(&self.client_certificate);
+            user.client_certificate_data = None;
+        }
+        if self.client_key.is_some() {
+            user.client_key.clone_from(&self.client_key);
+            user.client_key_data = None;
+        }
+        replace(&mut user.impersonate, &self.as_user);
+        replace(&mut user.impersonate_uid, &self.as_uid);
+        if !self.as_group.is_empty() {
+            user.impersonate_groups = Some(self.as_group.clone());
+        }
+    }
+}
+
+fn replace<T: Clone>(field: &mut Option<T>, flag: &Option<T>) {
+    if flag.is_some() {
+        field.clone_from(flag);
+    }
+}
+
+/// `--kubeconfig`, else the files in `KUBECONFIG`, else `~/.kube/config`, else the Pod's ServiceAccount.
+pub async fn load(program: &'static str, args: &KubeconfigArgs) -> anyhow::Result<Config> {
+    let files = match &args.kubeconfig {
+        Some(path) => vec![path.clone()],
         None => default_files(),
     };
-    let mut config = if files.is_empty() {
+    let mut config = if files.is_empty() && args.server.is_none() {
         Config::incluster()
             .map_err(|_| anyhow!("found no kubeconfig: set KUBECONFIG to one that exists"))?
     } else {
-        let merged = files
+        let mut merged = files
             .iter()
             .try_fold(Kubeconfig::default(), |merged, file| {
                 anyhow::Ok(merged.merge(read(file)?)?)
             })?;
+        // kube would go on as nobody.
+        if let Some(user) = &args.user {
+            anyhow::ensure!(
+                merged.auth_infos.iter().any(|known| known.name == *user),
+                "the kubeconfig has no user {user:?}"
+            );
+        }
+        args.override_server(&mut merged);
         let options = KubeConfigOptions {
-            context: context.map(str::to_owned),
-            ..KubeConfigOptions::default()
+            context: args.context.clone(),
+            user: args.user.clone(),
+            cluster: None,
         };
         Config::from_custom_kubeconfig(merged, &options)
             .await
             .context("the kubeconfig is not usable")?
     };
+    args.override_user(&mut config.auth_info);
+    // Without a user the other two would be dropped, and the command would run with its own rights.
+    let user = &config.auth_info;
+    anyhow::ensure!(
+        user.impersonate.is_some() || (args.as_group.is_empty() && args.as_uid.is_none()),
+        "--as-group and --as-uid need --as"
+    );
     config.connect_timeout = Some(CONNECT_TIMEOUT);
     offramp_kinds::api::close_silent_connections(&mut config);
     config

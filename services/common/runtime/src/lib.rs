@@ -9,6 +9,7 @@ pub mod metrics;
 mod program;
 mod server;
 mod stop;
+mod streams;
 mod telemetry;
 mod tls;
 
@@ -17,3 +18,4 @@ pub use calls::Calls;
 pub use program::{Program, pod_name, run};
 pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};
 pub use stop::Stop;
+pub use streams::{Messages, Progress};

@@ -28,7 +28,7 @@ impl Program {
     }
 
     pub async fn kube_config(&self) -> anyhow::Result<kube::Config> {
-        kubeconfig::load(self.name, None, None).await
+        kubeconfig::load(self.name, &kubeconfig::KubeconfigArgs::default()).await
     }
 }
 

@@ -13,7 +13,8 @@ use crate::{Calls, Program, admin, auth::Reviews, limits::Limits, tls};
 
 /// The largest request of a service that takes no snapshots.
 pub const MAX_REQUEST_BYTES: usize = 1 << 20;
-/// Calls answer as soon as shutdown begins. This only bounds clients that keep a stream open.
+/// Calls answer and drain streams end as soon as shutdown begins. This only bounds a client that keeps
+/// another stream open, such as a health watch.
 const SHUTDOWN_GRACE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::pod;
 use offramp_kinds::time;
 
-use super::pods::Classed;
+use super::classes::Classed;
 use crate::policy::Policy;
 
 pub(super) struct Deadline {

@@ -1,9 +1,12 @@
 //! The drain's next move, as a pure function of a snapshot and the time.
 
+mod classes;
 mod deadline;
 mod pods;
 #[cfg(test)]
 mod properties;
+#[cfg(test)]
+mod tests;
 mod volumes;
 
 use std::sync::Arc;
@@ -17,7 +20,6 @@ use offramp_disruption::{budget::Budget, class::Class, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
-pub(crate) use pods::{classify_all, first_obstacle};
 pub(crate) use volumes::HeldVolume;
 
 use crate::{memory::Memory, policy::Policy, snapshot::Snapshot};
@@ -32,12 +34,37 @@ pub(crate) struct Decision {
     pub removals: Vec<Removal>,
     /// Forced removals that are due, and that the caller has yet to put on record.
     pub to_force: Vec<RemovedPod>,
+    /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
     pub pods_remaining: usize,
     pub volumes: Vec<HeldVolume>,
     /// Left on purpose, although Cluster API would wait for them.
     pub pods_left: Vec<ObjectRef>,
     pub volumes_left: Vec<ObjectRef>,
+    /// Something is among those because its timeout is used up.
+    pub pods_timed_out: bool,
+    pub volumes_timed_out: bool,
+}
+
+/// Everything that a decision is made from.
+pub(crate) struct Situation<'a> {
+    pub snapshot: &'a Snapshot,
+    pub policy: &'a Policy,
+    pub memory: &'a Memory,
+    pub now: Timestamp,
+}
+
+impl Situation<'_> {
+    fn is_fencing(&self) -> bool {
+        self.policy
+            .fence_until
+            .is_some_and(|until| self.now <= until)
+            && !self.snapshot.node.is_ready()
+    }
+
+    fn is_node_lost(&self) -> bool {
+        self.memory.is_node_lost(self.now)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,8 +82,30 @@ pub(crate) struct Removal {
     pub grace: Option<u32>,
     /// The budget that an eviction draws on, or those that a deletion overrides.
     pub budgets: Vec<ObjectRef>,
+    /// An eviction that the budget is expected to refuse. It is sent for the webhooks to see.
+    pub is_signal: bool,
     /// Set if the pod came to the Node after the drain began: what to count it under.
     pub returned_as: Option<String>,
+}
+
+impl Removal {
+    pub(crate) fn to_proto(&self) -> RemovedPod {
+        let overridden = match self.method {
+            RemovalMethod::Evicted => Vec::new(),
+            _ => self.budgets.clone(),
+        };
+        RemovedPod {
+            pod: Some(reference(&*self.pod)),
+            method: self.method.into(),
+            budgets: overridden,
+        }
+    }
+
+    pub(crate) fn budget_drawn_on(&self) -> Option<&ObjectRef> {
+        self.budgets
+            .first()
+            .filter(|_| self.method == RemovalMethod::Evicted)
+    }
 }
 
 /// Why a pod is still there.
@@ -68,8 +117,13 @@ pub(crate) enum Wait {
     LocalData,
     Budget(Budget),
     SeveralBudgets(Vec<ObjectRef>),
-    /// The last request was turned down; `Memory::refusals` says how.
-    Refused,
+    /// Nothing holds it but the request itself. `Memory::requests` says how that stands.
+    Request,
+    /// Order groups.
+    EarlierGroup {
+        own: i32,
+        first: i32,
+    },
     Returning(u32),
 }
 
@@ -80,14 +134,20 @@ pub(crate) fn decide(
     now: Timestamp,
 ) -> Decision {
     let node = &snapshot.node;
-    let fencing = policy.fence_until.is_some_and(|until| now <= until) && !node.is_ready();
-    let classed = classify_all(snapshot, policy, fencing, now);
-    let mut decision = pods::decide(&classed, snapshot, policy, memory, fencing, now);
+    let situation = Situation {
+        snapshot,
+        policy,
+        memory,
+        now,
+    };
+    let classed = situation.classify_all();
+    let mut decision = situation.decide_pods(&classed);
 
     decision.node_change = if !node.is_cordoned() {
         Some(NodeChange::Cordon)
     } else {
-        (fencing && !node.is_out_of_service()).then_some(NodeChange::MarkOutOfService)
+        (situation.is_fencing() && !node.is_out_of_service())
+            .then_some(NodeChange::MarkOutOfService)
     };
     if let Some(announced) = &policy.announced {
         hold_back_unannounced(&mut decision, snapshot, announced);
@@ -106,8 +166,17 @@ pub(crate) fn decide(
     }
 
     // No kubelet will unmount on an unreachable Node, unless the taint lets volumes go without that.
-    if !policy.skip_volume_wait && (!node.is_unreachable() || node.is_out_of_service()) {
+    if !policy.skip_volume_wait && (!situation.is_node_lost() || node.is_out_of_service()) {
         (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classed);
+    }
+    if policy
+        .volume_timeout
+        .is_some_and(|limit| memory.volume_wait_time >= limit)
+    {
+        decision.volumes_timed_out = !decision.volumes.is_empty();
+        decision
+            .volumes_left
+            .extend(decision.volumes.drain(..).map(|held| held.volume));
     }
     let needs_label = policy.load_balancer_wait.is_some()
         && !node.labels().contains_key(EXCLUDE_FROM_LOAD_BALANCERS);

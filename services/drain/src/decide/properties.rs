@@ -10,7 +10,7 @@ use proptest::test_runner::RngSeed;
 use serde_json::{from_value, json};
 
 use super::*;
-use crate::snapshot::Lookups;
+use crate::reply::{Reply, ReplyKind};
 
 const START: i64 = 1_000_000;
 const ROLES: [&str; 8] = [
@@ -55,7 +55,7 @@ prop_compose! {
         });
         let metadata = &mut pod["metadata"];
         if !bare || role == "daemon" {
-            metadata["ownerReferences"] = json!([{"apiVersion": "v1", "kind": kind, "name": "o", "uid": "o", "controller": true}]);
+            metadata["ownerReferences"] = json!([{"apiVersion": "apps/v1", "kind": kind, "name": "o", "uid": "o", "controller": true}]);
         }
         match role {
             "label-skip" => metadata["labels"][DRAIN_LABEL] = json!("skip"),
@@ -102,8 +102,8 @@ prop_compose! {
             })).unwrap()),
             pods: pods.into_iter().map(Arc::new).collect(),
             budgets: budgets.iter().enumerate().filter_map(budget).collect(),
-            attachments: Vec::new(),
-            lookups: Arc::new(Lookups { surroundings: Surroundings { rules, ..Surroundings::default() }, ..Lookups::default() }),
+            surroundings: Arc::new(Surroundings { rules, ..Surroundings::default() }),
+            ..Snapshot::default()
         }
     }
 }
@@ -119,16 +119,19 @@ prop_compose! {
     }
 }
 
+/// The decision once the requests that were due at that time, and that a budget would refuse, have been refused.
 fn decide_at(snapshot: &Snapshot, policy: &Policy, seconds: i64) -> Decision {
-    decide(
-        snapshot,
-        policy,
-        &Memory {
-            start: at(0),
-            ..Memory::default()
-        },
-        at(seconds),
-    )
+    let mut memory = Memory::starting(at(0));
+    memory.saw_node(&snapshot.node, at(-60));
+    let first = decide(snapshot, policy, &memory, at(seconds));
+    for signal in first.removals.iter().filter(|removal| removal.is_signal) {
+        memory.answered(
+            signal,
+            Some(Reply::new(ReplyKind::HeldByBudget, "")),
+            at(seconds),
+        );
+    }
+    decide(snapshot, policy, &memory, at(seconds))
 }
 
 proptest! {
@@ -185,6 +188,19 @@ proptest! {
         let (second, unasked) = (with(first.to_force), decide_at(&snapshot, &policy, now));
         prop_assert!(second.to_force.is_empty());
         prop_assert_eq!((forced(&second), second.node_change), (forced(&unasked), unasked.node_change));
+    }
+
+    #[test]
+    fn no_budget_is_overridden_for_a_pod_that_was_not_asked_for(snapshot in any_snapshot(), policy in any_policy(), now in 0..2000i64) {
+        let first = decide(&snapshot, &policy, &Memory::starting(at(0)), at(now));
+        prop_assert!(first.removals.iter().all(|removal| removal.method != RemovalMethod::BudgetOverridden));
+    }
+
+    #[test]
+    fn every_pod_that_remains_has_a_wait(snapshot in any_snapshot(), policy in any_policy(), now in 0..2000i64) {
+        let due = snapshot.pods.iter().filter(|pod| expected_order(pod).is_some());
+        let waiting = decide_at(&snapshot, &policy, now).waits;
+        prop_assert!(due.eq(waiting.iter().map(|(pod, _)| pod)));
     }
 
     #[test]

@@ -9,7 +9,7 @@ use offramp_disruption::class::{Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, node::NodeExt};
 
-use super::pods::Classed;
+use super::classes::Classed;
 use crate::snapshot::{Key, Snapshot};
 
 #[derive(Clone, Debug)]
@@ -27,10 +27,11 @@ pub(super) fn still_attached(
     let (mut named, mut ephemeral) = (BTreeSet::<Key>::new(), BTreeSet::<Key>::new());
     let fenced_away =
         |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
-    for (pod, _) in classed
-        .iter()
-        .filter(|(_, class)| class.behavior == DrainBehavior::Skip && !fenced_away(class))
-    {
+    // A pod that has finished keeps no volume, however long its object stays.
+    let keeps_volumes = |(pod, class): &&Classed| {
+        class.behavior == DrainBehavior::Skip && !fenced_away(class) && !pod::is_finished(pod)
+    };
+    for (pod, _) in classed.iter().filter(keeps_volumes) {
         let key = |claim| (pod::namespace(pod).to_owned(), claim);
         named.extend(pod::named_claims(pod).map(key));
         ephemeral.extend(pod::ephemeral_claims(pod).map(key));
@@ -50,7 +51,7 @@ pub(super) fn still_attached(
 }
 
 fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
-    let known = &snapshot.lookups.volumes;
+    let known = &snapshot.volumes.by_name;
     let persistent = |name: &String, attachment| HeldVolume {
         volume: ObjectRef::named("PersistentVolume", name),
         claim: known.get(name).and_then(|volume| volume.claim.clone()),
@@ -71,12 +72,14 @@ fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
             },
         });
     }
-    for entry in snapshot
-        .node
-        .status
-        .iter()
-        .flat_map(|status| status.volumes_attached.iter().flatten())
-    {
+    // Until every attachment's volume is read, the Node's status would list some of them again under other names.
+    let is_unread = |held: &HeldVolume| {
+        held.volume.kind == "PersistentVolume" && !known.contains_key(&held.volume.name)
+    };
+    if snapshot.volumes.denial.is_none() && held.iter().any(is_unread) {
+        return held;
+    }
+    for entry in snapshot.listed_volumes() {
         let volume = match known
             .iter()
             .find(|(_, volume)| volume.attached_as.as_ref() == Some(&entry.name))

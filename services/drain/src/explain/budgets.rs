@@ -8,7 +8,7 @@ use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_disruption::{budget::Budget, pod};
 use offramp_kinds::{creation_time, is_deleting, reference, time};
 
-use super::Explainer;
+use super::{Explainer, OPERATOR_PATIENCE};
 
 /// A pod that has never been Ready counts as starting for this long.
 const START_UP: Duration = Duration::from_secs(300);
@@ -33,18 +33,43 @@ impl Explainer<'_> {
             .peers
             .of(budget)
             .iter()
+            .map(|peer| &**peer)
             .filter(|peer| !is_deleting(*peer) && !pod::is_finished(peer));
         let mut unready: Vec<&Pod> = peers
             .filter(|peer| !pod::is_ready(peer) && pod::uid(peer) != pod::uid(pod))
             .collect();
         unready.extend(Some(pod).filter(|pod| !pod::is_ready(pod)));
 
-        let mut blocker = never_allows(pod, budget)
+        let mut blocker = self
+            .operator(pod, budget)
+            .or_else(|| never_allows(pod, budget))
             .or_else(|| unschedulable(pod, budget, &unready))
             .or_else(|| self.unhealthy(pod, budget, &unready))
             .unwrap_or_else(|| spent(pod, budget));
         blocker.causes.insert(0, budget.object.clone());
         blocker
+    }
+
+    /// An operator holds its pod with a budget that allows nothing, and lifts it once the pod may go. It would
+    /// undo an edit of that budget, and more replicas would not help.
+    fn operator(&self, pod: &Pod, budget: &Budget) -> Option<Blocker> {
+        let operated = budget.operated_by(pod).filter(|_| budget.never_allows())?;
+        let name = &budget.object;
+        let blocker = if self.held_for() < OPERATOR_PATIENCE {
+            let message =
+                format!("{name} holds the pod until the operator of {operated} has moved it");
+            Blocker::passing(BlockerReason::WaitingForOperator, reference(pod), message)
+                .with_remedy("Wait. An operator acts on the cordon or on the eviction request.")
+        } else {
+            let message = format!(
+                "the operator of {operated} has had over {} to move the pod, and {name} still holds it",
+                time::brief(OPERATOR_PATIENCE)
+            );
+            Blocker::lasting(BlockerReason::WaitingForOperator, reference(pod), message).with_remedy(format!(
+                "Read the status of {operated} and its operator's log. Overriding this budget can lose data."
+            ))
+        };
+        Some(blocker.with_causes([operated]))
     }
 
     fn unhealthy(&self, pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {

@@ -1,6 +1,7 @@
 //! From waits to blockers that a person can act on. Pure.
 
 mod budgets;
+mod requests;
 mod volumes;
 
 use std::{sync::Arc, time::Duration};
@@ -14,13 +15,15 @@ use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
 use offramp_kinds::{deletion_time, marks, node::NodeExt, reference, time};
 
+pub(crate) use requests::{failing, pending};
+
 use crate::decide::{Decision, Wait};
 use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
-/// Less than the shortest call of the orchestrator, so that each answer shows a write that hangs.
-const WRITE_STALLED_AFTER: Duration = Duration::from_secs(2);
+/// How long an operator gets to move its pod before a person is asked to look.
+const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
@@ -32,7 +35,7 @@ pub(crate) struct Explainer<'a> {
 impl Explainer<'_> {
     pub(crate) fn decision(&self, decision: &Decision, policy: &Policy) -> Vec<Blocker> {
         let mut blockers = self.waits(&decision.waits);
-        blockers.extend(self.stalled_writes(decision));
+        blockers.extend(decision.node_change.map(|change| self.node_change(change)));
         blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
             blockers.extend(
@@ -44,57 +47,41 @@ impl Explainer<'_> {
         blockers
     }
 
-    /// Without these, an answer that names some other pod's budget would pass for a drain that works.
-    fn stalled_writes(&self, decision: &Decision) -> Vec<Blocker> {
-        let is_stalled = |since: &Timestamp| time::elapsed(*since, self.now) >= WRITE_STALLED_AFTER;
-        let Some(since) = self.memory.awaiting_writes_since.filter(is_stalled) else {
-            return Vec::new();
-        };
-        let stalled = |object, message| {
-            Blocker::passing(BlockerReason::ServiceFailing, object, message)
-                .with_remedy(
-                    "If this lasts, check the cluster's API server and its admission webhooks.",
-                )
-                .with_since(Some(time::to_proto(since)))
-        };
-        let mut blockers = Vec::new();
-        if decision.node_change.is_some() {
-            blockers.push(stalled(
-                reference(&*self.snapshot.node),
-                "drain's patch of the Node has not taken effect",
-            ));
-        }
-        for pod in &self.snapshot.pods {
-            if self.memory.in_flight.contains_key(pod::uid(pod)) {
-                blockers.push(stalled(
-                    reference(&**pod),
-                    "the request to remove the pod has not been answered",
-                ));
-            }
-        }
-        blockers
+    /// How long the drain has been able to act.
+    fn held_for(&self) -> Duration {
+        time::elapsed(self.memory.start, self.now).saturating_sub(self.memory.stalled_time)
     }
 
     pub(crate) fn waits(&self, waits: &[(Arc<Pod>, Wait)]) -> Vec<Blocker> {
-        let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
-            let blocker = self.wait(pod, wait)?;
-            let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
-            Some(Blocker {
-                owner: pod::workload(pod),
-                since,
-                ..blocker
-            })
-        };
-        waits.iter().filter_map(explain).collect()
+        waits
+            .iter()
+            .map(|(pod, wait)| self.about(pod, self.wait(pod, wait)))
+            .collect()
     }
 
-    fn wait(&self, pod: &Pod, wait: &Wait) -> Option<Blocker> {
+    /// Adds what every blocker of a pod has.
+    pub(crate) fn about(&self, pod: &Pod, blocker: Blocker) -> Blocker {
+        let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
+        Blocker {
+            owner: pod::workload(pod),
+            since,
+            ..blocker
+        }
+    }
+
+    fn wait(&self, pod: &Pod, wait: &Wait) -> Blocker {
         let object = reference(pod);
-        Some(match wait {
-            Wait::Refused => return self.memory.refusals.get(pod::uid(pod))?.blocker.clone(),
+        match wait {
+            Wait::Request => self.request(pod),
             Wait::Terminating => self.terminating(pod),
-            Wait::Budget(budget) => self.budget(pod, budget),
-            Wait::SeveralBudgets(budgets) => budgets::several(pod, budgets),
+            Wait::Budget(budget) => self.with_reply(pod, self.budget(pod, budget)),
+            Wait::SeveralBudgets(budgets) => self.with_reply(pod, budgets::several(pod, budgets)),
+            Wait::EarlierGroup { own, first } => {
+                let message =
+                    format!("the pod has order {own}, and pods of order {first} have not all left");
+                Blocker::passing(BlockerReason::EarlierPodsFirst, object, message)
+                    .with_remedy("See what holds those pods. A MachineDrainRule's spec.drain.order sets the order.")
+            }
             Wait::Completion(class) => {
                 let message = format!("the {} says to let the pod finish", class.basis);
                 let (cause, change) = match &class.basis {
@@ -132,7 +119,7 @@ impl Explainer<'_> {
                      with the label {DRAIN_LABEL}=skip or a MachineDrainRule."
                 ))
             }
-        })
+        }
     }
 
     fn terminating(&self, pod: &Pod) -> Blocker {

@@ -14,12 +14,17 @@ impl Explainer<'_> {
             .as_ref()
             .map(|(namespace, name)| ObjectRef::new("PersistentVolumeClaim", namespace, name));
         let attachment = held.attachment.as_deref();
-        let user = self.snapshot.pods.iter().find(|pod| {
-            let mut claims = pod::named_claims(pod).chain(pod::ephemeral_claims(pod));
-            claim.as_ref().is_some_and(|claim| {
-                claim.namespace == pod::namespace(pod) && claims.any(|name| name == claim.name)
-            })
-        });
+        let user = self
+            .snapshot
+            .pods
+            .iter()
+            .filter(|pod| !pod::is_finished(pod))
+            .find(|pod| {
+                let mut claims = pod::named_claims(pod).chain(pod::ephemeral_claims(pod));
+                claim.as_ref().is_some_and(|claim| {
+                    claim.namespace == pod::namespace(pod) && claims.any(|name| name == claim.name)
+                })
+            });
         let detach_error = attachment.and_then(|attachment| {
             attachment
                 .status
@@ -44,7 +49,7 @@ impl Explainer<'_> {
             .map(|claim| format!(" of claim {}/{}", claim.namespace, claim.name))
             .unwrap_or_default();
         let message = format!("{}{of_claim} is still attached: {why}", held.volume);
-        let blocker = match &self.snapshot.lookups.volumes_forbidden {
+        let blocker = match &self.snapshot.volumes.denial {
             Some(denial) if claim.is_none() => {
                 Blocker::passing(BlockerReason::MissingPermission, held.volume.clone(), format!("{message}; {denial}"))
                     .with_remedy("Grant that right, so that volumes of pods that stay are not waited for; or pass --skip-volume-wait.")

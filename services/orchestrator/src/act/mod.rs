@@ -15,6 +15,7 @@ pub(crate) mod teardown;
 use std::sync::Arc;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use kube::Client;
 use kube::api::Patch;
 use offramp::client::{DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient};
@@ -53,6 +54,8 @@ pub(crate) struct Shard {
     /// None is every namespace.
     pub namespace: Option<String>,
     pub fleet: Arc<Fleet>,
+    /// When this process began to lead the shard.
+    started: Timestamp,
     pub removals: Arc<Tasks>,
     hooks: Arc<Tasks>,
     scale_downs: Arc<Tasks>,
@@ -73,6 +76,7 @@ impl Shard {
             context,
             namespace,
             fleet,
+            started: Timestamp::now(),
             removals: Tasks::new(stop.clone()),
             hooks: Tasks::new(stop.clone()),
             scale_downs: Tasks::new(stop.clone()),

@@ -11,7 +11,7 @@ use kube::api::{DeleteParams, PostParams, Preconditions};
 use kube::{Api, Client, ResourceExt};
 use offramp::text;
 use offramp_decide::Backoff;
-use offramp_kinds::api::{Namespaced, ignore_stale, list_in_pages};
+use offramp_kinds::api::{Namespaced, has_code, ignore_stale, list_in_pages};
 use offramp_kinds::records::{
     ClusterTeardown, MachineRemoval, RETENTION, RemovalStatus, TeardownStatus,
 };
@@ -92,11 +92,30 @@ impl<K: Record> StoredRecord<K> {
             Some(record) => record,
             None => self.api.create(&write_params(), &new(&self.name)).await?,
         };
+        Ok(self.adopt(record))
+    }
+
+    /// The same, in one request less if there is no record yet.
+    pub(super) async fn create_or_open(
+        &self,
+        new: impl FnOnce(&str) -> K,
+    ) -> kube::Result<Opened<K>> {
+        if self.last.lock().resource_version().is_some() {
+            return self.open(new).await;
+        }
+        let record = match self.api.create(&write_params(), &new(&self.name)).await {
+            Err(error) if has_code(&error, 409) => self.api.get(&self.name).await?,
+            created => created?,
+        };
+        Ok(self.adopt(record))
+    }
+
+    fn adopt(&self, record: K) -> Opened<K> {
         let before = std::mem::replace(&mut *self.last.lock(), record.clone());
-        Ok(Opened {
+        Opened {
             has_changed: before.resource_version() != record.resource_version(),
             record,
-        })
+        }
     }
 
     /// After a failure, open the record again before the next try.

@@ -6,24 +6,30 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::{BoxFuture, OptionFuture};
-use futures::stream::FuturesUnordered;
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use offramp::trace;
 use offramp_decide::removal::{self, Action, Event, Removal, step};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::marks::{Annotations, Pin};
+use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, Step};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting};
 use tokio::sync::{OwnedSemaphorePermit, watch};
-use tracing::{Instrument, Span};
+use tokio::time::Instant;
+use tracing::Span;
 
 use super::records::StoredRecord;
 use super::tasks::Trigger;
 use super::{Shard, removal_io as io};
 use crate::report::RemovalReport;
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
+
+/// How often a removal reads its providers' objects while it is not waiting for them. Under the hook they can
+/// end the drain, and Cluster API looks as often.
+const LOOKUP_INTERVAL_UNDER_HOOK: Duration = Duration::from_secs(20);
+const LOOKUP_INTERVAL_AFTER_HOOK: Duration = Duration::from_secs(60);
 
 /// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
 pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
@@ -89,6 +95,7 @@ async fn run(shard: Arc<Shard>, mut removal: Removal, trigger: Arc<Trigger>) {
                 task.perform(action, &removal);
             }
         }
+        task.read_providers_if_due(&removal);
         events = task.next_events(removal.spec()).await;
     }
 }
@@ -99,12 +106,15 @@ struct Task {
     changes: watch::Receiver<()>,
     record: Arc<StoredRecord<MachineRemoval>>,
     providers: ProviderObjects,
+    /// When they were read. None while they are being read again.
+    providers_read: Option<Instant>,
     /// The Machine of the last view.
     machine: Option<Arc<Decoded<Machine>>>,
     /// A turn to patch that was waited for. It is given up unless the next step still wants the patch.
     turn: Option<OwnedSemaphorePermit>,
     work: FuturesUnordered<BoxFuture<'static, Completed>>,
-    call: Option<BoxFuture<'static, Event>>,
+    /// The events of the call under way.
+    call: BoxStream<'static, Event>,
     wake_in: Duration,
     report: RemovalReport,
     step_span: Option<(Step, Span)>,
@@ -118,24 +128,24 @@ enum Completed {
 
 impl Task {
     async fn new(shard: Arc<Shard>, spec: &MachineRemovalSpec, trigger: Arc<Trigger>) -> Self {
-        let task = Self {
+        let record = StoredRecord::new(&shard.context.client, &spec.machine_uid);
+        Self {
             trigger,
             changes: shard
                 .fleet
                 .changes(spec.cluster_ref(), Some(spec.machine_uid.clone())),
-            record: Arc::new(StoredRecord::new(&shard.context.client, &spec.machine_uid)),
+            record: Arc::new(record),
             providers: io::read_providers(&shard, spec).await,
+            providers_read: Some(Instant::now()),
             machine: None,
             turn: None,
             work: FuturesUnordered::new(),
-            call: None,
+            call: stream::pending().boxed(),
             wake_in: Duration::ZERO,
             report: RemovalReport::default(),
             step_span: None,
             shard,
-        };
-        task.read_providers_later(spec);
-        task
+        }
     }
 
     fn observe(&mut self, spec: &MachineRemovalSpec) -> Event {
@@ -152,10 +162,7 @@ impl Task {
         let done = tokio::select! {
             biased;
             Ok(()) = self.changes.changed() => return vec![self.observe(spec)],
-            Some(answer) = OptionFuture::from(self.call.as_mut()) => {
-                self.call = None;
-                return vec![answer];
-            }
+            Some(event) = self.call.next() => return vec![event],
             Some(done) = self.work.next() => done,
             () = tokio::time::sleep(self.wake_in) => return vec![self.observe(spec)],
         };
@@ -172,7 +179,7 @@ impl Task {
             }
             Completed::ProviderRead(providers) => {
                 self.providers = providers;
-                self.read_providers_later(spec);
+                self.providers_read = Some(Instant::now());
                 vec![self.observe(spec)]
             }
         }
@@ -181,18 +188,20 @@ impl Task {
     fn perform(&mut self, action: Action, removal: &Removal) {
         let shard = self.shard.clone();
         match action {
-            Action::OpenRecord => {
-                self.write(io::open_record(self.record.clone(), removal.spec().clone()))
-            }
+            Action::OpenRecord => self.write(io::open_record(
+                self.record.clone(),
+                removal.spec().clone(),
+                self.is_record_likely_new(),
+            )),
             Action::SaveRecord(status) => self.write(io::save_record(self.record.clone(), *status)),
             Action::PatchMachine(changes, pin) => self.patch_machine(changes, pin),
             Action::WriteCondition(condition) => {
                 self.write(io::write_condition(shard, self.machine.clone(), condition))
             }
             Action::Call(call) => {
-                self.call = Some(io::call(shard, call).instrument(self.span(removal)).boxed())
+                self.call = io::call(shard, call, self.span(removal)).fuse().boxed()
             }
-            Action::CancelCall => self.call = None,
+            Action::CancelCall => self.call = stream::pending().boxed(),
             Action::Report => {
                 let _in_step = self.span(removal).entered();
                 let context = &shard.context;
@@ -239,13 +248,32 @@ impl Task {
         ));
     }
 
-    fn read_providers_later(&self, spec: &MachineRemovalSpec) {
-        let (shard, spec) = (self.shard.clone(), spec.clone());
-        let read = async move {
-            tokio::time::sleep(LOOKUP_LIFE).await;
-            Completed::ProviderRead(io::read_providers(&shard, &spec).await)
+    fn read_providers_if_due(&mut self, removal: &Removal) {
+        let interval = if removal.awaits_providers() {
+            LOOKUP_LIFE
+        } else if removal.status().handover.is_none() {
+            LOOKUP_INTERVAL_UNDER_HOOK
+        } else {
+            LOOKUP_INTERVAL_AFTER_HOOK
         };
+        if self
+            .providers_read
+            .take_if(|read| read.elapsed() >= interval)
+            .is_none()
+        {
+            return;
+        }
+        let (shard, spec) = (self.shard.clone(), removal.spec().clone());
+        let read = async move { Completed::ProviderRead(io::read_providers(&shard, &spec).await) };
         self.work.push(read.boxed());
+    }
+
+    /// Only this leader can have begun to remove a hooked Machine that was deleted in its own time.
+    fn is_record_likely_new(&self) -> bool {
+        self.machine.as_ref().is_some_and(|machine| {
+            marks::has_hook(machine)
+                && deletion_time(&**machine).is_some_and(|deleted| deleted > self.shard.started)
+        })
     }
 
     /// Each step's span descends from the record's trace context, which is what survives a restart.

@@ -3,6 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt};
+use offramp::client::DrainStream;
 use offramp::drain::v1::{DrainTarget, InstanceProof, InstanceState};
 use offramp::infra_teardown::v1::GetInstanceStateRequest;
 use offramp::trace;
@@ -14,6 +17,7 @@ use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, RemovalStatus};
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
+use tracing::{Instrument, Span};
 
 use super::Shard;
 use super::machine_patch::patch_in_turn;
@@ -34,6 +38,7 @@ pub(super) async fn read_providers(shard: &Shard, spec: &MachineRemovalSpec) -> 
 pub(super) async fn open_record(
     record: Arc<StoredRecord<MachineRemoval>>,
     spec: MachineRemovalSpec,
+    is_likely_new: bool,
 ) -> Event {
     let new = |name: &str| {
         let root = tracing::info_span!(
@@ -41,15 +46,24 @@ pub(super) async fn open_record(
             offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine,
         );
         let traceparent = trace::traceparent(&root).unwrap_or_default();
-        MachineRemoval::new(
+        let mut record = MachineRemoval::new(
             name,
             MachineRemovalSpec {
                 traceparent,
                 ..spec.clone()
             },
-        )
+        );
+        // Only the leader writes a record, and tracking who owns each field makes every write dearer.
+        // One empty entry is how the API server is told not to.
+        record.metadata.managed_fields = Some(vec![Default::default()]);
+        record
     };
-    Event::RecordOpened(match record.open(new).await {
+    let opened = if is_likely_new {
+        record.create_or_open(new).await
+    } else {
+        record.open(new).await
+    };
+    Event::RecordOpened(match opened {
         Ok(opened) => Ok(Box::new(OpenedRecord {
             spec: opened.record.spec,
             newer_status: opened.record.status.filter(|_| opened.has_changed),
@@ -96,9 +110,17 @@ pub(super) async fn patch_machine(
     }))
 }
 
-pub(super) async fn call(shard: Arc<Shard>, call: Call) -> Event {
+/// The call's events. The last one ends it.
+pub(super) fn call(shard: Arc<Shard>, call: Call, span: Span) -> BoxStream<'static, Event> {
+    start_call(shard, call)
+        .instrument(span)
+        .flatten_stream()
+        .boxed()
+}
+
+async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'static, Event> {
     let context = &shard.context;
-    match call {
+    let answer = match call {
         Call::Preview { request, deadline } => {
             Event::PreviewAnswered(context.drain.preview_drain(*request, deadline).await)
         }
@@ -110,12 +132,28 @@ pub(super) async fn call(shard: Arc<Shard>, call: Call) -> Event {
             if seek_fencing_proof && let Some(target) = &request.target {
                 request.fence = fencing_proof(&shard, target).await;
             }
-            Event::DrainAnswered(context.drain.drain(*request, deadline).await)
+            match context.drain.stream_drain(*request, deadline).await {
+                Ok(messages) => return drain_events(messages),
+                Err(failure) => Event::DrainEnded(Err(failure)),
+            }
         }
         Call::DeleteNode { request, deadline } => {
             Event::DeleteNodeAnswered(context.node_deletion.delete_node(*request, deadline).await)
         }
-    }
+    };
+    stream::iter([answer]).boxed()
+}
+
+fn drain_events(messages: DrainStream) -> BoxStream<'static, Event> {
+    let next = async |messages: Option<DrainStream>| {
+        let mut messages = messages?;
+        Some(match messages.next().await {
+            Ok(Some(progress)) => (Event::DrainProgressed(Box::new(progress)), Some(messages)),
+            Ok(None) => (Event::DrainEnded(Ok(())), None),
+            Err(failure) => (Event::DrainEnded(Err(failure)), None),
+        })
+    };
+    stream::unfold(Some(messages), next).boxed()
 }
 
 /// Fresh for each call. Without one the drain goes on as for any unreachable Node.

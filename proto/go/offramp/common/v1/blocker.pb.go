@@ -85,6 +85,12 @@ const (
 	BlockerReason_BLOCKER_REASON_CLOUD_ERROR BlockerReason = 30
 	// The API server or an admission webhook refused the patch that takes offramp's hook off.
 	BlockerReason_BLOCKER_REASON_PATCH_REFUSED BlockerReason = 31
+	// An operator's budget holds the pod until that operator has moved it.
+	BlockerReason_BLOCKER_REASON_WAITING_FOR_OPERATOR BlockerReason = 32
+	// The API server has not answered a request yet.
+	BlockerReason_BLOCKER_REASON_REQUEST_PENDING BlockerReason = 33
+	// A MachineDrainRule makes the pod leave after others.
+	BlockerReason_BLOCKER_REASON_EARLIER_PODS_FIRST BlockerReason = 34
 )
 
 // Enum value maps for BlockerReason.
@@ -122,6 +128,9 @@ var (
 		29: "BLOCKER_REASON_CLOUD_DELETION_PENDING",
 		30: "BLOCKER_REASON_CLOUD_ERROR",
 		31: "BLOCKER_REASON_PATCH_REFUSED",
+		32: "BLOCKER_REASON_WAITING_FOR_OPERATOR",
+		33: "BLOCKER_REASON_REQUEST_PENDING",
+		34: "BLOCKER_REASON_EARLIER_PODS_FIRST",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -156,6 +165,9 @@ var (
 		"BLOCKER_REASON_CLOUD_DELETION_PENDING":        29,
 		"BLOCKER_REASON_CLOUD_ERROR":                   30,
 		"BLOCKER_REASON_PATCH_REFUSED":                 31,
+		"BLOCKER_REASON_WAITING_FOR_OPERATOR":          32,
+		"BLOCKER_REASON_REQUEST_PENDING":               33,
+		"BLOCKER_REASON_EARLIER_PODS_FIRST":            34,
 	}
 )
 
@@ -306,7 +318,8 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\xbb\t\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\xaf\n" +
+	"\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -340,7 +353,10 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x1cBLOCKER_REASON_CLUSTER_ALIVE\x10\x1c\x12)\n" +
 	"%BLOCKER_REASON_CLOUD_DELETION_PENDING\x10\x1d\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_CLOUD_ERROR\x10\x1e\x12 \n" +
-	"\x1cBLOCKER_REASON_PATCH_REFUSED\x10\x1fB\xb7\x01\n" +
+	"\x1cBLOCKER_REASON_PATCH_REFUSED\x10\x1f\x12'\n" +
+	"#BLOCKER_REASON_WAITING_FOR_OPERATOR\x10 \x12\"\n" +
+	"\x1eBLOCKER_REASON_REQUEST_PENDING\x10!\x12%\n" +
+	"!BLOCKER_REASON_EARLIER_PODS_FIRST\x10\"B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

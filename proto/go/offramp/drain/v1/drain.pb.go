@@ -139,6 +139,63 @@ func (DrainStage) EnumDescriptor() ([]byte, []int) {
 	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
 }
 
+// Timeouts and a hard deadline run only while a drain is WORKING.
+type DrainHealth int32
+
+const (
+	// The service is version 0.1.0.
+	DrainHealth_DRAIN_HEALTH_UNSPECIFIED DrainHealth = 0
+	// Its view is current, and whatever remains is up to the workloads.
+	DrainHealth_DRAIN_HEALTH_WORKING DrainHealth = 1
+	// A request is still within its time limit, which leaves room for an admission webhook.
+	DrainHealth_DRAIN_HEALTH_WAITING_FOR_API DrainHealth = 2
+	// It has lost its view, or cannot act. The blockers say why.
+	DrainHealth_DRAIN_HEALTH_FAILING DrainHealth = 3
+)
+
+// Enum value maps for DrainHealth.
+var (
+	DrainHealth_name = map[int32]string{
+		0: "DRAIN_HEALTH_UNSPECIFIED",
+		1: "DRAIN_HEALTH_WORKING",
+		2: "DRAIN_HEALTH_WAITING_FOR_API",
+		3: "DRAIN_HEALTH_FAILING",
+	}
+	DrainHealth_value = map[string]int32{
+		"DRAIN_HEALTH_UNSPECIFIED":     0,
+		"DRAIN_HEALTH_WORKING":         1,
+		"DRAIN_HEALTH_WAITING_FOR_API": 2,
+		"DRAIN_HEALTH_FAILING":         3,
+	}
+)
+
+func (x DrainHealth) Enum() *DrainHealth {
+	p := new(DrainHealth)
+	*p = x
+	return p
+}
+
+func (x DrainHealth) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (DrainHealth) Descriptor() protoreflect.EnumDescriptor {
+	return file_offramp_drain_v1_drain_proto_enumTypes[2].Descriptor()
+}
+
+func (DrainHealth) Type() protoreflect.EnumType {
+	return &file_offramp_drain_v1_drain_proto_enumTypes[2]
+}
+
+func (x DrainHealth) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use DrainHealth.Descriptor instead.
+func (DrainHealth) EnumDescriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+}
+
 type RemovalMethod int32
 
 const (
@@ -175,11 +232,11 @@ func (x RemovalMethod) String() string {
 }
 
 func (RemovalMethod) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[2].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[3].Descriptor()
 }
 
 func (RemovalMethod) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[2]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[3]
 }
 
 func (x RemovalMethod) Number() protoreflect.EnumNumber {
@@ -188,7 +245,7 @@ func (x RemovalMethod) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RemovalMethod.Descriptor instead.
 func (RemovalMethod) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
 }
 
 type PodAction int32
@@ -227,11 +284,11 @@ func (x PodAction) String() string {
 }
 
 func (PodAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[3].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[4].Descriptor()
 }
 
 func (PodAction) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[3]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[4]
 }
 
 func (x PodAction) Number() protoreflect.EnumNumber {
@@ -240,7 +297,96 @@ func (x PodAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use PodAction.Descriptor instead.
 func (PodAction) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+}
+
+type StreamDrainRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Drain         *DrainRequest          `protobuf:"bytes,1,opt,name=drain,proto3" json:"drain,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StreamDrainRequest) Reset() {
+	*x = StreamDrainRequest{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StreamDrainRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StreamDrainRequest) ProtoMessage() {}
+
+func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StreamDrainRequest.ProtoReflect.Descriptor instead.
+func (*StreamDrainRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *StreamDrainRequest) GetDrain() *DrainRequest {
+	if x != nil {
+		return x.Drain
+	}
+	return nil
+}
+
+type StreamDrainResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// What Drain would answer if the call ended now. Each message replaces the one before.
+	Progress      *DrainResponse `protobuf:"bytes,1,opt,name=progress,proto3" json:"progress,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StreamDrainResponse) Reset() {
+	*x = StreamDrainResponse{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StreamDrainResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StreamDrainResponse) ProtoMessage() {}
+
+func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StreamDrainResponse.ProtoReflect.Descriptor instead.
+func (*StreamDrainResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *StreamDrainResponse) GetProgress() *DrainResponse {
+	if x != nil {
+		return x.Progress
+	}
+	return nil
 }
 
 // The Node to drain. At least one of `node` and `provider_id` is required.
@@ -259,7 +405,7 @@ type DrainTarget struct {
 
 func (x *DrainTarget) Reset() {
 	*x = DrainTarget{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -271,7 +417,7 @@ func (x *DrainTarget) String() string {
 func (*DrainTarget) ProtoMessage() {}
 
 func (x *DrainTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -284,7 +430,7 @@ func (x *DrainTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainTarget.ProtoReflect.Descriptor instead.
 func (*DrainTarget) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *DrainTarget) GetCluster() *v1.ClusterRef {
@@ -325,8 +471,9 @@ type DrainOptions struct {
 	GracePeriodSeconds *uint32 `protobuf:"varint,3,opt,name=grace_period_seconds,json=gracePeriodSeconds,proto3,oneof" json:"grace_period_seconds,omitempty"`
 	// A label selector in kubectl's syntax. Other pods are left.
 	PodSelector string `protobuf:"bytes,4,opt,name=pod_selector,json=podSelector,proto3" json:"pod_selector,omitempty"`
-	// A hard deadline, counted from the checkpoint's start. A pod that its budget still holds is deleted
-	// early enough to get its grace period before then. Unset or 0 means that budgets always hold.
+	// A hard deadline, counted from the checkpoint's start, less its `stalled_time`. A pod that its budget still
+	// holds is deleted early enough to get its grace period before then, but never before a request to evict it
+	// has been answered. Unset or 0 means that budgets always hold.
 	OverridePdbsAfter *durationpb.Duration `protobuf:"bytes,5,opt,name=override_pdbs_after,json=overridePdbsAfter,proto3" json:"override_pdbs_after,omitempty"`
 	// Do not wait for volumes to detach.
 	SkipVolumeWait bool `protobuf:"varint,6,opt,name=skip_volume_wait,json=skipVolumeWait,proto3" json:"skip_volume_wait,omitempty"`
@@ -334,13 +481,15 @@ type DrainOptions struct {
 	LeaveRemainingPods bool `protobuf:"varint,7,opt,name=leave_remaining_pods,json=leaveRemainingPods,proto3" json:"leave_remaining_pods,omitempty"`
 	// Do not wait for a pod whose deletionTimestamp is more than this many seconds past. 0 waits.
 	SkipWaitForDeleteSeconds uint32 `protobuf:"varint,8,opt,name=skip_wait_for_delete_seconds,json=skipWaitForDeleteSeconds,proto3" json:"skip_wait_for_delete_seconds,omitempty"`
-	unknownFields            protoimpl.UnknownFields
-	sizeCache                protoimpl.SizeCache
+	// Leave a pod that its workload keeps putting back on the cordoned Node, and list it in `pods_left`.
+	LeaveReturningPods bool `protobuf:"varint,9,opt,name=leave_returning_pods,json=leaveReturningPods,proto3" json:"leave_returning_pods,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *DrainOptions) Reset() {
 	*x = DrainOptions{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -352,7 +501,7 @@ func (x *DrainOptions) String() string {
 func (*DrainOptions) ProtoMessage() {}
 
 func (x *DrainOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -365,7 +514,7 @@ func (x *DrainOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainOptions.ProtoReflect.Descriptor instead.
 func (*DrainOptions) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *DrainOptions) GetAllowPodsWithoutController() bool {
@@ -424,6 +573,77 @@ func (x *DrainOptions) GetSkipWaitForDeleteSeconds() uint32 {
 	return 0
 }
 
+func (x *DrainOptions) GetLeaveReturningPods() bool {
+	if x != nil {
+		return x.LeaveReturningPods
+	}
+	return false
+}
+
+// The settings of a deleting Machine and its Cluster, for a caller that has read both. Unset or 0 means none.
+type DrainSettings struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Once the checkpoint's `evicting_time` reaches this, the remaining pods are left.
+	DrainTimeout *durationpb.Duration `protobuf:"bytes,1,opt,name=drain_timeout,json=drainTimeout,proto3" json:"drain_timeout,omitempty"`
+	// Once its `volume_wait_time` reaches this, the remaining volumes are left.
+	VolumeTimeout *durationpb.Duration `protobuf:"bytes,2,opt,name=volume_timeout,json=volumeTimeout,proto3" json:"volume_timeout,omitempty"`
+	// How long load balancers get to drop the empty Node.
+	LoadBalancerWait *durationpb.Duration `protobuf:"bytes,3,opt,name=load_balancer_wait,json=loadBalancerWait,proto3" json:"load_balancer_wait,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *DrainSettings) Reset() {
+	*x = DrainSettings{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DrainSettings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DrainSettings) ProtoMessage() {}
+
+func (x *DrainSettings) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DrainSettings.ProtoReflect.Descriptor instead.
+func (*DrainSettings) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *DrainSettings) GetDrainTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.DrainTimeout
+	}
+	return nil
+}
+
+func (x *DrainSettings) GetVolumeTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.VolumeTimeout
+	}
+	return nil
+}
+
+func (x *DrainSettings) GetLoadBalancerWait() *durationpb.Duration {
+	if x != nil {
+		return x.LoadBalancerWait
+	}
+	return nil
+}
+
 // What a drain remembers from call to call. Losing it only restarts the clocks.
 type Checkpoint struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -431,14 +651,21 @@ type Checkpoint struct {
 	// When the last pod left, or was given up on.
 	PodsGoneTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=pods_gone_time,json=podsGoneTime,proto3" json:"pods_gone_time,omitempty"`
 	// For each workload, how many pods that arrived after the start were evicted.
-	Returns       map[string]uint32 `protobuf:"bytes,3,rep,name=returns,proto3" json:"returns,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	Returns map[string]uint32 `protobuf:"bytes,3,rep,name=returns,proto3" json:"returns,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
+	// When a pod that its budget holds was last sent an eviction request.
+	AskTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=ask_time,json=askTime,proto3" json:"ask_time,omitempty"`
+	// How long the drain has been WORKING on pods, and on volumes.
+	EvictingTime   *durationpb.Duration `protobuf:"bytes,5,opt,name=evicting_time,json=evictingTime,proto3" json:"evicting_time,omitempty"`
+	VolumeWaitTime *durationpb.Duration `protobuf:"bytes,6,opt,name=volume_wait_time,json=volumeWaitTime,proto3" json:"volume_wait_time,omitempty"`
+	// How long its calls have been anything but WORKING.
+	StalledTime   *durationpb.Duration `protobuf:"bytes,7,opt,name=stalled_time,json=stalledTime,proto3" json:"stalled_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -450,7 +677,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -463,7 +690,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Checkpoint) GetStartTime() *timestamppb.Timestamp {
@@ -487,6 +714,34 @@ func (x *Checkpoint) GetReturns() map[string]uint32 {
 	return nil
 }
 
+func (x *Checkpoint) GetAskTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.AskTime
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetEvictingTime() *durationpb.Duration {
+	if x != nil {
+		return x.EvictingTime
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetVolumeWaitTime() *durationpb.Duration {
+	if x != nil {
+		return x.VolumeWaitTime
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetStalledTime() *durationpb.Duration {
+	if x != nil {
+		return x.StalledTime
+	}
+	return nil
+}
+
 // What the cloud said about the Node's instance. "Not found" is no proof, and has no state here.
 type InstanceProof struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
@@ -500,7 +755,7 @@ type InstanceProof struct {
 
 func (x *InstanceProof) Reset() {
 	*x = InstanceProof{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -512,7 +767,7 @@ func (x *InstanceProof) String() string {
 func (*InstanceProof) ProtoMessage() {}
 
 func (x *InstanceProof) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -525,7 +780,7 @@ func (x *InstanceProof) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceProof.ProtoReflect.Descriptor instead.
 func (*InstanceProof) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *InstanceProof) GetProviderId() string {
@@ -563,14 +818,20 @@ type DrainRequest struct {
 	// the pods in `announced`. When others are due, it answers at once and lists them in `to_force`.
 	AnnounceForcing bool `protobuf:"varint,6,opt,name=announce_forcing,json=announceForcing,proto3" json:"announce_forcing,omitempty"`
 	// The pods that earlier answers listed in `to_force`, and that the caller has recorded.
-	Announced     []*RemovedPod `protobuf:"bytes,7,rep,name=announced,proto3" json:"announced,omitempty"`
+	Announced []*RemovedPod `protobuf:"bytes,7,rep,name=announced,proto3" json:"announced,omitempty"`
+	// If set, the Node is labelled to leave its load balancers, and the Cluster's own setting for that is not read.
+	// The target's `node` and `provider_id` must then be the Machine's, which is read only for MachineDrainRules.
+	Settings *DrainSettings `protobuf:"bytes,8,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The caller's clock as it sends the request. The drain then keeps that clock, so a deadline holds even if the
+	// replicas' clocks disagree. Unset means the replica's clock.
+	CallerTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=caller_time,json=callerTime,proto3" json:"caller_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -582,7 +843,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -595,7 +856,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DrainRequest) GetTarget() *DrainTarget {
@@ -647,6 +908,81 @@ func (x *DrainRequest) GetAnnounced() []*RemovedPod {
 	return nil
 }
 
+func (x *DrainRequest) GetSettings() *DrainSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *DrainRequest) GetCallerTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.CallerTime
+	}
+	return nil
+}
+
+type StageStart struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Stage     DrainStage             `protobuf:"varint,1,opt,name=stage,proto3,enum=offramp.drain.v1.DrainStage" json:"stage,omitempty"`
+	StartTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
+	// It ended because its timeout in `settings` was used up.
+	TimedOut      bool `protobuf:"varint,3,opt,name=timed_out,json=timedOut,proto3" json:"timed_out,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StageStart) Reset() {
+	*x = StageStart{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StageStart) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StageStart) ProtoMessage() {}
+
+func (x *StageStart) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StageStart.ProtoReflect.Descriptor instead.
+func (*StageStart) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *StageStart) GetStage() DrainStage {
+	if x != nil {
+		return x.Stage
+	}
+	return DrainStage_DRAIN_STAGE_UNSPECIFIED
+}
+
+func (x *StageStart) GetStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.StartTime
+	}
+	return nil
+}
+
+func (x *StageStart) GetTimedOut() bool {
+	if x != nil {
+		return x.TimedOut
+	}
+	return false
+}
+
 type DrainResponse struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Stage      DrainStage             `protobuf:"varint,1,opt,name=stage,proto3,enum=offramp.drain.v1.DrainStage" json:"stage,omitempty"`
@@ -655,14 +991,15 @@ type DrainResponse struct {
 	// Those that waiting cannot cure come first. At most 100.
 	Blockers     []*v1.Blocker `protobuf:"bytes,4,rep,name=blockers,proto3" json:"blockers,omitempty"`
 	BlockerCount uint32        `protobuf:"varint,5,opt,name=blocker_count,json=blockerCount,proto3" json:"blocker_count,omitempty"`
-	// Pods that still have to leave.
+	// Pods that still have to leave. Each has a blocker.
 	PodsRemaining uint32 `protobuf:"varint,6,opt,name=pods_remaining,json=podsRemaining,proto3" json:"pods_remaining,omitempty"`
 	// What this call evicted or deleted, in order.
 	Removed []*RemovedPod `protobuf:"bytes,7,rep,name=removed,proto3" json:"removed,omitempty"`
 	// Pods and volumes that were left on purpose although Cluster API's own drain would wait for them.
 	PodsLeft    []*v1.ObjectRef `protobuf:"bytes,8,rep,name=pods_left,json=podsLeft,proto3" json:"pods_left,omitempty"`
 	VolumesLeft []*v1.ObjectRef `protobuf:"bytes,9,rep,name=volumes_left,json=volumesLeft,proto3" json:"volumes_left,omitempty"`
-	// Ready=Unknown: evictions get 1 s of grace, and volumes are not waited for unless the Node is fenced.
+	// Ready=Unknown. If it was so when the drain began, or has been for 10 s, pods get 1 s of grace, and volumes are
+	// not waited for unless the Node is fenced.
 	NodeUnreachable bool `protobuf:"varint,10,opt,name=node_unreachable,json=nodeUnreachable,proto3" json:"node_unreachable,omitempty"`
 	// The Node carries the out-of-service taint.
 	Fenced bool `protobuf:"varint,11,opt,name=fenced,proto3" json:"fenced,omitempty"`
@@ -670,14 +1007,17 @@ type DrainResponse struct {
 	ApiReached bool `protobuf:"varint,12,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
 	NodeReady  bool `protobuf:"varint,13,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
 	// With `announce_forcing`: the pods that a call will force once they are in its `announced`.
-	ToForce       []*RemovedPod `protobuf:"bytes,14,rep,name=to_force,json=toForce,proto3" json:"to_force,omitempty"`
+	ToForce []*RemovedPod `protobuf:"bytes,14,rep,name=to_force,json=toForce,proto3" json:"to_force,omitempty"`
+	Health  DrainHealth   `protobuf:"varint,15,opt,name=health,proto3,enum=offramp.drain.v1.DrainHealth" json:"health,omitempty"`
+	// The stages that the drain has reached, in order.
+	Stages        []*StageStart `protobuf:"bytes,16,rep,name=stages,proto3" json:"stages,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -689,7 +1029,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -702,7 +1042,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DrainResponse) GetStage() DrainStage {
@@ -803,6 +1143,20 @@ func (x *DrainResponse) GetToForce() []*RemovedPod {
 	return nil
 }
 
+func (x *DrainResponse) GetHealth() DrainHealth {
+	if x != nil {
+		return x.Health
+	}
+	return DrainHealth_DRAIN_HEALTH_UNSPECIFIED
+}
+
+func (x *DrainResponse) GetStages() []*StageStart {
+	if x != nil {
+		return x.Stages
+	}
+	return nil
+}
+
 type RemovedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -815,7 +1169,7 @@ type RemovedPod struct {
 
 func (x *RemovedPod) Reset() {
 	*x = RemovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -827,7 +1181,7 @@ func (x *RemovedPod) String() string {
 func (*RemovedPod) ProtoMessage() {}
 
 func (x *RemovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -840,7 +1194,7 @@ func (x *RemovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovedPod.ProtoReflect.Descriptor instead.
 func (*RemovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RemovedPod) GetPod() *v1.ObjectRef {
@@ -865,16 +1219,20 @@ func (x *RemovedPod) GetBudgets() []*v1.ObjectRef {
 }
 
 type PreviewDrainRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Target        *DrainTarget           `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
-	Options       *DrainOptions          `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Target  *DrainTarget           `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	Options *DrainOptions          `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
+	// Also send each eviction as a dry run, so that admission policies and webhooks have their say.
+	ServerDryRun bool `protobuf:"varint,3,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	// The caller has just taken the target's `node` and `provider_id` from the Machine, which then need not be read again.
+	TargetFromMachine bool `protobuf:"varint,4,opt,name=target_from_machine,json=targetFromMachine,proto3" json:"target_from_machine,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *PreviewDrainRequest) Reset() {
 	*x = PreviewDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -886,7 +1244,7 @@ func (x *PreviewDrainRequest) String() string {
 func (*PreviewDrainRequest) ProtoMessage() {}
 
 func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -899,7 +1257,7 @@ func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *PreviewDrainRequest) GetTarget() *DrainTarget {
@@ -916,6 +1274,20 @@ func (x *PreviewDrainRequest) GetOptions() *DrainOptions {
 	return nil
 }
 
+func (x *PreviewDrainRequest) GetServerDryRun() bool {
+	if x != nil {
+		return x.ServerDryRun
+	}
+	return false
+}
+
+func (x *PreviewDrainRequest) GetTargetFromMachine() bool {
+	if x != nil {
+		return x.TargetFromMachine
+	}
+	return false
+}
+
 type PreviewDrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -927,13 +1299,15 @@ type PreviewDrainResponse struct {
 	NodeUnreachable bool          `protobuf:"varint,5,opt,name=node_unreachable,json=nodeUnreachable,proto3" json:"node_unreachable,omitempty"`
 	ApiReached      bool          `protobuf:"varint,6,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
 	NodeReady       bool          `protobuf:"varint,7,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The dry runs were sent. Version 0.1.0 ignores the request for them.
+	ServerDryRun  bool `protobuf:"varint,8,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -945,7 +1319,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -958,7 +1332,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -1010,6 +1384,13 @@ func (x *PreviewDrainResponse) GetNodeReady() bool {
 	return false
 }
 
+func (x *PreviewDrainResponse) GetServerDryRun() bool {
+	if x != nil {
+		return x.ServerDryRun
+	}
+	return false
+}
+
 type PlannedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1029,7 +1410,7 @@ type PlannedPod struct {
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1041,7 +1422,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1054,7 +1435,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -1110,13 +1491,17 @@ var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xb4\x01\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"J\n" +
+	"\x12StreamDrainRequest\x124\n" +
+	"\x05drain\x18\x01 \x01(\v2\x1e.offramp.drain.v1.DrainRequestR\x05drain\"R\n" +
+	"\x13StreamDrainResponse\x12;\n" +
+	"\bprogress\x18\x01 \x01(\v2\x1f.offramp.drain.v1.DrainResponseR\bprogress\"\xb4\x01\n" +
 	"\vDrainTarget\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x127\n" +
 	"\amachine\x18\x02 \x01(\v2\x1d.offramp.common.v1.MachineRefR\amachine\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x1f\n" +
 	"\vprovider_id\x18\x04 \x01(\tR\n" +
-	"providerId\"\xde\x03\n" +
+	"providerId\"\x90\x04\n" +
 	"\fDrainOptions\x12A\n" +
 	"\x1dallow_pods_without_controller\x18\x01 \x01(\bR\x1aallowPodsWithoutController\x121\n" +
 	"\x15allow_local_data_loss\x18\x02 \x01(\bR\x12allowLocalDataLoss\x125\n" +
@@ -1125,14 +1510,23 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x13override_pdbs_after\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x11overridePdbsAfter\x12(\n" +
 	"\x10skip_volume_wait\x18\x06 \x01(\bR\x0eskipVolumeWait\x120\n" +
 	"\x14leave_remaining_pods\x18\a \x01(\bR\x12leaveRemainingPods\x12>\n" +
-	"\x1cskip_wait_for_delete_seconds\x18\b \x01(\rR\x18skipWaitForDeleteSecondsB\x17\n" +
-	"\x15_grace_period_seconds\"\x8a\x02\n" +
+	"\x1cskip_wait_for_delete_seconds\x18\b \x01(\rR\x18skipWaitForDeleteSeconds\x120\n" +
+	"\x14leave_returning_pods\x18\t \x01(\bR\x12leaveReturningPodsB\x17\n" +
+	"\x15_grace_period_seconds\"\xda\x01\n" +
+	"\rDrainSettings\x12>\n" +
+	"\rdrain_timeout\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\fdrainTimeout\x12@\n" +
+	"\x0evolume_timeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\rvolumeTimeout\x12G\n" +
+	"\x12load_balancer_wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x10loadBalancerWait\"\x84\x04\n" +
 	"\n" +
 	"Checkpoint\x129\n" +
 	"\n" +
 	"start_time\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12@\n" +
 	"\x0epods_gone_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\fpodsGoneTime\x12C\n" +
-	"\areturns\x18\x03 \x03(\v2).offramp.drain.v1.Checkpoint.ReturnsEntryR\areturns\x1a:\n" +
+	"\areturns\x18\x03 \x03(\v2).offramp.drain.v1.Checkpoint.ReturnsEntryR\areturns\x125\n" +
+	"\bask_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\aaskTime\x12>\n" +
+	"\revicting_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\fevictingTime\x12C\n" +
+	"\x10volume_wait_time\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x0evolumeWaitTime\x12<\n" +
+	"\fstalled_time\x18\a \x01(\v2\x19.google.protobuf.DurationR\vstalledTime\x1a:\n" +
 	"\fReturnsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xa6\x01\n" +
@@ -1140,7 +1534,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vprovider_id\x18\x01 \x01(\tR\n" +
 	"providerId\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.InstanceStateR\x05state\x12=\n" +
-	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\xfc\x02\n" +
+	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\xf6\x03\n" +
 	"\fDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12<\n" +
@@ -1151,7 +1545,16 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vcordon_only\x18\x05 \x01(\bR\n" +
 	"cordonOnly\x12)\n" +
 	"\x10announce_forcing\x18\x06 \x01(\bR\x0fannounceForcing\x12:\n" +
-	"\tannounced\x18\a \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\tannounced\"\x89\x05\n" +
+	"\tannounced\x18\a \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\tannounced\x12;\n" +
+	"\bsettings\x18\b \x01(\v2\x1f.offramp.drain.v1.DrainSettingsR\bsettings\x12;\n" +
+	"\vcaller_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"callerTime\"\x98\x01\n" +
+	"\n" +
+	"StageStart\x122\n" +
+	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x129\n" +
+	"\n" +
+	"start_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12\x1b\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xf6\x05\n" +
 	"\rDrainResponse\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12<\n" +
@@ -1171,15 +1574,19 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"apiReached\x12\x1d\n" +
 	"\n" +
 	"node_ready\x18\r \x01(\bR\tnodeReady\x127\n" +
-	"\bto_force\x18\x0e \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\atoForce\"\xad\x01\n" +
+	"\bto_force\x18\x0e \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\atoForce\x125\n" +
+	"\x06health\x18\x0f \x01(\x0e2\x1d.offramp.drain.v1.DrainHealthR\x06health\x124\n" +
+	"\x06stages\x18\x10 \x03(\v2\x1c.offramp.drain.v1.StageStartR\x06stages\"\xad\x01\n" +
 	"\n" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
 	"\x06method\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.RemovalMethodR\x06method\x126\n" +
-	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\x86\x01\n" +
+	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\xdc\x01\n" +
 	"\x13PreviewDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
-	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\"\xa4\x02\n" +
+	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
+	"\x0eserver_dry_run\x18\x03 \x01(\bR\fserverDryRun\x12.\n" +
+	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\"\xca\x02\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -1189,7 +1596,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vapi_reached\x18\x06 \x01(\bR\n" +
 	"apiReached\x12\x1d\n" +
 	"\n" +
-	"node_ready\x18\a \x01(\bR\tnodeReady\"\x94\x02\n" +
+	"node_ready\x18\a \x01(\bR\tnodeReady\x12$\n" +
+	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\"\x94\x02\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -1212,7 +1620,12 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x14DRAIN_STAGE_EVICTING\x10\x02\x12#\n" +
 	"\x1fDRAIN_STAGE_WAITING_FOR_VOLUMES\x10\x03\x12*\n" +
 	"&DRAIN_STAGE_WAITING_FOR_LOAD_BALANCERS\x10\x04\x12\x17\n" +
-	"\x13DRAIN_STAGE_DRAINED\x10\x05*\x8c\x01\n" +
+	"\x13DRAIN_STAGE_DRAINED\x10\x05*\x81\x01\n" +
+	"\vDrainHealth\x12\x1c\n" +
+	"\x18DRAIN_HEALTH_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14DRAIN_HEALTH_WORKING\x10\x01\x12 \n" +
+	"\x1cDRAIN_HEALTH_WAITING_FOR_API\x10\x02\x12\x18\n" +
+	"\x14DRAIN_HEALTH_FAILING\x10\x03*\x8c\x01\n" +
 	"\rRemovalMethod\x12\x1e\n" +
 	"\x1aREMOVAL_METHOD_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16REMOVAL_METHOD_EVICTED\x10\x01\x12$\n" +
@@ -1222,10 +1635,11 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x16POD_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
-	"\x0fPOD_ACTION_SKIP\x10\x032\xb7\x01\n" +
+	"\x0fPOD_ACTION_SKIP\x10\x032\x95\x02\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12H\n" +
-	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponseB\xae\x01\n" +
+	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponse\x12\\\n" +
+	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01B\xae\x01\n" +
 	"\x14com.offramp.drain.v1B\n" +
 	"DrainProtoP\x01Z(offramp.dev/api/offramp/drain/v1;drainv1\xa2\x02\x03ODX\xaa\x02\x10Offramp.Drain.V1\xca\x02\x10Offramp\\Drain\\V1\xe2\x02\x1cOfframp\\Drain\\V1\\GPBMetadata\xea\x02\x12Offramp::Drain::V1b\x06proto3"
 
@@ -1241,71 +1655,93 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 	return file_offramp_drain_v1_drain_proto_rawDescData
 }
 
-var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(InstanceState)(0),            // 0: offramp.drain.v1.InstanceState
 	(DrainStage)(0),               // 1: offramp.drain.v1.DrainStage
-	(RemovalMethod)(0),            // 2: offramp.drain.v1.RemovalMethod
-	(PodAction)(0),                // 3: offramp.drain.v1.PodAction
-	(*DrainTarget)(nil),           // 4: offramp.drain.v1.DrainTarget
-	(*DrainOptions)(nil),          // 5: offramp.drain.v1.DrainOptions
-	(*Checkpoint)(nil),            // 6: offramp.drain.v1.Checkpoint
-	(*InstanceProof)(nil),         // 7: offramp.drain.v1.InstanceProof
-	(*DrainRequest)(nil),          // 8: offramp.drain.v1.DrainRequest
-	(*DrainResponse)(nil),         // 9: offramp.drain.v1.DrainResponse
-	(*RemovedPod)(nil),            // 10: offramp.drain.v1.RemovedPod
-	(*PreviewDrainRequest)(nil),   // 11: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainResponse)(nil),  // 12: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),            // 13: offramp.drain.v1.PlannedPod
-	nil,                           // 14: offramp.drain.v1.Checkpoint.ReturnsEntry
-	(*v1.ClusterRef)(nil),         // 15: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),         // 16: offramp.common.v1.MachineRef
-	(*durationpb.Duration)(nil),   // 17: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 18: google.protobuf.Timestamp
-	(*v1.Blocker)(nil),            // 19: offramp.common.v1.Blocker
-	(*v1.ObjectRef)(nil),          // 20: offramp.common.v1.ObjectRef
+	(DrainHealth)(0),              // 2: offramp.drain.v1.DrainHealth
+	(RemovalMethod)(0),            // 3: offramp.drain.v1.RemovalMethod
+	(PodAction)(0),                // 4: offramp.drain.v1.PodAction
+	(*StreamDrainRequest)(nil),    // 5: offramp.drain.v1.StreamDrainRequest
+	(*StreamDrainResponse)(nil),   // 6: offramp.drain.v1.StreamDrainResponse
+	(*DrainTarget)(nil),           // 7: offramp.drain.v1.DrainTarget
+	(*DrainOptions)(nil),          // 8: offramp.drain.v1.DrainOptions
+	(*DrainSettings)(nil),         // 9: offramp.drain.v1.DrainSettings
+	(*Checkpoint)(nil),            // 10: offramp.drain.v1.Checkpoint
+	(*InstanceProof)(nil),         // 11: offramp.drain.v1.InstanceProof
+	(*DrainRequest)(nil),          // 12: offramp.drain.v1.DrainRequest
+	(*StageStart)(nil),            // 13: offramp.drain.v1.StageStart
+	(*DrainResponse)(nil),         // 14: offramp.drain.v1.DrainResponse
+	(*RemovedPod)(nil),            // 15: offramp.drain.v1.RemovedPod
+	(*PreviewDrainRequest)(nil),   // 16: offramp.drain.v1.PreviewDrainRequest
+	(*PreviewDrainResponse)(nil),  // 17: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),            // 18: offramp.drain.v1.PlannedPod
+	nil,                           // 19: offramp.drain.v1.Checkpoint.ReturnsEntry
+	(*v1.ClusterRef)(nil),         // 20: offramp.common.v1.ClusterRef
+	(*v1.MachineRef)(nil),         // 21: offramp.common.v1.MachineRef
+	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
+	(*v1.Blocker)(nil),            // 24: offramp.common.v1.Blocker
+	(*v1.ObjectRef)(nil),          // 25: offramp.common.v1.ObjectRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	15, // 0: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 1: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	17, // 2: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
-	18, // 3: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	18, // 4: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	14, // 5: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	0,  // 6: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	18, // 7: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	4,  // 8: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	5,  // 9: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	6,  // 10: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	7,  // 11: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	10, // 12: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	1,  // 13: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	6,  // 14: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 15: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	10, // 16: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	20, // 17: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	20, // 18: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	10, // 19: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	20, // 20: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	2,  // 21: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	20, // 22: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	4,  // 23: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	5,  // 24: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	13, // 25: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	19, // 26: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	20, // 27: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	20, // 28: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	3,  // 29: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	11, // 30: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	8,  // 31: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	12, // 32: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	9,  // 33: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	32, // [32:34] is the sub-list for method output_type
-	30, // [30:32] is the sub-list for method input_type
-	30, // [30:30] is the sub-list for extension type_name
-	30, // [30:30] is the sub-list for extension extendee
-	0,  // [0:30] is the sub-list for field type_name
+	12, // 0: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
+	14, // 1: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
+	20, // 2: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	21, // 3: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	22, // 4: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	22, // 5: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	22, // 6: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	22, // 7: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	23, // 8: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	23, // 9: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	19, // 10: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	23, // 11: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	22, // 12: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	22, // 13: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	22, // 14: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	0,  // 15: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	23, // 16: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	7,  // 17: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	8,  // 18: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	10, // 19: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	11, // 20: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	15, // 21: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	9,  // 22: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	23, // 23: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	1,  // 24: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	23, // 25: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	1,  // 26: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	10, // 27: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	24, // 28: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	15, // 29: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	25, // 30: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	25, // 31: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	15, // 32: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	2,  // 33: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	13, // 34: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	25, // 35: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	3,  // 36: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	25, // 37: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	7,  // 38: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	8,  // 39: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	18, // 40: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	24, // 41: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	25, // 42: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	25, // 43: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 44: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	16, // 45: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	12, // 46: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	5,  // 47: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	17, // 48: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	14, // 49: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	6,  // 50: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	48, // [48:51] is the sub-list for method output_type
+	45, // [45:48] is the sub-list for method input_type
+	45, // [45:45] is the sub-list for extension type_name
+	45, // [45:45] is the sub-list for extension extendee
+	0,  // [0:45] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -1313,14 +1749,14 @@ func file_offramp_drain_v1_drain_proto_init() {
 	if File_offramp_drain_v1_drain_proto != nil {
 		return
 	}
-	file_offramp_drain_v1_drain_proto_msgTypes[1].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[3].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   11,
+			NumEnums:      5,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -21,6 +21,7 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	DrainService_PreviewDrain_FullMethodName = "/offramp.drain.v1.DrainService/PreviewDrain"
 	DrainService_Drain_FullMethodName        = "/offramp.drain.v1.DrainService/Drain"
+	DrainService_StreamDrain_FullMethodName  = "/offramp.drain.v1.DrainService/StreamDrain"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -30,7 +31,7 @@ const (
 // Empties a Node as fast as its PodDisruptionBudgets allow.
 type DrainServiceClient interface {
 	// Says what Drain would do. Changes nothing, so it is safe to repeat.
-	// Status codes are those of Drain. It needs the verb "look".
+	// Status codes are those of Drain. It needs the verb "look"; with `server_dry_run`, also "act".
 	PreviewDrain(ctx context.Context, in *PreviewDrainRequest, opts ...grpc.CallOption) (*PreviewDrainResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
@@ -48,6 +49,14 @@ type DrainServiceClient interface {
 	//
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	Drain(ctx context.Context, in *DrainRequest, opts ...grpc.CallOption) (*DrainResponse, error)
+	// Drain, with a message on each change and at least every 10 seconds. Status codes and verbs are Drain's.
+	//
+	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` is set, when the deadline is
+	// near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the replica stops.
+	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
+	StreamDrain(ctx context.Context, in *StreamDrainRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamDrainResponse], error)
 }
 
 type drainServiceClient struct {
@@ -78,6 +87,25 @@ func (c *drainServiceClient) Drain(ctx context.Context, in *DrainRequest, opts .
 	return out, nil
 }
 
+func (c *drainServiceClient) StreamDrain(ctx context.Context, in *StreamDrainRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamDrainResponse], error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	stream, err := c.cc.NewStream(ctx, &DrainService_ServiceDesc.Streams[0], DrainService_StreamDrain_FullMethodName, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	x := &grpc.GenericClientStream[StreamDrainRequest, StreamDrainResponse]{ClientStream: stream}
+	if err := x.ClientStream.SendMsg(in); err != nil {
+		return nil, err
+	}
+	if err := x.ClientStream.CloseSend(); err != nil {
+		return nil, err
+	}
+	return x, nil
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type DrainService_StreamDrainClient = grpc.ServerStreamingClient[StreamDrainResponse]
+
 // DrainServiceServer is the server API for DrainService service.
 // All implementations must embed UnimplementedDrainServiceServer
 // for forward compatibility.
@@ -85,7 +113,7 @@ func (c *drainServiceClient) Drain(ctx context.Context, in *DrainRequest, opts .
 // Empties a Node as fast as its PodDisruptionBudgets allow.
 type DrainServiceServer interface {
 	// Says what Drain would do. Changes nothing, so it is safe to repeat.
-	// Status codes are those of Drain. It needs the verb "look".
+	// Status codes are those of Drain. It needs the verb "look"; with `server_dry_run`, also "act".
 	PreviewDrain(context.Context, *PreviewDrainRequest) (*PreviewDrainResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
@@ -103,6 +131,14 @@ type DrainServiceServer interface {
 	//
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	Drain(context.Context, *DrainRequest) (*DrainResponse, error)
+	// Drain, with a message on each change and at least every 10 seconds. Status codes and verbs are Drain's.
+	//
+	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` is set, when the deadline is
+	// near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the replica stops.
+	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
+	StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error
 	mustEmbedUnimplementedDrainServiceServer()
 }
 
@@ -118,6 +154,9 @@ func (UnimplementedDrainServiceServer) PreviewDrain(context.Context, *PreviewDra
 }
 func (UnimplementedDrainServiceServer) Drain(context.Context, *DrainRequest) (*DrainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Drain not implemented")
+}
+func (UnimplementedDrainServiceServer) StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error {
+	return status.Error(codes.Unimplemented, "method StreamDrain not implemented")
 }
 func (UnimplementedDrainServiceServer) mustEmbedUnimplementedDrainServiceServer() {}
 func (UnimplementedDrainServiceServer) testEmbeddedByValue()                      {}
@@ -176,6 +215,17 @@ func _DrainService_Drain_Handler(srv interface{}, ctx context.Context, dec func(
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DrainService_StreamDrain_Handler(srv interface{}, stream grpc.ServerStream) error {
+	m := new(StreamDrainRequest)
+	if err := stream.RecvMsg(m); err != nil {
+		return err
+	}
+	return srv.(DrainServiceServer).StreamDrain(m, &grpc.GenericServerStream[StreamDrainRequest, StreamDrainResponse]{ServerStream: stream})
+}
+
+// This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
+type DrainService_StreamDrainServer = grpc.ServerStreamingServer[StreamDrainResponse]
+
 // DrainService_ServiceDesc is the grpc.ServiceDesc for DrainService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -192,6 +242,12 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 			Handler:    _DrainService_Drain_Handler,
 		},
 	},
-	Streams:  []grpc.StreamDesc{},
+	Streams: []grpc.StreamDesc{
+		{
+			StreamName:    "StreamDrain",
+			Handler:       _DrainService_StreamDrain_Handler,
+			ServerStreams: true,
+		},
+	},
 	Metadata: "offramp/drain/v1/drain.proto",
 }

@@ -16,6 +16,8 @@ use crate::status_fields::extend_capped;
 
 /// How long the infrastructure of a Machine that vanished is waited for.
 const PROOF_PATIENCE: Duration = Duration::from_secs(3600);
+/// Each patch of a Machine costs Cluster API a pass, so one that is gone this soon is spared the exclusions.
+const EXCLUDE_AFTER: Duration = Duration::from_secs(15);
 const PAUSE_FOR_LEFT_NODE: Duration = Duration::from_secs(10);
 const NO_PROOF: &str =
     "the Machine vanished with no proof that its instance is gone, so no pod or volume is freed";
@@ -27,6 +29,12 @@ impl Removal {
         if let Some(stage) = self.view.machine().map(|machine| machine.deletion_stage()) {
             self.drop_exclusions_that_cannot_stand();
             if stage > DeletionStage::VolumeDetach {
+                self.check_passed.get_or_insert(self.clock.uptime);
+            }
+            if self
+                .check_passed
+                .is_some_and(|passed| self.clock.uptime >= passed + EXCLUDE_AFTER)
+            {
                 self.exclude_finished_drain();
             }
             // Cluster API still drains a Machine whose infrastructure went first.

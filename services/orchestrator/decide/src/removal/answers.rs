@@ -1,25 +1,20 @@
-//! What drain's answers mean.
-//!
-//! An answer is evidence only if it comes from a complete, current view of the Node, and names a blocker
-//! if anything remains. Only evidence moves the state, uses up a timeout, or keeps the hook on.
+//! What drain's previews and failures mean, and the clocks that run while there is no evidence.
 
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use offramp::drain::v1::{DrainResponse, DrainStage, PodAction, PreviewDrainResponse};
-use offramp::{BlockerReason, ErrorReason, Failure};
+use offramp::drain::v1::{PodAction, PreviewDrainResponse};
+use offramp::{ErrorReason, Failure};
 use offramp_kinds::records::{
     DrainCheckpoint, Handover, Outcome, PlannedPod, Reason, State, Step, StoredRef,
 };
-use offramp_kinds::{capi, time};
+use offramp_kinds::time;
 
 use super::Removal;
-use super::calls::FinishedCall;
+use super::calls::Interval;
 use crate::status_fields::extend_capped;
 
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
-/// A replica that is shutting down answers at once, which must not become a busy loop.
-const PAUSE_AFTER_PROGRESS: Duration = Duration::from_millis(10);
+pub(super) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
 
 impl Removal {
@@ -35,7 +30,7 @@ impl Removal {
         }
     }
 
-    fn node_checked(&mut self, preview: PreviewDrainResponse, call: &FinishedCall) {
+    fn node_checked(&mut self, preview: PreviewDrainResponse, call: &Interval) {
         if !preview.api_reached {
             self.findings.set(preview.blockers, preview.blocker_count);
             self.found_unreachable(call);
@@ -43,7 +38,7 @@ impl Removal {
         }
         self.got_evidence();
         self.calls.node_ready = preview.node_ready;
-        self.calls.preview_took = call.took;
+
         self.record_preview(preview);
         // The record says "begun" before any pod is touched.
         self.status.drain.get_or_insert(DrainCheckpoint {
@@ -126,49 +121,7 @@ impl Removal {
         }
     }
 
-    pub(super) fn drain_answered(&mut self, result: Result<DrainResponse, Failure>) {
-        let Some(call) = self.finish_call() else {
-            return;
-        };
-        let mut progress = match result {
-            Ok(progress) => progress,
-            Err(failure) => return self.call_failed(&failure, &call),
-        };
-        let has_news_of_forcing = self.record_forced(&progress);
-        for blocker in &mut progress.blockers {
-            if blocker.reason() == BlockerReason::ApiUnreachable {
-                blocker.remedy = format!(
-                    "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway, annotate it with {} and {}.",
-                    capi::EXCLUDE_DRAIN,
-                    capi::EXCLUDE_VOLUME_WAIT
-                );
-            }
-        }
-        self.findings
-            .set(progress.blockers.clone(), progress.blocker_count);
-
-        if !progress.api_reached {
-            self.found_unreachable(&call);
-            return;
-        }
-        self.calls.node_ready = progress.node_ready;
-        if let (Some(drain), Some(checkpoint)) = (&mut self.status.drain, &progress.checkpoint) {
-            drain.returns.clone_from(&checkpoint.returns);
-        }
-        if is_evidence(&progress) {
-            self.got_evidence();
-            self.pause_calls(PAUSE_AFTER_PROGRESS);
-            self.follow_stage(&progress, &call);
-            return;
-        }
-        self.status.unreachable_since = None;
-        self.got_no_evidence(call.took);
-        if !has_news_of_forcing {
-            self.pause_calls(PAUSE_AFTER_FAILURE.saturating_sub(call.took));
-        }
-    }
-
-    fn got_evidence(&mut self) {
+    pub(super) fn got_evidence(&mut self) {
         self.status.failing_since = None;
         self.status.unreachable_since = None;
         self.status.node_mismatch = false;
@@ -182,7 +135,7 @@ impl Removal {
         self.calls.has_tried = true;
     }
 
-    fn found_unreachable(&mut self, call: &FinishedCall) {
+    pub(super) fn found_unreachable(&mut self, call: &Interval) {
         self.status
             .unreachable_since
             .get_or_insert(self.clock.stamp());
@@ -193,7 +146,7 @@ impl Removal {
         self.skip_drain_if_cut_off();
     }
 
-    fn call_failed(&mut self, failure: &Failure, call: &FinishedCall) {
+    pub(super) fn call_failed(&mut self, failure: &Failure, call: &Interval) {
         self.findings
             .set(vec![failure.to_blocker(self.machine_ref())], 1);
         // A failed call says nothing about the link, so that clock starts again.
@@ -222,25 +175,5 @@ impl Removal {
             }
             _ => self.got_no_evidence(call.took),
         }
-    }
-}
-
-fn is_evidence(progress: &DrainResponse) -> bool {
-    // With one of these, drain has lost its view during the call or cannot act, whatever its stage says.
-    let is_in_trouble = progress.blockers.iter().any(|blocker| {
-        matches!(
-            blocker.reason(),
-            BlockerReason::ApiUnreachable
-                | BlockerReason::BadCredentials
-                | BlockerReason::MissingPermission
-                | BlockerReason::ServiceFailing
-        )
-    });
-    match progress.stage() {
-        DrainStage::Unspecified | DrainStage::Cordoned => false,
-        DrainStage::Drained => true,
-        DrainStage::Evicting
-        | DrainStage::WaitingForVolumes
-        | DrainStage::WaitingForLoadBalancers => !is_in_trouble && !progress.blockers.is_empty(),
     }
 }

@@ -1,34 +1,35 @@
 //! Which call each state wants, its request and its deadline.
 //!
-//! A call starts only once the record is saved, and is cancelled as soon as its state or its terms
-//! no longer hold.
+//! A call that acts starts only once the record is saved. Any call is cancelled as soon as its state or
+//! its terms no longer hold.
 
 use std::time::Duration;
 
 use offramp::MachineRef;
 use offramp::drain::v1::{
-    Checkpoint, DrainOptions, DrainRequest, DrainTarget, PreviewDrainRequest, RemovedPod,
+    Checkpoint, DrainOptions, DrainRequest, DrainSettings, DrainTarget, PreviewDrainRequest,
+    RemovedPod,
 };
 use offramp::node_deletion::v1::DeleteNodeRequest;
+use offramp_kinds::capi::Machine;
 use offramp_kinds::records::{Outcome, State, Step};
 use offramp_kinds::{is_true, marks, time};
 
+use super::progress::Stream;
 use super::{Action, Call, Removal};
 
-const PREVIEW_DEADLINE: Duration = Duration::from_secs(10);
-const DELETE_NODE_DEADLINE: Duration = Duration::from_secs(15);
-/// The first answers come quickly, so that blockers show at once. A long wait needs fewer calls.
-const SHORTEST_DRAIN: Duration = Duration::from_secs(3);
-const LONGEST_DRAIN: Duration = Duration::from_secs(20);
-/// Where the preview was slow to come, a short call would end before it had read enough to act.
-const PREVIEWS_PER_DRAIN: u32 = 5;
-/// A service answers this much before its deadline.
-const ANSWER_MARGIN: Duration = Duration::from_secs(1);
+/// Longer than a read may take, so that drain itself says when the workload API is silent.
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(20);
+/// The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
+const DELETE_NODE_DEADLINE: Duration = Duration::from_secs(120);
+const DRAIN_DEADLINE: Duration = Duration::from_secs(300);
+/// A proof for fencing is good for 30 s, and an instance that runs now may stop.
+const FENCING_DRAIN_DEADLINE: Duration = Duration::from_secs(20);
 const PAUSE_AFTER_CANCEL: Duration = Duration::from_millis(10);
 
 #[derive(Default)]
 pub(super) struct Calls {
-    /// The call under way, and the uptime at which it began.
+    /// The call under way, and the uptime at which it began or last sent a message.
     under_way: Option<(Purpose, Duration)>,
     /// The state that the last call was made in. No call is made in it again before the uptime `due`.
     last_state: Option<State>,
@@ -37,7 +38,10 @@ pub(super) struct Calls {
     pub has_tried: bool,
     /// The cloud is asked only about a Node that is not known to be Ready.
     pub node_ready: bool,
-    pub preview_took: Duration,
+    /// What the drain under way has said so far. None before its first message.
+    pub stream: Option<Stream>,
+    /// When drain last asked for the pods that their budgets hold. Losing this only makes it ask sooner.
+    pub ask_time: Option<offramp::Timestamp>,
     /// The pods that drain may force, because they are on the record.
     pub announced: Vec<RemovedPod>,
 }
@@ -58,10 +62,15 @@ struct Terms {
     leave_remaining_pods: bool,
     skip_volume_wait: bool,
     override_pdbs_after: Option<Duration>,
+    drain_timeout: Option<Duration>,
+    volume_timeout: Option<Duration>,
+    load_balancer_wait: Option<Duration>,
     may_fence: bool,
+    seeks_fencing_proof: bool,
 }
 
-pub(super) struct FinishedCall {
+/// The part of a call that ends with an answer or a message.
+pub(super) struct Interval {
     pub took: Duration,
     /// Fencing was allowed, but the Node was Ready, so no proof was sought.
     pub may_fence_but_sought_no_proof: bool,
@@ -70,6 +79,17 @@ pub(super) struct FinishedCall {
 impl Calls {
     pub(super) fn is_under_way(&self) -> bool {
         self.under_way.is_some()
+    }
+
+    /// A call is under way, and nothing is known yet of how it goes.
+    pub(super) fn awaits_first_answer(&self) -> bool {
+        self.is_under_way() && self.stream.is_none()
+    }
+}
+
+impl Purpose {
+    fn acts(self) -> bool {
+        matches!(self, Self::Drain(_) | Self::DeleteNode)
     }
 }
 
@@ -104,14 +124,19 @@ impl Removal {
 
     fn terms(&self) -> Terms {
         let timed_out = |step| self.status.outcome(step) == Some(Outcome::TimedOut);
+        let may_fence = self
+            .view
+            .cluster()
+            .is_some_and(|cluster| is_true(cluster, marks::FENCING));
         Terms {
             leave_remaining_pods: timed_out(Step::Drain),
             skip_volume_wait: timed_out(Step::VolumeWait) || self.excludes_volume_wait(),
             override_pdbs_after: self.duration_setting(marks::OVERRIDE_PDBS_AFTER),
-            may_fence: self
-                .view
-                .cluster()
-                .is_some_and(|cluster| is_true(cluster, marks::FENCING)),
+            drain_timeout: self.view.machine().and_then(Machine::drain_timeout),
+            volume_timeout: self.view.machine().and_then(Machine::volume_timeout),
+            load_balancer_wait: self.duration_setting(marks::LOAD_BALANCER_WAIT),
+            may_fence,
+            seeks_fencing_proof: may_fence && !self.calls.node_ready,
         }
     }
 
@@ -135,13 +160,27 @@ impl Removal {
         }
     }
 
-    pub(super) fn start_call(&mut self) {
+    /// The call to start now, if the record allows.
+    fn due_call(&self) -> Option<Purpose> {
         let is_too_soon =
             self.calls.last_state == Some(self.state()) && self.clock.uptime < self.calls.due;
-        if self.calls.is_under_way() || is_too_soon || !self.is_saved() {
-            return;
-        }
-        let Some(purpose) = self.wanted_call() else {
+        self.wanted_call()
+            .filter(|_| !self.calls.is_under_way() && !is_too_soon)
+    }
+
+    pub(super) fn call_awaits_save(&self) -> bool {
+        self.due_call().is_some_and(Purpose::acts)
+    }
+
+    pub(super) fn start_call(&mut self) {
+        let is_allowed = |purpose: &Purpose| {
+            if purpose.acts() {
+                self.is_saved()
+            } else {
+                self.record.is_in_order()
+            }
+        };
+        let Some(purpose) = self.due_call().filter(is_allowed) else {
             return;
         };
         let call = match purpose {
@@ -153,17 +192,26 @@ impl Removal {
             Purpose::DeleteNode => self.delete_node_call(),
         };
         self.calls.under_way = Some((purpose, self.clock.uptime));
+        self.calls.stream = None;
         self.calls.last_state = Some(self.state());
         self.actions.push(Action::Call(call));
     }
 
     /// None if no call is under way, in which case the answer means nothing.
-    pub(super) fn finish_call(&mut self) -> Option<FinishedCall> {
-        let (purpose, started) = self.calls.under_way.take()?;
-        let may_fence = matches!(purpose, Purpose::Drain(terms) if terms.may_fence);
-        Some(FinishedCall {
-            took: self.clock.uptime.saturating_sub(started),
-            may_fence_but_sought_no_proof: may_fence && self.calls.node_ready,
+    pub(super) fn finish_call(&mut self) -> Option<Interval> {
+        let interval = self.close_interval();
+        self.calls.under_way = None;
+        interval
+    }
+
+    /// The same for a message, after which the call goes on.
+    pub(super) fn close_interval(&mut self) -> Option<Interval> {
+        let (purpose, since) = self.calls.under_way.as_mut()?;
+        let took = self.clock.uptime.saturating_sub(*since);
+        *since = self.clock.uptime;
+        Some(Interval {
+            took,
+            may_fence_but_sought_no_proof: matches!(purpose, Purpose::Drain(terms) if terms.may_fence && !terms.seeks_fencing_proof),
         })
     }
 
@@ -192,6 +240,8 @@ impl Removal {
         let request = PreviewDrainRequest {
             target: Some(self.target()),
             options: Some(as_cluster_api_drains()),
+            server_dry_run: false,
+            target_from_machine: true,
         };
         Call::Preview {
             request: Box::new(request),
@@ -210,6 +260,10 @@ impl Removal {
                 .as_ref()
                 .map(|gone| time::to_proto(gone.0)),
             returns: drain.returns.clone(),
+            ask_time: self.calls.ask_time,
+            evicting_time: Some(self.used.drain.into()),
+            volume_wait_time: Some(self.used.volume_wait.into()),
+            stalled_time: None,
         });
         let options = DrainOptions {
             override_pdbs_after: terms.override_pdbs_after.map(Into::into),
@@ -217,7 +271,14 @@ impl Removal {
             leave_remaining_pods: terms.leave_remaining_pods,
             ..as_cluster_api_drains()
         };
+        let settings = DrainSettings {
+            drain_timeout: terms.drain_timeout.map(Into::into),
+            volume_timeout: terms.volume_timeout.map(Into::into),
+            load_balancer_wait: terms.load_balancer_wait.map(Into::into),
+        };
         let request = DrainRequest {
+            settings: Some(settings),
+            caller_time: Some(time::to_proto(self.clock.now)),
             target: Some(self.target()),
             options: Some(options),
             checkpoint,
@@ -227,33 +288,13 @@ impl Removal {
         };
         Call::Drain {
             request: Box::new(request),
-            deadline: self.drain_deadline(),
-            seek_fencing_proof: terms.may_fence && !self.calls.node_ready,
+            deadline: if terms.seeks_fencing_proof {
+                FENCING_DRAIN_DEADLINE
+            } else {
+                DRAIN_DEADLINE
+            },
+            seek_fencing_proof: terms.seeks_fencing_proof,
         }
-    }
-
-    fn drain_deadline(&self) -> Duration {
-        let started = self
-            .status
-            .drain
-            .as_ref()
-            .map(|drain| drain.start_time.clone());
-        let mut deadline =
-            (self.clock.since(&started) / 2).max(self.calls.preview_took * PREVIEWS_PER_DRAIN);
-        // Timeouts and the fall-back are decided between calls, so a call ends when one is due.
-        let timers = [
-            self.drain_time_left(),
-            self.volume_time_left(),
-            self.time_until_fall_back(),
-        ];
-        for left in timers.into_iter().flatten().filter(|left| !left.is_zero()) {
-            deadline = deadline.min(left + ANSWER_MARGIN);
-        }
-        // One call that fails must not be enough to fall back.
-        if let Some(fallback_after) = self.settings.fallback_after {
-            deadline = deadline.min(fallback_after / 2);
-        }
-        deadline.clamp(SHORTEST_DRAIN, LONGEST_DRAIN)
     }
 
     fn delete_node_call(&self) -> Call {

@@ -16,7 +16,7 @@ use super::clock::Retry;
 use super::{Action, Removal};
 
 /// A removal that needs nobody and is over sooner shows no condition.
-const WORTH_SHOWING_AFTER: Duration = Duration::from_secs(10);
+const WORTH_SHOWING_AFTER: Duration = Duration::from_secs(15);
 /// How long the cache gets to show a write before it is sent again.
 const REWRITE_AFTER: Duration = Duration::from_secs(15);
 /// A condition holds nothing, so one that will not come off does not keep a removal from finishing.
@@ -126,11 +126,8 @@ impl Removal {
             .first()
             .map(|step| step.start_time.0)
             .or(deletion_time(machine));
-        // The call under way may be the last, and then the condition would only delay Cluster API.
-        let has_lasted = !self.calls.is_under_way()
-            && started.is_some_and(|started| {
-                time::elapsed(started, self.clock.now) >= WORTH_SHOWING_AFTER
-            });
+        let has_lasted = started
+            .is_some_and(|started| time::elapsed(started, self.clock.now) >= WORTH_SHOWING_AFTER);
         let is_worth_showing = machine.condition(marks::CONDITION).is_some()
             || self.machine_writes.condition.last_sent.is_some()
             || self

@@ -23,8 +23,9 @@ pub enum Event {
     MachinePatched(Result<(), PatchError>),
     ConditionWritten(Result<(), String>),
     PreviewAnswered(Result<PreviewDrainResponse, Failure>),
-    /// Drain's progress, at the end of a call.
-    DrainAnswered(Result<DrainResponse, Failure>),
+    /// One message of drain's stream.
+    DrainProgressed(Box<DrainResponse>),
+    DrainEnded(Result<(), Failure>),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
 }
 
@@ -40,7 +41,7 @@ pub enum Action {
     PatchMachine(Annotations, Pin),
     /// Set offramp's condition on the Machine, or with None remove it. Answered by [`Event::ConditionWritten`].
     WriteCondition(Option<serde_json::Value>),
-    /// Answered by the event of that call.
+    /// Answered by the event of that call. A drain also sends its progress before it ends.
     Call(Call),
     /// Drop the call under way. It gets no answer.
     CancelCall,

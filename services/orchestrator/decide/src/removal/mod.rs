@@ -20,8 +20,8 @@
 //!    (`stages`, `clean_up`).
 //! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook (`clean_up`).
 //! 4. Whatever holds a removal is named (`blockers`).
-//! 5. A pod is on the record before it is forced (`forced`), because no call starts until the record
-//!    is saved (`record`).
+//! 5. A pod is on the record before it is forced (`forced`), because no call that acts starts until the
+//!    record is saved (`record`).
 //! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API.
 //!
 //! It assumes that each action that has an answer gets one, as an event, within its time limit. The
@@ -39,6 +39,7 @@ mod gate;
 mod machine_writes;
 mod messages;
 mod observing;
+mod progress;
 mod record;
 mod stages;
 #[cfg(test)]
@@ -78,6 +79,8 @@ pub struct Removal {
     machine_writes: machine_writes::MachineWrites,
     calls: calls::Calls,
     findings: blockers::Findings,
+    /// The uptime at which Cluster API was first seen past its own check of the drain.
+    check_passed: Option<Duration>,
     /// What the current step has decided so far.
     actions: Vec<Action>,
 }
@@ -92,7 +95,8 @@ pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec
         Event::MachinePatched(result) => removal.machine_patched(result),
         Event::ConditionWritten(result) => removal.condition_written(result),
         Event::PreviewAnswered(result) => removal.preview_answered(result),
-        Event::DrainAnswered(result) => removal.drain_answered(result),
+        Event::DrainProgressed(progress) => removal.drain_progressed(*progress),
+        Event::DrainEnded(result) => removal.drain_ended(result),
         Event::DeleteNodeAnswered(result) => removal.delete_node_answered(result),
     }
     removal.advance_state();
@@ -159,6 +163,7 @@ impl Removal {
             machine_writes: machine_writes::MachineWrites::default(),
             calls: calls::Calls::default(),
             findings: blockers::Findings::default(),
+            check_passed: None,
             actions: Vec::new(),
         };
         if let Some(machine) = first_sight {
@@ -179,6 +184,12 @@ impl Removal {
         self.status.state.unwrap_or_default()
     }
 
+    /// Whether it waits for something that only a provider's object can show.
+    pub fn awaits_providers(&self) -> bool {
+        let lacks_proof = self.view.machine.is_none() && self.status.instance_gone_time.is_none();
+        self.state() == State::Pending || self.status.provider_id.is_empty() || lacks_proof
+    }
+
     fn machine_ref(&self) -> ObjectRef {
         ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine)
     }
@@ -189,7 +200,7 @@ impl Removal {
             self.actions.push(Action::Stop);
             return;
         }
-        let timers = [self.record.retry.due, self.calls.due]
+        let timers = [self.record.retry.due, self.save_due(), self.calls.due]
             .into_iter()
             .chain(self.machine_writes.timers());
         self.actions

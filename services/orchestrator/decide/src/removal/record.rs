@@ -1,12 +1,15 @@
 //! Keeping the record in step with the removal.
 //!
-//! Every change is saved before anything is done about it. A write that fails may still have been
+//! Every change is saved before anything is done about it. A change that nothing and nobody waits for is
+//! kept for a few seconds, so that a quick removal needs few writes.
+//!
+//! A write that fails may still have been
 //! applied, or may have met another leader's, so the record is read again before the next one. If it
 //! has changed, the removal starts over from it, as after a restart.
 
 use std::time::Duration;
 
-use offramp::{Blocker, trace};
+use offramp::{Blocker, BlockerReason, trace};
 use offramp_kinds::marks;
 use offramp_kinds::records::RemovalStatus;
 
@@ -19,6 +22,10 @@ use crate::status_fields::{set_blocked, set_condition};
 /// own sake this often while it counts towards a limit, and otherwise rarely.
 const SAVE_CLOCKS_AFTER: Duration = Duration::from_secs(10);
 const SAVE_IDLE_CLOCKS_AFTER: Duration = Duration::from_secs(300);
+/// How long a change that nothing waits for may stay unsaved.
+const SAVE_AFTER: Duration = Duration::from_secs(5);
+/// After the hook the Machine's own conditions say where it stands, so the record can wait longer.
+const SAVE_AFTER_HANDOVER: Duration = Duration::from_secs(12);
 /// How long a record is tried once its Machine has gone.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 
@@ -27,6 +34,8 @@ pub(super) struct RecordWrites {
     link: Link,
     /// The status that the record is known to have.
     saved: Option<RemovalStatus>,
+    /// The uptime since which the status has differed from that.
+    unsaved_since: Option<Duration>,
     pub retry: Retry,
     /// The last error, and the uptime of the first in a row.
     error: Option<(String, Duration)>,
@@ -45,6 +54,11 @@ impl RecordWrites {
     /// The last try to open or save the record failed, and none has made up for it yet.
     pub(super) fn has_failed(&self) -> bool {
         self.error.is_some()
+    }
+
+    /// The record has been read, and nothing has gone wrong since.
+    pub(super) fn is_in_order(&self) -> bool {
+        matches!(self.link, Link::Open | Link::Saving(_)) && !self.has_failed()
     }
 
     /// It has failed more than once in a row. Once is ordinary: a conflict, or a connection that broke.
@@ -92,12 +106,16 @@ impl Removal {
         );
         set_blocked(&mut status.conditions, &status.blockers, now);
 
+        self.record.unsaved_since = match self.is_saved() {
+            true => None,
+            false => self.record.unsaved_since.or(Some(self.clock.uptime)),
+        };
         match self.record.link {
             Link::Closed if self.clock.uptime >= self.record.retry.due => {
                 self.record.link = Link::Opening;
                 self.actions.push(Action::OpenRecord);
             }
-            Link::Open if !self.is_saved() || self.are_clocks_worth_saving() => {
+            Link::Open if self.is_save_due() || self.are_clocks_worth_saving() => {
                 self.status.clocks = self.used.to_stored();
                 self.record.link = Link::Saving(Box::new(self.status.clone()));
                 self.actions
@@ -109,6 +127,57 @@ impl Removal {
         if self.is_saved() || self.record.is_failing() {
             self.actions.push(Action::Report);
         }
+    }
+
+    /// An uptime, which is zero if there is nothing to save.
+    pub(super) fn save_due(&self) -> Duration {
+        let delay = if self.status.handover.is_some() {
+            SAVE_AFTER_HANDOVER
+        } else {
+            SAVE_AFTER
+        };
+        self.record
+            .unsaved_since
+            .map(|since| since + delay)
+            .unwrap_or_default()
+    }
+
+    fn is_save_due(&self) -> bool {
+        if self.is_saved() {
+            return false;
+        }
+        let is_awaited = self.call_awaits_save()
+            || !self.wanted_annotations().is_empty()
+            || self.record.has_failed();
+        is_awaited || self.has_urgent_change() || self.clock.uptime >= self.save_due()
+    }
+
+    /// Something that a restart must not lose, or that a person should see at once.
+    fn has_urgent_change(&self) -> bool {
+        let empty = RemovalStatus::default();
+        let (saved, status) = (self.record.saved.as_ref().unwrap_or(&empty), &self.status);
+        let needs_person = |status: &RemovalStatus| {
+            status
+                .blockers
+                .iter()
+                .any(|blocker| !blocker.waiting_can_help)
+        };
+        let failing = BlockerReason::ServiceFailing.label();
+        let is_failing = |status: &RemovalStatus| {
+            status
+                .blockers
+                .iter()
+                .any(|blocker| blocker.reason == failing)
+        };
+        status.is_finished() != saved.is_finished()
+            || status.forced != saved.forced
+            || status.freed != saved.freed
+            || status.failing_since != saved.failing_since
+            || status.node_mismatch != saved.node_mismatch
+            || status.instance_gone_time != saved.instance_gone_time
+            || status.handover != saved.handover
+            || needs_person(status) != needs_person(saved)
+            || is_failing(status) != is_failing(saved)
     }
 
     fn are_clocks_worth_saving(&self) -> bool {

@@ -1,21 +1,23 @@
 //! Following drain from stage to stage: Draining, VolumeWait and LoadBalancerWait.
 //!
-//! Only answers that are evidence get here, so this is the one place where a timeout is used up.
+//! This is the one place where a timeout is used up. Drain is sent the timeouts and the time used, and says
+//! when one has run out. The orchestrator keeps count as well, for the next call and for a drain of version
+//! 0.1.0, which knows no timeouts.
 
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use offramp::Blocker;
 use offramp::drain::v1::{DrainResponse, DrainStage};
+use offramp::{Blocker, BlockerReason};
 use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
 use offramp_kinds::time;
 
 use super::Removal;
-use super::calls::FinishedCall;
+use super::calls::Interval;
 use crate::status_fields::extend_capped;
 
 impl Removal {
-    pub(super) fn follow_stage(&mut self, progress: &DrainResponse, call: &FinishedCall) {
+    pub(super) fn follow_stage(&mut self, progress: &DrainResponse, call: &Interval) {
         let now = self.clock.now;
         let pods_gone = progress
             .checkpoint
@@ -36,11 +38,23 @@ impl Removal {
             _ => call.took,
         };
         self.used.drain += call.took - on_volumes;
+        let timed_out = |stage| {
+            progress
+                .stages
+                .iter()
+                .any(|it| it.stage() == stage && it.timed_out)
+        };
+        if timed_out(DrainStage::Evicting) {
+            self.time_out_pods();
+        }
         self.status.end(Step::Drain, Outcome::Done, pods_gone);
         self.status.begin(Step::VolumeWait, pods_gone);
         let left = progress.pods_left.iter().chain(&progress.volumes_left);
         extend_capped(&mut self.status.left, left.map(StoredRef::from));
 
+        if timed_out(DrainStage::WaitingForVolumes) {
+            self.time_out_volumes();
+        }
         if progress.stage() == DrainStage::WaitingForVolumes {
             self.volumes_remain(&progress.blockers, on_volumes);
             return;
@@ -65,14 +79,7 @@ impl Removal {
         self.status.take_up(Step::Drain, now);
         self.enter(State::Draining);
         if self.drain_time_left() == Some(Duration::ZERO) {
-            let message = "the Machine's own nodeDrainTimeoutSeconds is used up";
-            self.status.end_because(
-                Step::Drain,
-                Outcome::TimedOut,
-                Reason::DrainTimeout,
-                message,
-                now,
-            );
+            self.time_out_pods();
             self.status.take_up(Step::VolumeWait, now);
             self.enter(State::VolumeWait);
         }
@@ -84,20 +91,35 @@ impl Removal {
         self.status.take_up(Step::VolumeWait, self.clock.now);
         self.enter(State::VolumeWait);
         if self.volume_time_left() == Some(Duration::ZERO) {
-            let message = "the Machine's own nodeVolumeDetachTimeoutSeconds is used up";
-            self.status.end_because(
-                Step::VolumeWait,
-                Outcome::TimedOut,
-                Reason::VolumeTimeout,
-                message,
-                self.clock.now,
-            );
-            // At this stage every blocker is a volume.
+            self.time_out_volumes();
             let volumes = blockers
                 .iter()
+                .filter(|blocker| blocker.reason() == BlockerReason::VolumeAttached)
                 .filter_map(|blocker| blocker.object.as_ref());
             extend_capped(&mut self.status.left, volumes.map(StoredRef::from));
         }
+    }
+
+    fn time_out_pods(&mut self) {
+        let message = "the Machine's own nodeDrainTimeoutSeconds is used up";
+        self.status.end_because(
+            Step::Drain,
+            Outcome::TimedOut,
+            Reason::DrainTimeout,
+            message,
+            self.clock.now,
+        );
+    }
+
+    fn time_out_volumes(&mut self) {
+        let message = "the Machine's own nodeVolumeDetachTimeoutSeconds is used up";
+        self.status.end_because(
+            Step::VolumeWait,
+            Outcome::TimedOut,
+            Reason::VolumeTimeout,
+            message,
+            self.clock.now,
+        );
     }
 
     fn end_volume_wait(&mut self, progress: &DrainResponse) {

@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use offramp::drain::v1::{DrainRequest, DrainResponse, DrainStage, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainHealth, DrainRequest, DrainResponse, DrainStage, PreviewDrainResponse,
+};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure};
 use offramp_kinds::capi;
 use offramp_kinds::marks::{Annotations, Pin};
@@ -194,7 +196,7 @@ impl Case {
         for _ in 0..seconds {
             self.wait(1);
             match self.call.take() {
-                Some(Call::Drain { .. }) => self.feed(Event::DrainAnswered(answer.clone())),
+                Some(Call::Drain { .. }) => self.end_drain(answer.clone()),
                 Some(_) => {
                     let preview = answer.clone().map(|it| PreviewDrainResponse {
                         api_reached: it.api_reached,
@@ -204,6 +206,23 @@ impl Case {
                 }
                 None => {}
             }
+        }
+    }
+
+    /// As a drain that cannot stream answers: one message, and the end.
+    fn end_drain(&mut self, answer: Result<DrainResponse, Failure>) {
+        let result = answer.map(|answer| self.feed(Event::DrainProgressed(Box::new(answer))));
+        // A call that is there now was started in the place of the one that answered.
+        if self.call.is_none() {
+            self.feed(Event::DrainEnded(result));
+        }
+    }
+
+    /// For that long, the stream under way sends this message each second.
+    fn stream_for(&mut self, seconds: i64, message: &DrainResponse) {
+        for _ in 0..seconds {
+            self.wait(1);
+            self.feed(Event::DrainProgressed(Box::new(message.clone())));
         }
     }
 
@@ -526,31 +545,64 @@ fn a_node_that_dies_in_mid_call_is_not_handed_over_before_a_proof_is_sought() {
 }
 
 #[test]
-fn a_slow_api_gets_longer_calls_but_none_past_the_machines_timeout() {
-    for (preview_took, timeout, expected) in [(0, 0, 3), (2, 0, 10), (9, 0, 20), (2, 4, 5)] {
+fn a_drain_is_sent_the_settings_the_time_used_and_the_orchestrators_clock() {
+    let mut case = Case::draining();
+    case.stream_for(7, &held());
+    case.machine().spec.deletion.node_drain_timeout_seconds = 60;
+    case.cluster()
+        .annotations_mut()
+        .insert(marks::LOAD_BALANCER_WAIT.into(), "1m30s".into());
+    case.wait(2);
+    let request = case.drain_request();
+    let settings = request.settings.unwrap();
+    let seconds = |duration: Option<offramp::Duration>| duration.map(|it| it.seconds);
+    assert_eq!(
+        [
+            settings.drain_timeout,
+            settings.volume_timeout,
+            settings.load_balancer_wait
+        ]
+        .map(seconds),
+        [Some(60), None, Some(90)]
+    );
+    assert_eq!(
+        seconds(request.checkpoint.as_ref().unwrap().evicting_time),
+        Some(7)
+    );
+    assert_eq!(request.caller_time.unwrap().seconds, at(9).as_second());
+}
+
+#[test]
+fn a_request_that_waits_for_a_webhook_is_no_evidence_and_uses_up_no_timeout() {
+    let pending = DrainResponse {
+        health: DrainHealth::WaitingForApi.into(),
+        ..waiting(DrainStage::Evicting, BlockerReason::RequestPending)
+    };
+    let failing = waiting(DrainStage::Evicting, BlockerReason::ServiceFailing);
+    // What came before, and for how long such messages then keep the hook on.
+    for (before, kept_for) in [(held(), 160), (failing, 115)] {
         let mut case = Case::new();
-        case.machine().spec.deletion.node_drain_timeout_seconds = timeout;
-        case.look();
-        case.wait(preview_took);
-        case.feed(Event::PreviewAnswered(Ok(PreviewDrainResponse {
-            api_reached: true,
-            ..Default::default()
-        })));
-        let Some(Call::Drain { deadline, .. }) = case.call else {
-            panic!()
-        };
-        assert_eq!(deadline.as_secs(), expected);
+        case.machine().spec.deletion.node_drain_timeout_seconds = 20;
+        case.answer_for(1, Ok(held()));
+        case.stream_for(1, &before);
+        case.stream_for(kept_for, &pending);
+        assert_eq!((case.changes(), case.ending(Step::Drain).0), (None, None));
+        case.stream_for(10, &pending);
+        assert_eq!(
+            case.ending(Step::Drain),
+            (Some(Outcome::FellBack), "DrainFailing")
+        );
+        assert_eq!(case.changes(), Some(unhook(&[])));
     }
 }
 
 #[test]
 fn a_short_wait_is_not_shown_and_a_call_for_action_is_shown_at_once() {
-    for (waiting_can_help, shown_at) in [(true, 12), (false, 1)] {
+    for (waiting_can_help, shown_at) in [(true, 15), (false, 1)] {
         let mut case = Case::draining();
         let mut answer = held();
         answer.blockers[0].waiting_can_help = waiting_can_help;
-        case.work_for(1, answer.clone());
-        case.work_for(10, answer);
+        case.stream_for(15, &answer);
         assert_eq!(case.conditions, [(shown_at, true)]);
     }
 }
@@ -558,14 +610,19 @@ fn a_short_wait_is_not_shown_and_a_call_for_action_is_shown_at_once() {
 #[test]
 fn a_cache_that_lags_causes_no_second_write_and_leaves_no_condition_behind() {
     let mut case = Case::draining();
-    case.work_for(10, held());
-    case.wait(18);
-    assert_eq!(case.conditions, [(10, true), (25, true)]);
+    case.stream_for(33, &held());
+    assert_eq!(case.conditions, [(15, true), (30, true)]);
 
     case.work_for(1, drained());
     case.apply_patch();
     case.wait(60);
-    assert_eq!(case.conditions[2..], [(29, false)]);
+    assert_eq!(
+        case.conditions[2..]
+            .iter()
+            .map(|(_, is_set)| is_set)
+            .collect::<Vec<_>>(),
+        [&false]
+    );
 }
 
 #[test]

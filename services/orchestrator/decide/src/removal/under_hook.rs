@@ -93,7 +93,7 @@ impl Removal {
             return;
         }
         // A clock that ran while no orchestrator did says nothing about drain, which gets one try.
-        let has_had_its_chance = self.calls.has_tried && !self.calls.is_under_way();
+        let has_had_its_chance = self.calls.has_tried && !self.calls.awaits_first_answer();
         if !has_had_its_chance || self.time_until_fall_back() != Some(Duration::ZERO) {
             return;
         }

@@ -298,7 +298,7 @@ fn describe(event: &Event) -> String {
             "preview: reached {}, Ready {}",
             it.api_reached, it.node_ready
         ),
-        Event::DrainAnswered(Ok(it)) => format!(
+        Event::DrainProgressed(it) => format!(
             "drain: {:?}, reached {}, {:?}, {} removed, {} to force",
             it.stage(),
             it.api_reached,
@@ -312,7 +312,7 @@ fn describe(event: &Event) -> String {
             reasons(&it.blockers)
         ),
         Event::PreviewAnswered(Err(it))
-        | Event::DrainAnswered(Err(it))
+        | Event::DrainEnded(Err(it))
         | Event::DeleteNodeAnswered(Err(it)) => format!("call failed: {it}"),
         other => format!("{other:?}"),
     }

@@ -59,11 +59,11 @@ impl Judge {
     }
 
     pub fn drain_worked(&mut self, call: &RunningCall, now: Duration) {
-        self.hook_justified = now;
-        if call.began_with_pods {
-            self.worked_on_pods += now - call.started;
+        self.hook_justified = self.hook_justified.max(now);
+        if call.had_pods {
+            self.worked_on_pods += now - call.last_message;
         }
-        self.worked_on_volume += now - call.started;
+        self.worked_on_volume += now - call.last_message;
     }
 
     pub fn clock_jumped(&mut self, by: SignedDuration) {
@@ -156,7 +156,7 @@ impl Simulation {
 
     /// Rules 2 and 5.
     pub fn check_forced_pod(&mut self, pod: &str, call: &RunningCall) {
-        let worked = self.judge.worked_on_pods + (self.time - call.started);
+        let worked = self.judge.worked_on_pods + (self.time - call.last_message);
         let is_due = self
             .world
             .hard_deadline

@@ -5,7 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use offramp::drain::v1::{
     Checkpoint, DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainResponse,
-    RemovalMethod, RemovedPod,
+    RemovalMethod, RemovedPod, StageStart,
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -17,17 +17,33 @@ use crate::simulation::{Happening, Simulation};
 use crate::world::{NODE, seconds};
 
 const POLL: Duration = seconds(1);
+const HEARTBEAT: Duration = seconds(5);
+/// A stream ends after this long without a view.
+const LONGEST_OUTAGE: Duration = seconds(10);
+/// The client gives up on a stream after this long without a message.
+const LONGEST_SILENCE: Duration = seconds(20);
+/// The client's limit for a drain that cannot stream.
+const UNARY_DEADLINE: Duration = seconds(10);
 
 pub struct RunningCall {
     id: u64,
     call: Call,
-    pub started: Duration,
+    started: Duration,
+    /// The start, until there is a message.
+    pub last_message: Duration,
+    sent: Option<DrainResponse>,
+    last_view: Duration,
+    last_worked: Duration,
+    /// How long it has not been working, which moves a hard deadline.
+    stalled: Duration,
+    is_stream: bool,
     /// The services' clock agrees with the orchestrator's when the call begins, and does not jump.
     clock_at_start: Timestamp,
     answer_by: Duration,
     /// What drain has to say so far.
     progress: DrainResponse,
-    pub began_with_pods: bool,
+    /// As of the last message.
+    pub had_pods: bool,
 }
 
 impl Simulation {
@@ -35,15 +51,29 @@ impl Simulation {
         let (Call::Preview { deadline, .. }
         | Call::Drain { deadline, .. }
         | Call::DeleteNode { deadline, .. }) = call;
+        // Some replicas are of a version that cannot stream.
+        let is_drain = matches!(call, Call::Drain { .. });
+        let is_stream = is_drain && !self.one_in(5);
+        let deadline = if is_drain && !is_stream {
+            deadline.min(UNARY_DEADLINE)
+        } else {
+            deadline
+        };
         let id = self.new_id();
         let running = RunningCall {
             id,
             call,
             started: self.time,
+            last_message: self.time,
+            sent: None,
+            last_view: self.time,
+            last_worked: self.time,
+            stalled: Duration::ZERO,
+            is_stream,
             clock_at_start: self.clock(),
             answer_by: self.time + deadline - (deadline / 4).min(seconds(1)),
             progress: DrainResponse::default(),
-            began_with_pods: !self.world.pods.is_empty(),
+            had_pods: !self.world.pods.is_empty(),
         };
         let replaced = self
             .orchestrator
@@ -63,82 +93,124 @@ impl Simulation {
         else {
             return;
         };
-        match self.work(&mut running) {
-            Some(event) => self.feed(event),
-            None => {
-                self.after(
-                    POLL.min(running.answer_by - self.time),
-                    Happening::ServiceWorks { call: id },
-                );
-                self.orchestrator.task.as_mut().unwrap().call = Some(running);
+        let events = self.work(&mut running);
+        if running.answer_by > self.time {
+            self.after(
+                POLL.min(running.answer_by - self.time),
+                Happening::ServiceWorks { call: id },
+            );
+        }
+        self.orchestrator.task.as_mut().unwrap().call = Some(running);
+        for event in events {
+            // The step before may have cancelled the call, or the orchestrator may have been killed.
+            let Some(task) = self
+                .orchestrator
+                .task
+                .as_mut()
+                .filter(|task| task.call.as_ref().is_some_and(|call| call.id == id))
+            else {
+                return;
+            };
+            if !matches!(event, Event::DrainProgressed(_)) {
+                task.call = None;
             }
+            self.feed(event);
         }
     }
 
-    /// None while the call goes on.
-    fn work(&mut self, running: &mut RunningCall) -> Option<Event> {
+    /// Any event but a drain's progress ends the call.
+    fn work(&mut self, running: &mut RunningCall) -> Vec<Event> {
         let is_due = self.time >= running.answer_by;
-        let failed = |running: &RunningCall, reason, message: &str| {
-            let failure = Failure::new(reason, message);
-            match running.call {
+        let failed = |running: &RunningCall, message: &str| {
+            let failure = Failure::new(ErrorReason::Unspecified, message);
+            vec![match running.call {
                 Call::Preview { .. } => Event::PreviewAnswered(Err(failure)),
-                Call::Drain { .. } => Event::DrainAnswered(Err(failure)),
+                Call::Drain { .. } => Event::DrainEnded(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
-            }
+            }]
         };
+        let is_cut_off =
+            self.is_active(Fault::OnlyOfframpCutOff) || self.is_active(Fault::BothCutOff);
+        if running.is_stream
+            && (is_cut_off
+                || self.is_active(Fault::ServicesSlow)
+                || self.is_active(Fault::DrainSaysNothing))
+        {
+            running.stalled += POLL;
+        }
         if self.is_active(Fault::ServicesDown) {
-            return Some(failed(
-                running,
-                ErrorReason::Unspecified,
-                "connection refused",
-            ));
+            return failed(running, "connection refused");
         }
         if self.is_active(Fault::ServicesSlow) {
-            return is_due.then(|| failed(running, ErrorReason::Unspecified, "no answer in time"));
-        }
-        if self.is_active(Fault::OnlyOfframpCutOff) || self.is_active(Fault::BothCutOff) {
-            return is_due.then(|| unreachable(running));
+            let is_silent =
+                running.is_stream && self.time >= running.last_message + LONGEST_SILENCE;
+            return if is_due || is_silent {
+                failed(running, "no answer in time")
+            } else {
+                Vec::new()
+            };
         }
 
-        let event = match &running.call {
-            Call::Preview { request, .. } => {
-                Event::PreviewAnswered(self.find_node(&request.target).map(|()| self.preview()))
+        let events = match &running.call {
+            Call::Drain { .. } if is_cut_off => {
+                // Drain keeps the stage that it had reached, if the link broke during the call.
+                running.progress.blockers = vec![node_blocker(BlockerReason::ApiUnreachable)];
+                let gives_up = running.is_stream && self.time >= running.last_view + LONGEST_OUTAGE;
+                self.report(running, is_due || gives_up)
             }
+            _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
+            Call::Preview { request, .. } => vec![Event::PreviewAnswered(
+                self.find_node(&request.target).map(|()| self.preview()),
+            )],
             Call::DeleteNode { request, .. } => {
-                Event::DeleteNodeAnswered(self.delete_node(request))
+                vec![Event::DeleteNodeAnswered(self.delete_node(request))]
             }
             Call::Drain { request, .. } => match self.find_node(&request.target) {
-                Err(failure) => Event::DrainAnswered(Err(failure)),
+                Err(failure) => vec![Event::DrainEnded(Err(failure))],
                 Ok(()) => {
                     let request = request.clone();
+                    running.last_view = self.time;
                     self.drain(&request, running);
                     let progress = &running.progress;
-                    if !is_due
-                        && progress.stage() != DrainStage::Drained
-                        && progress.to_force.is_empty()
-                    {
-                        return None;
-                    }
-                    Event::DrainAnswered(Ok(progress.clone()))
+                    let is_done =
+                        progress.stage() == DrainStage::Drained || !progress.to_force.is_empty();
+                    self.report(running, is_due || is_done)
                 }
             },
         };
+        let Some(first) = events.first() else {
+            return events;
+        };
         if self.is_active(Fault::ServicesKilled) {
-            return Some(failed(
-                running,
-                ErrorReason::Unspecified,
-                "connection reset",
-            ));
+            return failed(running, "connection reset");
         }
-        let is_working = match &event {
+        let is_working = match first {
             Event::PreviewAnswered(Ok(_)) => true,
-            Event::DrainAnswered(Ok(_)) => !self.is_active(Fault::DrainSaysNothing),
+            Event::DrainProgressed(_) => !self.is_active(Fault::DrainSaysNothing),
             _ => false,
         };
-        if is_working {
+        if is_working && !is_cut_off {
             self.judge.drain_worked(running, self.time);
+        } else if running.is_stream && running.last_worked > running.last_message {
+            // The trouble began between two messages.
+            self.judge.drain_worked(running, running.last_worked);
         }
-        Some(event)
+        running.last_message = self.time;
+        running.had_pods = !self.world.pods.is_empty();
+        events
+    }
+
+    /// A stream sends each change, and a heartbeat in between.
+    fn report(&self, running: &mut RunningCall, ends: bool) -> Vec<Event> {
+        let is_news = running.sent.as_ref() != Some(&running.progress)
+            || self.time >= running.last_message + HEARTBEAT;
+        let mut events = Vec::new();
+        if ends || (running.is_stream && is_news) {
+            running.sent = Some(running.progress.clone());
+            events.push(Event::DrainProgressed(Box::new(running.progress.clone())));
+        }
+        events.extend(ends.then_some(Event::DrainEnded(Ok(()))));
+        events
     }
 
     fn find_node(&self, target: &Option<DrainTarget>) -> Result<(), Failure> {
@@ -188,8 +260,26 @@ impl Simulation {
         if self.is_active(Fault::DrainSaysNothing) {
             return;
         }
+        running.last_worked = self.time;
 
-        if !options.leave_remaining_pods {
+        // A drain that can stream also keeps the timeouts.
+        let settings = request
+            .settings
+            .filter(|_| running.is_stream)
+            .unwrap_or_default();
+        let duration =
+            |duration: Option<offramp::Duration>| duration.and_then(time::duration_from_proto);
+        let worked = (self.time - running.started).saturating_sub(running.stalled);
+        let used = duration(checkpoint.evicting_time).unwrap() + worked;
+        let timed_out = !self.world.pods.is_empty()
+            && duration(settings.drain_timeout).is_some_and(|limit| used >= limit);
+        progress.stages = vec![StageStart {
+            stage: DrainStage::Evicting.into(),
+            start_time: checkpoint.start_time,
+            timed_out,
+        }];
+        let leaves_pods = options.leave_remaining_pods || timed_out;
+        if !leaves_pods {
             let evicted = self.world.evict(self.time);
             progress.removed.extend(
                 evicted
@@ -200,13 +290,15 @@ impl Simulation {
             let allowance = options
                 .override_pdbs_after
                 .and_then(time::duration_from_proto);
-            if allowance.is_some_and(|allowance| time::elapsed(start, now) >= allowance) {
+            if allowance
+                .is_some_and(|allowance| time::elapsed(start, now) >= allowance + running.stalled)
+            {
                 self.force_pods(request, running);
             }
         }
         let progress = &mut running.progress;
         let remaining = self.world.pods.iter().map(|pod| pod_ref(&pod.name));
-        if options.leave_remaining_pods {
+        if leaves_pods {
             progress.pods_left = remaining.collect();
         } else if !self.world.pods.is_empty() {
             progress.blockers = remaining
@@ -298,7 +390,6 @@ impl Simulation {
     }
 }
 
-/// Drain keeps the stage that it had reached, if the link broke during the call.
 fn unreachable(running: &RunningCall) -> Event {
     let blockers = vec![node_blocker(BlockerReason::ApiUnreachable)];
     match running.call {
@@ -306,11 +397,7 @@ fn unreachable(running: &RunningCall) -> Event {
             blockers,
             ..Default::default()
         })),
-        Call::Drain { .. } => Event::DrainAnswered(Ok(DrainResponse {
-            blockers,
-            ..running.progress.clone()
-        })),
-        Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
+        _ => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
             outcome: NodeOutcome::Blocked.into(),
             blockers,
             ..Default::default()

@@ -77,8 +77,8 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         .create("ConfigMap", "anchor", json!({}))
         .await["metadata"]["uid"]
         .clone();
-    // Cluster API checks neither the group nor the UID of an owner.
-    let owner = |name| json!({"metadata": {"ownerReferences": [{"apiVersion": "lab.test/v1", "kind": "DaemonSet", "name": name, "uid": anchor, "controller": true}]}});
+    // Neither checks an owner's version or UID. This version keeps the garbage collector away.
+    let owner = |name| json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v0", "kind": "DaemonSet", "name": name, "uid": anchor, "controller": true}]}});
     let drain_label = |value| labelled(capi::DRAIN_LABEL, value);
     let traits = [
         owner("daemon"),

@@ -1,0 +1,109 @@
+//! Following a drain: `StreamDrain`, or one call of `Drain` where the service is too old to stream.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use tokio::time::{Instant, timeout_at};
+use tonic::{Code, Status, Streaming};
+use tracing::Span;
+
+use super::connection::LONGEST_DEADLINE;
+use super::{Connection, DrainClient, MAX_MESSAGE_BYTES};
+use crate::Failure;
+use crate::drain::v1::drain_service_client::DrainServiceClient;
+use crate::drain::v1::{DrainRequest, DrainResponse, StreamDrainRequest, StreamDrainResponse};
+
+const RPC: &str = "offramp.drain.v1.DrainService/StreamDrain";
+/// Twice the longest pause that a working service leaves between two messages.
+const LONGEST_SILENCE: Duration = Duration::from_secs(20);
+/// A unary call shows progress only by ending.
+const LONGEST_UNARY_CALL: Duration = Duration::from_secs(10);
+
+/// The messages of one call. Dropping it cancels the call.
+pub struct DrainStream(Source);
+
+enum Source {
+    Stream(Box<OpenStream>),
+    /// None once it has been read.
+    Unary(Option<Box<DrainResponse>>),
+}
+
+struct OpenStream {
+    messages: Streaming<StreamDrainResponse>,
+    connection: Connection,
+    replica: SocketAddr,
+    expiry: Instant,
+    _span: Span,
+}
+
+impl DrainClient {
+    /// Calls `StreamDrain`. Until its first message the call is retried like any other, within the retry budget.
+    /// After that it is up to the caller to call again, with the last checkpoint. `deadline` covers it all.
+    ///
+    /// A service that has no `StreamDrain` gets one call of `Drain`, whose answer is the only message.
+    pub async fn stream_drain(
+        &self,
+        request: DrainRequest,
+        deadline: Duration,
+    ) -> Result<DrainStream, Failure> {
+        let expiry = Instant::now() + deadline.min(LONGEST_DEADLINE);
+        let send = |channel, request| async move {
+            let mut client =
+                DrainServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            client.stream_drain(request).await
+        };
+        let message = StreamDrainRequest {
+            drain: Some(request.clone()),
+        };
+        let source = match self
+            .0
+            .call(RPC, message, deadline, LONGEST_SILENCE, send)
+            .await
+        {
+            Ok(opened) => Source::Stream(Box::new(OpenStream {
+                messages: opened.message,
+                connection: self.0.clone(),
+                replica: opened.replica,
+                expiry,
+                _span: opened.span,
+            })),
+            Err(failure) if failure.code == Code::Unimplemented => {
+                let time_left = expiry.saturating_duration_since(Instant::now());
+                let answer = self
+                    .drain(request, time_left.min(LONGEST_UNARY_CALL))
+                    .await?;
+                Source::Unary(Some(Box::new(answer)))
+            }
+            Err(failure) => return Err(failure),
+        };
+        Ok(DrainStream(source))
+    }
+}
+
+impl DrainStream {
+    /// The drain's progress, or None once the call has ended well. That need not mean that the Node is drained.
+    pub async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
+        match &mut self.0 {
+            Source::Stream(stream) => stream.next().await,
+            Source::Unary(answer) => Ok(answer.take().map(|answer| *answer)),
+        }
+    }
+}
+
+impl OpenStream {
+    /// tonic's own deadline ends with the response's headers, so the stream keeps its own.
+    async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
+        let limit = self.expiry.min(Instant::now() + LONGEST_SILENCE);
+        let status = match timeout_at(limit, self.messages.message()).await {
+            Ok(Ok(message)) => {
+                return Ok(message.map(|message| message.progress.unwrap_or_default()));
+            }
+            Ok(Err(status)) => status,
+            Err(_) => Status::deadline_exceeded("the stream's next message did not come in time"),
+        };
+        Err(self
+            .connection
+            .stream_failed(self.replica, status.into())
+            .await)
+    }
+}

@@ -1,0 +1,63 @@
+//! The fields that a view keeps. A decision that reads another field must add it here.
+
+use k8s_openapi::api::core::v1::{ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus};
+use kube::Resource;
+use offramp_disruption::class::MIRROR_ANNOTATION;
+
+pub(crate) fn bookkeeping<K: Resource>(object: &mut K) {
+    let metadata = object.meta_mut();
+    metadata.managed_fields = None;
+    if let Some(annotations) = &mut metadata.annotations {
+        annotations.retain(|key, _| key == MIRROR_ANNOTATION);
+    }
+}
+
+pub(crate) fn node(node: &mut Node) {
+    bookkeeping(node);
+    node.status = node.status.take().map(|status| NodeStatus {
+        conditions: keep(status.conditions, |condition| condition.type_ == "Ready"),
+        volumes_attached: status.volumes_attached,
+        ..NodeStatus::default()
+    });
+}
+
+pub(crate) fn pod(pod: &mut Pod) {
+    bookkeeping(pod);
+    pod.spec = pod.spec.take().map(|spec| PodSpec {
+        node_name: spec.node_name,
+        restart_policy: spec.restart_policy,
+        termination_grace_period_seconds: spec.termination_grace_period_seconds,
+        tolerations: spec.tolerations,
+        volumes: keep(spec.volumes, |volume| {
+            volume.empty_dir.is_some()
+                || volume.persistent_volume_claim.is_some()
+                || volume.ephemeral.is_some()
+        }),
+        ..PodSpec::default()
+    });
+    // A container matters only as a sign that its pod is failing.
+    let is_troubled = |container: &ContainerStatus| {
+        container.restart_count > 0
+            || container
+                .state
+                .as_ref()
+                .is_some_and(|state| state.waiting.is_some())
+    };
+    pod.status = pod.status.take().map(|status| PodStatus {
+        phase: status.phase,
+        start_time: status.start_time,
+        conditions: keep(status.conditions, |condition| {
+            matches!(condition.type_.as_str(), "Ready" | "PodScheduled")
+        }),
+        container_statuses: keep(status.container_statuses, is_troubled),
+        init_container_statuses: keep(status.init_container_statuses, is_troubled),
+        ..PodStatus::default()
+    });
+}
+
+fn keep<T>(items: Option<Vec<T>>, wanted: impl Fn(&T) -> bool) -> Option<Vec<T>> {
+    let mut items = items?;
+    items.retain(wanted);
+    items.shrink_to_fit();
+    Some(items)
+}

@@ -1,0 +1,86 @@
+//! One workload cluster: the connection and the view that all calls share, and the pace of their writes.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use kube::{Client, Config, client::ClientBuilder};
+use moka::sync::Cache;
+use offramp_kinds::api::close_silent_connections;
+use offramp_kinds::client;
+use parking_lot::Mutex;
+use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, Semaphore};
+use tower::limit::RateLimitLayer;
+use tracing::Instrument;
+
+use crate::{View, with_timeout};
+
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
+const REQUESTS_PER_SECOND: u64 = 200;
+const ASKED_PODS_KEPT_FOR: Duration = Duration::from_secs(60);
+const WRITES_AT_ONCE: usize = 16;
+/// A write that takes longer is waiting for a webhook or the network, and lets the next one start.
+const LONGEST_WRITE_SLOT: Duration = Duration::from_millis(500);
+
+pub struct Workload {
+    pub client: Client,
+    pub view: View,
+    /// The UIDs of pods whose eviction has lately been asked for and answered. A caller's calls may all be shorter
+    /// than a webhook takes, so that none of them hears the answer itself.
+    pub asked_pods: Cache<String, ()>,
+    budget_turns: Mutex<HashMap<String, Weak<FairMutex<()>>>>,
+    write_slots: Semaphore,
+}
+
+impl Workload {
+    pub(crate) fn new(mut config: Config) -> kube::Result<Self> {
+        // kube would retry a 429, which is also how a budget refuses an eviction.
+        config.default_retry = false;
+        config.connect_timeout = Some(CONNECT_TIMEOUT);
+        close_silent_connections(&mut config);
+        let pace = RateLimitLayer::new(REQUESTS_PER_SECOND / 4, Duration::from_millis(250));
+        let client =
+            client::with_limits(ClientBuilder::try_from(config)?.with_layer(&pace).build());
+        Ok(Self {
+            view: View::new(client.clone()),
+            client,
+            asked_pods: Cache::builder().time_to_live(ASKED_PODS_KEPT_FOR).build(),
+            budget_turns: Mutex::default(),
+            write_slots: Semaphore::new(WRITES_AT_ONCE),
+        })
+    }
+
+    /// Drains that share a budget take turns at it, first come first served.
+    pub async fn turn_at(&self, budget: String) -> OwnedMutexGuard<()> {
+        let queue = {
+            let mut turns = self.budget_turns.lock();
+            turns.retain(|_, queue| queue.strong_count() > 0);
+            let queue = turns
+                .get(&budget)
+                .and_then(Weak::upgrade)
+                .unwrap_or_default();
+            turns.insert(budget, Arc::downgrade(&queue));
+            queue
+        };
+        queue.lock_owned().await
+    }
+
+    /// Waits for a slot, and sends the request. From then on it runs to its end even if the call does not.
+    ///
+    /// The API server abandons a write whose client hangs up. Behind a slow webhook, a caller with short
+    /// deadlines would then never get one through. And an abandoned eviction can hold its budget for two minutes.
+    pub async fn write<T: Send + 'static>(
+        &self,
+        request: impl Future<Output = kube::Result<T>> + Send + 'static,
+    ) -> kube::Result<T> {
+        let slot = self.write_slots.acquire().await;
+        let mut sending = tokio::spawn(with_timeout(request).in_current_span());
+        let in_slot = tokio::time::timeout(LONGEST_WRITE_SLOT, &mut sending).await;
+        drop(slot);
+        let ended = match in_slot {
+            Ok(ended) => ended,
+            Err(_) => sending.await,
+        };
+        ended.map_err(|error| kube::Error::Service(error.into()))?
+    }
+}

@@ -1,0 +1,100 @@
+//! Which pods a drain evicts, waits for or leaves: Cluster API's filters, and what the request and the time add.
+
+use std::{sync::Arc, time::Duration};
+
+use k8s_openapi::api::core::v1::{Pod, Taint};
+use kube::{ResourceExt, core::SelectorExt};
+use offramp_disruption::class::{self, Basis, Class};
+use offramp_disruption::pod;
+use offramp_kinds::capi::DrainBehavior;
+use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
+
+use super::Situation;
+
+const LOST_NODE_PATIENCE: Duration = Duration::from_secs(1);
+/// Coming back once can be the scheduler's chance; twice is a loop.
+const RETURNS_THAT_MAKE_A_LOOP: u32 = 2;
+/// A pod that is created this soon after the start may just have raced the cordon.
+const CORDON_RACE: Duration = Duration::from_secs(3);
+
+pub(crate) type Classed = (Arc<Pod>, Class);
+
+impl Situation<'_> {
+    pub(crate) fn classify_all(&self) -> Vec<Classed> {
+        let pods = self.snapshot.pods.iter();
+        pods.map(|pod| (pod.clone(), self.classify(pod))).collect()
+    }
+
+    fn classify(&self, pod: &Pod) -> Class {
+        if !self.policy.pod_selector.matches(pod.labels()) {
+            return Class::skip(Basis::NotSelected);
+        }
+        if self.is_long_terminating(pod) {
+            return Class::skip(Basis::LongTerminating);
+        }
+        let class = class::classify(pod, &self.snapshot.surroundings);
+        if class.behavior != DrainBehavior::Drain {
+            return class;
+        }
+        let only_its_object_remains =
+            is_deleting(pod) && pod::is_finished_task(pod) && !pod.finalizers().is_empty();
+        if only_its_object_remains {
+            Class::skip(Basis::Finished)
+        } else if self.is_left_as_returned(pod) {
+            Class::skip(Basis::Returned)
+        } else {
+            class
+        }
+    }
+
+    fn is_long_terminating(&self, pod: &Pod) -> bool {
+        // Fencing exists to remove exactly the pods that an unreachable Node would otherwise keep.
+        if self.is_fencing() && pod.metadata.deletion_grace_period_seconds != Some(0) {
+            return false;
+        }
+        let patience = self
+            .is_node_lost()
+            .then_some(LOST_NODE_PATIENCE)
+            .or(self.policy.skip_wait_for_delete);
+        let overdue = deletion_time(pod).map(|deadline| time::elapsed(deadline, self.now));
+        // Whole seconds, as Cluster API counts them, so that its own check agrees.
+        overdue
+            .zip(patience)
+            .is_some_and(|(overdue, patience)| overdue.as_secs() > patience.as_secs())
+    }
+
+    fn is_left_as_returned(&self, pod: &Pod) -> bool {
+        if is_deleting(pod) || self.is_fencing() || !self.memory.saw_arrive_after_cordon(pod) {
+            return false;
+        }
+        // Any kind of DaemonSet puts its pod back by design.
+        class::has_foreign_daemon_set(pod)
+            || (self.policy.leave_returning_pods && self.returns_in_a_loop(pod).is_some())
+    }
+
+    /// How often the pod's workload has put a pod back, if that is often enough to be a loop.
+    pub(super) fn returns_in_a_loop(&self, pod: &Pod) -> Option<u32> {
+        let returns = self.memory.returns.get(&self.returned_as(pod)?)?;
+        Some(*returns).filter(|returns| *returns >= RETURNS_THAT_MAKE_A_LOOP)
+    }
+
+    /// Set if the pod came to the Node after the drain began: what to count it under.
+    pub(super) fn returned_as(&self, pod: &Pod) -> Option<String> {
+        let cordon = Taint {
+            key: "node.kubernetes.io/unschedulable".into(),
+            effect: "NoSchedule".into(),
+            ..Taint::default()
+        };
+        let margin = if pod::tolerates(pod, &cordon) {
+            Duration::ZERO
+        } else {
+            CORDON_RACE
+        };
+        let arrived_late = creation_time(pod)? > time::later(self.memory.start, margin);
+        arrived_late.then(|| {
+            pod::workload(pod)
+                .unwrap_or_else(|| reference(pod))
+                .to_string()
+        })
+    }
+}

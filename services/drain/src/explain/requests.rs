@@ -1,0 +1,130 @@
+//! What has become of the drain's own requests, in the server's words where it said any.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use offramp::{Blocker, BlockerReason, ObjectRef};
+use offramp_kinds::{reference, time};
+
+use super::{Explainer, OPERATOR_PATIENCE};
+use crate::decide::NodeChange;
+use crate::reply::{Reply, ReplyKind};
+
+/// How long a watch may take to show what a reply has said.
+const WATCH_LAG: Duration = Duration::from_secs(3);
+const MAX_MESSAGE_BYTES: usize = 1024;
+const CHECK_THE_SERVER: &str =
+    "If this lasts, check the cluster's API server and its admission webhooks.";
+
+/// A request that is still within its time limit.
+pub(crate) fn pending(object: ObjectRef, message: &str) -> Blocker {
+    Blocker::passing(BlockerReason::RequestPending, object, message)
+        .with_remedy("Wait. An admission webhook may take 30 seconds.")
+}
+
+/// Drain cannot act. Without this blocker, one that names some other pod's budget would pass for a drain that works.
+pub(crate) fn failing(object: ObjectRef, message: &str) -> Blocker {
+    Blocker::passing(BlockerReason::ServiceFailing, object, message).with_remedy(CHECK_THE_SERVER)
+}
+
+impl Explainer<'_> {
+    pub(super) fn node_change(&self, change: NodeChange) -> Blocker {
+        let node = reference(&*self.snapshot.node);
+        let what = match change {
+            NodeChange::Cordon => "the cordon",
+            NodeChange::MarkOutOfService => "the out-of-service taint",
+            NodeChange::LeaveLoadBalancers => "the label for load balancers",
+        };
+        let write = self.memory.node_write.as_ref();
+        let blocker = match write.map(|write| (&write.error, write.replies)) {
+            Some((Some(error), _)) => failing(node, error),
+            // The patch is repeated only after the watch has had time to show it.
+            Some((None, 2..)) => failing(
+                node,
+                &format!("{what} was accepted, but the Node does not show it"),
+            ),
+            _ => pending(node, &format!("{what} has not taken effect yet")),
+        };
+        blocker.with_since(write.map(|write| time::to_proto(write.since)))
+    }
+
+    /// For a pod that nothing but the request itself stands in the way of.
+    pub(super) fn request(&self, pod: &Pod) -> Blocker {
+        let object = reference(pod);
+        // What a budget said to a signal no longer holds once the budget allows.
+        let last = self
+            .memory
+            .last_answer(pod)
+            .filter(|last| !(last.was_signal && last.reply.kind == ReplyKind::HeldByBudget));
+        let Some(last) = last else {
+            let sent = self
+                .memory
+                .of(pod)
+                .and_then(|requests| requests.under_way.as_ref());
+            return pending(
+                object,
+                "the request to remove the pod has not been answered yet",
+            )
+            .with_since(sent.map(|sent| time::to_proto(sent.since)));
+        };
+        let is_settled = matches!(last.reply.kind, ReplyKind::Accepted | ReplyKind::NotThere);
+        let is_first = self
+            .memory
+            .of(pod)
+            .is_some_and(|requests| requests.replies == 1);
+        if is_settled && is_first && time::elapsed(last.time, self.now) < WATCH_LAG {
+            return Blocker::passing(
+                BlockerReason::PodTerminating,
+                object,
+                "the pod is about to stop",
+            )
+            .with_remedy("Wait.");
+        }
+        self.reply(object, &last.reply)
+    }
+
+    /// Adds what was said to the request for a pod that its budget holds, if it was more than the budget's no.
+    pub(super) fn with_reply(&self, pod: &Pod, mut held: Blocker) -> Blocker {
+        let Some(reply) = self.memory.last_answer(pod).map(|last| &last.reply) else {
+            return held;
+        };
+        match reply.kind {
+            ReplyKind::Forbidden | ReplyKind::Unanswered => self.reply(reference(pod), reply),
+            ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Denied | ReplyKind::NotThere => {
+                held.message = offramp::text::clip(
+                    &format!("{}; the eviction is refused: {}", held.message, reply.words),
+                    MAX_MESSAGE_BYTES,
+                );
+                held
+            }
+            ReplyKind::Accepted | ReplyKind::HeldByBudget | ReplyKind::NamespaceTerminating => held,
+        }
+    }
+
+    pub(crate) fn reply(&self, pod: ObjectRef, reply: &Reply) -> Blocker {
+        use BlockerReason::{BudgetSpent, EvictionRefused, MissingPermission};
+        let words = &reply.words;
+        let refused = format!("the eviction is refused: {words}");
+        let for_now = |pod, message: &str| Blocker {
+            waiting_can_help: self.held_for() < OPERATOR_PATIENCE,
+            ..Blocker::passing(EvictionRefused, pod, message)
+        };
+        match reply.kind {
+            ReplyKind::Accepted => for_now(pod, "the eviction was accepted, but the pod has not begun to stop")
+                .with_remedy("Wait; it is sent again. If this lasts, look for a webhook that holds evictions back."),
+            ReplyKind::NotThere | ReplyKind::NotNow | ReplyKind::NotHeard => for_now(pod, &refused)
+                .with_remedy("Wait; it is sent again. If this lasts, check the webhook that the message names, or its operator."),
+            ReplyKind::HeldByBudget => Blocker::passing(BudgetSpent, pod, words)
+                .with_remedy("Wait for a replacement to become Ready, or loosen the budget."),
+            ReplyKind::NamespaceTerminating => {
+                Blocker::passing(EvictionRefused, pod, "its namespace is being deleted, which removes the pod")
+                    .with_remedy("If this lasts, read the namespace's conditions.")
+            }
+            ReplyKind::Forbidden => Blocker::lasting(MissingPermission, pod, words)
+                .with_remedy("Grant that right, with a Role or ClusterRole, to the user that is named."),
+            ReplyKind::Denied => Blocker::lasting(EvictionRefused, pod, refused)
+                .with_remedy("Do what the message asks, or check the admission policy or webhook that it names."),
+            ReplyKind::Unanswered => failing(pod, &format!("the request to remove the pod has not been answered: {words}")),
+        }
+    }
+}

@@ -1,0 +1,154 @@
+//! What the API server said to a request to remove a pod, and how soon to send the next.
+//!
+//! No reply shows that a pod is gone. A webhook can turn an eviction into a dry run, or answer 404 for a pod
+//! that runs. So every reply has a next request, which is sent unless the watch shows the pod leaving first.
+
+use std::time::Duration;
+
+use kube::core::Status;
+
+/// kubectl's pause after a refusal.
+const USUAL_PAUSE: Duration = Duration::from_secs(5);
+const LONGEST_PAUSE: Duration = Duration::from_secs(20);
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct Reply {
+    pub kind: ReplyKind,
+    /// The server's own words, if it said any.
+    pub words: String,
+    retry_after: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum ReplyKind {
+    Accepted,
+    /// 404 or 409: the pod of that UID has probably gone.
+    NotThere,
+    HeldByBudget,
+    NamespaceTerminating,
+    /// By RBAC.
+    Forbidden,
+    /// 429 or 500 from an operator that wants to move the pod itself, or because of several budgets.
+    NotNow,
+    /// 429 or 500 before any webhook has had its say: the server is busy, or the webhook is down.
+    NotHeard,
+    /// By an admission policy or a webhook.
+    Denied,
+    Unanswered,
+}
+
+impl Reply {
+    pub(crate) fn new(kind: ReplyKind, words: impl Into<String>) -> Self {
+        Self {
+            kind,
+            words: words.into(),
+            retry_after: Duration::ZERO,
+        }
+    }
+
+    pub(crate) fn from_status(status: &Status) -> Self {
+        let details = status.details.as_ref();
+        let cause = |reason: &str| details?.causes.iter().find(|cause| cause.reason == reason);
+        let budget = cause("DisruptionBudget");
+        // These share their codes with others, and only the wording tells them apart.
+        let got_past_webhooks = ["denied the request", "more than one PodDisruptionBudget"]
+            .iter()
+            .any(|words| status.message.contains(words));
+        let is_rbac = status.message.contains(" cannot ") && status.message.contains(" resource ");
+        let kind = match status.code {
+            404 | 409 => ReplyKind::NotThere,
+            429 if budget.is_some() => ReplyKind::HeldByBudget,
+            403 if cause("NamespaceTerminating").is_some() => ReplyKind::NamespaceTerminating,
+            403 if is_rbac => ReplyKind::Forbidden,
+            429 | 500 if got_past_webhooks => ReplyKind::NotNow,
+            429 | 500 => ReplyKind::NotHeard,
+            502..=504 => ReplyKind::Unanswered,
+            _ => ReplyKind::Denied,
+        };
+        let seconds = details.map_or(0, |details| details.retry_after_seconds);
+        Self {
+            kind,
+            words: budget
+                .map_or(&status.message, |cause| &cause.message)
+                .clone(),
+            retry_after: Duration::from_secs(seconds.into()),
+        }
+    }
+
+    /// The request got as far as the webhooks, so an operator that waits for one has seen it.
+    pub(crate) fn was_heard(&self) -> bool {
+        !matches!(
+            self.kind,
+            ReplyKind::Forbidden | ReplyKind::NotHeard | ReplyKind::Unanswered
+        )
+    }
+
+    /// `earlier_replies` counts those that the same pod has had.
+    pub(crate) fn pause(&self, earlier_replies: u32) -> Duration {
+        let growing =
+            (Duration::from_millis(500) * 2u32.pow(earlier_replies.min(4))).min(USUAL_PAUSE);
+        match self.kind {
+            // The budget's watch says better than any header when to ask again.
+            ReplyKind::HeldByBudget => growing,
+            ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Unanswered => {
+                growing.max(self.retry_after).min(LONGEST_PAUSE)
+            }
+            ReplyKind::Accepted | ReplyKind::NotThere => USUAL_PAUSE,
+            ReplyKind::NamespaceTerminating | ReplyKind::Forbidden | ReplyKind::Denied => {
+                2 * USUAL_PAUSE
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::{ReplyKind::*, *};
+
+    #[test]
+    fn replies_are_told_apart() {
+        let cases = [
+            (429, "Cannot evict pod", "DisruptionBudget", HeldByBudget),
+            (
+                429,
+                "webhook denied the request: Eviction triggered evacuation",
+                "",
+                NotNow,
+            ),
+            (
+                500,
+                "webhook denied the request: The pod will be rolled",
+                "",
+                NotNow,
+            ),
+            (
+                403,
+                "unable to create new content",
+                "NamespaceTerminating",
+                NamespaceTerminating,
+            ),
+            (
+                403,
+                "User \"u\" cannot create resource \"pods/eviction\"",
+                "",
+                Forbidden,
+            ),
+            (403, "admission webhook denied the request", "", Denied),
+            (422, "ValidatingAdmissionPolicy denied request", "", Denied),
+            (429, "Too many requests", "", NotHeard),
+            (500, "failed calling webhook", "", NotHeard),
+            (404, "not found", "", NotThere),
+            (504, "Timeout", "", Unanswered),
+        ];
+        for (code, message, cause, expected) in cases {
+            let status = json!({"code": code, "message": message, "details": {"causes": [{"reason": cause}]}});
+            assert_eq!(
+                Reply::from_status(&from_value(status).unwrap()).kind,
+                expected,
+                "{message}"
+            );
+        }
+    }
+}

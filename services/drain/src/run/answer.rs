@@ -1,0 +1,184 @@
+//! Where the drain stands: its answer, its health, and the time that it has used.
+
+use offramp::drain::v1::{DrainHealth, DrainResponse, DrainStage, StageStart};
+use offramp::{Blocker, BlockerReason};
+use offramp_kinds::{node::NodeExt, time};
+
+use super::Run;
+use crate::decide::Decision;
+use crate::explain::{self, Explainer};
+use crate::subject;
+
+impl Run {
+    /// Sends the answer to a stream's caller, if it has changed.
+    pub(super) fn publish(&mut self) {
+        self.count_time();
+        let answer = self.answer();
+        self.counted.0 = answer.health();
+        let Some(progress) = &self.progress else {
+            return;
+        };
+        progress.send_if_modified(|shown| {
+            // The checkpoint's clocks always move, and can wait for the next heartbeat.
+            let before = shown.take().map(|before| DrainResponse {
+                checkpoint: answer.checkpoint.clone(),
+                ..before
+            });
+            let has_changed = before.as_ref() != Some(&answer);
+            *shown = Some(answer);
+            has_changed
+        });
+    }
+
+    /// Leaves the answer for the next heartbeat. It is not worth a message that the drain is still reading.
+    pub(super) fn publish_quietly(&self) {
+        let Some(progress) = &self.progress else {
+            return;
+        };
+        progress.send_if_modified(|shown| {
+            *shown = Some(self.answer());
+            false
+        });
+    }
+
+    /// Books the time since the last count. Only working time uses up a timeout or a hard deadline.
+    pub(super) fn count_time(&mut self) {
+        let now = self.clock.now();
+        let (health, since) = self.counted;
+        let passed = time::elapsed(since, now);
+        self.counted.1 = now;
+        let stage = self.latest.as_ref().map(|(_, decision)| decision.stage);
+        match stage {
+            _ if health != DrainHealth::Working || self.outage.is_some() => {
+                self.memory.stalled_time += passed
+            }
+            Some(DrainStage::Evicting) => self.memory.evicting_time += passed,
+            Some(DrainStage::WaitingForVolumes) => self.memory.volume_wait_time += passed,
+            _ => {}
+        }
+    }
+
+    pub(super) fn answer(&self) -> DrainResponse {
+        let mut answer = DrainResponse {
+            node: self.target.node.clone(),
+            checkpoint: Some(self.memory.checkpoint()),
+            removed: self.removed.clone(),
+            api_reached: self.api_reached,
+            ..DrainResponse::default()
+        };
+        if let Some((snapshot, decision)) = &self.latest {
+            // Drained is said only once it is confirmed.
+            let is_empty = decision.stage == DrainStage::Drained;
+            answer.set_stage(if is_empty {
+                DrainStage::Evicting
+            } else {
+                decision.stage
+            });
+            answer.stages = self.stages(decision);
+            answer.pods_remaining = decision.pods_remaining.try_into().unwrap_or(u32::MAX);
+            answer.pods_left = decision.pods_left.clone();
+            answer.volumes_left = decision.volumes_left.clone();
+            answer.node_ready = snapshot.node.is_ready();
+            answer.node_unreachable = snapshot.node.is_unreachable();
+            answer.fenced = snapshot.node.is_out_of_service();
+            answer.to_force = decision.to_force.clone();
+        }
+        answer.set_stage(self.end.unwrap_or(answer.stage()));
+        let blockers = self.blockers();
+        answer.set_health(health(&blockers, self.outage.is_some()));
+        (answer.blockers, answer.blocker_count) = offramp::rank_blockers(blockers);
+        answer
+    }
+
+    fn blockers(&self) -> Vec<Blocker> {
+        let node = subject::node_ref(&self.target);
+        if let Some(outage) = &self.outage {
+            return vec![outage.to_blocker(node)];
+        }
+        match &self.latest {
+            _ if self.end.is_some() => Vec::new(),
+            None if !self.management_reached => vec![explain::pending(
+                node,
+                "the management API has not answered yet",
+            )],
+            None if !self.api_reached => vec![explain::pending(
+                node,
+                "the cluster's API has not answered yet",
+            )],
+            None if self.cordon_only => vec![explain::pending(
+                node,
+                "the cordon has not been answered yet",
+            )],
+            None => vec![explain::pending(
+                node,
+                "the Node's pods are still being read",
+            )],
+            Some(_) if self.is_watch_behind => {
+                vec![explain::failing(
+                    node,
+                    "the API server lists a pod on the Node that its watch has not shown",
+                )]
+            }
+            Some((_, decision)) if decision.stage == DrainStage::Drained => {
+                vec![explain::pending(
+                    node,
+                    "the API server has yet to confirm that the Node is empty",
+                )]
+            }
+            Some((snapshot, decision)) => {
+                let explainer = Explainer {
+                    snapshot,
+                    memory: &self.memory,
+                    peers: &self.peers.peers(),
+                    now: self.clock.now(),
+                };
+                explainer.decision(decision, &self.policy)
+            }
+        }
+    }
+
+    fn stages(&self, decision: &Decision) -> Vec<StageStart> {
+        let waits_for_balancers = self
+            .policy
+            .load_balancer_wait
+            .is_some_and(|wait| !wait.is_zero());
+        let stages = [
+            (
+                DrainStage::Evicting,
+                Some(self.memory.start),
+                decision.pods_timed_out,
+            ),
+            (
+                DrainStage::WaitingForVolumes,
+                self.memory.pods_gone,
+                decision.volumes_timed_out,
+            ),
+            (
+                DrainStage::WaitingForLoadBalancers,
+                self.volumes_gone.filter(|_| waits_for_balancers),
+                false,
+            ),
+            (DrainStage::Drained, self.end.map(|_| self.last_view), false),
+        ];
+        let reached = stages.into_iter().filter_map(|(stage, start, timed_out)| {
+            Some(StageStart {
+                stage: stage.into(),
+                start_time: Some(time::to_proto(start?)),
+                timed_out,
+            })
+        });
+        reached.collect()
+    }
+}
+
+/// Judged from all blockers, because an answer lists only the first hundred.
+fn health(blockers: &[Blocker], has_outage: bool) -> DrainHealth {
+    let has = |reason| blockers.iter().any(|blocker| blocker.reason() == reason);
+    if has_outage || has(BlockerReason::ServiceFailing) || has(BlockerReason::MissingPermission) {
+        DrainHealth::Failing
+    } else if has(BlockerReason::RequestPending) {
+        DrainHealth::WaitingForApi
+    } else {
+        DrainHealth::Working
+    }
+}

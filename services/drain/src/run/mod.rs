@@ -1,0 +1,253 @@
+//! One call of Drain or StreamDrain: decide and act on every change, until the Node is empty or the time is up.
+//!
+//! This file connects, and starts afresh after an outage. `work` is the loop in between, `writes` keeps the
+//! requests under way, and `answer` says where things stand.
+
+mod answer;
+mod work;
+mod writes;
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use offramp::drain::v1::{
+    DrainHealth, DrainRequest, DrainResponse, DrainStage, DrainTarget, InstanceProof,
+    RemovalMethod, RemovedPod,
+};
+use offramp::{ErrorReason, Failure};
+use offramp_clusters::silence;
+use offramp_kinds::{capi::Cluster, is_deleting, marks, node::NodeExt, time};
+use offramp_runtime::{Progress, Stop};
+use tokio::task::JoinSet;
+
+use crate::decide::{Decision, NodeChange};
+use crate::policy::{self, Policy};
+use crate::subject::{self, Management, Purpose, Subject};
+use crate::{
+    act, clock::Clock, memory::Memory, observe::Observer, peers::PeerWatches, snapshot::Snapshot,
+    wait_spans::WaitSpans,
+};
+
+const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
+/// A stream that has had no view for this long ends, because another replica may have a better link.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(10);
+
+pub(crate) fn management_too_slow() -> Failure {
+    Failure::new(
+        ErrorReason::ApiError,
+        "the call ended before the management API answered",
+    )
+}
+
+/// `progress` is set for a stream.
+pub(crate) async fn drain(
+    management: &Management,
+    request: DrainRequest,
+    stop: Stop,
+    progress: Option<Progress<DrainResponse>>,
+) -> Result<DrainResponse, Failure> {
+    let mut run = Run::new(request, progress)?;
+    run.publish_quietly();
+    let outcome = stop.before(run.retry_until_done(management)).await;
+    let _ = tokio::time::timeout(stop.settling(), run.await_writes()).await;
+    run.conclude(outcome.unwrap_or(Ok(())))
+}
+
+struct Run {
+    target: DrainTarget,
+    policy: Policy,
+    proof: Option<InstanceProof>,
+    cordon_only: bool,
+    has_settings: bool,
+    progress: Option<Progress<DrainResponse>>,
+
+    clock: Clock,
+    memory: Memory,
+    writes: JoinSet<writes::Written>,
+    removed: Vec<RemovedPod>,
+    latest: Option<(Snapshot, Decision)>,
+    /// Set only once it is confirmed.
+    end: Option<DrainStage>,
+    volumes_gone: Option<Timestamp>,
+    /// The API server lists a pod that the watch has not shown.
+    is_watch_behind: bool,
+    outage: Option<Failure>,
+    management_reached: bool,
+    api_reached: bool,
+    /// When the view was last known to be current, or the call began.
+    last_view: Timestamp,
+    /// The drain's health, and the time up to which that has been counted.
+    counted: (DrainHealth, Timestamp),
+    peers: PeerWatches,
+    wait_spans: WaitSpans,
+}
+
+impl Run {
+    fn new(
+        request: DrainRequest,
+        progress: Option<Progress<DrainResponse>>,
+    ) -> Result<Self, Failure> {
+        let clock = Clock::start(request.caller_time)?;
+        let now = clock.now();
+        let mut policy = Policy::new(request.options.unwrap_or_default())?;
+        policy.announced = request.announce_forcing.then_some(request.announced);
+        if let Some(settings) = &request.settings {
+            policy.apply(settings)?;
+        }
+        Ok(Self {
+            target: subject::validate(request.target)?,
+            policy,
+            proof: request.fence,
+            cordon_only: request.cordon_only,
+            has_settings: request.settings.is_some(),
+            progress,
+            clock,
+            memory: Memory::resume(request.checkpoint, now)?,
+            writes: JoinSet::new(),
+            removed: Vec::new(),
+            latest: None,
+            end: None,
+            volumes_gone: None,
+            is_watch_behind: false,
+            outage: None,
+            management_reached: false,
+            api_reached: false,
+            last_view: now,
+            counted: (DrainHealth::WaitingForApi, now),
+            peers: PeerWatches::default(),
+            wait_spans: WaitSpans::default(),
+        })
+    }
+
+    /// Starts afresh after each outage, which also picks up a rotated kubeconfig.
+    async fn retry_until_done(&mut self, management: &Management) -> Result<(), Failure> {
+        loop {
+            let failure = match Box::pin(self.attempt(management)).await {
+                Ok(work::Ending::Done) => return Ok(()),
+                Ok(work::Ending::KubeconfigChanged) => continue,
+                Err(failure) => failure,
+            };
+            // Credentials that worked a moment ago may have been rotated.
+            let may_have_expired = failure.reason == ErrorReason::CredentialsRejected
+                && self.api_reached
+                && self.outage.is_none();
+            if !failure.is_transient() && !may_have_expired {
+                return Err(failure);
+            }
+            self.outage = Some(failure);
+            if self.progress.is_some()
+                && time::elapsed(self.last_view, self.clock.now()) >= LONGEST_OUTAGE
+            {
+                return Ok(());
+            }
+            self.publish();
+            tokio::time::sleep(RECONNECT_PAUSE).await;
+        }
+    }
+
+    async fn attempt(&mut self, management: &Management) -> Result<work::Ending, Failure> {
+        let prepared = Subject::prepare(management, &self.target, self.purpose()).await?;
+        self.management_reached = true;
+        // On a slow link, the first lists should not wait for the Node to be read.
+        let mut early_observer = None;
+        if !self.cordon_only && !self.target.node.is_empty() {
+            early_observer =
+                Some(Observer::start(prepared.workload.clone(), &self.target.node).await);
+        }
+        let subject = prepared.find_node(management, &self.target).await?;
+        self.api_reached = true;
+        self.adopt(&subject)?;
+        if self.cordon_only {
+            self.outage = None;
+            self.publish_quietly();
+            if !subject.node.is_cordoned() {
+                act::change_node(&subject.workload, &subject.node, NodeChange::Cordon).await?;
+            }
+            self.end = Some(DrainStage::Cordoned);
+            return Ok(work::Ending::Done);
+        }
+        self.publish_quietly();
+        let observer = match early_observer {
+            Some(observer) => observer,
+            None => Observer::start(subject.workload.clone(), &self.target.node).await,
+        };
+        Box::pin(self.work(management, subject, observer)).await
+    }
+
+    fn purpose(&self) -> Purpose {
+        // Whether a Cluster allows fencing is never taken on another call's word.
+        if self.has_settings && self.proof.is_none() {
+            Purpose::DrainWithSettings
+        } else {
+            Purpose::Drain
+        }
+    }
+
+    fn adopt(&mut self, subject: &Subject) -> Result<(), Failure> {
+        let Subject {
+            node,
+            cluster,
+            machine,
+            ..
+        } = subject;
+        // After an outage the name must still lead to the same instance.
+        self.target.node = node.name_any();
+        node.provider_id().clone_into(&mut self.target.provider_id);
+        if let Some(proof) = self.proof.take() {
+            // The cloud's answer was dated by a service's clock, not by the caller's.
+            let now = Timestamp::now();
+            let until = policy::check_proof(&proof, cluster.as_ref(), node.provider_id(), now)?;
+            self.policy.fence_until =
+                Some(time::later(self.clock.now(), time::elapsed(now, until)));
+        }
+        if !self.has_settings {
+            let leaving = cluster
+                .as_ref()
+                .filter(|_| machine.as_ref().is_some_and(is_deleting));
+            self.policy.load_balancer_wait = leaving.map(load_balancer_wait);
+        }
+        Ok(())
+    }
+
+    fn conclude(mut self, outcome: Result<(), Failure>) -> Result<DrainResponse, Failure> {
+        if let Err(failure) = outcome {
+            // What was forced must reach the caller's record. The next call meets the same error.
+            if self
+                .removed
+                .iter()
+                .all(|removed| removed.method() == RemovalMethod::Evicted)
+            {
+                return Err(failure);
+            }
+            self.outage = Some(failure);
+        } else if self.outage.is_none() && !self.management_reached {
+            return Err(management_too_slow());
+        } else if self.outage.is_none() && !self.api_reached && self.progress.is_none() {
+            self.outage = Some(silence());
+        }
+        // Only a silent workload API is an answer. And what was removed must reach the caller.
+        match self.outage.clone() {
+            Some(outage)
+                if outage.reason != ErrorReason::ApiUnreachable && self.removed.is_empty() =>
+            {
+                Err(outage)
+            }
+            _ => {
+                self.count_time();
+                Ok(self.answer())
+            }
+        }
+    }
+}
+
+/// A value that cannot be understood must not hold the Machine, so it counts as no wait.
+fn load_balancer_wait(cluster: &Cluster) -> Duration {
+    match marks::duration(cluster, marks::LOAD_BALANCER_WAIT) {
+        Ok(wait) => wait.unwrap_or_default(),
+        Err(invalid) => {
+            tracing::warn!(problem = invalid.message, "a setting is ignored");
+            Duration::ZERO
+        }
+    }
+}

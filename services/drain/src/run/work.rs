@@ -1,0 +1,139 @@
+//! The drain's loop: take a snapshot, decide, start the writes, and wait for something to change.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::FutureExt;
+use k8s_openapi::api::core::v1::{Node, Pod};
+use kube::ResourceExt;
+use offramp::Failure;
+use offramp::drain::v1::{DrainStage, DrainTarget};
+use offramp_clusters::{Workload, pods_on};
+use tokio::time::sleep;
+
+use super::Run;
+use crate::decide::{Decision, decide};
+use crate::{
+    act,
+    observe::Observer,
+    peers::PeerWatches,
+    snapshot::Snapshot,
+    subject::{Management, Purpose, Subject},
+};
+
+/// How often the clock alone prompts a new decision. It sends no request.
+const TICK: Duration = Duration::from_millis(250);
+/// Cluster API reads its drain rules as often.
+const READ_MANAGEMENT_AGAIN: Duration = Duration::from_secs(20);
+const PAUSE_FOR_WATCH: Duration = Duration::from_secs(1);
+
+pub(super) enum Ending {
+    Done,
+    KubeconfigChanged,
+}
+
+impl Run {
+    pub(super) async fn work(
+        &mut self,
+        management: &Management,
+        subject: Subject,
+        mut observer: Observer,
+    ) -> Result<Ending, Failure> {
+        let Subject {
+            workload,
+            node,
+            rules,
+            ..
+        } = subject;
+        observer.surroundings.set_rules(rules);
+        let (target, purpose) = (self.target.clone(), self.purpose());
+        let read_again = || read_management_later(management, &target, purpose, &node).boxed();
+        let mut reading = read_again();
+        loop {
+            let snapshot = Box::pin(observer.snapshot(&node)).await?;
+            let decision = self.decide(&workload, &snapshot);
+            if !decision.volumes.is_empty() {
+                observer.volumes.read_missing(&snapshot);
+            }
+            self.start_writes(&workload, &snapshot, &decision);
+            if !decision.to_force.is_empty() {
+                return Ok(Ending::Done);
+            }
+            if decision.stage == DrainStage::Drained {
+                self.is_watch_behind = !shows_every_pod(&workload, &snapshot).await?;
+                if !self.is_watch_behind {
+                    if decision.label_afterwards {
+                        act::label_afterwards(workload, snapshot.node);
+                    }
+                    self.end = Some(DrainStage::Drained);
+                    return Ok(Ending::Done);
+                }
+            }
+            self.publish();
+
+            let tick = if self.is_watch_behind {
+                PAUSE_FOR_WATCH
+            } else {
+                TICK
+            };
+            tokio::select! {
+                Some(Ok(written)) = self.writes.join_next() => self.note(written)?,
+                () = observer.changed() => {}
+                () = sleep(tick) => {}
+                result = &mut reading => {
+                    reading = read_again();
+                    match result {
+                        Ok(subject) if !Arc::ptr_eq(&subject.workload, &workload) => return Ok(Ending::KubeconfigChanged),
+                        Ok(subject) => observer.surroundings.set_rules(subject.rules),
+                        // The rules that are known still hold while the management API is away.
+                        Err(failure) if failure.is_transient() => {}
+                        Err(failure) => return Err(failure),
+                    }
+                }
+            }
+            while let Some(Ok(written)) = self.writes.try_join_next() {
+                self.note(written)?;
+            }
+        }
+    }
+
+    fn decide(&mut self, workload: &Workload, snapshot: &Snapshot) -> Decision {
+        let now = self.clock.now();
+        self.count_time();
+        self.outage = None;
+        self.is_watch_behind = false;
+        self.last_view = now;
+        self.memory.saw_node(&snapshot.node, now);
+        self.memory.saw_pods(&snapshot.node, &snapshot.pods, |uid| {
+            workload.asked_pods.contains_key(uid)
+        });
+
+        let decision = decide(snapshot, &self.policy, &self.memory, now);
+        let has_pods = decision.stage == DrainStage::Evicting;
+        let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
+        self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
+        self.volumes_gone = (!has_volumes).then(|| self.volumes_gone.unwrap_or(now));
+        self.peers = PeerWatches::for_waits(&workload.view, &decision.waits);
+        self.wait_spans.update(&decision);
+        self.latest = Some((snapshot.clone(), decision.clone()));
+        decision
+    }
+}
+
+async fn read_management_later(
+    management: &Management,
+    target: &DrainTarget,
+    purpose: Purpose,
+    node: &Node,
+) -> Result<Subject, Failure> {
+    sleep(READ_MANAGEMENT_AGAIN).await;
+    let prepared = Subject::prepare(management, target, purpose).await?;
+    prepared.with_node(management, target, node.clone()).await
+}
+
+/// A watch may lag, so the last word is the API server's.
+async fn shows_every_pod(workload: &Workload, snapshot: &Snapshot) -> Result<bool, Failure> {
+    let present = pods_on(&workload.client, &snapshot.node.name_any()).await?;
+    let is_shown = |pod: &Pod| snapshot.pods.iter().any(|shown| shown.uid() == pod.uid());
+    Ok(present.iter().all(is_shown))
+}

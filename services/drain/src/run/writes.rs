@@ -1,0 +1,114 @@
+//! The writes under way. Each is a task of its own, so a slow one delays no other and no decision.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Node;
+use offramp::Failure;
+use offramp_clusters::Workload;
+use offramp_kinds::time;
+use tracing::Instrument;
+
+use super::Run;
+use crate::decide::{Decision, NodeChange, Removal};
+use crate::{act, memory::NodeWrite, reply::Reply, snapshot::Snapshot};
+
+/// How long the watch gets to show a patch of the Node before it is sent again.
+const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
+
+pub(super) enum Written {
+    Pod(Removal, Result<Option<Reply>, Failure>),
+    Node(NodeChange, Result<(), Failure>),
+}
+
+impl Run {
+    pub(super) fn start_writes(
+        &mut self,
+        workload: &Arc<Workload>,
+        snapshot: &Snapshot,
+        decision: &Decision,
+    ) {
+        self.memory
+            .node_write
+            .take_if(|write| Some(write.change) != decision.node_change);
+        if let Some(change) = decision.node_change {
+            self.start_node_write(workload.clone(), snapshot.node.clone(), change);
+        }
+        for removal in decision.removals.iter().cloned() {
+            self.memory.sent(&removal, self.clock.now());
+            let workload = workload.clone();
+            let request = async move {
+                let reply = act::remove(&workload, &removal).await;
+                Written::Pod(removal, reply)
+            };
+            self.writes.spawn(request.in_current_span());
+        }
+    }
+
+    fn start_node_write(&mut self, workload: Arc<Workload>, node: Arc<Node>, change: NodeChange) {
+        let now = self.clock.now();
+        let write = self.memory.node_write.get_or_insert(NodeWrite {
+            change,
+            since: now,
+            is_under_way: false,
+            replies: 0,
+            replied: now,
+            error: None,
+        });
+        let is_too_soon =
+            write.replies > 0 && time::elapsed(write.replied, now) < REPEAT_PATCH_AFTER;
+        if write.is_under_way || is_too_soon {
+            return;
+        }
+        write.is_under_way = true;
+        let request =
+            async move { Written::Node(change, act::change_node(&workload, &node, change).await) };
+        self.writes.spawn(request.in_current_span());
+    }
+
+    pub(super) fn note(&mut self, written: Written) -> Result<(), Failure> {
+        let now = self.clock.now();
+        match written {
+            Written::Pod(removal, result) => {
+                let reply = result.clone().unwrap_or_default();
+                if self.memory.answered(&removal, reply, now) {
+                    let removed = removal.to_proto();
+                    // The caller takes a pod that was evicted after all off its record of forced pods.
+                    if let Some(announced) = &mut self.policy.announced {
+                        announced.retain(|it| it.pod != removed.pod);
+                    }
+                    self.removed.push(removed);
+                }
+                result.map(drop)
+            }
+            Written::Node(change, result) => {
+                if let Some(write) = self
+                    .memory
+                    .node_write
+                    .as_mut()
+                    .filter(|write| write.change == change)
+                {
+                    write.is_under_way = false;
+                    write.replies = write.replies.saturating_add(1);
+                    write.replied = now;
+                    write.error = result.clone().err().map(|failure| failure.message);
+                }
+                // An error that may pass is shown as a blocker, and the patch is repeated.
+                result.or_else(|failure| {
+                    if failure.is_transient() {
+                        Ok(())
+                    } else {
+                        Err(failure)
+                    }
+                })
+            }
+        }
+    }
+
+    pub(super) async fn await_writes(&mut self) {
+        while let Some(Ok(written)) = self.writes.join_next().await {
+            // The next call meets the same error, if it lasts.
+            let _ = self.note(written);
+        }
+    }
+}

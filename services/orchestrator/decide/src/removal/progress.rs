@@ -1,0 +1,156 @@
+//! What the messages of a drain's stream mean.
+//!
+//! A message is evidence only if it comes from a complete, current view of the Node, and names a blocker
+//! if anything remains. Only evidence moves the state, uses up a timeout, or keeps the hook on.
+//!
+//! A request may wait half a minute for a webhook. Meanwhile nobody knows whether drain works, so such a
+//! message uses up no timeout and does not stop the clock for the fall-back. It starts that clock only once
+//! such messages have gone on for longer than any request may take.
+
+use std::time::Duration;
+
+use offramp::drain::v1::{DrainHealth, DrainResponse, DrainStage};
+use offramp::{BlockerReason, Failure};
+use offramp_kinds::capi;
+
+use super::Removal;
+use super::answers::PAUSE_AFTER_FAILURE;
+
+/// A replica that is shutting down ends its streams at once, which must not become a busy loop.
+const PAUSE_AFTER_PROGRESS: Duration = Duration::from_millis(10);
+
+const LONGEST_UNDECIDED: Duration = Duration::from_secs(45);
+
+/// A stream's last message.
+#[derive(Clone, Copy)]
+pub(super) struct Stream {
+    verdict: Verdict,
+    pods_removed: usize,
+    /// How long the messages have been undecided, with no pod removed.
+    undecided_for: Duration,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Verdict {
+    Evidence,
+    Undecided,
+    NoEvidence,
+}
+
+impl Removal {
+    pub(super) fn drain_progressed(&mut self, mut progress: DrainResponse) {
+        let Some(mut interval) = self.close_interval() else {
+            return;
+        };
+        let verdict = judge(&progress);
+        let before = self.calls.stream;
+        let has_removed_pod =
+            progress.removed.len() > before.map_or(0, |before| before.pods_removed);
+        let undecided_for = match before {
+            Some(before) if before.verdict == Verdict::Undecided && !has_removed_pod => {
+                before.undecided_for + interval.took
+            }
+            _ => Duration::ZERO,
+        };
+        let stream = Stream {
+            verdict,
+            pods_removed: progress.removed.len(),
+            undecided_for,
+        };
+        self.calls.stream = Some(stream);
+        let has_news_of_forcing = self.record_forced(&progress);
+        add_way_out(&mut progress);
+        self.findings
+            .set(progress.blockers.clone(), progress.blocker_count);
+        let goes_on_at_once = verdict == Verdict::Evidence || has_news_of_forcing;
+        self.pause_calls(if goes_on_at_once {
+            PAUSE_AFTER_PROGRESS
+        } else {
+            PAUSE_AFTER_FAILURE
+        });
+
+        if !progress.api_reached {
+            if verdict == Verdict::NoEvidence {
+                self.found_unreachable(&interval);
+            }
+            return;
+        }
+        self.status.unreachable_since = None;
+        self.remember_progress(&progress);
+        match verdict {
+            Verdict::NoEvidence => return self.got_no_evidence(interval.took),
+            Verdict::Evidence => self.got_evidence(),
+            Verdict::Undecided if has_removed_pod => self.got_evidence(),
+            Verdict::Undecided if undecided_for >= LONGEST_UNDECIDED => {
+                return self.got_no_evidence(interval.took);
+            }
+            Verdict::Undecided if progress.stage() == DrainStage::Unspecified => return,
+            Verdict::Undecided => {}
+        }
+        // Drain sends a message on each change, so the last one has held until this one.
+        if before.unwrap_or(stream).verdict != Verdict::Evidence {
+            interval.took = Duration::ZERO;
+        }
+        self.follow_stage(&progress, &interval);
+    }
+
+    pub(super) fn drain_ended(&mut self, result: Result<(), Failure>) {
+        let Some(interval) = self.finish_call() else {
+            return;
+        };
+        match (result, self.calls.stream.map(|stream| stream.verdict)) {
+            (Err(failure), _) => self.call_failed(&failure, &interval),
+            (Ok(()), Some(Verdict::Evidence | Verdict::NoEvidence)) => {}
+            // Streams that all end undecided would otherwise keep the hook on for ever.
+            (Ok(()), Some(Verdict::Undecided)) => self.got_no_evidence(interval.took),
+            (Ok(()), None) => {
+                self.got_no_evidence(interval.took);
+                self.pause_calls(PAUSE_AFTER_FAILURE);
+            }
+        }
+    }
+
+    fn remember_progress(&mut self, progress: &DrainResponse) {
+        if progress.stage() != DrainStage::Unspecified {
+            self.calls.node_ready = progress.node_ready;
+        }
+        if let (Some(drain), Some(checkpoint)) = (&mut self.status.drain, &progress.checkpoint) {
+            drain.returns.clone_from(&checkpoint.returns);
+            self.calls.ask_time = checkpoint.ask_time;
+        }
+    }
+}
+
+fn add_way_out(progress: &mut DrainResponse) {
+    for blocker in &mut progress.blockers {
+        if blocker.reason() == BlockerReason::ApiUnreachable {
+            blocker.remedy = format!(
+                "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway, annotate it with {} and {}.",
+                capi::EXCLUDE_DRAIN,
+                capi::EXCLUDE_VOLUME_WAIT
+            );
+        }
+    }
+}
+
+fn judge(progress: &DrainResponse) -> Verdict {
+    // Version 0.1.0 reports no health. With one of these it has lost its view or cannot act, whatever its stage says.
+    let is_in_trouble = progress.blockers.iter().any(|blocker| {
+        matches!(
+            blocker.reason(),
+            BlockerReason::ApiUnreachable
+                | BlockerReason::BadCredentials
+                | BlockerReason::MissingPermission
+                | BlockerReason::ServiceFailing
+        )
+    });
+    match (progress.stage(), progress.health()) {
+        (DrainStage::Drained, _) => Verdict::Evidence,
+        (_, DrainHealth::WaitingForApi) => Verdict::Undecided,
+        (_, DrainHealth::Failing) | (DrainStage::Unspecified | DrainStage::Cordoned, _) => {
+            Verdict::NoEvidence
+        }
+        _ if is_in_trouble || progress.blockers.is_empty() => Verdict::NoEvidence,
+        _ => Verdict::Evidence,
+    }
+}

@@ -1,0 +1,137 @@
+//! What a drain makes of what it sees: many Nodes at once, a Node that flaps, and a pod that has finished.
+
+use std::time::Duration;
+
+use futures::future::join_all;
+use offramp::BlockerReason;
+use offramp::client::DrainClient;
+use offramp_tests::api::merged;
+use offramp_tests::api_link::Trouble;
+
+use crate::support::*;
+
+const NODES: usize = 30;
+
+#[tokio::test]
+async fn many_nodes_share_one_view_and_each_names_its_budget() {
+    let scene = Scene::unmanaged("many-nodes").await;
+    let link = scene.workload_link().await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let nodes = scene.nodes_under_a_spent_budget(NODES, 1).await;
+    let attach = async |node: &String, index| {
+        let name = format!("{node}-{index}");
+        let spec = json!({"attacher": sim::DRIVER, "nodeName": node, "source": {"persistentVolumeName": name}});
+        scene
+            .workload
+            .create("VolumeAttachment", &name, json!({"spec": spec}))
+            .await
+    };
+    for index in 0..12 {
+        join_all(nodes.iter().map(|node| attach(node, index))).await;
+    }
+
+    let dry_run = scene
+        .on_workload("drain -l scene=many-nodes --force --dry-run -v=6")
+        .await
+        .exits(3);
+    let pod_lists = dry_run
+        .stderr
+        .lines()
+        .filter(|line| line.contains("/pods?") && !line.contains("watch=true"));
+    assert!(
+        (1..NODES / 2).contains(&pod_lists.count()),
+        "{}",
+        dry_run.stderr
+    );
+
+    // Too slow to read a Node's volumes one after the other within a call.
+    link.trouble("offramp", Trouble::Latency(Duration::from_millis(1500)));
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let call = |node: &String| {
+        let mut request = drain_request(&scene, node);
+        request
+            .options
+            .get_or_insert_default()
+            .allow_pods_without_controller = true;
+        drain.drain(request, seconds(20))
+    };
+    for answer in join_all(nodes.iter().map(call)).await {
+        let answer = answer.unwrap();
+        let names_budget = |it: &offramp::Blocker| {
+            it.reason() == BlockerReason::ReplacementUnschedulable && it.causes[0].name == "web"
+        };
+        assert!(answer.blockers.iter().any(names_budget), "{answer:?}");
+    }
+}
+
+#[tokio::test]
+async fn a_node_that_is_unknown_for_three_seconds_costs_no_pod_its_grace() {
+    let scene = Scene::managed("flap").await;
+    let _offramp = scene.offramp().await;
+    let node = scene.machine("old").await;
+    let slow = merged(
+        annotated(sim::STOP_MS, "100000"),
+        &json!({"spec": {"terminationGracePeriodSeconds": 100}}),
+    );
+    scene.pod("slow", &node, slow).await;
+    scene.remove("old").await;
+    scene
+        .workload
+        .until("Pod", "slow", "is evicted", is_deleting)
+        .await;
+
+    scene
+        .workload
+        .annotate("Node", &node, sim::POWERED_OFF, "")
+        .await;
+    let unknown =
+        json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": jiff::Timestamp::now()});
+    scene
+        .workload
+        .try_patch_status("Node", &node, json!({"status": {"conditions": [unknown]}}))
+        .await
+        .unwrap();
+    tokio::time::sleep(seconds(3)).await;
+    scene
+        .workload
+        .annotate("Node", &node, sim::POWERED_OFF, Value::Null)
+        .await;
+    stays(seconds(12), "the pod has its grace", async || {
+        scene.workload.get("Pod", "slow").await["metadata"]["deletionGracePeriodSeconds"] == 100
+    })
+    .await;
+    assert!(has_annotation(&scene, "old", marks::HOOK).await);
+}
+
+#[tokio::test]
+async fn the_volume_of_a_finished_pod_that_keeps_its_finalizer_is_waited_for() {
+    let scene = Scene::unmanaged("finished-volume").await;
+    let node = scene.machine("old").await;
+    let mount = scene.volume("data", annotated(sim::HOLD, "")).await;
+    let job =
+        json!({"metadata": {"finalizers": ["lab.test/keep"]}, "spec": {"restartPolicy": "Never"}});
+    scene.pod("job", &node, merged(mount, &job)).await;
+
+    let command = format!("drain {node} --force --timeout");
+    scene
+        .on_workload(&format!("{command} 10s"))
+        .await
+        .exits(3)
+        .says("volumes still attached");
+    scene
+        .workload
+        .annotate(
+            "PersistentVolume",
+            "finished-volume-data",
+            sim::HOLD,
+            Value::Null,
+        )
+        .await;
+    scene
+        .on_workload(&format!("{command} 2m"))
+        .await
+        .exits(0)
+        .says("left on the Node: Pod finished-volume/job");
+    assert!(scene.attachments_on(&node).await.is_empty());
+}

@@ -1,0 +1,227 @@
+//! StreamDrain itself: how it ends, whose clock it keeps, and what a caller does with a drain that lacks it.
+
+use std::fs;
+
+use jiff::Timestamp;
+use offramp::client::{DrainClient, DrainStream};
+use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer};
+use offramp::drain::v1::*;
+use offramp::{BlockerReason, ErrorReason};
+use offramp_kinds::time;
+use offramp_tests::api_link::{ApiLink, Trouble};
+use offramp_tests::{process::Signal, tools};
+use tokio_util::task::AbortOnDropHandle;
+use tonic::transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming};
+use tonic::{Request, Response, Status};
+
+use crate::support::*;
+
+async fn until_held(stream: &mut DrainStream) -> DrainResponse {
+    loop {
+        let progress = stream.next().await.unwrap().unwrap();
+        if progress
+            .blockers
+            .iter()
+            .any(|it| it.reason() == BlockerReason::BudgetNeverAllows)
+        {
+            return progress;
+        }
+    }
+}
+
+async fn last_message(mut stream: DrainStream) -> DrainResponse {
+    let mut last = None;
+    while let Some(progress) = stream.next().await.unwrap() {
+        last = Some(progress);
+    }
+    last.unwrap()
+}
+
+#[tokio::test]
+async fn a_stream_is_admitted_and_limited_like_any_call_and_resumes_after_its_replica_stops() {
+    let scene = Scene::unmanaged("stream").await;
+    let limit = json!([{"name": "OFFRAMP_MAX_CALLS_PER_CLUSTER", "value": "1"}]);
+    let mut offramp = scene.install(json!({"drain": {"env": limit}})).await;
+    offramp.start(&["drain"]).await;
+    let node = blocked_machine(&scene, json!({})).await;
+    let mut request = drain_request(&scene, &node);
+
+    let stranger = DrainClient::new(offramp.connect_as("drain", None));
+    let refusal = stranger
+        .stream_drain(request.clone(), seconds(20))
+        .await
+        .err()
+        .unwrap();
+    assert_eq!(refusal.reason, ErrorReason::CallerUnknown);
+    assert_offramp_changed_nothing(&scene);
+
+    let connection = offramp.connect("drain");
+    let drain = DrainClient::new(connection.clone());
+    let mut stream = drain
+        .stream_drain(request.clone(), seconds(200))
+        .await
+        .unwrap();
+    until_held(&mut stream).await;
+    let refusal = drain
+        .stream_drain(request.clone(), seconds(3))
+        .await
+        .err()
+        .unwrap();
+    assert_eq!(refusal.reason, ErrorReason::Overloaded);
+    assert!(connection.retry_counts().made > 0);
+
+    offramp.process("drain").signal(Signal::TERM);
+    let last = last_message(stream).await;
+    assert_eq!(last.stage(), DrainStage::Evicting);
+    assert!(offramp.process("drain").exited().await.success());
+
+    offramp.start_as("drain", "second").await;
+    unblock(&scene).await;
+    request.checkpoint = last.checkpoint;
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let end = last_message(drain.stream_drain(request, seconds(100)).await.unwrap()).await;
+    let stages: Vec<_> = end.stages.iter().map(StageStart::stage).collect();
+    assert_eq!(
+        stages,
+        [
+            DrainStage::Evicting,
+            DrainStage::WaitingForVolumes,
+            DrainStage::Drained
+        ]
+    );
+    assert_eq!(end.stages[0].start_time, last.stages[0].start_time);
+}
+
+#[tokio::test]
+async fn a_hard_deadline_is_measured_on_the_callers_clock() {
+    let scene = Scene::unmanaged("two-clocks").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = blocked_machine(&scene, json!({})).await;
+    let drain = DrainClient::new(offramp.connect("drain"));
+
+    // To this caller, drain's clock is five minutes ahead.
+    let start = time::earlier(Timestamp::now(), seconds(300));
+    for (waited, is_forced) in [(0, false), (280, true)] {
+        let request = DrainRequest {
+            options: Some(DrainOptions {
+                override_pdbs_after: Some(seconds(300).into()),
+                ..Default::default()
+            }),
+            checkpoint: Some(Checkpoint {
+                start_time: Some(time::to_proto(start)),
+                ..Default::default()
+            }),
+            caller_time: Some(time::to_proto(time::later(start, seconds(waited)))),
+            ..drain_request(&scene, &node)
+        };
+        let answer = drain
+            .drain(request, seconds(if is_forced { 60 } else { 8 }))
+            .await
+            .unwrap();
+        assert_eq!(
+            answer
+                .removed
+                .iter()
+                .any(|it| it.method() == RemovalMethod::BudgetOverridden),
+            is_forced,
+            "{answer:?}"
+        );
+    }
+}
+
+#[tokio::test]
+async fn the_cli_waits_for_a_service_that_is_slow_to_begin() {
+    let scene = Scene::unmanaged("slow-start").await;
+    let link = ApiLink::to(&scene.lab.management).await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.reach_management_through("drain", link.port);
+    offramp.start(&["drain"]).await;
+    let node = scene.machine("old").await;
+    link.trouble("offramp-drain", Trouble::Latency(seconds(3)));
+    let (url, folder) = (offramp.url("drain"), scene.folder.display());
+    let command = format!(
+        "drain {node} --cluster prod --service {url} --ca-file {folder}/ca.crt --token-file {folder}/token"
+    );
+    scene.on_management(&command).await.exits(0).says("drained");
+}
+
+/// Passes the RPCs of version 0.1.0 on to a real drain, and knows no other.
+struct UnaryOnly(DrainClient);
+
+#[tonic::async_trait]
+impl DrainService for UnaryOnly {
+    async fn preview_drain(
+        &self,
+        request: Request<PreviewDrainRequest>,
+    ) -> Result<Response<PreviewDrainResponse>, Status> {
+        Ok(Response::new(
+            self.0
+                .preview_drain(request.into_inner(), seconds(15))
+                .await?,
+        ))
+    }
+
+    async fn drain(
+        &self,
+        request: Request<DrainRequest>,
+    ) -> Result<Response<DrainResponse>, Status> {
+        let request = DrainRequest {
+            settings: None,
+            caller_time: None,
+            ..request.into_inner()
+        };
+        let answer = self.0.drain(request, seconds(4)).await?;
+        Ok(Response::new(DrainResponse {
+            health: 0,
+            stages: Vec::new(),
+            ..answer
+        }))
+    }
+}
+
+#[tokio::test]
+async fn every_caller_falls_back_on_the_unary_call() {
+    let scene = Scene::managed("unary-only").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain", "node-deletion"]).await;
+    let [certificate, key] =
+        ["tls.crt", "tls.key"].map(|file| fs::read(scene.folder.join(file)).unwrap());
+    let listener = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let service = DrainServiceServer::new(UnaryOnly(DrainClient::new(offramp.connect("drain"))));
+    offramp.redirect("drain", listener.local_addr().unwrap().port());
+    let server = Server::builder()
+        .tls_config(ServerTlsConfig::new().identity(Identity::from_pem(certificate, key)));
+    let _server = AbortOnDropHandle::new(tokio::spawn(
+        server.unwrap().serve_with_incoming(service, listener),
+    ));
+
+    for (machine, example) in [
+        ("rust", tools::program("examples/controller")),
+        ("go", tools::tool("go-controller")),
+    ] {
+        let node = scene.machine(machine).await;
+        let mut example = process::command(example);
+        example.current_dir(&scene.folder).args([
+            &offramp.url("drain"),
+            "ca.crt",
+            "token",
+            "unary-only/prod",
+            &node,
+        ]);
+        process::run(example).await.exits(0).says("is drained");
+    }
+
+    // Such a drain knows no timeouts, so the orchestrator has to keep this one by itself.
+    offramp.start(&["orchestrator"]).await;
+    blocked_machine(
+        &scene,
+        json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}}),
+    )
+    .await;
+    scene.remove("old").await;
+    assert_eq!(
+        ending(&scene.finished("old").await, Step::Drain),
+        (Some(Outcome::TimedOut), "DrainTimeout")
+    );
+}
