@@ -32,7 +32,7 @@ soak: build
 	OFFRAMP_SEEDS=1000000 cargo test --locked --workspace --test simulation
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
 
-# make bench ONLY=planner runs one group: drains, tight-budget, long-waits, slow-api, dry-run, mass-deletion, fleet, planner or teardown.
+# make bench ONLY=planner runs one group: drains, tight-budget, dead-node, slow-pods, slow-api, dry-run, mass-deletion, fleet, planner or teardown.
 bench: tools
 	cargo build --locked --workspace --release
 	$(CARGO_TARGET_DIR)/release/offramp-bench $(ONLY)

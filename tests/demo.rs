@@ -4,7 +4,7 @@
 
 use clap::Parser;
 use offramp_tests::jaeger::Jaeger;
-use offramp_tests::{Scene, eventually, sim, tools};
+use offramp_tests::{Scene, eventually, process, sim, tools};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
@@ -41,7 +41,7 @@ async fn demo(stay: bool) {
     offramp.start(&["scale-planner"]).await;
 
     println!(
-        "Machine worker-1 gets five web pods under maxUnavailable: 1, and a database whose budget allows nothing."
+        "Machine worker-1 gets five web pods under maxUnavailable: 1, a database with a volume, and the only replica of api under minAvailable: 1."
     );
     scene.machine("worker-1").await;
     scene
@@ -60,7 +60,15 @@ async fn demo(stay: bool) {
             json!({"metadata": {"annotations": {sim::DETACH_MS: "1000"}}}),
         )
         .await;
-    scene.budget("db", "db", json!({"minAvailable": 1})).await;
+    scene
+        .deploy(
+            "api",
+            1,
+            json!({"metadata": {"annotations": {sim::START_MS: "2000"}}}),
+        )
+        .await;
+    scene.budget("api", "api", json!({"minAvailable": 1})).await;
+    let endpoints = scene.ready_endpoints("api", 1).await;
     scene.machine("worker-2").await;
 
     println!("\n$ kubectl delete machine worker-1");
@@ -71,16 +79,23 @@ async fn demo(stay: bool) {
     })
     .await;
     scene
-        .record("worker-1", "is held by the database alone", |record| {
+        .record("worker-1", "is held by api alone", |record| {
             record.blocker_count == 1 && record.blockers[0].reason == "BudgetNeverAllows"
         })
         .await;
     show(&scene, "why").await;
 
-    println!("\n$ kubectl delete poddisruptionbudget db");
-    scene.workload.delete("PodDisruptionBudget", "db").await;
+    let annotate = "annotate machine -n demo worker-1 offramp.dev/surge=when-blocked --overwrite";
+    println!("\n$ kubectl {annotate}");
+    process::run(scene.tool("kubectl", "management", annotate))
+        .await
+        .exits(0);
     let trace = scene.finished("worker-1").await.trace_id;
     show(&scene, "why machine/worker-1").await;
+    println!(
+        "\nThe fewest ready endpoints that the Service api ever had: {}",
+        endpoints.lowest()
+    );
 
     eventually("the trace is whole", async || {
         jaeger

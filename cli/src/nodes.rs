@@ -5,9 +5,10 @@ use std::time::Duration;
 use jiff::Timestamp;
 use offramp::client::NodeDeletionClient;
 use offramp::node_deletion::v1::{
-    DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, NodeOutcome,
+    DeleteNodeRequest, DeleteNodeResponse, IsolatedPod, ListOrphanNodesRequest, NodeOutcome,
 };
 use offramp::text;
+use offramp_kinds::time;
 use offramp_node_deletion::NodeDeleter;
 
 use crate::drain::Progress;
@@ -35,12 +36,13 @@ pub(crate) struct DeleteArgs {
     instance_gone: bool,
 }
 
-/// List Nodes that once had a Machine and have none now
+/// List Nodes that have lost their Machine, and isolated pods that nothing is draining
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  kubectl offramp orphans --cluster fleet/prod")]
 pub(crate) struct OrphansArgs {
+    /// Without it, only the isolated pods of the kubeconfig's own cluster are listed
     #[arg(long, value_name = "NS/NAME")]
-    cluster: String,
+    cluster: Option<String>,
 }
 
 pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Result<Ending> {
@@ -108,7 +110,7 @@ fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, int
 
 pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Result<Ending> {
     let request = ListOrphanNodesRequest {
-        cluster: Some(session.cluster(&args.cluster).await?),
+        cluster: session.optional_cluster(args.cluster.as_deref()).await?,
     };
     let answer = match session.service().await? {
         Some(service) => {
@@ -132,12 +134,44 @@ pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Res
             ]
         });
         match answer.nodes.len() {
+            0 if args.cluster.is_none() => {}
             0 => page.line("No Node has lost its Machine."),
             _ => page.table(
                 &["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"],
                 &rows.collect::<Vec<_>>(),
             ),
         }
+        render_isolated(page, &answer.isolated_pods, args.cluster.as_deref());
     })?;
     Ok(Ending::Done)
+}
+
+fn render_isolated(page: &mut Page, pods: &[IsolatedPod], cluster: Option<&str>) {
+    let Some(first) = pods.first() else {
+        return page.line("No surge has left a pod isolated.");
+    };
+    let row = |isolated: &IsolatedPod| {
+        let pod = isolated.pod.clone().unwrap_or_default();
+        let since = isolated.since.and_then(time::from_proto);
+        vec![
+            format!("{}/{}", pod.namespace, pod.name),
+            isolated.node.clone(),
+            since
+                .map(|since| blockers::age(since, Timestamp::now()))
+                .unwrap_or_default(),
+        ]
+    };
+    page.gap();
+    page.table(
+        &["ISOLATED POD", "NODE", "AGE"],
+        &pods.iter().map(row).collect::<Vec<_>>(),
+    );
+    page.gap();
+    let cluster = cluster
+        .map(|name| format!(" --cluster {name}"))
+        .unwrap_or_default();
+    page.line(&format!(
+        "Any drain of its Node carries on with such a pod. Unless somebody is running one now: `kubectl offramp drain {}{cluster}`",
+        first.node
+    ));
 }

@@ -68,7 +68,25 @@ impl Page {
     }
 
     /// `text` after `lead`, wrapped under its own first character. Names are never broken, so they can be copied.
+    /// Neither is a command, which stands in backticks: on a terminal it gets a line of its own.
     pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
+        let command = text
+            .split_once("`kubectl ")
+            .and_then(|(before, rest)| Some((before, rest.split_once('`')?)));
+        let Some((before, (command, after))) = command.filter(|_| self.width.is_some()) else {
+            return self.wrapped(lead, text);
+        };
+        let indent = " ".repeat(console::measure_text_width(lead));
+        self.wrapped(lead, before);
+        self.text
+            .push_str(&format!("{indent}  kubectl {}\n", printable(command)));
+        let after = after.trim_start_matches(['.', ' ']);
+        if !after.is_empty() {
+            self.hanging(&indent, after);
+        }
+    }
+
+    fn wrapped(&mut self, lead: &str, text: &str) {
         let (text, indent) = (
             printable(text),
             " ".repeat(console::measure_text_width(lead)),
@@ -125,6 +143,16 @@ pub(crate) fn warn(line: &str) {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_command_is_never_wrapped() {
+        let mut page = Page::new(Some(20));
+        page.hanging("do: ", "Run: `kubectl annotate pod web a=b` Or wait.");
+        assert_eq!(
+            page.into_text(),
+            "do: Run:\n      kubectl annotate pod web a=b\n    Or wait.\n"
+        );
+    }
 
     #[test]
     fn control_characters_never_reach_the_terminal() {

@@ -11,6 +11,7 @@ use offramp_clusters::{Workloads, ask};
 use offramp_kinds::client::REQUEST_LOG;
 use offramp_runtime::{Stop, kubeconfig};
 use serde::Serialize;
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -84,15 +85,22 @@ impl Session {
         }
     }
 
-    /// From here on the first Ctrl-C lets the command report where it stands, and the second ends it.
+    /// From here on the first Ctrl-C or SIGTERM lets the command clean up and report where it stands, and the second
+    /// ends it.
     pub(crate) fn catch_interrupts(&self) -> std::io::Result<()> {
-        let mut signals =
-            tokio::signal::unix::signal(tokio::signal::unix::SignalKind::interrupt())?;
+        let (mut interrupts, mut terminations) = (
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        );
         let interrupted = self.interrupted.clone();
         tokio::spawn(async move {
-            signals.recv().await;
-            interrupted.cancel();
-            signals.recv().await;
+            for _ in 0..2 {
+                tokio::select! {
+                    _ = interrupts.recv() => {}
+                    _ = terminations.recv() => {}
+                }
+                interrupted.cancel();
+            }
             std::process::exit(130);
         });
         Ok(())

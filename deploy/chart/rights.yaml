@@ -37,6 +37,12 @@ drain:
     - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
     - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
     - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
+    # For surge.
+    - {apiGroups: [""], resources: [pods], verbs: [patch]}
+    - {apiGroups: [""], resources: [services], verbs: [list]}
+    - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
+    - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
+    - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
 
 node-deletion:
   callerVerbs: [look, act, fence]
@@ -80,3 +86,6 @@ release:
   fleet:
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines, machinesets, machinedeployments], verbs: [list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}
+    # To end the surges of drains that are under way.
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}

@@ -87,6 +87,8 @@ impl BlockerReason {
             Self::WaitingForOperator => "WaitingForOperator",
             Self::RequestPending => "RequestPending",
             Self::EarlierPodsFirst => "EarlierPodsFirst",
+            Self::WaitingForReplacement => "WaitingForReplacement",
+            Self::PodStillIsolated => "PodStillIsolated",
         }
     }
 

@@ -15,6 +15,8 @@ use crate::report::{Sample, at_least, at_most, heading, line, measure, requests_
 
 /// Nine replacements of 1 s each, and the last pod's 0.2 s.
 const BUDGET_FLOOR: f64 = 9.2;
+/// One start of 15 s, and one stop of 10 s.
+const SINGLE_REPLICA_FLOOR: f64 = 25.0;
 /// The long scenarios mostly wait, so several labs run side by side. Only one sets up at a time.
 const LONG_RUNS_AT_ONCE: usize = 8;
 static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -23,6 +25,8 @@ static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 enum Program {
     Offramp,
     OfframpFencing,
+    /// `when-blocked`, with this `offramp.dev/max-surge`.
+    OfframpSurge(Option<&'static str>),
     ClusterApi,
     OfframpCli,
     Kubectl,
@@ -35,6 +39,7 @@ enum Case {
     Volume,
     DeadNode,
     RealisticWaits,
+    SingleReplica,
     Rollout,
 }
 
@@ -110,15 +115,9 @@ pub async fn tight_budget(runs: usize) {
     at_least("times faster", theirs.seconds / ours.seconds, 16.0);
 }
 
-pub async fn long(runs: usize) {
-    let baselines = [DeadNode, Rollout, RealisticWaits];
-    let ours = [
-        (Rollout, Offramp),
-        (RealisticWaits, Offramp),
-        (DeadNode, Offramp),
-        (DeadNode, OfframpFencing),
-    ];
-    let show = side_by_side(&baselines, &ours, runs).await;
+pub async fn dead_node(runs: usize) {
+    let ours = [(DeadNode, Offramp), (DeadNode, OfframpFencing)];
+    let show = side_by_side(&[DeadNode], &ours, runs).await;
 
     heading("A dead Node, until its StatefulSet pod is Ready elsewhere");
     let (fenced, unfenced) = (
@@ -136,30 +135,50 @@ pub async fn long(runs: usize) {
         theirs.seconds / unfenced.seconds,
         6.0,
     );
+}
 
-    for (title, case) in [
-        (
-            "10 replicas that take 10 s to stop and 15 s to start",
-            RealisticWaits,
-        ),
-        (
-            "A rolling upgrade of 10 Machines, with 10 such replicas",
-            Rollout,
-        ),
+pub async fn slow_pods(runs: usize) {
+    let (surge, full_surge) = (OfframpSurge(None), OfframpSurge(Some("100%")));
+    let ours = [
+        (Rollout, Offramp),
+        (Rollout, surge),
+        (RealisticWaits, Offramp),
+        (RealisticWaits, surge),
+        (RealisticWaits, full_surge),
+        (SingleReplica, surge),
+    ];
+    let show = side_by_side(&[Rollout, RealisticWaits], &ours, runs).await;
+
+    heading("10 replicas that take 10 s to stop and 15 s to start");
+    let theirs = show("Cluster API", RealisticWaits, ClusterApi);
+    let ours = show("offramp", RealisticWaits, Offramp);
+    println!("  times faster: {:.2}", theirs.seconds / ours.seconds);
+    at_most(
+        "share of Cluster API's requests",
+        ours.requests / theirs.requests,
+        1.0,
+    );
+    for (label, program, target) in [
+        ("offramp, surge", surge, 3.3),
+        ("offramp, max-surge 100%", full_surge, 6.5),
     ] {
-        heading(title);
-        let (ours, theirs) = (
-            show("offramp", case, Offramp),
-            show("Cluster API", case, ClusterApi),
-        );
+        let ours = show(label, RealisticWaits, program);
+        at_least("times faster", theirs.seconds / ours.seconds, target);
+    }
+
+    heading("One such replica under minAvailable: 1, which is never down");
+    let ours = show("offramp, surge", SingleReplica, surge);
+    at_most(
+        "times one start and one stop",
+        ours.seconds / SINGLE_REPLICA_FLOOR,
+        1.2,
+    );
+
+    heading("A rolling upgrade of 10 Machines, with 10 such replicas");
+    let theirs = show("Cluster API", Rollout, ClusterApi);
+    for (label, program) in [("offramp", Offramp), ("offramp, surge", surge)] {
+        let ours = show(label, Rollout, program);
         println!("  times faster: {:.2}", theirs.seconds / ours.seconds);
-        if case == RealisticWaits {
-            at_most(
-                "share of Cluster API's requests",
-                ours.requests / theirs.requests,
-                1.0,
-            );
-        }
     }
 }
 
@@ -183,11 +202,22 @@ async fn run(case: Case, program: Program) -> Sample {
         Aws::start(1.0, 0).await,
     );
     let offramp = arrange(&scene, &aws, case, program, &mut setting_up).await;
+    // A short run keeps other labs from starting during it.
+    let is_short = match program {
+        OfframpFencing => true,
+        OfframpSurge(_) => case != Rollout,
+        _ => (case, program) == (Budget, Offramp),
+    };
+    if is_short && setting_up.is_none() {
+        setting_up = Some(SETTING_UP.lock().await);
+    }
+    let endpoints = match case {
+        SingleReplica => Some(scene.ready_endpoints("app", 1).await),
+        _ => None,
+    };
     // The lab is still busy with its own start for a moment.
     tokio::time::sleep(seconds(2)).await;
-    // A short run keeps other labs from starting during it.
-    let _quiet =
-        setting_up.filter(|_| program == OfframpFencing || (case, program) == (Budget, Offramp));
+    let _quiet = setting_up.filter(|_| is_short);
 
     let (since, started) = (Timestamp::now(), Instant::now());
     let command = format!("drain {} --ignore-daemonsets", scene.node("old"));
@@ -220,6 +250,10 @@ async fn run(case: Case, program: Program) -> Sample {
             )
         }
     };
+    assert!(
+        endpoints.is_none_or(|endpoints| endpoints.lowest() == 1),
+        "the replica was down"
+    );
     Sample {
         requests: requests_since(&scene.lab.workload, agent, since),
         ..sample
@@ -233,7 +267,7 @@ async fn arrange<Guard>(
     program: Program,
     setting_up: &mut Option<Guard>,
 ) -> Option<Offramp> {
-    let managed = matches!(program, Offramp | OfframpFencing);
+    let managed = matches!(program, Offramp | OfframpFencing | OfframpSurge(_));
     let cluster = json!({"metadata": {"labels": {marks::MODE: if managed { "manage" } else { "off" }}, "annotations": {marks::FENCING: (program == OfframpFencing).to_string()}}});
     let mut instance = json!({});
     if program == OfframpFencing {
@@ -277,12 +311,17 @@ async fn arrange<Guard>(
     }
     // The rest mostly waits.
     setting_up.take_if(|_| {
-        matches!(case, RealisticWaits | Rollout) || (case == DeadNode && program != OfframpFencing)
+        matches!(case, RealisticWaits | SingleReplica | Rollout)
+            || (case == DeadNode && program != OfframpFencing)
     });
     match case {
         Budget => scene.deploy("app", 10, timing(1000, 200)).await,
         RealisticWaits | Rollout => scene.deploy("app", 10, timing(15_000, 10_000)).await,
         ManyPods => scene.deploy("app", 110, timing(1000, 200)).await,
+        SingleReplica => {
+            scene.deploy("app", 1, timing(15_000, 10_000)).await;
+            scene.budget("app", "app", json!({"minAvailable": 1})).await;
+        }
         Volume | DeadNode => {
             scene
                 .database(
@@ -295,6 +334,18 @@ async fn arrange<Guard>(
     if matches!(case, Budget | RealisticWaits | Rollout) {
         scene
             .budget("app", "app", json!({"maxUnavailable": 1}))
+            .await;
+    }
+    if let OfframpSurge(max_surge) = program {
+        let annotations =
+            json!({marks::surge::MODE: "when-blocked", marks::surge::MAX_SURGE: max_surge});
+        scene
+            .workload
+            .patch(
+                "Deployment",
+                "app",
+                json!({"metadata": {"annotations": annotations}}),
+            )
             .await;
     }
     if case != Rollout {

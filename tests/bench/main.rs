@@ -31,7 +31,8 @@ struct Args {
 enum Group {
     Drains,
     TightBudget,
-    LongWaits,
+    DeadNode,
+    SlowPods,
     SlowApi,
     DryRun,
     MassDeletion,
@@ -58,7 +59,8 @@ async fn main() {
         match group {
             Group::Drains => drains::quick(runs).await,
             Group::TightBudget => drains::tight_budget(runs).await,
-            Group::LongWaits => drains::long(runs).await,
+            Group::DeadNode => drains::dead_node(runs).await,
+            Group::SlowPods => drains::slow_pods(runs).await,
             Group::SlowApi => real_clusters::slow_api(runs).await,
             Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,

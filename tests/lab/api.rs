@@ -23,6 +23,8 @@ fn api_version(kind: &str) -> &'static str {
         }
         "MachineRemoval" | "ClusterTeardown" => "offramp.dev/v1alpha1",
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apps/v1",
+        "HorizontalPodAutoscaler" => "autoscaling/v2",
+        "EndpointSlice" => "discovery.k8s.io/v1",
         "Job" => "batch/v1",
         "PodDisruptionBudget" => "policy/v1",
         "VolumeAttachment" => "storage.k8s.io/v1",

@@ -1,6 +1,6 @@
 //! Workloads for a scene to drain.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
@@ -8,7 +8,7 @@ use futures::StreamExt;
 use serde_json::{Value, json};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::api::{condition, is_deleting, merged, name};
+use crate::api::{condition, is_deleting, items, merged, name};
 use crate::{Scene, eventually, sim};
 
 pub fn is_serving(pod: &Value) -> bool {
@@ -202,24 +202,72 @@ impl Scene {
             .collect()
     }
 
+    /// Limits the scene to that many pods.
+    pub async fn quota(&self, pods: usize) {
+        self.workload
+            .create(
+                "ResourceQuota",
+                "pods",
+                json!({"spec": {"hard": {"pods": pods}}}),
+            )
+            .await;
+        self.workload
+            .until("ResourceQuota", "pods", "is counted", |quota| {
+                quota["status"]["used"].is_object()
+            })
+            .await;
+    }
+
     /// Follows every change of an app's pods, once all `replicas` are serving.
     pub async fn low_water_mark(&self, app: &str, replicas: usize) -> LowWaterMark {
-        let (lowest, app) = (Arc::new(AtomicUsize::new(usize::MAX)), app.to_owned());
-        let (mark, pods) = (lowest.clone(), self.workload.watch("Pod"));
+        let app = app.to_owned();
+        let count = move |pod: &Value| {
+            usize::from(is_serving(pod) && pod["metadata"]["labels"]["app"] == app)
+        };
+        self.follow_sum("Pod", replicas, count).await
+    }
+
+    /// Gives an app a Service, and follows its ready endpoints once there are `replicas`.
+    pub async fn ready_endpoints(&self, app: &str, replicas: usize) -> LowWaterMark {
+        let spec = json!({"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 80}]});
+        self.workload
+            .create("Service", app, json!({"spec": spec}))
+            .await;
+        let app = app.to_owned();
+        let count = move |slice: &Value| {
+            let is_ours = slice["metadata"]["labels"]["kubernetes.io/service-name"] == app;
+            let endpoints = items(&slice["endpoints"]).iter();
+            endpoints
+                .filter(|it| is_ours && it["conditions"]["ready"] == true)
+                .count()
+        };
+        self.follow_sum("EndpointSlice", replicas, count).await
+    }
+
+    /// The lowest that `count` adds up to over all objects of `kind`, from when it first comes to `start`.
+    async fn follow_sum(
+        &self,
+        kind: &str,
+        start: usize,
+        count: impl Fn(&Value) -> usize + Send + 'static,
+    ) -> LowWaterMark {
+        let lowest = Arc::new(AtomicUsize::new(usize::MAX));
+        let (mark, objects) = (lowest.clone(), self.workload.watch(kind));
         let task = tokio::spawn(async move {
-            let (mut pods, mut serving) = (std::pin::pin!(pods), HashSet::new());
-            while let Some((pod, exists)) = pods.next().await {
-                serving.remove(name(&pod));
-                if exists && is_serving(&pod) && pod["metadata"]["labels"]["app"] == app {
-                    serving.insert(name(&pod).to_owned());
-                }
-                if serving.len() == replicas || mark.load(Ordering::Relaxed) != usize::MAX {
-                    mark.fetch_min(serving.len(), Ordering::Relaxed);
+            let (mut objects, mut counts) = (std::pin::pin!(objects), HashMap::new());
+            while let Some((object, exists)) = objects.next().await {
+                counts.insert(
+                    name(&object).to_owned(),
+                    if exists { count(&object) } else { 0 },
+                );
+                let sum = counts.values().sum();
+                if sum == start || mark.load(Ordering::Relaxed) != usize::MAX {
+                    mark.fetch_min(sum, Ordering::Relaxed);
                 }
             }
         });
         eventually("the watch has started", async || {
-            lowest.load(Ordering::Relaxed) == replicas
+            lowest.load(Ordering::Relaxed) == start
         })
         .await;
         LowWaterMark {
@@ -235,7 +283,7 @@ pub struct LowWaterMark {
 }
 
 impl LowWaterMark {
-    /// The fewest pods that were ever serving.
+    /// The fewest pods or endpoints that were ever serving.
     pub fn lowest(&self) -> usize {
         self.lowest.load(Ordering::Relaxed)
     }

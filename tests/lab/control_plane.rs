@@ -25,7 +25,8 @@ pub const ADMIN_TOKEN: &str = "admin-secret-token";
 pub const SECOND_ADMIN_TOKEN: &str = "second-admin-secret-token";
 
 const WORKLOAD_CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,disruption,nodelifecycle,\
-    taint-eviction-controller,podgc,garbagecollector,namespace,attachdetach,persistentvolume-binder,pvc-protection,pv-protection";
+    taint-eviction-controller,podgc,garbagecollector,namespace,attachdetach,persistentvolume-binder,pvc-protection,pv-protection,\
+    endpointslice,resourcequota,horizontalpodautoscaling";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
@@ -71,7 +72,8 @@ impl ControlPlane {
             "kube-controller-manager",
             format!(
                 "{shared} --controllers={controllers} --node-monitor-grace-period=15s --node-monitor-period=1s \
-                 --pvclaimbinder-sync-period=1s --flex-volume-plugin-dir=flex --feature-gates=WatchListClient=false"
+                 --pvclaimbinder-sync-period=1s --horizontal-pod-autoscaler-sync-period=1s \
+                 --flex-volume-plugin-dir=flex --feature-gates=WatchListClient=false"
             ),
         )];
         processes

@@ -326,6 +326,12 @@ impl Scene {
             .collect()
     }
 
+    /// A pod that its budget holds is asked for all the same, so a request alone says little.
+    pub fn accepted_evictions(&self) -> Vec<audit::Request> {
+        let evictions = self.evictions().into_iter();
+        evictions.filter(|request| request.code < 300).collect()
+    }
+
     /// `kubectl offramp`, with the management cluster's kubeconfig or the workload cluster's.
     pub fn cli(&self, side: &str, arguments: &str) -> Command {
         let mut command = process::command(tools::program("kubectl-offramp"));

@@ -43,7 +43,7 @@ async fn a_pause_stops_a_drain_and_unpausing_resumes_it() {
     scene.management.delete("Machine", "spare").await;
     unblock(&scene).await;
     stays(seconds(5), "nothing happens", async || {
-        scene.evictions().is_empty() && scene.records().await.len() == 1
+        scene.accepted_evictions().is_empty() && scene.records().await.len() == 1
     })
     .await;
     assert!(has_annotation(&scene, "old", marks::HOOK).await);
@@ -238,7 +238,7 @@ async fn deleting_the_cluster_releases_a_drain_and_names_the_hook_that_remains()
         (Some(Outcome::Skipped), "ClusterDeleting")
     );
     scene.management.gone("Cluster", CLUSTER).await;
-    assert!(scene.evictions().is_empty());
+    assert!(scene.accepted_evictions().is_empty());
 }
 
 #[tokio::test]

@@ -27,5 +27,6 @@ mod security;
 mod soak;
 mod streams;
 mod support;
+mod surge;
 mod teardown_cluster;
 mod way_out;

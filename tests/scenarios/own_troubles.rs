@@ -23,7 +23,7 @@ async fn an_outage_of_the_orchestrator_uses_up_no_drain_timeout() {
     offramp.process("drain").restart();
     unblock(&scene).await;
     stays(seconds(40), "the Machine waits", async || {
-        scene.evictions().is_empty()
+        scene.accepted_evictions().is_empty()
     })
     .await;
     offramp.process("orchestrator").restart();
@@ -99,10 +99,10 @@ async fn a_watch_of_the_workload_cluster_that_goes_silent_is_replaced() {
     link.silence_open_connections();
     unblock(&scene).await;
     within(seconds(80), "the pod is evicted", async || {
-        !scene.evictions().is_empty()
+        !scene.accepted_evictions().is_empty()
     })
     .await;
-    assert_eq!(scene.evictions()[0].agent, "offramp-drain");
+    assert_eq!(scene.accepted_evictions()[0].agent, "offramp-drain");
 }
 
 #[tokio::test]

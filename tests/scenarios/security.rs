@@ -136,10 +136,8 @@ async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
     drain(Some(&looker))
         .preview_drain(
             PreviewDrainRequest {
-                server_dry_run: false,
-                target_from_machine: false,
                 target: plain.target.clone(),
-                options: None,
+                ..Default::default()
             },
             seconds(20),
         )

@@ -62,7 +62,7 @@ async fn release_needs_no_service_and_holds_while_the_label_keeps_coming_back() 
     scene.management.gone("Machine", "old").await;
     assert!(
         scene
-            .evictions()
+            .accepted_evictions()
             .iter()
             .all(|eviction| eviction.agent == "capi-host")
     );

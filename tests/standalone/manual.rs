@@ -2,7 +2,7 @@
 
 use offramp::BlockerReason;
 use offramp_kinds::records::{
-    EventReason, ForceMethod, Outcome, Reason, State, Step, TeardownPhase,
+    EventReason, ForceMethod, Outcome, Reason, State, Step, SurgeOutcome, TeardownPhase,
 };
 use offramp_tests::tools;
 
@@ -28,5 +28,6 @@ fn the_manual_lists_every_state_step_outcome_and_reason() {
     assert_lists("machines.md", Reason::ALL);
     assert_lists("machines.md", ForceMethod::ALL);
     assert_lists("machines.md", EventReason::ALL);
+    assert_lists("surge.md", SurgeOutcome::ALL);
     assert_lists("teardown.md", TeardownPhase::ALL);
 }

@@ -5,7 +5,8 @@ use std::time::Duration;
 use clap::ArgAction::Set;
 use clap::builder::BoolishValueParser;
 use offramp::Failure;
-use offramp::drain::v1::DrainOptions;
+use offramp::drain::v1::{DrainOptions, SurgeMode};
+use offramp_kinds::marks::surge;
 use offramp_kinds::time::parse_duration;
 
 use super::kubectl_flags::KubectlFlags;
@@ -13,6 +14,7 @@ use super::kubectl_flags::KubectlFlags;
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const EXAMPLES: &str = "Examples:
   kubectl offramp drain worker-1 --delete-emptydir-data
+  kubectl offramp drain worker-1 --surge=when-blocked
   kubectl offramp drain --all --dry-run --cluster fleet/prod
 
 Every other flag of kubectl drain is accepted too, or says what to use in its place.";
@@ -37,7 +39,7 @@ pub(crate) struct Args {
     /// Change nothing; show what would be evicted, lost or blocked. "server" also asks the admission policies and webhooks
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true, default_value = "none", default_missing_value = "client", hide_default_value = true)]
     pub dry_run: DryRun,
-    /// How long to try, for each Node (0: for ever) [default: 10m, after any hard deadline]
+    /// How long to try, for each Node (0: for ever) [default: 10m, after any hard deadline or surge timeout]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
 
@@ -70,6 +72,12 @@ pub(crate) struct Args {
     /// A hard deadline: pods that a budget still holds are deleted in time to be gone by then
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub override_pdbs_after: Option<Duration>,
+    /// Start a Deployment's new pod before its old one is evicted: never, when-blocked or always. The annotation offramp.dev/surge on the Deployment or the Machine wins
+    #[arg(long, value_name = "MODE", value_parser = surge::parse_mode)]
+    surge: Option<SurgeMode>,
+    /// How long a replacement gets to become Ready before its surge is undone [default: 10m]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    surge_timeout: Option<Duration>,
     #[command(flatten)]
     pub(super) kubectl: KubectlFlags,
 }
@@ -84,10 +92,17 @@ pub(crate) enum DryRun {
 }
 
 impl Args {
+    pub(crate) fn asks_for_surge(&self) -> bool {
+        self.surge.is_some_and(|mode| mode != SurgeMode::Never)
+    }
+
     pub(crate) fn timeout(&self) -> Result<Duration, Failure> {
+        let for_surge = self
+            .surge_timeout
+            .or(self.asks_for_surge().then_some(surge::DEFAULT_TIMEOUT));
         let deadline = self.override_pdbs_after.unwrap_or_default();
         match self.timeout {
-            None => Ok(deadline + DEFAULT_TIMEOUT),
+            None => Ok(deadline.max(for_surge.unwrap_or_default()) + DEFAULT_TIMEOUT),
             Some(timeout) if timeout.is_zero() || timeout >= deadline => Ok(timeout),
             Some(_) => Err(Failure::invalid(
                 "--timeout would end the drain before --override-pdbs-after is reached",
@@ -107,6 +122,8 @@ impl Args {
             // kubectl lists the pods once, so one that is put back never holds it.
             leave_returning_pods: true,
             skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
+            surge: self.surge.unwrap_or_default().into(),
+            surge_timeout: self.surge_timeout.map(Into::into),
         }
     }
 }

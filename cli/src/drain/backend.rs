@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use offramp::Failure;
 use offramp::client::DrainClient;
-use offramp::drain::v1::{DrainRequest, DrainResponse, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
+    PreviewDrainRequest, PreviewDrainResponse, SurgeMode,
+};
 use offramp_drain::Drainer;
 use offramp_runtime::{Progress, Stop};
 use tokio_util::sync::CancellationToken;
@@ -13,6 +16,8 @@ use crate::session::Session;
 
 /// A dry run on the server may wait for webhooks.
 const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
+/// Long enough for a patch that waits for a webhook.
+const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
 const SHORTEST_REMOTE_CALL: Duration = Duration::from_secs(1);
 
 pub(super) enum Backend {
@@ -35,6 +40,8 @@ impl Backend {
         session: &Session,
     ) -> Result<PreviewDrainResponse, Failure> {
         let wants_server = request.server_dry_run;
+        let mode = request.options.as_ref().map(|options| options.surge());
+        let wants_surge = matches!(mode, Some(SurgeMode::WhenBlocked | SurgeMode::Always));
         let preview = match self {
             Self::Local(drainer) => {
                 drainer
@@ -53,7 +60,32 @@ impl Backend {
                 "the service is too old for --dry-run=server",
             )
             .with_remedy("Leave out --service, or pass --dry-run=client.")),
+            None if wants_surge && preview.surge() == SurgeMode::Unspecified => {
+                Err(Failure::invalid("the service is too old for --surge")
+                    .with_remedy("Leave out --service."))
+            }
             None => Ok(preview),
+        }
+    }
+
+    pub(super) fn is_remote(&self) -> bool {
+        matches!(self, Self::Remote(_))
+    }
+
+    /// It comes after Ctrl-C, so only a second one stops it.
+    pub(super) async fn end_surges(
+        &self,
+        target: DrainTarget,
+    ) -> Result<EndSurgesResponse, Failure> {
+        let request = EndSurgesRequest {
+            target: Some(target),
+        };
+        match self {
+            Self::Local(drainer) => {
+                let stop = Stop::after(END_SURGES_DEADLINE, CancellationToken::new());
+                drainer.end_surges(request, stop).await
+            }
+            Self::Remote(client) => client.end_surges(request, END_SURGES_DEADLINE).await,
         }
     }
 

@@ -8,7 +8,7 @@ use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
 use offramp_kinds::time;
 use tokio::time::Instant;
 
-use super::{Progress, backend::Backend};
+use super::{Progress, backend::Backend, surges::Surges};
 use crate::{blockers, session::Session};
 
 /// A cluster whose API has failed for this long, and has never answered, is an error and not a wait.
@@ -21,7 +21,8 @@ pub(super) struct Follower<'a> {
     progress: &'a Progress,
     pub has_seen_node: bool,
     removals_told: usize,
-    blockers_told: BTreeSet<(i32, String)>,
+    blockers_told: BTreeSet<(i32, String, bool)>,
+    surges: Surges,
 }
 
 impl<'a> Follower<'a> {
@@ -33,11 +34,31 @@ impl<'a> Follower<'a> {
             has_seen_node: false,
             removals_told: 0,
             blockers_told: BTreeSet::new(),
+            surges: Surges::default(),
         }
     }
 
-    /// The last answer, with the removals of all calls. A zero `timeout` is for ever.
+    /// The last answer, with the removals and surges of all calls. A zero `timeout` is for ever.
     pub(super) async fn run(
+        &mut self,
+        request: DrainRequest,
+        timeout: Duration,
+    ) -> Result<DrainResponse, Failure> {
+        let target = request.target.clone().unwrap_or_default();
+        let mut result = self.call_until_done(request, timeout).await;
+        let is_drained = result
+            .as_ref()
+            .is_ok_and(|last| last.stage() == DrainStage::Drained);
+        if self.surges.may_be_open && !is_drained {
+            self.surges.end(&target, self.backend, self.progress).await;
+        }
+        if let Ok(last) = &mut result {
+            last.surges = self.surges.latest();
+        }
+        result
+    }
+
+    async fn call_until_done(
         &mut self,
         mut request: DrainRequest,
         timeout: Duration,
@@ -73,6 +94,8 @@ impl<'a> Follower<'a> {
                     ));
                     request.announced.push(due.clone());
                 }
+                self.surges.may_be_open |= answer.wants_surge;
+                request.announce_surge = !self.surges.may_be_open;
                 last = answer;
             }
             let is_over = left().is_zero() || self.session.interrupted.is_cancelled();
@@ -128,6 +151,7 @@ impl<'a> Follower<'a> {
     }
 
     fn tell(&mut self, answer: &DrainResponse) {
+        self.surges.tell(&answer.surges, self.progress);
         for removed in answer.removed.iter().skip(self.removals_told) {
             let pod = removed.pod.clone().unwrap_or_default();
             let how = match removed.method() {
@@ -155,7 +179,10 @@ impl<'a> Follower<'a> {
                 .or(first.object.as_ref())
                 .map(ToString::to_string)
                 .unwrap_or_default();
-            if self.blockers_told.insert((first.reason, about)) {
+            if self
+                .blockers_told
+                .insert((first.reason, about, first.waiting_can_help))
+            {
                 let lead = if first.waiting_can_help {
                     "waiting: "
                 } else {
@@ -189,12 +216,16 @@ impl<'a> Follower<'a> {
 
 /// The others are part of every drain, and show only in the status line.
 fn is_worth_a_line(blocker: &Blocker) -> bool {
-    !matches!(
-        blocker.reason(),
-        BlockerReason::PodTerminating
-            | BlockerReason::RequestPending
-            | BlockerReason::EarlierPodsFirst
-    )
+    // A surge has lines of its own.
+    let is_surging =
+        blocker.reason() == BlockerReason::WaitingForReplacement && blocker.waiting_can_help;
+    !is_surging
+        && !matches!(
+            blocker.reason(),
+            BlockerReason::PodTerminating
+                | BlockerReason::RequestPending
+                | BlockerReason::EarlierPodsFirst
+        )
 }
 
 fn is_no_service(failure: &Failure) -> bool {

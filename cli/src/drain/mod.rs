@@ -6,6 +6,7 @@ mod follow;
 mod kubectl_flags;
 mod progress;
 mod render;
+mod surges;
 
 use std::time::Instant;
 
@@ -44,8 +45,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         })?;
         return Ok(Ending::blocked_if(previews.iter().any(render::would_block)));
     }
-    // One wrong name among several must change nothing.
-    if args.nodes.len() > 1 {
+    // One wrong name among several must change nothing. Nor must a service that would ignore --surge.
+    if args.nodes.len() > 1 || (args.asks_for_surge() && backend.is_remote()) {
         preview(&targets, &args, &backend, session).await?;
     }
 
@@ -110,7 +111,7 @@ async fn preview(
         target: Some(target.clone()),
         options: Some(args.options()),
         server_dry_run: args.dry_run == DryRun::Server,
-        target_from_machine: false,
+        ..PreviewDrainRequest::default()
     });
     let preview = async |request| match backend.preview(request, session).await {
         // A Node that was listed, and has gone since, has nothing to drain.
@@ -147,6 +148,7 @@ async fn drain_in_turn(
             cordon_only,
             // A deletion can outlast Ctrl-C, so the user is told of it beforehand.
             announce_forcing: true,
+            announce_surge: true,
             ..DrainRequest::default()
         };
         let mut follower = Follower::new(backend, session, &progress);

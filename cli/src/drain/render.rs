@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use offramp::drain::v1::{DrainResponse, DrainStage, PlannedPod, PodAction, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainResponse, DrainStage, PlannedPod, PodAction, PreviewDrainResponse, SurgePlan,
+};
 use offramp::text;
 use offramp_kinds::time;
 
@@ -34,9 +36,15 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
             .iter()
             .filter(|pod| pod.lost_for_good || !pod.lost_volumes.is_empty())
             .count();
+        let surging = preview
+            .pods
+            .iter()
+            .filter(|pod| pod.surge() == SurgePlan::Surges)
+            .count();
         let outlook = match preview.blockers.first() {
             Some(top) if !top.waiting_can_help => format!("blocks: {}", top.reason().label()),
             Some(top) => format!("waits: {}", top.reason().label()),
+            None if surging > 0 => format!("drains, surging {}", text::count(surging, "pod")),
             None => "drains".to_owned(),
         };
         vec![
@@ -79,6 +87,9 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
     let row = |planned: &PlannedPod| {
         let pod = planned.pod.clone().unwrap_or_default();
         let (order, action) = match planned.action() {
+            PodAction::Evict if planned.surge() == SurgePlan::Surges => {
+                (planned.order.to_string(), "surge")
+            }
             PodAction::Evict => (planned.order.to_string(), "evict"),
             PodAction::WaitForCompletion => (planned.order.to_string(), "wait"),
             PodAction::Skip | PodAction::Unspecified => ("-".to_owned(), "skip"),
@@ -87,10 +98,16 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
             "loses emptyDir {}",
             text::capped_list(&planned.lost_volumes, 3)
         );
+        let no_surge = format!("cannot surge: {}", planned.why_no_surge);
         let notes = [
             (!planned.why.is_empty(), planned.why.as_str()),
             (planned.lost_for_good, "is not recreated"),
             (!planned.lost_volumes.is_empty(), &lost_volumes),
+            (
+                planned.surge() == SurgePlan::SurgesIfHeld,
+                "surges if its budget holds it",
+            ),
+            (planned.surge() == SurgePlan::Cannot, &no_surge),
         ];
         let notes: Vec<_> = notes
             .into_iter()

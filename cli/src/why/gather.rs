@@ -276,6 +276,7 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
         let request = PreviewDrainRequest {
             server_dry_run: false,
             target_from_machine: false,
+            without_surge: true,
             target: Some(target),
             options: Some(options),
         };

@@ -156,7 +156,19 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
             )
         })
         .collect();
+    let surged = record
+        .surged
+        .iter()
+        .map(|surged| match surged.why.as_str() {
+            "" => format!("{} ({})", ObjectRef::from(&surged.pod), surged.outcome),
+            why => format!(
+                "{} ({}: {why})",
+                ObjectRef::from(&surged.pod),
+                surged.outcome
+            ),
+        });
     for (lead, objects) in [
+        ("Surged:  ", surged.collect()),
         ("Forced:  ", forced),
         ("Left:    ", list(&record.left)),
         ("Freed:   ", list(&record.freed)),

@@ -339,7 +339,7 @@ spec:
                     type: boolean
                 type: object
               ignoredSettings:
-                description: What is wrong with each setting of the Cluster that was ignored.
+                description: What is wrong with each setting of the Cluster or the Machine that was ignored.
                 items:
                   type: string
                 type: array
@@ -513,6 +513,35 @@ spec:
                   - startTime
                   type: object
                 type: array
+              surged:
+                description: Pods that were to get their replacement first, and what came of it. At most 250.
+                items:
+                  properties:
+                    outcome:
+                      description: Isolated, Replaced, CutShort, Undone or Skipped.
+                      type: string
+                    pod:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    why:
+                      type: string
+                  required:
+                  - outcome
+                  - pod
+                  type: object
+                type: array
+              surging:
+                description: Set before the first pod is isolated, and until none is known to remain.
+                type: boolean
               traceID:
                 type: string
               unreachableSince:

@@ -54,7 +54,8 @@ macro_rules! typed_client {
 
 typed_client!(DrainClient, DrainServiceClient, "offramp.drain.v1.DrainService",
     preview_drain "PreviewDrain": drain::PreviewDrainRequest => drain::PreviewDrainResponse,
-    drain "Drain": drain::DrainRequest => drain::DrainResponse
+    drain "Drain": drain::DrainRequest => drain::DrainResponse,
+    end_surges "EndSurges": drain::EndSurgesRequest => drain::EndSurgesResponse
 );
 
 typed_client!(NodeDeletionClient, NodeDeletionServiceClient, "offramp.node_deletion.v1.NodeDeletionService",

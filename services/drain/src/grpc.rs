@@ -3,8 +3,8 @@
 use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
-    StreamDrainRequest, StreamDrainResponse,
+    DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
+    PreviewDrainRequest, PreviewDrainResponse, StreamDrainRequest, StreamDrainResponse,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
@@ -72,6 +72,18 @@ impl DrainService for Edge {
             progress: Some(answer),
         });
         Ok(Response::new(messages.boxed()))
+    }
+
+    async fn end_surges(
+        &self,
+        request: Request<EndSurgesRequest>,
+    ) -> Result<Response<EndSurgesResponse>, Status> {
+        let access = |request: &EndSurgesRequest| access_to(Verb::Act, request.target.as_ref());
+        self.calls
+            .serve("EndSurges", request, access, |request, stop| {
+                self.drainer.end_surges(request, stop)
+            })
+            .await
     }
 }
 

@@ -1,13 +1,15 @@
 //! Empties a Node as fast as its budgets allow, or says what holds it.
 //!
 //! `observe` keeps a snapshot current, `decide` turns it into actions and waits, `act` carries the actions out
-//! and `explain` turns the waits into blockers. `decide` and `explain` are pure.
+//! (`isolate` does so for surge), and `explain` turns the waits into blockers. `decide` and `explain` are pure.
 
 mod act;
 mod clock;
 mod decide;
+mod deployment_reader;
 mod explain;
 pub mod grpc;
+mod isolate;
 mod memory;
 mod observe;
 mod peers;
@@ -17,13 +19,18 @@ mod reply;
 mod run;
 mod snapshot;
 mod subject;
+mod surge_memory;
+mod surge_policy;
 mod volume_reader;
 mod wait_spans;
 
 use std::sync::Arc;
 
 use offramp::Failure;
-use offramp::drain::v1::{DrainRequest, DrainResponse, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainRequest, DrainResponse, EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest,
+    PreviewDrainResponse,
+};
 use offramp_clusters::Workloads;
 use offramp_runtime::{Progress, Stop};
 
@@ -58,5 +65,13 @@ impl Drainer {
     ) -> Result<DrainResponse, Failure> {
         // These futures hold whole Nodes and pods. Moved about unboxed, they overflow the stack of a debug build.
         Box::pin(run::drain(&self.management, request, stop, progress)).await
+    }
+
+    pub async fn end_surges(
+        &self,
+        request: EndSurgesRequest,
+        stop: Stop,
+    ) -> Result<EndSurgesResponse, Failure> {
+        Box::pin(run::end_surges(&self.management, request, stop)).await
     }
 }

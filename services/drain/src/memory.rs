@@ -14,6 +14,7 @@ use offramp_kinds::{node::NodeExt, time};
 use crate::clock::{read_duration, read_time};
 use crate::decide::{NodeChange, Removal};
 use crate::reply::{Reply, ReplyKind};
+use crate::surge_memory::SurgeMemory;
 
 /// A Node that is `Unknown` for less than this may only have flapped.
 const LONGEST_FLAP: Duration = Duration::from_secs(10);
@@ -33,6 +34,7 @@ pub(crate) struct Memory {
     /// By pod UID.
     pub requests: BTreeMap<String, PodRequests>,
     pub node_write: Option<NodeWrite>,
+    pub surges: SurgeMemory,
     /// The UIDs of the pods that were there when this call first saw the Node cordoned.
     first_pods: Option<BTreeSet<String>>,
     last_ask: Option<Timestamp>,
@@ -166,6 +168,9 @@ impl Memory {
         if is_first && let Some(workload) = &removal.returned_as {
             let returns = self.returns.entry(workload.clone()).or_default();
             *returns = returns.saturating_add(1);
+        }
+        if is_first && let Some(why) = &removal.why_no_surge {
+            self.surges.skipped(&removal.pod, why);
         }
         is_first || (is_accepted && removal.method != RemovalMethod::Evicted)
     }

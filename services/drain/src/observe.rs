@@ -13,6 +13,7 @@ use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
 use offramp_kinds::{api::Readable, reference};
 
+use crate::deployment_reader::DeploymentReader;
 use crate::snapshot::{Key, Snapshot};
 use crate::subject::node_not_found;
 use crate::volume_reader::VolumeReader;
@@ -25,6 +26,7 @@ pub(crate) struct Observer {
     attachments: Mirrored<VolumeAttachment>,
     pub surroundings: SurroundingsReader,
     pub volumes: VolumeReader,
+    pub deployments: DeploymentReader,
 }
 
 impl Observer {
@@ -40,6 +42,7 @@ impl Observer {
             attachments,
             surroundings: SurroundingsReader::default(),
             volumes: VolumeReader::new(workload.clone()),
+            deployments: DeploymentReader::new(workload.clone()),
             workload,
         }
     }
@@ -51,6 +54,7 @@ impl Observer {
             () = self.budgets.changed() => {}
             () = self.attachments.changed() => {}
             () = self.volumes.changed() => {}
+            () = self.deployments.changed() => {}
         }
     }
 
@@ -75,6 +79,7 @@ impl Observer {
             },
             surroundings,
             volumes: self.volumes.known(),
+            deployments: Arc::new(self.deployments.known()),
         })
     }
 

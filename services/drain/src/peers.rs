@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp_clusters::{Mirrored, View};
 use offramp_disruption::budget::Budget;
 
-use crate::decide::Wait;
+use crate::decide::{SurgeWait, Wait};
 
 /// By budget.
 #[derive(Default)]
@@ -30,9 +30,12 @@ impl PeerWatches {
     pub(crate) fn for_waits(view: &View, waits: &[(Arc<Pod>, Wait)]) -> Self {
         let mut watches = BTreeMap::new();
         for (_, wait) in waits {
-            if let Wait::Budget(budget) = wait
-                && !budget.never_allows()
-            {
+            let budget = match wait {
+                Wait::Budget(budget) => budget,
+                Wait::Surge(SurgeWait::Budget(budget)) => &**budget,
+                _ => continue,
+            };
+            if !budget.never_allows() {
                 watches
                     .entry(budget.object.to_string())
                     .or_insert_with(|| view.unready_pods_of(budget));

@@ -4,12 +4,15 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::core::Selector;
-use offramp::drain::v1::{DrainOptions, DrainSettings, InstanceProof, InstanceState, RemovedPod};
+use offramp::drain::v1::{
+    DrainOptions, DrainSettings, InstanceProof, InstanceState, RemovedPod, SurgeMode,
+};
 use offramp::{ErrorReason, Failure};
 use offramp_disruption::selector;
 use offramp_kinds::{capi::Cluster, is_true, marks, time};
 
 use crate::clock::read_duration;
+use crate::surge_policy::SurgePolicy;
 
 /// A stopped instance can be started again, so a proof does not last.
 const PROOF_LIFE: Duration = Duration::from_secs(30);
@@ -34,12 +37,22 @@ pub(crate) struct Policy {
     pub fence_until: Option<Timestamp>,
     /// If set, only these pods may be forced: the caller has them on record.
     pub announced: Option<Vec<RemovedPod>>,
+    pub surge: SurgePolicy,
+    /// Nothing is done but to see that no pod stays isolated.
+    pub only_ends_surges: bool,
 }
 
 impl Policy {
     pub(crate) fn new(options: DrainOptions) -> Result<Self, Failure> {
         let pod_selector = selector::parse(&options.pod_selector);
+        let mode = SurgeMode::try_from(options.surge)
+            .map_err(|_| Failure::invalid(format!("{} is not a surge mode", options.surge)))?;
+        let surge = SurgePolicy::new(
+            Some(mode).filter(|mode| *mode != SurgeMode::Unspecified),
+            limit("surge_timeout", options.surge_timeout)?,
+        );
         Ok(Self {
+            surge,
             allow_pods_without_controller: options.allow_pods_without_controller,
             allow_local_data_loss: options.allow_local_data_loss,
             grace_period: options.grace_period_seconds,

@@ -1,21 +1,25 @@
 //! What a drain would do, read without changing anything.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
-use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
+};
 use offramp::{Blocker, ErrorReason, Failure};
 use offramp_clusters::{Workload, silence};
 use offramp_disruption::budget::{self, Verdict};
 use offramp_disruption::class::{self, Class};
 use offramp_disruption::{pod, rules::Rules};
-use offramp_kinds::{capi::DrainBehavior, node::NodeExt, reference};
+use offramp_kinds::{capi::DrainBehavior, is_deleting, node::NodeExt, reference};
 use offramp_runtime::Stop;
 
-use crate::decide::{Situation, Wait};
+use crate::decide::{Remark, Situation, Wait};
+use crate::deployment_reader::DeploymentReader;
 use crate::explain::Explainer;
 use crate::observe::{SurroundingsReader, budgets_for};
 use crate::reply::ReplyKind;
@@ -29,7 +33,8 @@ pub(crate) async fn preview(
     stop: Stop,
 ) -> Result<PreviewDrainResponse, Failure> {
     let target = subject::validate(request.target)?;
-    let policy = Policy::new(request.options.unwrap_or_default())?;
+    let mut policy = Policy::new(request.options.unwrap_or_default())?;
+    policy.surge.is_ruled_out = request.without_surge;
     let purpose = if request.target_from_machine {
         Purpose::PreviewFromMachine
     } else {
@@ -46,6 +51,9 @@ pub(crate) async fn preview(
         let _started = prepared.workload.view.budgets();
         let subject = prepared.find_node(management, &target).await?;
         api_reached = true;
+        policy
+            .surge
+            .adopt(&subject, &target, request.target_from_machine);
         Box::pin(look(subject, &policy, request.server_dry_run)).await
     };
     match stop.before(looking).await.unwrap_or_else(|| Err(silence())) {
@@ -74,10 +82,11 @@ async fn look(
         rules,
         ..
     } = subject;
-    let snapshot = snapshot(&workload, node, rules).await?;
+    let mut snapshot = snapshot(&workload, node, rules).await?;
     let now = Timestamp::now();
     let mut memory = Memory::starting(now);
     memory.saw_node(&snapshot.node, now);
+    read_deployments(&workload, &mut snapshot, policy, &memory).await;
     let situation = Situation {
         snapshot: &snapshot,
         policy,
@@ -86,35 +95,48 @@ async fn look(
     };
     let classed = situation.classify_all();
 
-    let (mut waits, mut to_evict) = (Vec::new(), Vec::new());
+    let (mut waits, mut to_evict, mut pods) = (Vec::new(), Vec::new(), Vec::new());
+    let mut remarks = BTreeMap::new();
     for entry in &classed {
         let (pod, class) = entry;
-        let obstacle = situation.first_obstacle(entry);
-        if class.behavior == DrainBehavior::Drain
-            && matches!(obstacle, None | Some(Wait::Budget(_)))
+        let mut planned = plan(pod, class, &snapshot);
+        let mut obstacle = situation.first_obstacle(entry);
+        let is_drained = class.behavior == DrainBehavior::Drain;
+        if is_drained
+            && matches!(
+                obstacle,
+                None | Some(Wait::Budget(_) | Wait::SeveralBudgets(_))
+            )
         {
+            let (surge, remark) = situation.foresee_surge(pod);
+            planned.set_surge(surge);
+            if let Remark::Cannot(why) = &remark {
+                planned.why_no_surge.clone_from(why);
+            }
+            remarks.insert(pod::uid(pod).to_owned(), remark);
+        }
+        if is_drained && matches!(obstacle, None | Some(Wait::Budget(_))) {
             to_evict.push(&**pod);
         }
+        obstacle.take_if(|_| planned.surge() == SurgePlan::Surges);
         waits.extend(obstacle.map(|wait| (pod.clone(), wait)));
+        pods.push(planned);
     }
     let peers = PeerWatches::for_waits(&workload.view, &waits);
     peers.await_first_lists().await;
     let explainer = Explainer {
         snapshot: &snapshot,
+        policy,
         memory: &memory,
         peers: &peers.peers(),
         now,
     };
-    let mut blockers = explainer.waits(&waits);
+    let mut blockers = explainer.waits(&waits, &remarks);
     if server_dry_run {
         blockers.extend(foreseen_refusals(&workload, &to_evict, policy, &explainer).await?);
     }
     let (blockers, blocker_count) = offramp::rank_blockers(blockers);
 
-    let mut pods: Vec<_> = classed
-        .iter()
-        .map(|(pod, class)| plan(pod, class, &snapshot))
-        .collect();
     pods.sort_by_key(|planned| (planned.action() == PodAction::Skip, planned.order));
     Ok(PreviewDrainResponse {
         node: snapshot.node.name_any(),
@@ -125,7 +147,37 @@ async fn look(
         node_ready: snapshot.node.is_ready(),
         api_reached: true,
         server_dry_run,
+        surge: policy.surge.mode.clone().unwrap_or(SurgeMode::Never).into(),
     })
+}
+
+/// What one read shows decides what else is wanted. A preview counts no replacements, so it watches nothing.
+async fn read_deployments(
+    workload: &Arc<Workload>,
+    snapshot: &mut Snapshot,
+    policy: &Policy,
+    memory: &Memory,
+) {
+    let mut reader = DeploymentReader::for_one_look(workload.clone());
+    loop {
+        let situation = Situation {
+            snapshot,
+            policy,
+            memory,
+            now: memory.start,
+        };
+        let classed = situation.classify_all().into_iter();
+        let leaving = classed
+            .filter(|(pod, class)| class.behavior == DrainBehavior::Drain && !is_deleting(&**pod));
+        let wanted = leaving
+            .flat_map(|(pod, _)| situation.wanted_for(&pod))
+            .collect();
+        if !reader.read(&wanted) {
+            return;
+        }
+        reader.changed().await;
+        snapshot.deployments = Arc::new(reader.known());
+    }
 }
 
 /// A preview says nothing about volumes, so it reads none.
@@ -196,5 +248,6 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
             Vec::new()
         },
         lost_for_good: interrupted && class::is_lost_for_good(pod, &snapshot.surroundings),
+        ..PlannedPod::default()
     }
 }

@@ -1,9 +1,13 @@
 //! Everything about the cluster that a decision reads.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
+use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{AttachedVolume, Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
+use offramp::Failure;
+use offramp_clusters::HashSelector;
 use offramp_disruption::{budget::Budget, class::Surroundings};
 
 /// A namespace and a name.
@@ -19,6 +23,7 @@ pub(crate) struct Snapshot {
     pub attachments: Vec<Arc<VolumeAttachment>>,
     pub surroundings: Arc<Surroundings>,
     pub volumes: Arc<KnownVolumes>,
+    pub deployments: Arc<KnownDeployments>,
 }
 
 impl Snapshot {
@@ -44,4 +49,31 @@ pub(crate) struct Volume {
     /// Its name in a Node's `volumesAttached`.
     pub attached_as: Option<String>,
     pub claim: Option<Key>,
+}
+
+/// Something that a decision would like the next snapshot to have.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Wanted {
+    Deployment(Key),
+    /// That Deployment, kept current.
+    Changes(Key),
+    /// The same, and its pods on all Nodes.
+    Pods(Key),
+    /// Of a namespace.
+    HashSelectors(String),
+    Claim(Key),
+}
+
+/// What has been read of that so far. None is an object that does not exist.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct KnownDeployments {
+    pub by_name: BTreeMap<Key, Result<Option<Arc<Deployment>>, Failure>>,
+    /// Deployments whose reads keep failing.
+    pub unreadable: BTreeSet<Key>,
+    /// By Deployment: the pods that its selector matches.
+    pub pods: BTreeMap<Key, Result<Vec<Arc<Pod>>, Failure>>,
+    /// By namespace.
+    pub hash_selectors: BTreeMap<String, Result<Vec<HashSelector>, Failure>>,
+    /// By claim.
+    pub access_modes: BTreeMap<Key, Result<Option<Vec<String>>, Failure>>,
 }

@@ -60,6 +60,8 @@ pub(crate) enum Purpose {
     /// The caller has read the Machine and its Cluster, and has sent their settings.
     DrainWithSettings,
     Drain,
+    /// It must work whatever has become of the Machine and the drain rules, so neither is read.
+    EndSurges,
 }
 
 pub(crate) struct Subject {
@@ -120,7 +122,8 @@ impl Subject {
             false => Box::pin(management.workloads.resolve(target.cluster.as_ref())).await?,
         };
         let (mut machine, mut rules) = (None, Arc::new(Vec::new()));
-        if let Some(cluster) = &cluster {
+        let reads_machine = purpose != Purpose::EndSurges;
+        if let Some(cluster) = cluster.as_ref().filter(|_| reads_machine) {
             rules = management
                 .rules_in(
                     cluster.to_ref().namespace,
@@ -142,6 +145,7 @@ impl Subject {
             cluster,
             machine,
             rules,
+            reads_machine,
         })
     }
 }
@@ -151,6 +155,7 @@ pub(crate) struct Prepared {
     cluster: Option<Cluster>,
     machine: Option<Machine>,
     rules: Arc<Vec<MachineDrainRule>>,
+    reads_machine: bool,
 }
 
 impl Prepared {
@@ -175,6 +180,7 @@ impl Prepared {
             cluster,
             mut machine,
             rules,
+            reads_machine,
         } = self;
         if let Some(machine) = machine
             .as_ref()
@@ -194,7 +200,7 @@ impl Prepared {
         let annotated = node
             .annotations()
             .get(MACHINE_ANNOTATION)
-            .filter(|name| text::check_name("", name).is_ok());
+            .filter(|name| reads_machine && text::check_name("", name).is_ok());
         if let (None, Some(cluster), Some(name)) = (&target.machine, &cluster, annotated) {
             machine = read_machine(management, cluster, name)
                 .await?

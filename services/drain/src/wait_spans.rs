@@ -1,4 +1,4 @@
-//! One span for each wait on a budget, a pod or a volume, so that a trace shows where the time went.
+//! One span for each wait on a budget, a pod, a replacement or a volume, so that a trace shows where the time went.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 use offramp_kinds::reference;
 use tracing::Span;
 
-use crate::decide::{Decision, Wait};
+use crate::decide::{Decision, SurgeWait, Wait};
 
 /// A span is exported only when it ends. So that a drain that is stuck shows in its trace, a long wait is cut into several.
 const LONGEST_SPAN: Duration = Duration::from_secs(20);
@@ -18,6 +18,9 @@ impl WaitSpans {
     pub(crate) fn update(&mut self, decision: &Decision) {
         let pods = decision.waits.iter().map(|(pod, wait)| match wait {
             Wait::Budget(budget) => ("wait for budget", budget.object.to_string()),
+            Wait::Surge(SurgeWait::Replacement(_)) => {
+                ("wait for replacement", reference(&**pod).to_string())
+            }
             _ => ("wait for pod", reference(&**pod).to_string()),
         });
         let volumes = decision

@@ -1,22 +1,31 @@
-//! Nodes that once had a Machine and have none now.
+//! What removals have left behind: Nodes that have lost their Machine, and pods that a surge has isolated.
 
-use k8s_openapi::api::core::v1::Node;
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::Failure;
-use offramp::node_deletion::v1::{ListOrphanNodesRequest, ListOrphanNodesResponse, OrphanNode};
-use offramp_clusters::{Workloads, ask, ask_management};
-use offramp_kinds::Decoded;
+use offramp::node_deletion::v1::{
+    IsolatedPod, ListOrphanNodesRequest, ListOrphanNodesResponse, OrphanNode,
+};
+use offramp_clusters::{Workload, Workloads, ask, ask_management};
 use offramp_kinds::capi::{MACHINE_ANNOTATION, Machine};
+use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::node::NodeExt;
+use offramp_kinds::{Decoded, is_deleting, reference, time};
 
 pub(crate) async fn list(
     workloads: &Workloads,
     request: ListOrphanNodesRequest,
 ) -> Result<ListOrphanNodesResponse, Failure> {
-    let cluster = request
-        .cluster
-        .ok_or_else(|| Failure::invalid("name a Cluster: only a Cluster has Machines"))?;
-    let workload = workloads.resolve(Some(&cluster)).await?.workload;
+    let target = workloads.resolve(request.cluster.as_ref()).await?;
+    let workload = target.workload;
+    let mut isolated_pods = isolated_pods(&workload).await?;
+    let Some(cluster) = request.cluster else {
+        return Ok(ListOrphanNodesResponse {
+            nodes: Vec::new(),
+            isolated_pods,
+        });
+    };
     let everything = ListParams::default();
     // Nodes first: a Machine is older than its Node, so a new pair cannot look like an orphan.
     let nodes = ask(
@@ -32,12 +41,49 @@ pub(crate) async fn list(
         .items;
     // One that cannot be decoded may be this Cluster's, and then still claims its Node by name.
     machines.retain(|machine| machine.error.is_some() || machine.spec.cluster_name == cluster.name);
+    // offramp or Cluster API drains the Node of a deleting Machine. A surge that lasts this long is listed all the
+    // same, because the hook may be holding the Machine for an orchestrator that is down.
+    let is_being_drained = |pod: &IsolatedPod| {
+        let is_draining = |machine: &Decoded<Machine>| {
+            let is_paused = target
+                .cluster
+                .as_ref()
+                .is_some_and(|cluster| machine.is_paused(cluster));
+            is_deleting(machine) && !is_paused && machine.node_name() == Some(&pod.node)
+        };
+        let age = pod
+            .since
+            .and_then(time::from_proto)
+            .map(|since| time::elapsed(since, Timestamp::now()));
+        age.is_some_and(|age| age <= surge::DEFAULT_TIMEOUT) && machines.iter().any(is_draining)
+    };
+    isolated_pods.retain(|pod| !is_being_drained(pod));
     Ok(ListOrphanNodesResponse {
         nodes: nodes
             .iter()
             .filter_map(|node| orphan(node, &machines))
             .collect(),
+        isolated_pods,
     })
+}
+
+async fn isolated_pods(workload: &Workload) -> Result<Vec<IsolatedPod>, Failure> {
+    let isolated =
+        ListParams::default().labels(&format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH));
+    let pods = ask(
+        "listing isolated pods",
+        Api::<Pod>::all(workload.client.clone()).list(&isolated),
+    )
+    .await?;
+    let staying = pods
+        .into_iter()
+        .filter(|pod| surge::is_isolated(pod) && !is_deleting(pod));
+    let listed = staying.map(|pod| IsolatedPod {
+        pod: Some(reference(&pod)),
+        since: Isolation::of(&pod).map(|mark| time::to_proto(mark.time)),
+        node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
+    });
+    Ok(listed.collect())
 }
 
 fn orphan(node: &Node, machines: &[Decoded<Machine>]) -> Option<OrphanNode> {

@@ -67,6 +67,12 @@ pub(super) fn healthy_conditions() -> Value {
     ])
 }
 
+/// An EndpointSlice lists only pods that have one. Nothing dials it: the range is reserved for benchmarks.
+fn address(uid: &str) -> String {
+    let byte = |at: usize| u8::from_str_radix(&uid[at..at + 2], 16).unwrap();
+    format!("198.18.{}.{}", byte(0), byte(2))
+}
+
 /// The lab names each volume after its claim.
 fn volumes(pod: &Value) -> Vec<String> {
     let claims = items(&pod["spec"]["volumes"])
@@ -265,7 +271,7 @@ impl Kubelets {
         let report = async |phase: &str, ready: &str, restarts: u32| {
             let container = json!({"name": "app", "image": "app", "imageID": "", "ready": ready == "True", "restartCount": restarts});
             let status = json!({
-                "phase": phase, "containerStatuses": [container],
+                "phase": phase, "containerStatuses": [container], "podIP": address(uid), "podIPs": [{"ip": address(uid)}],
                 "startTime": pod["status"]["startTime"].as_str().map_or_else(now, str::to_owned),
                 "conditions": [{"type": "Ready", "status": ready, "lastTransitionTime": now()}],
             });

@@ -28,10 +28,14 @@ pub enum Fault {
     Release,
     OtherShard,
     StrippedFinalizer,
+    /// The Cluster's surge mode, in the place of `when-blocked`.
+    SurgeMode(&'static str),
+    /// No replacement can be created, so surges are undone.
+    FullQuota,
 }
 
 impl Fault {
-    pub const ALL: [Self; 20] = [
+    pub const ALL: [Self; 23] = [
         Self::Killed("drain"),
         Self::Killed("node-deletion"),
         Self::Frozen("drain"),
@@ -61,6 +65,9 @@ impl Fault {
         Self::Release,
         Self::OtherShard,
         Self::StrippedFinalizer,
+        Self::SurgeMode("always"),
+        Self::SurgeMode("never"),
+        Self::FullQuota,
     ];
 
     /// It leaves the drains under way to Cluster API.
@@ -117,6 +124,16 @@ impl Target<'_> {
             Fault::OtherShard => {
                 self.change_cluster(labelled("shard", "b"), labelled("shard", "a"))
                     .await
+            }
+            Fault::SurgeMode(mode) => {
+                let key = marks::surge::MODE;
+                self.change_cluster(annotated(key, mode), annotated(key, "when-blocked"))
+                    .await
+            }
+            Fault::FullQuota => {
+                self.scene.quota(0).await;
+                sleep(OUTAGE).await;
+                self.scene.workload.delete("ResourceQuota", "pods").await;
             }
             Fault::StrippedFinalizer => self.strip_finalizer(spare_name).await,
         }

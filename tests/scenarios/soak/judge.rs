@@ -61,7 +61,26 @@ impl Log {
             .filter(|write| write.request.resource == "pods/eviction")
     }
 
-    /// A drained Machine's pods were each evicted before its instance was deleted.
+    pub fn isolations(&self) -> usize {
+        let hash =
+            |write: &Write| write.sent["metadata"]["labels"][marks::surge::HASH_LABEL].clone();
+        self.workload
+            .iter()
+            .filter(|write| hash(write) == marks::surge::ISOLATED_HASH)
+            .count()
+    }
+
+    /// Evictions, and what a ReplicaSet deletes when a surge is undone.
+    fn departures(&self) -> impl Iterator<Item = &Write> {
+        let deletions = self.workload.iter().filter(|Write { request, .. }| {
+            request.resource == "pods"
+                && request.verb == "delete"
+                && request.agent == "kube-controller-manager"
+        });
+        self.evictions().chain(deletions)
+    }
+
+    /// A drained Machine's pods were each asked to leave before its instance was deleted.
     pub fn pods_lost_with_their_instance(&self) -> Vec<&str> {
         let deleted = self.deleted_instances();
         let bindings = self.bindings();
@@ -69,7 +88,7 @@ impl Log {
         let is_lost = |pod: &str, node: &str| {
             deleted.get(node).is_some_and(|deleted| {
                 !self
-                    .evictions()
+                    .departures()
                     .any(|Write { request, .. }| request.name == pod && request.time < *deleted)
             })
         };

@@ -32,8 +32,8 @@ fn wave(number: usize) -> Vec<String> {
 async fn machines_keep_leaving_safely_while_things_break() {
     let waves = setting("OFFRAMP_SOAK_REMOVALS", 10) as usize / WAVE;
     let mut random = fastrand::Rng::with_seed(setting("OFFRAMP_SOAK_SEED", 1));
-    let labels = json!({"metadata": {"labels": {marks::MODE: "manage", "shard": "a"}}});
-    let scene = Scene::on(Lab::with_audit(Detail::Objects), "soak", labels).await;
+    let cluster = json!({"metadata": {"labels": {marks::MODE: "manage", "shard": "a"}, "annotations": {marks::surge::MODE: "when-blocked"}}});
+    let scene = Scene::on(Lab::with_audit(Detail::Objects), "soak", cluster).await;
     let values = json!({"clusterSelector": "shard=a", "orchestrator": {"extraArgs": ["--lease-duration=6s"]}});
     let mut target = Target {
         workload_link: scene.workload_link().await,
@@ -153,6 +153,11 @@ async fn machines_keep_leaving_safely_while_things_break() {
     assert!(log.fewest_serving(REPLICAS) >= REPLICAS - MAX_UNAVAILABLE);
     assert_eq!(log.deleting_machines_left_with_the_hook(), [""; 0]);
     assert_eq!(log.nodes_deleted_under_their_instance(), [""; 0]);
+    assert!(log.isolations() > 0, "no pod has surged");
+    let is_isolated = |pod: &Value| {
+        pod["metadata"]["labels"][marks::surge::HASH_LABEL] == marks::surge::ISOLATED_HASH
+    };
+    assert!(!scene.pods("web").await.iter().any(is_isolated));
     for node in log.nodes_drained_by_cluster_api() {
         assert!(
             left_to_cluster_api.contains(&node),

@@ -1,5 +1,6 @@
 //! Reaching workload clusters: their kubeconfig Secrets, one shared view of each, and what their errors mean.
 
+mod deployments;
 mod errors;
 mod kubeconfig;
 mod lingering;
@@ -11,6 +12,7 @@ mod view;
 mod workload;
 mod workloads;
 
+pub use deployments::{Deployments, HashSelector};
 pub use errors::{absent_is_none, ask, ask_management, explain, silence, with_timeout};
 pub use mirror::Mirrored;
 pub use nodes::{find_node, pods_on};

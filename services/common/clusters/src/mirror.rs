@@ -103,9 +103,14 @@ impl<K: Readable> Mirrored<K> {
         }
     }
 
-    /// Waits for the first list. An error means that the copy cannot be trusted now.
+    /// None until the first list ends. An error means that the copy cannot be trusted now.
+    pub fn health(&self) -> Option<Result<(), Failure>> {
+        self.state.borrow().health.clone()
+    }
+
+    /// Waits for the first list, and returns the copy's health.
     pub async fn synced(&self) -> Result<(), Failure> {
-        if let Some(health) = self.state.borrow().health.clone() {
+        if let Some(health) = self.health() {
             return health;
         }
         let mut state = self.state.clone();

@@ -1,14 +1,27 @@
 //! The fields that a view keeps. A decision that reads another field must add it here.
 
-use k8s_openapi::api::core::v1::{ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus};
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::{
+    ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, PodTemplateSpec,
+};
 use kube::Resource;
 use offramp_disruption::class::MIRROR_ANNOTATION;
+use offramp_kinds::marks::surge;
+
+const ANNOTATIONS: [&str; 6] = [
+    MIRROR_ANNOTATION,
+    surge::MODE,
+    surge::MAX_SURGE,
+    surge::ISOLATED,
+    surge::UNDONE,
+    surge::REVISION,
+];
 
 pub(crate) fn bookkeeping<K: Resource>(object: &mut K) {
     let metadata = object.meta_mut();
     metadata.managed_fields = None;
     if let Some(annotations) = &mut metadata.annotations {
-        annotations.retain(|key, _| key == MIRROR_ANNOTATION);
+        annotations.retain(|key, _| ANNOTATIONS.contains(&key.as_str()));
     }
 }
 
@@ -19,6 +32,19 @@ pub(crate) fn node(node: &mut Node) {
         volumes_attached: status.volumes_attached,
         ..NodeStatus::default()
     });
+}
+
+pub(crate) fn deployment(deployment: &mut Deployment) {
+    bookkeeping(deployment);
+    if let Some(spec) = &mut deployment.spec {
+        spec.template = PodTemplateSpec {
+            metadata: None,
+            spec: spec.template.spec.take().map(|pod| PodSpec {
+                node_name: pod.node_name,
+                ..PodSpec::default()
+            }),
+        };
+    }
 }
 
 pub(crate) fn pod(pod: &mut Pod) {

@@ -23,9 +23,9 @@ use tokio::time::Instant;
 
 use crate::lingering::Lingering;
 use crate::mirror::{Mirror, Mirrored};
-use crate::{RecentReads, ask, pods_on, trim};
+use crate::{Deployments, RecentReads, ask, pods_on, trim};
 
-const LINGER: Duration = Duration::from_secs(15);
+pub(crate) const LINGER: Duration = Duration::from_secs(15);
 /// The whole cluster is watched once this many Nodes were wanted within `LINGER`,
 const MANY_NODES: usize = 8;
 /// if it has no more pods than this for each of them,
@@ -55,11 +55,13 @@ pub struct View {
     daemon_sets: RecentReads<(String, String, String), bool>,
     namespace_labels: RecentReads<String, Labels>,
     lookups: Semaphore,
+    pub deployments: Deployments,
 }
 
 impl View {
     pub(crate) fn new(client: Client) -> Self {
         Self {
+            deployments: Deployments::new(client.clone()),
             client,
             nodes: Lingering::new(LINGER),
             pods: Lingering::new(LINGER),
@@ -187,12 +189,7 @@ impl View {
     }
 
     fn watch_pods(&self, scope: Scope, node: &str) -> Mirrored<Pod> {
-        let node_of = |pod: &Pod| {
-            pod.spec
-                .as_ref()
-                .and_then(|spec| spec.node_name.clone())
-                .unwrap_or_default()
-        };
+        let node_of = |pod: &Pod| pod::node(pod).to_owned();
         let start = || {
             Mirror::start(
                 self.all(),

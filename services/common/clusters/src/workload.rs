@@ -9,7 +9,7 @@ use moka::sync::Cache;
 use offramp_kinds::api::close_silent_connections;
 use offramp_kinds::client;
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, Semaphore};
+use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, RwLock, Semaphore};
 use tower::limit::RateLimitLayer;
 use tracing::Instrument;
 
@@ -28,6 +28,9 @@ pub struct Workload {
     /// The UIDs of pods whose eviction has lately been asked for and answered. A caller's calls may all be shorter
     /// than a webhook takes, so that none of them hears the answer itself.
     pub asked_pods: Cache<String, ()>,
+    /// Each write that isolates a pod holds this for reading. It can outlast its call, and whoever cleans up
+    /// after that call must not miss the pod.
+    pub isolations: Arc<RwLock<()>>,
     budget_turns: Mutex<HashMap<String, Weak<FairMutex<()>>>>,
     write_slots: Semaphore,
 }
@@ -45,6 +48,7 @@ impl Workload {
             view: View::new(client.clone()),
             client,
             asked_pods: Cache::builder().time_to_live(ASKED_PODS_KEPT_FOR).build(),
+            isolations: Arc::default(),
             budget_turns: Mutex::default(),
             write_slots: Semaphore::new(WRITES_AT_ONCE),
         })

@@ -6,6 +6,7 @@ use std::fmt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp_kinds::capi::{DRAIN_LABEL, DrainBehavior};
+use offramp_kinds::marks::surge;
 
 use crate::{Labels, pod, rules::Rules};
 
@@ -87,9 +88,10 @@ pub fn has_foreign_daemon_set(pod: &Pod) -> bool {
         .is_some_and(|owner| owner.kind == "DaemonSet" && pod::group(owner) != "apps")
 }
 
-/// A running pod that nothing would recreate.
+/// A running pod that nothing would recreate. One that a surge has isolated has been recreated already.
 pub fn is_lost_for_good(pod: &Pod, surroundings: &Surroundings) -> bool {
-    !pod::is_finished(pod) && (pod::controller(pod).is_none() || is_orphan(pod, surroundings))
+    let is_bare = pod::controller(pod).is_none() && !surge::is_isolated(pod);
+    !pod::is_finished(pod) && (is_bare || is_orphan(pod, surroundings))
 }
 
 fn is_orphan(pod: &Pod, surroundings: &Surroundings) -> bool {

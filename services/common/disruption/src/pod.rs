@@ -6,6 +6,7 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, Taint, Toleration, Volume};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use offramp::ObjectRef;
+use offramp_kinds::marks::surge;
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 
@@ -15,6 +16,13 @@ pub fn namespace(pod: &Pod) -> &str {
 
 pub fn uid(pod: &Pod) -> &str {
     pod.metadata.uid.as_deref().unwrap_or_default()
+}
+
+/// Empty until the pod is scheduled.
+pub fn node(pod: &Pod) -> &str {
+    let spec = pod.spec.as_ref();
+    spec.and_then(|spec| spec.node_name.as_deref())
+        .unwrap_or_default()
 }
 
 pub fn phase(pod: &Pod) -> &str {
@@ -71,10 +79,10 @@ pub fn is_custom(owner: &OwnerReference) -> bool {
 
 /// What a person would edit: the Deployment rather than its ReplicaSet.
 pub fn workload(pod: &Pod) -> Option<ObjectRef> {
-    let owner = controller(pod)?;
+    let owner = controller(pod).or_else(|| surge::keeper(pod))?;
     let deployment = pod
         .labels()
-        .get("pod-template-hash")
+        .get(surge::HASH_LABEL)
         .filter(|_| owner.kind == "ReplicaSet");
     Some(
         match deployment.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-'))
@@ -122,6 +130,16 @@ pub fn ephemeral_claims(pod: &Pod) -> impl Iterator<Item = String> {
     volumes(pod)
         .filter(|volume| volume.ephemeral.is_some())
         .map(|volume| format!("{}-{}", pod.name_any(), volume.name))
+}
+
+/// Such a pod may be scheduled to a cordoned Node.
+pub fn tolerates_cordon(pod: &Pod) -> bool {
+    let cordon = Taint {
+        key: "node.kubernetes.io/unschedulable".into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    };
+    tolerates(pod, &cordon)
 }
 
 pub fn tolerates(pod: &Pod, taint: &Taint) -> bool {

@@ -2,11 +2,12 @@
 
 use std::{sync::Arc, time::Duration};
 
-use k8s_openapi::api::core::v1::{Pod, Taint};
+use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, core::SelectorExt};
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
+use offramp_kinds::marks::surge::{HASH_LABEL, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
 
 use super::Situation;
@@ -26,7 +27,7 @@ impl Situation<'_> {
     }
 
     fn classify(&self, pod: &Pod) -> Class {
-        if !self.policy.pod_selector.matches(pod.labels()) {
+        if !self.is_selected(pod) {
             return Class::skip(Basis::NotSelected);
         }
         if self.is_long_terminating(pod) {
@@ -45,6 +46,16 @@ impl Situation<'_> {
         } else {
             class
         }
+    }
+
+    /// An isolated pod is judged by the hash that it had.
+    fn is_selected(&self, pod: &Pod) -> bool {
+        let Some(isolation) = Isolation::of(pod) else {
+            return self.policy.pod_selector.matches(pod.labels());
+        };
+        let mut labels = pod.labels().clone();
+        labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+        self.policy.pod_selector.matches(&labels)
     }
 
     fn is_long_terminating(&self, pod: &Pod) -> bool {
@@ -80,12 +91,7 @@ impl Situation<'_> {
 
     /// Set if the pod came to the Node after the drain began: what to count it under.
     pub(super) fn returned_as(&self, pod: &Pod) -> Option<String> {
-        let cordon = Taint {
-            key: "node.kubernetes.io/unschedulable".into(),
-            effect: "NoSchedule".into(),
-            ..Taint::default()
-        };
-        let margin = if pod::tolerates(pod, &cordon) {
+        let margin = if pod::tolerates_cordon(pod) {
             Duration::ZERO
         } else {
             CORDON_RACE

@@ -5,10 +5,13 @@ mod deadline;
 mod pods;
 #[cfg(test)]
 mod properties;
+mod surge;
+mod surge_steps;
 #[cfg(test)]
 mod tests;
 mod volumes;
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::Timestamp;
@@ -20,9 +23,11 @@ use offramp_disruption::{budget::Budget, class::Class, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
+pub(crate) use surge::{PodChange, PodPatch, Remark, SurgeWait, selector_of, why_unavailable};
 pub(crate) use volumes::HeldVolume;
 
-use crate::{memory::Memory, policy::Policy, snapshot::Snapshot};
+use crate::snapshot::{Snapshot, Wanted};
+use crate::{memory::Memory, policy::Policy};
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Decision {
@@ -34,6 +39,14 @@ pub(crate) struct Decision {
     pub removals: Vec<Removal>,
     /// Forced removals that are due, and that the caller has yet to put on record.
     pub to_force: Vec<RemovedPod>,
+    pub patches: Vec<PodPatch>,
+    /// A pod is due to be isolated, and the caller has yet to note that.
+    pub wants_surge: bool,
+    /// By pod UID.
+    pub remarks: BTreeMap<String, Remark>,
+    /// Isolated pods that are left so, and why.
+    pub stranded: Vec<(Arc<Pod>, String)>,
+    pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
     pub pods_remaining: usize,
@@ -86,6 +99,8 @@ pub(crate) struct Removal {
     pub is_signal: bool,
     /// Set if the pod came to the Node after the drain began: what to count it under.
     pub returned_as: Option<String>,
+    /// Set if surge was asked for.
+    pub why_no_surge: Option<String>,
 }
 
 impl Removal {
@@ -125,6 +140,7 @@ pub(crate) enum Wait {
         first: i32,
     },
     Returning(u32),
+    Surge(SurgeWait),
 }
 
 pub(crate) fn decide(
@@ -142,6 +158,13 @@ pub(crate) fn decide(
     };
     let classed = situation.classify_all();
     let mut decision = situation.decide_pods(&classed);
+    if policy.only_ends_surges {
+        decision.stage = match decision.pods_remaining {
+            0 => DrainStage::Drained,
+            _ => DrainStage::Evicting,
+        };
+        return decision;
+    }
 
     decision.node_change = if !node.is_cordoned() {
         Some(NodeChange::Cordon)
@@ -154,6 +177,11 @@ pub(crate) fn decide(
     }
     if decision.node_change.is_some() {
         decision.removals.clear();
+        decision.patches.clear();
+    }
+    if policy.surge.must_announce {
+        decision.wants_surge = decision.patches.iter().any(PodPatch::isolates);
+        decision.patches.retain(|patch| !patch.isolates());
     }
     if decision.node_change.is_some()
         || decision.pods_remaining > 0

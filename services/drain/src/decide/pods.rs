@@ -9,6 +9,7 @@ use offramp_disruption::budget::{self, Verdict};
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
+use offramp_kinds::marks::surge;
 use offramp_kinds::{creation_time, is_deleting, reference, time};
 
 use super::classes::Classed;
@@ -43,7 +44,6 @@ impl Situation<'_> {
         if gives_up {
             due.clear();
         }
-        decision.pods_remaining = due.len();
 
         let deadline = Deadline::new(
             &due,
@@ -61,7 +61,7 @@ impl Situation<'_> {
             let (removal, wait) = if self.is_fencing() {
                 self.fence(pod)
             } else if class.order == first_group {
-                self.drain(entry, deadline.as_ref())
+                self.drain_or_surge(entry, deadline.as_ref(), &mut decision)
             } else if is_deleting(&**pod) {
                 (None, Wait::Terminating)
             } else {
@@ -79,13 +79,29 @@ impl Situation<'_> {
                 .removals
                 .extend(removal.filter(|removal| self.may_send(removal)));
         }
+        for (pod, class) in classed {
+            // A pod that the selector leaves out may be another drain's.
+            let is_left = class.basis != Basis::NotSelected
+                && (gives_up || class.behavior != DrainBehavior::Drain);
+            if is_left && surge::is_isolated(pod) && !is_deleting(&**pod) {
+                self.wind_up(pod, class, &mut decision);
+            }
+        }
+        decision.pods_remaining = decision.waits.len();
+        decision
+            .patches
+            .retain(|patch| self.memory.surges.may_patch(&patch.pod, self.now));
         self.keep_within_budgets(&mut decision.removals);
         decision
     }
 
     /// The pod that has waited longest goes first, or a few that a webhook refuses would take every turn.
+    /// Among equals an isolated pod does, because its replacement has paid for the slot.
     fn keep_within_budgets(&self, removals: &mut Vec<Removal>) {
-        removals.sort_by_key(|removal| self.memory.last_answer(&removal.pod).map(|last| last.time));
+        removals.sort_by_key(|removal| {
+            let last_asked = self.memory.last_answer(&removal.pod).map(|last| last.time);
+            (last_asked, !surge::is_isolated(&removal.pod))
+        });
         let mut allowances = self.allowances();
         removals.retain(|removal| {
             let Some(budget) = removal.budget_drawn_on() else {
@@ -135,8 +151,14 @@ impl Situation<'_> {
     }
 
     fn missing_consent(&self, pod: &Pod) -> Option<Wait> {
-        // Some controllers answer an eviction by taking the pod from its owner, and delete it later.
-        if self.memory.last_answer(pod).is_some() {
+        // Some controllers answer an eviction by taking the pod from its owner, and delete it later. The watch
+        // can show that before the answer has come.
+        let requests = self.memory.of(pod);
+        if requests.is_some_and(|it| it.under_way.is_some() || it.last.is_some()) {
+            return None;
+        }
+        // The drain that isolated the pod had consent to evict it.
+        if surge::is_isolated(pod) {
             return None;
         }
         if !self.policy.allow_pods_without_controller
@@ -161,13 +183,13 @@ impl Situation<'_> {
         }
     }
 
-    fn drain(&self, entry: &Classed, deadline: Option<&Deadline>) -> (Option<Removal>, Wait) {
+    pub(super) fn drain(
+        &self,
+        entry: &Classed,
+        deadline: Option<&Deadline>,
+    ) -> (Option<Removal>, Wait) {
         let (pod, class) = entry;
-        let own_grace = if self.is_node_lost() {
-            Some(LOST_NODE_GRACE)
-        } else {
-            self.policy.grace_period
-        };
+        let own_grace = self.own_grace();
         let grace = deadline
             .and_then(|deadline| deadline.shortened_grace(pod, own_grace))
             .or(own_grace);
@@ -178,13 +200,9 @@ impl Situation<'_> {
             let age = creation_time(&**pod)
                 .map(|created| time::elapsed(created, self.now))
                 .unwrap_or_default();
-            let budgets = match budget::verdict(pod, &self.snapshot.budgets) {
-                Verdict::Allowed(budget) => vec![budget.object.clone()],
-                _ => Vec::new(),
-            };
             let is_paused = looping.is_some() && age < PAUSE_IN_A_LOOP;
             return (
-                (!is_paused).then(|| eviction(budgets)),
+                (!is_paused).then(|| eviction(self.budget_drawn_on(pod))),
                 looping.unwrap_or(Wait::Request),
             );
         };
@@ -205,8 +223,7 @@ impl Situation<'_> {
             _ => return (None, obstacle),
         };
 
-        let is_overdue =
-            deadline.is_some_and(|deadline| self.now >= deadline.last_moment(entry, own_grace));
+        let is_overdue = self.is_overdue(entry, deadline);
         let signal = Removal {
             is_signal: true,
             ..eviction(Vec::new())
@@ -217,6 +234,24 @@ impl Situation<'_> {
             (is_overdue || self.is_signal_due(pod, is_held_for_good)).then_some(signal)
         };
         (removal, obstacle)
+    }
+
+    pub(super) fn own_grace(&self) -> Option<u32> {
+        match self.is_node_lost() {
+            true => Some(LOST_NODE_GRACE),
+            false => self.policy.grace_period,
+        }
+    }
+
+    pub(super) fn is_overdue(&self, entry: &Classed, deadline: Option<&Deadline>) -> bool {
+        deadline.is_some_and(|deadline| self.now >= deadline.last_moment(entry, self.own_grace()))
+    }
+
+    pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
+        match budget::verdict(pod, &self.snapshot.budgets) {
+            Verdict::Allowed(budget) => vec![budget.object.clone()],
+            _ => Vec::new(),
+        }
     }
 
     fn was_asked(&self, pod: &Pod) -> bool {
@@ -239,7 +274,7 @@ impl Situation<'_> {
         }
     }
 
-    fn removal(
+    pub(super) fn removal(
         &self,
         pod: &Arc<Pod>,
         method: RemovalMethod,
@@ -253,11 +288,12 @@ impl Situation<'_> {
             budgets,
             is_signal: false,
             returned_as: self.returned_as(pod).filter(|_| !is_deleting(&**pod)),
+            why_no_surge: None,
         }
     }
 
     /// A pod has one request at a time, and the same request is repeated only after a pause.
-    fn may_send(&self, removal: &Removal) -> bool {
+    pub(super) fn may_send(&self, removal: &Removal) -> bool {
         let Some(requests) = self.memory.of(&removal.pod) else {
             return true;
         };

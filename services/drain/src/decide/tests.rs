@@ -181,11 +181,12 @@ fn an_operator_gets_five_minutes_before_a_person_is_needed() {
         let decision = decide(snapshot, &Policy::default(), memory, now);
         let blocker = Explainer {
             snapshot,
+            policy: &Policy::default(),
             memory,
             peers: &Peers::default(),
             now,
         }
-        .waits(&decision.waits)
+        .waits(&decision.waits, &decision.remarks)
         .remove(0);
         (blocker.reason(), blocker.waiting_can_help)
     };
@@ -253,4 +254,17 @@ fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
         (decision.pods_remaining, decision.pods_left[0].name.as_str()),
         (1, "q")
     );
+}
+
+#[test]
+fn a_pod_that_loses_its_owner_while_its_eviction_is_under_way_needs_no_consent() {
+    let mut snapshot = snapshot("apps/v1", Value::Null);
+    let mut memory = Memory::starting(at(0));
+    let first = decide(&snapshot, &Policy::default(), &memory, at(0));
+    memory.sent(&first.removals[0], at(0));
+    Arc::make_mut(&mut snapshot.pods[0])
+        .metadata
+        .owner_references = None;
+    let second = decide(&snapshot, &Policy::default(), &memory, at(0));
+    assert!(matches!(second.waits[..], [(_, Wait::Request)]));
 }

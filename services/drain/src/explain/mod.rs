@@ -2,9 +2,10 @@
 
 mod budgets;
 mod requests;
+mod surges;
 mod volumes;
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
@@ -16,8 +17,9 @@ use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
 use offramp_kinds::{deletion_time, marks, node::NodeExt, reference, time};
 
 pub(crate) use requests::{failing, pending};
+pub(crate) use surges::stranded;
 
-use crate::decide::{Decision, Wait};
+use crate::decide::{Decision, Remark, Wait};
 use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
@@ -27,19 +29,20 @@ const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
 
 pub(crate) struct Explainer<'a> {
     pub snapshot: &'a Snapshot,
+    pub policy: &'a Policy,
     pub memory: &'a Memory,
     pub peers: &'a Peers,
     pub now: Timestamp,
 }
 
 impl Explainer<'_> {
-    pub(crate) fn decision(&self, decision: &Decision, policy: &Policy) -> Vec<Blocker> {
-        let mut blockers = self.waits(&decision.waits);
+    pub(crate) fn decision(&self, decision: &Decision) -> Vec<Blocker> {
+        let mut blockers = self.waits(&decision.waits, &decision.remarks);
         blockers.extend(decision.node_change.map(|change| self.node_change(change)));
         blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
             blockers.extend(
-                policy
+                self.policy
                     .load_balancer_wait
                     .map(|wait| self.load_balancers(wait)),
             );
@@ -52,11 +55,16 @@ impl Explainer<'_> {
         time::elapsed(self.memory.start, self.now).saturating_sub(self.memory.stalled_time)
     }
 
-    pub(crate) fn waits(&self, waits: &[(Arc<Pod>, Wait)]) -> Vec<Blocker> {
-        waits
-            .iter()
-            .map(|(pod, wait)| self.about(pod, self.wait(pod, wait)))
-            .collect()
+    pub(crate) fn waits(
+        &self,
+        waits: &[(Arc<Pod>, Wait)],
+        remarks: &BTreeMap<String, Remark>,
+    ) -> Vec<Blocker> {
+        let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
+            let blocker = self.with_remark(pod, self.wait(pod, wait), remarks.get(pod::uid(pod)));
+            self.about(pod, blocker)
+        };
+        waits.iter().map(explain).collect()
     }
 
     /// Adds what every blocker of a pod has.
@@ -73,6 +81,7 @@ impl Explainer<'_> {
         let object = reference(pod);
         match wait {
             Wait::Request => self.request(pod),
+            Wait::Surge(wait) => self.surge_wait(pod, wait),
             Wait::Terminating => self.terminating(pod),
             Wait::Budget(budget) => self.with_reply(pod, self.budget(pod, budget)),
             Wait::SeveralBudgets(budgets) => self.with_reply(pod, budgets::several(pod, budgets)),

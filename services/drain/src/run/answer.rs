@@ -64,6 +64,7 @@ impl Run {
             checkpoint: Some(self.memory.checkpoint()),
             removed: self.removed.clone(),
             api_reached: self.api_reached,
+            surges: self.memory.surges.report(),
             ..DrainResponse::default()
         };
         if let Some((snapshot, decision)) = &self.latest {
@@ -82,6 +83,7 @@ impl Run {
             answer.node_unreachable = snapshot.node.is_unreachable();
             answer.fenced = snapshot.node.is_out_of_service();
             answer.to_force = decision.to_force.clone();
+            answer.wants_surge = decision.wants_surge;
         }
         answer.set_stage(self.end.unwrap_or(answer.stage()));
         let blockers = self.blockers();
@@ -128,11 +130,12 @@ impl Run {
             Some((snapshot, decision)) => {
                 let explainer = Explainer {
                     snapshot,
+                    policy: &self.policy,
                     memory: &self.memory,
                     peers: &self.peers.peers(),
                     now: self.clock.now(),
                 };
-                explainer.decision(decision, &self.policy)
+                explainer.decision(decision)
             }
         }
     }

@@ -4,6 +4,7 @@
 //! requests under way, and `answer` says where things stand.
 
 mod answer;
+mod end_surges;
 mod work;
 mod writes;
 
@@ -21,6 +22,7 @@ use offramp_kinds::{capi::Cluster, is_deleting, marks, node::NodeExt, time};
 use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
 
+pub(crate) use self::end_surges::end_surges;
 use crate::decide::{Decision, NodeChange};
 use crate::policy::{self, Policy};
 use crate::subject::{self, Management, Purpose, Subject};
@@ -49,9 +51,7 @@ pub(crate) async fn drain(
 ) -> Result<DrainResponse, Failure> {
     let mut run = Run::new(request, progress)?;
     run.publish_quietly();
-    let outcome = stop.before(run.retry_until_done(management)).await;
-    let _ = tokio::time::timeout(stop.settling(), run.await_writes()).await;
-    run.conclude(outcome.unwrap_or(Ok(())))
+    run.until(management, stop).await
 }
 
 struct Run {
@@ -92,6 +92,7 @@ impl Run {
         let now = clock.now();
         let mut policy = Policy::new(request.options.unwrap_or_default())?;
         policy.announced = request.announce_forcing.then_some(request.announced);
+        policy.surge.must_announce = request.announce_surge;
         if let Some(settings) = &request.settings {
             policy.apply(settings)?;
         }
@@ -118,6 +119,16 @@ impl Run {
             peers: PeerWatches::default(),
             wait_spans: WaitSpans::default(),
         })
+    }
+
+    async fn until(
+        &mut self,
+        management: &Management,
+        stop: Stop,
+    ) -> Result<DrainResponse, Failure> {
+        let outcome = stop.before(self.retry_until_done(management)).await;
+        let _ = tokio::time::timeout(stop.settling(), self.await_writes()).await;
+        self.conclude(outcome.unwrap_or(Ok(())))
     }
 
     /// Starts afresh after each outage, which also picks up a rotated kubeconfig.
@@ -149,6 +160,9 @@ impl Run {
     async fn attempt(&mut self, management: &Management) -> Result<work::Ending, Failure> {
         let prepared = Subject::prepare(management, &self.target, self.purpose()).await?;
         self.management_reached = true;
+        if self.policy.only_ends_surges {
+            end_surges::await_isolations(&prepared.workload).await;
+        }
         // On a slow link, the first lists should not wait for the Node to be read.
         let mut early_observer = None;
         if !self.cordon_only && !self.target.node.is_empty() {
@@ -176,6 +190,9 @@ impl Run {
     }
 
     fn purpose(&self) -> Purpose {
+        if self.policy.only_ends_surges {
+            return Purpose::EndSurges;
+        }
         // Whether a Cluster allows fencing is never taken on another call's word.
         if self.has_settings && self.proof.is_none() {
             Purpose::DrainWithSettings
@@ -201,6 +218,9 @@ impl Run {
             self.policy.fence_until =
                 Some(time::later(self.clock.now(), time::elapsed(now, until)));
         }
+        self.policy
+            .surge
+            .adopt(subject, &self.target, self.has_settings);
         if !self.has_settings {
             let leaving = cluster
                 .as_ref()
@@ -210,7 +230,7 @@ impl Run {
         Ok(())
     }
 
-    fn conclude(mut self, outcome: Result<(), Failure>) -> Result<DrainResponse, Failure> {
+    fn conclude(&mut self, outcome: Result<(), Failure>) -> Result<DrainResponse, Failure> {
         if let Err(failure) = outcome {
             // What was forced must reach the caller's record. The next call meets the same error.
             if self

@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
 use offramp_clusters::{Workload, pods_on};
+use offramp_kinds::marks::surge;
 use tokio::time::sleep;
 
 use super::Run;
@@ -55,8 +56,10 @@ impl Run {
             if !decision.volumes.is_empty() {
                 observer.volumes.read_missing(&snapshot);
             }
+            observer.deployments.read(&decision.wanted);
+            observer.deployments.watch(&decision.wanted);
             self.start_writes(&workload, &snapshot, &decision);
-            if !decision.to_force.is_empty() {
+            if !decision.to_force.is_empty() || decision.wants_surge {
                 return Ok(Ending::Done);
             }
             if decision.stage == DrainStage::Drained {
@@ -84,7 +87,10 @@ impl Run {
                     reading = read_again();
                     match result {
                         Ok(subject) if !Arc::ptr_eq(&subject.workload, &workload) => return Ok(Ending::KubeconfigChanged),
-                        Ok(subject) => observer.surroundings.set_rules(subject.rules),
+                        Ok(subject) => {
+                            self.policy.surge.adopt(&subject, &self.target, self.has_settings);
+                            observer.surroundings.set_rules(subject.rules);
+                        }
                         // The rules that are known still hold while the management API is away.
                         Err(failure) if failure.is_transient() => {}
                         Err(failure) => return Err(failure),
@@ -109,6 +115,7 @@ impl Run {
         });
 
         let decision = decide(snapshot, &self.policy, &self.memory, now);
+        self.memory.surges.saw(&snapshot.pods, &decision.remarks);
         let has_pods = decision.stage == DrainStage::Evicting;
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
         self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
@@ -134,6 +141,9 @@ async fn read_management_later(
 /// A watch may lag, so the last word is the API server's.
 async fn shows_every_pod(workload: &Workload, snapshot: &Snapshot) -> Result<bool, Failure> {
     let present = pods_on(&workload.client, &snapshot.node.name_any()).await?;
-    let is_shown = |pod: &Pod| snapshot.pods.iter().any(|shown| shown.uid() == pod.uid());
+    let is_shown = |pod: &Pod| {
+        let shown = snapshot.pods.iter().find(|shown| shown.uid() == pod.uid());
+        shown.is_some_and(|shown| surge::is_isolated(shown) || !surge::is_isolated(pod))
+    };
     Ok(present.iter().all(is_shown))
 }

@@ -3,21 +3,23 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::Node;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use offramp::Failure;
 use offramp_clusters::Workload;
-use offramp_kinds::time;
+use offramp_kinds::{reference, time};
 use tracing::Instrument;
 
 use super::Run;
 use crate::decide::{Decision, NodeChange, Removal};
-use crate::{act, memory::NodeWrite, reply::Reply, snapshot::Snapshot};
+use crate::surge_memory::PatchOutcome;
+use crate::{act, isolate, memory::NodeWrite, reply::Reply, snapshot::Snapshot};
 
 /// How long the watch gets to show a patch of the Node before it is sent again.
 const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
 
 pub(super) enum Written {
     Pod(Removal, Result<Option<Reply>, Failure>),
+    Patch(Arc<Pod>, PatchOutcome),
     Node(NodeChange, Result<(), Failure>),
 }
 
@@ -33,6 +35,21 @@ impl Run {
             .take_if(|write| Some(write.change) != decision.node_change);
         if let Some(change) = decision.node_change {
             self.start_node_write(workload.clone(), snapshot.node.clone(), change);
+        }
+        for patch in decision.patches.iter().cloned() {
+            self.memory.surges.sent(&patch, self.clock.now());
+            let name = if patch.isolates() {
+                "isolate pod"
+            } else {
+                "undo surge"
+            };
+            let span = tracing::info_span!("surge", otel.name = name, offramp.object = %reference(&*patch.pod));
+            let workload = workload.clone();
+            let request = async move {
+                let outcome = isolate::patch_pod(&workload, &patch).await;
+                Written::Patch(patch.pod, outcome)
+            };
+            self.writes.spawn(request.instrument(span));
         }
         for removal in decision.removals.iter().cloned() {
             self.memory.sent(&removal, self.clock.now());
@@ -80,6 +97,10 @@ impl Run {
                     self.removed.push(removed);
                 }
                 result.map(drop)
+            }
+            Written::Patch(pod, outcome) => {
+                self.memory.surges.answered(&pod, outcome, now);
+                Ok(())
             }
             Written::Node(change, result) => {
                 if let Some(write) = self

@@ -137,6 +137,9 @@ async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'static, Event> 
                 Err(failure) => Event::DrainEnded(Err(failure)),
             }
         }
+        Call::EndSurges { request, deadline } => {
+            Event::EndSurgesAnswered(context.drain.end_surges(*request, deadline).await)
+        }
         Call::DeleteNode { request, deadline } => {
             Event::DeleteNodeAnswered(context.node_deletion.delete_node(*request, deadline).await)
         }

@@ -10,6 +10,7 @@ pub(crate) struct Metrics {
     pub step_durations: Durations,
     pub step_outcomes: Counters,
     pub forced_pods: Counters,
+    pub surges: Counters,
     pub removals: Gauges,
     pub blocked: Gauges,
     oldest_removal: Gauges,
@@ -66,6 +67,10 @@ impl Metrics {
             ),
             step_outcomes,
             forced_pods: counters("forced_pods", "Pods deleted past a budget or by fencing"),
+            surges: counters(
+                "surges",
+                "Pods that were to get their replacement first, by what came of it",
+            ),
             removals: gauges("removals", "Removals in progress, by step"),
             blocked: gauges(
                 "blocked_removals",

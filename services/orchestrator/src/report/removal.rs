@@ -1,6 +1,7 @@
 //! A removal's Events, on its Machine, and its share of the metrics.
 //!
-//! Each fact is reported once, by the process that first has it in the status.
+//! Each fact is reported once, by the process that first has it in the status. Only the Event for forced pods
+//! is repeated after a restart.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use offramp::{BlockerReason, ObjectRef, text};
 use offramp_kinds::marks::Mode;
 use offramp_kinds::records::{
     EventReason, ForceMethod, ForcedPod, MachineRemovalSpec, Outcome, Reason, RemovalStatus, Step,
-    StoredBlocker, condition,
+    StoredBlocker, SurgeOutcome, SurgedPod, condition,
 };
 use offramp_kinds::{capi, time};
 
@@ -21,6 +22,7 @@ use super::{Events, Metrics};
 /// A wait that may clear by itself is worth an Event only after this long.
 const NOTEWORTHY_WAIT: Duration = Duration::from_secs(300);
 const MAX_BLOCKER_EVENTS: usize = 10;
+const MAX_SURGE_EVENTS: usize = 5;
 
 #[derive(Default)]
 pub(crate) struct RemovalReport {
@@ -30,6 +32,7 @@ pub(crate) struct RemovalReport {
     sent: BTreeSet<(String, String)>,
     was_opened: bool,
     blocker_events: usize,
+    surge_events: usize,
     gauges: Vec<Counted>,
 }
 
@@ -62,6 +65,7 @@ impl RemovalReport {
             let machine = machine_reference(spec);
             self.report_steps(events, &machine, status);
             self.report_forced_pods(events, &machine, status);
+            self.report_surges(events, &machine, status);
             self.report_blockers(events, &machine, status);
         }
         self.before.clone_from(status);
@@ -106,7 +110,8 @@ impl RemovalReport {
         machine: &ObjectReference,
         status: &RemovalStatus,
     ) {
-        let forced = self.newly_forced(status);
+        // The process that recorded a pod may have been killed before its Event. Twice is better than never.
+        let forced: Vec<_> = forced_pods(status).collect();
         for method in ForceMethod::ALL.iter().map(|method| method.name()) {
             let by_method = forced.iter().filter(|forced| forced.method == method);
             let pods: Vec<_> = by_method
@@ -122,6 +127,42 @@ impl RemovalReport {
         }
     }
 
+    /// Pods of one workload mostly share their reason, so each reason is one Event.
+    fn report_surges(
+        &mut self,
+        events: &Events,
+        machine: &ObjectReference,
+        status: &RemovalStatus,
+    ) {
+        for surged in self.changed_surges(status) {
+            let (reason, what) = match SurgeOutcome::from_name(&surged.outcome) {
+                Some(SurgeOutcome::Undone) => {
+                    (EventReason::SurgeUndone, "is back in its ReplicaSet")
+                }
+                Some(SurgeOutcome::Skipped) => {
+                    (EventReason::SurgeSkipped, "was evicted with no surge")
+                }
+                _ => continue,
+            };
+            if self.surge_events < MAX_SURGE_EVENTS
+                && self.sent.insert((reason.to_string(), surged.why.clone()))
+            {
+                self.surge_events += 1;
+                let note = format!("{} {what}: {}", ObjectRef::from(&surged.pod), surged.why);
+                events.warning(machine.clone(), reason.name(), &note);
+            }
+        }
+    }
+
+    fn changed_surges<'a>(&self, status: &'a RemovalStatus) -> Vec<&'a SurgedPod> {
+        let is_known = |surged: &SurgedPod| self.before.surged.contains(surged);
+        status
+            .surged
+            .iter()
+            .filter(|surged| !is_known(surged))
+            .collect()
+    }
+
     fn report_blockers(
         &mut self,
         events: &Events,
@@ -130,7 +171,7 @@ impl RemovalReport {
     ) {
         for problem in &status.ignored_settings {
             if !self.before.ignored_settings.contains(problem) {
-                let note = format!("a setting of the Cluster is ignored: {problem}");
+                let note = format!("a setting is ignored: {problem}");
                 events.warning(
                     machine.clone(),
                     &BlockerReason::InvalidConfiguration.label(),
@@ -180,6 +221,13 @@ impl RemovalReport {
             metrics
                 .step_outcomes
                 .get_or_create(&step_labels(step.name, outcome, &step.reason))
+                .inc();
+        }
+        let changed = self.changed_surges(status).into_iter();
+        for ended in changed.filter(|surged| surged.outcome != SurgeOutcome::Isolated.name()) {
+            metrics
+                .surges
+                .get_or_create(&vec![("outcome", ended.outcome.clone())])
                 .inc();
         }
         for forced in self.newly_forced(status) {

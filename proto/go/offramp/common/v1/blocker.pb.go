@@ -91,6 +91,10 @@ const (
 	BlockerReason_BLOCKER_REASON_REQUEST_PENDING BlockerReason = 33
 	// A MachineDrainRule makes the pod leave after others.
 	BlockerReason_BLOCKER_REASON_EARLIER_PODS_FIRST BlockerReason = 34
+	// The pod surges: it stays until a replacement is available.
+	BlockerReason_BLOCKER_REASON_WAITING_FOR_REPLACEMENT BlockerReason = 35
+	// A surge has to end, but the pod can neither be evicted nor go back to its ReplicaSet.
+	BlockerReason_BLOCKER_REASON_POD_STILL_ISOLATED BlockerReason = 36
 )
 
 // Enum value maps for BlockerReason.
@@ -131,6 +135,8 @@ var (
 		32: "BLOCKER_REASON_WAITING_FOR_OPERATOR",
 		33: "BLOCKER_REASON_REQUEST_PENDING",
 		34: "BLOCKER_REASON_EARLIER_PODS_FIRST",
+		35: "BLOCKER_REASON_WAITING_FOR_REPLACEMENT",
+		36: "BLOCKER_REASON_POD_STILL_ISOLATED",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -168,6 +174,8 @@ var (
 		"BLOCKER_REASON_WAITING_FOR_OPERATOR":          32,
 		"BLOCKER_REASON_REQUEST_PENDING":               33,
 		"BLOCKER_REASON_EARLIER_PODS_FIRST":            34,
+		"BLOCKER_REASON_WAITING_FOR_REPLACEMENT":       35,
+		"BLOCKER_REASON_POD_STILL_ISOLATED":            36,
 	}
 )
 
@@ -318,8 +326,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\xaf\n" +
-	"\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\x82\v\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -356,7 +363,9 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x1cBLOCKER_REASON_PATCH_REFUSED\x10\x1f\x12'\n" +
 	"#BLOCKER_REASON_WAITING_FOR_OPERATOR\x10 \x12\"\n" +
 	"\x1eBLOCKER_REASON_REQUEST_PENDING\x10!\x12%\n" +
-	"!BLOCKER_REASON_EARLIER_PODS_FIRST\x10\"B\xb7\x01\n" +
+	"!BLOCKER_REASON_EARLIER_PODS_FIRST\x10\"\x12*\n" +
+	"&BLOCKER_REASON_WAITING_FOR_REPLACEMENT\x10#\x12%\n" +
+	"!BLOCKER_REASON_POD_STILL_ISOLATED\x10$B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

@@ -24,6 +24,62 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+// Whether a Deployment's pod gets its replacement before it is evicted.
+type SurgeMode int32
+
+const (
+	// As NEVER, unless an annotation says otherwise.
+	SurgeMode_SURGE_MODE_UNSPECIFIED SurgeMode = 0
+	SurgeMode_SURGE_MODE_NEVER       SurgeMode = 1
+	// Evict what the budget allows, and surge for the pods that it holds.
+	SurgeMode_SURGE_MODE_WHEN_BLOCKED SurgeMode = 2
+	// No eligible pod leaves before its replacement is available.
+	SurgeMode_SURGE_MODE_ALWAYS SurgeMode = 3
+)
+
+// Enum value maps for SurgeMode.
+var (
+	SurgeMode_name = map[int32]string{
+		0: "SURGE_MODE_UNSPECIFIED",
+		1: "SURGE_MODE_NEVER",
+		2: "SURGE_MODE_WHEN_BLOCKED",
+		3: "SURGE_MODE_ALWAYS",
+	}
+	SurgeMode_value = map[string]int32{
+		"SURGE_MODE_UNSPECIFIED":  0,
+		"SURGE_MODE_NEVER":        1,
+		"SURGE_MODE_WHEN_BLOCKED": 2,
+		"SURGE_MODE_ALWAYS":       3,
+	}
+)
+
+func (x SurgeMode) Enum() *SurgeMode {
+	p := new(SurgeMode)
+	*p = x
+	return p
+}
+
+func (x SurgeMode) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (SurgeMode) Descriptor() protoreflect.EnumDescriptor {
+	return file_offramp_drain_v1_drain_proto_enumTypes[0].Descriptor()
+}
+
+func (SurgeMode) Type() protoreflect.EnumType {
+	return &file_offramp_drain_v1_drain_proto_enumTypes[0]
+}
+
+func (x SurgeMode) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use SurgeMode.Descriptor instead.
+func (SurgeMode) EnumDescriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
 type InstanceState int32
 
 const (
@@ -64,11 +120,11 @@ func (x InstanceState) String() string {
 }
 
 func (InstanceState) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[0].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[1].Descriptor()
 }
 
 func (InstanceState) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[0]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[1]
 }
 
 func (x InstanceState) Number() protoreflect.EnumNumber {
@@ -77,7 +133,7 @@ func (x InstanceState) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use InstanceState.Descriptor instead.
 func (InstanceState) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
 }
 
 type DrainStage int32
@@ -123,11 +179,11 @@ func (x DrainStage) String() string {
 }
 
 func (DrainStage) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[1].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[2].Descriptor()
 }
 
 func (DrainStage) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[1]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[2]
 }
 
 func (x DrainStage) Number() protoreflect.EnumNumber {
@@ -136,7 +192,7 @@ func (x DrainStage) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DrainStage.Descriptor instead.
 func (DrainStage) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
 }
 
 // Timeouts and a hard deadline run only while a drain is WORKING.
@@ -180,11 +236,11 @@ func (x DrainHealth) String() string {
 }
 
 func (DrainHealth) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[2].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[3].Descriptor()
 }
 
 func (DrainHealth) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[2]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[3]
 }
 
 func (x DrainHealth) Number() protoreflect.EnumNumber {
@@ -193,7 +249,70 @@ func (x DrainHealth) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use DrainHealth.Descriptor instead.
 func (DrainHealth) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+}
+
+type SurgeState int32
+
+const (
+	SurgeState_SURGE_STATE_UNSPECIFIED SurgeState = 0
+	// The pod serves on outside its ReplicaSet, which starts a replacement.
+	SurgeState_SURGE_STATE_ISOLATED SurgeState = 1
+	// It began to leave after its replacement was Ready.
+	SurgeState_SURGE_STATE_REPLACED SurgeState = 2
+	// It began to leave before that was seen: by a hard deadline, with its Deployment, or by somebody else's hand.
+	SurgeState_SURGE_STATE_CUT_SHORT SurgeState = 3
+	// It is back in its ReplicaSet.
+	SurgeState_SURGE_STATE_UNDONE SurgeState = 4
+	// Surge was asked for, but the pod could not surge and was evicted as usual.
+	SurgeState_SURGE_STATE_SKIPPED SurgeState = 5
+)
+
+// Enum value maps for SurgeState.
+var (
+	SurgeState_name = map[int32]string{
+		0: "SURGE_STATE_UNSPECIFIED",
+		1: "SURGE_STATE_ISOLATED",
+		2: "SURGE_STATE_REPLACED",
+		3: "SURGE_STATE_CUT_SHORT",
+		4: "SURGE_STATE_UNDONE",
+		5: "SURGE_STATE_SKIPPED",
+	}
+	SurgeState_value = map[string]int32{
+		"SURGE_STATE_UNSPECIFIED": 0,
+		"SURGE_STATE_ISOLATED":    1,
+		"SURGE_STATE_REPLACED":    2,
+		"SURGE_STATE_CUT_SHORT":   3,
+		"SURGE_STATE_UNDONE":      4,
+		"SURGE_STATE_SKIPPED":     5,
+	}
+)
+
+func (x SurgeState) Enum() *SurgeState {
+	p := new(SurgeState)
+	*p = x
+	return p
+}
+
+func (x SurgeState) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (SurgeState) Descriptor() protoreflect.EnumDescriptor {
+	return file_offramp_drain_v1_drain_proto_enumTypes[4].Descriptor()
+}
+
+func (SurgeState) Type() protoreflect.EnumType {
+	return &file_offramp_drain_v1_drain_proto_enumTypes[4]
+}
+
+func (x SurgeState) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use SurgeState.Descriptor instead.
+func (SurgeState) EnumDescriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
 }
 
 type RemovalMethod int32
@@ -232,11 +351,11 @@ func (x RemovalMethod) String() string {
 }
 
 func (RemovalMethod) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[3].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[5].Descriptor()
 }
 
 func (RemovalMethod) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[3]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[5]
 }
 
 func (x RemovalMethod) Number() protoreflect.EnumNumber {
@@ -245,7 +364,61 @@ func (x RemovalMethod) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use RemovalMethod.Descriptor instead.
 func (RemovalMethod) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
+}
+
+type SurgePlan int32
+
+const (
+	// Surge is not asked for, or the pod would not need it.
+	SurgePlan_SURGE_PLAN_UNSPECIFIED SurgePlan = 0
+	SurgePlan_SURGE_PLAN_SURGES      SurgePlan = 1
+	// Its budget allows an eviction now. It surges if that is no longer so when its turn comes.
+	SurgePlan_SURGE_PLAN_SURGES_IF_HELD SurgePlan = 2
+	SurgePlan_SURGE_PLAN_CANNOT         SurgePlan = 3
+)
+
+// Enum value maps for SurgePlan.
+var (
+	SurgePlan_name = map[int32]string{
+		0: "SURGE_PLAN_UNSPECIFIED",
+		1: "SURGE_PLAN_SURGES",
+		2: "SURGE_PLAN_SURGES_IF_HELD",
+		3: "SURGE_PLAN_CANNOT",
+	}
+	SurgePlan_value = map[string]int32{
+		"SURGE_PLAN_UNSPECIFIED":    0,
+		"SURGE_PLAN_SURGES":         1,
+		"SURGE_PLAN_SURGES_IF_HELD": 2,
+		"SURGE_PLAN_CANNOT":         3,
+	}
+)
+
+func (x SurgePlan) Enum() *SurgePlan {
+	p := new(SurgePlan)
+	*p = x
+	return p
+}
+
+func (x SurgePlan) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (SurgePlan) Descriptor() protoreflect.EnumDescriptor {
+	return file_offramp_drain_v1_drain_proto_enumTypes[6].Descriptor()
+}
+
+func (SurgePlan) Type() protoreflect.EnumType {
+	return &file_offramp_drain_v1_drain_proto_enumTypes[6]
+}
+
+func (x SurgePlan) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use SurgePlan.Descriptor instead.
+func (SurgePlan) EnumDescriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
 }
 
 type PodAction int32
@@ -284,11 +457,11 @@ func (x PodAction) String() string {
 }
 
 func (PodAction) Descriptor() protoreflect.EnumDescriptor {
-	return file_offramp_drain_v1_drain_proto_enumTypes[4].Descriptor()
+	return file_offramp_drain_v1_drain_proto_enumTypes[7].Descriptor()
 }
 
 func (PodAction) Type() protoreflect.EnumType {
-	return &file_offramp_drain_v1_drain_proto_enumTypes[4]
+	return &file_offramp_drain_v1_drain_proto_enumTypes[7]
 }
 
 func (x PodAction) Number() protoreflect.EnumNumber {
@@ -297,7 +470,113 @@ func (x PodAction) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use PodAction.Descriptor instead.
 func (PodAction) EnumDescriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
+}
+
+type EndSurgesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Its `machine` is not read.
+	Target        *DrainTarget `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EndSurgesRequest) Reset() {
+	*x = EndSurgesRequest{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EndSurgesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EndSurgesRequest) ProtoMessage() {}
+
+func (x *EndSurgesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EndSurgesRequest.ProtoReflect.Descriptor instead.
+func (*EndSurgesRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *EndSurgesRequest) GetTarget() *DrainTarget {
+	if x != nil {
+		return x.Target
+	}
+	return nil
+}
+
+type EndSurgesResponse struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Surges []*SurgedPod           `protobuf:"bytes,1,rep,name=surges,proto3" json:"surges,omitempty"`
+	// Empty if no pod on the Node is isolated any more. At most 100.
+	Blockers      []*v1.Blocker `protobuf:"bytes,2,rep,name=blockers,proto3" json:"blockers,omitempty"`
+	BlockerCount  uint32        `protobuf:"varint,3,opt,name=blocker_count,json=blockerCount,proto3" json:"blocker_count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *EndSurgesResponse) Reset() {
+	*x = EndSurgesResponse{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EndSurgesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EndSurgesResponse) ProtoMessage() {}
+
+func (x *EndSurgesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EndSurgesResponse.ProtoReflect.Descriptor instead.
+func (*EndSurgesResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *EndSurgesResponse) GetSurges() []*SurgedPod {
+	if x != nil {
+		return x.Surges
+	}
+	return nil
+}
+
+func (x *EndSurgesResponse) GetBlockers() []*v1.Blocker {
+	if x != nil {
+		return x.Blockers
+	}
+	return nil
+}
+
+func (x *EndSurgesResponse) GetBlockerCount() uint32 {
+	if x != nil {
+		return x.BlockerCount
+	}
+	return 0
 }
 
 type StreamDrainRequest struct {
@@ -309,7 +588,7 @@ type StreamDrainRequest struct {
 
 func (x *StreamDrainRequest) Reset() {
 	*x = StreamDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -321,7 +600,7 @@ func (x *StreamDrainRequest) String() string {
 func (*StreamDrainRequest) ProtoMessage() {}
 
 func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -334,7 +613,7 @@ func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainRequest.ProtoReflect.Descriptor instead.
 func (*StreamDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *StreamDrainRequest) GetDrain() *DrainRequest {
@@ -354,7 +633,7 @@ type StreamDrainResponse struct {
 
 func (x *StreamDrainResponse) Reset() {
 	*x = StreamDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -366,7 +645,7 @@ func (x *StreamDrainResponse) String() string {
 func (*StreamDrainResponse) ProtoMessage() {}
 
 func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -379,7 +658,7 @@ func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainResponse.ProtoReflect.Descriptor instead.
 func (*StreamDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *StreamDrainResponse) GetProgress() *DrainResponse {
@@ -405,7 +684,7 @@ type DrainTarget struct {
 
 func (x *DrainTarget) Reset() {
 	*x = DrainTarget{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -417,7 +696,7 @@ func (x *DrainTarget) String() string {
 func (*DrainTarget) ProtoMessage() {}
 
 func (x *DrainTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -430,7 +709,7 @@ func (x *DrainTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainTarget.ProtoReflect.Descriptor instead.
 func (*DrainTarget) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *DrainTarget) GetCluster() *v1.ClusterRef {
@@ -483,13 +762,19 @@ type DrainOptions struct {
 	SkipWaitForDeleteSeconds uint32 `protobuf:"varint,8,opt,name=skip_wait_for_delete_seconds,json=skipWaitForDeleteSeconds,proto3" json:"skip_wait_for_delete_seconds,omitempty"`
 	// Leave a pod that its workload keeps putting back on the cordoned Node, and list it in `pods_left`.
 	LeaveReturningPods bool `protobuf:"varint,9,opt,name=leave_returning_pods,json=leaveReturningPods,proto3" json:"leave_returning_pods,omitempty"`
-	unknownFields      protoimpl.UnknownFields
-	sizeCache          protoimpl.SizeCache
+	// The annotation offramp.dev/surge on a pod's Deployment wins over this. So does the Machine's, and the
+	// Cluster's stands in for UNSPECIFIED, unless the request has `settings` or `target_from_machine`.
+	Surge SurgeMode `protobuf:"varint,10,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
+	// How long a replacement gets to become Ready before its surge is undone. Unset or 0 means the Cluster's
+	// annotation offramp.dev/surge-timeout, where the Cluster's annotations are read, or else 10 minutes.
+	SurgeTimeout  *durationpb.Duration `protobuf:"bytes,11,opt,name=surge_timeout,json=surgeTimeout,proto3" json:"surge_timeout,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainOptions) Reset() {
 	*x = DrainOptions{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -501,7 +786,7 @@ func (x *DrainOptions) String() string {
 func (*DrainOptions) ProtoMessage() {}
 
 func (x *DrainOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -514,7 +799,7 @@ func (x *DrainOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainOptions.ProtoReflect.Descriptor instead.
 func (*DrainOptions) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *DrainOptions) GetAllowPodsWithoutController() bool {
@@ -580,6 +865,20 @@ func (x *DrainOptions) GetLeaveReturningPods() bool {
 	return false
 }
 
+func (x *DrainOptions) GetSurge() SurgeMode {
+	if x != nil {
+		return x.Surge
+	}
+	return SurgeMode_SURGE_MODE_UNSPECIFIED
+}
+
+func (x *DrainOptions) GetSurgeTimeout() *durationpb.Duration {
+	if x != nil {
+		return x.SurgeTimeout
+	}
+	return nil
+}
+
 // The settings of a deleting Machine and its Cluster, for a caller that has read both. Unset or 0 means none.
 type DrainSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -595,7 +894,7 @@ type DrainSettings struct {
 
 func (x *DrainSettings) Reset() {
 	*x = DrainSettings{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -607,7 +906,7 @@ func (x *DrainSettings) String() string {
 func (*DrainSettings) ProtoMessage() {}
 
 func (x *DrainSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -620,7 +919,7 @@ func (x *DrainSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainSettings.ProtoReflect.Descriptor instead.
 func (*DrainSettings) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *DrainSettings) GetDrainTimeout() *durationpb.Duration {
@@ -665,7 +964,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -677,7 +976,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -690,7 +989,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Checkpoint) GetStartTime() *timestamppb.Timestamp {
@@ -755,7 +1054,7 @@ type InstanceProof struct {
 
 func (x *InstanceProof) Reset() {
 	*x = InstanceProof{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -767,7 +1066,7 @@ func (x *InstanceProof) String() string {
 func (*InstanceProof) ProtoMessage() {}
 
 func (x *InstanceProof) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -780,7 +1079,7 @@ func (x *InstanceProof) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceProof.ProtoReflect.Descriptor instead.
 func (*InstanceProof) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *InstanceProof) GetProviderId() string {
@@ -824,14 +1123,17 @@ type DrainRequest struct {
 	Settings *DrainSettings `protobuf:"bytes,8,opt,name=settings,proto3" json:"settings,omitempty"`
 	// The caller's clock as it sends the request. The drain then keeps that clock, so a deadline holds even if the
 	// replicas' clocks disagree. Unset means the replica's clock.
-	CallerTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=caller_time,json=callerTime,proto3" json:"caller_time,omitempty"`
+	CallerTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=caller_time,json=callerTime,proto3" json:"caller_time,omitempty"`
+	// For a caller that must know whether it has to call EndSurges, even if a program is killed. Drain then isolates
+	// no pod. When one is due, it answers at once with `wants_surge`. Note that, and call again without this.
+	AnnounceSurge bool `protobuf:"varint,10,opt,name=announce_surge,json=announceSurge,proto3" json:"announce_surge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -843,7 +1145,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -856,7 +1158,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DrainRequest) GetTarget() *DrainTarget {
@@ -922,6 +1224,13 @@ func (x *DrainRequest) GetCallerTime() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *DrainRequest) GetAnnounceSurge() bool {
+	if x != nil {
+		return x.AnnounceSurge
+	}
+	return false
+}
+
 type StageStart struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Stage     DrainStage             `protobuf:"varint,1,opt,name=stage,proto3,enum=offramp.drain.v1.DrainStage" json:"stage,omitempty"`
@@ -934,7 +1243,7 @@ type StageStart struct {
 
 func (x *StageStart) Reset() {
 	*x = StageStart{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1255,7 @@ func (x *StageStart) String() string {
 func (*StageStart) ProtoMessage() {}
 
 func (x *StageStart) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1268,7 @@ func (x *StageStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageStart.ProtoReflect.Descriptor instead.
 func (*StageStart) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *StageStart) GetStage() DrainStage {
@@ -1010,14 +1319,18 @@ type DrainResponse struct {
 	ToForce []*RemovedPod `protobuf:"bytes,14,rep,name=to_force,json=toForce,proto3" json:"to_force,omitempty"`
 	Health  DrainHealth   `protobuf:"varint,15,opt,name=health,proto3,enum=offramp.drain.v1.DrainHealth" json:"health,omitempty"`
 	// The stages that the drain has reached, in order.
-	Stages        []*StageStart `protobuf:"bytes,16,rep,name=stages,proto3" json:"stages,omitempty"`
+	Stages []*StageStart `protobuf:"bytes,16,rep,name=stages,proto3" json:"stages,omitempty"`
+	// With `announce_surge`: a pod is due to be isolated.
+	WantsSurge bool `protobuf:"varint,17,opt,name=wants_surge,json=wantsSurge,proto3" json:"wants_surge,omitempty"`
+	// Each surge that this call has seen, as it stands now, by the pod's name.
+	Surges        []*SurgedPod `protobuf:"bytes,18,rep,name=surges,proto3" json:"surges,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1342,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1355,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DrainResponse) GetStage() DrainStage {
@@ -1157,6 +1470,90 @@ func (x *DrainResponse) GetStages() []*StageStart {
 	return nil
 }
 
+func (x *DrainResponse) GetWantsSurge() bool {
+	if x != nil {
+		return x.WantsSurge
+	}
+	return false
+}
+
+func (x *DrainResponse) GetSurges() []*SurgedPod {
+	if x != nil {
+		return x.Surges
+	}
+	return nil
+}
+
+type SurgedPod struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Pod   *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	// Its Deployment, or whatever else owns it.
+	Owner *v1.ObjectRef `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	State SurgeState    `protobuf:"varint,3,opt,name=state,proto3,enum=offramp.drain.v1.SurgeState" json:"state,omitempty"`
+	// For people: why it was undone or skipped.
+	Why           string `protobuf:"bytes,4,opt,name=why,proto3" json:"why,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SurgedPod) Reset() {
+	*x = SurgedPod{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SurgedPod) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SurgedPod) ProtoMessage() {}
+
+func (x *SurgedPod) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SurgedPod.ProtoReflect.Descriptor instead.
+func (*SurgedPod) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *SurgedPod) GetPod() *v1.ObjectRef {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *SurgedPod) GetOwner() *v1.ObjectRef {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+func (x *SurgedPod) GetState() SurgeState {
+	if x != nil {
+		return x.State
+	}
+	return SurgeState_SURGE_STATE_UNSPECIFIED
+}
+
+func (x *SurgedPod) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
 type RemovedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1169,7 +1566,7 @@ type RemovedPod struct {
 
 func (x *RemovedPod) Reset() {
 	*x = RemovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1181,7 +1578,7 @@ func (x *RemovedPod) String() string {
 func (*RemovedPod) ProtoMessage() {}
 
 func (x *RemovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1194,7 +1591,7 @@ func (x *RemovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovedPod.ProtoReflect.Descriptor instead.
 func (*RemovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *RemovedPod) GetPod() *v1.ObjectRef {
@@ -1226,13 +1623,15 @@ type PreviewDrainRequest struct {
 	ServerDryRun bool `protobuf:"varint,3,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
 	// The caller has just taken the target's `node` and `provider_id` from the Machine, which then need not be read again.
 	TargetFromMachine bool `protobuf:"varint,4,opt,name=target_from_machine,json=targetFromMachine,proto3" json:"target_from_machine,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Preview a drain that cannot surge, such as Cluster API's own, whatever the annotations say.
+	WithoutSurge  bool `protobuf:"varint,5,opt,name=without_surge,json=withoutSurge,proto3" json:"without_surge,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PreviewDrainRequest) Reset() {
 	*x = PreviewDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1244,7 +1643,7 @@ func (x *PreviewDrainRequest) String() string {
 func (*PreviewDrainRequest) ProtoMessage() {}
 
 func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1257,7 +1656,7 @@ func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *PreviewDrainRequest) GetTarget() *DrainTarget {
@@ -1288,6 +1687,13 @@ func (x *PreviewDrainRequest) GetTargetFromMachine() bool {
 	return false
 }
 
+func (x *PreviewDrainRequest) GetWithoutSurge() bool {
+	if x != nil {
+		return x.WithoutSurge
+	}
+	return false
+}
+
 type PreviewDrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -1300,14 +1706,16 @@ type PreviewDrainResponse struct {
 	ApiReached      bool          `protobuf:"varint,6,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
 	NodeReady       bool          `protobuf:"varint,7,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
 	// The dry runs were sent. Version 0.1.0 ignores the request for them.
-	ServerDryRun  bool `protobuf:"varint,8,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	ServerDryRun bool `protobuf:"varint,8,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	// The mode for Deployments that have none of their own. UNSPECIFIED means that the service is too old to surge.
+	Surge         SurgeMode `protobuf:"varint,9,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1319,7 +1727,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1332,7 +1740,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -1391,6 +1799,13 @@ func (x *PreviewDrainResponse) GetServerDryRun() bool {
 	return false
 }
 
+func (x *PreviewDrainResponse) GetSurge() SurgeMode {
+	if x != nil {
+		return x.Surge
+	}
+	return SurgeMode_SURGE_MODE_UNSPECIFIED
+}
+
 type PlannedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1403,14 +1818,17 @@ type PlannedPod struct {
 	// The emptyDir volumes that are lost.
 	LostVolumes []string `protobuf:"bytes,6,rep,name=lost_volumes,json=lostVolumes,proto3" json:"lost_volumes,omitempty"`
 	// Nothing recreates the pod.
-	LostForGood   bool `protobuf:"varint,7,opt,name=lost_for_good,json=lostForGood,proto3" json:"lost_for_good,omitempty"`
+	LostForGood bool      `protobuf:"varint,7,opt,name=lost_for_good,json=lostForGood,proto3" json:"lost_for_good,omitempty"`
+	Surge       SurgePlan `protobuf:"varint,8,opt,name=surge,proto3,enum=offramp.drain.v1.SurgePlan" json:"surge,omitempty"`
+	// For people: why the plan is CANNOT.
+	WhyNoSurge    string `protobuf:"bytes,9,opt,name=why_no_surge,json=whyNoSurge,proto3" json:"why_no_surge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1422,7 +1840,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1435,7 +1853,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -1487,11 +1905,31 @@ func (x *PlannedPod) GetLostForGood() bool {
 	return false
 }
 
+func (x *PlannedPod) GetSurge() SurgePlan {
+	if x != nil {
+		return x.Surge
+	}
+	return SurgePlan_SURGE_PLAN_UNSPECIFIED
+}
+
+func (x *PlannedPod) GetWhyNoSurge() string {
+	if x != nil {
+		return x.WhyNoSurge
+	}
+	return ""
+}
+
 var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"J\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"I\n" +
+	"\x10EndSurgesRequest\x125\n" +
+	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\"\xa5\x01\n" +
+	"\x11EndSurgesResponse\x123\n" +
+	"\x06surges\x18\x01 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\x126\n" +
+	"\bblockers\x18\x02 \x03(\v2\x1a.offramp.common.v1.BlockerR\bblockers\x12#\n" +
+	"\rblocker_count\x18\x03 \x01(\rR\fblockerCount\"J\n" +
 	"\x12StreamDrainRequest\x124\n" +
 	"\x05drain\x18\x01 \x01(\v2\x1e.offramp.drain.v1.DrainRequestR\x05drain\"R\n" +
 	"\x13StreamDrainResponse\x12;\n" +
@@ -1501,7 +1939,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\amachine\x18\x02 \x01(\v2\x1d.offramp.common.v1.MachineRefR\amachine\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x1f\n" +
 	"\vprovider_id\x18\x04 \x01(\tR\n" +
-	"providerId\"\x90\x04\n" +
+	"providerId\"\x83\x05\n" +
 	"\fDrainOptions\x12A\n" +
 	"\x1dallow_pods_without_controller\x18\x01 \x01(\bR\x1aallowPodsWithoutController\x121\n" +
 	"\x15allow_local_data_loss\x18\x02 \x01(\bR\x12allowLocalDataLoss\x125\n" +
@@ -1511,7 +1949,10 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x10skip_volume_wait\x18\x06 \x01(\bR\x0eskipVolumeWait\x120\n" +
 	"\x14leave_remaining_pods\x18\a \x01(\bR\x12leaveRemainingPods\x12>\n" +
 	"\x1cskip_wait_for_delete_seconds\x18\b \x01(\rR\x18skipWaitForDeleteSeconds\x120\n" +
-	"\x14leave_returning_pods\x18\t \x01(\bR\x12leaveReturningPodsB\x17\n" +
+	"\x14leave_returning_pods\x18\t \x01(\bR\x12leaveReturningPods\x121\n" +
+	"\x05surge\x18\n" +
+	" \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12>\n" +
+	"\rsurge_timeout\x18\v \x01(\v2\x19.google.protobuf.DurationR\fsurgeTimeoutB\x17\n" +
 	"\x15_grace_period_seconds\"\xda\x01\n" +
 	"\rDrainSettings\x12>\n" +
 	"\rdrain_timeout\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\fdrainTimeout\x12@\n" +
@@ -1534,7 +1975,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vprovider_id\x18\x01 \x01(\tR\n" +
 	"providerId\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.InstanceStateR\x05state\x12=\n" +
-	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\xf6\x03\n" +
+	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\x9d\x04\n" +
 	"\fDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12<\n" +
@@ -1548,13 +1989,15 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\tannounced\x18\a \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\tannounced\x12;\n" +
 	"\bsettings\x18\b \x01(\v2\x1f.offramp.drain.v1.DrainSettingsR\bsettings\x12;\n" +
 	"\vcaller_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
-	"callerTime\"\x98\x01\n" +
+	"callerTime\x12%\n" +
+	"\x0eannounce_surge\x18\n" +
+	" \x01(\bR\rannounceSurge\"\x98\x01\n" +
 	"\n" +
 	"StageStart\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x129\n" +
 	"\n" +
 	"start_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12\x1b\n" +
-	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xf6\x05\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xcc\x06\n" +
 	"\rDrainResponse\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12<\n" +
@@ -1576,17 +2019,26 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"node_ready\x18\r \x01(\bR\tnodeReady\x127\n" +
 	"\bto_force\x18\x0e \x03(\v2\x1c.offramp.drain.v1.RemovedPodR\atoForce\x125\n" +
 	"\x06health\x18\x0f \x01(\x0e2\x1d.offramp.drain.v1.DrainHealthR\x06health\x124\n" +
-	"\x06stages\x18\x10 \x03(\v2\x1c.offramp.drain.v1.StageStartR\x06stages\"\xad\x01\n" +
+	"\x06stages\x18\x10 \x03(\v2\x1c.offramp.drain.v1.StageStartR\x06stages\x12\x1f\n" +
+	"\vwants_surge\x18\x11 \x01(\bR\n" +
+	"wantsSurge\x123\n" +
+	"\x06surges\x18\x12 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\"\xb5\x01\n" +
+	"\tSurgedPod\x12.\n" +
+	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
+	"\x05owner\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\x122\n" +
+	"\x05state\x18\x03 \x01(\x0e2\x1c.offramp.drain.v1.SurgeStateR\x05state\x12\x10\n" +
+	"\x03why\x18\x04 \x01(\tR\x03why\"\xad\x01\n" +
 	"\n" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
 	"\x06method\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.RemovalMethodR\x06method\x126\n" +
-	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\xdc\x01\n" +
+	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\x81\x02\n" +
 	"\x13PreviewDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
 	"\x0eserver_dry_run\x18\x03 \x01(\bR\fserverDryRun\x12.\n" +
-	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\"\xca\x02\n" +
+	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\x12#\n" +
+	"\rwithout_surge\x18\x05 \x01(\bR\fwithoutSurge\"\xfd\x02\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -1597,7 +2049,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"apiReached\x12\x1d\n" +
 	"\n" +
 	"node_ready\x18\a \x01(\bR\tnodeReady\x12$\n" +
-	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\"\x94\x02\n" +
+	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\x121\n" +
+	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\"\xe9\x02\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -1606,7 +2059,15 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x05order\x18\x04 \x01(\x05R\x05order\x12\x10\n" +
 	"\x03why\x18\x05 \x01(\tR\x03why\x12!\n" +
 	"\flost_volumes\x18\x06 \x03(\tR\vlostVolumes\x12\"\n" +
-	"\rlost_for_good\x18\a \x01(\bR\vlostForGood*\xa5\x01\n" +
+	"\rlost_for_good\x18\a \x01(\bR\vlostForGood\x121\n" +
+	"\x05surge\x18\b \x01(\x0e2\x1b.offramp.drain.v1.SurgePlanR\x05surge\x12 \n" +
+	"\fwhy_no_surge\x18\t \x01(\tR\n" +
+	"whyNoSurge*q\n" +
+	"\tSurgeMode\x12\x1a\n" +
+	"\x16SURGE_MODE_UNSPECIFIED\x10\x00\x12\x14\n" +
+	"\x10SURGE_MODE_NEVER\x10\x01\x12\x1b\n" +
+	"\x17SURGE_MODE_WHEN_BLOCKED\x10\x02\x12\x15\n" +
+	"\x11SURGE_MODE_ALWAYS\x10\x03*\xa5\x01\n" +
 	"\rInstanceState\x12\x1e\n" +
 	"\x1aINSTANCE_STATE_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16INSTANCE_STATE_RUNNING\x10\x01\x12\x1a\n" +
@@ -1625,21 +2086,35 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x18DRAIN_HEALTH_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14DRAIN_HEALTH_WORKING\x10\x01\x12 \n" +
 	"\x1cDRAIN_HEALTH_WAITING_FOR_API\x10\x02\x12\x18\n" +
-	"\x14DRAIN_HEALTH_FAILING\x10\x03*\x8c\x01\n" +
+	"\x14DRAIN_HEALTH_FAILING\x10\x03*\xa9\x01\n" +
+	"\n" +
+	"SurgeState\x12\x1b\n" +
+	"\x17SURGE_STATE_UNSPECIFIED\x10\x00\x12\x18\n" +
+	"\x14SURGE_STATE_ISOLATED\x10\x01\x12\x18\n" +
+	"\x14SURGE_STATE_REPLACED\x10\x02\x12\x19\n" +
+	"\x15SURGE_STATE_CUT_SHORT\x10\x03\x12\x16\n" +
+	"\x12SURGE_STATE_UNDONE\x10\x04\x12\x17\n" +
+	"\x13SURGE_STATE_SKIPPED\x10\x05*\x8c\x01\n" +
 	"\rRemovalMethod\x12\x1e\n" +
 	"\x1aREMOVAL_METHOD_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16REMOVAL_METHOD_EVICTED\x10\x01\x12$\n" +
 	" REMOVAL_METHOD_BUDGET_OVERRIDDEN\x10\x02\x12\x19\n" +
-	"\x15REMOVAL_METHOD_FENCED\x10\x03*v\n" +
+	"\x15REMOVAL_METHOD_FENCED\x10\x03*t\n" +
+	"\tSurgePlan\x12\x1a\n" +
+	"\x16SURGE_PLAN_UNSPECIFIED\x10\x00\x12\x15\n" +
+	"\x11SURGE_PLAN_SURGES\x10\x01\x12\x1d\n" +
+	"\x19SURGE_PLAN_SURGES_IF_HELD\x10\x02\x12\x15\n" +
+	"\x11SURGE_PLAN_CANNOT\x10\x03*v\n" +
 	"\tPodAction\x12\x1a\n" +
 	"\x16POD_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
-	"\x0fPOD_ACTION_SKIP\x10\x032\x95\x02\n" +
+	"\x0fPOD_ACTION_SKIP\x10\x032\xeb\x02\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12H\n" +
 	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponse\x12\\\n" +
-	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01B\xae\x01\n" +
+	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01\x12T\n" +
+	"\tEndSurges\x12\".offramp.drain.v1.EndSurgesRequest\x1a#.offramp.drain.v1.EndSurgesResponseB\xae\x01\n" +
 	"\x14com.offramp.drain.v1B\n" +
 	"DrainProtoP\x01Z(offramp.dev/api/offramp/drain/v1;drainv1\xa2\x02\x03ODX\xaa\x02\x10Offramp.Drain.V1\xca\x02\x10Offramp\\Drain\\V1\xe2\x02\x1cOfframp\\Drain\\V1\\GPBMetadata\xea\x02\x12Offramp::Drain::V1b\x06proto3"
 
@@ -1655,93 +2130,112 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 	return file_offramp_drain_v1_drain_proto_rawDescData
 }
 
-var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
-	(InstanceState)(0),            // 0: offramp.drain.v1.InstanceState
-	(DrainStage)(0),               // 1: offramp.drain.v1.DrainStage
-	(DrainHealth)(0),              // 2: offramp.drain.v1.DrainHealth
-	(RemovalMethod)(0),            // 3: offramp.drain.v1.RemovalMethod
-	(PodAction)(0),                // 4: offramp.drain.v1.PodAction
-	(*StreamDrainRequest)(nil),    // 5: offramp.drain.v1.StreamDrainRequest
-	(*StreamDrainResponse)(nil),   // 6: offramp.drain.v1.StreamDrainResponse
-	(*DrainTarget)(nil),           // 7: offramp.drain.v1.DrainTarget
-	(*DrainOptions)(nil),          // 8: offramp.drain.v1.DrainOptions
-	(*DrainSettings)(nil),         // 9: offramp.drain.v1.DrainSettings
-	(*Checkpoint)(nil),            // 10: offramp.drain.v1.Checkpoint
-	(*InstanceProof)(nil),         // 11: offramp.drain.v1.InstanceProof
-	(*DrainRequest)(nil),          // 12: offramp.drain.v1.DrainRequest
-	(*StageStart)(nil),            // 13: offramp.drain.v1.StageStart
-	(*DrainResponse)(nil),         // 14: offramp.drain.v1.DrainResponse
-	(*RemovedPod)(nil),            // 15: offramp.drain.v1.RemovedPod
-	(*PreviewDrainRequest)(nil),   // 16: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainResponse)(nil),  // 17: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),            // 18: offramp.drain.v1.PlannedPod
-	nil,                           // 19: offramp.drain.v1.Checkpoint.ReturnsEntry
-	(*v1.ClusterRef)(nil),         // 20: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),         // 21: offramp.common.v1.MachineRef
-	(*durationpb.Duration)(nil),   // 22: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 23: google.protobuf.Timestamp
-	(*v1.Blocker)(nil),            // 24: offramp.common.v1.Blocker
-	(*v1.ObjectRef)(nil),          // 25: offramp.common.v1.ObjectRef
+	(SurgeMode)(0),                // 0: offramp.drain.v1.SurgeMode
+	(InstanceState)(0),            // 1: offramp.drain.v1.InstanceState
+	(DrainStage)(0),               // 2: offramp.drain.v1.DrainStage
+	(DrainHealth)(0),              // 3: offramp.drain.v1.DrainHealth
+	(SurgeState)(0),               // 4: offramp.drain.v1.SurgeState
+	(RemovalMethod)(0),            // 5: offramp.drain.v1.RemovalMethod
+	(SurgePlan)(0),                // 6: offramp.drain.v1.SurgePlan
+	(PodAction)(0),                // 7: offramp.drain.v1.PodAction
+	(*EndSurgesRequest)(nil),      // 8: offramp.drain.v1.EndSurgesRequest
+	(*EndSurgesResponse)(nil),     // 9: offramp.drain.v1.EndSurgesResponse
+	(*StreamDrainRequest)(nil),    // 10: offramp.drain.v1.StreamDrainRequest
+	(*StreamDrainResponse)(nil),   // 11: offramp.drain.v1.StreamDrainResponse
+	(*DrainTarget)(nil),           // 12: offramp.drain.v1.DrainTarget
+	(*DrainOptions)(nil),          // 13: offramp.drain.v1.DrainOptions
+	(*DrainSettings)(nil),         // 14: offramp.drain.v1.DrainSettings
+	(*Checkpoint)(nil),            // 15: offramp.drain.v1.Checkpoint
+	(*InstanceProof)(nil),         // 16: offramp.drain.v1.InstanceProof
+	(*DrainRequest)(nil),          // 17: offramp.drain.v1.DrainRequest
+	(*StageStart)(nil),            // 18: offramp.drain.v1.StageStart
+	(*DrainResponse)(nil),         // 19: offramp.drain.v1.DrainResponse
+	(*SurgedPod)(nil),             // 20: offramp.drain.v1.SurgedPod
+	(*RemovedPod)(nil),            // 21: offramp.drain.v1.RemovedPod
+	(*PreviewDrainRequest)(nil),   // 22: offramp.drain.v1.PreviewDrainRequest
+	(*PreviewDrainResponse)(nil),  // 23: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),            // 24: offramp.drain.v1.PlannedPod
+	nil,                           // 25: offramp.drain.v1.Checkpoint.ReturnsEntry
+	(*v1.Blocker)(nil),            // 26: offramp.common.v1.Blocker
+	(*v1.ClusterRef)(nil),         // 27: offramp.common.v1.ClusterRef
+	(*v1.MachineRef)(nil),         // 28: offramp.common.v1.MachineRef
+	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
+	(*v1.ObjectRef)(nil),          // 31: offramp.common.v1.ObjectRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	12, // 0: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
-	14, // 1: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	20, // 2: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	21, // 3: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	22, // 4: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
-	22, // 5: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	22, // 6: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	22, // 7: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	23, // 8: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	23, // 9: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	19, // 10: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	23, // 11: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	22, // 12: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	22, // 13: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	22, // 14: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	0,  // 15: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	23, // 16: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	7,  // 17: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	8,  // 18: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	10, // 19: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	11, // 20: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	15, // 21: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	9,  // 22: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	23, // 23: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	1,  // 24: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	23, // 25: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	1,  // 26: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	10, // 27: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	24, // 28: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	15, // 29: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	25, // 30: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	25, // 31: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	15, // 32: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	2,  // 33: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	13, // 34: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	25, // 35: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	3,  // 36: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	25, // 37: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	7,  // 38: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	8,  // 39: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	18, // 40: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	24, // 41: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	25, // 42: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	25, // 43: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 44: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	16, // 45: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	12, // 46: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	5,  // 47: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	17, // 48: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	14, // 49: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	6,  // 50: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	48, // [48:51] is the sub-list for method output_type
-	45, // [45:48] is the sub-list for method input_type
-	45, // [45:45] is the sub-list for extension type_name
-	45, // [45:45] is the sub-list for extension extendee
-	0,  // [0:45] is the sub-list for field type_name
+	12, // 0: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	20, // 1: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	26, // 2: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	17, // 3: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
+	19, // 4: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
+	27, // 5: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	28, // 6: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	29, // 7: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	0,  // 8: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
+	29, // 9: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	29, // 10: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	29, // 11: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	29, // 12: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	30, // 13: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	30, // 14: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	25, // 15: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	30, // 16: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	29, // 17: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	29, // 18: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	29, // 19: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	1,  // 20: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	30, // 21: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	12, // 22: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	13, // 23: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	15, // 24: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	16, // 25: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	21, // 26: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	14, // 27: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	30, // 28: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 29: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	30, // 30: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 31: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	15, // 32: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	26, // 33: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	21, // 34: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	31, // 35: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	31, // 36: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	21, // 37: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 38: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	18, // 39: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	20, // 40: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	31, // 41: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	31, // 42: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 43: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	31, // 44: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 45: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	31, // 46: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	12, // 47: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	13, // 48: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	24, // 49: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	26, // 50: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 51: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	31, // 52: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	31, // 53: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 54: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 55: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	22, // 56: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	17, // 57: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	10, // 58: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	8,  // 59: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	23, // 60: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	19, // 61: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	11, // 62: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	9,  // 63: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	60, // [60:64] is the sub-list for method output_type
+	56, // [56:60] is the sub-list for method input_type
+	56, // [56:56] is the sub-list for extension type_name
+	56, // [56:56] is the sub-list for extension extendee
+	0,  // [0:56] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -1749,14 +2243,14 @@ func file_offramp_drain_v1_drain_proto_init() {
 	if File_offramp_drain_v1_drain_proto != nil {
 		return
 	}
-	file_offramp_drain_v1_drain_proto_msgTypes[3].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[5].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
-			NumEnums:      5,
-			NumMessages:   15,
+			NumEnums:      8,
+			NumMessages:   18,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -22,6 +22,7 @@ const (
 	DrainService_PreviewDrain_FullMethodName = "/offramp.drain.v1.DrainService/PreviewDrain"
 	DrainService_Drain_FullMethodName        = "/offramp.drain.v1.DrainService/Drain"
 	DrainService_StreamDrain_FullMethodName  = "/offramp.drain.v1.DrainService/StreamDrain"
+	DrainService_EndSurges_FullMethodName    = "/offramp.drain.v1.DrainService/EndSurges"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -51,12 +52,18 @@ type DrainServiceClient interface {
 	Drain(ctx context.Context, in *DrainRequest, opts ...grpc.CallOption) (*DrainResponse, error)
 	// Drain, with a message on each change and at least every 10 seconds. Status codes and verbs are Drain's.
 	//
-	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` is set, when the deadline is
-	// near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the replica stops.
+	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` or `wants_surge` is set, when
+	// the deadline is near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the
+	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
 	//
 	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
 	StreamDrain(ctx context.Context, in *StreamDrainRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamDrainResponse], error)
+	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
+	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
+	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
+	// the verb "act".
+	EndSurges(ctx context.Context, in *EndSurgesRequest, opts ...grpc.CallOption) (*EndSurgesResponse, error)
 }
 
 type drainServiceClient struct {
@@ -106,6 +113,16 @@ func (c *drainServiceClient) StreamDrain(ctx context.Context, in *StreamDrainReq
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type DrainService_StreamDrainClient = grpc.ServerStreamingClient[StreamDrainResponse]
 
+func (c *drainServiceClient) EndSurges(ctx context.Context, in *EndSurgesRequest, opts ...grpc.CallOption) (*EndSurgesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(EndSurgesResponse)
+	err := c.cc.Invoke(ctx, DrainService_EndSurges_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DrainServiceServer is the server API for DrainService service.
 // All implementations must embed UnimplementedDrainServiceServer
 // for forward compatibility.
@@ -133,12 +150,18 @@ type DrainServiceServer interface {
 	Drain(context.Context, *DrainRequest) (*DrainResponse, error)
 	// Drain, with a message on each change and at least every 10 seconds. Status codes and verbs are Drain's.
 	//
-	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` is set, when the deadline is
-	// near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the replica stops.
+	// The stream ends with OK when the stage is DRAINED or CORDONED, when `to_force` or `wants_surge` is set, when
+	// the deadline is near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the
+	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
 	//
 	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
 	StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error
+	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
+	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
+	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
+	// the verb "act".
+	EndSurges(context.Context, *EndSurgesRequest) (*EndSurgesResponse, error)
 	mustEmbedUnimplementedDrainServiceServer()
 }
 
@@ -157,6 +180,9 @@ func (UnimplementedDrainServiceServer) Drain(context.Context, *DrainRequest) (*D
 }
 func (UnimplementedDrainServiceServer) StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error {
 	return status.Error(codes.Unimplemented, "method StreamDrain not implemented")
+}
+func (UnimplementedDrainServiceServer) EndSurges(context.Context, *EndSurgesRequest) (*EndSurgesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method EndSurges not implemented")
 }
 func (UnimplementedDrainServiceServer) mustEmbedUnimplementedDrainServiceServer() {}
 func (UnimplementedDrainServiceServer) testEmbeddedByValue()                      {}
@@ -226,6 +252,24 @@ func _DrainService_StreamDrain_Handler(srv interface{}, stream grpc.ServerStream
 // This type alias is provided for backwards compatibility with existing code that references the prior non-generic stream type by name.
 type DrainService_StreamDrainServer = grpc.ServerStreamingServer[StreamDrainResponse]
 
+func _DrainService_EndSurges_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(EndSurgesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).EndSurges(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_EndSurges_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).EndSurges(ctx, req.(*EndSurgesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DrainService_ServiceDesc is the grpc.ServiceDesc for DrainService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -240,6 +284,10 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "Drain",
 			Handler:    _DrainService_Drain_Handler,
+		},
+		{
+			MethodName: "EndSurges",
+			Handler:    _DrainService_EndSurges_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -246,7 +246,8 @@ func (x *DeleteNodeResponse) GetFreed() []*v1.ObjectRef {
 
 type ListOrphanNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Required: only a Cluster has Machines.
+	// Unset means the cluster that the service itself is configured for. Only a Cluster has Machines, so the
+	// answer then has no Nodes, and has every isolated pod.
 	Cluster       *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -292,7 +293,9 @@ func (x *ListOrphanNodesRequest) GetCluster() *v1.ClusterRef {
 type ListOrphanNodesResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// By name.
-	Nodes         []*OrphanNode `protobuf:"bytes,1,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	Nodes []*OrphanNode `protobuf:"bytes,1,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// By namespace and name. A drain that somebody runs by hand at this moment is not seen.
+	IsolatedPods  []*IsolatedPod `protobuf:"bytes,2,rep,name=isolated_pods,json=isolatedPods,proto3" json:"isolated_pods,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -334,6 +337,73 @@ func (x *ListOrphanNodesResponse) GetNodes() []*OrphanNode {
 	return nil
 }
 
+func (x *ListOrphanNodesResponse) GetIsolatedPods() []*IsolatedPod {
+	if x != nil {
+		return x.IsolatedPods
+	}
+	return nil
+}
+
+type IsolatedPod struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Pod           *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	Node          string                 `protobuf:"bytes,2,opt,name=node,proto3" json:"node,omitempty"`
+	Since         *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=since,proto3" json:"since,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *IsolatedPod) Reset() {
+	*x = IsolatedPod{}
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *IsolatedPod) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*IsolatedPod) ProtoMessage() {}
+
+func (x *IsolatedPod) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use IsolatedPod.ProtoReflect.Descriptor instead.
+func (*IsolatedPod) Descriptor() ([]byte, []int) {
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *IsolatedPod) GetPod() *v1.ObjectRef {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *IsolatedPod) GetNode() string {
+	if x != nil {
+		return x.Node
+	}
+	return ""
+}
+
+func (x *IsolatedPod) GetSince() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
 type OrphanNode struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Name       string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -348,7 +418,7 @@ type OrphanNode struct {
 
 func (x *OrphanNode) Reset() {
 	*x = OrphanNode{}
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -360,7 +430,7 @@ func (x *OrphanNode) String() string {
 func (*OrphanNode) ProtoMessage() {}
 
 func (x *OrphanNode) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -373,7 +443,7 @@ func (x *OrphanNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrphanNode.ProtoReflect.Descriptor instead.
 func (*OrphanNode) Descriptor() ([]byte, []int) {
-	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{4}
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *OrphanNode) GetName() string {
@@ -424,9 +494,14 @@ const file_offramp_node_deletion_v1_node_deletion_proto_rawDesc = "" +
 	"\battempts\x18\x04 \x01(\rR\battempts\x122\n" +
 	"\x05freed\x18\x05 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\x05freed\"Q\n" +
 	"\x16ListOrphanNodesRequest\x127\n" +
-	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\"U\n" +
+	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\"\xa1\x01\n" +
 	"\x17ListOrphanNodesResponse\x12:\n" +
-	"\x05nodes\x18\x01 \x03(\v2$.offramp.node_deletion.v1.OrphanNodeR\x05nodes\"q\n" +
+	"\x05nodes\x18\x01 \x03(\v2$.offramp.node_deletion.v1.OrphanNodeR\x05nodes\x12J\n" +
+	"\risolated_pods\x18\x02 \x03(\v2%.offramp.node_deletion.v1.IsolatedPodR\fisolatedPods\"\x83\x01\n" +
+	"\vIsolatedPod\x12.\n" +
+	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x12\x12\n" +
+	"\x04node\x18\x02 \x01(\tR\x04node\x120\n" +
+	"\x05since\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\"q\n" +
 	"\n" +
 	"OrphanNode\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x1f\n" +
@@ -458,38 +533,42 @@ func file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_node_deletion_v1_node_deletion_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_offramp_node_deletion_v1_node_deletion_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_offramp_node_deletion_v1_node_deletion_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_offramp_node_deletion_v1_node_deletion_proto_goTypes = []any{
 	(NodeOutcome)(0),                // 0: offramp.node_deletion.v1.NodeOutcome
 	(*DeleteNodeRequest)(nil),       // 1: offramp.node_deletion.v1.DeleteNodeRequest
 	(*DeleteNodeResponse)(nil),      // 2: offramp.node_deletion.v1.DeleteNodeResponse
 	(*ListOrphanNodesRequest)(nil),  // 3: offramp.node_deletion.v1.ListOrphanNodesRequest
 	(*ListOrphanNodesResponse)(nil), // 4: offramp.node_deletion.v1.ListOrphanNodesResponse
-	(*OrphanNode)(nil),              // 5: offramp.node_deletion.v1.OrphanNode
-	(*v1.ClusterRef)(nil),           // 6: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),           // 7: offramp.common.v1.MachineRef
-	(*timestamppb.Timestamp)(nil),   // 8: google.protobuf.Timestamp
-	(*v1.Blocker)(nil),              // 9: offramp.common.v1.Blocker
-	(*v1.ObjectRef)(nil),            // 10: offramp.common.v1.ObjectRef
+	(*IsolatedPod)(nil),             // 5: offramp.node_deletion.v1.IsolatedPod
+	(*OrphanNode)(nil),              // 6: offramp.node_deletion.v1.OrphanNode
+	(*v1.ClusterRef)(nil),           // 7: offramp.common.v1.ClusterRef
+	(*v1.MachineRef)(nil),           // 8: offramp.common.v1.MachineRef
+	(*timestamppb.Timestamp)(nil),   // 9: google.protobuf.Timestamp
+	(*v1.Blocker)(nil),              // 10: offramp.common.v1.Blocker
+	(*v1.ObjectRef)(nil),            // 11: offramp.common.v1.ObjectRef
 }
 var file_offramp_node_deletion_v1_node_deletion_proto_depIdxs = []int32{
-	6,  // 0: offramp.node_deletion.v1.DeleteNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	7,  // 1: offramp.node_deletion.v1.DeleteNodeRequest.machine:type_name -> offramp.common.v1.MachineRef
-	8,  // 2: offramp.node_deletion.v1.DeleteNodeRequest.created_before:type_name -> google.protobuf.Timestamp
+	7,  // 0: offramp.node_deletion.v1.DeleteNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	8,  // 1: offramp.node_deletion.v1.DeleteNodeRequest.machine:type_name -> offramp.common.v1.MachineRef
+	9,  // 2: offramp.node_deletion.v1.DeleteNodeRequest.created_before:type_name -> google.protobuf.Timestamp
 	0,  // 3: offramp.node_deletion.v1.DeleteNodeResponse.outcome:type_name -> offramp.node_deletion.v1.NodeOutcome
-	9,  // 4: offramp.node_deletion.v1.DeleteNodeResponse.blockers:type_name -> offramp.common.v1.Blocker
-	10, // 5: offramp.node_deletion.v1.DeleteNodeResponse.freed:type_name -> offramp.common.v1.ObjectRef
-	6,  // 6: offramp.node_deletion.v1.ListOrphanNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	5,  // 7: offramp.node_deletion.v1.ListOrphanNodesResponse.nodes:type_name -> offramp.node_deletion.v1.OrphanNode
-	3,  // 8: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:input_type -> offramp.node_deletion.v1.ListOrphanNodesRequest
-	1,  // 9: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:input_type -> offramp.node_deletion.v1.DeleteNodeRequest
-	4,  // 10: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:output_type -> offramp.node_deletion.v1.ListOrphanNodesResponse
-	2,  // 11: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:output_type -> offramp.node_deletion.v1.DeleteNodeResponse
-	10, // [10:12] is the sub-list for method output_type
-	8,  // [8:10] is the sub-list for method input_type
-	8,  // [8:8] is the sub-list for extension type_name
-	8,  // [8:8] is the sub-list for extension extendee
-	0,  // [0:8] is the sub-list for field type_name
+	10, // 4: offramp.node_deletion.v1.DeleteNodeResponse.blockers:type_name -> offramp.common.v1.Blocker
+	11, // 5: offramp.node_deletion.v1.DeleteNodeResponse.freed:type_name -> offramp.common.v1.ObjectRef
+	7,  // 6: offramp.node_deletion.v1.ListOrphanNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	6,  // 7: offramp.node_deletion.v1.ListOrphanNodesResponse.nodes:type_name -> offramp.node_deletion.v1.OrphanNode
+	5,  // 8: offramp.node_deletion.v1.ListOrphanNodesResponse.isolated_pods:type_name -> offramp.node_deletion.v1.IsolatedPod
+	11, // 9: offramp.node_deletion.v1.IsolatedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	9,  // 10: offramp.node_deletion.v1.IsolatedPod.since:type_name -> google.protobuf.Timestamp
+	3,  // 11: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:input_type -> offramp.node_deletion.v1.ListOrphanNodesRequest
+	1,  // 12: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:input_type -> offramp.node_deletion.v1.DeleteNodeRequest
+	4,  // 13: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:output_type -> offramp.node_deletion.v1.ListOrphanNodesResponse
+	2,  // 14: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:output_type -> offramp.node_deletion.v1.DeleteNodeResponse
+	13, // [13:15] is the sub-list for method output_type
+	11, // [11:13] is the sub-list for method input_type
+	11, // [11:11] is the sub-list for extension type_name
+	11, // [11:11] is the sub-list for extension extendee
+	0,  // [0:11] is the sub-list for field type_name
 }
 
 func init() { file_offramp_node_deletion_v1_node_deletion_proto_init() }
@@ -503,7 +582,7 @@ func file_offramp_node_deletion_v1_node_deletion_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_node_deletion_v1_node_deletion_proto_rawDesc), len(file_offramp_node_deletion_v1_node_deletion_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

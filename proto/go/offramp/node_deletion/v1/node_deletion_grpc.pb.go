@@ -29,7 +29,8 @@ const (
 //
 // Deletes the Node objects that Machines leave behind.
 type NodeDeletionServiceClient interface {
-	// Lists Nodes that once had a Machine and have none now. Changes nothing, so it is safe to repeat.
+	// Lists Nodes that once had a Machine and have none now, and pods that a surge has isolated and that no
+	// removal of a Machine is seeing to. Changes nothing, so it is safe to repeat.
 	//
 	// INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION, UNAUTHENTICATED: as for DeleteNode.
 	// PERMISSION_DENIED: the call needs the verb "look".
@@ -87,7 +88,8 @@ func (c *nodeDeletionServiceClient) DeleteNode(ctx context.Context, in *DeleteNo
 //
 // Deletes the Node objects that Machines leave behind.
 type NodeDeletionServiceServer interface {
-	// Lists Nodes that once had a Machine and have none now. Changes nothing, so it is safe to repeat.
+	// Lists Nodes that once had a Machine and have none now, and pods that a surge has isolated and that no
+	// removal of a Machine is seeing to. Changes nothing, so it is safe to repeat.
 	//
 	// INVALID_ARGUMENT, NOT_FOUND, FAILED_PRECONDITION, UNAUTHENTICATED: as for DeleteNode.
 	// PERMISSION_DENIED: the call needs the verb "look".

@@ -2,6 +2,7 @@
 
 mod patches;
 mod scale_down;
+pub mod surge;
 
 use std::time::Duration;
 

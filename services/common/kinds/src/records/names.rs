@@ -158,6 +158,17 @@ stored_names! {
 }
 
 stored_names! {
+    /// Where a pod's surge stands.
+    pub enum SurgeOutcome {
+        Isolated = "Isolated",
+        Replaced = "Replaced",
+        CutShort = "CutShort",
+        Undone = "Undone",
+        Skipped = "Skipped",
+    }
+}
+
+stored_names! {
     /// How far a teardown is.
     #[derive(Default)]
     pub enum TeardownPhase {
@@ -176,6 +187,8 @@ stored_names! {
     /// The reasons of the Events that are not named after a `Reason`, a `ForceMethod` or a blocker.
     pub enum EventReason {
         Drained = "Drained",
+        SurgeUndone = "SurgeUndone",
+        SurgeSkipped = "SurgeSkipped",
         ScaledDown = "ScaledDown",
         ScaleDownRefused = "ScaleDownRefused",
         ForeignTenants = "ForeignTenants",

@@ -93,6 +93,12 @@ pub struct RemovalStatus {
     /// Pods that were deleted past their budget, or by fencing. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub forced: Vec<ForcedPod>,
+    /// Pods that were to get their replacement first, and what came of it. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub surged: Vec<SurgedPod>,
+    /// Set before the first pod is isolated, and until none is known to remain.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub surging: bool,
     /// Pods and volumes that were left on the Node. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub left: Vec<StoredRef>,
@@ -108,7 +114,7 @@ pub struct RemovalStatus {
     /// Drain found another instance under the Node's name, and has not taken that back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_mismatch: bool,
-    /// What is wrong with each setting of the Cluster that was ignored.
+    /// What is wrong with each setting of the Cluster or the Machine that was ignored.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignored_settings: Vec<String>,
     /// Since when the hook has stayed with no evidence that drain is working.
@@ -170,6 +176,15 @@ pub struct ForcedPod {
     /// A pod is listed before it is forced. This is set until drain reports that it was.
     #[serde(default, skip_serializing_if = "is_default")]
     pub unconfirmed: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SurgedPod {
+    pub pod: StoredRef,
+    /// Isolated, Replaced, CutShort, Undone or Skipped.
+    pub outcome: String,
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub why: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]

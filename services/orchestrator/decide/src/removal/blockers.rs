@@ -86,9 +86,10 @@ impl Removal {
             );
         }
         if self.shows_findings() {
-            // A hard deadline that cannot be understood might have ended this wait.
+            // A hard deadline or a surge mode that cannot be understood might have ended this wait.
             if !self.findings.blockers.is_empty() && self.state() == State::Draining {
                 blockers.extend(self.invalid_setting(marks::OVERRIDE_PDBS_AFTER));
+                blockers.extend(self.invalid_surge_setting());
             }
             blockers.extend(self.findings.blockers.iter().cloned());
         } else {
@@ -103,6 +104,7 @@ impl Removal {
             State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
             State::NodeDeletion => self.status.outcome(Step::NodeDeletion).is_none(),
             State::Observing => self.is_cluster_api_draining(),
+            State::CleanUp if self.status.surging && !self.view.has_hook() => true,
             State::Pending
             | State::OtherHooks
             | State::CleanUp
@@ -175,6 +177,10 @@ impl Removal {
 
     fn unexplained_wait(&self) -> Blocker {
         let (message, remedy) = match self.state() {
+            State::CleanUp if self.status.surging && !self.view.has_hook() => (
+                "drain has not yet said that no pod is left isolated",
+                "If this lasts, read the log of offramp-drain.",
+            ),
             State::CleanUp => (
                 "offramp's patch of the Machine has not taken effect yet",
                 "If this lasts, check the management API, and look for a webhook that puts the hook back.",

@@ -7,13 +7,14 @@ use std::time::Duration;
 
 use offramp::MachineRef;
 use offramp::drain::v1::{
-    Checkpoint, DrainOptions, DrainRequest, DrainSettings, DrainTarget, PreviewDrainRequest,
-    RemovedPod,
+    Checkpoint, DrainOptions, DrainRequest, DrainSettings, DrainTarget, EndSurgesRequest,
+    PreviewDrainRequest, RemovedPod, SurgeMode,
 };
 use offramp::node_deletion::v1::DeleteNodeRequest;
 use offramp_kinds::capi::Machine;
+use offramp_kinds::marks::{self, surge};
 use offramp_kinds::records::{Outcome, State, Step};
-use offramp_kinds::{is_true, marks, time};
+use offramp_kinds::{is_true, time};
 
 use super::progress::Stream;
 use super::{Action, Call, Removal};
@@ -22,6 +23,8 @@ use super::{Action, Call, Removal};
 const PREVIEW_DEADLINE: Duration = Duration::from_secs(20);
 /// The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
 const DELETE_NODE_DEADLINE: Duration = Duration::from_secs(120);
+/// Long enough for a patch that waits for a webhook.
+const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
 const DRAIN_DEADLINE: Duration = Duration::from_secs(300);
 /// A proof for fencing is good for 30 s, and an instance that runs now may stop.
 const FENCING_DRAIN_DEADLINE: Duration = Duration::from_secs(20);
@@ -54,6 +57,7 @@ enum Purpose {
     CheckLink,
     LookAtOrphan,
     Drain(Terms),
+    EndSurges,
     DeleteNode,
 }
 
@@ -65,6 +69,8 @@ struct Terms {
     drain_timeout: Option<Duration>,
     volume_timeout: Option<Duration>,
     load_balancer_wait: Option<Duration>,
+    surge: SurgeMode,
+    surge_timeout: Option<Duration>,
     may_fence: bool,
     seeks_fencing_proof: bool,
 }
@@ -99,6 +105,10 @@ impl Removal {
             State::Checking => Some(Purpose::CheckNode),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 Some(Purpose::Drain(self.terms()))
+            }
+            State::CleanUp if self.status.surging => Some(Purpose::EndSurges),
+            State::InstanceDeletion if self.view.machine.is_some() && self.status.surging => {
+                Some(Purpose::EndSurges)
             }
             State::InstanceDeletion if self.view.machine.is_some() => {
                 self.is_check_of_drain_stuck().then_some(Purpose::CheckLink)
@@ -135,6 +145,8 @@ impl Removal {
             drain_timeout: self.view.machine().and_then(Machine::drain_timeout),
             volume_timeout: self.view.machine().and_then(Machine::volume_timeout),
             load_balancer_wait: self.duration_setting(marks::LOAD_BALANCER_WAIT),
+            surge: self.surge_mode(),
+            surge_timeout: self.duration_setting(surge::TIMEOUT),
             may_fence,
             seeks_fencing_proof: may_fence && !self.calls.node_ready,
         }
@@ -173,21 +185,26 @@ impl Removal {
     }
 
     pub(super) fn start_call(&mut self) {
-        let is_allowed = |purpose: &Purpose| {
-            if purpose.acts() {
-                self.is_saved()
-            } else {
-                self.record.is_in_order()
-            }
+        let is_allowed = |purpose: &Purpose| match purpose {
+            // Like taking the hook off, this must not wait for a record that cannot be written.
+            Purpose::EndSurges => true,
+            _ if purpose.acts() => self.is_saved(),
+            _ => self.record.is_in_order(),
         };
         let Some(purpose) = self.due_call().filter(is_allowed) else {
             return;
         };
         let call = match purpose {
-            Purpose::CheckNode
-            | Purpose::ObserveDrain
-            | Purpose::CheckLink
-            | Purpose::LookAtOrphan => self.preview_call(),
+            Purpose::CheckNode => self.preview_call(Some(self.terms())),
+            Purpose::ObserveDrain | Purpose::CheckLink | Purpose::LookAtOrphan => {
+                self.preview_call(None)
+            }
+            Purpose::EndSurges => Call::EndSurges {
+                request: Box::new(EndSurgesRequest {
+                    target: Some(self.target()),
+                }),
+                deadline: END_SURGES_DEADLINE,
+            },
             Purpose::Drain(terms) => self.drain_call(terms),
             Purpose::DeleteNode => self.delete_node_call(),
         };
@@ -236,12 +253,18 @@ impl Removal {
         }
     }
 
-    fn preview_call(&self) -> Call {
+    /// With no `terms`, it is Cluster API that drains.
+    fn preview_call(&self, terms: Option<Terms>) -> Call {
+        let options = DrainOptions {
+            surge: terms.map_or(SurgeMode::Never, |terms| terms.surge).into(),
+            ..as_cluster_api_drains()
+        };
         let request = PreviewDrainRequest {
             target: Some(self.target()),
-            options: Some(as_cluster_api_drains()),
+            options: Some(options),
             server_dry_run: false,
             target_from_machine: true,
+            without_surge: terms.is_none(),
         };
         Call::Preview {
             request: Box::new(request),
@@ -269,6 +292,8 @@ impl Removal {
             override_pdbs_after: terms.override_pdbs_after.map(Into::into),
             skip_volume_wait: terms.skip_volume_wait,
             leave_remaining_pods: terms.leave_remaining_pods,
+            surge: terms.surge.into(),
+            surge_timeout: terms.surge_timeout.map(Into::into),
             ..as_cluster_api_drains()
         };
         let settings = DrainSettings {
@@ -283,6 +308,7 @@ impl Removal {
             options: Some(options),
             checkpoint,
             announce_forcing: true,
+            announce_surge: !self.status.surging,
             announced: self.calls.announced.clone(),
             ..DrainRequest::default()
         };

@@ -1,7 +1,7 @@
 //! CleanUp: the one way out of the states under the hook, and the one way into Finished.
 //!
-//! It lasts until the view shows the hook gone. The exclude annotations go on in the same patch, and
-//! only while the evidence for them stands.
+//! It lasts until the view shows the hook gone, and on the way into Finished until no pod is isolated. The
+//! exclude annotations go on in the same patch as the hook comes off, and only while the evidence for them stands.
 
 use std::time::Duration;
 
@@ -65,7 +65,7 @@ impl Removal {
         self.status.failing_since = None;
         if !self.status.ending {
             self.enter(State::InstanceDeletion);
-        } else if self.is_condition_settled() {
+        } else if self.is_condition_settled() && !self.status.surging {
             self.status.ending = false;
             self.status.step = Step::Finished;
             self.status.completion_time = Some(self.clock.stamp());

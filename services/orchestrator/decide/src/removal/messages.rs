@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp::Failure;
-use offramp::drain::v1::{DrainRequest, DrainResponse, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    DrainRequest, DrainResponse, EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest,
+    PreviewDrainResponse,
+};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::Decoded;
 use offramp_kinds::capi::{Cluster, Machine};
@@ -26,6 +29,7 @@ pub enum Event {
     /// One message of drain's stream.
     DrainProgressed(Box<DrainResponse>),
     DrainEnded(Result<(), Failure>),
+    EndSurgesAnswered(Result<EndSurgesResponse, Failure>),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
 }
 
@@ -62,6 +66,10 @@ pub enum Call {
         deadline: Duration,
         /// First ask the cloud whether the instance is off, and if so add that proof to the request.
         seek_fencing_proof: bool,
+    },
+    EndSurges {
+        request: Box<EndSurgesRequest>,
+        deadline: Duration,
     },
     DeleteNode {
         request: Box<DeleteNodeRequest>,

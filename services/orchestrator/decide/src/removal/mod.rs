@@ -18,7 +18,8 @@
 //! 1. The hook stays only while drain is demonstrably working (`under_hook`).
 //! 2. Cluster API is made to skip a step only on evidence, and only working time uses up a timeout
 //!    (`stages`, `clean_up`).
-//! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook (`clean_up`).
+//! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook and no isolated pod
+//!    (`clean_up`, `surges`).
 //! 4. Whatever holds a removal is named (`blockers`).
 //! 5. A pod is on the record before it is forced (`forced`), because no call that acts starts until the
 //!    record is saved (`record`).
@@ -42,6 +43,7 @@ mod observing;
 mod progress;
 mod record;
 mod stages;
+mod surges;
 #[cfg(test)]
 mod tests;
 mod transitions;
@@ -97,6 +99,7 @@ pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec
         Event::PreviewAnswered(result) => removal.preview_answered(result),
         Event::DrainProgressed(progress) => removal.drain_progressed(*progress),
         Event::DrainEnded(result) => removal.drain_ended(result),
+        Event::EndSurgesAnswered(result) => removal.end_surges_answered(result),
         Event::DeleteNodeAnswered(result) => removal.delete_node_answered(result),
     }
     removal.advance_state();

@@ -59,10 +59,12 @@ impl Removal {
         };
         self.calls.stream = Some(stream);
         let has_news_of_forcing = self.record_forced(&progress);
+        let has_news_of_surge = self.follow_surges(&progress);
         add_way_out(&mut progress);
         self.findings
             .set(progress.blockers.clone(), progress.blocker_count);
-        let goes_on_at_once = verdict == Verdict::Evidence || has_news_of_forcing;
+        let goes_on_at_once =
+            verdict == Verdict::Evidence || has_news_of_forcing || has_news_of_surge;
         self.pause_calls(if goes_on_at_once {
             PAUSE_AFTER_PROGRESS
         } else {

@@ -5,13 +5,14 @@
 //!
 //! A write that fails may still have been
 //! applied, or may have met another leader's, so the record is read again before the next one. If it
-//! has changed, the removal starts over from it, as after a restart.
+//! holds anything but this removal's own write, the removal starts over from it, as after a restart.
 
 use std::time::Duration;
 
 use offramp::{Blocker, BlockerReason, trace};
 use offramp_kinds::marks;
 use offramp_kinds::records::RemovalStatus;
+use serde_json::json;
 
 use super::calls::Calls;
 use super::clock::{Retry, UsedTime};
@@ -34,6 +35,8 @@ pub(super) struct RecordWrites {
     link: Link,
     /// The status that the record is known to have.
     saved: Option<RemovalStatus>,
+    /// The status of a write that failed, and that may have been applied all the same.
+    in_doubt: Option<Box<RemovalStatus>>,
     /// The uptime since which the status has differed from that.
     unsaved_since: Option<Duration>,
     pub retry: Retry,
@@ -172,6 +175,7 @@ impl Removal {
         status.is_finished() != saved.is_finished()
             || status.forced != saved.forced
             || status.freed != saved.freed
+            || (status.surging && !saved.surging)
             || status.failing_since != saved.failing_since
             || status.node_mismatch != saved.node_mismatch
             || status.instance_gone_time != saved.instance_gone_time
@@ -202,7 +206,10 @@ impl Removal {
         };
         match result {
             Ok(()) => self.record.now_holds(*status),
-            Err(error) => self.record_failed(error),
+            Err(error) => {
+                self.record_failed(error);
+                self.record.in_doubt = Some(status);
+            }
         }
     }
 
@@ -214,7 +221,16 @@ impl Removal {
         let has_other_mode = spec.mode != self.spec.mode;
         self.spec = spec;
         self.record.link = Link::Open;
-        if let Some(status) = newer_status {
+        // A stored time is less precise, so the two are compared as they are stored.
+        let own_write = self.record.in_doubt.take().filter(|sent| {
+            newer_status
+                .as_ref()
+                .is_some_and(|stored| json!(stored) == json!(sent))
+        });
+        if let Some(sent) = own_write {
+            // Starting over would forget what has happened since, such as a drain that has ended.
+            self.record.now_holds(*sent);
+        } else if let Some(status) = newer_status {
             self.start_over_from(status.clone());
             self.record.now_holds(status);
         } else if has_other_mode {

@@ -16,6 +16,7 @@ impl Removal {
         }
         for _ in State::ALL {
             let before = self.state();
+            self.close_surges_that_no_longer_matter();
             self.advance_once();
             if self.state() == before {
                 return;

@@ -21,11 +21,16 @@ impl Removal {
             self.hand_over(Outcome::Skipped, reason, message, Handover::default());
             return;
         }
-        let ignored = [marks::OVERRIDE_PDBS_AFTER, marks::LOAD_BALANCER_WAIT]
-            .map(|it| self.invalid_setting(it));
+        let ignored = [
+            marks::OVERRIDE_PDBS_AFTER,
+            marks::LOAD_BALANCER_WAIT,
+            marks::surge::TIMEOUT,
+        ]
+        .map(|it| self.invalid_setting(it));
         let problems = ignored
             .into_iter()
             .flatten()
+            .chain(self.invalid_surge_setting())
             .map(|blocker| offramp::text::printable(&blocker.message));
         extend_capped(&mut self.status.ignored_settings, problems);
 

@@ -6,7 +6,7 @@ use jiff::SignedDuration;
 use offramp_kinds::{capi, marks};
 
 use crate::simulation::{Happening, Simulation};
-use crate::world::{seconds, set_annotation};
+use crate::world::{FOREVER, seconds, set_annotation};
 
 const OTHER_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/backup";
 
@@ -41,6 +41,8 @@ pub enum Fault {
     Undecodable,
     NodeNotReady,
     BudgetsDeleted,
+    /// The pods that their budgets hold are isolated. Their replacements take this long.
+    Surge(Duration),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -98,6 +100,10 @@ impl Simulation {
             .random
             .choice([-7200, -90, -3, 3, 20, 90, 7200])
             .unwrap();
+        let replacement_takes = self
+            .random
+            .choice([seconds(5), seconds(40), FOREVER])
+            .unwrap();
         let often = [
             Fault::OrchestratorDown,
             Fault::Crashes,
@@ -114,6 +120,8 @@ impl Simulation {
             Fault::Pause,
             Fault::NodeNotReady,
             Fault::BudgetsDeleted,
+            Fault::Surge(replacement_takes),
+            Fault::Surge(FOREVER),
         ];
         // Most of these end offramp's part, which leaves the other faults little to do.
         let seldom = [
@@ -135,6 +143,7 @@ impl Simulation {
         match fault {
             Fault::OrchestratorDown => self.kill_orchestrator(),
             Fault::ClockJump(by) => self.jump_clock(by),
+            Fault::Surge(takes) => self.world.replacement_takes = Some(takes),
             Fault::BothCutOff => self.world.link_cut_since = Some(self.time),
             Fault::BudgetsDeleted => self
                 .world
@@ -162,6 +171,7 @@ impl Simulation {
         match fault {
             Fault::OrchestratorDown => self.start_orchestrator(),
             Fault::ClockJump(by) if self.random.bool() => self.jump_clock(-by),
+            Fault::Surge(_) => self.world.replacement_takes = None,
             Fault::BothCutOff => self.world.link_cut_since = None,
             Fault::StrippedFinalizer if self.world.machine.is_none() && self.one_in(3) => {
                 self.note(|| "the instance is stopped after all".into());

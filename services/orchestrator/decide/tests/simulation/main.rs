@@ -19,12 +19,13 @@ mod orchestrator;
 mod rules;
 mod services;
 mod simulation;
+mod surges;
 mod world;
 
 use std::collections::BTreeSet;
 use std::thread;
 
-use offramp_kinds::records::{Reason, State};
+use offramp_kinds::records::{Reason, State, SurgeOutcome};
 
 use crate::simulation::Simulation;
 
@@ -92,7 +93,16 @@ fn every_removal_keeps_the_rules_and_ends_or_names_its_blocker() {
         .into_iter()
         .chain(Reason::FALL_BACKS)
         .map(Reason::name);
-    for name in reasons.chain(State::ALL.iter().map(|state| state.name())) {
+    let surges = [
+        SurgeOutcome::Isolated,
+        SurgeOutcome::Replaced,
+        SurgeOutcome::CutShort,
+        SurgeOutcome::Undone,
+    ];
+    for name in reasons
+        .chain(surges.map(SurgeOutcome::name))
+        .chain(State::ALL.iter().map(|state| state.name()))
+    {
         assert!(
             seeds < SEEDS || reached.contains(name),
             "no seed came to {name}"

@@ -9,7 +9,7 @@ use offramp::node_deletion::v1::DeleteNodeRequest;
 use offramp_decide::removal::{Action, Event};
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Annotations};
-use offramp_kinds::records::{Outcome, Reason, State, Step};
+use offramp_kinds::records::{Outcome, Reason, State, Step, SurgeOutcome};
 
 use crate::api::REFUSAL;
 use crate::faults::Fault;
@@ -182,6 +182,18 @@ impl Simulation {
         let leaves_hook = status.is_finished() && self.world.has_hook();
         self.judge
             .require(!leaves_hook, "rule 3: a finished record leaves the hook");
+        let leaves_pod = status.is_finished() && self.world.has_pod_adrift();
+        self.judge.require(
+            !leaves_pod,
+            "rule 3: a finished record leaves an isolated pod",
+        );
+        self.judge.reached.extend(
+            status
+                .surged
+                .iter()
+                .filter_map(|it| SurgeOutcome::from_name(&it.outcome))
+                .map(SurgeOutcome::name),
+        );
         let is_listed = |pod: &String| status.forced.iter().any(|it| it.pod.name == *pod);
         let keeps_forced = self.judge.forced.iter().all(is_listed);
         self.judge
@@ -292,6 +304,10 @@ impl Simulation {
         self.judge.require(
             self.world.machine.is_none() || is_blocked,
             "the Machine never goes",
+        );
+        self.judge.require(
+            self.world.has_hook() || !self.world.has_pod_adrift(),
+            "rule 3: a pod stays isolated although offramp has stopped draining",
         );
         match self.world.stored_status() {
             Some(status) if status.is_finished() => {}

@@ -4,8 +4,8 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::drain::v1::{
-    Checkpoint, DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainResponse,
-    RemovalMethod, RemovedPod, StageStart,
+    Checkpoint, DrainRequest, DrainResponse, DrainStage, DrainTarget, EndSurgesResponse,
+    PreviewDrainResponse, RemovalMethod, RemovedPod, StageStart,
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -50,6 +50,7 @@ impl Simulation {
     pub fn start_call(&mut self, call: Call) {
         let (Call::Preview { deadline, .. }
         | Call::Drain { deadline, .. }
+        | Call::EndSurges { deadline, .. }
         | Call::DeleteNode { deadline, .. }) = call;
         // Some replicas are of a version that cannot stream.
         let is_drain = matches!(call, Call::Drain { .. });
@@ -126,6 +127,7 @@ impl Simulation {
             vec![match running.call {
                 Call::Preview { .. } => Event::PreviewAnswered(Err(failure)),
                 Call::Drain { .. } => Event::DrainEnded(Err(failure)),
+                Call::EndSurges { .. } => Event::EndSurgesAnswered(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
             }]
         };
@@ -162,6 +164,11 @@ impl Simulation {
             Call::Preview { request, .. } => vec![Event::PreviewAnswered(
                 self.find_node(&request.target).map(|()| self.preview()),
             )],
+            Call::EndSurges { .. } => {
+                vec![Event::EndSurgesAnswered(
+                    self.find_cluster_and_node().map(|()| self.end_surges()),
+                )]
+            }
             Call::DeleteNode { request, .. } => {
                 vec![Event::DeleteNodeAnswered(self.delete_node(request))]
             }
@@ -172,8 +179,9 @@ impl Simulation {
                     running.last_view = self.time;
                     self.drain(&request, running);
                     let progress = &running.progress;
-                    let is_done =
-                        progress.stage() == DrainStage::Drained || !progress.to_force.is_empty();
+                    let is_done = progress.stage() == DrainStage::Drained
+                        || !progress.to_force.is_empty()
+                        || progress.wants_surge;
                     self.report(running, is_due || is_done)
                 }
             },
@@ -215,15 +223,20 @@ impl Simulation {
 
     fn find_node(&self, target: &Option<DrainTarget>) -> Result<(), Failure> {
         let names_machine = target.as_ref().unwrap().machine.is_some();
+        if names_machine && self.world.cluster.is_some() && self.world.machine.is_none() {
+            return Err(Failure::new(
+                ErrorReason::MachineNotFound,
+                "no such Machine",
+            ));
+        }
+        self.find_cluster_and_node()
+    }
+
+    fn find_cluster_and_node(&self) -> Result<(), Failure> {
         if self.world.cluster.is_none() {
             Err(Failure::new(
                 ErrorReason::ClusterNotFound,
                 "no such Cluster",
-            ))
-        } else if names_machine && self.world.machine.is_none() {
-            Err(Failure::new(
-                ErrorReason::MachineNotFound,
-                "no such Machine",
             ))
         } else if !self.world.has_node {
             Err(Failure::new(ErrorReason::NodeNotFound, "no such Node"))
@@ -279,7 +292,10 @@ impl Simulation {
             timed_out,
         }];
         let leaves_pods = options.leave_remaining_pods || timed_out;
-        if !leaves_pods {
+        if leaves_pods {
+            progress.surges = self.end_surges().surges;
+        } else {
+            self.surge(request, progress);
             let evicted = self.world.evict(self.time);
             progress.removed.extend(
                 evicted
@@ -297,6 +313,7 @@ impl Simulation {
             }
         }
         let progress = &mut running.progress;
+        self.world.note_surges_that_ended(progress);
         let remaining = self.world.pods.iter().map(|pod| pod_ref(&pod.name));
         if leaves_pods {
             progress.pods_left = remaining.collect();
@@ -397,6 +414,10 @@ fn unreachable(running: &RunningCall) -> Event {
             blockers,
             ..Default::default()
         })),
+        Call::EndSurges { .. } => Event::EndSurgesAnswered(Ok(EndSurgesResponse {
+            blockers,
+            ..Default::default()
+        })),
         _ => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
             outcome: NodeOutcome::Blocked.into(),
             blockers,
@@ -405,7 +426,7 @@ fn unreachable(running: &RunningCall) -> Event {
     }
 }
 
-fn pod_ref(name: &str) -> ObjectRef {
+pub fn pod_ref(name: &str) -> ObjectRef {
     ObjectRef::new("Pod", "shop", name)
 }
 

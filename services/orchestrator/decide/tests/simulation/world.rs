@@ -41,6 +41,9 @@ pub struct World {
     /// How long after that the volume detaches.
     pub detach_takes: Duration,
 
+    /// Set while the pods' Deployment asks for surge: how long a replacement takes.
+    pub replacement_takes: Option<Duration>,
+
     pub drain_timeout: Option<Duration>,
     pub volume_timeout: Option<Duration>,
     pub hard_deadline: Option<Duration>,
@@ -62,6 +65,8 @@ pub struct Pod {
     pub name: String,
     /// Its budget allows an eviction from then on.
     pub held_until: Duration,
+    /// Set while it is isolated: when its replacement is Ready.
+    pub replaced_at: Option<Duration>,
 }
 
 impl World {
@@ -72,6 +77,7 @@ impl World {
         let pods = (0..3).map(|index| Pod {
             name: format!("pod-{index}"),
             held_until: pick(&[0, 0, 0, 0, 0, 0, 10, 25, 60, 200, forever]),
+            replaced_at: None,
         });
         let mut world = Self {
             pods: pods.collect(),
@@ -92,6 +98,7 @@ impl World {
             machine: None,
             record: None,
             emptied: None,
+            replacement_takes: None,
             own_drain_started: None,
             own_volume_wait_started: None,
             link_cut_since: None,
@@ -181,7 +188,15 @@ impl World {
 
     /// Evicts the pods that their budgets allow, and returns their names.
     pub fn evict(&mut self, now: Duration) -> Vec<String> {
-        self.remove_pods(now, |pod| pod.held_until <= now)
+        self.remove_pods(now, |pod| {
+            pod.held_until.min(pod.replaced_at.unwrap_or(FOREVER)) <= now
+        })
+    }
+
+    /// The pods of an instance that has stopped, or of a Cluster that is gone, are past helping.
+    pub fn has_pod_adrift(&self) -> bool {
+        let is_running = self.instance_stopped.is_none() && self.cluster.is_some() && self.has_node;
+        is_running && self.pods.iter().any(|pod| pod.replaced_at.is_some())
     }
 
     pub fn remove_pods(&mut self, now: Duration, goes: impl Fn(&Pod) -> bool) -> Vec<String> {

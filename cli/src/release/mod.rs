@@ -2,6 +2,8 @@
 //!
 //! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
+mod surges;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
@@ -11,9 +13,11 @@ use kube::{Api, Client, ResourceExt};
 use offramp::{ClusterRef, Failure, text};
 use offramp_clusters::{absent_is_none, explain, with_timeout};
 use offramp_kinds::api::{Namespaced, ignore_stale};
-use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, PoolKind};
+use offramp_kinds::capi::{
+    Cluster, DeletionStage, Machine, MachineDeployment, MachineSet, PoolKind,
+};
 use offramp_kinds::marks::{self, Pin};
-use offramp_kinds::{Decoded, reference};
+use offramp_kinds::{Decoded, is_deleting, reference};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -50,6 +54,7 @@ struct Outcome {
     cleaned: BTreeSet<String>,
     /// Each object that could not be patched, and why.
     failed: BTreeMap<String, String>,
+    warnings: Vec<String>,
 }
 
 struct Scope {
@@ -94,6 +99,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     }
     if !args.undo {
         scope.clean(&mut outcome).await?;
+        let mut leaving = scope.list::<Machine>(ListParams::default()).await?;
+        leaving.retain(|machine| {
+            let is_draining =
+                is_deleting(machine) && machine.deletion_stage() <= DeletionStage::Draining;
+            is_draining && outcome.clusters.contains(&machine.cluster().to_string())
+        });
+        outcome.warnings = surges::end(&leaving, session.workloads().await?.clone()).await;
     }
 
     session.show(&outcome, |page, outcome| {
@@ -105,6 +117,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         });
         for cause in outcome.failed.values() {
             page.hanging("Failed: ", cause);
+        }
+        for warning in &outcome.warnings {
+            page.hanging("Warning: ", warning);
         }
     })?;
     let failed = outcome.failed.len();

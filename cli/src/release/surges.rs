@@ -1,0 +1,62 @@
+//! Ending the surges of a released Cluster's drains. No orchestrator may be left to do that.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::{StreamExt, stream};
+use offramp::ErrorReason;
+use offramp::drain::v1::{DrainTarget, EndSurgesRequest};
+use offramp_clusters::Workloads;
+use offramp_drain::Drainer;
+use offramp_kinds::{capi::Machine, reference};
+use offramp_runtime::Stop;
+use tokio_util::sync::CancellationToken;
+
+const NODES_AT_ONCE: usize = 64;
+/// An unreachable cluster must not hold up an uninstall for long.
+const TIME_FOR_A_NODE: Duration = Duration::from_secs(15);
+
+/// Says for each Machine why a pod on its Node may still be isolated. That is no failure of the release,
+/// because Cluster API's own drain evicts such a pod.
+pub(super) async fn end(machines: &[Machine], workloads: Arc<Workloads>) -> Vec<String> {
+    let drainer = Drainer::new(workloads);
+    let end_on_node = async |machine: &Machine| {
+        let target = DrainTarget {
+            cluster: Some(machine.cluster()),
+            machine: None,
+            node: machine.node_name()?.to_owned(),
+            provider_id: machine.spec.provider_id.clone(),
+        };
+        let request = EndSurgesRequest {
+            target: Some(target),
+        };
+        let stop = Stop::after(TIME_FOR_A_NODE, CancellationToken::new());
+        let cause = match drainer.end_surges(request, stop).await {
+            Ok(answer) => {
+                let blocker = answer.blockers.into_iter().next()?;
+                format!(
+                    "{}: {}",
+                    blocker.object.unwrap_or_default(),
+                    blocker.message
+                )
+            }
+            Err(failure)
+                if matches!(
+                    failure.reason,
+                    ErrorReason::NodeNotFound | ErrorReason::TargetMismatch
+                ) =>
+            {
+                return None;
+            }
+            Err(failure) => failure.message,
+        };
+        Some(format!(
+            "{} may have a pod that a surge has isolated: {cause}",
+            reference(machine)
+        ))
+    };
+    let doubts = stream::iter(machines)
+        .map(end_on_node)
+        .buffered(NODES_AT_ONCE);
+    doubts.filter_map(std::future::ready).collect().await
+}

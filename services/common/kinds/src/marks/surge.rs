@@ -1,0 +1,164 @@
+//! Surge's settings, and its marks on pods. All that a surge must remember is on the pod that it isolates.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::{Resource, ResourceExt};
+use offramp::drain::v1::SurgeMode;
+use offramp::{Blocker, BlockerReason};
+use serde::{Deserialize, Serialize};
+
+use crate::reference;
+
+/// On a Cluster, a Machine or a Deployment, set by its owner.
+pub const MODE: &str = "offramp.dev/surge";
+/// On a Deployment, set by its owner.
+pub const MAX_SURGE: &str = "offramp.dev/max-surge";
+/// On a Cluster, set by its owner.
+pub const TIMEOUT: &str = "offramp.dev/surge-timeout";
+/// Time for a node autoscaler to bring a Node, and for the pod to start on it.
+pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
+
+/// By this label a ReplicaSet tells its own pods from the others of its Deployment.
+pub const HASH_LABEL: &str = "pod-template-hash";
+/// The Deployment controller raises it with each rollout.
+pub const REVISION: &str = "deployment.kubernetes.io/revision";
+/// The hash of every isolated pod, so that one selector finds them all. A label of offramp's own would give
+/// the pod a new network identity under Cilium, which leaves the hash out.
+pub const ISOLATED_HASH: &str = "offramp-isolated";
+/// On a pod, set by offramp: an [`Isolation`] as JSON.
+pub const ISOLATED: &str = "offramp.dev/isolated";
+/// On a pod, set by offramp: an [`Undone`] as JSON.
+pub const UNDONE: &str = "offramp.dev/surge-undone";
+
+/// Later releases read these marks, so fields may only be added, and with defaults.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Isolation {
+    /// The pod's own hash.
+    pub hash: String,
+    /// The Deployment's revision at that time.
+    pub revision: String,
+    pub time: Timestamp,
+    /// The pod may leave once this many others of its Deployment are available.
+    pub keep_serving: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Undone {
+    pub time: Timestamp,
+    pub why: String,
+    /// There may be room for one extra pod, although there was none for several.
+    pub retry_alone: bool,
+}
+
+impl Isolation {
+    pub fn of(pod: &Pod) -> Option<Self> {
+        let mark = pod.annotations().get(ISOLATED).filter(|_| is_isolated(pod));
+        serde_json::from_str(mark?).ok()
+    }
+}
+
+impl Undone {
+    pub const MAX_WHY_BYTES: usize = 512;
+
+    pub fn of(pod: &Pod) -> Option<Self> {
+        serde_json::from_str(pod.annotations().get(UNDONE)?).ok()
+    }
+}
+
+pub fn is_isolated(pod: &Pod) -> bool {
+    let has_hash = pod
+        .labels()
+        .get(HASH_LABEL)
+        .is_some_and(|hash| hash == ISOLATED_HASH);
+    has_hash
+        && pod
+            .owner_references()
+            .iter()
+            .all(|owner| owner.controller != Some(true))
+}
+
+/// The Deployment that an isolated pod belongs to. It owns the pod so that they are deleted together.
+pub fn keeper(pod: &Pod) -> Option<&OwnerReference> {
+    let owners = pod.owner_references().iter();
+    owners
+        .filter(|_| is_isolated(pod))
+        .rfind(|owner| owner.kind == "Deployment" && owner.api_version == "apps/v1")
+}
+
+pub fn parse_mode(text: &str) -> Result<SurgeMode, String> {
+    match text.trim().to_lowercase().replace(['-', '_'], "").as_str() {
+        "never" => Ok(SurgeMode::Never),
+        "whenblocked" => Ok(SurgeMode::WhenBlocked),
+        "always" => Ok(SurgeMode::Always),
+        _ => Err(format!("{text:?} is not never, when-blocked or always")),
+    }
+}
+
+/// The mode that an object's annotation asks for, or the blocker that says what is wrong with it.
+pub fn mode<K: Resource<DynamicType = ()>>(object: &K) -> Option<Result<SurgeMode, Box<Blocker>>> {
+    let parsed = parse_mode(object.annotations().get(MODE)?);
+    Some(parsed.map_err(|problem| {
+        let object = reference(object);
+        let message = format!("{MODE} of {object}: {problem}");
+        let remedy = format!("Correct or remove the {}'s annotation {MODE}.", object.kind);
+        Box::new(
+            Blocker::lasting(BlockerReason::InvalidConfiguration, object, message)
+                .with_remedy(remedy),
+        )
+    }))
+}
+
+/// `5`, or `25%` of `replicas`, which is rounded up as a Deployment's own `maxSurge` is.
+pub fn parse_max_surge(text: &str, replicas: usize) -> Result<usize, String> {
+    let number = |digits: &str| {
+        let parsed = digits.trim().parse::<usize>();
+        parsed.map_err(|_| {
+            format!("{text:?} is not a number such as 5, or a percentage such as 100%")
+        })
+    };
+    match text.trim().strip_suffix('%') {
+        Some(percent) => Ok(number(percent)?.saturating_mul(replicas).div_ceil(100)),
+        None => number(text),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn ordinary_spellings_of_a_mode_work() {
+        for text in [
+            "when-blocked",
+            " When-Blocked ",
+            "WhenBlocked",
+            "WHEN_BLOCKED",
+        ] {
+            assert_eq!(parse_mode(text), Ok(SurgeMode::WhenBlocked));
+        }
+        for text in ["", "true", "sometimes"] {
+            assert!(parse_mode(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_percentage_of_extra_pods_is_rounded_up() {
+        for (text, replicas, expected) in [
+            ("25%", 1, 1),
+            ("25%", 10, 3),
+            (" 100 % ", 10, 10),
+            ("5", 1, 5),
+            ("0%", 9, 0),
+        ] {
+            assert_eq!(parse_max_surge(text, replicas), Ok(expected), "{text}");
+        }
+        for text in ["", "%", "-1", "1.5", "all"] {
+            assert!(parse_max_surge(text, 10).is_err(), "{text}");
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! One Node's drain against the model. Its writes arrive whenever the test says, so it also acts on old views.
+
+use std::time::Duration;
+
+use offramp::Blocker;
+use offramp::drain::v1::{DrainStage, RemovalMethod, SurgeMode};
+
+use super::model::Cluster;
+use crate::decide::{Decision, PodPatch, Removal, decide};
+use crate::explain::Explainer;
+use crate::memory::Memory;
+use crate::peers::Peers;
+use crate::policy::Policy;
+use crate::reply::{Reply, ReplyKind};
+use crate::snapshot::Snapshot;
+use crate::surge_memory::PatchOutcome;
+use crate::surge_policy::SurgePolicy;
+
+pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
+
+pub(super) struct Driver {
+    node: &'static str,
+    pub policy: Policy,
+    pub memory: Memory,
+    pub removals: Vec<Removal>,
+    pub patches: Vec<PodPatch>,
+    pub last: Decision,
+    /// What the API server says to every patch, if it is not yes.
+    pub patch_refusal: Option<&'static str>,
+}
+
+impl Driver {
+    pub(super) fn new(node: &'static str, mode: SurgeMode, cluster: &Cluster) -> Self {
+        Self {
+            node,
+            policy: Policy {
+                surge: SurgePolicy::new(Some(mode), Some(TIMEOUT)),
+                ..Policy::default()
+            },
+            memory: Memory::starting(cluster.now),
+            removals: Vec::new(),
+            patches: Vec::new(),
+            last: Decision::default(),
+            patch_refusal: None,
+        }
+    }
+
+    pub(super) fn is_done(&self) -> bool {
+        self.last.stage == DrainStage::Drained
+    }
+
+    /// Another call takes over from the checkpoint.
+    pub(super) fn restart(&mut self, cluster: &Cluster) {
+        self.memory = Memory::resume(Some(self.memory.checkpoint()), cluster.now).unwrap();
+    }
+
+    /// From now on it is a call of EndSurges.
+    pub(super) fn give_up(&mut self) {
+        self.policy.leave_remaining_pods = true;
+        self.policy.only_ends_surges = true;
+    }
+
+    pub(super) fn decide(&mut self, cluster: &Cluster) {
+        self.decide_on(&cluster.snapshot(self.node), cluster);
+    }
+
+    pub(super) fn decide_on(&mut self, snapshot: &Snapshot, cluster: &Cluster) {
+        self.last = decide(snapshot, &self.policy, &self.memory, cluster.now);
+        self.memory.surges.saw(&snapshot.pods, &self.last.remarks);
+        for removal in &self.last.removals {
+            self.memory.sent(removal, cluster.now);
+            self.removals.push(removal.clone());
+        }
+        for patch in &self.last.patches {
+            self.memory.surges.sent(patch, cluster.now);
+            self.patches.push(patch.clone());
+        }
+    }
+
+    /// Returns the removals that took a serving pod away.
+    pub(super) fn deliver(
+        &mut self,
+        cluster: &mut Cluster,
+        are_replies_lost: bool,
+    ) -> Vec<Removal> {
+        for patch in std::mem::take(&mut self.patches) {
+            let outcome = match self.patch_refusal {
+                Some(words) => PatchOutcome::Refused(words.to_owned()),
+                None if cluster.patch(&patch) => PatchOutcome::Applied,
+                None => PatchOutcome::Stale,
+            };
+            let lost = are_replies_lost.then(|| PatchOutcome::Failed("no answer".into()));
+            self.memory
+                .surges
+                .answered(&patch.pod, lost.unwrap_or(outcome), cluster.now);
+        }
+        let mut costly = Vec::new();
+        for removal in std::mem::take(&mut self.removals) {
+            let before = cluster.serving();
+            let is_accepted = if removal.method == RemovalMethod::Evicted {
+                cluster.evict(&removal.pod)
+            } else {
+                cluster.delete(&removal.pod);
+                true
+            };
+            let kind = match (are_replies_lost, is_accepted) {
+                (true, _) => ReplyKind::Unanswered,
+                (false, true) => ReplyKind::Accepted,
+                (false, false) => ReplyKind::HeldByBudget,
+            };
+            self.memory
+                .answered(&removal, Some(Reply::new(kind, "")), cluster.now);
+            costly.extend((cluster.serving() < before).then_some(removal));
+        }
+        costly
+    }
+
+    /// Runs with no faults until it is done, for `seconds` at most. Returns how long that took.
+    pub(super) fn run(&mut self, cluster: &mut Cluster, seconds: u64) -> u64 {
+        for second in 0..seconds {
+            // A write wakes the loop at once, and a controller acts at once too.
+            for _ in 0..3 {
+                self.decide(cluster);
+                self.deliver(cluster, false);
+                cluster.pass(0);
+            }
+            if self.is_done() {
+                return second;
+            }
+            cluster.pass(1);
+        }
+        seconds
+    }
+
+    pub(super) fn blockers(&self, cluster: &Cluster) -> Vec<Blocker> {
+        let explainer = Explainer {
+            snapshot: &cluster.snapshot(self.node),
+            policy: &self.policy,
+            memory: &self.memory,
+            peers: &Peers::default(),
+            now: cluster.now,
+        };
+        explainer.decision(&self.last)
+    }
+}

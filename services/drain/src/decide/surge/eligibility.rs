@@ -1,0 +1,233 @@
+//! Whether it is safe, and of any use, to run a second copy of a pod.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use kube::ResourceExt;
+use kube::core::{Selector, SelectorExt};
+use offramp_disruption::budget::{Budget, Verdict};
+use offramp_disruption::{pod, selector};
+use offramp_kinds::marks::surge::{self, Undone};
+use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
+
+use super::needs::deployment_key;
+use super::{Hindrance, SurgeWait, cannot, known};
+use crate::decide::Situation;
+
+const DEFAULT_MAX_SURGE: &str = "25%";
+/// A surge that failed is not tried again in the same drain. This covers a caller that keeps no checkpoint.
+const SHORTEST_REST: Duration = Duration::from_secs(60);
+
+pub(super) fn replicas(deployment: &Deployment) -> usize {
+    let replicas = deployment.spec.as_ref().and_then(|spec| spec.replicas);
+    replicas.unwrap_or(1).try_into().unwrap_or(0)
+}
+
+pub(crate) fn selector_of(deployment: &Deployment) -> Option<Selector> {
+    selector::from_object(Some(&deployment.spec.as_ref()?.selector)).ok()
+}
+
+/// What the annotation `offramp.dev/max-surge` says, if there is one.
+pub(super) fn annotated_limit(deployment: &Deployment) -> Result<Option<usize>, Hindrance> {
+    let text = deployment.annotations().get(surge::MAX_SURGE);
+    let limit = text.map(|text| surge::parse_max_surge(text, replicas(deployment)));
+    limit.transpose().or_else(|problem| {
+        cannot(format!(
+            "{} of {}: {problem}",
+            surge::MAX_SURGE,
+            reference(deployment)
+        ))
+    })
+}
+
+pub(super) fn one_more_is_too_few(budget: &Budget) -> String {
+    format!(
+        "{} needs {} healthy pods and has {}, so one extra pod would not be enough",
+        budget.object, budget.desired, budget.healthy
+    )
+}
+
+impl Situation<'_> {
+    pub(super) fn deployment_of(&self, pod: &Pod) -> Result<&Arc<Deployment>, Hindrance> {
+        let Some(key) = deployment_key(pod) else {
+            return cannot("it is not the pod of a Deployment");
+        };
+        let is_owner = |deployment: &&Arc<Deployment>| {
+            let has_uid = surge::keeper(pod)
+                .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
+            has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
+        };
+        let deployment = known(self.snapshot.deployments.by_name.get(&key))?;
+        match deployment.as_ref().filter(is_owner) {
+            Some(deployment) if !is_deleting(&**deployment) => Ok(deployment),
+            _ => cannot(format!(
+                "its Deployment {} is gone or is being deleted",
+                key.1
+            )),
+        }
+    }
+
+    /// The pod's Deployment, and how many extra pods that may have.
+    pub(super) fn check_eligible(&self, pod: &Pod) -> Result<(&Arc<Deployment>, usize), Hindrance> {
+        let deployment = self.deployment_of(pod)?;
+        let limit = extra_pods_allowed(deployment)?;
+        self.check_pod(pod, deployment)?;
+        self.check_earlier_tries(pod)?;
+        self.check_claims(pod)?;
+        self.check_selectors(pod, deployment)?;
+        check_at_rest(deployment)?;
+        self.check_budget(pod)?;
+        Ok((deployment, limit))
+    }
+
+    fn check_pod(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
+        let template = deployment
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.template.spec.as_ref());
+        if template.is_some_and(|template| template.node_name.is_some()) {
+            return cannot(
+                "its template sets nodeName, so a replacement would come to the same Node",
+            );
+        }
+        if pod::tolerates_cordon(pod) {
+            return cannot("it tolerates the cordon, so a replacement might come to the same Node");
+        }
+        if self.snapshot.node.is_unreachable() {
+            return cannot("its Node is unreachable");
+        }
+        if !pod::is_ready(pod) {
+            return cannot("it is not Ready");
+        }
+        Ok(())
+    }
+
+    /// What has failed for one pod would fail for the others of its Deployment.
+    fn check_earlier_tries(&self, pod: &Pod) -> Result<(), Hindrance> {
+        if let Some(refusal) = self.memory.surges.refusal_to_isolate(pod) {
+            return cannot(refusal);
+        }
+        match self.undone_beside(pod).find(|undone| !undone.retry_alone) {
+            Some(undone) => cannot(format!(
+                "a surge was undone, because {}. To try again: `kubectl annotate pods --all -n {} {}-`",
+                undone.why.trim_end_matches('.'),
+                pod::namespace(pod),
+                surge::UNDONE
+            )),
+            None => Ok(()),
+        }
+    }
+
+    /// The surges of the pod's Deployment that were undone on this Node, in this drain.
+    pub(super) fn undone_beside(&self, pod: &Pod) -> impl Iterator<Item = Undone> {
+        let since = self
+            .memory
+            .start
+            .min(time::earlier(self.now, SHORTEST_REST));
+        let key = deployment_key(pod);
+        self.snapshot.pods.iter().filter_map(move |other| {
+            Undone::of(other).filter(|undone| undone.time >= since && deployment_key(other) == key)
+        })
+    }
+
+    fn check_claims(&self, pod: &Pod) -> Result<(), Hindrance> {
+        for claim in pod::named_claims(pod) {
+            let key = (pod::namespace(pod).to_owned(), claim.clone());
+            let Some(modes) = known(self.snapshot.deployments.access_modes.get(&key))? else {
+                return cannot(format!("its claim {claim} does not exist"));
+            };
+            if let Some(mode) = modes.iter().find(|mode| mode.starts_with("ReadWriteOnce")) {
+                return cannot(format!("its claim {claim} is {mode}"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Isolation changes the hash, and must change nothing else about the pod.
+    fn check_selectors(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
+        let mut isolated = pod.labels().clone();
+        isolated.insert(surge::HASH_LABEL.into(), surge::ISOLATED_HASH.into());
+        let namespace = pod::namespace(pod);
+        let listed = known(self.snapshot.deployments.hash_selectors.get(namespace))?;
+        let budgets = self
+            .snapshot
+            .budgets
+            .iter()
+            .filter(|it| it.object.namespace == namespace);
+        let own = selector_of(deployment).map(|selector| (reference(deployment), selector));
+        let mut selectors = listed
+            .iter()
+            .chain(&own)
+            .map(|(object, selector)| (object, selector))
+            .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
+        match selectors.find(|(_, it)| it.matches(pod.labels()) != it.matches(&isolated)) {
+            Some((object, _)) => cannot(format!("{object} selects on {}", surge::HASH_LABEL)),
+            None => Ok(()),
+        }
+    }
+
+    fn check_budget(&self, pod: &Pod) -> Result<(), Hindrance> {
+        match self.verdict(pod) {
+            Verdict::Free | Verdict::Allowed(_) => Ok(()),
+            Verdict::Ambiguous(_) => cannot("more than one budget selects it"),
+            Verdict::Refused(budget) if budget.sync_error.is_some() => {
+                cannot(format!("{} cannot count its pods", budget.object))
+            }
+            Verdict::Refused(budget) if !budget.is_current => Err(Hindrance::NotYet(
+                SurgeWait::Controller(budget.object.clone()),
+            )),
+            Verdict::Refused(budget) if budget.healthy < budget.desired => Err(Hindrance::NotYet(
+                SurgeWait::Budget(Box::new(budget.clone())),
+            )),
+            Verdict::Refused(_) => Ok(()),
+        }
+    }
+}
+
+/// `Recreate` and `maxSurge: 0` are how an owner says that two copies must never run. No annotation overrides that.
+fn extra_pods_allowed(deployment: &Deployment) -> Result<usize, Hindrance> {
+    let name = reference(deployment);
+    let strategy = deployment
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.strategy.clone())
+        .unwrap_or_default();
+    if let Some(other) = strategy.type_.filter(|type_| type_ != "RollingUpdate") {
+        return cannot(format!("{name} has the strategy {other}"));
+    }
+    let own = match strategy.rolling_update.and_then(|update| update.max_surge) {
+        Some(IntOrString::Int(count)) => count.to_string(),
+        Some(IntOrString::String(percentage)) => percentage,
+        None => DEFAULT_MAX_SURGE.to_owned(),
+    };
+    let own = surge::parse_max_surge(&own, replicas(deployment)).or_else(cannot)?;
+    match annotated_limit(deployment)? {
+        _ if replicas(deployment) == 0 => cannot(format!("{name} is scaled to 0")),
+        _ if own == 0 => cannot(format!("{name} has maxSurge: 0")),
+        Some(0) => cannot(format!("{name} has {}: 0", surge::MAX_SURGE)),
+        annotated => Ok(annotated.unwrap_or(own)),
+    }
+}
+
+fn check_at_rest(deployment: &Deployment) -> Result<(), Hindrance> {
+    let name = reference(deployment);
+    let status = deployment.status.clone().unwrap_or_default();
+    if deployment
+        .spec
+        .as_ref()
+        .is_some_and(|spec| spec.paused == Some(true))
+    {
+        return cannot(format!("{name} is paused"));
+    }
+    // Every change raises the generation, even an autoscaler's. Only the status will tell whether it is a rollout.
+    if status.observed_generation < deployment.metadata.generation {
+        return Err(Hindrance::NotYet(SurgeWait::Controller(name)));
+    }
+    if status.replicas.unwrap_or(0) > status.updated_replicas.unwrap_or(0) {
+        return cannot(format!("{name} is rolling out"));
+    }
+    Ok(())
+}

@@ -1,0 +1,198 @@
+//! Counting a Deployment's pods on all Nodes: those of its ReplicaSets, and the isolated ones.
+//!
+//! Nothing says which new pod replaces which isolated one. So the isolated pods stand in one line, the same for
+//! every drain, and each pod that becomes available lets the first in line go. Two drains therefore never count
+//! on the same replacement.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use offramp_disruption::pod;
+use offramp_kinds::marks::surge::{self, Isolation};
+use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
+
+use super::eligibility::replicas;
+use super::needs::deployment_key;
+use super::{Hindrance, SurgeWait, known};
+use crate::decide::Situation;
+
+pub(super) struct Family<'a> {
+    pub deployment: &'a Arc<Deployment>,
+    /// Its ReplicaSets' pods that are not on their way out, the newest first.
+    pub own: Vec<&'a Arc<Pod>>,
+    /// The same for isolated pods, the first in line first.
+    pub isolated: Vec<(&'a Arc<Pod>, Isolation)>,
+    /// Pods on their way out that still count against a quota.
+    pub stopping: usize,
+    now: Timestamp,
+}
+
+impl Situation<'_> {
+    /// Its pods come from another watch than `pod` does, so both must show the same version of it.
+    pub(super) fn family<'a>(
+        &'a self,
+        pod: &Pod,
+        deployment: &'a Arc<Deployment>,
+    ) -> Result<Family<'a>, Hindrance> {
+        let key = deployment_key(pod);
+        let pods = known(
+            key.as_ref()
+                .and_then(|key| self.snapshot.deployments.pods.get(key)),
+        )?;
+        let is_same = |shown: &Arc<Pod>| {
+            pod::uid(shown) == pod::uid(pod)
+                && shown.metadata.resource_version == pod.metadata.resource_version
+        };
+        if !pods.iter().any(is_same) {
+            return Err(Hindrance::NotYet(SurgeWait::Reading(None)));
+        }
+        let mut family = Family {
+            deployment,
+            own: Vec::new(),
+            isolated: Vec::new(),
+            stopping: 0,
+            now: self.now,
+        };
+        for member in pods
+            .iter()
+            .filter(|it| deployment_key(it) == key && !pod::is_finished(it))
+        {
+            if is_deleting(&**member) {
+                family.stopping += usize::from(counts_against_quota(member, self.now));
+            } else if surge::is_isolated(member) {
+                family
+                    .isolated
+                    .extend(Isolation::of(member).map(|mark| (member, mark)));
+            } else {
+                family.own.push(member);
+            }
+        }
+        family
+            .own
+            .sort_by_key(|pod| std::cmp::Reverse(creation_time(&***pod)));
+        family
+            .isolated
+            .sort_by_key(|(pod, mark)| (mark.time, pod.name_any()));
+        Ok(family)
+    }
+}
+
+pub(super) fn ready_since(pod: &Pod) -> Option<Timestamp> {
+    let ready = pod::condition(pod, "Ready").filter(|ready| ready.status == "True")?;
+    Some(ready.last_transition_time.as_ref()?.0)
+}
+
+/// A quota stops counting a pod that is stuck one grace period after its deadline.
+fn counts_against_quota(stopping: &Pod, now: Timestamp) -> bool {
+    let grace = stopping.metadata.deletion_grace_period_seconds.unwrap_or(0);
+    let overdue = deletion_time(stopping).map(|deadline| time::elapsed(deadline, now));
+    overdue.unwrap_or_default() <= Duration::from_secs(grace.unsigned_abs())
+}
+
+impl<'a> Family<'a> {
+    /// Ready for the Deployment's `minReadySeconds`.
+    pub(super) fn is_available(&self, pod: &Pod) -> bool {
+        let seconds = self
+            .deployment
+            .spec
+            .as_ref()
+            .and_then(|spec| spec.min_ready_seconds);
+        let minimum = Duration::from_secs(seconds.unwrap_or(0).unsigned_abs().into());
+        let ready_for = ready_since(pod).map(|since| time::elapsed(since, self.now));
+        pod::is_ready(pod) && ready_for.unwrap_or_default() >= minimum
+    }
+
+    /// The isolated pods that may leave if the own pods that `counts` accepts are serving, and how many serve then.
+    pub(super) fn replaced(&self, counts: impl Fn(&Pod) -> bool) -> (Vec<&'a str>, usize) {
+        let own = self.own.iter().filter(|pod| counts(pod)).count();
+        let mut serving = own + self.serving_isolated().count();
+        let mut replaced = Vec::new();
+        for (pod, mark) in self.serving_isolated() {
+            if serving > mark.keep_serving.min(replicas(self.deployment)) {
+                serving -= 1;
+                replaced.push(pod::uid(pod));
+            }
+        }
+        (replaced, serving)
+    }
+
+    fn serving_isolated(&self) -> impl DoubleEndedIterator<Item = &(&'a Arc<Pod>, Isolation)> {
+        self.isolated.iter().filter(|(pod, _)| pod::is_ready(pod))
+    }
+
+    /// How many stand behind `pod`. If replacements are lacking, they are lacking for the last in line.
+    pub(super) fn behind(&self, pod: &Pod) -> usize {
+        let from_the_back = self.serving_isolated().rev();
+        from_the_back
+            .take_while(|(it, _)| pod::uid(it) != pod::uid(pod))
+            .count()
+    }
+
+    /// How many pods the ReplicaSets have yet to create.
+    pub(super) fn missing(&self) -> usize {
+        replicas(self.deployment).saturating_sub(self.own.len())
+    }
+
+    pub(super) fn starting(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
+        self.own
+            .iter()
+            .copied()
+            .filter(|pod| !self.is_available(pod))
+    }
+
+    pub(super) fn revision(&self) -> &str {
+        self.deployment
+            .annotations()
+            .get(surge::REVISION)
+            .map_or("", String::as_str)
+    }
+
+    /// What the ReplicaSet was told when it last failed to create a pod: the words of a quota, or of a policy.
+    pub(super) fn creation_failure(&self) -> Option<&str> {
+        let conditions = self.deployment.status.as_ref()?.conditions.as_ref()?;
+        let failure = conditions
+            .iter()
+            .find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
+        failure.message.as_deref().or(failure.reason.as_deref())
+    }
+}
+
+/// Completes "its replacement ...", in the words of the scheduler or the kubelet if they said any.
+pub(crate) fn why_unavailable(replacement: Option<&Pod>) -> String {
+    let Some(pod) = replacement else {
+        return "has not been created yet".to_owned();
+    };
+    let name = pod.name_any();
+    if let Some(scheduling) = pod::condition(pod, "PodScheduled").filter(|it| it.status == "False")
+    {
+        let words = scheduling
+            .message
+            .as_deref()
+            .or(scheduling.reason.as_deref());
+        return format!("{name} cannot be scheduled: {}", words.unwrap_or_default());
+    }
+    if pod::is_ready(pod) {
+        return format!("{name} has not been Ready for minReadySeconds yet");
+    }
+    let status = pod.status.clone().unwrap_or_default();
+    let containers = status
+        .init_container_statuses
+        .into_iter()
+        .chain(status.container_statuses);
+    let trouble = containers.flatten().find_map(|container| {
+        let waiting = container.state.and_then(|state| state.waiting);
+        let restarts = (container.restart_count > 0).then(|| "it keeps restarting".to_owned());
+        let words = waiting
+            .and_then(|waiting| waiting.message.or(waiting.reason))
+            .or(restarts)?;
+        Some(format!("container {}: {words}", container.name))
+    });
+    match trouble {
+        Some(trouble) => format!("{name} is not Ready: {trouble}"),
+        None => format!("{name} is not Ready yet"),
+    }
+}

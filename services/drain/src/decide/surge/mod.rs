@@ -1,0 +1,193 @@
+//! Surge: which pods get their replacement before they are evicted.
+//!
+//! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once
+//! that is available the pod is evicted like any other, so the API server still guards its budget.
+//!
+//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `family` counts.
+
+#[cfg(test)]
+mod driver;
+mod eligibility;
+mod family;
+mod isolated;
+#[cfg(test)]
+mod model;
+mod needs;
+#[cfg(test)]
+mod properties;
+mod start;
+#[cfg(test)]
+mod tests;
+
+use std::sync::Arc;
+
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::core::v1::Pod;
+use offramp::drain::v1::SurgePlan;
+use offramp::{ErrorReason, Failure, ObjectRef};
+use offramp_disruption::budget::{self, Budget, Verdict};
+use offramp_kinds::marks::surge::{self, Isolation, Undone};
+
+pub(crate) use self::eligibility::selector_of;
+pub(crate) use self::family::why_unavailable;
+pub(crate) use self::isolated::Ending;
+use super::Situation;
+
+/// What surge has to say about one pod.
+#[derive(Clone, Debug)]
+pub(super) enum Surge {
+    /// The pod is drained as any other.
+    Usual(Remark),
+    Wait(SurgeWait),
+    Patch(PodPatch),
+}
+
+/// What there is to tell about a pod that is drained as any other.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Remark {
+    None,
+    /// Surge is off, and would move the pod.
+    Offer,
+    /// It is not known yet whether to make that offer.
+    MayOffer,
+    /// Surge is asked for, and this is why the pod does not get it.
+    Cannot(String),
+    /// It is isolated, and its replacement is there.
+    Replaced,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum SurgeWait {
+    /// For a read. With the error, if it is failing.
+    Reading(Option<String>),
+    /// For a [`PodPatch`] to take effect.
+    Patching,
+    /// For the controller of this Deployment or budget to catch up.
+    Controller(ObjectRef),
+    /// The Deployment has as many extra pods as it may have.
+    Turn {
+        limit: usize,
+        /// One of them that has outlasted the timeout, and that no drain can be looking after.
+        abandoned: Option<Arc<Pod>>,
+    },
+    /// For one extra pod to be enough for the budget.
+    Budget(Box<Budget>),
+    /// None if it has not been created yet.
+    Replacement(Option<Arc<Pod>>),
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct PodPatch {
+    /// The patch applies to exactly this version.
+    pub pod: Arc<Pod>,
+    pub deployment: Arc<Deployment>,
+    pub change: PodChange,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum PodChange {
+    Isolate(Isolation),
+    Undo {
+        hash: String,
+        why: String,
+        /// Keeps the pod from surging again.
+        mark: Option<Undone>,
+    },
+}
+
+impl PodPatch {
+    pub(crate) fn isolates(&self) -> bool {
+        matches!(self.change, PodChange::Isolate(_))
+    }
+}
+
+/// Why a pod does not surge now.
+#[derive(Debug)]
+enum Hindrance {
+    Cannot(String),
+    NotYet(SurgeWait),
+}
+
+impl From<Hindrance> for Surge {
+    fn from(hindrance: Hindrance) -> Self {
+        match hindrance {
+            Hindrance::Cannot(why) => Self::Usual(Remark::Cannot(why)),
+            Hindrance::NotYet(wait) => Self::Wait(wait),
+        }
+    }
+}
+
+fn cannot<T>(why: impl Into<String>) -> Result<T, Hindrance> {
+    Err(Hindrance::Cannot(why.into()))
+}
+
+/// A read that is refused rules surge out. One that is under way, or that may yet succeed, is waited for.
+fn known<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
+    match read {
+        Some(Ok(value)) => Ok(value),
+        Some(Err(failure)) if failure.reason == ErrorReason::MissingPermission => {
+            cannot(&failure.message)
+        }
+        Some(Err(failure)) => Err(Hindrance::NotYet(SurgeWait::Reading(Some(
+            failure.message.clone(),
+        )))),
+        None => Err(Hindrance::NotYet(SurgeWait::Reading(None))),
+    }
+}
+
+impl Situation<'_> {
+    /// For a pod whose turn it is, and that nothing but a budget holds. `planned` has this decision's patches so far.
+    pub(super) fn surge(&self, pod: &Arc<Pod>, planned: &[PodPatch]) -> Surge {
+        let step = if surge::is_isolated(pod) {
+            self.carry_on(pod)
+        } else {
+            self.start(pod, planned)
+        };
+        step.unwrap_or_else(Surge::from)
+    }
+
+    /// What a preview says: the plan, and the remark for the pod's blocker.
+    pub(crate) fn foresee_surge(&self, pod: &Pod) -> (SurgePlan, Remark) {
+        if self.policy.surge.is_ruled_out {
+            return (SurgePlan::Unspecified, Remark::None);
+        }
+        if surge::is_isolated(pod) {
+            return (SurgePlan::Surges, Remark::None);
+        }
+        let plan = match self.need_for_surge(pod) {
+            Ok(start::Need::Never) => return (SurgePlan::Unspecified, self.offer(pod)),
+            Ok(start::Need::IfHeld) => self.check_eligible(pod).map(|_| SurgePlan::SurgesIfHeld),
+            Ok(start::Need::Now) => self.check_eligible(pod).map(|_| SurgePlan::Surges),
+            Err(hindrance) => Err(hindrance),
+        };
+        match plan {
+            Ok(plan) => (plan, Remark::None),
+            Err(Hindrance::Cannot(why) | Hindrance::NotYet(SurgeWait::Reading(Some(why)))) => {
+                (SurgePlan::Cannot, Remark::Cannot(why))
+            }
+            Err(Hindrance::NotYet(SurgeWait::Budget(budget))) => (
+                SurgePlan::Cannot,
+                Remark::Cannot(eligibility::one_more_is_too_few(&budget)),
+            ),
+            Err(Hindrance::NotYet(_)) => (SurgePlan::Surges, Remark::None),
+        }
+    }
+
+    fn verdict(&self, pod: &Pod) -> Verdict<'_> {
+        budget::verdict(pod, &self.snapshot.budgets)
+    }
+
+    fn is_held(&self, pod: &Pod) -> bool {
+        matches!(
+            self.verdict(pod),
+            Verdict::Refused(_) | Verdict::Ambiguous(_)
+        )
+    }
+
+    /// A request to remove the pod is under way or was accepted, so it is too late for a patch.
+    fn is_being_removed(&self, pod: &Pod) -> bool {
+        self.memory
+            .of(pod)
+            .is_some_and(|requests| requests.under_way.is_some() || requests.was_accepted)
+    }
+}

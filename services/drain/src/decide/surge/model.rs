@@ -1,0 +1,304 @@
+//! A small cluster to test surge against: one Deployment with its ReplicaSets, a budget, a quota and kubelets.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::ReplicaSet;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use offramp_disruption::{budget::Budget, pod};
+use offramp_kinds::marks::surge;
+use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
+use serde_json::{Value, from_value, json};
+
+use crate::decide::PodPatch;
+use crate::isolate::merge_patch;
+use crate::snapshot::{KnownDeployments, Snapshot};
+
+pub(super) const QUOTA_WORDS: &str = "exceeded quota";
+const START: Duration = Duration::from_secs(6);
+const STOP: Duration = Duration::from_secs(4);
+
+#[derive(Clone, Copy, Debug)]
+pub(super) enum BudgetSpec {
+    None,
+    MinAvailable(usize),
+    MaxUnavailable(usize),
+}
+
+pub(super) struct Cluster {
+    pub now: Timestamp,
+    pub replicas: usize,
+    /// Laid over the Deployment.
+    pub changes: Value,
+    pub budget: BudgetSpec,
+    /// How many pods may exist.
+    pub quota: usize,
+    pub has_room: bool,
+    /// The access mode of a claim that every pod mounts.
+    pub claim: Option<&'static str>,
+    pub pods: Vec<Arc<Pod>>,
+    /// The size of each revision's ReplicaSet. A revision is also its hash.
+    sizes: Vec<usize>,
+    is_creation_failing: bool,
+    versions: u32,
+}
+
+/// As a JSON merge patch does it.
+pub(super) fn merge(base: &mut Value, changes: &Value) {
+    let (Some(fields), Some(changes)) = (base.as_object_mut(), changes.as_object()) else {
+        return base.clone_from(changes);
+    };
+    for (key, change) in changes {
+        if change.is_null() {
+            fields.remove(key);
+        } else {
+            merge(fields.entry(key).or_insert(json!({})), change);
+        }
+    }
+}
+
+pub(super) fn is_serving(pod: &Pod) -> bool {
+    pod::is_ready(pod) && !is_deleting(pod)
+}
+
+fn replica_set(revision: &str) -> ReplicaSet {
+    from_value(json!({"metadata": {"name": format!("web-{revision}"), "uid": revision}})).unwrap()
+}
+
+impl Cluster {
+    /// One Ready pod on each of `nodes`.
+    pub(super) fn new(nodes: &[&str], budget: BudgetSpec, claim: Option<&'static str>) -> Self {
+        let mut cluster = Self {
+            now: Timestamp::from_second(1_000_000).unwrap(),
+            replicas: nodes.len(),
+            changes: json!({}),
+            budget,
+            quota: usize::MAX,
+            has_room: true,
+            claim,
+            pods: Vec::new(),
+            sizes: vec![nodes.len()],
+            is_creation_failing: false,
+            versions: 0,
+        };
+        nodes.iter().for_each(|node| cluster.create(0, node));
+        cluster.pass(60);
+        cluster.pass(60);
+        cluster
+    }
+
+    pub(super) fn serving(&self) -> usize {
+        self.pods.iter().filter(|pod| is_serving(pod)).count()
+    }
+
+    pub(super) fn isolated(&self) -> usize {
+        let staying = self.pods.iter().filter(|pod| !is_deleting(&***pod));
+        staying.filter(|pod| surge::is_isolated(pod)).count()
+    }
+
+    pub(super) fn desired(&self) -> usize {
+        match self.budget {
+            BudgetSpec::None => 0,
+            BudgetSpec::MinAvailable(count) => count,
+            BudgetSpec::MaxUnavailable(count) => self.replicas.saturating_sub(count),
+        }
+    }
+
+    pub(super) fn roll_out(&mut self) {
+        self.sizes.push(0);
+    }
+
+    /// Lets every controller and kubelet act once.
+    pub(super) fn pass(&mut self, seconds: u64) {
+        self.now = time::later(self.now, Duration::from_secs(seconds));
+        let now = self.now;
+        self.pods
+            .retain(|pod| deletion_time(&**pod).is_none_or(|end| now < end));
+        for pod in self.pods.clone().iter().filter(|pod| !pod::is_ready(pod)) {
+            let has_started = time::elapsed(creation_time(&**pod).unwrap(), now) >= START;
+            if has_started && (self.has_room || !pod::node(pod).is_empty()) {
+                let node = Some(pod::node(pod))
+                    .filter(|it| !it.is_empty())
+                    .unwrap_or("spare");
+                let ready =
+                    json!({"type": "Ready", "status": "True", "lastTransitionTime": Time(now)});
+                self.change(pod, &json!({"spec": {"nodeName": node}, "status": {"phase": "Running", "conditions": [ready]}}));
+            }
+        }
+        self.size_replica_sets();
+        self.is_creation_failing = false;
+        (0..self.sizes.len()).for_each(|revision| self.fill(revision));
+    }
+
+    /// A rollout that takes no pod away before a new one is Ready.
+    fn size_replica_sets(&mut self) {
+        let current = self.sizes.len() - 1;
+        let ready = self
+            .own(current)
+            .iter()
+            .filter(|pod| pod::is_ready(pod))
+            .count();
+        let mut still_needed = self.replicas.saturating_sub(ready);
+        for size in &mut self.sizes[..current] {
+            *size = still_needed.min(*size);
+            still_needed -= *size;
+        }
+        let old: usize = self.sizes[..current].iter().sum();
+        self.sizes[current] = self.replicas.min(self.replicas + 1 - old);
+    }
+
+    fn own(&self, revision: usize) -> Vec<Arc<Pod>> {
+        let is_own = |pod: &&Arc<Pod>| {
+            pod.labels()[surge::HASH_LABEL] == revision.to_string() && !is_deleting(&***pod)
+        };
+        self.pods.iter().filter(is_own).cloned().collect()
+    }
+
+    fn fill(&mut self, revision: usize) {
+        let mut own = self.own(revision);
+        for _ in own.len()..self.sizes[revision] {
+            match self.pods.len() < self.quota {
+                true => self.create(revision, ""),
+                false => self.is_creation_failing = true,
+            }
+        }
+        own.sort_by_key(|pod| (!pod::is_ready(pod), creation_time(&**pod)));
+        own.iter()
+            .skip(self.sizes[revision])
+            .for_each(|pod| self.delete(pod));
+    }
+
+    fn create(&mut self, revision: usize, node: &str) {
+        self.versions += 1;
+        let (name, hash) = (format!("web-{:03}", self.versions), revision.to_string());
+        let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("web-{hash}"), "uid": hash, "controller": true});
+        let volumes = self
+            .claim
+            .map(|_| json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]));
+        let pod = json!({
+            "metadata": {
+                "namespace": "shop", "name": name, "uid": name, "resourceVersion": "0", "creationTimestamp": Time(self.now),
+                "labels": {"app": "web", surge::HASH_LABEL: hash}, "ownerReferences": [owner],
+            },
+            "spec": {"containers": [], "nodeName": node, "volumes": volumes},
+            "status": {"phase": "Pending"},
+        });
+        self.pods.push(Arc::new(from_value(pod).unwrap()));
+    }
+
+    pub(super) fn change(&mut self, pod: &Pod, changes: &Value) {
+        self.versions += 1;
+        let stored = self
+            .pods
+            .iter_mut()
+            .find(|it| it.uid() == pod.uid())
+            .unwrap();
+        let mut object = json!(**stored);
+        merge(&mut object, changes);
+        object["metadata"]["resourceVersion"] = json!(self.versions.to_string());
+        *stored = Arc::new(from_value(object).unwrap());
+    }
+
+    pub(super) fn delete(&mut self, pod: &Pod) {
+        let end = Time(time::later(self.now, STOP));
+        self.change(pod, &json!({"metadata": {"deletionTimestamp": end}}));
+    }
+
+    /// False if the budget refuses.
+    pub(super) fn evict(&mut self, pod: &Pod) -> bool {
+        let Some(pod) = self
+            .pods
+            .iter()
+            .find(|it| it.uid() == pod.uid() && !is_deleting(&***it))
+            .cloned()
+        else {
+            return true;
+        };
+        let is_allowed = !pod::is_ready(&pod) || self.serving() > self.desired();
+        if is_allowed {
+            self.delete(&pod);
+        }
+        is_allowed
+    }
+
+    /// Applies the patch that drain would send. False if the pod has changed.
+    pub(super) fn patch(&mut self, patch: &PodPatch) -> bool {
+        let hash = surge::Isolation::of(&patch.pod).map_or_else(
+            || patch.pod.labels()[surge::HASH_LABEL].clone(),
+            |mark| mark.hash,
+        );
+        let body = merge_patch(patch, &replica_set(&hash));
+        let is_that_version = |pod: &Arc<Pod>| {
+            json!(pod.uid()) == body["metadata"]["uid"]
+                && json!(pod.resource_version()) == body["metadata"]["resourceVersion"]
+        };
+        let applies = self.pods.iter().any(is_that_version);
+        if applies {
+            self.change(&patch.pod, &body);
+        }
+        applies
+    }
+
+    pub(super) fn snapshot(&self, node: &str) -> Snapshot {
+        let current = self.sizes.len() - 1;
+        let failure = json!({"type": "ReplicaFailure", "status": "True", "message": QUOTA_WORDS});
+        let mut deployment = json!({
+            "metadata": {"namespace": "shop", "name": "web", "uid": "web", "annotations": {surge::REVISION: current.to_string()}},
+            "spec": {"replicas": self.replicas, "selector": {"matchLabels": {"app": "web"}}, "template": {}},
+            "status": {
+                "replicas": (0..=current).map(|revision| self.own(revision).len()).sum::<usize>(),
+                "updatedReplicas": self.own(current).len(),
+                "conditions": Vec::from_iter(self.is_creation_failing.then_some(failure)),
+            },
+        });
+        merge(&mut deployment, &self.changes);
+        let key = |name: &str| ("shop".to_owned(), name.to_owned());
+        let deployments = KnownDeployments {
+            unreadable: Default::default(),
+            by_name: [(
+                key("web"),
+                Ok(Some(Arc::new(from_value(deployment).unwrap()))),
+            )]
+            .into(),
+            pods: [(key("web"), Ok(self.pods.clone()))].into(),
+            hash_selectors: [("shop".to_owned(), Ok(Vec::new()))].into(),
+            access_modes: BTreeMap::from_iter(
+                self.claim
+                    .map(|mode| (key("data"), Ok(Some(vec![mode.to_owned()])))),
+            ),
+        };
+        let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
+        Snapshot {
+            node: Arc::new(
+                from_value(json!({"spec": {"unschedulable": true}, "status": status})).unwrap(),
+            ),
+            pods: self
+                .pods
+                .iter()
+                .filter(|pod| pod::node(pod) == node)
+                .cloned()
+                .collect(),
+            budgets: Vec::from_iter(self.budget_now()),
+            deployments: Arc::new(deployments),
+            ..Snapshot::default()
+        }
+    }
+
+    fn budget_now(&self) -> Option<Budget> {
+        let expected = match self.budget {
+            BudgetSpec::None => return None,
+            BudgetSpec::MinAvailable(_) => self.pods.len(),
+            BudgetSpec::MaxUnavailable(_) => self.replicas,
+        };
+        let status = json!({
+            "disruptionsAllowed": self.serving().saturating_sub(self.desired()),
+            "currentHealthy": self.serving(), "desiredHealthy": self.desired(), "expectedPods": expected,
+        });
+        let budget = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": {"selector": {}}, "status": status});
+        Budget::new(&from_value(budget).unwrap())
+    }
+}

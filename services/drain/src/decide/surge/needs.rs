@@ -1,0 +1,49 @@
+//! What has to be read for a pod before surge can be decided. With surge off, that is its Deployment alone,
+//! unless a budget holds it.
+
+use std::collections::BTreeSet;
+
+use k8s_openapi::api::core::v1::Pod;
+use offramp_disruption::pod;
+use offramp_kinds::{is_deleting, marks::surge};
+
+use super::start::Need;
+use crate::decide::Situation;
+use crate::snapshot::{Key, Wanted};
+
+/// The Deployment that a pod's owner is named after. A patch checks the UIDs.
+pub(super) fn deployment_key(pod: &Pod) -> Option<Key> {
+    let owner = pod::workload(pod).filter(|owner| owner.kind == "Deployment")?;
+    let has_replica_set = pod::controller(pod)
+        .is_some_and(|owner| owner.kind == "ReplicaSet" && pod::group(owner) == "apps");
+    (has_replica_set || surge::is_isolated(pod)).then_some((owner.namespace, owner.name))
+}
+
+impl Situation<'_> {
+    pub(crate) fn wanted_for(&self, pod: &Pod) -> BTreeSet<Wanted> {
+        let mut wanted = BTreeSet::new();
+        let is_settled =
+            self.policy.surge.is_ruled_out || is_deleting(pod) || pod::is_finished(pod);
+        let Some(key) = deployment_key(pod).filter(|_| !is_settled) else {
+            return wanted;
+        };
+        wanted.insert(Wanted::Deployment(key.clone()));
+        if surge::is_isolated(pod) {
+            wanted.insert(Wanted::Pods(key));
+            return wanted;
+        }
+        let may_surge = matches!(self.need_for_surge(pod), Ok(Need::Now | Need::IfHeld));
+        if may_surge {
+            wanted.insert(Wanted::Pods(key.clone()));
+        }
+        // Somebody may answer the blocker of a held pod by annotating its Deployment.
+        if may_surge || self.is_held(pod) {
+            let namespace = pod::namespace(pod);
+            wanted.insert(Wanted::Changes(key));
+            wanted.insert(Wanted::HashSelectors(namespace.to_owned()));
+            let claims = pod::named_claims(pod);
+            wanted.extend(claims.map(|claim| Wanted::Claim((namespace.to_owned(), claim))));
+        }
+        wanted
+    }
+}

@@ -1,0 +1,148 @@
+//! What a surging pod waits for, and what surge adds to the blockers of the others.
+
+use k8s_openapi::api::core::v1::Pod;
+use offramp::{Blocker, BlockerReason, ObjectRef, text};
+use offramp_disruption::pod;
+use offramp_kinds::marks::surge::{self, Isolation};
+use offramp_kinds::{reference, time};
+
+use super::{Explainer, failing, pending};
+use crate::decide::{Remark, SurgeWait, why_unavailable};
+use crate::surge_policy::SurgeSwitch;
+
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
+    let message = format!("the pod stays outside its ReplicaSet, because {why}");
+    let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
+        .with_remedy("Drain the Node again, or delete the pod once its Deployment is available.");
+    Blocker {
+        owner: pod::workload(pod),
+        ..blocker
+    }
+}
+
+impl Explainer<'_> {
+    pub(super) fn surge_wait(&self, pod: &Pod, wait: &SurgeWait) -> Blocker {
+        let object = reference(pod);
+        let waiting = |message: String| {
+            Blocker::passing(
+                BlockerReason::WaitingForReplacement,
+                reference(pod),
+                message,
+            )
+        };
+        match wait {
+            SurgeWait::Reading(None) => pending(object, "the pod's Deployment is still being read"),
+            SurgeWait::Reading(Some(error)) => failing(object, error),
+            SurgeWait::Patching => match self.memory.surges.failure_to_patch(pod) {
+                Some(error) => failing(object, error),
+                None if self.memory.surges.has_patched(pod) => {
+                    pending(object, "the patch of the pod has not taken effect yet")
+                }
+                None => waiting("the pod is about to surge".to_owned()).with_remedy("Wait."),
+            },
+            SurgeWait::Controller(behind) => {
+                waiting(format!("the controller of {behind} has yet to catch up"))
+                    .with_causes([behind.clone()])
+                    .with_remedy("If this lasts, check kube-controller-manager.")
+            }
+            SurgeWait::Budget(budget) => self.budget(pod, budget),
+            SurgeWait::Turn {
+                abandoned: Some(other),
+                ..
+            } => {
+                let (name, node) = (reference(&**other), pod::node(other));
+                let message =
+                    format!("the pod cannot surge while {name}, on Node {node}, stays isolated");
+                Blocker::lasting(BlockerReason::WaitingForReplacement, object, message)
+                    .with_causes([name])
+                    .with_remedy("Drain that Node, or delete that pod.")
+            }
+            SurgeWait::Turn { limit, .. } => waiting(format!(
+                "the pod waits its turn to surge: its Deployment may have {}",
+                text::count(*limit, "extra pod")
+            ))
+            .with_remedy(format!(
+                "Wait, or raise the Deployment's annotation {}.",
+                surge::MAX_SURGE
+            )),
+            SurgeWait::Replacement(replacement) => {
+                let state = why_unavailable(replacement.as_deref());
+                let remedy = format!(
+                    "Wait; the pod serves meanwhile. A surge whose replacement is not Ready within {} is undone.",
+                    time::brief(self.policy.surge.timeout)
+                );
+                waiting(format!("its replacement {state}"))
+                    .with_causes(replacement.as_deref().map(reference))
+                    .with_since(Isolation::of(pod).map(|mark| time::to_proto(mark.time)))
+                    .with_remedy(remedy)
+            }
+        }
+    }
+
+    pub(super) fn with_remark(
+        &self,
+        pod: &Pod,
+        blocker: Blocker,
+        remark: Option<&Remark>,
+    ) -> Blocker {
+        match remark {
+            Some(Remark::Cannot(why)) => Blocker {
+                message: text::clip(
+                    &format!("{}. It cannot surge: {why}", blocker.message),
+                    MAX_MESSAGE_BYTES,
+                ),
+                ..blocker
+            },
+            Some(Remark::Offer) if is_about_budget(&blocker) => {
+                let remedy = format!("{} Or: {}", self.offer(pod), blocker.remedy);
+                blocker.with_remedy(remedy)
+            }
+            // People are told of such a blocker once, so it waits for its first remedy.
+            Some(Remark::MayOffer) if is_about_budget(&blocker) && !blocker.waiting_can_help => {
+                pending(reference(pod), "the pod's Deployment is still being read")
+            }
+            _ => blocker,
+        }
+    }
+
+    /// The command is for the cluster that the reader is looking at. Its names have all passed Kubernetes' validation.
+    fn offer(&self, pod: &Pod) -> String {
+        let annotate = |object: &ObjectRef| {
+            let ObjectRef {
+                kind,
+                namespace,
+                name,
+            } = object;
+            format!(
+                "`kubectl annotate {} -n {namespace} {name} {}=when-blocked --overwrite`",
+                kind.to_lowercase(),
+                surge::MODE
+            )
+        };
+        let deployment = pod::workload(pod).unwrap_or_default();
+        match &self.policy.surge.switch {
+            SurgeSwitch::Machine(machine) => {
+                format!("Start a replacement first: {}", annotate(machine))
+            }
+            SurgeSwitch::Deployment => {
+                format!("Start a replacement first: {}", annotate(&deployment))
+            }
+            SurgeSwitch::DeploymentElsewhere => {
+                format!(
+                    "Start a replacement first, in the workload cluster: {}",
+                    annotate(&deployment)
+                )
+            }
+        }
+    }
+}
+
+/// As opposed to one that says that drain's own request is failing.
+fn is_about_budget(blocker: &Blocker) -> bool {
+    blocker
+        .causes
+        .first()
+        .is_some_and(|cause| cause.kind == "PodDisruptionBudget")
+}

@@ -1,0 +1,48 @@
+//! One call of EndSurges: the drain's own loop, with nothing to do but to wind up the isolated pods.
+
+use std::time::Duration;
+
+use offramp::Failure;
+use offramp::drain::v1::{DrainRequest, EndSurgesRequest, EndSurgesResponse};
+use offramp_clusters::Workload;
+use offramp_runtime::Stop;
+
+use super::Run;
+use crate::{explain, subject::Management};
+
+/// The caller has just cancelled its drain, and another replica may still be isolating a pod for that.
+const TIME_FOR_LAST_WRITES: Duration = Duration::from_secs(1);
+
+pub(crate) async fn end_surges(
+    management: &Management,
+    request: EndSurgesRequest,
+    stop: Stop,
+) -> Result<EndSurgesResponse, Failure> {
+    let request = DrainRequest {
+        target: request.target,
+        ..DrainRequest::default()
+    };
+    let mut run = Run::new(request, None)?;
+    run.policy.leave_remaining_pods = true;
+    run.policy.only_ends_surges = true;
+    let answer = run.until(management, stop).await?;
+
+    let mut blockers = answer.blockers;
+    let unlisted = (answer.blocker_count as usize).saturating_sub(blockers.len());
+    let stranded = run
+        .latest
+        .iter()
+        .flat_map(|(_, decision)| &decision.stranded);
+    blockers.extend(stranded.map(|(pod, why)| explain::stranded(pod, why)));
+    let (blockers, count) = offramp::rank_blockers(blockers);
+    Ok(EndSurgesResponse {
+        surges: answer.surges,
+        blockers,
+        blocker_count: count.saturating_add(unlisted.try_into().unwrap_or(u32::MAX)),
+    })
+}
+
+pub(super) async fn await_isolations(workload: &Workload) {
+    tokio::time::sleep(TIME_FOR_LAST_WRITES).await;
+    drop(workload.isolations.write().await);
+}

@@ -1,0 +1,84 @@
+//! Surge's settings for one drain, from the request, the Machine and the Cluster.
+
+use std::time::Duration;
+
+use offramp::ObjectRef;
+use offramp::drain::v1::{DrainTarget, SurgeMode};
+use offramp_kinds::marks::{self, surge};
+use offramp_kinds::reference;
+
+use crate::subject::Subject;
+
+#[derive(Clone, Debug)]
+pub(crate) struct SurgePolicy {
+    /// For Deployments that have no mode of their own. The error says which annotation is invalid.
+    pub mode: Result<SurgeMode, String>,
+    pub timeout: Duration,
+    pub switch: SurgeSwitch,
+    /// The caller wants to be told before the first pod is isolated.
+    pub must_announce: bool,
+    /// Somebody else's drain is being previewed.
+    pub is_ruled_out: bool,
+    requested_mode: Option<SurgeMode>,
+    requested_timeout: Option<Duration>,
+}
+
+/// What the reader of a blocker can annotate to turn surge on.
+#[derive(Clone, Debug)]
+pub(crate) enum SurgeSwitch {
+    Machine(ObjectRef),
+    Deployment,
+    /// The reader is looking at the management cluster.
+    DeploymentElsewhere,
+}
+
+impl Default for SurgePolicy {
+    fn default() -> Self {
+        Self::new(None, None)
+    }
+}
+
+impl SurgePolicy {
+    pub(crate) fn new(mode: Option<SurgeMode>, timeout: Option<Duration>) -> Self {
+        Self {
+            mode: Ok(mode.unwrap_or(SurgeMode::Never)),
+            timeout: timeout.unwrap_or(surge::DEFAULT_TIMEOUT),
+            switch: SurgeSwitch::Deployment,
+            must_announce: false,
+            is_ruled_out: false,
+            requested_mode: mode,
+            requested_timeout: timeout,
+        }
+    }
+
+    /// `has_settings` says that the caller has read the Machine and its Cluster, and has sent what they say.
+    pub(crate) fn adopt(&mut self, subject: &Subject, target: &DrainTarget, has_settings: bool) {
+        let Some(cluster) = &subject.cluster else {
+            return;
+        };
+        let named = target
+            .machine
+            .as_ref()
+            .map(|machine| ObjectRef::new("Machine", cluster.to_ref().namespace, &machine.name));
+        let machine = named.or_else(|| subject.machine.as_ref().map(reference));
+        self.switch = machine.map_or(SurgeSwitch::DeploymentElsewhere, SurgeSwitch::Machine);
+        if has_settings {
+            return;
+        }
+        let of_machine = subject.machine.as_ref().and_then(surge::mode);
+        let mode = of_machine
+            .or(self.requested_mode.map(Ok))
+            .or_else(|| surge::mode(cluster));
+        self.mode = mode
+            .unwrap_or(Ok(SurgeMode::Never))
+            .map_err(|blocker| blocker.message);
+        let of_cluster = marks::duration(cluster, surge::TIMEOUT).unwrap_or_else(|invalid| {
+            tracing::warn!(problem = invalid.message, "a setting is ignored");
+            None
+        });
+        let timeout = self
+            .requested_timeout
+            .or(of_cluster.filter(|it| !it.is_zero()));
+        self.timeout = timeout.unwrap_or(surge::DEFAULT_TIMEOUT);
+    }
+}

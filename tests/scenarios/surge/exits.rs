@@ -1,0 +1,166 @@
+//! Every way out of a surge leaves no pod adrift.
+
+use offramp_tests::install::Offramp;
+use offramp_tests::process::Signal;
+
+use super::*;
+
+async fn machine_in_mid_surge(scene: &Scene, values: Value) -> (Offramp, Value, LowWaterMark) {
+    let offramp = scene.offramp_with(values).await;
+    let (_, endpoints) = lone_replica(scene, surging_machine()).await;
+    scene.remove("old").await;
+    (offramp, in_mid_surge(scene).await, endpoints)
+}
+
+#[tokio::test]
+async fn ctrl_c_sigterm_and_a_timeout_put_the_pod_back() {
+    let scene = Scene::unmanaged("surge-interrupt").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    for (signal, flags) in [
+        (Some(Signal::INT), ""),
+        (Some(Signal::TERM), ""),
+        (None, "--timeout 10s"),
+    ] {
+        let mut drain = start_drain(&scene, &node, &format!("--surge when-blocked {flags}"));
+        let pod = in_mid_surge(&scene).await;
+        signal.into_iter().for_each(|signal| drain.signal(signal));
+        assert_eq!(drain.exited().await.code(), Some(3), "{}", drain.log());
+        assert!(
+            isolated_pods(&scene).await.is_empty()
+                && drain.log().contains("is back in its ReplicaSet")
+        );
+        assert_undone(&scene, &pod).await;
+    }
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
+async fn a_drain_that_stops_once_the_replacement_is_ready_rolls_forward() {
+    let scene = Scene::unmanaged("surge-forward").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    scene
+        .workload
+        .patch(
+            "Deployment",
+            "web",
+            json!({"spec": {"minReadySeconds": 500}}),
+        )
+        .await;
+    let spare = scene.machine("spare").await;
+    let mut drain = start_drain(&scene, &node, "--surge when-blocked");
+    scene.serving("web", 2).await;
+    drain.signal(Signal::INT);
+    drain.exited().await;
+    assert_eq!(scene.serving("web", 1).await[0]["spec"]["nodeName"], spare);
+    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (1, 1));
+}
+
+#[tokio::test]
+async fn after_a_sigkill_the_pod_is_listed_and_any_drain_finishes_the_job() {
+    let scene = Scene::unmanaged("surge-killed").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    let mut drain = start_drain(&scene, &node, "--surge when-blocked");
+    let pod = in_mid_surge(&scene).await;
+    drain.kill();
+    assert!(is_listed_as_orphan(&scene, &pod).await);
+    scene.on_workload("orphans").await.exits(0).says(name(&pod));
+
+    let mut later = start_drain(&scene, &node, "");
+    eventually("it carries on", async || later.log().contains("surges")).await;
+    scene.machine("spare").await;
+    assert!(later.exited().await.success(), "{}", later.log());
+    assert_eq!(endpoints.lowest(), 1);
+    assert!(!is_listed_as_orphan(&scene, &pod).await);
+}
+
+#[tokio::test]
+async fn after_a_fall_back_the_pod_goes_back_as_soon_as_drain_does() {
+    let scene = Scene::managed("surge-fallback").await;
+    let (mut offramp, pod, endpoints) =
+        machine_in_mid_surge(&scene, orchestrator(json!({"fallbackAfter": "10s"}))).await;
+    offramp.process("drain").kill();
+    cluster_api_reaches(&scene, "old", "DrainingNode").await;
+    offramp.process("orchestrator").restart();
+    offramp.process("drain").restart();
+    scene
+        .record("old", "has no surge open", |record| !record.surging)
+        .await;
+    assert_undone(&scene, &pod).await;
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
+async fn with_offramp_gone_cluster_api_finishes_the_surge() {
+    let scene = Scene::managed("surge-alone").await;
+    let (offramp, _, endpoints) = machine_in_mid_surge(&scene, json!({})).await;
+    drop(offramp);
+    scene.machine("spare").await;
+    scene.serving("web", 2).await;
+    scene
+        .management
+        .annotate("Machine", "old", marks::HOOK, Value::Null)
+        .await;
+    scene.management.gone("Machine", "old").await;
+    assert_eq!(
+        (endpoints.lowest(), isolated_pods(&scene).await.len()),
+        (1, 0)
+    );
+}
+
+#[tokio::test]
+async fn a_removal_that_loses_its_cluster_finishes_only_once_the_pod_is_back() {
+    let scene = Scene::managed("surge-opt-out").await;
+    let (_offramp, pod, endpoints) = machine_in_mid_surge(&scene, json!({})).await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::RELEASED, "true")
+        .await;
+    let record = scene.finished("old").await;
+    assert!(isolated_pods(&scene).await.is_empty());
+    assert_undone(&scene, &pod).await;
+    assert_eq!((outcomes(&record), endpoints.lowest()), (vec!["Undone"], 1));
+}
+
+#[tokio::test]
+async fn an_uninstall_puts_the_pod_back_with_no_service_running() {
+    let scene = Scene::managed("surge-uninstall").await;
+    let (mut offramp, pod, endpoints) = machine_in_mid_surge(&scene, json!({})).await;
+    offramp.process("orchestrator").kill();
+    offramp.process("drain").kill();
+    let output = process::run(offramp.command("Job", "uninstall", 0))
+        .await
+        .exits(0);
+    assert!(isolated_pods(&scene).await.is_empty(), "{}", output.stdout);
+    assert_undone(&scene, &pod).await;
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
+async fn a_hard_deadline_does_not_wait_for_a_replacement() {
+    let scene = Scene::managed("surge-deadline").await;
+    let (_offramp, pod, _) = machine_in_mid_surge(&scene, json!({})).await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, marks::OVERRIDE_PDBS_AFTER, "5s")
+        .await;
+    let record = scene.finished("old").await;
+    assert_eq!(record.forced[0].pod.name, name(&pod));
+    assert_eq!(
+        (outcomes(&record), isolated_pods(&scene).await.len()),
+        (vec!["CutShort"], 0)
+    );
+}
+
+#[tokio::test]
+async fn the_machines_own_timeout_ends_the_surge_too() {
+    let scene = Scene::managed("surge-timeout").await;
+    let (_offramp, _, _) = machine_in_mid_surge(&scene, json!({})).await;
+    let timeout = json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}});
+    scene.management.patch("Machine", "old", timeout).await;
+    let record = scene.finished("old").await;
+    assert_eq!(
+        ending(&record, Step::Drain),
+        (Some(Outcome::TimedOut), "DrainTimeout")
+    );
+    assert_eq!(outcomes(&record), ["Undone"]);
+}

@@ -1,0 +1,97 @@
+//! Surge, with the real Deployment, ReplicaSet, disruption, quota, autoscaling and EndpointSlice controllers.
+
+mod exits;
+mod moves;
+mod traps;
+
+use offramp_kinds::marks::surge;
+use offramp_tests::apps::LowWaterMark;
+use offramp_tests::process::Process;
+
+use crate::support::*;
+
+/// Machine `old`, with the only pod of `web` under `minAvailable: 1`. A replacement fits nowhere until there is a spare.
+async fn lone_replica(scene: &Scene, machine: Value) -> (String, LowWaterMark) {
+    let node = scene.machine_with("old", machine).await;
+    scene.deploy("web", 1, json!({})).await;
+    scene.budget("web", "web", json!({"minAvailable": 1})).await;
+    (node, scene.ready_endpoints("web", 1).await)
+}
+
+fn surging_machine() -> Value {
+    annotated(surge::MODE, "when-blocked")
+}
+
+fn start_drain(scene: &Scene, node: &str, flags: &str) -> Process {
+    let command = scene.cli("workload", &format!("drain {node} {flags}"));
+    Process::start(command, scene.folder.join(format!("{node}.log")))
+}
+
+async fn isolated_pods(scene: &Scene) -> Vec<Value> {
+    let selector = format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH);
+    scene.workload.list("Pod", &selector).await
+}
+
+/// Returns the isolated pod once the scheduler has judged its replacement.
+async fn in_mid_surge(scene: &Scene) -> Value {
+    eventually("a replacement fits nowhere", async || {
+        let pods = scene.workload.list("Pod", "").await;
+        pods.iter()
+            .any(|pod| condition(pod, "PodScheduled")["status"] == "False")
+    })
+    .await;
+    isolated_pods(scene).await.remove(0)
+}
+
+/// The pod is the only one of `web` again, and is its ReplicaSet's as before.
+async fn assert_undone(scene: &Scene, pod: &Value) {
+    let only = eventually("the replacement is gone", async || {
+        let mut pods = scene.pods("web").await;
+        pods.pop().filter(|_| pods.is_empty())
+    })
+    .await;
+    let replica_set = &scene.workload.list("ReplicaSet", "app=web").await[0]["metadata"];
+    let metadata = &only["metadata"];
+    assert_eq!(metadata["uid"], pod["metadata"]["uid"]);
+    assert_eq!(metadata["labels"], replica_set["labels"]);
+    assert_eq!(metadata["annotations"][surge::ISOLATED], Value::Null);
+    let owner = json!({
+        "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": replica_set["name"], "uid": replica_set["uid"], "controller": true,
+    });
+    assert_eq!(metadata["ownerReferences"], json!([owner]));
+}
+
+/// Other scenes share the workload cluster, so their pods may be listed too.
+async fn is_listed_as_orphan(scene: &Scene, pod: &Value) -> bool {
+    let listed = scene.on_management("orphans --cluster prod").await.exits(0);
+    listed
+        .stdout
+        .contains(&format!("{}/{}", scene.name, name(pod)))
+}
+
+fn outcomes(record: &RemovalStatus) -> Vec<&str> {
+    record.surged.iter().map(|it| it.outcome.as_str()).collect()
+}
+
+fn pod_patches(scene: &Scene) -> usize {
+    let requests = scene.requests().into_iter();
+    requests
+        .filter(|it| {
+            it.verb == "patch"
+                && it.resource == "pods"
+                && it.agent.contains("offramp")
+                && it.code == 200
+        })
+        .count()
+}
+
+/// Runs the first command that `text` quotes.
+async fn run_as_printed(scene: &Scene, side: &str, text: &str) {
+    let arguments = text
+        .split('`')
+        .nth(1)
+        .and_then(|it| it.strip_prefix("kubectl "));
+    process::run(scene.tool("kubectl", side, arguments.expect(text)))
+        .await
+        .exits(0);
+}
