@@ -1,6 +1,7 @@
 //! From a request's target to a Node that is proven to be it, with its Cluster, Machine and rules.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
@@ -12,7 +13,7 @@ use offramp_clusters::{
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
-use offramp_kinds::node::NodeExt;
+use offramp_kinds::{marks, node::NodeExt};
 
 /// The management cluster, and the reads of it that calls share.
 pub(crate) struct Management {
@@ -99,6 +100,14 @@ pub(crate) fn node_ref(target: &DrainTarget) -> ObjectRef {
 
 pub(crate) fn node_not_found(node: &ObjectRef) -> Failure {
     Failure::new(ErrorReason::NodeNotFound, format!("{node} does not exist"))
+}
+
+/// A value that cannot be understood must not hold the Machine, so it counts as unset.
+pub(crate) fn duration_setting(cluster: &Cluster, annotation: &str) -> Option<Duration> {
+    marks::duration(cluster, annotation).unwrap_or_else(|invalid| {
+        tracing::warn!(problem = invalid.message, "a setting is ignored");
+        None
+    })
 }
 
 impl Subject {

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use offramp::ObjectRef;
 use offramp::drain::v1::{DrainTarget, SurgeMode};
-use offramp_kinds::marks::{self, surge};
+use offramp_kinds::marks::surge;
 use offramp_kinds::reference;
 
-use crate::subject::Subject;
+use crate::subject::{Subject, duration_setting};
 
 #[derive(Clone, Debug)]
 pub(crate) struct SurgePolicy {
@@ -72,10 +72,7 @@ impl SurgePolicy {
         self.mode = mode
             .unwrap_or(Ok(SurgeMode::Never))
             .map_err(|blocker| blocker.message);
-        let of_cluster = marks::duration(cluster, surge::TIMEOUT).unwrap_or_else(|invalid| {
-            tracing::warn!(problem = invalid.message, "a setting is ignored");
-            None
-        });
+        let of_cluster = duration_setting(cluster, surge::TIMEOUT);
         let timeout = self
             .requested_timeout
             .or(of_cluster.filter(|it| !it.is_zero()));

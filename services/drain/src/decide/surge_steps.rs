@@ -21,12 +21,12 @@ impl Situation<'_> {
         decision: &mut Decision,
     ) -> (Option<Removal>, Wait) {
         let (pod, _) = entry;
-        let is_free_to_go = matches!(
+        let only_budgets_may_hold_it = matches!(
             self.first_obstacle(entry),
             None | Some(Wait::Budget(_) | Wait::SeveralBudgets(_))
         );
         // A hard deadline waits for no replacement.
-        if !is_free_to_go || self.is_overdue(entry, deadline) {
+        if !only_budgets_may_hold_it || self.is_overdue(entry, deadline) {
             return self.drain(entry, deadline);
         }
         decision.wanted.extend(self.wanted_for(pod));

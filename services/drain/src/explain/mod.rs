@@ -26,6 +26,13 @@ use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
 /// How long an operator gets to move its pod before a person is asked to look.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
+const MAX_MESSAGE_BYTES: usize = 1024;
+
+/// Adds to a blocker's message, which stays within the size that a blocker may have.
+fn add_to_message(blocker: Blocker, addition: &str) -> Blocker {
+    let message = text::clip(&format!("{}{addition}", blocker.message), MAX_MESSAGE_BYTES);
+    Blocker { message, ..blocker }
+}
 
 pub(crate) struct Explainer<'a> {
     pub snapshot: &'a Snapshot,

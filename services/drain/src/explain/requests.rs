@@ -6,13 +6,12 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp::{Blocker, BlockerReason, ObjectRef};
 use offramp_kinds::{reference, time};
 
-use super::{Explainer, OPERATOR_PATIENCE};
+use super::{Explainer, OPERATOR_PATIENCE, add_to_message};
 use crate::decide::NodeChange;
 use crate::reply::{Reply, ReplyKind};
 
 /// How long a watch may take to show what a reply has said.
 const WATCH_LAG: Duration = Duration::from_secs(3);
-const MAX_MESSAGE_BYTES: usize = 1024;
 const CHECK_THE_SERVER: &str =
     "If this lasts, check the cluster's API server and its admission webhooks.";
 
@@ -84,18 +83,14 @@ impl Explainer<'_> {
     }
 
     /// Adds what was said to the request for a pod that its budget holds, if it was more than the budget's no.
-    pub(super) fn with_reply(&self, pod: &Pod, mut held: Blocker) -> Blocker {
+    pub(super) fn with_reply(&self, pod: &Pod, held: Blocker) -> Blocker {
         let Some(reply) = self.memory.last_answer(pod).map(|last| &last.reply) else {
             return held;
         };
         match reply.kind {
             ReplyKind::Forbidden | ReplyKind::Unanswered => self.reply(reference(pod), reply),
             ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Denied | ReplyKind::NotThere => {
-                held.message = offramp::text::clip(
-                    &format!("{}; the eviction is refused: {}", held.message, reply.words),
-                    MAX_MESSAGE_BYTES,
-                );
-                held
+                add_to_message(held, &format!("; the eviction is refused: {}", reply.words))
             }
             ReplyKind::Accepted | ReplyKind::HeldByBudget | ReplyKind::NamespaceTerminating => held,
         }

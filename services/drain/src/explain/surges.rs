@@ -6,11 +6,9 @@ use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{reference, time};
 
-use super::{Explainer, failing, pending};
+use super::{Explainer, add_to_message, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
 use crate::surge_policy::SurgeSwitch;
-
-const MAX_MESSAGE_BYTES: usize = 1024;
 
 pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
@@ -88,18 +86,15 @@ impl Explainer<'_> {
         remark: Option<&Remark>,
     ) -> Blocker {
         match remark {
-            Some(Remark::Cannot(why)) => Blocker {
-                message: text::clip(
-                    &format!("{}. It cannot surge: {why}", blocker.message),
-                    MAX_MESSAGE_BYTES,
-                ),
-                ..blocker
-            },
+            Some(Remark::Cannot(why)) => {
+                add_to_message(blocker, &format!(". It cannot surge: {why}"))
+            }
             Some(Remark::Offer) if is_about_budget(&blocker) => {
                 let remedy = format!("{} Or: {}", self.offer(pod), blocker.remedy);
                 blocker.with_remedy(remedy)
             }
-            // People are told of such a blocker once, so it waits for its first remedy.
+            // The CLI and Events report a lasting blocker only once. So it is held back until it is known
+            // whether its remedy should offer surge.
             Some(Remark::MayOffer) if is_about_budget(&blocker) && !blocker.waiting_can_help => {
                 pending(reference(pod), "the pod's Deployment is still being read")
             }

@@ -18,7 +18,7 @@ use offramp::drain::v1::{
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::silence;
-use offramp_kinds::{capi::Cluster, is_deleting, marks, node::NodeExt, time};
+use offramp_kinds::{is_deleting, marks, node::NodeExt, time};
 use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
 
@@ -225,7 +225,9 @@ impl Run {
             let leaving = cluster
                 .as_ref()
                 .filter(|_| machine.as_ref().is_some_and(is_deleting));
-            self.policy.load_balancer_wait = leaving.map(load_balancer_wait);
+            self.policy.load_balancer_wait = leaving.map(|cluster| {
+                subject::duration_setting(cluster, marks::LOAD_BALANCER_WAIT).unwrap_or_default()
+            });
         }
         Ok(())
     }
@@ -257,17 +259,6 @@ impl Run {
                 self.count_time();
                 Ok(self.answer())
             }
-        }
-    }
-}
-
-/// A value that cannot be understood must not hold the Machine, so it counts as no wait.
-fn load_balancer_wait(cluster: &Cluster) -> Duration {
-    match marks::duration(cluster, marks::LOAD_BALANCER_WAIT) {
-        Ok(wait) => wait.unwrap_or_default(),
-        Err(invalid) => {
-            tracing::warn!(problem = invalid.message, "a setting is ignored");
-            Duration::ZERO
         }
     }
 }

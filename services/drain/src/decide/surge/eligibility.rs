@@ -13,7 +13,7 @@ use offramp_disruption::{pod, selector};
 use offramp_kinds::marks::surge::{self, Undone};
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
 
-use super::needs::deployment_key;
+use super::wanted::deployment_key;
 use super::{Hindrance, SurgeWait, cannot, known};
 use crate::decide::Situation;
 

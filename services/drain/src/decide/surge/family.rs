@@ -16,7 +16,7 @@ use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 
 use super::eligibility::replicas;
-use super::needs::deployment_key;
+use super::wanted::deployment_key;
 use super::{Hindrance, SurgeWait, known};
 use crate::decide::Situation;
 

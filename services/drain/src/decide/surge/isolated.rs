@@ -192,7 +192,7 @@ impl Situation<'_> {
         }
     }
 
-    /// A budget's controller counts a new pod a moment after the watch shows it. Until then its no means nothing.
+    /// A budget's controller counts a new pod a moment after the watch shows it. Until then its refusal is out of date.
     fn lagging_budget(&self, isolated: &Isolated) -> Option<SurgeWait> {
         let Verdict::Refused(budget) = self.verdict(isolated.pod) else {
             return None;

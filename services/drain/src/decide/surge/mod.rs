@@ -3,7 +3,8 @@
 //! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once
 //! that is available the pod is evicted like any other, so the API server still guards its budget.
 //!
-//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `family` counts.
+//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `family` counts a
+//! Deployment's pods, and `wanted` lists what has to be read first.
 
 #[cfg(test)]
 mod driver;
@@ -12,12 +13,12 @@ mod family;
 mod isolated;
 #[cfg(test)]
 mod model;
-mod needs;
 #[cfg(test)]
 mod properties;
 mod start;
 #[cfg(test)]
 mod tests;
+mod wanted;
 
 use std::sync::Arc;
 
@@ -67,7 +68,7 @@ pub(crate) enum SurgeWait {
     /// The Deployment has as many extra pods as it may have.
     Turn {
         limit: usize,
-        /// One of them that has outlasted the timeout, and that no drain can be looking after.
+        /// One of them that has outlasted the timeout, on another Node. Its drain has probably been killed.
         abandoned: Option<Arc<Pod>>,
     },
     /// For one extra pod to be enough for the budget.

@@ -14,7 +14,7 @@ use offramp_kinds::time;
 
 use super::eligibility::{annotated_limit, one_more_is_too_few, replicas};
 use super::family::Family;
-use super::needs::deployment_key;
+use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, Surge, SurgeWait, cannot};
 use crate::decide::Situation;
 
@@ -94,7 +94,8 @@ impl Situation<'_> {
         }
         let is_always = self.mode(pod)? == SurgeMode::Always;
         let (deployment, limit) = match self.check_eligible(pod) {
-            // A held pod is usually asked for all the same. That would evict it if the budget gave way just then.
+            // Draining the pod as usual includes asking for its eviction now and then, which succeeds if the budget
+            // has just opened. `when-blocked` allows that. Under `always` the pod waits instead.
             Err(Hindrance::NotYet(SurgeWait::Budget(budget))) if !is_always => {
                 return cannot(one_more_is_too_few(&budget));
             }

@@ -104,7 +104,7 @@ impl Removal {
             State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
             State::NodeDeletion => self.status.outcome(Step::NodeDeletion).is_none(),
             State::Observing => self.is_cluster_api_draining(),
-            State::CleanUp if self.status.surging && !self.view.has_hook() => true,
+            State::CleanUp if self.waits_only_for_surges() => true,
             State::Pending
             | State::OtherHooks
             | State::CleanUp
@@ -112,6 +112,11 @@ impl Removal {
             | State::Paused
             | State::Finished => false,
         }
+    }
+
+    /// While the hook is on, that is what holds the Machine, and so what is named.
+    fn waits_only_for_surges(&self) -> bool {
+        self.status.surging && !self.view.has_hook()
     }
 
     fn blockers_of_state(&self) -> Vec<Blocker> {
@@ -177,7 +182,7 @@ impl Removal {
 
     fn unexplained_wait(&self) -> Blocker {
         let (message, remedy) = match self.state() {
-            State::CleanUp if self.status.surging && !self.view.has_hook() => (
+            State::CleanUp if self.waits_only_for_surges() => (
                 "drain has not yet said that no pod is left isolated",
                 "If this lasts, read the log of offramp-drain.",
             ),

@@ -3,9 +3,9 @@
 //! Every change is saved before anything is done about it. A change that nothing and nobody waits for is
 //! kept for a few seconds, so that a quick removal needs few writes.
 //!
-//! A write that fails may still have been
-//! applied, or may have met another leader's, so the record is read again before the next one. If it
-//! holds anything but this removal's own write, the removal starts over from it, as after a restart.
+//! A write that fails may still have been applied, or may have met another leader's, so the record is read
+//! again before the next one. If it holds anything but this removal's own write, the removal starts over from
+//! it, as after a restart.
 
 use std::time::Duration;
 
@@ -37,7 +37,7 @@ pub(super) struct RecordWrites {
     saved: Option<RemovalStatus>,
     /// The status of a write that failed, and that may have been applied all the same.
     in_doubt: Option<Box<RemovalStatus>>,
-    /// The uptime since which the status has differed from that.
+    /// The uptime since which the status has differed from `saved`.
     unsaved_since: Option<Duration>,
     pub retry: Retry,
     /// The last error, and the uptime of the first in a row.

@@ -92,34 +92,31 @@ impl Removal {
 
     /// A call that was cancelled may have undone a surge. Its pod is then left on the Node, and is not isolated.
     fn note_pods_back(&mut self, pods_left: &[ObjectRef]) {
-        let isolated = SurgeOutcome::Isolated.name();
-        for surged in self
-            .status
-            .surged
-            .iter_mut()
-            .filter(|it| it.outcome == isolated)
-        {
+        for surged in self.open_surges() {
             if pods_left.contains(&ObjectRef::from(&surged.pod)) {
-                SurgeOutcome::Undone.name().clone_into(&mut surged.outcome);
-                "the drain did not go on with it".clone_into(&mut surged.why);
+                set_ending(
+                    surged,
+                    SurgeOutcome::Undone,
+                    "the drain did not go on with it",
+                );
             }
         }
     }
 
     fn close_surges(&mut self) {
         self.status.surging = false;
-        let isolated = SurgeOutcome::Isolated.name();
-        for surged in self
-            .status
-            .surged
-            .iter_mut()
-            .filter(|it| it.outcome == isolated)
-        {
-            SurgeOutcome::CutShort
-                .name()
-                .clone_into(&mut surged.outcome);
-            "offramp did not see how it ended".clone_into(&mut surged.why);
+        for surged in self.open_surges() {
+            set_ending(
+                surged,
+                SurgeOutcome::CutShort,
+                "offramp did not see how it ended",
+            );
         }
+    }
+
+    fn open_surges(&mut self) -> impl Iterator<Item = &mut SurgedPod> {
+        let surges = self.status.surged.iter_mut();
+        surges.filter(|surged| surged.outcome == SurgeOutcome::Isolated.name())
     }
 
     fn record_surges(&mut self, surges: &[offramp::drain::v1::SurgedPod]) {
@@ -152,4 +149,9 @@ impl Removal {
             }
         }
     }
+}
+
+fn set_ending(surged: &mut SurgedPod, outcome: SurgeOutcome, why: &str) {
+    outcome.name().clone_into(&mut surged.outcome);
+    why.clone_into(&mut surged.why);
 }
