@@ -28,6 +28,10 @@ fn wave(number: usize) -> Vec<String> {
         .collect()
 }
 
+fn is_isolated(pod: &Value) -> bool {
+    pod["metadata"]["labels"][marks::surge::HASH_LABEL] == marks::surge::ISOLATED_HASH
+}
+
 #[tokio::test]
 async fn machines_keep_leaving_safely_while_things_break() {
     let waves = setting("OFFRAMP_SOAK_REMOVALS", 10) as usize / WAVE;
@@ -51,7 +55,10 @@ async fn machines_keep_leaving_safely_while_things_break() {
     target.offramp.start_as("orchestrator", "standby").await;
 
     join_all(wave(0).iter().map(|machine| scene.machine(machine))).await;
-    scene.deploy("web", REPLICAS, json!({})).await;
+    // Pods that start at once would free the budget before a held one could surge.
+    scene
+        .deploy("web", REPLICAS, annotated(sim::START_MS, "3000"))
+        .await;
     scene
         .budget("web", "web", json!({"maxUnavailable": MAX_UNAVAILABLE}))
         .await;
@@ -81,6 +88,13 @@ async fn machines_keep_leaving_safely_while_things_break() {
         )
         .await;
         join_all(old.iter().map(|machine| scene.remove(machine))).await;
+        // The first faults meet a surge that is under way.
+        if number == 0 {
+            eventually("a pod surges", async || {
+                scene.pods("web").await.iter().any(is_isolated)
+            })
+            .await;
+        }
         let mut faults = Vec::new();
         while faults.len() < FAULTS_PER_WAVE {
             if due.is_empty() {
@@ -154,9 +168,6 @@ async fn machines_keep_leaving_safely_while_things_break() {
     assert_eq!(log.deleting_machines_left_with_the_hook(), [""; 0]);
     assert_eq!(log.nodes_deleted_under_their_instance(), [""; 0]);
     assert!(log.isolations() > 0, "no pod has surged");
-    let is_isolated = |pod: &Value| {
-        pod["metadata"]["labels"][marks::surge::HASH_LABEL] == marks::surge::ISOLATED_HASH
-    };
     assert!(!scene.pods("web").await.iter().any(is_isolated));
     for node in log.nodes_drained_by_cluster_api() {
         assert!(
