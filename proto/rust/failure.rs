@@ -35,7 +35,7 @@ impl Failure {
             }
             TargetMismatch | KubeconfigMissing | KubeconfigInvalid | CredentialsRejected
             | MissingPermission | InvalidConfiguration | FencingRefused | VpcUnknown
-            | IdentityUnusable | ScaleDownRefused => Code::FailedPrecondition,
+            | IdentityUnusable | ScaleDownRefused | TooLarge => Code::FailedPrecondition,
             ApiUnreachable | ApiError | CloudError => Code::Unavailable,
             Overloaded => Code::ResourceExhausted,
             CallerUnknown => Code::Unauthenticated,

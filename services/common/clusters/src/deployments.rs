@@ -6,12 +6,12 @@ use std::time::Duration;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{Pod, Service};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
-use kube::core::{Expression, Selector};
+use kube::core::Selector;
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, api::ListParams};
 use offramp::{Failure, ObjectRef};
-use offramp_disruption::selector;
-use offramp_kinds::{marks::surge::HASH_LABEL, reference};
+use offramp_disruption::selector::{of_policy, of_service};
+use offramp_kinds::marks::surge::HASH_LABEL;
 
 use crate::lingering::Lingering;
 use crate::mirror::{Mirror, Mirrored};
@@ -104,28 +104,4 @@ impl Deployments {
         };
         self.hash_selectors.get(namespace.to_owned(), read).await
     }
-}
-
-fn of_service(service: &Service) -> Option<HashSelector> {
-    let labels = service.spec.as_ref()?.selector.clone()?;
-    let terms = labels
-        .into_iter()
-        .map(|(key, value)| Expression::Equal(key, value));
-    Some((reference(service), terms.collect()))
-}
-
-/// A policy selects the pods that it applies to, and also their peers.
-fn of_policy(policy: &NetworkPolicy) -> Vec<HashSelector> {
-    let Some(spec) = &policy.spec else {
-        return Vec::new();
-    };
-    let sources = spec.ingress.iter().flatten().map(|rule| &rule.from);
-    let destinations = spec.egress.iter().flatten().map(|rule| &rule.to);
-    let peers = sources.chain(destinations).flatten().flatten();
-    peers
-        .map(|peer| &peer.pod_selector)
-        .chain([&spec.pod_selector])
-        .filter_map(|labels| selector::from_object(labels.as_ref()).ok())
-        .map(|selector| (reference(policy), selector))
-        .collect()
 }

@@ -8,9 +8,6 @@ use offramp_kinds::{is_deleting, reference};
 
 use crate::{pod, selector};
 
-/// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner. Only this label gives it away.
-const ZALANDO_ROLE_LABEL: &str = "spilo-role";
-
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub object: ObjectRef,
@@ -25,7 +22,7 @@ pub struct Budget {
     pub sync_error: Option<String>,
     always_evicts_unhealthy: bool,
     /// The custom resource that owns it, whether or not as its controller.
-    custom_owner: Option<ObjectRef>,
+    pub custom_owner: Option<ObjectRef>,
 }
 
 #[derive(Debug)]
@@ -86,16 +83,14 @@ impl Budget {
 
     /// What an operator manages, if that operator is behind this budget or behind `pod`.
     pub fn operated_by(&self, pod: &Pod) -> Option<ObjectRef> {
-        let has_operator = pod::controller(pod).is_some_and(pod::is_custom)
-            || pod.labels().contains_key(ZALANDO_ROLE_LABEL);
         self.custom_owner
             .clone()
-            .or_else(|| pod::workload(pod).filter(|_| has_operator))
+            .or_else(|| pod::workload(pod).filter(|_| pod::has_operator(pod)))
     }
 
-    /// An unhealthy pod costs nothing while the others keep the budget met.
-    fn lets_unhealthy_go(&self) -> bool {
-        self.always_evicts_unhealthy || (self.desired > 0 && self.healthy >= self.desired)
+    /// An unhealthy pod costs nothing while the `healthy` others keep the budget met.
+    pub fn lets_unhealthy_go(&self, healthy: i32) -> bool {
+        self.always_evicts_unhealthy || (self.desired > 0 && healthy >= self.desired)
     }
 }
 
@@ -109,7 +104,7 @@ pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> 
         .collect();
     match selecting[..] {
         [] => Verdict::Free,
-        [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go() => Verdict::Free,
+        [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go(budget.healthy) => Verdict::Free,
         [budget] if budget.allows_now() => Verdict::Allowed(budget),
         [budget] => Verdict::Refused(budget),
         _ => Verdict::Ambiguous(selecting),

@@ -61,18 +61,24 @@ pub fn classify(pod: &Pod, surroundings: &Surroundings) -> Class {
     if pod.annotations().contains_key(MIRROR_ANNOTATION) {
         return Class::skip(Basis::StaticPod);
     }
-    let class = by_label(pod).or_else(|| by_rule(pod, surroundings));
-    match class.unwrap_or(Class {
-        behavior: DrainBehavior::Drain,
-        order: 0,
-        basis: Basis::Default,
-    }) {
+    let namespace = surroundings.namespace_labels.get(pod::namespace(pod));
+    match classify_by_labels(pod.labels(), namespace, &surroundings.rules) {
         Class {
             behavior: DrainBehavior::WaitCompleted,
             ..
         } if pod::is_finished(pod) => Class::skip(Basis::Finished),
         class => class,
     }
+}
+
+/// The class of a pod that belongs to no DaemonSet and is not static.
+pub fn classify_by_labels(pod: &Labels, namespace: Option<&Labels>, rules: &Rules) -> Class {
+    let class = by_label(pod).or_else(|| by_rule(pod, namespace, rules));
+    class.unwrap_or(Class {
+        behavior: DrainBehavior::Drain,
+        order: 0,
+        basis: Basis::Default,
+    })
 }
 
 /// The namespace and name of the built-in DaemonSet that controls the pod.
@@ -98,8 +104,8 @@ fn is_orphan(pod: &Pod, surroundings: &Surroundings) -> bool {
     daemon_set(pod).is_some_and(|owner| surroundings.missing_daemon_sets.contains(&owner))
 }
 
-fn by_label(pod: &Pod) -> Option<Class> {
-    let behavior = match pod.labels().get(DRAIN_LABEL)?.to_lowercase().as_str() {
+fn by_label(pod: &Labels) -> Option<Class> {
+    let behavior = match pod.get(DRAIN_LABEL)?.to_lowercase().as_str() {
         "skip" => DrainBehavior::Skip,
         "wait-completed" | "waitcompleted" => DrainBehavior::WaitCompleted,
         _ => return None,
@@ -111,13 +117,8 @@ fn by_label(pod: &Pod) -> Option<Class> {
     })
 }
 
-fn by_rule(pod: &Pod, surroundings: &Surroundings) -> Option<Class> {
-    let unlabelled = Labels::new();
-    let namespace = surroundings
-        .namespace_labels
-        .get(pod::namespace(pod))
-        .unwrap_or(&unlabelled);
-    let rule = surroundings.rules.first_match(pod.labels(), namespace)?;
+fn by_rule(pod: &Labels, namespace: Option<&Labels>, rules: &Rules) -> Option<Class> {
+    let rule = rules.first_match(pod, namespace.unwrap_or(&Labels::new()))?;
     let order = if rule.behavior == DrainBehavior::Drain {
         rule.order
     } else {

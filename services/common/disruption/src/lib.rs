@@ -2,6 +2,7 @@
 
 pub mod budget;
 pub mod class;
+pub mod deployment;
 pub mod pod;
 pub mod rules;
 pub mod selector;

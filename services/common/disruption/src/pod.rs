@@ -2,13 +2,19 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Pod, PodCondition, Taint, Toleration, Volume};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use offramp::ObjectRef;
-use offramp_kinds::marks::surge;
+use offramp_kinds::{creation_time, marks::surge, time};
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
+/// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner. Only this label gives it away.
+const ZALANDO_ROLE_LABEL: &str = "spilo-role";
+/// A pod that has never been Ready counts as starting for this long.
+const START_UP: Duration = Duration::from_secs(300);
+const ORDINARY_WAITS: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub fn namespace(pod: &Pod) -> &str {
     pod.metadata.namespace.as_deref().unwrap_or_default()
@@ -58,6 +64,35 @@ pub fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
+
+    /// For a pod that is not Ready: nothing suggests that it will stay so.
+pub fn is_starting(pod: &Pod, now: Timestamp) -> bool {
+        let Some(status) = &pod.status else {
+            return true;
+        };
+        let mut containers = status
+            .container_statuses
+            .iter()
+            .chain(&status.init_container_statuses)
+            .flatten();
+        let failing = containers.any(|container| {
+            let waiting = container
+                .state
+                .as_ref()
+                .and_then(|state| state.waiting.as_ref()?.reason.as_deref());
+            container.restart_count > 0
+                || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
+        });
+        let changed =
+            condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
+        let was_ready = changed
+            .zip(status.start_time.as_ref())
+            .is_some_and(|(changed, start)| time::elapsed(start.0, changed.0).as_secs() > 1);
+        !failing
+            && !was_ready
+            && creation_time(pod).is_some_and(|created| time::elapsed(created, now) < START_UP)
+    }
+
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references()
         .iter()
@@ -75,6 +110,10 @@ pub fn group(owner: &OwnerReference) -> &str {
 /// A kind that Kubernetes does not bring itself, so some operator runs it.
 pub fn is_custom(owner: &OwnerReference) -> bool {
     !matches!(group(owner), "" | "apps" | "batch")
+}
+
+pub fn has_operator(pod: &Pod) -> bool {
+    controller(pod).is_some_and(is_custom) || pod.labels().contains_key(ZALANDO_ROLE_LABEL)
 }
 
 /// What a person would edit: the Deployment rather than its ReplicaSet.
@@ -132,17 +171,25 @@ pub fn ephemeral_claims(pod: &Pod) -> impl Iterator<Item = String> {
         .map(|volume| format!("{}-{}", pod.name_any(), volume.name))
 }
 
-/// Such a pod may be scheduled to a cordoned Node.
-pub fn tolerates_cordon(pod: &Pod) -> bool {
-    let cordon = Taint {
+pub fn cordon_taint() -> Taint {
+    Taint {
         key: "node.kubernetes.io/unschedulable".into(),
         effect: "NoSchedule".into(),
         ..Taint::default()
-    };
-    tolerates(pod, &cordon)
+    }
+}
+
+/// Such a pod may be scheduled to a cordoned Node.
+pub fn tolerates_cordon(pod: &Pod) -> bool {
+    tolerates(pod, &cordon_taint())
 }
 
 pub fn tolerates(pod: &Pod, taint: &Taint) -> bool {
+    let tolerations = pod.spec.as_ref().and_then(|spec| spec.tolerations.as_deref());
+    is_tolerated(taint, tolerations.unwrap_or_default())
+}
+
+pub fn is_tolerated(taint: &Taint, tolerations: &[Toleration]) -> bool {
     let matches = |toleration: &Toleration| {
         let blank_or = |field: &Option<String>, wanted: &str| {
             field
@@ -156,8 +203,5 @@ pub fn tolerates(pod: &Pod, taint: &Taint) -> bool {
             && blank_or(&toleration.key, &taint.key)
             && (any_value || same_value)
     };
-    pod.spec
-        .iter()
-        .flat_map(|spec| spec.tolerations.iter().flatten())
-        .any(matches)
+    tolerations.iter().any(matches)
 }

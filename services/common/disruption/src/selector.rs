@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use k8s_openapi::api::{core::v1::Service, networking::v1::NetworkPolicy};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Expression, Selector};
+use offramp::ObjectRef;
+use offramp_kinds::reference;
 
 /// An absent selector matches everything.
 pub fn from_object(selector: Option<&LabelSelector>) -> Result<Selector, String> {
@@ -26,6 +29,30 @@ pub fn from_object(selector: Option<&LabelSelector>) -> Result<Selector, String>
         }
     }
     Selector::try_from(selector).map_err(|error| error.to_string())
+}
+
+pub fn of_service(service: &Service) -> Option<(ObjectRef, Selector)> {
+    let labels = service.spec.as_ref()?.selector.clone()?;
+    let terms = labels
+        .into_iter()
+        .map(|(key, value)| Expression::Equal(key, value));
+    Some((reference(service), terms.collect()))
+}
+
+/// A policy selects the pods that it applies to, and also their peers.
+pub fn of_policy(policy: &NetworkPolicy) -> Vec<(ObjectRef, Selector)> {
+    let Some(spec) = &policy.spec else {
+        return Vec::new();
+    };
+    let sources = spec.ingress.iter().flatten().map(|rule| &rule.from);
+    let destinations = spec.egress.iter().flatten().map(|rule| &rule.to);
+    let peers = sources.chain(destinations).flatten().flatten();
+    peers
+        .map(|peer| &peer.pod_selector)
+        .chain([&spec.pod_selector])
+        .filter_map(|labels| from_object(labels.as_ref()).ok())
+        .map(|selector| (reference(policy), selector))
+        .collect()
 }
 
 /// kubectl's syntax: `a=b,c!=d,e in (f,g),h,!i`. kube has no parser for it.

@@ -61,7 +61,7 @@ pub fn from_proto(time: offramp::Timestamp) -> Option<Timestamp> {
 }
 
 /// For serde. The API server takes times that jiff cannot hold, such as `9999-12-31T23:59:59Z`.
-pub(crate) fn none_if_out_of_range<'de, D: Deserializer<'de>>(
+pub fn none_if_out_of_range<'de, D: Deserializer<'de>>(
     deserializer: D,
 ) -> Result<Option<Timestamp>, D::Error> {
     let text = Option::<String>::deserialize(deserializer)?;

@@ -23,7 +23,7 @@ use offramp_disruption::{budget::Budget, class::Class, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
-pub(crate) use surge::{PodChange, PodPatch, Remark, SurgeWait, selector_of, why_unavailable};
+pub(crate) use surge::{PodChange, PodPatch, Remark, SurgeWait, why_unavailable};
 pub(crate) use volumes::HeldVolume;
 
 use crate::snapshot::{Snapshot, Wanted};

@@ -1,18 +1,12 @@
 //! Why a budget refuses: for now, for ever, or because of other pods.
 
-use std::time::Duration;
-
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::{creation_time, is_deleting, reference, time};
+use offramp_kinds::{is_deleting, reference, time};
 
 use super::{Explainer, OPERATOR_PATIENCE};
-
-/// A pod that has never been Ready counts as starting for this long.
-const START_UP: Duration = Duration::from_secs(300);
-const ORDINARY_WAITS: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub(super) fn several(pod: &Pod, budgets: &[ObjectRef]) -> Blocker {
     let names: Vec<_> = budgets.iter().map(|budget| &budget.name).collect();
@@ -75,7 +69,7 @@ impl Explainer<'_> {
     fn unhealthy(&self, pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {
         let sick: Vec<_> = unready
             .iter()
-            .filter(|peer| budget.is_current && !self.is_starting(peer))
+            .filter(|peer| budget.is_current && !pod::is_starting(peer, self.now))
             .collect();
         let names: Vec<_> = sick.iter().map(|peer| peer.name_any()).collect();
         sick.first()?;
@@ -100,33 +94,6 @@ impl Explainer<'_> {
                 .with_causes(sick.iter().map(|peer| reference(**peer)))
                 .with_remedy(remedy),
         )
-    }
-
-    fn is_starting(&self, pod: &Pod) -> bool {
-        let Some(status) = &pod.status else {
-            return true;
-        };
-        let mut containers = status
-            .container_statuses
-            .iter()
-            .chain(&status.init_container_statuses)
-            .flatten();
-        let failing = containers.any(|container| {
-            let waiting = container
-                .state
-                .as_ref()
-                .and_then(|state| state.waiting.as_ref()?.reason.as_deref());
-            container.restart_count > 0
-                || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
-        });
-        let changed =
-            pod::condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
-        let was_ready = changed
-            .zip(status.start_time.as_ref())
-            .is_some_and(|(changed, start)| time::elapsed(start.0, changed.0).as_secs() > 1);
-        !failing
-            && !was_ready
-            && creation_time(pod).is_some_and(|created| time::elapsed(created, self.now) < START_UP)
     }
 }
 

@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
-use kube::core::{Selector, SelectorExt};
+use kube::core::SelectorExt;
 use offramp_disruption::budget::{Budget, Verdict};
-use offramp_disruption::{pod, selector};
+use offramp_disruption::deployment::{self, selector_of};
+use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Undone};
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
 
@@ -17,31 +17,8 @@ use super::wanted::deployment_key;
 use super::{Hindrance, SurgeWait, cannot, known};
 use crate::decide::Situation;
 
-const DEFAULT_MAX_SURGE: &str = "25%";
 /// A surge that failed is not tried again in the same drain. This covers a caller that keeps no checkpoint.
 const SHORTEST_REST: Duration = Duration::from_secs(60);
-
-pub(super) fn replicas(deployment: &Deployment) -> usize {
-    let replicas = deployment.spec.as_ref().and_then(|spec| spec.replicas);
-    replicas.unwrap_or(1).try_into().unwrap_or(0)
-}
-
-pub(crate) fn selector_of(deployment: &Deployment) -> Option<Selector> {
-    selector::from_object(Some(&deployment.spec.as_ref()?.selector)).ok()
-}
-
-/// What the annotation `offramp.dev/max-surge` says, if there is one.
-pub(super) fn annotated_limit(deployment: &Deployment) -> Result<Option<usize>, Hindrance> {
-    let text = deployment.annotations().get(surge::MAX_SURGE);
-    let limit = text.map(|text| surge::parse_max_surge(text, replicas(deployment)));
-    limit.transpose().or_else(|problem| {
-        cannot(format!(
-            "{} of {}: {problem}",
-            surge::MAX_SURGE,
-            reference(deployment)
-        ))
-    })
-}
 
 pub(super) fn one_more_is_too_few(budget: &Budget) -> String {
     format!(
@@ -73,8 +50,8 @@ impl Situation<'_> {
     /// The pod's Deployment, and how many extra pods that may have.
     pub(super) fn check_eligible(&self, pod: &Pod) -> Result<(&Arc<Deployment>, usize), Hindrance> {
         let deployment = self.deployment_of(pod)?;
-        let limit = extra_pods_allowed(deployment)?;
-        self.check_pod(pod, deployment)?;
+        let limit = deployment::extra_pods_allowed(deployment).or_else(cannot)?;
+        self.check_pod(pod)?;
         self.check_earlier_tries(pod)?;
         self.check_claims(pod)?;
         self.check_selectors(pod, deployment)?;
@@ -83,16 +60,7 @@ impl Situation<'_> {
         Ok((deployment, limit))
     }
 
-    fn check_pod(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
-        let template = deployment
-            .spec
-            .as_ref()
-            .and_then(|spec| spec.template.spec.as_ref());
-        if template.is_some_and(|template| template.node_name.is_some()) {
-            return cannot(
-                "its template sets nodeName, so a replacement would come to the same Node",
-            );
-        }
+    fn check_pod(&self, pod: &Pod) -> Result<(), Hindrance> {
         if pod::tolerates_cordon(pod) {
             return cannot("it tolerates the cordon, so a replacement might come to the same Node");
         }
@@ -148,8 +116,6 @@ impl Situation<'_> {
 
     /// Isolation changes the hash, and must change nothing else about the pod.
     fn check_selectors(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
-        let mut isolated = pod.labels().clone();
-        isolated.insert(surge::HASH_LABEL.into(), surge::ISOLATED_HASH.into());
         let namespace = pod::namespace(pod);
         let listed = known(self.snapshot.deployments.hash_selectors.get(namespace))?;
         let budgets = self
@@ -163,7 +129,7 @@ impl Situation<'_> {
             .chain(&own)
             .map(|(object, selector)| (object, selector))
             .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
-        match selectors.find(|(_, it)| it.matches(pod.labels()) != it.matches(&isolated)) {
+        match selectors.find(|(_, it)| deployment::notices_isolation(it, pod.labels())) {
             Some((object, _)) => cannot(format!("{object} selects on {}", surge::HASH_LABEL)),
             None => Ok(()),
         }
@@ -187,46 +153,14 @@ impl Situation<'_> {
     }
 }
 
-/// `Recreate` and `maxSurge: 0` are how an owner says that two copies must never run. No annotation overrides that.
-fn extra_pods_allowed(deployment: &Deployment) -> Result<usize, Hindrance> {
-    let name = reference(deployment);
-    let strategy = deployment
-        .spec
-        .as_ref()
-        .and_then(|spec| spec.strategy.clone())
-        .unwrap_or_default();
-    if let Some(other) = strategy.type_.filter(|type_| type_ != "RollingUpdate") {
-        return cannot(format!("{name} has the strategy {other}"));
-    }
-    let own = match strategy.rolling_update.and_then(|update| update.max_surge) {
-        Some(IntOrString::Int(count)) => count.to_string(),
-        Some(IntOrString::String(percentage)) => percentage,
-        None => DEFAULT_MAX_SURGE.to_owned(),
-    };
-    let own = surge::parse_max_surge(&own, replicas(deployment)).or_else(cannot)?;
-    match annotated_limit(deployment)? {
-        _ if replicas(deployment) == 0 => cannot(format!("{name} is scaled to 0")),
-        _ if own == 0 => cannot(format!("{name} has maxSurge: 0")),
-        Some(0) => cannot(format!("{name} has {}: 0", surge::MAX_SURGE)),
-        annotated => Ok(annotated.unwrap_or(own)),
-    }
-}
-
 fn check_at_rest(deployment: &Deployment) -> Result<(), Hindrance> {
     let name = reference(deployment);
-    let status = deployment.status.clone().unwrap_or_default();
-    if deployment
-        .spec
-        .as_ref()
-        .is_some_and(|spec| spec.paused == Some(true))
-    {
-        return cannot(format!("{name} is paused"));
-    }
+    let observed = deployment.status.as_ref().and_then(|it| it.observed_generation);
     // Every change raises the generation, even an autoscaler's. Only the status will tell whether it is a rollout.
-    if status.observed_generation < deployment.metadata.generation {
+    if observed < deployment.metadata.generation {
         return Err(Hindrance::NotYet(SurgeWait::Controller(name)));
     }
-    if status.replicas.unwrap_or(0) > status.updated_replicas.unwrap_or(0) {
+    if deployment::is_rolling_out(deployment) {
         return cannot(format!("{name} is rolling out"));
     }
     Ok(())

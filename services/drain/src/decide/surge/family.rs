@@ -11,11 +11,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 
-use super::eligibility::replicas;
 use super::wanted::deployment_key;
 use super::{Hindrance, SurgeWait, known};
 use crate::decide::Situation;

@@ -29,7 +29,6 @@ use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_disruption::budget::{self, Budget, Verdict};
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
-pub(crate) use self::eligibility::selector_of;
 pub(crate) use self::family::why_unavailable;
 pub(crate) use self::isolated::Ending;
 use super::Situation;

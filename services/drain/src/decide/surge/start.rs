@@ -8,11 +8,12 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::budget::Verdict;
+use offramp_disruption::deployment::{annotated_limit, replicas};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::time;
 
-use super::eligibility::{annotated_limit, one_more_is_too_few, replicas};
+use super::eligibility::one_more_is_too_few;
 use super::family::Family;
 use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, Surge, SurgeWait, cannot};
@@ -43,7 +44,7 @@ impl Situation<'_> {
         if mode != SurgeMode::Never
             && let Some(deployment) = deployment
         {
-            annotated_limit(deployment)?;
+            annotated_limit(deployment).or_else(cannot)?;
         }
         Ok(mode)
     }

@@ -1,0 +1,217 @@
+//! What to do about a trouble. Each command stands between backticks, and can be pasted into a shell.
+
+use offramp::ObjectRef;
+use offramp::drain::v1::SurgeMode;
+use offramp_disruption::class::Basis;
+use offramp_kinds::capi::DRAIN_LABEL;
+use offramp_kinds::marks::{self, surge};
+use serde_json::{Value, json};
+
+use super::Reporter;
+use crate::snapshot::{SAFE_TO_EVICT, SAFE_VOLUMES};
+use crate::{BudgetId, Lack, PodId, Trouble, TroubleKind};
+
+/// These differ between the pods of one workload, or between its revisions.
+const LABELS_OF_ONE_POD: [&str; 4] = [
+    surge::HASH_LABEL,
+    "controller-revision-hash",
+    "statefulset.kubernetes.io/pod-name",
+    "apps.kubernetes.io/pod-index",
+];
+
+impl Reporter<'_> {
+    pub(super) fn remedy(&self, trouble: &Trouble) -> String {
+        let pod = trouble.pod;
+        let name = &self.model.pod_ref(pod);
+        match trouble.kind {
+            TroubleKind::NeverAllowed(budget) => format!("Loosen the budget: {}", self.let_one_go(pod, budget)),
+            TroubleKind::BudgetNotProcessed(_) => "Check again. If this lasts, check kube-controller-manager.".to_owned(),
+            TroubleKind::SeveralBudgets => {
+                let budgets = self.budgets_of(pod).into_iter().skip(1);
+                let deletions: Vec<_> = budgets.map(|budget| kubectl("delete", budget, &[])).collect();
+                format!("Change their selectors so that they do not overlap, or keep only the widest: {}", deletions.join(" and "))
+            }
+            TroubleKind::HeldByBrokenPod { budget, peer } if peer == pod => {
+                let always = json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}});
+                format!("Repair the pod, or let broken pods be evicted: {}", patch(&self.model.budget(budget).object, &always))
+            }
+            TroubleKind::HeldByBrokenPod { peer, .. } => {
+                format!("Repair that pod. This shows what is wrong: {}", kubectl("describe", &self.model.pod_ref(peer), &[]))
+            }
+            TroubleKind::HeldForRoom { lack, .. } | TroubleKind::Stranded(lack) => make_room(lack).to_owned(),
+            TroubleKind::WaitsForNewNode(_) => {
+                "Raise the MachineDeployment's spec.rollout.strategy.rollingUpdate.maxSurge and lower its maxUnavailable, so that new Nodes come first.".to_owned()
+            }
+            TroubleKind::NeverCompletes => self.stop_waiting(pod),
+            TroubleKind::StuckTerminating => format!(
+                "Repair the controller that owns its finalizer, or else the Node's kubelet. This lists the finalizers: {}",
+                kubectl("get", name, &["-o", "jsonpath={.metadata.finalizers}"])
+            ),
+            TroubleKind::WebhookDown(_) | TroubleKind::Outage => self.keep_one_running(pod),
+            TroubleKind::HeldByOperator(_) => {
+                "Make sure that the workload is healthy, and has another replica to hand over to. Overriding this budget can lose data.".to_owned()
+            }
+            TroubleKind::Lost => format!(
+                "Run it under a controller. If it may be lost, say so: {}",
+                kubectl("annotate", name, &["--overwrite", &format!("{SAFE_TO_EVICT}=true")])
+            ),
+            TroubleKind::LosesLocalData => self.accept_local_data(pod),
+            TroubleKind::RestartsJob => {
+                let job = self.model.owner(pod).map_or("", |owner| &owner.workload.name);
+                let of_job = format!("batch.kubernetes.io/job-name={job}");
+                let label = format!("{DRAIN_LABEL}=wait-completed");
+                let labelling = command(&["label", "pods", "-n", &name.namespace, "-l", &of_job, "--overwrite", &label]);
+                format!("Let it finish first, or make the drain wait for it: {labelling}")
+            }
+        }
+    }
+
+    /// Whether surge is a cure, and how to turn it on or why it is none.
+    pub(super) fn about_surge(&self, trouble: &Trouble) -> (bool, String) {
+        let mode = match trouble.kind {
+            TroubleKind::NeverAllowed(_) => "when-blocked",
+            TroubleKind::Outage | TroubleKind::WebhookDown(_) => "always",
+            _ => return (false, String::new()),
+        };
+        let pod = trouble.pod;
+        let Some(owner) = self.model.owner(pod).filter(|_| trouble.has_room_to_surge) else {
+            let why = self.model.why_no_surge(pod);
+            return (false, why.unwrap_or_else(|| "one extra pod would find no Node, or would not satisfy the budget".to_owned()));
+        };
+        let mut steps = Vec::new();
+        if self.model.deployment(pod).and_then(|terms| terms.surge) != Some(SurgeMode::Always) {
+            steps.push(kubectl("annotate", &owner.workload, &["--overwrite", &format!("{}={mode}", surge::MODE)]));
+        }
+        if self.model.pods[pod].surge.is_none() {
+            steps.push(format!("drain with kubectl offramp drain, or label the Cluster {}=manage", marks::MODE));
+        }
+        (true, steps.join(", and "))
+    }
+
+    /// `maxUnavailable` needs a controller that Kubernetes can ask for the count of replicas.
+    fn let_one_go(&self, pod: PodId, budget: BudgetId) -> String {
+        let budget = self.model.budget(budget);
+        let can_count = self.scalable(pod).is_some() && budget.sync_error.is_none();
+        let spec = match can_count {
+            true => json!({"maxUnavailable": 1, "minAvailable": null}),
+            false => json!({"maxUnavailable": null, "minAvailable": self.replicas(pod).all.saturating_sub(1)}),
+        };
+        patch(&budget.object, &json!({"spec": spec}))
+    }
+
+    fn keep_one_running(&self, pod: PodId) -> String {
+        let replicas = self.replicas(pod);
+        let Some(workload) = self.scalable(pod) else {
+            return "Run two replicas under a budget with minAvailable: 1, or plan for the downtime.".to_owned();
+        };
+        let pacing = match self.model.budgets_of(pod).next() {
+            Some(budget) => self.let_one_go(pod, budget),
+            None => {
+                let selector = format!("--selector={}", self.selector(pod));
+                let budget = ObjectRef { kind: "PodDisruptionBudget".to_owned(), ..workload.clone() };
+                kubectl("create", &budget, &[&selector, "--max-unavailable=1"])
+            }
+        };
+        if replicas.all > 1 {
+            let repair = if replicas.healthy < replicas.all { "Repair the other replicas, and let" } else { "Let" };
+            return format!("{repair} one replica leave at a time: {pacing}");
+        }
+        // An autoscaler would put a plain change of the count back.
+        let scaling = match self.model.snapshot.pod_autoscalers.get(workload) {
+            Some(autoscaler) => patch(
+                &ObjectRef::new("HorizontalPodAutoscaler", &workload.namespace, &autoscaler.name),
+                &json!({"spec": {"minReplicas": 2, "maxReplicas": autoscaler.max_replicas.max(2)}}),
+            ),
+            None => kubectl("scale", workload, &["--replicas=2"]),
+        };
+        format!("Plan for the downtime. Or, if it is safe to run two copies: {scaling} and {pacing}")
+    }
+
+    fn stop_waiting(&self, pod: PodId) -> String {
+        if let Basis::Rule(rule) = &self.model.pods[pod].class.basis {
+            let rule = ObjectRef::new("MachineDrainRule", self.rule_namespace, rule);
+            return format!(
+                "Narrow the rule's spec.pods to pods that complete. Or, in the management cluster, make it evict all that it selects: {}",
+                patch(&rule, &json!({"spec": {"drain": {"behavior": "Drain"}}}))
+            );
+        }
+        let removal = match self.templated(pod) {
+            Some(workload) => patch(workload, &in_template(json!({"labels": {DRAIN_LABEL: null}}))),
+            None => kubectl("label", &self.model.pod_ref(pod), &[&format!("{DRAIN_LABEL}-")]),
+        };
+        format!("Remove the label: {removal}")
+    }
+
+    fn accept_local_data(&self, pod: PodId) -> String {
+        let kept = self.model.pods[pod].kept;
+        let volumes = [&kept.safe_volumes[..], &kept.local_volumes[..]].concat().join(",");
+        let acceptance = match self.templated(pod) {
+            Some(workload) => {
+                let annotation = in_template(json!({"annotations": {SAFE_VOLUMES: volumes}}));
+                format!(", which restarts its pods: {}", patch(workload, &annotation))
+            }
+            None => {
+                let annotation = format!("{SAFE_VOLUMES}={volumes}");
+                format!(": {}", kubectl("annotate", &self.model.pod_ref(pod), &["--overwrite", &annotation]))
+            }
+        };
+        format!("Move data that matters to a PersistentVolumeClaim. If none does, say so{acceptance}")
+    }
+
+    fn scalable(&self, pod: PodId) -> Option<&ObjectRef> {
+        let owner = self.model.owner(pod).filter(|owner| !owner.is_operator)?;
+        let kinds = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"];
+        Some(&owner.workload).filter(|workload| kinds.contains(&workload.kind.as_str()))
+    }
+
+    /// The pod's workload, if that replaces its pods when its template changes.
+    fn templated(&self, pod: PodId) -> Option<&ObjectRef> {
+        self.scalable(pod).filter(|workload| matches!(workload.kind.as_str(), "Deployment" | "StatefulSet"))
+    }
+
+    fn selector(&self, pod: PodId) -> String {
+        if let Some(selector) = self.model.deployment(pod).and_then(|terms| terms.selector.as_ref()) {
+            return selector.to_string();
+        }
+        let labels = self.model.identity(pod).labels.iter();
+        let shared = labels.filter(|(key, _)| !LABELS_OF_ONE_POD.contains(&key.as_str()));
+        shared.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+    }
+}
+
+fn make_room(lack: Lack) -> &'static str {
+    match lack {
+        Lack::OpenNode => "Add a Node first.",
+        Lack::SelectedNode => "Add a Node that the pod selects, or widen its nodeSelector or node affinity.",
+        Lack::ToleratedNode => "Add a Node without those taints, or give the pod a toleration.",
+        Lack::VolumeAccess => "Add a Node in the volume's zone. A local volume cannot follow, so move its data first.",
+        Lack::Resource(_) => "Add a Node that the pod can use, or lower its requests.",
+        Lack::HostPort => "Add a Node that the pod can use, or give up the host port.",
+        Lack::Affinity => "Make room beside those pods, or make the affinity preferred rather than required.",
+        Lack::AntiAffinity => "Add a Node that the pod can use, or make the anti-affinity preferred rather than required.",
+        Lack::Spread => "Add a Node in the same domain, or set the constraint's nodeTaintsPolicy to Honor so that a cordoned Node does not count.",
+    }
+}
+
+fn in_template(metadata: Value) -> Value {
+    json!({"spec": {"template": {"metadata": metadata}}})
+}
+
+fn patch(object: &ObjectRef, change: &Value) -> String {
+    kubectl("patch", object, &["--type", "merge", "-p", &change.to_string()])
+}
+
+fn kubectl(verb: &str, object: &ObjectRef, rest: &[&str]) -> String {
+    let kind = object.kind.to_lowercase();
+    command(&[&[verb, &kind, &object.name, "-n", &object.namespace], rest].concat())
+}
+
+/// An owner's name is any text that somebody wrote into a pod, so every word is quoted where it needs to be.
+fn command(words: &[&str]) -> String {
+    let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c));
+    let quoted = words.iter().map(|word| match is_plain(word) {
+        true => (*word).into(),
+        false => shlex::try_quote(word).unwrap_or_default(),
+    });
+    format!("`kubectl {}`", quoted.collect::<Vec<_>>().join(" "))
+}

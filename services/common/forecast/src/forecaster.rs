@@ -1,0 +1,139 @@
+//! The questions that can be asked of a model.
+
+use std::collections::{HashMap, HashSet};
+use std::mem::{self, Discriminant};
+
+use offramp::Failure;
+
+use crate::scheduler::Luck;
+use crate::world::World;
+use crate::{Model, NodeId, PodId, Trouble, TroubleKind, run};
+
+/// Each play-through is quick in a small cluster, which is also where luck matters most.
+const MOST_RANDOM_PLAYS: u64 = 62;
+/// What one request may spend on random play-throughs: about half a second.
+const WORK_FOR_RANDOM_PLAYS: u64 = 50_000_000;
+
+/// How the Nodes leave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Pace {
+    /// All are cordoned, then drained one after the other, and stay: `kubectl offramp drain`.
+    InTurn,
+    /// All are drained at once, and each is removed when it is empty: a scale-down.
+    Together,
+    /// Each is replaced by one of the model's new Nodes, within a MachineDeployment's limits.
+    Rollout { surge: usize, unavailable: usize },
+}
+
+pub struct Forecaster<'a> {
+    world: World<'a>,
+}
+
+/// Nodes that have been removed on trial. They stay removed unless this is given to `take_back`.
+pub struct Trial {
+    pub troubles: Vec<Trouble>,
+    moment: usize,
+}
+
+impl<'a> Forecaster<'a> {
+    pub fn new(model: &'a Model<'a>) -> Self {
+        Self { world: World::new(model) }
+    }
+
+    /// Everything that would or might go wrong if the Nodes left, in this order.
+    pub fn foresee(&mut self, nodes: &[NodeId], pace: Pace) -> Result<Vec<Trouble>, Failure> {
+        self.foresee_within(nodes, pace, WORK_FOR_RANDOM_PLAYS)
+    }
+
+    /// The same for each Node, as if it were the only one to leave.
+    pub fn foresee_each(&mut self, nodes: &[NodeId]) -> Result<Vec<Trouble>, Failure> {
+        let mut troubles = Vec::new();
+        for node in nodes {
+            let share = WORK_FOR_RANDOM_PLAYS / nodes.len() as u64;
+            troubles.extend(self.foresee_within(&[*node], Pace::Together, share)?);
+        }
+        Ok(troubles)
+    }
+
+    /// Removes the Nodes together, with the pods packed as tightly as they go. Later questions start from there.
+    pub fn remove(&mut self, nodes: &[NodeId]) -> Result<Trial, Failure> {
+        let moment = self.world.moment();
+        let outcome = run::play(&mut self.world, nodes, Pace::Together, Luck::Good)?;
+        Ok(Trial { troubles: outcome.troubles, moment })
+    }
+
+    /// Also takes back every later trial.
+    pub fn take_back(&mut self, trial: Trial) -> Vec<Trouble> {
+        self.world.go_back_to(trial.moment);
+        trial.troubles
+    }
+
+    /// A lack of room that shows with any luck is reported. It is certain only if it shows with every luck.
+    fn foresee_within(&mut self, nodes: &[NodeId], pace: Pace, work: u64) -> Result<Vec<Trouble>, Failure> {
+        let work_limit = self.world.work() + work;
+        let first = self.play(nodes, pace, Luck::Bad)?;
+        if !first.was_tight {
+            return Ok(first.troubles);
+        }
+        let (short_of_room, mut troubles): (Vec<_>, Vec<_>) =
+            first.troubles.into_iter().partition(|trouble| trouble.kind.is_about_room());
+        let mut tally = Tally::default();
+        let is_in_doubt = !short_of_room.is_empty();
+        tally.add(self.world.model, short_of_room);
+        if is_in_doubt {
+            tally.add(self.world.model, self.play(nodes, pace, Luck::Good)?.troubles);
+        }
+        for seed in 0..MOST_RANDOM_PLAYS {
+            if self.world.work() > work_limit {
+                break;
+            }
+            tally.add(self.world.model, self.play(nodes, pace, Luck::Random(seed))?.troubles);
+        }
+        troubles.extend(tally.into_troubles(self.world.model));
+        Ok(troubles)
+    }
+
+    fn play(&mut self, nodes: &[NodeId], pace: Pace, luck: Luck) -> Result<run::Outcome, Failure> {
+        let moment = self.world.moment();
+        let outcome = run::play(&mut self.world, nodes, pace, luck);
+        self.world.go_back_to(moment);
+        outcome
+    }
+}
+
+/// Which replica goes without room differs from one play-through to the next, so troubles are compared by
+/// workload: its index, or else the pod's.
+type Sort = (Result<usize, PodId>, Discriminant<TroubleKind>);
+
+/// The troubles about room, each from the first play-through that had its sort.
+#[derive(Default)]
+struct Tally {
+    troubles: Vec<Trouble>,
+    plays: usize,
+    plays_with: HashMap<Sort, usize>,
+}
+
+impl Tally {
+    fn add(&mut self, model: &Model, mut troubles: Vec<Trouble>) {
+        troubles.retain(|trouble| trouble.kind.is_about_room());
+        let sorts: HashSet<Sort> = troubles.iter().map(|trouble| sort_of(model, trouble)).collect();
+        troubles.retain(|trouble| !self.plays_with.contains_key(&sort_of(model, trouble)));
+        self.troubles.extend(troubles);
+        self.plays += 1;
+        for sort in sorts {
+            *self.plays_with.entry(sort).or_default() += 1;
+        }
+    }
+
+    fn into_troubles(mut self, model: &Model) -> Vec<Trouble> {
+        for trouble in &mut self.troubles {
+            trouble.is_certain = self.plays_with.get(&sort_of(model, trouble)) == Some(&self.plays);
+        }
+        self.troubles
+    }
+}
+
+fn sort_of(model: &Model, trouble: &Trouble) -> Sort {
+    let workload = model.pods[trouble.pod].kept.owner.ok_or(trouble.pod);
+    (workload, mem::discriminant(&trouble.kind))
+}

@@ -1,0 +1,44 @@
+//! What would happen if Nodes left a cluster: what moves where, what blocks, and what is lost. No I/O, no clock.
+//!
+//! Drain's preview, the scale planner and `check` all ask this crate, so they agree about a Node.
+//!
+//! ```text
+//! Snapshot    the cluster's objects, cut down as they are read
+//!    |
+//! Model       the snapshot with indexes, and with how each Node would be drained
+//!    |
+//! Forecaster  plays the drains through on a World that it can take back, and returns Troubles
+//!    |
+//! findings    Troubles grouped by cause and workload, in words and with remedies
+//! ```
+//!
+//! It assumes that the cluster is otherwise at rest, that a pod which is starting becomes Ready, and that a
+//! replacement is as healthy as the pod it replaces. It follows the scheduler's hard rules only. Which of the
+//! fitting Nodes the scheduler picks is unknown, so a tight cluster is played through several times.
+
+mod findings;
+mod forecaster;
+mod model;
+mod neighbours;
+mod node_rules;
+mod resources;
+mod run;
+mod scheduler;
+mod selections;
+mod snapshot;
+#[cfg(test)]
+mod tests;
+mod trouble;
+mod world;
+
+pub use findings::{Reporter, unknowns};
+pub use forecaster::{Forecaster, Pace, Trial};
+pub use model::{DrainStyle, Load, Model};
+pub use node_rules::ZONE;
+pub use snapshot::{ListedPod, Snapshot};
+pub use trouble::{Lack, Trouble, TroubleKind};
+
+/// Indexes into a [`Model`]. Nodes and pods are in the order of their names.
+pub type NodeId = usize;
+pub type PodId = usize;
+pub type BudgetId = usize;

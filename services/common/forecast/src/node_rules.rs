@@ -1,0 +1,91 @@
+//! The rules that depend on the Node alone: selectors, required node affinity, taints and where a volume reaches.
+
+use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, Taint, Toleration};
+use offramp_disruption::{Labels, pod};
+use serde::Serialize;
+
+use crate::snapshot::{Node, Volume};
+
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+
+#[derive(Default, Serialize)]
+pub(crate) struct NodeRules {
+    pub selector: Labels,
+    pub affinity: Option<NodeSelector>,
+    pub tolerations: Vec<Toleration>,
+}
+
+/// Topology spread can honour either half without the other.
+#[derive(Clone, Copy)]
+pub(crate) struct Admission {
+    pub is_selected: bool,
+    pub is_tolerated: bool,
+}
+
+impl NodeRules {
+    pub(crate) fn admission(&self, node: &Node) -> Admission {
+        let has_label = |(key, value)| node.labels.get(key) == Some(value);
+        let is_bearable = |taint: &Taint| {
+            taint.effect == "PreferNoSchedule" || pod::is_tolerated(taint, &self.tolerations)
+        };
+        Admission {
+            is_selected: self.selector.iter().all(has_label)
+                && self.affinity.iter().all(|required| selects(required, node)),
+            is_tolerated: node.taints.iter().all(is_bearable),
+        }
+    }
+
+    pub(crate) fn tolerate_cordon(&self) -> bool {
+        pod::is_tolerated(&pod::cordon_taint(), &self.tolerations)
+    }
+}
+
+impl Volume {
+    pub(crate) fn reaches(&self, node: &Node) -> bool {
+        let is_in_zone = match (&self.zones, node.labels.get(ZONE)) {
+            (Some(zones), Some(zone)) => zones.split("__").any(|it| it == zone),
+            _ => true,
+        };
+        is_in_zone && self.affinity.iter().all(|required| selects(required, node))
+    }
+}
+
+fn selects(selector: &NodeSelector, node: &Node) -> bool {
+    selector.node_selector_terms.iter().any(|term| {
+        let labels = term
+            .match_expressions
+            .iter()
+            .flatten()
+            .map(|it| holds(it, node.labels.get(&it.key)));
+        let fields = term
+            .match_fields
+            .iter()
+            .flatten()
+            .map(|it| holds(it, Some(&node.name)));
+        // A term with no requirement matches nothing.
+        labels
+            .chain(fields)
+            .reduce(|all, next| all && next)
+            .unwrap_or(false)
+    })
+}
+
+fn holds(requirement: &NodeSelectorRequirement, found: Option<&String>) -> bool {
+    let values = requirement.values.as_deref().unwrap_or_default();
+    let numbers = || {
+        found?
+            .parse::<i64>()
+            .ok()
+            .zip(values.first()?.parse::<i64>().ok())
+    };
+    match requirement.operator.as_str() {
+        "In" => found.is_some_and(|found| values.contains(found)),
+        "NotIn" => found.is_none_or(|found| !values.contains(found)),
+        "Exists" => found.is_some(),
+        "DoesNotExist" => found.is_none(),
+        "Gt" => numbers().is_some_and(|(found, bound)| found > bound),
+        "Lt" => numbers().is_some_and(|(found, bound)| found < bound),
+        _ => false,
+    }
+}
+

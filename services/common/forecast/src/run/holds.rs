@@ -1,0 +1,105 @@
+//! Whether a pod can leave at this moment of a forecast, and if it never can, why.
+
+use offramp::drain::v1::SurgeMode;
+use offramp_kinds::capi::DrainBehavior;
+
+use crate::snapshot::Health;
+use crate::world::{Place, World};
+use crate::{BudgetId, PodId, TroubleKind};
+
+#[derive(Clone, Copy)]
+pub(super) enum Hold {
+    /// It allows nothing now, and may once replacements are Ready.
+    Budget(BudgetId),
+    ForGood(TroubleKind),
+}
+
+impl World<'_> {
+    pub(super) fn hold_on(&self, pod: PodId) -> Option<Hold> {
+        let entry = &self.model.pods[pod];
+        if entry.kept.health == Health::StuckTerminating {
+            return Some(Hold::ForGood(TroubleKind::StuckTerminating));
+        }
+        if entry.class.behavior == DrainBehavior::WaitCompleted {
+            return entry.kept.runs_for_ever.then_some(Hold::ForGood(TroubleKind::NeverCompletes));
+        }
+        let is_healthy = self.is_healthy(pod);
+        if entry.kept.is_pending && !is_healthy {
+            return None;
+        }
+        let mut budgets = self.model.budgets_of(pod);
+        let id = budgets.next()?;
+        if budgets.next().is_some() {
+            return Some(Hold::ForGood(TroubleKind::SeveralBudgets));
+        }
+        let budget = self.model.budget(id);
+        let healthy = self.healthy_under(id);
+        if !is_healthy && budget.lets_unhealthy_go(healthy) {
+            return None;
+        }
+        if !budget.is_current {
+            return Some(Hold::ForGood(TroubleKind::BudgetNotProcessed(id)));
+        }
+        let can_count = budget.sync_error.is_none() && budget.expected > 0;
+        let allows = can_count && healthy > budget.desired;
+        (!allows).then_some(Hold::Budget(id))
+    }
+
+    /// Whether the drain would start the pod's replacement first.
+    pub(super) fn would_surge(&self, pod: PodId, hold: Option<Hold>) -> bool {
+        let is_wanted = match self.model.pods[pod].surge {
+            Some(SurgeMode::Always) => true,
+            Some(SurgeMode::WhenBlocked) => hold.is_some(),
+            _ => false,
+        };
+        is_wanted && self.could_surge(pod, hold)
+    }
+
+    /// Whether one extra pod may run, and would let this one go.
+    pub(super) fn could_surge(&self, pod: PodId, hold: Option<Hold>) -> bool {
+        let is_enough = match hold {
+            None => true,
+            Some(Hold::Budget(id)) => {
+                let budget = self.model.budget(id);
+                budget.sync_error.is_none() && self.healthy_under(id) >= budget.desired
+            }
+            Some(Hold::ForGood(_)) => false,
+        };
+        let is_evicted = self.model.pods[pod].class.behavior == DrainBehavior::Drain;
+        is_enough && is_evicted && self.model.why_no_surge(pod).is_none()
+    }
+
+    /// For a hold that remains when nothing else can move.
+    pub(super) fn cause_of(&self, pod: PodId, hold: Hold) -> TroubleKind {
+        let id = match hold {
+            Hold::Budget(id) => id,
+            Hold::ForGood(kind) => return kind,
+        };
+        let budget = self.model.budget(id);
+        if budget.never_allows() {
+            let has_operator = budget.custom_owner.is_some() || self.model.owner(pod).is_some_and(|it| it.is_operator);
+            return match has_operator {
+                true => TroubleKind::HeldByOperator(id),
+                false => TroubleKind::NeverAllowed(id),
+            };
+        }
+        let peers = self.model.pods_under(id);
+        self.count_work(peers.len());
+        for &peer in peers {
+            if let Place::Replacing(lack) = self.places[peer]
+                && self.would_be_healthy_elsewhere(peer)
+            {
+                return TroubleKind::HeldForRoom { budget: id, peer, lack };
+            }
+        }
+        let is_broken = |peer: &PodId| {
+            let is_down = matches!(self.model.pods[*peer].kept.health, Health::Unready | Health::Unschedulable);
+            is_down && !self.is_healthy(*peer)
+        };
+        match [pod].iter().chain(peers).copied().find(is_broken) {
+            Some(peer) => TroubleKind::HeldByBrokenPod { budget: id, peer },
+            // Its other pods are gone, and nothing replaces them.
+            None => TroubleKind::NeverAllowed(id),
+        }
+    }
+}

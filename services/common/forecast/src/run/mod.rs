@@ -1,0 +1,333 @@
+//! One play-through of some drains, with one kind of luck.
+//!
+//! Each round evicts every pod that may go, and then schedules the replacements. When a round moves nothing, what
+//! remains is held for good. That is recorded, and then those pods are moved all the same, as they will be once
+//! somebody has followed the remedy. So one blocker does not hide those behind it.
+
+mod holds;
+
+use std::collections::HashSet;
+use std::mem;
+
+use holds::Hold;
+use offramp::Failure;
+use offramp_kinds::capi::DrainBehavior;
+
+use crate::model::too_complex;
+use crate::scheduler::{Fit, Luck, Scheduler};
+use crate::snapshot::Health;
+use crate::world::{Place, Standing, World};
+use crate::{Lack, NodeId, Pace, PodId, Trouble, TroubleKind};
+
+/// About a minute of one core, for all the forecasts of one request. Nothing can interrupt them from outside.
+const MOST_WORK: u64 = 6_000_000_000;
+
+/// A pod, and the Node that it leaves or has left.
+type Leaver = (PodId, NodeId);
+
+pub(crate) struct Outcome {
+    pub troubles: Vec<Trouble>,
+    pub was_tight: bool,
+}
+
+pub(crate) fn play(world: &mut World, nodes: &[NodeId], pace: Pace, luck: Luck) -> Result<Outcome, Failure> {
+    let first = nodes.first().copied().unwrap_or(0);
+    let mut run = Run {
+        scheduler: Scheduler::new(luck, first, world.model.node_count()),
+        world,
+        evicted: Vec::new(),
+        stranded: Vec::new(),
+        troubles: Vec::new(),
+    };
+    match pace {
+        Pace::InTurn => run.drain_in_turn(nodes)?,
+        Pace::Together => run.roll(nodes, 0, nodes.len())?,
+        Pace::Rollout { surge, unavailable } => run.roll(nodes, surge, unavailable)?,
+    }
+    run.retry_stranded(|_| true);
+    check_work(run.world)?;
+    for (pod, node) in mem::take(&mut run.stranded) {
+        if let Place::Replacing(lack) = run.world.places[pod] {
+            run.record((pod, node), TroubleKind::Stranded(lack));
+        }
+    }
+    Ok(Outcome {
+        troubles: run.troubles,
+        was_tight: run.scheduler.was_tight,
+    })
+}
+
+fn check_work(world: &World) -> Result<(), Failure> {
+    if world.work() > MOST_WORK {
+        return Err(too_complex("too many of its pods have too few Nodes to go to"));
+    }
+    Ok(())
+}
+
+struct Run<'w, 'a> {
+    world: &'w mut World<'a>,
+    scheduler: Scheduler,
+    /// The scheduler has not seen their replacements yet.
+    evicted: Vec<Leaver>,
+    /// It has, and found no Node.
+    stranded: Vec<Leaver>,
+    troubles: Vec<Trouble>,
+}
+
+impl Run<'_, '_> {
+    fn drain_in_turn(&mut self, nodes: &[NodeId]) -> Result<(), Failure> {
+        for node in nodes {
+            self.world.set_standing(*node, Standing::Closed);
+        }
+        for node in nodes {
+            while !self.is_empty(*node) {
+                self.play_round(&[*node])?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Cluster API adds `surge` Machines, and then deletes as many as keep it within `unavailable`. A deleting
+    /// Machine still counts, so the next new one comes only when an old one is gone.
+    fn roll(&mut self, nodes: &[NodeId], surge: usize, unavailable: usize) -> Result<(), Failure> {
+        let model = self.world.model;
+        let mut new_nodes = model.node_count()..model.nodes.len();
+        let mut unscheduled = Vec::new();
+        if !new_nodes.is_empty() {
+            unscheduled.extend((0..model.pods.len()).filter(|pod| {
+                self.world.places[*pod] == Place::Unscheduled && model.pods[*pod].kept.health == Health::Unschedulable
+            }));
+        }
+        for node in nodes {
+            if self.world.standing[*node] == Standing::Open {
+                self.world.set_standing(*node, Standing::Outdated);
+            }
+        }
+        for node in new_nodes.by_ref().take(surge) {
+            self.add_node(node, &mut unscheduled);
+        }
+        let at_once = surge.saturating_add(unavailable).max(1);
+        let mut waiting = nodes.iter().copied();
+        let mut draining = Vec::new();
+        loop {
+            for node in waiting.by_ref().take(at_once - draining.len()) {
+                self.world.set_standing(node, Standing::Closed);
+                draining.push(node);
+            }
+            if draining.is_empty() {
+                return Ok(());
+            }
+            let empty: Vec<_> = draining.extract_if(.., |node| self.is_empty(*node)).collect();
+            if empty.is_empty() {
+                self.play_round(&draining)?;
+            }
+            for node in empty {
+                self.world.remove_node(node);
+                if let Some(new_node) = new_nodes.next() {
+                    self.add_node(new_node, &mut unscheduled);
+                }
+            }
+        }
+    }
+
+    /// The pods that wait for room take the new Node before any that are evicted later.
+    fn add_node(&mut self, node: NodeId, unscheduled: &mut Vec<PodId>) {
+        self.world.add_node(node);
+        self.scheduler.learn_of(node);
+        unscheduled.retain(|pod| !self.place_if_it_fits(*pod, node));
+        for (pod, from) in mem::take(&mut self.stranded) {
+            let waited = self.world.places[pod];
+            if !self.place_if_it_fits(pod, node) {
+                self.stranded.push((pod, from));
+            } else if let Place::Replacing(lack) = waited {
+                self.record((pod, from), TroubleKind::WaitsForNewNode(lack));
+            }
+        }
+    }
+
+    fn place_if_it_fits(&mut self, pod: PodId, node: NodeId) -> bool {
+        self.world.count_work(1);
+        let fits = Fit::new(self.world, pod).on(node).is_ok();
+        if fits {
+            self.world.put(pod, Place::On(node));
+        }
+        fits
+    }
+
+    fn is_empty(&self, node: NodeId) -> bool {
+        !self.world.residents[node].iter().any(|pod| self.world.model.has_to_leave(*pod))
+    }
+
+    /// At least one pod leaves these Nodes or finds a Node, so every drain ends.
+    fn play_round(&mut self, nodes: &[NodeId]) -> Result<(), Failure> {
+        check_work(self.world)?;
+        let due = self.due_pods(nodes);
+        let mut held = Vec::new();
+        for &leaver in &due {
+            if let Err(hold) = self.try_to_evict(leaver) {
+                held.push((leaver, hold));
+            }
+            if self.scheduler.is_quick() {
+                self.schedule_evicted();
+            }
+        }
+        if held.len() == due.len() && !self.retry_for(&held) {
+            self.record_and_force(&held);
+        }
+        self.schedule_evicted();
+        Ok(())
+    }
+
+    /// On each Node, the pods of the lowest drain order that remains.
+    fn due_pods(&mut self, nodes: &[NodeId]) -> Vec<Leaver> {
+        let model = self.world.model;
+        let order = |pod: PodId| model.pods[pod].class.order;
+        let mut due = Vec::new();
+        for &node in nodes {
+            let residents = &self.world.residents[node];
+            let leavers = residents.iter().copied().filter(|pod| model.has_to_leave(*pod));
+            let lowest = leavers.clone().map(order).min();
+            due.extend(leavers.filter(|pod| Some(order(*pod)) == lowest).map(|pod| (pod, node)));
+            self.world.count_work(residents.len());
+        }
+        self.scheduler.put_in_order(self.world, &mut due);
+        due
+    }
+
+    fn try_to_evict(&mut self, leaver @ (pod, _): Leaver) -> Result<(), Hold> {
+        let hold = self.world.hold_on(pod);
+        // A surge that finds no room is undone, and the pod is then drained as usual.
+        if self.world.would_surge(pod, hold)
+            && let Ok(node) = self.scheduler.find_node(self.world, pod)
+        {
+            self.record_losses(leaver);
+            self.world.put(pod, Place::On(node));
+            return Ok(());
+        }
+        if let Some(hold) = hold {
+            return Err(hold);
+        }
+        self.record_outages(leaver);
+        self.evict(leaver);
+        Ok(())
+    }
+
+    fn evict(&mut self, leaver @ (pod, _): Leaver) {
+        self.record_losses(leaver);
+        let entry = &self.world.model.pods[pod];
+        let completes = entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
+        let is_replaced_already = entry.kept.is_isolated || entry.kept.health == Health::StuckTerminating;
+        if entry.kept.owner.is_none() || completes || is_replaced_already {
+            self.world.put(pod, Place::Gone);
+        } else {
+            self.world.put(pod, Place::Replacing(Lack::OpenNode));
+            self.evicted.push(leaver);
+        }
+    }
+
+    fn schedule_evicted(&mut self) {
+        for leaver in mem::take(&mut self.evicted) {
+            self.schedule(leaver);
+        }
+    }
+
+    fn schedule(&mut self, leaver @ (pod, _): Leaver) {
+        if check_work(self.world).is_err() {
+            // The whole outcome is discarded.
+            return;
+        }
+        match self.scheduler.find_node(self.world, pod) {
+            Ok(node) => self.world.put(pod, Place::On(node)),
+            Err(lack) => {
+                self.world.put(pod, Place::Replacing(lack));
+                self.stranded.push(leaver);
+            }
+        }
+    }
+
+    /// Whether a replacement that one of these pods waits for has found a Node after all.
+    fn retry_for(&mut self, held: &[(Leaver, Hold)]) -> bool {
+        let model = self.world.model;
+        let spent: HashSet<_> = held.iter().flat_map(|((pod, _), _)| model.budgets_of(*pod)).collect();
+        self.retry_stranded(|pod| model.budgets_of(pod).any(|budget| spent.contains(&budget)))
+    }
+
+    /// Tries until no more find a Node, because one that does may be the neighbour that another needs.
+    fn retry_stranded(&mut self, is_wanted: impl Fn(PodId) -> bool) -> bool {
+        let at_first = self.stranded.len();
+        loop {
+            let before = self.stranded.len();
+            self.world.count_work(before);
+            for leaver @ (pod, _) in mem::take(&mut self.stranded) {
+                match self.world.places[pod] {
+                    Place::Replacing(lack) if lack.ends_when_pods_move() && is_wanted(pod) => self.schedule(leaver),
+                    _ => self.stranded.push(leaver),
+                }
+            }
+            if self.stranded.len() == before {
+                return before < at_first;
+            }
+        }
+    }
+
+    fn record_and_force(&mut self, held: &[(Leaver, Hold)]) {
+        for &(leaver @ (pod, _), hold) in held {
+            match self.world.cause_of(pod, hold) {
+                kind @ TroubleKind::NeverAllowed(_) => self.record_with_surge(leaver, kind, Some(hold)),
+                kind => self.record(leaver, kind),
+            }
+        }
+        for (leaver, _) in held {
+            self.evict(*leaver);
+        }
+    }
+
+    /// To be called while the pod still runs.
+    fn record_outages(&mut self, leaver @ (pod, _): Leaver) {
+        let model = self.world.model;
+        if !self.world.is_healthy(pod) || model.pods[pod].class.behavior != DrainBehavior::Drain {
+            return;
+        }
+        for selection in model.selections_of(pod) {
+            if let Some(webhook) = model.webhooks.get(selection)
+                && self.world.healthy_by_selection[*selection] == 1
+            {
+                return self.record_with_surge(leaver, TroubleKind::WebhookDown(*webhook), None);
+            }
+        }
+        let kept = model.pods[pod].kept;
+        if kept.runs_for_ever && kept.owner.is_some_and(|owner| self.world.healthy_by_owner[owner] == 1) {
+            self.record_with_surge(leaver, TroubleKind::Outage, None);
+        }
+    }
+
+    fn record_losses(&mut self, leaver @ (pod, _): Leaver) {
+        let model = self.world.model;
+        let entry = &model.pods[pod];
+        if entry.class.behavior != DrainBehavior::Drain || entry.kept.health == Health::StuckTerminating {
+            return;
+        }
+        match model.owner(pod) {
+            None => self.record(leaver, TroubleKind::Lost),
+            Some(owner) if owner.workload.kind == "Job" => self.record(leaver, TroubleKind::RestartsJob),
+            Some(_) if !entry.kept.local_volumes.is_empty() => self.record(leaver, TroubleKind::LosesLocalData),
+            Some(_) => {}
+        }
+    }
+
+    fn record_with_surge(&mut self, leaver @ (pod, _): Leaver, kind: TroubleKind, hold: Option<Hold>) {
+        let has_room = self.world.could_surge(pod, hold) && self.scheduler.has_node_for(self.world, pod);
+        self.push(leaver, kind, has_room);
+    }
+
+    fn record(&mut self, leaver: Leaver, kind: TroubleKind) {
+        self.push(leaver, kind, false);
+    }
+
+    fn push(&mut self, (pod, node): Leaver, kind: TroubleKind, has_room_to_surge: bool) {
+        // A pod that has moved once has had its own troubles counted, and it is no fault of the Node it came to.
+        if kind.is_about_room() || self.world.model.pods[pod].home == Some(node) {
+            self.troubles.push(Trouble { pod, node, kind, is_certain: true, has_room_to_surge });
+        }
+    }
+}

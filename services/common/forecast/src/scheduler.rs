@@ -1,0 +1,175 @@
+//! Finding a Node for a replacement.
+//!
+//! The hard rules say which Nodes fit. Which of those the real scheduler takes depends on its scoring, its
+//! configuration and chance, and in a tight cluster that decides whether later pods fit. `Luck` stands in for it.
+
+use std::cell::OnceCell;
+use std::cmp::Reverse;
+
+use crate::neighbours::Neighbours;
+use crate::resources::{self, CPU, MEMORY};
+use crate::world::{Standing, World};
+use crate::{Lack, NodeId, PodId};
+
+/// Like the real scheduler in a large cluster, this one chooses among the first few Nodes that fit.
+const ENOUGH_CHOICES: usize = 8;
+/// Once one Node fits, at most this many more are looked at.
+const MOST_FURTHER_NODES: usize = 256;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Luck {
+    /// Small pods first, each on the emptiest Node, which leaves the least room for large ones.
+    Bad,
+    /// Large pods first, each on the fullest Node.
+    Good,
+    Random(u64),
+}
+
+pub(crate) struct Scheduler {
+    luck: Luck,
+    random: fastrand::Rng,
+    /// The search goes downwards from here, and wraps around.
+    next: NodeId,
+    /// The Nodes from here on have not been added yet.
+    end: NodeId,
+    /// Some pod had few Nodes to choose from, so other luck might have another result.
+    pub was_tight: bool,
+}
+
+impl Scheduler {
+    pub(crate) fn new(luck: Luck, first: NodeId, node_count: usize) -> Self {
+        let seed = if let Luck::Random(seed) = luck { seed } else { 0 };
+        Self {
+            luck,
+            random: fastrand::Rng::with_seed(seed),
+            next: first,
+            end: node_count,
+            was_tight: false,
+        }
+    }
+
+    /// New Nodes are added in order. The newest is the likeliest to have room.
+    pub(crate) fn learn_of(&mut self, new_node: NodeId) {
+        self.next = new_node;
+        self.end = new_node + 1;
+    }
+
+    /// Whether the scheduler gets to a replacement before the next pod is evicted.
+    pub(crate) fn is_quick(&mut self) -> bool {
+        matches!(self.luck, Luck::Random(_)) && self.random.bool()
+    }
+
+    pub(crate) fn put_in_order(&mut self, world: &World, pods: &mut [(PodId, NodeId)]) {
+        let size = |pod| {
+            let requests = world.model.requests(pod);
+            (requests[CPU], requests[MEMORY])
+        };
+        match self.luck {
+            Luck::Good => pods.sort_by_key(|(pod, _)| (Reverse(size(*pod)), *pod)),
+            Luck::Bad | Luck::Random(_) => pods.sort_by_key(|(pod, _)| (size(*pod), *pod)),
+        }
+        if let Luck::Random(_) = self.luck {
+            self.random.shuffle(pods);
+        }
+    }
+
+    pub(crate) fn has_node_for(&self, world: &World, pod: PodId) -> bool {
+        let fit = Fit::new(world, pod);
+        let found = self.search_order().position(|node| fit.on(node).is_ok());
+        world.count_work(found.unwrap_or(self.end));
+        found.is_some()
+    }
+
+    fn search_order(&self) -> impl Iterator<Item = NodeId> + use<> {
+        (0..=self.next).rev().chain((self.next + 1..self.end).rev())
+    }
+
+    pub(crate) fn find_node(&mut self, world: &World, pod: PodId) -> Result<NodeId, Lack> {
+        let fit = Fit::new(world, pod);
+        let mut choices = Vec::new();
+        let mut lack = Lack::OpenNode;
+        let mut looked_at = 0;
+        let mut stop_at = self.end;
+        for node in self.search_order() {
+            looked_at += 1;
+            match fit.on(node) {
+                Ok(()) => {
+                    choices.push(node);
+                    stop_at = stop_at.min(looked_at + MOST_FURTHER_NODES);
+                }
+                Err(reason) => lack = lack.max(reason),
+            }
+            if choices.len() == ENOUGH_CHOICES || looked_at == stop_at {
+                break;
+            }
+        }
+        world.count_work(looked_at);
+        self.was_tight |= choices.len() < ENOUGH_CHOICES;
+        self.next = choices.first().copied().unwrap_or(self.next);
+
+        if choices.iter().any(|node| world.standing[*node] == Standing::Open) {
+            choices.retain(|node| world.standing[*node] == Standing::Open);
+        }
+        let by_emptiness = |a: &NodeId, b: &NodeId| emptiness(world, *a).total_cmp(&emptiness(world, *b));
+        let choice = match self.luck {
+            Luck::Bad => choices.into_iter().max_by(by_emptiness),
+            Luck::Good => choices.into_iter().min_by(by_emptiness),
+            Luck::Random(_) => self.random.choice(choices),
+        };
+        choice.ok_or(lack)
+    }
+}
+
+fn emptiness(world: &World, node: NodeId) -> f64 {
+    let free_share = |at: usize| world.room[node][at] as f64 / world.model.allocatable[node][at].max(1) as f64;
+    free_share(CPU) + free_share(MEMORY)
+}
+
+/// The hard rules for one pod.
+pub(crate) struct Fit<'w, 'a> {
+    world: &'w World<'a>,
+    pod: PodId,
+    /// Worked out only once some Node passes the cheaper rules.
+    neighbours: OnceCell<Neighbours<'a>>,
+}
+
+impl<'w, 'a> Fit<'w, 'a> {
+    pub(crate) fn new(world: &'w World<'a>, pod: PodId) -> Self {
+        Self { world, pod, neighbours: OnceCell::new() }
+    }
+
+    pub(crate) fn on(&self, node: NodeId) -> Result<(), Lack> {
+        let Self { world, pod, .. } = *self;
+        let model = world.model;
+        if matches!(world.standing[node], Standing::Absent | Standing::Closed) {
+            return Err(Lack::OpenNode);
+        }
+        let admission = model.admission(model.needs(pod).node_rules, node);
+        if !admission.is_selected {
+            return Err(Lack::SelectedNode);
+        }
+        if !admission.is_tolerated {
+            return Err(Lack::ToleratedNode);
+        }
+        if !model.pods[pod].volumes.iter().all(|volume| volume.reaches(&model.nodes[node])) {
+            return Err(Lack::VolumeAccess);
+        }
+        if let Some(resource) = resources::first_shortage(&world.room[node], model.requests(pod)) {
+            return Err(Lack::Resource(resource));
+        }
+        if self.has_port_conflict(node) {
+            return Err(Lack::HostPort);
+        }
+        self.neighbours.get_or_init(|| Neighbours::of(world, pod)).allow(node)
+    }
+
+    fn has_port_conflict(&self, node: NodeId) -> bool {
+        let model = self.world.model;
+        model.needs(self.pod).host_ports.iter().any(|wanted| {
+            let residents = &self.world.residents[node];
+            self.world.count_work(residents.len());
+            let mut taken = residents.iter().flat_map(|resident| &model.needs(*resident).host_ports);
+            taken.any(|port| port.conflicts_with(wanted))
+        })
+    }
+}

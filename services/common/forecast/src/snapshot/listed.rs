@@ -1,0 +1,274 @@
+//! The parts of a pod's JSON that a forecast needs.
+//!
+//! Most of a real pod is its environment, probes, mounts and managed fields. Skipping those while parsing is
+//! several times quicker than decoding a whole `Pod` and trimming it, and holds no secret in memory.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{
+    Affinity, ContainerState, ContainerStateWaiting, ContainerStatus, EmptyDirVolumeSource,
+    HostPathVolumeSource, PersistentVolumeClaimVolumeSource, Pod, PodCondition, PodStatus,
+    Toleration, TopologySpreadConstraint,
+};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
+use offramp_disruption::Labels;
+use offramp_kinds::time::none_if_out_of_range;
+use serde::{Deserialize, Serialize, de::IgnoredAny};
+
+use crate::resources::{self, Quantities};
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct ListedPod {
+    metadata: Metadata,
+    spec: Spec,
+    status: Option<Status>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Metadata {
+    name: Option<String>,
+    namespace: Option<String>,
+    labels: Option<Labels>,
+    annotations: Option<Labels>,
+    owner_references: Option<Vec<OwnerReference>>,
+    #[serde(deserialize_with = "none_if_out_of_range")]
+    creation_timestamp: Option<Timestamp>,
+    #[serde(deserialize_with = "none_if_out_of_range")]
+    deletion_timestamp: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct Spec {
+    pub node_name: Option<String>,
+    pub scheduler_name: Option<String>,
+    pub restart_policy: Option<String>,
+    pub node_selector: Option<Labels>,
+    pub affinity: Option<Affinity>,
+    pub tolerations: Option<Vec<Toleration>>,
+    pub topology_spread_constraints: Option<Vec<TopologySpreadConstraint>>,
+    pub volumes: Option<Vec<PodVolume>>,
+    pub resource_claims: Option<Vec<IgnoredAny>>,
+    containers: Option<Vec<Container>>,
+    init_containers: Option<Vec<Container>>,
+    resources: Requirements,
+    overhead: Option<BTreeMap<String, Quantity>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Container {
+    resources: Requirements,
+    ports: Option<Vec<HostPort>>,
+    restart_policy: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Requirements {
+    requests: Option<BTreeMap<String, Quantity>>,
+}
+
+#[derive(Clone, Default, Deserialize, Serialize)]
+#[serde(default)]
+pub(crate) struct HostPort {
+    #[serde(rename = "hostPort")]
+    number: i32,
+    #[serde(rename = "hostIP")]
+    address: String,
+    protocol: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct PodVolume {
+    pub name: String,
+    pub empty_dir: Option<EmptyDirVolumeSource>,
+    pub host_path: Option<HostPathVolumeSource>,
+    pub persistent_volume_claim: Option<PersistentVolumeClaimVolumeSource>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Status {
+    phase: Option<String>,
+    #[serde(deserialize_with = "none_if_out_of_range")]
+    start_time: Option<Timestamp>,
+    conditions: Option<Vec<Condition>>,
+    container_statuses: Option<Vec<ListedContainerStatus>>,
+    init_container_statuses: Option<Vec<ListedContainerStatus>>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Condition {
+    #[serde(rename = "type")]
+    type_: String,
+    status: String,
+    #[serde(deserialize_with = "none_if_out_of_range")]
+    last_transition_time: Option<Timestamp>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct ListedContainerStatus {
+    restart_count: i32,
+    state: ListedState,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct ListedState {
+    waiting: Option<ContainerStateWaiting>,
+}
+
+impl ListedPod {
+    /// A pod with no spec, about which the drain's own questions can be asked, and its spec.
+    pub(super) fn split(self) -> (Pod, Spec) {
+        let metadata = ObjectMeta {
+            name: self.metadata.name,
+            namespace: self.metadata.namespace,
+            labels: self.metadata.labels,
+            annotations: self.metadata.annotations,
+            owner_references: self.metadata.owner_references,
+            creation_timestamp: self.metadata.creation_timestamp.map(Time),
+            deletion_timestamp: self.metadata.deletion_timestamp.map(Time),
+            ..ObjectMeta::default()
+        };
+        let pod = Pod {
+            metadata,
+            spec: None,
+            status: self.status.map(PodStatus::from),
+        };
+        (pod, self.spec)
+    }
+}
+
+impl From<Status> for PodStatus {
+    fn from(status: Status) -> Self {
+        let condition = |listed: Condition| PodCondition {
+            type_: listed.type_,
+            status: listed.status,
+            last_transition_time: listed.last_transition_time.map(Time),
+            ..PodCondition::default()
+        };
+        let container = |listed: ListedContainerStatus| ContainerStatus {
+            restart_count: listed.restart_count,
+            state: Some(ContainerState {
+                waiting: listed.state.waiting,
+                ..ContainerState::default()
+            }),
+            ..ContainerStatus::default()
+        };
+        let containers = |listed: Vec<_>| listed.into_iter().map(container).collect();
+        Self {
+            phase: status.phase,
+            start_time: status.start_time.map(Time),
+            conditions: status.conditions.map(|all| all.into_iter().map(condition).collect()),
+            container_statuses: status.container_statuses.map(containers),
+            init_container_statuses: status.init_container_statuses.map(containers),
+            ..Self::default()
+        }
+    }
+}
+
+impl Spec {
+    /// As the scheduler counts: the most that runs at once, or what the pod asks for as a whole, plus overhead.
+    pub(super) fn requests(&self) -> Quantities {
+        let of = |requirements: &Requirements| resources::parse(requirements.requests.as_ref());
+        let mut running = Quantities::new();
+        let mut peak = Quantities::new();
+        for container in self.init_containers.iter().flatten() {
+            let with_it = merge(running.clone(), of(&container.resources), i64::saturating_add);
+            if container.is_sidecar() {
+                running.clone_from(&with_it);
+            }
+            peak = merge(peak, with_it, i64::max);
+        }
+        for container in self.containers.iter().flatten() {
+            running = merge(running, of(&container.resources), i64::saturating_add);
+        }
+        peak = merge(peak, running, i64::max);
+        // The API server refuses a request for the whole pod that is below its containers'.
+        peak = merge(peak, of(&self.resources), i64::max);
+        peak.insert("pods".to_owned(), 1000);
+        merge(peak, resources::parse(self.overhead.as_ref()), i64::saturating_add)
+    }
+
+    pub(super) fn host_ports(&self) -> Vec<HostPort> {
+        let sidecars = self.init_containers.iter().flatten().filter(|it| it.is_sidecar());
+        let lasting = self.containers.iter().flatten().chain(sidecars);
+        let ports = lasting.flat_map(|container| container.ports.iter().flatten());
+        ports.filter(|port| port.number > 0).cloned().collect()
+    }
+}
+
+impl Container {
+    fn is_sidecar(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+}
+
+impl HostPort {
+    pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
+        let is_on_every_address = |port: &Self| matches!(port.address.as_str(), "" | "0.0.0.0");
+        self.number == other.number
+            && self.protocol.as_deref().unwrap_or("TCP") == other.protocol.as_deref().unwrap_or("TCP")
+            && (self.address == other.address || is_on_every_address(self) || is_on_every_address(other))
+    }
+}
+
+fn merge(mut total: Quantities, more: Quantities, combine: fn(i64, i64) -> i64) -> Quantities {
+    for (name, amount) in more {
+        let entry = total.entry(name).or_default();
+        *entry = combine(*entry, amount);
+    }
+    total
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::Spec;
+
+    #[test]
+    fn requests_are_counted_as_the_scheduler_counts_them() {
+        let asks = |cpu: &str| json!({"name": "c", "resources": {"requests": {"cpu": cpu}}});
+        let sidecar = json!({"name": "s", "restartPolicy": "Always", "resources": {"requests": {"cpu": "1"}}});
+        let cases = [
+            (
+                json!({"containers": [asks("1"), asks("2")], "overhead": {"cpu": "250m"}}),
+                3250,
+            ),
+            (
+                json!({"containers": [asks("1")], "initContainers": [sidecar]}),
+                2000,
+            ),
+            (
+                json!({"containers": [asks("1")], "initContainers": [asks("4"), sidecar]}),
+                4000,
+            ),
+            (
+                json!({"containers": [asks("1")], "initContainers": [sidecar, asks("4")]}),
+                5000,
+            ),
+            (
+                json!({"containers": [{"name": "c"}], "resources": {"requests": {"cpu": "3"}}}),
+                3000,
+            ),
+        ];
+        for (spec, cpu) in cases {
+            assert_eq!(
+                from_value::<Spec>(spec.clone()).unwrap().requests()["cpu"],
+                cpu,
+                "{spec}"
+            );
+        }
+    }
+
+}

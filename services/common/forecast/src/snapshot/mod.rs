@@ -1,0 +1,234 @@
+//! A cluster's objects, each cut down as it is added, so that the whole cluster is never in memory.
+
+mod listed;
+mod pods;
+mod table;
+mod webhooks;
+
+use std::collections::HashMap;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
+use k8s_openapi::api::core::v1::{self as core, Namespace, NodeSelector, PersistentVolume, Service, Taint};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::{ResourceExt, core::Selector};
+pub use listed::ListedPod;
+use offramp::ObjectRef;
+use offramp::drain::v1::SurgeMode;
+use offramp_disruption::{Labels, budget::Budget, deployment, selector};
+use offramp_kinds::{is_deleting, is_true, marks::surge, node::NodeExt, reference};
+pub(crate) use pods::{Health, Identity, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread, Term};
+use serde::Serialize;
+use table::{Table, bytes_of};
+pub(crate) use webhooks::Webhook;
+
+use crate::node_rules::{NodeRules, ZONE};
+use crate::resources::{self, Quantities};
+use crate::selections::Selection;
+
+const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
+const KARPENTER_POOL: &str = "karpenter.sh/nodepool";
+
+/// A namespace and a name.
+pub(crate) type Key = (String, String);
+
+#[derive(Default)]
+pub struct Snapshot {
+    /// For people: what could not be read, and is missing here.
+    pub unread: Vec<String>,
+    /// For people: what suggests that Nodes are added when pods find no room.
+    pub autoscaler: Option<String>,
+    now: Timestamp,
+    /// Of everything but the tables.
+    bytes: usize,
+
+    pub(crate) nodes: Vec<Node>,
+    pub(crate) pods: Vec<Pod>,
+    /// Each with its selection.
+    pub(crate) budgets: Vec<(Budget, usize)>,
+    pub(crate) webhooks: Vec<Webhook>,
+    /// By the claim that each is bound to.
+    pub(crate) volumes: HashMap<Key, Volume>,
+    pub(crate) namespace_labels: HashMap<String, Labels>,
+    pub(crate) deployments: HashMap<ObjectRef, DeploymentTerms>,
+    /// By the workload that each scales.
+    pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
+    /// By namespace: the Services and NetworkPolicies that select on `pod-template-hash`.
+    pub(crate) hash_selectors: HashMap<String, Vec<(ObjectRef, Selector)>>,
+    /// The selection of each Service that a webhook calls.
+    pub(crate) webhook_backends: HashMap<ObjectRef, usize>,
+
+    pub(crate) identities: Table<Identity>,
+    pub(crate) owners: Table<Owner>,
+    pub(crate) needs: Table<Needs>,
+    pub(crate) node_rules: Table<NodeRules>,
+    pub(crate) selections: Table<Selection>,
+    pub(crate) topology_keys: Table<String>,
+}
+
+#[derive(Clone, Serialize)]
+pub(crate) struct Node {
+    pub name: String,
+    pub labels: Labels,
+    pub taints: Vec<Taint>,
+    pub allocatable: Quantities,
+    pub takes_pods: bool,
+    pub is_ready: bool,
+    pub is_unreachable: bool,
+    /// The annotation that asks not to remove it.
+    pub protection: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Volume {
+    pub zones: Option<String>,
+    pub affinity: Option<NodeSelector>,
+    /// Its access mode, if that keeps it to one Node.
+    pub exclusive_mode: Option<String>,
+}
+
+/// What a Deployment says about surge.
+#[derive(Serialize)]
+pub(crate) struct DeploymentTerms {
+    pub selector: Option<Selector>,
+    pub surge: Option<SurgeMode>,
+    pub why_no_surge: Option<String>,
+    pub sets_node_name: bool,
+}
+
+#[derive(Serialize)]
+pub(crate) struct PodAutoscaler {
+    pub name: String,
+    pub max_replicas: i32,
+}
+
+impl Snapshot {
+    /// `now` tells pods that are starting from broken ones.
+    pub fn new(now: Timestamp) -> Self {
+        Self { now, ..Self::default() }
+    }
+
+    /// An estimate of the memory that it takes, together with one model of it.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+            + self.identities.bytes
+            + self.owners.bytes
+            + self.needs.bytes
+            + self.node_rules.bytes
+            + self.selections.bytes
+            + self.topology_keys.bytes
+    }
+
+    pub fn has_nodes(&self) -> bool {
+        !self.nodes.is_empty()
+    }
+
+    pub fn add_node(&mut self, node: core::Node) {
+        if node.labels().contains_key(KARPENTER_POOL) {
+            self.autoscaler = Some("Karpenter manages Nodes here".to_owned());
+        }
+        let allocatable = node.status.as_ref().and_then(|it| it.allocatable.as_ref());
+        let node = Node {
+            name: node.name_any(),
+            taints: node.taints().to_vec(),
+            allocatable: resources::parse(allocatable),
+            takes_pods: node.is_ready() && !node.is_cordoned() && !is_deleting(&node),
+            is_ready: node.is_ready(),
+            is_unreachable: node.is_unreachable(),
+            protection: [SCALE_DOWN_DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| is_true(&node, key)),
+            labels: node.metadata.labels.unwrap_or_default(),
+        };
+        self.bytes += bytes_of(&node);
+        self.nodes.push(node);
+    }
+
+    pub fn add_budget(&mut self, budget: PodDisruptionBudget) {
+        let Some(budget) = Budget::new(&budget) else {
+            return;
+        };
+        self.bytes += bytes_of(&(&budget.object, &budget.selector, &budget.sync_error));
+        let selection = Selection::in_namespace(&budget.object.namespace, budget.selector.clone());
+        self.budgets.push((budget, self.selections.intern(selection)));
+    }
+
+    pub fn add_volume(&mut self, volume: PersistentVolume) {
+        let zones = volume.labels().get(ZONE).cloned();
+        let spec = volume.spec.unwrap_or_default();
+        let claim = spec.claim_ref.and_then(|claim| claim.namespace.zip(claim.name));
+        // A volume that outlives its claim still names it, and a new claim may have the same name.
+        let is_released = volume.status.is_some_and(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
+        let Some(claim) = claim.filter(|_| !is_released) else {
+            return;
+        };
+        let mut modes = spec.access_modes.into_iter().flatten();
+        let volume = Volume {
+            zones,
+            affinity: spec.node_affinity.and_then(|affinity| affinity.required),
+            exclusive_mode: modes.find(|mode| mode.starts_with("ReadWriteOnce")),
+        };
+        self.bytes += bytes_of(&(&claim, &volume));
+        self.volumes.insert(claim, volume);
+    }
+
+    pub fn add_namespace(&mut self, namespace: Namespace) {
+        self.bytes += bytes_of(namespace.labels());
+        self.namespace_labels.insert(namespace.name_any(), namespace.labels().clone());
+    }
+
+    pub fn add_deployment(&mut self, object: Deployment) {
+        let name = reference(&object);
+        let (surge, invalid_mode) = match surge::mode(&object).transpose() {
+            Ok(mode) => (mode, None),
+            Err(blocker) => (None, Some(blocker.message)),
+        };
+        let rollout = deployment::is_rolling_out(&object).then(|| format!("{name} is rolling out"));
+        let terms = DeploymentTerms {
+            selector: deployment::selector_of(&object),
+            surge,
+            why_no_surge: invalid_mode.or(deployment::extra_pods_allowed(&object).err()).or(rollout),
+            sets_node_name: deployment::sets_node_name(&object),
+        };
+        self.bytes += bytes_of(&terms);
+        self.deployments.insert(name, terms);
+    }
+
+    pub fn add_pod_autoscaler(&mut self, autoscaler: HorizontalPodAutoscaler) {
+        let name = reference(&autoscaler);
+        let spec = autoscaler.spec.unwrap_or_default();
+        let target = spec.scale_target_ref;
+        let autoscaler = PodAutoscaler {
+            name: name.name,
+            max_replicas: spec.max_replicas,
+        };
+        self.bytes += bytes_of(&autoscaler);
+        self.pod_autoscalers.insert(ObjectRef::new(target.kind, name.namespace, target.name), autoscaler);
+    }
+
+    /// Only the Services of webhooks are kept, so add the webhooks first.
+    pub fn add_service(&mut self, service: Service) {
+        let Some((name, selector)) = selector::of_service(&service) else {
+            return;
+        };
+        if self.webhooks.iter().any(|webhook| webhook.service == name) {
+            let selection = Selection::in_namespace(&name.namespace, selector.clone());
+            self.webhook_backends.insert(name.clone(), self.selections.intern(selection));
+        }
+        self.keep_if_it_selects_on_hash(name, selector);
+    }
+
+    pub fn add_network_policy(&mut self, policy: NetworkPolicy) {
+        for (name, selector) in selector::of_policy(&policy) {
+            self.keep_if_it_selects_on_hash(name, selector);
+        }
+    }
+
+    fn keep_if_it_selects_on_hash(&mut self, name: ObjectRef, selector: Selector) {
+        if selector.to_string().contains(surge::HASH_LABEL) {
+            self.bytes += bytes_of(&selector);
+            self.hash_selectors.entry(name.namespace.clone()).or_default().push((name, selector));
+        }
+    }
+}

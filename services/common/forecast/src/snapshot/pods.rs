@@ -1,0 +1,281 @@
+//! What is kept of a pod.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{self as core, PodAffinityTerm, TopologySpreadConstraint};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::ResourceExt;
+use kube::core::{Expression, Selector};
+use offramp::ObjectRef;
+use offramp_disruption::{Labels, class, pod, selector};
+use offramp_kinds::marks::surge;
+use offramp_kinds::{deletion_time, is_true, time};
+use serde::Serialize;
+
+use super::listed::{HostPort, PodVolume, Spec};
+use super::{DO_NOT_DISRUPT, ListedPod, Snapshot};
+use crate::node_rules::NodeRules;
+use crate::resources::Quantities;
+use crate::selections::Selection;
+
+pub(crate) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
+pub(crate) const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+/// A pod that is still there this long after its grace period is not going to leave by itself.
+const STUCK_AFTER: Duration = Duration::from_secs(300);
+/// A pod here, and its entries in a model and a world, besides its strings.
+const BYTES_PER_POD: usize = 600;
+const BYTES_PER_STRING: usize = 64;
+const NODE_AUTOSCALERS: [&str; 2] = ["cluster-autoscaler", "karpenter"];
+
+/// Its numbers are indexes into the snapshot's tables.
+pub(crate) struct Pod {
+    pub name: String,
+    /// Empty until it is scheduled.
+    pub node: String,
+    pub identity: usize,
+    pub owner: Option<usize>,
+    pub needs: usize,
+    pub health: Health,
+    pub claims: Vec<String>,
+    /// The volumes whose data stays behind. An annotation says which of them do not matter.
+    pub local_volumes: Vec<String>,
+    pub safe_volumes: Vec<String>,
+    /// A DaemonSet's pod or a static one.
+    pub belongs_to_node: bool,
+    /// A surge has made its replacement already.
+    pub is_isolated: bool,
+    /// The API server asks no budget about a pod in this phase.
+    pub is_pending: bool,
+    pub runs_for_ever: bool,
+    pub is_safe_to_evict: bool,
+    /// The annotation that asks not to disturb it.
+    pub protection: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Health {
+    /// Ready, or starting with no sign of trouble.
+    Healthy,
+    Unschedulable,
+    Unready,
+    /// Deleted long ago, and still there.
+    StuckTerminating,
+}
+
+/// What selectors see of a pod.
+#[derive(Serialize)]
+pub(crate) struct Identity {
+    pub namespace: String,
+    pub labels: Labels,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Owner {
+    pub workload: ObjectRef,
+    pub is_operator: bool,
+}
+
+/// What the scheduler asks on a pod's behalf.
+#[derive(Default, Serialize)]
+pub(crate) struct Needs {
+    pub requests: Quantities,
+    pub host_ports: Vec<HostPort>,
+    pub node_rules: usize,
+    pub affinity: Vec<Term>,
+    pub anti_affinity: Vec<Term>,
+    pub spread: Vec<Spread>,
+    pub other_scheduler: Option<String>,
+    pub claims_devices: bool,
+}
+
+/// Some pods, and the Node label whose values say which Nodes count as one place.
+#[derive(Clone, Copy, Serialize)]
+pub(crate) struct Term {
+    pub selection: usize,
+    pub topology_key: usize,
+}
+
+#[derive(Serialize)]
+pub(crate) struct Spread {
+    pub term: Term,
+    pub max_skew: usize,
+    pub min_domains: usize,
+    pub honours_affinity: bool,
+    pub honours_taints: bool,
+}
+
+impl Snapshot {
+    /// A pod that has finished, or is on its way out, takes no room that matters and is left out.
+    pub fn add_pod(&mut self, listed: ListedPod) {
+        let (object, mut spec) = listed.split();
+        let Some(health) = self.health(&object) else {
+            return;
+        };
+        let belongs_to_node = class::daemon_set(&object).is_some()
+            || class::has_foreign_daemon_set(&object)
+            || object.annotations().contains_key(class::MIRROR_ANNOTATION);
+        let volumes = spec.volumes.take().unwrap_or_default();
+        let claims = volumes.iter().filter_map(|it| it.persistent_volume_claim.as_ref());
+        let (safe_volumes, local_volumes) = volumes
+            .iter()
+            .filter(|volume| holds_local_data(volume))
+            .map(|volume| volume.name.clone())
+            .partition(|volume| is_declared_safe(&object, volume));
+        let pod = Pod {
+            name: object.name_any(),
+            node: spec.node_name.take().unwrap_or_default(),
+            owner: self.owner(&object),
+            health,
+            claims: claims.map(|claim| claim.claim_name.clone()).collect(),
+            local_volumes,
+            safe_volumes,
+            belongs_to_node,
+            is_isolated: surge::is_isolated(&object),
+            is_pending: pod::phase(&object) == "Pending",
+            runs_for_ever: !matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
+            is_safe_to_evict: is_true(&object, SAFE_TO_EVICT),
+            protection: protection(&object),
+            needs: self.needs(&object, spec, belongs_to_node),
+            identity: self.identities.intern(Identity {
+                namespace: object.metadata.namespace.unwrap_or_default(),
+                labels: object.metadata.labels.unwrap_or_default(),
+            }),
+        };
+        let strings = pod.claims.iter().chain(&pod.local_volumes).chain(&pod.safe_volumes).chain([&pod.name, &pod.node]);
+        self.bytes += BYTES_PER_POD + strings.map(|it| BYTES_PER_STRING + it.len()).sum::<usize>();
+        self.pods.push(pod);
+    }
+
+    fn health(&self, object: &core::Pod) -> Option<Health> {
+        if pod::is_finished(object) {
+            return None;
+        }
+        if let Some(deadline) = deletion_time(object) {
+            let is_stuck = time::elapsed(deadline, self.now) > STUCK_AFTER;
+            return is_stuck.then_some(Health::StuckTerminating);
+        }
+        let scheduled = pod::condition(object, "PodScheduled");
+        Some(if scheduled.is_some_and(|it| it.status == "False") {
+            Health::Unschedulable
+        } else if pod::is_ready(object) || pod::is_starting(object, self.now) {
+            Health::Healthy
+        } else {
+            Health::Unready
+        })
+    }
+
+    fn owner(&mut self, object: &core::Pod) -> Option<usize> {
+        let workload = pod::workload(object)?;
+        let is_autoscaler = NODE_AUTOSCALERS.iter().any(|name| workload.name.ends_with(name));
+        if is_autoscaler && workload.kind == "Deployment" {
+            self.autoscaler = Some(format!("{workload} runs here"));
+        }
+        Some(self.owners.intern(Owner {
+            workload,
+            is_operator: pod::has_operator(object),
+        }))
+    }
+
+    fn needs(&mut self, object: &core::Pod, spec: Spec, belongs_to_node: bool) -> usize {
+        let mut needs = Needs {
+            requests: spec.requests(),
+            host_ports: spec.host_ports(),
+            other_scheduler: spec.scheduler_name.filter(|name| name != "default-scheduler"),
+            claims_devices: spec.resource_claims.is_some_and(|claims| !claims.is_empty()),
+            ..Needs::default()
+        };
+        let affinity = spec.affinity.unwrap_or_default();
+        let attracting = affinity.pod_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        for term in attracting.into_iter().flatten() {
+            needs.affinity.push(self.term(object, term));
+        }
+        let repelling = affinity.pod_anti_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        for term in repelling.into_iter().flatten() {
+            needs.anti_affinity.push(self.term(object, term));
+        }
+        for constraint in spec.topology_spread_constraints.into_iter().flatten() {
+            if constraint.when_unsatisfiable == "DoNotSchedule" {
+                needs.spread.push(self.spread(object, constraint));
+            }
+        }
+        // Each pod of a DaemonSet has rules that name its own Node. It never moves, so they are not worth keeping.
+        let mut rules = NodeRules::default();
+        if !belongs_to_node {
+            rules.selector = spec.node_selector.unwrap_or_default();
+            rules.affinity = affinity.node_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+            rules.tolerations = spec.tolerations.unwrap_or_default();
+        }
+        needs.node_rules = self.node_rules.intern(rules);
+        self.needs.intern(needs)
+    }
+
+    /// The API server has merged the term's `matchLabelKeys` into its selector already.
+    fn term(&mut self, object: &core::Pod, term: PodAffinityTerm) -> Term {
+        let mut namespaces = term.namespaces.unwrap_or_default();
+        if namespaces.is_empty() && term.namespace_selector.is_none() {
+            namespaces.push(pod::namespace(object).to_owned());
+        }
+        let selection = Selection {
+            labels: parse(term.label_selector.as_ref()),
+            namespaces,
+            namespace_labels: parse(term.namespace_selector.as_ref()),
+        };
+        Term {
+            selection: self.selections.intern(selection),
+            topology_key: self.topology_keys.intern(term.topology_key),
+        }
+    }
+
+    fn spread(&mut self, object: &core::Pod, constraint: TopologySpreadConstraint) -> Spread {
+        let same_values = constraint.match_label_keys.into_iter().flatten().filter_map(|key| {
+            let value = object.labels().get(&key)?.clone();
+            Some(Expression::Equal(key, value))
+        });
+        let labels = parse(constraint.label_selector.as_ref())
+            .map(|selector| selector.into_iter().chain(same_values).collect::<Selector>());
+        let selection = Selection {
+            // To topology spread, unlike to everything else, an empty selector matches no pod.
+            labels: labels.filter(|selector| !selector.selects_all()),
+            namespaces: vec![pod::namespace(object).to_owned()],
+            namespace_labels: None,
+        };
+        Spread {
+            term: Term {
+                selection: self.selections.intern(selection),
+                topology_key: self.topology_keys.intern(constraint.topology_key),
+            },
+            max_skew: constraint.max_skew.try_into().unwrap_or(1),
+            min_domains: constraint.min_domains.unwrap_or(1).try_into().unwrap_or(1),
+            honours_affinity: constraint.node_affinity_policy.as_deref() != Some("Ignore"),
+            honours_taints: constraint.node_taints_policy.as_deref() == Some("Honor"),
+        }
+    }
+}
+
+/// To the scheduler, an absent selector matches nothing.
+fn parse(labels: Option<&LabelSelector>) -> Option<Selector> {
+    selector::from_object(Some(labels?)).ok()
+}
+
+fn protection(object: &core::Pod) -> Option<&'static str> {
+    let is_false = |key| object.annotations().get(key).map(|it| it.trim().eq_ignore_ascii_case("false"));
+    if is_false(SAFE_TO_EVICT) == Some(true) {
+        return Some("cluster-autoscaler.kubernetes.io/safe-to-evict: false");
+    }
+    // Karpenter also takes a duration here, which is treated as still running.
+    (is_false(DO_NOT_DISRUPT) == Some(false)).then_some(DO_NOT_DISRUPT)
+}
+
+fn holds_local_data(volume: &PodVolume) -> bool {
+    match (&volume.empty_dir, &volume.host_path) {
+        (Some(empty_dir), _) => empty_dir.medium.as_deref().unwrap_or_default().is_empty(),
+        // The other types are sockets, devices and single files, which every Node has its own of.
+        (_, Some(host_path)) => matches!(host_path.type_.as_deref().unwrap_or_default(), "" | "Directory" | "DirectoryOrCreate"),
+        _ => false,
+    }
+}
+
+fn is_declared_safe(object: &core::Pod, volume: &str) -> bool {
+    let listed = object.annotations().get(SAFE_VOLUMES).map_or("", String::as_str);
+    is_true(object, SAFE_TO_EVICT) || listed.split(',').any(|name| name.trim() == volume)
+}
