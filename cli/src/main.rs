@@ -1,6 +1,7 @@
 //! `kubectl offramp`. It runs the services' own code with the user's credentials, or calls a deployed service.
 
 mod blockers;
+mod check;
 mod drain;
 mod leaks;
 mod nodes;
@@ -22,7 +23,7 @@ use crate::session::{GlobalArgs, Session};
 #[derive(Parser)]
 #[command(name = "kubectl-offramp", bin_name = "kubectl offramp", version)]
 #[command(
-    after_help = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped, or a leak was found."
+    after_help = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped, or check or leaks found something."
 )]
 struct Cli {
     #[command(subcommand)]
@@ -34,6 +35,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Why(why::Args),
+    Check(check::Args),
     Drain(drain::Args),
     DeleteNode(nodes::DeleteArgs),
     Orphans(nodes::OrphansArgs),
@@ -91,6 +93,7 @@ async fn main() -> ExitCode {
 async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
     match command {
         Command::Why(args) => why::run(args, &session).await,
+        Command::Check(args) => check::run(args, &session).await,
         Command::Drain(args) => drain::run(args, &session).await,
         Command::DeleteNode(args) => nodes::delete(args, &session).await,
         Command::Orphans(args) => nodes::orphans(args, &session).await,

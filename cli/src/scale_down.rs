@@ -5,32 +5,39 @@ use std::time::Duration;
 use kube::Api;
 use offramp::client::ScalePlannerClient;
 use offramp::scale_planner::v1::{
-    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, ScaleDown, Victim, VictimReason,
+    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown, Victim, VictimReason,
 };
 use offramp::{ClusterRef, ErrorReason, Failure, text};
-use offramp_clusters::ask;
-use offramp_kinds::capi::{MachineDeployment, MachineSet, PoolKind};
-use offramp_scale_planner::Planner;
+use offramp_clusters::{SnapshotMemory, ask};
+use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
+use offramp_scale_planner::{Planner, refusal_for_harm};
 
 use crate::session::{Session, split_kind};
-use crate::{Ending, page::Page};
+use crate::Ending;
+use crate::page::{self, Page};
 
-const DEADLINE: Duration = Duration::from_secs(120);
+/// It reads every pod of the cluster.
+const DEADLINE: Duration = Duration::from_secs(290);
 const HARMS_SHOWN: usize = 5;
 const EXAMPLES: &str = "Examples:
   kubectl offramp scale-down machinedeployment/prod-md-0 --to 8 -n fleet --dry-run
+  kubectl offramp scale-down md/prod-md-0 --by 2 --fail-on-harm
   kubectl offramp scale-down md/prod-md-0 --to 8 --mark-only";
 
 /// Lower a replica count so that exactly the least disruptive Machines go
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
+#[command(group = clap::ArgGroup::new("count").required(true))]
 pub(crate) struct Args {
     /// machineset/NAME or machinedeployment/NAME
     #[arg(value_name = "SET")]
     set: String,
     /// The count to end at
-    #[arg(long, value_name = "N", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(0..))]
-    to: i32,
+    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(0..))]
+    to: Option<i32>,
+    /// How many fewer than now. Unlike --to, this acts again each time that it is run
+    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(1..))]
+    by: Option<i32>,
     #[arg(long, ignore_case = true, default_value = "least-disruption")]
     strategy: Strategy,
     /// Change nothing
@@ -39,6 +46,9 @@ pub(crate) struct Args {
     /// Mark the victims, and leave the count to Git or a topology. With the present count, clear the marks
     #[arg(long, conflicts_with = "dry_run")]
     mark_only: bool,
+    /// Change nothing, and exit with 3, if the plan would do harm or the workload cluster cannot be read
+    #[arg(long)]
+    fail_on_harm: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -49,20 +59,104 @@ enum Strategy {
     Random,
 }
 
+enum Backend {
+    Local(Planner),
+    Remote(ScalePlannerClient),
+}
+
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let (scale_down, if_generation) = wish(&args, session).await?;
+    let replicas = scale_down.replicas();
+    let backend = match session.service().await? {
+        Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
+        None => Backend::Local(Planner::new(session.workloads().await?.clone(), SnapshotMemory::unlimited())),
+    };
+    if args.dry_run {
+        return dry_run(&args, backend.plan(&scale_down, session).await?, session);
+    }
+    if args.fail_on_harm && matches!(backend, Backend::Remote(_)) {
+        let plan = backend.plan(&scale_down, session).await?.plan.unwrap_or_default();
+        if plan.blind.is_none() {
+            let failure = Failure::invalid("the service is too old for --fail-on-harm");
+            return Err(failure.with_remedy("Leave out --service.").into());
+        }
+    }
+    let request = ApplyScaleDownRequest {
+        scale_down: Some(scale_down),
+        mark_only: args.mark_only,
+        if_generation,
+        fail_on_harm: args.fail_on_harm,
+    };
+    let answer = match backend {
+        Backend::Remote(client) => client.apply_scale_down(request, DEADLINE).await?,
+        Backend::Local(planner) => planner.apply(request, session.stop_after(DEADLINE)).await?,
+    };
+    let ending = if !answer.refusal.is_empty() {
+        format!("Nothing was changed. {}", answer.refusal)
+    } else if args.mark_only {
+        format!("The marks are in place for a count of {replicas}; the count itself is unchanged.")
+    } else {
+        format!("{} now has a count of {replicas}.", args.set)
+    };
+    warn_if_blind(answer.plan.as_ref());
+    session.show(&answer, |page, answer| render(page, answer.plan.as_ref(), &ending))?;
+    Ok(Ending::blocked_if(!answer.refusal.is_empty()))
+}
+
+fn dry_run(args: &Args, mut answer: PlanScaleDownResponse, session: &Session) -> anyhow::Result<Ending> {
+    if args.fail_on_harm && answer.refusal.is_empty() {
+        answer.refusal = answer.plan.as_ref().and_then(refusal_for_harm).unwrap_or_default();
+    }
+    let ending = match answer.refusal.as_str() {
+        "" => "Nothing was changed.".to_owned(),
+        refusal => format!("Nothing was changed. It would be refused: {refusal}"),
+    };
+    warn_if_blind(answer.plan.as_ref());
+    session.show(&answer, |page, answer| render(page, answer.plan.as_ref(), &ending))?;
+    Ok(Ending::blocked_if(!answer.refusal.is_empty()))
+}
+
+fn warn_if_blind(plan: Option<&Plan>) {
+    if plan.is_some_and(|plan| plan.blind() && !plan.victims.is_empty()) {
+        page::warn("warning: the workload cluster could not be read, so the plan knows of no pod and no harm");
+    }
+}
+
+impl Backend {
+    async fn plan(&self, scale_down: &ScaleDown, session: &Session) -> Result<PlanScaleDownResponse, Failure> {
+        let request = PlanScaleDownRequest {
+            scale_down: Some(scale_down.clone()),
+            snapshot: None,
+        };
+        match self {
+            Self::Remote(client) => client.plan_scale_down(request, DEADLINE).await,
+            Self::Local(planner) => planner.plan(request, session.stop_after(DEADLINE)).await,
+        }
+    }
+}
+
+/// The request always has an absolute count, so that a call which is repeated takes no more. With `--by`, that
+/// count holds only for the generation of the set that it was worked out from, which is returned too.
+async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)> {
     let (kind, name) = split_kind(&args.set);
     let kind = kind.ok_or_else(|| {
-        Failure::invalid(format!(
-            "{:?} is neither machineset/NAME nor machinedeployment/NAME",
-            args.set
-        ))
+        Failure::invalid(format!("{:?} is neither machineset/NAME nor machinedeployment/NAME", args.set))
     })?;
     text::check_name("the set's name", name)?;
-    let cluster = match kind.as_str() {
-        "machineset" | "ms" => Some(cluster_of::<MachineSet>(name, session).await?),
-        "machinedeployment" | "md" => Some(cluster_of::<MachineDeployment>(name, session).await?),
+    let found = match kind.as_str() {
+        "machineset" | "ms" => Some(read_pool::<MachineSet>(name, session).await?),
+        "machinedeployment" | "md" => Some(read_pool::<MachineDeployment>(name, session).await?),
         // The planner says why not.
         _ => None,
+    };
+    let (cluster, pool) = found.unzip();
+    let (replicas, if_generation) = match (args.by, pool) {
+        (Some(by), Some(pool)) if by > pool.spec.replicas => {
+            let message = format!("{} has a count of {}, so it cannot go down by {by}", args.set, pool.spec.replicas);
+            return Err(Failure::invalid(message).into());
+        }
+        (Some(by), Some(pool)) => (pool.spec.replicas - by, pool.metadata.generation.unwrap_or(0)),
+        _ => (args.to.unwrap_or(0), 0),
     };
     let strategy = match args.strategy {
         Strategy::LeastDisruption => api::Strategy::LeastDisruption,
@@ -70,64 +164,18 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         Strategy::Newest => api::Strategy::Newest,
         Strategy::Random => api::Strategy::Random,
     };
-    let scale_down = Some(ScaleDown {
+    let scale_down = ScaleDown {
         cluster,
         kind,
         name: name.to_owned(),
-        replicas: Some(args.to),
+        replicas: Some(replicas),
         strategy: strategy.into(),
-    });
-    let (remote, local) = (
-        session.service().await?.map(ScalePlannerClient::new),
-        Planner::new(session.workloads().await?.clone()),
-    );
-
-    if args.dry_run {
-        let request = PlanScaleDownRequest {
-            scale_down,
-            snapshot: None,
-        };
-        let answer = match remote {
-            Some(client) => client.plan_scale_down(request, DEADLINE).await?,
-            None => local.plan(request, session.stop_after(DEADLINE)).await?,
-        };
-        let ending = if answer.refusal.is_empty() {
-            String::new()
-        } else {
-            format!(" It would be refused: {}", answer.refusal)
-        };
-        session.show(&answer, |page, answer| {
-            render(
-                page,
-                answer.plan.as_ref(),
-                &format!("Nothing was changed.{ending}"),
-            )
-        })?;
-        return Ok(Ending::blocked_if(!answer.refusal.is_empty()));
-    }
-    let request = ApplyScaleDownRequest {
-        scale_down,
-        mark_only: args.mark_only,
-        if_generation: 0,
     };
-    let answer = match remote {
-        Some(client) => client.apply_scale_down(request, DEADLINE).await?,
-        None => local.apply(request, session.stop_after(DEADLINE)).await?,
-    };
-    let ending = match args.mark_only {
-        true => format!(
-            "The marks are in place for a count of {}; the count itself is unchanged.",
-            args.to
-        ),
-        false => format!("{} now has a count of {}.", args.set, args.to),
-    };
-    session.show(&answer, |page, answer| {
-        render(page, answer.plan.as_ref(), &ending)
-    })?;
-    Ok(Ending::Done)
+    Ok((scale_down, if_generation))
 }
 
-async fn cluster_of<K: PoolKind>(name: &str, session: &Session) -> anyhow::Result<ClusterRef> {
+/// A set in the current namespace, and its Cluster.
+pub(crate) async fn read_pool<K: PoolKind>(name: &str, session: &Session) -> anyhow::Result<(ClusterRef, Pool)> {
     let namespace = session.namespace().await?;
     let pool = ask(
         &format!("reading the {}", K::kind(&())),
@@ -140,7 +188,7 @@ async fn cluster_of<K: PoolKind>(name: &str, session: &Session) -> anyhow::Resul
             format!("{} {namespace}/{name} does not exist", K::kind(&())),
         )
     })?;
-    Ok(ClusterRef::new(namespace, &pool.spec.cluster_name))
+    Ok((ClusterRef::new(namespace, &pool.spec.cluster_name), Pool::clone(&pool)))
 }
 
 fn render(page: &mut Page, plan: Option<&Plan>, ending: &str) {

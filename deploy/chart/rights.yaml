@@ -43,6 +43,10 @@ drain:
     - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
     - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+    # For a dry run's forecast.
+    - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
+    - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+    - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
 
 node-deletion:
   callerVerbs: [look, act, fence]
@@ -65,6 +69,14 @@ scale-planner:
     - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [get, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, patch]}
+  # For check.
+  managementCluster:
+    - {apiGroups: [""], resources: [namespaces, nodes, persistentvolumes, pods, services], verbs: [list]}
+    - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
+    - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+    - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
+    - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+    - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
 
 infra-teardown:
   callerVerbs: [look, act, override]

@@ -55,7 +55,7 @@ scalePlanner:
   extraArgs: []
   env: []
   serviceAccountAnnotations: {}
-  # It holds every pod of a cluster while it plans.
+  # Snapshots of clusters take at most 1 GiB, and large requests 256 MiB. With another limit, set --snapshot-memory.
   resources:
     requests: {cpu: 10m, memory: 64Mi}
     limits: {memory: 2Gi}

@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use clap::ArgAction::Set;
 use clap::builder::BoolishValueParser;
+use kube::core::Selector;
 use offramp::Failure;
 use offramp::drain::v1::{DrainOptions, SurgeMode};
+use offramp_disruption::selector;
 use offramp_kinds::marks::surge;
 use offramp_kinds::time::parse_duration;
 
@@ -35,7 +37,7 @@ pub(crate) struct Args {
     pub all: bool,
     /// Reach the Nodes through this Cluster's kubeconfig Secret, and honour its MachineDrainRules
     #[arg(long, value_name = "NS/NAME")]
-    pub cluster: Option<String>,
+    cluster: Vec<String>,
     /// Change nothing; show what would be evicted, lost or blocked. "server" also asks the admission policies and webhooks
     #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true, default_value = "none", default_missing_value = "client", hide_default_value = true)]
     pub dry_run: DryRun,
@@ -92,6 +94,28 @@ pub(crate) enum DryRun {
 }
 
 impl Args {
+    /// Any other flag that is repeated takes its last value, as in kubectl. Here that would leave a cluster out.
+    pub(crate) fn cluster(&self) -> Result<Option<&str>, Failure> {
+        if self.cluster.iter().any(|name| Some(name) != self.cluster.first()) {
+            return Err(Failure::invalid("drain takes one --cluster").with_remedy("To check several at once, use kubectl offramp check."));
+        }
+        Ok(self.cluster.first().map(String::as_str))
+    }
+
+    /// None if the Nodes are named.
+    pub(crate) fn node_selector(&self) -> Result<Option<Selector>, Failure> {
+        if !self.nodes.is_empty() {
+            return Ok(None);
+        }
+        let selector = selector::parse(self.selector.as_deref().unwrap_or_default())
+            .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
+        // An unset shell variable must not drain a whole cluster.
+        if selector.selects_all() && !self.all {
+            return Err(Failure::invalid("the Node selector is empty; --all means every Node"));
+        }
+        Ok(Some(selector))
+    }
+
     pub(crate) fn asks_for_surge(&self) -> bool {
         self.surge.is_some_and(|mode| mode != SurgeMode::Never)
     }

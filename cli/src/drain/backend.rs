@@ -6,8 +6,9 @@ use offramp::Failure;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
-    PreviewDrainRequest, PreviewDrainResponse, SurgeMode,
+    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse, SurgeMode,
 };
+use offramp_clusters::SnapshotMemory;
 use offramp_drain::Drainer;
 use offramp_runtime::{Progress, Stop};
 use tokio_util::sync::CancellationToken;
@@ -16,6 +17,8 @@ use crate::session::Session;
 
 /// A dry run on the server may wait for webhooks.
 const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
+/// It reads every pod of the cluster.
+const DRY_RUN_DEADLINE: Duration = Duration::from_secs(290);
 /// Long enough for a patch that waits for a webhook.
 const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
 const SHORTEST_REMOTE_CALL: Duration = Duration::from_secs(1);
@@ -29,7 +32,7 @@ impl Backend {
     pub(super) async fn new(session: &Session) -> anyhow::Result<Self> {
         Ok(match session.service().await? {
             Some(service) => Self::Remote(DrainClient::new(service)),
-            None => Self::Local(Drainer::new(session.workloads().await?.clone())),
+            None => Self::Local(Drainer::new(session.workloads().await?.clone(), SnapshotMemory::unlimited())),
         })
     }
 
@@ -65,6 +68,13 @@ impl Backend {
                     .with_remedy("Leave out --service."))
             }
             None => Ok(preview),
+        }
+    }
+
+    pub(super) async fn preview_many(&self, request: PreviewDrainsRequest, session: &Session) -> Result<PreviewDrainsResponse, Failure> {
+        match self {
+            Self::Local(drainer) => drainer.preview_many(request, session.stop_after(DRY_RUN_DEADLINE)).await,
+            Self::Remote(client) => client.preview_drains(request, DRY_RUN_DEADLINE).await,
         }
     }
 

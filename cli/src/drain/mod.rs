@@ -16,11 +16,10 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
+    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::ask;
-use offramp_disruption::selector;
 use offramp_kinds::node::NodeExt;
 pub(crate) use progress::Progress;
 use serde_json::json;
@@ -36,15 +35,18 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     for note in args.kubectl.check()? {
         page::warn(&format!("note: {note}"));
     }
-    let targets = targets(&args, session).await?;
+    args.cluster()?;
+    args.node_selector()?;
     let backend = Backend::new(session).await?;
     if args.dry_run != DryRun::None {
-        let previews = preview(&targets, &args, &backend, session).await?;
-        session.show(&json!({"nodes": previews}), |page, _| {
-            render::previews(page, &previews)
+        let PreviewDrainsResponse { previews, notes } = dry_run(&args, &backend, session).await?;
+        anyhow::ensure!(!previews.is_empty(), "no Node matches");
+        session.show(&json!({"nodes": previews, "notes": notes}), |page, _| {
+            render::previews(page, &previews, &notes)
         })?;
         return Ok(Ending::blocked_if(previews.iter().any(render::would_block)));
     }
+    let targets = targets(&args, session).await?;
     // One wrong name among several must change nothing. Nor must a service that would ignore --surge.
     if args.nodes.len() > 1 || (args.asks_for_surge() && backend.is_remote()) {
         preview(&targets, &args, &backend, session).await?;
@@ -60,28 +62,38 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     ))
 }
 
+async fn dry_run(args: &Args, backend: &Backend, session: &Session) -> anyhow::Result<PreviewDrainsResponse> {
+    let request = PreviewDrainsRequest {
+        cluster: session.optional_cluster(args.cluster()?).await?,
+        nodes: args.nodes.iter().map(|argument| node_name(argument)).collect::<Result<_, _>>()?,
+        node_selector: args.nodes.is_empty().then(|| args.selector.clone().unwrap_or_default()),
+        options: Some(args.options()),
+        server_dry_run: args.dry_run == DryRun::Server,
+    };
+    match backend.preview_many(request, session).await {
+        Err(failure) if failure.code == tonic::Code::Unimplemented => Ok(PreviewDrainsResponse {
+            previews: preview(&targets(args, session).await?, args, backend, session).await?,
+            notes: vec!["The service is too old to say whether the replacements would find room.".to_owned()],
+        }),
+        answer => Ok(answer?),
+    }
+}
+
 async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarget>> {
-    let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
+    let cluster = session.optional_cluster(args.cluster()?).await?;
     let target = |node, provider_id| DrainTarget {
         cluster: cluster.clone(),
         machine: None,
         node,
         provider_id,
     };
-    if !args.nodes.is_empty() {
+    let Some(selector) = args.node_selector()? else {
         return args
             .nodes
             .iter()
             .map(|argument| Ok(target(node_name(argument)?, String::new())))
             .collect();
-    }
-    let selector = selector::parse(args.selector.as_deref().unwrap_or_default());
-    let selector = selector
-        .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
-    // An unset shell variable must not drain a whole cluster.
-    if selector.selects_all() && !args.all {
-        return Err(Failure::invalid("the Node selector is empty; --all means every Node").into());
-    }
+    };
     let workload = session
         .workloads()
         .await?
@@ -101,6 +113,7 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
         .collect())
 }
 
+/// Each Node by itself, as it is now.
 async fn preview(
     targets: &[DrainTarget],
     args: &Args,
@@ -111,6 +124,7 @@ async fn preview(
         target: Some(target.clone()),
         options: Some(args.options()),
         server_dry_run: args.dry_run == DryRun::Server,
+        skip_forecast: true,
         ..PreviewDrainRequest::default()
     });
     let preview = async |request| match backend.preview(request, session).await {

@@ -16,6 +16,15 @@ pub(crate) struct Progress {
 
 impl Progress {
     pub(crate) fn new(session: &Session) -> Self {
+        Self::start(session.wants_data())
+    }
+
+    /// For a command whose answer comes at the end, and is all that standard output gets.
+    pub(crate) fn beside_the_answer() -> Self {
+        Self::start(true)
+    }
+
+    fn start(to_stderr: bool) -> Self {
         let spinner =
             (std::io::stdout().is_terminal() && std::io::stderr().is_terminal()).then(|| {
                 let style = ProgressStyle::with_template("{spinner} {elapsed} {wide_msg}")
@@ -26,7 +35,7 @@ impl Progress {
             });
         Self {
             spinner,
-            to_stderr: session.wants_data(),
+            to_stderr,
         }
     }
 

@@ -11,6 +11,8 @@ use offramp_kinds::time;
 
 use crate::{blockers, page::Page};
 
+const STRANDED_SHOWN: usize = 10;
+
 pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
     preview
         .blockers
@@ -18,10 +20,41 @@ pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
         .any(|blocker| !blocker.waiting_can_help)
 }
 
-pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
-    if let [only] = previews {
-        return one_preview(page, only);
+fn stranded(preview: &PreviewDrainResponse) -> impl Iterator<Item = &PlannedPod> {
+    preview.pods.iter().filter(|pod| !pod.why_no_room.is_empty())
+}
+
+pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes: &[String]) {
+    let verdict = match previews {
+        [only] => {
+            one_preview(page, only);
+            let outlook = if would_block(only) { "would block" } else { "would drain" };
+            format!("node/{} {outlook}", only.node)
+        }
+        _ => {
+            many_previews(page, previews);
+            let blocked = previews.iter().filter(|preview| would_block(preview)).count();
+            format!("{blocked} of {} would block", text::count(previews.len(), "Node"))
+        }
+    };
+    page.gap();
+    let stranded: Vec<_> = previews.iter().flat_map(stranded).collect();
+    for planned in stranded.iter().take(STRANDED_SHOWN) {
+        let pod = planned.pod.clone().unwrap_or_default();
+        page.hanging("No room: ", &format!("{pod}: {}", planned.why_no_room));
     }
+    for note in notes {
+        page.hanging("Note: ", note);
+    }
+    let caveat = match stranded.len() {
+        0 => String::new(),
+        pods if previews.iter().any(would_block) => format!(", and there is no room for {}", text::count(pods, "pod")),
+        pods => format!(", but there is no room for {}", text::count(pods, "pod")),
+    };
+    page.line(&format!("{verdict}{caveat}. Nothing was changed."));
+}
+
+fn many_previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
     let row = |preview: &PreviewDrainResponse| {
         let count = |action| {
             preview
@@ -44,6 +77,9 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
         let outlook = match preview.blockers.first() {
             Some(top) if !top.waiting_can_help => format!("blocks: {}", top.reason().label()),
             Some(top) => format!("waits: {}", top.reason().label()),
+            None if stranded(preview).next().is_some() => {
+                format!("drains, no room for {}", text::count(stranded(preview).count(), "pod"))
+            }
             None if surging > 0 => format!("drains, surging {}", text::count(surging, "pod")),
             None => "drains".to_owned(),
         };
@@ -69,15 +105,6 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
             None,
         );
     }
-    page.gap();
-    let blocked = previews
-        .iter()
-        .filter(|preview| would_block(preview))
-        .count();
-    page.line(&format!(
-        "{blocked} of {} would block. Nothing was changed.",
-        text::count(previews.len(), "Node")
-    ));
 }
 
 fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
@@ -133,16 +160,6 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
         preview.blocker_count as usize,
         None,
     );
-    page.gap();
-    let outlook = if would_block(preview) {
-        "would block"
-    } else {
-        "would drain"
-    };
-    page.line(&format!(
-        "node/{} {outlook}. Nothing was changed.",
-        preview.node
-    ));
 }
 
 pub(super) fn ending(
@@ -231,7 +248,7 @@ mod tests {
 
     #[test]
     fn preview_of_one_node() {
-        insta::assert_snapshot!(at_80_columns(|page| previews(page, &[preview("worker-1")])));
+        insta::assert_snapshot!(at_80_columns(|page| previews(page, &[preview("worker-1")], &[])));
     }
 
     #[test]
@@ -243,7 +260,7 @@ mod tests {
         };
         insta::assert_snapshot!(at_80_columns(|page| previews(
             page,
-            &[preview("worker-1"), clear]
+            &[preview("worker-1"), clear], &[]
         )));
     }
 

@@ -9,7 +9,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use offramp::drain::v1::{DrainOptions, DrainTarget, PreviewDrainRequest};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, MachineRef};
-use offramp_clusters::{ask, explain, with_timeout};
+use offramp_clusters::{SnapshotMemory, ask, explain, with_timeout};
 use offramp_drain::Drainer;
 use offramp_kinds::api::{has_code, list_in_pages};
 use offramp_kinds::capi::{self, DeletionStage, Machine};
@@ -277,11 +277,12 @@ async fn unaided(session: &Session, machine: &Machine) -> (Vec<Blocker>, usize) 
             server_dry_run: false,
             target_from_machine: false,
             without_surge: true,
+            skip_forecast: true,
             target: Some(target),
             options: Some(options),
         };
         // Without the right to read the kubeconfig Secret, Cluster API's own words have to do.
-        let preview = Drainer::new(workloads.clone())
+        let preview = Drainer::new(workloads.clone(), SnapshotMemory::unlimited())
             .preview(request, session.stop_after(LOOK_AT_NODE))
             .await
             .unwrap_or_default();

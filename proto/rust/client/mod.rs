@@ -54,6 +54,7 @@ macro_rules! typed_client {
 
 typed_client!(DrainClient, DrainServiceClient, "offramp.drain.v1.DrainService",
     preview_drain "PreviewDrain": drain::PreviewDrainRequest => drain::PreviewDrainResponse,
+    preview_drains "PreviewDrains": drain::PreviewDrainsRequest => drain::PreviewDrainsResponse,
     drain "Drain": drain::DrainRequest => drain::DrainResponse,
     end_surges "EndSurges": drain::EndSurgesRequest => drain::EndSurgesResponse
 );
@@ -72,5 +73,6 @@ typed_client!(InfraTeardownClient, InfraTeardownServiceClient, "offramp.infra_te
 
 typed_client!(ScalePlannerClient, ScalePlannerServiceClient, "offramp.scale_planner.v1.ScalePlannerService",
     plan_scale_down "PlanScaleDown": scale::PlanScaleDownRequest => scale::PlanScaleDownResponse,
+    check "Check": scale::CheckRequest => scale::CheckResponse,
     apply_scale_down "ApplyScaleDown": scale::ApplyScaleDownRequest => scale::ApplyScaleDownResponse
 );

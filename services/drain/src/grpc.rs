@@ -4,7 +4,7 @@ use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
-    PreviewDrainRequest, PreviewDrainResponse, StreamDrainRequest, StreamDrainResponse,
+    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse, StreamDrainRequest, StreamDrainResponse,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
@@ -42,6 +42,13 @@ impl DrainService for Edge {
             .serve("PreviewDrain", request, access, |request, stop| {
                 self.drainer.preview(request, stop)
             })
+            .await
+    }
+
+    async fn preview_drains(&self, request: Request<PreviewDrainsRequest>) -> Result<Response<PreviewDrainsResponse>, Status> {
+        let access = |request: &PreviewDrainsRequest| Access::to(Verb::Look, request.cluster.as_ref()).and_if(request.server_dry_run, Verb::Act);
+        self.calls
+            .serve("PreviewDrains", request, access, |request, stop| self.drainer.preview_many(request, stop))
             .await
     }
 

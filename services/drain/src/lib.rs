@@ -8,6 +8,7 @@ mod clock;
 mod decide;
 mod deployment_reader;
 mod explain;
+mod forecast;
 pub mod grpc;
 mod isolate;
 mod memory;
@@ -15,6 +16,7 @@ mod observe;
 mod peers;
 mod policy;
 mod preview;
+mod preview_many;
 mod reply;
 mod run;
 mod snapshot;
@@ -29,9 +31,9 @@ use std::sync::Arc;
 use offramp::Failure;
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest,
-    PreviewDrainResponse,
+    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
-use offramp_clusters::Workloads;
+use offramp_clusters::{SnapshotMemory, Workloads, silence};
 use offramp_runtime::{Progress, Stop};
 
 use crate::subject::Management;
@@ -42,9 +44,9 @@ pub struct Drainer {
 }
 
 impl Drainer {
-    pub fn new(workloads: Arc<Workloads>) -> Self {
+    pub fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
         Self {
-            management: Arc::new(Management::new(workloads)),
+            management: Arc::new(Management::new(workloads, memory)),
         }
     }
 
@@ -54,6 +56,11 @@ impl Drainer {
         stop: Stop,
     ) -> Result<PreviewDrainResponse, Failure> {
         Box::pin(preview::preview(&self.management, request, stop)).await
+    }
+
+    pub async fn preview_many(&self, request: PreviewDrainsRequest, stop: Stop) -> Result<PreviewDrainsResponse, Failure> {
+        let previewing = Box::pin(preview_many::preview(&self.management, request));
+        stop.before(previewing).await.ok_or_else(silence)?
     }
 
     /// With `progress` it behaves as a stream, and keeps its answer so far in there.

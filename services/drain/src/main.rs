@@ -1,7 +1,7 @@
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use offramp_clusters::Workloads;
+use offramp_clusters::{SnapshotMemory, Workloads};
 use offramp_drain::{Drainer, grpc};
 use offramp_runtime::{Server, ServerArgs};
 
@@ -11,6 +11,9 @@ use offramp_runtime::{Server, ServerArgs};
 struct Args {
     #[command(flatten)]
     server: ServerArgs,
+    /// Memory for snapshots of clusters, for all calls together. Keep it to half of the Pod's limit
+    #[arg(long, env = "OFFRAMP_SNAPSHOT_MEMORY", value_name = "MIB", default_value_t = 512)]
+    snapshot_memory: usize,
 }
 
 fn main() -> ExitCode {
@@ -24,7 +27,8 @@ fn main() -> ExitCode {
             &program,
             workloads.management().clone(),
         )?;
-        let routes = grpc::routes(Drainer::new(Arc::new(workloads)), server.calls.clone());
+        let memory = SnapshotMemory::of_mib(args.snapshot_memory);
+        let routes = grpc::routes(Drainer::new(Arc::new(workloads), memory), server.calls.clone());
         server.serve(routes).await
     })
 }

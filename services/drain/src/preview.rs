@@ -10,17 +10,19 @@ use kube::ResourceExt;
 use offramp::drain::v1::{
     PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
 };
-use offramp::{Blocker, ErrorReason, Failure};
-use offramp_clusters::{Workload, silence};
+use offramp::{Blocker, ClusterRef, ErrorReason, Failure};
+use offramp_clusters::{Survey, Workload, silence};
 use offramp_disruption::budget::{self, Verdict};
 use offramp_disruption::class::{self, Class};
 use offramp_disruption::{pod, rules::Rules};
+use offramp_forecast::DrainStyle;
 use offramp_kinds::{capi::DrainBehavior, is_deleting, node::NodeExt, reference};
-use offramp_runtime::Stop;
+use offramp_runtime::{Stop, off_the_runtime};
 
 use crate::decide::{Remark, Situation, Wait};
 use crate::deployment_reader::DeploymentReader;
 use crate::explain::Explainer;
+use crate::forecast::{self, NodePreview};
 use crate::observe::{SurroundingsReader, budgets_for};
 use crate::reply::ReplyKind;
 use crate::run::management_too_slow;
@@ -54,7 +56,17 @@ pub(crate) async fn preview(
         policy
             .surge
             .adopt(&subject, &target, request.target_from_machine);
-        Box::pin(look(subject, &policy, request.server_dry_run)).await
+        let workload = subject.workload.clone();
+        let looking = Box::pin(look(subject, &policy, request.server_dry_run));
+        if request.skip_forecast {
+            return Ok(looking.await?.into_response());
+        }
+        // A caller with a short deadline and a large cluster still gets the preview itself.
+        let surveying = tokio::time::timeout(stop.remaining() / 2, Box::pin(Survey::read(&workload.client, &management.memory)));
+        let (preview, survey) = tokio::try_join!(looking, async { Ok(surveying.await) })?;
+        let survey = survey.unwrap_or_else(|_| Err(silence()));
+        let (mut previews, notes) = add_forecast(vec![preview], survey, target.cluster.as_ref()).await?;
+        Ok(PreviewDrainResponse { notes, ..previews.pop().unwrap_or_default() })
     };
     match stop.before(looking).await.unwrap_or_else(|| Err(silence())) {
         // Half a preview must not pass for a whole one.
@@ -71,17 +83,40 @@ pub(crate) async fn preview(
     }
 }
 
-async fn look(
+/// The finished previews, and the notes about all of them.
+pub(crate) async fn add_forecast(
+    mut previews: Vec<NodePreview>,
+    survey: Result<Survey, Failure>,
+    cluster: Option<&ClusterRef>,
+) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
+    let namespace = cluster.map(|cluster| cluster.namespace.clone()).unwrap_or_default();
+    off_the_runtime(move || {
+        let notes = survey.and_then(|survey| forecast::add_to(&mut previews, &survey.snapshot, &namespace));
+        let notes = notes.unwrap_or_else(|failure| vec![format!("Whether the replacements would find room is unknown: {failure}")]);
+        Ok((previews.into_iter().map(NodePreview::into_response).collect(), notes))
+    })
+    .await
+}
+
+/// What the present state shows.
+pub(crate) async fn look(
     subject: Subject,
     policy: &Policy,
     server_dry_run: bool,
-) -> Result<PreviewDrainResponse, Failure> {
+) -> Result<NodePreview, Failure> {
     let Subject {
         workload,
         node,
         rules,
         ..
     } = subject;
+    let mode = policy.surge.mode.clone().unwrap_or(SurgeMode::Never);
+    let style = DrainStyle {
+        rules: rules.clone(),
+        surge: Some(mode).filter(|_| !policy.surge.is_ruled_out),
+        pod_selector: policy.pod_selector.clone(),
+        is_skipped: false,
+    };
     let mut snapshot = snapshot(&workload, node, rules).await?;
     let now = Timestamp::now();
     let mut memory = Memory::starting(now);
@@ -135,20 +170,20 @@ async fn look(
     if server_dry_run {
         blockers.extend(foreseen_refusals(&workload, &to_evict, policy, &explainer).await?);
     }
-    let (blockers, blocker_count) = offramp::rank_blockers(blockers);
 
     pods.sort_by_key(|planned| (planned.action() == PodAction::Skip, planned.order));
-    Ok(PreviewDrainResponse {
+    let response = PreviewDrainResponse {
         node: snapshot.node.name_any(),
         pods,
         blockers,
-        blocker_count,
         node_unreachable: snapshot.node.is_unreachable(),
         node_ready: snapshot.node.is_ready(),
         api_reached: true,
         server_dry_run,
-        surge: policy.surge.mode.clone().unwrap_or(SurgeMode::Never).into(),
-    })
+        surge: mode.into(),
+        ..PreviewDrainResponse::default()
+    };
+    Ok(NodePreview { response, style })
 }
 
 /// What one read shows decides what else is wanted. A preview counts no replacements, so it watches nothing.

@@ -8,7 +8,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
-    MANAGEMENT_READS_SHARED_FOR, RecentReads, Target, Workload, Workloads, ask_management,
+    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, Workload, Workloads, ask_management,
     find_node,
 };
 use offramp_disruption::{Labels, rules::Rules};
@@ -20,12 +20,14 @@ pub(crate) struct Management {
     workloads: Arc<Workloads>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
+    pub memory: SnapshotMemory,
 }
 
 impl Management {
-    pub(crate) fn new(workloads: Arc<Workloads>) -> Self {
+    pub(crate) fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
         Self {
             workloads,
+            memory,
             rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         }
     }
@@ -159,6 +161,7 @@ impl Subject {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Prepared {
     pub workload: Arc<Workload>,
     cluster: Option<Cluster>,

@@ -1,24 +1,30 @@
 //! Carrying a plan out: claim the set, mark the victims, wait until Cluster API has seen the marks, then set the
 //! count. Any conflict starts it over.
 
-use std::{collections::BTreeSet, sync::Arc, time::Duration};
+use std::{collections::BTreeSet, time::Duration};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan};
+use offramp::scale_planner::v1::{ApplyScaleDownRequest, ApplyScaleDownResponse, Plan};
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{Workloads, explain, with_timeout};
+use offramp_clusters::{explain, with_timeout};
 use offramp_kinds::api::{has_code, is_stale};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
+use offramp_runtime::off_the_runtime;
 use serde_json::json;
 
 use crate::read::{self, State, Target};
-use crate::{handshake, off_the_runtime, plan, refusals, terms};
+use crate::{Planner, handshake, machines, plan, refusals, terms};
+
+/// A rollout elsewhere in the Cluster brings new departures all the time, and must not hold a scale-down for ever.
+const MOST_REPLANS_FOR_ROOM: usize = 3;
 
 enum Setback {
     Conflict,
+    /// A Machine of another set has been marked or deleted, and the plan may have counted on it as room.
+    LessRoom,
     /// The count has certainly not been written, and another pass would fare no better.
     Rejected(Failure),
     /// The write may yet land, so the marks have to stay.
@@ -50,76 +56,94 @@ impl From<kube::Error> for Setback {
     }
 }
 
-pub(crate) async fn apply(
-    workloads: &Workloads,
-    request: ApplyScaleDownRequest,
-) -> Result<Plan, Failure> {
+pub(crate) async fn apply(planner: &Planner, request: ApplyScaleDownRequest) -> Result<ApplyScaleDownResponse, Failure> {
     let wish = request.scale_down.unwrap_or_default();
     let (replicas, strategy) = terms(&wish)?;
-    let target = Target::new(workloads, &wish)?;
-    let (mut workload, mut rejection, nonce) = (None, None, fastrand::u32(..));
+    let target = Target::new(&planner.workloads, wish.cluster.as_ref(), &wish.kind, &wish.name)?;
+    let mut attempt = Attempt {
+        nonce: fastrand::u32(..),
+        replicas: Some(replicas).filter(|_| !request.mark_only),
+        minds_room: true,
+    };
+    let mut workload = None;
+    let mut rejection = None;
     let mut rivalries = 0;
+    let mut replans_for_room = 0;
+    let mut found_a_plan = false;
     loop {
         let state = target.read().await?;
+        let written = state.written_plan();
+        let has_rival = written.as_ref().is_some_and(|plan| plan.nonce != attempt.nonce);
+        found_a_plan |= has_rival;
         let refusal = rejection
             .clone()
             .or_else(|| refusals::find(&state, replicas, request.mark_only))
             .or_else(|| refusals::outdated(&state, replicas, request.if_generation));
         if let Some(refusal) = refusal {
-            // Marks from an earlier pass of this call would decide some later scale-down.
-            let own_marks = state.written_plan().is_some_and(|plan| plan.nonce == nonce)
-                && !refusals::has_surplus(&state);
-            if !own_marks
-                || !matches!(
-                    carry_out(&target, &state, &Plan::default(), None, nonce).await,
-                    Err(Setback::Conflict)
-                )
-            {
-                return Err(refusal);
+            match remove_own_marks(&target, &state, attempt.nonce).await {
+                Err(Setback::Conflict) => continue,
+                _ => return Err(refusal),
             }
-            continue;
         }
         let Some(known) = &workload else {
             // This takes long enough for the set to change, so it is read once, and the set again after it.
-            workload = Some(read::workload(workloads, &state).await);
+            workload = Some(read::workload_for_plan(&planner.workloads, &planner.memory, &state).await?);
             continue;
         };
         if !refusals::is_unsettled(&state) {
-            let snapshot = state.snapshot(known.as_ref().map(Arc::clone).map_err(String::clone));
-            let planned =
-                off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
-                    .await?;
-            match carry_out(
-                &target,
-                &state,
-                &planned,
-                Some(replicas).filter(|_| !request.mark_only),
-                nonce,
-            )
-            .await
-            {
-                Ok(()) => return Ok(planned),
+            // Marks that somebody else has been told of stand. This call's own may yet give way to a better choice.
+            let standing = written.filter(|_| found_a_plan || replans_for_room == 0);
+            let snapshot = state.snapshot(known.clone(), standing.as_ref().map(|plan| plan.id.as_str()));
+            let planned = off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now()))).await?;
+            let refusal = refusals::for_harm(&planned).filter(|_| request.fail_on_harm);
+            let outcome = match refusal {
+                Some(_) => remove_own_marks(&target, &state, attempt.nonce).await,
+                None => carry_out(&target, &state, &planned, attempt).await,
+            };
+            match outcome {
+                Ok(()) => {
+                    return Ok(ApplyScaleDownResponse {
+                        plan: Some(planned),
+                        refusal: refusal.unwrap_or_default(),
+                    });
+                }
                 Err(Setback::Failed(failure)) => return Err(failure),
                 Err(Setback::Rejected(failure)) => rejection = Some(failure),
+                Err(Setback::LessRoom) => {
+                    replans_for_room += 1;
+                    attempt.minds_room = replans_for_room < MOST_REPLANS_FOR_ROOM;
+                }
                 Err(Setback::Conflict) => {}
             }
         }
         // Rivals take the claim from each other until one stays away for the other's whole handshake.
-        rivalries += u32::from(state.written_plan().is_some_and(|plan| plan.nonce != nonce));
-        tokio::time::sleep(Duration::from_millis(fastrand::u64(
-            200..1500 << rivalries.min(3),
-        )))
-        .await;
+        rivalries += u32::from(has_rival);
+        let pause = fastrand::u64(200..1500 << rivalries.min(3));
+        tokio::time::sleep(Duration::from_millis(pause)).await;
     }
 }
 
-async fn carry_out(
-    target: &Target<'_>,
-    state: &State,
-    planned: &Plan,
-    replicas: Option<usize>,
+#[derive(Clone, Copy)]
+struct Attempt {
+    /// Tells this call's claim from a rival's.
     nonce: u32,
-) -> Result<(), Setback> {
+    /// None to leave the count alone.
+    replicas: Option<usize>,
+    minds_room: bool,
+}
+
+/// Marks from an earlier pass of this call would decide some later scale-down.
+async fn remove_own_marks(target: &Target<'_>, state: &State, nonce: u32) -> Result<(), Setback> {
+    let has_claim = state.written_plan().is_some_and(|plan| plan.nonce == nonce);
+    if !has_claim || refusals::has_surplus(state) {
+        return Ok(());
+    }
+    let attempt = Attempt { nonce, replicas: None, minds_room: false };
+    carry_out(target, state, &Plan::default(), attempt).await
+}
+
+async fn carry_out(target: &Target<'_>, state: &State, planned: &Plan, attempt: Attempt) -> Result<(), Setback> {
+    let Attempt { nonce, replicas, minds_room } = attempt;
     let named: BTreeSet<&str> = planned
         .victims
         .iter()
@@ -182,6 +206,12 @@ async fn carry_out(
     {
         return Err(Setback::Conflict);
     }
+    // Two sets that are scaled down at once each mark before they look, so at least one sees the other.
+    let expected: BTreeSet<_> = state.leaving_elsewhere().into_iter().collect();
+    let has_less_room = now.leaving_elsewhere().iter().any(|node| !expected.contains(node));
+    if minds_room && has_less_room && !victims.is_empty() && !planned.blind() {
+        return Err(Setback::LessRoom);
+    }
     // While marks wait for somebody else to lower the count, the plan stays on the set to vouch for them.
     let kept = ScaleDownPlan {
         machines: names(victims.iter().copied()),
@@ -221,9 +251,7 @@ fn takes_the_same_machines(
     victims: &BTreeSet<&str>,
     spared: &[&Machine],
 ) -> bool {
-    let goes_first = |machine: &&Machine| {
-        is_deleting(*machine) || machine.annotations().contains_key(DELETE_MACHINE)
-    };
+    let goes_first = |machine: &&Machine| machines::is_leaving(machine);
     let is_expected = |it: &&Machine| {
         victims.contains(it.name_any().as_str()) || (goes_first(it) && !spared_here(it, spared))
     };

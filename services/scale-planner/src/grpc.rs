@@ -5,10 +5,11 @@ use offramp::scale_planner::v1::scale_planner_service_server::{
     SERVICE_NAME, ScalePlannerService, ScalePlannerServiceServer,
 };
 use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, PlanScaleDownRequest, PlanScaleDownResponse,
+    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse, PlanScaleDownRequest, PlanScaleDownResponse,
     ScaleDown,
 };
 use offramp_runtime::{Access, Calls, ServiceName, Verb};
+use prost::Message;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::Planner;
@@ -45,6 +46,13 @@ impl ScalePlannerService for Edge {
             .await
     }
 
+    async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
+        let access = |request: &CheckRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        self.calls
+            .serve("Check", request, access, |request, stop| self.planner.check(request, stop))
+            .await
+    }
+
     async fn apply_scale_down(
         &self,
         request: Request<ApplyScaleDownRequest>,
@@ -57,6 +65,15 @@ impl ScalePlannerService for Edge {
             })
             .await
     }
+}
+
+/// Only a plan with a snapshot is large. Encoders write fields in order, so its `scale_down` comes first. A
+/// request that starts otherwise names no Cluster so far, and needs the right cluster-wide.
+pub fn access_of_large_request(start: &[u8]) -> Access {
+    const KEY_OF_FIRST_FIELD: u8 = 0x0A;
+    let field = start.strip_prefix(&[KEY_OF_FIRST_FIELD]);
+    let wish = field.and_then(|field| ScaleDown::decode_length_delimited(field).ok());
+    access_to(Verb::Look, wish.as_ref())
 }
 
 fn access_to(verb: Verb, wish: Option<&ScaleDown>) -> Access {

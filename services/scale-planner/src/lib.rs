@@ -1,10 +1,13 @@
 //! Chooses a scale-down's victims, and marks them so that Cluster API takes exactly those.
 //!
 //! `plan` is a pure function of a `Snapshot`. `read` builds one, `refusals` says when not to act, and `apply` acts.
+//! `check` says beforehand what a rollout or a drain would meet.
 
 mod apply;
+mod check;
 pub mod grpc;
 mod handshake;
+mod machines;
 mod plan;
 mod read;
 mod refusals;
@@ -14,13 +17,14 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, PlanScaleDownRequest, PlanScaleDownResponse,
+    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse, PlanScaleDownRequest, PlanScaleDownResponse,
     ScaleDown, Strategy,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::Workloads;
-use offramp_runtime::Stop;
+use offramp_clusters::{SnapshotMemory, Workloads};
+use offramp_runtime::{Stop, off_the_runtime};
 pub use plan::plan;
+pub use refusals::for_harm as refusal_for_harm;
 pub use snapshot::Snapshot;
 
 use crate::read::Target;
@@ -28,11 +32,17 @@ use crate::read::Target;
 #[derive(Clone)]
 pub struct Planner {
     workloads: Arc<Workloads>,
+    memory: SnapshotMemory,
 }
 
 impl Planner {
-    pub fn new(workloads: Arc<Workloads>) -> Self {
-        Self { workloads }
+    pub fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
+        Self { workloads, memory }
+    }
+
+    pub async fn check(&self, request: CheckRequest, stop: Stop) -> Result<CheckResponse, Failure> {
+        let checking = Box::pin(check::check(self, request));
+        stop.before(checking).await.ok_or_else(out_of_time)?
     }
 
     pub async fn plan(
@@ -43,9 +53,10 @@ impl Planner {
         let wish = request.scale_down.unwrap_or_default();
         let (replicas, strategy) = terms(&wish)?;
         if let Some(sent) = request.snapshot {
+            let memory = self.memory.clone();
             let planned = off_the_runtime(move || {
                 Ok(plan(
-                    &Snapshot::decode(&sent)?,
+                    &Snapshot::decode(&sent, &memory)?,
                     replicas,
                     strategy,
                     Timestamp::now(),
@@ -58,11 +69,12 @@ impl Planner {
             });
         }
         let planning = async {
-            let state = Target::new(&self.workloads, &wish)?.read().await?;
+            let state = Target::new(&self.workloads, wish.cluster.as_ref(), &wish.kind, &wish.name)?.read().await?;
             let refusal = refusals::find(&state, replicas, false)
                 .map(|failure| format!("{} {}", failure.message, failure.remedy));
-            let workload = read::workload(&self.workloads, &state).await;
-            let snapshot = state.snapshot(workload);
+            let workload = read::workload_for_plan(&self.workloads, &self.memory, &state).await?;
+            let current_plan = state.written_plan().map(|plan| plan.id);
+            let snapshot = state.snapshot(workload, current_plan.as_deref());
             let planned =
                 off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
                     .await?;
@@ -71,12 +83,7 @@ impl Planner {
                 refusal: refusal.unwrap_or_default(),
             })
         };
-        stop.before(planning).await.ok_or_else(|| {
-            Failure::new(
-                ErrorReason::ApiError,
-                "the call ended before the cluster was read",
-            )
-        })?
+        stop.before(Box::pin(planning)).await.ok_or_else(out_of_time)?
     }
 
     pub async fn apply(
@@ -88,14 +95,12 @@ impl Planner {
             let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
             Failure::new(ErrorReason::ApiError, message)
         };
-        Ok(ApplyScaleDownResponse {
-            plan: Some(
-                stop.before(apply::apply(&self.workloads, request))
-                    .await
-                    .ok_or_else(unsettled)??,
-            ),
-        })
+        stop.before(Box::pin(apply::apply(self, request))).await.ok_or_else(unsettled)?
     }
+}
+
+fn out_of_time() -> Failure {
+    Failure::new(ErrorReason::ApiError, "the call ended before the cluster was read")
 }
 
 fn terms(wish: &ScaleDown) -> Result<(usize, Strategy), Failure> {
@@ -110,13 +115,4 @@ fn terms(wish: &ScaleDown) -> Result<(usize, Strategy), Failure> {
         Strategy::try_from(wish.strategy)
             .map_err(|_| Failure::invalid(format!("the strategy {} is unknown", wish.strategy)))?,
     ))
-}
-
-/// A large cluster takes long enough to plan that it would hold up other calls.
-async fn off_the_runtime<T: Send + 'static>(
-    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
-) -> Result<T, Failure> {
-    tokio::task::spawn_blocking(work)
-        .await
-        .map_err(|error| Failure::new(ErrorReason::ApiError, error.to_string()))?
 }

@@ -1,25 +1,20 @@
 //! Reading a set, its Machines and its workload cluster. Never from a cache: a stale view takes the wrong Machine.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::Namespace;
-use kube::api::{ListParams, Patch};
+use kube::api::Patch;
 use kube::{Api, Client, Resource, ResourceExt};
-use offramp::scale_planner::v1::{ScaleDown, Strategy};
+use offramp::scale_planner::v1::Strategy;
 use offramp::{ClusterRef, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{Workloads, ask, ask_management, with_timeout};
-use offramp_disruption::{Labels, class::Surroundings, rules::Rules};
-use offramp_kinds::api::{Namespaced, Readable, list_in_pages};
-use offramp_kinds::capi::{
-    CLUSTER_NAME_LABEL, Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind,
-};
+use offramp_clusters::{SnapshotMemory, Survey, Workloads, ask_management, list_management, with_timeout};
+use offramp_kinds::api::Namespaced;
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind};
 use offramp_kinds::marks::{self, ScaleDownPlan};
 use serde_json::Value;
 
-use crate::snapshot::{Snapshot, Workload};
-
-/// A stalled cluster must leave time to fall back.
-const WORKLOAD_PATIENCE: Duration = Duration::from_secs(40);
+use crate::machines::{self, DrainStyles};
+use crate::plan::Candidate;
+use crate::snapshot::{Snapshot, WorkloadCluster};
 
 pub(crate) struct Target<'a> {
     workloads: &'a Workloads,
@@ -34,14 +29,16 @@ pub(crate) struct State {
     /// The MachineSet itself, or a MachineDeployment's.
     pub sets: Vec<Pool>,
     pub machines: Vec<Machine>,
+    /// The Cluster's other Machines.
+    pub others: Vec<Machine>,
 }
 
 impl<'a> Target<'a> {
-    pub(crate) fn new(workloads: &'a Workloads, wish: &ScaleDown) -> Result<Self, Failure> {
+    pub(crate) fn new(workloads: &'a Workloads, cluster: Option<&ClusterRef>, kind: &str, name: &str) -> Result<Self, Failure> {
         let refused = |what: &str, remedy| {
             Err(Failure::new(ErrorReason::ScaleDownRefused, what).with_remedy(remedy))
         };
-        let kind = match wish.kind.to_lowercase().as_str() {
+        let kind = match kind.to_lowercase().as_str() {
             "machineset" | "ms" => "MachineSet",
             "machinedeployment" | "md" => "MachineDeployment",
             pool if pool.ends_with("machinepool") || pool == "mp" => {
@@ -58,19 +55,16 @@ impl<'a> Target<'a> {
             }
             _ => {
                 return Err(Failure::invalid(format!(
-                    "{:?} is neither MachineSet nor MachineDeployment",
-                    wish.kind
+                    "{kind:?} is neither MachineSet nor MachineDeployment"
                 )));
             }
         };
-        text::check_name("the set's name", &wish.name)?;
-        let cluster = wish
-            .cluster
-            .clone()
+        text::check_name("the set's name", name)?;
+        let cluster = cluster.cloned()
             .ok_or_else(|| Failure::invalid("name the set's Cluster"))?;
         Ok(Self {
             workloads,
-            object: ObjectRef::new(kind, &cluster.namespace, &wish.name),
+            object: ObjectRef::new(kind, &cluster.namespace, name),
             cluster,
         })
     }
@@ -86,18 +80,12 @@ impl<'a> Target<'a> {
     /// The set comes first: whatever changes after it was read makes a write to it conflict.
     pub(crate) async fn read(&self) -> Result<State, Failure> {
         let cluster = self.workloads.cluster(&self.cluster).await?;
-        let of_cluster =
-            ListParams::default().labels(&format!("{CLUSTER_NAME_LABEL}={}", self.cluster.name));
         let (pool, sets) = if self.object.kind == "MachineSet" {
             let pool = self.pool::<MachineSet>().await?;
             (pool.clone(), vec![pool])
         } else {
             let pool = self.pool::<MachineDeployment>().await?;
-            let sets = ask_management(
-                "listing MachineSets",
-                self.api::<MachineSet>().list(&of_cluster),
-            )
-            .await?;
+            let sets = list_management(&self.api::<MachineSet>(), &machines::label_of(&cluster)).await?;
             let owned = sets
                 .into_iter()
                 .filter(|set| is_owned(set, &[&pool]))
@@ -105,17 +93,18 @@ impl<'a> Target<'a> {
                 .collect();
             (pool, owned)
         };
-        let mut machines =
-            ask_management("listing Machines", self.api::<Machine>().list(&of_cluster))
-                .await?
-                .items;
-        machines.retain(|machine| is_owned(machine, &sets.iter().collect::<Vec<_>>()));
+        let owners: Vec<_> = sets.iter().collect();
+        let (machines, others) = machines::list_machines(&self.client(), &cluster)
+            .await?
+            .into_iter()
+            .partition(|machine| is_owned(machine, &owners));
         Ok(State {
             object: self.object.clone(),
             cluster,
             pool,
             sets,
             machines,
+            others,
         })
     }
 
@@ -170,94 +159,54 @@ impl State {
         serde_json::from_str(self.pool.annotation(marks::SCALE_DOWN_PLAN)?).ok()
     }
 
-    pub(crate) fn snapshot(&self, workload: Result<Arc<Workload>, String>) -> Snapshot {
-        let own_strategy = match self.pool.spec.deletion.order.as_str() {
+    pub(crate) fn own_strategy(&self) -> Strategy {
+        match self.pool.spec.deletion.order.as_str() {
             "Oldest" => Strategy::Oldest,
             "Newest" => Strategy::Newest,
             _ => Strategy::Random,
-        };
+        }
+    }
+
+    /// The Nodes of the Cluster's other Machines that are marked or deleting.
+    pub(crate) fn leaving_elsewhere(&self) -> Vec<String> {
+        let leaving = self.others.iter().filter(|machine| machines::is_leaving(machine));
+        leaving.filter_map(Machine::node_name).map(str::to_owned).collect()
+    }
+
+    /// The marks of `current_plan` are kept. Any others of offramp's are stale.
+    pub(crate) fn snapshot(&self, workload: Result<Arc<WorkloadCluster>, String>, current_plan: Option<&str>) -> Snapshot {
         Snapshot {
-            machines: self.machines.clone(),
-            own_strategy,
-            current_plan: self.written_plan().map(|plan| plan.id),
+            candidates: self.machines.iter().map(|machine| Candidate::new(machine, current_plan)).collect(),
+            own_strategy: self.own_strategy(),
+            leaving_elsewhere: self.leaving_elsewhere(),
             workload,
         }
     }
 }
 
-pub(crate) async fn workload(
+pub(crate) async fn workload_cluster<'a>(
     workloads: &Workloads,
-    state: &State,
-) -> Result<Arc<Workload>, String> {
-    let reading = async {
-        let client = workloads
-            .workload(&state.cluster.to_ref())
-            .await?
-            .client
-            .clone();
-        let (nodes, pods, budgets, volumes) =
-            tokio::try_join!(list(&client), list(&client), list(&client), list(&client))?;
-        Ok::<_, Failure>(Workload {
-            nodes,
-            pods,
-            budgets,
-            volumes,
-            surroundings: surroundings(workloads, &client, state).await?,
-        })
-    };
-    let read = tokio::time::timeout(WORKLOAD_PATIENCE, reading)
-        .await
-        .unwrap_or_else(|_| Err(offramp_clusters::silence()));
-    read.map(Arc::new).map_err(|failure| failure.message)
+    memory: &SnapshotMemory,
+    cluster: &Cluster,
+    machines: impl Iterator<Item = &'a Machine>,
+) -> Result<WorkloadCluster, Failure> {
+    let rules = machines::list_rules(workloads.management(), cluster).await?;
+    let styles = DrainStyles::new(cluster, machines, &rules)?;
+    let connection = workloads.workload(&cluster.to_ref()).await?;
+    let survey = Survey::read(&connection.client, memory).await?;
+    Ok(WorkloadCluster { survey, styles })
 }
 
-/// A set's Machines share their template's labels, so one of them stands for all.
-async fn surroundings(
+/// The inner error says why a plan has to be made blind. That the planner is busy is no such reason.
+pub(crate) async fn workload_for_plan(
     workloads: &Workloads,
-    client: &Client,
+    memory: &SnapshotMemory,
     state: &State,
-) -> Result<Surroundings, Failure> {
-    let rules = Api::namespaced(workloads.management().clone(), &state.object.namespace);
-    let rules = ask_management(
-        "listing MachineDrainRules",
-        rules.list(&ListParams::default()),
-    )
-    .await?
-    .items;
-    let unlabelled = Labels::new();
-    let rules = Rules::for_machine(
-        &rules,
-        state.machines.first().map_or(&unlabelled, Machine::labels),
-        state.cluster.labels(),
-    )?;
-    let namespaces = if rules.need_namespace_labels() {
-        list::<Namespace>(client).await?
-    } else {
-        Vec::new()
-    };
-    let namespace_labels = namespaces
-        .into_iter()
-        .map(|it| (it.name_any(), it.metadata.labels.unwrap_or_default()))
-        .collect();
-    Ok(Surroundings {
-        rules,
-        namespace_labels,
-        ..Surroundings::default()
-    })
-}
-
-async fn list<K: Readable>(client: &Client) -> Result<Vec<K>, Failure> {
-    let (api, doing) = (
-        &Api::<K>::all(client.clone()),
-        &format!("listing {}", K::plural(&())),
-    );
-    let trim = |mut object: K| {
-        object.meta_mut().managed_fields = None;
-        Some(object)
-    };
-    list_in_pages(
-        |page| async move { ask(doing, api.list(&page)).await },
-        trim,
-    )
-    .await
+) -> Result<Result<Arc<WorkloadCluster>, String>, Failure> {
+    let machines = state.machines.iter().chain(&state.others);
+    match workload_cluster(workloads, memory, &state.cluster, machines).await {
+        Ok(workload) => Ok(Ok(Arc::new(workload))),
+        Err(failure) if failure.reason == ErrorReason::Overloaded => Err(failure),
+        Err(failure) => Ok(Err(failure.message)),
+    }
 }

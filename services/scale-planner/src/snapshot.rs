@@ -1,75 +1,138 @@
-//! Everything that a plan depends on.
+//! Everything that a plan depends on, and decoding it from a request.
 
+use std::fmt;
 use std::sync::Arc;
 
-use k8s_openapi::api::core::v1::{Node, PersistentVolume, Pod};
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use offramp::Failure;
 use offramp::scale_planner::v1::{self as api, Strategy};
-use offramp_disruption::class::Surroundings;
+use offramp_clusters::{SnapshotMemory, Survey};
+use offramp_forecast::Snapshot as Objects;
 use offramp_kinds::capi::Machine;
-use serde::{Deserialize, de::DeserializeOwned};
+use serde::de::{DeserializeOwned, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
+use serde_json::value::RawValue;
+
+use crate::machines::DrainStyles;
+use crate::plan::Candidate;
+
+/// Kubernetes itself is built for 150,000 pods, and stores no object above 1.5 MiB.
+const MOST_OBJECTS: usize = 250_000;
+const LARGEST_OBJECT_BYTES: usize = 1536 << 10;
 
 pub struct Snapshot {
-    /// The set's, deleting ones included.
-    pub(crate) machines: Vec<Machine>,
+    /// The set's Machines, deleting ones included.
+    pub(crate) candidates: Vec<Candidate>,
     /// The set's own deletion order.
     pub(crate) own_strategy: Strategy,
-    /// The plan whose marks are not stale.
-    pub(crate) current_plan: Option<String>,
+    /// The Nodes of other sets' Machines that are marked or deleting.
+    pub(crate) leaving_elsewhere: Vec<String>,
     /// Or why it could not be read.
-    pub(crate) workload: Result<Arc<Workload>, String>,
+    pub(crate) workload: Result<Arc<WorkloadCluster>, String>,
 }
 
-#[derive(Default)]
-pub(crate) struct Workload {
-    pub nodes: Vec<Node>,
-    pub pods: Vec<Pod>,
-    pub budgets: Vec<PodDisruptionBudget>,
-    pub volumes: Vec<PersistentVolume>,
-    pub surroundings: Surroundings,
+pub(crate) struct WorkloadCluster {
+    pub survey: Survey,
+    pub styles: DrainStyles,
 }
 
 impl Snapshot {
-    pub fn decode(sent: &api::Snapshot) -> Result<Self, Failure> {
-        let workload = Workload {
-            nodes: items("nodes", &sent.nodes)?,
-            pods: items("pods", &sent.pods)?,
-            budgets: items("pod_disruption_budgets", &sent.pod_disruption_budgets)?,
-            volumes: items("persistent_volumes", &sent.persistent_volumes)?,
-            surroundings: Surroundings::default(),
+    pub fn decode(sent: &api::Snapshot, memory: &SnapshotMemory) -> Result<Self, Failure> {
+        let mut decoder = Decoder {
+            survey: Survey::empty(memory)?,
+            objects: 0,
         };
-        let workload = if sent.nodes.is_empty() {
-            Err("the snapshot has no Nodes".to_owned())
-        } else {
-            Ok(Arc::new(workload))
+        let mut candidates = Vec::new();
+        decoder.each("machines", &sent.machines, |_, machine: Machine| candidates.push(Candidate::new(&machine, None)))?;
+        decoder.each("nodes", &sent.nodes, Objects::add_node)?;
+        decoder.each("pods", &sent.pods, Objects::add_pod)?;
+        decoder.each("pod_disruption_budgets", &sent.pod_disruption_budgets, Objects::add_budget)?;
+        decoder.each("persistent_volumes", &sent.persistent_volumes, Objects::add_volume)?;
+        let workload = match sent.nodes.is_empty() {
+            true => Err("the snapshot has no Nodes".to_owned()),
+            false => Ok(Arc::new(WorkloadCluster {
+                survey: decoder.survey,
+                styles: DrainStyles::default(),
+            })),
         };
         Ok(Self {
-            machines: items("machines", &sent.machines)?,
+            candidates,
             own_strategy: Strategy::Random,
-            current_plan: None,
+            leaving_elsewhere: Vec::new(),
             workload,
         })
     }
 }
 
-fn items<K: DeserializeOwned>(field: &str, json: &[u8]) -> Result<Vec<K>, Failure> {
-    #[derive(Deserialize)]
-    struct List<K> {
-        items: Vec<K>,
+struct Decoder {
+    survey: Survey,
+    objects: usize,
+}
+
+impl Decoder {
+    /// Two bytes of JSON can decode to a kilobyte. So objects are counted first, and then decoded one at a time.
+    fn each<K: DeserializeOwned>(&mut self, field: &str, json: &[u8], mut add: impl FnMut(&mut Objects, K)) -> Result<(), Failure> {
+        if json.is_empty() {
+            return Ok(());
+        }
+        // The parser's own message may quote a pod's environment.
+        let list: List = serde_json::from_slice(json).map_err(|error| {
+            Failure::invalid(format!(
+                "the snapshot's {field} is not a JSON list of that kind: see line {}, column {}",
+                error.line(),
+                error.column()
+            ))
+        })?;
+        self.objects += list.items.count;
+        if self.objects > MOST_OBJECTS {
+            return Err(Failure::invalid(format!("the snapshot has more than {MOST_OBJECTS} objects")));
+        }
+        for (index, item) in list.items.first.into_iter().enumerate() {
+            let invalid = |problem| Failure::invalid(format!("item {index} of the snapshot's {field} {problem}"));
+            if item.get().len() > LARGEST_OBJECT_BYTES {
+                return Err(invalid("is larger than 1.5 MiB"));
+            }
+            let object = serde_json::from_str(item.get()).map_err(|_| invalid("is not an object of that kind"))?;
+            add(&mut self.survey.snapshot, object);
+            self.survey.reserve_what_it_holds()?;
+        }
+        Ok(())
     }
-    if json.is_empty() {
-        return Ok(Vec::new());
+}
+
+#[derive(Deserialize)]
+struct List<'a> {
+    #[serde(borrow)]
+    items: Items<'a>,
+}
+
+/// Still as text.
+#[derive(Default)]
+struct Items<'a> {
+    /// Up to the limit.
+    first: Vec<&'a RawValue>,
+    count: usize,
+}
+
+impl<'de: 'a, 'a> Deserialize<'de> for Items<'a> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        deserializer.deserialize_seq(Self::default())
     }
-    // The parser's own message may quote a pod's environment.
-    let malformed = |error: serde_json::Error| {
-        Failure::invalid(format!(
-            "the snapshot's {field} is not a JSON list of that kind: see line {}, column {}",
-            error.line(),
-            error.column()
-        ))
-    };
-    Ok(serde_json::from_slice::<List<K>>(json)
-        .map_err(malformed)?
-        .items)
+}
+
+impl<'de: 'a, 'a> Visitor<'de> for Items<'a> {
+    type Value = Self;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str("a list")
+    }
+
+    fn visit_seq<Seq: SeqAccess<'de>>(mut self, mut items: Seq) -> Result<Self, Seq::Error> {
+        while let Some(item) = items.next_element::<&'de RawValue>()? {
+            self.count += 1;
+            if self.count <= MOST_OBJECTS {
+                self.first.push(item);
+            }
+        }
+        Ok(self)
+    }
 }

@@ -7,6 +7,8 @@ mod lingering;
 mod mirror;
 mod nodes;
 mod recent;
+mod snapshot_memory;
+mod survey;
 mod trim;
 mod view;
 mod workload;
@@ -17,6 +19,8 @@ pub use errors::{absent_is_none, ask, ask_management, explain, silence, with_tim
 pub use mirror::Mirrored;
 pub use nodes::{find_node, pods_on};
 pub use recent::RecentReads;
+pub use snapshot_memory::{Reservation, SnapshotMemory};
+pub use survey::{Survey, list_management};
 pub use view::View;
 pub use workload::Workload;
 pub use workloads::{MANAGEMENT_READS_SHARED_FOR, Target, Workloads};

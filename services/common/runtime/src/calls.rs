@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Instant};
 
-use offramp::{ClusterRef, Failure, trace};
+use offramp::{ClusterRef, ErrorReason, Failure, trace};
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status, metadata::MetadataMap};
 use tracing::{Instrument, Span, field};
 
 use crate::auth::{Access, Reviews, Verb};
+use crate::gate::Refusal;
 use crate::{ServiceName, Stop, limits::Limits, metrics};
 
 #[derive(Clone)]
@@ -53,12 +54,15 @@ impl Calls {
         Work: Future<Output = Result<Answer, Failure>>,
     {
         let started = Instant::now();
-        let (metadata, _, message) = request.into_parts();
+        let (metadata, mut extensions, message) = request.into_parts();
         let stop = Stop::for_call(&metadata, self.0.shutdown.clone());
         let span = self.span(method, &metadata);
         let access = access(&message);
 
         let call = async {
+            if let Some(Refusal(failure)) = extensions.remove() {
+                return Err(failure);
+            }
             self.admit(method, &metadata, &access).await?;
             let _slot = self.0.limits.take(access.cluster.clone())?;
             work(message, stop).await
@@ -81,22 +85,18 @@ impl Calls {
         })
     }
 
-    async fn admit(
-        &self,
-        method: &str,
-        metadata: &MetadataMap,
-        access: &Access,
-    ) -> Result<(), Failure> {
+    /// The caller's name, if it has every right.
+    pub(crate) async fn review(&self, metadata: &MetadataMap, access: &Access) -> Result<String, Failure> {
         // An empty namespace or name would ask RBAC a different question.
-        access
-            .cluster
-            .as_ref()
-            .map(ClusterRef::validate)
-            .transpose()?;
-        let caller = match &self.0.reviews {
-            Some(reviews) => reviews.admit(metadata, access).await?,
-            None => "anonymous".to_owned(),
-        };
+        access.cluster.as_ref().map(ClusterRef::validate).transpose()?;
+        match &self.0.reviews {
+            Some(reviews) => reviews.admit(metadata, access).await,
+            None => Ok("anonymous".to_owned()),
+        }
+    }
+
+    async fn admit(&self, method: &str, metadata: &MetadataMap, access: &Access) -> Result<(), Failure> {
+        let caller = self.review(metadata, access).await?;
         let cluster = access.cluster.as_ref().map(ClusterRef::to_string);
         Span::current().record("offramp.cluster", &cluster);
         if access.verbs != [Verb::Look] {
@@ -132,4 +132,13 @@ impl Calls {
         );
         span
     }
+}
+
+/// For work that computes for so long that it would hold up other calls.
+pub async fn off_the_runtime<T: Send + 'static>(
+    work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
+) -> Result<T, Failure> {
+    tokio::task::spawn_blocking(work)
+        .await
+        .map_err(|error| Failure::new(ErrorReason::ApiError, error.to_string()))?
 }

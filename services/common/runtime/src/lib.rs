@@ -3,6 +3,7 @@
 pub mod admin;
 mod auth;
 mod calls;
+mod gate;
 pub mod kubeconfig;
 mod limits;
 pub mod metrics;
@@ -14,7 +15,7 @@ mod telemetry;
 mod tls;
 
 pub use auth::{Access, Verb};
-pub use calls::Calls;
+pub use calls::{Calls, off_the_runtime};
 pub use program::{Program, pod_name, run};
 pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};
 pub use stop::Stop;

@@ -9,6 +9,7 @@ use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::server::TcpIncoming};
 use tonic_health::ServingStatus;
 
+use crate::gate::{AccessOfLargeRequest, Gate};
 use crate::{Calls, Program, admin, auth::Reviews, limits::Limits, tls};
 
 /// The largest request of a service that takes no snapshots.
@@ -71,6 +72,7 @@ pub struct Server {
     args: ServerArgs,
     tls: Option<TlsAcceptor>,
     shutdown: CancellationToken,
+    access_of_large_request: Option<AccessOfLargeRequest>,
 }
 
 pub fn require_loopback(flag: &str, address: Option<SocketAddr>) -> anyhow::Result<()> {
@@ -130,7 +132,14 @@ impl Server {
             args,
             tls,
             shutdown,
+            access_of_large_request: None,
         })
+    }
+
+    /// For a service whose requests may be far above `MAX_REQUEST_BYTES`.
+    pub fn taking_large_requests(mut self, access: AccessOfLargeRequest) -> Self {
+        self.access_of_large_request = Some(access);
+        self
     }
 
     pub async fn serve(self, routes: Routes) -> anyhow::Result<()> {
@@ -139,8 +148,11 @@ impl Server {
             args,
             tls,
             shutdown,
-            ..
+            calls,
+            access_of_large_request,
         } = self;
+        // Health and reflection are added after this, and stay open to all.
+        let routes = Gate::new(calls, access_of_large_request).guard(routes);
         let (health, health_service) = tonic_health::server::health_reporter();
         health
             .set_service_status(name.grpc, ServingStatus::Serving)

@@ -48,6 +48,10 @@ impl Stop {
         self.settling
     }
 
+    pub fn remaining(&self) -> Duration {
+        self.at.saturating_duration_since(Instant::now())
+    }
+
     pub async fn reached(&self) {
         self.early
             .run_until_cancelled(tokio::time::sleep_until(self.at))

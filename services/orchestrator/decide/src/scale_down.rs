@@ -1,6 +1,6 @@
 //! The annotation that asks for a scale-down. Each value acts once, however often Git applies it.
 
-use offramp::Failure;
+use offramp::{ErrorReason, Failure};
 use offramp_kinds::capi::{Cluster, Pool};
 use offramp_kinds::marks::{self, Annotations, Mode};
 
@@ -27,6 +27,15 @@ pub fn request(pool: &Pool) -> Option<Request<'_>> {
 
 pub fn may_act_on(cluster: &Cluster) -> bool {
     marks::cluster_mode(cluster) == Some(Mode::Manage) && !cluster.spec.paused
+}
+
+/// Whether the failure is an answer to the request itself. Any other is offramp's own trouble, such as a missing
+/// right or a bad token, and the request has to outlast its repair.
+pub fn ends_the_request(failure: &Failure) -> bool {
+    matches!(
+        failure.reason,
+        ErrorReason::InvalidRequest | ErrorReason::ScaleDownRefused | ErrorReason::ClusterNotFound | ErrorReason::SetNotFound
+    )
 }
 
 impl Request<'_> {

@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::runtime::reflector::{ObjectRef, Store};
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan, ScaleDown};
-use offramp::{ClusterRef, Failure};
+use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_decide::Backoff;
 use offramp_decide::scale_down::{self, Request};
 use offramp_kinds::capi::PoolKind;
@@ -22,7 +22,8 @@ use super::Shard;
 use super::tasks::{Trigger, back_off};
 use crate::report;
 
-const DEADLINE: Duration = Duration::from_secs(60);
+/// The planner reads every pod of the cluster.
+const DEADLINE: Duration = Duration::from_secs(240);
 const RECHECK_CLUSTER: Duration = Duration::from_secs(15);
 /// Lets the cache catch up with a patch. If it has not, the repeat changes nothing and costs one more Event.
 const PAUSE_AFTER_PATCH: Duration = Duration::from_millis(500);
@@ -54,6 +55,7 @@ async fn run<K: PoolKind>(
     // cannot be written to, so until then this is kept here.
     let mut first_seen: Option<(String, i64)> = None;
     let mut backoff = Backoff::default();
+    let mut reported = None;
     loop {
         trigger.clear();
         let is_usable =
@@ -81,10 +83,16 @@ async fn run<K: PoolKind>(
         match advance(&shard, &pool.object, &request, *generation).await {
             Ok(()) => {
                 backoff.reset();
+                reported = None;
                 tokio::time::sleep(PAUSE_AFTER_PATCH).await;
             }
             Err(error) => {
                 tracing::warn!(%error, set = %reference(&*pool), "a scale-down will be tried again");
+                let needs_a_person = error.downcast_ref::<Failure>().filter(|it| !it.is_transient());
+                if let Some(failure) = needs_a_person.filter(|it| reported != Some(it.reason)) {
+                    report::scale_down::postponed(&shard.context.events, pool.object_ref(&()), failure);
+                    reported = Some(failure.reason);
+                }
                 back_off(&mut backoff).await;
             }
         }
@@ -114,8 +122,10 @@ async fn advance<K: PoolKind>(
         .await
     {
         Ok(plan) => report::scale_down::applied(events, pool.object_ref(&()), &plan, request.value),
-        Err(failure) if failure.is_transient() => return Err(failure.into()),
-        Err(failure) => report::scale_down::refused(events, pool.object_ref(&()), &failure),
+        Err(failure) if scale_down::ends_the_request(&failure) => {
+            report::scale_down::refused(events, pool.object_ref(&()), &failure);
+        }
+        Err(failure) => return Err(failure.into()),
     }
     Ok(shard
         .annotate(pool, request.mark_handled(), Pin::Uid)
@@ -129,7 +139,7 @@ async fn apply<K: PoolKind>(
     if_generation: i64,
 ) -> Result<Plan, Failure> {
     let Some(planner) = &shard.context.scale_planner else {
-        return Err(Failure::invalid("no scale-planner is configured"));
+        return Err(Failure::new(ErrorReason::InvalidConfiguration, "no scale-planner is configured"));
     };
     let scale_down = ScaleDown {
         cluster: Some(cluster_of(pool)),
@@ -142,6 +152,7 @@ async fn apply<K: PoolKind>(
         scale_down: Some(scale_down),
         mark_only: false,
         if_generation,
+        fail_on_harm: false,
     };
     let answer = planner.apply_scale_down(request, DEADLINE).await?;
     Ok(answer.plan.unwrap_or_default())

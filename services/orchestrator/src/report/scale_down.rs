@@ -21,7 +21,10 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
         .filter_map(|harm| Some(format!("{} ({})", harm.object.as_ref()?, harm.message)))
         .collect();
     let reason = EventReason::ScaledDown.name();
-    if harms.is_empty() {
+    if plan.blind() && !victims.is_empty() {
+        let why = plan.notes.first().map_or("", String::as_str);
+        events.warning(about, reason, &format!("{note}; it was planned blind. {why}"));
+    } else if harms.is_empty() {
         events.normal(about, reason, &note);
     } else {
         events.warning(
@@ -35,4 +38,9 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
 pub(crate) fn refused(events: &Events, about: ObjectReference, failure: &Failure) {
     let note = format!("{} {}", failure.message, failure.remedy);
     events.warning(about, EventReason::ScaleDownRefused.name(), &note);
+}
+
+pub(crate) fn postponed(events: &Events, about: ObjectReference, failure: &Failure) {
+    let note = format!("offramp cannot scale down yet, and will try again: {} {}", failure.message, failure.remedy);
+    events.warning(about, EventReason::ScaleDownPostponed.name(), &note);
 }

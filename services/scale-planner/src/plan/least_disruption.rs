@@ -1,64 +1,156 @@
-//! The cheapest set of victims: harm nobody, then keep zones balanced, then move the least.
+//! The cheapest set of victims: the least harm, then balanced zones, then the fewest moves.
+//!
+//! Harms are weighed and added up, so one that every candidate has makes no difference between them.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, VecDeque};
+use std::collections::{BTreeMap, BinaryHeap, HashMap};
 
-use super::costs::Model;
-use super::packing::Packing;
+use offramp::Failure;
+use offramp_forecast::{Forecaster, Model};
+
+use super::{Cost, harms, nodes_of};
 
 /// Up to this many sets are all compared. Beyond it, victims are picked one by one.
 const MOST_SETS: usize = 2000;
 const POD_WEIGHT: usize = 4;
 const ROUND_WEIGHT: usize = 2;
+/// In a cluster that is filling up, each victim makes all the others worse. This bounds the work of following that.
+const MOST_REQUEUES: usize = 3;
 
-/// `settled`, then `count` of `candidates`. Machines are indexes in name order.
+/// `settled`, then `count` of `candidates`. Machines are indexes in name order. The forecaster is left as it was.
 pub(super) fn choose(
     model: &Model,
+    forecaster: &mut Forecaster,
+    costs: &[Cost],
     settled: &[usize],
     candidates: &[usize],
     count: usize,
-) -> Vec<usize> {
-    let mut chosen = match subsets(candidates, count) {
-        Some(sets) => best_of(model, settled, sets),
-        None => one_by_one(model, settled, candidates, count),
-    };
-    chosen.sort_by_cached_key(|at| (is_harmful(model, *at), effort(model, &[*at]), *at));
-    [settled, &chosen].concat()
-}
-
-fn is_harmful(model: &Model, at: usize) -> bool {
-    !model.costs[at].harms.is_empty()
-}
-
-/// Pods and volumes moved, and the rounds that the busiest budget needs for all of them together.
-fn effort(model: &Model, victims: &[usize]) -> usize {
-    let (mut drawn, mut moved) = (HashMap::<usize, usize>::new(), 0);
-    for cost in victims.iter().map(|at| &model.costs[*at]) {
-        moved += cost.pods.len() * POD_WEIGHT + cost.volumes;
-        cost.pods
-            .iter()
-            .filter_map(|mover| mover.budget)
-            .for_each(|budget| *drawn.entry(budget).or_default() += 1);
+) -> Result<Vec<usize>, Failure> {
+    let mut chooser = Chooser { model, forecaster, costs, own_harm: Vec::new() };
+    for at in 0..costs.len() {
+        let own_harm = chooser.weigh(&[at])?.own;
+        chooser.own_harm.push(own_harm);
     }
-    moved
-        + ROUND_WEIGHT
-            * drawn
-                .into_iter()
-                .map(|(budget, pods)| pods.div_ceil(model.budget_widths[budget]))
-                .max()
-                .unwrap_or(0)
+    let mut chosen = match subsets(candidates, count) {
+        Some(sets) => chooser.best_of(settled, sets)?,
+        None => chooser.one_by_one(settled, candidates, count)?,
+    };
+    chosen.sort_by_cached_key(|at| (chooser.own_harm[*at], chooser.effort(&[*at]), *at));
+    Ok([settled, &chosen].concat())
 }
 
-fn zone_sizes<'a>(model: &Model<'a>, without: &[usize]) -> BTreeMap<&'a str, usize> {
-    let mut sizes = BTreeMap::<&str, usize>::new();
-    model
-        .costs
-        .iter()
-        .for_each(|cost| *sizes.entry(cost.zone).or_default() += 1);
-    without
-        .iter()
-        .for_each(|at| *sizes.entry(model.costs[*at].zone).or_default() -= 1);
-    sizes
+struct Chooser<'a, 'model> {
+    model: &'a Model<'a>,
+    forecaster: &'a mut Forecaster<'model>,
+    costs: &'a [Cost<'a>],
+    /// By Machine: the harm that its removal does however much room there is.
+    own_harm: Vec<usize>,
+}
+
+/// A candidate in the queue of its zone. The fields are in the order in which they decide.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Queued {
+    /// When it was last weighed. Removing others can only have raised it.
+    harm: usize,
+    effort: usize,
+    machine: usize,
+    requeues: usize,
+}
+
+impl<'a> Chooser<'a, '_> {
+    fn weigh(&mut self, victims: &[usize]) -> Result<harms::Weight, Failure> {
+        let trial = self.forecaster.remove(&nodes_of(self.costs, victims))?;
+        let troubles = self.forecaster.take_back(trial);
+        Ok(harms::weigh(victims.iter().map(|at| &self.costs[*at].load), &troubles))
+    }
+
+    /// Pods and volumes moved, and how many rounds of evictions the busiest budget needs for all of them together.
+    fn effort(&self, victims: &[usize]) -> usize {
+        let mut moved = 0;
+        let mut pods_by_budget = HashMap::<usize, usize>::new();
+        for load in victims.iter().map(|at| &self.costs[*at].load) {
+            moved += load.pods * POD_WEIGHT + load.volumes;
+            for budget in &load.budgets {
+                *pods_by_budget.entry(*budget).or_default() += 1;
+            }
+        }
+        let rounds = pods_by_budget.into_iter().map(|(budget, pods)| {
+            let budget = self.model.budget(budget);
+            let at_once = usize::try_from(budget.expected.saturating_sub(budget.desired)).unwrap_or(0);
+            pods.div_ceil(at_once.max(1))
+        });
+        moved + ROUND_WEIGHT * rounds.max().unwrap_or(0)
+    }
+
+    fn zone_sizes(&self, without: &[usize]) -> BTreeMap<&'a str, usize> {
+        let mut sizes = BTreeMap::<&str, usize>::new();
+        for cost in self.costs {
+            *sizes.entry(cost.zone).or_default() += 1;
+        }
+        for at in without {
+            *sizes.entry(self.costs[*at].zone).or_default() -= 1;
+        }
+        sizes
+    }
+
+    fn best_of(&mut self, settled: &[usize], sets: Vec<Vec<usize>>) -> Result<Vec<usize>, Failure> {
+        let mut ranked = Vec::new();
+        for set in sets {
+            let all = [settled, &set].concat();
+            let least_harm: usize = all.iter().map(|at| self.own_harm[*at]).sum();
+            let imbalance: usize = self.zone_sizes(&all).values().map(|size| size * size).sum();
+            ranked.push((least_harm, imbalance, self.effort(&all), set));
+        }
+        ranked.sort_unstable();
+        // A forecast is the dear part, so they are made in that order, and only until no later set can win.
+        let mut best = None;
+        for (least_harm, imbalance, effort, set) in ranked {
+            let mut rank = (least_harm, imbalance, effort, set);
+            if best.as_ref().is_some_and(|best| *best <= rank) {
+                break;
+            }
+            rank.0 = self.weigh(&[settled, &rank.3].concat())?.total.max(least_harm);
+            if best.as_ref().is_none_or(|best| rank < *best) {
+                best = Some(rank);
+            }
+        }
+        Ok(best.map(|(.., set)| set).unwrap_or_default())
+    }
+
+    fn one_by_one(&mut self, settled: &[usize], candidates: &[usize], count: usize) -> Result<Vec<usize>, Failure> {
+        let mut queues = BTreeMap::<&str, BinaryHeap<Reverse<Queued>>>::new();
+        for &machine in candidates {
+            let queued = Queued {
+                harm: self.own_harm[machine],
+                effort: self.effort(&[machine]),
+                machine,
+                requeues: 0,
+            };
+            queues.entry(self.costs[machine].zone).or_default().push(Reverse(queued));
+        }
+        let mut sizes = self.zone_sizes(settled);
+        let start = self.forecaster.remove(&nodes_of(self.costs, settled))?;
+        let mut chosen = Vec::new();
+        while chosen.len() < count {
+            let heads = queues.iter().filter_map(|(zone, queue)| Some((*zone, queue.peek()?.0)));
+            let Some((zone, next)) = heads.min_by_key(|(zone, head)| (head.harm, Reverse(sizes[zone]), *head)) else {
+                break;
+            };
+            let queue = queues.entry(zone).or_default();
+            queue.pop();
+            let trial = self.forecaster.remove(&nodes_of(self.costs, &[next.machine]))?;
+            let harm = harms::weigh([&self.costs[next.machine].load], &trial.troubles).total;
+            if harm > next.harm && next.requeues < MOST_REQUEUES {
+                self.forecaster.take_back(trial);
+                queue.push(Reverse(Queued { harm, requeues: next.requeues + 1, ..next }));
+            } else {
+                *sizes.entry(zone).or_default() -= 1;
+                chosen.push(next.machine);
+            }
+        }
+        self.forecaster.take_back(start);
+        Ok(chosen)
+    }
 }
 
 /// None if there are too many, or they are too large to compare.
@@ -81,80 +173,4 @@ fn subsets(items: &[usize], count: usize) -> Option<Vec<Vec<usize>>> {
         sets.extend(with);
     }
     Some(sets)
-}
-
-fn best_of(model: &Model, settled: &[usize], mut sets: Vec<Vec<usize>>) -> Vec<usize> {
-    let harmful = |set: &[usize]| set.iter().filter(|at| is_harmful(model, **at)).count();
-    sets.sort_by_cached_key(|set| {
-        let all = [settled, set].concat();
-        (
-            harmful(set),
-            zone_sizes(model, &all)
-                .values()
-                .map(|size| size * size)
-                .sum::<usize>(),
-            effort(model, &all),
-            set.clone(),
-        )
-    });
-    // Packing is the dear part, so it is done in that order, and only until no later set can win.
-    let (mut packing, mut best) = (Packing::new(model), None::<(usize, Vec<usize>)>);
-    for set in sets {
-        if best
-            .as_ref()
-            .is_some_and(|(harm, _)| *harm <= harmful(&set))
-        {
-            break;
-        }
-        let outcome = packing.remove(&[settled, &set].concat());
-        let harm = harmful(&set) + outcome.stranded.len();
-        packing.undo(outcome);
-        if best.as_ref().is_none_or(|(least, _)| harm < *least) {
-            best = Some((harm, set));
-        }
-    }
-    best.map(|(_, set)| set).unwrap_or_default()
-}
-
-fn one_by_one(model: &Model, settled: &[usize], candidates: &[usize], count: usize) -> Vec<usize> {
-    let mut ranked: Vec<_> = candidates
-        .iter()
-        .map(|at| (effort(model, &[*at]), *at))
-        .collect();
-    ranked.sort_unstable();
-    let (mut packing, mut sizes, mut chosen) =
-        (Packing::new(model), zone_sizes(model, settled), Vec::new());
-    packing.remove(settled);
-    // Each pass accepts more: first nobody is hurt, then a Machine's own harms, then stranded pods too.
-    for (allows_harm, allows_stranding) in [(false, false), (true, false), (true, true)] {
-        let mut queues = BTreeMap::<&str, VecDeque<(usize, usize)>>::new();
-        for entry in ranked
-            .iter()
-            .filter(|(_, at)| allows_harm || !is_harmful(model, *at))
-        {
-            queues
-                .entry(model.costs[entry.1].zone)
-                .or_default()
-                .push_back(*entry);
-        }
-        while chosen.len() < count {
-            let fullest = queues
-                .iter_mut()
-                .filter(|(_, queue)| !queue.is_empty())
-                .min_by_key(|(zone, queue)| (Reverse(sizes[*zone]), queue[0]));
-            let Some((_, at)) = fullest.and_then(|(_, queue)| queue.pop_front()) else {
-                break;
-            };
-            let outcome = packing.remove(&[at]);
-            if outcome.stranded.is_empty() || allows_stranding {
-                *sizes.entry(model.costs[at].zone).or_default() -= 1;
-                chosen.push(at);
-            } else {
-                packing.undo(outcome);
-            }
-        }
-        chosen.sort_unstable();
-        ranked.retain(|(_, at)| chosen.binary_search(at).is_err());
-    }
-    chosen
 }

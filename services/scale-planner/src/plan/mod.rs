@@ -1,164 +1,153 @@
 //! Which Machines go, as a pure function. The order is total and ends with the name.
 
-mod costs;
-mod fit;
+mod candidate;
+mod harms;
 mod least_disruption;
-mod packing;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 
+pub(crate) use candidate::{Candidate, deletion_order};
 use jiff::Timestamp;
-use kube::ResourceExt;
+use offramp::Failure;
 use offramp::scale_planner::v1::{Plan, Strategy, Victim, VictimReason, Zone};
-use offramp_kinds::capi::{DELETE_MACHINE, Machine};
-use offramp_kinds::{creation_time, is_deleting, marks};
+use offramp_forecast::{Forecaster, Load, Model, NodeId, Pace, unknowns};
 
-use self::costs::Model;
 use crate::Snapshot;
+use crate::snapshot::WorkloadCluster;
 
-const MAX_HARMS: usize = 20;
-const NOT_MODELLED: &str = "Not modelled: pod affinity and anti-affinity, topology spread, host ports, volume limits, preemption, and new Nodes.";
+/// A candidate as the workload cluster shows it.
+struct Cost<'a> {
+    zone: &'a str,
+    node: Option<NodeId>,
+    load: Load,
+}
+
+/// What the request asks for.
+#[derive(Clone, Copy)]
+struct Wish {
+    surplus: usize,
+    strategy: Strategy,
+    now: Timestamp,
+}
 
 pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Timestamp) -> Plan {
-    let mut machines: Vec<&Machine> = snapshot.machines.iter().collect();
-    machines.sort_by_key(|machine| &machine.metadata.name);
-    let model = snapshot
-        .workload
-        .as_ref()
-        .map(|workload| Model::new(&machines, workload));
-    let (strategy, note) = match (strategy, &model) {
-        (Strategy::Unspecified | Strategy::LeastDisruption, Ok(_)) => {
-            (Strategy::LeastDisruption, NOT_MODELLED.to_owned())
-        }
-        (Strategy::Unspecified | Strategy::LeastDisruption, Err(why)) => (
-            snapshot.own_strategy,
-            format!(
-                "The set's own deletion order is used, because the workload cluster cannot be read: {why}"
-            ),
-        ),
-        (chosen, Ok(_)) => (chosen, NOT_MODELLED.to_owned()),
-        (chosen, Err(why)) => (
-            chosen,
-            format!("Pods are not shown, because the workload cluster cannot be read: {why}"),
-        ),
+    let mut candidates: Vec<&Candidate> = snapshot.candidates.iter().collect();
+    candidates.sort_by_key(|candidate| &candidate.name);
+    let wish = Wish {
+        surplus: candidates.len().saturating_sub(replicas),
+        strategy: match strategy {
+            Strategy::Unspecified => Strategy::LeastDisruption,
+            chosen => chosen,
+        },
+        now,
     };
-
-    let reasons: Vec<_> = machines
-        .iter()
-        .map(|machine| reason(machine, snapshot.current_plan.as_deref()))
-        .collect();
-    let priorities: Vec<f64> = machines
-        .iter()
-        .zip(&reasons)
-        .map(|(machine, reason)| priority(machine, *reason, strategy, now))
-        .collect();
-    let mut order: Vec<usize> = (0..machines.len()).collect();
-    order.sort_by(|a, b| priorities[*b].total_cmp(&priorities[*a]));
-    let surplus = machines.len().saturating_sub(replicas);
-    let zones: Vec<&str> = machines
-        .iter()
-        .enumerate()
-        .map(|(at, machine)| {
-            model
-                .as_ref()
-                .map_or(machine.spec.failure_domain.as_str(), |it| it.costs[at].zone)
-        })
-        .collect();
-
-    let settled = order
-        .iter()
-        .take_while(|at| reasons[**at] != VictimReason::ChosenByStrategy)
-        .count();
-    let chosen = match &model {
-        Ok(model) if strategy == Strategy::LeastDisruption && settled < surplus => {
-            least_disruption::choose(
-                model,
-                &order[..settled],
-                &order[settled..],
-                surplus - settled,
-            )
-        }
-        _ => order[..surplus].to_vec(),
+    let why_blind = match &snapshot.workload {
+        Ok(workload) => match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, wish) {
+            Ok(plan) => return plan,
+            Err(failure) => failure.message,
+        },
+        Err(why) => why.clone(),
     };
+    blind_plan(&candidates, snapshot.own_strategy, wish, &why_blind)
+}
 
-    let mut harms = model
-        .as_ref()
-        .map(|model| model.harms(&chosen))
-        .unwrap_or_default();
-    let victim = |at: &usize| {
-        let (machine, cost) = (
-            machines[*at],
-            model.as_ref().ok().map(|model| &model.costs[*at]),
-        );
-        let number = |count: Option<usize>| count.unwrap_or(0).try_into().unwrap_or(u32::MAX);
-        Victim {
-            machine: machine.name_any(),
-            node: machine.node_name().unwrap_or_default().to_owned(),
-            zone: zones[*at].to_owned(),
-            reason: reasons[*at].into(),
-            pods_moved: number(cost.map(|cost| cost.pods.len())),
-            volumes_moved: number(cost.map(|cost| cost.volumes)),
-            harms: harms
-                .remove(at)
-                .unwrap_or_default()
-                .into_iter()
-                .take(MAX_HARMS)
-                .collect(),
-        }
+fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, wish: Wish, why: &str) -> Plan {
+    let (strategy, consequence) = match wish.strategy {
+        Strategy::LeastDisruption => (own_strategy, "The set's own deletion order is used"),
+        chosen => (chosen, "Pods are not shown"),
     };
+    let chosen = &deletion_order(candidates, strategy, wish.now)[..wish.surplus];
+    let zones: Vec<&str> = candidates.iter().map(|it| it.failure_domain.as_str()).collect();
     Plan {
-        victims: chosen.iter().map(victim).collect(),
-        zones: zone_counts(&zones, &chosen),
+        victims: chosen.iter().map(|at| victim(candidates[*at], zones[*at])).collect(),
+        zones: zone_counts(&zones, chosen),
         strategy: strategy.into(),
-        notes: vec![note],
+        notes: vec![format!("{consequence}, because the workload cluster cannot be read: {why}")],
+        blind: Some(true),
     }
 }
 
-fn reason(machine: &Machine, current_plan: Option<&str>) -> VictimReason {
-    let annotations = machine.annotations();
-    let failing = |type_| {
-        machine
-            .condition(type_)
-            .is_some_and(|condition| condition.status == "False")
+fn informed_plan(
+    candidates: &[&Candidate],
+    workload: &WorkloadCluster,
+    leaving_elsewhere: &[String],
+    wish: Wish,
+) -> Result<Plan, Failure> {
+    let objects = &workload.survey.snapshot;
+    let model = Model::new(objects, |node| workload.styles.of(node), &[])?;
+    let costs: Vec<_> = candidates.iter().map(|candidate| cost(candidate, &model)).collect();
+    let order = deletion_order(candidates, wish.strategy, wish.now);
+
+    // Marked Machines that this scale-down does not reach are no room either: the next one takes them.
+    let is_marked = |at: &&usize| candidates[**at].reason <= VictimReason::MarkedByPerson;
+    let mut leaving = nodes_of(&costs, order[wish.surplus..].iter().filter(is_marked));
+    leaving.extend(leaving_elsewhere.iter().filter_map(|name| model.node_named(name)));
+    leaving.sort_unstable();
+    leaving.dedup();
+    let mut forecaster = Forecaster::new(&model);
+    forecaster.remove(&leaving)?;
+
+    let is_settled = |at: &&usize| candidates[**at].reason != VictimReason::ChosenByStrategy;
+    let (settled, free) = order.split_at(order.iter().take_while(is_settled).count());
+    let chosen = if wish.strategy == Strategy::LeastDisruption && settled.len() < wish.surplus {
+        least_disruption::choose(&model, &mut forecaster, &costs, settled, free, wish.surplus - settled.len())?
+    } else {
+        order[..wish.surplus].to_vec()
     };
-    let updating = annotations
-        .contains_key("in-place-updates.internal.cluster.x-k8s.io/update-in-progress")
-        || annotations
-            .get("runtime.cluster.x-k8s.io/pending-hooks")
-            .is_some_and(|hooks| hooks.split(',').any(|hook| hook == "UpdateMachine"));
-    match marks::plan_mark(machine) {
-        _ if is_deleting(machine) => VictimReason::AlreadyDeleting,
-        None if annotations.contains_key(DELETE_MACHINE) => VictimReason::MarkedByPerson,
-        Some(mark) if Some(mark) == current_plan => VictimReason::MarkedByEarlierPlan,
-        _ if updating => VictimReason::UpdatingInPlace,
-        _ if machine.node_name().is_none()
-            || failing("NodeHealthy")
-            || failing("HealthCheckSucceeded") =>
-        {
-            VictimReason::Unhealthy
-        }
-        _ => VictimReason::ChosenByStrategy,
+
+    let nodes = nodes_of(&costs, &chosen);
+    let mut harms = harms::by_node(&model, &nodes, &forecaster.foresee(&nodes, Pace::Together)?);
+    let number = |count: usize| count.try_into().unwrap_or(u32::MAX);
+    let mut victims = Vec::new();
+    for &at in &chosen {
+        let Cost { zone, node, load } = &costs[at];
+        victims.push(Victim {
+            pods_moved: number(load.pods),
+            volumes_moved: number(load.volumes),
+            harms: node.and_then(|node| harms.remove(&node)).unwrap_or_default(),
+            ..victim(candidates[at], zone)
+        });
+    }
+    let unread = objects.unread.iter().map(|what| format!("Not read: {what}"));
+    Ok(Plan {
+        victims,
+        zones: zone_counts(&costs.iter().map(|cost| cost.zone).collect::<Vec<_>>(), &chosen),
+        strategy: wish.strategy.into(),
+        notes: unread.chain(unknowns(&model, &nodes)).collect(),
+        blind: Some(false),
+    })
+}
+
+fn cost<'a>(candidate: &'a Candidate, model: &'a Model) -> Cost<'a> {
+    let node = model.node_named(&candidate.node);
+    let zone = match candidate.failure_domain.as_str() {
+        "" => node.and_then(|node| model.zone(node)).unwrap_or_default(),
+        domain => domain,
+    };
+    Cost {
+        zone,
+        node,
+        load: node.map(|node| model.load(node)).unwrap_or_default(),
     }
 }
 
-/// Cluster API's own scale, with a step added for offramp's marks.
-fn priority(machine: &Machine, reason: VictimReason, strategy: Strategy, now: Timestamp) -> f64 {
-    const TEN_DAYS: f64 = 864_000.0;
-    let age = creation_time(machine).map_or(0.0, |created| {
-        now.duration_since(created).as_secs_f64().max(0.0)
-    });
-    let oldness = 50.0 * (1.0 - (-age / TEN_DAYS).exp());
-    match (reason, strategy) {
-        (VictimReason::AlreadyDeleting, _) => 100.0,
-        (VictimReason::MarkedByPerson, _) => 80.0,
-        (VictimReason::MarkedByEarlierPlan, _) => 78.0,
-        (VictimReason::UpdatingInPlace, _) => 75.0,
-        (VictimReason::Unhealthy, _) => 50.0,
-        (_, Strategy::Oldest) => oldness,
-        (_, Strategy::Newest) => 50.0 - oldness,
-        _ => 20.0,
+/// Sorted, so that a set of Machines has one forecast, in whatever order they were chosen.
+fn nodes_of<'a>(costs: &[Cost], machines: impl IntoIterator<Item = &'a usize>) -> Vec<NodeId> {
+    let mut nodes: Vec<_> = machines.into_iter().filter_map(|at| costs[*at].node).collect();
+    nodes.sort_unstable();
+    nodes.dedup();
+    nodes
+}
+
+fn victim(candidate: &Candidate, zone: &str) -> Victim {
+    Victim {
+        machine: candidate.name.clone(),
+        node: candidate.node.clone(),
+        zone: zone.to_owned(),
+        reason: candidate.reason.into(),
+        ..Victim::default()
     }
 }
 

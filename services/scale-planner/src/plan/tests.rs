@@ -1,6 +1,9 @@
 use std::collections::BTreeSet;
 
 use offramp::scale_planner::v1::{self as api, HarmKind, Strategy};
+use offramp_clusters::SnapshotMemory;
+use offramp_forecast::ZONE;
+use offramp_kinds::capi::DELETE_MACHINE;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 use serde_json::{Value, json};
@@ -35,7 +38,7 @@ impl Cluster {
                 .push(json!({"metadata": {"name": name}, "status": {"nodeRef": {"name": name}}}));
             let status = json!({"allocatable": {"cpu": "4", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}]});
             cluster.nodes.push(
-                json!({"metadata": {"name": name, "labels": {fit::ZONE: zone}}, "status": status}),
+                json!({"metadata": {"name": name, "labels": {ZONE: zone}}, "status": status}),
             );
             cluster.pods.extend((0..*pods).map(|index| json!({
                 "metadata": {"name": format!("{name}-{index}"), "namespace": "n", "labels": {"on": name}, "ownerReferences": [{"apiVersion": "v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true}]},
@@ -63,7 +66,7 @@ impl Cluster {
             persistent_volumes,
         };
         plan(
-            &Snapshot::decode(&sent).unwrap(),
+            &Snapshot::decode(&sent, &SnapshotMemory::unlimited()).unwrap(),
             replicas,
             strategy,
             NOW.parse().unwrap(),
@@ -101,7 +104,7 @@ fn the_fullest_zone_gives_up_a_machine() {
 
 #[test]
 fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
-    let in_zone_b = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": fit::ZONE, "operator": "In", "values": ["b"]}]}]});
+    let in_zone_b = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}]});
     type Arrange<'a> = &'a dyn Fn(&mut Cluster);
     let cases: [(HarmKind, Arrange); 9] = [
         (HarmKind::BlocksDrain, &|it| {
@@ -128,7 +131,7 @@ fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
             it.pods[0]["metadata"]["ownerReferences"] = json!([])
         }),
         (HarmKind::Stranded, &|it| {
-            it.pods[0]["spec"]["nodeSelector"] = json!({fit::ZONE: "b"})
+            it.pods[0]["spec"]["nodeSelector"] = json!({ZONE: "b"})
         }),
         (
             HarmKind::Stranded,
@@ -196,7 +199,7 @@ fn without_the_workload_cluster_the_sets_own_order_is_used() {
         &Snapshot::decode(&api::Snapshot {
             machines,
             ..Default::default()
-        })
+        }, &SnapshotMemory::unlimited())
         .unwrap(),
         1,
         Strategy::Unspecified,

@@ -85,7 +85,7 @@ impl Reporter<'_> {
         if self.model.pods[pod].surge.is_none() {
             steps.push(format!("drain with kubectl offramp drain, or label the Cluster {}=manage", marks::MODE));
         }
-        (true, steps.join(", and "))
+        (true, steps.join(" and "))
     }
 
     /// `maxUnavailable` needs a controller that Kubernetes can ask for the count of replicas.

@@ -122,8 +122,8 @@ impl Snapshot {
             + self.topology_keys.bytes
     }
 
-    pub fn has_nodes(&self) -> bool {
-        !self.nodes.is_empty()
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
+        self.nodes.iter().map(|node| node.name.as_str())
     }
 
     pub fn add_node(&mut self, node: core::Node) {

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::ObjectMeta;
 use serde::{Deserialize, Serialize};
 
@@ -20,6 +21,29 @@ pub struct PoolSpec {
     pub cluster_name: String,
     pub replicas: i32,
     pub deletion: PoolDeletion,
+    /// A MachineDeployment's.
+    pub rollout: PoolRollout,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct PoolRollout {
+    pub strategy: RolloutStrategy,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RolloutStrategy {
+    #[serde(rename = "type")]
+    pub type_: String,
+    pub rolling_update: RollingUpdate,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct RollingUpdate {
+    pub max_surge: Option<IntOrString>,
+    pub max_unavailable: Option<IntOrString>,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -265,6 +265,7 @@ impl Removal {
             server_dry_run: false,
             target_from_machine: true,
             without_surge: terms.is_none(),
+            skip_forecast: true,
         };
         Call::Preview {
             request: Box::new(request),

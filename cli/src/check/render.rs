@@ -1,0 +1,105 @@
+//! How the answer of `check` looks: the details first, and the table last, where a terminal leaves it in view.
+
+use offramp::text;
+
+use super::report::{ClusterReport, Finding, Outcome, Report};
+use crate::page::Page;
+
+const FINDINGS_SHOWN: usize = 50;
+const NODES_SHOWN: usize = 3;
+
+pub(super) fn outcome(outcome: Outcome) -> &'static str {
+    match outcome {
+        Outcome::Clean => "clean",
+        Outcome::Hurts => "hurts",
+        Outcome::Blocks => "blocks",
+        Outcome::NotChecked => "not checked",
+    }
+}
+
+pub(super) fn report(page: &mut Page, report: &Report) {
+    let checked: Vec<_> = report.clusters.iter().filter(|it| !it.notes.is_empty()).collect();
+    let mut shared_notes: Vec<&String> = checked.first().into_iter().flat_map(|it| &it.notes).collect();
+    shared_notes.retain(|note| checked.iter().all(|cluster| cluster.notes.contains(note)));
+    for cluster in &report.clusters {
+        details(page, cluster, &shared_notes);
+    }
+    page.gap();
+    for note in shared_notes {
+        page.hanging("Note: ", note);
+    }
+    page.gap();
+    let rows: Vec<_> = report.clusters.iter().map(row).collect();
+    page.table(&["CLUSTER", "NODES", "BLOCKED NODES", "BLOCKS", "HURTS", "RESULT"], &rows);
+}
+
+fn name(cluster: &ClusterReport) -> String {
+    match (cluster.cluster.as_str(), cluster.machine_deployment.as_str()) {
+        ("", _) => "this cluster".to_owned(),
+        (name, "") => name.to_owned(),
+        (name, deployment) => format!("{name} ({deployment})"),
+    }
+}
+
+fn row(cluster: &ClusterReport) -> Vec<String> {
+    let is_unknown = cluster.result == Outcome::NotChecked && cluster.node_count == 0;
+    let counts = [cluster.node_count, cluster.blocked_node_count, cluster.blocks, cluster.hurts];
+    let mut row = vec![name(cluster)];
+    row.extend(counts.map(|count| if is_unknown { "-".to_owned() } else { count.to_string() }));
+    row.push(outcome(cluster.result).to_owned());
+    row
+}
+
+fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
+    let own_notes: Vec<_> = cluster.notes.iter().filter(|note| !shared_notes.contains(note)).collect();
+    if cluster.result == Outcome::Clean && cluster.rollout.is_none() && own_notes.is_empty() {
+        return;
+    }
+    page.gap();
+    match &cluster.rollout {
+        Some(rollout) => page.line(&format!(
+            "{}: {}, maxSurge {}, maxUnavailable {}",
+            name(cluster),
+            text::count(rollout.replicas as usize, "replica"),
+            rollout.max_surge,
+            rollout.max_unavailable
+        )),
+        None => page.line(&format!("{}:", name(cluster))),
+    }
+    for error in &cluster.errors {
+        page.hanging("  Not checked: ", error);
+    }
+    for one in cluster.findings.iter().take(FINDINGS_SHOWN) {
+        finding(page, one);
+    }
+    let count = cluster.blocks as usize + cluster.hurts as usize;
+    if count > FINDINGS_SHOWN {
+        page.hanging("  ", &format!("and {} more; see -o json", count - FINDINGS_SHOWN));
+    }
+    for note in own_notes {
+        page.hanging("  Note: ", note);
+    }
+}
+
+fn finding(page: &mut Page, finding: &Finding) {
+    let workload = &finding.workload;
+    let lead = format!("  {} ", outcome(finding.severity).to_uppercase());
+    page.hanging(&lead, &format!("{}: {} {}/{}", finding.cause, workload.kind, workload.namespace, workload.name));
+    let shown = &finding.nodes[..finding.nodes.len().min(NODES_SHOWN)];
+    let nodes = match (finding.node_count as usize).saturating_sub(shown.len()) {
+        0 => shown.join(", "),
+        more => format!("{} and {more} more", shown.join(", ")),
+    };
+    page.hanging("    on:     ", &nodes);
+    page.hanging("    why:    ", &finding.message);
+    if !finding.doubt.is_empty() {
+        page.hanging("    doubt:  ", &finding.doubt);
+    }
+    page.hanging("    remedy: ", &finding.remedy);
+    let surge = match (finding.surge_cures, finding.about_surge.as_str()) {
+        (true, how) => format!("cures it: {how}"),
+        (false, "") => "no cure".to_owned(),
+        (false, why) => format!("no cure, because {why}"),
+    };
+    page.hanging("    surge:  ", &surge);
+}

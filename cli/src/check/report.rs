@@ -1,0 +1,170 @@
+//! The answer of `check` as data. Pipelines depend on it: fields are only ever added, and none is left out for
+//! being empty, false or zero.
+
+use offramp::scale_planner::v1::{self as api, Cause, CheckRequest, CheckResponse, Severity};
+use offramp::{Failure, ObjectRef};
+use serde::Serialize;
+
+#[derive(Serialize)]
+pub(super) struct Report {
+    /// The worst of the clusters'.
+    pub result: Outcome,
+    pub clusters: Vec<ClusterReport>,
+}
+
+/// From best to worst.
+#[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) enum Outcome {
+    Clean,
+    Hurts,
+    Blocks,
+    #[default]
+    NotChecked,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct ClusterReport {
+    /// Empty for the kubeconfig's own cluster.
+    pub cluster: String,
+    pub machine_deployment: String,
+    pub result: Outcome,
+    pub node_count: u32,
+    pub blocked_node_count: u32,
+    pub blocks: u32,
+    pub hurts: u32,
+    pub rollout: Option<Rollout>,
+    pub findings: Vec<Finding>,
+    pub notes: Vec<String>,
+    /// What could not be checked, and why.
+    pub errors: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Rollout {
+    pub replicas: u32,
+    pub max_surge: u32,
+    pub max_unavailable: u32,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct Finding {
+    pub severity: Outcome,
+    pub cause: &'static str,
+    pub workload: Object,
+    pub related: Vec<Object>,
+    pub message: String,
+    pub remedy: String,
+    pub nodes: Vec<String>,
+    pub node_count: u32,
+    pub pods: Vec<String>,
+    pub pod_count: u32,
+    pub surge_cures: bool,
+    pub about_surge: String,
+    pub doubt: String,
+}
+
+#[derive(Serialize)]
+pub(super) struct Object {
+    pub kind: String,
+    pub namespace: String,
+    pub name: String,
+}
+
+impl Report {
+    pub(super) fn new(clusters: Vec<ClusterReport>) -> Self {
+        let worst = clusters.iter().map(|cluster| cluster.result).max();
+        Self { result: worst.unwrap_or_default(), clusters }
+    }
+}
+
+impl ClusterReport {
+    pub(super) fn new(request: &CheckRequest, answer: Result<CheckResponse, Failure>) -> Self {
+        let answer = answer.unwrap_or_else(|failure| {
+            let error = match failure.remedy.as_str() {
+                "" => failure.message,
+                remedy => format!("{}. {remedy}", failure.message.trim_end_matches('.')),
+            };
+            CheckResponse { unchecked: vec![error], ..CheckResponse::default() }
+        });
+        let result = if !answer.unchecked.is_empty() {
+            Outcome::NotChecked
+        } else if answer.blocks > 0 {
+            Outcome::Blocks
+        } else if answer.hurts > 0 {
+            Outcome::Hurts
+        } else {
+            Outcome::Clean
+        };
+        Self {
+            cluster: request.cluster.as_ref().map(ToString::to_string).unwrap_or_default(),
+            machine_deployment: request.machine_deployment.clone(),
+            result,
+            node_count: answer.node_count,
+            blocked_node_count: answer.blocked_node_count,
+            blocks: answer.blocks,
+            hurts: answer.hurts,
+            rollout: answer.rollout.map(|rollout| Rollout {
+                replicas: rollout.replicas,
+                max_surge: rollout.max_surge,
+                max_unavailable: rollout.max_unavailable,
+            }),
+            findings: answer.findings.into_iter().map(Finding::from).collect(),
+            notes: answer.notes,
+            errors: answer.unchecked,
+        }
+    }
+}
+
+impl From<api::Finding> for Finding {
+    fn from(finding: api::Finding) -> Self {
+        Self {
+            severity: match finding.severity() {
+                Severity::Hurts => Outcome::Hurts,
+                Severity::Blocks | Severity::Unspecified => Outcome::Blocks,
+            },
+            cause: name_of(finding.cause()),
+            workload: finding.workload.unwrap_or_default().into(),
+            related: finding.related.into_iter().map(Object::from).collect(),
+            message: finding.message,
+            remedy: finding.remedy,
+            nodes: finding.nodes,
+            node_count: finding.node_count,
+            pods: finding.pods,
+            pod_count: finding.pod_count,
+            surge_cures: finding.surge_cures,
+            about_surge: finding.about_surge,
+            doubt: finding.doubt,
+        }
+    }
+}
+
+impl From<ObjectRef> for Object {
+    fn from(ObjectRef { kind, namespace, name }: ObjectRef) -> Self {
+        Self { kind, namespace, name }
+    }
+}
+
+fn name_of(cause: Cause) -> &'static str {
+    match cause {
+        // The service is newer than this program.
+        Cause::Unspecified => "Other",
+        Cause::BudgetNeverAllows => "BudgetNeverAllows",
+        Cause::SeveralBudgets => "SeveralBudgets",
+        Cause::BrokenWorkload => "BrokenWorkload",
+        Cause::NoRoom => "NoRoom",
+        Cause::WebhookDown => "WebhookDown",
+        Cause::WaitsForEver => "WaitsForEver",
+        Cause::StuckTerminating => "StuckTerminating",
+        Cause::SingleReplica => "SingleReplica",
+        Cause::AllReplicasAtOnce => "AllReplicasAtOnce",
+        Cause::BarePod => "BarePod",
+        Cause::LocalData => "LocalData",
+        Cause::RunningJob => "RunningJob",
+        Cause::WaitsForNewNode => "WaitsForNewNode",
+        Cause::HeldByOperator => "HeldByOperator",
+    }
+}

@@ -1,0 +1,191 @@
+//! Reading a whole workload cluster for a forecast, a page at a time. Never from a cache.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
+use kube::api::{ListParams, ObjectList};
+use kube::core::{ListMeta, Request};
+use kube::{Client, Resource};
+use offramp::{ErrorReason, Failure};
+use offramp_forecast::{ListedPod, Snapshot};
+use offramp_kinds::api::{Readable, list_in_pages};
+use offramp_kinds::{Decoded, reference};
+use parking_lot::Mutex;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use tokio::time::Instant;
+
+use crate::{Reservation, SnapshotMemory, ask, ask_management};
+
+const PAGE: u32 = 500;
+/// A page that keeps failing is given up after this long. A large cluster may take any time as a whole.
+const PATIENCE: Duration = Duration::from_secs(20);
+const FIRST_PAUSE: Duration = Duration::from_millis(250);
+const MOST_UNREAD: usize = 10;
+
+/// A snapshot, and the memory that is reserved for it.
+pub struct Survey {
+    pub snapshot: Snapshot,
+    reservation: Reservation,
+}
+
+#[derive(Deserialize)]
+struct Page<Item> {
+    metadata: ListMeta,
+    items: Option<Vec<Item>>,
+}
+
+impl Survey {
+    pub fn empty(memory: &SnapshotMemory) -> Result<Self, Failure> {
+        Ok(Self {
+            reservation: memory.reserve()?,
+            snapshot: Snapshot::new(Timestamp::now()),
+        })
+    }
+
+    /// To be called as objects are added. After an error, no more may be.
+    pub fn reserve_what_it_holds(&mut self) -> Result<(), Failure> {
+        self.reservation.grow_to(self.snapshot.bytes())
+    }
+
+    /// Nodes, pods and budgets are required. A missing right to anything else is noted in the snapshot's `unread`.
+    pub async fn read(client: &Client, memory: &SnapshotMemory) -> Result<Self, Failure> {
+        let reader = Reader {
+            client,
+            survey: Mutex::new(Self::empty(memory)?),
+        };
+        let add_pod = |snapshot: &mut Snapshot, pod: ListedPod| snapshot.add_pod(pod);
+        let webhooks_then_services = async {
+            tokio::try_join!(
+                reader.optional(Snapshot::add_validating_webhooks),
+                reader.optional(Snapshot::add_mutating_webhooks),
+            )?;
+            reader.optional(Snapshot::add_service).await
+        };
+        tokio::try_join!(
+            Box::pin(reader.required(Snapshot::add_node)),
+            Box::pin(reader.list::<Pod, _>(add_pod)),
+            Box::pin(reader.required(Snapshot::add_budget)),
+            Box::pin(reader.optional(Snapshot::add_volume)),
+            Box::pin(reader.optional(Snapshot::add_namespace)),
+            Box::pin(reader.optional(Snapshot::add_deployment)),
+            Box::pin(reader.optional(Snapshot::add_pod_autoscaler)),
+            Box::pin(reader.optional(Snapshot::add_network_policy)),
+            Box::pin(webhooks_then_services),
+        )?;
+        let mut survey = reader.survey.into_inner();
+        survey.snapshot.unread.sort();
+        Ok(survey)
+    }
+}
+
+struct Reader<'a> {
+    client: &'a Client,
+    survey: Mutex<Survey>,
+}
+
+impl Reader<'_> {
+    async fn optional<K: Readable + Default>(&self, add: fn(&mut Snapshot, K)) -> Result<(), Failure> {
+        match self.required(add).await {
+            Err(failure) if failure.reason == ErrorReason::MissingPermission => {
+                self.survey.lock().snapshot.unread.push(failure.message);
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    async fn required<K: Readable + Default>(&self, add: fn(&mut Snapshot, K)) -> Result<(), Failure> {
+        let add_decoded = |snapshot: &mut Snapshot, decoded: Decoded<K>| {
+            if decoded.error.is_some() && snapshot.unread.len() < MOST_UNREAD {
+                snapshot.unread.push(format!("{} cannot be decoded", reference(&decoded)));
+            }
+            add(snapshot, decoded.object);
+        };
+        self.list::<K, _>(add_decoded).await
+    }
+
+    /// Lists the kind `K`, and decodes each object as an `Item`.
+    async fn list<K: Readable, Item: DeserializeOwned>(&self, add: impl Fn(&mut Snapshot, Item)) -> Result<(), Failure> {
+        let doing = format!("listing {}", K::plural(&()));
+        let mut params = ListParams::default().limit(PAGE);
+        loop {
+            let read_page = || ask(&doing, self.page::<K, Item>(&params));
+            let page = with_repeats(read_page).await?;
+            let mut survey = self.survey.lock();
+            for item in page.items.into_iter().flatten() {
+                add(&mut survey.snapshot, item);
+            }
+            survey.reserve_what_it_holds()?;
+            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
+            if params.continue_token.is_none() {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn page<K: Readable, Item: DeserializeOwned>(&self, params: &ListParams) -> kube::Result<Page<Item>> {
+        let request = Request::new(K::url_path(&(), None)).list(params);
+        let text = self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
+        serde_json::from_str(&text).map_err(kube::Error::SerdeError)
+    }
+}
+
+/// Lists objects of the management cluster in the same way: in pages, with repeats, and without managed fields.
+pub async fn list_management<K: Readable>(api: &kube::Api<K>, labels: &str) -> Result<Vec<K>, Failure> {
+    let doing = &format!("listing {}s", K::kind(&()));
+    let read_page = |mut params: ListParams| async move {
+        params.label_selector = Some(labels.to_owned()).filter(|labels| !labels.is_empty());
+        with_repeats::<ObjectList<K>, _>(|| ask_management(doing, api.list(&params))).await
+    };
+    let trim = |mut object: K| {
+        object.meta_mut().managed_fields = None;
+        Some(object)
+    };
+    list_in_pages(read_page, trim).await
+}
+
+/// The client repeats a request that is turned away, for a few seconds. This also covers a broken connection, and
+/// an API server that restarts.
+async fn with_repeats<T, Read>(read: impl Fn() -> Read) -> Result<T, Failure>
+where
+    Read: Future<Output = Result<T, Failure>>,
+{
+    let deadline = Instant::now() + PATIENCE;
+    let mut pause = FIRST_PAUSE;
+    loop {
+        match read().await {
+            Err(failure) if failure.is_transient() && Instant::now() + pause < deadline => {
+                tokio::time::sleep(pause).await;
+                pause *= 2;
+            }
+            result => return result,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::cell::Cell;
+
+    use super::*;
+
+    #[tokio::test(start_paused = true)]
+    async fn only_a_failure_that_may_pass_is_repeated_and_not_for_ever() {
+        let cases = [
+            (ErrorReason::ApiUnreachable, 3, true, 4),
+            (ErrorReason::ApiError, 100, false, 7),
+            (ErrorReason::MissingPermission, 1, false, 1),
+        ];
+        for (reason, failures, succeeds, expected_tries) in cases {
+            let tries = Cell::new(0);
+            let read = || async {
+                tries.set(tries.get() + 1);
+                if tries.get() > failures { Ok(()) } else { Err(Failure::new(reason, "no")) }
+            };
+            assert_eq!(with_repeats(read).await.is_ok(), succeeds);
+            assert_eq!(tries.get(), expected_tries, "{reason:?}");
+        }
+    }
+}

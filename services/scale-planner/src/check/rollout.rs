@@ -1,0 +1,56 @@
+//! How many Machines a MachineDeployment's rollout adds, and takes away, at a time.
+
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use offramp::scale_planner::v1::Rollout;
+use offramp::{ErrorReason, Failure, ObjectRef};
+use offramp_kinds::capi::Pool;
+
+/// As Cluster API works them out: a percentage rounds up for `maxSurge`, and down for `maxUnavailable`.
+pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> {
+    let replicas = pool.spec.replicas.max(0).unsigned_abs();
+    let strategy = &pool.spec.rollout.strategy;
+    let resolve = |field: &str, limit: &IntOrString, rounding: u64| {
+        let resolved = match limit {
+            IntOrString::Int(count) => u32::try_from(*count).ok(),
+            IntOrString::String(text) => {
+                let percent = text.strip_suffix('%').and_then(|digits| digits.parse::<u32>().ok());
+                percent.and_then(|percent| ((u64::from(percent) * u64::from(replicas) + rounding) / 100).try_into().ok())
+            }
+        };
+        resolved.ok_or_else(|| {
+            let message = format!("the {field} of {name} is neither a count nor a percentage");
+            Failure::new(ErrorReason::InvalidConfiguration, message)
+        })
+    };
+    let update = &strategy.rolling_update;
+    let surge = resolve("maxSurge", update.max_surge.as_ref().unwrap_or(&IntOrString::Int(1)), 99)?;
+    let unavailable = resolve("maxUnavailable", update.max_unavailable.as_ref().unwrap_or(&IntOrString::Int(0)), 0)?;
+    // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone.
+    let goes_one_by_one = strategy.type_ == "OnDelete" || (surge == 0 && unavailable == 0);
+    let (max_surge, max_unavailable) = if goes_one_by_one { (0, 1) } else { (surge, unavailable) };
+    Ok(Rollout { replicas, max_surge, max_unavailable })
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn limits_are_those_of_cluster_api() {
+        let cases = [
+            (json!({}), Some((1, 0))),
+            (json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}), Some((3, 2))),
+            (json!({"rollingUpdate": {"maxSurge": 0, "maxUnavailable": "5%"}}), Some((0, 1))),
+            (json!({"type": "OnDelete"}), Some((0, 1))),
+            (json!({"rollingUpdate": {"maxSurge": "many"}}), None),
+            (json!({"rollingUpdate": {"maxUnavailable": -1}}), None),
+        ];
+        for (strategy, expected) in cases {
+            let pool = from_value(json!({"spec": {"replicas": 10, "rollout": {"strategy": strategy}}})).unwrap();
+            let found = limits(&ObjectRef::default(), &pool).ok();
+            assert_eq!(found.map(|it| (it.max_surge, it.max_unavailable)), expected, "{strategy}");
+        }
+    }
+}
