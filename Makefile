@@ -35,8 +35,9 @@ soak: build
 	OFFRAMP_SEEDS=1000000 cargo test --locked --workspace --test simulation
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
+	OFFRAMP_FORECASTS=60 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 
-# make bench ONLY=planner runs one group: drains, tight-budget, dead-node, slow-pods, slow-api, dry-run, mass-deletion, fleet, planner, teardown or leaks.
+# make bench ONLY=planner runs one group: drains, tight-budget, dead-node, slow-pods, slow-api, dry-run, mass-deletion, fleet, planner, large-cluster, teardown or leaks.
 bench: tools
 	cargo build --locked --workspace --release
 	$(CARGO_TARGET_DIR)/release/offramp-bench $(ONLY)

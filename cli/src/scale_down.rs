@@ -5,16 +5,17 @@ use std::time::Duration;
 use kube::Api;
 use offramp::client::ScalePlannerClient;
 use offramp::scale_planner::v1::{
-    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown, Victim, VictimReason,
+    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, PlanScaleDownResponse,
+    ScaleDown, Victim, VictimReason,
 };
 use offramp::{ClusterRef, ErrorReason, Failure, text};
 use offramp_clusters::{SnapshotMemory, ask};
 use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
 use offramp_scale_planner::{Planner, refusal_for_harm};
 
-use crate::session::{Session, split_kind};
 use crate::Ending;
 use crate::page::{self, Page};
+use crate::session::{Session, split_kind};
 
 /// It reads every pod of the cluster.
 const DEADLINE: Duration = Duration::from_secs(290);
@@ -69,13 +70,20 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let replicas = scale_down.replicas();
     let backend = match session.service().await? {
         Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
-        None => Backend::Local(Planner::new(session.workloads().await?.clone(), SnapshotMemory::unlimited())),
+        None => Backend::Local(Planner::new(
+            session.workloads().await?.clone(),
+            SnapshotMemory::unlimited(),
+        )),
     };
     if args.dry_run {
         return dry_run(&args, backend.plan(&scale_down, session).await?, session);
     }
     if args.fail_on_harm && matches!(backend, Backend::Remote(_)) {
-        let plan = backend.plan(&scale_down, session).await?.plan.unwrap_or_default();
+        let plan = backend
+            .plan(&scale_down, session)
+            .await?
+            .plan
+            .unwrap_or_default();
         if plan.blind.is_none() {
             let failure = Failure::invalid("the service is too old for --fail-on-harm");
             return Err(failure.with_remedy("Leave out --service.").into());
@@ -99,31 +107,49 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         format!("{} now has a count of {replicas}.", args.set)
     };
     warn_if_blind(answer.plan.as_ref());
-    session.show(&answer, |page, answer| render(page, answer.plan.as_ref(), &ending))?;
+    session.show(&answer, |page, answer| {
+        render(page, answer.plan.as_ref(), &ending)
+    })?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
 
-fn dry_run(args: &Args, mut answer: PlanScaleDownResponse, session: &Session) -> anyhow::Result<Ending> {
+fn dry_run(
+    args: &Args,
+    mut answer: PlanScaleDownResponse,
+    session: &Session,
+) -> anyhow::Result<Ending> {
     if args.fail_on_harm && answer.refusal.is_empty() {
-        answer.refusal = answer.plan.as_ref().and_then(refusal_for_harm).unwrap_or_default();
+        answer.refusal = answer
+            .plan
+            .as_ref()
+            .and_then(refusal_for_harm)
+            .unwrap_or_default();
     }
     let ending = match answer.refusal.as_str() {
         "" => "Nothing was changed.".to_owned(),
         refusal => format!("Nothing was changed. It would be refused: {refusal}"),
     };
     warn_if_blind(answer.plan.as_ref());
-    session.show(&answer, |page, answer| render(page, answer.plan.as_ref(), &ending))?;
+    session.show(&answer, |page, answer| {
+        render(page, answer.plan.as_ref(), &ending)
+    })?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
 
 fn warn_if_blind(plan: Option<&Plan>) {
     if plan.is_some_and(|plan| plan.blind() && !plan.victims.is_empty()) {
-        page::warn("warning: the workload cluster could not be read, so the plan knows of no pod and no harm");
+        page::warn(
+            "warning: the workload cluster could not be read, so the plan knows of no pod and no harm",
+        );
     }
 }
 
 impl Backend {
-    async fn plan(&self, scale_down: &ScaleDown, session: &Session) -> Result<PlanScaleDownResponse, Failure> {
+    async fn plan(
+        &self,
+        scale_down: &ScaleDown,
+        session: &Session,
+    ) -> Result<PlanScaleDownResponse, Failure> {
         let request = PlanScaleDownRequest {
             scale_down: Some(scale_down.clone()),
             snapshot: None,
@@ -140,7 +166,10 @@ impl Backend {
 async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)> {
     let (kind, name) = split_kind(&args.set);
     let kind = kind.ok_or_else(|| {
-        Failure::invalid(format!("{:?} is neither machineset/NAME nor machinedeployment/NAME", args.set))
+        Failure::invalid(format!(
+            "{:?} is neither machineset/NAME nor machinedeployment/NAME",
+            args.set
+        ))
     })?;
     text::check_name("the set's name", name)?;
     let found = match kind.as_str() {
@@ -152,10 +181,16 @@ async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)
     let (cluster, pool) = found.unzip();
     let (replicas, if_generation) = match (args.by, pool) {
         (Some(by), Some(pool)) if by > pool.spec.replicas => {
-            let message = format!("{} has a count of {}, so it cannot go down by {by}", args.set, pool.spec.replicas);
+            let message = format!(
+                "{} has a count of {}, so it cannot go down by {by}",
+                args.set, pool.spec.replicas
+            );
             return Err(Failure::invalid(message).into());
         }
-        (Some(by), Some(pool)) => (pool.spec.replicas - by, pool.metadata.generation.unwrap_or(0)),
+        (Some(by), Some(pool)) => (
+            pool.spec.replicas - by,
+            pool.metadata.generation.unwrap_or(0),
+        ),
         _ => (args.to.unwrap_or(0), 0),
     };
     let strategy = match args.strategy {
@@ -175,7 +210,10 @@ async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)
 }
 
 /// A set in the current namespace, and its Cluster.
-pub(crate) async fn read_pool<K: PoolKind>(name: &str, session: &Session) -> anyhow::Result<(ClusterRef, Pool)> {
+pub(crate) async fn read_pool<K: PoolKind>(
+    name: &str,
+    session: &Session,
+) -> anyhow::Result<(ClusterRef, Pool)> {
     let namespace = session.namespace().await?;
     let pool = ask(
         &format!("reading the {}", K::kind(&())),
@@ -188,7 +226,10 @@ pub(crate) async fn read_pool<K: PoolKind>(name: &str, session: &Session) -> any
             format!("{} {namespace}/{name} does not exist", K::kind(&())),
         )
     })?;
-    Ok((ClusterRef::new(namespace, &pool.spec.cluster_name), Pool::clone(&pool)))
+    Ok((
+        ClusterRef::new(namespace, &pool.spec.cluster_name),
+        Pool::clone(&pool),
+    ))
 }
 
 fn render(page: &mut Page, plan: Option<&Plan>, ending: &str) {

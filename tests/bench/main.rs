@@ -7,6 +7,7 @@
 
 mod drains;
 mod fleet;
+mod large_cluster;
 mod mass_deletion;
 mod planner;
 mod real_clusters;
@@ -22,9 +23,6 @@ struct Args {
     /// Runs of each program. A slow baseline runs once
     #[arg(long, default_value_t = 3)]
     runs: usize,
-    /// Plan one generated cluster of this many Machines, in a process of its own
-    #[arg(long, hide = true)]
-    plan_once: Option<usize>,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -38,20 +36,14 @@ enum Group {
     MassDeletion,
     Fleet,
     Planner,
+    LargeCluster,
     Teardown,
     Leaks,
 }
 
 #[tokio::main]
 async fn main() {
-    let Args {
-        groups,
-        runs,
-        plan_once,
-    } = Args::parse();
-    if let Some(machines) = plan_once {
-        return planner::plan_once(machines);
-    }
+    let Args { groups, runs } = Args::parse();
     for group in if groups.is_empty() {
         Group::value_variants()
     } else {
@@ -66,7 +58,8 @@ async fn main() {
             Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,
             Group::Fleet => fleet::run(runs).await,
-            Group::Planner => planner::run(runs).await,
+            Group::Planner => planner::run(),
+            Group::LargeCluster => large_cluster::run(runs).await,
             Group::Teardown => teardown::run(runs).await,
             Group::Leaks => teardown::leaks(runs).await,
         }

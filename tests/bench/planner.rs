@@ -1,14 +1,12 @@
-//! The scale-planner's choices beside Cluster API's policies and a brute-force optimum, and its cost at scale.
-
-use std::time::Instant;
+//! The scale-planner's choices beside Cluster API's policies and a brute-force optimum.
 
 use fastrand::Rng;
 use offramp::scale_planner::v1::{self as api, Strategy};
+use offramp_clusters::SnapshotMemory;
 use offramp_scale_planner::{Snapshot, plan};
-use offramp_tests::process::{command, memory_of};
 use serde_json::{Value, json};
 
-use crate::report::{at_most, heading, measure, median};
+use crate::report::{at_most, heading};
 
 const CLUSTERS: u64 = 200;
 
@@ -128,7 +126,7 @@ fn now() -> jiff::Timestamp {
     "2026-06-01T00:00:00Z".parse().unwrap()
 }
 
-pub async fn run(runs: usize) {
+pub fn run() {
     heading(&format!(
         "Scale-downs of {CLUSTERS} generated clusters, of 6 to 18 Machines"
     ));
@@ -147,7 +145,7 @@ pub async fn run(runs: usize) {
                 random.usize(1..=size / 3),
             );
             let victims = plan(
-                &Snapshot::decode(&cluster.snapshot()).unwrap(),
+                &Snapshot::decode(&cluster.snapshot(), &SnapshotMemory::unlimited()).unwrap(),
                 size - count,
                 strategy,
                 now(),
@@ -184,54 +182,4 @@ pub async fn run(runs: usize) {
             at_most("pods moved over the optimum, at worst", worst, 1.1);
         }
     }
-
-    heading("Planning a tenth of the Machines, with 30 pods on each");
-    let [tenth, full] = [at_scale(500, runs).await, at_scale(5000, runs).await];
-    at_most("growth in time", full[1] / tenth[1], 15.0);
-    at_most("growth in memory", full[2] / tenth[2], 15.0);
-    at_most("planning over decoding", full[1] / full[0], 1.0);
-}
-
-/// Seconds to decode, seconds to plan, and peak MiB.
-async fn at_scale(machines: usize, runs: usize) -> [f64; 3] {
-    let mut samples = Vec::<[f64; 3]>::new();
-    for _ in 0..runs {
-        let mut child = command(std::env::current_exe().unwrap());
-        child.arg(format!("--plan-once={machines}"));
-        samples.push(serde_json::from_str(&measure(child).await.1).unwrap());
-    }
-    let [decode, plan, memory] =
-        [0, 1, 2].map(|field| median(samples.iter().map(|sample| sample[field])));
-    println!(
-        "  {machines:5} Machines: decoding {decode:.3} s, planning {plan:.3} s, {memory:.0} MiB"
-    );
-    [decode, plan, memory]
-}
-
-pub fn plan_once(machines: usize) {
-    let (sent, started) = (
-        Cluster::generate(&mut Rng::with_seed(1), machines, 40, 25..36).snapshot(),
-        Instant::now(),
-    );
-    let snapshot = Snapshot::decode(&sent).unwrap();
-    let decoded = started.elapsed();
-    assert_eq!(
-        plan(
-            &snapshot,
-            machines * 9 / 10,
-            Strategy::LeastDisruption,
-            now()
-        )
-        .victims
-        .len(),
-        machines / 10
-    );
-    println!(
-        "{}",
-        json!([
-            decoded.as_secs_f64(),
-            (started.elapsed() - decoded).as_secs_f64(),
-            memory_of("self", "VmHWM")
-        ])
-    );
 }

@@ -187,7 +187,7 @@ impl ControlPlane {
     }
 }
 
-fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> String {
+pub fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> String {
     let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority-data": ByteString(certificate.into())});
     let config = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",

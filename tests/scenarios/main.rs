@@ -10,6 +10,7 @@
 mod bad_input;
 mod bad_objects;
 mod blockers;
+mod check;
 mod cli;
 mod clients;
 mod dead_nodes;
@@ -22,6 +23,7 @@ mod released;
 mod removal;
 mod rivals;
 mod scale_down;
+mod scale_down_troubles;
 mod security;
 mod soak;
 mod streams;

@@ -12,28 +12,6 @@ use tonic::Code;
 
 use crate::support::*;
 
-/// A token for a ServiceAccount that has the chart's caller roles `roles` in the scene's namespace.
-async fn caller(scene: &Scene, account: &str, roles: &[&str]) -> String {
-    scene
-        .management
-        .create("ServiceAccount", account, json!({}))
-        .await;
-    for role in roles {
-        let role_ref = json!({"kind": "ClusterRole", "name": format!("{}-{role}", scene.name)});
-        let subjects =
-            json!([{"kind": "ServiceAccount", "name": account, "namespace": scene.name}]);
-        scene
-            .management
-            .create(
-                "RoleBinding",
-                &format!("{account}-{role}"),
-                json!({"roleRef": role_ref, "subjects": subjects}),
-            )
-            .await;
-    }
-    token(&scene.management, account, &["offramp"]).await
-}
-
 #[tokio::test]
 async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
     let scene = Scene::managed("callers").await;

@@ -92,3 +92,29 @@ pub fn drain_request(scene: &Scene, node: &str) -> offramp::drain::v1::DrainRequ
         ..Default::default()
     }
 }
+
+/// A token for a ServiceAccount that has the chart's caller roles `roles` in the scene's namespace.
+pub async fn caller(scene: &Scene, account: &str, roles: &[&str]) -> String {
+    scene
+        .management
+        .create("ServiceAccount", account, json!({}))
+        .await;
+    for role in roles {
+        let role_ref = json!({"kind": "ClusterRole", "name": format!("{}-{role}", scene.name)});
+        let subjects =
+            json!([{"kind": "ServiceAccount", "name": account, "namespace": scene.name}]);
+        scene
+            .management
+            .create(
+                "RoleBinding",
+                &format!("{account}-{role}"),
+                json!({"roleRef": role_ref, "subjects": subjects}),
+            )
+            .await;
+    }
+    offramp_tests::token(&scene.management, account, &["offramp"]).await
+}
+
+pub fn requesting_cores(cores: impl ToString) -> Value {
+    json!({"spec": {"containers": [{"name": "app", "image": "app", "resources": {"requests": {"cpu": cores.to_string()}}}]}})
+}

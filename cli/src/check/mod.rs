@@ -15,10 +15,10 @@ use offramp_kinds::capi::{Cluster, MachineDeployment};
 use offramp_scale_planner::Planner;
 use report::{ClusterReport, Outcome, Report};
 
+use crate::Ending;
 use crate::drain::Progress;
 use crate::scale_down::read_pool;
 use crate::session::{Session, split_kind};
-use crate::Ending;
 
 /// For each cluster. One of 150,000 pods is gigabytes to read.
 const DEADLINE: Duration = Duration::from_secs(290);
@@ -35,16 +35,29 @@ Exit codes: 0 clean, 3 findings, 1 something could not be checked.";
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
     /// Follow this MachineDeployment's next rollout. Without it, each Node is judged by itself
-    #[arg(value_name = "machinedeployment/NAME", conflicts_with = "all_namespaces")]
+    #[arg(
+        value_name = "machinedeployment/NAME",
+        conflicts_with = "all_namespaces"
+    )]
     deployment: Option<String>,
     /// A Cluster to check, in place of the kubeconfig's own cluster. May be repeated
-    #[arg(long, value_name = "NS/NAME", value_delimiter = ',', conflicts_with = "all_namespaces")]
+    #[arg(
+        long,
+        value_name = "NS/NAME",
+        value_delimiter = ',',
+        conflicts_with = "all_namespaces"
+    )]
     cluster: Vec<String>,
     /// Check every Cluster, in every namespace
     #[arg(short = 'A', long)]
     all_namespaces: bool,
     /// The least severe finding that gives exit code 3
-    #[arg(long, ignore_case = true, value_name = "SEVERITY", default_value = "blocks")]
+    #[arg(
+        long,
+        ignore_case = true,
+        value_name = "SEVERITY",
+        default_value = "blocks"
+    )]
     fail_on: FailOn,
 }
 
@@ -63,14 +76,24 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let requests = requests(&args, session).await?;
     let backend = match session.service().await? {
         Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
-        None => Backend::Local(Planner::new(session.workloads().await?.clone(), SnapshotMemory::unlimited())),
+        None => Backend::Local(Planner::new(
+            session.workloads().await?.clone(),
+            SnapshotMemory::unlimited(),
+        )),
     };
     let report = Report::new(check_all(requests, &backend, session).await);
     session.show(&report, render::report)?;
     match report.result {
         Outcome::NotChecked => {
-            let unchecked = report.clusters.iter().filter(|it| it.result == Outcome::NotChecked).count();
-            anyhow::bail!("{} could not be checked in full", text::count(unchecked, "cluster"))
+            let unchecked = report
+                .clusters
+                .iter()
+                .filter(|it| it.result == Outcome::NotChecked)
+                .count();
+            anyhow::bail!(
+                "{} could not be checked in full",
+                text::count(unchecked, "cluster")
+            )
         }
         Outcome::Blocks => Ok(Ending::Blocked),
         Outcome::Hurts => Ok(Ending::blocked_if(args.fail_on == FailOn::Hurts)),
@@ -84,7 +107,11 @@ async fn requests(args: &Args, session: &Session) -> anyhow::Result<Vec<CheckReq
         clusters.push(session.cluster(name).await?);
     }
     if args.all_namespaces {
-        let all = list_management(&Api::<offramp_kinds::Decoded<Cluster>>::all(session.client().await?), "").await?;
+        let all = list_management(
+            &Api::<offramp_kinds::Decoded<Cluster>>::all(session.client().await?),
+            "",
+        )
+        .await?;
         // A pipeline that looks at the wrong cluster must not pass.
         anyhow::ensure!(!all.is_empty(), "there is no Cluster in any namespace");
         clusters = all.iter().map(|cluster| cluster.to_ref()).collect();
@@ -98,19 +125,33 @@ async fn requests(args: &Args, session: &Session) -> anyhow::Result<Vec<CheckReq
     if clusters.is_empty() {
         return Ok(vec![CheckRequest::default()]);
     }
-    let request = |cluster| CheckRequest { cluster: Some(cluster), ..CheckRequest::default() };
+    let request = |cluster| CheckRequest {
+        cluster: Some(cluster),
+        ..CheckRequest::default()
+    };
     Ok(clusters.into_iter().map(request).collect())
 }
 
-async fn rollout_request(argument: &str, mut clusters: Vec<ClusterRef>, session: &Session) -> anyhow::Result<CheckRequest> {
+async fn rollout_request(
+    argument: &str,
+    mut clusters: Vec<ClusterRef>,
+    session: &Session,
+) -> anyhow::Result<CheckRequest> {
     let (kind, name) = split_kind(argument);
     if !matches!(kind.as_deref(), Some("machinedeployment" | "md")) {
         let failure = Failure::invalid(format!("{argument:?} is not machinedeployment/NAME"));
-        return Err(failure.with_remedy("For a whole Cluster, use --cluster NS/NAME. For one Node, use drain --dry-run.").into());
+        return Err(failure
+            .with_remedy(
+                "For a whole Cluster, use --cluster NS/NAME. For one Node, use drain --dry-run.",
+            )
+            .into());
     }
     text::check_name("the MachineDeployment's name", name)?;
     if clusters.len() > 1 {
-        return Err(Failure::invalid("a MachineDeployment is in one Cluster, so give --cluster at most once").into());
+        return Err(Failure::invalid(
+            "a MachineDeployment is in one Cluster, so give --cluster at most once",
+        )
+        .into());
     }
     let cluster = match clusters.pop() {
         Some(cluster) => cluster,
@@ -123,16 +164,29 @@ async fn rollout_request(argument: &str, mut clusters: Vec<ClusterRef>, session:
 }
 
 /// One report for each request, in their order. A cluster that fails or stalls holds up no other.
-async fn check_all(requests: Vec<CheckRequest>, backend: &Backend, session: &Session) -> Vec<ClusterReport> {
+async fn check_all(
+    requests: Vec<CheckRequest>,
+    backend: &Backend,
+    session: &Session,
+) -> Vec<ClusterReport> {
     let total = requests.len();
     let progress = Progress::beside_the_answer();
     progress.status(&format!("checking {}", text::count(total, "cluster")));
-    let check = async |request: CheckRequest| ClusterReport::new(&request, backend.check(request.clone(), session).await);
-    let mut finished = stream::iter(requests).map(check).buffer_unordered(CLUSTERS_AT_ONCE);
+    let check = async |request: CheckRequest| {
+        ClusterReport::new(&request, backend.check(request.clone(), session).await)
+    };
+    let mut finished = stream::iter(requests)
+        .map(check)
+        .buffer_unordered(CLUSTERS_AT_ONCE);
     let mut reports = Vec::new();
     while let Some(report) = finished.next().await {
         if total > 1 {
-            progress.line(&format!("[{}/{total}] {}: {}", reports.len() + 1, report.cluster, render::outcome(report.result)));
+            progress.line(&format!(
+                "[{}/{total}] {}: {}",
+                reports.len() + 1,
+                report.cluster,
+                render::outcome(report.result)
+            ));
         }
         reports.push(report);
     }
@@ -141,16 +195,26 @@ async fn check_all(requests: Vec<CheckRequest>, backend: &Backend, session: &Ses
 }
 
 impl Backend {
-    async fn check(&self, request: CheckRequest, session: &Session) -> Result<CheckResponse, Failure> {
+    async fn check(
+        &self,
+        request: CheckRequest,
+        session: &Session,
+    ) -> Result<CheckResponse, Failure> {
         match self {
             Self::Local(planner) => planner.check(request, session.stop_after(DEADLINE)).await,
-            Self::Remote(client) => client.check(request, DEADLINE).await.map_err(|failure| match failure.code {
-                tonic::Code::Unimplemented => {
-                    Failure::new(failure.reason, "the service has no check: it is too old, or is not the scale-planner")
-                        .with_remedy("Leave out --service, or point it at the scale-planner.")
-                }
-                _ => failure,
-            }),
+            Self::Remote(client) => {
+                client
+                    .check(request, DEADLINE)
+                    .await
+                    .map_err(|failure| match failure.code {
+                        tonic::Code::Unimplemented => Failure::new(
+                            failure.reason,
+                            "the service has no check: it is too old, or is not the scale-planner",
+                        )
+                        .with_remedy("Leave out --service, or point it at the scale-planner."),
+                        _ => failure,
+                    })
+            }
         }
     }
 }

@@ -18,8 +18,16 @@ pub(super) fn outcome(outcome: Outcome) -> &'static str {
 }
 
 pub(super) fn report(page: &mut Page, report: &Report) {
-    let checked: Vec<_> = report.clusters.iter().filter(|it| !it.notes.is_empty()).collect();
-    let mut shared_notes: Vec<&String> = checked.first().into_iter().flat_map(|it| &it.notes).collect();
+    let checked: Vec<_> = report
+        .clusters
+        .iter()
+        .filter(|it| !it.notes.is_empty())
+        .collect();
+    let mut shared_notes: Vec<&String> = checked
+        .first()
+        .into_iter()
+        .flat_map(|it| &it.notes)
+        .collect();
     shared_notes.retain(|note| checked.iter().all(|cluster| cluster.notes.contains(note)));
     for cluster in &report.clusters {
         details(page, cluster, &shared_notes);
@@ -30,11 +38,24 @@ pub(super) fn report(page: &mut Page, report: &Report) {
     }
     page.gap();
     let rows: Vec<_> = report.clusters.iter().map(row).collect();
-    page.table(&["CLUSTER", "NODES", "BLOCKED NODES", "BLOCKS", "HURTS", "RESULT"], &rows);
+    page.table(
+        &[
+            "CLUSTER",
+            "NODES",
+            "BLOCKED NODES",
+            "BLOCKS",
+            "HURTS",
+            "RESULT",
+        ],
+        &rows,
+    );
 }
 
 fn name(cluster: &ClusterReport) -> String {
-    match (cluster.cluster.as_str(), cluster.machine_deployment.as_str()) {
+    match (
+        cluster.cluster.as_str(),
+        cluster.machine_deployment.as_str(),
+    ) {
         ("", _) => "this cluster".to_owned(),
         (name, "") => name.to_owned(),
         (name, deployment) => format!("{name} ({deployment})"),
@@ -43,15 +64,30 @@ fn name(cluster: &ClusterReport) -> String {
 
 fn row(cluster: &ClusterReport) -> Vec<String> {
     let is_unknown = cluster.result == Outcome::NotChecked && cluster.node_count == 0;
-    let counts = [cluster.node_count, cluster.blocked_node_count, cluster.blocks, cluster.hurts];
+    let counts = [
+        cluster.node_count,
+        cluster.blocked_node_count,
+        cluster.blocks,
+        cluster.hurts,
+    ];
     let mut row = vec![name(cluster)];
-    row.extend(counts.map(|count| if is_unknown { "-".to_owned() } else { count.to_string() }));
+    row.extend(counts.map(|count| {
+        if is_unknown {
+            "-".to_owned()
+        } else {
+            count.to_string()
+        }
+    }));
     row.push(outcome(cluster.result).to_owned());
     row
 }
 
 fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
-    let own_notes: Vec<_> = cluster.notes.iter().filter(|note| !shared_notes.contains(note)).collect();
+    let own_notes: Vec<_> = cluster
+        .notes
+        .iter()
+        .filter(|note| !shared_notes.contains(note))
+        .collect();
     if cluster.result == Outcome::Clean && cluster.rollout.is_none() && own_notes.is_empty() {
         return;
     }
@@ -74,7 +110,10 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
     }
     let count = cluster.blocks as usize + cluster.hurts as usize;
     if count > FINDINGS_SHOWN {
-        page.hanging("  ", &format!("and {} more; see -o json", count - FINDINGS_SHOWN));
+        page.hanging(
+            "  ",
+            &format!("and {} more; see -o json", count - FINDINGS_SHOWN),
+        );
     }
     for note in own_notes {
         page.hanging("  Note: ", note);
@@ -84,7 +123,13 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
 fn finding(page: &mut Page, finding: &Finding) {
     let workload = &finding.workload;
     let lead = format!("  {} ", outcome(finding.severity).to_uppercase());
-    page.hanging(&lead, &format!("{}: {} {}/{}", finding.cause, workload.kind, workload.namespace, workload.name));
+    page.hanging(
+        &lead,
+        &format!(
+            "{}: {} {}/{}",
+            finding.cause, workload.kind, workload.namespace, workload.name
+        ),
+    );
     let shown = &finding.nodes[..finding.nodes.len().min(NODES_SHOWN)];
     let nodes = match (finding.node_count as usize).saturating_sub(shown.len()) {
         0 => shown.join(", "),

@@ -77,7 +77,10 @@ pub(super) struct Object {
 impl Report {
     pub(super) fn new(clusters: Vec<ClusterReport>) -> Self {
         let worst = clusters.iter().map(|cluster| cluster.result).max();
-        Self { result: worst.unwrap_or_default(), clusters }
+        Self {
+            result: worst.unwrap_or_default(),
+            clusters,
+        }
     }
 }
 
@@ -88,7 +91,10 @@ impl ClusterReport {
                 "" => failure.message,
                 remedy => format!("{}. {remedy}", failure.message.trim_end_matches('.')),
             };
-            CheckResponse { unchecked: vec![error], ..CheckResponse::default() }
+            CheckResponse {
+                unchecked: vec![error],
+                ..CheckResponse::default()
+            }
         });
         let result = if !answer.unchecked.is_empty() {
             Outcome::NotChecked
@@ -100,7 +106,11 @@ impl ClusterReport {
             Outcome::Clean
         };
         Self {
-            cluster: request.cluster.as_ref().map(ToString::to_string).unwrap_or_default(),
+            cluster: request
+                .cluster
+                .as_ref()
+                .map(ToString::to_string)
+                .unwrap_or_default(),
             machine_deployment: request.machine_deployment.clone(),
             result,
             node_count: answer.node_count,
@@ -143,8 +153,18 @@ impl From<api::Finding> for Finding {
 }
 
 impl From<ObjectRef> for Object {
-    fn from(ObjectRef { kind, namespace, name }: ObjectRef) -> Self {
-        Self { kind, namespace, name }
+    fn from(
+        ObjectRef {
+            kind,
+            namespace,
+            name,
+        }: ObjectRef,
+    ) -> Self {
+        Self {
+            kind,
+            namespace,
+            name,
+        }
     }
 }
 

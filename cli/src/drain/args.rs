@@ -96,8 +96,13 @@ pub(crate) enum DryRun {
 impl Args {
     /// Any other flag that is repeated takes its last value, as in kubectl. Here that would leave a cluster out.
     pub(crate) fn cluster(&self) -> Result<Option<&str>, Failure> {
-        if self.cluster.iter().any(|name| Some(name) != self.cluster.first()) {
-            return Err(Failure::invalid("drain takes one --cluster").with_remedy("To check several at once, use kubectl offramp check."));
+        if self
+            .cluster
+            .iter()
+            .any(|name| Some(name) != self.cluster.first())
+        {
+            return Err(Failure::invalid("drain takes one --cluster")
+                .with_remedy("To check several at once, use kubectl offramp check."));
         }
         Ok(self.cluster.first().map(String::as_str))
     }
@@ -107,11 +112,15 @@ impl Args {
         if !self.nodes.is_empty() {
             return Ok(None);
         }
-        let selector = selector::parse(self.selector.as_deref().unwrap_or_default())
-            .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
+        let selector =
+            selector::parse(self.selector.as_deref().unwrap_or_default()).map_err(|problem| {
+                Failure::invalid(format!("the Node selector is invalid: {problem}"))
+            })?;
         // An unset shell variable must not drain a whole cluster.
         if selector.selects_all() && !self.all {
-            return Err(Failure::invalid("the Node selector is empty; --all means every Node"));
+            return Err(Failure::invalid(
+                "the Node selector is empty; --all means every Node",
+            ));
         }
         Ok(Some(selector))
     }

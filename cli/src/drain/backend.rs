@@ -6,7 +6,8 @@ use offramp::Failure;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
-    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse, SurgeMode,
+    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    SurgeMode,
 };
 use offramp_clusters::SnapshotMemory;
 use offramp_drain::Drainer;
@@ -32,7 +33,10 @@ impl Backend {
     pub(super) async fn new(session: &Session) -> anyhow::Result<Self> {
         Ok(match session.service().await? {
             Some(service) => Self::Remote(DrainClient::new(service)),
-            None => Self::Local(Drainer::new(session.workloads().await?.clone(), SnapshotMemory::unlimited())),
+            None => Self::Local(Drainer::new(
+                session.workloads().await?.clone(),
+                SnapshotMemory::unlimited(),
+            )),
         })
     }
 
@@ -71,9 +75,17 @@ impl Backend {
         }
     }
 
-    pub(super) async fn preview_many(&self, request: PreviewDrainsRequest, session: &Session) -> Result<PreviewDrainsResponse, Failure> {
+    pub(super) async fn preview_many(
+        &self,
+        request: PreviewDrainsRequest,
+        session: &Session,
+    ) -> Result<PreviewDrainsResponse, Failure> {
         match self {
-            Self::Local(drainer) => drainer.preview_many(request, session.stop_after(DRY_RUN_DEADLINE)).await,
+            Self::Local(drainer) => {
+                drainer
+                    .preview_many(request, session.stop_after(DRY_RUN_DEADLINE))
+                    .await
+            }
             Self::Remote(client) => client.preview_drains(request, DRY_RUN_DEADLINE).await,
         }
     }

@@ -16,7 +16,8 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
+    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::ask;
@@ -62,18 +63,32 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     ))
 }
 
-async fn dry_run(args: &Args, backend: &Backend, session: &Session) -> anyhow::Result<PreviewDrainsResponse> {
+async fn dry_run(
+    args: &Args,
+    backend: &Backend,
+    session: &Session,
+) -> anyhow::Result<PreviewDrainsResponse> {
     let request = PreviewDrainsRequest {
         cluster: session.optional_cluster(args.cluster()?).await?,
-        nodes: args.nodes.iter().map(|argument| node_name(argument)).collect::<Result<_, _>>()?,
-        node_selector: args.nodes.is_empty().then(|| args.selector.clone().unwrap_or_default()),
+        nodes: args
+            .nodes
+            .iter()
+            .map(|argument| node_name(argument))
+            .collect::<Result<_, _>>()?,
+        node_selector: args
+            .nodes
+            .is_empty()
+            .then(|| args.selector.clone().unwrap_or_default()),
         options: Some(args.options()),
         server_dry_run: args.dry_run == DryRun::Server,
     };
     match backend.preview_many(request, session).await {
         Err(failure) if failure.code == tonic::Code::Unimplemented => Ok(PreviewDrainsResponse {
             previews: preview(&targets(args, session).await?, args, backend, session).await?,
-            notes: vec!["The service is too old to say whether the replacements would find room.".to_owned()],
+            notes: vec![
+                "The service is too old to say whether the replacements would find room."
+                    .to_owned(),
+            ],
         }),
         answer => Ok(answer?),
     }

@@ -33,10 +33,7 @@ impl Progress {
                 spinner.enable_steady_tick(Duration::from_millis(120));
                 spinner
             });
-        Self {
-            spinner,
-            to_stderr,
-        }
+        Self { spinner, to_stderr }
     }
 
     /// Replaces the status line. A pipe has none.

@@ -21,20 +21,33 @@ pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
 }
 
 fn stranded(preview: &PreviewDrainResponse) -> impl Iterator<Item = &PlannedPod> {
-    preview.pods.iter().filter(|pod| !pod.why_no_room.is_empty())
+    preview
+        .pods
+        .iter()
+        .filter(|pod| !pod.why_no_room.is_empty())
 }
 
 pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes: &[String]) {
     let verdict = match previews {
         [only] => {
             one_preview(page, only);
-            let outlook = if would_block(only) { "would block" } else { "would drain" };
+            let outlook = if would_block(only) {
+                "would block"
+            } else {
+                "would drain"
+            };
             format!("node/{} {outlook}", only.node)
         }
         _ => {
             many_previews(page, previews);
-            let blocked = previews.iter().filter(|preview| would_block(preview)).count();
-            format!("{blocked} of {} would block", text::count(previews.len(), "Node"))
+            let blocked = previews
+                .iter()
+                .filter(|preview| would_block(preview))
+                .count();
+            format!(
+                "{blocked} of {} would block",
+                text::count(previews.len(), "Node")
+            )
         }
     };
     page.gap();
@@ -48,7 +61,9 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes
     }
     let caveat = match stranded.len() {
         0 => String::new(),
-        pods if previews.iter().any(would_block) => format!(", and there is no room for {}", text::count(pods, "pod")),
+        pods if previews.iter().any(would_block) => {
+            format!(", and there is no room for {}", text::count(pods, "pod"))
+        }
         pods => format!(", but there is no room for {}", text::count(pods, "pod")),
     };
     page.line(&format!("{verdict}{caveat}. Nothing was changed."));
@@ -78,7 +93,10 @@ fn many_previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
             Some(top) if !top.waiting_can_help => format!("blocks: {}", top.reason().label()),
             Some(top) => format!("waits: {}", top.reason().label()),
             None if stranded(preview).next().is_some() => {
-                format!("drains, no room for {}", text::count(stranded(preview).count(), "pod"))
+                format!(
+                    "drains, no room for {}",
+                    text::count(stranded(preview).count(), "pod")
+                )
             }
             None if surging > 0 => format!("drains, surging {}", text::count(surging, "pod")),
             None => "drains".to_owned(),
@@ -248,7 +266,11 @@ mod tests {
 
     #[test]
     fn preview_of_one_node() {
-        insta::assert_snapshot!(at_80_columns(|page| previews(page, &[preview("worker-1")], &[])));
+        insta::assert_snapshot!(at_80_columns(|page| previews(
+            page,
+            &[preview("worker-1")],
+            &[]
+        )));
     }
 
     #[test]
@@ -260,7 +282,8 @@ mod tests {
         };
         insta::assert_snapshot!(at_80_columns(|page| previews(
             page,
-            &[preview("worker-1"), clear], &[]
+            &[preview("worker-1"), clear],
+            &[]
         )));
     }
 

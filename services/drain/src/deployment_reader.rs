@@ -10,8 +10,8 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::Api;
 use offramp::{ErrorReason, Failure};
-use offramp_disruption::deployment::selector_of;
 use offramp_clusters::{HashSelector, Mirrored, Workload};
+use offramp_disruption::deployment::selector_of;
 use tokio::task::JoinSet;
 
 use crate::snapshot::{Key, KnownDeployments, Wanted};

@@ -5,7 +5,9 @@ use std::collections::HashMap;
 
 use offramp::drain::v1::PreviewDrainResponse;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
-use offramp_forecast::{DrainStyle, Forecaster, Model, Pace, Reporter, Snapshot, Trouble, TroubleKind, unknowns};
+use offramp_forecast::{
+    DrainStyle, Forecaster, Model, Pace, Reporter, Snapshot, Trouble, TroubleKind, unknowns,
+};
 
 /// One Node's preview, with its blockers not yet ranked.
 pub(crate) struct NodePreview {
@@ -16,32 +18,57 @@ pub(crate) struct NodePreview {
 impl NodePreview {
     pub(crate) fn into_response(self) -> PreviewDrainResponse {
         let (blockers, blocker_count) = offramp::rank_blockers(self.response.blockers);
-        PreviewDrainResponse { blockers, blocker_count, ..self.response }
+        PreviewDrainResponse {
+            blockers,
+            blocker_count,
+            ..self.response
+        }
     }
 }
 
 /// The Nodes are drained in the order of `previews`. The result is the notes about all of them. Pure.
-pub(crate) fn add_to(previews: &mut [NodePreview], snapshot: &Snapshot, rule_namespace: &str) -> Result<Vec<String>, Failure> {
-    let styles: HashMap<&str, &DrainStyle> = previews.iter().map(|it| (it.response.node.as_str(), &it.style)).collect();
+pub(crate) fn add_to(
+    previews: &mut [NodePreview],
+    snapshot: &Snapshot,
+    rule_namespace: &str,
+) -> Result<Vec<String>, Failure> {
+    let styles: HashMap<&str, &DrainStyle> = previews
+        .iter()
+        .map(|it| (it.response.node.as_str(), &it.style))
+        .collect();
     let style_of = |node: &str| styles.get(node).copied().cloned().unwrap_or_default();
     let model = Model::new(snapshot, style_of, &[])?;
-    let nodes: Vec<_> = previews.iter().filter_map(|it| model.node_named(&it.response.node)).collect();
+    let nodes: Vec<_> = previews
+        .iter()
+        .filter_map(|it| model.node_named(&it.response.node))
+        .collect();
     let reporter = Reporter::new(&model, rule_namespace);
 
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
     for trouble in Forecaster::new(&model).foresee(&nodes, Pace::InTurn)? {
-        by_node.entry(model.node_name(trouble.node)).or_default().push(trouble);
+        by_node
+            .entry(model.node_name(trouble.node))
+            .or_default()
+            .push(trouble);
     }
     for NodePreview { response, .. } in previews {
         for trouble in by_node.remove(response.node.as_str()).unwrap_or_default() {
             add_trouble(response, model.pod_ref(trouble.pod), &trouble, &reporter);
         }
     }
-    let unread = snapshot.unread.iter().map(|what| format!("Not read: {what}"));
+    let unread = snapshot
+        .unread
+        .iter()
+        .map(|what| format!("Not read: {what}"));
     Ok(unread.chain(unknowns(&model, &nodes)).collect())
 }
 
-fn add_trouble(response: &mut PreviewDrainResponse, pod: ObjectRef, trouble: &Trouble, reporter: &Reporter) {
+fn add_trouble(
+    response: &mut PreviewDrainResponse,
+    pod: ObjectRef,
+    trouble: &Trouble,
+    reporter: &Reporter,
+) {
     let pod = Some(pod);
     let Some(planned) = response.pods.iter_mut().find(|planned| planned.pod == pod) else {
         return;
@@ -68,7 +95,11 @@ fn add_trouble(response: &mut PreviewDrainResponse, pod: ObjectRef, trouble: &Tr
         | TroubleKind::LosesLocalData
         | TroubleKind::RestartsJob => return,
     };
-    if response.blockers.iter().any(|it| it.object == pod && !it.waiting_can_help) {
+    if response
+        .blockers
+        .iter()
+        .any(|it| it.object == pod && !it.waiting_can_help)
+    {
         return;
     }
     // Waiting is not going to help after all.
@@ -78,6 +109,11 @@ fn add_trouble(response: &mut PreviewDrainResponse, pod: ObjectRef, trouble: &Tr
         "" => finding.message,
         doubt => format!("{}. {doubt}", finding.message),
     };
-    let blocker = Blocker::lasting(reason, pod.unwrap_or_default(), message).with_causes(finding.related).with_remedy(finding.remedy);
-    response.blockers.push(Blocker { owner: planned.owner.clone(), ..blocker });
+    let blocker = Blocker::lasting(reason, pod.unwrap_or_default(), message)
+        .with_causes(finding.related)
+        .with_remedy(finding.remedy);
+    response.blockers.push(Blocker {
+        owner: planned.owner.clone(),
+        ..blocker
+    });
 }

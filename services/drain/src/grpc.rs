@@ -4,7 +4,8 @@ use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
-    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse, StreamDrainRequest, StreamDrainResponse,
+    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    StreamDrainRequest, StreamDrainResponse,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
@@ -45,10 +46,18 @@ impl DrainService for Edge {
             .await
     }
 
-    async fn preview_drains(&self, request: Request<PreviewDrainsRequest>) -> Result<Response<PreviewDrainsResponse>, Status> {
-        let access = |request: &PreviewDrainsRequest| Access::to(Verb::Look, request.cluster.as_ref()).and_if(request.server_dry_run, Verb::Act);
+    async fn preview_drains(
+        &self,
+        request: Request<PreviewDrainsRequest>,
+    ) -> Result<Response<PreviewDrainsResponse>, Status> {
+        let access = |request: &PreviewDrainsRequest| {
+            Access::to(Verb::Look, request.cluster.as_ref())
+                .and_if(request.server_dry_run, Verb::Act)
+        };
         self.calls
-            .serve("PreviewDrains", request, access, |request, stop| self.drainer.preview_many(request, stop))
+            .serve("PreviewDrains", request, access, |request, stop| {
+                self.drainer.preview_many(request, stop)
+            })
             .await
     }
 

@@ -58,7 +58,11 @@ impl Drainer {
         Box::pin(preview::preview(&self.management, request, stop)).await
     }
 
-    pub async fn preview_many(&self, request: PreviewDrainsRequest, stop: Stop) -> Result<PreviewDrainsResponse, Failure> {
+    pub async fn preview_many(
+        &self,
+        request: PreviewDrainsRequest,
+        stop: Stop,
+    ) -> Result<PreviewDrainsResponse, Failure> {
         let previewing = Box::pin(preview_many::preview(&self.management, request));
         stop.before(previewing).await.ok_or_else(silence)?
     }

@@ -12,7 +12,12 @@ struct Args {
     #[command(flatten)]
     server: ServerArgs,
     /// Memory for snapshots of clusters, for all calls together. Keep it to half of the Pod's limit
-    #[arg(long, env = "OFFRAMP_SNAPSHOT_MEMORY", value_name = "MIB", default_value_t = 512)]
+    #[arg(
+        long,
+        env = "OFFRAMP_SNAPSHOT_MEMORY",
+        value_name = "MIB",
+        default_value_t = 512
+    )]
     snapshot_memory: usize,
 }
 
@@ -28,7 +33,10 @@ fn main() -> ExitCode {
             workloads.management().clone(),
         )?;
         let memory = SnapshotMemory::of_mib(args.snapshot_memory);
-        let routes = grpc::routes(Drainer::new(Arc::new(workloads), memory), server.calls.clone());
+        let routes = grpc::routes(
+            Drainer::new(Arc::new(workloads), memory),
+            server.calls.clone(),
+        );
         server.serve(routes).await
     })
 }

@@ -62,11 +62,18 @@ pub(crate) async fn preview(
             return Ok(looking.await?.into_response());
         }
         // A caller with a short deadline and a large cluster still gets the preview itself.
-        let surveying = tokio::time::timeout(stop.remaining() / 2, Box::pin(Survey::read(&workload.client, &management.memory)));
+        let surveying = tokio::time::timeout(
+            stop.remaining() / 2,
+            Box::pin(Survey::read(&workload.client, &management.memory)),
+        );
         let (preview, survey) = tokio::try_join!(looking, async { Ok(surveying.await) })?;
         let survey = survey.unwrap_or_else(|_| Err(silence()));
-        let (mut previews, notes) = add_forecast(vec![preview], survey, target.cluster.as_ref()).await?;
-        Ok(PreviewDrainResponse { notes, ..previews.pop().unwrap_or_default() })
+        let (mut previews, notes) =
+            add_forecast(vec![preview], survey, target.cluster.as_ref()).await?;
+        Ok(PreviewDrainResponse {
+            notes,
+            ..previews.pop().unwrap_or_default()
+        })
     };
     match stop.before(looking).await.unwrap_or_else(|| Err(silence())) {
         // Half a preview must not pass for a whole one.
@@ -89,11 +96,24 @@ pub(crate) async fn add_forecast(
     survey: Result<Survey, Failure>,
     cluster: Option<&ClusterRef>,
 ) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
-    let namespace = cluster.map(|cluster| cluster.namespace.clone()).unwrap_or_default();
+    let namespace = cluster
+        .map(|cluster| cluster.namespace.clone())
+        .unwrap_or_default();
     off_the_runtime(move || {
-        let notes = survey.and_then(|survey| forecast::add_to(&mut previews, &survey.snapshot, &namespace));
-        let notes = notes.unwrap_or_else(|failure| vec![format!("Whether the replacements would find room is unknown: {failure}")]);
-        Ok((previews.into_iter().map(NodePreview::into_response).collect(), notes))
+        let notes =
+            survey.and_then(|survey| forecast::add_to(&mut previews, &survey.snapshot, &namespace));
+        let notes = notes.unwrap_or_else(|failure| {
+            vec![format!(
+                "Whether the replacements would find room is unknown: {failure}"
+            )]
+        });
+        Ok((
+            previews
+                .into_iter()
+                .map(NodePreview::into_response)
+                .collect(),
+            notes,
+        ))
     })
     .await
 }

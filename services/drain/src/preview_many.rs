@@ -17,7 +17,10 @@ use crate::subject::{Management, Purpose, Subject};
 
 const PREVIEWS_AT_ONCE: usize = 8;
 
-pub(crate) async fn preview(management: &Management, request: PreviewDrainsRequest) -> Result<PreviewDrainsResponse, Failure> {
+pub(crate) async fn preview(
+    management: &Management,
+    request: PreviewDrainsRequest,
+) -> Result<PreviewDrainsResponse, Failure> {
     let policy = Policy::new(request.options.clone().unwrap_or_default())?;
     if request.nodes.is_empty() == request.node_selector.is_none() {
         return Err(Failure::invalid("give either Nodes or a Node selector"));
@@ -25,27 +28,45 @@ pub(crate) async fn preview(management: &Management, request: PreviewDrainsReque
     for name in &request.nodes {
         text::check_name("the Node's name", name)?;
     }
-    let whole_cluster = DrainTarget { cluster: request.cluster.clone(), ..DrainTarget::default() };
+    let whole_cluster = DrainTarget {
+        cluster: request.cluster.clone(),
+        ..DrainTarget::default()
+    };
     let prepared = Subject::prepare(management, &whole_cluster, Purpose::Preview).await?;
     let nodes = match &request.node_selector {
         Some(selector) => select(&prepared.workload, selector).await?,
-        None => without_repeats(&request.nodes).map(|name| (name.clone(), String::new())).collect(),
+        None => without_repeats(&request.nodes)
+            .map(|name| (name.clone(), String::new()))
+            .collect(),
     };
 
     let preview_one = |(node, provider_id)| {
-        let target = DrainTarget { node, provider_id, ..whole_cluster.clone() };
+        let target = DrainTarget {
+            node,
+            provider_id,
+            ..whole_cluster.clone()
+        };
         let (prepared, mut policy, request) = (prepared.clone(), policy.clone(), &request);
         async move {
             let subject = match prepared.find_node(management, &target).await {
                 // A Node that was listed, and has gone since, has nothing to drain.
-                Err(failure) if failure.reason == ErrorReason::NodeNotFound && request.nodes.is_empty() => return Ok(None),
+                Err(failure)
+                    if failure.reason == ErrorReason::NodeNotFound && request.nodes.is_empty() =>
+                {
+                    return Ok(None);
+                }
                 result => result?,
             };
             policy.surge.adopt(&subject, &target, false);
-            Box::pin(look(subject, &policy, request.server_dry_run)).await.map(Some)
+            Box::pin(look(subject, &policy, request.server_dry_run))
+                .await
+                .map(Some)
         }
     };
-    let previews = stream::iter(nodes).map(preview_one).buffered(PREVIEWS_AT_ONCE).try_collect::<Vec<_>>();
+    let previews = stream::iter(nodes)
+        .map(preview_one)
+        .buffered(PREVIEWS_AT_ONCE)
+        .try_collect::<Vec<_>>();
     let survey = async {
         match Box::pin(Survey::read(&prepared.workload.client, &management.memory)).await {
             // The caller can have a whole answer by asking again.
@@ -66,10 +87,21 @@ fn without_repeats(names: &[String]) -> impl Iterator<Item = &String> {
 
 /// The name and providerID of each Node.
 async fn select(workload: &Workload, selector: &str) -> Result<Vec<(String, String)>, Failure> {
-    let selector = &selector::parse(selector).map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
+    let selector = &selector::parse(selector)
+        .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
     let api = &Api::<Node>::all(workload.client.clone());
-    let read_page = |page: kube::api::ListParams| async move { ask("listing Nodes", api.list(&page.labels_from(selector))).await };
-    let without_status = |node: Node| Some(Node { status: None, ..node });
+    let read_page = |page: kube::api::ListParams| async move {
+        ask("listing Nodes", api.list(&page.labels_from(selector))).await
+    };
+    let without_status = |node: Node| {
+        Some(Node {
+            status: None,
+            ..node
+        })
+    };
     let nodes = list_in_pages(read_page, without_status).await?;
-    Ok(nodes.iter().map(|node| (node.name_any(), node.provider_id().to_owned())).collect())
+    Ok(nodes
+        .iter()
+        .map(|node| (node.name_any(), node.provider_id().to_owned()))
+        .collect())
 }

@@ -8,8 +8,8 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
-    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, Workload, Workloads, ask_management,
-    find_node,
+    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, Workload, Workloads,
+    ask_management, find_node,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};

@@ -56,10 +56,18 @@ impl From<kube::Error> for Setback {
     }
 }
 
-pub(crate) async fn apply(planner: &Planner, request: ApplyScaleDownRequest) -> Result<ApplyScaleDownResponse, Failure> {
+pub(crate) async fn apply(
+    planner: &Planner,
+    request: ApplyScaleDownRequest,
+) -> Result<ApplyScaleDownResponse, Failure> {
     let wish = request.scale_down.unwrap_or_default();
     let (replicas, strategy) = terms(&wish)?;
-    let target = Target::new(&planner.workloads, wish.cluster.as_ref(), &wish.kind, &wish.name)?;
+    let target = Target::new(
+        &planner.workloads,
+        wish.cluster.as_ref(),
+        &wish.kind,
+        &wish.name,
+    )?;
     let mut attempt = Attempt {
         nonce: fastrand::u32(..),
         replicas: Some(replicas).filter(|_| !request.mark_only),
@@ -73,7 +81,9 @@ pub(crate) async fn apply(planner: &Planner, request: ApplyScaleDownRequest) -> 
     loop {
         let state = target.read().await?;
         let written = state.written_plan();
-        let has_rival = written.as_ref().is_some_and(|plan| plan.nonce != attempt.nonce);
+        let has_rival = written
+            .as_ref()
+            .is_some_and(|plan| plan.nonce != attempt.nonce);
         found_a_plan |= has_rival;
         let refusal = rejection
             .clone()
@@ -87,14 +97,20 @@ pub(crate) async fn apply(planner: &Planner, request: ApplyScaleDownRequest) -> 
         }
         let Some(known) = &workload else {
             // This takes long enough for the set to change, so it is read once, and the set again after it.
-            workload = Some(read::workload_for_plan(&planner.workloads, &planner.memory, &state).await?);
+            workload =
+                Some(read::workload_for_plan(&planner.workloads, &planner.memory, &state).await?);
             continue;
         };
         if !refusals::is_unsettled(&state) {
             // Marks that somebody else has been told of stand. This call's own may yet give way to a better choice.
             let standing = written.filter(|_| found_a_plan || replans_for_room == 0);
-            let snapshot = state.snapshot(known.clone(), standing.as_ref().map(|plan| plan.id.as_str()));
-            let planned = off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now()))).await?;
+            let snapshot = state.snapshot(
+                known.clone(),
+                standing.as_ref().map(|plan| plan.id.as_str()),
+            );
+            let planned =
+                off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
+                    .await?;
             let refusal = refusals::for_harm(&planned).filter(|_| request.fail_on_harm);
             let outcome = match refusal {
                 Some(_) => remove_own_marks(&target, &state, attempt.nonce).await,
@@ -138,12 +154,25 @@ async fn remove_own_marks(target: &Target<'_>, state: &State, nonce: u32) -> Res
     if !has_claim || refusals::has_surplus(state) {
         return Ok(());
     }
-    let attempt = Attempt { nonce, replicas: None, minds_room: false };
+    let attempt = Attempt {
+        nonce,
+        replicas: None,
+        minds_room: false,
+    };
     carry_out(target, state, &Plan::default(), attempt).await
 }
 
-async fn carry_out(target: &Target<'_>, state: &State, planned: &Plan, attempt: Attempt) -> Result<(), Setback> {
-    let Attempt { nonce, replicas, minds_room } = attempt;
+async fn carry_out(
+    target: &Target<'_>,
+    state: &State,
+    planned: &Plan,
+    attempt: Attempt,
+) -> Result<(), Setback> {
+    let Attempt {
+        nonce,
+        replicas,
+        minds_room,
+    } = attempt;
     let named: BTreeSet<&str> = planned
         .victims
         .iter()
@@ -208,7 +237,10 @@ async fn carry_out(target: &Target<'_>, state: &State, planned: &Plan, attempt: 
     }
     // Two sets that are scaled down at once each mark before they look, so at least one sees the other.
     let expected: BTreeSet<_> = state.leaving_elsewhere().into_iter().collect();
-    let has_less_room = now.leaving_elsewhere().iter().any(|node| !expected.contains(node));
+    let has_less_room = now
+        .leaving_elsewhere()
+        .iter()
+        .any(|node| !expected.contains(node));
     if minds_room && has_less_room && !victims.is_empty() && !planned.blind() {
         return Err(Setback::LessRoom);
     }

@@ -5,8 +5,8 @@ use offramp::scale_planner::v1::scale_planner_service_server::{
     SERVICE_NAME, ScalePlannerService, ScalePlannerServiceServer,
 };
 use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse, PlanScaleDownRequest, PlanScaleDownResponse,
-    ScaleDown,
+    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse,
+    PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown,
 };
 use offramp_runtime::{Access, Calls, ServiceName, Verb};
 use prost::Message;
@@ -46,10 +46,15 @@ impl ScalePlannerService for Edge {
             .await
     }
 
-    async fn check(&self, request: Request<CheckRequest>) -> Result<Response<CheckResponse>, Status> {
+    async fn check(
+        &self,
+        request: Request<CheckRequest>,
+    ) -> Result<Response<CheckResponse>, Status> {
         let access = |request: &CheckRequest| Access::to(Verb::Look, request.cluster.as_ref());
         self.calls
-            .serve("Check", request, access, |request, stop| self.planner.check(request, stop))
+            .serve("Check", request, access, |request, stop| {
+                self.planner.check(request, stop)
+            })
             .await
     }
 

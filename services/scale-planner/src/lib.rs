@@ -17,8 +17,8 @@ use std::sync::Arc;
 
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse, PlanScaleDownRequest, PlanScaleDownResponse,
-    ScaleDown, Strategy,
+    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse,
+    PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown, Strategy,
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{SnapshotMemory, Workloads};
@@ -69,7 +69,14 @@ impl Planner {
             });
         }
         let planning = async {
-            let state = Target::new(&self.workloads, wish.cluster.as_ref(), &wish.kind, &wish.name)?.read().await?;
+            let state = Target::new(
+                &self.workloads,
+                wish.cluster.as_ref(),
+                &wish.kind,
+                &wish.name,
+            )?
+            .read()
+            .await?;
             let refusal = refusals::find(&state, replicas, false)
                 .map(|failure| format!("{} {}", failure.message, failure.remedy));
             let workload = read::workload_for_plan(&self.workloads, &self.memory, &state).await?;
@@ -83,7 +90,9 @@ impl Planner {
                 refusal: refusal.unwrap_or_default(),
             })
         };
-        stop.before(Box::pin(planning)).await.ok_or_else(out_of_time)?
+        stop.before(Box::pin(planning))
+            .await
+            .ok_or_else(out_of_time)?
     }
 
     pub async fn apply(
@@ -95,12 +104,17 @@ impl Planner {
             let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
             Failure::new(ErrorReason::ApiError, message)
         };
-        stop.before(Box::pin(apply::apply(self, request))).await.ok_or_else(unsettled)?
+        stop.before(Box::pin(apply::apply(self, request)))
+            .await
+            .ok_or_else(unsettled)?
     }
 }
 
 fn out_of_time() -> Failure {
-    Failure::new(ErrorReason::ApiError, "the call ended before the cluster was read")
+    Failure::new(
+        ErrorReason::ApiError,
+        "the call ended before the cluster was read",
+    )
 }
 
 fn terms(wish: &ScaleDown) -> Result<(usize, Strategy), Failure> {

@@ -8,7 +8,9 @@ use offramp::drain::v1::SurgeMode;
 use offramp_clusters::list_management;
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_forecast::DrainStyle;
-use offramp_kinds::capi::{CLUSTER_NAME_LABEL, Cluster, DELETE_MACHINE, EXCLUDE_DRAIN, Machine, MachineDrainRule};
+use offramp_kinds::capi::{
+    CLUSTER_NAME_LABEL, Cluster, DELETE_MACHINE, EXCLUDE_DRAIN, Machine, MachineDrainRule,
+};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Mode, surge};
 
@@ -32,11 +34,14 @@ impl DrainStyles {
                 continue;
             };
             let is_managed = marks::machine_mode(cluster, machine) == Some(Mode::Manage);
-            let mode = surge::mode(machine).or_else(|| surge::mode(cluster)).and_then(Result::ok);
+            let mode = surge::mode(machine)
+                .or_else(|| surge::mode(cluster))
+                .and_then(Result::ok);
             let style = DrainStyle {
                 rules: Rules::for_machine(rules, machine.labels(), cluster.labels())?,
                 surge: is_managed.then_some(mode.unwrap_or(SurgeMode::Never)),
-                is_skipped: machine.annotations().contains_key(EXCLUDE_DRAIN) && !is_deleting(machine),
+                is_skipped: machine.annotations().contains_key(EXCLUDE_DRAIN)
+                    && !is_deleting(machine),
                 ..DrainStyle::default()
             };
             styles.by_node.insert(node.to_owned(), style);
@@ -58,11 +63,21 @@ pub(crate) fn label_of(cluster: &Cluster) -> String {
     format!("{CLUSTER_NAME_LABEL}={}", cluster.name_any())
 }
 
-pub(crate) async fn list_machines(management: &Client, cluster: &Cluster) -> Result<Vec<Machine>, Failure> {
+pub(crate) async fn list_machines(
+    management: &Client,
+    cluster: &Cluster,
+) -> Result<Vec<Machine>, Failure> {
     let api = Api::namespaced(management.clone(), &cluster.to_ref().namespace);
     list_management(&api, &label_of(cluster)).await
 }
 
-pub(crate) async fn list_rules(management: &Client, cluster: &Cluster) -> Result<Vec<MachineDrainRule>, Failure> {
-    list_management(&Api::namespaced(management.clone(), &cluster.to_ref().namespace), "").await
+pub(crate) async fn list_rules(
+    management: &Client,
+    cluster: &Cluster,
+) -> Result<Vec<MachineDrainRule>, Failure> {
+    list_management(
+        &Api::namespaced(management.clone(), &cluster.to_ref().namespace),
+        "",
+    )
+    .await
 }

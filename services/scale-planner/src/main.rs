@@ -12,7 +12,12 @@ struct Args {
     #[command(flatten)]
     server: ServerArgs,
     /// Memory for snapshots of clusters, for all calls together. Keep it to half of the Pod's limit
-    #[arg(long, env = "OFFRAMP_SNAPSHOT_MEMORY", value_name = "MIB", default_value_t = 1024)]
+    #[arg(
+        long,
+        env = "OFFRAMP_SNAPSHOT_MEMORY",
+        value_name = "MIB",
+        default_value_t = 1024
+    )]
     snapshot_memory: usize,
 }
 
@@ -28,7 +33,13 @@ fn main() -> ExitCode {
             workloads.management().clone(),
         )?;
         let memory = SnapshotMemory::of_mib(args.snapshot_memory);
-        let routes = grpc::routes(Planner::new(Arc::new(workloads), memory), server.calls.clone());
-        server.taking_large_requests(grpc::access_of_large_request).serve(routes).await
+        let routes = grpc::routes(
+            Planner::new(Arc::new(workloads), memory),
+            server.calls.clone(),
+        );
+        server
+            .taking_large_requests(grpc::access_of_large_request)
+            .serve(routes)
+            .await
     })
 }

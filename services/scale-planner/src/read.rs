@@ -6,7 +6,9 @@ use kube::api::Patch;
 use kube::{Api, Client, Resource, ResourceExt};
 use offramp::scale_planner::v1::Strategy;
 use offramp::{ClusterRef, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{SnapshotMemory, Survey, Workloads, ask_management, list_management, with_timeout};
+use offramp_clusters::{
+    SnapshotMemory, Survey, Workloads, ask_management, list_management, with_timeout,
+};
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind};
 use offramp_kinds::marks::{self, ScaleDownPlan};
@@ -34,7 +36,12 @@ pub(crate) struct State {
 }
 
 impl<'a> Target<'a> {
-    pub(crate) fn new(workloads: &'a Workloads, cluster: Option<&ClusterRef>, kind: &str, name: &str) -> Result<Self, Failure> {
+    pub(crate) fn new(
+        workloads: &'a Workloads,
+        cluster: Option<&ClusterRef>,
+        kind: &str,
+        name: &str,
+    ) -> Result<Self, Failure> {
         let refused = |what: &str, remedy| {
             Err(Failure::new(ErrorReason::ScaleDownRefused, what).with_remedy(remedy))
         };
@@ -60,7 +67,8 @@ impl<'a> Target<'a> {
             }
         };
         text::check_name("the set's name", name)?;
-        let cluster = cluster.cloned()
+        let cluster = cluster
+            .cloned()
             .ok_or_else(|| Failure::invalid("name the set's Cluster"))?;
         Ok(Self {
             workloads,
@@ -85,7 +93,8 @@ impl<'a> Target<'a> {
             (pool.clone(), vec![pool])
         } else {
             let pool = self.pool::<MachineDeployment>().await?;
-            let sets = list_management(&self.api::<MachineSet>(), &machines::label_of(&cluster)).await?;
+            let sets =
+                list_management(&self.api::<MachineSet>(), &machines::label_of(&cluster)).await?;
             let owned = sets
                 .into_iter()
                 .filter(|set| is_owned(set, &[&pool]))
@@ -169,14 +178,28 @@ impl State {
 
     /// The Nodes of the Cluster's other Machines that are marked or deleting.
     pub(crate) fn leaving_elsewhere(&self) -> Vec<String> {
-        let leaving = self.others.iter().filter(|machine| machines::is_leaving(machine));
-        leaving.filter_map(Machine::node_name).map(str::to_owned).collect()
+        let leaving = self
+            .others
+            .iter()
+            .filter(|machine| machines::is_leaving(machine));
+        leaving
+            .filter_map(Machine::node_name)
+            .map(str::to_owned)
+            .collect()
     }
 
     /// The marks of `current_plan` are kept. Any others of offramp's are stale.
-    pub(crate) fn snapshot(&self, workload: Result<Arc<WorkloadCluster>, String>, current_plan: Option<&str>) -> Snapshot {
+    pub(crate) fn snapshot(
+        &self,
+        workload: Result<Arc<WorkloadCluster>, String>,
+        current_plan: Option<&str>,
+    ) -> Snapshot {
         Snapshot {
-            candidates: self.machines.iter().map(|machine| Candidate::new(machine, current_plan)).collect(),
+            candidates: self
+                .machines
+                .iter()
+                .map(|machine| Candidate::new(machine, current_plan))
+                .collect(),
             own_strategy: self.own_strategy(),
             leaving_elsewhere: self.leaving_elsewhere(),
             workload,

@@ -7,7 +7,8 @@ use offramp_kinds::is_deleting;
 
 use crate::read::State;
 
-pub(crate) const AUTOSCALER_MINIMUM: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
+pub(crate) const AUTOSCALER_MINIMUM: &str =
+    "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 const TOPOLOGY_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 
 pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Failure> {
@@ -119,13 +120,24 @@ pub(crate) fn outdated(state: &State, replicas: usize, if_generation: i64) -> Op
 
 /// Why `fail_on_harm` refuses the plan. A Machine that is deleting goes whatever is decided.
 pub fn for_harm(plan: &Plan) -> Option<String> {
-    let victims: Vec<_> = plan.victims.iter().filter(|it| it.reason() != VictimReason::AlreadyDeleting).collect();
+    let victims: Vec<_> = plan
+        .victims
+        .iter()
+        .filter(|it| it.reason() != VictimReason::AlreadyDeleting)
+        .collect();
     if plan.blind() && !victims.is_empty() {
         return Some("The workload cluster cannot be read, so the harm is unknown.".to_owned());
     }
-    let harmful: Vec<_> = victims.iter().filter(|it| !it.harms.is_empty()).map(|it| &it.machine).collect();
+    let harmful: Vec<_> = victims
+        .iter()
+        .filter(|it| !it.harms.is_empty())
+        .map(|it| &it.machine)
+        .collect();
     harmful.first()?;
-    Some(format!("Removing {} would do harm.", offramp::text::capped_list(&harmful, 3)))
+    Some(format!(
+        "Removing {} would do harm.",
+        offramp::text::capped_list(&harmful, 3)
+    ))
 }
 
 pub(crate) fn has_surplus(state: &State) -> bool {

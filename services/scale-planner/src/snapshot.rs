@@ -42,11 +42,21 @@ impl Snapshot {
             objects: 0,
         };
         let mut candidates = Vec::new();
-        decoder.each("machines", &sent.machines, |_, machine: Machine| candidates.push(Candidate::new(&machine, None)))?;
+        decoder.each("machines", &sent.machines, |_, machine: Machine| {
+            candidates.push(Candidate::new(&machine, None))
+        })?;
         decoder.each("nodes", &sent.nodes, Objects::add_node)?;
         decoder.each("pods", &sent.pods, Objects::add_pod)?;
-        decoder.each("pod_disruption_budgets", &sent.pod_disruption_budgets, Objects::add_budget)?;
-        decoder.each("persistent_volumes", &sent.persistent_volumes, Objects::add_volume)?;
+        decoder.each(
+            "pod_disruption_budgets",
+            &sent.pod_disruption_budgets,
+            Objects::add_budget,
+        )?;
+        decoder.each(
+            "persistent_volumes",
+            &sent.persistent_volumes,
+            Objects::add_volume,
+        )?;
         let workload = match sent.nodes.is_empty() {
             true => Err("the snapshot has no Nodes".to_owned()),
             false => Ok(Arc::new(WorkloadCluster {
@@ -70,7 +80,12 @@ struct Decoder {
 
 impl Decoder {
     /// Two bytes of JSON can decode to a kilobyte. So objects are counted first, and then decoded one at a time.
-    fn each<K: DeserializeOwned>(&mut self, field: &str, json: &[u8], mut add: impl FnMut(&mut Objects, K)) -> Result<(), Failure> {
+    fn each<K: DeserializeOwned>(
+        &mut self,
+        field: &str,
+        json: &[u8],
+        mut add: impl FnMut(&mut Objects, K),
+    ) -> Result<(), Failure> {
         if json.is_empty() {
             return Ok(());
         }
@@ -84,14 +99,19 @@ impl Decoder {
         })?;
         self.objects += list.items.count;
         if self.objects > MOST_OBJECTS {
-            return Err(Failure::invalid(format!("the snapshot has more than {MOST_OBJECTS} objects")));
+            return Err(Failure::invalid(format!(
+                "the snapshot has more than {MOST_OBJECTS} objects"
+            )));
         }
         for (index, item) in list.items.first.into_iter().enumerate() {
-            let invalid = |problem| Failure::invalid(format!("item {index} of the snapshot's {field} {problem}"));
+            let invalid = |problem| {
+                Failure::invalid(format!("item {index} of the snapshot's {field} {problem}"))
+            };
             if item.get().len() > LARGEST_OBJECT_BYTES {
                 return Err(invalid("is larger than 1.5 MiB"));
             }
-            let object = serde_json::from_str(item.get()).map_err(|_| invalid("is not an object of that kind"))?;
+            let object = serde_json::from_str(item.get())
+                .map_err(|_| invalid("is not an object of that kind"))?;
             add(&mut self.survey.snapshot, object);
             self.survey.reserve_what_it_holds()?;
         }

@@ -39,14 +39,21 @@ impl SnapshotMemory {
         if *self.used.lock() > self.limit / 2 {
             return Err(self.in_use());
         }
-        let mut reservation = Reservation { memory: self.clone(), bytes: 0 };
+        let mut reservation = Reservation {
+            memory: self.clone(),
+            bytes: 0,
+        };
         reservation.grow_to(0)?;
         Ok(reservation)
     }
 
     fn in_use(&self) -> Failure {
-        let message = format!("other calls are using the {} MiB that there are for snapshots", self.limit / MIB);
-        Failure::new(ErrorReason::Overloaded, message).with_remedy("Call again later, add replicas, or raise --snapshot-memory.")
+        let message = format!(
+            "other calls are using the {} MiB that there are for snapshots",
+            self.limit / MIB
+        );
+        Failure::new(ErrorReason::Overloaded, message)
+            .with_remedy("Call again later, add replicas, or raise --snapshot-memory.")
     }
 }
 
@@ -86,11 +93,20 @@ mod tests {
         let mut first = memory.reserve().unwrap();
         let mut second = memory.reserve().unwrap();
         first.grow_to(40 * MIB).unwrap();
-        assert_eq!(memory.reserve().err().unwrap().reason, ErrorReason::Overloaded);
-        assert_eq!(second.grow_to(40 * MIB).unwrap_err().reason, ErrorReason::Overloaded);
+        assert_eq!(
+            memory.reserve().err().unwrap().reason,
+            ErrorReason::Overloaded
+        );
+        assert_eq!(
+            second.grow_to(40 * MIB).unwrap_err().reason,
+            ErrorReason::Overloaded
+        );
         drop(first);
         second.grow_to(70 * MIB).unwrap();
-        assert_eq!(second.grow_to(90 * MIB).unwrap_err().reason, ErrorReason::TooLarge);
+        assert_eq!(
+            second.grow_to(90 * MIB).unwrap_err().reason,
+            ErrorReason::TooLarge
+        );
         drop(second);
         assert_eq!(*memory.used.lock(), 0);
     }

@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
+use kube::Client;
 use kube::api::{ListParams, ObjectList};
 use kube::core::{ListMeta, Request};
-use kube::{Client, Resource};
 use offramp::{ErrorReason, Failure};
 use offramp_forecast::{ListedPod, Snapshot};
 use offramp_kinds::api::{Readable, list_in_pages};
@@ -86,7 +86,10 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    async fn optional<K: Readable + Default>(&self, add: fn(&mut Snapshot, K)) -> Result<(), Failure> {
+    async fn optional<K: Readable + Default>(
+        &self,
+        add: fn(&mut Snapshot, K),
+    ) -> Result<(), Failure> {
         match self.required(add).await {
             Err(failure) if failure.reason == ErrorReason::MissingPermission => {
                 self.survey.lock().snapshot.unread.push(failure.message);
@@ -96,10 +99,15 @@ impl Reader<'_> {
         }
     }
 
-    async fn required<K: Readable + Default>(&self, add: fn(&mut Snapshot, K)) -> Result<(), Failure> {
+    async fn required<K: Readable + Default>(
+        &self,
+        add: fn(&mut Snapshot, K),
+    ) -> Result<(), Failure> {
         let add_decoded = |snapshot: &mut Snapshot, decoded: Decoded<K>| {
             if decoded.error.is_some() && snapshot.unread.len() < MOST_UNREAD {
-                snapshot.unread.push(format!("{} cannot be decoded", reference(&decoded)));
+                snapshot
+                    .unread
+                    .push(format!("{} cannot be decoded", reference(&decoded)));
             }
             add(snapshot, decoded.object);
         };
@@ -107,7 +115,10 @@ impl Reader<'_> {
     }
 
     /// Lists the kind `K`, and decodes each object as an `Item`.
-    async fn list<K: Readable, Item: DeserializeOwned>(&self, add: impl Fn(&mut Snapshot, Item)) -> Result<(), Failure> {
+    async fn list<K: Readable, Item: DeserializeOwned>(
+        &self,
+        add: impl Fn(&mut Snapshot, Item),
+    ) -> Result<(), Failure> {
         let doing = format!("listing {}", K::plural(&()));
         let mut params = ListParams::default().limit(PAGE);
         loop {
@@ -125,15 +136,24 @@ impl Reader<'_> {
         }
     }
 
-    async fn page<K: Readable, Item: DeserializeOwned>(&self, params: &ListParams) -> kube::Result<Page<Item>> {
+    async fn page<K: Readable, Item: DeserializeOwned>(
+        &self,
+        params: &ListParams,
+    ) -> kube::Result<Page<Item>> {
         let request = Request::new(K::url_path(&(), None)).list(params);
-        let text = self.client.request_text(request.map_err(kube::Error::BuildRequest)?).await?;
+        let text = self
+            .client
+            .request_text(request.map_err(kube::Error::BuildRequest)?)
+            .await?;
         serde_json::from_str(&text).map_err(kube::Error::SerdeError)
     }
 }
 
 /// Lists objects of the management cluster in the same way: in pages, with repeats, and without managed fields.
-pub async fn list_management<K: Readable>(api: &kube::Api<K>, labels: &str) -> Result<Vec<K>, Failure> {
+pub async fn list_management<K: Readable>(
+    api: &kube::Api<K>,
+    labels: &str,
+) -> Result<Vec<K>, Failure> {
     let doing = &format!("listing {}s", K::kind(&()));
     let read_page = |mut params: ListParams| async move {
         params.label_selector = Some(labels.to_owned()).filter(|labels| !labels.is_empty());
@@ -182,7 +202,11 @@ mod tests {
             let tries = Cell::new(0);
             let read = || async {
                 tries.set(tries.get() + 1);
-                if tries.get() > failures { Ok(()) } else { Err(Failure::new(reason, "no")) }
+                if tries.get() > failures {
+                    Ok(())
+                } else {
+                    Err(Failure::new(reason, "no"))
+                }
             };
             assert_eq!(with_repeats(read).await.is_ok(), succeeds);
             assert_eq!(tries.get(), expected_tries, "{reason:?}");

@@ -104,7 +104,9 @@ pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> 
         .collect();
     match selecting[..] {
         [] => Verdict::Free,
-        [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go(budget.healthy) => Verdict::Free,
+        [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go(budget.healthy) => {
+            Verdict::Free
+        }
         [budget] if budget.allows_now() => Verdict::Allowed(budget),
         [budget] => Verdict::Refused(budget),
         _ => Verdict::Ambiguous(selecting),

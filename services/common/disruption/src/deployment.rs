@@ -21,7 +21,10 @@ pub fn selector_of(deployment: &Deployment) -> Option<Selector> {
 
 /// Its pods bypass the scheduler, and with it the cordon.
 pub fn sets_node_name(deployment: &Deployment) -> bool {
-    let template = deployment.spec.as_ref().and_then(|spec| spec.template.spec.as_ref());
+    let template = deployment
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.template.spec.as_ref());
     template.is_some_and(|template| template.node_name.is_some())
 }
 
@@ -35,7 +38,11 @@ pub fn annotated_limit(deployment: &Deployment) -> Result<Option<usize>, String>
     let text = deployment.annotations().get(surge::MAX_SURGE);
     let limit = text.map(|text| surge::parse_max_surge(text, replicas(deployment)));
     limit.transpose().map_err(|problem| {
-        format!("{} of {}: {problem}", surge::MAX_SURGE, reference(deployment))
+        format!(
+            "{} of {}: {problem}",
+            surge::MAX_SURGE,
+            reference(deployment)
+        )
     })
 }
 
@@ -45,7 +52,9 @@ pub fn annotated_limit(deployment: &Deployment) -> Result<Option<usize>, String>
 pub fn extra_pods_allowed(deployment: &Deployment) -> Result<usize, String> {
     let name = reference(deployment);
     let spec = deployment.spec.as_ref();
-    let strategy = spec.and_then(|spec| spec.strategy.clone()).unwrap_or_default();
+    let strategy = spec
+        .and_then(|spec| spec.strategy.clone())
+        .unwrap_or_default();
     if let Some(other) = strategy.type_.filter(|type_| type_ != "RollingUpdate") {
         return Err(format!("{name} has the strategy {other}"));
     }

@@ -64,34 +64,32 @@ pub fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
-
-    /// For a pod that is not Ready: nothing suggests that it will stay so.
+/// For a pod that is not Ready: nothing suggests that it will stay so.
 pub fn is_starting(pod: &Pod, now: Timestamp) -> bool {
-        let Some(status) = &pod.status else {
-            return true;
-        };
-        let mut containers = status
-            .container_statuses
-            .iter()
-            .chain(&status.init_container_statuses)
-            .flatten();
-        let failing = containers.any(|container| {
-            let waiting = container
-                .state
-                .as_ref()
-                .and_then(|state| state.waiting.as_ref()?.reason.as_deref());
-            container.restart_count > 0
-                || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
-        });
-        let changed =
-            condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
-        let was_ready = changed
-            .zip(status.start_time.as_ref())
-            .is_some_and(|(changed, start)| time::elapsed(start.0, changed.0).as_secs() > 1);
-        !failing
-            && !was_ready
-            && creation_time(pod).is_some_and(|created| time::elapsed(created, now) < START_UP)
-    }
+    let Some(status) = &pod.status else {
+        return true;
+    };
+    let mut containers = status
+        .container_statuses
+        .iter()
+        .chain(&status.init_container_statuses)
+        .flatten();
+    let failing = containers.any(|container| {
+        let waiting = container
+            .state
+            .as_ref()
+            .and_then(|state| state.waiting.as_ref()?.reason.as_deref());
+        container.restart_count > 0
+            || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
+    });
+    let changed = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
+    let was_ready = changed
+        .zip(status.start_time.as_ref())
+        .is_some_and(|(changed, start)| time::elapsed(start.0, changed.0).as_secs() > 1);
+    !failing
+        && !was_ready
+        && creation_time(pod).is_some_and(|created| time::elapsed(created, now) < START_UP)
+}
 
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references()
@@ -185,7 +183,10 @@ pub fn tolerates_cordon(pod: &Pod) -> bool {
 }
 
 pub fn tolerates(pod: &Pod, taint: &Taint) -> bool {
-    let tolerations = pod.spec.as_ref().and_then(|spec| spec.tolerations.as_deref());
+    let tolerations = pod
+        .spec
+        .as_ref()
+        .and_then(|spec| spec.tolerations.as_deref());
     is_tolerated(taint, tolerations.unwrap_or_default())
 }
 

@@ -37,7 +37,9 @@ pub struct Trial {
 
 impl<'a> Forecaster<'a> {
     pub fn new(model: &'a Model<'a>) -> Self {
-        Self { world: World::new(model) }
+        Self {
+            world: World::new(model),
+        }
     }
 
     /// Everything that would or might go wrong if the Nodes left, in this order.
@@ -59,7 +61,10 @@ impl<'a> Forecaster<'a> {
     pub fn remove(&mut self, nodes: &[NodeId]) -> Result<Trial, Failure> {
         let moment = self.world.moment();
         let outcome = run::play(&mut self.world, nodes, Pace::Together, Luck::Good)?;
-        Ok(Trial { troubles: outcome.troubles, moment })
+        Ok(Trial {
+            troubles: outcome.troubles,
+            moment,
+        })
     }
 
     /// Also takes back every later trial.
@@ -69,25 +74,38 @@ impl<'a> Forecaster<'a> {
     }
 
     /// A lack of room that shows with any luck is reported. It is certain only if it shows with every luck.
-    fn foresee_within(&mut self, nodes: &[NodeId], pace: Pace, work: u64) -> Result<Vec<Trouble>, Failure> {
+    fn foresee_within(
+        &mut self,
+        nodes: &[NodeId],
+        pace: Pace,
+        work: u64,
+    ) -> Result<Vec<Trouble>, Failure> {
         let work_limit = self.world.work() + work;
         let first = self.play(nodes, pace, Luck::Bad)?;
         if !first.was_tight {
             return Ok(first.troubles);
         }
-        let (short_of_room, mut troubles): (Vec<_>, Vec<_>) =
-            first.troubles.into_iter().partition(|trouble| trouble.kind.is_about_room());
+        let (short_of_room, mut troubles): (Vec<_>, Vec<_>) = first
+            .troubles
+            .into_iter()
+            .partition(|trouble| trouble.kind.is_about_room());
         let mut tally = Tally::default();
         let is_in_doubt = !short_of_room.is_empty();
         tally.add(self.world.model, short_of_room);
         if is_in_doubt {
-            tally.add(self.world.model, self.play(nodes, pace, Luck::Good)?.troubles);
+            tally.add(
+                self.world.model,
+                self.play(nodes, pace, Luck::Good)?.troubles,
+            );
         }
         for seed in 0..MOST_RANDOM_PLAYS {
             if self.world.work() > work_limit {
                 break;
             }
-            tally.add(self.world.model, self.play(nodes, pace, Luck::Random(seed))?.troubles);
+            tally.add(
+                self.world.model,
+                self.play(nodes, pace, Luck::Random(seed))?.troubles,
+            );
         }
         troubles.extend(tally.into_troubles(self.world.model));
         Ok(troubles)
@@ -116,7 +134,10 @@ struct Tally {
 impl Tally {
     fn add(&mut self, model: &Model, mut troubles: Vec<Trouble>) {
         troubles.retain(|trouble| trouble.kind.is_about_room());
-        let sorts: HashSet<Sort> = troubles.iter().map(|trouble| sort_of(model, trouble)).collect();
+        let sorts: HashSet<Sort> = troubles
+            .iter()
+            .map(|trouble| sort_of(model, trouble))
+            .collect();
         troubles.retain(|trouble| !self.plays_with.contains_key(&sort_of(model, trouble)));
         self.troubles.extend(troubles);
         self.plays += 1;

@@ -15,7 +15,9 @@ use offramp_kinds::marks::surge::HASH_LABEL;
 use crate::node_rules::{Admission, ZONE};
 use crate::resources::{Amounts, Resources};
 use crate::selections::Memberships;
-use crate::snapshot::{DeploymentTerms, Health, Identity, Needs, Node, Owner, Pod, Snapshot, Volume};
+use crate::snapshot::{
+    DeploymentTerms, Health, Identity, Needs, Node, Owner, Pod, Snapshot, Volume,
+};
 use crate::{BudgetId, NodeId, PodId};
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
@@ -99,7 +101,10 @@ pub struct Load {
 }
 
 pub(crate) fn too_complex(why: &str) -> Failure {
-    Failure::new(ErrorReason::TooLarge, format!("the cluster is beyond what offramp can forecast: {why}"))
+    Failure::new(
+        ErrorReason::TooLarge,
+        format!("the cluster is beyond what offramp can forecast: {why}"),
+    )
 }
 
 impl<'a> Model<'a> {
@@ -110,7 +115,9 @@ impl<'a> Model<'a> {
         templates: &[&str],
     ) -> Result<Self, Failure> {
         if snapshot.topology_keys.len() > MOST_TOPOLOGY_KEYS {
-            return Err(too_complex(&format!("its pods use more than {MOST_TOPOLOGY_KEYS} topology keys")));
+            return Err(too_complex(&format!(
+                "its pods use more than {MOST_TOPOLOGY_KEYS} topology keys"
+            )));
         }
         let mut nodes: Vec<_> = snapshot.nodes.iter().map(Cow::Borrowed).collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
@@ -121,7 +128,10 @@ impl<'a> Model<'a> {
                 pods_on[home].push(id);
             }
         }
-        let templates: Vec<_> = templates.iter().filter_map(|name| find_node(&nodes, name)).collect();
+        let templates: Vec<_> = templates
+            .iter()
+            .filter_map(|name| find_node(&nodes, name))
+            .collect();
         for template in templates {
             let home = nodes.len();
             nodes.push(Cow::Owned(new_node_like(&nodes[template], home)));
@@ -129,7 +139,12 @@ impl<'a> Model<'a> {
             for resident in &pods_on[template] {
                 let kept = pods[*resident].kept;
                 if kept.belongs_to_node {
-                    pods.push(ModelPod::new(snapshot, kept, Some(home), &DrainStyle::default()));
+                    pods.push(ModelPod::new(
+                        snapshot,
+                        kept,
+                        Some(home),
+                        &DrainStyle::default(),
+                    ));
                 }
             }
             pods_on.push((first..pods.len()).collect());
@@ -143,21 +158,39 @@ impl<'a> Model<'a> {
         let mut repellers = vec![BTreeMap::<usize, Vec<PodId>>::new(); snapshot.selections.len()];
         for (id, pod) in pods.iter().enumerate() {
             for term in &snapshot.needs[pod.kept.needs].anti_affinity {
-                repellers[term.selection].entry(term.topology_key).or_default().push(id);
+                repellers[term.selection]
+                    .entry(term.topology_key)
+                    .or_default()
+                    .push(id);
             }
         }
-        let webhooks = snapshot.webhooks.iter().enumerate().filter_map(|(id, webhook)| {
-            Some((*snapshot.webhook_backends.get(&webhook.service)?, id))
-        });
+        let webhooks = snapshot
+            .webhooks
+            .iter()
+            .enumerate()
+            .filter_map(|(id, webhook)| {
+                Some((*snapshot.webhook_backends.get(&webhook.service)?, id))
+            });
         Ok(Self {
             snapshot,
-            allocatable: nodes.iter().map(|node| resources.amounts(&node.allocatable)).collect(),
-            requests: snapshot.needs.iter().map(|needs| resources.amounts(&needs.requests)).collect(),
+            allocatable: nodes
+                .iter()
+                .map(|node| resources.amounts(&node.allocatable))
+                .collect(),
+            requests: snapshot
+                .needs
+                .iter()
+                .map(|needs| resources.amounts(&needs.requests))
+                .collect(),
             memberships: Memberships::new(snapshot, pods.iter().map(|pod| pod.kept.identity))?,
             budgets_by_selection,
             repellers,
             webhooks: webhooks.collect(),
-            topologies: snapshot.topology_keys.iter().map(|key| Topology::new(key, &nodes)).collect(),
+            topologies: snapshot
+                .topology_keys
+                .iter()
+                .map(|key| Topology::new(key, &nodes))
+                .collect(),
             admissions: vec![OnceCell::new(); snapshot.node_rules.len().min(MOST_REMEMBERED_RULES)],
             resources,
             nodes,
@@ -184,7 +217,11 @@ impl<'a> Model<'a> {
     }
 
     pub fn pod_ref(&self, pod: PodId) -> ObjectRef {
-        ObjectRef::new("Pod", &self.identity(pod).namespace, &self.pods[pod].kept.name)
+        ObjectRef::new(
+            "Pod",
+            &self.identity(pod).namespace,
+            &self.pods[pod].kept.name,
+        )
     }
 
     pub fn budget(&self, budget: BudgetId) -> &'a Budget {
@@ -194,7 +231,8 @@ impl<'a> Model<'a> {
     pub fn load(&self, node: NodeId) -> Load {
         let mut load = Load::default();
         if let Some(annotation) = self.nodes[node].protection {
-            load.protected.push((ObjectRef::named("Node", self.node_name(node)), annotation));
+            load.protected
+                .push((ObjectRef::named("Node", self.node_name(node)), annotation));
         }
         for pod in self.leavers(node) {
             let ModelPod { kept, volumes, .. } = &self.pods[pod];
@@ -212,7 +250,10 @@ impl<'a> Model<'a> {
 
     /// The pods that a drain of the Node would evict or wait for.
     pub(crate) fn leavers(&self, node: NodeId) -> impl Iterator<Item = PodId> {
-        self.pods_on[node].iter().copied().filter(|pod| self.has_to_leave(*pod))
+        self.pods_on[node]
+            .iter()
+            .copied()
+            .filter(|pod| self.has_to_leave(*pod))
     }
 
     pub(crate) fn has_to_leave(&self, pod: PodId) -> bool {
@@ -245,7 +286,9 @@ impl<'a> Model<'a> {
 
     pub(crate) fn budgets_of(&self, pod: PodId) -> impl Iterator<Item = BudgetId> {
         let selections = self.selections_of(pod).iter();
-        selections.flat_map(|selection| &self.budgets_by_selection[*selection]).copied()
+        selections
+            .flat_map(|selection| &self.budgets_by_selection[*selection])
+            .copied()
     }
 
     pub(crate) fn pods_under(&self, budget: BudgetId) -> &[PodId] {
@@ -259,7 +302,9 @@ impl<'a> Model<'a> {
     pub(crate) fn admission(&self, rules: usize, node: NodeId) -> Admission {
         let judge = |node: &Cow<Node>| self.snapshot.node_rules[rules].admission(node);
         match self.admissions.get(rules) {
-            Some(remembered) => remembered.get_or_init(|| self.nodes.iter().map(judge).collect())[node],
+            Some(remembered) => {
+                remembered.get_or_init(|| self.nodes.iter().map(judge).collect())[node]
+            }
             None => judge(&self.nodes[node]),
         }
     }
@@ -273,7 +318,9 @@ impl<'a> Model<'a> {
             return terms.why_no_surge.clone();
         }
         if self.tolerates_cordon(pod) {
-            return Some("it tolerates the cordon, so a replacement might come to the same Node".to_owned());
+            return Some(
+                "it tolerates the cordon, so a replacement might come to the same Node".to_owned(),
+            );
         }
         let ModelPod { kept, volumes, .. } = &self.pods[pod];
         if kept.health != Health::Healthy {
@@ -283,27 +330,47 @@ impl<'a> Model<'a> {
             return Some(format!("it has a volume that is {mode}"));
         }
         let Identity { namespace, labels } = self.identity(pod);
-        let listed = self.snapshot.hash_selectors.get(namespace).into_iter().flatten();
+        let listed = self
+            .snapshot
+            .hash_selectors
+            .get(namespace)
+            .into_iter()
+            .flatten();
         let budgets = self.budgets_of(pod).map(|budget| self.budget(budget));
         let mut selectors = listed
             .map(|(object, selector)| (object, selector))
             .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
-        let (object, _) = selectors.find(|(_, selector)| deployment::notices_isolation(selector, labels))?;
+        let (object, _) =
+            selectors.find(|(_, selector)| deployment::notices_isolation(selector, labels))?;
         Some(format!("{object} selects on {HASH_LABEL}"))
     }
 }
 
 impl<'a> ModelPod<'a> {
-    fn new(snapshot: &'a Snapshot, kept: &'a Pod, home: Option<NodeId>, style: &DrainStyle) -> Self {
+    fn new(
+        snapshot: &'a Snapshot,
+        kept: &'a Pod,
+        home: Option<NodeId>,
+        style: &DrainStyle,
+    ) -> Self {
         let Identity { namespace, labels } = &snapshot.identities[kept.identity];
         let class = if kept.belongs_to_node {
             Class::skip(Basis::DaemonSet)
         } else if style.is_skipped || !style.pod_selector.matches(labels) {
             Class::skip(Basis::NotSelected)
         } else {
-            class::classify_by_labels(labels, snapshot.namespace_labels.get(namespace), &style.rules)
+            class::classify_by_labels(
+                labels,
+                snapshot.namespace_labels.get(namespace),
+                &style.rules,
+            )
         };
-        let own_mode = || snapshot.deployments.get(&snapshot.owners[kept.owner?].workload)?.surge;
+        let own_mode = || {
+            snapshot
+                .deployments
+                .get(&snapshot.owners[kept.owner?].workload)?
+                .surge
+        };
         let volume = |claim: &String| snapshot.volumes.get(&(namespace.clone(), claim.clone()));
         Self {
             kept,
@@ -329,7 +396,8 @@ fn model_pods<'a>(
     for pod in kept {
         let home = find_node(nodes, &pod.node);
         // No drain waits for a kubelet that cannot answer.
-        let is_abandoned = pod.health == Health::StuckTerminating && home.is_none_or(|home| nodes[home].is_unreachable);
+        let is_abandoned = pod.health == Health::StuckTerminating
+            && home.is_none_or(|home| nodes[home].is_unreachable);
         if !is_abandoned {
             let style = home.map_or(&unscheduled, |home| &styles[home]);
             pods.push(ModelPod::new(snapshot, pod, home, style));
@@ -339,7 +407,9 @@ fn model_pods<'a>(
 }
 
 fn find_node(sorted: &[Cow<Node>], name: &str) -> Option<NodeId> {
-    sorted.binary_search_by(|node| node.name.as_str().cmp(name)).ok()
+    sorted
+        .binary_search_by(|node| node.name.as_str().cmp(name))
+        .ok()
 }
 
 fn new_node_like(template: &Node, id: NodeId) -> Node {
@@ -348,10 +418,18 @@ fn new_node_like(template: &Node, id: NodeId) -> Node {
     let mut node = template.clone();
     node.labels.insert(HOSTNAME.to_owned(), name.clone());
     // Local storage drivers label each Node with its own name, and tie volumes to that.
-    for value in node.labels.values_mut().filter(|value| **value == template.name) {
+    for value in node
+        .labels
+        .values_mut()
+        .filter(|value| **value == template.name)
+    {
         value.clone_from(&name);
     }
-    node.taints.retain(|taint| !PASSING_TAINTS.iter().any(|prefix| taint.key.starts_with(prefix)));
+    node.taints.retain(|taint| {
+        !PASSING_TAINTS
+            .iter()
+            .any(|prefix| taint.key.starts_with(prefix))
+    });
     Node {
         name,
         takes_pods: true,

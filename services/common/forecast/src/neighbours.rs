@@ -29,7 +29,12 @@ struct Census<'a> {
 }
 
 impl<'a> Census<'a> {
-    fn new(world: &World<'a>, topology_key: usize, pods: &[PodId], counts_on: impl Fn(PodId, NodeId) -> bool) -> Self {
+    fn new(
+        world: &World<'a>,
+        topology_key: usize,
+        pods: &[PodId],
+        counts_on: impl Fn(PodId, NodeId) -> bool,
+    ) -> Self {
         let topology = &world.model.topologies[topology_key];
         let mut counts = HashMap::new();
         for &pod in pods {
@@ -60,43 +65,77 @@ impl<'a> Neighbours<'a> {
         let mut neighbours = Self::default();
 
         // Only a pod that matches every one of the terms attracts.
-        let attracts = |other| needs.affinity.iter().all(|term| model.selections_of(other).contains(&term.selection));
+        let attracts = |other| {
+            needs
+                .affinity
+                .iter()
+                .all(|term| model.selections_of(other).contains(&term.selection))
+        };
         for term in &needs.affinity {
-            let census = Census::new(world, term.topology_key, &members[term.selection], |other, _| attracts(other));
+            let census = Census::new(
+                world,
+                term.topology_key,
+                &members[term.selection],
+                |other, _| attracts(other),
+            );
             neighbours.attracting.push(census);
         }
-        neighbours.is_first_of_its_kind = attracts(pod) && neighbours.attracting.iter().all(|it| it.counts.is_empty());
+        neighbours.is_first_of_its_kind =
+            attracts(pod) && neighbours.attracting.iter().all(|it| it.counts.is_empty());
 
         for term in &needs.anti_affinity {
-            neighbours.repelling.push(Census::new(world, term.topology_key, &members[term.selection], |_, _| true));
+            neighbours.repelling.push(Census::new(
+                world,
+                term.topology_key,
+                &members[term.selection],
+                |_, _| true,
+            ));
         }
         // Anti-affinity also keeps out a pod that has none of its own.
         for selection in model.selections_of(pod) {
             for (topology_key, repellers) in &model.repellers[*selection] {
-                neighbours.repelling.push(Census::new(world, *topology_key, repellers, |_, _| true));
+                neighbours
+                    .repelling
+                    .push(Census::new(world, *topology_key, repellers, |_, _| true));
             }
         }
 
         for spread in &needs.spread {
             let is_counted = |node| counts_for_spread(world, pod, spread, node);
             let term = spread.term;
-            let census = Census::new(world, term.topology_key, &members[term.selection], |_, node| is_counted(node));
+            let census = Census::new(
+                world,
+                term.topology_key,
+                &members[term.selection],
+                |_, node| is_counted(node),
+            );
             let itself = usize::from(model.selections_of(pod).contains(&term.selection));
-            let most = (fewest_in_a_domain(&census, spread, is_counted) + spread.max_skew).saturating_sub(itself);
+            let most = (fewest_in_a_domain(&census, spread, is_counted) + spread.max_skew)
+                .saturating_sub(itself);
             neighbours.spreading.push((census, most));
         }
         neighbours
     }
 
     pub(crate) fn allow(&self, node: NodeId) -> Result<(), Lack> {
-        let has_company = |census: &Census| census.beside(node).is_some_and(|pods| pods > 0 || self.is_first_of_its_kind);
+        let has_company = |census: &Census| {
+            census
+                .beside(node)
+                .is_some_and(|pods| pods > 0 || self.is_first_of_its_kind)
+        };
         if !self.attracting.iter().all(has_company) {
             return Err(Lack::Affinity);
         }
-        if self.repelling.iter().any(|census| census.beside(node).is_some_and(|pods| pods > 0)) {
+        if self
+            .repelling
+            .iter()
+            .any(|census| census.beside(node).is_some_and(|pods| pods > 0))
+        {
             return Err(Lack::AntiAffinity);
         }
-        let stays_even = |(census, most): &(Census, usize)| census.beside(node).is_some_and(|pods| pods <= *most);
+        let stays_even = |(census, most): &(Census, usize)| {
+            census.beside(node).is_some_and(|pods| pods <= *most)
+        };
         if !self.spreading.iter().all(stays_even) {
             return Err(Lack::Spread);
         }
@@ -110,8 +149,12 @@ fn counts_for_spread(world: &World, pod: PodId, spread: &Spread, node: NodeId) -
     let model = world.model;
     let needs = model.needs(pod);
     let admission = model.admission(needs.node_rules, node);
-    let is_tolerated = || admission.is_tolerated && (world.standing[node] != Standing::Closed || model.tolerates_cordon(pod));
-    let has_label = |spread: &Spread| model.topologies[spread.term.topology_key].domain_of[node].is_some();
+    let is_tolerated = || {
+        admission.is_tolerated
+            && (world.standing[node] != Standing::Closed || model.tolerates_cordon(pod))
+    };
+    let has_label =
+        |spread: &Spread| model.topologies[spread.term.topology_key].domain_of[node].is_some();
     world.count_work(1);
     world.standing[node] != Standing::Absent
         && needs.spread.iter().all(has_label)
@@ -119,7 +162,11 @@ fn counts_for_spread(world: &World, pod: PodId, spread: &Spread, node: NodeId) -
         && (!spread.honours_taints || is_tolerated())
 }
 
-fn fewest_in_a_domain(census: &Census, spread: &Spread, is_counted: impl Fn(NodeId) -> bool) -> usize {
+fn fewest_in_a_domain(
+    census: &Census,
+    spread: &Spread,
+    is_counted: impl Fn(NodeId) -> bool,
+) -> usize {
     let mut domains = 0;
     let mut fewest = None;
     for (domain, nodes) in census.topology.nodes_in.iter().enumerate() {
@@ -131,5 +178,7 @@ fn fewest_in_a_domain(census: &Census, spread: &Spread, is_counted: impl Fn(Node
             return 0;
         }
     }
-    fewest.filter(|_| domains >= spread.min_domains).unwrap_or(0)
+    fewest
+        .filter(|_| domains >= spread.min_domains)
+        .unwrap_or(0)
 }

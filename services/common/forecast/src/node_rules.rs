@@ -88,4 +88,3 @@ fn holds(requirement: &NodeSelectorRequirement, found: Option<&String>) -> bool 
         _ => false,
     }
 }
-

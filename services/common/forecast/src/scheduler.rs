@@ -38,7 +38,11 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub(crate) fn new(luck: Luck, first: NodeId, node_count: usize) -> Self {
-        let seed = if let Luck::Random(seed) = luck { seed } else { 0 };
+        let seed = if let Luck::Random(seed) = luck {
+            seed
+        } else {
+            0
+        };
         Self {
             luck,
             random: fastrand::Rng::with_seed(seed),
@@ -107,10 +111,14 @@ impl Scheduler {
         self.was_tight |= choices.len() < ENOUGH_CHOICES;
         self.next = choices.first().copied().unwrap_or(self.next);
 
-        if choices.iter().any(|node| world.standing[*node] == Standing::Open) {
+        if choices
+            .iter()
+            .any(|node| world.standing[*node] == Standing::Open)
+        {
             choices.retain(|node| world.standing[*node] == Standing::Open);
         }
-        let by_emptiness = |a: &NodeId, b: &NodeId| emptiness(world, *a).total_cmp(&emptiness(world, *b));
+        let by_emptiness =
+            |a: &NodeId, b: &NodeId| emptiness(world, *a).total_cmp(&emptiness(world, *b));
         let choice = match self.luck {
             Luck::Bad => choices.into_iter().max_by(by_emptiness),
             Luck::Good => choices.into_iter().min_by(by_emptiness),
@@ -121,7 +129,8 @@ impl Scheduler {
 }
 
 fn emptiness(world: &World, node: NodeId) -> f64 {
-    let free_share = |at: usize| world.room[node][at] as f64 / world.model.allocatable[node][at].max(1) as f64;
+    let free_share =
+        |at: usize| world.room[node][at] as f64 / world.model.allocatable[node][at].max(1) as f64;
     free_share(CPU) + free_share(MEMORY)
 }
 
@@ -135,7 +144,11 @@ pub(crate) struct Fit<'w, 'a> {
 
 impl<'w, 'a> Fit<'w, 'a> {
     pub(crate) fn new(world: &'w World<'a>, pod: PodId) -> Self {
-        Self { world, pod, neighbours: OnceCell::new() }
+        Self {
+            world,
+            pod,
+            neighbours: OnceCell::new(),
+        }
     }
 
     pub(crate) fn on(&self, node: NodeId) -> Result<(), Lack> {
@@ -151,7 +164,11 @@ impl<'w, 'a> Fit<'w, 'a> {
         if !admission.is_tolerated {
             return Err(Lack::ToleratedNode);
         }
-        if !model.pods[pod].volumes.iter().all(|volume| volume.reaches(&model.nodes[node])) {
+        if !model.pods[pod]
+            .volumes
+            .iter()
+            .all(|volume| volume.reaches(&model.nodes[node]))
+        {
             return Err(Lack::VolumeAccess);
         }
         if let Some(resource) = resources::first_shortage(&world.room[node], model.requests(pod)) {
@@ -160,7 +177,9 @@ impl<'w, 'a> Fit<'w, 'a> {
         if self.has_port_conflict(node) {
             return Err(Lack::HostPort);
         }
-        self.neighbours.get_or_init(|| Neighbours::of(world, pod)).allow(node)
+        self.neighbours
+            .get_or_init(|| Neighbours::of(world, pod))
+            .allow(node)
     }
 
     fn has_port_conflict(&self, node: NodeId) -> bool {
@@ -168,7 +187,9 @@ impl<'w, 'a> Fit<'w, 'a> {
         model.needs(self.pod).host_ports.iter().any(|wanted| {
             let residents = &self.world.residents[node];
             self.world.count_work(residents.len());
-            let mut taken = residents.iter().flat_map(|resident| &model.needs(*resident).host_ports);
+            let mut taken = residents
+                .iter()
+                .flat_map(|resident| &model.needs(*resident).host_ports);
             taken.any(|port| port.conflicts_with(wanted))
         })
     }

@@ -34,8 +34,15 @@ impl Selection {
 
     fn includes(&self, identity: &Identity, namespace_labels: &Labels) -> bool {
         let is_in_scope = self.namespaces.contains(&identity.namespace)
-            || self.namespace_labels.as_ref().is_some_and(|it| it.matches(namespace_labels));
-        is_in_scope && self.labels.as_ref().is_some_and(|it| it.matches(&identity.labels))
+            || self
+                .namespace_labels
+                .as_ref()
+                .is_some_and(|it| it.matches(namespace_labels));
+        is_in_scope
+            && self
+                .labels
+                .as_ref()
+                .is_some_and(|it| it.matches(&identity.labels))
     }
 
     /// The labels that every selected pod has.
@@ -43,7 +50,9 @@ impl Selection {
         let expressions = self.labels.clone().into_iter().flatten();
         expressions.filter_map(|expression| match expression {
             Expression::Equal(key, value) => Some((key, value)),
-            Expression::In(key, mut values) if values.len() == 1 => Some((key, values.pop_first()?)),
+            Expression::In(key, mut values) if values.len() == 1 => {
+                Some((key, values.pop_first()?))
+            }
             _ => None,
         })
     }
@@ -58,7 +67,10 @@ pub(crate) struct Memberships {
 
 impl Memberships {
     /// `identities` has the identity of each pod.
-    pub(crate) fn new(snapshot: &Snapshot, identities: impl Iterator<Item = usize>) -> Result<Self, Failure> {
+    pub(crate) fn new(
+        snapshot: &Snapshot,
+        identities: impl Iterator<Item = usize>,
+    ) -> Result<Self, Failure> {
         let mut pods_with = vec![Vec::new(); snapshot.identities.len()];
         for (pod, identity) in identities.enumerate() {
             pods_with[identity].push(pod);
@@ -87,7 +99,10 @@ impl Memberships {
                 ));
             }
         }
-        Ok(Self { members, selections_of })
+        Ok(Self {
+            members,
+            selections_of,
+        })
     }
 }
 
@@ -105,9 +120,19 @@ impl<'a> Index<'a> {
         let mut index = Self::default();
         for (id, identity) in snapshot.identities.iter().enumerate() {
             index.all.push(id);
-            index.by_namespace.entry(&identity.namespace).or_default().push(id);
+            index
+                .by_namespace
+                .entry(&identity.namespace)
+                .or_default()
+                .push(id);
             for (key, value) in &identity.labels {
-                index.by_label.entry(key).or_default().entry(value).or_default().push(id);
+                index
+                    .by_label
+                    .entry(key)
+                    .or_default()
+                    .entry(value)
+                    .or_default()
+                    .push(id);
             }
         }
         index
@@ -120,9 +145,15 @@ impl<'a> Index<'a> {
             lists.push(self.by_namespace.get(only.as_str()));
         }
         for (key, value) in selection.required_labels() {
-            lists.push(self.by_label.get(key.as_str()).and_then(|values| values.get(value.as_str())));
+            lists.push(
+                self.by_label
+                    .get(key.as_str())
+                    .and_then(|values| values.get(value.as_str())),
+            );
         }
-        let lists = lists.into_iter().map(|list| list.map_or(&[][..], Vec::as_slice));
+        let lists = lists
+            .into_iter()
+            .map(|list| list.map_or(&[][..], Vec::as_slice));
         lists.min_by_key(|list| list.len()).unwrap_or_default()
     }
 }

@@ -22,9 +22,16 @@ pub enum TroubleKind {
     BudgetNotProcessed(BudgetId),
     SeveralBudgets,
     /// `peer` uses the budget up. It may be the pod itself.
-    HeldByBrokenPod { budget: BudgetId, peer: PodId },
+    HeldByBrokenPod {
+        budget: BudgetId,
+        peer: PodId,
+    },
     /// The budget waits for the replacement of `peer`, which finds no Node.
-    HeldForRoom { budget: BudgetId, peer: PodId, lack: Lack },
+    HeldForRoom {
+        budget: BudgetId,
+        peer: PodId,
+        lack: Lack,
+    },
     /// The drain waits for the pod to complete, and it is a server.
     NeverCompletes,
     StuckTerminating,
@@ -90,7 +97,10 @@ impl TroubleKind {
 
     /// These depend on which other Nodes leave, and on the scheduler's choices.
     pub fn is_about_room(self) -> bool {
-        matches!(self, Self::HeldForRoom { .. } | Self::Stranded(_) | Self::WaitsForNewNode(_))
+        matches!(
+            self,
+            Self::HeldForRoom { .. } | Self::Stranded(_) | Self::WaitsForNewNode(_)
+        )
     }
 }
 

@@ -72,7 +72,9 @@ impl<'a> World<'a> {
         }
         world.journal = Vec::new();
         for (budget, selection) in &model.snapshot.budgets {
-            let unseen = budget.healthy.saturating_sub(world.healthy_by_selection[*selection]);
+            let unseen = budget
+                .healthy
+                .saturating_sub(world.healthy_by_selection[*selection]);
             world.unseen_healthy.push(unseen.max(0));
         }
         world
@@ -141,7 +143,9 @@ impl<'a> World<'a> {
         let entry = &self.model.pods[pod];
         match entry.kept.health {
             Health::Healthy | Health::Unschedulable => true,
-            Health::Unready => entry.home.is_some_and(|home| !self.model.nodes[home].is_ready),
+            Health::Unready => entry
+                .home
+                .is_some_and(|home| !self.model.nodes[home].is_ready),
             Health::StuckTerminating => false,
         }
     }

@@ -58,7 +58,10 @@ impl Access {
 
     /// Only a valid token.
     pub(crate) fn for_any_known_caller() -> Self {
-        Self { cluster: None, verbs: Vec::new() }
+        Self {
+            cluster: None,
+            verbs: Vec::new(),
+        }
     }
 
     pub fn and_if(mut self, needed: bool, verb: Verb) -> Self {

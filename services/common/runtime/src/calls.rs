@@ -86,16 +86,29 @@ impl Calls {
     }
 
     /// The caller's name, if it has every right.
-    pub(crate) async fn review(&self, metadata: &MetadataMap, access: &Access) -> Result<String, Failure> {
+    pub(crate) async fn review(
+        &self,
+        metadata: &MetadataMap,
+        access: &Access,
+    ) -> Result<String, Failure> {
         // An empty namespace or name would ask RBAC a different question.
-        access.cluster.as_ref().map(ClusterRef::validate).transpose()?;
+        access
+            .cluster
+            .as_ref()
+            .map(ClusterRef::validate)
+            .transpose()?;
         match &self.0.reviews {
             Some(reviews) => reviews.admit(metadata, access).await,
             None => Ok("anonymous".to_owned()),
         }
     }
 
-    async fn admit(&self, method: &str, metadata: &MetadataMap, access: &Access) -> Result<(), Failure> {
+    async fn admit(
+        &self,
+        method: &str,
+        metadata: &MetadataMap,
+        access: &Access,
+    ) -> Result<(), Failure> {
         let caller = self.review(metadata, access).await?;
         let cluster = access.cluster.as_ref().map(ClusterRef::to_string);
         Span::current().record("offramp.cluster", &cluster);

@@ -57,8 +57,14 @@ impl Gate {
     }
 
     /// The body as it came, and for a large one its share of the memory.
-    async fn check(&self, metadata: &MetadataMap, body: Body) -> Result<(Body, Option<SemaphorePermit<'_>>), Failure> {
-        self.calls.review(metadata, &Access::for_any_known_caller()).await?;
+    async fn check(
+        &self,
+        metadata: &MetadataMap,
+        body: Body,
+    ) -> Result<(Body, Option<SemaphorePermit<'_>>), Failure> {
+        self.calls
+            .review(metadata, &Access::for_any_known_caller())
+            .await?;
         let Some(access_of) = self.access_of_large_request else {
             return Ok((body, None));
         };
@@ -66,7 +72,9 @@ impl Gate {
         let mut start = Vec::new();
         while start.len() < PREFIX_BYTES + message_length(&start).min(START_BYTES) {
             match rest.next().await {
-                Some(chunk) => start.extend(chunk.map_err(|_| Failure::invalid("the request broke off"))?),
+                Some(chunk) => {
+                    start.extend(chunk.map_err(|_| Failure::invalid("the request broke off"))?)
+                }
                 None => break,
             }
         }
@@ -74,7 +82,9 @@ impl Gate {
         let mut share = None;
         // tonic refuses a message above the limit by its prefix.
         if length > LARGE_BYTES && length <= MAX_MESSAGE_BYTES {
-            self.calls.review(metadata, &access_of(&start[PREFIX_BYTES..])).await?;
+            self.calls
+                .review(metadata, &access_of(&start[PREFIX_BYTES..]))
+                .await?;
             share = Some(self.share_of(length)?);
         }
         let whole = stream::iter([Ok(Bytes::from(start))]).chain(rest);
@@ -82,10 +92,16 @@ impl Gate {
     }
 
     fn share_of(&self, length: usize) -> Result<SemaphorePermit<'_>, Failure> {
-        let share = self.large_bytes.try_acquire_many(length.try_into().unwrap_or(u32::MAX));
+        let share = self
+            .large_bytes
+            .try_acquire_many(length.try_into().unwrap_or(u32::MAX));
         share.map_err(|_| {
-            let message = format!("requests may take {} MiB at once, and others have that", LARGE_BYTES_AT_ONCE >> 20);
-            Failure::new(ErrorReason::Overloaded, message).with_remedy("Call again later, or add replicas.")
+            let message = format!(
+                "requests may take {} MiB at once, and others have that",
+                LARGE_BYTES_AT_ONCE >> 20
+            );
+            Failure::new(ErrorReason::Overloaded, message)
+                .with_remedy("Call again later, or add replicas.")
         })
     }
 }
@@ -100,16 +116,25 @@ fn message_length(start: &[u8]) -> usize {
 
 async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
-    match gate.check(&MetadataMap::from_headers(head.headers.clone()), body).await {
+    match gate
+        .check(&MetadataMap::from_headers(head.headers.clone()), body)
+        .await
+    {
         Ok((body, None)) => next.run(Request::from_parts(head, body)).await,
         Ok((body, Some(_share))) => {
-            let call = tokio::time::timeout(LONGEST_LARGE_CALL, next.run(Request::from_parts(head, body)));
-            call.await.unwrap_or_else(|_| Status::deadline_exceeded("the request took too long").into_http())
+            let call = tokio::time::timeout(
+                LONGEST_LARGE_CALL,
+                next.run(Request::from_parts(head, body)),
+            );
+            call.await.unwrap_or_else(|_| {
+                Status::deadline_exceeded("the request took too long").into_http()
+            })
         }
         // The handler reports the refusal, so that it is traced, counted and logged like any other.
         Err(failure) => {
             head.extensions.insert(Refusal(failure));
-            next.run(Request::from_parts(head, Body::from(EMPTY_MESSAGE))).await
+            next.run(Request::from_parts(head, Body::from(EMPTY_MESSAGE)))
+                .await
         }
     }
 }

@@ -34,7 +34,10 @@ pub fn may_act_on(cluster: &Cluster) -> bool {
 pub fn ends_the_request(failure: &Failure) -> bool {
     matches!(
         failure.reason,
-        ErrorReason::InvalidRequest | ErrorReason::ScaleDownRefused | ErrorReason::ClusterNotFound | ErrorReason::SetNotFound
+        ErrorReason::InvalidRequest
+            | ErrorReason::ScaleDownRefused
+            | ErrorReason::ClusterNotFound
+            | ErrorReason::SetNotFound
     )
 }
 

@@ -88,9 +88,15 @@ async fn run<K: PoolKind>(
             }
             Err(error) => {
                 tracing::warn!(%error, set = %reference(&*pool), "a scale-down will be tried again");
-                let needs_a_person = error.downcast_ref::<Failure>().filter(|it| !it.is_transient());
+                let needs_a_person = error
+                    .downcast_ref::<Failure>()
+                    .filter(|it| !it.is_transient());
                 if let Some(failure) = needs_a_person.filter(|it| reported != Some(it.reason)) {
-                    report::scale_down::postponed(&shard.context.events, pool.object_ref(&()), failure);
+                    report::scale_down::postponed(
+                        &shard.context.events,
+                        pool.object_ref(&()),
+                        failure,
+                    );
                     reported = Some(failure.reason);
                 }
                 back_off(&mut backoff).await;
@@ -139,7 +145,10 @@ async fn apply<K: PoolKind>(
     if_generation: i64,
 ) -> Result<Plan, Failure> {
     let Some(planner) = &shard.context.scale_planner else {
-        return Err(Failure::new(ErrorReason::InvalidConfiguration, "no scale-planner is configured"));
+        return Err(Failure::new(
+            ErrorReason::InvalidConfiguration,
+            "no scale-planner is configured",
+        ));
     };
     let scale_down = ScaleDown {
         cluster: Some(cluster_of(pool)),

@@ -23,7 +23,11 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
     let reason = EventReason::ScaledDown.name();
     if plan.blind() && !victims.is_empty() {
         let why = plan.notes.first().map_or("", String::as_str);
-        events.warning(about, reason, &format!("{note}; it was planned blind. {why}"));
+        events.warning(
+            about,
+            reason,
+            &format!("{note}; it was planned blind. {why}"),
+        );
     } else if harms.is_empty() {
         events.normal(about, reason, &note);
     } else {
@@ -41,6 +45,9 @@ pub(crate) fn refused(events: &Events, about: ObjectReference, failure: &Failure
 }
 
 pub(crate) fn postponed(events: &Events, about: ObjectReference, failure: &Failure) {
-    let note = format!("offramp cannot scale down yet, and will try again: {} {}", failure.message, failure.remedy);
+    let note = format!(
+        "offramp cannot scale down yet, and will try again: {} {}",
+        failure.message, failure.remedy
+    );
     events.warning(about, EventReason::ScaleDownPostponed.name(), &note);
 }

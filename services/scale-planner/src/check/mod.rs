@@ -14,12 +14,12 @@ use offramp_kinds::capi::{Machine, MachineSet, Pool};
 use offramp_kinds::reference;
 use offramp_runtime::off_the_runtime;
 
+use crate::Planner;
 use crate::machines::{self, DrainStyles};
 use crate::plan::{Candidate, deletion_order};
 use crate::read::{self, Target};
 use crate::refusals::AUTOSCALER_MINIMUM;
 use crate::snapshot::WorkloadCluster;
-use crate::Planner;
 
 const MOST_FINDINGS: usize = 2000;
 
@@ -34,7 +34,10 @@ struct Question {
     notes: Vec<String>,
 }
 
-pub(crate) async fn check(planner: &Planner, request: CheckRequest) -> Result<CheckResponse, Failure> {
+pub(crate) async fn check(
+    planner: &Planner,
+    request: CheckRequest,
+) -> Result<CheckResponse, Failure> {
     let (workload, question) = match (&request.cluster, request.machine_deployment.as_str()) {
         (None, "") => read_own_cluster(planner).await?,
         (Some(cluster), "") => read_cluster(planner, cluster).await?,
@@ -56,35 +59,68 @@ async fn read_own_cluster(planner: &Planner) -> Result<(WorkloadCluster, Questio
     Ok((workload, question))
 }
 
-async fn read_cluster(planner: &Planner, name: &ClusterRef) -> Result<(WorkloadCluster, Question), Failure> {
+async fn read_cluster(
+    planner: &Planner,
+    name: &ClusterRef,
+) -> Result<(WorkloadCluster, Question), Failure> {
     let management = planner.workloads.management();
     let cluster = planner.workloads.cluster(name).await?;
     let machines = machines::list_machines(management, &cluster).await?;
     let sets = Api::<MachineSet>::namespaced(management.clone(), &name.namespace);
     let sets = list_management(&sets, &machines::label_of(&cluster)).await?;
-    let mut workload = read::workload_cluster(&planner.workloads, &planner.memory, &cluster, machines.iter()).await?;
+    let mut workload = read::workload_cluster(
+        &planner.workloads,
+        &planner.memory,
+        &cluster,
+        machines.iter(),
+    )
+    .await?;
     note_autoscaler(&mut workload, sets.iter().map(|set| &set.0));
-    let leaving = machines.iter().filter(|machine| machines::is_leaving(machine));
+    let leaving = machines
+        .iter()
+        .filter(|machine| machines::is_leaving(machine));
     let question = Question {
         namespace: name.namespace.clone(),
-        leaving: leaving.filter_map(Machine::node_name).map(str::to_owned).collect(),
+        leaving: leaving
+            .filter_map(Machine::node_name)
+            .map(str::to_owned)
+            .collect(),
         rollout: None,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
     Ok((workload, question))
 }
 
-async fn read_rollout(planner: &Planner, cluster: Option<&ClusterRef>, name: &str) -> Result<(WorkloadCluster, Question), Failure> {
-    let state = Target::new(&planner.workloads, cluster, "MachineDeployment", name)?.read().await?;
+async fn read_rollout(
+    planner: &Planner,
+    cluster: Option<&ClusterRef>,
+    name: &str,
+) -> Result<(WorkloadCluster, Question), Failure> {
+    let state = Target::new(&planner.workloads, cluster, "MachineDeployment", name)?
+        .read()
+        .await?;
     let rollout = rollout::limits(&state.object, &state.pool)?;
     let machines = state.machines.iter().chain(&state.others);
-    let mut workload = read::workload_cluster(&planner.workloads, &planner.memory, &state.cluster, machines).await?;
+    let mut workload = read::workload_cluster(
+        &planner.workloads,
+        &planner.memory,
+        &state.cluster,
+        machines,
+    )
+    .await?;
     note_autoscaler(&mut workload, state.sets.iter().chain([&state.pool]));
 
-    let candidates: Vec<_> = state.machines.iter().map(|machine| Candidate::new(machine, None)).collect();
+    let candidates: Vec<_> = state
+        .machines
+        .iter()
+        .map(|machine| Candidate::new(machine, None))
+        .collect();
     let candidates: Vec<_> = candidates.iter().collect();
     let order = deletion_order(&candidates, state.own_strategy(), Timestamp::now());
-    let nodes = order.into_iter().map(|at| candidates[at].node.clone()).collect();
+    let nodes = order
+        .into_iter()
+        .map(|at| candidates[at].node.clone())
+        .collect();
     let mut notes = vec!["Each new Machine is taken to be like the one that it replaces: size, zone, labels and taints.".to_owned()];
     notes.extend(about_timeouts(&state.machines));
     let question = Question {
@@ -99,13 +135,22 @@ async fn read_rollout(planner: &Planner, cluster: Option<&ClusterRef>, name: &st
 /// The autoscaler for Cluster API often runs in the management cluster, where only its annotations show.
 fn note_autoscaler<'a>(workload: &mut WorkloadCluster, mut pools: impl Iterator<Item = &'a Pool>) {
     if let Some(pool) = pools.find(|pool| pool.annotation(AUTOSCALER_MINIMUM).is_some()) {
-        let name = pool.deployment().or(pool.metadata.name.as_deref()).unwrap_or_default();
-        workload.survey.snapshot.autoscaler = Some(format!("the pool {name} has the cluster autoscaler's annotations"));
+        let name = pool
+            .deployment()
+            .or(pool.metadata.name.as_deref())
+            .unwrap_or_default();
+        workload.survey.snapshot.autoscaler = Some(format!(
+            "the pool {name} has the cluster autoscaler's annotations"
+        ));
     }
 }
 
 fn about_timeouts(machines: &[Machine]) -> Option<String> {
-    let limited: Vec<_> = machines.iter().filter(|it| it.drain_timeout().is_some()).map(reference).collect();
+    let limited: Vec<_> = machines
+        .iter()
+        .filter(|it| it.drain_timeout().is_some())
+        .map(reference)
+        .collect();
     limited.first()?;
     Some(format!(
         "These have a nodeDrainTimeoutSeconds, after which a blocked drain ends and its pods go down with the Machine: {}.",
@@ -119,14 +164,22 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
     let known: BTreeSet<&str> = objects.node_names().collect();
     let templates = match &question.rollout {
         Some((rollout, old)) => {
-            let existing = old.iter().map(String::as_str).filter(|name| known.contains(name));
+            let existing = old
+                .iter()
+                .map(String::as_str)
+                .filter(|name| known.contains(name));
             // At most one new Machine for each old one, whatever a count that has just been raised says.
             existing.take(rollout.replicas as usize).collect()
         }
         None => Vec::new(),
     };
     let model = Model::new(objects, |node| workload.styles.of(node), &templates)?;
-    let find = |names: &[String]| names.iter().filter_map(|name| model.node_named(name)).collect::<Vec<NodeId>>();
+    let find = |names: &[String]| {
+        names
+            .iter()
+            .filter_map(|name| model.node_named(name))
+            .collect::<Vec<NodeId>>()
+    };
     let mut forecaster = Forecaster::new(&model);
     let mut leaving = find(&question.leaving);
     leaving.sort_unstable();
@@ -144,7 +197,11 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
         }
         None => {
             let nodes: Vec<_> = (0..model.node_count()).collect();
-            let staying: Vec<_> = nodes.iter().copied().filter(|node| leaving.binary_search(node).is_err()).collect();
+            let staying: Vec<_> = nodes
+                .iter()
+                .copied()
+                .filter(|node| leaving.binary_search(node).is_err())
+                .collect();
             let mut troubles = forecaster.foresee(&leaving, Pace::Together)?;
             forecaster.remove(&leaving)?;
             troubles.extend(forecaster.foresee_each(&staying)?);
@@ -161,10 +218,17 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
 
 fn summarise(reporter: &Reporter, troubles: &[Trouble]) -> CheckResponse {
     let mut findings = reporter.findings(troubles);
-    let blocks = findings.iter().filter(|it| it.severity() == Severity::Blocks).count();
+    let blocks = findings
+        .iter()
+        .filter(|it| it.severity() == Severity::Blocks)
+        .count();
     let hurts = findings.len() - blocks;
     findings.truncate(MOST_FINDINGS);
-    let blocked: BTreeSet<_> = troubles.iter().filter(|it| reporter.blocks(it)).map(|it| it.node).collect();
+    let blocked: BTreeSet<_> = troubles
+        .iter()
+        .filter(|it| reporter.blocks(it))
+        .map(|it| it.node)
+        .collect();
     CheckResponse {
         findings,
         blocks: count(blocks),

@@ -13,8 +13,14 @@ pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> 
         let resolved = match limit {
             IntOrString::Int(count) => u32::try_from(*count).ok(),
             IntOrString::String(text) => {
-                let percent = text.strip_suffix('%').and_then(|digits| digits.parse::<u32>().ok());
-                percent.and_then(|percent| ((u64::from(percent) * u64::from(replicas) + rounding) / 100).try_into().ok())
+                let percent = text
+                    .strip_suffix('%')
+                    .and_then(|digits| digits.parse::<u32>().ok());
+                percent.and_then(|percent| {
+                    ((u64::from(percent) * u64::from(replicas) + rounding) / 100)
+                        .try_into()
+                        .ok()
+                })
             }
         };
         resolved.ok_or_else(|| {
@@ -23,12 +29,31 @@ pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> 
         })
     };
     let update = &strategy.rolling_update;
-    let surge = resolve("maxSurge", update.max_surge.as_ref().unwrap_or(&IntOrString::Int(1)), 99)?;
-    let unavailable = resolve("maxUnavailable", update.max_unavailable.as_ref().unwrap_or(&IntOrString::Int(0)), 0)?;
+    let surge = resolve(
+        "maxSurge",
+        update.max_surge.as_ref().unwrap_or(&IntOrString::Int(1)),
+        99,
+    )?;
+    let unavailable = resolve(
+        "maxUnavailable",
+        update
+            .max_unavailable
+            .as_ref()
+            .unwrap_or(&IntOrString::Int(0)),
+        0,
+    )?;
     // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone.
     let goes_one_by_one = strategy.type_ == "OnDelete" || (surge == 0 && unavailable == 0);
-    let (max_surge, max_unavailable) = if goes_one_by_one { (0, 1) } else { (surge, unavailable) };
-    Ok(Rollout { replicas, max_surge, max_unavailable })
+    let (max_surge, max_unavailable) = if goes_one_by_one {
+        (0, 1)
+    } else {
+        (surge, unavailable)
+    };
+    Ok(Rollout {
+        replicas,
+        max_surge,
+        max_unavailable,
+    })
 }
 
 #[cfg(test)]
@@ -41,16 +66,28 @@ mod tests {
     fn limits_are_those_of_cluster_api() {
         let cases = [
             (json!({}), Some((1, 0))),
-            (json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}), Some((3, 2))),
-            (json!({"rollingUpdate": {"maxSurge": 0, "maxUnavailable": "5%"}}), Some((0, 1))),
+            (
+                json!({"rollingUpdate": {"maxSurge": "25%", "maxUnavailable": "25%"}}),
+                Some((3, 2)),
+            ),
+            (
+                json!({"rollingUpdate": {"maxSurge": 0, "maxUnavailable": "5%"}}),
+                Some((0, 1)),
+            ),
             (json!({"type": "OnDelete"}), Some((0, 1))),
             (json!({"rollingUpdate": {"maxSurge": "many"}}), None),
             (json!({"rollingUpdate": {"maxUnavailable": -1}}), None),
         ];
         for (strategy, expected) in cases {
-            let pool = from_value(json!({"spec": {"replicas": 10, "rollout": {"strategy": strategy}}})).unwrap();
+            let pool =
+                from_value(json!({"spec": {"replicas": 10, "rollout": {"strategy": strategy}}}))
+                    .unwrap();
             let found = limits(&ObjectRef::default(), &pool).ok();
-            assert_eq!(found.map(|it| (it.max_surge, it.max_unavailable)), expected, "{strategy}");
+            assert_eq!(
+                found.map(|it| (it.max_surge, it.max_unavailable)),
+                expected,
+                "{strategy}"
+            );
         }
     }
 }

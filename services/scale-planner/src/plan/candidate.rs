@@ -30,7 +30,9 @@ impl Candidate {
     /// Cluster API's own scale, with a step added for offramp's marks.
     fn priority(&self, strategy: Strategy, now: Timestamp) -> f64 {
         const TEN_DAYS: f64 = 864_000.0;
-        let age = self.created.map_or(0.0, |created| now.duration_since(created).as_secs_f64().max(0.0));
+        let age = self.created.map_or(0.0, |created| {
+            now.duration_since(created).as_secs_f64().max(0.0)
+        });
         let oldness = 50.0 * (1.0 - (-age / TEN_DAYS).exp());
         match (self.reason, strategy) {
             (VictimReason::AlreadyDeleting, _) => 100.0,
@@ -46,8 +48,15 @@ impl Candidate {
 }
 
 /// Indexes into `candidates`, the first to go first.
-pub(crate) fn deletion_order(candidates: &[&Candidate], strategy: Strategy, now: Timestamp) -> Vec<usize> {
-    let priorities: Vec<_> = candidates.iter().map(|it| it.priority(strategy, now)).collect();
+pub(crate) fn deletion_order(
+    candidates: &[&Candidate],
+    strategy: Strategy,
+    now: Timestamp,
+) -> Vec<usize> {
+    let priorities: Vec<_> = candidates
+        .iter()
+        .map(|it| it.priority(strategy, now))
+        .collect();
     let mut order: Vec<usize> = (0..candidates.len()).collect();
     order.sort_by(|a, b| {
         let by_name = || candidates[*a].name.cmp(&candidates[*b].name);

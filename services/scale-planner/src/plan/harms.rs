@@ -24,8 +24,14 @@ pub(super) struct Weight {
 }
 
 pub(super) fn weigh<'a>(loads: impl IntoIterator<Item = &'a Load>, troubles: &[Trouble]) -> Weight {
-    let protected: usize = loads.into_iter().map(|load| load.protected.len() * PROTECTED).sum();
-    let mut weight = Weight { own: protected, total: protected };
+    let protected: usize = loads
+        .into_iter()
+        .map(|load| load.protected.len() * PROTECTED)
+        .sum();
+    let mut weight = Weight {
+        own: protected,
+        total: protected,
+    };
     for trouble in troubles {
         let Some((_, more)) = as_harm(trouble.kind) else {
             continue;
@@ -50,20 +56,33 @@ fn as_harm(kind: TroubleKind) -> Option<(HarmKind, usize)> {
 }
 
 /// Where there are too many to list, the heaviest are kept.
-pub(super) fn by_node(model: &Model, nodes: &[NodeId], troubles: &[Trouble]) -> HashMap<NodeId, Vec<Harm>> {
+pub(super) fn by_node(
+    model: &Model,
+    nodes: &[NodeId],
+    troubles: &[Trouble],
+) -> HashMap<NodeId, Vec<Harm>> {
     let reporter = Reporter::new(model, "");
-    let mut heaviest_first: Vec<_> = troubles.iter().filter_map(|it| Some((as_harm(it.kind)?, it))).collect();
+    let mut heaviest_first: Vec<_> = troubles
+        .iter()
+        .filter_map(|it| Some((as_harm(it.kind)?, it)))
+        .collect();
     heaviest_first.sort_by_key(|((_, weight), trouble)| (std::cmp::Reverse(*weight), trouble.pod));
     let mut harms = HashMap::<NodeId, Vec<Harm>>::new();
     for &node in nodes {
         let protected = model.load(node).protected.into_iter().take(MOST_HARMS);
-        let listed = protected.map(|(object, annotation)| harm(HarmKind::Protected, object, format!("it has {annotation}")));
+        let listed = protected.map(|(object, annotation)| {
+            harm(HarmKind::Protected, object, format!("it has {annotation}"))
+        });
         harms.insert(node, listed.collect());
     }
     for ((kind, _), trouble) in heaviest_first {
         let listed = harms.entry(trouble.node).or_default();
         if listed.len() < MOST_HARMS {
-            listed.push(harm(kind, model.pod_ref(trouble.pod), reporter.message(trouble)));
+            listed.push(harm(
+                kind,
+                model.pod_ref(trouble.pod),
+                reporter.message(trouble),
+            ));
         }
     }
     harms

@@ -26,7 +26,12 @@ pub(super) fn choose(
     candidates: &[usize],
     count: usize,
 ) -> Result<Vec<usize>, Failure> {
-    let mut chooser = Chooser { model, forecaster, costs, own_harm: Vec::new() };
+    let mut chooser = Chooser {
+        model,
+        forecaster,
+        costs,
+        own_harm: Vec::new(),
+    };
     for at in 0..costs.len() {
         let own_harm = chooser.weigh(&[at])?.own;
         chooser.own_harm.push(own_harm);
@@ -61,7 +66,10 @@ impl<'a> Chooser<'a, '_> {
     fn weigh(&mut self, victims: &[usize]) -> Result<harms::Weight, Failure> {
         let trial = self.forecaster.remove(&nodes_of(self.costs, victims))?;
         let troubles = self.forecaster.take_back(trial);
-        Ok(harms::weigh(victims.iter().map(|at| &self.costs[*at].load), &troubles))
+        Ok(harms::weigh(
+            victims.iter().map(|at| &self.costs[*at].load),
+            &troubles,
+        ))
     }
 
     /// Pods and volumes moved, and how many rounds of evictions the busiest budget needs for all of them together.
@@ -76,7 +84,8 @@ impl<'a> Chooser<'a, '_> {
         }
         let rounds = pods_by_budget.into_iter().map(|(budget, pods)| {
             let budget = self.model.budget(budget);
-            let at_once = usize::try_from(budget.expected.saturating_sub(budget.desired)).unwrap_or(0);
+            let at_once =
+                usize::try_from(budget.expected.saturating_sub(budget.desired)).unwrap_or(0);
             pods.div_ceil(at_once.max(1))
         });
         moved + ROUND_WEIGHT * rounds.max().unwrap_or(0)
@@ -109,7 +118,10 @@ impl<'a> Chooser<'a, '_> {
             if best.as_ref().is_some_and(|best| *best <= rank) {
                 break;
             }
-            rank.0 = self.weigh(&[settled, &rank.3].concat())?.total.max(least_harm);
+            rank.0 = self
+                .weigh(&[settled, &rank.3].concat())?
+                .total
+                .max(least_harm);
             if best.as_ref().is_none_or(|best| rank < *best) {
                 best = Some(rank);
             }
@@ -117,7 +129,12 @@ impl<'a> Chooser<'a, '_> {
         Ok(best.map(|(.., set)| set).unwrap_or_default())
     }
 
-    fn one_by_one(&mut self, settled: &[usize], candidates: &[usize], count: usize) -> Result<Vec<usize>, Failure> {
+    fn one_by_one(
+        &mut self,
+        settled: &[usize],
+        candidates: &[usize],
+        count: usize,
+    ) -> Result<Vec<usize>, Failure> {
         let mut queues = BTreeMap::<&str, BinaryHeap<Reverse<Queued>>>::new();
         for &machine in candidates {
             let queued = Queued {
@@ -126,23 +143,36 @@ impl<'a> Chooser<'a, '_> {
                 machine,
                 requeues: 0,
             };
-            queues.entry(self.costs[machine].zone).or_default().push(Reverse(queued));
+            queues
+                .entry(self.costs[machine].zone)
+                .or_default()
+                .push(Reverse(queued));
         }
         let mut sizes = self.zone_sizes(settled);
         let start = self.forecaster.remove(&nodes_of(self.costs, settled))?;
         let mut chosen = Vec::new();
         while chosen.len() < count {
-            let heads = queues.iter().filter_map(|(zone, queue)| Some((*zone, queue.peek()?.0)));
-            let Some((zone, next)) = heads.min_by_key(|(zone, head)| (head.harm, Reverse(sizes[zone]), *head)) else {
+            let heads = queues
+                .iter()
+                .filter_map(|(zone, queue)| Some((*zone, queue.peek()?.0)));
+            let Some((zone, next)) =
+                heads.min_by_key(|(zone, head)| (head.harm, Reverse(sizes[zone]), *head))
+            else {
                 break;
             };
             let queue = queues.entry(zone).or_default();
             queue.pop();
-            let trial = self.forecaster.remove(&nodes_of(self.costs, &[next.machine]))?;
+            let trial = self
+                .forecaster
+                .remove(&nodes_of(self.costs, &[next.machine]))?;
             let harm = harms::weigh([&self.costs[next.machine].load], &trial.troubles).total;
             if harm > next.harm && next.requeues < MOST_REQUEUES {
                 self.forecaster.take_back(trial);
-                queue.push(Reverse(Queued { harm, requeues: next.requeues + 1, ..next }));
+                queue.push(Reverse(Queued {
+                    harm,
+                    requeues: next.requeues + 1,
+                    ..next
+                }));
             } else {
                 *sizes.entry(zone).or_default() -= 1;
                 chosen.push(next.machine);

@@ -44,10 +44,12 @@ pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Times
         now,
     };
     let why_blind = match &snapshot.workload {
-        Ok(workload) => match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, wish) {
-            Ok(plan) => return plan,
-            Err(failure) => failure.message,
-        },
+        Ok(workload) => {
+            match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, wish) {
+                Ok(plan) => return plan,
+                Err(failure) => failure.message,
+            }
+        }
         Err(why) => why.clone(),
     };
     blind_plan(&candidates, snapshot.own_strategy, wish, &why_blind)
@@ -59,12 +61,20 @@ fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, wish: Wish, why
         chosen => (chosen, "Pods are not shown"),
     };
     let chosen = &deletion_order(candidates, strategy, wish.now)[..wish.surplus];
-    let zones: Vec<&str> = candidates.iter().map(|it| it.failure_domain.as_str()).collect();
+    let zones: Vec<&str> = candidates
+        .iter()
+        .map(|it| it.failure_domain.as_str())
+        .collect();
     Plan {
-        victims: chosen.iter().map(|at| victim(candidates[*at], zones[*at])).collect(),
+        victims: chosen
+            .iter()
+            .map(|at| victim(candidates[*at], zones[*at]))
+            .collect(),
         zones: zone_counts(&zones, chosen),
         strategy: strategy.into(),
-        notes: vec![format!("{consequence}, because the workload cluster cannot be read: {why}")],
+        notes: vec![format!(
+            "{consequence}, because the workload cluster cannot be read: {why}"
+        )],
         blind: Some(true),
     }
 }
@@ -77,13 +87,20 @@ fn informed_plan(
 ) -> Result<Plan, Failure> {
     let objects = &workload.survey.snapshot;
     let model = Model::new(objects, |node| workload.styles.of(node), &[])?;
-    let costs: Vec<_> = candidates.iter().map(|candidate| cost(candidate, &model)).collect();
+    let costs: Vec<_> = candidates
+        .iter()
+        .map(|candidate| cost(candidate, &model))
+        .collect();
     let order = deletion_order(candidates, wish.strategy, wish.now);
 
     // Marked Machines that this scale-down does not reach are no room either: the next one takes them.
     let is_marked = |at: &&usize| candidates[**at].reason <= VictimReason::MarkedByPerson;
     let mut leaving = nodes_of(&costs, order[wish.surplus..].iter().filter(is_marked));
-    leaving.extend(leaving_elsewhere.iter().filter_map(|name| model.node_named(name)));
+    leaving.extend(
+        leaving_elsewhere
+            .iter()
+            .filter_map(|name| model.node_named(name)),
+    );
     leaving.sort_unstable();
     leaving.dedup();
     let mut forecaster = Forecaster::new(&model);
@@ -92,7 +109,14 @@ fn informed_plan(
     let is_settled = |at: &&usize| candidates[**at].reason != VictimReason::ChosenByStrategy;
     let (settled, free) = order.split_at(order.iter().take_while(is_settled).count());
     let chosen = if wish.strategy == Strategy::LeastDisruption && settled.len() < wish.surplus {
-        least_disruption::choose(&model, &mut forecaster, &costs, settled, free, wish.surplus - settled.len())?
+        least_disruption::choose(
+            &model,
+            &mut forecaster,
+            &costs,
+            settled,
+            free,
+            wish.surplus - settled.len(),
+        )?
     } else {
         order[..wish.surplus].to_vec()
     };
@@ -106,14 +130,22 @@ fn informed_plan(
         victims.push(Victim {
             pods_moved: number(load.pods),
             volumes_moved: number(load.volumes),
-            harms: node.and_then(|node| harms.remove(&node)).unwrap_or_default(),
+            harms: node
+                .and_then(|node| harms.remove(&node))
+                .unwrap_or_default(),
             ..victim(candidates[at], zone)
         });
     }
-    let unread = objects.unread.iter().map(|what| format!("Not read: {what}"));
+    let unread = objects
+        .unread
+        .iter()
+        .map(|what| format!("Not read: {what}"));
     Ok(Plan {
         victims,
-        zones: zone_counts(&costs.iter().map(|cost| cost.zone).collect::<Vec<_>>(), &chosen),
+        zones: zone_counts(
+            &costs.iter().map(|cost| cost.zone).collect::<Vec<_>>(),
+            &chosen,
+        ),
         strategy: wish.strategy.into(),
         notes: unread.chain(unknowns(&model, &nodes)).collect(),
         blind: Some(false),
@@ -135,7 +167,10 @@ fn cost<'a>(candidate: &'a Candidate, model: &'a Model) -> Cost<'a> {
 
 /// Sorted, so that a set of Machines has one forecast, in whatever order they were chosen.
 fn nodes_of<'a>(costs: &[Cost], machines: impl IntoIterator<Item = &'a usize>) -> Vec<NodeId> {
-    let mut nodes: Vec<_> = machines.into_iter().filter_map(|at| costs[*at].node).collect();
+    let mut nodes: Vec<_> = machines
+        .into_iter()
+        .filter_map(|at| costs[*at].node)
+        .collect();
     nodes.sort_unstable();
     nodes.dedup();
     nodes

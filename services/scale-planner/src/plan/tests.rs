@@ -191,15 +191,68 @@ fn victims_are_judged_as_a_set() {
 }
 
 #[test]
+fn a_harm_that_every_machine_has_decides_nothing() {
+    // Few enough to compare every set, and too many.
+    for (size, surplus) in [(3, 1), (40, 20)] {
+        let names: Vec<_> = (0..size).map(|at| format!("m{at:02}")).collect();
+        let mut cluster = Cluster::of(
+            &names
+                .iter()
+                .map(|name| (name.as_str(), "a", 1))
+                .collect::<Vec<_>>(),
+        );
+        for name in &names {
+            cluster.budget(json!({"matchLabels": {"on": name}}), 1, 1);
+        }
+        cluster.pods[0]["metadata"]["annotations"] =
+            json!({"cluster-autoscaler.kubernetes.io/safe-to-evict": "false"});
+        assert_eq!(cluster.victims(size - surplus), names[1..=surplus]);
+    }
+}
+
+#[test]
+fn a_marked_machine_that_stays_for_now_is_no_room() {
+    let mut cluster = Cluster::of(&[("a", "a", 1), ("b", "a", 0), ("c", "a", 4)]);
+    for machine in &mut cluster.machines[..2] {
+        machine["metadata"]["annotations"] = json!({DELETE_MACHINE: ""});
+    }
+    let plan = cluster.plan(2, Strategy::Unspecified);
+    assert_eq!(plan.victims[0].harms[0].kind(), HarmKind::Stranded);
+}
+
+#[test]
+fn a_snapshot_past_a_limit_is_refused() {
+    let refusal = |pods: String, mebibytes| {
+        let sent = api::Snapshot {
+            pods: format!(r#"{{"items":[{pods}]}}"#).into_bytes(),
+            ..Default::default()
+        };
+        Snapshot::decode(&sent, &SnapshotMemory::of_mib(mebibytes))
+            .err()
+            .unwrap()
+            .message
+    };
+    assert!(refusal(["{}"; 350_000].join(","), 1024).contains("more than 250000 objects"));
+    assert!(
+        refusal(json!({"notes": "x".repeat(2 << 20)}).to_string(), 1024)
+            .contains("larger than 1.5 MiB")
+    );
+    assert!(refusal(["{}"; 10_000].join(","), 25).contains("needs more than 25 MiB"));
+}
+
+#[test]
 fn without_the_workload_cluster_the_sets_own_order_is_used() {
     let machines = json!({"items": Cluster::of(&[("b", "a", 0), ("a", "a", 0)]).machines})
         .to_string()
         .into_bytes();
     let plan = plan(
-        &Snapshot::decode(&api::Snapshot {
-            machines,
-            ..Default::default()
-        }, &SnapshotMemory::unlimited())
+        &Snapshot::decode(
+            &api::Snapshot {
+                machines,
+                ..Default::default()
+            },
+            &SnapshotMemory::unlimited(),
+        )
         .unwrap(),
         1,
         Strategy::Unspecified,

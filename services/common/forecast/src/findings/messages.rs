@@ -74,9 +74,15 @@ impl Reporter<'_> {
     fn outage(&self, pod: PodId) -> String {
         let replicas = self.replicas(pod);
         match (replicas.all, replicas.healthy) {
-            (1, _) => "it has one replica, and would be down until the replacement is Ready".to_owned(),
-            (all, 1) => format!("only one of its {all} replicas is Ready, and no budget keeps that one running"),
-            (all, _) => format!("all {all} replicas would be down at once, and no budget paces them"),
+            (1, _) => {
+                "it has one replica, and would be down until the replacement is Ready".to_owned()
+            }
+            (all, 1) => format!(
+                "only one of its {all} replicas is Ready, and no budget keeps that one running"
+            ),
+            (all, _) => {
+                format!("all {all} replicas would be down at once, and no budget paces them")
+            }
         }
     }
 
@@ -84,10 +90,15 @@ impl Reporter<'_> {
         let reason = match lack {
             Lack::OpenNode => "no other Node takes pods",
             Lack::SelectedNode => "no other Node matches its node selector or affinity",
-            Lack::ToleratedNode => "the Nodes that it could use have taints that it does not tolerate",
+            Lack::ToleratedNode => {
+                "the Nodes that it could use have taints that it does not tolerate"
+            }
             Lack::VolumeAccess => "no other Node that it could use reaches its volumes",
             Lack::Resource(resource) => {
-                return format!("no Node that it could use has {} free", self.request(pod, resource));
+                return format!(
+                    "no Node that it could use has {} free",
+                    self.request(pod, resource)
+                );
             }
             Lack::HostPort => "its host port is taken on every Node that has room",
             Lack::Affinity => "no Node with room is near the pods that its affinity requires",
@@ -123,9 +134,15 @@ impl Reporter<'_> {
             }
         }
         let own = match trouble.kind {
-            TroubleKind::BudgetNotProcessed(_) => Some("A budget that has just been written is processed within seconds."),
-            TroubleKind::HeldByOperator(_) => Some("Only the operator knows whether it can move the pod. If it cannot, this blocks."),
-            TroubleKind::WebhookDown(_) => Some("If its selectors leave out its own pods, it comes back by itself."),
+            TroubleKind::BudgetNotProcessed(_) => {
+                Some("A budget that has just been written is processed within seconds.")
+            }
+            TroubleKind::HeldByOperator(_) => Some(
+                "Only the operator knows whether it can move the pod. If it cannot, this blocks.",
+            ),
+            TroubleKind::WebhookDown(_) => {
+                Some("If its selectors leave out its own pods, it comes back by itself.")
+            }
             _ => None,
         };
         doubts.extend(own.map(str::to_owned));
@@ -134,11 +151,20 @@ impl Reporter<'_> {
 }
 
 fn never_allows(budget: &Budget) -> String {
-    let Budget { object, desired, expected, .. } = budget;
+    let Budget {
+        object,
+        desired,
+        expected,
+        ..
+    } = budget;
     let why = match &budget.sync_error {
         Some(error) => format!("its controller says: {error}"),
-        None if *expected == 0 => "it cannot count pods that have no scalable controller".to_owned(),
-        None if desired >= expected => format!("it needs {desired} healthy, and there are {expected} in all"),
+        None if *expected == 0 => {
+            "it cannot count pods that have no scalable controller".to_owned()
+        }
+        None if desired >= expected => {
+            format!("it needs {desired} healthy, and there are {expected} in all")
+        }
         None => format!("it needs {desired} healthy, and its other pods would not be replaced"),
     };
     format!("{object} can never allow an eviction: {why}")

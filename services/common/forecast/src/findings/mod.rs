@@ -42,7 +42,11 @@ impl<'a> Reporter<'a> {
                 replicas[owner].healthy += usize::from(pod.health == Health::Healthy);
             }
         }
-        Self { model, rule_namespace, replicas }
+        Self {
+            model,
+            rule_namespace,
+            replicas,
+        }
     }
 
     /// Those that block come first, then by cause and by workload.
@@ -51,10 +55,19 @@ impl<'a> Reporter<'a> {
         for trouble in troubles.iter().filter(|trouble| !self.is_accepted(trouble)) {
             let cause = self.cause(trouble);
             let workload = self.workload(trouble);
-            let key = (severity(cause), cause, workload.namespace, workload.name, workload.kind);
+            let key = (
+                severity(cause),
+                cause,
+                workload.namespace,
+                workload.name,
+                workload.kind,
+            );
             groups.entry(key).or_default().push(trouble);
         }
-        groups.values().filter_map(|group| self.merge(group)).collect()
+        groups
+            .values()
+            .filter_map(|group| self.merge(group))
+            .collect()
     }
 
     pub fn finding(&self, trouble: &Trouble) -> Finding {
@@ -83,12 +96,28 @@ impl<'a> Reporter<'a> {
 
     /// The gravest of the troubles speaks for all.
     fn merge(&self, group: &[&Trouble]) -> Option<Finding> {
-        let gravest = group.iter().min_by_key(|it| (!it.is_certain, !it.kind.holds_the_drain(), it.has_room_to_surge))?;
-        let nodes: BTreeSet<_> = group.iter().map(|it| self.model.node_name(it.node)).collect();
-        let pods: BTreeSet<_> = group.iter().map(|it| &self.model.pods[it.pod].kept.name).collect();
+        let gravest = group.iter().min_by_key(|it| {
+            (
+                !it.is_certain,
+                !it.kind.holds_the_drain(),
+                it.has_room_to_surge,
+            )
+        })?;
+        let nodes: BTreeSet<_> = group
+            .iter()
+            .map(|it| self.model.node_name(it.node))
+            .collect();
+        let pods: BTreeSet<_> = group
+            .iter()
+            .map(|it| &self.model.pods[it.pod].kept.name)
+            .collect();
         Some(Finding {
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
-            nodes: nodes.into_iter().take(MOST_NODES).map(str::to_owned).collect(),
+            nodes: nodes
+                .into_iter()
+                .take(MOST_NODES)
+                .map(str::to_owned)
+                .collect(),
             pod_count: pods.len().try_into().unwrap_or(u32::MAX),
             pods: pods.into_iter().take(MOST_PODS).cloned().collect(),
             ..self.finding(gravest)
@@ -103,7 +132,9 @@ impl<'a> Reporter<'a> {
 
     fn cause(&self, trouble: &Trouble) -> Cause {
         match trouble.kind {
-            TroubleKind::NeverAllowed(_) | TroubleKind::BudgetNotProcessed(_) => Cause::BudgetNeverAllows,
+            TroubleKind::NeverAllowed(_) | TroubleKind::BudgetNotProcessed(_) => {
+                Cause::BudgetNeverAllows
+            }
             TroubleKind::SeveralBudgets => Cause::SeveralBudgets,
             TroubleKind::HeldByBrokenPod { .. } => Cause::BrokenWorkload,
             TroubleKind::HeldForRoom { .. } | TroubleKind::Stranded(_) => Cause::NoRoom,
@@ -130,22 +161,43 @@ impl<'a> Reporter<'a> {
 
     fn related(&self, trouble: &Trouble) -> Vec<ObjectRef> {
         let model = self.model;
-        let budget = trouble.kind.budget().map(|budget| model.budget(budget).object.clone());
+        let budget = trouble
+            .kind
+            .budget()
+            .map(|budget| model.budget(budget).object.clone());
         let others = match trouble.kind {
-            TroubleKind::SeveralBudgets => self.budgets_of(trouble.pod).into_iter().cloned().collect(),
-            TroubleKind::HeldByBrokenPod { peer, .. } | TroubleKind::HeldForRoom { peer, .. } => vec![model.pod_ref(peer)],
-            TroubleKind::WebhookDown(webhook) => vec![model.snapshot.webhooks[webhook].configuration.clone()],
+            TroubleKind::SeveralBudgets => {
+                self.budgets_of(trouble.pod).into_iter().cloned().collect()
+            }
+            TroubleKind::HeldByBrokenPod { peer, .. } | TroubleKind::HeldForRoom { peer, .. } => {
+                vec![model.pod_ref(peer)]
+            }
+            TroubleKind::WebhookDown(webhook) => {
+                vec![model.snapshot.webhooks[webhook].configuration.clone()]
+            }
             _ => Vec::new(),
         };
-        budget.into_iter().chain(others).take(MOST_RELATED).collect()
+        budget
+            .into_iter()
+            .chain(others)
+            .take(MOST_RELATED)
+            .collect()
     }
 
     /// The one that covers the most pods comes first.
     fn budgets_of(&self, pod: PodId) -> Vec<&'a ObjectRef> {
         let model = self.model;
         let mut budgets: Vec<_> = model.budgets_of(pod).collect();
-        budgets.sort_by_key(|it| (std::cmp::Reverse(model.pods_under(*it).len()), &model.budget(*it).object.name));
-        budgets.into_iter().map(|budget| &model.budget(budget).object).collect()
+        budgets.sort_by_key(|it| {
+            (
+                std::cmp::Reverse(model.pods_under(*it).len()),
+                &model.budget(*it).object.name,
+            )
+        });
+        budgets
+            .into_iter()
+            .map(|budget| &model.budget(budget).object)
+            .collect()
     }
 
     fn replicas(&self, pod: PodId) -> Replicas {

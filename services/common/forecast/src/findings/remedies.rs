@@ -1,7 +1,7 @@
 //! What to do about a trouble. Each command stands between backticks, and can be pasted into a shell.
 
-use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
+use offramp::{ObjectRef, text};
 use offramp_disruption::class::Basis;
 use offramp_kinds::capi::DRAIN_LABEL;
 use offramp_kinds::marks::{self, surge};
@@ -11,6 +11,7 @@ use super::Reporter;
 use crate::snapshot::{SAFE_TO_EVICT, SAFE_VOLUMES};
 use crate::{BudgetId, Lack, PodId, Trouble, TroubleKind};
 
+const JOB_NAME: &str = "job-name";
 /// These differ between the pods of one workload, or between its revisions.
 const LABELS_OF_ONE_POD: [&str; 4] = [
     surge::HASH_LABEL,
@@ -57,8 +58,8 @@ impl Reporter<'_> {
             ),
             TroubleKind::LosesLocalData => self.accept_local_data(pod),
             TroubleKind::RestartsJob => {
-                let job = self.model.owner(pod).map_or("", |owner| &owner.workload.name);
-                let of_job = format!("batch.kubernetes.io/job-name={job}");
+                let job = self.model.identity(pod).labels.get(JOB_NAME).map_or("", String::as_str);
+                let of_job = format!("{JOB_NAME}={job}");
                 let label = format!("{DRAIN_LABEL}=wait-completed");
                 let labelling = command(&["label", "pods", "-n", &name.namespace, "-l", &of_job, "--overwrite", &label]);
                 format!("Let it finish first, or make the drain wait for it: {labelling}")
@@ -76,14 +77,26 @@ impl Reporter<'_> {
         let pod = trouble.pod;
         let Some(owner) = self.model.owner(pod).filter(|_| trouble.has_room_to_surge) else {
             let why = self.model.why_no_surge(pod);
-            return (false, why.unwrap_or_else(|| "one extra pod would find no Node, or would not satisfy the budget".to_owned()));
+            return (
+                false,
+                why.unwrap_or_else(|| {
+                    "one extra pod would find no Node, or would not satisfy the budget".to_owned()
+                }),
+            );
         };
         let mut steps = Vec::new();
         if self.model.deployment(pod).and_then(|terms| terms.surge) != Some(SurgeMode::Always) {
-            steps.push(kubectl("annotate", &owner.workload, &["--overwrite", &format!("{}={mode}", surge::MODE)]));
+            steps.push(kubectl(
+                "annotate",
+                &owner.workload,
+                &["--overwrite", &format!("{}={mode}", surge::MODE)],
+            ));
         }
         if self.model.pods[pod].surge.is_none() {
-            steps.push(format!("drain with kubectl offramp drain, or label the Cluster {}=manage", marks::MODE));
+            steps.push(format!(
+                "drain with kubectl offramp drain, or label the Cluster {}=manage",
+                marks::MODE
+            ));
         }
         (true, steps.join(" and "))
     }
@@ -94,7 +107,9 @@ impl Reporter<'_> {
         let can_count = self.scalable(pod).is_some() && budget.sync_error.is_none();
         let spec = match can_count {
             true => json!({"maxUnavailable": 1, "minAvailable": null}),
-            false => json!({"maxUnavailable": null, "minAvailable": self.replicas(pod).all.saturating_sub(1)}),
+            false => {
+                json!({"maxUnavailable": null, "minAvailable": self.replicas(pod).all.saturating_sub(1)})
+            }
         };
         patch(&budget.object, &json!({"spec": spec}))
     }
@@ -108,23 +123,36 @@ impl Reporter<'_> {
             Some(budget) => self.let_one_go(pod, budget),
             None => {
                 let selector = format!("--selector={}", self.selector(pod));
-                let budget = ObjectRef { kind: "PodDisruptionBudget".to_owned(), ..workload.clone() };
+                let budget = ObjectRef {
+                    kind: "PodDisruptionBudget".to_owned(),
+                    ..workload.clone()
+                };
                 kubectl("create", &budget, &[&selector, "--max-unavailable=1"])
             }
         };
         if replicas.all > 1 {
-            let repair = if replicas.healthy < replicas.all { "Repair the other replicas, and let" } else { "Let" };
+            let repair = if replicas.healthy < replicas.all {
+                "Repair the other replicas, and let"
+            } else {
+                "Let"
+            };
             return format!("{repair} one replica leave at a time: {pacing}");
         }
         // An autoscaler would put a plain change of the count back.
         let scaling = match self.model.snapshot.pod_autoscalers.get(workload) {
             Some(autoscaler) => patch(
-                &ObjectRef::new("HorizontalPodAutoscaler", &workload.namespace, &autoscaler.name),
+                &ObjectRef::new(
+                    "HorizontalPodAutoscaler",
+                    &workload.namespace,
+                    &autoscaler.name,
+                ),
                 &json!({"spec": {"minReplicas": 2, "maxReplicas": autoscaler.max_replicas.max(2)}}),
             ),
             None => kubectl("scale", workload, &["--replicas=2"]),
         };
-        format!("Plan for the downtime. Or, if it is safe to run two copies: {scaling} and {pacing}")
+        format!(
+            "Plan for the downtime. Or, if it is safe to run two copies: {scaling} and {pacing}"
+        )
     }
 
     fn stop_waiting(&self, pod: PodId) -> String {
@@ -136,60 +164,106 @@ impl Reporter<'_> {
             );
         }
         let removal = match self.templated(pod) {
-            Some(workload) => patch(workload, &in_template(json!({"labels": {DRAIN_LABEL: null}}))),
-            None => kubectl("label", &self.model.pod_ref(pod), &[&format!("{DRAIN_LABEL}-")]),
+            Some(workload) => patch(
+                workload,
+                &in_template(json!({"labels": {DRAIN_LABEL: null}})),
+            ),
+            None => kubectl(
+                "label",
+                &self.model.pod_ref(pod),
+                &[&format!("{DRAIN_LABEL}-")],
+            ),
         };
         format!("Remove the label: {removal}")
     }
 
     fn accept_local_data(&self, pod: PodId) -> String {
         let kept = self.model.pods[pod].kept;
-        let volumes = [&kept.safe_volumes[..], &kept.local_volumes[..]].concat().join(",");
+        let volumes = [&kept.safe_volumes[..], &kept.local_volumes[..]]
+            .concat()
+            .join(",");
         let acceptance = match self.templated(pod) {
             Some(workload) => {
                 let annotation = in_template(json!({"annotations": {SAFE_VOLUMES: volumes}}));
-                format!(", which restarts its pods: {}", patch(workload, &annotation))
+                format!(
+                    ", which restarts its pods: {}",
+                    patch(workload, &annotation)
+                )
             }
             None => {
                 let annotation = format!("{SAFE_VOLUMES}={volumes}");
-                format!(": {}", kubectl("annotate", &self.model.pod_ref(pod), &["--overwrite", &annotation]))
+                format!(
+                    ": {}",
+                    kubectl(
+                        "annotate",
+                        &self.model.pod_ref(pod),
+                        &["--overwrite", &annotation]
+                    )
+                )
             }
         };
-        format!("Move data that matters to a PersistentVolumeClaim. If none does, say so{acceptance}")
+        format!(
+            "Move data that matters to a PersistentVolumeClaim. If none does, say so{acceptance}"
+        )
     }
 
     fn scalable(&self, pod: PodId) -> Option<&ObjectRef> {
         let owner = self.model.owner(pod).filter(|owner| !owner.is_operator)?;
-        let kinds = ["Deployment", "StatefulSet", "ReplicaSet", "ReplicationController"];
-        Some(&owner.workload).filter(|workload| kinds.contains(&workload.kind.as_str()))
+        let kinds = [
+            "Deployment",
+            "StatefulSet",
+            "ReplicaSet",
+            "ReplicationController",
+        ];
+        // An owner's name is any text that somebody wrote into a pod. Only a real one may go into a command.
+        let is_real = text::check_name("", &owner.workload.name).is_ok();
+        Some(&owner.workload).filter(|workload| is_real && kinds.contains(&workload.kind.as_str()))
     }
 
     /// The pod's workload, if that replaces its pods when its template changes.
     fn templated(&self, pod: PodId) -> Option<&ObjectRef> {
-        self.scalable(pod).filter(|workload| matches!(workload.kind.as_str(), "Deployment" | "StatefulSet"))
+        self.scalable(pod)
+            .filter(|workload| matches!(workload.kind.as_str(), "Deployment" | "StatefulSet"))
     }
 
     fn selector(&self, pod: PodId) -> String {
-        if let Some(selector) = self.model.deployment(pod).and_then(|terms| terms.selector.as_ref()) {
+        if let Some(selector) = self
+            .model
+            .deployment(pod)
+            .and_then(|terms| terms.selector.as_ref())
+        {
             return selector.to_string();
         }
         let labels = self.model.identity(pod).labels.iter();
         let shared = labels.filter(|(key, _)| !LABELS_OF_ONE_POD.contains(&key.as_str()));
-        shared.map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(",")
+        shared
+            .map(|(key, value)| format!("{key}={value}"))
+            .collect::<Vec<_>>()
+            .join(",")
     }
 }
 
 fn make_room(lack: Lack) -> &'static str {
     match lack {
         Lack::OpenNode => "Add a Node first.",
-        Lack::SelectedNode => "Add a Node that the pod selects, or widen its nodeSelector or node affinity.",
+        Lack::SelectedNode => {
+            "Add a Node that the pod selects, or widen its nodeSelector or node affinity."
+        }
         Lack::ToleratedNode => "Add a Node without those taints, or give the pod a toleration.",
-        Lack::VolumeAccess => "Add a Node in the volume's zone. A local volume cannot follow, so move its data first.",
+        Lack::VolumeAccess => {
+            "Add a Node in the volume's zone. A local volume cannot follow, so move its data first."
+        }
         Lack::Resource(_) => "Add a Node that the pod can use, or lower its requests.",
         Lack::HostPort => "Add a Node that the pod can use, or give up the host port.",
-        Lack::Affinity => "Make room beside those pods, or make the affinity preferred rather than required.",
-        Lack::AntiAffinity => "Add a Node that the pod can use, or make the anti-affinity preferred rather than required.",
-        Lack::Spread => "Add a Node in the same domain, or set the constraint's nodeTaintsPolicy to Honor so that a cordoned Node does not count.",
+        Lack::Affinity => {
+            "Make room beside those pods, or make the affinity preferred rather than required."
+        }
+        Lack::AntiAffinity => {
+            "Add a Node that the pod can use, or make the anti-affinity preferred rather than required."
+        }
+        Lack::Spread => {
+            "Add a Node in the same domain, or set the constraint's nodeTaintsPolicy to Honor so that a cordoned Node does not count."
+        }
     }
 }
 
@@ -198,7 +272,11 @@ fn in_template(metadata: Value) -> Value {
 }
 
 fn patch(object: &ObjectRef, change: &Value) -> String {
-    kubectl("patch", object, &["--type", "merge", "-p", &change.to_string()])
+    kubectl(
+        "patch",
+        object,
+        &["--type", "merge", "-p", &change.to_string()],
+    )
 }
 
 fn kubectl(verb: &str, object: &ObjectRef, rest: &[&str]) -> String {
@@ -206,9 +284,11 @@ fn kubectl(verb: &str, object: &ObjectRef, rest: &[&str]) -> String {
     command(&[&[verb, &kind, &object.name, "-n", &object.namespace], rest].concat())
 }
 
-/// An owner's name is any text that somebody wrote into a pod, so every word is quoted where it needs to be.
 fn command(words: &[&str]) -> String {
-    let is_plain = |word: &str| word.chars().all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c));
+    let is_plain = |word: &str| {
+        word.chars()
+            .all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c))
+    };
     let quoted = words.iter().map(|word| match is_plain(word) {
         true => (*word).into(),
         false => shlex::try_quote(word).unwrap_or_default(),

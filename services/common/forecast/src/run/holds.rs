@@ -21,7 +21,10 @@ impl World<'_> {
             return Some(Hold::ForGood(TroubleKind::StuckTerminating));
         }
         if entry.class.behavior == DrainBehavior::WaitCompleted {
-            return entry.kept.runs_for_ever.then_some(Hold::ForGood(TroubleKind::NeverCompletes));
+            return entry
+                .kept
+                .runs_for_ever
+                .then_some(Hold::ForGood(TroubleKind::NeverCompletes));
         }
         let is_healthy = self.is_healthy(pod);
         if entry.kept.is_pending && !is_healthy {
@@ -77,7 +80,8 @@ impl World<'_> {
         };
         let budget = self.model.budget(id);
         if budget.never_allows() {
-            let has_operator = budget.custom_owner.is_some() || self.model.owner(pod).is_some_and(|it| it.is_operator);
+            let has_operator = budget.custom_owner.is_some()
+                || self.model.owner(pod).is_some_and(|it| it.is_operator);
             return match has_operator {
                 true => TroubleKind::HeldByOperator(id),
                 false => TroubleKind::NeverAllowed(id),
@@ -89,11 +93,18 @@ impl World<'_> {
             if let Place::Replacing(lack) = self.places[peer]
                 && self.would_be_healthy_elsewhere(peer)
             {
-                return TroubleKind::HeldForRoom { budget: id, peer, lack };
+                return TroubleKind::HeldForRoom {
+                    budget: id,
+                    peer,
+                    lack,
+                };
             }
         }
         let is_broken = |peer: &PodId| {
-            let is_down = matches!(self.model.pods[*peer].kept.health, Health::Unready | Health::Unschedulable);
+            let is_down = matches!(
+                self.model.pods[*peer].kept.health,
+                Health::Unready | Health::Unschedulable
+            );
             is_down && !self.is_healthy(*peer)
         };
         match [pod].iter().chain(peers).copied().find(is_broken) {

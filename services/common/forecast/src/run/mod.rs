@@ -30,7 +30,12 @@ pub(crate) struct Outcome {
     pub was_tight: bool,
 }
 
-pub(crate) fn play(world: &mut World, nodes: &[NodeId], pace: Pace, luck: Luck) -> Result<Outcome, Failure> {
+pub(crate) fn play(
+    world: &mut World,
+    nodes: &[NodeId],
+    pace: Pace,
+    luck: Luck,
+) -> Result<Outcome, Failure> {
     let first = nodes.first().copied().unwrap_or(0);
     let mut run = Run {
         scheduler: Scheduler::new(luck, first, world.model.node_count()),
@@ -59,7 +64,9 @@ pub(crate) fn play(world: &mut World, nodes: &[NodeId], pace: Pace, luck: Luck) 
 
 fn check_work(world: &World) -> Result<(), Failure> {
     if world.work() > MOST_WORK {
-        return Err(too_complex("too many of its pods have too few Nodes to go to"));
+        return Err(too_complex(
+            "too many of its pods have too few Nodes to go to",
+        ));
     }
     Ok(())
 }
@@ -95,7 +102,8 @@ impl Run<'_, '_> {
         let mut unscheduled = Vec::new();
         if !new_nodes.is_empty() {
             unscheduled.extend((0..model.pods.len()).filter(|pod| {
-                self.world.places[*pod] == Place::Unscheduled && model.pods[*pod].kept.health == Health::Unschedulable
+                self.world.places[*pod] == Place::Unscheduled
+                    && model.pods[*pod].kept.health == Health::Unschedulable
             }));
         }
         for node in nodes {
@@ -117,7 +125,9 @@ impl Run<'_, '_> {
             if draining.is_empty() {
                 return Ok(());
             }
-            let empty: Vec<_> = draining.extract_if(.., |node| self.is_empty(*node)).collect();
+            let empty: Vec<_> = draining
+                .extract_if(.., |node| self.is_empty(*node))
+                .collect();
             if empty.is_empty() {
                 self.play_round(&draining)?;
             }
@@ -155,7 +165,9 @@ impl Run<'_, '_> {
     }
 
     fn is_empty(&self, node: NodeId) -> bool {
-        !self.world.residents[node].iter().any(|pod| self.world.model.has_to_leave(*pod))
+        !self.world.residents[node]
+            .iter()
+            .any(|pod| self.world.model.has_to_leave(*pod))
     }
 
     /// At least one pod leaves these Nodes or finds a Node, so every drain ends.
@@ -185,9 +197,16 @@ impl Run<'_, '_> {
         let mut due = Vec::new();
         for &node in nodes {
             let residents = &self.world.residents[node];
-            let leavers = residents.iter().copied().filter(|pod| model.has_to_leave(*pod));
+            let leavers = residents
+                .iter()
+                .copied()
+                .filter(|pod| model.has_to_leave(*pod));
             let lowest = leavers.clone().map(order).min();
-            due.extend(leavers.filter(|pod| Some(order(*pod)) == lowest).map(|pod| (pod, node)));
+            due.extend(
+                leavers
+                    .filter(|pod| Some(order(*pod)) == lowest)
+                    .map(|pod| (pod, node)),
+            );
             self.world.count_work(residents.len());
         }
         self.scheduler.put_in_order(self.world, &mut due);
@@ -215,8 +234,10 @@ impl Run<'_, '_> {
     fn evict(&mut self, leaver @ (pod, _): Leaver) {
         self.record_losses(leaver);
         let entry = &self.world.model.pods[pod];
-        let completes = entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
-        let is_replaced_already = entry.kept.is_isolated || entry.kept.health == Health::StuckTerminating;
+        let completes =
+            entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
+        let is_replaced_already =
+            entry.kept.is_isolated || entry.kept.health == Health::StuckTerminating;
         if entry.kept.owner.is_none() || completes || is_replaced_already {
             self.world.put(pod, Place::Gone);
         } else {
@@ -248,7 +269,10 @@ impl Run<'_, '_> {
     /// Whether a replacement that one of these pods waits for has found a Node after all.
     fn retry_for(&mut self, held: &[(Leaver, Hold)]) -> bool {
         let model = self.world.model;
-        let spent: HashSet<_> = held.iter().flat_map(|((pod, _), _)| model.budgets_of(*pod)).collect();
+        let spent: HashSet<_> = held
+            .iter()
+            .flat_map(|((pod, _), _)| model.budgets_of(*pod))
+            .collect();
         self.retry_stranded(|pod| model.budgets_of(pod).any(|budget| spent.contains(&budget)))
     }
 
@@ -260,7 +284,9 @@ impl Run<'_, '_> {
             self.world.count_work(before);
             for leaver @ (pod, _) in mem::take(&mut self.stranded) {
                 match self.world.places[pod] {
-                    Place::Replacing(lack) if lack.ends_when_pods_move() && is_wanted(pod) => self.schedule(leaver),
+                    Place::Replacing(lack) if lack.ends_when_pods_move() && is_wanted(pod) => {
+                        self.schedule(leaver)
+                    }
                     _ => self.stranded.push(leaver),
                 }
             }
@@ -273,7 +299,9 @@ impl Run<'_, '_> {
     fn record_and_force(&mut self, held: &[(Leaver, Hold)]) {
         for &(leaver @ (pod, _), hold) in held {
             match self.world.cause_of(pod, hold) {
-                kind @ TroubleKind::NeverAllowed(_) => self.record_with_surge(leaver, kind, Some(hold)),
+                kind @ TroubleKind::NeverAllowed(_) => {
+                    self.record_with_surge(leaver, kind, Some(hold))
+                }
                 kind => self.record(leaver, kind),
             }
         }
@@ -296,7 +324,11 @@ impl Run<'_, '_> {
             }
         }
         let kept = model.pods[pod].kept;
-        if kept.runs_for_ever && kept.owner.is_some_and(|owner| self.world.healthy_by_owner[owner] == 1) {
+        if kept.runs_for_ever
+            && kept
+                .owner
+                .is_some_and(|owner| self.world.healthy_by_owner[owner] == 1)
+        {
             self.record_with_surge(leaver, TroubleKind::Outage, None);
         }
     }
@@ -304,19 +336,31 @@ impl Run<'_, '_> {
     fn record_losses(&mut self, leaver @ (pod, _): Leaver) {
         let model = self.world.model;
         let entry = &model.pods[pod];
-        if entry.class.behavior != DrainBehavior::Drain || entry.kept.health == Health::StuckTerminating {
+        if entry.class.behavior != DrainBehavior::Drain
+            || entry.kept.health == Health::StuckTerminating
+        {
             return;
         }
         match model.owner(pod) {
             None => self.record(leaver, TroubleKind::Lost),
-            Some(owner) if owner.workload.kind == "Job" => self.record(leaver, TroubleKind::RestartsJob),
-            Some(_) if !entry.kept.local_volumes.is_empty() => self.record(leaver, TroubleKind::LosesLocalData),
+            Some(owner) if owner.workload.kind == "Job" => {
+                self.record(leaver, TroubleKind::RestartsJob)
+            }
+            Some(_) if !entry.kept.local_volumes.is_empty() => {
+                self.record(leaver, TroubleKind::LosesLocalData)
+            }
             Some(_) => {}
         }
     }
 
-    fn record_with_surge(&mut self, leaver @ (pod, _): Leaver, kind: TroubleKind, hold: Option<Hold>) {
-        let has_room = self.world.could_surge(pod, hold) && self.scheduler.has_node_for(self.world, pod);
+    fn record_with_surge(
+        &mut self,
+        leaver @ (pod, _): Leaver,
+        kind: TroubleKind,
+        hold: Option<Hold>,
+    ) {
+        let has_room =
+            self.world.could_surge(pod, hold) && self.scheduler.has_node_for(self.world, pod);
         self.push(leaver, kind, has_room);
     }
 
@@ -327,7 +371,13 @@ impl Run<'_, '_> {
     fn push(&mut self, (pod, node): Leaver, kind: TroubleKind, has_room_to_surge: bool) {
         // A pod that has moved once has had its own troubles counted, and it is no fault of the Node it came to.
         if kind.is_about_room() || self.world.model.pods[pod].home == Some(node) {
-            self.troubles.push(Trouble { pod, node, kind, is_certain: true, has_room_to_surge });
+            self.troubles.push(Trouble {
+                pod,
+                node,
+                kind,
+                is_certain: true,
+                has_room_to_surge,
+            });
         }
     }
 }

@@ -168,7 +168,9 @@ impl From<Status> for PodStatus {
         Self {
             phase: status.phase,
             start_time: status.start_time.map(Time),
-            conditions: status.conditions.map(|all| all.into_iter().map(condition).collect()),
+            conditions: status
+                .conditions
+                .map(|all| all.into_iter().map(condition).collect()),
             container_statuses: status.container_statuses.map(containers),
             init_container_statuses: status.init_container_statuses.map(containers),
             ..Self::default()
@@ -183,7 +185,11 @@ impl Spec {
         let mut running = Quantities::new();
         let mut peak = Quantities::new();
         for container in self.init_containers.iter().flatten() {
-            let with_it = merge(running.clone(), of(&container.resources), i64::saturating_add);
+            let with_it = merge(
+                running.clone(),
+                of(&container.resources),
+                i64::saturating_add,
+            );
             if container.is_sidecar() {
                 running.clone_from(&with_it);
             }
@@ -196,11 +202,19 @@ impl Spec {
         // The API server refuses a request for the whole pod that is below its containers'.
         peak = merge(peak, of(&self.resources), i64::max);
         peak.insert("pods".to_owned(), 1000);
-        merge(peak, resources::parse(self.overhead.as_ref()), i64::saturating_add)
+        merge(
+            peak,
+            resources::parse(self.overhead.as_ref()),
+            i64::saturating_add,
+        )
     }
 
     pub(super) fn host_ports(&self) -> Vec<HostPort> {
-        let sidecars = self.init_containers.iter().flatten().filter(|it| it.is_sidecar());
+        let sidecars = self
+            .init_containers
+            .iter()
+            .flatten()
+            .filter(|it| it.is_sidecar());
         let lasting = self.containers.iter().flatten().chain(sidecars);
         let ports = lasting.flat_map(|container| container.ports.iter().flatten());
         ports.filter(|port| port.number > 0).cloned().collect()
@@ -217,8 +231,11 @@ impl HostPort {
     pub(crate) fn conflicts_with(&self, other: &Self) -> bool {
         let is_on_every_address = |port: &Self| matches!(port.address.as_str(), "" | "0.0.0.0");
         self.number == other.number
-            && self.protocol.as_deref().unwrap_or("TCP") == other.protocol.as_deref().unwrap_or("TCP")
-            && (self.address == other.address || is_on_every_address(self) || is_on_every_address(other))
+            && self.protocol.as_deref().unwrap_or("TCP")
+                == other.protocol.as_deref().unwrap_or("TCP")
+            && (self.address == other.address
+                || is_on_every_address(self)
+                || is_on_every_address(other))
     }
 }
 
@@ -270,5 +287,4 @@ mod tests {
             );
         }
     }
-
 }

@@ -10,7 +10,9 @@ use std::collections::HashMap;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
-use k8s_openapi::api::core::v1::{self as core, Namespace, NodeSelector, PersistentVolume, Service, Taint};
+use k8s_openapi::api::core::v1::{
+    self as core, Namespace, NodeSelector, PersistentVolume, Service, Taint,
+};
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::{ResourceExt, core::Selector};
@@ -19,7 +21,7 @@ use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::{Labels, budget::Budget, deployment, selector};
 use offramp_kinds::{is_deleting, is_true, marks::surge, node::NodeExt, reference};
-pub(crate) use pods::{Health, Identity, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread, Term};
+pub(crate) use pods::{Health, Identity, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread};
 use serde::Serialize;
 use table::{Table, bytes_of};
 pub(crate) use webhooks::Webhook;
@@ -108,7 +110,10 @@ pub(crate) struct PodAutoscaler {
 impl Snapshot {
     /// `now` tells pods that are starting from broken ones.
     pub fn new(now: Timestamp) -> Self {
-        Self { now, ..Self::default() }
+        Self {
+            now,
+            ..Self::default()
+        }
     }
 
     /// An estimate of the memory that it takes, together with one model of it.
@@ -138,7 +143,9 @@ impl Snapshot {
             takes_pods: node.is_ready() && !node.is_cordoned() && !is_deleting(&node),
             is_ready: node.is_ready(),
             is_unreachable: node.is_unreachable(),
-            protection: [SCALE_DOWN_DISABLED, DO_NOT_DISRUPT].into_iter().find(|key| is_true(&node, key)),
+            protection: [SCALE_DOWN_DISABLED, DO_NOT_DISRUPT]
+                .into_iter()
+                .find(|key| is_true(&node, key)),
             labels: node.metadata.labels.unwrap_or_default(),
         };
         self.bytes += bytes_of(&node);
@@ -151,15 +158,20 @@ impl Snapshot {
         };
         self.bytes += bytes_of(&(&budget.object, &budget.selector, &budget.sync_error));
         let selection = Selection::in_namespace(&budget.object.namespace, budget.selector.clone());
-        self.budgets.push((budget, self.selections.intern(selection)));
+        self.budgets
+            .push((budget, self.selections.intern(selection)));
     }
 
     pub fn add_volume(&mut self, volume: PersistentVolume) {
         let zones = volume.labels().get(ZONE).cloned();
         let spec = volume.spec.unwrap_or_default();
-        let claim = spec.claim_ref.and_then(|claim| claim.namespace.zip(claim.name));
+        let claim = spec
+            .claim_ref
+            .and_then(|claim| claim.namespace.zip(claim.name));
         // A volume that outlives its claim still names it, and a new claim may have the same name.
-        let is_released = volume.status.is_some_and(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
+        let is_released = volume
+            .status
+            .is_some_and(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
         let Some(claim) = claim.filter(|_| !is_released) else {
             return;
         };
@@ -175,7 +187,8 @@ impl Snapshot {
 
     pub fn add_namespace(&mut self, namespace: Namespace) {
         self.bytes += bytes_of(namespace.labels());
-        self.namespace_labels.insert(namespace.name_any(), namespace.labels().clone());
+        self.namespace_labels
+            .insert(namespace.name_any(), namespace.labels().clone());
     }
 
     pub fn add_deployment(&mut self, object: Deployment) {
@@ -188,7 +201,9 @@ impl Snapshot {
         let terms = DeploymentTerms {
             selector: deployment::selector_of(&object),
             surge,
-            why_no_surge: invalid_mode.or(deployment::extra_pods_allowed(&object).err()).or(rollout),
+            why_no_surge: invalid_mode
+                .or(deployment::extra_pods_allowed(&object).err())
+                .or(rollout),
             sets_node_name: deployment::sets_node_name(&object),
         };
         self.bytes += bytes_of(&terms);
@@ -204,7 +219,10 @@ impl Snapshot {
             max_replicas: spec.max_replicas,
         };
         self.bytes += bytes_of(&autoscaler);
-        self.pod_autoscalers.insert(ObjectRef::new(target.kind, name.namespace, target.name), autoscaler);
+        self.pod_autoscalers.insert(
+            ObjectRef::new(target.kind, name.namespace, target.name),
+            autoscaler,
+        );
     }
 
     /// Only the Services of webhooks are kept, so add the webhooks first.
@@ -214,7 +232,8 @@ impl Snapshot {
         };
         if self.webhooks.iter().any(|webhook| webhook.service == name) {
             let selection = Selection::in_namespace(&name.namespace, selector.clone());
-            self.webhook_backends.insert(name.clone(), self.selections.intern(selection));
+            self.webhook_backends
+                .insert(name.clone(), self.selections.intern(selection));
         }
         self.keep_if_it_selects_on_hash(name, selector);
     }
@@ -228,7 +247,10 @@ impl Snapshot {
     fn keep_if_it_selects_on_hash(&mut self, name: ObjectRef, selector: Selector) {
         if selector.to_string().contains(surge::HASH_LABEL) {
             self.bytes += bytes_of(&selector);
-            self.hash_selectors.entry(name.namespace.clone()).or_default().push((name, selector));
+            self.hash_selectors
+                .entry(name.namespace.clone())
+                .or_default()
+                .push((name, selector));
         }
     }
 }

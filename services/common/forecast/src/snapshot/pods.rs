@@ -19,7 +19,8 @@ use crate::resources::Quantities;
 use crate::selections::Selection;
 
 pub(crate) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-pub(crate) const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
+pub(crate) const SAFE_VOLUMES: &str =
+    "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// A pod here, and its entries in a model and a world, besides its strings.
@@ -115,7 +116,9 @@ impl Snapshot {
             || class::has_foreign_daemon_set(&object)
             || object.annotations().contains_key(class::MIRROR_ANNOTATION);
         let volumes = spec.volumes.take().unwrap_or_default();
-        let claims = volumes.iter().filter_map(|it| it.persistent_volume_claim.as_ref());
+        let claims = volumes
+            .iter()
+            .filter_map(|it| it.persistent_volume_claim.as_ref());
         let (safe_volumes, local_volumes) = volumes
             .iter()
             .filter(|volume| holds_local_data(volume))
@@ -141,7 +144,12 @@ impl Snapshot {
                 labels: object.metadata.labels.unwrap_or_default(),
             }),
         };
-        let strings = pod.claims.iter().chain(&pod.local_volumes).chain(&pod.safe_volumes).chain([&pod.name, &pod.node]);
+        let strings = pod
+            .claims
+            .iter()
+            .chain(&pod.local_volumes)
+            .chain(&pod.safe_volumes)
+            .chain([&pod.name, &pod.node]);
         self.bytes += BYTES_PER_POD + strings.map(|it| BYTES_PER_STRING + it.len()).sum::<usize>();
         self.pods.push(pod);
     }
@@ -166,7 +174,9 @@ impl Snapshot {
 
     fn owner(&mut self, object: &core::Pod) -> Option<usize> {
         let workload = pod::workload(object)?;
-        let is_autoscaler = NODE_AUTOSCALERS.iter().any(|name| workload.name.ends_with(name));
+        let is_autoscaler = NODE_AUTOSCALERS
+            .iter()
+            .any(|name| workload.name.ends_with(name));
         if is_autoscaler && workload.kind == "Deployment" {
             self.autoscaler = Some(format!("{workload} runs here"));
         }
@@ -180,16 +190,24 @@ impl Snapshot {
         let mut needs = Needs {
             requests: spec.requests(),
             host_ports: spec.host_ports(),
-            other_scheduler: spec.scheduler_name.filter(|name| name != "default-scheduler"),
-            claims_devices: spec.resource_claims.is_some_and(|claims| !claims.is_empty()),
+            other_scheduler: spec
+                .scheduler_name
+                .filter(|name| name != "default-scheduler"),
+            claims_devices: spec
+                .resource_claims
+                .is_some_and(|claims| !claims.is_empty()),
             ..Needs::default()
         };
         let affinity = spec.affinity.unwrap_or_default();
-        let attracting = affinity.pod_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        let attracting = affinity
+            .pod_affinity
+            .and_then(|it| it.required_during_scheduling_ignored_during_execution);
         for term in attracting.into_iter().flatten() {
             needs.affinity.push(self.term(object, term));
         }
-        let repelling = affinity.pod_anti_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+        let repelling = affinity
+            .pod_anti_affinity
+            .and_then(|it| it.required_during_scheduling_ignored_during_execution);
         for term in repelling.into_iter().flatten() {
             needs.anti_affinity.push(self.term(object, term));
         }
@@ -202,7 +220,9 @@ impl Snapshot {
         let mut rules = NodeRules::default();
         if !belongs_to_node {
             rules.selector = spec.node_selector.unwrap_or_default();
-            rules.affinity = affinity.node_affinity.and_then(|it| it.required_during_scheduling_ignored_during_execution);
+            rules.affinity = affinity
+                .node_affinity
+                .and_then(|it| it.required_during_scheduling_ignored_during_execution);
             rules.tolerations = spec.tolerations.unwrap_or_default();
         }
         needs.node_rules = self.node_rules.intern(rules);
@@ -227,12 +247,20 @@ impl Snapshot {
     }
 
     fn spread(&mut self, object: &core::Pod, constraint: TopologySpreadConstraint) -> Spread {
-        let same_values = constraint.match_label_keys.into_iter().flatten().filter_map(|key| {
-            let value = object.labels().get(&key)?.clone();
-            Some(Expression::Equal(key, value))
+        let same_values = constraint
+            .match_label_keys
+            .into_iter()
+            .flatten()
+            .filter_map(|key| {
+                let value = object.labels().get(&key)?.clone();
+                Some(Expression::Equal(key, value))
+            });
+        let labels = parse(constraint.label_selector.as_ref()).map(|selector| {
+            selector
+                .into_iter()
+                .chain(same_values)
+                .collect::<Selector>()
         });
-        let labels = parse(constraint.label_selector.as_ref())
-            .map(|selector| selector.into_iter().chain(same_values).collect::<Selector>());
         let selection = Selection {
             // To topology spread, unlike to everything else, an empty selector matches no pod.
             labels: labels.filter(|selector| !selector.selects_all()),
@@ -258,7 +286,12 @@ fn parse(labels: Option<&LabelSelector>) -> Option<Selector> {
 }
 
 fn protection(object: &core::Pod) -> Option<&'static str> {
-    let is_false = |key| object.annotations().get(key).map(|it| it.trim().eq_ignore_ascii_case("false"));
+    let is_false = |key| {
+        object
+            .annotations()
+            .get(key)
+            .map(|it| it.trim().eq_ignore_ascii_case("false"))
+    };
     if is_false(SAFE_TO_EVICT) == Some(true) {
         return Some("cluster-autoscaler.kubernetes.io/safe-to-evict: false");
     }
@@ -270,12 +303,18 @@ fn holds_local_data(volume: &PodVolume) -> bool {
     match (&volume.empty_dir, &volume.host_path) {
         (Some(empty_dir), _) => empty_dir.medium.as_deref().unwrap_or_default().is_empty(),
         // The other types are sockets, devices and single files, which every Node has its own of.
-        (_, Some(host_path)) => matches!(host_path.type_.as_deref().unwrap_or_default(), "" | "Directory" | "DirectoryOrCreate"),
+        (_, Some(host_path)) => matches!(
+            host_path.type_.as_deref().unwrap_or_default(),
+            "" | "Directory" | "DirectoryOrCreate"
+        ),
         _ => false,
     }
 }
 
 fn is_declared_safe(object: &core::Pod, volume: &str) -> bool {
-    let listed = object.annotations().get(SAFE_VOLUMES).map_or("", String::as_str);
+    let listed = object
+        .annotations()
+        .get(SAFE_VOLUMES)
+        .map_or("", String::as_str);
     is_true(object, SAFE_TO_EVICT) || listed.split(',').any(|name| name.trim() == volume)
 }

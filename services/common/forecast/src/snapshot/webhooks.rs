@@ -1,7 +1,8 @@
 //! The admission webhooks that a drain cannot do without.
 
 use k8s_openapi::api::admissionregistration::v1::{
-    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhookConfiguration, WebhookClientConfig,
+    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhookConfiguration,
+    WebhookClientConfig,
 };
 use offramp::ObjectRef;
 use offramp_kinds::reference;
@@ -30,14 +31,26 @@ impl Snapshot {
     pub fn add_validating_webhooks(&mut self, configuration: ValidatingWebhookConfiguration) {
         let object = reference(&configuration);
         for hook in configuration.webhooks.into_iter().flatten() {
-            self.add_webhook(&object, hook.name, hook.failure_policy, hook.client_config, hook.rules);
+            self.add_webhook(
+                &object,
+                hook.name,
+                hook.failure_policy,
+                hook.client_config,
+                hook.rules,
+            );
         }
     }
 
     pub fn add_mutating_webhooks(&mut self, configuration: MutatingWebhookConfiguration) {
         let object = reference(&configuration);
         for hook in configuration.webhooks.into_iter().flatten() {
-            self.add_webhook(&object, hook.name, hook.failure_policy, hook.client_config, hook.rules);
+            self.add_webhook(
+                &object,
+                hook.name,
+                hook.failure_policy,
+                hook.client_config,
+                hook.rules,
+            );
         }
     }
 
@@ -52,9 +65,14 @@ impl Snapshot {
         if failure_policy.as_deref() == Some("Ignore") {
             return;
         }
-        let intercepted = NEEDED_REQUESTS.into_iter().find(|(operation, resource, _)| {
-            rules.iter().flatten().any(|rule| covers(rule, operation, resource))
-        });
+        let intercepted = NEEDED_REQUESTS
+            .into_iter()
+            .find(|(operation, resource, _)| {
+                rules
+                    .iter()
+                    .flatten()
+                    .any(|rule| covers(rule, operation, resource))
+            });
         let (Some(service), Some((_, _, intercepts))) = (client.service, intercepted) else {
             return;
         };
@@ -71,7 +89,8 @@ impl Snapshot {
 
 fn covers(rule: &RuleWithOperations, operation: &str, resource: &str) -> bool {
     let is = |pattern: &str, wanted: &str| pattern == "*" || pattern == wanted;
-    let lists = |patterns: &Option<Vec<String>>, wanted| patterns.iter().flatten().any(|it| is(it, wanted));
+    let lists =
+        |patterns: &Option<Vec<String>>, wanted| patterns.iter().flatten().any(|it| is(it, wanted));
     let (resource, subresource) = resource.split_once('/').unwrap_or((resource, ""));
     let names_resource = rule.resources.iter().flatten().any(|pattern| {
         let (first, second) = pattern.split_once('/').unwrap_or((pattern, ""));

@@ -191,6 +191,7 @@ stored_names! {
         SurgeSkipped = "SurgeSkipped",
         ScaledDown = "ScaledDown",
         ScaleDownRefused = "ScaleDownRefused",
+        ScaleDownPostponed = "ScaleDownPostponed",
         ForeignTenants = "ForeignTenants",
         TornDown = "TornDown",
         NotChecked = "NotChecked",

@@ -155,7 +155,10 @@ impl Situation<'_> {
 
 fn check_at_rest(deployment: &Deployment) -> Result<(), Hindrance> {
     let name = reference(deployment);
-    let observed = deployment.status.as_ref().and_then(|it| it.observed_generation);
+    let observed = deployment
+        .status
+        .as_ref()
+        .and_then(|it| it.observed_generation);
     // Every change raises the generation, even an autoscaler's. Only the status will tell whether it is a rollout.
     if observed < deployment.metadata.generation {
         return Err(Hindrance::NotYet(SurgeWait::Controller(name)));

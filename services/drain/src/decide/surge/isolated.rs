@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use offramp_disruption::deployment::replicas;
 use offramp_disruption::budget::Verdict;
+use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 use offramp_kinds::{creation_time, time};

@@ -1,0 +1,172 @@
+//! The time and memory of a plan and of `check`, for clusters up to the largest that Kubernetes supports.
+
+mod objects;
+mod stand_in;
+
+use std::time::Instant;
+
+use offramp::ClusterRef;
+use offramp::client::{Connection, ScalePlannerClient};
+use offramp::scale_planner::v1::{PlanScaleDownRequest, ScaleDown};
+use offramp_tests::process::{Process, command, free_port};
+use offramp_tests::{control_plane, seconds, tools};
+use serde::Deserialize;
+use stand_in::StandIn;
+use tempfile::NamedTempFile;
+
+use crate::report::{Sample, at_most, figure, heading, measure_to_exit};
+
+const LISTS: [&str; 6] = [
+    "/apis/cluster.x-k8s.io/v1beta2/machines",
+    "/api/v1/nodes",
+    "/api/v1/pods",
+    "/api/v1/persistentvolumes",
+    "/apis/policy/v1/poddisruptionbudgets",
+    "/apis/apps/v1/deployments",
+];
+const WORK: [&str; 3] = ["plan", "check", "check of a rollout"];
+
+struct Cluster {
+    stand_in: StandIn,
+    kubeconfig: NamedTempFile,
+}
+
+impl Cluster {
+    async fn of(machines: usize) -> Self {
+        let objects = objects::generate(machines);
+        let bytes: usize = objects.pods.iter().map(String::len).sum();
+        let pods = objects.pods.len();
+        heading(&format!(
+            "{machines} Machines, and {pods} pods of {:.1} KiB",
+            bytes as f64 / pods as f64 / 1024.0
+        ));
+        let stand_in = StandIn::serving(objects).await;
+        let kubeconfig = NamedTempFile::new().unwrap();
+        std::fs::write(&kubeconfig, &stand_in.kubeconfig).unwrap();
+        Self {
+            stand_in,
+            kubeconfig,
+        }
+    }
+
+    /// The least that any client does: it fetches each page, and parses it to find the next, keeping nothing.
+    async fn seconds_to_list(&self) -> f64 {
+        #[derive(Deserialize)]
+        struct Page {
+            metadata: kube::core::ListMeta,
+        }
+        let client = control_plane::connect(&self.stand_in.kubeconfig).await;
+        let started = Instant::now();
+        for list in LISTS {
+            let mut next = Some("0".to_owned());
+            while let Some(token) = next {
+                let request = http::Request::get(format!("{list}?limit=500&continue={token}"));
+                let page: Page = client
+                    .request(request.body(Vec::new()).unwrap())
+                    .await
+                    .unwrap();
+                next = page.metadata.continue_;
+            }
+        }
+        started.elapsed().as_secs_f64()
+    }
+
+    async fn measure(&self, label: &str, arguments: &str, exit_code: i32, runs: usize) -> Sample {
+        let mut samples = Vec::new();
+        for _ in 0..runs {
+            let mut cli = command(tools::program("kubectl-offramp"));
+            cli.env("KUBECONFIG", self.kubeconfig.path())
+                .args(arguments.split(' '));
+            let (sample, output) = measure_to_exit(cli, exit_code).await;
+            assert!(!output.contains("cannot be read"), "{output}");
+            samples.push(sample);
+        }
+        Sample {
+            seconds: figure(label, "s", samples.iter().map(|it| it.seconds)),
+            mebibytes: figure("", "MiB", samples.iter().map(|it| it.mebibytes)),
+            requests: 0.0,
+        }
+    }
+}
+
+pub async fn run(runs: usize) {
+    let (_, tenth) = at_size(500, runs).await;
+    let (listing, full) = at_size(5000, runs).await;
+    for ((work, full), tenth) in WORK.iter().zip(full).zip(tenth) {
+        at_most(&format!("{work}, MiB"), full.mebibytes, 600.0);
+        at_most(
+            &format!("{work}, growth in time"),
+            full.seconds / tenth.seconds,
+            15.0,
+        );
+        at_most(
+            &format!("{work}, growth in memory"),
+            full.mebibytes / tenth.mebibytes,
+            15.0,
+        );
+        if work.starts_with("check") {
+            at_most(&format!("{work} over listing"), full.seconds / listing, 2.0);
+        }
+    }
+    plans_at_once(100).await;
+    plans_at_once(2000).await;
+}
+
+/// The seconds that listing takes, and a sample for each kind of work.
+async fn at_size(machines: usize, runs: usize) -> (f64, [Sample; 3]) {
+    let cluster = Cluster::of(machines).await;
+    let mut listings = Vec::new();
+    for _ in 0..runs {
+        listings.push(cluster.seconds_to_list().await);
+    }
+    let listing = figure("listing", "s", listings.into_iter());
+    let a_tenth = format!("scale-down md/pool --by {} --dry-run", machines / 10);
+    let samples = [
+        cluster.measure(WORK[0], &a_tenth, 0, runs).await,
+        cluster
+            .measure(WORK[1], "check --cluster prod", 3, runs)
+            .await,
+        cluster.measure(WORK[2], "check md/pool", 3, runs).await,
+    ];
+    (listing, samples)
+}
+
+/// The service with its default limits, which the chart gives 2 GiB. Callers that it turns away try again.
+async fn plans_at_once(machines: usize) {
+    const PLANS: usize = 16;
+    let cluster = Cluster::of(machines).await;
+    let (port, log) = (free_port(), NamedTempFile::new().unwrap());
+    let mut planner = command(tools::program("offramp-scale-planner"));
+    planner.env("KUBECONFIG", cluster.kubeconfig.path()).args([
+        "--insecure",
+        "--listen",
+        &format!("127.0.0.1:{port}"),
+    ]);
+    let mut planner = Process::start(planner, log.path().to_owned());
+    planner.listening(port).await;
+    let plan = async |_| {
+        let scale_down = ScaleDown {
+            cluster: Some(ClusterRef::new("fleet", "prod")),
+            kind: "MachineDeployment".into(),
+            name: "pool".into(),
+            replicas: Some(machines as i32 * 9 / 10),
+            ..ScaleDown::default()
+        };
+        let request = PlanScaleDownRequest {
+            scale_down: Some(scale_down),
+            snapshot: None,
+        };
+        let client =
+            ScalePlannerClient::new(Connection::new(&format!("http://127.0.0.1:{port}")).unwrap());
+        let answer = client.plan_scale_down(request, seconds(290)).await;
+        answer.is_ok_and(|answer| answer.plan.is_some_and(|plan| !plan.blind()))
+    };
+    let started = Instant::now();
+    let answers = futures::future::join_all((0..PLANS).map(plan)).await;
+    let made = answers.into_iter().filter(|is_made| *is_made).count();
+    println!(
+        "  {made} of {PLANS} plans at once were made, in {:.1?}",
+        started.elapsed()
+    );
+    at_most("the service's peak MiB", planner.memory("VmHWM"), 2048.0);
+}

@@ -1,0 +1,141 @@
+//! A stand-in for both API servers, because etcd on a small machine cannot hold 150,000 pods. It serves pages
+//! that are already encoded, over TLS, so it is far quicker than a real one.
+
+use std::collections::HashMap;
+use std::convert::Infallible;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+
+use axum::body::{Body, Bytes};
+use futures::stream;
+use http::{Request, Response};
+use hyper::body::Incoming;
+use hyper_util::rt::TokioIo;
+use k8s_openapi::ByteString;
+use offramp_tests::control_plane::kubeconfig;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::ServerConfig;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::objects::Objects;
+
+/// Pages are put together from runs of this many objects. Every client here asks for a multiple of it.
+const RUN: usize = 250;
+
+pub struct StandIn {
+    pub kubeconfig: String,
+    _task: AbortOnDropHandle<()>,
+}
+
+/// By the last part of the path.
+struct Content {
+    lists: HashMap<&'static str, Vec<Bytes>>,
+    objects: HashMap<&'static str, Value>,
+}
+
+impl StandIn {
+    /// It has the Cluster `fleet/prod`, whose MachineDeployment `pool` has all the Machines.
+    pub async fn serving(objects: Objects) -> Self {
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        let identity = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+        let kubeconfig = kubeconfig(
+            &identity.cert.pem(),
+            listener.local_addr().unwrap().port(),
+            "none",
+            "fleet",
+        );
+        let key = identity.signing_key.serialize_der().try_into().unwrap();
+        let tls = ServerConfig::builder()
+            .with_no_client_auth()
+            .with_single_cert(vec![identity.cert.der().clone()], key);
+        let tls = TlsAcceptor::from(Arc::new(tls.unwrap()));
+        let content = Arc::new(Content::new(objects, &kubeconfig));
+        let task = tokio::spawn(async move {
+            while let Ok((connection, _)) = listener.accept().await {
+                connection.set_nodelay(true).unwrap();
+                let (tls, content) = (tls.clone(), content.clone());
+                tokio::spawn(async move {
+                    let service = hyper::service::service_fn(|request| {
+                        std::future::ready(Ok::<_, Infallible>(content.answer(&request)))
+                    });
+                    let connection = TokioIo::new(tls.accept(connection).await.unwrap());
+                    let _ = hyper::server::conn::http1::Builder::new()
+                        .serve_connection(connection, service)
+                        .await;
+                });
+            }
+        });
+        Self {
+            kubeconfig,
+            _task: AbortOnDropHandle::new(task),
+        }
+    }
+}
+
+impl Content {
+    fn new(objects: Objects, kubeconfig: &str) -> Self {
+        let spec = json!({"clusterName": "prod", "replicas": objects.machines.len()});
+        let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment", "name": "pool", "uid": "deployment"});
+        let set = json!({"metadata": {"name": "pool", "uid": "set", "ownerReferences": [owner]}, "spec": spec});
+        let lists = [
+            ("machinesets", vec![set.to_string()]),
+            ("machines", objects.machines),
+            ("nodes", objects.nodes),
+            ("pods", objects.pods),
+            ("poddisruptionbudgets", objects.budgets),
+            ("persistentvolumes", objects.volumes),
+            ("deployments", objects.deployments),
+        ];
+        let runs = |items: Vec<String>| {
+            items
+                .chunks(RUN)
+                .map(|run| Bytes::from(run.join(",")))
+                .collect()
+        };
+        let objects = [
+            (
+                "prod",
+                json!({"metadata": {"name": "prod", "namespace": "fleet"}}),
+            ),
+            (
+                "prod-kubeconfig",
+                json!({"data": {"value": ByteString(kubeconfig.into())}}),
+            ),
+            (
+                "pool",
+                json!({"metadata": {"name": "pool", "uid": "deployment"}, "spec": spec}),
+            ),
+        ];
+        Self {
+            lists: lists.map(|(plural, items)| (plural, runs(items))).into(),
+            objects: objects.into(),
+        }
+    }
+
+    fn answer(&self, request: &Request<Incoming>) -> Response<Body> {
+        let last = request.uri().path().rsplit('/').next().unwrap();
+        if let Some(object) = self.objects.get(last) {
+            return Response::new(object.to_string().into());
+        }
+        let query: HashMap<_, _> =
+            form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()).collect();
+        let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
+        let runs = self.lists.get(last).map_or(&[][..], Vec::as_slice);
+        let start = number("continue").unwrap_or(0);
+        let end = number("limit").map_or(runs.len(), |limit| runs.len().min(start + limit / RUN));
+        let metadata = json!({"continue": (end < runs.len()).then(|| end.to_string())});
+        let mut parts = vec![Bytes::from(format!(r#"{{"metadata":{metadata},"items":["#))];
+        for (index, run) in runs[start..end].iter().enumerate() {
+            if index > 0 {
+                parts.push(",".into());
+            }
+            parts.push(run.clone());
+        }
+        parts.push("]}".into());
+        Response::new(Body::from_stream(stream::iter(
+            parts.into_iter().map(Ok::<_, Infallible>),
+        )))
+    }
+}

@@ -1,0 +1,200 @@
+use std::collections::BTreeSet;
+
+use offramp_tests::api::items;
+use offramp_tests::tools;
+
+use crate::support::*;
+
+async fn findings(scene: &Scene) -> Vec<Value> {
+    let report = scene
+        .on_management("check --cluster prod -o json")
+        .await
+        .json();
+    assert_eq!(report["clusters"][0]["errors"], json!([]));
+    items(&report["clusters"][0]["findings"]).to_vec()
+}
+
+fn summary(findings: &[Value]) -> BTreeSet<String> {
+    let text = |value: &Value| value.as_str().unwrap().to_owned();
+    let line = |it: &Value| {
+        format!(
+            "{} {} {}",
+            text(&it["severity"]),
+            text(&it["cause"]),
+            text(&it["workload"]["name"])
+        )
+    };
+    findings.iter().map(line).collect()
+}
+
+async fn run_as_printed(scene: &Scene, text: &str) {
+    let side = if text.contains("in the management cluster") {
+        "management"
+    } else {
+        "workload"
+    };
+    for line in text.split('`').skip(1).step_by(2) {
+        let mut shell = process::command("/bin/sh");
+        shell.env("PATH", tools::tool("kubectl").parent().unwrap());
+        shell
+            .env("KUBECONFIG", scene.folder.join(side))
+            .env("HOME", &scene.folder);
+        shell.args(["-c", line]);
+        process::run(shell).await.exits(0);
+    }
+}
+
+/// It fails closed on new pods, though only in namespaces that the lab does not have.
+async fn add_webhook(scene: &Scene, app: &str) {
+    let service =
+        json!({"spec": {"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 443}]}});
+    scene.workload.create("Service", app, service).await;
+    let webhook = json!({
+        "name": "policy.lab.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Fail",
+        "clientConfig": {"service": {"namespace": scene.name, "name": app}},
+        "namespaceSelector": {"matchLabels": {"no": "namespace"}},
+        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
+    });
+    scene
+        .workload
+        .create(
+            "ValidatingWebhookConfiguration",
+            app,
+            json!({"webhooks": [webhook]}),
+        )
+        .await;
+}
+
+#[tokio::test]
+async fn every_cause_is_found_and_its_remedy_works_as_printed() {
+    let scene = Scene::on(Lab::private(), "causes", labelled(marks::MODE, "manage")).await;
+    let node = scene.machine("first").await;
+    let one_at_a_time = json!({"maxUnavailable": 1});
+    let plain = [
+        ("never", 2),
+        ("twice", 2),
+        ("hook", 1),
+        ("ruled", 2),
+        ("single", 1),
+        ("scaled", 1),
+        ("surging", 1),
+        ("together", 3),
+    ];
+    futures::future::join_all(plain.map(|(app, replicas)| scene.deploy(app, replicas, json!({}))))
+        .await;
+    scene
+        .budget("never", "never", json!({"minAvailable": "100%"}))
+        .await;
+    scene
+        .budget("surging", "surging", json!({"minAvailable": 1}))
+        .await;
+    scene
+        .budget("twice-a", "twice", one_at_a_time.clone())
+        .await;
+    scene
+        .budget("twice-b", "twice", one_at_a_time.clone())
+        .await;
+    add_webhook(&scene, "hook").await;
+    scene
+        .drain_rule("patient", "ruled", json!({"behavior": "WaitCompleted"}))
+        .await;
+    let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "scaled"});
+    scene
+        .workload
+        .create(
+            "HorizontalPodAutoscaler",
+            "scaled",
+            json!({"spec": {"scaleTargetRef": target, "maxReplicas": 1}}),
+        )
+        .await;
+    scene
+        .create_workload(
+            "Deployment",
+            "broken",
+            json!({"replicas": 2}),
+            annotated(sim::CRASHING, ""),
+        )
+        .await;
+    scene
+        .deploy("labelled", 2, labelled(capi::DRAIN_LABEL, "wait-completed"))
+        .await;
+    scene
+        .deploy(
+            "pinned",
+            2,
+            json!({"spec": {"nodeSelector": {"kubernetes.io/hostname": node}}}),
+        )
+        .await;
+    scene
+        .deploy(
+            "scratch",
+            2,
+            json!({"spec": {"volumes": [{"name": "cache", "emptyDir": {}}]}}),
+        )
+        .await;
+    for app in ["ruled", "broken", "labelled", "pinned", "scratch"] {
+        scene.budget(app, app, one_at_a_time.clone()).await;
+    }
+    scene.pod("debug", &node, json!({})).await;
+    let task = json!({"spec": {"restartPolicy": "Never"}});
+    scene
+        .create_workload(
+            "Job",
+            "report",
+            json!({"manualSelector": false, "selector": null}),
+            task,
+        )
+        .await;
+    scene.serving("report", 1).await;
+    scene.machine("second").await;
+
+    let expected = [
+        "blocks BudgetNeverAllows never",
+        "blocks BudgetNeverAllows surging",
+        "blocks SeveralBudgets twice",
+        "blocks BrokenWorkload broken",
+        "blocks NoRoom pinned",
+        "blocks WebhookDown hook",
+        "blocks WaitsForEver labelled",
+        "blocks WaitsForEver ruled",
+        "hurts SingleReplica scaled",
+        "hurts SingleReplica single",
+        "hurts AllReplicasAtOnce together",
+        "hurts BarePod debug",
+        "hurts LocalData scratch",
+        "hurts RunningJob report",
+    ];
+    let found = findings(&scene).await;
+    assert_eq!(summary(&found), expected.map(str::to_owned).into());
+    assert_eq!(found.len(), expected.len());
+    let table = scene
+        .on_management("check --cluster prod")
+        .await
+        .exits(3)
+        .says("BLOCKS NoRoom: Deployment causes/pinned");
+    println!("{}", table.stdout);
+    assert_offramp_changed_nothing(&scene);
+
+    for finding in &found {
+        let takes_surge = finding["workload"]["name"] == "surging";
+        assert!(!takes_surge || finding["surgeCures"] == true);
+        run_as_printed(
+            &scene,
+            finding[if takes_surge { "aboutSurge" } else { "remedy" }]
+                .as_str()
+                .unwrap(),
+        )
+        .await;
+    }
+    // No command makes room.
+    scene.workload.delete("Deployment", "pinned").await;
+    eventually("every finding is cured", async || {
+        findings(&scene).await.is_empty()
+    })
+    .await;
+    scene
+        .on_management("check --cluster prod --fail-on hurts")
+        .await
+        .exits(0)
+        .says("clean");
+}

@@ -1,0 +1,34 @@
+//! Knowing beforehand: `check`, and the forecast in a dry run.
+
+mod dry_run;
+mod findings;
+mod fleet;
+mod reality;
+
+use crate::support::*;
+
+/// A schedulable Node that has no Machine. `changes` is laid over it.
+async fn add_node(scene: &Scene, suffix: &str, zone: &str, changes: Value) -> String {
+    let name = scene.node(suffix);
+    let node = sim::node(&scene.name, &name, &format!("lab://{name}"), zone);
+    scene
+        .workload
+        .create("Node", &name, offramp_tests::api::merged(node, &changes))
+        .await;
+    let is_passing = |taint: &Value| {
+        taint["key"]
+            .as_str()
+            .unwrap()
+            .starts_with("node.kubernetes.io/")
+    };
+    let takes_pods = |node: &Value| {
+        !offramp_tests::api::items(&node["spec"]["taints"])
+            .iter()
+            .any(is_passing)
+    };
+    scene
+        .workload
+        .until("Node", &name, "takes pods", takes_pods)
+        .await;
+    name
+}
