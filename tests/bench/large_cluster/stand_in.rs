@@ -47,6 +47,7 @@ impl StandIn {
             "fleet",
         );
         let key = identity.signing_key.serialize_der().try_into().unwrap();
+        #[allow(deprecated, reason = "ring is the provider that kube and tonic use")]
         let tls = ServerConfig::builder()
             .with_no_client_auth()
             .with_single_cert(vec![identity.cert.der().clone()], key);

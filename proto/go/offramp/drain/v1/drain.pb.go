@@ -1624,7 +1624,9 @@ type PreviewDrainRequest struct {
 	// The caller has just taken the target's `node` and `provider_id` from the Machine, which then need not be read again.
 	TargetFromMachine bool `protobuf:"varint,4,opt,name=target_from_machine,json=targetFromMachine,proto3" json:"target_from_machine,omitempty"`
 	// Preview a drain that cannot surge, such as Cluster API's own, whatever the annotations say.
-	WithoutSurge  bool `protobuf:"varint,5,opt,name=without_surge,json=withoutSurge,proto3" json:"without_surge,omitempty"`
+	WithoutSurge bool `protobuf:"varint,5,opt,name=without_surge,json=withoutSurge,proto3" json:"without_surge,omitempty"`
+	// Do not work out where the replacements would go, which takes a read of every pod in the cluster.
+	SkipForecast  bool `protobuf:"varint,6,opt,name=skip_forecast,json=skipForecast,proto3" json:"skip_forecast,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1694,6 +1696,146 @@ func (x *PreviewDrainRequest) GetWithoutSurge() bool {
 	return false
 }
 
+func (x *PreviewDrainRequest) GetSkipForecast() bool {
+	if x != nil {
+		return x.SkipForecast
+	}
+	return false
+}
+
+type PreviewDrainsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset means the cluster that the service itself is configured for.
+	Cluster *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// In the order of their drains. Set either this or `node_selector`.
+	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// A label selector in kubectl's syntax. An empty one selects every Node. They go in the order of their names.
+	NodeSelector  *string       `protobuf:"bytes,3,opt,name=node_selector,json=nodeSelector,proto3,oneof" json:"node_selector,omitempty"`
+	Options       *DrainOptions `protobuf:"bytes,4,opt,name=options,proto3" json:"options,omitempty"`
+	ServerDryRun  bool          `protobuf:"varint,5,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PreviewDrainsRequest) Reset() {
+	*x = PreviewDrainsRequest{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PreviewDrainsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PreviewDrainsRequest) ProtoMessage() {}
+
+func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PreviewDrainsRequest.ProtoReflect.Descriptor instead.
+func (*PreviewDrainsRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
+}
+
+func (x *PreviewDrainsRequest) GetCluster() *v1.ClusterRef {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+func (x *PreviewDrainsRequest) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *PreviewDrainsRequest) GetNodeSelector() string {
+	if x != nil && x.NodeSelector != nil {
+		return *x.NodeSelector
+	}
+	return ""
+}
+
+func (x *PreviewDrainsRequest) GetOptions() *DrainOptions {
+	if x != nil {
+		return x.Options
+	}
+	return nil
+}
+
+func (x *PreviewDrainsRequest) GetServerDryRun() bool {
+	if x != nil {
+		return x.ServerDryRun
+	}
+	return false
+}
+
+type PreviewDrainsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// In order. Their own `notes` are empty.
+	Previews []*PreviewDrainResponse `protobuf:"bytes,1,rep,name=previews,proto3" json:"previews,omitempty"`
+	// As in PreviewDrainResponse.
+	Notes         []string `protobuf:"bytes,2,rep,name=notes,proto3" json:"notes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PreviewDrainsResponse) Reset() {
+	*x = PreviewDrainsResponse{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PreviewDrainsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PreviewDrainsResponse) ProtoMessage() {}
+
+func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PreviewDrainsResponse.ProtoReflect.Descriptor instead.
+func (*PreviewDrainsResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *PreviewDrainsResponse) GetPreviews() []*PreviewDrainResponse {
+	if x != nil {
+		return x.Previews
+	}
+	return nil
+}
+
+func (x *PreviewDrainsResponse) GetNotes() []string {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
 type PreviewDrainResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Node  string                 `protobuf:"bytes,1,opt,name=node,proto3" json:"node,omitempty"`
@@ -1708,14 +1850,16 @@ type PreviewDrainResponse struct {
 	// The dry runs were sent. Version 0.1.0 ignores the request for them.
 	ServerDryRun bool `protobuf:"varint,8,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
 	// The mode for Deployments that have none of their own. UNSPECIFIED means that the service is too old to surge.
-	Surge         SurgeMode `protobuf:"varint,9,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
+	Surge SurgeMode `protobuf:"varint,9,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
+	// For people: what the forecast cannot know, or why there is none.
+	Notes         []string `protobuf:"bytes,10,rep,name=notes,proto3" json:"notes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1727,7 +1871,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1740,7 +1884,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -1806,6 +1950,13 @@ func (x *PreviewDrainResponse) GetSurge() SurgeMode {
 	return SurgeMode_SURGE_MODE_UNSPECIFIED
 }
 
+func (x *PreviewDrainResponse) GetNotes() []string {
+	if x != nil {
+		return x.Notes
+	}
+	return nil
+}
+
 type PlannedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1821,14 +1972,16 @@ type PlannedPod struct {
 	LostForGood bool      `protobuf:"varint,7,opt,name=lost_for_good,json=lostForGood,proto3" json:"lost_for_good,omitempty"`
 	Surge       SurgePlan `protobuf:"varint,8,opt,name=surge,proto3,enum=offramp.drain.v1.SurgePlan" json:"surge,omitempty"`
 	// For people: why the plan is CANNOT.
-	WhyNoSurge    string `protobuf:"bytes,9,opt,name=why_no_surge,json=whyNoSurge,proto3" json:"why_no_surge,omitempty"`
+	WhyNoSurge string `protobuf:"bytes,9,opt,name=why_no_surge,json=whyNoSurge,proto3" json:"why_no_surge,omitempty"`
+	// For people: why its replacement would, or might, find no Node. Empty if it finds one.
+	WhyNoRoom     string `protobuf:"bytes,10,opt,name=why_no_room,json=whyNoRoom,proto3" json:"why_no_room,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1840,7 +1993,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1853,7 +2006,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -1915,6 +2068,13 @@ func (x *PlannedPod) GetSurge() SurgePlan {
 func (x *PlannedPod) GetWhyNoSurge() string {
 	if x != nil {
 		return x.WhyNoSurge
+	}
+	return ""
+}
+
+func (x *PlannedPod) GetWhyNoRoom() string {
+	if x != nil {
+		return x.WhyNoRoom
 	}
 	return ""
 }
@@ -2032,13 +2192,24 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
 	"\x06method\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.RemovalMethodR\x06method\x126\n" +
-	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\x81\x02\n" +
+	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\xa6\x02\n" +
 	"\x13PreviewDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
 	"\x0eserver_dry_run\x18\x03 \x01(\bR\fserverDryRun\x12.\n" +
 	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\x12#\n" +
-	"\rwithout_surge\x18\x05 \x01(\bR\fwithoutSurge\"\xfd\x02\n" +
+	"\rwithout_surge\x18\x05 \x01(\bR\fwithoutSurge\x12#\n" +
+	"\rskip_forecast\x18\x06 \x01(\bR\fskipForecast\"\x81\x02\n" +
+	"\x14PreviewDrainsRequest\x127\n" +
+	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x14\n" +
+	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12(\n" +
+	"\rnode_selector\x18\x03 \x01(\tH\x00R\fnodeSelector\x88\x01\x01\x128\n" +
+	"\aoptions\x18\x04 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
+	"\x0eserver_dry_run\x18\x05 \x01(\bR\fserverDryRunB\x10\n" +
+	"\x0e_node_selector\"q\n" +
+	"\x15PreviewDrainsResponse\x12B\n" +
+	"\bpreviews\x18\x01 \x03(\v2&.offramp.drain.v1.PreviewDrainResponseR\bpreviews\x12\x14\n" +
+	"\x05notes\x18\x02 \x03(\tR\x05notes\"\x93\x03\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -2050,7 +2221,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
 	"node_ready\x18\a \x01(\bR\tnodeReady\x12$\n" +
 	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\x121\n" +
-	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\"\xe9\x02\n" +
+	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12\x14\n" +
+	"\x05notes\x18\n" +
+	" \x03(\tR\x05notes\"\x89\x03\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -2062,7 +2235,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\rlost_for_good\x18\a \x01(\bR\vlostForGood\x121\n" +
 	"\x05surge\x18\b \x01(\x0e2\x1b.offramp.drain.v1.SurgePlanR\x05surge\x12 \n" +
 	"\fwhy_no_surge\x18\t \x01(\tR\n" +
-	"whyNoSurge*q\n" +
+	"whyNoSurge\x12\x1e\n" +
+	"\vwhy_no_room\x18\n" +
+	" \x01(\tR\twhyNoRoom*q\n" +
 	"\tSurgeMode\x12\x1a\n" +
 	"\x16SURGE_MODE_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10SURGE_MODE_NEVER\x10\x01\x12\x1b\n" +
@@ -2109,9 +2284,10 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x16POD_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
-	"\x0fPOD_ACTION_SKIP\x10\x032\xeb\x02\n" +
+	"\x0fPOD_ACTION_SKIP\x10\x032\xcd\x03\n" +
 	"\fDrainService\x12]\n" +
-	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12H\n" +
+	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12`\n" +
+	"\rPreviewDrains\x12&.offramp.drain.v1.PreviewDrainsRequest\x1a'.offramp.drain.v1.PreviewDrainsResponse\x12H\n" +
 	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponse\x12\\\n" +
 	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01\x12T\n" +
 	"\tEndSurges\x12\".offramp.drain.v1.EndSurgesRequest\x1a#.offramp.drain.v1.EndSurgesResponseB\xae\x01\n" +
@@ -2131,7 +2307,7 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 18)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(SurgeMode)(0),                // 0: offramp.drain.v1.SurgeMode
 	(InstanceState)(0),            // 1: offramp.drain.v1.InstanceState
@@ -2156,86 +2332,93 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(*SurgedPod)(nil),             // 20: offramp.drain.v1.SurgedPod
 	(*RemovedPod)(nil),            // 21: offramp.drain.v1.RemovedPod
 	(*PreviewDrainRequest)(nil),   // 22: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainResponse)(nil),  // 23: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),            // 24: offramp.drain.v1.PlannedPod
-	nil,                           // 25: offramp.drain.v1.Checkpoint.ReturnsEntry
-	(*v1.Blocker)(nil),            // 26: offramp.common.v1.Blocker
-	(*v1.ClusterRef)(nil),         // 27: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),         // 28: offramp.common.v1.MachineRef
-	(*durationpb.Duration)(nil),   // 29: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 30: google.protobuf.Timestamp
-	(*v1.ObjectRef)(nil),          // 31: offramp.common.v1.ObjectRef
+	(*PreviewDrainsRequest)(nil),  // 23: offramp.drain.v1.PreviewDrainsRequest
+	(*PreviewDrainsResponse)(nil), // 24: offramp.drain.v1.PreviewDrainsResponse
+	(*PreviewDrainResponse)(nil),  // 25: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),            // 26: offramp.drain.v1.PlannedPod
+	nil,                           // 27: offramp.drain.v1.Checkpoint.ReturnsEntry
+	(*v1.Blocker)(nil),            // 28: offramp.common.v1.Blocker
+	(*v1.ClusterRef)(nil),         // 29: offramp.common.v1.ClusterRef
+	(*v1.MachineRef)(nil),         // 30: offramp.common.v1.MachineRef
+	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
+	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
+	(*v1.ObjectRef)(nil),          // 33: offramp.common.v1.ObjectRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	12, // 0: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
 	20, // 1: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	26, // 2: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	28, // 2: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
 	17, // 3: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
 	19, // 4: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	27, // 5: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	28, // 6: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	29, // 7: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	29, // 5: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	30, // 6: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	31, // 7: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
 	0,  // 8: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	29, // 9: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	29, // 10: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	29, // 11: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	29, // 12: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	30, // 13: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	30, // 14: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	25, // 15: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	30, // 16: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	29, // 17: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	29, // 18: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	29, // 19: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	31, // 9: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	31, // 10: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	31, // 11: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	31, // 12: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	32, // 13: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	32, // 14: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	27, // 15: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	32, // 16: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	31, // 17: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	31, // 18: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	31, // 19: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
 	1,  // 20: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	30, // 21: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	32, // 21: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
 	12, // 22: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
 	13, // 23: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
 	15, // 24: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
 	16, // 25: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
 	21, // 26: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
 	14, // 27: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	30, // 28: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	32, // 28: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
 	2,  // 29: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	30, // 30: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	32, // 30: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
 	2,  // 31: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
 	15, // 32: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	26, // 33: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	28, // 33: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
 	21, // 34: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	31, // 35: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	31, // 36: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	33, // 35: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	33, // 36: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
 	21, // 37: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
 	3,  // 38: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
 	18, // 39: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
 	20, // 40: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	31, // 41: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	31, // 42: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	33, // 41: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 42: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
 	4,  // 43: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	31, // 44: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 44: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
 	5,  // 45: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	31, // 46: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	33, // 46: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
 	12, // 47: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
 	13, // 48: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	24, // 49: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	26, // 50: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 51: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	31, // 52: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	31, // 53: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 54: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 55: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	22, // 56: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	17, // 57: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	10, // 58: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	8,  // 59: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	23, // 60: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	19, // 61: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	11, // 62: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	9,  // 63: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	60, // [60:64] is the sub-list for method output_type
-	56, // [56:60] is the sub-list for method input_type
-	56, // [56:56] is the sub-list for extension type_name
-	56, // [56:56] is the sub-list for extension extendee
-	0,  // [0:56] is the sub-list for field type_name
+	29, // 49: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	13, // 50: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	25, // 51: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	26, // 52: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	28, // 53: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 54: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	33, // 55: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 56: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 57: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 58: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	22, // 59: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	23, // 60: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	17, // 61: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	10, // 62: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	8,  // 63: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	25, // 64: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	24, // 65: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	19, // 66: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	11, // 67: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	9,  // 68: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	64, // [64:69] is the sub-list for method output_type
+	59, // [59:64] is the sub-list for method input_type
+	59, // [59:59] is the sub-list for extension type_name
+	59, // [59:59] is the sub-list for extension extendee
+	0,  // [0:59] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2244,13 +2427,14 @@ func file_offramp_drain_v1_drain_proto_init() {
 		return
 	}
 	file_offramp_drain_v1_drain_proto_msgTypes[5].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[15].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   18,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	DrainService_PreviewDrain_FullMethodName = "/offramp.drain.v1.DrainService/PreviewDrain"
-	DrainService_Drain_FullMethodName        = "/offramp.drain.v1.DrainService/Drain"
-	DrainService_StreamDrain_FullMethodName  = "/offramp.drain.v1.DrainService/StreamDrain"
-	DrainService_EndSurges_FullMethodName    = "/offramp.drain.v1.DrainService/EndSurges"
+	DrainService_PreviewDrain_FullMethodName  = "/offramp.drain.v1.DrainService/PreviewDrain"
+	DrainService_PreviewDrains_FullMethodName = "/offramp.drain.v1.DrainService/PreviewDrains"
+	DrainService_Drain_FullMethodName         = "/offramp.drain.v1.DrainService/Drain"
+	DrainService_StreamDrain_FullMethodName   = "/offramp.drain.v1.DrainService/StreamDrain"
+	DrainService_EndSurges_FullMethodName     = "/offramp.drain.v1.DrainService/EndSurges"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -34,6 +35,11 @@ type DrainServiceClient interface {
 	// Says what Drain would do. Changes nothing, so it is safe to repeat.
 	// Status codes are those of Drain. It needs the verb "look"; with `server_dry_run`, also "act".
 	PreviewDrain(ctx context.Context, in *PreviewDrainRequest, opts ...grpc.CallOption) (*PreviewDrainResponse, error)
+	// PreviewDrain for Nodes that are all cordoned first and then drained in turn, so that none is room for another.
+	// Status codes and verbs are PreviewDrain's, but a workload API that cannot be reached is an error.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0. Call PreviewDrain for each Node.
+	PreviewDrains(ctx context.Context, in *PreviewDrainsRequest, opts ...grpc.CallOption) (*PreviewDrainsResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
 	// from the last answer, until the stage is DRAINED. An unreachable workload API is a blocker, not an error.
@@ -78,6 +84,16 @@ func (c *drainServiceClient) PreviewDrain(ctx context.Context, in *PreviewDrainR
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(PreviewDrainResponse)
 	err := c.cc.Invoke(ctx, DrainService_PreviewDrain_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *drainServiceClient) PreviewDrains(ctx context.Context, in *PreviewDrainsRequest, opts ...grpc.CallOption) (*PreviewDrainsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(PreviewDrainsResponse)
+	err := c.cc.Invoke(ctx, DrainService_PreviewDrains_FullMethodName, in, out, cOpts...)
 	if err != nil {
 		return nil, err
 	}
@@ -132,6 +148,11 @@ type DrainServiceServer interface {
 	// Says what Drain would do. Changes nothing, so it is safe to repeat.
 	// Status codes are those of Drain. It needs the verb "look"; with `server_dry_run`, also "act".
 	PreviewDrain(context.Context, *PreviewDrainRequest) (*PreviewDrainResponse, error)
+	// PreviewDrain for Nodes that are all cordoned first and then drained in turn, so that none is room for another.
+	// Status codes and verbs are PreviewDrain's, but a workload API that cannot be reached is an error.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0. Call PreviewDrain for each Node.
+	PreviewDrains(context.Context, *PreviewDrainsRequest) (*PreviewDrainsResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
 	// from the last answer, until the stage is DRAINED. An unreachable workload API is a blocker, not an error.
@@ -174,6 +195,9 @@ type UnimplementedDrainServiceServer struct{}
 
 func (UnimplementedDrainServiceServer) PreviewDrain(context.Context, *PreviewDrainRequest) (*PreviewDrainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method PreviewDrain not implemented")
+}
+func (UnimplementedDrainServiceServer) PreviewDrains(context.Context, *PreviewDrainsRequest) (*PreviewDrainsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method PreviewDrains not implemented")
 }
 func (UnimplementedDrainServiceServer) Drain(context.Context, *DrainRequest) (*DrainResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method Drain not implemented")
@@ -219,6 +243,24 @@ func _DrainService_PreviewDrain_Handler(srv interface{}, ctx context.Context, de
 	}
 	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
 		return srv.(DrainServiceServer).PreviewDrain(ctx, req.(*PreviewDrainRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DrainService_PreviewDrains_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(PreviewDrainsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).PreviewDrains(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_PreviewDrains_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).PreviewDrains(ctx, req.(*PreviewDrainsRequest))
 	}
 	return interceptor(ctx, in, info, handler)
 }
@@ -280,6 +322,10 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "PreviewDrain",
 			Handler:    _DrainService_PreviewDrain_Handler,
+		},
+		{
+			MethodName: "PreviewDrains",
+			Handler:    _DrainService_PreviewDrains_Handler,
 		},
 		{
 			MethodName: "Drain",

@@ -144,7 +144,7 @@ type HarmKind int32
 
 const (
 	HarmKind_HARM_KIND_UNSPECIFIED HarmKind = 0
-	// A budget will never let the pod go.
+	// The drain would not get past the pod. The message says why.
 	HarmKind_HARM_KIND_BLOCKS_DRAIN HarmKind = 1
 	// The pod fits on no Node that remains.
 	HarmKind_HARM_KIND_STRANDED HarmKind = 2
@@ -279,7 +279,8 @@ func (x *ScaleDown) GetStrategy() Strategy {
 	return Strategy_STRATEGY_UNSPECIFIED
 }
 
-// Each field is a Kubernetes list in JSON, as `kubectl get -o json` prints it. At most 64 MiB in all.
+// Each field is a Kubernetes list in JSON, as `kubectl get -o json` prints it. At most 64 MiB and 250,000
+// objects in all, and 1.5 MiB in one object.
 type Snapshot struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The set's Machines, and no others.
@@ -470,7 +471,10 @@ type ApplyScaleDownRequest struct {
 	// Mark the victims, and leave the count to its owner. With the present count, it clears offramp's marks.
 	MarkOnly bool `protobuf:"varint,2,opt,name=mark_only,json=markOnly,proto3" json:"mark_only,omitempty"`
 	// If not 0, refuse once the set's metadata.generation is another, unless the count is already right.
-	IfGeneration  int64 `protobuf:"varint,3,opt,name=if_generation,json=ifGeneration,proto3" json:"if_generation,omitempty"`
+	IfGeneration int64 `protobuf:"varint,3,opt,name=if_generation,json=ifGeneration,proto3" json:"if_generation,omitempty"`
+	// Change nothing if a victim has a harm, or if the plan is blind. Machines that are already deleting do not
+	// count. A service that leaves `Plan.blind` unset ignores this, so call PlanScaleDown first to find out.
+	FailOnHarm    bool `protobuf:"varint,4,opt,name=fail_on_harm,json=failOnHarm,proto3" json:"fail_on_harm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -526,9 +530,18 @@ func (x *ApplyScaleDownRequest) GetIfGeneration() int64 {
 	return 0
 }
 
+func (x *ApplyScaleDownRequest) GetFailOnHarm() bool {
+	if x != nil {
+		return x.FailOnHarm
+	}
+	return false
+}
+
 type ApplyScaleDownResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Plan  *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
+	// For people: why `fail_on_harm` kept the plan from being carried out. Empty if it was carried out.
+	Refusal       string `protobuf:"bytes,2,opt,name=refusal,proto3" json:"refusal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -570,6 +583,13 @@ func (x *ApplyScaleDownResponse) GetPlan() *Plan {
 	return nil
 }
 
+func (x *ApplyScaleDownResponse) GetRefusal() string {
+	if x != nil {
+		return x.Refusal
+	}
+	return ""
+}
+
 type Plan struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// In order. Machines that are already deleting come first.
@@ -579,7 +599,9 @@ type Plan struct {
 	// The one that was used: the set's own, if the workload cluster could not be read.
 	Strategy Strategy `protobuf:"varint,3,opt,name=strategy,proto3,enum=offramp.scale_planner.v1.Strategy" json:"strategy,omitempty"`
 	// For people: a fall-back, and the scheduling rules that are not modelled.
-	Notes         []string `protobuf:"bytes,4,rep,name=notes,proto3" json:"notes,omitempty"`
+	Notes []string `protobuf:"bytes,4,rep,name=notes,proto3" json:"notes,omitempty"`
+	// The workload cluster could not be read, so no harm is known. Unset means that the service is version 0.1.0.
+	Blind         *bool `protobuf:"varint,5,opt,name=blind,proto3,oneof" json:"blind,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -640,6 +662,13 @@ func (x *Plan) GetNotes() []string {
 		return x.Notes
 	}
 	return nil
+}
+
+func (x *Plan) GetBlind() bool {
+	if x != nil && x.Blind != nil {
+		return *x.Blind
+	}
+	return false
 }
 
 type Victim struct {
@@ -861,7 +890,7 @@ var File_offramp_scale_planner_v1_scale_planner_proto protoreflect.FileDescripto
 
 const file_offramp_scale_planner_v1_scale_planner_proto_rawDesc = "" +
 	"\n" +
-	",offramp/scale_planner/v1/scale_planner.proto\x12\x18offramp.scale_planner.v1\x1a\x1cofframp/common/v1/refs.proto\"\xda\x01\n" +
+	",offramp/scale_planner/v1/scale_planner.proto\x12\x18offramp.scale_planner.v1\x1a\x1cofframp/common/v1/refs.proto\x1a$offramp/scale_planner/v1/check.proto\"\xda\x01\n" +
 	"\tScaleDown\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -881,19 +910,24 @@ const file_offramp_scale_planner_v1_scale_planner_proto_rawDesc = "" +
 	"\bsnapshot\x18\x02 \x01(\v2\".offramp.scale_planner.v1.SnapshotR\bsnapshot\"e\n" +
 	"\x15PlanScaleDownResponse\x122\n" +
 	"\x04plan\x18\x01 \x01(\v2\x1e.offramp.scale_planner.v1.PlanR\x04plan\x12\x18\n" +
-	"\arefusal\x18\x02 \x01(\tR\arefusal\"\x9d\x01\n" +
+	"\arefusal\x18\x02 \x01(\tR\arefusal\"\xbf\x01\n" +
 	"\x15ApplyScaleDownRequest\x12B\n" +
 	"\n" +
 	"scale_down\x18\x01 \x01(\v2#.offramp.scale_planner.v1.ScaleDownR\tscaleDown\x12\x1b\n" +
 	"\tmark_only\x18\x02 \x01(\bR\bmarkOnly\x12#\n" +
-	"\rif_generation\x18\x03 \x01(\x03R\fifGeneration\"L\n" +
+	"\rif_generation\x18\x03 \x01(\x03R\fifGeneration\x12 \n" +
+	"\ffail_on_harm\x18\x04 \x01(\bR\n" +
+	"failOnHarm\"f\n" +
 	"\x16ApplyScaleDownResponse\x122\n" +
-	"\x04plan\x18\x01 \x01(\v2\x1e.offramp.scale_planner.v1.PlanR\x04plan\"\xce\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x1e.offramp.scale_planner.v1.PlanR\x04plan\x12\x18\n" +
+	"\arefusal\x18\x02 \x01(\tR\arefusal\"\xf3\x01\n" +
 	"\x04Plan\x12:\n" +
 	"\avictims\x18\x01 \x03(\v2 .offramp.scale_planner.v1.VictimR\avictims\x124\n" +
 	"\x05zones\x18\x02 \x03(\v2\x1e.offramp.scale_planner.v1.ZoneR\x05zones\x12>\n" +
 	"\bstrategy\x18\x03 \x01(\x0e2\".offramp.scale_planner.v1.StrategyR\bstrategy\x12\x14\n" +
-	"\x05notes\x18\x04 \x03(\tR\x05notes\"\x84\x02\n" +
+	"\x05notes\x18\x04 \x03(\tR\x05notes\x12\x19\n" +
+	"\x05blind\x18\x05 \x01(\bH\x00R\x05blind\x88\x01\x01B\b\n" +
+	"\x06_blind\"\x84\x02\n" +
 	"\x06Victim\x12\x18\n" +
 	"\amachine\x18\x01 \x01(\tR\amachine\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x12\n" +
@@ -930,10 +964,11 @@ const file_offramp_scale_planner_v1_scale_planner_proto_rawDesc = "" +
 	"\x16HARM_KIND_BLOCKS_DRAIN\x10\x01\x12\x16\n" +
 	"\x12HARM_KIND_STRANDED\x10\x02\x12\x17\n" +
 	"\x13HARM_KIND_PROTECTED\x10\x03\x12\x12\n" +
-	"\x0eHARM_KIND_LOST\x10\x042\xfc\x01\n" +
+	"\x0eHARM_KIND_LOST\x10\x042\xd6\x02\n" +
 	"\x13ScalePlannerService\x12p\n" +
 	"\rPlanScaleDown\x12..offramp.scale_planner.v1.PlanScaleDownRequest\x1a/.offramp.scale_planner.v1.PlanScaleDownResponse\x12s\n" +
-	"\x0eApplyScaleDown\x12/.offramp.scale_planner.v1.ApplyScaleDownRequest\x1a0.offramp.scale_planner.v1.ApplyScaleDownResponseB\xe9\x01\n" +
+	"\x0eApplyScaleDown\x12/.offramp.scale_planner.v1.ApplyScaleDownRequest\x1a0.offramp.scale_planner.v1.ApplyScaleDownResponse\x12X\n" +
+	"\x05Check\x12&.offramp.scale_planner.v1.CheckRequest\x1a'.offramp.scale_planner.v1.CheckResponseB\xe9\x01\n" +
 	"\x1ccom.offramp.scale_planner.v1B\x11ScalePlannerProtoP\x01Z8offramp.dev/api/offramp/scale_planner/v1;scale_plannerv1\xa2\x02\x03OSX\xaa\x02\x17Offramp.ScalePlanner.V1\xca\x02\x17Offramp\\ScalePlanner\\V1\xe2\x02#Offramp\\ScalePlanner\\V1\\GPBMetadata\xea\x02\x19Offramp::ScalePlanner::V1b\x06proto3"
 
 var (
@@ -966,6 +1001,8 @@ var file_offramp_scale_planner_v1_scale_planner_proto_goTypes = []any{
 	(*Zone)(nil),                   // 12: offramp.scale_planner.v1.Zone
 	(*v1.ClusterRef)(nil),          // 13: offramp.common.v1.ClusterRef
 	(*v1.ObjectRef)(nil),           // 14: offramp.common.v1.ObjectRef
+	(*CheckRequest)(nil),           // 15: offramp.scale_planner.v1.CheckRequest
+	(*CheckResponse)(nil),          // 16: offramp.scale_planner.v1.CheckResponse
 }
 var file_offramp_scale_planner_v1_scale_planner_proto_depIdxs = []int32{
 	13, // 0: offramp.scale_planner.v1.ScaleDown.cluster:type_name -> offramp.common.v1.ClusterRef
@@ -984,10 +1021,12 @@ var file_offramp_scale_planner_v1_scale_planner_proto_depIdxs = []int32{
 	14, // 13: offramp.scale_planner.v1.Harm.object:type_name -> offramp.common.v1.ObjectRef
 	5,  // 14: offramp.scale_planner.v1.ScalePlannerService.PlanScaleDown:input_type -> offramp.scale_planner.v1.PlanScaleDownRequest
 	7,  // 15: offramp.scale_planner.v1.ScalePlannerService.ApplyScaleDown:input_type -> offramp.scale_planner.v1.ApplyScaleDownRequest
-	6,  // 16: offramp.scale_planner.v1.ScalePlannerService.PlanScaleDown:output_type -> offramp.scale_planner.v1.PlanScaleDownResponse
-	8,  // 17: offramp.scale_planner.v1.ScalePlannerService.ApplyScaleDown:output_type -> offramp.scale_planner.v1.ApplyScaleDownResponse
-	16, // [16:18] is the sub-list for method output_type
-	14, // [14:16] is the sub-list for method input_type
+	15, // 16: offramp.scale_planner.v1.ScalePlannerService.Check:input_type -> offramp.scale_planner.v1.CheckRequest
+	6,  // 17: offramp.scale_planner.v1.ScalePlannerService.PlanScaleDown:output_type -> offramp.scale_planner.v1.PlanScaleDownResponse
+	8,  // 18: offramp.scale_planner.v1.ScalePlannerService.ApplyScaleDown:output_type -> offramp.scale_planner.v1.ApplyScaleDownResponse
+	16, // 19: offramp.scale_planner.v1.ScalePlannerService.Check:output_type -> offramp.scale_planner.v1.CheckResponse
+	17, // [17:20] is the sub-list for method output_type
+	14, // [14:17] is the sub-list for method input_type
 	14, // [14:14] is the sub-list for extension type_name
 	14, // [14:14] is the sub-list for extension extendee
 	0,  // [0:14] is the sub-list for field type_name
@@ -998,7 +1037,9 @@ func file_offramp_scale_planner_v1_scale_planner_proto_init() {
 	if File_offramp_scale_planner_v1_scale_planner_proto != nil {
 		return
 	}
+	file_offramp_scale_planner_v1_check_proto_init()
 	file_offramp_scale_planner_v1_scale_planner_proto_msgTypes[0].OneofWrappers = []any{}
+	file_offramp_scale_planner_v1_scale_planner_proto_msgTypes[6].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{

@@ -21,13 +21,15 @@ const _ = grpc.SupportPackageIsVersion9
 const (
 	ScalePlannerService_PlanScaleDown_FullMethodName  = "/offramp.scale_planner.v1.ScalePlannerService/PlanScaleDown"
 	ScalePlannerService_ApplyScaleDown_FullMethodName = "/offramp.scale_planner.v1.ScalePlannerService/ApplyScaleDown"
+	ScalePlannerService_Check_FullMethodName          = "/offramp.scale_planner.v1.ScalePlannerService/Check"
 )
 
 // ScalePlannerServiceClient is the client API for ScalePlannerService service.
 //
 // For semantics around ctx use and closing/ending streaming RPCs, please refer to https://pkg.go.dev/google.golang.org/grpc/?tab=doc#ClientConn.NewStream.
 //
-// Chooses which Machines a scale-down takes, and sees to it that exactly those go.
+// Chooses which Machines a scale-down takes, and sees to it that exactly those go. It also says beforehand
+// what would block or hurt when Machines go.
 type ScalePlannerServiceClient interface {
 	// Names the victims. Changes nothing, and the same state gives the same answer, so it is safe to repeat.
 	// Status codes are those of ApplyScaleDown, but a refusal is part of the answer. It needs the verb "look".
@@ -41,6 +43,12 @@ type ScalePlannerServiceClient interface {
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act".
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again; marks may be in place.
 	ApplyScaleDown(ctx context.Context, in *ApplyScaleDownRequest, opts ...grpc.CallOption) (*ApplyScaleDownResponse, error)
+	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
+	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
+	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0.
+	Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error)
 }
 
 type scalePlannerServiceClient struct {
@@ -71,11 +79,22 @@ func (c *scalePlannerServiceClient) ApplyScaleDown(ctx context.Context, in *Appl
 	return out, nil
 }
 
+func (c *scalePlannerServiceClient) Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckResponse)
+	err := c.cc.Invoke(ctx, ScalePlannerService_Check_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // ScalePlannerServiceServer is the server API for ScalePlannerService service.
 // All implementations must embed UnimplementedScalePlannerServiceServer
 // for forward compatibility.
 //
-// Chooses which Machines a scale-down takes, and sees to it that exactly those go.
+// Chooses which Machines a scale-down takes, and sees to it that exactly those go. It also says beforehand
+// what would block or hurt when Machines go.
 type ScalePlannerServiceServer interface {
 	// Names the victims. Changes nothing, and the same state gives the same answer, so it is safe to repeat.
 	// Status codes are those of ApplyScaleDown, but a refusal is part of the answer. It needs the verb "look".
@@ -89,6 +108,12 @@ type ScalePlannerServiceServer interface {
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act".
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again; marks may be in place.
 	ApplyScaleDown(context.Context, *ApplyScaleDownRequest) (*ApplyScaleDownResponse, error)
+	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
+	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
+	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
+	//
+	// UNIMPLEMENTED: the service is version 0.1.0.
+	Check(context.Context, *CheckRequest) (*CheckResponse, error)
 	mustEmbedUnimplementedScalePlannerServiceServer()
 }
 
@@ -104,6 +129,9 @@ func (UnimplementedScalePlannerServiceServer) PlanScaleDown(context.Context, *Pl
 }
 func (UnimplementedScalePlannerServiceServer) ApplyScaleDown(context.Context, *ApplyScaleDownRequest) (*ApplyScaleDownResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method ApplyScaleDown not implemented")
+}
+func (UnimplementedScalePlannerServiceServer) Check(context.Context, *CheckRequest) (*CheckResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method Check not implemented")
 }
 func (UnimplementedScalePlannerServiceServer) mustEmbedUnimplementedScalePlannerServiceServer() {}
 func (UnimplementedScalePlannerServiceServer) testEmbeddedByValue()                             {}
@@ -162,6 +190,24 @@ func _ScalePlannerService_ApplyScaleDown_Handler(srv interface{}, ctx context.Co
 	return interceptor(ctx, in, info, handler)
 }
 
+func _ScalePlannerService_Check_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(ScalePlannerServiceServer).Check(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: ScalePlannerService_Check_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(ScalePlannerServiceServer).Check(ctx, req.(*CheckRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // ScalePlannerService_ServiceDesc is the grpc.ServiceDesc for ScalePlannerService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -176,6 +222,10 @@ var ScalePlannerService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "ApplyScaleDown",
 			Handler:    _ScalePlannerService_ApplyScaleDown_Handler,
+		},
+		{
+			MethodName: "Check",
+			Handler:    _ScalePlannerService_Check_Handler,
 		},
 	},
 	Streams:  []grpc.StreamDesc{},
