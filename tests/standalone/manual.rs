@@ -1,6 +1,7 @@
 //! The manual lists every name that offramp stores or shows.
 
 use offramp::BlockerReason;
+use offramp::scale_planner::v1::Cause;
 use offramp_kinds::records::{
     EventReason, ForceMethod, Outcome, Reason, State, Step, SurgeOutcome, TeardownPhase,
 };
@@ -18,6 +19,12 @@ fn assert_lists(page: &str, names: impl IntoIterator<Item = impl std::fmt::Displ
 fn the_runbook_has_an_entry_for_every_blocker_reason() {
     let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
     assert_lists("runbook.md", reasons.map(BlockerReason::label));
+}
+
+#[test]
+fn the_page_on_check_lists_every_cause() {
+    let causes = (1..).map_while(|value| Cause::try_from(value).ok());
+    assert_lists("check.md", causes.map(|cause| format!("{cause:?}")));
 }
 
 #[test]
