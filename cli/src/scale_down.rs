@@ -137,10 +137,19 @@ fn dry_run(
 }
 
 fn warn_if_blind(plan: Option<&Plan>) {
-    if plan.is_some_and(|plan| plan.blind() && !plan.victims.is_empty()) {
+    let Some(plan) = plan.filter(|plan| !plan.victims.is_empty()) else {
+        return;
+    };
+    if plan.blind() {
         page::warn(
             "warning: the workload cluster could not be read, so the plan knows of no pod and no harm",
         );
+    }
+    for unread in &plan.unread {
+        page::warn(&format!(
+            "warning: the plan may miss some harm: {}",
+            text::printable(unread)
+        ));
     }
 }
 

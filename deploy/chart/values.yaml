@@ -10,7 +10,7 @@ image:
 namespaces: []
 # Act only on Clusters that match this label selector.
 clusterSelector: ""
-# Let drain and node-deletion serve requests that name no Cluster, which act on the management cluster itself.
+# Let drain, node-deletion and check serve requests that name no Cluster, which act on the management cluster itself.
 drainManagementCluster: false
 # Listen on IPv6 too. Set it where that is the first or only address family of Pods.
 ipv6: false

@@ -500,7 +500,7 @@ async fn a_count_that_admission_rejects_leaves_no_mark() {
     let here = json!({"matchLabels": {"kubernetes.io/metadata.name": scene.name}});
     let policy = json!({"spec": {
         "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
-        "validations": [{"expression": "object.spec.replicas >= 2", "message": "pools keep two Machines"}],
+        "validations": [{"expression": "object.spec.replicas >= 2", "message": "pools keep two Machines", "reason": "Forbidden"}],
     }});
     scene
         .management

@@ -79,10 +79,16 @@ fn add_trouble(
             return;
         }
         TroubleKind::HeldForRoom { .. } => BlockerReason::ReplacementUnschedulable,
-        TroubleKind::HeldByBrokenPod { .. } => BlockerReason::BudgetHeldByUnhealthyPods,
+        TroubleKind::HeldByBrokenPod { .. } | TroubleKind::HeldByMissingPods(_) => {
+            BlockerReason::BudgetHeldByUnhealthyPods
+        }
         TroubleKind::NeverAllowed(_) => BlockerReason::BudgetNeverAllows,
-        TroubleKind::NeverCompletes => BlockerReason::WaitingForCompletion,
-        TroubleKind::WebhookDown(_) => BlockerReason::EvictionRefused,
+        TroubleKind::NeverCompletes | TroubleKind::CompletedAndStays => {
+            BlockerReason::WaitingForCompletion
+        }
+        TroubleKind::WebhookDown(_) | TroubleKind::WebhookBroken(_) => {
+            BlockerReason::EvictionRefused
+        }
         // The preview sees these in the present state, and knows more about them.
         TroubleKind::SeveralBudgets
         | TroubleKind::BudgetNotProcessed(_)

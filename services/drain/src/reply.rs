@@ -6,6 +6,7 @@
 use std::time::Duration;
 
 use kube::core::Status;
+use offramp_kinds::api::is_missing_right;
 
 /// kubectl's pause after a refusal.
 const USUAL_PAUSE: Duration = Duration::from_secs(5);
@@ -54,12 +55,11 @@ impl Reply {
         let got_past_webhooks = ["denied the request", "more than one PodDisruptionBudget"]
             .iter()
             .any(|words| status.message.contains(words));
-        let is_rbac = status.message.contains(" cannot ") && status.message.contains(" resource ");
         let kind = match status.code {
             404 | 409 => ReplyKind::NotThere,
             429 if budget.is_some() => ReplyKind::HeldByBudget,
             403 if cause("NamespaceTerminating").is_some() => ReplyKind::NamespaceTerminating,
-            403 if is_rbac => ReplyKind::Forbidden,
+            403 if is_missing_right(status) => ReplyKind::Forbidden,
             429 | 500 if got_past_webhooks => ReplyKind::NotNow,
             429 | 500 => ReplyKind::NotHeard,
             502..=504 => ReplyKind::Unanswered,

@@ -8,7 +8,7 @@ use kube::ResourceExt;
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, ApplyScaleDownResponse, Plan};
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{explain, with_timeout};
-use offramp_kinds::api::{has_code, is_stale};
+use offramp_kinds::api::{is_missing_right, is_refusal, is_stale};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
@@ -42,9 +42,9 @@ impl From<kube::Error> for Setback {
         let failure = explain("writing the scale-down", &error);
         if is_stale(&error) {
             Self::Conflict
-        } else if has_code(&error, 403) {
+        } else if matches!(&error, kube::Error::Api(status) if is_missing_right(status)) {
             Self::Rejected(failure)
-        } else if has_code(&error, 400) || has_code(&error, 422) {
+        } else if is_refusal(&error) {
             let remedy =
                 "Do what the message asks, or check the admission policy or webhook that it names.";
             Self::Rejected(
@@ -236,11 +236,9 @@ async fn carry_out(
         return Err(Setback::Conflict);
     }
     // Two sets that are scaled down at once each mark before they look, so at least one sees the other.
-    let expected: BTreeSet<_> = state.leaving_elsewhere().into_iter().collect();
-    let has_less_room = now
-        .leaving_elsewhere()
-        .iter()
-        .any(|node| !expected.contains(node));
+    let has_less_room = !state
+        .staying_elsewhere()
+        .is_subset(&now.staying_elsewhere());
     if minds_room && has_less_room && !victims.is_empty() && !planned.blind() {
         return Err(Setback::LessRoom);
     }

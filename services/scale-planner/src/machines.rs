@@ -49,6 +49,11 @@ impl DrainStyles {
         Ok(styles)
     }
 
+    /// The Nodes that had a Machine when this was made.
+    pub(crate) fn nodes(&self) -> impl Iterator<Item = &str> {
+        self.by_node.keys().map(String::as_str)
+    }
+
     pub(crate) fn of(&self, node: &str) -> DrainStyle {
         self.by_node.get(node).unwrap_or(&self.otherwise).clone()
     }

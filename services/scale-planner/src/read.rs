@@ -1,5 +1,6 @@
 //! Reading a set, its Machines and its workload cluster. Never from a cache: a stale view takes the wrong Machine.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use kube::api::Patch;
@@ -188,12 +189,35 @@ impl State {
             .collect()
     }
 
+    /// The Nodes of the Cluster's other Machines that are neither.
+    pub(crate) fn staying_elsewhere(&self) -> BTreeSet<&str> {
+        let staying = self
+            .others
+            .iter()
+            .filter(|machine| !machines::is_leaving(machine));
+        staying.filter_map(Machine::node_name).collect()
+    }
+
     /// The marks of `current_plan` are kept. Any others of offramp's are stale.
     pub(crate) fn snapshot(
         &self,
         workload: Result<Arc<WorkloadCluster>, String>,
         current_plan: Option<&str>,
     ) -> Snapshot {
+        // The workload cluster was read earlier than this state, and still shows the Nodes of Machines that have gone since.
+        let present: BTreeSet<_> = self
+            .machines
+            .iter()
+            .chain(&self.others)
+            .filter_map(Machine::node_name)
+            .collect();
+        let earlier = workload.iter().flat_map(|workload| workload.styles.nodes());
+        let mut leaving_elsewhere = self.leaving_elsewhere();
+        leaving_elsewhere.extend(
+            earlier
+                .filter(|node| !present.contains(node))
+                .map(str::to_owned),
+        );
         Snapshot {
             candidates: self
                 .machines
@@ -201,7 +225,7 @@ impl State {
                 .map(|machine| Candidate::new(machine, current_plan))
                 .collect(),
             own_strategy: self.own_strategy(),
-            leaving_elsewhere: self.leaving_elsewhere(),
+            leaving_elsewhere,
             workload,
         }
     }

@@ -125,8 +125,10 @@ pub fn for_harm(plan: &Plan) -> Option<String> {
         .iter()
         .filter(|it| it.reason() != VictimReason::AlreadyDeleting)
         .collect();
-    if plan.blind() && !victims.is_empty() {
-        return Some("The workload cluster cannot be read, so the harm is unknown.".to_owned());
+    if (plan.blind() || !plan.unread.is_empty()) && !victims.is_empty() {
+        return Some(
+            "The workload cluster cannot be read in full, so the harm is unknown.".to_owned(),
+        );
     }
     let harmful: Vec<_> = victims
         .iter()

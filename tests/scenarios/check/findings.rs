@@ -44,7 +44,7 @@ async fn run_as_printed(scene: &Scene, text: &str) {
     }
 }
 
-/// It fails closed on new pods, though only in namespaces that the lab does not have.
+/// It fails closed on new pods, though only on those like `debug`, which exists by then.
 async fn add_webhook(scene: &Scene, app: &str) {
     let service =
         json!({"spec": {"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 443}]}});
@@ -52,7 +52,7 @@ async fn add_webhook(scene: &Scene, app: &str) {
     let webhook = json!({
         "name": "policy.lab.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Fail",
         "clientConfig": {"service": {"namespace": scene.name, "name": app}},
-        "namespaceSelector": {"matchLabels": {"no": "namespace"}},
+        "objectSelector": {"matchLabels": {"app": "debug"}},
         "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
     });
     scene
@@ -94,7 +94,6 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
     scene
         .budget("twice-b", "twice", one_at_a_time.clone())
         .await;
-    add_webhook(&scene, "hook").await;
     scene
         .drain_rule("patient", "ruled", json!({"behavior": "WaitCompleted"}))
         .await;
@@ -136,6 +135,7 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
         scene.budget(app, app, one_at_a_time.clone()).await;
     }
     scene.pod("debug", &node, json!({})).await;
+    add_webhook(&scene, "hook").await;
     let task = json!({"spec": {"restartPolicy": "Never"}});
     scene
         .create_workload(

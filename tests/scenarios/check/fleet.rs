@@ -48,6 +48,15 @@ async fn a_cluster_that_cannot_be_checked_is_never_a_pass() {
         .says("Cluster fleet/absent does not exist")
         .says("[2/2]");
 
+    for node in ["first", "second"] {
+        scene.workload.delete("Node", &scene.node(node)).await;
+    }
+    scene
+        .on_management("check --cluster prod")
+        .await
+        .exits(1)
+        .says("none of the Machines' Nodes exists");
+
     for wrong in [
         "md/pool -A",
         "node/first",

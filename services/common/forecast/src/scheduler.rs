@@ -18,9 +18,9 @@ const MOST_FURTHER_NODES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Luck {
-    /// Small pods first, each on the emptiest Node, which leaves the least room for large ones.
+    /// Small pods that fit anywhere first, each on the emptiest Node, which leaves the least room for the others.
     Bad,
-    /// Large pods first, each on the fullest Node.
+    /// Constrained and large pods first, each on the fullest Node.
     Good,
     Random(u64),
 }
@@ -64,13 +64,17 @@ impl Scheduler {
     }
 
     pub(crate) fn put_in_order(&mut self, world: &World, pods: &mut [(PodId, NodeId)]) {
-        let size = |pod| {
+        let difficulty = |pod| {
             let requests = world.model.requests(pod);
-            (requests[CPU], requests[MEMORY])
+            (
+                world.model.constraint_count(pod),
+                requests[CPU],
+                requests[MEMORY],
+            )
         };
         match self.luck {
-            Luck::Good => pods.sort_by_key(|(pod, _)| (Reverse(size(*pod)), *pod)),
-            Luck::Bad | Luck::Random(_) => pods.sort_by_key(|(pod, _)| (size(*pod), *pod)),
+            Luck::Good => pods.sort_by_key(|(pod, _)| (Reverse(difficulty(*pod)), *pod)),
+            Luck::Bad | Luck::Random(_) => pods.sort_by_key(|(pod, _)| (difficulty(*pod), *pod)),
         }
         if let Luck::Random(_) = self.luck {
             self.random.shuffle(pods);

@@ -26,6 +26,8 @@ pub enum TroubleKind {
         budget: BudgetId,
         peer: PodId,
     },
+    /// Pods that the budget counts on do not exist.
+    HeldByMissingPods(BudgetId),
     /// The budget waits for the replacement of `peer`, which finds no Node.
     HeldForRoom {
         budget: BudgetId,
@@ -34,9 +36,13 @@ pub enum TroubleKind {
     },
     /// The drain waits for the pod to complete, and it is a server.
     NeverCompletes,
+    /// It has completed, and Cluster API's drain waits until its object is gone.
+    CompletedAndStays,
     StuckTerminating,
     /// It is the last pod that serves the snapshot's webhook of this index.
     WebhookDown(usize),
+    /// That webhook has no healthy pod, and would be asked about this one.
+    WebhookBroken(usize),
 
     // The drain would end.
     /// Its replacement finds no Node.
@@ -78,7 +84,10 @@ impl TroubleKind {
                 | Self::SeveralBudgets
                 | Self::HeldByBrokenPod { .. }
                 | Self::HeldForRoom { .. }
+                | Self::HeldByMissingPods(_)
                 | Self::NeverCompletes
+                | Self::CompletedAndStays
+                | Self::WebhookBroken(_)
                 | Self::StuckTerminating
                 | Self::WebhookDown(_)
         )
@@ -90,6 +99,7 @@ impl TroubleKind {
             | Self::BudgetNotProcessed(budget)
             | Self::HeldByBrokenPod { budget, .. }
             | Self::HeldForRoom { budget, .. }
+            | Self::HeldByMissingPods(budget)
             | Self::HeldByOperator(budget) => Some(budget),
             _ => None,
         }

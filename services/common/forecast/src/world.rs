@@ -146,7 +146,7 @@ impl<'a> World<'a> {
             Health::Unready => entry
                 .home
                 .is_some_and(|home| !self.model.nodes[home].is_ready),
-            Health::StuckTerminating => false,
+            Health::StuckTerminating | Health::Finished => false,
         }
     }
 

@@ -53,6 +53,13 @@ pub fn is_refusal(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422))
 }
 
+/// RBAC said no. Admission can use the same code, and only the wording tells the two apart.
+pub fn is_missing_right(status: &Status) -> bool {
+    status.code == 403
+        && status.message.contains(" cannot ")
+        && status.message.contains(" resource ")
+}
+
 /// The object changed or went away since it was read.
 pub fn is_stale(error: &kube::Error) -> bool {
     // A patch that names another object's UID fails validation, where a delete would conflict.

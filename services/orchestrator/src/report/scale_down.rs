@@ -28,6 +28,12 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
             reason,
             &format!("{note}; it was planned blind. {why}"),
         );
+    } else if let (Some(unread), [], [_, ..]) = (plan.unread.first(), &harms[..], &victims[..]) {
+        events.warning(
+            about,
+            reason,
+            &format!("{note}; it was planned partly blind: {unread}"),
+        );
     } else if harms.is_empty() {
         events.normal(about, reason, &note);
     } else {

@@ -76,6 +76,7 @@ fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, wish: Wish, why
             "{consequence}, because the workload cluster cannot be read: {why}"
         )],
         blind: Some(true),
+        unread: Vec::new(),
     }
 }
 
@@ -136,10 +137,6 @@ fn informed_plan(
             ..victim(candidates[at], zone)
         });
     }
-    let unread = objects
-        .unread
-        .iter()
-        .map(|what| format!("Not read: {what}"));
     Ok(Plan {
         victims,
         zones: zone_counts(
@@ -147,7 +144,8 @@ fn informed_plan(
             &chosen,
         ),
         strategy: wish.strategy.into(),
-        notes: unread.chain(unknowns(&model, &nodes)).collect(),
+        notes: unknowns(&model, &nodes),
+        unread: objects.unread.clone(),
         blind: Some(false),
     })
 }

@@ -472,8 +472,9 @@ type ApplyScaleDownRequest struct {
 	MarkOnly bool `protobuf:"varint,2,opt,name=mark_only,json=markOnly,proto3" json:"mark_only,omitempty"`
 	// If not 0, refuse once the set's metadata.generation is another, unless the count is already right.
 	IfGeneration int64 `protobuf:"varint,3,opt,name=if_generation,json=ifGeneration,proto3" json:"if_generation,omitempty"`
-	// Change nothing if a victim has a harm, or if the plan is blind. Machines that are already deleting do not
-	// count. A service that leaves `Plan.blind` unset ignores this, so call PlanScaleDown first to find out.
+	// Change nothing if a victim has a harm, or if the plan is blind or has `unread`. Machines that are already
+	// deleting do not count.
+	// A service that leaves `Plan.blind` unset ignores this, so call PlanScaleDown first to find out.
 	FailOnHarm    bool `protobuf:"varint,4,opt,name=fail_on_harm,json=failOnHarm,proto3" json:"fail_on_harm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -601,7 +602,9 @@ type Plan struct {
 	// For people: a fall-back, and the scheduling rules that are not modelled.
 	Notes []string `protobuf:"bytes,4,rep,name=notes,proto3" json:"notes,omitempty"`
 	// The workload cluster could not be read, so no harm is known. Unset means that the service is version 0.1.0.
-	Blind         *bool `protobuf:"varint,5,opt,name=blind,proto3,oneof" json:"blind,omitempty"`
+	Blind *bool `protobuf:"varint,5,opt,name=blind,proto3,oneof" json:"blind,omitempty"`
+	// For people: the parts of the workload cluster that could not be read. Harms may then be missing.
+	Unread        []string `protobuf:"bytes,6,rep,name=unread,proto3" json:"unread,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -669,6 +672,13 @@ func (x *Plan) GetBlind() bool {
 		return *x.Blind
 	}
 	return false
+}
+
+func (x *Plan) GetUnread() []string {
+	if x != nil {
+		return x.Unread
+	}
+	return nil
 }
 
 type Victim struct {
@@ -920,13 +930,14 @@ const file_offramp_scale_planner_v1_scale_planner_proto_rawDesc = "" +
 	"failOnHarm\"f\n" +
 	"\x16ApplyScaleDownResponse\x122\n" +
 	"\x04plan\x18\x01 \x01(\v2\x1e.offramp.scale_planner.v1.PlanR\x04plan\x12\x18\n" +
-	"\arefusal\x18\x02 \x01(\tR\arefusal\"\xf3\x01\n" +
+	"\arefusal\x18\x02 \x01(\tR\arefusal\"\x8b\x02\n" +
 	"\x04Plan\x12:\n" +
 	"\avictims\x18\x01 \x03(\v2 .offramp.scale_planner.v1.VictimR\avictims\x124\n" +
 	"\x05zones\x18\x02 \x03(\v2\x1e.offramp.scale_planner.v1.ZoneR\x05zones\x12>\n" +
 	"\bstrategy\x18\x03 \x01(\x0e2\".offramp.scale_planner.v1.StrategyR\bstrategy\x12\x14\n" +
 	"\x05notes\x18\x04 \x03(\tR\x05notes\x12\x19\n" +
-	"\x05blind\x18\x05 \x01(\bH\x00R\x05blind\x88\x01\x01B\b\n" +
+	"\x05blind\x18\x05 \x01(\bH\x00R\x05blind\x88\x01\x01\x12\x16\n" +
+	"\x06unread\x18\x06 \x03(\tR\x06unreadB\b\n" +
 	"\x06_blind\"\x84\x02\n" +
 	"\x06Victim\x12\x18\n" +
 	"\amachine\x18\x01 \x01(\tR\amachine\x12\x12\n" +

@@ -40,6 +40,18 @@ impl Reporter<'_> {
                 model.pods[peer].kept.name,
                 self.why_no_room(peer, lack)
             ),
+            TroubleKind::HeldByMissingPods(budget) => {
+                let Budget { object, healthy, expected, .. } = model.budget(budget);
+                format!("{object} is used up, because pods are missing: it expects {expected}, and {healthy} are healthy")
+            }
+            TroubleKind::CompletedAndStays => format!(
+                "the {} says to wait for the pod, and although it has completed, Cluster API waits until it is deleted",
+                model.pods[pod].class.basis
+            ),
+            TroubleKind::WebhookBroken(webhook) => {
+                let webhook = &model.snapshot.webhooks[webhook];
+                format!("the webhook {} has no Ready pod, and as it fails closed, the API server refuses {}", webhook.name, webhook.intercepts)
+            }
             TroubleKind::Stranded(lack) => format!("its replacement {would} stay Pending: {}", self.why_no_room(pod, lack)),
             TroubleKind::WaitsForNewNode(lack) => format!(
                 "its replacement {would} be Pending until the rollout adds another Node: {}",
@@ -140,8 +152,16 @@ impl Reporter<'_> {
             TroubleKind::HeldByOperator(_) => Some(
                 "Only the operator knows whether it can move the pod. If it cannot, this blocks.",
             ),
-            TroubleKind::WebhookDown(_) => {
-                Some("If its selectors leave out its own pods, it comes back by itself.")
+            TroubleKind::WebhookDown(webhook)
+                if !model.snapshot.intercepts(
+                    &model.snapshot.webhooks[webhook],
+                    model.pods[trouble.pod].kept,
+                ) =>
+            {
+                Some("Its selectors leave out its own pods, so it can come back by itself.")
+            }
+            TroubleKind::CompletedAndStays => {
+                Some("A Job's ttlSecondsAfterFinished, or a CronJob's next runs, may delete it.")
             }
             _ => None,
         };

@@ -38,7 +38,7 @@ impl<'a> Reporter<'a> {
         let mut replicas = vec![Replicas::default(); model.snapshot.owners.len()];
         for pod in &model.snapshot.pods {
             if let Some(owner) = pod.owner {
-                replicas[owner].all += usize::from(pod.health != Health::StuckTerminating);
+                replicas[owner].all += usize::from(!pod.health.has_ended());
                 replicas[owner].healthy += usize::from(pod.health == Health::Healthy);
             }
         }
@@ -136,10 +136,12 @@ impl<'a> Reporter<'a> {
                 Cause::BudgetNeverAllows
             }
             TroubleKind::SeveralBudgets => Cause::SeveralBudgets,
-            TroubleKind::HeldByBrokenPod { .. } => Cause::BrokenWorkload,
+            TroubleKind::HeldByBrokenPod { .. } | TroubleKind::HeldByMissingPods(_) => {
+                Cause::BrokenWorkload
+            }
             TroubleKind::HeldForRoom { .. } | TroubleKind::Stranded(_) => Cause::NoRoom,
-            TroubleKind::WebhookDown(_) => Cause::WebhookDown,
-            TroubleKind::NeverCompletes => Cause::WaitsForEver,
+            TroubleKind::WebhookDown(_) | TroubleKind::WebhookBroken(_) => Cause::WebhookDown,
+            TroubleKind::NeverCompletes | TroubleKind::CompletedAndStays => Cause::WaitsForEver,
             TroubleKind::StuckTerminating => Cause::StuckTerminating,
             TroubleKind::Outage if self.replicas(trouble.pod).all == 1 => Cause::SingleReplica,
             TroubleKind::Outage => Cause::AllReplicasAtOnce,
@@ -152,6 +154,9 @@ impl<'a> Reporter<'a> {
     }
 
     fn workload(&self, trouble: &Trouble) -> ObjectRef {
+        if let TroubleKind::WebhookBroken(webhook) = trouble.kind {
+            return self.model.snapshot.webhooks[webhook].service.clone();
+        }
         match (self.model.owner(trouble.pod), trouble.kind.budget()) {
             (Some(owner), _) => owner.workload.clone(),
             (None, Some(budget)) => self.model.budget(budget).object.clone(),
@@ -172,7 +177,7 @@ impl<'a> Reporter<'a> {
             TroubleKind::HeldByBrokenPod { peer, .. } | TroubleKind::HeldForRoom { peer, .. } => {
                 vec![model.pod_ref(peer)]
             }
-            TroubleKind::WebhookDown(webhook) => {
+            TroubleKind::WebhookDown(webhook) | TroubleKind::WebhookBroken(webhook) => {
                 vec![model.snapshot.webhooks[webhook].configuration.clone()]
             }
             _ => Vec::new(),

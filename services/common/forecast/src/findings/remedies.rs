@@ -43,6 +43,15 @@ impl Reporter<'_> {
             TroubleKind::WaitsForNewNode(_) => {
                 "Raise the MachineDeployment's spec.rollout.strategy.rollingUpdate.maxSurge and lower its maxUnavailable, so that new Nodes come first.".to_owned()
             }
+            TroubleKind::HeldByMissingPods(_) => format!(
+                "Find out why they are not created, or why they are stuck on a dead Node: {}",
+                command(&["get", "events", "-n", &name.namespace, "--field-selector", "type=Warning"])
+            ),
+            TroubleKind::CompletedAndStays => format!("Delete the pod: {}", kubectl("delete", name, &[])),
+            TroubleKind::WebhookBroken(webhook) => format!(
+                "Repair the pods of its Service, or delete the webhook if it is a leftover. This shows their selector: {}",
+                kubectl("describe", &self.model.snapshot.webhooks[webhook].service, &[])
+            ),
             TroubleKind::NeverCompletes => self.stop_waiting(pod),
             TroubleKind::StuckTerminating => format!(
                 "Repair the controller that owns its finalizer, or else the Node's kubelet. This lists the finalizers: {}",
@@ -57,13 +66,7 @@ impl Reporter<'_> {
                 kubectl("annotate", name, &["--overwrite", &format!("{SAFE_TO_EVICT}=true")])
             ),
             TroubleKind::LosesLocalData => self.accept_local_data(pod),
-            TroubleKind::RestartsJob => {
-                let job = self.model.identity(pod).labels.get(JOB_NAME).map_or("", String::as_str);
-                let of_job = format!("{JOB_NAME}={job}");
-                let label = format!("{DRAIN_LABEL}=wait-completed");
-                let labelling = command(&["label", "pods", "-n", &name.namespace, "-l", &of_job, "--overwrite", &label]);
-                format!("Let it finish first, or make the drain wait for it: {labelling}")
-            }
+            TroubleKind::RestartsJob => self.wait_for_job(pod),
         }
     }
 
@@ -175,6 +178,35 @@ impl Reporter<'_> {
             ),
         };
         format!("Remove the label: {removal}")
+    }
+
+    fn wait_for_job(&self, pod: PodId) -> String {
+        let identity = self.model.identity(pod);
+        let Some(job) = identity.labels.get(JOB_NAME) else {
+            return "Let it finish first.".to_owned();
+        };
+        let of_job = format!("{JOB_NAME}={job}");
+        let label = format!("{DRAIN_LABEL}=wait-completed");
+        let mut commands = command(&[
+            "label",
+            "pods",
+            "-n",
+            &identity.namespace,
+            "-l",
+            &of_job,
+            "--overwrite",
+            &label,
+        ]);
+        if self.model.pods[pod].surge.is_none() {
+            let expiry = patch(
+                &ObjectRef::new("Job", &identity.namespace, job),
+                &json!({"spec": {"ttlSecondsAfterFinished": 60}}),
+            );
+            commands += &format!(
+                " Cluster API then waits until the finished pod is gone, so also have the Job deleted: {expiry}"
+            );
+        }
+        format!("Let it finish first, or make the drain wait for it: {commands}")
     }
 
     fn accept_local_data(&self, pod: PodId) -> String {

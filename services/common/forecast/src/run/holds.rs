@@ -17,6 +17,12 @@ pub(super) enum Hold {
 impl World<'_> {
     pub(super) fn hold_on(&self, pod: PodId) -> Option<Hold> {
         let entry = &self.model.pods[pod];
+        if entry.is_unguarded {
+            return None;
+        }
+        if entry.kept.health == Health::Finished {
+            return Some(Hold::ForGood(TroubleKind::CompletedAndStays));
+        }
         if entry.kept.health == Health::StuckTerminating {
             return Some(Hold::ForGood(TroubleKind::StuckTerminating));
         }
@@ -82,7 +88,7 @@ impl World<'_> {
         if budget.never_allows() {
             let has_operator = budget.custom_owner.is_some()
                 || self.model.owner(pod).is_some_and(|it| it.is_operator);
-            return match has_operator {
+            return match has_operator && budget.sync_error.is_none() {
                 true => TroubleKind::HeldByOperator(id),
                 false => TroubleKind::NeverAllowed(id),
             };
@@ -107,10 +113,14 @@ impl World<'_> {
             );
             is_down && !self.is_healthy(*peer)
         };
-        match [pod].iter().chain(peers).copied().find(is_broken) {
-            Some(peer) => TroubleKind::HeldByBrokenPod { budget: id, peer },
-            // Its other pods are gone, and nothing replaces them.
-            None => TroubleKind::NeverAllowed(id),
+        if let Some(peer) = [pod].iter().chain(peers).copied().find(is_broken) {
+            return TroubleKind::HeldByBrokenPod { budget: id, peer };
+        }
+        let is_not_replaced =
+            |peer: &PodId| self.places[*peer] == Place::Gone && self.model.owner(*peer).is_none();
+        match peers.iter().any(is_not_replaced) {
+            true => TroubleKind::NeverAllowed(id),
+            false => TroubleKind::HeldByMissingPods(id),
         }
     }
 }

@@ -8,6 +8,7 @@ mod holds;
 
 use std::collections::HashSet;
 use std::mem;
+use std::ops::Range;
 
 use holds::Hold;
 use offramp::Failure;
@@ -46,8 +47,11 @@ pub(crate) fn play(
     };
     match pace {
         Pace::InTurn => run.drain_in_turn(nodes)?,
-        Pace::Together => run.roll(nodes, 0, nodes.len())?,
-        Pace::Rollout { surge, unavailable } => run.roll(nodes, surge, unavailable)?,
+        Pace::Together => run.roll(nodes, 0..0, 0, nodes.len())?,
+        Pace::Rollout { surge, unavailable } => {
+            let new_nodes = run.world.model.node_count()..run.world.model.nodes.len();
+            run.roll(nodes, new_nodes, surge, unavailable)?;
+        }
     }
     run.retry_stranded(|_| true);
     check_work(run.world)?;
@@ -96,16 +100,18 @@ impl Run<'_, '_> {
 
     /// Cluster API adds `surge` Machines, and then deletes as many as keep it within `unavailable`. A deleting
     /// Machine still counts, so the next new one comes only when an old one is gone.
-    fn roll(&mut self, nodes: &[NodeId], surge: usize, unavailable: usize) -> Result<(), Failure> {
-        let model = self.world.model;
-        let mut new_nodes = model.node_count()..model.nodes.len();
-        let mut unscheduled = Vec::new();
-        if !new_nodes.is_empty() {
-            unscheduled.extend((0..model.pods.len()).filter(|pod| {
-                self.world.places[*pod] == Place::Unscheduled
-                    && model.pods[*pod].kept.health == Health::Unschedulable
-            }));
-        }
+    fn roll(
+        &mut self,
+        nodes: &[NodeId],
+        mut new_nodes: Range<NodeId>,
+        surge: usize,
+        unavailable: usize,
+    ) -> Result<(), Failure> {
+        let mut unscheduled = if new_nodes.is_empty() {
+            Vec::new()
+        } else {
+            self.pods_without_a_node()
+        };
         for node in nodes {
             if self.world.standing[*node] == Standing::Open {
                 self.world.set_standing(*node, Standing::Outdated);
@@ -138,6 +144,16 @@ impl Run<'_, '_> {
                 }
             }
         }
+    }
+
+    fn pods_without_a_node(&self) -> Vec<PodId> {
+        let pods = &self.world.model.pods;
+        let has_none = |pod: &PodId| match self.world.places[*pod] {
+            Place::Unscheduled => pods[*pod].kept.health == Health::Unschedulable,
+            Place::Replacing(_) => true,
+            Place::On(_) | Place::Gone => false,
+        };
+        (0..pods.len()).filter(has_none).collect()
     }
 
     /// The pods that wait for room take the new Node before any that are evicted later.
@@ -233,11 +249,19 @@ impl Run<'_, '_> {
 
     fn evict(&mut self, leaver @ (pod, _): Leaver) {
         self.record_losses(leaver);
+        let model = self.world.model;
+        let is_asked = |webhook: &&usize| {
+            model
+                .snapshot
+                .intercepts(&model.snapshot.webhooks[**webhook], model.pods[pod].kept)
+        };
+        if let Some(webhook) = model.broken_webhooks.iter().find(is_asked) {
+            self.record(leaver, TroubleKind::WebhookBroken(*webhook));
+        }
         let entry = &self.world.model.pods[pod];
         let completes =
             entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
-        let is_replaced_already =
-            entry.kept.is_isolated || entry.kept.health == Health::StuckTerminating;
+        let is_replaced_already = entry.kept.is_isolated || entry.kept.health.has_ended();
         if entry.kept.owner.is_none() || completes || is_replaced_already {
             self.world.put(pod, Place::Gone);
         } else {
@@ -336,9 +360,7 @@ impl Run<'_, '_> {
     fn record_losses(&mut self, leaver @ (pod, _): Leaver) {
         let model = self.world.model;
         let entry = &model.pods[pod];
-        if entry.class.behavior != DrainBehavior::Drain
-            || entry.kept.health == Health::StuckTerminating
-        {
+        if entry.class.behavior != DrainBehavior::Drain || entry.kept.health.has_ended() {
             return;
         }
         match model.owner(pod) {

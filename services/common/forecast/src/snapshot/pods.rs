@@ -61,6 +61,14 @@ pub(crate) enum Health {
     Unready,
     /// Deleted long ago, and still there.
     StuckTerminating,
+    Finished,
+}
+
+impl Health {
+    /// Only the pod's object remains, and nothing is going to replace it.
+    pub(crate) fn has_ended(self) -> bool {
+        matches!(self, Self::StuckTerminating | Self::Finished)
+    }
 }
 
 /// What selectors see of a pod.
@@ -106,7 +114,7 @@ pub(crate) struct Spread {
 }
 
 impl Snapshot {
-    /// A pod that has finished, or is on its way out, takes no room that matters and is left out.
+    /// A pod that is on its way out has been replaced already, and is left out.
     pub fn add_pod(&mut self, listed: ListedPod) {
         let (object, mut spec) = listed.split();
         let Some(health) = self.health(&object) else {
@@ -138,7 +146,11 @@ impl Snapshot {
             runs_for_ever: !matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
             is_safe_to_evict: is_true(&object, SAFE_TO_EVICT),
             protection: protection(&object),
-            needs: self.needs(&object, spec, belongs_to_node),
+            needs: match pod::is_finished(&object) {
+                // It takes no room.
+                true => self.needs(&object, Spec::default(), belongs_to_node),
+                false => self.needs(&object, spec, belongs_to_node),
+            },
             identity: self.identities.intern(Identity {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 labels: object.metadata.labels.unwrap_or_default(),
@@ -155,12 +167,18 @@ impl Snapshot {
     }
 
     fn health(&self, object: &core::Pod) -> Option<Health> {
-        if pod::is_finished(object) {
-            return None;
-        }
+        // This comes first, because a kubelet gives a deleted pod a final phase too.
         if let Some(deadline) = deletion_time(object) {
-            let is_stuck = time::elapsed(deadline, self.now) > STUCK_AFTER;
-            return is_stuck.then_some(Health::StuckTerminating);
+            if time::elapsed(deadline, self.now) > STUCK_AFTER {
+                return Some(Health::StuckTerminating);
+            }
+            // A StatefulSet makes the replacement only once the pod is gone, so until then the pod stands in for it.
+            let is_stateful =
+                pod::controller(object).is_some_and(|owner| owner.kind == "StatefulSet");
+            return is_stateful.then_some(Health::Healthy);
+        }
+        if pod::is_finished(object) {
+            return Some(Health::Finished);
         }
         let scheduled = pod::condition(object, "PodScheduled");
         Some(if scheduled.is_some_and(|it| it.status == "False") {

@@ -1,14 +1,16 @@
 //! The admission webhooks that a drain cannot do without.
 
 use k8s_openapi::api::admissionregistration::v1::{
-    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhookConfiguration,
-    WebhookClientConfig,
+    MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
+    ValidatingWebhookConfiguration,
 };
+use kube::core::{Selector, SelectorExt};
 use offramp::ObjectRef;
+use offramp_disruption::{Labels, selector};
 use offramp_kinds::reference;
 use serde::Serialize;
 
-use super::{Snapshot, bytes_of};
+use super::{Pod, Snapshot, bytes_of};
 
 /// The operation and resource of each request that a drain depends on, and what to call it.
 const NEEDED_REQUESTS: [(&str, &str, &str); 4] = [
@@ -24,66 +26,78 @@ pub(crate) struct Webhook {
     pub configuration: ObjectRef,
     pub name: String,
     pub service: ObjectRef,
+    /// For people.
     pub intercepts: &'static str,
+    namespaces: Selector,
+    pods: Selector,
 }
 
 impl Snapshot {
     pub fn add_validating_webhooks(&mut self, configuration: ValidatingWebhookConfiguration) {
         let object = reference(&configuration);
         for hook in configuration.webhooks.into_iter().flatten() {
-            self.add_webhook(
-                &object,
-                hook.name,
-                hook.failure_policy,
-                hook.client_config,
-                hook.rules,
-            );
+            self.add_webhook(&object, hook);
         }
     }
 
     pub fn add_mutating_webhooks(&mut self, configuration: MutatingWebhookConfiguration) {
         let object = reference(&configuration);
         for hook in configuration.webhooks.into_iter().flatten() {
-            self.add_webhook(
-                &object,
-                hook.name,
-                hook.failure_policy,
-                hook.client_config,
-                hook.rules,
-            );
+            let alike = ValidatingWebhook {
+                name: hook.name,
+                failure_policy: hook.failure_policy,
+                client_config: hook.client_config,
+                rules: hook.rules,
+                namespace_selector: hook.namespace_selector,
+                object_selector: hook.object_selector,
+                ..ValidatingWebhook::default()
+            };
+            self.add_webhook(&object, alike);
         }
     }
 
-    fn add_webhook(
-        &mut self,
-        configuration: &ObjectRef,
-        name: String,
-        failure_policy: Option<String>,
-        client: WebhookClientConfig,
-        rules: Option<Vec<RuleWithOperations>>,
-    ) {
-        if failure_policy.as_deref() == Some("Ignore") {
+    fn add_webhook(&mut self, configuration: &ObjectRef, hook: ValidatingWebhook) {
+        if hook.failure_policy.as_deref() == Some("Ignore") {
             return;
         }
         let intercepted = NEEDED_REQUESTS
             .into_iter()
             .find(|(operation, resource, _)| {
-                rules
+                hook.rules
                     .iter()
                     .flatten()
                     .any(|rule| covers(rule, operation, resource))
             });
-        let (Some(service), Some((_, _, intercepts))) = (client.service, intercepted) else {
+        let (Some(service), Some((_, resource, intercepts))) =
+            (hook.client_config.service, intercepted)
+        else {
             return;
+        };
+        // A Node has no namespace, so its selectors say nothing about which pods are affected.
+        let of_pods = |labels: Option<_>| {
+            selector::from_object(labels.as_ref().filter(|_| resource != "nodes"))
+                .unwrap_or_default()
         };
         let webhook = Webhook {
             configuration: configuration.clone(),
-            name,
+            name: hook.name,
             service: ObjectRef::new("Service", service.namespace, service.name),
             intercepts,
+            namespaces: of_pods(hook.namespace_selector),
+            pods: of_pods(hook.object_selector),
         };
         self.bytes += bytes_of(&webhook);
         self.webhooks.push(webhook);
+    }
+
+    /// Whether the pod's move would be refused while the webhook is down.
+    pub(crate) fn intercepts(&self, webhook: &Webhook, pod: &Pod) -> bool {
+        let identity = &self.identities[pod.identity];
+        let namespace = self.namespace_labels.get(&identity.namespace);
+        webhook.pods.matches(&identity.labels)
+            && webhook
+                .namespaces
+                .matches(namespace.unwrap_or(&Labels::new()))
     }
 }
 

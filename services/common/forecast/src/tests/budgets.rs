@@ -19,7 +19,46 @@ fn each_cause_is_found_once_for_its_workload() {
     let operated = json!({"metadata": {"labels": {"spilo-role": "master"}}});
     let daemon = json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true}]}});
     let deleted_at = |time| json!({"metadata": {"deletionTimestamp": time}});
+    let succeeded = json!({"status": {"phase": "Succeeded", "conditions": []}});
+    let stateful = json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "s", "uid": "1", "controller": true}]}});
+    let restarting = merged(merged(stateful.clone(), &deleted_at(NOW)), &succeeded);
     let cases = [
+        (
+            "stuck on a finalizer",
+            web(
+                &["a1"],
+                merged(deleted_at("2026-05-31T23:00:00Z"), &succeeded),
+            ),
+            vec![StuckTerminating],
+        ),
+        (
+            "a finished Job",
+            web(&["a1"], merged(job.clone(), &succeeded)),
+            vec![],
+        ),
+        (
+            "a finished Job is waited for",
+            web(
+                &["a1"],
+                merged(merged(job.clone(), &waited_for), &succeeded),
+            ),
+            vec![WaitsForEver],
+        ),
+        (
+            "a restarting peer",
+            web(&["a1"], stateful)
+                .deploy("web", &["b1"], restarting)
+                .budget("web", 1),
+            vec![],
+        ),
+        (
+            "a missing peer",
+            web(&["a1"], json!({}))
+                .deploy("web", &["b1"], crashing())
+                .budget("web", 1)
+                .with(|it| drop(it.pods.pop())),
+            vec![BrokenWorkload],
+        ),
         (
             "paced",
             web(&["a1", "a1", "a1"], json!({})).budget("web", 1),
@@ -187,25 +226,67 @@ fn surge_cures_only_where_it_may_run_and_has_room() {
 
 #[test]
 fn only_a_webhook_that_a_drain_depends_on_blocks_it() {
-    let causes = |nodes: &[&str], policy: &str, resource: &str| {
-        let mut snapshot = two().deploy("hook", nodes, json!({})).snapshot();
+    let causes = |nodes: &[&str], resource: &str, changes: Value| {
+        let mut snapshot = two()
+            .deploy("hook", nodes, json!({}))
+            .deploy("web", &["a1", "b1"], json!({}))
+            .snapshot();
         let rule = json!({"apiGroups": ["*"], "operations": ["CREATE"], "resources": [resource]});
-        let hook = json!({"name": "a.io", "failurePolicy": policy, "rules": [rule], "clientConfig": {"service": {"namespace": "n", "name": "hook"}}});
-        snapshot.add_validating_webhooks(
-            from_value(json!({"metadata": {"name": "policy"}, "webhooks": [hook]})).unwrap(),
+        let hook = json!({"name": "a.io", "rules": [rule], "clientConfig": {"service": {"namespace": "n", "name": "hook"}}});
+        snapshot.add_mutating_webhooks(
+            from_value(
+                json!({"metadata": {"name": "policy"}, "webhooks": [merged(hook, &changes)]}),
+            )
+            .unwrap(),
         );
         snapshot.add_service(from_value(json!({"metadata": {"namespace": "n", "name": "hook"}, "spec": {"selector": {"app": "hook"}}})).unwrap());
         let findings = forecast(&snapshot, &["a1"], Pace::Together, DrainStyle::default()).1;
         findings.iter().map(Finding::cause).collect::<Vec<_>>()
     };
-    assert_eq!(causes(&["a1"], "Fail", "*"), [Cause::WebhookDown]);
+    assert_eq!(causes(&["a1"], "*", json!({})), [Cause::WebhookDown]);
     assert_eq!(
-        causes(&["a1", "a1"], "Fail", "pods/eviction"),
+        causes(&["a1", "a1"], "pods/eviction", json!({})),
         [Cause::WebhookDown]
     );
-    assert_eq!(causes(&["a1", "b1"], "Fail", "pods"), []);
-    assert_eq!(causes(&["a1"], "Ignore", "pods"), [Cause::SingleReplica]);
-    assert_eq!(causes(&["a1"], "Fail", "ingresses"), [Cause::SingleReplica]);
+    assert_eq!(causes(&[], "pods", json!({})), [Cause::WebhookDown]);
+    assert_eq!(causes(&["a1", "b1"], "pods", json!({})), []);
+    assert_eq!(
+        causes(&["a1"], "pods", json!({"failurePolicy": "Ignore"})),
+        [Cause::SingleReplica]
+    );
+    assert_eq!(
+        causes(
+            &["a1"],
+            "pods",
+            json!({"namespaceSelector": {"matchLabels": {"opt": "in"}}})
+        ),
+        [Cause::SingleReplica]
+    );
+    assert_eq!(
+        causes(&["a1"], "ingresses", json!({})),
+        [Cause::SingleReplica]
+    );
+}
+
+#[test]
+fn a_node_that_goes_undrained_is_held_by_nothing_and_loses_all_the_same() {
+    let snapshot = two()
+        .deploy(
+            "debug",
+            &["a1"],
+            json!({"metadata": {"ownerReferences": []}}),
+        )
+        .budget("debug", 0)
+        .snapshot();
+    let undrained = DrainStyle {
+        is_skipped: true,
+        ..DrainStyle::default()
+    };
+    let troubles = forecast(&snapshot, &["a1"], Pace::Together, undrained).0;
+    assert_eq!(
+        troubles.iter().map(|it| it.kind).collect::<Vec<_>>(),
+        [TroubleKind::Lost]
+    );
 }
 
 #[test]

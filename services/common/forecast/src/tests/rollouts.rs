@@ -60,3 +60,23 @@ fn one_cause_on_every_node_is_one_finding() {
         (&POOL.map(str::to_owned).to_vec(), 3)
     );
 }
+
+#[test]
+fn a_node_that_leaves_elsewhere_brings_no_new_node() {
+    let snapshot = Cluster::of(&["a1", "b1"])
+        .deploy("web", &["a1", "b1"], cores(4))
+        .budget("web", 1)
+        .snapshot();
+    let model = Model::new(&snapshot, |_| DrainStyle::default(), &["a1"]).unwrap();
+    let mut forecaster = Forecaster::new(&model);
+    forecaster.remove(&[1]).unwrap();
+    let mut blocks = |pace| {
+        forecaster
+            .foresee(&[0], pace)
+            .unwrap()
+            .iter()
+            .any(|it| it.kind.holds_the_drain())
+    };
+    assert!(blocks(rollout(0, 1)));
+    assert!(!blocks(rollout(1, 0)));
+}

@@ -1,34 +1,28 @@
 //! A snapshot with the indexes that a forecast needs. Nothing here changes while drains are played through.
 
+mod new_nodes;
+mod pods;
+mod topology;
+
 use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 
-use kube::core::{Selector, SelectorExt};
+use kube::core::Selector;
+use new_nodes::new_node_like;
 use offramp::drain::v1::SurgeMode;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_disruption::class::{self, Basis, Class};
-use offramp_disruption::{budget::Budget, deployment, rules::Rules};
+use offramp_disruption::{budget::Budget, rules::Rules};
 use offramp_kinds::capi::DrainBehavior;
-use offramp_kinds::marks::surge::HASH_LABEL;
+use pods::{ModelPod, model_pods};
+pub(crate) use topology::Topology;
 
 use crate::node_rules::{Admission, ZONE};
 use crate::resources::{Amounts, Resources};
 use crate::selections::Memberships;
-use crate::snapshot::{
-    DeploymentTerms, Health, Identity, Needs, Node, Owner, Pod, Snapshot, Volume,
-};
+use crate::snapshot::{DeploymentTerms, Health, Identity, Needs, Node, Owner, Snapshot};
 use crate::{BudgetId, NodeId, PodId};
 
-const HOSTNAME: &str = "kubernetes.io/hostname";
-/// Taints that tell of a Node's state rather than its purpose, so that a new Node would not have them.
-const PASSING_TAINTS: [&str; 5] = [
-    "node.kubernetes.io/",
-    "node.cluster.x-k8s.io/",
-    "node.cloudprovider.kubernetes.io/",
-    "ToBeDeletedByClusterAutoscaler",
-    "DeletionCandidateOfClusterAutoscaler",
-];
 /// Real clusters use a handful, and each takes memory for every Node.
 const MOST_TOPOLOGY_KEYS: usize = 64;
 /// For this many sets of node rules, the answer for every Node is remembered.
@@ -42,7 +36,7 @@ pub struct DrainStyle {
     pub surge: Option<SurgeMode>,
     /// Other pods are left.
     pub pod_selector: Selector,
-    /// Cluster API would remove the Node without a drain.
+    /// Cluster API would remove the Node without a drain. No budget holds its pods, and they go all at once.
     pub is_skipped: bool,
 }
 
@@ -64,29 +58,12 @@ pub struct Model<'a> {
     pub(crate) repellers: Vec<BTreeMap<usize, Vec<PodId>>>,
     /// By selection: a webhook that those pods serve.
     pub(crate) webhooks: HashMap<usize, usize>,
+    /// Those that have no healthy pod already.
+    pub(crate) broken_webhooks: Vec<usize>,
     /// By topology key.
     pub(crate) topologies: Vec<Topology>,
     /// By node rules, then by Node.
     admissions: Vec<OnceCell<Vec<Admission>>>,
-}
-
-pub(crate) struct ModelPod<'a> {
-    pub kept: &'a Pod,
-    /// The Node that it is on in the snapshot.
-    pub home: Option<NodeId>,
-    pub class: Class,
-    /// As in `DrainStyle`, but with its Deployment's own mode applied.
-    pub surge: Option<SurgeMode>,
-    pub volumes: Vec<&'a Volume>,
-}
-
-/// The Nodes that share a value of one label are a domain.
-#[derive(Default)]
-pub(crate) struct Topology {
-    /// By Node.
-    pub domain_of: Vec<Option<usize>>,
-    /// By domain.
-    pub nodes_in: Vec<Vec<NodeId>>,
 }
 
 /// What draining one Node moves and disturbs, whichever other Nodes leave.
@@ -164,13 +141,8 @@ impl<'a> Model<'a> {
                     .push(id);
             }
         }
-        let webhooks = snapshot
-            .webhooks
-            .iter()
-            .enumerate()
-            .filter_map(|(id, webhook)| {
-                Some((*snapshot.webhook_backends.get(&webhook.service)?, id))
-            });
+        let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.kept.identity))?;
+        let (webhooks, broken_webhooks) = sort_webhooks(snapshot, &pods, &memberships);
         Ok(Self {
             snapshot,
             allocatable: nodes
@@ -182,10 +154,11 @@ impl<'a> Model<'a> {
                 .iter()
                 .map(|needs| resources.amounts(&needs.requests))
                 .collect(),
-            memberships: Memberships::new(snapshot, pods.iter().map(|pod| pod.kept.identity))?,
+            memberships,
             budgets_by_selection,
             repellers,
-            webhooks: webhooks.collect(),
+            webhooks,
+            broken_webhooks,
             topologies: snapshot
                 .topology_keys
                 .iter()
@@ -280,6 +253,18 @@ impl<'a> Model<'a> {
         &self.requests[self.pods[pod].kept.needs]
     }
 
+    /// A rough measure of how few Nodes would do for the pod.
+    pub(crate) fn constraint_count(&self, pod: PodId) -> usize {
+        let needs = self.needs(pod);
+        let rules = &self.snapshot.node_rules[needs.node_rules];
+        self.pods[pod].volumes.len()
+            + rules.selector.len()
+            + usize::from(rules.affinity.is_some())
+            + needs.host_ports.len()
+            + needs.anti_affinity.len()
+            + needs.spread.len()
+    }
+
     pub(crate) fn selections_of(&self, pod: PodId) -> &[usize] {
         &self.memberships.selections_of[self.pods[pod].kept.identity]
     }
@@ -308,153 +293,39 @@ impl<'a> Model<'a> {
             None => judge(&self.nodes[node]),
         }
     }
-
-    /// A drain's own conditions for a surge, as far as a snapshot shows them.
-    pub(crate) fn why_no_surge(&self, pod: PodId) -> Option<String> {
-        let Some(terms) = self.deployment(pod) else {
-            return Some("it is not the pod of a Deployment".to_owned());
-        };
-        if terms.why_no_surge.is_some() {
-            return terms.why_no_surge.clone();
-        }
-        if self.tolerates_cordon(pod) {
-            return Some(
-                "it tolerates the cordon, so a replacement might come to the same Node".to_owned(),
-            );
-        }
-        let ModelPod { kept, volumes, .. } = &self.pods[pod];
-        if kept.health != Health::Healthy {
-            return Some("it is not Ready".to_owned());
-        }
-        if let Some(mode) = volumes.iter().find_map(|it| it.exclusive_mode.as_ref()) {
-            return Some(format!("it has a volume that is {mode}"));
-        }
-        let Identity { namespace, labels } = self.identity(pod);
-        let listed = self
-            .snapshot
-            .hash_selectors
-            .get(namespace)
-            .into_iter()
-            .flatten();
-        let budgets = self.budgets_of(pod).map(|budget| self.budget(budget));
-        let mut selectors = listed
-            .map(|(object, selector)| (object, selector))
-            .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
-        let (object, _) =
-            selectors.find(|(_, selector)| deployment::notices_isolation(selector, labels))?;
-        Some(format!("{object} selects on {HASH_LABEL}"))
-    }
 }
 
-impl<'a> ModelPod<'a> {
-    fn new(
-        snapshot: &'a Snapshot,
-        kept: &'a Pod,
-        home: Option<NodeId>,
-        style: &DrainStyle,
-    ) -> Self {
-        let Identity { namespace, labels } = &snapshot.identities[kept.identity];
-        let class = if kept.belongs_to_node {
-            Class::skip(Basis::DaemonSet)
-        } else if style.is_skipped || !style.pod_selector.matches(labels) {
-            Class::skip(Basis::NotSelected)
-        } else {
-            class::classify_by_labels(
-                labels,
-                snapshot.namespace_labels.get(namespace),
-                &style.rules,
-            )
+/// `Model::webhooks` and `Model::broken_webhooks`. A webhook that selects no pod which might move is in neither.
+fn sort_webhooks(
+    snapshot: &Snapshot,
+    pods: &[ModelPod],
+    memberships: &Memberships,
+) -> (HashMap<usize, usize>, Vec<usize>) {
+    let mut by_backends = HashMap::new();
+    let mut broken = Vec::new();
+    for (id, webhook) in snapshot.webhooks.iter().enumerate() {
+        let Some(&backends) = snapshot.webhook_backends.get(&webhook.service) else {
+            continue;
         };
-        let own_mode = || {
-            snapshot
-                .deployments
-                .get(&snapshot.owners[kept.owner?].workload)?
-                .surge
-        };
-        let volume = |claim: &String| snapshot.volumes.get(&(namespace.clone(), claim.clone()));
-        Self {
-            kept,
-            home,
-            class,
-            surge: style.surge.map(|mode| own_mode().unwrap_or(mode)),
-            volumes: kept.claims.iter().filter_map(volume).collect(),
+        if !pods
+            .iter()
+            .any(|pod| !pod.kept.belongs_to_node && snapshot.intercepts(webhook, pod.kept))
+        {
+            continue;
+        }
+        by_backends.insert(backends, id);
+        if !memberships.members[backends]
+            .iter()
+            .any(|pod| pods[*pod].kept.health == Health::Healthy)
+        {
+            broken.push(id);
         }
     }
-}
-
-/// In the order of their names.
-fn model_pods<'a>(
-    snapshot: &'a Snapshot,
-    nodes: &[Cow<Node>],
-    style_of: impl Fn(&str) -> DrainStyle,
-) -> Vec<ModelPod<'a>> {
-    let styles: Vec<_> = nodes.iter().map(|node| style_of(&node.name)).collect();
-    let unscheduled = DrainStyle::default();
-    let mut kept: Vec<&Pod> = snapshot.pods.iter().collect();
-    kept.sort_by_key(|pod| (&snapshot.identities[pod.identity].namespace, &pod.name));
-    let mut pods = Vec::with_capacity(kept.len());
-    for pod in kept {
-        let home = find_node(nodes, &pod.node);
-        // No drain waits for a kubelet that cannot answer.
-        let is_abandoned = pod.health == Health::StuckTerminating
-            && home.is_none_or(|home| nodes[home].is_unreachable);
-        if !is_abandoned {
-            let style = home.map_or(&unscheduled, |home| &styles[home]);
-            pods.push(ModelPod::new(snapshot, pod, home, style));
-        }
-    }
-    pods
+    (by_backends, broken)
 }
 
 fn find_node(sorted: &[Cow<Node>], name: &str) -> Option<NodeId> {
     sorted
         .binary_search_by(|node| node.name.as_str().cmp(name))
         .ok()
-}
-
-fn new_node_like(template: &Node, id: NodeId) -> Node {
-    // No real Node has a space in its name.
-    let name = format!("new Node {id}");
-    let mut node = template.clone();
-    node.labels.insert(HOSTNAME.to_owned(), name.clone());
-    // Local storage drivers label each Node with its own name, and tie volumes to that.
-    for value in node
-        .labels
-        .values_mut()
-        .filter(|value| **value == template.name)
-    {
-        value.clone_from(&name);
-    }
-    node.taints.retain(|taint| {
-        !PASSING_TAINTS
-            .iter()
-            .any(|prefix| taint.key.starts_with(prefix))
-    });
-    Node {
-        name,
-        takes_pods: true,
-        is_ready: true,
-        is_unreachable: false,
-        ..node
-    }
-}
-
-impl Topology {
-    fn new(key: &str, nodes: &[Cow<Node>]) -> Self {
-        let mut topology = Self::default();
-        let mut domains = HashMap::new();
-        for (id, node) in nodes.iter().enumerate() {
-            let domain = node.labels.get(key).map(|value| {
-                *domains.entry(value).or_insert_with(|| {
-                    topology.nodes_in.push(Vec::new());
-                    topology.nodes_in.len() - 1
-                })
-            });
-            if let Some(domain) = domain {
-                topology.nodes_in[domain].push(id);
-            }
-            topology.domain_of.push(domain);
-        }
-        topology
-    }
 }

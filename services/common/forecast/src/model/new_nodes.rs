@@ -1,0 +1,41 @@
+//! The Nodes that a rollout would add.
+
+use crate::NodeId;
+use crate::snapshot::Node;
+
+const HOSTNAME: &str = "kubernetes.io/hostname";
+/// Taints that tell of a Node's state rather than its purpose, so that a new Node would not have them.
+const PASSING_TAINTS: [&str; 5] = [
+    "node.kubernetes.io/",
+    "node.cluster.x-k8s.io/",
+    "node.cloudprovider.kubernetes.io/",
+    "ToBeDeletedByClusterAutoscaler",
+    "DeletionCandidateOfClusterAutoscaler",
+];
+
+pub(super) fn new_node_like(template: &Node, id: NodeId) -> Node {
+    // No real Node has a space in its name.
+    let name = format!("new Node {id}");
+    let mut node = template.clone();
+    node.labels.insert(HOSTNAME.to_owned(), name.clone());
+    // Local storage drivers label each Node with its own name, and tie volumes to that.
+    for value in node
+        .labels
+        .values_mut()
+        .filter(|value| **value == template.name)
+    {
+        value.clone_from(&name);
+    }
+    node.taints.retain(|taint| {
+        !PASSING_TAINTS
+            .iter()
+            .any(|prefix| taint.key.starts_with(prefix))
+    });
+    Node {
+        name,
+        takes_pods: true,
+        is_ready: true,
+        is_unreachable: false,
+        ..node
+    }
+}
