@@ -5,12 +5,14 @@ mod stand_in;
 
 use std::time::Instant;
 
+use kube::api::DynamicObject;
 use offramp::ClusterRef;
 use offramp::client::{Connection, ScalePlannerClient};
 use offramp::scale_planner::v1::{PlanScaleDownRequest, ScaleDown};
 use offramp_tests::process::{Process, command, free_port};
 use offramp_tests::{control_plane, seconds, tools};
 use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use stand_in::StandIn;
 use tempfile::NamedTempFile;
 
@@ -49,11 +51,13 @@ impl Cluster {
         }
     }
 
-    /// The least that any client does: it fetches each page, and parses it to find the next, keeping nothing.
-    async fn seconds_to_list(&self) -> f64 {
+    /// Fetches every page, decodes each object as an `Item`, and keeps nothing.
+    async fn seconds_to_list<Item: DeserializeOwned>(&self) -> f64 {
         #[derive(Deserialize)]
-        struct Page {
+        struct Page<Item> {
             metadata: kube::core::ListMeta,
+            #[serde(rename = "items")]
+            _items: Vec<Item>,
         }
         let client = control_plane::connect(&self.stand_in.kubeconfig).await;
         let started = Instant::now();
@@ -61,7 +65,7 @@ impl Cluster {
             let mut next = Some("0".to_owned());
             while let Some(token) = next {
                 let request = http::Request::get(format!("{list}?limit=500&continue={token}"));
-                let page: Page = client
+                let page: Page<Item> = client
                     .request(request.body(Vec::new()).unwrap())
                     .await
                     .unwrap();
@@ -105,21 +109,42 @@ pub async fn run(runs: usize) {
             15.0,
         );
         if work.starts_with("check") {
-            at_most(&format!("{work} over listing"), full.seconds / listing, 2.0);
+            at_most(
+                &format!("{work} over listing"),
+                full.seconds / listing.decoding,
+                2.0,
+            );
+            at_most(
+                &format!("{work} over listing with no decoding"),
+                full.seconds / listing.skipping,
+                2.0,
+            );
         }
     }
     plans_at_once(100).await;
     plans_at_once(2000).await;
 }
 
-/// The seconds that listing takes, and a sample for each kind of work.
-async fn at_size(machines: usize, runs: usize) -> (f64, [Sample; 3]) {
+/// In seconds.
+struct Listing {
+    /// As an ordinary client lists.
+    decoding: f64,
+    /// The least that any client can do.
+    skipping: f64,
+}
+
+/// There is a sample for each kind of work.
+async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 3]) {
     let cluster = Cluster::of(machines).await;
-    let mut listings = Vec::new();
+    let (mut decoding, mut skipping) = (Vec::new(), Vec::new());
     for _ in 0..runs {
-        listings.push(cluster.seconds_to_list().await);
+        decoding.push(cluster.seconds_to_list::<DynamicObject>().await);
+        skipping.push(cluster.seconds_to_list::<IgnoredAny>().await);
     }
-    let listing = figure("listing", "s", listings.into_iter());
+    let listing = Listing {
+        decoding: figure("listing", "s", decoding.into_iter()),
+        skipping: figure("listing, no decoding", "s", skipping.into_iter()),
+    };
     let a_tenth = format!("scale-down md/pool --by {} --dry-run", machines / 10);
     let samples = [
         cluster.measure(WORK[0], &a_tenth, 0, runs).await,

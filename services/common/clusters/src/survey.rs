@@ -1,5 +1,6 @@
 //! Reading a whole workload cluster for a forecast, a page at a time. Never from a cache.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -8,7 +9,7 @@ use kube::Client;
 use kube::api::{ListParams, ObjectList};
 use kube::core::{ListMeta, Request};
 use offramp::{ErrorReason, Failure};
-use offramp_forecast::{ListedPod, Snapshot};
+use offramp_forecast::Snapshot;
 use offramp_kinds::api::{Readable, list_in_pages};
 use offramp_kinds::{Decoded, reference};
 use parking_lot::Mutex;
@@ -53,9 +54,8 @@ impl Survey {
     pub async fn read(client: &Client, memory: &SnapshotMemory) -> Result<Self, Failure> {
         let reader = Reader {
             client,
-            survey: Mutex::new(Self::empty(memory)?),
+            survey: Arc::new(Mutex::new(Self::empty(memory)?)),
         };
-        let add_pod = |snapshot: &mut Snapshot, pod: ListedPod| snapshot.add_pod(pod);
         let webhooks_then_services = async {
             tokio::try_join!(
                 reader.optional(Snapshot::add_validating_webhooks),
@@ -65,7 +65,7 @@ impl Survey {
         };
         tokio::try_join!(
             Box::pin(reader.required(Snapshot::add_node)),
-            Box::pin(reader.list::<Pod, _>(add_pod)),
+            Box::pin(reader.list::<Pod, _>(Snapshot::add_pod)),
             Box::pin(reader.required(Snapshot::add_budget)),
             Box::pin(reader.optional(Snapshot::add_volume)),
             Box::pin(reader.optional(Snapshot::add_namespace)),
@@ -74,7 +74,9 @@ impl Survey {
             Box::pin(reader.optional(Snapshot::add_network_policy)),
             Box::pin(webhooks_then_services),
         )?;
-        let mut survey = reader.survey.into_inner();
+        let survey = Arc::into_inner(reader.survey)
+            .ok_or_else(|| unfinished("a page is still being added"))?;
+        let mut survey = survey.into_inner();
         survey.snapshot.unread.sort();
         Ok(survey)
     }
@@ -82,7 +84,7 @@ impl Survey {
 
 struct Reader<'a> {
     client: &'a Client,
-    survey: Mutex<Survey>,
+    survey: Arc<Mutex<Survey>>,
 }
 
 impl Reader<'_> {
@@ -103,7 +105,7 @@ impl Reader<'_> {
         &self,
         add: fn(&mut Snapshot, K),
     ) -> Result<(), Failure> {
-        let add_decoded = |snapshot: &mut Snapshot, decoded: Decoded<K>| {
+        let add_decoded = move |snapshot: &mut Snapshot, decoded: Decoded<K>| {
             if decoded.error.is_some() && snapshot.unread.len() < MOST_UNREAD {
                 snapshot
                     .unread
@@ -115,23 +117,37 @@ impl Reader<'_> {
     }
 
     /// Lists the kind `K`, and decodes each object as an `Item`.
-    async fn list<K: Readable, Item: DeserializeOwned>(
+    async fn list<K: Readable, Item: DeserializeOwned + Send + 'static>(
         &self,
-        add: impl Fn(&mut Snapshot, Item),
+        add: impl Fn(&mut Snapshot, Item) + Copy + Send + 'static,
     ) -> Result<(), Failure> {
-        let doing = format!("listing {}", K::plural(&()));
-        let mut params = ListParams::default().limit(PAGE);
+        let doing = &format!("listing {}", K::plural(&()));
+        let read = |continue_token| async move {
+            let params = ListParams {
+                continue_token,
+                ..ListParams::default().limit(PAGE)
+            };
+            with_repeats(|| ask(doing, self.page::<K, Item>(&params))).await
+        };
+        let mut page = read(None).await?;
         loop {
-            let read_page = || ask(&doing, self.page::<K, Item>(&params));
-            let page = with_repeats(read_page).await?;
-            let mut survey = self.survey.lock();
-            for item in page.items.into_iter().flatten() {
-                add(&mut survey.snapshot, item);
-            }
-            survey.reserve_what_it_holds()?;
-            params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
-            if params.continue_token.is_none() {
-                return Ok(());
+            // Another thread adds this page while the next one is read.
+            let (survey, items) = (self.survey.clone(), page.items);
+            let adding = tokio::task::spawn_blocking(move || {
+                let mut survey = survey.lock();
+                for item in items.into_iter().flatten() {
+                    add(&mut survey.snapshot, item);
+                }
+                survey.reserve_what_it_holds()
+            });
+            let next = match page.metadata.continue_.filter(|token| !token.is_empty()) {
+                Some(token) => Some(read(Some(token)).await),
+                None => None,
+            };
+            adding.await.map_err(unfinished)??;
+            match next {
+                Some(next) => page = next?,
+                None => return Ok(()),
             }
         }
     }
@@ -147,6 +163,10 @@ impl Reader<'_> {
             .await?;
         serde_json::from_str(&text).map_err(kube::Error::SerdeError)
     }
+}
+
+fn unfinished(why: impl ToString) -> Failure {
+    Failure::new(ErrorReason::ApiError, why.to_string())
 }
 
 /// Lists objects of the management cluster in the same way: in pages, with repeats, and without managed fields.

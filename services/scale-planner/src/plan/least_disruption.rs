@@ -16,6 +16,8 @@ const POD_WEIGHT: usize = 4;
 const ROUND_WEIGHT: usize = 2;
 /// In a cluster that is filling up, each victim makes all the others worse. This bounds the work of following that.
 const MOST_REQUEUES: usize = 3;
+/// A victim's pods may take the room that a later victim's need. So this many in a row are packed afresh, together.
+const PACKED_TOGETHER: usize = 8;
 
 /// `settled`, then `count` of `candidates`. Machines are indexes in name order. The forecaster is left as it was.
 pub(super) fn choose(
@@ -149,9 +151,17 @@ impl<'a> Chooser<'a, '_> {
                 .push(Reverse(queued));
         }
         let mut sizes = self.zone_sizes(settled);
-        let start = self.forecaster.remove(&nodes_of(self.costs, settled))?;
+        let start = self.forecaster.remove(&[])?;
+        // Victims that are still in the forecaster's world, and the harm that they do together.
+        let mut recent = settled.to_vec();
+        let mut recent_harm = self.weigh(&recent)?.total;
         let mut chosen = Vec::new();
         while chosen.len() < count {
+            if recent.len() >= PACKED_TOGETHER {
+                self.forecaster.remove(&nodes_of(self.costs, &recent))?;
+                recent.clear();
+                recent_harm = 0;
+            }
             let heads = queues
                 .iter()
                 .filter_map(|(zone, queue)| Some((*zone, queue.peek()?.0)));
@@ -162,12 +172,9 @@ impl<'a> Chooser<'a, '_> {
             };
             let queue = queues.entry(zone).or_default();
             queue.pop();
-            let trial = self
-                .forecaster
-                .remove(&nodes_of(self.costs, &[next.machine]))?;
-            let harm = harms::weigh([&self.costs[next.machine].load], &trial.troubles).total;
+            let together = self.weigh(&[&recent[..], &[next.machine]].concat())?.total;
+            let harm = together.saturating_sub(recent_harm);
             if harm > next.harm && next.requeues < MOST_REQUEUES {
-                self.forecaster.take_back(trial);
                 queue.push(Reverse(Queued {
                     harm,
                     requeues: next.requeues + 1,
@@ -176,6 +183,8 @@ impl<'a> Chooser<'a, '_> {
             } else {
                 *sizes.entry(zone).or_default() -= 1;
                 chosen.push(next.machine);
+                recent.push(next.machine);
+                recent_harm = together;
             }
         }
         self.forecaster.take_back(start);
