@@ -69,8 +69,8 @@ fn add_trouble(
     trouble: &Trouble,
     reporter: &Reporter,
 ) {
-    let pod = Some(pod);
-    let Some(planned) = response.pods.iter_mut().find(|planned| planned.pod == pod) else {
+    let is_the_pod = |object: &Option<ObjectRef>| object.as_ref() == Some(&pod);
+    let Some(planned) = response.pods.iter_mut().find(|it| is_the_pod(&it.pod)) else {
         return;
     };
     let reason = match trouble.kind {
@@ -104,18 +104,20 @@ fn add_trouble(
     if response
         .blockers
         .iter()
-        .any(|it| it.object == pod && !it.waiting_can_help)
+        .any(|it| is_the_pod(&it.object) && !it.waiting_can_help)
     {
         return;
     }
     // Waiting is not going to help after all.
-    response.blockers.retain(|blocker| blocker.object != pod);
+    response
+        .blockers
+        .retain(|blocker| !is_the_pod(&blocker.object));
     let finding = reporter.finding(trouble);
     let message = match finding.doubt.as_str() {
         "" => finding.message,
         doubt => format!("{}. {doubt}", finding.message),
     };
-    let blocker = Blocker::lasting(reason, pod.unwrap_or_default(), message)
+    let blocker = Blocker::lasting(reason, pod, message)
         .with_causes(finding.related)
         .with_remedy(finding.remedy);
     response.blockers.push(Blocker {

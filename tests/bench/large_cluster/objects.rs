@@ -90,7 +90,7 @@ impl Objects {
             format!("team-{}", index % NAMESPACES),
         );
         let selector = json!({"matchLabels": {"app.kubernetes.io/name": app}});
-        let is_stateful = index % 10 == 0;
+        let is_stateful = index.is_multiple_of(10);
         let mut template = Value::Null;
         for (replica, &node) in homes.iter().enumerate() {
             let name = format!("{app}-{replica}");
@@ -136,8 +136,8 @@ impl Objects {
             self.deployments
                 .push(json!({"metadata": metadata, "spec": spec}).to_string());
         }
-        if index % 2 == 0 {
-            let allowed = usize::from(index % 200 != 0);
+        if index.is_multiple_of(2) {
+            let allowed = usize::from(!index.is_multiple_of(200));
             let status = json!({"expectedPods": homes.len(), "currentHealthy": homes.len(), "desiredHealthy": homes.len() - allowed, "disruptionsAllowed": allowed});
             self.budgets.push(json!({"metadata": {"name": app, "namespace": namespace}, "spec": {"selector": selector}, "status": status}).to_string());
         }
