@@ -12,6 +12,7 @@ use offramp_kinds::marks::surge;
 use offramp_kinds::time::parse_duration;
 
 use super::kubectl_flags::KubectlFlags;
+use crate::session::node_name;
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const EXAMPLES: &str = "Examples:
@@ -123,6 +124,10 @@ impl Args {
             ));
         }
         Ok(Some(selector))
+    }
+
+    pub(crate) fn node_names(&self) -> Result<Vec<String>, Failure> {
+        self.nodes.iter().map(|it| node_name(it)).collect()
     }
 
     pub(crate) fn asks_for_surge(&self) -> bool {

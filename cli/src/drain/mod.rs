@@ -26,7 +26,7 @@ pub(crate) use progress::Progress;
 use serde_json::json;
 
 use self::{args::DryRun, backend::Backend, follow::Follower};
-use crate::session::{Session, node_name};
+use crate::session::Session;
 use crate::{Ending, page};
 
 const PREVIEWS_AT_ONCE: usize = 8;
@@ -38,6 +38,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     }
     args.cluster()?;
     args.node_selector()?;
+    args.node_names()?;
     let backend = Backend::new(session).await?;
     if args.dry_run != DryRun::None {
         let PreviewDrainsResponse { previews, notes } = dry_run(&args, &backend, session).await?;
@@ -70,11 +71,7 @@ async fn dry_run(
 ) -> anyhow::Result<PreviewDrainsResponse> {
     let request = PreviewDrainsRequest {
         cluster: session.optional_cluster(args.cluster()?).await?,
-        nodes: args
-            .nodes
-            .iter()
-            .map(|argument| node_name(argument))
-            .collect::<Result<_, _>>()?,
+        nodes: args.node_names()?,
         node_selector: args
             .nodes
             .is_empty()
@@ -103,11 +100,8 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
         provider_id,
     };
     let Some(selector) = args.node_selector()? else {
-        return args
-            .nodes
-            .iter()
-            .map(|argument| Ok(target(node_name(argument)?, String::new())))
-            .collect();
+        let names = args.node_names()?.into_iter();
+        return Ok(names.map(|name| target(name, String::new())).collect());
     };
     let workload = session
         .workloads()
