@@ -4,6 +4,7 @@ use std::time::Instant;
 
 use offramp::client::{DrainClient, RETRY_FLOOR_PER_SECOND, RETRY_RATIO, RETRY_WINDOW};
 use offramp::drain::v1::DrainStage;
+use offramp_tests::api_link::{ApiLink, Trouble};
 use offramp_tests::process::Signal;
 use offramp_tests::relay::Relay;
 
@@ -158,6 +159,23 @@ async fn sigterm_lets_a_call_answer_with_its_progress_and_overload_is_refused() 
         (DrainStage::Evicting, 1)
     );
     assert!(offramp.process("drain").exited().await.success());
+}
+
+#[tokio::test]
+async fn a_slow_review_of_the_callers_token_counts_towards_the_deadline() {
+    let scene = Scene::managed("slow-review").await;
+    let link = ApiLink::to(&scene.lab.management).await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.reach_management_through("drain", link.port);
+    offramp.start(&["drain"]).await;
+    let node = blocked_machine(&scene, json!({})).await;
+
+    // Longer than the margin that a call keeps for its answer.
+    link.trouble("offramp", Trouble::Latency(seconds(2)));
+    let answer = DrainClient::new(offramp.connect("drain"))
+        .drain(drain_request(&scene, &node), seconds(25))
+        .await;
+    assert_eq!(answer.unwrap().pods_remaining, 1);
 }
 
 #[tokio::test]

@@ -1,14 +1,15 @@
 //! What happens around every RPC: trace, caller, limits, deadline, metrics and the status code.
 
-use std::{sync::Arc, time::Instant};
+use std::sync::Arc;
 
 use offramp::{ClusterRef, ErrorReason, Failure, trace};
+use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::{Code, Request, Response, Status, metadata::MetadataMap};
 use tracing::{Instrument, Span, field};
 
 use crate::auth::{Access, Reviews, Verb};
-use crate::gate::Refusal;
+use crate::gate::{Arrival, Refusal};
 use crate::{ServiceName, Stop, limits::Limits, metrics};
 
 #[derive(Clone)]
@@ -53,9 +54,9 @@ impl Calls {
     where
         Work: Future<Output = Result<Answer, Failure>>,
     {
-        let started = Instant::now();
         let (metadata, mut extensions, message) = request.into_parts();
-        let stop = Stop::for_call(&metadata, self.0.shutdown.clone());
+        let Arrival(started) = extensions.remove().unwrap_or(Arrival(Instant::now()));
+        let stop = Stop::for_call(&metadata, started, self.0.shutdown.clone());
         let span = self.span(method, &metadata);
         let access = access(&message);
 

@@ -15,6 +15,7 @@ use futures::{StreamExt, stream};
 use offramp::client::MAX_MESSAGE_BYTES;
 use offramp::{ErrorReason, Failure};
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::time::Instant;
 use tonic::{Status, metadata::MetadataMap, service::Routes};
 
 use crate::{Access, Calls};
@@ -35,6 +36,10 @@ pub(crate) type AccessOfLargeRequest = fn(&[u8]) -> Access;
 /// Among a request's extensions, in place of its message.
 #[derive(Clone)]
 pub(crate) struct Refusal(pub Failure);
+
+/// Among a request's extensions. The caller's deadline runs from then, and the gate may take seconds of it.
+#[derive(Clone)]
+pub(crate) struct Arrival(pub Instant);
 
 pub(crate) struct Gate {
     calls: Calls,
@@ -116,6 +121,7 @@ fn message_length(start: &[u8]) -> usize {
 
 async fn pass(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
     let (mut head, body) = request.into_parts();
+    head.extensions.insert(Arrival(Instant::now()));
     match gate
         .check(&MetadataMap::from_headers(head.headers.clone()), body)
         .await

@@ -29,7 +29,11 @@ impl Stop {
     }
 
     /// Shortly before the caller's deadline, so that the answer still arrives.
-    pub(crate) fn for_call(metadata: &MetadataMap, shutdown: CancellationToken) -> Self {
+    pub(crate) fn for_call(
+        metadata: &MetadataMap,
+        arrival: Instant,
+        shutdown: CancellationToken,
+    ) -> Self {
         let header = metadata
             .get("grpc-timeout")
             .and_then(|value| value.to_str().ok());
@@ -38,8 +42,9 @@ impl Stop {
             .unwrap_or(WITHOUT_DEADLINE);
         let margin = (timeout / 4).min(LONGEST_MARGIN);
         Self {
+            at: arrival + (timeout - margin).min(LONGEST_CALL),
             settling: margin / 2,
-            ..Self::after(timeout - margin, shutdown)
+            early: shutdown,
         }
     }
 
