@@ -13,11 +13,13 @@ fn impatient() -> Value {
     orchestrator(json!({"unreachableClusterTimeout": "5s", "fallbackAfter": "18s"}))
 }
 
+/// A new Cluster's probe is also False until Cluster API notes its first success, and then turns True.
 async fn probe_fails(scene: &Scene) {
     scene
         .management
         .until("Cluster", CLUSTER, "is cut off", |cluster| {
-            condition(cluster, "RemoteConnectionProbe")["status"] == "False"
+            let probe = condition(cluster, "RemoteConnectionProbe");
+            probe["status"] == "False" && probe["message"].to_string().contains("probe failed")
         })
         .await;
 }
