@@ -36,6 +36,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     for note in args.kubectl.check()? {
         page::warn(&format!("note: {note}"));
     }
+    // A usage error is reported as one, even if there is no kubeconfig to connect with.
     args.cluster()?;
     args.node_selector()?;
     args.node_names()?;

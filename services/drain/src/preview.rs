@@ -135,7 +135,7 @@ pub(crate) async fn look(
         rules: rules.clone(),
         surge: Some(mode).filter(|_| !policy.surge.is_ruled_out),
         pod_selector: policy.pod_selector.clone(),
-        is_skipped: false,
+        goes_undrained: false,
     };
     let mut snapshot = snapshot(&workload, node, rules).await?;
     let now = Timestamp::now();

@@ -40,7 +40,7 @@ impl DrainStyles {
             let style = DrainStyle {
                 rules: Rules::for_machine(rules, machine.labels(), cluster.labels())?,
                 surge: is_managed.then_some(mode.unwrap_or(SurgeMode::Never)),
-                is_skipped: machine.annotations().contains_key(EXCLUDE_DRAIN)
+                goes_undrained: machine.annotations().contains_key(EXCLUDE_DRAIN)
                     && !is_deleting(machine),
                 ..DrainStyle::default()
             };

@@ -189,7 +189,7 @@ impl State {
             .collect()
     }
 
-    /// The Nodes of the Cluster's other Machines that are neither.
+    /// The Nodes of the Cluster's other Machines that are neither marked nor deleting.
     pub(crate) fn staying_elsewhere(&self) -> BTreeSet<&str> {
         let staying = self
             .others
@@ -204,7 +204,8 @@ impl State {
         workload: Result<Arc<WorkloadCluster>, String>,
         current_plan: Option<&str>,
     ) -> Snapshot {
-        // The workload cluster was read earlier than this state, and still shows the Nodes of Machines that have gone since.
+        // The workload cluster was read before this state, so it may show the Node of a Machine that has gone since.
+        // Such a Node is no room.
         let present: BTreeSet<_> = self
             .machines
             .iter()

@@ -37,7 +37,8 @@ pub(crate) type AccessOfLargeRequest = fn(&[u8]) -> Access;
 #[derive(Clone)]
 pub(crate) struct Refusal(pub Failure);
 
-/// Among a request's extensions. The caller's deadline runs from then, and the gate may take seconds of it.
+/// When the request came in, kept among its extensions. The gate's review of the token may take seconds, and the
+/// caller's deadline is already running, so the handler counts from here.
 #[derive(Clone)]
 pub(crate) struct Arrival(pub Instant);
 

@@ -28,7 +28,10 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
             reason,
             &format!("{note}; it was planned blind. {why}"),
         );
-    } else if let (Some(unread), [], [_, ..]) = (plan.unread.first(), &harms[..], &victims[..]) {
+    } else if harms.is_empty()
+        && !victims.is_empty()
+        && let Some(unread) = plan.unread.first()
+    {
         events.warning(
             about,
             reason,

@@ -213,8 +213,9 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
     response.rollout = question.rollout.map(|(rollout, _)| rollout);
     response.notes = [question.notes, unknowns(&model, &nodes)].concat();
     response.unchecked = objects.unread.clone();
-    let mut expected = workload.styles.nodes().peekable();
-    if expected.peek().is_some() && !expected.any(|node| known.contains(node)) {
+    let machines_have_nodes = workload.styles.nodes().next().is_some();
+    let one_is_found = workload.styles.nodes().any(|node| known.contains(node));
+    if machines_have_nodes && !one_is_found {
         let problem = "none of the Machines' Nodes exists, so the Cluster's kubeconfig may be another cluster's";
         response.unchecked.push(problem.to_owned());
     }

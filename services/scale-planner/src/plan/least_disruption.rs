@@ -16,7 +16,8 @@ const POD_WEIGHT: usize = 4;
 const ROUND_WEIGHT: usize = 2;
 /// In a cluster that is filling up, each victim makes all the others worse. This bounds the work of following that.
 const MOST_REQUEUES: usize = 3;
-/// A victim's pods may take the room that a later victim's need. So this many in a row are packed afresh, together.
+/// Placed one victim at a time, the pods of the first may take the only room that would do for a later one's. So
+/// the pods of up to this many victims in a row are placed together, and only then fixed where they are.
 const PACKED_TOGETHER: usize = 8;
 
 /// `settled`, then `count` of `candidates`. Machines are indexes in name order. The forecaster is left as it was.
@@ -151,6 +152,7 @@ impl<'a> Chooser<'a, '_> {
                 .push(Reverse(queued));
         }
         let mut sizes = self.zone_sizes(settled);
+        // An empty trial marks the moment to go back to at the end.
         let start = self.forecaster.remove(&[])?;
         // Victims that are still in the forecaster's world, and the harm that they do together.
         let mut recent = settled.to_vec();

@@ -50,7 +50,7 @@ impl Reporter<'_> {
             ),
             TroubleKind::WebhookBroken(webhook) => {
                 let webhook = &model.snapshot.webhooks[webhook];
-                format!("the webhook {} has no Ready pod, and as it fails closed, the API server refuses {}", webhook.name, webhook.intercepts)
+                format!("the webhook {} has no Ready pod, and as it fails closed, the API server refuses {}", webhook.name, webhook.refused_requests)
             }
             TroubleKind::Stranded(lack) => format!("its replacement {would} stay Pending: {}", self.why_no_room(pod, lack)),
             TroubleKind::WaitsForNewNode(lack) => format!(
@@ -66,7 +66,7 @@ impl Reporter<'_> {
                 let webhook = &model.snapshot.webhooks[webhook];
                 format!(
                     "the webhook {} would have no pod left, and as it fails closed, the API server would then refuse {}",
-                    webhook.name, webhook.intercepts
+                    webhook.name, webhook.refused_requests
                 )
             }
             TroubleKind::HeldByOperator(budget) => format!(
@@ -153,10 +153,9 @@ impl Reporter<'_> {
                 "Only the operator knows whether it can move the pod. If it cannot, this blocks.",
             ),
             TroubleKind::WebhookDown(webhook)
-                if !model.snapshot.intercepts(
-                    &model.snapshot.webhooks[webhook],
-                    model.pods[trouble.pod].kept,
-                ) =>
+                if !model
+                    .snapshot
+                    .intercepts(webhook, model.pods[trouble.pod].kept) =>
             {
                 Some("Its selectors leave out its own pods, so it can come back by itself.")
             }

@@ -37,7 +37,7 @@ pub struct DrainStyle {
     /// Other pods are left.
     pub pod_selector: Selector,
     /// Cluster API would remove the Node without a drain. No budget holds its pods, and they go all at once.
-    pub is_skipped: bool,
+    pub goes_undrained: bool,
 }
 
 pub struct Model<'a> {
@@ -142,7 +142,7 @@ impl<'a> Model<'a> {
             }
         }
         let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.kept.identity))?;
-        let (webhooks, broken_webhooks) = sort_webhooks(snapshot, &pods, &memberships);
+        let (webhooks, broken_webhooks) = index_webhooks(snapshot, &pods, &memberships);
         Ok(Self {
             snapshot,
             allocatable: nodes
@@ -295,8 +295,9 @@ impl<'a> Model<'a> {
     }
 }
 
-/// `Model::webhooks` and `Model::broken_webhooks`. A webhook that selects no pod which might move is in neither.
-fn sort_webhooks(
+/// Each webhook by the selection of the pods that serve it, and the webhooks that have no healthy pod.
+/// One that intercepts no pod that could move cannot hold a drain, and is left out of both.
+fn index_webhooks(
     snapshot: &Snapshot,
     pods: &[ModelPod],
     memberships: &Memberships,
@@ -309,7 +310,7 @@ fn sort_webhooks(
         };
         if !pods
             .iter()
-            .any(|pod| !pod.kept.belongs_to_node && snapshot.intercepts(webhook, pod.kept))
+            .any(|pod| !pod.kept.belongs_to_node && snapshot.intercepts(id, pod.kept))
         {
             continue;
         }

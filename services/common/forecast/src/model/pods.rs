@@ -19,8 +19,8 @@ pub(crate) struct ModelPod<'a> {
     pub home: Option<NodeId>,
     pub class: Class,
     /// Its Node goes without a drain.
-    pub is_unguarded: bool,
-    /// As in `DrainStyle`, but with its Deployment's own mode applied.
+    pub goes_undrained: bool,
+    /// Its Deployment's own mode, or else its Node's. None if offramp does not drain the Node.
     pub surge: Option<SurgeMode>,
     pub volumes: Vec<&'a Volume>,
 }
@@ -55,10 +55,10 @@ impl<'a> ModelPod<'a> {
             kept,
             home,
             class,
-            is_unguarded: style.is_skipped,
+            goes_undrained: style.goes_undrained,
             surge: style
                 .surge
-                .filter(|_| !style.is_skipped)
+                .filter(|_| !style.goes_undrained)
                 .map(|mode| own_mode().unwrap_or(mode)),
             volumes: kept.claims.iter().filter_map(volume).collect(),
         }

@@ -17,7 +17,7 @@ pub(super) enum Hold {
 impl World<'_> {
     pub(super) fn hold_on(&self, pod: PodId) -> Option<Hold> {
         let entry = &self.model.pods[pod];
-        if entry.is_unguarded {
+        if entry.goes_undrained {
             return None;
         }
         if entry.kept.health == Health::Finished {

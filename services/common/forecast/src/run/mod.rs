@@ -250,15 +250,12 @@ impl Run<'_, '_> {
     fn evict(&mut self, leaver @ (pod, _): Leaver) {
         self.record_losses(leaver);
         let model = self.world.model;
-        let is_asked = |webhook: &&usize| {
-            model
-                .snapshot
-                .intercepts(&model.snapshot.webhooks[**webhook], model.pods[pod].kept)
-        };
-        if let Some(webhook) = model.broken_webhooks.iter().find(is_asked) {
-            self.record(leaver, TroubleKind::WebhookBroken(*webhook));
+        let entry = &model.pods[pod];
+        let mut broken_webhooks = model.broken_webhooks.iter().copied();
+        if let Some(webhook) = broken_webhooks.find(|it| model.snapshot.intercepts(*it, entry.kept))
+        {
+            self.record(leaver, TroubleKind::WebhookBroken(webhook));
         }
-        let entry = &self.world.model.pods[pod];
         let completes =
             entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
         let is_replaced_already = entry.kept.is_isolated || entry.kept.health.has_ended();

@@ -65,7 +65,7 @@ pub(crate) enum Health {
 }
 
 impl Health {
-    /// Only the pod's object remains, and nothing is going to replace it.
+    /// Only the pod's object remains, so removing it starts no replacement and loses nothing.
     pub(crate) fn has_ended(self) -> bool {
         matches!(self, Self::StuckTerminating | Self::Finished)
     }
@@ -114,7 +114,8 @@ pub(crate) struct Spread {
 }
 
 impl Snapshot {
-    /// A pod that is on its way out has been replaced already, and is left out.
+    /// A pod that was deleted a short while ago has its replacement already, and is left out, unless it is a
+    /// StatefulSet's.
     pub fn add_pod(&mut self, listed: ListedPod) {
         let (object, mut spec) = listed.split();
         let Some(health) = self.health(&object) else {
@@ -132,9 +133,15 @@ impl Snapshot {
             .filter(|volume| holds_local_data(volume))
             .map(|volume| volume.name.clone())
             .partition(|volume| is_declared_safe(&object, volume));
+        let node = spec.node_name.take().unwrap_or_default();
+        let runs_for_ever = !matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure"));
+        // The scheduler does not count a finished pod, so it needs nothing.
+        if pod::is_finished(&object) {
+            spec = Spec::default();
+        }
         let pod = Pod {
             name: object.name_any(),
-            node: spec.node_name.take().unwrap_or_default(),
+            node,
             owner: self.owner(&object),
             health,
             claims: claims.map(|claim| claim.claim_name.clone()).collect(),
@@ -143,14 +150,10 @@ impl Snapshot {
             belongs_to_node,
             is_isolated: surge::is_isolated(&object),
             is_pending: pod::phase(&object) == "Pending",
-            runs_for_ever: !matches!(spec.restart_policy.as_deref(), Some("Never" | "OnFailure")),
+            runs_for_ever,
             is_safe_to_evict: is_true(&object, SAFE_TO_EVICT),
             protection: protection(&object),
-            needs: match pod::is_finished(&object) {
-                // It takes no room.
-                true => self.needs(&object, Spec::default(), belongs_to_node),
-                false => self.needs(&object, spec, belongs_to_node),
-            },
+            needs: self.needs(&object, spec, belongs_to_node),
             identity: self.identities.intern(Identity {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 labels: object.metadata.labels.unwrap_or_default(),

@@ -26,8 +26,8 @@ pub(crate) struct Webhook {
     pub configuration: ObjectRef,
     pub name: String,
     pub service: ObjectRef,
-    /// For people.
-    pub intercepts: &'static str,
+    /// For people: what the API server refuses while the webhook is down.
+    pub refused_requests: &'static str,
     namespaces: Selector,
     pods: Selector,
 }
@@ -43,6 +43,7 @@ impl Snapshot {
     pub fn add_mutating_webhooks(&mut self, configuration: MutatingWebhookConfiguration) {
         let object = reference(&configuration);
         for hook in configuration.webhooks.into_iter().flatten() {
+            // The two kinds are separate types, but have the same fields as far as a forecast reads them.
             let alike = ValidatingWebhook {
                 name: hook.name,
                 failure_policy: hook.failure_policy,
@@ -68,7 +69,7 @@ impl Snapshot {
                     .flatten()
                     .any(|rule| covers(rule, operation, resource))
             });
-        let (Some(service), Some((_, resource, intercepts))) =
+        let (Some(service), Some((_, resource, refused_requests))) =
             (hook.client_config.service, intercepted)
         else {
             return;
@@ -82,7 +83,7 @@ impl Snapshot {
             configuration: configuration.clone(),
             name: hook.name,
             service: ObjectRef::new("Service", service.namespace, service.name),
-            intercepts,
+            refused_requests,
             namespaces: of_pods(hook.namespace_selector),
             pods: of_pods(hook.object_selector),
         };
@@ -91,7 +92,8 @@ impl Snapshot {
     }
 
     /// Whether the pod's move would be refused while the webhook is down.
-    pub(crate) fn intercepts(&self, webhook: &Webhook, pod: &Pod) -> bool {
+    pub(crate) fn intercepts(&self, webhook: usize, pod: &Pod) -> bool {
+        let webhook = &self.webhooks[webhook];
         let identity = &self.identities[pod.identity];
         let namespace = self.namespace_labels.get(&identity.namespace);
         webhook.pods.matches(&identity.labels)

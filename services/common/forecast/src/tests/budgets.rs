@@ -279,7 +279,7 @@ fn a_node_that_goes_undrained_is_held_by_nothing_and_loses_all_the_same() {
         .budget("debug", 0)
         .snapshot();
     let undrained = DrainStyle {
-        is_skipped: true,
+        goes_undrained: true,
         ..DrainStyle::default()
     };
     let troubles = forecast(&snapshot, &["a1"], Pace::Together, undrained).0;
