@@ -28,7 +28,9 @@ fn main() -> Result<(), Box<dyn Error>> {
         .extern_path(".google.protobuf", "::pbjson_types")
         .btree_map(".")
         .compile_fds(descriptors)?;
+    // In JSON a false value or an empty list is written out, so that a filter such as jq's can test for it.
     pbjson_build::Builder::new()
+        .emit_fields()
         .register_descriptors(&encoded)?
         .btree_map(["."])
         .build(&[".offramp"])?;

@@ -5,11 +5,17 @@ mod check;
 mod drain;
 mod leaks;
 mod nodes;
+mod one_machine;
 mod page;
 mod release;
+mod removals;
 mod scale_down;
 mod session;
+mod source;
+mod status;
+mod target;
 mod teardown;
+mod watch;
 mod why;
 
 use std::process::ExitCode;
@@ -34,7 +40,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    Status(status::Args),
     Why(why::Args),
+    Force(one_machine::force::Args),
+    Hold(one_machine::hold::Args),
     Check(check::Args),
     Drain(drain::Args),
     DeleteNode(nodes::DeleteArgs),
@@ -93,6 +102,9 @@ async fn main() -> ExitCode {
 async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
     match command {
         Command::Why(args) => why::run(args, &session).await,
+        Command::Status(args) => status::run(args, &session).await,
+        Command::Force(args) => one_machine::force::run(args, &session).await,
+        Command::Hold(args) => one_machine::hold::run(args, &session).await,
         Command::Check(args) => check::run(args, &session).await,
         Command::Drain(args) => drain::run(args, &session).await,
         Command::DeleteNode(args) => nodes::delete(args, &session).await,

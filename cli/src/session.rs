@@ -18,6 +18,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::{fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::page::{self, Format, Page};
+use crate::source::Search;
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Global options")]
@@ -208,6 +209,24 @@ impl Session {
             .status
             .map(|status| status.token)
             .unwrap_or_default())
+    }
+
+    /// A `namespace` of None is every namespace.
+    pub(crate) async fn search(
+        &self,
+        namespace: Option<&str>,
+        is_watching: bool,
+    ) -> anyhow::Result<Search> {
+        Ok(Search {
+            client: self.client().await?,
+            namespace: namespace.map(str::to_owned),
+            selectors: Default::default(),
+            is_watching,
+        })
+    }
+
+    pub(crate) fn format(&self) -> Option<Format> {
+        self.args.output
     }
 
     pub(crate) fn wants_data(&self) -> bool {

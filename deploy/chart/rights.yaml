@@ -43,10 +43,14 @@ drain:
     - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
     - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+    # For CheckMovedPods.
+    - {apiGroups: [""], resources: [pods], verbs: [get]}
+    - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     # For a dry run's forecast.
     - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
-    - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
     - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
+    # For that, and for a remedy that adds a replica.
+    - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
 
 node-deletion:
   callerVerbs: [look, act, fence]

@@ -39,6 +39,14 @@ impl Blocker {
         self
     }
 
+    /// What is behind it, for grouping: a budget, a hook or a finalizer, or else the workload or the object itself.
+    pub fn holder(&self) -> Option<&ObjectRef> {
+        const HOLDERS: [&str; 3] = ["PodDisruptionBudget", "Hook", "Finalizer"];
+        let is_holder = |cause: &&ObjectRef| HOLDERS.contains(&cause.kind.as_str());
+        let cause = self.causes.iter().find(is_holder);
+        cause.or(self.owner.as_ref()).or(self.object.as_ref())
+    }
+
     pub fn with_since(self, since: Option<Timestamp>) -> Self {
         Self { since, ..self }
     }
@@ -48,6 +56,11 @@ impl BlockerReason {
     /// `BudgetSpent`: the spelling in records, conditions and Events.
     pub fn label(self) -> String {
         self.name().to_owned()
+    }
+
+    /// A wait for a slot, for a drain window or on a hold, which somebody has asked for.
+    pub fn is_of_the_pace(self) -> bool {
+        matches!(self, Self::Queued | Self::WindowClosed | Self::Held)
     }
 
     fn name(self) -> &'static str {
@@ -89,6 +102,10 @@ impl BlockerReason {
             Self::EarlierPodsFirst => "EarlierPodsFirst",
             Self::WaitingForReplacement => "WaitingForReplacement",
             Self::PodStillIsolated => "PodStillIsolated",
+            Self::Queued => "Queued",
+            Self::WindowClosed => "WindowClosed",
+            Self::Held => "Held",
+            Self::MovedPodsNotReady => "MovedPodsNotReady",
         }
     }
 

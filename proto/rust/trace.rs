@@ -12,14 +12,16 @@ pub fn traceparent(span: &Span) -> Option<String> {
     let context = span.context();
     let span = context.span();
     let ids = span.span_context();
-    ids.is_valid().then(|| {
-        format!(
-            "00-{}-{}-{:02x}",
-            ids.trace_id(),
-            ids.span_id(),
-            ids.trace_flags().to_u8()
-        )
-    })
+    ids.is_valid().then(|| format(ids))
+}
+
+pub fn format(ids: &SpanContext) -> String {
+    format!(
+        "00-{}-{}-{:02x}",
+        ids.trace_id(),
+        ids.span_id(),
+        ids.trace_flags().to_u8()
+    )
 }
 
 pub fn trace_id(traceparent: &str) -> Option<String> {
@@ -34,7 +36,8 @@ pub fn adopt(span: &Span, traceparent: &str) {
     }
 }
 
-fn parse(traceparent: &str) -> Option<SpanContext> {
+/// None if `traceparent` is malformed.
+pub fn parse(traceparent: &str) -> Option<SpanContext> {
     let mut parts = traceparent.split('-').skip(1);
     let trace = TraceId::from_hex(parts.next()?).ok()?;
     let span = SpanId::from_hex(parts.next()?).ok()?;

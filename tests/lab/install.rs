@@ -213,6 +213,10 @@ impl Offramp {
         Connection::with_security(&self.url(service), security).unwrap()
     }
 
+    pub fn admin_ports(&self) -> Vec<u16> {
+        self.admin_ports.values().copied().collect()
+    }
+
     pub async fn is_live(&self, replica: &str) -> bool {
         api::http(self.admin_ports[replica], "/healthz", None)
             .await

@@ -21,6 +21,7 @@ pub mod jaeger;
 mod lab;
 pub mod moto;
 pub mod process;
+pub mod prometheus;
 pub mod relay;
 pub mod released;
 mod scene;

@@ -225,7 +225,7 @@ async fn deleting_the_cluster_releases_a_drain_and_names_the_hook_that_remains()
     scene.management.delete("Secret", "prod-kubeconfig").await;
     let blocker = scene.blocked_by("old", "Hook").await;
     assert!(
-        blocker.remedy.ends_with(&format!("{hook}-"))
+        blocker.remedy.ends_with(&format!("{hook}-`"))
             && !has_annotation(&scene, "old", marks::HOOK).await
     );
 

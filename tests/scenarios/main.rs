@@ -16,6 +16,7 @@ mod clients;
 mod dead_nodes;
 mod drain_view;
 mod failing_services;
+mod fleet;
 mod hands_off;
 mod outages;
 mod own_troubles;

@@ -61,7 +61,7 @@ async fn a_removal_is_one_trace_even_across_an_orchestrator_restart() {
             .spans(&trace)
             .await
             .iter()
-            .any(|(_, name)| name == "wait for budget")
+            .any(|(_, name)| name == "wait for budget one-trace/held")
     })
     .await;
 

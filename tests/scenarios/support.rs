@@ -4,6 +4,7 @@ pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 pub use offramp_kinds::{capi, marks};
 pub use offramp_tests::api::{condition, is_deleting, name};
 pub use offramp_tests::relay::Link;
+use offramp_tests::tools;
 pub use offramp_tests::{CLUSTER, Lab, Scene, eventually, process, seconds, sim, stays};
 pub use serde_json::{Value, json};
 
@@ -117,4 +118,22 @@ pub async fn caller(scene: &Scene, account: &str, roles: &[&str]) -> String {
 
 pub fn requesting_cores(cores: impl ToString) -> Value {
     json!({"spec": {"containers": [{"name": "app", "image": "app", "resources": {"requests": {"cpu": cores.to_string()}}}]}})
+}
+
+/// The commands of a remedy, which stand between backticks.
+pub fn commands(text: &str) -> Vec<&str> {
+    text.split('`').skip(1).step_by(2).collect()
+}
+
+/// Pastes a command into a shell that has kubectl and the plugin, and answers any question with yes.
+pub async fn run_as_printed(scene: &Scene, side: &str, command: &str) -> process::Output {
+    let programs = [tools::tool("kubectl"), tools::program("kubectl-offramp")];
+    let folders = programs.iter().map(|program| program.parent().unwrap());
+    let mut shell = process::command("/bin/sh");
+    shell
+        .env("PATH", std::env::join_paths(folders).unwrap())
+        .env("KUBECONFIG", scene.folder.join(side))
+        .env("HOME", &scene.folder)
+        .args(["-c", &format!("echo y | {command}")]);
+    process::run(shell).await.exits(0)
 }

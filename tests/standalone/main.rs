@@ -9,6 +9,7 @@
 
 mod dependencies;
 mod flags;
+mod large_fleet;
 mod manual;
 mod released;
 mod teardown;

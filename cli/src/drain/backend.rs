@@ -24,13 +24,13 @@ const DRY_RUN_DEADLINE: Duration = Duration::from_secs(290);
 const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
 const SHORTEST_REMOTE_CALL: Duration = Duration::from_secs(1);
 
-pub(super) enum Backend {
+pub(crate) enum Backend {
     Local(Drainer),
     Remote(DrainClient),
 }
 
 impl Backend {
-    pub(super) async fn new(session: &Session) -> anyhow::Result<Self> {
+    pub(crate) async fn new(session: &Session) -> anyhow::Result<Self> {
         Ok(match session.service().await? {
             Some(service) => Self::Remote(DrainClient::new(service)),
             None => Self::Local(Drainer::new(
@@ -41,7 +41,7 @@ impl Backend {
     }
 
     /// An unreachable API is an error here: a person is waiting.
-    pub(super) async fn preview(
+    pub(crate) async fn preview(
         &self,
         request: PreviewDrainRequest,
         session: &Session,
@@ -75,7 +75,7 @@ impl Backend {
         }
     }
 
-    pub(super) async fn preview_many(
+    pub(crate) async fn preview_many(
         &self,
         request: PreviewDrainsRequest,
         session: &Session,
@@ -90,12 +90,12 @@ impl Backend {
         }
     }
 
-    pub(super) fn is_remote(&self) -> bool {
+    pub(crate) fn is_remote(&self) -> bool {
         matches!(self, Self::Remote(_))
     }
 
     /// It comes after Ctrl-C, so only a second one stops it.
-    pub(super) async fn end_surges(
+    pub(crate) async fn end_surges(
         &self,
         target: DrainTarget,
     ) -> Result<EndSurgesResponse, Failure> {
@@ -112,7 +112,7 @@ impl Backend {
     }
 
     /// One call, of at most `limit` or until `enough`. Its messages go to `progress`, the last one too.
-    pub(super) async fn drain(
+    pub(crate) async fn drain(
         &self,
         request: DrainRequest,
         limit: Duration,

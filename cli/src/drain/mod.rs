@@ -11,21 +11,22 @@ mod surges;
 use std::time::Instant;
 
 pub(crate) use args::Args;
+pub(crate) use backend::Backend;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
+    DrainOptions, DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
     PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
-use offramp::{ErrorReason, Failure, text};
+use offramp::{ErrorReason, Failure, MachineRef, text};
 use offramp_clusters::ask;
-use offramp_kinds::node::NodeExt;
+use offramp_kinds::{capi::Machine, node::NodeExt};
 pub(crate) use progress::Progress;
 use serde_json::json;
 
-use self::{args::DryRun, backend::Backend, follow::Follower};
+use self::{args::DryRun, follow::Follower};
 use crate::session::Session;
 use crate::{Ending, page};
 
@@ -56,13 +57,42 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     }
 
     session.catch_interrupts()?;
-    let answers = drain_in_turn(&targets, &args, &backend, session).await?;
-    session.show(&json!({"nodes": answers}), |_, _| {})?;
-    Ok(Ending::blocked_if(
-        answers
-            .iter()
-            .any(|answer| answer.stage() != DrainStage::Drained),
-    ))
+    let mut touched = Vec::new();
+    let answers = drain_in_turn(&targets, &args, &backend, session, &mut touched).await;
+    let is_drained = |answer: &DrainResponse| answer.stage() == DrainStage::Drained;
+    let has_finished = answers
+        .as_ref()
+        .is_ok_and(|answers| answers.iter().all(is_drained));
+    if !has_finished && !touched.is_empty() {
+        let is_elsewhere = args.cluster()?.is_some();
+        Progress::new(session).write(|page| render::undo_hint(page, &touched, is_elsewhere));
+    }
+    session.show(&json!({"nodes": answers?}), |_, _| {})?;
+    Ok(Ending::blocked_if(!has_finished))
+}
+
+/// A preview of the drain that a Machine's deletion brings, which like Cluster API's spares no pod.
+pub(crate) fn preview_of_machine(machine: &Machine) -> PreviewDrainRequest {
+    let target = DrainTarget {
+        cluster: Some(machine.cluster()),
+        machine: Some(MachineRef {
+            name: machine.name_any(),
+            uid: machine.uid().unwrap_or_default(),
+        }),
+        node: machine.node_name().unwrap_or_default().to_owned(),
+        provider_id: machine.spec.provider_id.clone(),
+    };
+    let options = DrainOptions {
+        allow_pods_without_controller: true,
+        allow_local_data_loss: true,
+        ..DrainOptions::default()
+    };
+    PreviewDrainRequest {
+        target: Some(target),
+        options: Some(options),
+        skip_forecast: true,
+        ..PreviewDrainRequest::default()
+    }
 }
 
 async fn dry_run(
@@ -153,11 +183,13 @@ async fn preview(
 }
 
 /// Cordons all first, so that no pod is moved twice. Stops at the first Node that does not finish.
+/// `touched` gets each Node that may now be cordoned, also if this fails.
 async fn drain_in_turn(
     targets: &[DrainTarget],
     args: &Args,
     backend: &Backend,
     session: &Session,
+    touched: &mut Vec<String>,
 ) -> anyhow::Result<Vec<DrainResponse>> {
     let cordons = targets
         .iter()
@@ -178,7 +210,15 @@ async fn drain_in_turn(
         let mut follower = Follower::new(backend, session, &progress);
         // Only a single name that was typed is not known to have existed.
         let was_found = args.nodes.len() != 1;
-        let answer = match follower.run(request, args.timeout()?).await {
+        let result = follower.run(request, args.timeout()?).await;
+        let was_reached = follower.has_seen_node
+            || result
+                .as_ref()
+                .is_ok_and(|it| it.api_reached || session.interrupted.is_cancelled());
+        if was_reached && !touched.contains(&target.node) {
+            touched.push(target.node.clone());
+        }
+        let answer = match result {
             Err(failure)
                 if failure.reason == ErrorReason::NodeNotFound
                     && (was_found || follower.has_seen_node) =>
@@ -190,6 +230,7 @@ async fn drain_in_turn(
                     ));
                 }
                 cordoned.retain(|node| *node != target.node);
+                touched.retain(|node| *node != target.node);
                 continue;
             }
             result => result?,

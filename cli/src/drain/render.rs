@@ -227,8 +227,19 @@ pub(super) fn ending(
         answer.blocker_count as usize,
         Some(now),
     );
-    page.line("Run the command again to go on. To undo the cordon:");
-    page.hanging("  ", &format!("kubectl uncordon {node}"));
+}
+
+/// `nodes` are all that the command has cordoned, drained or not.
+pub(super) fn undo_hint(page: &mut Page, nodes: &[String], is_elsewhere: bool) {
+    let place = if is_elsewhere {
+        ", in the workload cluster"
+    } else {
+        ""
+    };
+    page.line(&format!(
+        "Run the command again to go on. To undo the cordon{place}:"
+    ));
+    page.unwrapped(&format!("  kubectl uncordon {}", nodes.join(" ")));
 }
 
 #[cfg(test)]
@@ -299,12 +310,10 @@ mod tests {
             ..Default::default()
         };
         let now = "2026-01-01T00:01:30Z".parse().unwrap();
-        insta::assert_snapshot!(at_80_columns(|page| ending(
-            page,
-            &answer,
-            Duration::from_secs(90),
-            true,
-            now
-        )));
+        let text = at_80_columns(|page| {
+            ending(page, &answer, Duration::from_secs(90), true, now);
+            undo_hint(page, &["worker-1".to_owned()], false);
+        });
+        insta::assert_snapshot!(text);
     }
 }

@@ -1,19 +1,31 @@
-//! What holds a Cluster itself.
+//! `why` for a Cluster: what holds the Cluster itself, and its Machines.
+
+use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::with_timeout;
-use offramp_kinds::capi::{self, Cluster};
-use offramp_kinds::records::{ClusterTeardown, TeardownStatus};
-use offramp_kinds::{Decoded, creation_time, is_deleting, marks, reference};
+use offramp_kinds::capi::{self, Cluster, Machine};
+use offramp_kinds::records::{ClusterTeardown, MachineRemoval, TeardownStatus};
+use offramp_kinds::{creation_time, is_deleting, marks, reference};
 use serde::Serialize;
 
+use super::render;
+use crate::removals::{NodeLooks, Removal, Sources, is_finished};
+use crate::source::{Search, Source};
+use crate::target::Target;
+use crate::watch::{self, Answer, Facts};
 use crate::{blockers, page::Page, session::Session};
 
 #[derive(Serialize)]
+struct ClusterAnswer {
+    cluster: ClusterState,
+    removals: Vec<Removal>,
+}
+
+#[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct ClusterState {
+struct ClusterState {
     name: String,
     state: String,
     blockers: Vec<Blocker>,
@@ -22,31 +34,97 @@ pub(super) struct ClusterState {
     teardown: Option<TeardownStatus>,
 }
 
-pub(super) async fn gather(session: &Session, name: &ClusterRef) -> anyhow::Result<ClusterState> {
-    let cluster = session.workloads().await?.cluster(name).await;
-    let records = with_timeout(
-        Api::<Decoded<ClusterTeardown>>::all(session.client().await?).list(&ListParams::default()),
-    )
-    .await;
-    let is_its = |record: &ClusterTeardown| match &cluster {
-        Ok(cluster) => cluster.uid().as_ref() == Some(&record.spec.cluster_uid),
-        Err(_) => record.spec.cluster_ref() == *name,
+pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
+    let clusters = search
+        .named(&target.name)
+        .open_required(|_: &Cluster| true)
+        .await?;
+    let wanted = target.name.clone();
+    let everywhere = search.everywhere();
+    let teardowns = everywhere.open(move |it: &ClusterTeardown| it.spec.cluster == wanted);
+    let teardowns = teardowns.await.unwrap_or_default();
+    let mut found: BTreeSet<_> = clusters
+        .objects()
+        .iter()
+        .filter_map(|it| it.namespace())
+        .collect();
+    if found.is_empty() && target.namespace.is_none() {
+        found.extend(
+            teardowns
+                .objects()
+                .iter()
+                .map(|it| it.spec.namespace.clone()),
+        );
+    }
+    let current = target.namespace_or_current(session).await?;
+    let name = ClusterRef::new(target.choose_namespace(found, &current)?, &target.name);
+
+    let search = search.within(&name.namespace);
+    let (of_machine, of_record) = (name.clone(), name.clone());
+    let is_leaving = move |it: &Machine| is_deleting(it) && it.cluster() == of_machine;
+    let is_open = move |it: &MachineRemoval| !is_finished(it) && it.spec.cluster_ref() == of_record;
+    let machines = search.open_required(is_leaving).await?;
+    let sources = Sources::open_with(&search, machines, clusters, is_open).await;
+    let looks = NodeLooks::new(session.workloads().await?.clone());
+    let look = async || {
+        sources.trouble()?;
+        let cluster = state_of(&name, &sources.clusters, &teardowns)?;
+        let mut removals = sources.in_progress();
+        looks.explain(&mut removals, session).await;
+        Ok(ClusterAnswer { cluster, removals })
     };
-    let teardown = records
+    watch::show(session, search.is_watching, look).await
+}
+
+impl Answer for ClusterAnswer {
+    fn render(&self, page: &mut Page, now: Timestamp) {
+        render_state(page, &self.cluster, now);
+        page.gap();
+        render::overview(page, &self.removals, now);
+    }
+
+    fn facts(&self) -> Facts {
+        let cluster = &self.cluster;
+        let mut parts = vec![cluster.state.clone()];
+        parts.extend(
+            cluster
+                .teardown
+                .iter()
+                .map(|it| format!("teardown {}", it.phase)),
+        );
+        parts.extend(cluster.blockers.first().map(|top| top.message.clone()));
+        let mut facts: Facts = self.removals.iter().map(render::fact).collect();
+        facts.insert(format!("cluster/{}", cluster.name), parts.join("; "));
+        facts
+    }
+}
+
+fn state_of(
+    name: &ClusterRef,
+    clusters: &Source<Cluster>,
+    teardowns: &Source<ClusterTeardown>,
+) -> Result<ClusterState, Failure> {
+    let cluster = clusters
+        .objects()
         .into_iter()
-        .flatten()
-        .filter(|record| is_its(record))
-        .filter_map(super::whole_or_named)
-        .max_by_key(creation_time)
-        .and_then(|record| record.status);
+        .find(|it| it.to_ref() == *name);
+    let mut records = teardowns.objects();
+    records.retain(|record| match &cluster {
+        Some(cluster) => cluster.uid().as_ref() == Some(&record.spec.cluster_uid),
+        None => record.spec.cluster_ref() == *name,
+    });
+    let latest = records
+        .iter()
+        .max_by_key(|record| creation_time(&***record));
+    let teardown = latest.and_then(|record| record.status.clone());
     let (state, own) = match cluster {
-        Ok(cluster) if is_deleting(&cluster) => deleting(&cluster),
-        Ok(_) => ("not being deleted".to_owned(), None),
-        Err(Failure {
-            reason: ErrorReason::ClusterNotFound,
-            ..
-        }) if teardown.is_some() => ("gone".to_owned(), None),
-        Err(failure) => return Err(failure.into()),
+        Some(cluster) if is_deleting(&*cluster) => deleting(&cluster),
+        Some(_) => ("not being deleted".to_owned(), None),
+        None if teardown.is_some() => ("gone".to_owned(), None),
+        None => {
+            let message = format!("Cluster {name} does not exist");
+            return Err(Failure::new(ErrorReason::ClusterNotFound, message));
+        }
     };
     let recorded = teardown
         .iter()
@@ -78,7 +156,7 @@ fn deleting(cluster: &Cluster) -> (String, Option<Blocker>) {
                 reference(cluster),
                 "the Cluster is paused",
             )
-            .with_remedy("Unpause it."),
+            .with_remedy(capi::unpause_remedy(cluster)),
         )
     } else {
         (!cluster.finalizers().iter().any(known))
@@ -87,7 +165,7 @@ fn deleting(cluster: &Cluster) -> (String, Option<Blocker>) {
     (format!("deleting; {}", progress.trim()), blocker)
 }
 
-pub(super) fn render(page: &mut Page, cluster: &ClusterState, now: Timestamp) {
+fn render_state(page: &mut Page, cluster: &ClusterState, now: Timestamp) {
     page.hanging(
         "Cluster:  ",
         &format!("{}, {}", cluster.name, cluster.state),

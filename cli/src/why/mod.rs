@@ -1,85 +1,92 @@
 //! `why`.
 
 mod cluster;
-mod gather;
+mod machine;
 mod render;
+mod rollout;
+mod story;
 
 use jiff::Timestamp;
-use kube::Resource;
-use offramp::{Failure, text};
-use offramp_kinds::{Decoded, reference};
-use serde_json::json;
+use offramp_kinds::capi::Machine;
+use offramp_kinds::is_deleting;
+use serde::Serialize;
 
-use crate::session::{Session, split_kind};
-use crate::{Ending, page};
+use crate::Ending;
+use crate::page::Page;
+use crate::removals::{NodeLooks, Removal, Sources, is_finished};
+use crate::session::Session;
+use crate::target::{Kind, Target};
+use crate::watch::{self, Answer, Facts};
 
 const EXAMPLES: &str = "Examples:
   kubectl offramp why
-  kubectl offramp why machine/prod-md-0-x7k2p -n fleet
+  kubectl offramp why machine/prod-md-0-x7k2p
+  kubectl offramp why machinedeployment/prod-md-0 --watch
   kubectl offramp why cluster/prod -n fleet";
 
-/// Say what holds each deleting Machine, whether or not offramp manages it
+/// Say what holds each deleting Machine, whether or not offramp manages it, or what held one that is gone
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// machine/NAME or cluster/NAME [default: every removal in progress]
-    #[arg(value_name = "OBJECT")]
-    object: Option<String>,
+    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME or a Machine's NS/NAME [default: every removal in progress]
+    #[arg(value_name = "OBJECT", num_args = 0..=2)]
+    object: Vec<String>,
+    /// Keep showing it as it changes
+    #[arg(short, long)]
+    watch: bool,
     /// Accepted for kubectl's sake: without -n, every namespace is searched
     #[arg(short = 'A', long = "all-namespaces")]
     _all_namespaces: bool,
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let Some(object) = args.object else {
-        let removals = gather::in_progress(session, session.chosen_namespace()?, None).await?;
-        session.show(&json!({"removals": removals}), |page, _| {
-            render::overview(page, &removals, Timestamp::now())
-        })?;
+    if args.object.is_empty() {
+        show_all(session, args.watch).await?;
         return Ok(Ending::Done);
-    };
-    let (kind, name) = split_kind(&object);
-    text::check_name("the name", name)?;
-    match kind.as_deref() {
-        None | Some("machine" | "ma") => {
-            let removal = gather::one(session, &session.namespace().await?, name).await?;
-            session.show(&removal, |page, removal| {
-                render::detail(page, removal, Timestamp::now())
-            })?;
-        }
-        Some("cluster" | "cl") => {
-            let cluster = session.cluster(name).await?;
-            let teardown = cluster::gather(session, &cluster).await?;
-            let removals =
-                gather::in_progress(session, Some(&cluster.namespace), Some(&cluster.name)).await?;
-            session.show(
-                &json!({"cluster": teardown, "removals": removals}),
-                |page, _| {
-                    cluster::render(page, &teardown, Timestamp::now());
-                    page.gap();
-                    render::overview(page, &removals, Timestamp::now());
-                },
-            )?;
-        }
-        Some(_) => {
-            return Err(Failure::invalid(format!(
-                "{object:?} is neither machine/NAME nor cluster/NAME"
-            ))
-            .into());
-        }
+    }
+    let target = Target::parse(&args.object, session.chosen_namespace()?)?;
+    let search = session
+        .search(target.namespace.as_deref(), args.watch)
+        .await?;
+    match target.kind {
+        Kind::Machine | Kind::Node => machine::show(session, search, &target).await?,
+        Kind::MachineDeployment => rollout::show(session, search, &target).await?,
+        Kind::Cluster => cluster::show(session, search, &target).await?,
     }
     Ok(Ending::Done)
 }
 
-/// One object that cannot be decoded must not hide the others, so it is named and left out.
-fn whole_or_named<K: Resource<DynamicType = ()>>(decoded: Decoded<K>) -> Option<K> {
-    let Some(error) = &decoded.error else {
-        return Some(decoded.object);
+#[derive(Serialize)]
+struct Overview {
+    removals: Vec<Removal>,
+}
+
+impl Answer for Overview {
+    fn render(&self, page: &mut Page, now: Timestamp) {
+        render::overview(page, &self.removals, now);
+    }
+
+    fn facts(&self) -> Facts {
+        let mut facts: Facts = self.removals.iter().map(render::fact).collect();
+        facts.insert("removals".to_owned(), self.removals.len().to_string());
+        facts
+    }
+}
+
+async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
+    let search = session
+        .search(session.chosen_namespace()?, is_watching)
+        .await?;
+    let machines = search
+        .open_required(|machine: &Machine| is_deleting(machine))
+        .await?;
+    let sources = Sources::open(&search, machines, |record| !is_finished(record)).await;
+    let looks = NodeLooks::new(session.workloads().await?.clone());
+    let look = async || {
+        sources.trouble()?;
+        let mut removals = sources.in_progress();
+        looks.explain(&mut removals, session).await;
+        Ok(Overview { removals })
     };
-    let warning = format!(
-        "{} cannot be decoded, and is left out: {error}",
-        reference(&decoded)
-    );
-    page::warn(&text::printable(&warning));
-    None
+    watch::show(session, is_watching, look).await
 }

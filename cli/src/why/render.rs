@@ -1,16 +1,13 @@
 //! How removals look.
 
 use jiff::Timestamp;
-use offramp::{ObjectRef, text};
-use offramp_kinds::records::{RemovalStatus, StepRecord, StoredRef};
-use offramp_kinds::time;
 
-use super::gather::Removal;
+use super::story;
 use crate::blockers::{self, age};
 use crate::page::Page;
+use crate::removals::Removal;
 
 const REMOVALS_SHOWN: usize = 50;
-const OBJECTS_SHOWN: usize = 5;
 
 pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
     if removals.is_empty() {
@@ -31,12 +28,7 @@ pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
             .since
             .map(|since| age(since, now))
             .unwrap_or_default();
-        vec![
-            format!("{}/{}", removal.namespace, removal.machine),
-            removal.step.clone(),
-            age,
-            blocker,
-        ]
+        vec![removal.name(), removal.step.clone(), age, blocker]
     };
     page.table_with(
         &["MACHINE", "STEP", "AGE", "BLOCKER"],
@@ -90,8 +82,7 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
     );
     if let Some(record) = &removal.record {
         page.hanging("Trace:   ", &record.trace_id);
-        page.gap();
-        timeline(page, record, now);
+        story::tell(page, record, now);
     }
     if !removal.blockers.is_empty() {
         page.gap();
@@ -100,89 +91,23 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
     }
 }
 
-fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
-    let row = |step: &StepRecord| {
-        let took = time::elapsed(
-            step.start_time.0,
-            step.end_time.as_ref().map_or(now, |end| end.0),
-        );
-        let took = if took.as_secs() < 60 {
-            format!("{:.1}s", took.as_secs_f64())
-        } else {
-            time::brief(took)
-        };
-        let outcome = step
-            .outcome
-            .map_or_else(|| "in progress".to_owned(), |outcome| outcome.to_string());
-        vec![
-            step.name.to_string(),
-            step.start_time.0.strftime("%F %TZ").to_string(),
-            took,
-            outcome,
-        ]
+/// The removal's name and one line about it, for `--watch` in a pipe.
+pub(super) fn fact(removal: &Removal) -> (String, String) {
+    let line = match removal.blockers.first() {
+        Some(top) => format!(
+            "{}; {}: {}",
+            removal.step,
+            top.reason().label(),
+            top.message
+        ),
+        None => removal.step.clone(),
     };
-    page.table_with(
-        &["STEP", "STARTED", "TOOK", "OUTCOME"],
-        &record.steps.iter().map(row).collect::<Vec<_>>(),
-        |page, index| {
-            if let Some(step) = record
-                .steps
-                .get(index)
-                .filter(|step| !step.message.is_empty())
-            {
-                page.hanging("  ", &step.message);
-            }
-        },
-    );
-    let list = |objects: &[StoredRef]| {
-        objects
-            .iter()
-            .map(|object| ObjectRef::from(object).to_string())
-            .collect::<Vec<_>>()
-    };
-    let forced = record
-        .forced
-        .iter()
-        .map(|forced| {
-            let doubt = if forced.unconfirmed {
-                ", not confirmed"
-            } else {
-                ""
-            };
-            format!(
-                "{} ({}{doubt})",
-                ObjectRef::from(&forced.pod),
-                forced.method
-            )
-        })
-        .collect();
-    let surged = record
-        .surged
-        .iter()
-        .map(|surged| match surged.why.as_str() {
-            "" => format!("{} ({})", ObjectRef::from(&surged.pod), surged.outcome),
-            why => format!(
-                "{} ({}: {why})",
-                ObjectRef::from(&surged.pod),
-                surged.outcome
-            ),
-        });
-    for (lead, objects) in [
-        ("Surged:  ", surged.collect()),
-        ("Forced:  ", forced),
-        ("Left:    ", list(&record.left)),
-        ("Freed:   ", list(&record.freed)),
-        ("Ignored: ", record.ignored_settings.clone()),
-    ] {
-        if !objects.is_empty() {
-            page.gap();
-            page.hanging(lead, &text::capped_list(&objects, OBJECTS_SHOWN));
-        }
-    }
+    (removal.name(), line)
 }
 
 #[cfg(test)]
 mod tests {
+    use offramp_kinds::records::RemovalStatus;
     use serde_json::{from_value, json};
 
     use super::*;
@@ -194,6 +119,12 @@ mod tests {
                 {"name": "OtherHooks", "startTime": "2026-01-01T00:00:00Z", "endTime": "2026-01-01T00:00:02.5Z", "outcome": "Done"},
                 {"name": "Drain", "startTime": "2026-01-01T00:00:02.5Z"},
             ],
+            "waits": [
+                {"reason": "Queued", "subject": {"kind": "Machine", "namespace": "fleet", "name": "prod-md-0-x7k2p"}, "startTime": "2026-01-01T00:00:00Z", "seconds": 2},
+                {"reason": "BudgetNeverAllows", "subject": {"kind": "PodDisruptionBudget", "namespace": "shop", "name": "db"}, "startTime": "2026-01-01T00:00:03Z", "since": "2026-01-01T00:00:03Z"},
+            ],
+            "requests": [{"annotation": "offramp.dev/override-pdbs-after", "value": "4h", "time": "2026-01-01T03:00:00Z"}],
+            "plan": [{"pod": {"kind": "Pod", "namespace": "shop", "name": "debug"}, "action": "Evict", "lostForGood": true}],
             "forced": [{"pod": {"kind": "Pod", "namespace": "shop", "name": "cart-1"}, "method": "BudgetOverridden"}],
             "blockers": [{
                 "reason": "BudgetNeverAllows", "waitingCanHelp": false, "since": "2026-01-01T00:00:03Z",
@@ -215,6 +146,7 @@ mod tests {
             blockers: record.blockers.iter().map(Into::into).collect(),
             blocker_count: 3,
             record: Some(record),
+            unexplained: None,
         }
     }
 

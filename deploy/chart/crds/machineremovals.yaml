@@ -66,6 +66,9 @@ spec:
                 type: object
               machine:
                 type: string
+              machineDeployment:
+                description: The MachineDeployment that the Machine belonged to, if any.
+                type: string
               machineUID:
                 type: string
               mode:
@@ -398,6 +401,19 @@ spec:
                       default: 0
                       format: int32
                       type: integer
+                    owner:
+                      nullable: true
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
                     pod:
                       properties:
                         kind:
@@ -419,10 +435,32 @@ spec:
                 type: array
               providerID:
                 type: string
+              requests:
+                description: What was asked for on this one Machine, and when. The last 20.
+                items:
+                  description: An annotation of the Machine that changed how its removal went.
+                  properties:
+                    annotation:
+                      type: string
+                    time:
+                      description: >-
+                        When `kubectl offramp force` was run, or else when offramp first saw the
+                        annotation.
+                      format: date-time
+                      type: string
+                    value:
+                      type: string
+                  required:
+                  - annotation
+                  - time
+                  - value
+                  type: object
+                type: array
               resumeState:
                 description: The state that a pause interrupted.
                 enum:
                 - Pending
+                - Queued
                 - OtherHooks
                 - Checking
                 - Draining
@@ -431,16 +469,27 @@ spec:
                 - CleanUp
                 - InstanceDeletion
                 - NodeDeletion
+                - Settling
                 - Finished
                 - Observing
                 - Paused
+                - Held
                 - null
+                nullable: true
+                type: string
+              settled:
+                description: The removal has given up its slot for good.
+                type: boolean
+              settlingSince:
+                description: "Set while the removal keeps its slot for the pods that it moved: since when the drain has been over."
+                format: date-time
                 nullable: true
                 type: string
               state:
                 description: Absent in a record of version 0.1.0, whose other fields imply it.
                 enum:
                 - Pending
+                - Queued
                 - OtherHooks
                 - Checking
                 - Draining
@@ -449,9 +498,11 @@ spec:
                 - CleanUp
                 - InstanceDeletion
                 - NodeDeletion
+                - Settling
                 - Finished
                 - Observing
                 - Paused
+                - Held
                 - null
                 nullable: true
                 type: string
@@ -549,6 +600,50 @@ spec:
                 format: date-time
                 nullable: true
                 type: string
+              waits:
+                description: "What has held the removal: at most 20 waits that go on, and the 20 longest that are over."
+                items:
+                  description: All the time for which one thing has held a removal, for one reason.
+                  properties:
+                    reason:
+                      description: A blocker's reason, such as BudgetSpent.
+                      type: string
+                    seconds:
+                      default: 0
+                      description: How long it did, not counting the time since `since`.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    since:
+                      description: Set while it holds the removal.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    startTime:
+                      description: When it first held the removal.
+                      format: date-time
+                      type: string
+                    subject:
+                      description: >-
+                        The budget, hook or finalizer, or else the workload or object that was waited
+                        for.
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                  required:
+                  - reason
+                  - startTime
+                  - subject
+                  type: object
+                type: array
             type: object
         required:
         - spec

@@ -2,11 +2,17 @@ groups:
   - name: offramp
     rules:
       - alert: OfframpRemovalNeedsAction
-        expr: sum by (reason) (offramp_blocked_removals{waiting_can_help="false", reason!="Paused"}) > 0
+        expr: sum by (reason) (offramp_blocked_removals{waiting_can_help="false", reason!~"Paused|Held"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: A removal is blocked by {{ $labels.reason }}, and waiting will not help. Run kubectl offramp why.
+      - alert: OfframpHoldForgotten
+        expr: sum(offramp_blocked_removals{reason="Held"}) > 0
+        for: 24h
+        labels: {severity: warning}
+        annotations:
+          summary: A Machine has been on hold for a day. Run kubectl offramp why.
       - alert: OfframpRemovalStuck
         expr: max(offramp_oldest_removal_seconds and on (instance) offramp_leader == 1) > 3600
         for: 5m

@@ -56,7 +56,8 @@ typed_client!(DrainClient, DrainServiceClient, "offramp.drain.v1.DrainService",
     preview_drain "PreviewDrain": drain::PreviewDrainRequest => drain::PreviewDrainResponse,
     preview_drains "PreviewDrains": drain::PreviewDrainsRequest => drain::PreviewDrainsResponse,
     drain "Drain": drain::DrainRequest => drain::DrainResponse,
-    end_surges "EndSurges": drain::EndSurgesRequest => drain::EndSurgesResponse
+    end_surges "EndSurges": drain::EndSurgesRequest => drain::EndSurgesResponse,
+    check_moved_pods "CheckMovedPods": drain::CheckMovedPodsRequest => drain::CheckMovedPodsResponse
 );
 
 typed_client!(NodeDeletionClient, NodeDeletionServiceClient, "offramp.node_deletion.v1.NodeDeletionService",

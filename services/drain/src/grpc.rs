@@ -3,9 +3,9 @@
 use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
-    PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
-    StreamDrainRequest, StreamDrainResponse,
+    CheckMovedPodsRequest, CheckMovedPodsResponse, DrainRequest, DrainResponse, DrainTarget,
+    EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse,
+    PreviewDrainsRequest, PreviewDrainsResponse, StreamDrainRequest, StreamDrainResponse,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
@@ -88,6 +88,19 @@ impl DrainService for Edge {
             progress: Some(answer),
         });
         Ok(Response::new(messages.boxed()))
+    }
+
+    async fn check_moved_pods(
+        &self,
+        request: Request<CheckMovedPodsRequest>,
+    ) -> Result<Response<CheckMovedPodsResponse>, Status> {
+        let access =
+            |request: &CheckMovedPodsRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        self.calls
+            .serve("CheckMovedPods", request, access, |request, stop| {
+                self.drainer.check_moved_pods(request, stop)
+            })
+            .await
     }
 
     async fn end_surges(

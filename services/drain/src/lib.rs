@@ -12,6 +12,7 @@ mod forecast;
 pub mod grpc;
 mod isolate;
 mod memory;
+mod moved_pods;
 mod observe;
 mod peers;
 mod policy;
@@ -30,8 +31,9 @@ use std::sync::Arc;
 
 use offramp::Failure;
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest,
-    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    CheckMovedPodsRequest, CheckMovedPodsResponse, DrainRequest, DrainResponse, EndSurgesRequest,
+    EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest,
+    PreviewDrainsResponse,
 };
 use offramp_clusters::{SnapshotMemory, Workloads, silence};
 use offramp_runtime::{Progress, Stop};
@@ -76,6 +78,15 @@ impl Drainer {
     ) -> Result<DrainResponse, Failure> {
         // These futures hold whole Nodes and pods. Moved about unboxed, they overflow the stack of a debug build.
         Box::pin(run::drain(&self.management, request, stop, progress)).await
+    }
+
+    pub async fn check_moved_pods(
+        &self,
+        request: CheckMovedPodsRequest,
+        stop: Stop,
+    ) -> Result<CheckMovedPodsResponse, Failure> {
+        let checking = Box::pin(moved_pods::check(&self.management.workloads, request));
+        stop.before(checking).await.ok_or_else(silence)?
     }
 
     pub async fn end_surges(

@@ -1,59 +1,84 @@
-//! The pods that are not Ready under a budget that refuses. They only explain it, and decide nothing.
+//! What stands around a budget that refuses: its pods that are not Ready, and its workload's autoscaler.
+//! They only explain it, and decide nothing.
 
 use std::{collections::BTreeMap, sync::Arc};
 
 use futures::future::join_all;
+use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::core::v1::Pod;
 use offramp_clusters::{Mirrored, View};
-use offramp_disruption::budget::Budget;
+use offramp_disruption::{budget::Budget, remedies::PodAutoscaler};
 
 use crate::decide::{SurgeWait, Wait};
 
-/// By budget.
 #[derive(Default)]
-pub(crate) struct Peers(BTreeMap<String, Vec<Arc<Pod>>>);
+pub(crate) struct Peers {
+    /// By budget.
+    unready_pods: BTreeMap<String, Vec<Arc<Pod>>>,
+    /// By namespace.
+    autoscalers: BTreeMap<String, Vec<PodAutoscaler>>,
+}
 
 impl Peers {
     /// A budget whose pods are not known is explained from its own status alone.
     pub(crate) fn of(&self, budget: &Budget) -> &[Arc<Pod>] {
-        self.0
+        self.unready_pods
             .get(&budget.object.to_string())
             .map_or(&[], Vec::as_slice)
     }
+
+    /// None if they could not be read, or have not been yet.
+    pub(crate) fn autoscalers_in(&self, namespace: &str) -> Option<&[PodAutoscaler]> {
+        self.autoscalers.get(namespace).map(Vec::as_slice)
+    }
 }
 
-/// The cluster's view has one watch for each such budget, however many Nodes it holds.
+/// The cluster's view has one watch for each such budget or namespace, however many Nodes it holds.
 #[derive(Default)]
-pub(crate) struct PeerWatches(BTreeMap<String, Mirrored<Pod>>);
+pub(crate) struct PeerWatches {
+    unready_pods: BTreeMap<String, Mirrored<Pod>>,
+    autoscalers: BTreeMap<String, Mirrored<HorizontalPodAutoscaler>>,
+}
 
 impl PeerWatches {
     pub(crate) fn for_waits(view: &View, waits: &[(Arc<Pod>, Wait)]) -> Self {
-        let mut watches = BTreeMap::new();
+        let mut watches = Self::default();
         for (_, wait) in waits {
             let budget = match wait {
                 Wait::Budget(budget) => budget,
                 Wait::Surge(SurgeWait::Budget(budget)) => &**budget,
                 _ => continue,
             };
+            let namespace = &budget.object.namespace;
             if !budget.never_allows() {
-                watches
-                    .entry(budget.object.to_string())
-                    .or_insert_with(|| view.unready_pods_of(budget));
+                let watch = watches.unready_pods.entry(budget.object.to_string());
+                watch.or_insert_with(|| view.unready_pods_of(budget));
+            } else if budget.needs_fixed_number {
+                let watch = watches.autoscalers.entry(namespace.clone());
+                watch.or_insert_with(|| view.autoscalers_in(namespace));
             }
         }
-        Self(watches)
+        watches
     }
 
     pub(crate) async fn await_first_lists(&self) {
-        join_all(self.0.values().map(Mirrored::synced)).await;
+        tokio::join!(
+            join_all(self.unready_pods.values().map(Mirrored::synced)),
+            join_all(self.autoscalers.values().map(Mirrored::synced)),
+        );
     }
 
     pub(crate) fn peers(&self) -> Peers {
-        Peers(
-            self.0
-                .iter()
-                .map(|(budget, pods)| (budget.clone(), pods.objects()))
-                .collect(),
-        )
+        let mut peers = Peers::default();
+        for (budget, pods) in &self.unready_pods {
+            peers.unready_pods.insert(budget.clone(), pods.objects());
+        }
+        for (namespace, watch) in &self.autoscalers {
+            if matches!(watch.health(), Some(Ok(()))) {
+                let autoscalers = watch.objects().iter().map(|it| (&**it).into()).collect();
+                peers.autoscalers.insert(namespace.clone(), autoscalers);
+            }
+        }
+        peers
     }
 }

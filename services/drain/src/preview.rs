@@ -291,7 +291,16 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
         DrainBehavior::Skip => PodAction::Skip,
     };
     let interrupted = action == PodAction::Evict && !pod::is_finished(pod);
+    let (budgets, held_by_budget) = match budget::verdict(pod, &snapshot.budgets) {
+        _ if action != PodAction::Evict => (Vec::new(), false),
+        Verdict::Free => (Vec::new(), false),
+        Verdict::Allowed(budget) => (vec![budget], false),
+        Verdict::Refused(budget) => (vec![budget], true),
+        Verdict::Ambiguous(budgets) => (budgets, true),
+    };
     PlannedPod {
+        budgets: budgets.iter().map(|budget| budget.object.clone()).collect(),
+        held_by_budget,
         pod: Some(reference(pod)),
         owner: pod::workload(pod),
         action: action.into(),

@@ -17,7 +17,7 @@ use offramp_kinds::{marks, node::NodeExt};
 
 /// The management cluster, and the reads of it that calls share.
 pub(crate) struct Management {
-    workloads: Arc<Workloads>,
+    pub workloads: Arc<Workloads>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
     pub memory: SnapshotMemory,

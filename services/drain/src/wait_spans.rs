@@ -31,7 +31,9 @@ impl WaitSpans {
         self.0
             .retain(|wait, (_, began)| current.contains(wait) && began.elapsed() < LONGEST_SPAN);
         for wait in current {
-            self.0.entry(wait).or_insert_with_key(|(name, object)| {
+            self.0.entry(wait).or_insert_with_key(|(what, object)| {
+                // Jaeger's timeline shows only a span's name.
+                let name = format!("{what} {}", object.split_once(' ').unwrap_or_default().1);
                 let span = tracing::info_span!("wait", otel.name = name, offramp.object = object);
                 (span, Instant::now())
             });

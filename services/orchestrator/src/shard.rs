@@ -9,12 +9,14 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use jiff::Timestamp;
-use kube::core::Selector;
+use kube::ResourceExt;
+use kube::core::{Selector, SelectorExt};
 use offramp_kinds::capi::{Machine, MachineDeployment, MachineSet, PoolKind};
 use offramp_kinds::{Decoded, time};
 use tokio_util::sync::CancellationToken;
 
 use crate::act::{Context, Shard, hooks, records, removal, scale_down, teardown};
+use crate::report::SettingsReport;
 use crate::watch::{self, Fleet};
 
 pub(crate) async fn run_all(context: &Arc<Context>, namespaces: &[String], selector: &Selector) {
@@ -32,7 +34,8 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
     // Every task stops where it is once this future is dropped.
     let stop = CancellationToken::new();
     let _stop_on_drop = stop.clone().drop_guard();
-    let (fleet, machines, clusters) = Fleet::watch(&context.client, namespace.as_deref(), selector);
+    let (fleet, machines, clusters) =
+        Fleet::watch(&context.client, namespace.as_deref(), selector.clone());
     let shard = &Arc::new(Shard::new(context, namespace, fleet, &stop));
 
     let follow_machine = |machine: &Decoded<Machine>| {
@@ -43,7 +46,11 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
         follow_machine(&machine);
         ready(())
     });
+    let mut settings = SettingsReport::default();
     let clusters = clusters.for_each(|cluster| {
+        if selector.matches(cluster.labels()) {
+            settings.update(&shard.context.events, &cluster);
+        }
         for machine in shard.fleet.machines_of(&cluster.to_ref()) {
             follow_machine(&machine);
         }
@@ -55,8 +62,8 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
         clusters,
         follow_pools::<MachineSet>(shard),
         follow_pools::<MachineDeployment>(shard),
-        records::resume(shard, removal::resume),
-        records::resume(shard, teardown::resume),
+        records::resume(shard, removal::resume, || shard.queues.open()),
+        records::resume(shard, teardown::resume, || ()),
         report_oldest_removal(shard),
     );
 }

@@ -1,7 +1,6 @@
 use std::collections::BTreeSet;
 
 use offramp_tests::api::items;
-use offramp_tests::tools;
 
 use crate::support::*;
 
@@ -27,20 +26,14 @@ fn summary(findings: &[Value]) -> BTreeSet<String> {
     findings.iter().map(line).collect()
 }
 
-async fn run_as_printed(scene: &Scene, text: &str) {
+async fn follow_remedy(scene: &Scene, text: &str) {
     let side = if text.contains("in the management cluster") {
         "management"
     } else {
         "workload"
     };
-    for line in text.split('`').skip(1).step_by(2) {
-        let mut shell = process::command("/bin/sh");
-        shell.env("PATH", tools::tool("kubectl").parent().unwrap());
-        shell
-            .env("KUBECONFIG", scene.folder.join(side))
-            .env("HOME", &scene.folder);
-        shell.args(["-c", line]);
-        process::run(shell).await.exits(0);
+    for command in commands(text) {
+        run_as_printed(scene, side, command).await;
     }
 }
 
@@ -178,7 +171,7 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
     for finding in &found {
         let takes_surge = finding["workload"]["name"] == "surging";
         assert!(!takes_surge || finding["surgeCures"] == true);
-        run_as_printed(
+        follow_remedy(
             &scene,
             finding[if takes_surge { "aboutSurge" } else { "remedy" }]
                 .as_str()

@@ -84,14 +84,3 @@ fn pod_patches(scene: &Scene) -> usize {
         })
         .count()
 }
-
-/// Runs the first command that `text` quotes.
-async fn run_as_printed(scene: &Scene, side: &str, text: &str) {
-    let arguments = text
-        .split('`')
-        .nth(1)
-        .and_then(|it| it.strip_prefix("kubectl "));
-    process::run(scene.tool("kubectl", side, arguments.expect(text)))
-        .await
-        .exits(0);
-}

@@ -27,7 +27,7 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
     );
     assert_eq!(pod_patches(&scene), 0);
 
-    run_as_printed(&scene, "management", &blocker.remedy).await;
+    run_as_printed(&scene, "management", commands(&blocker.remedy)[0]).await;
     let pod = in_mid_surge(&scene).await;
     let deployment = scene.workload.get("Deployment", "web").await;
     let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": deployment["metadata"]["uid"]});
@@ -69,9 +69,9 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
     .await;
     eventually("the trace shows the surge", async || {
         let spans = jaeger.spans(&record.trace_id).await;
-        ["isolate pod", "wait for replacement"]
+        ["isolate pod", "wait for replacement "]
             .iter()
-            .all(|wanted| spans.iter().any(|(_, name)| name == wanted))
+            .all(|wanted| spans.iter().any(|(_, name)| name.starts_with(wanted)))
     })
     .await;
 }
@@ -99,7 +99,7 @@ async fn budgets_that_no_scaling_could_satisfy_let_a_surged_pod_go() {
         drain.log().contains("blocked: ")
     })
     .await;
-    run_as_printed(&scene, "workload", &drain.log()).await;
+    run_as_printed(&scene, "workload", commands(&drain.log())[0]).await;
     assert!(drain.exited().await.success(), "{}", drain.log());
 
     let output = scene

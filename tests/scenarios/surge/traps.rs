@@ -71,7 +71,7 @@ async fn a_replacement_that_fits_nowhere_is_named_and_undone_once() {
     .await;
     let blocker = scene.blocked_by("old", "BudgetNeverAllows").await;
     assert_eq!(endpoints.lowest(), 1);
-    run_as_printed(&scene, "workload", &blocker.message).await;
+    run_as_printed(&scene, "workload", commands(&blocker.message)[0]).await;
     in_mid_surge(&scene).await;
 }
 

@@ -103,6 +103,13 @@ impl<K: Readable> Mirrored<K> {
         }
     }
 
+    /// Everything that `config` selects, on a watch of its own.
+    pub fn watch(api: Api<K>, config: watcher::Config) -> Self {
+        let trim = |object: &mut K| object.meta_mut().managed_fields = None;
+        let mirror = Mirror::start(api, config, trim, |_| String::new());
+        Self::new(Arc::new(mirror), "")
+    }
+
     /// None until the first list ends. An error means that the copy cannot be trusted now.
     pub fn health(&self) -> Option<Result<(), Failure>> {
         self.state.borrow().health.clone()

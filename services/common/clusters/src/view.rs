@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
@@ -48,6 +49,8 @@ pub struct View {
     selected_pods: Lingering<(String, String), Mirror<Pod>>,
     budgets: Lingering<(), Mirror<PodDisruptionBudget>>,
     attachments: Lingering<(), Mirror<VolumeAttachment>>,
+    /// By namespace.
+    autoscalers: Lingering<String, Mirror<HorizontalPodAutoscaler>>,
     /// When each Node was last wanted.
     wanted: Mutex<HashMap<String, Instant>>,
     pod_count: RecentReads<(), Option<usize>>,
@@ -68,6 +71,7 @@ impl View {
             selected_pods: Lingering::new(LINGER),
             budgets: Lingering::new(LINGER),
             attachments: Lingering::new(LINGER),
+            autoscalers: Lingering::new(LINGER),
             wanted: Mutex::default(),
             pod_count: RecentReads::new(LOOKUP_LIFE),
             daemon_sets: RecentReads::new(LOOKUP_LIFE),
@@ -140,6 +144,14 @@ impl View {
         };
         let key = (namespace.clone(), budget.selector.to_string());
         Mirrored::new(self.selected_pods.get(key, start), UNREADY)
+    }
+
+    pub fn autoscalers_in(&self, namespace: &str) -> Mirrored<HorizontalPodAutoscaler> {
+        let start = || {
+            let api = Api::namespaced(self.client.clone(), namespace);
+            Mirror::start(api, Config::default(), trim::bookkeeping, |_| String::new())
+        };
+        Mirrored::new(self.autoscalers.get(namespace.to_owned(), start), "")
     }
 
     pub async fn has_daemon_set(

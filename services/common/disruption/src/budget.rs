@@ -1,6 +1,7 @@
 //! What the API server will say to an eviction, worked out from the budgets' own status.
 
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
 use kube::core::{Selector, SelectorExt};
 use offramp::ObjectRef;
@@ -18,6 +19,8 @@ pub struct Budget {
     pub healthy: i32,
     pub desired: i32,
     pub expected: i32,
+    /// It asks for a fixed number of healthy pods, so every replica beyond that may be evicted.
+    pub needs_fixed_number: bool,
     /// Why the controller cannot work the budget out.
     pub sync_error: Option<String>,
     always_evicts_unhealthy: bool,
@@ -61,6 +64,7 @@ impl Budget {
             healthy: status.current_healthy,
             desired: status.desired_healthy,
             expected: status.expected_pods,
+            needs_fixed_number: matches!(spec.min_available, Some(IntOrString::Int(_))),
             sync_error: failed.map(|condition| condition.message.clone()),
             always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref()
                 == Some("AlwaysAllow"),

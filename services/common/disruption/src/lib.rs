@@ -4,6 +4,7 @@ pub mod budget;
 pub mod class;
 pub mod deployment;
 pub mod pod;
+pub mod remedies;
 pub mod rules;
 pub mod selector;
 

@@ -5,6 +5,7 @@ pub mod capa;
 pub mod capi;
 pub mod client;
 mod decoded;
+pub mod kubectl;
 pub mod marks;
 pub mod node;
 pub mod records;

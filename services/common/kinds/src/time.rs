@@ -35,6 +35,13 @@ pub fn brief(duration: Duration) -> String {
     }
 }
 
+/// With every unit, so that `parse_duration` reads it back unchanged: `1h30m15s`.
+pub fn exact(duration: Duration) -> String {
+    humantime::format_duration(duration)
+        .to_string()
+        .replace(' ', "")
+}
+
 /// Zero if `since` is in the future.
 pub fn elapsed(since: Timestamp, now: Timestamp) -> Duration {
     now.duration_since(since).try_into().unwrap_or_default()

@@ -208,7 +208,7 @@ fn default_files() -> Vec<PathBuf> {
 }
 
 fn read(file: &Path) -> anyhow::Result<Kubeconfig> {
-    Kubeconfig::read_from(file).map_err(|error| match error {
+    let mut kubeconfig = Kubeconfig::read_from(file).map_err(|error| match error {
         KubeconfigError::ReadConfig(cause, _) => {
             anyhow!("cannot read the kubeconfig {}: {cause}", file.display())
         }
@@ -217,5 +217,8 @@ fn read(file: &Path) -> anyhow::Result<Kubeconfig> {
             "{} is not a valid kubeconfig; `kubectl config view` shows where",
             file.display()
         ),
-    })
+    })?;
+    // kubectl writes an empty name where none is set, and then takes the next file's.
+    kubeconfig.current_context.take_if(|name| name.is_empty());
+    Ok(kubeconfig)
 }

@@ -1,6 +1,7 @@
 //! The program's Prometheus registry. Label values come from fixed sets, never from object names.
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
 
 use parking_lot::Mutex;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
@@ -9,6 +10,7 @@ use prometheus_client::registry::{Metric, Registry};
 
 pub type Labels = Vec<(&'static str, String)>;
 pub type Counters = Family<Labels, Counter>;
+pub type Stopwatches = Family<Labels, Counter<f64, AtomicU64>>;
 pub type Gauges = Family<Labels, Gauge>;
 pub type Durations = Family<Labels, Histogram, fn() -> Histogram>;
 
@@ -17,6 +19,11 @@ static REGISTRY: LazyLock<Mutex<Registry>> =
 
 pub fn counters(name: &str, help: &str) -> Counters {
     register(name, help, Counters::default())
+}
+
+/// Counters of seconds.
+pub fn stopwatches(name: &str, help: &str) -> Stopwatches {
+    register(name, help, Stopwatches::default())
 }
 
 pub fn gauges(name: &str, help: &str) -> Gauges {

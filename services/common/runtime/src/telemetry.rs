@@ -9,8 +9,10 @@ use opentelemetry_sdk::Resource;
 use opentelemetry_sdk::trace::{BatchConfigBuilder, BatchSpanProcessor, SdkTracerProvider};
 use tonic::transport::ClientTlsConfig;
 use tracing::Level;
-use tracing_subscriber::filter::{EnvFilter, Targets};
+use tracing_subscriber::filter::{EnvFilter, LevelFilter, Targets};
 use tracing_subscriber::{Layer, fmt, layer::SubscriberExt, util::SubscriberInitExt};
+
+use crate::recorded_span::{ChosenOrRandomIds, LOGS_ONLY};
 
 /// Short, so that a killed program loses little of its trace.
 const EXPORT_DELAY: Duration = Duration::from_millis(500);
@@ -31,13 +33,17 @@ pub(crate) struct Telemetry(SdkTracerProvider);
 
 pub(crate) fn start(service: &'static str) -> anyhow::Result<Telemetry> {
     let provider = tracer_provider(service)?;
+    opentelemetry::global::set_tracer_provider(provider.clone());
+    let exported = Targets::new()
+        .with_target("offramp", Level::INFO)
+        .with_target(LOGS_ONLY, LevelFilter::OFF);
     let spans = tracing_opentelemetry::layer()
         .with_tracer(provider.tracer("offramp"))
         .with_location(false)
         .with_threads(false)
         .with_target(false)
         .with_tracked_inactivity(false)
-        .with_filter(Targets::new().with_target("offramp", Level::INFO));
+        .with_filter(exported);
 
     let levels =
         EnvFilter::try_new(env::var("RUST_LOG").unwrap_or_else(|_| DEFAULT_LOGS.to_owned()))
@@ -68,6 +74,7 @@ fn tracer_provider(service: &'static str) -> anyhow::Result<SdkTracerProvider> {
 
     let name = setting("OTEL_SERVICE_NAME").unwrap_or_else(|| service.to_owned());
     let provider = SdkTracerProvider::builder()
+        .with_id_generator(ChosenOrRandomIds::default())
         .with_resource(Resource::builder().with_service_name(name).build());
     let endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
         .or_else(|| setting("OTEL_EXPORTER_OTLP_ENDPOINT"));

@@ -3,25 +3,30 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
-use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::{is_deleting, reference, time};
+use offramp_disruption::{budget::Budget, pod, remedies};
+use offramp_kinds::{is_deleting, kubectl, node::NodeExt, reference, time};
 
 use super::{Explainer, OPERATOR_PATIENCE};
 
-pub(super) fn several(pod: &Pod, budgets: &[ObjectRef]) -> Blocker {
-    let names: Vec<_> = budgets.iter().map(|budget| &budget.name).collect();
-    let message = format!(
-        "the budgets {} all select the pod, and Kubernetes then refuses every eviction",
-        text::capped_list(&names, 4)
-    );
-    Blocker::lasting(BlockerReason::MultipleBudgets, reference(pod), message)
-        .with_causes(budgets.iter().cloned())
-        .with_remedy(
-            "Change spec.selector of the PodDisruptionBudgets so that only one selects the pod.",
-        )
-}
-
 impl Explainer<'_> {
+    pub(super) fn several_budgets(&self, pod: &Pod, budgets: &[ObjectRef]) -> Blocker {
+        let names: Vec<_> = budgets.iter().map(|budget| &budget.name).collect();
+        let message = format!(
+            "the budgets {} all select the pod, and Kubernetes then refuses every eviction",
+            text::capped_list(&names, 4)
+        );
+        let mut deletion = vec!["delete", "poddisruptionbudget"];
+        deletion.extend(names.iter().skip(1).map(|name| name.as_str()));
+        deletion.extend(["-n", pod::namespace(pod)]);
+        let remedy = self.remedy(
+            "Change their selectors so that they do not overlap, or keep only one",
+            &kubectl::command(&deletion),
+        );
+        Blocker::lasting(BlockerReason::MultipleBudgets, reference(pod), message)
+            .with_causes(budgets.iter().cloned())
+            .with_remedy(remedy)
+    }
+
     pub(super) fn budget(&self, pod: &Pod, budget: &Budget) -> Blocker {
         let peers = self
             .peers
@@ -36,8 +41,8 @@ impl Explainer<'_> {
 
         let mut blocker = self
             .operator(pod, budget)
-            .or_else(|| never_allows(pod, budget))
-            .or_else(|| unschedulable(pod, budget, &unready))
+            .or_else(|| self.never_allows(pod, budget))
+            .or_else(|| self.unschedulable(pod, budget, &unready))
             .or_else(|| self.unhealthy(pod, budget, &unready))
             .unwrap_or_else(|| spent(pod, budget));
         blocker.causes.insert(0, budget.object.clone());
@@ -72,17 +77,38 @@ impl Explainer<'_> {
             .filter(|peer| budget.is_current && !pod::is_starting(peer, self.now))
             .collect();
         let names: Vec<_> = sick.iter().map(|peer| peer.name_any()).collect();
-        sick.first()?;
-        let message = format!(
-            "{} is used up by pods that are not Ready: {}",
-            budget.object,
-            text::capped_list(&names, 3)
-        );
-        let remedy = match pod::is_ready(pod) {
-            true => "Repair those pods, or add replicas.",
-            false => {
-                "Repair those pods, or set the budget's spec.unhealthyPodEvictionPolicy to AlwaysAllow."
-            }
+        let first = sick.first()?;
+        let names = text::capped_list(&names, 3);
+        let name = &budget.object;
+        let node = &self.snapshot.node;
+        let is_on_dead_node = !node.is_ready() && !pod::is_ready(pod);
+        let let_them_go = remedies::evict_unhealthy_pods(budget);
+        let (message, remedy) = if is_on_dead_node {
+            (
+                format!(
+                    "Node {} is dead (it is not Ready), and its own pods use up {name}; not Ready: {names}",
+                    node.name_any()
+                ),
+                self.remedy(
+                    "No repair of the pods can help. Let the budget evict them",
+                    &let_them_go,
+                ),
+            )
+        } else {
+            let remedy = match pod::is_ready(pod) {
+                true => self.remedy(
+                    "Repair those pods. To see what is wrong",
+                    &kubectl::describe(&reference(**first)),
+                ),
+                false => self.remedy(
+                    "Repair those pods, or let broken pods be evicted",
+                    &let_them_go,
+                ),
+            };
+            (
+                format!("{name} is used up by pods that are not Ready: {names}"),
+                remedy,
+            )
         };
         let blocker = Blocker::lasting(
             BlockerReason::BudgetHeldByUnhealthyPods,
@@ -95,70 +121,79 @@ impl Explainer<'_> {
                 .with_remedy(remedy),
         )
     }
-}
 
-fn never_allows(pod: &Pod, budget: &Budget) -> Option<Blocker> {
-    let name = Some(&budget.object).filter(|_| budget.never_allows())?;
-    let (why, remedy) = match &budget.sync_error {
-        Some(error) => (
-            format!("its controller says: {error}"),
-            "Use a whole number in the budget's spec.minAvailable.".to_owned(),
-        ),
-        None if budget.expected == 0 => (
-            "it cannot count pods that have no scalable controller".to_owned(),
-            "Use a whole number in the budget's spec.minAvailable, or delete the pod yourself."
-                .to_owned(),
-        ),
-        None => (
-            format!(
+    fn never_allows(&self, pod: &Pod, budget: &Budget) -> Option<Blocker> {
+        let name = Some(&budget.object).filter(|_| budget.never_allows())?;
+        let why = match &budget.sync_error {
+            Some(error) => format!("its controller says: {error}"),
+            None if budget.expected == 0 => {
+                "it cannot count pods that have no scalable controller".to_owned()
+            }
+            None => format!(
                 "it needs {} healthy, and there are {} in all",
                 budget.desired, budget.expected
             ),
-            format!(
-                "Add a replica to {}, or loosen the budget's spec.minAvailable or spec.maxUnavailable.",
-                pod::workload(pod)
-                    .map_or_else(|| "the workload".to_owned(), |owner| owner.to_string())
-            ),
-        ),
-    };
-    let message = format!("{name} can never allow an eviction: {why}");
-    Some(
-        Blocker::lasting(BlockerReason::BudgetNeverAllows, reference(pod), message)
-            .with_remedy(remedy),
-    )
-}
+        };
+        let workload = pod::workload(pod).filter(remedies::is_scalable);
+        let healthy = usize::try_from(budget.healthy).unwrap_or(0);
+        let loosening = remedies::let_one_go(budget, workload.is_some(), healthy);
+        let remedy = match workload.and_then(|workload| self.add_replicas(&workload, budget)) {
+            Some(adding) => format!("{adding} Or let the pod go down: {loosening}"),
+            None => self.remedy("Loosen the budget, so that the pod may go down", &loosening),
+        };
+        let message = format!("{name} can never allow an eviction: {why}");
+        Some(
+            Blocker::lasting(BlockerReason::BudgetNeverAllows, reference(pod), message)
+                .with_remedy(remedy),
+        )
+    }
 
-fn unschedulable(pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {
-    let (peer, scheduling) = unready.iter().find_map(|peer| {
-        let scheduling =
-            pod::condition(peer, "PodScheduled").filter(|scheduled| scheduled.status == "False")?;
-        Some((*peer, scheduling))
-    })?;
-    let quote = scheduling
-        .message
-        .as_deref()
-        .or(scheduling.reason.as_deref())
-        .unwrap_or_default();
-    let message = format!(
-        "{} waits for pod {}, which cannot be scheduled: {quote}",
-        budget.object,
-        peer.name_any()
-    );
-    let blocker = Blocker::lasting(
+    /// None if more replicas would not help, or if an autoscaler that drain cannot see might take them away.
+    fn add_replicas(&self, workload: &ObjectRef, budget: &Budget) -> Option<String> {
+        if !budget.needs_fixed_number || budget.sync_error.is_some() {
+            return None;
+        }
+        let mut autoscalers = self.peers.autoscalers_in(&workload.namespace)?.iter();
+        let autoscaler = autoscalers.find(|autoscaler| autoscaler.workload == *workload);
+        let command = remedies::scale_up(workload, autoscaler, budget.desired.saturating_add(1));
+        Some(self.remedy(&format!("Add a replica to {workload}"), &command))
+    }
+
+    fn unschedulable(&self, pod: &Pod, budget: &Budget, unready: &[&Pod]) -> Option<Blocker> {
+        let (peer, scheduling) = unready.iter().find_map(|peer| {
+            let scheduling = pod::condition(peer, "PodScheduled")
+                .filter(|scheduled| scheduled.status == "False")?;
+            Some((*peer, scheduling))
+        })?;
+        let quote = scheduling
+            .message
+            .as_deref()
+            .or(scheduling.reason.as_deref())
+            .unwrap_or_default();
+        let message = format!(
+            "{} waits for pod {}, which cannot be scheduled: {quote}",
+            budget.object,
+            peer.name_any()
+        );
+        let blocker = Blocker::lasting(
         BlockerReason::ReplacementUnschedulable,
         reference(pod),
         message,
     )
     .with_causes([reference(peer)])
-    .with_remedy("Add a Node that fits the pod, or relax its requests, selectors or affinity.");
-    Some(
-        blocker.with_since(
-            scheduling
-                .last_transition_time
-                .as_ref()
-                .map(|since| time::to_proto(since.0)),
-        ),
-    )
+    .with_remedy(self.remedy(
+        "Add a Node that fits the pod, or relax its requests, selectors or affinity. To see those",
+        &kubectl::describe(&reference(peer)),
+    ));
+        Some(
+            blocker.with_since(
+                scheduling
+                    .last_transition_time
+                    .as_ref()
+                    .map(|since| time::to_proto(since.0)),
+            ),
+        )
+    }
 }
 
 fn spent(pod: &Pod, budget: &Budget) -> Blocker {

@@ -12,14 +12,16 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::DrainStage;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
-use offramp_disruption::{class::Basis, pod};
+use offramp_disruption::{class::Basis, pod, remedies};
 use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
-use offramp_kinds::{deletion_time, marks, node::NodeExt, reference, time};
+use offramp_kinds::{deletion_time, kubectl, marks, node::NodeExt, reference, time};
+use serde_json::json;
 
 pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
 
 use crate::decide::{Decision, Remark, Wait};
+use crate::surge_policy::SurgeSwitch;
 use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
@@ -57,6 +59,16 @@ impl Explainer<'_> {
         blockers
     }
 
+    /// `command` is for the Node's cluster, and whoever named a Cluster is looking at the management cluster.
+    fn remedy(&self, advice: &str, command: &str) -> String {
+        match self.policy.surge.switch {
+            SurgeSwitch::Deployment => format!("{advice}: {command}"),
+            SurgeSwitch::Machine(_) | SurgeSwitch::DeploymentElsewhere => {
+                format!("{advice}, in the workload cluster: {command}")
+            }
+        }
+    }
+
     /// How long the drain has been able to act.
     fn held_for(&self) -> Duration {
         time::elapsed(self.memory.start, self.now).saturating_sub(self.memory.stalled_time)
@@ -91,7 +103,9 @@ impl Explainer<'_> {
             Wait::Surge(wait) => self.surge_wait(pod, wait),
             Wait::Terminating => self.terminating(pod),
             Wait::Budget(budget) => self.with_reply(pod, self.budget(pod, budget)),
-            Wait::SeveralBudgets(budgets) => self.with_reply(pod, budgets::several(pod, budgets)),
+            Wait::SeveralBudgets(budgets) => {
+                self.with_reply(pod, self.several_budgets(pod, budgets))
+            }
             Wait::EarlierGroup { own, first } => {
                 let message =
                     format!("the pod has order {own}, and pods of order {first} have not all left");
@@ -100,16 +114,17 @@ impl Explainer<'_> {
             }
             Wait::Completion(class) => {
                 let message = format!("the {} says to let the pod finish", class.basis);
-                let (cause, change) = match &class.basis {
-                    Basis::Rule(name) => (
-                        Some(ObjectRef::named("MachineDrainRule", name)),
-                        format!("change MachineDrainRule {name}"),
-                    ),
-                    _ => (None, format!("remove its label {DRAIN_LABEL}")),
+                let cause = match &class.basis {
+                    Basis::Rule(name) => Some(ObjectRef::named("MachineDrainRule", name)),
+                    _ => None,
                 };
+                let remedy = self.remedy(
+                    "Wait, or end the pod",
+                    &kubectl::on_object("delete", &object, &[]),
+                );
                 Blocker::passing(BlockerReason::WaitingForCompletion, object, message)
                     .with_causes(cause)
-                    .with_remedy(format!("Wait, delete the pod, or {change}."))
+                    .with_remedy(remedy)
             }
             Wait::NoController => Blocker::lasting(
                 BlockerReason::PodWithoutController,
@@ -130,12 +145,24 @@ impl Explainer<'_> {
                     .map_or_else(|| "something".to_owned(), |owner| owner.to_string());
                 let message =
                     format!("{owner} has put a pod back on the cordoned Node {times} times");
-                Blocker::lasting(BlockerReason::PodKeepsReturning, object, message).with_remedy(format!(
-                    "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, or leave it on the Node \
-                     with the label {DRAIN_LABEL}=skip or a MachineDrainRule."
-                ))
+                Blocker::lasting(BlockerReason::PodKeepsReturning, object, message)
+                    .with_remedy(self.leave_returning_pod(pod))
             }
         }
+    }
+
+    /// A label on the pod itself would go with it at the next eviction, and its successor would have none.
+    fn leave_returning_pod(&self, pod: &Pod) -> String {
+        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable";
+        let Some(workload) = pod::workload(pod).filter(remedies::is_scalable) else {
+            return format!("{advice}, or have its owner give it the label {DRAIN_LABEL}=skip.");
+        };
+        let labelled =
+            json!({"spec": {"template": {"metadata": {"labels": {DRAIN_LABEL: "skip"}}}}});
+        self.remedy(
+            &format!("{advice}. Or have drains leave its pods, which restarts them"),
+            &kubectl::patch(&workload, &labelled),
+        )
     }
 
     fn terminating(&self, pod: &Pod) -> Blocker {
@@ -163,9 +190,12 @@ impl Explainer<'_> {
             let message = format!(
                 "its grace period is over, and the kubelet (Ready={ready}) has not confirmed its end"
             );
-            Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message).with_remedy(
-                    "Check the kubelet and the container runtime. Force the pod only once it is known to have stopped.",
-                )
+            let remedy = self.remedy(
+                "Check the kubelet and the container runtime. Only once the pod is known to have stopped",
+                &kubectl::on_object("delete", &reference(pod), &["--force"]),
+            );
+            Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message)
+                .with_remedy(remedy)
         } else {
             let message = format!("the pod is stopping, with {} of grace", time::brief(grace));
             Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)

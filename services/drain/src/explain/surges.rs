@@ -1,10 +1,10 @@
 //! What a surging pod waits for, and what surge adds to the blockers of the others.
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp::{Blocker, BlockerReason, ObjectRef, text};
+use offramp::{Blocker, BlockerReason, text};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
-use offramp_kinds::{reference, time};
+use offramp_kinds::{kubectl, reference, time};
 
 use super::{Explainer, add_to_message, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
@@ -13,7 +13,10 @@ use crate::surge_policy::SurgeSwitch;
 pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
     let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
-        .with_remedy("Drain the Node again, or delete the pod once its Deployment is available.");
+        .with_remedy(format!(
+            "Drain the Node again. Or, once its Deployment is available: {}",
+            kubectl::on_object("delete", &reference(pod), &[])
+        ));
     Blocker {
         owner: pod::workload(pod),
         ..blocker
@@ -102,34 +105,21 @@ impl Explainer<'_> {
         }
     }
 
-    /// The command is for the cluster that the reader is looking at. Its names have all passed Kubernetes' validation.
+    /// Where it can, the command is for the cluster that the reader is looking at.
     fn offer(&self, pod: &Pod) -> String {
-        let annotate = |object: &ObjectRef| {
-            let ObjectRef {
-                kind,
-                namespace,
-                name,
-            } = object;
-            format!(
-                "`kubectl annotate {} -n {namespace} {name} {}=when-blocked --overwrite`",
-                kind.to_lowercase(),
-                surge::MODE
-            )
-        };
+        let setting = format!("{}=when-blocked", surge::MODE);
         let deployment = pod::workload(pod).unwrap_or_default();
         match &self.policy.surge.switch {
             SurgeSwitch::Machine(machine) => {
-                format!("Start a replacement first: {}", annotate(machine))
-            }
-            SurgeSwitch::Deployment => {
-                format!("Start a replacement first: {}", annotate(&deployment))
-            }
-            SurgeSwitch::DeploymentElsewhere => {
                 format!(
-                    "Start a replacement first, in the workload cluster: {}",
-                    annotate(&deployment)
+                    "Start a replacement first: {}",
+                    kubectl::annotate(machine, &[&setting])
                 )
             }
+            _ => self.remedy(
+                "Start a replacement first",
+                &kubectl::annotate(&deployment, &[&setting]),
+            ),
         }
     }
 }

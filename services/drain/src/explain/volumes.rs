@@ -2,7 +2,7 @@
 
 use offramp::{Blocker, BlockerReason, ObjectRef};
 use offramp_disruption::pod;
-use offramp_kinds::{is_deleting, reference, time};
+use offramp_kinds::{is_deleting, kubectl, reference, time};
 
 use super::Explainer;
 use crate::decide::HeldVolume;
@@ -54,9 +54,11 @@ impl Explainer<'_> {
                 Blocker::passing(BlockerReason::MissingPermission, held.volume.clone(), format!("{message}; {denial}"))
                     .with_remedy("Grant that right, so that volumes of pods that stay are not waited for; or pass --skip-volume-wait.")
             }
-            _ => Blocker::passing(BlockerReason::VolumeAttached, held.volume.clone(), message).with_remedy(
-                "If this lasts, check the CSI driver. The Machine's spec.deletion.nodeVolumeDetachTimeoutSeconds sets a limit.",
-            ),
+            _ => {
+                let witness = attachment.map_or_else(|| reference(&*self.snapshot.node), reference);
+                let remedy = self.remedy("If this lasts, check the CSI driver", &kubectl::describe(&witness));
+                Blocker::passing(BlockerReason::VolumeAttached, held.volume.clone(), message).with_remedy(remedy)
+            }
         };
         let causes = attachment
             .map(reference)

@@ -7,6 +7,7 @@
 mod backoff;
 pub mod hooks;
 mod lookup;
+pub mod queue;
 pub mod removal;
 pub mod scale_down;
 mod status_fields;

@@ -1,10 +1,11 @@
 //! Acting: a task for each object that needs something, which performs what `offramp-decide` says.
 //!
-//! A task shares nothing with the others but the limits below, so a stalled cluster or a refused
+//! A task shares nothing with the others but its Cluster's queue and the limits below, so a stalled cluster or a refused
 //! patch holds up only itself.
 
 pub(crate) mod hooks;
 mod machine_patch;
+mod queues;
 pub(crate) mod records;
 pub(crate) mod removal;
 mod removal_io;
@@ -26,6 +27,7 @@ use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
+use self::queues::Queues;
 use self::tasks::Tasks;
 use crate::report::{Events, Metrics};
 use crate::watch::{Fleet, Providers};
@@ -57,6 +59,7 @@ pub(crate) struct Shard {
     /// When this process began to lead the shard.
     started: Timestamp,
     pub removals: Arc<Tasks>,
+    pub queues: Queues,
     hooks: Arc<Tasks>,
     scale_downs: Arc<Tasks>,
     teardowns: Arc<Tasks>,
@@ -78,6 +81,7 @@ impl Shard {
             fleet,
             started: Timestamp::now(),
             removals: Tasks::new(stop.clone()),
+            queues: Queues::default(),
             hooks: Tasks::new(stop.clone()),
             scale_downs: Tasks::new(stop.clone()),
             teardowns: Tasks::new(stop.clone()),

@@ -140,7 +140,12 @@ fn write_params() -> PostParams {
 
 /// Offers each unfinished record of the shard to `start`: their objects may be gone, so no watch would.
 /// It does so again every hour, for a task that gave up on a record that it could not write.
-pub(crate) async fn resume<K: Record>(shard: &Arc<Shard>, start: fn(&Arc<Shard>, K)) {
+/// `after_try` is called after each listing, also one that failed.
+pub(crate) async fn resume<K: Record>(
+    shard: &Arc<Shard>,
+    start: fn(&Arc<Shard>, K),
+    after_try: impl Fn(),
+) {
     let is_unfinished =
         |record: &K| record.completion_time().is_none() && shard.covers(record.cluster_namespace());
     let mut backoff = Backoff::default();
@@ -150,11 +155,13 @@ pub(crate) async fn resume<K: Record>(shard: &Arc<Shard>, start: fn(&Arc<Shard>,
                 for record in records {
                     start(shard, record);
                 }
+                after_try();
                 backoff.reset();
                 tokio::time::sleep(SWEEP_INTERVAL).await;
             }
             Err(error) => {
                 tracing::warn!(%error, kind = %K::kind(&()), "cannot list the unfinished records");
+                after_try();
                 back_off(&mut backoff).await;
             }
         }

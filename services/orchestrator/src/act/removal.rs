@@ -10,20 +10,21 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
-use offramp::trace;
-use offramp_decide::removal::{self, Action, Event, Removal, step};
+use offramp_decide::removal::{self, Action, Call, Event, Removal, step};
 use offramp_kinds::capi::Machine;
 use offramp_kinds::marks::{self, Annotations, Pin};
-use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, Step};
-use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting};
+use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec};
+use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, time};
+use offramp_runtime::LOGS_ONLY;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
-use tracing::Span;
+use tracing::{Instrument, Span};
 
+use super::queues::Member;
 use super::records::StoredRecord;
 use super::tasks::Trigger;
 use super::{Shard, removal_io as io};
-use crate::report::RemovalReport;
+use crate::report::{RemovalReport, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
 /// How often a removal reads its providers' objects while it is not waiting for them. Under the hook they can
@@ -57,17 +58,20 @@ pub(crate) fn resume(shard: &Arc<Shard>, record: MachineRemoval) {
     start(shard, record.spec, since, None);
 }
 
+/// `since` is when the Machine was deleted, or else when its record was made.
 fn start(
     shard: &Arc<Shard>,
     spec: MachineRemovalSpec,
     since: Option<Timestamp>,
     first_sight: Option<Machine>,
 ) {
+    let since = since.unwrap_or_default();
+    // The task may take a while to start, and its slot must not go to another meanwhile.
+    shard.queues.join(&spec, since);
     let task_shard = shard.clone();
-    shard.removals.ensure(
-        spec.machine_uid.clone(),
-        since.unwrap_or_default(),
-        move |trigger| {
+    shard
+        .removals
+        .ensure(spec.machine_uid.clone(), since, move |trigger| {
             let settings = task_shard.context.removal_settings;
             let removal = Removal::new(
                 spec.clone(),
@@ -75,19 +79,25 @@ fn start(
                 first_sight.as_ref(),
                 fastrand::f64(),
             );
-            run(task_shard.clone(), removal, trigger)
-        },
-    );
+            run(task_shard.clone(), removal, since, trigger)
+        });
 }
 
-async fn run(shard: Arc<Shard>, mut removal: Removal, trigger: Arc<Trigger>) {
+async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
     shard.fleet.synced().await;
-    let mut task = Task::new(shard, removal.spec(), trigger).await;
+    let mut task = Task::new(shard, removal.spec(), since, trigger).await;
     let mut events = vec![task.observe(removal.spec())];
     loop {
         for event in events {
             let actions;
             (removal, actions) = step(removal, event, Timestamp::now());
+            task.queue.stand(removal.standing());
+            task.report
+                .count_time(&task.shard.context.metrics, removal.status());
+            // A removal that waits a weekend for its window is not stuck, so that time does not age it.
+            let waited = removal.status().time_queued_or_held(Timestamp::now());
+            let removals = &task.shard.removals;
+            removals.set_since(&removal.spec().machine_uid, time::later(since, waited));
             for action in actions {
                 if action == Action::Stop {
                     return;
@@ -117,7 +127,7 @@ struct Task {
     call: BoxStream<'static, Event>,
     wake_in: Duration,
     report: RemovalReport,
-    step_span: Option<(Step, Span)>,
+    queue: Member,
 }
 
 enum Completed {
@@ -127,7 +137,20 @@ enum Completed {
 }
 
 impl Task {
-    async fn new(shard: Arc<Shard>, spec: &MachineRemovalSpec, trigger: Arc<Trigger>) -> Self {
+    async fn new(
+        shard: Arc<Shard>,
+        spec: &MachineRemovalSpec,
+        since: Timestamp,
+        trigger: Arc<Trigger>,
+    ) -> Self {
+        // A task that was resumed from its record learns only now when its Machine was deleted.
+        let machine = shard
+            .fleet
+            .machine(&spec.namespace, &spec.machine, &spec.machine_uid);
+        let deleted = machine
+            .and_then(|machine| deletion_time(&*machine))
+            .unwrap_or(since);
+        let queue = Member::join(shard.clone(), spec, deleted);
         let record = StoredRecord::new(&shard.context.client, &spec.machine_uid);
         Self {
             trigger,
@@ -142,8 +165,8 @@ impl Task {
             work: FuturesUnordered::new(),
             call: stream::pending().boxed(),
             wake_in: Duration::ZERO,
-            report: RemovalReport::default(),
-            step_span: None,
+            report: RemovalReport::new(deleted),
+            queue,
             shard,
         }
     }
@@ -151,7 +174,10 @@ impl Task {
     fn observe(&mut self, spec: &MachineRemovalSpec) -> Event {
         self.trigger.clear();
         self.changes.mark_unchanged();
-        let view = self.shard.fleet.view(spec, &self.providers);
+        let view = self
+            .shard
+            .fleet
+            .view(spec, &self.providers, self.queue.ask());
         self.machine = view.machine.clone();
         Event::Observed(view)
     }
@@ -198,12 +224,10 @@ impl Task {
             Action::WriteCondition(condition) => {
                 self.write(io::write_condition(shard, self.machine.clone(), condition))
             }
-            Action::Call(call) => {
-                self.call = io::call(shard, call, self.span(removal)).fuse().boxed()
-            }
+            Action::Call(call) => self.call(call, removal),
             Action::CancelCall => self.call = stream::pending().boxed(),
             Action::Report => {
-                let _in_step = self.span(removal).entered();
+                let _in_step = log_span(removal).entered();
                 let context = &shard.context;
                 self.report.update(
                     &context.events,
@@ -215,6 +239,15 @@ impl Task {
             Action::WakeIn(duration) => self.wake_in = duration,
             Action::Stop => {}
         }
+    }
+
+    fn call(&mut self, call: Call, removal: &Removal) {
+        let starting = io::start_call(self.shard.clone(), call).instrument(log_span(removal));
+        let starting = match trace::current_span(removal.spec(), removal.status()) {
+            Some(span) => span.around(starting).boxed(),
+            None => starting.boxed(),
+        };
+        self.call = starting.flatten_stream().fuse().boxed();
     }
 
     fn write(&self, write: impl Future<Output = Event> + Send + 'static) {
@@ -275,24 +308,12 @@ impl Task {
                 && deletion_time(&**machine).is_some_and(|deleted| deleted > self.shard.started)
         })
     }
+}
 
-    /// Each step's span descends from the record's trace context, which is what survives a restart.
-    fn span(&mut self, removal: &Removal) -> Span {
-        let (spec, status) = (removal.spec(), removal.status());
-        if spec.traceparent.is_empty() {
-            return Span::none();
-        }
-        if let Some((step, span)) = &self.step_span
-            && *step == status.step
-        {
-            return span.clone();
-        }
-        let span = tracing::info_span!(
-            parent: None, "step", otel.name = status.step.name(),
-            offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,
-        );
-        trace::adopt(&span, &spec.traceparent);
-        self.step_span = Some((status.step, span.clone()));
-        span
-    }
+fn log_span(removal: &Removal) -> Span {
+    let (spec, status) = (removal.spec(), removal.status());
+    tracing::info_span!(
+        target: LOGS_ONLY, parent: None, "step", step = status.stage(),
+        offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,
+    )
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use futures::{FutureExt, StreamExt};
 use offramp::client::DrainStream;
 use offramp::drain::v1::{DrainTarget, InstanceProof, InstanceState};
 use offramp::infra_teardown::v1::GetInstanceStateRequest;
@@ -15,9 +15,9 @@ use offramp_kinds::api::{ignore_stale, is_refusal};
 use offramp_kinds::capi::Machine;
 use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, RemovalStatus};
+use offramp_runtime::RecordedSpan;
 use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
-use tracing::{Instrument, Span};
 
 use super::Shard;
 use super::machine_patch::patch_in_turn;
@@ -41,11 +41,13 @@ pub(super) async fn open_record(
     is_likely_new: bool,
 ) -> Event {
     let new = |name: &str| {
-        let root = tracing::info_span!(
-            parent: None, "removal", otel.name = "remove Machine",
+        let traceparent = RecordedSpan::new_root();
+        // The root is exported only at the end. Until then, this span lets a search by tag find the trace.
+        let begin = tracing::info_span!(
+            parent: None, "removal", otel.name = "begin removal",
             offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine,
         );
-        let traceparent = trace::traceparent(&root).unwrap_or_default();
+        trace::adopt(&begin, &traceparent);
         let mut record = MachineRemoval::new(
             name,
             MachineRemovalSpec {
@@ -111,14 +113,7 @@ pub(super) async fn patch_machine(
 }
 
 /// The call's events. The last one ends it.
-pub(super) fn call(shard: Arc<Shard>, call: Call, span: Span) -> BoxStream<'static, Event> {
-    start_call(shard, call)
-        .instrument(span)
-        .flatten_stream()
-        .boxed()
-}
-
-async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'static, Event> {
+pub(super) async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'static, Event> {
     let context = &shard.context;
     let answer = match call {
         Call::Preview { request, deadline } => {
@@ -139,6 +134,9 @@ async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'static, Event> 
         }
         Call::EndSurges { request, deadline } => {
             Event::EndSurgesAnswered(context.drain.end_surges(*request, deadline).await)
+        }
+        Call::CheckMovedPods { request, deadline } => {
+            Event::MovedPodsChecked(context.drain.check_moved_pods(*request, deadline).await)
         }
         Call::DeleteNode { request, deadline } => {
             Event::DeleteNodeAnswered(context.node_deletion.delete_node(*request, deadline).await)

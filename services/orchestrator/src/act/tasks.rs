@@ -98,6 +98,12 @@ impl Tasks {
         });
     }
 
+    pub(super) fn set_since(&self, uid: &str, since: Timestamp) {
+        if let Some(running) = self.running.lock().get_mut(uid) {
+            running.since = since;
+        }
+    }
+
     pub(crate) fn oldest(&self) -> Option<Timestamp> {
         self.running
             .lock()

@@ -3,8 +3,10 @@
 use std::time::Duration;
 
 use offramp::client::Connection;
-use offramp_kinds::records::{Outcome, Reason, Step};
-use offramp_runtime::metrics::{Counters, Durations, Gauges, Labels, counters, durations, gauges};
+use offramp_kinds::records::{ForceMethod, Outcome, Reason, Step};
+use offramp_runtime::metrics::{
+    Counters, Durations, Gauges, Labels, Stopwatches, counters, durations, gauges, stopwatches,
+};
 
 pub(crate) struct Metrics {
     pub step_durations: Durations,
@@ -13,6 +15,9 @@ pub(crate) struct Metrics {
     pub surges: Counters,
     pub removals: Gauges,
     pub blocked: Gauges,
+    pub queued: Gauges,
+    pub state_time: Stopwatches,
+    pub blocked_time: Stopwatches,
     oldest_removal: Gauges,
     leader: Gauges,
     retries: Counters,
@@ -60,13 +65,31 @@ impl Metrics {
                 reason.name(),
             )));
         }
+        let forced_pods = counters("forced_pods", "Pods deleted past a budget or by fencing");
+        for method in ForceMethod::ALL {
+            drop(forced_pods.get_or_create(&vec![("method", method.to_string())]));
+        }
+        let queued = gauges(
+            "queued_removals",
+            "Removals that wait for a slot or a drain window",
+        );
+        queued.get_or_create(&Labels::new()).set(0);
         Self {
+            queued,
+            state_time: stopwatches(
+                "state_seconds",
+                "The time that removals have spent in each state",
+            ),
+            blocked_time: stopwatches(
+                "blocked_seconds",
+                "The time for which removals have had a blocker of each reason",
+            ),
             step_durations: durations(
                 "step_duration_seconds",
                 "How long each step of a removal took",
             ),
             step_outcomes,
-            forced_pods: counters("forced_pods", "Pods deleted past a budget or by fencing"),
+            forced_pods,
             surges: counters(
                 "surges",
                 "Pods that were to get their replacement first, by what came of it",
@@ -78,7 +101,7 @@ impl Metrics {
             ),
             oldest_removal: gauges(
                 "oldest_removal_seconds",
-                "The age of the oldest removal in progress, by watched namespace",
+                "The age of the oldest removal in progress, less its time in the queue or on hold, by watched namespace",
             ),
             retries: counters("retries", "Calls that were sent again"),
             retries_refused: counters("retry_budget_refusals", "Retries that the budget refused"),

@@ -1,12 +1,15 @@
-//! Reporting: showing what has been decided in Events and metrics. No decision depends on it.
+//! Reporting: showing what has been decided in Events, metrics and traces. No decision depends on it.
 
 mod events;
 mod metrics;
 mod removal;
 pub(crate) mod scale_down;
+mod settings;
 mod teardown;
+pub(crate) mod trace;
 
 pub(crate) use events::Events;
 pub(crate) use metrics::Metrics;
 pub(crate) use removal::RemovalReport;
+pub(crate) use settings::SettingsReport;
 pub(crate) use teardown::TeardownReport;

@@ -1,23 +1,23 @@
-//! A removal's Events, on its Machine, and its share of the metrics.
+//! A removal's Events, on its Machine, its share of the metrics, and the end of its trace.
 //!
 //! Each fact is reported once, by the process that first has it in the status. Only the Event for forced pods
 //! is repeated after a restart.
 
 use std::collections::BTreeSet;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use offramp::{BlockerReason, ObjectRef, text};
 use offramp_kinds::marks::Mode;
 use offramp_kinds::records::{
-    EventReason, ForceMethod, ForcedPod, MachineRemovalSpec, Outcome, Reason, RemovalStatus, Step,
-    StoredBlocker, SurgeOutcome, SurgedPod, condition,
+    EventReason, ForceMethod, ForcedPod, MachineRemovalSpec, Outcome, Reason, RemovalStatus, State,
+    Step, StoredBlocker, SurgeOutcome, SurgedPod, condition,
 };
 use offramp_kinds::{capi, time};
 
 use super::metrics::{Counted, step_labels};
-use super::{Events, Metrics};
+use super::{Events, Metrics, trace};
 
 /// A wait that may clear by itself is worth an Event only after this long.
 const NOTEWORTHY_WAIT: Duration = Duration::from_secs(300);
@@ -34,9 +34,44 @@ pub(crate) struct RemovalReport {
     blocker_events: usize,
     surge_events: usize,
     gauges: Vec<Counted>,
+    deleted: Timestamp,
+    last_step: Option<LastStep>,
+}
+
+/// What has held since the removal's last step.
+struct LastStep {
+    time: Instant,
+    state: State,
+    blocker_reasons: BTreeSet<String>,
 }
 
 impl RemovalReport {
+    pub(crate) fn new(deleted: Timestamp) -> Self {
+        Self {
+            deleted,
+            ..Self::default()
+        }
+    }
+
+    /// Call this after every step, whether or not it is saved.
+    pub(crate) fn count_time(&mut self, metrics: &Metrics, status: &RemovalStatus) {
+        let this_step = LastStep {
+            time: Instant::now(),
+            state: status.state.unwrap_or_default(),
+            blocker_reasons: status.blockers.iter().map(|it| it.reason.clone()).collect(),
+        };
+        let Some(last) = self.last_step.replace(this_step) else {
+            return;
+        };
+        let seconds = last.time.elapsed().as_secs_f64();
+        let state = vec![("state", last.state.to_string())];
+        metrics.state_time.get_or_create(&state).inc_by(seconds);
+        for reason in last.blocker_reasons {
+            let reason = vec![("reason", reason)];
+            metrics.blocked_time.get_or_create(&reason).inc_by(seconds);
+        }
+    }
+
     /// What a record holds when it is first opened was reported by the process that wrote it. What it holds
     /// later may be this process's own write, whose reply was lost.
     pub(crate) fn opened(&mut self, status: Option<&RemovalStatus>) {
@@ -67,6 +102,9 @@ impl RemovalReport {
             self.report_forced_pods(events, &machine, status);
             self.report_surges(events, &machine, status);
             self.report_blockers(events, &machine, status);
+        }
+        if status.is_finished() && !self.before.is_finished() {
+            trace::export(spec, status, self.deleted);
         }
         self.before.clone_from(status);
     }
@@ -243,6 +281,9 @@ impl RemovalReport {
             &metrics.removals,
             vec![("step", status.step.to_string())],
         )];
+        if status.state == Some(State::Queued) {
+            gauges.push(Counted::new(&metrics.queued, Vec::new()));
+        }
         let reasons: BTreeSet<_> = status
             .blockers
             .iter()
@@ -285,7 +326,9 @@ fn topic(blocker: &StoredBlocker) -> (String, String) {
 }
 
 fn is_noteworthy(blocker: &StoredBlocker) -> bool {
-    if BlockerReason::from_label(&blocker.reason) == BlockerReason::Paused {
+    // These waits were asked for.
+    let reason = BlockerReason::from_label(&blocker.reason);
+    if reason == BlockerReason::Paused || reason.is_of_the_pace() {
         return false;
     }
     let has_lasted = blocker

@@ -14,6 +14,7 @@ use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::{Client, ResourceExt};
 use offramp::ClusterRef;
+use offramp_decide::queue::Turn;
 use offramp_decide::removal::View;
 use offramp_kinds::capi::{self, Cluster, Machine};
 use offramp_kinds::records::MachineRemovalSpec;
@@ -26,10 +27,13 @@ use super::streams::{self, Changes};
 
 /// A removal copies these to its record within moments, so they need not be kept long.
 const LAST_FACTS_LIFE: Duration = Duration::from_secs(3600);
-const USED_CONDITIONS: [&str; 5] = [
+const USED_CONDITIONS: [&str; 8] = [
     "Deleting",
     "Paused",
     "InfrastructureReady",
+    "NodeReady",
+    "OwnerRemediated",
+    "ExternallyRemediated",
     "RemoteConnectionProbe",
     marks::CONDITION,
 ];
@@ -117,7 +121,12 @@ impl Fleet {
         )
     }
 
-    fn machine(&self, namespace: &str, name: &str, uid: &str) -> Option<Arc<Decoded<Machine>>> {
+    pub(crate) fn machine(
+        &self,
+        namespace: &str,
+        name: &str,
+        uid: &str,
+    ) -> Option<Arc<Decoded<Machine>>> {
         let machine = self.machines.get(&ObjectRef::new(name).within(namespace))?;
         (machine.metadata.uid.as_deref() == Some(uid)).then_some(machine)
     }
@@ -128,7 +137,12 @@ impl Fleet {
         machines
     }
 
-    pub(crate) fn view(&self, spec: &MachineRemovalSpec, providers: &ProviderObjects) -> View {
+    pub(crate) fn view(
+        &self,
+        spec: &MachineRemovalSpec,
+        providers: &ProviderObjects,
+        turn: Turn,
+    ) -> View {
         let cluster_ref = spec.cluster_ref();
         let cluster = self.cluster(&cluster_ref);
         // The Machine is read first: its last facts are stored before the cache drops it.
@@ -148,6 +162,7 @@ impl Fleet {
             infrastructure: providers.infrastructure.clone(),
             cluster,
             machine,
+            turn,
         }
     }
 
@@ -168,6 +183,15 @@ impl Fleet {
             .or_default()
             .push(Listener { machine_uid, wake });
         changes
+    }
+
+    /// Fires the changes of that Machine, although it has not changed.
+    pub(crate) fn wake_machine(&self, cluster: &ClusterRef, uid: &str) {
+        let listeners = self.listeners.lock();
+        let of_cluster = listeners.get(cluster).into_iter().flatten();
+        for listener in of_cluster.filter(|it| it.machine_uid.as_deref() == Some(uid)) {
+            listener.wake.send_replace(());
+        }
     }
 
     /// The watch may drop a Machine before its task has read it, so this runs before the cache takes the event.
@@ -227,9 +251,9 @@ fn belongs_to(machine: &Machine, cluster: &ClusterRef) -> bool {
 
 fn trim_machine(machine: &mut Machine) {
     let deleting = is_deleting(machine);
-    machine
-        .labels_mut()
-        .retain(|key, _| key == capi::CONTROL_PLANE_LABEL);
+    machine.labels_mut().retain(|key, _| {
+        key == capi::CONTROL_PLANE_LABEL || (deleting && key == capi::DEPLOYMENT_NAME_LABEL)
+    });
     let conditions = &mut machine.status.conditions;
     conditions.retain(|condition| deleting && USED_CONDITIONS.contains(&condition.type_.as_str()));
     conditions.shrink_to_fit();

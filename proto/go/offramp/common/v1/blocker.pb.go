@@ -95,6 +95,14 @@ const (
 	BlockerReason_BLOCKER_REASON_WAITING_FOR_REPLACEMENT BlockerReason = 35
 	// A surge has to end, but the pod can neither be evicted nor go back to its ReplicaSet.
 	BlockerReason_BLOCKER_REASON_POD_STILL_ISOLATED BlockerReason = 36
+	// The Cluster limits how many Nodes drain at once, and the Machine waits its turn.
+	BlockerReason_BLOCKER_REASON_QUEUED BlockerReason = 37
+	// The Cluster's drain window is closed.
+	BlockerReason_BLOCKER_REASON_WINDOW_CLOSED BlockerReason = 38
+	// Somebody has put a hold on the Machine.
+	BlockerReason_BLOCKER_REASON_HELD BlockerReason = 39
+	// A drain has ended, and a workload that it moved is still short of Ready pods.
+	BlockerReason_BLOCKER_REASON_MOVED_PODS_NOT_READY BlockerReason = 40
 )
 
 // Enum value maps for BlockerReason.
@@ -137,6 +145,10 @@ var (
 		34: "BLOCKER_REASON_EARLIER_PODS_FIRST",
 		35: "BLOCKER_REASON_WAITING_FOR_REPLACEMENT",
 		36: "BLOCKER_REASON_POD_STILL_ISOLATED",
+		37: "BLOCKER_REASON_QUEUED",
+		38: "BLOCKER_REASON_WINDOW_CLOSED",
+		39: "BLOCKER_REASON_HELD",
+		40: "BLOCKER_REASON_MOVED_PODS_NOT_READY",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -176,6 +188,10 @@ var (
 		"BLOCKER_REASON_EARLIER_PODS_FIRST":            34,
 		"BLOCKER_REASON_WAITING_FOR_REPLACEMENT":       35,
 		"BLOCKER_REASON_POD_STILL_ISOLATED":            36,
+		"BLOCKER_REASON_QUEUED":                        37,
+		"BLOCKER_REASON_WINDOW_CLOSED":                 38,
+		"BLOCKER_REASON_HELD":                          39,
+		"BLOCKER_REASON_MOVED_PODS_NOT_READY":          40,
 	}
 )
 
@@ -326,7 +342,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\x82\v\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\x81\f\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -365,7 +381,11 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x1eBLOCKER_REASON_REQUEST_PENDING\x10!\x12%\n" +
 	"!BLOCKER_REASON_EARLIER_PODS_FIRST\x10\"\x12*\n" +
 	"&BLOCKER_REASON_WAITING_FOR_REPLACEMENT\x10#\x12%\n" +
-	"!BLOCKER_REASON_POD_STILL_ISOLATED\x10$B\xb7\x01\n" +
+	"!BLOCKER_REASON_POD_STILL_ISOLATED\x10$\x12\x19\n" +
+	"\x15BLOCKER_REASON_QUEUED\x10%\x12 \n" +
+	"\x1cBLOCKER_REASON_WINDOW_CLOSED\x10&\x12\x17\n" +
+	"\x13BLOCKER_REASON_HELD\x10'\x12'\n" +
+	"#BLOCKER_REASON_MOVED_PODS_NOT_READY\x10(B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

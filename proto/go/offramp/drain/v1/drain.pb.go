@@ -473,6 +473,184 @@ func (PodAction) EnumDescriptor() ([]byte, []int) {
 	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
+type CheckMovedPodsRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset means the cluster that the service itself is configured for.
+	Cluster *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// At most 250.
+	Pods []*MovedPod `protobuf:"bytes,2,rep,name=pods,proto3" json:"pods,omitempty"`
+	// When the drain began. An older pod that is not Ready is not its doing, and is not waited for.
+	DrainStartTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=drain_start_time,json=drainStartTime,proto3" json:"drain_start_time,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
+}
+
+func (x *CheckMovedPodsRequest) Reset() {
+	*x = CheckMovedPodsRequest{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckMovedPodsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckMovedPodsRequest) ProtoMessage() {}
+
+func (x *CheckMovedPodsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckMovedPodsRequest.ProtoReflect.Descriptor instead.
+func (*CheckMovedPodsRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *CheckMovedPodsRequest) GetCluster() *v1.ClusterRef {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+func (x *CheckMovedPodsRequest) GetPods() []*MovedPod {
+	if x != nil {
+		return x.Pods
+	}
+	return nil
+}
+
+func (x *CheckMovedPodsRequest) GetDrainStartTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DrainStartTime
+	}
+	return nil
+}
+
+// As in the PlannedPod of the drain's preview.
+type MovedPod struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Pod           *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	Owner         *v1.ObjectRef          `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MovedPod) Reset() {
+	*x = MovedPod{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MovedPod) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MovedPod) ProtoMessage() {}
+
+func (x *MovedPod) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MovedPod.ProtoReflect.Descriptor instead.
+func (*MovedPod) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *MovedPod) GetPod() *v1.ObjectRef {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *MovedPod) GetOwner() *v1.ObjectRef {
+	if x != nil {
+		return x.Owner
+	}
+	return nil
+}
+
+type CheckMovedPodsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The pods of the request that still lack a Ready successor. The next call need ask only about these.
+	Waiting []*MovedPod `protobuf:"bytes,1,rep,name=waiting,proto3" json:"waiting,omitempty"`
+	// One for each of their workloads. At most 100.
+	Blockers      []*v1.Blocker `protobuf:"bytes,2,rep,name=blockers,proto3" json:"blockers,omitempty"`
+	BlockerCount  uint32        `protobuf:"varint,3,opt,name=blocker_count,json=blockerCount,proto3" json:"blocker_count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CheckMovedPodsResponse) Reset() {
+	*x = CheckMovedPodsResponse{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CheckMovedPodsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CheckMovedPodsResponse) ProtoMessage() {}
+
+func (x *CheckMovedPodsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CheckMovedPodsResponse.ProtoReflect.Descriptor instead.
+func (*CheckMovedPodsResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *CheckMovedPodsResponse) GetWaiting() []*MovedPod {
+	if x != nil {
+		return x.Waiting
+	}
+	return nil
+}
+
+func (x *CheckMovedPodsResponse) GetBlockers() []*v1.Blocker {
+	if x != nil {
+		return x.Blockers
+	}
+	return nil
+}
+
+func (x *CheckMovedPodsResponse) GetBlockerCount() uint32 {
+	if x != nil {
+		return x.BlockerCount
+	}
+	return 0
+}
+
 type EndSurgesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its `machine` is not read.
@@ -483,7 +661,7 @@ type EndSurgesRequest struct {
 
 func (x *EndSurgesRequest) Reset() {
 	*x = EndSurgesRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -495,7 +673,7 @@ func (x *EndSurgesRequest) String() string {
 func (*EndSurgesRequest) ProtoMessage() {}
 
 func (x *EndSurgesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -508,7 +686,7 @@ func (x *EndSurgesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSurgesRequest.ProtoReflect.Descriptor instead.
 func (*EndSurgesRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *EndSurgesRequest) GetTarget() *DrainTarget {
@@ -530,7 +708,7 @@ type EndSurgesResponse struct {
 
 func (x *EndSurgesResponse) Reset() {
 	*x = EndSurgesResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -542,7 +720,7 @@ func (x *EndSurgesResponse) String() string {
 func (*EndSurgesResponse) ProtoMessage() {}
 
 func (x *EndSurgesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -555,7 +733,7 @@ func (x *EndSurgesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSurgesResponse.ProtoReflect.Descriptor instead.
 func (*EndSurgesResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *EndSurgesResponse) GetSurges() []*SurgedPod {
@@ -588,7 +766,7 @@ type StreamDrainRequest struct {
 
 func (x *StreamDrainRequest) Reset() {
 	*x = StreamDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -600,7 +778,7 @@ func (x *StreamDrainRequest) String() string {
 func (*StreamDrainRequest) ProtoMessage() {}
 
 func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -613,7 +791,7 @@ func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainRequest.ProtoReflect.Descriptor instead.
 func (*StreamDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *StreamDrainRequest) GetDrain() *DrainRequest {
@@ -633,7 +811,7 @@ type StreamDrainResponse struct {
 
 func (x *StreamDrainResponse) Reset() {
 	*x = StreamDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +823,7 @@ func (x *StreamDrainResponse) String() string {
 func (*StreamDrainResponse) ProtoMessage() {}
 
 func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +836,7 @@ func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainResponse.ProtoReflect.Descriptor instead.
 func (*StreamDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *StreamDrainResponse) GetProgress() *DrainResponse {
@@ -684,7 +862,7 @@ type DrainTarget struct {
 
 func (x *DrainTarget) Reset() {
 	*x = DrainTarget{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -696,7 +874,7 @@ func (x *DrainTarget) String() string {
 func (*DrainTarget) ProtoMessage() {}
 
 func (x *DrainTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -709,7 +887,7 @@ func (x *DrainTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainTarget.ProtoReflect.Descriptor instead.
 func (*DrainTarget) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *DrainTarget) GetCluster() *v1.ClusterRef {
@@ -774,7 +952,7 @@ type DrainOptions struct {
 
 func (x *DrainOptions) Reset() {
 	*x = DrainOptions{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -786,7 +964,7 @@ func (x *DrainOptions) String() string {
 func (*DrainOptions) ProtoMessage() {}
 
 func (x *DrainOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -799,7 +977,7 @@ func (x *DrainOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainOptions.ProtoReflect.Descriptor instead.
 func (*DrainOptions) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *DrainOptions) GetAllowPodsWithoutController() bool {
@@ -894,7 +1072,7 @@ type DrainSettings struct {
 
 func (x *DrainSettings) Reset() {
 	*x = DrainSettings{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1084,7 @@ func (x *DrainSettings) String() string {
 func (*DrainSettings) ProtoMessage() {}
 
 func (x *DrainSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1097,7 @@ func (x *DrainSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainSettings.ProtoReflect.Descriptor instead.
 func (*DrainSettings) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *DrainSettings) GetDrainTimeout() *durationpb.Duration {
@@ -964,7 +1142,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -976,7 +1154,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -989,7 +1167,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Checkpoint) GetStartTime() *timestamppb.Timestamp {
@@ -1054,7 +1232,7 @@ type InstanceProof struct {
 
 func (x *InstanceProof) Reset() {
 	*x = InstanceProof{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1066,7 +1244,7 @@ func (x *InstanceProof) String() string {
 func (*InstanceProof) ProtoMessage() {}
 
 func (x *InstanceProof) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1079,7 +1257,7 @@ func (x *InstanceProof) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceProof.ProtoReflect.Descriptor instead.
 func (*InstanceProof) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *InstanceProof) GetProviderId() string {
@@ -1133,7 +1311,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1145,7 +1323,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1158,7 +1336,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DrainRequest) GetTarget() *DrainTarget {
@@ -1243,7 +1421,7 @@ type StageStart struct {
 
 func (x *StageStart) Reset() {
 	*x = StageStart{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1255,7 +1433,7 @@ func (x *StageStart) String() string {
 func (*StageStart) ProtoMessage() {}
 
 func (x *StageStart) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1268,7 +1446,7 @@ func (x *StageStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageStart.ProtoReflect.Descriptor instead.
 func (*StageStart) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *StageStart) GetStage() DrainStage {
@@ -1330,7 +1508,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1342,7 +1520,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1355,7 +1533,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *DrainResponse) GetStage() DrainStage {
@@ -1498,7 +1676,7 @@ type SurgedPod struct {
 
 func (x *SurgedPod) Reset() {
 	*x = SurgedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1510,7 +1688,7 @@ func (x *SurgedPod) String() string {
 func (*SurgedPod) ProtoMessage() {}
 
 func (x *SurgedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1523,7 +1701,7 @@ func (x *SurgedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SurgedPod.ProtoReflect.Descriptor instead.
 func (*SurgedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *SurgedPod) GetPod() *v1.ObjectRef {
@@ -1566,7 +1744,7 @@ type RemovedPod struct {
 
 func (x *RemovedPod) Reset() {
 	*x = RemovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1578,7 +1756,7 @@ func (x *RemovedPod) String() string {
 func (*RemovedPod) ProtoMessage() {}
 
 func (x *RemovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1591,7 +1769,7 @@ func (x *RemovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovedPod.ProtoReflect.Descriptor instead.
 func (*RemovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *RemovedPod) GetPod() *v1.ObjectRef {
@@ -1633,7 +1811,7 @@ type PreviewDrainRequest struct {
 
 func (x *PreviewDrainRequest) Reset() {
 	*x = PreviewDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +1823,7 @@ func (x *PreviewDrainRequest) String() string {
 func (*PreviewDrainRequest) ProtoMessage() {}
 
 func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +1836,7 @@ func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{14}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *PreviewDrainRequest) GetTarget() *DrainTarget {
@@ -1719,7 +1897,7 @@ type PreviewDrainsRequest struct {
 
 func (x *PreviewDrainsRequest) Reset() {
 	*x = PreviewDrainsRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1731,7 +1909,7 @@ func (x *PreviewDrainsRequest) String() string {
 func (*PreviewDrainsRequest) ProtoMessage() {}
 
 func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1744,7 +1922,7 @@ func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PreviewDrainsRequest) GetCluster() *v1.ClusterRef {
@@ -1794,7 +1972,7 @@ type PreviewDrainsResponse struct {
 
 func (x *PreviewDrainsResponse) Reset() {
 	*x = PreviewDrainsResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1806,7 +1984,7 @@ func (x *PreviewDrainsResponse) String() string {
 func (*PreviewDrainsResponse) ProtoMessage() {}
 
 func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1819,7 +1997,7 @@ func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PreviewDrainsResponse) GetPreviews() []*PreviewDrainResponse {
@@ -1859,7 +2037,7 @@ type PreviewDrainResponse struct {
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +2049,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +2062,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -1974,14 +2152,18 @@ type PlannedPod struct {
 	// For people: why the plan is CANNOT.
 	WhyNoSurge string `protobuf:"bytes,9,opt,name=why_no_surge,json=whyNoSurge,proto3" json:"why_no_surge,omitempty"`
 	// For people: why its replacement would, or might, find no Node. Empty if it finds one.
-	WhyNoRoom     string `protobuf:"bytes,10,opt,name=why_no_room,json=whyNoRoom,proto3" json:"why_no_room,omitempty"`
+	WhyNoRoom string `protobuf:"bytes,10,opt,name=why_no_room,json=whyNoRoom,proto3" json:"why_no_room,omitempty"`
+	// The budgets that its eviction would draw on, which a hard deadline may override.
+	Budgets []*v1.ObjectRef `protobuf:"bytes,11,rep,name=budgets,proto3" json:"budgets,omitempty"`
+	// They refuse an eviction now.
+	HeldByBudget  bool `protobuf:"varint,12,opt,name=held_by_budget,json=heldByBudget,proto3" json:"held_by_budget,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1993,7 +2175,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2006,7 +2188,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -2079,11 +2261,36 @@ func (x *PlannedPod) GetWhyNoRoom() string {
 	return ""
 }
 
+func (x *PlannedPod) GetBudgets() []*v1.ObjectRef {
+	if x != nil {
+		return x.Budgets
+	}
+	return nil
+}
+
+func (x *PlannedPod) GetHeldByBudget() bool {
+	if x != nil {
+		return x.HeldByBudget
+	}
+	return false
+}
+
 var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"I\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xc6\x01\n" +
+	"\x15CheckMovedPodsRequest\x127\n" +
+	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12.\n" +
+	"\x04pods\x18\x02 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\x04pods\x12D\n" +
+	"\x10drain_start_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x0edrainStartTime\"n\n" +
+	"\bMovedPod\x12.\n" +
+	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
+	"\x05owner\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\"\xab\x01\n" +
+	"\x16CheckMovedPodsResponse\x124\n" +
+	"\awaiting\x18\x01 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\awaiting\x126\n" +
+	"\bblockers\x18\x02 \x03(\v2\x1a.offramp.common.v1.BlockerR\bblockers\x12#\n" +
+	"\rblocker_count\x18\x03 \x01(\rR\fblockerCount\"I\n" +
 	"\x10EndSurgesRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\"\xa5\x01\n" +
 	"\x11EndSurgesResponse\x123\n" +
@@ -2223,7 +2430,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\x121\n" +
 	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12\x14\n" +
 	"\x05notes\x18\n" +
-	" \x03(\tR\x05notes\"\x89\x03\n" +
+	" \x03(\tR\x05notes\"\xe7\x03\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -2237,7 +2444,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\fwhy_no_surge\x18\t \x01(\tR\n" +
 	"whyNoSurge\x12\x1e\n" +
 	"\vwhy_no_room\x18\n" +
-	" \x01(\tR\twhyNoRoom*q\n" +
+	" \x01(\tR\twhyNoRoom\x126\n" +
+	"\abudgets\x18\v \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\x12$\n" +
+	"\x0eheld_by_budget\x18\f \x01(\bR\fheldByBudget*q\n" +
 	"\tSurgeMode\x12\x1a\n" +
 	"\x16SURGE_MODE_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10SURGE_MODE_NEVER\x10\x01\x12\x1b\n" +
@@ -2284,13 +2493,14 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x16POD_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
-	"\x0fPOD_ACTION_SKIP\x10\x032\xcd\x03\n" +
+	"\x0fPOD_ACTION_SKIP\x10\x032\xb2\x04\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12`\n" +
 	"\rPreviewDrains\x12&.offramp.drain.v1.PreviewDrainsRequest\x1a'.offramp.drain.v1.PreviewDrainsResponse\x12H\n" +
 	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponse\x12\\\n" +
 	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01\x12T\n" +
-	"\tEndSurges\x12\".offramp.drain.v1.EndSurgesRequest\x1a#.offramp.drain.v1.EndSurgesResponseB\xae\x01\n" +
+	"\tEndSurges\x12\".offramp.drain.v1.EndSurgesRequest\x1a#.offramp.drain.v1.EndSurgesResponse\x12c\n" +
+	"\x0eCheckMovedPods\x12'.offramp.drain.v1.CheckMovedPodsRequest\x1a(.offramp.drain.v1.CheckMovedPodsResponseB\xae\x01\n" +
 	"\x14com.offramp.drain.v1B\n" +
 	"DrainProtoP\x01Z(offramp.dev/api/offramp/drain/v1;drainv1\xa2\x02\x03ODX\xaa\x02\x10Offramp.Drain.V1\xca\x02\x10Offramp\\Drain\\V1\xe2\x02\x1cOfframp\\Drain\\V1\\GPBMetadata\xea\x02\x12Offramp::Drain::V1b\x06proto3"
 
@@ -2307,118 +2517,131 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
-	(SurgeMode)(0),                // 0: offramp.drain.v1.SurgeMode
-	(InstanceState)(0),            // 1: offramp.drain.v1.InstanceState
-	(DrainStage)(0),               // 2: offramp.drain.v1.DrainStage
-	(DrainHealth)(0),              // 3: offramp.drain.v1.DrainHealth
-	(SurgeState)(0),               // 4: offramp.drain.v1.SurgeState
-	(RemovalMethod)(0),            // 5: offramp.drain.v1.RemovalMethod
-	(SurgePlan)(0),                // 6: offramp.drain.v1.SurgePlan
-	(PodAction)(0),                // 7: offramp.drain.v1.PodAction
-	(*EndSurgesRequest)(nil),      // 8: offramp.drain.v1.EndSurgesRequest
-	(*EndSurgesResponse)(nil),     // 9: offramp.drain.v1.EndSurgesResponse
-	(*StreamDrainRequest)(nil),    // 10: offramp.drain.v1.StreamDrainRequest
-	(*StreamDrainResponse)(nil),   // 11: offramp.drain.v1.StreamDrainResponse
-	(*DrainTarget)(nil),           // 12: offramp.drain.v1.DrainTarget
-	(*DrainOptions)(nil),          // 13: offramp.drain.v1.DrainOptions
-	(*DrainSettings)(nil),         // 14: offramp.drain.v1.DrainSettings
-	(*Checkpoint)(nil),            // 15: offramp.drain.v1.Checkpoint
-	(*InstanceProof)(nil),         // 16: offramp.drain.v1.InstanceProof
-	(*DrainRequest)(nil),          // 17: offramp.drain.v1.DrainRequest
-	(*StageStart)(nil),            // 18: offramp.drain.v1.StageStart
-	(*DrainResponse)(nil),         // 19: offramp.drain.v1.DrainResponse
-	(*SurgedPod)(nil),             // 20: offramp.drain.v1.SurgedPod
-	(*RemovedPod)(nil),            // 21: offramp.drain.v1.RemovedPod
-	(*PreviewDrainRequest)(nil),   // 22: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainsRequest)(nil),  // 23: offramp.drain.v1.PreviewDrainsRequest
-	(*PreviewDrainsResponse)(nil), // 24: offramp.drain.v1.PreviewDrainsResponse
-	(*PreviewDrainResponse)(nil),  // 25: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),            // 26: offramp.drain.v1.PlannedPod
-	nil,                           // 27: offramp.drain.v1.Checkpoint.ReturnsEntry
-	(*v1.Blocker)(nil),            // 28: offramp.common.v1.Blocker
-	(*v1.ClusterRef)(nil),         // 29: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),         // 30: offramp.common.v1.MachineRef
-	(*durationpb.Duration)(nil),   // 31: google.protobuf.Duration
-	(*timestamppb.Timestamp)(nil), // 32: google.protobuf.Timestamp
-	(*v1.ObjectRef)(nil),          // 33: offramp.common.v1.ObjectRef
+	(SurgeMode)(0),                 // 0: offramp.drain.v1.SurgeMode
+	(InstanceState)(0),             // 1: offramp.drain.v1.InstanceState
+	(DrainStage)(0),                // 2: offramp.drain.v1.DrainStage
+	(DrainHealth)(0),               // 3: offramp.drain.v1.DrainHealth
+	(SurgeState)(0),                // 4: offramp.drain.v1.SurgeState
+	(RemovalMethod)(0),             // 5: offramp.drain.v1.RemovalMethod
+	(SurgePlan)(0),                 // 6: offramp.drain.v1.SurgePlan
+	(PodAction)(0),                 // 7: offramp.drain.v1.PodAction
+	(*CheckMovedPodsRequest)(nil),  // 8: offramp.drain.v1.CheckMovedPodsRequest
+	(*MovedPod)(nil),               // 9: offramp.drain.v1.MovedPod
+	(*CheckMovedPodsResponse)(nil), // 10: offramp.drain.v1.CheckMovedPodsResponse
+	(*EndSurgesRequest)(nil),       // 11: offramp.drain.v1.EndSurgesRequest
+	(*EndSurgesResponse)(nil),      // 12: offramp.drain.v1.EndSurgesResponse
+	(*StreamDrainRequest)(nil),     // 13: offramp.drain.v1.StreamDrainRequest
+	(*StreamDrainResponse)(nil),    // 14: offramp.drain.v1.StreamDrainResponse
+	(*DrainTarget)(nil),            // 15: offramp.drain.v1.DrainTarget
+	(*DrainOptions)(nil),           // 16: offramp.drain.v1.DrainOptions
+	(*DrainSettings)(nil),          // 17: offramp.drain.v1.DrainSettings
+	(*Checkpoint)(nil),             // 18: offramp.drain.v1.Checkpoint
+	(*InstanceProof)(nil),          // 19: offramp.drain.v1.InstanceProof
+	(*DrainRequest)(nil),           // 20: offramp.drain.v1.DrainRequest
+	(*StageStart)(nil),             // 21: offramp.drain.v1.StageStart
+	(*DrainResponse)(nil),          // 22: offramp.drain.v1.DrainResponse
+	(*SurgedPod)(nil),              // 23: offramp.drain.v1.SurgedPod
+	(*RemovedPod)(nil),             // 24: offramp.drain.v1.RemovedPod
+	(*PreviewDrainRequest)(nil),    // 25: offramp.drain.v1.PreviewDrainRequest
+	(*PreviewDrainsRequest)(nil),   // 26: offramp.drain.v1.PreviewDrainsRequest
+	(*PreviewDrainsResponse)(nil),  // 27: offramp.drain.v1.PreviewDrainsResponse
+	(*PreviewDrainResponse)(nil),   // 28: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),             // 29: offramp.drain.v1.PlannedPod
+	nil,                            // 30: offramp.drain.v1.Checkpoint.ReturnsEntry
+	(*v1.ClusterRef)(nil),          // 31: offramp.common.v1.ClusterRef
+	(*timestamppb.Timestamp)(nil),  // 32: google.protobuf.Timestamp
+	(*v1.ObjectRef)(nil),           // 33: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),             // 34: offramp.common.v1.Blocker
+	(*v1.MachineRef)(nil),          // 35: offramp.common.v1.MachineRef
+	(*durationpb.Duration)(nil),    // 36: google.protobuf.Duration
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	12, // 0: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	20, // 1: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	28, // 2: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
-	17, // 3: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
-	19, // 4: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	29, // 5: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	30, // 6: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	31, // 7: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
-	0,  // 8: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	31, // 9: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	31, // 10: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	31, // 11: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	31, // 12: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	32, // 13: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	32, // 14: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	27, // 15: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	32, // 16: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	31, // 17: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	31, // 18: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	31, // 19: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	1,  // 20: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	32, // 21: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	12, // 22: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	13, // 23: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	15, // 24: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	16, // 25: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	21, // 26: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	14, // 27: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	32, // 28: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	2,  // 29: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	32, // 30: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	2,  // 31: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	15, // 32: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	28, // 33: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	21, // 34: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	33, // 35: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	33, // 36: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	21, // 37: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	3,  // 38: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	18, // 39: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	20, // 40: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	33, // 41: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	33, // 42: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 43: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	33, // 44: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 45: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	33, // 46: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	12, // 47: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	13, // 48: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	29, // 49: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	13, // 50: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	25, // 51: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	26, // 52: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	28, // 53: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 54: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	33, // 55: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	33, // 56: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 57: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 58: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	22, // 59: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	23, // 60: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	17, // 61: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	10, // 62: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	8,  // 63: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	25, // 64: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	24, // 65: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	19, // 66: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	11, // 67: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	9,  // 68: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	64, // [64:69] is the sub-list for method output_type
-	59, // [59:64] is the sub-list for method input_type
-	59, // [59:59] is the sub-list for extension type_name
-	59, // [59:59] is the sub-list for extension extendee
-	0,  // [0:59] is the sub-list for field type_name
+	31, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	9,  // 1: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
+	32, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
+	33, // 3: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 4: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	9,  // 5: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
+	34, // 6: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
+	15, // 7: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	23, // 8: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	34, // 9: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	20, // 10: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
+	22, // 11: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
+	31, // 12: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	35, // 13: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	36, // 14: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	0,  // 15: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
+	36, // 16: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	36, // 17: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	36, // 18: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	36, // 19: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	32, // 20: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	32, // 21: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	30, // 22: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	32, // 23: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	36, // 24: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	36, // 25: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	36, // 26: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	1,  // 27: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	32, // 28: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	15, // 29: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 30: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	18, // 31: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	19, // 32: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	24, // 33: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	17, // 34: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	32, // 35: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 36: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	32, // 37: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 38: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	18, // 39: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	34, // 40: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	24, // 41: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	33, // 42: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	33, // 43: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	24, // 44: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 45: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	21, // 46: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	23, // 47: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	33, // 48: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 49: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 50: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	33, // 51: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 52: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	33, // 53: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	15, // 54: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 55: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	31, // 56: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 57: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	28, // 58: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	29, // 59: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	34, // 60: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 61: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	33, // 62: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	33, // 63: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 64: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 65: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	33, // 66: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	25, // 67: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	26, // 68: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	20, // 69: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	13, // 70: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	11, // 71: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	8,  // 72: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	28, // 73: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	27, // 74: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 75: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 76: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 77: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 78: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	73, // [73:79] is the sub-list for method output_type
+	67, // [67:73] is the sub-list for method input_type
+	67, // [67:67] is the sub-list for extension type_name
+	67, // [67:67] is the sub-list for extension extendee
+	0,  // [0:67] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2426,15 +2649,15 @@ func file_offramp_drain_v1_drain_proto_init() {
 	if File_offramp_drain_v1_drain_proto != nil {
 		return
 	}
-	file_offramp_drain_v1_drain_proto_msgTypes[5].OneofWrappers = []any{}
-	file_offramp_drain_v1_drain_proto_msgTypes[15].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[8].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   20,
+			NumMessages:   23,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,11 +19,12 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	DrainService_PreviewDrain_FullMethodName  = "/offramp.drain.v1.DrainService/PreviewDrain"
-	DrainService_PreviewDrains_FullMethodName = "/offramp.drain.v1.DrainService/PreviewDrains"
-	DrainService_Drain_FullMethodName         = "/offramp.drain.v1.DrainService/Drain"
-	DrainService_StreamDrain_FullMethodName   = "/offramp.drain.v1.DrainService/StreamDrain"
-	DrainService_EndSurges_FullMethodName     = "/offramp.drain.v1.DrainService/EndSurges"
+	DrainService_PreviewDrain_FullMethodName   = "/offramp.drain.v1.DrainService/PreviewDrain"
+	DrainService_PreviewDrains_FullMethodName  = "/offramp.drain.v1.DrainService/PreviewDrains"
+	DrainService_Drain_FullMethodName          = "/offramp.drain.v1.DrainService/Drain"
+	DrainService_StreamDrain_FullMethodName    = "/offramp.drain.v1.DrainService/StreamDrain"
+	DrainService_EndSurges_FullMethodName      = "/offramp.drain.v1.DrainService/EndSurges"
+	DrainService_CheckMovedPods_FullMethodName = "/offramp.drain.v1.DrainService/CheckMovedPods"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -70,6 +71,10 @@ type DrainServiceClient interface {
 	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
 	// the verb "act".
 	EndSurges(ctx context.Context, in *EndSurgesRequest, opts ...grpc.CallOption) (*EndSurgesResponse, error)
+	// For a caller that paces its drains: says which of the pods that a drain moved have no Ready successor yet.
+	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
+	// is an error. It needs the verb "look".
+	CheckMovedPods(ctx context.Context, in *CheckMovedPodsRequest, opts ...grpc.CallOption) (*CheckMovedPodsResponse, error)
 }
 
 type drainServiceClient struct {
@@ -139,6 +144,16 @@ func (c *drainServiceClient) EndSurges(ctx context.Context, in *EndSurgesRequest
 	return out, nil
 }
 
+func (c *drainServiceClient) CheckMovedPods(ctx context.Context, in *CheckMovedPodsRequest, opts ...grpc.CallOption) (*CheckMovedPodsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(CheckMovedPodsResponse)
+	err := c.cc.Invoke(ctx, DrainService_CheckMovedPods_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DrainServiceServer is the server API for DrainService service.
 // All implementations must embed UnimplementedDrainServiceServer
 // for forward compatibility.
@@ -183,6 +198,10 @@ type DrainServiceServer interface {
 	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
 	// the verb "act".
 	EndSurges(context.Context, *EndSurgesRequest) (*EndSurgesResponse, error)
+	// For a caller that paces its drains: says which of the pods that a drain moved have no Ready successor yet.
+	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
+	// is an error. It needs the verb "look".
+	CheckMovedPods(context.Context, *CheckMovedPodsRequest) (*CheckMovedPodsResponse, error)
 	mustEmbedUnimplementedDrainServiceServer()
 }
 
@@ -207,6 +226,9 @@ func (UnimplementedDrainServiceServer) StreamDrain(*StreamDrainRequest, grpc.Ser
 }
 func (UnimplementedDrainServiceServer) EndSurges(context.Context, *EndSurgesRequest) (*EndSurgesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method EndSurges not implemented")
+}
+func (UnimplementedDrainServiceServer) CheckMovedPods(context.Context, *CheckMovedPodsRequest) (*CheckMovedPodsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method CheckMovedPods not implemented")
 }
 func (UnimplementedDrainServiceServer) mustEmbedUnimplementedDrainServiceServer() {}
 func (UnimplementedDrainServiceServer) testEmbeddedByValue()                      {}
@@ -312,6 +334,24 @@ func _DrainService_EndSurges_Handler(srv interface{}, ctx context.Context, dec f
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DrainService_CheckMovedPods_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(CheckMovedPodsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).CheckMovedPods(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_CheckMovedPods_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).CheckMovedPods(ctx, req.(*CheckMovedPodsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DrainService_ServiceDesc is the grpc.ServiceDesc for DrainService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -334,6 +374,10 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "EndSurges",
 			Handler:    _DrainService_EndSurges_Handler,
+		},
+		{
+			MethodName: "CheckMovedPods",
+			Handler:    _DrainService_CheckMovedPods_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

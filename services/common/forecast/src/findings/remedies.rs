@@ -1,9 +1,10 @@
 //! What to do about a trouble. Each command stands between backticks, and can be pasted into a shell.
 
+use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
-use offramp::{ObjectRef, text};
-use offramp_disruption::class::Basis;
+use offramp_disruption::{class::Basis, remedies};
 use offramp_kinds::capi::DRAIN_LABEL;
+use offramp_kinds::kubectl::{command, on_object, patch};
 use offramp_kinds::marks::{self, surge};
 use serde_json::{Value, json};
 
@@ -29,15 +30,14 @@ impl Reporter<'_> {
             TroubleKind::BudgetNotProcessed(_) => "Check again. If this lasts, check kube-controller-manager.".to_owned(),
             TroubleKind::SeveralBudgets => {
                 let budgets = self.budgets_of(pod).into_iter().skip(1);
-                let deletions: Vec<_> = budgets.map(|budget| kubectl("delete", budget, &[])).collect();
+                let deletions: Vec<_> = budgets.map(|budget| on_object("delete", budget, &[])).collect();
                 format!("Change their selectors so that they do not overlap, or keep only the widest: {}", deletions.join(" and "))
             }
             TroubleKind::HeldByBrokenPod { budget, peer } if peer == pod => {
-                let always = json!({"spec": {"unhealthyPodEvictionPolicy": "AlwaysAllow"}});
-                format!("Repair the pod, or let broken pods be evicted: {}", patch(&self.model.budget(budget).object, &always))
+                format!("Repair the pod, or let broken pods be evicted: {}", remedies::evict_unhealthy_pods(self.model.budget(budget)))
             }
             TroubleKind::HeldByBrokenPod { peer, .. } => {
-                format!("Repair that pod. This shows what is wrong: {}", kubectl("describe", &self.model.pod_ref(peer), &[]))
+                format!("Repair that pod. This shows what is wrong: {}", on_object("describe", &self.model.pod_ref(peer), &[]))
             }
             TroubleKind::HeldForRoom { lack, .. } | TroubleKind::Stranded(lack) => make_room(lack).to_owned(),
             TroubleKind::WaitsForNewNode(_) => {
@@ -47,15 +47,15 @@ impl Reporter<'_> {
                 "Find out why they are not created, or why they are stuck on a dead Node: {}",
                 command(&["get", "events", "-n", &name.namespace, "--field-selector", "type=Warning"])
             ),
-            TroubleKind::CompletedAndStays => format!("Delete the pod: {}", kubectl("delete", name, &[])),
+            TroubleKind::CompletedAndStays => format!("Delete the pod: {}", on_object("delete", name, &[])),
             TroubleKind::WebhookBroken(webhook) => format!(
                 "Repair the pods of its Service, or delete the webhook if it is a leftover. This shows their selector: {}",
-                kubectl("describe", &self.model.snapshot.webhooks[webhook].service, &[])
+                on_object("describe", &self.model.snapshot.webhooks[webhook].service, &[])
             ),
             TroubleKind::NeverCompletes => self.stop_waiting(pod),
             TroubleKind::StuckTerminating => format!(
                 "Repair the controller that owns its finalizer, or else the Node's kubelet. This lists the finalizers: {}",
-                kubectl("get", name, &["-o", "jsonpath={.metadata.finalizers}"])
+                on_object("get", name, &["-o", "jsonpath={.metadata.finalizers}"])
             ),
             TroubleKind::WebhookDown(_) | TroubleKind::Outage => self.keep_one_running(pod),
             TroubleKind::HeldByOperator(_) => {
@@ -63,7 +63,7 @@ impl Reporter<'_> {
             }
             TroubleKind::Lost => format!(
                 "Run it under a controller. If it may be lost, say so: {}",
-                kubectl("annotate", name, &["--overwrite", &format!("{SAFE_TO_EVICT}=true")])
+                on_object("annotate", name, &["--overwrite", &format!("{SAFE_TO_EVICT}=true")])
             ),
             TroubleKind::LosesLocalData => self.accept_local_data(pod),
             TroubleKind::RestartsJob => self.wait_for_job(pod),
@@ -89,7 +89,7 @@ impl Reporter<'_> {
         };
         let mut steps = Vec::new();
         if self.model.deployment(pod).and_then(|terms| terms.surge) != Some(SurgeMode::Always) {
-            steps.push(kubectl(
+            steps.push(on_object(
                 "annotate",
                 &owner.workload,
                 &["--overwrite", &format!("{}={mode}", surge::MODE)],
@@ -104,17 +104,13 @@ impl Reporter<'_> {
         (true, steps.join(" and "))
     }
 
-    /// `maxUnavailable` needs a controller that Kubernetes can ask for the count of replicas.
     fn let_one_go(&self, pod: PodId, budget: BudgetId) -> String {
-        let budget = self.model.budget(budget);
-        let can_count = self.scalable(pod).is_some() && budget.sync_error.is_none();
-        let spec = match can_count {
-            true => json!({"maxUnavailable": 1, "minAvailable": null}),
-            false => {
-                json!({"maxUnavailable": null, "minAvailable": self.replicas(pod).all.saturating_sub(1)})
-            }
-        };
-        patch(&budget.object, &json!({"spec": spec}))
+        let is_scalable = self.scalable(pod).is_some();
+        remedies::let_one_go(
+            self.model.budget(budget),
+            is_scalable,
+            self.replicas(pod).all,
+        )
     }
 
     fn keep_one_running(&self, pod: PodId) -> String {
@@ -130,7 +126,7 @@ impl Reporter<'_> {
                     kind: "PodDisruptionBudget".to_owned(),
                     ..workload.clone()
                 };
-                kubectl("create", &budget, &[&selector, "--max-unavailable=1"])
+                on_object("create", &budget, &[&selector, "--max-unavailable=1"])
             }
         };
         if replicas.all > 1 {
@@ -141,18 +137,8 @@ impl Reporter<'_> {
             };
             return format!("{repair} one replica leave at a time: {pacing}");
         }
-        // An autoscaler would put a plain change of the count back.
-        let scaling = match self.model.snapshot.pod_autoscalers.get(workload) {
-            Some(autoscaler) => patch(
-                &ObjectRef::new(
-                    "HorizontalPodAutoscaler",
-                    &workload.namespace,
-                    &autoscaler.name,
-                ),
-                &json!({"spec": {"minReplicas": 2, "maxReplicas": autoscaler.max_replicas.max(2)}}),
-            ),
-            None => kubectl("scale", workload, &["--replicas=2"]),
-        };
+        let autoscaler = self.model.snapshot.pod_autoscalers.get(workload);
+        let scaling = remedies::scale_up(workload, autoscaler, 2);
         format!(
             "Plan for the downtime. Or, if it is safe to run two copies: {scaling} and {pacing}"
         )
@@ -171,7 +157,7 @@ impl Reporter<'_> {
                 workload,
                 &in_template(json!({"labels": {DRAIN_LABEL: null}})),
             ),
-            None => kubectl(
+            None => on_object(
                 "label",
                 &self.model.pod_ref(pod),
                 &[&format!("{DRAIN_LABEL}-")],
@@ -226,7 +212,7 @@ impl Reporter<'_> {
                 let annotation = format!("{SAFE_VOLUMES}={volumes}");
                 format!(
                     ": {}",
-                    kubectl(
+                    on_object(
                         "annotate",
                         &self.model.pod_ref(pod),
                         &["--overwrite", &annotation]
@@ -241,15 +227,7 @@ impl Reporter<'_> {
 
     fn scalable(&self, pod: PodId) -> Option<&ObjectRef> {
         let owner = self.model.owner(pod).filter(|owner| !owner.is_operator)?;
-        let kinds = [
-            "Deployment",
-            "StatefulSet",
-            "ReplicaSet",
-            "ReplicationController",
-        ];
-        // An owner's name is any text that somebody wrote into a pod. Only a real one may go into a command.
-        let is_real = text::check_name("", &owner.workload.name).is_ok();
-        Some(&owner.workload).filter(|workload| is_real && kinds.contains(&workload.kind.as_str()))
+        Some(&owner.workload).filter(|workload| remedies::is_scalable(workload))
     }
 
     /// The pod's workload, if that replaces its pods when its template changes.
@@ -301,29 +279,4 @@ fn make_room(lack: Lack) -> &'static str {
 
 fn in_template(metadata: Value) -> Value {
     json!({"spec": {"template": {"metadata": metadata}}})
-}
-
-fn patch(object: &ObjectRef, change: &Value) -> String {
-    kubectl(
-        "patch",
-        object,
-        &["--type", "merge", "-p", &change.to_string()],
-    )
-}
-
-fn kubectl(verb: &str, object: &ObjectRef, rest: &[&str]) -> String {
-    let kind = object.kind.to_lowercase();
-    command(&[&[verb, &kind, &object.name, "-n", &object.namespace], rest].concat())
-}
-
-fn command(words: &[&str]) -> String {
-    let is_plain = |word: &str| {
-        word.chars()
-            .all(|c| c.is_ascii_alphanumeric() || "-_./=,".contains(c))
-    };
-    let quoted = words.iter().map(|word| match is_plain(word) {
-        true => (*word).into(),
-        false => shlex::try_quote(word).unwrap_or_default(),
-    });
-    format!("`kubectl {}`", quoted.collect::<Vec<_>>().join(" "))
 }

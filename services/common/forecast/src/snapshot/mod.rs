@@ -19,7 +19,7 @@ use kube::{ResourceExt, core::Selector};
 pub use listed::ListedPod;
 use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
-use offramp_disruption::{Labels, budget::Budget, deployment, selector};
+use offramp_disruption::{Labels, budget::Budget, deployment, remedies::PodAutoscaler, selector};
 use offramp_kinds::{is_deleting, is_true, marks::surge, node::NodeExt, reference};
 pub(crate) use pods::{Health, Identity, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread};
 use serde::Serialize;
@@ -99,12 +99,6 @@ pub(crate) struct DeploymentTerms {
     pub surge: Option<SurgeMode>,
     pub why_no_surge: Option<String>,
     pub sets_node_name: bool,
-}
-
-#[derive(Serialize)]
-pub(crate) struct PodAutoscaler {
-    pub name: String,
-    pub max_replicas: i32,
 }
 
 impl Snapshot {
@@ -211,18 +205,10 @@ impl Snapshot {
     }
 
     pub fn add_pod_autoscaler(&mut self, autoscaler: HorizontalPodAutoscaler) {
-        let name = reference(&autoscaler);
-        let spec = autoscaler.spec.unwrap_or_default();
-        let target = spec.scale_target_ref;
-        let autoscaler = PodAutoscaler {
-            name: name.name,
-            max_replicas: spec.max_replicas,
-        };
+        let autoscaler = PodAutoscaler::from(&autoscaler);
         self.bytes += bytes_of(&autoscaler);
-        self.pod_autoscalers.insert(
-            ObjectRef::new(target.kind, name.namespace, target.name),
-            autoscaler,
-        );
+        self.pod_autoscalers
+            .insert(autoscaler.workload.clone(), autoscaler);
     }
 
     /// Only the Services of webhooks are kept, so add the webhooks first.

@@ -2,12 +2,13 @@
 
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
+use serde_json::json;
 
 use super::{
-    Cluster, DeletionStage, KCP_HOOK, MACHINE_FINALIZER, Machine, PAUSED, PRE_DRAIN_HOOKS,
-    PRE_TERMINATE_HOOKS,
+    Cluster, DeletionStage, EXCLUDE_DRAIN, EXCLUDE_VOLUME_WAIT, KCP_HOOK, MACHINE_FINALIZER,
+    Machine, PAUSED, PRE_DRAIN_HOOKS, PRE_TERMINATE_HOOKS,
 };
-use crate::{deletion_time, reference, time};
+use crate::{deletion_time, kubectl, reference, time};
 
 /// Everything but offramp's own hook.
 pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blocker> {
@@ -36,21 +37,30 @@ pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blo
     blockers
 }
 
+/// Makes Cluster API, and so offramp, go on without a drain. The Machine's timeouts would do that too, but
+/// its MachineDeployment or a topology would put them back.
+pub fn skip_drain_command(machine: &ObjectRef) -> String {
+    let drain = format!("{EXCLUDE_DRAIN}=true");
+    let volumes = format!("{EXCLUDE_VOLUME_WAIT}=true");
+    kubectl::annotate(machine, &[&drain, &volumes])
+}
+
+/// For a Cluster that is paused, by its field or else by the annotation.
+pub fn unpause_remedy(cluster: &Cluster) -> String {
+    let command = if cluster.spec.paused {
+        kubectl::patch(&reference(cluster), &json!({"spec": {"paused": false}}))
+    } else {
+        kubectl::remove_annotation(&reference(cluster), PAUSED)
+    };
+    format!("Unless clusterctl is moving the Cluster, unpause it: {command}")
+}
+
 pub fn paused_blocker(machine: &Machine, cluster: &Cluster) -> Option<Blocker> {
-    let namespace = machine.namespace().unwrap_or_default();
     let (cause, remedy) = if cluster.spec.paused {
-        (
-            reference(cluster),
-            format!("Set spec.paused to false on Cluster {}.", cluster.to_ref()),
-        )
+        (reference(cluster), unpause_remedy(cluster))
     } else if machine.is_paused(cluster) {
-        (
-            reference(machine),
-            format!(
-                "kubectl annotate machine -n {namespace} {} {PAUSED}-",
-                machine.name_any()
-            ),
-        )
+        let command = kubectl::remove_annotation(&reference(machine), PAUSED);
+        (reference(machine), format!("Unpause it: {command}"))
     } else {
         return None;
     };
@@ -71,7 +81,6 @@ pub fn paused_blocker(machine: &Machine, cluster: &Cluster) -> Option<Blocker> {
 }
 
 pub fn hook_blockers(machine: &Machine, prefix: &str) -> Vec<Blocker> {
-    let (namespace, name) = (machine.namespace().unwrap_or_default(), machine.name_any());
     let describe = |hook: &str| {
         let remedy = match hook {
             KCP_HOOK => {
@@ -79,7 +88,8 @@ pub fn hook_blockers(machine: &Machine, prefix: &str) -> Vec<Blocker> {
                     .to_owned()
             }
             _ => format!(
-                "Check the hook's controller. To go on without it: kubectl annotate machine -n {namespace} {name} {hook}-"
+                "Check the hook's controller. To go on without it: {}",
+                kubectl::remove_annotation(&reference(machine), hook)
             ),
         };
         Blocker::passing(
@@ -108,11 +118,30 @@ pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(
         "{held} is held by the finalizer {}",
         text::capped_list(finalizers, 3)
     );
-    Blocker::passing(BlockerReason::Finalizer, held, message)
-        .with_causes(finalizers.iter().map(|name| ObjectRef::named("Finalizer", name)))
-        .with_remedy(
-            "Check the finalizer's controller. Remove it from metadata.finalizers only if that is gone for good.",
+    // The test makes the patch fail, rather than remove another finalizer, if the list has changed since.
+    let first = finalizers.first();
+    let index = object
+        .finalizers()
+        .iter()
+        .position(|name| Some(name) == first);
+    let path = format!("/metadata/finalizers/{}", index.unwrap_or_default());
+    let removal =
+        json!([{"op": "test", "path": path, "value": first}, {"op": "remove", "path": path}]);
+    let remedy = format!(
+        "Check the finalizer's controller. Only if that is gone for good: {}",
+        kubectl::on_object(
+            "patch",
+            &held,
+            &["--type", "json", "-p", &removal.to_string()]
         )
+    );
+    Blocker::passing(BlockerReason::Finalizer, held, message)
+        .with_causes(
+            finalizers
+                .iter()
+                .map(|name| ObjectRef::named("Finalizer", name)),
+        )
+        .with_remedy(remedy)
         .with_since(deletion_time(object).map(time::to_proto))
 }
 
@@ -137,17 +166,26 @@ fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
         None => "Cluster API has not started on this deletion".to_owned(),
     };
     let (cause, remedy) = match stage {
-        DeletionStage::Draining => (
-            None,
-            "Clear what holds the pods, or set spec.deletion.nodeDrainTimeoutSeconds.".to_owned(),
-        ),
-        DeletionStage::VolumeDetach => (
-            None,
-            "Check the CSI driver, or set spec.deletion.nodeVolumeDetachTimeoutSeconds.".to_owned(),
-        ),
+        DeletionStage::Draining => {
+            let remedy = format!(
+                "Clear what holds the pods. To let the Machine go with them on it: {}",
+                skip_drain_command(&reference(machine))
+            );
+            (None, remedy)
+        }
+        DeletionStage::VolumeDetach => {
+            let skip = format!("{EXCLUDE_VOLUME_WAIT}=true");
+            let remedy = format!(
+                "Check the CSI driver. To stop waiting: {}",
+                kubectl::annotate(&reference(machine), &[&skip])
+            );
+            (None, remedy)
+        }
         DeletionStage::Infrastructure => {
-            let remedy =
-                format!("If this lasts, read the conditions and finalizers of {infrastructure}.");
+            let remedy = format!(
+                "If this lasts, read its conditions and finalizers: {}",
+                kubectl::describe(&infrastructure)
+            );
             (Some(infrastructure), remedy)
         }
         _ => (

@@ -112,6 +112,20 @@ impl Machine {
         self.annotations().contains_key(DELETE_FOR_MOVE)
     }
 
+    /// A MachineHealthCheck has asked for the Machine to be replaced or repaired, and that is not done yet.
+    pub fn is_being_remediated(&self) -> bool {
+        ["OwnerRemediated", "ExternallyRemediated"]
+            .iter()
+            .filter_map(|type_| self.condition(type_))
+            .any(|remediated| remediated.status == "False")
+    }
+
+    /// Cluster API copies the Node's Ready condition to the Machine.
+    pub fn reports_node_not_ready(&self) -> bool {
+        self.condition("NodeReady")
+            .is_some_and(|ready| ready.status != "True")
+    }
+
     /// The hooks under `prefix` that are not offramp's.
     pub fn foreign_hooks(&self, prefix: &str) -> Vec<&str> {
         self.annotations()

@@ -8,7 +8,10 @@ mod pool;
 
 pub use cluster::{Cluster, ClusterSpec};
 pub use drain_rule::{DrainBehavior, MachineDrainRule};
-pub use holds::{finalizer_blocker, hook_blockers, machine_blockers, paused_blocker};
+pub use holds::{
+    finalizer_blocker, hook_blockers, machine_blockers, paused_blocker, skip_drain_command,
+    unpause_remedy,
+};
 pub use machine::{DeletionStage, Machine};
 pub use pool::{MachineDeployment, MachineSet, Pool, PoolKind};
 
@@ -21,6 +24,7 @@ pub const API_VERSION: &str = "cluster.x-k8s.io/v1beta2";
 
 pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 pub const CONTROL_PLANE_LABEL: &str = "cluster.x-k8s.io/control-plane";
+pub const DEPLOYMENT_NAME_LABEL: &str = "cluster.x-k8s.io/deployment-name";
 pub const DRAIN_LABEL: &str = "cluster.x-k8s.io/drain";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";

@@ -1,20 +1,24 @@
 //! The labels, annotations and hooks that offramp reads from, or puts on, other objects.
 
+pub mod pace;
 mod patches;
+mod problems;
 mod scale_down;
 pub mod surge;
+mod window;
 
 use std::time::Duration;
 
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason};
 pub use patches::*;
+pub use problems::{invalid_settings, still_released};
 pub use scale_down::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use crate::capi::{self, Cluster, Machine};
-use crate::{is_true, reference, time};
+use crate::{is_true, kubectl, reference, time};
 
 pub const FIELD_MANAGER: &str = "offramp";
 /// The orchestrators' Lease, beside the records.
@@ -25,12 +29,14 @@ pub const MODE: &str = "offramp.dev/mode";
 pub const RELEASED: &str = "offramp.dev/released";
 pub const CONTROL_PLANE: &str = "offramp.dev/control-plane";
 pub const FENCING: &str = "offramp.dev/fencing";
-pub const OVERRIDE_PDBS_AFTER: &str = "offramp.dev/override-pdbs-after";
 pub const LOAD_BALANCER_WAIT: &str = "offramp.dev/load-balancer-wait";
 pub const TEARDOWN: &str = "offramp.dev/teardown";
 pub const TERMINATE_INSTANCES: &str = "offramp.dev/terminate-instances";
 pub const DELETE_PROTECTED: &str = "offramp.dev/delete-protected";
 pub const TRUST_CLUSTER_TAGS: &str = "offramp.dev/trust-cluster-tags";
+
+// On a Cluster or a Machine, set by its owner. The Machine's wins.
+pub const OVERRIDE_PDBS_AFTER: &str = "offramp.dev/override-pdbs-after";
 
 // On a Cluster, set by offramp.
 pub const FINALIZER: &str = "offramp.dev/cleanup";
@@ -45,6 +51,15 @@ pub enum Mode {
     #[default]
     Observe,
     Manage,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Observe => "observe",
+            Self::Manage => "manage",
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -75,19 +90,18 @@ pub fn is_released(cluster: &Cluster) -> bool {
     cluster.annotations().contains_key(RELEASED)
 }
 
-/// None means hands off. An unknown value is no opt-in.
+/// None means hands off.
 pub fn cluster_mode(cluster: &Cluster) -> Option<Mode> {
-    match cluster
-        .labels()
-        .get(MODE)
-        .filter(|_| !is_released(cluster))?
-        .to_lowercase()
-        .as_str()
-    {
-        "observe" => Some(Mode::Observe),
-        "manage" => Some(Mode::Manage),
-        _ => None,
-    }
+    labelled_mode(cluster).filter(|_| !is_released(cluster))
+}
+
+/// What the label asks for, even if the Cluster is released. An unknown value is no opt-in.
+pub fn labelled_mode(cluster: &Cluster) -> Option<Mode> {
+    let label = cluster.labels().get(MODE)?;
+    let modes = [Mode::Observe, Mode::Manage];
+    modes
+        .into_iter()
+        .find(|mode| label.eq_ignore_ascii_case(mode.name()))
 }
 
 /// Control-plane Machines need their own opt-in: one wrongly held member stops its whole control plane.
@@ -97,22 +111,32 @@ pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
 }
 
 /// A duration annotation, or the blocker that says what is wrong with it.
-pub fn duration(cluster: &Cluster, annotation: &str) -> Result<Option<Duration>, Box<Blocker>> {
-    cluster
-        .annotations()
-        .get(annotation)
-        .map(|text| time::parse_duration(text))
-        .transpose()
-        .map_err(|problem| {
-            let blocker = Blocker::lasting(
-                BlockerReason::InvalidConfiguration,
-                reference(cluster),
-                format!("{annotation}: {problem}"),
-            );
-            Box::new(blocker.with_remedy(format!(
-                "Correct or remove the Cluster's annotation {annotation}."
-            )))
-        })
+pub fn duration<K: Resource<DynamicType = ()>>(
+    object: &K,
+    annotation: &str,
+) -> Result<Option<Duration>, Box<Blocker>> {
+    setting(object, annotation, time::parse_duration)
+}
+
+/// An annotation as `parse` understands it, or the blocker that says what is wrong with it.
+fn setting<K: Resource<DynamicType = ()>, T>(
+    object: &K,
+    annotation: &str,
+    parse: impl Fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Box<Blocker>> {
+    let Some(text) = object.annotations().get(annotation) else {
+        return Ok(None);
+    };
+    parse(text).map(Some).map_err(|problem| {
+        let object = reference(object);
+        let remedy = format!(
+            "Correct the annotation, or remove it: {}",
+            kubectl::remove_annotation(&object, annotation)
+        );
+        let message = format!("{annotation}: {problem}");
+        let blocker = Blocker::lasting(BlockerReason::InvalidConfiguration, object, message);
+        Box::new(blocker.with_remedy(remedy))
+    })
 }
 
 pub fn has_hook(machine: &Machine) -> bool {

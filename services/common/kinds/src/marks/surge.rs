@@ -10,7 +10,7 @@ use offramp::drain::v1::SurgeMode;
 use offramp::{Blocker, BlockerReason};
 use serde::{Deserialize, Serialize};
 
-use crate::reference;
+use crate::{kubectl, reference};
 
 /// On a Cluster, a Machine or a Deployment, set by its owner.
 pub const MODE: &str = "offramp.dev/surge";
@@ -105,7 +105,10 @@ pub fn mode<K: Resource<DynamicType = ()>>(object: &K) -> Option<Result<SurgeMod
     Some(parsed.map_err(|problem| {
         let object = reference(object);
         let message = format!("{MODE} of {object}: {problem}");
-        let remedy = format!("Correct or remove the {}'s annotation {MODE}.", object.kind);
+        let remedy = format!(
+            "Correct the annotation, or remove it: {}",
+            kubectl::remove_annotation(&object, MODE)
+        );
         Box::new(
             Blocker::lasting(BlockerReason::InvalidConfiguration, object, message)
                 .with_remedy(remedy),

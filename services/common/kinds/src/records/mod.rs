@@ -2,12 +2,14 @@
 
 mod blocker;
 pub mod condition;
+mod history;
 mod names;
 mod removal;
 mod teardown;
 mod timeline;
 
 pub use blocker::{StoredBlocker, StoredRef, store_blockers};
+pub use history::{Request, Wait};
 pub use names::*;
 pub use removal::*;
 pub use teardown::*;

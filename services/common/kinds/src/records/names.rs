@@ -40,6 +40,7 @@ stored_names! {
     pub enum State {
         #[default]
         Pending = "Pending",
+        Queued = "Queued",
         OtherHooks = "OtherHooks",
         Checking = "Checking",
         Draining = "Draining",
@@ -48,9 +49,11 @@ stored_names! {
         CleanUp = "CleanUp",
         InstanceDeletion = "InstanceDeletion",
         NodeDeletion = "NodeDeletion",
+        Settling = "Settling",
         Finished = "Finished",
         Observing = "Observing",
         Paused = "Paused",
+        Held = "Held",
     }
 }
 
@@ -187,6 +190,7 @@ stored_names! {
     /// The reasons of the Events that are not named after a `Reason`, a `ForceMethod` or a blocker.
     pub enum EventReason {
         Drained = "Drained",
+        StillReleased = "StillReleased",
         SurgeUndone = "SurgeUndone",
         SurgeSkipped = "SurgeSkipped",
         ScaledDown = "ScaledDown",

@@ -6,7 +6,7 @@ use offramp::ClusterRef;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{State, Step, StepRecord, StoredBlocker, StoredRef};
+use super::{Request, State, Step, StepRecord, StoredBlocker, StoredRef, Wait};
 use crate::marks::Mode;
 
 /// Which Machine is leaving. The record's name is that Machine's UID.
@@ -37,6 +37,9 @@ pub struct MachineRemovalSpec {
     pub machine: String,
     #[serde(rename = "machineUID")]
     pub machine_uid: String,
+    /// The MachineDeployment that the Machine belonged to, if any.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub machine_deployment: String,
     pub mode: Mode,
     /// The Machine's infrastructureRef, which is still needed once the Machine is gone.
     pub infrastructure: InfrastructureRef,
@@ -87,6 +90,12 @@ pub struct RemovalStatus {
     pub blockers: Vec<StoredBlocker>,
     #[serde(default)]
     pub blocker_count: u32,
+    /// What has held the removal: at most 20 waits that go on, and the 20 longest that are over.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<Wait>,
+    /// What was asked for on this one Machine, and when. The last 20.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub requests: Vec<Request>,
     /// What the drain was going to do with each pod. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub plan: Vec<PlannedPod>,
@@ -111,6 +120,12 @@ pub struct RemovalStatus {
     /// Set before the hook comes off.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
+    /// Set while the removal keeps its slot for the pods that it moved: since when the drain has been over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub settling_since: Option<MicroTime>,
+    /// The removal has given up its slot for good.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settled: bool,
     /// Drain found another instance under the Node's name, and has not taken that back.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_mismatch: bool,
@@ -152,6 +167,8 @@ pub struct Clocks {
 #[serde(rename_all = "camelCase")]
 pub struct PlannedPod {
     pub pod: StoredRef,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub owner: Option<StoredRef>,
     /// Evict, WaitForCompletion or Skip.
     pub action: String,
     #[serde(default)]
@@ -211,6 +228,10 @@ pub struct Handover {
     pub exclude_volume_wait: bool,
 }
 
+impl PlannedPod {
+    pub const EVICT: &str = "Evict";
+}
+
 impl MachineRemovalSpec {
     pub fn cluster_ref(&self) -> ClusterRef {
         ClusterRef::new(&self.namespace, &self.cluster)
@@ -220,6 +241,14 @@ impl MachineRemovalSpec {
 impl RemovalStatus {
     pub fn is_finished(&self) -> bool {
         self.completion_time.is_some()
+    }
+
+    /// Where the removal stands, for people: its step, or a state of the pace, which has no step of its own.
+    pub fn stage(&self) -> &'static str {
+        match self.state {
+            Some(state @ (State::Queued | State::Held | State::Settling)) => state.name(),
+            _ => self.step.name(),
+        }
     }
 }
 

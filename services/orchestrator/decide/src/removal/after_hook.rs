@@ -131,7 +131,7 @@ impl Removal {
             );
         }
         if self.status.outcome(Step::NodeDeletion).is_some() && self.view.machine.is_none() {
-            self.clean_up_and_finish();
+            self.finish_once_settled();
         }
     }
 

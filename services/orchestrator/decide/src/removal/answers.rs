@@ -25,6 +25,7 @@ impl Removal {
         match (self.state(), result) {
             (State::Checking, Ok(preview)) => self.node_checked(preview, &call),
             (State::Checking, Err(failure)) => self.call_failed(&failure, &call),
+            (State::Queued, result) => self.looked_while_queued(result),
             (State::Observing, result) => self.drain_observed(result),
             (_, result) => self.looked_after_handover(result.ok()),
         }
@@ -38,6 +39,11 @@ impl Removal {
         }
         self.got_evidence();
         self.calls.node_ready = preview.node_ready;
+        // A Node that skipped the queue may be Ready again, and a window may have closed during the call.
+        self.note_whether_node_needs_turn(&preview);
+        if self.must_wait_its_turn() {
+            return self.wait_as_asked(State::Queued);
+        }
 
         self.record_preview(preview);
         // The record says "begun" before any pod is touched.
@@ -96,13 +102,14 @@ impl Removal {
             .get_or_insert(self.clock.stamp());
         for pod in preview.pods {
             let action = match pod.action() {
-                PodAction::Evict => "Evict",
+                PodAction::Evict => PlannedPod::EVICT,
                 PodAction::WaitForCompletion => "WaitForCompletion",
                 PodAction::Skip => "Skip",
                 PodAction::Unspecified => "Unspecified",
             };
             let planned = PlannedPod {
                 pod: pod.pod.as_ref().map(StoredRef::from).unwrap_or_default(),
+                owner: pod.owner.as_ref().map(StoredRef::from),
                 action: action.to_owned(),
                 order: pod.order,
                 why: pod.why,

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use offramp::{Blocker, BlockerReason};
 use offramp_kinds::capi::{self, Machine};
-use offramp_kinds::marks;
 use offramp_kinds::records::{State, Step, store_blockers};
+use offramp_kinds::{kubectl, marks};
 
 use super::Removal;
 
@@ -42,6 +42,9 @@ impl Findings {
                     | BlockerReason::WaitingForClusterApi
                     | BlockerReason::InvalidConfiguration
                     | BlockerReason::PatchRefused
+                    | BlockerReason::Queued
+                    | BlockerReason::WindowClosed
+                    | BlockerReason::Held
             )
         });
     }
@@ -69,6 +72,7 @@ impl Removal {
         };
         self.status.blocker_count = (blockers.len() + unlisted).try_into().unwrap_or(u32::MAX);
         self.status.blockers = store_blockers(&blockers, &self.status.blockers, self.clock.now);
+        self.status.follow_waits(&blockers, self.clock.now);
     }
 
     /// offramp's own troubles come first.
@@ -109,6 +113,9 @@ impl Removal {
             | State::OtherHooks
             | State::CleanUp
             | State::InstanceDeletion
+            | State::Queued
+            | State::Held
+            | State::Settling
             | State::Paused
             | State::Finished => false,
         }
@@ -124,6 +131,9 @@ impl Removal {
         match (self.state(), self.view.machine()) {
             (State::Finished, _) => Vec::new(),
             (State::Paused, _) => Vec::from_iter(self.pause_blocker()),
+            (State::Queued, _) => vec![self.queue_blocker()],
+            (State::Held, _) => vec![self.hold_blocker()],
+            (State::Settling, _) => self.settling_blockers(),
             (State::CleanUp, _) => Vec::from_iter(self.patch_blocker()),
             (State::Pending, _) if cluster.is_some() => vec![self.waiting_for_cluster_api(
                 "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
@@ -164,10 +174,8 @@ impl Removal {
             false => Blocker::passing(BlockerReason::PatchRefused, self.machine_ref(), message),
         };
         Some(blocker.with_remedy(format!(
-            "Let the orchestrator patch the Machine, or: kubectl annotate machine -n {} {} {}-",
-            self.spec.namespace,
-            self.spec.machine,
-            marks::HOOK
+            "Let the orchestrator patch the Machine, or take the hook off yourself: {}",
+            kubectl::remove_annotation(&self.machine_ref(), marks::HOOK)
         )))
     }
 

@@ -52,12 +52,14 @@ pub(super) struct Calls {
 /// What a call is for. If that changes, its answer would be misread.
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
+    LookWhileQueued,
     CheckNode,
     ObserveDrain,
     CheckLink,
     LookAtOrphan,
     Drain(Terms),
     EndSurges,
+    CheckMovedPods,
     DeleteNode,
 }
 
@@ -101,7 +103,9 @@ impl Purpose {
 
 impl Removal {
     fn wanted_call(&self) -> Option<Purpose> {
+        let if_settling = self.is_settling().then_some(Purpose::CheckMovedPods);
         match self.state() {
+            State::Queued => Some(Purpose::LookWhileQueued),
             State::Checking => Some(Purpose::CheckNode),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 Some(Purpose::Drain(self.terms()))
@@ -111,16 +115,16 @@ impl Removal {
                 Some(Purpose::EndSurges)
             }
             State::InstanceDeletion if self.view.machine.is_some() => {
-                self.is_check_of_drain_stuck().then_some(Purpose::CheckLink)
+                let check_link = self.is_check_of_drain_stuck().then_some(Purpose::CheckLink);
+                check_link.or(if_settling)
             }
             State::InstanceDeletion => {
                 (!self.status.provider_id.is_empty()).then_some(Purpose::LookAtOrphan)
             }
-            State::NodeDeletion => self
-                .status
-                .outcome(Step::NodeDeletion)
-                .is_none()
-                .then_some(Purpose::DeleteNode),
+            State::NodeDeletion if self.status.outcome(Step::NodeDeletion).is_none() => {
+                Some(Purpose::DeleteNode)
+            }
+            State::NodeDeletion | State::Settling => if_settling,
             State::Observing => self
                 .is_cluster_api_draining()
                 .then_some(Purpose::ObserveDrain),
@@ -128,6 +132,7 @@ impl Removal {
             | State::OtherHooks
             | State::CleanUp
             | State::Paused
+            | State::Held
             | State::Finished => None,
         }
     }
@@ -196,14 +201,19 @@ impl Removal {
         };
         let call = match purpose {
             Purpose::CheckNode => self.preview_call(Some(self.terms())),
-            Purpose::ObserveDrain | Purpose::CheckLink | Purpose::LookAtOrphan => {
-                self.preview_call(None)
-            }
+            Purpose::LookWhileQueued
+            | Purpose::ObserveDrain
+            | Purpose::CheckLink
+            | Purpose::LookAtOrphan => self.preview_call(None),
             Purpose::EndSurges => Call::EndSurges {
                 request: Box::new(EndSurgesRequest {
                     target: Some(self.target()),
                 }),
                 deadline: END_SURGES_DEADLINE,
+            },
+            Purpose::CheckMovedPods => Call::CheckMovedPods {
+                request: Box::new(self.moved_pods_request()),
+                deadline: PREVIEW_DEADLINE,
             },
             Purpose::Drain(terms) => self.drain_call(terms),
             Purpose::DeleteNode => self.delete_node_call(),
@@ -211,6 +221,8 @@ impl Removal {
         self.calls.under_way = Some((purpose, self.clock.uptime));
         self.calls.stream = None;
         self.calls.last_state = Some(self.state());
+        // The pause after another state's call must not delay this call's successor.
+        self.calls.due = Duration::ZERO;
         self.actions.push(Action::Call(call));
     }
 
@@ -253,7 +265,7 @@ impl Removal {
         }
     }
 
-    /// With no `terms`, it is Cluster API that drains.
+    /// With no `terms`, no drain of offramp's follows from the answer, so surge is left out.
     fn preview_call(&self, terms: Option<Terms>) -> Call {
         let options = DrainOptions {
             surge: terms.map_or(SurgeMode::Never, |terms| terms.surge).into(),

@@ -100,10 +100,11 @@ impl Removal {
             self.clock.uptime += gap.unsigned_abs();
             return;
         }
-        // These two are stored as times, so that they need no write while they run. They move with the jump.
+        // These are stored as times, so that they need no write while they run. They move with the jump.
         for since in [
             &mut self.status.failing_since,
             &mut self.status.unreachable_since,
+            &mut self.status.settling_since,
         ]
         .into_iter()
         .flatten()

@@ -137,7 +137,7 @@ impl Removal {
                 .any(|blocker| !blocker.waiting_can_help)
             || has_lasted;
         is_worth_showing.then(|| Text {
-            reason: self.status.step.name().to_owned(),
+            reason: self.status.stage().to_owned(),
             message: condition::write(&self.status),
         })
     }

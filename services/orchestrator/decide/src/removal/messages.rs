@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use offramp::Failure;
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest,
-    PreviewDrainResponse,
+    CheckMovedPodsRequest, CheckMovedPodsResponse, DrainRequest, DrainResponse, EndSurgesRequest,
+    EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse,
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::Decoded;
@@ -15,6 +15,7 @@ use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
 
 use crate::Lookup;
+use crate::queue::Turn;
 
 #[derive(Debug)]
 pub enum Event {
@@ -30,6 +31,7 @@ pub enum Event {
     DrainProgressed(Box<DrainResponse>),
     DrainEnded(Result<(), Failure>),
     EndSurgesAnswered(Result<EndSurgesResponse, Failure>),
+    MovedPodsChecked(Result<CheckMovedPodsResponse, Failure>),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
 }
 
@@ -71,6 +73,10 @@ pub enum Call {
         request: Box<EndSurgesRequest>,
         deadline: Duration,
     },
+    CheckMovedPods {
+        request: Box<CheckMovedPodsRequest>,
+        deadline: Duration,
+    },
     DeleteNode {
         request: Box<DeleteNodeRequest>,
         deadline: Duration,
@@ -106,6 +112,8 @@ pub struct View {
     pub has_live_control_plane_machine: bool,
     pub control_plane: Lookup,
     pub infrastructure: Lookup,
+    /// What the Cluster's queue has just said to a removal that stands in it.
+    pub turn: Turn,
 }
 
 impl View {

@@ -2,20 +2,22 @@
 //! the next `Removal` and the [`Action`]s to perform.
 //!
 //! ```text
-//!  ┌──────────────────────── the hook holds the Machine ─────────────────────────┐
-//!   Pending → OtherHooks → Checking → Draining → VolumeWait → LoadBalancerWait
-//!  └──────────────────────────────────────┬──────────────────────────────────────┘
+//!  ┌──────────────────────────── the hook holds the Machine ──────────────────────────────┐
+//!   Pending → Queued → OtherHooks → Checking → Draining → VolumeWait → LoadBalancerWait
+//!  └──────────────────────────────────────┬───────────────────────────────────────────────┘
 //!                                         ↓ drained, skipped or fallen back
-//!   Observing ───────────────────────→ CleanUp → InstanceDeletion → NodeDeletion
+//!   Observing ───────────────────────→ CleanUp → InstanceDeletion → NodeDeletion → Settling
 //!                                       ↑   ↓
 //!   any state, when the removal ends ───┘   Finished
 //!
 //!   Paused interrupts any state but Finished, and returns to it.
+//!   Held interrupts any state under the hook, and returns to Pending.
 //! ```
 //!
 //! It guarantees:
 //!
-//! 1. The hook stays only while drain is demonstrably working (`under_hook`).
+//! 1. The hook stays only while drain is demonstrably working (`under_hook`), or for a wait that a user
+//!    has asked for (`pace`).
 //! 2. Cluster API is made to skip a step only on evidence, and only working time uses up a timeout
 //!    (`stages`, `clean_up`).
 //! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook and no isolated pod
@@ -24,6 +26,8 @@
 //! 5. A pod is on the record before it is forced (`forced`), because no call that acts starts until the
 //!    record is saved (`record`).
 //! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API.
+//! 7. Under a limit, a drain begins only with a slot, and keeps it until its pods are Ready again (`pace`,
+//!    `settling`).
 //!
 //! It assumes that each action that has an answer gets one, as an event, within its time limit. The
 //! program may be killed between any two actions: all that must survive is in the record.
@@ -40,8 +44,11 @@ mod gate;
 mod machine_writes;
 mod messages;
 mod observing;
+mod pace;
 mod progress;
 mod record;
+mod requests;
+mod settling;
 mod stages;
 mod surges;
 #[cfg(test)]
@@ -56,7 +63,7 @@ use kube::ResourceExt;
 pub use messages::{Action, Call, Event, OpenedRecord, PatchError, View};
 use offramp::ObjectRef;
 use offramp_kinds::Decoded;
-use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec, RemovalStatus, State};
 
@@ -81,6 +88,8 @@ pub struct Removal {
     machine_writes: machine_writes::MachineWrites,
     calls: calls::Calls,
     findings: blockers::Findings,
+    queueing: pace::Queueing,
+    moved_pods: settling::MovedPods,
     /// The uptime at which Cluster API was first seen past its own check of the drain.
     check_passed: Option<Duration>,
     /// What the current step has decided so far.
@@ -91,7 +100,10 @@ pub struct Removal {
 pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec<Action>) {
     removal.advance_clock(now);
     match event {
-        Event::Observed(view) => removal.view = view,
+        Event::Observed(view) => {
+            removal.view = view;
+            removal.observe_pace();
+        }
         Event::RecordOpened(result) => removal.record_opened(result),
         Event::RecordSaved(result) => removal.record_saved(result),
         Event::MachinePatched(result) => removal.machine_patched(result),
@@ -100,9 +112,11 @@ pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec
         Event::DrainProgressed(progress) => removal.drain_progressed(*progress),
         Event::DrainEnded(result) => removal.drain_ended(result),
         Event::EndSurgesAnswered(result) => removal.end_surges_answered(result),
+        Event::MovedPodsChecked(result) => removal.moved_pods_checked(result),
         Event::DeleteNodeAnswered(result) => removal.delete_node_answered(result),
     }
     removal.advance_state();
+    removal.drop_unused_grant();
     removal.cancel_unwanted_call();
     removal.name_blockers();
 
@@ -130,6 +144,11 @@ pub fn spec_for(
         cluster: machine.spec.cluster_name.clone(),
         machine: machine.name_any(),
         machine_uid: machine.uid().unwrap_or_default(),
+        machine_deployment: machine
+            .labels()
+            .get(DEPLOYMENT_NAME_LABEL)
+            .cloned()
+            .unwrap_or_default(),
         // Whoever holds a hook must see to it.
         mode: if marks::has_hook(machine) {
             Mode::Manage
@@ -166,6 +185,8 @@ impl Removal {
             machine_writes: machine_writes::MachineWrites::default(),
             calls: calls::Calls::default(),
             findings: blockers::Findings::default(),
+            queueing: pace::Queueing::default(),
+            moved_pods: settling::MovedPods::default(),
             check_passed: None,
             actions: Vec::new(),
         };

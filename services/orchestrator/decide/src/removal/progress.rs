@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use offramp::drain::v1::{DrainHealth, DrainResponse, DrainStage};
 use offramp::{BlockerReason, Failure};
-use offramp_kinds::capi;
 
 use super::Removal;
 use super::answers::PAUSE_AFTER_FAILURE;
@@ -60,7 +59,9 @@ impl Removal {
         self.calls.stream = Some(stream);
         let has_news_of_forcing = self.record_forced(&progress);
         let has_news_of_surge = self.follow_surges(&progress);
-        add_way_out(&mut progress);
+        for blocker in &mut progress.blockers {
+            self.add_way_out(blocker);
+        }
         self.findings
             .set(progress.blockers.clone(), progress.blocker_count);
         let goes_on_at_once =
@@ -119,18 +120,6 @@ impl Removal {
         if let (Some(drain), Some(checkpoint)) = (&mut self.status.drain, &progress.checkpoint) {
             drain.returns.clone_from(&checkpoint.returns);
             self.calls.ask_time = checkpoint.ask_time;
-        }
-    }
-}
-
-fn add_way_out(progress: &mut DrainResponse) {
-    for blocker in &mut progress.blockers {
-        if blocker.reason() == BlockerReason::ApiUnreachable {
-            blocker.remedy = format!(
-                "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway, annotate it with {} and {}.",
-                capi::EXCLUDE_DRAIN,
-                capi::EXCLUDE_VOLUME_WAIT
-            );
         }
     }
 }

@@ -29,6 +29,8 @@ const SAVE_AFTER: Duration = Duration::from_secs(5);
 const SAVE_AFTER_HANDOVER: Duration = Duration::from_secs(12);
 /// How long a record is tried once its Machine has gone.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
+/// For how long a record that cannot be read may keep a slot from the other Machines.
+const ASSUME_NOT_BEGUN_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct RecordWrites {
@@ -42,6 +44,7 @@ pub(super) struct RecordWrites {
     pub retry: Retry,
     /// The last error, and the uptime of the first in a row.
     error: Option<(String, Duration)>,
+    was_read: bool,
 }
 
 #[derive(Default)]
@@ -77,6 +80,7 @@ impl RecordWrites {
         *self = Self {
             link: Link::Open,
             saved: Some(status),
+            was_read: true,
             ..Self::default()
         };
     }
@@ -89,10 +93,18 @@ impl Removal {
 
     /// With the Machine gone, at worst its Node is left behind, and `orphans` lists that.
     pub(super) fn has_given_up_on_record(&self) -> bool {
-        let is_hopeless = |(_, since): &(String, Duration)| {
-            self.clock.uptime.saturating_sub(*since) >= GIVE_UP_AFTER
-        };
-        self.view.machine.is_none() && self.record.error.as_ref().is_some_and(is_hopeless)
+        self.view.machine.is_none() && self.has_record_failed_for(GIVE_UP_AFTER)
+    }
+
+    /// An earlier leader may have begun the drain. If no record could be read and that held every slot for
+    /// good, no Machine would ever get the turn in which it falls back.
+    pub(super) fn is_record_unknown(&self) -> bool {
+        !self.record.was_read && !self.has_record_failed_for(ASSUME_NOT_BEGUN_AFTER)
+    }
+
+    fn has_record_failed_for(&self, duration: Duration) -> bool {
+        let error = self.record.error.as_ref();
+        error.is_some_and(|(_, since)| self.clock.uptime.saturating_sub(*since) >= duration)
     }
 
     pub(super) fn write_record(&mut self) {
@@ -221,6 +233,7 @@ impl Removal {
         let has_other_mode = spec.mode != self.spec.mode;
         self.spec = spec;
         self.record.link = Link::Open;
+        self.record.was_read = true;
         // A stored time is less precise, so the two are compared as they are stored.
         let own_write = self.record.in_doubt.take().filter(|sent| {
             newer_status
@@ -259,7 +272,10 @@ impl Removal {
         // Nobody knows whether the link was down while no orchestrator was trying it.
         status.unreachable_since = None;
         // It may have been written by a clock that is ahead of this one.
-        if let Some(since) = &mut status.failing_since {
+        for since in [&mut status.failing_since, &mut status.settling_since]
+            .into_iter()
+            .flatten()
+        {
             since.0 = since.0.min(self.clock.now);
         }
         // Writes that keep failing must not keep putting the fall-back off.

@@ -17,6 +17,7 @@ impl Removal {
         for _ in State::ALL {
             let before = self.state();
             self.close_surges_that_no_longer_matter();
+            self.follow_settling();
             self.advance_once();
             if self.state() == before {
                 return;
@@ -45,6 +46,8 @@ impl Removal {
     fn advance_in_charge(&mut self) {
         match self.state() {
             State::Pending
+            | State::Queued
+            | State::Held
             | State::OtherHooks
             | State::Checking
             | State::Draining
@@ -57,6 +60,7 @@ impl Removal {
             }
             State::InstanceDeletion => self.advance_instance_deletion(),
             State::NodeDeletion => self.advance_node_deletion(),
+            State::Settling => self.finish_once_settled(),
             State::Observing => self.advance_observing(),
             State::Paused | State::Finished => {}
         }
@@ -120,6 +124,10 @@ impl Removal {
 
     /// Ends the removal before its time.
     pub(super) fn abandon(&mut self, reason: Reason, message: &str) {
+        // A removal that is still queued has no step yet to note the reason on.
+        if matches!(self.state(), State::Queued | State::Held) {
+            self.status.begin(Step::Drain, self.clock.now);
+        }
         for step in self.status.open_steps() {
             self.status
                 .end_because(step, Outcome::Skipped, reason, message, self.clock.now);

@@ -3,6 +3,7 @@
 //! offramp needs evidence to stay in charge. Whenever it has none, `failing_since` runs, and after
 //! `--fallback-after` the hook comes off with no exclusion. There are two exceptions, in which Cluster API
 //! would do no better: the Node is another instance's, or Cluster API cannot reach the cluster either.
+//! The waits that a user has asked for are in `pace`.
 
 use std::time::Duration;
 
@@ -17,10 +18,27 @@ use crate::status_fields::extend_capped;
 
 impl Removal {
     pub(super) fn advance_under_hook(&mut self) {
+        self.record_requests();
+        if self.is_held() {
+            return self.wait_as_asked(State::Held);
+        }
         if let Some((reason, message)) = self.reason_not_to_drain() {
             self.hand_over(Outcome::Skipped, reason, message, Handover::default());
             return;
         }
+        self.record_ignored_settings();
+        // The queue comes before other hooks, because waiting for those can end in a fall-back.
+        if self.must_wait_its_turn() {
+            return self.wait_as_asked(State::Queued);
+        }
+        if matches!(self.state(), State::Queued | State::Held) {
+            self.enter(State::Pending);
+        }
+        self.advance_towards_drain();
+        self.fall_back_if_due();
+    }
+
+    fn record_ignored_settings(&mut self) {
         let ignored = [
             marks::OVERRIDE_PDBS_AFTER,
             marks::LOAD_BALANCER_WAIT,
@@ -31,11 +49,9 @@ impl Removal {
             .into_iter()
             .flatten()
             .chain(self.invalid_surge_setting())
+            .chain(self.queueing.pace.invalid.clone())
             .map(|blocker| offramp::text::printable(&blocker.message));
         extend_capped(&mut self.status.ignored_settings, problems);
-
-        self.advance_towards_drain();
-        self.fall_back_if_due();
     }
 
     fn reason_not_to_drain(&self) -> Option<gate::Why> {
@@ -214,13 +230,24 @@ impl Removal {
     }
 
     pub(super) fn duration_setting(&self, annotation: &str) -> Option<Duration> {
-        let setting = marks::duration(self.view.cluster()?, annotation).ok()?;
+        let setting = self.read_duration(annotation).ok()?;
         setting.filter(|duration| !duration.is_zero())
     }
 
     pub(super) fn invalid_setting(&self, annotation: &str) -> Option<Blocker> {
-        marks::duration(self.view.cluster()?, annotation)
-            .err()
-            .map(|blocker| *blocker)
+        self.read_duration(annotation).err().map(|blocker| *blocker)
+    }
+
+    /// A Machine's own hard deadline wins over its Cluster's, even if it is 0 or cannot be understood.
+    fn read_duration(&self, annotation: &str) -> Result<Option<Duration>, Box<Blocker>> {
+        let has_own = |machine: &&Machine| {
+            annotation == marks::OVERRIDE_PDBS_AFTER
+                && machine.annotations().contains_key(annotation)
+        };
+        match (self.view.machine().filter(has_own), self.view.cluster()) {
+            (Some(machine), _) => marks::duration(machine, annotation),
+            (None, Some(cluster)) => marks::duration(cluster, annotation),
+            (None, None) => Ok(None),
+        }
     }
 }

@@ -32,6 +32,9 @@ pub enum Fault {
     BothCutOff,
 
     Pause,
+    Hold,
+    /// If the Cluster has a limit, other Machines have all its slots.
+    SlotsTaken,
     Move,
     Release,
     OtherShard,
@@ -78,6 +81,14 @@ impl Simulation {
             let length = self.between(500, longest);
             self.plan(fault, start, length);
         }
+        // Cluster API's stage soon settles whether a drain is due, unless the cache is slow to show it.
+        // Chance alone would hardly ever bring those two faults together that early.
+        if planned.is_empty() && self.one_in(20) {
+            planned = vec![Fault::ControlPlaneUnreadable, Fault::StaleCache];
+            for fault in &planned {
+                self.plan(*fault, Duration::ZERO, seconds(60));
+            }
+        }
         self.judge.had_faults = !planned.is_empty();
     }
 
@@ -118,6 +129,8 @@ impl Simulation {
             Fault::OnlyOfframpCutOff,
             Fault::BothCutOff,
             Fault::Pause,
+            Fault::Hold,
+            Fault::SlotsTaken,
             Fault::NodeNotReady,
             Fault::BudgetsDeleted,
             Fault::Surge(replacement_takes),
@@ -197,6 +210,7 @@ impl Simulation {
             set_annotation(cluster, marks::RELEASED, is_released.then_some("true"));
         }
         self.annotate_machine(capi::DELETE_FOR_MOVE, self.is_active(Fault::Move));
+        self.annotate_machine(marks::pace::HOLD, self.is_active(Fault::Hold));
         self.annotate_machine(OTHER_HOOK, self.is_active(Fault::OtherHook));
         self.publish();
     }

@@ -16,6 +16,7 @@ mod api;
 mod cluster_api;
 mod faults;
 mod orchestrator;
+mod pool;
 mod rules;
 mod services;
 mod simulation;

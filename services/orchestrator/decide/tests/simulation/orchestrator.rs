@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
+use offramp_decide::queue::{Standing, Turn};
 use offramp_decide::removal::{self, Action, Event, Removal, View, step};
 use offramp_decide::{Lookup, hooks};
 use offramp_kinds::marks::Pin;
@@ -196,8 +197,24 @@ impl Simulation {
             } else {
                 Lookup::Missing
             },
+            turn: self.turn(),
         };
         self.feed(Event::Observed(view));
+    }
+
+    /// The real queue has a simulation of its own, in `pool`.
+    fn turn(&self) -> Turn {
+        if self.orchestrator.removal().map(Removal::standing) != Some(Standing::Waiting) {
+            return Turn::Unknown;
+        }
+        if !self.is_active(Fault::SlotsTaken) {
+            return Turn::Granted;
+        }
+        Turn::Waiting {
+            ahead: 0,
+            slots: 1,
+            holders: vec!["other".to_owned()],
+        }
     }
 
     pub fn feed(&mut self, event: Event) {

@@ -6,7 +6,7 @@ use std::time::Duration;
 use jiff::SignedDuration;
 use offramp::BlockerReason;
 use offramp::node_deletion::v1::DeleteNodeRequest;
-use offramp_decide::removal::{Action, Event};
+use offramp_decide::removal::{Action, Call, Event};
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Annotations};
 use offramp_kinds::records::{Outcome, Reason, State, Step, SurgeOutcome};
@@ -106,6 +106,8 @@ impl Simulation {
             self.judge.record_last_named = Some(now);
         }
         let is_excepted = cluster.is_some_and(|cluster| cluster.spec.paused)
+            || self.is_active(Fault::Hold)
+            || self.may_lack_turn()
             || self.world.is_other_node
             || is_probe_failing;
         let cannot_act = self.orchestrator.process_id().is_none()
@@ -121,6 +123,17 @@ impl Simulation {
             is_justified,
             "rule 1: the hook stays with no evidence that drain works",
         );
+    }
+
+    /// Under a limit, a removal that cannot read its record cannot know whether it has a slot.
+    fn may_lack_turn(&self) -> bool {
+        let has_begun = self
+            .world
+            .stored_status()
+            .is_some_and(|it| it.drain.is_some());
+        let is_queued = self.is_active(Fault::SlotsTaken) && !has_begun;
+        let cannot_know = self.has_write_fault(Fault::RecordWrites).is_some();
+        self.world.moved_pods_take.is_some() && (is_queued || cannot_know)
     }
 
     /// Rule 2.
@@ -274,6 +287,13 @@ impl Simulation {
             .machine
             .as_ref()
             .is_some_and(|machine| marks::has_hook(machine));
+        let cached = self.orchestrator.cache.machine.as_ref();
+        let is_held = is_hooked && cached.is_some_and(|machine| marks::pace::is_held(machine));
+        let drains = |action: &Action| matches!(action, Action::Call(Call::Drain { .. }));
+        judge.require(
+            !(is_held && actions.iter().any(drains)),
+            "a held Machine is drained",
+        );
         if judge.was_refused && is_hooked && removal.state() == State::CleanUp {
             let is_quoted = status
                 .blockers

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::drain::v1::{
-    Checkpoint, DrainRequest, DrainResponse, DrainStage, DrainTarget, EndSurgesResponse,
-    PreviewDrainResponse, RemovalMethod, RemovedPod, StageStart,
+    CheckMovedPodsRequest, CheckMovedPodsResponse, Checkpoint, DrainRequest, DrainResponse,
+    DrainStage, DrainTarget, EndSurgesResponse, PlannedPod, PodAction, PreviewDrainResponse,
+    RemovalMethod, RemovedPod, StageStart,
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -51,6 +52,7 @@ impl Simulation {
         let (Call::Preview { deadline, .. }
         | Call::Drain { deadline, .. }
         | Call::EndSurges { deadline, .. }
+        | Call::CheckMovedPods { deadline, .. }
         | Call::DeleteNode { deadline, .. }) = call;
         // Some replicas are of a version that cannot stream.
         let is_drain = matches!(call, Call::Drain { .. });
@@ -128,6 +130,7 @@ impl Simulation {
                 Call::Preview { .. } => Event::PreviewAnswered(Err(failure)),
                 Call::Drain { .. } => Event::DrainEnded(Err(failure)),
                 Call::EndSurges { .. } => Event::EndSurgesAnswered(Err(failure)),
+                Call::CheckMovedPods { .. } => Event::MovedPodsChecked(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
             }]
         };
@@ -168,6 +171,9 @@ impl Simulation {
                 vec![Event::EndSurgesAnswered(
                     self.find_cluster_and_node().map(|()| self.end_surges()),
                 )]
+            }
+            Call::CheckMovedPods { request, .. } => {
+                vec![Event::MovedPodsChecked(Ok(self.check_moved_pods(request)))]
             }
             Call::DeleteNode { request, .. } => {
                 vec![Event::DeleteNodeAnswered(self.delete_node(request))]
@@ -251,10 +257,30 @@ impl Simulation {
     }
 
     fn preview(&self) -> PreviewDrainResponse {
+        let planned = self.world.pods.iter().map(|pod| PlannedPod {
+            pod: Some(pod_ref(&pod.name)),
+            owner: Some(ObjectRef::new("Deployment", "shop", "web")),
+            action: PodAction::Evict.into(),
+            ..Default::default()
+        });
         PreviewDrainResponse {
             node: NODE.into(),
+            pods: planned.collect(),
             api_reached: true,
             node_ready: self.is_node_ready(),
+            ..Default::default()
+        }
+    }
+
+    fn check_moved_pods(&self, request: &CheckMovedPodsRequest) -> CheckMovedPodsResponse {
+        let times = self.world.emptied.zip(self.world.moved_pods_take);
+        let are_ready = times.is_some_and(|(emptied, take)| self.time >= emptied + take);
+        CheckMovedPodsResponse {
+            waiting: if are_ready {
+                Vec::new()
+            } else {
+                request.pods.clone()
+            },
             ..Default::default()
         }
     }
@@ -418,6 +444,9 @@ fn unreachable(running: &RunningCall) -> Event {
             blockers,
             ..Default::default()
         })),
+        Call::CheckMovedPods { .. } => {
+            Event::MovedPodsChecked(Err(Failure::new(ErrorReason::ApiUnreachable, "no answer")))
+        }
         _ => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
             outcome: NodeOutcome::Blocked.into(),
             blockers,

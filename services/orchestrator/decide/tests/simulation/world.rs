@@ -44,6 +44,9 @@ pub struct World {
     /// Set while the pods' Deployment asks for surge: how long a replacement takes.
     pub replacement_takes: Option<Duration>,
 
+    /// Set if the Cluster has a limit on drains: how long the moved pods take to be Ready.
+    pub moved_pods_take: Option<Duration>,
+
     pub drain_timeout: Option<Duration>,
     pub volume_timeout: Option<Duration>,
     pub hard_deadline: Option<Duration>,
@@ -82,6 +85,7 @@ impl World {
         let mut world = Self {
             pods: pods.collect(),
             detach_takes: pick(&[0, 0, 0, 0, 2, 2, 30, 100, forever]),
+            moved_pods_take: unless_zero(pick(&[0, 0, 0, 0, 1, 60, forever])),
             drain_timeout: unless_zero(pick(&[0, 0, 30, 120])),
             volume_timeout: unless_zero(pick(&[0, 20, 60])),
             hard_deadline: unless_zero(pick(&[0, 0, 45, 100])),
@@ -115,6 +119,8 @@ impl World {
         cluster.metadata.name = Some("prod".into());
         let mode = if is_managed { "manage" } else { "observe" };
         cluster.labels_mut().insert(marks::MODE.into(), mode.into());
+        let limit = self.moved_pods_take.and(Some("1"));
+        set_annotation(&mut cluster, marks::pace::MAX_CONCURRENT_DRAINS, limit);
         let settings = [
             (
                 marks::OVERRIDE_PDBS_AFTER,
@@ -152,13 +158,14 @@ impl World {
     pub fn describe(&self) -> String {
         format!(
             "the Machine is deleted. Hook {}, {:?}, drain timeout {:?}, volume timeout {:?}, hard deadline {:?}, \
-             load balancer wait {:?}, {:?}, detach takes {:?}, Node exists {}, is another's {}, is dead {}",
+             load balancer wait {:?}, moved pods take {:?}, {:?}, detach takes {:?}, Node exists {}, is another's {}, is dead {}",
             self.has_hook(),
             self.settings,
             self.drain_timeout,
             self.volume_timeout,
             self.hard_deadline,
             self.load_balancer_wait,
+            self.moved_pods_take,
             self.pods,
             self.detach_takes,
             self.has_node,

@@ -1,0 +1,248 @@
+//! `force`.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainResponse, SurgeMode};
+use offramp::{BlockerReason, ErrorReason, Failure, ObjectRef, text};
+use offramp_kinds::capi::{self, Machine};
+use offramp_kinds::marks::{self, Annotations, pace};
+use offramp_kinds::{deletion_time, is_deleting, kubectl, reference, time};
+use serde_json::json;
+
+use crate::drain::{Backend, preview_of_machine};
+use crate::page::{self, Page};
+use crate::session::Session;
+use crate::{Ending, blockers};
+
+const DEFAULT_DEADLINE: Duration = Duration::from_secs(300);
+const EXAMPLES: &str = "Examples:
+  kubectl offramp force machine/prod-md-0-x7k2p -n fleet
+  kubectl offramp force machine/prod-md-0-x7k2p -n fleet --override-pdbs-after 10m --yes
+  kubectl offramp force machine/prod-md-0-x7k2p -n fleet --skip-volume-wait";
+
+/// Get one deleting Machine out of the queue and past its budgets. It shows what that costs, and asks
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// machine/NAME or NS/NAME
+    #[arg(value_name = "MACHINE", required = true, num_args = 1..=2)]
+    object: Vec<String>,
+    /// Delete the pods that budgets still hold, so that the drain is over this long after it began
+    /// [default: 5m, or none if only --skip-volume-wait is given]
+    #[arg(long, value_name = "DURATION", value_parser = parse_deadline)]
+    override_pdbs_after: Option<Duration>,
+    /// Do not wait for volumes to detach
+    #[arg(long)]
+    skip_volume_wait: bool,
+    /// Do not ask
+    #[arg(short, long)]
+    yes: bool,
+}
+
+fn parse_deadline(text: &str) -> Result<Duration, String> {
+    let deadline = time::parse_duration(text)?;
+    if deadline < Duration::from_secs(1) {
+        return Err(
+            "the shortest deadline is 1s, which also cuts every grace period to 1s".to_owned(),
+        );
+    }
+    Ok(deadline)
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let default = (!args.skip_volume_wait).then_some(DEFAULT_DEADLINE);
+    let deadline = args.override_pdbs_after.or(default);
+    let machine = super::read(&args.object, session).await?;
+    let name = reference(&machine);
+    check_can_force(&machine, deadline)?;
+
+    let mut plan = Page::for_stdout();
+    let mut at_risk = Vec::new();
+    let node = machine.node_name().unwrap_or("none");
+    plan.line(&format!(
+        "{name}, with Node {node}, will not wait for a slot or a drain window."
+    ));
+    if let Some(deadline) = deadline {
+        let preview = preview(&machine, session).await?;
+        at_risk = pods_under_budgets(&preview);
+        describe_deadline(&mut plan, &machine, deadline, &at_risk);
+        describe_limits(&mut plan, &preview);
+    }
+    if args.skip_volume_wait {
+        plan.gap();
+        plan.line("Its instance is deleted even if volumes are still attached. Writes that they have not flushed can be lost.");
+    }
+    plan.gap();
+    match session.wants_data() {
+        true => page::warn(plan.into_text().trim_end()),
+        false => page::print(&plan.into_text()),
+    }
+    anyhow::ensure!(
+        args.yes || confirm()?,
+        "not confirmed, so nothing was changed"
+    );
+
+    super::annotate(
+        &machine,
+        annotations(deadline, args.skip_volume_wait),
+        session,
+    )
+    .await?;
+    let answer = json!({
+        "machine": name,
+        "overridePdbsAfter": deadline.map(time::exact),
+        "skipVolumeWait": args.skip_volume_wait,
+        "podsUnderBudgets": at_risk,
+    });
+    let follow = kubectl::offramp("why", &name, &["--watch"]);
+    session.show(&answer, |page, _| {
+        page.line(&format!("Forced. To follow it: {follow}"))
+    })?;
+    Ok(Ending::Done)
+}
+
+/// Cluster API itself honours the annotation that skips the volume wait, so that needs no hook.
+fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), Failure> {
+    let name = reference(machine);
+    let refuse = |why: &str, remedy: String| {
+        let message = format!("{name} {why}");
+        Err(Failure::new(ErrorReason::Unspecified, message).with_remedy(remedy))
+    };
+    if !is_deleting(machine) {
+        refuse(
+            "is not being deleted",
+            "Delete it first. force never deletes a Machine.".to_owned(),
+        )
+    } else if pace::is_held(machine) && marks::has_hook(machine) {
+        let undo = kubectl::offramp("hold", &name, &["--undo"]);
+        refuse(
+            "is held",
+            format!("Find out why, and then undo that: {undo}"),
+        )
+    } else if deadline.is_some() && !marks::has_hook(machine) {
+        let remedy = format!(
+            "Cluster API has no hard deadline. To let the Machine go with its pods still on it: {}",
+            capi::skip_drain_command(&name)
+        );
+        refuse("is not, or no longer, being drained by offramp", remedy)
+    } else {
+        Ok(())
+    }
+}
+
+/// Nothing is forced unseen, so a Node that cannot be read is an error.
+async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<PreviewDrainResponse> {
+    let backend = Backend::new(session).await?;
+    let preview = backend
+        .preview(preview_of_machine(machine), session)
+        .await?;
+    if let Some(silence) = preview.blockers.first().filter(|_| !preview.api_reached) {
+        anyhow::bail!(
+            "cannot show which pods would be deleted: {}",
+            silence.message
+        );
+    }
+    anyhow::ensure!(
+        preview.surge() != SurgeMode::Unspecified,
+        "the service is too old to say which pods would be deleted"
+    );
+    Ok(preview)
+}
+
+/// Those that are held now come first.
+fn pods_under_budgets(preview: &PreviewDrainResponse) -> Vec<PlannedPod> {
+    let mut pods = preview.pods.clone();
+    pods.retain(|pod| !pod.budgets.is_empty());
+    pods.sort_by_key(|pod| !pod.held_by_budget);
+    pods
+}
+
+fn describe_deadline(page: &mut Page, machine: &Machine, deadline: Duration, pods: &[PlannedPod]) {
+    let deadline = time::exact(deadline);
+    let age = deletion_time(machine).map(|deleted| blockers::age(deleted, Timestamp::now()));
+    page.gap();
+    page.line(&format!(
+        "Its drain gets a hard deadline of {deadline}, and no grace period is longer than that. The time that it has \
+         already been draining counts, so pods may be deleted at once. The Machine was deleted {} ago.",
+        age.unwrap_or_default()
+    ));
+    page.gap();
+    if pods.is_empty() {
+        return page.line("No pod on the Node is under a budget now.");
+    }
+    page.line("Each of these pods is deleted past its budget, unless that lets it go in time:");
+    let path = |object: &ObjectRef| format!("{}/{}", object.namespace, object.name);
+    let row = |pod: &PlannedPod| {
+        let budgets: Vec<_> = pod.budgets.iter().map(path).collect();
+        let verdict = if pod.held_by_budget {
+            "refuses"
+        } else {
+            "allows, but may be spent"
+        };
+        vec![
+            pod.pod.as_ref().map(path).unwrap_or_default(),
+            budgets.join(", "),
+            verdict.to_owned(),
+        ]
+    };
+    page.gap();
+    page.table(
+        &["POD", "BUDGET", "THE BUDGET NOW"],
+        &pods.iter().map(row).collect::<Vec<_>>(),
+    );
+}
+
+fn describe_limits(page: &mut Page, preview: &PreviewDrainResponse) {
+    let blocked_by = |reasons: &[BlockerReason]| -> Vec<ObjectRef> {
+        let blockers = preview
+            .blockers
+            .iter()
+            .filter(|it| reasons.contains(&it.reason()));
+        blockers
+            .filter_map(|blocker| blocker.object.clone())
+            .collect()
+    };
+    let operated = blocked_by(&[BlockerReason::WaitingForOperator]);
+    if !operated.is_empty() {
+        page.gap();
+        page.line(&format!(
+            "WARNING: an operator is holding {}. Deleting such a pod can lose data.",
+            text::capped_list(&operated, 5)
+        ));
+    }
+    let mut staying = blocked_by(&[BlockerReason::Finalizer, BlockerReason::PodStuckTerminating]);
+    let finishing = preview
+        .pods
+        .iter()
+        .filter(|it| it.action() == PodAction::WaitForCompletion);
+    staying.extend(finishing.filter_map(|planned| planned.pod.clone()));
+    if !staying.is_empty() {
+        page.gap();
+        page.line(&format!(
+            "A deadline overrides only budgets, so the drain still waits for {}.",
+            text::capped_list(&staying, 5)
+        ));
+    }
+}
+
+/// The end of the input is a no, so a script that lacks `--yes` changes nothing.
+fn confirm() -> io::Result<bool> {
+    write!(io::stderr(), "Go ahead? [y/N] ")?;
+    let mut reply = String::new();
+    io::stdin().read_line(&mut reply)?;
+    Ok(matches!(reply.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+fn annotations(deadline: Option<Duration>, skip_volume_wait: bool) -> Annotations {
+    let now = Timestamp::now().strftime("%FT%TZ").to_string();
+    let mut changes = vec![(pace::FORCED_AT, Some(now))];
+    if let Some(deadline) = deadline {
+        changes.push((marks::OVERRIDE_PDBS_AFTER, Some(time::exact(deadline))));
+    }
+    if skip_volume_wait {
+        changes.push((capi::EXCLUDE_VOLUME_WAIT, Some("true".to_owned())));
+    }
+    changes
+}

@@ -1,0 +1,254 @@
+//! Finding out what holds each Machine, from the best source that the user may read: offramp's record, else
+//! offramp's condition, else the Machine itself.
+//!
+//! Each kind is read once, so the number of requests does not grow with the number of Machines.
+
+mod leaders;
+mod node_looks;
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+pub(crate) use leaders::Leaders;
+pub(crate) use node_looks::NodeLooks;
+use offramp::{Blocker, BlockerReason, ClusterRef, Failure};
+use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
+use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition};
+use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, kubectl, reference, time};
+use serde::Serialize;
+
+use crate::source::{Search, Source};
+
+/// By then an orchestrator that keeps up has either let a Machine go or put its condition on it.
+const CONDITION_DUE: Duration = Duration::from_secs(30);
+
+#[derive(Debug, Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub(crate) struct Removal {
+    pub namespace: String,
+    pub cluster: String,
+    pub machine: String,
+    pub node: String,
+    pub managed: bool,
+    pub step: String,
+    /// None for a Machine that is not being deleted.
+    pub since: Option<Timestamp>,
+    pub blockers: Vec<Blocker>,
+    pub blocker_count: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub record: Option<RemovalStatus>,
+    /// Set if Cluster API drains the Machine unobserved, so that only a look at its Node can name the pods.
+    #[serde(skip)]
+    pub unexplained: Option<Arc<Decoded<Machine>>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Progress {
+    Queued,
+    Running,
+    NeedsPerson,
+}
+
+impl Removal {
+    pub(crate) fn name(&self) -> String {
+        format!("{}/{}", self.namespace, self.machine)
+    }
+
+    pub(crate) fn progress(&self) -> Progress {
+        if self.blockers.iter().any(|it| !it.waiting_can_help) {
+            Progress::NeedsPerson
+        } else if self.step == State::Queued.name() {
+            Progress::Queued
+        } else {
+            Progress::Running
+        }
+    }
+
+    pub(crate) fn of_record(record: &MachineRemoval) -> Self {
+        let (spec, status) = (&record.spec, record.status.clone().unwrap_or_default());
+        Self {
+            namespace: spec.namespace.clone(),
+            cluster: spec.cluster.clone(),
+            machine: spec.machine.clone(),
+            node: status.node.clone(),
+            managed: spec.mode == Mode::Manage,
+            step: status.stage().to_owned(),
+            since: creation_time(record),
+            blockers: status.blockers.iter().map(Blocker::from).collect(),
+            blocker_count: status.blocker_count as usize,
+            record: Some(status),
+            unexplained: None,
+        }
+    }
+}
+
+pub(crate) fn is_finished(record: &MachineRemoval) -> bool {
+    let status = record.status.as_ref();
+    status.is_some_and(RemovalStatus::is_finished)
+}
+
+/// All that removals are worked out from.
+pub(crate) struct Sources {
+    pub machines: Source<Machine>,
+    pub clusters: Source<Cluster>,
+    /// Empty where offramp is not installed, or its records may not be read.
+    pub records: Source<MachineRemoval>,
+    pub leaders: Leaders,
+}
+
+impl Sources {
+    pub(crate) async fn open(
+        search: &Search,
+        machines: Source<Machine>,
+        wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
+    ) -> Self {
+        // The Clusters only tell of a pause, so the answer can do without them.
+        let (clusters, _) = search.open_in_reach(|_| true).await;
+        Self::open_with(search, machines, clusters.unwrap_or_default(), wants_record).await
+    }
+
+    pub(crate) async fn open_with(
+        search: &Search,
+        machines: Source<Machine>,
+        clusters: Source<Cluster>,
+        wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
+    ) -> Self {
+        let namespace = search.namespace.clone();
+        let wants_record = move |record: &MachineRemoval| {
+            let is_in_scope = namespace
+                .as_ref()
+                .is_none_or(|it| record.spec.namespace == *it);
+            is_in_scope && wants_record(record)
+        };
+        let everywhere = search.everywhere();
+        let (records, leaders) = tokio::join!(everywhere.open(wants_record), Leaders::open(search));
+        Self {
+            machines,
+            clusters,
+            records: records.unwrap_or_default(),
+            leaders,
+        }
+    }
+
+    pub(crate) fn trouble(&self) -> Result<(), Failure> {
+        self.machines.trouble()?;
+        self.clusters.trouble()?;
+        self.records.trouble()
+    }
+
+    /// In the order of the queue: by deletion time, then by name.
+    pub(crate) fn in_progress(&self) -> Vec<Removal> {
+        let mut machines = self.machines.objects();
+        machines.retain(|machine| is_deleting(&**machine));
+        let (mut removals, records_left) = self.describe(machines);
+        removals.extend(records_left.iter().map(|record| Removal::of_record(record)));
+        removals.sort_by_cached_key(|removal| (removal.since, removal.name()));
+        removals
+    }
+
+    /// Also returns the unfinished records that are of none of these Machines.
+    pub(crate) fn describe(
+        &self,
+        machines: Vec<Arc<Decoded<Machine>>>,
+    ) -> (Vec<Removal>, Vec<Arc<Decoded<MachineRemoval>>>) {
+        let unfinished = self
+            .records
+            .objects()
+            .into_iter()
+            .filter(|it| !is_finished(it));
+        let mut records: HashMap<_, _> = unfinished
+            .map(|record| (record.spec.machine_uid.clone(), record))
+            .collect();
+        let clusters: HashMap<ClusterRef, _> = (self.clusters.objects().into_iter())
+            .map(|cluster| (cluster.to_ref(), cluster))
+            .collect();
+        let leaderless = self.leaders.namespaces_without_leader();
+        let mut removals = Vec::new();
+        for machine in machines {
+            let cluster = clusters.get(&machine.cluster()).map(|it| &it.object);
+            removals.push(match records.remove(&machine.uid().unwrap_or_default()) {
+                Some(record) => with_record(&machine, &record, &leaderless),
+                None => without_record(machine, cluster),
+            });
+        }
+        (removals, records.into_values().collect())
+    }
+}
+
+fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> Removal {
+    let mut removal = Removal::of_record(record);
+    removal.since = deletion_time(machine);
+    if marks::has_hook(machine) && leaderless.contains(&record.namespace().unwrap_or_default()) {
+        let blocker = held_by_offramp(machine, "no orchestrator is working on it");
+        removal.blockers.insert(0, blocker);
+        removal.blocker_count += 1;
+    }
+    removal
+}
+
+fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> Removal {
+    let own_condition = machine.condition(marks::CONDITION);
+    let mut removal = Removal {
+        namespace: machine.cluster().namespace,
+        cluster: machine.spec.cluster_name.clone(),
+        machine: machine.name_any(),
+        node: machine.node_name().unwrap_or_default().to_owned(),
+        managed: marks::has_hook(&machine)
+            || marks::own_exclusions(&machine).next().is_some()
+            || own_condition.is_some(),
+        since: deletion_time(&*machine),
+        step: "NotDeleting".to_owned(),
+        ..Removal::default()
+    };
+    if !is_deleting(&*machine) {
+        return removal;
+    }
+    if let Some(shown) = own_condition {
+        removal.step.clone_from(&shown.reason);
+        (removal.blockers, removal.blocker_count) = condition::read(&shown.message);
+        return removal;
+    }
+
+    let deleting = machine
+        .condition("Deleting")
+        .filter(|it| it.status == "True");
+    removal.step = deleting.map_or("Pending", |it| &it.reason).to_owned();
+    let mut blockers = capi::machine_blockers(&machine, cluster);
+    let is_paused = blockers
+        .iter()
+        .any(|it| it.reason() == BlockerReason::Paused);
+    if marks::has_hook(&machine) && !is_paused {
+        blockers.retain(|blocker| blocker.reason() == BlockerReason::Hook);
+        let waited = removal
+            .since
+            .map(|since| time::elapsed(since, Timestamp::now()));
+        if waited > Some(CONDITION_DUE) {
+            let finding = "the orchestrator, which is down or overloaded, has not said why";
+            blockers.insert(0, held_by_offramp(&machine, finding));
+        }
+    }
+    removal.blocker_count = blockers.len();
+    removal.blockers = blockers;
+    if machine.deletion_stage() == DeletionStage::Draining && !is_paused {
+        removal.unexplained = Some(machine);
+    }
+    removal
+}
+
+fn held_by_offramp(machine: &Machine, finding: &str) -> Blocker {
+    let cluster = machine.cluster().to_string();
+    let remedy = format!(
+        "Check offramp-orchestrator. To go on without it: {}",
+        kubectl::command(&["offramp", "release", "--cluster", &cluster])
+    );
+    Blocker::lasting(
+        BlockerReason::ServiceFailing,
+        reference(machine),
+        format!("offramp's hook holds the Machine, and {finding}"),
+    )
+    .with_remedy(remedy)
+}

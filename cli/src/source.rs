@@ -1,0 +1,193 @@
+//! The objects of one kind in the management cluster: listed once, or watched for a command that keeps looking.
+
+use std::cell::RefCell;
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use kube::runtime::watcher::Config;
+use kube::{Api, api::ListParams};
+use offramp::{ErrorReason, Failure, text};
+use offramp_clusters::{Mirrored, explain, with_timeout};
+use offramp_kinds::api::{Namespaced, has_code, list_in_pages};
+use offramp_kinds::{Decoded, capi, reference};
+
+use crate::page;
+
+pub(crate) struct Source<K> {
+    origin: Origin<K>,
+    is_wanted: Box<dyn Fn(&K) -> bool>,
+    /// The objects that cannot be decoded, and that the user has been told of.
+    named: RefCell<BTreeSet<String>>,
+}
+
+enum Origin<K> {
+    Listed(Vec<Arc<Decoded<K>>>),
+    Watched(Mirrored<Decoded<K>>),
+}
+
+/// Where to look.
+#[derive(Clone)]
+pub(crate) struct Search {
+    pub client: kube::Client,
+    /// None is every namespace.
+    pub namespace: Option<String>,
+    pub selectors: Config,
+    pub is_watching: bool,
+}
+
+impl Search {
+    /// The name must have been checked, because it goes into a selector.
+    pub(crate) fn named(&self, name: &str) -> Self {
+        let selectors = Config::default().fields(&format!("metadata.name={name}"));
+        Self {
+            selectors,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn labelled(&self, label: &str, value: &str) -> Self {
+        let selectors = Config::default().labels(&format!("{label}={value}"));
+        Self {
+            selectors,
+            ..self.clone()
+        }
+    }
+
+    /// offramp's own objects are in a namespace of their own, which the user does not name.
+    pub(crate) fn everywhere(&self) -> Self {
+        Self {
+            namespace: None,
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn within(&self, namespace: &str) -> Self {
+        Self {
+            namespace: Some(namespace.to_owned()),
+            ..self.clone()
+        }
+    }
+
+    /// For a kind of Cluster API's, without which there is no answer.
+    pub(crate) async fn open_required<K: Namespaced + Default>(
+        &self,
+        is_wanted: impl Fn(&K) -> bool + Clone + 'static,
+    ) -> Result<Source<K>, Failure> {
+        let kinds = format!("{}s", K::kind(&()));
+        let (opened, is_narrowed) = self.open_in_reach(is_wanted).await;
+        if is_narrowed && opened.is_ok() {
+            page::warn(&format!(
+                "You may not list {kinds} everywhere, so this is namespace {:?} only.",
+                self.client.default_namespace()
+            ));
+        }
+        opened.map_err(|error| match has_code(&error, 404) {
+            true => not_a_management_cluster(&kinds),
+            false => explain(&format!("listing {kinds}"), &error),
+        })
+    }
+
+    /// A user who may not list the kind everywhere gets their own namespace. The flag says whether that happened.
+    pub(crate) async fn open_in_reach<K: Namespaced + Default>(
+        &self,
+        is_wanted: impl Fn(&K) -> bool + Clone + 'static,
+    ) -> (kube::Result<Source<K>>, bool) {
+        match self.open(is_wanted.clone()).await {
+            Err(error) if self.namespace.is_none() && has_code(&error, 403) => {
+                let own = self.within(self.client.default_namespace());
+                (own.open(is_wanted).await, true)
+            }
+            opened => (opened, false),
+        }
+    }
+
+    pub(crate) async fn open<K: Namespaced + Default>(
+        &self,
+        is_wanted: impl Fn(&K) -> bool + 'static,
+    ) -> kube::Result<Source<K>> {
+        let api: &Api<Decoded<K>> = &match &self.namespace {
+            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
+            None => Api::all(self.client.clone()),
+        };
+        let read_page = |page: ListParams| async move {
+            let page = ListParams {
+                label_selector: self.selectors.label_selector.clone(),
+                field_selector: self.selectors.field_selector.clone(),
+                ..page
+            };
+            with_timeout(api.list(&page)).await
+        };
+        let origin = if self.is_watching {
+            // A watch would retry for ever what a list reports at once.
+            read_page(ListParams::default().limit(1)).await?;
+            let mirror = Mirrored::watch(api.clone(), self.selectors.clone());
+            // If this fails, `trouble` says so.
+            let _ = mirror.synced().await;
+            Origin::Watched(mirror)
+        } else {
+            let keep = |object: Decoded<K>| is_wanted(&object).then_some(object);
+            let listed = list_in_pages(read_page, keep).await?;
+            Origin::Listed(listed.into_iter().map(Arc::new).collect())
+        };
+        Ok(Source {
+            origin,
+            is_wanted: Box::new(is_wanted),
+            named: RefCell::default(),
+        })
+    }
+}
+
+fn not_a_management_cluster(kinds: &str) -> Failure {
+    let message = format!(
+        "this cluster does not serve {kinds} as {}",
+        capi::API_VERSION
+    );
+    Failure::new(ErrorReason::MachineNotFound, message).with_remedy(
+        "Use the management cluster's context. offramp needs Cluster API v1.11 or later.",
+    )
+}
+
+impl<K: Namespaced + Default> Default for Source<K> {
+    fn default() -> Self {
+        Self::of(Vec::new())
+    }
+}
+
+impl<K: Namespaced + Default> Source<K> {
+    pub(crate) fn of(objects: Vec<Arc<Decoded<K>>>) -> Self {
+        Self {
+            origin: Origin::Listed(objects),
+            is_wanted: Box::new(|_| true),
+            named: RefCell::default(),
+        }
+    }
+
+    /// One object that cannot be decoded must not hide the others, so it is named and left out.
+    pub(crate) fn objects(&self) -> Vec<Arc<Decoded<K>>> {
+        let mut objects = match &self.origin {
+            Origin::Listed(objects) => objects.clone(),
+            Origin::Watched(mirror) => mirror.objects(),
+        };
+        objects.retain(|object| (self.is_wanted)(object));
+        for object in &objects {
+            let Some(error) = &object.error else { continue };
+            let name = reference(&**object).to_string();
+            let warning = format!("{name} cannot be decoded, and is left out: {error}");
+            if self.named.borrow_mut().insert(name) {
+                page::warn(&text::printable(&warning));
+            }
+        }
+        objects.retain(|object| object.error.is_none());
+        objects
+    }
+
+    /// An error if the watch has failed, so that the objects may be out of date.
+    pub(crate) fn trouble(&self) -> Result<(), Failure> {
+        match &self.origin {
+            Origin::Listed(_) => Ok(()),
+            Origin::Watched(mirror) => mirror
+                .health()
+                .unwrap_or_else(|| Err(offramp_clusters::silence())),
+        }
+    }
+}

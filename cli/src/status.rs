@@ -1,0 +1,324 @@
+//! `status`: one screen for the fleet.
+
+use std::collections::BTreeMap;
+
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::Deployment;
+use kube::ResourceExt;
+use offramp::{Blocker, ClusterRef};
+use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::is_deleting;
+use offramp_kinds::marks::{self, pace};
+use serde::Serialize;
+
+use crate::Ending;
+use crate::page::Page;
+use crate::removals::{Progress, Sources, is_finished};
+use crate::session::Session;
+use crate::source::Source;
+use crate::watch::{self, Answer, Facts};
+
+const CLUSTERS_SHOWN: usize = 30;
+const EXAMPLES: &str = "Examples:
+  kubectl offramp status
+  kubectl offramp status --watch -n fleet";
+
+/// Show whether offramp is healthy, and each Cluster's settings and removals
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub(crate) struct Args {
+    /// Keep showing it as it changes
+    #[arg(short, long)]
+    watch: bool,
+    /// Accepted for kubectl's sake: without -n, every namespace is searched
+    #[arg(short = 'A', long = "all-namespaces")]
+    _all_namespaces: bool,
+}
+
+#[derive(Serialize)]
+struct Status {
+    /// None if the user may not list Leases, and so cannot tell.
+    installations: Option<Vec<Installation>>,
+    /// Those that need attention come first.
+    clusters: Vec<ClusterStatus>,
+}
+
+#[derive(Default, Serialize)]
+struct Installation {
+    namespace: String,
+    healthy: bool,
+    leader: Option<String>,
+    programs: Vec<Program>,
+}
+
+#[derive(Serialize)]
+struct Program {
+    name: String,
+    available: i32,
+    replicas: i32,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct ClusterStatus {
+    name: String,
+    /// What its label asks for: observe, manage, or none.
+    mode: String,
+    released: bool,
+    paused: bool,
+    max_concurrent_drains: Option<String>,
+    drain_window: Option<String>,
+    window_open: bool,
+    invalid_settings: Vec<Blocker>,
+    queued: usize,
+    running: usize,
+    need_a_person: usize,
+    #[serde(skip)]
+    still_released: Option<String>,
+}
+
+pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let search = session
+        .search(session.chosen_namespace()?, args.watch)
+        .await?;
+    let machines = search
+        .open_required(|machine: &Machine| is_deleting(machine))
+        .await?;
+    let clusters = search.open_required(|_| true).await?;
+    let sources = Sources::open_with(&search, machines, clusters, |it| !is_finished(it)).await;
+    let programs = search
+        .everywhere()
+        .labelled("app.kubernetes.io/name", "offramp");
+    let programs = programs.open(|_| true).await.unwrap_or_default();
+    let look = async || {
+        sources.trouble()?;
+        Ok(Status {
+            installations: installations(&sources, &programs),
+            clusters: clusters_by_urgency(&sources, Timestamp::now()),
+        })
+    };
+    watch::show(session, args.watch, look).await?;
+    Ok(Ending::Done)
+}
+
+fn installations(sources: &Sources, deployments: &Source<Deployment>) -> Option<Vec<Installation>> {
+    let mut by_namespace = BTreeMap::<String, Installation>::new();
+    for (namespace, leader) in sources.leaders.by_namespace()? {
+        by_namespace.entry(namespace).or_default().leader = leader;
+    }
+    for deployment in deployments.objects() {
+        let (spec, status) = (deployment.spec.as_ref(), deployment.status.as_ref());
+        let program = Program {
+            name: deployment.name_any(),
+            available: status.and_then(|it| it.available_replicas).unwrap_or(0),
+            replicas: spec.and_then(|it| it.replicas).unwrap_or(1),
+        };
+        let namespace = deployment.namespace().unwrap_or_default();
+        by_namespace
+            .entry(namespace)
+            .or_default()
+            .programs
+            .push(program);
+    }
+    let judge = |(namespace, found): (String, Installation)| Installation {
+        namespace,
+        healthy: found.leader.is_some() && found.programs.iter().all(|it| it.available > 0),
+        ..found
+    };
+    Some(by_namespace.into_iter().map(judge).collect())
+}
+
+fn clusters_by_urgency(sources: &Sources, now: Timestamp) -> Vec<ClusterStatus> {
+    let mut clusters: BTreeMap<String, ClusterStatus> = (sources.clusters.objects().iter())
+        .map(|cluster| {
+            (
+                cluster.to_ref().to_string(),
+                ClusterStatus::of(cluster, now),
+            )
+        })
+        .collect();
+    for removal in sources.in_progress() {
+        let name = ClusterRef::new(&removal.namespace, &removal.cluster).to_string();
+        // A removal can outlive its Cluster.
+        let cluster = clusters.entry(name.clone()).or_insert(ClusterStatus {
+            name,
+            mode: "none".to_owned(),
+            ..ClusterStatus::default()
+        });
+        match removal.progress() {
+            Progress::Queued => cluster.queued += 1,
+            Progress::Running => cluster.running += 1,
+            Progress::NeedsPerson => cluster.need_a_person += 1,
+        }
+    }
+    let mut clusters: Vec<_> = clusters.into_values().collect();
+    clusters.sort_by_key(|it| {
+        let has_no_problem = it.invalid_settings.is_empty() && it.still_released.is_none();
+        (
+            it.need_a_person == 0,
+            has_no_problem,
+            it.queued + it.running == 0,
+        )
+    });
+    clusters
+}
+
+impl ClusterStatus {
+    fn of(cluster: &Cluster, now: Timestamp) -> Self {
+        let pace = pace::Pace::of(cluster);
+        let setting =
+            |annotation: &str| Some(cluster.annotations().get(annotation)?.trim().to_owned());
+        Self {
+            name: cluster.to_ref().to_string(),
+            mode: marks::labelled_mode(cluster)
+                .map_or("none", marks::Mode::name)
+                .to_owned(),
+            released: marks::is_released(cluster),
+            paused: cluster.spec.paused,
+            max_concurrent_drains: pace.limit.and(setting(pace::MAX_CONCURRENT_DRAINS)),
+            drain_window: pace.windows.as_ref().and(setting(pace::DRAIN_WINDOW)),
+            window_open: pace.is_window_open(now),
+            invalid_settings: marks::invalid_settings(cluster),
+            still_released: marks::still_released(cluster),
+            ..Self::default()
+        }
+    }
+
+    fn describe_mode(&self) -> String {
+        let words = [
+            Some(self.mode.as_str()),
+            self.released.then_some("released"),
+            self.paused.then_some("paused"),
+        ];
+        words.into_iter().flatten().collect::<Vec<_>>().join(", ")
+    }
+
+    fn describe_pace(&self) -> String {
+        let limit = self.max_concurrent_drains.as_ref();
+        let limit = limit.map(|limit| format!("{limit} at once"));
+        let state = if self.window_open { "open" } else { "closed" };
+        let window = self
+            .drain_window
+            .as_ref()
+            .map(|_| format!("window {state}"));
+        let words: Vec<_> = limit.into_iter().chain(window).collect();
+        if words.is_empty() {
+            "-".to_owned()
+        } else {
+            words.join(", ")
+        }
+    }
+
+    fn problems(&self) -> Vec<String> {
+        let invalid = self.invalid_settings.iter();
+        let invalid = invalid.map(|it| format!("ignored: {}. {}", it.message, it.remedy));
+        invalid.chain(self.still_released.clone()).collect()
+    }
+}
+
+impl Installation {
+    fn describe(&self) -> String {
+        let health = if self.healthy {
+            "healthy"
+        } else {
+            "NOT healthy"
+        };
+        let mut findings = vec![match &self.leader {
+            Some(leader) => format!("{leader} leads"),
+            None => "no orchestrator leads, so its hooks hold every deletion".to_owned(),
+        }];
+        let short = self
+            .programs
+            .iter()
+            .filter(|it| it.available < it.replicas.max(1));
+        findings.extend(short.map(|it| {
+            format!(
+                "{} has {} of {} Pods available",
+                it.name, it.available, it.replicas
+            )
+        }));
+        format!("{health}; {}", findings.join("; "))
+    }
+}
+
+impl Status {
+    fn health(&self) -> Vec<(String, String)> {
+        let unknown = |finding: &str| vec![("offramp".to_owned(), finding.to_owned())];
+        match self.installations.as_deref() {
+            None => {
+                unknown("its health is unknown, because you may not list Leases in all namespaces")
+            }
+            Some([]) => unknown("not installed in this cluster"),
+            Some(installations) => installations
+                .iter()
+                .map(|it| (format!("offramp in {}", it.namespace), it.describe()))
+                .collect(),
+        }
+    }
+}
+
+impl Answer for Status {
+    fn render(&self, page: &mut Page, _now: Timestamp) {
+        for (name, finding) in self.health() {
+            page.line(&format!("{name}: {finding}"));
+        }
+        page.gap();
+        if self.clusters.is_empty() {
+            return page.line("There is no Cluster.");
+        }
+        let row = |cluster: &ClusterStatus| {
+            vec![
+                cluster.name.clone(),
+                cluster.describe_mode(),
+                cluster.describe_pace(),
+                cluster.queued.to_string(),
+                cluster.running.to_string(),
+                cluster.need_a_person.to_string(),
+            ]
+        };
+        let rows: Vec<_> = self.clusters.iter().take(CLUSTERS_SHOWN).map(row).collect();
+        let header = [
+            "CLUSTER",
+            "MODE",
+            "PACE",
+            "QUEUED",
+            "RUNNING",
+            "NEED A PERSON",
+        ];
+        page.table_with(&header, &rows, |page, index| {
+            for problem in self.clusters.get(index).iter().flat_map(|it| it.problems()) {
+                page.hanging("  ", &problem);
+            }
+        });
+        if self.clusters.len() > rows.len() {
+            let more = self.clusters.len() - rows.len();
+            page.line(&format!(
+                "and {more} more; narrow it with -n, or use -o json"
+            ));
+        }
+        if self.clusters.iter().any(|it| it.need_a_person > 0) {
+            page.gap();
+            page.line("To see what they need: kubectl offramp why");
+        }
+    }
+
+    fn facts(&self) -> Facts {
+        let of_cluster = |it: &ClusterStatus| {
+            let mut parts = vec![format!(
+                "mode {}; pace {}; {} queued, {} running, {} need a person",
+                it.describe_mode(),
+                it.describe_pace(),
+                it.queued,
+                it.running,
+                it.need_a_person
+            )];
+            parts.extend(it.problems());
+            (it.name.clone(), parts.join("; "))
+        };
+        self.clusters
+            .iter()
+            .map(of_cluster)
+            .chain(self.health())
+            .collect()
+    }
+}

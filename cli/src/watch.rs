@@ -1,0 +1,168 @@
+//! Showing an answer once, or with `--watch` whenever it changes.
+//!
+//! A terminal is redrawn in place. A pipe gets a line for each change, or with `-o` the whole answer again.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+use std::time::Duration;
+
+use console::Term;
+use jiff::Timestamp;
+use offramp::text::printable;
+use serde::Serialize;
+
+use crate::page::{Format, Page};
+use crate::session::Session;
+
+/// Each look reads only what the watches have cached.
+const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+const ERROR: &str = "error";
+
+/// A line for each thing that can change, by its name. It holds no age, because that always changes.
+pub(crate) type Facts = BTreeMap<String, String>;
+
+pub(crate) trait Answer: Serialize {
+    fn render(&self, page: &mut Page, now: Timestamp);
+    fn facts(&self) -> Facts;
+}
+
+/// Only the first look can end the command with an error. A later one is shown, and the watch goes on.
+pub(crate) async fn show<A: Answer>(
+    session: &Session,
+    is_watching: bool,
+    look: impl AsyncFn() -> anyhow::Result<A>,
+) -> anyhow::Result<()> {
+    let first = look().await?;
+    if !is_watching {
+        return session.show(&first, |page, answer| answer.render(page, Timestamp::now()));
+    }
+    session.catch_interrupts()?;
+    let watching = async {
+        let mut shown = Facts::new();
+        let mut answer = Ok(first);
+        loop {
+            match show_next(session.format(), &answer, &mut shown) {
+                Err(error) if is_reader_gone(&error) => return Ok(()),
+                result => result?,
+            }
+            tokio::time::sleep(PAUSE_BETWEEN_LOOKS).await;
+            answer = look().await;
+        }
+    };
+    let ending = session.interrupted.run_until_cancelled(watching).await;
+    ending.unwrap_or(Ok(()))
+}
+
+fn is_reader_gone(error: &anyhow::Error) -> bool {
+    let error = error.downcast_ref::<io::Error>();
+    error.is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn show_next<A: Answer>(
+    format: Option<Format>,
+    answer: &anyhow::Result<A>,
+    shown: &mut Facts,
+) -> anyhow::Result<()> {
+    let now = Timestamp::now();
+    let terminal = Term::stdout();
+    if format.is_none() && terminal.is_term() {
+        let mut page = Page::for_stdout();
+        match answer {
+            Ok(answer) => answer.render(&mut page, now),
+            Err(error) => page.hanging("error: ", &format!("{error:#}")),
+        }
+        return Ok(redraw(&terminal, &page.into_text())?);
+    }
+
+    let facts = match answer {
+        Ok(answer) => answer.facts(),
+        // Nothing is known to have gone, so the other facts stay.
+        Err(error) => {
+            let mut facts = shown.clone();
+            facts.insert(ERROR.to_owned(), format!("{error:#}"));
+            facts
+        }
+    };
+    let changes = changed_lines(shown, &facts, now);
+    *shown = facts;
+    match (format, answer) {
+        _ if changes.is_empty() => {}
+        (None, _) => io::stdout().write_all(changes.as_bytes())?,
+        (Some(_), Err(_)) => io::stderr().write_all(changes.as_bytes())?,
+        (Some(Format::Json), Ok(answer)) => {
+            write!(io::stdout(), "{}", Format::Json.encode(answer)?)?
+        }
+        (Some(Format::Yaml), Ok(answer)) => {
+            write!(io::stdout(), "---\n{}", Format::Yaml.encode(answer)?)?
+        }
+    }
+    Ok(())
+}
+
+fn changed_lines(before: &Facts, after: &Facts, now: Timestamp) -> String {
+    let changed = after
+        .iter()
+        .filter(|(name, fact)| before.get(*name) != Some(fact))
+        .map(|(name, fact)| (name, fact.as_str()));
+    let gone = before
+        .keys()
+        .filter(|name| !after.contains_key(*name))
+        .map(|name| (name, "gone"));
+    let time = now.strftime("%FT%TZ");
+    let line = |(name, fact)| printable(&format!("{time} {name}: {fact}")) + "\n";
+    changed.chain(gone).map(line).collect()
+}
+
+fn redraw(terminal: &Term, text: &str) -> io::Result<()> {
+    let (rows, columns) = terminal.size();
+    let screen = fit(text, rows.into(), columns.into());
+    terminal.move_cursor_to(0, 0)?;
+    terminal.clear_to_end_of_screen()?;
+    terminal.write_str(&screen)
+}
+
+/// Text that scrolled off the top could not be redrawn. A line is never cut, because it may be a command.
+fn fit(text: &str, rows: usize, columns: usize) -> String {
+    let (mut screen, mut rows_used) = (String::new(), 0);
+    for line in text.lines() {
+        rows_used += console::measure_text_width(line)
+            .div_ceil(columns.max(1))
+            .max(1);
+        if rows_used + 2 > rows {
+            return screen + "(more without --watch)\n";
+        }
+        screen = screen + line + "\n";
+    }
+    screen
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_has_changed_gets_a_line() {
+        let facts = |pairs: &[(&str, &str)]| -> Facts {
+            let pairs = pairs.iter();
+            pairs.map(|(a, b)| (a.to_string(), b.to_string())).collect()
+        };
+        let before = facts(&[("a", "Queued"), ("b", "Drain"), ("c", "Drain")]);
+        let after = facts(&[("a", "Drain\nforged"), ("b", "Drain")]);
+        let lines = changed_lines(&before, &after, Timestamp::UNIX_EPOCH);
+        let lines: Vec<_> = lines.lines().collect();
+        assert_eq!(lines.len(), 2, "{lines:?}");
+        assert!(lines[0].starts_with("1970-01-01T00:00:00Z a: Drain"));
+        assert_eq!(lines[1], "1970-01-01T00:00:00Z c: gone");
+    }
+
+    #[test]
+    fn a_screen_counts_the_rows_of_a_line_that_wraps() {
+        let long = "x".repeat(25);
+        let text = format!("{long}\n\nlast\n");
+        assert_eq!(fit(&text, 7, 10), text);
+        assert_eq!(
+            fit(&text, 6, 10),
+            format!("{long}\n\n(more without --watch)\n")
+        );
+    }
+}

@@ -1,0 +1,257 @@
+//! `why` for a MachineDeployment: how far its rollout or scale-down is, and what holds it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use jiff::Timestamp;
+use kube::ResourceExt;
+use offramp::{Blocker, ErrorReason, Failure, text};
+use offramp_kinds::capi::{self, Machine, MachineDeployment};
+use offramp_kinds::records::{MachineRemoval, State};
+use offramp_kinds::{is_deleting, time};
+use serde::Serialize;
+
+use super::render;
+use crate::blockers;
+use crate::page::Page;
+use crate::removals::{NodeLooks, Progress, Removal, Sources};
+use crate::session::Session;
+use crate::source::Search;
+use crate::target::Target;
+use crate::watch::{self, Answer, Facts};
+
+/// How far back removals count as done, if Cluster API does not say when the present change began.
+const RECENTLY: Duration = Duration::from_secs(24 * 3600);
+const NAMES_SHOWN: usize = 4;
+const CAUSES_SHOWN: usize = 10;
+
+/// Each list holds names of Machines.
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Rollout {
+    namespace: String,
+    machine_deployment: String,
+    cluster: String,
+    replicas: i32,
+    done_since: Timestamp,
+    done: Vec<String>,
+    draining: Vec<String>,
+    queued: Vec<String>,
+    blocked: Vec<String>,
+    /// Out of date, and not deleted yet.
+    to_come: Vec<String>,
+    causes: Vec<Cause>,
+    removals: Vec<Removal>,
+}
+
+/// The blockers that have one reason and one budget, hook, finalizer or workload behind them.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Cause {
+    /// The first of them.
+    blocker: Blocker,
+    machines: Vec<String>,
+}
+
+pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
+    let pools = search.named(&target.name);
+    let pools = pools.open_required(|_: &MachineDeployment| true).await?;
+    let found = pools
+        .objects()
+        .iter()
+        .filter_map(|it| it.namespace())
+        .collect();
+    let current = target.namespace_or_current(session).await?;
+    let namespace = target.choose_namespace(found, &current)?;
+    let pool = || {
+        let mut pools = pools.objects().into_iter();
+        let pool = pools.find(|it| it.namespace().as_ref() == Some(&namespace));
+        pool.ok_or_else(|| {
+            let message = format!(
+                "MachineDeployment {namespace}/{} does not exist",
+                target.name
+            );
+            Failure::new(ErrorReason::SetNotFound, message)
+        })
+    };
+    pool()?;
+
+    let search = search.within(&namespace);
+    let machines = search.labelled(capi::DEPLOYMENT_NAME_LABEL, &target.name);
+    let machines = machines.open_required(|_: &Machine| true).await?;
+    // A record of an earlier release does not name its MachineDeployment, and is found by its Machine.
+    let name = target.name.clone();
+    let may_be_its = move |record: &MachineRemoval| {
+        record.spec.machine_deployment == name || !crate::removals::is_finished(record)
+    };
+    let sources = Sources::open(&search, machines, may_be_its).await;
+    let looks = NodeLooks::new(session.workloads().await?.clone());
+    let look = async || {
+        sources.trouble()?;
+        let mut rollout = Rollout::of(&*pool()?, &sources, Timestamp::now());
+        looks.explain(&mut rollout.removals, session).await;
+        rollout.sort_removals();
+        Ok(rollout)
+    };
+    watch::show(session, search.is_watching, look).await
+}
+
+impl Rollout {
+    fn of(pool: &MachineDeployment, sources: &Sources, now: Timestamp) -> Self {
+        let machines = sources.machines.objects();
+        let existing: BTreeSet<_> = machines.iter().filter_map(|it| it.uid()).collect();
+        let (deleting, staying): (Vec<_>, Vec<_>) =
+            machines.into_iter().partition(|it| is_deleting(&**it));
+        let is_outdated = |machine: &Machine| {
+            let up_to_date = machine.condition("UpToDate");
+            up_to_date.is_some_and(|it| it.status == "False")
+        };
+        let outdated = staying.iter().filter(|machine| is_outdated(machine));
+
+        let done_since = start_of_change(pool).unwrap_or(time::earlier(now, RECENTLY));
+        let mut gone = sources.records.objects();
+        gone.retain(|record| {
+            let ended = record
+                .status
+                .as_ref()
+                .and_then(|it| it.completion_time.as_ref());
+            record.spec.machine_deployment == pool.name_any()
+                && !existing.contains(&record.spec.machine_uid)
+                && ended.is_none_or(|ended| ended.0 >= done_since)
+        });
+        let mut done: Vec<_> = gone.iter().map(|it| it.spec.machine.clone()).collect();
+        done.sort();
+
+        // A Machine that is gone is done, but its record may still hold the next one up.
+        let (mut removals, _) = sources.describe(deleting);
+        let unfinished = gone.iter().filter(|it| !crate::removals::is_finished(it));
+        removals.extend(unfinished.map(|record| Removal::of_record(record)));
+        removals.sort_by_cached_key(|removal| (removal.since, removal.name()));
+        Self {
+            namespace: pool.namespace().unwrap_or_default(),
+            machine_deployment: pool.name_any(),
+            cluster: pool.spec.cluster_name.clone(),
+            replicas: pool.spec.replicas,
+            to_come: outdated.map(|machine| machine.name_any()).collect(),
+            done_since,
+            done,
+            removals,
+            ..Self::default()
+        }
+    }
+
+    fn sort_removals(&mut self) {
+        for removal in &self.removals {
+            let list = match removal.progress() {
+                _ if self.done.binary_search(&removal.machine).is_ok() => continue,
+                Progress::Queued => &mut self.queued,
+                Progress::Running => &mut self.draining,
+                Progress::NeedsPerson => &mut self.blocked,
+            };
+            list.push(removal.machine.clone());
+        }
+        self.causes = causes(&self.removals);
+    }
+
+    fn lists(&self) -> [(&'static str, &[String]); 5] {
+        [
+            ("done", &self.done),
+            ("draining", &self.draining),
+            ("blocked", &self.blocked),
+            ("queued", &self.queued),
+            ("to come", &self.to_come),
+        ]
+    }
+}
+
+fn start_of_change(pool: &MachineDeployment) -> Option<Timestamp> {
+    let is_under_way = |it: &&capi::Condition| {
+        ["RollingOut", "ScalingDown"].contains(&it.type_.as_str()) && it.status == "True"
+    };
+    let under_way = pool.status.conditions.iter().filter(is_under_way);
+    under_way.filter_map(|it| it.last_transition_time).min()
+}
+
+/// Those that need a person come first, and then those that hold the most Machines.
+fn causes(removals: &[Removal]) -> Vec<Cause> {
+    let mut causes = BTreeMap::<(i32, String), Cause>::new();
+    for removal in removals {
+        for blocker in &removal.blockers {
+            // Every queued Machine is its own blocker's object, and all have the same cause.
+            let holder = blocker.holder().filter(|holder| holder.kind != "Machine");
+            let key = (
+                blocker.reason,
+                holder.map(ToString::to_string).unwrap_or_default(),
+            );
+            let cause = causes.entry(key).or_insert_with(|| Cause {
+                blocker: blocker.clone(),
+                machines: Vec::new(),
+            });
+            if cause.machines.last() != Some(&removal.machine) {
+                cause.machines.push(removal.machine.clone());
+            }
+        }
+    }
+    let mut causes: Vec<_> = causes.into_values().collect();
+    let is_queue = |cause: &Cause| cause.blocker.reason().label() == State::Queued.name();
+    causes.sort_by_key(|cause| {
+        let most_first = std::cmp::Reverse(cause.machines.len());
+        (cause.blocker.waiting_can_help, is_queue(cause), most_first)
+    });
+    causes
+}
+
+impl Answer for Rollout {
+    fn render(&self, page: &mut Page, _now: Timestamp) {
+        page.line(&format!(
+            "MachineDeployment {}/{}, of Cluster {}, wants {}",
+            self.namespace,
+            self.machine_deployment,
+            self.cluster,
+            text::count(self.replicas.unsigned_abs() as usize, "Machine")
+        ));
+        page.gap();
+        for (label, machines) in self.lists() {
+            let names = match label {
+                "done" => format!("since {}", self.done_since.strftime("%F %TZ")),
+                _ => text::capped_list(machines, NAMES_SHOWN),
+            };
+            page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
+        }
+        if self.causes.is_empty() {
+            return;
+        }
+        page.gap();
+        page.line("Blockers:");
+        for Cause { blocker, machines } in self.causes.iter().take(CAUSES_SHOWN) {
+            page.hanging(
+                "  ",
+                &format!(
+                    "{} ({})",
+                    blocker.reason().label(),
+                    blockers::outlook(blocker)
+                ),
+            );
+            page.hanging("    holds:  ", &text::capped_list(machines, NAMES_SHOWN));
+            let why = format!("{}: {}", blockers::subjects(&[blocker]), blocker.message);
+            page.hanging("    why:    ", &why);
+            page.hanging("    remedy: ", &blocker.remedy);
+        }
+        if self.causes.len() > CAUSES_SHOWN {
+            page.line(&format!(
+                "  and {} more causes",
+                self.causes.len() - CAUSES_SHOWN
+            ));
+        }
+    }
+
+    fn facts(&self) -> Facts {
+        let counts = self
+            .lists()
+            .map(|(label, machines)| format!("{} {label}", machines.len()));
+        let name = format!("machinedeployment/{}", self.machine_deployment);
+        let mut facts: Facts = self.removals.iter().map(render::fact).collect();
+        facts.insert(name, counts.join(", "));
+        facts
+    }
+}

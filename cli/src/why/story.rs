@@ -1,0 +1,146 @@
+//! What a removal's record tells: its steps, what held it, and what was asked for, forced, surged or lost.
+
+use std::cmp::Reverse;
+
+use jiff::Timestamp;
+use offramp::{ObjectRef, text};
+use offramp_kinds::marks::pace;
+use offramp_kinds::records::{
+    ForcedPod, PlannedPod, RemovalStatus, Request, Step, StepRecord, StoredRef, SurgedPod, Wait,
+};
+use offramp_kinds::time;
+
+use crate::page::Page;
+
+const OBJECTS_SHOWN: usize = 5;
+const WAITS_SHOWN: usize = 10;
+
+pub(super) fn tell(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
+    timeline(page, record, now);
+    waits(page, record, now);
+    let names = |objects: &[StoredRef]| objects.iter().map(name).collect();
+    let lost = match record.outcome(Step::Drain) {
+        Some(_) => "Lost:    ",
+        None => "To lose: ",
+    };
+    let lists: [(&str, Vec<String>); 7] = [
+        ("Asked:   ", record.requests.iter().map(request).collect()),
+        ("Surged:  ", record.surged.iter().map(surge).collect()),
+        ("Forced:  ", record.forced.iter().map(forcing).collect()),
+        (lost, record.plan.iter().filter_map(loss).collect()),
+        ("Left:    ", names(&record.left)),
+        ("Freed:   ", names(&record.freed)),
+        ("Ignored: ", record.ignored_settings.clone()),
+    ];
+    page.gap();
+    for (lead, lines) in lists {
+        let indent = " ".repeat(lead.len());
+        for (index, line) in lines.iter().take(OBJECTS_SHOWN).enumerate() {
+            page.hanging(if index == 0 { lead } else { &indent }, line);
+        }
+        if lines.len() > OBJECTS_SHOWN {
+            let more = lines.len() - OBJECTS_SHOWN;
+            page.hanging(&indent, &format!("and {more} more, which -o yaml lists"));
+        }
+    }
+}
+
+fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
+    if record.steps.is_empty() {
+        return;
+    }
+    let row = |step: &StepRecord| {
+        let end = step.end_time.as_ref().map_or(now, |end| end.0);
+        let took = time::elapsed(step.start_time.0, end);
+        let took = if took.as_secs() < 60 {
+            format!("{:.1}s", took.as_secs_f64())
+        } else {
+            time::brief(took)
+        };
+        let outcome = step.outcome.map_or("in progress", |outcome| outcome.name());
+        vec![
+            step.name.to_string(),
+            moment(step.start_time.0),
+            took,
+            outcome.to_owned(),
+        ]
+    };
+    let rows: Vec<_> = record.steps.iter().map(row).collect();
+    page.gap();
+    page.table_with(
+        &["STEP", "STARTED", "TOOK", "OUTCOME"],
+        &rows,
+        |page, index| {
+            if let Some(step) = record
+                .steps
+                .get(index)
+                .filter(|step| !step.message.is_empty())
+            {
+                page.hanging("  ", &step.message);
+            }
+        },
+    );
+}
+
+/// The longest first. They overlap, so they do not add up to the whole.
+fn waits(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
+    if record.waits.is_empty() {
+        return;
+    }
+    let mut waits: Vec<&Wait> = record.waits.iter().collect();
+    waits.sort_by_key(|wait| Reverse(wait.lasted(now)));
+    let row = |wait: &&Wait| {
+        let so_far = if wait.since.is_some() { " so far" } else { "" };
+        let lasted = format!("{}{so_far}", time::brief(wait.lasted(now)));
+        vec![wait.reason.clone(), lasted, name(&wait.subject)]
+    };
+    let rows: Vec<_> = waits.iter().take(WAITS_SHOWN).map(row).collect();
+    page.gap();
+    page.table(&["HELD BY", "FOR", "OBJECT"], &rows);
+}
+
+fn name(object: &StoredRef) -> String {
+    ObjectRef::from(object).to_string()
+}
+
+fn moment(time: Timestamp) -> String {
+    time.strftime("%F %TZ").to_string()
+}
+
+fn request(request: &Request) -> String {
+    let what = match request.annotation.as_str() {
+        pace::FORCED_AT => "kubectl offramp force".to_owned(),
+        annotation => format!("{annotation}={}", request.value),
+    };
+    format!("{}  {what}", moment(request.time.0))
+}
+
+fn surge(surged: &SurgedPod) -> String {
+    match surged.why.as_str() {
+        "" => format!("{} ({})", name(&surged.pod), surged.outcome),
+        why => format!("{} ({}: {why})", name(&surged.pod), surged.outcome),
+    }
+}
+
+fn forcing(forced: &ForcedPod) -> String {
+    let doubt = if forced.unconfirmed {
+        ", not confirmed"
+    } else {
+        ""
+    };
+    let mut line = format!("{} ({}{doubt})", name(&forced.pod), forced.method);
+    if !forced.budgets.is_empty() {
+        let budgets: Vec<_> = forced.budgets.iter().map(name).collect();
+        line += &format!(", past {}", text::capped_list(&budgets, 3));
+    }
+    line
+}
+
+fn loss(planned: &PlannedPod) -> Option<String> {
+    let pod = name(&planned.pod);
+    if planned.lost_for_good {
+        return Some(format!("{pod}, which nothing recreates"));
+    }
+    let volumes = text::capped_list(&planned.lost_volumes, 3);
+    (!planned.lost_volumes.is_empty()).then(|| format!("the emptyDir {volumes} of {pod}"))
+}

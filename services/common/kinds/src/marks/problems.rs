@@ -1,0 +1,115 @@
+//! The settings of a Cluster that have no effect: those that cannot be understood, and an opt-in under a release.
+
+use kube::ResourceExt;
+use offramp::{Blocker, BlockerReason};
+
+use super::pace::Pace;
+use super::{
+    CONTROL_PLANE, DELETE_PROTECTED, FENCING, LOAD_BALANCER_WAIT, MODE, OVERRIDE_PDBS_AFTER,
+    RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS, duration, is_released, setting,
+    surge,
+};
+use crate::capi::Cluster;
+use crate::{kubectl, reference};
+
+const LABELS: [(&str, [&str; 2]); 2] = [
+    (MODE, ["observe", "manage"]),
+    (TEARDOWN, ["plan", "delete"]),
+];
+const DURATIONS: [&str; 3] = [OVERRIDE_PDBS_AFTER, LOAD_BALANCER_WAIT, surge::TIMEOUT];
+const SWITCHES: [&str; 5] = [
+    CONTROL_PLANE,
+    FENCING,
+    TERMINATE_INSTANCES,
+    DELETE_PROTECTED,
+    TRUST_CLUSTER_TAGS,
+];
+
+pub fn invalid_settings(cluster: &Cluster) -> Vec<Blocker> {
+    let mut problems: Vec<Blocker> = LABELS
+        .iter()
+        .filter_map(|(label, values)| invalid_label(cluster, label, values))
+        .collect();
+    let durations = DURATIONS.map(|annotation| duration(cluster, annotation).err());
+    let switches = SWITCHES.map(|annotation| setting(cluster, annotation, parse_switch).err());
+    let surge_mode = surge::mode(cluster).and_then(Result::err);
+    let annotations = durations.into_iter().chain(switches).chain([surge_mode]);
+    problems.extend(annotations.flatten().map(|problem| *problem));
+    problems.extend(Pace::of(cluster).invalid);
+    problems
+}
+
+/// What to tell the owner of a Cluster that has opted in and is released, as it still is after a reinstall.
+pub fn still_released(cluster: &Cluster) -> Option<String> {
+    let has_opted_in = LABELS
+        .iter()
+        .any(|(label, _)| cluster.labels().contains_key(*label));
+    (has_opted_in && is_released(cluster)).then(|| {
+        format!(
+            "the Cluster is released, so offramp leaves it alone. To take it back: {}",
+            kubectl::remove_annotation(&reference(cluster), RELEASED)
+        )
+    })
+}
+
+fn invalid_label(cluster: &Cluster, label: &str, values: &[&str; 2]) -> Option<Blocker> {
+    let [cautious, bold] = values;
+    let object = reference(cluster);
+    let message = match (
+        cluster.labels().get(label),
+        cluster.annotations().get(label),
+    ) {
+        (Some(value), _) if values.contains(&value.to_lowercase().as_str()) => return None,
+        (Some(value), _) => format!("{label}: {value:?} is neither {cautious} nor {bold}"),
+        (None, Some(_)) => format!("{label}: it must be a label, and is an annotation"),
+        (None, None) => return None,
+    };
+    let setting = format!("{label}={cautious}");
+    let remedy = format!(
+        "Set the label to {cautious} or {bold}: {}",
+        kubectl::on_object("label", &object, &["--overwrite", &setting])
+    );
+    Some(Blocker::lasting(BlockerReason::InvalidConfiguration, object, message).with_remedy(remedy))
+}
+
+fn parse_switch(text: &str) -> Result<bool, String> {
+    let switch = text.trim().to_lowercase().parse();
+    switch.map_err(|_| format!("{text:?} is neither true nor false"))
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+    use crate::marks::pace;
+
+    fn named(metadata: serde_json::Value) -> Vec<String> {
+        let problems = invalid_settings(&from_value(json!({"metadata": metadata})).unwrap());
+        let setting = |problem: &Blocker| problem.message.split(':').next().unwrap().to_owned();
+        problems.iter().map(setting).collect()
+    }
+
+    #[test]
+    fn each_setting_that_cannot_be_understood_is_named() {
+        let wrong = json!({
+            "labels": {MODE: "Managed"},
+            "annotations": {TEARDOWN: "plan", LOAD_BALANCER_WAIT: "soon", FENCING: "yes", pace::DRAIN_WINDOW: "night"},
+        });
+        assert_eq!(
+            named(wrong),
+            [
+                MODE,
+                TEARDOWN,
+                LOAD_BALANCER_WAIT,
+                FENCING,
+                pace::DRAIN_WINDOW
+            ]
+        );
+        let right = json!({
+            "labels": {MODE: "Manage"},
+            "annotations": {LOAD_BALANCER_WAIT: "90S", FENCING: "False", pace::DRAIN_WINDOW: "sat"},
+        });
+        assert_eq!(named(right), [""; 0]);
+    }
+}

@@ -1,0 +1,192 @@
+//! What a removal's record still says once it is over: what held it and for how long, and what was asked for.
+//!
+//! A wait changes only when it begins and when it ends. The record's blockers change at those moments too,
+//! so the history costs no write of its own.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
+use offramp::{Blocker, BlockerReason};
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{RemovalStatus, StoredRef};
+use crate::time;
+
+/// Of the waits that go on, of those that are over, and of requests.
+const MOST_KEPT: usize = 20;
+
+/// All the time for which one thing has held a removal, for one reason.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Wait {
+    /// A blocker's reason, such as BudgetSpent.
+    pub reason: String,
+    /// The budget, hook or finalizer, or else the workload or object that was waited for.
+    pub subject: StoredRef,
+    /// When it first held the removal.
+    pub start_time: MicroTime,
+    /// How long it did, not counting the time since `since`.
+    #[serde(default)]
+    pub seconds: u32,
+    /// Set while it holds the removal.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub since: Option<MicroTime>,
+}
+
+/// An annotation of the Machine that changed how its removal went.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Request {
+    pub annotation: String,
+    pub value: String,
+    /// When `kubectl offramp force` was run, or else when offramp first saw the annotation.
+    pub time: MicroTime,
+}
+
+impl Wait {
+    pub fn lasted(&self, now: Timestamp) -> Duration {
+        let current = self.since.as_ref().map(|since| time::elapsed(since.0, now));
+        Duration::from_secs(self.seconds.into()) + current.unwrap_or_default()
+    }
+
+    fn end(&mut self, now: Timestamp) {
+        let rounded = self.lasted(now) + Duration::from_millis(500);
+        self.seconds = rounded.as_secs().try_into().unwrap_or(u32::MAX);
+        self.since = None;
+    }
+
+    fn is_about(&self, (reason, subject): &(String, StoredRef)) -> bool {
+        self.reason == *reason && self.subject == *subject
+    }
+}
+
+impl RemovalStatus {
+    /// Begins a wait for each of the removal's present blockers, and ends all other waits.
+    pub fn follow_waits(&mut self, blockers: &[Blocker], now: Timestamp) {
+        let mut topics = Vec::new();
+        for topic in blockers.iter().map(topic) {
+            if topics.len() < MOST_KEPT && !topics.contains(&topic) {
+                topics.push(topic);
+            }
+        }
+        for wait in &mut self.waits {
+            if topics.iter().any(|topic| wait.is_about(topic)) {
+                wait.since.get_or_insert(MicroTime(now));
+            } else {
+                wait.end(now);
+            }
+        }
+        topics.retain(|topic| !self.waits.iter().any(|wait| wait.is_about(topic)));
+        let begun = topics.into_iter().map(|(reason, subject)| Wait {
+            reason,
+            subject,
+            start_time: MicroTime(now),
+            seconds: 0,
+            since: Some(MicroTime(now)),
+        });
+        self.waits.extend(begun);
+        self.forget_short_waits();
+    }
+
+    fn forget_short_waits(&mut self) {
+        let is_over = |wait: &Wait| wait.since.is_none();
+        self.waits.retain(|wait| !is_over(wait) || wait.seconds > 0);
+        loop {
+            let over = self
+                .waits
+                .iter()
+                .enumerate()
+                .filter(|(_, wait)| is_over(wait));
+            let shortest = over.clone().min_by_key(|(_, wait)| wait.seconds);
+            match shortest {
+                Some((index, _)) if over.count() > MOST_KEPT => self.waits.remove(index),
+                _ => return,
+            };
+        }
+    }
+
+    pub fn time_queued_or_held(&self, now: Timestamp) -> Duration {
+        let was_asked_for = |wait: &&Wait| BlockerReason::from_label(&wait.reason).is_of_the_pace();
+        let waits = self.waits.iter().filter(was_asked_for);
+        waits.map(|wait| wait.lasted(now)).sum()
+    }
+
+    /// Whether that is the annotation's last value on the record.
+    pub fn has_request(&self, annotation: &str, value: &str) -> bool {
+        let mut requests = self.requests.iter();
+        let last = requests.rfind(|request| request.annotation == annotation);
+        last.is_some_and(|last| last.value == value)
+    }
+
+    pub fn note_request(&mut self, annotation: &str, value: &str, time: Timestamp) {
+        if self.requests.len() >= MOST_KEPT {
+            self.requests.remove(0);
+        }
+        self.requests.push(Request {
+            annotation: annotation.to_owned(),
+            value: value.to_owned(),
+            time: MicroTime(time),
+        });
+    }
+}
+
+fn topic(blocker: &Blocker) -> (String, StoredRef) {
+    let subject = blocker.holder().map(StoredRef::from);
+    (blocker.reason().label(), subject.unwrap_or_default())
+}
+
+#[cfg(test)]
+mod tests {
+    use offramp::ObjectRef;
+
+    use super::*;
+
+    fn held_by(budget: &str) -> Blocker {
+        let pod = ObjectRef::new("Pod", "shop", "web-1");
+        let budget = ObjectRef::new("PodDisruptionBudget", "shop", budget);
+        Blocker::passing(BlockerReason::BudgetSpent, pod, "").with_causes([budget])
+    }
+
+    fn at(second: i64) -> Timestamp {
+        Timestamp::from_second(second).unwrap()
+    }
+
+    fn totals(status: &RemovalStatus) -> Vec<(&str, u32)> {
+        let waits = status.waits.iter();
+        waits
+            .map(|it| (it.subject.name.as_str(), it.seconds))
+            .collect()
+    }
+
+    #[test]
+    fn a_wait_that_goes_on_changes_nothing_and_one_that_returns_adds_up() {
+        let mut status = RemovalStatus::default();
+        let both = [held_by("web"), held_by("web"), held_by("db")];
+        status.follow_waits(&both, at(0));
+        let before = status.clone();
+        status.follow_waits(&both, at(9));
+        assert_eq!(status, before);
+
+        status.follow_waits(&[held_by("db")], at(10));
+        status.follow_waits(&both, at(30));
+        status.follow_waits(&[], at(35));
+        assert_eq!(totals(&status), [("web", 15), ("db", 35)]);
+    }
+
+    #[test]
+    fn only_the_longest_waits_are_kept() {
+        let mut status = RemovalStatus::default();
+        status.follow_waits(&[held_by("long")], at(0));
+        for second in 100..300 {
+            let many: Vec<_> = (0..30)
+                .map(|index| held_by(&format!("short-{second}-{index}")))
+                .collect();
+            status.follow_waits(&many, at(second));
+            assert!(status.waits.len() <= 2 * MOST_KEPT);
+        }
+        status.follow_waits(&[], at(300));
+        assert_eq!(status.waits.len(), MOST_KEPT);
+        assert_eq!(totals(&status)[0], ("long", 100));
+    }
+}

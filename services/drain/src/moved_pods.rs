@@ -1,0 +1,132 @@
+//! Whether the pods that a drain moved have Ready successors.
+//!
+//! Nothing ties a pod to the one that it replaces, so the question is put to its workload: does that have
+//! as many Ready pods as it wants? The pods are counted here, because a workload's own status lags.
+
+use std::collections::BTreeMap;
+
+use futures::future::try_join_all;
+use jiff::Timestamp;
+use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use kube::{Api, api::ListParams};
+use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
+use offramp::{Blocker, BlockerReason, Failure, ObjectRef, text};
+use offramp_clusters::{Workload, Workloads, ask};
+use offramp_disruption::{pod, selector};
+use offramp_kinds::api::Namespaced;
+use offramp_kinds::{creation_time, is_deleting, kubectl, time};
+
+const MAX_PODS: usize = 250;
+
+pub(crate) async fn check(
+    workloads: &Workloads,
+    request: CheckMovedPodsRequest,
+) -> Result<CheckMovedPodsResponse, Failure> {
+    if request.pods.len() > MAX_PODS {
+        return Err(Failure::invalid(format!(
+            "a request may name at most {MAX_PODS} pods"
+        )));
+    }
+    let drain_start = request.drain_start_time.and_then(time::from_proto);
+    let drain_start = drain_start.unwrap_or(Timestamp::MIN);
+    let mut by_owner = BTreeMap::<String, (ObjectRef, Vec<MovedPod>)>::new();
+    for moved in request.pods {
+        let Some(owner) = moved.owner.clone() else {
+            continue;
+        };
+        text::check_name("the namespace", &owner.namespace)?;
+        let (_, pods) = by_owner
+            .entry(owner.to_string())
+            .or_insert((owner, Vec::new()));
+        pods.push(moved);
+    }
+
+    let target = workloads.resolve_shared(request.cluster.as_ref()).await?;
+    let counts = by_owner
+        .values()
+        .map(|(owner, moved)| count_missing(&target.workload, owner, moved, drain_start));
+    let counts = try_join_all(counts).await?;
+
+    let (mut waiting, mut blockers) = (Vec::new(), Vec::new());
+    for ((owner, moved), missing) in by_owner.into_values().zip(counts) {
+        if missing > 0 {
+            waiting.extend(moved);
+            blockers.push(blocker(owner, missing));
+        }
+    }
+    let (blockers, blocker_count) = offramp::rank_blockers(blockers);
+    Ok(CheckMovedPodsResponse {
+        waiting,
+        blockers,
+        blocker_count,
+    })
+}
+
+/// How many Ready pods `owner` lacks because of the drain.
+async fn count_missing(
+    workload: &Workload,
+    owner: &ObjectRef,
+    moved: &[MovedPod],
+    drain_start: Timestamp,
+) -> Result<usize, Failure> {
+    let scale: Option<(Option<i32>, LabelSelector)> = match owner.kind.as_str() {
+        "Deployment" => read::<Deployment>(workload, owner)
+            .await?
+            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
+        "StatefulSet" => read::<StatefulSet>(workload, owner)
+            .await?
+            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
+        "ReplicaSet" => read::<ReplicaSet>(workload, owner)
+            .await?
+            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
+        _ => None,
+    };
+    let Some((replicas, selects)) = scale else {
+        return count_unready_namesakes(workload, owner, moved).await;
+    };
+    let Ok(selects) = selector::from_object(Some(&selects)) else {
+        return Ok(0);
+    };
+    let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
+    let selected = ListParams::default().labels_from(&selects);
+    let pods = ask("listing pods", api.list(&selected)).await?;
+    let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
+    let accounted_for = pods.iter().filter(|pod| is_accounted_for(pod, drain_start));
+    Ok(wanted.saturating_sub(accounted_for.count()))
+}
+
+/// It is Ready, or it is older than the drain and so no successor of a moved pod.
+fn is_accounted_for(pod: &Pod, drain_start: Timestamp) -> bool {
+    // A creation time has whole seconds.
+    let is_older = creation_time(pod).is_some_and(|it| it.as_second() < drain_start.as_second());
+    !is_deleting(pod) && !pod::is_finished(pod) && (pod::is_ready(pod) || is_older)
+}
+
+/// How many pods another kind of owner wants is unknown. But operators mostly give a successor the same name.
+async fn count_unready_namesakes(
+    workload: &Workload,
+    owner: &ObjectRef,
+    moved: &[MovedPod],
+) -> Result<usize, Failure> {
+    let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
+    let names = moved.iter().filter_map(|moved| moved.pod.as_ref());
+    let namesakes = try_join_all(names.map(|pod| workload.view.look_up(&api, &pod.name))).await?;
+    let is_starting = |pod: &&Pod| !pod::is_ready(pod) && !pod::is_finished(pod);
+    Ok(namesakes.iter().flatten().filter(is_starting).count())
+}
+
+async fn read<K: Namespaced>(workload: &Workload, owner: &ObjectRef) -> Result<Option<K>, Failure> {
+    let api = Api::namespaced(workload.client.clone(), &owner.namespace);
+    workload.view.look_up(&api, &owner.name).await
+}
+
+fn blocker(owner: ObjectRef, missing: usize) -> Blocker {
+    let message = format!(
+        "the next drain waits, because this workload has had pods moved and is {} short",
+        text::count(missing, "Ready pod")
+    );
+    let remedy = format!("Wait. If it lasts: {}", kubectl::describe(&owner));
+    Blocker::passing(BlockerReason::MovedPodsNotReady, owner, message).with_remedy(remedy)
+}

@@ -1,0 +1,80 @@
+//! What a person can ask for on one Machine: recording it, and offering it in a blocker's remedy.
+
+use kube::ResourceExt;
+use offramp::{Blocker, BlockerReason, ObjectRef, text};
+use offramp_kinds::marks::{self, pace};
+use offramp_kinds::{capi, kubectl};
+
+use super::Removal;
+
+const RECORDED: [&str; 4] = [
+    pace::FORCED_AT,
+    marks::OVERRIDE_PDBS_AFTER,
+    capi::EXCLUDE_VOLUME_WAIT,
+    pace::HOLD,
+];
+const MAX_VALUE_BYTES: usize = 100;
+
+impl Removal {
+    pub(super) fn record_requests(&mut self) {
+        let Some(machine) = self.view.machine() else {
+            return;
+        };
+        let annotations = machine.annotations();
+        // `force` writes its time together with what it asks for, so that time holds for whatever is new with it.
+        let mut time = self.clock.now;
+        for key in RECORDED {
+            let is_own = marks::own_exclusions(machine).any(|own| own == key);
+            let Some(value) = annotations.get(key).filter(|_| !is_own) else {
+                continue;
+            };
+            let value = text::clip(&text::printable(value), MAX_VALUE_BYTES);
+            if self.status.has_request(key, &value) {
+                continue;
+            }
+            time = match key {
+                pace::FORCED_AT => value.parse().unwrap_or(self.clock.now),
+                pace::HOLD => self.clock.now,
+                _ => time,
+            };
+            self.status.note_request(key, &value, time);
+        }
+    }
+
+    /// Drain knows nothing of Machines. These commands change only annotations, and so nothing that a
+    /// MachineDeployment or a topology would put back.
+    pub(super) fn add_way_out(&self, blocker: &mut Blocker) {
+        let machine = self.machine_ref();
+        match blocker.reason() {
+            BlockerReason::ApiUnreachable => {
+                blocker.remedy = format!(
+                    "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway: {}",
+                    capi::skip_drain_command(&machine)
+                );
+            }
+            BlockerReason::LoadBalancerWait => {
+                let cluster = ObjectRef::new("Cluster", &self.spec.namespace, &self.spec.cluster);
+                blocker.remedy = format!(
+                    "Wait. To end this wait for all of the Cluster's Machines: {}",
+                    kubectl::remove_annotation(&cluster, marks::LOAD_BALANCER_WAIT)
+                );
+            }
+            BlockerReason::VolumeAttached => {
+                blocker.remedy += &format!(
+                    " To stop waiting, in the management cluster: {}",
+                    kubectl::offramp("force", &machine, &["--skip-volume-wait"])
+                );
+            }
+            BlockerReason::BudgetNeverAllows
+            | BlockerReason::MultipleBudgets
+            | BlockerReason::BudgetHeldByUnhealthyPods
+            | BlockerReason::ReplacementUnschedulable => {
+                blocker.remedy += &format!(
+                    " As a last resort, in the management cluster: {}",
+                    kubectl::offramp("force", &machine, &[])
+                );
+            }
+            _ => {}
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! One orchestrator's term: its queue and its tasks, all of which are lost when it is killed.
+
+use std::collections::BTreeMap;
+
+use offramp_decide::queue::{Queue, Ticket};
+use offramp_decide::removal::{Action, Call, Event, OpenedRecord, Removal, Settings, step};
+use offramp_kinds::marks::{self, Mode, pace::Pace};
+use offramp_kinds::records::{MachineRemovalSpec, State};
+
+use super::model::Pool;
+use crate::world::{epoch, seconds, set_annotation};
+
+pub struct Leader {
+    queue: Queue,
+    /// By the member's index.
+    tasks: BTreeMap<usize, Task>,
+}
+
+struct Task {
+    /// None only during a step.
+    removal: Option<Removal>,
+    call: Option<Call>,
+    /// The answers to writes, which arrive a little later.
+    answers: Vec<Event>,
+    has_read_record: bool,
+}
+
+impl Leader {
+    pub fn taking_over(pool: &Pool) -> Self {
+        let mut leader = Self {
+            queue: Queue::default(),
+            tasks: BTreeMap::new(),
+        };
+        leader.start_tasks(pool);
+        leader
+    }
+
+    pub fn states(&self) -> impl Iterator<Item = State> {
+        let removals = self.tasks.values().flat_map(|task| &task.removal);
+        removals.map(Removal::state)
+    }
+
+    /// The tasks run in any order, and any of them may be too slow to run at all in this second.
+    pub fn work(&mut self, pool: &mut Pool) {
+        self.start_tasks(pool);
+        let mut order: Vec<usize> = self.tasks.keys().copied().collect();
+        pool.random.shuffle(&mut order);
+        for index in order {
+            if pool.random.u32(..5) > 0 {
+                self.run_task(pool, index);
+            }
+        }
+    }
+
+    fn start_tasks(&mut self, pool: &Pool) {
+        for (index, member) in pool.members.iter().enumerate() {
+            if member.deleted > pool.second
+                || member.is_finished()
+                || self.tasks.contains_key(&index)
+            {
+                continue;
+            }
+            let ticket = Ticket {
+                deleted: epoch() + seconds(member.deleted),
+                machine: member.name.clone(),
+            };
+            self.queue.join(&member.name, ticket);
+            let spec = MachineRemovalSpec {
+                machine: member.name.clone(),
+                machine_uid: member.name.clone(),
+                mode: Mode::Manage,
+                ..Default::default()
+            };
+            let settings = Settings {
+                fallback_after: Some(seconds(120)),
+                unreachable_cluster_timeout: None,
+            };
+            let task = Task {
+                removal: Some(Removal::new(spec, settings, member.machine.as_ref(), 0.0)),
+                call: None,
+                answers: Vec::new(),
+                has_read_record: false,
+            };
+            self.tasks.insert(index, task);
+        }
+    }
+
+    fn run_task(&mut self, pool: &mut Pool, index: usize) {
+        let answers = std::mem::take(&mut self.tasks.get_mut(&index).unwrap().answers);
+        let slots = Pace::of(&pool.cluster).slots(pool.now(), || pool.members.len());
+        let turn = self.queue.ask(&pool.members[index].name, slots);
+        self.feed(pool, index, Event::Observed(pool.view(index, turn)));
+        for answer in answers {
+            self.feed(pool, index, answer);
+        }
+        let Some(task) = self.tasks.get_mut(&index) else {
+            return;
+        };
+        let Some(call) = &task.call else { return };
+        let event = pool.serve(index, call);
+        if !matches!(event, Event::DrainProgressed(_)) {
+            task.call = None;
+        }
+        self.feed(pool, index, event);
+    }
+
+    fn feed(&mut self, pool: &mut Pool, index: usize, event: Event) {
+        let Some(task) = self.tasks.get_mut(&index) else {
+            return;
+        };
+        let before = task.removal.take().unwrap();
+        let had_begun = before.status().drain.is_some() || matches!(event, Event::RecordOpened(_));
+        let (removal, actions) = step(before, event, pool.now());
+        if removal.status().drain.is_some() && !had_begun {
+            pool.check_window();
+        }
+        let spec = removal.spec().clone();
+        self.queue
+            .set_standing(&spec.machine_uid, removal.standing());
+        task.removal = Some(removal);
+        for action in actions {
+            if action == Action::Stop {
+                self.queue.leave(&spec.machine_uid);
+                self.tasks.remove(&index);
+                return;
+            }
+            task.perform(action, &spec, pool, index);
+        }
+    }
+}
+
+impl Task {
+    /// A write takes effect at once, so a leader can be killed between a write and its answer.
+    fn perform(
+        &mut self,
+        action: Action,
+        spec: &MachineRemovalSpec,
+        pool: &mut Pool,
+        index: usize,
+    ) {
+        let is_lost = pool.random.u32(..15) == 0;
+        let member = &mut pool.members[index];
+        let answer = match action {
+            Action::OpenRecord if is_lost => Event::RecordOpened(Err("no answer".into())),
+            Action::OpenRecord => {
+                let is_first_read = !std::mem::replace(&mut self.has_read_record, true);
+                Event::RecordOpened(Ok(Box::new(OpenedRecord {
+                    spec: spec.clone(),
+                    newer_status: member.status.clone().filter(|_| is_first_read),
+                })))
+            }
+            Action::SaveRecord(_) if is_lost => Event::RecordSaved(Err("no answer".into())),
+            Action::SaveRecord(status) => {
+                member.status = Some(*status);
+                Event::RecordSaved(Ok(()))
+            }
+            Action::PatchMachine(changes, _) => {
+                assert_eq!(changes, [(marks::HOOK, None)]);
+                set_annotation(member.machine.as_mut().unwrap(), marks::HOOK, None);
+                Event::MachinePatched(Ok(()))
+            }
+            Action::WriteCondition(_) => Event::ConditionWritten(Ok(())),
+            Action::Call(call) => return self.call = Some(call),
+            Action::CancelCall => return self.call = None,
+            Action::Report | Action::WakeIn(_) | Action::Stop => return,
+        };
+        self.answers.push(answer);
+    }
+}

@@ -1,0 +1,277 @@
+//! The truth about a pool: its Machines with their Nodes and records, Cluster API, and drain.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use kube::ResourceExt;
+use offramp::drain::v1::{
+    CheckMovedPodsResponse, DrainResponse, DrainStage, PlannedPod, PodAction, PreviewDrainResponse,
+};
+use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
+use offramp_decide::Lookup;
+use offramp_decide::queue::Turn;
+use offramp_decide::removal::{Call, Event, View};
+use offramp_kinds::Decoded;
+use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::marks::{self, pace};
+use offramp_kinds::records::RemovalStatus;
+
+use crate::services::pod_ref;
+use crate::world::{epoch, seconds, set_annotation, set_condition};
+
+/// The model starts at 08:00 UTC.
+const WINDOWS: &str = "08:03-08:04, 08:10-20:00";
+const OPEN: [Range<u64>; 2] = [180..240, 600..43_200];
+const LONGEST_SETTLING: u64 = 300;
+/// What a timeout allows beyond the drain's own work, for calls that are under way.
+const TIMEOUT_SLACK: u64 = 30;
+
+pub struct Pool {
+    pub random: fastrand::Rng,
+    pub second: u64,
+    pub limit: usize,
+    pub cluster: Arc<Decoded<Cluster>>,
+    pub members: Vec<Member>,
+    pub drain_down: Range<u64>,
+    leader_down: Vec<Range<u64>>,
+}
+
+#[derive(Default)]
+pub struct Member {
+    pub name: String,
+    pub deleted: u64,
+    pub held: Range<u64>,
+    /// How many more seconds of draining its pods need.
+    work_left: u64,
+    /// How long the moved pods take to be Ready.
+    start_takes: u64,
+    pub cordoned: Option<u64>,
+    emptied: Option<u64>,
+    is_left_to_cluster_api: bool,
+    /// None once it is gone.
+    pub machine: Option<Machine>,
+    pub status: Option<RemovalStatus>,
+}
+
+impl Member {
+    pub fn is_finished(&self) -> bool {
+        self.status.as_ref().is_some_and(RemovalStatus::is_finished)
+    }
+
+    /// Nobody sees which pods Cluster API has moved, so after a fall-back only the drain itself counts.
+    pub fn needs_slot(&self, now: u64) -> bool {
+        let settling = match self.is_left_to_cluster_api {
+            true => 0,
+            false => self.start_takes.min(LONGEST_SETTLING),
+        };
+        self.cordoned.is_some() && self.emptied.is_none_or(|emptied| now < emptied + settling)
+    }
+
+    fn drain_for_a_second(&mut self, now: u64) {
+        self.cordoned.get_or_insert(now);
+        self.work_left = self.work_left.saturating_sub(1);
+        if self.work_left == 0 {
+            self.emptied.get_or_insert(now);
+        }
+    }
+
+    fn cluster_api_pass(&mut self, now: u64) {
+        let Some(machine) = &self.machine else { return };
+        let stage = if marks::has_hook(machine) {
+            "WaitingForPreDrainHook"
+        } else if self.emptied.is_none() {
+            self.is_left_to_cluster_api = true;
+            self.drain_for_a_second(now);
+            "DrainingNode"
+        } else {
+            "DeletionCompleted"
+        };
+        let conditions = &mut self.machine.as_mut().unwrap().status.conditions;
+        if !set_condition(conditions, "Deleting", "True", stage) && stage == "DeletionCompleted" {
+            self.machine = None;
+        }
+    }
+}
+
+impl Pool {
+    pub fn generate(seed: u64) -> Self {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let limit = random.usize(1..=3);
+        let mut cluster = Cluster::default();
+        cluster
+            .labels_mut()
+            .insert(marks::MODE.into(), "manage".into());
+        set_annotation(
+            &mut cluster,
+            pace::MAX_CONCURRENT_DRAINS,
+            Some(&limit.to_string()),
+        );
+        set_annotation(
+            &mut cluster,
+            pace::DRAIN_WINDOW,
+            random.bool().then_some(WINDOWS),
+        );
+        let members = (0..random.usize(3..=8)).map(|index| new_member(index, &mut random));
+        let members = members.collect();
+        let leader_down = (0..random.u32(0..=12)).map(|_| period(&mut random, 1, 700, 40));
+        Self {
+            leader_down: leader_down.collect(),
+            drain_down: period(&mut random, 5, 400, 400),
+            cluster: Arc::new(cluster.into()),
+            second: 0,
+            limit,
+            members,
+            random,
+        }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        epoch() + seconds(self.second)
+    }
+
+    pub fn is_leaderless(&self) -> bool {
+        self.leader_down.iter().any(|it| it.contains(&self.second))
+    }
+
+    pub fn pass_second(&mut self) {
+        self.second += 1;
+        let now = self.second;
+        for member in self.members.iter_mut().filter(|it| it.deleted <= now) {
+            if let Some(machine) = &mut member.machine {
+                set_annotation(
+                    machine,
+                    pace::HOLD,
+                    member.held.contains(&now).then_some("true"),
+                );
+            }
+            member.cluster_api_pass(now);
+        }
+    }
+
+    pub fn view(&self, index: usize, turn: Turn) -> View {
+        let machine = self.members[index].machine.clone();
+        View {
+            cluster: Some(self.cluster.clone()),
+            infrastructure_reported_gone: machine.is_none(),
+            machine: machine.map(|machine| Arc::new(machine.into())),
+            has_live_control_plane_machine: true,
+            control_plane: Lookup::Missing,
+            turn,
+            ..View::default()
+        }
+    }
+
+    /// Called when a removal first decides that its drain begins.
+    pub fn check_window(&self) {
+        let has_windows = self.cluster.annotations().contains_key(pace::DRAIN_WINDOW);
+        let is_open = OPEN.iter().any(|open| open.contains(&self.second));
+        assert!(
+            is_open || !has_windows,
+            "a drain begins at second {}",
+            self.second
+        );
+    }
+
+    /// A second's work on the call. Any event but a drain's progress ends it.
+    pub fn serve(&mut self, index: usize, call: &Call) -> Event {
+        let now = self.second;
+        let member = &mut self.members[index];
+        let health = match self.drain_down.contains(&now) {
+            true => Err(Failure::new(ErrorReason::Unspecified, "connection refused")),
+            false => Ok(()),
+        };
+        match call {
+            Call::Preview { .. } => Event::PreviewAnswered(health.map(|()| preview(member))),
+            Call::Drain { .. } if health.is_err() => Event::DrainEnded(health),
+            Call::Drain { .. } => {
+                assert!(!member.held.contains(&now), "a held Machine is drained");
+                member.drain_for_a_second(now);
+                Event::DrainProgressed(Box::new(progress(member)))
+            }
+            Call::CheckMovedPods { request, .. } => {
+                let is_ready = member
+                    .emptied
+                    .is_some_and(|it| now >= it + member.start_takes);
+                let answer = CheckMovedPodsResponse {
+                    waiting: if is_ready {
+                        Vec::new()
+                    } else {
+                        request.pods.clone()
+                    },
+                    ..Default::default()
+                };
+                Event::MovedPodsChecked(health.map(|()| answer))
+            }
+            Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
+                outcome: NodeOutcome::AlreadyGone.into(),
+                ..Default::default()
+            })),
+            Call::EndSurges { .. } => panic!("nothing surges here"),
+        }
+    }
+}
+
+/// Empty but for one time in `chances`.
+fn period(random: &mut fastrand::Rng, chances: u32, latest_start: u64, longest: u64) -> Range<u64> {
+    let start = random.u64(..latest_start);
+    match random.u32(..chances) {
+        0 => start..start + random.u64(1..longest),
+        _ => 0..0,
+    }
+}
+
+fn new_member(index: usize, random: &mut fastrand::Rng) -> Member {
+    let name = format!("{}-{index}", random.lowercase());
+    let deleted = random.choice([1, 1, 1, 2, 30, 200]).unwrap();
+    let work_left = random.u64(1..60);
+    let mut machine = Machine::default();
+    machine.metadata.name = Some(name.clone());
+    machine.metadata.uid = Some(name.clone());
+    machine.metadata.deletion_timestamp = Some(Time(epoch() + seconds(deleted)));
+    machine.spec.provider_id = format!("model://{name}");
+    machine.spec.deletion.node_drain_timeout_seconds = (work_left + TIMEOUT_SLACK) as i32;
+    set_annotation(&mut machine, marks::HOOK, Some(""));
+    Member {
+        held: period(random, 8, 300, 300),
+        start_takes: random.choice([0, 5, 5, 30, 30, 1000]).unwrap(),
+        machine: Some(machine),
+        name,
+        deleted,
+        work_left,
+        ..Member::default()
+    }
+}
+
+fn preview(member: &Member) -> PreviewDrainResponse {
+    let pod = PlannedPod {
+        pod: Some(pod_ref(&member.name)),
+        owner: Some(ObjectRef::new("Deployment", "shop", "web")),
+        action: PodAction::Evict.into(),
+        ..Default::default()
+    };
+    PreviewDrainResponse {
+        node: member.name.clone(),
+        pods: Vec::from_iter(member.emptied.is_none().then_some(pod)),
+        api_reached: true,
+        node_ready: true,
+        ..Default::default()
+    }
+}
+
+fn progress(member: &Member) -> DrainResponse {
+    let held = Blocker::passing(BlockerReason::BudgetSpent, pod_ref(&member.name), "held");
+    let (stage, blockers) = match member.emptied {
+        Some(_) => (DrainStage::Drained, Vec::new()),
+        None => (DrainStage::Evicting, vec![held]),
+    };
+    DrainResponse {
+        stage: stage.into(),
+        blockers,
+        api_reached: true,
+        node_ready: true,
+        ..Default::default()
+    }
+}

@@ -1,0 +1,103 @@
+//! The queue of each Cluster, which the tasks of its removals share.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use jiff::Timestamp;
+use offramp::ClusterRef;
+use offramp_decide::queue::{Queue, Standing, Ticket, Turn};
+use offramp_kinds::marks::pace::Pace;
+use offramp_kinds::records::MachineRemovalSpec;
+use parking_lot::Mutex;
+
+use super::Shard;
+
+#[derive(Default)]
+pub(crate) struct Queues {
+    by_cluster: Mutex<HashMap<ClusterRef, Queue>>,
+    is_open: AtomicBool,
+}
+
+impl Queues {
+    /// Until this is called no slot is granted, because a record whose Machine is gone may still have one.
+    pub(crate) fn open(&self) {
+        self.is_open.store(true, Ordering::SeqCst);
+    }
+
+    pub(super) fn join(&self, spec: &MachineRemovalSpec, deleted: Timestamp) {
+        let ticket = Ticket {
+            deleted,
+            machine: spec.machine.clone(),
+        };
+        let mut queues = self.by_cluster.lock();
+        let queue = queues.entry(spec.cluster_ref()).or_default();
+        queue.join(&spec.machine_uid, ticket);
+    }
+}
+
+/// A removal's entry in its queue. It leaves when this is dropped, however its task ends.
+pub(super) struct Member {
+    shard: Arc<Shard>,
+    cluster: ClusterRef,
+    uid: String,
+    standing: Standing,
+}
+
+impl Member {
+    pub(super) fn join(shard: Arc<Shard>, spec: &MachineRemovalSpec, deleted: Timestamp) -> Self {
+        shard.queues.join(spec, deleted);
+        Self {
+            shard,
+            cluster: spec.cluster_ref(),
+            uid: spec.machine_uid.clone(),
+            standing: Standing::Unknown,
+        }
+    }
+
+    pub(super) fn ask(&self) -> Turn {
+        let Shard { fleet, queues, .. } = &*self.shard;
+        if self.standing != Standing::Waiting || !queues.is_open.load(Ordering::SeqCst) {
+            return Turn::Unknown;
+        }
+        let Some(cluster) = fleet.cluster(&self.cluster) else {
+            return Turn::Unknown;
+        };
+        let count_machines = || fleet.machines_of(&self.cluster).len();
+        let slots = Pace::of(&cluster).slots(Timestamp::now(), count_machines);
+        let mut by_cluster = queues.by_cluster.lock();
+        let queue = by_cluster.get_mut(&self.cluster);
+        queue.map_or(Turn::Unknown, |queue| queue.ask(&self.uid, slots))
+    }
+
+    /// Call this after each step. That also gives back a slot which was granted and not used.
+    pub(super) fn stand(&mut self, standing: Standing) {
+        let is_news = std::mem::replace(&mut self.standing, standing) != standing;
+        self.change_queue(|queue, uid| queue.set_standing(uid, standing) || is_news);
+    }
+
+    /// If `change` returns true, the first in the queue is woken. Once that one has a slot, it wakes the next.
+    fn change_queue(&self, change: impl FnOnce(&mut Queue, &str) -> bool) {
+        let mut by_cluster = self.shard.queues.by_cluster.lock();
+        let Some(queue) = by_cluster.get_mut(&self.cluster) else {
+            return;
+        };
+        if change(queue, &self.uid)
+            && let Some(first) = queue.first()
+        {
+            self.shard.fleet.wake_machine(&self.cluster, first);
+        }
+        if queue.is_empty() {
+            by_cluster.remove(&self.cluster);
+        }
+    }
+}
+
+impl Drop for Member {
+    fn drop(&mut self) {
+        self.change_queue(|queue, uid| {
+            queue.leave(uid);
+            true
+        });
+    }
+}

@@ -1,0 +1,82 @@
+//! The spans of a removal and of its steps. They are exported from the record when the removal ends, so they
+//! are whole however many leaders it took.
+
+use std::time::Duration;
+
+use jiff::Timestamp;
+use offramp::BlockerReason;
+use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus, State, Step};
+use offramp_kinds::time;
+use offramp_runtime::RecordedSpan;
+
+/// The waits that no service sees, and so has no span for. Their spans are numbered after the steps'.
+const OWN_WAITS: [(BlockerReason, &str); 5] = [
+    (BlockerReason::Queued, "wait in the queue"),
+    (BlockerReason::WindowClosed, "wait for the drain window"),
+    (BlockerReason::Held, "held"),
+    (BlockerReason::Paused, "paused"),
+    (BlockerReason::Hook, "wait for a hook"),
+];
+const FIRST_WAIT_NUMBER: u8 = 100;
+
+/// The span that a call made now belongs under. None until the record has been read.
+pub(crate) fn current_span(
+    spec: &MachineRemovalSpec,
+    status: &RemovalStatus,
+) -> Option<RecordedSpan> {
+    let root = RecordedSpan::root(&spec.traceparent)?;
+    let is_in_step = status.find(status.step).is_some()
+        && !matches!(status.state, Some(State::Queued | State::Settling));
+    Some(match is_in_step {
+        true => step_span(&root, status.step),
+        false => root,
+    })
+}
+
+fn step_span(root: &RecordedSpan, step: Step) -> RecordedSpan {
+    root.child(step as u8)
+}
+
+pub(super) fn export(spec: &MachineRemovalSpec, status: &RemovalStatus, deleted: Timestamp) {
+    let (Some(root), Some(end)) = (
+        RecordedSpan::root(&spec.traceparent),
+        &status.completion_time,
+    ) else {
+        return;
+    };
+    let subject = [
+        ("offramp.cluster", spec.cluster_ref().to_string()),
+        ("offramp.machine", spec.machine.clone()),
+        ("offramp.node", status.node.clone()),
+    ];
+    let starts = status.steps.iter().map(|step| step.start_time.0);
+    let start = starts.fold(deleted, Timestamp::min);
+    root.export("remove Machine", start.into(), end.0.into(), &subject);
+
+    for step in &status.steps {
+        let outcome = step.outcome.map(|outcome| outcome.to_string());
+        let ending = [
+            ("offramp.outcome", outcome.unwrap_or_default()),
+            ("offramp.reason", step.reason.clone()),
+            ("offramp.message", step.message.clone()),
+        ];
+        step_span(&root, step.name).export(
+            step.name.name(),
+            step.start_time.0.into(),
+            step.end_time.as_ref().unwrap_or(end).0.into(),
+            &[&subject[..], &ending[..]].concat(),
+        );
+    }
+    // A wait that was interrupted shows as one span of its whole length.
+    for (wait, number) in status.waits.iter().zip(FIRST_WAIT_NUMBER..=u8::MAX) {
+        let reason = BlockerReason::from_label(&wait.reason);
+        let Some((_, name)) = OWN_WAITS.iter().find(|(own, _)| *own == reason) else {
+            continue;
+        };
+        let start = wait.start_time.0;
+        let end = time::later(start, Duration::from_secs(wait.seconds.into()));
+        let object = [("offramp.object", wait.subject.name.clone())];
+        root.child(number)
+            .export(name, start.into(), end.into(), &object);
+    }
+}

@@ -1,0 +1,145 @@
+use offramp_kinds::marks::pace::{FORCED_AT, HOLD};
+
+use super::*;
+
+#[tokio::test]
+async fn force_shows_its_cost_asks_and_endangers_no_other_machine() {
+    let scene = one_at_a_time("force").await;
+    annotate_cluster(&scene, marks::OVERRIDE_PDBS_AFTER, "24h").await;
+    let _offramp = scene.offramp().await;
+    blocked_machine(&scene, json!({})).await;
+    let node = scene.machine("urgent").await;
+    for app in ["db", "web", "free"] {
+        deploy_on(&scene, app, &node, json!({})).await;
+    }
+    scene.budget("db", "db", json!({"minAvailable": 1})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 1}))
+        .await;
+    let pod = async |app| name(&scene.pods(app).await[0]).to_owned();
+    let (db, web, free, held) = (
+        pod("db").await,
+        pod("web").await,
+        pod("free").await,
+        pod("held").await,
+    );
+
+    let live = scene.on_management("force machine/urgent --yes").await;
+    live.exits(1).says("is not being deleted");
+    scene.remove("old").await;
+    scene.blocked_by("old", "BudgetNeverAllows").await;
+    scene.remove("urgent").await;
+    let queued = scene.blocked_by("urgent", "Queued").await;
+    assert!(queued.message.ends_with("it waits for old"), "{queued:?}");
+
+    // With no input, the question gets no yes.
+    let refused = scene.on_management("force machine/urgent").await;
+    let shown = refused
+        .exits(1)
+        .says("Go ahead?")
+        .says("nothing was changed")
+        .stdout;
+    let row = |pod: &str| {
+        let line = shown.lines().find(|line| line.contains(pod));
+        line.map(|line| line.split_whitespace().skip(1).take(2).collect::<Vec<_>>())
+    };
+    assert_eq!(row(&db), Some(vec!["force/db", "refuses"]), "{shown}");
+    assert_eq!(row(&web), Some(vec!["force/web", "allows,"]), "{shown}");
+    assert_eq!((row(&free), row(&held)), (None, None), "{shown}");
+    assert!(!has_annotation(&scene, "urgent", FORCED_AT).await);
+    scene
+        .on_management("force urgent --override-pdbs-after 0 --yes")
+        .await
+        .exits(2);
+    let elsewhere = scene.on_management("force urgent -n default --yes").await;
+    elsewhere
+        .exits(1)
+        .says("There is one of that name in force");
+
+    scene
+        .on_management("force machine urgent --override-pdbs-after 35S --yes")
+        .await
+        .exits(0);
+    let record = scene.finished("urgent").await;
+    let forced: Vec<_> = record.forced.iter().map(|it| &it.pod.name).collect();
+    assert_eq!(forced, [&db]);
+    let asked: Vec<_> = record
+        .requests
+        .iter()
+        .map(|it| it.annotation.as_str())
+        .collect();
+    assert_eq!(asked, [FORCED_AT, marks::OVERRIDE_PDBS_AFTER]);
+    assert_eq!(
+        record.requests[1].time.0,
+        record.requests[0].value.parse().unwrap()
+    );
+    let story = scene.on_management("why urgent").await.exits(0);
+    story
+        .says("override-pdbs-after=35s")
+        .says("past PodDisruptionBudget force/db");
+    assert_eq!(pod("held").await, held);
+}
+
+#[tokio::test]
+async fn a_hold_stops_evictions_keeps_the_cordon_and_uses_up_no_deadline() {
+    let scene = Scene::managed("hold").await;
+    let _offramp = scene
+        .offramp_with(orchestrator(json!({"fallbackAfter": "10s"})))
+        .await;
+    let node = blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+    scene.blocked_by("old", "BudgetNeverAllows").await;
+
+    scene.on_management("hold machine/old").await.exits(0);
+    let held = scene.blocked_by("old", "Held").await;
+    let used = scene.record("old", "exists", |_| true).await.clocks;
+    unblock(&scene).await;
+    stays(seconds(25), "nothing is evicted", async || {
+        scene.accepted_evictions().is_empty()
+    })
+    .await;
+    assert!(is_cordoned(&scene, &node).await && has_annotation(&scene, "old", marks::HOOK).await);
+    assert_eq!(scene.record("old", "exists", |_| true).await.clocks, used);
+    scene
+        .on_management("why -n hold")
+        .await
+        .exits(0)
+        .says("Held");
+    scene
+        .on_management("force old --yes")
+        .await
+        .exits(1)
+        .says("is held");
+
+    super::remedies::follow(&scene, &held, "--undo").await;
+    let record = scene.finished("old").await;
+    assert_offramp_drained(&scene, &record);
+    assert!(record.clocks.drain_seconds < used.drain_seconds + 25);
+    assert_eq!(record.requests[0].annotation, HOLD);
+    assert!(
+        record
+            .waits
+            .iter()
+            .any(|it| it.reason == "Held" && it.seconds >= 25)
+    );
+}
+
+#[tokio::test]
+async fn a_machine_that_offramp_does_not_hold_can_be_neither_held_nor_forced() {
+    let scene = Scene::unmanaged("not-ours").await;
+    blocked_machine(&scene, json!({})).await;
+    scene.management.delete("Machine", "old").await;
+    cluster_api_reaches(&scene, "old", "DrainingNode").await;
+
+    scene
+        .on_management("hold old")
+        .await
+        .exits(1)
+        .says("hook is not on it");
+    let refusal = scene.on_management("force old --yes").await.exits(1);
+    assert!(!has_annotation(&scene, "old", HOLD).await);
+    assert!(!has_annotation(&scene, "old", FORCED_AT).await);
+
+    run_as_printed(&scene, "management", commands(&refusal.stderr)[0]).await;
+    scene.management.gone("Machine", "old").await;
+}

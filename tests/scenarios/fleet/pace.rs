@@ -1,0 +1,236 @@
+use jiff::Timestamp;
+use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};
+use offramp_kinds::records::State;
+use offramp_tests::api::merged;
+
+use super::*;
+
+/// From the audit log: drain's first patch of a Node is the cordon, and its last comes once the pods have left.
+fn drain_period(scene: &Scene, node: &str) -> (Timestamp, Timestamp) {
+    let mut patches = scene.requests();
+    patches.retain(|it| it.agent == "offramp-drain" && it.verb == "patch" && it.name == node);
+    assert!(patches.len() >= 2, "{node}: {patches:?}");
+    (patches[0].time, patches.last().unwrap().time)
+}
+
+#[tokio::test]
+async fn a_pool_of_ten_goes_two_at_a_time_although_the_leader_is_killed() {
+    let scene = Scene::managed("pool-of-ten").await;
+    annotate_cluster(&scene, MAX_CONCURRENT_DRAINS, "2").await;
+    let mut offramp = scene.offramp().await;
+    scene
+        .create_pool("MachineDeployment", "md", 10, json!({}))
+        .await;
+    let machines = scene.pool_machines("md", 10).await;
+    let slow = merged(
+        annotated(sim::STOP_MS, "2000"),
+        &annotated(sim::START_MS, "3000"),
+    );
+    let fill = async |machine: &String| {
+        scene.hooked(machine).await;
+        deploy_on(&scene, machine, &scene.node(machine), slow.clone()).await;
+    };
+    futures::future::join_all(machines.iter().map(fill)).await;
+    scene.machine("spare").await;
+    offramp.start_as("orchestrator", "standby").await;
+
+    let none = json!({"spec": {"replicas": 0}});
+    scene
+        .management
+        .patch("MachineDeployment", "md", none)
+        .await;
+    eventually("half of the drains have begun", async || {
+        let records = scene.records().await.into_iter();
+        records.filter_map(|record| record.status?.drain).count() >= 5
+    })
+    .await;
+    offramp.process("orchestrator").kill();
+
+    let mut periods = Vec::new();
+    for machine in &machines {
+        let record = scene.finished(machine).await;
+        assert_offramp_drained(&scene, &record);
+        periods.push(drain_period(&scene, &scene.node(machine)));
+    }
+    let draining_at = |time: Timestamp| {
+        let periods = periods.iter();
+        periods
+            .filter(|(start, end)| (*start..=*end).contains(&time))
+            .count()
+    };
+    let most = periods.iter().map(|(start, _)| draining_at(*start)).max();
+    assert_eq!(most, Some(2), "{periods:?}");
+}
+
+#[tokio::test]
+async fn the_next_drain_waits_until_the_moved_pods_are_ready_even_across_a_restart() {
+    let scene = one_at_a_time("settling").await;
+    let mut offramp = scene.offramp().await;
+    let first = scene.machine("first").await;
+    let pinned = json!({"spec": {"nodeSelector": {"pool": "web"}}});
+    scene
+        .workload
+        .patch("Node", &first, labelled("pool", "web"))
+        .await;
+    scene.deploy("web", 1, pinned).await;
+    let second = busy_machine(&scene, "second").await;
+    let spare = scene.machine("spare").await;
+
+    scene.remove("first").await;
+    scene
+        .record("first", "has begun", |it| it.drain.is_some())
+        .await;
+    scene.remove("second").await;
+    // The Machine itself is not held up by its pod, which fits nowhere.
+    scene.management.gone("Machine", "first").await;
+    let waiting = scene.blocked_by("first", "MovedPodsNotReady").await;
+    assert_eq!(waiting.object.name, "web");
+    let queued = scene.blocked_by("second", "Queued").await;
+    assert!(queued.message.contains("number 1"), "{queued:?}");
+
+    offramp
+        .process("orchestrator")
+        .signal(process::Signal::TERM);
+    offramp.process("orchestrator").exited().await;
+    offramp.process("orchestrator").restart();
+    eventually("the new leader has queued it", async || {
+        offramp
+            .metric("orchestrator", "offramp_queued_removals")
+            .await
+            == 1.0
+    })
+    .await;
+    stays(seconds(8), "it is not cordoned", async || {
+        !is_cordoned(&scene, &second).await
+    })
+    .await;
+
+    scene
+        .workload
+        .patch("Node", &spare, labelled("pool", "web"))
+        .await;
+    scene.finished("first").await;
+    assert_offramp_drained(&scene, &scene.finished("second").await);
+}
+
+#[tokio::test]
+async fn a_closed_window_holds_only_the_drains_that_would_disturb_something() {
+    let scene = Scene::managed("window").await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    let _offramp = scene
+        .offramp_with(orchestrator(json!({"fallbackAfter": "10s"})))
+        .await;
+    let short_timeout = json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 15}}});
+    let busy = scene.machine_with("busy", short_timeout).await;
+    deploy_on(&scene, "busy", &busy, json!({})).await;
+    let dying = busy_machine(&scene, "dying").await;
+    busy_machine(&scene, "sick").await;
+    scene.machine("empty").await;
+
+    for machine in ["busy", "dying", "sick", "empty"] {
+        scene.remove(machine).await;
+    }
+    let closed = scene.blocked_by("busy", "WindowClosed").await;
+    assert!(
+        closed.waiting_can_help && closed.message.ends_with(":00 UTC"),
+        "{closed:?}"
+    );
+    scene.finished("empty").await;
+
+    scene.machine("spare").await;
+    scene.blocked_by("sick", "WindowClosed").await;
+    let patch = json!({"status": {"conditions": [{
+        "type": "OwnerRemediated", "status": "False", "reason": "MachineDeleting", "message": "",
+        "lastTransitionTime": "2026-01-01T00:00:00Z",
+    }]}});
+    scene
+        .management
+        .try_patch_status("Machine", "sick", patch)
+        .await
+        .unwrap();
+    assert_offramp_drained(&scene, &scene.finished("sick").await);
+
+    scene.blocked_by("dying", "WindowClosed").await;
+    scene.power_off(&dying).await;
+    scene.finished("dying").await;
+
+    // It has now waited for longer than its timeout, and than the time to fall back.
+    stays(seconds(16), "it is not cordoned", async || {
+        !is_cordoned(&scene, &busy).await
+    })
+    .await;
+    annotate_cluster(&scene, DRAIN_WINDOW, "daily").await;
+    let record = scene.finished("busy").await;
+    assert_offramp_drained(&scene, &record);
+    assert!(
+        record
+            .waits
+            .iter()
+            .any(|it| it.reason == "WindowClosed" && it.seconds > 15)
+    );
+}
+
+#[tokio::test]
+async fn an_invalid_setting_is_named_and_holds_nothing() {
+    let scene = Scene::managed("bad-pace").await;
+    annotate_cluster(&scene, DRAIN_WINDOW, "Mon-Fry 22:00-06:00").await;
+    annotate_cluster(&scene, MAX_CONCURRENT_DRAINS, "0").await;
+    let _offramp = scene.offramp().await;
+    busy_machine(&scene, "old").await;
+
+    let event = scene.event("InvalidConfiguration").await;
+    assert_eq!(event["involvedObject"]["kind"], "Cluster");
+    let status = scene.on_management("status -n bad-pace").await.exits(0);
+    status
+        .says("\"Mon-Fry\" is not a day")
+        .says("\"0\" is neither a number above 0");
+    scene.remove("old").await;
+    let record = scene.finished("old").await;
+    assert_offramp_drained(&scene, &record);
+    assert_eq!(record.ignored_settings.len(), 2);
+}
+
+async fn queued_and_held(name: &str) -> (Scene, offramp_tests::install::Offramp) {
+    let scene = Scene::managed(name).await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    let offramp = scene.offramp().await;
+    for machine in ["queued", "held"] {
+        busy_machine(&scene, machine).await;
+        scene.hooked(machine).await;
+    }
+    scene.on_management("hold machine/held").await.exits(0);
+    for (machine, state) in [("queued", State::Queued), ("held", State::Held)] {
+        scene.remove(machine).await;
+        scene
+            .record(machine, "waits", |it| it.state == Some(state))
+            .await;
+    }
+    (scene, offramp)
+}
+
+#[tokio::test]
+async fn deleting_the_cluster_empties_the_queue() {
+    let (scene, _offramp) = queued_and_held("queue-deleted").await;
+    scene.management.delete("Cluster", CLUSTER).await;
+    for machine in ["queued", "held"] {
+        let record = scene.finished(machine).await;
+        assert_eq!(
+            ending(&record, Step::Drain),
+            (Some(Outcome::Skipped), "ClusterDeleting")
+        );
+    }
+}
+
+#[tokio::test]
+async fn release_empties_the_queue() {
+    let (scene, _offramp) = queued_and_held("queue-released").await;
+    scene.on_management("release --cluster prod").await.exits(0);
+    for machine in ["queued", "held"] {
+        scene.management.gone("Machine", machine).await;
+        let record = scene.finished(machine).await;
+        assert_eq!(
+            ending(&record, Step::Drain),
+            (Some(Outcome::Skipped), "Released")
+        );
+    }
+}

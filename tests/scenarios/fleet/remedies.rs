@@ -1,0 +1,257 @@
+//! Each remedy is run as it was printed, must be the runbook's, and must end the wait.
+
+use offramp_kinds::marks::pace::DRAIN_WINDOW;
+use offramp_kinds::records::StoredBlocker;
+use offramp_tests::tools;
+
+use super::*;
+
+/// In the runbook, a word in capitals stands for any one word or number.
+fn is_instance_of(pattern: &str, command: &str) -> bool {
+    let words = |text: &'_ str| -> Vec<String> {
+        let words = text.split(|c: char| " =:,{}[]'\"".contains(c));
+        words
+            .filter(|word| !word.is_empty())
+            .map(str::to_owned)
+            .collect()
+    };
+    let fits = |(expected, found): (&String, &String)| {
+        let fixed_start = expected
+            .trim_end_matches('-')
+            .trim_end_matches(|c: char| c.is_ascii_uppercase());
+        let has_placeholder = fixed_start.len() < expected.trim_end_matches('-').len();
+        expected == found || (has_placeholder && found.starts_with(fixed_start))
+    };
+    let (pattern, command) = (words(pattern), words(command));
+    pattern.len() == command.len() && pattern.iter().zip(&command).all(fits)
+}
+
+/// Runs the command of the remedy that contains `choice`, against the cluster that the remedy names.
+pub(super) async fn follow(scene: &Scene, blocker: &StoredBlocker, choice: &str) {
+    let remedy = &blocker.remedy;
+    let command = commands(remedy).into_iter().find(|it| it.contains(choice));
+    let command = command.unwrap_or_else(|| panic!("no {choice:?} in {remedy:?}"));
+
+    let runbook = std::fs::read_to_string(tools::repository().join("docs/runbook.md")).unwrap();
+    let entry = runbook
+        .split("\n### ")
+        .find(|it| it.starts_with(&format!("`{}`", blocker.reason)));
+    let is_in_runbook = entry
+        .unwrap()
+        .lines()
+        .any(|line| is_instance_of(line, command));
+    assert!(
+        is_in_runbook,
+        "the runbook's {} lacks {command}",
+        blocker.reason
+    );
+
+    let before = remedy.split(command).next().unwrap();
+    let side =
+        match before.rfind("in the workload cluster") > before.rfind("in the management cluster") {
+            true => "workload",
+            false => "management",
+        };
+    run_as_printed(scene, side, command).await;
+}
+
+async fn follow_next(scene: &Scene, machine: &str, reason: &str, choice: &str) {
+    let offers = |it: &StoredBlocker| it.reason == reason && it.remedy.contains(choice);
+    let what = format!("shows {reason} with {choice}");
+    let record = scene
+        .record(machine, &what, |it| it.blockers.iter().any(offers))
+        .await;
+    follow(
+        scene,
+        record.blockers.iter().find(|it| offers(it)).unwrap(),
+        choice,
+    )
+    .await;
+}
+
+async fn assert_drains_unforced(scene: &Scene, machine: &str) {
+    let record = scene.finished(machine).await;
+    assert_eq!(
+        (record.outcome(Step::Drain), record.forced.len()),
+        (Some(Outcome::Done), 0)
+    );
+}
+
+#[tokio::test]
+async fn the_remedies_for_budgets_work_as_printed_also_under_an_autoscaler() {
+    let scene = Scene::managed("budget-remedies").await;
+    let _offramp = scene.offramp().await;
+    let cases = [
+        ("scaled", "BudgetNeverAllows", "scale deployment"),
+        ("autoscaled", "BudgetNeverAllows", "horizontalpodautoscaler"),
+        ("loosened", "BudgetNeverAllows", "maxUnavailable"),
+        ("surged", "BudgetNeverAllows", "when-blocked"),
+        ("forced", "BudgetNeverAllows", "offramp force"),
+        ("doubled", "MultipleBudgets", "delete"),
+    ];
+    for (app, ..) in cases {
+        let node = scene.machine(app).await;
+        // A pod is deleted early enough for its grace period, so with this one force need not wait.
+        deploy_on(
+            &scene,
+            app,
+            &node,
+            json!({"spec": {"terminationGracePeriodSeconds": 300}}),
+        )
+        .await;
+        let spec = if app == "doubled" {
+            json!({"maxUnavailable": 1})
+        } else {
+            json!({"minAvailable": 1})
+        };
+        scene.budget(app, app, spec).await;
+    }
+    scene
+        .budget("doubled-too", "doubled", json!({"maxUnavailable": 1}))
+        .await;
+    let target = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "autoscaled"});
+    let autoscaler =
+        json!({"spec": {"scaleTargetRef": target, "minReplicas": 1, "maxReplicas": 1}});
+    scene
+        .workload
+        .create("HorizontalPodAutoscaler", "one", autoscaler)
+        .await;
+    scene.machine("spare").await;
+    for (machine, ..) in cases {
+        scene.remove(machine).await;
+    }
+    for (machine, reason, _) in cases {
+        scene.blocked_by(machine, reason).await;
+    }
+
+    for (machine, reason, choice) in cases {
+        follow_next(&scene, machine, reason, choice).await;
+    }
+    for (machine, ..) in cases.iter().filter(|(machine, ..)| *machine != "forced") {
+        assert_drains_unforced(&scene, machine).await;
+    }
+    assert_eq!(scene.finished("forced").await.forced.len(), 1);
+    scene.serving("autoscaled", 2).await;
+}
+
+#[tokio::test]
+async fn a_budget_that_a_dead_nodes_own_pods_use_up_says_so() {
+    let scene = Scene::managed("dead-budget").await;
+    let _offramp = scene.offramp().await;
+    let node = blocked_machine(&scene, json!({})).await;
+    let two = json!({"spec": {"minAvailable": null, "maxUnavailable": 1}});
+    scene
+        .workload
+        .patch(
+            "Node",
+            &scene.node("spare"),
+            json!({"spec": {"unschedulable": true}}),
+        )
+        .await;
+    scene
+        .workload
+        .patch("Deployment", "held", json!({"spec": {"replicas": 2}}))
+        .await;
+    scene
+        .workload
+        .patch("PodDisruptionBudget", "held", two)
+        .await;
+    scene.serving("held", 2).await;
+    scene.power_off(&node).await;
+    scene.serving("held", 0).await;
+
+    scene.remove("old").await;
+    let blocker = scene.blocked_by("old", "BudgetHeldByUnhealthyPods").await;
+    assert!(
+        blocker.message.starts_with(&format!("Node {node} is dead")),
+        "{blocker:?}"
+    );
+    assert!(!blocker.remedy.contains("Repair"), "{blocker:?}");
+    follow(&scene, &blocker, "AlwaysAllow").await;
+    assert_drains_unforced(&scene, "old").await;
+}
+
+#[tokio::test]
+async fn the_remedies_for_pods_that_stay_work_as_printed() {
+    let scene = Scene::managed("pod-remedies").await;
+    let _offramp = scene.offramp().await;
+    let node = scene.machine("old").await;
+    scene
+        .pod("job", &node, labelled(capi::DRAIN_LABEL, "wait-completed"))
+        .await;
+    let finalizers = json!({"metadata": {"finalizers": ["example.test/keep"]}});
+    scene.pod("kept", &node, finalizers).await;
+    let mut stuck = annotated(sim::STOP_MS, "600000");
+    stuck["spec"] = json!({"terminationGracePeriodSeconds": 1});
+    scene.pod("stuck", &node, stuck).await;
+    scene
+        .deploy("returning", 1, json!({"spec": {"nodeName": node}}))
+        .await;
+
+    scene.remove("old").await;
+    for (reason, choice) in [
+        ("WaitingForCompletion", "delete"),
+        ("Finalizer", "patch"),
+        ("PodKeepsReturning", "patch"),
+        ("PodStuckTerminating", "--force"),
+    ] {
+        follow_next(&scene, "old", reason, choice).await;
+    }
+    assert_drains_unforced(&scene, "old").await;
+}
+
+#[tokio::test]
+async fn a_machine_deployment_reverts_no_remedy_for_its_machine() {
+    let scene = Scene::managed("pool-remedies").await;
+    let _offramp = scene.offramp().await;
+    let hook = format!("{}/backup", capi::PRE_DRAIN_HOOKS);
+    let mut template = annotated(&hook, "backup");
+    template["spec"] = json!({"deletion": {"nodeVolumeDetachTimeoutSeconds": 0}});
+    let changes = json!({"spec": {"template": template}});
+    scene
+        .create_pool("MachineDeployment", "md", 1, changes)
+        .await;
+    let machine = &scene.pool_machines("md", 1).await.remove(0);
+    scene.database("db", annotated(sim::HOLD, "")).await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    scene.remove(machine).await;
+
+    scene.blocked_by(machine, "WindowClosed").await;
+    let paused = json!({"spec": {"paused": true}});
+    scene.management.patch("Cluster", CLUSTER, paused).await;
+    follow_next(&scene, machine, "Paused", "patch").await;
+    follow_next(&scene, machine, "WindowClosed", "force").await;
+    follow_next(&scene, machine, "Hook", "annotate").await;
+    follow_next(&scene, machine, "VolumeAttached", "describe").await;
+    follow_next(&scene, machine, "VolumeAttached", "--skip-volume-wait").await;
+
+    let record = scene.finished(machine).await;
+    assert_offramp_drained(&scene, &record);
+    assert_eq!(
+        ending(&record, Step::VolumeWait),
+        (Some(Outcome::Skipped), "Excluded")
+    );
+}
+
+#[tokio::test]
+async fn the_remedies_for_a_clusters_settings_work_as_printed() {
+    let scene = Scene::managed("setting-remedies").await;
+    annotate_cluster(&scene, marks::OVERRIDE_PDBS_AFTER, "soon").await;
+    annotate_cluster(&scene, marks::LOAD_BALANCER_WAIT, "1h").await;
+    let _offramp = scene.offramp().await;
+    blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+
+    follow_next(&scene, "old", "InvalidConfiguration", "annotate").await;
+    let has_no_complaint = |it: &RemovalStatus| {
+        it.blockers
+            .iter()
+            .all(|it| it.reason != "InvalidConfiguration")
+    };
+    scene
+        .record("old", "has no complaint", has_no_complaint)
+        .await;
+    unblock(&scene).await;
+    follow_next(&scene, "old", "LoadBalancerWait", "annotate").await;
+    assert_drains_unforced(&scene, "old").await;
+}

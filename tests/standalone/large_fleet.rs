@@ -1,0 +1,102 @@
+//! `status` and `why` against a stand-in for a management API that has thousands of deleting Machines.
+
+use std::collections::HashMap;
+use std::net::Ipv4Addr;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use http::{StatusCode, Uri};
+use offramp_kinds::marks;
+use offramp_tests::process::{self, Output};
+use offramp_tests::tools;
+use serde_json::{Value, json};
+use tokio::net::TcpListener;
+use tokio_util::task::AbortOnDropHandle;
+
+/// By plural. Half of the Machines have a record, and Cluster API drains the others by itself.
+fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
+    let metadata = |name: &str| json!({"name": name, "namespace": "fleet", "uid": name});
+    let (mut machines, mut records) = (Vec::new(), Vec::new());
+    for index in 0..count {
+        let name = format!("machine-{index}");
+        let mut machine = json!({
+            "metadata": metadata(&name), "spec": {"clusterName": "prod"},
+            "status": {"nodeRef": {"name": name}, "conditions": [{"type": "Deleting", "status": "True", "reason": "DrainingNode"}]},
+        });
+        machine["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
+        if index % 2 == 0 {
+            machine["metadata"]["annotations"] = json!({marks::HOOK: ""});
+            let spec = json!({
+                "namespace": "fleet", "cluster": "prod", "machine": name, "machineUID": name, "mode": "manage",
+                "infrastructure": {"apiGroup": "", "kind": "", "name": ""},
+            });
+            records.push(
+                json!({"metadata": metadata(&name), "spec": spec, "status": {"state": "Queued"}}),
+            );
+        }
+        machines.push(machine);
+    }
+    HashMap::from([
+        ("machines", machines),
+        ("machineremovals", records),
+        ("clusters", vec![json!({"metadata": metadata("prod")})]),
+        (
+            "machinedeployments",
+            vec![json!({"metadata": metadata("pool")})],
+        ),
+        ("clusterteardowns", Vec::new()),
+        ("leases", Vec::new()),
+        ("deployments", Vec::new()),
+    ])
+}
+
+/// Returns the command's output, and how many requests it made that were not for a further page.
+async fn run(arguments: &str, machines: usize) -> (Output, usize) {
+    let (objects, requests) = (Arc::new(fleet(machines)), Arc::new(AtomicUsize::new(0)));
+    let counter = requests.clone();
+    let answer = async move |uri: Uri| {
+        let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
+        let query: HashMap<_, _> = query.collect();
+        let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
+        counter.fetch_add(usize::from(number("continue").is_none()), Ordering::Relaxed);
+        let Some(all) = objects.get(uri.path().rsplit('/').next().unwrap()) else {
+            let refusal =
+                json!({"kind": "Status", "status": "Failure", "reason": "Forbidden", "code": 403});
+            return (StatusCode::FORBIDDEN, refusal.to_string());
+        };
+        let start = number("continue").unwrap_or(0);
+        let end = all
+            .len()
+            .min(start + number("limit").expect("a list is read in pages"));
+        let metadata = json!({"continue": (end < all.len()).then(|| end.to_string())});
+        (
+            StatusCode::OK,
+            json!({"metadata": metadata, "items": all[start..end]}).to_string(),
+        )
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let server = format!("--server=http://{}", listener.local_addr().unwrap());
+    let serving = axum::serve(listener, axum::Router::new().fallback(answer));
+    let _server = AbortOnDropHandle::new(tokio::spawn(serving.into_future()));
+
+    let mut command = process::command(tools::program("kubectl-offramp"));
+    command.arg(server).args(arguments.split_whitespace());
+    let output = process::run(command).await.exits(0);
+    (output, requests.load(Ordering::Relaxed))
+}
+
+#[tokio::test]
+async fn the_requests_of_status_and_why_do_not_grow_with_the_machines() {
+    for (arguments, words) in [
+        ("status -o json", r#""queued": 2500"#),
+        ("why", "and 4950 more"),
+        ("why cluster/prod", "and 4950 more"),
+        ("why machinedeployment/pool", "queued   2500"),
+        ("why node/machine-7", "fleet/machine-7"),
+    ] {
+        let (_, for_few) = run(arguments, 50).await;
+        let (output, for_many) = run(arguments, 5000).await;
+        output.says(words);
+        assert_eq!(for_many, for_few, "{arguments}");
+    }
+}
