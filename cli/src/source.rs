@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::future::join_all;
 use kube::runtime::watcher::Config;
 use kube::{Api, api::ListParams};
 use offramp::{ErrorReason, Failure, text};
@@ -87,6 +88,61 @@ impl Search {
         })
     }
 
+    /// The object of that name in the namespace `current`, or else those in any other.
+    pub(crate) async fn open_named<K: Namespaced + Default>(
+        &self,
+        name: &str,
+        current: &str,
+    ) -> anyhow::Result<Source<K>> {
+        // Some users may get an object, and list none.
+        let api = Api::<Decoded<K>>::namespaced(self.client.clone(), current);
+        let is_absent_here = match with_timeout(api.get_opt(name)).await {
+            Ok(Some(Decoded {
+                object,
+                error: Some(error),
+            })) => {
+                anyhow::bail!("{} cannot be decoded: {error}", reference(&object))
+            }
+            Ok(Some(object)) if !self.is_watching => return Ok(Source::of(vec![Arc::new(object)])),
+            here => matches!(here, Ok(None)),
+        };
+        match self.named(name).open_required(|_| true).await {
+            Err(failure) if is_absent_here && failure.reason == ErrorReason::MissingPermission => {
+                Ok(Source::default())
+            }
+            opened => Ok(opened?),
+        }
+    }
+
+    /// For a user who may get these objects, and not list them. They are read once, also under `--watch`.
+    pub(crate) async fn get_each<K: Namespaced + Default>(
+        &self,
+        names: BTreeSet<(String, String)>,
+    ) -> Source<K> {
+        let get = async |(namespace, name): (String, String)| {
+            let api = Api::<Decoded<K>>::namespaced(self.client.clone(), &namespace);
+            with_timeout(api.get(&name)).await.ok().map(Arc::new)
+        };
+        let objects = join_all(names.into_iter().map(get)).await;
+        Source::of(objects.into_iter().flatten().collect())
+    }
+
+    /// For offramp's records. That they may not be read, or that offramp is not installed, is ordinary.
+    pub(crate) async fn open_optional<K: Namespaced + Default>(
+        &self,
+        is_wanted: impl Fn(&K) -> bool + 'static,
+    ) -> Source<K> {
+        self.open(is_wanted).await.unwrap_or_else(|error| {
+            if !has_code(&error, 403) && !has_code(&error, 404) {
+                let failure = explain(&format!("listing {}s", K::kind(&())), &error);
+                page::warn(&text::printable(&format!(
+                    "This answer lacks offramp's records: {failure}"
+                )));
+            }
+            Source::default()
+        })
+    }
+
     /// A user who may not list the kind everywhere gets their own namespace. The flag says whether that happened.
     pub(crate) async fn open_in_reach<K: Namespaced + Default>(
         &self,
@@ -154,7 +210,7 @@ impl<K: Namespaced + Default> Default for Source<K> {
 }
 
 impl<K: Namespaced + Default> Source<K> {
-    pub(crate) fn of(objects: Vec<Arc<Decoded<K>>>) -> Self {
+    fn of(objects: Vec<Arc<Decoded<K>>>) -> Self {
         Self {
             origin: Origin::Listed(objects),
             is_wanted: Box::new(|_| true),

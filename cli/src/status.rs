@@ -37,7 +37,7 @@ pub(crate) struct Args {
 
 #[derive(Serialize)]
 struct Status {
-    /// None if the user may not list Leases, and so cannot tell.
+    /// None if their Leases or Deployments cannot be listed.
     installations: Option<Vec<Installation>>,
     /// Those that need attention come first.
     clusters: Vec<ClusterStatus>,
@@ -89,11 +89,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let programs = search
         .everywhere()
         .labelled("app.kubernetes.io/name", "offramp");
-    let programs = programs.open(|_| true).await.unwrap_or_default();
+    let programs = programs.open(|_| true).await.ok();
     let look = async || {
         sources.trouble()?;
         Ok(Status {
-            installations: installations(&sources, &programs),
+            installations: programs.as_ref().and_then(|it| installations(&sources, it)),
             clusters: clusters_by_urgency(&sources, Timestamp::now()),
         })
     };
@@ -102,8 +102,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
 }
 
 fn installations(sources: &Sources, deployments: &Source<Deployment>) -> Option<Vec<Installation>> {
+    if !sources.leaders.is_complete || deployments.trouble().is_err() {
+        return None;
+    }
     let mut by_namespace = BTreeMap::<String, Installation>::new();
-    for (namespace, leader) in sources.leaders.by_namespace()? {
+    for (namespace, leader) in sources.leaders.by_namespace() {
         by_namespace.entry(namespace).or_default().leader = leader;
     }
     for deployment in deployments.objects() {
@@ -245,9 +248,9 @@ impl Status {
     fn health(&self) -> Vec<(String, String)> {
         let unknown = |finding: &str| vec![("offramp".to_owned(), finding.to_owned())];
         match self.installations.as_deref() {
-            None => {
-                unknown("its health is unknown, because you may not list Leases in all namespaces")
-            }
+            None => unknown(
+                "its health is unknown, because Leases and Deployments cannot be listed in all namespaces",
+            ),
             Some([]) => unknown("not installed in this cluster"),
             Some(installations) => installations
                 .iter()

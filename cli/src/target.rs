@@ -14,6 +14,27 @@ pub(crate) enum Kind {
     Cluster,
 }
 
+impl Kind {
+    fn from_word(word: &str) -> Option<Self> {
+        match word {
+            "machine" | "ma" => Some(Self::Machine),
+            "node" | "no" => Some(Self::Node),
+            "machinedeployment" | "md" => Some(Self::MachineDeployment),
+            "cluster" | "cl" => Some(Self::Cluster),
+            _ => None,
+        }
+    }
+}
+
+/// `NS/NAME`, so that it can be pasted back. A namespace such as `clusters` would be read as a kind.
+pub(crate) fn machine_argument(namespace: &str, name: &str) -> String {
+    let path = format!("{namespace}/{name}");
+    match split_kind(&path).0.as_deref().and_then(Kind::from_word) {
+        Some(_) => format!("machine/{path}"),
+        None => path,
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Target {
     pub kind: Kind,
@@ -27,11 +48,8 @@ impl Target {
     pub(crate) fn parse(words: &[String], flag: Option<&str>) -> Result<Self, Failure> {
         let argument = words.join("/");
         let (kind, rest) = split_kind(&argument);
-        let (kind, path) = match kind.as_deref() {
-            Some("machine" | "ma") => (Kind::Machine, rest),
-            Some("node" | "no") => (Kind::Node, rest),
-            Some("machinedeployment" | "md") => (Kind::MachineDeployment, rest),
-            Some("cluster" | "cl") => (Kind::Cluster, rest),
+        let (kind, path) = match kind.as_deref().and_then(Kind::from_word) {
+            Some(kind) => (kind, rest),
             _ if words.len() == 1 && !rest.contains('/') => (Kind::Machine, argument.as_str()),
             _ => {
                 return Err(Failure::invalid(format!(
@@ -109,7 +127,12 @@ mod tests {
                 Kind::Machine,
                 Some("fleet"),
             ),
-            ("machine/cluster/a", None, Kind::Machine, Some("cluster")),
+            (
+                &machine_argument("clusters", "a"),
+                None,
+                Kind::Machine,
+                Some("clusters"),
+            ),
             ("no/a", None, Kind::Node, None),
             ("md a", None, Kind::MachineDeployment, None),
             ("cluster/fleet/a", None, Kind::Cluster, Some("fleet")),

@@ -74,10 +74,11 @@ fn show_next<A: Answer>(
         return Ok(redraw(&terminal, &page.into_text())?);
     }
 
-    let facts = match answer {
-        Ok(answer) => answer.facts(),
+    let facts = match (answer, format) {
+        (Ok(answer), None) => answer.facts(),
+        (Ok(answer), Some(format)) => return print_data_if_changed(format, answer, shown),
         // Nothing is known to have gone, so the other facts stay.
-        Err(error) => {
+        (Err(error), _) => {
             let mut facts = shown.clone();
             facts.insert(ERROR.to_owned(), format!("{error:#}"));
             facts
@@ -85,16 +86,28 @@ fn show_next<A: Answer>(
     };
     let changes = changed_lines(shown, &facts, now);
     *shown = facts;
-    match (format, answer) {
-        _ if changes.is_empty() => {}
-        (None, _) => io::stdout().write_all(changes.as_bytes())?,
-        (Some(_), Err(_)) => io::stderr().write_all(changes.as_bytes())?,
-        (Some(Format::Json), Ok(answer)) => {
-            write!(io::stdout(), "{}", Format::Json.encode(answer)?)?
-        }
-        (Some(Format::Yaml), Ok(answer)) => {
-            write!(io::stdout(), "---\n{}", Format::Yaml.encode(answer)?)?
-        }
+    match format {
+        None => io::stdout().write_all(changes.as_bytes())?,
+        Some(_) => io::stderr().write_all(changes.as_bytes())?,
+    }
+    Ok(())
+}
+
+/// As data, the whole answer is the one fact.
+fn print_data_if_changed(
+    format: Format,
+    answer: &impl Serialize,
+    shown: &mut Facts,
+) -> anyhow::Result<()> {
+    let separator = match format {
+        Format::Json => "",
+        Format::Yaml => "---\n",
+    };
+    let data = format.encode(answer)?;
+    let facts = Facts::from([(String::new(), data.clone())]);
+    if *shown != facts {
+        write!(io::stdout(), "{separator}{data}")?;
+        *shown = facts;
     }
     Ok(())
 }

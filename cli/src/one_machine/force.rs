@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use jiff::Timestamp;
-use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainResponse, SurgeMode};
+use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainResponse};
 use offramp::{BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::marks::{self, Annotations, pace};
@@ -64,7 +64,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     plan.line(&format!(
         "{name}, with Node {node}, will not wait for a slot or a drain window."
     ));
-    if let Some(deadline) = deadline {
+    let deadline_in_effect = match deadline {
+        Some(deadline) => Some(deadline),
+        None => standing_deadline(&machine, session).await?,
+    };
+    if let Some(deadline) = deadline_in_effect {
         let preview = preview(&machine, session).await?;
         at_risk = pods_under_budgets(&preview);
         describe_deadline(&mut plan, &machine, deadline, &at_risk);
@@ -79,10 +83,12 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         true => page::warn(plan.into_text().trim_end()),
         false => page::print(&plan.into_text()),
     }
-    anyhow::ensure!(
-        args.yes || confirm()?,
-        "not confirmed, so nothing was changed"
-    );
+    if !args.yes {
+        anyhow::ensure!(confirm()?, "not confirmed, so nothing was changed");
+        if deadline_in_effect.is_some() {
+            check_nothing_was_added(&at_risk, &preview(&machine, session).await?)?;
+        }
+    }
 
     super::annotate(
         &machine,
@@ -132,6 +138,48 @@ fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), 
     }
 }
 
+/// A Machine that leaves the queue comes under whatever deadline it or its Cluster already has.
+async fn standing_deadline(
+    machine: &Machine,
+    session: &Session,
+) -> anyhow::Result<Option<Duration>> {
+    if !marks::has_hook(machine) {
+        return Ok(None);
+    }
+    let cluster = session
+        .workloads()
+        .await?
+        .cluster(&machine.cluster())
+        .await?;
+    let deadline = marks::hard_deadline(Some(&cluster), Some(machine));
+    Ok(deadline
+        .ok()
+        .flatten()
+        .filter(|deadline| !deadline.is_zero()))
+}
+
+/// A Node that is not cordoned yet takes pods while the question is open.
+fn check_nothing_was_added(
+    shown: &[PlannedPod],
+    latest: &PreviewDrainResponse,
+) -> anyhow::Result<()> {
+    let was_shown = |pod: &PlannedPod| {
+        shown
+            .iter()
+            .any(|it| it.pod == pod.pod && it.budgets == pod.budgets)
+    };
+    let added = pods_under_budgets(latest)
+        .into_iter()
+        .filter(|pod| !was_shown(pod));
+    let added: Vec<_> = added.filter_map(|planned| planned.pod).collect();
+    anyhow::ensure!(
+        added.is_empty(),
+        "nothing was changed, because {} could now be deleted too. Run the command again",
+        text::capped_list(&added, 5)
+    );
+    Ok(())
+}
+
 /// Nothing is forced unseen, so a Node that cannot be read is an error.
 async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<PreviewDrainResponse> {
     let backend = Backend::new(session).await?;
@@ -145,7 +193,7 @@ async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<Preview
         );
     }
     anyhow::ensure!(
-        preview.surge() != SurgeMode::Unspecified,
+        preview.lists_budgets,
         "the service is too old to say which pods would be deleted"
     );
     Ok(preview)
@@ -164,7 +212,7 @@ fn describe_deadline(page: &mut Page, machine: &Machine, deadline: Duration, pod
     let age = deletion_time(machine).map(|deleted| blockers::age(deleted, Timestamp::now()));
     page.gap();
     page.line(&format!(
-        "Its drain gets a hard deadline of {deadline}, and no grace period is longer than that. The time that it has \
+        "Its drain has a hard deadline of {deadline}, and no grace period is longer than that. The time that it has \
          already been draining counts, so pods may be deleted at once. The Machine was deleted {} ago.",
         age.unwrap_or_default()
     ));

@@ -5,28 +5,52 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use offramp_kinds::{marks, time};
+use offramp_kinds::{marks, records::MachineRemoval, time};
 
 use crate::source::{Search, Source};
 
-/// None if the Leases may not be read.
-pub(crate) struct Leaders(Option<Source<Lease>>);
+pub(crate) struct Leaders {
+    leases: Source<Lease>,
+    /// False if the Leases may not be listed. Then only the installations that have a record are known.
+    pub is_complete: bool,
+}
 
 impl Leaders {
-    pub(super) async fn open(search: &Search) -> Self {
-        let leases = search.everywhere().named(marks::LEASE);
-        Self(leases.open(|_| true).await.ok())
+    pub(super) async fn open(search: &Search, records: &Source<MachineRemoval>) -> Self {
+        let listed = search.everywhere().named(marks::LEASE).open(|_| true).await;
+        let is_complete = listed.is_ok();
+        let leases = match listed {
+            Ok(leases) => leases,
+            // A Lease that is read only once would seem to expire during a watch.
+            Err(_) if search.is_watching => Source::default(),
+            Err(_) => {
+                let namespaces = records
+                    .objects()
+                    .into_iter()
+                    .filter_map(|it| it.namespace());
+                search
+                    .get_each(namespaces.map(|it| (it, marks::LEASE.to_owned())).collect())
+                    .await
+            }
+        };
+        Self {
+            leases,
+            is_complete,
+        }
     }
 
-    /// The namespace of each installation and its leader, or None if the Leases may not be read.
-    pub(crate) fn by_namespace(&self) -> Option<Vec<(String, Option<String>)>> {
-        let leases = self.0.as_ref()?.objects();
+    /// The namespace of each installation, and its leader.
+    pub(crate) fn by_namespace(&self) -> Vec<(String, Option<String>)> {
         let with_leader = |lease: &Lease| (lease.namespace().unwrap_or_default(), leader(lease));
-        Some(leases.iter().map(|lease| with_leader(lease)).collect())
+        self.leases
+            .objects()
+            .iter()
+            .map(|lease| with_leader(lease))
+            .collect()
     }
 
     pub(super) fn namespaces_without_leader(&self) -> Vec<String> {
-        let installations = self.by_namespace().into_iter().flatten();
+        let installations = self.by_namespace().into_iter();
         let leaderless = installations.filter(|(_, leader)| leader.is_none());
         leaderless.map(|(namespace, _)| namespace).collect()
     }

@@ -17,11 +17,12 @@ pub(crate) use node_looks::NodeLooks;
 use offramp::{Blocker, BlockerReason, ClusterRef, Failure};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition};
+use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, kubectl, reference, time};
 use serde::Serialize;
 
 use crate::source::{Search, Source};
+use crate::target;
 
 /// By then an orchestrator that keeps up has either let a Machine go or put its condition on it.
 const CONDITION_DUE: Duration = Duration::from_secs(30);
@@ -39,7 +40,10 @@ pub(crate) struct Removal {
     pub since: Option<Timestamp>,
     pub blockers: Vec<Blocker>,
     pub blocker_count: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "spelled_out"
+    )]
     pub record: Option<RemovalStatus>,
     /// Set if Cluster API drains the Machine unobserved, so that only a look at its Node can name the pods.
     #[serde(skip)]
@@ -55,7 +59,7 @@ pub(crate) enum Progress {
 
 impl Removal {
     pub(crate) fn name(&self) -> String {
-        format!("{}/{}", self.namespace, self.machine)
+        target::machine_argument(&self.namespace, &self.machine)
     }
 
     pub(crate) fn progress(&self) -> Progress {
@@ -106,9 +110,20 @@ impl Sources {
         machines: Source<Machine>,
         wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
     ) -> Self {
-        // The Clusters only tell of a pause, so the answer can do without them.
-        let (clusters, _) = search.open_in_reach(|_| true).await;
-        Self::open_with(search, machines, clusters.unwrap_or_default(), wants_record).await
+        let clusters = match search.open_in_reach(|_| true).await {
+            (Ok(clusters), _) => clusters,
+            // The Clusters only tell of a pause, so the answer can do without those that cannot be read.
+            (Err(_), _) => {
+                let machines = machines
+                    .objects()
+                    .into_iter()
+                    .map(|machine| machine.cluster());
+                search
+                    .get_each(machines.map(|it| (it.namespace, it.name)).collect())
+                    .await
+            }
+        };
+        Self::open_with(search, machines, clusters, wants_record).await
     }
 
     pub(crate) async fn open_with(
@@ -124,12 +139,12 @@ impl Sources {
                 .is_none_or(|it| record.spec.namespace == *it);
             is_in_scope && wants_record(record)
         };
-        let everywhere = search.everywhere();
-        let (records, leaders) = tokio::join!(everywhere.open(wants_record), Leaders::open(search));
+        let records = search.everywhere().open_optional(wants_record).await;
+        let leaders = Leaders::open(search, &records).await;
         Self {
             machines,
             clusters,
-            records: records.unwrap_or_default(),
+            records,
             leaders,
         }
     }
@@ -146,7 +161,13 @@ impl Sources {
         machines.retain(|machine| is_deleting(&**machine));
         let (mut removals, records_left) = self.describe(machines);
         removals.extend(records_left.iter().map(|record| Removal::of_record(record)));
-        removals.sort_by_cached_key(|removal| (removal.since, removal.name()));
+        removals.sort_by_cached_key(|removal| {
+            (
+                removal.since,
+                removal.namespace.clone(),
+                removal.machine.clone(),
+            )
+        });
         removals
     }
 

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Cluster, Machine};
-use offramp_kinds::records::{ClusterTeardown, MachineRemoval, TeardownStatus};
+use offramp_kinds::records::{ClusterTeardown, MachineRemoval, TeardownStatus, spelled_out};
 use offramp_kinds::{creation_time, is_deleting, marks, reference};
 use serde::Serialize;
 
@@ -30,25 +30,25 @@ struct ClusterState {
     state: String,
     blockers: Vec<Blocker>,
     blocker_count: usize,
-    #[serde(skip_serializing_if = "Option::is_none")]
+    #[serde(
+        skip_serializing_if = "Option::is_none",
+        serialize_with = "spelled_out"
+    )]
     teardown: Option<TeardownStatus>,
 }
 
 pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
-    let clusters = search
-        .named(&target.name)
-        .open_required(|_: &Cluster| true)
-        .await?;
+    let current = target.namespace_or_current(session).await?;
+    let clusters = search.open_named::<Cluster>(&target.name, &current).await?;
     let wanted = target.name.clone();
-    let everywhere = search.everywhere();
-    let teardowns = everywhere.open(move |it: &ClusterTeardown| it.spec.cluster == wanted);
-    let teardowns = teardowns.await.unwrap_or_default();
+    let is_its = move |record: &ClusterTeardown| record.spec.cluster == wanted;
+    let teardowns = search.everywhere().open_optional(is_its).await;
     let mut found: BTreeSet<_> = clusters
         .objects()
         .iter()
         .filter_map(|it| it.namespace())
         .collect();
-    if found.is_empty() && target.namespace.is_none() {
+    if target.namespace.is_none() {
         found.extend(
             teardowns
                 .objects()
@@ -56,7 +56,6 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
                 .map(|it| it.spec.namespace.clone()),
         );
     }
-    let current = target.namespace_or_current(session).await?;
     let name = ClusterRef::new(target.choose_namespace(found, &current)?, &target.name);
 
     let search = search.within(&name.namespace);

@@ -1,21 +1,19 @@
 //! `why` for one Machine, named by itself or by its Node. If it is gone, its latest record answers.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::{Api, ResourceExt};
+use kube::ResourceExt;
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::ask;
 use offramp_kinds::capi::Machine;
 use offramp_kinds::records::MachineRemoval;
-use offramp_kinds::{Decoded, creation_time, reference};
+use offramp_kinds::{creation_time, reference};
 
 use super::render;
 use crate::page::Page;
 use crate::removals::{NodeLooks, Removal, Sources};
 use crate::session::Session;
-use crate::source::{Search, Source};
+use crate::source::Search;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
 
@@ -53,17 +51,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
 }
 
 async fn open_by_name(search: &Search, current: &str, name: &str) -> anyhow::Result<Sources> {
-    // Some users may get a Machine, and list none.
-    let api = Api::<Decoded<Machine>>::namespaced(search.client.clone(), current);
-    let here = ask("reading the Machine", api.get_opt(name)).await;
-    let machines = match here.ok().flatten() {
-        Some(Decoded {
-            object,
-            error: Some(error),
-        }) => anyhow::bail!("{} cannot be decoded: {error}", reference(&object)),
-        Some(machine) if !search.is_watching => Source::of(vec![Arc::new(machine)]),
-        _ => search.named(name).open_required(|_| true).await?,
-    };
+    let machines = search.open_named(name, current).await?;
     let name = name.to_owned();
     Ok(Sources::open(search, machines, move |record| record.spec.machine == name).await)
 }
@@ -81,14 +69,19 @@ async fn open_by_node(search: &Search, node: &str) -> Result<Sources, Failure> {
     Ok(Sources::open(search, machines, had_node).await)
 }
 
-/// Those of the Machines that exist, or if none does, of the records.
+/// Those that have such a Machine, or a record of one.
 fn namespaces(sources: &Sources) -> BTreeSet<String> {
-    let machines = sources.machines.objects();
-    if machines.is_empty() {
-        let records = sources.records.objects();
-        return records.iter().map(|it| it.spec.namespace.clone()).collect();
-    }
-    machines.iter().filter_map(|it| it.namespace()).collect()
+    let machines = sources
+        .machines
+        .objects()
+        .into_iter()
+        .filter_map(|it| it.namespace());
+    let records = sources
+        .records
+        .objects()
+        .into_iter()
+        .map(|it| it.spec.namespace.clone());
+    machines.chain(records).collect()
 }
 
 /// Clusters can have Nodes of the same name, and a name can be used again.

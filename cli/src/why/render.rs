@@ -1,6 +1,7 @@
 //! How removals look.
 
 use jiff::Timestamp;
+use offramp::text;
 
 use super::story;
 use crate::blockers::{self, age};
@@ -93,15 +94,20 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
 
 /// The removal's name and one line about it, for `--watch` in a pipe.
 pub(super) fn fact(removal: &Removal) -> (String, String) {
-    let line = match removal.blockers.first() {
-        Some(top) => format!(
-            "{}; {}: {}",
-            removal.step,
-            top.reason().label(),
-            top.message
-        ),
-        None => removal.step.clone(),
-    };
+    let mut line = removal.step.clone();
+    if let Some(top) = removal.blockers.first() {
+        line += &format!("; {}: {}", top.reason().label(), top.message);
+    }
+    if removal.blocker_count > 1 {
+        line += &format!("; {} in all", text::count(removal.blocker_count, "blocker"));
+    }
+    let forced = removal
+        .record
+        .as_ref()
+        .map_or(0, |record| record.forced.len());
+    if forced > 0 {
+        line += &format!("; {} forced", text::count(forced, "pod"));
+    }
     (removal.name(), line)
 }
 

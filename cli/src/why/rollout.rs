@@ -3,18 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use jiff::Timestamp;
+use jiff::{Timestamp, Unit};
 use kube::ResourceExt;
 use offramp::{Blocker, ErrorReason, Failure, text};
 use offramp_kinds::capi::{self, Machine, MachineDeployment};
-use offramp_kinds::records::{MachineRemoval, State};
+use offramp_kinds::records::MachineRemoval;
 use offramp_kinds::{is_deleting, time};
 use serde::Serialize;
 
 use super::render;
 use crate::blockers;
 use crate::page::Page;
-use crate::removals::{NodeLooks, Progress, Removal, Sources};
+use crate::removals::{NodeLooks, Progress, Removal, Sources, is_finished};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::Target;
@@ -54,14 +54,15 @@ struct Cause {
 }
 
 pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
-    let pools = search.named(&target.name);
-    let pools = pools.open_required(|_: &MachineDeployment| true).await?;
+    let current = target.namespace_or_current(session).await?;
+    let pools = search
+        .open_named::<MachineDeployment>(&target.name, &current)
+        .await?;
     let found = pools
         .objects()
         .iter()
         .filter_map(|it| it.namespace())
         .collect();
-    let current = target.namespace_or_current(session).await?;
     let namespace = target.choose_namespace(found, &current)?;
     let pool = || {
         let mut pools = pools.objects().into_iter();
@@ -82,7 +83,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     // A record of an earlier release does not name its MachineDeployment, and is found by its Machine.
     let name = target.name.clone();
     let may_be_its = move |record: &MachineRemoval| {
-        record.spec.machine_deployment == name || !crate::removals::is_finished(record)
+        record.spec.machine_deployment == name || !is_finished(record)
     };
     let sources = Sources::open(&search, machines, may_be_its).await;
     let looks = NodeLooks::new(session.workloads().await?.clone());
@@ -108,7 +109,10 @@ impl Rollout {
         };
         let outdated = staying.iter().filter(|machine| is_outdated(machine));
 
-        let done_since = start_of_change(pool).unwrap_or(time::earlier(now, RECENTLY));
+        // On the hour, so that a watch does not see a change every second.
+        let recently = time::earlier(now, RECENTLY);
+        let recently = recently.round(Unit::Hour).unwrap_or(recently);
+        let done_since = start_of_change(pool).unwrap_or(recently);
         let mut gone = sources.records.objects();
         gone.retain(|record| {
             let ended = record
@@ -124,7 +128,7 @@ impl Rollout {
 
         // A Machine that is gone is done, but its record may still hold the next one up.
         let (mut removals, _) = sources.describe(deleting);
-        let unfinished = gone.iter().filter(|it| !crate::removals::is_finished(it));
+        let unfinished = gone.iter().filter(|it| !is_finished(it));
         removals.extend(unfinished.map(|record| Removal::of_record(record)));
         removals.sort_by_cached_key(|removal| (removal.since, removal.name()));
         Self {
@@ -193,7 +197,7 @@ fn causes(removals: &[Removal]) -> Vec<Cause> {
         }
     }
     let mut causes: Vec<_> = causes.into_values().collect();
-    let is_queue = |cause: &Cause| cause.blocker.reason().label() == State::Queued.name();
+    let is_queue = |cause: &Cause| cause.blocker.reason().is_of_the_pace();
     causes.sort_by_key(|cause| {
         let most_first = std::cmp::Reverse(cause.machines.len());
         (cause.blocker.waiting_can_help, is_queue(cause), most_first)

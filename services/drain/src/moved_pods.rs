@@ -4,6 +4,7 @@
 //! as many Ready pods as it wants? The pods are counted here, because a workload's own status lags.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
@@ -14,11 +15,19 @@ use kube::{Api, api::ListParams};
 use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef, text};
 use offramp_clusters::{Workload, Workloads, ask};
-use offramp_disruption::{pod, selector};
+use offramp_disruption::{pod, remedies, selector};
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
 
 const MAX_PODS: usize = 250;
+/// How long after a drain an operator may take to make a pod again.
+const TIME_FOR_OPERATORS: Duration = Duration::from_secs(30);
+
+#[derive(Clone, Copy)]
+struct PastDrain {
+    start: Timestamp,
+    has_just_ended: bool,
+}
 
 pub(crate) async fn check(
     workloads: &Workloads,
@@ -30,7 +39,11 @@ pub(crate) async fn check(
         )));
     }
     let drain_start = request.drain_start_time.and_then(time::from_proto);
-    let drain_start = drain_start.unwrap_or(Timestamp::MIN);
+    let time_since_drain = request.time_since_drain.and_then(time::duration_from_proto);
+    let drain = PastDrain {
+        start: drain_start.unwrap_or(Timestamp::MIN),
+        has_just_ended: time_since_drain.is_some_and(|time| time < TIME_FOR_OPERATORS),
+    };
     let mut by_owner = BTreeMap::<String, (ObjectRef, Vec<MovedPod>)>::new();
     for moved in request.pods {
         let Some(owner) = moved.owner.clone() else {
@@ -46,7 +59,7 @@ pub(crate) async fn check(
     let target = workloads.resolve_shared(request.cluster.as_ref()).await?;
     let counts = by_owner
         .values()
-        .map(|(owner, moved)| count_missing(&target.workload, owner, moved, drain_start));
+        .map(|(owner, moved)| count_missing(&target.workload, owner, moved, drain));
     let counts = try_join_all(counts).await?;
 
     let (mut waiting, mut blockers) = (Vec::new(), Vec::new());
@@ -69,7 +82,7 @@ async fn count_missing(
     workload: &Workload,
     owner: &ObjectRef,
     moved: &[MovedPod],
-    drain_start: Timestamp,
+    drain: PastDrain,
 ) -> Result<usize, Failure> {
     let scale: Option<(Option<i32>, LabelSelector)> = match owner.kind.as_str() {
         "Deployment" => read::<Deployment>(workload, owner)
@@ -84,7 +97,15 @@ async fn count_missing(
         _ => None,
     };
     let Some((replicas, selects)) = scale else {
-        return count_unready_namesakes(workload, owner, moved).await;
+        // A workload that has been deleted, and a Job, make no pod of the same name.
+        let makes_namesakes = !remedies::is_scalable(owner) && owner.kind != "Job";
+        return count_unready_namesakes(
+            workload,
+            owner,
+            moved,
+            makes_namesakes && drain.has_just_ended,
+        )
+        .await;
     };
     let Ok(selects) = selector::from_object(Some(&selects)) else {
         return Ok(0);
@@ -93,7 +114,7 @@ async fn count_missing(
     let selected = ListParams::default().labels_from(&selects);
     let pods = ask("listing pods", api.list(&selected)).await?;
     let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
-    let accounted_for = pods.iter().filter(|pod| is_accounted_for(pod, drain_start));
+    let accounted_for = pods.iter().filter(|pod| is_accounted_for(pod, drain.start));
     Ok(wanted.saturating_sub(accounted_for.count()))
 }
 
@@ -109,12 +130,16 @@ async fn count_unready_namesakes(
     workload: &Workload,
     owner: &ObjectRef,
     moved: &[MovedPod],
+    may_still_come: bool,
 ) -> Result<usize, Failure> {
     let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
     let names = moved.iter().filter_map(|moved| moved.pod.as_ref());
     let namesakes = try_join_all(names.map(|pod| workload.view.look_up(&api, &pod.name))).await?;
-    let is_starting = |pod: &&Pod| !pod::is_ready(pod) && !pod::is_finished(pod);
-    Ok(namesakes.iter().flatten().filter(is_starting).count())
+    let is_awaited = |namesake: &&Option<Pod>| match namesake {
+        Some(pod) => !pod::is_ready(pod) && !pod::is_finished(pod),
+        None => may_still_come,
+    };
+    Ok(namesakes.iter().filter(is_awaited).count())
 }
 
 async fn read<K: Namespaced>(workload: &Workload, owner: &ObjectRef) -> Result<Option<K>, Failure> {

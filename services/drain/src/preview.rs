@@ -201,6 +201,7 @@ pub(crate) async fn look(
         api_reached: true,
         server_dry_run,
         surge: mode.into(),
+        lists_budgets: true,
         ..PreviewDrainResponse::default()
     };
     Ok(NodePreview { response, style })
@@ -291,16 +292,17 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
         DrainBehavior::Skip => PodAction::Skip,
     };
     let interrupted = action == PodAction::Evict && !pod::is_finished(pod);
-    let (budgets, held_by_budget) = match budget::verdict(pod, &snapshot.budgets) {
-        _ if action != PodAction::Evict => (Vec::new(), false),
-        Verdict::Free => (Vec::new(), false),
-        Verdict::Allowed(budget) => (vec![budget], false),
-        Verdict::Refused(budget) => (vec![budget], true),
-        Verdict::Ambiguous(budgets) => (budgets, true),
-    };
+    // A budget that costs a pod nothing now, because it is still starting, can hold it a moment later.
+    let may_be_held = interrupted && !is_deleting(pod);
+    let budgets = snapshot
+        .budgets
+        .iter()
+        .filter(|budget| may_be_held && budget.selects(pod));
+    let verdict = budget::verdict(pod, &snapshot.budgets);
     PlannedPod {
-        budgets: budgets.iter().map(|budget| budget.object.clone()).collect(),
-        held_by_budget,
+        budgets: budgets.map(|budget| budget.object.clone()).collect(),
+        held_by_budget: may_be_held
+            && matches!(verdict, Verdict::Refused(_) | Verdict::Ambiguous(_)),
         pod: Some(reference(pod)),
         owner: pod::workload(pod),
         action: action.into(),

@@ -27,6 +27,10 @@ async fn a_search_by_duration_finds_a_removal_whose_spans_name_what_it_waited_fo
     scene.blocked_by("old", "WindowClosed").await;
     annotate_cluster(&scene, DRAIN_WINDOW, Value::Null).await;
     scene.blocked_by("old", "BudgetNeverAllows").await;
+    eventually("drain has asked for the pod", async || {
+        !scene.evictions().is_empty()
+    })
+    .await;
     offramp.process("orchestrator").restart();
     unblock(&scene).await;
     let record = scene.finished("old").await;

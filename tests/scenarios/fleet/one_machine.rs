@@ -1,4 +1,4 @@
-use offramp_kinds::marks::pace::{FORCED_AT, HOLD};
+use offramp_kinds::marks::pace::{DRAIN_WINDOW, FORCED_AT, HOLD};
 
 use super::*;
 
@@ -81,6 +81,34 @@ async fn force_shows_its_cost_asks_and_endangers_no_other_machine() {
 }
 
 #[tokio::test]
+async fn force_changes_nothing_if_a_pod_arrives_while_its_question_is_open() {
+    let scene = Scene::managed("force-late").await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    annotate_cluster(&scene, marks::OVERRIDE_PDBS_AFTER, "1m").await;
+    let _offramp = scene.offramp().await;
+    let node = blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+
+    // This flag sets no deadline, but leaving the queue brings the Cluster's into play.
+    let (question, mut answer) = std::io::pipe().unwrap();
+    let mut command = scene.cli("management", "force old --skip-volume-wait");
+    command.stdin(question);
+    let mut force = process::Process::start(command, scene.folder.join("force.log"));
+    eventually("it asks", async || force.log().contains("Go ahead?")).await;
+    assert!(force.log().contains("force-late/held"), "{}", force.log());
+    scene.pod("late", &node, labelled("app", "held")).await;
+    std::io::Write::write_all(&mut answer, b"y\n").unwrap();
+
+    assert_eq!(force.exited().await.code(), Some(1));
+    assert!(
+        force
+            .log()
+            .contains("Pod force-late/late could now be deleted too")
+    );
+    assert!(!has_annotation(&scene, "old", FORCED_AT).await);
+}
+
+#[tokio::test]
 async fn a_hold_stops_evictions_keeps_the_cordon_and_uses_up_no_deadline() {
     let scene = Scene::managed("hold").await;
     let _offramp = scene
@@ -115,7 +143,9 @@ async fn a_hold_stops_evictions_keeps_the_cordon_and_uses_up_no_deadline() {
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
     assert!(record.clocks.drain_seconds < used.drain_seconds + 25);
-    assert_eq!(record.requests[0].annotation, HOLD);
+    let requests = record.requests.iter();
+    let requests: Vec<_> = requests.map(|it| (&*it.annotation, &*it.value)).collect();
+    assert_eq!(requests, [(HOLD, "true"), (HOLD, "(removed)")]);
     assert!(
         record
             .waits

@@ -1,16 +1,34 @@
 use jiff::Timestamp;
+use offramp::ObjectRef;
+use offramp::client::DrainClient;
+use offramp::drain::v1::{CheckMovedPodsRequest, MovedPod};
 use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};
 use offramp_kinds::records::State;
 use offramp_tests::api::merged;
+use offramp_tests::audit::Request;
 
 use super::*;
 
-/// From the audit log: drain's first patch of a Node is the cordon, and its last comes once the pods have left.
-fn drain_period(scene: &Scene, node: &str) -> (Timestamp, Timestamp) {
-    let mut patches = scene.requests();
-    patches.retain(|it| it.agent == "offramp-drain" && it.verb == "patch" && it.name == node);
-    assert!(patches.len() >= 2, "{node}: {patches:?}");
-    (patches[0].time, patches.last().unwrap().time)
+/// From the audit logs: drain's first patch of the Node is the cordon, and the orchestrator's next patch of the
+/// Machine takes the hook off.
+fn drain_period(scene: &Scene, machine: &str) -> (Timestamp, Timestamp) {
+    let node = scene.node(machine);
+    let is_cordon =
+        |it: &Request| it.agent == "offramp-drain" && it.verb == "patch" && it.name == node;
+    let cordon = scene.requests().into_iter().find(is_cordon).unwrap().time;
+    let is_handover = |it: &Request| {
+        it.agent == "offramp-orchestrator"
+            && it.resource == "machines"
+            && it.name == machine
+            && it.time > cordon
+    };
+    let handover = scene
+        .lab
+        .management
+        .audit(machine)
+        .into_iter()
+        .find(is_handover);
+    (cordon, handover.unwrap().time)
 }
 
 #[tokio::test]
@@ -50,7 +68,7 @@ async fn a_pool_of_ten_goes_two_at_a_time_although_the_leader_is_killed() {
     for machine in &machines {
         let record = scene.finished(machine).await;
         assert_offramp_drained(&scene, &record);
-        periods.push(drain_period(&scene, &scene.node(machine)));
+        periods.push(drain_period(&scene, machine));
     }
     let draining_at = |time: Timestamp| {
         let periods = periods.iter();
@@ -111,6 +129,58 @@ async fn the_next_drain_waits_until_the_moved_pods_are_ready_even_across_a_resta
         .await;
     scene.finished("first").await;
     assert_offramp_drained(&scene, &scene.finished("second").await);
+}
+
+#[tokio::test]
+async fn drain_waits_for_a_successor_but_not_for_a_pod_that_was_broken_before() {
+    let scene = Scene::unmanaged("moved-pods").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = scene.machine("worker").await;
+    scene
+        .create_workload(
+            "StatefulSet",
+            "db",
+            json!({"replicas": 1}),
+            annotated(sim::CRASHING, ""),
+        )
+        .await;
+    eventually("its pod exists", async || {
+        !scene.pods("db").await.is_empty()
+    })
+    .await;
+    scene.pod("kafka-1", &node, json!({})).await;
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let (before, after) = (Timestamp::UNIX_EPOCH, Timestamp::now() + seconds(5));
+
+    for (kind, owner, pod, drain_start, seconds_since, is_awaited) in [
+        ("StatefulSet", "db", "db-0", before, 60, true),
+        ("StatefulSet", "db", "db-0", after, 60, false),
+        ("Deployment", "deleted", "deleted-1", before, 0, false),
+        ("Job", "backup", "backup-1", before, 0, false),
+        ("StrimziPodSet", "kafka", "kafka-0", before, 0, true),
+        ("StrimziPodSet", "kafka", "kafka-0", before, 60, false),
+        ("StrimziPodSet", "kafka", "kafka-1", before, 0, false),
+    ] {
+        let moved = MovedPod {
+            pod: Some(ObjectRef::new("Pod", &scene.name, pod)),
+            owner: Some(ObjectRef::new(kind, &scene.name, owner)),
+        };
+        let request = CheckMovedPodsRequest {
+            cluster: Some(scene.cluster()),
+            pods: vec![moved],
+            drain_start_time: Some(offramp_kinds::time::to_proto(drain_start)),
+            time_since_drain: Some(seconds(seconds_since).into()),
+        };
+        let answer = drain.check_moved_pods(request, seconds(20)).await.unwrap();
+        let found = (answer.waiting.len(), answer.blockers.len());
+        let expected = usize::from(is_awaited);
+        assert_eq!(
+            found,
+            (expected, expected),
+            "{pod}, {drain_start}, {seconds_since}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -157,17 +157,23 @@ async fn a_budget_that_a_dead_nodes_own_pods_use_up_says_so() {
         .patch("PodDisruptionBudget", "held", two)
         .await;
     scene.serving("held", 2).await;
+    scene.deploy("single", 1, json!({})).await;
+    scene
+        .budget("single", "single", json!({"minAvailable": 1}))
+        .await;
     scene.power_off(&node).await;
-    scene.serving("held", 0).await;
+    tokio::join!(scene.serving("held", 0), scene.serving("single", 0));
 
     scene.remove("old").await;
-    let blocker = scene.blocked_by("old", "BudgetHeldByUnhealthyPods").await;
-    assert!(
-        blocker.message.starts_with(&format!("Node {node} is dead")),
-        "{blocker:?}"
-    );
-    assert!(!blocker.remedy.contains("Repair"), "{blocker:?}");
-    follow(&scene, &blocker, "AlwaysAllow").await;
+    for reason in ["BudgetHeldByUnhealthyPods", "BudgetNeverAllows"] {
+        let blocker = scene.blocked_by("old", reason).await;
+        assert!(
+            blocker.message.starts_with(&format!("Node {node} is dead")),
+            "{blocker:?}"
+        );
+        assert!(!blocker.remedy.contains("Repair"), "{blocker:?}");
+        follow(&scene, &blocker, "AlwaysAllow").await;
+    }
     assert_drains_unforced(&scene, "old").await;
 }
 
@@ -220,6 +226,11 @@ async fn a_machine_deployment_reverts_no_remedy_for_its_machine() {
     let paused = json!({"spec": {"paused": true}});
     scene.management.patch("Cluster", CLUSTER, paused).await;
     follow_next(&scene, machine, "Paused", "patch").await;
+    scene
+        .management
+        .annotate("Machine", machine, capi::PAUSED, "")
+        .await;
+    follow_next(&scene, machine, "Paused", "annotate").await;
     follow_next(&scene, machine, "WindowClosed", "force").await;
     follow_next(&scene, machine, "Hook", "annotate").await;
     follow_next(&scene, machine, "VolumeAttached", "describe").await;

@@ -47,6 +47,8 @@ async fn why_finds_a_machine_by_every_name_from_any_namespace_also_once_it_is_go
         .await
         .json();
     assert_eq!(answer["blockers"][0]["waitingCanHelp"], false);
+    assert_eq!(answer["record"]["forced"], json!([]));
+    assert_eq!(answer["record"]["plan"][0]["lostVolumes"], json!([]));
     let dry_run = scene
         .on_workload(&format!("drain {node} --dry-run -o json"))
         .await

@@ -80,15 +80,10 @@ impl Explainer<'_> {
         let first = sick.first()?;
         let names = text::capped_list(&names, 3);
         let name = &budget.object;
-        let node = &self.snapshot.node;
-        let is_on_dead_node = !node.is_ready() && !pod::is_ready(pod);
         let let_them_go = remedies::evict_unhealthy_pods(budget);
-        let (message, remedy) = if is_on_dead_node {
+        let (message, remedy) = if let Some(death) = self.dead_node_of(pod) {
             (
-                format!(
-                    "Node {} is dead (it is not Ready), and its own pods use up {name}; not Ready: {names}",
-                    node.name_any()
-                ),
+                format!("{death}, and its own pods use up {name}; not Ready: {names}"),
                 self.remedy(
                     "No repair of the pods can help. Let the budget evict them",
                     &let_them_go,
@@ -122,6 +117,13 @@ impl Explainer<'_> {
         )
     }
 
+    /// The words for it, if the pod is not Ready because its Node is not.
+    fn dead_node_of(&self, pod: &Pod) -> Option<String> {
+        let node = &self.snapshot.node;
+        let is_dead = !node.is_ready() && !pod::is_ready(pod);
+        is_dead.then(|| format!("Node {} is dead (it is not Ready)", node.name_any()))
+    }
+
     fn never_allows(&self, pod: &Pod, budget: &Budget) -> Option<Blocker> {
         let name = Some(&budget.object).filter(|_| budget.never_allows())?;
         let why = match &budget.sync_error {
@@ -138,10 +140,18 @@ impl Explainer<'_> {
         let healthy = usize::try_from(budget.healthy).unwrap_or(0);
         let loosening = remedies::let_one_go(budget, workload.is_some(), healthy);
         let remedy = match workload.and_then(|workload| self.add_replicas(&workload, budget)) {
+            // No looser number lets a pod go that is not Ready, while the budget has no healthy pod to spare.
+            _ if !pod::is_ready(pod) => self.remedy(
+                "The pod is down already, so let the budget evict it",
+                &remedies::evict_unhealthy_pods(budget),
+            ),
             Some(adding) => format!("{adding} Or let the pod go down: {loosening}"),
             None => self.remedy("Loosen the budget, so that the pod may go down", &loosening),
         };
-        let message = format!("{name} can never allow an eviction: {why}");
+        let mut message = format!("{name} can never allow an eviction: {why}");
+        if let Some(death) = self.dead_node_of(pod) {
+            message = format!("{death}, and {message}");
+        }
         Some(
             Blocker::lasting(BlockerReason::BudgetNeverAllows, reference(pod), message)
                 .with_remedy(remedy),

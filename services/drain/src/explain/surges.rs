@@ -14,7 +14,7 @@ pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
     let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
         .with_remedy(format!(
-            "Drain the Node again. Or, once its Deployment is available: {}",
+            "Drain the Node again. Or, once its Deployment is available, in the workload cluster: {}",
             kubectl::on_object("delete", &reference(pod), &[])
         ));
     Blocker {

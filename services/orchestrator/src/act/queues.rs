@@ -60,7 +60,8 @@ impl Member {
         if self.standing != Standing::Waiting || !queues.is_open.load(Ordering::SeqCst) {
             return Turn::Unknown;
         }
-        let Some(cluster) = fleet.cluster(&self.cluster) else {
+        // In a paused Cluster a slot would be given back at once, and asked for again.
+        let Some(cluster) = fleet.cluster(&self.cluster).filter(|it| !it.spec.paused) else {
             return Turn::Unknown;
         };
         let count_machines = || fleet.machines_of(&self.cluster).len();

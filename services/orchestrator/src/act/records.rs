@@ -23,6 +23,7 @@ use super::Shard;
 use super::tasks::back_off;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+const LISTINGS_WORTH_WAITING_FOR: u32 = 12;
 
 pub(crate) trait Record: Namespaced + Default + Serialize {
     type Status;
@@ -140,11 +141,11 @@ fn write_params() -> PostParams {
 
 /// Offers each unfinished record of the shard to `start`: their objects may be gone, so no watch would.
 /// It does so again every hour, for a task that gave up on a record that it could not write.
-/// `after_try` is called after each listing, also one that failed.
+/// `when_offered` is called after each listing, and also once listings have failed for some minutes.
 pub(crate) async fn resume<K: Record>(
     shard: &Arc<Shard>,
     start: fn(&Arc<Shard>, K),
-    after_try: impl Fn(),
+    when_offered: impl Fn(),
 ) {
     let is_unfinished =
         |record: &K| record.completion_time().is_none() && shard.covers(record.cluster_namespace());
@@ -155,13 +156,15 @@ pub(crate) async fn resume<K: Record>(
                 for record in records {
                     start(shard, record);
                 }
-                after_try();
+                when_offered();
                 backoff.reset();
                 tokio::time::sleep(SWEEP_INTERVAL).await;
             }
             Err(error) => {
                 tracing::warn!(%error, kind = %K::kind(&()), "cannot list the unfinished records");
-                after_try();
+                if backoff.failures() >= LISTINGS_WORTH_WAITING_FOR {
+                    when_offered();
+                }
                 back_off(&mut backoff).await;
             }
         }

@@ -13,7 +13,7 @@ use jiff::Timestamp;
 use offramp_decide::removal::{self, Action, Call, Event, Removal, step};
 use offramp_kinds::capi::Machine;
 use offramp_kinds::marks::{self, Annotations, Pin};
-use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec};
+use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, State};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, time};
 use offramp_runtime::LOGS_ONLY;
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -30,6 +30,7 @@ use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 /// How often a removal reads its providers' objects while it is not waiting for them. Under the hook they can
 /// end the drain, and Cluster API looks as often.
 const LOOKUP_INTERVAL_UNDER_HOOK: Duration = Duration::from_secs(20);
+const LOOKUP_INTERVAL_WHILE_WAITING: Duration = Duration::from_secs(300);
 const LOOKUP_INTERVAL_AFTER_HOOK: Duration = Duration::from_secs(60);
 
 /// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
@@ -284,6 +285,8 @@ impl Task {
     fn read_providers_if_due(&mut self, removal: &Removal) {
         let interval = if removal.awaits_providers() {
             LOOKUP_LIFE
+        } else if matches!(removal.state(), State::Queued | State::Held) {
+            LOOKUP_INTERVAL_WHILE_WAITING
         } else if removal.status().handover.is_none() {
             LOOKUP_INTERVAL_UNDER_HOOK
         } else {

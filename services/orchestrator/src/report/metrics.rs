@@ -58,12 +58,23 @@ impl Metrics {
             "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
         );
         // Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
+        // The same goes for the first step that is timed, and for the first pod that is forced.
         for reason in Reason::FALL_BACKS {
             drop(step_outcomes.get_or_create(&step_labels(
                 Step::Drain,
                 Outcome::FellBack,
                 reason.name(),
             )));
+        }
+        let step_durations = durations(
+            "step_duration_seconds",
+            "How long each step of a removal took",
+        );
+        for step in Step::ALL
+            .iter()
+            .filter(|step| !matches!(step, Step::Pending | Step::Finished))
+        {
+            drop(step_durations.get_or_create(&vec![("step", step.to_string())]));
         }
         let forced_pods = counters("forced_pods", "Pods deleted past a budget or by fencing");
         for method in ForceMethod::ALL {
@@ -84,10 +95,7 @@ impl Metrics {
                 "blocked_seconds",
                 "The time for which removals have had a blocker of each reason",
             ),
-            step_durations: durations(
-                "step_duration_seconds",
-                "How long each step of a removal took",
-            ),
+            step_durations,
             step_outcomes,
             forced_pods,
             surges: counters(

@@ -481,6 +481,8 @@ type CheckMovedPodsRequest struct {
 	Pods []*MovedPod `protobuf:"bytes,2,rep,name=pods,proto3" json:"pods,omitempty"`
 	// When the drain began. An older pod that is not Ready is not its doing, and is not waited for.
 	DrainStartTime *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=drain_start_time,json=drainStartTime,proto3" json:"drain_start_time,omitempty"`
+	// How long ago it ended. For 30 seconds, an operator is expected to make a pod of the old one's name.
+	TimeSinceDrain *durationpb.Duration `protobuf:"bytes,4,opt,name=time_since_drain,json=timeSinceDrain,proto3" json:"time_since_drain,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache
 }
@@ -532,6 +534,13 @@ func (x *CheckMovedPodsRequest) GetPods() []*MovedPod {
 func (x *CheckMovedPodsRequest) GetDrainStartTime() *timestamppb.Timestamp {
 	if x != nil {
 		return x.DrainStartTime
+	}
+	return nil
+}
+
+func (x *CheckMovedPodsRequest) GetTimeSinceDrain() *durationpb.Duration {
+	if x != nil {
+		return x.TimeSinceDrain
 	}
 	return nil
 }
@@ -2030,7 +2039,9 @@ type PreviewDrainResponse struct {
 	// The mode for Deployments that have none of their own. UNSPECIFIED means that the service is too old to surge.
 	Surge SurgeMode `protobuf:"varint,9,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
 	// For people: what the forecast cannot know, or why there is none.
-	Notes         []string `protobuf:"bytes,10,rep,name=notes,proto3" json:"notes,omitempty"`
+	Notes []string `protobuf:"bytes,10,rep,name=notes,proto3" json:"notes,omitempty"`
+	// Each pod's `budgets` are filled in. An older service leaves them empty.
+	ListsBudgets  bool `protobuf:"varint,11,opt,name=lists_budgets,json=listsBudgets,proto3" json:"lists_budgets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2135,6 +2146,13 @@ func (x *PreviewDrainResponse) GetNotes() []string {
 	return nil
 }
 
+func (x *PreviewDrainResponse) GetListsBudgets() bool {
+	if x != nil {
+		return x.ListsBudgets
+	}
+	return false
+}
+
 type PlannedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -2153,7 +2171,7 @@ type PlannedPod struct {
 	WhyNoSurge string `protobuf:"bytes,9,opt,name=why_no_surge,json=whyNoSurge,proto3" json:"why_no_surge,omitempty"`
 	// For people: why its replacement would, or might, find no Node. Empty if it finds one.
 	WhyNoRoom string `protobuf:"bytes,10,opt,name=why_no_room,json=whyNoRoom,proto3" json:"why_no_room,omitempty"`
-	// The budgets that its eviction would draw on, which a hard deadline may override.
+	// The budgets that select a pod which is to be evicted. A hard deadline may override them.
 	Budgets []*v1.ObjectRef `protobuf:"bytes,11,rep,name=budgets,proto3" json:"budgets,omitempty"`
 	// They refuse an eviction now.
 	HeldByBudget  bool `protobuf:"varint,12,opt,name=held_by_budget,json=heldByBudget,proto3" json:"held_by_budget,omitempty"`
@@ -2279,11 +2297,12 @@ var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xc6\x01\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\x8b\x02\n" +
 	"\x15CheckMovedPodsRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12.\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\x04pods\x12D\n" +
-	"\x10drain_start_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x0edrainStartTime\"n\n" +
+	"\x10drain_start_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x0edrainStartTime\x12C\n" +
+	"\x10time_since_drain\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x0etimeSinceDrain\"n\n" +
 	"\bMovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
 	"\x05owner\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\"\xab\x01\n" +
@@ -2416,7 +2435,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0e_node_selector\"q\n" +
 	"\x15PreviewDrainsResponse\x12B\n" +
 	"\bpreviews\x18\x01 \x03(\v2&.offramp.drain.v1.PreviewDrainResponseR\bpreviews\x12\x14\n" +
-	"\x05notes\x18\x02 \x03(\tR\x05notes\"\x93\x03\n" +
+	"\x05notes\x18\x02 \x03(\tR\x05notes\"\xb8\x03\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -2430,7 +2449,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0eserver_dry_run\x18\b \x01(\bR\fserverDryRun\x121\n" +
 	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12\x14\n" +
 	"\x05notes\x18\n" +
-	" \x03(\tR\x05notes\"\xe7\x03\n" +
+	" \x03(\tR\x05notes\x12#\n" +
+	"\rlists_budgets\x18\v \x01(\bR\flistsBudgets\"\xe7\x03\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -2552,96 +2572,97 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	nil,                            // 30: offramp.drain.v1.Checkpoint.ReturnsEntry
 	(*v1.ClusterRef)(nil),          // 31: offramp.common.v1.ClusterRef
 	(*timestamppb.Timestamp)(nil),  // 32: google.protobuf.Timestamp
-	(*v1.ObjectRef)(nil),           // 33: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),             // 34: offramp.common.v1.Blocker
-	(*v1.MachineRef)(nil),          // 35: offramp.common.v1.MachineRef
-	(*durationpb.Duration)(nil),    // 36: google.protobuf.Duration
+	(*durationpb.Duration)(nil),    // 33: google.protobuf.Duration
+	(*v1.ObjectRef)(nil),           // 34: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),             // 35: offramp.common.v1.Blocker
+	(*v1.MachineRef)(nil),          // 36: offramp.common.v1.MachineRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	31, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
 	9,  // 1: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
 	32, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
-	33, // 3: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	33, // 4: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	9,  // 5: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
-	34, // 6: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
-	15, // 7: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	23, // 8: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	34, // 9: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
-	20, // 10: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
-	22, // 11: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	31, // 12: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	35, // 13: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	36, // 14: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
-	0,  // 15: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	36, // 16: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	36, // 17: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	36, // 18: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	36, // 19: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	32, // 20: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	32, // 21: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	30, // 22: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	32, // 23: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	36, // 24: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	36, // 25: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	36, // 26: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	1,  // 27: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	32, // 28: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	15, // 29: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 30: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	18, // 31: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 32: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	24, // 33: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	17, // 34: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	32, // 35: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	2,  // 36: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	32, // 37: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	2,  // 38: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	18, // 39: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	34, // 40: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	24, // 41: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	33, // 42: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	33, // 43: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	24, // 44: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	3,  // 45: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	21, // 46: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	23, // 47: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	33, // 48: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	33, // 49: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 50: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	33, // 51: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 52: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	33, // 53: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	15, // 54: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 55: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	31, // 56: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 57: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	28, // 58: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	29, // 59: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	34, // 60: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 61: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	33, // 62: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	33, // 63: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 64: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 65: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	33, // 66: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	25, // 67: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	26, // 68: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	20, // 69: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	13, // 70: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	11, // 71: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	8,  // 72: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	28, // 73: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	27, // 74: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 75: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 76: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 77: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 78: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	73, // [73:79] is the sub-list for method output_type
-	67, // [67:73] is the sub-list for method input_type
-	67, // [67:67] is the sub-list for extension type_name
-	67, // [67:67] is the sub-list for extension extendee
-	0,  // [0:67] is the sub-list for field type_name
+	33, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
+	34, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	34, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	9,  // 6: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
+	35, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
+	15, // 8: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	23, // 9: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	35, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	20, // 11: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
+	22, // 12: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
+	31, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	36, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	33, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	0,  // 16: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
+	33, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	33, // 18: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	33, // 19: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	33, // 20: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	32, // 21: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	32, // 22: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	30, // 23: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	32, // 24: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	33, // 25: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	33, // 26: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	33, // 27: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	1,  // 28: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	32, // 29: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	15, // 30: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 31: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	18, // 32: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	19, // 33: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	24, // 34: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	17, // 35: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	32, // 36: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 37: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	32, // 38: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 39: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	18, // 40: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	35, // 41: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	24, // 42: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	34, // 43: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	34, // 44: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	24, // 45: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 46: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	21, // 47: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	23, // 48: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	34, // 49: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	34, // 50: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 51: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	34, // 52: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 53: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	34, // 54: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	15, // 55: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 56: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	31, // 57: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 58: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	28, // 59: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	29, // 60: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	35, // 61: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 62: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	34, // 63: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	34, // 64: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 65: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 66: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	34, // 67: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	25, // 68: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	26, // 69: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	20, // 70: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	13, // 71: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	11, // 72: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	8,  // 73: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	28, // 74: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	27, // 75: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 76: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 77: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 78: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 79: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	74, // [74:80] is the sub-list for method output_type
+	68, // [68:74] is the sub-list for method input_type
+	68, // [68:68] is the sub-list for extension type_name
+	68, // [68:68] is the sub-list for extension extendee
+	0,  // [0:68] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }

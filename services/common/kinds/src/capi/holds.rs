@@ -127,8 +127,14 @@ pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(
     let path = format!("/metadata/finalizers/{}", index.unwrap_or_default());
     let removal =
         json!([{"op": "test", "path": path, "value": first}, {"op": "remove", "path": path}]);
+    // Pods and Nodes are in the core group, and Cluster API's objects are not.
+    let place = if K::group(&()).is_empty() {
+        ", in the workload cluster"
+    } else {
+        ""
+    };
     let remedy = format!(
-        "Check the finalizer's controller. Only if that is gone for good: {}",
+        "Check the finalizer's controller. Only if that is gone for good{place}: {}",
         kubectl::on_object(
             "patch",
             &held,

@@ -118,6 +118,19 @@ pub fn duration<K: Resource<DynamicType = ()>>(
     setting(object, annotation, time::parse_duration)
 }
 
+/// A Machine's own deadline wins over its Cluster's, even if it is 0 or cannot be understood.
+pub fn hard_deadline(
+    cluster: Option<&Cluster>,
+    machine: Option<&Machine>,
+) -> Result<Option<Duration>, Box<Blocker>> {
+    let has_own = |machine: &&Machine| machine.annotations().contains_key(OVERRIDE_PDBS_AFTER);
+    match (machine.filter(has_own), cluster) {
+        (Some(machine), _) => duration(machine, OVERRIDE_PDBS_AFTER),
+        (None, Some(cluster)) => duration(cluster, OVERRIDE_PDBS_AFTER),
+        (None, None) => Ok(None),
+    }
+}
+
 /// An annotation as `parse` understands it, or the blocker that says what is wrong with it.
 fn setting<K: Resource<DynamicType = ()>, T>(
     object: &K,

@@ -137,7 +137,7 @@ fn parse_item(item: &str) -> Result<Vec<Window>, String> {
     let mut windows: Vec<Window> = Vec::new();
     for text in words.filter(|text| !text.is_empty()) {
         let word = parse_word(text).ok_or_else(|| {
-            format!("{text:?} is not a day, a range of hours or a time zone; {EXAMPLE}")
+            format!("{text:?} is not a day, a clear range of hours or a time zone; {EXAMPLE}")
         })?;
         let goes_on = |last: &mut Window| {
             last.zone.is_none() && (last.hours.is_empty() || !matches!(word, Word::Days(_)))
@@ -153,7 +153,7 @@ fn parse_item(item: &str) -> Result<Vec<Window>, String> {
     // "22:00-06:00 Mon-Fri" would otherwise mean every night, and all day from Monday to Friday.
     let has_days_after_hours = windows
         .windows(2)
-        .any(|pair| pair[0].days.is_empty() && pair[1].hours.is_empty());
+        .any(|pair| pair[0].days.is_empty() && pair[0].zone.is_none());
     if has_days_after_hours {
         return Err(format!("{item:?} has its days after its hours; {EXAMPLE}"));
     }
@@ -165,10 +165,8 @@ fn parse_word(text: &str) -> Option<Word> {
     if let Some(days) = parse_days(&lower_case) {
         return Some(Word::Days(days));
     }
-    if let Some((open, close)) = lower_case.split_once('-')
-        && let (Some(open), Some(close)) = (parse_time(open), parse_time(close))
-    {
-        return Some(Word::Hours(Hours { open, close }));
+    if let Some(hours) = parse_hours(&lower_case) {
+        return Some(Word::Hours(hours));
     }
     let zone = TimeZone::get(text).ok().filter(|zone| !zone.is_unknown());
     zone.map(Word::Zone)
@@ -188,6 +186,21 @@ fn parse_days(text: &str) -> Option<Vec<Weekday>> {
     let (first, last) = (day(first)?, day(last)?);
     let count = usize::from(last.since(first).unsigned_abs()) + 1;
     Some(first.cycle_forward().take(count).collect())
+}
+
+/// A range that could be read in two ways is refused, because the wrong one may open the whole working day:
+/// `8-10pm`, `9-5`, and `24:00-06:00`, which may mean either end of its day.
+fn parse_hours(text: &str) -> Option<Hours> {
+    let (open_text, close_text) = text.split_once('-')?;
+    let (open, close) = (parse_time(open_text)?, parse_time(close_text)?);
+    let is_twelve_hour = |time: &str| time.ends_with('m');
+    let mixes_clocks = is_twelve_hour(open_text) != is_twelve_hour(close_text);
+    // A leading zero says that a time is of the 24-hour clock.
+    let may_be_afternoon =
+        close.hour() > 0 && !is_twelve_hour(close_text) && !close_text.starts_with('0');
+    let may_mean_afternoon = may_be_afternoon && close <= open && open.hour() <= 12;
+    let opens_at_day_end = open_text.starts_with("24");
+    (!mixes_clocks && !may_mean_afternoon && !opens_at_day_end).then_some(Hours { open, close })
 }
 
 /// `22:00`, `9:30`, `22`, `24:00`, `10pm`, `9:30am`.
@@ -295,6 +308,14 @@ mod tests {
             ("", "empty"),
             ("Mon-Fry 22:00-06:00", "Mon-Fry"),
             ("Mon 22:00", "22:00"),
+            ("8-10pm", "8-10pm"),
+            ("Mon-Fri 9-5", "9-5"),
+            ("Mon-Fri 9:00-2:00", "9:00-2:00"),
+            ("Fri 24:00-06:00", "24:00-06:00"),
+            (
+                "22:00-06:00 Mon-Fri, 10:00-12:00 Sat-Sun",
+                "days after its hours",
+            ),
             ("Mon 22:00-25:00", "22:00-25:00"),
             ("Mon 22:00-06:00 Europe/Berln", "Europe/Berln"),
             ("Mon 22:00-06:00 ../../etc/passwd", "passwd"),

@@ -44,6 +44,11 @@ pub struct Request {
     pub time: MicroTime,
 }
 
+impl Request {
+    /// Stands for the value of an annotation that was taken off.
+    pub const REMOVED: &str = "(removed)";
+}
+
 impl Wait {
     pub fn lasted(&self, now: Timestamp) -> Duration {
         let current = self.since.as_ref().map(|since| time::elapsed(since.0, now));
@@ -112,11 +117,11 @@ impl RemovalStatus {
         waits.map(|wait| wait.lasted(now)).sum()
     }
 
-    /// Whether that is the annotation's last value on the record.
-    pub fn has_request(&self, annotation: &str, value: &str) -> bool {
+    /// The annotation's last value on the record.
+    pub fn last_request(&self, annotation: &str) -> Option<&str> {
         let mut requests = self.requests.iter();
         let last = requests.rfind(|request| request.annotation == annotation);
-        last.is_some_and(|last| last.value == value)
+        last.map(|last| last.value.as_str())
     }
 
     pub fn note_request(&mut self, annotation: &str, value: &str, time: Timestamp) {

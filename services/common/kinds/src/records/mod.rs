@@ -5,6 +5,7 @@ pub mod condition;
 mod history;
 mod names;
 mod removal;
+mod spelled_out;
 mod teardown;
 mod timeline;
 
@@ -12,6 +13,7 @@ pub use blocker::{StoredBlocker, StoredRef, store_blockers};
 pub use history::{Request, Wait};
 pub use names::*;
 pub use removal::*;
+pub use spelled_out::spelled_out;
 pub use teardown::*;
 pub use timeline::StepRecord;
 

@@ -134,7 +134,10 @@ impl Removal {
             (State::Queued, _) => vec![self.queue_blocker()],
             (State::Held, _) => vec![self.hold_blocker()],
             (State::Settling, _) => self.settling_blockers(),
-            (State::CleanUp, _) => Vec::from_iter(self.patch_blocker()),
+            (State::CleanUp, _) => {
+                let hold = self.is_handover_held().then(|| self.hold_blocker());
+                hold.into_iter().chain(self.patch_blocker()).collect()
+            }
             (State::Pending, _) if cluster.is_some() => vec![self.waiting_for_cluster_api(
                 "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
                 "Let the orchestrator get the object in the Cluster's spec.controlPlaneRef.",

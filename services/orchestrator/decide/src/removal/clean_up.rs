@@ -56,7 +56,16 @@ impl Removal {
         self.enter(State::CleanUp);
     }
 
+    /// A hold may come after the handover is decided. It still counts, because the hook is on.
+    pub(super) fn is_handover_held(&self) -> bool {
+        self.state() == State::CleanUp && !self.status.ending && self.is_held()
+    }
+
     pub(super) fn advance_clean_up(&mut self) {
+        if self.is_handover_held() {
+            self.status.failing_since = None;
+            return;
+        }
         self.drop_exclusions_that_cannot_stand();
         if self.view.has_hook() {
             self.status.failing_since.get_or_insert(self.clock.stamp());
@@ -121,6 +130,9 @@ impl Removal {
 
     /// One patch, so that Cluster API never sees the hook gone without the exclusions.
     pub(super) fn wanted_annotations(&self) -> Annotations {
+        if self.is_handover_held() {
+            return Vec::new();
+        }
         let mut changes = self.missing_exclusions();
         if self.view.has_hook() && matches!(self.state(), State::CleanUp | State::Observing) {
             changes.push((marks::HOOK, None));

@@ -16,7 +16,8 @@ use offramp_kinds::records::{State, Step};
 use super::{Removal, gate};
 use crate::queue::{Standing, Turn};
 
-/// A queue can be long and a window far off. The Machine's own condition tells sooner of a Node that dies.
+/// A queue can be long and a window far off, so each Machine ahead adds a second to this. The Machine's own
+/// condition tells sooner of a Node that dies.
 const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_secs(60);
 const PAUSE_AFTER_FAILED_LOOK: Duration = Duration::from_secs(15);
 /// A place is exact up to the first of these, and beyond it names the last that it has passed. Otherwise
@@ -42,11 +43,20 @@ impl Removal {
             Standing::HasSlot
         } else if self.is_record_unknown() {
             Standing::Unknown
-        } else if self.state() == State::Queued {
+        } else if self.state() == State::Queued || self.is_queued_in_paused_cluster() {
             Standing::Waiting
         } else {
             Standing::Aside
         }
+    }
+
+    /// These keep their order for when the Cluster goes on. A Machine that is paused by itself lets others pass.
+    fn is_queued_in_paused_cluster(&self) -> bool {
+        self.status.resume_state == Some(State::Queued)
+            && self
+                .view
+                .cluster()
+                .is_some_and(|cluster| cluster.spec.paused)
     }
 
     pub(super) fn observe_pace(&mut self) {
@@ -108,14 +118,18 @@ impl Removal {
 
     /// A look that fails shows no reason to skip the queue, so the Machine waits on.
     pub(super) fn looked_while_queued(&mut self, result: Result<PreviewDrainResponse, Failure>) {
-        self.pause_calls(PAUSE_AFTER_FAILED_LOOK);
+        let ahead = match self.view.turn {
+            Turn::Waiting { ahead, .. } => ahead.try_into().unwrap_or(u32::MAX),
+            Turn::Unknown | Turn::Granted => 0,
+        };
+        self.pause_calls(PAUSE_BETWEEN_LOOKS + Duration::from_secs(ahead.into()));
         match result {
-            Ok(preview) if preview.api_reached => {
-                self.note_whether_node_needs_turn(&preview);
-                self.pause_calls(PAUSE_BETWEEN_LOOKS);
-            }
+            Ok(preview) if preview.api_reached => self.note_whether_node_needs_turn(&preview),
             Err(failure) if failure.reason == ErrorReason::NodeNotFound => {
                 self.queueing.node_needs_no_turn = true;
+            }
+            _ if self.queueing.machine_reported_node_not_ready => {
+                self.pause_calls(PAUSE_AFTER_FAILED_LOOK)
             }
             _ => {}
         }
@@ -180,10 +194,14 @@ fn describe_place(turn: &Turn) -> String {
         Some(round) => format!("behind at least {round} others"),
         None => format!("number {}", ahead + 1),
     };
-    let mut message = format!(
-        "the Machine is {place} in the queue, and the Cluster allows {} at a time",
-        text::count(*slots, "drain")
-    );
+    let mut message = format!("the Machine is {place} in the queue");
+    // Under a percentage the number of slots keeps changing, so only the first says it.
+    if *ahead == 0 {
+        message += &format!(
+            ", and the Cluster allows {} at a time",
+            text::count(*slots, "drain")
+        );
+    }
     if !holders.is_empty() {
         message += &format!("; it waits for {}", text::capped_list(holders, 3));
     }

@@ -3,6 +3,7 @@
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_kinds::marks::{self, pace};
+use offramp_kinds::records::Request;
 use offramp_kinds::{capi, kubectl};
 
 use super::Removal;
@@ -26,10 +27,18 @@ impl Removal {
         for key in RECORDED {
             let is_own = marks::own_exclusions(machine).any(|own| own == key);
             let Some(value) = annotations.get(key).filter(|_| !is_own) else {
+                if self
+                    .status
+                    .last_request(key)
+                    .is_some_and(|last| last != Request::REMOVED)
+                {
+                    self.status
+                        .note_request(key, Request::REMOVED, self.clock.now);
+                }
                 continue;
             };
             let value = text::clip(&text::printable(value), MAX_VALUE_BYTES);
-            if self.status.has_request(key, &value) {
+            if self.status.last_request(key) == Some(&value) {
                 continue;
             }
             time = match key {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
 use offramp::{Blocker, BlockerReason, Failure};
 use offramp_kinds::capi::DeletionStage;
-use offramp_kinds::records::{PlannedPod, State};
+use offramp_kinds::records::{Outcome, PlannedPod, Reason, State};
 use offramp_kinds::time;
 
 use super::{Removal, gate};
@@ -41,12 +41,15 @@ impl Removal {
     }
 
     fn is_drain_over(&self) -> bool {
-        let Some(terms) = self.status.handover else {
-            return false;
-        };
+        let is_left_to_cluster_api = self.status.steps.iter().any(|step| {
+            let reason = Reason::from_name(&step.reason);
+            step.outcome == Some(Outcome::FellBack)
+                || matches!(reason, Some(Reason::NotHeld | Reason::ExclusionsDropped))
+        });
         let machine = self.view.machine();
-        terms.drained
-            || machine.is_none_or(|machine| machine.deletion_stage() > DeletionStage::VolumeDetach)
+        let is_past_drain =
+            machine.is_none_or(|machine| machine.deletion_stage() > DeletionStage::VolumeDetach);
+        self.status.handover.is_some() && (!is_left_to_cluster_api || is_past_drain)
     }
 
     /// With no limit nobody waits for the slot, so nothing is checked or recorded.
@@ -97,6 +100,7 @@ impl Removal {
         CheckMovedPodsRequest {
             cluster: Some(self.spec.cluster_ref()),
             pods: self.pods_to_check(),
+            time_since_drain: Some(self.clock.since(&self.status.settling_since).into()),
             drain_start_time: drain.map(|drain| time::to_proto(drain.start_time.0)),
         }
     }

@@ -140,6 +140,7 @@ impl Removal {
         if self.status.is_finished() {
             return;
         }
+        self.record_requests();
         if let Some(machine) = self.view.machine() {
             remember_node(&mut self.status, machine);
         }

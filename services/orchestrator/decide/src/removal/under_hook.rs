@@ -18,7 +18,6 @@ use crate::status_fields::extend_capped;
 
 impl Removal {
     pub(super) fn advance_under_hook(&mut self) {
-        self.record_requests();
         if self.is_held() {
             return self.wait_as_asked(State::Held);
         }
@@ -238,16 +237,11 @@ impl Removal {
         self.read_duration(annotation).err().map(|blocker| *blocker)
     }
 
-    /// A Machine's own hard deadline wins over its Cluster's, even if it is 0 or cannot be understood.
     fn read_duration(&self, annotation: &str) -> Result<Option<Duration>, Box<Blocker>> {
-        let has_own = |machine: &&Machine| {
-            annotation == marks::OVERRIDE_PDBS_AFTER
-                && machine.annotations().contains_key(annotation)
-        };
-        match (self.view.machine().filter(has_own), self.view.cluster()) {
-            (Some(machine), _) => marks::duration(machine, annotation),
-            (None, Some(cluster)) => marks::duration(cluster, annotation),
-            (None, None) => Ok(None),
+        let cluster = self.view.cluster();
+        if annotation == marks::OVERRIDE_PDBS_AFTER {
+            return marks::hard_deadline(cluster, self.view.machine());
         }
+        cluster.map_or(Ok(None), |cluster| marks::duration(cluster, annotation))
     }
 }

@@ -294,6 +294,12 @@ impl Simulation {
             !(is_held && actions.iter().any(drains)),
             "a held Machine is drained",
         );
+        let lets_go = |action: &Action| matches!(action, Action::PatchMachine(..));
+        let may_let_go = status.ending || removal.state() == State::Observing;
+        judge.require(
+            !is_held || may_let_go || !actions.iter().any(lets_go),
+            "a held Machine is let go",
+        );
         if judge.was_refused && is_hooked && removal.state() == State::CleanUp {
             let is_quoted = status
                 .blockers
