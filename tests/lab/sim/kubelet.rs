@@ -235,6 +235,7 @@ impl Kubelets {
         };
         let pause = match step {
             Step::Start => delay(pod, START_MS, DEFAULT_DELAY_MS),
+            Step::Stop if pod["metadata"]["annotations"][super::HOLD].is_string() => return,
             Step::Stop => {
                 let grace = Duration::from_secs(
                     pod["metadata"]["deletionGracePeriodSeconds"]

@@ -21,7 +21,7 @@ pub const CRASHING: &str = "lab/crashing";
 pub const FINISHED: &str = "lab/finished";
 /// On a PersistentVolume: milliseconds that a detach takes.
 pub const DETACH_MS: &str = "lab/detach-ms";
-/// On a PersistentVolume or a LabMachine: its detach or deletion does not end.
+/// On a pod, a PersistentVolume or a LabMachine: its stop, detach or deletion does not end.
 pub const HOLD: &str = "lab/hold";
 /// On a LabMachine: its instance never finishes provisioning.
 pub const PROVISIONING: &str = "lab/provisioning";

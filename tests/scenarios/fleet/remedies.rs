@@ -187,7 +187,7 @@ async fn the_remedies_for_pods_that_stay_work_as_printed() {
         .await;
     let finalizers = json!({"metadata": {"finalizers": ["example.test/keep"]}});
     scene.pod("kept", &node, finalizers).await;
-    let mut stuck = annotated(sim::STOP_MS, "600000");
+    let mut stuck = annotated(sim::HOLD, "");
     stuck["spec"] = json!({"terminationGracePeriodSeconds": 1});
     scene.pod("stuck", &node, stuck).await;
     scene

@@ -153,14 +153,14 @@ impl Explainer<'_> {
 
     /// A label on the pod itself would go with it at the next eviction, and its successor would have none.
     fn leave_returning_pod(&self, pod: &Pod) -> String {
-        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable";
+        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, or skip it with a MachineDrainRule";
         let Some(workload) = pod::workload(pod).filter(remedies::is_scalable) else {
-            return format!("{advice}, or have its owner give it the label {DRAIN_LABEL}=skip.");
+            return format!("{advice} or the label {DRAIN_LABEL}=skip.");
         };
         let labelled =
             json!({"spec": {"template": {"metadata": {"labels": {DRAIN_LABEL: "skip"}}}}});
         self.remedy(
-            &format!("{advice}. Or have drains leave its pods, which restarts them"),
+            &format!("{advice}. Or label its pods to be skipped, which restarts them"),
             &kubectl::patch(&workload, &labelled),
         )
     }

@@ -28,7 +28,7 @@ pub struct Snapshot {
 
 pub enum Write {
     OpenRecord {
-        spec: MachineRemovalSpec,
+        spec: Box<MachineRemovalSpec>,
         known_version: u64,
     },
     SaveRecord {
@@ -155,7 +155,7 @@ impl Simulation {
                 known_version,
             } => {
                 let record = self.world.record.get_or_insert(Record {
-                    spec,
+                    spec: *spec,
                     status: None,
                     version: 1,
                 });

@@ -260,7 +260,7 @@ impl Simulation {
         let id = task.id;
         let write = match action {
             Action::OpenRecord => Write::OpenRecord {
-                spec: task.removal.as_ref().unwrap().spec().clone(),
+                spec: Box::new(task.removal.as_ref().unwrap().spec().clone()),
                 known_version,
             },
             Action::SaveRecord(status) => Write::SaveRecord {
