@@ -85,7 +85,7 @@ async fn demo(stay: bool) {
         .await;
     show(&scene, "why").await;
 
-    let annotate = "annotate machine -n demo worker-1 offramp.dev/surge=when-blocked --overwrite";
+    let annotate = "annotate machine worker-1 -n demo --overwrite offramp.dev/surge=when-blocked";
     println!("\n$ kubectl {annotate}");
     process::run(scene.tool("kubectl", "management", annotate))
         .await

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use http::{StatusCode, Uri};
+use k8s_openapi::ByteString;
 use offramp_kinds::marks;
 use offramp_tests::process::{self, Output};
 use offramp_tests::tools;
@@ -45,42 +46,65 @@ fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
             vec![json!({"metadata": metadata("pool")})],
         ),
         ("clusterteardowns", Vec::new()),
+        ("machinedrainrules", Vec::new()),
         ("leases", Vec::new()),
         ("deployments", Vec::new()),
     ])
 }
 
+/// With these, a look at a Node gets as far as reading its Machine, which is one request for each.
+fn cluster_and_secret(server: &str) -> Value {
+    let kubeconfig = json!({
+        "current-context": "prod",
+        "contexts": [{"name": "prod", "context": {"cluster": "prod", "user": "admin"}}],
+        "clusters": [{"name": "prod", "cluster": {"server": server}}],
+        "users": [{"name": "admin", "user": {"token": "none"}}],
+    });
+    json!({
+        "prod": {"metadata": {"name": "prod", "namespace": "fleet"}},
+        "prod-kubeconfig": {"data": {"value": ByteString(kubeconfig.to_string().into())}},
+    })
+}
+
 /// Returns the command's output, and how many requests it made that were not for a further page.
 async fn run(arguments: &str, machines: usize) -> (Output, usize) {
     let (objects, requests) = (Arc::new(fleet(machines)), Arc::new(AtomicUsize::new(0)));
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let server = format!("http://{}", listener.local_addr().unwrap());
+    let single_objects = Arc::new(cluster_and_secret(&server));
     let counter = requests.clone();
     let answer = async move |uri: Uri| {
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let query: HashMap<_, _> = query.collect();
         let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
         counter.fetch_add(usize::from(number("continue").is_none()), Ordering::Relaxed);
-        let Some(all) = objects.get(uri.path().rsplit('/').next().unwrap()) else {
+        let last = uri.path().rsplit('/').next().unwrap();
+        if let Some(object) = single_objects
+            .get(last)
+            .filter(|_| uri.path().contains("/fleet/"))
+        {
+            return (StatusCode::OK, object.to_string());
+        }
+        let Some(all) = objects.get(last) else {
             let refusal =
                 json!({"kind": "Status", "status": "Failure", "reason": "Forbidden", "code": 403});
             return (StatusCode::FORBIDDEN, refusal.to_string());
         };
         let start = number("continue").unwrap_or(0);
-        let end = all
-            .len()
-            .min(start + number("limit").expect("a list is read in pages"));
+        let end = all.len().min(start + number("limit").unwrap_or(all.len()));
         let metadata = json!({"continue": (end < all.len()).then(|| end.to_string())});
         (
             StatusCode::OK,
             json!({"metadata": metadata, "items": all[start..end]}).to_string(),
         )
     };
-    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
-    let server = format!("--server=http://{}", listener.local_addr().unwrap());
     let serving = axum::serve(listener, axum::Router::new().fallback(answer));
     let _server = AbortOnDropHandle::new(tokio::spawn(serving.into_future()));
 
     let mut command = process::command(tools::program("kubectl-offramp"));
-    command.arg(server).args(arguments.split_whitespace());
+    command
+        .args(["--server", &server])
+        .args(arguments.split_whitespace());
     let output = process::run(command).await.exits(0);
     (output, requests.load(Ordering::Relaxed))
 }
