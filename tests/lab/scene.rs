@@ -314,7 +314,10 @@ impl Scene {
     pub fn requests(&self) -> Vec<audit::Request> {
         let mut requests = self.lab.workload.audit(&self.name);
         requests.retain(|request| {
-            request.namespace == self.name || request.name.starts_with(&self.node(""))
+            // Another scene's pod can have a name that begins like this scene's Nodes.
+            let is_own_node =
+                request.namespace.is_empty() && request.name.starts_with(&self.node(""));
+            request.namespace == self.name || is_own_node
         });
         requests
     }
