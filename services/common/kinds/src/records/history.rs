@@ -1,7 +1,7 @@
 //! What a removal's record still says once it is over: what held it and for how long, and what was asked for.
 //!
 //! A wait changes only when it begins and when it ends. The record's blockers change at those moments too,
-//! so the history costs no write of its own.
+//! so the history goes out with a write that is due anyway.
 
 use std::time::Duration;
 

@@ -31,7 +31,7 @@ impl Removal {
         }
     }
 
-    fn node_checked(&mut self, preview: PreviewDrainResponse, call: &Interval) {
+    fn node_checked(&mut self, mut preview: PreviewDrainResponse, call: &Interval) {
         if !preview.api_reached {
             self.findings.set(preview.blockers, preview.blocker_count);
             self.found_unreachable(call);
@@ -45,6 +45,9 @@ impl Removal {
             return self.wait_as_asked(State::Queued);
         }
 
+        for blocker in &mut preview.blockers {
+            self.add_way_out(blocker);
+        }
         self.record_preview(preview);
         // The record says "begun" before any pod is touched.
         self.status.drain.get_or_insert(DrainCheckpoint {

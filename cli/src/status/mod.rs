@@ -1,9 +1,10 @@
 //! `status`: one screen for the fleet.
 
+mod health;
+
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
 use offramp::{Blocker, ClusterRef};
 use offramp_kinds::capi::{Cluster, Machine};
@@ -11,11 +12,11 @@ use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, pace};
 use serde::Serialize;
 
+use self::health::{Installation, installations};
 use crate::Ending;
 use crate::page::Page;
 use crate::removals::{Progress, Sources, is_finished};
 use crate::session::Session;
-use crate::source::Source;
 use crate::watch::{self, Answer, Facts};
 
 const CLUSTERS_SHOWN: usize = 30;
@@ -41,21 +42,6 @@ struct Status {
     installations: Option<Vec<Installation>>,
     /// Those that need attention come first.
     clusters: Vec<ClusterStatus>,
-}
-
-#[derive(Default, Serialize)]
-struct Installation {
-    namespace: String,
-    healthy: bool,
-    leader: Option<String>,
-    programs: Vec<Program>,
-}
-
-#[derive(Serialize)]
-struct Program {
-    name: String,
-    available: i32,
-    replicas: i32,
 }
 
 #[derive(Default, Serialize)]
@@ -99,36 +85,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     watch::show(session, args.watch, look).await?;
     Ok(Ending::Done)
-}
-
-fn installations(sources: &Sources, deployments: &Source<Deployment>) -> Option<Vec<Installation>> {
-    if !sources.leaders.is_complete || deployments.trouble().is_err() {
-        return None;
-    }
-    let mut by_namespace = BTreeMap::<String, Installation>::new();
-    for (namespace, leader) in sources.leaders.by_namespace() {
-        by_namespace.entry(namespace).or_default().leader = leader;
-    }
-    for deployment in deployments.objects() {
-        let (spec, status) = (deployment.spec.as_ref(), deployment.status.as_ref());
-        let program = Program {
-            name: deployment.name_any(),
-            available: status.and_then(|it| it.available_replicas).unwrap_or(0),
-            replicas: spec.and_then(|it| it.replicas).unwrap_or(1),
-        };
-        let namespace = deployment.namespace().unwrap_or_default();
-        by_namespace
-            .entry(namespace)
-            .or_default()
-            .programs
-            .push(program);
-    }
-    let judge = |(namespace, found): (String, Installation)| Installation {
-        namespace,
-        healthy: found.leader.is_some() && found.programs.iter().all(|it| it.available > 0),
-        ..found
-    };
-    Some(by_namespace.into_iter().map(judge).collect())
 }
 
 fn clusters_by_urgency(sources: &Sources, now: Timestamp) -> Vec<ClusterStatus> {
@@ -216,31 +172,6 @@ impl ClusterStatus {
         let invalid = self.invalid_settings.iter();
         let invalid = invalid.map(|it| format!("ignored: {}. {}", it.message, it.remedy));
         invalid.chain(self.still_released.clone()).collect()
-    }
-}
-
-impl Installation {
-    fn describe(&self) -> String {
-        let health = if self.healthy {
-            "healthy"
-        } else {
-            "NOT healthy"
-        };
-        let mut findings = vec![match &self.leader {
-            Some(leader) => format!("{leader} leads"),
-            None => "no orchestrator leads, so its hooks hold every deletion".to_owned(),
-        }];
-        let short = self
-            .programs
-            .iter()
-            .filter(|it| it.available < it.replicas.max(1));
-        findings.extend(short.map(|it| {
-            format!(
-                "{} has {} of {} Pods available",
-                it.name, it.available, it.replicas
-            )
-        }));
-        format!("{health}; {}", findings.join("; "))
     }
 }
 
