@@ -116,7 +116,11 @@ async fn a_hold_stops_evictions_keeps_the_cordon_and_uses_up_no_deadline() {
         .await;
     let node = blocked_machine(&scene, json!({})).await;
     scene.remove("old").await;
-    scene.blocked_by("old", "BudgetNeverAllows").await;
+    // The record names the budget even before the cordon. A request for the pod shows that the drain is under way.
+    eventually("drain has asked for the pod", async || {
+        !scene.evictions().is_empty()
+    })
+    .await;
 
     scene.on_management("hold machine/old").await.exits(0);
     let held = scene.blocked_by("old", "Held").await;
