@@ -2,7 +2,7 @@
 
 use jiff::Timestamp;
 use offramp::{Blocker, ObjectRef, text};
-use offramp_kinds::time;
+use offramp_kinds::{records::condition, time};
 
 use crate::page::Page;
 
@@ -47,21 +47,13 @@ pub(crate) fn subjects(group: &[&Blocker]) -> String {
     }
 }
 
-pub(crate) fn outlook(blocker: &Blocker) -> &'static str {
-    if blocker.waiting_can_help {
-        "waiting can help"
-    } else {
-        "needs action"
-    }
-}
-
 /// `count` includes those that the service left out. With no `now`, ages are not shown.
 pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: Option<Timestamp>) {
     let groups = grouped(blockers);
     let shown = &groups[..groups.len().min(GROUPS_SHOWN)];
     for group in shown {
         let Some(first) = group.first() else { continue };
-        let outlook = outlook(first);
+        let outlook = condition::outlook(first.waiting_can_help);
         let since = first
             .since
             .and_then(time::from_proto)

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use kube::runtime::watcher::Config;
-use kube::{Api, api::ListParams};
+use kube::{Api, ResourceExt, api::ListParams};
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{Mirrored, explain, with_timeout};
 use offramp_kinds::api::{Namespaced, has_code, list_in_pages};
@@ -18,7 +18,7 @@ pub(crate) struct Source<K> {
     origin: Origin<K>,
     is_wanted: Box<dyn Fn(&K) -> bool>,
     /// The objects that cannot be decoded, and that the user has been told of.
-    named: RefCell<BTreeSet<String>>,
+    warned_of: RefCell<BTreeSet<String>>,
 }
 
 enum Origin<K> {
@@ -188,7 +188,7 @@ impl Search {
         Ok(Source {
             origin,
             is_wanted: Box::new(is_wanted),
-            named: RefCell::default(),
+            warned_of: RefCell::default(),
         })
     }
 }
@@ -214,7 +214,7 @@ impl<K: Namespaced + Default> Source<K> {
         Self {
             origin: Origin::Listed(objects),
             is_wanted: Box::new(|_| true),
-            named: RefCell::default(),
+            warned_of: RefCell::default(),
         }
     }
 
@@ -229,12 +229,17 @@ impl<K: Namespaced + Default> Source<K> {
             let Some(error) = &object.error else { continue };
             let name = reference(&**object).to_string();
             let warning = format!("{name} cannot be decoded, and is left out: {error}");
-            if self.named.borrow_mut().insert(name) {
+            if self.warned_of.borrow_mut().insert(name) {
                 page::warn(&text::printable(&warning));
             }
         }
         objects.retain(|object| object.error.is_none());
         objects
+    }
+
+    /// The namespace of each object.
+    pub(crate) fn namespaces(&self) -> impl Iterator<Item = String> {
+        self.objects().into_iter().filter_map(|it| it.namespace())
     }
 
     /// An error if the watch has failed, so that the objects may be out of date.

@@ -49,7 +49,7 @@ drain:
     # For a dry run's forecast.
     - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
     - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
-    # For that, and for a remedy that adds a replica.
+    # For a forecast, and for a remedy that adds a replica.
     - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
 
 node-deletion:

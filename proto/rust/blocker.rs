@@ -59,7 +59,7 @@ impl BlockerReason {
     }
 
     /// A wait for a slot, for a drain window or on a hold, which somebody has asked for.
-    pub fn is_of_the_pace(self) -> bool {
+    pub fn is_deliberate_wait(self) -> bool {
         matches!(self, Self::Queued | Self::WindowClosed | Self::Held)
     }
 

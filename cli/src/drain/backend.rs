@@ -75,7 +75,7 @@ impl Backend {
         }
     }
 
-    pub(crate) async fn preview_many(
+    pub(super) async fn preview_many(
         &self,
         request: PreviewDrainsRequest,
         session: &Session,
@@ -90,12 +90,12 @@ impl Backend {
         }
     }
 
-    pub(crate) fn is_remote(&self) -> bool {
+    pub(super) fn is_remote(&self) -> bool {
         matches!(self, Self::Remote(_))
     }
 
     /// It comes after Ctrl-C, so only a second one stops it.
-    pub(crate) async fn end_surges(
+    pub(super) async fn end_surges(
         &self,
         target: DrainTarget,
     ) -> Result<EndSurgesResponse, Failure> {
@@ -112,7 +112,7 @@ impl Backend {
     }
 
     /// One call, of at most `limit` or until `enough`. Its messages go to `progress`, the last one too.
-    pub(crate) async fn drain(
+    pub(super) async fn drain(
         &self,
         request: DrainRequest,
         limit: Duration,

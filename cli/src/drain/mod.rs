@@ -17,12 +17,15 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::{
-    DrainOptions, DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
+    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
     PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, MachineRef, text};
 use offramp_clusters::ask;
-use offramp_kinds::{capi::Machine, node::NodeExt};
+use offramp_kinds::{
+    capi::{self, Machine},
+    node::NodeExt,
+};
 pub(crate) use progress::Progress;
 use serde_json::json;
 
@@ -71,7 +74,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     Ok(Ending::blocked_if(!has_finished))
 }
 
-/// A preview of the drain that a Machine's deletion brings, which like Cluster API's spares no pod.
+/// A preview of the drain that a Machine's deletion brings.
 pub(crate) fn preview_of_machine(machine: &Machine) -> PreviewDrainRequest {
     let target = DrainTarget {
         cluster: Some(machine.cluster()),
@@ -82,14 +85,9 @@ pub(crate) fn preview_of_machine(machine: &Machine) -> PreviewDrainRequest {
         node: machine.node_name().unwrap_or_default().to_owned(),
         provider_id: machine.spec.provider_id.clone(),
     };
-    let options = DrainOptions {
-        allow_pods_without_controller: true,
-        allow_local_data_loss: true,
-        ..DrainOptions::default()
-    };
     PreviewDrainRequest {
         target: Some(target),
-        options: Some(options),
+        options: Some(capi::drain_options()),
         skip_forecast: true,
         ..PreviewDrainRequest::default()
     }

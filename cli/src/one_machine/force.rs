@@ -186,12 +186,6 @@ async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<Preview
     let preview = backend
         .preview(preview_of_machine(machine), session)
         .await?;
-    if let Some(silence) = preview.blockers.first().filter(|_| !preview.api_reached) {
-        anyhow::bail!(
-            "cannot show which pods would be deleted: {}",
-            silence.message
-        );
-    }
     anyhow::ensure!(
         preview.lists_budgets,
         "the service is too old to say which pods would be deleted"

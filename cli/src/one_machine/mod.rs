@@ -3,7 +3,7 @@
 pub(crate) mod force;
 pub(crate) mod hold;
 
-use kube::{Api, ResourceExt};
+use kube::Api;
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{ask, explain};
 use offramp_kinds::capi::Machine;
@@ -31,11 +31,7 @@ async fn read(object: &[String], session: &Session) -> anyhow::Result<Machine> {
     );
     let elsewhere = session.search(None, false).await?.named(name);
     let elsewhere = elsewhere.open(|_: &Machine| true).await.unwrap_or_default();
-    let namespaces: Vec<_> = elsewhere
-        .objects()
-        .iter()
-        .filter_map(|it| it.namespace())
-        .collect();
+    let namespaces: Vec<_> = elsewhere.namespaces().collect();
     if !namespaces.is_empty() {
         let namespaces = text::capped_list(&namespaces, 5);
         failure = failure.with_remedy(format!(

@@ -24,10 +24,7 @@ impl Leaders {
             // A Lease that is read only once would seem to expire during a watch.
             Err(_) if search.is_watching => Source::default(),
             Err(_) => {
-                let namespaces = records
-                    .objects()
-                    .into_iter()
-                    .filter_map(|it| it.namespace());
+                let namespaces = records.namespaces();
                 search
                     .get_each(namespaces.map(|it| (it, marks::LEASE.to_owned())).collect())
                     .await

@@ -90,6 +90,11 @@ impl Removal {
     }
 }
 
+/// Into the order of the queue: by deletion time, then by name.
+pub(crate) fn sort_as_queued(removals: &mut [Removal]) {
+    removals.sort_by_cached_key(|it| (it.since, it.namespace.clone(), it.machine.clone()));
+}
+
 pub(crate) fn is_finished(record: &MachineRemoval) -> bool {
     let status = record.status.as_ref();
     status.is_some_and(RemovalStatus::is_finished)
@@ -155,19 +160,12 @@ impl Sources {
         self.records.trouble()
     }
 
-    /// In the order of the queue: by deletion time, then by name.
     pub(crate) fn in_progress(&self) -> Vec<Removal> {
         let mut machines = self.machines.objects();
         machines.retain(|machine| is_deleting(&**machine));
         let (mut removals, records_left) = self.describe(machines);
         removals.extend(records_left.iter().map(|record| Removal::of_record(record)));
-        removals.sort_by_cached_key(|removal| {
-            (
-                removal.since,
-                removal.namespace.clone(),
-                removal.machine.clone(),
-            )
-        });
+        sort_as_queued(&mut removals);
         removals
     }
 

@@ -43,11 +43,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let wanted = target.name.clone();
     let is_its = move |record: &ClusterTeardown| record.spec.cluster == wanted;
     let teardowns = search.everywhere().open_optional(is_its).await;
-    let mut found: BTreeSet<_> = clusters
-        .objects()
-        .iter()
-        .filter_map(|it| it.namespace())
-        .collect();
+    let mut found: BTreeSet<_> = clusters.namespaces().collect();
     if target.namespace.is_none() {
         found.extend(
             teardowns

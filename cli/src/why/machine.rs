@@ -71,11 +71,7 @@ async fn open_by_node(search: &Search, node: &str) -> Result<Sources, Failure> {
 
 /// Those that have such a Machine, or a record of one.
 fn namespaces(sources: &Sources) -> BTreeSet<String> {
-    let machines = sources
-        .machines
-        .objects()
-        .into_iter()
-        .filter_map(|it| it.namespace());
+    let machines = sources.machines.namespaces();
     let records = sources
         .records
         .objects()

@@ -7,14 +7,14 @@ use jiff::{Timestamp, Unit};
 use kube::ResourceExt;
 use offramp::{Blocker, ErrorReason, Failure, text};
 use offramp_kinds::capi::{self, Machine, MachineDeployment};
-use offramp_kinds::records::MachineRemoval;
+use offramp_kinds::records::{MachineRemoval, condition};
 use offramp_kinds::{is_deleting, time};
 use serde::Serialize;
 
 use super::render;
 use crate::blockers;
 use crate::page::Page;
-use crate::removals::{NodeLooks, Progress, Removal, Sources, is_finished};
+use crate::removals::{NodeLooks, Progress, Removal, Sources, is_finished, sort_as_queued};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::Target;
@@ -58,11 +58,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let pools = search
         .open_named::<MachineDeployment>(&target.name, &current)
         .await?;
-    let found = pools
-        .objects()
-        .iter()
-        .filter_map(|it| it.namespace())
-        .collect();
+    let found = pools.namespaces().collect();
     let namespace = target.choose_namespace(found, &current)?;
     let pool = || {
         let mut pools = pools.objects().into_iter();
@@ -91,7 +87,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
         sources.trouble()?;
         let mut rollout = Rollout::of(&*pool()?, &sources, Timestamp::now());
         looks.explain(&mut rollout.removals, session).await;
-        rollout.sort_removals();
+        rollout.group_by_progress();
         Ok(rollout)
     };
     watch::show(session, search.is_watching, look).await
@@ -130,7 +126,7 @@ impl Rollout {
         let (mut removals, _) = sources.describe(deleting);
         let unfinished = gone.iter().filter(|it| !is_finished(it));
         removals.extend(unfinished.map(|record| Removal::of_record(record)));
-        removals.sort_by_cached_key(|removal| (removal.since, removal.name()));
+        sort_as_queued(&mut removals);
         Self {
             namespace: pool.namespace().unwrap_or_default(),
             machine_deployment: pool.name_any(),
@@ -144,10 +140,12 @@ impl Rollout {
         }
     }
 
-    fn sort_removals(&mut self) {
+    fn group_by_progress(&mut self) {
         for removal in &self.removals {
+            if self.done.binary_search(&removal.machine).is_ok() {
+                continue;
+            }
             let list = match removal.progress() {
-                _ if self.done.binary_search(&removal.machine).is_ok() => continue,
                 Progress::Queued => &mut self.queued,
                 Progress::Running => &mut self.draining,
                 Progress::NeedsPerson => &mut self.blocked,
@@ -197,10 +195,14 @@ fn causes(removals: &[Removal]) -> Vec<Cause> {
         }
     }
     let mut causes: Vec<_> = causes.into_values().collect();
-    let is_queue = |cause: &Cause| cause.blocker.reason().is_of_the_pace();
+    let is_deliberate = |cause: &Cause| cause.blocker.reason().is_deliberate_wait();
     causes.sort_by_key(|cause| {
         let most_first = std::cmp::Reverse(cause.machines.len());
-        (cause.blocker.waiting_can_help, is_queue(cause), most_first)
+        (
+            cause.blocker.waiting_can_help,
+            is_deliberate(cause),
+            most_first,
+        )
     });
     causes
 }
@@ -233,7 +235,7 @@ impl Answer for Rollout {
                 &format!(
                     "{} ({})",
                     blocker.reason().label(),
-                    blockers::outlook(blocker)
+                    condition::outlook(blocker.waiting_can_help)
                 ),
             );
             page.hanging("    holds:  ", &text::capped_list(machines, NAMES_SHOWN));

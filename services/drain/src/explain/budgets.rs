@@ -139,14 +139,17 @@ impl Explainer<'_> {
         let workload = pod::workload(pod).filter(remedies::is_scalable);
         let healthy = usize::try_from(budget.healthy).unwrap_or(0);
         let loosening = remedies::let_one_go(budget, workload.is_some(), healthy);
-        let remedy = match workload.and_then(|workload| self.add_replicas(&workload, budget)) {
+        let adding = workload.and_then(|workload| self.add_replicas(&workload, budget));
+        let remedy = if !pod::is_ready(pod) {
             // No looser number lets a pod go that is not Ready, while the budget has no healthy pod to spare.
-            _ if !pod::is_ready(pod) => self.remedy(
+            self.remedy(
                 "The pod is down already, so let the budget evict it",
                 &remedies::evict_unhealthy_pods(budget),
-            ),
-            Some(adding) => format!("{adding} Or let the pod go down: {loosening}"),
-            None => self.remedy("Loosen the budget, so that the pod may go down", &loosening),
+            )
+        } else if let Some(adding) = adding {
+            format!("{adding} Or let the pod go down: {loosening}")
+        } else {
+            self.remedy("Loosen the budget, so that the pod may go down", &loosening)
         };
         let mut message = format!("{name} can never allow an eviction: {why}");
         if let Some(death) = self.dead_node_of(pod) {
@@ -185,16 +188,17 @@ impl Explainer<'_> {
             budget.object,
             peer.name_any()
         );
+        let remedy = self.remedy(
+            "Add a Node that fits the pod, or relax its requests, selectors or affinity. To see those",
+            &kubectl::describe(&reference(peer)),
+        );
         let blocker = Blocker::lasting(
-        BlockerReason::ReplacementUnschedulable,
-        reference(pod),
-        message,
-    )
-    .with_causes([reference(peer)])
-    .with_remedy(self.remedy(
-        "Add a Node that fits the pod, or relax its requests, selectors or affinity. To see those",
-        &kubectl::describe(&reference(peer)),
-    ));
+            BlockerReason::ReplacementUnschedulable,
+            reference(pod),
+            message,
+        )
+        .with_causes([reference(peer)])
+        .with_remedy(remedy);
         Some(
             blocker.with_since(
                 scheduling

@@ -54,8 +54,8 @@ impl Queue {
     /// A removal that has joined before keeps its standing, and takes the earlier of its tickets.
     pub fn join(&mut self, uid: &str, ticket: Ticket) {
         let member = self.members.entry(uid.to_owned());
-        let (held, _) = member.or_insert((ticket.clone(), Standing::Unknown));
-        *held = ticket.min(held.clone());
+        let (earliest, _) = member.or_insert((ticket.clone(), Standing::Unknown));
+        *earliest = ticket.min(earliest.clone());
     }
 
     pub fn leave(&mut self, uid: &str) {

@@ -73,6 +73,8 @@ impl Member {
 
     /// Call this after each step. That also gives back a slot which was granted and not used.
     pub(super) fn stand(&mut self, standing: Standing) {
+        // `ask` has already told the queue of a granted slot, so the queue alone would see no change then, and
+        // the next in line would not be woken.
         let is_news = std::mem::replace(&mut self.standing, standing) != standing;
         self.change_queue(|queue, uid| queue.set_standing(uid, standing) || is_news);
     }

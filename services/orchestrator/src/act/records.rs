@@ -23,6 +23,7 @@ use super::Shard;
 use super::tasks::back_off;
 
 const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+/// After this many failed listings in a row, what waits for the records goes on without them.
 const LISTINGS_WORTH_WAITING_FOR: u32 = 12;
 
 pub(crate) trait Record: Namespaced + Default + Serialize {

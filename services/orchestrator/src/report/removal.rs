@@ -328,7 +328,7 @@ fn topic(blocker: &StoredBlocker) -> (String, String) {
 fn is_noteworthy(blocker: &StoredBlocker) -> bool {
     // These waits were asked for.
     let reason = BlockerReason::from_label(&blocker.reason);
-    if reason == BlockerReason::Paused || reason.is_of_the_pace() {
+    if reason == BlockerReason::Paused || reason.is_deliberate_wait() {
         return false;
     }
     let has_lasted = blocker

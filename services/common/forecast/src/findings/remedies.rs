@@ -4,7 +4,7 @@ use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::{class::Basis, remedies};
 use offramp_kinds::capi::DRAIN_LABEL;
-use offramp_kinds::kubectl::{command, on_object, patch};
+use offramp_kinds::kubectl::{annotate, command, describe, on_object, patch};
 use offramp_kinds::marks::{self, surge};
 use serde_json::{Value, json};
 
@@ -37,7 +37,7 @@ impl Reporter<'_> {
                 format!("Repair the pod, or let broken pods be evicted: {}", remedies::evict_unhealthy_pods(self.model.budget(budget)))
             }
             TroubleKind::HeldByBrokenPod { peer, .. } => {
-                format!("Repair that pod. This shows what is wrong: {}", on_object("describe", &self.model.pod_ref(peer), &[]))
+                format!("Repair that pod. This shows what is wrong: {}", describe(&self.model.pod_ref(peer)))
             }
             TroubleKind::HeldForRoom { lack, .. } | TroubleKind::Stranded(lack) => make_room(lack).to_owned(),
             TroubleKind::WaitsForNewNode(_) => {
@@ -50,7 +50,7 @@ impl Reporter<'_> {
             TroubleKind::CompletedAndStays => format!("Delete the pod: {}", on_object("delete", name, &[])),
             TroubleKind::WebhookBroken(webhook) => format!(
                 "Repair the pods of its Service, or delete the webhook if it is a leftover. This shows their selector: {}",
-                on_object("describe", &self.model.snapshot.webhooks[webhook].service, &[])
+                describe(&self.model.snapshot.webhooks[webhook].service)
             ),
             TroubleKind::NeverCompletes => self.stop_waiting(pod),
             TroubleKind::StuckTerminating => format!(
@@ -63,7 +63,7 @@ impl Reporter<'_> {
             }
             TroubleKind::Lost => format!(
                 "Run it under a controller. If it may be lost, say so: {}",
-                on_object("annotate", name, &["--overwrite", &format!("{SAFE_TO_EVICT}=true")])
+                annotate(name, &[&format!("{SAFE_TO_EVICT}=true")])
             ),
             TroubleKind::LosesLocalData => self.accept_local_data(pod),
             TroubleKind::RestartsJob => self.wait_for_job(pod),
@@ -89,10 +89,9 @@ impl Reporter<'_> {
         };
         let mut steps = Vec::new();
         if self.model.deployment(pod).and_then(|terms| terms.surge) != Some(SurgeMode::Always) {
-            steps.push(on_object(
-                "annotate",
+            steps.push(annotate(
                 &owner.workload,
-                &["--overwrite", &format!("{}={mode}", surge::MODE)],
+                &[&format!("{}={mode}", surge::MODE)],
             ));
         }
         if self.model.pods[pod].surge.is_none() {
@@ -210,14 +209,7 @@ impl Reporter<'_> {
             }
             None => {
                 let annotation = format!("{SAFE_VOLUMES}={volumes}");
-                format!(
-                    ": {}",
-                    on_object(
-                        "annotate",
-                        &self.model.pod_ref(pod),
-                        &["--overwrite", &annotation]
-                    )
-                )
+                format!(": {}", annotate(&self.model.pod_ref(pod), &[&annotation]))
             }
         };
         format!(

@@ -16,6 +16,7 @@ pub use machine::{DeletionStage, Machine};
 pub use pool::{MachineDeployment, MachineSet, Pool, PoolKind};
 
 use jiff::Timestamp;
+use offramp::drain::v1::DrainOptions;
 use serde::{Deserialize, Serialize};
 
 pub const GROUP: &str = "cluster.x-k8s.io";
@@ -85,3 +86,12 @@ macro_rules! namespaced_resource {
     };
 }
 use namespaced_resource;
+
+/// Cluster API's drain spares no pod, not even one that has no controller or that loses local data.
+pub fn drain_options() -> DrainOptions {
+    DrainOptions {
+        allow_pods_without_controller: true,
+        allow_local_data_loss: true,
+        ..DrainOptions::default()
+    }
+}

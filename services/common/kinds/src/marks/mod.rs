@@ -10,7 +10,7 @@ mod window;
 use std::time::Duration;
 
 use kube::{Resource, ResourceExt};
-use offramp::{Blocker, BlockerReason};
+use offramp::{Blocker, BlockerReason, ObjectRef};
 pub use patches::*;
 pub use problems::{invalid_settings, still_released};
 pub use scale_down::*;
@@ -141,15 +141,18 @@ fn setting<K: Resource<DynamicType = ()>, T>(
         return Ok(None);
     };
     parse(text).map(Some).map_err(|problem| {
-        let object = reference(object);
-        let remedy = format!(
-            "Correct the annotation, or remove it: {}",
-            kubectl::remove_annotation(&object, annotation)
-        );
         let message = format!("{annotation}: {problem}");
-        let blocker = Blocker::lasting(BlockerReason::InvalidConfiguration, object, message);
-        Box::new(blocker.with_remedy(remedy))
+        invalid_annotation(reference(object), annotation, message)
     })
+}
+
+fn invalid_annotation(object: ObjectRef, annotation: &str, message: String) -> Box<Blocker> {
+    let remedy = format!(
+        "Correct the annotation, or remove it: {}",
+        kubectl::remove_annotation(&object, annotation)
+    );
+    let blocker = Blocker::lasting(BlockerReason::InvalidConfiguration, object, message);
+    Box::new(blocker.with_remedy(remedy))
 }
 
 pub fn has_hook(machine: &Machine) -> bool {

@@ -75,8 +75,10 @@ impl Pace {
 
     /// How many drains may be under way when another begins now: none while the window is closed.
     pub fn slots(&self, now: Timestamp, count_machines: impl FnOnce() -> usize) -> usize {
+        if !self.is_window_open(now) {
+            return 0;
+        }
         match self.limit {
-            _ if !self.is_window_open(now) => 0,
             None => usize::MAX,
             Some(Limit::Drains(drains)) => drains,
             Some(Limit::Percent(percent)) => (count_machines() * percent).div_ceil(100).max(1),

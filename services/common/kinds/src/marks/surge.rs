@@ -6,11 +6,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
+use offramp::Blocker;
 use offramp::drain::v1::SurgeMode;
-use offramp::{Blocker, BlockerReason};
 use serde::{Deserialize, Serialize};
 
-use crate::{kubectl, reference};
+use crate::reference;
 
 /// On a Cluster, a Machine or a Deployment, set by its owner.
 pub const MODE: &str = "offramp.dev/surge";
@@ -105,14 +105,7 @@ pub fn mode<K: Resource<DynamicType = ()>>(object: &K) -> Option<Result<SurgeMod
     Some(parsed.map_err(|problem| {
         let object = reference(object);
         let message = format!("{MODE} of {object}: {problem}");
-        let remedy = format!(
-            "Correct the annotation, or remove it: {}",
-            kubectl::remove_annotation(&object, MODE)
-        );
-        Box::new(
-            Blocker::lasting(BlockerReason::InvalidConfiguration, object, message)
-                .with_remedy(remedy),
-        )
+        super::invalid_annotation(object, MODE, message)
     }))
 }
 

@@ -196,9 +196,10 @@ fn parse_hours(text: &str) -> Option<Hours> {
     let is_twelve_hour = |time: &str| time.ends_with('m');
     let mixes_clocks = is_twelve_hour(open_text) != is_twelve_hour(close_text);
     // A leading zero says that a time is of the 24-hour clock.
-    let may_be_afternoon =
+    let is_close_ambiguous =
         close.hour() > 0 && !is_twelve_hour(close_text) && !close_text.starts_with('0');
-    let may_mean_afternoon = may_be_afternoon && close <= open && open.hour() <= 12;
+    // `9-5` is then either a night that ends at 05:00, or a day that ends at 17:00.
+    let may_mean_afternoon = is_close_ambiguous && close <= open && open.hour() <= 12;
     let opens_at_day_end = open_text.starts_with("24");
     (!mixes_clocks && !may_mean_afternoon && !opens_at_day_end).then_some(Hours { open, close })
 }

@@ -6,7 +6,15 @@ use super::{RemovalStatus, StoredBlocker};
 
 const SHOWN: usize = 3;
 const REMEDY: &str = ". Remedy: ";
-const PASSING: &str = "waiting can help";
+
+/// The words that say whether a person has to do something about a blocker.
+pub fn outlook(waiting_can_help: bool) -> &'static str {
+    if waiting_can_help {
+        "waiting can help"
+    } else {
+        "needs action"
+    }
+}
 
 pub fn describe(blocker: &StoredBlocker) -> String {
     format!(
@@ -19,11 +27,7 @@ pub fn describe(blocker: &StoredBlocker) -> String {
 
 pub fn write(status: &RemovalStatus) -> String {
     let line = |blocker: &StoredBlocker| {
-        let outlook = if blocker.waiting_can_help {
-            PASSING
-        } else {
-            "needs action"
-        };
+        let outlook = outlook(blocker.waiting_can_help);
         format!("* {} ({outlook}): {}", blocker.reason, describe(blocker))
     };
     let mut lines: Vec<_> = status.blockers.iter().take(SHOWN).map(line).collect();
@@ -47,7 +51,7 @@ pub fn read(message: &str) -> (Vec<Blocker>, usize) {
 
 fn read_line(line: &str) -> Option<Blocker> {
     let (reason, rest) = line.strip_prefix("* ")?.split_once(" (")?;
-    let (outlook, rest) = rest.split_once("): ")?;
+    let (shown_outlook, rest) = rest.split_once("): ")?;
     let (object, rest) = rest.split_once(": ")?;
     let (message, remedy) = rest.rsplit_once(REMEDY)?;
     let (kind, path) = object.split_once(' ')?;
@@ -58,7 +62,7 @@ fn read_line(line: &str) -> Option<Blocker> {
         message,
     );
     Some(Blocker {
-        waiting_can_help: outlook == PASSING,
+        waiting_can_help: shown_outlook == outlook(true),
         ..blocker.with_remedy(remedy)
     })
 }

@@ -112,7 +112,8 @@ impl RemovalStatus {
     }
 
     pub fn time_queued_or_held(&self, now: Timestamp) -> Duration {
-        let was_asked_for = |wait: &&Wait| BlockerReason::from_label(&wait.reason).is_of_the_pace();
+        let was_asked_for =
+            |wait: &&Wait| BlockerReason::from_label(&wait.reason).is_deliberate_wait();
         let waits = self.waits.iter().filter(was_asked_for);
         waits.map(|wait| wait.lasted(now)).sum()
     }

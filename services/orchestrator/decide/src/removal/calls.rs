@@ -11,7 +11,7 @@ use offramp::drain::v1::{
     PreviewDrainRequest, RemovedPod, SurgeMode,
 };
 use offramp::node_deletion::v1::DeleteNodeRequest;
-use offramp_kinds::capi::Machine;
+use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::marks::{self, surge};
 use offramp_kinds::records::{Outcome, State, Step};
 use offramp_kinds::{is_true, time};
@@ -269,7 +269,7 @@ impl Removal {
     fn preview_call(&self, terms: Option<Terms>) -> Call {
         let options = DrainOptions {
             surge: terms.map_or(SurgeMode::Never, |terms| terms.surge).into(),
-            ..as_cluster_api_drains()
+            ..capi::drain_options()
         };
         let request = PreviewDrainRequest {
             target: Some(self.target()),
@@ -307,7 +307,7 @@ impl Removal {
             leave_remaining_pods: terms.leave_remaining_pods,
             surge: terms.surge.into(),
             surge_timeout: terms.surge_timeout.map(Into::into),
-            ..as_cluster_api_drains()
+            ..capi::drain_options()
         };
         let settings = DrainSettings {
             drain_timeout: terms.drain_timeout.map(Into::into),
@@ -358,13 +358,5 @@ impl Removal {
             request: Box::new(request),
             deadline: DELETE_NODE_DEADLINE,
         }
-    }
-}
-
-fn as_cluster_api_drains() -> DrainOptions {
-    DrainOptions {
-        allow_pods_without_controller: true,
-        allow_local_data_loss: true,
-        ..DrainOptions::default()
     }
 }

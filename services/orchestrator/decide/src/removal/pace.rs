@@ -108,6 +108,7 @@ impl Removal {
         }
         self.enter(state);
 
+        // A dead Node skips the queue, so the next look at it is due as soon as the Machine reports it.
         let machine = self.view.machine();
         let is_not_ready = machine.is_some_and(|machine| machine.reports_node_not_ready());
         if is_not_ready && !self.queueing.machine_reported_node_not_ready {

@@ -44,6 +44,7 @@ pub(super) struct RecordWrites {
     pub retry: Retry,
     /// The last error, and the uptime of the first in a row.
     error: Option<(String, Duration)>,
+    /// True once it is known what an earlier leader recorded, if anything.
     was_read: bool,
 }
 
@@ -96,8 +97,9 @@ impl Removal {
         self.view.machine.is_none() && self.has_record_failed_for(GIVE_UP_AFTER)
     }
 
-    /// An earlier leader may have begun the drain. If no record could be read and that held every slot for
-    /// good, no Machine would ever get the turn in which it falls back.
+    /// An earlier leader may have begun the drain, so a removal counts as having a slot until its record is read.
+    /// That must end: if no record can be read, such removals would keep every slot, and no Machine would ever get
+    /// the turn in which it falls back.
     pub(super) fn is_record_unknown(&self) -> bool {
         !self.record.was_read && !self.has_record_failed_for(ASSUME_NOT_BEGUN_AFTER)
     }

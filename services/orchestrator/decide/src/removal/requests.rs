@@ -8,6 +8,7 @@ use offramp_kinds::{capi, kubectl};
 
 use super::Removal;
 
+/// `FORCED_AT` comes first, because it dates the two after it.
 const RECORDED: [&str; 4] = [
     pace::FORCED_AT,
     marks::OVERRIDE_PDBS_AFTER,
@@ -23,7 +24,7 @@ impl Removal {
         };
         let annotations = machine.annotations();
         // `force` writes its time together with what it asks for, so that time holds for whatever is new with it.
-        let mut time = self.clock.now;
+        let mut forced_at = None;
         for key in RECORDED {
             let is_own = marks::own_exclusions(machine).any(|own| own == key);
             let Some(value) = annotations.get(key).filter(|_| !is_own) else {
@@ -41,10 +42,12 @@ impl Removal {
             if self.status.last_request(key) == Some(&value) {
                 continue;
             }
-            time = match key {
-                pace::FORCED_AT => value.parse().unwrap_or(self.clock.now),
-                pace::HOLD => self.clock.now,
-                _ => time,
+            if key == pace::FORCED_AT {
+                forced_at = value.parse().ok();
+            }
+            let time = match forced_at {
+                Some(forced_at) if key != pace::HOLD => forced_at,
+                _ => self.clock.now,
             };
             self.status.note_request(key, &value, time);
         }
