@@ -10,7 +10,7 @@ use crate::{Blocker, BlockerReason, ErrorReason, ObjectRef, text};
 const DOMAIN: &str = "offramp.dev";
 const REMEDY: &str = "remedy";
 /// A status travels in HTTP/2 headers, three times over, and those are limited to 16 KiB.
-const MAX_MESSAGE_BYTES: usize = 1024;
+const MAX_ERROR_BYTES: usize = 1024;
 
 /// Why a call failed. The reason is `Unspecified` when no service answered.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -41,7 +41,7 @@ impl Failure {
             CallerUnknown => Code::Unauthenticated,
             CallerNotAllowed => Code::PermissionDenied,
         };
-        let message = text::clip(&text::printable(message.as_ref()), MAX_MESSAGE_BYTES);
+        let message = text::clip(&text::printable(message.as_ref()), MAX_ERROR_BYTES);
         Self {
             code,
             reason,
@@ -56,7 +56,7 @@ impl Failure {
 
     pub fn with_remedy(self, remedy: impl AsRef<str>) -> Self {
         Self {
-            remedy: text::clip(remedy.as_ref(), MAX_MESSAGE_BYTES),
+            remedy: text::clip(remedy.as_ref(), MAX_ERROR_BYTES),
             ..self
         }
     }

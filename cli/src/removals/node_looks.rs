@@ -18,7 +18,7 @@ use crate::drain::preview_of_machine;
 use crate::session::Session;
 
 /// Each look is several requests, so only the oldest removals get one. The rest quote Cluster API.
-const MOST_LOOKS: usize = 10;
+const MAX_NODE_LOOKS: usize = 10;
 const TIME_FOR_A_LOOK: Duration = Duration::from_secs(4);
 const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(15);
 
@@ -43,7 +43,7 @@ impl NodeLooks {
             .iter_mut()
             .filter_map(|removal| Some((removal.unexplained.take()?, removal)));
         let looks = unexplained
-            .take(MOST_LOOKS)
+            .take(MAX_NODE_LOOKS)
             .map(async |(machine, removal)| {
                 let preview = self.look(&machine, session).await;
                 if preview.blockers.is_empty() {

@@ -19,7 +19,7 @@ use offramp_disruption::{pod, remedies, selector};
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
 
-const MAX_PODS: usize = 250;
+const MAX_MOVED_PODS: usize = 250;
 /// How long after a drain an operator may take to make a pod again.
 const TIME_FOR_OPERATORS: Duration = Duration::from_secs(30);
 
@@ -33,9 +33,9 @@ pub(crate) async fn check(
     workloads: &Workloads,
     request: CheckMovedPodsRequest,
 ) -> Result<CheckMovedPodsResponse, Failure> {
-    if request.pods.len() > MAX_PODS {
+    if request.pods.len() > MAX_MOVED_PODS {
         return Err(Failure::invalid(format!(
-            "a request may name at most {MAX_PODS} pods"
+            "a request may name at most {MAX_MOVED_PODS} pods"
         )));
     }
     let drain_start = request.drain_start_time.and_then(time::from_proto);

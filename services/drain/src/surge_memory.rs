@@ -15,7 +15,7 @@ use crate::decide::{PodChange, PodPatch, Remark};
 /// How long the watch gets to show a patch before it is sent again.
 const REPEAT_AFTER: Duration = Duration::from_secs(2);
 /// A pod is isolated a second time if its quota had no room at first. Beyond that, something is fighting the patch.
-const MOST_ISOLATIONS: u32 = 3;
+const MAX_ISOLATIONS: u32 = 3;
 
 /// Both maps are by pod UID.
 #[derive(Clone, Debug, Default)]
@@ -81,7 +81,7 @@ impl SurgeMemory {
         let patch = self.patch_of(pod)?;
         match &patch.outcome {
             Some(PatchOutcome::Refused(words)) if patch.isolates => Some(words),
-            _ if patch.isolations >= MOST_ISOLATIONS && !self.is_isolating(pod) => {
+            _ if patch.isolations >= MAX_ISOLATIONS && !self.is_isolating(pod) => {
                 Some("something keeps putting it back into its ReplicaSet")
             }
             _ => None,

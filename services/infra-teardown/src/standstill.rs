@@ -18,7 +18,7 @@ const POLLS_IN_LONGEST_PAUSE: u32 = 30;
 const PAUSES_PER_STANDSTILL: u32 = 10;
 /// Longer than any pause between two calls of a blocked teardown.
 const FORGET_AFTER: Duration = Duration::from_secs(600);
-const MOST_VPCS: u64 = 4096;
+const MAX_VPCS: u64 = 4096;
 
 #[derive(Clone)]
 pub(crate) struct Standstills {
@@ -32,7 +32,7 @@ impl Standstills {
         Self {
             poll_interval,
             seen: Cache::builder()
-                .max_capacity(MOST_VPCS)
+                .max_capacity(MAX_VPCS)
                 .time_to_idle(FORGET_AFTER)
                 .build(),
         }

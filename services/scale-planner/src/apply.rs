@@ -19,7 +19,7 @@ use crate::read::{self, State, Target};
 use crate::{Planner, handshake, machines, plan, refusals, terms};
 
 /// A rollout elsewhere in the Cluster brings new departures all the time, and must not hold a scale-down for ever.
-const MOST_REPLANS_FOR_ROOM: usize = 3;
+const MAX_REPLANS_FOR_ROOM: usize = 3;
 
 enum Setback {
     Conflict,
@@ -127,7 +127,7 @@ pub(crate) async fn apply(
                 Err(Setback::Rejected(failure)) => rejection = Some(failure),
                 Err(Setback::LessRoom) => {
                     replans_for_room += 1;
-                    attempt.minds_room = replans_for_room < MOST_REPLANS_FOR_ROOM;
+                    attempt.minds_room = replans_for_room < MAX_REPLANS_FOR_ROOM;
                 }
                 Err(Setback::Conflict) => {}
             }

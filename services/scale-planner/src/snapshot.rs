@@ -16,8 +16,8 @@ use crate::machines::DrainStyles;
 use crate::plan::Candidate;
 
 /// Kubernetes itself is built for 150,000 pods, and stores no object above 1.5 MiB.
-const MOST_OBJECTS: usize = 250_000;
-const LARGEST_OBJECT_BYTES: usize = 1536 << 10;
+const MAX_OBJECTS: usize = 250_000;
+const MAX_OBJECT_BYTES: usize = 1536 << 10;
 
 pub struct Snapshot {
     /// The set's Machines, deleting ones included.
@@ -98,16 +98,16 @@ impl Decoder {
             ))
         })?;
         self.objects += list.items.count;
-        if self.objects > MOST_OBJECTS {
+        if self.objects > MAX_OBJECTS {
             return Err(Failure::invalid(format!(
-                "the snapshot has more than {MOST_OBJECTS} objects"
+                "the snapshot has more than {MAX_OBJECTS} objects"
             )));
         }
         for (index, item) in list.items.first.into_iter().enumerate() {
             let invalid = |problem| {
                 Failure::invalid(format!("item {index} of the snapshot's {field} {problem}"))
             };
-            if item.get().len() > LARGEST_OBJECT_BYTES {
+            if item.get().len() > MAX_OBJECT_BYTES {
                 return Err(invalid("is larger than 1.5 MiB"));
             }
             let object = serde_json::from_str(item.get())
@@ -149,7 +149,7 @@ impl<'de: 'a, 'a> Visitor<'de> for Items<'a> {
     fn visit_seq<Seq: SeqAccess<'de>>(mut self, mut items: Seq) -> Result<Self, Seq::Error> {
         while let Some(item) = items.next_element::<&'de RawValue>()? {
             self.count += 1;
-            if self.count <= MOST_OBJECTS {
+            if self.count <= MAX_OBJECTS {
                 self.first.push(item);
             }
         }

@@ -23,7 +23,7 @@ const PAGE: u32 = 500;
 /// A page that keeps failing is given up after this long. A large cluster may take any time as a whole.
 const PATIENCE: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const MOST_UNREAD: usize = 10;
+const MAX_UNREAD: usize = 10;
 
 /// A snapshot, and the memory that is reserved for it.
 pub struct Survey {
@@ -106,7 +106,7 @@ impl Reader<'_> {
         add: fn(&mut Snapshot, K),
     ) -> Result<(), Failure> {
         let add_decoded = move |snapshot: &mut Snapshot, decoded: Decoded<K>| {
-            if decoded.error.is_some() && snapshot.unread.len() < MOST_UNREAD {
+            if decoded.error.is_some() && snapshot.unread.len() < MAX_UNREAD {
                 snapshot
                     .unread
                     .push(format!("{} cannot be decoded", reference(&decoded)));

@@ -32,7 +32,7 @@ const MANY_NODES: usize = 8;
 /// if it has no more pods than this for each of them,
 const PODS_PER_WANTED_NODE: usize = 250;
 /// and no more than this in all. That bounds the view's memory.
-const MOST_PODS: usize = 10_000;
+const MAX_WATCHED_PODS: usize = 10_000;
 /// Single reads share the connection's rate limit with evictions, and must not crowd them out.
 const LOOKUPS_AT_ONCE: usize = 32;
 const LOOKUP_LIFE: Duration = Duration::from_secs(10);
@@ -223,7 +223,7 @@ impl View {
             wanted.insert(node.to_owned(), Instant::now());
             wanted.len()
         };
-        let most_pods = (wanted * PODS_PER_WANTED_NODE).min(MOST_PODS);
+        let most_pods = (wanted * PODS_PER_WANTED_NODE).min(MAX_WATCHED_PODS);
         if wanted >= MANY_NODES
             && self
                 .count_pods()

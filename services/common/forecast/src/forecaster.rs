@@ -10,7 +10,7 @@ use crate::world::World;
 use crate::{Model, NodeId, PodId, Trouble, TroubleKind, run};
 
 /// Each play-through is quick in a small cluster, which is also where luck matters most.
-const MOST_RANDOM_PLAYS: u64 = 62;
+const MAX_RANDOM_PLAYS: u64 = 62;
 /// What one request may spend on random play-throughs: about half a second.
 const WORK_FOR_RANDOM_PLAYS: u64 = 50_000_000;
 
@@ -98,7 +98,7 @@ impl<'a> Forecaster<'a> {
                 self.play(nodes, pace, Luck::Good)?.troubles,
             );
         }
-        for seed in 0..MOST_RANDOM_PLAYS {
+        for seed in 0..MAX_RANDOM_PLAYS {
             if self.world.work() > work_limit {
                 break;
             }

@@ -14,7 +14,7 @@ use crate::{Lack, NodeId, PodId};
 /// Like the real scheduler in a large cluster, this one chooses among the first few Nodes that fit.
 const ENOUGH_CHOICES: usize = 8;
 /// Once one Node fits, at most this many more are looked at.
-const MOST_FURTHER_NODES: usize = 256;
+const MAX_FURTHER_NODES: usize = 256;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Luck {
@@ -103,7 +103,7 @@ impl Scheduler {
             match fit.on(node) {
                 Ok(()) => {
                     choices.push(node);
-                    stop_at = stop_at.min(looked_at + MOST_FURTHER_NODES);
+                    stop_at = stop_at.min(looked_at + MAX_FURTHER_NODES);
                 }
                 Err(reason) => lack = lack.max(reason),
             }

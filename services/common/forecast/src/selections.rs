@@ -11,8 +11,8 @@ use crate::PodId;
 use crate::snapshot::{Identity, Snapshot};
 
 /// These bound the time and the memory that thousands of selectors which match everything would take.
-const MOST_COMPARISONS: usize = 100_000_000;
-const MOST_MEMBERS: usize = 4_000_000;
+const MAX_COMPARISONS: usize = 100_000_000;
+const MAX_SELECTED_PAIRS: usize = 4_000_000;
 
 #[derive(Serialize)]
 pub(crate) struct Selection {
@@ -93,7 +93,7 @@ impl Memberships {
                 }
             }
             members[id].sort_unstable();
-            if comparisons > MOST_COMPARISONS || member_count > MOST_MEMBERS {
+            if comparisons > MAX_COMPARISONS || member_count > MAX_SELECTED_PAIRS {
                 return Err(crate::model::too_complex(
                     "its budgets and affinity terms together select too many pods",
                 ));

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use crate::api::{READ_TIMEOUT, WRITE_TIMEOUT};
 
-const MOST_REPEATS: u32 = 5;
+const MAX_REPEATS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
 /// No repeat is sent later than this after the first try.
 const REPEAT_WITHIN: Duration = Duration::from_secs(10);
@@ -43,7 +43,7 @@ async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<B
         tracing::debug!(target: REQUEST_LOG, "{} {} {} in {:.0?}", head.method, head.uri, response.status(), started.elapsed());
 
         let pause = retry_after(&response).unwrap_or(FIRST_PAUSE * 2u32.pow(repeats));
-        let has_time = repeats < MOST_REPEATS && started.elapsed() + pause <= REPEAT_WITHIN;
+        let has_time = repeats < MAX_REPEATS && started.elapsed() + pause <= REPEAT_WITHIN;
         if !has_time || !is_worth_repeating(&head, response.status()) {
             return Ok(response);
         }

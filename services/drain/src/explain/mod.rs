@@ -28,11 +28,11 @@ use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
 /// How long an operator gets to move its pod before a person is asked to look.
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
-const MAX_MESSAGE_BYTES: usize = 1024;
+const MAX_QUOTE_BYTES: usize = 1024;
 
 /// Adds to a blocker's message, which stays within the size that a blocker may have.
 fn add_to_message(blocker: Blocker, addition: &str) -> Blocker {
-    let message = text::clip(&format!("{}{addition}", blocker.message), MAX_MESSAGE_BYTES);
+    let message = text::clip(&format!("{}{addition}", blocker.message), MAX_QUOTE_BYTES);
     Blocker { message, ..blocker }
 }
 

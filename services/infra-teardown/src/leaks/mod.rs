@@ -22,7 +22,7 @@ use crate::inventory::{Inventory, Kind};
 use crate::target::{validate, validate_region};
 use crate::{Shared, shell, too_slow};
 
-const MOST_REGIONS: usize = 64;
+const MAX_REGIONS: usize = 64;
 /// Where to ask for the list of regions if the user has none. Every account of the usual partition has it.
 const FIRST_REGION: &str = "us-east-1";
 
@@ -113,9 +113,9 @@ async fn choose_regions(
     shared: &Shared,
     request: &FindLeaksRequest,
 ) -> Result<BTreeMap<String, bool>, Failure> {
-    if request.regions.len() > MOST_REGIONS {
+    if request.regions.len() > MAX_REGIONS {
         return Err(Failure::invalid(format!(
-            "at most {MOST_REGIONS} regions can be named"
+            "at most {MAX_REGIONS} regions can be named"
         )));
     }
     let mut named = request.regions.clone();

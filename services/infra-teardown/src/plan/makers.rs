@@ -308,10 +308,10 @@ mod tests {
             format!("| {} | {kinds} | {marks} | {tie} |\n", maker.name)
         };
         let table: String = MAKERS.iter().map(row).collect();
-        let manual = include_str!("../../../../docs/teardown.md");
+        let manual = include_str!("../../../../docs/teardown-rules.md");
         assert!(
             manual.contains(&format!("|---|\n{table}\n")),
-            "docs/teardown.md should have:\n{table}"
+            "docs/teardown-rules.md should have:\n{table}"
         );
     }
 }

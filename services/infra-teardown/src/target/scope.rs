@@ -3,7 +3,7 @@
 use offramp::Failure;
 use offramp::infra_teardown::v1::Scope;
 
-const MAX_NAME_LENGTH: usize = 128;
+const MAX_AWS_NAME_LENGTH: usize = 128;
 
 pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
     scope.vpc_id = scope.vpc_id.trim().to_lowercase();
@@ -12,7 +12,7 @@ pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
         scope.kubernetes_name.clone_from(&scope.cluster_name);
     }
     let is_name = |name: &String| {
-        (1..=MAX_NAME_LENGTH).contains(&name.len()) && !name.contains(char::is_control)
+        (1..=MAX_AWS_NAME_LENGTH).contains(&name.len()) && !name.contains(char::is_control)
     };
     let checks = [
         (
@@ -24,7 +24,7 @@ pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
         ),
         (
             is_name(&scope.cluster_name) && is_name(&scope.kubernetes_name),
-            format!("a cluster's name has 1 to {MAX_NAME_LENGTH} printable characters"),
+            format!("a cluster's name has 1 to {MAX_AWS_NAME_LENGTH} printable characters"),
         ),
         (
             scope.account_id.is_empty()

@@ -9,7 +9,7 @@ use offramp_kinds::records::{EventReason, TeardownPhase, TeardownStatus};
 
 use super::Events;
 
-const MAX_EVENTS: usize = 20;
+const MAX_TEARDOWN_EVENTS: usize = 20;
 
 #[derive(Default)]
 pub(crate) struct TeardownReport {
@@ -44,7 +44,7 @@ impl TeardownReport {
             .iter()
             .filter(|blocker| !blocker.waiting_can_help)
         {
-            if self.sent.len() < MAX_EVENTS && self.sent.insert(blocker.message.clone()) {
+            if self.sent.len() < MAX_TEARDOWN_EVENTS && self.sent.insert(blocker.message.clone()) {
                 events.warning(about(), &blocker.reason, &blocker.message);
             }
         }

@@ -21,7 +21,7 @@ use crate::read::{self, Target};
 use crate::refusals::AUTOSCALER_MINIMUM;
 use crate::snapshot::WorkloadCluster;
 
-const MOST_FINDINGS: usize = 2000;
+const MAX_FINDINGS: usize = 2000;
 
 /// What is asked, apart from the workload cluster.
 #[derive(Default)]
@@ -229,7 +229,7 @@ fn summarise(reporter: &Reporter, troubles: &[Trouble]) -> CheckResponse {
         .filter(|it| it.severity() == Severity::Blocks)
         .count();
     let hurts = findings.len() - blocks;
-    findings.truncate(MOST_FINDINGS);
+    findings.truncate(MAX_FINDINGS);
     let blocked: BTreeSet<_> = troubles
         .iter()
         .filter(|it| reporter.blocks(it))

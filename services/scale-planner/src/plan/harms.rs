@@ -6,7 +6,7 @@ use offramp::ObjectRef;
 use offramp::scale_planner::v1::{Harm, HarmKind};
 use offramp_forecast::{Load, Model, NodeId, Reporter, Trouble, TroubleKind};
 
-const MOST_HARMS: usize = 20;
+const MAX_HARMS: usize = 20;
 
 /// Somebody has asked in so many words, and that outranks a few harms that nobody has spoken of.
 const PROTECTED: usize = 16;
@@ -69,7 +69,7 @@ pub(super) fn by_node(
     heaviest_first.sort_by_key(|((_, weight), trouble)| (std::cmp::Reverse(*weight), trouble.pod));
     let mut harms = HashMap::<NodeId, Vec<Harm>>::new();
     for &node in nodes {
-        let protected = model.load(node).protected.into_iter().take(MOST_HARMS);
+        let protected = model.load(node).protected.into_iter().take(MAX_HARMS);
         let listed = protected.map(|(object, annotation)| {
             harm(HarmKind::Protected, object, format!("it has {annotation}"))
         });
@@ -77,7 +77,7 @@ pub(super) fn by_node(
     }
     for ((kind, _), trouble) in heaviest_first {
         let listed = harms.entry(trouble.node).or_default();
-        if listed.len() < MOST_HARMS {
+        if listed.len() < MAX_HARMS {
             listed.push(harm(
                 kind,
                 model.pod_ref(trouble.pod),

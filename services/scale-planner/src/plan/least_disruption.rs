@@ -11,11 +11,11 @@ use offramp_forecast::{Forecaster, Model};
 use super::{Cost, harms, nodes_of};
 
 /// Up to this many sets are all compared. Beyond it, victims are picked one by one.
-const MOST_SETS: usize = 2000;
+const MAX_SETS: usize = 2000;
 const POD_WEIGHT: usize = 4;
 const ROUND_WEIGHT: usize = 2;
 /// In a cluster that is filling up, each victim makes all the others worse. This bounds the work of following that.
-const MOST_REQUEUES: usize = 3;
+const MAX_REQUEUES: usize = 3;
 /// Placed one victim at a time, the pods of the first may take the only room that would do for a later one's. So
 /// the pods of up to this many victims in a row are placed together, and only then fixed where they are.
 const PACKED_TOGETHER: usize = 8;
@@ -176,7 +176,7 @@ impl<'a> Chooser<'a, '_> {
             queue.pop();
             let together = self.weigh(&[&recent[..], &[next.machine]].concat())?.total;
             let harm = together.saturating_sub(recent_harm);
-            if harm > next.harm && next.requeues < MOST_REQUEUES {
+            if harm > next.harm && next.requeues < MAX_REQUEUES {
                 queue.push(Reverse(Queued {
                     harm,
                     requeues: next.requeues + 1,
@@ -198,9 +198,9 @@ impl<'a> Chooser<'a, '_> {
 fn subsets(items: &[usize], count: usize) -> Option<Vec<Vec<usize>>> {
     let shorter = count.min(items.len() - count);
     let number = (0..shorter).try_fold(1, |sets: usize, at| {
-        Some(sets * (items.len() - at) / (at + 1)).filter(|sets| *sets <= MOST_SETS)
+        Some(sets * (items.len() - at) / (at + 1)).filter(|sets| *sets <= MAX_SETS)
     })?;
-    if number * items.len() > MOST_SETS * 50 {
+    if number * items.len() > MAX_SETS * 50 {
         return None;
     }
     let mut sets = vec![Vec::new()];

@@ -13,11 +13,11 @@ pub use unknowns::unknowns;
 use crate::snapshot::Health;
 use crate::{Model, PodId, Trouble, TroubleKind};
 
-const MOST_NODES: usize = 20;
-const MOST_PODS: usize = 5;
-const MOST_RELATED: usize = 10;
+const MAX_NODES_IN_FINDING: usize = 20;
+const MAX_PODS_IN_FINDING: usize = 5;
+const MAX_RELATED_IN_FINDING: usize = 10;
 /// Text from objects has no limit of its own.
-const MOST_TEXT_BYTES: usize = 2048;
+const MAX_FINDING_TEXT_BYTES: usize = 2048;
 
 pub struct Reporter<'a> {
     model: &'a Model<'a>,
@@ -78,15 +78,15 @@ impl<'a> Reporter<'a> {
             cause: cause.into(),
             workload: Some(self.workload(trouble)),
             related: self.related(trouble),
-            message: text::clip(&self.message(trouble), MOST_TEXT_BYTES),
-            remedy: text::clip(&self.remedy(trouble), MOST_TEXT_BYTES),
+            message: text::clip(&self.message(trouble), MAX_FINDING_TEXT_BYTES),
+            remedy: text::clip(&self.remedy(trouble), MAX_FINDING_TEXT_BYTES),
             nodes: vec![self.model.node_name(trouble.node).to_owned()],
             node_count: 1,
             pods: vec![self.model.pod_ref(trouble.pod).name],
             pod_count: 1,
             surge_cures,
-            about_surge: text::clip(&about_surge, MOST_TEXT_BYTES),
-            doubt: text::clip(&self.doubt(trouble), MOST_TEXT_BYTES),
+            about_surge: text::clip(&about_surge, MAX_FINDING_TEXT_BYTES),
+            doubt: text::clip(&self.doubt(trouble), MAX_FINDING_TEXT_BYTES),
         }
     }
 
@@ -115,11 +115,15 @@ impl<'a> Reporter<'a> {
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
             nodes: nodes
                 .into_iter()
-                .take(MOST_NODES)
+                .take(MAX_NODES_IN_FINDING)
                 .map(str::to_owned)
                 .collect(),
             pod_count: pods.len().try_into().unwrap_or(u32::MAX),
-            pods: pods.into_iter().take(MOST_PODS).cloned().collect(),
+            pods: pods
+                .into_iter()
+                .take(MAX_PODS_IN_FINDING)
+                .cloned()
+                .collect(),
             ..self.finding(gravest)
         })
     }
@@ -185,7 +189,7 @@ impl<'a> Reporter<'a> {
         budget
             .into_iter()
             .chain(others)
-            .take(MOST_RELATED)
+            .take(MAX_RELATED_IN_FINDING)
             .collect()
     }
 

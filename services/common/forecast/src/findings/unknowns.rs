@@ -8,7 +8,7 @@ use crate::{Model, NodeId, PodId};
 
 const NOT_MODELLED: &str =
     "Not modelled: preemption, limits on volumes for each Node, quotas and admission policies.";
-const MOST_NAMES: usize = 3;
+const NAMES_SHOWN: usize = 3;
 
 /// Sentences for people. The last one holds for every cluster.
 pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
@@ -34,11 +34,11 @@ pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
         let names = Vec::from_iter(names);
         notes.push(format!(
             "{unknown}: {}.",
-            text::capped_list(&names, MOST_NAMES)
+            text::capped_list(&names, NAMES_SHOWN)
         ));
     }
     if !model.resources.untracked.is_empty() {
-        let names = text::capped_list(&model.resources.untracked, MOST_NAMES);
+        let names = text::capped_list(&model.resources.untracked, NAMES_SHOWN);
         notes.push(format!(
             "Requests for these resources are not counted: {names}."
         ));

@@ -24,9 +24,9 @@ use crate::snapshot::{DeploymentTerms, Health, Identity, Needs, Node, Owner, Sna
 use crate::{BudgetId, NodeId, PodId};
 
 /// Real clusters use a handful, and each takes memory for every Node.
-const MOST_TOPOLOGY_KEYS: usize = 64;
+const MAX_TOPOLOGY_KEYS: usize = 64;
 /// For this many sets of node rules, the answer for every Node is remembered.
-const MOST_REMEMBERED_RULES: usize = 512;
+const MAX_REMEMBERED_RULES: usize = 512;
 
 /// How one Node would be drained.
 #[derive(Clone, Default)]
@@ -91,9 +91,9 @@ impl<'a> Model<'a> {
         style_of: impl Fn(&str) -> DrainStyle,
         templates: &[&str],
     ) -> Result<Self, Failure> {
-        if snapshot.topology_keys.len() > MOST_TOPOLOGY_KEYS {
+        if snapshot.topology_keys.len() > MAX_TOPOLOGY_KEYS {
             return Err(too_complex(&format!(
-                "its pods use more than {MOST_TOPOLOGY_KEYS} topology keys"
+                "its pods use more than {MAX_TOPOLOGY_KEYS} topology keys"
             )));
         }
         let mut nodes: Vec<_> = snapshot.nodes.iter().map(Cow::Borrowed).collect();
@@ -164,7 +164,7 @@ impl<'a> Model<'a> {
                 .iter()
                 .map(|key| Topology::new(key, &nodes))
                 .collect(),
-            admissions: vec![OnceCell::new(); snapshot.node_rules.len().min(MOST_REMEMBERED_RULES)],
+            admissions: vec![OnceCell::new(); snapshot.node_rules.len().min(MAX_REMEMBERED_RULES)],
             resources,
             nodes,
             pods,

@@ -21,7 +21,7 @@ use crate::world::{Place, Standing, World};
 use crate::{Lack, NodeId, Pace, PodId, Trouble, TroubleKind};
 
 /// About a minute of one core, for all the forecasts of one request. Nothing can interrupt them from outside.
-const MOST_WORK: u64 = 6_000_000_000;
+const MAX_WORK: u64 = 6_000_000_000;
 
 /// A pod, and the Node that it leaves or has left.
 type Leaver = (PodId, NodeId);
@@ -67,7 +67,7 @@ pub(crate) fn play(
 }
 
 fn check_work(world: &World) -> Result<(), Failure> {
-    if world.work() > MOST_WORK {
+    if world.work() > MAX_WORK {
         return Err(too_complex(
             "too many of its pods have too few Nodes to go to",
         ));

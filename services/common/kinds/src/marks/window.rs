@@ -7,7 +7,7 @@ use jiff::civil::{Date, Time, Weekday};
 use jiff::tz::TimeZone;
 use jiff::{Timestamp, ToSpan, Zoned};
 
-const MAX_BYTES: usize = 1024;
+const MAX_WINDOW_BYTES: usize = 1024;
 const EXAMPLE: &str = "write a window as Mon-Fri 22:00-06:00 Europe/Berlin";
 const DAYS: [(&str, Weekday); 7] = [
     ("mondays", Weekday::Monday),
@@ -46,8 +46,8 @@ enum Word {
 
 impl Windows {
     pub(super) fn parse(text: &str) -> Result<Self, String> {
-        if text.len() > MAX_BYTES {
-            return Err(format!("it is longer than {MAX_BYTES} bytes"));
+        if text.len() > MAX_WINDOW_BYTES {
+            return Err(format!("it is longer than {MAX_WINDOW_BYTES} bytes"));
         }
         let mut windows = Vec::new();
         for item in text.split([';', '\n']) {

@@ -15,7 +15,7 @@ use super::{RemovalStatus, StoredRef};
 use crate::time;
 
 /// Of the waits that go on, of those that are over, and of requests.
-const MOST_KEPT: usize = 20;
+const MAX_HISTORY_ENTRIES: usize = 20;
 
 /// All the time for which one thing has held a removal, for one reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -71,7 +71,7 @@ impl RemovalStatus {
     pub fn follow_waits(&mut self, blockers: &[Blocker], now: Timestamp) {
         let mut topics = Vec::new();
         for topic in blockers.iter().map(topic) {
-            if topics.len() < MOST_KEPT && !topics.contains(&topic) {
+            if topics.len() < MAX_HISTORY_ENTRIES && !topics.contains(&topic) {
                 topics.push(topic);
             }
         }
@@ -105,7 +105,7 @@ impl RemovalStatus {
                 .filter(|(_, wait)| is_over(wait));
             let shortest = over.clone().min_by_key(|(_, wait)| wait.seconds);
             match shortest {
-                Some((index, _)) if over.count() > MOST_KEPT => self.waits.remove(index),
+                Some((index, _)) if over.count() > MAX_HISTORY_ENTRIES => self.waits.remove(index),
                 _ => return,
             };
         }
@@ -126,7 +126,7 @@ impl RemovalStatus {
     }
 
     pub fn note_request(&mut self, annotation: &str, value: &str, time: Timestamp) {
-        if self.requests.len() >= MOST_KEPT {
+        if self.requests.len() >= MAX_HISTORY_ENTRIES {
             self.requests.remove(0);
         }
         self.requests.push(Request {
@@ -189,10 +189,10 @@ mod tests {
                 .map(|index| held_by(&format!("short-{second}-{index}")))
                 .collect();
             status.follow_waits(&many, at(second));
-            assert!(status.waits.len() <= 2 * MOST_KEPT);
+            assert!(status.waits.len() <= 2 * MAX_HISTORY_ENTRIES);
         }
         status.follow_waits(&[], at(300));
-        assert_eq!(status.waits.len(), MOST_KEPT);
+        assert_eq!(status.waits.len(), MAX_HISTORY_ENTRIES);
         assert_eq!(totals(&status)[0], ("long", 100));
     }
 }

@@ -22,7 +22,7 @@ use crate::reply::ReplyKind;
 /// A ReplicaSet tries again at once, and a quota takes a moment to see that a pod has left.
 const CREATION_PATIENCE: Duration = Duration::from_secs(2);
 /// An eviction that was sent this often, with no effect, is not going to have one.
-const MOST_EVICTIONS: u32 = 3;
+const MAX_EVICTIONS: u32 = 3;
 
 /// What is done with an isolated pod that cannot wait any longer.
 pub(crate) enum Ending {
@@ -268,7 +268,7 @@ impl Situation<'_> {
         let last = requests.last.as_ref().filter(|last| !last.was_signal);
         last.is_some_and(|last| match last.reply.kind {
             ReplyKind::Forbidden | ReplyKind::Denied | ReplyKind::NotNow => true,
-            _ => requests.replies >= MOST_EVICTIONS,
+            _ => requests.replies >= MAX_EVICTIONS,
         })
     }
 }

@@ -24,7 +24,7 @@ const PROBE_BELIEVED_FOR: Duration = seconds(45);
 /// A gap that is shorter may count as draining.
 const SHORT_GAP: Duration = seconds(30);
 const BLOCKER_DUE: Duration = seconds(15);
-const MOST_REQUESTS_A_MINUTE: usize = 120;
+const MAX_REQUESTS_A_MINUTE: usize = 120;
 
 #[derive(Default)]
 pub struct Judge {
@@ -320,7 +320,7 @@ impl Simulation {
             .pop_front_if(|sent| *sent + seconds(60) < now)
             .is_some()
         {}
-        let is_modest = judge.requests.len() <= MOST_REQUESTS_A_MINUTE;
+        let is_modest = judge.requests.len() <= MAX_REQUESTS_A_MINUTE;
         judge.require(is_modest, "rule 6: one removal floods the API or a service");
     }
 
