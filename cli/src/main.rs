@@ -1,6 +1,7 @@
 //! `kubectl offramp`. It runs the services' own code with the user's credentials, or calls a deployed service.
 
 mod blockers;
+mod certificates;
 mod check;
 mod drain;
 mod leaks;
@@ -52,6 +53,7 @@ enum Command {
     Teardown(teardown::Args),
     Leaks(leaks::Args),
     Release(release::Args),
+    Certificates(certificates::Args),
     /// Print shell completions for kubectl-offramp
     #[command(after_help = "Example:\n  source <(kubectl offramp completion bash)")]
     Completion {
@@ -113,6 +115,7 @@ async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
         Command::Teardown(args) => teardown::run(args, &session).await,
         Command::Leaks(args) => leaks::run(args, &session).await,
         Command::Release(args) => release::run(args, &session).await,
+        Command::Certificates(args) => certificates::run(args, &session).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "kubectl-offramp", &mut script);

@@ -105,3 +105,9 @@ release:
     # To end the surges of drains that are under way.
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
     - {apiGroups: [""], resources: [secrets], verbs: [get]}
+
+# The Job that makes the certificate and publishes its authority. Its Secret's name comes from the values.
+certificates:
+  home:
+    - {apiGroups: [""], resources: [configmaps], verbs: [create]}
+    - {apiGroups: [""], resources: [configmaps], resourceNames: [offramp-ca], verbs: [patch]}

@@ -1,8 +1,10 @@
 image:
-  # Build it from deploy/Dockerfile, and push it where your cluster can pull it.
+  # `make dist` builds it. Push it where your cluster can pull it.
   repository: offramp
   # Empty means the chart's appVersion.
   tag: ""
+  # sha256:... If it is set, it decides which image runs, whatever the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
@@ -18,6 +20,9 @@ ipv6: false
 # Takes every hook, finalizer and mark off, as `helm uninstall` does. For GitOps tools that run no uninstall
 # hook: set it, wait for the Job offramp-release, then remove the chart.
 released: false
+# The uninstall hook is rendered only when Helm talks to a cluster, because a tool that simply applied it would
+# release every Cluster. Set this only for a tool that renders offline and does run Helm's pre-delete hooks.
+alwaysRenderUninstallHook: false
 
 orchestrator:
   replicas: 2
@@ -76,8 +81,8 @@ infraTeardown:
     limits: {memory: 512Mi}
 
 tls:
-  # By default the chart makes its own authority and keeps it across upgrades. Tools that only render
-  # templates cannot see the old one: with those, use cert-manager or your own Secret.
+  # By default a Job makes an authority and a certificate in the cluster, once. In every mode, the ConfigMap
+  # offramp-ca holds the authority for callers.
   certManager:
     enabled: false
     # Empty makes a self-signed authority. An issuer of your own must fill in ca.crt.
@@ -107,6 +112,21 @@ monitoring:
   dashboard: false
   labels: {}
 
+# A budget of maxUnavailable: 1 for each program. Off, because it would block the drain of the only Node that can run
+# them, and because any replica carries on where another stopped.
+disruptionBudgets: false
+
+# Keep the Pods off control-plane Nodes. By default they may run there, as Cluster API's manager may: a cluster that
+# has lost all its workers needs the orchestrator to let their Machines go.
+avoidControlPlane: false
+
+# For every Pod. Each program's own section takes these keys too: its lists are added, and its maps are merged in.
 nodeSelector: {}
 tolerations: []
+affinity: {}
+podLabels: {}
+podAnnotations: {}
+extraVolumes: []
+extraVolumeMounts: []
+
 priorityClassName: ""

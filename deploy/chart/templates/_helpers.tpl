@@ -32,38 +32,6 @@ labels:
 {{ .Values.tls.existingSecret | default "offramp-tls" }}
 {{- end }}
 
-{{/* localhost is for kubectl port-forward. */}}
-{{- define "offramp.dnsNames" -}}
-{{- $names := list "localhost" }}
-{{- range list "drain" "node-deletion" "scale-planner" "infra-teardown" }}
-{{- $names = concat $names (list (printf "offramp-%s" .) (printf "offramp-%s.%s" . $.Release.Namespace) (printf "offramp-%s.%s.svc" . $.Release.Namespace)) }}
-{{- end }}
-{{- toJson $names }}
-{{- end }}
-
-{{- define "offramp.pod" -}}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  seccompProfile: {type: RuntimeDefault}
-enableServiceLinks: false
-imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-nodeSelector: {{ toJson .Values.nodeSelector }}
-tolerations: {{ toJson .Values.tolerations }}
-priorityClassName: {{ .Values.priorityClassName | quote }}
-{{- end }}
-
-{{- define "offramp.container" -}}
-image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
-imagePullPolicy: {{ .Values.image.pullPolicy }}
-securityContext:
-  allowPrivilegeEscalation: false
-  readOnlyRootFilesystem: true
-  capabilities: {drop: [ALL]}
-{{- end }}
-
 {{/* A role and its binding. Takes (list $ account suffix namespaces rules); no namespaces means cluster-wide. */}}
 {{- define "offramp.grant" -}}
 {{- $ := index . 0 }}

@@ -22,11 +22,10 @@ spec:
       {{- include "offramp.selector" $id | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "offramp.selector" $id | nindent 8 }}
+      {{- include "offramp.podMetadata" (list $ $name $program) | nindent 6 }}
     spec:
       serviceAccountName: offramp-{{ $name }}
-      {{- include "offramp.pod" $ | nindent 6 }}
+      {{- include "offramp.pod" (list $ $program) | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -93,6 +92,9 @@ spec:
           resources: {{ toJson $program.resources }}
           volumeMounts:
             - {name: credentials, mountPath: /etc/offramp, readOnly: true}
+            {{- range concat (default list $.Values.extraVolumeMounts) (default list $program.extraVolumeMounts) }}
+            - {{ toJson . }}
+            {{- end }}
       volumes:
         - name: credentials
           projected:
@@ -107,6 +109,10 @@ spec:
               {{- if not $isService }}
               - serviceAccountToken: {audience: offramp, expirationSeconds: 3600, path: token}
               {{- end }}
+        {{- range concat (default list $.Values.extraVolumes) (default list $program.extraVolumes) }}
+        - {{ toJson . }}
+        {{- end }}
+{{- if $.Values.disruptionBudgets }}
 ---
 apiVersion: policy/v1
 kind: PodDisruptionBudget
@@ -118,4 +124,5 @@ spec:
   selector:
     matchLabels:
       {{- include "offramp.selector" $id | nindent 6 }}
+{{- end }}
 {{- end }}

@@ -3,6 +3,7 @@
 use std::{env, io::IsTerminal, time::Duration};
 
 use anyhow::Context;
+use opentelemetry::KeyValue;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithTonicConfig};
 use opentelemetry_sdk::Resource;
@@ -73,9 +74,13 @@ fn tracer_provider(service: &'static str) -> anyhow::Result<SdkTracerProvider> {
     };
 
     let name = setting("OTEL_SERVICE_NAME").unwrap_or_else(|| service.to_owned());
+    let resource = Resource::builder()
+        .with_service_name(name)
+        .with_attribute(KeyValue::new("service.instance.id", crate::pod_name()))
+        .build();
     let provider = SdkTracerProvider::builder()
         .with_id_generator(ChosenOrRandomIds::default())
-        .with_resource(Resource::builder().with_service_name(name).build());
+        .with_resource(resource);
     let endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
         .or_else(|| setting("OTEL_EXPORTER_OTLP_ENDPOINT"));
     let Some(endpoint) = endpoint

@@ -1,5 +1,4 @@
-{{- if .Values.tls.existingSecret }}
-{{- else if .Values.tls.certManager.enabled }}
+{{- if and .Values.tls.certManager.enabled (not .Values.tls.existingSecret) }}
 {{- if not .Values.tls.certManager.issuerRef }}
 apiVersion: cert-manager.io/v1
 kind: Issuer
@@ -33,27 +32,13 @@ metadata:
   {{- include "offramp.metadata" (list . "tls") | nindent 2 }}
 spec:
   secretName: offramp-tls
-  dnsNames: {{ include "offramp.dnsNames" . }}
+  dnsNames:
+    # For kubectl port-forward.
+    - localhost
+    {{- range list "drain" "node-deletion" "scale-planner" "infra-teardown" }}
+    - offramp-{{ . }}
+    - offramp-{{ . }}.{{ $.Release.Namespace }}
+    - offramp-{{ . }}.{{ $.Release.Namespace }}.svc
+    {{- end }}
   issuerRef: {{ .Values.tls.certManager.issuerRef | default (dict "name" "offramp-authority") | toJson }}
-{{- else }}
-{{- $data := (lookup "v1" "Secret" .Release.Namespace "offramp-tls").data }}
-{{- if not $data }}
-{{- $authority := genCA "offramp" 3650 }}
-{{- $leaf := genSignedCert "offramp-services" (list "127.0.0.1") (include "offramp.dnsNames" . | fromJsonArray) 3650 $authority }}
-{{- $data = dict "ca.crt" (b64enc $authority.Cert) "tls.crt" (b64enc $leaf.Cert) "tls.key" (b64enc $leaf.Key) }}
-{{- end }}
-apiVersion: v1
-kind: Secret
-type: kubernetes.io/tls
-metadata:
-  {{- include "offramp.metadata" (list . "tls") | nindent 2 }}
-data: {{ toJson $data }}
----
-# For callers, who must not read the key.
-apiVersion: v1
-kind: ConfigMap
-metadata:
-  {{- include "offramp.metadata" (list . "ca") | nindent 2 }}
-data:
-  ca.crt: {{ get $data "ca.crt" | b64dec | quote }}
 {{- end }}

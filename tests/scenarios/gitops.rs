@@ -1,0 +1,219 @@
+//! The chart in the hands of a tool that only renders it, and the certificates that it makes in the cluster.
+
+use k8s_openapi::ByteString;
+use offramp_tests::api::{documents, items};
+use offramp_tests::tools;
+
+use crate::support::*;
+
+async fn render(values: Value) -> process::Output {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, values.to_string()).unwrap();
+    let mut helm = process::command(tools::tool("helm"));
+    helm.args(["template", "offramp"])
+        .arg(tools::repository().join("deploy/chart"))
+        .arg("--values")
+        .arg(file.path());
+    process::run(helm).await
+}
+
+async fn objects(values: Value) -> Vec<Value> {
+    documents(&render(values).await.exits(0).stdout)
+}
+
+fn pod_templates(objects: &[Value]) -> Vec<&Value> {
+    let places = ["/spec/template", "/spec/jobTemplate/spec/template"];
+    let templates = objects
+        .iter()
+        .flat_map(|object| places.map(|place| object.pointer(place)));
+    templates.flatten().collect()
+}
+
+fn component(template: &Value) -> &str {
+    let label = &template["metadata"]["labels"]["app.kubernetes.io/component"];
+    label.as_str().unwrap()
+}
+
+async fn published_authority(scene: &Scene) -> Value {
+    scene.management.get("ConfigMap", "offramp-ca").await["data"]["ca.crt"].clone()
+}
+
+async fn secret_data(scene: &Scene, name: &str) -> Value {
+    scene.management.get("Secret", name).await["data"].clone()
+}
+
+fn decoded(entry: &Value) -> String {
+    let bytes: ByteString = serde_json::from_value(entry.clone()).unwrap();
+    String::from_utf8(bytes.0).unwrap()
+}
+
+#[tokio::test]
+async fn applying_the_rendered_chart_releases_nothing() {
+    let releases = |template: &Value| template["spec"]["containers"][0]["args"][0] == "release";
+    let plain = objects(json!({})).await;
+    assert!(!pod_templates(&plain).into_iter().any(releases));
+    assert!(!json!(plain).to_string().contains("helm.sh/hook"));
+
+    let leaving = objects(json!({"released": true})).await;
+    assert!(pod_templates(&leaving).into_iter().any(releases));
+}
+
+#[tokio::test]
+async fn the_chart_renders_the_same_every_time_and_holds_no_key() {
+    let first = render(json!({})).await.exits(0).stdout;
+    assert_eq!(first, render(json!({})).await.stdout);
+    assert!(documents(&first).iter().all(|it| it["kind"] != "Secret"));
+    assert!(!first.contains("PRIVATE KEY"));
+}
+
+#[tokio::test]
+async fn a_job_that_changes_gets_another_name() {
+    let job_name = async |tag: &str| {
+        let all = objects(json!({"image": {"tag": tag}})).await;
+        name(all.iter().find(|it| it["kind"] == "Job").unwrap()).to_owned()
+    };
+    assert_ne!(job_name("one").await, job_name("two").await);
+}
+
+#[tokio::test]
+async fn every_pod_may_run_on_the_control_plane_and_no_budget_holds_it() {
+    let tolerates = |template: &Value, key: &str| {
+        let tolerations = items(&template["spec"]["tolerations"]);
+        tolerations.iter().any(|it| it["key"] == key)
+    };
+    let control_plane = "node-role.kubernetes.io/control-plane";
+    let budgets = |all: &[Value]| {
+        let is_budget = |it: &&Value| it["kind"] == "PodDisruptionBudget";
+        all.iter().filter(is_budget).count()
+    };
+
+    let usual = objects(json!({"tolerations": [{"key": "own", "operator": "Exists"}]})).await;
+    for template in pod_templates(&usual) {
+        assert!(tolerates(template, control_plane) && tolerates(template, "own"));
+    }
+    assert_eq!(budgets(&usual), 0);
+
+    let other = objects(json!({"avoidControlPlane": true, "disruptionBudgets": true})).await;
+    for template in pod_templates(&other) {
+        assert!(!tolerates(template, control_plane));
+    }
+    assert_eq!(budgets(&other), 5);
+}
+
+#[tokio::test]
+async fn the_usual_pod_values_reach_every_pod_and_a_programs_own_win() {
+    let digest = format!("sha256:{}", "ab".repeat(32));
+    let term = json!({"matchExpressions": [{"key": "pool", "operator": "Exists"}]});
+    let affinity = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [term]}}});
+    let volume = json!({"name": "proxy", "configMap": {"name": "proxy"}});
+    let mount = json!({"name": "proxy", "mountPath": "/proxy"});
+    let all = objects(json!({
+        "released": true, "image": {"digest": digest}, "affinity": affinity,
+        "podAnnotations": {"note": "all"}, "podLabels": {"team": "all", "app.kubernetes.io/name": "other"},
+        "extraVolumes": [volume], "extraVolumeMounts": [mount],
+        "drain": {"podLabels": {"team": "drain"}, "podAnnotations": {"note": "drain"}},
+    }))
+    .await;
+
+    let templates = pod_templates(&all);
+    assert_eq!(templates.len(), 8);
+    for template in templates {
+        let (metadata, pod) = (&template["metadata"], &template["spec"]);
+        let expected = if component(template) == "drain" {
+            "drain"
+        } else {
+            "all"
+        };
+        assert_eq!(metadata["labels"]["team"], expected);
+        assert_eq!(metadata["annotations"]["note"], expected);
+        assert_eq!(metadata["labels"]["app.kubernetes.io/name"], "offramp");
+        assert_eq!(pod["affinity"], affinity);
+        assert!(items(&pod["volumes"]).contains(&volume));
+        let container = &pod["containers"][0];
+        assert!(items(&container["volumeMounts"]).contains(&mount));
+        assert!(
+            container["image"]
+                .as_str()
+                .unwrap()
+                .ends_with(&format!("@{digest}"))
+        );
+    }
+    let bad_digest = render(json!({"image": {"digest": "latest"}})).await;
+    bad_digest.exits(1).says("digest");
+}
+
+#[tokio::test]
+async fn the_job_keeps_its_authority_and_a_renewed_certificate_serves_old_callers() {
+    let scene = Scene::unmanaged("certificates").await;
+    let mut offramp = scene.install(json!({})).await;
+    let first = secret_data(&scene, "offramp-tls").await;
+    let authority = decoded(&first["ca.crt"]);
+    assert_eq!(published_authority(&scene).await, authority);
+
+    scene.management.delete("ConfigMap", "offramp-ca").await;
+    offramp
+        .run_job("certificates")
+        .await
+        .exits(0)
+        .says("is unchanged");
+    assert_eq!(secret_data(&scene, "offramp-tls").await, first);
+    assert_eq!(published_authority(&scene).await, authority);
+
+    scene.on_management("certificates --renew").await.exits(0);
+    let renewed = secret_data(&scene, "offramp-tls").await;
+    assert_ne!(renewed["tls.key"], first["tls.key"]);
+    assert_eq!(renewed["ca.crt"], first["ca.crt"]);
+    scene.mount_secret("offramp-tls").await;
+    offramp.start(&["drain"]).await;
+    let node = scene.machine("worker").await;
+    let through_the_service = format!(
+        "drain {node} --cluster prod --dry-run --service {} --ca-file {1}/ca.crt --token-file {1}/token",
+        offramp.url("drain"),
+        scene.folder.display()
+    );
+    scene.on_management(&through_the_service).await.exits(0);
+}
+
+#[tokio::test]
+async fn the_authority_of_somebody_elses_secret_is_published_and_the_secret_left_alone() {
+    let modes = [
+        ("own-secret", "mine", json!({"existingSecret": "mine"})),
+        (
+            "cert-manager",
+            "offramp-tls",
+            json!({"certManager": {"enabled": true}}),
+        ),
+    ];
+    for (mode, secret, tls) in modes {
+        let scene = Scene::empty(Lab::shared(), mode).await;
+        let entries = |authority: &str| json!({"stringData": {"ca.crt": authority, "tls.crt": "crt", "tls.key": "key"}});
+        scene
+            .management
+            .create("Secret", secret, entries("first"))
+            .await;
+        let offramp = scene.install(json!({"tls": tls})).await;
+        assert_eq!(published_authority(&scene).await, "first");
+
+        scene
+            .management
+            .patch("Secret", secret, entries("second"))
+            .await;
+        offramp.run_job("certificates").await.exits(0);
+        assert_eq!(published_authority(&scene).await, "second");
+
+        for (unusable, cause) in [
+            ("", "has no ca.crt"),
+            ("-----BEGIN PRIVATE KEY-----", "holds a private key"),
+        ] {
+            scene
+                .management
+                .patch("Secret", secret, entries(unusable))
+                .await;
+            offramp.run_job("certificates").await.exits(1).says(cause);
+            assert_eq!(published_authority(&scene).await, "second");
+        }
+        let before = secret_data(&scene, secret).await;
+        scene.on_management("certificates --renew").await.exits(1);
+        assert_eq!(secret_data(&scene, secret).await, before);
+    }
+}
