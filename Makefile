@@ -1,18 +1,40 @@
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/offramp
 export OFFRAMP_TOOLS ?= $(CACHE)/tools
+export OFFRAMP_DIST_TOOLS ?= $(CACHE)/dist-tools
 export CARGO_TARGET_DIR ?= $(CACHE)/target
 BIN := $(OFFRAMP_TOOLS)/bin
 # The AWS provider's generated dependencies are huge, and build far sooner without optimisation.
 UNOPTIMISED := github.com/aws/... github.com/openshift/... github.com/openshift-online/...
 GO_FLAGS := -buildvcs=false $(foreach packages,$(UNOPTIMISED),'-gcflags=$(packages)=-N -l')
 WITH_TOOLS := PATH="$(BIN):$$PATH" CGO_ENABLED=0 GOFLAGS="$(GO_FLAGS)"
-GO_MODULES := proto/go tests/capi-host tests/capa-host
+GO_MODULES := proto/go tests/capi-host tests/capi-host-v1.14 tests/capa-host
 GENERATED := proto/go/offramp docs/api.md
 # Scenarios mostly wait, so several share one lab even on two cores.
 TEST_THREADS ?= 6
 TESTS_WITHOUT_LAB := --test crds --test simulation --test standalone
+# The scenarios in which Cluster API's own behaviour matters most.
+MAIN_SCENARIOS := removal:: dead_nodes:: hands_off:: failing_services:: scale_down:: way_out:: fleet::pace:: surge::exits::
+SCRIPTS := .ci/run tests/install-tools tests/release-check tests/pods/build-images tests/pods/isolate tests/pods/node \
+  deploy/dist/build deploy/dist/image deploy/dist/index
 
-.PHONY: build demo unit test soak bench lint generate release-check tools prerequisites
+# Where `make dist` puts the artefacts, and the repository that their chart and install.yaml pull the image from.
+DIST ?= dist
+IMAGE ?= offramp
+# Naming the target keeps static linking away from the compiler's own plugins, which cannot be static.
+TARGET = $(shell rustc --print host-tuple)
+PROGRAMS = $(CARGO_TARGET_DIR)/$(TARGET)/release
+ifeq ($(shell uname -s),Linux)
+AS_RELEASE = CARGO_BUILD_TARGET=$(TARGET) RUSTFLAGS='-C target-feature=+crt-static'
+RELEASE_PACKAGES := --workspace
+dist: dist-tools
+else
+AS_RELEASE = CARGO_BUILD_TARGET=$(TARGET)
+RELEASE_PACKAGES := --package kubectl-offramp
+endif
+
+.DEFAULT_GOAL := build
+.PHONY: build demo unit test test-pods test-capi-v1.14 soak bench lint generate programs dist release-check \
+  tools dist-tools prerequisites
 
 build: tools
 	cargo build --locked --workspace --all-targets
@@ -31,6 +53,22 @@ unit:
 test: build
 	cargo test --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ONLY)
 
+# The chart as real Pods, from the artefacts of `make dist`. It needs root; tests/pods/isolate says why.
+test-pods: export OFFRAMP_ARTEFACTS := $(CACHE)/pods
+test-pods:
+	@tests/pods/isolate true
+	$(MAKE) build dist DIST="$(OFFRAMP_ARTEFACTS)" IMAGE=lab.test/offramp
+	@tests/install-tools pods "$(OFFRAMP_TOOLS)"
+	$(AS_RELEASE) tests/pods/build-images "$(OFFRAMP_ARTEFACTS)" "$(PROGRAMS)"
+	tar -xzf "$(OFFRAMP_ARTEFACTS)"/kubectl-offramp-*.tar.gz -C "$(OFFRAMP_ARTEFACTS)" kubectl-offramp
+	OFFRAMP_CLI="$(OFFRAMP_ARTEFACTS)/kubectl-offramp" cargo --config 'target.$(TARGET).runner="$(CURDIR)/tests/pods/isolate"' \
+	  test --locked --workspace --test pods -- --ignored --test-threads=1 $(ONLY)
+
+test-capi-v1.14: build
+	@$(WITH_TOOLS) tests/install-tools capi-v1.14 "$(OFFRAMP_TOOLS)"
+	OFFRAMP_CAPI_HOST=capi-host-v1.14 cargo test --locked --workspace --test scenarios -- \
+	  --test-threads=$(TEST_THREADS) $(or $(ONLY),$(MAIN_SCENARIOS))
+
 soak: build
 	OFFRAMP_SEEDS=1000000 cargo test --locked --workspace --test simulation
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
@@ -38,9 +76,8 @@ soak: build
 	OFFRAMP_FORECASTS=60 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 
 # make bench ONLY=planner runs one group: drains, tight-budget, dead-node, slow-pods, slow-api, dry-run, mass-deletion, fleet, planner, large-cluster, teardown or leaks.
-bench: tools
-	cargo build --locked --workspace --release
-	$(CARGO_TARGET_DIR)/release/offramp-bench $(ONLY)
+bench: tools programs
+	$(PROGRAMS)/offramp-bench $(ONLY)
 
 lint: tools
 	cargo fmt --all --check
@@ -51,7 +88,9 @@ lint: tools
 	fresh=$$(mktemp -d) && trap 'rm -r "$$fresh"' EXIT && $(WITH_TOOLS) buf generate --output "$$fresh" && \
 	  for path in $(GENERATED); do diff -r "$$path" "$$fresh/$$path" || { echo "stale: run make generate"; exit 1; }; done
 	$(BIN)/helm lint --strict --quiet deploy/chart
-	$(BIN)/shellcheck .ci/run tests/install-tools tests/release-check
+	$(BIN)/shellcheck $(SCRIPTS)
+	$(WITH_TOOLS) actionlint .github/workflows/*.yaml
+	$(BIN)/cargo-deny --workspace --locked check --hide-inclusion-graph licenses bans sources
 	$(BIN)/ruff check --no-cache tests/moto
 	$(BIN)/ruff format --no-cache --check tests/moto
 	$(BIN)/mypy --config-file tests/moto/pyproject.toml tests/moto
@@ -61,15 +100,27 @@ lint: tools
 generate: tools
 	rm -rf $(GENERATED)
 	$(WITH_TOOLS) buf generate
+	cargo build --locked --workspace --all-targets
 	OFFRAMP_GENERATE=1 cargo test --locked --workspace --test crds
+	OFFRAMP_GENERATE=1 cargo test --locked --workspace --test standalone flag_tables
 
-release-check: build
-	$(WITH_TOOLS) tests/release-check
+programs: prerequisites
+	$(AS_RELEASE) cargo build --locked $(RELEASE_PACKAGES) --release
+
+dist: programs
+	deploy/dist/build "$(PROGRAMS)" "$(DIST)" "$(IMAGE)"
+
+release-check: build dist
+	$(WITH_TOOLS) tests/release-check "$(abspath $(DIST))"
+	$(MAKE) test-pods
 
 tools: prerequisites
-	@$(WITH_TOOLS) tests/install-tools "$(OFFRAMP_TOOLS)"
+	@$(WITH_TOOLS) tests/install-tools lab "$(OFFRAMP_TOOLS)"
+
+dist-tools: prerequisites
+	@tests/install-tools dist "$(OFFRAMP_DIST_TOOLS)"
 
 prerequisites:
 	@command -v cargo >/dev/null || { echo "cargo is missing: install Rust 1.95 or later, with rustup"; exit 1; }
 	@command -v cc >/dev/null || { echo "cc is missing: install a C compiler, such as gcc"; exit 1; }
-	@command -v micromamba >/dev/null || { echo "micromamba is missing: it installs Kubernetes, etcd, Go and Jaeger for the lab"; exit 1; }
+	@command -v micromamba >/dev/null || { echo "micromamba is missing: it installs the programs of the lab, and those that pack a release"; exit 1; }
