@@ -1,5 +1,7 @@
-// Command capi-host runs Cluster API's own reconcilers for the lab, with the
-// release's default settings and without webhooks or listeners.
+// Command capi-host runs one part of Cluster API for the lab, with the release's default settings.
+//
+// This file and lag.go are the same for every version of Cluster API. Each version adds its own `parts`, `kinds`
+// and `managerOptions`.
 package main
 
 import (
@@ -8,32 +10,33 @@ import (
 	"fmt"
 	"net/http"
 	"os"
-	"time"
 
-	appsv1 "k8s.io/api/apps/v1"
-	corev1 "k8s.io/api/core/v1"
-	storagev1 "k8s.io/api/storage/v1"
 	apiextensionsv1 "k8s.io/apiextensions-apiserver/pkg/apis/apiextensions/v1"
 	"k8s.io/apimachinery/pkg/runtime"
 	clientgoscheme "k8s.io/client-go/kubernetes/scheme"
 	"k8s.io/klog/v2"
 	"k8s.io/utils/ptr"
-	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
-	"sigs.k8s.io/cluster-api/api/core/v1beta2/index"
-	"sigs.k8s.io/cluster-api/controllers"
-	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/cluster-api/feature"
 	ctrl "sigs.k8s.io/controller-runtime"
-	"sigs.k8s.io/controller-runtime/pkg/client"
 	"sigs.k8s.io/controller-runtime/pkg/config"
 	"sigs.k8s.io/controller-runtime/pkg/controller"
 	metricsserver "sigs.k8s.io/controller-runtime/pkg/metrics/server"
+	"sigs.k8s.io/controller-runtime/pkg/webhook"
 )
 
 // The audit log tells Cluster API's requests from offramp's by this name.
 const userAgent = "capi-host"
 
-var lagFile = flag.String("lag-file", "", "while this file exists, no change to a Machine reaches the cache")
+var (
+	partName       = flag.String("part", "core", "the part of Cluster API to run")
+	lagFile        = flag.String("lag-file", "", "while this file exists, no change to a Machine reaches the cache")
+	webhookPort    = flag.Int("webhook-port", 0, "the loopback port for the part's webhooks, if it has any")
+	webhookCertDir = flag.String("webhook-cert-dir", "", "the folder with server.crt and server.key")
+)
+
+// A part adds its reconcilers or webhooks to a manager. Each runs as a process of its own, so that a test can stop
+// the reconcilers while the webhooks, which fail closed, go on.
+type part func(context.Context, ctrl.Manager) error
 
 func main() {
 	klog.InitFlags(nil)
@@ -46,14 +49,15 @@ func main() {
 }
 
 func run(ctx context.Context) error {
+	addPart, known := parts[*partName]
+	if !known {
+		return fmt.Errorf("this version has no part %q", *partName)
+	}
 	manager, err := newManager()
 	if err != nil {
 		return err
 	}
-	if err := index.AddDefaultIndexes(ctx, manager); err != nil {
-		return err
-	}
-	if err := addReconcilers(ctx, manager); err != nil {
+	if err := addPart(ctx, manager); err != nil {
 		return err
 	}
 	return manager.Start(ctx)
@@ -61,7 +65,8 @@ func run(ctx context.Context) error {
 
 func newManager() (ctrl.Manager, error) {
 	scheme := runtime.NewScheme()
-	builder := runtime.NewSchemeBuilder(clientgoscheme.AddToScheme, apiextensionsv1.AddToScheme, clusterv1.AddToScheme)
+	builder := runtime.NewSchemeBuilder(clientgoscheme.AddToScheme, apiextensionsv1.AddToScheme)
+	builder.Register(kinds...)
 	if err := builder.AddToScheme(scheme); err != nil {
 		return nil, err
 	}
@@ -71,53 +76,41 @@ func newManager() (ctrl.Manager, error) {
 	}
 	rest.QPS, rest.Burst, rest.UserAgent = 100, 200, userAgent
 	rest.Wrap(func(next http.RoundTripper) http.RoundTripper { return laggingTransport{next, *lagFile} })
-	return ctrl.NewManager(rest, ctrl.Options{
-		Scheme:     scheme,
-		Metrics:    metricsserver.Options{BindAddress: "0"},
-		Controller: config.Controller{UsePriorityQueue: ptr.To(feature.Gates.Enabled(feature.PriorityQueue))},
-		Client: client.Options{Cache: &client.CacheOptions{
-			DisableFor:   []client.Object{&corev1.ConfigMap{}, &corev1.Secret{}},
-			Unstructured: true,
-		}},
+	options := managerOptions(scheme)
+	options.Scheme = scheme
+	options.Metrics = metricsserver.Options{BindAddress: "0"}
+	options.Controller = config.Controller{UsePriorityQueue: ptr.To(feature.Gates.Enabled(feature.PriorityQueue))}
+	// It listens only once a webhook is added.
+	options.WebhookServer = webhook.NewServer(webhook.Options{
+		Host: "127.0.0.1", Port: *webhookPort, CertDir: *webhookCertDir, CertName: "server.crt", KeyName: "server.key",
 	})
+	return ctrl.NewManager(rest, options)
 }
 
-func addReconcilers(ctx context.Context, manager ctrl.Manager) error {
-	workers := func(count int) controller.Options {
-		return controller.Options{MaxConcurrentReconciles: count}
-	}
-	cached, live := manager.GetClient(), manager.GetAPIReader()
+func workers(count int) controller.Options {
+	return controller.Options{MaxConcurrentReconciles: count}
+}
 
-	workloads, err := clustercache.SetupWithManager(ctx, manager, clustercache.Options{
-		SecretClient: cached,
-		Cache:        clustercache.CacheOptions{Indexes: []clustercache.CacheOptionsIndex{clustercache.NodeProviderIDIndex}},
-		Client: clustercache.ClientOptions{
-			QPS: 20, Burst: 30, UserAgent: userAgent,
-			Cache: clustercache.ClientCacheOptions{DisableFor: []client.Object{
-				&corev1.ConfigMap{}, &corev1.Secret{}, &corev1.Pod{}, &corev1.PersistentVolume{},
-				&appsv1.DaemonSet{}, &storagev1.VolumeAttachment{},
-			}},
-		},
-	}, workers(100))
-	if err != nil {
-		return err
-	}
-
-	type reconciler interface {
+type reconcilerWithWorkers struct {
+	reconciler interface {
 		SetupWithManager(context.Context, ctrl.Manager, controller.Options) error
 	}
-	for _, entry := range []struct {
-		reconciler reconciler
-		workers    int
-	}{
-		{&controllers.ClusterReconciler{Client: cached, APIReader: live, ClusterCache: workloads, RemoteConnectionGracePeriod: 50 * time.Second}, 50},
-		{&controllers.MachineReconciler{Client: cached, APIReader: live, ClusterCache: workloads, RemoteConditionsGracePeriod: 5 * time.Minute}, 100},
-		{&controllers.MachineSetReconciler{Client: cached, APIReader: live, ClusterCache: workloads}, 50},
-		{&controllers.MachineDeploymentReconciler{Client: cached, APIReader: live}, 50},
-		{&controllers.MachineHealthCheckReconciler{Client: cached, ClusterCache: workloads}, 10},
-	} {
+	workers int
+}
+
+func addReconcilers(ctx context.Context, manager ctrl.Manager, entries []reconcilerWithWorkers) error {
+	for _, entry := range entries {
 		if err := entry.reconciler.SetupWithManager(ctx, manager, workers(entry.workers)); err != nil {
 			return fmt.Errorf("%T: %w", entry.reconciler, err)
+		}
+	}
+	return nil
+}
+
+func addWebhooks(manager ctrl.Manager, hooks ...interface{ SetupWebhookWithManager(ctrl.Manager) error }) error {
+	for _, hook := range hooks {
+		if err := hook.SetupWebhookWithManager(manager); err != nil {
+			return fmt.Errorf("%T: %w", hook, err)
 		}
 	}
 	return nil

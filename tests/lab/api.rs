@@ -1,5 +1,7 @@
 //! An API server, spoken to in JSON.
 
+use std::{fs, path::Path};
+
 use futures::{Stream, StreamExt};
 use kube::api::{
     ApiResource, DeleteParams, DynamicObject, GroupVersionKind, ListParams, Patch, PatchParams,
@@ -17,7 +19,10 @@ fn api_version(kind: &str) -> &'static str {
     match kind {
         "Cluster" | "Machine" | "MachineSet" | "MachineDeployment" | "MachineDrainRule"
         | "MachineHealthCheck" | "MachinePool" => CAPI,
-        "LabControlPlane" | "AWSManagedControlPlane" => "controlplane.cluster.x-k8s.io/v1beta2",
+        "LabControlPlane" | "AWSManagedControlPlane" | "KubeadmControlPlane" => {
+            "controlplane.cluster.x-k8s.io/v1beta2"
+        }
+        "KubeadmConfig" => "bootstrap.cluster.x-k8s.io/v1beta2",
         _ if kind.starts_with("Lab") || kind.starts_with("AWS") => {
             "infrastructure.cluster.x-k8s.io/v1beta2"
         }
@@ -25,7 +30,7 @@ fn api_version(kind: &str) -> &'static str {
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apps/v1",
         "HorizontalPodAutoscaler" => "autoscaling/v2",
         "EndpointSlice" => "discovery.k8s.io/v1",
-        "Job" => "batch/v1",
+        "Job" | "CronJob" => "batch/v1",
         "PodDisruptionBudget" => "policy/v1",
         "VolumeAttachment" => "storage.k8s.io/v1",
         "Lease" => "coordination.k8s.io/v1",
@@ -98,6 +103,15 @@ pub fn documents(yaml: &str) -> Vec<Value> {
         serde_saphyr::from_str::<Value>(document).unwrap_or_else(|error| panic!("{error}"))
     });
     parsed.filter(Value::is_object).collect()
+}
+
+/// Every object of every file in a folder.
+pub fn manifests(folder: &Path) -> Vec<Value> {
+    let files = fs::read_dir(folder)
+        .unwrap_or_else(|error| panic!("{}: {error}: run `make tools`", folder.display()));
+    files
+        .flat_map(|file| documents(&fs::read_to_string(file.unwrap().path()).unwrap()))
+        .collect()
 }
 
 /// Names are in `namespace`, for kinds that have one. An empty namespace lists and watches all of them.

@@ -4,7 +4,6 @@ use std::fs;
 use std::sync::Arc;
 
 use futures::future::join_all;
-use k8s_openapi::ByteString;
 use serde_json::{Value, json};
 
 use crate::api::{self, Kube};
@@ -12,7 +11,7 @@ use crate::api_link::ApiLink;
 use crate::control_plane::ADMIN_TOKEN;
 use crate::moto::{EksEndpoint, Moto};
 use crate::process::{Process, command, free_port};
-use crate::{Lab, eventually, install_crd, tools};
+use crate::{Lab, capi, eventually, install_crd, tools};
 
 /// The kinds whose webhooks `tests/capa-host` serves, as they stand at the end of a webhook's path.
 const KINDS_WITH_WEBHOOKS: [&str; 6] = [
@@ -46,10 +45,11 @@ impl CapaLab {
             certificate: lab.workload.certificate(),
         };
         let management = lab.management.connect("").await;
-        let manifests = read_manifests();
+        let config = tools::folder().join("capa-host-manifests/config");
+        let crds = api::manifests(&config.join("crd/bases"));
         let (moto, ()) = tokio::join!(
             Moto::start(lab.folder(), Some(eks)),
-            install_crds(&management, &manifests)
+            install_crds(&management, &crds)
         );
         let role = format!("CreateRole&RoleName={EKS_ROLE}&AssumeRolePolicyDocument=%7B%7D");
         moto.call("iam", &role).await;
@@ -63,7 +63,7 @@ impl CapaLab {
         )
         .unwrap();
         let port = free_port();
-        register_webhooks(&management, &manifests, port, plane.certificate()).await;
+        capi::register_webhooks(plane, "capa", &config, &KINDS_WITH_WEBHOOKS, port).await;
         let mut host = command(tools::tool("capa-host"));
         host.env("KUBECONFIG", kubeconfig)
             .env("AWS_ENDPOINT_URL", &moto.url)
@@ -106,21 +106,9 @@ impl Drop for CapaLab {
     }
 }
 
-fn read_manifests() -> Vec<Value> {
-    let folder = tools::folder().join("capa-host-manifests");
-    let files = fs::read_dir(folder).expect("run `make tools`");
-    let read = |file: std::io::Result<fs::DirEntry>| fs::read_to_string(file.unwrap().path());
-    files
-        .flat_map(|file| api::documents(&read(file).unwrap()))
-        .collect()
-}
-
 /// With the changes that the provider's release makes by kustomize.
-async fn install_crds(kube: &Kube, manifests: &[Value]) {
-    let crds = manifests
-        .iter()
-        .filter(|it| it["kind"] == "CustomResourceDefinition");
-    join_all(crds.map(async |crd| {
+async fn install_crds(kube: &Kube, crds: &[Value]) {
+    join_all(crds.iter().map(async |crd| {
         let mut crd = crd.clone();
         crd["metadata"]["labels"] = json!({"cluster.x-k8s.io/v1beta1": "v1beta2"});
         if crd["spec"]["names"]["kind"]
@@ -133,25 +121,6 @@ async fn install_crds(kube: &Kube, manifests: &[Value]) {
         install_crd(kube, &crd).await;
     }))
     .await;
-}
-
-async fn register_webhooks(kube: &Kube, manifests: &[Value], port: u16, certificate: &str) {
-    let configurations = manifests.iter().filter(|it| it["webhooks"].is_array());
-    for mut configuration in configurations.cloned() {
-        let webhooks = configuration["webhooks"].as_array_mut().unwrap();
-        webhooks.retain_mut(|webhook| {
-            let path = webhook["clientConfig"]["service"]["path"]
-                .as_str()
-                .unwrap()
-                .to_owned();
-            webhook["clientConfig"] = json!({
-                "url": format!("https://127.0.0.1:{port}{path}"),
-                "caBundle": ByteString(certificate.into()),
-            });
-            KINDS_WITH_WEBHOOKS.contains(&path.rsplit('-').next().unwrap())
-        });
-        kube.apply(&configuration).await;
-    }
 }
 
 /// Every EKS cluster comes with this DaemonSet, and the provider fails without it.

@@ -1,6 +1,7 @@
 //! etcd, kube-apiserver, and the controllers that a cluster of this role needs.
 
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,6 +17,7 @@ use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use crate::api::Kube;
 use crate::process::{Process, command, free_port};
+use crate::real_nodes::{API_ADDRESS, LAB_ADDRESS};
 use crate::{audit, eventually, tools::tool};
 
 /// The lab's own requests, which stay out of the audit log.
@@ -27,11 +29,25 @@ pub const SECOND_ADMIN_TOKEN: &str = "second-admin-secret-token";
 const WORKLOAD_CONTROLLERS: &str = "deployment,replicaset,statefulset,daemonset,job,disruption,nodelifecycle,\
     taint-eviction-controller,podgc,garbagecollector,namespace,attachdetach,persistentvolume-binder,pvc-protection,pv-protection,\
     endpointslice,resourcequota,horizontalpodautoscaling";
+const REAL_POD_CONTROLLERS: &str =
+    "cronjob,endpoint,serviceaccount,root-ca-certificate-publisher-controller";
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Role {
     Management,
+    /// A management cluster that runs Pods, once it is given [real Nodes](crate::real_nodes).
+    ManagementWithPods,
     Workload,
+}
+
+impl Role {
+    fn controllers(self) -> String {
+        match self {
+            Self::Management => "garbagecollector,namespace".to_owned(),
+            Self::ManagementWithPods => format!("{WORKLOAD_CONTROLLERS},{REAL_POD_CONTROLLERS}"),
+            Self::Workload => WORKLOAD_CONTROLLERS.to_owned(),
+        }
+    }
 }
 
 pub struct ControlPlane {
@@ -56,28 +72,25 @@ impl ControlPlane {
         let (store, peer, port) = (free_port(), free_port(), free_port());
         let mut etcd = launch("etcd", etcd_flags(store, peer));
         etcd.listening(store).await;
-        let mut api_server = launch("kube-apiserver", api_server_flags(store, port));
+        let mut api_server = launch("kube-apiserver", api_server_flags(store, port, role));
         api_server.listening(port).await;
 
         let own = kubeconfig(&certificate, port, LAB_TOKEN, "default");
         fs::write(folder.join("lab.kubeconfig"), &own).unwrap();
         ready(&connect(&own).await).await;
         let shared = "--kubeconfig=lab.kubeconfig --secure-port=0 --leader-elect=false --kube-api-qps=500 --kube-api-burst=1000";
-        let controllers = if role == Role::Workload {
-            WORKLOAD_CONTROLLERS
-        } else {
-            "garbagecollector,namespace"
-        };
+        let controllers = role.controllers();
         let mut processes = vec![launch(
             "kube-controller-manager",
             format!(
                 "{shared} --controllers={controllers} --node-monitor-grace-period=15s --node-monitor-period=1s \
                  --pvclaimbinder-sync-period=1s --horizontal-pod-autoscaler-sync-period=1s \
-                 --flex-volume-plugin-dir=flex --feature-gates=WatchListClient=false"
+                 --flex-volume-plugin-dir=flex --root-ca-file=ca.crt --feature-gates=WatchListClient=false"
             ),
         )];
-        processes
-            .extend((role == Role::Workload).then(|| launch("kube-scheduler", shared.to_owned())));
+        processes.extend(
+            (role != Role::Management).then(|| launch("kube-scheduler", shared.to_owned())),
+        );
         Self {
             port,
             folder,
@@ -92,11 +105,12 @@ impl ControlPlane {
         kubeconfig(&self.certificate, port, token, namespace)
     }
 
-    /// Holds `server.crt` and `server.key`, which are good for any server on 127.0.0.1.
+    /// Holds `server.crt` and `server.key`, which are good for any server of the lab, and their authority's `ca.key`.
     pub(crate) fn folder(&self) -> &Path {
         &self.folder
     }
 
+    /// The cluster's authority, as PEM. The API server also accepts client certificates that it has signed.
     pub fn certificate(&self) -> &str {
         &self.certificate
     }
@@ -123,7 +137,7 @@ impl ControlPlane {
 
     /// Serves TLS as the API server itself does.
     pub(crate) fn tls_acceptor(&self) -> TlsAcceptor {
-        let certificate = CertificateDer::from_pem_slice(self.certificate.as_bytes()).unwrap();
+        let certificate = CertificateDer::from_pem_file(self.folder.join("server.crt")).unwrap();
         let key = PrivateKeyDer::from_pem_file(self.folder.join("server.key")).unwrap();
         #[allow(deprecated, reason = "ring is the provider that kube and tonic use")]
         let config = ServerConfig::builder()
@@ -221,8 +235,21 @@ async fn ready(client: &Client) {
     .await;
 }
 
+/// Returns the authority's certificate.
 fn write_credentials(folder: &Path) -> String {
-    let server = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()]).unwrap();
+    let mut authority = rcgen::CertificateParams::default();
+    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    authority
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "lab");
+    let authority =
+        rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+            .unwrap();
+    let addresses = [Ipv4Addr::LOCALHOST, API_ADDRESS, LAB_ADDRESS].map(|it| it.to_string());
+    let server_key = rcgen::KeyPair::generate().unwrap();
+    let mut server = rcgen::CertificateParams::new(addresses).unwrap();
+    server.use_authority_key_identifier_extension = true;
+    let server = server.signed_by(&server_key, &authority).unwrap();
     let tokens = [
         ("lab", LAB_TOKEN),
         ("admin", ADMIN_TOKEN),
@@ -230,8 +257,10 @@ fn write_credentials(folder: &Path) -> String {
     ];
     let accounts = rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
     let files = [
-        ("server.crt", server.cert.pem()),
-        ("server.key", server.signing_key.serialize_pem()),
+        ("ca.crt", authority.pem()),
+        ("ca.key", authority.key().serialize_pem()),
+        ("server.crt", server.pem()),
+        ("server.key", server_key.serialize_pem()),
         ("accounts.key", accounts.serialize_pem()),
         ("accounts.pub", accounts.public_key_pem()),
         (
@@ -244,7 +273,7 @@ fn write_credentials(folder: &Path) -> String {
     files
         .iter()
         .for_each(|(name, content)| fs::write(folder.join(name), content).unwrap());
-    server.cert.pem()
+    authority.pem()
 }
 
 /// Without progress notifications, this etcd leaves the watch cache of an idle resource behind.
@@ -258,13 +287,18 @@ fn etcd_flags(store: u16, peer: u16) -> String {
 }
 
 /// This etcd is too old for streaming lists.
-fn api_server_flags(store: u16, port: u16) -> String {
+fn api_server_flags(store: u16, port: u16, role: Role) -> String {
+    let for_pods = match role {
+        Role::ManagementWithPods => "--kubelet-preferred-address-types=InternalIP",
+        // No controller makes the ServiceAccounts that this plugin would ask for.
+        Role::Management | Role::Workload => "--disable-admission-plugins=ServiceAccount",
+    };
     format!(
         "--etcd-servers=http://127.0.0.1:{store} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
          --endpoint-reconciler-type=none --tls-cert-file=server.crt --tls-private-key-file=server.key \
          --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false --service-cluster-ip-range=10.0.0.0/24 \
          --service-account-issuer=https://127.0.0.1:{port} --service-account-key-file=accounts.pub \
          --service-account-signing-key-file=accounts.key --feature-gates=WatchList=false \
-         --disable-admission-plugins=ServiceAccount --audit-policy-file=audit.json --audit-log-path=audit.log --audit-log-maxsize=4000"
+         --client-ca-file=ca.crt {for_pods} --audit-policy-file=audit.json --audit-log-path=audit.log --audit-log-maxsize=4000"
     )
 }

@@ -1,5 +1,5 @@
 //! Running offramp as the chart would: its arguments, ServiceAccounts, rights and certificates.
-//! Only addresses and mount points are replaced, because the lab has no kubelet to run a Pod.
+//! Only addresses and mount points are replaced, because they run as plain processes. `tests/pods` runs them as Pods.
 
 use std::collections::BTreeMap;
 use std::{fs, path::PathBuf, process::Command};
@@ -38,9 +38,9 @@ impl Scene {
         offramp
     }
 
-    /// Applies the chart, narrowed to this scene's namespace, and starts nothing.
+    /// Applies the chart, narrowed to this scene's namespace, runs its Job, and starts no program.
     pub async fn install(&self, values: Value) -> Offramp {
-        let defaults = json!({"namespaces": [self.name]});
+        let defaults = json!({"namespaces": [self.name], "alwaysRenderUninstallHook": true});
         let file = self.folder.join("values.json");
         fs::write(&file, merged(defaults, &values).to_string()).unwrap();
         let mut helm = self.tool(
@@ -63,19 +63,6 @@ impl Scene {
                 .map(|object| self.management.apply(object)),
         )
         .await;
-        let secret = manifests
-            .iter()
-            .find(|object| object["kind"] == "Secret")
-            .unwrap();
-        for (file, content) in secret["data"].as_object().unwrap() {
-            fs::write(
-                self.folder.join(file),
-                serde_json::from_value::<ByteString>(content.clone())
-                    .unwrap()
-                    .0,
-            )
-            .unwrap();
-        }
         fs::write(
             self.folder.join("token"),
             token(&self.management, "offramp-orchestrator", &["offramp"]).await,
@@ -99,12 +86,25 @@ impl Scene {
                 free_port(),
             );
         }
-        Offramp {
+        let offramp = Offramp {
             processes: BTreeMap::new(),
             ports,
             admin_ports: BTreeMap::new(),
             manifests,
             folder: self.folder.clone(),
+        };
+        offramp.run_job("certificates").await.exits(0);
+        let secret = values["tls"]["existingSecret"].as_str();
+        self.mount_secret(secret.unwrap_or("offramp-tls")).await;
+        offramp
+    }
+
+    /// Writes a Secret's entries where the programs look for them, as a kubelet would.
+    pub async fn mount_secret(&self, name: &str) {
+        let secret = self.management.get("Secret", name).await;
+        for (file, content) in secret["data"].as_object().unwrap() {
+            let content: ByteString = serde_json::from_value(content.clone()).unwrap();
+            fs::write(self.folder.join(file), content.0).unwrap();
         }
     }
 }
@@ -130,10 +130,15 @@ impl Offramp {
         self.processes.insert(replica.to_owned(), process);
     }
 
-    /// The first container of the chart's Deployment or Job `offramp-<name>`.
-    pub fn command(&self, kind: &str, name: &str, admin_port: u16) -> Command {
+    /// Runs the chart's Job `offramp-<name>`, with its rights.
+    pub async fn run_job(&self, name: &str) -> process::Output {
+        process::run(self.command("Job", name, 0)).await
+    }
+
+    /// The first container of the chart's Deployment or Job `offramp-<name>`. A Job's name may end in a hash.
+    fn command(&self, kind: &str, name: &str, admin_port: u16) -> Command {
         let object = self.manifests.iter().find(|object| {
-            object["kind"] == kind && api::name(object) == format!("offramp-{name}")
+            object["kind"] == kind && api::name(object).starts_with(&format!("offramp-{name}"))
         });
         let pod = &object.unwrap_or_else(|| panic!("the chart has no {kind} for {name}"))["spec"]["template"]
             ["spec"];

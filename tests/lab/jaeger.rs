@@ -30,8 +30,12 @@ const OTHER_LISTENERS: [&str; 8] = [
     "query.grpc-server.host-port",
 ];
 
+/// The tag that names the Pod which sent a span.
+pub const INSTANCE: &str = "service.instance.id";
+
 pub struct Jaeger {
     pub otlp_endpoint: String,
+    pub(crate) otlp_port: u16,
     query: u16,
     _bridge: AbortOnDropHandle<Result<(), tonic::transport::Error>>,
     _process: Process,
@@ -60,13 +64,14 @@ impl Jaeger {
         process.listening(query).await;
 
         let incoming = TcpIncoming::bind((Ipv4Addr::LOCALHOST, 0).into()).unwrap();
-        let otlp_endpoint = format!("http://{}", incoming.local_addr().unwrap());
+        let otlp_address = incoming.local_addr().unwrap();
         let bridge = tokio::spawn(
             Server::builder()
                 .serve_with_incoming(TraceServiceServer::new(Bridge { zipkin }), incoming),
         );
         Self {
-            otlp_endpoint,
+            otlp_endpoint: format!("http://{otlp_address}"),
+            otlp_port: otlp_address.port(),
             query,
             _bridge: AbortOnDropHandle::new(bridge),
             _process: process,
@@ -123,14 +128,13 @@ impl TraceService for Bridge {
     ) -> Result<Response<ExportTraceServiceResponse>, Status> {
         let mut spans = Vec::new();
         for batch in request.into_inner().resource_spans {
-            let service =
-                tags(&batch.resource.unwrap_or_default().attributes).remove("service.name");
+            let resource = tags(&batch.resource.unwrap_or_default().attributes);
             spans.extend(
                 batch
                     .scope_spans
                     .iter()
                     .flat_map(|scope| &scope.spans)
-                    .map(|span| to_zipkin(span, &service)),
+                    .map(|span| to_zipkin(span, &resource)),
             );
         }
         http(self.zipkin, "/api/v2/spans", Some(&json!(spans)))
@@ -140,7 +144,7 @@ impl TraceService for Bridge {
     }
 }
 
-fn to_zipkin(span: &Span, service: &Option<Value>) -> Value {
+fn to_zipkin(span: &Span, resource: &Map<String, Value>) -> Value {
     let hex = |bytes: &[u8]| {
         bytes
             .iter()
@@ -154,8 +158,10 @@ fn to_zipkin(span: &Span, service: &Option<Value>) -> Value {
         "traceId": hex(&span.trace_id), "id": hex(&span.span_id), "name": span.name,
         "timestamp": span.start_time_unix_nano / 1000,
         "duration": (span.end_time_unix_nano.saturating_sub(span.start_time_unix_nano) / 1000).max(1),
-        "localEndpoint": {"serviceName": service}, "tags": tags(&span.attributes), "annotations": events.collect::<Vec<_>>(),
+        "localEndpoint": {"serviceName": resource["service.name"]}, "tags": tags(&span.attributes), "annotations": events.collect::<Vec<_>>(),
     });
+    // Zipkin has no resources, so the Pod's name goes on each span.
+    zipkin["tags"][INSTANCE] = resource[INSTANCE].clone();
     if !span.parent_span_id.is_empty() {
         zipkin["parentId"] = json!(hex(&span.parent_span_id));
     }

@@ -12,16 +12,18 @@ use tokio::runtime::{Builder, Runtime};
 
 use crate::api::{self, Kube, condition};
 use crate::audit::Detail;
-use crate::control_plane::{ADMIN_TOKEN, ControlPlane, Role};
-use crate::process::{Process, command};
-use crate::{sim, tools};
+use crate::control_plane::{ControlPlane, Role};
+use crate::process::Process;
+use crate::{capi, sim, tools};
 
 const LAG_FILE: &str = "capi-lags";
 
 pub struct Lab {
     /// Runs the simulators, whichever test happens to have started the lab.
     runtime: Option<Runtime>,
+    /// Cluster API's reconcilers. Its webhooks go on when a test stops this.
     pub capi: Mutex<Process>,
+    _capi_webhooks: Process,
     pub management: ControlPlane,
     pub workload: ControlPlane,
     folder: TempDir,
@@ -42,13 +44,17 @@ impl Lab {
     }
 
     pub fn with_audit(detail: Detail) -> Arc<Self> {
+        Self::new(Role::Management, detail)
+    }
+
+    pub(crate) fn new(management_role: Role, detail: Detail) -> Arc<Self> {
         let start = move || {
             let runtime = Builder::new_multi_thread()
                 .worker_threads(2)
                 .enable_all()
                 .build()
                 .unwrap();
-            let mut lab = runtime.block_on(Self::start(detail));
+            let mut lab = runtime.block_on(Self::start(management_role, detail));
             lab.runtime = Some(runtime);
             Arc::new(lab)
         };
@@ -57,7 +63,7 @@ impl Lab {
             .unwrap_or_else(|cause| std::panic::resume_unwind(cause))
     }
 
-    async fn start(detail: Detail) -> Self {
+    async fn start(management_role: Role, detail: Detail) -> Self {
         let folder = TempDir::with_prefix("offramp-lab-").unwrap();
         let workload = async {
             let workload =
@@ -67,9 +73,9 @@ impl Lab {
         };
         let management = async {
             let management =
-                ControlPlane::start(folder.path().join("management"), Role::Management, detail)
+                ControlPlane::start(folder.path().join("management"), management_role, detail)
                     .await;
-            install_crds(&management.connect("").await).await;
+            install_crds(&management.connect("").await, management_role).await;
             management
         };
         let (workload, management) = tokio::join!(workload, management);
@@ -78,20 +84,12 @@ impl Lab {
             workload.connect("").await,
         ));
 
-        let kubeconfig = folder.path().join("capi.kubeconfig");
-        fs::write(
-            &kubeconfig,
-            management.kubeconfig(management.port, ADMIN_TOKEN, "default"),
-        )
-        .unwrap();
-        let mut host = command(tools::tool("capi-host"));
-        host.env("KUBECONFIG", kubeconfig)
-            .arg("--lag-file")
-            .arg(folder.path().join(LAG_FILE));
-        let capi = Mutex::new(Process::start(host, folder.path().join("capi.log")));
+        let capi_webhooks = capi::start_webhooks(&management).await;
+        let reconcilers = capi::start_reconcilers(&management, &folder.path().join(LAG_FILE));
         Self {
             runtime: None,
-            capi,
+            capi: Mutex::new(reconcilers),
+            _capi_webhooks: capi_webhooks,
             management,
             workload,
             folder,
@@ -124,17 +122,14 @@ impl Drop for Lab {
     }
 }
 
-async fn install_crds(kube: &Kube) {
-    let folders = [
-        tools::folder().join("capi-host-manifests"),
-        tools::repository().join("deploy/chart/crds"),
-    ];
-    let files = folders
-        .iter()
-        .flat_map(|folder| fs::read_dir(folder).expect("run `make tools`"));
-    let mut crds: Vec<Value> = files
-        .flat_map(|file| api::documents(&fs::read_to_string(file.unwrap().path()).unwrap()))
-        .collect();
+async fn install_crds(kube: &Kube, role: Role) {
+    let mut crds = api::manifests(&capi::core_config().join("crd/bases"));
+    // Where Pods run, offramp is installed as its users install it, with its CRDs.
+    if role != Role::ManagementWithPods {
+        crds.extend(api::manifests(
+            &tools::repository().join("deploy/chart/crds"),
+        ));
+    }
     crds.extend(
         [
             "LabCluster",

@@ -30,7 +30,12 @@ pub struct Relay {
 
 impl Relay {
     pub async fn to(target: u16) -> Self {
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+        Self::at((Ipv4Addr::LOCALHOST, 0), target).await
+    }
+
+    /// An address other than loopback exists only inside the namespaces of the tests with real Pods.
+    pub(crate) async fn at(address: (Ipv4Addr, u16), target: u16) -> Self {
+        let listener = TcpListener::bind(address).await.unwrap();
         let port = listener.local_addr().unwrap().port();
         let (link, state) = watch::channel(Link::Open);
         let connections = Arc::new(Mutex::new(Vec::new()));

@@ -80,12 +80,17 @@ impl Scene {
 
     /// Its control plane is externally managed, so it needs no control-plane Machine.
     pub async fn add_cluster(&self, name: &str, port: u16, changes: Value) {
+        let kubeconfig = self.lab.workload.kubeconfig(port, ADMIN_TOKEN, "default");
+        self.add_cluster_with(name, &kubeconfig, changes).await;
+    }
+
+    pub async fn add_cluster_with(&self, name: &str, kubeconfig: &str, changes: Value) {
         let kube = &self.management;
         let secret = json!({
             "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": name}}, "type": "cluster.x-k8s.io/secret",
-            "stringData": {"value": self.lab.workload.kubeconfig(port, ADMIN_TOKEN, "default")},
+            "stringData": {"value": kubeconfig},
         });
-        let infrastructure = json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": port}}, "status": {"initialization": {"provisioned": true}}});
+        let infrastructure = json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": self.link.port}}, "status": {"initialization": {"provisioned": true}}});
         let control_plane = json!({"status": {"initialization": {"controlPlaneInitialized": true}, "externalManagedControlPlane": true}});
         let secret_name = format!("{name}-kubeconfig");
         tokio::join!(
@@ -154,7 +159,7 @@ impl Scene {
         node
     }
 
-    /// A MachineSet or a MachineDeployment, with the defaults that Cluster API's webhooks would give it.
+    /// A MachineSet or a MachineDeployment.
     pub async fn create_pool(&self, kind: &str, name: &str, replicas: u32, changes: Value) {
         self.management
             .create(
@@ -164,13 +169,10 @@ impl Scene {
             )
             .await;
         let labels = json!({"cluster.x-k8s.io/cluster-name": CLUSTER, "pool": name});
-        let mut pool = json!({"metadata": {"labels": labels}, "spec": {
+        let pool = json!({"metadata": {"labels": labels}, "spec": {
             "clusterName": CLUSTER, "replicas": replicas, "selector": {"matchLabels": labels},
             "template": {"metadata": {"labels": labels}, "spec": machine_spec("LabMachineTemplate", name)},
         }});
-        if kind == "MachineDeployment" {
-            pool["spec"]["rollout"] = json!({"strategy": {"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 1, "maxUnavailable": 0}}});
-        }
         self.management
             .create(kind, name, merged(pool, &changes))
             .await;
@@ -337,7 +339,7 @@ impl Scene {
 
     /// `kubectl offramp`, with the management cluster's kubeconfig or the workload cluster's.
     pub fn cli(&self, side: &str, arguments: &str) -> Command {
-        let mut command = process::command(tools::program("kubectl-offramp"));
+        let mut command = process::command(tools::cli());
         command
             .env("KUBECONFIG", self.folder.join(side))
             .args(arguments.split_whitespace());
@@ -350,6 +352,20 @@ impl Scene {
 
     pub async fn on_workload(&self, arguments: &str) -> Output {
         process::run(self.cli("workload", arguments)).await
+    }
+
+    /// Runs a line as somebody would who has the lab's tools and the plugin on their PATH.
+    pub async fn shell(&self, side: &str, line: &str) -> Output {
+        let programs = [tools::tool("kubectl"), tools::cli()];
+        let folders = programs.iter().map(|program| program.parent().unwrap());
+        let mut shell = process::command("/bin/sh");
+        shell
+            .env("PATH", std::env::join_paths(folders).unwrap())
+            .env("KUBECONFIG", self.folder.join(side))
+            .env("HOME", &self.folder)
+            .current_dir(&self.folder)
+            .args(["-c", line]);
+        process::run(shell).await
     }
 
     /// One of the lab's tools, such as kubectl or helm.
@@ -405,7 +421,6 @@ pub fn provider_ref(kind: &str, name: &str) -> Value {
 fn machine_spec(kind: &str, name: &str) -> Value {
     json!({
         "clusterName": CLUSTER, "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": provider_ref(kind, name),
-        "deletion": {"nodeDeletionTimeoutSeconds": 10},
     })
 }
 

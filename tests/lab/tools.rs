@@ -34,6 +34,11 @@ pub fn program(name: &str) -> PathBuf {
     })
 }
 
+/// `kubectl offramp`.
+pub fn cli() -> PathBuf {
+    replaceable("OFFRAMP_CLI", program("kubectl-offramp"))
+}
+
 /// Found at run time: checkouts share one target folder, so this program may have been built in another.
 pub fn repository() -> PathBuf {
     let here = env::current_dir().unwrap();

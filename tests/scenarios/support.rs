@@ -4,7 +4,6 @@ pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 pub use offramp_kinds::{capi, marks};
 pub use offramp_tests::api::{condition, is_deleting, name};
 pub use offramp_tests::relay::Link;
-use offramp_tests::tools;
 pub use offramp_tests::{CLUSTER, Lab, Scene, eventually, process, seconds, sim, stays};
 pub use serde_json::{Value, json};
 
@@ -127,13 +126,6 @@ pub fn commands(text: &str) -> Vec<&str> {
 
 /// Pastes a command into a shell that has kubectl and the plugin, and answers any question with yes.
 pub async fn run_as_printed(scene: &Scene, side: &str, command: &str) -> process::Output {
-    let programs = [tools::tool("kubectl"), tools::program("kubectl-offramp")];
-    let folders = programs.iter().map(|program| program.parent().unwrap());
-    let mut shell = process::command("/bin/sh");
-    shell
-        .env("PATH", std::env::join_paths(folders).unwrap())
-        .env("KUBECONFIG", scene.folder.join(side))
-        .env("HOME", &scene.folder)
-        .args(["-c", &format!("echo y | {command}")]);
-    process::run(shell).await.exits(0)
+    let answering = format!("echo y | {command}");
+    scene.shell(side, &answering).await.exits(0)
 }

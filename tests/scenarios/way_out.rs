@@ -34,7 +34,8 @@ async fn release_needs_no_service_and_holds_while_the_label_keeps_coming_back() 
         .await;
 
     // What `helm uninstall` runs, with that Job's rights.
-    process::run(offramp.command("Job", "uninstall", 0))
+    offramp
+        .run_job("uninstall")
         .await
         .exits(0)
         .says("1 Cluster released");
@@ -100,25 +101,18 @@ async fn helm_installs_upgrades_uninstalls_and_checks_its_values() {
         .exits(1)
         .says("replicaz");
     helm("install", "").await.exits(0);
-    let certificate = scene.management.get("Secret", "offramp-tls").await["data"].clone();
     helm(
         "upgrade",
         "--set released=true,drainManagementCluster=true,monitoring.dashboard=true",
     )
     .await
     .exits(0);
-    assert_eq!(
-        scene.management.get("Secret", "offramp-tls").await["data"],
-        certificate
-    );
 
     // The lab runs no Pods, but admission judges their specs.
-    let (deployments, job) = (
-        scene.management.list("Deployment", "").await,
-        scene.management.get("Job", "offramp-release").await,
-    );
-    assert_eq!(deployments.len(), 5);
-    for owner in deployments.iter().chain([&job]) {
+    let deployments = scene.management.list("Deployment", "").await;
+    let jobs = scene.management.list("Job", "").await;
+    assert_eq!((deployments.len(), jobs.len()), (5, 2));
+    for owner in deployments.iter().chain(&jobs) {
         scene
             .management
             .create(

@@ -127,9 +127,7 @@ async fn an_uninstall_puts_the_pod_back_with_no_service_running() {
     let (mut offramp, pod, endpoints) = machine_in_mid_surge(&scene, json!({})).await;
     offramp.process("orchestrator").kill();
     offramp.process("drain").kill();
-    let output = process::run(offramp.command("Job", "uninstall", 0))
-        .await
-        .exits(0);
+    let output = offramp.run_job("uninstall").await.exits(0);
     assert!(isolated_pods(&scene).await.is_empty(), "{}", output.stdout);
     assert_undone(&scene, &pod).await;
     assert_eq!(endpoints.lowest(), 1);

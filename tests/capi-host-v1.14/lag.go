@@ -1,0 +1,1 @@
+../capi-host/lag.go
