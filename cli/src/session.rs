@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client, api::PostParams};
 use offramp::client::{Connection, Security, Token};
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{Workloads, ask};
+use offramp_clusters::{WorkloadClusters, ask};
 use offramp_kinds::client::REQUEST_LOG;
 use offramp_runtime::{Stop, kubeconfig};
 use serde::Serialize;
@@ -60,7 +60,7 @@ pub(crate) struct GlobalArgs {
 
 pub(crate) struct Session {
     args: GlobalArgs,
-    workloads: OnceCell<Arc<Workloads>>,
+    workloads: OnceCell<Arc<WorkloadClusters>>,
     pub interrupted: CancellationToken,
 }
 
@@ -111,7 +111,7 @@ impl Session {
         Stop::after(duration, self.interrupted.clone())
     }
 
-    pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<Workloads>> {
+    pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<WorkloadClusters>> {
         let connect = async || {
             let mut config = kubeconfig::load("kubectl-offramp", &self.args.kubeconfig).await?;
             if self.args.service.is_none() && self.args.tls_server_name.is_some() {
@@ -120,7 +120,7 @@ impl Session {
                     .clone_from(&self.args.tls_server_name);
             }
             // The error of an exec plugin holds its output.
-            let workloads = Workloads::new(config)
+            let workloads = WorkloadClusters::new(config)
                 .map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
             Ok(Arc::new(workloads))
         };

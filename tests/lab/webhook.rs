@@ -27,14 +27,14 @@ pub enum Guards {
     NodeDeletions,
 }
 
-pub enum Verdict {
+pub enum Admission {
     Allow,
     Deny(u16, &'static str),
     /// Allow, with this JSON patch.
     Patch(Value),
 }
 
-type Judge = Arc<dyn Fn(Value) -> BoxFuture<'static, Verdict> + Send + Sync>;
+type Judge = Arc<dyn Fn(Value) -> BoxFuture<'static, Admission> + Send + Sync>;
 
 /// Dropping it takes the webhook down, and leaves its configuration.
 pub struct Webhook {
@@ -43,7 +43,7 @@ pub struct Webhook {
 
 impl Scene {
     /// `judge` gets each AdmissionRequest. `changes` is laid over the webhook's configuration, which fails open.
-    pub async fn webhook<Judging: Future<Output = Verdict> + Send + 'static>(
+    pub async fn webhook<Judging: Future<Output = Admission> + Send + 'static>(
         &self,
         guards: Guards,
         changes: Value,
@@ -129,15 +129,15 @@ async fn review(request: Request<Incoming>, judge: Judge) -> Result<Response<Str
         serde_json::from_slice::<Value>(&body).map_err(axum::Error::new)?["request"].take();
     let uid = request["uid"].clone();
     let verdict = match request["resource"]["resource"] == "secrets" {
-        true => Verdict::Deny(403, "the probe has arrived"),
+        true => Admission::Deny(403, "the probe has arrived"),
         false => judge(request).await,
     };
     let response = match verdict {
-        Verdict::Allow => json!({"uid": uid, "allowed": true}),
-        Verdict::Deny(code, message) => {
+        Admission::Allow => json!({"uid": uid, "allowed": true}),
+        Admission::Deny(code, message) => {
             json!({"uid": uid, "allowed": false, "status": {"code": code, "message": message}})
         }
-        Verdict::Patch(patch) => {
+        Admission::Patch(patch) => {
             json!({"uid": uid, "allowed": true, "patchType": "JSONPatch", "patch": ByteString(patch.to_string().into())})
         }
     };

@@ -6,7 +6,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use offramp::ErrorReason;
 use offramp::drain::v1::{DrainTarget, EndSurgesRequest};
-use offramp_clusters::{SnapshotMemory, Workloads};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_drain::Drainer;
 use offramp_kinds::{capi::Machine, reference};
 use offramp_runtime::Stop;
@@ -18,7 +18,7 @@ const TIME_FOR_A_NODE: Duration = Duration::from_secs(15);
 
 /// Says for each Machine why a pod on its Node may still be isolated. That is no failure of the release,
 /// because Cluster API's own drain evicts such a pod.
-pub(super) async fn end(machines: &[Machine], workloads: Arc<Workloads>) -> Vec<String> {
+pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) -> Vec<String> {
     let drainer = Drainer::new(workloads, SnapshotMemory::unlimited());
     let end_on_node = async |machine: &Machine| {
         let target = DrainTarget {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use kube::ResourceExt;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
-use offramp_clusters::{SnapshotMemory, Workloads};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_drain::Drainer;
 use offramp_kinds::capi::Machine;
 use offramp_kinds::time;
@@ -29,7 +29,7 @@ pub(crate) struct NodeLooks {
 }
 
 impl NodeLooks {
-    pub(crate) fn new(workloads: Arc<Workloads>) -> Self {
+    pub(crate) fn new(workloads: Arc<WorkloadClusters>) -> Self {
         Self {
             drainer: Drainer::new(workloads, SnapshotMemory::unlimited()),
             recent: RefCell::default(),

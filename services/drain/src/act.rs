@@ -9,7 +9,7 @@ use kube::api::{DeleteParams, EvictParams, Patch, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::drain::v1::RemovalMethod;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_clusters::{Mirrored, Workload, explain};
+use offramp_clusters::{Mirrored, WorkloadCluster, explain};
 use offramp_disruption::{budget::Budget, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{api::ignore_stale, marks, reference};
@@ -30,7 +30,7 @@ const HOOK_HEAD_START: Duration = Duration::from_millis(250);
 
 /// A Node that changed meanwhile is no error: its watch brings a new decision.
 pub(crate) async fn change_node(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     node: &Node,
     change: NodeChange,
 ) -> Result<(), Failure> {
@@ -67,7 +67,7 @@ pub(crate) async fn change_node(
 ///
 /// Cluster API looks at a Machine at most once a second, and a change to its Node uses that look up. So
 /// the label waits a moment, for the caller to take its hook off first.
-pub(crate) fn label_afterwards(workload: Arc<Workload>, node: Arc<Node>) {
+pub(crate) fn label_afterwards(workload: Arc<WorkloadCluster>, node: Arc<Node>) {
     let labelling = async move {
         tokio::time::sleep(HOOK_HEAD_START).await;
         if let Err(failure) = change_node(&workload, &node, NodeChange::LeaveLoadBalancers).await {
@@ -79,7 +79,7 @@ pub(crate) fn label_afterwards(workload: Arc<Workload>, node: Arc<Node>) {
 
 /// None if another drain took the budget's allowance first, so that nothing was sent.
 pub(crate) async fn remove(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     removal: &Removal,
 ) -> Result<Option<Reply>, Failure> {
     let mut request = pin!(send(
@@ -111,7 +111,7 @@ pub(crate) async fn remove(
 
 /// What the API server and its webhooks would say to an eviction.
 pub(crate) async fn try_eviction(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     pod: &Pod,
     grace: Option<u32>,
 ) -> Result<Reply, Failure> {
@@ -140,7 +140,7 @@ struct WatchedBudget {
 }
 
 impl Turn {
-    async fn take(workload: &Workload, object: &ObjectRef) -> Self {
+    async fn take(workload: &WorkloadCluster, object: &ObjectRef) -> Self {
         let place = workload.turn_at(object.to_string()).await;
         let budgets = workload.view.budgets();
         let before = budgets.get(&object.namespace, &object.name);
@@ -185,7 +185,7 @@ impl WatchedBudget {
 
 /// Only rejected credentials are an error. Anything else concerns this pod alone.
 async fn send(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     pod: &Pod,
     method: RemovalMethod,
     grace: Option<u32>,

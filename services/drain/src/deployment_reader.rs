@@ -10,7 +10,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
 use kube::Api;
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{HashSelector, Mirrored, Workload};
+use offramp_clusters::{HashSelector, Mirrored, WorkloadCluster};
 use offramp_disruption::deployment::selector_of;
 use tokio::task::JoinSet;
 
@@ -20,7 +20,7 @@ const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;
 
 pub(crate) struct DeploymentReader {
-    workload: Arc<Workload>,
+    workload: Arc<WorkloadCluster>,
     /// What the single reads have brought.
     read: KnownDeployments,
     started: BTreeSet<Wanted>,
@@ -42,7 +42,7 @@ enum Answer {
 }
 
 impl DeploymentReader {
-    pub(crate) fn new(workload: Arc<Workload>) -> Self {
+    pub(crate) fn new(workload: Arc<WorkloadCluster>) -> Self {
         Self {
             workload,
             read: KnownDeployments::default(),
@@ -55,7 +55,7 @@ impl DeploymentReader {
     }
 
     /// For a preview, which cannot wait for a failure to pass.
-    pub(crate) fn for_one_look(workload: Arc<Workload>) -> Self {
+    pub(crate) fn for_one_look(workload: Arc<WorkloadCluster>) -> Self {
         Self {
             repeats_failed_reads: false,
             ..Self::new(workload)
@@ -204,7 +204,7 @@ fn keep<K: Ord, T>(
 
 /// A drain can do without the right to see budgets. A surge cannot, because one of them might select on the hash.
 async fn read_hash_selectors(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     namespace: &str,
 ) -> Result<Vec<HashSelector>, Failure> {
     workload.view.budgets().synced().await?;
@@ -212,7 +212,7 @@ async fn read_hash_selectors(
 }
 
 async fn read_access_modes(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     (namespace, name): &Key,
 ) -> Result<Option<Vec<String>>, Failure> {
     let claims = Api::<PersistentVolumeClaim>::namespaced(workload.client.clone(), namespace);

@@ -6,7 +6,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::Patch;
 use kube::{Api, Resource, ResourceExt};
 use offramp::ErrorReason;
-use offramp_clusters::{Workload, explain};
+use offramp_clusters::{WorkloadCluster, explain};
 use offramp_disruption::pod;
 use offramp_kinds::api::{is_refusal, is_stale};
 use offramp_kinds::marks::{self, surge};
@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use crate::decide::{PodChange, PodPatch};
 use crate::surge_memory::PatchOutcome;
 
-pub(crate) async fn patch_pod(workload: &Workload, patch: &PodPatch) -> PatchOutcome {
+pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> PatchOutcome {
     let replica_set = match read_replica_set(workload, patch).await {
         Ok(replica_set) => replica_set,
         Err(outcome) => return outcome,
@@ -52,7 +52,7 @@ pub(crate) async fn patch_pod(workload: &Workload, patch: &PodPatch) -> PatchOut
 
 /// So far only names tie the pod to its Deployment. The ReplicaSet between them has the UIDs that prove it.
 async fn read_replica_set(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     patch: &PodPatch,
 ) -> Result<ReplicaSet, PatchOutcome> {
     let PodPatch {

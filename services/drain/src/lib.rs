@@ -35,7 +35,7 @@ use offramp::drain::v1::{
     EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest,
     PreviewDrainsResponse,
 };
-use offramp_clusters::{SnapshotMemory, Workloads, silence};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters, silence};
 use offramp_runtime::{Progress, Stop};
 
 use crate::subject::Management;
@@ -46,7 +46,7 @@ pub struct Drainer {
 }
 
 impl Drainer {
-    pub fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
+    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
         Self {
             management: Arc::new(Management::new(workloads, memory)),
         }

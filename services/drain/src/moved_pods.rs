@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{Api, api::ListParams};
 use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef, text};
-use offramp_clusters::{Workload, Workloads, ask};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask};
 use offramp_disruption::{pod, remedies, selector};
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
@@ -30,7 +30,7 @@ struct PastDrain {
 }
 
 pub(crate) async fn check(
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     request: CheckMovedPodsRequest,
 ) -> Result<CheckMovedPodsResponse, Failure> {
     if request.pods.len() > MAX_MOVED_PODS {
@@ -79,7 +79,7 @@ pub(crate) async fn check(
 
 /// How many Ready pods `owner` lacks because of the drain.
 async fn count_missing(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     owner: &ObjectRef,
     moved: &[MovedPod],
     drain: PastDrain,
@@ -127,7 +127,7 @@ fn is_accounted_for(pod: &Pod, drain_start: Timestamp) -> bool {
 
 /// How many pods another kind of owner wants is unknown. But operators mostly give a successor the same name.
 async fn count_unready_namesakes(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     owner: &ObjectRef,
     moved: &[MovedPod],
     may_still_come: bool,
@@ -142,7 +142,10 @@ async fn count_unready_namesakes(
     Ok(namesakes.iter().filter(is_awaited).count())
 }
 
-async fn read<K: Namespaced>(workload: &Workload, owner: &ObjectRef) -> Result<Option<K>, Failure> {
+async fn read<K: Namespaced>(
+    workload: &WorkloadCluster,
+    owner: &ObjectRef,
+) -> Result<Option<K>, Failure> {
     let api = Api::namespaced(workload.client.clone(), &owner.namespace);
     workload.view.look_up(&api, &owner.name).await
 }

@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
 use kube::ResourceExt;
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{Mirrored, View, Workload, find_node};
+use offramp_clusters::{Mirrored, View, WorkloadCluster, find_node};
 use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
 use offramp_kinds::{api::Readable, reference};
@@ -19,7 +19,7 @@ use crate::subject::node_not_found;
 use crate::volume_reader::VolumeReader;
 
 pub(crate) struct Observer {
-    workload: Arc<Workload>,
+    workload: Arc<WorkloadCluster>,
     nodes: Mirrored<Node>,
     pods: Mirrored<Pod>,
     budgets: Mirrored<PodDisruptionBudget>,
@@ -31,7 +31,7 @@ pub(crate) struct Observer {
 
 impl Observer {
     /// Starts the watches that are not running yet, without waiting for them.
-    pub(crate) async fn start(workload: Arc<Workload>, node: &str) -> Self {
+    pub(crate) async fn start(workload: Arc<WorkloadCluster>, node: &str) -> Self {
         let budgets = workload.view.budgets();
         let attachments = workload.view.attachments_of(node);
         let (nodes, pods) = workload.view.watch_node(node).await;

@@ -11,8 +11,8 @@ use offramp::drain::v1::{
     PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
 };
 use offramp::{Blocker, ClusterRef, ErrorReason, Failure};
-use offramp_clusters::{Survey, Workload, silence};
-use offramp_disruption::budget::{self, Verdict};
+use offramp_clusters::{Survey, WorkloadCluster, silence};
+use offramp_disruption::budget::{self, BudgetRuling};
 use offramp_disruption::class::{self, Class};
 use offramp_disruption::{pod, rules::Rules};
 use offramp_forecast::DrainStyle;
@@ -209,7 +209,7 @@ pub(crate) async fn look(
 
 /// What one read shows decides what else is wanted. A preview counts no replacements, so it watches nothing.
 async fn read_deployments(
-    workload: &Arc<Workload>,
+    workload: &Arc<WorkloadCluster>,
     snapshot: &mut Snapshot,
     policy: &Policy,
     memory: &Memory,
@@ -237,7 +237,11 @@ async fn read_deployments(
 }
 
 /// A preview says nothing about volumes, so it reads none.
-async fn snapshot(workload: &Workload, node: Node, rules: Rules) -> Result<Snapshot, Failure> {
+async fn snapshot(
+    workload: &WorkloadCluster,
+    node: Node,
+    rules: Rules,
+) -> Result<Snapshot, Failure> {
     let pods = workload.view.pods_on(&node.name_any()).await?;
     let mut surroundings = SurroundingsReader::default();
     surroundings.set_rules(rules);
@@ -256,7 +260,7 @@ async fn snapshot(workload: &Workload, node: Node, rules: Rules) -> Result<Snaps
 }
 
 async fn foreseen_refusals(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     pods: &[&Pod],
     policy: &Policy,
     explainer: &Explainer<'_>,
@@ -269,7 +273,7 @@ async fn foreseen_refusals(
     let mut blockers = Vec::new();
     for (pod, reply) in pods.iter().zip(replies) {
         let budgets = &explainer.snapshot.budgets;
-        let is_held = matches!(budget::verdict(pod, budgets), Verdict::Refused(_));
+        let is_held = matches!(budget::verdict(pod, budgets), BudgetRuling::Refused(_));
         let mut blocker = explainer.about(pod, explainer.reply(reference(*pod), &reply));
         match reply.kind {
             ReplyKind::Accepted | ReplyKind::NotThere => continue,
@@ -302,7 +306,10 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
     PlannedPod {
         budgets: budgets.map(|budget| budget.object.clone()).collect(),
         held_by_budget: may_be_held
-            && matches!(verdict, Verdict::Refused(_) | Verdict::Ambiguous(_)),
+            && matches!(
+                verdict,
+                BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
+            ),
         pod: Some(reference(pod)),
         owner: pod::workload(pod),
         action: action.into(),

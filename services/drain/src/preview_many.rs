@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
 use offramp::drain::v1::{DrainTarget, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Survey, Workload, ask};
+use offramp_clusters::{Survey, WorkloadCluster, ask};
 use offramp_disruption::selector;
 use offramp_kinds::{api::list_in_pages, node::NodeExt};
 
@@ -86,7 +86,10 @@ fn without_repeats(names: &[String]) -> impl Iterator<Item = &String> {
 }
 
 /// The name and providerID of each Node.
-async fn select(workload: &Workload, selector: &str) -> Result<Vec<(String, String)>, Failure> {
+async fn select(
+    workload: &WorkloadCluster,
+    selector: &str,
+) -> Result<Vec<(String, String)>, Failure> {
     let selector = &selector::parse(selector)
         .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
     let api = &Api::<Node>::all(workload.client.clone());

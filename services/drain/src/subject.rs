@@ -8,8 +8,8 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
-    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, Workload, Workloads,
-    ask_management, find_node,
+    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, WorkloadCluster,
+    WorkloadClusters, ask_management, find_node,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
@@ -17,14 +17,14 @@ use offramp_kinds::{marks, node::NodeExt};
 
 /// The management cluster, and the reads of it that calls share.
 pub(crate) struct Management {
-    pub workloads: Arc<Workloads>,
+    pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
     pub memory: SnapshotMemory,
 }
 
 impl Management {
-    pub(crate) fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
+    pub(crate) fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
         Self {
             workloads,
             memory,
@@ -68,7 +68,7 @@ pub(crate) enum Purpose {
 }
 
 pub(crate) struct Subject {
-    pub workload: Arc<Workload>,
+    pub workload: Arc<WorkloadCluster>,
     pub node: Node,
     pub cluster: Option<Cluster>,
     pub machine: Option<Machine>,
@@ -163,7 +163,7 @@ impl Subject {
 
 #[derive(Clone)]
 pub(crate) struct Prepared {
-    pub workload: Arc<Workload>,
+    pub workload: Arc<WorkloadCluster>,
     cluster: Option<Cluster>,
     machine: Option<Machine>,
     rules: Arc<Vec<MachineDrainRule>>,

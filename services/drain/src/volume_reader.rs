@@ -10,7 +10,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim};
 use kube::Api;
 use offramp::Failure;
-use offramp_clusters::Workload;
+use offramp_clusters::WorkloadCluster;
 use offramp_disruption::pod;
 use tokio::task::JoinSet;
 
@@ -28,14 +28,14 @@ enum Lookup {
 type Found = Option<(String, Volume)>;
 
 pub(crate) struct VolumeReader {
-    workload: Arc<Workload>,
+    workload: Arc<WorkloadCluster>,
     known: Arc<KnownVolumes>,
     started: BTreeSet<Lookup>,
     reads: JoinSet<Result<Found, Failure>>,
 }
 
 impl VolumeReader {
-    pub(crate) fn new(workload: Arc<Workload>) -> Self {
+    pub(crate) fn new(workload: Arc<WorkloadCluster>) -> Self {
         Self {
             workload,
             known: Arc::default(),
@@ -84,7 +84,10 @@ impl VolumeReader {
     }
 }
 
-async fn read_until_answered(workload: Arc<Workload>, lookup: Lookup) -> Result<Found, Failure> {
+async fn read_until_answered(
+    workload: Arc<WorkloadCluster>,
+    lookup: Lookup,
+) -> Result<Found, Failure> {
     loop {
         match read(&workload, &lookup).await {
             Err(failure) if failure.is_transient() => tokio::time::sleep(PAUSE_AFTER_FAILURE).await,
@@ -93,7 +96,7 @@ async fn read_until_answered(workload: Arc<Workload>, lookup: Lookup) -> Result<
     }
 }
 
-async fn read(workload: &Workload, lookup: &Lookup) -> Result<Found, Failure> {
+async fn read(workload: &WorkloadCluster, lookup: &Lookup) -> Result<Found, Failure> {
     let name = match lookup {
         Lookup::Volume(name) => Some(name.clone()),
         Lookup::Claim((namespace, name)) => {

@@ -25,7 +25,7 @@ use offramp::infra_teardown::v1::{
     PlanTeardownRequest, PlanTeardownResponse, RegionAudit, TeardownRequest, TeardownResponse,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::Workloads;
+use offramp_clusters::WorkloadClusters;
 use offramp_kinds::time::parse_duration;
 use offramp_runtime::Stop;
 use tokio::sync::watch;
@@ -69,14 +69,14 @@ pub struct Sweeper(Arc<Shared>);
 
 struct Shared {
     /// None where there is no Kubernetes. Only requests that name a VPC work then.
-    management: Option<Arc<Workloads>>,
+    management: Option<Arc<WorkloadClusters>>,
     accounts: aws::Accounts,
     standstills: standstill::Standstills,
     settings: Settings,
 }
 
 impl Sweeper {
-    pub fn new(management: Option<Arc<Workloads>>, settings: Settings) -> Self {
+    pub fn new(management: Option<Arc<WorkloadClusters>>, settings: Settings) -> Self {
         Self(Arc::new(Shared {
             management,
             accounts: aws::Accounts::new(settings.poll_interval),

@@ -1,7 +1,7 @@
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use offramp_clusters::Workloads;
+use offramp_clusters::WorkloadClusters;
 use offramp_infra_teardown::{Settings, Sweeper, grpc};
 use offramp_runtime::{Server, ServerArgs};
 
@@ -19,7 +19,7 @@ fn main() -> ExitCode {
     let args = Args::parse();
     offramp_runtime::run("offramp-infra-teardown", async |program| {
         args.server.check()?;
-        let workloads = Workloads::new(program.kube_config().await?)?;
+        let workloads = WorkloadClusters::new(program.kube_config().await?)?;
         let server = Server::new(
             grpc::NAME,
             args.server,

@@ -9,8 +9,8 @@ use offramp_kinds::{
 };
 
 #[derive(Debug)]
-pub(crate) enum Verdict {
-    Delete,
+pub(crate) enum NodeState {
+    Dead,
     /// It registered after the instance was gone, so its providerID has been reused.
     Successor,
     Alive(Blocker),
@@ -19,9 +19,9 @@ pub(crate) enum Verdict {
 }
 
 /// `node` has the right providerID.
-pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> Verdict {
+pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> NodeState {
     if !predates(node, created_before) {
-        return Verdict::Successor;
+        return NodeState::Successor;
     }
     if node.is_ready() {
         let since = node
@@ -30,12 +30,12 @@ pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> Verdict {
         let blocker = Blocker::passing(BlockerReason::NodeStillReady, reference(node), "the Node still reports Ready")
             .with_remedy("A Node turns NotReady about a minute after its kubelet stops. If it does not, the instance still runs.")
             .with_since(since.map(|since| time::to_proto(since.0)));
-        return Verdict::Alive(blocker);
+        return NodeState::Alive(blocker);
     }
     if is_deleting(node) {
-        Verdict::Held(finalizer_blocker(node, node.finalizers()))
+        NodeState::Held(finalizer_blocker(node, node.finalizers()))
     } else {
-        Verdict::Delete
+        NodeState::Dead
     }
 }
 
@@ -69,8 +69,8 @@ mod tests {
             "2026-01-01T00:02:00Z",
         );
         let cases = [
-            (json!({"creationTimestamp": early}), "Unknown", "Delete"),
-            (json!({"creationTimestamp": early}), "False", "Delete"),
+            (json!({"creationTimestamp": early}), "Unknown", "Dead"),
+            (json!({"creationTimestamp": early}), "False", "Dead"),
             (json!({"creationTimestamp": early}), "True", "Alive"),
             (json!({"creationTimestamp": late}), "False", "Successor"),
             (

@@ -9,13 +9,13 @@ use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{Workload, Workloads, ask, explain, find_node, silence};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask, explain, find_node, silence};
 use offramp_kinds::{api::has_code, capi::finalizer_blocker, time};
 use offramp_runtime::Stop;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
 
-use crate::decide::{Verdict, judge};
+use crate::decide::{NodeState, judge};
 use crate::free::Holdings;
 
 const INTERVAL: Duration = Duration::from_secs(2);
@@ -23,7 +23,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 const TRIES: u32 = 6;
 
 pub(crate) async fn delete(
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     request: DeleteNodeRequest,
     stop: Stop,
 ) -> Result<DeleteNodeResponse, Failure> {
@@ -33,7 +33,7 @@ pub(crate) async fn delete(
         Some(_) => workloads.resolve_shared(cluster).await?.workload,
         None => workloads.resolve(cluster).await?.workload,
     };
-    if let Some(result) = stop.before(call.persist(&workload)).await {
+    if let Some(result) = stop.before(call.retry_until_deadline(&workload)).await {
         result?;
     }
     Ok(call.answer)
@@ -76,7 +76,7 @@ impl Call {
         Ok(call)
     }
 
-    async fn persist(&mut self, workload: &Workload) -> Result<(), Failure> {
+    async fn retry_until_deadline(&mut self, workload: &WorkloadCluster) -> Result<(), Failure> {
         let start = Instant::now();
         for due in (0..TRIES).map(|index| start + INTERVAL * index) {
             if Instant::now() >= due + INTERVAL {
@@ -127,7 +127,7 @@ impl Call {
     }
 
     /// None once the Node is gone.
-    async fn try_once(&mut self, workload: &Workload) -> Result<Option<Blocker>, Failure> {
+    async fn try_once(&mut self, workload: &WorkloadCluster) -> Result<Option<Blocker>, Failure> {
         let provider_id = &self.request.provider_id;
         if self.answer.node.is_empty() {
             let Some(node) = find_node(&workload.client, "", provider_id).await? else {
@@ -145,15 +145,15 @@ impl Call {
             .as_ref()
             .map(|node| (node, judge(node, self.created_before)))
         {
-            Some((_, Verdict::Alive(blocker))) => return Ok(Some(blocker)),
-            Some((_, Verdict::Successor)) => {
+            Some((_, NodeState::Alive(blocker))) => return Ok(Some(blocker)),
+            Some((_, NodeState::Successor)) => {
                 let message = format!(
                     "Node {name} registered after the instance was gone, so it is another one"
                 );
                 return Err(Failure::new(ErrorReason::TargetMismatch, message));
             }
-            Some((_, Verdict::Held(blocker))) => Some(blocker),
-            Some((node, Verdict::Delete)) => self.delete_node(workload, node).await?,
+            Some((_, NodeState::Held(blocker))) => Some(blocker),
+            Some((node, NodeState::Dead)) => self.delete_node(workload, node).await?,
             None => None,
         };
         holdings.free(workload, &mut self.answer.freed).await?;
@@ -163,7 +163,7 @@ impl Call {
     /// Pinned to the version that was judged, so a Node that turned Ready meanwhile is spared.
     async fn delete_node(
         &mut self,
-        workload: &Workload,
+        workload: &WorkloadCluster,
         node: &Node,
     ) -> Result<Option<Blocker>, Failure> {
         let (nodes, name) = (Api::<Node>::all(workload.client.clone()), node.name_any());

@@ -6,7 +6,7 @@ use k8s_openapi::api::{core::v1::Pod, storage::v1::VolumeAttachment};
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::{Failure, ObjectRef};
-use offramp_clusters::{Workload, explain, pods_on};
+use offramp_clusters::{WorkloadCluster, explain, pods_on};
 use offramp_kinds::api::{Readable, is_stale};
 use offramp_kinds::{is_deleting, reference};
 
@@ -21,7 +21,7 @@ pub(crate) struct Holdings {
 impl Holdings {
     /// Read these before the Node is checked. Whatever a later Node of the same name holds is then not among them.
     pub(crate) async fn read(
-        workload: &Workload,
+        workload: &WorkloadCluster,
         node: &str,
         created_before: Option<Timestamp>,
     ) -> Result<Self, Failure> {
@@ -46,7 +46,7 @@ impl Holdings {
     /// Pods first: while one is there, the attach-detach controller would attach its volume again.
     pub(crate) async fn free(
         &self,
-        workload: &Workload,
+        workload: &WorkloadCluster,
         freed: &mut Vec<ObjectRef>,
     ) -> Result<(), Failure> {
         let in_namespace = |pod: &Pod| {
@@ -72,7 +72,7 @@ impl Holdings {
 }
 
 async fn delete<K: Readable>(
-    workload: &Workload,
+    workload: &WorkloadCluster,
     api: Api<K>,
     object: &K,
 ) -> Result<Option<ObjectRef>, Failure> {

@@ -12,16 +12,16 @@ use offramp::Failure;
 use offramp::node_deletion::v1::{
     DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, ListOrphanNodesResponse,
 };
-use offramp_clusters::Workloads;
+use offramp_clusters::WorkloadClusters;
 use offramp_runtime::Stop;
 
 #[derive(Clone)]
 pub struct NodeDeleter {
-    workloads: Arc<Workloads>,
+    workloads: Arc<WorkloadClusters>,
 }
 
 impl NodeDeleter {
-    pub fn new(workloads: Arc<Workloads>) -> Self {
+    pub fn new(workloads: Arc<WorkloadClusters>) -> Self {
         Self { workloads }
     }
 

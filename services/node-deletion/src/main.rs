@@ -1,7 +1,7 @@
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use offramp_clusters::Workloads;
+use offramp_clusters::WorkloadClusters;
 use offramp_node_deletion::{NodeDeleter, grpc};
 use offramp_runtime::{Server, ServerArgs};
 
@@ -17,7 +17,7 @@ fn main() -> ExitCode {
     let args = Args::parse();
     offramp_runtime::run("offramp-node-deletion", async |program| {
         args.server.check()?;
-        let workloads = Workloads::new(program.kube_config().await?)?;
+        let workloads = WorkloadClusters::new(program.kube_config().await?)?;
         let server = Server::new(
             grpc::NAME,
             args.server,

@@ -7,14 +7,14 @@ use offramp::Failure;
 use offramp::node_deletion::v1::{
     IsolatedPod, ListOrphanNodesRequest, ListOrphanNodesResponse, OrphanNode,
 };
-use offramp_clusters::{Workload, Workloads, ask, ask_management};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask, ask_management};
 use offramp_kinds::capi::{MACHINE_ANNOTATION, Machine};
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::node::NodeExt;
 use offramp_kinds::{Decoded, is_deleting, reference, time};
 
 pub(crate) async fn list(
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     request: ListOrphanNodesRequest,
 ) -> Result<ListOrphanNodesResponse, Failure> {
     let target = workloads.resolve(request.cluster.as_ref()).await?;
@@ -67,7 +67,7 @@ pub(crate) async fn list(
     })
 }
 
-async fn isolated_pods(workload: &Workload) -> Result<Vec<IsolatedPod>, Failure> {
+async fn isolated_pods(workload: &WorkloadCluster) -> Result<Vec<IsolatedPod>, Failure> {
     let isolated =
         ListParams::default().labels(&format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH));
     let pods = ask(

@@ -21,7 +21,7 @@ use offramp::scale_planner::v1::{
     PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown, Strategy,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{SnapshotMemory, Workloads};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_runtime::{Stop, off_the_runtime};
 pub use plan::plan;
 pub use refusals::for_harm as refusal_for_harm;
@@ -31,12 +31,12 @@ use crate::read::Target;
 
 #[derive(Clone)]
 pub struct Planner {
-    workloads: Arc<Workloads>,
+    workloads: Arc<WorkloadClusters>,
     memory: SnapshotMemory,
 }
 
 impl Planner {
-    pub fn new(workloads: Arc<Workloads>, memory: SnapshotMemory) -> Self {
+    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
         Self { workloads, memory }
     }
 

@@ -1,7 +1,7 @@
 use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
-use offramp_clusters::{SnapshotMemory, Workloads};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_runtime::{Server, ServerArgs};
 use offramp_scale_planner::{Planner, grpc};
 
@@ -25,7 +25,7 @@ fn main() -> ExitCode {
     let args = Args::parse();
     offramp_runtime::run("offramp-scale-planner", async |program| {
         args.server.check()?;
-        let workloads = Workloads::new(program.kube_config().await?)?;
+        let workloads = WorkloadClusters::new(program.kube_config().await?)?;
         let server = Server::new(
             grpc::NAME,
             args.server,

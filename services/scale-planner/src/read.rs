@@ -8,7 +8,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use offramp::scale_planner::v1::Strategy;
 use offramp::{ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{
-    SnapshotMemory, Survey, Workloads, ask_management, list_management, with_timeout,
+    SnapshotMemory, Survey, WorkloadClusters, ask_management, list_management, with_timeout,
 };
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind};
@@ -20,7 +20,7 @@ use crate::plan::Candidate;
 use crate::snapshot::{Snapshot, WorkloadCluster};
 
 pub(crate) struct Target<'a> {
-    workloads: &'a Workloads,
+    workloads: &'a WorkloadClusters,
     cluster: ClusterRef,
     pub object: ObjectRef,
 }
@@ -38,7 +38,7 @@ pub(crate) struct State {
 
 impl<'a> Target<'a> {
     pub(crate) fn new(
-        workloads: &'a Workloads,
+        workloads: &'a WorkloadClusters,
         cluster: Option<&ClusterRef>,
         kind: &str,
         name: &str,
@@ -233,7 +233,7 @@ impl State {
 }
 
 pub(crate) async fn workload_cluster<'a>(
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     memory: &SnapshotMemory,
     cluster: &Cluster,
     machines: impl Iterator<Item = &'a Machine>,
@@ -247,7 +247,7 @@ pub(crate) async fn workload_cluster<'a>(
 
 /// The inner error says why a plan has to be made blind. That the planner is busy is no such reason.
 pub(crate) async fn workload_for_plan(
-    workloads: &Workloads,
+    workloads: &WorkloadClusters,
     memory: &SnapshotMemory,
     state: &State,
 ) -> Result<Result<Arc<WorkloadCluster>, String>, Failure> {

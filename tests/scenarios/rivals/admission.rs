@@ -2,7 +2,7 @@
 
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use offramp_tests::webhook::{Guards, Verdict, WEBHOOK_NAME};
+use offramp_tests::webhook::{Admission, Guards, WEBHOOK_NAME};
 
 use super::{Rival, after_the_cordon, beside, pod_has_left};
 use crate::support::*;
@@ -10,7 +10,7 @@ use crate::support::*;
 /// Longer than a read may take.
 const SLOW_SECONDS: u64 = 17;
 
-async fn never_answer(_: Value) -> Verdict {
+async fn never_answer(_: Value) -> Admission {
     std::future::pending().await
 }
 
@@ -102,7 +102,7 @@ async fn slow_pods_delay_no_other_even_under_the_same_budget() {
             if request["name"] != "z" {
                 pod_has_left(&kube, "z").await;
             }
-            Verdict::Allow
+            Admission::Allow
         }
     };
     let closed = json!({"timeoutSeconds": 30, "failurePolicy": "Fail"});
@@ -128,7 +128,7 @@ async fn a_cordon_may_wait_for_a_webhook() {
             {
                 tokio::time::sleep(seconds(SLOW_SECONDS)).await;
             }
-            Verdict::Allow
+            Admission::Allow
         };
         scene
             .webhook(Guards::NodeUpdates, json!({"timeoutSeconds": 30}), judge)
@@ -169,7 +169,7 @@ async fn a_refused_cordon_is_quoted_and_nothing_is_evicted() {
     scene.deploy("web", 1, json!({})).await;
     let _webhook = scene
         .webhook(Guards::NodeUpdates, json!({}), async |_| {
-            Verdict::Deny(400, "not during the sale")
+            Admission::Deny(400, "not during the sale")
         })
         .await;
     scene
@@ -231,9 +231,9 @@ async fn a_404_for_a_pod_that_runs_is_not_believed() {
             let is_first = !has_answered.swap(true, Ordering::Relaxed);
             async move {
                 if is_first {
-                    Verdict::Deny(404, "rescheduled")
+                    Admission::Deny(404, "rescheduled")
                 } else {
-                    Verdict::Allow
+                    Admission::Allow
                 }
             }
         };
@@ -259,7 +259,7 @@ async fn an_eviction_that_is_accepted_and_carried_out_later_is_waited_for() {
                 let _ = kube.api("Pod").delete(pod, &Default::default()).await;
             });
             async {
-                Verdict::Patch(
+                Admission::Patch(
                     json!([{"op": "add", "path": "/deleteOptions", "value": {"dryRun": ["All"]}}]),
                 )
             }

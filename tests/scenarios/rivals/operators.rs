@@ -1,14 +1,14 @@
 //! Operators, each played by a small webhook or controller that does what the real one's source does.
 
 use offramp_tests::api::merged;
-use offramp_tests::webhook::{Guards, Verdict, Webhook};
+use offramp_tests::webhook::{Admission, Guards, Webhook};
 
 use super::{Controller, Rival, after_the_cordon, beside, owned_by, pod_has_left};
 use crate::support::*;
 
 /// A webhook that gives every eviction `verdict`, and an operator that then removes the pod itself.
 /// Like Strimzi's, it knows a dry run only by the request's query.
-async fn moves_pods_when_asked(scene: &Scene, verdict: fn() -> Verdict) -> Webhook {
+async fn moves_pods_when_asked(scene: &Scene, verdict: fn() -> Admission) -> Webhook {
     let kube = scene.workload.clone();
     let judge = move |request: Value| {
         let (known, pod) = (kube.clone(), request["name"].as_str().unwrap().to_owned());
@@ -26,7 +26,7 @@ async fn moves_pods_when_asked(scene: &Scene, verdict: fn() -> Verdict) -> Webho
             if known.exists("Pod", &pod).await {
                 verdict()
             } else {
-                Verdict::Allow
+                Admission::Allow
             }
         }
     };
@@ -79,7 +79,7 @@ async fn strimzi_in_legacy_mode_hears_the_request_before_any_hard_deadline() {
             .annotate("Cluster", CLUSTER, marks::OVERRIDE_PDBS_AFTER, "90s")
             .await;
         brokers(scene).await;
-        moves_pods_when_asked(scene, || Verdict::Allow).await
+        moves_pods_when_asked(scene, || Admission::Allow).await
     };
     beside(Rival::ClusterApi, "strimzi-legacy", arrange).await;
 }
@@ -89,7 +89,7 @@ async fn strimzis_denial_is_waited_out() {
     let arrange = async |scene: &Scene| {
         brokers(scene).await;
         let webhook =
-            moves_pods_when_asked(scene, || Verdict::Deny(500, "The pod will be rolled")).await;
+            moves_pods_when_asked(scene, || Admission::Deny(500, "The pod will be rolled")).await;
         assert_dry_run_waits_for_operator(scene).await;
         webhook
     };
@@ -110,7 +110,7 @@ async fn kubevirt_migrates_a_machine_whose_eviction_it_has_refused() {
             .budget("launcher", "launcher", json!({"minAvailable": 1}))
             .await;
         moves_pods_when_asked(scene, || {
-            Verdict::Deny(429, "Eviction triggered evacuation")
+            Admission::Deny(429, "Eviction triggered evacuation")
         })
         .await
     };
@@ -124,7 +124,7 @@ async fn a_pod_under_two_budgets_is_still_asked_for() {
         scene
             .budget("second", "kafka", json!({"minAvailable": 1}))
             .await;
-        moves_pods_when_asked(scene, || Verdict::Allow).await
+        moves_pods_when_asked(scene, || Admission::Allow).await
     };
     beside(Rival::ClusterApi, "two-budgets", arrange).await;
 }

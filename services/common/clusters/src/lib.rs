@@ -11,8 +11,8 @@ mod snapshot_memory;
 mod survey;
 mod trim;
 mod view;
-mod workload;
-mod workloads;
+mod workload_cluster;
+mod workload_clusters;
 
 pub use deployments::{Deployments, HashSelector};
 pub use errors::{absent_is_none, ask, ask_management, explain, silence, with_timeout};
@@ -22,5 +22,5 @@ pub use recent::RecentReads;
 pub use snapshot_memory::{Reservation, SnapshotMemory};
 pub use survey::{Survey, list_management};
 pub use view::View;
-pub use workload::Workload;
-pub use workloads::{MANAGEMENT_READS_SHARED_FOR, Target, Workloads};
+pub use workload_cluster::WorkloadCluster;
+pub use workload_clusters::{MANAGEMENT_READS_SHARED_FOR, Target, WorkloadClusters};

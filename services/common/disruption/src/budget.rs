@@ -29,7 +29,7 @@ pub struct Budget {
 }
 
 #[derive(Debug)]
-pub enum Verdict<'a> {
+pub enum BudgetRuling<'a> {
     /// No budget is drawn on.
     Free,
     Allowed(&'a Budget),
@@ -98,22 +98,22 @@ impl Budget {
     }
 }
 
-pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> Verdict<'a> {
+pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> BudgetRuling<'a> {
     if pod::is_finished(pod) || pod::phase(pod) == "Pending" || is_deleting(pod) {
-        return Verdict::Free;
+        return BudgetRuling::Free;
     }
     let selecting: Vec<_> = budgets
         .into_iter()
         .filter(|budget| budget.selects(pod))
         .collect();
     match selecting[..] {
-        [] => Verdict::Free,
+        [] => BudgetRuling::Free,
         [budget] if !pod::is_ready(pod) && budget.lets_unhealthy_go(budget.healthy) => {
-            Verdict::Free
+            BudgetRuling::Free
         }
-        [budget] if budget.allows_now() => Verdict::Allowed(budget),
-        [budget] => Verdict::Refused(budget),
-        _ => Verdict::Ambiguous(selecting),
+        [budget] if budget.allows_now() => BudgetRuling::Allowed(budget),
+        [budget] => BudgetRuling::Refused(budget),
+        _ => BudgetRuling::Ambiguous(selecting),
     }
 }
 

@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use k8s_openapi::api::core::v1::Pod;
 use offramp::ObjectRef;
 use offramp::drain::v1::RemovalMethod;
-use offramp_disruption::budget::{self, Verdict};
+use offramp_disruption::budget::{self, BudgetRuling};
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
@@ -140,9 +140,9 @@ impl Situation<'_> {
             DrainBehavior::WaitCompleted => Some(Wait::Completion(class.clone())),
             DrainBehavior::Drain => self.missing_consent(pod).or_else(|| {
                 match budget::verdict(pod, &self.snapshot.budgets) {
-                    Verdict::Free | Verdict::Allowed(_) => None,
-                    Verdict::Refused(budget) => Some(Wait::Budget(budget.clone())),
-                    Verdict::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
+                    BudgetRuling::Free | BudgetRuling::Allowed(_) => None,
+                    BudgetRuling::Refused(budget) => Some(Wait::Budget(budget.clone())),
+                    BudgetRuling::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
                         budgets.iter().map(|budget| budget.object.clone()).collect(),
                     )),
                 }
@@ -249,7 +249,7 @@ impl Situation<'_> {
 
     pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
         match budget::verdict(pod, &self.snapshot.budgets) {
-            Verdict::Allowed(budget) => vec![budget.object.clone()],
+            BudgetRuling::Allowed(budget) => vec![budget.object.clone()],
             _ => Vec::new(),
         }
     }

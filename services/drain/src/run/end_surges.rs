@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use offramp::Failure;
 use offramp::drain::v1::{DrainRequest, EndSurgesRequest, EndSurgesResponse};
-use offramp_clusters::Workload;
+use offramp_clusters::WorkloadCluster;
 use offramp_runtime::Stop;
 
 use super::Run;
@@ -42,7 +42,7 @@ pub(crate) async fn end_surges(
     })
 }
 
-pub(super) async fn await_isolations(workload: &Workload) {
+pub(super) async fn await_isolations(workload: &WorkloadCluster) {
     tokio::time::sleep(TIME_FOR_LAST_WRITES).await;
     drop(workload.isolations.write().await);
 }

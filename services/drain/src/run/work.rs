@@ -8,7 +8,7 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
-use offramp_clusters::{Workload, pods_on};
+use offramp_clusters::{WorkloadCluster, pods_on};
 use offramp_kinds::marks::surge;
 use tokio::time::sleep;
 
@@ -103,7 +103,7 @@ impl Run {
         }
     }
 
-    fn decide(&mut self, workload: &Workload, snapshot: &Snapshot) -> Decision {
+    fn decide(&mut self, workload: &WorkloadCluster, snapshot: &Snapshot) -> Decision {
         let now = self.clock.now();
         self.count_time();
         self.outage = None;
@@ -139,7 +139,7 @@ async fn read_management_later(
 }
 
 /// A watch may lag, so the last word is the API server's.
-async fn shows_every_pod(workload: &Workload, snapshot: &Snapshot) -> Result<bool, Failure> {
+async fn shows_every_pod(workload: &WorkloadCluster, snapshot: &Snapshot) -> Result<bool, Failure> {
     let present = pods_on(&workload.client, &snapshot.node.name_any()).await?;
     let is_shown = |pod: &Pod| {
         let shown = snapshot.pods.iter().find(|shown| shown.uid() == pod.uid());

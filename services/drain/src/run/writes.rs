@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use offramp::Failure;
-use offramp_clusters::Workload;
+use offramp_clusters::WorkloadCluster;
 use offramp_kinds::{reference, time};
 use tracing::Instrument;
 
@@ -26,7 +26,7 @@ pub(super) enum Written {
 impl Run {
     pub(super) fn start_writes(
         &mut self,
-        workload: &Arc<Workload>,
+        workload: &Arc<WorkloadCluster>,
         snapshot: &Snapshot,
         decision: &Decision,
     ) {
@@ -62,7 +62,12 @@ impl Run {
         }
     }
 
-    fn start_node_write(&mut self, workload: Arc<Workload>, node: Arc<Node>, change: NodeChange) {
+    fn start_node_write(
+        &mut self,
+        workload: Arc<WorkloadCluster>,
+        node: Arc<Node>,
+        change: NodeChange,
+    ) {
         let now = self.clock.now();
         let write = self.memory.node_write.get_or_insert(NodeWrite {
             change,

@@ -7,7 +7,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use kube::core::SelectorExt;
-use offramp_disruption::budget::{Budget, Verdict};
+use offramp_disruption::budget::{Budget, BudgetRuling};
 use offramp_disruption::deployment::{self, selector_of};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Undone};
@@ -137,18 +137,18 @@ impl Situation<'_> {
 
     fn check_budget(&self, pod: &Pod) -> Result<(), Hindrance> {
         match self.verdict(pod) {
-            Verdict::Free | Verdict::Allowed(_) => Ok(()),
-            Verdict::Ambiguous(_) => cannot("more than one budget selects it"),
-            Verdict::Refused(budget) if budget.sync_error.is_some() => {
+            BudgetRuling::Free | BudgetRuling::Allowed(_) => Ok(()),
+            BudgetRuling::Ambiguous(_) => cannot("more than one budget selects it"),
+            BudgetRuling::Refused(budget) if budget.sync_error.is_some() => {
                 cannot(format!("{} cannot count its pods", budget.object))
             }
-            Verdict::Refused(budget) if !budget.is_current => Err(Hindrance::NotYet(
+            BudgetRuling::Refused(budget) if !budget.is_current => Err(Hindrance::NotYet(
                 SurgeWait::Controller(budget.object.clone()),
             )),
-            Verdict::Refused(budget) if budget.healthy < budget.desired => Err(Hindrance::NotYet(
-                SurgeWait::Budget(Box::new(budget.clone())),
-            )),
-            Verdict::Refused(_) => Ok(()),
+            BudgetRuling::Refused(budget) if budget.healthy < budget.desired => Err(
+                Hindrance::NotYet(SurgeWait::Budget(Box::new(budget.clone()))),
+            ),
+            BudgetRuling::Refused(_) => Ok(()),
         }
     }
 }

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use offramp_disruption::budget::Verdict;
+use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
@@ -194,7 +194,7 @@ impl Situation<'_> {
 
     /// A budget's controller counts a new pod a moment after the watch shows it. Until then its refusal is out of date.
     fn lagging_budget(&self, isolated: &Isolated) -> Option<SurgeWait> {
-        let Verdict::Refused(budget) = self.verdict(isolated.pod) else {
+        let BudgetRuling::Refused(budget) = self.verdict(isolated.pod) else {
             return None;
         };
         let family = &isolated.family;

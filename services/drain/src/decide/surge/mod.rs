@@ -26,7 +26,7 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use offramp::drain::v1::SurgePlan;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_disruption::budget::{self, Budget, Verdict};
+use offramp_disruption::budget::{self, Budget, BudgetRuling};
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
 pub(crate) use self::family::why_unavailable;
@@ -173,14 +173,14 @@ impl Situation<'_> {
         }
     }
 
-    fn verdict(&self, pod: &Pod) -> Verdict<'_> {
+    fn verdict(&self, pod: &Pod) -> BudgetRuling<'_> {
         budget::verdict(pod, &self.snapshot.budgets)
     }
 
     fn is_held(&self, pod: &Pod) -> bool {
         matches!(
             self.verdict(pod),
-            Verdict::Refused(_) | Verdict::Ambiguous(_)
+            BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
         )
     }
 

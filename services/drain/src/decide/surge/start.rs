@@ -7,7 +7,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::SurgeMode;
-use offramp_disruption::budget::Verdict;
+use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::deployment::{annotated_limit, replicas};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
@@ -62,8 +62,10 @@ impl Situation<'_> {
         }
         Ok(match (self.mode(pod)?, self.verdict(pod)) {
             (SurgeMode::Always, _) => Need::Now,
-            (SurgeMode::WhenBlocked, Verdict::Refused(_) | Verdict::Ambiguous(_)) => Need::Now,
-            (SurgeMode::WhenBlocked, Verdict::Allowed(_)) => Need::IfHeld,
+            (SurgeMode::WhenBlocked, BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)) => {
+                Need::Now
+            }
+            (SurgeMode::WhenBlocked, BudgetRuling::Allowed(_)) => Need::IfHeld,
             _ => Need::Never,
         })
     }
@@ -111,7 +113,8 @@ impl Situation<'_> {
         // Pods that are down already need not be made up for, and neither do those that the budget can spare.
         let (_, serving) = family.replaced(pod::is_ready);
         let mut keep_serving = serving.min(replicas(deployment));
-        if !is_always && let Verdict::Refused(budget) | Verdict::Allowed(budget) = self.verdict(pod)
+        if !is_always
+            && let BudgetRuling::Refused(budget) | BudgetRuling::Allowed(budget) = self.verdict(pod)
         {
             keep_serving = keep_serving.min(budget.desired.try_into().unwrap_or(0));
         }

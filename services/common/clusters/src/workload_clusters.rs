@@ -11,18 +11,18 @@ use offramp_kinds::capi::Cluster;
 use offramp_kinds::client;
 
 use crate::lingering::Lingering;
-use crate::{RecentReads, Workload, absent_is_none, ask_management, kubeconfig};
+use crate::{RecentReads, WorkloadCluster, absent_is_none, ask_management, kubeconfig};
 
 /// How long after its last call a cluster's connections and watches are kept for the next.
 const LINGER: Duration = Duration::from_secs(45);
 /// Calls for a hundred Machines of one Cluster come together, and would all read the same objects.
 pub const MANAGEMENT_READS_SHARED_FOR: Duration = Duration::from_secs(2);
 
-pub struct Workloads {
+pub struct WorkloadClusters {
     management: Client,
     own: Config,
     /// By Cluster and the content of its kubeconfig, so a rotation makes a new connection.
-    open: Lingering<(Option<ClusterRef>, Vec<u8>), Workload>,
+    open: Lingering<(Option<ClusterRef>, Vec<u8>), WorkloadCluster>,
     recent: RecentReads<ClusterRef, Target>,
 }
 
@@ -31,10 +31,10 @@ pub struct Workloads {
 pub struct Target {
     /// None for the cluster that the program itself is configured for.
     pub cluster: Option<Cluster>,
-    pub workload: Arc<Workload>,
+    pub workload: Arc<WorkloadCluster>,
 }
 
-impl Workloads {
+impl WorkloadClusters {
     pub fn new(own: Config) -> kube::Result<Self> {
         Ok(Self {
             management: client::with_limits(Client::try_from(own.clone())?),
@@ -96,7 +96,7 @@ impl Workloads {
         })
     }
 
-    pub async fn workload(&self, cluster: &ClusterRef) -> Result<Arc<Workload>, Failure> {
+    pub async fn workload(&self, cluster: &ClusterRef) -> Result<Arc<WorkloadCluster>, Failure> {
         let name = format!("{}-kubeconfig", cluster.name);
         let shown = format!("Secret {}/{name}", cluster.namespace);
         let failure = |reason, problem: &str| {
@@ -137,8 +137,8 @@ impl Workloads {
         key: Option<ClusterRef>,
         kubeconfig: Vec<u8>,
         config: Config,
-    ) -> kube::Result<Arc<Workload>> {
+    ) -> kube::Result<Arc<WorkloadCluster>> {
         self.open
-            .try_get((key, kubeconfig), || Workload::new(config))
+            .try_get((key, kubeconfig), || WorkloadCluster::new(config))
     }
 }

@@ -22,7 +22,7 @@ const WRITES_AT_ONCE: usize = 16;
 /// A write that takes longer is waiting for a webhook or the network, and lets the next one start.
 const LONGEST_WRITE_SLOT: Duration = Duration::from_millis(500);
 
-pub struct Workload {
+pub struct WorkloadCluster {
     pub client: Client,
     pub view: View,
     /// The UIDs of pods whose eviction has lately been asked for and answered. A caller's calls may all be shorter
@@ -35,7 +35,7 @@ pub struct Workload {
     write_slots: Semaphore,
 }
 
-impl Workload {
+impl WorkloadCluster {
     pub(crate) fn new(mut config: Config) -> kube::Result<Self> {
         // kube would retry a 429, which is also how a budget refuses an eviction.
         config.default_retry = false;
