@@ -1,5 +1,7 @@
 //! One call of DeleteNode: a try every 2 s, for 10 s. A try takes as long as its requests may, and
 //! the tries that it overruns are dropped.
+//!
+//! Only the version of the Node that was judged dead is ever deleted. If the Node changes first, it is judged again.
 
 use std::time::Duration;
 
@@ -21,6 +23,8 @@ use crate::free::Holdings;
 const INTERVAL: Duration = Duration::from_secs(2);
 /// At 0, 2, ... 10 s.
 const TRIES: u32 = 6;
+/// Kubernetes changes a Node twice after it has died: it adds one taint against new pods, and one against running ones.
+const JUDGEMENTS_IN_A_TRY: u32 = 3;
 
 pub(crate) async fn delete(
     workloads: &WorkloadClusters,
@@ -37,6 +41,17 @@ pub(crate) async fn delete(
         result?;
     }
     Ok(call.answer)
+}
+
+/// What one look at the Node, and the request to delete it, came to.
+enum Deletion {
+    Gone,
+    /// It is being deleted, but a finalizer keeps the object.
+    Held(Blocker),
+    /// It is Ready, so nothing was deleted and nothing may be freed.
+    Alive(Blocker),
+    /// It changed between the judgement and the deletion, so the API server refused.
+    Outdated(Failure),
 }
 
 struct Call {
@@ -140,24 +155,40 @@ impl Call {
             true => Holdings::read(workload, name, self.created_before).await?,
             false => Holdings::default(),
         };
-        let node = find_node(&workload.client, name, provider_id).await?;
-        let blocker = match node
-            .as_ref()
-            .map(|node| (node, judge(node, self.created_before)))
-        {
-            Some((_, NodeState::Alive(blocker))) => return Ok(Some(blocker)),
-            Some((_, NodeState::Successor)) => {
-                let message = format!(
-                    "Node {name} registered after the instance was gone, so it is another one"
-                );
-                return Err(Failure::new(ErrorReason::TargetMismatch, message));
+        // A slow admission webhook can use up the time of all later tries, so this cannot be left to the next one.
+        let mut judgements_left = JUDGEMENTS_IN_A_TRY;
+        let blocker = loop {
+            judgements_left -= 1;
+            match self.judge_and_delete(workload).await? {
+                Deletion::Gone => break None,
+                Deletion::Held(blocker) => break Some(blocker),
+                Deletion::Alive(blocker) => return Ok(Some(blocker)),
+                Deletion::Outdated(failure) if judgements_left == 0 => return Err(failure),
+                Deletion::Outdated(_) => {
+                    tracing::info!("the Node has changed, and is judged again")
+                }
             }
-            Some((_, NodeState::Held(blocker))) => Some(blocker),
-            Some((node, NodeState::Dead)) => self.delete_node(workload, node).await?,
-            None => None,
         };
         holdings.free(workload, &mut self.answer.freed).await?;
         Ok(blocker)
+    }
+
+    async fn judge_and_delete(&mut self, workload: &WorkloadCluster) -> Result<Deletion, Failure> {
+        let name = &self.answer.node;
+        let Some(node) = find_node(&workload.client, name, &self.request.provider_id).await? else {
+            return Ok(Deletion::Gone);
+        };
+        match judge(&node, self.created_before) {
+            NodeState::Alive(blocker) => Ok(Deletion::Alive(blocker)),
+            NodeState::Held(blocker) => Ok(Deletion::Held(blocker)),
+            NodeState::Dead => self.delete_node(workload, &node).await,
+            NodeState::Successor => {
+                let message = format!(
+                    "Node {name} registered after the instance was gone, so it is another one"
+                );
+                Err(Failure::new(ErrorReason::TargetMismatch, message))
+            }
+        }
     }
 
     /// Pinned to the version that was judged, so a Node that turned Ready meanwhile is spared.
@@ -165,7 +196,7 @@ impl Call {
         &mut self,
         workload: &WorkloadCluster,
         node: &Node,
-    ) -> Result<Option<Blocker>, Failure> {
+    ) -> Result<Deletion, Failure> {
         let (nodes, name) = (Api::<Node>::all(workload.client.clone()), node.name_any());
         let judged = DeleteParams::default().preconditions(Preconditions {
             uid: node.uid(),
@@ -186,7 +217,12 @@ impl Call {
         )];
         match workload.write(deleting).await {
             Ok(_) => self.deletion_accepted = true,
-            Err(error) if has_code(&error, 404) => return Ok(None),
+            Err(error) if has_code(&error, 404) => return Ok(Deletion::Gone),
+            Err(error) if has_code(&error, 409) => {
+                let failure = explain(&format!("deleting Node {name}"), &error)
+                    .with_remedy("Something keeps changing the Node. Call again.");
+                return Ok(Deletion::Outdated(failure));
+            }
             Err(error) => return Err(explain(&format!("deleting Node {name}"), &error)),
         }
         tracing::info!(node = name, "deleted the Node");
@@ -194,7 +230,10 @@ impl Call {
         let remains = ask(&format!("reading Node {name}"), nodes.get_opt(&name))
             .await?
             .filter(|after| after.uid() == node.uid());
-        Ok(remains.map(|node| finalizer_blocker(&node, node.finalizers())))
+        Ok(match remains {
+            Some(node) => Deletion::Held(finalizer_blocker(&node, node.finalizers())),
+            None => Deletion::Gone,
+        })
     }
 
     fn block_on(&mut self, failure: &Failure) {

@@ -137,9 +137,8 @@ async fn a_cordon_may_wait_for_a_webhook() {
     beside(Rival::Kubectl, "slow-cordon", arrange).await;
 }
 
-#[tokio::test]
-async fn a_nodes_deletion_may_wait_for_a_webhook() {
-    let scene = Scene::unmanaged("slow-deletion").await;
+/// Returns its name and its providerID.
+async fn add_dead_node(scene: &Scene) -> (String, String) {
     let node = scene.node("dead");
     let id = format!("lab://{node}");
     scene
@@ -147,6 +146,13 @@ async fn a_nodes_deletion_may_wait_for_a_webhook() {
         .create("Node", &node, sim::node(&scene.name, &node, &id, "a"))
         .await;
     scene.power_off(&node).await;
+    (node, id)
+}
+
+#[tokio::test]
+async fn a_nodes_deletion_may_wait_for_a_webhook() {
+    let scene = Scene::unmanaged("slow-deletion").await;
+    let (node, id) = add_dead_node(&scene).await;
     let _webhook = scene
         .webhook(
             Guards::NodeDeletions,
@@ -159,6 +165,36 @@ async fn a_nodes_deletion_may_wait_for_a_webhook() {
         .await
         .exits(0)
         .says("deleted");
+}
+
+/// Kubernetes taints a Node in the seconds after it has died, which is also when it is deleted.
+#[tokio::test]
+async fn a_node_that_changes_while_its_deletion_waits_for_a_webhook_is_judged_again() {
+    let scene = Scene::unmanaged("changed-node").await;
+    let (node, id) = add_dead_node(&scene).await;
+    let (kube, name) = (scene.workload.clone(), node.clone());
+    let is_first = AtomicBool::new(true);
+    let change_it_once = move |_| {
+        let (kube, name) = (kube.clone(), name.clone());
+        let is_first = is_first.swap(false, Ordering::SeqCst);
+        async move {
+            if is_first {
+                kube.annotate("Node", &name, "lab.test/changed", "").await;
+                tokio::time::sleep(seconds(SLOW_SECONDS)).await;
+            }
+            Admission::Allow
+        }
+    };
+    let patient = json!({"timeoutSeconds": 30});
+    let _webhook = scene
+        .webhook(Guards::NodeDeletions, patient, change_it_once)
+        .await;
+    scene
+        .on_workload(&format!("delete-node {node} --provider-id {id}"))
+        .await
+        .exits(0)
+        .says("deleted");
+    assert!(!scene.workload.exists("Node", &node).await);
 }
 
 /// kubectl would go on to evict from a Node that still takes pods.
