@@ -85,7 +85,7 @@ impl Aws {
     }
 
     fn cli(&self, verb: &str, state_folder: &std::path::Path, arguments: &str) -> Command {
-        let mut command = crate::process::command(crate::tools::program("kubectl-offramp"));
+        let mut command = crate::process::command(crate::tools::cli());
         command
             .envs(self.environment())
             .env("XDG_STATE_HOME", state_folder)
