@@ -12,6 +12,7 @@ pub(crate) fn age(since: Timestamp, now: Timestamp) -> String {
     time::brief(time::elapsed(since, now))
 }
 
+/// Groups the blockers that have the same reason, owner and message, in the order of their first appearance.
 pub(crate) fn grouped(blockers: &[Blocker]) -> Vec<Vec<&Blocker>> {
     let mut groups: Vec<Vec<&Blocker>> = Vec::new();
     for blocker in blockers {
@@ -47,7 +48,8 @@ pub(crate) fn subjects(group: &[&Blocker]) -> String {
     }
 }
 
-/// `count` includes those that the service left out. With no `now`, ages are not shown.
+/// `count` is the total, including the blockers that the service cut from its list.
+/// With no `now`, ages are not shown.
 pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: Option<Timestamp>) {
     let groups = grouped(blockers);
     let shown = &groups[..groups.len().min(GROUPS_SHOWN)];

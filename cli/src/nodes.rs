@@ -11,11 +11,11 @@ use offramp::text;
 use offramp_kinds::time;
 use offramp_node_deletion::NodeDeleter;
 
-use crate::drain::Progress;
+use crate::drain::ProgressPrinter;
 use crate::session::{Session, node_name};
 use crate::{Ending, blockers, page::Page};
 
-/// The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
+/// The Node, its pods and its VolumeAttachments are deleted one after another, and each delete may wait for a webhook.
 const DEADLINE: Duration = Duration::from_secs(120);
 
 /// Delete a Node that is not Ready, if its providerID matches
@@ -55,7 +55,7 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
         ..DeleteNodeRequest::default()
     };
     session.catch_interrupts()?;
-    let progress = Progress::new(session);
+    let progress = ProgressPrinter::new(session);
     progress.status(&format!("node/{node}: deleting"));
     let answer = match session.service().await? {
         Some(service) => {

@@ -1,4 +1,7 @@
-//! Laying text out. Everything that is printed passes through here, so no control character gets out.
+//! Laying text out for a terminal or a pipe.
+//!
+//! Names and messages come from clusters and from AWS, and may hold control characters. `Page` and `Format::encode`
+//! escape those. `print` and `warn` do not: they write their text as it is.
 
 use std::io::Write;
 
@@ -18,7 +21,7 @@ impl Format {
             Self::Json => serde_json::to_string_pretty(answer)? + "\n",
             Self::Yaml => serde_saphyr::to_string(answer)?,
         };
-        // JSON lets some controls through. Inside its strings this escape means the same.
+        // The encoders leave some control characters unescaped. In a JSON string, `\uXXXX` means the same character.
         let escape = |c: char| {
             let plain = c.to_string();
             if c == '\n' || printable(&plain) == plain {
@@ -57,6 +60,7 @@ impl Page {
         self.text
     }
 
+    /// Adds a blank line, unless the page is empty or already ends with one.
     pub(crate) fn gap(&mut self) {
         if !self.text.is_empty() && !self.text.ends_with("\n\n") {
             self.text.push('\n');
@@ -67,8 +71,10 @@ impl Page {
         self.hanging("", text);
     }
 
-    /// `text` after `lead`, wrapped under its own first character. Names are never broken, so they can be copied.
-    /// Neither is a command, which stands in backticks: on a terminal it gets a line of its own.
+    /// Writes `lead` and then `text` with a hanging indent: wrapped lines start under the first character of `text`.
+    ///
+    /// Names and commands must be easy to copy. So a word is never broken, and on a terminal a `kubectl` or `aws`
+    /// command in backticks gets an unwrapped line of its own.
     pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
         let start = ["`kubectl ", "`aws "]
             .iter()
@@ -97,10 +103,8 @@ impl Page {
     }
 
     fn wrapped(&mut self, lead: &str, text: &str) {
-        let (text, indent) = (
-            printable(text),
-            " ".repeat(console::measure_text_width(lead)),
-        );
+        let text = printable(text);
+        let indent = " ".repeat(console::measure_text_width(lead));
         let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
             .initial_indent(lead)
             .subsequent_indent(&indent)
@@ -141,7 +145,7 @@ impl Page {
     }
 }
 
-// A reader that has gone, as after `| head`, is no reason to stop half-way through a drain.
+/// Write errors are ignored. A closed pipe, as after `| head`, must not stop a drain half-way.
 pub(crate) fn print(text: &str) {
     let _ = std::io::stdout().write_all(text.as_bytes());
 }

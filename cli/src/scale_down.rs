@@ -1,4 +1,6 @@
-//! `scale-down`.
+//! `scale-down`: turns the flags into a request to the scale planner, and shows its plan.
+//!
+//! A "set" or "pool" is a MachineSet or a MachineDeployment. The "victims" are the Machines that the plan removes.
 
 use std::time::Duration;
 
@@ -17,7 +19,7 @@ use crate::Ending;
 use crate::page::{self, Page};
 use crate::session::{Session, split_kind};
 
-/// It reads every pod of the cluster.
+/// Long, because the planner reads every pod of the cluster.
 const DEADLINE: Duration = Duration::from_secs(290);
 const HARMS_SHOWN: usize = 5;
 const EXAMPLES: &str = "Examples:
@@ -66,7 +68,7 @@ enum Backend {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let (scale_down, if_generation) = wish(&args, session).await?;
+    let (scale_down, if_generation) = requested_scale_down(&args, session).await?;
     let replicas = scale_down.replicas();
     let backend = match session.service().await? {
         Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
@@ -78,6 +80,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     if args.dry_run {
         return dry_run(&args, backend.plan(&scale_down, session).await?, session);
     }
+    // An old service would ignore `fail_on_harm` and scale down anyway. Its plans leave `blind` unset, so ask for one.
     if args.fail_on_harm && matches!(backend, Backend::Remote(_)) {
         let plan = backend
             .plan(&scale_down, session)
@@ -99,7 +102,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         Backend::Remote(client) => client.apply_scale_down(request, DEADLINE).await?,
         Backend::Local(planner) => planner.apply(request, session.stop_after(DEADLINE)).await?,
     };
-    let ending = if !answer.refusal.is_empty() {
+    let summary = if !answer.refusal.is_empty() {
         format!("Nothing was changed. {}", answer.refusal)
     } else if args.mark_only {
         format!("The marks are in place for a count of {replicas}; the count itself is unchanged.")
@@ -108,7 +111,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     warn_if_blind(answer.plan.as_ref());
     session.show(&answer, |page, answer| {
-        render(page, answer.plan.as_ref(), &ending)
+        render(page, answer.plan.as_ref(), &summary)
     })?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
@@ -125,17 +128,18 @@ fn dry_run(
             .and_then(refusal_for_harm)
             .unwrap_or_default();
     }
-    let ending = match answer.refusal.as_str() {
+    let summary = match answer.refusal.as_str() {
         "" => "Nothing was changed.".to_owned(),
         refusal => format!("Nothing was changed. It would be refused: {refusal}"),
     };
     warn_if_blind(answer.plan.as_ref());
     session.show(&answer, |page, answer| {
-        render(page, answer.plan.as_ref(), &ending)
+        render(page, answer.plan.as_ref(), &summary)
     })?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
 
+/// A plan is "blind" if the workload cluster could not be read. This also warns of parts that could not be read.
 fn warn_if_blind(plan: Option<&Plan>) {
     let Some(plan) = plan.filter(|plan| !plan.victims.is_empty()) else {
         return;
@@ -170,9 +174,12 @@ impl Backend {
     }
 }
 
-/// The request always has an absolute count, so that a call which is repeated takes no more. With `--by`, that
-/// count holds only for the generation of the set that it was worked out from, which is returned too.
-async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)> {
+/// The scale-down that the flags ask for, and the request's `if_generation`.
+///
+/// The count is always absolute, so that a repeated call removes no more Machines. `--by` is subtracted from the set's
+/// present count, so the result is valid only for the set's present generation. With `--to`, the generation is 0,
+/// which the planner does not check.
+async fn requested_scale_down(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)> {
     let (kind, name) = split_kind(&args.set);
     let kind = kind.ok_or_else(|| {
         Failure::invalid(format!(
@@ -184,7 +191,7 @@ async fn wish(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)
     let found = match kind.as_str() {
         "machineset" | "ms" => Some(read_pool::<MachineSet>(name, session).await?),
         "machinedeployment" | "md" => Some(read_pool::<MachineDeployment>(name, session).await?),
-        // The planner says why not.
+        // Any other kind is sent on, so that the planner can explain why it refuses it.
         _ => None,
     };
     let (cluster, pool) = found.unzip();
@@ -241,7 +248,7 @@ pub(crate) async fn read_pool<K: PoolKind>(
     ))
 }
 
-fn render(page: &mut Page, plan: Option<&Plan>, ending: &str) {
+fn render(page: &mut Page, plan: Option<&Plan>, summary: &str) {
     let plan = plan.cloned().unwrap_or_default();
     let row = |victim: &Victim| {
         let reason = match victim.reason() {
@@ -294,5 +301,5 @@ fn render(page: &mut Page, plan: Option<&Plan>, ending: &str) {
         page.hanging("Zones: ", &zones.join(", "));
     }
     plan.notes.iter().for_each(|note| page.line(note));
-    page.line(ending);
+    page.line(summary);
 }

@@ -1,4 +1,6 @@
 //! The flags that every command takes, and the connections that they describe.
+//!
+//! The kubeconfig is loaded on first use, so a command that needs only `--service` or AWS can run without one.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -61,6 +63,7 @@ pub(crate) struct GlobalArgs {
 pub(crate) struct Session {
     args: GlobalArgs,
     workloads: OnceCell<Arc<WorkloadClusters>>,
+    /// Cancelled by the first Ctrl-C or SIGTERM, once `catch_interrupts` has been called.
     pub interrupted: CancellationToken,
 }
 
@@ -89,10 +92,8 @@ impl Session {
     /// From here on the first Ctrl-C or SIGTERM lets the command clean up and report where it stands, and the second
     /// ends it.
     pub(crate) fn catch_interrupts(&self) -> std::io::Result<()> {
-        let (mut interrupts, mut terminations) = (
-            signal(SignalKind::interrupt())?,
-            signal(SignalKind::terminate())?,
-        );
+        let mut interrupts = signal(SignalKind::interrupt())?;
+        let mut terminations = signal(SignalKind::terminate())?;
         let interrupted = self.interrupted.clone();
         tokio::spawn(async move {
             for _ in 0..2 {
@@ -111,6 +112,7 @@ impl Session {
         Stop::after(duration, self.interrupted.clone())
     }
 
+    /// The client for the kubeconfig's cluster, and for the workload clusters that it manages.
     pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<WorkloadClusters>> {
         let connect = async || {
             let mut config = kubeconfig::load("kubectl-offramp", &self.args.kubeconfig).await?;
@@ -119,7 +121,7 @@ impl Session {
                     .tls_server_name
                     .clone_from(&self.args.tls_server_name);
             }
-            // The error of an exec plugin holds its output.
+            // The error of an exec plugin holds the plugin's output, so it is not printed as it is.
             let workloads = WorkloadClusters::new(config)
                 .map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
             Ok(Arc::new(workloads))
@@ -135,6 +137,7 @@ impl Session {
         Ok(self.workloads().await?.management().clone())
     }
 
+    /// The namespace that `-n` names, if any.
     pub(crate) fn chosen_namespace(&self) -> Result<Option<&str>, Failure> {
         self.args
             .namespace
@@ -143,6 +146,7 @@ impl Session {
             .transpose()
     }
 
+    /// The current namespace: the one that `-n` names, or else the kubeconfig's.
     pub(crate) async fn namespace(&self) -> anyhow::Result<String> {
         match self.chosen_namespace()? {
             Some(namespace) => Ok(namespace.to_owned()),
@@ -229,6 +233,7 @@ impl Session {
         self.args.output
     }
 
+    /// Whether `-o` asks for JSON or YAML.
     pub(crate) fn wants_data(&self) -> bool {
         self.args.output.is_some()
     }
@@ -253,21 +258,16 @@ impl Session {
 
 /// Splits kubectl's `kind/NAME`. The kind comes back in lower case and singular, without its group.
 pub(crate) fn split_kind(argument: &str) -> (Option<String>, &str) {
-    match argument.split_once('/') {
-        Some((kind, name)) => {
-            let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
-            (
-                Some(
-                    kind.strip_suffix('s')
-                        .filter(|singular| singular.len() > 2)
-                        .unwrap_or(&kind)
-                        .to_owned(),
-                ),
-                name,
-            )
-        }
-        None => (None, argument),
-    }
+    let Some((kind, name)) = argument.split_once('/') else {
+        return (None, argument);
+    };
+    let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
+    // A short name such as `ms` is not a plural.
+    let singular = kind
+        .strip_suffix('s')
+        .filter(|singular| singular.len() > 2)
+        .unwrap_or(&kind);
+    (Some(singular.to_owned()), name)
 }
 
 pub(crate) fn node_name(argument: &str) -> Result<String, Failure> {

@@ -1,4 +1,10 @@
-//! The objects of one kind in the management cluster: listed once, or watched for a command that keeps looking.
+//! Reading the objects of one kind from the management cluster.
+//!
+//! A `Search` says where to look, and opening it gives a `Source`. That holds the result of one list or, under
+//! `--watch`, a cache that a watch keeps current. Commands read both in the same way.
+//!
+//! Users often have limited rights. The `open_*` methods differ in what they do when a list is refused: try the user's
+//! own namespace, get the object by its name, or go on without the kind.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;
@@ -54,7 +60,7 @@ impl Search {
         }
     }
 
-    /// offramp's own objects are in a namespace of their own, which the user does not name.
+    /// The same search in every namespace. offramp's own objects are in offramp's namespace, which `-n` does not name.
     pub(crate) fn everywhere(&self) -> Self {
         Self {
             namespace: None,
@@ -69,13 +75,14 @@ impl Search {
         }
     }
 
-    /// For a kind of Cluster API's, without which there is no answer.
+    /// For one of Cluster API's kinds, without which the command has no answer. It warns if only the user's own
+    /// namespace could be listed, and fails if nothing could.
     pub(crate) async fn open_required<K: Namespaced + Default>(
         &self,
         is_wanted: impl Fn(&K) -> bool + Clone + 'static,
     ) -> Result<Source<K>, Failure> {
         let kinds = format!("{}s", K::kind(&()));
-        let (opened, is_narrowed) = self.open_in_reach(is_wanted).await;
+        let (opened, is_narrowed) = self.open_or_fall_back(is_wanted).await;
         if is_narrowed && opened.is_ok() {
             page::warn(&format!(
                 "You may not list {kinds} everywhere, so this is namespace {:?} only.",
@@ -88,13 +95,14 @@ impl Search {
         })
     }
 
-    /// The object of that name in the namespace `current`, or else those in any other.
+    /// The objects called `name`. Without `--watch`, one in the namespace `current` is returned alone. Otherwise
+    /// the whole search is listed for that name, so the result can have objects from several namespaces.
     pub(crate) async fn open_named<K: Namespaced + Default>(
         &self,
         name: &str,
         current: &str,
     ) -> anyhow::Result<Source<K>> {
-        // Some users may get an object, and list none.
+        // Some users may get objects but not list them, so a get comes first.
         let api = Api::<Decoded<K>>::namespaced(self.client.clone(), current);
         let is_absent_here = match with_timeout(api.get_opt(name)).await {
             Ok(Some(Decoded {
@@ -114,7 +122,8 @@ impl Search {
         }
     }
 
-    /// For a user who may get these objects, and not list them. They are read once, also under `--watch`.
+    /// Gets each (namespace, name), for a user who may not list the kind. An object that cannot be read is left out.
+    /// They are read only once, even under `--watch`.
     pub(crate) async fn get_each<K: Namespaced + Default>(
         &self,
         names: BTreeSet<(String, String)>,
@@ -127,7 +136,8 @@ impl Search {
         Source::of(objects.into_iter().flatten().collect())
     }
 
-    /// For offramp's records. That they may not be read, or that offramp is not installed, is ordinary.
+    /// For offramp's records, which the answer can do without: any error gives an empty source. It is normal that the
+    /// user may not read them (403) or that offramp is not installed (404), so only other errors get a warning.
     pub(crate) async fn open_optional<K: Namespaced + Default>(
         &self,
         is_wanted: impl Fn(&K) -> bool + 'static,
@@ -143,8 +153,9 @@ impl Search {
         })
     }
 
-    /// A user who may not list the kind everywhere gets their own namespace. The flag says whether that happened.
-    pub(crate) async fn open_in_reach<K: Namespaced + Default>(
+    /// If the user may not list the kind in every namespace, this tries the kubeconfig's namespace instead.
+    /// The `bool` says whether it did.
+    pub(crate) async fn open_or_fall_back<K: Namespaced + Default>(
         &self,
         is_wanted: impl Fn(&K) -> bool + Clone + 'static,
     ) -> (kube::Result<Source<K>>, bool) {
@@ -174,10 +185,10 @@ impl Search {
             with_timeout(api.list(&page)).await
         };
         let origin = if self.is_watching {
-            // A watch would retry for ever what a list reports at once.
+            // A watch retries its errors for ever. List one object first, so that a refusal is reported at once.
             read_page(ListParams::default().limit(1)).await?;
             let mirror = Mirrored::watch(api.clone(), self.selectors.clone());
-            // If this fails, `trouble` says so.
+            // If this fails, `check_watch` reports it.
             let _ = mirror.synced().await;
             Origin::Watched(mirror)
         } else {
@@ -218,7 +229,7 @@ impl<K: Namespaced + Default> Source<K> {
         }
     }
 
-    /// One object that cannot be decoded must not hide the others, so it is named and left out.
+    /// The wanted objects. One that cannot be decoded must not hide the others, so it is left out with a warning.
     pub(crate) fn objects(&self) -> Vec<Arc<Decoded<K>>> {
         let mut objects = match &self.origin {
             Origin::Listed(objects) => objects.clone(),
@@ -243,7 +254,7 @@ impl<K: Namespaced + Default> Source<K> {
     }
 
     /// An error if the watch has failed, so that the objects may be out of date.
-    pub(crate) fn trouble(&self) -> Result<(), Failure> {
+    pub(crate) fn check_watch(&self) -> Result<(), Failure> {
         match &self.origin {
             Origin::Listed(_) => Ok(()),
             Origin::Watched(mirror) => mirror

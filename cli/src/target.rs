@@ -26,7 +26,8 @@ impl Kind {
     }
 }
 
-/// `NS/NAME`, so that it can be pasted back. A namespace such as `clusters` would be read as a kind.
+/// Spells a Machine so that it can be pasted into another command: normally `NS/NAME`. A namespace such as `clusters`
+/// would be parsed as a kind, so then it is `machine/NS/NAME`.
 pub(crate) fn machine_argument(namespace: &str, name: &str) -> String {
     let path = format!("{namespace}/{name}");
     match split_kind(&path).0.as_deref().and_then(Kind::from_word) {
@@ -45,7 +46,7 @@ pub(crate) struct Target {
 
 impl Target {
     /// `KIND/NAME`, `KIND NAME`, `KIND/NS/NAME`, or for a Machine `NS/NAME` or `NAME`.
-    pub(crate) fn parse(words: &[String], flag: Option<&str>) -> Result<Self, Failure> {
+    pub(crate) fn parse(words: &[String], namespace_flag: Option<&str>) -> Result<Self, Failure> {
         let argument = words.join("/");
         let (kind, rest) = split_kind(&argument);
         let (kind, path) = match kind.as_deref().and_then(Kind::from_word) {
@@ -60,13 +61,13 @@ impl Target {
         };
         let (namespace, name) = match path.split_once('/') {
             Some((namespace, name)) => (Some(namespace), name),
-            None => (flag, path),
+            None => (namespace_flag, path),
         };
         text::check_name("the name", name)?;
         if let Some(namespace) = namespace {
             text::check_name("the namespace", namespace)?;
         }
-        if flag.is_some() && flag != namespace {
+        if namespace_flag.is_some() && namespace_flag != namespace {
             return Err(Failure::invalid(format!(
                 "{argument:?} is not in the namespace that -n names"
             )));
@@ -85,7 +86,8 @@ impl Target {
         }
     }
 
-    /// Of the namespaces that have an object of this name, the current one or else the only one.
+    /// `found` holds the namespaces that have an object of this name. If there is exactly one, it is chosen. Otherwise
+    /// `current` is, unless there are several and `current` is not among them, which is an error.
     pub(crate) fn choose_namespace(
         &self,
         found: BTreeSet<String>,

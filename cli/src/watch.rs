@@ -14,11 +14,12 @@ use serde::Serialize;
 use crate::page::{Format, Page};
 use crate::session::Session;
 
-/// Each look reads only what the watches have cached.
-const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_secs(1);
+/// An answer is built from what the watches have cached, so it is cheap to rebuild this often.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
 const ERROR: &str = "error";
 
-/// A line for each thing that can change, by its name. It holds no age, because that always changes.
+/// An answer as one line of text for each thing that can change, keyed by that thing's name. In a pipe, `--watch`
+/// prints the lines that have changed. So a line must not include an age, which would change every time.
 pub(crate) type Facts = BTreeMap<String, String>;
 
 pub(crate) trait Answer: Serialize {
@@ -26,13 +27,14 @@ pub(crate) trait Answer: Serialize {
     fn facts(&self) -> Facts;
 }
 
-/// Only the first look can end the command with an error. A later one is shown, and the watch goes on.
+/// Shows what `build_answer` returns: once, or under `--watch` until Ctrl-C. If its first call fails, that ends the
+/// command. A later error is shown, and the watch goes on.
 pub(crate) async fn show<A: Answer>(
     session: &Session,
     is_watching: bool,
-    look: impl AsyncFn() -> anyhow::Result<A>,
+    build_answer: impl AsyncFn() -> anyhow::Result<A>,
 ) -> anyhow::Result<()> {
-    let first = look().await?;
+    let first = build_answer().await?;
     if !is_watching {
         return session.show(&first, |page, answer| answer.render(page, Timestamp::now()));
     }
@@ -45,8 +47,8 @@ pub(crate) async fn show<A: Answer>(
                 Err(error) if is_reader_gone(&error) => return Ok(()),
                 result => result?,
             }
-            tokio::time::sleep(PAUSE_BETWEEN_LOOKS).await;
-            answer = look().await;
+            tokio::time::sleep(REFRESH_INTERVAL).await;
+            answer = build_answer().await;
         }
     };
     let ending = session.interrupted.run_until_cancelled(watching).await;
@@ -77,7 +79,7 @@ fn show_next<A: Answer>(
     let facts = match (answer, format) {
         (Ok(answer), None) => answer.facts(),
         (Ok(answer), Some(format)) => return print_data_if_changed(format, answer, shown),
-        // Nothing is known to have gone, so the other facts stay.
+        // An error does not mean that anything has gone, so keep the earlier facts and add the error to them.
         (Err(error), _) => {
             let mut facts = shown.clone();
             facts.insert(ERROR.to_owned(), format!("{error:#}"));
@@ -93,7 +95,7 @@ fn show_next<A: Answer>(
     Ok(())
 }
 
-/// As data, the whole answer is the one fact.
+/// With `-o`, the whole encoded answer counts as a single fact, so any change prints all of it again.
 fn print_data_if_changed(
     format: Format,
     answer: &impl Serialize,
@@ -134,9 +136,11 @@ fn redraw(terminal: &Term, text: &str) -> io::Result<()> {
     terminal.write_str(&screen)
 }
 
-/// Text that scrolled off the top could not be redrawn. A line is never cut, because it may be a command.
+/// Cuts `text` to the lines that fit the terminal, because text that scrolls off the top cannot be redrawn.
+/// A long line may be a command, so it wraps and is never shortened.
 fn fit(text: &str, rows: usize, columns: usize) -> String {
-    let (mut screen, mut rows_used) = (String::new(), 0);
+    let mut screen = String::new();
+    let mut rows_used = 0;
     for line in text.lines() {
         rows_used += console::measure_text_width(line)
             .div_ceil(columns.max(1))

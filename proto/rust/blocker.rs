@@ -1,4 +1,5 @@
-//! Building and ordering blockers.
+//! Building and ordering blockers. A blocker names an object that holds up a drain, a deletion or a teardown, and
+//! says why and what to do about it.
 
 use crate::{Blocker, BlockerReason, ObjectRef, Timestamp, text};
 
@@ -6,7 +7,7 @@ const MAX_BLOCKERS: usize = 100;
 const MAX_TEXT_BYTES: usize = 1024;
 
 impl Blocker {
-    /// Something that may clear by itself.
+    /// A blocker that may clear by itself.
     pub fn passing(reason: BlockerReason, object: ObjectRef, message: impl AsRef<str>) -> Self {
         Self {
             waiting_can_help: true,
@@ -14,7 +15,7 @@ impl Blocker {
         }
     }
 
-    /// Something that stays until somebody acts.
+    /// A blocker that stays until somebody acts.
     pub fn lasting(reason: BlockerReason, object: ObjectRef, message: impl AsRef<str>) -> Self {
         let message = text::clip(message.as_ref(), MAX_TEXT_BYTES);
         Self {
@@ -39,7 +40,8 @@ impl Blocker {
         self
     }
 
-    /// What is behind it, for grouping: a budget, a hook or a finalizer, or else the workload or the object itself.
+    /// The object to group this blocker under: the first budget, hook or finalizer among its causes. If there is none,
+    /// the workload that owns the blocked object, or else that object itself.
     pub fn holder(&self) -> Option<&ObjectRef> {
         const HOLDERS: [&str; 3] = ["PodDisruptionBudget", "Hook", "Finalizer"];
         let is_holder = |cause: &&ObjectRef| HOLDERS.contains(&cause.kind.as_str());
@@ -58,7 +60,7 @@ impl BlockerReason {
         self.name().to_owned()
     }
 
-    /// A wait for a slot, for a drain window or on a hold, which somebody has asked for.
+    /// Whether somebody asked for this wait, by limiting concurrent drains, setting a drain window or placing a hold.
     pub fn is_deliberate_wait(self) -> bool {
         matches!(self, Self::Queued | Self::WindowClosed | Self::Held)
     }
@@ -109,6 +111,7 @@ impl BlockerReason {
         }
     }
 
+    /// The inverse of [`Self::label`]. An unknown label gives `Unspecified`.
     pub fn from_label(label: &str) -> Self {
         (1..)
             .map_while(|value| Self::try_from(value).ok())

@@ -1,4 +1,8 @@
 //! The typed error of every service, and its form on the wire.
+//!
+//! A [`Failure`] is sent as a gRPC status with a `google.rpc.ErrorInfo`, which carries the reason and the remedy.
+//! A status without offramp's `ErrorInfo`, such as that of a broken connection, becomes a `Failure` whose reason is
+//! `Unspecified`. The clients use that to tell a service's own errors from those of the transport.
 
 use std::collections::HashMap;
 
@@ -9,7 +13,8 @@ use crate::{Blocker, BlockerReason, ErrorReason, ObjectRef, text};
 
 const DOMAIN: &str = "offramp.dev";
 const REMEDY: &str = "remedy";
-/// A status travels in HTTP/2 headers, three times over, and those are limited to 16 KiB.
+/// A status travels in HTTP/2 headers, which are limited to 16 KiB. They carry the message twice and the remedy once,
+/// so each is cut to this length.
 const MAX_ERROR_BYTES: usize = 1024;
 
 /// Why a call failed. The reason is `Unspecified` when no service answered.
@@ -76,7 +81,7 @@ impl Failure {
         }
     }
 
-    /// The same fact as something that holds up `object`.
+    /// Reports this failure as a blocker of `object`. Waiting can help if the failure is transient.
     pub fn to_blocker(&self, object: ObjectRef) -> Blocker {
         use ErrorReason::*;
         let reason = match self.reason {
@@ -126,13 +131,13 @@ impl From<Status> for Failure {
         let remedy = info
             .and_then(|mut info| info.metadata.remove(REMEDY))
             .unwrap_or_default();
-        let message =
-            match std::iter::successors(std::error::Error::source(&status), |error| error.source())
-                .last()
-            {
-                Some(cause) => format!("{}: {cause}", status.message()),
-                None => status.message().to_owned(),
-            };
+        let root_cause =
+            std::iter::successors(std::error::Error::source(&status), |error| error.source())
+                .last();
+        let message = match root_cause {
+            Some(cause) => format!("{}: {cause}", status.message()),
+            None => status.message().to_owned(),
+        };
         Self {
             code: status.code(),
             ..Self::new(reason, message).with_remedy(remedy)

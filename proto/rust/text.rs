@@ -1,4 +1,5 @@
-//! Keeping foreign text harmless: in URLs and selectors, in terminals and in size.
+//! Helpers for text that comes from outside: checking names before they go into URLs and selectors, escaping control
+//! characters before they reach a terminal, and limiting the length of messages and lists.
 
 use std::fmt::Display;
 

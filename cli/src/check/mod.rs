@@ -1,4 +1,7 @@
-//! `check`.
+//! `check`: asks the scale planner what would block or hurt a rollout or a drain, in one cluster or in many.
+//!
+//! A cluster that cannot be checked does not stop the others. It is reported as not checked, and the command then ends
+//! with an error, so that a pipeline cannot take it for clean.
 
 mod render;
 mod report;
@@ -16,11 +19,11 @@ use offramp_scale_planner::Planner;
 use report::{ClusterReport, Outcome, Report};
 
 use crate::Ending;
-use crate::drain::Progress;
+use crate::drain::ProgressPrinter;
 use crate::scale_down::read_pool;
 use crate::session::{Session, split_kind};
 
-/// For each cluster. One of 150,000 pods is gigabytes to read.
+/// The deadline for each cluster. It is long because a cluster of 150,000 pods means gigabytes to read.
 const DEADLINE: Duration = Duration::from_secs(290);
 const CLUSTERS_AT_ONCE: usize = 8;
 const EXAMPLES: &str = "Examples:
@@ -163,14 +166,14 @@ async fn rollout_request(
     })
 }
 
-/// One report for each request, in their order. A cluster that fails or stalls holds up no other.
+/// One report for each request, sorted by cluster. A cluster that fails or stalls holds up no other.
 async fn check_all(
     requests: Vec<CheckRequest>,
     backend: &Backend,
     session: &Session,
 ) -> Vec<ClusterReport> {
     let total = requests.len();
-    let progress = Progress::beside_the_answer();
+    let progress = ProgressPrinter::on_stderr();
     progress.status(&format!("checking {}", text::count(total, "cluster")));
     let check = async |request: CheckRequest| {
         ClusterReport::new(&request, backend.check(request.clone(), session).await)

@@ -18,6 +18,7 @@ pub(super) fn outcome(outcome: Outcome) -> &'static str {
 }
 
 pub(super) fn report(page: &mut Page, report: &Report) {
+    // A note that every cluster with notes has is shown once, above the table.
     let checked: Vec<_> = report
         .clusters
         .iter()

@@ -95,7 +95,8 @@ pub(crate) enum DryRun {
 }
 
 impl Args {
-    /// Any other flag that is repeated takes its last value, as in kubectl. Here that would leave a cluster out.
+    /// Any other repeated flag takes its last value, as in kubectl. For `--cluster` that would silently skip a cluster,
+    /// so different values are an error.
     pub(crate) fn cluster(&self) -> Result<Option<&str>, Failure> {
         if self
             .cluster
@@ -157,7 +158,7 @@ impl Args {
             override_pdbs_after: self.override_pdbs_after.map(Into::into),
             skip_volume_wait: self.skip_volume_wait,
             leave_remaining_pods: false,
-            // kubectl lists the pods once, so one that is put back never holds it.
+            // kubectl drain lists the pods only once, so it never waits for a pod that comes back. Do the same.
             leave_returning_pods: true,
             skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
             surge: self.surge.unwrap_or_default().into(),

@@ -18,7 +18,7 @@ use crate::session::Session;
 
 /// A dry run on the server may wait for webhooks.
 const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
-/// It reads every pod of the cluster.
+/// Long, because the forecast in a dry run reads every pod of the cluster.
 const DRY_RUN_DEADLINE: Duration = Duration::from_secs(290);
 /// Long enough for a patch that waits for a webhook.
 const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
@@ -40,7 +40,8 @@ impl Backend {
         })
     }
 
-    /// An unreachable API is an error here: a person is waiting.
+    /// The service reports an unreachable API as a blocker. Here a person is waiting, so that becomes an error.
+    /// It is also an error if the service is too old for `--dry-run=server` or `--surge`, and has ignored it.
     pub(crate) async fn preview(
         &self,
         request: PreviewDrainRequest,
@@ -94,7 +95,8 @@ impl Backend {
         matches!(self, Self::Remote(_))
     }
 
-    /// It comes after Ctrl-C, so only a second one stops it.
+    /// This is the clean-up after Ctrl-C, so it does not use the session's cancellation token. A second Ctrl-C ends
+    /// the process.
     pub(super) async fn end_surges(
         &self,
         target: DrainTarget,
@@ -111,17 +113,18 @@ impl Backend {
         }
     }
 
-    /// One call, of at most `limit` or until `enough`. Its messages go to `progress`, the last one too.
+    /// Makes one call, which ends after `limit` at the latest, or when `cancel` is cancelled. Every message, including
+    /// the last, goes to `progress`.
     pub(super) async fn drain(
         &self,
         request: DrainRequest,
         limit: Duration,
-        enough: CancellationToken,
+        cancel: CancellationToken,
         progress: Progress<DrainResponse>,
     ) -> Result<(), Failure> {
         match self {
             Self::Local(drainer) => {
-                let stop = Stop::after(limit, enough);
+                let stop = Stop::after(limit, cancel);
                 let answer = drainer.drain(request, stop, Some(progress.clone())).await?;
                 progress.send_replace(Some(answer));
                 Ok(())
@@ -136,7 +139,7 @@ impl Backend {
                     }
                     Ok(())
                 };
-                enough.run_until_cancelled(follow).await.unwrap_or(Ok(()))
+                cancel.run_until_cancelled(follow).await.unwrap_or(Ok(()))
             }
         }
     }

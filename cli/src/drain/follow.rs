@@ -1,4 +1,11 @@
-//! Draining one Node to its end, and telling the user as it goes.
+//! Draining one Node to its end, and printing its progress.
+//!
+//! One call to the drain service may end before the drain does, so `Follower` calls again with the last checkpoint.
+//! It stops when the Node is drained (or cordoned, if only that was asked for), at the timeout, on Ctrl-C, on an error
+//! that waiting cannot cure, when the cluster has never answered, or when only another flag could help.
+//!
+//! The request asks the service to answer before it deletes a pod past its budget, and before the first surge. So the
+//! user is told of each such deletion beforehand, and a drain that stops early knows whether it has surges to end.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -8,32 +15,39 @@ use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
 use offramp_kinds::time;
 use tokio::time::Instant;
 
-use super::{Progress, backend::Backend, surges::Surges};
+use super::{ProgressPrinter, backend::Backend, surges::Surges};
 use crate::{blockers, session::Session};
 
-/// A cluster whose API has failed for this long, and has never answered, is an error and not a wait.
-const FIRST_CONTACT: Duration = Duration::from_secs(10);
+/// If the cluster's API has not answered once in this time, the drain gives up without waiting for its timeout.
+const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(10);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub(super) struct Follower<'a> {
     backend: &'a Backend,
     session: &'a Session,
-    progress: &'a Progress,
+    progress: &'a ProgressPrinter,
+    /// Whether any call has reached the workload cluster's API.
     pub has_seen_node: bool,
-    removals_told: usize,
-    blockers_told: BTreeSet<(i32, String, bool)>,
+    /// How many of the present call's removed pods have been printed.
+    removals_printed: usize,
+    /// The reason, the owner or object, and `waiting_can_help` of each blocker that has been printed.
+    blockers_printed: BTreeSet<(i32, String, bool)>,
     surges: Surges,
 }
 
 impl<'a> Follower<'a> {
-    pub(super) fn new(backend: &'a Backend, session: &'a Session, progress: &'a Progress) -> Self {
+    pub(super) fn new(
+        backend: &'a Backend,
+        session: &'a Session,
+        progress: &'a ProgressPrinter,
+    ) -> Self {
         Self {
             backend,
             session,
             progress,
             has_seen_node: false,
-            removals_told: 0,
-            blockers_told: BTreeSet::new(),
+            removals_printed: 0,
+            blockers_printed: BTreeSet::new(),
             surges: Surges::default(),
         }
     }
@@ -79,15 +93,14 @@ impl<'a> Follower<'a> {
             request.caller_time = Some(time::to_proto(Timestamp::now()));
             let (message, result) = self.call(request.clone(), left()).await;
             if let Some(mut answer) = message {
+                // An answer lists only its own call's removals, so put the earlier ones in front.
                 answer.removed.splice(0..0, last.removed);
                 self.has_seen_node |= answer.api_reached;
                 answer.api_reached = self.has_seen_node;
                 request.checkpoint.clone_from(&answer.checkpoint);
                 for due in &answer.to_force {
-                    let (pod, budgets) = (
-                        due.pod.clone().unwrap_or_default(),
-                        text::capped_list(&due.budgets, 3),
-                    );
+                    let pod = due.pod.clone().unwrap_or_default();
+                    let budgets = text::capped_list(&due.budgets, 3);
                     self.progress.line(&format!(
                         "pod {}/{} is about to be deleted, although {budgets} holds it",
                         pod.namespace, pod.name
@@ -100,9 +113,11 @@ impl<'a> Follower<'a> {
             }
             let is_over = left().is_zero() || self.session.interrupted.is_cancelled();
             if let Err(failure) = result {
-                // A service that is slow or busy is worth waiting for. One that was never there is not.
-                let may_pass = self.has_seen_node || (!is_over && !is_no_service(&failure));
-                if !failure.is_transient() || !may_pass {
+                // Once the drain is under way, every transient failure is retried. Before that, a slow or busy
+                // service is worth waiting for, but one that cannot be reached is not.
+                let is_worth_retrying =
+                    self.has_seen_node || (!is_over && !is_service_unreachable(&failure));
+                if !failure.is_transient() || !is_worth_retrying {
                     return Err(failure);
                 }
                 self.progress.status(&failure.message);
@@ -114,7 +129,7 @@ impl<'a> Follower<'a> {
                 .iter()
                 .any(|it| it.reason() == BlockerReason::ApiUnreachable);
             let was_never_reached =
-                is_unreachable && !self.has_seen_node && started.elapsed() >= FIRST_CONTACT;
+                is_unreachable && !self.has_seen_node && started.elapsed() >= FIRST_CONTACT_TIMEOUT;
             if is_done || is_over || was_never_reached || needs_only_consent(&last) {
                 return Ok(last);
             }
@@ -128,31 +143,31 @@ impl<'a> Follower<'a> {
         limit: Duration,
     ) -> (Option<DrainResponse>, Result<(), Failure>) {
         let (progress, mut updates) = tokio::sync::watch::channel(None);
-        let enough = self.session.interrupted.child_token();
-        let mut call = std::pin::pin!(self.backend.drain(request, limit, enough.clone(), progress));
-        self.removals_told = 0;
+        let cancel = self.session.interrupted.child_token();
+        let mut call = std::pin::pin!(self.backend.drain(request, limit, cancel.clone(), progress));
+        self.removals_printed = 0;
         let result = loop {
             tokio::select! {
                 result = &mut call => break result,
                 Ok(()) = updates.changed() => {
                     let update = updates.borrow_and_update().clone().unwrap_or_default();
-                    self.tell(&update);
+                    self.print_update(&update);
                     if needs_only_consent(&update) {
-                        enough.cancel();
+                        cancel.cancel();
                     }
                 }
             }
         };
         let last = updates.borrow().clone();
         if let Some(last) = &last {
-            self.tell(last);
+            self.print_update(last);
         }
         (last, result)
     }
 
-    fn tell(&mut self, answer: &DrainResponse) {
-        self.surges.tell(&answer.surges, self.progress);
-        for removed in answer.removed.iter().skip(self.removals_told) {
+    fn print_update(&mut self, answer: &DrainResponse) {
+        self.surges.print_changes(&answer.surges, self.progress);
+        for removed in answer.removed.iter().skip(self.removals_printed) {
             let pod = removed.pod.clone().unwrap_or_default();
             let how = match removed.method() {
                 RemovalMethod::BudgetOverridden => {
@@ -167,7 +182,7 @@ impl<'a> Follower<'a> {
             self.progress
                 .line(&format!("pod {}/{} {how}", pod.namespace, pod.name));
         }
-        self.removals_told = answer.removed.len();
+        self.removals_printed = answer.removed.len();
 
         for group in blockers::grouped(&answer.blockers) {
             let Some(first) = group.first().filter(|first| is_worth_a_line(first)) else {
@@ -179,10 +194,10 @@ impl<'a> Follower<'a> {
                 .or(first.object.as_ref())
                 .map(ToString::to_string)
                 .unwrap_or_default();
-            if self
-                .blockers_told
-                .insert((first.reason, about, first.waiting_can_help))
-            {
+            let is_new =
+                self.blockers_printed
+                    .insert((first.reason, about, first.waiting_can_help));
+            if is_new {
                 let lead = if first.waiting_can_help {
                     "waiting: "
                 } else {
@@ -214,7 +229,7 @@ impl<'a> Follower<'a> {
     }
 }
 
-/// The others are part of every drain, and show only in the status line.
+/// Whether a blocker gets a line of its own. Those that are part of every drain show only in the status line.
 fn is_worth_a_line(blocker: &Blocker) -> bool {
     // A surge has lines of its own.
     let is_surging =
@@ -228,11 +243,12 @@ fn is_worth_a_line(blocker: &Blocker) -> bool {
         )
 }
 
-fn is_no_service(failure: &Failure) -> bool {
+fn is_service_unreachable(failure: &Failure) -> bool {
     failure.reason == ErrorReason::Unspecified && failure.code != tonic::Code::DeadlineExceeded
 }
 
-/// Only another flag can help, so there is no point in waiting for the timeout.
+/// Whether the drain waits only for the user's consent, which is `--force` or `--delete-emptydir-data`. Then there is
+/// no point in waiting for the timeout.
 fn needs_only_consent(answer: &DrainResponse) -> bool {
     let needs_consent = |blocker: &Blocker| {
         matches!(
@@ -241,7 +257,7 @@ fn needs_only_consent(answer: &DrainResponse) -> bool {
         )
     };
     let waits_for_those = |blocker: &Blocker| blocker.reason() == BlockerReason::EarlierPodsFirst;
-    // Consent ranks first, so a list that is cut short may hide a pod that can still leave.
+    // Blockers that need consent are sorted first, so a list that was cut short may hide a pod that can still leave.
     let is_complete = answer.blocker_count as usize == answer.blockers.len();
     is_complete
         && answer.blockers.iter().any(needs_consent)

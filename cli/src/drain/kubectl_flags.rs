@@ -37,7 +37,8 @@ pub(super) struct KubectlFlags {
 }
 
 impl KubectlFlags {
-    /// A note for each flag that is ignored. To ignore `--disable-eviction` would be to do something else.
+    /// Returns a note for each ignored flag that was meant to change something. `--disable-eviction` is an error
+    /// instead: ignoring it would evict pods that the user asked to delete.
     pub(super) fn check(&self) -> Result<Vec<&'static str>, Failure> {
         if self.disable_eviction == Some(true) {
             let failure = Failure::invalid(

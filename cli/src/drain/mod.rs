@@ -1,4 +1,7 @@
-//! `drain`.
+//! `drain`: finds the Nodes, and previews their drains or carries them out.
+//!
+//! Several Nodes are all cordoned first, and then drained one at a time. If the command stops early, the Nodes stay
+//! cordoned, and it prints how to undo that. `follow` has the drain of one Node.
 
 mod args;
 mod backend;
@@ -26,7 +29,7 @@ use offramp_kinds::{
     capi::{self, Machine},
     node::NodeExt,
 };
-pub(crate) use progress::Progress;
+pub(crate) use progress::ProgressPrinter;
 use serde_json::json;
 
 use self::{args::DryRun, follow::Follower};
@@ -40,7 +43,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     for note in args.kubectl.check()? {
         page::warn(&format!("note: {note}"));
     }
-    // A usage error is reported as one, even if there is no kubeconfig to connect with.
+    // Check the arguments before connecting, so that a missing kubeconfig does not hide a usage error.
     args.cluster()?;
     args.node_selector()?;
     args.node_names()?;
@@ -54,7 +57,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         return Ok(Ending::blocked_if(previews.iter().any(render::would_block)));
     }
     let targets = targets(&args, session).await?;
-    // One wrong name among several must change nothing. Nor must a service that would ignore --surge.
+    // A preview fails on a Node that does not exist, and on a service that would ignore --surge. Run one first, so
+    // that nothing has been cordoned by then.
     if args.nodes.len() > 1 || (args.asks_for_surge() && backend.is_remote()) {
         preview(&targets, &args, &backend, session).await?;
     }
@@ -67,8 +71,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .as_ref()
         .is_ok_and(|answers| answers.iter().all(is_drained));
     if !has_finished && !touched.is_empty() {
-        let is_elsewhere = args.cluster()?.is_some();
-        Progress::new(session).write(|page| render::undo_hint(page, &touched, is_elsewhere));
+        let is_in_workload_cluster = args.cluster()?.is_some();
+        ProgressPrinter::new(session)
+            .write(|page| render::undo_hint(page, &touched, is_in_workload_cluster));
     }
     session.show(&json!({"nodes": answers?}), |_, _| {})?;
     Ok(Ending::blocked_if(!has_finished))
@@ -151,7 +156,7 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
         .collect())
 }
 
-/// Each Node by itself, as it is now.
+/// Previews each Node by itself, as it is now, with no forecast of where its pods would go.
 async fn preview(
     targets: &[DrainTarget],
     args: &Args,
@@ -193,21 +198,26 @@ async fn drain_in_turn(
         .iter()
         .filter(|_| targets.len() > 1)
         .map(|target| (target, true));
-    let (mut answers, mut cordoned) = (Vec::new(), Vec::new());
-    for (target, cordon_only) in cordons.chain(targets.iter().map(|target| (target, false))) {
-        let (progress, started) = (Progress::new(session), Instant::now());
+    let drains = targets.iter().map(|target| (target, false));
+    let mut answers = Vec::new();
+    // The Nodes that are cordoned and still wait for their turn.
+    let mut cordoned = Vec::new();
+    for (target, cordon_only) in cordons.chain(drains) {
+        let progress = ProgressPrinter::new(session);
+        let started = Instant::now();
         let request = DrainRequest {
             target: Some(target.clone()),
             options: Some(args.options()),
             cordon_only,
-            // A deletion can outlast Ctrl-C, so the user is told of it beforehand.
+            // A pod's deletion can go through even after Ctrl-C, so the user is told of it beforehand.
             announce_forcing: true,
             announce_surge: true,
             ..DrainRequest::default()
         };
         let mut follower = Follower::new(backend, session, &progress);
-        // Only a single name that was typed is not known to have existed.
-        let was_found = args.nodes.len() != 1;
+        // Selected Nodes were listed, and several names were previewed, so those Nodes did exist. A single name may
+        // be a typo.
+        let is_known_to_have_existed = args.nodes.len() != 1;
         let result = follower.run(request, args.timeout()?).await;
         let was_reached = follower.has_seen_node
             || result
@@ -219,7 +229,7 @@ async fn drain_in_turn(
         let answer = match result {
             Err(failure)
                 if failure.reason == ErrorReason::NodeNotFound
-                    && (was_found || follower.has_seen_node) =>
+                    && (is_known_to_have_existed || follower.has_seen_node) =>
             {
                 if !cordon_only {
                     progress.line(&format!(
@@ -234,13 +244,13 @@ async fn drain_in_turn(
             result => result?,
         };
         let interrupted = session.interrupted.is_cancelled();
-        if let Some(silence) = answer
+        if let Some(blocker) = answer
             .blockers
             .first()
             .filter(|_| !answer.api_reached && !interrupted)
         {
-            return Err(Failure::new(ErrorReason::ApiUnreachable, &silence.message)
-                .with_remedy(&silence.remedy)
+            return Err(Failure::new(ErrorReason::ApiUnreachable, &blocker.message)
+                .with_remedy(&blocker.remedy)
                 .into());
         }
         progress.write(|page| {

@@ -8,19 +8,19 @@ use offramp::text::printable;
 use crate::page::{self, Page};
 use crate::session::Session;
 
-pub(crate) struct Progress {
+pub(crate) struct ProgressPrinter {
     spinner: Option<ProgressBar>,
     /// Standard output is kept for the answer under `-o`.
     to_stderr: bool,
 }
 
-impl Progress {
+impl ProgressPrinter {
     pub(crate) fn new(session: &Session) -> Self {
         Self::start(session.wants_data())
     }
 
-    /// For a command whose answer comes at the end, and is all that standard output gets.
-    pub(crate) fn beside_the_answer() -> Self {
+    /// Always prints to standard error, for a command that keeps standard output for its final answer.
+    pub(crate) fn on_stderr() -> Self {
         Self::start(true)
     }
 
@@ -65,7 +65,7 @@ impl Progress {
     }
 }
 
-impl Drop for Progress {
+impl Drop for ProgressPrinter {
     fn drop(&mut self) {
         self.spinner.iter().for_each(ProgressBar::finish_and_clear);
     }

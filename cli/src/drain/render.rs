@@ -20,6 +20,7 @@ pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
         .any(|blocker| !blocker.waiting_can_help)
 }
 
+/// The pods whose replacements would, or might, find no Node.
 fn stranded(preview: &PreviewDrainResponse) -> impl Iterator<Item = &PlannedPod> {
     preview
         .pods
@@ -187,7 +188,8 @@ pub(super) fn ending(
     interrupted: bool,
     now: Timestamp,
 ) {
-    let (node, took) = (&answer.node, time::brief(took));
+    let node = &answer.node;
+    let took = time::brief(took);
     if answer.stage() == DrainStage::Drained && !answer.pods_left.is_empty() {
         let pods = text::capped_list(&answer.pods_left, 5);
         page.hanging(
@@ -230,8 +232,8 @@ pub(super) fn ending(
 }
 
 /// `nodes` are all that the command has cordoned, drained or not.
-pub(super) fn undo_hint(page: &mut Page, nodes: &[String], is_elsewhere: bool) {
-    let place = if is_elsewhere {
+pub(super) fn undo_hint(page: &mut Page, nodes: &[String], is_in_workload_cluster: bool) {
+    let place = if is_in_workload_cluster {
         ", in the workload cluster"
     } else {
         ""

@@ -1,27 +1,31 @@
-//! Telling the user of surges, and winding them up when a drain stops early.
+//! Printing the progress of surges, and ending them when a drain stops early.
+//!
+//! In a surge, a pod is isolated: it is taken out of its ReplicaSet and goes on serving, while the ReplicaSet starts a
+//! replacement. A drain that gives up must not leave pods isolated, so it calls `EndSurges`.
 
 use std::collections::BTreeMap;
 
 use offramp::ErrorReason;
 use offramp::drain::v1::{DrainTarget, SurgeState, SurgedPod};
 
-use super::{Progress, backend::Backend};
+use super::{ProgressPrinter, backend::Backend};
 use crate::blockers;
 
 #[derive(Default)]
 pub(super) struct Surges {
-    /// By pod.
-    told: BTreeMap<String, SurgedPod>,
+    /// The latest state of each surge, by the pod's `NS/NAME`.
+    by_pod: BTreeMap<String, SurgedPod>,
     /// A pod may have been isolated, whether or not a message has said so.
     pub may_be_open: bool,
 }
 
 impl Surges {
-    pub(super) fn tell(&mut self, surges: &[SurgedPod], progress: &Progress) {
+    pub(super) fn print_changes(&mut self, surges: &[SurgedPod], progress: &ProgressPrinter) {
         for surge in surges {
             let pod = surge.pod.clone().unwrap_or_default();
-            let (pod, why) = (format!("{}/{}", pod.namespace, pod.name), &surge.why);
-            let before = self.told.insert(pod.clone(), surge.clone());
+            let pod = format!("{}/{}", pod.namespace, pod.name);
+            let why = &surge.why;
+            let before = self.by_pod.insert(pod.clone(), surge.clone());
             if before.is_some_and(|before| before.state == surge.state) {
                 continue;
             }
@@ -45,7 +49,7 @@ impl Surges {
     }
 
     pub(super) fn latest(&self) -> Vec<SurgedPod> {
-        self.told.values().cloned().collect()
+        self.by_pod.values().cloned().collect()
     }
 
     /// The drain's own outcome is what the command reports, so a failure here is only printed.
@@ -53,12 +57,12 @@ impl Surges {
         &mut self,
         target: &DrainTarget,
         backend: &Backend,
-        progress: &Progress,
+        progress: &ProgressPrinter,
     ) {
         progress.status(&format!("node/{}: ending its surges", target.node));
         match backend.end_surges(target.clone()).await {
             Ok(answer) => {
-                self.tell(&answer.surges, progress);
+                self.print_changes(&answer.surges, progress);
                 if !answer.blockers.is_empty() {
                     progress.line("Not every surge could be ended. Drain the Node again to carry on.");
                     progress.write(|page| blockers::render(page, &answer.blockers, answer.blocker_count as usize, None));

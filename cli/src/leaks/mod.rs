@@ -1,4 +1,7 @@
-//! `leaks`.
+//! `leaks`: finds what dead clusters have left in an AWS account.
+//!
+//! A leak gives exit code 3, even if part of the account could not be read. With no leak, an incomplete audit is an
+//! error, so that it cannot be taken for a clean one.
 
 mod render;
 
@@ -12,7 +15,7 @@ use offramp::infra_teardown::v1::{
 use offramp::text;
 use offramp_infra_teardown::{Settings, Sweeper};
 
-use crate::{Ending, drain::Progress, session::Session};
+use crate::{Ending, drain::ProgressPrinter, session::Session};
 
 const DEADLINE: Duration = Duration::from_secs(300);
 const EXAMPLES: &str = "Examples:
@@ -50,7 +53,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         cluster_name: args.cluster_name.unwrap_or_default(),
         without_management_cluster: args.without_management_cluster,
     };
-    let progress = Progress::new(session);
+    let progress = ProgressPrinter::new(session);
     progress.status("reading AWS");
     let answer = match session.service().await? {
         Some(service) => {

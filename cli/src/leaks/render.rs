@@ -9,7 +9,7 @@ use offramp::text::{capped_list, count};
 use crate::page::Page;
 use crate::teardown::render::{class, short_id};
 
-/// Of each kind that is free and that a teardown would delete.
+/// How many IDs are shown of each kind, among the resources that cost nothing and that a teardown would delete.
 const IDS_SHOWN: usize = 2;
 
 pub(super) fn region_outcome(audit: &RegionAudit) -> String {

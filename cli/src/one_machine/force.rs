@@ -1,4 +1,8 @@
-//! `force`.
+//! `force`: takes one deleting Machine out of the queue, and gives its drain a hard deadline or skips its volume wait.
+//!
+//! At a hard deadline, the pods that budgets still hold are deleted. So the command first lists the pods under budgets
+//! and asks, unless `--yes` is given. After the answer it checks that no pod has joined that list. Only then does it
+//! annotate the Machine, which is all that it changes.
 
 use std::io::{self, Write};
 use std::time::Duration;
@@ -66,7 +70,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     ));
     let deadline_in_effect = match deadline {
         Some(deadline) => Some(deadline),
-        None => standing_deadline(&machine, session).await?,
+        None => existing_deadline(&machine, session).await?,
     };
     if let Some(deadline) = deadline_in_effect {
         let preview = preview(&machine, session).await?;
@@ -109,7 +113,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     Ok(Ending::Done)
 }
 
-/// Cluster API itself honours the annotation that skips the volume wait, so that needs no hook.
+/// Only offramp's own drain honours a deadline, so that needs offramp's hook on the Machine. Cluster API itself honours
+/// the annotation that skips the volume wait, so that needs no hook.
 fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), Failure> {
     let name = reference(machine);
     let refuse = |why: &str, remedy: String| {
@@ -138,8 +143,9 @@ fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), 
     }
 }
 
-/// A Machine that leaves the queue comes under whatever deadline it or its Cluster already has.
-async fn standing_deadline(
+/// The hard deadline that the Machine or its Cluster already has. It applies once the Machine leaves the queue, so its
+/// effect has to be shown even if this command sets none.
+async fn existing_deadline(
     machine: &Machine,
     session: &Session,
 ) -> anyhow::Result<Option<Duration>> {
@@ -158,7 +164,8 @@ async fn standing_deadline(
         .filter(|deadline| !deadline.is_zero()))
 }
 
-/// A Node that is not cordoned yet takes pods while the question is open.
+/// A Node that is not cordoned yet can get new pods while the prompt waits. The user has not agreed to their deletion,
+/// so this fails if the latest preview has a pod under a budget that was not shown.
 fn check_nothing_was_added(
     shown: &[PlannedPod],
     latest: &PreviewDrainResponse,
@@ -180,7 +187,7 @@ fn check_nothing_was_added(
     Ok(())
 }
 
-/// Nothing is forced unseen, so a Node that cannot be read is an error.
+/// The user must see which pods could be deleted, so it is an error if the Node cannot be read.
 async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<PreviewDrainResponse> {
     let backend = Backend::new(session).await?;
     let preview = backend
@@ -193,7 +200,7 @@ async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<Preview
     Ok(preview)
 }
 
-/// Those that are held now come first.
+/// The pods that a budget selects. Those whose budget refuses an eviction now come first.
 fn pods_under_budgets(preview: &PreviewDrainResponse) -> Vec<PlannedPod> {
     let mut pods = preview.pods.clone();
     pods.retain(|pod| !pod.budgets.is_empty());
@@ -236,6 +243,7 @@ fn describe_deadline(page: &mut Page, machine: &Machine, deadline: Duration, pod
     );
 }
 
+/// Warns of pods that an operator holds, and names the pods that a deadline does not get past.
 fn describe_limits(page: &mut Page, preview: &PreviewDrainResponse) {
     let blocked_by = |reasons: &[BlockerReason]| -> Vec<ObjectRef> {
         let blockers = preview

@@ -1,4 +1,4 @@
-//! `hold`.
+//! `hold`: sets or removes the annotation that tells the orchestrator to stop a Machine's removal.
 
 use offramp_kinds::marks::{self, pace};
 use offramp_kinds::{is_deleting, kubectl, reference};

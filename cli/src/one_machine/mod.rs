@@ -41,7 +41,7 @@ async fn read(object: &[String], session: &Session) -> anyhow::Result<Machine> {
     Err(failure.into())
 }
 
-/// A later Machine of the same name is not patched.
+/// The patch is pinned to the Machine's UID, so it cannot change a later Machine of the same name.
 async fn annotate(
     machine: &Machine,
     changes: Annotations,

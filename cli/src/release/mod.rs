@@ -1,4 +1,8 @@
-//! `release`: the way out. It needs no running service, and works on paused Clusters.
+//! `release`: takes offramp's hooks, finalizers and other marks off, and leaves the Clusters to Cluster API.
+//! It needs no running service, and works on paused Clusters.
+//!
+//! It annotates each Cluster as released, which tells the orchestrator to leave it alone. Then it takes the marks off,
+//! in passes until they stay off, and ends the surges of drains that were under way.
 //!
 //! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
@@ -24,8 +28,9 @@ use serde_json::Value;
 use crate::{Ending, session::Session};
 
 const PASSES: usize = 10;
-/// An orchestrator may have a write under way that it decided on before the release.
-const SETTLE: Duration = Duration::from_millis(500);
+/// An orchestrator may have decided on a write before the release. This gives that write time to land, so that the next
+/// pass can undo it.
+const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(500);
 const PATCHES_AT_ONCE: usize = 16;
 
 /// Take all of offramp's hooks, finalizers and marks off, and keep them off
@@ -60,17 +65,18 @@ struct Outcome {
 struct Scope {
     client: Client,
     namespace: Option<String>,
-    /// None is all of them, and Machines whose Cluster is gone.
+    /// None means every Cluster, and also covers Machines whose Cluster is gone.
     clusters: Option<Vec<ClusterRef>>,
 }
 
 /// An object that had marks, and whether they came off.
-type Cleaning = (String, Result<(), Failure>);
+type CleanupResult = (String, Result<(), Failure>);
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let scope = Scope::new(&args, session).await?;
     let mut outcome = Outcome::default();
-    // The annotation goes first: Git would put a removed label back, and the orchestrator its hooks.
+    // Annotate before taking marks off, or the orchestrator would put its hooks back. Removing the opt-in label would
+    // not do instead, because Git would restore it.
     for cluster in scope.clusters().await? {
         let is_due = match args.undo {
             true => marks::is_released(&cluster),
@@ -131,6 +137,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     Ok(Ending::Done)
 }
 
+/// Whether the Cluster has offramp's finalizer or one of its labels.
 fn is_touched(cluster: &Cluster) -> bool {
     marks::has_finalizer(cluster)
         || cluster
@@ -160,7 +167,8 @@ impl Scope {
         Ok(scope)
     }
 
-    /// Ends once two passes in a row take nothing off.
+    /// Takes the marks off, and repeats that until two passes in a row take nothing off. An object that still has
+    /// marks in the last allowed pass counts as failed.
     async fn clean(&self, outcome: &mut Outcome) -> Result<(), Failure> {
         let mut quiet_passes = 0;
         let mut failed = BTreeMap::new();
@@ -183,7 +191,7 @@ impl Scope {
             if quiet_passes == 2 {
                 break;
             }
-            tokio::time::sleep(SETTLE).await;
+            tokio::time::sleep(PAUSE_BETWEEN_PASSES).await;
         }
         outcome
             .cleaned
@@ -192,14 +200,14 @@ impl Scope {
         Ok(())
     }
 
-    async fn clean_once(&self) -> Result<Vec<Cleaning>, Failure> {
+    async fn clean_once(&self) -> Result<Vec<CleanupResult>, Failure> {
         let mut machines = self.list::<Machine>(ListParams::default()).await?;
         machines.retain(|machine| {
             let is_marked = marks::own_annotations(machine).next().is_some()
                 || machine.condition(marks::CONDITION).is_some();
             is_marked && self.covers(&machine.cluster())
         });
-        let mut found: Vec<Cleaning> = stream::iter(&machines)
+        let mut found: Vec<CleanupResult> = stream::iter(&machines)
             .map(|machine| async move {
                 (
                     reference(machine).to_string(),
@@ -222,7 +230,7 @@ impl Scope {
         Ok(found)
     }
 
-    async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<Cleaning>, Failure> {
+    async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<CleanupResult>, Failure> {
         let mut found = Vec::new();
         for pool in self.list::<K>(ListParams::default()).await? {
             let keys = marks::own_pool_annotations(&pool);
@@ -306,7 +314,7 @@ impl Scope {
     }
 }
 
-/// An object that changed meanwhile is no failure: the next pass meets it again.
+/// A patch of an object that has changed or gone since it was read is not a failure. The next pass reads it afresh.
 fn explain_patch<K: Namespaced>(object: &K, result: kube::Result<()>) -> Result<(), Failure> {
     ignore_stale(result)
         .map_err(|error| explain(&format!("patching {}", reference(object)), &error))

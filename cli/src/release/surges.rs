@@ -1,4 +1,4 @@
-//! Ending the surges of a released Cluster's drains. No orchestrator may be left to do that.
+//! Ending the surges of a released Cluster's drains. The command does this itself, as no orchestrator may be running.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -16,7 +16,7 @@ const NODES_AT_ONCE: usize = 64;
 /// An unreachable cluster must not hold up an uninstall for long.
 const TIME_FOR_A_NODE: Duration = Duration::from_secs(15);
 
-/// Says for each Machine why a pod on its Node may still be isolated. That is no failure of the release,
+/// Returns a warning for each Machine whose Node may still have an isolated pod. That does not fail the release,
 /// because Cluster API's own drain evicts such a pod.
 pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) -> Vec<String> {
     let drainer = Drainer::new(workloads, SnapshotMemory::unlimited());
@@ -55,8 +55,8 @@ pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) 
             reference(machine)
         ))
     };
-    let doubts = stream::iter(machines)
+    let warnings = stream::iter(machines)
         .map(end_on_node)
         .buffered(NODES_AT_ONCE);
-    doubts.filter_map(std::future::ready).collect().await
+    warnings.filter_map(std::future::ready).collect().await
 }

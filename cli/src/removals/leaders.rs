@@ -21,7 +21,7 @@ impl Leaders {
         let is_complete = listed.is_ok();
         let leases = match listed {
             Ok(leases) => leases,
-            // A Lease that is read only once would seem to expire during a watch.
+            // `get_each` reads only once. Under `--watch`, its Leases would never be renewed and would seem to expire.
             Err(_) if search.is_watching => Source::default(),
             Err(_) => {
                 let namespaces = records.namespaces();
@@ -53,7 +53,8 @@ impl Leaders {
     }
 }
 
-/// A Lease counts for twice its duration, because this machine's clock may not be the leader's.
+/// The holder of the Lease, unless it has expired. This computer's clock may differ from the leader's, so a Lease
+/// counts as valid for twice its duration.
 fn leader(lease: &Lease) -> Option<String> {
     let spec = lease.spec.as_ref()?;
     let life = Duration::from_secs(spec.lease_duration_seconds?.unsigned_abs().into());

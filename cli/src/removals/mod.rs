@@ -4,7 +4,7 @@
 //! Each kind is read once, so the number of requests does not grow with the number of Machines.
 
 mod leaders;
-mod node_looks;
+mod node_previews;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -13,7 +13,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 pub(crate) use leaders::Leaders;
-pub(crate) use node_looks::NodeLooks;
+pub(crate) use node_previews::NodePreviews;
 use offramp::{Blocker, BlockerReason, ClusterRef, Failure};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
@@ -24,9 +24,11 @@ use serde::Serialize;
 use crate::source::{Search, Source};
 use crate::target;
 
-/// By then an orchestrator that keeps up has either let a Machine go or put its condition on it.
+/// This long after a Machine's deletion, a working orchestrator has either taken its hook off or set its condition.
+/// If it has done neither, it is reported as down or overloaded.
 const CONDITION_DUE: Duration = Duration::from_secs(30);
 
+/// What is known about the removal of one Machine, from whichever source could be read.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) struct Removal {
@@ -45,9 +47,10 @@ pub(crate) struct Removal {
         serialize_with = "spelled_out"
     )]
     pub record: Option<RemovalStatus>,
-    /// Set if Cluster API drains the Machine unobserved, so that only a look at its Node can name the pods.
+    /// Set if Cluster API is draining the Machine, and offramp has neither a record nor a condition to show for it.
+    /// Only a preview of the Node can then name the pods that block; see `NodePreviews`.
     #[serde(skip)]
-    pub unexplained: Option<Arc<Decoded<Machine>>>,
+    pub needs_preview: Option<Arc<Decoded<Machine>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -85,12 +88,12 @@ impl Removal {
             blockers: status.blockers.iter().map(Blocker::from).collect(),
             blocker_count: status.blocker_count as usize,
             record: Some(status),
-            unexplained: None,
+            needs_preview: None,
         }
     }
 }
 
-/// Into the order of the queue: by deletion time, then by name.
+/// Sorts into the order of the drain queue: by deletion time, then by name.
 pub(crate) fn sort_as_queued(removals: &mut [Removal]) {
     removals.sort_by_cached_key(|it| (it.since, it.namespace.clone(), it.machine.clone()));
 }
@@ -100,7 +103,7 @@ pub(crate) fn is_finished(record: &MachineRemoval) -> bool {
     status.is_some_and(RemovalStatus::is_finished)
 }
 
-/// All that removals are worked out from.
+/// The objects from which removals are worked out.
 pub(crate) struct Sources {
     pub machines: Source<Machine>,
     pub clusters: Source<Cluster>,
@@ -115,9 +118,10 @@ impl Sources {
         machines: Source<Machine>,
         wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
     ) -> Self {
-        let clusters = match search.open_in_reach(|_| true).await {
+        let clusters = match search.open_or_fall_back(|_| true).await {
             (Ok(clusters), _) => clusters,
-            // The Clusters only tell of a pause, so the answer can do without those that cannot be read.
+            // Clusters are needed only to report a pause. If they cannot be listed, get those of these Machines, and do
+            // without any that cannot be read.
             (Err(_), _) => {
                 let machines = machines
                     .objects()
@@ -154,12 +158,13 @@ impl Sources {
         }
     }
 
-    pub(crate) fn trouble(&self) -> Result<(), Failure> {
-        self.machines.trouble()?;
-        self.clusters.trouble()?;
-        self.records.trouble()
+    pub(crate) fn check_watches(&self) -> Result<(), Failure> {
+        self.machines.check_watch()?;
+        self.clusters.check_watch()?;
+        self.records.check_watch()
     }
 
+    /// A removal for each deleting Machine, and for each other unfinished record, in the order of the queue.
     pub(crate) fn in_progress(&self) -> Vec<Removal> {
         let mut machines = self.machines.objects();
         machines.retain(|machine| is_deleting(&**machine));
@@ -169,7 +174,7 @@ impl Sources {
         removals
     }
 
-    /// Also returns the unfinished records that are of none of these Machines.
+    /// Returns a removal for each of `machines`, and the unfinished records that belong to none of them.
     pub(crate) fn describe(
         &self,
         machines: Vec<Arc<Decoded<Machine>>>,
@@ -198,6 +203,7 @@ impl Sources {
     }
 }
 
+/// `leaderless` holds the namespaces of the offramp installations that have no leader.
 fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> Removal {
     let mut removal = Removal::of_record(record);
     removal.since = deletion_time(machine);
@@ -253,7 +259,7 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
     removal.blocker_count = blockers.len();
     removal.blockers = blockers;
     if machine.deletion_stage() == DeletionStage::Draining && !is_paused {
-        removal.unexplained = Some(machine);
+        removal.needs_preview = Some(machine);
     }
     removal
 }

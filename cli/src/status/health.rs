@@ -24,11 +24,13 @@ struct Program {
     replicas: i32,
 }
 
+/// One for each namespace that has offramp's Lease or Deployments. None if their health cannot be known, because the
+/// Leases could not be listed or the watch of the Deployments has failed.
 pub(super) fn installations(
     sources: &Sources,
     deployments: &Source<Deployment>,
 ) -> Option<Vec<Installation>> {
-    if !sources.leaders.is_complete || deployments.trouble().is_err() {
+    if !sources.leaders.is_complete || deployments.check_watch().is_err() {
         return None;
     }
     let mut by_namespace = BTreeMap::<String, Installation>::new();

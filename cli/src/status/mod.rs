@@ -59,6 +59,7 @@ struct ClusterStatus {
     queued: usize,
     running: usize,
     need_a_person: usize,
+    /// A warning, if the Cluster has opted in but is still marked as released.
     #[serde(skip)]
     still_released: Option<String>,
 }
@@ -76,14 +77,14 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .everywhere()
         .labelled("app.kubernetes.io/name", "offramp");
     let programs = programs.open(|_| true).await.ok();
-    let look = async || {
-        sources.trouble()?;
+    let build_answer = async || {
+        sources.check_watches()?;
         Ok(Status {
             installations: programs.as_ref().and_then(|it| installations(&sources, it)),
             clusters: clusters_by_urgency(&sources, Timestamp::now()),
         })
     };
-    watch::show(session, args.watch, look).await?;
+    watch::show(session, args.watch, build_answer).await?;
     Ok(Ending::Done)
 }
 

@@ -1,4 +1,11 @@
-//! `teardown`.
+//! `teardown`: plans the deletion of what a cluster has left in AWS and, with `--yes`, carries it out.
+//!
+//! The target is a Cluster, or a VPC and a cluster name that the user has typed. With `--yes` the service is called
+//! until it is done, only a person can help, the timeout has passed, or the user interrupts.
+//!
+//! A "link" says that an Elastic IP or an internet gateway was part of the VPC, which AWS no longer shows once it is
+//! detached. The service deletes nothing until the request has every link that the deletions would destroy. New links
+//! are saved to disk before they are sent back, so an interrupted run does not lose them.
 
 pub(crate) mod render;
 mod state;
@@ -16,11 +23,12 @@ use offramp_infra_teardown::{Settings, Sweeper};
 use offramp_kinds::time::parse_duration;
 
 use self::state::{LinkFile, SeenFile};
-use crate::{Ending, drain::Progress, page, session::Session};
+use crate::{Ending, drain::ProgressPrinter, page, session::Session};
 
 const PLAN_DEADLINE: Duration = Duration::from_secs(120);
-const REMOTE_CALL: Duration = Duration::from_secs(20);
-/// Between calls while the provider has the next move. It grows as long as nothing is deleted.
+const REMOTE_CALL_DEADLINE: Duration = Duration::from_secs(20);
+/// The pause between calls while the teardown waits for Cluster API's AWS provider. It is a quarter of the time since
+/// the last deletion, kept within these two limits.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const EXAMPLES: &str = "Examples:
@@ -176,7 +184,9 @@ async fn delete(
     session: &Session,
 ) -> anyhow::Result<Ending> {
     session.catch_interrupts()?;
-    let (progress, started, mut deleted) = (Progress::new(session), Instant::now(), Vec::new());
+    let progress = ProgressPrinter::new(session);
+    let started = Instant::now();
+    let mut deleted = Vec::new();
     let left = || {
         if timeout.is_zero() {
             Duration::MAX
@@ -206,21 +216,26 @@ async fn delete(
             links.write(&plan.links)?;
         }
         request.links = plan.links;
-        // The VPC was seen in this account, so from now on its absence is our own doing.
+        // A missing VPC counts as gone only if the request names the account. The answer's scope names it, so send
+        // that from now on. Otherwise, the call after the VPC's deletion would fail.
         if let (Some(Target::Vpc(scope)), Some(seen)) = (
             request.target.as_mut().and_then(|it| it.target.as_mut()),
             plan.scope,
         ) {
             *scope = seen;
         }
-        let is_moving = has_new_links
+        let can_make_progress = has_new_links
             || !answer.deleted.is_empty()
             || plan.blocker_count == 0
             || plan.blockers.iter().any(|it| it.waiting_can_help);
-        if answer.done || !is_moving || left().is_zero() || session.interrupted.is_cancelled() {
+        if answer.done
+            || !can_make_progress
+            || left().is_zero()
+            || session.interrupted.is_cancelled()
+        {
             break answer;
         }
-        // The provider's own deletions end a call at once, and take a while.
+        // While the AWS provider is deleting, a call returns at once. That takes a while, so pause between calls.
         if plan
             .blockers
             .iter()
@@ -249,11 +264,13 @@ async fn delete(
     Ok(Ending::blocked_if(!answer.done))
 }
 
+/// Makes one `Teardown` call, and prints each resource that it deletes. A local call reports them as it goes, and a
+/// remote one when it ends.
 async fn call(
     backend: &Backend,
     request: TeardownRequest,
     limit: Duration,
-    progress: &Progress,
+    progress: &ProgressPrinter,
     session: &Session,
 ) -> Result<TeardownResponse, Failure> {
     let (live, mut updates) = tokio::sync::watch::channel(TeardownResponse::default());
@@ -268,18 +285,18 @@ async fn call(
                     )
                     .await
             }
-            Backend::Remote(client) => client.teardown(request, REMOTE_CALL).await,
+            Backend::Remote(client) => client.teardown(request, REMOTE_CALL_DEADLINE).await,
         }
     });
-    let mut told = 0;
-    let mut tell = |answer: &TeardownResponse| {
+    let mut deletions_printed = 0;
+    let mut print_update = |answer: &TeardownResponse| {
         remember_names(answer);
         answer
             .deleted
             .iter()
-            .skip(told)
+            .skip(deletions_printed)
             .for_each(|resource| progress.line(&format!("{resource} deleted")));
-        told = answer.deleted.len();
+        deletions_printed = answer.deleted.len();
         let owned = answer
             .plan
             .iter()
@@ -300,13 +317,14 @@ async fn call(
     };
     loop {
         tokio::select! {
-            answer = &mut calling => return answer.inspect(&mut tell),
-            Ok(()) = updates.changed() => tell(&updates.borrow_and_update()),
+            answer = &mut calling => return answer.inspect(&mut print_update),
+            Ok(()) = updates.changed() => print_update(&updates.borrow_and_update()),
         }
     }
 }
 
-/// This runs on each live answer, so that a run that is killed counts too.
+/// Writes the `SeenFile` once an answer shows that the cluster has, or had, resources in the VPC. This runs on every
+/// update, so that the file exists even if the run is killed.
 fn remember_names(answer: &TeardownResponse) {
     let Some(plan) = &answer.plan else { return };
     let mut resources = plan.resources.iter();
@@ -318,7 +336,8 @@ fn remember_names(answer: &TeardownResponse) {
     }
 }
 
-/// A mistyped name owns nothing, which must not pass for a finished teardown.
+/// A mistyped cluster name owns nothing, and would look like a finished teardown. So a typed name that nothing in the
+/// VPC carries is an error, unless an earlier run has seen it there.
 fn check_names(plan: &Plan, target_is_typed: bool) -> anyhow::Result<()> {
     let Some(scope) = plan.scope.as_ref() else {
         return Ok(());

@@ -16,7 +16,7 @@ pub(crate) fn short_id(resource: &CloudResource) -> &str {
     resource.id.rsplit(':').next().unwrap_or_default()
 }
 
-/// Under each resource stands what must go before it. One that holds several is shown once.
+/// Shows under each resource the ones that must be deleted before it. A resource that holds up several is shown once.
 pub(super) fn tree(page: &mut Page, plan: &Plan) {
     let by_id: BTreeMap<&str, &CloudResource> = plan
         .resources
@@ -70,7 +70,7 @@ pub(super) fn has_vpc(plan: &Plan) -> bool {
     plan.resources.iter().any(|resource| resource.kind == "Vpc")
 }
 
-/// The wrong region looks the same as a VPC that is gone.
+/// A wrong region looks the same as a VPC that is gone, so this says where the VPC was looked for.
 pub(super) fn not_found(page: &mut Page, plan: &Plan) {
     let scope = plan.scope.clone().unwrap_or_default();
     page.line(&format!(

@@ -38,7 +38,8 @@ impl SeenFile {
     }
 }
 
-/// A VPC's links, so that an interrupted teardown still knows whose an address was.
+/// The saved links of a teardown: which Elastic IPs and internet gateways were part of the VPC. AWS no longer shows
+/// that once they are detached, so a run that follows an interrupted one reads it from here.
 pub(super) struct LinkFile(PathBuf);
 
 impl LinkFile {

@@ -11,7 +11,7 @@ use offramp_kinds::{creation_time, is_deleting, marks, reference};
 use serde::Serialize;
 
 use super::render;
-use crate::removals::{NodeLooks, Removal, Sources, is_finished};
+use crate::removals::{NodePreviews, Removal, Sources, is_finished};
 use crate::source::{Search, Source};
 use crate::target::Target;
 use crate::watch::{self, Answer, Facts};
@@ -41,8 +41,8 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let current = target.namespace_or_current(session).await?;
     let clusters = search.open_named::<Cluster>(&target.name, &current).await?;
     let wanted = target.name.clone();
-    let is_its = move |record: &ClusterTeardown| record.spec.cluster == wanted;
-    let teardowns = search.everywhere().open_optional(is_its).await;
+    let is_of_cluster = move |record: &ClusterTeardown| record.spec.cluster == wanted;
+    let teardowns = search.everywhere().open_optional(is_of_cluster).await;
     let mut found: BTreeSet<_> = clusters.namespaces().collect();
     if target.namespace.is_none() {
         found.extend(
@@ -55,20 +55,21 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let name = ClusterRef::new(target.choose_namespace(found, &current)?, &target.name);
 
     let search = search.within(&name.namespace);
+    // Each closure needs its own copy of the name.
     let (of_machine, of_record) = (name.clone(), name.clone());
     let is_leaving = move |it: &Machine| is_deleting(it) && it.cluster() == of_machine;
     let is_open = move |it: &MachineRemoval| !is_finished(it) && it.spec.cluster_ref() == of_record;
     let machines = search.open_required(is_leaving).await?;
     let sources = Sources::open_with(&search, machines, clusters, is_open).await;
-    let looks = NodeLooks::new(session.workloads().await?.clone());
-    let look = async || {
-        sources.trouble()?;
+    let previews = NodePreviews::new(session.workloads().await?.clone());
+    let build_answer = async || {
+        sources.check_watches()?;
         let cluster = state_of(&name, &sources.clusters, &teardowns)?;
         let mut removals = sources.in_progress();
-        looks.explain(&mut removals, session).await;
+        previews.explain(&mut removals, session).await;
         Ok(ClusterAnswer { cluster, removals })
     };
-    watch::show(session, search.is_watching, look).await
+    watch::show(session, search.is_watching, build_answer).await
 }
 
 impl Answer for ClusterAnswer {
@@ -138,6 +139,8 @@ fn state_of(
     })
 }
 
+/// The state of a deleting Cluster, and its own blocker: a pause, or its finalizers once offramp's and Cluster API's
+/// are both gone.
 fn deleting(cluster: &Cluster) -> (String, Option<Blocker>) {
     let progress = cluster
         .condition("Deleting")

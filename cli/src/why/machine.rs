@@ -11,7 +11,7 @@ use offramp_kinds::{creation_time, reference};
 
 use super::render;
 use crate::page::Page;
-use crate::removals::{NodeLooks, Removal, Sources};
+use crate::removals::{NodePreviews, Removal, Sources};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::{Kind, Target};
@@ -38,16 +38,16 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
         let namespace = target.choose_namespace(namespaces(&sources), &current)?;
         (sources, namespace, target.name.clone())
     };
-    let looks = NodeLooks::new(session.workloads().await?.clone());
-    let look = async || {
-        sources.trouble()?;
+    let previews = NodePreviews::new(session.workloads().await?.clone());
+    let build_answer = async || {
+        sources.check_watches()?;
         let mut removal = find(&sources, &namespace, &name)?;
-        looks
+        previews
             .explain(std::slice::from_mut(&mut removal), session)
             .await;
         Ok(removal)
     };
-    watch::show(session, search.is_watching, look).await
+    watch::show(session, search.is_watching, build_answer).await
 }
 
 async fn open_by_name(search: &Search, current: &str, name: &str) -> anyhow::Result<Sources> {
@@ -69,7 +69,7 @@ async fn open_by_node(search: &Search, node: &str) -> Result<Sources, Failure> {
     Ok(Sources::open(search, machines, had_node).await)
 }
 
-/// Those that have such a Machine, or a record of one.
+/// The namespaces that have a Machine of the wanted name, or a record of one.
 fn namespaces(sources: &Sources) -> BTreeSet<String> {
     let machines = sources.machines.namespaces();
     let records = sources
@@ -80,7 +80,8 @@ fn namespaces(sources: &Sources) -> BTreeSet<String> {
     machines.chain(records).collect()
 }
 
-/// Clusters can have Nodes of the same name, and a name can be used again.
+/// The namespace and name of the Node's Machine. Nodes in different clusters can have the same name, so several
+/// Machines are an error. If no Machine has the Node, the latest record that names it decides.
 fn machine_of_node(sources: &Sources, node: &str) -> Result<(String, String), Failure> {
     let machines = sources.machines.objects();
     let latest_record = sources

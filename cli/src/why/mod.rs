@@ -1,4 +1,6 @@
-//! `why`.
+//! `why`: says what holds every deleting Machine, or one Machine, Node, MachineDeployment or Cluster.
+//!
+//! Each form opens its sources once, and gives `watch::show` a function that builds the answer from them.
 
 mod cluster;
 mod machine;
@@ -13,7 +15,7 @@ use serde::Serialize;
 
 use crate::Ending;
 use crate::page::Page;
-use crate::removals::{NodeLooks, Removal, Sources, is_finished};
+use crate::removals::{NodePreviews, Removal, Sources, is_finished};
 use crate::session::Session;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
@@ -81,12 +83,12 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
         .open_required(|machine: &Machine| is_deleting(machine))
         .await?;
     let sources = Sources::open(&search, machines, |record| !is_finished(record)).await;
-    let looks = NodeLooks::new(session.workloads().await?.clone());
-    let look = async || {
-        sources.trouble()?;
+    let previews = NodePreviews::new(session.workloads().await?.clone());
+    let build_answer = async || {
+        sources.check_watches()?;
         let mut removals = sources.in_progress();
-        looks.explain(&mut removals, session).await;
+        previews.explain(&mut removals, session).await;
         Ok(Overview { removals })
     };
-    watch::show(session, is_watching, look).await
+    watch::show(session, is_watching, build_answer).await
 }

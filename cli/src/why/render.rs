@@ -83,7 +83,7 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
     );
     if let Some(record) = &removal.record {
         page.hanging("Trace:   ", &record.trace_id);
-        story::tell(page, record, now);
+        story::render(page, record, now);
     }
     if !removal.blockers.is_empty() {
         page.gap();
@@ -152,7 +152,7 @@ mod tests {
             blockers: record.blockers.iter().map(Into::into).collect(),
             blocker_count: 3,
             record: Some(record),
-            unexplained: None,
+            needs_preview: None,
         }
     }
 

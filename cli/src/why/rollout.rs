@@ -14,7 +14,7 @@ use serde::Serialize;
 use super::render;
 use crate::blockers;
 use crate::page::Page;
-use crate::removals::{NodeLooks, Progress, Removal, Sources, is_finished, sort_as_queued};
+use crate::removals::{NodePreviews, Progress, Removal, Sources, is_finished, sort_as_queued};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::Target;
@@ -71,26 +71,28 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
             Failure::new(ErrorReason::SetNotFound, message)
         })
     };
+    // Fail now if it does not exist, before anything else is read.
     pool()?;
 
     let search = search.within(&namespace);
     let machines = search.labelled(capi::DEPLOYMENT_NAME_LABEL, &target.name);
     let machines = machines.open_required(|_: &Machine| true).await?;
-    // A record of an earlier release does not name its MachineDeployment, and is found by its Machine.
+    // Records from an earlier release do not name their MachineDeployment. So keep every unfinished record too, to be
+    // matched by its Machine.
     let name = target.name.clone();
-    let may_be_its = move |record: &MachineRemoval| {
+    let may_be_of_pool = move |record: &MachineRemoval| {
         record.spec.machine_deployment == name || !is_finished(record)
     };
-    let sources = Sources::open(&search, machines, may_be_its).await;
-    let looks = NodeLooks::new(session.workloads().await?.clone());
-    let look = async || {
-        sources.trouble()?;
+    let sources = Sources::open(&search, machines, may_be_of_pool).await;
+    let previews = NodePreviews::new(session.workloads().await?.clone());
+    let build_answer = async || {
+        sources.check_watches()?;
         let mut rollout = Rollout::of(&*pool()?, &sources, Timestamp::now());
-        looks.explain(&mut rollout.removals, session).await;
+        previews.explain(&mut rollout.removals, session).await;
         rollout.group_by_progress();
         Ok(rollout)
     };
-    watch::show(session, search.is_watching, look).await
+    watch::show(session, search.is_watching, build_answer).await
 }
 
 impl Rollout {
@@ -105,7 +107,7 @@ impl Rollout {
         };
         let outdated = staying.iter().filter(|machine| is_outdated(machine));
 
-        // On the hour, so that a watch does not see a change every second.
+        // Rounded to the hour, so that `--watch` does not see the answer change every second.
         let recently = time::earlier(now, RECENTLY);
         let recently = recently.round(Unit::Hour).unwrap_or(recently);
         let done_since = start_of_change(pool).unwrap_or(recently);
@@ -122,7 +124,8 @@ impl Rollout {
         let mut done: Vec<_> = gone.iter().map(|it| it.spec.machine.clone()).collect();
         done.sort();
 
-        // A Machine that is gone is done, but its record may still hold the next one up.
+        // A Machine that is gone counts as done. But its removal can still hold up the next drain, as while the moved
+        // pods are not Ready, so an unfinished record is listed too.
         let (mut removals, _) = sources.describe(deleting);
         let unfinished = gone.iter().filter(|it| !is_finished(it));
         removals.extend(unfinished.map(|record| Removal::of_record(record)));
@@ -174,12 +177,14 @@ fn start_of_change(pool: &MachineDeployment) -> Option<Timestamp> {
     under_way.filter_map(|it| it.last_transition_time).min()
 }
 
-/// Those that need a person come first, and then those that hold the most Machines.
+/// Groups the blockers by cause. Causes that need a person come first. Apart from that, deliberate waits such as the
+/// queue come after the others, and then the cause that holds the most Machines comes first.
 fn causes(removals: &[Removal]) -> Vec<Cause> {
     let mut causes = BTreeMap::<(i32, String), Cause>::new();
     for removal in removals {
         for blocker in &removal.blockers {
-            // Every queued Machine is its own blocker's object, and all have the same cause.
+            // A queued Machine's blocker names that Machine itself. Leave Machines out of the key, so that all queued
+            // Machines share one cause.
             let holder = blocker.holder().filter(|holder| holder.kind != "Machine");
             let key = (
                 blocker.reason,

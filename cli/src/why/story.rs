@@ -15,7 +15,7 @@ use crate::page::Page;
 const OBJECTS_SHOWN: usize = 5;
 const WAITS_SHOWN: usize = 10;
 
-pub(super) fn tell(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
+pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     timeline(page, record, now);
     waits(page, record, now);
     let names = |objects: &[StoredRef]| objects.iter().map(name).collect();
@@ -82,7 +82,7 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     );
 }
 
-/// The longest first. They overlap, so they do not add up to the whole.
+/// Shows the longest waits first. Waits overlap, so their times do not add up to that of the removal.
 fn waits(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     if record.waits.is_empty() {
         return;

@@ -1,4 +1,7 @@
 //! The connection to one service, and the stack that every call passes through.
+//!
+//! From the outside in, the stack is a timeout, the retry policy, and one attempt. Each attempt picks a replica, and
+//! sends the token, the trace context and the time that is left. A token is only ever sent over TLS.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -58,10 +61,10 @@ impl Connection {
         let unusable = || {
             Failure::invalid("a service's URL has the form https://HOST:PORT or http://HOST:PORT")
         };
-        let url: Uri = Some(url)
-            .filter(|url| !url.contains('@'))
-            .and_then(|url| url.parse().ok())
-            .ok_or_else(unusable)?;
+        if url.contains('@') {
+            return Err(unusable());
+        }
+        let url: Uri = url.parse().map_err(|_| unusable())?;
         let host = url.host().ok_or_else(unusable)?;
         let (tls, token, default_port) = match url.scheme_str() {
             Some("http") => (None, None, 80),
@@ -120,7 +123,8 @@ impl Connection {
         self.0.budget.counts()
     }
 
-    /// The service is told `deadline`. An answer must begin within `answer_within`, which is shorter only for a stream.
+    /// Makes one call, with its retries. `deadline` is sent to the service, and the answer must begin within
+    /// `answer_within`. The two are the same for a unary call. For a stream, `answer_within` can be shorter.
     pub(super) async fn call<Message, Answer, Sending>(
         &self,
         rpc: &'static str,
@@ -138,7 +142,8 @@ impl Connection {
         let expiry = Instant::now() + deadline;
         let first_failure = Arc::new(OnceLock::new());
         let attempt = {
-            let (shared, first_failure) = (self.0.clone(), first_failure.clone());
+            let shared = self.0.clone();
+            let first_failure = first_failure.clone();
             move |message: Message| {
                 let attempt = Attempt {
                     shared: shared.clone(),
@@ -156,7 +161,8 @@ impl Connection {
             .service_fn(attempt);
 
         stack.oneshot(message).await.map_err(|error| {
-            // tonic reports its own copy of the deadline as CANCELLED, so the clock decides.
+            // tonic enforces the deadline too, and reports it as CANCELLED. So a failure that comes after the
+            // deadline is dropped, and treated as a timeout.
             let failure = error
                 .downcast::<Failure>()
                 .ok()
@@ -166,20 +172,20 @@ impl Connection {
             let failure = failure.or_else(|| first_failure.get().cloned());
             let expired =
                 || Status::deadline_exceeded(format!("no answer in {answer_within:.0?}")).into();
-            self.locate(failure.unwrap_or_else(expired))
+            self.add_url(failure.unwrap_or_else(expired))
         })
     }
 
-    /// For a stream that broke. Later calls prefer the other replicas.
+    /// Handles the failure of an open stream. Unless the service itself sent the error, later calls avoid `replica`.
     pub(super) async fn stream_failed(&self, replica: SocketAddr, failure: Failure) -> Failure {
         if failure.reason == ErrorReason::Unspecified {
             self.0.replicas.avoid(replica).await;
         }
-        self.locate(failure)
+        self.add_url(failure)
     }
 
-    /// Adds the address to an error that did not come from the service.
-    fn locate(&self, mut failure: Failure) -> Failure {
+    /// Adds the service's URL to an error that did not come from the service.
+    fn add_url(&self, mut failure: Failure) -> Failure {
         if failure.reason == ErrorReason::Unspecified {
             failure.message = format!("calling {}: {}", self.0.url, failure.message);
         }
@@ -248,7 +254,7 @@ impl Attempt {
         {
             request.metadata_mut().insert(trace::TRACEPARENT, parent);
         }
-        // The header is cut to whole units. The extra millisecond keeps it from expiring before our own clock.
+        // `grpc-timeout` is rounded down to whole units. The extra millisecond keeps it from expiring before `expiry`.
         request.set_timeout(
             self.expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1),
         );

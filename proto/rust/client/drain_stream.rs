@@ -1,4 +1,7 @@
 //! Following a drain: `StreamDrain`, or one call of `Drain` where the service is too old to stream.
+//!
+//! A working service sends a message at least every 10 seconds. A stream that is silent for twice that long fails with
+//! `DEADLINE_EXCEEDED`, and later calls prefer another replica.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -16,7 +19,7 @@ use crate::drain::v1::{DrainRequest, DrainResponse, StreamDrainRequest, StreamDr
 const RPC: &str = "offramp.drain.v1.DrainService/StreamDrain";
 /// Twice the longest pause that a working service leaves between two messages.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
-/// A unary call shows progress only by ending.
+/// A unary call reports progress only when it ends, so it is kept short.
 const LONGEST_UNARY_CALL: Duration = Duration::from_secs(10);
 
 /// The messages of one call. Dropping it cancels the call.
@@ -81,7 +84,8 @@ impl DrainClient {
 }
 
 impl DrainStream {
-    /// The drain's progress, or None once the call has ended well. That need not mean that the Node is drained.
+    /// The drain's next progress message, or None once the call has ended without an error. A call can end before the
+    /// Node is drained, so check the stage of the last message.
     pub async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
         match &mut self.0 {
             Source::Stream(stream) => stream.next().await,
@@ -91,7 +95,7 @@ impl DrainStream {
 }
 
 impl OpenStream {
-    /// tonic's own deadline ends with the response's headers, so the stream keeps its own.
+    /// tonic enforces a deadline only until the response's headers arrive. After that, this function enforces it.
     async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
         let limit = self.expiry.min(Instant::now() + LONGEST_SILENCE);
         let status = match timeout_at(limit, self.messages.message()).await {

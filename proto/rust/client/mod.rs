@@ -1,4 +1,7 @@
-//! Typed clients. Each call passes through one stack: overall deadline, then retries, then the attempt.
+//! Typed clients for the four services.
+//!
+//! Each call has one deadline for all of its attempts. Until then, a transient failure is retried with back-off, as
+//! long as the connection's retry budget allows it. Attempts take turns among the service's replicas.
 
 mod connection;
 mod drain_stream;
@@ -41,8 +44,8 @@ macro_rules! typed_client {
                 #[doc = concat!("Calls `", $rpc, "`. `deadline` covers all attempts.")]
                 pub async fn $method(&self, request: $request, deadline: Duration) -> Result<$response, Failure> {
                     let send = |channel, request| async move {
-                        let client = $generated::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
-                        { client }.$method(request).await
+                        let mut client = $generated::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+                        client.$method(request).await
                     };
                     let answer = self.0.call(concat!($service, "/", $rpc), request, deadline, deadline, send).await?;
                     Ok(answer.message)

@@ -1,4 +1,8 @@
 //! Spreading attempts over the addresses behind one name, and following changes in DNS.
+//!
+//! Each address counts as one replica. Attempts go round-robin over those that have not failed lately. If all have
+//! failed, the one whose failure is oldest is tried. Once addresses are known, they stay in use while DNS is slow or
+//! failing. The CA file is read again with each DNS answer, and a new CA replaces every connection.
 
 use std::{collections::BTreeSet, io, net::SocketAddr, path::PathBuf, time::Duration};
 
@@ -13,7 +17,7 @@ const KEEPALIVE: Duration = Duration::from_secs(10);
 /// How long a DNS answer is used, and how long a replica that failed is avoided.
 const REFRESH: Duration = Duration::from_secs(5);
 /// How long calls wait for a DNS answer while they have addresses to go on with.
-const LOOKUP_PATIENCE: Duration = Duration::from_millis(250);
+const LONGEST_LOOKUP_WAIT: Duration = Duration::from_millis(250);
 
 type Lookup = JoinHandle<io::Result<BTreeSet<SocketAddr>>>;
 
@@ -22,11 +26,12 @@ pub(super) struct Tls {
     pub server_name: String,
 }
 
-/// Takes turns rather than using tonic's balancer, which hangs without endpoints and keeps picking dead ones.
+/// A round-robin balancer. tonic's own is not used: it hangs when it has no endpoints, and keeps picking dead ones.
 pub(super) struct Replicas {
     origin: Uri,
     authority: String,
     tls: Option<Tls>,
+    /// Starts a DNS lookup. It is a field so that tests can replace it.
     resolve: fn(String) -> Lookup,
     pool: Mutex<Pool>,
 }
@@ -44,6 +49,7 @@ struct Pool {
 struct Replica {
     address: SocketAddr,
     channel: Channel,
+    /// When it last failed.
     failed: Option<Instant>,
 }
 
@@ -79,7 +85,7 @@ impl Replicas {
         let answer = if pool.replicas.is_empty() {
             lookup.await
         } else {
-            match tokio::time::timeout_at(*started + LOOKUP_PATIENCE, lookup).await {
+            match tokio::time::timeout_at(*started + LONGEST_LOOKUP_WAIT, lookup).await {
                 Ok(answer) => answer,
                 Err(_) => return Ok(()),
             }
@@ -108,6 +114,7 @@ impl Replicas {
         }
     }
 
+    /// Makes the pool match `addresses`. A replica that stays keeps its connection, unless the CA file has changed.
     async fn update(
         &self,
         pool: &mut Pool,

@@ -1,4 +1,8 @@
 //! Which failures are retried, how soon, and how often in total.
+//!
+//! Only transient failures are retried, with exponential back-off. All calls on a connection share one retry budget:
+//! each call adds a fraction of a retry to it, and each retry takes a whole one out. When the budget is empty, a
+//! failure is returned at once, so retries cannot multiply the load on a service that is already failing.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::{sync::Arc, time::Duration};
@@ -56,7 +60,8 @@ impl RetryBudget {
 
     fn withdraw(&self) -> bool {
         let granted = self.tokens.withdraw();
-        if granted { &self.made } else { &self.refused }.fetch_add(1, Relaxed);
+        let counter = if granted { &self.made } else { &self.refused };
+        counter.fetch_add(1, Relaxed);
         granted
     }
 }
@@ -68,7 +73,7 @@ pub(super) struct BudgetedRetry {
 }
 
 impl BudgetedRetry {
-    /// The policy for one call, which earns the budget its share.
+    /// The retry policy for one call. Creating it adds that call's `RETRY_RATIO` to the budget.
     pub(super) fn for_call(budget: Arc<RetryBudget>) -> Result<Self, Failure> {
         budget.tokens.deposit();
         let mut maker =

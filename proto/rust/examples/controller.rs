@@ -1,6 +1,8 @@
-//! A controller's use of offramp, cut to the bone: drain one Node, and report what holds it meanwhile.
+//! A minimal client, as a controller would have it: drain one Node, and print its blockers meanwhile.
 //!
-//!     controller https://offramp-drain.offramp-system.svc:7400 ca.crt token fleet/prod worker-1
+//! ```text
+//! controller https://offramp-drain.offramp-system.svc:7400 ca.crt token fleet/prod worker-1
+//! ```
 
 use std::error::Error;
 use std::time::{Duration, UNIX_EPOCH};
@@ -30,7 +32,7 @@ async fn main() -> Result<(), Box<dyn Error>> {
         target: Some(target),
         ..Default::default()
     };
-    // A stream also ends when its replica stops. The checkpoint lets any other go on.
+    // A stream can end before the drain does, as when its replica stops. Any replica can resume from the checkpoint.
     for _ in 0..10 {
         request.caller_time = Some(now()?);
         let mut stream = drain

@@ -1,4 +1,7 @@
-//! Looking at the Nodes that Cluster API drains by itself, to name the pods and budgets that hold them.
+//! Naming the pods and budgets that hold a Node which Cluster API drains by itself.
+//!
+//! There is no record to read for such a drain, so this runs a drain preview with the user's credentials. If that fails
+//! or finds no blocker, the removal keeps the blockers that were read from the Machine.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
@@ -17,18 +20,18 @@ use super::Removal;
 use crate::drain::preview_of_machine;
 use crate::session::Session;
 
-/// Each look is several requests, so only the oldest removals get one. The rest quote Cluster API.
+/// Each preview takes several requests, so only the oldest removals get one. The rest quote Cluster API.
 const MAX_NODE_LOOKS: usize = 10;
-const TIME_FOR_A_LOOK: Duration = Duration::from_secs(4);
-const LOOK_AGAIN_AFTER: Duration = Duration::from_secs(15);
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(4);
+const CACHE_LIFETIME: Duration = Duration::from_secs(15);
 
-pub(crate) struct NodeLooks {
+pub(crate) struct NodePreviews {
     drainer: Drainer,
-    /// By the Machine's UID.
+    /// Recent previews and when each was made, by the Machine's UID.
     recent: RefCell<HashMap<String, (Instant, PreviewDrainResponse)>>,
 }
 
-impl NodeLooks {
+impl NodePreviews {
     pub(crate) fn new(workloads: Arc<WorkloadClusters>) -> Self {
         Self {
             drainer: Drainer::new(workloads, SnapshotMemory::unlimited()),
@@ -36,16 +39,17 @@ impl NodeLooks {
         }
     }
 
+    /// Replaces the blockers of the removals that need a preview with those that the preview finds.
     pub(crate) async fn explain(&self, removals: &mut [Removal], session: &Session) {
-        let is_recent = |(time, _): &(Instant, _)| time.elapsed() < LOOK_AGAIN_AFTER;
-        self.recent.borrow_mut().retain(|_, look| is_recent(look));
+        let is_recent = |(time, _): &(Instant, _)| time.elapsed() < CACHE_LIFETIME;
+        self.recent.borrow_mut().retain(|_, entry| is_recent(entry));
         let unexplained = removals
             .iter_mut()
-            .filter_map(|removal| Some((removal.unexplained.take()?, removal)));
-        let looks = unexplained
+            .filter_map(|removal| Some((removal.needs_preview.take()?, removal)));
+        let previews = unexplained
             .take(MAX_NODE_LOOKS)
             .map(async |(machine, removal)| {
-                let preview = self.look(&machine, session).await;
+                let preview = self.preview(&machine, session).await;
                 if preview.blockers.is_empty() {
                     return;
                 }
@@ -54,10 +58,10 @@ impl NodeLooks {
                 removal.blockers = blockers.map(|blocker| blocker.with_since(since)).collect();
                 removal.blocker_count = preview.blocker_count as usize;
             });
-        join_all(looks).await;
+        join_all(previews).await;
     }
 
-    async fn look(&self, machine: &Machine, session: &Session) -> PreviewDrainResponse {
+    async fn preview(&self, machine: &Machine, session: &Session) -> PreviewDrainResponse {
         let uid = machine.uid().unwrap_or_default();
         if let Some((_, preview)) = self.recent.borrow().get(&uid) {
             return preview.clone();
@@ -66,15 +70,15 @@ impl NodeLooks {
             without_surge: true,
             ..preview_of_machine(machine)
         };
-        // Without the right to read the kubeconfig Secret, Cluster API's own words have to do.
-        let stop = session.stop_after(TIME_FOR_A_LOOK);
+        // A failure, such as no right to read the kubeconfig Secret, counts as a preview with no blockers.
+        let stop = session.stop_after(PREVIEW_DEADLINE);
         let preview = self
             .drainer
             .preview(request, stop)
             .await
             .unwrap_or_default();
-        let look = (Instant::now(), preview.clone());
-        self.recent.borrow_mut().insert(uid, look);
+        let entry = (Instant::now(), preview.clone());
+        self.recent.borrow_mut().insert(uid, entry);
         preview
     }
 }
