@@ -1,4 +1,7 @@
-//! Whether a Node may be deleted, and whether an object was the dead Node's. Pure.
+//! Decides whether a Node may be deleted, and whether a pod or VolumeAttachment belonged to it. No I/O, no clock.
+//!
+//! A new instance can take over a dead Node's name, and even its providerID. Such a Node is called a successor. The
+//! request's `created_before` tells the two apart: what appeared after that time is the successor's, and is left.
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -10,15 +13,17 @@ use offramp_kinds::{
 
 #[derive(Debug)]
 pub(crate) enum NodeState {
+    /// It is not Ready and is no successor, so it may be deleted.
     Dead,
     /// It registered after the instance was gone, so its providerID has been reused.
     Successor,
+    /// It still reports Ready.
     Alive(Blocker),
     /// It is dead and being deleted, but a finalizer keeps the object.
     Held(Blocker),
 }
 
-/// `node` has the right providerID.
+/// Assumes that the caller has checked the Node's providerID.
 pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> NodeState {
     if !predates(node, created_before) {
         return NodeState::Successor;
@@ -39,11 +44,13 @@ pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> NodeState
     }
 }
 
+/// Whether the object was created at or before `limit`. With no limit, every object was.
 pub(crate) fn predates(object: &impl Resource, limit: Option<Timestamp>) -> bool {
     limit.is_none_or(|limit| creation_time(object).is_some_and(|created| created <= limit))
 }
 
-/// An old pod that was bound only later is a successor's.
+/// Whether the pod was both created and scheduled by `limit`. An old pod can stay pending and be scheduled to a
+/// successor later, so its creation time alone is not enough.
 pub(crate) fn was_bound_before(pod: &Pod, limit: Option<Timestamp>) -> bool {
     let conditions = pod
         .status

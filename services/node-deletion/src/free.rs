@@ -1,4 +1,8 @@
 //! Deleting the pods and VolumeAttachments of a Node whose instance is gone.
+//!
+//! No kubelet is left to confirm that the pods have stopped, so they are deleted with no grace period. That is safe
+//! only if the instance really is gone, which this module assumes and does not check. Each delete is pinned to the
+//! object's UID, so a new object of the same name is left alone.
 
 use futures::future::join_all;
 use jiff::Timestamp;
@@ -12,6 +16,7 @@ use offramp_kinds::{is_deleting, reference};
 
 use crate::decide::{predates, was_bound_before};
 
+/// The pods and VolumeAttachments that are still bound to a dead Node.
 #[derive(Default)]
 pub(crate) struct Holdings {
     pods: Vec<Pod>,
@@ -19,7 +24,8 @@ pub(crate) struct Holdings {
 }
 
 impl Holdings {
-    /// Read these before the Node is checked. Whatever a later Node of the same name holds is then not among them.
+    /// Call this before checking that the Node is the dead one. A new Node can take the name at any moment. If the
+    /// check comes second and finds no such Node, nothing that was read here can be that Node's.
     pub(crate) async fn read(
         workload: &WorkloadCluster,
         node: &str,
@@ -43,7 +49,8 @@ impl Holdings {
         })
     }
 
-    /// Pods first: while one is there, the attach-detach controller would attach its volume again.
+    /// Deletes them all, adds those that it deleted to `freed`, and returns the first failure. The pods go first:
+    /// while a pod exists, the attach-detach controller would attach its volume again.
     pub(crate) async fn free(
         &self,
         workload: &WorkloadCluster,
@@ -60,7 +67,8 @@ impl Holdings {
             .iter()
             .map(|pod| delete(workload, in_namespace(pod), pod));
         let mut results = join_all(pods).await;
-        // One pod that a webhook protects must not keep every other volume attached.
+        // The attachments are deleted even if a pod's deletion failed. Otherwise one pod that a webhook protects
+        // would keep every other volume attached.
         let attachments = self
             .attachments
             .iter()
@@ -71,6 +79,7 @@ impl Holdings {
     }
 }
 
+/// Returns the deleted object, or None if it was already gone or has been replaced.
 async fn delete<K: Readable>(
     workload: &WorkloadCluster,
     api: Api<K>,

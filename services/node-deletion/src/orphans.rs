@@ -27,7 +27,8 @@ pub(crate) async fn list(
         });
     };
     let everything = ListParams::default();
-    // Nodes first: a Machine is older than its Node, so a new pair cannot look like an orphan.
+    // A Machine is created before its Node. So if the Nodes are listed first, the Machine of each new Node is in the
+    // later list, and that Node cannot look like an orphan.
     let nodes = ask(
         "listing Nodes",
         Api::<Node>::all(workload.client.clone()).list(&everything),
@@ -39,10 +40,11 @@ pub(crate) async fn list(
     let mut machines = ask_management("listing Machines", in_namespace.list(&everything))
         .await?
         .items;
-    // One that cannot be decoded may be this Cluster's, and then still claims its Node by name.
+    // A Machine that cannot be decoded may be this Cluster's. It is kept, so that it still claims its Node.
     machines.retain(|machine| machine.error.is_some() || machine.spec.cluster_name == cluster.name);
-    // offramp or Cluster API drains the Node of a deleting Machine. A surge that lasts this long is listed all the
-    // same, because the hook may be holding the Machine for an orchestrator that is down.
+    // The Node of a deleting Machine is being drained, so an isolated pod on it is normally no leftover. One that is
+    // older than the default surge timeout is listed all the same, because the hook may be holding the Machine for an
+    // orchestrator that is down.
     let is_being_drained = |pod: &IsolatedPod| {
         let is_draining = |machine: &Decoded<Machine>| {
             let is_paused = target
@@ -86,6 +88,8 @@ async fn isolated_pods(workload: &WorkloadCluster) -> Result<Vec<IsolatedPod>, F
     Ok(listed.collect())
 }
 
+/// A Node is an orphan if Cluster API has annotated it with a Machine's name, and no Machine claims it now. A Machine
+/// claims a Node by providerID, or by that name if it has no providerID.
 fn orphan(node: &Node, machines: &[Decoded<Machine>]) -> Option<OrphanNode> {
     let former = node.annotations().get(MACHINE_ANNOTATION)?;
     let claims_it = |machine: &Decoded<Machine>| match machine.spec.provider_id.as_str() {

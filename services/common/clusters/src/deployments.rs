@@ -1,4 +1,6 @@
-//! What the view knows about Deployments. None of it is watched unless a pod is held or surges.
+//! The part of a cluster's [`View`] that reads Deployments, their pods, and the selectors that a surge could upset.
+//!
+//! A Deployment is watched only while one of its pods is held or surges. Otherwise it is read once.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,11 +20,12 @@ use crate::mirror::{Mirror, Mirrored};
 use crate::view::LINGER;
 use crate::{RecentReads, View, ask, trim};
 
-/// Long enough for a drain to use what its preview has read. Somebody who annotates a Deployment and then
-/// drains must not meet an older copy.
+/// How long a read is reused. It is long enough for a drain to use what its preview has just read. It is no longer,
+/// because somebody who annotates a Deployment and then drains expects the drain to see the annotation.
 const READ_LIFE: Duration = Duration::from_secs(2);
 
-/// A Service or NetworkPolicy, and a selector of its that mentions `pod-template-hash`.
+/// A Service or NetworkPolicy, with one of its selectors that mentions `pod-template-hash`. A surge changes that
+/// label on the pod that it isolates, so such a selector may gain or lose the pod.
 pub type HashSelector = (ObjectRef, Selector);
 /// A namespace, and a name or a selector.
 type Key = (String, String);
@@ -63,7 +66,8 @@ impl Deployments {
             .await
     }
 
-    /// The name must be that of a Deployment which was read, because it goes into a selector.
+    /// Watches one Deployment. The name goes into a field selector unescaped, so pass only the name of a Deployment
+    /// that has been read.
     pub fn watch(&self, key @ (namespace, name): &Key) -> Mirrored<Deployment> {
         let start = || {
             let only = Config::default().fields(&format!("metadata.name={name}"));

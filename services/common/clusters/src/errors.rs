@@ -1,16 +1,22 @@
-//! Telling an API that does not answer from one that refuses. Only the first may ever let a step be skipped.
+//! Turns kube's errors into `Failure`s with a reason and a remedy.
+//!
+//! It tells an API that does not answer (`ApiUnreachable`) from one that refuses. A removal may skip a step because
+//! the workload cluster is unreachable, but never because of a refusal. So bad credentials, TLS errors and missing
+//! rights must not be reported as `ApiUnreachable`.
 
 use std::{error::Error, io, time::Duration};
 
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::api::has_code;
 
-/// The client itself limits the wait for an answer to begin. This also covers its repeats and the answer's body.
+/// The limit for a whole request, with the client's retries and the response's body. The client's own limits cover
+/// only the wait for a response to begin.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(50);
 const CHECK_THE_LINK: &str =
     "Check the cluster's API server, its load balancer, and the network between.";
 
-/// A request to a workload API, bounded in time. `doing` reads like "listing pods".
+/// Awaits a request to a workload API with a time limit, and explains its error. `doing` starts the error's message,
+/// and reads like "listing pods".
 pub async fn ask<T>(
     doing: &str,
     request: impl Future<Output = kube::Result<T>>,
@@ -20,7 +26,8 @@ pub async fn ask<T>(
         .map_err(|error| explain(doing, &error))
 }
 
-/// The same for the management API, whose silence says nothing about the workload cluster.
+/// Like [`ask`], for the management API. `ApiUnreachable` means that the workload cluster is unreachable, so a
+/// management API that does not answer is reported as `ApiError`.
 pub async fn ask_management<T>(
     doing: &str,
     request: impl Future<Output = kube::Result<T>>,
@@ -40,7 +47,7 @@ pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> 
         .unwrap_or_else(|_| Err(silent()))
 }
 
-/// The caller's time ran out before the workload API answered.
+/// The failure to report when the caller's time runs out before the workload API has answered.
 pub fn silence() -> Failure {
     Failure::new(
         ErrorReason::ApiUnreachable,
@@ -49,7 +56,7 @@ pub fn silence() -> Failure {
     .with_remedy(CHECK_THE_LINK)
 }
 
-/// Unlike kube's `get_opt`, this also covers a kind that is not installed.
+/// Turns any 404 into None. Unlike kube's `get_opt`, this also covers a kind that is not installed.
 pub async fn absent_is_none<T>(
     request: impl Future<Output = kube::Result<T>>,
 ) -> kube::Result<Option<T>> {
@@ -111,7 +118,7 @@ pub fn explain(doing: &str, error: &kube::Error) -> Failure {
     Failure::new(reason, format!("{doing}: {cause}")).with_remedy(remedy)
 }
 
-// An exec plugin's error holds its output.
+// An exec plugin's error includes the plugin's output, which may hold credentials. This text is shown instead.
 const NO_CREDENTIALS: &str = "the kubeconfig's user gave no credentials";
 
 fn credential_problem(cause: &(dyn Error + 'static)) -> Option<String> {
@@ -123,7 +130,8 @@ fn credential_problem(cause: &(dyn Error + 'static)) -> Option<String> {
         .map(|tls| format!("TLS: {tls}"))
 }
 
-/// `io::Error::source` skips the error that it wraps, which is where a TLS failure is.
+/// The error and its chain of causes. `io::Error::source` skips the error that it wraps, which is where a TLS failure
+/// is, so that step uses `get_ref`.
 fn causes<'a>(error: &'a (dyn Error + 'static)) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     std::iter::successors(Some(error), |error| {
         match error.downcast_ref::<io::Error>() {

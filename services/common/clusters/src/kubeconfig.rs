@@ -1,4 +1,7 @@
-//! Reading a Secret's kubeconfig. Whoever may write that Secret must not gain this Pod's programs or files.
+//! Parses the kubeconfig in a Cluster's Secret.
+//!
+//! A kubeconfig can name programs to run and files to read. Whoever may write the Secret could use that to run a
+//! program in this Pod, or to have its files sent to a server. So only embedded credentials are accepted.
 
 use kube::Config;
 use kube::config::{KubeConfigOptions, Kubeconfig};

@@ -11,8 +11,10 @@ use tokio::time::Instant;
 
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The values are watches and connections, so they must go even if nobody asks again. A cache that
-/// expires its entries only when it is used would not do.
+/// A map whose values are dropped once nobody has held them for `linger`.
+///
+/// The values are watches and connections, which must be closed even if the map is never used again. A cache that
+/// expires entries only on access would keep them open, so each entry has a task that drops it.
 pub(crate) struct Lingering<K, V> {
     linger: Duration,
     entries: Arc<Mutex<HashMap<K, Entry<V>>>>,
@@ -74,6 +76,7 @@ async fn drop_when_idle<K: Eq + Hash, V>(
         let Some(entry) = entries.get_mut(&key) else {
             return;
         };
+        // The map holds one reference. Any other means that the value is in use.
         if Arc::strong_count(&entry.value) > 1 {
             entry.last_used = Instant::now();
         } else if entry.last_used.elapsed() >= linger {

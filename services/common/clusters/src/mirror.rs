@@ -1,7 +1,11 @@
-//! A watched copy of some objects, which says when it is out of date.
+//! An in-memory copy of some objects, which a watch keeps current.
 //!
-//! The objects are kept in groups, such as the pods of one Node. A reader sees one group, and is not woken
-//! by changes to the others.
+//! After an error the objects are listed again. Until that succeeds, readers still get the old objects and
+//! [`Mirrored::health`] returns the error, so check it before acting on them. An expired watch is not reported as an
+//! error, and a user who may list but not watch is served by polling.
+//!
+//! The objects are kept in groups, such as the pods of one Node. A reader sees one group, and is not woken by changes
+//! to the others. A mirror that needs no groups puts everything in the group `""`.
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -41,12 +45,13 @@ struct State<K> {
 struct Objects<K> {
     groups: HashMap<String, Group<K>>,
     group_of: HashMap<Key, String>,
+    /// Counts the inserts and removals since the last list began, in all groups.
     changes: u64,
 }
 
 struct Group<K> {
     members: BTreeMap<Key, Arc<K>>,
-    /// The count of changes when it last changed.
+    /// The value of `Objects::changes` when this group last changed.
     version: u64,
 }
 
@@ -54,11 +59,13 @@ struct Group<K> {
 pub struct Mirrored<K> {
     state: watch::Receiver<State<K>>,
     group: String,
+    /// The group's `State::version_of` when this reader was made, or when `changed` last returned.
     seen: (u64, u64),
     _mirror: Arc<Mirror<K>>,
 }
 
-struct Follower<K> {
+/// The task that lists and watches, and writes what it sees into the mirror's state.
+struct Reflector<K> {
     api: Api<K>,
     config: watcher::Config,
     trim: fn(&mut K),
@@ -78,7 +85,7 @@ impl<K: Readable> Mirror<K> {
             health: None,
             lists: 0,
         });
-        let follower = Follower {
+        let reflector = Reflector {
             api,
             config: config.timeout(WATCH_SECONDS),
             trim,
@@ -87,7 +94,7 @@ impl<K: Readable> Mirror<K> {
         };
         Self {
             state,
-            _task: AbortOnDropHandle::new(tokio::spawn(follower.follow())),
+            _task: AbortOnDropHandle::new(tokio::spawn(reflector.follow())),
         }
     }
 }
@@ -130,7 +137,7 @@ impl<K: Readable> Mirrored<K> {
             .unwrap_or_else(|| Err(Failure::new(ErrorReason::ApiError, "the watch ended")))
     }
 
-    /// By namespace and name.
+    /// The group's objects, sorted by namespace and name.
     pub fn objects(&self) -> Vec<Arc<K>> {
         self.read(|members| members.values().cloned().collect())
     }
@@ -175,6 +182,7 @@ impl<K: Readable> Mirrored<K> {
 }
 
 impl<K> State<K> {
+    /// A value that changes when the group does, and when a list ends or fails.
     fn version_of(&self, group: &str) -> (u64, u64) {
         (
             self.lists,
@@ -224,7 +232,7 @@ impl<K: Readable> Objects<K> {
     }
 }
 
-impl<K: Readable> Follower<K> {
+impl<K: Readable> Reflector<K> {
     async fn follow(self) {
         loop {
             let lists_before = self.state.borrow().lists;
@@ -234,6 +242,7 @@ impl<K: Readable> Follower<K> {
                 // An expired watch is routine: list again.
                 sleep(Duration::from_millis(100)).await;
             } else if has_listed && has_code(&error, 403) {
+                // The list was allowed and the watch was not, so poll with lists.
                 sleep(POLL_INTERVAL).await;
             } else {
                 self.report_and_pause(explain(&watching::<K>(), &error))
@@ -243,7 +252,7 @@ impl<K: Readable> Follower<K> {
     }
 
     async fn report_and_pause(&self, failure: Failure) {
-        let pause = if failure.reason == ErrorReason::MissingPermission {
+        let pause_millis = if failure.reason == ErrorReason::MissingPermission {
             5000
         } else {
             1000
@@ -252,7 +261,10 @@ impl<K: Readable> Follower<K> {
             state.health = Some(Err(failure));
             state.lists += 1;
         });
-        sleep(Duration::from_millis(fastrand::u64(pause..2 * pause))).await;
+        sleep(Duration::from_millis(fastrand::u64(
+            pause_millis..2 * pause_millis,
+        )))
+        .await;
     }
 
     async fn copy_until_error(&self) -> kube::Error {

@@ -1,4 +1,4 @@
-//! Finding a Node by proof rather than by name alone.
+//! Reads a Node and its pods. A new instance can reuse a Node's name, so a Node is identified by its providerID.
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Api, Client, ResourceExt, api::ListParams};

@@ -35,7 +35,8 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Clone + Send + Sync + 'static> Re
         let read_and_expire = || async {
             let result = read.await;
             if result.is_ok() {
-                let (reads, life) = (self.reads.clone(), self.life);
+                let reads = self.reads.clone();
+                let life = self.life;
                 tokio::spawn(async move {
                     tokio::time::sleep(life).await;
                     reads.lock().remove(&key);

@@ -1,4 +1,8 @@
 //! The memory that one program may fill with snapshots of clusters, shared among its calls.
+//!
+//! This is bookkeeping, and allocates nothing. A call takes a [`Reservation`] before it reads a cluster, and grows it
+//! as the snapshot grows. It fails with `TooLarge` if its snapshot alone exceeds the limit, and with `Overloaded` if
+//! other calls hold the memory that it needs.
 
 use std::sync::Arc;
 
@@ -6,7 +10,7 @@ use offramp::{ErrorReason, Failure};
 use parking_lot::Mutex;
 
 const MIB: usize = 1 << 20;
-/// For the pages that are being read, besides what is kept of them.
+/// Added to every reservation, for the list pages that are being read and are not yet in the snapshot.
 const FOR_PAGES: usize = 24 * MIB;
 
 #[derive(Clone)]
@@ -33,8 +37,9 @@ impl SnapshotMemory {
         Self::of_mib(usize::MAX)
     }
 
-    /// A cluster's size shows only as it is read. So half of the memory is kept for the growth of the snapshots
-    /// that have begun. Like every other limit, this one refuses at once: the caller's back-off is the queue.
+    /// Starts a reservation. A cluster's size is not known until it has been read, so the snapshots that have begun
+    /// need room to grow: no new one starts while more than half of the memory is in use. The call is refused rather
+    /// than queued, and its caller is expected to back off and retry.
     pub fn reserve(&self) -> Result<Reservation, Failure> {
         if *self.used.lock() > self.limit / 2 {
             return Err(self.in_use());

@@ -1,4 +1,7 @@
-//! Reading a whole workload cluster for a forecast, a page at a time. Never from a cache.
+//! Reads a whole workload cluster into a snapshot for a forecast, a page at a time and never from a cache.
+//!
+//! The kinds are listed side by side, so the snapshot is not of one instant. The memory reservation grows with each
+//! page, and the read fails if the snapshot no longer fits.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,9 +22,9 @@ use tokio::time::Instant;
 
 use crate::{Reservation, SnapshotMemory, ask, ask_management};
 
-const PAGE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
 /// A page that keeps failing is given up after this long. A large cluster may take any time as a whole.
-const PATIENCE: Duration = Duration::from_secs(20);
+const RETRY_PAGE_FOR: Duration = Duration::from_secs(20);
 const FIRST_PAUSE: Duration = Duration::from_millis(250);
 const MAX_UNREAD: usize = 10;
 
@@ -45,7 +48,8 @@ impl Survey {
         })
     }
 
-    /// To be called as objects are added. After an error, no more may be.
+    /// Grows the reservation to the snapshot's present size. Call it as objects are added, and stop adding them if it
+    /// fails.
     pub fn reserve_what_it_holds(&mut self) -> Result<(), Failure> {
         self.reservation.grow_to(self.snapshot.bytes())
     }
@@ -56,6 +60,7 @@ impl Survey {
             client,
             survey: Arc::new(Mutex::new(Self::empty(memory)?)),
         };
+        // `add_service` looks for the webhooks that a Service backs, so the webhooks must be added first.
         let webhooks_then_services = async {
             tokio::try_join!(
                 reader.optional(Snapshot::add_validating_webhooks),
@@ -125,14 +130,15 @@ impl Reader<'_> {
         let read = |continue_token| async move {
             let params = ListParams {
                 continue_token,
-                ..ListParams::default().limit(PAGE)
+                ..ListParams::default().limit(PAGE_SIZE)
             };
-            with_repeats(|| ask(doing, self.page::<K, Item>(&params))).await
+            with_retries(|| ask(doing, self.page::<K, Item>(&params))).await
         };
         let mut page = read(None).await?;
         loop {
             // Another thread adds this page while the next one is read.
-            let (survey, items) = (self.survey.clone(), page.items);
+            let survey = self.survey.clone();
+            let items = page.items;
             let adding = tokio::task::spawn_blocking(move || {
                 let mut survey = survey.lock();
                 for item in items.into_iter().flatten() {
@@ -169,7 +175,7 @@ fn unfinished(why: impl ToString) -> Failure {
     Failure::new(ErrorReason::ApiError, why.to_string())
 }
 
-/// Lists objects of the management cluster in the same way: in pages, with repeats, and without managed fields.
+/// Lists objects of the management cluster in pages and with retries, and drops their managed fields.
 pub async fn list_management<K: Readable>(
     api: &kube::Api<K>,
     labels: &str,
@@ -177,7 +183,7 @@ pub async fn list_management<K: Readable>(
     let doing = &format!("listing {}s", K::kind(&()));
     let read_page = |mut params: ListParams| async move {
         params.label_selector = Some(labels.to_owned()).filter(|labels| !labels.is_empty());
-        with_repeats::<ObjectList<K>, _>(|| ask_management(doing, api.list(&params))).await
+        with_retries::<ObjectList<K>, _>(|| ask_management(doing, api.list(&params))).await
     };
     let trim = |mut object: K| {
         object.meta_mut().managed_fields = None;
@@ -186,13 +192,13 @@ pub async fn list_management<K: Readable>(
     list_in_pages(read_page, trim).await
 }
 
-/// The client repeats a request that is turned away, for a few seconds. This also covers a broken connection, and
-/// an API server that restarts.
-async fn with_repeats<T, Read>(read: impl Fn() -> Read) -> Result<T, Failure>
+/// Retries a read after a transient failure, with growing pauses. The client's own retries cover only some status
+/// codes, for a few seconds. This also covers a broken connection, and an API server that restarts.
+async fn with_retries<T, Read>(read: impl Fn() -> Read) -> Result<T, Failure>
 where
     Read: Future<Output = Result<T, Failure>>,
 {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + RETRY_PAGE_FOR;
     let mut pause = FIRST_PAUSE;
     loop {
         match read().await {
@@ -228,7 +234,7 @@ mod tests {
                     Err(Failure::new(reason, "no"))
                 }
             };
-            assert_eq!(with_repeats(read).await.is_ok(), succeeds);
+            assert_eq!(with_retries(read).await.is_ok(), succeeds);
             assert_eq!(tries.get(), expected_tries, "{reason:?}");
         }
     }

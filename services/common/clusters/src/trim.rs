@@ -1,4 +1,7 @@
-//! The fields that a view keeps. A decision that reads another field must add it here.
+//! Cuts objects down to the fields that decisions read, so that a view takes little memory.
+//!
+//! A field that is dropped here looks unset to every reader, and nothing reports that. So a decision that starts to
+//! read another field or annotation must add it here.
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
@@ -17,6 +20,7 @@ const ANNOTATIONS: [&str; 6] = [
     surge::REVISION,
 ];
 
+/// Drops the managed fields, and every annotation that is not in `ANNOTATIONS`.
 pub(crate) fn bookkeeping<K: Resource>(object: &mut K) {
     let metadata = object.meta_mut();
     metadata.managed_fields = None;

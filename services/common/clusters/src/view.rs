@@ -27,15 +27,17 @@ use crate::mirror::{Mirror, Mirrored};
 use crate::{Deployments, RecentReads, ask, pods_on, trim};
 
 pub(crate) const LINGER: Duration = Duration::from_secs(15);
-/// The whole cluster is watched once this many Nodes were wanted within `LINGER`,
+/// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
+/// `LINGER`, provided that the cluster's pods are within the next two limits.
 const MANY_NODES: usize = 8;
-/// if it has no more pods than this for each of them,
+/// A cluster that is watched whole may have this many pods for each wanted Node.
 const PODS_PER_WANTED_NODE: usize = 250;
-/// and no more than this in all. That bounds the view's memory.
+/// A cluster with more pods than this is not watched whole. That bounds the view's memory.
 const MAX_WATCHED_PODS: usize = 10_000;
 /// Single reads share the connection's rate limit with evictions, and must not crowd them out.
 const LOOKUPS_AT_ONCE: usize = 32;
 const LOOKUP_LIFE: Duration = Duration::from_secs(10);
+/// The name of the mirror group that holds a budget's unready pods.
 const UNREADY: &str = "unready";
 
 /// A Node's name, or None for the whole cluster.
@@ -94,7 +96,8 @@ impl View {
         (Mirrored::new(nodes, name), self.watch_pods(scope, name))
     }
 
-    /// For one look, which is not worth a watch of its own.
+    /// The pods on a Node, for a caller that looks only once. They come from the watch of the whole cluster if that
+    /// is in use, and otherwise from a single list. No watch of the one Node is started.
     pub async fn pods_on(&self, node: &str) -> Result<Vec<Arc<Pod>>, Failure> {
         if self.scope_for(node).await.is_none() {
             let pods = self.watch_pods(None, node);
@@ -179,7 +182,8 @@ impl View {
         self.namespace_labels.get(name.to_owned(), read).await
     }
 
-    /// Reads one object. Its name comes from another object, which may hold one that no object can have.
+    /// Reads one object, or None if it does not exist. The name comes from a field of another object, such as an
+    /// owner reference, and may not be a valid name. That also gives None, without a request.
     pub async fn look_up<K: Readable>(
         &self,
         api: &Api<K>,
@@ -213,6 +217,7 @@ impl View {
         Mirrored::new(self.pods.get(scope.clone(), start), node)
     }
 
+    /// Notes that `node` is wanted, and decides whether to read it alone or through the watch of the whole cluster.
     async fn scope_for(&self, node: &str) -> Scope {
         if self.pods.contains(&None) {
             return None;

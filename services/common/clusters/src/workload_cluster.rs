@@ -25,11 +25,11 @@ const LONGEST_WRITE_SLOT: Duration = Duration::from_millis(500);
 pub struct WorkloadCluster {
     pub client: Client,
     pub view: View,
-    /// The UIDs of pods whose eviction has lately been asked for and answered. A caller's calls may all be shorter
-    /// than a webhook takes, so that none of them hears the answer itself.
+    /// The UIDs of pods whose eviction was recently requested and answered. An admission webhook can take longer than
+    /// a whole call, so the answer may arrive after the call that asked has ended. The next call finds it here.
     pub asked_pods: Cache<String, ()>,
-    /// Each write that isolates a pod holds this for reading. It can outlast its call, and whoever cleans up
-    /// after that call must not miss the pod.
+    /// Each write that isolates a pod for a surge holds a read lock until it ends, which may be after its call has
+    /// ended. The clean-up takes the write lock to wait for those writes, so that it misses no isolated pod.
     pub isolations: Arc<RwLock<()>>,
     budget_turns: Mutex<HashMap<String, Weak<FairMutex<()>>>>,
     write_slots: Semaphore,
@@ -69,10 +69,11 @@ impl WorkloadCluster {
         queue.lock_owned().await
     }
 
-    /// Waits for a slot, and sends the request. From then on it runs to its end even if the call does not.
+    /// Waits for a write slot, and sends the request in a task of its own, which runs on even if the call ends.
     ///
-    /// The API server abandons a write whose client hangs up. Behind a slow webhook, a caller with short
-    /// deadlines would then never get one through. And an abandoned eviction can hold its budget for two minutes.
+    /// The API server abandons a write whose client hangs up. If the request ended with the call, a caller with short
+    /// deadlines would never get a write through a slow webhook. An abandoned eviction can also hold its budget for
+    /// two minutes.
     pub async fn write<T: Send + 'static>(
         &self,
         request: impl Future<Output = kube::Result<T>> + Send + 'static,

@@ -20,6 +20,7 @@ pub const MANAGEMENT_READS_SHARED_FOR: Duration = Duration::from_secs(2);
 
 pub struct WorkloadClusters {
     management: Client,
+    /// The program's own configuration. It reaches the management cluster, and serves requests that name no Cluster.
     own: Config,
     /// By Cluster and the content of its kubeconfig, so a rotation makes a new connection.
     open: Lingering<(Option<ClusterRef>, Vec<u8>), WorkloadCluster>,
@@ -48,7 +49,8 @@ impl WorkloadClusters {
         &self.management
     }
 
-    /// As `resolve`, but another call's recent read will do. For calls about a Machine, which come in bulk.
+    /// Like `resolve`, but reuses another call's recent result. It is for calls about a Machine, because many of
+    /// those arrive together for one Cluster.
     pub async fn resolve_shared(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
         let read = Box::pin(self.resolve(cluster));
         match cluster {

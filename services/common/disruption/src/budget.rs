@@ -1,4 +1,4 @@
-//! What the API server will say to an eviction, worked out from the budgets' own status.
+//! Predicts what the API server will say to an eviction, from the status of the PodDisruptionBudgets.
 
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -9,6 +9,8 @@ use offramp_kinds::{is_deleting, reference};
 
 use crate::{pod, selector};
 
+/// The parts of a PodDisruptionBudget that decisions read. The four counts are its status's `disruptionsAllowed`,
+/// `currentHealthy`, `desiredHealthy` and `expectedPods`.
 #[derive(Clone, Debug)]
 pub struct Budget {
     pub object: ObjectRef,
@@ -19,7 +21,7 @@ pub struct Budget {
     pub healthy: i32,
     pub desired: i32,
     pub expected: i32,
-    /// It asks for a fixed number of healthy pods, so every replica beyond that may be evicted.
+    /// `minAvailable` is a number and not a percentage, so every healthy replica beyond it may be evicted.
     pub needs_fixed_number: bool,
     /// Why the controller cannot work the budget out.
     pub sync_error: Option<String>,
@@ -30,7 +32,7 @@ pub struct Budget {
 
 #[derive(Debug)]
 pub enum BudgetRuling<'a> {
-    /// No budget is drawn on.
+    /// The eviction is allowed, and uses up no budget.
     Free,
     Allowed(&'a Budget),
     Refused(&'a Budget),
@@ -85,19 +87,22 @@ impl Budget {
             && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
     }
 
-    /// What an operator manages, if that operator is behind this budget or behind `pod`.
+    /// The object through which an operator (a controller, not a person) manages this budget or `pod`: the budget's
+    /// custom owner, or else the pod's workload. None if no operator is involved.
     pub fn operated_by(&self, pod: &Pod) -> Option<ObjectRef> {
         self.custom_owner
             .clone()
             .or_else(|| pod::workload(pod).filter(|_| pod::has_operator(pod)))
     }
 
-    /// An unhealthy pod costs nothing while the `healthy` others keep the budget met.
+    /// Whether a pod that is not Ready may be evicted without using up the budget, given `healthy` Ready pods. It may
+    /// under the policy `AlwaysAllow`, and otherwise only while the budget is met.
     pub fn lets_unhealthy_go(&self, healthy: i32) -> bool {
         self.always_evicts_unhealthy || (self.desired > 0 && healthy >= self.desired)
     }
 }
 
+/// What the API server would say to an eviction of `pod` now.
 pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> BudgetRuling<'a> {
     if pod::is_finished(pod) || pod::phase(pod) == "Pending" || is_deleting(pod) {
         return BudgetRuling::Free;

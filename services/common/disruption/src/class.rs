@@ -12,7 +12,7 @@ use crate::{Labels, pod, rules::Rules};
 
 pub const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
-/// What classing needs to know beyond the pod.
+/// What [`classify`] needs to know besides the pod.
 #[derive(Clone, Debug, Default)]
 pub struct Surroundings {
     pub rules: Rules,
@@ -21,13 +21,16 @@ pub struct Surroundings {
     pub missing_daemon_sets: BTreeSet<(String, String)>,
 }
 
+/// How a drain treats one pod.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Class {
     pub behavior: DrainBehavior,
+    /// Pods with a lower order are evicted first.
     pub order: i32,
     pub basis: Basis,
 }
 
+/// Why a pod has its class.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Basis {
     Default,
@@ -94,7 +97,8 @@ pub fn has_foreign_daemon_set(pod: &Pod) -> bool {
         .is_some_and(|owner| owner.kind == "DaemonSet" && pod::group(owner) != "apps")
 }
 
-/// A running pod that nothing would recreate. One that a surge has isolated has been recreated already.
+/// Whether the pod is unfinished, and nothing would recreate it after an eviction. A pod that a surge has isolated
+/// has no controller either, but it does not count, because its ReplicaSet replaces it on isolation.
 pub fn is_lost_for_good(pod: &Pod, surroundings: &Surroundings) -> bool {
     let is_bare = pod::controller(pod).is_none() && !surge::is_isolated(pod);
     !pod::is_finished(pod) && (is_bare || is_orphan(pod, surroundings))

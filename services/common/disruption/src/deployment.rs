@@ -19,7 +19,7 @@ pub fn selector_of(deployment: &Deployment) -> Option<Selector> {
     selector::from_object(Some(&deployment.spec.as_ref()?.selector)).ok()
 }
 
-/// Its pods bypass the scheduler, and with it the cordon.
+/// Whether the pod template sets `nodeName`. Such pods bypass the scheduler, so a cordon does not keep them away.
 pub fn sets_node_name(deployment: &Deployment) -> bool {
     let template = deployment
         .spec
@@ -58,21 +58,21 @@ pub fn extra_pods_allowed(deployment: &Deployment) -> Result<usize, String> {
     if let Some(other) = strategy.type_.filter(|type_| type_ != "RollingUpdate") {
         return Err(format!("{name} has the strategy {other}"));
     }
-    let own = match strategy.rolling_update.and_then(|update| update.max_surge) {
+    let own_max_surge = match strategy.rolling_update.and_then(|update| update.max_surge) {
         Some(IntOrString::Int(count)) => count.to_string(),
         Some(IntOrString::String(percentage)) => percentage,
         None => DEFAULT_MAX_SURGE.to_owned(),
     };
-    let own = surge::parse_max_surge(&own, replicas(deployment))?;
+    let own_max_surge = surge::parse_max_surge(&own_max_surge, replicas(deployment))?;
     match annotated_limit(deployment)? {
         _ if replicas(deployment) == 0 => Err(format!("{name} is scaled to 0")),
-        _ if own == 0 => Err(format!("{name} has maxSurge: 0")),
+        _ if own_max_surge == 0 => Err(format!("{name} has maxSurge: 0")),
         Some(0) => Err(format!("{name} has {}: 0", surge::MAX_SURGE)),
         _ if sets_node_name(deployment) => {
             Err("its template sets nodeName, so a replacement would come to the same Node".into())
         }
         _ if spec.is_some_and(|spec| spec.paused == Some(true)) => Err(format!("{name} is paused")),
-        annotated => Ok(annotated.unwrap_or(own)),
+        annotated => Ok(annotated.unwrap_or(own_max_surge)),
     }
 }
 

@@ -10,10 +10,12 @@ use offramp::ObjectRef;
 use offramp_kinds::{creation_time, marks::surge, time};
 
 const DEFAULT_GRACE_SECONDS: i64 = 30;
-/// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner. Only this label gives it away.
+/// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner, so no owner reference shows that
+/// an operator is involved. This label on its pods does.
 const ZALANDO_ROLE_LABEL: &str = "spilo-role";
 /// A pod that has never been Ready counts as starting for this long.
 const START_UP: Duration = Duration::from_secs(300);
+/// The reasons for which a container waits during a normal start.
 const ORDINARY_WAITS: [&str; 2] = ["ContainerCreating", "PodInitializing"];
 
 pub fn namespace(pod: &Pod) -> &str {
@@ -42,7 +44,8 @@ pub fn is_finished(pod: &Pod) -> bool {
     matches!(phase(pod), "Succeeded" | "Failed")
 }
 
-/// A server also ends in a final phase once it is evicted. Only a task finishes by itself.
+/// Whether the pod has finished and is of the run-to-completion kind, as a Job's is. The phase alone does not tell,
+/// because a long-running pod also ends as Succeeded or Failed once it is evicted.
 pub fn is_finished_task(pod: &Pod) -> bool {
     let policy = pod
         .spec
@@ -64,7 +67,8 @@ pub fn is_ready(pod: &Pod) -> bool {
     condition(pod, "Ready").is_some_and(|ready| ready.status == "True")
 }
 
-/// For a pod that is not Ready: nothing suggests that it will stay so.
+/// Whether a pod that is not Ready seems to be starting normally: it is young, has never been Ready, and has no
+/// container that has restarted or waits for an unusual reason.
 pub fn is_starting(pod: &Pod, now: Timestamp) -> bool {
     let Some(status) = &pod.status else {
         return true;
@@ -82,6 +86,7 @@ pub fn is_starting(pod: &Pod, now: Timestamp) -> bool {
         container.restart_count > 0
             || waiting.is_some_and(|reason| !ORDINARY_WAITS.contains(&reason))
     });
+    // The Ready condition is first set when the pod starts. A later change means that the pod has been Ready.
     let changed = condition(pod, "Ready").and_then(|ready| ready.last_transition_time.as_ref());
     let was_ready = changed
         .zip(status.start_time.as_ref())
@@ -105,7 +110,7 @@ pub fn group(owner: &OwnerReference) -> &str {
         .map_or("", |(group, _)| group)
 }
 
-/// A kind that Kubernetes does not bring itself, so some operator runs it.
+/// Whether the owner is outside the API groups of Kubernetes' own workloads, and so is run by some operator.
 pub fn is_custom(owner: &OwnerReference) -> bool {
     !matches!(group(owner), "" | "apps" | "batch")
 }
@@ -114,20 +119,20 @@ pub fn has_operator(pod: &Pod) -> bool {
     controller(pod).is_some_and(is_custom) || pod.labels().contains_key(ZALANDO_ROLE_LABEL)
 }
 
-/// What a person would edit: the Deployment rather than its ReplicaSet.
+/// The pod's owner as a person would edit it: the Deployment rather than its ReplicaSet. A Deployment names its
+/// ReplicaSets `<deployment>-<pod-template-hash>`, so the name is found without a read.
 pub fn workload(pod: &Pod) -> Option<ObjectRef> {
     let owner = controller(pod).or_else(|| surge::keeper(pod))?;
-    let deployment = pod
+    let template_hash = pod
         .labels()
         .get(surge::HASH_LABEL)
         .filter(|_| owner.kind == "ReplicaSet");
-    Some(
-        match deployment.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-'))
-        {
-            Some(name) => ObjectRef::new("Deployment", namespace(pod), name),
-            None => ObjectRef::new(&owner.kind, namespace(pod), &owner.name),
-        },
-    )
+    let deployment =
+        template_hash.and_then(|hash| owner.name.strip_suffix(hash.as_str())?.strip_suffix('-'));
+    Some(match deployment {
+        Some(name) => ObjectRef::new("Deployment", namespace(pod), name),
+        None => ObjectRef::new(&owner.kind, namespace(pod), &owner.name),
+    })
 }
 
 pub fn grace_period(pod: &Pod) -> Duration {

@@ -36,12 +36,14 @@ impl From<&HorizontalPodAutoscaler> for PodAutoscaler {
     }
 }
 
-/// An owner's name is any text that somebody wrote into a pod. Only a real one may go into a command.
+/// Whether a remedy may suggest `kubectl scale` for this workload. Its name comes from a pod's owner reference, which
+/// can hold any text, so it must also be a valid name.
 pub fn is_scalable(workload: &ObjectRef) -> bool {
     SCALABLE.contains(&workload.kind.as_str()) && text::check_name("", &workload.name).is_ok()
 }
 
-/// An autoscaler would put a plain change of the count back.
+/// The command that raises a workload to `replicas`. A HorizontalPodAutoscaler would undo `kubectl scale`, so if
+/// there is one, the command raises its minimum instead.
 pub fn scale_up(workload: &ObjectRef, autoscaler: Option<&PodAutoscaler>, replicas: i32) -> String {
     let Some(autoscaler) = autoscaler else {
         return kubectl::on_object("scale", workload, &[&format!("--replicas={replicas}")]);
@@ -51,8 +53,8 @@ pub fn scale_up(workload: &ObjectRef, autoscaler: Option<&PodAutoscaler>, replic
     kubectl::patch(&autoscaler.object, &json!({"spec": spec}))
 }
 
-/// `maxUnavailable` needs a controller that Kubernetes can ask for the count of replicas. Without one,
-/// the budget is set to need one pod fewer than `pods`.
+/// The command that loosens a budget so that one pod may be evicted. `maxUnavailable` works only if Kubernetes can
+/// ask the pods' controller for its count of replicas. Otherwise `minAvailable` is set to one less than `pods`.
 pub fn let_one_go(budget: &Budget, is_scalable: bool, pods: usize) -> String {
     let spec = if is_scalable && budget.sync_error.is_none() {
         json!({"maxUnavailable": 1, "minAvailable": null})

@@ -13,7 +13,7 @@ pub struct Rule {
     pub name: String,
     pub behavior: DrainBehavior,
     pub order: i32,
-    /// Pod and namespace selectors. Any pair may match; no pair at all matches everything.
+    /// Pod and namespace selectors. One matching pair is enough, and an empty list matches every pod.
     pods: Vec<(Selector, Selector)>,
 }
 
@@ -30,7 +30,7 @@ impl Rules {
     ) -> Result<Self, Failure> {
         let mut rules = Vec::new();
         for rule in all {
-            let pair = |first, second| {
+            let parse_pair = |first, second| {
                 selector::from_object(first)
                     .and_then(|first| Ok((first, selector::from_object(second)?)))
                     .map_err(|problem| {
@@ -46,15 +46,12 @@ impl Rules {
             let machines = spec
                 .machines
                 .iter()
-                .map(|entry| pair(entry.selector.as_ref(), entry.cluster_selector.as_ref()));
-            let pods = spec
-                .pods
-                .iter()
-                .map(|entry| pair(entry.selector.as_ref(), entry.namespace_selector.as_ref()));
-            let (machines, pods) = (
-                machines.collect::<Result<Vec<_>, _>>()?,
-                pods.collect::<Result<_, _>>()?,
-            );
+                .map(|entry| parse_pair(entry.selector.as_ref(), entry.cluster_selector.as_ref()));
+            let pods = spec.pods.iter().map(|entry| {
+                parse_pair(entry.selector.as_ref(), entry.namespace_selector.as_ref())
+            });
+            let machines = machines.collect::<Result<Vec<_>, _>>()?;
+            let pods = pods.collect::<Result<_, _>>()?;
             if any_matches(&machines, machine, cluster) {
                 rules.push(Rule {
                     name: rule.name_any(),
@@ -82,6 +79,8 @@ impl Rules {
     }
 }
 
+/// Each pair selects an object (`inner`) and what contains it (`outer`): a pod and its namespace, or a Machine and
+/// its Cluster.
 fn any_matches(pairs: &[(Selector, Selector)], inner: &Labels, outer: &Labels) -> bool {
     pairs.is_empty()
         || pairs

@@ -20,7 +20,9 @@ pub fn from_object(selector: Option<&LabelSelector>) -> Result<Selector, String>
         values
             .iter()
             .try_for_each(|value| check_value(value).map(drop))?;
-        if matches!(requirement.operator.as_str(), "In" | "NotIn") == values.is_empty() {
+        let needs_values = matches!(requirement.operator.as_str(), "In" | "NotIn");
+        let has_values = !values.is_empty();
+        if needs_values != has_values {
             return Err(format!(
                 "the operator {:?} does not go with {} values",
                 requirement.operator,
@@ -60,6 +62,7 @@ pub fn parse(text: &str) -> Result<Selector, String> {
     if text.trim().is_empty() {
         return Ok(Selector::default());
     }
+    // A comma separates terms, except inside the parentheses of a set.
     let mut in_set = false;
     let separates = |c: char| {
         in_set = (in_set || c == '(') && c != ')';

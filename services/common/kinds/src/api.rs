@@ -10,7 +10,7 @@ use kube::core::Status;
 use kube::{Config, Resource};
 use serde::de::DeserializeOwned;
 
-const PAGE: u32 = 250;
+const PAGE_SIZE: u32 = 250;
 
 // A connection can die with no word to either end, and kube would then wait on it for ever. These
 // three limits replace such a connection within a minute, even if the next one in the pool is dead too.
@@ -53,7 +53,7 @@ pub fn is_refusal(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422))
 }
 
-/// RBAC said no. Admission can use the same code, and only the wording tells the two apart.
+/// Whether RBAC refused the request. Admission can also answer 403, and only the message tells the two apart.
 pub fn is_missing_right(status: &Status) -> bool {
     status.code == 403
         && status.message.contains(" cannot ")
@@ -73,7 +73,8 @@ pub fn is_stale(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if matches!(status.code, 404 | 409) || other_uid(status))
 }
 
-/// For a write that is decided afresh once its object is read again.
+/// Treats a write to an object that has changed or gone as a success. Use it only where the object will be read
+/// again, and the write decided afresh.
 pub fn ignore_stale<T>(result: kube::Result<T>) -> kube::Result<()> {
     result
         .map(drop)
@@ -88,7 +89,8 @@ pub async fn list_in_pages<K: Clone, Error, Page>(
 where
     Page: Future<Output = Result<ObjectList<K>, Error>>,
 {
-    let (mut params, mut kept) = (ListParams::default().limit(PAGE), Vec::new());
+    let mut params = ListParams::default().limit(PAGE_SIZE);
+    let mut kept = Vec::new();
     loop {
         let page = read_page(params.clone()).await?;
         kept.extend(page.items.into_iter().filter_map(&keep));

@@ -16,7 +16,8 @@ pub const MANAGED_BY: &str = "cluster.x-k8s.io/managed-by";
 pub const GC: &str = "aws.cluster.x-k8s.io/external-resource-gc";
 pub const GC_TASKS: &str = "aws.cluster.x-k8s.io/external-resource-tasks-gc";
 
-/// The conditions of the steps that follow the machines and, for EKS, the control plane.
+/// The conditions of the deletion steps that the provider starts only after the machines and, for EKS, the control
+/// plane are gone.
 const SWEEP_CONDITIONS: [&str; 11] = [
     "LoadBalancerReady",
     "BastionHostReady",
@@ -86,13 +87,13 @@ pub fn api_resource(group: &str, kind: &str) -> ApiResource {
 
 /// The object that deletes the Cluster's VPC. For EKS that is the control plane.
 pub fn network_owner(cluster: &Cluster) -> Option<&ProviderRef> {
-    let references = [
+    let mut references = [
         &cluster.spec.control_plane_ref,
         &cluster.spec.infrastructure_ref,
     ]
     .into_iter()
     .flatten();
-    { references }.find(|object| KINDS.contains(&(&object.api_group, &object.kind)))
+    references.find(|object| KINDS.contains(&(&object.api_group, &object.kind)))
 }
 
 impl AwsCluster {
@@ -132,7 +133,9 @@ impl AwsCluster {
             .map(|owner| owner.name.as_str())
     }
 
-    /// The provider has finished with the machines. Each retry flips a failure back to Deleting, so all three count.
+    /// Whether the provider has finished with the machines and begun to delete the network, which is the signal for
+    /// offramp's teardown. Each of the provider's retries turns `DeletingFailed` back into `Deleting`, so both
+    /// reasons count, as does `Deleted`.
     pub fn gives_sweep_signal(&self) -> bool {
         let signals = |condition: &Condition| {
             SWEEP_CONDITIONS.contains(&condition.type_.as_str())

@@ -1,4 +1,8 @@
-//! What every request to an API server gets: a time limit that suits it, and repeats if it is turned away.
+//! Wraps a kube client so that every request has a time limit, and is retried where that is safe.
+//!
+//! The limit is on the wait for a response to begin, and is longer for writes than for reads. A read is retried after
+//! 429, 500, 503 and 504. A write is retried only after 429, and an eviction never. A timeout or a broken connection
+//! is returned to the caller at once.
 
 use std::time::Duration;
 
@@ -57,7 +61,7 @@ fn is_worth_repeating(request: &Parts, status: StatusCode) -> bool {
     match status.as_u16() {
         // Budgets and operators refuse an eviction with this code too, and the drain has to hear that.
         429 => is_read || !request.uri.path().ends_with("/eviction"),
-        // A write may have been applied all the same.
+        // A write may have been applied despite such an error, so only reads are sent again.
         500 | 503 | 504 => is_read,
         _ => false,
     }

@@ -27,7 +27,8 @@ pub trait NodeExt {
             .is_some_and(|ready| ready.status == "True")
     }
 
-    /// `Ready=Unknown` only. A kubelet that says False can still stop its pods.
+    /// Whether the Node is `Ready=Unknown`. `Ready=False` does not count: a kubelet that reports it is running, and
+    /// can still stop its pods.
     fn is_unreachable(&self) -> bool {
         self.ready_condition()
             .is_some_and(|ready| ready.status == "Unknown")

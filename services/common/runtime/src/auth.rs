@@ -1,4 +1,8 @@
-//! Who is calling (TokenReview), and whether Kubernetes RBAC lets them (SubjectAccessReview).
+//! Finds out who is calling (TokenReview), and whether Kubernetes RBAC allows the call (SubjectAccessReview).
+//!
+//! The token must be for the audience `offramp`. Each [`Verb`] is checked on the service's resource in the group
+//! `offramp.dev`, under the namespace and name of the request's Cluster. A review that cannot be made refuses the
+//! call.
 
 use std::{fmt::Debug, sync::Arc, time::Duration};
 
@@ -24,8 +28,8 @@ const REVIEW_TIMEOUT: Duration = Duration::from_secs(5);
 pub enum Verb {
     Look,
     Act,
-    /// Setting a protection aside: a PodDisruptionBudget, a running instance, deletion protection, the need for a
-    /// maker's mark.
+    /// Setting a protection aside: a PodDisruptionBudget, a running instance, deletion protection, or the need for a
+    /// mark that shows which controller made an AWS resource.
     Override,
     /// Treating an instance as dead.
     Fence,
@@ -56,7 +60,7 @@ impl Access {
         }
     }
 
-    /// Only a valid token.
+    /// Needs a valid token, and no right.
     pub(crate) fn for_any_known_caller() -> Self {
         Self {
             cluster: None,
@@ -65,12 +69,14 @@ impl Access {
     }
 
     pub fn and_if(mut self, needed: bool, verb: Verb) -> Self {
-        self.verbs.extend(needed.then_some(verb));
+        if needed {
+            self.verbs.push(verb);
+        }
         self
     }
 }
 
-/// Closed on failure: only a positive review admits a call, and only those are cached.
+/// Reviews callers, and fails closed: only a positive review admits a call, and only positive reviews are cached.
 pub(crate) struct Reviews {
     client: Client,
     resource: &'static str,
@@ -130,7 +136,8 @@ impl Reviews {
             .await?
             .status
             .unwrap_or_default();
-        // An authenticator that knows no audiences says yes to any token, and names none of ours.
+        // An authenticator that does not support audiences accepts a token whatever it was issued for. Its answer
+        // then does not list our audience, so `authenticated` alone is not enough.
         let meant_for_us = status
             .audiences
             .unwrap_or_default()
@@ -153,7 +160,8 @@ impl Reviews {
         verb: Verb,
         cluster: Option<&ClusterRef>,
     ) -> Result<(), Failure> {
-        let (resource, verb) = (self.resource, verb.name());
+        let resource = self.resource;
+        let verb = verb.name();
         let spec = SubjectAccessReviewSpec {
             user: caller.username.clone(),
             uid: caller.uid.clone(),
@@ -196,7 +204,8 @@ impl Reviews {
     where
         K: Resource<DynamicType = ()> + Clone + Debug + Serialize + DeserializeOwned,
     {
-        let (api, params) = (Api::<K>::all(self.client.clone()), PostParams::default());
+        let api = Api::<K>::all(self.client.clone());
+        let params = PostParams::default();
         let problem = match tokio::time::timeout(REVIEW_TIMEOUT, api.create(&params, &review)).await
         {
             Ok(Ok(answer)) => return Ok(answer),

@@ -1,4 +1,8 @@
 //! What happens around every RPC: trace, caller, limits, deadline, metrics and the status code.
+//!
+//! Every handler goes through [`Calls::serve`]. Its work starts only once the caller has been admitted and the call
+//! has a slot. The deadline is not enforced here: the work is given a [`Stop`], and has to answer when that is
+//! reached.
 
 use std::sync::Arc;
 
@@ -44,6 +48,7 @@ impl Calls {
         }))
     }
 
+    /// Serves one unary call. `access` says which rights the message needs, and `work` produces the answer.
     pub async fn serve<Message, Answer, Work>(
         &self,
         method: &'static str,
@@ -92,12 +97,10 @@ impl Calls {
         metadata: &MetadataMap,
         access: &Access,
     ) -> Result<String, Failure> {
-        // An empty namespace or name would ask RBAC a different question.
-        access
-            .cluster
-            .as_ref()
-            .map(ClusterRef::validate)
-            .transpose()?;
+        // RBAC reads an empty namespace or name as "all", so the reference is validated before it is reviewed.
+        if let Some(cluster) = &access.cluster {
+            cluster.validate()?;
+        }
         match &self.0.reviews {
             Some(reviews) => reviews.admit(metadata, access).await,
             None => Ok("anonymous".to_owned()),
@@ -148,7 +151,7 @@ impl Calls {
     }
 }
 
-/// For work that computes for so long that it would hold up other calls.
+/// Runs a long computation on a blocking thread, so that it does not hold up other calls.
 pub async fn off_the_runtime<T: Send + 'static>(
     work: impl FnOnce() -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, Failure> {

@@ -1,8 +1,8 @@
-//! Turning a request away before its body is held.
+//! Refuses a request before its body has been read into memory.
 //!
-//! tonic reads a whole message before a handler sees it, so a stranger could fill the memory with requests that
-//! are all refused in the end. The gate checks the token from the headers alone. For a large request it also
-//! checks the caller's right, from the message's first bytes, and how much of such requests is held already.
+//! tonic reads a whole message before a handler sees it, so a stranger could fill the memory with requests that are
+//! all refused in the end. The gate checks the token from the headers alone. For a large request it also checks the
+//! caller's rights, from the message's first bytes, and limits the total size of the large requests in progress.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,17 +23,20 @@ use crate::{Access, Calls};
 /// A gRPC message starts with one byte of flags and four of length.
 const PREFIX_BYTES: usize = 5;
 const EMPTY_MESSAGE: &[u8] = &[0; PREFIX_BYTES];
+/// A message above this size counts as large.
 const LARGE_BYTES: usize = 64 << 10;
-/// Enough for a request's names.
+/// How much of a message is read before the caller's rights are checked. It is enough for the names in a request.
 const START_BYTES: usize = 2048;
 const LARGE_BYTES_AT_ONCE: usize = 2 * MAX_MESSAGE_BYTES;
-/// Longer than any call works. It ends a sender that stalls, and would keep its share of the memory.
+/// A sender that stalls would keep its share of the memory for ever, so a large request is ended after this long. It
+/// is longer than any call may work.
 const LONGEST_LARGE_CALL: Duration = Duration::from_secs(360);
 
 /// The rights that a request needs, judged by the start of its encoded message.
 pub(crate) type AccessOfLargeRequest = fn(&[u8]) -> Access;
 
-/// Among a request's extensions, in place of its message.
+/// Why the gate refused a request. It goes into the request's extensions, and the body is replaced by an empty
+/// message. `Calls::serve` then returns the failure.
 #[derive(Clone)]
 pub(crate) struct Refusal(pub Failure);
 
@@ -62,7 +65,7 @@ impl Gate {
         routes.into_axum_router().layer(layer).into()
     }
 
-    /// The body as it came, and for a large one its share of the memory.
+    /// Returns the unchanged body and, for a large request, the permit for its share of the memory.
     async fn check(
         &self,
         metadata: &MetadataMap,
@@ -86,7 +89,7 @@ impl Gate {
         }
         let length = message_length(&start);
         let mut share = None;
-        // tonic refuses a message above the limit by its prefix.
+        // A message above the maximum needs no share: tonic refuses it as soon as it has read the length.
         if length > LARGE_BYTES && length <= MAX_MESSAGE_BYTES {
             self.calls
                 .review(metadata, &access_of(&start[PREFIX_BYTES..]))

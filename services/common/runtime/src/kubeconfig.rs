@@ -76,7 +76,8 @@ impl KubeconfigArgs {
             || Config::incluster().is_ok()
     }
 
-    /// Only one of the kubeconfig's clusters will be used, so all of them may be changed.
+    /// Applies the flags about the server. Only one of the kubeconfig's clusters will be used, so it is safe to
+    /// change all of them rather than find that one.
     fn override_server(&self, kubeconfig: &mut Kubeconfig) {
         if kubeconfig.contexts.is_empty() && self.server.is_some() {
             let name = "--server".to_owned();
@@ -163,7 +164,7 @@ pub async fn load(program: &'static str, args: &KubeconfigArgs) -> anyhow::Resul
             .try_fold(Kubeconfig::default(), |merged, file| {
                 anyhow::Ok(merged.merge(read(file)?)?)
             })?;
-        // kube would go on as nobody.
+        // Given an unknown user, kube would carry on without credentials.
         if let Some(user) = &args.user {
             anyhow::ensure!(
                 merged.auth_infos.iter().any(|known| known.name == *user),
@@ -181,7 +182,8 @@ pub async fn load(program: &'static str, args: &KubeconfigArgs) -> anyhow::Resul
             .context("the kubeconfig is not usable")?
     };
     args.override_user(&mut config.auth_info);
-    // Without a user the other two would be dropped, and the command would run with its own rights.
+    // Without `--as`, the group and UID to impersonate would be dropped, and the command would run with the caller's
+    // own rights.
     let user = &config.auth_info;
     anyhow::ensure!(
         user.impersonate.is_some() || (args.as_group.is_empty() && args.as_uid.is_none()),
@@ -218,7 +220,8 @@ fn read(file: &Path) -> anyhow::Result<Kubeconfig> {
             file.display()
         ),
     })?;
-    // kubectl writes an empty name where none is set, and then takes the next file's.
+    // kubectl writes an empty `current-context` when none is set. In a merge that counts as unset, so that the next
+    // file's is used.
     kubeconfig.current_context.take_if(|name| name.is_empty());
     Ok(kubeconfig)
 }

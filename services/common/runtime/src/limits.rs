@@ -25,7 +25,8 @@ impl Limits {
         }
     }
 
-    /// Refuses at once rather than queueing: the caller's back-off is the queue.
+    /// Takes a slot, which is given back when it is dropped. A call that finds none is refused rather than queued,
+    /// and its caller is expected to back off and retry.
     pub(crate) fn take(&self, cluster: Option<ClusterRef>) -> Result<Slot<'_>, Failure> {
         let mut running = self.running.lock();
         let full = |limit: usize, scope: &str, flag: &str| {

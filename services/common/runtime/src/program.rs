@@ -61,7 +61,8 @@ where
     let telemetry = telemetry::start(name)?;
     let shutdown = CancellationToken::new();
     for kind in [SignalKind::terminate(), SignalKind::interrupt()] {
-        let (mut signals, shutdown) = (signal(kind)?, shutdown.clone());
+        let mut signals = signal(kind)?;
+        let shutdown = shutdown.clone();
         runtime.spawn(async move {
             signals.recv().await;
             shutdown.cancel();

@@ -1,8 +1,8 @@
 //! Spans that outlive a process.
 //!
-//! A span is exported when it ends, by the process that holds it. One that has to last across a fail-over is
-//! therefore only a pair of ids at first, which its children refer to. Whoever sees it end exports it, with
-//! the times that a record has kept.
+//! An ordinary span is exported when it ends, by the process that holds it, so it cannot last across a fail-over. A
+//! [`RecordedSpan`] is only a trace id and a span id, which any process can rebuild from the `traceparent` in a
+//! record, and which its children refer to. The process that sees it end exports it, with the record's times.
 
 use std::cell::Cell;
 use std::time::SystemTime;
@@ -19,7 +19,8 @@ use opentelemetry_sdk::trace::{Config, IdGenerator, RandomIdGenerator, SamplingD
 pub const LOGS_ONLY: &str = "offramp::logs_only";
 
 thread_local! {
-    /// The SDK takes a span's ids only from its generator, which it calls on the thread that starts the span.
+    /// The ids for the span that is being exported. The SDK takes a span's ids only from its generator, which it
+    /// calls on the thread that starts the span. So `export` puts them here for the generator to find.
     static CHOSEN_IDS: Cell<Option<(TraceId, SpanId)>> = const { Cell::new(None) };
 }
 
@@ -71,7 +72,7 @@ impl RecordedSpan {
         })
     }
 
-    /// Every process gets the same span for the same `number`.
+    /// A child span whose id is derived from this span's id and `number`, so every process computes the same one.
     pub fn child(&self, number: u8) -> Self {
         let own_id = u64::from_be_bytes(self.ids.span_id().to_bytes());
         let child_id = own_id.wrapping_add(u64::from(number) + 1);

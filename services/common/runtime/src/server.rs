@@ -113,7 +113,7 @@ impl ServerArgs {
 }
 
 impl Server {
-    /// `management` reviews callers.
+    /// `management` is the client that sends the TokenReviews and SubjectAccessReviews.
     pub fn new(
         name: ServiceName,
         args: ServerArgs,

@@ -1,4 +1,8 @@
-//! When a long verb has to stop working and answer.
+//! When a long-running call has to stop working and answer.
+//!
+//! A call that ran into its gRPC deadline would give the caller only DEADLINE_EXCEEDED, and no word of its progress.
+//! So the work stops a margin before the deadline, and the margin is left for requests under way and for the answer.
+//! No call works for longer than five minutes.
 
 use std::time::Duration;
 
@@ -6,6 +10,7 @@ use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 use tonic::metadata::MetadataMap;
 
+/// The timeout that is assumed for a caller that sent none.
 const WITHOUT_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_CALL: Duration = Duration::from_secs(300);
 const LONGEST_MARGIN: Duration = Duration::from_secs(1);
@@ -67,7 +72,7 @@ impl Stop {
         self.early.is_cancelled() || Instant::now() >= self.at
     }
 
-    /// None if the time is up first.
+    /// Runs `work` until the stop is reached. If that comes first, `work` is dropped and the result is None.
     pub async fn before<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
             biased;

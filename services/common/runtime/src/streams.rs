@@ -13,12 +13,13 @@ use tonic::{Request, Response, Status};
 
 use crate::{Access, Calls, Stop};
 
-/// Half of what the protos promise.
+/// The protos promise a message at least every 10 seconds. This is half of that.
 const HEARTBEAT: Duration = Duration::from_secs(5);
 /// Changes that come closer together than this share a message.
 const SHORTEST_GAP: Duration = Duration::from_millis(100);
 
-/// Where a call keeps its answer so far. A change that it does not announce goes out with the next heartbeat.
+/// Where a call keeps its answer so far. A change that notifies the receiver is sent promptly, and one that does not
+/// goes out with the next heartbeat.
 pub type Progress<Answer> = watch::Sender<Option<Answer>>;
 pub type Messages<Answer> = BoxStream<'static, Result<Answer, Status>>;
 

@@ -19,7 +19,8 @@ use crate::recorded_span::{ChosenOrRandomIds, LOGS_ONLY};
 const EXPORT_DELAY: Duration = Duration::from_millis(500);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 const DEFAULT_LOGS: &str = "warn,offramp=info,kube_client=off,opentelemetry_sdk=warn";
-/// These print requests, headers or a kubeconfig at their lower levels, whatever `RUST_LOG` asks for.
+/// These crates log requests, headers or a kubeconfig at their verbose levels. So they are limited to warnings and
+/// errors, whatever `RUST_LOG` asks for.
 const MAY_LOG_CREDENTIALS: [&str; 7] = [
     "aws",
     "h2",
@@ -83,9 +84,11 @@ fn tracer_provider(service: &'static str) -> anyhow::Result<SdkTracerProvider> {
         .with_resource(resource);
     let endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
         .or_else(|| setting("OTEL_EXPORTER_OTLP_ENDPOINT"));
-    let Some(endpoint) = endpoint
-        .filter(|_| !is("OTEL_SDK_DISABLED", "true") && !is("OTEL_TRACES_EXPORTER", "none"))
-    else {
+    let is_disabled = is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none");
+    if is_disabled {
+        return Ok(provider.build());
+    }
+    let Some(endpoint) = endpoint else {
         return Ok(provider.build());
     };
 

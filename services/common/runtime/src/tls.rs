@@ -80,7 +80,8 @@ impl Files {
     }
 }
 
-/// Connections are long-lived, so reading the files for each handshake costs nothing worth saving.
+/// Reads the certificate and key again for each handshake, and keeps the last good pair if that fails. Connections
+/// are long-lived, so handshakes are too rare to need a cache.
 struct Reloading {
     files: Files,
     last_good: Mutex<Arc<CertifiedKey>>,

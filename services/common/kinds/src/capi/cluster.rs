@@ -59,11 +59,13 @@ impl Cluster {
             .find(|condition| condition.type_ == type_)
     }
 
-    /// The annotation stops the Cluster's own deletion, but not its Machines'.
+    /// Whether the Cluster itself is paused, by `spec.paused` or by the annotation. The annotation stops only the
+    /// Cluster's own deletion and not its Machines', so use `Machine::is_paused` for those.
     pub fn is_paused(&self) -> bool {
         self.spec.paused || self.annotations().contains_key(super::PAUSED)
     }
 
+    /// Whether `clusterctl move` is deleting this copy, because the Cluster has moved to another management cluster.
     pub fn is_moving(&self) -> bool {
         self.annotations().contains_key(DELETE_FOR_MOVE)
     }

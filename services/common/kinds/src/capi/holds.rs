@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{deletion_time, kubectl, reference, time};
 
-/// Everything but offramp's own hook.
+/// The blockers of a deleting Machine, apart from offramp's own hook. A pause is reported alone.
 pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blocker> {
     if let Some(paused) = cluster.and_then(|cluster| paused_blocker(machine, cluster)) {
         return vec![paused];
@@ -37,8 +37,8 @@ pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blo
     blockers
 }
 
-/// Makes Cluster API, and so offramp, go on without a drain. The Machine's timeouts would do that too, but
-/// its MachineDeployment or a topology would put them back.
+/// The command that makes Cluster API, and so offramp, go on without a drain or a volume wait. Short timeouts on the
+/// Machine would do that too, but its MachineDeployment or a topology would overwrite them.
 pub fn skip_drain_command(machine: &ObjectRef) -> String {
     let drain = format!("{EXCLUDE_DRAIN}=true");
     let volumes = format!("{EXCLUDE_VOLUME_WAIT}=true");
@@ -118,7 +118,8 @@ pub fn finalizer_blocker<K: Resource<DynamicType = ()>>(
         "{held} is held by the finalizer {}",
         text::capped_list(finalizers, 3)
     );
-    // The test makes the patch fail, rather than remove another finalizer, if the list has changed since.
+    // The remedy's patch removes the first finalizer by its index. Its `test` operation makes it fail, rather than
+    // remove another finalizer, if the list has changed by the time that somebody runs it.
     let first = finalizers.first();
     let index = object
         .finalizers()

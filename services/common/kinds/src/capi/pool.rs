@@ -21,7 +21,7 @@ pub struct PoolSpec {
     pub cluster_name: String,
     pub replicas: i32,
     pub deletion: PoolDeletion,
-    /// A MachineDeployment's.
+    /// Only a MachineDeployment has this.
     pub rollout: PoolRollout,
 }
 

@@ -1,4 +1,8 @@
-//! The labels, annotations and hooks that offramp reads from, or puts on, other objects.
+//! The labels, annotations and hooks that offramp reads from, or puts on, other objects. Together they are called
+//! marks.
+//!
+//! A Cluster's owner opts in with the labels [`MODE`] and [`TEARDOWN`], and the other settings are annotations. A
+//! Cluster with the annotation [`RELEASED`] is left alone, whatever its labels say.
 
 pub mod pace;
 mod patches;
@@ -90,7 +94,7 @@ pub fn is_released(cluster: &Cluster) -> bool {
     cluster.annotations().contains_key(RELEASED)
 }
 
-/// None means hands off.
+/// The mode in force. None if the Cluster has not opted in or is released, and offramp then leaves it alone.
 pub fn cluster_mode(cluster: &Cluster) -> Option<Mode> {
     labelled_mode(cluster).filter(|_| !is_released(cluster))
 }
@@ -104,7 +108,8 @@ pub fn labelled_mode(cluster: &Cluster) -> Option<Mode> {
         .find(|mode| label.eq_ignore_ascii_case(mode.name()))
 }
 
-/// Control-plane Machines need their own opt-in: one wrongly held member stops its whole control plane.
+/// The mode in force for one Machine. A control-plane Machine that is wrongly held stops its whole control plane, so
+/// it is only observed unless the Cluster also has `offramp.dev/control-plane: "true"`.
 pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
     let spared = machine.is_control_plane() && !is_true(cluster, CONTROL_PLANE);
     cluster_mode(cluster).map(|mode| if spared { Mode::Observe } else { mode })
@@ -118,7 +123,8 @@ pub fn duration<K: Resource<DynamicType = ()>>(
     setting(object, annotation, time::parse_duration)
 }
 
-/// A Machine's own deadline wins over its Cluster's, even if it is 0 or cannot be understood.
+/// The hard deadline: how long a drain respects PodDisruptionBudgets before it deletes the pods that they hold. A
+/// Machine's own annotation wins over its Cluster's, even if it is 0 or cannot be understood.
 pub fn hard_deadline(
     cluster: Option<&Cluster>,
     machine: Option<&Machine>,
@@ -159,7 +165,8 @@ pub fn has_hook(machine: &Machine) -> bool {
     machine.annotations().contains_key(HOOK)
 }
 
-/// The exclude annotations that offramp wrote. Their value is a Machine's UID; after a move, the former one.
+/// Those of Cluster API's two annotations for skipping the drain and the volume wait that offramp wrote. offramp
+/// writes the Machine's UID as the value. A move gives the Machine a new UID, so any value shaped like one counts.
 pub fn own_exclusions(machine: &Machine) -> impl Iterator<Item = &'static str> {
     let is_uid = |value: &String| value.split('-').map(str::len).eq([8, 4, 4, 4, 12]);
     [capi::EXCLUDE_DRAIN, capi::EXCLUDE_VOLUME_WAIT]

@@ -14,8 +14,9 @@ pub const DRAIN_WINDOW: &str = "offramp.dev/drain-window";
 
 /// On a Machine, set by its owner.
 pub const HOLD: &str = "offramp.dev/hold";
-/// On a Machine, set by `kubectl offramp force`: when that was run. It is a mark of its own because a
-/// MachineDeployment's template may give a hard deadline to every Machine, and those must still take turns.
+/// On a Machine, set by `kubectl offramp force`: when that was run. A forced Machine does not wait for its turn. The
+/// hard deadline that `force` also sets cannot serve as that sign, because a MachineDeployment's template may give
+/// one to every Machine, and those must still take turns.
 pub const FORCED_AT: &str = "offramp.dev/forced-at";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -41,7 +42,8 @@ impl Limit {
     }
 }
 
-/// A Cluster's settings. One that cannot be understood counts as unset, so that it holds nothing.
+/// A Cluster's limit and windows. A setting that cannot be understood counts as unset, so that it holds no Machine,
+/// and is reported in `invalid`.
 #[derive(Clone, Debug, Default)]
 pub struct Pace {
     pub limit: Option<Limit>,
@@ -73,7 +75,7 @@ impl Pace {
             .is_none_or(|windows| windows.is_open(now))
     }
 
-    /// How many drains may be under way when another begins now: none while the window is closed.
+    /// How many drains may run at once, counting one that would begin now. Zero while the window is closed.
     pub fn slots(&self, now: Timestamp, count_machines: impl FnOnce() -> usize) -> usize {
         if !self.is_window_open(now) {
             return 0;
@@ -86,7 +88,8 @@ impl Pace {
     }
 }
 
-/// Any value but `false` holds: whoever wrote one meant to stop something.
+/// Whether the Machine has `offramp.dev/hold`. Whoever set it meant to stop something, so any value but `false`
+/// holds.
 pub fn is_held(machine: &Machine) -> bool {
     machine
         .annotations()

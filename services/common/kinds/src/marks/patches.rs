@@ -12,12 +12,12 @@ use crate::capi::{self, Cluster, Machine};
 /// None removes an annotation.
 pub type Annotations = Vec<(&'static str, Option<String>)>;
 
-/// What a patch holds for.
+/// A patch's precondition: which object it may be applied to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pin {
     /// Only the version that was read.
     Version,
-    /// Any version of that object, but no later one of the same name.
+    /// Any version of that object, but not a new object of the same name.
     Uid,
 }
 
@@ -53,7 +53,8 @@ pub fn annotation_patch(object: &impl ResourceExt, changes: Annotations, pin: Pi
     })
 }
 
-/// Holds only for the version that was read, because it replaces the whole list.
+/// Adds or removes offramp's finalizer. A merge patch replaces the whole list, and could undo another controller's
+/// change to it. So the patch is pinned to the version that was read.
 pub fn finalizer_patch(cluster: &Cluster, wanted: bool) -> Patch<Value> {
     let others = cluster
         .finalizers()
@@ -79,7 +80,8 @@ pub async fn set_condition(
 
 pub async fn remove_condition(client: &Client, machine: &Machine) -> kube::Result<()> {
     let after = apply_status(client, machine, json!({})).await?;
-    // An apply removes only what managedFields says is offramp's, and a restore from a backup loses those.
+    // An empty apply removes only the fields that managedFields lists as offramp's, and a restore from a backup loses
+    // managedFields. If the condition is still there, it is removed by its index.
     let Some(index) = after
         .status
         .conditions

@@ -1,4 +1,5 @@
-//! The settings of a Cluster that have no effect: those that cannot be understood, and an opt-in under a release.
+//! Finds the settings of a Cluster that have no effect: those that cannot be understood, and the opt-in labels of a
+//! Cluster that is released.
 
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason};
@@ -12,6 +13,7 @@ use super::{
 use crate::capi::Cluster;
 use crate::{kubectl, reference};
 
+/// Each opt-in label and its two values, the cautious one first.
 const LABELS: [(&str, [&str; 2]); 2] = [
     (MODE, ["observe", "manage"]),
     (TEARDOWN, ["plan", "delete"]),

@@ -16,17 +16,19 @@ pub const SCALE_DOWN_HANDLED: &str = "offramp.dev/scale-down-handled";
 /// A `ScaleDownPlan` in JSON.
 pub const SCALE_DOWN_PLAN: &str = "offramp.dev/scale-down-plan";
 
-/// On a Machine for an instant, only to change its resourceVersion.
+/// Put on a Machine and taken off again, only to change its resourceVersion. A concurrent call may be about to mark
+/// the Machine for deletion, pinned to the version that it read. That write then fails.
 pub const SPARED: &str = "offramp.dev/spared";
-/// Tells offramp's value of the delete-machine annotation from a person's.
+/// offramp's values of the delete-machine annotation start with this, which tells them from a person's.
 pub const PLAN_ID_PREFIX: &str = "offramp-plan-";
 
+/// A call's claim on a pool, kept in the annotation [`SCALE_DOWN_PLAN`].
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct ScaleDownPlan {
-    /// The value of its victims' marks.
+    /// The value of the delete-machine annotation on the Machines that this plan removes.
     pub id: String,
-    /// Differs for each caller, so that each can tell whether its claim still stands.
+    /// Random for each call, so that a call can tell whether the claim is still its own.
     pub nonce: u32,
     /// Every Machine that its caller may be marking.
     pub machines: BTreeSet<String>,
@@ -48,7 +50,8 @@ pub fn scale_down_marks(machine: &Machine) -> impl Iterator<Item = &'static str>
         .chain(machine.annotations().contains_key(SPARED).then_some(SPARED))
 }
 
-/// The list of handled values stays for as long as a request does, which would otherwise act again.
+/// offramp's annotations on a pool that may be taken off. The list of handled values is not among them while the pool
+/// still has `offramp.dev/scale-down-to`: without the list, that request would be acted on again.
 pub fn own_pool_annotations(pool: &Pool) -> Vec<&'static str> {
     let handled = Some(SCALE_DOWN_HANDLED).filter(|_| pool.annotation(SCALE_DOWN_TO).is_none());
     [SCALE_DOWN_PLAN, SCALE_DOWN_ACCEPTED]

@@ -1,4 +1,8 @@
-//! Surge's settings, and its marks on pods. All that a surge must remember is on the pod that it isolates.
+//! Surge's settings, and its marks on pods.
+//!
+//! A surge starts a pod's replacement before the pod is evicted. To do so it isolates the pod: it changes the pod's
+//! `pod-template-hash` label, so that the ReplicaSet no longer counts the pod and creates another. All that a surge
+//! must remember is in annotations on that pod, so any later call can carry on or undo it.
 
 use std::time::Duration;
 
@@ -25,19 +29,19 @@ pub const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 pub const HASH_LABEL: &str = "pod-template-hash";
 /// The Deployment controller raises it with each rollout.
 pub const REVISION: &str = "deployment.kubernetes.io/revision";
-/// The hash of every isolated pod, so that one selector finds them all. A label of offramp's own would give
-/// the pod a new network identity under Cilium, which leaves the hash out.
+/// The `pod-template-hash` of every isolated pod, so that one selector finds them all. Cilium derives a pod's network
+/// identity from its labels, but leaves this one out. A label of offramp's own would change the identity.
 pub const ISOLATED_HASH: &str = "offramp-isolated";
 /// On a pod, set by offramp: an [`Isolation`] as JSON.
 pub const ISOLATED: &str = "offramp.dev/isolated";
 /// On a pod, set by offramp: an [`Undone`] as JSON.
 pub const UNDONE: &str = "offramp.dev/surge-undone";
 
-/// Later releases read these marks, so fields may only be added, and with defaults.
+/// The mark on an isolated pod. Later releases read it, so fields may only be added, and with defaults.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Isolation {
-    /// The pod's own hash.
+    /// The pod's `pod-template-hash` before it was isolated.
     pub hash: String,
     /// The Deployment's revision at that time.
     pub revision: String,
@@ -46,12 +50,14 @@ pub struct Isolation {
     pub keep_serving: usize,
 }
 
+/// The mark on a pod whose surge failed and was undone.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Undone {
     pub time: Timestamp,
     pub why: String,
-    /// There may be room for one extra pod, although there was none for several.
+    /// The replacement could not be created while other pods were surging too. There may be room for a single extra
+    /// pod, so this one may be tried again.
     pub retry_alone: bool,
 }
 

@@ -61,7 +61,8 @@ impl Windows {
                 "{text:?} has a time zone with no days or hours before it; {EXAMPLE}"
             ));
         }
-        // A list often names its zone only once, mostly at the end.
+        // A list often names its zone only once, mostly at the end. So a window with no zone takes the next one that
+        // is named, or else the last.
         let mut zone = windows.iter().rev().find_map(|window| window.zone.clone());
         for window in windows.iter_mut().rev() {
             zone = window.zone.take().or(zone);
@@ -128,7 +129,8 @@ impl Window {
     }
 }
 
-/// Commas may separate days, hours or whole windows, so a window ends where a word cannot continue it.
+/// Parses the text between two semicolons or line breaks, which may hold several windows. A comma may separate days,
+/// hours or whole windows, so it marks no boundary. A window ends after its zone, or where days follow hours.
 fn parse_item(item: &str) -> Result<Vec<Window>, String> {
     let item = item.replace(['\u{2013}', '\u{2014}'], "-");
     let item = item.split('-').map(str::trim).collect::<Vec<_>>().join("-");

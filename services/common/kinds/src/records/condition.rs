@@ -1,4 +1,6 @@
 //! The message of offramp's condition on a Machine: a line for each of the top blockers.
+//!
+//! [`read`] parses what [`write()`] produces, so a change to the format must be made in both.
 
 use offramp::{Blocker, BlockerReason, ObjectRef};
 
@@ -32,7 +34,9 @@ pub fn write(status: &RemovalStatus) -> String {
     };
     let mut lines: Vec<_> = status.blockers.iter().take(SHOWN).map(line).collect();
     let more = (status.blocker_count as usize).saturating_sub(lines.len());
-    lines.extend((more > 0).then(|| format!("* and {more} more")));
+    if more > 0 {
+        lines.push(format!("* and {more} more"));
+    }
     lines.join("\n")
 }
 

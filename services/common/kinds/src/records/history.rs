@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use super::{RemovalStatus, StoredRef};
 use crate::time;
 
-/// Of the waits that go on, of those that are over, and of requests.
+/// The limit for each of three lists: the waits that go on, the waits that are over, and the requests.
 const MAX_HISTORY_ENTRIES: usize = 20;
 
 /// All the time for which one thing has held a removal, for one reason.
@@ -94,6 +94,7 @@ impl RemovalStatus {
         self.forget_short_waits();
     }
 
+    /// Of the waits that are over, drops those of zero seconds, and then the shortest until the limit is met.
     fn forget_short_waits(&mut self) {
         let is_over = |wait: &Wait| wait.since.is_none();
         self.waits.retain(|wait| !is_over(wait) || wait.seconds > 0);
@@ -137,6 +138,7 @@ impl RemovalStatus {
     }
 }
 
+/// What identifies a wait: the blocker's reason, and the object that holds the removal.
 fn topic(blocker: &Blocker) -> (String, StoredRef) {
     let subject = blocker.holder().map(StoredRef::from);
     (blocker.reason().label(), subject.unwrap_or_default())

@@ -133,7 +133,7 @@ impl Reason {
         Self::ClusterUnreadable,
     ];
 
-    /// Whether an operator asked for this, or it follows from what they did.
+    /// Whether an operator asked for this, or it follows from what they did. Its Event is then Normal, not a Warning.
     pub fn is_expected(self) -> bool {
         matches!(
             self,

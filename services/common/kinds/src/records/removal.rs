@@ -243,7 +243,8 @@ impl RemovalStatus {
         self.completion_time.is_some()
     }
 
-    /// Where the removal stands, for people: its step, or a state of the pace, which has no step of its own.
+    /// Where the removal stands, for display. That is its step, except in `Queued`, `Held` and `Settling`: those
+    /// states have no step of their own, so the state's name is shown.
     pub fn stage(&self) -> &'static str {
         match self.state {
             Some(state @ (State::Queued | State::Held | State::Settling)) => state.name(),

@@ -1,5 +1,7 @@
-//! A record as a script wants it. The stored form leaves out what is false or empty, and a filter such as jq's
-//! cannot test for that.
+//! Serialises a record for scripts, with every boolean and list present.
+//!
+//! The stored form leaves out what is false or empty, so a filter such as jq's would find null there. This puts
+//! `false` and `[]` back, using the record's schema to find the missing fields.
 
 use schemars::JsonSchema;
 use schemars::generate::SchemaSettings;
