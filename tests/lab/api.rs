@@ -1,4 +1,8 @@
-//! An API server, spoken to in JSON.
+//! A Kubernetes client for tests, which reads and writes every kind as plain JSON.
+//!
+//! A kind's group and scope come from the tables in this file, not from discovery. A kind that they do not list is
+//! taken to be a namespaced kind of `v1`. The methods of `Kube` panic on an API error, except for `watch` and those
+//! named `try_*`.
 
 use std::{fs, path::Path};
 
@@ -76,6 +80,7 @@ pub fn items(array: &Value) -> &[Value] {
     array.as_array().map_or(&[], Vec::as_slice)
 }
 
+/// The object's status condition of this type, or JSON null if it has none.
 pub fn condition<'a>(object: &'a Value, type_: &str) -> &'a Value {
     items(&object["status"]["conditions"])
         .iter()
@@ -87,17 +92,22 @@ pub fn is_deleting(object: &Value) -> bool {
     !object["metadata"]["deletionTimestamp"].is_null()
 }
 
-/// `base` with `changes` laid over it, as a merge patch would.
+/// Returns `base` with `changes` laid over it: objects are merged key by key, and any other value replaces the old one.
+/// Unlike in a merge patch, a null is kept as a null and does not remove its key.
 pub fn merged(mut base: Value, changes: &Value) -> Value {
-    match changes.as_object().filter(|_| base.is_object()) {
-        Some(changes) => changes
-            .iter()
-            .for_each(|(key, change)| base[key] = merged(base[key].take(), change)),
-        None => base = changes.clone(),
+    let Some(fields) = changes.as_object() else {
+        return changes.clone();
+    };
+    if !base.is_object() {
+        return changes.clone();
+    }
+    for (key, change) in fields {
+        base[key] = merged(base[key].take(), change);
     }
     base
 }
 
+/// The objects in a YAML text of one or more documents.
 pub fn documents(yaml: &str) -> Vec<Value> {
     let parsed = yaml.split("\n---").map(|document| {
         serde_saphyr::from_str::<Value>(document).unwrap_or_else(|error| panic!("{error}"))
@@ -158,10 +168,8 @@ impl Kube {
 
     /// Creates or updates a whole manifest, in its own namespace.
     pub async fn apply(&self, object: &Value) {
-        let (kind, namespace) = (
-            object["kind"].as_str().unwrap(),
-            object["metadata"]["namespace"].as_str(),
-        );
+        let kind = object["kind"].as_str().unwrap();
+        let namespace = object["metadata"]["namespace"].as_str();
         let api = self.within(namespace.unwrap_or(&self.namespace)).api(kind);
         let applied = api
             .patch(
@@ -215,7 +223,8 @@ impl Kube {
         .await;
     }
 
-    /// Strategic for built-in kinds, so that other writers' conditions survive.
+    /// Patches the status subresource. The kinds of `v1`, such as Pod and Node, get a strategic merge patch, which
+    /// keeps other writers' conditions. Every other kind gets a merge patch, which replaces whole lists.
     pub async fn try_patch_status(&self, kind: &str, name: &str, patch: Value) -> kube::Result<()> {
         let patch = if api_version(kind) == "v1" {
             Patch::Strategic(patch)
@@ -235,6 +244,7 @@ impl Kube {
             .unwrap_or_else(|error| panic!("deleting {kind} {name}: {error}"));
     }
 
+    /// Waits until the object no longer exists.
     pub async fn gone(&self, kind: &str, name: &str) {
         eventually(&format!("{kind} {name} is gone"), async || {
             !self.exists(kind, name).await
@@ -242,6 +252,8 @@ impl Kube {
         .await;
     }
 
+    /// Waits until the object passes `check`, and returns it. `check` gets JSON null while the object does not exist.
+    /// `what` describes the awaited state, for the message of a wait that times out.
     pub async fn until(
         &self,
         kind: &str,
@@ -255,7 +267,7 @@ impl Kube {
         .await
     }
 
-    /// Every state of every object, with false once it is gone.
+    /// Yields each version of each object of this kind, with whether it still exists: false means that it was deleted.
     pub fn watch(&self, kind: &str) -> impl Stream<Item = (Value, bool)> + Send + use<> {
         let backoff = FixedPause;
         watcher(self.api(kind), watcher::Config::default())
@@ -270,7 +282,7 @@ impl Kube {
     }
 }
 
-/// After an API restart the simulators have to be back quickly.
+/// A watch back-off that does not grow, so that the simulators are back quickly after an API server restarts.
 struct FixedPause;
 
 impl Iterator for FixedPause {

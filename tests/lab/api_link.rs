@@ -23,6 +23,7 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::control_plane::ControlPlane;
 
+/// A fault that the link injects into the traffic of one program.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Trouble {
     #[default]
@@ -43,11 +44,12 @@ pub enum Trouble {
 
 #[derive(Clone, Default)]
 struct Setting {
-    /// The start of the user agents that suffer.
+    /// The trouble applies to user agents that start with this. An empty string matches all of them.
     program: String,
     trouble: Trouble,
-    /// Connections that were made in an earlier era stay silent for ever.
-    era: u32,
+    /// Raised by `silence_open_connections`. Each connection remembers the generation in which it was accepted, and
+    /// stays silent for ever once this has moved on.
+    generation: u32,
 }
 
 impl Setting {
@@ -73,6 +75,7 @@ struct Upstream {
 }
 
 impl ApiLink {
+    /// Passes each request on with its own credentials.
     pub async fn to(plane: &ControlPlane) -> Self {
         Self::through(plane, plane.anonymous_client().await).await
     }
@@ -114,24 +117,26 @@ impl ApiLink {
         });
     }
 
+    /// Ends the trouble. Connections that `silence_open_connections` has silenced stay silent.
     pub fn mend(&self) {
         self.trouble("", Trouble::None);
     }
 
     /// As when a firewall forgets its connections: those that are open hear nothing more, and new ones work.
     pub fn silence_open_connections(&self) {
-        self.setting.send_modify(|setting| setting.era += 1);
+        self.setting.send_modify(|setting| setting.generation += 1);
     }
 }
 
 impl Upstream {
     async fn serve(self: Arc<Self>, connection: TcpStream) {
         let mut setting = self.setting.clone();
-        let era = setting.borrow().era;
+        let generation = setting.borrow().generation;
         let _ = connection.set_nodelay(true);
         let Ok(connection) = self.tls.accept(connection).await else {
             return;
         };
+        // A connection belongs to the user agent of its first request.
         let agent = OnceLock::new();
         let service = hyper::service::service_fn(|request: Request<Incoming>| {
             let sent = request
@@ -151,14 +156,15 @@ impl Upstream {
             if trouble == Trouble::Cut {
                 return;
             }
+            // A silent connection is one that is not polled: it stays open, and nothing is read or written.
             tokio::select! {
-                _ = &mut serving, if now.era == era && trouble != Trouble::Silent => return,
+                _ = &mut serving, if now.generation == generation && trouble != Trouble::Silent => return,
                 changed = setting.changed() => if changed.is_err() { return },
             }
         }
     }
 
-    /// An error closes the connection.
+    /// Passes one request on to the API server, subject to the trouble. Returning an error closes the connection.
     async fn answer(
         &self,
         request: Request<Incoming>,

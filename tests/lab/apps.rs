@@ -1,4 +1,7 @@
-//! Workloads for a scene to drain.
+//! Workloads for a scene to drain, and watches that measure how many of their pods stayed available.
+//!
+//! An "app" is the set of pods with the label `app=<name>`. By default its pods select only the Nodes of their own
+//! scene, so scenes that share a workload cluster do not get each other's pods.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -60,7 +63,8 @@ impl Scene {
     /// A claim and its volume. Returns the pod fields that mount it.
     pub async fn volume(&self, claim: &str, changes: Value) -> Value {
         let volume = format!("{}-{claim}", self.name);
-        let (size, modes) = (json!({"storage": "1Gi"}), json!(["ReadWriteOnce"]));
+        let size = json!({"storage": "1Gi"});
+        let modes = json!(["ReadWriteOnce"]);
         let spec = json!({
             "capacity": size, "accessModes": modes, "csi": {"driver": sim::DRIVER, "volumeHandle": volume},
             "claimRef": {"namespace": self.name, "name": claim},
@@ -92,6 +96,7 @@ impl Scene {
         self.serving(app, 1).await;
     }
 
+    /// Creates a PodDisruptionBudget over `app`'s pods, and waits until the disruption controller has processed it.
     pub async fn budget(&self, name: &str, app: &str, spec: Value) {
         let spec = merged(json!({"selector": {"matchLabels": {"app": app}}}), &spec);
         self.workload
@@ -120,7 +125,9 @@ impl Scene {
         futures::future::join_all((0..count).map(add)).await;
     }
 
-    /// Nodes with no Machine, whose bare pods are all under the budget `web`. One more pod fits nowhere, and uses it up.
+    /// Creates `count` Nodes with no Machine, each with `pods_each` bare pods under the budget `web`. The budget needs
+    /// all of these pods, so it allows no eviction. It also selects one more pod, which no Node can take and which so
+    /// looks like a replacement that cannot be scheduled. Returns the names of the Nodes.
     pub async fn nodes_under_a_spent_budget(&self, count: usize, pods_each: usize) -> Vec<String> {
         let nodes: Vec<_> = (0..count)
             .map(|index| self.node(&index.to_string()))
@@ -171,6 +178,7 @@ impl Scene {
         self.workload.list("Pod", &format!("app={app}")).await
     }
 
+    /// Waits until exactly `count` pods of `app` are Ready and not being deleted, and returns them.
     pub async fn serving(&self, app: &str, count: usize) -> Vec<Value> {
         eventually(&format!("{app} has {count} Ready pods"), async || {
             Some(
@@ -218,7 +226,7 @@ impl Scene {
             .await;
     }
 
-    /// Follows every change of an app's pods, once all `replicas` are serving.
+    /// Waits until `replicas` pods of `app` are serving, and from then on tracks the fewest that serve at any moment.
     pub async fn low_water_mark(&self, app: &str, replicas: usize) -> LowWaterMark {
         let app = app.to_owned();
         let count = move |pod: &Value| {
@@ -227,7 +235,7 @@ impl Scene {
         self.follow_sum("Pod", replicas, count).await
     }
 
-    /// Gives an app a Service, and follows its ready endpoints once there are `replicas`.
+    /// Like `low_water_mark`, but creates a Service for `app` and counts its ready endpoints.
     pub async fn ready_endpoints(&self, app: &str, replicas: usize) -> LowWaterMark {
         let spec = json!({"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 80}]});
         self.workload
@@ -244,24 +252,29 @@ impl Scene {
         self.follow_sum("EndpointSlice", replicas, count).await
     }
 
-    /// The lowest that `count` adds up to over all objects of `kind`, from when it first comes to `start`.
+    /// Watches all objects of `kind` and sums `count` over them. Returns once the sum has reached `start`, and from
+    /// then on tracks its lowest value.
     async fn follow_sum(
         &self,
         kind: &str,
         start: usize,
         count: impl Fn(&Value) -> usize + Send + 'static,
     ) -> LowWaterMark {
+        // `usize::MAX` means that the sum has not reached `start` yet.
         let lowest = Arc::new(AtomicUsize::new(usize::MAX));
-        let (mark, objects) = (lowest.clone(), self.workload.watch(kind));
+        let mark = lowest.clone();
+        let objects = self.workload.watch(kind);
         let task = tokio::spawn(async move {
-            let (mut objects, mut counts) = (std::pin::pin!(objects), HashMap::new());
+            let mut objects = std::pin::pin!(objects);
+            let mut counts = HashMap::new();
             while let Some((object, exists)) = objects.next().await {
                 counts.insert(
                     name(&object).to_owned(),
                     if exists { count(&object) } else { 0 },
                 );
                 let sum = counts.values().sum();
-                if sum == start || mark.load(Ordering::Relaxed) != usize::MAX {
+                let is_tracking = mark.load(Ordering::Relaxed) != usize::MAX;
+                if sum == start || is_tracking {
                     mark.fetch_min(sum, Ordering::Relaxed);
                 }
             }

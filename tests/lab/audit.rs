@@ -4,6 +4,7 @@ use std::{fs, path::Path};
 
 use serde_json::{Value, json};
 
+/// How much an API server writes to its audit log.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Detail {
     /// Who asked for what. The lab's own requests are left out.
@@ -28,9 +29,10 @@ pub(crate) fn policy(detail: Detail) -> Value {
     json!({"apiVersion": "audit.k8s.io/v1", "kind": "Policy", "omitStages": ["RequestReceived"], "rules": rules})
 }
 
+/// A write that succeeded. `sent` and `result` are null unless the log has `Detail::Objects` and covers the resource.
 pub struct Write {
     pub request: Request,
-    /// It took effect between the request's time and this.
+    /// When the API server answered. The write took effect between `request.time` and this.
     pub answered: jiff::Timestamp,
     pub sent: Value,
     pub result: Value,
@@ -55,7 +57,8 @@ impl Request {
     }
 }
 
-/// Watches count once, when they start.
+/// The requests whose line in the log contains the text `mentioning`. The log has a watch both when it starts and when
+/// it ends, and only its start is returned.
 pub fn read(log: &Path, mentioning: &str) -> Vec<Request> {
     let text = fs::read_to_string(log).unwrap_or_default();
     entries(&text, mentioning)
@@ -77,7 +80,7 @@ pub(crate) fn writes(log: &Path) -> Vec<Write> {
         .collect()
 }
 
-/// The last line may be only half written.
+/// The API server may still be writing the last line, so a line that does not parse is skipped.
 fn entries(text: &str, mentioning: &str) -> impl Iterator<Item = Value> {
     let lines = text.lines().filter(move |line| line.contains(mentioning));
     lines.filter_map(|line| serde_json::from_str(line).ok())

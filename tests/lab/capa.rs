@@ -35,10 +35,12 @@ pub struct CapaLab {
 }
 
 impl CapaLab {
-    /// It has a control plane of its own: other scenarios install these kinds without their schemas.
+    /// Starts a private lab. The shared one will not do, because other scenarios install the provider's kinds there
+    /// without their schemas.
     pub async fn start() -> Self {
         let lab = Lab::private();
-        // The provider calls each EKS cluster with a token that only AWS could check.
+        // The provider calls each EKS cluster's API with a token that only AWS could check. This link replaces that
+        // token with an administrator's.
         let eks_endpoint = ApiLink::as_admin(&lab.workload).await;
         let eks = EksEndpoint {
             port: eks_endpoint.port,
@@ -106,7 +108,7 @@ impl Drop for CapaLab {
     }
 }
 
-/// With the changes that the provider's release makes by kustomize.
+/// Installs the provider's CRDs, with the contract label and the scopes that kustomize gives them in its releases.
 async fn install_crds(kube: &Kube, crds: &[Value]) {
     join_all(crds.iter().map(async |crd| {
         let mut crd = crd.clone();

@@ -19,6 +19,7 @@ use crate::api::{http, items};
 use crate::process::{Process, command, free_port};
 use crate::tools::tool;
 
+/// Jaeger also listens on these, by default on fixed ports. Each gets a free port, so that several Jaegers can run.
 const OTHER_LISTENERS: [&str; 8] = [
     "admin.http.host-port",
     "collector.grpc-server.host-port",

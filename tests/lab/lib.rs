@@ -1,6 +1,11 @@
 //! The lab: real control planes, the real reconcilers of Cluster API and its AWS provider, and real Jaeger, with
-//! simulated kubelets and cloud.
-//! Everything listens on loopback, and every process is ended by the value that started it.
+//! simulated kubelets and cloud. Everything listens on loopback, and every process is ended by the value that started
+//! it.
+//!
+//! - A [`Lab`] is a management cluster and a workload cluster. Most tests share one.
+//! - A [`Scene`] is one test's part of a lab: a namespace in each cluster, and usually a Cluster object.
+//! - A "side" is `"management"` or `"workload"`, and picks the kubeconfig that a command runs with.
+//! - Changes that are "laid over" a manifest are merged into it by [`api::merged`].
 
 #![allow(
     clippy::unwrap_used,

@@ -1,4 +1,5 @@
-//! moto, with the rules of `tests/moto` added. Unlike the simulator it can create things, which the provider needs.
+//! moto, a third-party mock of AWS, with the rules of `tests/moto` added. Unlike the simulator in `crate::aws` it can
+//! create resources, which the AWS provider needs.
 
 use std::collections::BTreeSet;
 use std::path::Path;

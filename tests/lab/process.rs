@@ -12,7 +12,8 @@ use rustix::process::{Pid, kill_process};
 
 use crate::eventually;
 
-/// From below the ephemeral range, so that no outgoing connection takes it before its program starts.
+/// A loopback port that is free now. The program that gets it binds it only later, so it comes from below the ephemeral
+/// range, where no outgoing connection can take it meanwhile.
 pub fn free_port() -> u16 {
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(..20_000)));
     let mut candidates =
@@ -22,7 +23,8 @@ pub fn free_port() -> u16 {
         .expect("no free port")
 }
 
-/// Inherits no proxy, kubeconfig, cloud credentials or collector from the machine.
+/// A command with a clean environment: it inherits no proxy, kubeconfig, cloud credentials or collector from the
+/// machine.
 pub fn command(program: impl AsRef<Path>) -> Command {
     let mut command = Command::new(program.as_ref());
     command.env_clear().stdin(Stdio::null());
@@ -47,12 +49,14 @@ pub struct Output {
 }
 
 impl Output {
+    /// Asserts the exit code.
     #[track_caller]
     pub fn exits(self, code: i32) -> Self {
         assert_eq!(self.code, code, "{}{}", self.stdout, self.stderr);
         self
     }
 
+    /// Asserts that stdout or stderr contains `expected`.
     #[track_caller]
     pub fn says(self, expected: &str) -> Self {
         assert!(
@@ -84,6 +88,7 @@ pub async fn run(command: Command) -> Output {
     }
 }
 
+/// A child process that appends its stdout and stderr to a log file, and is killed when this is dropped.
 pub struct Process {
     command: Command,
     child: Child,

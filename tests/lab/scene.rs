@@ -1,4 +1,8 @@
-//! One test's corner of the lab: a namespace on both sides, a Cluster, and a link between them.
+//! One test's part of the lab: a namespace of the same name in both clusters, a Cluster, and a link between them.
+//!
+//! Most scenes share one lab, so each needs a name that no other has. Nodes have no namespace, so a scene's Nodes are
+//! named `<scene>-<machine>` and carry the label `scene`. A method that waits for a state panics if it does not come in
+//! time. A "record" is the MachineRemoval in which the orchestrator keeps a removal's progress.
 
 use std::{fs, path::PathBuf, process::Command, sync::Arc};
 
@@ -22,7 +26,8 @@ pub struct Scene {
     pub name: String,
     pub management: Kube,
     pub workload: Kube,
-    /// What the Cluster's kubeconfig Secret points at.
+    /// The relay to the workload API that the Cluster's kubeconfig Secret points at. Cutting it cuts off both offramp
+    /// and Cluster API, but not the test's own clients.
     pub link: Relay,
     pub folder: PathBuf,
     pub lab: Arc<Lab>,
@@ -39,6 +44,7 @@ impl Scene {
         .await
     }
 
+    /// On the shared lab, with a Cluster that lacks offramp's mode label.
     pub async fn unmanaged(name: &str) -> Self {
         Self::on(Lab::shared(), name, json!({})).await
     }
@@ -50,11 +56,10 @@ impl Scene {
         scene
     }
 
+    /// A scene with its namespaces and kubeconfigs, but no Cluster.
     pub async fn empty(lab: Arc<Lab>, name: &str) -> Self {
-        let (management, workload) = (
-            lab.management.connect(name).await,
-            lab.workload.connect(name).await,
-        );
+        let management = lab.management.connect(name).await;
+        let workload = lab.workload.connect(name).await;
         tokio::join!(
             management.create("Namespace", name, json!({})),
             workload.create("Namespace", name, json!({}))
@@ -78,7 +83,8 @@ impl Scene {
         }
     }
 
-    /// Its control plane is externally managed, so it needs no control-plane Machine.
+    /// Adds a Cluster whose kubeconfig Secret points at the loopback `port`. Its control plane is externally managed,
+    /// so it needs no control-plane Machine.
     pub async fn add_cluster(&self, name: &str, port: u16, changes: Value) {
         let kubeconfig = self.lab.workload.kubeconfig(port, ADMIN_TOKEN, "default");
         self.add_cluster_with(name, &kubeconfig, changes).await;
@@ -121,6 +127,7 @@ impl Scene {
         ClusterRef::new(&self.name, CLUSTER)
     }
 
+    /// The name of a Machine's Node.
     pub fn node(&self, machine: &str) -> String {
         format!("{}-{machine}", self.name)
     }
@@ -135,6 +142,7 @@ impl Scene {
         self.running(name).await
     }
 
+    /// Creates a Machine, with `changes` laid over it, and its LabMachine from `instance`. Does not wait for a Node.
     pub async fn create_machine(&self, name: &str, changes: Value, instance: Value) {
         self.management.create("LabMachine", name, instance).await;
         let cluster = changes["spec"]["clusterName"].as_str().unwrap_or(CLUSTER);
@@ -144,6 +152,7 @@ impl Scene {
             .await;
     }
 
+    /// Waits until the Machine has a Node with no taints, and returns the Node's name.
     pub async fn running(&self, machine: &str) -> String {
         let node = self.node(machine);
         self.management
@@ -198,6 +207,7 @@ impl Scene {
         names
     }
 
+    /// Waits until offramp's pre-drain hook is on the Machine.
     pub async fn hooked(&self, machine: &str) {
         self.management
             .until("Machine", machine, "has the hook", |machine| {
@@ -206,13 +216,16 @@ impl Scene {
             .await;
     }
 
-    /// Deletes a Machine once offramp holds it.
+    /// Waits until offramp's hook is on the Machine, and then deletes it.
     pub async fn remove(&self, machine: &str) {
         self.hooked(machine).await;
         self.management.delete("Machine", machine).await;
     }
 
     /// Strips a deleting Machine's finalizer, as somebody would who wants its instance to go on running.
+    ///
+    /// With `keep_its_object`, the LabMachine loses its owner, and so outlives the Machine. Otherwise it loses its
+    /// finalizer, and so vanishes with the Machine.
     pub async fn keep_instance(&self, machine: &str, keep_its_object: bool) {
         let no_finalizers = json!({"metadata": {"finalizers": null}});
         let instance = match keep_its_object {
@@ -255,6 +268,7 @@ impl Scene {
             .collect()
     }
 
+    /// Waits until the status of the Machine's record passes `check`, and returns it.
     pub async fn record(
         &self,
         machine: &str,
@@ -277,6 +291,7 @@ impl Scene {
             .await
     }
 
+    /// Waits until the Machine's record has a blocker with this reason, and returns that blocker.
     pub async fn blocked_by(
         &self,
         machine: &str,
@@ -294,6 +309,7 @@ impl Scene {
             .unwrap()
     }
 
+    /// The orchestrator's Events with this reason, so far.
     pub async fn events(&self, reason: &str) -> Vec<Value> {
         let events = self.management.list("Event", "").await;
         events
@@ -305,6 +321,7 @@ impl Scene {
             .collect()
     }
 
+    /// Waits until the orchestrator has sent an Event with this reason, and returns one.
     pub async fn event(&self, reason: &str) -> Value {
         eventually(&format!("there is an Event {reason}"), async || {
             self.events(reason).await.pop()
@@ -331,13 +348,14 @@ impl Scene {
             .collect()
     }
 
-    /// A pod that its budget holds is asked for all the same, so a request alone says little.
+    /// The evictions that the API server accepted. offramp also asks to evict a pod that its budget protects, so a
+    /// request in `evictions` does not show that a pod left.
     pub fn accepted_evictions(&self) -> Vec<audit::Request> {
         let evictions = self.evictions().into_iter();
         evictions.filter(|request| request.code < 300).collect()
     }
 
-    /// `kubectl offramp`, with the management cluster's kubeconfig or the workload cluster's.
+    /// `kubectl offramp`, with the kubeconfig that `side` names: `management`, `workload`, or a name given to `user`.
     pub fn cli(&self, side: &str, arguments: &str) -> Command {
         let mut command = process::command(tools::cli());
         command
@@ -346,10 +364,12 @@ impl Scene {
         command
     }
 
+    /// Runs `kubectl offramp` against the management cluster.
     pub async fn on_management(&self, arguments: &str) -> Output {
         process::run(self.cli("management", arguments)).await
     }
 
+    /// Runs `kubectl offramp` against the workload cluster.
     pub async fn on_workload(&self, arguments: &str) -> Output {
         process::run(self.cli("workload", arguments)).await
     }
@@ -425,9 +445,11 @@ fn machine_spec(kind: &str, name: &str) -> Value {
 }
 
 impl Drop for Scene {
-    /// Its Nodes and its Cluster would otherwise keep the shared lab busy.
+    /// Pauses the Cluster, and deletes the workload namespace and the Nodes, which would otherwise keep the shared lab
+    /// busy. A failed test first prints the state of its scene.
     fn drop(&mut self) {
-        let (name, folder) = (self.name.clone(), self.folder.clone());
+        let name = self.name.clone();
+        let folder = self.folder.clone();
         if std::thread::panicking() {
             eprintln!("{}", summary(self));
         }
@@ -460,7 +482,7 @@ impl Drop for Scene {
     }
 }
 
-/// What a failed test leaves to go on.
+/// The scene's records, Machines and pods, for the output of a failed test.
 fn summary(scene: &Scene) -> String {
     let show = |side: &str, arguments: &str| {
         scene

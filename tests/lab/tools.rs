@@ -39,7 +39,8 @@ pub fn cli() -> PathBuf {
     replaceable("OFFRAMP_CLI", program("kubectl-offramp"))
 }
 
-/// Found at run time: checkouts share one target folder, so this program may have been built in another.
+/// The root of the checkout that the test runs in. Checkouts share one target folder, so this program may have been
+/// built in another. The path is therefore found at run time, and not compiled in.
 pub fn repository() -> PathBuf {
     let here = env::current_dir().unwrap();
     let root = here
@@ -49,7 +50,8 @@ pub fn repository() -> PathBuf {
         .to_owned()
 }
 
-/// `make release-check` puts what it built as an outsider in the place of `usual`.
+/// The path in the environment variable `variable`, or else `usual`. `make release-check` sets these variables, so that
+/// the tests run against what it built from the committed tree.
 pub fn replaceable(variable: &str, usual: PathBuf) -> PathBuf {
     env::var_os(variable).map_or(usual, PathBuf::from)
 }

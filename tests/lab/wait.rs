@@ -28,10 +28,12 @@ impl<T> Attempt for Option<T> {
     }
 }
 
+/// Polls `check` until it returns true or `Some`, and returns its value. Panics after 150 s.
 pub async fn eventually<A: Attempt>(what: &str, check: impl AsyncFnMut() -> A) -> A::Value {
     within(seconds(150), what, check).await
 }
 
+/// Like `eventually`, with another limit.
 pub async fn within<A: Attempt>(
     limit: Duration,
     what: &str,
@@ -50,6 +52,7 @@ pub async fn within<A: Attempt>(
     }
 }
 
+/// Polls `check` for the whole of `duration`, and panics as soon as it returns false.
 pub async fn stays(duration: Duration, what: &str, mut check: impl AsyncFnMut() -> bool) {
     let start = Instant::now();
     while start.elapsed() < duration {

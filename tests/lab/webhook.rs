@@ -19,6 +19,7 @@ use crate::{Scene, eventually};
 
 pub const WEBHOOK_NAME: &str = "guard.lab.test";
 
+/// The requests that a webhook is asked about.
 #[derive(Clone, Copy)]
 pub enum Guards {
     Evictions,
@@ -93,7 +94,9 @@ impl Scene {
             Guards::NodeUpdates => merged(webhook(WEBHOOK_NAME, "UPDATE", "nodes"), &own_nodes),
             Guards::NodeDeletions => merged(webhook(WEBHOOK_NAME, "DELETE", "nodes"), &own_nodes),
         };
-        // The two come into force together, and the second can be tried without disturbing the first.
+        // A new configuration takes a moment to come into force, and trying the guard itself would call `judge`. So the
+        // same configuration has a second webhook, which denies every new Secret. Once a dry run of creating a Secret
+        // fails, both are in force.
         let webhooks = [
             merged(guard, changes),
             webhook("probe.lab.test", "CREATE", "secrets"),
@@ -124,7 +127,8 @@ impl Scene {
 
 async fn review(request: Request<Incoming>, judge: Judge) -> Result<Response<String>, axum::Error> {
     let body = axum::body::to_bytes(axum::body::Body::new(request.into_body()), usize::MAX).await?;
-    // The port may have been an earlier scene's link, which Cluster API still probes.
+    // A body that is not JSON is an error and no panic: the port may have been an earlier scene's link, which Cluster
+    // API still probes.
     let request =
         serde_json::from_slice::<Value>(&body).map_err(axum::Error::new)?["request"].take();
     let uid = request["uid"].clone();

@@ -7,8 +7,9 @@ use crate::support::*;
 const END_OF_TIME: &str = "9999-12-31T23:59:59Z";
 const REFUSAL: &str = "change control says no";
 
-/// Refuses each update of that object for which `allowed` is false. `example` is such a patch.
-async fn refuse(scene: &Scene, kind: &str, object: &str, allowed: &str, example: Value) {
+/// Installs an admission policy that refuses each update of `object` for which the CEL expression `allowed` is false.
+/// `example` is a patch that it refuses, and is tried as a dry run until the policy is in force.
+async fn refuse_updates(scene: &Scene, kind: &str, object: &str, allowed: &str, example: Value) {
     let kube = &scene.management;
     let rule = json!({
         "operations": ["UPDATE"], "apiGroups": [capi::GROUP], "apiVersions": ["*"],
@@ -26,7 +27,8 @@ async fn refuse(scene: &Scene, kind: &str, object: &str, allowed: &str, example:
     let binding = json!({"spec": {"policyName": scene.name, "validationActions": ["Deny"]}});
     kube.create("ValidatingAdmissionPolicyBinding", &scene.name, binding)
         .await;
-    let (dry_run, example) = (PatchParams::default().dry_run(), Patch::Merge(example));
+    let dry_run = PatchParams::default().dry_run();
+    let example = Patch::Merge(example);
     eventually("the policy is in force", async || {
         kube.api(kind)
             .patch(object, &dry_run, &example)
@@ -36,7 +38,7 @@ async fn refuse(scene: &Scene, kind: &str, object: &str, allowed: &str, example:
     .await;
 }
 
-fn has(key: &str) -> String {
+fn cel_has_annotation(key: &str) -> String {
     format!("(has(object.metadata.annotations) && '{key}' in object.metadata.annotations)")
 }
 
@@ -108,7 +110,14 @@ async fn a_refusal_to_take_the_hook_off_is_quoted_until_it_ends() {
     scene.pod("app", &node, json!({})).await;
     scene.hooked("old").await;
     let unhook = json!({"metadata": {"annotations": {marks::HOOK: null}}});
-    refuse(&scene, "Machine", "old", &has(marks::HOOK), unhook).await;
+    refuse_updates(
+        &scene,
+        "Machine",
+        "old",
+        &cel_has_annotation(marks::HOOK),
+        unhook,
+    )
+    .await;
 
     scene.remove("old").await;
     let blocker = scene.blocked_by("old", "PatchRefused").await;
@@ -147,8 +156,8 @@ async fn release_goes_on_past_a_cluster_that_it_may_not_patch() {
     scene
         .machine_with("old", annotated(marks::HOOK, marks::FIELD_MANAGER))
         .await;
-    let allowed = format!("!{}", has(marks::RELEASED));
-    refuse(
+    let allowed = format!("!{}", cel_has_annotation(marks::RELEASED));
+    refuse_updates(
         &scene,
         "Cluster",
         "guarded",

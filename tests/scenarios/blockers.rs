@@ -28,18 +28,16 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
                 .await;
         }
     };
-    let (one, two) = (
-        [json!({"maxUnavailable": 1})],
-        [json!({"maxUnavailable": 1}), json!({"maxUnavailable": 2})],
-    );
+    let one_budget = [json!({"maxUnavailable": 1})];
+    let two_budgets = [json!({"maxUnavailable": 1}), json!({"maxUnavailable": 2})];
     let never = [json!({"minAvailable": 1})];
     tokio::join!(
         app("free", 1, json!({}), &[]),
         app("single", 1, json!({}), &never),
-        app("double", 2, json!({}), &two),
-        app("sick", 3, json!({}), &one),
-        app("pinned", 2, pinned, &one),
-        app("spent", 2, json!({}), &one),
+        app("double", 2, json!({}), &two_budgets),
+        app("sick", 3, json!({}), &one_budget),
+        app("pinned", 2, pinned, &one_budget),
+        app("spent", 2, json!({}), &one_budget),
         scene.pod("slow", &node, annotated(sim::STOP_MS, "25000")),
         scene.pod(
             "kept",
@@ -62,7 +60,8 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
             |budget| budget["status"]["currentHealthy"] == 1,
         )
         .await;
-    // Paused, the Deployment makes no new ReplicaSet, so only replacements start slowly.
+    // The budget of `spent` stays used up while a replacement is starting, so its replacements must start slowly. The
+    // Deployment is paused first, so that it makes no new ReplicaSet when this one's template changes.
     let spent = scene
         .workload
         .list("ReplicaSet", "app=spent")
@@ -157,7 +156,8 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
             .iter()
             .any(|removed| removed.pod.as_ref().unwrap().name.starts_with("free"))
     );
-    // A pod that is held for good is asked for at once, and no held pod more often than every 20 s.
+    // drain asks at once to evict a pod that its budgets can never let go, and repeats a refused eviction at most every
+    // 20 s. So this one call has had no pod refused twice.
     let mut refused = scene.evictions();
     refused.retain(|eviction| eviction.code != 201);
     let asked: std::collections::BTreeSet<_> =

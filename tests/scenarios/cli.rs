@@ -71,7 +71,7 @@ async fn it_removes_what_kubectl_removes_and_nothing_that_kubectl_refuses() {
                 ["done", "web"].map(String::from).into()
             );
         }
-        // Nothing but the cordon, so that kubectl uncordon undoes it.
+        // The CLI cordons the Node but adds no `exclude` label, so `kubectl uncordon` is enough to undo it.
         let node = ours.workload.get("Node", &our_node).await;
         assert!(
             node["spec"]["unschedulable"] == true
@@ -317,11 +317,9 @@ async fn every_flag_of_kubectl_drain_is_known_and_those_for_the_connection_work(
         scene.lab.workload.certificate(),
     )
     .unwrap();
-    let (port, folder, token) = (
-        scene.link.port,
-        scene.folder.display(),
-        offramp_tests::control_plane::ADMIN_TOKEN,
-    );
+    let port = scene.link.port;
+    let folder = scene.folder.display();
+    let token = ADMIN_TOKEN;
     let unaided = format!(
         "{dry_run} -s https://127.0.0.1:{port} --token {token} --certificate-authority {folder}/server.crt -v=9"
     );

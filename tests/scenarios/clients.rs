@@ -1,4 +1,4 @@
-//! The example controllers.
+//! The example controllers in Rust and Go, and the commands of `docs/clients.md`, run against a real drain service.
 
 use offramp_tests::tools;
 

@@ -1,4 +1,8 @@
 //! Nodes whose kubelet has stopped, and Nodes that are left behind.
+//!
+//! A Node that is unreachable may still be running its pods. So offramp "fences" it, by tainting it out of service and
+//! deleting its pods with no grace, only if the Cluster opts in and there is proof that the instance is off. An
+//! "orphan" is a Node that has outlived its Machine.
 
 use offramp::ErrorReason;
 use offramp::client::{DrainClient, NodeDeletionClient};
@@ -39,7 +43,8 @@ async fn a_health_check_replaces_a_stopped_instance_and_its_volume_moves() {
             .collect::<Vec<_>>(),
         ["Pod", "VolumeAttachment"]
     );
-    // Left alone, Kubernetes takes seven minutes, which is more than this wait allows.
+    // Without offramp, Kubernetes takes seven minutes to move this volume. The waits below give up sooner, so they pass
+    // only if offramp freed it.
     let new = scene.pool_machines("pool", 1).await.remove(0);
     scene.serving_on("db", &scene.node(&new)).await;
 }
@@ -185,7 +190,8 @@ async fn a_node_that_registers_as_its_machine_is_deleted_is_found_by_provider_id
         .management
         .annotate("LabMachine", "old", sim::HOLD, Value::Null)
         .await;
-    // Its Node is still Ready, so with no proof it would be left as an orphan.
+    // The Node is still Ready, so offramp deletes it only with proof that the instance is gone. Without that proof on
+    // the record, it would be left as an orphan.
     scene
         .record("old", "has the proof", |record| {
             record.instance_gone_time.is_some()
@@ -258,7 +264,8 @@ async fn a_new_node_of_the_same_name_is_never_touched() {
         client.delete_node(request, seconds(20)).await
     };
 
-    // A prefix of its providerID; then the whole of it, as on metal that was provisioned again.
+    // The first request has only a prefix of the Node's providerID. The second has all of it, but is for a Node that
+    // was created earlier, as when a bare-metal host is provisioned again.
     let whole = format!("lab://{node}");
     assert_eq!(
         delete(whole[..whole.len() - 1].to_owned(), None)
@@ -274,7 +281,8 @@ async fn a_new_node_of_the_same_name_is_never_touched() {
             .reason,
         ErrorReason::TargetMismatch
     );
-    // Cluster API may delete the successor's Node object by name. Its pods are still not the old Node's.
+    // Cluster API deletes Nodes by name, so it may delete the new Node. The pods that remain are still the new Node's,
+    // and a request about the old Node must not free them.
     scene.workload.delete("Node", &node).await;
     assert!(delete(whole, Some(before)).await.unwrap().freed.is_empty());
     assert_offramp_changed_nothing(&scene);
@@ -284,7 +292,8 @@ async fn a_new_node_of_the_same_name_is_never_touched() {
 async fn an_orphan_is_listed_and_deleted_only_when_asked() {
     let scene = Scene::managed("orphan").await;
     let _offramp = scene.offramp().await;
-    let (kept, orphan) = (scene.machine("kept").await, scene.node("lost"));
+    let kept = scene.machine("kept").await;
+    let orphan = scene.node("lost");
     let body = offramp_tests::api::merged(
         sim::node(&scene.name, &orphan, "lab://lost", "a"),
         &annotated(capi::MACHINE_ANNOTATION, "lost"),

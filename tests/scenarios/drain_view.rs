@@ -45,7 +45,7 @@ async fn many_nodes_share_one_view_and_each_names_its_budget() {
         dry_run.stderr
     );
 
-    // Too slow to read a Node's volumes one after the other within a call.
+    // Each Node has 12 volumes. At this latency, a call that read them one after the other would run out of time.
     link.trouble("offramp", Trouble::Latency(Duration::from_millis(1500)));
     let drain = DrainClient::new(offramp.connect("drain"));
     let call = |node: &String| {

@@ -48,7 +48,7 @@ async fn a_drain_that_never_answers_is_cut_off_at_the_deadline() {
     })
     .await;
 
-    // Its connection stays open and takes the call.
+    // A stopped process keeps its connection open, so the call is sent and never answered.
     offramp.process("drain").signal(Signal::STOP);
     assert_eq!(
         client.drain(request, seconds(2)).await.unwrap_err().code,
@@ -96,7 +96,8 @@ async fn with_drain_down_retries_stay_in_budget_and_cluster_api_goes_on_alone() 
     assert_eq!(scene.evictions()[0].agent, "capi-host");
     assert_eq!(scene.event("DrainFailing").await["type"], "Warning");
 
-    // Each attempt is one connection. Each removal makes a new call at most every 2 s.
+    // The relay sees one connection for each attempt. Each of the four removals makes a new call at most every 2 s, and
+    // the retry budget allows a fixed rate of retries plus a share of those calls.
     let attempts = dead_end.connections();
     let window = attempts
         .last()
@@ -170,7 +171,8 @@ async fn a_slow_review_of_the_callers_token_counts_towards_the_deadline() {
     offramp.start(&["drain"]).await;
     let node = blocked_machine(&scene, json!({})).await;
 
-    // Longer than the margin that a call keeps for its answer.
+    // A call stops work a little before its deadline, to leave time for its answer. The token review is delayed by more
+    // than that margin, so the answer would be late if the review's time were not counted.
     link.trouble("offramp", Trouble::Latency(seconds(2)));
     let answer = DrainClient::new(offramp.connect("drain"))
         .drain(drain_request(&scene, &node), seconds(25))

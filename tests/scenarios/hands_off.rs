@@ -62,7 +62,8 @@ async fn a_machine_that_clusterctl_moves_keeps_its_node() {
     let node = scene.machine("old").await;
     scene.pod("app", &node, json!({})).await;
     scene.hooked("old").await;
-    // An unreachable Node is the one that a mistake would delete.
+    // If offramp mistook the move for a removal, it could delete a Node that is unreachable. So this one is powered
+    // off.
     scene.power_off(&node).await;
 
     // The steps of clusterctl move.

@@ -1,4 +1,10 @@
 //! End-to-end scenarios, with offramp's programs as separate processes.
+//!
+//! Each test sets up a `Scene` of the lab (`tests/lab`), starts the programs that it needs, and checks the outcome in
+//! the objects, the records and the audit logs. By convention, Machine `old` is the one that is removed, and Machine
+//! `spare` takes its pods. `spare` is usually created last, so that the pods start on `old`.
+//!
+//! In the audit logs, `capi-host` is Cluster API, and the agents that contain `offramp` are the programs under test.
 
 #![allow(
     clippy::unwrap_used,

@@ -9,11 +9,12 @@ use offramp_tests::relay::Relay;
 
 use crate::support::*;
 
-fn impatient() -> Value {
+fn short_timeouts() -> Value {
     orchestrator(json!({"unreachableClusterTimeout": "5s", "fallbackAfter": "18s"}))
 }
 
-/// A new Cluster's probe is also False until Cluster API notes its first success, and then turns True.
+/// Waits until Cluster API reports that it cannot reach the workload cluster. The condition is also False on a new
+/// Cluster, until the first probe succeeds, so its message is checked too.
 async fn probe_fails(scene: &Scene) {
     scene
         .management
@@ -27,7 +28,7 @@ async fn probe_fails(scene: &Scene) {
 #[tokio::test]
 async fn a_machine_goes_without_its_load_balancer_and_its_node_follows_later() {
     let scene = Scene::managed("balancer-gone").await;
-    let mut offramp = scene.offramp_with(impatient()).await;
+    let mut offramp = scene.offramp_with(short_timeouts()).await;
     let node = scene.machine("old").await;
     scene.pod("app", &node, json!({})).await;
     scene.link.set(Link::Cut);
@@ -68,9 +69,10 @@ async fn a_machine_goes_without_its_load_balancer_and_its_node_follows_later() {
         .exits(0)
         .says("NodeDeletion");
 
-    // The record alone carries the Node over a restart.
+    // The Machine is gone, so after a restart only the record tells the orchestrator that the Node must be deleted.
     offramp.process("orchestrator").restart();
-    // By then Cluster API, which may make one more pass from a stale cache, has given up too.
+    // Cluster API may make one more pass from a stale cache, and could delete the Node itself. So the link stays cut
+    // until offramp has tried again, by when Cluster API has given up.
     scene
         .record("old", "has tried again", |later| {
             later.node_deletion_attempts > record.node_deletion_attempts
@@ -97,7 +99,8 @@ async fn a_link_cut_after_a_long_drain_neither_holds_the_machine_nor_orphans_its
     let scene = Scene::managed("cut-after").await;
     let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
-    // Longer than Cluster API's 10 s for the Node, which it counts from the Machine's deletion.
+    // Cluster API retries a Node's deletion only for 10 s from the Machine's deletion. This pod takes longer than that
+    // to stop, so the retries are left to offramp.
     scene
         .pod("app", &node, annotated(sim::STOP_MS, "11000"))
         .await;
@@ -160,7 +163,7 @@ async fn a_link_cut_in_mid_drain_holds_the_machine() {
 #[tokio::test]
 async fn a_missing_secret_is_a_blocker_and_never_a_reason_to_skip() {
     let scene = Scene::managed("no-secret").await;
-    let _offramp = scene.offramp_with(impatient()).await;
+    let _offramp = scene.offramp_with(short_timeouts()).await;
     let node = scene.machine("old").await;
     scene.pod("app", &node, json!({})).await;
     scene.link.set(Link::Cut);
@@ -284,7 +287,8 @@ async fn an_api_restart_and_a_late_pod_are_survived() {
         scene.finished("old").await.outcome(Step::Drain),
         Some(Outcome::Done)
     );
-    // A scheduler that lost the cordon in the restart may bind a replacement later, which Cluster API's check evicts.
+    // Only these two pods are checked. A scheduler that missed the cordon during the restart may bind a replacement to
+    // the Node later, and Cluster API's own check then evicts that one.
     let evictions = scene.evictions();
     for pod in ["late", &held] {
         let mut of_pod = evictions
@@ -333,22 +337,14 @@ async fn an_eviction_that_outlasts_its_call_is_not_cut_off() {
     })
     .await;
 
-    let (client, before) = (
-        DrainClient::new(offramp.connect("drain")),
-        silent.connections().len(),
-    );
+    let client = DrainClient::new(offramp.connect("drain"));
+    let before = silent.connections().len();
     eventually("a call has sent the eviction", async || {
         let _ = client.drain(drain_request(&scene, &node), seconds(3)).await;
         silent.connections().len() > before
     })
     .await;
-    assert_eq!(
-        eventually("it is answered", async || scene
-            .evictions()
-            .into_iter()
-            .next())
-        .await
-        .code,
-        201
-    );
+    let first_eviction = async || scene.evictions().into_iter().next();
+    let eviction = eventually("it is answered", first_eviction).await;
+    assert_eq!(eviction.code, 201);
 }

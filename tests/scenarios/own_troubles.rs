@@ -1,4 +1,8 @@
-//! offramp's own troubles cost a workload nothing.
+//! Failures on offramp's own side must not harm a workload.
+//!
+//! These tests kill offramp, cut only its connections, or take its rights away. Time lost that way must not count
+//! towards a Machine's timeouts. If offramp cannot go on, it "falls back": it takes its hook off, and Cluster API
+//! drains the Node.
 
 use std::time::Instant;
 
@@ -225,14 +229,17 @@ async fn a_removal_that_cannot_be_recorded_is_left_to_cluster_api_and_then_given
             .filter(|request| request.code == 403 && request.verb != "list")
             .count()
     };
-    // No pause between two tries is longer than 30 s.
-    let mut last_change = (tries(), Instant::now());
+    // The orchestrator never pauses for more than 30 s between two tries, so 33 s without one means that it has
+    // stopped.
+    let mut tries_seen = tries();
+    let mut last_change = Instant::now();
     eventually("it stops trying", async || {
         tokio::time::sleep(seconds(2)).await;
-        if tries() != last_change.0 {
-            last_change = (tries(), Instant::now());
+        if tries() != tries_seen {
+            tries_seen = tries();
+            last_change = Instant::now();
         }
-        last_change.1.elapsed() > seconds(33)
+        last_change.elapsed() > seconds(33)
     })
     .await;
     assert!((3..=10).contains(&tries()), "{} tries", tries());
@@ -320,7 +327,8 @@ async fn an_eviction_that_hangs_is_named_and_uses_up_no_timeout() {
     let node = blocked_machine(&scene, timeouts(20, 20)).await;
     scene.pod("app", &node, json!({})).await;
 
-    // The held pod gives every answer a blocker, which must not pass for a drain that works.
+    // Every answer from drain names the budget of the pod `held` as a blocker. The orchestrator must not take that for
+    // proof that drain works, because no eviction is ever answered.
     link.trouble(
         "offramp",
         Trouble::Swallow {

@@ -1,4 +1,4 @@
-//! The main job.
+//! offramp's main job: a deleted Machine is drained within its budgets, its volumes detach, and its Node is deleted.
 
 use offramp_tests::jaeger::Jaeger;
 
@@ -28,7 +28,8 @@ async fn a_machine_leaves_without_ever_exceeding_its_budget() {
     );
     assert_eq!(serving.lowest(), 9);
     assert_offramp_drained(&scene, &record);
-    // A watch that lags, or the end of a call, can cost a request. Polling would cost several for each pod.
+    // Ten pods need ten evictions. A watch that lags, or the end of a call, can add a request. A drain that polled
+    // would make several for each pod.
     assert!(
         (10..=13).contains(&scene.evictions().len()),
         "{:?}",
@@ -147,7 +148,8 @@ async fn an_orchestrator_that_is_killed_at_every_step_still_finishes() {
 
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
-    // Nobody saw the signal, and a Machine that merely vanished proves nothing.
+    // The orchestrator was down when Cluster API reported the instance gone. That the Machine has vanished is no proof,
+    // since its finalizer could have been stripped.
     assert_eq!(
         ending(&record, Step::InstanceDeletion),
         (Some(Outcome::Skipped), "NoProof")
@@ -273,7 +275,7 @@ async fn apps_leave_before_their_storage_agent() {
     );
     assert!(!is_deleting(&scene.workload.get("Pod", "agent").await));
 
-    // Cluster API would go on waiting for the finished pod's object.
+    // The pod finishes, but its object stays. Cluster API would go on waiting for that object, and offramp must not.
     scene
         .workload
         .annotate("Pod", "batch", sim::FINISHED, "")
@@ -442,7 +444,8 @@ async fn machines_that_leave_together_are_written_to_only_a_few_times_each() {
     let mut writes = scene.lab.management.audit("offramp-orchestrator");
     writes.retain(|it| it.namespace == scene.name && it.time >= since && it.is_write());
     writes.retain(|it| ["machines", "machines/status"].contains(&it.resource.as_str()));
-    // The hook, the exclusions, and on a slow lab the condition, on and off.
+    // At most four writes for each Machine: the hook comes off, the exclude annotations go on, and on a slow lab
+    // offramp's condition is set and removed.
     assert!(
         (machines.len()..=4 * machines.len()).contains(&writes.len()),
         "{} writes",

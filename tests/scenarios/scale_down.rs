@@ -1,4 +1,7 @@
 //! Scale-downs, against the real MachineSet and MachineDeployment reconcilers.
+//!
+//! The "victims" are the Machines that a plan chooses. offramp "marks" them with Cluster API's `delete-machine`
+//! annotation, and then lowers the pool's count. Cluster API must then delete exactly those Machines.
 
 use std::collections::BTreeSet;
 
@@ -10,8 +13,9 @@ use crate::support::*;
 
 type Names = BTreeSet<String>;
 
-/// Deleting Machines then stay, to be counted.
-fn held() -> Value {
+/// Changes that give a pool's Machines a pre-terminate hook. A deleted Machine then stays, so that a test can see which
+/// ones Cluster API chose.
+fn with_pre_terminate_hook() -> Value {
     json!({"spec": {"template": annotated(&format!("{}/test", capi::PRE_TERMINATE_HOOKS), "")}})
 }
 
@@ -87,7 +91,9 @@ async fn scale(scene: &Scene, kind: &str, pool: &str, replicas: u32) {
 #[tokio::test]
 async fn one_machine_goes_when_two_are_still_provisioning() {
     let scene = Scene::unmanaged("provisioning").await;
-    scene.create_pool("MachineSet", "pool", 1, held()).await;
+    scene
+        .create_pool("MachineSet", "pool", 1, with_pre_terminate_hook())
+        .await;
     let first = scene.pool_machines("pool", 1).await.remove(0);
     scene
         .management
@@ -131,19 +137,21 @@ async fn one_machine_goes_when_two_are_still_provisioning() {
 async fn cluster_apis_strategies_name_the_machines_that_it_deletes() {
     let scene = Scene::unmanaged("strategies").await;
     let compare = async |(seed, order): (u64, &str)| {
-        let (pool, mut random) = (format!("pool{seed}"), fastrand::Rng::with_seed(seed));
+        let pool = format!("pool{seed}");
+        let mut random = fastrand::Rng::with_seed(seed);
         scene
             .create_pool(
                 "MachineSet",
                 &pool,
                 0,
                 offramp_tests::api::merged(
-                    held(),
+                    with_pre_terminate_hook(),
                     &json!({"spec": {"deletion": {"order": order}}}),
                 ),
             )
             .await;
-        // Each in a second of its own. Cluster API reads the clock anew for each comparison, so its ties fall by chance.
+        // Cluster API reads the clock anew for each comparison, so Machines of the same age come in an order that
+        // depends on chance. Creation times have whole seconds, so each Machine is made in a second of its own.
         for count in 1..=5 {
             scale(&scene, "MachineSet", &pool, count).await;
             eventually("it exists", async || {
@@ -197,13 +205,16 @@ async fn cluster_apis_strategies_name_the_machines_that_it_deletes() {
 #[tokio::test]
 async fn with_rivals_and_a_caller_that_dies_exactly_the_named_machines_go() {
     let scene = Scene::unmanaged("rivals").await;
-    scene.create_pool("MachineSet", "pool", 3, held()).await;
+    scene
+        .create_pool("MachineSet", "pool", 3, with_pre_terminate_hook())
+        .await;
     scene.pool_machines("pool", 3).await;
     tokio::time::sleep(seconds(1)).await;
     scale(&scene, "MachineSet", "pool", 6).await;
     let machines = scene.pool_machines("pool", 6).await;
 
-    // With --mark-only, a kill that comes late still leaves the count alone.
+    // This caller is killed once its first mark shows. The kill may come late, so --mark-only makes sure that it never
+    // gets to lower the count.
     let mut dying = Process::start(
         scene.cli(
             "management",
@@ -212,16 +223,19 @@ async fn with_rivals_and_a_caller_that_dies_exactly_the_named_machines_go() {
         scene.folder.join("dying.log"),
     );
     let mut changes = std::pin::pin!(scene.management.watch("Machine"));
-    while futures::StreamExt::next(&mut changes).await.unwrap().0["metadata"]["annotations"]
-        [capi::DELETE_MACHINE]
-        .is_null()
-    {}
+    loop {
+        let (machine, _) = futures::StreamExt::next(&mut changes).await.unwrap();
+        let is_marked = !machine["metadata"]["annotations"][capi::DELETE_MACHINE].is_null();
+        if is_marked {
+            break;
+        }
+    }
     dying.kill();
     assert_eq!(
         scene.management.get("MachineSet", "pool").await["spec"]["replicas"],
         6
     );
-    // A Machine that deletes for another reason counts first.
+    // A Machine that is already being deleted counts as a victim before any other, even with no mark.
     let unmarked = machines_where(&scene, "pool", |it| {
         it["metadata"]["annotations"][capi::DELETE_MACHINE].is_null()
     })
@@ -333,7 +347,7 @@ async fn the_annotation_spares_a_blocked_machine_acts_once_and_is_traced() {
 async fn the_count_waits_until_cluster_api_has_seen_the_marks() {
     let scene = Scene::on(Lab::private(), "lagging", json!({})).await;
     scene
-        .create_pool("MachineDeployment", "pool", 3, held())
+        .create_pool("MachineDeployment", "pool", 3, with_pre_terminate_hook())
         .await;
     let machines = scene.pool_machines("pool", 3).await;
     // Without a mark, Cluster API takes the first by name.
@@ -372,6 +386,8 @@ async fn the_count_waits_until_cluster_api_has_seen_the_marks() {
     );
     drop(lag);
     assert_exactly_these_go(&scene, "pool", &named).await;
+    // To learn whether Cluster API's cache has the marks, the planner writes a question into the message of a Machine's
+    // `Paused` condition. Cluster API answers by resetting it.
     eventually("no question is left on a Machine", async || {
         machines_where(&scene, "pool", |it| {
             condition(it, "Paused")["message"] != ""
@@ -386,7 +402,7 @@ async fn the_count_waits_until_cluster_api_has_seen_the_marks() {
 async fn it_refuses_where_something_else_would_undo_or_redirect_it() {
     let scene = Scene::unmanaged("refusals").await;
     scene
-        .create_pool("MachineDeployment", "pool", 2, held())
+        .create_pool("MachineDeployment", "pool", 2, with_pre_terminate_hook())
         .await;
     scene.pool_machines("pool", 2).await;
     let set = name(&scene.management.list("MachineSet", "").await[0]).to_owned();
@@ -494,7 +510,9 @@ async fn it_refuses_where_something_else_would_undo_or_redirect_it() {
 #[tokio::test]
 async fn a_count_that_admission_rejects_leaves_no_mark() {
     let scene = Scene::unmanaged("rejected-count").await;
-    scene.create_pool("MachineSet", "pool", 2, held()).await;
+    scene
+        .create_pool("MachineSet", "pool", 2, with_pre_terminate_hook())
+        .await;
     scene.pool_machines("pool", 2).await;
     let rule = json!({"operations": ["UPDATE"], "apiGroups": ["cluster.x-k8s.io"], "apiVersions": ["*"], "resources": ["machinesets"]});
     let here = json!({"matchLabels": {"kubernetes.io/metadata.name": scene.name}});
@@ -580,7 +598,9 @@ async fn the_real_scheduler_agrees_on_which_pods_are_stranded() {
     // Two Nodes of 8 cores, with one such pod on each.
     let check = async |(cores, stranded): (u32, bool)| {
         let scene = Scene::unmanaged(&format!("fits-{cores}")).await;
-        scene.create_pool("MachineSet", "pool", 2, held()).await;
+        scene
+            .create_pool("MachineSet", "pool", 2, with_pre_terminate_hook())
+            .await;
         for (index, machine) in scene.pool_machines("pool", 2).await.iter().enumerate() {
             let preferred = json!([{"weight": 100, "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [scene.node(machine)]}]}}]);
             let containers = json!([{"name": "app", "image": "app", "resources": {"requests": {"cpu": cores.to_string()}}}]);

@@ -1,4 +1,7 @@
 //! Scale-downs that meet harm, a failing read, another set's victims, or a caller with no right.
+//!
+//! A "harm" is what a plan would cost a workload, such as a pod that fits on no remaining Node. A plan is "blind" if
+//! the workload cluster could not be read, so that it knows of no harm.
 
 use std::fs;
 use std::future::poll_fn;
@@ -50,7 +53,8 @@ async fn a_failing_read_is_repeated_and_a_blind_plan_is_a_warning() {
         )
         .await;
 
-    // The client's own repeats of a 429 are used up within two seconds.
+    // The Kubernetes client retries a 429 by itself, but gives up within two seconds. This outage lasts six, so the
+    // planner has to repeat the read.
     link.trouble(
         "kubectl-offramp",
         Trouble::Refuse {
@@ -220,6 +224,7 @@ async fn begin_a_large_request(scene: &Scene, url: String, token: Option<&str>) 
             ..Default::default()
         }),
     };
+    // A gRPC frame: one byte for "not compressed", four for the length that is claimed, and then the message.
     let start = [
         &[0],
         &(60_u32 << 20).to_be_bytes()[..],

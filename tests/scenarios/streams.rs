@@ -212,7 +212,8 @@ async fn every_caller_falls_back_on_the_unary_call() {
         process::run(example).await.exits(0).says("is drained");
     }
 
-    // Such a drain knows no timeouts, so the orchestrator has to keep this one by itself.
+    // A drain service of that version knows nothing of the Machine's timeouts, so the orchestrator has to enforce this
+    // one by itself.
     offramp.start(&["orchestrator"]).await;
     blocked_machine(
         &scene,

@@ -15,17 +15,20 @@ pub fn labelled(key: &str, value: &str) -> Value {
     json!({"metadata": {"labels": {key: value}}})
 }
 
+/// Chart values for the orchestrator.
 pub fn orchestrator(values: Value) -> Value {
     json!({"orchestrator": values})
 }
 
+/// How a step of the removal ended: its outcome and its reason, or `(None, "")` if the record lacks the step.
 pub fn ending(record: &RemovalStatus, step: Step) -> (Option<Outcome>, &str) {
     record
         .find(step)
         .map_or((None, ""), |step| (step.outcome, &step.reason))
 }
 
-/// Cluster API alone would pass many scenarios. This shows that it was not Cluster API.
+/// Cluster API can drain a Node by itself, so a Machine that is gone does not show that offramp worked. This asserts
+/// that the drain is recorded as done, and that offramp made every eviction request, of which there is at least one.
 #[track_caller]
 pub fn assert_offramp_drained(scene: &Scene, record: &RemovalStatus) {
     assert_eq!(
@@ -43,6 +46,7 @@ pub fn assert_offramp_drained(scene: &Scene, record: &RemovalStatus) {
     );
 }
 
+/// Asserts that offramp sent the workload API no write for this scene. The management cluster is not checked.
 #[track_caller]
 pub fn assert_offramp_changed_nothing(scene: &Scene) {
     let writes: Vec<_> = scene
@@ -53,7 +57,8 @@ pub fn assert_offramp_changed_nothing(scene: &Scene) {
     assert!(writes.is_empty(), "{writes:?}");
 }
 
-/// Machine `old`, whose pod `held` has a budget that allows nothing until `unblock`; and Machine `spare`.
+/// Creates Machine `old`, with `machine` laid over it, and returns its Node. The Node runs the only pod of Deployment
+/// `held`, whose budget allows no eviction until `unblock` deletes it. Machine `spare` has room for that pod.
 pub async fn blocked_machine(scene: &Scene, machine: Value) -> String {
     let node = scene.machine_with("old", machine).await;
     scene.deploy("held", 1, json!({})).await;
@@ -72,6 +77,7 @@ pub async fn has_annotation(scene: &Scene, machine: &str, key: &str) -> bool {
     scene.management.get("Machine", machine).await["metadata"]["annotations"][key].is_string()
 }
 
+/// Waits until the Machine's `Deleting` condition, in which Cluster API reports its progress, has this reason.
 pub async fn cluster_api_reaches(scene: &Scene, machine: &str, reason: &str) {
     scene
         .management

@@ -13,6 +13,7 @@ use offramp_tests::install::Offramp;
 
 use crate::support::*;
 
+/// A scene whose Cluster is an EKS cluster in the AWS simulator, and is labelled for teardown.
 struct Eks {
     scene: Scene,
     aws: Aws,
@@ -20,15 +21,14 @@ struct Eks {
 }
 
 impl Eks {
+    /// `identity` is the control plane's `identityRef`. `extras` adds resources to the VPC, and its result is returned.
     async fn new<T>(
         name: &str,
         identity: Value,
         extras: impl FnOnce(&mut Builder) -> T,
     ) -> (Self, T) {
-        let (scene, aws) = (
-            Scene::empty(Lab::shared(), name).await,
-            Aws::start(20.0, 1).await,
-        );
+        let scene = Scene::empty(Lab::shared(), name).await;
+        let aws = Aws::start(20.0, 1).await;
         let (extras, network) = {
             let mut state = aws.state();
             let mut builder = state.network(CLUSTER, "fleet_prod", 2);
@@ -89,7 +89,7 @@ impl Eks {
             .await
     }
 
-    /// Calls infra-teardown with these verbs, for all Clusters.
+    /// A client of infra-teardown whose token has the rights `verbs` for all Clusters.
     async fn caller(&self, offramp: &Offramp, verbs: &[&str]) -> InfraTeardownClient {
         let rules = json!([{"apiGroups": ["offramp.dev"], "resources": ["infra-teardown"], "verbs": verbs}]);
         self.scene.user("management", "caller", rules).await;
@@ -313,8 +313,11 @@ async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
     scene.blocked_by("old", "BudgetNeverAllows").await;
     let set = |state: &str, reason: &str| {
         let mut aws = eks.aws.state();
-        (aws.edit(&instance).label, aws.edit(&instance).state) = (reason.into(), state.into());
+        let resource = aws.edit(&instance);
+        resource.label = reason.into();
+        resource.state = state.into();
     };
+    // A hibernated instance keeps its memory and may write again, so it is never fenced.
     set("stopped", "Client.UserInitiatedHibernate");
     stays(seconds(7), "the pod stays", async || {
         !is_deleting(&scene.workload.get("Pod", "db-0").await)
@@ -427,7 +430,8 @@ async fn an_audit_calls_a_cluster_alive_while_the_management_cluster_has_it() {
     assert_eq!(liveness(&eks.network.vpc), Liveness::Alive);
     assert_eq!(liveness(&earlier.vpc), Liveness::Dead);
 
-    // The kubeconfig's own rights, with nothing installed. Other scenes have Clusters of this name too.
+    // The CLI uses the kubeconfig's own rights, and needs no service. Other scenes have Clusters of this name too, so
+    // it is limited to this namespace.
     let leaks = |user: &str| {
         let mut command = eks
             .scene

@@ -1,4 +1,6 @@
-//! Putting resources into the simulator, marked as their real creators mark them.
+//! Builds the resources that a test needs in the simulator, with the tags and names that their real creators give them.
+//!
+//! The simulator serves no call that creates anything, so these functions write straight to its state.
 
 use std::collections::BTreeMap;
 
@@ -18,11 +20,14 @@ pub fn tags(pairs: &str) -> Tags {
 /// A VPC as the AWS provider makes it.
 #[derive(Clone, Debug, Default)]
 pub struct Network {
+    /// The name of the Cluster object, which the AWS provider's tags carry.
     pub cluster: String,
+    /// The name in `kubernetes.io/cluster/<name>` tags. For EKS it is the name of the EKS cluster.
     pub kubernetes_name: String,
     pub region: String,
     pub vpc: String,
     pub subnets: Vec<String>,
+    /// The id of the nodes' security group.
     pub node_group: String,
 }
 
@@ -79,7 +84,8 @@ impl State {
         }
     }
 
-    /// In each zone: a subnet, its route table and a NAT gateway with its address.
+    /// A VPC that the AWS provider owns, with an internet gateway and a security group for the nodes. Each zone gets a
+    /// subnet, its route table, and a NAT gateway with its address.
     pub fn network(&mut self, cluster: &str, kubernetes_name: &str, zones: usize) -> Builder<'_> {
         self.network_in(REGION, cluster, kubernetes_name, zones)
     }
@@ -120,7 +126,8 @@ impl State {
         builder
     }
 
-    /// A VPC that a user made for a cluster: two subnets and the defaults. Only its node group is the provider's.
+    /// A VPC that a user made for a cluster, with two subnets and the default security group, route table and ACL. Only
+    /// the nodes' security group carries the provider's tags.
     pub fn users_network(&mut self, cluster: &str, vpc_tags: Tags) -> Builder<'_> {
         let mut builder = self.within(&Network {
             cluster: cluster.into(),
@@ -150,7 +157,7 @@ impl Builder<'_> {
         }
     }
 
-    /// With its interface and its address, which has the same tags.
+    /// A NAT gateway with its network interface and its Elastic IP address. The address gets the same tags.
     pub fn nat_gateway(&mut self, subnet: &str, tags: Tags) -> String {
         let nat = self.add(Kind::Nat, tags.clone(), |it| {
             it.subnets = vec![subnet.to_owned()]
@@ -163,12 +170,12 @@ impl Builder<'_> {
         nat
     }
 
+    /// Adds one resource and returns its id. `details` can change any field before it is stored.
     pub fn add(&mut self, kind: Kind, tags: Tags, details: impl FnOnce(&mut Resource)) -> String {
-        let (number, arn) = (
-            self.state.next_id,
-            format!("arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}"),
-        );
+        let number = self.state.next_id;
         self.state.next_id += 1;
+        let arn = format!("arn:aws:elasticloadbalancing:{REGION}:{ACCOUNT}");
+        // In the order of `Kind`'s variants. The kinds whose ids are ARNs have an empty entry.
         let prefixes = [
             "vpc", "subnet", "sg", "igw", "eigw", "rtb", "acl", "eipalloc", "eni", "nat", "vpce",
             "i", "vol", "", "elb", "", "pcx", "dopt",
@@ -216,27 +223,27 @@ impl Builder<'_> {
         details: impl FnOnce(&mut Resource),
     ) -> String {
         self.add(Kind::Interface, Tags::new(), |it| {
-            (it.subnets, it.parent, it.label) = (
-                vec![subnet.to_owned()],
-                parent.to_owned(),
-                description.to_owned(),
-            );
+            it.subnets = vec![subnet.to_owned()];
+            it.parent = parent.to_owned();
+            it.label = description.to_owned();
             details(it);
         })
     }
 
+    /// Picks a subnet by the number of resources made so far, which spreads them over the VPC's subnets.
     fn subnet(&self) -> String {
         self.network.subnets[self.made.len() % self.network.subnets.len()].clone()
     }
 
-    /// Detached by the VPC CNI, whose instance died before it could be deleted.
+    /// A network interface that the VPC CNI made and that is no longer attached: its instance died before the CNI could
+    /// delete it.
     pub fn leaked_interface(&mut self) -> String {
         self.interface(&self.subnet(), "", "aws-K8S-i-0dead0000", |it| {
             it.tags = tags("node.k8s.amazonaws.com/instance_id=i-0dead0000")
         })
     }
 
-    /// The same, left by Cilium, whose name for the cluster is its own.
+    /// A leaked interface of Cilium's. Its tag has Cilium's own name for the cluster, which differs from the Cluster's.
     pub fn leaked_cilium_interface(&mut self) -> String {
         self.unattached_interface(
             "Cilium-CNI (i-0dead0000)",
@@ -262,21 +269,24 @@ impl Builder<'_> {
         instance
     }
 
-    /// With an interface in each subnet, a group of its own that `referrer` lets in, and for v2 a target group.
+    /// A load balancer with an interface in each subnet, a security group of its own and, for `Kind::Balancer`, a
+    /// target group. `referrer` names another security group, which gets an ingress rule that refers to the new one.
     pub fn load_balancer(&mut self, kind: Kind, tags: Tags, referrer: Option<&str>) -> String {
         let subnets = self.network.subnets.clone();
-        // The cloud provider marks a load balancer with a tag, and its group only by the name.
+        // The cloud provider puts the Service's name in a tag of the load balancer, but not of its security group. That
+        // group can be recognised only by its `k8s-elb-` name.
         let mut group_tags = tags.clone();
         let name = match group_tags.remove("kubernetes.io/service-name") {
             Some(_) => "k8s-elb-a1",
             None => "balancing",
         };
         let groups = vec![self.add(Kind::Group, group_tags, |it| it.label = name.into())];
-        referrer
-            .iter()
-            .for_each(|referrer| self.state.edit(referrer).rules[0].extend(groups.clone()));
+        if let Some(referrer) = referrer {
+            self.state.edit(referrer).rules[0].extend(groups.clone());
+        }
         let balancer = self.add(kind, tags.clone(), |it| {
-            (it.subnets, it.groups) = (subnets.clone(), groups.clone())
+            it.subnets = subnets.clone();
+            it.groups = groups.clone();
         });
         let description = format!("ELB {}", balancer.rsplit("loadbalancer/").next().unwrap());
         for subnet in &subnets {
@@ -291,20 +301,23 @@ impl Builder<'_> {
         balancer
     }
 
+    /// The VPC endpoint that GuardDuty adds to a VPC, with its security group and interfaces. Returns the endpoint's
+    /// id.
     pub fn guardduty(&mut self) -> String {
-        let (managed, subnets, name) = (
-            tags("GuardDutyManaged=true"),
-            self.network.subnets.clone(),
-            format!("GuardDutyManagedSecurityGroup-{}", self.network.vpc),
-        );
+        let managed = tags("GuardDutyManaged=true");
+        let subnets = self.network.subnets.clone();
+        let name = format!("GuardDutyManagedSecurityGroup-{}", self.network.vpc);
         let groups = vec![self.add(Kind::Group, managed.clone(), |it| it.label = name)];
         let service = format!("com.amazonaws.{REGION}.guardduty-data");
         let endpoint = self.add(Kind::Endpoint, managed, |it| {
-            (it.label, it.subnets, it.groups) = (service, subnets.clone(), groups.clone())
+            it.label = service;
+            it.subnets = subnets.clone();
+            it.groups = groups.clone();
         });
         for subnet in &subnets {
             self.interface(subnet, &endpoint, "VPC Endpoint Interface", |it| {
-                (it.flavour, it.groups) = ("vpc_endpoint".into(), groups.clone())
+                it.flavour = "vpc_endpoint".into();
+                it.groups = groups.clone();
             });
         }
         endpoint

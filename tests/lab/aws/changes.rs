@@ -1,4 +1,8 @@
 //! The calls that change something, with the dependencies that AWS enforces.
+//!
+//! Each call that gets here is recorded in `State::changes`, whether it succeeds or not. Instances, NAT gateways,
+//! endpoints and the interfaces of load balancers take time to go: a call sets their `ends_at`, and `State::advance`
+//! completes the deletion.
 
 use serde_json::json;
 
@@ -11,6 +15,8 @@ pub const NAT_SECONDS: f64 = 80.0;
 pub const ENDPOINT_SECONDS: f64 = 90.0;
 pub const BALANCER_INTERFACE_SECONDS: f64 = 60.0;
 
+/// The parameters that can name the resource which a call acts on. A call may have several, and the first in this list
+/// counts. `VpcId` is last because `DetachInternetGateway` has it beside the id of the gateway.
 const TARGET_PARAMETERS: [&str; 15] = [
     "InternetGatewayId",
     "EgressOnlyInternetGatewayId",
@@ -30,24 +36,30 @@ const TARGET_PARAMETERS: [&str; 15] = [
 ];
 
 impl State {
+    /// `refusal` is an injected error. With one, the call is recorded and fails, and nothing changes.
     pub(super) fn change(&mut self, request: &Request, refusal: Option<&'static str>) -> Answer {
-        let (action, endpoints) = (request.get("Action"), request.list("VpcEndpointId"));
+        let action = request.get("Action");
+        let endpoints = request.list("VpcEndpointId");
         let named = TARGET_PARAMETERS
             .iter()
             .map(|name| request.get(name))
             .find(|id| !id.is_empty())
             .unwrap_or_default();
+        // In the simulator, the id of an association is `<route table>/<subnet or gateway>`.
         let target = if action == "DisassociateRouteTable" {
             named.split('/').next().unwrap()
         } else {
             named
         };
-        let (mut answer, mut unsuccessful) = (Ok(json!({})), Vec::new());
-        for target in if endpoints.is_empty() {
+        // `DeleteVpcEndpoints` takes a batch of ids. It succeeds as a call, and lists each failure in `unsuccessful`.
+        let targets = if endpoints.is_empty() {
             vec![target]
         } else {
             endpoints.clone()
-        } {
+        };
+        let mut answer = Ok(json!({}));
+        let mut unsuccessful = Vec::new();
+        for target in targets {
             let error = refusal.or_else(|| {
                 self.apply(
                     action,
@@ -94,20 +106,25 @@ impl State {
                 Err("InvalidResourceID.NotFound")
             };
         };
-        self.obstacle(action, &target).map_or(Ok(()), Err)?;
+        if let Some(code) = self.obstacle(action, &target) {
+            return Err(code);
+        }
         let now = self.now();
-        let mut slowly = |state: &str, seconds| {
+        let mut delete_slowly = |state: &str, seconds| {
             let resource = self.resources.get_mut(id).unwrap();
-            (resource.state, resource.ends_at) =
-                (state.to_owned(), resource.ends_at.or(Some(now + seconds)));
+            resource.state = state.to_owned();
+            // Repeating the call does not put off the end.
+            resource.ends_at = resource.ends_at.or(Some(now + seconds));
         };
         match action {
-            "TerminateInstances" => slowly("shutting-down", INSTANCE_SECONDS),
-            "DeleteNatGateway" => slowly("deleting", NAT_SECONDS),
-            "DeleteVpcEndpoints" => slowly("deleting", ENDPOINT_SECONDS),
+            "TerminateInstances" => delete_slowly("shutting-down", INSTANCE_SECONDS),
+            "DeleteNatGateway" => delete_slowly("deleting", NAT_SECONDS),
+            "DeleteVpcEndpoints" => delete_slowly("deleting", ENDPOINT_SECONDS),
             "DetachInternetGateway" => self.edit(id).vpc.clear(),
             "DisassociateRouteTable" => {
-                (self.edit(id).subnets, self.edit(id).parent) = Default::default()
+                let table = self.edit(id);
+                table.subnets.clear();
+                table.parent.clear();
             }
             "ModifyLoadBalancerAttributes" => self.edit(id).is_protected = false,
             "RevokeSecurityGroupIngress" | "RevokeSecurityGroupEgress" => {
@@ -143,6 +160,7 @@ impl State {
         Ok(())
     }
 
+    /// The error code with which AWS refuses `action` on `target` in the present state, if it does.
     fn obstacle(&self, action: &str, target: &Resource) -> Option<&'static str> {
         let id = &target.id;
         let any = |holds: &dyn Fn(&Resource) -> bool| {

@@ -1,11 +1,15 @@
-//! The Describe calls.
+//! The calls that only read: the Describe calls of EC2 and ELB, and the list of EKS clusters.
+//!
+//! They are strict, so that a careless client fails here: an unknown filter, too many values or a page size out of
+//! range is an error. A listing can also be stale, and a page can be empty although more follow.
 
 use serde_json::{Value, json};
 
 use super::state::{ACCOUNT, Kind, REGION, RegionAccess, Resource, State};
 use super::wire::{Answer, Request, Service};
 
-/// The action, the kind that it lists, the answer's element, the filter for ids, and the largest page.
+/// Each row has the action, the kind that it lists, the answer's element, the name of the filter for ids, and the
+/// largest page. An action with no kind always lists nothing, and one whose largest page is 0 has no pages.
 const EC2_LISTINGS: [(&str, Option<Kind>, &str, &str, usize); 18] = [
     ("DescribeVpcs", Some(Kind::Vpc), "vpcSet", "", 1000),
     (
@@ -160,6 +164,8 @@ impl State {
         json!({"regionInfo": regions.collect::<Vec<_>>()})
     }
 
+    /// The resources of `kind` in the request's region, sorted by id. Half of all calls are stale, and also show what
+    /// was deleted a moment ago. The access key `other-account` sees nothing.
     fn visible(&mut self, request: &Request, kind: Option<Kind>) -> Vec<&Resource> {
         let stale = self.random.bool();
         let ghosts = self.ghosts.iter().map(|(_, ghost)| ghost).filter(|_| stale);
@@ -257,15 +263,9 @@ impl State {
             let ids = attached(Kind::Interface).map(|other| other.id.clone());
             ids.collect::<Vec<_>>()
         };
-        let (attachments, parent) = (
-            each(
-                Some(it.vpc.clone())
-                    .filter(|vpc| !vpc.is_empty())
-                    .as_slice(),
-                "vpcId",
-            ),
-            Some(&it.parent).filter(|id| !id.is_empty()),
-        );
+        let vpc = Some(it.vpc.clone()).filter(|vpc| !vpc.is_empty());
+        let attachments = each(vpc.as_slice(), "vpcId");
+        let parent = Some(&it.parent).filter(|id| !id.is_empty());
         let mut shape = match it.kind {
             Kind::Subnet => json!({"subnetId": it.id}),
             Kind::Group => {
@@ -324,10 +324,8 @@ impl State {
             }
             Kind::Balancer | Kind::Classic | Kind::TargetGroup => json!({}),
         };
-        (shape["tagSet"], shape["vpcId"]) = (
-            json!(tags),
-            json!(Some(&it.vpc).filter(|vpc| !vpc.is_empty())),
-        );
+        shape["tagSet"] = json!(tags);
+        shape["vpcId"] = json!(vpc);
         if it.kind == Kind::Instance {
             json!({"instancesSet": [shape]})
         } else {
@@ -421,7 +419,10 @@ impl State {
     }
 }
 
-/// With small pages, the first is empty and still has a token.
+/// Returns one page and the token for the next, which is the last id on this page.
+///
+/// If pages hold fewer than 10 and there are several, the first is empty and still has a token. That catches a client
+/// which stops at an empty page. Its token, `!`, sorts before every id.
 fn paged(found: Vec<&Resource>, token: &str, size: usize) -> (Vec<Resource>, Option<String>) {
     if token.is_empty() && found.len() > size && size < 10 {
         return (Vec::new(), Some("!".to_owned()));

@@ -106,7 +106,8 @@ async fn answer(
     wire::encode(&request, result)
 }
 
-/// EKS speaks JSON, and this is the only call of it that needs no Kubernetes to test.
+/// EKS speaks JSON and not the query protocol, so its call has a route of its own. It is the only EKS call that the
+/// simulator serves.
 async fn list_eks_clusters(
     Shared(state): Shared<Arc<Mutex<State>>>,
     headers: HeaderMap,
@@ -125,6 +126,7 @@ async fn list_eks_clusters(
     }
 }
 
+/// Reads the access key and the region from the request's SigV4 header. The signature is not checked.
 fn signed_request(headers: &HeaderMap, parameters: BTreeMap<String, String>) -> wire::Request {
     let authorization = headers["authorization"].to_str().unwrap();
     let (_, credential) = authorization.split_once("Credential=").unwrap();

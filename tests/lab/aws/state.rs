@@ -1,4 +1,7 @@
-//! The account: its resources, its clock, its limits and its faults.
+//! The simulated account: its resources, its clock, its rate limits and its injected faults.
+//!
+//! Times are in the simulator's seconds, which pass `speed` times as fast as real ones. Nothing runs in the background:
+//! slow deletions end in `advance`, which runs before each request and each time a test takes the state.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -12,7 +15,8 @@ pub const ACCOUNT: &str = "111111111111";
 pub const REGION: &str = "eu-west-1";
 /// How long a listing may go on showing what has been deleted, in the simulator's seconds.
 const STALE_FOR: f64 = 3.0;
-/// Ids differ between simulators, because scenarios share a management cluster.
+/// Counts the simulators of this process, so that each gets its own range of ids. Scenarios share a management cluster,
+/// where the same VPC id must not turn up in two of them.
 static ACCOUNTS: AtomicU64 = AtomicU64::new(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,18 +24,23 @@ pub enum Kind {
     #[default]
     Vpc,
     Subnet,
+    /// A security group.
     Group,
+    /// An internet gateway.
     Gateway,
     EgressGateway,
     RouteTable,
     Acl,
+    /// An Elastic IP address.
     Address,
     Interface,
     Nat,
     Endpoint,
     Instance,
     Volume,
+    /// A load balancer of the v2 API.
     Balancer,
+    /// A Classic Load Balancer.
     Classic,
     TargetGroup,
     Peering,
@@ -47,6 +56,7 @@ pub enum RegionAccess {
     Denied,
 }
 
+/// A resource of any kind. Fields that do not apply to its kind stay empty.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Resource {
     pub kind: Kind,
@@ -95,14 +105,16 @@ pub struct Call {
 
 pub struct State {
     pub resources: BTreeMap<String, Resource>,
+    /// How many requests have arrived.
     pub served: usize,
     pub changes: Vec<Call>,
     /// Every action that each access key has called.
     pub actions: BTreeMap<String, BTreeSet<String>>,
+    /// The actions that are refused to every caller, as IAM spells them: `ec2:DeleteVpc`, for example.
     pub denied: BTreeSet<String>,
     /// A region that is not named here is open and empty.
     pub regions: BTreeMap<String, RegionAccess>,
-    /// Those of `REGION`.
+    /// The names of the EKS clusters in `REGION`. Other regions have none.
     pub eks_clusters: Vec<String>,
     /// The share of calls that fail, before or after they take effect.
     pub fault_rate: f64,
@@ -112,9 +124,11 @@ pub struct State {
     pub roles: BTreeMap<String, (String, String)>,
     /// Resources that gain a foreign tag once they have been listed, to catch a delete that trusts an old plan.
     pub retag_after_listing: BTreeSet<String>,
+    /// Deleted resources that a stale listing may still show, each with the time at which that ends.
     pub(super) ghosts: Vec<(f64, Resource)>,
     pub(super) random: fastrand::Rng,
     pub(super) next_id: u64,
+    /// For each rate limit: the tokens that are left, and when they were last counted.
     buckets: HashMap<String, (f64, f64)>,
     epoch: Instant,
     speed: f64,
@@ -122,20 +136,17 @@ pub struct State {
 
 impl State {
     pub(super) fn new(speed: f64, seed: u64) -> Self {
-        let (resources, changes, actions, denied, roles, retag_after_listing, ghosts, buckets) =
-            Default::default();
-        let (random, epoch) = (fastrand::Rng::with_seed(seed), Instant::now());
         Self {
-            resources,
-            changes,
-            actions,
-            denied,
-            roles,
-            retag_after_listing,
-            ghosts,
-            buckets,
-            random,
-            epoch,
+            resources: BTreeMap::new(),
+            changes: Vec::new(),
+            actions: BTreeMap::new(),
+            denied: BTreeSet::new(),
+            roles: BTreeMap::new(),
+            retag_after_listing: BTreeSet::new(),
+            ghosts: Vec::new(),
+            buckets: HashMap::new(),
+            random: fastrand::Rng::with_seed(seed),
+            epoch: Instant::now(),
             speed,
             regions: [(REGION.to_owned(), RegionAccess::Open)].into(),
             eks_clusters: Vec::new(),
@@ -182,7 +193,8 @@ impl State {
             resource.ends_at = None;
             match resource.kind {
                 Kind::Instance => {
-                    (resource.state, resource.vpc) = ("terminated".into(), String::new())
+                    resource.state = "terminated".into();
+                    resource.vpc.clear();
                 }
                 Kind::Nat | Kind::Endpoint => resource.state = "deleted".into(),
                 _ => self.erase(&id),
@@ -201,6 +213,7 @@ impl State {
         }
     }
 
+    /// Removes a resource at once, with no check of what depends on it. Stale listings may show it for a while.
     pub fn erase(&mut self, id: &str) {
         let until = self.now() + STALE_FOR;
         self.ghosts
@@ -216,7 +229,8 @@ impl State {
     pub(super) fn serve(&mut self, request: &Request) -> Answer {
         self.advance();
         self.served += 1;
-        let (action, is_ec2) = (request.action(), request.service() == Service::Ec2);
+        let action = request.action();
+        let is_ec2 = request.service() == Service::Ec2;
         self.actions
             .entry(request.key.clone())
             .or_default()
@@ -235,19 +249,20 @@ impl State {
                 "Throttling"
             });
         }
-        let faults =
-            [self.random.f64(), self.random.f64()].map(|draw| draw < self.fault_rate / 2.0);
+        // Half of the injected faults come before the call takes effect, and half after it, like a lost reply.
+        let fails_before = self.random.f64() < self.fault_rate / 2.0;
+        let fails_after = self.random.f64() < self.fault_rate / 2.0;
         let is_denied = self.denied.contains(&action) || access == Some(RegionAccess::Denied);
         let refusal = match (is_denied, is_ec2) {
             (true, true) => Some("UnauthorizedOperation"),
             (true, false) => Some("AccessDenied"),
-            (false, _) => faults[0].then_some("InternalError"),
+            (false, _) => fails_before.then_some("InternalError"),
         };
         let answer = match action.contains(":Describe") || action.contains(":List") {
             true => refusal.map_or_else(|| self.list(request), Err),
             false => self.change(request, refusal),
         };
-        if faults[1] {
+        if fails_after {
             Err("InternalError")
         } else {
             answer
@@ -256,14 +271,13 @@ impl State {
 
     fn sts(&self, request: &Request) -> Answer {
         if request.get("Action") == "AssumeRole" {
-            let (role, asked) = (
-                request.get("RoleArn"),
-                (request.key.clone(), request.get("ExternalId").to_owned()),
-            );
+            let role = request.get("RoleArn");
+            let asked = (request.key.clone(), request.get("ExternalId").to_owned());
             self.roles
                 .get(role)
                 .filter(|trusted| **trusted == asked)
                 .ok_or("AccessDenied")?;
+            // The role's name becomes its access key, so a test can see which role made each call.
             let key = role.rsplit('/').next().unwrap();
             return Ok(
                 json!({"Credentials": {"AccessKeyId": key, "SecretAccessKey": "role-secret-key", "SessionToken": "role-secret-token", "Expiration": "2099-01-01T00:00:00Z"}}),
@@ -274,9 +288,11 @@ impl State {
         )
     }
 
-    /// Each bucket's size and its refill per second.
+    /// Rate limits are token buckets, each with a size and a refill per second. Takes a token from the request's
+    /// bucket, or returns false if it is empty. EC2 has a bucket for each action, and each other API has two.
     fn take_token(&mut self, request: &Request) -> bool {
-        let (action, now) = (request.get("Action"), self.now());
+        let action = request.get("Action");
+        let now = self.now();
         let (bucket, size, refill) =
             match (request.service(), action.starts_with("Describe"), action) {
                 (Service::Ec2, true, _) => (action, 100.0, 20.0),
@@ -295,9 +311,12 @@ impl State {
                 request.get("Version")
             ))
             .or_insert((size, now));
-        (*tokens, *counted) = (f64::min(size, *tokens + (now - *counted) * refill), now);
+        *tokens = f64::min(size, *tokens + (now - *counted) * refill);
+        *counted = now;
         let granted = *tokens >= 1.0;
-        *tokens -= f64::from(u8::from(granted));
+        if granted {
+            *tokens -= 1.0;
+        }
         granted
     }
 }

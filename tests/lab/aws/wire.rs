@@ -21,7 +21,7 @@ pub(super) struct Request {
     pub parameters: BTreeMap<String, String>,
 }
 
-/// An error's code.
+/// The body of a successful answer, or the code of an AWS error.
 pub(super) type Answer = Result<Value, &'static str>;
 
 impl Request {
@@ -60,7 +60,8 @@ impl Request {
 }
 
 pub(super) fn encode(request: &Request, answer: Answer) -> (StatusCode, String) {
-    let (action, is_ec2) = (request.get("Action"), request.service() == Service::Ec2);
+    let action = request.get("Action");
+    let is_ec2 = request.service() == Service::Ec2;
     match answer {
         Ok(body) if is_ec2 => (
             StatusCode::OK,
@@ -100,6 +101,7 @@ pub(super) fn encode(request: &Request, answer: Answer) -> (StatusCode, String) 
     }
 }
 
+/// `entry` is the element that wraps each entry of a list: EC2 uses `item`, and the others `member`.
 fn xml(value: &Value, entry: &str) -> String {
     match value {
         Value::Object(fields) => fields

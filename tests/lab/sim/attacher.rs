@@ -12,12 +12,13 @@ pub(super) async fn run(kube: Kube) {
     let mut handled = HashSet::new();
     let mut attachments = std::pin::pin!(kube.watch("VolumeAttachment"));
     while let Some((attachment, exists)) = attachments.next().await {
-        if exists
-            && handled.insert((
-                text(&attachment, "/metadata/uid").to_owned(),
-                is_deleting(&attachment),
-            ))
-        {
+        if !exists {
+            continue;
+        }
+        // The watch reports every change, but an attachment is attached once and detached once.
+        let uid = text(&attachment, "/metadata/uid").to_owned();
+        let is_new = handled.insert((uid, is_deleting(&attachment)));
+        if is_new {
             let kube = kube.clone();
             tokio::spawn(async move {
                 if is_deleting(&attachment) {
@@ -45,6 +46,7 @@ async fn attach(kube: &Kube, attachment: &Value) -> kube::Result<()> {
     .await
 }
 
+/// Removes the attachment's finalizer once its volume is not marked `HOLD`. Gives up after about 15 minutes.
 async fn detach(kube: &Kube, attachment: &Value) -> kube::Result<()> {
     let volumes = kube.api("PersistentVolume");
     for _ in 0..3000 {

@@ -1,4 +1,7 @@
 //! Kubelets for every Node that is powered on: heartbeats, pods starting and stopping, volumes in use.
+//!
+//! No container runs. One task watches all Nodes and pods, works out each pod's next `Step`, and after a delay writes
+//! what a real kubelet would report. A step whose write fails is tried again at the next heartbeat.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::{sync::Arc, time::Duration};
@@ -29,6 +32,7 @@ struct State {
     nodes: HashMap<String, Value>,
     /// By UID.
     pods: HashMap<String, Value>,
+    /// The steps that have been scheduled, by pod UID, so that none is scheduled twice.
     under_way: HashSet<(String, Step)>,
 }
 
@@ -39,10 +43,8 @@ struct Kubelets {
 }
 
 pub(super) async fn run(kube: Kube) {
-    let (mut nodes, mut pods) = (
-        std::pin::pin!(kube.watch("Node")),
-        std::pin::pin!(kube.watch("Pod")),
-    );
+    let mut nodes = std::pin::pin!(kube.watch("Node"));
+    let mut pods = std::pin::pin!(kube.watch("Pod"));
     let kubelets = Kubelets {
         kube,
         state: Arc::default(),
@@ -67,13 +69,15 @@ pub(super) fn healthy_conditions() -> Value {
     ])
 }
 
-/// An EndpointSlice lists only pods that have one. Nothing dials it: the range is reserved for benchmarks.
+/// A pod IP, made from the pod's UID. An EndpointSlice lists only pods that have one. Nothing connects to it, and
+/// 198.18.0.0/15 is reserved for benchmarks.
 fn address(uid: &str) -> String {
     let byte = |at: usize| u8::from_str_radix(&uid[at..at + 2], 16).unwrap();
     format!("198.18.{}.{}", byte(0), byte(2))
 }
 
-/// The lab names each volume after its claim.
+/// The pod's volumes, as a Node's status names them. The lab calls each volume `<namespace>-<claim>`, so no claim has
+/// to be read.
 fn volumes(pod: &Value) -> Vec<String> {
     let claims = items(&pod["spec"]["volumes"])
         .iter()
@@ -97,10 +101,8 @@ impl State {
 
     fn next_step(&self, pod: &Value) -> Option<Step> {
         let node = self.running_node(text(pod, "/spec/nodeName"))?;
-        let (phase, ready) = (
-            text(pod, "/status/phase"),
-            condition(pod, "Ready")["status"] == "True",
-        );
+        let phase = text(pod, "/status/phase");
+        let ready = condition(pod, "Ready")["status"] == "True";
         let attached = |volume: &String| {
             items(&node["status"]["volumesAttached"])
                 .iter()
@@ -122,7 +124,8 @@ impl State {
 
 impl Kubelets {
     fn node_changed(&self, node: Value, exists: bool) {
-        let (name, mut state) = (name(&node).to_owned(), self.state.lock());
+        let name = name(&node).to_owned();
+        let mut state = self.state.lock();
         let known = state.nodes.remove(&name).is_some();
         if exists {
             state.nodes.insert(name.clone(), node);
@@ -175,7 +178,8 @@ impl Kubelets {
             .await;
     }
 
-    /// Also takes up whatever failed while the API server was away.
+    /// Renews every Node's Lease. It also schedules each step that is still due, such as one whose write failed while
+    /// the API server was away.
     fn beat(&self) {
         let state = self.state.lock();
         let nodes: Vec<_> = state.nodes.keys().cloned().collect();
@@ -186,9 +190,9 @@ impl Kubelets {
             .cloned()
             .collect();
         drop(state);
-        nodes
-            .into_iter()
-            .for_each(|node| drop(tokio::spawn(self.clone().renew(node))));
+        for node in nodes {
+            tokio::spawn(self.clone().renew(node));
+        }
         pods.iter().for_each(|pod| self.advance(pod));
     }
 
@@ -202,10 +206,8 @@ impl Kubelets {
             return;
         };
         let renewed = format!("{:.6}", jiff::Timestamp::now());
-        let (leases, lease) = (
-            self.kube.within("kube-node-lease"),
-            json!({"spec": {"holderIdentity": node, "renewTime": renewed}}),
-        );
+        let leases = self.kube.within("kube-node-lease");
+        let lease = json!({"spec": {"holderIdentity": node, "renewTime": renewed}});
         if leases
             .try_patch("Lease", &node, lease.clone())
             .await
@@ -225,14 +227,18 @@ impl Kubelets {
         }
     }
 
+    /// Schedules the pod's next step, if it has one. The pod may change during the delay, so the step is taken only if
+    /// it is still the next one by then.
     fn advance(&self, pod: &Value) {
-        let (uid, mut state) = (text(pod, "/metadata/uid").to_owned(), self.state.lock());
-        let Some(step) = state
-            .next_step(pod)
-            .filter(|step| state.under_way.insert((uid.clone(), *step)))
-        else {
+        let uid = text(pod, "/metadata/uid").to_owned();
+        let mut state = self.state.lock();
+        let Some(step) = state.next_step(pod) else {
             return;
         };
+        let is_new = state.under_way.insert((uid.clone(), step));
+        if !is_new {
+            return;
+        }
         let pause = match step {
             Step::Start => delay(pod, START_MS, DEFAULT_DELAY_MS),
             Step::Stop if pod["metadata"]["annotations"][super::HOLD].is_string() => return,
@@ -265,10 +271,8 @@ impl Kubelets {
     }
 
     async fn take(&self, step: Step, pod: &Value) -> kube::Result<()> {
-        let (kube, uid) = (
-            self.kube.within(text(pod, "/metadata/namespace")),
-            text(pod, "/metadata/uid"),
-        );
+        let kube = self.kube.within(text(pod, "/metadata/namespace"));
+        let uid = text(pod, "/metadata/uid");
         let report = async |phase: &str, ready: &str, restarts: u32| {
             let container = json!({"name": "app", "image": "app", "imageID": "", "ready": ready == "True", "restartCount": restarts});
             let status = json!({
@@ -288,7 +292,8 @@ impl Kubelets {
             Step::Crash => report("Running", "False", 3).await,
             Step::Finish => report("Succeeded", "False", 0).await,
             Step::Stop => {
-                // A real kubelet always reports a final phase. It shows only where the object outlives the pod.
+                // A real kubelet always reports a final phase. Only a pod with a finalizer stays long enough to show
+                // it, so the write is skipped for the others.
                 if !items(&pod["metadata"]["finalizers"]).is_empty() {
                     report("Succeeded", "False", 0).await?;
                 }

@@ -20,17 +20,15 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
                 PROVISIONING
             },
         );
-        if exists
-            && !waits
-            && handled.insert((
-                text(&instance, "/metadata/uid").to_owned(),
-                is_deleting(&instance),
-            ))
-        {
-            let (management, workload) = (
-                management.within(text(&instance, "/metadata/namespace")),
-                workload.clone(),
-            );
+        if !exists || waits {
+            continue;
+        }
+        // The watch reports every change, but an instance is launched once and terminated once.
+        let uid = text(&instance, "/metadata/uid").to_owned();
+        let is_new = handled.insert((uid, is_deleting(&instance)));
+        if is_new {
+            let management = management.within(text(&instance, "/metadata/namespace"));
+            let workload = workload.clone();
             tokio::spawn(async move {
                 for _ in 0..60 {
                     let result = match is_deleting(&instance) {
@@ -47,6 +45,7 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
     }
 }
 
+/// The instance's providerID, and the name of its Node.
 fn identity(instance: &Value) -> (String, String) {
     let node = format!(
         "{}-{}",
@@ -81,6 +80,7 @@ async fn launch(management: &Kube, workload: &Kube, instance: &Value) -> kube::R
         .await
 }
 
+/// Powers the Node off, unless another instance has taken its name, and lets the LabMachine go. The Node object stays.
 async fn terminate(management: &Kube, workload: &Kube, instance: &Value) -> kube::Result<()> {
     let (provider_id, node) = identity(instance);
     if json!(workload.api("Node").get_opt(&node).await?)["spec"]["providerID"] == provider_id {

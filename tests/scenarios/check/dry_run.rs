@@ -1,3 +1,5 @@
+//! `drain --dry-run`: what it says about room for replacements, and which rights it and `check` need.
+
 use std::fs;
 
 use super::add_node;

@@ -1,3 +1,5 @@
+//! `check` finds each cause of a blocked or harmful drain, and the commands that it prints cure it.
+
 use std::collections::BTreeSet;
 
 use offramp_tests::api::items;
@@ -37,7 +39,8 @@ async fn follow_remedy(scene: &Scene, text: &str) {
     }
 }
 
-/// It fails closed on new pods, though only on those like `debug`, which exists by then.
+/// Adds a webhook on pod creation that fails closed, and that `app`'s pods are meant to serve. Nothing really answers
+/// it, so it selects only pods labelled `app=debug`. The test has created its one such pod by then.
 async fn add_webhook(scene: &Scene, app: &str) {
     let service =
         json!({"spec": {"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 443}]}});
@@ -179,7 +182,7 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
         )
         .await;
     }
-    // No command makes room.
+    // No command can make room for the pods of `pinned`, so that finding is cured by deleting the Deployment.
     scene.workload.delete("Deployment", "pinned").await;
     eventually("every finding is cured", async || {
         findings(&scene).await.is_empty()

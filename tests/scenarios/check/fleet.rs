@@ -1,3 +1,5 @@
+//! `check` on several Clusters, on one that it cannot read, and ahead of a real rollout.
+
 use offramp_tests::api::items;
 use offramp_tests::process::free_port;
 

@@ -15,7 +15,7 @@ async fn add_node(scene: &Scene, suffix: &str, zone: &str, changes: Value) -> St
         .workload
         .create("Node", &name, offramp_tests::api::merged(node, &changes))
         .await;
-    let is_passing = |taint: &Value| {
+    let is_temporary = |taint: &Value| {
         taint["key"]
             .as_str()
             .unwrap()
@@ -24,7 +24,7 @@ async fn add_node(scene: &Scene, suffix: &str, zone: &str, changes: Value) -> St
     let takes_pods = |node: &Value| {
         !offramp_tests::api::items(&node["spec"]["taints"])
             .iter()
-            .any(is_passing)
+            .any(is_temporary)
     };
     scene
         .workload

@@ -1,4 +1,7 @@
 //! The forecast against the real scheduler, disruption controller and eviction API, on generated clusters.
+//!
+//! Each seed makes a cluster, asks a dry run what a drain would do, and then runs that drain. The forecast may be too
+//! pessimistic, which is only printed. It must never pass a drain that then blocks, or miss that pods stay Pending.
 
 use fastrand::Rng;
 use futures::StreamExt;
@@ -13,6 +16,7 @@ const AT_ONCE: usize = 3;
 const HOST: &str = "kubernetes.io/hostname";
 const ZONE: &str = "topology.kubernetes.io/zone";
 
+/// What the dry run said about one generated cluster, and what the real drain then did.
 #[derive(Debug)]
 struct Trial {
     seed: u64,
@@ -99,7 +103,8 @@ async fn predict_and_drain(seed: u64) -> Trial {
         .await;
     assert!([0, 3].contains(&forecast.code), "{}", forecast.stderr);
     let said_block = forecast.code == 3;
-    // A drain that was to end gets as long as any wait in the lab. The other has to outlast the scheduler's back-off.
+    // A drain that should finish gets as long as any wait in the lab. One that should block uses up its whole timeout,
+    // so that is shorter, but still longer than the scheduler's back-off.
     let patience = if said_block { "40s" } else { "150s" };
     let drain = scene
         .on_workload(&format!("drain {leaving} --timeout {patience}"))
@@ -113,7 +118,8 @@ async fn predict_and_drain(seed: u64) -> Trial {
 
     // A pod that was refused a moment ago may be waiting for the scheduler to try again.
     let mut left_pods_pending = false;
-    for _ in 0..if said_no_room { 12 } else { 60 } {
+    let attempts = if said_no_room { 12 } else { 60 };
+    for _ in 0..attempts {
         left_pods_pending = !blocked && pending_once_at_rest(&scene).await > pending_before;
         if !left_pods_pending {
             break;
@@ -135,7 +141,8 @@ async fn add_workload(scene: &Scene, index: usize, random: &mut Rng) {
     let term = |app: &str, key| json!({"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key});
     let required = |kind: &str, term| json!({"spec": {"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}});
     let key = [HOST, ZONE][random.usize(..2)];
-    let (mut kind, mut replicas) = ("Deployment", random.usize(2..5));
+    let mut kind = "Deployment";
+    let mut replicas = random.usize(2..5);
     let rule = match random.u8(..14) {
         0 => required("podAntiAffinity", term(&app, HOST)),
         1 if index > 0 => required("podAntiAffinity", term("app0", HOST)),
@@ -153,7 +160,8 @@ async fn add_workload(scene: &Scene, index: usize, random: &mut Rng) {
         6 => json!({"spec": {"nodeSelector": {ZONE: "a"}}}),
         7 => json!({"spec": {"tolerations": [{"key": "special", "operator": "Exists"}]}}),
         8 => {
-            (kind, replicas) = ("StatefulSet", 1);
+            kind = "StatefulSet";
+            replicas = 1;
             let in_zone = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": ["b"]}]}]});
             scene
                 .volume(
@@ -183,11 +191,12 @@ async fn add_workload(scene: &Scene, index: usize, random: &mut Rng) {
     if let Some(budget) = budget {
         scene.budget(&app, &app, budget).await;
     }
-    // The next workload may be drawn to this one, or keep away from it.
+    // The next workload may have an affinity or anti-affinity to these pods, so they are scheduled first.
     pending_once_at_rest(scene).await;
 }
 
-/// How many pods have no Node, once every pod has been made and judged, and every budget has counted them.
+/// Waits until every pod exists and is Ready, crashing or refused by the scheduler, and every budget has counted them.
+/// Returns how many pods the scheduler has refused.
 async fn pending_once_at_rest(scene: &Scene) -> usize {
     eventually("the cluster is at rest", async || {
         let mut wanted = 0;

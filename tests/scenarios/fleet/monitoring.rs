@@ -109,7 +109,8 @@ async fn every_query_of_the_dashboard_and_the_alerts_finds_data() {
         .map(|it| it["expr"].as_str().unwrap().to_owned())
         .collect();
     assert!(queries.len() >= items(&dashboard["panels"]).len());
-    // Most alerts are quiet here, so it is their metrics that must exist.
+    // Most alerts do not fire in this scene, so their whole queries would return nothing. Only the metrics that they
+    // name are looked up.
     let alerts = documents(&monitoring_file("alerts.yaml")).remove(0);
     for rule in items(&alerts["groups"][0]["rules"]) {
         let words = rule["expr"]

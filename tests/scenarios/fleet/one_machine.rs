@@ -1,3 +1,5 @@
+//! `kubectl offramp force` and `hold`, which hurry or stop the removal of one Machine.
+
 use offramp_kinds::marks::pace::{DRAIN_WINDOW, FORCED_AT, HOLD};
 
 use super::*;
@@ -32,7 +34,7 @@ async fn force_shows_its_cost_asks_and_endangers_no_other_machine() {
     let queued = scene.blocked_by("urgent", "Queued").await;
     assert!(queued.message.ends_with("it waits for old"), "{queued:?}");
 
-    // With no input, the question gets no yes.
+    // stdin is empty, so the confirmation is not given.
     let refused = scene.on_management("force machine/urgent").await;
     let shown = refused
         .exits(1)
@@ -89,7 +91,8 @@ async fn force_changes_nothing_if_a_pod_arrives_while_its_question_is_open() {
     let node = blocked_machine(&scene, json!({})).await;
     scene.remove("old").await;
 
-    // This flag sets no deadline, but leaving the queue brings the Cluster's into play.
+    // `--skip-volume-wait` sets no hard deadline itself. But forcing the Machine takes it out of the queue, and then
+    // the Cluster's deadline applies, so the command has to show which pods could be deleted.
     let (question, mut answer) = std::io::pipe().unwrap();
     let mut command = scene.cli("management", "force old --skip-volume-wait");
     command.stdin(question);

@@ -1,3 +1,8 @@
+//! A Cluster's limit on concurrent drains, and its drain window.
+//!
+//! A Machine that has to wait for either is queued, and its Node is not cordoned until its turn. A drain keeps its slot
+//! until the pods that it moved are Ready.
+
 use jiff::Timestamp;
 use offramp::ObjectRef;
 use offramp::client::DrainClient;
@@ -9,8 +14,8 @@ use offramp_tests::audit::Request;
 
 use super::*;
 
-/// From the audit logs: drain's first patch of the Node is the cordon, and the orchestrator's next patch of the
-/// Machine takes the hook off.
+/// When a Machine's drain began and ended, according to the audit logs. It began with the cordon, which is drain's
+/// first patch of the Node. It ended when the hook came off, which is the orchestrator's next request for the Machine.
 fn drain_period(scene: &Scene, machine: &str) -> (Timestamp, Timestamp) {
     let node = scene.node(machine);
     let is_cordon =
@@ -153,6 +158,9 @@ async fn drain_waits_for_a_successor_but_not_for_a_pod_that_was_broken_before() 
     let drain = DrainClient::new(offramp.connect("drain"));
     let (before, after) = (Timestamp::UNIX_EPOCH, Timestamp::now() + seconds(5));
 
+    // `db-0` is never Ready. It is waited for only if it is newer than the drain, and so may be a successor. An
+    // operator's pod is followed by name: `kafka-1` is Ready, and the missing `kafka-0` is waited for only just after
+    // the drain.
     for (kind, owner, pod, drain_start, seconds_since, is_awaited) in [
         ("StatefulSet", "db", "db-0", before, 60, true),
         ("StatefulSet", "db", "db-0", after, 60, false),
@@ -224,7 +232,8 @@ async fn a_closed_window_holds_only_the_drains_that_would_disturb_something() {
     scene.power_off(&dying).await;
     scene.finished("dying").await;
 
-    // It has now waited for longer than its timeout, and than the time to fall back.
+    // After this, `busy` has been queued for longer than both its drain timeout and `fallbackAfter`. Waiting in the
+    // queue must use up neither.
     stays(seconds(16), "it is not cordoned", async || {
         !is_cordoned(&scene, &busy).await
     })
@@ -260,6 +269,7 @@ async fn an_invalid_setting_is_named_and_holds_nothing() {
     assert_eq!(record.ignored_settings.len(), 2);
 }
 
+/// A scene with two deleting Machines: `queued` waits for a closed window, and `held` is on hold.
 async fn queued_and_held(name: &str) -> (Scene, offramp_tests::install::Offramp) {
     let scene = Scene::managed(name).await;
     annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;

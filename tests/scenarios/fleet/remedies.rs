@@ -1,4 +1,5 @@
-//! Each remedy is run as it was printed, must be the runbook's, and must end the wait.
+//! A blocker's remedy offers commands that an operator can paste. Each test runs such a command exactly as printed,
+//! checks that `docs/runbook.md` has it under the blocker's reason, and checks that the removal then goes on.
 
 use offramp_kinds::marks::pace::DRAIN_WINDOW;
 use offramp_kinds::records::StoredBlocker;
@@ -6,7 +7,8 @@ use offramp_tests::tools;
 
 use super::*;
 
-/// In the runbook, a word in capitals stands for any one word or number.
+/// Whether `command` matches the runbook's line `pattern`, in which a word in capitals stands for any one word or
+/// number.
 fn is_instance_of(pattern: &str, command: &str) -> bool {
     let words = |text: &'_ str| -> Vec<String> {
         let words = text.split(|c: char| " =:,{}[]'\"".contains(c));
@@ -47,14 +49,18 @@ pub(super) async fn follow(scene: &Scene, blocker: &StoredBlocker, choice: &str)
     );
 
     let before = remedy.split(command).next().unwrap();
-    let side =
-        match before.rfind("in the workload cluster") > before.rfind("in the management cluster") {
-            true => "workload",
-            false => "management",
-        };
+    // The command is for the cluster that was named last before it, or for the management cluster if none was.
+    let workload_named_at = before.rfind("in the workload cluster");
+    let management_named_at = before.rfind("in the management cluster");
+    let side = if workload_named_at > management_named_at {
+        "workload"
+    } else {
+        "management"
+    };
     run_as_printed(scene, side, command).await;
 }
 
+/// Waits for a blocker with this reason whose remedy contains `choice`, and follows it.
 async fn follow_next(scene: &Scene, machine: &str, reason: &str, choice: &str) {
     let offers = |it: &StoredBlocker| it.reason == reason && it.remedy.contains(choice);
     let what = format!("shows {reason} with {choice}");
@@ -91,7 +97,8 @@ async fn the_remedies_for_budgets_work_as_printed_also_under_an_autoscaler() {
     ];
     for (app, ..) in cases {
         let node = scene.machine(app).await;
-        // A pod is deleted early enough for its grace period, so with this one force need not wait.
+        // A hard deadline deletes a pod early enough to leave it its whole grace period. With a grace period this long,
+        // `force` deletes the pod without waiting.
         deploy_on(
             &scene,
             app,
@@ -139,7 +146,7 @@ async fn a_budget_that_a_dead_nodes_own_pods_use_up_says_so() {
     let scene = Scene::managed("dead-budget").await;
     let _offramp = scene.offramp().await;
     let node = blocked_machine(&scene, json!({})).await;
-    let two = json!({"spec": {"minAvailable": null, "maxUnavailable": 1}});
+    let one_unavailable = json!({"spec": {"minAvailable": null, "maxUnavailable": 1}});
     scene
         .workload
         .patch(
@@ -154,7 +161,7 @@ async fn a_budget_that_a_dead_nodes_own_pods_use_up_says_so() {
         .await;
     scene
         .workload
-        .patch("PodDisruptionBudget", "held", two)
+        .patch("PodDisruptionBudget", "held", one_unavailable)
         .await;
     scene.serving("held", 2).await;
     scene.deploy("single", 1, json!({})).await;

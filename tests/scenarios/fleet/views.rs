@@ -1,3 +1,5 @@
+//! What an operator sees in `kubectl offramp why` and `status`, and in the CLI's hints.
+
 use offramp_kinds::marks::pace::MAX_CONCURRENT_DRAINS;
 use offramp_tests::api::items;
 use offramp_tests::process::Process;
@@ -41,7 +43,7 @@ async fn why_finds_a_machine_by_every_name_from_any_namespace_also_once_it_is_go
         .exits(1)
         .says("does not exist");
 
-    // A filter on a value that is false, or on a list that is empty, needs the field to be there.
+    // Scripts filter on these fields, so the JSON must have them even when they are false or empty.
     let answer = elsewhere
         .on_management("why well-named -o json")
         .await

@@ -23,8 +23,11 @@ enum Rival {
 
 const DRAIN_FLAGS: &str = "--ignore-daemonsets --timeout=140s";
 
-/// `arrange` puts workloads on the Node of Machine `old`, and returns whatever must stay alive meanwhile.
-/// A spare Node is added afterwards. Returns offramp's scene, for further checks.
+/// Sets a situation up in two scenes, and drains Machine `old` with the rival in one and with offramp in the other.
+/// Both must finish. Returns offramp's scene, for further checks.
+///
+/// `arrange` puts workloads on the Node of Machine `old`, and returns whatever must stay alive during the drain, such
+/// as a webhook. A spare Node is added afterwards.
 async fn beside<Alive>(rival: Rival, name: &str, arrange: impl AsyncFn(&Scene) -> Alive) -> Scene {
     let (ours, _) = tokio::join!(ours(rival, name, &arrange), theirs(rival, name, &arrange));
     ours
@@ -98,7 +101,7 @@ fn owned_by(api_version: &str, kind: &str) -> Value {
     json!({"metadata": {"ownerReferences": [owner]}})
 }
 
-/// Runs until it is dropped.
+/// A background task that plays an operator's controller. It runs until it is dropped.
 struct Controller {
     _task: AbortOnDropHandle<()>,
 }
@@ -127,7 +130,7 @@ fn after_the_cordon<Acting: Future<Output = ()> + Send>(
     })
 }
 
-/// Unlike `Kube::gone`, this may run in a task.
+/// Waits up to 150 s for a pod to be gone. Unlike `Kube::gone`, this can run in a spawned task.
 async fn pod_has_left(kube: &Kube, pod: &str) {
     for _ in 0..750 {
         if !kube.exists("Pod", pod).await {

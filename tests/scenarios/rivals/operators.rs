@@ -11,7 +11,8 @@ use crate::support::*;
 async fn moves_pods_when_asked(scene: &Scene, verdict: fn() -> Admission) -> Webhook {
     let kube = scene.workload.clone();
     let judge = move |request: Value| {
-        let (known, pod) = (kube.clone(), request["name"].as_str().unwrap().to_owned());
+        let reader = kube.clone();
+        let pod = request["name"].as_str().unwrap().to_owned();
         if request["dryRun"] != true {
             let kube = kube.clone();
             tokio::spawn(async move {
@@ -23,7 +24,7 @@ async fn moves_pods_when_asked(scene: &Scene, verdict: fn() -> Admission) -> Web
             });
         }
         async move {
-            if known.exists("Pod", &pod).await {
+            if reader.exists("Pod", &pod).await {
                 verdict()
             } else {
                 Admission::Allow
@@ -148,7 +149,8 @@ async fn cloudnative_pg_and_zalando_switch_the_primary_over_after_the_cordon() {
                 .await
         })
     };
-    // Zalando's pods belong to a plain StatefulSet. This version of the kind keeps the real controllers out.
+    // Zalando's pods belong to a plain StatefulSet. The version `apps/v0` does not exist, which keeps the real
+    // controllers away from the pod.
     tokio::join!(
         beside(Rival::Kubectl, "cnpg", async |scene: &Scene| postgres(
             scene,

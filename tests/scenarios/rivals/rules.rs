@@ -1,4 +1,7 @@
-//! offramp's drain beside Cluster API's own, on generated pods and rules.
+//! offramp's drain beside Cluster API's own, on generated pods and MachineDrainRules.
+//!
+//! Both must evict the same pods in the same order groups. An order group is the pods that the rules give the same
+//! `order`. Cluster API does not report its groups, so they are read from the gaps between its evictions.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -9,7 +12,7 @@ use offramp_tests::audit;
 use crate::support::*;
 
 const PODS: usize = 16;
-/// Cluster API waits 20 s between order groups.
+/// Cluster API waits 20 s between order groups, so a gap of at least this long starts a new group.
 const GROUP_GAP_SECONDS: i64 = 10;
 
 fn pick<T: Clone>(random: &mut Rng, choices: &[T]) -> T {
@@ -77,7 +80,8 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         .create("ConfigMap", "anchor", json!({}))
         .await["metadata"]["uid"]
         .clone();
-    // Neither checks an owner's version or UID. This version keeps the garbage collector away.
+    // Neither offramp nor Cluster API checks an owner's version or UID. The version `apps/v0` does not exist, so the
+    // garbage collector leaves these pods alone.
     let owner = |name| json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v0", "kind": "DaemonSet", "name": name, "uid": anchor, "controller": true}]}});
     let drain_label = |value| labelled(capi::DRAIN_LABEL, value);
     let traits = [
@@ -100,12 +104,10 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         for _ in 0..random.usize(..3) {
             pod = merged(pod, &pick(&mut random, &traits));
         }
-        let (name, kube) = (
-            format!("pod-{index:02}"),
-            scene
-                .workload
-                .within(pick(&mut random, &[&scene.name, &second])),
-        );
+        let name = format!("pod-{index:02}");
+        let kube = scene
+            .workload
+            .within(pick(&mut random, &[&scene.name, &second]));
         kube.create("Pod", &name, pod).await;
         namespaces.insert(name, kube.namespace);
     }
@@ -121,7 +123,8 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
     namespaces
 }
 
-/// Each pod's first. One that is still under way as a call ends may be sent again by the next call.
+/// The first accepted eviction of each pod, in order of time. An eviction that is under way when a call ends may be
+/// sent again by the next call, so repeats are dropped. Asserts that `agent` sent them all.
 fn evictions_by(scene: &Scene, agent: &str) -> Vec<audit::Request> {
     let mut evictions = scene.lab.workload.audit(&scene.name);
     evictions.retain(|request| request.resource == "pods/eviction");
@@ -152,7 +155,8 @@ async fn compare(seed: u64) -> usize {
         .await
         .plan;
     cluster_api_reaches(&theirs, "old", "DrainingNode").await;
-    // Neither evicts these, so they have to end by themselves. Cluster API waits for finished ones too.
+    // Neither drain evicts a pod that it waits to complete, so the test deletes those. Cluster API also waits for such
+    // pods once they have finished, so they are deleted too.
     for waited in plan
         .iter()
         .filter(|pod| pod.action == "WaitForCompletion" || pod.why == "finished")

@@ -16,7 +16,7 @@ pub enum Fault {
     Killed(&'static str),
     Frozen(&'static str),
     LeaderKilled,
-    /// For longer than its Lease. To the leader, that is also a jump of the clock.
+    /// The leader is stopped for longer than its Lease lasts. To the leader, that also looks like a jump of the clock.
     LeaderFrozen,
     ManagementApiRestarts,
     /// Between the orchestrators and the management API. Silence also leaves their caches stale.
@@ -70,8 +70,8 @@ impl Fault {
         Self::FullQuota,
     ];
 
-    /// It leaves the drains under way to Cluster API.
-    pub fn hands_off(self) -> bool {
+    /// Whether this fault makes offramp leave the drains that are under way to Cluster API.
+    pub fn hands_over_to_cluster_api(self) -> bool {
         matches!(self, Self::Release | Self::OtherShard)
     }
 }
@@ -137,7 +137,7 @@ impl Target<'_> {
             }
             Fault::StrippedFinalizer => self.strip_finalizer(spare_name).await,
         }
-        // As a kubelet would: a program exits if it starts while the API is away.
+        // An orchestrator exits if it starts while the management API is away. Restart it, as a kubelet would.
         for replica in ["orchestrator", "standby"] {
             if self.offramp.process(replica).exit_status().is_some() {
                 self.offramp.process(replica).restart();
@@ -160,7 +160,8 @@ impl Target<'_> {
         self.scene.management.patch("Cluster", CLUSTER, undo).await;
     }
 
-    /// Its Machine controller does not notice by itself that a Cluster is unpaused.
+    /// Cluster API's Machine controller does not notice by itself that a Cluster is unpaused. Changing an annotation on
+    /// each Machine makes it reconcile them.
     async fn wake_cluster_api(&self) {
         sleep(seconds(1)).await;
         let kube = &self.scene.management;
@@ -172,7 +173,8 @@ impl Target<'_> {
         }
     }
 
-    /// A pod that never finishes keeps the drain going. The Node is cordoned, so it takes no other.
+    /// Creates a Machine, deletes it, and strips its finalizer in mid-drain. A pod that never finishes keeps the drain
+    /// going. The Node is cordoned first, so that it takes no pod of `web`.
     async fn strip_finalizer(&self, machine: &str) {
         let scene = self.scene;
         let node = scene.machine(machine).await;

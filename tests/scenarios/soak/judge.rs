@@ -1,4 +1,7 @@
-//! What the two audit logs say happened. Nothing here reads a record, or asks offramp.
+//! Judges a soak run by the audit logs of the two API servers.
+//!
+//! Nothing here reads a record or asks offramp, so a bug in offramp's own reporting cannot hide a failure. The lab must
+//! have been started with `Detail::Objects`, which logs the bodies of writes to pods and Machines.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -61,6 +64,7 @@ impl Log {
             .filter(|write| write.request.resource == "pods/eviction")
     }
 
+    /// How many writes took a pod out of its ReplicaSet, which is how a surge begins.
     pub fn isolations(&self) -> usize {
         let hash =
             |write: &Write| write.sent["metadata"]["labels"][marks::surge::HASH_LABEL].clone();
@@ -80,7 +84,7 @@ impl Log {
         self.evictions().chain(deletions)
     }
 
-    /// A drained Machine's pods were each asked to leave before its instance was deleted.
+    /// The pods that had been neither evicted nor deleted by their ReplicaSet when their Node's instance was deleted.
     pub fn pods_lost_with_their_instance(&self) -> Vec<&str> {
         let deleted = self.deleted_instances();
         let bindings = self.bindings();
@@ -99,8 +103,11 @@ impl Log {
             .collect()
     }
 
-    /// The fewest `web` pods that were Ready and not asked to leave, once all `replicas` had been.
-    /// A write counts from when it was sent if it adds a pod, and from its answer if it removes one.
+    /// The fewest `web` pods that were Ready and not asked to leave, from the first moment at which all `replicas`
+    /// were.
+    ///
+    /// The log shows only that a write took effect between its request and its answer. So that this never makes a false
+    /// alarm, a write that adds a pod counts from its request, and one that removes a pod from its answer.
     pub fn fewest_serving(&self, replicas: usize) -> usize {
         let mut changes = Vec::new();
         for Write {
@@ -141,7 +148,8 @@ impl Log {
             .expect("the log never shows all replicas Ready")
     }
 
-    /// Judged by the last version of each Machine. One whose finalizer the lab stripped went with all it had.
+    /// The Machines whose last version is being deleted and still has offramp's hook. A Machine whose finalizer the
+    /// test stripped vanished before offramp could take the hook off, so it does not count.
     pub fn deleting_machines_left_with_the_hook(&self) -> Vec<&str> {
         let mut versions: Vec<_> = self
             .management
@@ -174,6 +182,7 @@ impl Log {
             .collect()
     }
 
+    /// The Nodes that were deleted before Cluster API had asked for their instance to be deleted.
     pub fn nodes_deleted_under_their_instance(&self) -> Vec<&str> {
         let deleted = self.deleted_instances();
         let requests = self.workload.iter().map(|write| &write.request);

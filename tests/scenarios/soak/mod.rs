@@ -1,4 +1,8 @@
 //! Removals under random faults. `make soak` runs 200 of them.
+//!
+//! Machines are replaced in waves: each wave creates new Machines, deletes those of the wave before, and injects a few
+//! faults while they drain. At the end, `judge` reads the audit logs for any Machine that went undrained, any budget
+//! that was exceeded and any hook that was left.
 
 mod faults;
 mod judge;
@@ -13,17 +17,17 @@ use offramp_tests::audit::Detail;
 use self::faults::{Fault, Target};
 use crate::support::*;
 
-const WAVE: usize = 5;
+const MACHINES_PER_WAVE: usize = 5;
 const FAULTS_PER_WAVE: usize = 4;
 const REPLICAS: usize = 8;
 const MAX_UNAVAILABLE: usize = 2;
 
-fn setting(name: &str, default: u64) -> u64 {
+fn number_from_env(name: &str, default: u64) -> u64 {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
 fn wave(number: usize) -> Vec<String> {
-    (0..WAVE)
+    (0..MACHINES_PER_WAVE)
         .map(|index| format!("w{number}-{index}"))
         .collect()
 }
@@ -34,8 +38,8 @@ fn is_isolated(pod: &Value) -> bool {
 
 #[tokio::test]
 async fn machines_keep_leaving_safely_while_things_break() {
-    let waves = setting("OFFRAMP_SOAK_REMOVALS", 10) as usize / WAVE;
-    let mut random = fastrand::Rng::with_seed(setting("OFFRAMP_SOAK_SEED", 1));
+    let waves = number_from_env("OFFRAMP_SOAK_REMOVALS", 10) as usize / MACHINES_PER_WAVE;
+    let mut random = fastrand::Rng::with_seed(number_from_env("OFFRAMP_SOAK_SEED", 1));
     let cluster = json!({"metadata": {"labels": {marks::MODE: "manage", "shard": "a"}, "annotations": {marks::surge::MODE: "when-blocked"}}});
     let scene = Scene::on(Lab::with_audit(Detail::Objects), "soak", cluster).await;
     let values = json!({"clusterSelector": "shard=a", "orchestrator": {"extraArgs": ["--lease-duration=6s"]}});
@@ -62,7 +66,8 @@ async fn machines_keep_leaving_safely_while_things_break() {
     scene
         .budget("web", "web", json!({"maxUnavailable": MAX_UNAVAILABLE}))
         .await;
-    // It is not Ready, so only its providerID protects it.
+    // No removal may delete this Node. It is not Ready, and its providerID is a prefix of those of the first wave, so
+    // only an exact comparison of providerIDs protects it.
     let bystander = scene.node("bystander");
     let node = sim::node("elsewhere", &bystander, "lab://soak-w0-", "a");
     scene
@@ -75,7 +80,8 @@ async fn machines_keep_leaving_safely_while_things_break() {
         .await;
 
     let started = Instant::now();
-    let mut due = Vec::new();
+    // Faults are drawn from a shuffled list, so that each is used once before any is used again.
+    let mut unused_faults = Vec::new();
     let mut first_memory = None;
     let mut kept_instances = 0;
     let mut left_to_cluster_api = Vec::new();
@@ -97,23 +103,26 @@ async fn machines_keep_leaving_safely_while_things_break() {
         }
         let mut faults = Vec::new();
         while faults.len() < FAULTS_PER_WAVE {
-            if due.is_empty() {
-                due = Fault::ALL.to_vec();
-                random.shuffle(&mut due);
+            if unused_faults.is_empty() {
+                unused_faults = Fault::ALL.to_vec();
+                random.shuffle(&mut unused_faults);
             }
-            faults.extend(due.pop());
+            faults.extend(unused_faults.pop());
         }
         for fault in &faults {
             tokio::time::sleep(Duration::from_millis(random.u64(100..900))).await;
-            kept_instances += usize::from(*fault == Fault::StrippedFinalizer);
+            if *fault == Fault::StrippedFinalizer {
+                kept_instances += 1;
+            }
             target
                 .inject(*fault, &format!("kept-{kept_instances}"))
                 .await;
         }
 
-        let is_handed_off = faults.iter().any(|fault| fault.hands_off());
+        let is_handed_over = faults.iter().any(|fault| fault.hands_over_to_cluster_api());
         for machine in &old {
-            // Cluster API alone takes 20 s for each turn at the budget.
+            // The limit is long because Cluster API, if the drain was left to it, retries a refused eviction only every
+            // 20 s.
             let is_gone = async || {
                 !scene.management.exists("Machine", machine).await
                     && !scene.workload.exists("Node", &scene.node(machine)).await
@@ -124,7 +133,7 @@ async fn machines_keep_leaving_safely_while_things_break() {
                 is_gone,
             )
             .await;
-            if is_handed_off {
+            if is_handed_over {
                 left_to_cluster_api.push(scene.node(machine));
             } else {
                 let record = scene.finished(machine).await;
@@ -138,13 +147,11 @@ async fn machines_keep_leaving_safely_while_things_break() {
         let memory = target.offramp.memory("VmRSS");
         println!(
             "{} removals after {:.0?}: {memory:.0} MiB; {faults:?}",
-            (number + 1) * WAVE,
+            (number + 1) * MACHINES_PER_WAVE,
             started.elapsed()
         );
-        assert!(
-            memory < *first_memory.get_or_insert(memory) * 1.5,
-            "memory grew to {memory} MiB"
-        );
+        let baseline = *first_memory.get_or_insert(memory);
+        assert!(memory < baseline * 1.5, "memory grew to {memory} MiB");
     }
 
     eventually("every record is finished", async || {
@@ -158,11 +165,11 @@ async fn machines_keep_leaving_safely_while_things_break() {
     .await;
     assert_eq!(
         scene.workload.list("Node", "").await.len(),
-        WAVE + 1 + kept_instances,
+        MACHINES_PER_WAVE + 1 + kept_instances,
         "the last wave, the bystander and the kept instances remain"
     );
     let log = judge::Log::read(&scene.lab);
-    assert_eq!(log.deleted_instances().len(), waves * WAVE);
+    assert_eq!(log.deleted_instances().len(), waves * MACHINES_PER_WAVE);
     assert_eq!(log.pods_lost_with_their_instance(), [""; 0]);
     assert!(log.fewest_serving(REPLICAS) >= REPLICAS - MAX_UNAVAILABLE);
     assert_eq!(log.deleting_machines_left_with_the_hook(), [""; 0]);

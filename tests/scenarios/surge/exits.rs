@@ -1,4 +1,4 @@
-//! Every way out of a surge leaves no pod adrift.
+//! However a surge is interrupted, its isolated pod must end up either gone or back in its ReplicaSet.
 
 use offramp_tests::install::Offramp;
 use offramp_tests::process::Signal;
@@ -23,7 +23,9 @@ async fn ctrl_c_sigterm_and_a_timeout_put_the_pod_back() {
     ] {
         let mut drain = start_drain(&scene, &node, &format!("--surge when-blocked {flags}"));
         let pod = in_mid_surge(&scene).await;
-        signal.into_iter().for_each(|signal| drain.signal(signal));
+        if let Some(signal) = signal {
+            drain.signal(signal);
+        }
         assert_eq!(drain.exited().await.code(), Some(3), "{}", drain.log());
         assert!(
             isolated_pods(&scene).await.is_empty()
@@ -118,7 +120,10 @@ async fn a_removal_that_loses_its_cluster_finishes_only_once_the_pod_is_back() {
     let record = scene.finished("old").await;
     assert!(isolated_pods(&scene).await.is_empty());
     assert_undone(&scene, &pod).await;
-    assert_eq!((outcomes(&record), endpoints.lowest()), (vec!["Undone"], 1));
+    assert_eq!(
+        (surge_outcomes(&record), endpoints.lowest()),
+        (vec!["Undone"], 1)
+    );
 }
 
 #[tokio::test]
@@ -144,7 +149,7 @@ async fn a_hard_deadline_does_not_wait_for_a_replacement() {
     let record = scene.finished("old").await;
     assert_eq!(record.forced[0].pod.name, name(&pod));
     assert_eq!(
-        (outcomes(&record), isolated_pods(&scene).await.len()),
+        (surge_outcomes(&record), isolated_pods(&scene).await.len()),
         (vec!["CutShort"], 0)
     );
 }
@@ -160,5 +165,5 @@ async fn the_machines_own_timeout_ends_the_surge_too() {
         ending(&record, Step::Drain),
         (Some(Outcome::TimedOut), "DrainTimeout")
     );
-    assert_eq!(outcomes(&record), ["Undone"]);
+    assert_eq!(surge_outcomes(&record), ["Undone"]);
 }

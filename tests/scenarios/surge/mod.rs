@@ -1,4 +1,8 @@
 //! Surge, with the real Deployment, ReplicaSet, disruption, quota, autoscaling and EndpointSlice controllers.
+//!
+//! To surge a pod, offramp "isolates" it: one patch takes it out of its ReplicaSet, which then starts a replacement
+//! while the old pod goes on serving. The old pod is evicted once the replacement is available. A surge is "undone" by
+//! a second patch, which gives the pod back to its ReplicaSet.
 
 mod exits;
 mod moves;
@@ -32,7 +36,7 @@ async fn isolated_pods(scene: &Scene) -> Vec<Value> {
     scene.workload.list("Pod", &selector).await
 }
 
-/// Returns the isolated pod once the scheduler has judged its replacement.
+/// Waits until the scheduler has found no Node for the replacement, and returns the isolated pod.
 async fn in_mid_surge(scene: &Scene) -> Value {
     eventually("a replacement fits nowhere", async || {
         let pods = scene.workload.list("Pod", "").await;
@@ -43,7 +47,8 @@ async fn in_mid_surge(scene: &Scene) -> Value {
     isolated_pods(scene).await.remove(0)
 }
 
-/// The pod is the only one of `web` again, and is its ReplicaSet's as before.
+/// Asserts that `pod` is again the only pod of `web`, with its ReplicaSet's labels and that ReplicaSet as its
+/// controller.
 async fn assert_undone(scene: &Scene, pod: &Value) {
     let only = eventually("the replacement is gone", async || {
         let mut pods = scene.pods("web").await;
@@ -69,10 +74,11 @@ async fn is_listed_as_orphan(scene: &Scene, pod: &Value) -> bool {
         .contains(&format!("{}/{}", scene.name, name(pod)))
 }
 
-fn outcomes(record: &RemovalStatus) -> Vec<&str> {
+fn surge_outcomes(record: &RemovalStatus) -> Vec<&str> {
     record.surged.iter().map(|it| it.outcome.as_str()).collect()
 }
 
+/// How many of offramp's patches to pods succeeded. Isolating a pod takes one, and undoing that takes another.
 fn pod_patches(scene: &Scene) -> usize {
     let requests = scene.requests().into_iter();
     requests

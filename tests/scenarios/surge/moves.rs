@@ -42,7 +42,7 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
     let record = scene.finished("old").await;
     assert_offramp_drained(&scene, &record);
     assert_eq!(
-        (outcomes(&record), endpoints.lowest()),
+        (surge_outcomes(&record), endpoints.lowest()),
         (vec!["Replaced"], 1)
     );
     for write in scene
@@ -227,7 +227,8 @@ async fn neither_an_autoscaler_nor_gitops_has_anything_to_fight() {
         futures::future::join_all(manifests.iter().map(|it| scene.workload.apply(it))).await
     };
     apply().await;
-    // With no metrics it still holds the count between its bounds, which is how it would undo a scale-up.
+    // An autoscaler with no metrics still keeps the count between its bounds. So it would undo a surge that worked by
+    // scaling the Deployment up.
     let bounds = |count: u32| json!({"spec": {"minReplicas": count, "maxReplicas": count}});
     let target = json!({"spec": {"scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": "web"}}});
     scene

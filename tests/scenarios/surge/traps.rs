@@ -63,7 +63,7 @@ async fn a_replacement_that_fits_nowhere_is_named_and_undone_once() {
     );
     assert_undone(&scene, &pod).await;
 
-    // The mark on the pod outlives the call.
+    // That the surge was undone is noted on the pod itself, so a restarted drain does not try it again.
     offramp.process("drain").restart();
     stays(seconds(8), "the pod is not surged again", async || {
         pod_patches(&scene) == 2
@@ -122,7 +122,8 @@ async fn a_deployment_that_is_scaled_to_zero_or_deleted_takes_its_isolated_pod_a
         let mut drain = start_drain(&scene, &node, "--surge when-blocked");
         in_mid_surge(&scene).await;
         if is_deleted {
-            // No drain is needed for this.
+            // The Deployment still owns the isolated pod, so the garbage collector deletes it even with no drain
+            // running.
             drain.kill();
             scene.workload.delete("Deployment", "web").await;
         } else {
