@@ -58,7 +58,7 @@ impl Election {
             .build()
             .await?;
         let (held, mut watching) = tokio::sync::watch::channel(false);
-        let terms = async {
+        let lead_while_held = async {
             while watching.wait_for(|held| *held).await.is_ok() {
                 let Some(until) = self.held_until().await else {
                     tokio::time::sleep(PAUSE_AFTER_ERROR).await;
@@ -74,15 +74,19 @@ impl Election {
                 tracing::warn!(identity = self.identity, "no longer leading");
             }
         };
-        let work =
-            futures::future::join3(campaign(&manager, held), terms, self.check_health(liveness));
+        let work = futures::future::join3(
+            campaign(&manager, held),
+            lead_while_held,
+            self.check_health(liveness),
+        );
         shutdown.run_until_cancelled(work).await;
         // The other replica then need not wait for the Lease to expire.
         let _ = tokio::time::timeout(Duration::from_secs(2), manager.release()).await;
         Ok(())
     }
 
-    /// The Lease manager goes on claiming to lead while it cannot reach the API. This does not.
+    /// Returns once this replica can no longer be sure that it holds the Lease. The Lease manager goes on claiming to
+    /// lead while it cannot reach the API, so this reads the Lease itself.
     async fn expiry(&self, mut until: Timestamp) {
         loop {
             let left = || time::elapsed(Timestamp::now(), until);
@@ -98,6 +102,8 @@ impl Election {
         }
     }
 
+    /// Until when this replica may act: nine tenths of the Lease's duration after its last renewal. None if that has
+    /// passed, another replica holds the Lease, or it cannot be read.
     async fn held_until(&self) -> Option<Timestamp> {
         let lease = self.read_lease().await.ok()?.spec?;
         if lease.holder_identity.as_ref() != Some(&self.identity) {
@@ -125,10 +131,13 @@ impl Election {
     }
 }
 
+/// Takes and renews the Lease, and tells `held` whether this replica has it.
 async fn campaign(manager: &LeaseManager, held: tokio::sync::watch::Sender<bool>) {
     loop {
         match manager.changed().await {
-            Ok(holds) => drop(held.send_replace(holds)),
+            Ok(holds) => {
+                held.send_replace(holds);
+            }
             Err(error) => {
                 tracing::warn!(%error, "cannot read or renew the Lease");
                 tokio::time::sleep(PAUSE_AFTER_ERROR).await;

@@ -1,9 +1,13 @@
-//! The pre-drain hook: on each live Machine of a managed Cluster, and on no other.
+//! Which Machines carry offramp's pre-drain hook: each live Machine that offramp manages, and no other.
+//!
+//! The hook is an annotation that makes Cluster API wait before it drains a deleting Machine. A Machine that is paused
+//! or being moved is left as it is.
 
 use offramp_kinds::capi::{Cluster, Machine};
 use offramp_kinds::marks::{self, Annotations, Mode};
 use offramp_kinds::{Decoded, is_deleting};
 
+/// The annotations to set on the Machine or to remove from it. Empty if there is nothing to do.
 pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -> Annotations {
     let managed = match cluster {
         Some(cluster)
@@ -19,11 +23,13 @@ pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -
         None if machine.error.is_some() => false,
         None => return Vec::new(),
     };
-    // Its removal has the say now. A hook added this late would race Cluster API.
+    // Once a managed Machine is deleting, its removal decides when the hook comes off. No hook is added either, because
+    // Cluster API may already be past the point where it looks for one.
     if managed && is_deleting(machine) {
         return Vec::new();
     }
-    // Left on a live Machine, say after a move, an exclusion would mean no drain at all.
+    // offramp's exclude annotations are meant for one removal. If one stayed on a live Machine, say after a move, that
+    // Machine would later go with no drain at all.
     let mut changes: Annotations = marks::own_exclusions(machine)
         .map(|key| (key, None))
         .collect();

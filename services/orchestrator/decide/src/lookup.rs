@@ -1,4 +1,4 @@
-//! What is known about a provider's object.
+//! The result of reading a provider's object, such as a control plane or a Machine's infrastructure.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use offramp_kinds::is_deleting;
 
 #[derive(Clone, Debug, Default)]
 pub enum Lookup {
-    /// Not readable. Nothing follows from that.
+    /// The object was not read, or could not be. It may or may not exist.
     #[default]
     Unknown,
     Missing,

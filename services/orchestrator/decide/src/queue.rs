@@ -19,6 +19,8 @@ pub struct Ticket {
     pub machine: String,
 }
 
+/// What a removal tells the queue about itself. A slot is the right to drain, and the Cluster's limit says how many
+/// there are.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
     /// Its record has not been read, so an earlier leader may have begun its drain.
@@ -66,16 +68,19 @@ impl Queue {
         self.members.is_empty()
     }
 
-    /// True if that is a change, after which the first in the queue should ask again.
+    /// Returns true if the standing has changed. The first in the queue should then ask again.
     pub fn set_standing(&mut self, uid: &str, standing: Standing) -> bool {
-        self.members
-            .get_mut(uid)
-            .is_some_and(|(_, old)| std::mem::replace(old, standing) != standing)
+        let Some((_, current)) = self.members.get_mut(uid) else {
+            return false;
+        };
+        let has_changed = *current != standing;
+        *current = standing;
+        has_changed
     }
 
     /// The UID of the removal whose turn is next.
     pub fn first(&self) -> Option<&str> {
-        let first = self.with(Standing::Waiting).min();
+        let first = self.members_with(Standing::Waiting).min();
         first.map(|(_, uid)| uid)
     }
 
@@ -85,22 +90,27 @@ impl Queue {
             Some((ticket, Standing::Waiting)) => ticket,
             _ => return Turn::Unknown,
         };
-        let waiting = self.with(Standing::Waiting);
+        let waiting = self.members_with(Standing::Waiting);
         let ahead = waiting.filter(|other| *other < (ticket, uid)).count();
-        let taken = self.with(Standing::HasSlot).count() + self.with(Standing::Unknown).count();
+        let taken = self.members_with(Standing::HasSlot).count()
+            + self.members_with(Standing::Unknown).count();
         if taken + ahead < slots {
             self.set_standing(uid, Standing::HasSlot);
             return Turn::Granted;
         }
-        let holders = self.with(Standing::HasSlot).filter(|_| ahead == 0);
+        let mut holders = Vec::new();
+        if ahead == 0 {
+            let with_slot = self.members_with(Standing::HasSlot);
+            holders.extend(with_slot.map(|(ticket, _)| ticket.machine.clone()));
+        }
         Turn::Waiting {
             ahead,
             slots,
-            holders: holders.map(|(ticket, _)| ticket.machine.clone()).collect(),
+            holders,
         }
     }
 
-    fn with(&self, wanted: Standing) -> impl Iterator<Item = (&Ticket, &str)> {
+    fn members_with(&self, wanted: Standing) -> impl Iterator<Item = (&Ticket, &str)> {
         self.members
             .iter()
             .filter(move |(_, (_, standing))| *standing == wanted)

@@ -1,4 +1,7 @@
 //! The annotation that asks for a scale-down. Each value acts once, however often Git applies it.
+//!
+//! Git may apply an old value again long after it was acted on. So the last 16 values that were handled are listed in
+//! another annotation of the set, and a value on that list is no request.
 
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::capi::{Cluster, Pool};
@@ -14,7 +17,7 @@ pub struct Request<'a> {
 
 /// The request that a MachineSet or a MachineDeployment makes, if any.
 pub fn request(pool: &Pool) -> Option<Request<'_>> {
-    // Cluster API copies a MachineDeployment's annotations to its MachineSets.
+    // Cluster API copies a MachineDeployment's annotations to its MachineSets. Such a copy is no request.
     if pool.deployment().is_some() {
         return None;
     }
@@ -29,8 +32,9 @@ pub fn may_act_on(cluster: &Cluster) -> bool {
     marks::cluster_mode(cluster) == Some(Mode::Manage) && !cluster.spec.paused
 }
 
-/// Whether the failure is an answer to the request itself. Any other is offramp's own trouble, such as a missing
-/// right or a bad token, and the request has to outlast its repair.
+/// Whether the failure says that the request itself cannot be met, so that it counts as handled. Any other failure is
+/// offramp's own trouble, such as a missing right or a bad token, and the request is tried again until that is
+/// repaired.
 pub fn ends_the_request(failure: &Failure) -> bool {
     matches!(
         failure.reason,
@@ -42,7 +46,8 @@ pub fn ends_the_request(failure: &Failure) -> bool {
 }
 
 impl Request<'_> {
-    /// What follows a `#` only makes a value new, so that the same count can be asked for again.
+    /// The count that is asked for. A value acts only once, so to ask for the same count again a user adds a suffix, as
+    /// in `3#again`. The suffix is ignored here.
     pub fn replicas(&self) -> Result<i32, Failure> {
         let count = self.value.split('#').next().unwrap_or_default();
         count.trim().parse().map_err(|_| {

@@ -12,14 +12,15 @@ use offramp_kinds::marks::{Annotations, Pin};
 use offramp_kinds::{Decoded, reference};
 
 use super::Shard;
-use super::machine_patch::patch_in_turn;
+use super::machine_patch::patch_with_permit;
 use super::tasks::{Trigger, back_off};
 
 pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
     if wanted_changes(shard, machine).is_empty() {
         return;
     }
-    let (task_shard, machine) = (shard.clone(), Arc::new(machine.object.clone()));
+    let task_shard = shard.clone();
+    let machine = Arc::new(machine.object.clone());
     shard.hooks.ensure(
         machine.uid().unwrap_or_default(),
         Timestamp::now(),
@@ -58,7 +59,7 @@ async fn run(shard: Arc<Shard>, machine: Arc<Machine>, trigger: Arc<Trigger>) {
 }
 
 async fn patch_once(shard: &Shard, machine: &Machine, trigger: &Trigger) -> kube::Result<()> {
-    let turn = shard.hook_turns.acquire().await;
+    let permit = shard.hook_permits.acquire().await;
     trigger.clear();
     let Some(machine) = shard.fleet.latest(machine) else {
         return Ok(());
@@ -67,5 +68,5 @@ async fn patch_once(shard: &Shard, machine: &Machine, trigger: &Trigger) -> kube
     if changes.is_empty() {
         return Ok(());
     }
-    patch_in_turn(shard, &machine, changes, Pin::Version, turn).await
+    patch_with_permit(shard, &machine, changes, Pin::Version, permit).await
 }

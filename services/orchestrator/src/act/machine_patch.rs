@@ -1,7 +1,8 @@
 //! Patching a Machine's annotations, and waiting for the cache to show it.
 //!
-//! Whoever decided again from the old version would send the same patch twice. The wait also paces the
-//! patches: each sets Cluster API to work, so they slow down when the management API's watches fall behind.
+//! A task that decided again from the old version of the Machine would send the same patch twice, so it waits for the
+//! cache. The wait also paces the patches, each of which sets Cluster API to work: a permit is held during it, so
+//! patches slow down when the management API's watches fall behind.
 
 use std::pin::pin;
 use std::time::Duration;
@@ -13,23 +14,24 @@ use tokio::time::timeout;
 
 use super::Shard;
 
-/// A Machine whose patch hangs, or is undone, must not hold up the others.
-const LONGEST_TURN: Duration = Duration::from_secs(2);
+/// A Machine whose patch hangs, or is undone, must not hold up the others. So the permit is given back after this long
+/// at the latest.
+const HOLD_PERMIT_FOR: Duration = Duration::from_secs(2);
 /// A patch that the cache does not show by then may be sent again.
 const LONGEST_CACHE_LAG: Duration = Duration::from_secs(15);
 
-/// Returns once the cache has something new to decide on. `turn` is a permit, and is given up by then.
-pub(super) async fn patch_in_turn<Turn>(
+/// Returns once the cache has something new to decide on, or has lagged for too long. `permit` is given back by then.
+pub(super) async fn patch_with_permit<Permit>(
     shard: &Shard,
     machine: &Machine,
     changes: Annotations,
     pin: Pin,
-    turn: Turn,
+    permit: Permit,
 ) -> kube::Result<()> {
     let mut patching = pin!(patch_and_await_cache(shard, machine, changes, pin));
-    let in_turn = timeout(LONGEST_TURN, &mut patching).await;
-    drop(turn);
-    match in_turn {
+    let in_time = timeout(HOLD_PERMIT_FOR, &mut patching).await;
+    drop(permit);
+    match in_time {
         Ok(result) => result,
         Err(_) => patching.await,
     }

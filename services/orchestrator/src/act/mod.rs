@@ -1,7 +1,7 @@
 //! Acting: a task for each object that needs something, which performs what `offramp-decide` says.
 //!
-//! A task shares nothing with the others but its Cluster's queue and the limits below, so a stalled cluster or a refused
-//! patch holds up only itself.
+//! A task shares nothing with the others but its Cluster's queue and the limits below, so a stalled cluster or a
+//! refused patch holds up only itself.
 
 pub(crate) mod hooks;
 mod machine_patch;
@@ -63,9 +63,9 @@ pub(crate) struct Shard {
     hooks: Arc<Tasks>,
     scale_downs: Arc<Tasks>,
     teardowns: Arc<Tasks>,
-    hook_turns: Semaphore,
-    handover_turns: Arc<Semaphore>,
-    scale_down_turns: Semaphore,
+    hook_permits: Semaphore,
+    handover_permits: Arc<Semaphore>,
+    scale_down_permits: Semaphore,
 }
 
 impl Shard {
@@ -85,9 +85,9 @@ impl Shard {
             hooks: Tasks::new(stop.clone()),
             scale_downs: Tasks::new(stop.clone()),
             teardowns: Tasks::new(stop.clone()),
-            hook_turns: Semaphore::new(HOOK_PATCHES_AT_ONCE),
-            handover_turns: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
-            scale_down_turns: Semaphore::new(SCALE_DOWNS_AT_ONCE),
+            hook_permits: Semaphore::new(HOOK_PATCHES_AT_ONCE),
+            handover_permits: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
+            scale_down_permits: Semaphore::new(SCALE_DOWNS_AT_ONCE),
         }
     }
 

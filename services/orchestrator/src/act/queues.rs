@@ -1,4 +1,7 @@
 //! The queue of each Cluster, which the tasks of its removals share.
+//!
+//! The rules are in `offramp_decide::queue`. This adds the lock, wakes the removal whose turn is next, and takes a
+//! removal out of its queue when its task ends.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,7 +23,8 @@ pub(crate) struct Queues {
 }
 
 impl Queues {
-    /// Until this is called no slot is granted, because a record whose Machine is gone may still have one.
+    /// Allows slots to be granted. Call it once the unfinished records have been listed: a removal whose Machine is
+    /// gone may still have a slot, and only its record shows that.
     pub(crate) fn open(&self) {
         self.is_open.store(true, Ordering::SeqCst);
     }
@@ -72,10 +76,11 @@ impl Member {
     }
 
     /// Call this after each step. That also gives back a slot which was granted and not used.
-    pub(super) fn stand(&mut self, standing: Standing) {
+    pub(super) fn set_standing(&mut self, standing: Standing) {
         // `ask` has already told the queue of a granted slot, so the queue alone would see no change then, and
         // the next in line would not be woken.
-        let is_news = std::mem::replace(&mut self.standing, standing) != standing;
+        let is_news = self.standing != standing;
+        self.standing = standing;
         self.change_queue(|queue, uid| queue.set_standing(uid, standing) || is_news);
     }
 
@@ -85,9 +90,8 @@ impl Member {
         let Some(queue) = by_cluster.get_mut(&self.cluster) else {
             return;
         };
-        if change(queue, &self.uid)
-            && let Some(first) = queue.first()
-        {
+        let has_changed = change(queue, &self.uid);
+        if has_changed && let Some(first) = queue.first() {
             self.shard.fleet.wake_machine(&self.cluster, first);
         }
         if queue.is_empty() {

@@ -22,7 +22,7 @@ use serde::Serialize;
 use super::Shard;
 use super::tasks::back_off;
 
-const SWEEP_INTERVAL: Duration = Duration::from_secs(3600);
+const LISTING_INTERVAL: Duration = Duration::from_secs(3600);
 /// After this many failed listings in a row, what waits for the records goes on without them.
 const LISTINGS_WORTH_WAITING_FOR: u32 = 12;
 
@@ -97,7 +97,7 @@ impl<K: Record> StoredRecord<K> {
         Ok(self.adopt(record))
     }
 
-    /// The same, in one request less if there is no record yet.
+    /// Like `open`, but tries to create the record first, which saves a request if there is none yet.
     pub(super) async fn create_or_open(
         &self,
         new: impl FnOnce(&str) -> K,
@@ -152,14 +152,14 @@ pub(crate) async fn resume<K: Record>(
         |record: &K| record.completion_time().is_none() && shard.covers(record.cluster_namespace());
     let mut backoff = Backoff::default();
     loop {
-        match select(&shard.context.client, is_unfinished).await {
+        match list_matching(&shard.context.client, is_unfinished).await {
             Ok(records) => {
                 for record in records {
                     start(shard, record);
                 }
                 when_offered();
                 backoff.reset();
-                tokio::time::sleep(SWEEP_INTERVAL).await;
+                tokio::time::sleep(LISTING_INTERVAL).await;
             }
             Err(error) => {
                 tracing::warn!(%error, kind = %K::kind(&()), "cannot list the unfinished records");
@@ -176,7 +176,7 @@ pub(crate) async fn expire(client: &Client) {
     loop {
         delete_expired::<MachineRemoval>(client).await;
         delete_expired::<ClusterTeardown>(client).await;
-        tokio::time::sleep(SWEEP_INTERVAL).await;
+        tokio::time::sleep(LISTING_INTERVAL).await;
     }
 }
 
@@ -186,7 +186,7 @@ async fn delete_expired<K: Record>(client: &Client) {
             .completion_time()
             .is_some_and(|end| time::elapsed(end, Timestamp::now()) > RETENTION)
     };
-    let expired = match select(client, is_expired).await {
+    let expired = match list_matching(client, is_expired).await {
         Ok(expired) => expired,
         Err(error) => {
             return tracing::warn!(%error, kind = %K::kind(&()), "cannot list the expired records");
@@ -194,18 +194,21 @@ async fn delete_expired<K: Record>(client: &Client) {
     };
     let api = Api::<K>::default_namespaced(client.clone());
     for record in expired {
-        let that_one = DeleteParams::default().preconditions(Preconditions {
+        let only_this_uid = DeleteParams::default().preconditions(Preconditions {
             uid: record.uid(),
             resource_version: None,
         });
-        if let Err(error) = ignore_stale(api.delete(&record.name_any(), &that_one).await) {
+        if let Err(error) = ignore_stale(api.delete(&record.name_any(), &only_this_uid).await) {
             tracing::warn!(%error, record = %reference(&record), "cannot delete an expired record");
         }
     }
 }
 
 /// Reads in pages, because a week of finished records can be large.
-async fn select<K: Record>(client: &Client, wanted: impl Fn(&K) -> bool) -> kube::Result<Vec<K>> {
+async fn list_matching<K: Record>(
+    client: &Client,
+    wanted: impl Fn(&K) -> bool,
+) -> kube::Result<Vec<K>> {
     let api = &Api::<Decoded<K>>::default_namespaced(client.clone());
     let keep = |record: Decoded<K>| {
         if let Some(error) = &record.error {

@@ -27,8 +27,8 @@ use super::{Shard, removal_io as io};
 use crate::report::{RemovalReport, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
-/// How often a removal reads its providers' objects while it is not waiting for them. Under the hook they can
-/// end the drain, and Cluster API looks as often.
+/// How often a removal reads its providers' objects while it is not waiting for them. Under the hook a change in them
+/// can end the drain, so they are read as often as Cluster API would read them.
 const LOOKUP_INTERVAL_UNDER_HOOK: Duration = Duration::from_secs(20);
 const LOOKUP_INTERVAL_WHILE_WAITING: Duration = Duration::from_secs(300);
 const LOOKUP_INTERVAL_AFTER_HOOK: Duration = Duration::from_secs(60);
@@ -92,10 +92,11 @@ async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger:
         for event in events {
             let actions;
             (removal, actions) = step(removal, event, Timestamp::now());
-            task.queue.stand(removal.standing());
+            task.queue.set_standing(removal.standing());
             task.report
                 .count_time(&task.shard.context.metrics, removal.status());
-            // A removal that waits a weekend for its window is not stuck, so that time does not age it.
+            // `since` feeds the metric of the oldest removal. One that waits a weekend for its drain window is not
+            // stuck, so time spent queued or held is left out.
             let waited = removal.status().time_queued_or_held(Timestamp::now());
             let removals = &task.shard.removals;
             removals.set_since(&removal.spec().machine_uid, time::later(since, waited));
@@ -117,12 +118,12 @@ struct Task {
     changes: watch::Receiver<()>,
     record: Arc<StoredRecord<MachineRemoval>>,
     providers: ProviderObjects,
-    /// When they were read. None while they are being read again.
+    /// When `providers` was read. None while it is being read again.
     providers_read: Option<Instant>,
     /// The Machine of the last view.
     machine: Option<Arc<Decoded<Machine>>>,
-    /// A turn to patch that was waited for. It is given up unless the next step still wants the patch.
-    turn: Option<OwnedSemaphorePermit>,
+    /// A permit to patch the Machine that was waited for. It is given back unless the next step still wants the patch.
+    permit: Option<OwnedSemaphorePermit>,
     work: FuturesUnordered<BoxFuture<'static, Completed>>,
     /// The events of the call under way.
     call: BoxStream<'static, Event>,
@@ -133,7 +134,7 @@ struct Task {
 
 enum Completed {
     Write(Box<Event>),
-    WaitForTurn(Option<OwnedSemaphorePermit>),
+    WaitForPermit(Option<OwnedSemaphorePermit>),
     ProviderRead(ProviderObjects),
 }
 
@@ -162,7 +163,7 @@ impl Task {
             providers: io::read_providers(&shard, spec).await,
             providers_read: Some(Instant::now()),
             machine: None,
-            turn: None,
+            permit: None,
             work: FuturesUnordered::new(),
             call: stream::pending().boxed(),
             wake_in: Duration::ZERO,
@@ -184,7 +185,7 @@ impl Task {
     }
 
     async fn next_events(&mut self, spec: &MachineRemovalSpec) -> Vec<Event> {
-        self.turn = None;
+        self.permit = None;
         // A change comes first, so that no answer is acted on with a view that is known to be old.
         let done = tokio::select! {
             biased;
@@ -200,8 +201,8 @@ impl Task {
                 }
                 vec![self.observe(spec), *event]
             }
-            Completed::WaitForTurn(turn) => {
-                self.turn = turn;
+            Completed::WaitForPermit(permit) => {
+                self.permit = permit;
                 vec![self.observe(spec), Event::MachinePatched(Ok(()))]
             }
             Completed::ProviderRead(providers) => {
@@ -256,18 +257,19 @@ impl Task {
             .push(write.map(|event| Completed::Write(Box::new(event))).boxed());
     }
 
-    /// A patch that had to wait for its turn would be out of date, so it is not sent: `step` decides again.
+    /// Only a few patches are sent at once. A patch that had to wait for a permit would be out of date, so it is not
+    /// sent. Once the permit comes, `step` is told that the patch has ended, and decides again.
     fn patch_machine(&mut self, changes: Annotations, pin: Pin) {
-        let turns = self.shard.handover_turns.clone();
-        let Some(turn) = self
-            .turn
+        let permits = self.shard.handover_permits.clone();
+        let Some(permit) = self
+            .permit
             .take()
-            .or_else(|| turns.clone().try_acquire_owned().ok())
+            .or_else(|| permits.clone().try_acquire_owned().ok())
         else {
             self.work.push(
-                turns
+                permits
                     .acquire_owned()
-                    .map(|turn| Completed::WaitForTurn(turn.ok()))
+                    .map(|permit| Completed::WaitForPermit(permit.ok()))
                     .boxed(),
             );
             return;
@@ -278,7 +280,7 @@ impl Task {
             machine,
             changes,
             pin,
-            turn,
+            permit,
         ));
     }
 
@@ -292,19 +294,21 @@ impl Task {
         } else {
             LOOKUP_INTERVAL_AFTER_HOOK
         };
-        if self
+        let is_due = self
             .providers_read
-            .take_if(|read| read.elapsed() >= interval)
-            .is_none()
-        {
+            .is_some_and(|read| read.elapsed() >= interval);
+        if !is_due {
             return;
         }
-        let (shard, spec) = (self.shard.clone(), removal.spec().clone());
+        self.providers_read = None;
+        let shard = self.shard.clone();
+        let spec = removal.spec().clone();
         let read = async move { Completed::ProviderRead(io::read_providers(&shard, &spec).await) };
         self.work.push(read.boxed());
     }
 
-    /// Only this leader can have begun to remove a hooked Machine that was deleted in its own time.
+    /// If the Machine still has the hook and was deleted after this process began to lead, no earlier leader can have
+    /// made a record for it.
     fn is_record_likely_new(&self) -> bool {
         self.machine.as_ref().is_some_and(|machine| {
             marks::has_hook(machine)
@@ -314,7 +318,8 @@ impl Task {
 }
 
 fn log_span(removal: &Removal) -> Span {
-    let (spec, status) = (removal.spec(), removal.status());
+    let spec = removal.spec();
+    let status = removal.status();
     tracing::info_span!(
         target: LOGS_ONLY, parent: None, "step", step = status.stage(),
         offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,

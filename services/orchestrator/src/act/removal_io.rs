@@ -20,7 +20,7 @@ use serde_json::Value;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Shard;
-use super::machine_patch::patch_in_turn;
+use super::machine_patch::patch_with_permit;
 use super::records::StoredRecord;
 use crate::watch::ProviderObjects;
 
@@ -103,9 +103,9 @@ pub(super) async fn patch_machine(
     machine: Arc<Decoded<Machine>>,
     changes: Annotations,
     pin: Pin,
-    turn: OwnedSemaphorePermit,
+    permit: OwnedSemaphorePermit,
 ) -> Event {
-    let result = patch_in_turn(&shard, &machine, changes, pin, turn).await;
+    let result = patch_with_permit(&shard, &machine, changes, pin, permit).await;
     Event::MachinePatched(result.map_err(|error| PatchError {
         message: logged("cannot patch a Machine", &error),
         is_refusal: is_refusal(&error),
@@ -157,7 +157,8 @@ fn drain_events(messages: DrainStream) -> BoxStream<'static, Event> {
     stream::unfold(Some(messages), next).boxed()
 }
 
-/// Fresh for each call. Without one the drain goes on as for any unreachable Node.
+/// The cloud's proof that the instance is stopped or terminated, asked for afresh for each call. Without one, the drain
+/// goes on as for any unreachable Node.
 async fn fencing_proof(shard: &Shard, target: &DrainTarget) -> Option<InstanceProof> {
     let service = shard.context.infra_teardown.as_ref()?;
     let request = GetInstanceStateRequest {

@@ -22,7 +22,7 @@ use super::Shard;
 use super::tasks::{Trigger, back_off};
 use crate::report;
 
-/// The planner reads every pod of the cluster.
+/// This is long because the planner reads every pod of the cluster.
 const DEADLINE: Duration = Duration::from_secs(240);
 const RECHECK_CLUSTER: Duration = Duration::from_secs(15);
 /// Lets the cache catch up with a patch. If it has not, the repeat changes nothing and costs one more Event.
@@ -36,7 +36,9 @@ pub(crate) fn follow<K: PoolKind>(
     if pool.error.is_some() || scale_down::request(pool).is_none() {
         return;
     }
-    let (task_shard, pools, key) = (shard.clone(), pools.clone(), ObjectRef::from_obj(pool));
+    let task_shard = shard.clone();
+    let pools = pools.clone();
+    let key = ObjectRef::from_obj(pool);
     shard.scale_downs.ensure(
         pool.uid().unwrap_or_default(),
         Timestamp::now(),
@@ -51,8 +53,8 @@ async fn run<K: PoolKind>(
     trigger: Arc<Trigger>,
 ) {
     shard.fleet.synced().await;
-    // The value, and the set's generation when it was first seen. A set of a paused or unmanaged Cluster
-    // cannot be written to, so until then this is kept here.
+    // The annotation's value, and the set's generation when that value was first seen. The generation belongs on the
+    // set, but offramp does not write to the sets of a paused or unmanaged Cluster, so it is kept here meanwhile.
     let mut first_seen: Option<(String, i64)> = None;
     let mut backoff = Backoff::default();
     let mut reported = None;
@@ -112,7 +114,7 @@ async fn advance<K: PoolKind>(
     request: &Request<'_>,
     first_seen: i64,
 ) -> anyhow::Result<()> {
-    let _turn = shard.scale_down_turns.acquire().await;
+    let _permit = shard.scale_down_permits.acquire().await;
     let Some(generation) = request.accepted_at() else {
         return Ok(shard
             .annotate(pool, request.mark_accepted(first_seen), Pin::Version)

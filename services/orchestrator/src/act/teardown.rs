@@ -1,5 +1,7 @@
-//! Following one Cluster's teardown: a record while it lives, a finalizer, and the sweep once its
-//! provider signals. Look, decide, save, act, and again.
+//! Following one Cluster's teardown: keeping its record while it lives, holding it with a finalizer, and sweeping once
+//! its provider has finished with the machines.
+//!
+//! Each round reads the Cluster, lets `offramp_decide::teardown` decide, saves the record, and only then acts.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -119,7 +121,8 @@ impl Task {
             self.changes.mark_unchanged();
             let cluster = self.cluster();
             let action = self.decide(cluster.as_deref()).await;
-            // Links, above all, are saved before the call that may destroy them.
+            // The record is saved before the action. That matters most for links: once a sweep has detached a resource
+            // from the VPC, only the record says that it belonged there.
             if self.status != saved {
                 self.record.save(self.status.clone()).await?;
                 if let Some(cluster) = &cluster {
@@ -166,7 +169,7 @@ impl Task {
             provider: &self.provider,
             has_service: context.infra_teardown.is_some(),
             answers: self.answers,
-            patience: context.teardown_timeout,
+            timeout: context.teardown_timeout,
             now: Timestamp::now(),
         };
         teardown::advance(&mut self.status, &situation)
@@ -174,12 +177,12 @@ impl Task {
 
     async fn perform(&mut self, action: Action, cluster: &Cluster) -> kube::Result<()> {
         let now = Instant::now();
-        let mut wake_at = now
-            + if is_deleting(cluster) {
-                RECHECK
-            } else {
-                RECHECK_WHILE_LIVING
-            };
+        let recheck_after = if is_deleting(cluster) {
+            RECHECK
+        } else {
+            RECHECK_WHILE_LIVING
+        };
+        let mut wake_at = now + recheck_after;
         let stage = Stage::of(&self.status, cluster, &self.provider);
         match action {
             Action::SetFinalizer(wanted) => {

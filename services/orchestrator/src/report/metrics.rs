@@ -58,7 +58,7 @@ impl Metrics {
             "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
         );
         // Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
-        // The same goes for the first step that is timed, and for the first pod that is forced.
+        // These series are therefore created at 0, as are those for step durations and forced pods.
         for reason in Reason::FALL_BACKS {
             drop(step_outcomes.get_or_create(&step_labels(
                 Step::Drain,
@@ -128,14 +128,13 @@ impl Metrics {
         self.oldest_removal.get_or_create(&labels).set(seconds);
     }
 
-    /// The client counts by itself, so that outside callers need no metrics library.
+    /// Copies each connection's counts of retries into the metrics, once a second. The client keeps those counts
+    /// itself, so that outside callers need no metrics library.
     pub(crate) async fn follow_retries(&self) {
         loop {
             for (service, connection) in &self.connections {
-                let (labels, counts) = (
-                    vec![("callee", (*service).to_owned())],
-                    connection.retry_counts(),
-                );
+                let labels = vec![("callee", (*service).to_owned())];
+                let counts = connection.retry_counts();
                 for (family, total) in [
                     (&self.retries, counts.made),
                     (&self.retries_refused, counts.refused),

@@ -72,11 +72,15 @@ impl RemovalReport {
         }
     }
 
-    /// What a record holds when it is first opened was reported by the process that wrote it. What it holds
-    /// later may be this process's own write, whose reply was lost.
+    /// Call this whenever the record has been opened. What it holds the first time was reported by the process that
+    /// wrote it, and is not reported again. What it holds later may be this process's own write, whose reply was lost,
+    /// so that is still to be reported.
     pub(crate) fn opened(&mut self, status: Option<&RemovalStatus>) {
-        let was_opened = std::mem::replace(&mut self.was_opened, true);
-        let Some(status) = status.filter(|_| !was_opened) else {
+        if self.was_opened {
+            return;
+        }
+        self.was_opened = true;
+        let Some(status) = status else {
             return;
         };
         let blockers = status
@@ -109,7 +113,8 @@ impl RemovalReport {
         self.before.clone_from(status);
     }
 
-    fn is_first(&mut self, reason: &str) -> bool {
+    /// Notes that an Event with this reason is being sent. Returns false if one was sent before.
+    fn claim_event(&mut self, reason: &str) -> bool {
         self.sent.insert((reason.to_owned(), String::new()))
     }
 
@@ -122,7 +127,7 @@ impl RemovalReport {
                 .before
                 .find(step.name)
                 .is_some_and(|old| old.reason == step.reason);
-            if is_known || !self.is_first(reason.name()) {
+            if is_known || !self.claim_event(reason.name()) {
                 continue;
             }
             let note = format!("{}: {}", step.name, step.message);
@@ -155,7 +160,7 @@ impl RemovalReport {
             let pods: Vec<_> = by_method
                 .map(|forced| ObjectRef::from(&forced.pod))
                 .collect();
-            if !pods.is_empty() && self.is_first(method) {
+            if !pods.is_empty() && self.claim_event(method) {
                 let note = format!(
                     "deleted without an eviction: {}",
                     text::capped_list(&pods, 5)
@@ -320,6 +325,7 @@ fn machine_reference(spec: &MachineRemovalSpec) -> ObjectReference {
     }
 }
 
+/// A blocker's reason and its subject, which is the object's owner if it has one. Each topic gets one Event.
 fn topic(blocker: &StoredBlocker) -> (String, String) {
     let subject = ObjectRef::from(blocker.owner.as_ref().unwrap_or(&blocker.object));
     (blocker.reason.clone(), subject.to_string())

@@ -1,4 +1,5 @@
-//! Events on a Cluster whose owner would otherwise believe that offramp follows its settings.
+//! Events on a Cluster that has a setting which offramp cannot use, or that is still released. Its owner would
+//! otherwise believe that offramp follows its settings.
 
 use std::collections::{BTreeSet, HashMap};
 

@@ -27,10 +27,11 @@ pub(crate) fn current_span(
     let root = RecordedSpan::root(&spec.traceparent)?;
     let is_in_step = status.find(status.step).is_some()
         && !matches!(status.state, Some(State::Queued | State::Settling));
-    Some(match is_in_step {
-        true => step_span(&root, status.step),
-        false => root,
-    })
+    if is_in_step {
+        Some(step_span(&root, status.step))
+    } else {
+        Some(root)
+    }
 }
 
 fn step_span(root: &RecordedSpan, step: Step) -> RecordedSpan {

@@ -1,7 +1,10 @@
 //! The cached Clusters and Machines of one shard.
 //!
-//! Whoever is told of a change finds it in the cache. A fact that shows only in a Machine's last update
-//! is kept for an hour after the cache has dropped the Machine.
+//! A listener is woken only after the cache has taken the change, so it always finds the change there.
+//!
+//! The watch may drop a Machine before its task has read the last version. Two facts may show only in that version:
+//! that the Machine was moved, and that its infrastructure is gone. These *last facts* are kept apart from the cache,
+//! for at least an hour after the first of them was seen.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -75,7 +78,8 @@ impl Fleet {
             listeners: Mutex::default(),
         });
 
-        let (before_cache, after_cache) = (fleet.clone(), fleet.clone());
+        let before_cache = fleet.clone();
+        let after_cache = fleet.clone();
         let machines = streams::events(client, namespace, trim_machine)
             .inspect_ok(move |event| before_cache.keep_last_facts(event))
             .reflect(machine_writer)
@@ -91,7 +95,8 @@ impl Fleet {
         )
     }
 
-    /// Until then, an object that the cache lacks may well exist.
+    /// Returns once both caches have had their first full list. Until then, an object that a cache lacks may well
+    /// exist.
     pub(crate) async fn synced(&self) {
         // A writer is dropped only together with everything that could be waiting here.
         let _ = tokio::join!(
@@ -105,7 +110,8 @@ impl Fleet {
             .get(&ObjectRef::new(&cluster.name).within(&cluster.namespace))
     }
 
-    /// A Cluster that has opted out is nobody's, so that any shard takes its hooks off.
+    /// Whether the Cluster has opted in but does not match this orchestrator's selector. A Cluster that has opted out
+    /// belongs to no shard, so that any of them takes its hooks off.
     pub(crate) fn is_in_other_shard(&self, cluster: &Cluster) -> bool {
         let has_opted_in =
             marks::cluster_mode(cluster).is_some() || marks::teardown_mode(cluster).is_some();
@@ -185,7 +191,7 @@ impl Fleet {
         changes
     }
 
-    /// Fires the changes of that Machine, although it has not changed.
+    /// Wakes whoever listens to `changes` for that Machine, although the Machine has not changed.
     pub(crate) fn wake_machine(&self, cluster: &ClusterRef, uid: &str) {
         let listeners = self.listeners.lock();
         let of_cluster = listeners.get(cluster).into_iter().flatten();

@@ -11,7 +11,8 @@ use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec};
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
-/// How long a read is believed. Providers' objects are not watched: they matter only while a Machine is leaving.
+/// How long a read counts as current. Providers' objects are not watched: they matter only while a Machine or a Cluster
+/// is being deleted.
 pub(crate) const LOOKUP_LIFE: Duration = Duration::from_secs(5);
 
 /// The providers' objects that a removal depends on.
@@ -74,7 +75,8 @@ impl Providers {
         let shared = self.control_planes.get_with(uid.clone(), Arc::default);
         let read = || async {
             let found = self.get(&namespace, object).await;
-            // Its life starts now, or a slow read would be out of date on arrival.
+            // Inserting the entry again restarts its time to live. Otherwise a slow read would be out of date on
+            // arrival.
             self.control_planes.insert(uid, shared.clone());
             found
         };
@@ -109,9 +111,12 @@ impl Providers {
     }
 
     async fn resource(&self, object: &ProviderRef) -> Option<ApiResource> {
-        // A provider's kind always has a group. That keeps this away from Secrets, whatever a reference says.
-        let key = Some((object.api_group.clone(), object.kind.clone()))
-            .filter(|(group, _)| !group.is_empty())?;
+        // A provider's kind always has an API group. Refusing the core group means that no reference can make the
+        // orchestrator read a Secret.
+        if object.api_group.is_empty() {
+            return None;
+        }
+        let key = (object.api_group.clone(), object.kind.clone());
         if let Some(known) = self.kinds.lock().get(&key) {
             return Some(known.clone());
         }

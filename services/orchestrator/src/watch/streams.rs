@@ -36,7 +36,7 @@ pub(crate) fn pools<K: PoolKind>(
     (store, changes)
 }
 
-/// `trim` drops what is not worth caching. None is every namespace.
+/// Watches the objects of `namespace`, or with None of every namespace. `trim` drops what is not worth caching.
 pub(super) fn events<K: Namespaced + Default>(
     client: &Client,
     namespace: Option<&str>,
@@ -70,7 +70,8 @@ pub(super) fn events<K: Namespaced + Default>(
         .boxed()
 }
 
-/// `events` has passed through `store`. The objects of a fresh list reach it only at the list's end.
+/// The objects that have changed. `events` must already have passed through `store`. The objects of a fresh list reach
+/// the store only at the list's end, so they are all yielded then.
 pub(super) fn changes<K: Resource<DynamicType = ()> + Clone + Send + Sync + 'static>(
     events: impl Stream<Item = watcher::Result<Event<Decoded<K>>>> + Send + 'static,
     store: Store<Decoded<K>>,

@@ -1,7 +1,7 @@
 //! The states after the hook: Cluster API deletes the instance, and then the Node goes.
 //!
-//! The Node is deleted only while its instance is not known to live on. What the Node held is freed
-//! only on Cluster API's word that the infrastructure is gone.
+//! The Node is deleted only while its instance is not known to live on. Its pods and volumes are freed only with
+//! *proof*: Cluster API has reported on the Machine that the infrastructure is gone.
 
 use std::time::Duration;
 
@@ -15,10 +15,11 @@ use super::{Removal, gate};
 use crate::status_fields::extend_capped;
 
 /// How long the infrastructure of a Machine that vanished is waited for.
-const PROOF_PATIENCE: Duration = Duration::from_secs(3600);
-/// Each patch of a Machine costs Cluster API a pass, so one that is gone this soon is spared the exclusions.
+const PROOF_TIMEOUT: Duration = Duration::from_secs(3600);
+/// How long after Cluster API has passed its own drain and volume wait the exclusions are added. Each patch makes
+/// Cluster API reconcile the Machine again, so a Machine that is gone sooner is not patched.
 const EXCLUDE_AFTER: Duration = Duration::from_secs(15);
-const PAUSE_FOR_LEFT_NODE: Duration = Duration::from_secs(10);
+const PAUSE_BEFORE_RETRYING_NODE: Duration = Duration::from_secs(10);
 const NO_PROOF: &str =
     "the Machine vanished with no proof that its instance is gone, so no pod or volume is freed";
 
@@ -27,17 +28,19 @@ impl Removal {
         let now = self.clock.now;
         let has_proof = self.status.instance_gone_time.is_some();
         if let Some(stage) = self.view.machine().map(|machine| machine.deletion_stage()) {
-            self.drop_exclusions_that_cannot_stand();
+            self.drop_exclusions_if_unjustified_or_overdue();
             if stage > DeletionStage::VolumeDetach {
-                self.check_passed.get_or_insert(self.clock.uptime);
+                self.cluster_api_passed_drain
+                    .get_or_insert(self.clock.uptime);
             }
             if self
-                .check_passed
+                .cluster_api_passed_drain
                 .is_some_and(|passed| self.clock.uptime >= passed + EXCLUDE_AFTER)
             {
                 self.exclude_finished_drain();
             }
-            // Cluster API still drains a Machine whose infrastructure went first.
+            // Cluster API still drains a Machine whose infrastructure went first, so proof alone is not enough: the
+            // Node must stay until Cluster API is past its volume wait.
             if !has_proof || stage <= DeletionStage::VolumeDetach {
                 return;
             }
@@ -55,7 +58,7 @@ impl Removal {
             );
         } else if self.status.outcome(Step::InstanceDeletion).is_none() {
             let started = self.status.started(Step::InstanceDeletion).unwrap_or(now);
-            if time::elapsed(started, now) >= PROOF_PATIENCE {
+            if time::elapsed(started, now) >= PROOF_TIMEOUT {
                 self.status.begin(Step::NodeDeletion, now);
                 self.abandon(Reason::NoProof, &self.infrastructure_may_remain());
             }
@@ -74,10 +77,14 @@ impl Removal {
         )
     }
 
-    /// Cluster API repeats its check of the drain on every pass, so a link that breaks would hold a
-    /// Machine that is already empty.
+    /// Adds both exclusions to the handover of a drain that offramp has finished. Cluster API repeats its own drain on
+    /// every reconcile, so otherwise an outage of the workload API would hold a Machine that is already empty.
     pub(super) fn exclude_finished_drain(&mut self) {
-        if self.status.handover.is_some_and(|terms| terms.drained) {
+        if self
+            .status
+            .handover
+            .is_some_and(|handover| handover.drained)
+        {
             self.status.handover = Some(Handover {
                 drained: true,
                 exclude_drain: true,
@@ -88,8 +95,9 @@ impl Removal {
 
     /// Whether Cluster API cannot reach the cluster to check a drain that offramp has finished.
     pub(super) fn is_check_of_drain_stuck(&self) -> bool {
-        let awaits_check =
-            |terms: Handover| terms.drained && !(terms.exclude_drain && terms.exclude_volume_wait);
+        let awaits_check = |handover: Handover| {
+            handover.drained && !(handover.exclude_drain && handover.exclude_volume_wait)
+        };
         self.view.is_probe_failing() && self.status.handover.is_some_and(awaits_check)
     }
 
@@ -111,7 +119,7 @@ impl Removal {
     pub(super) fn advance_node_deletion(&mut self) {
         let why_not = if self.view.cluster.is_none() {
             Some((Reason::ClusterGone, "the Cluster no longer exists"))
-        } else if let Some(why) = gate::closed(&self.view) {
+        } else if let Some(why) = gate::why_cluster_is_off_limits(&self.view) {
             Some(why)
         } else if self.status.provider_id.is_empty() {
             Some((
@@ -196,7 +204,7 @@ impl Removal {
         self.status
             .note(Step::NodeDeletion, Some(Reason::NodeLeftBehind), &message);
         let count = blockers.len().try_into().unwrap_or(u32::MAX);
-        self.findings.set(blockers, count);
-        self.pause_calls(PAUSE_FOR_LEFT_NODE);
+        self.service_blockers.set(blockers, count);
+        self.pause_calls(PAUSE_BEFORE_RETRYING_NODE);
     }
 }

@@ -1,4 +1,8 @@
 //! What drain's previews and failures mean, and the clocks that run while there is no evidence.
+//!
+//! There are two such clocks. `failing_since` runs while nothing shows that drain works, and leads to a fall-back.
+//! `unreachable_since` runs while drain says that it cannot reach the workload API, and can lead to a skipped drain.
+//! `under_hook` decides when either has run for long enough.
 
 use std::time::Duration;
 
@@ -25,31 +29,34 @@ impl Removal {
         match (self.state(), result) {
             (State::Checking, Ok(preview)) => self.node_checked(preview, &call),
             (State::Checking, Err(failure)) => self.call_failed(&failure, &call),
-            (State::Queued, result) => self.looked_while_queued(result),
+            (State::Queued, result) => self.previewed_while_queued(result),
             (State::Observing, result) => self.drain_observed(result),
-            (_, result) => self.looked_after_handover(result.ok()),
+            (_, result) => self.previewed_after_handover(result.ok()),
         }
     }
 
     fn node_checked(&mut self, mut preview: PreviewDrainResponse, call: &Interval) {
         if !preview.api_reached {
-            self.findings.set(preview.blockers, preview.blocker_count);
+            self.service_blockers
+                .set(preview.blockers, preview.blocker_count);
             self.found_unreachable(call);
             return;
         }
         self.got_evidence();
         self.calls.node_ready = preview.node_ready;
-        // A Node that skipped the queue may be Ready again, and a window may have closed during the call.
+        // The queue is checked once more before the drain begins: a Node that skipped it may be Ready again, and the
+        // drain window may have closed during the call.
         self.note_whether_node_needs_turn(&preview);
         if self.must_wait_its_turn() {
             return self.wait_as_asked(State::Queued);
         }
 
         for blocker in &mut preview.blockers {
-            self.add_way_out(blocker);
+            self.add_command_to_remedy(blocker);
         }
         self.record_preview(preview);
-        // The record says "begun" before any pod is touched.
+        // A drain call starts only once this is saved, so the record shows that the drain has begun before any pod is
+        // touched.
         self.status.drain.get_or_insert(DrainCheckpoint {
             start_time: self.clock.stamp(),
             pods_gone_time: None,
@@ -61,16 +68,19 @@ impl Removal {
     fn drain_observed(&mut self, result: Result<PreviewDrainResponse, Failure>) {
         match result {
             Ok(preview) if preview.api_reached => self.record_preview(preview),
-            Ok(preview) => self.findings.set(preview.blockers, preview.blocker_count),
+            Ok(preview) => self
+                .service_blockers
+                .set(preview.blockers, preview.blocker_count),
             Err(failure) => self
-                .findings
+                .service_blockers
                 .set(vec![failure.to_blocker(self.machine_ref())], 1),
         }
         self.pause_calls(PAUSE_WHILE_WATCHING);
     }
 
-    /// After the handover a preview only shows whether the link works, and whether the Node is Ready.
-    fn looked_after_handover(&mut self, preview: Option<PreviewDrainResponse>) {
+    /// After the handover a preview only shows whether the workload API can be reached or, once the Machine is gone,
+    /// whether the Node is still Ready.
+    fn previewed_after_handover(&mut self, preview: Option<PreviewDrainResponse>) {
         if self.view.machine.is_none() {
             if preview.is_some_and(|preview| preview.node_ready) {
                 self.leave_ready_node();
@@ -98,7 +108,8 @@ impl Removal {
     }
 
     fn record_preview(&mut self, preview: PreviewDrainResponse) {
-        self.findings.set(preview.blockers, preview.blocker_count);
+        self.service_blockers
+            .set(preview.blockers, preview.blocker_count);
         self.status.node = preview.node;
         self.status
             .node_checked_time
@@ -157,18 +168,19 @@ impl Removal {
     }
 
     pub(super) fn call_failed(&mut self, failure: &Failure, call: &Interval) {
-        self.findings
+        self.service_blockers
             .set(vec![failure.to_blocker(self.machine_ref())], 1);
-        // A failed call says nothing about the link, so that clock starts again.
+        // A failed call does not show whether the workload API is reachable, so that clock is reset.
         self.status.unreachable_since = None;
         self.pause_calls(PAUSE_AFTER_FAILURE);
         match failure.reason {
             ErrorReason::NodeNotFound => {
                 self.got_evidence();
-                // With no name yet, its Node may still register.
+                // If the Machine has no Node name yet, its Node may still register, so the Node does not count as
+                // checked.
                 self.status.node_checked_time =
                     (!self.status.node.is_empty()).then(|| self.clock.stamp());
-                let terms = Handover {
+                let handover = Handover {
                     drained: true,
                     ..Handover::default()
                 };
@@ -176,7 +188,7 @@ impl Removal {
                     Outcome::Skipped,
                     Reason::NodeNotFound,
                     &failure.message,
-                    terms,
+                    handover,
                 );
             }
             ErrorReason::TargetMismatch => {

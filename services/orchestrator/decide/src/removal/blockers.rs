@@ -11,30 +11,30 @@ use offramp_kinds::{kubectl, marks};
 
 use super::Removal;
 
-/// After this long with nothing else to name, the wait itself is the blocker. The next step comes
-/// within 5 s, so a removal that has waited for 15 s has one.
+/// A removal that has waited for 15 s must have a blocker. So after this long with nothing else to name, the wait
+/// itself becomes one. The next step comes within 5 s, which is in time.
 const NAME_WAIT_AFTER: Duration = Duration::from_secs(9);
 
 /// The blockers of a service's last answer.
 #[derive(Default)]
-pub(super) struct Findings {
-    blockers: Vec<Blocker>,
+pub(super) struct ServiceBlockers {
+    listed: Vec<Blocker>,
     /// How many more the service counted than it listed.
     unlisted: usize,
     /// The uptime since which the removal has had no blocker of any kind.
     unnamed_since: Option<Duration>,
 }
 
-impl Findings {
+impl ServiceBlockers {
     pub(super) fn set(&mut self, blockers: Vec<Blocker>, count: u32) {
         self.unlisted = (count as usize).saturating_sub(blockers.len());
-        self.blockers = blockers;
+        self.listed = blockers;
     }
 
-    /// Takes up a record's blockers, less those that the orchestrator adds by itself.
+    /// Restores the blockers from a record, except those that the orchestrator works out by itself at each step.
     pub(super) fn restore(&mut self, stored: Vec<Blocker>, count: u32) {
         self.set(stored, count);
-        self.blockers.retain(|blocker| {
+        self.listed.retain(|blocker| {
             !matches!(
                 blocker.reason(),
                 BlockerReason::Paused
@@ -58,15 +58,18 @@ impl Removal {
     pub(super) fn name_blockers(&mut self) {
         let mut blockers = self.current_blockers();
         if !blockers.is_empty() || self.state() == State::Finished {
-            self.findings.unnamed_since = None;
+            self.service_blockers.unnamed_since = None;
         } else {
-            let since = *self.findings.unnamed_since.get_or_insert(self.clock.uptime);
+            let since = *self
+                .service_blockers
+                .unnamed_since
+                .get_or_insert(self.clock.uptime);
             if self.clock.uptime >= since + NAME_WAIT_AFTER {
                 blockers.push(self.unexplained_wait());
             }
         }
-        let unlisted = if self.shows_findings() {
-            self.findings.unlisted
+        let unlisted = if self.waits_on_service() {
+            self.service_blockers.unlisted
         } else {
             0
         };
@@ -75,7 +78,7 @@ impl Removal {
         self.status.follow_waits(&blockers, self.clock.now);
     }
 
-    /// offramp's own troubles come first.
+    /// What holds the removal now, with offramp's own troubles first.
     pub(super) fn current_blockers(&self) -> Vec<Blocker> {
         let mut blockers = Vec::new();
         if self.record.is_failing() && self.state() != State::Finished {
@@ -89,13 +92,13 @@ impl Removal {
                 blocker.with_remedy("Check offramp's CRDs, and the orchestrator's rights to them."),
             );
         }
-        if self.shows_findings() {
+        if self.waits_on_service() {
             // A hard deadline or a surge mode that cannot be understood might have ended this wait.
-            if !self.findings.blockers.is_empty() && self.state() == State::Draining {
+            if !self.service_blockers.listed.is_empty() && self.state() == State::Draining {
                 blockers.extend(self.invalid_setting(marks::OVERRIDE_PDBS_AFTER));
                 blockers.extend(self.invalid_surge_setting());
             }
-            blockers.extend(self.findings.blockers.iter().cloned());
+            blockers.extend(self.service_blockers.listed.iter().cloned());
         } else {
             blockers.extend(self.blockers_of_state());
         }
@@ -103,7 +106,7 @@ impl Removal {
     }
 
     /// Whether the removal waits on a service, rather than on something that the view shows.
-    fn shows_findings(&self) -> bool {
+    fn waits_on_service(&self) -> bool {
         match self.state() {
             State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
             State::NodeDeletion => self.status.outcome(Step::NodeDeletion).is_none(),
@@ -121,7 +124,7 @@ impl Removal {
         }
     }
 
-    /// While the hook is on, that is what holds the Machine, and so what is named.
+    /// The surges are named as the blocker only once the hook is off. Until then the hook is what holds the Machine.
     fn waits_only_for_surges(&self) -> bool {
         self.status.surging && !self.view.has_hook()
     }
@@ -172,9 +175,10 @@ impl Removal {
             return None;
         }
         let message = format!("offramp cannot take its hook off: {}", error.message);
-        let blocker = match error.is_refusal {
-            true => Blocker::lasting(BlockerReason::PatchRefused, self.machine_ref(), message),
-            false => Blocker::passing(BlockerReason::PatchRefused, self.machine_ref(), message),
+        let blocker = if error.is_refusal {
+            Blocker::lasting(BlockerReason::PatchRefused, self.machine_ref(), message)
+        } else {
+            Blocker::passing(BlockerReason::PatchRefused, self.machine_ref(), message)
         };
         Some(blocker.with_remedy(format!(
             "Let the orchestrator patch the Machine, or take the hook off yourself: {}",

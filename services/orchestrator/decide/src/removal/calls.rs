@@ -1,7 +1,7 @@
 //! Which call each state wants, its request and its deadline.
 //!
-//! A call that acts starts only once the record is saved. Any call is cancelled as soon as its state or
-//! its terms no longer hold.
+//! A call *acts* if it drains or deletes the Node. Such a call starts only once the record is saved. A call is
+//! cancelled as soon as the removal wants another one, or the same drain with other settings.
 
 use std::time::Duration;
 
@@ -16,7 +16,7 @@ use offramp_kinds::marks::{self, surge};
 use offramp_kinds::records::{Outcome, State, Step};
 use offramp_kinds::{is_true, time};
 
-use super::progress::Stream;
+use super::progress::LastMessage;
 use super::{Action, Call, Removal};
 
 /// Longer than a read may take, so that drain itself says when the workload API is silent.
@@ -37,34 +37,40 @@ pub(super) struct Calls {
     /// The state that the last call was made in. No call is made in it again before the uptime `due`.
     last_state: Option<State>,
     pub due: Duration,
-    /// This process has itself failed to get evidence.
+    /// This process has itself failed to get evidence. A fall-back needs that, and not only an old `failing_since`.
     pub has_tried: bool,
-    /// The cloud is asked only about a Node that is not known to be Ready.
+    /// Whether drain last reported the Node as Ready. If it did, the cloud is not asked for a proof for fencing.
     pub node_ready: bool,
     /// What the drain under way has said so far. None before its first message.
-    pub stream: Option<Stream>,
-    /// When drain last asked for the pods that their budgets hold. Losing this only makes it ask sooner.
+    pub last_message: Option<LastMessage>,
+    /// When drain last tried to evict the pods that their budgets hold. Losing this only makes it try sooner.
     pub ask_time: Option<offramp::Timestamp>,
     /// The pods that drain may force, because they are on the record.
     pub announced: Vec<RemovedPod>,
 }
 
-/// What a call is for. If that changes, its answer would be misread.
+/// What a call is for. If that changes during the call, its answer would be misread, so the call is cancelled.
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
-    LookWhileQueued,
+    /// A preview, to see whether the Node may skip the queue.
+    PreviewWhileQueued,
+    /// A preview, to see that the Node is the Machine's before any pod is touched.
     CheckNode,
+    /// A preview, to record what holds Cluster API's own drain.
     ObserveDrain,
-    CheckLink,
-    LookAtOrphan,
-    Drain(Terms),
+    /// A preview, to see whether the workload API is as unreachable as Cluster API says.
+    CheckWorkloadApi,
+    /// A preview, to see whether the Node of a Machine that vanished is still Ready.
+    CheckOrphanedNode,
+    Drain(DrainTerms),
     EndSurges,
     CheckMovedPods,
     DeleteNode,
 }
 
+/// The settings of a drain call. They are fixed for the call, so a change takes a new one.
 #[derive(Clone, Copy, PartialEq)]
-struct Terms {
+struct DrainTerms {
     leave_remaining_pods: bool,
     skip_volume_wait: bool,
     override_pdbs_after: Option<Duration>,
@@ -77,7 +83,7 @@ struct Terms {
     seeks_fencing_proof: bool,
 }
 
-/// The part of a call that ends with an answer or a message.
+/// The time from a call's start, or from its previous message, to an answer or a message.
 pub(super) struct Interval {
     pub took: Duration,
     /// Fencing was allowed, but the Node was Ready, so no proof was sought.
@@ -91,7 +97,7 @@ impl Calls {
 
     /// A call is under way, and nothing is known yet of how it goes.
     pub(super) fn awaits_first_answer(&self) -> bool {
-        self.is_under_way() && self.stream.is_none()
+        self.is_under_way() && self.last_message.is_none()
     }
 }
 
@@ -105,7 +111,7 @@ impl Removal {
     fn wanted_call(&self) -> Option<Purpose> {
         let if_settling = self.is_settling().then_some(Purpose::CheckMovedPods);
         match self.state() {
-            State::Queued => Some(Purpose::LookWhileQueued),
+            State::Queued => Some(Purpose::PreviewWhileQueued),
             State::Checking => Some(Purpose::CheckNode),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 Some(Purpose::Drain(self.terms()))
@@ -115,11 +121,13 @@ impl Removal {
                 Some(Purpose::EndSurges)
             }
             State::InstanceDeletion if self.view.machine.is_some() => {
-                let check_link = self.is_check_of_drain_stuck().then_some(Purpose::CheckLink);
-                check_link.or(if_settling)
+                let check_api = self
+                    .is_check_of_drain_stuck()
+                    .then_some(Purpose::CheckWorkloadApi);
+                check_api.or(if_settling)
             }
             State::InstanceDeletion => {
-                (!self.status.provider_id.is_empty()).then_some(Purpose::LookAtOrphan)
+                (!self.status.provider_id.is_empty()).then_some(Purpose::CheckOrphanedNode)
             }
             State::NodeDeletion if self.status.outcome(Step::NodeDeletion).is_none() => {
                 Some(Purpose::DeleteNode)
@@ -137,13 +145,13 @@ impl Removal {
         }
     }
 
-    fn terms(&self) -> Terms {
+    fn terms(&self) -> DrainTerms {
         let timed_out = |step| self.status.outcome(step) == Some(Outcome::TimedOut);
         let may_fence = self
             .view
             .cluster()
             .is_some_and(|cluster| is_true(cluster, marks::FENCING));
-        Terms {
+        DrainTerms {
             leave_remaining_pods: timed_out(Step::Drain),
             skip_volume_wait: timed_out(Step::VolumeWait) || self.excludes_volume_wait(),
             override_pdbs_after: self.duration_setting(marks::OVERRIDE_PDBS_AFTER),
@@ -167,7 +175,8 @@ impl Removal {
         }
         self.calls.under_way = None;
         self.actions.push(Action::CancelCall);
-        // Settings that keep changing would cancel every call, and no answer would ever come.
+        // Settings that keep changing would cancel every call, and no answer would ever come. So such a cancellation
+        // starts the clock for the fall-back.
         if matches!(
             (purpose, wanted),
             (Purpose::Drain(_), Some(Purpose::Drain(_)))
@@ -181,8 +190,10 @@ impl Removal {
     fn due_call(&self) -> Option<Purpose> {
         let is_too_soon =
             self.calls.last_state == Some(self.state()) && self.clock.uptime < self.calls.due;
+        if self.calls.is_under_way() || is_too_soon {
+            return None;
+        }
         self.wanted_call()
-            .filter(|_| !self.calls.is_under_way() && !is_too_soon)
     }
 
     pub(super) fn call_awaits_save(&self) -> bool {
@@ -201,10 +212,10 @@ impl Removal {
         };
         let call = match purpose {
             Purpose::CheckNode => self.preview_call(Some(self.terms())),
-            Purpose::LookWhileQueued
+            Purpose::PreviewWhileQueued
             | Purpose::ObserveDrain
-            | Purpose::CheckLink
-            | Purpose::LookAtOrphan => self.preview_call(None),
+            | Purpose::CheckWorkloadApi
+            | Purpose::CheckOrphanedNode => self.preview_call(None),
             Purpose::EndSurges => Call::EndSurges {
                 request: Box::new(EndSurgesRequest {
                     target: Some(self.target()),
@@ -219,28 +230,33 @@ impl Removal {
             Purpose::DeleteNode => self.delete_node_call(),
         };
         self.calls.under_way = Some((purpose, self.clock.uptime));
-        self.calls.stream = None;
+        self.calls.last_message = None;
         self.calls.last_state = Some(self.state());
         // The pause after another state's call must not delay this call's successor.
         self.calls.due = Duration::ZERO;
         self.actions.push(Action::Call(call));
     }
 
-    /// None if no call is under way, in which case the answer means nothing.
+    /// Notes that the call has ended, and returns its last interval. None if no call is under way, in which case the
+    /// answer is to be ignored.
     pub(super) fn finish_call(&mut self) -> Option<Interval> {
         let interval = self.close_interval();
         self.calls.under_way = None;
         interval
     }
 
-    /// The same for a message, after which the call goes on.
+    /// Like `finish_call`, but for a message of a stream, after which the call goes on.
     pub(super) fn close_interval(&mut self) -> Option<Interval> {
         let (purpose, since) = self.calls.under_way.as_mut()?;
         let took = self.clock.uptime.saturating_sub(*since);
         *since = self.clock.uptime;
+        let may_fence_but_sought_no_proof = match purpose {
+            Purpose::Drain(terms) => terms.may_fence && !terms.seeks_fencing_proof,
+            _ => false,
+        };
         Some(Interval {
             took,
-            may_fence_but_sought_no_proof: matches!(purpose, Purpose::Drain(terms) if terms.may_fence && !terms.seeks_fencing_proof),
+            may_fence_but_sought_no_proof,
         })
     }
 
@@ -266,7 +282,7 @@ impl Removal {
     }
 
     /// With no `terms`, no drain of offramp's follows from the answer, so surge is left out.
-    fn preview_call(&self, terms: Option<Terms>) -> Call {
+    fn preview_call(&self, terms: Option<DrainTerms>) -> Call {
         let options = DrainOptions {
             surge: terms.map_or(SurgeMode::Never, |terms| terms.surge).into(),
             ..capi::drain_options()
@@ -285,9 +301,9 @@ impl Removal {
         }
     }
 
-    fn drain_call(&self, terms: Terms) -> Call {
-        // Drain counts a hard deadline from the start that it is given. This start is later than the
-        // real one by all the time that was not spent draining.
+    fn drain_call(&self, terms: DrainTerms) -> Call {
+        // Drain counts a hard deadline from the start time that it is given, but only time spent draining may use that
+        // deadline up. So the start that is sent is later than the real one by all other time.
         let start = time::earlier(self.clock.now, self.used.drain);
         let checkpoint = self.status.drain.as_ref().map(|drain| Checkpoint {
             start_time: Some(time::to_proto(start)),
@@ -337,8 +353,8 @@ impl Removal {
     }
 
     fn delete_node_call(&self) -> Call {
-        // Cluster API deletes a Node by name, so what is bound to that name is the dead Node's only up to
-        // drain's last look.
+        // Pods and volume attachments refer to a Node by name, and once Cluster API has deleted the Node a new one may
+        // take that name. So only what was created before drain last checked the Node is known to be the dead Node's.
         let checked = self.status.node_checked_time.as_ref();
         let instance_deleted = self
             .status

@@ -13,13 +13,13 @@ use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
 use super::Removal;
 
 impl Removal {
-    /// Ends the steps under the hook that have not ended, and lets Cluster API take over on `terms`.
+    /// Ends the steps under the hook that have not ended, and lets Cluster API take over as `handover` says.
     pub(super) fn hand_over(
         &mut self,
         outcome: Outcome,
         reason: Reason,
         message: &str,
-        terms: Handover,
+        handover: Handover,
     ) {
         let mut steps = self.status.open_steps();
         steps.extend([Step::Drain, Step::VolumeWait]);
@@ -27,21 +27,22 @@ impl Removal {
             self.status
                 .end_because(step, outcome, reason, message, self.clock.now);
         }
-        self.let_cluster_api_take_over(terms);
+        self.let_cluster_api_take_over(handover);
     }
 
-    pub(super) fn let_cluster_api_take_over(&mut self, terms: Handover) {
-        self.status.handover = Some(terms);
+    pub(super) fn let_cluster_api_take_over(&mut self, handover: Handover) {
+        self.status.handover = Some(handover);
         self.status.begin(Step::InstanceDeletion, self.clock.now);
         self.enter_clean_up();
     }
 
+    /// `ending` makes CleanUp lead to Finished, and not to InstanceDeletion.
     pub(super) fn clean_up_and_finish(&mut self) {
         self.status.ending = true;
         self.enter_clean_up();
     }
 
-    /// Somebody has put the hook back, and nobody else would take it off.
+    /// Reopens a finished removal if somebody has put the hook back, because nobody else would take it off.
     pub(super) fn clean_up_again_if_hooked(&mut self) {
         if self.view.has_hook() {
             self.status.completion_time = None;
@@ -52,11 +53,11 @@ impl Removal {
 
     pub(super) fn enter_clean_up(&mut self) {
         self.status.unreachable_since = None;
-        self.findings.clear();
+        self.service_blockers.clear();
         self.enter(State::CleanUp);
     }
 
-    /// A hold may come after the handover is decided. It still counts, because the hook is on.
+    /// A user may put the Machine on hold after the handover is decided. That still counts while the hook is on.
     pub(super) fn is_handover_held(&self) -> bool {
         self.state() == State::CleanUp && !self.status.ending && self.is_held()
     }
@@ -66,7 +67,7 @@ impl Removal {
             self.status.failing_since = None;
             return;
         }
-        self.drop_exclusions_that_cannot_stand();
+        self.drop_exclusions_if_unjustified_or_overdue();
         if self.view.has_hook() {
             self.status.failing_since.get_or_insert(self.clock.stamp());
             return;
@@ -82,15 +83,17 @@ impl Removal {
         }
     }
 
-    /// Without its exclusions a handover is a fall-back, which is always safe.
-    pub(super) fn drop_exclusions_that_cannot_stand(&mut self) {
-        let Some(terms) = self.status.handover else {
+    /// Gives up the exclusions that are not on the Machine yet, if the outage that justified them is over, or if they
+    /// could not be written within `--fallback-after`. That is always safe: Cluster API then drains by its own rules,
+    /// as after a fall-back.
+    pub(super) fn drop_exclusions_if_unjustified_or_overdue(&mut self) {
+        let Some(handover) = self.status.handover else {
             return;
         };
         if self.missing_exclusions().is_empty() {
             return;
         }
-        let why = if !terms.drained && !self.view.is_probe_failing() {
+        let why = if !handover.drained && !self.view.is_probe_failing() {
             "Cluster API can reach the workload API again"
         } else if self.view.has_hook() && self.time_until_fall_back() == Some(Duration::ZERO) {
             "the exclude annotations could not be recorded or written"
@@ -104,22 +107,22 @@ impl Removal {
             &message,
         );
         self.status.handover = Some(Handover {
-            drained: terms.drained,
+            drained: handover.drained,
             ..Handover::default()
         });
     }
 
     /// The exclude annotations that the handover calls for and that the Machine lacks.
     pub(super) fn missing_exclusions(&self) -> Annotations {
-        let (Some(terms), Some(machine)) = (self.status.handover, self.view.machine()) else {
+        let (Some(handover), Some(machine)) = (self.status.handover, self.view.machine()) else {
             return Vec::new();
         };
         if self.status.ending || !matches!(self.state(), State::CleanUp | State::InstanceDeletion) {
             return Vec::new();
         }
         let exclusions = [
-            (capi::EXCLUDE_DRAIN, terms.exclude_drain),
-            (capi::EXCLUDE_VOLUME_WAIT, terms.exclude_volume_wait),
+            (capi::EXCLUDE_DRAIN, handover.exclude_drain),
+            (capi::EXCLUDE_VOLUME_WAIT, handover.exclude_volume_wait),
         ];
         exclusions
             .into_iter()
@@ -128,7 +131,8 @@ impl Removal {
             .collect()
     }
 
-    /// One patch, so that Cluster API never sees the hook gone without the exclusions.
+    /// The changes that the Machine's annotations need now. They go in one patch, so that Cluster API never sees the
+    /// hook gone without the exclusions.
     pub(super) fn wanted_annotations(&self) -> Annotations {
         if self.is_handover_held() {
             return Vec::new();

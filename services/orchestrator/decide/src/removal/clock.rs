@@ -14,9 +14,10 @@ use offramp_kinds::time;
 use super::Removal;
 use crate::Backoff;
 
-/// A step comes at least this often.
+/// `step` is called at least this often.
 const TICK: Duration = Duration::from_secs(5);
-/// So a gap this long between two steps was a jump of the clock, or time spent down.
+/// Steps are at most `TICK` apart, so a gap this long between two means that the wall clock jumped or the program was
+/// frozen.
 const LONGEST_GAP: Duration = Duration::from_secs(30);
 
 #[derive(Default)]
@@ -100,7 +101,8 @@ impl Removal {
             self.clock.uptime += gap.unsigned_abs();
             return;
         }
-        // These are stored as times, so that they need no write while they run. They move with the jump.
+        // The wall clock has jumped. These timers are stored as start times, so that they need no write while they run.
+        // Shifting each start by the jump keeps its elapsed time the same.
         for since in [
             &mut self.status.failing_since,
             &mut self.status.unreachable_since,

@@ -1,8 +1,8 @@
 //! offramp's condition on a Machine. Under a hook Cluster API's own conditions name no pods, and some
 //! people may read only the Machine.
 //!
-//! Each write starts a pass of Cluster API and can conflict with that pass's own, so there are as few as
-//! possible.
+//! Each write makes Cluster API reconcile the Machine, and can conflict with the writes of that reconcile. So there are
+//! as few as possible.
 
 use std::time::Duration;
 
@@ -15,7 +15,7 @@ use serde_json::json;
 use super::clock::Retry;
 use super::{Action, Removal};
 
-/// A removal that needs nobody and is over sooner shows no condition.
+/// A removal shows no condition until it has lasted this long, unless one of its blockers needs a person.
 const WORTH_SHOWING_AFTER: Duration = Duration::from_secs(15);
 /// How long the cache gets to show a write before it is sent again.
 const REWRITE_AFTER: Duration = Duration::from_secs(15);
@@ -115,7 +115,8 @@ impl Removal {
 
     fn wanted_condition(&self) -> Option<Text> {
         let machine = self.view.machine()?;
-        // A hook that is about to come off needs no word, unless something keeps it on.
+        // The condition explains why the hook is on. A hook that is about to come off needs no explanation, unless
+        // something keeps it on.
         let is_leaving = self.state() == State::CleanUp && self.status.blockers.is_empty();
         if !marks::has_hook(machine) || is_leaving {
             return None;

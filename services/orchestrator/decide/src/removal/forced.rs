@@ -1,4 +1,5 @@
-//! Keeping forced pods on the record.
+//! Keeping forced pods on the record. A pod is *forced* if it is deleted without an eviction: past its budget after
+//! a hard deadline, or by fencing.
 //!
 //! Drain or the orchestrator can be killed just after a pod is deleted, so writing it down afterwards
 //! is too late. Drain first says which pods it is about to force. They are listed as unconfirmed, and
@@ -15,7 +16,8 @@ impl Removal {
     pub(super) fn record_forced(&mut self, progress: &DrainResponse) -> bool {
         let forced = &mut self.status.forced;
         for removed in &progress.removed {
-            // It may also have been evicted after all, if its budget gave way in the meantime.
+            // A pod that has gone loses its unconfirmed entry. It is listed again, as confirmed, only if it really was
+            // forced: its budget may have allowed an eviction in the meantime.
             let pod = removed
                 .pod
                 .as_ref()

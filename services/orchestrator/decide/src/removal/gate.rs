@@ -13,7 +13,7 @@ use crate::Lookup;
 pub(super) type Why = (Reason, &'static str);
 
 /// Why the workload cluster is not to be touched at all.
-pub(super) fn closed(view: &View) -> Option<Why> {
+pub(super) fn why_cluster_is_off_limits(view: &View) -> Option<Why> {
     if is_deleting(view.cluster()?) {
         return Some((
             Reason::ClusterDeleting,
@@ -32,7 +32,8 @@ pub(super) fn closed(view: &View) -> Option<Why> {
     None
 }
 
-/// None if the control plane's object cannot be read and no Machine settles it.
+/// Whether the Cluster has a live control-plane Machine or an externally managed control plane. None if there is no
+/// such Machine and the control plane's object cannot be read.
 pub(super) fn has_control_plane(view: &View) -> Option<bool> {
     let is_external = || {
         let field = view
@@ -49,14 +50,15 @@ pub(super) fn has_control_plane(view: &View) -> Option<bool> {
     }
 }
 
-/// The rules of every supported release together: where they differ, Cluster API applies its own after the hook.
-pub(super) fn no_drain(
+/// Why Cluster API would not drain this Machine, if it would not. This joins the rules of every supported release.
+/// Where they differ, the hook just comes off, and Cluster API then applies its own.
+pub(super) fn why_not_to_drain(
     view: &View,
     status: &RemovalStatus,
     machine: &Machine,
     now: Timestamp,
 ) -> Option<Why> {
-    if let Some(why) = closed(view) {
+    if let Some(why) = why_cluster_is_off_limits(view) {
         return Some(why);
     }
     if status.node.is_empty() && status.provider_id.is_empty() {

@@ -47,11 +47,13 @@ impl Removal {
         if !may_patch {
             return None;
         }
-        // Cluster API writes to a deleting Machine so often that a busy cache never has its latest version.
-        // Only a patch that makes it skip a step insists on that version, so that it cannot land after a release.
-        let pin = match excludes && self.view.has_hook() {
-            true => Pin::Version,
-            false => Pin::Uid,
+        // Cluster API writes to a deleting Machine so often that a busy cache never has its latest version, so most
+        // patches are pinned only to the UID. The patch that swaps the hook for an exclusion is pinned to the version,
+        // so that it cannot land after somebody has released the Machine.
+        let pin = if excludes && self.view.has_hook() {
+            Pin::Version
+        } else {
+            Pin::Uid
         };
         Some(Action::PatchMachine(changes, pin))
     }

@@ -107,7 +107,7 @@ pub struct View {
     pub in_other_shard: bool,
     /// Some version of the Machine was marked by `clusterctl move`.
     pub machine_moved: bool,
-    /// Some version of the Machine had Cluster API's word that its infrastructure is gone.
+    /// In some version of the Machine, Cluster API reported that its infrastructure is gone.
     pub infrastructure_reported_gone: bool,
     pub has_live_control_plane_machine: bool,
     pub control_plane: Lookup,

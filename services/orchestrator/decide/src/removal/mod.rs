@@ -14,6 +14,16 @@
 //!   Held interrupts any state under the hook, and returns to Pending.
 //! ```
 //!
+//! These modules use a few words in a fixed sense:
+//!
+//! - The *record* is the MachineRemoval object, which stores the removal's status.
+//! - The *view* is what the orchestrator's caches say about the Machine and its Cluster.
+//! - *Evidence* is an answer which shows that the drain service is working (`progress`).
+//! - The *handover* is the decision to take the hook off, so that Cluster API carries on.
+//! - An *exclusion* is an annotation that makes Cluster API skip its own drain or its own volume wait.
+//! - A *fall-back* is a handover with no exclusion, made because there has been no evidence for too long.
+//! - A *slot* is the right to drain, in a Cluster that limits how many Machines drain at once.
+//!
 //! It guarantees:
 //!
 //! 1. The hook stays only while drain is demonstrably working (`under_hook`), or for a wait that a user
@@ -87,11 +97,12 @@ pub struct Removal {
     record: record::RecordWrites,
     machine_writes: machine_writes::MachineWrites,
     calls: calls::Calls,
-    findings: blockers::Findings,
+    service_blockers: blockers::ServiceBlockers,
     queueing: pace::Queueing,
     moved_pods: settling::MovedPods,
-    /// The uptime at which Cluster API was first seen past its own check of the drain.
-    check_passed: Option<Duration>,
+    /// The uptime at which Cluster API was first seen past its own drain and volume wait. It runs both after the
+    /// handover, even if offramp has already emptied the Node.
+    cluster_api_passed_drain: Option<Duration>,
     /// What the current step has decided so far.
     actions: Vec<Action>,
 }
@@ -149,7 +160,8 @@ pub fn spec_for(
             .get(DEPLOYMENT_NAME_LABEL)
             .cloned()
             .unwrap_or_default(),
-        // Whoever holds a hook must see to it.
+        // A Machine that already has the hook is waiting for offramp, so its removal is in Manage mode even if its
+        // Cluster now only observes.
         mode: if marks::has_hook(machine) {
             Mode::Manage
         } else {
@@ -184,10 +196,10 @@ impl Removal {
             record: record::RecordWrites::default(),
             machine_writes: machine_writes::MachineWrites::default(),
             calls: calls::Calls::default(),
-            findings: blockers::Findings::default(),
+            service_blockers: blockers::ServiceBlockers::default(),
             queueing: pace::Queueing::default(),
             moved_pods: settling::MovedPods::default(),
-            check_passed: None,
+            cluster_api_passed_drain: None,
             actions: Vec::new(),
         };
         if let Some(machine) = first_sight {
@@ -218,6 +230,7 @@ impl Removal {
         ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine)
     }
 
+    /// Ends each step with either [`Action::Stop`] or [`Action::WakeIn`].
     fn stop_or_sleep(&mut self) {
         let is_done = self.state() == State::Finished && self.is_saved();
         if is_done || self.has_given_up_on_record() {

@@ -22,9 +22,10 @@ impl Removal {
             );
             return;
         }
-        let step = match stage <= DeletionStage::VolumeDetach {
-            true => Step::VolumeWait,
-            false => Step::InstanceDeletion,
+        let step = if stage <= DeletionStage::VolumeDetach {
+            Step::VolumeWait
+        } else {
+            Step::InstanceDeletion
         };
         if self.status.step < step {
             self.end_observed_steps();
@@ -36,7 +37,8 @@ impl Removal {
         self.view.cluster.is_some()
             && self.view.machine().is_some_and(|machine| {
                 machine.deletion_stage() <= DeletionStage::Draining
-                    && gate::no_drain(&self.view, &self.status, machine, self.clock.now).is_none()
+                    && gate::why_not_to_drain(&self.view, &self.status, machine, self.clock.now)
+                        .is_none()
             })
     }
 

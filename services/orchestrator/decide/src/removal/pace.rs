@@ -16,12 +16,13 @@ use offramp_kinds::records::{State, Step};
 use super::{Removal, gate};
 use crate::queue::{Standing, Turn};
 
-/// A queue can be long and a window far off, so each Machine ahead adds a second to this. The Machine's own
-/// condition tells sooner of a Node that dies.
-const PAUSE_BETWEEN_LOOKS: Duration = Duration::from_secs(60);
-const PAUSE_AFTER_FAILED_LOOK: Duration = Duration::from_secs(15);
-/// A place is exact up to the first of these, and beyond it names the last that it has passed. Otherwise
-/// every drain that ends would rewrite the record of every Machine that waits.
+/// The pause between previews of a queued Machine's Node. A queue can be long and a window far off, so each Machine
+/// ahead adds a second. A Node that dies is noticed sooner, from the Machine's own condition.
+const PAUSE_BETWEEN_PREVIEWS: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_FAILED_PREVIEW: Duration = Duration::from_secs(15);
+/// A place in the queue is shown exactly only among the first 10. Further back it is rounded down to one of these, as
+/// in "behind at least 20 others". Otherwise every drain that ends would rewrite the record of every Machine that
+/// waits.
 const ROUND_PLACES: [usize; 7] = [10, 20, 50, 100, 200, 500, 1000];
 
 #[derive(Default)]
@@ -29,7 +30,7 @@ pub(super) struct Queueing {
     pub pace: Pace,
     /// The queue has granted a slot, and the drain has not begun yet.
     has_grant: bool,
-    /// At the last look the Node was not Ready, had nothing to evict, or did not exist.
+    /// At the last preview the Node was not Ready, had nothing to evict, or did not exist. It may skip the queue.
     node_needs_no_turn: bool,
     machine_reported_node_not_ready: bool,
 }
@@ -50,7 +51,8 @@ impl Removal {
         }
     }
 
-    /// These keep their order for when the Cluster goes on. A Machine that is paused by itself lets others pass.
+    /// When the whole Cluster is paused, its queued Machines keep their places for when it goes on. A Machine that is
+    /// paused by itself lets others pass.
     fn is_queued_in_paused_cluster(&self) -> bool {
         self.status.resume_state == Some(State::Queued)
             && self
@@ -76,7 +78,7 @@ impl Removal {
     pub(super) fn is_held(&self) -> bool {
         self.view.machine().is_some_and(pace::is_held)
             && self.view.has_hook()
-            && gate::closed(&self.view).is_none()
+            && gate::why_cluster_is_off_limits(&self.view).is_none()
     }
 
     pub(super) fn must_wait_its_turn(&self) -> bool {
@@ -100,7 +102,7 @@ impl Removal {
     pub(super) fn wait_as_asked(&mut self, state: State) {
         self.status.failing_since = None;
         self.status.unreachable_since = None;
-        self.findings.clear();
+        self.service_blockers.clear();
         // The timeline must not count this wait as part of a drain that has not begun.
         if self.status.drain.is_none() {
             self.status.steps.retain(|step| step.outcome.is_some());
@@ -108,7 +110,7 @@ impl Removal {
         }
         self.enter(state);
 
-        // A dead Node skips the queue, so the next look at it is due as soon as the Machine reports it.
+        // A dead Node skips the queue, so the next preview is due as soon as the Machine reports it as not Ready.
         let machine = self.view.machine();
         let is_not_ready = machine.is_some_and(|machine| machine.reports_node_not_ready());
         if is_not_ready && !self.queueing.machine_reported_node_not_ready {
@@ -117,20 +119,20 @@ impl Removal {
         self.queueing.machine_reported_node_not_ready = is_not_ready;
     }
 
-    /// A look that fails shows no reason to skip the queue, so the Machine waits on.
-    pub(super) fn looked_while_queued(&mut self, result: Result<PreviewDrainResponse, Failure>) {
+    /// A preview that fails shows no reason to skip the queue, so the Machine waits on.
+    pub(super) fn previewed_while_queued(&mut self, result: Result<PreviewDrainResponse, Failure>) {
         let ahead = match self.view.turn {
             Turn::Waiting { ahead, .. } => ahead.try_into().unwrap_or(u32::MAX),
             Turn::Unknown | Turn::Granted => 0,
         };
-        self.pause_calls(PAUSE_BETWEEN_LOOKS + Duration::from_secs(ahead.into()));
+        self.pause_calls(PAUSE_BETWEEN_PREVIEWS + Duration::from_secs(ahead.into()));
         match result {
             Ok(preview) if preview.api_reached => self.note_whether_node_needs_turn(&preview),
             Err(failure) if failure.reason == ErrorReason::NodeNotFound => {
                 self.queueing.node_needs_no_turn = true;
             }
             _ if self.queueing.machine_reported_node_not_ready => {
-                self.pause_calls(PAUSE_AFTER_FAILED_LOOK)
+                self.pause_calls(PAUSE_AFTER_FAILED_PREVIEW)
             }
             _ => {}
         }
@@ -196,7 +198,7 @@ fn describe_place(turn: &Turn) -> String {
         None => format!("number {}", ahead + 1),
     };
     let mut message = format!("the Machine is {place} in the queue");
-    // Under a percentage the number of slots keeps changing, so only the first says it.
+    // If the limit is a percentage, the number of slots keeps changing. So only the first in the queue shows it.
     if *ahead == 0 {
         message += &format!(
             ", and the Cluster allows {} at a time",

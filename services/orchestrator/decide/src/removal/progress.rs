@@ -3,9 +3,9 @@
 //! A message is evidence only if it comes from a complete, current view of the Node, and names a blocker
 //! if anything remains. Only evidence moves the state, uses up a timeout, or keeps the hook on.
 //!
-//! A request may wait half a minute for a webhook. Meanwhile nobody knows whether drain works, so such a
-//! message uses up no timeout and does not stop the clock for the fall-back. It starts that clock only once
-//! such messages have gone on for longer than any request may take.
+//! A request of drain's to the workload API may wait half a minute for a webhook. Meanwhile nobody knows whether drain
+//! works, so such a message is *undecided*: it uses up no timeout and does not stop the clock for the fall-back. It
+//! starts that clock only once such messages have gone on for longer than any request may take.
 
 use std::time::Duration;
 
@@ -18,11 +18,12 @@ use super::answers::PAUSE_AFTER_FAILURE;
 /// A replica that is shutting down ends its streams at once, which must not become a busy loop.
 const PAUSE_AFTER_PROGRESS: Duration = Duration::from_millis(10);
 
+/// After this long, undecided messages count as no evidence.
 const LONGEST_UNDECIDED: Duration = Duration::from_secs(45);
 
-/// A stream's last message.
+/// What is remembered of the last message of a drain's stream.
 #[derive(Clone, Copy)]
-pub(super) struct Stream {
+pub(super) struct LastMessage {
     verdict: Verdict,
     pods_removed: usize,
     /// How long the messages have been undecided, with no pod removed.
@@ -42,27 +43,27 @@ impl Removal {
             return;
         };
         let verdict = judge(&progress);
-        let before = self.calls.stream;
+        let previous = self.calls.last_message;
         let has_removed_pod =
-            progress.removed.len() > before.map_or(0, |before| before.pods_removed);
-        let undecided_for = match before {
-            Some(before) if before.verdict == Verdict::Undecided && !has_removed_pod => {
-                before.undecided_for + interval.took
+            progress.removed.len() > previous.map_or(0, |previous| previous.pods_removed);
+        let undecided_for = match previous {
+            Some(previous) if previous.verdict == Verdict::Undecided && !has_removed_pod => {
+                previous.undecided_for + interval.took
             }
             _ => Duration::ZERO,
         };
-        let stream = Stream {
+        let this_message = LastMessage {
             verdict,
             pods_removed: progress.removed.len(),
             undecided_for,
         };
-        self.calls.stream = Some(stream);
+        self.calls.last_message = Some(this_message);
         let has_news_of_forcing = self.record_forced(&progress);
         let has_news_of_surge = self.follow_surges(&progress);
         for blocker in &mut progress.blockers {
-            self.add_way_out(blocker);
+            self.add_command_to_remedy(blocker);
         }
-        self.findings
+        self.service_blockers
             .set(progress.blockers.clone(), progress.blocker_count);
         let goes_on_at_once =
             verdict == Verdict::Evidence || has_news_of_forcing || has_news_of_surge;
@@ -90,8 +91,10 @@ impl Removal {
             Verdict::Undecided if progress.stage() == DrainStage::Unspecified => return,
             Verdict::Undecided => {}
         }
-        // Drain sends a message on each change, so the last one has held until this one.
-        if before.unwrap_or(stream).verdict != Verdict::Evidence {
+        // Drain sends a message on each change, so the previous message describes the time up to this one. That time
+        // uses up a timeout only if the previous message was evidence. A stream's first message stands in for its own
+        // predecessor.
+        if previous.unwrap_or(this_message).verdict != Verdict::Evidence {
             interval.took = Duration::ZERO;
         }
         self.follow_stage(&progress, &interval);
@@ -101,7 +104,7 @@ impl Removal {
         let Some(interval) = self.finish_call() else {
             return;
         };
-        match (result, self.calls.stream.map(|stream| stream.verdict)) {
+        match (result, self.calls.last_message.map(|last| last.verdict)) {
             (Err(failure), _) => self.call_failed(&failure, &interval),
             (Ok(()), Some(Verdict::Evidence | Verdict::NoEvidence)) => {}
             // Streams that all end undecided would otherwise keep the hook on for ever.
@@ -125,7 +128,8 @@ impl Removal {
 }
 
 fn judge(progress: &DrainResponse) -> Verdict {
-    // Version 0.1.0 reports no health. With one of these it has lost its view or cannot act, whatever its stage says.
+    // A drain service of version 0.1.0 reports no health, so its blockers have to tell. With one of these it has lost
+    // its view of the Node or cannot act, whatever its stage says.
     let is_in_trouble = progress.blockers.iter().any(|blocker| {
         matches!(
             blocker.reason(),

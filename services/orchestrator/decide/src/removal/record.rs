@@ -19,22 +19,23 @@ use super::clock::{Retry, UsedTime};
 use super::{Action, OpenedRecord, Removal};
 use crate::status_fields::{set_blocked, set_condition};
 
-/// A restart loses the used time that was not saved, which only makes a wait longer. It is saved for its
-/// own sake this often while it counts towards a limit, and otherwise rarely.
+/// A restart loses the used time that was not saved, which only makes a wait longer. So used time alone causes a save
+/// only when this much is unsaved and a timeout or a hard deadline is set. With neither, the longer interval below
+/// applies.
 const SAVE_CLOCKS_AFTER: Duration = Duration::from_secs(10);
 const SAVE_IDLE_CLOCKS_AFTER: Duration = Duration::from_secs(300);
 /// How long a change that nothing waits for may stay unsaved.
 const SAVE_AFTER: Duration = Duration::from_secs(5);
 /// After the hook the Machine's own conditions say where it stands, so the record can wait longer.
 const SAVE_AFTER_HANDOVER: Duration = Duration::from_secs(12);
-/// How long a record is tried once its Machine has gone.
+/// Once the Machine has gone, the removal stops when its record has failed for this long.
 const GIVE_UP_AFTER: Duration = Duration::from_secs(60);
 /// For how long a record that cannot be read may keep a slot from the other Machines.
 const ASSUME_NOT_BEGUN_AFTER: Duration = Duration::from_secs(600);
 
 #[derive(Default)]
 pub(super) struct RecordWrites {
-    link: Link,
+    state: RecordState,
     /// The status that the record is known to have.
     saved: Option<RemovalStatus>,
     /// The status of a write that failed, and that may have been applied all the same.
@@ -48,8 +49,9 @@ pub(super) struct RecordWrites {
     was_read: bool,
 }
 
+/// Where the removal stands with its record. Any failure leads back to `Closed`, so that the record is read again.
 #[derive(Default)]
-enum Link {
+enum RecordState {
     #[default]
     Closed,
     Opening,
@@ -65,10 +67,11 @@ impl RecordWrites {
 
     /// The record has been read, and nothing has gone wrong since.
     pub(super) fn is_in_order(&self) -> bool {
-        matches!(self.link, Link::Open | Link::Saving(_)) && !self.has_failed()
+        matches!(self.state, RecordState::Open | RecordState::Saving(_)) && !self.has_failed()
     }
 
-    /// It has failed more than once in a row. Once is ordinary: a conflict, or a connection that broke.
+    /// Opening or saving has failed more than once in a row. One failure is ordinary: a conflict, or a connection that
+    /// broke.
     pub(super) fn is_failing(&self) -> bool {
         self.retry.backoff.failures() > 1
     }
@@ -77,9 +80,10 @@ impl RecordWrites {
         self.error.as_ref().map_or("", |(message, _)| message)
     }
 
-    fn now_holds(&mut self, status: RemovalStatus) {
+    /// Notes that the record is known to have this status, and forgets every earlier failure.
+    fn mark_saved(&mut self, status: RemovalStatus) {
         *self = Self {
-            link: Link::Open,
+            state: RecordState::Open,
             saved: Some(status),
             was_read: true,
             ..Self::default()
@@ -89,10 +93,12 @@ impl RecordWrites {
 
 impl Removal {
     pub(super) fn is_saved(&self) -> bool {
-        matches!(self.record.link, Link::Open) && self.record.saved.as_ref() == Some(&self.status)
+        matches!(self.record.state, RecordState::Open)
+            && self.record.saved.as_ref() == Some(&self.status)
     }
 
-    /// With the Machine gone, at worst its Node is left behind, and `orphans` lists that.
+    /// Once the Machine is gone, giving up at worst leaves its Node behind, and `kubectl offramp orphans` lists such
+    /// Nodes.
     pub(super) fn has_given_up_on_record(&self) -> bool {
         self.view.machine.is_none() && self.has_record_failed_for(GIVE_UP_AFTER)
     }
@@ -123,30 +129,32 @@ impl Removal {
         );
         set_blocked(&mut status.conditions, &status.blockers, now);
 
-        self.record.unsaved_since = match self.is_saved() {
-            true => None,
-            false => self.record.unsaved_since.or(Some(self.clock.uptime)),
+        self.record.unsaved_since = if self.is_saved() {
+            None
+        } else {
+            self.record.unsaved_since.or(Some(self.clock.uptime))
         };
-        match self.record.link {
-            Link::Closed if self.clock.uptime >= self.record.retry.due => {
-                self.record.link = Link::Opening;
+        match self.record.state {
+            RecordState::Closed if self.clock.uptime >= self.record.retry.due => {
+                self.record.state = RecordState::Opening;
                 self.actions.push(Action::OpenRecord);
             }
-            Link::Open if self.is_save_due() || self.are_clocks_worth_saving() => {
+            RecordState::Open if self.is_save_due() || self.are_clocks_worth_saving() => {
                 self.status.clocks = self.used.to_stored();
-                self.record.link = Link::Saving(Box::new(self.status.clone()));
+                self.record.state = RecordState::Saving(Box::new(self.status.clone()));
                 self.actions
                     .push(Action::SaveRecord(Box::new(self.status.clone())));
             }
             _ => {}
         }
-        // While the record cannot be written, Events and metrics are the only witnesses.
+        // Normally only a saved status is reported. While the record keeps failing, Events and metrics are the only way
+        // to see what happens, so the unsaved status is reported too.
         if self.is_saved() || self.record.is_failing() {
             self.actions.push(Action::Report);
         }
     }
 
-    /// An uptime, which is zero if there is nothing to save.
+    /// The uptime by which a change that nothing waits for must be saved. Zero if there is nothing to save.
     pub(super) fn save_due(&self) -> Duration {
         let delay = if self.status.handover.is_some() {
             SAVE_AFTER_HANDOVER
@@ -172,7 +180,8 @@ impl Removal {
     /// Something that a restart must not lose, or that a person should see at once.
     fn has_urgent_change(&self) -> bool {
         let empty = RemovalStatus::default();
-        let (saved, status) = (self.record.saved.as_ref().unwrap_or(&empty), &self.status);
+        let saved = self.record.saved.as_ref().unwrap_or(&empty);
+        let status = &self.status;
         let needs_person = |status: &RemovalStatus| {
             status
                 .blockers
@@ -215,11 +224,11 @@ impl Removal {
     }
 
     pub(super) fn record_saved(&mut self, result: Result<(), String>) {
-        let Link::Saving(status) = std::mem::take(&mut self.record.link) else {
+        let RecordState::Saving(status) = std::mem::take(&mut self.record.state) else {
             return;
         };
         match result {
-            Ok(()) => self.record.now_holds(*status),
+            Ok(()) => self.record.mark_saved(*status),
             Err(error) => {
                 self.record_failed(error);
                 self.record.in_doubt = Some(status);
@@ -234,20 +243,21 @@ impl Removal {
         };
         let has_other_mode = spec.mode != self.spec.mode;
         self.spec = spec;
-        self.record.link = Link::Open;
+        self.record.state = RecordState::Open;
         self.record.was_read = true;
-        // A stored time is less precise, so the two are compared as they are stored.
+        // Times lose precision when they are stored, so the two statuses are compared as JSON.
         let own_write = self.record.in_doubt.take().filter(|sent| {
             newer_status
                 .as_ref()
                 .is_some_and(|stored| json!(stored) == json!(sent))
         });
         if let Some(sent) = own_write {
-            // Starting over would forget what has happened since, such as a drain that has ended.
-            self.record.now_holds(*sent);
+            // The write that seemed to fail was applied. Starting over from it would forget what has happened since,
+            // such as a drain that has ended.
+            self.record.mark_saved(*sent);
         } else if let Some(status) = newer_status {
             self.start_over_from(status.clone());
-            self.record.now_holds(status);
+            self.record.mark_saved(status);
         } else if has_other_mode {
             self.start_over_from(RemovalStatus::default());
         }
@@ -261,26 +271,28 @@ impl Removal {
             .as_ref()
             .map_or(self.clock.uptime, |(_, since)| *since);
         self.record.error = Some((error, since));
-        self.record.link = Link::Closed;
+        self.record.state = RecordState::Closed;
         self.record.saved = None;
         self.record.retry.failed(self.clock.uptime, self.jitter);
     }
 
+    /// Replaces the removal's status with `status`, and cancels the call under way.
     fn start_over_from(&mut self, mut status: RemovalStatus) {
         if status.provider_id.is_empty() && status.node.is_empty() {
             status.provider_id = std::mem::take(&mut self.status.provider_id);
             status.node = std::mem::take(&mut self.status.node);
         }
-        // Nobody knows whether the link was down while no orchestrator was trying it.
+        // Nobody knows whether the workload API stayed unreachable while no orchestrator was trying it.
         status.unreachable_since = None;
-        // It may have been written by a clock that is ahead of this one.
+        // The record may have been written by a leader whose clock is ahead of this one.
         for since in [&mut status.failing_since, &mut status.settling_since]
             .into_iter()
             .flatten()
         {
             since.0 = since.0.min(self.clock.now);
         }
-        // Writes that keep failing must not keep putting the fall-back off.
+        // If each failure of the record restarted the clock for the fall-back, the hook could stay for ever. So the
+        // earlier of the two times is kept.
         if self.view.has_hook() && self.record.has_failed() {
             let both = [
                 status.failing_since.take(),
@@ -295,9 +307,9 @@ impl Removal {
         self.calls = Calls::default();
         self.calls.has_tried = has_tried;
         self.used = UsedTime::from_stored(status.clocks);
-        // Only so that what people see does not flicker until the next answer.
+        // The stored blockers are kept until the next answer, only so that what people see does not flicker.
         let shown = status.blockers.iter().map(Blocker::from).collect();
-        self.findings.restore(shown, status.blocker_count);
+        self.service_blockers.restore(shown, status.blocker_count);
         self.status = status;
     }
 }

@@ -8,7 +8,8 @@ use offramp_kinds::{capi, kubectl};
 
 use super::Removal;
 
-/// `FORCED_AT` comes first, because it dates the two after it.
+/// The annotations whose changes are recorded. `FORCED_AT` comes first, because its value is the time that is recorded
+/// for the two after it.
 const RECORDED: [&str; 4] = [
     pace::FORCED_AT,
     marks::OVERRIDE_PDBS_AFTER,
@@ -23,9 +24,11 @@ impl Removal {
             return;
         };
         let annotations = machine.annotations();
-        // `force` writes its time together with what it asks for, so that time holds for whatever is new with it.
+        // `kubectl offramp force` writes its time together with the annotations that it sets. So that time is recorded
+        // for each of them that is new too.
         let mut forced_at = None;
         for key in RECORDED {
+            // An exclusion that offramp wrote itself is no person's request.
             let is_own = marks::own_exclusions(machine).any(|own| own == key);
             let Some(value) = annotations.get(key).filter(|_| !is_own) else {
                 if self
@@ -53,9 +56,9 @@ impl Removal {
         }
     }
 
-    /// Drain knows nothing of Machines. These commands change only annotations, and so nothing that a
-    /// MachineDeployment or a topology would put back.
-    pub(super) fn add_way_out(&self, blocker: &mut Blocker) {
+    /// Puts into a blocker's remedy the command that ends the wait, which drain's own remedy does not have. These
+    /// commands change only annotations, so they change nothing that a MachineDeployment or a topology would put back.
+    pub(super) fn add_command_to_remedy(&self, blocker: &mut Blocker) {
         let machine = self.machine_ref();
         match blocker.reason() {
             BlockerReason::ApiUnreachable => {

@@ -24,7 +24,8 @@ pub(super) struct MovedPods {
 }
 
 impl Removal {
-    /// After a fall-back the Node is still being drained, by Cluster API, so that keeps the slot too.
+    /// Whether the removal occupies a slot: from the start of its drain until its moved pods are Ready. After a
+    /// fall-back Cluster API is still draining the Node, so the slot is kept then too.
     pub(super) fn keeps_slot(&self) -> bool {
         let status = &self.status;
         if status.settled || status.ending || status.is_finished() {
@@ -52,10 +53,11 @@ impl Removal {
         self.status.handover.is_some() && (!is_left_to_cluster_api || is_past_drain)
     }
 
-    /// With no limit nobody waits for the slot, so nothing is checked or recorded.
+    /// Starts and ends the wait for the moved pods. If the Cluster has no limit on drains, nobody waits for the slot,
+    /// so nothing is checked or recorded.
     pub(super) fn follow_settling(&mut self) {
         let is_worthwhile = self.queueing.pace.limit.is_some()
-            && gate::closed(&self.view).is_none()
+            && gate::why_cluster_is_off_limits(&self.view).is_none()
             && !self.status.ending
             && !self.status.is_finished();
         if !is_worthwhile {

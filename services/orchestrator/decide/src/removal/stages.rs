@@ -17,7 +17,8 @@ use super::calls::Interval;
 use crate::status_fields::extend_capped;
 
 impl Removal {
-    pub(super) fn follow_stage(&mut self, progress: &DrainResponse, call: &Interval) {
+    /// Moves the removal to the stage that drain reports, and counts `interval` towards the timeouts.
+    pub(super) fn follow_stage(&mut self, progress: &DrainResponse, interval: &Interval) {
         let now = self.clock.now;
         let pods_gone = progress
             .checkpoint
@@ -27,17 +28,17 @@ impl Removal {
             drain.pods_gone_time = pods_gone.map(MicroTime);
         }
         if progress.stage() == DrainStage::Evicting {
-            self.pods_remain(call.took);
+            self.pods_remain(interval.took);
             return;
         }
 
-        // The pods left at some time during the call, and only the rest of it was spent on volumes.
+        // If the pods left during this interval, only the part after that was spent on volumes.
         let pods_gone = pods_gone.unwrap_or(now).min(now);
         let on_volumes = match self.state() {
-            State::Draining => time::elapsed(pods_gone, now).min(call.took),
-            _ => call.took,
+            State::Draining => time::elapsed(pods_gone, now).min(interval.took),
+            _ => interval.took,
         };
-        self.used.drain += call.took - on_volumes;
+        self.used.drain += interval.took - on_volumes;
         let timed_out = |stage| {
             progress
                 .stages
@@ -59,8 +60,9 @@ impl Removal {
             self.volumes_remain(&progress.blockers, on_volumes);
             return;
         }
-        // The Node died during a call that carried no proof for fencing. The next call seeks one.
-        if call.may_fence_but_sought_no_proof && !progress.node_ready {
+        // Fencing is allowed, but the Node was Ready when the call began, so the call carried no proof that the
+        // instance is off. The Node has died since. The removal goes no further until the next call has sought a proof.
+        if interval.may_fence_but_sought_no_proof && !progress.node_ready {
             return;
         }
         self.end_volume_wait(progress);
@@ -75,7 +77,7 @@ impl Removal {
     fn pods_remain(&mut self, worked: Duration) {
         let now = self.clock.now;
         self.used.drain += worked;
-        // A pod may come to the Node after it was empty.
+        // A pod may come to the Node after it was empty, so a Drain step that has ended is opened again.
         self.status.take_up(Step::Drain, now);
         self.enter(State::Draining);
         if self.drain_time_left() == Some(Duration::ZERO) {
@@ -87,7 +89,7 @@ impl Removal {
 
     fn volumes_remain(&mut self, blockers: &[Blocker], worked: Duration) {
         self.used.volume_wait += worked;
-        // An unreachable Node, whose volumes were not waited for, may come back.
+        // The volumes of an unreachable Node are not waited for. If the Node comes back, the step is opened again.
         self.status.take_up(Step::VolumeWait, self.clock.now);
         self.enter(State::VolumeWait);
         if self.volume_time_left() == Some(Duration::ZERO) {
@@ -151,7 +153,8 @@ impl Removal {
         for step in self.status.open_steps() {
             self.status.end(step, Outcome::Done, self.clock.now);
         }
-        // Cluster API would wait all over again for what was left on purpose.
+        // Cluster API would wait all over again for the pods and volumes that were left on purpose, so it is told to
+        // skip those steps.
         let volumes_timed_out = self.status.outcome(Step::VolumeWait) == Some(Outcome::TimedOut);
         self.let_cluster_api_take_over(Handover {
             drained: true,

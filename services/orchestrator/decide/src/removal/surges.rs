@@ -1,5 +1,8 @@
 //! Keeping surges on the record, and leaving no pod isolated.
 //!
+//! In a surge, drain *isolates* a pod: it takes the pod out of its ReplicaSet, so that a replacement starts while
+//! the pod still runs.
+//!
 //! Drain or the orchestrator can be killed just after a pod is isolated. So drain first says that it wants to
 //! surge, and may do so only once the record says `surging`. A removal with that mark does not finish until
 //! drain has seen the Node with no isolated pod, or the Node's pods no longer matter.
@@ -54,14 +57,16 @@ impl Removal {
         if self.finish_call().is_none() {
             return;
         }
-        self.findings.clear();
+        self.service_blockers.clear();
         self.pause_calls(PAUSE_BETWEEN_TRIES);
         match result {
             Ok(answer) => {
                 self.record_surges(&answer.surges);
-                match answer.blockers.is_empty() {
-                    true => self.close_surges(),
-                    false => self.findings.set(answer.blockers, answer.blocker_count),
+                if answer.blockers.is_empty() {
+                    self.close_surges();
+                } else {
+                    self.service_blockers
+                        .set(answer.blockers, answer.blocker_count);
                 }
             }
             // The pods of that Node are gone with it.
@@ -74,13 +79,14 @@ impl Removal {
                 self.close_surges()
             }
             Err(failure) => self
-                .findings
+                .service_blockers
                 .set(vec![failure.to_blocker(self.machine_ref())], 1),
         }
     }
 
     pub(super) fn close_surges_that_no_longer_matter(&mut self) {
-        let is_cluster_going = self.view.cluster.is_none() || gate::closed(&self.view).is_some();
+        let is_cluster_going =
+            self.view.cluster.is_none() || gate::why_cluster_is_off_limits(&self.view).is_some();
         let is_drain_over = self.status.handover.is_some() || self.status.ending;
         if self.status.surging
             && is_drain_over
@@ -103,6 +109,7 @@ impl Removal {
         }
     }
 
+    /// Clears the mark `surging`. Surges that the record still lists as isolated become CutShort.
     fn close_surges(&mut self) {
         self.status.surging = false;
         for surged in self.open_surges() {

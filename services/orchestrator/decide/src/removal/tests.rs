@@ -36,6 +36,7 @@ fn waiting(stage: DrainStage, blocker: BlockerReason) -> DrainResponse {
     }
 }
 
+/// Drain's message while a budget holds a pod.
 fn held() -> DrainResponse {
     waiting(DrainStage::Evicting, BlockerReason::BudgetSpent)
 }
@@ -47,6 +48,7 @@ fn drained() -> DrainResponse {
     }
 }
 
+/// The patch that adds these exclusions and takes the hook off.
 fn unhook(exclusions: &[&'static str]) -> Annotations {
     let exclusions = exclusions.iter().map(|key| (*key, Some("uid".into())));
     exclusions.chain([(marks::HOOK, None)]).collect()
@@ -105,7 +107,7 @@ impl Case {
 
     fn draining() -> Self {
         let mut case = Self::new();
-        case.look();
+        case.observe();
         let preview = PreviewDrainResponse {
             node: "n".into(),
             api_reached: true,
@@ -180,14 +182,14 @@ impl Case {
         answers.into_iter().for_each(|answer| self.feed(answer));
     }
 
-    fn look(&mut self) {
+    fn observe(&mut self) {
         self.feed(Event::Observed(self.view.clone()));
     }
 
     fn wait(&mut self, seconds: i64) {
         for _ in 0..seconds {
             self.now += 1;
-            self.look();
+            self.observe();
         }
     }
 
@@ -242,7 +244,7 @@ impl Case {
                 None => self.machine().annotations_mut().remove(key),
             };
         }
-        self.look();
+        self.observe();
         self.feed(Event::MachinePatched(Ok(())));
     }
 }
@@ -292,7 +294,7 @@ fn where_cluster_api_would_not_drain_the_hook_just_comes_off() {
     for (reason, arrange) in cases {
         for mut case in [Case::new(), Case::draining()] {
             arrange(&mut case);
-            case.look();
+            case.observe();
             assert_eq!(case.patch, Some((unhook(&[]), Pin::Uid)), "{reason}");
             assert_eq!(case.ending(Step::Drain), (Some(Outcome::Skipped), reason));
             assert_eq!(case.call, None);
@@ -302,7 +304,7 @@ fn where_cluster_api_would_not_drain_the_hook_just_comes_off() {
     let mut case = Case::new();
     case.machine().status.node_ref = None;
     case.machine().spec.provider_id.clear();
-    case.look();
+    case.observe();
     assert_eq!(case.changes(), Some(unhook(&[])));
     assert_eq!(case.ending(Step::Drain), (Some(Outcome::Skipped), "NoNode"));
 }
@@ -402,7 +404,7 @@ fn a_mismatch_holds_the_machine_even_once_drain_is_down() {
 fn another_hook_goes_first_but_not_for_ever() {
     let mut case = Case::new();
     case.annotate(&format!("{}/backup", capi::PRE_DRAIN_HOOKS));
-    case.look();
+    case.observe();
     case.wait(119);
     assert_eq!((case.changes(), &case.call), (None, &None));
     case.wait(1);
@@ -415,7 +417,8 @@ fn another_hook_goes_first_but_not_for_ever() {
 
 #[test]
 fn only_cluster_apis_word_proves_that_the_instance_is_gone() {
-    // Cluster API's word, the infrastructure's object, and what node-deletion is told, if it is called.
+    // Whether Cluster API reported the infrastructure gone, the infrastructure's object, and `instance_gone` in the
+    // request to node-deletion, if there is one.
     let cases = [
         (true, provider(json!({})), Some(true)),
         (false, Lookup::Missing, Some(false)),
@@ -429,7 +432,7 @@ fn only_cluster_apis_word_proves_that_the_instance_is_gone() {
         case.view.machine = None;
         case.view.infrastructure_reported_gone = reported;
         case.view.infrastructure = infrastructure;
-        case.look();
+        case.observe();
         let told = match &case.call {
             Some(Call::DeleteNode { request, .. }) => Some(request.instance_gone),
             _ => None,
@@ -448,7 +451,7 @@ fn a_pause_stops_everything_and_a_move_ends_the_removal() {
         (None, &None, false)
     );
     case.view.machine_moved = true;
-    case.look();
+    case.observe();
     case.apply_patch();
     assert!(case.has_stopped);
     assert_eq!(case.ending(Step::Drain), (Some(Outcome::Skipped), "Moved"));
@@ -461,7 +464,7 @@ fn a_hard_deadline_is_moved_by_the_time_not_spent_draining() {
     case.cluster().spec.paused = true;
     case.wait(100);
     case.cluster().spec.paused = false;
-    case.look();
+    case.observe();
     let start = case
         .drain_request()
         .checkpoint
@@ -643,7 +646,7 @@ fn a_record_with_no_stored_state_is_carried_on_from_where_it_was() {
         let mut case = Case::new();
         case.machine().spec.deletion.node_drain_timeout_seconds = 60;
         case.stored = Some(from_value(stored).unwrap());
-        case.look();
+        case.observe();
         assert_eq!(case.status().state, Some(expected));
         assert_eq!(case.status().drain, case.stored.as_ref().unwrap().drain);
     }

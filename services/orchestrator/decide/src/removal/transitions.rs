@@ -26,7 +26,8 @@ impl Removal {
     }
 
     fn advance_once(&mut self) {
-        // clusterctl pauses the Cluster for a move, and never unpauses the copy that it leaves behind.
+        // clusterctl pauses the Cluster for a move, and never unpauses the copy that it leaves behind. A removal that
+        // waited for that would never end, so a move does not count as a pause.
         let is_paused = self.view.is_paused() && !self.view.is_moving();
         match self.state() {
             State::Paused if is_paused => {}
@@ -38,12 +39,13 @@ impl Removal {
             _ if is_paused => self.pause(),
             _ => match self.reason_to_abandon() {
                 Some((reason, message)) => self.abandon(reason, &message),
-                None => self.advance_in_charge(),
+                None => self.advance_current_state(),
             },
         }
     }
 
-    fn advance_in_charge(&mut self) {
+    /// Advances a removal that is neither paused nor to be abandoned.
+    fn advance_current_state(&mut self) {
         match self.state() {
             State::Pending
             | State::Queued
@@ -122,7 +124,7 @@ impl Removal {
         })
     }
 
-    /// Ends the removal before its time.
+    /// Ends the removal early: its open steps are skipped with this reason, and it finishes through CleanUp.
     pub(super) fn abandon(&mut self, reason: Reason, message: &str) {
         // A removal that is still queued has no step yet to note the reason on.
         if matches!(self.state(), State::Queued | State::Held) {
@@ -154,8 +156,9 @@ impl Removal {
         {
             id.clone_into(&mut self.status.provider_id);
         }
-        // Only Cluster API's word is proof. A missing object may mean that somebody stripped its
-        // finalizer, and a cache that lags cannot tell in which order that happened.
+        // The instance counts as gone only if Cluster API has reported that on the Machine. An infrastructure object
+        // that is merely missing may have had its finalizer stripped, with the instance still running, and a cache that
+        // lags cannot tell in which order things happened.
         if self.view.infrastructure_reported_gone && self.spec.mode == Mode::Manage {
             self.status
                 .instance_gone_time

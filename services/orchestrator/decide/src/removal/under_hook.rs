@@ -60,12 +60,17 @@ impl Removal {
                 "the Machine vanished before its drain ended",
             ));
         };
-        let not_held = (
-            Reason::NotHeld,
-            "offramp's hook is not on the Machine, so Cluster API drains it",
-        );
-        gate::no_drain(&self.view, &self.status, machine, self.clock.now)
-            .or((!marks::has_hook(machine)).then_some(not_held))
+        if let Some(why) = gate::why_not_to_drain(&self.view, &self.status, machine, self.clock.now)
+        {
+            return Some(why);
+        }
+        if !marks::has_hook(machine) {
+            return Some((
+                Reason::NotHeld,
+                "offramp's hook is not on the Machine, so Cluster API drains it",
+            ));
+        }
+        None
     }
 
     /// Moves between Pending, OtherHooks and Checking. Either wait can also begin in mid-drain.
@@ -74,7 +79,8 @@ impl Removal {
         let Some(machine) = self.view.machine() else {
             return;
         };
-        // Cluster API waits at the hook only if it would drain, so its stage settles the question too.
+        // A drain is due only if the Cluster has a control plane. If offramp cannot read that, Cluster API's stage
+        // tells: it waits at the hook only if it would drain.
         let is_known_to_be_due = self.view.cluster.is_some()
             && (gate::has_control_plane(&self.view).is_some()
                 || machine.deletion_stage() == DeletionStage::PreDrainHooks);
@@ -99,20 +105,22 @@ impl Removal {
     }
 
     fn fall_back_if_due(&mut self) {
-        // In these cases no call is made, so no evidence can come.
+        // Before the drain, and while the record fails, no call is made, so no evidence can come.
         if self.is_waiting_to_drain() || self.record.has_failed() {
             self.got_no_evidence(Duration::ZERO);
         }
-        // Nor is the link being tried, so nobody knows that it is still cut.
+        // With no calls, nobody knows whether the workload API is still unreachable.
         if self.is_waiting_to_drain() || self.record.is_failing() {
             self.status.unreachable_since = None;
         }
-        // Cluster API would drain a mismatched Node by name.
+        // A fall-back would not help here. Cluster API finds a Node by name, so it would drain another instance's Node,
+        // and it cannot drain a cluster that it cannot reach.
         if self.status.node_mismatch || self.is_cut_off() {
             self.status.failing_since = None;
             return;
         }
-        // A clock that ran while no orchestrator did says nothing about drain, which gets one try.
+        // `failing_since` may have run while no orchestrator did, which says nothing about drain. So this process must
+        // have tried and failed itself, and must not be waiting for a call's first answer.
         let has_had_its_chance = self.calls.has_tried && !self.calls.awaits_first_answer();
         if !has_had_its_chance || self.time_until_fall_back() != Some(Duration::ZERO) {
             return;
@@ -149,6 +157,7 @@ impl Removal {
         self.status.unreachable_since.is_some() && self.view.is_probe_failing()
     }
 
+    /// Cut off for at least `--unreachable-cluster-timeout`.
     pub(super) fn is_cut_off_for_good(&self) -> bool {
         let cut_off_for = self.clock.since(&self.status.unreachable_since);
         self.is_cut_off()
@@ -163,31 +172,34 @@ impl Removal {
         if !self.is_cut_off() {
             return;
         }
-        // Cluster API alone would move on once the Machine's timeouts had passed. They are compared with
-        // the cut and not used up by it, so they are whole again if the link returns.
+        // Cluster API alone would move on once the Machine's timeouts had passed, so offramp does too. The length of
+        // the outage is compared with what is left of them, but does not use them up: if the workload API comes back,
+        // the drain still has that time.
         let cut_off_for = self.clock.since(&self.status.unreachable_since);
-        let for_pods = match self.status.outcome(Step::Drain) {
+        let pod_time_left = match self.status.outcome(Step::Drain) {
             Some(_) => Some(Duration::ZERO),
             None => self.drain_time_left(),
         };
-        let for_volumes =
-            match self.status.outcome(Step::VolumeWait).is_some() || self.excludes_volume_wait() {
-                true => Some(Duration::ZERO),
-                false => self.volume_time_left(),
+        let volume_time_left =
+            if self.status.outcome(Step::VolumeWait).is_some() || self.excludes_volume_wait() {
+                Some(Duration::ZERO)
+            } else {
+                self.volume_time_left()
             };
-        let outlasted_timeouts = for_pods
-            .zip(for_volumes)
+        let outlasted_timeouts = pod_time_left
+            .zip(volume_time_left)
             .is_some_and(|(pods, volumes)| cut_off_for >= pods + volumes);
-        // A drain that was cut off midway has pods that still run, under budgets that may have held them.
+        // A drain that was cut off midway has pods that still run, and their budgets may be what held them. So
+        // `--unreachable-cluster-timeout` alone does not skip it.
         let is_midway =
-            self.status.drain.is_some() && for_pods.is_none_or(|left| cut_off_for < left);
+            self.status.drain.is_some() && pod_time_left.is_none_or(|left| cut_off_for < left);
 
         if outlasted_timeouts || (self.is_cut_off_for_good() && !is_midway) {
             let message = format!(
                 "the Machine goes without it, because the workload API has been unreachable for {}",
                 time::brief(cut_off_for)
             );
-            let terms = Handover {
+            let handover = Handover {
                 drained: false,
                 exclude_drain: true,
                 exclude_volume_wait: true,
@@ -196,12 +208,13 @@ impl Removal {
                 Outcome::Skipped,
                 Reason::ClusterUnreachable,
                 &message,
-                terms,
+                handover,
             );
         }
     }
 
-    /// Cluster API's own clocks do not run under a hook, so offramp keeps the Machine's timeouts.
+    /// What is left of the Machine's drain timeout, or None if it has none. Cluster API's own clocks do not run under a
+    /// hook, so offramp has to enforce the Machine's timeouts.
     pub(super) fn drain_time_left(&self) -> Option<Duration> {
         Some(
             self.view
@@ -228,6 +241,7 @@ impl Removal {
         })
     }
 
+    /// None if the annotation is absent, zero or invalid.
     pub(super) fn duration_setting(&self, annotation: &str) -> Option<Duration> {
         let setting = self.read_duration(annotation).ok()?;
         setting.filter(|duration| !duration.is_zero())

@@ -1,7 +1,10 @@
 //! A teardown's next step, and what an answer means for its record.
 //!
-//! Nothing is swept until the Cluster is deleting, has opted in to deletion, and its provider is past the machines.
-//! The provider's conditions show that, or its object's absence, or infra-teardown's listing of the VPC.
+//! A *sweep* is a call to infra-teardown that deletes what the Cluster has left in AWS. A *plan* only lists it. The
+//! *provider's object* is the one that deletes the Cluster's VPC.
+//!
+//! Nothing is swept until the Cluster is deleting, has opted in to deletion, and its provider has finished with the
+//! machines. The provider's conditions show that, or its object's absence, or infra-teardown's listing of the VPC.
 
 #[cfg(test)]
 mod tests;
@@ -28,8 +31,8 @@ const PAUSE_WHILE_LIVING_AND_BLOCKED: Duration = Duration::from_secs(300);
 /// While a living Cluster's VPC is not on record yet.
 const PAUSE_UNTIL_RECORDED: Duration = Duration::from_secs(20);
 const PAUSE_WHILE_WAITING: Duration = Duration::from_secs(30);
-/// Each call lists the whole VPC, and AWS's rate limits are shared with everybody in the account. So a teardown that
-/// stands still is looked at ever less often: after a quarter of the time that it has stood, within these bounds.
+/// Each call lists the whole VPC, and AWS's rate limits are shared with everybody in the account. So while the answers
+/// do not change, the pause grows: it is a quarter of the time since the last change, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
 
@@ -47,9 +50,11 @@ pub struct Situation<'a> {
     pub in_other_shard: bool,
     /// Read only while the Cluster is deleting.
     pub provider: &'a Lookup,
+    /// The orchestrator was given an infra-teardown service to call.
     pub has_service: bool,
     pub answers: Answers,
-    pub patience: Duration,
+    /// How long leftovers may hold the Cluster once the provider's object is gone.
+    pub timeout: Duration,
     pub now: Timestamp,
 }
 
@@ -57,7 +62,7 @@ pub struct Situation<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Answers {
     /// The result of the last sweep, if it began after the provider had finished.
-    swept: Option<Swept>,
+    swept: Option<SweepResult>,
     provider_is_past_machines: bool,
     /// When an answer last differed from the one before.
     changed_at: Option<Timestamp>,
@@ -76,7 +81,7 @@ impl Stage {
     pub fn of(status: &TeardownStatus, cluster: &Cluster, provider: &Lookup) -> Self {
         Self {
             phase: status.phase,
-            provider_is_deleting: matches!(provider, Lookup::Present(object) if is_deleting(&**object)),
+            provider_is_deleting: provider.is_deleting(),
             provider_is_gone: status.provider_gone_time.is_some(),
             options: options(cluster),
         }
@@ -92,18 +97,18 @@ pub fn options(cluster: &Cluster) -> TeardownOptions {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Swept {
+enum SweepResult {
     Clean,
     Leftovers,
     /// The provider's object went before its VPC was on record.
-    Nowhere,
+    VpcUnknown,
 }
 
-impl Swept {
+impl SweepResult {
     fn of(answer: &Result<TeardownResponse, Failure>) -> Self {
         match answer {
             Ok(answer) if answer.done => Self::Clean,
-            Err(failure) if failure.reason == ErrorReason::VpcUnknown => Self::Nowhere,
+            Err(failure) if failure.reason == ErrorReason::VpcUnknown => Self::VpcUnknown,
             _ => Self::Leftovers,
         }
     }
@@ -167,14 +172,19 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
         status.completion_time = None;
     }
     if status.completion_time.is_some() || (has_finalizer && mode == TeardownMode::Plan) {
-        return let_go(has_finalizer);
+        return remove_finalizer_or_stop(has_finalizer);
     }
 
     if provider.is_missing() {
         status.provider_gone_time.get_or_insert(MicroTime(now));
     }
-    let signals = matches!(provider, Lookup::Present(object) if AwsCluster::from_dynamic(object).is_some_and(|it| it.gives_sweep_signal()));
-    let is_past_machines = signals
+    let has_sweep_signal = match provider {
+        Lookup::Present(object) => {
+            AwsCluster::from_dynamic(object).is_some_and(|it| it.gives_sweep_signal())
+        }
+        Lookup::Unknown | Lookup::Missing => false,
+    };
+    let is_past_machines = has_sweep_signal
         || situation.answers.provider_is_past_machines
         || status.provider_gone_time.is_some();
     if mode == TeardownMode::Plan || !is_past_machines {
@@ -185,11 +195,13 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
     let overdue = status
         .provider_gone_time
         .as_ref()
-        .is_some_and(|gone| time::elapsed(gone.0, now) >= situation.patience);
+        .is_some_and(|gone| time::elapsed(gone.0, now) >= situation.timeout);
     match situation.answers.swept {
-        Some(Swept::Clean) => finish(status, TeardownPhase::Clean, has_finalizer, now),
-        Some(Swept::Nowhere) => finish(status, TeardownPhase::Unchecked, has_finalizer, now),
-        Some(Swept::Leftovers) if overdue => {
+        Some(SweepResult::Clean) => finish(status, TeardownPhase::Clean, has_finalizer, now),
+        Some(SweepResult::VpcUnknown) => {
+            finish(status, TeardownPhase::Unchecked, has_finalizer, now)
+        }
+        Some(SweepResult::Leftovers) if overdue => {
             finish(status, TeardownPhase::GaveUp, has_finalizer, now)
         }
         _ => Action::Sweep,
@@ -206,10 +218,10 @@ fn finish(
         status.phase = phase;
         status.completion_time = Some(MicroTime(now));
     }
-    let_go(has_finalizer)
+    remove_finalizer_or_stop(has_finalizer)
 }
 
-fn let_go(has_finalizer: bool) -> Action {
+fn remove_finalizer_or_stop(has_finalizer: bool) -> Action {
     if has_finalizer {
         Action::SetFinalizer(false)
     } else {
@@ -227,7 +239,7 @@ pub fn record_answer(
     now: Timestamp,
 ) -> Duration {
     let is_final_sweep = stage.phase == TeardownPhase::Sweeping && stage.provider_is_gone;
-    answers.swept = is_final_sweep.then(|| Swept::of(&answer));
+    answers.swept = is_final_sweep.then(|| SweepResult::of(&answer));
     let before = status.clone();
     match answer {
         Ok(answer) => {
@@ -253,7 +265,8 @@ pub fn record_answer(
         TeardownPhase::Recording if status.scope.is_none() => PAUSE_UNTIL_RECORDED,
         TeardownPhase::Recording if status.blockers.is_empty() => PAUSE_WHILE_LIVING,
         TeardownPhase::Recording => PAUSE_WHILE_LIVING_AND_BLOCKED,
-        // The call stopped so that new links could be saved before anything is deleted.
+        // A link notes that an Elastic IP or a gateway belonged to the VPC, which AWS forgets once it is detached. The
+        // call stopped so that new links could be saved before anything is deleted.
         TeardownPhase::Sweeping if status.links.len() > before.links.len() => Duration::ZERO,
         TeardownPhase::Sweeping => backed_off,
         _ if stage.provider_is_deleting => backed_off,
@@ -290,7 +303,8 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
 
     let mut blockers = plan.blockers;
     if status.phase == TeardownPhase::Recording {
-        // A living cluster is held by its own instances, which is no news. A missing right is.
+        // While the cluster lives, its own instances block a teardown, which is expected. Only a missing right is worth
+        // showing this early.
         blockers.retain(|blocker| blocker.reason() == BlockerReason::MissingPermission);
         status.blocker_count = blockers.len().try_into().unwrap_or(u32::MAX);
     } else {

@@ -13,7 +13,8 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
         provider("EKSControlPlaneReady"),
         provider("ClusterSecurityGroupsReady"),
     );
-    // The label, deleting, the finalizer, a service, the provider, the last sweep.
+    // The columns: the teardown label, whether the Cluster is deleting, whether it has the finalizer, whether there is
+    // an infra-teardown service, the provider's object, the last sweep, and the action to expect.
     let cases = [
         (
             "delete",
@@ -78,7 +79,7 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
             true,
             true,
             &Lookup::Missing,
-            Some(Swept::Leftovers),
+            Some(SweepResult::Leftovers),
             Action::Sweep,
         ),
         (
@@ -87,7 +88,7 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
             true,
             true,
             &Lookup::Missing,
-            Some(Swept::Clean),
+            Some(SweepResult::Clean),
             Action::SetFinalizer(false),
         ),
         (
@@ -96,7 +97,7 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
             true,
             true,
             &Lookup::Missing,
-            Some(Swept::Nowhere),
+            Some(SweepResult::VpcUnknown),
             Action::SetFinalizer(false),
         ),
     ];
@@ -117,7 +118,7 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
                 swept,
                 ..Answers::default()
             },
-            patience: Duration::from_secs(1),
+            timeout: Duration::from_secs(1),
             now,
         };
         assert_eq!(
@@ -131,9 +132,9 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
 #[test]
 fn a_change_of_shard_ends_the_record_and_a_return_takes_it_up_again() {
     let cluster = from_value(json!({
-           "metadata": {"labels": {marks::TEARDOWN: "delete"}, "finalizers": [marks::FINALIZER], "deletionTimestamp": Timestamp::UNIX_EPOCH},
-           "spec": {"infrastructureRef": {"apiGroup": capa::INFRASTRUCTURE_GROUP, "kind": "AWSCluster"}},
-       })).unwrap();
+        "metadata": {"labels": {marks::TEARDOWN: "delete"}, "finalizers": [marks::FINALIZER], "deletionTimestamp": Timestamp::UNIX_EPOCH},
+        "spec": {"infrastructureRef": {"apiGroup": capa::INFRASTRUCTURE_GROUP, "kind": "AWSCluster"}},
+    })).unwrap();
     let mut status = TeardownStatus::default();
     for (in_other_shard, expected) in [(true, Action::Stop), (false, Action::Sweep)] {
         let situation = Situation {
@@ -142,7 +143,7 @@ fn a_change_of_shard_ends_the_record_and_a_return_takes_it_up_again() {
             provider: &Lookup::Missing,
             has_service: true,
             answers: Answers::default(),
-            patience: Duration::from_secs(1),
+            timeout: Duration::from_secs(1),
             now: Timestamp::UNIX_EPOCH,
         };
         assert_eq!(advance(&mut status, &situation), expected);

@@ -147,7 +147,8 @@ impl Simulation {
         );
     }
 
-    /// `task` learns the record's new version.
+    /// Applies the write, and returns its answer. `task` learns the record's new version. No task has the ID 0, so that
+    /// stands for a reply that is lost.
     fn apply(&mut self, write: Write, task: u64) -> Event {
         match write {
             Write::OpenRecord {

@@ -21,7 +21,7 @@ impl Simulation {
         if self.world.machine.is_some() && !is_paused {
             self.reconcile_machine();
         }
-        if self.world.machine.is_some() || self.time <= self.calm_from {
+        if self.world.machine.is_some() || self.time <= self.faults_end_at {
             let pause = self.between(1000, 8000);
             self.after(pause, Happening::ClusterApiPass);
         }

@@ -95,7 +95,7 @@ impl Simulation {
     fn plan(&mut self, fault: Fault, delay: Duration, length: Duration) {
         self.after(delay, Happening::FaultBegins(fault));
         self.after(delay + length, Happening::FaultEnds(fault));
-        self.calm_from = self.calm_from.max(self.time + delay + length);
+        self.faults_end_at = self.faults_end_at.max(self.time + delay + length);
     }
 
     fn any_fault(&mut self) -> Fault {

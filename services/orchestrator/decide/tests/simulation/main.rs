@@ -76,7 +76,7 @@ fn every_removal_keeps_the_rules_and_ends_or_names_its_blocker() {
             .collect()
     });
 
-    // A model that never came to the hard cases would pass for nothing.
+    // The rules hold trivially if no seed reaches the hard cases, so check that some seed reached each.
     let hard_cases = [
         Reason::DrainTimeout,
         Reason::VolumeTimeout,

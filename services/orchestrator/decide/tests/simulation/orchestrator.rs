@@ -109,9 +109,10 @@ impl Simulation {
         self.orchestrator.cache = snapshot.clone();
         self.observe();
 
-        let (Some(machine), Some(cluster), false) =
-            (snapshot.machine, snapshot.cluster, snapshot.in_other_shard)
-        else {
+        if snapshot.in_other_shard {
+            return;
+        }
+        let (Some(machine), Some(cluster)) = (snapshot.machine, snapshot.cluster) else {
             return;
         };
         if let Some(spec) = removal::spec_for(&machine, &cluster) {
@@ -240,7 +241,7 @@ impl Simulation {
                 self.kill_orchestrator();
                 let downtime = self.between(100, 20_000);
                 self.after(downtime, Happening::OrchestratorStarts);
-                self.calm_from = self.calm_from.max(self.time + downtime);
+                self.faults_end_at = self.faults_end_at.max(self.time + downtime);
                 return;
             }
             self.perform(action);
@@ -273,7 +274,10 @@ impl Simulation {
             },
             Action::WriteCondition(condition) => Write::Condition(condition),
             Action::Call(call) => return self.start_call(call),
-            Action::CancelCall => return task.call = None,
+            Action::CancelCall => {
+                task.call = None;
+                return;
+            }
             Action::WakeIn(delay) => {
                 task.timer = timer;
                 return self.after(delay, Happening::TimerFires { timer });
@@ -294,7 +298,7 @@ impl Simulation {
             .is_some_and(|status| status.is_finished())
         {
             self.after(seconds(3600), Happening::RecordsAreListed);
-            self.calm_from = self.calm_from.max(self.time + seconds(3600));
+            self.faults_end_at = self.faults_end_at.max(self.time + seconds(3600));
         }
     }
 }

@@ -1,4 +1,8 @@
-//! The six rules, and the one about Nodes, judged from the model's truth.
+//! The rules that every removal must keep, judged from the model's truth.
+//!
+//! Rules 1 to 6 are those of "Never worse than Cluster API alone" in docs/machines.md. Besides, a running instance
+//! never has its pods and volumes freed, the Node of an instance that is known to live on is not deleted, and a held
+//! Machine is neither drained nor let go.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -21,7 +25,8 @@ use crate::world::seconds;
 const TIME_TO_FALL_BACK: Duration = seconds(50);
 /// The cache may lag by 40 s.
 const PROBE_BELIEVED_FOR: Duration = seconds(45);
-/// A gap that is shorter may count as draining.
+/// The removal cannot tell a forward jump of its clock that is shorter than this from time that has passed, so such a
+/// jump may count as draining.
 const SHORT_GAP: Duration = seconds(30);
 const BLOCKER_DUE: Duration = seconds(15);
 const MAX_REQUESTS_A_MINUTE: usize = 120;
@@ -32,7 +37,7 @@ pub struct Judge {
     /// The names of the states and reasons that the run came to.
     pub reached: BTreeSet<&'static str>,
     pub had_faults: bool,
-    /// When drain last worked, or the hook last had an excuse.
+    /// When drain last worked, or an exception to rule 1 last applied.
     hook_justified: Duration,
     /// How long drain really worked on the pods, and on the volume.
     worked_on_pods: Duration,
@@ -84,7 +89,8 @@ impl Judge {
 }
 
 impl Simulation {
-    /// Rule 1. The state since the last happening has held until now.
+    /// Rule 1: the hook stays only while drain works. Called before each happening, so it judges the state that has
+    /// held since the last one.
     pub fn check_as_time_passes(&mut self) {
         let now = self.time;
         let cluster = self.world.cluster.as_ref();
@@ -136,9 +142,10 @@ impl Simulation {
         self.world.moved_pods_take.is_some() && (is_queued || cannot_know)
     }
 
-    /// Rule 2.
+    /// Rule 2: Cluster API is made to skip a step only on evidence.
     pub fn check_patch(&mut self, changes: &Annotations) {
-        let (world, judge) = (&self.world, &self.judge);
+        let world = &self.world;
+        let judge = &self.judge;
         let cluster_api_agrees = judge
             .probe_last_failed
             .is_some_and(|failed| self.time <= failed + PROBE_BELIEVED_FOR);
@@ -167,7 +174,7 @@ impl Simulation {
         }
     }
 
-    /// Rules 2 and 5.
+    /// Rule 2: only time spent draining uses up a hard deadline. Rule 5: a pod is on the record before it is forced.
     pub fn check_forced_pod(&mut self, pod: &str, call: &RunningCall) {
         let worked = self.judge.worked_on_pods + (self.time - call.last_message);
         let is_due = self
@@ -189,13 +196,13 @@ impl Simulation {
         self.judge.forced.push(pod.to_owned());
     }
 
-    /// Rules 3 and 5.
+    /// Rule 3: a finished record leaves no hook and no isolated pod. Rule 5: a forced pod stays on the record.
     pub fn check_saved_record(&mut self) {
         let status = self.world.stored_status().unwrap();
         let leaves_hook = status.is_finished() && self.world.has_hook();
         self.judge
             .require(!leaves_hook, "rule 3: a finished record leaves the hook");
-        let leaves_pod = status.is_finished() && self.world.has_pod_adrift();
+        let leaves_pod = status.is_finished() && self.world.has_isolated_pod();
         self.judge.require(
             !leaves_pod,
             "rule 3: a finished record leaves an isolated pod",
@@ -251,9 +258,11 @@ impl Simulation {
         self.judge.knows_instance_lives |= says_ready && self.orchestrator.cache.machine.is_none();
     }
 
-    /// Rules 1, 4 and 6.
+    /// Rule 1: no fall-back without cause. Rule 4: whatever holds a removal is named. Rule 6: a refused patch is
+    /// quoted, and requests back off.
     pub fn check_step(&mut self, actions: &[Action]) {
-        let (now, judge) = (self.time, &mut self.judge);
+        let now = self.time;
+        let judge = &mut self.judge;
         let removal = self.orchestrator.removal().unwrap();
         let status = removal.status();
         judge.reached.insert(removal.state().name());
@@ -315,11 +324,7 @@ impl Simulation {
                 judge.requests.push_back(now);
             }
         }
-        while judge
-            .requests
-            .pop_front_if(|sent| *sent + seconds(60) < now)
-            .is_some()
-        {}
+        judge.requests.retain(|sent| *sent + seconds(60) >= now);
         let is_modest = judge.requests.len() <= MAX_REQUESTS_A_MINUTE;
         judge.require(is_modest, "rule 6: one removal floods the API or a service");
     }
@@ -332,7 +337,7 @@ impl Simulation {
             "the Machine never goes",
         );
         self.judge.require(
-            self.world.has_hook() || !self.world.has_pod_adrift(),
+            self.world.has_hook() || !self.world.has_isolated_pod(),
             "rule 3: a pod stays isolated although offramp has stopped draining",
         );
         match self.world.stored_status() {

@@ -1,4 +1,7 @@
 //! The queue of things that happen, in order of true time.
+//!
+//! *True time* is the simulation's own. The orchestrator's clock differs from it after a `ClockJump`. A run takes one
+//! `Happening` after another from the queue, until a rule is broken, the queue is empty, or the faults ended long ago.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -23,7 +26,8 @@ pub enum Happening {
     OrchestratorStarts,
     /// The hourly look at the unfinished records.
     RecordsAreListed,
-    /// The rest name the process, task, timer or call that they are for, which may have ended.
+    /// This and the following variants name the process, task, timer or call that they are for. It may have ended
+    /// meanwhile.
     CacheUpdates {
         process: u64,
         snapshot: Snapshot,
@@ -53,7 +57,7 @@ pub struct Simulation {
     pub world: World,
     pub faults: Vec<Fault>,
     /// When the last fault ends.
-    pub calm_from: Duration,
+    pub faults_end_at: Duration,
     pub orchestrator: Orchestrator,
     pub judge: Judge,
     history: Option<Vec<String>>,
@@ -75,7 +79,7 @@ impl Simulation {
             queue: BTreeMap::new(),
             last_id: 0,
             faults: Vec::new(),
-            calm_from: Duration::ZERO,
+            faults_end_at: Duration::ZERO,
             orchestrator: Orchestrator::default(),
             judge: Judge::default(),
             history: with_history.then(Vec::new),
@@ -106,7 +110,7 @@ impl Simulation {
             } else {
                 TIME_TO_FINISH
             };
-            if self.time > self.calm_from + patience {
+            if self.time > self.faults_end_at + patience {
                 break;
             }
         }

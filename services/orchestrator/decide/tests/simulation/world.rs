@@ -200,8 +200,8 @@ impl World {
         })
     }
 
-    /// The pods of an instance that has stopped, or of a Cluster that is gone, are past helping.
-    pub fn has_pod_adrift(&self) -> bool {
+    /// Whether a pod is isolated. That no longer counts once its instance has stopped, or its Node or Cluster is gone.
+    pub fn has_isolated_pod(&self) -> bool {
         let is_running = self.instance_stopped.is_none() && self.cluster.is_some() && self.has_node;
         is_running && self.pods.iter().any(|pod| pod.replaced_at.is_some())
     }
@@ -240,10 +240,12 @@ impl World {
         let has_left_pod =
             !self.pods.is_empty() && self.drain_timeout.is_some() && (timed_out || !has_hook);
         let has_stuck_volume = has_stuck_pod || has_left_pod || self.detach_takes == FOREVER;
+        // Nobody waits for the volumes of a dead Node.
+        let waits_for_volume =
+            has_stuck_volume && self.volume_timeout.is_none() && self.instance_stopped.is_none();
         (self.is_other_node && has_hook)
             || (has_stuck_pod && self.drain_timeout.is_none())
-            // Nobody waits for the volumes of a dead Node.
-|| (has_stuck_volume && self.volume_timeout.is_none() && self.instance_stopped.is_none())
+            || waits_for_volume
     }
 }
 

@@ -143,7 +143,8 @@ impl Task {
         let answer = match action {
             Action::OpenRecord if is_lost => Event::RecordOpened(Err("no answer".into())),
             Action::OpenRecord => {
-                let is_first_read = !std::mem::replace(&mut self.has_read_record, true);
+                let is_first_read = !self.has_read_record;
+                self.has_read_record = true;
                 Event::RecordOpened(Ok(Box::new(OpenedRecord {
                     spec: spec.clone(),
                     newer_status: member.status.clone().filter(|_| is_first_read),
@@ -160,8 +161,14 @@ impl Task {
                 Event::MachinePatched(Ok(()))
             }
             Action::WriteCondition(_) => Event::ConditionWritten(Ok(())),
-            Action::Call(call) => return self.call = Some(call),
-            Action::CancelCall => return self.call = None,
+            Action::Call(call) => {
+                self.call = Some(call);
+                return;
+            }
+            Action::CancelCall => {
+                self.call = None;
+                return;
+            }
             Action::Report | Action::WakeIn(_) | Action::Stop => return,
         };
         self.answers.push(answer);

@@ -60,7 +60,8 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
             "seed {seed}: {outcome} although drain works"
         );
     }
-    // Those of a wider limit start side by side, and a hold lets others pass.
+    // The order is checked only under a limit of 1 with no holds. Under a wider limit drains start side by side, and a
+    // held Machine lets others pass.
     if pool.limit == 1 && pool.members.iter().all(|member| member.held.is_empty()) {
         let mut by_ticket: Vec<_> = pool.members.iter().collect();
         by_ticket.sort_by_key(|member| (member.deleted, &member.name));

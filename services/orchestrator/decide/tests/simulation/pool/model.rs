@@ -90,7 +90,8 @@ impl Member {
             "DeletionCompleted"
         };
         let conditions = &mut self.machine.as_mut().unwrap().status.conditions;
-        if !set_condition(conditions, "Deleting", "True", stage) && stage == "DeletionCompleted" {
+        let has_changed = set_condition(conditions, "Deleting", "True", stage);
+        if !has_changed && stage == "DeletionCompleted" {
             self.machine = None;
         }
     }
@@ -214,7 +215,7 @@ impl Pool {
     }
 }
 
-/// Empty but for one time in `chances`.
+/// A random range of seconds, one time in `chances`. Otherwise an empty range.
 fn period(random: &mut fastrand::Rng, chances: u32, latest_start: u64, longest: u64) -> Range<u64> {
     let start = random.u64(..latest_start);
     match random.u32(..chances) {
