@@ -1,4 +1,7 @@
-//! The drain's writes. Each is pinned to the UID that was decided on.
+//! The drain's writes, apart from surge's: patches of the Node, and evictions and deletions of pods.
+//!
+//! A name can be reused, so each write is pinned to the UID that was decided on. Evictions that draw on the same
+//! budget take turns, also across the drains of this replica, because they would conflict if sent together.
 
 use std::pin::pin;
 use std::{sync::Arc, time::Duration};
@@ -21,14 +24,17 @@ use tracing::Instrument;
 use crate::decide::{NodeChange, Removal};
 use crate::reply::{Reply, ReplyKind};
 
+/// How long an accepted eviction keeps its turn while it waits for the watch to show the budget's change.
 const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
 /// An eviction that takes longer is waiting for a webhook or the network, and lets the next in line go ahead.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
-/// For a server that is busy. A webhook that is down is named after the last.
+/// A dry run that did not get past the webhooks is repeated this often, in case the API server was only busy. The
+/// last reply is reported as it is.
 const DRY_RUN_REPEATS: u32 = 2;
-const HOOK_HEAD_START: Duration = Duration::from_millis(250);
+/// See [`label_afterwards`].
+const LABEL_DELAY: Duration = Duration::from_millis(250);
 
-/// A Node that changed meanwhile is no error: its watch brings a new decision.
+/// Patches the Node. It is no error if the Node has changed meanwhile, because its watch then prompts a new decision.
 pub(crate) async fn change_node(
     workload: &WorkloadCluster,
     node: &Node,
@@ -49,7 +55,8 @@ pub(crate) async fn change_node(
         }
     };
     patch["metadata"]["uid"] = json!(node.uid());
-    let (nodes, name) = (Api::<Node>::all(workload.client.clone()), node.name_any());
+    let nodes = Api::<Node>::all(workload.client.clone());
+    let name = node.name_any();
     let request = {
         let name = name.clone();
         async move {
@@ -59,17 +66,19 @@ pub(crate) async fn change_node(
         }
     };
     let patched = workload.write(request).await;
-    let patched = patched.inspect(|_| tracing::info!(node = name, ?change, "changed the Node"));
+    if patched.is_ok() {
+        tracing::info!(node = name, ?change, "changed the Node");
+    }
     ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))
 }
 
 /// Labels a drained Node to leave the load balancers, without holding up the answer.
 ///
-/// Cluster API looks at a Machine at most once a second, and a change to its Node uses that look up. So
-/// the label waits a moment, for the caller to take its hook off first.
+/// Cluster API reconciles a Machine at most once a second, and a change to its Node triggers such a reconcile. So the
+/// label waits a moment, for the caller to take its pre-drain hook off first.
 pub(crate) fn label_afterwards(workload: Arc<WorkloadCluster>, node: Arc<Node>) {
     let labelling = async move {
-        tokio::time::sleep(HOOK_HEAD_START).await;
+        tokio::time::sleep(LABEL_DELAY).await;
         if let Err(failure) = change_node(&workload, &node, NodeChange::LeaveLoadBalancers).await {
             tracing::warn!(%failure, "the Node stays in its load balancers until it is deleted");
         }
@@ -77,7 +86,8 @@ pub(crate) fn label_afterwards(workload: Arc<WorkloadCluster>, node: Arc<Node>) 
     tokio::spawn(labelling.in_current_span());
 }
 
-/// None if another drain took the budget's allowance first, so that nothing was sent.
+/// Evicts or deletes one pod. Returns None if nothing was sent, because the budget was spent by the time that the
+/// pod's turn came.
 pub(crate) async fn remove(
     workload: &WorkloadCluster,
     removal: &Removal,
@@ -109,7 +119,7 @@ pub(crate) async fn remove(
     Ok(Some(reply))
 }
 
-/// What the API server and its webhooks would say to an eviction.
+/// Sends an eviction as a dry run, to learn what the API server and its webhooks would say.
 pub(crate) async fn try_eviction(
     workload: &WorkloadCluster,
     pod: &Pod,
@@ -128,6 +138,7 @@ pub(crate) async fn try_eviction(
 
 /// One pod's turn at a budget. Evictions that draw on it at the same moment would only conflict.
 struct Turn {
+    /// Dropping this lets the next eviction go ahead.
     place: OwnedMutexGuard<()>,
     budget: WatchedBudget,
 }
@@ -183,7 +194,8 @@ impl WatchedBudget {
     }
 }
 
-/// Only rejected credentials are an error. Anything else concerns this pod alone.
+/// Sends one request. Rejected credentials affect the whole drain, so they are an error. Any other failure concerns
+/// this pod alone, and becomes its reply.
 async fn send(
     workload: &WorkloadCluster,
     pod: &Pod,
@@ -202,11 +214,9 @@ async fn send(
         }),
         ..DeleteParams::default()
     };
-    let (name, uid, asked_pods) = (
-        object.name.clone(),
-        pod::uid(pod).to_owned(),
-        workload.asked_pods.clone(),
-    );
+    let name = object.name.clone();
+    let uid = pod::uid(pod).to_owned();
+    let asked_pods = workload.asked_pods.clone();
     let request = async move {
         if method != RemovalMethod::Evicted {
             return to_reply(pods.delete(&name, &options).await);

@@ -28,7 +28,8 @@ impl Clock {
     }
 }
 
-/// A zeroed time would put every deadline in the past, and so override budgets at once.
+/// Parses a time from a request. A zeroed time would put every deadline in the past, and so override budgets at once.
+/// It is therefore rejected.
 pub(crate) fn read_time(
     what: &str,
     time: Option<offramp::Timestamp>,

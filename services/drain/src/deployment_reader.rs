@@ -1,4 +1,8 @@
-//! Reading what surge needs to know about the pods' Deployments, in the background, and only what is wanted.
+//! Reads what surge needs to know about the pods' Deployments, in the background.
+//!
+//! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Each item is read once, and a
+//! Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a right was missing.
+//! `known` returns at once, without the items that have not been answered yet.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -26,7 +30,7 @@ pub(crate) struct DeploymentReader {
     started: BTreeSet<Wanted>,
     failures: BTreeMap<Wanted, u32>,
     repeats_failed_reads: bool,
-    reads: JoinSet<Answer>,
+    reads: JoinSet<FinishedRead>,
     watches: BTreeMap<Key, Watches>,
 }
 
@@ -35,7 +39,7 @@ struct Watches {
     pods: Option<Mirrored<Pod>>,
 }
 
-enum Answer {
+enum FinishedRead {
     Deployment(Key, Result<Option<Arc<Deployment>>, Failure>),
     HashSelectors(String, Result<Vec<HashSelector>, Failure>),
     Claim(Key, Result<Option<Vec<String>>, Failure>),
@@ -54,8 +58,8 @@ impl DeploymentReader {
         }
     }
 
-    /// For a preview, which cannot wait for a failure to pass.
-    pub(crate) fn for_one_look(workload: Arc<WorkloadCluster>) -> Self {
+    /// A preview cannot wait for a failure to pass, so this reader tries each read only once.
+    pub(crate) fn for_preview(workload: Arc<WorkloadCluster>) -> Self {
         Self {
             repeats_failed_reads: false,
             ..Self::new(workload)
@@ -65,24 +69,26 @@ impl DeploymentReader {
     pub(crate) fn known(&self) -> KnownDeployments {
         let mut known = self.read.clone();
         for (key, Watches { deployment, pods }) in &self.watches {
-            // Somebody who may not watch Deployments still has the copy that was read.
+            // The watch can fail, for example without the right to watch. The copy from the single read then stands.
             if deployment.health() == Some(Ok(())) {
                 known
                     .by_name
                     .insert(key.clone(), Ok(deployment.get(&key.0, &key.1)));
             }
             if let Some(pods) = pods
-                && let Some((first, second)) = deployment.health().zip(pods.health())
+                && let Some(deployment_health) = deployment.health()
+                && let Some(pods_health) = pods.health()
             {
+                let health = deployment_health.and(pods_health);
                 known
                     .pods
-                    .insert(key.clone(), first.and(second).map(|()| pods.objects()));
+                    .insert(key.clone(), health.map(|()| pods.objects()));
             }
         }
         known
     }
 
-    /// Starts the single reads that have not been made yet. False once all have been answered.
+    /// Starts the single reads that have not been made yet. Returns whether any read is still under way.
     pub(crate) fn read(&mut self, wanted: &BTreeSet<Wanted>) -> bool {
         for wanted in wanted {
             if self.started.insert(wanted.clone()) {
@@ -92,7 +98,8 @@ impl DeploymentReader {
         !self.reads.is_empty()
     }
 
-    /// A watch stays for as long as its Deployment is wanted at all, so that no decision goes back to an older copy.
+    /// Starts the watches that are wanted. Without its watch, a Deployment would fall back to the older copy from the
+    /// single read. So a watch stays for as long as its Deployment is wanted at all.
     pub(crate) fn watch(&mut self, wanted: &BTreeSet<Wanted>) {
         self.watches
             .retain(|key, _| wanted.contains(&Wanted::Deployment(key.clone())));
@@ -108,7 +115,7 @@ impl DeploymentReader {
                 deployment: view.watch(key),
                 pods: None,
             });
-            // A Deployment's selector cannot be changed.
+            // A Deployment's selector cannot be changed, so the watch of its pods never needs a restart.
             if matches!(wanted, Wanted::Pods(_)) && watches.pods.is_none() {
                 watches.pods =
                     selector_of(deployment).map(|selector| view.watch_pods(&key.0, &selector));
@@ -123,28 +130,29 @@ impl DeploymentReader {
             changes.push(deployment.changed().boxed());
             changes.extend(pods.as_mut().map(|pods| pods.changed().boxed()));
         }
-        let answer = tokio::select! {
-            Some(Ok(answer)) = self.reads.join_next() => answer,
+        let finished = tokio::select! {
+            Some(Ok(finished)) = self.reads.join_next() => finished,
             Some(()) = changes.next() => return,
             else => std::future::pending().await,
         };
         drop(changes);
-        self.note(answer);
+        self.record_read(finished);
     }
 
-    fn note(&mut self, answer: Answer) {
-        let (wanted, failure) = match answer {
-            Answer::Deployment(key, result) => (
+    /// Stores a read's result, and starts the read again if it failed and may yet succeed.
+    fn record_read(&mut self, finished: FinishedRead) {
+        let (wanted, failure) = match finished {
+            FinishedRead::Deployment(key, result) => (
                 Wanted::Deployment(key.clone()),
-                keep(&mut self.read.by_name, key, result),
+                store_result(&mut self.read.by_name, key, result),
             ),
-            Answer::HashSelectors(namespace, result) => (
+            FinishedRead::HashSelectors(namespace, result) => (
                 Wanted::HashSelectors(namespace.clone()),
-                keep(&mut self.read.hash_selectors, namespace, result),
+                store_result(&mut self.read.hash_selectors, namespace, result),
             ),
-            Answer::Claim(key, result) => (
+            FinishedRead::Claim(key, result) => (
                 Wanted::Claim(key.clone()),
-                keep(&mut self.read.access_modes, key, result),
+                store_result(&mut self.read.access_modes, key, result),
             ),
         };
         if failure.is_none_or(|failure| failure.reason == ErrorReason::MissingPermission) {
@@ -167,17 +175,17 @@ impl DeploymentReader {
         let read = match wanted {
             Wanted::Deployment(key) => async move {
                 let result = workload.view.deployments.read(&workload.view, &key).await;
-                Answer::Deployment(key, result)
+                FinishedRead::Deployment(key, result)
             }
             .boxed(),
             Wanted::HashSelectors(namespace) => async move {
                 let result = read_hash_selectors(&workload, &namespace).await;
-                Answer::HashSelectors(namespace, result)
+                FinishedRead::HashSelectors(namespace, result)
             }
             .boxed(),
             Wanted::Claim(key) => async move {
                 let result = read_access_modes(&workload, &key).await;
-                Answer::Claim(key, result)
+                FinishedRead::Claim(key, result)
             }
             .boxed(),
             Wanted::Changes(_) | Wanted::Pods(_) => return,
@@ -192,7 +200,7 @@ impl DeploymentReader {
 }
 
 /// Stores a result, and returns its error.
-fn keep<K: Ord, T>(
+fn store_result<K: Ord, T>(
     results: &mut BTreeMap<K, Result<T, Failure>>,
     key: K,
     result: Result<T, Failure>,
@@ -202,7 +210,8 @@ fn keep<K: Ord, T>(
     failure
 }
 
-/// A drain can do without the right to see budgets. A surge cannot, because one of them might select on the hash.
+/// Isolation changes a pod's `pod-template-hash`, so surge must know everything that selects on that label. A budget
+/// might, so this fails without the right to see budgets, although a drain can otherwise do without it.
 async fn read_hash_selectors(
     workload: &WorkloadCluster,
     namespace: &str,

@@ -26,7 +26,8 @@ impl NodePreview {
     }
 }
 
-/// The Nodes are drained in the order of `previews`. The result is the notes about all of them. Pure.
+/// Adds the forecast to each preview, assuming that the Nodes are drained in the order of `previews`. Returns the
+/// notes that concern all of them. Does no I/O.
 pub(crate) fn add_to(
     previews: &mut [NodePreview],
     snapshot: &Snapshot,
@@ -63,6 +64,7 @@ pub(crate) fn add_to(
     Ok(unread.chain(unknowns(&model, &nodes)).collect())
 }
 
+/// Adds one forecast trouble to its pod's plan or blockers. A lasting blocker that the pod already has is kept.
 fn add_trouble(
     response: &mut PreviewDrainResponse,
     pod: ObjectRef,
@@ -108,7 +110,7 @@ fn add_trouble(
     {
         return;
     }
-    // Waiting is not going to help after all.
+    // The pod's blockers so far say that waiting can help. The forecast shows that it cannot, so they are replaced.
     response
         .blockers
         .retain(|blocker| !is_the_pod(&blocker.object));

@@ -122,7 +122,8 @@ fn access_to(verb: Verb, target: Option<&DrainTarget>) -> Access {
 
 fn drain_access(request: &DrainRequest) -> Access {
     let options = request.options.as_ref();
-    // With no grace the pod object goes before its processes do, which is what fencing does.
+    // With no grace period, the pod object goes before its processes do. Fencing has the same effect, so this needs
+    // the same verb.
     let no_grace = options.is_some_and(|options| options.grace_period_seconds == Some(0));
     access_to(Verb::Act, request.target.as_ref())
         .and_if(

@@ -1,4 +1,8 @@
-//! The patch that isolates a pod, and the one that undoes it. Each applies only to the version that was decided on.
+//! The patch that isolates a pod from its ReplicaSet, and the one that undoes it.
+//!
+//! Isolation replaces the pod's `pod-template-hash`, makes the Deployment its owner in place of the ReplicaSet, and
+//! records the old hash in an annotation. Each patch carries the pod's UID and resourceVersion, so it applies only to
+//! the version that was decided on.
 
 use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
 use k8s_openapi::api::core::v1::Pod;
@@ -24,6 +28,7 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     let body = merge_patch(patch, &replica_set);
     let pods = Api::<Pod>::namespaced(workload.client.clone(), pod::namespace(&patch.pod));
     let name = patch.pod.name_any();
+    // The write can outlast this call. It holds this lock until it ends, so that EndSurges can wait for it.
     let under_way = workload.isolations.clone().read_owned().await;
     let request = async move {
         let _under_way = under_way;
@@ -50,7 +55,9 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     }
 }
 
-/// So far only names tie the pod to its Deployment. The ReplicaSet between them has the UIDs that prove it.
+/// Reads the pod's ReplicaSet. The decision tied the pod to its Deployment by names, which can be reused. So this
+/// checks by UID that the Deployment controls the ReplicaSet. For an isolation, the ReplicaSet must also be the
+/// current one and control the pod.
 async fn read_replica_set(
     workload: &WorkloadCluster,
     patch: &PodPatch,
@@ -100,7 +107,7 @@ pub(crate) fn merge_patch(patch: &PodPatch, replica_set: &ReplicaSet) -> Value {
         change,
     } = patch;
     let (hash, annotations, owner) = match change {
-        // The Deployment must not pass for a controller: a budget would count its replicas twice.
+        // The Deployment becomes an owner but not the controller, or a budget would count its replicas twice.
         PodChange::Isolate(isolation) => (
             surge::ISOLATED_HASH,
             json!({surge::ISOLATED: json!(isolation).to_string()}),

@@ -1,7 +1,15 @@
-//! Empties a Node as fast as its budgets allow, or says what holds it.
+//! Empties a Node as fast as its PodDisruptionBudgets ("budgets") allow, or says what holds it.
 //!
-//! `observe` keeps a snapshot current, `decide` turns it into actions and waits, `act` carries the actions out
-//! (`isolate` does so for surge), and `explain` turns the waits into blockers. `decide` and `explain` are pure.
+//! `run` is the loop of one call. In it, `observe` keeps a snapshot current, `decide` turns that into actions and
+//! waits, `act` carries the actions out (`isolate` does so for surge), and `explain` turns the waits into blockers.
+//! `decide` and `explain` are pure.
+//!
+//! Terms used throughout:
+//!
+//! - To *force* a pod is to delete it instead of evicting it, which bypasses its budget.
+//! - To *fence* a Node whose instance is proven to be off is to taint it out-of-service and force its pods.
+//! - To *surge* is to start a pod's replacement before the pod is evicted. For that the pod is *isolated*: taken out
+//!   of its ReplicaSet while it goes on serving.
 
 mod act;
 mod clock;
@@ -69,7 +77,8 @@ impl Drainer {
         stop.before(previewing).await.ok_or_else(silence)?
     }
 
-    /// With `progress` it behaves as a stream, and keeps its answer so far in there.
+    /// Serves both Drain and StreamDrain. A stream passes `progress`, which is kept up to date with the answer so
+    /// far.
     pub async fn drain(
         &self,
         request: DrainRequest,

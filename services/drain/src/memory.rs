@@ -1,4 +1,7 @@
-//! What a drain knows that the cluster does not show. The checkpoint is the part that outlives a call.
+//! What a drain knows that the cluster does not show: when it began, the time that it has used, and its requests.
+//!
+//! The fields from `start` to `stalled_time` outlive a call. They go to the caller as a checkpoint, from which the
+//! next call resumes. The other fields start empty in each call.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -22,13 +25,15 @@ const LONGEST_FLAP: Duration = Duration::from_secs(10);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Memory {
     pub start: Timestamp,
+    /// When the last pod left, or was given up on.
     pub pods_gone: Option<Timestamp>,
     /// For each workload, how many pods that arrived after the start were evicted.
     pub returns: BTreeMap<String, u32>,
-    /// When an earlier call last asked for a pod that its budget holds.
+    /// When an earlier call last sent a signal eviction (see [`Removal::is_signal`]).
     pub asked_before: Option<Timestamp>,
     pub evicting_time: Duration,
     pub volume_wait_time: Duration,
+    /// Time in which the drain was not working. It counts towards no timeout and no hard deadline.
     pub stalled_time: Duration,
 
     /// By pod UID.
@@ -37,6 +42,7 @@ pub(crate) struct Memory {
     pub surges: SurgeMemory,
     /// The UIDs of the pods that were there when this call first saw the Node cordoned.
     first_pods: Option<BTreeSet<String>>,
+    /// When this call last sent a signal eviction.
     last_ask: Option<Timestamp>,
     node_unknown_since: Option<Timestamp>,
     has_seen_node: bool,
@@ -47,7 +53,7 @@ pub(crate) struct Memory {
 pub(crate) struct PodRequests {
     pub under_way: Option<UnderWay>,
     pub last: Option<Answered>,
-    /// By this call or by another.
+    /// A request of this call or of another got as far as the webhooks (see [`Reply::was_heard`]).
     pub was_heard: bool,
     pub was_accepted: bool,
     pub replies: u32,
@@ -66,6 +72,7 @@ pub(crate) struct Answered {
     pub was_signal: bool,
     pub reply: Reply,
     pub time: Timestamp,
+    /// The earliest time at which the same request may be sent again.
     pub repeat_at: Timestamp,
 }
 
@@ -117,12 +124,12 @@ impl Memory {
         }
     }
 
-    pub(crate) fn of(&self, pod: &Pod) -> Option<&PodRequests> {
+    pub(crate) fn requests_for(&self, pod: &Pod) -> Option<&PodRequests> {
         self.requests.get(pod::uid(pod))
     }
 
     pub(crate) fn last_answer(&self, pod: &Pod) -> Option<&Answered> {
-        self.of(pod)?.last.as_ref()
+        self.requests_for(pod)?.last.as_ref()
     }
 
     pub(crate) fn sent(&mut self, removal: &Removal, now: Timestamp) {
@@ -139,7 +146,10 @@ impl Memory {
         }
     }
 
-    /// `reply` is None for a request that was not sent after all. True if the pod's removal is news.
+    /// Records the end of a request. `reply` is None if it was not sent after all, or ended in an error.
+    ///
+    /// Returns whether to report the pod as removed. That is so for its first accepted request, and for every
+    /// accepted deletion.
     pub(crate) fn answered(
         &mut self,
         removal: &Removal,
@@ -175,7 +185,8 @@ impl Memory {
         is_first || (is_accepted && removal.method != RemovalMethod::Evicted)
     }
 
-    /// `is_heard` says whether another call's request for a pod of that UID has been heard.
+    /// Notes the pods of a new snapshot. `is_heard` says whether a request for the pod of that UID, from any call,
+    /// got as far as the webhooks.
     pub(crate) fn saw_pods(
         &mut self,
         node: &Node,
@@ -192,7 +203,8 @@ impl Memory {
         }
     }
 
-    /// Unlike the pod's creation time, this does not depend on two clocks agreeing.
+    /// Whether this call saw the cordoned Node without the pod. Unlike a comparison with the pod's creation time,
+    /// this does not depend on two clocks agreeing.
     pub(crate) fn saw_arrive_after_cordon(&self, pod: &Pod) -> bool {
         self.first_pods
             .as_ref()
@@ -205,7 +217,7 @@ impl Memory {
         } else if self.has_seen_node {
             self.node_unknown_since.get_or_insert(now);
         } else {
-            // It turned before this call, and only the cluster's clock says when.
+            // The Node became `Unknown` before this call first saw it, so only its condition says when.
             let turned = node
                 .ready_condition()
                 .and_then(|ready| ready.last_transition_time.as_ref());
@@ -214,7 +226,8 @@ impl Memory {
         self.has_seen_node = true;
     }
 
-    /// A Node that was `Unknown` before its drain began is taken as lost at once, as Cluster API takes it.
+    /// A Node is lost once its Ready condition has been `Unknown` for `LONGEST_FLAP`. One that was `Unknown` before
+    /// its drain began counts as lost at once, as it does for Cluster API.
     pub(crate) fn is_node_lost(&self, now: Timestamp) -> bool {
         self.has_outlasted_a_flap(now)
             || self

@@ -62,7 +62,8 @@ pub(crate) async fn check(
         .map(|(owner, moved)| count_missing(&target.workload, owner, moved, drain));
     let counts = try_join_all(counts).await?;
 
-    let (mut waiting, mut blockers) = (Vec::new(), Vec::new());
+    let mut waiting = Vec::new();
+    let mut blockers = Vec::new();
     for ((owner, moved), missing) in by_owner.into_values().zip(counts) {
         if missing > 0 {
             waiting.extend(moved);
@@ -118,14 +119,16 @@ async fn count_missing(
     Ok(wanted.saturating_sub(accounted_for.count()))
 }
 
-/// It is Ready, or it is older than the drain and so no successor of a moved pod.
+/// Whether the pod counts towards its workload's replicas. A pod that is older than the drain is no successor of a
+/// moved pod, so it counts even if it is not Ready.
 fn is_accounted_for(pod: &Pod, drain_start: Timestamp) -> bool {
     // A creation time has whole seconds.
     let is_older = creation_time(pod).is_some_and(|it| it.as_second() < drain_start.as_second());
     !is_deleting(pod) && !pod::is_finished(pod) && (pod::is_ready(pod) || is_older)
 }
 
-/// How many pods another kind of owner wants is unknown. But operators mostly give a successor the same name.
+/// For an owner whose number of replicas is unknown. Operators mostly give a successor the old pod's name, so this
+/// counts the pods of those names that are not Ready. One that does not exist counts only if it `may_still_come`.
 async fn count_unready_namesakes(
     workload: &WorkloadCluster,
     owner: &ObjectRef,

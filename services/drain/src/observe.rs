@@ -1,4 +1,8 @@
-//! Building one Node's snapshots from the cluster's shared view.
+//! Builds one Node's snapshots from the view of the cluster that all calls share.
+//!
+//! A snapshot waits for the first lists of the Node, its pods, the budgets and the attachments, and for what is
+//! needed to classify the pods. Volumes and Deployments are read in the background, so it has only those that are
+//! known so far. It comes from separate watches, any of which may lag behind the API server.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -112,8 +116,10 @@ pub(crate) async fn budgets_for(
     Ok(relevant.filter_map(|budget| Budget::new(&budget)).collect())
 }
 
-/// kubectl needs no right to budgets or attachments. Without them the API server still guards each
-/// eviction, and the Node's status still lists its volumes.
+/// Waits for a watch's first list, and returns false if the right to it is missing.
+///
+/// kubectl needs no right to budgets or attachments, so a drain goes on without them too. The API server still guards
+/// each eviction, and the Node's status still lists its volumes.
 async fn is_allowed<K: Readable>(watched: &Mirrored<K>) -> Result<bool, Failure> {
     match watched.synced().await {
         Ok(()) => Ok(true),
@@ -130,7 +136,7 @@ pub(crate) struct SurroundingsReader {
 }
 
 impl SurroundingsReader {
-    /// The namespaces' labels are read again too.
+    /// Replaces the drain rules, and forgets the namespaces' labels so that they are read again.
     pub(crate) fn set_rules(&mut self, rules: Rules) {
         let known = Arc::make_mut(&mut self.known);
         known.rules = rules;

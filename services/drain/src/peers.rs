@@ -1,5 +1,5 @@
-//! What stands around a budget that refuses: its pods that are not Ready, and its workload's autoscaler.
-//! They only explain it, and decide nothing.
+//! What is read to explain a budget that refuses: its pods that are not Ready, and its workload's autoscaler. These
+//! are its "peers". They shape the blocker, and no decision depends on them.
 
 use std::{collections::BTreeMap, sync::Arc};
 
@@ -33,7 +33,8 @@ impl Peers {
     }
 }
 
-/// The cluster's view has one watch for each such budget or namespace, however many Nodes it holds.
+/// The watches that keep [`Peers`] current. The cluster's view shares them, so there is one for each budget or
+/// namespace, however many drains need it.
 #[derive(Default)]
 pub(crate) struct PeerWatches {
     unready_pods: BTreeMap<String, Mirrored<Pod>>,

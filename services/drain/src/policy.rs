@@ -24,6 +24,7 @@ pub(crate) struct Policy {
     pub allow_local_data_loss: bool,
     pub grace_period: Option<u32>,
     pub pod_selector: Selector,
+    /// The hard deadline, counted from the drain's start. To meet it, pods that their budgets hold are deleted.
     pub override_after: Option<Duration>,
     pub skip_volume_wait: bool,
     pub leave_remaining_pods: bool,
@@ -38,7 +39,7 @@ pub(crate) struct Policy {
     /// If set, only these pods may be forced: the caller has them on record.
     pub announced: Option<Vec<RemovedPod>>,
     pub surge: SurgePolicy,
-    /// Nothing is done but to see that no pod stays isolated.
+    /// Set for EndSurges, which only evicts the isolated pods or returns them to their ReplicaSets.
     pub only_ends_surges: bool,
 }
 
@@ -49,7 +50,7 @@ impl Policy {
             .map_err(|_| Failure::invalid(format!("{} is not a surge mode", options.surge)))?;
         let surge = SurgePolicy::new(
             Some(mode).filter(|mode| *mode != SurgeMode::Unspecified),
-            limit("surge_timeout", options.surge_timeout)?,
+            read_limit("surge_timeout", options.surge_timeout)?,
         );
         Ok(Self {
             surge,
@@ -59,7 +60,7 @@ impl Policy {
             pod_selector: pod_selector.map_err(|problem| {
                 Failure::invalid(format!("the pod selector is invalid: {problem}"))
             })?,
-            override_after: limit("override_pdbs_after", options.override_pdbs_after)?,
+            override_after: read_limit("override_pdbs_after", options.override_pdbs_after)?,
             skip_volume_wait: options.skip_volume_wait,
             leave_remaining_pods: options.leave_remaining_pods,
             skip_wait_for_delete: Some(Duration::from_secs(
@@ -71,9 +72,9 @@ impl Policy {
         })
     }
 
-    pub(crate) fn apply(&mut self, settings: &DrainSettings) -> Result<(), Failure> {
-        self.drain_timeout = limit("drain_timeout", settings.drain_timeout)?;
-        self.volume_timeout = limit("volume_timeout", settings.volume_timeout)?;
+    pub(crate) fn apply_settings(&mut self, settings: &DrainSettings) -> Result<(), Failure> {
+        self.drain_timeout = read_limit("drain_timeout", settings.drain_timeout)?;
+        self.volume_timeout = read_limit("volume_timeout", settings.volume_timeout)?;
         self.load_balancer_wait = Some(read_duration(
             "load_balancer_wait",
             settings.load_balancer_wait,
@@ -82,12 +83,16 @@ impl Policy {
     }
 }
 
-/// As everywhere else, 0 means never.
-fn limit(what: &str, duration: Option<offramp::Duration>) -> Result<Option<Duration>, Failure> {
+/// Reads a time limit, for which unset and 0 both give None.
+fn read_limit(
+    what: &str,
+    duration: Option<offramp::Duration>,
+) -> Result<Option<Duration>, Failure> {
     Ok(Some(read_duration(what, duration)?).filter(|duration| !duration.is_zero()))
 }
 
-/// Until when `proof` allows fencing the Node that has `provider_id`.
+/// Checks that the Cluster allows fencing, and that `proof` is recent and shows the instance `provider_id` to be off.
+/// Returns the time at which the proof expires.
 pub(crate) fn check_proof(
     proof: &InstanceProof,
     cluster: Option<&Cluster>,

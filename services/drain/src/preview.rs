@@ -1,4 +1,8 @@
-//! What a drain would do, read without changing anything.
+//! PreviewDrain: what a drain would do, worked out without changing anything.
+//!
+//! It uses the drain's own `decide` and `explain` on one snapshot, but judges every pod as if its turn had come.
+//! `forecast` then adds what would show only once the drain is under way. A workload API that never answers gives a
+//! blocker. One that stops answering halfway gives an error, so that half a preview cannot pass for a whole one.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -49,22 +53,23 @@ pub(crate) async fn preview(
 
     let mut api_reached = false;
     let looking = async {
-        // On a slow link, the list of budgets should not wait for the Node to be read.
+        // Start the watch of budgets now, so that on a slow link its first list overlaps the read of the Node.
         let _started = prepared.workload.view.budgets();
         let subject = prepared.find_node(management, &target).await?;
         api_reached = true;
         policy
             .surge
-            .adopt(&subject, &target, request.target_from_machine);
+            .apply_subject(&subject, &target, request.target_from_machine);
         let workload = subject.workload.clone();
-        let looking = Box::pin(look(subject, &policy, request.server_dry_run));
+        let looking = Box::pin(preview_node(subject, &policy, request.server_dry_run));
         if request.skip_forecast {
             return Ok(looking.await?.into_response());
         }
-        // A caller with a short deadline and a large cluster still gets the preview itself.
+        // The forecast needs a read of the whole cluster. That gets half of the remaining time, so that a caller with
+        // a short deadline and a large cluster still gets the preview itself.
         let surveying = tokio::time::timeout(
             stop.remaining() / 2,
-            Box::pin(Survey::read(&workload.client, &management.memory)),
+            Box::pin(Survey::read(&workload.client, &management.snapshot_memory)),
         );
         let (preview, survey) = tokio::try_join!(looking, async { Ok(surveying.await) })?;
         let survey = survey.unwrap_or_else(|_| Err(silence()));
@@ -90,7 +95,7 @@ pub(crate) async fn preview(
     }
 }
 
-/// The finished previews, and the notes about all of them.
+/// Returns the finished previews, and the notes about all of them. If the forecast fails, a note says why.
 pub(crate) async fn add_forecast(
     mut previews: Vec<NodePreview>,
     survey: Result<Survey, Failure>,
@@ -118,8 +123,8 @@ pub(crate) async fn add_forecast(
     .await
 }
 
-/// What the present state shows.
-pub(crate) async fn look(
+/// Previews one Node from the cluster's present state, without the forecast.
+pub(crate) async fn preview_node(
     subject: Subject,
     policy: &Policy,
     server_dry_run: bool,
@@ -148,14 +153,16 @@ pub(crate) async fn look(
         memory: &memory,
         now,
     };
-    let classed = situation.classify_all();
+    let classified = situation.classify_all();
 
-    let (mut waits, mut to_evict, mut pods) = (Vec::new(), Vec::new(), Vec::new());
+    let mut waits = Vec::new();
+    let mut to_evict = Vec::new();
+    let mut pods = Vec::new();
     let mut remarks = BTreeMap::new();
-    for entry in &classed {
+    for entry in &classified {
         let (pod, class) = entry;
         let mut planned = plan(pod, class, &snapshot);
-        let mut obstacle = situation.first_obstacle(entry);
+        let obstacle = situation.first_obstacle(entry);
         let is_drained = class.behavior == DrainBehavior::Drain;
         if is_drained
             && matches!(
@@ -173,8 +180,12 @@ pub(crate) async fn look(
         if is_drained && matches!(obstacle, None | Some(Wait::Budget(_))) {
             to_evict.push(&**pod);
         }
-        obstacle.take_if(|_| planned.surge() == SurgePlan::Surges);
-        waits.extend(obstacle.map(|wait| (pod.clone(), wait)));
+        // A pod that surges gets past its budget, so it has no blocker.
+        if let Some(wait) = obstacle
+            && planned.surge() != SurgePlan::Surges
+        {
+            waits.push((pod.clone(), wait));
+        }
         pods.push(planned);
     }
     let peers = PeerWatches::for_waits(&workload.view, &waits);
@@ -207,14 +218,15 @@ pub(crate) async fn look(
     Ok(NodePreview { response, style })
 }
 
-/// What one read shows decides what else is wanted. A preview counts no replacements, so it watches nothing.
+/// Reads what surge needs to know. One answer can make further reads necessary, so this repeats until none is left. A
+/// preview counts no replacements, so it watches nothing.
 async fn read_deployments(
     workload: &Arc<WorkloadCluster>,
     snapshot: &mut Snapshot,
     policy: &Policy,
     memory: &Memory,
 ) {
-    let mut reader = DeploymentReader::for_one_look(workload.clone());
+    let mut reader = DeploymentReader::for_preview(workload.clone());
     loop {
         let situation = Situation {
             snapshot,
@@ -222,8 +234,8 @@ async fn read_deployments(
             memory,
             now: memory.start,
         };
-        let classed = situation.classify_all().into_iter();
-        let leaving = classed
+        let classified = situation.classify_all().into_iter();
+        let leaving = classified
             .filter(|(pod, class)| class.behavior == DrainBehavior::Drain && !is_deleting(&**pod));
         let wanted = leaving
             .flat_map(|(pod, _)| situation.wanted_for(&pod))
@@ -259,6 +271,7 @@ async fn snapshot(
     })
 }
 
+/// Sends each eviction as a dry run, and returns a blocker for each refusal that a budget does not already explain.
 async fn foreseen_refusals(
     workload: &WorkloadCluster,
     pods: &[&Pod],
@@ -274,13 +287,16 @@ async fn foreseen_refusals(
     for (pod, reply) in pods.iter().zip(replies) {
         let budgets = &explainer.snapshot.budgets;
         let is_held = matches!(budget::verdict(pod, budgets), BudgetRuling::Refused(_));
-        let mut blocker = explainer.about(pod, explainer.reply(reference(*pod), &reply));
+        let mut blocker =
+            explainer.with_owner_and_since(pod, explainer.reply(reference(*pod), &reply));
         match reply.kind {
             ReplyKind::Accepted | ReplyKind::NotThere => continue,
             // The budget's own blocker says more.
             ReplyKind::HeldByBudget | ReplyKind::NotNow if is_held => continue,
             // Half a preview must not pass for a whole one.
-            ReplyKind::Unanswered => return Err(Failure::new(ErrorReason::ApiError, reply.words)),
+            ReplyKind::Unanswered => {
+                return Err(Failure::new(ErrorReason::ApiError, reply.message));
+            }
             ReplyKind::NotHeard => blocker.waiting_can_help = false,
             _ => {}
         }

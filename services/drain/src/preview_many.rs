@@ -1,4 +1,4 @@
-//! Previews of Nodes that are drained in turn.
+//! PreviewDrains: previews of several Nodes that are drained in turn, with one forecast for all of them.
 
 use std::collections::HashSet;
 
@@ -12,7 +12,7 @@ use offramp_disruption::selector;
 use offramp_kinds::{api::list_in_pages, node::NodeExt};
 
 use crate::policy::Policy;
-use crate::preview::{add_forecast, look};
+use crate::preview::{add_forecast, preview_node};
 use crate::subject::{Management, Purpose, Subject};
 
 const PREVIEWS_AT_ONCE: usize = 8;
@@ -46,7 +46,9 @@ pub(crate) async fn preview(
             provider_id,
             ..whole_cluster.clone()
         };
-        let (prepared, mut policy, request) = (prepared.clone(), policy.clone(), &request);
+        let prepared = prepared.clone();
+        let mut policy = policy.clone();
+        let request = &request;
         async move {
             let subject = match prepared.find_node(management, &target).await {
                 // A Node that was listed, and has gone since, has nothing to drain.
@@ -57,8 +59,8 @@ pub(crate) async fn preview(
                 }
                 result => result?,
             };
-            policy.surge.adopt(&subject, &target, false);
-            Box::pin(look(subject, &policy, request.server_dry_run))
+            policy.surge.apply_subject(&subject, &target, false);
+            Box::pin(preview_node(subject, &policy, request.server_dry_run))
                 .await
                 .map(Some)
         }
@@ -68,8 +70,14 @@ pub(crate) async fn preview(
         .buffered(PREVIEWS_AT_ONCE)
         .try_collect::<Vec<_>>();
     let survey = async {
-        match Box::pin(Survey::read(&prepared.workload.client, &management.memory)).await {
-            // The caller can have a whole answer by asking again.
+        match Box::pin(Survey::read(
+            &prepared.workload.client,
+            &management.snapshot_memory,
+        ))
+        .await
+        {
+            // After a transient failure, asking again gets the caller a whole answer, so the call fails. Any other
+            // failure only costs the forecast.
             Err(failure) if failure.is_transient() => Err(failure),
             result => Ok(result),
         }

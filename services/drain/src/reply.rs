@@ -15,8 +15,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(20);
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) struct Reply {
     pub kind: ReplyKind,
-    /// The server's own words, if it said any.
-    pub words: String,
+    /// The server's message, or why there was no answer. It may be empty.
+    pub message: String,
     retry_after: Duration,
 }
 
@@ -35,14 +35,15 @@ pub(crate) enum ReplyKind {
     NotHeard,
     /// By an admission policy or a webhook.
     Denied,
+    /// No answer came, or only a gateway's error (502 to 504). The request may still have taken effect.
     Unanswered,
 }
 
 impl Reply {
-    pub(crate) fn new(kind: ReplyKind, words: impl Into<String>) -> Self {
+    pub(crate) fn new(kind: ReplyKind, message: impl Into<String>) -> Self {
         Self {
             kind,
-            words: words.into(),
+            message: message.into(),
             retry_after: Duration::ZERO,
         }
     }
@@ -54,7 +55,7 @@ impl Reply {
         // These share their codes with others, and only the wording tells them apart.
         let got_past_webhooks = ["denied the request", "more than one PodDisruptionBudget"]
             .iter()
-            .any(|words| status.message.contains(words));
+            .any(|phrase| status.message.contains(phrase));
         let kind = match status.code {
             404 | 409 => ReplyKind::NotThere,
             429 if budget.is_some() => ReplyKind::HeldByBudget,
@@ -68,7 +69,7 @@ impl Reply {
         let seconds = details.map_or(0, |details| details.retry_after_seconds);
         Self {
             kind,
-            words: budget
+            message: budget
                 .map_or(&status.message, |cause| &cause.message)
                 .clone(),
             retry_after: Duration::from_secs(seconds.into()),
@@ -83,12 +84,12 @@ impl Reply {
         )
     }
 
-    /// `earlier_replies` counts those that the same pod has had.
+    /// How long to wait before the request is repeated. `earlier_replies` counts those that the same pod has had.
     pub(crate) fn pause(&self, earlier_replies: u32) -> Duration {
         let growing =
             (Duration::from_millis(500) * 2u32.pow(earlier_replies.min(4))).min(USUAL_PAUSE);
         match self.kind {
-            // The budget's watch says better than any header when to ask again.
+            // Retry-After is ignored here, because the budget's watch shows when an eviction is allowed again.
             ReplyKind::HeldByBudget => growing,
             ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Unanswered => {
                 growing.max(self.retry_after).min(LONGEST_PAUSE)

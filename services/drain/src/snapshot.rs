@@ -40,7 +40,7 @@ impl Snapshot {
 #[derive(Clone, Debug, Default)]
 pub(crate) struct KnownVolumes {
     pub by_name: BTreeMap<String, Volume>,
-    /// Why one could not be read.
+    /// Why a volume or claim could not be read, if a read has failed for good.
     pub denial: Option<String>,
 }
 
@@ -57,14 +57,16 @@ pub(crate) enum Wanted {
     Deployment(Key),
     /// That Deployment, kept current.
     Changes(Key),
-    /// The same, and its pods on all Nodes.
+    /// That Deployment and its pods on all Nodes, both kept current.
     Pods(Key),
-    /// Of a namespace.
+    /// The Services and NetworkPolicies of this namespace that select on `pod-template-hash`.
     HashSelectors(String),
+    /// The access modes of a PersistentVolumeClaim.
     Claim(Key),
 }
 
-/// What has been read of that so far. None is an object that does not exist.
+/// The answers to [`Wanted`] so far. A key is absent until its read is answered, and `Ok(None)` means that the object
+/// does not exist.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct KnownDeployments {
     pub by_name: BTreeMap<Key, Result<Option<Arc<Deployment>>, Failure>>,

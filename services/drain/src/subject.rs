@@ -1,4 +1,8 @@
-//! From a request's target to a Node that is proven to be it, with its Cluster, Machine and rules.
+//! Resolves a request's target to its [`Subject`]: the Node, with its Cluster, Machine and drain rules.
+//!
+//! That takes two steps. [`Subject::prepare`] reads the management cluster, and [`Prepared::find_node`] then reads
+//! the Node from the workload cluster. If the Machine that the request names is read and contradicts the Node, the
+//! call fails before anything is changed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -20,14 +24,14 @@ pub(crate) struct Management {
     pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
-    pub memory: SnapshotMemory,
+    pub snapshot_memory: SnapshotMemory,
 }
 
 impl Management {
-    pub(crate) fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
+    pub(crate) fn new(workloads: Arc<WorkloadClusters>, snapshot_memory: SnapshotMemory) -> Self {
         Self {
             workloads,
-            memory,
+            snapshot_memory,
             rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         }
     }
@@ -104,7 +108,8 @@ pub(crate) fn node_not_found(node: &ObjectRef) -> Failure {
     Failure::new(ErrorReason::NodeNotFound, format!("{node} does not exist"))
 }
 
-/// A value that cannot be understood must not hold the Machine, so it counts as unset.
+/// Reads a duration from a Cluster's annotation. A value that cannot be understood must not hold the Machine, so it
+/// counts as unset.
 pub(crate) fn duration_setting(cluster: &Cluster, annotation: &str) -> Option<Duration> {
     marks::duration(cluster, annotation).unwrap_or_else(|invalid| {
         tracing::warn!(problem = invalid.message, "a setting is ignored");
@@ -132,7 +137,8 @@ impl Subject {
             }
             false => Box::pin(management.workloads.resolve(target.cluster.as_ref())).await?,
         };
-        let (mut machine, mut rules) = (None, Arc::new(Vec::new()));
+        let mut machine = None;
+        let mut rules = Arc::new(Vec::new());
         let reads_machine = purpose != Purpose::EndSurges;
         if let Some(cluster) = cluster.as_ref().filter(|_| reads_machine) {
             rules = management
@@ -145,6 +151,8 @@ impl Subject {
                 purpose,
                 Purpose::PreviewFromMachine | Purpose::DrainWithSettings
             );
+            // A target that was taken from the Machine need not be checked against it, if it has a providerID. The
+            // Machine is then read only for its labels, which select the rules.
             let needs_machine =
                 !is_from_machine || target.provider_id.is_empty() || !rules.is_empty();
             if let Some(wanted) = target.machine.as_ref().filter(|_| needs_machine) {
@@ -161,6 +169,7 @@ impl Subject {
     }
 }
 
+/// What the management cluster says about a target. It becomes a [`Subject`] once the Node is known.
 #[derive(Clone)]
 pub(crate) struct Prepared {
     pub workload: Arc<WorkloadCluster>,
@@ -236,6 +245,7 @@ impl Prepared {
     }
 }
 
+/// Whether the Machine names another instance or another Node.
 fn contradicts(machine: &Machine, node: &Node) -> bool {
     let other_instance =
         !machine.spec.provider_id.is_empty() && machine.spec.provider_id != node.provider_id();

@@ -20,13 +20,13 @@ const MAX_ISOLATIONS: u32 = 3;
 /// Both maps are by pod UID.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct SurgeMemory {
-    patches: BTreeMap<String, Patching>,
-    seen: BTreeMap<String, Seen>,
+    patches: BTreeMap<String, LastPatch>,
+    tracked: BTreeMap<String, TrackedSurge>,
 }
 
 /// The last patch of a pod.
 #[derive(Clone, Debug, Default)]
-struct Patching {
+struct LastPatch {
     isolates: bool,
     /// None while it is under way.
     outcome: Option<PatchOutcome>,
@@ -36,7 +36,9 @@ struct Patching {
     failure: Option<String>,
     /// The version of the pod that it applies to.
     version: Option<String>,
+    /// For an undo, the reason to report.
     undo_why: String,
+    /// How many patches that isolate this pod have been applied.
     isolations: u32,
 }
 
@@ -51,7 +53,7 @@ pub(crate) enum PatchOutcome {
 }
 
 #[derive(Clone, Debug)]
-struct Seen {
+struct TrackedSurge {
     surge: SurgedPod,
     is_replaced: bool,
 }
@@ -61,11 +63,12 @@ impl SurgeMemory {
         self.patch_of(pod).is_some()
     }
 
-    fn patch_of(&self, pod: &Pod) -> Option<&Patching> {
+    fn patch_of(&self, pod: &Pod) -> Option<&LastPatch> {
         self.patches.get(pod::uid(pod))
     }
 
-    /// This version of the pod may be isolated by now, although it does not show that.
+    /// Whether a patch to isolate this version of the pod was sent and not refused. The pod may then be isolated
+    /// already, although the watch does not show it yet.
     pub(crate) fn is_isolating(&self, pod: &Pod) -> bool {
         self.patch_of(pod).is_some_and(|patch| {
             let is_refused = matches!(patch.outcome, Some(PatchOutcome::Refused(_)));
@@ -114,7 +117,7 @@ impl SurgeMemory {
             .patches
             .entry(pod::uid(&patch.pod).to_owned())
             .or_default();
-        *last = Patching {
+        *last = LastPatch {
             isolates: patch.isolates(),
             outcome: None,
             time: now,
@@ -130,7 +133,9 @@ impl SurgeMemory {
 
     pub(crate) fn answered(&mut self, pod: &Pod, outcome: PatchOutcome, now: Timestamp) {
         if let Some(patch) = self.patches.get_mut(pod::uid(pod)) {
-            patch.isolations += u32::from(patch.isolates && outcome == PatchOutcome::Applied);
+            if patch.isolates && outcome == PatchOutcome::Applied {
+                patch.isolations += 1;
+            }
             patch.failure = match &outcome {
                 PatchOutcome::Failed(error) => Some(error.clone()),
                 _ => None,
@@ -140,25 +145,28 @@ impl SurgeMemory {
         }
     }
 
-    /// Follows each surge by the watch, whoever made the change.
-    pub(crate) fn saw(&mut self, pods: &[Arc<Pod>], remarks: &BTreeMap<String, Remark>) {
+    /// Updates each surge's state from what the watch shows, so that changes made by others are reported too.
+    pub(crate) fn saw_pods(&mut self, pods: &[Arc<Pod>], remarks: &BTreeMap<String, Remark>) {
         for pod in pods
             .iter()
             .filter(|pod| surge::is_isolated(pod) && !is_deleting(&***pod))
         {
             let uid = pod::uid(pod);
-            let was_replaced = self.seen.get(uid).is_some_and(|seen| seen.is_replaced);
-            let seen = Seen {
+            let was_replaced = self
+                .tracked
+                .get(uid)
+                .is_some_and(|tracked| tracked.is_replaced);
+            let tracked = TrackedSurge {
                 surge: surged(pod, SurgeState::Isolated, ""),
                 is_replaced: was_replaced || remarks.get(uid) == Some(&Remark::Replaced),
             };
-            self.seen.insert(uid.to_owned(), seen);
+            self.tracked.insert(uid.to_owned(), tracked);
         }
         let open = self
-            .seen
+            .tracked
             .iter_mut()
-            .filter(|(_, seen)| seen.surge.state() == SurgeState::Isolated);
-        for (uid, seen) in open {
+            .filter(|(_, tracked)| tracked.surge.state() == SurgeState::Isolated);
+        for (uid, tracked) in open {
             let undo = self.patches.get(uid).filter(|patch| !patch.isolates);
             let is_undone = match pods.iter().find(|pod| pod::uid(pod) == uid) {
                 Some(pod) if !surge::is_isolated(pod) => true,
@@ -166,30 +174,37 @@ impl SurgeMemory {
                 Some(_) => false,
                 None => undo.is_some_and(|undo| undo.outcome == Some(PatchOutcome::Applied)),
             };
-            seen.surge.set_state(match (is_undone, seen.is_replaced) {
-                (true, _) => SurgeState::Undone,
-                (false, true) => SurgeState::Replaced,
-                (false, false) => SurgeState::CutShort,
-            });
-            seen.is_replaced = false;
+            tracked
+                .surge
+                .set_state(match (is_undone, tracked.is_replaced) {
+                    (true, _) => SurgeState::Undone,
+                    (false, true) => SurgeState::Replaced,
+                    (false, false) => SurgeState::CutShort,
+                });
+            tracked.is_replaced = false;
             if let Some(undo) = undo.filter(|_| is_undone) {
-                seen.surge.why.clone_from(&undo.undo_why);
+                tracked.surge.why.clone_from(&undo.undo_why);
             }
         }
     }
 
-    /// A pod that was asked to surge has been evicted as usual. One whose surge was undone says so already.
+    /// Records that a pod was evicted as usual although surge was asked for. A pod whose surge was undone keeps that
+    /// state.
     pub(crate) fn skipped(&mut self, pod: &Pod, why: &str) {
-        self.seen
+        self.tracked
             .entry(pod::uid(pod).to_owned())
-            .or_insert_with(|| Seen {
+            .or_insert_with(|| TrackedSurge {
                 surge: surged(pod, SurgeState::Skipped, why),
                 is_replaced: false,
             });
     }
 
     pub(crate) fn report(&self) -> Vec<SurgedPod> {
-        let mut surges: Vec<_> = self.seen.values().map(|seen| seen.surge.clone()).collect();
+        let mut surges: Vec<_> = self
+            .tracked
+            .values()
+            .map(|tracked| tracked.surge.clone())
+            .collect();
         surges.sort_by_cached_key(|surge| surge.pod.as_ref().map(ToString::to_string));
         surges
     }

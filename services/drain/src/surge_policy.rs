@@ -17,7 +17,7 @@ pub(crate) struct SurgePolicy {
     pub switch: SurgeSwitch,
     /// The caller wants to be told before the first pod is isolated.
     pub must_announce: bool,
-    /// Somebody else's drain is being previewed.
+    /// Set for the preview of a drain that cannot surge, such as Cluster API's own.
     pub is_ruled_out: bool,
     requested_mode: Option<SurgeMode>,
     requested_timeout: Option<Duration>,
@@ -26,9 +26,12 @@ pub(crate) struct SurgePolicy {
 /// What the reader of a blocker can annotate to turn surge on.
 #[derive(Clone, Debug)]
 pub(crate) enum SurgeSwitch {
+    /// The request names a Cluster, and the Node's Machine is known.
     Machine(ObjectRef),
+    /// The request names no Cluster, so the reader is looking at the Deployment's own cluster.
     Deployment,
-    /// The reader is looking at the management cluster.
+    /// The request names a Cluster, but no Machine is known. The reader is looking at the management cluster, and the
+    /// Deployment is in the workload cluster.
     DeploymentElsewhere,
 }
 
@@ -51,8 +54,16 @@ impl SurgePolicy {
         }
     }
 
-    /// `has_settings` says that the caller has read the Machine and its Cluster, and has sent what they say.
-    pub(crate) fn adopt(&mut self, subject: &Subject, target: &DrainTarget, has_settings: bool) {
+    /// Takes in the annotations of the Machine and the Cluster. The Machine's mode wins over the request's, and the
+    /// request's mode and timeout win over the Cluster's.
+    ///
+    /// With `has_settings`, the caller has read both objects and has sent what they say, so only `switch` is set.
+    pub(crate) fn apply_subject(
+        &mut self,
+        subject: &Subject,
+        target: &DrainTarget,
+        has_settings: bool,
+    ) {
         let Some(cluster) = &subject.cluster else {
             return;
         };

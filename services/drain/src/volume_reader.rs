@@ -1,7 +1,8 @@
-//! Finding out whose each attached volume is, in the background.
+//! Finds out which claim each attached volume belongs to, in the background.
 //!
-//! A volume that is not known yet is waited for, so the drain needs none of this to go on. It is read only
-//! once the pods have left, for the volumes that are attached then.
+//! The drain does not wait for the volumes of pods that stay, and needs the claims to tell which those are. A volume
+//! that is not known yet is waited for, so a slow or failed read never ends the wait early. Nothing is read until the
+//! pods have left, and then only for the volumes that are still attached.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -8,7 +8,8 @@ use tracing::Span;
 
 use crate::decide::{Decision, SurgeWait, Wait};
 
-/// A span is exported only when it ends. So that a drain that is stuck shows in its trace, a long wait is cut into several.
+/// A span is exported only when it ends, so a drain that is stuck would not show in its trace. A long wait is
+/// therefore cut into several spans.
 const LONGEST_SPAN: Duration = Duration::from_secs(20);
 
 #[derive(Default)]

@@ -12,16 +12,17 @@ use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
 
 use super::Situation;
 
+/// On a lost Node no kubelet confirms a pod's end, so a terminating pod is skipped this long after its deadline.
 const LOST_NODE_PATIENCE: Duration = Duration::from_secs(1);
-/// Coming back once can be the scheduler's chance; twice is a loop.
+/// A workload's pod may land on the Node again once by chance. If that happens twice, it counts as a loop.
 const RETURNS_THAT_MAKE_A_LOOP: u32 = 2;
 /// A pod that is created this soon after the start may just have raced the cordon.
 const CORDON_RACE: Duration = Duration::from_secs(3);
 
-pub(crate) type Classed = (Arc<Pod>, Class);
+pub(crate) type ClassifiedPod = (Arc<Pod>, Class);
 
 impl Situation<'_> {
-    pub(crate) fn classify_all(&self) -> Vec<Classed> {
+    pub(crate) fn classify_all(&self) -> Vec<ClassifiedPod> {
         let pods = self.snapshot.pods.iter();
         pods.map(|pod| (pod.clone(), self.classify(pod))).collect()
     }
@@ -48,7 +49,8 @@ impl Situation<'_> {
         }
     }
 
-    /// An isolated pod is judged by the hash that it had.
+    /// Whether the request's pod selector matches. Isolation replaces a pod's `pod-template-hash`, so an isolated pod
+    /// is judged by the hash that it had before.
     fn is_selected(&self, pod: &Pod) -> bool {
         let Some(isolation) = Isolation::of(pod) else {
             return self.policy.pod_selector.matches(pod.labels());
@@ -89,7 +91,7 @@ impl Situation<'_> {
         Some(*returns).filter(|returns| *returns >= RETURNS_THAT_MAKE_A_LOOP)
     }
 
-    /// Set if the pod came to the Node after the drain began: what to count it under.
+    /// If the pod came to the Node after the drain began, its key in `Memory::returns`: its workload, or else itself.
     pub(super) fn returned_as(&self, pod: &Pod) -> Option<String> {
         let margin = if pod::tolerates_cordon(pod) {
             Duration::ZERO

@@ -7,18 +7,19 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::pod;
 use offramp_kinds::time;
 
-use super::classes::Classed;
+use super::classes::ClassifiedPod;
 use crate::policy::Policy;
 
 pub(super) struct Deadline {
     at: Timestamp,
+    /// The whole time from the drain's start to the deadline.
     allowance: Duration,
     /// By order group.
     longest_grace: BTreeMap<i32, Duration>,
 }
 
 impl Deadline {
-    pub(super) fn new(due: &[&Classed], policy: &Policy, start: Timestamp) -> Option<Self> {
+    pub(super) fn new(due: &[&ClassifiedPod], policy: &Policy, start: Timestamp) -> Option<Self> {
         let allowance = policy.override_after?;
         let mut longest_grace = BTreeMap::<i32, Duration>::new();
         for (pod, class) in due {
@@ -32,8 +33,13 @@ impl Deadline {
         })
     }
 
-    /// Early enough for its own grace period and for those of the later groups, which still go in order.
-    pub(super) fn last_moment(&self, (pod, class): &Classed, requested: Option<u32>) -> Timestamp {
+    /// The latest time at which the pod must start leaving. It leaves room for the pod's own grace period and for
+    /// those of the later order groups, which still go one after another.
+    pub(super) fn last_moment(
+        &self,
+        (pod, class): &ClassifiedPod,
+        requested: Option<u32>,
+    ) -> Timestamp {
         let later_groups = self
             .longest_grace
             .iter()
@@ -45,8 +51,9 @@ impl Deadline {
         )
     }
 
-    /// Only a grace period that is longer than the whole allowance is cut, and never to 0, which would force.
-    /// A drain that is merely late takes nothing from its pods.
+    /// The grace period to use instead, if the pod's is longer than the whole allowance. It is never 0, which would
+    /// remove the pod object before its processes stop. It does not depend on the time that is left, so a drain that
+    /// is merely late takes nothing from its pods.
     pub(super) fn shortened_grace(&self, pod: &Pod, requested: Option<u32>) -> Option<u32> {
         let seconds = u32::try_from(self.allowance.as_secs())
             .unwrap_or(u32::MAX)

@@ -1,4 +1,10 @@
-//! The drain's next move, as a pure function of a snapshot and the time.
+//! The drain's next move, as a pure function of a snapshot, the policy, the call's memory and the time.
+//!
+//! A drain cordons the Node, removes its pods by order group, waits for volumes, and then waits for load balancers.
+//! Each decision works the stage out anew, so a pod that arrives late takes the drain back to evicting. No pod is
+//! touched until the snapshot shows the cordon, except by EndSurges, which does not cordon.
+//!
+//! The caller must record each request in [`Memory`] before it decides again, or the request is decided on twice.
 
 mod classes;
 mod deadline;
@@ -32,7 +38,7 @@ use crate::{memory::Memory, policy::Policy};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Decision {
     pub stage: DrainStage,
-    /// Comes before anything else.
+    /// While this is set, the decision has no removals and no patches.
     pub node_change: Option<NodeChange>,
     /// The Node is still to leave the load balancers, but nobody has asked for the drain to wait for that.
     pub label_afterwards: bool,
@@ -44,8 +50,9 @@ pub(crate) struct Decision {
     pub wants_surge: bool,
     /// By pod UID.
     pub remarks: BTreeMap<String, Remark>,
-    /// Isolated pods that are left so, and why.
+    /// Isolated pods that can be neither evicted nor returned to their ReplicaSets, and why.
     pub stranded: Vec<(Arc<Pod>, String)>,
+    /// What should be read for the next snapshot.
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
@@ -54,7 +61,7 @@ pub(crate) struct Decision {
     /// Left on purpose, although Cluster API would wait for them.
     pub pods_left: Vec<ObjectRef>,
     pub volumes_left: Vec<ObjectRef>,
-    /// Something is among those because its timeout is used up.
+    /// Whether `pods_left`, or `volumes_left`, has entries because the timeout of that stage is used up.
     pub pods_timed_out: bool,
     pub volumes_timed_out: bool,
 }
@@ -91,15 +98,16 @@ pub(crate) enum NodeChange {
 pub(crate) struct Removal {
     pub pod: Arc<Pod>,
     pub method: RemovalMethod,
-    /// None leaves the pod its own.
+    /// The grace period in seconds. None leaves the pod its own.
     pub grace: Option<u32>,
     /// The budget that an eviction draws on, or those that a deletion overrides.
     pub budgets: Vec<ObjectRef>,
-    /// An eviction that the budget is expected to refuse. It is sent for the webhooks to see.
+    /// A "signal" is an eviction that the budget is expected to refuse. Some operators move their pod only once their
+    /// webhook has seen an attempt to evict it, so it is sent all the same.
     pub is_signal: bool,
-    /// Set if the pod came to the Node after the drain began: what to count it under.
+    /// Set if the pod came to the Node after the drain began: its key in `Memory::returns`.
     pub returned_as: Option<String>,
-    /// Set if surge was asked for.
+    /// Why the pod does not surge, if surge was asked for.
     pub why_no_surge: Option<String>,
 }
 
@@ -134,11 +142,12 @@ pub(crate) enum Wait {
     SeveralBudgets(Vec<ObjectRef>),
     /// Nothing holds it but the request itself. `Memory::requests` says how that stands.
     Request,
-    /// Order groups.
+    /// The pod's order group is `own`, and the lower group `first` has not left yet.
     EarlierGroup {
         own: i32,
         first: i32,
     },
+    /// Its workload has put a pod back on the cordoned Node this many times.
     Returning(u32),
     Surge(SurgeWait),
 }
@@ -156,8 +165,8 @@ pub(crate) fn decide(
         memory,
         now,
     };
-    let classed = situation.classify_all();
-    let mut decision = situation.decide_pods(&classed);
+    let classified = situation.classify_all();
+    let mut decision = situation.decide_pods(&classified);
     if policy.only_ends_surges {
         decision.stage = match decision.pods_remaining {
             0 => DrainStage::Drained,
@@ -168,9 +177,10 @@ pub(crate) fn decide(
 
     decision.node_change = if !node.is_cordoned() {
         Some(NodeChange::Cordon)
+    } else if situation.is_fencing() && !node.is_out_of_service() {
+        Some(NodeChange::MarkOutOfService)
     } else {
-        (situation.is_fencing() && !node.is_out_of_service())
-            .then_some(NodeChange::MarkOutOfService)
+        None
     };
     if let Some(announced) = &policy.announced {
         hold_back_unannounced(&mut decision, snapshot, announced);
@@ -193,9 +203,10 @@ pub(crate) fn decide(
         };
     }
 
-    // No kubelet will unmount on an unreachable Node, unless the taint lets volumes go without that.
+    // A lost Node has no kubelet to unmount its volumes, so waiting is of no use. The exception is a Node with the
+    // out-of-service taint, whose volumes Kubernetes detaches without an unmount.
     if !policy.skip_volume_wait && (!situation.is_node_lost() || node.is_out_of_service()) {
-        (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classed);
+        (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classified);
     }
     if policy
         .volume_timeout
@@ -224,7 +235,8 @@ pub(crate) fn decide(
     decision
 }
 
-/// Nothing is forced until the caller has all that is due on record.
+/// For a caller that records each forced pod beforehand. If a pod is due to be forced and is not in `announced`, this
+/// lists it in `to_force`, and takes every deletion and the out-of-service taint out of the decision.
 fn hold_back_unannounced(decision: &mut Decision, snapshot: &Snapshot, announced: &[RemovedPod]) {
     let forced = decision
         .removals

@@ -1,4 +1,8 @@
 //! Which pods are sent a request now, and what every pod that remains waits for.
+//!
+//! Only the lowest order group is drained, unless the Node is being fenced. A pod has one request at a time, and no
+//! more evictions draw on a budget than it allows. A pod is deleted only by fencing or to meet a hard deadline, and
+//! in the second case only after an eviction of it has got as far as the webhooks.
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -12,28 +16,34 @@ use offramp_kinds::capi::DrainBehavior;
 use offramp_kinds::marks::surge;
 use offramp_kinds::{creation_time, is_deleting, reference, time};
 
-use super::classes::Classed;
+use super::classes::ClassifiedPod;
 use super::deadline::Deadline;
 use super::{Decision, Removal, Situation, Wait};
 use crate::reply::ReplyKind;
 
+/// The grace period, in seconds, for the pods of a lost Node.
 const LOST_NODE_GRACE: u32 = 1;
+/// A pod whose workload keeps putting it back is evicted only once it is this old.
 const PAUSE_IN_A_LOOP: Duration = Duration::from_secs(30);
-/// Some operators move a pod only once somebody has tried to evict it, so a held pod is asked for all the same.
-/// The first request leaves a slow link two seconds to get it there within the interval.
+/// Some operators move a pod only once somebody has tried to evict it, so a pod that its budget holds is sent an
+/// eviction every `SIGNAL_INTERVAL` all the same. The first goes two seconds early, so that it arrives within that
+/// interval over a slow link too.
 const FIRST_SIGNAL_AFTER: Duration = Duration::from_secs(18);
 const SIGNAL_INTERVAL: Duration = Duration::from_secs(20);
 
 impl Situation<'_> {
-    pub(super) fn decide_pods(&self, classed: &[Classed]) -> Decision {
+    pub(super) fn decide_pods(&self, classified: &[ClassifiedPod]) -> Decision {
         let is_due = |class: &Class| class.behavior != DrainBehavior::Skip;
-        let mut due: Vec<&Classed> = classed.iter().filter(|(_, class)| is_due(class)).collect();
+        let mut due: Vec<&ClassifiedPod> = classified
+            .iter()
+            .filter(|(_, class)| is_due(class))
+            .collect();
         let is_out_of_time = self
             .policy
             .drain_timeout
             .is_some_and(|limit| self.memory.evicting_time >= limit);
         let gives_up = self.policy.leave_remaining_pods || is_out_of_time;
-        let left = classed.iter().filter(|(_, class)| {
+        let left = classified.iter().filter(|(_, class)| {
             matches!(class.basis, Basis::Finished | Basis::Returned) || (gives_up && is_due(class))
         });
         let mut decision = Decision {
@@ -79,7 +89,8 @@ impl Situation<'_> {
                 .removals
                 .extend(removal.filter(|removal| self.may_send(removal)));
         }
-        for (pod, class) in classed {
+        // Isolated pods must not be left behind, so end the surge of each one that this drain will not remove.
+        for (pod, class) in classified {
             // A pod that the selector leaves out may be another drain's.
             let is_left = class.basis != Basis::NotSelected
                 && (gives_up || class.behavior != DrainBehavior::Drain);
@@ -95,8 +106,10 @@ impl Situation<'_> {
         decision
     }
 
-    /// The pod that has waited longest goes first, or a few that a webhook refuses would take every turn.
-    /// Among equals an isolated pod does, because its replacement has paid for the slot.
+    /// Drops the evictions that their budgets have no room for.
+    ///
+    /// The pod whose last answer is oldest goes first, or a few that a webhook refuses would take every turn. Among
+    /// equals an isolated pod goes first, because it was its replacement that made room in the budget.
     fn keep_within_budgets(&self, removals: &mut Vec<Removal>) {
         removals.sort_by_key(|removal| {
             let last_asked = self.memory.last_answer(&removal.pod).map(|last| last.time);
@@ -133,7 +146,7 @@ impl Situation<'_> {
     }
 
     /// What would stand in the way of this pod if its turn came now.
-    pub(crate) fn first_obstacle(&self, (pod, class): &Classed) -> Option<Wait> {
+    pub(crate) fn first_obstacle(&self, (pod, class): &ClassifiedPod) -> Option<Wait> {
         match class.behavior {
             DrainBehavior::Skip => None,
             _ if is_deleting(&**pod) => Some(Wait::Terminating),
@@ -150,10 +163,12 @@ impl Situation<'_> {
         }
     }
 
+    /// The wait for a pod whose removal would lose something that the request has not agreed to lose: the pod itself,
+    /// if nothing recreates it, or its emptyDir data.
     fn missing_consent(&self, pod: &Pod) -> Option<Wait> {
-        // Some controllers answer an eviction by taking the pod from its owner, and delete it later. The watch
-        // can show that before the answer has come.
-        let requests = self.memory.of(pod);
+        // Some controllers answer an eviction by taking the pod from its owner, and delete it later. The watch can
+        // show that before the answer has come. So a pod that has been sent a request is not checked again.
+        let requests = self.memory.requests_for(pod);
         if requests.is_some_and(|it| it.under_way.is_some() || it.last.is_some()) {
             return None;
         }
@@ -183,9 +198,10 @@ impl Situation<'_> {
         }
     }
 
+    /// The ordinary drain of one pod whose turn it is: the request that is due, if any, and what the pod waits for.
     pub(super) fn drain(
         &self,
-        entry: &Classed,
+        entry: &ClassifiedPod,
         deadline: Option<&Deadline>,
     ) -> (Option<Removal>, Wait) {
         let (pod, class) = entry;
@@ -230,12 +246,15 @@ impl Situation<'_> {
         };
         let removal = if is_overdue && self.was_asked(pod) {
             Some(self.removal(pod, RemovalMethod::BudgetOverridden, grace, held_by))
+        } else if is_overdue || self.is_signal_due(pod, is_held_for_good) {
+            Some(signal)
         } else {
-            (is_overdue || self.is_signal_due(pod, is_held_for_good)).then_some(signal)
+            None
         };
         (removal, obstacle)
     }
 
+    /// The grace period that this drain asks for, before a hard deadline shortens it. None leaves each pod its own.
     pub(super) fn own_grace(&self) -> Option<u32> {
         match self.is_node_lost() {
             true => Some(LOST_NODE_GRACE),
@@ -243,7 +262,7 @@ impl Situation<'_> {
         }
     }
 
-    pub(super) fn is_overdue(&self, entry: &Classed, deadline: Option<&Deadline>) -> bool {
+    pub(super) fn is_overdue(&self, entry: &ClassifiedPod, deadline: Option<&Deadline>) -> bool {
         deadline.is_some_and(|deadline| self.now >= deadline.last_moment(entry, self.own_grace()))
     }
 
@@ -256,7 +275,7 @@ impl Situation<'_> {
 
     fn was_asked(&self, pod: &Pod) -> bool {
         self.memory
-            .of(pod)
+            .requests_for(pod)
             .is_some_and(|requests| requests.was_heard)
     }
 
@@ -294,7 +313,7 @@ impl Situation<'_> {
 
     /// A pod has one request at a time, and the same request is repeated only after a pause.
     pub(super) fn may_send(&self, removal: &Removal) -> bool {
-        let Some(requests) = self.memory.of(&removal.pod) else {
+        let Some(requests) = self.memory.requests_for(&removal.pod) else {
             return true;
         };
         if requests.under_way.is_some() {
@@ -308,9 +327,10 @@ impl Situation<'_> {
             return true;
         };
         match (last.reply.kind, removal.method) {
-            // Our own eviction spends the budget before the watch shows the pod leaving.
+            // An accepted eviction spends the budget before the watch shows the pod leaving. The pod then looks held,
+            // but must not be deleted for that.
             (ReplyKind::Accepted, RemovalMethod::BudgetOverridden) => false,
-            // The budget that refused a signal has given way.
+            // The refusal of a signal was expected, so it does not delay a request that is meant to succeed.
             (ReplyKind::HeldByBudget, _) if last.was_signal && !removal.is_signal => true,
             _ => (last.method, last.grace) != (removal.method, removal.grace),
         }

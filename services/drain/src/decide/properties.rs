@@ -79,7 +79,8 @@ prop_compose! {
         cordoned in prop::bool::weighted(0.9), tainted: bool,
     ) -> Snapshot {
         for (index, pod) in pods.iter_mut().enumerate() {
-            (pod.metadata.name, pod.metadata.uid) = (Some(format!("p{index:02}")), Some(format!("u{index}")));
+            pod.metadata.name = Some(format!("p{index:02}"));
+            pod.metadata.uid = Some(format!("u{index}"));
         }
         let budget = |(index, (selects, allowed)): (usize, &(i32, i32))| Budget::new(&from_value(json!({
             "metadata": {"namespace": "n", "name": format!("b{index}")},
@@ -119,7 +120,8 @@ prop_compose! {
     }
 }
 
-/// The decision once the requests that were due at that time, and that a budget would refuse, have been refused.
+/// Decides twice at the same time, and returns the second decision. In between, the first one's signal evictions are
+/// refused, because a budget is overridden only after such an answer.
 fn decide_at(snapshot: &Snapshot, policy: &Policy, seconds: i64) -> Decision {
     let mut memory = Memory::starting(at(0));
     memory.saw_node(&snapshot.node, at(-60));
@@ -185,7 +187,8 @@ proptest! {
         // No generated pod tolerates the taint, so it would force them all.
         prop_assert!(snapshot.pods.is_empty() || first.node_change != Some(NodeChange::MarkOutOfService));
 
-        let (second, unasked) = (with(first.to_force), decide_at(&snapshot, &policy, now));
+        let second = with(first.to_force);
+        let unasked = decide_at(&snapshot, &policy, now);
         prop_assert!(second.to_force.is_empty());
         prop_assert_eq!((forced(&second), second.node_change), (forced(&unasked), unasked.node_change));
     }

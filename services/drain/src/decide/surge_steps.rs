@@ -7,16 +7,17 @@ use offramp::drain::v1::RemovalMethod;
 use offramp_disruption::{class::Class, pod};
 use offramp_kinds::{capi::DrainBehavior, marks::surge};
 
-use super::classes::Classed;
+use super::classes::ClassifiedPod;
 use super::deadline::Deadline;
-use super::surge::{Ending, Surge};
+use super::surge::{SurgeEnding, SurgeStep};
 use super::{Decision, Remark, Removal, Situation, SurgeWait, Wait};
 
 impl Situation<'_> {
-    /// For a pod of the order group whose turn it is.
+    /// Decides for a pod of the order group whose turn it is. Surge's patches, remarks and wanted reads are added to
+    /// `decision`.
     pub(super) fn drain_or_surge(
         &self,
-        entry: &Classed,
+        entry: &ClassifiedPod,
         deadline: Option<&Deadline>,
         decision: &mut Decision,
     ) -> (Option<Removal>, Wait) {
@@ -31,9 +32,9 @@ impl Situation<'_> {
         }
         decision.wanted.extend(self.wanted_for(pod));
         let remark = match self.surge(pod, &decision.patches) {
-            Surge::Usual(remark) => remark,
-            Surge::Wait(wait) => return (None, Wait::Surge(wait)),
-            Surge::Patch(patch) => {
+            SurgeStep::Usual(remark) => remark,
+            SurgeStep::Wait(wait) => return (None, Wait::Surge(wait)),
+            SurgeStep::Patch(patch) => {
                 decision.patches.push(patch);
                 return (None, Wait::Surge(SurgeWait::Patching));
             }
@@ -54,29 +55,33 @@ impl Situation<'_> {
         (removal, wait)
     }
 
-    /// An isolated pod that the drain is going to leave holds it up until it is evicted or back in its ReplicaSet.
+    /// Ends the surge of an isolated pod that the drain is going to leave. The drain waits until the pod is evicted
+    /// or back in its ReplicaSet. If neither is possible, the pod is listed as stranded and is not waited for.
     pub(super) fn wind_up(&self, pod: &Arc<Pod>, class: &Class, decision: &mut Decision) {
         decision.wanted.extend(self.wanted_for(pod));
         let wait = match self.end_surge(pod, class.behavior == DrainBehavior::Drain) {
-            Ending::Evict(remark) => {
+            SurgeEnding::Evict(remark) => {
                 let eviction = self.removal(
                     pod,
                     RemovalMethod::Evicted,
                     self.own_grace(),
                     self.budget_drawn_on(pod),
                 );
-                decision
-                    .removals
-                    .extend(Some(eviction).filter(|it| self.may_send(it)));
+                if self.may_send(&eviction) {
+                    decision.removals.push(eviction);
+                }
                 decision.remarks.insert(pod::uid(pod).to_owned(), remark);
                 Wait::Request
             }
-            Ending::Undo(patch) => {
+            SurgeEnding::Undo(patch) => {
                 decision.patches.push(patch);
                 Wait::Surge(SurgeWait::Patching)
             }
-            Ending::Wait(wait) => Wait::Surge(wait),
-            Ending::Stranded(why) => return decision.stranded.push((pod.clone(), why)),
+            SurgeEnding::Wait(wait) => Wait::Surge(wait),
+            SurgeEnding::Stranded(why) => {
+                decision.stranded.push((pod.clone(), why));
+                return;
+            }
         };
         decision
             .waits
@@ -85,7 +90,7 @@ impl Situation<'_> {
     }
 
     fn has_drawn_on_budget(&self, pod: &Pod) -> bool {
-        self.memory.of(pod).is_some_and(|requests| {
+        self.memory.requests_for(pod).is_some_and(|requests| {
             let under_way = requests.under_way.as_ref();
             requests.was_accepted
                 || under_way.is_some_and(|request| request.budget_drawn_on.is_some())

@@ -38,6 +38,8 @@ fn snapshot(owner: &str, status: Value) -> Snapshot {
     }
 }
 
+/// The status of a budget over three pods that has `healthy` of them and needs them all. With 3 it can never allow an
+/// eviction, and with 2 it is only spent for now.
 fn needs(healthy: i32) -> Value {
     json!({"disruptionsAllowed": 0, "currentHealthy": healthy, "desiredHealthy": healthy, "expectedPods": 3})
 }
@@ -173,11 +175,9 @@ fn a_used_up_timeout_leaves_the_pods_and_says_so() {
 #[test]
 fn an_operator_gets_five_minutes_before_a_person_is_needed() {
     let blocker = |owner, second| {
-        let (snapshot, memory, now) = (
-            &snapshot(owner, needs(3)),
-            &Memory::starting(at(0)),
-            at(second),
-        );
+        let snapshot = &snapshot(owner, needs(3));
+        let memory = &Memory::starting(at(0));
+        let now = at(second);
         let decision = decide(snapshot, &Policy::default(), memory, now);
         let blocker = Explainer {
             snapshot,

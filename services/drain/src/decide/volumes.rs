@@ -1,4 +1,8 @@
-//! Which volumes must still detach. Both the Node's status and the VolumeAttachments have to show it.
+//! Which volumes must still detach.
+//!
+//! A volume counts as attached while either the Node's status or a VolumeAttachment shows it. The volumes of pods
+//! that stay on the Node will not detach, so they are not waited for. A volume whose claim is not known is waited
+//! for.
 
 use std::{collections::BTreeSet, sync::Arc};
 
@@ -9,7 +13,7 @@ use offramp_disruption::class::{Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, node::NodeExt};
 
-use super::classes::Classed;
+use super::classes::ClassifiedPod;
 use crate::snapshot::{Key, Snapshot};
 
 #[derive(Clone, Debug)]
@@ -22,16 +26,18 @@ pub(crate) struct HeldVolume {
 /// The volumes to wait for, and those that are not waited for although Cluster API would.
 pub(super) fn still_attached(
     snapshot: &Snapshot,
-    classed: &[Classed],
+    classified: &[ClassifiedPod],
 ) -> (Vec<HeldVolume>, Vec<ObjectRef>) {
-    let (mut named, mut ephemeral) = (BTreeSet::<Key>::new(), BTreeSet::<Key>::new());
+    // The claims of the pods that stay on the Node.
+    let mut named = BTreeSet::<Key>::new();
+    let mut ephemeral = BTreeSet::<Key>::new();
     let fenced_away =
         |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
     // A pod that has finished keeps no volume, however long its object stays.
-    let keeps_volumes = |(pod, class): &&Classed| {
+    let keeps_volumes = |(pod, class): &&ClassifiedPod| {
         class.behavior == DrainBehavior::Skip && !fenced_away(class) && !pod::is_finished(pod)
     };
-    for (pod, _) in classed.iter().filter(keeps_volumes) {
+    for (pod, _) in classified.iter().filter(keeps_volumes) {
         let key = |claim| (pod::namespace(pod).to_owned(), claim);
         named.extend(pod::named_claims(pod).map(key));
         ephemeral.extend(pod::ephemeral_claims(pod).map(key));
@@ -72,7 +78,8 @@ fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
             },
         });
     }
-    // Until every attachment's volume is read, the Node's status would list some of them again under other names.
+    // The Node's status names a volume differently from its attachment, and only the PersistentVolume links the two
+    // names. Until those are read, the status is left out, or some volumes would be listed twice.
     let is_unread = |held: &HeldVolume| {
         held.volume.kind == "PersistentVolume" && !known.contains_key(&held.volume.name)
     };

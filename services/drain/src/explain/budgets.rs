@@ -27,6 +27,8 @@ impl Explainer<'_> {
             .with_remedy(remedy)
     }
 
+    /// The blocker for a pod that `budget` refuses. The first explanation that fits wins, and the budget is always
+    /// the first cause.
     pub(super) fn budget(&self, pod: &Pod, budget: &Budget) -> Blocker {
         let peers = self
             .peers
@@ -54,7 +56,7 @@ impl Explainer<'_> {
     fn operator(&self, pod: &Pod, budget: &Budget) -> Option<Blocker> {
         let operated = budget.operated_by(pod).filter(|_| budget.never_allows())?;
         let name = &budget.object;
-        let blocker = if self.held_for() < OPERATOR_PATIENCE {
+        let blocker = if self.working_time() < OPERATOR_PATIENCE {
             let message =
                 format!("{name} holds the pod until the operator of {operated} has moved it");
             Blocker::passing(BlockerReason::WaitingForOperator, reference(pod), message)
@@ -117,7 +119,7 @@ impl Explainer<'_> {
         )
     }
 
-    /// The words for it, if the pod is not Ready because its Node is not.
+    /// If neither the pod nor its Node is Ready, the part of a message that says that the Node is dead.
     fn dead_node_of(&self, pod: &Pod) -> Option<String> {
         let node = &self.snapshot.node;
         let is_dead = !node.is_ready() && !pod::is_ready(pod);
@@ -141,7 +143,8 @@ impl Explainer<'_> {
         let loosening = remedies::let_one_go(budget, workload.is_some(), healthy);
         let adding = workload.and_then(|workload| self.add_replicas(&workload, budget));
         let remedy = if !pod::is_ready(pod) {
-            // No looser number lets a pod go that is not Ready, while the budget has no healthy pod to spare.
+            // Loosening the budget's numbers does not free an unready pod while the budget has no healthy pod to
+            // spare. So the remedy lets it evict unhealthy pods instead.
             self.remedy(
                 "The pod is down already, so let the budget evict it",
                 &remedies::evict_unhealthy_pods(budget),

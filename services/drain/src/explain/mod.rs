@@ -1,4 +1,7 @@
-//! From waits to blockers that a person can act on. Pure.
+//! Turns a decision's waits into blockers that a person can act on. It does no I/O.
+//!
+//! Each wait gives one blocker, with a message and a remedy. A blocker is `passing` if waiting can clear it, and
+//! `lasting` if somebody has to act. Some turn from the first into the second once they have stood for too long.
 
 mod budgets;
 mod requests;
@@ -59,7 +62,8 @@ impl Explainer<'_> {
         blockers
     }
 
-    /// `command` is for the Node's cluster, and whoever named a Cluster is looking at the management cluster.
+    /// Joins advice and a command for the Node's cluster. Whoever named a Cluster in the request is looking at the
+    /// management cluster, so for them the text says where to run the command.
     fn remedy(&self, advice: &str, command: &str) -> String {
         match self.policy.surge.switch {
             SurgeSwitch::Deployment => format!("{advice}: {command}"),
@@ -70,7 +74,7 @@ impl Explainer<'_> {
     }
 
     /// How long the drain has been able to act.
-    fn held_for(&self) -> Duration {
+    fn working_time(&self) -> Duration {
         time::elapsed(self.memory.start, self.now).saturating_sub(self.memory.stalled_time)
     }
 
@@ -81,13 +85,13 @@ impl Explainer<'_> {
     ) -> Vec<Blocker> {
         let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
             let blocker = self.with_remark(pod, self.wait(pod, wait), remarks.get(pod::uid(pod)));
-            self.about(pod, blocker)
+            self.with_owner_and_since(pod, blocker)
         };
         waits.iter().map(explain).collect()
     }
 
-    /// Adds what every blocker of a pod has.
-    pub(crate) fn about(&self, pod: &Pod, blocker: Blocker) -> Blocker {
+    /// Adds what every blocker of a pod has: the pod's owner, and a start time, which defaults to the drain's.
+    pub(crate) fn with_owner_and_since(&self, pod: &Pod, blocker: Blocker) -> Blocker {
         let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
         Blocker {
             owner: pod::workload(pod),
@@ -151,7 +155,8 @@ impl Explainer<'_> {
         }
     }
 
-    /// A label on the pod itself would go with it at the next eviction, and its successor would have none.
+    /// The remedy for a pod that keeps returning. A label on the pod itself would go with it at the next eviction, so
+    /// the command labels its workload's template.
     fn leave_returning_pod(&self, pod: &Pod) -> String {
         let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, or skip it with a MachineDrainRule";
         let Some(workload) = pod::workload(pod).filter(remedies::is_scalable) else {

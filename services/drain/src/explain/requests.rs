@@ -21,7 +21,8 @@ pub(crate) fn pending(object: ObjectRef, message: &str) -> Blocker {
         .with_remedy("Wait. An admission webhook may take 30 seconds.")
 }
 
-/// Drain cannot act. Without this blocker, one that names some other pod's budget would pass for a drain that works.
+/// Says that the drain itself cannot act. Its health is judged from its blockers, so without this one a drain whose
+/// other blockers name only budgets would count as working.
 pub(crate) fn failing(object: ObjectRef, message: &str) -> Blocker {
     Blocker::passing(BlockerReason::ServiceFailing, object, message).with_remedy(CHECK_THE_SERVER)
 }
@@ -37,7 +38,8 @@ impl Explainer<'_> {
         let write = self.memory.node_write.as_ref();
         let blocker = match write.map(|write| (&write.error, write.replies)) {
             Some((Some(error), _)) => failing(node, error),
-            // The patch is repeated only after the watch has had time to show it.
+            // The patch is repeated only after the watch has had time to show it. So a second reply means that the
+            // first patch had no effect.
             Some((None, 2..)) => failing(
                 node,
                 &format!("{what} was accepted, but the Node does not show it"),
@@ -58,7 +60,7 @@ impl Explainer<'_> {
         let Some(last) = last else {
             let sent = self
                 .memory
-                .of(pod)
+                .requests_for(pod)
                 .and_then(|requests| requests.under_way.as_ref());
             return pending(
                 object,
@@ -69,7 +71,7 @@ impl Explainer<'_> {
         let is_settled = matches!(last.reply.kind, ReplyKind::Accepted | ReplyKind::NotThere);
         let is_first = self
             .memory
-            .of(pod)
+            .requests_for(pod)
             .is_some_and(|requests| requests.replies == 1);
         if is_settled && is_first && time::elapsed(last.time, self.now) < WATCH_LAG {
             return Blocker::passing(
@@ -90,7 +92,10 @@ impl Explainer<'_> {
         match reply.kind {
             ReplyKind::Forbidden | ReplyKind::Unanswered => self.reply(reference(pod), reply),
             ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Denied | ReplyKind::NotThere => {
-                add_to_message(held, &format!("; the eviction is refused: {}", reply.words))
+                add_to_message(
+                    held,
+                    &format!("; the eviction is refused: {}", reply.message),
+                )
             }
             ReplyKind::Accepted | ReplyKind::HeldByBudget | ReplyKind::NamespaceTerminating => held,
         }
@@ -98,10 +103,10 @@ impl Explainer<'_> {
 
     pub(crate) fn reply(&self, pod: ObjectRef, reply: &Reply) -> Blocker {
         use BlockerReason::{BudgetSpent, EvictionRefused, MissingPermission};
-        let words = &reply.words;
+        let words = &reply.message;
         let refused = format!("the eviction is refused: {words}");
         let for_now = |pod, message: &str| Blocker {
-            waiting_can_help: self.held_for() < OPERATOR_PATIENCE,
+            waiting_can_help: self.working_time() < OPERATOR_PATIENCE,
             ..Blocker::passing(EvictionRefused, pod, message)
         };
         match reply.kind {

@@ -105,7 +105,7 @@ impl Explainer<'_> {
         }
     }
 
-    /// Where it can, the command is for the cluster that the reader is looking at.
+    /// The remedy that turns surge on. Where it can, the command is for the cluster that the reader is looking at.
     fn offer(&self, pod: &Pod) -> String {
         let setting = format!("{}=when-blocked", surge::MODE);
         let deployment = pod::workload(pod).unwrap_or_default();
@@ -124,7 +124,7 @@ impl Explainer<'_> {
     }
 }
 
-/// As opposed to one that says that drain's own request is failing.
+/// Whether the blocker blames a budget, and not a request of the drain's own that is failing.
 fn is_about_budget(blocker: &Blocker) -> bool {
     blocker
         .causes

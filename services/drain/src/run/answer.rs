@@ -14,12 +14,13 @@ impl Run {
     pub(super) fn publish(&mut self) {
         self.count_time();
         let answer = self.answer();
-        self.counted.0 = answer.health();
+        self.last_health = answer.health();
         let Some(progress) = &self.progress else {
             return;
         };
         progress.send_if_modified(|shown| {
-            // The checkpoint's clocks always move, and can wait for the next heartbeat.
+            // The checkpoint's times change with every answer. That alone is not worth a message, so the comparison
+            // leaves the checkpoint out, and the next heartbeat carries it.
             let before = shown.take().map(|before| DrainResponse {
                 checkpoint: answer.checkpoint.clone(),
                 ..before
@@ -30,7 +31,8 @@ impl Run {
         });
     }
 
-    /// Leaves the answer for the next heartbeat. It is not worth a message that the drain is still reading.
+    /// Stores the answer without sending it, so that it goes out with the stream's next heartbeat. For the time in
+    /// which the drain is still reading, which is not worth a message.
     pub(super) fn publish_quietly(&self) {
         let Some(progress) = &self.progress else {
             return;
@@ -44,12 +46,11 @@ impl Run {
     /// Books the time since the last count. Only working time uses up a timeout or a hard deadline.
     pub(super) fn count_time(&mut self) {
         let now = self.clock.now();
-        let (health, since) = self.counted;
-        let passed = time::elapsed(since, now);
-        self.counted.1 = now;
+        let passed = time::elapsed(self.counted_until, now);
+        self.counted_until = now;
         let stage = self.latest.as_ref().map(|(_, decision)| decision.stage);
         match stage {
-            _ if health != DrainHealth::Working || self.outage.is_some() => {
+            _ if self.last_health != DrainHealth::Working || self.outage.is_some() => {
                 self.memory.stalled_time += passed
             }
             Some(DrainStage::Evicting) => self.memory.evicting_time += passed,
@@ -68,7 +69,8 @@ impl Run {
             ..DrainResponse::default()
         };
         if let Some((snapshot, decision)) = &self.latest {
-            // Drained is said only once it is confirmed.
+            // The decision rests on a watch, which may lag. `Drained` is reported only through `self.end`, once the
+            // API server has confirmed it.
             let is_empty = decision.stage == DrainStage::Drained;
             answer.set_stage(if is_empty {
                 DrainStage::Evicting

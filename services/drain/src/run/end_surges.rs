@@ -1,4 +1,5 @@
-//! One call of EndSurges: the drain's own loop, with nothing to do but to wind up the isolated pods.
+//! One call of EndSurges. It runs the drain's own loop, but only to evict the isolated pods or to return them to
+//! their ReplicaSets.
 
 use std::time::Duration;
 
@@ -25,7 +26,7 @@ pub(crate) async fn end_surges(
     let mut run = Run::new(request, None)?;
     run.policy.leave_remaining_pods = true;
     run.policy.only_ends_surges = true;
-    let answer = run.until(management, stop).await?;
+    let answer = run.run_until(management, stop).await?;
 
     let mut blockers = answer.blockers;
     let unlisted = (answer.blocker_count as usize).saturating_sub(blockers.len());
@@ -42,6 +43,8 @@ pub(crate) async fn end_surges(
     })
 }
 
+/// Waits for patches of a cancelled drain that are still under way, so that no pod is isolated after EndSurges has
+/// looked. Other replicas get a fixed time. This replica's patches hold the `isolations` lock until they end.
 pub(super) async fn await_isolations(workload: &WorkloadCluster) {
     tokio::time::sleep(TIME_FOR_LAST_WRITES).await;
     drop(workload.isolations.write().await);

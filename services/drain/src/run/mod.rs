@@ -51,7 +51,7 @@ pub(crate) async fn drain(
 ) -> Result<DrainResponse, Failure> {
     let mut run = Run::new(request, progress)?;
     run.publish_quietly();
-    run.until(management, stop).await
+    run.run_until(management, stop).await
 }
 
 struct Run {
@@ -64,21 +64,23 @@ struct Run {
 
     clock: Clock,
     memory: Memory,
-    writes: JoinSet<writes::Written>,
+    writes: JoinSet<writes::FinishedWrite>,
     removed: Vec<RemovedPod>,
     latest: Option<(Snapshot, Decision)>,
-    /// Set only once it is confirmed.
+    /// The final stage, `Cordoned` or `Drained`. Set only once it is confirmed.
     end: Option<DrainStage>,
     volumes_gone: Option<Timestamp>,
     /// The API server lists a pod that the watch has not shown.
     is_watch_behind: bool,
+    /// Why the last attempt failed. The next snapshot clears it.
     outage: Option<Failure>,
     management_reached: bool,
     api_reached: bool,
     /// When the view was last known to be current, or the call began.
     last_view: Timestamp,
-    /// The drain's health, and the time up to which that has been counted.
-    counted: (DrainHealth, Timestamp),
+    /// The health at the last `publish`. It decides how the time since `counted_until` is booked.
+    last_health: DrainHealth,
+    counted_until: Timestamp,
     peers: PeerWatches,
     wait_spans: WaitSpans,
 }
@@ -94,7 +96,7 @@ impl Run {
         policy.announced = request.announce_forcing.then_some(request.announced);
         policy.surge.must_announce = request.announce_surge;
         if let Some(settings) = &request.settings {
-            policy.apply(settings)?;
+            policy.apply_settings(settings)?;
         }
         Ok(Self {
             target: subject::validate(request.target)?,
@@ -115,13 +117,16 @@ impl Run {
             management_reached: false,
             api_reached: false,
             last_view: now,
-            counted: (DrainHealth::WaitingForApi, now),
+            last_health: DrainHealth::WaitingForApi,
+            counted_until: now,
             peers: PeerWatches::default(),
             wait_spans: WaitSpans::default(),
         })
     }
 
-    async fn until(
+    /// Drains until it is done or `stop` comes. Writes that are still under way then get a moment to finish, so that
+    /// the answer can report them.
+    async fn run_until(
         &mut self,
         management: &Management,
         stop: Stop,
@@ -135,8 +140,8 @@ impl Run {
     async fn retry_until_done(&mut self, management: &Management) -> Result<(), Failure> {
         loop {
             let failure = match Box::pin(self.attempt(management)).await {
-                Ok(work::Ending::Done) => return Ok(()),
-                Ok(work::Ending::KubeconfigChanged) => continue,
+                Ok(work::LoopExit::Done) => return Ok(()),
+                Ok(work::LoopExit::KubeconfigChanged) => continue,
                 Err(failure) => failure,
             };
             // Credentials that worked a moment ago may have been rotated.
@@ -157,13 +162,13 @@ impl Run {
         }
     }
 
-    async fn attempt(&mut self, management: &Management) -> Result<work::Ending, Failure> {
+    async fn attempt(&mut self, management: &Management) -> Result<work::LoopExit, Failure> {
         let prepared = Subject::prepare(management, &self.target, self.purpose()).await?;
         self.management_reached = true;
         if self.policy.only_ends_surges {
             end_surges::await_isolations(&prepared.workload).await;
         }
-        // On a slow link, the first lists should not wait for the Node to be read.
+        // Start the watches now, so that on a slow link their first lists overlap the read of the Node.
         let mut early_observer = None;
         if !self.cordon_only && !self.target.node.is_empty() {
             early_observer =
@@ -171,7 +176,7 @@ impl Run {
         }
         let subject = prepared.find_node(management, &self.target).await?;
         self.api_reached = true;
-        self.adopt(&subject)?;
+        self.apply_subject(&subject)?;
         if self.cordon_only {
             self.outage = None;
             self.publish_quietly();
@@ -179,7 +184,7 @@ impl Run {
                 act::change_node(&subject.workload, &subject.node, NodeChange::Cordon).await?;
             }
             self.end = Some(DrainStage::Cordoned);
-            return Ok(work::Ending::Done);
+            return Ok(work::LoopExit::Done);
         }
         self.publish_quietly();
         let observer = match early_observer {
@@ -193,7 +198,8 @@ impl Run {
         if self.policy.only_ends_surges {
             return Purpose::EndSurges;
         }
-        // Whether a Cluster allows fencing is never taken on another call's word.
+        // `DrainWithSettings` may reuse another call's read of the Cluster. Whether the Cluster allows fencing must
+        // be read afresh, so a call with a proof does not use that purpose.
         if self.has_settings && self.proof.is_none() {
             Purpose::DrainWithSettings
         } else {
@@ -201,7 +207,8 @@ impl Run {
         }
     }
 
-    fn adopt(&mut self, subject: &Subject) -> Result<(), Failure> {
+    /// Pins the target to the Node that was found, checks the fencing proof, and takes in the Cluster's settings.
+    fn apply_subject(&mut self, subject: &Subject) -> Result<(), Failure> {
         let Subject {
             node,
             cluster,
@@ -212,7 +219,8 @@ impl Run {
         self.target.node = node.name_any();
         node.provider_id().clone_into(&mut self.target.provider_id);
         if let Some(proof) = self.proof.take() {
-            // The cloud's answer was dated by a service's clock, not by the caller's.
+            // The proof was dated by a service's clock, not by the caller's. So it is checked against this replica's
+            // clock, and the time that it has left is carried over to the call's clock.
             let now = Timestamp::now();
             let until = policy::check_proof(&proof, cluster.as_ref(), node.provider_id(), now)?;
             self.policy.fence_until =
@@ -220,7 +228,7 @@ impl Run {
         }
         self.policy
             .surge
-            .adopt(subject, &self.target, self.has_settings);
+            .apply_subject(subject, &self.target, self.has_settings);
         if !self.has_settings {
             let leaving = cluster
                 .as_ref()
@@ -232,14 +240,16 @@ impl Run {
         Ok(())
     }
 
+    /// Decides whether the call ends with an answer or with an error.
     fn conclude(&mut self, outcome: Result<(), Failure>) -> Result<DrainResponse, Failure> {
         if let Err(failure) = outcome {
-            // What was forced must reach the caller's record. The next call meets the same error.
-            if self
+            // Forced pods must reach the caller's record, and an error cannot carry them. So if there are any, the
+            // failure becomes a blocker in the answer. The next call meets the same error.
+            let has_forced_pods = self
                 .removed
                 .iter()
-                .all(|removed| removed.method() == RemovalMethod::Evicted)
-            {
+                .any(|removed| removed.method() != RemovalMethod::Evicted);
+            if !has_forced_pods {
                 return Err(failure);
             }
             self.outage = Some(failure);
@@ -248,7 +258,8 @@ impl Run {
         } else if self.outage.is_none() && !self.api_reached && self.progress.is_none() {
             self.outage = Some(silence());
         }
-        // Only a silent workload API is an answer. And what was removed must reach the caller.
+        // An unreachable workload API is a blocker in the answer. Any other outage is an error, unless pods were
+        // removed, which the caller must hear of.
         match self.outage.clone() {
             Some(outage)
                 if outage.reason != ErrorReason::ApiUnreachable && self.removed.is_empty() =>

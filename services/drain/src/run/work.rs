@@ -28,7 +28,7 @@ const TICK: Duration = Duration::from_millis(250);
 const READ_MANAGEMENT_AGAIN: Duration = Duration::from_secs(20);
 const PAUSE_FOR_WATCH: Duration = Duration::from_secs(1);
 
-pub(super) enum Ending {
+pub(super) enum LoopExit {
     Done,
     KubeconfigChanged,
 }
@@ -39,7 +39,7 @@ impl Run {
         management: &Management,
         subject: Subject,
         mut observer: Observer,
-    ) -> Result<Ending, Failure> {
+    ) -> Result<LoopExit, Failure> {
         let Subject {
             workload,
             node,
@@ -47,7 +47,8 @@ impl Run {
             ..
         } = subject;
         observer.surroundings.set_rules(rules);
-        let (target, purpose) = (self.target.clone(), self.purpose());
+        let target = self.target.clone();
+        let purpose = self.purpose();
         let read_again = || read_management_later(management, &target, purpose, &node).boxed();
         let mut reading = read_again();
         loop {
@@ -59,8 +60,9 @@ impl Run {
             observer.deployments.read(&decision.wanted);
             observer.deployments.watch(&decision.wanted);
             self.start_writes(&workload, &snapshot, &decision);
+            // The caller must record these before the drain may go on, so it gets its answer at once.
             if !decision.to_force.is_empty() || decision.wants_surge {
-                return Ok(Ending::Done);
+                return Ok(LoopExit::Done);
             }
             if decision.stage == DrainStage::Drained {
                 self.is_watch_behind = !shows_every_pod(&workload, &snapshot).await?;
@@ -69,7 +71,7 @@ impl Run {
                         act::label_afterwards(workload, snapshot.node);
                     }
                     self.end = Some(DrainStage::Drained);
-                    return Ok(Ending::Done);
+                    return Ok(LoopExit::Done);
                 }
             }
             self.publish();
@@ -80,15 +82,15 @@ impl Run {
                 TICK
             };
             tokio::select! {
-                Some(Ok(written)) = self.writes.join_next() => self.note(written)?,
+                Some(Ok(finished)) = self.writes.join_next() => self.record_write(finished)?,
                 () = observer.changed() => {}
                 () = sleep(tick) => {}
                 result = &mut reading => {
                     reading = read_again();
                     match result {
-                        Ok(subject) if !Arc::ptr_eq(&subject.workload, &workload) => return Ok(Ending::KubeconfigChanged),
+                        Ok(subject) if !Arc::ptr_eq(&subject.workload, &workload) => return Ok(LoopExit::KubeconfigChanged),
                         Ok(subject) => {
-                            self.policy.surge.adopt(&subject, &self.target, self.has_settings);
+                            self.policy.surge.apply_subject(&subject, &self.target, self.has_settings);
                             observer.surroundings.set_rules(subject.rules);
                         }
                         // The rules that are known still hold while the management API is away.
@@ -97,12 +99,13 @@ impl Run {
                     }
                 }
             }
-            while let Some(Ok(written)) = self.writes.try_join_next() {
-                self.note(written)?;
+            while let Some(Ok(finished)) = self.writes.try_join_next() {
+                self.record_write(finished)?;
             }
         }
     }
 
+    /// Makes the decision for a new snapshot, and updates all that the call remembers from the two.
     fn decide(&mut self, workload: &WorkloadCluster, snapshot: &Snapshot) -> Decision {
         let now = self.clock.now();
         self.count_time();
@@ -115,11 +118,21 @@ impl Run {
         });
 
         let decision = decide(snapshot, &self.policy, &self.memory, now);
-        self.memory.surges.saw(&snapshot.pods, &decision.remarks);
+        self.memory
+            .surges
+            .saw_pods(&snapshot.pods, &decision.remarks);
         let has_pods = decision.stage == DrainStage::Evicting;
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
-        self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
-        self.volumes_gone = (!has_volumes).then(|| self.volumes_gone.unwrap_or(now));
+        if has_pods {
+            self.memory.pods_gone = None;
+        } else if self.memory.pods_gone.is_none() {
+            self.memory.pods_gone = Some(now);
+        }
+        if has_volumes {
+            self.volumes_gone = None;
+        } else if self.volumes_gone.is_none() {
+            self.volumes_gone = Some(now);
+        }
         self.peers = PeerWatches::for_waits(&workload.view, &decision.waits);
         self.wait_spans.update(&decision);
         self.latest = Some((snapshot.clone(), decision.clone()));
@@ -138,7 +151,8 @@ async fn read_management_later(
     prepared.with_node(management, target, node.clone()).await
 }
 
-/// A watch may lag, so the last word is the API server's.
+/// A watch may lag, so the Node counts as empty only after a fresh list. Returns whether the snapshot has every pod
+/// that the API server lists, and shows each isolated one as isolated.
 async fn shows_every_pod(workload: &WorkloadCluster, snapshot: &Snapshot) -> Result<bool, Failure> {
     let present = pods_on(&workload.client, &snapshot.node.name_any()).await?;
     let is_shown = |pod: &Pod| {

@@ -17,7 +17,7 @@ use crate::{act, isolate, memory::NodeWrite, reply::Reply, snapshot::Snapshot};
 /// How long the watch gets to show a patch of the Node before it is sent again.
 const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
 
-pub(super) enum Written {
+pub(super) enum FinishedWrite {
     Pod(Removal, Result<Option<Reply>, Failure>),
     Patch(Arc<Pod>, PatchOutcome),
     Node(NodeChange, Result<(), Failure>),
@@ -30,9 +30,11 @@ impl Run {
         snapshot: &Snapshot,
         decision: &Decision,
     ) {
-        self.memory
-            .node_write
-            .take_if(|write| Some(write.change) != decision.node_change);
+        // Forget a change to the Node that the decision no longer asks for.
+        let last_change = self.memory.node_write.as_ref().map(|write| write.change);
+        if last_change != decision.node_change {
+            self.memory.node_write = None;
+        }
         if let Some(change) = decision.node_change {
             self.start_node_write(workload.clone(), snapshot.node.clone(), change);
         }
@@ -47,7 +49,7 @@ impl Run {
             let workload = workload.clone();
             let request = async move {
                 let outcome = isolate::patch_pod(&workload, &patch).await;
-                Written::Patch(patch.pod, outcome)
+                FinishedWrite::Patch(patch.pod, outcome)
             };
             self.writes.spawn(request.instrument(span));
         }
@@ -56,7 +58,7 @@ impl Run {
             let workload = workload.clone();
             let request = async move {
                 let reply = act::remove(&workload, &removal).await;
-                Written::Pod(removal, reply)
+                FinishedWrite::Pod(removal, reply)
             };
             self.writes.spawn(request.in_current_span());
         }
@@ -83,19 +85,23 @@ impl Run {
             return;
         }
         write.is_under_way = true;
-        let request =
-            async move { Written::Node(change, act::change_node(&workload, &node, change).await) };
+        let request = async move {
+            FinishedWrite::Node(change, act::change_node(&workload, &node, change).await)
+        };
         self.writes.spawn(request.in_current_span());
     }
 
-    pub(super) fn note(&mut self, written: Written) -> Result<(), Failure> {
+    /// Records a finished write in the drain's memory. An error ends the current attempt.
+    pub(super) fn record_write(&mut self, finished: FinishedWrite) -> Result<(), Failure> {
         let now = self.clock.now();
-        match written {
-            Written::Pod(removal, result) => {
+        match finished {
+            FinishedWrite::Pod(removal, result) => {
                 let reply = result.clone().unwrap_or_default();
-                if self.memory.answered(&removal, reply, now) {
+                let is_newly_removed = self.memory.answered(&removal, reply, now);
+                if is_newly_removed {
                     let removed = removal.to_proto();
-                    // The caller takes a pod that was evicted after all off its record of forced pods.
+                    // The caller takes a pod that was evicted after all off its record of forced pods. So the pod
+                    // must be announced again before it may be forced.
                     if let Some(announced) = &mut self.policy.announced {
                         announced.retain(|it| it.pod != removed.pod);
                     }
@@ -103,11 +109,11 @@ impl Run {
                 }
                 result.map(drop)
             }
-            Written::Patch(pod, outcome) => {
+            FinishedWrite::Patch(pod, outcome) => {
                 self.memory.surges.answered(&pod, outcome, now);
                 Ok(())
             }
-            Written::Node(change, result) => {
+            FinishedWrite::Node(change, result) => {
                 if let Some(write) = self
                     .memory
                     .node_write
@@ -132,9 +138,9 @@ impl Run {
     }
 
     pub(super) async fn await_writes(&mut self) {
-        while let Some(Ok(written)) = self.writes.join_next().await {
+        while let Some(Ok(finished)) = self.writes.join_next().await {
             // The next call meets the same error, if it lasts.
-            let _ = self.note(written);
+            let _ = self.record_write(finished);
         }
     }
 }

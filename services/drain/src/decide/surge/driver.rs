@@ -66,7 +66,9 @@ impl Driver {
 
     pub(super) fn decide_on(&mut self, snapshot: &Snapshot, cluster: &Cluster) {
         self.last = decide(snapshot, &self.policy, &self.memory, cluster.now);
-        self.memory.surges.saw(&snapshot.pods, &self.last.remarks);
+        self.memory
+            .surges
+            .saw_pods(&snapshot.pods, &self.last.remarks);
         for removal in &self.last.removals {
             self.memory.sent(removal, cluster.now);
             self.removals.push(removal.clone());
@@ -77,7 +79,8 @@ impl Driver {
         }
     }
 
-    /// Returns the removals that took a serving pod away.
+    /// Applies the pending writes to the model, and records their replies. Returns the removals that took a serving
+    /// pod away.
     pub(super) fn deliver(
         &mut self,
         cluster: &mut Cluster,
@@ -110,7 +113,9 @@ impl Driver {
             };
             self.memory
                 .answered(&removal, Some(Reply::new(kind, "")), cluster.now);
-            costly.extend((cluster.serving() < before).then_some(removal));
+            if cluster.serving() < before {
+                costly.push(removal);
+            }
         }
         costly
     }

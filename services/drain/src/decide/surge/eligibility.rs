@@ -14,11 +14,12 @@ use offramp_kinds::marks::surge::{self, Undone};
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
 
 use super::wanted::deployment_key;
-use super::{Hindrance, SurgeWait, cannot, known};
+use super::{Hindrance, SurgeWait, cannot, read_result};
 use crate::decide::Situation;
 
-/// A surge that failed is not tried again in the same drain. This covers a caller that keeps no checkpoint.
-const SHORTEST_REST: Duration = Duration::from_secs(60);
+/// A surge that failed is not tried again in the same drain. For a caller that keeps no checkpoint, each call looks
+/// like a new drain. So a failure also counts for at least this long.
+const SHORTEST_PAUSE_AFTER_UNDO: Duration = Duration::from_secs(60);
 
 pub(super) fn one_more_is_too_few(budget: &Budget) -> String {
     format!(
@@ -37,7 +38,7 @@ impl Situation<'_> {
                 .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
             has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
         };
-        let deployment = known(self.snapshot.deployments.by_name.get(&key))?;
+        let deployment = read_result(self.snapshot.deployments.by_name.get(&key))?;
         match deployment.as_ref().filter(is_owner) {
             Some(deployment) if !is_deleting(&**deployment) => Ok(deployment),
             _ => cannot(format!(
@@ -47,7 +48,7 @@ impl Situation<'_> {
         }
     }
 
-    /// The pod's Deployment, and how many extra pods that may have.
+    /// Checks every condition for a surge. Returns the pod's Deployment, and how many extra pods that may have.
     pub(super) fn check_eligible(&self, pod: &Pod) -> Result<(&Arc<Deployment>, usize), Hindrance> {
         let deployment = self.deployment_of(pod)?;
         let limit = deployment::extra_pods_allowed(deployment).or_else(cannot)?;
@@ -78,7 +79,10 @@ impl Situation<'_> {
         if let Some(refusal) = self.memory.surges.refusal_to_isolate(pod) {
             return cannot(refusal);
         }
-        match self.undone_beside(pod).find(|undone| !undone.retry_alone) {
+        match self
+            .undone_surges_on_node(pod)
+            .find(|undone| !undone.retry_alone)
+        {
             Some(undone) => cannot(format!(
                 "a surge was undone, because {}. To try again: `kubectl annotate pods --all -n {} {}-`",
                 undone.why.trim_end_matches('.'),
@@ -90,11 +94,11 @@ impl Situation<'_> {
     }
 
     /// The surges of the pod's Deployment that were undone on this Node, in this drain.
-    pub(super) fn undone_beside(&self, pod: &Pod) -> impl Iterator<Item = Undone> {
+    pub(super) fn undone_surges_on_node(&self, pod: &Pod) -> impl Iterator<Item = Undone> {
         let since = self
             .memory
             .start
-            .min(time::earlier(self.now, SHORTEST_REST));
+            .min(time::earlier(self.now, SHORTEST_PAUSE_AFTER_UNDO));
         let key = deployment_key(pod);
         self.snapshot.pods.iter().filter_map(move |other| {
             Undone::of(other).filter(|undone| undone.time >= since && deployment_key(other) == key)
@@ -104,7 +108,7 @@ impl Situation<'_> {
     fn check_claims(&self, pod: &Pod) -> Result<(), Hindrance> {
         for claim in pod::named_claims(pod) {
             let key = (pod::namespace(pod).to_owned(), claim.clone());
-            let Some(modes) = known(self.snapshot.deployments.access_modes.get(&key))? else {
+            let Some(modes) = read_result(self.snapshot.deployments.access_modes.get(&key))? else {
                 return cannot(format!("its claim {claim} does not exist"));
             };
             if let Some(mode) = modes.iter().find(|mode| mode.starts_with("ReadWriteOnce")) {
@@ -114,10 +118,11 @@ impl Situation<'_> {
         Ok(())
     }
 
-    /// Isolation changes the hash, and must change nothing else about the pod.
+    /// Isolation changes the pod's `pod-template-hash`. That must not change which Services, NetworkPolicies, budgets
+    /// or Deployment select the pod, so a selector that would notice rules surge out.
     fn check_selectors(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
         let namespace = pod::namespace(pod);
-        let listed = known(self.snapshot.deployments.hash_selectors.get(namespace))?;
+        let listed = read_result(self.snapshot.deployments.hash_selectors.get(namespace))?;
         let budgets = self
             .snapshot
             .budgets
@@ -136,7 +141,7 @@ impl Situation<'_> {
     }
 
     fn check_budget(&self, pod: &Pod) -> Result<(), Hindrance> {
-        match self.verdict(pod) {
+        match self.budget_ruling(pod) {
             BudgetRuling::Free | BudgetRuling::Allowed(_) => Ok(()),
             BudgetRuling::Ambiguous(_) => cannot("more than one budget selects it"),
             BudgetRuling::Refused(budget) if budget.sync_error.is_some() => {

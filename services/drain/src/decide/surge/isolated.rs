@@ -1,7 +1,8 @@
-//! What becomes of an isolated pod: it waits, is evicted, or goes back to its ReplicaSet.
+//! What becomes of an isolated pod: it waits, is evicted, or goes back to its ReplicaSet (an "undo").
 //!
-//! A ReplicaSet that gets a pod back deletes one, past any budget, and picks an unready one first. So going back
-//! is free only while the replacement is missing or unready. After that the surge rolls forward.
+//! A ReplicaSet that gets a pod back may have one too many. It then deletes one, whatever the budget says, and picks
+//! an unready one first. So an undo is free, meaning that it costs no serving pod, only while the replacement is
+//! missing or unready. Once the replacement is Ready, the isolated pod is evicted instead where that is possible.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -14,18 +15,19 @@ use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 use offramp_kinds::{creation_time, time};
 
-use super::family::{Family, ready_since, why_unavailable};
-use super::{Hindrance, PodChange, PodPatch, Remark, Surge, SurgeWait, cannot};
+use super::deployment_pods::{DeploymentPods, ready_since, why_unavailable};
+use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot};
 use crate::decide::Situation;
 use crate::reply::ReplyKind;
 
-/// A ReplicaSet tries again at once, and a quota takes a moment to see that a pod has left.
+/// How long after an isolation a failure to create the replacement is put up with. A ReplicaSet tries again at once,
+/// and a quota takes a moment to see that a pod has left.
 const CREATION_PATIENCE: Duration = Duration::from_secs(2);
 /// An eviction that was sent this often, with no effect, is not going to have one.
 const MAX_EVICTIONS: u32 = 3;
 
 /// What is done with an isolated pod that cannot wait any longer.
-pub(crate) enum Ending {
+pub(crate) enum SurgeEnding {
     Evict(Remark),
     Undo(PodPatch),
     Wait(SurgeWait),
@@ -37,50 +39,57 @@ pub(crate) enum Ending {
 struct Isolated<'a> {
     pod: &'a Arc<Pod>,
     mark: Isolation,
-    family: Family<'a>,
+    deployment_pods: DeploymentPods<'a>,
 }
 
 impl Isolated<'_> {
     fn is_replaced(&self, counts: impl Fn(&Pod) -> bool) -> bool {
-        self.family.replaced(counts).0.contains(&pod::uid(self.pod))
+        self.deployment_pods
+            .replaced(counts)
+            .0
+            .contains(&pod::uid(self.pod))
     }
 
     fn is_replacement_missing(&self) -> bool {
-        self.family.behind(self.pod) < self.family.missing()
+        self.deployment_pods.behind(self.pod) < self.deployment_pods.missing()
     }
 
+    /// The starting pod that is counted as this pod's replacement. From the back of the line, the isolated pods are
+    /// matched first with the pods that are missing, and then with the starting ones, the newest first.
     fn starting_replacement(&self) -> Option<&Arc<Pod>> {
         let place = self
-            .family
+            .deployment_pods
             .behind(self.pod)
-            .checked_sub(self.family.missing())?;
-        self.family.starting().nth(place)
+            .checked_sub(self.deployment_pods.missing())?;
+        self.deployment_pods.starting().nth(place)
     }
 
-    /// Its own ReplicaSet is no longer the current one, and may be scaled down or gone.
+    /// Whether a rollout has begun since the isolation. The pod's ReplicaSet is then no longer the current one, and
+    /// may be scaled down or gone.
     fn is_rolled(&self) -> bool {
-        self.family.revision() != self.mark.revision
+        self.deployment_pods.revision() != self.mark.revision
     }
 
+    /// Whether the ReplicaSet could take this pod back, and those behind it in line, without deleting a Ready pod.
     fn is_undo_free(&self) -> bool {
         let is_sibling = |own: &Pod| own.labels().get(surge::HASH_LABEL) == Some(&self.mark.hash);
         let unready = self
-            .family
+            .deployment_pods
             .own
             .iter()
             .filter(|own| is_sibling(own) && !pod::is_ready(own));
         let missing = if self.is_rolled() {
             0
         } else {
-            self.family.missing()
+            self.deployment_pods.missing()
         };
-        self.family.behind(self.pod) < missing + unready.count()
+        self.deployment_pods.behind(self.pod) < missing + unready.count()
     }
 
     fn undo(&self, why: String, mark: Option<Undone>) -> PodPatch {
         PodPatch {
             pod: self.pod.clone(),
-            deployment: self.family.deployment.clone(),
+            deployment: self.deployment_pods.deployment.clone(),
             change: PodChange::Undo {
                 hash: self.mark.hash.clone(),
                 why,
@@ -95,19 +104,24 @@ impl Situation<'_> {
         let Some(mark) = Isolation::of(pod) else {
             return cannot(format!("its annotation {} cannot be read", surge::ISOLATED));
         };
-        let family = self.family(pod, self.deployment_of(pod)?)?;
-        Ok(Isolated { pod, mark, family })
+        let deployment_pods = self.deployment_pods(pod, self.deployment_of(pod)?)?;
+        Ok(Isolated {
+            pod,
+            mark,
+            deployment_pods,
+        })
     }
 
-    pub(super) fn carry_on(&self, pod: &Arc<Pod>) -> Result<Surge, Hindrance> {
+    /// The next step for an isolated pod in a drain that goes on.
+    pub(super) fn continue_surge(&self, pod: &Arc<Pod>) -> Result<SurgeStep, Hindrance> {
         if self.is_being_removed(pod) || pod::is_finished(pod) {
-            return Ok(Surge::Usual(Remark::None));
+            return Ok(SurgeStep::Usual(Remark::None));
         }
         let isolated = self.isolated(pod)?;
-        let family = &isolated.family;
+        let deployment_pods = &isolated.deployment_pods;
         let is_held = self.is_held(pod);
         // No pod will ever come to satisfy the budget, and nobody wants this one either.
-        if is_held && replicas(family.deployment) == 0 {
+        if is_held && replicas(deployment_pods.deployment) == 0 {
             return self.undo_unless_refused(
                 isolated.undo("its Deployment was scaled to 0".to_owned(), None),
             );
@@ -117,29 +131,34 @@ impl Situation<'_> {
         }
         let awaits_replacement =
             isolated.is_replacement_missing() || isolated.starting_replacement().is_some();
-        if !isolated.is_replaced(|own| family.is_available(own)) || (is_held && awaits_replacement)
+        if !isolated.is_replaced(|own| deployment_pods.is_available(own))
+            || (is_held && awaits_replacement)
         {
             return self.await_replacement(&isolated);
         }
         Ok(match self.lagging_budget(&isolated) {
-            Some(wait) => Surge::Wait(wait),
-            None => Surge::Usual(Remark::Replaced),
+            Some(wait) => SurgeStep::Wait(wait),
+            None => SurgeStep::Usual(Remark::Replaced),
         })
     }
 
-    fn await_replacement(&self, isolated: &Isolated) -> Result<Surge, Hindrance> {
-        let family = &isolated.family;
+    /// Waits for the replacement, or gives up if it cannot be created or has timed out. Giving up undoes the surge if
+    /// that is free. Otherwise the pod is drained as any other.
+    fn await_replacement(&self, isolated: &Isolated) -> Result<SurgeStep, Hindrance> {
+        let deployment_pods = &isolated.deployment_pods;
         let waited = time::elapsed(isolated.mark.time, self.now);
         let replacement = isolated.starting_replacement();
-        let failure = family
+        let failure = deployment_pods
             .creation_failure()
             .filter(|_| isolated.is_replacement_missing());
         let timeout = self.policy.surge.timeout;
 
-        // With no replacement, the pod uses up a budget that would otherwise let it go. So that is not waited for.
+        // While its replacement cannot be created, an isolated pod is waiting for nothing. So that failure is not
+        // given the whole timeout.
         let (why, retry_alone) =
             if let Some(words) = failure.filter(|_| waited >= CREATION_PATIENCE) {
-                let had_company = family.missing() < family.isolated.len() || family.stopping > 0;
+                let had_company = deployment_pods.missing() < deployment_pods.isolated.len()
+                    || deployment_pods.stopping > 0;
                 let is_first_try = Undone::of(isolated.pod).is_none();
                 (
                     format!("its replacement cannot be created: {words}"),
@@ -152,7 +171,9 @@ impl Situation<'_> {
                     false,
                 )
             } else {
-                return Ok(Surge::Wait(SurgeWait::Replacement(replacement.cloned())));
+                return Ok(SurgeStep::Wait(SurgeWait::Replacement(
+                    replacement.cloned(),
+                )));
             };
         if !isolated.is_undo_free() {
             return cannot(why);
@@ -170,7 +191,7 @@ impl Situation<'_> {
     fn is_timed_out(&self, isolated: &Isolated) -> bool {
         let replacement = isolated.starting_replacement();
         let has_one_come = isolated
-            .family
+            .deployment_pods
             .own
             .iter()
             .any(|own| ready_since(own) > Some(isolated.mark.time));
@@ -185,82 +206,89 @@ impl Situation<'_> {
         since.is_some_and(|since| time::elapsed(since, self.now) >= self.policy.surge.timeout)
     }
 
-    fn undo_unless_refused(&self, undo: PodPatch) -> Result<Surge, Hindrance> {
+    fn undo_unless_refused(&self, undo: PodPatch) -> Result<SurgeStep, Hindrance> {
         match self.memory.surges.refusal_to_undo(&undo.pod) {
             Some(refusal) => cannot(refusal),
-            None => Ok(Surge::Patch(undo)),
+            None => Ok(SurgeStep::Patch(undo)),
         }
     }
 
-    /// A budget's controller counts a new pod a moment after the watch shows it. Until then its refusal is out of date.
+    /// A budget's controller counts a new pod a moment after the watch shows it, and until then its refusal is out of
+    /// date. Returns a wait for that controller if the Ready pods in the snapshot would satisfy the budget.
     fn lagging_budget(&self, isolated: &Isolated) -> Option<SurgeWait> {
-        let BudgetRuling::Refused(budget) = self.verdict(isolated.pod) else {
+        let BudgetRuling::Refused(budget) = self.budget_ruling(isolated.pod) else {
             return None;
         };
-        let family = &isolated.family;
-        let members = family
+        let deployment_pods = &isolated.deployment_pods;
+        let members = deployment_pods
             .own
             .iter()
-            .chain(family.isolated.iter().map(|(pod, _)| pod));
+            .chain(deployment_pods.isolated.iter().map(|(pod, _)| pod));
         let healthy = members
             .filter(|pod| pod::is_ready(pod) && budget.selects(pod))
             .count();
         let would_allow = i32::try_from(healthy).is_ok_and(|healthy| healthy > budget.desired);
-        let is_countable = budget.sync_error.is_none() && replicas(family.deployment) > 0;
+        let is_countable = budget.sync_error.is_none() && replicas(deployment_pods.deployment) > 0;
         (would_allow && is_countable).then(|| SurgeWait::Controller(budget.object.clone()))
     }
 
-    /// For a drain that is given up, or a pod that it may not evict.
-    pub(crate) fn end_surge(&self, pod: &Arc<Pod>, may_evict: bool) -> Ending {
+    /// Ends a surge without waiting for the replacement, because the drain is given up or may not evict the pod.
+    ///
+    /// The pod is evicted if that is allowed and it is replaced or outdated by a rollout. Otherwise it goes back to
+    /// its ReplicaSet. It is stranded if it has nothing to go back to, if going back would cost a pod that the budget
+    /// needs, or if the patch is refused.
+    pub(crate) fn end_surge(&self, pod: &Arc<Pod>, may_evict: bool) -> SurgeEnding {
         let may_evict = may_evict && !self.has_eviction_failed(pod);
         if may_evict && (self.is_being_removed(pod) || pod::is_finished(pod)) {
-            return Ending::Evict(Remark::None);
+            return SurgeEnding::Evict(Remark::None);
         }
         if pod::is_finished(pod) {
-            return Ending::Stranded("it has finished, and may not be evicted".to_owned());
+            return SurgeEnding::Stranded("it has finished, and may not be evicted".to_owned());
         }
         let isolated = match self.isolated(pod) {
             Ok(isolated) => isolated,
-            Err(Hindrance::NotYet(wait)) => return Ending::Wait(wait),
-            Err(Hindrance::Cannot(why)) => return Ending::Stranded(why),
+            Err(Hindrance::NotYet(wait)) => return SurgeEnding::Wait(wait),
+            Err(Hindrance::Cannot(why)) => return SurgeEnding::Stranded(why),
         };
         let is_replaced = isolated.is_replaced(pod::is_ready);
-        let is_scaled_to_zero = replicas(isolated.family.deployment) == 0;
+        let is_scaled_to_zero = replicas(isolated.deployment_pods.deployment) == 0;
         let undo_costs_a_pod = pod::is_ready(pod) && !isolated.is_undo_free() && !is_scaled_to_zero;
         // The rollout would have taken this pod by now, if it had known of it.
         let is_outdated = isolated.is_rolled() && !isolated.is_undo_free() && !is_scaled_to_zero;
         if may_evict && (is_replaced || is_outdated) {
             if !self.is_held(pod) {
-                return Ending::Evict(if is_replaced {
+                return SurgeEnding::Evict(if is_replaced {
                     Remark::Replaced
                 } else {
                     Remark::None
                 });
             }
             if let Some(wait) = self.lagging_budget(&isolated) {
-                return Ending::Wait(wait);
+                return SurgeEnding::Wait(wait);
             }
         }
         if is_outdated {
-            return Ending::Stranded(
+            return SurgeEnding::Stranded(
                 "its Deployment has rolled on, and it may not be evicted now".to_owned(),
             );
         }
         if undo_costs_a_pod && self.is_held(pod) {
-            return Ending::Stranded(
+            return SurgeEnding::Stranded(
                 "its budget can spare neither it nor its replacement".to_owned(),
             );
         }
         match self.memory.surges.refusal_to_undo(pod) {
-            Some(refusal) => Ending::Stranded(refusal.to_owned()),
-            None => Ending::Undo(isolated.undo("the drain did not go on with it".to_owned(), None)),
+            Some(refusal) => SurgeEnding::Stranded(refusal.to_owned()),
+            None => {
+                SurgeEnding::Undo(isolated.undo("the drain did not go on with it".to_owned(), None))
+            }
         }
     }
 
     fn has_eviction_failed(&self, pod: &Pod) -> bool {
         let Some(requests) = self
             .memory
-            .of(pod)
+            .requests_for(pod)
             .filter(|requests| requests.under_way.is_none())
         else {
             return false;

@@ -1,15 +1,15 @@
 //! Surge: which pods get their replacement before they are evicted.
 //!
-//! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once
-//! that is available the pod is evicted like any other, so the API server still guards its budget.
+//! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once that is
+//! available the pod is evicted like any other, so the API server still guards its budget.
 //!
-//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `family` counts a
-//! Deployment's pods, and `wanted` lists what has to be read first.
+//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `deployment_pods`
+//! counts a Deployment's pods, and `wanted` lists what has to be read first.
 
+mod deployment_pods;
 #[cfg(test)]
 mod driver;
 mod eligibility;
-mod family;
 mod isolated;
 #[cfg(test)]
 mod model;
@@ -29,13 +29,13 @@ use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_disruption::budget::{self, Budget, BudgetRuling};
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
-pub(crate) use self::family::why_unavailable;
-pub(crate) use self::isolated::Ending;
+pub(crate) use self::deployment_pods::why_unavailable;
+pub(crate) use self::isolated::SurgeEnding;
 use super::Situation;
 
 /// What surge has to say about one pod.
 #[derive(Clone, Debug)]
-pub(super) enum Surge {
+pub(super) enum SurgeStep {
     /// The pod is drained as any other.
     Usual(Remark),
     Wait(SurgeWait),
@@ -46,7 +46,7 @@ pub(super) enum Surge {
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Remark {
     None,
-    /// Surge is off, and would move the pod.
+    /// Surge is off, and would get the pod past its budget. The pod's blocker suggests turning it on.
     Offer,
     /// It is not known yet whether to make that offer.
     MayOffer,
@@ -70,9 +70,9 @@ pub(crate) enum SurgeWait {
         /// One of them that has outlasted the timeout, on another Node. Its drain has probably been killed.
         abandoned: Option<Arc<Pod>>,
     },
-    /// For one extra pod to be enough for the budget.
+    /// For the budget to have enough healthy pods that one extra pod would let this one go.
     Budget(Box<Budget>),
-    /// None if it has not been created yet.
+    /// For this replacement to become available. None if it has not been created yet.
     Replacement(Option<Arc<Pod>>),
 }
 
@@ -88,9 +88,10 @@ pub(crate) struct PodPatch {
 pub(crate) enum PodChange {
     Isolate(Isolation),
     Undo {
+        /// The `pod-template-hash` to restore.
         hash: String,
         why: String,
-        /// Keeps the pod from surging again.
+        /// Left on the pod, to keep its Deployment from surging on this Node again in the same way.
         mark: Option<Undone>,
     },
 }
@@ -108,7 +109,7 @@ enum Hindrance {
     NotYet(SurgeWait),
 }
 
-impl From<Hindrance> for Surge {
+impl From<Hindrance> for SurgeStep {
     fn from(hindrance: Hindrance) -> Self {
         match hindrance {
             Hindrance::Cannot(why) => Self::Usual(Remark::Cannot(why)),
@@ -121,8 +122,9 @@ fn cannot<T>(why: impl Into<String>) -> Result<T, Hindrance> {
     Err(Hindrance::Cannot(why.into()))
 }
 
-/// A read that is refused rules surge out. One that is under way, or that may yet succeed, is waited for.
-fn known<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
+/// The value of a background read. A missing right rules surge out. A read that is under way, or that failed and may
+/// yet succeed, is waited for.
+fn read_result<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
     match read {
         Some(Ok(value)) => Ok(value),
         Some(Err(failure)) if failure.reason == ErrorReason::MissingPermission => {
@@ -137,13 +139,13 @@ fn known<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
 
 impl Situation<'_> {
     /// For a pod whose turn it is, and that nothing but a budget holds. `planned` has this decision's patches so far.
-    pub(super) fn surge(&self, pod: &Arc<Pod>, planned: &[PodPatch]) -> Surge {
+    pub(super) fn surge(&self, pod: &Arc<Pod>, planned: &[PodPatch]) -> SurgeStep {
         let step = if surge::is_isolated(pod) {
-            self.carry_on(pod)
+            self.continue_surge(pod)
         } else {
-            self.start(pod, planned)
+            self.start_surge(pod, planned)
         };
-        step.unwrap_or_else(Surge::from)
+        step.unwrap_or_else(SurgeStep::from)
     }
 
     /// What a preview says: the plan, and the remark for the pod's blocker.
@@ -173,13 +175,13 @@ impl Situation<'_> {
         }
     }
 
-    fn verdict(&self, pod: &Pod) -> BudgetRuling<'_> {
+    fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
         budget::verdict(pod, &self.snapshot.budgets)
     }
 
     fn is_held(&self, pod: &Pod) -> bool {
         matches!(
-            self.verdict(pod),
+            self.budget_ruling(pod),
             BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
         )
     }
@@ -187,7 +189,7 @@ impl Situation<'_> {
     /// A request to remove the pod is under way or was accepted, so it is too late for a patch.
     fn is_being_removed(&self, pod: &Pod) -> bool {
         self.memory
-            .of(pod)
+            .requests_for(pod)
             .is_some_and(|requests| requests.under_way.is_some() || requests.was_accepted)
     }
 }

@@ -18,9 +18,9 @@ use crate::decide::PodPatch;
 use crate::isolate::merge_patch;
 use crate::snapshot::{KnownDeployments, Snapshot};
 
-pub(super) const QUOTA_WORDS: &str = "exceeded quota";
-const START: Duration = Duration::from_secs(6);
-const STOP: Duration = Duration::from_secs(4);
+pub(super) const QUOTA_MESSAGE: &str = "exceeded quota";
+const POD_START_TIME: Duration = Duration::from_secs(6);
+const POD_STOP_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug)]
 pub(super) enum BudgetSpec {
@@ -32,11 +32,12 @@ pub(super) enum BudgetSpec {
 pub(super) struct Cluster {
     pub now: Timestamp,
     pub replicas: usize,
-    /// Laid over the Deployment.
+    /// A JSON merge patch that is applied to the Deployment in each snapshot.
     pub changes: Value,
     pub budget: BudgetSpec,
     /// How many pods may exist.
     pub quota: usize,
+    /// Whether new pods can be scheduled.
     pub has_room: bool,
     /// The access mode of a claim that every pod mounts.
     pub claim: Option<&'static str>,
@@ -50,7 +51,8 @@ pub(super) struct Cluster {
 /// As a JSON merge patch does it.
 pub(super) fn merge(base: &mut Value, changes: &Value) {
     let (Some(fields), Some(changes)) = (base.as_object_mut(), changes.as_object()) else {
-        return base.clone_from(changes);
+        base.clone_from(changes);
+        return;
     };
     for (key, change) in changes {
         if change.is_null() {
@@ -112,14 +114,14 @@ impl Cluster {
         self.sizes.push(0);
     }
 
-    /// Lets every controller and kubelet act once.
+    /// Moves the clock on by `seconds`, and then lets every controller and kubelet act once.
     pub(super) fn pass(&mut self, seconds: u64) {
         self.now = time::later(self.now, Duration::from_secs(seconds));
         let now = self.now;
         self.pods
             .retain(|pod| deletion_time(&**pod).is_none_or(|end| now < end));
         for pod in self.pods.clone().iter().filter(|pod| !pod::is_ready(pod)) {
-            let has_started = time::elapsed(creation_time(&**pod).unwrap(), now) >= START;
+            let has_started = time::elapsed(creation_time(&**pod).unwrap(), now) >= POD_START_TIME;
             if has_started && (self.has_room || !pod::node(pod).is_empty()) {
                 let node = Some(pod::node(pod))
                     .filter(|it| !it.is_empty())
@@ -158,6 +160,7 @@ impl Cluster {
         self.pods.iter().filter(is_own).cloned().collect()
     }
 
+    /// The ReplicaSet controller: creates the missing pods within the quota, and deletes the surplus, unready first.
     fn fill(&mut self, revision: usize) {
         let mut own = self.own(revision);
         for _ in own.len()..self.sizes[revision] {
@@ -174,7 +177,8 @@ impl Cluster {
 
     fn create(&mut self, revision: usize, node: &str) {
         self.versions += 1;
-        let (name, hash) = (format!("web-{:03}", self.versions), revision.to_string());
+        let name = format!("web-{:03}", self.versions);
+        let hash = revision.to_string();
         let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("web-{hash}"), "uid": hash, "controller": true});
         let volumes = self
             .claim
@@ -204,7 +208,7 @@ impl Cluster {
     }
 
     pub(super) fn delete(&mut self, pod: &Pod) {
-        let end = Time(time::later(self.now, STOP));
+        let end = Time(time::later(self.now, POD_STOP_TIME));
         self.change(pod, &json!({"metadata": {"deletionTimestamp": end}}));
     }
 
@@ -245,7 +249,7 @@ impl Cluster {
 
     pub(super) fn snapshot(&self, node: &str) -> Snapshot {
         let current = self.sizes.len() - 1;
-        let failure = json!({"type": "ReplicaFailure", "status": "True", "message": QUOTA_WORDS});
+        let failure = json!({"type": "ReplicaFailure", "status": "True", "message": QUOTA_MESSAGE});
         let mut deployment = json!({
             "metadata": {"namespace": "shop", "name": "web", "uid": "web", "annotations": {surge::REVISION: current.to_string()}},
             "spec": {"replicas": self.replicas, "selector": {"matchLabels": {"app": "web"}}, "template": {}},

@@ -79,9 +79,10 @@ struct Run {
     setup: Setup,
     cluster: Cluster,
     drivers: [Driver; 2],
-    /// What served at the start, less each pod that was lost for a reason that surge does not answer for.
+    /// How many pods must be serving under `always`: those that served at the start, less each one that was lost for
+    /// a reason that surge does not answer for.
     owed: usize,
-    /// A replacement could not come at some time.
+    /// A quota was set, or the Nodes were full, so a replacement may have been unable to start.
     was_cramped: bool,
     /// Somebody else has changed the Deployment or taken a pod.
     was_disturbed: bool,
@@ -155,7 +156,7 @@ impl Run {
             assert_eq!(removal.method, RemovalMethod::Evicted);
             let may_fail =
                 self.was_cramped || self.was_disturbed || self.setup.kind != Kind::Eligible;
-            // One that is given up in mid-rollout evicts what the rollout would have taken.
+            // A drain that is given up in mid-rollout evicts the pods that the rollout would have taken.
             if removal.why_no_surge.is_some() || (is_giving_up && self.was_disturbed) {
                 assert!(may_fail, "{:?}", removal.why_no_surge);
                 self.owed = self.owed.saturating_sub(1);

@@ -1,4 +1,8 @@
-//! When a pod is isolated.
+//! When a pod that is not isolated yet gets its patch.
+//!
+//! The mode must ask for a surge, the pod must be eligible, and its Deployment must have room for another extra pod.
+//! Extra pods are counted over all Nodes. But two drains that decide at the same moment cannot see each other's
+//! patches, so each can use the whole limit.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -13,10 +17,10 @@ use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::time;
 
+use super::deployment_pods::DeploymentPods;
 use super::eligibility::one_more_is_too_few;
-use super::family::Family;
 use super::wanted::deployment_key;
-use super::{Hindrance, PodChange, PodPatch, Remark, Surge, SurgeWait, cannot};
+use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot};
 use crate::decide::Situation;
 
 /// Whether the mode asks a pod to surge.
@@ -60,7 +64,7 @@ impl Situation<'_> {
         if pod::is_finished(pod) {
             return Ok(Need::Never);
         }
-        Ok(match (self.mode(pod)?, self.verdict(pod)) {
+        Ok(match (self.mode(pod)?, self.budget_ruling(pod)) {
             (SurgeMode::Always, _) => Need::Now,
             (SurgeMode::WhenBlocked, BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)) => {
                 Need::Now
@@ -70,12 +74,13 @@ impl Situation<'_> {
         })
     }
 
+    /// For a pod whose mode is `never`: whether its blocker should suggest turning surge on.
     pub(super) fn offer(&self, pod: &Pod) -> Remark {
         if !self.is_held(pod) {
             return Remark::None;
         }
         match self.check_eligible(pod) {
-            // Its owner has said `never`.
+            // The Deployment's own annotation says `never`, so its owner has already decided against surge.
             Ok((deployment, _)) if deployment.annotations().contains_key(surge::MODE) => {
                 Remark::None
             }
@@ -85,10 +90,15 @@ impl Situation<'_> {
         }
     }
 
-    pub(super) fn start(&self, pod: &Arc<Pod>, planned: &[PodPatch]) -> Result<Surge, Hindrance> {
+    pub(super) fn start_surge(
+        &self,
+        pod: &Arc<Pod>,
+        planned: &[PodPatch],
+    ) -> Result<SurgeStep, Hindrance> {
         match self.need_for_surge(pod)? {
-            Need::Never => return Ok(Surge::Usual(self.offer(pod))),
-            // A patch that is about to take effect is seen through. One that fails must not keep the pod.
+            Need::Never => return Ok(SurgeStep::Usual(self.offer(pod))),
+            // The budget allows an eviction again, but a patch is on its way, so the surge goes on. If that patch is
+            // failing, the pod is evicted instead, so that the patch cannot hold it on the Node.
             Need::IfHeld
                 if self.memory.surges.is_isolating(pod)
                     && self.memory.surges.failure_to_patch(pod).is_none() => {}
@@ -105,21 +115,23 @@ impl Situation<'_> {
             result => result?,
         };
         if self.is_being_removed(pod) {
-            return Ok(Surge::Usual(Remark::None));
+            return Ok(SurgeStep::Usual(Remark::None));
         }
-        let family = self.family(pod, deployment)?;
-        self.check_turn(pod, &family, limit, planned)?;
+        let deployment_pods = self.deployment_pods(pod, deployment)?;
+        self.check_turn(pod, &deployment_pods, limit, planned)?;
 
-        // Pods that are down already need not be made up for, and neither do those that the budget can spare.
-        let (_, serving) = family.replaced(pod::is_ready);
+        // `keep_serving` is how many other pods must serve before this one leaves. Pods that are down already need
+        // not be made up for. Under `when-blocked`, neither do those that the budget can spare.
+        let (_, serving) = deployment_pods.replaced(pod::is_ready);
         let mut keep_serving = serving.min(replicas(deployment));
         if !is_always
-            && let BudgetRuling::Refused(budget) | BudgetRuling::Allowed(budget) = self.verdict(pod)
+            && let BudgetRuling::Refused(budget) | BudgetRuling::Allowed(budget) =
+                self.budget_ruling(pod)
         {
             keep_serving = keep_serving.min(budget.desired.try_into().unwrap_or(0));
         }
         // The pod must join the line at its back, even if another drain's clock is ahead.
-        let last_in_line = family.isolated.last().map(|(_, mark)| mark.time);
+        let last_in_line = deployment_pods.isolated.last().map(|(_, mark)| mark.time);
         let behind_the_last = last_in_line.map(|last| time::later(last, Duration::from_millis(1)));
         let isolation = Isolation {
             hash: pod
@@ -127,26 +139,27 @@ impl Situation<'_> {
                 .get(surge::HASH_LABEL)
                 .cloned()
                 .unwrap_or_default(),
-            revision: family.revision().to_owned(),
+            revision: deployment_pods.revision().to_owned(),
             time: behind_the_last.map_or(self.now, |earliest| earliest.max(self.now)),
             keep_serving,
         };
-        Ok(Surge::Patch(PodPatch {
+        Ok(SurgeStep::Patch(PodPatch {
             pod: pod.clone(),
             deployment: deployment.clone(),
             change: PodChange::Isolate(isolation),
         }))
     }
 
+    /// Checks that the Deployment may have one more extra pod. Pods whose patch is planned or under way count too.
     fn check_turn(
         &self,
         pod: &Pod,
-        family: &Family,
+        deployment_pods: &DeploymentPods,
         limit: usize,
         planned: &[PodPatch],
     ) -> Result<(), Hindrance> {
-        let isolated = family.isolated.iter().map(|(pod, _)| *pod);
-        let being_isolated = family.own.iter().copied().filter(|own| {
+        let isolated = deployment_pods.isolated.iter().map(|(pod, _)| *pod);
+        let being_isolated = deployment_pods.own.iter().copied().filter(|own| {
             let is_planned = planned
                 .iter()
                 .any(|patch| pod::uid(&patch.pod) == pod::uid(own));
@@ -158,16 +171,17 @@ impl Situation<'_> {
             .collect();
         extra.remove(pod::uid(pod));
 
-        // A quota that had no room for several extra pods gets one, once the last has stopped.
-        let must_go_alone = self.undone_beside(pod).next().is_some();
+        // A surge on this Node was undone because a quota had no room for several extra pods. So the pods now try one
+        // at a time, and each waits until the last has stopped and no longer counts against the quota.
+        let must_go_alone = self.undone_surges_on_node(pod).next().is_some();
         let (limit, taken) = match must_go_alone {
-            true => (1, extra.len() + family.stopping),
+            true => (1, extra.len() + deployment_pods.stopping),
             false => (limit, extra.len()),
         };
         if taken < limit {
             return Ok(());
         }
-        let abandoned = family.isolated.iter().find(|(other, mark)| {
+        let abandoned = deployment_pods.isolated.iter().find(|(other, mark)| {
             pod::node(other) != pod::node(pod)
                 && time::elapsed(mark.time, self.now) > self.policy.surge.timeout
         });
@@ -177,19 +191,21 @@ impl Situation<'_> {
         }))
     }
 
-    /// A budget counts a replacement as soon as it is Ready, but an isolated pod waits for `minReadySeconds`.
-    /// Other pods would take each slot in the meantime, and the isolated one would never get its turn.
-    fn evict_unless_slot_is_promised(&self, pod: &Pod) -> Surge {
-        let family = self
+    /// Lets a pod be evicted as usual, unless the room in its budget is meant for an isolated pod.
+    ///
+    /// A budget counts a replacement as soon as it is Ready, but an isolated pod waits for `minReadySeconds`. Other
+    /// pods would take each slot in the meantime, and the isolated one would never get its turn.
+    fn evict_unless_slot_is_promised(&self, pod: &Pod) -> SurgeStep {
+        let deployment_pods = self
             .deployment_of(pod)
-            .and_then(|deployment| self.family(pod, deployment));
-        let maturing = family
+            .and_then(|deployment| self.deployment_pods(pod, deployment));
+        let maturing = deployment_pods
             .ok()
-            .filter(|family| !family.isolated.is_empty())
-            .and_then(|family| family.starting().find(|own| pod::is_ready(own)));
+            .filter(|deployment_pods| !deployment_pods.isolated.is_empty())
+            .and_then(|deployment_pods| deployment_pods.starting().find(|own| pod::is_ready(own)));
         match maturing {
-            Some(replacement) => Surge::Wait(SurgeWait::Replacement(Some(replacement.clone()))),
-            None => Surge::Usual(Remark::None),
+            Some(replacement) => SurgeStep::Wait(SurgeWait::Replacement(Some(replacement.clone()))),
+            None => SurgeStep::Usual(Remark::None),
         }
     }
 }

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::Remark;
 use super::driver::{Driver, TIMEOUT};
-use super::model::{BudgetSpec, Cluster, QUOTA_WORDS};
+use super::model::{BudgetSpec, Cluster, QUOTA_MESSAGE};
 use crate::snapshot::Snapshot;
 
 fn single_replica(mode: SurgeMode) -> (Cluster, Driver) {
@@ -229,7 +229,7 @@ fn a_replacement_that_cannot_be_created_is_undone_at_once_and_for_good() {
     cluster.quota = 9;
     driver.run(&mut cluster, 200);
     assert_eq!(states(&driver), []);
-    assert!(driver.blockers(&cluster)[0].message.contains(QUOTA_WORDS));
+    assert!(driver.blockers(&cluster)[0].message.contains(QUOTA_MESSAGE));
 
     let mut later = Driver::new("a", SurgeMode::WhenBlocked, &cluster);
     later.run(&mut cluster, 60);

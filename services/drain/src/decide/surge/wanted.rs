@@ -11,7 +11,7 @@ use super::start::Need;
 use crate::decide::Situation;
 use crate::snapshot::{Key, Wanted};
 
-/// The Deployment that a pod's owner is named after. A patch checks the UIDs.
+/// The pod's Deployment, going by the name of the pod's owner. The UIDs are checked before the pod is patched.
 pub(super) fn deployment_key(pod: &Pod) -> Option<Key> {
     let owner = pod::workload(pod).filter(|owner| owner.kind == "Deployment")?;
     let has_replica_set = pod::controller(pod)
@@ -36,7 +36,8 @@ impl Situation<'_> {
         if may_surge {
             wanted.insert(Wanted::Pods(key.clone()));
         }
-        // Somebody may answer the blocker of a held pod by annotating its Deployment.
+        // Somebody may answer the blocker of a held pod by annotating its Deployment, so that is watched even with
+        // surge off.
         if may_surge || self.is_held(pod) {
             let namespace = pod::namespace(pod);
             wanted.insert(Wanted::Changes(key));

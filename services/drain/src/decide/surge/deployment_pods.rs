@@ -17,14 +17,14 @@ use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 
 use super::wanted::deployment_key;
-use super::{Hindrance, SurgeWait, known};
+use super::{Hindrance, SurgeWait, read_result};
 use crate::decide::Situation;
 
-pub(super) struct Family<'a> {
+pub(super) struct DeploymentPods<'a> {
     pub deployment: &'a Arc<Deployment>,
     /// Its ReplicaSets' pods that are not on their way out, the newest first.
     pub own: Vec<&'a Arc<Pod>>,
-    /// The same for isolated pods, the first in line first.
+    /// Its isolated pods that are not on their way out, in the order of their line: the earliest isolation first.
     pub isolated: Vec<(&'a Arc<Pod>, Isolation)>,
     /// Pods on their way out that still count against a quota.
     pub stopping: usize,
@@ -32,14 +32,15 @@ pub(super) struct Family<'a> {
 }
 
 impl Situation<'_> {
-    /// Its pods come from another watch than `pod` does, so both must show the same version of it.
-    pub(super) fn family<'a>(
+    /// Sorts the pods of `deployment` into its own, the isolated and the stopping ones. They come from another watch
+    /// than `pod` does, so this waits until both watches show the same version of `pod`.
+    pub(super) fn deployment_pods<'a>(
         &'a self,
         pod: &Pod,
         deployment: &'a Arc<Deployment>,
-    ) -> Result<Family<'a>, Hindrance> {
+    ) -> Result<DeploymentPods<'a>, Hindrance> {
         let key = deployment_key(pod);
-        let pods = known(
+        let pods = read_result(
             key.as_ref()
                 .and_then(|key| self.snapshot.deployments.pods.get(key)),
         )?;
@@ -50,7 +51,7 @@ impl Situation<'_> {
         if !pods.iter().any(is_same) {
             return Err(Hindrance::NotYet(SurgeWait::Reading(None)));
         }
-        let mut family = Family {
+        let mut deployment_pods = DeploymentPods {
             deployment,
             own: Vec::new(),
             isolated: Vec::new(),
@@ -62,22 +63,24 @@ impl Situation<'_> {
             .filter(|it| deployment_key(it) == key && !pod::is_finished(it))
         {
             if is_deleting(&**member) {
-                family.stopping += usize::from(counts_against_quota(member, self.now));
+                if counts_against_quota(member, self.now) {
+                    deployment_pods.stopping += 1;
+                }
             } else if surge::is_isolated(member) {
-                family
+                deployment_pods
                     .isolated
                     .extend(Isolation::of(member).map(|mark| (member, mark)));
             } else {
-                family.own.push(member);
+                deployment_pods.own.push(member);
             }
         }
-        family
+        deployment_pods
             .own
             .sort_by_key(|pod| std::cmp::Reverse(creation_time(&***pod)));
-        family
+        deployment_pods
             .isolated
             .sort_by_key(|(pod, mark)| (mark.time, pod.name_any()));
-        Ok(family)
+        Ok(deployment_pods)
     }
 }
 
@@ -93,7 +96,7 @@ fn counts_against_quota(stopping: &Pod, now: Timestamp) -> bool {
     overdue.unwrap_or_default() <= Duration::from_secs(grace.unsigned_abs())
 }
 
-impl<'a> Family<'a> {
+impl<'a> DeploymentPods<'a> {
     /// Ready for the Deployment's `minReadySeconds`.
     pub(super) fn is_available(&self, pod: &Pod) -> bool {
         let seconds = self
@@ -106,7 +109,11 @@ impl<'a> Family<'a> {
         pod::is_ready(pod) && ready_for.unwrap_or_default() >= minimum
     }
 
-    /// The isolated pods that may leave if the own pods that `counts` accepts are serving, and how many serve then.
+    /// Returns the UIDs of the isolated pods that may leave, and how many pods serve once they have left. `counts`
+    /// says which of the ReplicaSets' pods count as serving.
+    ///
+    /// It goes down the line. A pod may leave if that keeps its `keep_serving` pods serving, or the Deployment's
+    /// replicas if those are fewer.
     pub(super) fn replaced(&self, counts: impl Fn(&Pod) -> bool) -> (Vec<&'a str>, usize) {
         let own = self.own.iter().filter(|pod| counts(pod)).count();
         let mut serving = own + self.serving_isolated().count();
@@ -124,7 +131,8 @@ impl<'a> Family<'a> {
         self.isolated.iter().filter(|(pod, _)| pod::is_ready(pod))
     }
 
-    /// How many stand behind `pod`. If replacements are lacking, they are lacking for the last in line.
+    /// How many Ready isolated pods stand behind `pod` in the line. If replacements are lacking, they are lacking for
+    /// the last in line.
     pub(super) fn behind(&self, pod: &Pod) -> usize {
         let from_the_back = self.serving_isolated().rev();
         from_the_back
