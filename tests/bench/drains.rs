@@ -1,4 +1,7 @@
 //! Removing Machines and draining Nodes, each run on a fresh lab.
+//!
+//! A `Case` is what runs on the Node, and a `Program` is what removes it. A floor is the time that the pods themselves
+//! need to stop and start, which no program can beat.
 
 use std::time::Instant;
 
@@ -13,9 +16,10 @@ use serde_json::{Value, json};
 
 use crate::report::{Sample, at_least, at_most, heading, line, measure, requests_since};
 
-/// Nine replacements of 1 s each, and the last pod's 0.2 s.
+/// The floor of `Case::Budget`, in seconds: nine replacements start one after the other in 1 s each, and then the last
+/// pod stops in 0.2 s.
 const BUDGET_FLOOR: f64 = 9.2;
-/// One start of 15 s, and one stop of 10 s.
+/// The floor of `Case::SingleReplica`, in seconds: one start of 15 s, and one stop of 10 s.
 const SINGLE_REPLICA_FLOOR: f64 = 25.0;
 /// The long scenarios mostly wait, so several labs run side by side. Only one sets up at a time.
 const LONG_RUNS_AT_ONCE: usize = 8;
@@ -25,7 +29,7 @@ static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 enum Program {
     Offramp,
     OfframpFencing,
-    /// `when-blocked`, with this `offramp.dev/max-surge`.
+    /// offramp with the surge mode `when-blocked`, and this value of `offramp.dev/max-surge`.
     OfframpSurge(Option<&'static str>),
     ClusterApi,
     OfframpCli,
@@ -34,12 +38,19 @@ enum Program {
 
 #[derive(Clone, Copy, PartialEq)]
 enum Case {
+    /// 10 replicas that start and stop quickly, under `maxUnavailable: 1`.
     Budget,
+    /// 110 pods with no budget.
     ManyPods,
+    /// One pod with a volume that takes 1 s to detach.
     Volume,
+    /// One pod with a volume, on a Node that is powered off.
     DeadNode,
+    /// Like `Budget`, but each pod takes 15 s to start and 10 s to stop.
     RealisticWaits,
+    /// One such slow pod, under `minAvailable: 1`.
     SingleReplica,
+    /// The pods of `RealisticWaits`, while a MachineDeployment of 10 is upgraded.
     Rollout,
 }
 
@@ -55,10 +66,8 @@ pub async fn quick(runs: usize) {
         line(label, &samples)
     };
     heading("A Node with 10 replicas under maxUnavailable: 1, by command");
-    let (ours, theirs) = (
-        repeat("kubectl offramp drain", Budget, OfframpCli, runs).await,
-        repeat("kubectl drain", Budget, Kubectl, 1).await,
-    );
+    let ours = repeat("kubectl offramp drain", Budget, OfframpCli, runs).await;
+    let theirs = repeat("kubectl drain", Budget, Kubectl, 1).await;
     at_most("times the floor", ours.seconds / BUDGET_FLOOR, 1.15);
     at_most(
         "share of kubectl's requests",
@@ -67,26 +76,21 @@ pub async fn quick(runs: usize) {
     );
 
     heading("110 pods, no budget");
-    let (ours, theirs) = (
-        repeat("offramp", ManyPods, Offramp, runs).await,
-        repeat("Cluster API", ManyPods, ClusterApi, 1).await,
-    );
+    let ours = repeat("offramp", ManyPods, Offramp, runs).await;
+    let theirs = repeat("Cluster API", ManyPods, ClusterApi, 1).await;
     at_least("times faster", theirs.seconds / ours.seconds, 4.0);
-    let (ours, theirs) = (
-        repeat("kubectl offramp drain", ManyPods, OfframpCli, runs).await,
-        repeat("kubectl drain", ManyPods, Kubectl, 1).await,
-    );
+    let ours = repeat("kubectl offramp drain", ManyPods, OfframpCli, runs).await;
+    let theirs = repeat("kubectl drain", ManyPods, Kubectl, 1).await;
     at_least("times faster", theirs.seconds / ours.seconds, 4.0);
 
     heading("One pod with a volume that detaches in 1 s");
-    let (ours, theirs) = (
-        repeat("offramp", Volume, Offramp, runs).await,
-        repeat("Cluster API", Volume, ClusterApi, 1).await,
-    );
+    let ours = repeat("offramp", Volume, Offramp, runs).await;
+    let theirs = repeat("Cluster API", Volume, ClusterApi, 1).await;
     at_least("times faster", theirs.seconds / ours.seconds, 6.0);
 }
 
-/// Runs each baseline once and each of ours `runs` times. The result prints one line, and gives its medians.
+/// Runs Cluster API once on each of `baselines`, and each of `ours` `runs` times. The function that it returns prints
+/// the line for one case and program, and gives its medians.
 async fn side_by_side(
     baselines: &[Case],
     ours: &[(Case, Program)],
@@ -120,10 +124,8 @@ pub async fn dead_node(runs: usize) {
     let show = side_by_side(&[DeadNode], &ours, runs).await;
 
     heading("A dead Node, until its StatefulSet pod is Ready elsewhere");
-    let (fenced, unfenced) = (
-        show("offramp, fencing", DeadNode, OfframpFencing),
-        show("offramp", DeadNode, Offramp),
-    );
+    let fenced = show("offramp, fencing", DeadNode, OfframpFencing);
+    let unfenced = show("offramp", DeadNode, Offramp);
     let theirs = show("Cluster API", DeadNode, ClusterApi);
     at_least(
         "times faster, fenced",
@@ -182,7 +184,7 @@ pub async fn slow_pods(runs: usize) {
     }
 }
 
-/// On a thread of its own, because starting a lab blocks.
+/// Does one run on a runtime of its own. Starting a lab blocks, so each run needs its own thread.
 fn run_apart(case: Case, program: Program) -> Sample {
     tokio::runtime::Builder::new_current_thread()
         .enable_all()
@@ -197,12 +199,11 @@ fn timing(start_ms: u32, stop_ms: u32) -> Value {
 
 async fn run(case: Case, program: Program) -> Sample {
     let mut setting_up = Some(SETTING_UP.lock().await);
-    let (scene, aws) = (
-        Scene::empty(Lab::private(), "bench").await,
-        Aws::start(1.0, 0).await,
-    );
+    let scene = Scene::empty(Lab::private(), "bench").await;
+    let aws = Aws::start(1.0, 0).await;
     let offramp = arrange(&scene, &aws, case, program, &mut setting_up).await;
-    // A short run keeps other labs from starting during it.
+    // Another lab's start would distort the time of a short run. So a short run holds `SETTING_UP` until it ends, and a
+    // long one releases it before it is timed.
     let is_short = match program {
         OfframpFencing => true,
         OfframpSurge(_) => case != Rollout,
@@ -219,7 +220,8 @@ async fn run(case: Case, program: Program) -> Sample {
     tokio::time::sleep(seconds(2)).await;
     let _quiet = setting_up.filter(|_| is_short);
 
-    let (since, started) = (Timestamp::now(), Instant::now());
+    let since = Timestamp::now();
+    let started = Instant::now();
     let command = format!("drain {} --ignore-daemonsets", scene.node("old"));
     let (sample, agent) = match program {
         OfframpCli => (
@@ -260,6 +262,7 @@ async fn run(case: Case, program: Program) -> Sample {
     }
 }
 
+/// Sets the case up, and returns offramp's installation if the program needs one. It may release `setting_up` early.
 async fn arrange<Guard>(
     scene: &Scene,
     aws: &Aws,
@@ -309,11 +312,12 @@ async fn arrange<Guard>(
         scene.create_machine("old", json!({}), instance).await;
         scene.running("old").await;
     }
-    // The rest mostly waits.
-    setting_up.take_if(|_| {
-        matches!(case, RealisticWaits | SingleReplica | Rollout)
-            || (case == DeadNode && program != OfframpFencing)
-    });
+    // In these cases the rest of the set-up mostly waits, so the next lab may start.
+    if matches!(case, RealisticWaits | SingleReplica | Rollout)
+        || (case == DeadNode && program != OfframpFencing)
+    {
+        *setting_up = None;
+    }
     match case {
         Budget => scene.deploy("app", 10, timing(1000, 200)).await,
         RealisticWaits | Rollout => scene.deploy("app", 10, timing(15_000, 10_000)).await,
@@ -357,12 +361,11 @@ async fn arrange<Guard>(
     offramp
 }
 
-/// Starts the removal, and returns the moment that a watch shows its end.
+/// Starts the removal, and returns as soon as a watch shows its end: the old Machines are gone or, for a dead Node, the
+/// pod serves on the spare one.
 async fn remove(scene: &Scene, case: Case) {
-    let (mut machines, mut pods) = (
-        std::pin::pin!(scene.management.watch("Machine")),
-        std::pin::pin!(scene.workload.watch("Pod")),
-    );
+    let mut machines = std::pin::pin!(scene.management.watch("Machine"));
+    let mut pods = std::pin::pin!(scene.workload.watch("Pod"));
     let mut old: Vec<_> = scene
         .management
         .list("Machine", "")

@@ -1,4 +1,5 @@
-//! Many Clusters: at rest, and beside stalled ones.
+//! A fleet of 100 Clusters: what the orchestrator costs at rest, and whether Clusters whose API stalls slow the drains
+//! in the others.
 
 use futures::{StreamExt, stream};
 use jiff::Timestamp;
@@ -11,17 +12,19 @@ use crate::report::{at_most, figure, heading, median};
 
 const AT_ONCE: usize = 16;
 const CLUSTERS: usize = 100;
-/// The Clusters after these are behind a link that stalls.
+/// This many Clusters answer. The rest are behind a link that stalls.
 const HEALTHY: usize = 60;
 
-/// The orchestrator's memory, and its requests in 10 s beside those for its Lease.
+/// The idle orchestrator's memory, and its requests in 10 s, not counting those for its Lease.
 struct Rest {
     mebibytes: f64,
     requests: f64,
 }
 
 struct Run {
+    /// With 10 Clusters and 500 Machines.
     tenth: Rest,
+    /// With 100 Clusters and 5,000 Machines.
     whole: Rest,
     usual_seconds: f64,
     seconds_beside_stalled: f64,
@@ -89,7 +92,7 @@ fn bare_machine(cluster: usize, name: &str) -> Value {
     }})
 }
 
-/// Adds 50 Machines to each of `clusters`, and starts an orchestrator.
+/// Adds 50 Machines to each of `clusters`, then starts an orchestrator, measures it while idle, and stops it.
 async fn at_rest(scene: &Scene, clusters: std::ops::Range<usize>) -> Rest {
     let total = clusters.end * 50;
     let create = async |index: usize| {
@@ -135,7 +138,8 @@ async fn at_rest(scene: &Scene, clusters: std::ops::Range<usize>) -> Rest {
     }
 }
 
-/// Removes a Machine in each of the first `clusters`, and returns the median of the healthy ones.
+/// Deletes one Machine in each of the first `clusters` Clusters. Returns the median of the seconds from the deletion
+/// until the hook came off, over the healthy Clusters.
 async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
     let name = |cluster: usize| format!("{round}-{cluster}");
     let prepare = async |cluster: usize| {
@@ -175,7 +179,7 @@ async fn drain_times(scene: &Scene, round: &str, clusters: usize) -> f64 {
         .await;
     tokio::time::sleep(seconds(3)).await;
     let remove = async |cluster: usize| {
-        // Spread over twenty seconds, with the stalled ones first.
+        // The deletions come 0.2 s apart, those in the stalled Clusters first.
         tokio::time::sleep(seconds(20) * (clusters - 1 - cluster) as u32 / CLUSTERS as u32).await;
         let deleted = Timestamp::now();
         scene.management.delete("Machine", &name(cluster)).await;

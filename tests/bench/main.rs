@@ -1,4 +1,7 @@
-//! offramp beside what operators use now. Every ratio comes from one run of this program.
+//! Benchmarks of offramp against what operators use now, such as Cluster API's own drain and `kubectl drain`.
+//!
+//! Both sides of every ratio are measured in the same run of this program. A missed target is printed as `MISSED`, and
+//! does not change the exit code.
 
 #![allow(
     clippy::unwrap_used,
@@ -44,11 +47,12 @@ enum Group {
 #[tokio::main]
 async fn main() {
     let Args { groups, runs } = Args::parse();
-    for group in if groups.is_empty() {
+    let groups = if groups.is_empty() {
         Group::value_variants()
     } else {
-        &groups
-    } {
+        groups.as_slice()
+    };
+    for group in groups {
         match group {
             Group::Drains => drains::quick(runs).await,
             Group::TightBudget => drains::tight_budget(runs).await,

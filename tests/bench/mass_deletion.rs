@@ -25,13 +25,15 @@ struct Run {
     mebibytes_at_rest: f64,
     /// By offramp and Cluster API together.
     management_requests: f64,
+    /// By offramp alone.
     own_management_requests: f64,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Owner {
     MachineSet,
-    /// Cluster API then patches the Node on every pass, at its own limit of 20 requests a second.
+    /// For a Machine without an owner, Cluster API patches the Node on every pass, at its own limit of 20 requests a
+    /// second.
     Nobody,
 }
 
@@ -72,9 +74,10 @@ async fn compare(owner: Owner, runs: usize) {
         .iter()
         .map(|run| run.own_management_requests / MACHINES as f64);
     let per_removal = median(per_removal);
-    let (ours, theirs) = (show("offramp", &ours), show("Cluster API", &theirs));
+    let (our_seconds, our_mebibytes) = show("offramp", &ours);
+    let (their_seconds, their_mebibytes) = show("Cluster API", &theirs);
     let target = if owner == Owner::MachineSet { 1.5 } else { 1.0 };
-    at_least("times faster", theirs.0 / ours.0, target);
+    at_least("times faster", their_seconds / our_seconds, target);
     at_most(
         "own management requests for each removal",
         per_removal,
@@ -82,7 +85,7 @@ async fn compare(owner: Owner, runs: usize) {
     );
     at_most(
         "share of Cluster API's memory at rest",
-        ours.1 / theirs.1,
+        our_mebibytes / their_mebibytes,
         1.0,
     );
 }
@@ -111,7 +114,9 @@ async fn run_once(owner: Owner, managed: bool) -> Run {
             scene.lab.capi.lock().memory(field)
         }
     };
-    let (mebibytes_at_rest, since, started) = (memory("VmRSS"), Timestamp::now(), Instant::now());
+    let mebibytes_at_rest = memory("VmRSS");
+    let since = Timestamp::now();
+    let started = Instant::now();
     match owner {
         Owner::MachineSet => {
             scene
@@ -174,11 +179,9 @@ async fn populate(scene: &Scene, owner: Owner) -> Vec<String> {
         }
     };
     let add_pods = async |machine: &String| {
-        let (node, first, second) = (
-            scene.node(machine),
-            format!("{machine}-a"),
-            format!("{machine}-b"),
-        );
+        let node = scene.node(machine);
+        let first = format!("{machine}-a");
+        let second = format!("{machine}-b");
         tokio::join!(
             scene.pod(&first, &node, json!({})),
             scene.pod(&second, &node, json!({}))

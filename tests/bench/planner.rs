@@ -13,9 +13,11 @@ const CLUSTERS: u64 = 200;
 /// Every pod takes one of a Node's slots, so whether pods fit is a matter of counting.
 struct Machine {
     zone: usize,
+    /// Pods that can move to any zone.
     free_pods: usize,
-    /// Their volumes keep them in this zone.
+    /// Pods whose volumes keep them in this zone.
     zonal_pods: usize,
+    /// One of its pods has a budget that allows no eviction.
     blocks: bool,
     age_hours: u64,
 }
@@ -25,13 +27,20 @@ struct Cluster {
     slots: usize,
 }
 
+/// The result of removing some Machines.
+struct Score {
+    /// No drain blocks, and every pod finds a slot.
+    is_clean: bool,
+    /// The sum of the squares of the zones' sizes afterwards, which is least when they are even.
+    imbalance: usize,
+    pods_moved: usize,
+}
+
 impl Cluster {
     fn generate(random: &mut Rng, size: usize, slots: usize, pods: std::ops::Range<usize>) -> Self {
         let machine = |_| {
-            let (pods, zonal_pods) = (
-                random.usize(pods.clone()),
-                random.usize(..4).saturating_sub(1),
-            );
+            let pods = random.usize(pods.clone());
+            let zonal_pods = random.usize(..4).saturating_sub(1);
             Machine {
                 zone: random.usize(..3),
                 free_pods: pods - zonal_pods,
@@ -51,10 +60,8 @@ impl Cluster {
             [const { Vec::<String>::new() }; 5];
         let push = |list: &mut Vec<String>, object: Value| list.push(object.to_string());
         for (index, machine) in self.machines.iter().enumerate() {
-            let (name, zone) = (
-                format!("m{index:05}"),
-                json!({"topology.kubernetes.io/zone": machine.zone.to_string()}),
-            );
+            let name = format!("m{index:05}");
+            let zone = json!({"topology.kubernetes.io/zone": machine.zone.to_string()});
             let created = now() - offramp_tests::seconds(machine.age_hours * 3600);
             let ready = json!([{"type": "Ready", "status": "True"}]);
             push(
@@ -66,7 +73,8 @@ impl Cluster {
                 json!({"metadata": {"name": name, "labels": zone}, "status": {"allocatable": {"cpu": self.slots.to_string(), "pods": "110"}, "conditions": ready}}),
             );
             for slot in 0..machine.free_pods + machine.zonal_pods {
-                let (pod, mut mounts) = (format!("{name}-{slot}"), json!([]));
+                let pod = format!("{name}-{slot}");
+                let mut mounts = json!([]);
                 if slot < machine.zonal_pods {
                     mounts = json!([{"name": "data", "persistentVolumeClaim": {"claimName": pod}}]);
                     push(
@@ -99,10 +107,14 @@ impl Cluster {
         }
     }
 
-    /// Whether the victims block or strand nothing, the zone imbalance, and the pods moved. It shares no code with the planner.
-    fn judge(&self, is_victim: impl Fn(usize) -> bool) -> (bool, usize, usize) {
-        let (mut room, mut zonal, mut left, mut moved, mut blocks) =
-            ([0; 3], [0; 3], [0; 3], 0, false);
+    /// Scores a choice of victims by counting slots. It shares no code with the planner.
+    fn judge(&self, is_victim: impl Fn(usize) -> bool) -> Score {
+        // By zone: the free slots that remain, the pods that must stay in it, and the Machines that remain.
+        let mut room = [0; 3];
+        let mut zonal = [0; 3];
+        let mut left = [0; 3];
+        let mut moved = 0;
+        let mut blocks = false;
         for (index, machine) in self.machines.iter().enumerate() {
             if is_victim(index) {
                 zonal[machine.zone] += machine.zonal_pods;
@@ -114,11 +126,11 @@ impl Cluster {
             }
         }
         let fits = moved <= room.iter().sum() && (0..3).all(|zone| zonal[zone] <= room[zone]);
-        (
-            fits && !blocks,
-            left.iter().map(|count| count * count).sum(),
-            moved,
-        )
+        Score {
+            is_clean: fits && !blocks,
+            imbalance: left.iter().map(|count| count * count).sum(),
+            pods_moved: moved,
+        }
     }
 }
 
@@ -136,14 +148,15 @@ pub fn run() {
         Strategy::Newest,
         Strategy::LeastDisruption,
     ] {
-        let (mut hurting, mut avoidable, mut pods, mut worst) = (0, 0, 0, 1.0_f64);
+        let mut hurting = 0_u32;
+        let mut avoidable = 0_u32;
+        let mut pods = 0_usize;
+        let mut worst = 1.0_f64;
         for seed in 0..CLUSTERS {
             let mut random = Rng::with_seed(seed);
             let size = random.usize(6..19);
-            let (cluster, count) = (
-                Cluster::generate(&mut random, size, 10, 3..11),
-                random.usize(1..=size / 3),
-            );
+            let cluster = Cluster::generate(&mut random, size, 10, 3..11);
+            let count = random.usize(1..=size / 3);
             let victims = plan(
                 &Snapshot::decode(&cluster.snapshot(), &SnapshotMemory::unlimited()).unwrap(),
                 size - count,
@@ -151,27 +164,27 @@ pub fn run() {
                 now(),
             )
             .victims;
-            let (clean, imbalance, moved) = cluster.judge(|index| {
+            let planned = cluster.judge(|index| {
                 victims
                     .iter()
                     .any(|victim| victim.machine == format!("m{index:05}"))
             });
+            // Every possible set of victims, as a bit mask over the Machines.
             let sets = (0..1_u32 << size).filter(|set| set.count_ones() as usize == count);
             let clean_sets: Vec<_> = sets
                 .map(|set| cluster.judge(|index| set >> index & 1 == 1))
-                .filter(|verdict| verdict.0)
+                .filter(|score| score.is_clean)
                 .collect();
-            (hurting, avoidable, pods) = (
-                hurting + u32::from(!clean),
-                avoidable + u32::from(!clean && !clean_sets.is_empty()),
-                pods + moved,
-            );
+            hurting += u32::from(!planned.is_clean);
+            avoidable += u32::from(!planned.is_clean && !clean_sets.is_empty());
+            pods += planned.pods_moved;
+            // A clean plan is compared with the clean sets that leave the zones as balanced as it does.
             let best = clean_sets
                 .iter()
-                .filter(|verdict| clean && verdict.1 == imbalance)
-                .map(|verdict| verdict.2)
+                .filter(|score| planned.is_clean && score.imbalance == planned.imbalance)
+                .map(|score| score.pods_moved)
                 .min();
-            worst = worst.max(best.map_or(1.0, |best| moved as f64 / best as f64));
+            worst = worst.max(best.map_or(1.0, |best| planned.pods_moved as f64 / best as f64));
         }
         println!(
             "  {:<18}{hurting:4} block or strand, {avoidable:3} of them avoidably;{pods:6} pods moved",

@@ -60,7 +60,8 @@ async fn remove_slowly(latency: Duration, managed: bool) -> Sample {
     tokio::time::sleep(seconds(2)).await;
 
     link.trouble("", Trouble::Latency(latency));
-    let (since, started) = (Timestamp::now(), Instant::now());
+    let since = Timestamp::now();
+    let started = Instant::now();
     scene.management.delete("Machine", "old").await;
     within(seconds(900), "the Machine is gone", async || {
         !scene.management.exists("Machine", "old").await

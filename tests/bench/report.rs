@@ -31,11 +31,9 @@ fn range(values: impl Iterator<Item = f64>) -> (f64, f64) {
 
 /// Prints the median and range of one figure, and returns the median.
 pub fn figure(label: &str, unit: &str, values: impl Iterator<Item = f64> + Clone) -> f64 {
-    let (middle, (low, high), count) = (
-        median(values.clone()),
-        range(values.clone()),
-        values.count(),
-    );
+    let middle = median(values.clone());
+    let (low, high) = range(values.clone());
+    let count = values.count();
     println!("  {label:<24}{middle:8.2} {unit} ({low:.2} to {high:.2}, n={count})");
     middle
 }
@@ -43,11 +41,9 @@ pub fn figure(label: &str, unit: &str, values: impl Iterator<Item = f64> + Clone
 /// Prints one program's line, and returns its medians.
 pub fn line(program: &str, samples: &[Sample]) -> Sample {
     let of = |field: fn(&Sample) -> f64| median(samples.iter().map(field));
-    let (seconds, requests, mebibytes) = (
-        of(|it| it.seconds),
-        of(|it| it.requests),
-        of(|it| it.mebibytes),
-    );
+    let seconds = of(|it| it.seconds);
+    let requests = of(|it| it.requests);
+    let mebibytes = of(|it| it.mebibytes);
     let (low, high) = range(samples.iter().map(|it| it.seconds));
     println!(
         "  {program:<24}{seconds:8.2} s ({low:.2} to {high:.2}, n={}){requests:7.0} requests{mebibytes:6.0} MiB",
@@ -83,15 +79,17 @@ pub fn requests_since(plane: &ControlPlane, agent: &str, since: Timestamp) -> f6
         .count() as f64
 }
 
-/// Runs a command to its end, for its time and its peak memory.
+/// Runs a command that must succeed. Returns its time and peak memory, and its output. Requests are not counted.
 pub async fn measure(command: Command) -> (Sample, String) {
     measure_to_exit(command, 0).await
 }
 
 /// The same, for a command that is to end with `code`.
 pub async fn measure_to_exit(command: Command, code: i32) -> (Sample, String) {
-    let (log, started) = (tempfile::NamedTempFile::new().unwrap(), Instant::now());
-    let (mut process, mut mebibytes) = (Process::start(command, log.path().to_owned()), 0.0);
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let started = Instant::now();
+    let mut process = Process::start(command, log.path().to_owned());
+    let mut mebibytes = 0.0;
     while process.exit_status().is_none() && started.elapsed().as_secs() < 1800 {
         mebibytes = process.memory("VmHWM").max(mebibytes);
         tokio::time::sleep(std::time::Duration::from_millis(5)).await;

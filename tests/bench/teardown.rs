@@ -4,6 +4,7 @@ use offramp_tests::aws::{Aws, BALANCER_INTERFACE_SECONDS, Kind, NAT_SECONDS, Net
 
 use crate::report::{Sample, at_most, heading, line, measure, measure_to_exit};
 
+/// How many times faster than real time the simulator's clock runs.
 const SPEED: f64 = 10.0;
 
 async fn eks_vpc(speed: f64, scale: usize) -> (Aws, Network) {
@@ -11,10 +12,14 @@ async fn eks_vpc(speed: f64, scale: usize) -> (Aws, Network) {
     let network = {
         let mut state = aws.state();
         let mut vpc = state.network("prod", "fleet_prod", 3);
-        let (tags, nodes) = (vpc.network.service_tags(), vpc.network.node_group.clone());
-        (0..20 * scale)
-            .for_each(|_| drop(vpc.load_balancer(Kind::Balancer, tags.clone(), Some(&nodes))));
-        (0..200 * scale).for_each(|_| drop(vpc.leaked_interface()));
+        let tags = vpc.network.service_tags();
+        let nodes = vpc.network.node_group.clone();
+        for _ in 0..20 * scale {
+            vpc.load_balancer(Kind::Balancer, tags.clone(), Some(&nodes));
+        }
+        for _ in 0..200 * scale {
+            vpc.leaked_interface();
+        }
         vpc.network
     };
     (aws, network)
@@ -23,7 +28,8 @@ async fn eks_vpc(speed: f64, scale: usize) -> (Aws, Network) {
 async fn repeat(runs: usize, speed: f64, scale: usize, flags: &str) -> Vec<Sample> {
     let mut samples = Vec::new();
     for _ in 0..runs {
-        let ((aws, network), folder) = (eks_vpc(speed, scale).await, tempfile::tempdir().unwrap());
+        let (aws, network) = eks_vpc(speed, scale).await;
+        let folder = tempfile::tempdir().unwrap();
         let (sample, _) =
             measure(aws.teardown(folder.path(), &format!("{} {flags}", network.flags()))).await;
         samples.push(Sample {
@@ -55,7 +61,8 @@ pub async fn run(runs: usize) {
         "one at a time",
         &on_its_clock(repeat(1, SPEED, 1, "--yes --max-parallel 1").await),
     );
-    // The interfaces' rate limit lets 100 go at once, and then 5 a second.
+    // The critical path is the longest wait that no teardown can avoid. For the 200 interfaces that is the rate limit,
+    // which lets 100 go at once and the other 100 at 5 a second.
     let critical_path = NAT_SECONDS.max(BALANCER_INTERFACE_SECONDS).max(100.0 / 5.0);
     at_most(
         &format!("times the critical path of {critical_path} s"),
@@ -66,10 +73,8 @@ pub async fn run(runs: usize) {
     heading(
         "Listing and planning that VPC, and one with ten times the resources, with no rate limit",
     );
-    let (once, tenfold) = (
-        line("once", &repeat(runs, 1e6, 1, "").await),
-        line("tenfold", &repeat(runs, 1e6, 10, "").await),
-    );
+    let once = line("once", &repeat(runs, 1e6, 1, "").await);
+    let tenfold = line("tenfold", &repeat(runs, 1e6, 10, "").await);
     at_most("growth in time", tenfold.seconds / once.seconds, 10.0);
     at_most("growth in memory", tenfold.mebibytes / once.mebibytes, 10.0);
 }

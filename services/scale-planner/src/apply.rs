@@ -1,5 +1,12 @@
-//! Carrying a plan out: claim the set, mark the victims, wait until Cluster API has seen the marks, then set the
-//! count. Any conflict starts it over.
+//! Carrying a plan out, so that Cluster API removes the plan's victims and no other Machine.
+//!
+//! 1. Claim the set: write the plan into an annotation on it, with a nonce that identifies this call.
+//! 2. Mark the victims, and unmark the Machines that an earlier plan marked and this one spares.
+//! 3. Wait until Cluster API has seen the marks.
+//! 4. Check that the claim and the Machines are unchanged, and set the count.
+//!
+//! Each write is conditional on a resourceVersion, and any conflict starts a new pass with a new read. A rival is
+//! another call for the same set. The passes have no limit of their own: the caller's deadline ends them.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -16,18 +23,21 @@ use offramp_runtime::off_the_runtime;
 use serde_json::json;
 
 use crate::read::{self, State, Target};
-use crate::{Planner, handshake, machines, plan, refusals, terms};
+use crate::{Planner, handshake, machines, plan, refusals, replicas_and_strategy};
 
-/// A rollout elsewhere in the Cluster brings new departures all the time, and must not hold a scale-down for ever.
+/// A plan is made again when a Machine of another set starts to leave. During a rollout of another set that happens all
+/// the time, so after this many replans the scale-down goes ahead regardless.
 const MAX_REPLANS_FOR_ROOM: usize = 3;
 
+/// Why a pass did not finish.
 enum Setback {
+    /// The set or one of its Machines has changed since it was read. The next pass reads them again.
     Conflict,
     /// A Machine of another set has been marked or deleted, and the plan may have counted on it as room.
     LessRoom,
     /// The count has certainly not been written, and another pass would fare no better.
     Rejected(Failure),
-    /// The write may yet land, so the marks have to stay.
+    /// Any other failure. If it was the write of the count, that may yet land, so the marks have to stay.
     Failed(Failure),
 }
 
@@ -60,31 +70,31 @@ pub(crate) async fn apply(
     planner: &Planner,
     request: ApplyScaleDownRequest,
 ) -> Result<ApplyScaleDownResponse, Failure> {
-    let wish = request.scale_down.unwrap_or_default();
-    let (replicas, strategy) = terms(&wish)?;
+    let scale_down = request.scale_down.unwrap_or_default();
+    let (replicas, strategy) = replicas_and_strategy(&scale_down)?;
     let target = Target::new(
         &planner.workloads,
-        wish.cluster.as_ref(),
-        &wish.kind,
-        &wish.name,
+        scale_down.cluster.as_ref(),
+        &scale_down.kind,
+        &scale_down.name,
     )?;
     let mut attempt = Attempt {
         nonce: fastrand::u32(..),
-        replicas: Some(replicas).filter(|_| !request.mark_only),
-        minds_room: true,
+        replicas: (!request.mark_only).then_some(replicas),
+        replans_if_less_room: true,
     };
     let mut workload = None;
     let mut rejection = None;
-    let mut rivalries = 0;
+    let mut passes_with_rival = 0;
     let mut replans_for_room = 0;
-    let mut found_a_plan = false;
+    let mut has_seen_other_plan = false;
     loop {
         let state = target.read().await?;
         let written = state.written_plan();
         let has_rival = written
             .as_ref()
             .is_some_and(|plan| plan.nonce != attempt.nonce);
-        found_a_plan |= has_rival;
+        has_seen_other_plan |= has_rival;
         let refusal = rejection
             .clone()
             .or_else(|| refusals::find(&state, replicas, request.mark_only))
@@ -96,17 +106,20 @@ pub(crate) async fn apply(
             }
         }
         let Some(known) = &workload else {
-            // This takes long enough for the set to change, so it is read once, and the set again after it.
+            // Reading the workload cluster takes long enough for the set to change. So it is read only once, and the
+            // next pass reads the set again.
             workload =
                 Some(read::workload_for_plan(&planner.workloads, &planner.memory, &state).await?);
             continue;
         };
         if !refusals::is_unsettled(&state) {
-            // Marks that somebody else has been told of stand. This call's own may yet give way to a better choice.
-            let standing = written.filter(|_| found_a_plan || replans_for_room == 0);
+            // A plan that another call wrote may have been reported to its caller, so its marks stay victims. This
+            // call's own marks have been reported to nobody, so a replan for room may choose afresh.
+            let keeps_marks = has_seen_other_plan || replans_for_room == 0;
+            let binding_plan = if keeps_marks { written } else { None };
             let snapshot = state.snapshot(
                 known.clone(),
-                standing.as_ref().map(|plan| plan.id.as_str()),
+                binding_plan.as_ref().map(|plan| plan.id.as_str()),
             );
             let planned =
                 off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
@@ -127,14 +140,16 @@ pub(crate) async fn apply(
                 Err(Setback::Rejected(failure)) => rejection = Some(failure),
                 Err(Setback::LessRoom) => {
                     replans_for_room += 1;
-                    attempt.minds_room = replans_for_room < MAX_REPLANS_FOR_ROOM;
+                    attempt.replans_if_less_room = replans_for_room < MAX_REPLANS_FOR_ROOM;
                 }
                 Err(Setback::Conflict) => {}
             }
         }
-        // Rivals take the claim from each other until one stays away for the other's whole handshake.
-        rivalries += u32::from(has_rival);
-        let pause = fastrand::u64(200..1500 << rivalries.min(3));
+        // Rivals take the claim from each other, and one finishes only if the other pauses for its whole handshake. So
+        // the pause is random, and its upper bound doubles with each pass that meets a rival, up to 12 s.
+        passes_with_rival += u32::from(has_rival);
+        let longest_pause: u64 = 1500 << passes_with_rival.min(3);
+        let pause = fastrand::u64(200..longest_pause);
         tokio::time::sleep(Duration::from_millis(pause)).await;
     }
 }
@@ -145,10 +160,15 @@ struct Attempt {
     nonce: u32,
     /// None to leave the count alone.
     replicas: Option<usize>,
-    minds_room: bool,
+    /// Whether to give the pass up if a Machine of another set starts to leave during it.
+    replans_if_less_room: bool,
 }
 
-/// Marks from an earlier pass of this call would decide some later scale-down.
+/// Takes this call's claim and marks off, by carrying out an empty plan. Left in place, the marks would decide the
+/// victims of some later scale-down.
+///
+/// It does nothing if the claim is not this call's, or if the set has more Machines than its count, because Cluster API
+/// is then about to pick victims.
 async fn remove_own_marks(target: &Target<'_>, state: &State, nonce: u32) -> Result<(), Setback> {
     let has_claim = state.written_plan().is_some_and(|plan| plan.nonce == nonce);
     if !has_claim || refusals::has_surplus(state) {
@@ -157,11 +177,12 @@ async fn remove_own_marks(target: &Target<'_>, state: &State, nonce: u32) -> Res
     let attempt = Attempt {
         nonce,
         replicas: None,
-        minds_room: false,
+        replans_if_less_room: false,
     };
     carry_out(target, state, &Plan::default(), attempt).await
 }
 
+/// One pass through the steps at the top of this module. `state` is what `planned` was made from.
 async fn carry_out(
     target: &Target<'_>,
     state: &State,
@@ -171,7 +192,7 @@ async fn carry_out(
     let Attempt {
         nonce,
         replicas,
-        minds_room,
+        replans_if_less_room,
     } = attempt;
     let named: BTreeSet<&str> = planned
         .victims
@@ -184,18 +205,20 @@ async fn carry_out(
         .filter(|machine| !is_deleting(*machine))
         .partition(|machine| named.contains(machine.name_any().as_str()));
     let before = state.written_plan().unwrap_or_default();
+    // The Machines that are no victims now, but that an earlier plan has marked or may be about to mark.
     let spared: Vec<_> = others
         .into_iter()
         .filter(|it| {
             before.machines.contains(&it.name_any()) || marks::scale_down_marks(it).next().is_some()
         })
         .collect();
-    let recount = replicas.filter(|replicas| *replicas != refusals::count(&state.pool));
-    if victims.is_empty() && spared.is_empty() && recount.is_none() && before.id.is_empty() {
+    let new_count =
+        replicas.filter(|replicas| *replicas != refusals::desired_replicas(&state.pool));
+    if victims.is_empty() && spared.is_empty() && new_count.is_none() && before.id.is_empty() {
         return Ok(());
     }
 
-    // A rival that read the set before this write now conflicts on its own count.
+    // From this write on, a rival that read the set earlier conflicts when it writes its count.
     let id = format!("{}{:016x}", marks::PLAN_ID_PREFIX, fastrand::u64(..));
     let claim = ScaleDownPlan {
         id: if before.id.is_empty() { id } else { before.id },
@@ -203,7 +226,7 @@ async fn carry_out(
         machines: names(victims.iter().chain(&spared).copied()),
     };
     target
-        .patch_pool(claiming(
+        .patch_pool(claim_patch(
             state.pool.metadata.resource_version.clone(),
             Some(&claim),
         ))
@@ -213,10 +236,12 @@ async fn carry_out(
         spare(target, machine, &claim.id).await?;
     }
     for machine in &victims {
-        if marks::plan_mark(machine).map_or(
-            !machine.annotations().contains_key(DELETE_MACHINE),
-            |mark| mark != claim.id,
-        ) {
+        let needs_mark = match marks::plan_mark(machine) {
+            Some(mark) => mark != claim.id,
+            // A person's mark is left as it is.
+            None => !machine.annotations().contains_key(DELETE_MACHINE),
+        };
+        if needs_mark {
             annotate(
                 target,
                 machine,
@@ -225,8 +250,11 @@ async fn carry_out(
             .await?;
         }
     }
-    if !named.is_empty() && !handshake::capi_catches_up(target, state, &named).await? {
-        return Err(Setback::Rejected(unconfirmed(state)));
+    if !named.is_empty() {
+        let has_seen_marks = handshake::capi_catches_up(target, state, &named).await?;
+        if !has_seen_marks {
+            return Err(Setback::Rejected(unconfirmed(state)));
+        }
     }
 
     let now = target.read().await?;
@@ -235,32 +263,36 @@ async fn carry_out(
     {
         return Err(Setback::Conflict);
     }
-    // Two sets that are scaled down at once each mark before they look, so at least one sees the other.
+    // Two sets that are scaled down at once could each count on the other's victims as room. Each marks its victims
+    // before it makes this check, so at least one of them sees the other's marks.
     let has_less_room = !state
         .staying_elsewhere()
         .is_subset(&now.staying_elsewhere());
-    if minds_room && has_less_room && !victims.is_empty() && !planned.blind() {
+    if replans_if_less_room && has_less_room && !victims.is_empty() && !planned.blind() {
         return Err(Setback::LessRoom);
     }
-    // While marks wait for somebody else to lower the count, the plan stays on the set to vouch for them.
+    // A mark counts only while its plan is on the set. So if somebody else is to lower the count, the plan stays there.
+    // Otherwise this last write removes it.
     let kept = ScaleDownPlan {
         machines: names(victims.iter().copied()),
         ..claim
     };
-    let mut patch = claiming(
+    let keeps_plan = replicas.is_none() && !victims.is_empty();
+    let mut patch = claim_patch(
         now.pool.metadata.resource_version,
-        Some(&kept).filter(|_| replicas.is_none() && !victims.is_empty()),
+        keeps_plan.then_some(&kept),
     );
-    if let Some(replicas) = recount {
+    if let Some(replicas) = new_count {
         patch["spec"] = json!({"replicas": replicas});
     }
     target.patch_pool(patch).await?;
-    tracing::info!(set = %state.object, ?recount, victims = ?named, "applied a scale-down");
+    tracing::info!(set = %state.object, recount = ?new_count, victims = ?named, "applied a scale-down");
     Ok(())
 }
 
 fn unconfirmed(state: &State) -> Failure {
-    let (set, patience) = (&state.object, handshake::PATIENCE);
+    let set = &state.object;
+    let patience = handshake::PATIENCE;
     let message = format!(
         "Cluster API has not confirmed in {patience:?} that it sees the marks, so {set} is unchanged."
     );
@@ -269,12 +301,14 @@ fn unconfirmed(state: &State) -> Failure {
     )
 }
 
-fn claiming(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json::Value {
+/// A patch that writes the plan on the set, or removes it for None, if the set still has this resourceVersion.
+fn claim_patch(version: Option<String>, plan: Option<&ScaleDownPlan>) -> serde_json::Value {
     let plan = plan.map(|plan| json!(plan).to_string());
     json!({"metadata": {"resourceVersion": version, "annotations": {marks::SCALE_DOWN_PLAN: plan}}})
 }
 
-/// A Machine that has begun deleting, or been marked, since the plan was made would take a victim's place.
+/// Whether Cluster API would still take exactly the victims. A Machine that has begun deleting, or been marked, since
+/// the plan was made would take a victim's place.
 fn takes_the_same_machines(
     planned: &State,
     now: &State,
@@ -283,9 +317,9 @@ fn takes_the_same_machines(
 ) -> bool {
     let goes_first = |machine: &&Machine| machines::is_leaving(machine);
     let is_expected = |it: &&Machine| {
-        victims.contains(it.name_any().as_str()) || (goes_first(it) && !spared_here(it, spared))
+        victims.contains(it.name_any().as_str()) || (goes_first(it) && !was_unmarked(it, spared))
     };
-    let leaving = |state: &State| {
+    let deleting = |state: &State| {
         names(
             state
                 .machines
@@ -295,13 +329,13 @@ fn takes_the_same_machines(
     };
     now.pool.metadata.generation == planned.pool.metadata.generation
         && names(&now.machines) == names(&planned.machines)
-        && leaving(now) == leaving(planned)
+        && deleting(now) == deleting(planned)
         && names(now.machines.iter().filter(goes_first))
             == names(planned.machines.iter().filter(is_expected))
 }
 
-/// It was ours to unmark. A person's mark stays.
-fn spared_here(machine: &Machine, spared: &[&Machine]) -> bool {
+/// Whether this pass has removed the Machine's mark. It removes only offramp's marks, never a person's.
+fn was_unmarked(machine: &Machine, spared: &[&Machine]) -> bool {
     marks::plan_mark(machine).is_some()
         && spared
             .iter()
@@ -317,7 +351,10 @@ fn names<M: std::borrow::Borrow<Machine>>(
         .collect()
 }
 
-/// A rival may be about to mark this Machine, under the version that it read. Changing it makes that fail.
+/// Removes offramp's mark from the Machine, if it has one, and changes its resourceVersion either way.
+///
+/// A rival may be about to mark this Machine, under the version that it read. Setting and removing the `SPARED`
+/// annotation makes that write conflict.
 async fn spare(target: &Target<'_>, machine: &Machine, id: &str) -> Result<(), Setback> {
     let unmark = marks::plan_mark(machine).map(|_| (DELETE_MACHINE, None));
     let touched = annotate(

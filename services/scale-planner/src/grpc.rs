@@ -72,15 +72,21 @@ impl ScalePlannerService for Edge {
     }
 }
 
-/// Only a plan with a snapshot is large. Encoders write fields in order, so its `scale_down` comes first. A
-/// request that starts otherwise names no Cluster so far, and needs the right cluster-wide.
+/// The right that a large request needs, worked out from its first bytes.
+///
+/// Only a `PlanScaleDownRequest` with a snapshot is large. Encoders write fields in order, so it starts with
+/// `scale_down`, which names the Cluster. A request that starts otherwise needs the right cluster-wide.
 pub fn access_of_large_request(start: &[u8]) -> Access {
+    // Protobuf's key for field 1 with a length-delimited value.
     const KEY_OF_FIRST_FIELD: u8 = 0x0A;
     let field = start.strip_prefix(&[KEY_OF_FIRST_FIELD]);
-    let wish = field.and_then(|field| ScaleDown::decode_length_delimited(field).ok());
-    access_to(Verb::Look, wish.as_ref())
+    let scale_down = field.and_then(|field| ScaleDown::decode_length_delimited(field).ok());
+    access_to(Verb::Look, scale_down.as_ref())
 }
 
-fn access_to(verb: Verb, wish: Option<&ScaleDown>) -> Access {
-    Access::to(verb, wish.and_then(|wish| wish.cluster.as_ref()))
+fn access_to(verb: Verb, scale_down: Option<&ScaleDown>) -> Access {
+    Access::to(
+        verb,
+        scale_down.and_then(|scale_down| scale_down.cluster.as_ref()),
+    )
 }

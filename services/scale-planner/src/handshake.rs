@@ -1,8 +1,11 @@
 //! Proof that Cluster API has seen the marks.
 //!
-//! It picks victims from a cache of Machines, which under load trails its cache of sets by seconds. So the planner
-//! writes a question into the message of one Machine's `Paused` condition. Cluster API resets that message under the
-//! resourceVersion in its cache, which succeeds only once the cache holds the question, and all that came before it.
+//! Cluster API picks victims from its cache of Machines, which under load trails its cache of sets by seconds. If it
+//! saw the lower count before the marks, it would delete other Machines.
+//!
+//! So the planner writes a question into the message of one Machine's `Paused` condition. Cluster API resets that
+//! message under the resourceVersion in its cache. That write succeeds only once the cache holds the question, and with
+//! it every earlier change to a Machine.
 
 use std::{collections::BTreeSet, time::Duration};
 
@@ -15,6 +18,7 @@ use serde_json::{Value, json};
 
 use crate::read::{State, Target};
 
+/// How long to wait for Cluster API's answer.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(30);
 const POLL: Duration = Duration::from_millis(200);
 const CONDITION: &str = "Paused";
@@ -26,7 +30,8 @@ pub(crate) async fn capi_catches_up(
     state: &State,
     victims: &BTreeSet<&str>,
 ) -> kube::Result<bool> {
-    // Cluster API is slow to return to a Machine that is deleting or has no Node.
+    // Cluster API is slow to reconcile a Machine that is deleting or has no Node, so those are asked last. Among the
+    // others, a victim is preferred.
     let preference = |it: &&Machine| {
         (
             is_deleting(*it),
@@ -63,13 +68,15 @@ pub(crate) async fn capi_catches_up(
         .unwrap_or(Ok(false))
 }
 
-/// False if the Machine has no such condition yet, or changed in between.
+/// Writes the question. Returns false, for the caller to try again, if the Machine has no such condition yet or changed
+/// between the read and the write.
 async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
     let mut machine = with_timeout(api.get_status(name)).await?;
     let Some(message) = message(&mut machine) else {
         return Ok(false);
     };
-    // Repeating a rival's words would change nothing, and its answer would pass for ours.
+    // Another call may have asked already. Writing the same words would change nothing, and the answer to its earlier
+    // question would pass for ours. The random suffix prevents that.
     *message = json!(format!("{QUESTION} ({:08x})", fastrand::u32(..)));
     let patch = Patch::Merge(json!({
         "metadata": {"resourceVersion": machine.resource_version()},
@@ -81,7 +88,8 @@ async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
     }
 }
 
-/// A rival's later question is no answer, but the answer to it counts.
+/// Whether the message has been reset. Another call may overwrite our question with its own, which is no answer. But
+/// that question is later than ours, so the answer to it counts for us too.
 async fn is_answered(machines: &Api<Machine>, name: &str) -> kube::Result<bool> {
     let machine = with_timeout(machines.get_status(name)).await?;
     Ok(machine

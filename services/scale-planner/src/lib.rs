@@ -1,4 +1,7 @@
-//! Chooses a scale-down's victims, and marks them so that Cluster API takes exactly those.
+//! Chooses which Machines a scale-down removes, and marks them so that Cluster API takes exactly those.
+//!
+//! The chosen Machines are the victims. A set is the MachineSet or MachineDeployment that is scaled down, and a mark is
+//! Cluster API's `delete-machine` annotation. A plan is blind if it was made without the workload cluster.
 //!
 //! `plan` is a pure function of a `Snapshot`. `read` builds one, `refusals` says when not to act, and `apply` acts.
 //! `check` says beforehand what a rollout or a drain would meet.
@@ -50,8 +53,8 @@ impl Planner {
         request: PlanScaleDownRequest,
         stop: Stop,
     ) -> Result<PlanScaleDownResponse, Failure> {
-        let wish = request.scale_down.unwrap_or_default();
-        let (replicas, strategy) = terms(&wish)?;
+        let scale_down = request.scale_down.unwrap_or_default();
+        let (replicas, strategy) = replicas_and_strategy(&scale_down)?;
         if let Some(sent) = request.snapshot {
             let memory = self.memory.clone();
             let planned = off_the_runtime(move || {
@@ -71,9 +74,9 @@ impl Planner {
         let planning = async {
             let state = Target::new(
                 &self.workloads,
-                wish.cluster.as_ref(),
-                &wish.kind,
-                &wish.name,
+                scale_down.cluster.as_ref(),
+                &scale_down.kind,
+                &scale_down.name,
             )?
             .read()
             .await?;
@@ -117,8 +120,8 @@ fn out_of_time() -> Failure {
     )
 }
 
-fn terms(wish: &ScaleDown) -> Result<(usize, Strategy), Failure> {
-    let replicas = wish
+fn replicas_and_strategy(scale_down: &ScaleDown) -> Result<(usize, Strategy), Failure> {
+    let replicas = scale_down
         .replicas
         .ok_or_else(|| Failure::invalid("the replica count is missing"))?;
     let replicas = replicas
@@ -126,7 +129,8 @@ fn terms(wish: &ScaleDown) -> Result<(usize, Strategy), Failure> {
         .map_err(|_| Failure::invalid(format!("the replica count {replicas} is negative")))?;
     Ok((
         replicas,
-        Strategy::try_from(wish.strategy)
-            .map_err(|_| Failure::invalid(format!("the strategy {} is unknown", wish.strategy)))?,
+        Strategy::try_from(scale_down.strategy).map_err(|_| {
+            Failure::invalid(format!("the strategy {} is unknown", scale_down.strategy))
+        })?,
     ))
 }

@@ -14,6 +14,7 @@ use offramp_kinds::capi::{
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Mode, surge};
 
+/// How each Node of a Cluster would be drained.
 #[derive(Default)]
 pub(crate) struct DrainStyles {
     by_node: HashMap<String, DrainStyle>,
@@ -64,7 +65,8 @@ pub(crate) fn is_leaving(machine: &Machine) -> bool {
     is_deleting(machine) || machine.annotations().contains_key(DELETE_MACHINE)
 }
 
-pub(crate) fn label_of(cluster: &Cluster) -> String {
+/// The label selector for the objects of this Cluster.
+pub(crate) fn label_selector(cluster: &Cluster) -> String {
     format!("{CLUSTER_NAME_LABEL}={}", cluster.name_any())
 }
 
@@ -73,7 +75,7 @@ pub(crate) async fn list_machines(
     cluster: &Cluster,
 ) -> Result<Vec<Machine>, Failure> {
     let api = Api::namespaced(management.clone(), &cluster.to_ref().namespace);
-    list_management(&api, &label_of(cluster)).await
+    list_management(&api, &label_selector(cluster)).await
 }
 
 pub(crate) async fn list_rules(

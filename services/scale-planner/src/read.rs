@@ -1,4 +1,7 @@
-//! Reading a set, its Machines and its workload cluster. Never from a cache: a stale view takes the wrong Machine.
+//! Reading a set, its Machines and its workload cluster.
+//!
+//! A plan made from a stale view would remove the wrong Machine, so the set and its Machines are always read from the
+//! API server, never from a cache.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -19,18 +22,22 @@ use crate::machines::{self, DrainStyles};
 use crate::plan::Candidate;
 use crate::snapshot::{Snapshot, WorkloadCluster};
 
+/// The set that a request names, and the clients to read and write it with.
 pub(crate) struct Target<'a> {
     workloads: &'a WorkloadClusters,
     cluster: ClusterRef,
     pub object: ObjectRef,
 }
 
+/// The set and its Cluster's Machines, as one `Target::read` found them.
 pub(crate) struct State {
     pub object: ObjectRef,
     pub cluster: Cluster,
+    /// The set that the request names.
     pub pool: Pool,
     /// The MachineSet itself, or a MachineDeployment's.
     pub sets: Vec<Pool>,
+    /// The Machines that `sets` own.
     pub machines: Vec<Machine>,
     /// The Cluster's other Machines.
     pub others: Vec<Machine>,
@@ -86,7 +93,8 @@ impl<'a> Target<'a> {
         Api::namespaced(self.client(), &self.cluster.namespace)
     }
 
-    /// The set comes first: whatever changes after it was read makes a write to it conflict.
+    /// The set is read before its Machines. If it changes at any time after that, a write under the resourceVersion
+    /// that was read here conflicts.
     pub(crate) async fn read(&self) -> Result<State, Failure> {
         let cluster = self.workloads.cluster(&self.cluster).await?;
         let (pool, sets) = if self.object.kind == "MachineSet" {
@@ -94,8 +102,11 @@ impl<'a> Target<'a> {
             (pool.clone(), vec![pool])
         } else {
             let pool = self.pool::<MachineDeployment>().await?;
-            let sets =
-                list_management(&self.api::<MachineSet>(), &machines::label_of(&cluster)).await?;
+            let sets = list_management(
+                &self.api::<MachineSet>(),
+                &machines::label_selector(&cluster),
+            )
+            .await?;
             let owned = sets
                 .into_iter()
                 .filter(|set| is_owned(set, &[&pool]))
@@ -140,11 +151,9 @@ impl<'a> Target<'a> {
     }
 
     pub(crate) async fn patch_pool(&self, patch: Value) -> kube::Result<()> {
-        let (name, params, patch) = (
-            &self.object.name,
-            marks::patch_params(),
-            Patch::Merge(patch),
-        );
+        let name = &self.object.name;
+        let params = marks::patch_params();
+        let patch = Patch::Merge(patch);
         match self.object.kind.as_str() {
             "MachineSet" => with_timeout(self.api::<MachineSet>().patch(name, &params, &patch))
                 .await
@@ -165,10 +174,12 @@ fn is_owned(object: &impl Resource, owners: &[&Pool]) -> bool {
 }
 
 impl State {
+    /// The plan in the set's `offramp.dev/scale-down-plan` annotation. None if it is missing or malformed.
     pub(crate) fn written_plan(&self) -> Option<ScaleDownPlan> {
         serde_json::from_str(self.pool.annotation(marks::SCALE_DOWN_PLAN)?).ok()
     }
 
+    /// The set's own `spec.deletion.order`.
     pub(crate) fn own_strategy(&self) -> Strategy {
         match self.pool.spec.deletion.order.as_str() {
             "Oldest" => Strategy::Oldest,
@@ -198,14 +209,15 @@ impl State {
         staying.filter_map(Machine::node_name).collect()
     }
 
-    /// The marks of `current_plan` are kept. Any others of offramp's are stale.
+    /// The input for a plan. Only the marks of the plan whose ID is `current_plan` count. Any other marks of offramp's
+    /// are stale, and are ignored.
     pub(crate) fn snapshot(
         &self,
         workload: Result<Arc<WorkloadCluster>, String>,
         current_plan: Option<&str>,
     ) -> Snapshot {
-        // The workload cluster was read before this state, so it may show the Node of a Machine that has gone since.
-        // Such a Node is no room.
+        // The workload cluster may have been read before this state, and show the Node of a Machine that has gone
+        // since. No pod can move to such a Node, so it is treated as leaving.
         let present: BTreeSet<_> = self
             .machines
             .iter()
@@ -245,7 +257,8 @@ pub(crate) async fn workload_cluster<'a>(
     Ok(WorkloadCluster { survey, styles })
 }
 
-/// The inner error says why a plan has to be made blind. That the planner is busy is no such reason.
+/// Reads the workload cluster. If that fails, a plan can still be made blind, and the inner error says why. If the
+/// planner is only too busy, the call fails with the outer error instead.
 pub(crate) async fn workload_for_plan(
     workloads: &WorkloadClusters,
     memory: &SnapshotMemory,

@@ -1,4 +1,7 @@
-//! When something else would undo or redirect a scale-down. Pure.
+//! Reasons to refuse a scale-down or to wait with it. Nothing here does I/O.
+//!
+//! Most are cases in which something else would undo the new count, or make Cluster API remove other Machines than the
+//! marked ones.
 
 use offramp::scale_planner::v1::{Plan, VictimReason};
 use offramp::{ErrorReason, Failure};
@@ -11,6 +14,7 @@ pub(crate) const AUTOSCALER_MINIMUM: &str =
     "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 const TOPOLOGY_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 
+/// The first reason why the set must not be scaled to `replicas`, if there is one.
 pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Failure> {
     let State {
         object,
@@ -18,12 +22,12 @@ pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Fa
         pool,
         ..
     } = state;
-    let present = count(pool);
+    let present = desired_replicas(pool);
     let minimum = pool
         .annotation(AUTOSCALER_MINIMUM)
         .and_then(|minimum| minimum.trim().parse::<usize>().ok());
-    let topology = cluster.spec.topology.workers.machine_deployments.iter();
-    let topology_counts = { topology }.any(|entry| {
+    let mut topology = cluster.spec.topology.workers.machine_deployments.iter();
+    let topology_sets_count = topology.any(|entry| {
         Some(entry.name.as_str()) == pool.label(TOPOLOGY_NAME) && entry.replicas.is_some()
     });
     // Staying at the present count only clears marks, which nothing can redirect.
@@ -53,7 +57,7 @@ pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Fa
             "Scale the MachineDeployment.",
         ),
         (
-            shrinks && !mark_only && topology_counts,
+            shrinks && !mark_only && topology_sets_count,
             "gets its count from the Cluster's topology".to_owned(),
             "Mark the victims with --mark-only, then lower the count in spec.topology.",
         ),
@@ -77,7 +81,7 @@ pub(crate) fn find(state: &State, replicas: usize, mark_only: bool) -> Option<Fa
     )
 }
 
-pub(crate) fn count(pool: &Pool) -> usize {
+pub(crate) fn desired_replicas(pool: &Pool) -> usize {
     pool.spec.replicas.try_into().unwrap_or(0)
 }
 
@@ -103,10 +107,12 @@ fn is_rolling_out(state: &State) -> bool {
             .any(|condition| condition.type_ == "RollingOut" && condition.status == "True")
 }
 
+/// Refuses if the set's generation is no longer `if_generation`, unless it has the wanted count already. An
+/// `if_generation` of 0 turns the check off.
 pub(crate) fn outdated(state: &State, replicas: usize, if_generation: i64) -> Option<Failure> {
     let changed = if_generation != 0
         && state.pool.metadata.generation != Some(if_generation)
-        && count(&state.pool) != replicas;
+        && desired_replicas(&state.pool) != replicas;
     changed.then(|| {
         Failure::new(
             ErrorReason::ScaleDownRefused,
@@ -118,7 +124,8 @@ pub(crate) fn outdated(state: &State, replicas: usize, if_generation: i64) -> Op
     })
 }
 
-/// Why `fail_on_harm` refuses the plan. A Machine that is deleting goes whatever is decided.
+/// Why `fail_on_harm` refuses the plan, if it does. A Machine that is already deleting goes whatever is decided, so its
+/// harms do not count.
 pub fn for_harm(plan: &Plan) -> Option<String> {
     let victims: Vec<_> = plan
         .victims
@@ -135,26 +142,32 @@ pub fn for_harm(plan: &Plan) -> Option<String> {
         .filter(|it| !it.harms.is_empty())
         .map(|it| &it.machine)
         .collect();
-    harmful.first()?;
+    if harmful.is_empty() {
+        return None;
+    }
     Some(format!(
         "Removing {} would do harm.",
         offramp::text::capped_list(&harmful, 3)
     ))
 }
 
+/// Whether the set has more Machines than it asks for, not counting those that are deleting.
 pub(crate) fn has_surplus(state: &State) -> bool {
     state
         .machines
         .iter()
         .filter(|machine| !is_deleting(*machine))
         .count()
-        > count(&state.pool)
+        > desired_replicas(&state.pool)
 }
 
-/// Cluster API has yet to act on an earlier change. Until it has, its own choice of victims is unknown.
+/// Whether Cluster API has yet to act on an earlier change of the set. Until it has, nobody knows which Machines it
+/// will take for that change.
 pub(crate) fn is_unsettled(state: &State) -> bool {
     let pool = &state.pool;
-    let passed_on = state.sets.iter().map(count).sum::<usize>() == count(pool);
+    // A MachineDeployment's count reaches its MachineSets a little later.
+    let passed_on =
+        state.sets.iter().map(desired_replicas).sum::<usize>() == desired_replicas(pool);
     pool.status.observed_generation < pool.metadata.generation.unwrap_or(0)
         || !passed_on
         || has_surplus(state)

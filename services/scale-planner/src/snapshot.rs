@@ -26,7 +26,7 @@ pub struct Snapshot {
     pub(crate) own_strategy: Strategy,
     /// The Nodes of other sets' Machines that are marked or deleting.
     pub(crate) leaving_elsewhere: Vec<String>,
-    /// Or why it could not be read.
+    /// The workload cluster, or why it could not be read.
     pub(crate) workload: Result<Arc<WorkloadCluster>, String>,
 }
 
@@ -79,7 +79,9 @@ struct Decoder {
 }
 
 impl Decoder {
-    /// Two bytes of JSON can decode to a kilobyte. So objects are counted first, and then decoded one at a time.
+    /// Decodes a JSON list, and passes each of its objects to `add`.
+    ///
+    /// Two bytes of JSON can decode to a kilobyte. So the objects are counted first, and then decoded one at a time.
     fn each<K: DeserializeOwned>(
         &mut self,
         field: &str,
@@ -89,7 +91,7 @@ impl Decoder {
         if json.is_empty() {
             return Ok(());
         }
-        // The parser's own message may quote a pod's environment.
+        // The parser's own message may quote a pod's environment, so only the position is reported.
         let list: List = serde_json::from_slice(json).map_err(|error| {
             Failure::invalid(format!(
                 "the snapshot's {field} is not a JSON list of that kind: see line {}, column {}",
@@ -125,10 +127,10 @@ struct List<'a> {
     items: Items<'a>,
 }
 
-/// Still as text.
+/// A list's items, not yet decoded.
 #[derive(Default)]
 struct Items<'a> {
-    /// Up to the limit.
+    /// The first `MAX_OBJECTS` of them. Any beyond that are only counted.
     first: Vec<&'a RawValue>,
     count: usize,
 }

@@ -125,15 +125,15 @@ pub async fn run(runs: usize) {
     plans_at_once(2000).await;
 }
 
-/// In seconds.
+/// How many seconds it takes just to list the cluster, which is the baseline for `check`.
 struct Listing {
-    /// As an ordinary client lists.
+    /// Decoding every object, as an ordinary client does.
     decoding: f64,
-    /// The least that any client can do.
+    /// Skipping over every object, which is the least that any client can do.
     skipping: f64,
 }
 
-/// There is a sample for each kind of work.
+/// Measures a cluster of this many Machines. The samples are in the order of `WORK`.
 async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 3]) {
     let cluster = Cluster::of(machines).await;
     let (mut decoding, mut skipping) = (Vec::new(), Vec::new());
@@ -156,11 +156,13 @@ async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 3]) {
     (listing, samples)
 }
 
-/// The service with its default limits, which the chart gives 2 GiB. Callers that it turns away try again.
+/// Sends 16 plans at once to the service with its default limits, and compares its peak memory with the 2 GiB that the
+/// chart gives it. Callers that it turns away try again.
 async fn plans_at_once(machines: usize) {
     const PLANS: usize = 16;
     let cluster = Cluster::of(machines).await;
-    let (port, log) = (free_port(), NamedTempFile::new().unwrap());
+    let port = free_port();
+    let log = NamedTempFile::new().unwrap();
     let mut planner = command(tools::program("offramp-scale-planner"));
     planner.env("KUBECONFIG", cluster.kubeconfig.path()).args([
         "--insecure",

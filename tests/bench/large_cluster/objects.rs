@@ -85,10 +85,8 @@ impl Objects {
     }
 
     fn add_workload(&mut self, index: usize, homes: &[usize], millicores: usize) {
-        let (app, namespace) = (
-            format!("app-{index}"),
-            format!("team-{}", index % NAMESPACES),
-        );
+        let app = format!("app-{index}");
+        let namespace = format!("team-{}", index % NAMESPACES);
         let selector = json!({"matchLabels": {"app.kubernetes.io/name": app}});
         let is_stateful = index.is_multiple_of(10);
         let mut template = Value::Null;

@@ -21,15 +21,16 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::objects::Objects;
 
-/// Pages are put together from runs of this many objects. Every client here asks for a multiple of it.
-const RUN: usize = 250;
+/// Lists are stored as encoded chunks of this many objects, and a page is a whole number of chunks. Every client here
+/// asks for a multiple of it.
+const OBJECTS_PER_CHUNK: usize = 250;
 
 pub struct StandIn {
     pub kubeconfig: String,
     _task: AbortOnDropHandle<()>,
 }
 
-/// By the last part of the path.
+/// What is served, keyed by the last segment of the request's path.
 struct Content {
     lists: HashMap<&'static str, Vec<Bytes>>,
     objects: HashMap<&'static str, Value>,
@@ -89,10 +90,10 @@ impl Content {
             ("persistentvolumes", objects.volumes),
             ("deployments", objects.deployments),
         ];
-        let runs = |items: Vec<String>| {
+        let chunks = |items: Vec<String>| {
             items
-                .chunks(RUN)
-                .map(|run| Bytes::from(run.join(",")))
+                .chunks(OBJECTS_PER_CHUNK)
+                .map(|chunk| Bytes::from(chunk.join(",")))
                 .collect()
         };
         let objects = [
@@ -110,7 +111,7 @@ impl Content {
             ),
         ];
         Self {
-            lists: lists.map(|(plural, items)| (plural, runs(items))).into(),
+            lists: lists.map(|(plural, items)| (plural, chunks(items))).into(),
             objects: objects.into(),
         }
     }
@@ -123,16 +124,18 @@ impl Content {
         let query: HashMap<_, _> =
             form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()).collect();
         let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
-        let runs = self.lists.get(last).map_or(&[][..], Vec::as_slice);
+        let chunks = self.lists.get(last).map_or(&[][..], Vec::as_slice);
         let start = number("continue").unwrap_or(0);
-        let end = number("limit").map_or(runs.len(), |limit| runs.len().min(start + limit / RUN));
-        let metadata = json!({"continue": (end < runs.len()).then(|| end.to_string())});
+        let end = number("limit").map_or(chunks.len(), |limit| {
+            chunks.len().min(start + limit / OBJECTS_PER_CHUNK)
+        });
+        let metadata = json!({"continue": (end < chunks.len()).then(|| end.to_string())});
         let mut parts = vec![Bytes::from(format!(r#"{{"metadata":{metadata},"items":["#))];
-        for (index, run) in runs[start..end].iter().enumerate() {
+        for (index, chunk) in chunks[start..end].iter().enumerate() {
             if index > 0 {
                 parts.push(",".into());
             }
-            parts.push(run.clone());
+            parts.push(chunk.clone());
         }
         parts.push("]}".into());
         Response::new(Body::from_stream(stream::iter(

@@ -1,4 +1,8 @@
 //! The questions that can be asked of a model.
+//!
+//! `foresee` and `foresee_each` leave the world as they found it. `remove` keeps its changes, so that later questions
+//! start from a cluster without those Nodes. The random play-throughs have fixed seeds, so a question always gets the
+//! same answer.
 
 use std::collections::{HashMap, HashSet};
 use std::mem::{self, Discriminant};
@@ -9,7 +13,8 @@ use crate::scheduler::Luck;
 use crate::world::World;
 use crate::{Model, NodeId, PodId, Trouble, TroubleKind, run};
 
-/// Each play-through is quick in a small cluster, which is also where luck matters most.
+/// The scheduler's choices matter most in a small cluster, where play-throughs are also cheap. There this limit is
+/// reached before the limit on work.
 const MAX_RANDOM_PLAYS: u64 = 62;
 /// What one request may spend on random play-throughs: about half a second.
 const WORK_FOR_RANDOM_PLAYS: u64 = 50_000_000;
@@ -67,13 +72,18 @@ impl<'a> Forecaster<'a> {
         })
     }
 
-    /// Also takes back every later trial.
+    /// Puts the trial's Nodes and pods back, and returns its troubles. Every later trial is undone too.
     pub fn take_back(&mut self, trial: Trial) -> Vec<Trouble> {
         self.world.go_back_to(trial.moment);
         trial.troubles
     }
 
-    /// A lack of room that shows with any luck is reported. It is certain only if it shows with every luck.
+    /// Plays the drains with bad luck first. If every replacement had plenty of Nodes to choose from, that is the
+    /// answer. Otherwise it plays them again with other luck, and starts no more random play-throughs once `work` is
+    /// spent.
+    ///
+    /// A lack of room is reported if any play-through has it, and is certain only if all have it. Other troubles come
+    /// from the first play-through alone.
     fn foresee_within(
         &mut self,
         nodes: &[NodeId],
@@ -111,6 +121,7 @@ impl<'a> Forecaster<'a> {
         Ok(troubles)
     }
 
+    /// One play-through, which is undone afterwards.
     fn play(&mut self, nodes: &[NodeId], pace: Pace, luck: Luck) -> Result<run::Outcome, Failure> {
         let moment = self.world.moment();
         let outcome = run::play(&mut self.world, nodes, pace, luck);
@@ -119,42 +130,44 @@ impl<'a> Forecaster<'a> {
     }
 }
 
-/// Which replica goes without room differs from one play-through to the next, so troubles are compared by
-/// workload: its index, or else the pod's.
-type Sort = (Result<usize, PodId>, Discriminant<TroubleKind>);
+/// Identifies a trouble across play-throughs. Which replica goes without room differs from one to the next, so the key
+/// is the workload and the kind of trouble. `Ok` is the owner's index, and `Err` is a pod that has no owner.
+type TroubleKey = (Result<usize, PodId>, Discriminant<TroubleKind>);
 
-/// The troubles about room, each from the first play-through that had its sort.
+/// Collects the troubles about room from several play-throughs.
 #[derive(Default)]
 struct Tally {
+    /// For each key, the troubles of the first play-through that had it.
     troubles: Vec<Trouble>,
     plays: usize,
-    plays_with: HashMap<Sort, usize>,
+    /// How many play-throughs had a trouble with this key.
+    plays_with: HashMap<TroubleKey, usize>,
 }
 
 impl Tally {
     fn add(&mut self, model: &Model, mut troubles: Vec<Trouble>) {
         troubles.retain(|trouble| trouble.kind.is_about_room());
-        let sorts: HashSet<Sort> = troubles
+        let keys: HashSet<TroubleKey> = troubles
             .iter()
-            .map(|trouble| sort_of(model, trouble))
+            .map(|trouble| key_of(model, trouble))
             .collect();
-        troubles.retain(|trouble| !self.plays_with.contains_key(&sort_of(model, trouble)));
+        troubles.retain(|trouble| !self.plays_with.contains_key(&key_of(model, trouble)));
         self.troubles.extend(troubles);
         self.plays += 1;
-        for sort in sorts {
-            *self.plays_with.entry(sort).or_default() += 1;
+        for key in keys {
+            *self.plays_with.entry(key).or_default() += 1;
         }
     }
 
     fn into_troubles(mut self, model: &Model) -> Vec<Trouble> {
         for trouble in &mut self.troubles {
-            trouble.is_certain = self.plays_with.get(&sort_of(model, trouble)) == Some(&self.plays);
+            trouble.is_certain = self.plays_with.get(&key_of(model, trouble)) == Some(&self.plays);
         }
         self.troubles
     }
 }
 
-fn sort_of(model: &Model, trouble: &Trouble) -> Sort {
-    let workload = model.pods[trouble.pod].kept.owner.ok_or(trouble.pod);
+fn key_of(model: &Model, trouble: &Trouble) -> TroubleKey {
+    let workload = model.pods[trouble.pod].trimmed.owner.ok_or(trouble.pod);
     (workload, mem::discriminant(&trouble.kind))
 }

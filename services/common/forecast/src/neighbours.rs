@@ -1,11 +1,14 @@
 //! The rules that depend on other pods: required affinity, anti-affinity, and topology spread that must be met.
-//! They follow the scheduler's InterPodAffinity and PodTopologySpread filters.
+//!
+//! They follow the scheduler's InterPodAffinity and PodTopologySpread filters. A domain is the Nodes that share a value
+//! of a rule's topology key, such as one zone. The pods in each domain are counted once, when `Neighbours` is made, so
+//! its answers hold only until the next pod moves.
 
 use std::collections::HashMap;
 
 use crate::model::Topology;
 use crate::snapshot::Spread;
-use crate::world::{Standing, World};
+use crate::world::{NodeState, World};
 use crate::{Lack, NodeId, PodId};
 
 /// Looking a pod's domain up and counting it takes about as long as looking at this many Nodes.
@@ -14,21 +17,24 @@ const WORK_PER_POD: usize = 4;
 /// Where the pods are that matter to one pod, at one moment.
 #[derive(Default)]
 pub(crate) struct Neighbours<'a> {
-    attracting: Vec<Census<'a>>,
-    /// No pod that it is drawn to runs anywhere, but it is one itself, so it may start the group.
+    /// One for each affinity term. The Node's domain must have a pod in each.
+    attracting: Vec<DomainCounts<'a>>,
+    /// No pod matches its affinity terms yet, but it matches them itself. The scheduler lets such a pod in, or else the
+    /// first pod of a group that has to stay together could never start.
     is_first_of_its_kind: bool,
-    repelling: Vec<Census<'a>>,
-    /// Each with the most pods that a domain may have before this one is added.
-    spreading: Vec<(Census<'a>, usize)>,
+    /// For the pod's own anti-affinity, and that of other pods against it. The Node's domain must have no pod in any.
+    repelling: Vec<DomainCounts<'a>>,
+    /// One for each spread constraint, with the most pods that a domain may have before this one is added.
+    spreading: Vec<(DomainCounts<'a>, usize)>,
 }
 
 /// How many of some pods each domain has.
-struct Census<'a> {
+struct DomainCounts<'a> {
     topology: &'a Topology,
     counts: HashMap<usize, usize>,
 }
 
-impl<'a> Census<'a> {
+impl<'a> DomainCounts<'a> {
     fn new(
         world: &World<'a>,
         topology_key: usize,
@@ -51,8 +57,8 @@ impl<'a> Census<'a> {
         self.counts.get(&domain).copied().unwrap_or(0)
     }
 
-    /// None if the Node lacks the label.
-    fn beside(&self, node: NodeId) -> Option<usize> {
+    /// The count in the Node's domain. None if the Node lacks the topology key's label.
+    fn in_domain_of(&self, node: NodeId) -> Option<usize> {
         self.topology.domain_of[node].map(|domain| self.in_domain(domain))
     }
 }
@@ -72,55 +78,58 @@ impl<'a> Neighbours<'a> {
                 .all(|term| model.selections_of(other).contains(&term.selection))
         };
         for term in &needs.affinity {
-            let census = Census::new(
+            let pod_counts = DomainCounts::new(
                 world,
                 term.topology_key,
                 &members[term.selection],
                 |other, _| attracts(other),
             );
-            neighbours.attracting.push(census);
+            neighbours.attracting.push(pod_counts);
         }
         neighbours.is_first_of_its_kind =
             attracts(pod) && neighbours.attracting.iter().all(|it| it.counts.is_empty());
 
         for term in &needs.anti_affinity {
-            neighbours.repelling.push(Census::new(
+            neighbours.repelling.push(DomainCounts::new(
                 world,
                 term.topology_key,
                 &members[term.selection],
                 |_, _| true,
             ));
         }
-        // Anti-affinity also keeps out a pod that has none of its own.
+        // Anti-affinity works both ways: the terms of pods that are already placed keep this one away too.
         for selection in model.selections_of(pod) {
             for (topology_key, repellers) in &model.repellers[*selection] {
-                neighbours
-                    .repelling
-                    .push(Census::new(world, *topology_key, repellers, |_, _| true));
+                neighbours.repelling.push(DomainCounts::new(
+                    world,
+                    *topology_key,
+                    repellers,
+                    |_, _| true,
+                ));
             }
         }
 
         for spread in &needs.spread {
             let is_counted = |node| counts_for_spread(world, pod, spread, node);
             let term = spread.term;
-            let census = Census::new(
+            let pod_counts = DomainCounts::new(
                 world,
                 term.topology_key,
                 &members[term.selection],
                 |_, node| is_counted(node),
             );
             let itself = usize::from(model.selections_of(pod).contains(&term.selection));
-            let most = (fewest_in_a_domain(&census, spread, is_counted) + spread.max_skew)
+            let most = (fewest_in_a_domain(&pod_counts, spread, is_counted) + spread.max_skew)
                 .saturating_sub(itself);
-            neighbours.spreading.push((census, most));
+            neighbours.spreading.push((pod_counts, most));
         }
         neighbours
     }
 
     pub(crate) fn allow(&self, node: NodeId) -> Result<(), Lack> {
-        let has_company = |census: &Census| {
-            census
-                .beside(node)
+        let has_company = |pod_counts: &DomainCounts| {
+            pod_counts
+                .in_domain_of(node)
                 .is_some_and(|pods| pods > 0 || self.is_first_of_its_kind)
         };
         if !self.attracting.iter().all(has_company) {
@@ -129,12 +138,14 @@ impl<'a> Neighbours<'a> {
         if self
             .repelling
             .iter()
-            .any(|census| census.beside(node).is_some_and(|pods| pods > 0))
+            .any(|pod_counts| pod_counts.in_domain_of(node).is_some_and(|pods| pods > 0))
         {
             return Err(Lack::AntiAffinity);
         }
-        let stays_even = |(census, most): &(Census, usize)| {
-            census.beside(node).is_some_and(|pods| pods <= *most)
+        let stays_even = |(pod_counts, most): &(DomainCounts, usize)| {
+            pod_counts
+                .in_domain_of(node)
+                .is_some_and(|pods| pods <= *most)
         };
         if !self.spreading.iter().all(stays_even) {
             return Err(Lack::Spread);
@@ -143,34 +154,37 @@ impl<'a> Neighbours<'a> {
     }
 }
 
-/// A cordoned Node still counts, unless the constraint honours taints. So the Node that is being emptied can be
-/// the domain with the fewest pods, and keep every other domain from taking one more.
+/// Whether the Node and its pods count towards the spread constraint.
+///
+/// A cordoned Node still counts, unless the constraint honours taints. So the Node that is being emptied can be the
+/// domain with the fewest pods, and keep every other domain from taking one more.
 fn counts_for_spread(world: &World, pod: PodId, spread: &Spread, node: NodeId) -> bool {
     let model = world.model;
     let needs = model.needs(pod);
-    let admission = model.admission(needs.node_rules, node);
+    let eligibility = model.eligibility(needs.node_rules, node);
     let is_tolerated = || {
-        admission.is_tolerated
-            && (world.standing[node] != Standing::Closed || model.tolerates_cordon(pod))
+        eligibility.is_tolerated
+            && (world.node_states[node] != NodeState::Closed || model.tolerates_cordon(pod))
     };
     let has_label =
         |spread: &Spread| model.topologies[spread.term.topology_key].domain_of[node].is_some();
     world.count_work(1);
-    world.standing[node] != Standing::Absent
+    world.node_states[node] != NodeState::Absent
         && needs.spread.iter().all(has_label)
-        && (admission.is_selected || !spread.honours_affinity)
+        && (eligibility.is_selected || !spread.honours_affinity)
         && (!spread.honours_taints || is_tolerated())
 }
 
+/// The count that skew is measured from: that of the emptiest domain, or 0 if there are fewer than `minDomains`.
 fn fewest_in_a_domain(
-    census: &Census,
+    pod_counts: &DomainCounts,
     spread: &Spread,
     is_counted: impl Fn(NodeId) -> bool,
 ) -> usize {
     let mut domains = 0;
     let mut fewest = None;
-    for (domain, nodes) in census.topology.nodes_in.iter().enumerate() {
-        let pods = census.in_domain(domain);
+    for (domain, nodes) in pod_counts.topology.nodes_in.iter().enumerate() {
+        let pods = pod_counts.in_domain(domain);
         if pods > 0 {
             domains += 1;
             fewest = Some(pods.min(fewest.unwrap_or(pods)));

@@ -15,20 +15,21 @@ pub(crate) struct NodeRules {
     pub tolerations: Vec<Toleration>,
 }
 
-/// Topology spread can honour either half without the other.
+/// Whether a pod's node rules let it onto a Node. The two answers are separate because a topology spread constraint can
+/// honour node affinity without honouring taints, and the other way round.
 #[derive(Clone, Copy)]
-pub(crate) struct Admission {
+pub(crate) struct Eligibility {
     pub is_selected: bool,
     pub is_tolerated: bool,
 }
 
 impl NodeRules {
-    pub(crate) fn admission(&self, node: &Node) -> Admission {
+    pub(crate) fn eligibility(&self, node: &Node) -> Eligibility {
         let has_label = |(key, value)| node.labels.get(key) == Some(value);
         let is_bearable = |taint: &Taint| {
             taint.effect == "PreferNoSchedule" || pod::is_tolerated(taint, &self.tolerations)
         };
-        Admission {
+        Eligibility {
             is_selected: self.selector.iter().all(has_label)
                 && self.affinity.iter().all(|required| selects(required, node)),
             is_tolerated: node.taints.iter().all(is_bearable),
@@ -41,7 +42,9 @@ impl NodeRules {
 }
 
 impl Volume {
+    /// Whether a pod on the Node could use the volume.
     pub(crate) fn reaches(&self, node: &Node) -> bool {
+        // A volume in several zones lists them in one label, joined by `__`.
         let is_in_zone = match (&self.zones, node.labels.get(ZONE)) {
             (Some(zones), Some(zone)) => zones.split("__").any(|it| it == zone),
             _ => true,

@@ -7,15 +7,17 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 /// Thousandths of each resource, by name.
 pub(crate) type Quantities = BTreeMap<String, i64>;
 
-/// The same in the order of `Resources`, which is quick to compare.
+/// Thousandths of each resource, in the order of `Resources::tracked`. An array is quicker to compare than a map.
 pub(crate) type Amounts = [i64; TRACKED];
 const TRACKED: usize = 12;
+/// The positions of cpu and memory in `Amounts`.
 pub(crate) const CPU: usize = 1;
 pub(crate) const MEMORY: usize = 2;
 
 /// The names behind `Amounts`: the usual ones, then whatever else pods request, such as GPUs.
 pub(crate) struct Resources<'a> {
     pub tracked: Vec<&'a str>,
+    /// Requested resources that do not fit in `Amounts`. The forecast ignores them, and says so.
     pub untracked: Vec<&'a str>,
 }
 
@@ -63,7 +65,8 @@ pub(crate) fn first_shortage(room: &Amounts, requests: &Amounts) -> Option<usize
     (0..TRACKED).find(|at| requests[*at] > 0 && requests[*at] > room[*at])
 }
 
-/// The API server has validated it, so anything else counts as nothing.
+/// Parses a quantity such as `250m` or `2Gi`. The API server validates quantities, so a malformed one is no error here,
+/// and counts as 0.
 fn thousandths(quantity: &str) -> i64 {
     let (number, suffix) = quantity.split_at(
         quantity
@@ -80,12 +83,8 @@ fn thousandths(quantity: &str) -> i64 {
         ("n", _) => 1e-9,
         ("u", _) => 1e-6,
         ("m", _) => 1e-3,
-        (_, Some(letter)) => if suffix.ends_with('i') {
-            1024_f64
-        } else {
-            1000_f64
-        }
-        .powi(power(letter)),
+        (_, Some(letter)) if suffix.ends_with('i') => 1024_f64.powi(power(letter)),
+        (_, Some(letter)) => 1000_f64.powi(power(letter)),
         (_, None) => 1.0,
     };
     (number.parse::<f64>().unwrap_or(0.0) * scale * 1000.0).round() as i64

@@ -8,7 +8,7 @@ use std::cmp::Reverse;
 
 use crate::neighbours::Neighbours;
 use crate::resources::{self, CPU, MEMORY};
-use crate::world::{Standing, World};
+use crate::world::{NodeState, World};
 use crate::{Lack, NodeId, PodId};
 
 /// Like the real scheduler in a large cluster, this one chooses among the first few Nodes that fit.
@@ -16,21 +16,23 @@ const ENOUGH_CHOICES: usize = 8;
 /// Once one Node fits, at most this many more are looked at.
 const MAX_FURTHER_NODES: usize = 256;
 
+/// In which order the pods are evicted, and which of the fitting Nodes each replacement gets.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Luck {
     /// Small pods that fit anywhere first, each on the emptiest Node, which leaves the least room for the others.
     Bad,
     /// Constrained and large pods first, each on the fullest Node.
     Good,
+    /// A random order and random Nodes, from this seed.
     Random(u64),
 }
 
 pub(crate) struct Scheduler {
     luck: Luck,
     random: fastrand::Rng,
-    /// The search goes downwards from here, and wraps around.
+    /// The Node at which the next search starts. It goes towards lower IDs, and wraps around.
     next: NodeId,
-    /// The Nodes from here on have not been added yet.
+    /// Nodes with this ID or a higher one have not been added by the rollout yet.
     end: NodeId,
     /// Some pod had few Nodes to choose from, so other luck might have another result.
     pub was_tight: bool,
@@ -52,13 +54,15 @@ impl Scheduler {
         }
     }
 
-    /// New Nodes are added in order. The newest is the likeliest to have room.
+    /// Includes a rollout's new Node in later searches. New Nodes must be added in the order of their IDs. The next
+    /// search starts at this one, because it is the likeliest to have room.
     pub(crate) fn learn_of(&mut self, new_node: NodeId) {
         self.next = new_node;
         self.end = new_node + 1;
     }
 
-    /// Whether the scheduler gets to a replacement before the next pod is evicted.
+    /// Whether the scheduler places a replacement before the next pod is evicted. With random luck each call tosses a
+    /// coin, and otherwise it never does.
     pub(crate) fn is_quick(&mut self) -> bool {
         matches!(self.luck, Luck::Random(_)) && self.random.bool()
     }
@@ -92,6 +96,8 @@ impl Scheduler {
         (0..=self.next).rev().chain((self.next + 1..self.end).rev())
     }
 
+    /// Picks a Node for the pod, without moving it there. If none fits, the error is the reason of the Node that came
+    /// closest.
     pub(crate) fn find_node(&mut self, world: &World, pod: PodId) -> Result<NodeId, Lack> {
         let fit = Fit::new(world, pod);
         let mut choices = Vec::new();
@@ -115,11 +121,12 @@ impl Scheduler {
         self.was_tight |= choices.len() < ENOUGH_CHOICES;
         self.next = choices.first().copied().unwrap_or(self.next);
 
+        // A Node that is itself going to leave is taken only if there is no other choice.
         if choices
             .iter()
-            .any(|node| world.standing[*node] == Standing::Open)
+            .any(|node| world.node_states[*node] == NodeState::Open)
         {
-            choices.retain(|node| world.standing[*node] == Standing::Open);
+            choices.retain(|node| world.node_states[*node] == NodeState::Open);
         }
         let by_emptiness =
             |a: &NodeId, b: &NodeId| emptiness(world, *a).total_cmp(&emptiness(world, *b));
@@ -132,6 +139,7 @@ impl Scheduler {
     }
 }
 
+/// The free share of the Node's cpu plus that of its memory.
 fn emptiness(world: &World, node: NodeId) -> f64 {
     let free_share =
         |at: usize| world.room[node][at] as f64 / world.model.allocatable[node][at].max(1) as f64;
@@ -158,14 +166,17 @@ impl<'w, 'a> Fit<'w, 'a> {
     pub(crate) fn on(&self, node: NodeId) -> Result<(), Lack> {
         let Self { world, pod, .. } = *self;
         let model = world.model;
-        if matches!(world.standing[node], Standing::Absent | Standing::Closed) {
+        if matches!(
+            world.node_states[node],
+            NodeState::Absent | NodeState::Closed
+        ) {
             return Err(Lack::OpenNode);
         }
-        let admission = model.admission(model.needs(pod).node_rules, node);
-        if !admission.is_selected {
+        let eligibility = model.eligibility(model.needs(pod).node_rules, node);
+        if !eligibility.is_selected {
             return Err(Lack::SelectedNode);
         }
-        if !admission.is_tolerated {
+        if !eligibility.is_tolerated {
             return Err(Lack::ToleratedNode);
         }
         if !model.pods[pod]

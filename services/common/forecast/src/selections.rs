@@ -1,4 +1,8 @@
 //! Which pods each budget, affinity term and Service selects, found without trying every pair.
+//!
+//! Pods with the same namespace and labels share an `Identity`, so a selector is matched against identities, not pods.
+//! An index by namespace and by label narrows those down first. If there is still too much to compare or to store, the
+//! forecast is refused as too large.
 
 use std::collections::HashMap;
 
@@ -14,12 +18,13 @@ use crate::snapshot::{Identity, Snapshot};
 const MAX_COMPARISONS: usize = 100_000_000;
 const MAX_SELECTED_PAIRS: usize = 4_000_000;
 
+/// A set of pods, given by their labels and namespaces.
 #[derive(Serialize)]
 pub(crate) struct Selection {
     /// None selects nothing.
     pub labels: Option<Selector>,
     pub namespaces: Vec<String>,
-    /// Further namespaces.
+    /// Namespaces whose labels match this are included too.
     pub namespace_labels: Option<Selector>,
 }
 
@@ -59,9 +64,9 @@ impl Selection {
 }
 
 pub(crate) struct Memberships {
-    /// By selection.
+    /// By selection: the pods that it selects, sorted.
     pub members: Vec<Vec<PodId>>,
-    /// By identity.
+    /// By identity: the selections that include it.
     pub selections_of: Vec<Vec<usize>>,
 }
 
@@ -106,7 +111,7 @@ impl Memberships {
     }
 }
 
-/// Lists of identities.
+/// The snapshot's identities, listed by namespace and by label.
 #[derive(Default)]
 struct Index<'a> {
     all: Vec<usize>,

@@ -2,6 +2,7 @@
 
 use crate::{BudgetId, NodeId, PodId};
 
+/// One problem of one pod on one Node. A `Reporter` groups troubles into findings.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Trouble {
     pub pod: PodId,
@@ -17,11 +18,13 @@ pub struct Trouble {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TroubleKind {
     // The drain would not end.
+    /// The budget would refuse even with every pod healthy, or it counts on pods that nothing replaces.
     NeverAllowed(BudgetId),
     /// The disruption controller has not worked the budget out, and until it has, every eviction is refused.
     BudgetNotProcessed(BudgetId),
+    /// More than one budget selects the pod, and the API server then refuses to evict it.
     SeveralBudgets,
-    /// `peer` uses the budget up. It may be the pod itself.
+    /// `peer` is down, which uses the budget up. It may be the pod itself.
     HeldByBrokenPod {
         budget: BudgetId,
         peer: PodId,
@@ -34,14 +37,14 @@ pub enum TroubleKind {
         peer: PodId,
         lack: Lack,
     },
-    /// The drain waits for the pod to complete, and it is a server.
+    /// The drain waits for the pod to complete, but its `restartPolicy` is `Always`.
     NeverCompletes,
     /// It has completed, and Cluster API's drain waits until its object is gone.
     CompletedAndStays,
     StuckTerminating,
-    /// It is the last pod that serves the snapshot's webhook of this index.
+    /// It is the last healthy pod behind a webhook. The number is an index into the snapshot's webhooks.
     WebhookDown(usize),
-    /// That webhook has no healthy pod, and would be asked about this one.
+    /// The webhook of this index has no healthy pod already, and would be called when this pod moves.
     WebhookBroken(usize),
 
     // The drain would end.
@@ -59,15 +62,20 @@ pub enum TroubleKind {
     RestartsJob,
 }
 
-/// Why a pod does not fit on a Node, in the order in which the rules are tried. The reason why it fits on none is
-/// the greatest of those, because that comes from the Node which was closest to taking it.
+/// Why a pod does not fit on a Node, in the order in which the rules are tried.
+///
+/// If it fits on no Node, the greatest of the Nodes' reasons is reported, because that Node came closest to taking it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Lack {
+    /// The Node is cordoned, not Ready or absent.
     OpenNode,
+    /// The pod's node selector or required node affinity does not match.
     SelectedNode,
+    /// The Node has a taint that the pod does not tolerate.
     ToleratedNode,
+    /// One of the pod's volumes cannot be used from the Node.
     VolumeAccess,
-    /// An index into the model's resources.
+    /// Too little is free of one resource. The number is an index into the model's resources.
     Resource(usize),
     HostPort,
     Affinity,
@@ -115,7 +123,8 @@ impl TroubleKind {
 }
 
 impl Lack {
-    /// A Node that takes pods never loses any, so only these can end without a new Node.
+    /// Whether the pod might fit once other pods have moved. Pods only ever leave Nodes that are closed to new ones, so
+    /// no usable room or host port is freed. That leaves affinity, anti-affinity and spread.
     pub(crate) fn ends_when_pods_move(self) -> bool {
         self >= Self::Affinity
     }

@@ -1,5 +1,10 @@
-//! Where every pod is at one moment of a forecast. Each change is journalled, so that it can be taken back in the
-//! time that it took to make. A copy of the world for each of 5,000 Nodes would cost far more than their drains.
+//! Where every pod is, and which Nodes take pods, at one moment of a forecast.
+//!
+//! Each change is written to a journal, so undoing changes takes about as long as making them did. The alternative, a
+//! copy of the world for each of 5,000 Nodes, would cost far more than playing their drains.
+//!
+//! A pod and its replacement share one `PodId`: an eviction moves the pod, and makes no new one. Change a pod's place
+//! only through `put`, which keeps the free room and the counts of healthy pods in step.
 
 use std::cell::Cell;
 
@@ -7,12 +12,15 @@ use crate::resources::{self, Amounts};
 use crate::snapshot::Health;
 use crate::{BudgetId, Lack, Model, NodeId, PodId};
 
+/// Whether a Node exists, and whether it takes new pods.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Standing {
+pub(crate) enum NodeState {
     /// Removed, or not yet added.
     Absent,
+    /// It takes new pods.
     Open,
-    /// A rollout is going to replace it. Cluster API taints it so that the scheduler prefers other Nodes.
+    /// It still takes pods, but is going to leave. In a rollout, Cluster API taints such a Node so that the scheduler
+    /// prefers others.
     Outdated,
     /// Cordoned or not Ready.
     Closed,
@@ -30,23 +38,26 @@ pub(crate) enum Place {
 
 enum Undo {
     Place(PodId, Place),
-    Standing(NodeId, Standing),
+    NodeState(NodeId, NodeState),
 }
 
 pub(crate) struct World<'a> {
     pub model: &'a Model<'a>,
-    // By Node.
-    pub standing: Vec<Standing>,
+    /// By Node.
+    pub node_states: Vec<NodeState>,
+    /// By Node: what is allocatable, less the requests of its pods.
     pub room: Vec<Amounts>,
+    /// By Node: the pods that are on it now.
     pub residents: Vec<Vec<PodId>>,
     /// By pod.
     pub places: Vec<Place>,
     pub healthy_by_selection: Vec<i32>,
     pub healthy_by_owner: Vec<i32>,
-    /// By budget: healthy pods that its status counts and the snapshot lacks, as a partial one does.
+    /// By budget: how many more healthy pods its status counts than the snapshot has. A snapshot may cover only part of
+    /// a cluster, and the pods outside it are taken to stay healthy.
     unseen_healthy: Vec<i32>,
     journal: Vec<Undo>,
-    /// How many Nodes and pods have been looked at, which stands in for time.
+    /// How many Nodes and pods have been looked at. This crate reads no clock, so its limits are on this count.
     work: Cell<u64>,
 }
 
@@ -54,7 +65,7 @@ impl<'a> World<'a> {
     pub(crate) fn new(model: &'a Model<'a>) -> Self {
         let mut world = Self {
             model,
-            standing: vec![Standing::Absent; model.nodes.len()],
+            node_states: vec![NodeState::Absent; model.nodes.len()],
             room: model.allocatable.clone(),
             residents: vec![Vec::new(); model.nodes.len()],
             places: vec![Place::Gone; model.pods.len()],
@@ -70,6 +81,7 @@ impl<'a> World<'a> {
         for pod in (0..model.pods.len()).filter(|pod| model.pods[*pod].home.is_none()) {
             world.put(pod, Place::Unscheduled);
         }
+        // The starting position is never undone.
         world.journal = Vec::new();
         for (budget, selection) in &model.snapshot.budgets {
             let unseen = budget
@@ -81,26 +93,27 @@ impl<'a> World<'a> {
     }
 
     pub(crate) fn add_node(&mut self, node: NodeId) {
-        let standing = match self.model.nodes[node].takes_pods {
-            true => Standing::Open,
-            false => Standing::Closed,
+        let state = match self.model.nodes[node].takes_pods {
+            true => NodeState::Open,
+            false => NodeState::Closed,
         };
-        self.set_standing(node, standing);
+        self.set_node_state(node, state);
         for pod in &self.model.pods_on[node] {
             self.put(*pod, Place::On(node));
         }
     }
 
     pub(crate) fn remove_node(&mut self, node: NodeId) {
-        self.set_standing(node, Standing::Absent);
+        self.set_node_state(node, NodeState::Absent);
         for pod in self.residents[node].clone() {
             self.put(pod, Place::Gone);
         }
     }
 
-    pub(crate) fn set_standing(&mut self, node: NodeId, standing: Standing) {
-        self.journal.push(Undo::Standing(node, self.standing[node]));
-        self.standing[node] = standing;
+    pub(crate) fn set_node_state(&mut self, node: NodeId, state: NodeState) {
+        self.journal
+            .push(Undo::NodeState(node, self.node_states[node]));
+        self.node_states[node] = state;
     }
 
     pub(crate) fn put(&mut self, pod: PodId, place: Place) {
@@ -117,7 +130,7 @@ impl<'a> World<'a> {
         for undo in self.journal.split_off(moment).into_iter().rev() {
             match undo {
                 Undo::Place(pod, place) => self.shift(pod, place),
-                Undo::Standing(node, standing) => self.standing[node] = standing,
+                Undo::NodeState(node, state) => self.node_states[node] = state,
             }
         }
     }
@@ -130,20 +143,21 @@ impl<'a> World<'a> {
     }
 
     pub(crate) fn is_healthy(&self, pod: PodId) -> bool {
-        let entry = &self.model.pods[pod];
+        let model_pod = &self.model.pods[pod];
         match self.places[pod] {
-            Place::On(node) if Some(node) != entry.home => self.would_be_healthy_elsewhere(pod),
-            Place::On(_) | Place::Unscheduled => entry.kept.health == Health::Healthy,
+            Place::On(node) if Some(node) != model_pod.home => self.would_be_healthy_elsewhere(pod),
+            Place::On(_) | Place::Unscheduled => model_pod.trimmed.health == Health::Healthy,
             Place::Replacing(_) | Place::Gone => false,
         }
     }
 
-    /// A pod that is down on a sound Node is itself at fault, and its replacement would be no better.
+    /// Whether a replacement on another Node would be healthy. If a pod is unready on a Node that is Ready, the fault
+    /// is taken to be the pod's own, so its replacement would be no better.
     pub(crate) fn would_be_healthy_elsewhere(&self, pod: PodId) -> bool {
-        let entry = &self.model.pods[pod];
-        match entry.kept.health {
+        let model_pod = &self.model.pods[pod];
+        match model_pod.trimmed.health {
             Health::Healthy | Health::Unschedulable => true,
-            Health::Unready => entry
+            Health::Unready => model_pod
                 .home
                 .is_some_and(|home| !self.model.nodes[home].is_ready),
             Health::StuckTerminating | Health::Finished => false,
@@ -163,6 +177,7 @@ impl<'a> World<'a> {
         self.work.set(self.work.get() + steps as u64);
     }
 
+    /// Moves the pod and updates the counts, without writing to the journal.
     fn shift(&mut self, pod: PodId, place: Place) {
         let model = self.model;
         let was_healthy = self.is_healthy(pod);
@@ -180,7 +195,7 @@ impl<'a> World<'a> {
         for selection in model.selections_of(pod) {
             self.healthy_by_selection[*selection] += change;
         }
-        if let Some(owner) = model.pods[pod].kept.owner {
+        if let Some(owner) = model.pods[pod].trimmed.owner {
             self.healthy_by_owner[owner] += change;
         }
     }

@@ -1,4 +1,7 @@
 //! What would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
+//!
+//! A check changes nothing. One of the `read_*` functions reads the clusters, according to what the request names, and
+//! `answer` then forecasts without I/O. Nodes whose Machines are deleting or marked are no room for other Nodes' pods.
 
 mod rollout;
 
@@ -26,10 +29,11 @@ const MAX_FINDINGS: usize = 2000;
 /// What is asked, apart from the workload cluster.
 #[derive(Default)]
 struct Question {
+    /// The Cluster's namespace, where its MachineDrainRules are.
     namespace: String,
     /// Nodes that are leaving anyway, and are no room.
     leaving: Vec<String>,
-    /// With the Nodes that it replaces, in order. None asks about each Node by itself.
+    /// The rollout's limits, and the Nodes that it replaces, in order. None asks about each Node by itself.
     rollout: Option<(Rollout, Vec<String>)>,
     notes: Vec<String>,
 }
@@ -67,7 +71,7 @@ async fn read_cluster(
     let cluster = planner.workloads.cluster(name).await?;
     let machines = machines::list_machines(management, &cluster).await?;
     let sets = Api::<MachineSet>::namespaced(management.clone(), &name.namespace);
-    let sets = list_management(&sets, &machines::label_of(&cluster)).await?;
+    let sets = list_management(&sets, &machines::label_selector(&cluster)).await?;
     let mut workload = read::workload_cluster(
         &planner.workloads,
         &planner.memory,
@@ -151,14 +155,16 @@ fn about_timeouts(machines: &[Machine]) -> Option<String> {
         .filter(|it| it.drain_timeout().is_some())
         .map(reference)
         .collect();
-    limited.first()?;
+    if limited.is_empty() {
+        return None;
+    }
     Some(format!(
         "These have a nodeDrainTimeoutSeconds, after which a blocked drain ends and its pods go down with the Machine: {}.",
         text::capped_list(&limited, 2)
     ))
 }
 
-/// Pure.
+/// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
 fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckResponse, Failure> {
     let objects = &workload.survey.snapshot;
     let known: BTreeSet<&str> = objects.node_names().collect();
@@ -168,7 +174,8 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
                 .iter()
                 .map(String::as_str)
                 .filter(|name| known.contains(name));
-            // At most one new Machine for each old one, whatever a count that has just been raised says.
+            // The rollout adds one new Node for each old one, but no more than `replicas`. If the count has just been
+            // raised, the Machines that it adds are not counted as room.
             existing.take(rollout.replicas as usize).collect()
         }
         None => Vec::new(),

@@ -9,6 +9,7 @@ use offramp_kinds::capi::Pool;
 pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> {
     let replicas = pool.spec.replicas.max(0).unsigned_abs();
     let strategy = &pool.spec.rollout.strategy;
+    // `rounding` is added before the division by 100, so 99 rounds up and 0 rounds down.
     let resolve = |field: &str, limit: &IntOrString, rounding: u64| {
         let resolved = match limit {
             IntOrString::Int(count) => u32::try_from(*count).ok(),
@@ -42,7 +43,8 @@ pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> 
             .unwrap_or(&IntOrString::Int(0)),
         0,
     )?;
-    // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone.
+    // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone. If both limits are 0,
+    // one Machine may be unavailable, or the rollout could never start.
     let goes_one_by_one = strategy.type_ == "OnDelete" || (surge == 0 && unavailable == 0);
     let (max_surge, max_unavailable) = if goes_one_by_one {
         (0, 1)

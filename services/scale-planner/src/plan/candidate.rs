@@ -27,12 +27,14 @@ impl Candidate {
         }
     }
 
-    /// Cluster API's own scale, with a step added for offramp's marks.
+    /// The higher the priority, the sooner the Machine goes. This is Cluster API's own scale, with a step added for
+    /// offramp's marks.
     fn priority(&self, strategy: Strategy, now: Timestamp) -> f64 {
         const TEN_DAYS: f64 = 864_000.0;
         let age = self.created.map_or(0.0, |created| {
             now.duration_since(created).as_secs_f64().max(0.0)
         });
+        // This rises with age from 0 towards 50, so that age never outranks being unhealthy.
         let oldness = 50.0 * (1.0 - (-age / TEN_DAYS).exp());
         match (self.reason, strategy) {
             (VictimReason::AlreadyDeleting, _) => 100.0,

@@ -6,19 +6,20 @@ use offramp::ObjectRef;
 use offramp::scale_planner::v1::{Harm, HarmKind};
 use offramp_forecast::{Load, Model, NodeId, Reporter, Trouble, TroubleKind};
 
+/// How many harms a plan lists for each victim.
 const MAX_HARMS: usize = 20;
 
-/// Somebody has asked in so many words, and that outranks a few harms that nobody has spoken of.
+/// An annotation asks not to disturb the Node or pod. That explicit wish outweighs a few other harms.
 const PROTECTED: usize = 16;
-/// It cannot be undone.
+/// Nothing recreates the pod, so the harm cannot be undone.
 const LOST: usize = 8;
-/// A person has to act, and then all is as before.
+/// A replacement finds no Node, or the drain stops. A person has to act, but nothing is lost.
 const STRANDED_OR_BLOCKED: usize = 4;
-/// Its operator lifts the budget, as a rule, so this only takes time.
+/// The pod's operator usually lifts its budget by itself, so this only takes time.
 const WAITS_FOR_OPERATOR: usize = 1;
 
 pub(super) struct Weight {
-    /// Of the harms that do not depend on room.
+    /// The weight of the harms that do not depend on room, and so not on which other Nodes leave.
     pub own: usize,
     pub total: usize,
 }
@@ -44,7 +45,8 @@ pub(super) fn weigh<'a>(loads: impl IntoIterator<Item = &'a Load>, troubles: &[T
     weight
 }
 
-/// A restart is the ordinary cost of a scale-down, and no harm.
+/// The harm that a trouble does, and its weight. A pod's restart is the ordinary cost of a scale-down, so a trouble
+/// that comes only from restarting is no harm.
 fn as_harm(kind: TroubleKind) -> Option<(HarmKind, usize)> {
     match kind {
         TroubleKind::Lost => Some((HarmKind::Lost, LOST)),
@@ -55,7 +57,7 @@ fn as_harm(kind: TroubleKind) -> Option<(HarmKind, usize)> {
     }
 }
 
-/// Where there are too many to list, the heaviest are kept.
+/// The harms to list for each Node. Where there are too many, the heaviest are kept.
 pub(super) fn by_node(
     model: &Model,
     nodes: &[NodeId],

@@ -1,6 +1,7 @@
 //! The cheapest set of victims: the least harm, then balanced zones, then the fewest moves.
 //!
-//! Harms are weighed and added up, so one that every candidate has makes no difference between them.
+//! Harms are weighed and added up, so one that every candidate has makes no difference between them. If there are few
+//! enough possible sets, all are compared. Otherwise the victims are picked greedily, which can miss the best set.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap, HashMap};
@@ -12,15 +13,19 @@ use super::{Cost, harms, nodes_of};
 
 /// Up to this many sets are all compared. Beyond it, victims are picked one by one.
 const MAX_SETS: usize = 2000;
+/// What moving a pod adds to `effort`, in which a volume counts 1.
 const POD_WEIGHT: usize = 4;
+/// What each round of evictions under one budget adds to `effort`.
 const ROUND_WEIGHT: usize = 2;
-/// In a cluster that is filling up, each victim makes all the others worse. This bounds the work of following that.
+/// A candidate whose harm has risen since it was queued goes back into the queue, at most this often. In a cluster that
+/// is filling up, each victim raises the harm of all the others, so the work needs a bound.
 const MAX_REQUEUES: usize = 3;
-/// Placed one victim at a time, the pods of the first may take the only room that would do for a later one's. So
-/// the pods of up to this many victims in a row are placed together, and only then fixed where they are.
+/// If victims were removed one at a time, the pods of the first might take the only room that suits a later one's. So
+/// up to this many victims in a row are removed together, and only then are their pods fixed where they landed.
 const PACKED_TOGETHER: usize = 8;
 
-/// `settled`, then `count` of `candidates`. Machines are indexes in name order. The forecaster is left as it was.
+/// Returns `settled`, which go in any case, followed by the best `count` of `candidates`. Machines are indexes into
+/// `costs`. The forecaster is left as it was.
 pub(super) fn choose(
     model: &Model,
     forecaster: &mut Forecaster,
@@ -58,7 +63,7 @@ struct Chooser<'a, 'model> {
 /// A candidate in the queue of its zone. The fields are in the order in which they decide.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Queued {
-    /// When it was last weighed. Removing others can only have raised it.
+    /// Its harm when it was last weighed. Removing other Machines can only have raised it since.
     harm: usize,
     effort: usize,
     machine: usize,
@@ -66,6 +71,7 @@ struct Queued {
 }
 
 impl<'a> Chooser<'a, '_> {
+    /// The harm of removing these Machines together. The removal is undone.
     fn weigh(&mut self, victims: &[usize]) -> Result<harms::Weight, Failure> {
         let trial = self.forecaster.remove(&nodes_of(self.costs, victims))?;
         let troubles = self.forecaster.take_back(trial);
@@ -75,7 +81,8 @@ impl<'a> Chooser<'a, '_> {
         ))
     }
 
-    /// Pods and volumes moved, and how many rounds of evictions the busiest budget needs for all of them together.
+    /// How much removing these Machines together moves: their pods, their volumes, and the rounds of evictions under
+    /// the budget that needs the most. A budget with 6 pods on them that lets 2 be down at once needs 3 rounds.
     fn effort(&self, victims: &[usize]) -> usize {
         let mut moved = 0;
         let mut pods_by_budget = HashMap::<usize, usize>::new();
@@ -110,21 +117,21 @@ impl<'a> Chooser<'a, '_> {
         for set in sets {
             let all = [settled, &set].concat();
             let least_harm: usize = all.iter().map(|at| self.own_harm[*at]).sum();
+            // For a given number of Machines, the sum of squares is least when the zones are even.
             let imbalance: usize = self.zone_sizes(&all).values().map(|size| size * size).sum();
             ranked.push((least_harm, imbalance, self.effort(&all), set));
         }
         ranked.sort_unstable();
-        // A forecast is the dear part, so they are made in that order, and only until no later set can win.
-        let mut best = None;
+        // A forecast is expensive, and can only add to a set's `least_harm`. So the sets are forecast in the order of
+        // that lower bound, and only until no later set can win.
+        let mut best: Option<(usize, usize, usize, Vec<usize>)> = None;
         for (least_harm, imbalance, effort, set) in ranked {
-            let mut rank = (least_harm, imbalance, effort, set);
-            if best.as_ref().is_some_and(|best| *best <= rank) {
+            let lower_bound = (least_harm, imbalance, effort, set.clone());
+            if best.as_ref().is_some_and(|best| *best <= lower_bound) {
                 break;
             }
-            rank.0 = self
-                .weigh(&[settled, &rank.3].concat())?
-                .total
-                .max(least_harm);
+            let harm = self.weigh(&[settled, &set].concat())?.total;
+            let rank = (harm.max(least_harm), imbalance, effort, set);
             if best.as_ref().is_none_or(|best| rank < *best) {
                 best = Some(rank);
             }
@@ -132,6 +139,8 @@ impl<'a> Chooser<'a, '_> {
         Ok(best.map(|(.., set)| set).unwrap_or_default())
     }
 
+    /// Picks the victims greedily. Each zone has a queue of its candidates, and the next victim is the head with the
+    /// least harm, from the fullest zone if several tie. A head is weighed again before it is taken.
     fn one_by_one(
         &mut self,
         settled: &[usize],
@@ -194,8 +203,9 @@ impl<'a> Chooser<'a, '_> {
     }
 }
 
-/// None if there are too many, or they are too large to compare.
+/// Every subset of `items` that has `count` members. None if there are too many, or they are too large to compare.
 fn subsets(items: &[usize], count: usize) -> Option<Vec<Vec<usize>>> {
+    // Works out the binomial coefficient, and gives up as soon as it passes `MAX_SETS`.
     let shorter = count.min(items.len() - count);
     let number = (0..shorter).try_fold(1, |sets: usize, at| {
         Some(sets * (items.len() - at) / (at + 1)).filter(|sets| *sets <= MAX_SETS)

@@ -1,4 +1,10 @@
-//! Which Machines go, as a pure function. The order is total and ends with the name.
+//! Which Machines go, as a pure function.
+//!
+//! Machines that are deleting, marked, updating in place or unhealthy go first, and the strategy ranks the rest. The
+//! name settles every tie, so the order of the input does not matter. A plan is always made: if the workload cluster
+//! could not be read or is too complex to forecast, the plan is blind, and knows of no harm.
+//!
+//! Here and in `least_disruption`, a Machine is an index into the candidates, which are sorted by name.
 
 mod candidate;
 mod harms;
@@ -26,16 +32,18 @@ struct Cost<'a> {
 
 /// What the request asks for.
 #[derive(Clone, Copy)]
-struct Wish {
+struct Goal {
+    /// How many Machines have to go.
     surplus: usize,
     strategy: Strategy,
     now: Timestamp,
 }
 
+/// Chooses the victims that bring the set down to `replicas` Machines.
 pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Timestamp) -> Plan {
     let mut candidates: Vec<&Candidate> = snapshot.candidates.iter().collect();
     candidates.sort_by_key(|candidate| &candidate.name);
-    let wish = Wish {
+    let goal = Goal {
         surplus: candidates.len().saturating_sub(replicas),
         strategy: match strategy {
             Strategy::Unspecified => Strategy::LeastDisruption,
@@ -45,22 +53,22 @@ pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Times
     };
     let why_blind = match &snapshot.workload {
         Ok(workload) => {
-            match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, wish) {
+            match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, goal) {
                 Ok(plan) => return plan,
                 Err(failure) => failure.message,
             }
         }
         Err(why) => why.clone(),
     };
-    blind_plan(&candidates, snapshot.own_strategy, wish, &why_blind)
+    blind_plan(&candidates, snapshot.own_strategy, goal, &why_blind)
 }
 
-fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, wish: Wish, why: &str) -> Plan {
-    let (strategy, consequence) = match wish.strategy {
+fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, goal: Goal, why: &str) -> Plan {
+    let (strategy, consequence) = match goal.strategy {
         Strategy::LeastDisruption => (own_strategy, "The set's own deletion order is used"),
         chosen => (chosen, "Pods are not shown"),
     };
-    let chosen = &deletion_order(candidates, strategy, wish.now)[..wish.surplus];
+    let chosen = &deletion_order(candidates, strategy, goal.now)[..goal.surplus];
     let zones: Vec<&str> = candidates
         .iter()
         .map(|it| it.failure_domain.as_str())
@@ -84,7 +92,7 @@ fn informed_plan(
     candidates: &[&Candidate],
     workload: &WorkloadCluster,
     leaving_elsewhere: &[String],
-    wish: Wish,
+    goal: Goal,
 ) -> Result<Plan, Failure> {
     let objects = &workload.survey.snapshot;
     let model = Model::new(objects, |node| workload.styles.of(node), &[])?;
@@ -92,11 +100,12 @@ fn informed_plan(
         .iter()
         .map(|candidate| cost(candidate, &model))
         .collect();
-    let order = deletion_order(candidates, wish.strategy, wish.now);
+    let order = deletion_order(candidates, goal.strategy, goal.now);
 
-    // Marked Machines that this scale-down does not reach are no room either: the next one takes them.
+    // A Machine that is deleting or that a person marked may be beyond this scale-down's count. It is going to leave
+    // all the same, so it is no room for the victims' pods.
     let is_marked = |at: &&usize| candidates[**at].reason <= VictimReason::MarkedByPerson;
-    let mut leaving = nodes_of(&costs, order[wish.surplus..].iter().filter(is_marked));
+    let mut leaving = nodes_of(&costs, order[goal.surplus..].iter().filter(is_marked));
     leaving.extend(
         leaving_elsewhere
             .iter()
@@ -107,19 +116,20 @@ fn informed_plan(
     let mut forecaster = Forecaster::new(&model);
     forecaster.remove(&leaving)?;
 
+    // The settled Machines go first under any strategy. Only among the free ones is there a choice.
     let is_settled = |at: &&usize| candidates[**at].reason != VictimReason::ChosenByStrategy;
     let (settled, free) = order.split_at(order.iter().take_while(is_settled).count());
-    let chosen = if wish.strategy == Strategy::LeastDisruption && settled.len() < wish.surplus {
+    let chosen = if goal.strategy == Strategy::LeastDisruption && settled.len() < goal.surplus {
         least_disruption::choose(
             &model,
             &mut forecaster,
             &costs,
             settled,
             free,
-            wish.surplus - settled.len(),
+            goal.surplus - settled.len(),
         )?
     } else {
-        order[..wish.surplus].to_vec()
+        order[..goal.surplus].to_vec()
     };
 
     let nodes = nodes_of(&costs, &chosen);
@@ -143,7 +153,7 @@ fn informed_plan(
             &costs.iter().map(|cost| cost.zone).collect::<Vec<_>>(),
             &chosen,
         ),
-        strategy: wish.strategy.into(),
+        strategy: goal.strategy.into(),
         notes: unknowns(&model, &nodes),
         unread: objects.unread.clone(),
         blind: Some(false),
@@ -186,12 +196,14 @@ fn victim(candidate: &Candidate, zone: &str) -> Victim {
 
 fn zone_counts(zones: &[&str], chosen: &[usize]) -> Vec<Zone> {
     let mut counts = BTreeMap::<&str, (u32, u32)>::new();
-    zones
-        .iter()
-        .for_each(|zone| counts.entry(zone).or_default().0 += 1);
-    chosen
-        .iter()
-        .for_each(|at| counts.entry(zones[*at]).or_default().1 += 1);
+    for &zone in zones {
+        let (before, _) = counts.entry(zone).or_default();
+        *before += 1;
+    }
+    for &at in chosen {
+        let (_, gone) = counts.entry(zones[at]).or_default();
+        *gone += 1;
+    }
     counts
         .into_iter()
         .map(|(name, (before, gone))| Zone {

@@ -29,7 +29,7 @@ struct Cluster {
 }
 
 impl Cluster {
-    /// Name, zone and number of pods.
+    /// For each Machine: its name, its zone and how many pods it has.
     fn of(machines: &[(&str, &str, usize)]) -> Self {
         let mut cluster = Self::default();
         for (name, zone, pods) in machines {
@@ -56,14 +56,12 @@ impl Cluster {
 
     fn plan(&self, replicas: usize, strategy: Strategy) -> Plan {
         let list = |items: &[Value]| json!({"items": items}).to_string().into_bytes();
-        let (pod_disruption_budgets, persistent_volumes) =
-            (list(&self.budgets), list(&self.volumes));
         let sent = api::Snapshot {
             machines: list(&self.machines),
             nodes: list(&self.nodes),
             pods: list(&self.pods),
-            pod_disruption_budgets,
-            persistent_volumes,
+            pod_disruption_budgets: list(&self.budgets),
+            persistent_volumes: list(&self.volumes),
         };
         plan(
             &Snapshot::decode(&sent, &SnapshotMemory::unlimited()).unwrap(),
@@ -162,7 +160,7 @@ fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
 
 #[test]
 fn victims_are_judged_as_a_set() {
-    // Either of these may go, but not both: only each other can take their pods.
+    // Either GPU Machine may go, but not both: each is the only other place for the other's pod.
     let mut cluster = Cluster::of(&[
         ("gpu1", "a", 1),
         ("gpu2", "a", 1),
@@ -175,7 +173,7 @@ fn victims_are_judged_as_a_set() {
     }
     assert_eq!(cluster.victims(2), ["gpu1", "plain1"]);
 
-    // a and b would queue at one budget.
+    // The pods of a and b share a budget that lets one go at a time, so removing both would take two rounds.
     let mut cluster = Cluster::of(&[
         ("a", "a", 1),
         ("b", "a", 1),
@@ -289,8 +287,12 @@ proptest! {
 
     #[test]
     fn the_count_is_exact_and_input_order_does_not_matter(cluster in any_cluster(30), replicas in 0..30usize, strategy in 0..4usize, seed: u64) {
-        let (plan, mut shuffled, mut random) = (cluster.plan(replicas, STRATEGIES[strategy]), cluster.clone(), fastrand::Rng::with_seed(seed));
-        [&mut shuffled.machines, &mut shuffled.nodes, &mut shuffled.pods, &mut shuffled.budgets].into_iter().for_each(|list| random.shuffle(list));
+        let plan = cluster.plan(replicas, STRATEGIES[strategy]);
+        let mut shuffled = cluster.clone();
+        let mut random = fastrand::Rng::with_seed(seed);
+        for list in [&mut shuffled.machines, &mut shuffled.nodes, &mut shuffled.pods, &mut shuffled.budgets] {
+            random.shuffle(list);
+        }
         prop_assert_eq!(&shuffled.plan(replicas, STRATEGIES[strategy]), &plan);
         let distinct: BTreeSet<_> = plan.victims.iter().map(|victim| &victim.machine).collect();
         prop_assert_eq!(distinct.len(), cluster.machines.len().saturating_sub(replicas));

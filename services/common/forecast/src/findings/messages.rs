@@ -27,7 +27,7 @@ impl Reporter<'_> {
                 )
             }
             TroubleKind::HeldByBrokenPod { budget, peer } => {
-                let peer = model.pods[peer].kept;
+                let peer = model.pods[peer].trimmed;
                 let state = match peer.health {
                     Health::Unschedulable => "cannot be scheduled",
                     _ => "is not Ready",
@@ -37,7 +37,7 @@ impl Reporter<'_> {
             TroubleKind::HeldForRoom { budget, peer, lack } => format!(
                 "{} {would} wait for ever for the replacement of pod {}: {}",
                 model.budget(budget).object,
-                model.pods[peer].kept.name,
+                model.pods[peer].trimmed.name,
                 self.why_no_room(peer, lack)
             ),
             TroubleKind::HeldByMissingPods(budget) => {
@@ -77,7 +77,7 @@ impl Reporter<'_> {
             TroubleKind::Lost => "nothing would recreate it".to_owned(),
             TroubleKind::LosesLocalData => format!(
                 "the data in these volumes stays behind on the Node: {}",
-                text::capped_list(&model.pods[pod].kept.local_volumes, 4)
+                text::capped_list(&model.pods[pod].trimmed.local_volumes, 4)
             ),
             TroubleKind::RestartsJob => "its pod would be stopped, and start again from the beginning".to_owned(),
         }
@@ -130,7 +130,7 @@ impl Reporter<'_> {
         }
     }
 
-    /// Empty if there is none.
+    /// Why the trouble may not come true, in sentences. Empty if there is no such reason.
     pub(super) fn doubt(&self, trouble: &Trouble) -> String {
         let model = self.model;
         let mut doubts = Vec::new();
@@ -155,7 +155,7 @@ impl Reporter<'_> {
             TroubleKind::WebhookDown(webhook)
                 if !model
                     .snapshot
-                    .intercepts(webhook, model.pods[trouble.pod].kept) =>
+                    .intercepts(webhook, model.pods[trouble.pod].trimmed) =>
             {
                 Some("Its selectors leave out its own pods, so it can come back by itself.")
             }

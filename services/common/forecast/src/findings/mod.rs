@@ -1,4 +1,8 @@
 //! Troubles as people read them: one finding for each cause and workload.
+//!
+//! A forecast has a trouble for each pod and Node. Those with the same cause and workload are merged, and the gravest
+//! of them supplies the message and the remedy. A finding's lists and texts are cut to a fixed size, but its counts are
+//! complete.
 
 mod messages;
 mod remedies;
@@ -94,7 +98,8 @@ impl<'a> Reporter<'a> {
         severity(self.cause(trouble)) == Severity::Blocks
     }
 
-    /// The gravest of the troubles speaks for all.
+    /// One finding for the group, worded after its gravest trouble. The gravest is certain, then holds the drain, then
+    /// cannot be cured by a surge.
     fn merge(&self, group: &[&Trouble]) -> Option<Finding> {
         let gravest = group.iter().min_by_key(|it| {
             (
@@ -109,7 +114,7 @@ impl<'a> Reporter<'a> {
             .collect();
         let pods: BTreeSet<_> = group
             .iter()
-            .map(|it| &self.model.pods[it.pod].kept.name)
+            .map(|it| &self.model.pods[it.pod].trimmed.name)
             .collect();
         Some(Finding {
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
@@ -128,10 +133,10 @@ impl<'a> Reporter<'a> {
         })
     }
 
-    /// The pod's owner has said that it may be lost.
+    /// Whether the trouble is a loss that the pod's `safe-to-evict: "true"` annotation accepts.
     fn is_accepted(&self, trouble: &Trouble) -> bool {
         matches!(trouble.kind, TroubleKind::Lost | TroubleKind::RestartsJob)
-            && self.model.pods[trouble.pod].kept.is_safe_to_evict
+            && self.model.pods[trouble.pod].trimmed.is_safe_to_evict
     }
 
     fn cause(&self, trouble: &Trouble) -> Cause {
@@ -157,6 +162,7 @@ impl<'a> Reporter<'a> {
         }
     }
 
+    /// The object that the finding is filed under.
     fn workload(&self, trouble: &Trouble) -> ObjectRef {
         if let TroubleKind::WebhookBroken(webhook) = trouble.kind {
             return self.model.snapshot.webhooks[webhook].service.clone();
@@ -210,7 +216,7 @@ impl<'a> Reporter<'a> {
     }
 
     fn replicas(&self, pod: PodId) -> Replicas {
-        let owner = self.model.pods[pod].kept.owner;
+        let owner = self.model.pods[pod].trimmed.owner;
         owner.map(|owner| self.replicas[owner]).unwrap_or_default()
     }
 }

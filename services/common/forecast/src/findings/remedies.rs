@@ -70,7 +70,8 @@ impl Reporter<'_> {
         }
     }
 
-    /// Whether surge is a cure, and how to turn it on or why it is none.
+    /// Whether a surge would cure the trouble. If so the text says how to turn surge on, and if not it says why. The
+    /// text is empty for kinds of trouble that surge never helps with.
     pub(super) fn about_surge(&self, trouble: &Trouble) -> (bool, String) {
         let mode = match trouble.kind {
             TroubleKind::NeverAllowed(_) => "when-blocked",
@@ -195,8 +196,8 @@ impl Reporter<'_> {
     }
 
     fn accept_local_data(&self, pod: PodId) -> String {
-        let kept = self.model.pods[pod].kept;
-        let volumes = [&kept.safe_volumes[..], &kept.local_volumes[..]]
+        let trimmed = self.model.pods[pod].trimmed;
+        let volumes = [&trimmed.safe_volumes[..], &trimmed.local_volumes[..]]
             .concat()
             .join(",");
         let acceptance = match self.templated(pod) {
@@ -217,6 +218,7 @@ impl Reporter<'_> {
         )
     }
 
+    /// The pod's workload, if it can be scaled and no operator manages it.
     fn scalable(&self, pod: PodId) -> Option<&ObjectRef> {
         let owner = self.model.owner(pod).filter(|owner| !owner.is_operator)?;
         Some(&owner.workload).filter(|workload| remedies::is_scalable(workload))
@@ -228,6 +230,7 @@ impl Reporter<'_> {
             .filter(|workload| matches!(workload.kind.as_str(), "Deployment" | "StatefulSet"))
     }
 
+    /// A label selector for all the pods of this pod's workload.
     fn selector(&self, pod: PodId) -> String {
         if let Some(selector) = self
             .model

@@ -49,7 +49,7 @@ pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
 
 fn unknowns_of(model: &Model, pod: PodId) -> impl Iterator<Item = &'static str> {
     let needs = model.needs(pod);
-    let entry = &model.pods[pod];
+    let model_pod = &model.pods[pod];
     let is_pinned = model
         .deployment(pod)
         .is_some_and(|terms| terms.sets_node_name);
@@ -63,7 +63,7 @@ fn unknowns_of(model: &Model, pod: PodId) -> impl Iterator<Item = &'static str> 
             "These claim devices, which are not counted",
         ),
         (
-            entry.volumes.len() < entry.kept.claims.len(),
+            model_pod.volumes.len() < model_pod.trimmed.claims.len(),
             "These have claims whose volumes are unknown",
         ),
         (

@@ -1,4 +1,8 @@
 //! A snapshot with the indexes that a forecast needs. Nothing here changes while drains are played through.
+//!
+//! A plain `usize` is an index into one of the snapshot's tables, and "by selection" means that a list is indexed by
+//! the position in the table of selections. Nodes and pods are sorted by name, so that the order in which they were
+//! read does not affect a forecast. The Nodes that a rollout would add, and their pods, come after the real ones.
 
 mod new_nodes;
 mod pods;
@@ -17,7 +21,7 @@ use offramp_kinds::capi::DrainBehavior;
 use pods::{ModelPod, model_pods};
 pub(crate) use topology::Topology;
 
-use crate::node_rules::{Admission, ZONE};
+use crate::node_rules::{Eligibility, ZONE};
 use crate::resources::{Amounts, Resources};
 use crate::selections::Memberships;
 use crate::snapshot::{DeploymentTerms, Health, Identity, Needs, Node, Owner, Snapshot};
@@ -32,9 +36,10 @@ const MAX_REMEMBERED_RULES: usize = 512;
 #[derive(Clone, Default)]
 pub struct DrainStyle {
     pub rules: Rules,
-    /// The mode for Deployments that have none. None if offramp does not do the drain, so that nothing surges.
+    /// The surge mode for Deployments that set none of their own. None if offramp does not do the drain, and then
+    /// nothing surges.
     pub surge: Option<SurgeMode>,
-    /// Other pods are left.
+    /// Only the pods that match this are drained.
     pub pod_selector: Selector,
     /// Cluster API would remove the Node without a drain. No budget holds its pods, and they go all at once.
     pub goes_undrained: bool,
@@ -49,7 +54,7 @@ pub struct Model<'a> {
     pub(crate) pods_on: Vec<Vec<PodId>>,
     pub(crate) resources: Resources<'a>,
     pub(crate) allocatable: Vec<Amounts>,
-    /// By needs.
+    /// By entry in the snapshot's table of `Needs`.
     requests: Vec<Amounts>,
     pub(crate) memberships: Memberships,
     /// By selection.
@@ -58,17 +63,18 @@ pub struct Model<'a> {
     pub(crate) repellers: Vec<BTreeMap<usize, Vec<PodId>>>,
     /// By selection: a webhook that those pods serve.
     pub(crate) webhooks: HashMap<usize, usize>,
-    /// Those that have no healthy pod already.
+    /// The webhooks that have no healthy pod before any drain begins.
     pub(crate) broken_webhooks: Vec<usize>,
     /// By topology key.
     pub(crate) topologies: Vec<Topology>,
-    /// By node rules, then by Node.
-    admissions: Vec<OnceCell<Vec<Admission>>>,
+    /// By node rules, then by Node. Each row is filled in when it is first needed.
+    eligibilities: Vec<OnceCell<Vec<Eligibility>>>,
 }
 
 /// What draining one Node moves and disturbs, whichever other Nodes leave.
 #[derive(Default)]
 pub struct Load {
+    /// How many pods move. A pod that has no controller is not recreated, and is not counted.
     pub pods: usize,
     pub volumes: usize,
     /// One entry for each pod that draws on a budget.
@@ -85,7 +91,10 @@ pub(crate) fn too_complex(why: &str) -> Failure {
 }
 
 impl<'a> Model<'a> {
-    /// `style_of` is asked once for each Node's name. A rollout would add one Node like each of `templates`.
+    /// `style_of` is called once for each Node's name, and says how that Node would be drained.
+    ///
+    /// `templates` names the Nodes that a rollout replaces. For each, the model gets a new Node like it, with copies of
+    /// its DaemonSet and static pods. A name that no Node has is ignored.
     pub fn new(
         snapshot: &'a Snapshot,
         style_of: impl Fn(&str) -> DrainStyle,
@@ -114,11 +123,11 @@ impl<'a> Model<'a> {
             nodes.push(Cow::Owned(new_node_like(&nodes[template], home)));
             let first = pods.len();
             for resident in &pods_on[template] {
-                let kept = pods[*resident].kept;
-                if kept.belongs_to_node {
+                let trimmed = pods[*resident].trimmed;
+                if trimmed.belongs_to_node {
                     pods.push(ModelPod::new(
                         snapshot,
-                        kept,
+                        trimmed,
                         Some(home),
                         &DrainStyle::default(),
                     ));
@@ -134,14 +143,14 @@ impl<'a> Model<'a> {
         }
         let mut repellers = vec![BTreeMap::<usize, Vec<PodId>>::new(); snapshot.selections.len()];
         for (id, pod) in pods.iter().enumerate() {
-            for term in &snapshot.needs[pod.kept.needs].anti_affinity {
+            for term in &snapshot.needs[pod.trimmed.needs].anti_affinity {
                 repellers[term.selection]
                     .entry(term.topology_key)
                     .or_default()
                     .push(id);
             }
         }
-        let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.kept.identity))?;
+        let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.trimmed.identity))?;
         let (webhooks, broken_webhooks) = index_webhooks(snapshot, &pods, &memberships);
         Ok(Self {
             snapshot,
@@ -164,7 +173,10 @@ impl<'a> Model<'a> {
                 .iter()
                 .map(|key| Topology::new(key, &nodes))
                 .collect(),
-            admissions: vec![OnceCell::new(); snapshot.node_rules.len().min(MAX_REMEMBERED_RULES)],
+            eligibilities: vec![
+                OnceCell::new();
+                snapshot.node_rules.len().min(MAX_REMEMBERED_RULES)
+            ],
             resources,
             nodes,
             pods,
@@ -172,7 +184,7 @@ impl<'a> Model<'a> {
         })
     }
 
-    /// The Nodes that exist are those below this number.
+    /// How many Nodes the cluster has. An ID from this number up is a Node that a rollout would add.
     pub fn node_count(&self) -> usize {
         self.snapshot.nodes.len()
     }
@@ -193,7 +205,7 @@ impl<'a> Model<'a> {
         ObjectRef::new(
             "Pod",
             &self.identity(pod).namespace,
-            &self.pods[pod].kept.name,
+            &self.pods[pod].trimmed.name,
         )
     }
 
@@ -208,11 +220,13 @@ impl<'a> Model<'a> {
                 .push((ObjectRef::named("Node", self.node_name(node)), annotation));
         }
         for pod in self.leavers(node) {
-            let ModelPod { kept, volumes, .. } = &self.pods[pod];
-            if let Some(annotation) = kept.protection {
+            let ModelPod {
+                trimmed, volumes, ..
+            } = &self.pods[pod];
+            if let Some(annotation) = trimmed.protection {
                 load.protected.push((self.pod_ref(pod), annotation));
             }
-            if kept.owner.is_some() {
+            if trimmed.owner.is_some() {
                 load.pods += 1;
                 load.volumes += volumes.len();
                 load.budgets.extend(self.budgets_of(pod).take(1));
@@ -234,11 +248,11 @@ impl<'a> Model<'a> {
     }
 
     pub(crate) fn identity(&self, pod: PodId) -> &'a Identity {
-        &self.snapshot.identities[self.pods[pod].kept.identity]
+        &self.snapshot.identities[self.pods[pod].trimmed.identity]
     }
 
     pub(crate) fn owner(&self, pod: PodId) -> Option<&'a Owner> {
-        Some(&self.snapshot.owners[self.pods[pod].kept.owner?])
+        Some(&self.snapshot.owners[self.pods[pod].trimmed.owner?])
     }
 
     pub(crate) fn deployment(&self, pod: PodId) -> Option<&'a DeploymentTerms> {
@@ -246,11 +260,11 @@ impl<'a> Model<'a> {
     }
 
     pub(crate) fn needs(&self, pod: PodId) -> &'a Needs {
-        &self.snapshot.needs[self.pods[pod].kept.needs]
+        &self.snapshot.needs[self.pods[pod].trimmed.needs]
     }
 
     pub(crate) fn requests(&self, pod: PodId) -> &Amounts {
-        &self.requests[self.pods[pod].kept.needs]
+        &self.requests[self.pods[pod].trimmed.needs]
     }
 
     /// A rough measure of how few Nodes would do for the pod.
@@ -266,7 +280,7 @@ impl<'a> Model<'a> {
     }
 
     pub(crate) fn selections_of(&self, pod: PodId) -> &[usize] {
-        &self.memberships.selections_of[self.pods[pod].kept.identity]
+        &self.memberships.selections_of[self.pods[pod].trimmed.identity]
     }
 
     pub(crate) fn budgets_of(&self, pod: PodId) -> impl Iterator<Item = BudgetId> {
@@ -284,9 +298,9 @@ impl<'a> Model<'a> {
         self.snapshot.node_rules[self.needs(pod).node_rules].tolerate_cordon()
     }
 
-    pub(crate) fn admission(&self, rules: usize, node: NodeId) -> Admission {
-        let judge = |node: &Cow<Node>| self.snapshot.node_rules[rules].admission(node);
-        match self.admissions.get(rules) {
+    pub(crate) fn eligibility(&self, rules: usize, node: NodeId) -> Eligibility {
+        let judge = |node: &Cow<Node>| self.snapshot.node_rules[rules].eligibility(node);
+        match self.eligibilities.get(rules) {
             Some(remembered) => {
                 remembered.get_or_init(|| self.nodes.iter().map(judge).collect())[node]
             }
@@ -295,8 +309,9 @@ impl<'a> Model<'a> {
     }
 }
 
-/// Each webhook by the selection of the pods that serve it, and the webhooks that have no healthy pod.
-/// One that intercepts no pod that could move cannot hold a drain, and is left out of both.
+/// Returns the webhooks, keyed by the selection of the pods that serve them, and those that have no healthy pod.
+///
+/// A webhook can hold a drain only if it intercepts a pod that could move. Any other is left out of both.
 fn index_webhooks(
     snapshot: &Snapshot,
     pods: &[ModelPod],
@@ -310,14 +325,14 @@ fn index_webhooks(
         };
         if !pods
             .iter()
-            .any(|pod| !pod.kept.belongs_to_node && snapshot.intercepts(id, pod.kept))
+            .any(|pod| !pod.trimmed.belongs_to_node && snapshot.intercepts(id, pod.trimmed))
         {
             continue;
         }
         by_backends.insert(backends, id);
         if !memberships.members[backends]
             .iter()
-            .any(|pod| pods[*pod].kept.health == Health::Healthy)
+            .any(|pod| pods[*pod].trimmed.health == Health::Healthy)
         {
             broken.push(id);
         }

@@ -5,7 +5,7 @@ use crate::snapshot::Node;
 
 const HOSTNAME: &str = "kubernetes.io/hostname";
 /// Taints that tell of a Node's state rather than its purpose, so that a new Node would not have them.
-const PASSING_TAINTS: [&str; 5] = [
+const TRANSIENT_TAINT_PREFIXES: [&str; 5] = [
     "node.kubernetes.io/",
     "node.cluster.x-k8s.io/",
     "node.cloudprovider.kubernetes.io/",
@@ -27,7 +27,7 @@ pub(super) fn new_node_like(template: &Node, id: NodeId) -> Node {
         value.clone_from(&name);
     }
     node.taints.retain(|taint| {
-        !PASSING_TAINTS
+        !TRANSIENT_TAINT_PREFIXES
             .iter()
             .any(|prefix| taint.key.starts_with(prefix))
     });

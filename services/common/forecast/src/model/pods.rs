@@ -14,13 +14,15 @@ use crate::snapshot::{Health, Identity, Node, Pod, Snapshot, Volume};
 use crate::{NodeId, PodId};
 
 pub(crate) struct ModelPod<'a> {
-    pub kept: &'a Pod,
+    /// What the snapshot holds of the pod.
+    pub trimmed: &'a Pod,
     /// The Node that it is on in the snapshot.
     pub home: Option<NodeId>,
+    /// Whether the drain evicts it, waits for it or skips it, and in which order.
     pub class: Class,
     /// Its Node goes without a drain.
     pub goes_undrained: bool,
-    /// Its Deployment's own mode, or else its Node's. None if offramp does not drain the Node.
+    /// Its Deployment's own surge mode, or else its Node's. None if offramp does not drain the Node.
     pub surge: Option<SurgeMode>,
     pub volumes: Vec<&'a Volume>,
 }
@@ -28,12 +30,12 @@ pub(crate) struct ModelPod<'a> {
 impl<'a> ModelPod<'a> {
     pub(super) fn new(
         snapshot: &'a Snapshot,
-        kept: &'a Pod,
+        trimmed: &'a Pod,
         home: Option<NodeId>,
         style: &DrainStyle,
     ) -> Self {
-        let Identity { namespace, labels } = &snapshot.identities[kept.identity];
-        let class = if kept.belongs_to_node {
+        let Identity { namespace, labels } = &snapshot.identities[trimmed.identity];
+        let class = if trimmed.belongs_to_node {
             Class::skip(Basis::DaemonSet)
         } else if !style.pod_selector.matches(labels) {
             Class::skip(Basis::NotSelected)
@@ -47,25 +49,27 @@ impl<'a> ModelPod<'a> {
         let own_mode = || {
             snapshot
                 .deployments
-                .get(&snapshot.owners[kept.owner?].workload)?
+                .get(&snapshot.owners[trimmed.owner?].workload)?
                 .surge
         };
         let volume = |claim: &String| snapshot.volumes.get(&(namespace.clone(), claim.clone()));
+        let surge = match style.surge {
+            Some(mode) if !style.goes_undrained => Some(own_mode().unwrap_or(mode)),
+            _ => None,
+        };
         Self {
-            kept,
+            trimmed,
             home,
             class,
             goes_undrained: style.goes_undrained,
-            surge: style
-                .surge
-                .filter(|_| !style.goes_undrained)
-                .map(|mode| own_mode().unwrap_or(mode)),
-            volumes: kept.claims.iter().filter_map(volume).collect(),
+            surge,
+            volumes: trimmed.claims.iter().filter_map(volume).collect(),
         }
     }
 }
 
-/// In the order of their names.
+/// The snapshot's pods, sorted by namespace and name. A pod that has finished or is stuck terminating is left out
+/// unless the drain of its Node could wait for it.
 pub(super) fn model_pods<'a>(
     snapshot: &'a Snapshot,
     nodes: &[Cow<Node>],
@@ -73,34 +77,37 @@ pub(super) fn model_pods<'a>(
 ) -> Vec<ModelPod<'a>> {
     let styles: Vec<_> = nodes.iter().map(|node| style_of(&node.name)).collect();
     let unscheduled = DrainStyle::default();
-    let mut kept: Vec<&Pod> = snapshot.pods.iter().collect();
-    kept.sort_by_key(|pod| (&snapshot.identities[pod.identity].namespace, &pod.name));
-    let mut pods = Vec::with_capacity(kept.len());
-    for pod in kept {
+    let mut sorted: Vec<&Pod> = snapshot.pods.iter().collect();
+    sorted.sort_by_key(|pod| (&snapshot.identities[pod.identity].namespace, &pod.name));
+    let mut pods = Vec::with_capacity(sorted.len());
+    for pod in sorted {
         let home = find_node(nodes, &pod.node);
         let style = home.map_or(&unscheduled, |home| &styles[home]);
-        let entry = ModelPod::new(snapshot, pod, home, style);
+        let model_pod = ModelPod::new(snapshot, pod, home, style);
         let is_reachable = home.is_some_and(|home| !nodes[home].is_unreachable);
-        // Cluster API waits for the object of a finished task to go, and offramp does not.
+        // Cluster API waits until the object of a finished pod is gone, and offramp does not. Only offramp's drains
+        // have a surge mode, so its absence tells the two apart.
         let is_drained_by_cluster_api = style.surge.is_none();
         let matters = match pod.health {
             Health::StuckTerminating => {
                 is_reachable && (pod.runs_for_ever || is_drained_by_cluster_api)
             }
             Health::Finished => {
-                is_drained_by_cluster_api && entry.class.behavior == DrainBehavior::WaitCompleted
+                is_drained_by_cluster_api
+                    && model_pod.class.behavior == DrainBehavior::WaitCompleted
             }
             Health::Healthy | Health::Unready | Health::Unschedulable => true,
         };
         if matters {
-            pods.push(entry);
+            pods.push(model_pod);
         }
     }
     pods
 }
 
 impl Model<'_> {
-    /// A drain's own conditions for a surge, as far as a snapshot shows them.
+    /// Why a drain would not surge this pod, or None if it could. These are the drain's own conditions, as far as a
+    /// snapshot shows them.
     pub(crate) fn why_no_surge(&self, pod: PodId) -> Option<String> {
         let Some(terms) = self.deployment(pod) else {
             return Some("it is not the pod of a Deployment".to_owned());
@@ -113,13 +120,17 @@ impl Model<'_> {
                 "it tolerates the cordon, so a replacement might come to the same Node".to_owned(),
             );
         }
-        let ModelPod { kept, volumes, .. } = &self.pods[pod];
-        if kept.health != Health::Healthy {
+        let ModelPod {
+            trimmed, volumes, ..
+        } = &self.pods[pod];
+        if trimmed.health != Health::Healthy {
             return Some("it is not Ready".to_owned());
         }
         if let Some(mode) = volumes.iter().find_map(|it| it.exclusive_mode.as_ref()) {
             return Some(format!("it has a volume that is {mode}"));
         }
+        // A surge isolates the pod by changing its labels. That must not change whether a Service, NetworkPolicy or
+        // budget selects it.
         let Identity { namespace, labels } = self.identity(pod);
         let listed = self
             .snapshot

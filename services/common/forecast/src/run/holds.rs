@@ -7,33 +7,38 @@ use crate::snapshot::Health;
 use crate::world::{Place, World};
 use crate::{BudgetId, PodId, TroubleKind};
 
+/// What keeps a pod on its Node.
 #[derive(Clone, Copy)]
 pub(super) enum Hold {
-    /// It allows nothing now, and may once replacements are Ready.
+    /// The budget allows no eviction now. It may allow one when replacements are Ready.
     Budget(BudgetId),
+    /// No move of other pods can end it.
     ForGood(TroubleKind),
 }
 
 impl World<'_> {
+    /// What keeps the pod from leaving at this moment, or None if it can go.
     pub(super) fn hold_on(&self, pod: PodId) -> Option<Hold> {
-        let entry = &self.model.pods[pod];
-        if entry.goes_undrained {
+        let model_pod = &self.model.pods[pod];
+        if model_pod.goes_undrained {
             return None;
         }
-        if entry.kept.health == Health::Finished {
+        if model_pod.trimmed.health == Health::Finished {
             return Some(Hold::ForGood(TroubleKind::CompletedAndStays));
         }
-        if entry.kept.health == Health::StuckTerminating {
+        if model_pod.trimmed.health == Health::StuckTerminating {
             return Some(Hold::ForGood(TroubleKind::StuckTerminating));
         }
-        if entry.class.behavior == DrainBehavior::WaitCompleted {
-            return entry
-                .kept
+        if model_pod.class.behavior == DrainBehavior::WaitCompleted {
+            return model_pod
+                .trimmed
                 .runs_for_ever
                 .then_some(Hold::ForGood(TroubleKind::NeverCompletes));
         }
         let is_healthy = self.is_healthy(pod);
-        if entry.kept.is_pending && !is_healthy {
+        // The API server evicts a Pending pod without asking a budget. One that is starting is taken to become Ready,
+        // so its budget does apply.
+        if model_pod.trimmed.is_pending && !is_healthy {
             return None;
         }
         let mut budgets = self.model.budgets_of(pod);
@@ -78,7 +83,7 @@ impl World<'_> {
         is_enough && is_evicted && self.model.why_no_surge(pod).is_none()
     }
 
-    /// For a hold that remains when nothing else can move.
+    /// Explains a hold that remains when nothing else can move.
     pub(super) fn cause_of(&self, pod: PodId, hold: Hold) -> TroubleKind {
         let id = match hold {
             Hold::Budget(id) => id,
@@ -108,7 +113,7 @@ impl World<'_> {
         }
         let is_broken = |peer: &PodId| {
             let is_down = matches!(
-                self.model.pods[*peer].kept.health,
+                self.model.pods[*peer].trimmed.health,
                 Health::Unready | Health::Unschedulable
             );
             is_down && !self.is_healthy(*peer)

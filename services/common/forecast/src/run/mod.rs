@@ -1,8 +1,8 @@
 //! One play-through of some drains, with one kind of luck.
 //!
-//! Each round evicts every pod that may go, and then schedules the replacements. When a round moves nothing, what
-//! remains is held for good. That is recorded, and then those pods are moved all the same, as they will be once
-//! somebody has followed the remedy. So one blocker does not hide those behind it.
+//! Each round evicts every pod that may go, and then schedules the replacements. If a round can move nothing, the
+//! remaining pods would block the drain for good. Each is recorded as a trouble, and then evicted anyway, as it will be
+//! once somebody has followed the remedy. That way one blocker does not hide those behind it.
 
 mod holds;
 
@@ -17,10 +17,11 @@ use offramp_kinds::capi::DrainBehavior;
 use crate::model::too_complex;
 use crate::scheduler::{Fit, Luck, Scheduler};
 use crate::snapshot::Health;
-use crate::world::{Place, Standing, World};
+use crate::world::{NodeState, Place, World};
 use crate::{Lack, NodeId, Pace, PodId, Trouble, TroubleKind};
 
-/// About a minute of one core, for all the forecasts of one request. Nothing can interrupt them from outside.
+/// The limit on `World::work` for all the forecasts of one request: about a minute of one core. Nothing can interrupt a
+/// forecast from outside, so it has to stop by itself.
 const MAX_WORK: u64 = 6_000_000_000;
 
 /// A pod, and the Node that it leaves or has left.
@@ -28,9 +29,11 @@ type Leaver = (PodId, NodeId);
 
 pub(crate) struct Outcome {
     pub troubles: Vec<Trouble>,
+    /// Some replacement had few Nodes to choose from, so other luck might have another result.
     pub was_tight: bool,
 }
 
+/// Drains the Nodes at the given pace, and leaves the world as it is afterwards. Undoing that is up to the caller.
 pub(crate) fn play(
     world: &mut World,
     nodes: &[NodeId],
@@ -78,9 +81,9 @@ fn check_work(world: &World) -> Result<(), Failure> {
 struct Run<'w, 'a> {
     world: &'w mut World<'a>,
     scheduler: Scheduler,
-    /// The scheduler has not seen their replacements yet.
+    /// Evicted pods whose replacements the scheduler has not tried to place yet.
     evicted: Vec<Leaver>,
-    /// It has, and found no Node.
+    /// Evicted pods for whose replacements the scheduler has found no Node.
     stranded: Vec<Leaver>,
     troubles: Vec<Trouble>,
 }
@@ -88,7 +91,7 @@ struct Run<'w, 'a> {
 impl Run<'_, '_> {
     fn drain_in_turn(&mut self, nodes: &[NodeId]) -> Result<(), Failure> {
         for node in nodes {
-            self.world.set_standing(*node, Standing::Closed);
+            self.world.set_node_state(*node, NodeState::Closed);
         }
         for node in nodes {
             while !self.is_empty(*node) {
@@ -98,8 +101,11 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    /// Cluster API adds `surge` Machines, and then deletes as many as keep it within `unavailable`. A deleting
-    /// Machine still counts, so the next new one comes only when an old one is gone.
+    /// Drains and removes `nodes` in order, and adds `new_nodes` as a rollout would. A scale-down is the case with no
+    /// new Nodes, in which all may be unavailable.
+    ///
+    /// Cluster API adds `surge` Machines, and then deletes as many as keep it within `unavailable`. A deleting Machine
+    /// still counts, so the next new one comes only when an old one is gone.
     fn roll(
         &mut self,
         nodes: &[NodeId],
@@ -113,8 +119,8 @@ impl Run<'_, '_> {
             self.pods_without_a_node()
         };
         for node in nodes {
-            if self.world.standing[*node] == Standing::Open {
-                self.world.set_standing(*node, Standing::Outdated);
+            if self.world.node_states[*node] == NodeState::Open {
+                self.world.set_node_state(*node, NodeState::Outdated);
             }
         }
         for node in new_nodes.by_ref().take(surge) {
@@ -125,7 +131,7 @@ impl Run<'_, '_> {
         let mut draining = Vec::new();
         loop {
             for node in waiting.by_ref().take(at_once - draining.len()) {
-                self.world.set_standing(node, Standing::Closed);
+                self.world.set_node_state(node, NodeState::Closed);
                 draining.push(node);
             }
             if draining.is_empty() {
@@ -149,14 +155,15 @@ impl Run<'_, '_> {
     fn pods_without_a_node(&self) -> Vec<PodId> {
         let pods = &self.world.model.pods;
         let has_none = |pod: &PodId| match self.world.places[*pod] {
-            Place::Unscheduled => pods[*pod].kept.health == Health::Unschedulable,
+            Place::Unscheduled => pods[*pod].trimmed.health == Health::Unschedulable,
             Place::Replacing(_) => true,
             Place::On(_) | Place::Gone => false,
         };
         (0..pods.len()).filter(has_none).collect()
     }
 
-    /// The pods that wait for room take the new Node before any that are evicted later.
+    /// Adds a rollout's new Node. Pods that are waiting for room are placed on it now, ahead of any that are evicted
+    /// later.
     fn add_node(&mut self, node: NodeId, unscheduled: &mut Vec<PodId>) {
         self.world.add_node(node);
         self.scheduler.learn_of(node);
@@ -180,13 +187,15 @@ impl Run<'_, '_> {
         fits
     }
 
+    /// Whether only pods that a drain skips are left on the Node.
     fn is_empty(&self, node: NodeId) -> bool {
         !self.world.residents[node]
             .iter()
             .any(|pod| self.world.model.has_to_leave(*pod))
     }
 
-    /// At least one pod leaves these Nodes or finds a Node, so every drain ends.
+    /// Evicts the pods that are due, and schedules their replacements. In every round at least one pod leaves these
+    /// Nodes, if need be by force, or a stranded replacement finds a Node. So every drain ends.
     fn play_round(&mut self, nodes: &[NodeId]) -> Result<(), Failure> {
         check_work(self.world)?;
         let due = self.due_pods(nodes);
@@ -199,8 +208,11 @@ impl Run<'_, '_> {
                 self.schedule_evicted();
             }
         }
-        if held.len() == due.len() && !self.retry_for(&held) {
-            self.record_and_force(&held);
+        if held.len() == due.len() {
+            let made_progress = self.retry_for(&held);
+            if !made_progress {
+                self.record_and_force(&held);
+            }
         }
         self.schedule_evicted();
         Ok(())
@@ -250,18 +262,21 @@ impl Run<'_, '_> {
     fn evict(&mut self, leaver @ (pod, _): Leaver) {
         self.record_losses(leaver);
         let model = self.world.model;
-        let entry = &model.pods[pod];
+        let model_pod = &model.pods[pod];
         let mut broken_webhooks = model.broken_webhooks.iter().copied();
-        if let Some(webhook) = broken_webhooks.find(|it| model.snapshot.intercepts(*it, entry.kept))
+        if let Some(webhook) =
+            broken_webhooks.find(|it| model.snapshot.intercepts(*it, model_pod.trimmed))
         {
             self.record(leaver, TroubleKind::WebhookBroken(webhook));
         }
-        let completes =
-            entry.class.behavior == DrainBehavior::WaitCompleted && !entry.kept.runs_for_ever;
-        let is_replaced_already = entry.kept.is_isolated || entry.kept.health.has_ended();
-        if entry.kept.owner.is_none() || completes || is_replaced_already {
+        let completes = model_pod.class.behavior == DrainBehavior::WaitCompleted
+            && !model_pod.trimmed.runs_for_ever;
+        let is_replaced_already =
+            model_pod.trimmed.is_isolated || model_pod.trimmed.health.has_ended();
+        if model_pod.trimmed.owner.is_none() || completes || is_replaced_already {
             self.world.put(pod, Place::Gone);
         } else {
+            // The reason is a placeholder until `schedule` has looked for a Node.
             self.world.put(pod, Place::Replacing(Lack::OpenNode));
             self.evicted.push(leaver);
         }
@@ -275,7 +290,7 @@ impl Run<'_, '_> {
 
     fn schedule(&mut self, leaver @ (pod, _): Leaver) {
         if check_work(self.world).is_err() {
-            // The whole outcome is discarded.
+            // `play` checks the limit again and fails, so it does not matter that this pod is not placed.
             return;
         }
         match self.scheduler.find_node(self.world, pod) {
@@ -287,7 +302,8 @@ impl Run<'_, '_> {
         }
     }
 
-    /// Whether a replacement that one of these pods waits for has found a Node after all.
+    /// Tries again to place the stranded replacements that share a budget with a held pod. Returns whether any of them
+    /// found a Node.
     fn retry_for(&mut self, held: &[(Leaver, Hold)]) -> bool {
         let model = self.world.model;
         let spent: HashSet<_> = held
@@ -297,7 +313,8 @@ impl Run<'_, '_> {
         self.retry_stranded(|pod| model.budgets_of(pod).any(|budget| spent.contains(&budget)))
     }
 
-    /// Tries until no more find a Node, because one that does may be the neighbour that another needs.
+    /// Tries again to place the stranded replacements that `is_wanted` picks, and returns whether any found a Node. One
+    /// that is placed may satisfy another's affinity or spread, so this repeats until a pass places none.
     fn retry_stranded(&mut self, is_wanted: impl Fn(PodId) -> bool) -> bool {
         let at_first = self.stranded.len();
         loop {
@@ -317,6 +334,8 @@ impl Run<'_, '_> {
         }
     }
 
+    /// Records why each pod is held, and then evicts them all. The causes are worked out first, because an eviction
+    /// changes the budget's count for the next pod.
     fn record_and_force(&mut self, held: &[(Leaver, Hold)]) {
         for &(leaver @ (pod, _), hold) in held {
             match self.world.cause_of(pod, hold) {
@@ -331,7 +350,8 @@ impl Run<'_, '_> {
         }
     }
 
-    /// To be called while the pod still runs.
+    /// Records a trouble if this is the last healthy pod of a webhook or of a workload. It reads the counts of healthy
+    /// pods, so call it before the pod is evicted.
     fn record_outages(&mut self, leaver @ (pod, _): Leaver) {
         let model = self.world.model;
         if !self.world.is_healthy(pod) || model.pods[pod].class.behavior != DrainBehavior::Drain {
@@ -344,9 +364,9 @@ impl Run<'_, '_> {
                 return self.record_with_surge(leaver, TroubleKind::WebhookDown(*webhook), None);
             }
         }
-        let kept = model.pods[pod].kept;
-        if kept.runs_for_ever
-            && kept
+        let trimmed = model.pods[pod].trimmed;
+        if trimmed.runs_for_ever
+            && trimmed
                 .owner
                 .is_some_and(|owner| self.world.healthy_by_owner[owner] == 1)
         {
@@ -354,10 +374,12 @@ impl Run<'_, '_> {
         }
     }
 
+    /// Records what is lost when the pod stops: the pod itself, a Job's progress, or data on the Node.
     fn record_losses(&mut self, leaver @ (pod, _): Leaver) {
         let model = self.world.model;
-        let entry = &model.pods[pod];
-        if entry.class.behavior != DrainBehavior::Drain || entry.kept.health.has_ended() {
+        let model_pod = &model.pods[pod];
+        if model_pod.class.behavior != DrainBehavior::Drain || model_pod.trimmed.health.has_ended()
+        {
             return;
         }
         match model.owner(pod) {
@@ -365,13 +387,14 @@ impl Run<'_, '_> {
             Some(owner) if owner.workload.kind == "Job" => {
                 self.record(leaver, TroubleKind::RestartsJob)
             }
-            Some(_) if !entry.kept.local_volumes.is_empty() => {
+            Some(_) if !model_pod.trimmed.local_volumes.is_empty() => {
                 self.record(leaver, TroubleKind::LosesLocalData)
             }
             Some(_) => {}
         }
     }
 
+    /// Records the trouble, together with whether a surge would cure it.
     fn record_with_surge(
         &mut self,
         leaver @ (pod, _): Leaver,
@@ -388,7 +411,8 @@ impl Run<'_, '_> {
     }
 
     fn push(&mut self, (pod, node): Leaver, kind: TroubleKind, has_room_to_surge: bool) {
-        // A pod that has moved once has had its own troubles counted, and it is no fault of the Node it came to.
+        // A pod can move to a Node that is drained later. Its own troubles were recorded when it left its first Node,
+        // so on later ones only a lack of room is news.
         if kind.is_about_room() || self.world.model.pods[pod].home == Some(node) {
             self.troubles.push(Trouble {
                 pod,

@@ -127,7 +127,8 @@ struct ListedState {
 }
 
 impl ListedPod {
-    /// A pod with no spec, about which the drain's own questions can be asked, and its spec.
+    /// Separates the spec from the rest. The rest becomes an ordinary `Pod`, so that the functions that the drain uses
+    /// on a pod's metadata and status work on it.
     pub(super) fn split(self) -> (Pod, Spec) {
         let metadata = ObjectMeta {
             name: self.metadata.name,
@@ -179,11 +180,13 @@ impl From<Status> for PodStatus {
 }
 
 impl Spec {
-    /// As the scheduler counts: the most that runs at once, or what the pod asks for as a whole, plus overhead.
+    /// The pod's requests as the scheduler counts them: the most that its containers need at one time, or the pod-level
+    /// request if that is larger, plus the overhead.
     pub(super) fn requests(&self) -> Quantities {
         let of = |requirements: &Requirements| resources::parse(requirements.requests.as_ref());
         let mut running = Quantities::new();
         let mut peak = Quantities::new();
+        // Init containers run one at a time, each beside the sidecars that started before it.
         for container in self.init_containers.iter().flatten() {
             let with_it = merge(
                 running.clone(),
@@ -201,6 +204,7 @@ impl Spec {
         peak = merge(peak, running, i64::max);
         // The API server refuses a request for the whole pod that is below its containers'.
         peak = merge(peak, of(&self.resources), i64::max);
+        // Every pod takes one of the Node's `pods`, and amounts are in thousandths.
         peak.insert("pods".to_owned(), 1000);
         merge(
             peak,

@@ -1,4 +1,8 @@
 //! A cluster's objects, each cut down as it is added, so that the whole cluster is never in memory.
+//!
+//! What the replicas of a workload have in common, such as labels and requests, is stored once in a `Table`, and each
+//! pod holds an index into it. Objects may be added in any order, except that webhooks must come before Services. The
+//! snapshot estimates its own size, and leaves it to the caller to enforce a limit.
 
 mod listed;
 mod pods;
@@ -44,12 +48,12 @@ pub struct Snapshot {
     /// For people: what suggests that Nodes are added when pods find no room.
     pub autoscaler: Option<String>,
     now: Timestamp,
-    /// Of everything but the tables.
+    /// The estimated size of everything but the tables, which keep their own estimates.
     bytes: usize,
 
     pub(crate) nodes: Vec<Node>,
     pub(crate) pods: Vec<Pod>,
-    /// Each with its selection.
+    /// Each with the index of the selection that holds its pods.
     pub(crate) budgets: Vec<(Budget, usize)>,
     pub(crate) webhooks: Vec<Webhook>,
     /// By the claim that each is bound to.
@@ -86,6 +90,7 @@ pub(crate) struct Node {
 
 #[derive(Serialize)]
 pub(crate) struct Volume {
+    /// The value of its zone label, which may name several zones.
     pub zones: Option<String>,
     pub affinity: Option<NodeSelector>,
     /// Its access mode, if that keeps it to one Node.
@@ -102,7 +107,7 @@ pub(crate) struct DeploymentTerms {
 }
 
 impl Snapshot {
-    /// `now` tells pods that are starting from broken ones.
+    /// `now` is used to tell a pod that is starting from a broken one, and one that is terminating from a stuck one.
     pub fn new(now: Timestamp) -> Self {
         Self {
             now,
@@ -162,11 +167,15 @@ impl Snapshot {
         let claim = spec
             .claim_ref
             .and_then(|claim| claim.namespace.zip(claim.name));
-        // A volume that outlives its claim still names it, and a new claim may have the same name.
+        // A volume that outlives its claim still names it. A new claim may have the same name, so such a volume is left
+        // out.
         let is_released = volume
             .status
             .is_some_and(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
-        let Some(claim) = claim.filter(|_| !is_released) else {
+        if is_released {
+            return;
+        }
+        let Some(claim) = claim else {
             return;
         };
         let mut modes = spec.access_modes.into_iter().flatten();
@@ -211,7 +220,7 @@ impl Snapshot {
             .insert(autoscaler.workload.clone(), autoscaler);
     }
 
-    /// Only the Services of webhooks are kept, so add the webhooks first.
+    /// A Service is kept only if a webhook calls it or it selects on `pod-template-hash`. So add the webhooks first.
     pub fn add_service(&mut self, service: Service) {
         let Some((name, selector)) = selector::of_service(&service) else {
             return;

@@ -23,12 +23,12 @@ pub(crate) const SAFE_VOLUMES: &str =
     "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
-/// A pod here, and its entries in a model and a world, besides its strings.
+/// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
 const BYTES_PER_POD: usize = 600;
 const BYTES_PER_STRING: usize = 64;
 const NODE_AUTOSCALERS: [&str; 2] = ["cluster-autoscaler", "karpenter"];
 
-/// Its numbers are indexes into the snapshot's tables.
+/// `identity`, `owner` and `needs` are indexes into the snapshot's tables.
 pub(crate) struct Pod {
     pub name: String,
     /// Empty until it is scheduled.
@@ -38,15 +38,17 @@ pub(crate) struct Pod {
     pub needs: usize,
     pub health: Health,
     pub claims: Vec<String>,
-    /// The volumes whose data stays behind. An annotation says which of them do not matter.
+    /// The volumes whose data stays behind on the Node, except for those in `safe_volumes`.
     pub local_volumes: Vec<String>,
+    /// The local volumes whose data may be lost, according to `SAFE_VOLUMES` or `SAFE_TO_EVICT`.
     pub safe_volumes: Vec<String>,
     /// A DaemonSet's pod or a static one.
     pub belongs_to_node: bool,
     /// A surge has made its replacement already.
     pub is_isolated: bool,
-    /// The API server asks no budget about a pod in this phase.
+    /// Its phase is Pending. The API server evicts such a pod without asking a budget.
     pub is_pending: bool,
+    /// Its `restartPolicy` is `Always`, so it never completes.
     pub runs_for_ever: bool,
     pub is_safe_to_evict: bool,
     /// The annotation that asks not to disturb it.
@@ -81,14 +83,16 @@ pub(crate) struct Identity {
 #[derive(Serialize)]
 pub(crate) struct Owner {
     pub workload: ObjectRef,
+    /// An operator manages the workload's pods.
     pub is_operator: bool,
 }
 
-/// What the scheduler asks on a pod's behalf.
+/// What the scheduler has to satisfy to place a pod.
 #[derive(Default, Serialize)]
 pub(crate) struct Needs {
     pub requests: Quantities,
     pub host_ports: Vec<HostPort>,
+    /// An index into the snapshot's table of node rules.
     pub node_rules: usize,
     pub affinity: Vec<Term>,
     pub anti_affinity: Vec<Term>,
@@ -97,7 +101,8 @@ pub(crate) struct Needs {
     pub claims_devices: bool,
 }
 
-/// Some pods, and the Node label whose values say which Nodes count as one place.
+/// The pods that an affinity or spread rule is about, and the Node label that divides Nodes into domains. Both are
+/// indexes into the snapshot's tables.
 #[derive(Clone, Copy, Serialize)]
 pub(crate) struct Term {
     pub selection: usize,
@@ -114,8 +119,8 @@ pub(crate) struct Spread {
 }
 
 impl Snapshot {
-    /// A pod that was deleted a short while ago has its replacement already, and is left out, unless it is a
-    /// StatefulSet's.
+    /// A pod that was deleted a short while ago has its replacement already, so it is left out. The exception is a
+    /// StatefulSet's pod, which is replaced only once it is gone.
     pub fn add_pod(&mut self, listed: ListedPod) {
         let (object, mut spec) = listed.split();
         let Some(health) = self.health(&object) else {
@@ -169,6 +174,7 @@ impl Snapshot {
         self.pods.push(pod);
     }
 
+    /// None for a pod that is left out of the snapshot.
     fn health(&self, object: &core::Pod) -> Option<Health> {
         // This comes first, because a kubelet gives a deleted pod a final phase too.
         if let Some(deadline) = deletion_time(object) {
@@ -193,6 +199,7 @@ impl Snapshot {
         })
     }
 
+    /// Interns the pod's workload. If its name is that of a Node autoscaler, this also sets `self.autoscaler`.
     fn owner(&mut self, object: &core::Pod) -> Option<usize> {
         let workload = pod::workload(object)?;
         let is_autoscaler = NODE_AUTOSCALERS
@@ -307,17 +314,14 @@ fn parse(labels: Option<&LabelSelector>) -> Option<Selector> {
 }
 
 fn protection(object: &core::Pod) -> Option<&'static str> {
-    let is_false = |key| {
-        object
-            .annotations()
-            .get(key)
-            .map(|it| it.trim().eq_ignore_ascii_case("false"))
-    };
-    if is_false(SAFE_TO_EVICT) == Some(true) {
+    let is_false = |value: &String| value.trim().eq_ignore_ascii_case("false");
+    let annotations = object.annotations();
+    if annotations.get(SAFE_TO_EVICT).is_some_and(is_false) {
         return Some("cluster-autoscaler.kubernetes.io/safe-to-evict: false");
     }
-    // Karpenter also takes a duration here, which is treated as still running.
-    (is_false(DO_NOT_DISRUPT) == Some(false)).then_some(DO_NOT_DISRUPT)
+    // Karpenter also accepts a duration here. It is taken not to have run out, so any value but "false" protects.
+    let do_not_disrupt = annotations.get(DO_NOT_DISRUPT)?;
+    (!is_false(do_not_disrupt)).then_some(DO_NOT_DISRUPT)
 }
 
 fn holds_local_data(volume: &PodVolume) -> bool {

@@ -5,7 +5,8 @@ use std::ops::Deref;
 
 use serde::Serialize;
 
-/// A value in memory, with its maps and its key here, takes about this much besides its text.
+/// A value's memory is estimated from the length of its JSON: this much for each value, and a multiple of that length.
+/// The estimate includes the value's key in `Table::ids`.
 const BYTES_PER_VALUE: usize = 800;
 const BYTES_PER_JSON_BYTE: usize = 5;
 

@@ -1,4 +1,7 @@
 //! The admission webhooks that a drain cannot do without.
+//!
+//! A webhook is kept if it fails closed, is served by a Service in the cluster, and intercepts a request that a drain
+//! depends on. Evicting the last pod of such a webhook can stop the drain.
 
 use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,

@@ -22,6 +22,7 @@ struct Cluster {
     deployments: Vec<Value>,
 }
 
+/// Merges objects key by key. Any other value in `changes`, a list included, replaces the one in `base`.
 fn merged(mut base: Value, changes: &Value) -> Value {
     let Some(changes) = changes.as_object().filter(|_| base.is_object()) else {
         return changes.clone();
@@ -78,6 +79,7 @@ impl Cluster {
         self
     }
 
+    /// A budget over the app's pods, with the status that its controller would write. Call it after `deploy`.
     fn budget(mut self, app: &str, may_be_down: usize) -> Self {
         let pods: Vec<_> = self
             .pods

@@ -5,7 +5,8 @@ use super::*;
 
 const NODES: [&str; 6] = ["a1", "a2", "a3", "b1", "b2", "c1"];
 
-/// For each workload: the Nodes of its pods, how many its budget lets go, and an oddity.
+/// For each workload: the Nodes of its pods, how many its budget lets go, and a number that picks one of the special
+/// cases in `cluster`.
 type Workloads = Vec<(Vec<usize>, Option<usize>, u8)>;
 
 fn any_workloads(oddities: u8) -> impl Strategy<Value = Workloads> {
