@@ -133,6 +133,7 @@ impl<'a> Cluster<'a> {
         self.moto.create(&query, "imageId", "").await
     }
 
+    /// Waits until the status of the Cluster's ClusterTeardown passes `check`. `what` describes that, for a failure.
     pub async fn record(
         &self,
         what: &str,
@@ -158,7 +159,7 @@ impl<'a> Cluster<'a> {
             .await
     }
 
-    /// Returns once the provider is past the Cluster's Machine.
+    /// Deletes the Cluster, and waits until its AWSMachine, if it has one, is gone.
     pub async fn delete(&self) {
         self.kube.delete("Cluster", &self.name).await;
         eventually("the AWSMachine is gone", async || {

@@ -1,4 +1,5 @@
-//! What programs inside a cluster leave in AWS, and what a user has there, made as their real makers make them.
+//! What programs inside a cluster leave in AWS, and what a user has there. Each resource gets the tags, name and
+//! description that the real program would give it.
 
 use offramp_tests::aws::REGION;
 use offramp_tests::moto::{Moto, elements, tag_parameters};
@@ -25,10 +26,8 @@ impl Cluster<'_> {
 
     /// Returns its ARN. `more` is further parameters.
     pub async fn add_balancer(&self, name: &str, tags: &str, more: &str) -> String {
-        let (subnets, tags) = (
-            self.subnet_parameters("Subnets.member"),
-            tag_parameters("Tags.member", tags),
-        );
+        let subnets = self.subnet_parameters("Subnets.member");
+        let tags = tag_parameters("Tags.member", tags);
         let query = format!("CreateLoadBalancer&Name={name}&{subnets}&{tags}&{more}");
         elements(&self.moto.call("elbv2", &query).await, "LoadBalancerArn").remove(0)
     }

@@ -1,4 +1,7 @@
-//! The scenarios.
+//! Teardowns of Clusters whose networks the real AWS provider has created in moto.
+//!
+//! Each scenario compares the account's whole inventory before and after, so it notices both a leak and a wrong
+//! deletion.
 
 use offramp_kinds::marks;
 use offramp_kinds::records::TeardownPhase;
@@ -28,7 +31,8 @@ async fn cli(lab: &CapaLab, scene: &Scene, arguments: &str) -> Output {
     process::run(command).await
 }
 
-/// The neighbour has the same leftovers, and a name that starts with the other's.
+/// Shows that the provider alone is stuck on a cluster's leftovers, and finishes once offramp runs. A neighbour has the
+/// same leftovers and a name that starts with the cluster's, and must lose nothing.
 async fn leftovers_hold_the_provider_until_offramp_removes_them(lab: &CapaLab, flavour: Flavour) {
     let scene = scene(lab).await;
     let jaeger = Jaeger::start(&scene.folder).await;

@@ -28,9 +28,9 @@ class Call:
         return [v for k, v in self.parameters.items() if k.startswith(prefix)]
 
 
-# A rule that returns a response answers in moto's place.
+# Runs before moto sees the call. If it returns a response, moto is not asked.
 Before = Callable[[Call], Response | None]
-# It runs only if moto accepted the call, and may change the response.
+# Runs only if moto accepted the call, and may change the response.
 After = Callable[[Call, Response], None]
 
 BEFORE: dict[str, Before] = {}

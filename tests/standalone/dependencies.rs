@@ -17,13 +17,15 @@ fn closure(package: &str) -> BTreeSet<String> {
             .or_default()
             .extend(dependencies);
     }
-    let (mut found, mut pending) = (BTreeSet::new(), vec![package]);
+    let mut found = BTreeSet::new();
+    let mut pending = vec![package];
     while let Some(next) = pending.pop() {
-        pending.extend(
-            graph[next]
-                .iter()
-                .filter(|name| found.insert((**name).to_owned())),
-        );
+        for &name in &graph[next] {
+            let is_new = found.insert(name.to_owned());
+            if is_new {
+                pending.push(name);
+            }
+        }
     }
     found
 }

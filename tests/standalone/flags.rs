@@ -4,6 +4,7 @@ use offramp_tests::{process, tools};
 
 #[tokio::test]
 async fn bad_flags_stop_a_program_before_it_listens() {
+    // The program, its arguments, its exit code, and words that it must print.
     let cases = [
         ("offramp-drain", "", 1, "--insecure"),
         (

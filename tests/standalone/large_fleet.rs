@@ -14,10 +14,12 @@ use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::task::AbortOnDropHandle;
 
-/// By plural. Half of the Machines have a record, and Cluster API drains the others by itself.
+/// The objects that the API lists, by their resource's plural name. Half of the Machines have a record, and Cluster API
+/// drains the others by itself.
 fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
     let metadata = |name: &str| json!({"name": name, "namespace": "fleet", "uid": name});
-    let (mut machines, mut records) = (Vec::new(), Vec::new());
+    let mut machines = Vec::new();
+    let mut records = Vec::new();
     for index in 0..count {
         let name = format!("machine-{index}");
         let mut machine = json!({
@@ -52,7 +54,8 @@ fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
     ])
 }
 
-/// With these, a look at a Node gets as far as reading its Machine, which is one request for each.
+/// The Cluster and its kubeconfig Secret, by name. With these, a command that inspects each Node gets as far as reading
+/// that Node's Machine, so the request count would show it.
 fn cluster_and_secret(server: &str) -> Value {
     let kubeconfig = json!({
         "current-context": "prod",
@@ -68,7 +71,8 @@ fn cluster_and_secret(server: &str) -> Value {
 
 /// Returns the command's output, and how many requests it made that were not for a further page.
 async fn run(arguments: &str, machines: usize) -> (Output, usize) {
-    let (objects, requests) = (Arc::new(fleet(machines)), Arc::new(AtomicUsize::new(0)));
+    let objects = Arc::new(fleet(machines));
+    let requests = Arc::new(AtomicUsize::new(0));
     let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
     let server = format!("http://{}", listener.local_addr().unwrap());
     let single_objects = Arc::new(cluster_and_secret(&server));
@@ -77,7 +81,9 @@ async fn run(arguments: &str, machines: usize) -> (Output, usize) {
         let query = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes());
         let query: HashMap<_, _> = query.collect();
         let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
-        counter.fetch_add(usize::from(number("continue").is_none()), Ordering::Relaxed);
+        if number("continue").is_none() {
+            counter.fetch_add(1, Ordering::Relaxed);
+        }
         let last = uri.path().rsplit('/').next().unwrap();
         if let Some(object) = single_objects
             .get(last)

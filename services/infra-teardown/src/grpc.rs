@@ -93,6 +93,7 @@ impl InfraTeardownService for Edge {
     }
 }
 
+/// The Cluster that access is checked for. None if the request names a VPC, which no single Cluster's rights cover.
 fn cluster(target: Option<&TeardownTarget>) -> Option<&ClusterRef> {
     match target?.target.as_ref()? {
         Target::Cluster(cluster) => Some(cluster),

@@ -1,4 +1,8 @@
-//! The AWS provider's three kinds of identity. An identity that fails is an error: no other is tried.
+//! Turns the identity object that a Cluster names into AWS credentials.
+//!
+//! The AWS provider has three kinds of identity. A controller identity stands for this program's own credentials, and a
+//! static identity for keys in a Secret. A role identity is assumed with the credentials of another identity, its
+//! source, so identities form a chain. If any link fails, the call fails: no other credentials are tried.
 
 use aws_config::SdkConfig;
 use aws_credential_types::{Credentials, provider::SharedCredentialsProvider};
@@ -21,7 +25,8 @@ use crate::aws::CallError;
 const CONTROLLER: &str = "AWSClusterControllerIdentity";
 const STATIC: &str = "AWSClusterStaticIdentity";
 const ROLE: &str = "AWSClusterRoleIdentity";
-/// The identity's own `durationSeconds` may be over an hour, which STS refuses where one role assumes another.
+/// Used in place of the identity's own `durationSeconds`. That may be over an hour, which STS refuses where one role
+/// assumes another.
 const SHORTEST_SESSION_SECONDS: i32 = 900;
 
 #[derive(Default, Deserialize)]
@@ -55,6 +60,7 @@ pub(crate) fn default_identity() -> IdentityRef {
     }
 }
 
+/// Starts at the end of the chain that has credentials, and assumes each role on the way back to `identity`.
 pub(crate) async fn credentials(
     shared: &Shared,
     client: &Client,
@@ -89,7 +95,8 @@ async fn read_chain(
     identity: &IdentityRef,
     namespace: &str,
 ) -> Result<Vec<(IdentityRef, IdentitySpec)>, Failure> {
-    let (mut chain, mut link) = (Vec::<(IdentityRef, IdentitySpec)>::new(), identity.clone());
+    let mut chain: Vec<(IdentityRef, IdentitySpec)> = Vec::new();
+    let mut link = identity.clone();
     loop {
         if chain.iter().any(|(seen, _)| *seen == link) {
             return Err(unusable(
@@ -135,7 +142,8 @@ async fn read_chain(
     }
 }
 
-/// Absent allows none and `{}` allows all. Otherwise the list or a selector that is not empty must match.
+/// Whether an identity's `allowedNamespaces` admits `namespace`. If the field is absent it admits none, and if it is
+/// `{}` it admits all. Otherwise the namespace must be in the list, or match a selector that is not empty.
 async fn allows(
     client: &Client,
     allowed: Option<&AllowedNamespaces>,
@@ -200,7 +208,7 @@ async fn read_keys(
     ))
 }
 
-/// Anew for each call, which is far shorter than the shortest session.
+/// Each RPC assumes the role anew. It ends long before the shortest session does, so the session is never renewed.
 async fn assume_role(
     shared: &Shared,
     source: &SdkConfig,

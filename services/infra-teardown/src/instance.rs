@@ -1,4 +1,8 @@
-//! What EC2 says about one instance, as proof for fencing.
+//! What EC2 says about one instance. Drain takes the answer as proof for fencing: an instance that is off can no longer
+//! write to its volumes.
+//!
+//! Any state that does not show the instance to be off is reported as running. An instance that EC2 does not list gives
+//! no proof.
 
 use aws_sdk_ec2::types::InstanceStateName;
 use jiff::Timestamp;

@@ -86,7 +86,7 @@ impl Kind {
         }
     }
 
-    /// What anything that lives in the VPC may rely on.
+    /// Whether it is part of the VPC's network, on which anything that lives in the VPC may rely.
     pub(crate) fn is_network(self) -> bool {
         use Kind::*;
         matches!(
@@ -108,7 +108,7 @@ impl Kind {
 
 pub(crate) type Tags = BTreeMap<String, String>;
 
-/// Each kind fills in the fields that it has.
+/// One AWS resource of any kind. Each kind fills in the fields that it has, and leaves the rest empty.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Resource {
     pub kind: Kind,
@@ -128,35 +128,40 @@ pub(crate) struct Resource {
     pub doomed_volumes: Vec<String>,
     /// The id of the set that a VPC uses.
     pub dhcp_options: String,
-    /// Those that it sits in, or is associated with.
+    /// The subnets that it sits in, or is associated with.
     pub subnets: Vec<String>,
+    /// The security groups that it uses.
     pub groups: Vec<String>,
-    /// Those that it made, or for an Elastic IP the one that it is on.
+    /// The network interfaces that it made. For an Elastic IP, the one that it is associated with.
     pub interfaces: Vec<String>,
-    /// Those that use it, or that it exposes.
+    /// For a target group, the load balancers that use it. For an endpoint service, those that it exposes.
     pub load_balancers: Vec<String>,
     /// A route table's associations.
     pub associations: Vec<String>,
     /// A group's rules that name another group.
     pub rules: Vec<GroupRule>,
-    /// It goes with its VPC, and cannot be deleted alone.
+    /// A VPC's default security group, main route table or default ACL. It goes with the VPC, and cannot be deleted
+    /// alone.
     pub is_default: bool,
+    /// A load balancer has deletion protection.
     pub is_protected: bool,
-    /// An AWS service holds it.
+    /// An AWS service manages this interface or Elastic IP.
     pub is_managed: bool,
     pub interface: Interface,
 }
 
+/// The fields that only a network interface has.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Interface {
     pub type_: String,
     pub requester: String,
     pub account: String,
     pub is_public: bool,
-    /// AWS only detaches it when its instance is terminated.
+    /// Terminating its instance detaches it, and does not delete it.
     pub outlives_instance: bool,
 }
 
+/// A security group's rule whose source or destination is a security group, named in `group`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct GroupRule {
     pub is_egress: bool,
@@ -218,7 +223,7 @@ impl Resource {
         }
     }
 
-    pub(crate) fn is_going(&self) -> bool {
+    pub(crate) fn is_being_deleted(&self) -> bool {
         matches!(self.state.as_str(), "deleting" | "shutting-down")
     }
 
@@ -235,9 +240,9 @@ impl Resource {
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Inventory {
-    /// By kind and id.
+    /// Sorted by kind and id.
     pub resources: Vec<Resource>,
-    /// The absence of a resource of these kinds means nothing.
+    /// The kinds whose listing failed, and why. Resources of these kinds may exist although `resources` has none.
     pub unlisted: BTreeMap<Kind, Failure>,
     /// What keeps EKS from deleting the cluster. Read only while the provider is trying to.
     pub eks_dependents: Option<Result<Vec<EksDependent>, Failure>>,

@@ -15,7 +15,8 @@ use crate::standstill::Standstills;
 pub(crate) struct Job {
     pub cloud: Cloud,
     pub terms: Terms,
-    /// Something other than these credentials said which account is meant.
+    /// The request or the Cluster's record named the account, or the VPC has been seen in it. Only then does a missing
+    /// VPC count as deleted.
     pub account_confirmed: bool,
     pub identity: Option<IdentityRef>,
     pub provider_annotations: BTreeMap<String, String>,
@@ -23,7 +24,7 @@ pub(crate) struct Job {
 }
 
 impl Job {
-    /// A fresh plan, and for how long nothing owned has changed.
+    /// Lists the VPC and plans it. Also returns the standstill: for how long nothing owned has changed.
     pub(crate) async fn plan(&self) -> Result<(Plan, Duration), Failure> {
         let inventory = self.list().await?;
         let mut plan = plan::plan(&inventory, &self.terms);
@@ -57,6 +58,7 @@ impl Job {
         Ok(inventory)
     }
 
+    /// Fails if the listing suggests that the request has the wrong account, region or cluster names.
     fn check_target(&self, inventory: &Inventory) -> Result<(), Failure> {
         let scope = &self.terms.scope;
         let Scope {
@@ -90,6 +92,7 @@ impl Job {
         Ok(())
     }
 
+    /// The plan as the API returns it. `failures` are the deletions that AWS refused, which join the plan's blockers.
     pub(crate) fn describe(&self, plan: &Plan, failures: Vec<Blocker>) -> api::Plan {
         let scope = &self.terms.scope;
         let (blockers, blocker_count) =

@@ -3,6 +3,9 @@
 //! `target` and `identity` work out where to look and as whom, `aws` lists and deletes, `plan` is the pure
 //! step from an inventory to a dependency graph, and `sweep` carries a plan out. `leaks` audits a whole account
 //! by the same rules.
+//!
+//! "The provider" is always Cluster API's AWS provider (CAPA). `plan` defines the words that the rules use, such as
+//! owned, maker and tenant.
 
 mod aws;
 pub mod grpc;
@@ -64,6 +67,7 @@ pub struct Settings {
     max_parallel: std::num::NonZeroUsize,
 }
 
+/// The service itself, with one method for each RPC. The gRPC server and the CLI both call it.
 #[derive(Clone)]
 pub struct Sweeper(Arc<Shared>);
 

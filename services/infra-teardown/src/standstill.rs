@@ -1,6 +1,9 @@
-//! For how long a teardown has stood still. This sets how often AWS is asked, and when AWS has had its turn.
+//! Measures a teardown's standstill: the time for which its owned resources and their states have not changed.
 //!
-//! It is a cache. A replica that has not seen a VPC before starts at zero, and so only waits longer.
+//! The longer the standstill, the less often AWS is listed. After a long one, the planner stops waiting for AWS to
+//! delete the network interfaces that it has left behind.
+//!
+//! The times are only a cache. A replica that has not seen a VPC before starts at zero, and so only waits longer.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::time::Duration;
@@ -11,7 +14,8 @@ use tokio::time::Instant;
 
 use crate::plan::Plan;
 
-/// AWS deletes an interface seconds after it has detached it. With the default poll interval, this is a minute.
+/// How many poll intervals AWS gets to delete an interface that it has detached, which usually takes it seconds. With
+/// the default poll interval, this is a minute.
 const POLLS_FOR_AWS: u32 = 30;
 const POLLS_IN_LONGEST_PAUSE: u32 = 30;
 /// A pause is this fraction of the standstill, so backing off makes no wait more than a tenth longer.

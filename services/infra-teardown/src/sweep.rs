@@ -1,4 +1,8 @@
-//! One call of Teardown: list, plan, start whatever is ready, and again.
+//! One call of Teardown. It repeats a round: list the VPC, plan, and start every deletion that is ready.
+//!
+//! The call ends when two complete listings in a row show nothing owned, when it can make no more progress by itself,
+//! when the plan has links that the caller must store first, or when it is told to stop. It is safe to repeat, because
+//! each round starts from what AWS lists. Each resource is read and judged again just before it is deleted.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -14,13 +18,13 @@ use tracing::Instrument;
 use crate::aws::CallError;
 use crate::inventory::{Kind, Resource};
 use crate::job::Job;
-use crate::plan::{Judge, Node, Plan};
+use crate::plan::{GraphNode, Judge, Plan};
 use crate::{Live, Settings, too_slow};
 
 const ENDPOINTS_PER_CALL: usize = 25;
 
-/// The nodes that a task was given, and those of them that it deleted.
-type Finished = (Vec<Resource>, Result<Vec<ObjectRef>, CallError>);
+/// The resources that a deletion task was given, and those of them that it deleted.
+type DeletionOutcome = (Vec<Resource>, Result<Vec<ObjectRef>, CallError>);
 
 pub(crate) async fn run(
     mut job: Job,
@@ -29,7 +33,8 @@ pub(crate) async fn run(
     live: Option<Live>,
 ) -> Result<TeardownResponse, Failure> {
     let (plan, standstill) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
-    // The VPC was seen here, so its absence from now on is our own doing.
+    // The first plan has found the VPC, or the account was confirmed already. So from now on a missing VPC has been
+    // deleted, and is no sign of wrong credentials.
     job.account_confirmed = true;
     let mut sweep = Sweep {
         plan: Arc::new(plan),
@@ -45,6 +50,7 @@ pub(crate) async fn run(
     };
     let outcome = stop.before(sweep.work()).await;
     sweep.collect_until(Instant::now() + stop.settling()).await;
+    // An error would hide from the caller what has been deleted, so it is returned only if nothing was.
     match outcome {
         Some(Err(failure)) if sweep.deleted.is_empty() => Err(failure),
         _ => Ok(sweep.answer()),
@@ -58,10 +64,11 @@ struct Sweep<'a> {
     standstill: Duration,
     settings: &'a Settings,
     live: Option<Live>,
-    tasks: JoinSet<Finished>,
-    /// Under way, or accepted by AWS. A listing may go on showing those for a while.
+    tasks: JoinSet<DeletionOutcome>,
+    /// The ids whose deletion is under way, or was accepted by AWS. A listing may go on showing them for a while, and
+    /// they must not be deleted twice.
     started: HashSet<String>,
-    /// By id: why it failed, and when to try again. None is not in this call.
+    /// By id: why the deletion failed, and when to try again. Without a time, it is not tried again in this call.
     failures: BTreeMap<String, (Blocker, Option<Instant>)>,
     deleted: Vec<ObjectRef>,
     done: bool,
@@ -73,7 +80,8 @@ impl Sweep<'_> {
         let mut was_empty = false;
         loop {
             let round = Instant::now();
-            // The caller must have stored these before anything that they depend on goes.
+            // Once an address or a gateway is detached, only a link shows that it belonged to this VPC. So nothing is
+            // deleted until the caller has stored every link and sent it back.
             if !self.plan.links.is_subset(&self.job.terms.links) {
                 return Ok(());
             }
@@ -86,9 +94,9 @@ impl Sweep<'_> {
             if self.done || (!is_empty && self.is_stuck()) {
                 return Ok(());
             }
-            self.live
-                .iter()
-                .for_each(|live| drop(live.send_replace(self.answer())));
+            if let Some(live) = &self.live {
+                live.send_replace(self.answer());
+            }
 
             let deleted_before = self.deleted.len();
             self.collect_until(round + poll).await;
@@ -109,7 +117,7 @@ impl Sweep<'_> {
 
     /// Nothing is under way, and nothing will change by itself.
     fn is_stuck(&self) -> bool {
-        let listed = |node: &Node| {
+        let will_be_tried = |node: &GraphNode| {
             node.is_ready
                 && self
                     .failures
@@ -120,7 +128,7 @@ impl Sweep<'_> {
             blocker.waiting_can_help && blocker.reason() != BlockerReason::WaitingForClusterApi
         };
         self.tasks.is_empty()
-            && !self.plan.nodes.iter().any(listed)
+            && !self.plan.nodes.iter().any(will_be_tried)
             && !self.plan.blockers.iter().any(in_motion)
     }
 
@@ -135,20 +143,22 @@ impl Sweep<'_> {
             let node = &plan.nodes[*at];
             node.is_ready && !self.started.contains(&node.resource.id) && is_due(&node.resource.id)
         });
-        // The slow ones are lowest in the graph, and should start first.
+        // Nodes are sorted from the top of the graph down. The kinds that are slow to delete are near the bottom, so
+        // the order is reversed to start them first.
         let (endpoints, others): (Vec<usize>, Vec<usize>) = ready
             .rev()
             .partition(|at| plan.nodes[*at].resource.kind == Kind::Endpoint);
-        let slow = plan
+        // A deletion that AWS has accepted but not finished counts against `max_parallel` too.
+        let still_deleting = plan
             .nodes
             .iter()
-            .filter(|node| node.verdict.is_owned() && node.resource.is_going())
+            .filter(|node| node.verdict.is_owned() && node.resource.is_being_deleted())
             .count();
         let room = self
             .settings
             .max_parallel
             .get()
-            .saturating_sub(self.tasks.len() + slow);
+            .saturating_sub(self.tasks.len() + still_deleting);
         for batch in endpoints
             .chunks(ENDPOINTS_PER_CALL)
             .chain(others.chunks(1))
@@ -156,9 +166,11 @@ impl Sweep<'_> {
         {
             self.started
                 .extend(batch.iter().map(|at| plan.nodes[*at].resource.id.clone()));
-            let (job, plan, batch) = (self.job.clone(), plan.clone(), batch.to_vec());
+            let job = self.job.clone();
+            let plan = plan.clone();
+            let batch = batch.to_vec();
             let task = async move {
-                let nodes: Vec<&Node> = batch.iter().map(|at| &plan.nodes[*at]).collect();
+                let nodes: Vec<&GraphNode> = batch.iter().map(|at| &plan.nodes[*at]).collect();
                 (
                     nodes.iter().map(|node| node.resource.clone()).collect(),
                     remove(&job, &plan, &nodes).await,
@@ -168,6 +180,7 @@ impl Sweep<'_> {
         }
     }
 
+    /// Records the results of deletion tasks as they finish, until none is left or the deadline has passed.
     async fn collect_until(&mut self, deadline: Instant) {
         while let Ok(Some(Ok((resources, result)))) =
             timeout_at(deadline, self.tasks.join_next()).await
@@ -178,8 +191,10 @@ impl Sweep<'_> {
                     Ok(deleted) if deleted.contains(&resource.reference()) => {
                         self.deleted.push(resource.reference())
                     }
-                    // It had changed, so the next listing decides afresh.
-                    Ok(_) => drop(self.started.remove(&resource.id)),
+                    // The task skipped it, because it had changed or gone. The next listing decides afresh.
+                    Ok(_) => {
+                        self.started.remove(&resource.id);
+                    }
                     Err(error) => self.fail(&resource, error),
                 }
             }
@@ -215,7 +230,7 @@ impl Sweep<'_> {
 }
 
 /// A plan goes stale, so each resource is read and judged again just before the call that cannot be undone.
-async fn remove(job: &Job, plan: &Plan, nodes: &[&Node]) -> Result<Vec<ObjectRef>, CallError> {
+async fn remove(job: &Job, plan: &Plan, nodes: &[&GraphNode]) -> Result<Vec<ObjectRef>, CallError> {
     let mut confirmed = Vec::new();
     for node in nodes {
         let Some(resource) = job
@@ -243,13 +258,14 @@ async fn remove(job: &Job, plan: &Plan, nodes: &[&Node]) -> Result<Vec<ObjectRef
     }
     job.cloud.delete(&confirmed).await?;
     let deleted: Vec<_> = confirmed.iter().map(Resource::reference).collect();
-    deleted.iter().for_each(
-        |resource| tracing::info!(%resource, vpc = job.terms.scope.vpc_id, "deleted from AWS"),
-    );
+    for resource in &deleted {
+        tracing::info!(%resource, vpc = job.terms.scope.vpc_id, "deleted from AWS");
+    }
     Ok(deleted)
 }
 
-/// Whether it has come to serve, or to take along, something that the plan did not know of.
+/// Whether the resource has a subnet, an interface or a volume that it did not have in the plan. Deleting it would then
+/// affect something that was never judged.
 fn has_gained(planned: &Resource, now: &Resource) -> bool {
     let has_more =
         |before: &[String], after: &[String]| after.iter().any(|id| !before.contains(id));

@@ -1,4 +1,9 @@
-//! Generated accounts under faults. The generator knows who made each thing, and offramp has to work it out.
+//! Teardowns of randomly generated accounts. The generator knows who made each resource, and offramp has to work it
+//! out.
+//!
+//! For each seed, a first teardown runs against a failing AWS and is killed, and a second one runs without faults. They
+//! may change only what the generator allows, and delete only what the plan called owned. Whatever else they were
+//! allowed to delete must be explained in the last answer. `OFFRAMP_ACCOUNTS` sets the number of seeds.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -46,9 +51,9 @@ enum Owner {
     Vpc,
     /// The cluster's only if the VPC is, and has no other tenant.
     VpcAlone,
-    /// A person's, with the cluster's tag. The opt-in hands it over.
+    /// A person made it, and it has the cluster's tag. It goes only with `--trust-cluster-tags`.
     LookAlike,
-    /// The same, and part of the network.
+    /// A look-alike that is part of the network. It goes only if the VPC is the cluster's too.
     LookAlikeNetwork,
     Stranger,
 }

@@ -1,4 +1,5 @@
-//! `kubectl offramp teardown --vpc` and `leaks` against the strict simulator. No Kubernetes is involved.
+//! `kubectl offramp teardown --vpc` and `leaks` against the AWS simulator in `tests/lab/aws`. No Kubernetes is
+//! involved.
 
 mod generated;
 mod leaks;
@@ -59,6 +60,7 @@ impl Account {
         process::run(self.aws.teardown(self.folder.path(), arguments)).await
     }
 
+    /// The resources that still exist, by id.
     fn live(&self) -> BTreeMap<String, Resource> {
         self.aws
             .state()
@@ -67,6 +69,7 @@ impl Account {
             .collect()
     }
 
+    /// The ids that offramp has changed, or has tried to change.
     fn touched(&self) -> BTreeSet<String> {
         self.aws
             .state()

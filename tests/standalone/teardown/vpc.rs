@@ -9,7 +9,8 @@ use serde_json::Value;
 
 use super::Account;
 
-/// These follow from a Cluster's deletion, so only the scenarios with the real provider make them.
+/// offramp makes these calls only for a Cluster that the provider is deleting. These tests have no Cluster, so the
+/// calls are added to those that they observe before comparing with the IAM policies.
 const CALLS_FOR_A_CLUSTER: [&str; 4] = [
     "eks:DescribeFargateProfile",
     "eks:DescribeNodegroup",
@@ -34,11 +35,9 @@ async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_
     let account = Account::new(1).await;
     account.aws.state().page_size = 3;
     let (network, volume) = account.cluster("prod", |vpc| {
-        let (ours, nodes, made) = (
-            vpc.network.service_tags(),
-            vpc.network.node_group.clone(),
-            vpc.network.provider_tags(),
-        );
+        let ours = vpc.network.service_tags();
+        let nodes = vpc.network.node_group.clone();
+        let made = vpc.network.provider_tags();
         vpc.load_balancer(Kind::Classic, ours.clone(), Some(&nodes));
         let protected = vpc.load_balancer(
             Kind::Balancer,
@@ -46,8 +45,10 @@ async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_
             Some(&nodes),
         );
         vpc.edit(&protected).is_protected = true;
-        // More than one batch of tags, attached to nothing.
-        (0..22).for_each(|_| drop(vpc.add(Kind::TargetGroup, ours.clone(), |_| {})));
+        // Tags are read 20 resources at a time, so these unused target groups take more than one batch.
+        for _ in 0..22 {
+            vpc.add(Kind::TargetGroup, ours.clone(), |_| {});
+        }
         let of_eks = vpc.add(Kind::Group, tags("aws:eks:cluster-name=fleet_prod"), |it| {
             it.rules = [vec![nodes.clone()], vec![nodes.clone()]]
         });
@@ -407,7 +408,8 @@ async fn a_teardown_that_waits_without_end_asks_aws_ever_less_often() {
         let instance = vpc.instance(vpc.network.karpenter_tags());
         vpc.edit(&instance).state = "shutting-down".into();
     });
-    // These are 600 poll intervals. Each listing is about 22 calls, so without a back-off they would be thousands.
+    // The timeout is 600 poll intervals. Each listing is about 22 calls, so without a back-off there would be
+    // thousands.
     let flags = format!(
         "{} --yes --timeout 30s --poll-interval 50ms",
         network.flags()

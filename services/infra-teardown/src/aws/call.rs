@@ -1,4 +1,7 @@
 //! One AWS call: its span, its retries, and the back-off that an account's calls share.
+//!
+//! A call is sent again if AWS throttles it, answers with a server error or does not answer. So a change may reach AWS
+//! twice, and must be safe to repeat. Any other error is returned at once.
 
 use std::{collections::HashMap, error::Error, fmt, time::Duration};
 
@@ -11,7 +14,7 @@ use tokio::time::Instant;
 use tracing::{Instrument, Span, field};
 
 const TRIES_WHEN_FAILING: u32 = 4;
-/// A throttled call will succeed in the end, so it gets more.
+/// A throttled call will succeed in the end, so it gets more tries.
 const TRIES_WHEN_THROTTLED: u32 = 40;
 const THROTTLED: [&str; 5] = [
     "TooManyRequestsException",
@@ -28,6 +31,7 @@ pub(crate) struct CallError {
     pub action: &'static str,
     pub code: String,
     message: String,
+    /// AWS answered with a server error, or did not answer.
     is_server_side: bool,
     /// The request was never sent, because the SDK found no credentials that it could use.
     lacks_credentials: bool,
@@ -83,11 +87,12 @@ impl CallError {
         )
     }
 
-    /// Somebody has to lift a protection or grant a right.
+    /// Whether trying again is useless until somebody lifts a protection or grants a right.
     pub(crate) fn is_lasting(&self) -> bool {
         self.is_denied() || self.code == "OperationNotPermitted"
     }
 
+    /// For a failed call to STS. It blames the identity, unless AWS was only throttling, failing or silent.
     pub(crate) fn into_identity_failure(self) -> Failure {
         let says_nothing_of_identity = self.is_server_side || self.is_throttled();
         if says_nothing_of_identity && !self.lacks_credentials {
@@ -102,7 +107,8 @@ impl CallError {
     }
 }
 
-/// Getting credentials can itself take a call to AWS. If that call got no answer, they may be fine.
+/// Whether the SDK found no usable credentials. Getting them can itself take a call to AWS. If that call got no answer
+/// they may be fine, so that does not count.
 fn lacks_credentials(error: &(dyn Error + 'static)) -> bool {
     let causes = || std::iter::successors(Some(error), |cause| (*cause).source());
     let got_no_answer = causes().any(|cause| {
@@ -122,16 +128,22 @@ impl fmt::Display for CallError {
     }
 }
 
-/// AWS limits each action of an account apart. Once one is throttled, its calls queue up at a
-/// spacing that widens with each refusal and narrows with each success.
+/// The back-off that the calls to one account and region share.
+///
+/// AWS has a separate rate limit for each action. Once an action is throttled it gets a `Lane`, in which its calls
+/// queue up. Their spacing widens while they are throttled, and narrows with each call that is not. A lane that has
+/// become narrow enough is removed.
 pub(crate) struct Pace {
+    /// A new lane's spacing, and the base of the pause between retries.
     unit: Duration,
     lanes: Mutex<HashMap<&'static str, Lane>>,
 }
 
 struct Lane {
     spacing: Duration,
+    /// The earliest time at which the next call may be sent.
     next: Instant,
+    /// When `spacing` last grew.
     widened: Instant,
 }
 
@@ -160,13 +172,11 @@ impl Pace {
         let trying = async {
             let mut tries = 0;
             loop {
-                tokio::time::sleep_until(self.turn(action)).await;
-                let (sent, result) = (
-                    Instant::now(),
-                    Box::pin(send())
-                        .await
-                        .map_err(|error| CallError::new(action, &error)),
-                );
+                tokio::time::sleep_until(self.reserve_turn(action)).await;
+                let sent = Instant::now();
+                let result = Box::pin(send())
+                    .await
+                    .map_err(|error| CallError::new(action, &error));
                 self.adjust(
                     action,
                     sent,
@@ -195,8 +205,10 @@ impl Pace {
         trying.instrument(span).await
     }
 
-    fn turn(&self, action: &'static str) -> Instant {
-        let (mut lanes, now) = (self.lanes.lock(), Instant::now());
+    /// Takes the next place in the action's lane, and returns when the call may be sent.
+    fn reserve_turn(&self, action: &'static str) -> Instant {
+        let mut lanes = self.lanes.lock();
+        let now = Instant::now();
         let Some(lane) = lanes.get_mut(action) else {
             return now;
         };
@@ -206,23 +218,27 @@ impl Pace {
     }
 
     fn adjust(&self, action: &'static str, sent: Instant, throttled: bool) {
-        let (mut lanes, now) = (self.lanes.lock(), Instant::now());
+        let mut lanes = self.lanes.lock();
+        let now = Instant::now();
         match (lanes.get_mut(action), throttled) {
             (None, true) => {
-                _ = lanes.insert(
+                lanes.insert(
                     action,
                     Lane {
                         spacing: self.unit,
                         next: now + self.unit,
                         widened: now,
                     },
-                )
+                );
             }
             // Calls that were sent together and refused together count once.
             (Some(lane), true) if sent >= lane.widened + lane.spacing * 2 => {
-                (lane.spacing, lane.widened) = (lane.spacing.mul_f64(1.3).min(self.unit * 50), now);
+                lane.spacing = lane.spacing.mul_f64(1.3).min(self.unit * 50);
+                lane.widened = now;
             }
-            (Some(lane), false) if lane.spacing < self.unit / 4 => _ = lanes.remove(action),
+            (Some(lane), false) if lane.spacing < self.unit / 4 => {
+                lanes.remove(action);
+            }
             (Some(lane), false) => lane.spacing = lane.spacing.mul_f64(0.9),
             (Some(_), true) | (None, false) => {}
         }

@@ -20,7 +20,7 @@ impl Cloud {
         let found = tokio::try_join!(self.node_groups(cluster), self.fargate_profiles(cluster));
         match found {
             Ok((node_groups, profiles)) => Ok([node_groups, profiles].concat()),
-            // Something has just gone, so the deletion is moving.
+            // The cluster or something in it has just gone. The deletion is making progress, so nothing is reported.
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             Err(error) => Err(error),
         }

@@ -12,11 +12,9 @@ pub(super) const PROTECTION: &str = "deletion_protection.enabled";
 /// Follows a listing to its last page. Asked for by id, a resource that is gone is an empty list.
 macro_rules! all_markers {
     ($cloud:ident, $action:literal, $request:expr, $id:ident, $items:ident) => {{
-        let (request, mut marker, mut items) = (
-            $request.set_page_size($id.is_none().then_some(PAGE)),
-            None,
-            Vec::new(),
-        );
+        let request = $request.set_page_size($id.is_none().then_some(PAGE));
+        let mut marker = None;
+        let mut items = Vec::new();
         loop {
             let page = match $cloud
                 .pace
@@ -63,6 +61,7 @@ impl Cloud {
             ..Resource::default()
         });
         let mut balancers = self.with_tags(balancers.collect()).await?;
+        // An audit of a whole region does not read deletion protection, which takes a call for each load balancer.
         if self.only_vpc().is_none() {
             return Ok(balancers);
         }
@@ -157,19 +156,19 @@ impl Cloud {
         self.with_tags(balancers.collect()).await
     }
 
-    /// Keeps those that the listing covers and that still exist.
+    /// Reads the resources' tags. Drops those that are in another VPC, and those that have gone since they were listed.
     async fn with_tags(&self, mut resources: Vec<Resource>) -> Listed {
         resources.retain(|resource| self.covers(&resource.vpc));
         let mut tags = HashMap::new();
         let mut batches: Vec<&[Resource]> = resources.chunks(TAG_BATCH).collect();
         while let Some(batch) = batches.pop() {
             match self.read_tags(batch).await {
-                // One that has just gone fails its whole batch.
-                Err(error) if error.is_not_found() => batches.extend(
-                    batch
-                        .chunks(batch.len().div_ceil(2))
-                        .filter(|_| batch.len() > 1),
-                ),
+                // One resource that has just gone fails its whole batch. Halve the batch until that one is alone.
+                Err(error) if error.is_not_found() => {
+                    if batch.len() > 1 {
+                        batches.extend(batch.chunks(batch.len().div_ceil(2)));
+                    }
+                }
                 found => tags.extend(found?),
             }
         }

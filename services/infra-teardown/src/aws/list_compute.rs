@@ -100,7 +100,7 @@ impl Cloud {
         Ok(interfaces.collect())
     }
 
-    /// In any VPC.
+    /// Those of `ids` that still exist, in any VPC.
     pub(super) async fn existing_interfaces(
         &self,
         ids: Vec<String>,

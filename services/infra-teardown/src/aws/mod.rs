@@ -1,4 +1,8 @@
 //! Everything that speaks to AWS.
+//!
+//! `Accounts` lives as long as the program, and opens a `Cloud` for each request. Every call goes through `Pace`, which
+//! retries it. A listing that fails does not fail the inventory: its kind is noted in `Inventory::unlisted`, and the
+//! planner decides what can still be done. Only `delete` changes resources.
 
 mod call;
 mod delete;
@@ -27,7 +31,7 @@ const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
 const PAGE: i32 = 100;
 const LARGE_PAGE: i32 = 1000;
 
-/// What outlives a call: the program's own credentials, and how hard each account may be pressed.
+/// What requests share: the program's own credentials for each region, and the back-off of each account and region.
 pub(crate) struct Accounts {
     poll_interval: Duration,
     own: tokio::sync::Mutex<HashMap<String, SdkConfig>>,
@@ -68,6 +72,7 @@ impl Accounts {
         own.entry(region.to_owned()).or_insert(config).clone()
     }
 
+    /// `account` is empty for calls to STS, which are made before the account is known.
     pub(crate) fn pace(&self, account: &str, region: &str) -> Arc<Pace> {
         self.paces
             .lock()
@@ -113,6 +118,7 @@ pub(crate) enum Extent {
     Region,
 }
 
+/// The AWS clients for one region of one account.
 pub(crate) struct Cloud {
     ec2: aws_sdk_ec2::Client,
     eks: aws_sdk_eks::Client,
@@ -120,7 +126,8 @@ pub(crate) struct Cloud {
     classic: aws_sdk_elasticloadbalancing::Client,
     pace: Arc<Pace>,
     extent: Extent,
-    /// By ARN. Reading it takes a call each, so listings reuse it; the check before a delete does not.
+    /// Whether each load balancer has deletion protection, by ARN. Reading that takes a call for each, so listings
+    /// reuse the answer. The check before a deletion reads it afresh.
     protection: Mutex<HashMap<String, bool>>,
 }
 
@@ -135,13 +142,16 @@ impl Cloud {
         {
             match listed {
                 Ok(resources) => inventory.resources.extend(resources),
-                Err(error) => drop(inventory.unlisted.insert(kind, error.into())),
+                Err(error) => {
+                    inventory.unlisted.insert(kind, error.into());
+                }
             }
         }
         if let Err(error) = self.add_doomed_volumes(&mut inventory).await {
             inventory.unlisted.insert(Kind::Volume, error.into());
         }
-        // DHCP options block nothing and cost nothing. An IAM policy that does not cover them must not hold up a teardown.
+        // DHCP options block nothing and cost nothing. An IAM policy that does not cover them must not hold up a
+        // teardown.
         inventory.unlisted.remove(&Kind::DhcpOptions);
         // An endpoint service matters only as something that holds a load balancer.
         if !inventory
@@ -164,7 +174,8 @@ impl Cloud {
             .find(|resource| resource.id == id && !resource.is_gone()))
     }
 
-    /// Filters are checked again here, so one that a server ignores widens nothing.
+    /// Lists one kind. `id` narrows the listing for the kinds that support it, and the others ignore it. The VPC of
+    /// each result is checked again here, so a server that ignores a filter cannot bring in another VPC's resources.
     async fn list(&self, kind: Kind, id: Option<&str>) -> Listed {
         let mut found = match kind {
             Kind::Vpc => self.vpcs().await,
@@ -229,7 +240,8 @@ impl Cloud {
         Some(vec![filter(name, [self.only_vpc()?])])
     }
 
-    /// By filter rather than by id, because one id that is gone fails a whole call.
+    /// The filters for the VPC and, if `id` is given, for that one resource. A filter is used in place of the request's
+    /// id parameter, with which an id that is gone fails the whole call.
     fn in_vpc(&self, id_filter: &str, id: Option<&str>) -> Option<Vec<Filter>> {
         let mut filters = self.vpc_filter("vpc-id")?;
         filters.extend(id.map(|id| filter(id_filter, [id])));
@@ -256,6 +268,7 @@ fn filter(name: &str, values: impl IntoIterator<Item = impl AsRef<str>>) -> Filt
         .build()
 }
 
+/// A resource with only the fields that every EC2 kind has.
 fn base(kind: Kind, id: Option<&str>, vpc: Option<&str>, tags: &[Tag]) -> Resource {
     let tags: Tags = tags
         .iter()
@@ -287,7 +300,9 @@ fn state(value: Option<&impl AsRef<str>>) -> String {
 /// Follows an EC2 or EKS listing to its last page. A page may be empty and still have a successor.
 macro_rules! all_pages {
     ($cloud:ident, $action:literal, $request:expr, $items:ident) => {{
-        let (request, mut token, mut items) = ($request, None, Vec::new());
+        let request = $request;
+        let mut token = None;
+        let mut items = Vec::new();
         loop {
             let page = $cloud
                 .pace

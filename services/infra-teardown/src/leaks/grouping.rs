@@ -10,7 +10,7 @@ use super::Region;
 use super::management::Management;
 use crate::inventory::{Inventory, Kind, Resource};
 use crate::plan::tags::{TagFamily, cluster_tags};
-use crate::plan::{self, Network, Node, Plan, Terms, names};
+use crate::plan::{self, GraphNode, Network, Plan, Terms, names};
 
 /// What one cluster has in one VPC, or outside all VPCs.
 pub(super) struct Group {
@@ -22,7 +22,7 @@ pub(super) struct Group {
 
 impl Group {
     /// The cluster's own, without the defaults that every VPC has.
-    pub(super) fn own_nodes(&self) -> impl Iterator<Item = &Node> {
+    pub(super) fn own_nodes(&self) -> impl Iterator<Item = &GraphNode> {
         let nodes = self.plan.nodes.iter();
         nodes.filter(|node| !node.verdict.is_foreign() && !node.resource.is_default)
     }
@@ -44,7 +44,7 @@ impl Group {
 /// The Cluster's name and the Kubernetes name. They differ only for EKS.
 type NamePair = (String, String);
 
-/// By name and VPC.
+/// One group for each cluster in each VPC, sorted by name and VPC. A group that has nothing of its own is left out.
 pub(super) fn group(region: &Region, management: &Management) -> Vec<Group> {
     let mut places = by_vpc(&region.inventory);
     let outside = places.remove("").unwrap_or_default();
@@ -114,7 +114,8 @@ fn plan_group(scope: Scope, mut inventory: Inventory) -> Group {
     }
 }
 
-/// An address or a volume counts as being where its interface or its instance is. The rest is under "".
+/// Splits a region's inventory by VPC id. An address, a volume or an endpoint service counts as being in the VPC of its
+/// interface, instance or load balancer. What is in no VPC is under the empty id.
 fn by_vpc(region: &Inventory) -> BTreeMap<&str, Inventory> {
     let existing = || region.resources.iter().filter(|it| !it.is_gone());
     let vpc_of: HashMap<&str, &str> = existing()
@@ -158,6 +159,7 @@ fn owners_in(vpc: &Inventory) -> BTreeSet<NamePair> {
     clusters
 }
 
+/// The resources outside any VPC, under the name of each cluster whose tag claims them.
 fn by_owner(outside: &Inventory) -> BTreeMap<&str, Vec<Resource>> {
     let mut owners: BTreeMap<&str, Vec<Resource>> = BTreeMap::new();
     for resource in &outside.resources {

@@ -104,7 +104,8 @@ impl<'a> Signs<'a> {
         Some(format!("the management cluster has Cluster {}", known.name))
     }
 
-    /// EKS's own list is not among them: every control plane also shows as interfaces.
+    /// The reads that failed and could have shown a sign of life. The list of EKS clusters is not one of them, because
+    /// every control plane also shows as interfaces.
     fn failed_listings(&self) -> Vec<String> {
         let mut doubts = Vec::new();
         for (kind, noun) in [
@@ -142,7 +143,8 @@ impl<'a> Signs<'a> {
     }
 }
 
-/// Stopped ones count: they can be started again. So do those tagged `shared`, which are the cluster's Nodes too.
+/// The cluster's instances, as a sign of life. Stopped ones count: they can be started again. So do those tagged
+/// `shared`, which are the cluster's Nodes too.
 fn instances(group: &Group) -> Option<String> {
     let own = group.all_resources().filter(|resource| {
         resource.kind == Kind::Instance
@@ -211,7 +213,8 @@ fn user_name(user: &Resource) -> String {
     }
 }
 
-/// A load balancer without a security group shows nothing of whom it serves.
+/// A name that only add-ons use may be a second name of a cluster that still runs in the VPC. `use_by_the_living` finds
+/// that out through security groups, so a load balancer that has none leaves it in doubt.
 fn may_be_alias(group: &Group) -> Option<String> {
     let mut tags = group.own_resources().flat_map(cluster_tags);
     let is_only_in_add_on_tags = tags.all(|tag| tag.family == TagFamily::AddOn);

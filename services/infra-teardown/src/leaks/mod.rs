@@ -42,7 +42,8 @@ pub(crate) async fn find(
 ) -> Result<FindLeaksResponse, Failure> {
     let choosing = stop.before(choose_regions(shared, &request));
     let chosen = choosing.await.ok_or_else(too_slow)??;
-    // Each has the whole time to itself, so one that does not answer costs the others nothing.
+    // Regions are read at the same time, each until the call's deadline, so one that does not answer costs the others
+    // nothing.
     let reading = join_all(chosen.iter().map(async |(name, is_enabled)| {
         let read = match is_enabled {
             true => {

@@ -4,12 +4,13 @@ use offramp::infra_teardown::v1::Scope;
 use offramp::{Blocker, BlockerReason, ObjectRef};
 
 use super::holds::Holds;
-use super::{Judge, Node, chains};
+use super::{GraphNode, Judge, chains};
 use crate::inventory::{EksDependent, GroupRule, Inventory, Kind};
 use crate::shell;
 
+/// Collects the blockers: dependency chains, security group rules, failed listings, what EKS still contains, and holds.
 pub(super) fn find(
-    nodes: &[Node],
+    nodes: &[GraphNode],
     inventory: &Inventory,
     judge: &Judge,
     holds: &Holds,
@@ -17,7 +18,7 @@ pub(super) fn find(
     let scope = &judge.terms.scope;
     // Instances and the EKS cluster are kept until the provider has deleted them, and so is whatever it undoes along
     // with them, such as the security groups that it gave a user's interface.
-    let may_yet_be_cleared = |node: &Node| holds.waits_for_provider && node.verdict.is_kept();
+    let may_yet_be_cleared = |node: &GraphNode| holds.waits_for_provider && node.verdict.is_kept();
     let mut blockers = chains::blockers(nodes, may_yet_be_cleared);
     blockers.extend(rules_in_the_way(nodes, &scope.region));
     for (kind, failure) in &inventory.unlisted {
@@ -43,7 +44,8 @@ pub(super) fn find(
     let has_network_to_delete = nodes
         .iter()
         .any(|node| node.verdict.is_deleted_by_offramp() && node.resource.kind.is_network());
-    // A chain that ends at the tenant says the same as the hold on the network, and better.
+    // A blocker that names a foreign resource explains more than the hold on the network does, so the hold is then left
+    // out.
     let is_explained = blockers
         .iter()
         .any(|blocker| blocker.reason() == BlockerReason::ForeignResource);
@@ -56,7 +58,7 @@ pub(super) fn find(
 }
 
 /// A group cannot be deleted while a rule names it. The group that has the rule need not go: only the rule must.
-fn rules_in_the_way(nodes: &[Node], region: &str) -> Vec<Blocker> {
+fn rules_in_the_way(nodes: &[GraphNode], region: &str) -> Vec<Blocker> {
     let mut blockers = Vec::new();
     let owned_groups = nodes.iter().filter(|node| {
         node.resource.kind == Kind::SecurityGroup
@@ -75,7 +77,12 @@ fn rules_in_the_way(nodes: &[Node], region: &str) -> Vec<Blocker> {
     blockers
 }
 
-fn rule_in_the_way(rule: &GroupRule, referrer: &Node, group: &Node, region: &str) -> Blocker {
+fn rule_in_the_way(
+    rule: &GroupRule,
+    referrer: &GraphNode,
+    group: &GraphNode,
+    region: &str,
+) -> Blocker {
     let direction = if rule.is_egress { "egress" } else { "ingress" };
     let protocol = rule.protocol.as_deref().unwrap_or("-1");
     let (traffic, ports) = match rule.ports {

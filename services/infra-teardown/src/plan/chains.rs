@@ -3,12 +3,16 @@
 use offramp::infra_teardown::v1::ResourceClass;
 use offramp::{Blocker, BlockerReason};
 
-use super::{Actor, Node};
+use super::{Actor, GraphNode};
 use crate::inventory::{Kind, Resource};
 
-/// One blocker for each thing at the bottom of the graph that offramp cannot remove, unless `is_expected`.
-pub(super) fn blockers(nodes: &[Node], is_expected: impl Fn(&Node) -> bool) -> Vec<Blocker> {
-    // For each node that holds up something owned: the highest thing in the graph that it holds.
+/// One blocker for each root: a resource at the bottom of the graph that holds up the teardown, and that offramp cannot
+/// remove itself. Roots for which `is_expected` is true are left out.
+pub(super) fn blockers(
+    nodes: &[GraphNode],
+    is_expected: impl Fn(&GraphNode) -> bool,
+) -> Vec<Blocker> {
+    // For each node that holds up something owned: the next node up in its chain.
     let mut above: Vec<Option<usize>> = vec![None; nodes.len()];
     let mut pending: Vec<usize> = (0..nodes.len())
         .filter(|at| nodes[*at].verdict.is_owned() && !nodes[*at].resource.is_default)
@@ -21,7 +25,8 @@ pub(super) fn blockers(nodes: &[Node], is_expected: impl Fn(&Node) -> bool) -> V
             {
                 continue;
             }
-            // Kinds are ordered from the top down, but a chain reads best through an interface and its subnet.
+            // A node may hold several others, and its chain shows only one. An interface reads best, then a subnet.
+            // Otherwise the lowest index wins, which is the kind nearest the top of the graph.
             let rank = |at: usize| {
                 (
                     nodes[at].resource.kind != Kind::NetworkInterface,
@@ -29,6 +34,7 @@ pub(super) fn blockers(nodes: &[Node], is_expected: impl Fn(&Node) -> bool) -> V
                     at,
                 )
             };
+            // An interface that is not owned may itself be held by its parent, so the chain goes on through it.
             if above[holder].is_none()
                 && !nodes[holder].verdict.is_owned()
                 && nodes[holder].resource.kind == Kind::NetworkInterface
@@ -43,12 +49,12 @@ pub(super) fn blockers(nodes: &[Node], is_expected: impl Fn(&Node) -> bool) -> V
     }
     let is_root = |at: &usize| {
         let node = &nodes[*at];
-        let through_its_maker =
+        let is_held_by_parent =
             node.resource.kind == Kind::NetworkInterface && !node.held_by.is_empty();
         if node.verdict.is_owned() {
             node.held_by.is_empty() && !node.resource.is_default
         } else {
-            above[*at].is_some() && !through_its_maker
+            above[*at].is_some() && !is_held_by_parent
         }
     };
     (0..nodes.len())
@@ -58,19 +64,18 @@ pub(super) fn blockers(nodes: &[Node], is_expected: impl Fn(&Node) -> bool) -> V
         .collect()
 }
 
-fn chain(nodes: &[Node], above: &[Option<usize>], root: usize) -> Option<Blocker> {
+/// The blocker for the chain that ends at `root`. None if offramp can delete the root itself.
+fn chain(nodes: &[GraphNode], above: &[Option<usize>], root: usize) -> Option<Blocker> {
     const LONGEST: usize = 6;
     let mut path: Vec<&Resource> = std::iter::successors(Some(root), |at| above[*at])
         .take(LONGEST)
         .map(|at| &nodes[at].resource)
         .collect();
     path.reverse();
-    let (
-        Node {
-            resource, verdict, ..
-        },
-        top,
-    ) = (&nodes[root], path.first()?.reference());
+    let GraphNode {
+        resource, verdict, ..
+    } = &nodes[root];
+    let top = path.first()?.reference();
     let ids = path
         .iter()
         .map(|resource| resource.short_id())
@@ -97,7 +102,9 @@ fn chain(nodes: &[Node], above: &[Option<usize>], root: usize) -> Option<Blocker
         .with_remedy(remedy)
     };
     let blocker = match (verdict.class, verdict.actor) {
-        _ if resource.is_going() || (verdict.actor == Actor::Aws && !resource.is_default) => {
+        _ if resource.is_being_deleted()
+            || (verdict.actor == Actor::Aws && !resource.is_default) =>
+        {
             Blocker::passing(
                 BlockerReason::CloudDeletionPending,
                 top,

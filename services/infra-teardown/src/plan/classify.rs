@@ -12,16 +12,17 @@ use super::verdict::{ASK_ITS_OWNER, Actor, Verdict};
 use super::{Network, Terms};
 use crate::inventory::{GroupRule, Inventory, Kind, Resource};
 
-/// The inventory's context for judging one resource.
+/// Gives verdicts. A verdict can depend on other resources, such as an interface's instance, so this holds what one
+/// inventory says about them.
 #[derive(Debug)]
 pub(crate) struct Judge {
     pub(super) terms: Terms,
     pub(super) names: Names,
     pub(super) unlisted: HashSet<Kind>,
-    /// None once the VPC is gone.
+    /// The verdict on the VPC itself. None once the VPC is gone.
     pub(super) vpc: Option<Verdict>,
     pub(super) owns_vpc: bool,
-    /// The provider goes by its own tag alone, whoever else uses the VPC.
+    /// The VPC has the provider's tag for this cluster. The provider goes by that tag alone, whoever else uses the VPC.
     pub(super) provider_deletes_vpc: bool,
     dhcp_options: String,
     has_tenant: bool,
@@ -33,7 +34,8 @@ pub(crate) struct Judge {
     pub(super) doomed_volumes: HashMap<String, String>,
     /// For each instance that would take somebody else's volume with it: that volume, and the tag that says so.
     pub(super) endangered_volumes: HashMap<String, String>,
-    /// What has interfaces: by its id, by the ids of the interfaces that it lists, or by their description.
+    /// The instances, load balancers, NAT gateways and endpoints, under each key by which an interface can be traced to
+    /// them: their own id, the ids of the interfaces that they list, and a load balancer's interface description.
     pub(super) parents: HashMap<String, Parent>,
     /// For each interface: whether it goes, so that its Elastic IP comes free.
     pub(super) interface_goes: HashMap<String, bool>,
@@ -71,7 +73,8 @@ impl Judge {
         judge.eks_names = judge.find_eks_names(inventory);
         judge.learn_volumes(inventory);
         judge.learn_interfaces(inventory);
-        // GuardDuty's things are the cluster's only while nobody else lives here, so they are judged twice.
+        // GuardDuty's endpoint is the cluster's only while the VPC has no tenant, and tenants are found by judging the
+        // interfaces. So if there is one, the interfaces and their parents are judged a second time.
         let mut resources = inventory.resources.iter();
         if resources.any(|resource| judge.is_tenant(resource, &judge.verdict(resource))) {
             judge.has_tenant = true;
@@ -90,9 +93,9 @@ impl Judge {
             };
         }
         match resource.kind {
-            Kind::NetworkInterface => self.interface(resource),
-            Kind::Volume => self.volume(resource),
-            Kind::DhcpOptions => self.dhcp_options(resource),
+            Kind::NetworkInterface => self.judge_interface(resource),
+            Kind::Volume => self.judge_volume(resource),
+            Kind::DhcpOptions => self.judge_dhcp_options(resource),
             _ => match self.maker_for_vpc(resource) {
                 Some(maker) => self.made_for_vpc(maker),
                 None => self.apply_terms(resource, self.proof(resource)),
@@ -141,6 +144,7 @@ impl Judge {
         (maker.tie == Tie::Vpc && claims.objection().is_none()).then_some(maker)
     }
 
+    /// The verdict on a resource that serves the whole VPC. It is the cluster's only if the VPC is, and has no tenant.
     fn made_for_vpc(&self, maker: &'static Maker) -> Verdict {
         let made = format!("made by {}", maker.name);
         // Tenants are found by their interfaces, so without that listing there may be one.
@@ -162,7 +166,7 @@ impl Judge {
     }
 
     /// No maker in the table creates these, and they cost nothing. They are listed so that they are not forgotten.
-    fn dhcp_options(&self, options: &Resource) -> Verdict {
+    fn judge_dhcp_options(&self, options: &Resource) -> Verdict {
         match self.names.claims(options).owned.first() {
             Some(tag) => Verdict::kept(
                 format!(
@@ -193,7 +197,8 @@ impl Judge {
         lives_here && !resource.is_gone() && (verdict.is_foreign() || may_be_foreign)
     }
 
-    /// Whether offramp may take `rule` out of `referrer`, so that the group that it names can go.
+    /// Whether offramp may take `rule` out of the group judged `referrer`, so that the group judged `named` can go. It
+    /// may in an owned group. In any other, the named group must be owned, and its maker must have written the rule.
     pub(crate) fn may_revoke(referrer: &Verdict, rule: &GroupRule, named: &Verdict) -> bool {
         let is_makers_rule = named
             .maker

@@ -35,8 +35,9 @@ impl Judge {
             })
     }
 
+    /// Whether the EKS cluster `name`, which has `interface` in the VPC, may be the cluster that is being torn down.
     fn may_be_the_cluster(&self, name: &str, interface: &Resource, inventory: &Inventory) -> bool {
-        // The provider's default is the namespace, an underscore, and a name that begins with the Cluster's.
+        // The provider's default EKS name is the namespace, an underscore, and a name that begins with the Cluster's.
         let is_named_after_cluster = name
             .split_once('_')
             .is_some_and(|(_, rest)| rest.starts_with(&self.terms.scope.cluster_name));

@@ -1,19 +1,23 @@
-//! What must go before what.
+//! Builds the dependency graph: what must be deleted before what.
+//!
+//! One resource *holds* another if it has to go first, as an interface holds its subnet. The graph has kept and foreign
+//! resources too, so that a plan can name what is in the way. A security group's rule holds the group that it names
+//! only if offramp may not revoke the rule.
 
 use std::collections::HashMap;
 
-use super::{Judge, Node};
+use super::{GraphNode, Judge};
 use crate::inventory::{Inventory, Kind, Resource};
 
-pub(super) fn build(inventory: &Inventory, judge: &Judge) -> Vec<Node> {
-    let node = |resource: &Resource| Node {
+pub(super) fn build(inventory: &Inventory, judge: &Judge) -> Vec<GraphNode> {
+    let node = |resource: &Resource| GraphNode {
         resource: resource.clone(),
         verdict: judge.verdict(resource),
         held_by: Vec::new(),
         referrers: Vec::new(),
         is_ready: false,
     };
-    let mut nodes: Vec<Node> = inventory
+    let mut nodes: Vec<GraphNode> = inventory
         .resources
         .iter()
         .filter(|resource| judge.is_relevant(resource))
@@ -43,7 +47,9 @@ struct Edges<'a> {
 }
 
 impl<'a> Edges<'a> {
-    fn among(nodes: &'a [Node], judge: &Judge) -> (Vec<Edge>, Vec<(usize, String)>) {
+    /// Returns the edges, and the revocable rules as pairs: the node of the named group, and the id of the group that
+    /// has the rule.
+    fn among(nodes: &'a [GraphNode], judge: &Judge) -> (Vec<Edge>, Vec<(usize, String)>) {
         let mut edges = Self {
             index: nodes
                 .iter()
@@ -93,6 +99,7 @@ impl<'a> Edges<'a> {
             if let Some(parent) = parent {
                 edges.add(id, &parent.id);
             }
+            // AWS does not detach an internet gateway while the VPC has public addresses.
             if resource.interface.is_public || resource.kind == Kind::NatGateway {
                 gateways
                     .iter()
@@ -116,6 +123,7 @@ impl<'a> Edges<'a> {
         (edges.found, referrers)
     }
 
+    /// Does nothing unless both ids are in the graph.
     fn add(&mut self, held: &str, holder: &str) {
         self.found.extend(
             self.index
@@ -126,8 +134,9 @@ impl<'a> Edges<'a> {
     }
 }
 
-/// What sits in a subnet holds the VPC through that subnet. An owned target group blocks nothing, but goes first too.
-fn blocks_vpc(node: &Node) -> bool {
+/// Whether the node holds the VPC directly. What sits in a subnet holds it through that subnet instead. AWS lets a VPC
+/// go before its target groups, but those that offramp deletes are made to go first.
+fn blocks_vpc(node: &GraphNode) -> bool {
     let resource = &node.resource;
     match resource.kind {
         Kind::Vpc => false,

@@ -1,31 +1,35 @@
-//! What stops deletions that the graph alone would allow.
+//! Holds: what stops deletions that the graph alone would allow.
+//!
+//! Nothing is deleted while the cluster may be alive, or while the provider is still deleting its machines. The network
+//! stays while a tenant or a kept load balancer may need it. A listing that failed counts as if it had shown the reason
+//! to wait.
 
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
 
 use super::makers::Maker;
-use super::{Judge, Network, Node, Provider};
+use super::{GraphNode, Judge, Network, Provider};
 use crate::inventory::{Inventory, Kind, Resource};
 
 const MOVE_THEM: &str = "Delete or move them.";
 
 pub(super) struct Holds {
-    /// Nothing is deleted.
+    /// Why nothing at all may be deleted.
     pub everything: Option<Blocker>,
-    /// Routes, gateways and subnets stay.
+    /// Why routes, gateways and subnets must stay.
     pub network: Option<Blocker>,
-    /// The provider is still deleting instances or the EKS cluster. Until it is done, they are not reported as blockers.
+    /// The provider is still deleting instances or the EKS cluster. Until then, they are not reported as blockers.
     pub waits_for_provider: bool,
     /// Kubernetes and a complete listing both say that the provider has deleted its instances and the EKS cluster.
     pub provider_is_past_machines: bool,
     pub tenants: Vec<ObjectRef>,
     /// Owned instances are still there, and go first.
     instances_first: bool,
-    /// Nothing shows whether the load balancer that a target group serves is to go.
+    /// Load balancers could not be listed. A target group that is in use then stays, because its load balancer may.
     balancers_unlisted: bool,
 }
 
 impl Holds {
-    pub(super) fn find(nodes: &[Node], inventory: &Inventory, judge: &Judge) -> Self {
+    pub(super) fn find(nodes: &[GraphNode], inventory: &Inventory, judge: &Judge) -> Self {
         let terms = &judge.terms;
         let vpc = ObjectRef::named("Vpc", &terms.scope.vpc_id);
         let tenants = references(nodes, |node| judge.is_tenant(&node.resource, &node.verdict));
@@ -40,7 +44,7 @@ impl Holds {
             waits_for_provider,
             provider_is_past_machines: terms.provider.is_some() && too_early.is_none(),
             everything: too_early
-                .or_else(|| alive(nodes, judge, &vpc))
+                .or_else(|| looks_alive(nodes, judge, &vpc))
                 .or_else(|| shield_tenants(judge, &tenants, &vpc)),
             network: keep_network(nodes, inventory, &tenants, &vpc),
             instances_first: nodes
@@ -51,7 +55,7 @@ impl Holds {
         }
     }
 
-    pub(super) fn stop(&self, resource: &Resource) -> bool {
+    pub(super) fn forbid_deleting(&self, resource: &Resource) -> bool {
         self.everything.is_some()
             || (self.instances_first && resource.kind != Kind::Instance)
             || (self.network.is_some() && resource.kind.is_network())
@@ -59,13 +63,13 @@ impl Holds {
     }
 }
 
-fn references(nodes: &[Node], is_wanted: impl Fn(&Node) -> bool) -> Vec<ObjectRef> {
+fn references(nodes: &[GraphNode], is_wanted: impl Fn(&GraphNode) -> bool) -> Vec<ObjectRef> {
     let wanted = nodes.iter().filter(|node| is_wanted(node));
     wanted.map(|node| node.resource.reference()).collect()
 }
 
-/// None if there are no causes.
-fn held_by(
+/// A blocker on the VPC that lists `causes`. None if there are no causes.
+fn vpc_blocker(
     causes: &[ObjectRef],
     reason: BlockerReason,
     vpc: &ObjectRef,
@@ -78,7 +82,7 @@ fn held_by(
     Some(Blocker::lasting(reason, vpc.clone(), message).with_causes(causes.to_vec()))
 }
 
-/// Without these two listings, the cluster may still be running unseen.
+/// Instances and EKS interfaces are the signs of life. If either listing failed, the cluster may be running unseen.
 fn cannot_show_death(inventory: &Inventory, vpc: &ObjectRef) -> Option<Blocker> {
     let failure = [Kind::Instance, Kind::NetworkInterface]
         .iter()
@@ -93,7 +97,7 @@ fn cannot_show_death(inventory: &Inventory, vpc: &ObjectRef) -> Option<Blocker> 
 
 /// The provider's conditions usually say when it is past the machines. But it sets none if it owns no security group
 /// and its garbage collection fails. So once its object is deleting, what AWS lists decides.
-fn waiting_for_provider(nodes: &[Node], judge: &Judge) -> Option<Blocker> {
+fn waiting_for_provider(nodes: &[GraphNode], judge: &Judge) -> Option<Blocker> {
     let Provider {
         object,
         is_deleting,
@@ -104,13 +108,14 @@ fn waiting_for_provider(nodes: &[Node], judge: &Judge) -> Option<Blocker> {
             Blocker::passing(BlockerReason::WaitingForClusterApi, object.clone(), message);
         Some(blocker.with_remedy(remedy))
     };
-    let is_its_instance = |node: &Node| {
+    let is_its_instance = |node: &GraphNode| {
         let maker = node.verdict.maker;
         node.resource.kind == Kind::Instance && maker.is_some_and(Maker::is_driven_by_provider)
     };
-    // The signal follows the EKS cluster's deletion. An interface that outlasts it for long has been left behind.
+    // The provider signals only after it has deleted the EKS cluster. So an EKS interface that is still there long
+    // after the signal has been left behind, and is no reason to wait.
     let eks_is_gone = *has_signalled && judge.terms.has_waited_for_aws;
-    let is_in_use_by_eks = |node: &Node| {
+    let is_in_use_by_eks = |node: &GraphNode| {
         let name = node.resource.eks_cluster_using_it();
         name.is_some_and(|name| judge.eks_names.contains(name))
     };
@@ -135,19 +140,19 @@ fn waiting_for_provider(nodes: &[Node], judge: &Judge) -> Option<Blocker> {
     None
 }
 
-fn alive(nodes: &[Node], judge: &Judge, vpc: &ObjectRef) -> Option<Blocker> {
+fn looks_alive(nodes: &[GraphNode], judge: &Judge, vpc: &ObjectRef) -> Option<Blocker> {
     // A Node's instance may be tagged `shared`. If the request names a Cluster, its deletion shows that the cluster is
     // dead. If it names only a VPC, nothing does, so such an instance counts as a sign of life.
-    let is_shared_node = |node: &Node| {
+    let is_shared_node = |node: &GraphNode| {
         let claims = judge.names.claims(&node.resource);
         judge.terms.network == Network::Delete && claims.shared.is_some()
     };
-    let is_sign_of_life = |node: &Node| match node.resource.kind {
+    let is_sign_of_life = |node: &GraphNode| match node.resource.kind {
         Kind::Instance => node.verdict.is_kept() || is_shared_node(node),
         _ => judge.is_of_eks(&node.resource),
     };
     let first = nodes.iter().find(|node| is_sign_of_life(node))?;
-    let blocker = held_by(
+    let blocker = vpc_blocker(
         &references(nodes, is_sign_of_life),
         BlockerReason::ClusterAlive,
         vpc,
@@ -160,12 +165,13 @@ fn alive(nodes: &[Node], judge: &Judge, vpc: &ObjectRef) -> Option<Blocker> {
     Some(blocker.with_remedy(format!("If it is dead, {remedy}.")))
 }
 
-/// The provider takes a tenant's routes away as soon as nothing else holds it up.
+/// The provider deletes its VPC's routes as soon as nothing else holds it up, even if a tenant needs them. The
+/// cluster's leftovers may be all that holds it up, so offramp deletes nothing while there is a tenant.
 fn shield_tenants(judge: &Judge, tenants: &[ObjectRef], vpc: &ObjectRef) -> Option<Blocker> {
     if !judge.provider_deletes_vpc || judge.terms.network != Network::LeaveToProvider {
         return None;
     }
-    let blocker = held_by(
+    let blocker = vpc_blocker(
         tenants,
         BlockerReason::ForeignResource,
         vpc,
@@ -175,7 +181,7 @@ fn shield_tenants(judge: &Judge, tenants: &[ObjectRef], vpc: &ObjectRef) -> Opti
 }
 
 fn keep_network(
-    nodes: &[Node],
+    nodes: &[GraphNode],
     inventory: &Inventory,
     tenants: &[ObjectRef],
     vpc: &ObjectRef,
@@ -183,13 +189,13 @@ fn keep_network(
     let kept_balancers = references(nodes, |node| {
         node.verdict.is_kept() && node.resource.kind.is_load_balancer()
     });
-    let for_tenants = held_by(
+    let for_tenants = vpc_blocker(
         tenants,
         BlockerReason::ForeignResource,
         vpc,
         "the network stays, for foreign tenants",
     );
-    let for_balancers = held_by(
+    let for_balancers = vpc_blocker(
         &kept_balancers,
         BlockerReason::KeptResource,
         vpc,

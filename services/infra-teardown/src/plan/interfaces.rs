@@ -8,7 +8,8 @@ use super::makers::{self, Tie, is_of_load_balancer};
 use super::verdict::{ASK_ITS_OWNER, Actor, Verdict};
 use crate::inventory::{Inventory, Kind, Resource};
 
-/// How a description starts, the service behind it, and what to do. Anybody can write one: it names, and never proves.
+/// The start of an interface's description, the AWS service that writes it, and the remedy. Anybody can write a
+/// description, so this is never taken as proof that an interface is the cluster's.
 const SERVICES: [(&str, &str, &str); 11] = [
     ("RDSNetworkInterface", "RDS", "delete or move the database"),
     (
@@ -47,7 +48,7 @@ const SERVICES: [(&str, &str, &str); 11] = [
     ("Amazon EKS ", "another EKS cluster", "delete that cluster"),
 ];
 
-/// Something that has interfaces.
+/// Something that has interfaces: an instance, a load balancer, a NAT gateway or an endpoint.
 #[derive(Clone, Debug)]
 pub(super) struct Parent {
     pub kind: Kind,
@@ -58,6 +59,7 @@ pub(super) struct Parent {
 }
 
 impl Judge {
+    /// Fills in `parents` and `interface_goes`.
     pub(super) fn learn_interfaces(&mut self, inventory: &Inventory) {
         use Kind::{Endpoint, Instance, NatGateway};
         for resource in &inventory.resources {
@@ -111,8 +113,9 @@ impl Judge {
         name.is_some_and(|name| self.eks_names.contains(name))
     }
 
-    /// An interface stands for a parent that offramp does not list, such as a database. One that is unattached, and
-    /// that no service manages, stands for nobody.
+    /// Whether the interface shows that something which offramp does not list, such as a database, lives in the VPC.
+    /// One with a listed parent does not, because that parent is judged itself. Nor does one that is unattached and
+    /// belongs to no AWS service.
     pub(super) fn stands_for_tenant(&self, interface: &Resource) -> bool {
         if self.living_parent_of(interface).is_some() || self.is_lingering(interface) {
             return false;
@@ -120,7 +123,7 @@ impl Judge {
         !interface.is_unattached() || interface.is_managed || service_of(interface).is_some()
     }
 
-    pub(super) fn interface(&self, interface: &Resource) -> Verdict {
+    pub(super) fn judge_interface(&self, interface: &Resource) -> Verdict {
         if self.is_of_eks(interface) {
             return self.of_eks(interface);
         }
@@ -205,7 +208,9 @@ impl Judge {
         }
     }
 
-    /// The proof for a free interface whose maker writes no cluster's name.
+    /// Some makers write no cluster's name on their interfaces. Such an interface is owned if its place shows whose it
+    /// is: it is in the cluster's own VPC, or uses only the cluster's security groups. The caller checks that it is
+    /// free.
     fn by_place(&self, interface: &Resource) -> Option<Verdict> {
         let claims = self.names.claims(interface);
         let maker = makers::find(interface, &claims)?;
@@ -225,7 +230,8 @@ impl Judge {
         Some(Verdict::owned(Actor::Offramp, evidence).made_by(Some(maker)))
     }
 
-    /// A CNI's new interface is unattached for a moment. Its description or its tag names the instance.
+    /// A CNI's new interface is unattached for a moment, and then looks leaked. Its description or its tag names the
+    /// instance that it is for, so it is left alone if that instance exists and is not owned.
     fn was_made_for_instance_that_stays(&self, interface: &Resource) -> bool {
         let description = interface.description.as_str();
         let named = [
@@ -241,7 +247,8 @@ impl Judge {
             .any(|instance| !instance.is_gone && !instance.verdict.is_owned())
     }
 
-    /// AWS still holds it for something in this account that complete listings no longer show.
+    /// Whether the interface has outlasted its NAT gateway, endpoint or load balancer. That is known only if the
+    /// parent's kind was listed, and the interface is in this account, where the listing would have shown the parent.
     fn is_lingering(&self, interface: &Resource) -> bool {
         let parents: &[Kind] = match interface.interface.type_.as_str() {
             "nat_gateway" | "natgateway" => &[Kind::NatGateway],
@@ -254,7 +261,8 @@ impl Judge {
             && !parents.iter().any(|kind| self.unlisted.contains(kind))
     }
 
-    /// AWS detaches such an interface and then deletes it. Now and then it forgets the second step.
+    /// The verdict on a lingering interface. AWS detaches it and then deletes it, but now and then forgets the second
+    /// step. So it is left to AWS until `has_waited_for_aws`.
     fn lingering(&self, interface: &Resource) -> Verdict {
         let is_forgotten = interface.is_unattached() && self.terms.has_waited_for_aws;
         let own = self

@@ -17,8 +17,9 @@ fn reason(why: &str, remedy: &'static str) -> Option<Reason> {
 }
 
 impl Judge {
+    /// Turns `proof`, the verdict by marks and tags alone, into the final verdict under the request's terms.
     pub(super) fn apply_terms(&self, resource: &Resource, proof: Verdict) -> Verdict {
-        let is_leaving = resource.is_going() || resource.is_gone();
+        let is_leaving = resource.is_being_deleted() || resource.is_gone();
         if resource.kind == Kind::Instance && is_leaving && proof.is_only_tagged {
             return Verdict::owned(Actor::Aws, "somebody has terminated it");
         }
@@ -39,7 +40,8 @@ impl Judge {
         verdict
     }
 
-    /// The provider asks for less proof than offramp does, and a plan must not promise what offramp cannot keep.
+    /// The provider asks for less proof than offramp does, so it may delete a resource that offramp leaves. The plan
+    /// then says so, and does not promise that the resource stays.
     fn provider_may_delete_anyway(&self, resource: &Resource) -> bool {
         if self.terms.network != Network::LeaveToProvider {
             return false;
@@ -65,22 +67,24 @@ impl Judge {
         }
     }
 
+    /// Whether an owned resource can be left to the provider, which deletes it along with the cluster.
     fn provider_deletes(&self, resource: &Resource, proof: &Verdict) -> bool {
         if self.terms.network != Network::LeaveToProvider {
             return false;
         }
         let is_its_own = proof.maker.is_some_and(Maker::is_provider);
         match resource.kind {
-            // Any other instance has a Machine that deletes it, or has been forgotten.
+            // The provider deletes its bastion with the cluster. Any other instance is deleted through its Machine, or
+            // has been forgotten.
             Kind::Instance => is_its_own && resource.tag(PROVIDER_ROLE_TAG) == Some("bastion"),
-            // It passes over these unless it made them. Left to it, they would block its VPC for ever.
+            // The provider skips these unless it made them. Left to it, they would block its VPC for ever.
             Kind::Endpoint | Kind::RouteTable | Kind::NetworkAcl | Kind::NatGateway => {
                 is_its_own && self.provider_deletes_vpc
             }
-            // An address that has no tie to this VPC may be a namesake's.
+            // An address that has no tie to this VPC may belong to another cluster of the same name.
             Kind::ElasticIp => is_its_own && self.reason_to_keep_address(resource).is_none(),
             Kind::InternetGateway if resource.vpc.is_empty() => false,
-            // It does not lift deletion protection.
+            // The provider does not lift deletion protection.
             Kind::LoadBalancer if resource.is_protected => false,
             kind if kind.is_network() => self.provider_deletes_vpc,
             _ => is_its_own,
@@ -119,7 +123,7 @@ impl Judge {
     }
 
     fn reason_to_keep_instance(&self, instance: &Resource) -> Option<Reason> {
-        if instance.is_going() || instance.is_gone() {
+        if instance.is_being_deleted() || instance.is_gone() {
             return None;
         }
         if instance.tag("aws:autoscaling:groupName").is_some() {
@@ -186,6 +190,8 @@ impl Judge {
         None
     }
 
+    /// A detached address or gateway is in no VPC, and its tag has only a name. It goes only if a link ties it to this
+    /// VPC.
     fn reason_to_keep_detached(&self, resource: &Resource) -> Option<Reason> {
         if self.terms.links.contains(&resource.id) {
             return None;

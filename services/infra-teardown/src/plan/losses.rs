@@ -1,9 +1,9 @@
 //! What is lost along with a resource, beyond the other resources of its plan.
 
-use super::Node;
+use super::GraphNode;
 use crate::inventory::Kind;
 
-pub(super) fn lost_with(node: &Node) -> Vec<String> {
+pub(super) fn lost_with(node: &GraphNode) -> Vec<String> {
     if !node.verdict.is_owned() {
         return Vec::new();
     }

@@ -54,7 +54,7 @@ const GUARDDUTY: &str = "GuardDuty";
 const BALANCER_CONTROLLER_RULE: &str = "elbv2.k8s.aws/targetGroupBinding=shared";
 
 static MAKERS: [Maker; 16] = [
-    // No interfaces: it copies an instance's tags to all that are attached, a user's own included.
+    // Interfaces are left out: the provider copies an instance's tags to all that are attached, a user's own included.
     Maker {
         name: PROVIDER,
         kinds: &[
@@ -133,7 +133,7 @@ static MAKERS: [Maker; 16] = [
         ],
         tie: Tie::ClusterTagOrPlace,
     },
-    // No instances: EKS puts this tag on every instance that joins, whoever launched it.
+    // This tag proves nothing on an instance: EKS puts it on every instance that joins, whoever launched it.
     Maker {
         name: EKS,
         kinds: &[SecurityGroup],
@@ -204,7 +204,8 @@ pub(super) fn find(resource: &Resource, claims: &Claims) -> Option<&'static Make
     })
 }
 
-/// Anybody can write the description, but only AWS sets the requester and the type.
+/// Whether Elastic Load Balancing made the interface. Anybody can write the description, so a field that only AWS sets
+/// must agree: the managed flag, the requester or the type.
 pub(super) fn is_of_load_balancer(interface: &Resource) -> bool {
     let is_held_by_aws = interface.is_managed
         || interface.interface.requester == "amazon-elb"

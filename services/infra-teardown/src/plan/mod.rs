@@ -1,4 +1,13 @@
-//! From an inventory to a dependency graph in which each resource is owned, kept or foreign. Pure.
+//! From an inventory to a dependency graph in which each resource is owned, kept or foreign. It does no I/O.
+//!
+//! - An *owned* resource is proven to be the cluster's, and is to be deleted. A *kept* one may be the cluster's, but
+//!   has a reason to stay. Everything else is *foreign*.
+//! - A *maker* is a program that creates AWS resources. Its *marks* are the tags, names and descriptions that it
+//!   leaves.
+//! - A *tenant* is something that lives in the VPC and is not proven to be the cluster's, such as a database.
+//! - A *hold* stops deletions that the graph alone would allow.
+//! - A *link* records that an Elastic IP or an internet gateway was part of the VPC. Once it is detached, AWS no longer
+//!   shows that.
 
 mod blockers;
 mod chains;
@@ -27,6 +36,7 @@ use verdict::{Actor, Verdict};
 use self::holds::Holds;
 use crate::inventory::{Inventory, Kind, Resource};
 
+/// All that a plan depends on besides the inventory: what the request asks for, and what Kubernetes says.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Terms {
     pub scope: Scope,
@@ -38,7 +48,7 @@ pub(crate) struct Terms {
     pub spared: BTreeSet<Kind>,
     /// The ids that the caller has on record as part of this VPC.
     pub links: BTreeSet<String>,
-    /// Why nothing may be deleted.
+    /// A reason, found in Kubernetes, why nothing may be deleted.
     pub hold: Option<Blocker>,
     /// AWS has had its time to delete the interfaces that it detached.
     pub has_waited_for_aws: bool,
@@ -49,7 +59,7 @@ pub(crate) struct Terms {
 pub(crate) struct Provider {
     pub object: ObjectRef,
     pub is_deleting: bool,
-    /// Its conditions say that it is past the machines.
+    /// Its conditions say that it has finished with the machines and begun to delete the network.
     pub has_signalled: bool,
 }
 
@@ -58,18 +68,21 @@ pub(crate) struct Provider {
 pub(crate) enum Network {
     /// The provider is at work, and deletes what it made.
     LeaveToProvider,
+    /// Nobody does: the request names a Cluster whose provider's object is gone.
     #[default]
     Keep,
+    /// offramp does: the request names the VPC itself.
     Delete,
 }
 
+/// One resource in the dependency graph.
 #[derive(Debug)]
-pub(crate) struct Node {
+pub(crate) struct GraphNode {
     pub resource: Resource,
     pub verdict: Verdict,
-    /// The nodes that must go first.
+    /// The nodes that must go first, as indices into the plan's `nodes`.
     pub held_by: Vec<usize>,
-    /// For a group: the groups with rules that name it, and that offramp may revoke.
+    /// For a security group: the ids of the groups that name it in a rule that offramp may revoke.
     pub referrers: Vec<String>,
     /// offramp may delete it now.
     pub is_ready: bool,
@@ -77,12 +90,13 @@ pub(crate) struct Node {
 
 #[derive(Debug)]
 pub(crate) struct Plan {
-    pub nodes: Vec<Node>,
+    pub nodes: Vec<GraphNode>,
     pub blockers: Vec<Blocker>,
     /// Foreign things that live in the VPC, if that is the cluster's.
     pub tenants: Vec<ObjectRef>,
     /// Ids whose tie to the VPC shows now, and will not once they are detached.
     pub links: BTreeSet<String>,
+    /// Every listing succeeded.
     pub is_complete: bool,
     pub provider_is_past_machines: bool,
     pub names_in_vpc: Vec<String>,
@@ -98,8 +112,8 @@ pub(crate) fn plan(inventory: &Inventory, terms: &Terms) -> Plan {
     for node in &mut nodes {
         node.is_ready = node.verdict.is_deleted_by_offramp()
             && node.held_by.is_empty()
-            && !node.resource.is_going()
-            && !holds.stop(&node.resource);
+            && !node.resource.is_being_deleted()
+            && !holds.forbid_deleting(&node.resource);
     }
     let detachable = nodes
         .iter()
@@ -121,7 +135,7 @@ pub(crate) fn plan(inventory: &Inventory, terms: &Terms) -> Plan {
 }
 
 /// Says of each resource what `trust-cluster-tags` would do to it, by judging everything again with that opt-in.
-fn explain_trust(nodes: &mut [Node], inventory: &Inventory, terms: &Terms) {
+fn explain_trust(nodes: &mut [GraphNode], inventory: &Inventory, terms: &Terms) {
     if !nodes.iter().any(|node| node.verdict.is_only_tagged) {
         return;
     }
@@ -151,7 +165,7 @@ impl Plan {
         self.judge.vpc.is_some()
     }
 
-    pub(crate) fn describe(&self, node: &Node) -> CloudResource {
+    pub(crate) fn describe(&self, node: &GraphNode) -> CloudResource {
         let holders = node.held_by.iter().filter_map(|at| self.nodes.get(*at));
         let maker = node.verdict.maker.map(|maker| maker.name);
         CloudResource {

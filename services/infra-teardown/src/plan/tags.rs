@@ -24,6 +24,7 @@ const ADD_ON_NAME_TAGS: [&str; 4] = [
     "ebs.csi.aws.com/cluster-name",
 ];
 
+/// Who chose the name in a tag, which decides which of a cluster's names the tag can hold.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum TagFamily {
     Provider,
@@ -37,7 +38,8 @@ pub(crate) struct ClusterTag<'a> {
     value: &'a str,
     pub family: TagFamily,
     pub cluster: &'a str,
-    /// Otherwise the cluster only uses the resource, which must outlive it.
+    /// The tag claims the resource for the cluster. If false, the cluster only uses the resource, which must outlive
+    /// it.
     pub says_owned: bool,
 }
 
@@ -135,8 +137,11 @@ impl Names {
 /// A resource's cluster tags, as one cluster sees them.
 #[derive(Debug, Default)]
 pub(super) struct Claims<'a> {
+    /// The tags that say that this cluster owns it.
     pub owned: Vec<ClusterTag<'a>>,
+    /// A tag that says that this cluster only uses it.
     pub shared: Option<ClusterTag<'a>>,
+    /// A tag that names another cluster.
     pub other_cluster: Option<ClusterTag<'a>>,
 }
 

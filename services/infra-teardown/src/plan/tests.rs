@@ -2,7 +2,9 @@ use offramp::{ErrorReason, Failure};
 
 use super::*;
 
+/// The provider's tag, which is a maker's mark.
 const MADE: &str = "sigs.k8s.io/cluster-api-provider-aws/cluster/a=owned";
+/// The cluster's tag, which proves nothing by itself.
 const USED: &str = "kubernetes.io/cluster/a=owned";
 
 fn resource(kind: Kind, id: &str, tags: &[&str]) -> Resource {

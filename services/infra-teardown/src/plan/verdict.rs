@@ -1,4 +1,4 @@
-//! The judgement of one resource.
+//! The verdict on one resource: whether it is owned, kept or foreign, who deletes it, and the evidence for that.
 
 use offramp::infra_teardown::v1::ResourceClass;
 
@@ -11,7 +11,7 @@ pub(super) const ASK_ITS_OWNER: &str = "have its owner delete or move it";
 pub(crate) enum Actor {
     Offramp,
     Provider,
-    /// It goes along with something else.
+    /// AWS removes it by itself, usually along with something else.
     Aws,
 }
 

@@ -6,6 +6,7 @@ use super::verdict::{Actor, Verdict};
 use crate::inventory::{Inventory, Kind, Resource};
 
 impl Judge {
+    /// Fills in `doomed_volumes` and `endangered_volumes`.
     pub(super) fn learn_volumes(&mut self, inventory: &Inventory) {
         for instance in inventory.of_kind(Kind::Instance) {
             for volume in &instance.doomed_volumes {
@@ -29,7 +30,7 @@ impl Judge {
         self.parents.get(self.doomed_volumes.get(&volume.id)?)
     }
 
-    pub(super) fn volume(&self, volume: &Resource) -> Verdict {
+    pub(super) fn judge_volume(&self, volume: &Resource) -> Verdict {
         let proof = self.proof(volume);
         let size = &volume.label;
         match self.doomed_with(volume) {

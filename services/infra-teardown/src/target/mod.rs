@@ -23,13 +23,15 @@ pub(crate) async fn resolve(
     shared: &Shared,
     target: Option<TeardownTarget>,
     options: Option<TeardownOptions>,
-    links: Vec<Link>,
+    mut links: Vec<Link>,
 ) -> Result<Job, Failure> {
     let mut terms = Terms {
         options: options.unwrap_or_default(),
         ..Terms::default()
     };
-    let (mut identity, mut provider_annotations, mut links) = (None, BTreeMap::new(), links);
+    let mut identity = None;
+    let mut provider_annotations = BTreeMap::new();
+    // `asked` may lack the account id. `scope` always has the account that the credentials lead to.
     let (asked, (scope, cloud)) = match target.and_then(|target| target.target) {
         None => return Err(Failure::invalid("name a Cluster or a VPC")),
         Some(Target::Vpc(scope)) => {
@@ -50,8 +52,8 @@ pub(crate) async fn resolve(
             terms.hold = placement.hold(shared).await?;
             let cloud = placement.open(shared).await?;
             links.extend(placement.links);
-            (identity, provider_annotations) =
-                (Some(placement.identity), placement.provider_annotations);
+            identity = Some(placement.identity);
+            provider_annotations = placement.provider_annotations;
             (placement.scope, cloud)
         }
     };
@@ -70,6 +72,8 @@ pub(crate) async fn resolve(
     })
 }
 
+/// Makes the AWS clients for the scope's VPC, and fills in the scope's account. Fails if the scope names another
+/// account than the credentials lead to.
 async fn open(
     shared: &Shared,
     config: &aws_config::SdkConfig,

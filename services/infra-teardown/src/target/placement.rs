@@ -1,4 +1,8 @@
 //! What Kubernetes says about a Cluster's place in AWS, and about whether it is dead.
+//!
+//! The region, VPC and identity come from the provider's object, an AWSCluster or an AWSManagedControlPlane. Once that
+//! is gone, they come from the Cluster's ClusterTeardown record. They never come from the request: otherwise a caller
+//! with rights on one Cluster could name any VPC.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +19,7 @@ use offramp_kinds::{is_deleting, reference};
 use super::{open, validate};
 use crate::{Shared, aws::Cloud, identity, listing::list_kind, plan::Provider};
 
-/// A Cluster's place in AWS. The caller cannot supply it, or a right on one Cluster would reach any VPC.
+/// A Cluster's place in AWS, and the identity with which to reach it.
 pub(crate) struct Placement {
     cluster: Cluster,
     pub scope: Scope,
@@ -32,15 +36,14 @@ impl Placement {
             .management
             .as_ref()
             .ok_or_else(|| Failure::invalid("naming a Cluster needs Kubernetes"))?;
-        let (cluster, client) = (
-            management.cluster(name).await?,
-            management.management().clone(),
-        );
+        let cluster = management.cluster(name).await?;
+        let client = management.management().clone();
         let (provider, record) = tokio::try_join!(
             read_provider(&client, &cluster),
             read_record(&client, &cluster)
         )?;
-        let (recorded, links) = (record.scope.clone().map(Scope::from), record.links());
+        let recorded = record.scope.clone().map(Scope::from);
+        let links = record.links();
 
         let live = provider
             .as_ref()
@@ -62,7 +65,8 @@ impl Placement {
                     ..live
                 }
             }
-            // EKS objects do not freeze their VPC id.
+            // The VPC id of an AWSManagedControlPlane can be edited. A deleting Cluster that names another VPC than its
+            // record is refused, so that the edit cannot redirect the teardown.
             (Some(live), Some(recorded)) if is_deleting(&cluster) => {
                 let message = format!(
                     "Cluster {name} now names {}, and was recorded in {}",
@@ -114,7 +118,7 @@ impl Placement {
         open(shared, &config, self.scope.clone()).await
     }
 
-    /// None once the provider's object is gone.
+    /// How far the provider has come with its deletion. None once the provider's object is gone.
     pub(super) fn progress(&self) -> Option<Provider> {
         let provider = self.provider.as_ref()?;
         let owner = capa::network_owner(&self.cluster)?;
@@ -175,6 +179,8 @@ impl Placement {
         }))
     }
 
+    /// Finds a rival: the provider's object of another cluster that has the same VPC and one of the same names, and is
+    /// not on its way out. Tags cannot tell its resources from this Cluster's.
     async fn find_rival(&self, namespaces: &[String]) -> Result<Option<ObjectRef>, Failure> {
         let own_uid = self
             .provider
@@ -188,9 +194,10 @@ impl Placement {
             ]
             .into_iter()
             .flatten();
-            // Two namesakes that are both past their machines must not hold each other.
-            // The provider may never signal for an EKS cluster, so for one of those it is enough to be deleting. That is
-            // safe because its instances and interfaces carry its own EKS name, and cannot be taken for this one's.
+            // A cluster that is past its machines is no rival, or two that are deleted together would block each other.
+            // The provider may never signal that for an EKS cluster, so for one of those it is enough to be deleting.
+            // That is safe because its instances and interfaces carry its own EKS name, and cannot be taken for this
+            // one's.
             let is_deleting_eks = !other.spec.eks_cluster_name.is_empty()
                 && other.spec.eks_cluster_name != self.scope.kubernetes_name
                 && other.metadata.deletion_timestamp.is_some();
@@ -249,7 +256,7 @@ async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsC
         )
         .with_remedy("Try again in a moment."));
     }
-    // Anybody can point a Cluster at another Cluster's object.
+    // Anybody can point a Cluster at another Cluster's object, so the object must name this Cluster as its owner.
     let provider = provider.filter(|provider| provider.cluster_name() == Some(&cluster.name_any()));
     let unowned = || {
         Failure::new(
@@ -265,7 +272,9 @@ async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsC
     provider.map(Some).ok_or_else(unowned)
 }
 
-/// A service finds it in its own namespace; a user, wherever offramp is installed.
+/// The status of the Cluster's ClusterTeardown, or an empty one. The service finds the record in its own namespace. The
+/// CLI does not know where offramp is installed, so all namespaces are tried next. A list that is forbidden counts as
+/// empty.
 async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatus, Failure> {
     let named = ListParams::default().fields(&format!(
         "metadata.name={}",

@@ -5,6 +5,7 @@ use offramp::infra_teardown::v1::Scope;
 
 const MAX_AWS_NAME_LENGTH: usize = 128;
 
+/// Checks a scope, and returns it normalised: the VPC id and the region in lower case, and both names filled in.
 pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
     scope.vpc_id = scope.vpc_id.trim().to_lowercase();
     scope.region = validate_region(&scope.region)?;
@@ -56,6 +57,7 @@ pub(crate) fn validate_region(region: &str) -> Result<String, Failure> {
     Ok(region)
 }
 
+/// Whether `id` is an EC2 id: the prefix, then 8 or 17 hexadecimal digits.
 pub(crate) fn is_id(prefix: &str, id: &str) -> bool {
     id.strip_prefix(prefix).is_some_and(|digits| {
         matches!(digits.len(), 8 | 17) && digits.chars().all(|c| c.is_ascii_hexdigit())
