@@ -259,7 +259,7 @@ impl<K: Namespaced + Default> Source<K> {
             Origin::Listed(_) => Ok(()),
             Origin::Watched(mirror) => mirror
                 .health()
-                .unwrap_or_else(|| Err(offramp_clusters::silence())),
+                .unwrap_or_else(|| Err(offramp_clusters::api_timed_out())),
         }
     }
 }

@@ -13,7 +13,7 @@ async fn eks_vpc(speed: f64, scale: usize) -> (Aws, Network) {
         let mut state = aws.state();
         let mut vpc = state.network("prod", "fleet_prod", 3);
         let tags = vpc.network.service_tags();
-        let nodes = vpc.network.node_group.clone();
+        let nodes = vpc.network.node_security_group.clone();
         for _ in 0..20 * scale {
             vpc.load_balancer(Kind::Balancer, tags.clone(), Some(&nodes));
         }

@@ -26,7 +26,7 @@ pub struct Cluster<'a> {
     pub vpc: String,
     pub private_subnets: Vec<String>,
     /// The group that lets load balancers reach the Nodes.
-    pub node_group: String,
+    pub node_security_group: String,
 }
 
 /// The orchestrator and infra-teardown, with moto as their AWS.
@@ -97,7 +97,7 @@ impl<'a> Cluster<'a> {
                 .to_owned(),
             vpc: text(&network["vpc"]["id"]),
             private_subnets: private.map(|subnet| text(&subnet["resourceID"])).collect(),
-            node_group: text(&groups(&object)[role]["id"]),
+            node_security_group: text(&groups(&object)[role]["id"]),
             name: name.to_owned(),
             kind,
             kube,

@@ -45,7 +45,7 @@ impl Cluster<'_> {
         let query = format!(
             "AuthorizeSecurityGroupIngress&GroupId={}&{rule}.IpProtocol=tcp&{rule}.FromPort=80&{rule}.ToPort=80\
              &{rule}.Groups.1.GroupId={source}",
-            self.node_group
+            self.node_security_group
         );
         self.moto.call("ec2", &query).await;
     }
@@ -96,8 +96,12 @@ impl Cluster<'_> {
     /// As the VPC CNI leaves it by default: with no cluster's name.
     pub async fn leave_cni_interface(&self) -> String {
         let tags = "node.k8s.amazonaws.com/instance_id=i-0123456789abcdef0";
-        self.add_interface("aws-K8S-i-0123456789abcdef0", tags, &self.node_group)
-            .await
+        self.add_interface(
+            "aws-K8S-i-0123456789abcdef0",
+            tags,
+            &self.node_security_group,
+        )
+        .await
     }
 
     pub async fn leave_guardduty(&self) {

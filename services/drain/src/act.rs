@@ -216,7 +216,7 @@ async fn send(
     };
     let name = object.name.clone();
     let uid = pod::uid(pod).to_owned();
-    let asked_pods = workload.asked_pods.clone();
+    let answered_evictions = workload.answered_evictions.clone();
     let request = async move {
         if method != RemovalMethod::Evicted {
             return to_reply(pods.delete(&name, &options).await);
@@ -232,7 +232,7 @@ async fn send(
         };
         let reply = to_reply(pods.evict(&name, &eviction).await)?;
         if reply.was_heard() && !dry_run {
-            asked_pods.insert(uid, ());
+            answered_evictions.insert(uid, ());
         }
         Ok(reply)
     };

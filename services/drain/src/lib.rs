@@ -43,7 +43,7 @@ use offramp::drain::v1::{
     EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest,
     PreviewDrainsResponse,
 };
-use offramp_clusters::{SnapshotMemory, WorkloadClusters, silence};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters, api_timed_out};
 use offramp_runtime::{Progress, Stop};
 
 use crate::subject::Management;
@@ -74,7 +74,7 @@ impl Drainer {
         stop: Stop,
     ) -> Result<PreviewDrainsResponse, Failure> {
         let previewing = Box::pin(preview_many::preview(&self.management, request));
-        stop.before(previewing).await.ok_or_else(silence)?
+        stop.before(previewing).await.ok_or_else(api_timed_out)?
     }
 
     /// Serves both Drain and StreamDrain. A stream passes `progress`, which is kept up to date with the answer so
@@ -95,7 +95,7 @@ impl Drainer {
         stop: Stop,
     ) -> Result<CheckMovedPodsResponse, Failure> {
         let checking = Box::pin(moved_pods::check(&self.management.workloads, request));
-        stop.before(checking).await.ok_or_else(silence)?
+        stop.before(checking).await.ok_or_else(api_timed_out)?
     }
 
     pub async fn end_surges(

@@ -15,7 +15,7 @@ use offramp::drain::v1::{
     PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
 };
 use offramp::{Blocker, ClusterRef, ErrorReason, Failure};
-use offramp_clusters::{Survey, WorkloadCluster, silence};
+use offramp_clusters::{Survey, WorkloadCluster, api_timed_out};
 use offramp_disruption::budget::{self, BudgetRuling};
 use offramp_disruption::class::{self, Class};
 use offramp_disruption::{pod, rules::Rules};
@@ -72,7 +72,7 @@ pub(crate) async fn preview(
             Box::pin(Survey::read(&workload.client, &management.snapshot_memory)),
         );
         let (preview, survey) = tokio::try_join!(looking, async { Ok(surveying.await) })?;
-        let survey = survey.unwrap_or_else(|_| Err(silence()));
+        let survey = survey.unwrap_or_else(|_| Err(api_timed_out()));
         let (mut previews, notes) =
             add_forecast(vec![preview], survey, target.cluster.as_ref()).await?;
         Ok(PreviewDrainResponse {
@@ -80,7 +80,11 @@ pub(crate) async fn preview(
             ..previews.pop().unwrap_or_default()
         })
     };
-    match stop.before(looking).await.unwrap_or_else(|| Err(silence())) {
+    match stop
+        .before(looking)
+        .await
+        .unwrap_or_else(|| Err(api_timed_out()))
+    {
         // Half a preview must not pass for a whole one.
         Err(failure) if failure.reason == ErrorReason::ApiUnreachable && api_reached => {
             Err(Failure::new(ErrorReason::ApiError, failure.message))
@@ -286,7 +290,7 @@ async fn foreseen_refusals(
     let mut blockers = Vec::new();
     for (pod, reply) in pods.iter().zip(replies) {
         let budgets = &explainer.snapshot.budgets;
-        let is_held = matches!(budget::verdict(pod, budgets), BudgetRuling::Refused(_));
+        let is_held = matches!(budget::ruling(pod, budgets), BudgetRuling::Refused(_));
         let mut blocker =
             explainer.with_owner_and_since(pod, explainer.reply(reference(*pod), &reply));
         match reply.kind {
@@ -318,7 +322,7 @@ fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
         .budgets
         .iter()
         .filter(|budget| may_be_held && budget.selects(pod));
-    let verdict = budget::verdict(pod, &snapshot.budgets);
+    let verdict = budget::ruling(pod, &snapshot.budgets);
     PlannedPod {
         budgets: budgets.map(|budget| budget.object.clone()).collect(),
         held_by_budget: may_be_held

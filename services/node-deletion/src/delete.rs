@@ -11,7 +11,7 @@ use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask, explain, find_node, silence};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, api_timed_out, ask, explain, find_node};
 use offramp_kinds::{api::has_code, capi::finalizer_blocker, time};
 use offramp_runtime::Stop;
 use tokio::time::{Instant, sleep_until};
@@ -87,7 +87,7 @@ impl Call {
             answer,
             deletion_accepted: false,
         };
-        call.block_on(&silence());
+        call.block_on(&api_timed_out());
         Ok(call)
     }
 

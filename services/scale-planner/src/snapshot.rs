@@ -115,7 +115,7 @@ impl Decoder {
             let object = serde_json::from_str(item.get())
                 .map_err(|_| invalid("is not an object of that kind"))?;
             add(&mut self.survey.snapshot, object);
-            self.survey.reserve_what_it_holds()?;
+            self.survey.grow_reservation()?;
         }
         Ok(())
     }

@@ -28,7 +28,7 @@ pub struct Network {
     pub vpc: String,
     pub subnets: Vec<String>,
     /// The id of the nodes' security group.
-    pub node_group: String,
+    pub node_security_group: String,
 }
 
 impl Network {
@@ -106,7 +106,7 @@ impl State {
         let owned = builder.network.provider_tags();
         builder.add_vpc(owned.clone());
         builder.add(Kind::Gateway, owned.clone(), |_| {});
-        builder.network.node_group = builder.add(Kind::Group, owned.clone(), |_| {});
+        builder.network.node_security_group = builder.add(Kind::Group, owned.clone(), |_| {});
         for _ in 0..zones {
             let subnet = builder.add(
                 Kind::Subnet,
@@ -140,7 +140,7 @@ impl State {
             let subnet = builder.add(Kind::Subnet, Tags::new(), |_| {});
             builder.network.subnets.push(subnet);
         }
-        builder.network.node_group =
+        builder.network.node_security_group =
             builder.add(Kind::Group, builder.network.provider_tags(), |_| {});
         builder
     }

@@ -69,7 +69,7 @@ fn pick<T: Copy>(random: &mut fastrand::Rng, choices: &[T]) -> T {
 }
 
 fn place_own(vpc: &mut Builder, random: &mut fastrand::Rng) -> Placed {
-    let nodes = vpc.network.node_group.clone();
+    let nodes = vpc.network.node_security_group.clone();
     let marks = tags(pick(random, &BALANCER_MARKS));
     let (owner, lives_in_vpc) = match random.u8(..9) {
         0 | 1 => {

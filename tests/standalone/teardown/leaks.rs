@@ -123,7 +123,7 @@ async fn a_name_that_was_used_again_is_judged_in_each_vpc_by_itself() {
 async fn leaks_in_a_borrowed_vpc_and_outside_any_vpc_are_found() {
     let account = Account::new(32).await;
     let (host, (balancer, volume)) = account.cluster("host", |vpc| {
-        let nodes = vpc.network.node_group.clone();
+        let nodes = vpc.network.node_security_group.clone();
         let instance = vpc.instance(vpc.network.karpenter_tags());
         vpc.edit(&instance).groups.push(nodes.clone());
         vpc.add(Kind::Balancer, tags("elbv2.k8s.aws/cluster=bare"), |_| {});

@@ -45,7 +45,10 @@ async fn what_a_user_tagged_by_hand_goes_only_with_the_opt_in() {
         assert_judged(&plan, id, "KEPT", "trust-cluster-tags would delete it");
     }
     account.delete(&network, "").await.exits(0);
-    assert_eq!(account.touched(), [network.node_group.clone()].into());
+    assert_eq!(
+        account.touched(),
+        [network.node_security_group.clone()].into()
+    );
 
     // The user's untagged subnets still hold the VPC.
     account
@@ -87,7 +90,10 @@ async fn even_the_opt_in_spares_what_is_shared_or_anothers_and_a_borrowed_networ
         .delete(&network, "--trust-cluster-tags")
         .await
         .exits(0);
-    assert_eq!(account.touched(), [network.node_group, trusted].into());
+    assert_eq!(
+        account.touched(),
+        [network.node_security_group, trusted].into()
+    );
 }
 
 #[tokio::test]
@@ -166,7 +172,7 @@ async fn a_leaked_cilium_interface_goes_and_a_stray_one_is_no_tenant() {
 async fn in_a_users_vpc_a_cni_interface_goes_only_if_it_uses_the_clusters_groups_alone() {
     let account = Account::new(26).await;
     let (network, leaked) = account.users_vpc("", |vpc| {
-        let nodes = vpc.network.node_group.clone();
+        let nodes = vpc.network.node_security_group.clone();
         let theirs = vpc.add(Kind::Group, tags(""), |_| {});
         let neighbour = vpc.instance(tags("kubernetes.io/cluster/stage=owned"));
         let second = vpc.add(Kind::Group, vpc.network.provider_tags(), |_| {});
@@ -186,7 +192,10 @@ async fn in_a_users_vpc_a_cni_interface_goes_only_if_it_uses_the_clusters_groups
         interfaces[0].clone()
     });
     account.delete(&network, "").await.exits(3);
-    assert_eq!(account.touched(), [leaked, network.node_group].into());
+    assert_eq!(
+        account.touched(),
+        [leaked, network.node_security_group].into()
+    );
 }
 
 #[tokio::test]

@@ -36,7 +36,7 @@ async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_
     account.aws.state().page_size = 3;
     let (network, volume) = account.cluster("prod", |vpc| {
         let ours = vpc.network.service_tags();
-        let nodes = vpc.network.node_group.clone();
+        let nodes = vpc.network.node_security_group.clone();
         let made = vpc.network.provider_tags();
         vpc.load_balancer(Kind::Classic, ours.clone(), Some(&nodes));
         let protected = vpc.load_balancer(
@@ -137,7 +137,10 @@ async fn a_foreign_database_is_named_and_keeps_its_network() {
             network.vpc
         ))
         .says("made by GuardDuty");
-    assert_eq!(account.touched(), [leaked, network.node_group].into());
+    assert_eq!(
+        account.touched(),
+        [leaked, network.node_security_group].into()
+    );
     assert!(account.aws.state().has(&guardduty));
 }
 
@@ -351,13 +354,13 @@ async fn a_policy_from_before_dhcp_options_were_listed_still_finishes() {
 async fn a_rule_that_holds_a_group_is_named_with_the_command_that_revokes_it() {
     let account = Account::new(9).await;
     let (network, database) = account.users_vpc("", |vpc| {
-        let nodes = vpc.network.node_group.clone();
+        let nodes = vpc.network.node_security_group.clone();
         vpc.add(Kind::Group, tags(""), |it| {
             it.label = "orders-db".into();
             it.rules[0].push(nodes);
         })
     });
-    let nodes = &network.node_group;
+    let nodes = &network.node_security_group;
     let output = account.delete(&network, "").await.exits(3);
     assert!(
         !output.stdout.contains("delete or move"),

@@ -48,7 +48,7 @@ pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> 
 }
 
 /// The failure to report when the caller's time runs out before the workload API has answered.
-pub fn silence() -> Failure {
+pub fn api_timed_out() -> Failure {
     Failure::new(
         ErrorReason::ApiUnreachable,
         "the cluster's API did not answer in time",

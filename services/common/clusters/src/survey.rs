@@ -50,7 +50,7 @@ impl Survey {
 
     /// Grows the reservation to the snapshot's present size. Call it as objects are added, and stop adding them if it
     /// fails.
-    pub fn reserve_what_it_holds(&mut self) -> Result<(), Failure> {
+    pub fn grow_reservation(&mut self) -> Result<(), Failure> {
         self.reservation.grow_to(self.snapshot.bytes())
     }
 
@@ -144,7 +144,7 @@ impl Reader<'_> {
                 for item in items.into_iter().flatten() {
                     add(&mut survey.snapshot, item);
                 }
-                survey.reserve_what_it_holds()
+                survey.grow_reservation()
             });
             let next = match page.metadata.continue_.filter(|token| !token.is_empty()) {
                 Some(token) => Some(read(Some(token)).await),

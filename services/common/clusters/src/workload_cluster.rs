@@ -17,7 +17,7 @@ use crate::{View, with_timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUESTS_PER_SECOND: u64 = 200;
-const ASKED_PODS_KEPT_FOR: Duration = Duration::from_secs(60);
+const ANSWERED_EVICTIONS_KEPT_FOR: Duration = Duration::from_secs(60);
 const WRITES_AT_ONCE: usize = 16;
 /// A write that takes longer is waiting for a webhook or the network, and lets the next one start.
 const LONGEST_WRITE_SLOT: Duration = Duration::from_millis(500);
@@ -27,7 +27,7 @@ pub struct WorkloadCluster {
     pub view: View,
     /// The UIDs of pods whose eviction was recently requested and answered. An admission webhook can take longer than
     /// a whole call, so the answer may arrive after the call that asked has ended. The next call finds it here.
-    pub asked_pods: Cache<String, ()>,
+    pub answered_evictions: Cache<String, ()>,
     /// Each write that isolates a pod for a surge holds a read lock until it ends, which may be after its call has
     /// ended. The clean-up takes the write lock to wait for those writes, so that it misses no isolated pod.
     pub isolations: Arc<RwLock<()>>,
@@ -47,7 +47,9 @@ impl WorkloadCluster {
         Ok(Self {
             view: View::new(client.clone()),
             client,
-            asked_pods: Cache::builder().time_to_live(ASKED_PODS_KEPT_FOR).build(),
+            answered_evictions: Cache::builder()
+                .time_to_live(ANSWERED_EVICTIONS_KEPT_FOR)
+                .build(),
             isolations: Arc::default(),
             budget_turns: Mutex::default(),
             write_slots: Semaphore::new(WRITES_AT_ONCE),

@@ -103,7 +103,7 @@ impl Budget {
 }
 
 /// What the API server would say to an eviction of `pod` now.
-pub fn verdict<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> BudgetRuling<'a> {
+pub fn ruling<'a>(pod: &Pod, budgets: impl IntoIterator<Item = &'a Budget>) -> BudgetRuling<'a> {
     if pod::is_finished(pod) || pod::phase(pod) == "Pending" || is_deleting(pod) {
         return BudgetRuling::Free;
     }
@@ -179,8 +179,8 @@ mod tests {
             let pod =
                 from_value(json!({"status": {"phase": phase, "conditions": [{"type": "Ready", "status": ready}]}}))
                     .unwrap();
-            let verdict = format!("{:?}", verdict(&pod, &budgets));
-            assert!(verdict.starts_with(expected), "{phase} {ready}: {verdict}");
+            let ruling = format!("{:?}", ruling(&pod, &budgets));
+            assert!(ruling.starts_with(expected), "{phase} {ready}: {ruling}");
         }
     }
 

@@ -122,7 +122,7 @@ pub fn has_operator(pod: &Pod) -> bool {
 /// The pod's owner as a person would edit it: the Deployment rather than its ReplicaSet. A Deployment names its
 /// ReplicaSets `<deployment>-<pod-template-hash>`, so the name is found without a read.
 pub fn workload(pod: &Pod) -> Option<ObjectRef> {
-    let owner = controller(pod).or_else(|| surge::keeper(pod))?;
+    let owner = controller(pod).or_else(|| surge::owning_deployment(pod))?;
     let template_hash = pod
         .labels()
         .get(surge::HASH_LABEL)

@@ -152,7 +152,7 @@ impl Situation<'_> {
             _ if is_deleting(&**pod) => Some(Wait::Terminating),
             DrainBehavior::WaitCompleted => Some(Wait::Completion(class.clone())),
             DrainBehavior::Drain => self.missing_consent(pod).or_else(|| {
-                match budget::verdict(pod, &self.snapshot.budgets) {
+                match budget::ruling(pod, &self.snapshot.budgets) {
                     BudgetRuling::Free | BudgetRuling::Allowed(_) => None,
                     BudgetRuling::Refused(budget) => Some(Wait::Budget(budget.clone())),
                     BudgetRuling::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
@@ -267,7 +267,7 @@ impl Situation<'_> {
     }
 
     pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
-        match budget::verdict(pod, &self.snapshot.budgets) {
+        match budget::ruling(pod, &self.snapshot.budgets) {
             BudgetRuling::Allowed(budget) => vec![budget.object.clone()],
             _ => Vec::new(),
         }

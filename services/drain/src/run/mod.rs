@@ -17,7 +17,7 @@ use offramp::drain::v1::{
     RemovalMethod, RemovedPod,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::silence;
+use offramp_clusters::api_timed_out;
 use offramp_kinds::{is_deleting, marks, node::NodeExt, time};
 use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
@@ -256,7 +256,7 @@ impl Run {
         } else if self.outage.is_none() && !self.management_reached {
             return Err(management_too_slow());
         } else if self.outage.is_none() && !self.api_reached && self.progress.is_none() {
-            self.outage = Some(silence());
+            self.outage = Some(api_timed_out());
         }
         // An unreachable workload API is a blocker in the answer. Any other outage is an error, unless pods were
         // removed, which the caller must hear of.

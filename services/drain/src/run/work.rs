@@ -114,7 +114,7 @@ impl Run {
         self.last_view = now;
         self.memory.saw_node(&snapshot.node, now);
         self.memory.saw_pods(&snapshot.node, &snapshot.pods, |uid| {
-            workload.asked_pods.contains_key(uid)
+            workload.answered_evictions.contains_key(uid)
         });
 
         let decision = decide(snapshot, &self.policy, &self.memory, now);

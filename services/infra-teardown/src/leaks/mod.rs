@@ -61,7 +61,7 @@ pub(crate) async fn find(
             Some(workloads) if !request.without_management_cluster => {
                 let listing = Management::ask(workloads.management(), &shared.settings.namespaces);
                 let asked = stop.before(listing).await;
-                asked.unwrap_or_else(|| Management::Failed(offramp_clusters::silence()))
+                asked.unwrap_or_else(|| Management::Failed(offramp_clusters::api_timed_out()))
             }
             _ => Management::NotAsked,
         }

@@ -89,7 +89,7 @@ pub fn is_isolated(pod: &Pod) -> bool {
 }
 
 /// The Deployment that an isolated pod belongs to. It owns the pod so that they are deleted together.
-pub fn keeper(pod: &Pod) -> Option<&OwnerReference> {
+pub fn owning_deployment(pod: &Pod) -> Option<&OwnerReference> {
     let owners = pod.owner_references().iter();
     owners
         .filter(|_| is_isolated(pod))

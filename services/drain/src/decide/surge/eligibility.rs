@@ -34,7 +34,7 @@ impl Situation<'_> {
             return cannot("it is not the pod of a Deployment");
         };
         let is_owner = |deployment: &&Arc<Deployment>| {
-            let has_uid = surge::keeper(pod)
+            let has_uid = surge::owning_deployment(pod)
                 .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
             has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
         };

@@ -176,7 +176,7 @@ impl Situation<'_> {
     }
 
     fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
-        budget::verdict(pod, &self.snapshot.budgets)
+        budget::ruling(pod, &self.snapshot.budgets)
     }
 
     fn is_held(&self, pod: &Pod) -> bool {

@@ -24,14 +24,14 @@ const LONGEST_UNDECIDED: Duration = Duration::from_secs(45);
 /// What is remembered of the last message of a drain's stream.
 #[derive(Clone, Copy)]
 pub(super) struct LastMessage {
-    verdict: Verdict,
+    kind: MessageKind,
     pods_removed: usize,
     /// How long the messages have been undecided, with no pod removed.
     undecided_for: Duration,
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Verdict {
+enum MessageKind {
     Evidence,
     Undecided,
     NoEvidence,
@@ -42,18 +42,18 @@ impl Removal {
         let Some(mut interval) = self.close_interval() else {
             return;
         };
-        let verdict = judge(&progress);
+        let kind = judge(&progress);
         let previous = self.calls.last_message;
         let has_removed_pod =
             progress.removed.len() > previous.map_or(0, |previous| previous.pods_removed);
         let undecided_for = match previous {
-            Some(previous) if previous.verdict == Verdict::Undecided && !has_removed_pod => {
+            Some(previous) if previous.kind == MessageKind::Undecided && !has_removed_pod => {
                 previous.undecided_for + interval.took
             }
             _ => Duration::ZERO,
         };
         let this_message = LastMessage {
-            verdict,
+            kind,
             pods_removed: progress.removed.len(),
             undecided_for,
         };
@@ -66,7 +66,7 @@ impl Removal {
         self.service_blockers
             .set(progress.blockers.clone(), progress.blocker_count);
         let goes_on_at_once =
-            verdict == Verdict::Evidence || has_news_of_forcing || has_news_of_surge;
+            kind == MessageKind::Evidence || has_news_of_forcing || has_news_of_surge;
         self.pause_calls(if goes_on_at_once {
             PAUSE_AFTER_PROGRESS
         } else {
@@ -74,27 +74,27 @@ impl Removal {
         });
 
         if !progress.api_reached {
-            if verdict == Verdict::NoEvidence {
+            if kind == MessageKind::NoEvidence {
                 self.found_unreachable(&interval);
             }
             return;
         }
         self.status.unreachable_since = None;
         self.remember_progress(&progress);
-        match verdict {
-            Verdict::NoEvidence => return self.got_no_evidence(interval.took),
-            Verdict::Evidence => self.got_evidence(),
-            Verdict::Undecided if has_removed_pod => self.got_evidence(),
-            Verdict::Undecided if undecided_for >= LONGEST_UNDECIDED => {
+        match kind {
+            MessageKind::NoEvidence => return self.got_no_evidence(interval.took),
+            MessageKind::Evidence => self.got_evidence(),
+            MessageKind::Undecided if has_removed_pod => self.got_evidence(),
+            MessageKind::Undecided if undecided_for >= LONGEST_UNDECIDED => {
                 return self.got_no_evidence(interval.took);
             }
-            Verdict::Undecided if progress.stage() == DrainStage::Unspecified => return,
-            Verdict::Undecided => {}
+            MessageKind::Undecided if progress.stage() == DrainStage::Unspecified => return,
+            MessageKind::Undecided => {}
         }
         // Drain sends a message on each change, so the previous message describes the time up to this one. That time
         // uses up a timeout only if the previous message was evidence. A stream's first message stands in for its own
         // predecessor.
-        if previous.unwrap_or(this_message).verdict != Verdict::Evidence {
+        if previous.unwrap_or(this_message).kind != MessageKind::Evidence {
             interval.took = Duration::ZERO;
         }
         self.follow_stage(&progress, &interval);
@@ -104,11 +104,11 @@ impl Removal {
         let Some(interval) = self.finish_call() else {
             return;
         };
-        match (result, self.calls.last_message.map(|last| last.verdict)) {
+        match (result, self.calls.last_message.map(|last| last.kind)) {
             (Err(failure), _) => self.call_failed(&failure, &interval),
-            (Ok(()), Some(Verdict::Evidence | Verdict::NoEvidence)) => {}
+            (Ok(()), Some(MessageKind::Evidence | MessageKind::NoEvidence)) => {}
             // Streams that all end undecided would otherwise keep the hook on for ever.
-            (Ok(()), Some(Verdict::Undecided)) => self.got_no_evidence(interval.took),
+            (Ok(()), Some(MessageKind::Undecided)) => self.got_no_evidence(interval.took),
             (Ok(()), None) => {
                 self.got_no_evidence(interval.took);
                 self.pause_calls(PAUSE_AFTER_FAILURE);
@@ -127,7 +127,7 @@ impl Removal {
     }
 }
 
-fn judge(progress: &DrainResponse) -> Verdict {
+fn judge(progress: &DrainResponse) -> MessageKind {
     // A drain service of version 0.1.0 reports no health, so its blockers have to tell. With one of these it has lost
     // its view of the Node or cannot act, whatever its stage says.
     let is_in_trouble = progress.blockers.iter().any(|blocker| {
@@ -140,12 +140,12 @@ fn judge(progress: &DrainResponse) -> Verdict {
         )
     });
     match (progress.stage(), progress.health()) {
-        (DrainStage::Drained, _) => Verdict::Evidence,
-        (_, DrainHealth::WaitingForApi) => Verdict::Undecided,
+        (DrainStage::Drained, _) => MessageKind::Evidence,
+        (_, DrainHealth::WaitingForApi) => MessageKind::Undecided,
         (_, DrainHealth::Failing) | (DrainStage::Unspecified | DrainStage::Cordoned, _) => {
-            Verdict::NoEvidence
+            MessageKind::NoEvidence
         }
-        _ if is_in_trouble || progress.blockers.is_empty() => Verdict::NoEvidence,
-        _ => Verdict::Evidence,
+        _ if is_in_trouble || progress.blockers.is_empty() => MessageKind::NoEvidence,
+        _ => MessageKind::Evidence,
     }
 }
