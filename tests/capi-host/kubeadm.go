@@ -31,9 +31,13 @@ func addKubeadm(ctx context.Context, manager ctrl.Manager) error {
 	if err != nil {
 		return err
 	}
+	workloadsWithEtcd, err := startSimulatedEtcd(workloads)
+	if err != nil {
+		return err
+	}
 	err = addReconcilers(ctx, manager, []reconcilerWithWorkers{
 		{&controlplane.KubeadmControlPlaneReconciler{
-			Client: cached, APIReader: manager.GetAPIReader(), SecretCachingClient: cached, ClusterCache: workloads,
+			Client: cached, APIReader: manager.GetAPIReader(), SecretCachingClient: cached, ClusterCache: workloadsWithEtcd,
 			EtcdDialTimeout: 10 * time.Second, EtcdCallTimeout: 15 * time.Second, EtcdLogger: zap.NewNop(),
 			RemoteConditionsGracePeriod: 5 * time.Minute,
 		}, 10},

@@ -21,6 +21,10 @@ const KINDS_WITH_WEBHOOKS: [&str; 6] = [
     "machineset",
 ];
 
+/// The webhooks skip an object with this label. It stands for one that was stored before a rule existed, or under a
+/// feature gate that the lab has off.
+pub const UNVALIDATED: &str = "lab.test/unvalidated";
+
 /// `make test-capi-v1.14` chooses another version of Cluster API with this variable.
 fn host() -> String {
     env::var("OFFRAMP_CAPI_HOST").unwrap_or_else(|_| "capi-host".to_owned())
@@ -126,6 +130,8 @@ pub(crate) async fn register_webhooks(
                 "url": format!("https://127.0.0.1:{port}{path}"),
                 "caBundle": ByteString(management.certificate().into()),
             });
+            let has_no_label = json!({"key": UNVALIDATED, "operator": "DoesNotExist"});
+            webhook["objectSelector"] = json!({"matchExpressions": [has_no_label]});
             let kind = path.rsplit('-').next().unwrap();
             kinds.contains(&kind) && !path.starts_with("/validate-scale-")
         });

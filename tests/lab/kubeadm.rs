@@ -1,8 +1,8 @@
 //! A Cluster whose control plane is a real KubeadmControlPlane.
 //!
 //! Its reconcilers and webhooks are real, and so is the kubeconfig that it signs. kubeadm is simulated: a
-//! control-plane Node gets its label, its taint and its static pods. etcd is declared external, because the provider
-//! would otherwise port-forward to members that do not exist.
+//! control-plane Node gets its label, its taint and its static pods. etcd is simulated too, by
+//! `tests/capi-host/etcd.go`.
 
 use std::collections::HashSet;
 use std::fs;
@@ -18,7 +18,8 @@ use crate::{CLUSTER, Lab, Scene, capi, install_crd, provider_ref};
 
 const VERSION: &str = "v1.34.3";
 const ROLE: &str = "node-role.kubernetes.io/control-plane";
-const STATIC_PODS: [&str; 3] = [
+const STATIC_PODS: [&str; 4] = [
+    "etcd",
     "kube-apiserver",
     "kube-controller-manager",
     "kube-scheduler",
@@ -36,7 +37,7 @@ impl KubeadmScene {
     pub async fn start(name: &str, replicas: u32, cluster: Value) -> Self {
         let scene = Scene::empty(Lab::private(), name).await;
         let provider = start_provider(&scene).await;
-        add_secrets(&scene).await;
+        add_authority(&scene).await;
         add_kubeadm_config(&scene.workload.within("kube-system")).await;
         let kubeadm = tokio::spawn(join_nodes(scene.management.clone(), scene.workload.clone()));
 
@@ -44,10 +45,8 @@ impl KubeadmScene {
         let endpoint = json!({"host": "127.0.0.1", "port": scene.link.port});
         let infrastructure = json!({"spec": {"controlPlaneEndpoint": endpoint}, "status": {"initialization": {"provisioned": true}}});
         kube.create("LabCluster", CLUSTER, infrastructure).await;
-        let external_etcd = json!({"endpoints": ["https://127.0.0.1:1"], "caFile": "/ca", "certFile": "/crt", "keyFile": "/key"});
         let control_plane = json!({
             "replicas": replicas, "version": VERSION, "machineTemplate": machine_template(&scene, "first").await,
-            "kubeadmConfigSpec": {"clusterConfiguration": {"etcd": {"external": external_etcd}}},
         });
         kube.create(
             "KubeadmControlPlane",
@@ -117,18 +116,16 @@ async fn machine_template(scene: &Scene, name: &str) -> Value {
     json!({"spec": {"infrastructureRef": provider_ref("LabMachineTemplate", name)}})
 }
 
-/// With the workload API server's own authority, the provider signs a kubeconfig that works. Nothing uses etcd's.
-async fn add_secrets(scene: &Scene) {
+/// With the workload API server's own authority, the provider signs a kubeconfig that works.
+async fn add_authority(scene: &Scene) {
     let workload = &scene.lab.workload;
     let key = fs::read_to_string(workload.folder().join("ca.key")).unwrap();
-    for purpose in ["ca", "etcd", "apiserver-etcd-client"] {
-        let secret = json!({
-            "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": CLUSTER}},
-            "stringData": {"tls.crt": workload.certificate(), "tls.key": key},
-        });
-        let name = format!("{CLUSTER}-{purpose}");
-        scene.management.create("Secret", &name, secret).await;
-    }
+    let secret = json!({
+        "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": CLUSTER}},
+        "stringData": {"tls.crt": workload.certificate(), "tls.key": key},
+    });
+    let name = format!("{CLUSTER}-ca");
+    scene.management.create("Secret", &name, secret).await;
 }
 
 async fn add_kubeadm_config(kube_system: &Kube) {

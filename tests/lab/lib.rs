@@ -38,6 +38,7 @@ pub mod tools;
 mod wait;
 pub mod webhook;
 
+pub use capi::UNVALIDATED;
 pub use lab::{Lab, install_crd, provider_crd};
 pub use scene::{CLUSTER, Scene, provider_ref, token};
 pub use wait::{eventually, seconds, stays, within};

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use futures::StreamExt;
+use offramp_tests::audit::Request;
 use offramp_tests::kubeadm::{KubeadmScene, tolerating_control_plane};
 use offramp_tests::within;
 
@@ -57,6 +58,33 @@ async fn assert_the_providers_hook_goes_last(scene: &Scene, count: usize) {
     }
 }
 
+/// offramp drains the Node, then the provider takes it out of etcd, and then its instance goes. Only after that may
+/// offramp clear the static pods away, with everything else that the Node held.
+async fn assert_removed_in_order(scene: &Scene, member: &str) {
+    let record = scene.finished(member).await;
+    assert_offramp_drained(scene, &record);
+    let node = scene.node(member);
+    assert!(!scene.workload.exists("Node", &node).await);
+
+    let mut static_pod_writes = scene.lab.workload.audit(&node);
+    static_pod_writes.retain(|it| it.is_write() && it.namespace == "kube-system");
+    let is_leaving_etcd =
+        |it: &&Request| it.agent == "capi-host" && it.name == format!("etcd-{node}");
+    let left_etcd = static_pod_writes.iter().find(is_leaving_etcd).unwrap().time;
+    let drained = record.drain.clone().unwrap().pods_gone_time.unwrap().0;
+    let instance_gone = record.instance_gone_time.clone().unwrap().0;
+    assert!(
+        drained < left_etcd && left_etcd < instance_gone,
+        "{left_etcd}: {record:?}"
+    );
+    for write in static_pod_writes {
+        assert!(
+            !write.agent.contains("offramp") || write.time > instance_gone,
+            "{write:?}"
+        );
+    }
+}
+
 #[tokio::test]
 async fn three_members_are_rolled_only_after_the_opt_in_and_the_providers_hook_goes_last() {
     let kubeadm = KubeadmScene::start("kcp-roll", 3, managed()).await;
@@ -85,15 +113,9 @@ async fn three_members_are_rolled_only_after_the_opt_in_and_the_providers_hook_g
         scene.hooked(&replacement).await;
     }
     for member in &members {
-        let record = scene.finished(member).await;
-        assert_offramp_drained(scene, &record);
-        assert!(!scene.workload.exists("Node", &scene.node(member)).await);
+        assert_removed_in_order(scene, member).await;
     }
     assert_eq!(serving.lowest(), 5);
-    let static_pods_touched: Vec<_> = (scene.lab.workload.audit("kube-system").into_iter())
-        .filter(|request| request.agent.contains("offramp") && request.is_write())
-        .collect();
-    assert!(static_pods_touched.is_empty(), "{static_pods_touched:?}");
 }
 
 #[tokio::test]
@@ -128,8 +150,7 @@ async fn a_health_check_replaces_a_dead_member_without_waiting_for_a_window() {
         scene.power_off(&node)
     );
 
-    assert_offramp_drained(scene, &scene.finished(&dead).await);
-    assert!(!scene.workload.exists("Node", &node).await);
+    assert_removed_in_order(scene, &dead).await;
     three_members(scene, &[dead]).await;
     scene.serving("dns", 6).await;
 }

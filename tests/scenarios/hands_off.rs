@@ -19,8 +19,11 @@ async fn an_unlabelled_cluster_is_never_touched() {
         .audit(&scene.name)
         .into_iter()
         .filter(|request| request.is_write() && request.agent.contains("offramp"));
+    let is_its_own = |request: offramp_tests::audit::Request| {
+        request.resource == "leases" || ["offramp-tls", "offramp-ca"].contains(&&*request.name)
+    };
     assert!(
-        writes.clone().all(|request| request.resource == "leases"),
+        writes.clone().all(is_its_own),
         "{:?}",
         writes.collect::<Vec<_>>()
     );

@@ -456,6 +456,10 @@ async fn it_refuses_where_something_else_would_undo_or_redirect_it() {
         .await;
     scene
         .management
+        .patch("Cluster", CLUSTER, labelled(offramp_tests::UNVALIDATED, ""))
+        .await;
+    scene
+        .management
         .patch("Cluster", CLUSTER, json!({"spec": {"topology": topology}}))
         .await;
     refuses("md/pool --to 1", 1, "--mark-only").await;
