@@ -7,6 +7,7 @@ use k8s_openapi::api::admissionregistration::v1::{
     MutatingWebhookConfiguration, RuleWithOperations, ValidatingWebhook,
     ValidatingWebhookConfiguration,
 };
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::core::{Selector, SelectorExt};
 use offramp::ObjectRef;
 use offramp_disruption::{Labels, selector};
@@ -20,8 +21,9 @@ const NEEDED_REQUESTS: [(&str, &str, &str); 4] = [
     ("CREATE", "pods", "new pods"),
     ("CREATE", "pods/eviction", "evictions"),
     ("DELETE", "pods", "the deletion of pods"),
-    ("UPDATE", "nodes", "changes to Nodes"),
+    NODE_UPDATES,
 ];
+const NODE_UPDATES: (&str, &str, &str) = ("UPDATE", "nodes", "changes to Nodes");
 
 /// It runs in the cluster, and while it is down the API server refuses something that a drain needs.
 #[derive(Serialize)]
@@ -64,14 +66,21 @@ impl Snapshot {
         if hook.failure_policy.as_deref() == Some("Ignore") {
             return;
         }
-        let intercepted = NEEDED_REQUESTS
-            .into_iter()
-            .find(|(operation, resource, _)| {
-                hook.rules
-                    .iter()
-                    .flatten()
-                    .any(|rule| covers(rule, operation, resource))
-            });
+        let is_intercepted = |(operation, resource, _): &(&str, &str, &str)| {
+            let mut rules = hook.rules.iter().flatten();
+            rules.any(|rule| covers(rule, operation, resource))
+        };
+        // A namespace selector may spare every pod that moves, but it never spares a Node. So if nothing else narrows
+        // the webhook, changes to Nodes are what it is sure to refuse.
+        let selects_every_object = hook
+            .object_selector
+            .as_ref()
+            .is_none_or(|it| *it == LabelSelector::default());
+        let intercepted = if selects_every_object && is_intercepted(&NODE_UPDATES) {
+            Some(NODE_UPDATES)
+        } else {
+            NEEDED_REQUESTS.into_iter().find(is_intercepted)
+        };
         let (Some(service), Some((_, resource, refused_requests))) =
             (hook.client_config.service, intercepted)
         else {
@@ -115,5 +124,14 @@ fn covers(rule: &RuleWithOperations, operation: &str, resource: &str) -> bool {
         let (first, second) = pattern.split_once('/').unwrap_or((pattern, ""));
         is(first, resource) && is(second, subresource)
     });
-    names_resource && lists(&rule.api_groups, "") && lists(&rule.operations, operation)
+    let other_scope = if resource == "nodes" {
+        "Namespaced"
+    } else {
+        "Cluster"
+    };
+    let is_in_scope = rule.scope.as_deref() != Some(other_scope);
+    names_resource
+        && is_in_scope
+        && lists(&rule.api_groups, "")
+        && lists(&rule.operations, operation)
 }

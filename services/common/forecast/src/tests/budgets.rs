@@ -266,6 +266,16 @@ fn only_a_webhook_that_a_drain_depends_on_blocks_it() {
         causes(&["a1"], "ingresses", json!({})),
         [Cause::SingleReplica]
     );
+    // A Node has no namespace, so no namespace selector spares the cordon.
+    for (scope, expected) in [
+        ("*", Cause::WebhookDown),
+        ("Namespaced", Cause::SingleReplica),
+    ] {
+        let rule =
+            json!({"apiGroups": ["*"], "operations": ["*"], "resources": ["*"], "scope": scope});
+        let opt_in = json!({"rules": [rule], "namespaceSelector": {"matchLabels": {"opt": "in"}}});
+        assert_eq!(causes(&["a1"], "", opt_in), [expected], "{scope}");
+    }
 }
 
 #[test]
