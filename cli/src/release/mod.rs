@@ -40,6 +40,7 @@ const PATCHES_AT_ONCE: usize = 16;
 )]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
+    /// The Cluster to release
     #[arg(long, value_name = "NS/NAME", group = "which")]
     cluster: Option<String>,
     /// Every Cluster that offramp has touched; with -n, in that namespace

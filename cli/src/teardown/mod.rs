@@ -62,6 +62,7 @@ pub(crate) struct Args {
         allow_hyphen_values = true
     )]
     eks_cluster_name: Option<String>,
+    /// The region of the VPC
     #[arg(long, requires = "vpc")]
     region: Option<String>,
     /// Refuse credentials for any other account. With it, a VPC that does not exist counts as gone
