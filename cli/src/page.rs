@@ -103,6 +103,10 @@ impl Page {
     }
 
     fn wrapped(&mut self, lead: &str, text: &str) {
+        // textwrap drops the lead of an empty text.
+        if text.is_empty() {
+            return self.unwrapped(lead.trim_end());
+        }
         let text = printable(text);
         let indent = " ".repeat(console::measure_text_width(lead));
         let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
@@ -166,6 +170,13 @@ mod tests {
             page.into_text(),
             "do: Run:\n      kubectl annotate pod web a=b\n    Or wait.\n"
         );
+    }
+
+    #[test]
+    fn a_lead_with_no_text_is_still_shown() {
+        let mut page = Page::new(Some(80));
+        page.hanging("  blocked  0  ", "");
+        assert_eq!(page.into_text(), "  blocked  0\n");
     }
 
     #[test]

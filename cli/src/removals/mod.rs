@@ -68,11 +68,18 @@ impl Removal {
     pub(crate) fn progress(&self) -> Progress {
         if self.blockers.iter().any(|it| !it.waiting_can_help) {
             Progress::NeedsPerson
-        } else if self.step == State::Queued.name() {
+        } else if self.step == State::Queued.name() || self.is_waiting_to_begin() {
             Progress::Queued
         } else {
             Progress::Running
         }
+    }
+
+    /// offramp holds the Machine, and has not yet decided whether it must queue. Nothing has been evicted. If this
+    /// counted as draining, a scale-down would seem to pass its limit for a moment.
+    fn is_waiting_to_begin(&self) -> bool {
+        let is_at_hook = self.record.is_none() && self.step == "WaitingForPreDrainHook";
+        self.managed && (self.step == State::Pending.name() || is_at_hook)
     }
 
     pub(crate) fn of_record(record: &MachineRemoval) -> Self {
@@ -276,4 +283,28 @@ fn held_by_offramp(machine: &Machine, finding: &str) -> Blocker {
         format!("offramp's hook holds the Machine, and {finding}"),
     )
     .with_remedy(remedy)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_removal_counts_as_running_only_once_it_has_begun() {
+        for (managed, step, is_queued) in [
+            (true, "Pending", true),
+            (true, "WaitingForPreDrainHook", true),
+            (true, "Queued", true),
+            (true, "Drain", false),
+            (false, "WaitingForPreDrainHook", false),
+        ] {
+            let removal = Removal {
+                managed,
+                step: step.to_owned(),
+                ..Removal::default()
+            };
+            let progress = removal.progress();
+            assert_eq!(matches!(progress, Progress::Queued), is_queued, "{step}");
+        }
+    }
 }
