@@ -5,6 +5,7 @@ import (
 	"time"
 
 	"k8s.io/apimachinery/pkg/runtime"
+	clusterv1beta1 "sigs.k8s.io/cluster-api/api/core/v1beta1"
 	clusterv1 "sigs.k8s.io/cluster-api/api/core/v1beta2"
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/cluster-api/core/reconcilers/cluster"
@@ -20,7 +21,8 @@ import (
 
 var parts = map[string]part{"core": addCore, "webhooks": addCoreWebhooks}
 
-var kinds = runtime.NewSchemeBuilder(clusterv1.AddToScheme)
+// The webhooks of this version do not start without the kinds that they can convert from.
+var kinds = runtime.NewSchemeBuilder(clusterv1.AddToScheme, clusterv1beta1.AddToScheme)
 
 func managerOptions(scheme *runtime.Scheme) ctrl.Options {
 	return ctrl.Options{

@@ -30,14 +30,17 @@ fn host() -> String {
     env::var("OFFRAMP_CAPI_HOST").unwrap_or_else(|_| "capi-host".to_owned())
 }
 
+pub fn runs_capi_v1_14() -> bool {
+    host() == "capi-host-v1.14"
+}
+
 pub(crate) fn manifests() -> PathBuf {
     tools::folder().join(format!("{}-manifests", host()))
 }
 
 pub(crate) fn core_config() -> PathBuf {
-    let since_v1_14 = manifests().join("core/config");
-    if since_v1_14.exists() {
-        since_v1_14
+    if runs_capi_v1_14() {
+        manifests().join("core/config")
     } else {
         manifests().join("config")
     }

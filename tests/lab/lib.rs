@@ -38,7 +38,7 @@ pub mod tools;
 mod wait;
 pub mod webhook;
 
-pub use capi::UNVALIDATED;
+pub use capi::{UNVALIDATED, runs_capi_v1_14};
 pub use lab::{Lab, install_crd, provider_crd};
 pub use scene::{CLUSTER, Scene, provider_ref, token};
 pub use wait::{eventually, seconds, stays, within};

@@ -10,7 +10,7 @@ use crate::support::*;
 #[ignore = "runs under `make test-pods`"]
 async fn helm_installs_pods_that_remove_a_machine_in_one_trace_and_uninstalls_with_no_hook_left() {
     let site = Site::start().await;
-    let spans = format!("--set otlpEndpoint={}", site.pods.otlp_endpoint);
+    let spans = format!("--wait --set otlpEndpoint={}", site.pods.otlp_endpoint);
     site.helm("install", &spans).await;
     site.start_blocked_removal("old").await;
     site.shell("kubectl offramp why")

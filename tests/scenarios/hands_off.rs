@@ -139,7 +139,12 @@ async fn what_cluster_api_would_not_drain_is_not_drained() {
             (Some(Outcome::Skipped), reason)
         );
     }
-    assert!(scene.evictions().is_empty(), "{:?}", scene.evictions());
+    // v1.14 has dropped the rule about etcd. offramp only takes its hook off, so that version then drains by itself.
+    let mut evictions = scene.evictions();
+    if offramp_tests::runs_capi_v1_14() {
+        evictions.retain(|it| it.agent != "capi-host" || it.name != "member");
+    }
+    assert!(evictions.is_empty(), "{evictions:?}");
 }
 
 #[tokio::test]
