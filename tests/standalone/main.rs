@@ -8,6 +8,7 @@
 )]
 
 mod dependencies;
+mod flag_tables;
 mod flags;
 mod large_fleet;
 mod manual;

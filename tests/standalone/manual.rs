@@ -1,40 +1,174 @@
-//! The manual lists every name that offramp stores or shows.
+//! The reference lists every name that offramp reads, stores or shows, and the manual's links lead somewhere.
 
-use offramp::BlockerReason;
+use std::collections::BTreeSet;
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
 use offramp::scale_planner::v1::Cause;
+use offramp::{BlockerReason, ErrorReason};
 use offramp_kinds::records::{
     EventReason, ForceMethod, Outcome, Reason, State, Step, SurgeOutcome, TeardownPhase,
 };
 use offramp_tests::tools;
+use regex::Regex;
+
+const REFERENCE: &str = "reference.md";
+
+fn page(name: &str) -> String {
+    fs::read_to_string(tools::repository().join("docs").join(name)).unwrap()
+}
 
 #[track_caller]
-fn assert_lists(page: &str, names: impl IntoIterator<Item = impl std::fmt::Display>) {
-    let text = std::fs::read_to_string(tools::repository().join("docs").join(page)).unwrap();
-    for name in names {
-        assert!(text.contains(&format!("`{name}`")), "{page} lacks {name}");
+fn assert_lists(page_name: &str, names: impl IntoIterator<Item = impl Display>) {
+    let text = page(page_name);
+    let names: Vec<String> = names.into_iter().map(|name| name.to_string()).collect();
+    assert!(!names.is_empty(), "the search found nothing to look for");
+    let lacking: Vec<_> = names
+        .iter()
+        .filter(|name| !text.contains(&format!("`{name}`")))
+        .collect();
+    assert!(lacking.is_empty(), "{page_name} lacks {lacking:?}");
+}
+
+fn files_below(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).unwrap() {
+        let path = entry.unwrap().path();
+        if path.is_dir() {
+            files.extend(files_below(&path, extension));
+        } else if path.extension().is_some_and(|it| it == extension) {
+            files.push(path);
+        }
+    }
+    files
+}
+
+/// The groups of every match of `pattern` in the product's Rust source, without its tests.
+fn find_in_product<const GROUPS: usize>(pattern: &str) -> BTreeSet<[String; GROUPS]> {
+    let pattern = Regex::new(pattern).unwrap();
+    let root = tools::repository();
+    let mut found = BTreeSet::new();
+    for folder in ["cli", "services", "proto/rust"] {
+        for file in files_below(&root.join(folder), "rs") {
+            if file
+                .strip_prefix(&root)
+                .unwrap()
+                .to_string_lossy()
+                .contains("tests")
+            {
+                continue;
+            }
+            let source = fs::read_to_string(file).unwrap();
+            let source = source.split("#[cfg(test)]\nmod tests {").next().unwrap();
+            let matches = pattern.captures_iter(source);
+            found.extend(matches.map(|it| it.extract::<GROUPS>().1.map(str::to_owned)));
+        }
+    }
+    found
+}
+
+#[test]
+fn the_reference_and_the_runbook_have_every_blocker_reason() {
+    for page in [REFERENCE, "runbook.md"] {
+        let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
+        assert_lists(page, reasons.map(BlockerReason::label));
     }
 }
 
 #[test]
-fn the_runbook_has_an_entry_for_every_blocker_reason() {
-    let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
-    assert_lists("runbook.md", reasons.map(BlockerReason::label));
+fn the_reference_and_the_page_on_check_have_every_cause() {
+    for page in [REFERENCE, "check.md"] {
+        let causes = (1..).map_while(|value| Cause::try_from(value).ok());
+        assert_lists(page, causes.map(|cause| format!("{cause:?}")));
+    }
 }
 
 #[test]
-fn the_page_on_check_lists_every_cause() {
-    let causes = (1..).map_while(|value| Cause::try_from(value).ok());
-    assert_lists("check.md", causes.map(|cause| format!("{cause:?}")));
+fn the_reference_has_every_state_step_outcome_and_reason() {
+    assert_lists(REFERENCE, State::ALL);
+    assert_lists(REFERENCE, Step::ALL);
+    assert_lists(REFERENCE, Outcome::ALL);
+    assert_lists(REFERENCE, Reason::ALL);
+    assert_lists(REFERENCE, ForceMethod::ALL);
+    assert_lists(REFERENCE, EventReason::ALL);
+    assert_lists(REFERENCE, SurgeOutcome::ALL);
+    assert_lists(REFERENCE, TeardownPhase::ALL);
+    let errors = (1..).map_while(|value| ErrorReason::try_from(value).ok());
+    let short = |error: ErrorReason| error.as_str_name().trim_start_matches("ERROR_REASON_");
+    assert_lists(REFERENCE, errors.map(short));
 }
 
 #[test]
-fn the_manual_lists_every_state_step_outcome_and_reason() {
-    assert_lists("architecture.md", State::ALL);
-    assert_lists("machines.md", Step::ALL);
-    assert_lists("machines.md", Outcome::ALL);
-    assert_lists("machines.md", Reason::ALL);
-    assert_lists("machines.md", ForceMethod::ALL);
-    assert_lists("machines.md", EventReason::ALL);
-    assert_lists("surge.md", SurgeOutcome::ALL);
-    assert_lists("teardown.md", TeardownPhase::ALL);
+fn the_reference_has_every_label_and_annotation() {
+    let keys = find_in_product::<1>(r#""(offramp\.dev/[\w-]+|[\w.-]+/offramp)""#);
+    assert_lists(REFERENCE, keys.into_iter().map(|[key]| key));
+}
+
+#[test]
+fn the_reference_has_every_metric() {
+    let metrics = find_in_product(r#"\b(counters|stopwatches|gauges|durations)\(\s*"(\w+)""#);
+    let exposed = metrics.into_iter().map(|[kind, name]| match kind.as_str() {
+        "counters" | "stopwatches" => format!("offramp_{name}_total"),
+        _ => format!("offramp_{name}"),
+    });
+    assert_lists(REFERENCE, exposed);
+}
+
+/// A limit is a whole-number constant that is named `MAX_...`, `..._AT_ONCE` or `..._PER_SECOND`.
+#[test]
+fn the_reference_has_every_limit_with_its_value() {
+    let limits = find_in_product(r"const (MAX_\w+|\w+_AT_ONCE|\w+_PER_SECOND): u\w+ = ([^;]+);");
+    assert_lists(REFERENCE, limits.iter().map(|[name, _]| name));
+
+    let reference = page(REFERENCE);
+    for [name, value] in &limits {
+        // A computed size, such as 64 << 20, is given in another unit.
+        let Ok(value) = value.replace('_', "").parse::<u64>() else {
+            continue;
+        };
+        let mut rows = reference
+            .lines()
+            .filter(|row| row.contains(&format!("`{name}`")));
+        let number = Regex::new(&format!(r"\b{value}\b")).unwrap();
+        assert!(
+            rows.any(|row| number.is_match(&row.replace(',', ""))),
+            "{name} is {value}, and the reference says otherwise"
+        );
+    }
+}
+
+#[test]
+fn every_link_within_the_manual_leads_to_a_file_and_a_heading() {
+    let link = Regex::new(r"\]\(([^):#]*)(?:#([^)]+))?\)").unwrap();
+    let mut pages = files_below(&tools::repository().join("docs"), "md");
+    pages.push(tools::repository().join("README.md"));
+    // It is generated, and has anchors of its own.
+    pages.retain(|page| !page.ends_with("api.md"));
+
+    let mut broken = Vec::new();
+    for page in pages {
+        for found in link.captures_iter(&fs::read_to_string(&page).unwrap()) {
+            let target = match &found[1] {
+                "" => page.clone(),
+                path => page.with_file_name(path),
+            };
+            let has_anchor = |anchor: regex::Match| anchors(&target).contains(anchor.as_str());
+            if !target.exists() || !found.get(2).is_none_or(has_anchor) {
+                broken.push(format!("{}: {}", page.display(), &found[0]));
+            }
+        }
+    }
+    assert!(broken.is_empty(), "{broken:#?}");
+}
+
+/// As GitHub derives them from headings.
+fn anchors(page: &Path) -> BTreeSet<String> {
+    let text = fs::read_to_string(page).unwrap();
+    let headings = text.lines().filter(|line| line.starts_with('#'));
+    let is_kept = |it: &char| it.is_alphanumeric() || matches!(it, ' ' | '-' | '_');
+    headings
+        .map(|heading| heading.chars().filter(is_kept).collect::<String>())
+        .map(|heading| heading.trim().to_lowercase().replace(' ', "-"))
+        .collect()
 }
