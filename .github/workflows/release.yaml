@@ -25,7 +25,9 @@ jobs:
       - name: Check the settings and the tag
         run: |
           test -n "$IMAGE" || { echo "set the variable IMAGE_REPOSITORY"; exit 1; }
-          grep -Fx "version: ${GITHUB_REF_NAME#v}" deploy/chart/Chart.yaml || { echo "the tag is not the version"; exit 1; }
+          for field in version appVersion; do
+            grep -Fx "$field: ${GITHUB_REF_NAME#v}" deploy/chart/Chart.yaml || { echo "the tag is not the chart's $field"; exit 1; }
+          done
       - uses: mamba-org/setup-micromamba@v2
         with:
           init-shell: none

@@ -111,7 +111,7 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
     let site = Site::start().await;
     let released = artefact("released-chart", "");
     let install = format!(
-        "helm install offramp {} -n {HOME} --create-namespace --set image.repository={REPOSITORY}",
+        "helm install offramp {} -n {HOME} --create-namespace --set image.repository={REPOSITORY},image.tag=0.1.0",
         released.display()
     );
     site.shell(&install).await.exits(0);
@@ -125,7 +125,9 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
         chart.display()
     );
     site.shell(&crds).await.exits(0);
-    site.helm("upgrade", "--reuse-values").await;
+    let image = format!("image.repository={REPOSITORY},image.tag=,image.digest=");
+    site.helm("upgrade", &format!("--reuse-values --set {image}"))
+        .await;
     for pod in site.program_pods().await {
         let image = format!("{REPOSITORY}:{}", env!("CARGO_PKG_VERSION"));
         assert_eq!(pod["spec"]["containers"][0]["image"], image);
@@ -139,6 +141,16 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
     // The second upgrade starts from this chart, and so decides anew what to keep.
     site.helm("upgrade", "").await;
     assert_eq!(site.published_authority().await, authority);
+
+    let replace = format!(
+        "kubectl delete secret offramp-tls -n {HOME} && kubectl offramp certificates -n {HOME}"
+    );
+    site.shell(&replace).await.exits(0);
+    let replaced = site.home.get("Secret", "offramp-tls").await;
+    site.helm("upgrade", "").await;
+    assert_eq!(site.home.get("Secret", "offramp-tls").await, replaced);
+    assert_ne!(site.published_authority().await, authority);
+
     site.scene.machine("live").await;
     site.scene.hooked("live").await;
     site.shell(&format!("helm uninstall offramp -n {HOME}"))

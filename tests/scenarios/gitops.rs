@@ -159,7 +159,15 @@ async fn the_job_keeps_its_authority_and_a_renewed_certificate_serves_old_caller
     assert_eq!(secret_data(&scene, "offramp-tls").await, first);
     assert_eq!(published_authority(&scene).await, authority);
 
-    scene.on_management("certificates --renew").await.exits(0);
+    scene
+        .on_management("certificates --renew")
+        .await
+        .exits(1)
+        .says("-n offramp-system");
+    scene
+        .on_management("certificates -n certificates --renew")
+        .await
+        .exits(0);
     let renewed = secret_data(&scene, "offramp-tls").await;
     assert_ne!(renewed["tls.key"], first["tls.key"]);
     assert_eq!(renewed["ca.crt"], first["ca.crt"]);
@@ -213,7 +221,10 @@ async fn the_authority_of_somebody_elses_secret_is_published_and_the_secret_left
             assert_eq!(published_authority(&scene).await, "second");
         }
         let before = secret_data(&scene, secret).await;
-        scene.on_management("certificates --renew").await.exits(1);
+        scene
+            .on_management(&format!("certificates -n {mode} --renew"))
+            .await
+            .exits(1);
         assert_eq!(secret_data(&scene, secret).await, before);
     }
 }

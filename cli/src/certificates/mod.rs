@@ -50,19 +50,22 @@ struct Outcome {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let namespace = session.namespace().await?;
+    // In the kubeconfig's own namespace, a key that nothing uses would be made, and reported as a success.
+    let namespace = session
+        .chosen_namespace()?
+        .context("name offramp's own namespace, as in -n offramp-system")?;
     let client = session.client().await?;
-    let secrets = Api::namespaced(client.clone(), &namespace);
+    let secrets = Api::namespaced(client.clone(), namespace);
 
     let (secret, change) = if let Some(name) = &args.from_secret {
         offramp::text::check_name("the Secret's name", name)?;
         (read(&secrets, name).await?, Change::Unchanged)
     } else if args.renew {
-        (renew(&secrets, &namespace).await?, Change::Renewed)
+        (renew(&secrets, namespace).await?, Change::Renewed)
     } else {
-        create_if_absent(&secrets, &namespace).await?
+        create_if_absent(&secrets, namespace).await?
     };
-    publish(&Api::namespaced(client, &namespace), &secret).await?;
+    publish(&Api::namespaced(client, namespace), &secret).await?;
 
     let outcome = Outcome {
         secret: format!("{namespace}/{}", secret.name_any()),
@@ -158,7 +161,10 @@ async fn publish(config_maps: &Api<ConfigMap>, secret: &Secret) -> anyhow::Resul
 }
 
 fn metadata(name: &str) -> ObjectMeta {
+    // A release that began with chart 0.1.0 lists both objects. Helm would delete a replaced one by its name.
+    let keep = ("helm.sh/resource-policy".to_owned(), "keep".to_owned());
     ObjectMeta {
+        annotations: Some([keep].into()),
         name: Some(name.to_owned()),
         labels: Some([("app.kubernetes.io/name".to_owned(), "offramp".to_owned())].into()),
         ..ObjectMeta::default()

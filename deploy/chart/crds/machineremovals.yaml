@@ -1,3 +1,4 @@
+---
 # Generated from the Rust type by `make generate`.
 apiVersion: apiextensions.k8s.io/v1
 kind: CustomResourceDefinition

@@ -85,6 +85,7 @@ type: {{ . }}
 {{- end }}
 metadata:
   {{- include "offramp.metadata" (list $ $name) | nindent 2 }}
+  annotations: {helm.sh/resource-policy: keep}
 data: {{ toJson $existing.data }}
 {{- end }}
 {{- end }}

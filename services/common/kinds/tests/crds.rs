@@ -8,8 +8,9 @@ fn the_chart_holds_the_generated_crds() {
     let generated = [MachineRemoval::crd(), ClusterTeardown::crd()];
     for crd in generated {
         let path = format!("../../../deploy/chart/crds/{}.yaml", crd.spec.names.plural);
+        // Helm 3's `show crds` joins the files with no separator of its own.
         let text = format!(
-            "# Generated from the Rust type by `make generate`.\n{}",
+            "---\n# Generated from the Rust type by `make generate`.\n{}",
             serde_saphyr::to_string(&crd).unwrap()
         );
         if env::var_os("OFFRAMP_GENERATE").is_some() {
