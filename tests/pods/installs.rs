@@ -20,18 +20,16 @@ async fn helm_installs_pods_that_remove_a_machine_in_one_trace_and_uninstalls_wi
     let trace_id = site.removed_by_offramp("old").await.trace_id;
 
     let jaeger = &site.pods.jaeger;
-    let trace = eventually("the trace has its root", async || {
-        let trace = jaeger
-            .query(&format!("/api/traces/{trace_id}"))
-            .await
-            .pop()?;
-        let is_root = |span: &Value| span["operationName"] == "remove Machine";
-        items(&trace["spans"])
-            .iter()
-            .any(is_root)
-            .then_some(trace.clone())
+    // Each Pod sends its spans in batches of its own, so the root may arrive before the spans below it.
+    eventually("every program has sent its spans", async || {
+        let spans = jaeger.spans(&trace_id).await;
+        let has_sent = |program: &str| spans.iter().any(|(service, _)| service == program);
+        let has_root = spans.iter().any(|(_, name)| name == "remove Machine");
+        has_root && has_sent("offramp-drain") && has_sent("offramp-node-deletion")
     })
     .await;
+    let path = format!("/api/traces/{trace_id}");
+    let trace = jaeger.query(&path).await.remove(0);
     let tags = items(&trace["spans"])
         .iter()
         .flat_map(|span| items(&span["tags"]));
