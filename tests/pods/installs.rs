@@ -13,7 +13,7 @@ async fn helm_installs_pods_that_remove_a_machine_in_one_trace_and_uninstalls_wi
     let spans = format!("--wait --set otlpEndpoint={}", site.pods.otlp_endpoint);
     site.helm("install", &spans).await;
     site.start_blocked_removal("old").await;
-    site.shell("kubectl offramp why")
+    site.shell("kubectl offramp why machine/old -n fleet")
         .await
         .says("BudgetNeverAllows");
     site.unblock("old").await;
