@@ -191,6 +191,13 @@ async fn a_rollout_shows_as_done_draining_blocked_and_queued_and_can_be_watched(
     )
     .await;
 
+    // A Machine counts as queued a moment before its record names its place.
+    eventually("a record has the blocker Queued", async || {
+        let records = scene.records().await.into_iter();
+        let mut blockers = records.flat_map(|record| record.status.unwrap_or_default().blockers);
+        blockers.any(|blocker| blocker.reason == "Queued")
+    })
+    .await;
     let answer = scene
         .on_management("why machinedeployment/md-view -o json")
         .await
