@@ -30,6 +30,7 @@ pub mod moto;
 pub mod process;
 pub mod prometheus;
 pub mod real_nodes;
+mod records;
 pub mod relay;
 pub mod released;
 mod scene;

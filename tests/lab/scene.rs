@@ -260,30 +260,17 @@ impl Scene {
     }
 
     pub async fn records(&self) -> Vec<MachineRemoval> {
-        self.management
-            .list("MachineRemoval", "")
-            .await
-            .into_iter()
-            .map(|record| serde_json::from_value(record).unwrap())
-            .collect()
+        self.management.records().await
     }
 
-    /// Waits until the status of the Machine's record passes `check`, and returns it.
+    /// See [`Kube::record`]. A scene's offramp keeps its records in the scene's own namespace.
     pub async fn record(
         &self,
         machine: &str,
         what: &str,
         check: impl Fn(&RemovalStatus) -> bool,
     ) -> RemovalStatus {
-        eventually(&format!("the record of {machine} {what}"), async || {
-            self.records()
-                .await
-                .into_iter()
-                .find(|record| record.spec.machine == machine)?
-                .status
-                .filter(&check)
-        })
-        .await
+        self.management.record(machine, what, check).await
     }
 
     pub async fn finished(&self, machine: &str) -> RemovalStatus {

@@ -59,12 +59,8 @@ async fn helm_installs_pods_that_remove_a_machine_in_one_trace_and_uninstalls_wi
             .says(env!("CARGO_PKG_VERSION"));
     }
 
-    site.scene.machine("live").await;
-    site.scene.hooked("live").await;
-    site.shell(&format!("helm uninstall offramp -n {HOME}"))
-        .await
-        .exits(0);
-    site.assert_no_hook_left().await;
+    site.assert_helm_uninstall_leaves_no_hook().await;
+    // The orchestrator runs on for a moment after the uninstall, and must not put a hook back.
     eventually("no Pod is left", async || {
         site.home.list("Pod", "").await.is_empty()
     })

@@ -1,7 +1,9 @@
 //! A management cluster with real Nodes, and one Cluster for offramp to manage.
 
+use std::path::Path;
+
 pub use offramp_kinds::marks;
-pub use offramp_kinds::records::{MachineRemoval, Outcome, RemovalStatus, Step};
+pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 pub use offramp_tests::api::{Kube, is_deleting, items, name};
 pub use offramp_tests::real_nodes::{LAB_IMAGE, PodLab, REPOSITORY, artefact};
 pub use offramp_tests::{CLUSTER, Scene, eventually, process, sim, tools};
@@ -45,7 +47,11 @@ impl Site {
 
     /// `verb` is `install` or `upgrade`. Returns once the Pods are Ready.
     pub async fn helm(&self, verb: &str, flags: &str) {
-        let chart = artefact("offramp-", ".tgz");
+        self.helm_with_chart(&artefact("offramp-", ".tgz"), verb, flags)
+            .await;
+    }
+
+    pub async fn helm_with_chart(&self, chart: &Path, verb: &str, flags: &str) {
         let line = format!(
             "helm {verb} offramp {} -n {HOME} --create-namespace {flags}",
             chart.display()
@@ -78,11 +84,12 @@ impl Site {
             .budget(machine, machine, json!({"minAvailable": 1}))
             .await;
         scene.remove(machine).await;
-        self.record(machine, "names the budget", |record| {
-            let mut blockers = record.blockers.iter();
-            blockers.any(|it| it.reason == "BudgetNeverAllows")
-        })
-        .await
+        self.home
+            .record(machine, "names the budget", |record| {
+                let mut blockers = record.blockers.iter();
+                blockers.any(|it| it.reason == "BudgetNeverAllows")
+            })
+            .await
     }
 
     pub async fn unblock(&self, machine: &str) {
@@ -93,6 +100,7 @@ impl Site {
     /// Cluster API alone would remove the Machine too. This shows that it was offramp, with no fall-back.
     pub async fn removed_by_offramp(&self, machine: &str) -> RemovalStatus {
         let record = self
+            .home
             .record(machine, "is finished", RemovalStatus::is_finished)
             .await;
         assert_eq!(
@@ -109,27 +117,20 @@ impl Site {
         record
     }
 
-    pub async fn record(
-        &self,
-        machine: &str,
-        what: &str,
-        check: impl Fn(&RemovalStatus) -> bool,
-    ) -> RemovalStatus {
-        eventually(&format!("the record of {machine} {what}"), async || {
-            let stored = self.home.list("MachineRemoval", "").await.into_iter();
-            stored
-                .map(|it| serde_json::from_value::<MachineRemoval>(it).unwrap())
-                .find(|record| record.spec.machine == machine)?
-                .status
-                .filter(&check)
-        })
-        .await
-    }
-
     pub async fn published_authority(&self) -> Value {
         let exists = |it: &Value| !it.is_null();
         let published = self.home.until("ConfigMap", "offramp-ca", "exists", exists);
         published.await["data"]["ca.crt"].clone()
+    }
+
+    /// Adds a Machine first, so that there is a hook to take off.
+    pub async fn assert_helm_uninstall_leaves_no_hook(&self) {
+        self.scene.machine("live").await;
+        self.scene.hooked("live").await;
+        self.shell(&format!("helm uninstall offramp -n {HOME}"))
+            .await
+            .exits(0);
+        self.assert_no_hook_left().await;
     }
 
     pub async fn assert_no_hook_left(&self) {

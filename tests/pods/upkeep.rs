@@ -110,12 +110,8 @@ async fn a_removal_outlasts_a_new_certificate_and_a_roll_of_every_pod() {
 async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_under_way() {
     let site = Site::start().await;
     let released = artefact("released-chart", "");
-    let install = format!(
-        "helm install offramp {} -n {HOME} --create-namespace --set image.repository={REPOSITORY},image.tag=0.1.0",
-        released.display()
-    );
-    site.shell(&install).await.exits(0);
-    site.rolled_out().await;
+    let old_image = format!("--set image.repository={REPOSITORY},image.tag=0.1.0");
+    site.helm_with_chart(&released, "install", &old_image).await;
     let authority = site.published_authority().await;
     let before = site.start_blocked_removal("old").await;
 
@@ -151,12 +147,7 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
     assert_eq!(site.home.get("Secret", "offramp-tls").await, replaced);
     assert_ne!(site.published_authority().await, authority);
 
-    site.scene.machine("live").await;
-    site.scene.hooked("live").await;
-    site.shell(&format!("helm uninstall offramp -n {HOME}"))
-        .await
-        .exits(0);
-    site.assert_no_hook_left().await;
+    site.assert_helm_uninstall_leaves_no_hook().await;
 }
 
 /// Fails unless `authority` has signed it.
