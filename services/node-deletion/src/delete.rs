@@ -24,6 +24,7 @@ const INTERVAL: Duration = Duration::from_secs(2);
 /// At 0, 2, ... 10 s.
 const TRIES: u32 = 6;
 /// Kubernetes changes a Node twice after it has died: it adds one taint against new pods, and one against running ones.
+/// Each change can outdate one judgement, so the third can succeed.
 const JUDGEMENTS_IN_A_TRY: u32 = 3;
 
 pub(crate) async fn delete(
@@ -155,7 +156,8 @@ impl Call {
             true => Holdings::read(workload, name, self.created_before).await?,
             false => Holdings::default(),
         };
-        // A slow admission webhook can use up the time of all later tries, so this cannot be left to the next one.
+        // A slow admission webhook can use up the time of all later tries. So a Node that has changed is judged again
+        // within this try.
         let mut judgements_left = JUDGEMENTS_IN_A_TRY;
         let blocker = loop {
             judgements_left -= 1;

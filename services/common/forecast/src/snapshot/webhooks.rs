@@ -124,12 +124,13 @@ fn covers(rule: &RuleWithOperations, operation: &str, resource: &str) -> bool {
         let (first, second) = pattern.split_once('/').unwrap_or((pattern, ""));
         is(first, resource) && is(second, subresource)
     });
-    let other_scope = if resource == "nodes" {
+    // A rule can be limited to namespaced objects, such as pods, or to cluster-wide ones, such as Nodes.
+    let scope_that_excludes_it = if resource == "nodes" {
         "Namespaced"
     } else {
         "Cluster"
     };
-    let is_in_scope = rule.scope.as_deref() != Some(other_scope);
+    let is_in_scope = rule.scope.as_deref() != Some(scope_that_excludes_it);
     names_resource
         && is_in_scope
         && lists(&rule.api_groups, "")
