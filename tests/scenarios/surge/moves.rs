@@ -1,9 +1,11 @@
 //! Surges that succeed, and pods that are told apart as not eligible.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use offramp_tests::api::merged;
 use offramp_tests::jaeger::Jaeger;
+use offramp_tests::webhook::{Admission, Guards};
 
 use super::*;
 
@@ -205,6 +207,37 @@ async fn a_preview_says_which_pods_surge_and_the_rest_are_evicted_as_usual() {
         assert!(has_line(&drained, done), "{app}: {drained}");
     }
     assert_eq!(pod_patches(&scene), 1);
+}
+
+#[tokio::test]
+async fn a_slow_eviction_is_reported_although_the_call_ends_to_announce_a_surge() {
+    let scene = Scene::unmanaged("surge-slow-eviction").await;
+    let (node, _endpoints) = lone_replica(&scene, json!({})).await;
+    scene.pod("slow", &node, json!({})).await;
+    scene.machine("spare").await;
+    // Only the first eviction of `slow` is allowed, so a later call cannot make up for a reply that was dropped.
+    let was_asked = AtomicBool::new(false);
+    let judge = move |request: Value| {
+        let is_slow = request["name"] == "slow";
+        let is_repeat = is_slow && was_asked.swap(true, Ordering::SeqCst);
+        async move {
+            if is_repeat {
+                return Admission::Deny(429, "it is being evicted already");
+            }
+            if is_slow {
+                tokio::time::sleep(seconds(2)).await;
+            }
+            Admission::Allow
+        }
+    };
+    let _webhook = scene.webhook(Guards::Evictions, json!({}), judge).await;
+
+    scene
+        .on_workload(&format!("drain {node} --surge when-blocked --force"))
+        .await
+        .exits(0)
+        .says("has been replaced")
+        .says("/slow evicted");
 }
 
 #[tokio::test]

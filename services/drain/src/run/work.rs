@@ -10,7 +10,7 @@ use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
 use offramp_clusters::{WorkloadCluster, pods_on};
 use offramp_kinds::marks::surge;
-use tokio::time::sleep;
+use tokio::time::{sleep, timeout};
 
 use super::Run;
 use crate::decide::{Decision, decide};
@@ -27,6 +27,8 @@ const TICK: Duration = Duration::from_millis(250);
 /// Cluster API reads its drain rules as often.
 const READ_MANAGEMENT_AGAIN: Duration = Duration::from_secs(20);
 const PAUSE_FOR_WATCH: Duration = Duration::from_secs(1);
+/// How long writes under way may delay the announcement of a surge. An eviction can hang in a webhook for far longer.
+const LONGEST_WAIT_TO_ANNOUNCE: Duration = Duration::from_secs(5);
 
 pub(super) enum LoopExit {
     Done,
@@ -60,8 +62,15 @@ impl Run {
             observer.deployments.read(&decision.wanted);
             observer.deployments.watch(&decision.wanted);
             self.start_writes(&workload, &snapshot, &decision);
-            // The caller must record these before the drain may go on, so it gets its answer at once.
-            if !decision.to_force.is_empty() || decision.wants_surge {
+            // The caller must record these before the drain may go on, and a hard deadline is running, so it gets its
+            // answer at once.
+            if !decision.to_force.is_empty() {
+                return Ok(LoopExit::Done);
+            }
+            // The caller must record this too. But only the call that sent an eviction hears its reply and can report
+            // it, so the evictions under way are waited for first.
+            if decision.wants_surge {
+                let _ = timeout(LONGEST_WAIT_TO_ANNOUNCE, self.await_writes()).await;
                 return Ok(LoopExit::Done);
             }
             if decision.stage == DrainStage::Drained {

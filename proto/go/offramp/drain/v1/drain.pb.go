@@ -1312,7 +1312,8 @@ type DrainRequest struct {
 	// replicas' clocks disagree. Unset means the replica's clock.
 	CallerTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=caller_time,json=callerTime,proto3" json:"caller_time,omitempty"`
 	// For a caller that must know whether it has to call EndSurges, even if a program is killed. Drain then isolates
-	// no pod. When one is due, it answers at once with `wants_surge`. Note that, and call again without this.
+	// no pod. When one is due, it waits up to 5 s for its evictions under way, and answers with `wants_surge`. Note
+	// that, and call again without this.
 	AnnounceSurge bool `protobuf:"varint,10,opt,name=announce_surge,json=announceSurge,proto3" json:"announce_surge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
