@@ -62,13 +62,13 @@ impl Run {
             observer.deployments.read(&decision.wanted);
             observer.deployments.watch(&decision.wanted);
             self.start_writes(&workload, &snapshot, &decision);
-            // The caller must record these before the drain may go on, and a hard deadline is running, so it gets its
-            // answer at once.
+            // The caller must record the pods to force before the drain may go on. A hard deadline is running, so it
+            // gets its answer at once.
             if !decision.to_force.is_empty() {
                 return Ok(LoopExit::Done);
             }
-            // The caller must record this too. But only the call that sent an eviction hears its reply and can report
-            // it, so the evictions under way are waited for first.
+            // The caller must also record that a surge is due. But only the call that sent an eviction hears its reply
+            // and can report it, so the evictions under way are waited for first.
             if decision.wants_surge {
                 let _ = timeout(LONGEST_WAIT_TO_ANNOUNCE, self.await_writes()).await;
                 return Ok(LoopExit::Done);
