@@ -1,4 +1,4 @@
-# Builds a draft release from a tag such as v0.2.0, and pushes its image.
+# Builds a draft release from a tag such as v0.2.0, and pushes its image, once the tagged commit has passed CI.
 # It needs the repository variable IMAGE_REPOSITORY, and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
 name: release
 
@@ -13,6 +13,9 @@ env:
   IMAGE: ${{ vars.IMAGE_REPOSITORY }}
 
 jobs:
+  ci:
+    uses: ./.github/workflows/ci.yaml
+
   build:
     strategy:
       matrix:
@@ -42,7 +45,7 @@ jobs:
           path: dist
 
   publish:
-    needs: build
+    needs: [ci, build]
     runs-on: ubuntu-24.04
     permissions:
       contents: write
