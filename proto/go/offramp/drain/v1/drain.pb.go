@@ -199,7 +199,6 @@ func (DrainStage) EnumDescriptor() ([]byte, []int) {
 type DrainHealth int32
 
 const (
-	// The service is version 0.1.0.
 	DrainHealth_DRAIN_HEALTH_UNSPECIFIED DrainHealth = 0
 	// Its view is current, and whatever remains is up to the workloads.
 	DrainHealth_DRAIN_HEALTH_WORKING DrainHealth = 1
@@ -2035,13 +2034,13 @@ type PreviewDrainResponse struct {
 	NodeUnreachable bool          `protobuf:"varint,5,opt,name=node_unreachable,json=nodeUnreachable,proto3" json:"node_unreachable,omitempty"`
 	ApiReached      bool          `protobuf:"varint,6,opt,name=api_reached,json=apiReached,proto3" json:"api_reached,omitempty"`
 	NodeReady       bool          `protobuf:"varint,7,opt,name=node_ready,json=nodeReady,proto3" json:"node_ready,omitempty"`
-	// The dry runs were sent. Version 0.1.0 ignores the request for them.
+	// The dry runs were sent.
 	ServerDryRun bool `protobuf:"varint,8,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
-	// The mode for Deployments that have none of their own. UNSPECIFIED means that the service is too old to surge.
+	// The mode for Deployments that have none of their own.
 	Surge SurgeMode `protobuf:"varint,9,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
 	// For people: what the forecast cannot know, or why there is none.
 	Notes []string `protobuf:"bytes,10,rep,name=notes,proto3" json:"notes,omitempty"`
-	// Each pod's `budgets` are filled in. An older service leaves them empty.
+	// Each pod's `budgets` are filled in. Always true if the API was reached.
 	ListsBudgets  bool `protobuf:"varint,11,opt,name=lists_budgets,json=listsBudgets,proto3" json:"lists_budgets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

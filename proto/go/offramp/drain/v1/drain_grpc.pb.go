@@ -38,8 +38,6 @@ type DrainServiceClient interface {
 	PreviewDrain(ctx context.Context, in *PreviewDrainRequest, opts ...grpc.CallOption) (*PreviewDrainResponse, error)
 	// PreviewDrain for Nodes that are all cordoned first and then drained in turn, so that none is room for another.
 	// Status codes and verbs are PreviewDrain's, but a workload API that cannot be reached is an error.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0. Call PreviewDrain for each Node.
 	PreviewDrains(ctx context.Context, in *PreviewDrainsRequest, opts ...grpc.CallOption) (*PreviewDrainsResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
@@ -63,8 +61,6 @@ type DrainServiceClient interface {
 	// the deadline is near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the
 	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
 	StreamDrain(ctx context.Context, in *StreamDrainRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamDrainResponse], error)
 	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
 	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
@@ -165,8 +161,6 @@ type DrainServiceServer interface {
 	PreviewDrain(context.Context, *PreviewDrainRequest) (*PreviewDrainResponse, error)
 	// PreviewDrain for Nodes that are all cordoned first and then drained in turn, so that none is room for another.
 	// Status codes and verbs are PreviewDrain's, but a workload API that cannot be reached is an error.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0. Call PreviewDrain for each Node.
 	PreviewDrains(context.Context, *PreviewDrainsRequest) (*PreviewDrainsResponse, error)
 	// Cordons the Node, evicts its pods and waits for their volumes. It works until it is done or the
 	// deadline is near, then answers with its progress. Safe to repeat: call again, with `checkpoint`
@@ -190,8 +184,6 @@ type DrainServiceServer interface {
 	// the deadline is near or 5 minutes have passed, when the workload API has failed for 10 seconds, and when the
 	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0. Call Drain.
 	StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error
 	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
 	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
