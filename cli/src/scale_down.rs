@@ -80,18 +80,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     if args.dry_run {
         return dry_run(&args, backend.plan(&scale_down, session).await?, session);
     }
-    // An old service would ignore `fail_on_harm` and scale down anyway. Its plans leave `blind` unset, so ask for one.
-    if args.fail_on_harm && matches!(backend, Backend::Remote(_)) {
-        let plan = backend
-            .plan(&scale_down, session)
-            .await?
-            .plan
-            .unwrap_or_default();
-        if plan.blind.is_none() {
-            let failure = Failure::invalid("the service is too old for --fail-on-harm");
-            return Err(failure.with_remedy("Leave out --service.").into());
-        }
-    }
     let request = ApplyScaleDownRequest {
         scale_down: Some(scale_down),
         mark_only: args.mark_only,

@@ -1,18 +1,12 @@
-//! StreamDrain itself: how it ends, whose clock it keeps, and what a caller does with a drain that lacks it.
-
-use std::fs;
+//! StreamDrain itself: how it ends, and whose clock it keeps.
 
 use jiff::Timestamp;
 use offramp::client::{DrainClient, DrainStream};
-use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer};
 use offramp::drain::v1::*;
 use offramp::{BlockerReason, ErrorReason};
 use offramp_kinds::time;
 use offramp_tests::api_link::{ApiLink, Trouble};
-use offramp_tests::{process::Signal, tools};
-use tokio_util::task::AbortOnDropHandle;
-use tonic::transport::{Identity, Server, ServerTlsConfig, server::TcpIncoming};
-use tonic::{Request, Response, Status};
+use offramp_tests::process::Signal;
 
 use crate::support::*;
 
@@ -144,85 +138,4 @@ async fn the_cli_waits_for_a_service_that_is_slow_to_begin() {
         "drain {node} --cluster prod --service {url} --ca-file {folder}/ca.crt --token-file {folder}/token"
     );
     scene.on_management(&command).await.exits(0).says("drained");
-}
-
-/// Passes the RPCs of version 0.1.0 on to a real drain, and knows no other.
-struct UnaryOnly(DrainClient);
-
-#[tonic::async_trait]
-impl DrainService for UnaryOnly {
-    async fn preview_drain(
-        &self,
-        request: Request<PreviewDrainRequest>,
-    ) -> Result<Response<PreviewDrainResponse>, Status> {
-        Ok(Response::new(
-            self.0
-                .preview_drain(request.into_inner(), seconds(15))
-                .await?,
-        ))
-    }
-
-    async fn drain(
-        &self,
-        request: Request<DrainRequest>,
-    ) -> Result<Response<DrainResponse>, Status> {
-        let request = DrainRequest {
-            settings: None,
-            caller_time: None,
-            ..request.into_inner()
-        };
-        let answer = self.0.drain(request, seconds(4)).await?;
-        Ok(Response::new(DrainResponse {
-            health: 0,
-            stages: Vec::new(),
-            ..answer
-        }))
-    }
-}
-
-#[tokio::test]
-async fn every_caller_falls_back_on_the_unary_call() {
-    let scene = Scene::managed("unary-only").await;
-    let mut offramp = scene.install(json!({})).await;
-    offramp.start(&["drain", "node-deletion"]).await;
-    let [certificate, key] =
-        ["tls.crt", "tls.key"].map(|file| fs::read(scene.folder.join(file)).unwrap());
-    let listener = TcpIncoming::bind(([127, 0, 0, 1], 0).into()).unwrap();
-    let service = DrainServiceServer::new(UnaryOnly(DrainClient::new(offramp.connect("drain"))));
-    offramp.redirect("drain", listener.local_addr().unwrap().port());
-    let server = Server::builder()
-        .tls_config(ServerTlsConfig::new().identity(Identity::from_pem(certificate, key)));
-    let _server = AbortOnDropHandle::new(tokio::spawn(
-        server.unwrap().serve_with_incoming(service, listener),
-    ));
-
-    for (machine, example) in [
-        ("rust", tools::program("examples/controller")),
-        ("go", tools::tool("go-controller")),
-    ] {
-        let node = scene.machine(machine).await;
-        let mut example = process::command(example);
-        example.current_dir(&scene.folder).args([
-            &offramp.url("drain"),
-            "ca.crt",
-            "token",
-            "unary-only/prod",
-            &node,
-        ]);
-        process::run(example).await.exits(0).says("is drained");
-    }
-
-    // A drain service of that version knows nothing of the Machine's timeouts, so the orchestrator has to enforce this
-    // one by itself.
-    offramp.start(&["orchestrator"]).await;
-    blocked_machine(
-        &scene,
-        json!({"spec": {"deletion": {"nodeDrainTimeoutSeconds": 5}}}),
-    )
-    .await;
-    scene.remove("old").await;
-    assert_eq!(
-        ending(&scene.finished("old").await, Step::Drain),
-        (Some(Outcome::TimedOut), "DrainTimeout")
-    );
 }

@@ -210,11 +210,12 @@ impl Backend {
                     .check(request, DEADLINE)
                     .await
                     .map_err(|failure| match failure.code {
-                        tonic::Code::Unimplemented => Failure::new(
-                            failure.reason,
-                            "the service has no check: it is too old, or is not the scale-planner",
-                        )
-                        .with_remedy("Leave out --service, or point it at the scale-planner."),
+                        tonic::Code::Unimplemented => {
+                            Failure::new(failure.reason, "the service is not the scale-planner")
+                                .with_remedy(
+                                    "Leave out --service, or point it at the scale-planner.",
+                                )
+                        }
                         _ => failure,
                     })
             }

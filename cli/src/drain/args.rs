@@ -131,7 +131,7 @@ impl Args {
         self.nodes.iter().map(|it| node_name(it)).collect()
     }
 
-    pub(crate) fn asks_for_surge(&self) -> bool {
+    fn asks_for_surge(&self) -> bool {
         self.surge.is_some_and(|mode| mode != SurgeMode::Never)
     }
 

@@ -7,7 +7,6 @@ use offramp::client::DrainClient;
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainTarget, EndSurgesRequest, EndSurgesResponse,
     PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
-    SurgeMode,
 };
 use offramp_clusters::SnapshotMemory;
 use offramp_drain::Drainer;
@@ -41,15 +40,11 @@ impl Backend {
     }
 
     /// The service reports an unreachable API as a blocker. Here a person is waiting, so that becomes an error.
-    /// It is also an error if the service is too old for `--dry-run=server` or `--surge`, and has ignored it.
     pub(crate) async fn preview(
         &self,
         request: PreviewDrainRequest,
         session: &Session,
     ) -> Result<PreviewDrainResponse, Failure> {
-        let wants_server = request.server_dry_run;
-        let mode = request.options.as_ref().map(|options| options.surge());
-        let wants_surge = matches!(mode, Some(SurgeMode::WhenBlocked | SurgeMode::Always));
         let preview = match self {
             Self::Local(drainer) => {
                 drainer
@@ -64,14 +59,6 @@ impl Backend {
                 &blocker.message,
             )
             .with_remedy(&blocker.remedy)),
-            None if wants_server && !preview.server_dry_run => Err(Failure::invalid(
-                "the service is too old for --dry-run=server",
-            )
-            .with_remedy("Leave out --service, or pass --dry-run=client.")),
-            None if wants_surge && preview.surge() == SurgeMode::Unspecified => {
-                Err(Failure::invalid("the service is too old for --surge")
-                    .with_remedy("Leave out --service."))
-            }
             None => Ok(preview),
         }
     }
@@ -89,10 +76,6 @@ impl Backend {
             }
             Self::Remote(client) => client.preview_drains(request, DRY_RUN_DEADLINE).await,
         }
-    }
-
-    pub(super) fn is_remote(&self) -> bool {
-        matches!(self, Self::Remote(_))
     }
 
     /// This is the clean-up after Ctrl-C, so it does not use the session's cancellation token. A second Ctrl-C ends

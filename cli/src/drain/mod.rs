@@ -21,7 +21,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
-    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, MachineRef, text};
 use offramp_clusters::ask;
@@ -57,10 +57,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         return Ok(Ending::blocked_if(previews.iter().any(render::would_block)));
     }
     let targets = targets(&args, session).await?;
-    // A preview fails on a Node that does not exist, and on a service that would ignore --surge. Run one first, so
-    // that nothing has been cordoned by then.
-    if args.nodes.len() > 1 || (args.asks_for_surge() && backend.is_remote()) {
-        preview(&targets, &args, &backend, session).await?;
+    if args.nodes.len() > 1 {
+        check_nodes_exist(&targets, &args, &backend, session).await?;
     }
 
     session.catch_interrupts()?;
@@ -113,16 +111,7 @@ async fn dry_run(
         options: Some(args.options()),
         server_dry_run: args.dry_run == DryRun::Server,
     };
-    match backend.preview_many(request, session).await {
-        Err(failure) if failure.code == tonic::Code::Unimplemented => Ok(PreviewDrainsResponse {
-            previews: preview(&targets(args, session).await?, args, backend, session).await?,
-            notes: vec![
-                "The service is too old to say whether the replacements would find room."
-                    .to_owned(),
-            ],
-        }),
-        answer => Ok(answer?),
-    }
+    Ok(backend.preview_many(request, session).await?)
 }
 
 async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarget>> {
@@ -156,33 +145,24 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
         .collect())
 }
 
-/// Previews each Node by itself, as it is now, with no forecast of where its pods would go.
-async fn preview(
+/// A preview fails on a Node that does not exist. So a typo among several names is found before any Node is cordoned.
+async fn check_nodes_exist(
     targets: &[DrainTarget],
     args: &Args,
     backend: &Backend,
     session: &Session,
-) -> anyhow::Result<Vec<PreviewDrainResponse>> {
+) -> Result<(), Failure> {
     let requests = targets.iter().map(|target| PreviewDrainRequest {
         target: Some(target.clone()),
         options: Some(args.options()),
-        server_dry_run: args.dry_run == DryRun::Server,
         skip_forecast: true,
         ..PreviewDrainRequest::default()
     });
-    let preview = async |request| match backend.preview(request, session).await {
-        // A Node that was listed, and has gone since, has nothing to drain.
-        Err(failure) if failure.reason == ErrorReason::NodeNotFound && args.nodes.is_empty() => {
-            Ok(None)
-        }
-        result => result.map(Some),
-    };
-    let previews: Vec<_> = stream::iter(requests)
-        .map(preview)
+    stream::iter(requests)
+        .map(|request| backend.preview(request, session))
         .buffered(PREVIEWS_AT_ONCE)
-        .try_collect()
-        .await?;
-    Ok(previews.into_iter().flatten().collect())
+        .try_for_each(|_| std::future::ready(Ok(())))
+        .await
 }
 
 /// Cordons all first, so that no pod is moved twice. Stops at the first Node that does not finish.

@@ -190,14 +190,9 @@ fn check_nothing_was_added(
 /// The user must see which pods could be deleted, so it is an error if the Node cannot be read.
 async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<PreviewDrainResponse> {
     let backend = Backend::new(session).await?;
-    let preview = backend
+    Ok(backend
         .preview(preview_of_machine(machine), session)
-        .await?;
-    anyhow::ensure!(
-        preview.lists_budgets,
-        "the service is too old to say which pods would be deleted"
-    );
-    Ok(preview)
+        .await?)
 }
 
 /// The pods that a budget selects. Those whose budget refuses an eviction now come first.

@@ -4,21 +4,12 @@ import (
 	"context"
 	"io"
 	"iter"
-	"time"
-
-	"google.golang.org/grpc/codes"
-	"google.golang.org/grpc/status"
 
 	drainv1 "offramp.dev/api/offramp/drain/v1"
 )
 
-// A unary call shows progress only by ending.
-const longestUnaryCall = 10 * time.Second
-
 // StreamDrain yields the messages of one call, and then its error if it failed. Unless the Node is drained by
 // then, call again with the last checkpoint.
-//
-// A service that has no StreamDrain gets one call of Drain, whose answer is the only message.
 func StreamDrain(ctx context.Context, drain drainv1.DrainServiceClient, request *drainv1.DrainRequest) iter.Seq2[*drainv1.DrainResponse, error] {
 	return func(yield func(*drainv1.DrainResponse, error) bool) {
 		ctx, cancel := context.WithCancel(ctx)
@@ -31,11 +22,7 @@ func StreamDrain(ctx context.Context, drain drainv1.DrainServiceClient, request 
 				return
 			}
 		}
-		if status.Code(err) == codes.Unimplemented {
-			ctx, cancel := context.WithTimeout(ctx, longestUnaryCall)
-			defer cancel()
-			yield(drain.Drain(ctx, request))
-		} else if err != io.EOF {
+		if err != io.EOF {
 			yield(nil, err)
 		}
 	}

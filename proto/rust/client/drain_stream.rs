@@ -1,4 +1,4 @@
-//! Following a drain: `StreamDrain`, or one call of `Drain` where the service is too old to stream.
+//! Following a drain with `StreamDrain`.
 //!
 //! A working service sends a message at least every 10 seconds. A stream that is silent for twice that long fails with
 //! `DEADLINE_EXCEEDED`, and later calls prefer another replica.
@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
-use tonic::{Code, Status, Streaming};
+use tonic::{Status, Streaming};
 use tracing::Span;
 
 use super::connection::LONGEST_DEADLINE;
@@ -19,19 +19,9 @@ use crate::drain::v1::{DrainRequest, DrainResponse, StreamDrainRequest, StreamDr
 const RPC: &str = "offramp.drain.v1.DrainService/StreamDrain";
 /// Twice the longest pause that a working service leaves between two messages.
 const LONGEST_SILENCE: Duration = Duration::from_secs(20);
-/// A unary call reports progress only when it ends, so it is kept short.
-const LONGEST_UNARY_CALL: Duration = Duration::from_secs(10);
 
 /// The messages of one call. Dropping it cancels the call.
-pub struct DrainStream(Source);
-
-enum Source {
-    Stream(Box<OpenStream>),
-    /// None once it has been read.
-    Unary(Option<Box<DrainResponse>>),
-}
-
-struct OpenStream {
+pub struct DrainStream {
     messages: Streaming<StreamDrainResponse>,
     connection: Connection,
     replica: SocketAddr,
@@ -42,8 +32,6 @@ struct OpenStream {
 impl DrainClient {
     /// Calls `StreamDrain`. Until its first message the call is retried like any other, within the retry budget.
     /// After that it is up to the caller to call again, with the last checkpoint. `deadline` covers it all.
-    ///
-    /// A service that has no `StreamDrain` gets one call of `Drain`, whose answer is the only message.
     pub async fn stream_drain(
         &self,
         request: DrainRequest,
@@ -56,30 +44,19 @@ impl DrainClient {
             client.stream_drain(request).await
         };
         let message = StreamDrainRequest {
-            drain: Some(request.clone()),
+            drain: Some(request),
         };
-        let source = match self
+        let opened = self
             .0
             .call(RPC, message, deadline, LONGEST_SILENCE, send)
-            .await
-        {
-            Ok(opened) => Source::Stream(Box::new(OpenStream {
-                messages: opened.message,
-                connection: self.0.clone(),
-                replica: opened.replica,
-                expiry,
-                _span: opened.span,
-            })),
-            Err(failure) if failure.code == Code::Unimplemented => {
-                let time_left = expiry.saturating_duration_since(Instant::now());
-                let answer = self
-                    .drain(request, time_left.min(LONGEST_UNARY_CALL))
-                    .await?;
-                Source::Unary(Some(Box::new(answer)))
-            }
-            Err(failure) => return Err(failure),
-        };
-        Ok(DrainStream(source))
+            .await?;
+        Ok(DrainStream {
+            messages: opened.message,
+            connection: self.0.clone(),
+            replica: opened.replica,
+            expiry,
+            _span: opened.span,
+        })
     }
 }
 
@@ -87,16 +64,7 @@ impl DrainStream {
     /// The drain's next progress message, or None once the call has ended without an error. A call can end before the
     /// Node is drained, so check the stage of the last message.
     pub async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
-        match &mut self.0 {
-            Source::Stream(stream) => stream.next().await,
-            Source::Unary(answer) => Ok(answer.take().map(|answer| *answer)),
-        }
-    }
-}
-
-impl OpenStream {
-    /// tonic enforces a deadline only until the response's headers arrive. After that, this function enforces it.
-    async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
+        // tonic enforces a deadline only until the response's headers arrive.
         let limit = self.expiry.min(Instant::now() + LONGEST_SILENCE);
         let status = match timeout_at(limit, self.messages.message()).await {
             Ok(Ok(message)) => {
