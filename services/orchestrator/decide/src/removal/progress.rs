@@ -9,8 +9,8 @@
 
 use std::time::Duration;
 
+use offramp::Failure;
 use offramp::drain::v1::{DrainHealth, DrainResponse, DrainStage};
-use offramp::{BlockerReason, Failure};
 
 use super::Removal;
 use super::answers::PAUSE_AFTER_FAILURE;
@@ -128,24 +128,11 @@ impl Removal {
 }
 
 fn judge(progress: &DrainResponse) -> MessageKind {
-    // A drain service of version 0.1.0 reports no health, so its blockers have to tell. With one of these it has lost
-    // its view of the Node or cannot act, whatever its stage says.
-    let is_in_trouble = progress.blockers.iter().any(|blocker| {
-        matches!(
-            blocker.reason(),
-            BlockerReason::ApiUnreachable
-                | BlockerReason::BadCredentials
-                | BlockerReason::MissingPermission
-                | BlockerReason::ServiceFailing
-        )
-    });
     match (progress.stage(), progress.health()) {
         (DrainStage::Drained, _) => MessageKind::Evidence,
         (_, DrainHealth::WaitingForApi) => MessageKind::Undecided,
-        (_, DrainHealth::Failing) | (DrainStage::Unspecified | DrainStage::Cordoned, _) => {
-            MessageKind::NoEvidence
-        }
-        _ if is_in_trouble || progress.blockers.is_empty() => MessageKind::NoEvidence,
-        _ => MessageKind::Evidence,
+        (DrainStage::Unspecified | DrainStage::Cordoned, _) => MessageKind::NoEvidence,
+        (_, DrainHealth::Working) if !progress.blockers.is_empty() => MessageKind::Evidence,
+        _ => MessageKind::NoEvidence,
     }
 }

@@ -1,14 +1,12 @@
 //! Following drain from stage to stage: Draining, VolumeWait and LoadBalancerWait.
 //!
 //! This is the one place where a timeout is used up. Drain is sent the timeouts and the time used, and says
-//! when one has run out. The orchestrator keeps count as well, for the next call and for a drain of version
-//! 0.1.0, which knows no timeouts.
+//! when one has run out. The orchestrator keeps count as well, for the next call.
 
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use offramp::drain::v1::{DrainResponse, DrainStage};
-use offramp::{Blocker, BlockerReason};
 use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
 use offramp_kinds::time;
 
@@ -57,7 +55,7 @@ impl Removal {
             self.time_out_volumes();
         }
         if progress.stage() == DrainStage::WaitingForVolumes {
-            self.volumes_remain(&progress.blockers, on_volumes);
+            self.volumes_remain(on_volumes);
             return;
         }
         // Fencing is allowed, but the Node was Ready when the call began, so the call carried no proof that the
@@ -75,31 +73,17 @@ impl Removal {
     }
 
     fn pods_remain(&mut self, worked: Duration) {
-        let now = self.clock.now;
         self.used.drain += worked;
         // A pod may come to the Node after it was empty, so a Drain step that has ended is opened again.
-        self.status.take_up(Step::Drain, now);
+        self.status.take_up(Step::Drain, self.clock.now);
         self.enter(State::Draining);
-        if self.drain_time_left() == Some(Duration::ZERO) {
-            self.time_out_pods();
-            self.status.take_up(Step::VolumeWait, now);
-            self.enter(State::VolumeWait);
-        }
     }
 
-    fn volumes_remain(&mut self, blockers: &[Blocker], worked: Duration) {
+    fn volumes_remain(&mut self, worked: Duration) {
         self.used.volume_wait += worked;
         // The volumes of an unreachable Node are not waited for. If the Node comes back, the step is opened again.
         self.status.take_up(Step::VolumeWait, self.clock.now);
         self.enter(State::VolumeWait);
-        if self.volume_time_left() == Some(Duration::ZERO) {
-            self.time_out_volumes();
-            let volumes = blockers
-                .iter()
-                .filter(|blocker| blocker.reason() == BlockerReason::VolumeAttached)
-                .filter_map(|blocker| blocker.object.as_ref());
-            extend_capped(&mut self.status.left, volumes.map(StoredRef::from));
-        }
     }
 
     fn time_out_pods(&mut self) {

@@ -29,6 +29,7 @@ fn condition(type_: &str, status: &str, reason: &str) -> capi::Condition {
 fn waiting(stage: DrainStage, blocker: BlockerReason) -> DrainResponse {
     DrainResponse {
         stage: stage.into(),
+        health: DrainHealth::Working.into(),
         api_reached: true,
         node_ready: true,
         blockers: vec![Blocker::passing(blocker, ObjectRef::named("Node", "n"), "")],
@@ -39,6 +40,13 @@ fn waiting(stage: DrainStage, blocker: BlockerReason) -> DrainResponse {
 /// Drain's message while a budget holds a pod.
 fn held() -> DrainResponse {
     waiting(DrainStage::Evicting, BlockerReason::BudgetSpent)
+}
+
+fn failing() -> DrainResponse {
+    DrainResponse {
+        health: DrainHealth::Failing.into(),
+        ..waiting(DrainStage::Evicting, BlockerReason::ServiceFailing)
+    }
 }
 
 fn drained() -> DrainResponse {
@@ -211,7 +219,7 @@ impl Case {
         }
     }
 
-    /// As a drain that cannot stream answers: one message, and the end.
+    /// A stream of one message.
     fn end_drain(&mut self, answer: Result<DrainResponse, Failure>) {
         let result = answer.map(|answer| self.feed(Event::DrainProgressed(Box::new(answer))));
         // A call that is there now was started in the place of the one that answered.
@@ -362,11 +370,11 @@ fn any_answer_that_is_no_evidence_ends_in_a_fall_back_that_excludes_nothing() {
             blockers: Vec::new(),
             ..held()
         }),
-        Ok(waiting(DrainStage::Evicting, BlockerReason::ApiUnreachable)),
-        Ok(waiting(
-            DrainStage::Evicting,
-            BlockerReason::MissingPermission,
-        )),
+        Ok(failing()),
+        Ok(DrainResponse {
+            health: DrainHealth::Unspecified.into(),
+            ..held()
+        }),
         Ok(waiting(DrainStage::Unspecified, BlockerReason::BudgetSpent)),
     ];
     for answer in answers {
@@ -581,9 +589,8 @@ fn a_request_that_waits_for_a_webhook_is_no_evidence_and_uses_up_no_timeout() {
         health: DrainHealth::WaitingForApi.into(),
         ..waiting(DrainStage::Evicting, BlockerReason::RequestPending)
     };
-    let failing = waiting(DrainStage::Evicting, BlockerReason::ServiceFailing);
     // What came before, and for how long such messages then keep the hook on.
-    for (before, kept_for) in [(held(), 160), (failing, 115)] {
+    for (before, kept_for) in [(held(), 160), (failing(), 115)] {
         let mut case = Case::new();
         case.machine().spec.deletion.node_drain_timeout_seconds = 20;
         case.answer_for(1, Ok(held()));

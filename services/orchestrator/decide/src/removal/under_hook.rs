@@ -213,8 +213,7 @@ impl Removal {
         }
     }
 
-    /// What is left of the Machine's drain timeout, or None if it has none. Cluster API's own clocks do not run under a
-    /// hook, so offramp has to enforce the Machine's timeouts.
+    /// What is left of the Machine's drain timeout, or None if it has none.
     pub(super) fn drain_time_left(&self) -> Option<Duration> {
         Some(
             self.view

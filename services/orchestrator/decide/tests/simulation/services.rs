@@ -4,9 +4,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::drain::v1::{
-    CheckMovedPodsRequest, CheckMovedPodsResponse, Checkpoint, DrainRequest, DrainResponse,
-    DrainStage, DrainTarget, EndSurgesResponse, PlannedPod, PodAction, PreviewDrainResponse,
-    RemovalMethod, RemovedPod, StageStart,
+    CheckMovedPodsRequest, CheckMovedPodsResponse, Checkpoint, DrainHealth, DrainRequest,
+    DrainResponse, DrainStage, DrainTarget, EndSurgesResponse, PlannedPod, PodAction,
+    PreviewDrainResponse, RemovalMethod, RemovedPod, StageStart,
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -23,8 +23,6 @@ const HEARTBEAT: Duration = seconds(5);
 const LONGEST_OUTAGE: Duration = seconds(10);
 /// The client gives up on a stream after this long without a message.
 const LONGEST_SILENCE: Duration = seconds(20);
-/// The client's limit for a drain that cannot stream.
-const UNARY_DEADLINE: Duration = seconds(10);
 
 pub struct RunningCall {
     id: u64,
@@ -37,7 +35,8 @@ pub struct RunningCall {
     last_worked: Duration,
     /// How long it has not been working, which moves a hard deadline.
     stalled: Duration,
-    is_stream: bool,
+    /// How long it has worked on the volume.
+    on_volume: Duration,
     /// The services' clock agrees with the orchestrator's when the call begins, and does not jump.
     clock_at_start: Timestamp,
     answer_by: Duration,
@@ -54,14 +53,6 @@ impl Simulation {
         | Call::EndSurges { deadline, .. }
         | Call::CheckMovedPods { deadline, .. }
         | Call::DeleteNode { deadline, .. }) = call;
-        // Some replicas are of a version that cannot stream.
-        let is_drain = matches!(call, Call::Drain { .. });
-        let is_stream = is_drain && !self.one_in(5);
-        let deadline = if is_drain && !is_stream {
-            deadline.min(UNARY_DEADLINE)
-        } else {
-            deadline
-        };
         let id = self.new_id();
         let running = RunningCall {
             id,
@@ -72,7 +63,7 @@ impl Simulation {
             last_view: self.time,
             last_worked: self.time,
             stalled: Duration::ZERO,
-            is_stream,
+            on_volume: Duration::ZERO,
             clock_at_start: self.clock(),
             answer_by: self.time + deadline - (deadline / 4).min(seconds(1)),
             progress: DrainResponse::default(),
@@ -136,7 +127,8 @@ impl Simulation {
         };
         let is_cut_off =
             self.is_active(Fault::OnlyOfframpCutOff) || self.is_active(Fault::BothCutOff);
-        if running.is_stream
+        let is_stream = matches!(running.call, Call::Drain { .. });
+        if is_stream
             && (is_cut_off
                 || self.is_active(Fault::ServicesSlow)
                 || self.is_active(Fault::DrainSaysNothing))
@@ -147,8 +139,7 @@ impl Simulation {
             return failed(running, "connection refused");
         }
         if self.is_active(Fault::ServicesSlow) {
-            let is_silent =
-                running.is_stream && self.time >= running.last_message + LONGEST_SILENCE;
+            let is_silent = is_stream && self.time >= running.last_message + LONGEST_SILENCE;
             return if is_due || is_silent {
                 failed(running, "no answer in time")
             } else {
@@ -160,7 +151,8 @@ impl Simulation {
             Call::Drain { .. } if is_cut_off => {
                 // Drain keeps the stage that it had reached, if the link broke during the call.
                 running.progress.blockers = vec![node_blocker(BlockerReason::ApiUnreachable)];
-                let gives_up = running.is_stream && self.time >= running.last_view + LONGEST_OUTAGE;
+                running.progress.set_health(DrainHealth::Failing);
+                let gives_up = self.time >= running.last_view + LONGEST_OUTAGE;
                 self.report(running, is_due || gives_up)
             }
             _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
@@ -205,7 +197,7 @@ impl Simulation {
         };
         if is_working && !is_cut_off {
             self.judge.drain_worked(running, self.time);
-        } else if running.is_stream && running.last_worked > running.last_message {
+        } else if is_stream && running.last_worked > running.last_message {
             // The trouble began between two messages.
             self.judge.drain_worked(running, running.last_worked);
         }
@@ -219,7 +211,7 @@ impl Simulation {
         let is_news = running.sent.as_ref() != Some(&running.progress)
             || self.time >= running.last_message + HEARTBEAT;
         let mut events = Vec::new();
-        if ends || (running.is_stream && is_news) {
+        if ends || is_news {
             running.sent = Some(running.progress.clone());
             events.push(Event::DrainProgressed(Box::new(running.progress.clone())));
         }
@@ -291,6 +283,9 @@ impl Simulation {
         let now = running.clock_at_start + (self.time - running.started);
         let is_ready = self.is_node_ready();
         let progress = &mut running.progress;
+        let was_on_volume = progress.stage() == DrainStage::WaitingForVolumes
+            && progress.health() == DrainHealth::Working;
+        progress.set_health(DrainHealth::Working);
         progress.api_reached = true;
         progress.node_ready = is_ready;
         progress.node_unreachable = !is_ready;
@@ -299,13 +294,12 @@ impl Simulation {
         if self.is_active(Fault::DrainSaysNothing) {
             return;
         }
+        if was_on_volume {
+            running.on_volume += POLL.min(self.time - running.last_worked);
+        }
         running.last_worked = self.time;
 
-        // A drain that can stream also keeps the timeouts.
-        let settings = request
-            .settings
-            .filter(|_| running.is_stream)
-            .unwrap_or_default();
+        let settings = request.settings.unwrap();
         let duration =
             |duration: Option<offramp::Duration>| duration.and_then(time::duration_from_proto);
         let worked = (self.time - running.started).saturating_sub(running.stalled);
@@ -360,24 +354,33 @@ impl Simulation {
             pods_gone_time: Some(time::to_proto(pods_gone)),
             ..checkpoint.clone()
         });
-        let (stage, blocker) =
-            if !options.skip_volume_wait && is_ready && self.world.is_volume_attached(self.time) {
-                (
-                    DrainStage::WaitingForVolumes,
-                    Some(BlockerReason::VolumeAttached),
-                )
-            } else if self
-                .world
-                .emptied
-                .is_some_and(|emptied| self.time < emptied + self.world.load_balancer_wait)
-            {
-                (
-                    DrainStage::WaitingForLoadBalancers,
-                    Some(BlockerReason::LoadBalancerWait),
-                )
-            } else {
-                (DrainStage::Drained, None)
-            };
+        let has_volume =
+            !options.skip_volume_wait && is_ready && self.world.is_volume_attached(self.time);
+        let used = duration(checkpoint.volume_wait_time).unwrap() + running.on_volume;
+        let timed_out =
+            has_volume && duration(settings.volume_timeout).is_some_and(|limit| used >= limit);
+        progress.stages.push(StageStart {
+            stage: DrainStage::WaitingForVolumes.into(),
+            start_time: Some(time::to_proto(pods_gone)),
+            timed_out,
+        });
+        let (stage, blocker) = if has_volume && !timed_out {
+            (
+                DrainStage::WaitingForVolumes,
+                Some(BlockerReason::VolumeAttached),
+            )
+        } else if self
+            .world
+            .emptied
+            .is_some_and(|emptied| self.time < emptied + self.world.load_balancer_wait)
+        {
+            (
+                DrainStage::WaitingForLoadBalancers,
+                Some(BlockerReason::LoadBalancerWait),
+            )
+        } else {
+            (DrainStage::Drained, None)
+        };
         progress.set_stage(stage);
         progress.blockers.extend(blocker.map(node_blocker));
     }
@@ -463,7 +466,7 @@ fn removed(pod: &str, method: RemovalMethod) -> RemovedPod {
     RemovedPod {
         pod: Some(pod_ref(pod)),
         method: method.into(),
-        budgets: Vec::new(),
+        ..Default::default()
     }
 }
 

@@ -48,12 +48,6 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
             .outcome(Step::Drain)
             .unwrap();
         reached.insert(outcome.name());
-        // Each timeout leaves room for the drain itself, and for none of the time in the queue or on hold.
-        assert_ne!(
-            outcome,
-            Outcome::TimedOut,
-            "seed {seed}: waiting used up a timeout"
-        );
         let had_reason_to_fall_back = !pool.drain_down.is_empty();
         assert!(
             outcome != Outcome::FellBack || had_reason_to_fall_back,

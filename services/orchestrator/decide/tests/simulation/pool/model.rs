@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use offramp::drain::v1::{
-    CheckMovedPodsResponse, DrainResponse, DrainStage, PlannedPod, PodAction, PreviewDrainResponse,
+    CheckMovedPodsResponse, DrainHealth, DrainResponse, DrainStage, PlannedPod, PodAction,
+    PreviewDrainResponse,
 };
 use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -26,7 +27,8 @@ use crate::world::{epoch, seconds, set_annotation, set_condition};
 const WINDOWS: &str = "08:03-08:04, 08:10-20:00";
 const OPEN: [Range<u64>; 2] = [180..240, 600..43_200];
 const LONGEST_SETTLING: u64 = 300;
-/// What a timeout allows beyond the drain's own work, for calls that are under way.
+/// What a timeout allows beyond the drain's own work, for calls that are under way. It leaves no room for the time in
+/// the queue or on hold.
 const TIMEOUT_SLACK: u64 = 30;
 
 pub struct Pool {
@@ -187,7 +189,10 @@ impl Pool {
         match call {
             Call::Preview { .. } => Event::PreviewAnswered(health.map(|()| preview(member))),
             Call::Drain { .. } if health.is_err() => Event::DrainEnded(health),
-            Call::Drain { .. } => {
+            Call::Drain { request, .. } => {
+                let used = request.checkpoint.as_ref().unwrap().evicting_time.unwrap();
+                let limit = request.settings.unwrap().drain_timeout.unwrap();
+                assert!(used.seconds < limit.seconds, "waiting used up a timeout");
                 assert!(!member.held.contains(&now), "a held Machine is drained");
                 member.drain_for_a_second(now);
                 Event::DrainProgressed(Box::new(progress(member)))
@@ -270,6 +275,7 @@ fn progress(member: &Member) -> DrainResponse {
     };
     DrainResponse {
         stage: stage.into(),
+        health: DrainHealth::Working.into(),
         blockers,
         api_reached: true,
         node_ready: true,
