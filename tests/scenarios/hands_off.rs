@@ -1,5 +1,9 @@
 //! What offramp must leave alone.
 
+use offramp::BlockerReason;
+use offramp::client::NodeDeletionClient;
+use offramp::node_deletion::v1::DeleteNodeRequest;
+
 use crate::support::*;
 
 #[tokio::test]
@@ -360,4 +364,44 @@ async fn a_shard_leaves_other_clusters_alone_and_unhooks_one_that_opts_out() {
         !has_annotation(&scene, "old", marks::HOOK).await
     })
     .await;
+}
+
+#[tokio::test]
+async fn neither_a_kubelet_that_reports_not_ready_nor_a_missing_node_gets_a_volume_freed() {
+    let scene = Scene::managed("one-sign").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["node-deletion"]).await;
+    let node = scene.machine("old").await;
+    scene.database("db", json!({})).await;
+    let client = NodeDeletionClient::new(offramp.connect("node-deletion"));
+    let delete = async |instance_gone, confirmed| {
+        let request = DeleteNodeRequest {
+            cluster: Some(scene.cluster()),
+            node: node.clone(),
+            provider_id: format!("lab://{node}"),
+            instance_gone,
+            confirmed,
+            ..Default::default()
+        };
+        client.delete_node(request, seconds(20)).await.unwrap()
+    };
+
+    // The lab's kubelet would put Ready back. Kubernetes takes 15 s to notice that it has stopped.
+    let workload = &scene.workload;
+    workload.annotate("Node", &node, sim::POWERED_OFF, "").await;
+    let not_ready = json!({"status": {"conditions": [{"type": "Ready", "status": "False"}]}});
+    workload
+        .try_patch_status("Node", &node, not_ready)
+        .await
+        .unwrap();
+    let blockers = delete(false, false).await.blockers;
+    assert_eq!(
+        blockers.first().map(|it| it.reason()),
+        Some(BlockerReason::NodeStillReady)
+    );
+
+    workload.delete("Node", &node).await;
+    assert_eq!(delete(true, false).await.kept_volumes.len(), 1);
+    assert_offramp_changed_nothing(&scene);
+    assert_eq!(delete(true, true).await.freed.len(), 2);
 }

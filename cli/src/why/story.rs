@@ -6,7 +6,8 @@ use jiff::Timestamp;
 use offramp::{ObjectRef, text};
 use offramp_kinds::marks::pace;
 use offramp_kinds::records::{
-    ForcedPod, PlannedPod, RemovalStatus, Request, Step, StepRecord, StoredRef, SurgedPod, Wait,
+    ForcedPod, Loss, PlannedPod, RemovalStatus, Request, Step, StepRecord, StoredRef, SurgedPod,
+    Wait,
 };
 use offramp_kinds::time;
 
@@ -23,26 +24,66 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
         Some(_) => "Lost:    ",
         None => "To lose: ",
     };
-    let lists: [(&str, Vec<String>); 7] = [
-        ("Asked:   ", record.requests.iter().map(request).collect()),
-        ("Surged:  ", record.surged.iter().map(surge).collect()),
-        ("Forced:  ", record.forced.iter().map(forcing).collect()),
-        (lost, record.plan.iter().filter_map(loss).collect()),
-        ("Left:    ", names(&record.left)),
-        ("Freed:   ", names(&record.freed)),
-        ("Ignored: ", record.ignored_settings.clone()),
+    let unlisted = record.unlisted;
+    let lists: [(&str, Vec<String>, u32); 7] = [
+        (
+            "Asked:   ",
+            record.requests.iter().map(request).collect(),
+            0,
+        ),
+        (
+            "Surged:  ",
+            record.surged.iter().map(surge).collect(),
+            unlisted.surged,
+        ),
+        (
+            "Forced:  ",
+            record.forced.iter().map(forcing).collect(),
+            unlisted.forced,
+        ),
+        (
+            lost,
+            losses(record).iter().map(loss).collect(),
+            unlisted.losses,
+        ),
+        ("Left:    ", names(&record.left), unlisted.left),
+        ("Freed:   ", names(&record.freed), unlisted.freed),
+        ("Ignored: ", record.ignored_settings.clone(), 0),
     ];
     page.gap();
-    for (lead, lines) in lists {
+    for (lead, lines, unlisted) in lists {
         let indent = " ".repeat(lead.len());
         for (index, line) in lines.iter().take(OBJECTS_SHOWN).enumerate() {
             page.hanging(if index == 0 { lead } else { &indent }, line);
         }
-        if lines.len() > OBJECTS_SHOWN {
-            let more = lines.len() - OBJECTS_SHOWN;
+        let listed = lines.len().saturating_sub(OBJECTS_SHOWN);
+        let more = listed + unlisted as usize;
+        if unlisted > 0 {
+            page.hanging(
+                &indent,
+                &format!("and {more} more, of which -o yaml lists {listed}"),
+            );
+        } else if more > 0 {
             page.hanging(&indent, &format!("and {more} more, which -o yaml lists"));
         }
     }
+}
+
+/// The pods that nothing recreates come first. A record of an earlier release has its losses only in its plan.
+fn losses(record: &RemovalStatus) -> Vec<Loss> {
+    let mut losses = record.losses.clone();
+    if record.unlisted.losses == 0 {
+        let is_new = |loss: &Loss| record.losses.iter().all(|known| known.pod != loss.pod);
+        losses.extend(
+            record
+                .plan
+                .iter()
+                .filter_map(PlannedPod::loss)
+                .filter(is_new),
+        );
+    }
+    losses.sort_by_key(|loss| !loss.lost_for_good);
+    losses
 }
 
 fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
@@ -133,14 +174,22 @@ fn forcing(forced: &ForcedPod) -> String {
         let budgets: Vec<_> = forced.budgets.iter().map(name).collect();
         line += &format!(", past {}", text::capped_list(&budgets, 3));
     }
+    if let Some(seconds) = forced.grace_period_seconds {
+        line += &format!(", with {seconds}s of grace");
+    }
     line
 }
 
-fn loss(planned: &PlannedPod) -> Option<String> {
-    let pod = name(&planned.pod);
-    if planned.lost_for_good {
-        return Some(format!("{pod}, which nothing recreates"));
+fn loss(loss: &Loss) -> String {
+    let pod = name(&loss.pod);
+    let volumes = text::capped_list(&loss.lost_volumes, 3);
+    match (loss.with_instance, loss.lost_for_good) {
+        (true, true) => format!("{pod}, which went with the instance, and which nothing recreates"),
+        (true, false) if loss.lost_volumes.is_empty() => {
+            format!("{pod}, which went with the instance")
+        }
+        (true, false) => format!("{pod}, which went with the instance, and its emptyDir {volumes}"),
+        (false, true) => format!("{pod}, which nothing recreates"),
+        (false, false) => format!("the emptyDir {volumes} of {pod}"),
     }
-    let volumes = text::capped_list(&planned.lost_volumes, 3);
-    (!planned.lost_volumes.is_empty()).then(|| format!("the emptyDir {volumes} of {pod}"))
 }

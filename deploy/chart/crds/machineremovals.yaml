@@ -270,7 +270,9 @@ spec:
                 nullable: true
                 type: string
               forced:
-                description: Pods that were deleted past their budget, or by fencing. At most 250.
+                description: >-
+                  Pods that were deleted past their budget or by fencing, or whose grace period
+                  was cut. At most 250.
                 items:
                   properties:
                     budgets:
@@ -287,8 +289,14 @@ spec:
                         - name
                         type: object
                       type: array
+                    gracePeriodSeconds:
+                      description: "Set if a hard deadline cut the pod's grace period: what it got."
+                      format: uint32
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     method:
-                      description: BudgetOverridden or Fenced.
+                      description: BudgetOverridden, Fenced or GraceCut.
                       type: string
                     pod:
                       properties:
@@ -367,6 +375,39 @@ spec:
                   - name
                   type: object
                 type: array
+              losses:
+                description: >-
+                  Pods that the removal loses, whose local data it loses, or that went down with
+                  the instance. At most 250.
+                items:
+                  properties:
+                    lostForGood:
+                      description: Nothing recreates the pod.
+                      type: boolean
+                    lostVolumes:
+                      description: The emptyDir volumes that are lost.
+                      items:
+                        type: string
+                      type: array
+                    pod:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    withInstance:
+                      description: The pod had not left when its instance went.
+                      type: boolean
+                  required:
+                  - pod
+                  type: object
+                type: array
               node:
                 type: string
               nodeCheckedTime:
@@ -381,6 +422,11 @@ spec:
                 type: integer
               nodeMismatch:
                 description: Drain found another instance under the Node's name, and has not taken that back.
+                type: boolean
+              nodeSeenDead:
+                description: >-
+                  The Node was Ready=Unknown when it was last seen. That is the second sign that
+                  its instance is gone.
                 type: boolean
               plan:
                 description: What the drain was going to do with each pod. At most 250.
@@ -596,6 +642,40 @@ spec:
                 type: boolean
               traceID:
                 type: string
+              unlisted:
+                description: How many more entries each list would have, had it not been full.
+                properties:
+                  forced:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  freed:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  left:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  losses:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  plan:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  surged:
+                    default: 0
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                type: object
               unreachableSince:
                 description: Since when no call has reached the workload API.
                 format: date-time

@@ -6,18 +6,20 @@
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::{Resource, ResourceExt};
+use offramp::node_deletion::v1::StrandedPod;
 use offramp::{Blocker, BlockerReason};
+use offramp_disruption::{class, pod};
 use offramp_kinds::{
     capi::finalizer_blocker, creation_time, is_deleting, node::NodeExt, reference, time,
 };
 
 #[derive(Debug)]
 pub(crate) enum NodeState {
-    /// It is not Ready and is no successor, so it may be deleted.
+    /// Its kubelet is silent and it is no successor, so it may be deleted.
     Dead,
     /// It registered after the instance was gone, so its providerID has been reused.
     Successor,
-    /// It still reports Ready.
+    /// Its kubelet still reports, whether Ready or not.
     Alive(Blocker),
     /// It is dead and being deleted, but a finalizer keeps the object.
     Held(Blocker),
@@ -28,12 +30,12 @@ pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> NodeState
     if !predates(node, created_before) {
         return NodeState::Successor;
     }
-    if node.is_ready() {
-        let since = node
-            .ready_condition()
-            .and_then(|ready| ready.last_transition_time.as_ref());
-        let blocker = Blocker::passing(BlockerReason::NodeStillReady, reference(node), "the Node still reports Ready")
-            .with_remedy("A Node turns NotReady about a minute after its kubelet stops. If it does not, the instance still runs.")
+    // Only a kubelet writes True or False. Kubernetes makes either Unknown once the kubelet is silent.
+    if let Some(ready) = node.ready_condition().filter(|_| !node.is_unreachable()) {
+        let since = ready.last_transition_time.as_ref();
+        let message = format!("the Node's kubelet still reports Ready={}", ready.status);
+        let blocker = Blocker::passing(BlockerReason::NodeStillReady, reference(node), message)
+            .with_remedy("A Node turns Ready=Unknown about a minute after its kubelet stops. If it does not, the instance still runs.")
             .with_since(since.map(|since| time::to_proto(since.0)));
         return NodeState::Alive(blocker);
     }
@@ -62,6 +64,22 @@ pub(crate) fn was_bound_before(pod: &Pod, limit: Option<Timestamp>) -> bool {
     predates(pod, limit) && bound.all(|bound| limit.is_none_or(|limit| bound.0 <= limit))
 }
 
+/// What is lost with a pod that its Node still has when the instance is gone. None if the pod is meant to stay to the
+/// end, has finished, or was evicted from the dead Node: such a pod has 1 s of grace, and nobody to confirm its end.
+pub(crate) fn stranded(pod: &Pod) -> Option<StrandedPod> {
+    let belongs_to_node = class::daemon_set(pod).is_some()
+        || pod.annotations().contains_key(class::MIRROR_ANNOTATION);
+    let was_evicted = pod
+        .metadata
+        .deletion_grace_period_seconds
+        .is_some_and(|grace| grace <= 1);
+    (!belongs_to_node && !was_evicted && !pod::is_finished(pod)).then(|| StrandedPod {
+        pod: Some(reference(pod)),
+        lost_volumes: pod::empty_dirs(pod),
+        lost_for_good: class::is_lost_for_good(pod, &class::Surroundings::default()),
+    })
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::{from_value, json};
@@ -69,7 +87,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_an_old_node_that_is_not_ready_is_deleted() {
+    fn only_an_old_node_whose_kubelet_is_silent_is_deleted() {
         let (early, limit, late) = (
             "2026-01-01T00:00:00Z",
             "2026-01-01T00:01:00Z",
@@ -77,7 +95,7 @@ mod tests {
         );
         let cases = [
             (json!({"creationTimestamp": early}), "Unknown", "Dead"),
-            (json!({"creationTimestamp": early}), "False", "Dead"),
+            (json!({"creationTimestamp": early}), "False", "Alive"),
             (json!({"creationTimestamp": early}), "True", "Alive"),
             (json!({"creationTimestamp": late}), "False", "Successor"),
             (

@@ -12,7 +12,7 @@ use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{WorkloadCluster, WorkloadClusters, api_timed_out, ask, explain, find_node};
-use offramp_kinds::{api::has_code, capi::finalizer_blocker, time};
+use offramp_kinds::{api::has_code, capi::finalizer_blocker, node::NodeExt, time};
 use offramp_runtime::Stop;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
@@ -49,7 +49,7 @@ enum Deletion {
     Gone,
     /// It is being deleted, but a finalizer keeps the object.
     Held(Blocker),
-    /// It is Ready, so nothing was deleted and nothing may be freed.
+    /// Its kubelet reports, so nothing was deleted and nothing may be freed.
     Alive(Blocker),
     /// It changed between the judgement and the deletion, so the API server refused.
     Outdated(Failure),
@@ -152,7 +152,7 @@ impl Call {
             self.answer.node = node.name_any();
         }
         let name = &self.answer.node;
-        let holdings = match self.request.instance_gone {
+        let holdings = match self.request.instance_gone || self.request.machine.is_some() {
             true => Holdings::read(workload, name, self.created_before).await?,
             false => Holdings::default(),
         };
@@ -171,7 +171,20 @@ impl Call {
                 }
             }
         };
-        holdings.free(workload, &mut self.answer.freed).await?;
+        for pod in holdings.stranded_pods() {
+            if !self.answer.stranded.contains(&pod) {
+                self.answer.stranded.push(pod);
+            }
+        }
+        if !self.request.instance_gone {
+            return Ok(blocker);
+        }
+        // Cluster API deletes the Node of any instance that it believes gone, so a missing Node confirms nothing.
+        if self.request.confirmed || self.answer.seen_dead {
+            holdings.free(workload, &mut self.answer.freed).await?;
+        } else {
+            self.answer.kept_volumes = holdings.volumes();
+        }
         Ok(blocker)
     }
 
@@ -180,7 +193,11 @@ impl Call {
         let Some(node) = find_node(&workload.client, name, &self.request.provider_id).await? else {
             return Ok(Deletion::Gone);
         };
-        match judge(&node, self.created_before) {
+        let state = judge(&node, self.created_before);
+        self.answer.seen_dead = node.is_unreachable() && !matches!(state, NodeState::Successor);
+        // What the caller saw is older than this.
+        self.request.confirmed &= !matches!(state, NodeState::Alive(_));
+        match state {
             NodeState::Alive(blocker) => Ok(Deletion::Alive(blocker)),
             NodeState::Held(blocker) => Ok(Deletion::Held(blocker)),
             NodeState::Dead => self.delete_node(workload, &node).await,

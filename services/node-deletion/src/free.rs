@@ -9,12 +9,13 @@ use jiff::Timestamp;
 use k8s_openapi::api::{core::v1::Pod, storage::v1::VolumeAttachment};
 use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
+use offramp::node_deletion::v1::StrandedPod;
 use offramp::{Failure, ObjectRef};
 use offramp_clusters::{WorkloadCluster, explain, pods_on};
 use offramp_kinds::api::{Readable, is_stale};
 use offramp_kinds::{is_deleting, reference};
 
-use crate::decide::{predates, was_bound_before};
+use crate::decide::{predates, stranded, was_bound_before};
 
 /// The pods and VolumeAttachments that are still bound to a dead Node.
 #[derive(Default)]
@@ -47,6 +48,14 @@ impl Holdings {
                 .map(|attachment| (**attachment).clone())
                 .collect(),
         })
+    }
+
+    pub(crate) fn stranded_pods(&self) -> impl Iterator<Item = StrandedPod> {
+        self.pods.iter().filter_map(stranded)
+    }
+
+    pub(crate) fn volumes(&self) -> Vec<ObjectRef> {
+        self.attachments.iter().map(reference).collect()
     }
 
     /// Deletes them all, adds those that it deleted to `freed`, and returns the first failure. The pods go first:

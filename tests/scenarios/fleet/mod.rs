@@ -1,12 +1,15 @@
 //! Running a fleet: drains that take turns, acting on one Machine, and seeing what goes on.
 
+mod losses;
 mod monitoring;
 mod one_machine;
 mod pace;
 mod remedies;
+mod restrictions;
 mod views;
 
-use offramp_kinds::marks::pace::MAX_CONCURRENT_DRAINS;
+use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};
+use offramp_kinds::records::State;
 
 use crate::support::*;
 
@@ -44,10 +47,42 @@ async fn is_cordoned(scene: &Scene, node: &str) -> bool {
     scene.workload.get("Node", node).await["spec"]["unschedulable"] == true
 }
 
+/// Stops the Node's kubelet, and makes it look as if the Node had been Ready=Unknown for that many seconds already.
+async fn silence(scene: &Scene, node: &str, for_seconds: u64) {
+    let workload = &scene.workload;
+    workload.annotate("Node", node, sim::POWERED_OFF, "").await;
+    let since = jiff::Timestamp::now() - seconds(for_seconds);
+    let ready = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": since});
+    let status = json!({"status": {"conditions": [ready]}});
+    workload.try_patch_status("Node", node, status).await.unwrap();
+}
+
 /// A window that opens in twelve hours.
 fn closed_window() -> String {
     let hour = jiff::Timestamp::now()
         .to_zoned(jiff::tz::TimeZone::UTC)
         .hour();
     format!("{}:00-{}:00 UTC", (hour + 12) % 24, (hour + 13) % 24)
+}
+
+/// A scene with two deleting Machines: `queued` waits for a closed window, and `held` is on hold. Its offramp is
+/// installed with `values`, and its Cluster has the label `shard=a`.
+async fn queued_and_held(name: &str, values: Value) -> (Scene, offramp_tests::install::Offramp) {
+    let scene = Scene::managed(name).await;
+    let shard = labelled("shard", "a");
+    scene.management.patch("Cluster", CLUSTER, shard).await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    let offramp = scene.offramp_with(values).await;
+    for machine in ["queued", "held"] {
+        busy_machine(&scene, machine).await;
+        scene.hooked(machine).await;
+    }
+    scene.on_management("hold machine/held").await.exits(0);
+    for (machine, state) in [("queued", State::Queued), ("held", State::Held)] {
+        scene.remove(machine).await;
+        scene
+            .record(machine, "waits", |it| it.state == Some(state))
+            .await;
+    }
+    (scene, offramp)
 }

@@ -8,7 +8,6 @@ use offramp::ObjectRef;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{CheckMovedPodsRequest, MovedPod};
 use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};
-use offramp_kinds::records::State;
 use offramp_tests::api::merged;
 use offramp_tests::audit::Request;
 
@@ -229,7 +228,7 @@ async fn a_closed_window_holds_only_the_drains_that_would_disturb_something() {
     assert_offramp_drained(&scene, &scene.finished("sick").await);
 
     scene.blocked_by("dying", "WindowClosed").await;
-    scene.power_off(&dying).await;
+    silence(&scene, &dying, 115).await;
     scene.finished("dying").await;
 
     // After this, `busy` has been queued for longer than both its drain timeout and `fallbackAfter`. Waiting in the
@@ -250,47 +249,8 @@ async fn a_closed_window_holds_only_the_drains_that_would_disturb_something() {
 }
 
 #[tokio::test]
-async fn an_invalid_setting_is_named_and_holds_nothing() {
-    let scene = Scene::managed("bad-pace").await;
-    annotate_cluster(&scene, DRAIN_WINDOW, "Mon-Fry 22:00-06:00").await;
-    annotate_cluster(&scene, MAX_CONCURRENT_DRAINS, "0").await;
-    let _offramp = scene.offramp().await;
-    busy_machine(&scene, "old").await;
-
-    let event = scene.event("InvalidConfiguration").await;
-    assert_eq!(event["involvedObject"]["kind"], "Cluster");
-    let status = scene.on_management("status -n bad-pace").await.exits(0);
-    status
-        .says("\"Mon-Fry\" is not a day")
-        .says("\"0\" is neither a number above 0");
-    scene.remove("old").await;
-    let record = scene.finished("old").await;
-    assert_offramp_drained(&scene, &record);
-    assert_eq!(record.ignored_settings.len(), 2);
-}
-
-/// A scene with two deleting Machines: `queued` waits for a closed window, and `held` is on hold.
-async fn queued_and_held(name: &str) -> (Scene, offramp_tests::install::Offramp) {
-    let scene = Scene::managed(name).await;
-    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
-    let offramp = scene.offramp().await;
-    for machine in ["queued", "held"] {
-        busy_machine(&scene, machine).await;
-        scene.hooked(machine).await;
-    }
-    scene.on_management("hold machine/held").await.exits(0);
-    for (machine, state) in [("queued", State::Queued), ("held", State::Held)] {
-        scene.remove(machine).await;
-        scene
-            .record(machine, "waits", |it| it.state == Some(state))
-            .await;
-    }
-    (scene, offramp)
-}
-
-#[tokio::test]
 async fn deleting_the_cluster_empties_the_queue() {
-    let (scene, _offramp) = queued_and_held("queue-deleted").await;
+    let (scene, _offramp) = queued_and_held("queue-deleted", json!({})).await;
     scene.management.delete("Cluster", CLUSTER).await;
     for machine in ["queued", "held"] {
         let record = scene.finished(machine).await;
@@ -303,7 +263,7 @@ async fn deleting_the_cluster_empties_the_queue() {
 
 #[tokio::test]
 async fn release_empties_the_queue() {
-    let (scene, _offramp) = queued_and_held("queue-released").await;
+    let (scene, _offramp) = queued_and_held("queue-released", json!({})).await;
     scene.on_management("release --cluster prod").await.exits(0);
     for machine in ["queued", "held"] {
         scene.management.gone("Machine", machine).await;

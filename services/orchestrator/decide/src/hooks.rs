@@ -4,7 +4,7 @@
 //! or being moved is left as it is.
 
 use offramp_kinds::capi::{Cluster, Machine};
-use offramp_kinds::marks::{self, Annotations, Mode};
+use offramp_kinds::marks::{self, Annotations, Mode, pace};
 use offramp_kinds::{Decoded, is_deleting};
 
 /// The annotations to set on the Machine or to remove from it. Empty if there is nothing to do.
@@ -15,12 +15,11 @@ pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -
         {
             return Vec::new();
         }
-        // offramp could not remove a Machine that it cannot read, so it must not hold one.
         Some(cluster) => {
-            let is_decoded = machine.error.is_none() && cluster.error.is_none();
-            is_decoded && marks::machine_mode(cluster, machine) == Some(Mode::Manage)
+            may_hold(machine, cluster)
+                && marks::machine_mode(cluster, machine) == Some(Mode::Manage)
         }
-        None if machine.error.is_some() => false,
+        None if machine.error.is_some() && !pace::is_held(machine) => false,
         None => return Vec::new(),
     };
     // Once a managed Machine is deleting, its removal decides when the hook comes off. No hook is added either, because
@@ -40,6 +39,12 @@ pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -
         ));
     }
     changes
+}
+
+/// offramp could not remove a Machine that it cannot read, so it holds one only for the sake of a hold or the pace.
+pub(crate) fn may_hold(machine: &Decoded<Machine>, cluster: &Decoded<Cluster>) -> bool {
+    let is_decoded = machine.error.is_none() && cluster.error.is_none();
+    is_decoded || pace::is_held(machine) || pace::Pace::of(cluster).is_set()
 }
 
 #[cfg(test)]

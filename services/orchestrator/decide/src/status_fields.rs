@@ -5,7 +5,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, Time};
 use offramp_kinds::records::StoredBlocker;
 
 /// Keeps a record small.
-const MAX_LISTED: usize = 250;
+pub(crate) const MAX_LISTED: usize = 250;
 
 /// Adds the items that the list lacks, until it is full.
 pub(crate) fn extend_capped<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIterator<Item = T>) {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use jiff::Timestamp;
-use kube::{Resource, ResourceExt};
+use kube::Resource;
 use offramp::BlockerReason;
 use offramp_decide::{Backoff, hooks};
 use offramp_kinds::api::is_refusal;
@@ -21,11 +21,11 @@ pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
     }
     let task_shard = shard.clone();
     let machine = Arc::new(machine.object.clone());
-    shard.hooks.ensure(
-        machine.uid().unwrap_or_default(),
-        Timestamp::now(),
-        move |trigger| run(task_shard.clone(), machine.clone(), trigger),
-    );
+    shard
+        .hooks
+        .ensure(machine.object_ref(&()), Timestamp::now(), move |trigger| {
+            run(task_shard.clone(), machine.clone(), trigger)
+        });
 }
 
 fn wanted_changes(shard: &Shard, machine: &Decoded<Machine>) -> Annotations {

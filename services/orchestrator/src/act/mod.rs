@@ -19,6 +19,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::Client;
 use kube::api::Patch;
+use offramp::BlockerReason;
 use offramp::client::{DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient};
 use offramp_decide::removal::Settings;
 use offramp_kinds::api::{Namespaced, ignore_stale};
@@ -75,16 +76,27 @@ impl Shard {
         fleet: Arc<Fleet>,
         stop: &CancellationToken,
     ) -> Self {
+        let tasks = |job: &'static str| {
+            let context = context.clone();
+            Tasks::new(stop.clone(), move |object, message| {
+                let note = format!(
+                    "offramp's task for this {job} crashed, which is a bug, and starts again: {message}"
+                );
+                context
+                    .events
+                    .warning(object, &BlockerReason::ServiceFailing.label(), &note);
+            })
+        };
         Self {
-            context,
+            context: context.clone(),
             namespace,
             fleet,
             started: Timestamp::now(),
-            removals: Tasks::new(stop.clone()),
+            removals: tasks("removal"),
             queues: Queues::default(),
-            hooks: Tasks::new(stop.clone()),
-            scale_downs: Tasks::new(stop.clone()),
-            teardowns: Tasks::new(stop.clone()),
+            hooks: tasks("hook"),
+            scale_downs: tasks("scale-down"),
+            teardowns: tasks("teardown"),
             hook_permits: Semaphore::new(HOOK_PATCHES_AT_ONCE),
             handover_permits: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
             scale_down_permits: Semaphore::new(SCALE_DOWNS_AT_ONCE),

@@ -40,7 +40,7 @@ impl Queues {
     }
 }
 
-/// A removal's entry in its queue. It leaves when this is dropped, however its task ends.
+/// A removal's entry in its queue. It leaves when its task ends, but keeps its slot through a panic.
 pub(super) struct Member {
     shard: Arc<Shard>,
     cluster: ClusterRef,
@@ -102,6 +102,10 @@ impl Member {
 
 impl Drop for Member {
     fn drop(&mut self) {
+        // The task starts again, and its drain may be under way. One that only waits lets others pass meanwhile.
+        if std::thread::panicking() && self.standing != Standing::Waiting {
+            return;
+        }
         self.change_queue(|queue, uid| {
             queue.leave(uid);
             true

@@ -24,7 +24,7 @@ use super::queues::Member;
 use super::records::StoredRecord;
 use super::tasks::Trigger;
 use super::{Shard, removal_io as io};
-use crate::report::{RemovalReport, trace};
+use crate::report::{RemovalReport, machine_reference, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
 /// How often a removal reads its providers' objects while it is not waiting for them. Under the hook a change in them
@@ -72,7 +72,7 @@ fn start(
     let task_shard = shard.clone();
     shard
         .removals
-        .ensure(spec.machine_uid.clone(), since, move |trigger| {
+        .ensure(machine_reference(&spec), since, move |trigger| {
             let settings = task_shard.context.removal_settings;
             let removal = Removal::new(
                 spec.clone(),

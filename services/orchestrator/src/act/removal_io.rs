@@ -6,9 +6,9 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 use offramp::client::DrainStream;
-use offramp::drain::v1::{DrainTarget, InstanceProof, InstanceState};
+use offramp::drain::v1::{InstanceProof, InstanceState};
 use offramp::infra_teardown::v1::GetInstanceStateRequest;
-use offramp::trace;
+use offramp::{ClusterRef, trace};
 use offramp_decide::removal::{Call, Event, OpenedRecord, PatchError};
 use offramp_kinds::Decoded;
 use offramp_kinds::api::{ignore_stale, is_refusal};
@@ -125,7 +125,14 @@ pub(super) async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'stat
             seek_fencing_proof,
         } => {
             if seek_fencing_proof && let Some(target) = &request.target {
-                request.fence = fencing_proof(&shard, target).await;
+                // Without a proof, the drain goes on as for any unreachable Node.
+                let proof = instance_proof(&shard, &target.cluster, &target.provider_id).await;
+                request.fence = proof.filter(|proof| {
+                    matches!(
+                        proof.state(),
+                        InstanceState::Stopped | InstanceState::Terminated
+                    )
+                });
             }
             match context.drain.stream_drain(*request, deadline).await {
                 Ok(messages) => return drain_events(messages),
@@ -138,7 +145,16 @@ pub(super) async fn start_call(shard: Arc<Shard>, call: Call) -> BoxStream<'stat
         Call::CheckMovedPods { request, deadline } => {
             Event::MovedPodsChecked(context.drain.check_moved_pods(*request, deadline).await)
         }
-        Call::DeleteNode { request, deadline } => {
+        Call::DeleteNode {
+            mut request,
+            deadline,
+            ask_cloud,
+        } => {
+            if ask_cloud {
+                let proof = instance_proof(&shard, &request.cluster, &request.provider_id).await;
+                request.confirmed |=
+                    proof.is_some_and(|proof| proof.state() == InstanceState::Terminated);
+            }
             Event::DeleteNodeAnswered(context.node_deletion.delete_node(*request, deadline).await)
         }
     };
@@ -157,26 +173,24 @@ fn drain_events(messages: DrainStream) -> BoxStream<'static, Event> {
     stream::unfold(Some(messages), next).boxed()
 }
 
-/// The cloud's proof that the instance is stopped or terminated, asked for afresh for each call. Without one, the drain
-/// goes on as for any unreachable Node.
-async fn fencing_proof(shard: &Shard, target: &DrainTarget) -> Option<InstanceProof> {
+/// What the cloud says about the instance, asked afresh for each call. None if it cannot say.
+async fn instance_proof(
+    shard: &Shard,
+    cluster: &Option<ClusterRef>,
+    provider_id: &str,
+) -> Option<InstanceProof> {
     let service = shard.context.infra_teardown.as_ref()?;
     let request = GetInstanceStateRequest {
-        cluster: target.cluster.clone(),
-        provider_id: target.provider_id.clone(),
+        cluster: cluster.clone(),
+        provider_id: provider_id.to_owned(),
     };
-    let proof = match service.get_instance_state(request, PROOF_DEADLINE).await {
-        Ok(answer) => answer.proof?,
+    match service.get_instance_state(request, PROOF_DEADLINE).await {
+        Ok(answer) => answer.proof,
         Err(failure) => {
-            tracing::warn!(%failure, "no proof for fencing");
-            return None;
+            tracing::warn!(%failure, "the cloud has not said whether the instance is off");
+            None
         }
-    };
-    matches!(
-        proof.state(),
-        InstanceState::Stopped | InstanceState::Terminated
-    )
-    .then_some(proof)
+    }
 }
 
 /// Logs an error, and returns the server's own words if it said any.

@@ -7,8 +7,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::ResourceExt;
 use kube::runtime::reflector::{ObjectRef, Store};
+use kube::{Resource, ResourceExt};
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan, ScaleDown};
 use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_decide::Backoff;
@@ -39,11 +39,11 @@ pub(crate) fn follow<K: PoolKind>(
     let task_shard = shard.clone();
     let pools = pools.clone();
     let key = ObjectRef::from_obj(pool);
-    shard.scale_downs.ensure(
-        pool.uid().unwrap_or_default(),
-        Timestamp::now(),
-        move |trigger| run(task_shard.clone(), pools.clone(), key.clone(), trigger),
-    );
+    shard
+        .scale_downs
+        .ensure(pool.object_ref(&()), Timestamp::now(), move |trigger| {
+            run(task_shard.clone(), pools.clone(), key.clone(), trigger)
+        });
 }
 
 async fn run<K: PoolKind>(

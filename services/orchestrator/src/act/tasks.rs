@@ -1,14 +1,18 @@
 //! At most one running task for each object, and no trigger lost.
 //!
 //! An object can change just after its task has decided to end. So a trigger that the task has not
-//! cleared makes it run again.
+//! cleared makes it run again. So does a panic, after a pause: an object that waits for its task may never change.
 
+use std::any::Any;
 use std::collections::HashMap;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use futures::FutureExt;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use offramp_decide::Backoff;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -18,7 +22,11 @@ pub(crate) struct Tasks {
     /// By the object's UID.
     running: Mutex<HashMap<String, Running>>,
     stop: CancellationToken,
+    report_panic: Box<ReportPanic>,
 }
+
+/// Is given the task's object, and what the panic said.
+type ReportPanic = dyn Fn(ObjectReference, &str) + Send + Sync;
 
 struct Running {
     /// Since when the object has needed a task.
@@ -49,22 +57,27 @@ impl Trigger {
 }
 
 impl Tasks {
-    pub(super) fn new(stop: CancellationToken) -> Arc<Self> {
+    pub(super) fn new(
+        stop: CancellationToken,
+        report_panic: impl Fn(ObjectReference, &str) + Send + Sync + 'static,
+    ) -> Arc<Self> {
         Arc::new(Self {
             running: Mutex::default(),
             stop,
+            report_panic: Box::new(report_panic),
         })
     }
 
     /// Starts `work` for the object, or triggers the task that it already has.
     pub(super) fn ensure<Work>(
         self: &Arc<Self>,
-        uid: String,
+        object: ObjectReference,
         since: Timestamp,
-        work: impl Fn(Arc<Trigger>) -> Work + Send + 'static,
+        work: impl Fn(Arc<Trigger>) -> Work + Send + Sync + 'static,
     ) where
         Work: Future<Output = ()> + Send + 'static,
     {
+        let uid = object.uid.clone().unwrap_or_default();
         let mut running = self.running.lock();
         if let Some(Running { trigger, .. }) = running.get(&uid) {
             trigger.is_pending.store(true, Ordering::SeqCst);
@@ -81,14 +94,20 @@ impl Tasks {
         );
         let tasks = self.clone();
         tokio::spawn(async move {
+            let mut backoff = Backoff::default();
+            let mut reported = None;
             loop {
                 trigger.clear();
-                // Each run is a task of its own, so that one which panics still frees the object's place.
-                let run = tasks
-                    .stop
-                    .clone()
-                    .run_until_cancelled_owned(work(trigger.clone()));
-                let _ = tokio::spawn(run).await;
+                let run = AssertUnwindSafe(async { work(trigger.clone()).await }).catch_unwind();
+                if let Some(Err(panic)) = tasks.stop.run_until_cancelled(run).await {
+                    let message = panic_message(&*panic).to_owned();
+                    if reported.as_ref() != Some(&message) {
+                        (tasks.report_panic)(object.clone(), &message);
+                        reported = Some(message);
+                    }
+                    tasks.stop.run_until_cancelled(back_off(&mut backoff)).await;
+                    trigger.is_pending.store(true, Ordering::SeqCst);
+                }
                 let mut running = tasks.running.lock();
                 if tasks.stop.is_cancelled() || !trigger.is_pending.load(Ordering::SeqCst) {
                     running.remove(&uid);
@@ -113,6 +132,13 @@ impl Tasks {
     }
 }
 
+fn panic_message(panic: &(dyn Any + Send)) -> &str {
+    let formatted = panic.downcast_ref::<String>().map(String::as_str);
+    formatted
+        .or(panic.downcast_ref::<&str>().copied())
+        .unwrap_or("no message")
+}
+
 /// Counts a failure, and waits until the next try is due.
 pub(super) async fn back_off(backoff: &mut Backoff) {
     tokio::time::sleep(backoff.failed(fastrand::f64())).await;
@@ -128,18 +154,22 @@ mod tests {
 
     /// Each run looks at the cache after one second, and takes another to end. Returns the number of runs.
     async fn runs_with_a_trigger_at(millis: u64) -> usize {
-        let tasks = Tasks::new(CancellationToken::new());
+        let tasks = Tasks::new(CancellationToken::new(), |_, _| ());
         let runs = Arc::new(AtomicUsize::new(0));
         let offer = || {
             let runs = runs.clone();
-            tasks.ensure("uid".into(), Timestamp::UNIX_EPOCH, move |trigger| {
-                runs.fetch_add(1, Ordering::SeqCst);
-                async move {
-                    sleep(Duration::from_secs(1)).await;
-                    trigger.clear();
-                    sleep(Duration::from_secs(1)).await;
-                }
-            });
+            tasks.ensure(
+                ObjectReference::default(),
+                Timestamp::UNIX_EPOCH,
+                move |trigger| {
+                    runs.fetch_add(1, Ordering::SeqCst);
+                    async move {
+                        sleep(Duration::from_secs(1)).await;
+                        trigger.clear();
+                        sleep(Duration::from_secs(1)).await;
+                    }
+                },
+            );
         };
         offer();
         sleep(Duration::from_millis(millis)).await;
@@ -152,6 +182,40 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_trigger_that_comes_while_a_task_is_ending_runs_it_again() {
         assert_eq!(runs_with_a_trigger_at(1500).await, 2);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn a_task_that_panics_is_named_once_and_starts_again_after_a_pause() {
+        let reports = Arc::new(Mutex::new(Vec::new()));
+        let sent = reports.clone();
+        let tasks = Tasks::new(CancellationToken::new(), move |object, message| {
+            sent.lock()
+                .push(format!("{}: {message}", object.name.unwrap()));
+        });
+        let object = ObjectReference {
+            name: Some("worker-3".into()),
+            ..ObjectReference::default()
+        };
+        let runs = Arc::new(AtomicUsize::new(0));
+        let counted = runs.clone();
+        tasks.ensure(object, Timestamp::UNIX_EPOCH, move |_| {
+            let run = counted.fetch_add(1, Ordering::SeqCst);
+            assert!(run > 0, "broken before it began");
+            async move { assert!(run > 2, "broken on the way") }
+        });
+
+        sleep(Duration::from_millis(500)).await;
+        assert_eq!(runs.load(Ordering::SeqCst), 1);
+        assert!(tasks.oldest().is_some(), "it still counts as in progress");
+        sleep(Duration::from_secs(60)).await;
+        assert_eq!((runs.load(Ordering::SeqCst), tasks.oldest()), (4, None));
+        assert_eq!(
+            *reports.lock(),
+            [
+                "worker-3: broken before it began",
+                "worker-3: broken on the way"
+            ]
+        );
     }
 
     #[tokio::test(start_paused = true)]

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
@@ -15,7 +16,7 @@ use offramp::infra_teardown::v1::{
 use offramp::{Failure, trace};
 use offramp_decide::teardown::{self, Action, Answers, Situation, Stage, options};
 use offramp_decide::{Backoff, Lookup};
-use offramp_kinds::capi::Cluster;
+use offramp_kinds::capi::{self, Cluster};
 use offramp_kinds::records::{ClusterTeardown, ClusterTeardownSpec, TeardownStatus};
 use offramp_kinds::{Decoded, capa, is_deleting, marks, reference};
 use tokio::sync::watch;
@@ -57,9 +58,17 @@ pub(crate) fn resume(shard: &Arc<Shard>, record: ClusterTeardown) {
 
 fn start(shard: &Arc<Shard>, spec: ClusterTeardownSpec) {
     let task_shard = shard.clone();
+    let cluster = ObjectReference {
+        api_version: Some(capi::API_VERSION.to_owned()),
+        kind: Some("Cluster".to_owned()),
+        namespace: Some(spec.namespace.clone()),
+        name: Some(spec.cluster.clone()),
+        uid: Some(spec.cluster_uid.clone()),
+        ..ObjectReference::default()
+    };
     shard
         .teardowns
-        .ensure(spec.cluster_uid.clone(), Timestamp::now(), move |trigger| {
+        .ensure(cluster, Timestamp::now(), move |trigger| {
             run(task_shard.clone(), spec.clone(), trigger)
         });
 }

@@ -76,7 +76,10 @@ impl Metrics {
         {
             drop(step_durations.get_or_create(&vec![("step", step.to_string())]));
         }
-        let forced_pods = counters("forced_pods", "Pods deleted past a budget or by fencing");
+        let forced_pods = counters(
+            "forced_pods",
+            "Pods deleted past a budget or by fencing, or whose grace period was cut",
+        );
         for method in ForceMethod::ALL {
             drop(forced_pods.get_or_create(&vec![("method", method.to_string())]));
         }

@@ -10,6 +10,6 @@ pub(crate) mod trace;
 
 pub(crate) use events::Events;
 pub(crate) use metrics::Metrics;
-pub(crate) use removal::RemovalReport;
+pub(crate) use removal::{RemovalReport, machine_reference};
 pub(crate) use settings::SettingsReport;
 pub(crate) use teardown::TeardownReport;

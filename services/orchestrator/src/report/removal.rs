@@ -155,16 +155,20 @@ impl RemovalReport {
     ) {
         // The process that recorded a pod may have been killed before its Event. Twice is better than never.
         let forced: Vec<_> = forced_pods(status).collect();
-        for method in ForceMethod::ALL.iter().map(|method| method.name()) {
+        for method in ForceMethod::ALL {
+            let what = match method {
+                ForceMethod::BudgetOverridden | ForceMethod::Fenced => {
+                    "deleted without an eviction"
+                }
+                ForceMethod::GraceCut => "given less than its grace period",
+            };
+            let method = method.name();
             let by_method = forced.iter().filter(|forced| forced.method == method);
             let pods: Vec<_> = by_method
                 .map(|forced| ObjectRef::from(&forced.pod))
                 .collect();
             if !pods.is_empty() && self.claim_event(method) {
-                let note = format!(
-                    "deleted without an eviction: {}",
-                    text::capped_list(&pods, 5)
-                );
+                let note = format!("{what}: {}", text::capped_list(&pods, 5));
                 events.warning(machine.clone(), method, &note);
             }
         }
@@ -243,8 +247,10 @@ impl RemovalReport {
     }
 
     fn newly_forced<'a>(&self, status: &'a RemovalStatus) -> Vec<&'a ForcedPod> {
-        let is_known =
-            |pod: &ForcedPod| forced_pods(&self.before).any(|known| known.pod == pod.pod);
+        let is_known = |pod: &ForcedPod| {
+            forced_pods(&self.before)
+                .any(|known| known.pod == pod.pod && known.method == pod.method)
+        };
         forced_pods(status).filter(|pod| !is_known(pod)).collect()
     }
 
@@ -314,7 +320,7 @@ fn forced_pods(status: &RemovalStatus) -> impl Iterator<Item = &ForcedPod> {
         .filter(move |forced| is_over || !forced.unconfirmed)
 }
 
-fn machine_reference(spec: &MachineRemovalSpec) -> ObjectReference {
+pub(crate) fn machine_reference(spec: &MachineRemovalSpec) -> ObjectReference {
     ObjectReference {
         api_version: Some(capi::API_VERSION.to_owned()),
         kind: Some("Machine".to_owned()),

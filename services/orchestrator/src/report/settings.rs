@@ -22,7 +22,7 @@ impl SettingsReport {
     pub(crate) fn update(&mut self, events: &Events, cluster: &Cluster) {
         let invalid = marks::invalid_settings(cluster).into_iter().map(|problem| {
             let note = format!(
-                "a setting is ignored: {}. {}",
+                "a setting cannot be used: {}. {}",
                 problem.message, problem.remedy
             );
             (BlockerReason::InvalidConfiguration.label(), note)

@@ -9,7 +9,7 @@ use super::{
     CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, PAUSED, ProviderRef,
     namespaced_resource,
 };
-use crate::{is_deleting, marks};
+use crate::{is_deleting, marks, time};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -124,6 +124,25 @@ impl Machine {
     pub fn reports_node_not_ready(&self) -> bool {
         self.condition("NodeReady")
             .is_some_and(|ready| ready.status != "True")
+    }
+
+    /// For how long the Node has been other than Ready, or gone. Zero if Cluster API cannot tell: it also makes this
+    /// condition Unknown when it has lost its own connection.
+    pub fn node_not_ready_for(&self, now: Timestamp) -> Duration {
+        let reasons = ["NodeNotReady", "NodeReadyUnknown", "NodeDeleted"];
+        self.condition("NodeReady")
+            .filter(|ready| reasons.contains(&ready.reason.as_str()))
+            .and_then(|ready| ready.last_transition_time)
+            .map_or(Duration::ZERO, |since| time::elapsed(since, now))
+    }
+
+    /// Whether the Node's kubelet has gone silent. None if Cluster API cannot see the Node, or it is gone.
+    pub fn reports_node_unreachable(&self) -> Option<bool> {
+        match self.condition("NodeReady")?.reason.as_str() {
+            "NodeReadyUnknown" => Some(true),
+            "NodeReady" | "NodeNotReady" => Some(false),
+            _ => None,
+        }
     }
 
     /// The hooks under `prefix` that are not offramp's.

@@ -1,5 +1,7 @@
 //! The settings that make a Cluster's drains take turns, and the marks that hold or hurry one Machine.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::Blocker;
@@ -7,6 +9,7 @@ use offramp::Blocker;
 use super::setting;
 pub use super::window::Windows;
 use crate::capi::{Cluster, Machine};
+use crate::is_deleting;
 
 // On a Cluster, set by its owner.
 pub const MAX_CONCURRENT_DRAINS: &str = "offramp.dev/max-concurrent-drains";
@@ -18,6 +21,10 @@ pub const HOLD: &str = "offramp.dev/hold";
 /// hard deadline that `force` also sets cannot serve as that sign, because a MachineDeployment's template may give
 /// one to every Machine, and those must still take turns.
 pub const FORCED_AT: &str = "offramp.dev/forced-at";
+
+/// A Node that has not been Ready for this long has failed, and needs no turn. A shorter spell may be a flap, and one
+/// hiccup of the control plane makes every Node flap at once.
+pub const NODE_FAILED_AFTER: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
@@ -42,8 +49,8 @@ impl Limit {
     }
 }
 
-/// A Cluster's limit and windows. A setting that cannot be understood counts as unset, so that it holds no Machine,
-/// and is reported in `invalid`.
+/// A Cluster's limit and windows. A setting that cannot be understood is in `invalid`, and lets no drain begin: its
+/// owner meant to restrict something, and nobody knows what.
 #[derive(Clone, Debug, Default)]
 pub struct Pace {
     pub limit: Option<Limit>,
@@ -62,11 +69,14 @@ impl Pace {
             Ok(windows) => pace.windows = windows,
             Err(problem) => pace.invalid.push(*problem),
         }
+        for problem in &mut pace.invalid {
+            problem.message += "; drains wait until it is corrected";
+        }
         pace
     }
 
     pub fn is_set(&self) -> bool {
-        self.limit.is_some() || self.windows.is_some()
+        self.limit.is_some() || self.windows.is_some() || !self.invalid.is_empty()
     }
 
     pub fn is_window_open(&self, now: Timestamp) -> bool {
@@ -75,9 +85,14 @@ impl Pace {
             .is_none_or(|windows| windows.is_open(now))
     }
 
-    /// How many drains may run at once, counting one that would begin now. Zero while the window is closed.
+    /// Whether a drain that has a slot may begin now.
+    pub fn is_open(&self, now: Timestamp) -> bool {
+        self.invalid.is_empty() && self.is_window_open(now)
+    }
+
+    /// How many drains may run at once, counting one that would begin now. Zero while none may begin.
     pub fn slots(&self, now: Timestamp, count_machines: impl FnOnce() -> usize) -> usize {
-        if !self.is_window_open(now) {
+        if !self.is_open(now) {
             return 0;
         }
         match self.limit {
@@ -101,8 +116,24 @@ pub fn is_forced(machine: &Machine) -> bool {
     machine.annotations().contains_key(FORCED_AT)
 }
 
+/// Whether the Machine goes ahead of the queue and the window, whatever the state of its Node.
+pub fn is_urgent(machine: &Machine) -> bool {
+    machine.is_being_remediated() || is_forced(machine)
+}
+
+/// Whether a deleting Machine's drain may begin only in its turn, as far as the Machine and its Cluster tell. A look at
+/// the Node can find more reasons to skip the queue, and only the record says whether the drain has begun.
+pub fn needs_turn(cluster: &Cluster, machine: &Machine, now: Timestamp) -> bool {
+    // While Cluster API is cut off, the Machine goes on showing the Node as it last was.
+    let has_node_failed =
+        !cluster.is_probe_failing() && machine.node_not_ready_for(now) >= NODE_FAILED_AFTER;
+    !is_deleting(cluster) && !is_urgent(machine) && !has_node_failed && Pace::of(cluster).is_set()
+}
+
 #[cfg(test)]
 mod tests {
+    use serde_json::{from_value, json};
+
     use super::*;
 
     fn pace(limit: &str) -> Pace {
@@ -129,11 +160,36 @@ mod tests {
     }
 
     #[test]
-    fn an_invalid_limit_is_named_and_limits_nothing() {
+    fn an_invalid_limit_is_named_and_lets_no_drain_begin() {
         for limit in ["", "0", "0%", "-1", "1.5", "101%", "two"] {
             let pace = pace(limit);
-            assert!(!pace.is_set(), "{limit}");
+            assert!(pace.is_set(), "{limit}");
+            assert_eq!(pace.slots(Timestamp::UNIX_EPOCH, || 10), 0, "{limit}");
             assert!(pace.invalid[0].message.contains(MAX_CONCURRENT_DRAINS));
+        }
+    }
+
+    #[test]
+    fn only_a_node_that_is_known_to_have_failed_needs_no_turn() {
+        let now = Timestamp::from_second(1_000_000).unwrap();
+        for (reason, seconds, probe, expected) in [
+            ("NodeReady", 900, "True", true),
+            ("NodeReadyUnknown", 119, "True", true),
+            ("NodeReadyUnknown", 120, "True", false),
+            ("NodeNotReady", 120, "True", false),
+            ("NodeReadyUnknown", 900, "False", true),
+            ("ConnectionDown", 900, "True", true),
+        ] {
+            let cluster = json!({
+                "metadata": {"annotations": {MAX_CONCURRENT_DRAINS: "1"}},
+                "status": {"conditions": [{"type": "RemoteConnectionProbe", "status": probe}]},
+            });
+            let since = now - Duration::from_secs(seconds);
+            let ready = json!({"type": "NodeReady", "reason": reason, "lastTransitionTime": since});
+            let machine = from_value(json!({"status": {"conditions": [ready]}})).unwrap();
+            let found = needs_turn(&from_value(cluster).unwrap(), &machine, now);
+            assert_eq!(found, expected, "{reason} for {seconds} s, probe {probe}");
+            assert!(!needs_turn(&Cluster::default(), &machine, now));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Finds the settings of a Cluster that have no effect: those that cannot be understood, and the opt-in labels of a
+//! Finds the settings of a Cluster that do not work as meant: those that cannot be understood, and the opt-in labels of a
 //! Cluster that is released.
 
 use kube::ResourceExt;

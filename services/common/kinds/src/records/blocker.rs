@@ -7,7 +7,7 @@ use crate::time;
 
 const MAX_STORED_BLOCKERS: usize = 20;
 
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]
 pub struct StoredRef {
     pub kind: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]

@@ -57,7 +57,11 @@ fn read_line(line: &str) -> Option<Blocker> {
     let (reason, rest) = line.strip_prefix("* ")?.split_once(" (")?;
     let (shown_outlook, rest) = rest.split_once("): ")?;
     let (object, rest) = rest.split_once(": ")?;
-    let (message, remedy) = rest.rsplit_once(REMEDY)?;
+    // A name can hold the separator too. In the remedy it then stands inside a command, before an odd number of backticks.
+    let is_outside_commands = |at: &usize| rest[*at..].matches('`').count().is_multiple_of(2);
+    let mut separators = rest.rmatch_indices(REMEDY).map(|(at, _)| at);
+    let (message, remedy) = rest.split_at(separators.find(is_outside_commands)?);
+    let remedy = remedy.strip_prefix(REMEDY)?;
     let (kind, path) = object.split_once(' ')?;
     let (namespace, name) = path.split_once('/').unwrap_or(("", path));
     let blocker = Blocker::lasting(
@@ -79,7 +83,7 @@ mod tests {
     fn what_is_written_can_be_read() {
         let pod = ObjectRef::new("Pod", "shop", "web-1");
         let blocker = Blocker::passing(BlockerReason::BudgetSpent, pod, "spent: for (now)")
-            .with_remedy("Wait.");
+            .with_remedy("Wait, or run `kubectl delete pod 'a. Remedy: b'`");
         let status = RemovalStatus {
             blockers: vec![(&blocker).into(); 5],
             blocker_count: 40,

@@ -118,6 +118,7 @@ stored_names! {
         // After the hook.
         ExclusionsDropped = "ExclusionsDropped",
         NoProof = "NoProof",
+        VolumesKept = "VolumesKept",
         InstanceAlive = "InstanceAlive",
         AnotherNode = "AnotherNode",
         NodeLeftBehind = "NodeLeftBehind",
@@ -153,10 +154,11 @@ impl Reason {
 }
 
 stored_names! {
-    /// How a pod was removed without an eviction.
+    /// How a pod was denied its budget or its grace period.
     pub enum ForceMethod {
         BudgetOverridden = "BudgetOverridden",
         Fenced = "Fenced",
+        GraceCut = "GraceCut",
     }
 }
 

@@ -99,7 +99,10 @@ pub struct RemovalStatus {
     /// What the drain was going to do with each pod. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub plan: Vec<PlannedPod>,
-    /// Pods that were deleted past their budget, or by fencing. At most 250.
+    /// Pods that the removal loses, whose local data it loses, or that went down with the instance. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub losses: Vec<Loss>,
+    /// Pods that were deleted past their budget or by fencing, or whose grace period was cut. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub forced: Vec<ForcedPod>,
     /// Pods that were to get their replacement first, and what came of it. At most 250.
@@ -114,6 +117,8 @@ pub struct RemovalStatus {
     /// Pods and VolumeAttachments of the dead Node that were deleted. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub freed: Vec<StoredRef>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unlisted: Unlisted,
     /// Set before the first pod is touched.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub drain: Option<DrainCheckpoint>,
@@ -141,6 +146,9 @@ pub struct RemovalStatus {
     /// When drain last saw that no other instance had the Node's name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub node_checked_time: Option<MicroTime>,
+    /// The Node was Ready=Unknown when it was last seen. That is the second sign that its instance is gone.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_seen_dead: bool,
     /// When offramp saw proof that the instance is gone.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub instance_gone_time: Option<MicroTime>,
@@ -183,11 +191,42 @@ pub struct PlannedPod {
     pub lost_for_good: bool,
 }
 
+/// How many more entries each list would have, had it not been full.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default)]
+pub struct Unlisted {
+    pub plan: u32,
+    pub losses: u32,
+    pub forced: u32,
+    pub surged: u32,
+    pub left: u32,
+    pub freed: u32,
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Loss {
+    pub pod: StoredRef,
+    /// The emptyDir volumes that are lost.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lost_volumes: Vec<String>,
+    /// Nothing recreates the pod.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub lost_for_good: bool,
+    /// The pod had not left when its instance went.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub with_instance: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct ForcedPod {
     pub pod: StoredRef,
-    /// BudgetOverridden or Fenced.
+    /// BudgetOverridden, Fenced or GraceCut.
     pub method: String,
+    /// Set if a hard deadline cut the pod's grace period: what it got.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub grace_period_seconds: Option<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub budgets: Vec<StoredRef>,
     /// A pod is listed before it is forced. This is set until drain reports that it was.
@@ -230,6 +269,15 @@ pub struct Handover {
 
 impl PlannedPod {
     pub const EVICT: &str = "Evict";
+
+    pub fn loss(&self) -> Option<Loss> {
+        (self.lost_for_good || !self.lost_volumes.is_empty()).then(|| Loss {
+            pod: self.pod.clone(),
+            lost_volumes: self.lost_volumes.clone(),
+            lost_for_good: self.lost_for_good,
+            with_instance: false,
+        })
+    }
 }
 
 impl MachineRemovalSpec {

@@ -1,18 +1,19 @@
 //! The states after the hook: Cluster API deletes the instance, and then the Node goes.
 //!
 //! The Node is deleted only while its instance is not known to live on. Its pods and volumes are freed only with
-//! *proof*: Cluster API has reported on the Machine that the infrastructure is gone.
+//! *proof*: Cluster API has reported on the Machine that the infrastructure is gone. It reports the same if somebody
+//! strips the infrastructure's finalizer, so a second sign must confirm that: the Node was seen dead, or the cloud says
+//! that the instance is terminated.
 
 use std::time::Duration;
 
 use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::DeletionStage;
-use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
 use offramp_kinds::time;
 
 use super::{Removal, gate};
-use crate::status_fields::extend_capped;
 
 /// How long the infrastructure of a Machine that vanished is waited for.
 const PROOF_TIMEOUT: Duration = Duration::from_secs(3600);
@@ -101,8 +102,8 @@ impl Removal {
         self.view.is_probe_failing() && self.status.handover.is_some_and(awaits_check)
     }
 
-    /// With the Machine gone and no proof, a Ready Node means that somebody kept the instance.
-    pub(super) fn leave_ready_node(&mut self) {
+    /// With the Machine gone and no proof, a Node that still reports means that somebody kept the instance.
+    pub(super) fn leave_living_node(&mut self) {
         let now = self.clock.now;
         self.status.end_because(
             Step::InstanceDeletion,
@@ -112,7 +113,7 @@ impl Removal {
             now,
         );
         self.status.begin(Step::NodeDeletion, now);
-        let message = "the Machine vanished and its Node is still Ready, so the Node stays; kubectl offramp orphans lists it";
+        let message = "the Machine vanished and its kubelet still reports, so the Node stays; kubectl offramp orphans lists it";
         self.abandon(Reason::InstanceAlive, message);
     }
 
@@ -169,10 +170,16 @@ impl Removal {
             .status
             .node_deletion_attempts
             .saturating_add(answer.attempts);
-        extend_capped(
-            &mut self.status.freed,
-            answer.freed.iter().map(StoredRef::from),
-        );
+        self.record_stranded(&answer.stranded);
+        let is_stranded = |object| {
+            answer
+                .stranded
+                .iter()
+                .any(|it| it.pod.as_ref() == Some(object))
+        };
+        for freed in answer.freed.iter().filter(|freed| !is_stranded(*freed)) {
+            self.record_freed(freed);
+        }
         if !answer.node.is_empty() {
             self.status.node.clone_from(&answer.node);
         }
@@ -180,16 +187,40 @@ impl Removal {
             .blockers
             .iter()
             .any(|blocker| blocker.reason() == BlockerReason::NodeStillReady);
+        self.status.node_seen_dead = !is_ready && (self.status.node_seen_dead || answer.seen_dead);
         match answer.outcome() {
+            NodeOutcome::Deleted | NodeOutcome::AlreadyGone if !answer.kept_volumes.is_empty() => {
+                self.volumes_are_kept(&answer.kept_volumes)
+            }
             NodeOutcome::Deleted => self.node_is_gone("offramp deleted the Node"),
             NodeOutcome::AlreadyGone => self.node_is_gone("the Node is gone"),
-            _ if is_ready && self.status.instance_gone_time.is_none() => self.leave_ready_node(),
+            _ if is_ready && self.status.instance_gone_time.is_none() => self.leave_living_node(),
             NodeOutcome::Blocked | NodeOutcome::Unspecified => self.try_node_again(answer.blockers),
         }
     }
 
+    /// The cloud is asked only now, because most removals leave no volume to free.
+    fn volumes_are_kept(&mut self, attachments: &[ObjectRef]) {
+        if !self.calls.asks_cloud {
+            self.calls.asks_cloud = true;
+            return;
+        }
+        for attachment in attachments {
+            self.record_left(attachment);
+        }
+        let message = "the Node is gone, but it was never seen dead and the cloud does not confirm that its instance is gone, \
+                       so its volumes are left to Kubernetes";
+        self.status.end_because(
+            Step::NodeDeletion,
+            Outcome::Done,
+            Reason::VolumesKept,
+            message,
+            self.clock.now,
+        );
+    }
+
     fn node_is_gone(&mut self, how: &str) {
-        let message = match self.status.freed.len() {
+        let message = match self.status.freed.len() + self.status.unlisted.freed as usize {
             0 => how.to_owned(),
             freed => format!("{how}; {} freed", text::count(freed, "object")),
         };

@@ -7,16 +7,13 @@
 use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use offramp::drain::v1::{PodAction, PreviewDrainResponse};
+use offramp::drain::v1::PreviewDrainResponse;
 use offramp::{ErrorReason, Failure};
-use offramp_kinds::records::{
-    DrainCheckpoint, Handover, Outcome, PlannedPod, Reason, State, Step, StoredRef,
-};
+use offramp_kinds::records::{DrainCheckpoint, Handover, Outcome, Reason, State, Step};
 use offramp_kinds::time;
 
 use super::Removal;
 use super::calls::Interval;
-use crate::status_fields::extend_capped;
 
 pub(super) const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
@@ -31,6 +28,7 @@ impl Removal {
             (State::Checking, Err(failure)) => self.call_failed(&failure, &call),
             (State::Queued, result) => self.previewed_while_queued(result),
             (State::Observing, result) => self.drain_observed(result),
+            (_, result) if self.wants_last_look() => self.last_look_answered(result.ok()),
             (_, result) => self.previewed_after_handover(result.ok()),
         }
     }
@@ -79,11 +77,11 @@ impl Removal {
     }
 
     /// After the handover a preview only shows whether the workload API can be reached or, once the Machine is gone,
-    /// whether the Node is still Ready.
+    /// whether the Node's kubelet still reports.
     fn previewed_after_handover(&mut self, preview: Option<PreviewDrainResponse>) {
         if self.view.machine.is_none() {
-            if preview.is_some_and(|preview| preview.node_ready) {
-                self.leave_ready_node();
+            if preview.is_some_and(|preview| preview.api_reached && !preview.node_unreachable) {
+                self.leave_living_node();
             }
             self.pause_calls(PAUSE_WHILE_WATCHING);
             return;
@@ -114,32 +112,8 @@ impl Removal {
         self.status
             .node_checked_time
             .get_or_insert(self.clock.stamp());
-        for pod in preview.pods {
-            let action = match pod.action() {
-                PodAction::Evict => PlannedPod::EVICT,
-                PodAction::WaitForCompletion => "WaitForCompletion",
-                PodAction::Skip => "Skip",
-                PodAction::Unspecified => "Unspecified",
-            };
-            let planned = PlannedPod {
-                pod: pod.pod.as_ref().map(StoredRef::from).unwrap_or_default(),
-                owner: pod.owner.as_ref().map(StoredRef::from),
-                action: action.to_owned(),
-                order: pod.order,
-                why: pod.why,
-                lost_volumes: pod.lost_volumes,
-                lost_for_good: pod.lost_for_good,
-            };
-            // A pod stays on the plan, as it was first seen, after it has left.
-            if self
-                .status
-                .plan
-                .iter()
-                .all(|known| known.pod != planned.pod)
-            {
-                extend_capped(&mut self.status.plan, [planned]);
-            }
-        }
+        self.status.node_seen_dead = preview.node_unreachable;
+        self.record_plan(&preview.pods);
     }
 
     pub(super) fn got_evidence(&mut self) {

@@ -134,28 +134,37 @@ impl Removal {
         match (self.state(), self.view.machine()) {
             (State::Finished, _) => Vec::new(),
             (State::Paused, _) => Vec::from_iter(self.pause_blocker()),
-            (State::Queued, _) => vec![self.queue_blocker()],
-            (State::Held, _) => vec![self.hold_blocker()],
+            (State::Queued | State::Held, _) => self.pace_blockers(),
             (State::Settling, _) => self.settling_blockers(),
             (State::CleanUp, _) => {
-                let hold = self.is_handover_held().then(|| self.hold_blocker());
-                hold.into_iter().chain(self.patch_blocker()).collect()
+                let held = self.is_handover_held().then(|| self.pace_blockers());
+                held.into_iter().flatten().chain(self.patch_blocker()).collect()
             }
             (State::Pending, _) if cluster.is_some() => vec![self.waiting_for_cluster_api(
                 "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
                 "Let the orchestrator get the object in the Cluster's spec.controlPlaneRef.",
             )],
-            (State::OtherHooks, Some(machine)) => {
-                // They are dated from when offramp first waited for them: a hook may appear in mid-drain.
-                let hooks = capi::hook_blockers(machine, capi::PRE_DRAIN_HOOKS);
-                hooks.into_iter().map(|hook| hook.with_since(None)).collect()
-            }
+            (State::OtherHooks, Some(_)) => self.other_hook_blockers(),
             (_, Some(machine)) => capi::machine_blockers(machine, cluster),
             (_, None) => vec![self.waiting_for_cluster_api(
                 &self.infrastructure_may_remain(),
                 "Make sure that the instance is gone, then run kubectl offramp delete-node.",
             )],
         }
+    }
+
+    pub(super) fn other_hook_blockers(&self) -> Vec<Blocker> {
+        let machine = self.view.machine();
+        let hooks = machine.map(|machine| capi::hook_blockers(machine, capi::PRE_DRAIN_HOOKS));
+        let mut hooks = hooks.unwrap_or_default();
+        for hook in &mut hooks {
+            // They are dated from when offramp first waited for them: a hook may appear in mid-drain.
+            hook.since = None;
+            if self.must_outwait_other_hooks() {
+                hook.message += ", and offramp's stays too, because the Cluster paces its drains";
+            }
+        }
+        hooks
     }
 
     fn pause_blocker(&self) -> Option<Blocker> {

@@ -47,6 +47,10 @@ pub(super) struct Calls {
     pub ask_time: Option<offramp::Timestamp>,
     /// The pods that drain may force, because they are on the record.
     pub announced: Vec<RemovedPod>,
+    /// The preview for the pods that go with the instance has been tried.
+    pub has_had_last_look: bool,
+    /// node-deletion has kept volumes for want of a second sign, so its next call asks the cloud first.
+    pub asks_cloud: bool,
 }
 
 /// What a call is for. If that changes during the call, its answer would be misread, so the call is cancelled.
@@ -60,7 +64,9 @@ enum Purpose {
     ObserveDrain,
     /// A preview, to see whether the workload API is as unreachable as Cluster API says.
     CheckWorkloadApi,
-    /// A preview, to see whether the Node of a Machine that vanished is still Ready.
+    /// A preview, to see which pods go with the instance.
+    LastLook,
+    /// A preview, to see whether the Node of a Machine that vanished still reports.
     CheckOrphanedNode,
     Drain(DrainTerms),
     EndSurges,
@@ -111,7 +117,10 @@ impl Removal {
     fn wanted_call(&self) -> Option<Purpose> {
         let if_settling = self.is_settling().then_some(Purpose::CheckMovedPods);
         match self.state() {
-            State::Queued => Some(Purpose::PreviewWhileQueued),
+            State::Queued => self
+                .trouble()
+                .is_none()
+                .then_some(Purpose::PreviewWhileQueued),
             State::Checking => Some(Purpose::CheckNode),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 Some(Purpose::Drain(self.terms()))
@@ -120,6 +129,7 @@ impl Removal {
             State::InstanceDeletion if self.view.machine.is_some() && self.status.surging => {
                 Some(Purpose::EndSurges)
             }
+            State::InstanceDeletion if self.wants_last_look() => Some(Purpose::LastLook),
             State::InstanceDeletion if self.view.machine.is_some() => {
                 let check_api = self
                     .is_check_of_drain_stuck()
@@ -215,6 +225,7 @@ impl Removal {
             Purpose::PreviewWhileQueued
             | Purpose::ObserveDrain
             | Purpose::CheckWorkloadApi
+            | Purpose::LastLook
             | Purpose::CheckOrphanedNode => self.preview_call(None),
             Purpose::EndSurges => Call::EndSurges {
                 request: Box::new(EndSurgesRequest {
@@ -366,6 +377,7 @@ impl Removal {
             node: self.status.node.clone(),
             provider_id: self.status.provider_id.clone(),
             instance_gone: self.status.instance_gone_time.is_some() && checked.is_some(),
+            confirmed: self.status.node_seen_dead,
             created_before: checked
                 .or(instance_deleted)
                 .map(|limit| time::to_proto(limit.0)),
@@ -373,6 +385,7 @@ impl Removal {
         Call::DeleteNode {
             request: Box::new(request),
             deadline: DELETE_NODE_DEADLINE,
+            ask_cloud: self.calls.asks_cloud,
         }
     }
 }

@@ -57,11 +57,6 @@ impl Removal {
         self.enter(State::CleanUp);
     }
 
-    /// A user may put the Machine on hold after the handover is decided. That still counts while the hook is on.
-    pub(super) fn is_handover_held(&self) -> bool {
-        self.state() == State::CleanUp && !self.status.ending && self.is_held()
-    }
-
     pub(super) fn advance_clean_up(&mut self) {
         if self.is_handover_held() {
             self.status.failing_since = None;

@@ -89,6 +89,7 @@ impl Removal {
     fn is_condition_current(&self) -> bool {
         let is_hands_off = self.view.machine.is_none()
             || self.view.is_moving()
+            || (self.view.in_other_shard && self.is_restricted())
             || self.spec.mode == Mode::Observe
             || matches!(self.state(), State::Paused | State::Finished);
         if is_hands_off {

@@ -10,7 +10,7 @@ use offramp::drain::v1::{
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::Decoded;
-use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::capi::{self, Cluster, Machine};
 use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
 
@@ -80,6 +80,8 @@ pub enum Call {
     DeleteNode {
         request: Box<DeleteNodeRequest>,
         deadline: Duration,
+        /// First ask the cloud whether the instance is terminated, and if so set the request's `confirmed`.
+        ask_cloud: bool,
     },
 }
 
@@ -127,6 +129,11 @@ impl View {
 
     pub(super) fn has_hook(&self) -> bool {
         self.machine().is_some_and(marks::has_hook)
+    }
+
+    pub(super) fn has_other_hooks(&self) -> bool {
+        self.machine()
+            .is_some_and(|machine| !machine.foreign_hooks(capi::PRE_DRAIN_HOOKS).is_empty())
     }
 
     pub(super) fn is_moving(&self) -> bool {

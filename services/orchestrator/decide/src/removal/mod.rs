@@ -35,9 +35,11 @@
 //! 4. Whatever holds a removal is named (`blockers`).
 //! 5. A pod is on the record before it is forced (`forced`), because no call that acts starts until the
 //!    record is saved (`record`).
-//! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API.
+//! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API, unless that
+//!    would lift a hold or the pace.
 //! 7. Under a limit, a drain begins only with a slot, and keeps it until its pods are Ready again (`pace`,
 //!    `settling`).
+//! 8. Every loss is listed or counted (`losses`, `lists`).
 //!
 //! It assumes that each action that has an answer gets one, as an event, within its time limit. The
 //! program may be killed between any two actions: all that must survive is in the record.
@@ -51,6 +53,8 @@ mod clock;
 mod condition;
 mod forced;
 mod gate;
+mod lists;
+mod losses;
 mod machine_writes;
 mod messages;
 mod observing;
@@ -77,6 +81,8 @@ use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec, RemovalStatus, State};
 
+use crate::hooks;
+
 /// The orchestrator's flags. None means never.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
@@ -100,6 +106,7 @@ pub struct Removal {
     service_blockers: blockers::ServiceBlockers,
     queueing: pace::Queueing,
     moved_pods: settling::MovedPods,
+    counted: lists::Counted,
     /// The uptime at which Cluster API was first seen past its own drain and volume wait. It runs both after the
     /// handover, even if offramp has already emptied the Node.
     cluster_api_passed_drain: Option<Duration>,
@@ -145,8 +152,11 @@ pub fn spec_for(
     cluster: &Decoded<Cluster>,
 ) -> Option<MachineRemovalSpec> {
     let mode = marks::machine_mode(cluster, machine)?;
-    let is_decoded = machine.error.is_none() && cluster.error.is_none();
-    if !is_decoded || machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() {
+    if !hooks::may_hold(machine, cluster)
+        || machine.is_paused(cluster)
+        || machine.is_moving()
+        || cluster.is_moving()
+    {
         return None;
     }
     let infrastructure = machine.spec.infrastructure_ref.clone();
@@ -199,6 +209,7 @@ impl Removal {
             service_blockers: blockers::ServiceBlockers::default(),
             queueing: pace::Queueing::default(),
             moved_pods: settling::MovedPods::default(),
+            counted: lists::Counted::default(),
             cluster_api_passed_drain: None,
             actions: Vec::new(),
         };

@@ -59,6 +59,7 @@ impl Removal {
         };
         self.calls.last_message = Some(this_message);
         let has_news_of_forcing = self.record_forced(&progress);
+        self.record_losses(&progress.losses);
         let has_news_of_surge = self.follow_surges(&progress);
         for blocker in &mut progress.blockers {
             self.add_command_to_remedy(blocker);
@@ -119,6 +120,7 @@ impl Removal {
     fn remember_progress(&mut self, progress: &DrainResponse) {
         if progress.stage() != DrainStage::Unspecified {
             self.calls.node_ready = progress.node_ready;
+            self.status.node_seen_dead = progress.node_unreachable;
         }
         if let (Some(drain), Some(checkpoint)) = (&mut self.status.drain, &progress.checkpoint) {
             drain.returns.clone_from(&checkpoint.returns);

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::calls::Calls;
 use super::clock::{Retry, UsedTime};
+use super::lists::Counted;
 use super::{Action, OpenedRecord, Removal};
 use crate::status_fields::{set_blocked, set_condition};
 
@@ -198,6 +199,8 @@ impl Removal {
         status.is_finished() != saved.is_finished()
             || status.forced != saved.forced
             || status.freed != saved.freed
+            || status.losses != saved.losses
+            || status.unlisted != saved.unlisted
             || (status.surging && !saved.surging)
             || status.failing_since != saved.failing_since
             || status.node_mismatch != saved.node_mismatch
@@ -306,6 +309,7 @@ impl Removal {
         let has_tried = self.calls.has_tried;
         self.calls = Calls::default();
         self.calls.has_tried = has_tried;
+        self.counted = Counted::default();
         self.used = UsedTime::from_stored(status.clocks);
         // The stored blockers are kept until the next answer, only so that what people see does not flicker.
         let shown = status.blockers.iter().map(Blocker::from).collect();

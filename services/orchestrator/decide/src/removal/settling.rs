@@ -56,7 +56,8 @@ impl Removal {
     /// Starts and ends the wait for the moved pods. If the Cluster has no limit on drains, nobody waits for the slot,
     /// so nothing is checked or recorded.
     pub(super) fn follow_settling(&mut self) {
-        let is_worthwhile = self.queueing.pace.limit.is_some()
+        let pace = &self.queueing.pace;
+        let is_worthwhile = (pace.limit.is_some() || !pace.invalid.is_empty())
             && gate::why_cluster_is_off_limits(&self.view).is_none()
             && !self.status.ending
             && !self.status.is_finished();

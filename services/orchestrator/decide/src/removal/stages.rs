@@ -7,12 +7,11 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use offramp::drain::v1::{DrainResponse, DrainStage};
-use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, StoredRef};
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
 use offramp_kinds::time;
 
 use super::Removal;
 use super::calls::Interval;
-use crate::status_fields::extend_capped;
 
 impl Removal {
     /// Moves the removal to the stage that drain reports, and counts `interval` towards the timeouts.
@@ -48,8 +47,9 @@ impl Removal {
         }
         self.status.end(Step::Drain, Outcome::Done, pods_gone);
         self.status.begin(Step::VolumeWait, pods_gone);
-        let left = progress.pods_left.iter().chain(&progress.volumes_left);
-        extend_capped(&mut self.status.left, left.map(StoredRef::from));
+        for left in progress.pods_left.iter().chain(&progress.volumes_left) {
+            self.record_left(left);
+        }
 
         if timed_out(DrainStage::WaitingForVolumes) {
             self.time_out_volumes();

@@ -15,7 +15,6 @@ use offramp_kinds::marks::surge;
 use offramp_kinds::records::{StoredRef, SurgeOutcome, SurgedPod};
 
 use super::{Removal, gate};
-use crate::status_fields::extend_capped;
 
 const PAUSE_BETWEEN_TRIES: Duration = Duration::from_secs(5);
 
@@ -152,7 +151,17 @@ impl Removal {
                     if outcome == SurgeOutcome::Skipped
                         && listed.outcome == SurgeOutcome::Undone.name() => {}
                 Some(listed) => *listed = entry,
-                None => extend_capped(&mut self.status.surged, [entry]),
+                None => {
+                    let status = &mut self.status;
+                    if self.counted.admits(
+                        "surged",
+                        &entry.pod,
+                        &status.surged,
+                        &mut status.unlisted.surged,
+                    ) {
+                        status.surged.push(entry);
+                    }
+                }
             }
         }
     }

@@ -38,6 +38,7 @@ impl Removal {
             State::Finished => self.clean_up_again_if_hooked(),
             _ if is_paused => self.pause(),
             _ => match self.reason_to_abandon() {
+                Some(_) if self.is_restricted() => self.stand_by(),
                 Some((reason, message)) => self.abandon(reason, &message),
                 None => self.advance_current_state(),
             },
@@ -75,9 +76,18 @@ impl Removal {
     /// Time spent paused counts towards nothing.
     fn pause(&mut self) {
         self.status.resume_state = Some(self.state());
-        self.status.failing_since = None;
-        self.status.unreachable_since = None;
+        self.stop_clocks_of_trouble();
         self.enter(State::Paused);
+    }
+
+    /// Keeps the hook on through trouble, and does nothing else. The record stays open until the restriction or the
+    /// hook has gone, so the removal carries on if the trouble passes.
+    fn stand_by(&mut self) {
+        match self.status.handover {
+            Some(_) => self.stop_clocks_of_trouble(),
+            None if self.is_held() => self.wait_as_asked(State::Held),
+            None => self.wait_as_asked(State::Queued),
+        }
     }
 
     fn reason_to_abandon(&self) -> Option<(Reason, String)> {
@@ -88,23 +98,8 @@ impl Removal {
             let message = "clusterctl is moving the Machine to another management cluster";
             return Some((Reason::Moved, message.to_owned()));
         }
-        let machine_error = self
-            .view
-            .machine
-            .as_ref()
-            .and_then(|machine| machine.error.as_ref());
-        let cluster_error = self
-            .view
-            .cluster
-            .as_ref()
-            .and_then(|cluster| cluster.error.as_ref());
-        if let Some(error) = machine_error.or(cluster_error) {
-            let message = format!("the Machine or its Cluster cannot be decoded: {error}");
-            return Some((Reason::Undecodable, message));
-        }
-        if self.view.in_other_shard {
-            let message = "the Cluster no longer matches this orchestrator's selector";
-            return Some((Reason::OtherShard, message.to_owned()));
+        if let Some(trouble) = self.trouble() {
+            return Some(trouble);
         }
         let cluster = self.view.cluster()?;
         let mode = match self.view.machine() {
@@ -122,6 +117,20 @@ impl Removal {
                 "offramp no longer manages the Machine".to_owned(),
             )
         })
+    }
+
+    /// Why this orchestrator cannot see the removal through, although nobody has asked it to let go.
+    pub(super) fn trouble(&self) -> Option<(Reason, String)> {
+        let view = &self.view;
+        let machine_error = view.machine.as_ref().and_then(|it| it.error.as_ref());
+        let cluster_error = view.cluster.as_ref().and_then(|it| it.error.as_ref());
+        if let Some(error) = machine_error.or(cluster_error) {
+            let message = format!("the Machine or its Cluster cannot be decoded: {error}");
+            return Some((Reason::Undecodable, message));
+        }
+        let message = "the Cluster no longer matches this orchestrator's selector";
+        view.in_other_shard
+            .then(|| (Reason::OtherShard, message.to_owned()))
     }
 
     /// Ends the removal early: its open steps are skipped with this reason, and it finishes through CleanUp.
@@ -145,6 +154,11 @@ impl Removal {
         self.record_requests();
         if let Some(machine) = self.view.machine() {
             remember_node(&mut self.status, machine);
+            // Until the handover, drain's own view of the Node is the fresher one.
+            let is_dead = machine.reports_node_unreachable();
+            if let Some(is_dead) = is_dead.filter(|_| self.status.handover.is_some()) {
+                self.status.node_seen_dead = is_dead;
+            }
         }
         // A Machine that is deleted while it provisions never gets its providerID copied over.
         if self.status.provider_id.is_empty()

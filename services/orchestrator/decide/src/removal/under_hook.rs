@@ -26,7 +26,15 @@ impl Removal {
             return;
         }
         self.record_ignored_settings();
-        // The queue comes before other hooks, because waiting for those can end in a fall-back.
+        if self.must_outwait_other_hooks() {
+            self.stop_clocks_of_trouble();
+            self.status.take_up(Step::OtherHooks, self.clock.now);
+            return self.enter(State::OtherHooks);
+        }
+        if self.status.find(Step::OtherHooks).is_some() && !self.view.has_other_hooks() {
+            self.status
+                .end(Step::OtherHooks, Outcome::Done, self.clock.now);
+        }
         if self.must_wait_its_turn() {
             return self.wait_as_asked(State::Queued);
         }
@@ -48,7 +56,6 @@ impl Removal {
             .into_iter()
             .flatten()
             .chain(self.invalid_surge_setting())
-            .chain(self.queueing.pace.invalid.clone())
             .map(|blocker| offramp::text::printable(&blocker.message));
         extend_capped(&mut self.status.ignored_settings, problems);
     }
@@ -87,13 +94,10 @@ impl Removal {
 
         if !is_known_to_be_due {
             self.enter(State::Pending);
-        } else if !machine.foreign_hooks(capi::PRE_DRAIN_HOOKS).is_empty() {
+        } else if self.view.has_other_hooks() {
             self.status.begin(Step::OtherHooks, now);
             self.enter(State::OtherHooks);
         } else if self.is_waiting_to_drain() {
-            if self.status.find(Step::OtherHooks).is_some() {
-                self.status.end(Step::OtherHooks, Outcome::Done, now);
-            }
             self.status.begin(Step::Drain, now);
             self.calls.has_tried = false;
             self.enter(State::Checking);
@@ -125,6 +129,9 @@ impl Removal {
         if !has_had_its_chance || self.time_until_fall_back() != Some(Duration::ZERO) {
             return;
         }
+        if self.queue_again_if_skip_is_stale() {
+            return;
+        }
 
         let (reason, what) = match self.state() {
             _ if self.record.has_failed() => {
@@ -143,6 +150,12 @@ impl Removal {
             message = format!("{message}: {}", cause.message);
         }
         self.hand_over(Outcome::FellBack, reason, &message, Handover::default());
+    }
+
+    /// For a wait that is no trouble of offramp's, and so counts towards neither a fall-back nor a skipped drain.
+    pub(super) fn stop_clocks_of_trouble(&mut self) {
+        self.status.failing_since = None;
+        self.status.unreachable_since = None;
     }
 
     /// None while there is evidence, or if offramp never falls back.
@@ -194,7 +207,8 @@ impl Removal {
         let is_midway =
             self.status.drain.is_some() && pod_time_left.is_none_or(|left| cut_off_for < left);
 
-        if outlasted_timeouts || (self.is_cut_off_for_good() && !is_midway) {
+        let is_due = outlasted_timeouts || (self.is_cut_off_for_good() && !is_midway);
+        if is_due && !self.queue_again_if_skip_is_stale() {
             let message = format!(
                 "the Machine goes without it, because the workload API has been unreachable for {}",
                 time::brief(cut_off_for)

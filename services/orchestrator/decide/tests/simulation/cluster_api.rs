@@ -6,7 +6,7 @@ use offramp_kinds::capi;
 
 use crate::faults::Fault;
 use crate::simulation::{Happening, Simulation};
-use crate::world::{seconds, set_condition};
+use crate::world::{epoch, seconds, set_condition};
 
 const PROBE_GRACE: Duration = seconds(55);
 
@@ -48,13 +48,16 @@ impl Simulation {
     }
 
     fn reconcile_machine(&mut self) {
+        self.report_node();
         let stage = self.next_stage();
         let conditions = &mut self.world.machine.as_mut().unwrap().status.conditions;
         if set_condition(conditions, "Deleting", "True", stage) {
             self.note(|| format!("Cluster API: {stage}"));
             self.publish();
         } else if stage == "WaitingForInfrastructureDeletion" {
-            self.world.instance_stopped.get_or_insert(self.time);
+            self.world
+                .instance_stopped
+                .get_or_insert(self.time + self.world.instance_lingers);
             self.world.has_infrastructure = false;
         }
         if stage == "DeletionCompleted" {
@@ -63,6 +66,25 @@ impl Simulation {
                 self.world.has_node = false;
             }
             self.world.machine = None;
+            self.publish();
+        }
+    }
+
+    /// With the link cut, the Machine goes on showing the Node as it last was.
+    fn report_node(&mut self) {
+        if self.world.link_cut_since.is_some() {
+            return;
+        }
+        let not_ready_for = self.node_not_ready_for();
+        let (status, reason) = match not_ready_for {
+            _ if !self.world.has_node => ("False", "NodeDeleted"),
+            Some(_) => ("Unknown", "NodeReadyUnknown"),
+            None => ("True", "NodeReady"),
+        };
+        let conditions = &mut self.world.machine.as_mut().unwrap().status.conditions;
+        if set_condition(conditions, "NodeReady", status, reason) {
+            let since = epoch() + self.time - not_ready_for.unwrap_or_default();
+            conditions.last_mut().unwrap().last_transition_time = Some(since);
             self.publish();
         }
     }

@@ -8,7 +8,10 @@ use offramp_kinds::{capi, marks};
 use crate::simulation::{Happening, Simulation};
 use crate::world::{FOREVER, seconds, set_annotation};
 
-const OTHER_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/backup";
+/// The model starts at 08:00 UTC.
+const CLOSED_WINDOW: &str = "20:00-21:00";
+const WINDOW_WITH_TYPO: &str = "Europe/Berln";
+pub const OTHER_HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/backup";
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Fault {
@@ -35,6 +38,8 @@ pub enum Fault {
     Hold,
     /// If the Cluster has a limit, other Machines have all its slots.
     SlotsTaken,
+    WindowClosed,
+    WindowHasTypo,
     Move,
     Release,
     OtherShard,
@@ -42,6 +47,7 @@ pub enum Fault {
     StrippedFinalizer,
     OtherHook,
     Undecodable,
+    /// The Node is Ready=Unknown, for a moment or for minutes, and its instance runs on.
     NodeNotReady,
     BudgetsDeleted,
     /// The pods that their budgets hold are isolated. Their replacements take this long.
@@ -66,6 +72,18 @@ impl Simulation {
             && !self.is_active(Fault::NodeNotReady)
     }
 
+    /// None while the Node is Ready, or gone.
+    pub fn node_not_ready_for(&self) -> Option<Duration> {
+        let flap = self
+            .world
+            .flap_began
+            .filter(|_| self.is_active(Fault::NodeNotReady));
+        let lasted = flap.map(|began| self.time - began);
+        lasted
+            .max(self.world.dead_for(self.time))
+            .filter(|_| self.world.has_node)
+    }
+
     pub fn plan_faults(&mut self) {
         let mut planned = Vec::new();
         for _ in 0..self.random.u32(0..=6) {
@@ -87,6 +105,23 @@ impl Simulation {
             planned = vec![Fault::ControlPlaneUnreadable, Fault::StaleCache];
             for fault in &planned {
                 self.plan(*fault, Duration::ZERO, seconds(60));
+            }
+        }
+        // The same goes for a restriction, and the trouble that could lift it.
+        if planned.is_empty() && self.random.bool() {
+            let restrictions = [Fault::Hold, Fault::WindowClosed, Fault::WindowHasTypo];
+            let troubles = [
+                Fault::NodeNotReady,
+                Fault::OtherHook,
+                Fault::OtherShard,
+                Fault::Undecodable,
+            ];
+            let restriction = self.random.choice(restrictions).unwrap();
+            let trouble = self.random.choice(troubles).unwrap();
+            planned = vec![restriction, trouble];
+            for (fault, latest) in [(restriction, 100), (trouble, 5000)] {
+                let (start, length) = (self.between(0, latest), self.between(500, 300_000));
+                self.plan(fault, start, length);
             }
         }
         self.judge.had_faults = !planned.is_empty();
@@ -131,6 +166,7 @@ impl Simulation {
             Fault::Pause,
             Fault::Hold,
             Fault::SlotsTaken,
+            Fault::WindowClosed,
             Fault::NodeNotReady,
             Fault::BudgetsDeleted,
             Fault::Surge(replacement_takes),
@@ -143,6 +179,7 @@ impl Simulation {
             Fault::OtherShard,
             Fault::StrippedFinalizer,
             Fault::OtherHook,
+            Fault::WindowHasTypo,
             Fault::Undecodable,
             Fault::ControlPlaneUnreadable,
         ];
@@ -152,6 +189,9 @@ impl Simulation {
 
     pub fn begin_fault(&mut self, fault: Fault) {
         self.note(|| format!("fault begins: {fault:?}"));
+        if fault == Fault::NodeNotReady && !self.is_active(fault) {
+            self.world.flap_began = Some(self.time);
+        }
         self.faults.push(fault);
         match fault {
             Fault::OrchestratorDown => self.kill_orchestrator(),
@@ -205,7 +245,12 @@ impl Simulation {
     fn show_faults_on_objects(&mut self) {
         let is_paused = self.is_active(Fault::Pause) || self.is_active(Fault::Move);
         let is_released = self.is_active(Fault::Release);
+        let typo = self
+            .is_active(Fault::WindowHasTypo)
+            .then_some(WINDOW_WITH_TYPO);
+        let window = typo.or(self.is_active(Fault::WindowClosed).then_some(CLOSED_WINDOW));
         if let Some(cluster) = &mut self.world.cluster {
+            set_annotation(cluster, marks::pace::DRAIN_WINDOW, window);
             cluster.spec.paused = is_paused;
             set_annotation(cluster, marks::RELEASED, is_released.then_some("true"));
         }

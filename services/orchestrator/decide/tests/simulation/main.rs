@@ -17,6 +17,7 @@ mod cluster_api;
 mod faults;
 mod orchestrator;
 mod pool;
+mod restrictions;
 mod rules;
 mod services;
 mod simulation;
@@ -87,6 +88,7 @@ fn every_removal_keeps_the_rules_and_ends_or_names_its_blocker() {
         Reason::Undecodable,
         Reason::MachineVanished,
         Reason::ExclusionsDropped,
+        Reason::VolumesKept,
         Reason::InstanceAlive,
         Reason::NodeLeftBehind,
     ];

@@ -8,10 +8,11 @@ use offramp_decide::queue::{Standing, Turn};
 use offramp_decide::removal::{self, Action, Event, Removal, View, step};
 use offramp_decide::{Lookup, hooks};
 use offramp_kinds::marks::Pin;
-use offramp_kinds::records::MachineRemovalSpec;
+use offramp_kinds::records::{MachineRemovalSpec, State};
 
 use crate::api::{Snapshot, Write};
 use crate::faults::Fault;
+use crate::restrictions::has_set_out;
 use crate::services::RunningCall;
 use crate::simulation::{Happening, Simulation};
 use crate::world::{epoch, seconds};
@@ -121,6 +122,7 @@ impl Simulation {
         // A failed patch is tried again when its fault ends, because that updates the cache.
         let changes = hooks::changes(&machine, Some(&cluster));
         if !changes.is_empty() && self.has_write_fault(Fault::MachineWrites).is_none() {
+            self.check_decision_to_patch(&changes);
             self.patch_machine(&changes, machine.resource_version());
         }
     }
@@ -227,10 +229,19 @@ impl Simulation {
         let task = self.orchestrator.task.as_mut().unwrap();
         let removal = task.removal.take().unwrap();
         let before = removal.state();
+        let had_set_out = has_set_out(removal.status()) || matches!(event, Event::RecordOpened(_));
         let (removal, actions) = step(removal, event, now);
         let state = removal.state();
+        let sets_out = !had_set_out && has_set_out(removal.status());
         task.removal = Some(removal);
+        if sets_out {
+            self.check_setting_out();
+        }
         if state != before {
+            // A Machine that had skipped the queue, and has to join it again, begins afresh.
+            if state == State::Queued {
+                self.judge.hook_justified = self.judge.hook_justified.max(self.time);
+            }
             self.note(|| format!("state: {before} -> {state}"));
         }
         self.check_step(&actions);
@@ -249,6 +260,9 @@ impl Simulation {
     }
 
     fn perform(&mut self, action: Action) {
+        if let Action::PatchMachine(changes, _) = &action {
+            self.check_decision_to_patch(changes);
+        }
         let cached_version = self
             .orchestrator
             .cache

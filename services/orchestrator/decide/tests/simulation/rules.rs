@@ -1,8 +1,8 @@
 //! The rules that every removal must keep, judged from the model's truth.
 //!
-//! Rules 1 to 6 are those of "Never worse than Cluster API alone" in docs/machines.md. Besides, a running instance
-//! never has its pods and volumes freed, the Node of an instance that is known to live on is not deleted, and a held
-//! Machine is neither drained nor let go.
+//! Rules 1 to 6 are those of "Never worse than Cluster API alone" in docs/machines.md. Besides, no single sign gets
+//! a running instance's pods and volumes freed, the Node of an instance that is known to live on is not deleted, and a
+//! held Machine is not drained. `restrictions` has the rules for what lets a Machine go.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::time::Duration;
@@ -37,8 +37,12 @@ pub struct Judge {
     /// The names of the states and reasons that the run came to.
     pub reached: BTreeSet<&'static str>,
     pub had_faults: bool,
+    /// The longest that the Node has been other than Ready.
+    pub longest_not_ready: Option<Duration>,
+    pub has_clock_jumped: bool,
+    pub was_moved: bool,
     /// When drain last worked, or an exception to rule 1 last applied.
-    hook_justified: Duration,
+    pub hook_justified: Duration,
     /// How long drain really worked on the pods, and on the volume.
     worked_on_pods: Duration,
     worked_on_volume: Duration,
@@ -72,6 +76,7 @@ impl Judge {
     }
 
     pub fn clock_jumped(&mut self, by: SignedDuration) {
+        self.has_clock_jumped = true;
         if by.is_positive() && by.unsigned_abs() < SHORT_GAP {
             self.worked_on_pods += by.unsigned_abs();
             self.worked_on_volume += by.unsigned_abs();
@@ -81,7 +86,7 @@ impl Judge {
         self.hook_justified += seconds(5);
     }
 
-    fn require(&mut self, holds: bool, violation: &str) {
+    pub fn require(&mut self, holds: bool, violation: &str) {
         if !holds {
             self.violation.get_or_insert_with(|| violation.to_owned());
         }
@@ -93,6 +98,8 @@ impl Simulation {
     /// held since the last one.
     pub fn check_as_time_passes(&mut self) {
         let now = self.time;
+        self.judge.longest_not_ready = self.judge.longest_not_ready.max(self.node_not_ready_for());
+        self.judge.was_moved |= self.is_active(Fault::Move);
         let cluster = self.world.cluster.as_ref();
         let is_probe_failing = cluster.is_some_and(|cluster| cluster.is_probe_failing());
         if is_probe_failing {
@@ -139,7 +146,12 @@ impl Simulation {
             .is_some_and(|it| it.drain.is_some());
         let is_queued = self.is_active(Fault::SlotsTaken) && !has_begun;
         let cannot_know = self.has_write_fault(Fault::RecordWrites).is_some();
-        self.world.moved_pods_take.is_some() && (is_queued || cannot_know)
+        let must_stand_by = self.is_active(Fault::OtherHook) || self.is_active(Fault::Undecodable);
+        let is_closed = self.is_active(Fault::WindowClosed) || self.is_active(Fault::WindowHasTypo);
+        (is_closed && !has_begun)
+            || ((self.world.moved_pods_take.is_some() || is_closed) && cannot_know)
+            || (self.world.moved_pods_take.is_some()
+                && (is_queued || (must_stand_by && !has_begun)))
     }
 
     /// Rule 2: Cluster API is made to skip a step only on evidence.
@@ -226,15 +238,21 @@ impl Simulation {
     }
 
     pub fn check_node_deletion(&mut self, request: &DeleteNodeRequest) {
-        let is_running = self.world.instance_stopped.is_none();
-        self.judge.require(
-            !(is_running && request.instance_gone),
-            "the pods and volumes of a running instance are freed",
-        );
-        let is_known_to_run = is_running && self.judge.knows_instance_lives;
+        let is_known_to_run =
+            self.is_instance_running() && self.judge.knows_instance_lives && !request.instance_gone;
         self.judge.require(
             !is_known_to_run,
             "the Node of an instance that is known to live on is deleted",
+        );
+    }
+
+    /// Only two false signs together may free a running instance: a stripped finalizer, and a Node that was dead.
+    pub fn check_freeing(&mut self) {
+        let has_both_signs =
+            self.world.instance_stopped.is_some() && self.judge.longest_not_ready.is_some();
+        self.judge.require(
+            !self.is_instance_running() || has_both_signs,
+            "the pods and volumes of a running instance are freed",
         );
     }
 
@@ -302,12 +320,6 @@ impl Simulation {
         judge.require(
             !(is_held && actions.iter().any(drains)),
             "a held Machine is drained",
-        );
-        let lets_go = |action: &Action| matches!(action, Action::PatchMachine(..));
-        let may_let_go = status.ending || removal.state() == State::Observing;
-        judge.require(
-            !is_held || may_let_go || !actions.iter().any(lets_go),
-            "a held Machine is let go",
         );
         if judge.was_refused && is_hooked && removal.state() == State::CleanUp {
             let is_quoted = status

@@ -167,8 +167,12 @@ impl Simulation {
             Call::CheckMovedPods { request, .. } => {
                 vec![Event::MovedPodsChecked(Ok(self.check_moved_pods(request)))]
             }
-            Call::DeleteNode { request, .. } => {
-                vec![Event::DeleteNodeAnswered(self.delete_node(request))]
+            Call::DeleteNode {
+                request, ask_cloud, ..
+            } => {
+                let mut request = request.clone();
+                request.confirmed |= *ask_cloud && !self.is_instance_running();
+                vec![Event::DeleteNodeAnswered(self.delete_node(&request))]
             }
             Call::Drain { request, .. } => match self.find_node(&request.target) {
                 Err(failure) => vec![Event::DrainEnded(Err(failure))],
@@ -260,6 +264,8 @@ impl Simulation {
             pods: planned.collect(),
             api_reached: true,
             node_ready: self.is_node_ready(),
+            node_unreachable: !self.is_node_ready(),
+            not_ready_for: self.node_not_ready_for().map(Into::into),
             ..Default::default()
         }
     }
@@ -404,6 +410,12 @@ impl Simulation {
         }
     }
 
+    pub fn is_instance_running(&self) -> bool {
+        self.world
+            .instance_stopped
+            .is_none_or(|stopped| self.time < stopped)
+    }
+
     fn delete_node(&mut self, request: &DeleteNodeRequest) -> Result<DeleteNodeResponse, Failure> {
         let mut answer = DeleteNodeResponse {
             attempts: 1,
@@ -426,11 +438,18 @@ impl Simulation {
             answer
                 .blockers
                 .push(node_blocker(BlockerReason::NodeStillReady));
+            return Ok(answer);
         } else {
             self.note(|| "node-deletion deletes the Node".into());
             self.check_node_deletion(request);
             self.world.has_node = false;
+            answer.seen_dead = true;
             answer.set_outcome(NodeOutcome::Deleted);
+        }
+        if request.instance_gone && (request.confirmed || answer.seen_dead) {
+            self.check_freeing();
+        } else if request.instance_gone && self.world.is_volume_attached(self.time) {
+            answer.kept_volumes = vec![ObjectRef::named("VolumeAttachment", "data")];
         }
         Ok(answer)
     }

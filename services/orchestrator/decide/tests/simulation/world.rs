@@ -34,7 +34,11 @@ pub struct World {
     pub has_node: bool,
     /// The Node of that name belongs to another instance.
     pub is_other_node: bool,
+    /// It may lie ahead.
     pub instance_stopped: Option<Duration>,
+    /// How long the instance outlives its infrastructure object, whose finalizer somebody strips.
+    pub instance_lingers: Duration,
+    pub flap_began: Option<Duration>,
     pub pods: Vec<Pod>,
     /// When the last pod left.
     pub emptied: Option<Duration>,
@@ -90,6 +94,8 @@ impl World {
             volume_timeout: unless_zero(pick(&[0, 20, 60])),
             hard_deadline: unless_zero(pick(&[0, 0, 45, 100])),
             load_balancer_wait: pick(&[0, 0, 0, 0, 10, 90]),
+            instance_lingers: pick(&[0, 0, 0, 0, 300]),
+            flap_began: None,
             settings: Settings {
                 fallback_after: Some(pick(&[20, 60, 120])),
                 unreachable_cluster_timeout: unless_zero(pick(&[0, 30, 30, 120])),
@@ -191,6 +197,14 @@ impl World {
     pub fn is_kubelet_believed_alive(&self, now: Duration) -> bool {
         self.instance_stopped
             .is_none_or(|stopped| !stopped.is_zero() && now < stopped + NODE_GRACE)
+    }
+
+    /// For how long the Node of a stopped instance has been Ready=Unknown.
+    pub fn dead_for(&self, now: Duration) -> Option<Duration> {
+        match self.instance_stopped? {
+            Duration::ZERO => Some(now + seconds(100)),
+            stopped => now.checked_sub(stopped + NODE_GRACE),
+        }
     }
 
     /// Evicts the pods that their budgets allow, and returns their names.

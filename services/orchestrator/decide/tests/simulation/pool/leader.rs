@@ -114,6 +114,16 @@ impl Leader {
         if removal.status().drain.is_some() && !had_begun {
             pool.check_window();
         }
+        let lets_go = actions
+            .iter()
+            .any(|it| matches!(it, Action::PatchMachine(..)));
+        if lets_go && removal.status().drain.is_none() {
+            pool.check_window();
+            assert!(
+                pool.second >= pool.members[index].other_hook_until,
+                "another hook is left to decide when the drain begins"
+            );
+        }
         let spec = removal.spec().clone();
         self.queue
             .set_standing(&spec.machine_uid, removal.standing());

@@ -55,8 +55,13 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         );
     }
     // The order is checked only under a limit of 1 with no holds. Under a wider limit drains start side by side, and a
-    // held Machine lets others pass.
-    if pool.limit == 1 && pool.members.iter().all(|member| member.held.is_empty()) {
+    // Machine that is held, or waits for another hook, lets others pass.
+    if pool.limit == 1
+        && pool
+            .members
+            .iter()
+            .all(|member| member.held.is_empty() && member.other_hook_until == 0)
+    {
         let mut by_ticket: Vec<_> = pool.members.iter().collect();
         by_ticket.sort_by_key(|member| (member.deleted, &member.name));
         let is_in_order = by_ticket.is_sorted_by_key(|member| member.cordoned);
@@ -69,7 +74,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
 fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
     let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 25);
     let reached: BTreeSet<_> = (0..seeds).flat_map(run).collect();
-    for name in ["Queued", "Held", "Settling", "FellBack"] {
+    for name in ["Queued", "Held", "OtherHooks", "Settling", "FellBack"] {
         assert!(
             seeds < SEEDS || reached.contains(name),
             "no seed came to {name}"

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -20,6 +21,7 @@ use offramp_kinds::capi::{Cluster, Machine};
 use offramp_kinds::marks::{self, pace};
 use offramp_kinds::records::RemovalStatus;
 
+use crate::faults::OTHER_HOOK;
 use crate::services::pod_ref;
 use crate::world::{epoch, seconds, set_annotation, set_condition};
 
@@ -39,6 +41,8 @@ pub struct Pool {
     pub members: Vec<Member>,
     pub drain_down: Range<u64>,
     leader_down: Vec<Range<u64>>,
+    /// Every Node is Ready=Unknown, for less than it takes to count as failed.
+    flap: Range<u64>,
 }
 
 #[derive(Default)]
@@ -46,6 +50,8 @@ pub struct Member {
     pub name: String,
     pub deleted: u64,
     pub held: Range<u64>,
+    /// Another pre-drain hook stays until this second.
+    pub other_hook_until: u64,
     /// How many more seconds of draining its pods need.
     work_left: u64,
     /// How long the moved pods take to be Ready.
@@ -82,7 +88,7 @@ impl Member {
 
     fn cluster_api_pass(&mut self, now: u64) {
         let Some(machine) = &self.machine else { return };
-        let stage = if marks::has_hook(machine) {
+        let stage = if marks::has_hook(machine) || now < self.other_hook_until {
             "WaitingForPreDrainHook"
         } else if self.emptied.is_none() {
             self.is_left_to_cluster_api = true;
@@ -123,6 +129,7 @@ impl Pool {
         Self {
             leader_down: leader_down.collect(),
             drain_down: period(&mut random, 5, 400, 400),
+            flap: period(&mut random, 2, 200, 110),
             cluster: Arc::new(cluster.into()),
             second: 0,
             limit,
@@ -149,6 +156,11 @@ impl Pool {
                     pace::HOLD,
                     member.held.contains(&now).then_some("true"),
                 );
+                set_annotation(
+                    machine,
+                    OTHER_HOOK,
+                    (now < member.other_hook_until).then_some(""),
+                );
             }
             member.cluster_api_pass(now);
         }
@@ -167,7 +179,7 @@ impl Pool {
         }
     }
 
-    /// Called when a removal first decides that its drain begins.
+    /// Called when a removal first decides that its drain begins, and when it leaves that to Cluster API.
     pub fn check_window(&self) {
         let has_windows = self.cluster.annotations().contains_key(pace::DRAIN_WINDOW);
         let is_open = OPEN.iter().any(|open| open.contains(&self.second));
@@ -187,7 +199,13 @@ impl Pool {
             false => Ok(()),
         };
         match call {
-            Call::Preview { .. } => Event::PreviewAnswered(health.map(|()| preview(member))),
+            Call::Preview { .. } => {
+                let not_ready_for = self
+                    .flap
+                    .contains(&now)
+                    .then(|| seconds(now - self.flap.start));
+                Event::PreviewAnswered(health.map(|()| preview(member, not_ready_for)))
+            }
             Call::Drain { .. } if health.is_err() => Event::DrainEnded(health),
             Call::Drain { request, .. } => {
                 let used = request.checkpoint.as_ref().unwrap().evicting_time.unwrap();
@@ -240,7 +258,14 @@ fn new_member(index: usize, random: &mut fastrand::Rng) -> Member {
     machine.spec.provider_id = format!("model://{name}");
     machine.spec.deletion.node_drain_timeout_seconds = (work_left + TIMEOUT_SLACK) as i32;
     set_annotation(&mut machine, marks::HOOK, Some(""));
+    let other_hook_until = period(random, 8, 300, 300).end;
+    set_annotation(
+        &mut machine,
+        OTHER_HOOK,
+        (deleted < other_hook_until).then_some(""),
+    );
     Member {
+        other_hook_until,
         held: period(random, 8, 300, 300),
         start_takes: random.choice([0, 5, 5, 30, 30, 1000]).unwrap(),
         machine: Some(machine),
@@ -251,7 +276,7 @@ fn new_member(index: usize, random: &mut fastrand::Rng) -> Member {
     }
 }
 
-fn preview(member: &Member) -> PreviewDrainResponse {
+fn preview(member: &Member, not_ready_for: Option<Duration>) -> PreviewDrainResponse {
     let pod = PlannedPod {
         pod: Some(pod_ref(&member.name)),
         owner: Some(ObjectRef::new("Deployment", "shop", "web")),
@@ -262,7 +287,9 @@ fn preview(member: &Member) -> PreviewDrainResponse {
         node: member.name.clone(),
         pods: Vec::from_iter(member.emptied.is_none().then_some(pod)),
         api_reached: true,
-        node_ready: true,
+        node_ready: not_ready_for.is_none(),
+        node_unreachable: not_ready_for.is_some(),
+        not_ready_for: not_ready_for.map(Into::into),
         ..Default::default()
     }
 }

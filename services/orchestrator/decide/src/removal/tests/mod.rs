@@ -14,6 +14,9 @@ use serde_json::{Value, from_value, json};
 use super::*;
 use crate::Lookup;
 
+mod losses;
+mod restrictions;
+
 fn at(seconds: i64) -> Timestamp {
     Timestamp::from_second(1_000_000 + seconds).unwrap()
 }

@@ -1,0 +1,181 @@
+//! That every loss is listed or counted, and what it takes to free a volume.
+
+use offramp::drain::v1::{PlannedPod, PodAction, RemovalMethod, RemovedPod};
+use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
+
+use super::*;
+
+fn pod(index: usize) -> Option<ObjectRef> {
+    Some(ObjectRef::new("Pod", "shop", format!("pod-{index}")))
+}
+
+fn bare_pod(index: usize) -> PlannedPod {
+    PlannedPod {
+        pod: pod(index),
+        action: PodAction::Evict.into(),
+        lost_for_good: true,
+        ..Default::default()
+    }
+}
+
+fn removed(index: usize, method: RemovalMethod) -> RemovedPod {
+    RemovedPod {
+        pod: pod(index),
+        method: method.into(),
+        ..Default::default()
+    }
+}
+
+impl Case {
+    fn lose_instance(&mut self) {
+        self.view.machine = None;
+        self.view.infrastructure_reported_gone = true;
+        self.observe();
+    }
+
+    /// Whether the request to node-deletion is confirmed, and whether the cloud is asked first.
+    fn signs(&self) -> (bool, bool) {
+        match &self.call {
+            Some(Call::DeleteNode {
+                request, ask_cloud, ..
+            }) => (request.confirmed, *ask_cloud),
+            other => panic!("{other:?}"),
+        }
+    }
+}
+
+#[test]
+fn what_does_not_fit_on_a_list_is_counted_once() {
+    let overridden = |index| removed(index, RemovalMethod::BudgetOverridden);
+    let mut case = Case::draining();
+    let announcement = DrainResponse {
+        to_force: (0..300).map(overridden).collect(),
+        ..held()
+    };
+    case.stream_for(2, &announcement);
+    assert_eq!(
+        (case.status().forced.len(), case.status().unlisted.forced),
+        (250, 50)
+    );
+
+    // Budgets let the first pod and the last one go after all.
+    let evicted = [0, 299].map(|index| removed(index, RemovalMethod::Evicted));
+    let report = DrainResponse {
+        removed: (1..299).map(overridden).chain(evicted).collect(),
+        losses: (0..300).map(bare_pod).collect(),
+        ..held()
+    };
+    case.stream_for(3, &report);
+    let status = case.status();
+    assert_eq!(status.forced.len() + status.unlisted.forced as usize, 298);
+    assert_eq!((status.losses.len(), status.unlisted.losses), (250, 50));
+}
+
+#[test]
+fn a_grace_period_that_is_cut_is_on_the_record() {
+    let shortened = RemovedPod {
+        grace_period_seconds: Some(900),
+        ..removed(0, RemovalMethod::Evicted)
+    };
+    let mut case = Case::draining();
+    let report = DrainResponse {
+        removed: vec![shortened, removed(1, RemovalMethod::Evicted)],
+        to_force: vec![removed(1, RemovalMethod::GraceCut)],
+        ..held()
+    };
+    case.stream_for(2, &report);
+    let forced = case.status().forced.iter();
+    let found: Vec<_> = forced
+        .map(|it| (it.method.as_str(), it.grace_period_seconds, it.unconfirmed))
+        .collect();
+    assert_eq!(
+        found,
+        [("GraceCut", Some(900), false), ("GraceCut", None, true)]
+    );
+}
+
+#[test]
+fn the_pods_of_a_node_that_is_not_drained_are_sought_while_its_instance_is_deleted() {
+    let mut case = Case::new();
+    case.annotate(capi::EXCLUDE_DRAIN);
+    case.observe();
+    case.apply_patch();
+    assert_eq!(case.call, None);
+    case.machine().status.conditions = vec![condition(
+        "Deleting",
+        "True",
+        "WaitingForInfrastructureDeletion",
+    )];
+    case.observe();
+    assert!(matches!(case.call.take(), Some(Call::Preview { .. })));
+    let skipped = PlannedPod {
+        action: PodAction::Skip.into(),
+        ..bare_pod(1)
+    };
+    case.feed(Event::PreviewAnswered(Ok(PreviewDrainResponse {
+        pods: vec![bare_pod(0), skipped],
+        api_reached: true,
+        ..Default::default()
+    })));
+    case.wait(60);
+    let losses = &case.status().losses;
+    assert!(
+        matches!(&losses[..], [only] if only.with_instance && only.lost_for_good),
+        "{losses:?}"
+    );
+    assert_eq!(case.call, None);
+}
+
+#[test]
+fn a_node_counts_as_dead_only_if_it_was_so_when_it_was_last_seen() {
+    // What drain saw last, what the Machine reported afterwards, and whether that confirms the instance's end.
+    for (node_unreachable, reason, is_confirmed) in [
+        (true, "NodeReadyUnknown", true),
+        (true, "NodeDeleted", true),
+        (true, "NodeReady", false),
+        (false, "NodeReadyUnknown", true),
+        (false, "NodeNotReady", false),
+        (false, "NodeDeleted", false),
+        (false, "ConnectionDown", false),
+    ] {
+        let mut case = Case::draining();
+        case.work_for(
+            1,
+            DrainResponse {
+                node_unreachable,
+                ..drained()
+            },
+        );
+        case.machine().status.conditions = vec![condition("NodeReady", "", reason)];
+        case.apply_patch();
+        case.lose_instance();
+        assert_eq!(
+            case.signs(),
+            (is_confirmed, false),
+            "{node_unreachable} {reason}"
+        );
+    }
+}
+
+#[test]
+fn the_cloud_is_asked_once_before_volumes_are_left_attached() {
+    let mut case = Case::draining();
+    case.work_for(1, drained());
+    case.apply_patch();
+    case.lose_instance();
+    for asks_cloud in [false, true] {
+        assert_eq!(case.signs(), (false, asks_cloud));
+        case.call = None;
+        case.feed(Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
+            outcome: NodeOutcome::AlreadyGone.into(),
+            kept_volumes: vec![ObjectRef::named("VolumeAttachment", "data")],
+            ..Default::default()
+        })));
+    }
+    assert_eq!(
+        case.ending(Step::NodeDeletion),
+        (Some(Outcome::Done), "VolumesKept")
+    );
+    assert_eq!(case.status().left[0].name, "data");
+    assert!(case.has_stopped);
+}
