@@ -118,6 +118,29 @@ impl Cluster<'_> {
         self.moto.create(&query, "vpcEndpointId", tags).await;
     }
 
+    /// The load balancer controller's network load balancer, with a healthy target at `address`. Returns its ARN.
+    pub async fn leave_balancer_for(&self, address: &str) -> String {
+        let tags = format!("elbv2.k8s.aws/cluster={}", self.kubernetes_name);
+        let balancer = self.add_balancer("serving", &tags, "Type=network").await;
+        let query = format!(
+            "CreateTargetGroup&Name=serving&Protocol=TCP&Port=80&TargetType=ip&VpcId={}&{}",
+            self.vpc,
+            tag_parameters("Tags.member", &tags)
+        );
+        let group = elements(&self.moto.call("elbv2", &query).await, "TargetGroupArn").remove(0);
+        let action = "DefaultActions.member.1";
+        for query in [
+            format!("RegisterTargets&TargetGroupArn={group}&Targets.member.1.Id={address}"),
+            format!(
+                "CreateListener&LoadBalancerArn={balancer}&Protocol=TCP&Port=80\
+                 &{action}.Type=forward&{action}.TargetGroupArn={group}"
+            ),
+        ] {
+            self.moto.call("elbv2", &query).await;
+        }
+        balancer
+    }
+
     pub async fn leave_typical_things(&self) {
         self.leave_service().await;
         self.leave_ingress().await;

@@ -88,7 +88,7 @@ async fn an_eks_cluster_that_is_stuck_on_dependency_violation_goes_with_its_vpc(
 }
 
 #[tokio::test]
-async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_the_user_made_stays() {
+async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_others_made_or_use_stays() {
     in_lab(async |lab| {
         let scene = scene(lab).await;
         let _offramp = start_offramp(lab, &scene, json!({})).await;
@@ -106,6 +106,7 @@ async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_the_user_made_
         let balancer = cluster
             .add_balancer("own", &hand_tagged, "Type=network")
             .await;
+        let serving = cluster.leave_balancer_for("172.31.0.7").await;
         users.extend(
             lab.moto
                 .inventory()
@@ -127,9 +128,13 @@ async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_the_user_made_
         let record = cluster
             .record("is clean", |it| it.phase == TeardownPhase::Clean)
             .await;
-        for id in [interface, balancer] {
+        for (id, why) in [
+            (interface, "no maker's mark"),
+            (balancer, "no maker's mark"),
+            (serving, "its target 172.31.0.7"),
+        ] {
             let kept = record.leftovers.iter().find(|it| it.id == id).unwrap();
-            assert!(kept.evidence.contains("no maker's mark"), "{kept:?}");
+            assert!(kept.evidence.contains(why), "{kept:?}");
         }
         assert_eq!(cluster.warnings().await, [""; 0]);
     })

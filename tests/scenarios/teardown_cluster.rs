@@ -4,7 +4,8 @@ use offramp::ErrorReason;
 use offramp::client::{InfraTeardownClient, Token};
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
-    FindLeaksRequest, FoundCluster, Liveness, TeardownOptions, TeardownRequest, TeardownTarget,
+    FindLeaksRequest, FoundCluster, Liveness, PlanTeardownRequest, TeardownOptions,
+    TeardownRequest, TeardownTarget,
 };
 use offramp_kinds::records::{ClusterTeardown, TeardownPhase, TeardownStatus};
 use offramp_tests::api_link::{ApiLink, Trouble};
@@ -219,6 +220,50 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
         state.changes.iter().all(|call| call.key == "inner") && !state.actions.contains_key("lab")
     );
     assert!(!offramp.process("infra-teardown").log().contains("-secret-"));
+}
+
+#[tokio::test]
+async fn an_identity_admits_the_namespaces_that_the_provider_admits() {
+    const KIND: &str = "AWSClusterStaticIdentity";
+    const NAME: &str = "admitted";
+    let (eks, ()) = Eks::new(NAME, json!({"kind": KIND, "name": NAME}), |_| {}).await;
+    let kube = &eks.scene.management;
+    let keys =
+        json!({"stringData": {"AccessKeyID": "static", "SecretAccessKey": "static-secret-key"}});
+    kube.create("Secret", "keys", keys).await;
+    let mut offramp = eks.install(json!({})).await;
+    offramp.start(&["infra-teardown"]).await;
+    let client = eks.caller(&offramp, &["look"]).await;
+    let request = PlanTeardownRequest {
+        target: Some(TeardownTarget {
+            target: Some(Target::Cluster(eks.scene.cluster())),
+        }),
+        ..PlanTeardownRequest::default()
+    };
+    let named = |name| json!({"matchLabels": {"kubernetes.io/metadata.name": name}});
+    for (allowed, is_admitted) in [
+        (json!({}), true),
+        (json!({"selector": {}}), true),
+        (
+            json!({"list": [NAME], "selector": {"matchLabels": {}}}),
+            true,
+        ),
+        (json!({"list": [], "selector": named(NAME)}), true),
+        (Value::Null, false),
+        (json!({"list": []}), false),
+        (json!({"list": ["other"], "selector": {}}), false),
+        (json!({"selector": named("other")}), false),
+        (json!({"selector": {"matchLabels": {}}}), false),
+        (json!({"selector": {"matchExpressions": []}}), false),
+    ] {
+        let identity = json!({"spec": {"secretRef": "keys", "allowedNamespaces": allowed}});
+        kube.create(KIND, NAME, identity).await;
+        let answer = client.plan_teardown(request.clone(), seconds(60)).await;
+        let refusal = answer.err().map(|failure| failure.reason);
+        let expected = (!is_admitted).then_some(ErrorReason::IdentityUnusable);
+        assert_eq!(refusal, expected, "{allowed}");
+        kube.delete(KIND, NAME).await;
+    }
 }
 
 #[tokio::test]
@@ -474,4 +519,31 @@ async fn trusting_cluster_tags_needs_the_right_to_override() {
     client.teardown(request(false), seconds(60)).await.unwrap();
     let refusal = client.teardown(request(true), seconds(60)).await;
     assert_eq!(refusal.unwrap_err().reason, ErrorReason::CallerNotAllowed);
+}
+
+#[tokio::test]
+async fn ec2s_word_frees_the_volume_of_a_node_that_was_never_seen_dead() {
+    let (eks, instance) = Eks::new("ec2-confirms", Value::Null, |vpc| {
+        vpc.instance(vpc.network.kubernetes_tags())
+    })
+    .await;
+    let scene = &eks.scene;
+    let opt_in = labelled(marks::MODE, "manage");
+    scene.management.patch("Cluster", CLUSTER, opt_in).await;
+    let mut offramp = eks.offramp(json!({})).await;
+    offramp.start(&["drain", "node-deletion"]).await;
+    let timeouts = json!({"nodeDrainTimeoutSeconds": 2, "nodeVolumeDetachTimeoutSeconds": 2});
+    let machine = json!({"spec": {"deletion": timeouts}});
+    let in_ec2 = json!({"spec": {"providerID": format!("aws:///eu-west-1a/{instance}")}});
+    scene.create_machine("old", machine, in_ec2).await;
+    scene.running("old").await;
+    scene.database("db", json!({})).await;
+    scene.budget("db", "db", json!({"minAvailable": 1})).await;
+    eks.aws.state().edit(&instance).state = "terminated".into();
+
+    scene.remove("old").await;
+    let record = scene.finished("old").await;
+    let freed: Vec<_> = record.freed.iter().map(|it| it.kind.as_str()).collect();
+    assert_eq!(freed, ["VolumeAttachment"], "{record:?}");
+    assert!(!record.node_seen_dead);
 }

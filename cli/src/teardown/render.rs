@@ -70,11 +70,11 @@ pub(super) fn has_vpc(plan: &Plan) -> bool {
     plan.resources.iter().any(|resource| resource.kind == "Vpc")
 }
 
-/// A wrong region looks the same as a VPC that is gone, so this says where the VPC was looked for.
+/// The service answers without a VPC only if it was once seen in this region, or no other region has it.
 pub(super) fn not_found(page: &mut Page, plan: &Plan) {
     let scope = plan.scope.clone().unwrap_or_default();
     page.line(&format!(
-        "{} was not found in account {}, region {}, so it counts as gone. No other region was searched.",
+        "{} was not found in account {}, region {}, and is in no other region, so it is gone.",
         scope.vpc_id, scope.account_id, scope.region
     ));
 }

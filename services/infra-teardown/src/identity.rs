@@ -45,7 +45,7 @@ struct IdentitySpec {
     source_identity_ref: Option<IdentityRef>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Default, PartialEq, Deserialize)]
 #[serde(default)]
 struct AllowedNamespaces {
     list: Option<Vec<String>>,
@@ -106,6 +106,7 @@ async fn read_chain(
         }
         if ![CONTROLLER, STATIC, ROLE].contains(&link.kind.as_str())
             || text::check_name("", &link.name).is_err()
+            || (link.kind == CONTROLLER && link != default_identity())
         {
             return Err(unusable(&link, "is not an identity of the AWS provider"));
         }
@@ -152,6 +153,11 @@ async fn allows(
     let Some(allowed) = allowed else {
         return Ok(false);
     };
+    // The provider compares with Go's zero value, to which an empty `list`, `matchLabels` or `matchExpressions` is not
+    // equal. So these admit nobody.
+    if *allowed == AllowedNamespaces::default() {
+        return Ok(true);
+    }
     if allowed.list.iter().flatten().any(|name| name == namespace) {
         return Ok(true);
     }
@@ -159,7 +165,7 @@ async fn allows(
         return Ok(false);
     };
     if selector.selects_all() {
-        return Ok(allowed.list.is_none());
+        return Ok(false);
     }
     let namespace = ask_management(
         "reading the Cluster's namespace",

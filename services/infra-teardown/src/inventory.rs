@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use ipnet::IpNet;
 use offramp::{Failure, ObjectRef};
 
 /// Roughly from the top of the dependency graph down.
@@ -136,6 +137,12 @@ pub(crate) struct Resource {
     pub interfaces: Vec<String>,
     /// For a target group, the load balancers that use it. For an endpoint service, those that it exposes.
     pub load_balancers: Vec<String>,
+    /// An interface's private addresses and delegated prefixes, or a VPC's ranges.
+    pub addresses: Vec<IpNet>,
+    /// What is registered with a load balancer or a target group.
+    pub targets: Vec<Target>,
+    /// It may have targets that `targets` does not show. A listing leaves this set.
+    pub has_unread_targets: bool,
     /// A route table's associations.
     pub associations: Vec<String>,
     /// A group's rules that name another group.
@@ -161,6 +168,14 @@ pub(crate) struct Interface {
     pub outlives_instance: bool,
 }
 
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Target {
+    /// An instance's id, an IP address, or the ARN of a Lambda function or of an application load balancer.
+    pub id: String,
+    /// False only if health checks have found it silent, or AWS sends it nothing.
+    pub may_answer: bool,
+}
+
 /// A security group's rule whose source or destination is a security group, named in `group`.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct GroupRule {
@@ -174,6 +189,11 @@ pub(crate) struct GroupRule {
 impl Resource {
     pub(crate) fn tag(&self, key: &str) -> Option<&str> {
         self.tags.get(key).map(String::as_str)
+    }
+
+    pub(crate) fn set_targets(&mut self, targets: Vec<Target>) {
+        self.targets = targets;
+        self.has_unread_targets = false;
     }
 
     /// AWS lists some things for an hour after they have gone.

@@ -8,7 +8,7 @@ use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capa::IdentityRef;
 
 use crate::aws::Cloud;
-use crate::inventory::{Inventory, Kind};
+use crate::inventory::{Inventory, Kind, Resource};
 use crate::plan::{self, Network, Plan, Terms, names};
 use crate::standstill::Standstills;
 
@@ -18,12 +18,23 @@ pub(crate) struct Job {
     /// The request or the Cluster's record named the account, or the VPC has been seen in it. Only then does a missing
     /// VPC count as deleted.
     pub account_confirmed: bool,
+    /// How long one listing may spend on reading targets.
+    pub patience: Duration,
     pub identity: Option<IdentityRef>,
     pub provider_annotations: BTreeMap<String, String>,
     pub standstills: Standstills,
 }
 
 impl Job {
+    /// After a first plan. That has found the VPC, or has shown that it is gone. So from now on a missing VPC has been
+    /// deleted, and is no sign of wrong credentials or a wrong region. The link says so to the calls that follow.
+    pub(crate) fn confirm_place(&mut self) {
+        self.account_confirmed = true;
+        if self.terms.network == Network::Delete {
+            self.terms.links.insert(place_link(&self.terms.scope));
+        }
+    }
+
     /// Lists the VPC and plans it. Also returns the standstill: for how long nothing owned has changed.
     pub(crate) async fn plan(&self) -> Result<(Plan, Duration), Failure> {
         let inventory = self.list().await?;
@@ -45,6 +56,11 @@ impl Job {
             return Err(failure);
         }
         self.check_target(&inventory)?;
+        self.check_region(&inventory).await?;
+        let is_wanted = |resource: &Resource| self.cloud.mentions_cluster(resource);
+        self.cloud
+            .add_targets(&mut inventory, is_wanted, self.patience)
+            .await;
 
         let eks_name = self.terms.scope.kubernetes_name.as_str();
         let provider = self.terms.provider.as_ref();
@@ -92,6 +108,38 @@ impl Job {
         Ok(())
     }
 
+    /// A typed region that is wrong looks the same as a VPC that is gone. So unless something ties the VPC to this
+    /// region, every other region must be seen not to have it.
+    async fn check_region(&self, inventory: &Inventory) -> Result<(), Failure> {
+        let Terms { scope, links, .. } = &self.terms;
+        let Scope { vpc_id, region, .. } = scope;
+        let is_tied_to_vpc = |it: &Resource| it.vpc == *vpc_id || links.contains(&it.id);
+        if self.terms.network != Network::Delete
+            || links.contains(&place_link(scope))
+            || inventory.resources.iter().any(is_tied_to_vpc)
+        {
+            return Ok(());
+        }
+        let others = self.cloud.look_elsewhere(vpc_id, region).await?;
+        if let Some((other, _)) = others.iter().find(|(_, has)| matches!(has, Ok(true))) {
+            let message = format!("{vpc_id} is in {other}, not in {region}");
+            return Err(Failure::new(ErrorReason::TargetMismatch, message)
+                .with_remedy(format!("Nothing was changed. Give {other} as the region.")));
+        }
+        let unread = others
+            .into_iter()
+            .find_map(|(name, has)| Some((name, has.err()?)));
+        let Some((other, error)) = unread else {
+            return Ok(());
+        };
+        let failure = Failure::from(error);
+        let message = format!("{vpc_id} is not in {region}, but may be in {other}: {failure}");
+        Err(Failure::new(failure.reason, message).with_remedy(format!(
+            "Nothing was changed. If {region} is the right region, the VPC is gone. {}",
+            failure.remedy
+        )))
+    }
+
     /// The plan as the API returns it. `failures` are the deletions that AWS refused, which join the plan's blockers.
     pub(crate) fn describe(&self, plan: &Plan, failures: Vec<Blocker>) -> api::Plan {
         let scope = &self.terms.scope;
@@ -123,4 +171,8 @@ impl Job {
             blocker_count,
         }
     }
+}
+
+fn place_link(scope: &Scope) -> String {
+    format!("{}/{}", scope.account_id, scope.region)
 }

@@ -8,6 +8,7 @@
 //! owned, maker and tenant.
 
 mod aws;
+mod deletions;
 pub mod grpc;
 mod identity;
 mod instance;
@@ -16,7 +17,6 @@ mod job;
 mod leaks;
 mod listing;
 mod plan;
-mod shell;
 mod standstill;
 mod sweep;
 mod target;
@@ -95,8 +95,14 @@ impl Sweeper {
         stop: Stop,
     ) -> Result<PlanTeardownResponse, Failure> {
         let planning = async {
-            let job =
-                target::resolve(&self.0, request.target, request.options, request.links).await?;
+            let job = target::resolve(
+                &self.0,
+                request.target,
+                request.options,
+                request.links,
+                &stop,
+            )
+            .await?;
             let (plan, _) = job.plan().await?;
             Ok(PlanTeardownResponse {
                 plan: Some(job.describe(&plan, Vec::new())),
@@ -117,6 +123,7 @@ impl Sweeper {
                 request.target,
                 request.options,
                 request.links,
+                &stop,
             ))
             .await
             .ok_or_else(too_slow)??;

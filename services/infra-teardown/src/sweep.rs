@@ -4,27 +4,22 @@
 //! when the plan has links that the caller must store first, or when it is told to stop. It is safe to repeat, because
 //! each round starts from what AWS lists. Each resource is read and judged again just before it is deleted.
 
-use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
 use offramp::infra_teardown::v1::TeardownResponse;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_runtime::Stop;
-use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep_until, timeout_at};
-use tracing::Instrument;
+use tokio::time::{Instant, sleep_until};
 
 use crate::aws::CallError;
+use crate::deletions::Deletions;
 use crate::inventory::{Kind, Resource};
 use crate::job::Job;
 use crate::plan::{GraphNode, Judge, Plan};
 use crate::{Live, Settings, too_slow};
 
 const ENDPOINTS_PER_CALL: usize = 25;
-
-/// The resources that a deletion task was given, and those of them that it deleted.
-type DeletionOutcome = (Vec<Resource>, Result<Vec<ObjectRef>, CallError>);
 
 pub(crate) async fn run(
     mut job: Job,
@@ -33,26 +28,24 @@ pub(crate) async fn run(
     live: Option<Live>,
 ) -> Result<TeardownResponse, Failure> {
     let (plan, standstill) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
-    // The first plan has found the VPC, or the account was confirmed already. So from now on a missing VPC has been
-    // deleted, and is no sign of wrong credentials.
-    job.account_confirmed = true;
+    job.confirm_place();
     let mut sweep = Sweep {
         plan: Arc::new(plan),
         standstill,
         job: Arc::new(job),
         settings,
         live,
-        tasks: JoinSet::new(),
-        started: HashSet::new(),
-        failures: BTreeMap::new(),
-        deleted: Vec::new(),
+        deletions: Deletions::new(settings.poll_interval),
         done: false,
     };
     let outcome = stop.before(sweep.work()).await;
-    sweep.collect_until(Instant::now() + stop.settling()).await;
+    sweep
+        .deletions
+        .collect_until(Instant::now() + stop.settling())
+        .await;
     // An error would hide from the caller what has been deleted, so it is returned only if nothing was.
     match outcome {
-        Some(Err(failure)) if sweep.deleted.is_empty() => Err(failure),
+        Some(Err(failure)) if sweep.deletions.deleted.is_empty() => Err(failure),
         _ => Ok(sweep.answer()),
     }
 }
@@ -64,13 +57,7 @@ struct Sweep<'a> {
     standstill: Duration,
     settings: &'a Settings,
     live: Option<Live>,
-    tasks: JoinSet<DeletionOutcome>,
-    /// The ids whose deletion is under way, or was accepted by AWS. A listing may go on showing them for a while, and
-    /// they must not be deleted twice.
-    started: HashSet<String>,
-    /// By id: why the deletion failed, and when to try again. Without a time, it is not tried again in this call.
-    failures: BTreeMap<String, (Blocker, Option<Instant>)>,
-    deleted: Vec<ObjectRef>,
+    deletions: Deletions,
     done: bool,
 }
 
@@ -98,9 +85,9 @@ impl Sweep<'_> {
                 live.send_replace(self.answer());
             }
 
-            let deleted_before = self.deleted.len();
-            self.collect_until(round + poll).await;
-            let pause = if self.deleted.len() > deleted_before {
+            let deleted_before = self.deletions.deleted.len();
+            self.deletions.collect_until(round + poll).await;
+            let pause = if self.deletions.deleted.len() > deleted_before {
                 // Others may be waiting for what has just gone.
                 poll / 4
             } else if is_empty {
@@ -117,31 +104,21 @@ impl Sweep<'_> {
 
     /// Nothing is under way, and nothing will change by itself.
     fn is_stuck(&self) -> bool {
-        let will_be_tried = |node: &GraphNode| {
-            node.is_ready
-                && self
-                    .failures
-                    .get(&node.resource.id)
-                    .is_none_or(|(_, retry)| retry.is_some())
-        };
+        let will_be_tried =
+            |node: &GraphNode| node.is_ready && !self.deletions.is_given_up(&node.resource.id);
         let in_motion = |blocker: &Blocker| {
             blocker.waiting_can_help && blocker.reason() != BlockerReason::WaitingForClusterApi
         };
-        self.tasks.is_empty()
+        self.deletions.under_way() == 0
             && !self.plan.nodes.iter().any(will_be_tried)
             && !self.plan.blockers.iter().any(in_motion)
     }
 
     fn start_ready(&mut self) {
         let plan = self.plan.clone();
-        let is_due = |id: &String| {
-            self.failures
-                .get(id)
-                .is_none_or(|(_, retry)| retry.is_some_and(|at| at <= Instant::now()))
-        };
         let ready = (0..plan.nodes.len()).filter(|at| {
             let node = &plan.nodes[*at];
-            node.is_ready && !self.started.contains(&node.resource.id) && is_due(&node.resource.id)
+            node.is_ready && self.deletions.is_due(&node.resource.id)
         });
         // Nodes are sorted from the top of the graph down. The kinds that are slow to delete are near the bottom, so
         // the order is reversed to start them first.
@@ -158,72 +135,34 @@ impl Sweep<'_> {
             .settings
             .max_parallel
             .get()
-            .saturating_sub(self.tasks.len() + still_deleting);
+            .saturating_sub(self.deletions.under_way() + still_deleting);
         for batch in endpoints
             .chunks(ENDPOINTS_PER_CALL)
             .chain(others.chunks(1))
             .take(room)
         {
-            self.started
-                .extend(batch.iter().map(|at| plan.nodes[*at].resource.id.clone()));
+            let resources = batch
+                .iter()
+                .map(|at| plan.nodes[*at].resource.clone())
+                .collect();
             let job = self.job.clone();
             let plan = plan.clone();
             let batch = batch.to_vec();
             let task = async move {
                 let nodes: Vec<&GraphNode> = batch.iter().map(|at| &plan.nodes[*at]).collect();
-                (
-                    nodes.iter().map(|node| node.resource.clone()).collect(),
-                    remove(&job, &plan, &nodes).await,
-                )
+                remove(&job, &plan, &nodes).await
             };
-            self.tasks.spawn(task.in_current_span());
+            self.deletions.start(resources, task);
         }
-    }
-
-    /// Records the results of deletion tasks as they finish, until none is left or the deadline has passed.
-    async fn collect_until(&mut self, deadline: Instant) {
-        while let Ok(Some(Ok((resources, result)))) =
-            timeout_at(deadline, self.tasks.join_next()).await
-        {
-            for resource in resources {
-                self.failures.remove(&resource.id);
-                match &result {
-                    Ok(deleted) if deleted.contains(&resource.reference()) => {
-                        self.deleted.push(resource.reference())
-                    }
-                    // The task skipped it, because it had changed or gone. The next listing decides afresh.
-                    Ok(_) => {
-                        self.started.remove(&resource.id);
-                    }
-                    Err(error) => self.fail(&resource, error),
-                }
-            }
-        }
-    }
-
-    fn fail(&mut self, resource: &Resource, error: &CallError) {
-        self.started.remove(&resource.id);
-        let mut blocker = Failure::from(error.clone()).to_blocker(resource.reference());
-        blocker.waiting_can_help = !error.is_lasting();
-        let retry = blocker
-            .waiting_can_help
-            .then(|| Instant::now() + self.settings.poll_interval);
-        self.failures.insert(resource.id.clone(), (blocker, retry));
     }
 
     fn answer(&self) -> TeardownResponse {
-        let remaining = self
-            .plan
-            .nodes
-            .iter()
-            .filter_map(|node| self.failures.get(&node.resource.id));
-        let plan = self.job.describe(
-            &self.plan,
-            remaining.map(|(blocker, _)| blocker.clone()).collect(),
-        );
+        let remaining = self.plan.nodes.iter();
+        let failures = remaining.filter_map(|node| self.deletions.failure(&node.resource.id));
+        let plan = self.job.describe(&self.plan, failures.collect());
         TeardownResponse {
             plan: Some(plan),
-            deleted: self.deleted.clone(),
+            deleted: self.deletions.deleted.clone(),
             done: self.done,
         }
     }
@@ -242,6 +181,10 @@ async fn remove(job: &Job, plan: &Plan, nodes: &[&GraphNode]) -> Result<Vec<Obje
         };
         let verdict = plan.judge.verdict(&resource);
         if !verdict.is_deleted_by_offramp() || has_gained(&node.resource, &resource) {
+            continue;
+        }
+        // AWS refuses to delete a group that has come into use, but would let the rules that admit it be revoked first.
+        if !node.referrers.is_empty() && job.cloud.is_group_in_use(&resource.id).await? {
             continue;
         }
         for referrer in &node.referrers {
@@ -264,12 +207,13 @@ async fn remove(job: &Job, plan: &Plan, nodes: &[&GraphNode]) -> Result<Vec<Obje
     Ok(deleted)
 }
 
-/// Whether the resource has a subnet, an interface or a volume that it did not have in the plan. Deleting it would then
-/// affect something that was never judged.
+/// Whether the resource has a subnet, an interface, a volume or a target that it did not have in the plan. Deleting it
+/// would then affect something that was never judged.
 fn has_gained(planned: &Resource, now: &Resource) -> bool {
     let has_more =
         |before: &[String], after: &[String]| after.iter().any(|id| !before.contains(id));
     has_more(&planned.subnets, &now.subnets)
         || has_more(&planned.interfaces, &now.interfaces)
         || has_more(&planned.doomed_volumes, &now.doomed_volumes)
+        || now.targets.iter().any(|it| !planned.targets.contains(it))
 }

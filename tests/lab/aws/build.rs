@@ -70,7 +70,7 @@ impl Network {
 
 /// Adds to one VPC, and remembers the ids.
 pub struct Builder<'a> {
-    state: &'a mut State,
+    pub(super) state: &'a mut State,
     pub network: Network,
     pub made: Vec<String>,
 }

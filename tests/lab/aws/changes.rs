@@ -117,7 +117,10 @@ impl State {
             resource.ends_at = resource.ends_at.or(Some(now + seconds));
         };
         match action {
-            "TerminateInstances" => delete_slowly("shutting-down", INSTANCE_SECONDS),
+            "TerminateInstances" => {
+                delete_slowly("shutting-down", INSTANCE_SECONDS);
+                self.fail_targets_on(id, now + INSTANCE_SECONDS);
+            }
             "DeleteNatGateway" => delete_slowly("deleting", NAT_SECONDS),
             "DeleteVpcEndpoints" => delete_slowly("deleting", ENDPOINT_SECONDS),
             "DetachInternetGateway" => self.edit(id).vpc.clear(),
@@ -149,6 +152,7 @@ impl State {
                     }
                 }
                 self.erase(id);
+                self.fail_targets_on(id, now);
             }
             "DeleteVpc" => {
                 self.resources

@@ -6,6 +6,7 @@
 use serde_json::{Value, json};
 
 use super::state::{ACCOUNT, Kind, REGION, RegionAccess, Resource, State};
+use super::targets::VPC_RANGE;
 use super::wire::{Answer, Request, Service};
 
 /// Each row has the action, the kind that it lists, the answer's element, the name of the filter for ids, and the
@@ -266,6 +267,11 @@ impl State {
         let vpc = Some(it.vpc.clone()).filter(|vpc| !vpc.is_empty());
         let attachments = each(vpc.as_slice(), "vpcId");
         let parent = Some(&it.parent).filter(|id| !id.is_empty());
+        let (prefixes, addresses): (Vec<_>, Vec<_>) = it
+            .addresses
+            .iter()
+            .cloned()
+            .partition(|it| it.contains('/'));
         let mut shape = match it.kind {
             Kind::Subnet => json!({"subnetId": it.id}),
             Kind::Group => {
@@ -297,6 +303,7 @@ impl State {
                 "requesterManaged": parent.is_some_and(|id| !id.starts_with("i-")),
                 "attachment": parent.filter(|id| id.starts_with("i-")).map(|id| json!({"instanceId": id, "deleteOnTermination": !it.outlives_parent})),
                 "requesterId": (it.flavour == "amazon-elb").then_some("amazon-elb"),
+                "privateIpAddressesSet": each(&addresses, "privateIpAddress"), "ipv4PrefixSet": each(&prefixes, "ipv4Prefix"),
                 "association": it.is_public.then(|| json!({"publicIp": "192.0.2.1"})),
             }),
             Kind::Nat => {
@@ -318,7 +325,9 @@ impl State {
                 "attachmentSet": parent.map(|id| [json!({"instanceId": id})]),
             }),
             Kind::DhcpOptions => json!({"dhcpOptionsId": it.id}),
-            Kind::Vpc => json!({"dhcpOptionsId": parent}),
+            Kind::Vpc => {
+                json!({"dhcpOptionsId": parent, "cidrBlockAssociationSet": [{"cidrBlock": VPC_RANGE}]})
+            }
             Kind::Peering => {
                 json!({"vpcPeeringConnectionId": it.id, "requesterVpcInfo": {"vpcId": it.vpc}, "status": {"code": "active"}})
             }
@@ -345,7 +354,11 @@ impl State {
         .concat();
         let named: Vec<&str> = named
             .into_iter()
-            .chain(Some(request.get("LoadBalancerArn")).filter(|arn| !arn.is_empty()))
+            .chain(
+                ["LoadBalancerArn", "LoadBalancerName", "TargetGroupArn"]
+                    .map(|name| request.get(name)),
+            )
+            .filter(|id| !id.is_empty())
             .collect();
         if named.len() > 20
             || request
@@ -384,18 +397,20 @@ impl State {
                     json!({"Attributes": [{"Key": "deletion_protection.enabled", "Value": chosen[0].is_protected}]}),
                 );
             }
+            ("DescribeTargetHealth", false) | ("DescribeInstanceHealth", true) => {
+                return Ok(self.render_health(&chosen[0]));
+            }
             ("DescribeLoadBalancers", false) => (Kind::Balancer, "LoadBalancers"),
             ("DescribeLoadBalancers", true) => (Kind::Classic, "LoadBalancerDescriptions"),
             ("DescribeTargetGroups", false) => (Kind::TargetGroup, "TargetGroups"),
             _ => return Err("InvalidAction"),
         };
         let size = self.page_size.min(400);
-        let (page, marker) = if chosen.is_empty() {
-            paged(
-                self.visible(request, Some(kind)),
-                request.get("Marker"),
-                size,
-            )
+        let user = request.get("LoadBalancerArn");
+        let (page, marker) = if chosen.is_empty() || !user.is_empty() {
+            let mut found = self.visible(request, Some(kind));
+            found.retain(|it| user.is_empty() || it.parent == user);
+            paged(found, request.get("Marker"), size)
         } else {
             (chosen, None)
         };
@@ -404,7 +419,9 @@ impl State {
                 json!({"LoadBalancerName": it.id, "VPCId": it.vpc, "Subnets": it.subnets, "SecurityGroups": it.groups})
             }
             Kind::TargetGroup => {
-                json!({"TargetGroupArn": it.id, "VpcId": it.vpc, "LoadBalancerArns": Some([&it.parent]).filter(|_| !it.parent.is_empty())})
+                let vpc = Some(&it.vpc).filter(|id| !id.is_empty());
+                let users = Some([&it.parent]).filter(|_| !it.parent.is_empty());
+                json!({"TargetGroupArn": it.id, "VpcId": vpc, "LoadBalancerArns": users})
             }
             _ => {
                 let zones: Vec<_> = it

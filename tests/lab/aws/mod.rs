@@ -8,6 +8,7 @@ mod changes;
 pub mod eks_cluster;
 mod listings;
 mod state;
+mod targets;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ pub use changes::{BALANCER_INTERFACE_SECONDS, ENDPOINT_SECONDS, NAT_SECONDS};
 use http::{HeaderMap, StatusCode};
 use parking_lot::{Mutex, MutexGuard};
 pub use state::{ACCOUNT, Call, Kind, REGION, RegionAccess, Resource, State};
+pub use targets::Target;
 use tokio_util::task::AbortOnDropHandle;
 
 pub struct Aws {

@@ -9,6 +9,7 @@ use std::time::Instant;
 
 use serde_json::json;
 
+use super::targets::Target;
 use super::wire::{Answer, Request, Service};
 
 pub const ACCOUNT: &str = "111111111111";
@@ -75,6 +76,10 @@ pub struct Resource {
     pub rules: [Vec<String>; 2],
     /// The description of each of its rules.
     pub rule_description: String,
+    /// An interface's secondary addresses and prefixes.
+    pub addresses: Vec<String>,
+    /// Of a target group or a classic load balancer.
+    pub targets: Vec<Target>,
     /// What it is attached to, or used by.
     pub parent: String,
     /// An interface or a volume that is only detached when its parent goes.
@@ -103,6 +108,8 @@ pub struct Call {
     pub time: f64,
 }
 
+type Change = Box<dyn FnOnce(&mut State) + Send>;
+
 pub struct State {
     pub resources: BTreeMap<String, Resource>,
     /// How many requests have arrived.
@@ -124,6 +131,8 @@ pub struct State {
     pub roles: BTreeMap<String, (String, String)>,
     /// Resources that gain a foreign tag once they have been listed, to catch a delete that trusts an old plan.
     pub retag_after_listing: BTreeSet<String>,
+    /// By action: what happens once that has next been answered.
+    after_next: HashMap<String, Change>,
     /// Deleted resources that a stale listing may still show, each with the time at which that ends.
     pub(super) ghosts: Vec<(f64, Resource)>,
     pub(super) random: fastrand::Rng,
@@ -143,6 +152,7 @@ impl State {
             denied: BTreeSet::new(),
             roles: BTreeMap::new(),
             retag_after_listing: BTreeSet::new(),
+            after_next: HashMap::new(),
             ghosts: Vec::new(),
             buckets: HashMap::new(),
             random: fastrand::Rng::with_seed(seed),
@@ -174,6 +184,11 @@ impl State {
         self.resources
             .values()
             .filter(|resource| resource.is_live())
+    }
+
+    /// Makes `change` just after the next call of `action` has been answered, so that the answer is out of date.
+    pub fn after_next(&mut self, action: &str, change: impl FnOnce(&mut State) + Send + 'static) {
+        self.after_next.insert(action.to_owned(), Box::new(change));
     }
 
     /// Ends the slow deletions that are due.
@@ -262,6 +277,9 @@ impl State {
             true => refusal.map_or_else(|| self.list(request), Err),
             false => self.change(request, refusal),
         };
+        if let Some(change) = self.after_next.remove(&action) {
+            change(self);
+        }
         if fails_after {
             Err("InternalError")
         } else {

@@ -47,6 +47,8 @@ enum Owner {
     Cluster,
     /// The cluster's, and to be kept: data, or something that has a protection.
     ClusterButKept,
+    /// The cluster made it, and somebody else depends on it.
+    ClusterButServing,
     /// The cluster's only if the VPC is.
     Vpc,
     /// The cluster's only if the VPC is, and has no other tenant.
@@ -73,7 +75,8 @@ fn place_own(vpc: &mut Builder, random: &mut fastrand::Rng) -> Placed {
     let marks = tags(pick(random, &BALANCER_MARKS));
     let (owner, lives_in_vpc) = match random.u8(..9) {
         0 | 1 => {
-            vpc.load_balancer(Kind::Balancer, marks, Some(&nodes));
+            let balancer = vpc.load_balancer(Kind::Balancer, marks, Some(&nodes));
+            register_own(vpc, random, &balancer);
             (Owner::Cluster, false)
         }
         2 => {
@@ -110,6 +113,56 @@ fn place_own(vpc: &mut Builder, random: &mut fastrand::Rng) -> Placed {
     Placed {
         owner,
         lives_in_vpc,
+    }
+}
+
+/// Nothing, the cluster's Node or pod, or what is left of a pod that has gone.
+fn register_own(vpc: &mut Builder, random: &mut fastrand::Rng, balancer: &str) {
+    match random.u8(..3) {
+        0 => {}
+        1 => vpc.register(balancer, "10.0.200.1", "unhealthy Target.Timeout"),
+        _ => {
+            let node = vpc.instance(vpc.network.karpenter_tags());
+            let target = node_or_pod(vpc, random, node);
+            vpc.register(balancer, &target, "healthy");
+        }
+    }
+}
+
+fn node_or_pod(vpc: &mut Builder, random: &mut fastrand::Rng, node: String) -> String {
+    match random.u8(..3) {
+        0 => node,
+        1 => vpc.pod_on(&node),
+        _ => vpc.pod_in_prefix_on(&node),
+    }
+}
+
+/// A load balancer with all the cluster's marks, and a stranger as its target.
+fn place_serving(vpc: &mut Builder, random: &mut fastrand::Rng) -> Placed {
+    let kind = pick(random, &[Kind::Balancer, Kind::Balancer, Kind::Classic]);
+    let their_tags = tags(pick(random, &STRANGERS_TAGS[..2]));
+    let their_group = vpc.add(Kind::Group, their_tags.clone(), |it| {
+        it.rule_description = "elbv2.k8s.aws/targetGroupBinding=shared".into()
+    });
+    let marks = match kind {
+        Kind::Classic => vpc.network.service_tags(),
+        _ => tags(pick(random, &BALANCER_MARKS)),
+    };
+    let balancer = vpc.load_balancer(kind, marks, Some(&their_group));
+    let target = match random.u8(..5) {
+        _ if kind == Kind::Classic => vpc.instance(their_tags),
+        0 => "172.31.0.7".to_owned(),
+        1 => format!("arn:aws:lambda:eu-west-1:{ACCOUNT}:function:f"),
+        2 => vpc.load_balancer(Kind::Balancer, their_tags, None),
+        _ => {
+            let node = vpc.instance(their_tags);
+            node_or_pod(vpc, random, node)
+        }
+    };
+    vpc.register(&balancer, &target, "healthy");
+    Placed {
+        owner: Owner::ClusterButServing,
+        lives_in_vpc: true,
     }
 }
 
@@ -195,8 +248,9 @@ fn generate(
     let mut only_without_tenant = Vec::new();
     for _ in 0..random.usize(3..9) {
         let mut vpc = state.within(&network);
-        let placed = match random.u8(..8) {
+        let placed = match random.u8(..12) {
             0 => place_strangers(&mut vpc, random),
+            3 => place_serving(&mut vpc, random),
             1 | 2 => place_look_alike(&mut vpc, random),
             _ => place_own(&mut vpc, random),
         };
@@ -205,7 +259,7 @@ fn generate(
             Owner::Vpc | Owner::VpcAlone => owns_vpc,
             Owner::LookAlike => trusts_tags,
             Owner::LookAlikeNetwork => trusts_tags && owns_vpc,
-            Owner::ClusterButKept | Owner::Stranger => false,
+            Owner::ClusterButKept | Owner::ClusterButServing | Owner::Stranger => false,
         };
         let stays_in_vpc = placed.lives_in_vpc && !goes;
         network_is_needed |= stays_in_vpc;

@@ -12,14 +12,14 @@ impl Account {
         process::run(self.aws.leaks(arguments)).await
     }
 
-    async fn audit(&self) -> Value {
+    pub(super) async fn audit(&self) -> Value {
         self.leaks("--region eu-west-1 -o json").await.json()
     }
 }
 
 /// `vpc` is empty for what is outside any VPC.
 #[track_caller]
-fn found<'a>(audit: &'a Value, name: &str, vpc: &str) -> &'a Value {
+pub(super) fn found<'a>(audit: &'a Value, name: &str, vpc: &str) -> &'a Value {
     let is_it = |it: &&Value| {
         it["scope"]["clusterName"] == name && it["scope"]["vpcId"].as_str().unwrap_or("") == vpc
     };
@@ -28,7 +28,7 @@ fn found<'a>(audit: &'a Value, name: &str, vpc: &str) -> &'a Value {
 }
 
 #[track_caller]
-fn assert_state(cluster: &Value, liveness: &str, reason: &str) {
+pub(super) fn assert_state(cluster: &Value, liveness: &str, reason: &str) {
     assert!(
         cluster["liveness"] == format!("LIVENESS_{liveness}")
             && cluster["reasons"].to_string().contains(reason),
@@ -246,14 +246,24 @@ async fn calls_grow_with_the_pages_and_not_with_the_vpcs() {
     for names in [0..1, 1..15] {
         for number in names {
             account.cluster(&format!("c{number}"), |vpc| {
+                vpc.instance(vpc.network.karpenter_tags());
                 vpc.load_balancer(Kind::Balancer, vpc.network.service_tags(), None)
             });
+            account.cluster(&format!("dead{number}"), |_| {});
         }
         account.aws.state().served = 0;
         account.audit().await;
         calls.push(account.aws.state().served);
     }
     assert_eq!(calls[0], calls[1]);
+
+    // Only the targets of a cluster with no instance are read.
+    account.cluster("leaky", |vpc| {
+        vpc.load_balancer(Kind::Balancer, vpc.network.service_tags(), None)
+    });
+    account.aws.state().served = 0;
+    account.audit().await;
+    assert_eq!(account.aws.state().served, calls[0] + 1);
 }
 
 #[tokio::test]

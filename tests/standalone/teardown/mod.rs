@@ -4,6 +4,7 @@
 mod generated;
 mod leaks;
 mod marks;
+mod targets;
 mod vpc;
 
 use std::collections::{BTreeMap, BTreeSet};

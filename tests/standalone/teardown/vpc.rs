@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use offramp_tests::aws::{ACCOUNT, Kind, tags};
+use offramp_tests::aws::{ACCOUNT, Kind, Network, RegionAccess, tags};
 use offramp_tests::process::Process;
 use offramp_tests::{eventually, process, tools};
 use serde_json::Value;
@@ -283,8 +283,8 @@ async fn a_wrong_target_or_a_mistyped_name_is_an_error_and_a_wildcard_is_only_te
         ),
         (
             with(vpc, "prod", "--region us-east-1 --account 111111111111"),
-            0,
-            "was not found in account 111111111111, region us-east-1",
+            1,
+            "is in eu-west-1, not in us-east-1",
         ),
         (
             with(vpc, "*", "--region eu-west-1"),
@@ -323,6 +323,44 @@ async fn a_wrong_target_or_a_mistyped_name_is_an_error_and_a_wildcard_is_only_te
         account.teardown(&arguments).await.exits(code).says(words);
     }
     assert!(account.touched().is_empty());
+}
+
+#[tokio::test]
+async fn a_vpc_counts_as_gone_only_if_no_region_has_it_or_it_was_seen_in_this_one() {
+    let account = Account::new(13).await;
+    let (network, ()) = account.cluster("prod", |_| {});
+    let flags = format!("--account {ACCOUNT}");
+    let set = |region: &str, access| {
+        account
+            .aws
+            .state()
+            .regions
+            .insert(region.to_owned(), access)
+    };
+    set("ap-east-1", RegionAccess::Disabled);
+    set("us-east-1", RegionAccess::Open);
+    let mistaken = Network {
+        region: "us-east-1".into(),
+        ..network.clone()
+    };
+    let plan = account
+        .teardown(&format!("{} {flags}", mistaken.flags()))
+        .await;
+    plan.exits(1).says("is in eu-west-1, not in us-east-1");
+
+    set("eu-west-1", RegionAccess::Denied);
+    let output = account.delete(&mistaken, &flags).await;
+    output.exits(1).says("may be in eu-west-1");
+
+    set("eu-west-1", RegionAccess::Open);
+    set("sa-east-1", RegionAccess::Denied);
+    account.delete(&network, &flags).await.exits(0);
+    let again = account.delete(&network, &flags).await;
+    again.exits(0).says("so it is gone");
+
+    set("sa-east-1", RegionAccess::Open);
+    let output = account.delete(&mistaken, &flags).await;
+    output.exits(0).says("is in no other region");
 }
 
 #[tokio::test]

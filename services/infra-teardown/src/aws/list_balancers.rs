@@ -58,6 +58,7 @@ impl Cloud {
             vpc: text(it.vpc_id()),
             subnets: texts(it.availability_zones().iter().map(|zone| zone.subnet_id())),
             groups: it.security_groups().to_vec(),
+            has_unread_targets: true,
             ..Resource::default()
         });
         let mut balancers = self.with_tags(balancers.collect()).await?;
@@ -128,9 +129,26 @@ impl Cloud {
             id: text(it.target_group_arn()),
             vpc: text(it.vpc_id()),
             load_balancers: it.load_balancer_arns().to_vec(),
+            has_unread_targets: true,
             ..Resource::default()
         });
-        self.with_tags(groups.collect()).await
+        // A group of Lambda functions is in no VPC. Only its targets matter, and not its tags.
+        let (of_functions, in_vpcs): (Vec<_>, _) = groups.partition(|it| it.vpc.is_empty());
+        Ok([self.with_tags(in_vpcs).await?, of_functions].concat())
+    }
+
+    /// The ARNs of the target groups that a load balancer uses.
+    pub(super) async fn target_groups_of(&self, balancer: &str) -> Result<Vec<String>, CallError> {
+        let request = self.balancers.describe_target_groups();
+        let id = Some(balancer);
+        let found = all_markers!(
+            self,
+            "elasticloadbalancing:DescribeTargetGroups",
+            request.load_balancer_arn(balancer),
+            id,
+            target_groups
+        );
+        Ok(texts(found.iter().map(|it| it.target_group_arn())))
     }
 
     pub(super) async fn classic_load_balancers(&self, id: Option<&str>) -> Listed {
@@ -151,6 +169,7 @@ impl Cloud {
             vpc: text(it.vpc_id()),
             subnets: it.subnets().to_vec(),
             groups: it.security_groups().to_vec(),
+            has_unread_targets: true,
             ..Resource::default()
         });
         self.with_tags(balancers.collect()).await

@@ -2,10 +2,12 @@
 
 use std::collections::HashSet;
 
-use aws_sdk_ec2::types::{Filter, Instance};
+use aws_sdk_ec2::types::{Filter, Instance, NetworkInterface};
+use ipnet::IpNet;
 
 use super::{
-    CallError, Cloud, Extent, LARGE_PAGE, Listed, all_pages, base, filter, state, text, texts,
+    CallError, Cloud, Extent, LARGE_PAGE, Listed, all_pages, base, filter, ranges, state, text,
+    texts,
 };
 use crate::inventory::{Interface, Inventory, Kind, Resource};
 use crate::plan::tags::KUBERNETES_TAG;
@@ -75,6 +77,7 @@ impl Cloud {
             instance: text(it.attachment().and_then(|to| to.instance_id())),
             subnets: texts([it.subnet_id()]),
             groups: texts(it.groups().iter().map(|group| group.group_id())),
+            addresses: private_addresses(it),
             is_managed: it.requester_managed() == Some(true)
                 || it
                     .operator()
@@ -175,6 +178,25 @@ impl Cloud {
         });
         Ok(volumes.collect())
     }
+}
+
+fn private_addresses(interface: &NetworkInterface) -> Vec<IpNet> {
+    let mut all = vec![interface.private_ip_address()];
+    all.extend(
+        interface
+            .private_ip_addresses()
+            .iter()
+            .map(|it| it.private_ip_address()),
+    );
+    all.extend(
+        interface
+            .ipv6_addresses()
+            .iter()
+            .map(|it| it.ipv6_address()),
+    );
+    all.extend(interface.ipv4_prefixes().iter().map(|it| it.ipv4_prefix()));
+    all.extend(interface.ipv6_prefixes().iter().map(|it| it.ipv6_prefix()));
+    ranges(all)
 }
 
 fn doomed_volumes(instance: &Instance) -> Vec<String> {

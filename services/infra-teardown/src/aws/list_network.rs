@@ -1,8 +1,9 @@
 //! Listing a VPC's network, and its links to other networks.
 
-use aws_sdk_ec2::types::IpPermission;
+use aws_sdk_ec2::types::{IpPermission, Vpc};
+use ipnet::IpNet;
 
-use super::{Cloud, Listed, PAGE, all_pages, base, state, text, texts};
+use super::{Cloud, Listed, PAGE, all_pages, base, ranges, state, text, texts};
 use crate::inventory::{GroupRule, Kind, Resource};
 
 impl Cloud {
@@ -15,6 +16,7 @@ impl Cloud {
         let found = all_pages!(self, "ec2:DescribeVpcs", request, vpcs);
         let vpcs = found.iter().map(|it| Resource {
             dhcp_options: text(it.dhcp_options_id()),
+            addresses: vpc_ranges(it),
             ..base(Kind::Vpc, it.vpc_id(), it.vpc_id(), it.tags())
         });
         Ok(vpcs.collect())
@@ -345,6 +347,13 @@ impl Cloud {
         }
         Ok(peerings)
     }
+}
+
+fn vpc_ranges(vpc: &Vpc) -> Vec<IpNet> {
+    let ipv4 = vpc.cidr_block_association_set().iter();
+    let ipv6 = vpc.ipv6_cidr_block_association_set().iter();
+    let ipv4 = ipv4.map(|it| it.cidr_block());
+    ranges(ipv4.chain(ipv6.map(|it| it.ipv6_cidr_block())))
 }
 
 fn group_rules(permissions: &[IpPermission], is_egress: bool) -> impl Iterator<Item = GroupRule> {

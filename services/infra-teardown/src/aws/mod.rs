@@ -10,15 +10,17 @@ mod eks;
 mod list_balancers;
 mod list_compute;
 mod list_network;
+mod list_targets;
 mod regions;
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
 use aws_config::{BehaviorVersion, Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use aws_sdk_ec2::types::{Filter, Tag};
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 pub(crate) use call::{CallError, Pace};
 use futures::future::join_all;
+use ipnet::IpNet;
 use offramp::{ErrorReason, Failure};
 use parking_lot::Mutex;
 pub(crate) use regions::configured_region;
@@ -114,7 +116,7 @@ impl Accounts {
 pub(crate) enum Extent {
     /// `names` are the cluster's, for what is outside any VPC and can be found by tag alone.
     Vpc { id: String, names: Vec<String> },
-    /// For an audit. It makes no call for a single resource, so it does not learn of deletion protection.
+    /// For an audit. Its listings make no call for a single resource, so they do not show deletion protection.
     Region,
 }
 
@@ -134,6 +136,7 @@ pub(crate) struct Cloud {
 type Listed = Result<Vec<Resource>, CallError>;
 
 impl Cloud {
+    /// Without targets, which `add_targets` reads.
     pub(crate) async fn inventory(&self) -> Inventory {
         let mut inventory = Inventory::default();
         for (kind, listed) in Kind::ALL
@@ -165,13 +168,22 @@ impl Cloud {
         inventory
     }
 
-    /// One resource as it is now. None if it is gone, or has left the VPC for another.
+    /// One resource as it is now, with its targets. None if it is gone, or has left the VPC for another.
     pub(crate) async fn reread(&self, kind: Kind, id: &str) -> Result<Option<Resource>, CallError> {
-        Ok(self
-            .list(kind, Some(id))
-            .await?
-            .into_iter()
-            .find(|resource| resource.id == id && !resource.is_gone()))
+        let mut found = self.list(kind, Some(id)).await?.into_iter();
+        let Some(mut resource) = found.find(|it| it.id == id && !it.is_gone()) else {
+            return Ok(None);
+        };
+        let targets = self.targets(&resource).await?;
+        resource.set_targets(targets);
+        Ok(Some(resource))
+    }
+
+    /// Whether an interface has this security group now.
+    pub(crate) async fn is_group_in_use(&self, id: &str) -> Result<bool, CallError> {
+        let interfaces = self.list(Kind::NetworkInterface, None).await?;
+        let mut groups = interfaces.iter().flat_map(|it| &it.groups);
+        Ok(groups.any(|group| group == id))
     }
 
     /// Lists one kind. `id` narrows the listing for the kinds that support it, and the others ignore it. The VPC of
@@ -205,6 +217,7 @@ impl Cloud {
             Kind::ElasticIp
                 | Kind::InternetGateway
                 | Kind::EndpointService
+                | Kind::TargetGroup
                 | Kind::Volume
                 | Kind::DhcpOptions
         );
@@ -227,7 +240,7 @@ impl Cloud {
     }
 
     /// A cheap first cut, to save calls. Only the planner decides what a tag proves.
-    fn mentions_cluster(&self, resource: &Resource) -> bool {
+    pub(crate) fn mentions_cluster(&self, resource: &Resource) -> bool {
         let mut tags = cluster_tags(resource);
         match &self.extent {
             Extent::Vpc { names, .. } => tags.any(|tag| names.iter().any(|it| it == tag.cluster)),
@@ -289,6 +302,15 @@ fn text(value: Option<&str>) -> String {
 
 fn texts<'a>(values: impl IntoIterator<Item = Option<&'a str>>) -> Vec<String> {
     values.into_iter().flatten().map(str::to_owned).collect()
+}
+
+/// Each value is a range in CIDR notation, or a single address.
+fn ranges<'a>(values: impl IntoIterator<Item = Option<&'a str>>) -> Vec<IpNet> {
+    let range = |text: &str| match text.parse::<IpAddr>() {
+        Ok(address) => Some(IpNet::from(address)),
+        Err(_) => text.parse().ok(),
+    };
+    values.into_iter().flatten().filter_map(range).collect()
 }
 
 fn state(value: Option<&impl AsRef<str>>) -> String {

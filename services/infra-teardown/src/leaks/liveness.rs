@@ -10,7 +10,7 @@ use offramp::text;
 use super::Region;
 use super::grouping::Group;
 use super::management::Management;
-use crate::inventory::{Kind, Resource};
+use crate::inventory::{Inventory, Kind, Resource};
 use crate::plan::tags::{TagFamily, cluster_tags};
 
 /// For each group: the verdict, and the reasons for it.
@@ -70,7 +70,8 @@ impl<'a> Signs<'a> {
             return (Liveness::Alive, life);
         }
         let mut doubts = self.failed_listings();
-        doubts.extend(use_by_the_living(group).or_else(|| may_be_alias(group)));
+        let in_use = traffic(group).or_else(|| use_by_the_living(group));
+        doubts.extend(in_use.or_else(|| may_be_alias(group)));
         if !doubts.is_empty() {
             return (Liveness::Unknown, doubts);
         }
@@ -143,6 +144,19 @@ impl<'a> Signs<'a> {
     }
 }
 
+/// Picks the resources whose targets can decide a verdict: those of a cluster that has no instance in their VPC.
+pub(super) fn may_be_leaked(inventory: &Inventory) -> impl Fn(&Resource) -> bool + use<> {
+    let mut running = HashSet::new();
+    for instance in inventory.of_kind(Kind::Instance).filter(|it| !it.is_gone()) {
+        let names = cluster_tags(instance).map(|tag| tag.cluster.to_owned());
+        running.extend(names.map(|name| (instance.vpc.clone(), name)));
+    }
+    move |resource| {
+        let mut owners = cluster_tags(resource).filter(|tag| tag.says_owned);
+        owners.any(|tag| !running.contains(&(resource.vpc.clone(), tag.cluster.to_owned())))
+    }
+}
+
 /// The cluster's instances, as a sign of life. Stopped ones count: they can be started again. So do those tagged
 /// `shared`, which are the cluster's Nodes too.
 fn instances(group: &Group) -> Option<String> {
@@ -155,6 +169,16 @@ fn instances(group: &Group) -> Option<String> {
         let number = text::count(ids.len(), "instance");
         format!("it has {number}: {}", text::capped_list(&ids, 2))
     })
+}
+
+/// A load balancer's targets can be anywhere, even behind a peering, and need no rule that names its group.
+fn traffic(group: &Group) -> Option<String> {
+    let sign = |resource| group.plan.judge.sign_of_traffic(resource);
+    let of_kinds = |is_wanted: fn(Kind) -> bool| {
+        let own = group.own_resources();
+        own.filter(|it| is_wanted(it.kind)).find_map(sign)
+    };
+    of_kinds(Kind::is_load_balancer).or_else(|| of_kinds(|kind| kind == Kind::TargetGroup))
 }
 
 /// One cluster can go by several names. An add-on may be given any name, and in a borrowed VPC no tag pairs an EKS
@@ -214,13 +238,18 @@ fn user_name(user: &Resource) -> String {
 }
 
 /// A name that only add-ons use may be a second name of a cluster that still runs in the VPC. `use_by_the_living` finds
-/// that out through security groups, so a load balancer that has none leaves it in doubt.
+/// that out through security groups, so a load balancer that has none of its own leaves it in doubt, even with no
+/// target: its workload may be scaled to zero.
 fn may_be_alias(group: &Group) -> Option<String> {
     let mut tags = group.own_resources().flat_map(cluster_tags);
     let is_only_in_add_on_tags = tags.all(|tag| tag.family == TagFamily::AddOn);
+    let has_own_group = |balancer: &Resource| {
+        let mut own = group.own_resources();
+        own.any(|it| balancer.groups.contains(&it.id))
+    };
     let has_bare_balancer = group
         .own_resources()
-        .any(|it| it.kind.is_load_balancer() && it.groups.is_empty());
+        .any(|it| it.kind.is_load_balancer() && !has_own_group(it));
     let shares_vpc_with_the_living = group.all_resources().any(is_living);
     (is_only_in_add_on_tags && has_bare_balancer && shares_vpc_with_the_living).then(|| {
         "only an add-on uses this name, and its load balancer may serve what still runs in the VPC".to_owned()

@@ -1,7 +1,8 @@
 //! Auditing an account for what dead clusters have left. It only reads.
 //!
-//! Each region is listed once, whatever the number of its VPCs. The rest is pure: `grouping` sorts the listing by
-//! cluster and VPC, `liveness` weighs the signs of life, and the teardown's own planner says whose each resource is.
+//! Each region is listed once, whatever the number of its VPCs, and targets are read only for clusters that have no
+//! instance. The rest is pure: `grouping` sorts the listing by cluster and VPC, `liveness` weighs the signs of life, and
+//! the teardown's own planner says whose each resource is.
 
 mod grouping;
 mod liveness;
@@ -20,7 +21,7 @@ use self::management::Management;
 use crate::aws::{Extent, configured_region};
 use crate::inventory::{Inventory, Kind};
 use crate::target::{validate, validate_region};
-use crate::{Shared, shell, too_slow};
+use crate::{Shared, too_slow};
 
 const MAX_REGIONS: usize = 64;
 /// Where to ask for the list of regions if the user has none. Every account of the usual partition has it.
@@ -47,7 +48,7 @@ pub(crate) async fn find(
     let reading = join_all(chosen.iter().map(async |(name, is_enabled)| {
         let read = match is_enabled {
             true => {
-                let read = stop.before(read_region(shared, name)).await;
+                let read = stop.before(read_region(shared, name, &stop)).await;
                 Some(read.unwrap_or_else(|| Err(too_slow())))
             }
             false => None,
@@ -141,14 +142,17 @@ async fn choose_regions(
     Ok(named.into_iter().map(|region| (region, true)).collect())
 }
 
-async fn read_region(shared: &Shared, name: &str) -> Result<Region, Failure> {
+async fn read_region(shared: &Shared, name: &str, stop: &Stop) -> Result<Region, Failure> {
     let config = shared.accounts.own_config(name).await;
     let (account, cloud) = shared.accounts.open(&config, name, Extent::Region).await?;
-    let (inventory, eks_clusters) = tokio::join!(cloud.inventory(), cloud.eks_clusters());
+    let (mut inventory, eks_clusters) = tokio::join!(cloud.inventory(), cloud.eks_clusters());
     // Without its VPCs, nothing in a region can be placed. A policy that denies the whole region also ends here.
     if let Some(failure) = inventory.unlisted.get(&Kind::Vpc) {
         return Err(failure.clone());
     }
+    let is_wanted = liveness::may_be_leaked(&inventory);
+    let patience = stop.remaining() / 2;
+    cloud.add_targets(&mut inventory, is_wanted, patience).await;
     Ok(Region {
         account,
         name: name.to_owned(),
@@ -213,12 +217,12 @@ fn teardown_command(scope: &Scope) -> Option<String> {
     let mut command = format!(
         "kubectl offramp teardown --vpc {} --cluster-name {}",
         scope.vpc_id,
-        shell::quote(&scope.cluster_name)
+        offramp_kinds::kubectl::quote(&scope.cluster_name)
     );
     if scope.kubernetes_name != scope.cluster_name {
         command += &format!(
             " --eks-cluster-name {}",
-            shell::quote(&scope.kubernetes_name)
+            offramp_kinds::kubectl::quote(&scope.kubernetes_name)
         );
     }
     command += &format!(" --region {} --account {}", scope.region, scope.account_id);

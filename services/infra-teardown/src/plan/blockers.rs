@@ -6,9 +6,9 @@ use offramp::{Blocker, BlockerReason, ObjectRef};
 use super::holds::Holds;
 use super::{GraphNode, Judge, chains};
 use crate::inventory::{EksDependent, GroupRule, Inventory, Kind};
-use crate::shell;
 
-/// Collects the blockers: dependency chains, security group rules, failed listings, what EKS still contains, and holds.
+/// Collects the blockers: dependency chains, security group rules, awaited targets, failed listings, what EKS still
+/// contains, and holds.
 pub(super) fn find(
     nodes: &[GraphNode],
     inventory: &Inventory,
@@ -21,6 +21,8 @@ pub(super) fn find(
     let may_yet_be_cleared = |node: &GraphNode| holds.waits_for_provider && node.verdict.is_kept();
     let mut blockers = chains::blockers(nodes, may_yet_be_cleared);
     blockers.extend(rules_in_the_way(nodes, &scope.region));
+    let to_delete = nodes.iter().filter(|it| it.verdict.is_deleted_by_offramp());
+    blockers.extend(to_delete.filter_map(|node| judge.awaited_target_blocker(&node.resource)));
     for (kind, failure) in &inventory.unlisted {
         blockers.push(failure.to_blocker(ObjectRef::named("Listing", kind.name())));
     }
@@ -115,7 +117,7 @@ fn rule_in_the_way(
         .with_remedy(format!(
             "Run `aws ec2 revoke-security-group-{direction} --region {region} --group-id {} --ip-permissions {}`",
             referrer.id,
-            shell::quote(&permission)
+            offramp_kinds::kubectl::quote(&permission)
         ))
 }
 
@@ -136,7 +138,7 @@ fn eks_refuses(dependent: &EksDependent, scope: &Scope) -> Blocker {
     .with_remedy(format!(
         "If nothing on it is needed, run `aws eks delete-{in_command} --region {} --cluster-name {} --{in_command}-name {}`",
         scope.region,
-        shell::quote(cluster),
-        shell::quote(name)
+        offramp_kinds::kubectl::quote(cluster),
+        offramp_kinds::kubectl::quote(name)
     ))
 }

@@ -1,13 +1,15 @@
 //! Whose a resource is. Being in the VPC, being used by the cluster, or having the cluster's tag proves nothing.
 //!
 //! A verdict has two parts. `proof` looks for a maker's marks. What is proven may still have a reason to stay, which
-//! `keep` knows. Interfaces and volumes also depend on what they are attached to, and have files of their own.
+//! `keep` knows. Interfaces and volumes also depend on what they are attached to, and load balancers on their targets.
+//! Those have files of their own.
 
 use std::collections::{HashMap, HashSet};
 
 use super::interfaces::Parent;
 use super::makers::{self, Maker, Tie};
 use super::tags::{Claims, ClusterTag, Names};
+use super::targets::Backends;
 use super::verdict::{ASK_ITS_OWNER, Actor, Verdict};
 use super::{Network, Terms};
 use crate::inventory::{GroupRule, Inventory, Kind, Resource};
@@ -39,6 +41,7 @@ pub(crate) struct Judge {
     pub(super) parents: HashMap<String, Parent>,
     /// For each interface: whether it goes, so that its Elastic IP comes free.
     pub(super) interface_goes: HashMap<String, bool>,
+    pub(super) backends: Backends,
 }
 
 impl Judge {
@@ -58,6 +61,7 @@ impl Judge {
             endangered_volumes: HashMap::new(),
             parents: HashMap::new(),
             interface_goes: HashMap::new(),
+            backends: Backends::default(),
         };
         if let Some(vpc) = inventory.vpc() {
             judge.owns_vpc = judge.proof(vpc).is_owned();
@@ -72,6 +76,7 @@ impl Judge {
             .collect();
         judge.eks_names = judge.find_eks_names(inventory);
         judge.learn_volumes(inventory);
+        judge.learn_targets(inventory);
         judge.learn_interfaces(inventory);
         // GuardDuty's endpoint is the cluster's only while the VPC has no tenant, and tenants are found by judging the
         // interfaces. So if there is one, the interfaces and their parents are judged a second time.
@@ -180,7 +185,7 @@ impl Judge {
         }
     }
 
-    /// Something that lives in the VPC, and is not proven to be the cluster's.
+    /// Something that lives in the VPC, and is not proven to be the cluster's or is kept for somebody else.
     pub(super) fn is_tenant(&self, resource: &Resource, verdict: &Verdict) -> bool {
         let lives_here = match resource.kind {
             Kind::NetworkInterface => self.stands_for_tenant(resource),
@@ -194,7 +199,10 @@ impl Judge {
         };
         // An instance with the cluster's tag counts as one of its Nodes, and so stops everything anyway.
         let may_be_foreign = verdict.is_only_tagged && resource.kind != Kind::Instance;
-        lives_here && !resource.is_gone() && (verdict.is_foreign() || may_be_foreign)
+        let serves_others = verdict.is_kept() && self.others_target(resource).is_some();
+        lives_here
+            && !resource.is_gone()
+            && (verdict.is_foreign() || may_be_foreign || serves_others)
     }
 
     /// Whether offramp may take `rule` out of the group judged `referrer`, so that the group judged `named` can go. It

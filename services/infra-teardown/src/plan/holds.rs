@@ -24,6 +24,8 @@ pub(super) struct Holds {
     pub tenants: Vec<ObjectRef>,
     /// Owned instances are still there, and go first.
     instances_first: bool,
+    /// An owned load balancer may still have a target that answers, and would then need the network.
+    awaits_target: bool,
     /// Load balancers could not be listed. A target group that is in use then stays, because its load balancer may.
     balancers_unlisted: bool,
 }
@@ -50,6 +52,9 @@ impl Holds {
             instances_first: nodes
                 .iter()
                 .any(|node| node.verdict.is_owned() && node.resource.kind == Kind::Instance),
+            awaits_target: nodes.iter().any(|node| {
+                node.verdict.is_owned() && judge.awaited_target(&node.resource).is_some()
+            }),
             balancers_unlisted: inventory.unlisted.contains_key(&Kind::LoadBalancer),
             tenants,
         }
@@ -58,7 +63,7 @@ impl Holds {
     pub(super) fn forbid_deleting(&self, resource: &Resource) -> bool {
         self.everything.is_some()
             || (self.instances_first && resource.kind != Kind::Instance)
-            || (self.network.is_some() && resource.kind.is_network())
+            || ((self.network.is_some() || self.awaits_target) && resource.kind.is_network())
             || (self.balancers_unlisted && !resource.load_balancers.is_empty())
     }
 }

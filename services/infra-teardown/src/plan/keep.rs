@@ -2,7 +2,7 @@
 
 use super::Network;
 use super::classify::Judge;
-use super::makers::Maker;
+use super::makers::{Maker, SERVICE_TAG};
 use super::tags::TagFamily;
 use super::verdict::{Actor, Verdict};
 use crate::inventory::{Kind, Resource};
@@ -10,7 +10,7 @@ use crate::inventory::{Kind, Resource};
 const PROVIDER_ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
 
 /// Why a resource stays, and what a person can do about it.
-type Reason = (String, &'static str);
+pub(super) type Reason = (String, &'static str);
 
 fn reason(why: &str, remedy: &'static str) -> Option<Reason> {
     Some((why.to_owned(), remedy))
@@ -37,7 +37,13 @@ impl Judge {
         if !verdict.is_owned() && self.provider_may_delete_anyway(resource) {
             return verdict.with_note("the provider may delete it all the same");
         }
-        verdict
+        match self.awaited_target(resource).filter(|_| verdict.is_owned()) {
+            Some(target) => verdict.with_note(&format!(
+                "it goes only once its target {} fails its health checks",
+                target.id
+            )),
+            None => verdict,
+        }
     }
 
     /// The provider asks for less proof than offramp does, so it may delete a resource that offramp leaves. The plan
@@ -49,17 +55,19 @@ impl Judge {
         let claims = self.names.claims(resource);
         let mut tags = claims.owned.iter();
         let has_kubernetes_tag = tags.any(|tag| tag.family == TagFamily::Kubernetes);
+        let is_collected = has_kubernetes_tag && !self.terms.spared.contains(&resource.kind);
+        let is_collected_service = is_collected && resource.tag(SERVICE_TAG).is_some();
         match resource.kind {
             Kind::Subnet => self.provider_deletes_vpc,
             // An AWSCluster's classic load balancers go by the tag alone, whatever its garbage collection is told.
             Kind::ClassicLoadBalancer if has_kubernetes_tag => {
                 let provider = self.terms.provider.as_ref();
-                provider.is_some_and(|it| it.object.kind == "AWSCluster")
+                is_collected_service || provider.is_some_and(|it| it.object.kind == "AWSCluster")
             }
-            Kind::SecurityGroup if has_kubernetes_tag => {
-                !self.terms.spared.contains(&resource.kind)
-            }
-            Kind::Instance | Kind::LoadBalancer => false,
+            Kind::SecurityGroup if has_kubernetes_tag => is_collected,
+            Kind::LoadBalancer => is_collected_service && !resource.is_protected,
+            Kind::TargetGroup if is_collected_service => true,
+            Kind::Instance => false,
             kind if kind.is_network() => {
                 self.provider_deletes_vpc && claims.provider_tag().is_some()
             }
@@ -92,6 +100,9 @@ impl Judge {
     }
 
     fn reason_to_keep(&self, resource: &Resource, proof: &Verdict) -> Option<Reason> {
+        if let Some(reason) = self.reason_to_keep_for_targets(resource) {
+            return Some(reason);
+        }
         let terms = &self.terms;
         match resource.kind {
             Kind::EndpointService

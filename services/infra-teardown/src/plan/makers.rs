@@ -50,6 +50,7 @@ const CLOUD_PROVIDER: &str = "cloud provider";
 const BALANCER_CONTROLLER: &str = "load balancer controller";
 const EKS: &str = "EKS";
 const GUARDDUTY: &str = "GuardDuty";
+pub(super) const SERVICE_TAG: &str = "kubernetes.io/service-name";
 /// The description of the rules that the load balancer controller puts into groups that it did not make.
 const BALANCER_CONTROLLER_RULE: &str = "elbv2.k8s.aws/targetGroupBinding=shared";
 
@@ -79,7 +80,7 @@ static MAKERS: [Maker; 16] = [
     Maker {
         name: CLOUD_PROVIDER,
         kinds: &[LoadBalancer, ClassicLoadBalancer, TargetGroup],
-        marks: &[Mark::AnyTag(&["kubernetes.io/service-name"])],
+        marks: &[Mark::AnyTag(&[SERVICE_TAG])],
         tie: Tie::ClusterTag,
     },
     Maker {

@@ -7,7 +7,7 @@
 //! - A *tenant* is something that lives in the VPC and is not proven to be the cluster's, such as a database.
 //! - A *hold* stops deletions that the graph alone would allow.
 //! - A *link* records that an Elastic IP or an internet gateway was part of the VPC. Once it is detached, AWS no longer
-//!   shows that.
+//!   shows that. For a VPC that was typed, one more link records its account and region.
 
 mod blockers;
 mod chains;
@@ -21,6 +21,7 @@ mod losses;
 mod makers;
 pub(crate) mod names;
 pub(crate) mod tags;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod verdict;
@@ -113,6 +114,7 @@ pub(crate) fn plan(inventory: &Inventory, terms: &Terms) -> Plan {
         node.is_ready = node.verdict.is_deleted_by_offramp()
             && node.held_by.is_empty()
             && !node.resource.is_being_deleted()
+            && judge.awaited_target(&node.resource).is_none()
             && !holds.forbid_deleting(&node.resource);
     }
     let detachable = nodes

@@ -1,6 +1,7 @@
 use offramp::{ErrorReason, Failure};
 
 use super::*;
+use crate::inventory::Target;
 
 /// The provider's tag, which is a maker's mark.
 const MADE: &str = "sigs.k8s.io/cluster-api-provider-aws/cluster/a=owned";
@@ -86,6 +87,30 @@ fn a_tenant_is_shielded_from_the_provider_even_if_it_has_tagged_the_vpc() {
         &[],
     );
     assert_eq!((ready(&plan).len(), plan.tenants.len()), (0, 1));
+}
+
+#[test]
+fn a_balancer_that_serves_others_is_shielded_from_the_provider_and_not_promised_to_stay() {
+    let serving = Resource {
+        targets: vec![Target {
+            id: "172.31.0.7".to_owned(),
+            may_answer: true,
+        }],
+        ..resource(
+            Kind::LoadBalancer,
+            "lb",
+            &[USED, "kubernetes.io/service-name=shop/web"],
+        )
+    };
+    let group = resource(Kind::SecurityGroup, "sg", &["elbv2.k8s.aws/cluster=a"]);
+    let resources = vec![resource(Kind::Vpc, "vpc", &[MADE]), serving, group];
+    let plan = plan_for(resources, Network::LeaveToProvider, &[]);
+    assert!(ready(&plan).is_empty());
+    let verdict = &plan.nodes[1].verdict;
+    assert!(
+        verdict.is_kept() && verdict.evidence.contains("the provider may delete it"),
+        "{verdict:?}"
+    );
 }
 
 #[test]

@@ -10,6 +10,7 @@ use offramp::infra_teardown::v1::{
 };
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::capa;
+use offramp_runtime::Stop;
 pub(crate) use placement::Placement;
 pub(crate) use scope::{is_id, validate, validate_region};
 
@@ -24,6 +25,7 @@ pub(crate) async fn resolve(
     target: Option<TeardownTarget>,
     options: Option<TeardownOptions>,
     mut links: Vec<Link>,
+    stop: &Stop,
 ) -> Result<Job, Failure> {
     let mut terms = Terms {
         options: options.unwrap_or_default(),
@@ -66,6 +68,7 @@ pub(crate) async fn resolve(
         cloud,
         terms: Terms { scope, ..terms },
         account_confirmed: !asked.account_id.is_empty(),
+        patience: stop.remaining() / 2,
         identity,
         provider_annotations,
         standstills: shared.standstills.clone(),
