@@ -74,7 +74,8 @@ async fn times_at_the_end_of_the_calendar_stop_no_other_removal() {
         .try_patch_status(
             "MachineRemoval",
             "odd",
-            json!({"status": {"completionTime": END_OF_TIME}}),
+            // A custom resource keeps a time as it was written. In this form it stays out of range.
+            json!({"status": {"completionTime": END_OF_TIME.replace('Z', "+00:00")}}),
         )
         .await
         .unwrap();

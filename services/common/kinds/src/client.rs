@@ -2,15 +2,17 @@
 //!
 //! The limit is on the wait for a response to begin, and is longer for writes than for reads. A read is retried after
 //! 429, 500, 503 and 504. A write is retried only after 429, and an eviction never. A timeout or a broken connection
-//! is returned to the caller at once.
+//! is returned to the caller at once. Times that could not be decoded are clamped, as `far_times` explains.
 
 use std::time::Duration;
 
 use http::{Method, Request, Response, StatusCode, header::RETRY_AFTER, request::Parts};
 use kube::{Client, client::Body};
 use tokio::time::{Instant, sleep, timeout};
+use tower::ServiceExt;
 
 use crate::api::{READ_TIMEOUT, WRITE_TIMEOUT};
+use crate::far_times;
 
 const MAX_REPEATS: u32 = 5;
 const FIRST_PAUSE: Duration = Duration::from_millis(50);
@@ -22,10 +24,8 @@ pub const REQUEST_LOG: &str = "offramp_requests";
 
 pub fn with_limits(client: Client) -> Client {
     let namespace = client.default_namespace().to_owned();
-    Client::new(
-        tower::service_fn(move |request| send(client.clone(), request)),
-        namespace,
-    )
+    let limited = tower::service_fn(move |request| send(client.clone(), request));
+    Client::new(limited.map_response(far_times::clamp), namespace)
 }
 
 async fn send(client: Client, request: Request<Body>) -> kube::Result<Response<Body>> {

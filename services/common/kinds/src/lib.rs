@@ -5,6 +5,7 @@ pub mod capa;
 pub mod capi;
 pub mod client;
 mod decoded;
+mod far_times;
 pub mod kubectl;
 pub mod marks;
 pub mod node;
