@@ -106,6 +106,40 @@ async fn an_unreachable_node_keeps_its_budgets_pods_and_volumes_while_its_instan
 }
 
 #[tokio::test]
+async fn a_grace_period_that_a_long_silence_ends_is_on_the_record() {
+    let scene = Scene::managed("long-silence").await;
+    let _offramp = scene.offramp().await;
+    let node = scene.machine("old").await;
+    let job = json!({"metadata": {"annotations": {sim::HOLD: ""}}, "spec": {"terminationGracePeriodSeconds": 3600}});
+    scene.pod("job", &node, job).await;
+    scene.workload.delete("Pod", "job").await;
+    scene.power_off(&node).await;
+    let since = jiff::Timestamp::now() - seconds(285);
+    let ready = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": since});
+    let silent = json!({"status": {"conditions": [ready]}});
+    scene
+        .workload
+        .try_patch_status("Node", &node, silent)
+        .await
+        .unwrap();
+
+    scene.remove("old").await;
+    let record = scene.finished("old").await;
+
+    let cut = &scene.accepted_evictions()[0];
+    assert!(cut.time.duration_since(since).as_secs() >= 299, "{cut:?}");
+    let forced = &record.forced[0];
+    assert_eq!(
+        (
+            forced.pod.name.as_str(),
+            forced.method.as_str(),
+            forced.unconfirmed
+        ),
+        ("job", "GraceCut", false)
+    );
+}
+
+#[tokio::test]
 async fn fencing_needs_the_opt_in_a_proof_and_a_node_that_is_not_ready() {
     let scene = Scene::managed("fencing").await;
     let mut offramp = scene.install(json!({})).await;
@@ -258,8 +292,9 @@ async fn a_new_node_of_the_same_name_is_never_touched() {
             node: node.clone(),
             provider_id,
             instance_gone: true,
+            confirmed: true,
             created_before,
-            machine: None,
+            ..Default::default()
         };
         client.delete_node(request, seconds(20)).await
     };

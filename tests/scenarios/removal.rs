@@ -374,7 +374,7 @@ async fn a_hard_deadline_overrides_a_budget_and_says_so() {
     })
     .await;
 
-    // The pod has 30 s of grace, so it must start leaving 20 s into the drain.
+    // The pod has 30 s of grace, but the budget gets half of the deadline.
     scene
         .management
         .annotate("Cluster", CLUSTER, marks::OVERRIDE_PDBS_AFTER, "50s")
@@ -392,7 +392,7 @@ async fn a_hard_deadline_overrides_a_budget_and_says_so() {
             .time
             .duration_since(record.drain.unwrap().start_time.0)
             .as_secs()
-            >= 20
+            >= 25
     );
     let forced = &record.forced[0];
     assert_eq!(

@@ -218,7 +218,10 @@ async fn send(
     let uid = pod::uid(pod).to_owned();
     let answered_evictions = workload.answered_evictions.clone();
     let request = async move {
-        if method != RemovalMethod::Evicted {
+        if matches!(
+            method,
+            RemovalMethod::BudgetOverridden | RemovalMethod::Fenced
+        ) {
             return to_reply(pods.delete(&name, &options).await);
         }
         // Some webhooks know a dry run only by the query, and would act on one that only the body declares.

@@ -6,7 +6,8 @@
 //!
 //! Terms used throughout:
 //!
-//! - To *force* a pod is to delete it instead of evicting it, which bypasses its budget.
+//! - To *force* a pod is to delete it instead of evicting it, which bypasses its budget, or to end its running grace
+//!   period.
 //! - To *fence* a Node whose instance is proven to be off is to taint it out-of-service and force its pods.
 //! - To *surge* is to start a pod's replacement before the pod is evicted. For that the pod is *isolated*: taken out
 //!   of its ReplicaSet while it goes on serving.

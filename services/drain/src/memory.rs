@@ -20,7 +20,9 @@ use crate::reply::{Reply, ReplyKind};
 use crate::surge_memory::SurgeMemory;
 
 /// A Node that is `Unknown` for less than this may only have flapped.
-const LONGEST_FLAP: Duration = Duration::from_secs(10);
+pub(crate) const LONGEST_FLAP: Duration = Duration::from_secs(10);
+/// Kubernetes itself gives up the pods of a Node that has been `Unknown` for this long.
+pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Memory {
@@ -42,6 +44,8 @@ pub(crate) struct Memory {
     pub surges: SurgeMemory,
     /// The UIDs of the pods that were there when this call first saw the Node cordoned.
     first_pods: Option<BTreeSet<String>>,
+    /// By UID: when this call first saw each of the other pods.
+    arrivals: BTreeMap<String, Timestamp>,
     /// When this call last sent a signal eviction.
     last_ask: Option<Timestamp>,
     node_unknown_since: Option<Timestamp>,
@@ -68,7 +72,6 @@ pub(crate) struct UnderWay {
 #[derive(Clone, Debug)]
 pub(crate) struct Answered {
     pub method: RemovalMethod,
-    pub grace: Option<u32>,
     pub was_signal: bool,
     pub reply: Reply,
     pub time: Timestamp,
@@ -168,7 +171,6 @@ impl Memory {
         requests.was_heard |= reply.was_heard();
         requests.last = Some(Answered {
             method: removal.method,
-            grace: removal.grace,
             was_signal: removal.is_signal,
             time: now,
             repeat_at: time::later(now, reply.pause(requests.replies)),
@@ -192,11 +194,16 @@ impl Memory {
         node: &Node,
         pods: &[Arc<Pod>],
         is_heard: impl Fn(&str) -> bool,
+        now: Timestamp,
     ) {
         let uids = || pods.iter().map(|pod| pod::uid(pod));
         if node.is_cordoned() {
-            self.first_pods
+            let first = self
+                .first_pods
                 .get_or_insert_with(|| uids().map(str::to_owned).collect());
+            for uid in uids().filter(|uid| !first.contains(*uid)) {
+                self.arrivals.entry(uid.to_owned()).or_insert(now);
+            }
         }
         for uid in uids().filter(|uid| is_heard(uid)) {
             self.requests.entry(uid.to_owned()).or_default().was_heard = true;
@@ -206,9 +213,11 @@ impl Memory {
     /// Whether this call saw the cordoned Node without the pod. Unlike a comparison with the pod's creation time,
     /// this does not depend on two clocks agreeing.
     pub(crate) fn saw_arrive_after_cordon(&self, pod: &Pod) -> bool {
-        self.first_pods
-            .as_ref()
-            .is_some_and(|first| !first.contains(pod::uid(pod)))
+        self.arrival_time(pod).is_some()
+    }
+
+    pub(crate) fn arrival_time(&self, pod: &Pod) -> Option<Timestamp> {
+        self.arrivals.get(pod::uid(pod)).copied()
     }
 
     pub(crate) fn saw_node(&mut self, node: &Node, now: Timestamp) {
@@ -218,25 +227,26 @@ impl Memory {
             self.node_unknown_since.get_or_insert(now);
         } else {
             // The Node became `Unknown` before this call first saw it, so only its condition says when.
-            let turned = node
-                .ready_condition()
-                .and_then(|ready| ready.last_transition_time.as_ref());
-            self.node_unknown_since = Some(turned.map_or(now, |turned| turned.0.min(now)));
+            self.node_unknown_since = Some(node.ready_transition_time().unwrap_or(now).min(now));
         }
         self.has_seen_node = true;
     }
 
-    /// A Node is lost once its Ready condition has been `Unknown` for `LONGEST_FLAP`. One that was `Unknown` before
-    /// its drain began counts as lost at once, as it does for Cluster API.
-    pub(crate) fn is_node_lost(&self, now: Timestamp) -> bool {
-        self.has_outlasted_a_flap(now)
-            || self
-                .node_unknown_since
-                .is_some_and(|since| since < self.start)
+    /// The Node is `Unknown`, but may only have flapped.
+    pub(crate) fn is_node_in_doubt(&self, now: Timestamp) -> bool {
+        self.node_unknown_since.is_some() && !self.is_node_lost(now)
     }
 
-    pub(crate) fn has_outlasted_a_flap(&self, now: Timestamp) -> bool {
+    pub(crate) fn is_node_lost(&self, now: Timestamp) -> bool {
+        self.has_node_been_unknown_for(LONGEST_FLAP, now)
+    }
+
+    pub(crate) fn is_node_long_silent(&self, now: Timestamp) -> bool {
+        self.has_node_been_unknown_for(LONG_SILENCE, now)
+    }
+
+    fn has_node_been_unknown_for(&self, duration: Duration, now: Timestamp) -> bool {
         self.node_unknown_since
-            .is_some_and(|since| time::elapsed(since, now) >= LONGEST_FLAP)
+            .is_some_and(|since| time::elapsed(since, now) >= duration)
     }
 }

@@ -6,21 +6,23 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use offramp::drain::v1::{
-    PlannedPod, PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
+    PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeMode, SurgePlan,
 };
 use offramp::{Blocker, ClusterRef, ErrorReason, Failure};
 use offramp_clusters::{Survey, WorkloadCluster, api_timed_out};
 use offramp_disruption::budget::{self, BudgetRuling};
-use offramp_disruption::class::{self, Class};
 use offramp_disruption::{pod, rules::Rules};
 use offramp_forecast::DrainStyle;
-use offramp_kinds::{capi::DrainBehavior, is_deleting, node::NodeExt, reference};
+use offramp_kinds::{
+    capi::DrainBehavior, creation_time, is_deleting, node::NodeExt, reference, time,
+};
 use offramp_runtime::{Stop, off_the_runtime};
 
 use crate::decide::{Remark, Situation, Wait};
@@ -165,7 +167,7 @@ pub(crate) async fn preview_node(
     let mut remarks = BTreeMap::new();
     for entry in &classified {
         let (pod, class) = entry;
-        let mut planned = plan(pod, class, &snapshot);
+        let mut planned = situation.plan(pod, class);
         let obstacle = situation.first_obstacle(entry);
         let is_drained = class.behavior == DrainBehavior::Drain;
         if is_drained
@@ -213,6 +215,8 @@ pub(crate) async fn preview_node(
         blockers,
         node_unreachable: snapshot.node.is_unreachable(),
         node_ready: snapshot.node.is_ready(),
+        not_ready_for: not_ready_for(&snapshot.node, now).map(Into::into),
+        interruption: snapshot.node.interruption().unwrap_or_default().to_owned(),
         api_reached: true,
         server_dry_run,
         surge: mode.into(),
@@ -220,6 +224,12 @@ pub(crate) async fn preview_node(
         ..PreviewDrainResponse::default()
     };
     Ok(NodePreview { response, style })
+}
+
+/// A Node that has never reported its condition has not been Ready since it was created.
+fn not_ready_for(node: &Node, now: Timestamp) -> Option<Duration> {
+    let since = node.ready_transition_time().or(creation_time(node))?;
+    (!node.is_ready()).then(|| time::elapsed(since, now))
 }
 
 /// Reads what surge needs to know. One answer can make further reads necessary, so this repeats until none is left. A
@@ -307,40 +317,4 @@ async fn foreseen_refusals(
         blockers.push(blocker);
     }
     Ok(blockers)
-}
-
-fn plan(pod: &Pod, class: &Class, snapshot: &Snapshot) -> PlannedPod {
-    let action = match class.behavior {
-        DrainBehavior::Drain => PodAction::Evict,
-        DrainBehavior::WaitCompleted => PodAction::WaitForCompletion,
-        DrainBehavior::Skip => PodAction::Skip,
-    };
-    let interrupted = action == PodAction::Evict && !pod::is_finished(pod);
-    // A budget that costs a pod nothing now, because it is still starting, can hold it a moment later.
-    let may_be_held = interrupted && !is_deleting(pod);
-    let budgets = snapshot
-        .budgets
-        .iter()
-        .filter(|budget| may_be_held && budget.selects(pod));
-    let verdict = budget::ruling(pod, &snapshot.budgets);
-    PlannedPod {
-        budgets: budgets.map(|budget| budget.object.clone()).collect(),
-        held_by_budget: may_be_held
-            && matches!(
-                verdict,
-                BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
-            ),
-        pod: Some(reference(pod)),
-        owner: pod::workload(pod),
-        action: action.into(),
-        order: class.order,
-        why: class.basis.to_string(),
-        lost_volumes: if interrupted {
-            pod::empty_dirs(pod)
-        } else {
-            Vec::new()
-        },
-        lost_for_good: interrupted && class::is_lost_for_good(pod, &snapshot.surroundings),
-        ..PlannedPod::default()
-    }
 }

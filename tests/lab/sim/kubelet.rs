@@ -109,7 +109,8 @@ impl State {
                 .any(|entry| entry["name"] == *volume)
         };
         if is_deleting(pod) {
-            (pod["metadata"]["deletionGracePeriodSeconds"] != 0).then_some(Step::Stop)
+            let has_grace = pod["metadata"]["deletionGracePeriodSeconds"] != 0;
+            (has_grace && !is_marked(pod, super::HOLD)).then_some(Step::Stop)
         } else if matches!(phase, "Succeeded" | "Failed") {
             None
         } else if is_marked(pod, FINISHED) {
@@ -241,7 +242,6 @@ impl Kubelets {
         }
         let pause = match step {
             Step::Start => delay(pod, START_MS, DEFAULT_DELAY_MS),
-            Step::Stop if pod["metadata"]["annotations"][super::HOLD].is_string() => return,
             Step::Stop => {
                 let grace = Duration::from_secs(
                     pod["metadata"]["deletionGracePeriodSeconds"]

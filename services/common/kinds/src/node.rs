@@ -1,10 +1,18 @@
 //! Questions about a Node.
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
     "node.kubernetes.io/exclude-from-external-load-balancers";
+/// The taints by which termination handlers say that the cloud is about to take the instance away. A recommendation to
+/// rebalance, or maintenance that is only scheduled, leaves time for a turn in the queue.
+const INTERRUPTION_TAINTS: [&str; 3] = [
+    "aws-node-termination-handler/spot-itn",
+    "aws-node-termination-handler/asg-lifecycle-termination",
+    "cloud.google.com/impending-node-termination",
+];
 
 pub fn out_of_service_taint() -> Taint {
     Taint {
@@ -32,6 +40,17 @@ pub trait NodeExt {
     fn is_unreachable(&self) -> bool {
         self.ready_condition()
             .is_some_and(|ready| ready.status == "Unknown")
+    }
+
+    /// When the Ready condition last changed.
+    fn ready_transition_time(&self) -> Option<Timestamp> {
+        Some(self.ready_condition()?.last_transition_time.as_ref()?.0)
+    }
+
+    /// The key of a taint which says that the instance is about to be taken away.
+    fn interruption(&self) -> Option<&str> {
+        let mut keys = self.taints().iter().map(|taint| taint.key.as_str());
+        keys.find(|key| INTERRUPTION_TAINTS.contains(key))
     }
 
     fn is_out_of_service(&self) -> bool {

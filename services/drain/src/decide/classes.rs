@@ -2,12 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, core::SelectorExt};
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
-use offramp_kinds::marks::surge::{HASH_LABEL, Isolation};
+use offramp_kinds::marks::surge::{HASH_LABEL, ISOLATED_HASH, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
 
 use super::Situation;
@@ -16,7 +17,9 @@ use super::Situation;
 const LOST_NODE_PATIENCE: Duration = Duration::from_secs(1);
 /// A workload's pod may land on the Node again once by chance. If that happens twice, it counts as a loop.
 const RETURNS_THAT_MAKE_A_LOOP: u32 = 2;
-/// A pod that is created this soon after the start may just have raced the cordon.
+/// A pod whose workload keeps putting it back is evicted only once it has been on the Node for this long.
+const PAUSE_IN_A_LOOP: Duration = Duration::from_secs(30);
+/// The scheduler may not have seen the cordon this soon after the start.
 const CORDON_RACE: Duration = Duration::from_secs(3);
 
 pub(crate) type ClassifiedPod = (Arc<Pod>, Class);
@@ -50,13 +53,17 @@ impl Situation<'_> {
     }
 
     /// Whether the request's pod selector matches. Isolation replaces a pod's `pod-template-hash`, so an isolated pod
-    /// is judged by the hash that it had before.
+    /// is judged by the hash that it had before, unless the selector is about isolated pods.
     fn is_selected(&self, pod: &Pod) -> bool {
         let Some(isolation) = Isolation::of(pod) else {
             return self.policy.pod_selector.matches(pod.labels());
         };
         let mut labels = pod.labels().clone();
-        labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+        let hash = match self.policy.pod_selector.to_string().contains(ISOLATED_HASH) {
+            true => ISOLATED_HASH.to_owned(),
+            false => isolation.hash,
+        };
+        labels.insert(HASH_LABEL.to_owned(), hash);
         self.policy.pod_selector.matches(&labels)
     }
 
@@ -87,22 +94,38 @@ impl Situation<'_> {
 
     /// How often the pod's workload has put a pod back, if that is often enough to be a loop.
     pub(super) fn returns_in_a_loop(&self, pod: &Pod) -> Option<u32> {
-        let returns = self.memory.returns.get(&self.returned_as(pod)?)?;
-        Some(*returns).filter(|returns| *returns >= RETURNS_THAT_MAKE_A_LOOP)
+        let returns = *self.memory.returns.get(&self.returned_as(pod)?)?;
+        let is_past_race = self.arrival_time(pod)? > self.end_of_cordon_race();
+        (is_past_race && returns >= RETURNS_THAT_MAKE_A_LOOP).then_some(returns)
+    }
+
+    pub(super) fn is_paused_in_a_loop(&self, pod: &Pod) -> bool {
+        let is_new = |arrived| time::elapsed(arrived, self.now) < PAUSE_IN_A_LOOP;
+        self.returns_in_a_loop(pod).is_some() && self.arrival_time(pod).is_some_and(is_new)
+    }
+
+    /// A pod that arrives this early may have raced the cordon, or may be put back at every eviction. Evicting it only
+    /// once the race is over tells the two apart, without a stream of new pods meanwhile.
+    pub(super) fn has_just_raced_cordon(&self, pod: &Pod) -> bool {
+        self.memory.saw_arrive_after_cordon(pod) && self.now <= self.end_of_cordon_race()
     }
 
     /// If the pod came to the Node after the drain began, its key in `Memory::returns`: its workload, or else itself.
     pub(super) fn returned_as(&self, pod: &Pod) -> Option<String> {
-        let margin = if pod::tolerates_cordon(pod) {
-            Duration::ZERO
-        } else {
-            CORDON_RACE
-        };
-        let arrived_late = creation_time(pod)? > time::later(self.memory.start, margin);
+        let arrived_late = self.memory.saw_arrive_after_cordon(pod)
+            || creation_time(pod)? > self.end_of_cordon_race();
         arrived_late.then(|| {
             pod::workload(pod)
                 .unwrap_or_else(|| reference(pod))
                 .to_string()
         })
+    }
+
+    fn arrival_time(&self, pod: &Pod) -> Option<Timestamp> {
+        self.memory.arrival_time(pod).or(creation_time(pod))
+    }
+
+    fn end_of_cordon_race(&self) -> Timestamp {
+        time::later(self.memory.start, CORDON_RACE)
     }
 }

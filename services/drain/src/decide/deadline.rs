@@ -1,70 +1,106 @@
-//! The opt-in hard deadline: when each pod must start leaving for all of them to be gone in time.
+//! When each pod must start leaving for all of them to be gone before the hard deadline or the drain's timeout.
 
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::pod;
 use offramp_kinds::time;
 
+use super::Situation;
 use super::classes::ClassifiedPod;
-use crate::policy::Policy;
 
-pub(super) struct Deadline {
-    at: Timestamp,
-    /// The whole time from the drain's start to the deadline.
-    allowance: Duration,
+/// What an order group needs besides its grace period: the evictions, and the kubelet's word that the pods have ended.
+const GROUP_OVERHEAD: Duration = Duration::from_secs(5);
+
+pub(super) struct Deadlines {
+    now: Timestamp,
+    hard: Option<HardDeadline>,
+    /// When the drain's timeout is used up, if the drain goes on working.
+    timeout: Option<Timestamp>,
+    /// The grace period that the drain asks for. None leaves each pod its own.
+    requested_grace: Option<u32>,
     /// By order group.
     longest_grace: BTreeMap<i32, Duration>,
 }
 
-impl Deadline {
-    pub(super) fn new(due: &[&ClassifiedPod], policy: &Policy, start: Timestamp) -> Option<Self> {
-        let allowance = policy.override_after?;
-        let mut longest_grace = BTreeMap::<i32, Duration>::new();
-        for (pod, class) in due {
-            let longest = longest_grace.entry(class.order).or_default();
-            *longest = grace(pod, policy.grace_period).max(*longest);
+#[derive(Clone, Copy)]
+struct HardDeadline {
+    /// Budgets hold until then, however long the grace periods are.
+    halfway: Timestamp,
+    end: Timestamp,
+}
+
+impl Deadlines {
+    pub(super) fn new(situation: &Situation, due: &[&ClassifiedPod]) -> Self {
+        let Situation {
+            policy,
+            memory,
+            now,
+            ..
+        } = *situation;
+        let start = time::later(memory.start, memory.stalled_time);
+        let mut deadlines = Self {
+            now,
+            hard: policy.override_after.map(|allowance| HardDeadline {
+                halfway: time::later(start, allowance / 2),
+                end: time::later(start, allowance),
+            }),
+            timeout: policy
+                .drain_timeout
+                .map(|limit| time::later(now, limit.saturating_sub(memory.evicting_time))),
+            requested_grace: situation.own_grace(),
+            longest_grace: BTreeMap::new(),
+        };
+        for entry in due {
+            let grace = deadlines.grace(entry);
+            let longest = deadlines.longest_grace.entry(entry.1.order).or_default();
+            *longest = grace.max(*longest);
         }
-        Some(Self {
-            at: time::later(start, allowance),
-            allowance,
-            longest_grace,
-        })
+        deadlines
     }
 
-    /// The latest time at which the pod must start leaving. It leaves room for the pod's own grace period and for
-    /// those of the later order groups, which still go one after another.
-    pub(super) fn last_moment(
-        &self,
-        (pod, class): &ClassifiedPod,
-        requested: Option<u32>,
-    ) -> Timestamp {
+    /// Whether the hard deadline now overrides the pod's budget.
+    pub(super) fn is_overdue(&self, entry: &ClassifiedPod) -> bool {
+        self.hard
+            .is_some_and(|hard| self.now >= self.last_moment(hard, entry))
+    }
+
+    /// Whether a further wait of the drain's own choosing, as for a replacement, could cost this pod or a later one its
+    /// grace period.
+    pub(super) fn is_pressing(&self, entry: &ClassifiedPod) -> bool {
+        let needed = self.time_needed(entry, GROUP_OVERHEAD);
+        let mut ends = self.hard.iter().map(|hard| hard.end).chain(self.timeout);
+        ends.any(|end| self.now >= time::earlier(end, needed))
+    }
+
+    /// What is left of the hard deadline, in seconds, if the pod's grace period is longer. A pod that is late counts
+    /// as having left at its last moment, so lateness takes nothing more from it. The result is never 0, which would
+    /// remove the pod object before its processes stop.
+    pub(super) fn cut_grace(&self, entry: &ClassifiedPod) -> Option<u32> {
+        let hard = self.hard?;
+        let left = time::elapsed(self.now.min(self.last_moment(hard, entry)), hard.end);
+        let seconds = u32::try_from(left.as_millis().div_ceil(1000).max(1)).ok()?;
+        (self.grace(entry).as_secs() > seconds.into()).then_some(seconds)
+    }
+
+    fn last_moment(&self, hard: HardDeadline, entry: &ClassifiedPod) -> Timestamp {
+        time::earlier(hard.end, self.time_needed(entry, Duration::ZERO)).max(hard.halfway)
+    }
+
+    /// The pod's own grace period and those of the later order groups, which go one after another.
+    fn time_needed(&self, entry: &ClassifiedPod, overhead: Duration) -> Duration {
         let later_groups = self
             .longest_grace
             .iter()
-            .filter(|(order, _)| **order > class.order)
-            .map(|(_, grace)| *grace);
-        time::earlier(
-            self.at,
-            grace(pod, requested) + later_groups.sum::<Duration>(),
+            .filter(|(order, _)| **order > entry.1.order)
+            .map(|(_, grace)| *grace + overhead);
+        self.grace(entry) + overhead + later_groups.sum::<Duration>()
+    }
+
+    fn grace(&self, (pod, _): &ClassifiedPod) -> Duration {
+        self.requested_grace.map_or_else(
+            || pod::grace_period(pod),
+            |seconds| Duration::from_secs(seconds.into()),
         )
     }
-
-    /// The grace period to use instead, if the pod's is longer than the whole allowance. It is never 0, which would
-    /// remove the pod object before its processes stop. It does not depend on the time that is left, so a drain that
-    /// is merely late takes nothing from its pods.
-    pub(super) fn shortened_grace(&self, pod: &Pod, requested: Option<u32>) -> Option<u32> {
-        let seconds = u32::try_from(self.allowance.as_secs())
-            .unwrap_or(u32::MAX)
-            .max(1);
-        (grace(pod, requested).as_secs() > seconds.into()).then_some(seconds)
-    }
-}
-
-fn grace(pod: &Pod, requested: Option<u32>) -> Duration {
-    requested.map_or_else(
-        || pod::grace_period(pod),
-        |seconds| Duration::from_secs(seconds.into()),
-    )
 }

@@ -8,6 +8,7 @@
 
 mod classes;
 mod deadline;
+mod planned;
 mod pods;
 #[cfg(test)]
 mod properties;
@@ -24,7 +25,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::ObjectRef;
-use offramp::drain::v1::{DrainStage, RemovalMethod, RemovedPod};
+use offramp::drain::v1::{DrainStage, PlannedPod, RemovalMethod, RemovedPod};
 use offramp_disruption::{budget::Budget, class::Class, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
@@ -45,6 +46,7 @@ pub(crate) struct Decision {
     pub removals: Vec<Removal>,
     /// Forced removals that are due, and that the caller has yet to put on record.
     pub to_force: Vec<RemovedPod>,
+    pub losses: Vec<PlannedPod>,
     pub patches: Vec<PodPatch>,
     /// A pod is due to be isolated, and the caller has yet to note that.
     pub wants_surge: bool,
@@ -100,6 +102,8 @@ pub(crate) struct Removal {
     pub method: RemovalMethod,
     /// The grace period in seconds. None leaves the pod its own.
     pub grace: Option<u32>,
+    /// `grace` is what is left of a hard deadline.
+    pub is_grace_cut: bool,
     /// The budget that an eviction draws on, or those that a deletion overrides.
     pub budgets: Vec<ObjectRef>,
     /// A "signal" is an eviction that the budget is expected to refuse. Some operators move their pod only once their
@@ -121,6 +125,7 @@ impl Removal {
             pod: Some(reference(&*self.pod)),
             method: self.method.into(),
             budgets: overridden,
+            grace_period_seconds: self.grace.filter(|_| self.is_grace_cut),
         }
     }
 
@@ -149,6 +154,10 @@ pub(crate) enum Wait {
     },
     /// Its workload has put a pod back on the cordoned Node this many times.
     Returning(u32),
+    /// It came to the Node just after the cordon, and waits for any others that raced it.
+    RacedCordon,
+    /// Its Node has only just turned `Unknown`, so it is not known yet whether the pod needs its grace period.
+    SilentNode,
     Surge(SurgeWait),
 }
 
@@ -189,6 +198,7 @@ pub(crate) fn decide(
         decision.removals.clear();
         decision.patches.clear();
     }
+    decision.losses = situation.losses(&classified, &decision.removals);
     if policy.surge.must_announce {
         decision.wants_surge = decision.patches.iter().any(PodPatch::isolates);
         decision.patches.retain(|patch| !patch.isolates());
@@ -254,7 +264,7 @@ fn hold_back_unannounced(decision: &mut Decision, snapshot: &Snapshot, announced
         let fenced = RemovedPod {
             pod: Some(reference(&**pod)),
             method: RemovalMethod::Fenced.into(),
-            budgets: Vec::new(),
+            ..RemovedPod::default()
         };
         if !due.contains(&fenced) {
             due.push(fenced);

@@ -14,17 +14,15 @@ use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
 use offramp_kinds::marks::surge;
-use offramp_kinds::{creation_time, is_deleting, reference, time};
+use offramp_kinds::{deletion_time, is_deleting, reference, time};
 
 use super::classes::ClassifiedPod;
-use super::deadline::Deadline;
+use super::deadline::Deadlines;
 use super::{Decision, Removal, Situation, Wait};
 use crate::reply::ReplyKind;
 
 /// The grace period, in seconds, for the pods of a lost Node.
 const LOST_NODE_GRACE: u32 = 1;
-/// A pod whose workload keeps putting it back is evicted only once it is this old.
-const PAUSE_IN_A_LOOP: Duration = Duration::from_secs(30);
 /// Some operators move a pod only once somebody has tried to evict it, so a pod that its budget holds is sent an
 /// eviction every `SIGNAL_INTERVAL` all the same. The first goes two seconds early, so that it arrives within that
 /// interval over a slow link too.
@@ -55,11 +53,7 @@ impl Situation<'_> {
             due.clear();
         }
 
-        let deadline = Deadline::new(
-            &due,
-            self.policy,
-            time::later(self.memory.start, self.memory.stalled_time),
-        );
+        let deadlines = Deadlines::new(self, &due);
         let first_group = due
             .iter()
             .map(|(_, class)| class.order)
@@ -71,7 +65,7 @@ impl Situation<'_> {
             let (removal, wait) = if self.is_fencing() {
                 self.fence(pod)
             } else if class.order == first_group {
-                self.drain_or_surge(entry, deadline.as_ref(), &mut decision)
+                self.drain_or_surge(entry, &deadlines, &mut decision)
             } else if is_deleting(&**pod) {
                 (None, Wait::Terminating)
             } else {
@@ -202,23 +196,25 @@ impl Situation<'_> {
     pub(super) fn drain(
         &self,
         entry: &ClassifiedPod,
-        deadline: Option<&Deadline>,
+        deadlines: &Deadlines,
     ) -> (Option<Removal>, Wait) {
         let (pod, class) = entry;
-        let own_grace = self.own_grace();
-        let grace = deadline
-            .and_then(|deadline| deadline.shortened_grace(pod, own_grace))
-            .or(own_grace);
-        let eviction = |budgets| self.removal(pod, RemovalMethod::Evicted, grace, budgets);
+        let cut_grace = deadlines.cut_grace(entry);
+        let request = |method, budgets| Removal {
+            is_grace_cut: cut_grace.is_some(),
+            ..self.removal(pod, method, cut_grace.or(self.own_grace()), budgets)
+        };
+        let eviction = |budgets| request(RemovalMethod::Evicted, budgets);
         let looping = self.returns_in_a_loop(pod).map(Wait::Returning);
 
         let Some(obstacle) = self.first_obstacle(entry) else {
-            let age = creation_time(&**pod)
-                .map(|created| time::elapsed(created, self.now))
-                .unwrap_or_default();
-            let is_paused = looping.is_some() && age < PAUSE_IN_A_LOOP;
+            if !deadlines.is_pressing(entry)
+                && let Some(wait) = self.reason_to_hesitate(pod)
+            {
+                return (None, wait);
+            }
             return (
-                (!is_paused).then(|| eviction(self.budget_drawn_on(pod))),
+                (!self.is_paused_in_a_loop(pod)).then(|| eviction(self.budget_drawn_on(pod))),
                 looping.unwrap_or(Wait::Request),
             );
         };
@@ -226,26 +222,21 @@ impl Situation<'_> {
             Wait::Budget(budget) => (vec![budget.object.clone()], budget.never_allows()),
             Wait::SeveralBudgets(budgets) => (budgets.clone(), true),
             Wait::Terminating => {
-                // A second eviction shortens a grace period that no kubelet is there to use.
-                let granted = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
-                let shortens = self.memory.has_outlasted_a_flap(self.now)
-                    && granted > LOST_NODE_GRACE.into()
-                    && class.behavior == DrainBehavior::Drain;
-                return (
-                    shortens.then(|| eviction(Vec::new())),
-                    looping.unwrap_or(obstacle),
-                );
+                let cut = self
+                    .grace_cut(pod)
+                    .filter(|_| class.behavior == DrainBehavior::Drain);
+                return (cut, looping.unwrap_or(obstacle));
             }
             _ => return (None, obstacle),
         };
 
-        let is_overdue = self.is_overdue(entry, deadline);
+        let is_overdue = deadlines.is_overdue(entry);
         let signal = Removal {
             is_signal: true,
             ..eviction(Vec::new())
         };
         let removal = if is_overdue && self.was_asked(pod) {
-            Some(self.removal(pod, RemovalMethod::BudgetOverridden, grace, held_by))
+            Some(request(RemovalMethod::BudgetOverridden, held_by))
         } else if is_overdue || self.is_signal_due(pod, is_held_for_good) {
             Some(signal)
         } else {
@@ -254,16 +245,36 @@ impl Situation<'_> {
         (removal, obstacle)
     }
 
+    /// A wait of a few seconds before the first request for a pod that nothing holds.
+    fn reason_to_hesitate(&self, pod: &Pod) -> Option<Wait> {
+        if self.memory.is_node_in_doubt(self.now) {
+            Some(Wait::SilentNode)
+        } else {
+            self.has_just_raced_cordon(pod).then_some(Wait::RacedCordon)
+        }
+    }
+
+    /// A second eviction, which ends a running grace period. A pod that is cut off from the API server can still be
+    /// doing its last work, so that takes a far longer silence than a lost Node does.
+    fn grace_cut(&self, pod: &Arc<Pod>) -> Option<Removal> {
+        let granted = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
+        let is_running = granted > LOST_NODE_GRACE.into() && deletion_time(&**pod) > Some(self.now);
+        (is_running && self.memory.is_node_long_silent(self.now)).then(|| {
+            self.removal(
+                pod,
+                RemovalMethod::GraceCut,
+                Some(LOST_NODE_GRACE),
+                Vec::new(),
+            )
+        })
+    }
+
     /// The grace period that this drain asks for, before a hard deadline shortens it. None leaves each pod its own.
     pub(super) fn own_grace(&self) -> Option<u32> {
         match self.is_node_lost() {
             true => Some(LOST_NODE_GRACE),
             false => self.policy.grace_period,
         }
-    }
-
-    pub(super) fn is_overdue(&self, entry: &ClassifiedPod, deadline: Option<&Deadline>) -> bool {
-        deadline.is_some_and(|deadline| self.now >= deadline.last_moment(entry, self.own_grace()))
     }
 
     pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
@@ -304,6 +315,7 @@ impl Situation<'_> {
             pod: pod.clone(),
             method,
             grace,
+            is_grace_cut: false,
             budgets,
             is_signal: false,
             returned_as: self.returned_as(pod).filter(|_| !is_deleting(&**pod)),
@@ -332,7 +344,7 @@ impl Situation<'_> {
             (ReplyKind::Accepted, RemovalMethod::BudgetOverridden) => false,
             // The refusal of a signal was expected, so it does not delay a request that is meant to succeed.
             (ReplyKind::HeldByBudget, _) if last.was_signal && !removal.is_signal => true,
-            _ => (last.method, last.grace) != (removal.method, removal.grace),
+            _ => last.method != removal.method,
         }
     }
 }

@@ -168,8 +168,11 @@ proptest! {
                     // Three order groups, each with at most 600 s of grace.
                     let groups_left = (5 - i64::from(expected_order(&removal.pod).unwrap())) / 5 + 1;
                     prop_assert!(policy.override_after.unwrap().as_secs() as i64 <= now + groups_left * 600);
+                    prop_assert!(policy.override_after.unwrap().as_secs() as i64 <= 2 * now);
                     prop_assert!(removal.grace != Some(0) && !removal.budgets.is_empty());
                 }
+                // `decide_at` has the Node turn Unknown a minute before the start.
+                RemovalMethod::GraceCut => prop_assert!(snapshot.node.is_unreachable() && now + 60 >= 300),
                 _ => prop_assert!(removal.grace != Some(0)),
             }
         }
@@ -197,6 +200,13 @@ proptest! {
     fn no_budget_is_overridden_for_a_pod_that_was_not_asked_for(snapshot in any_snapshot(), policy in any_policy(), now in 0..2000i64) {
         let first = decide(&snapshot, &policy, &Memory::starting(at(0)), at(now));
         prop_assert!(first.removals.iter().all(|removal| removal.method != RemovalMethod::BudgetOverridden));
+    }
+
+    #[test]
+    fn a_pod_that_is_stopping_is_only_ever_forced(snapshot in any_snapshot(), policy in any_policy(), now in 0..2000i64) {
+        for removal in decide_at(&snapshot, &policy, now).removals {
+            prop_assert!(removal.pod.metadata.deletion_timestamp.is_none() || removal.method != RemovalMethod::Evicted);
+        }
     }
 
     #[test]

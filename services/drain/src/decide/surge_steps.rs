@@ -8,9 +8,12 @@ use offramp_disruption::{class::Class, pod};
 use offramp_kinds::{capi::DrainBehavior, marks::surge};
 
 use super::classes::ClassifiedPod;
-use super::deadline::Deadline;
+use super::deadline::Deadlines;
 use super::surge::{SurgeEnding, SurgeStep};
 use super::{Decision, Remark, Removal, Situation, SurgeWait, Wait};
+
+const NO_TIME_TO_SURGE: &str =
+    "the time that the drain has left is needed for its pods' grace periods";
 
 impl Situation<'_> {
     /// Decides for a pod of the order group whose turn it is. Surge's patches, remarks and wanted reads are added to
@@ -18,28 +21,35 @@ impl Situation<'_> {
     pub(super) fn drain_or_surge(
         &self,
         entry: &ClassifiedPod,
-        deadline: Option<&Deadline>,
+        deadlines: &Deadlines,
         decision: &mut Decision,
     ) -> (Option<Removal>, Wait) {
         let (pod, _) = entry;
+        let obstacle = self.first_obstacle(entry);
         let only_budgets_may_hold_it = matches!(
-            self.first_obstacle(entry),
+            obstacle,
             None | Some(Wait::Budget(_) | Wait::SeveralBudgets(_))
         );
         // A hard deadline waits for no replacement.
-        if !only_budgets_may_hold_it || self.is_overdue(entry, deadline) {
-            return self.drain(entry, deadline);
+        if !only_budgets_may_hold_it || deadlines.is_overdue(entry) {
+            return self.drain(entry, deadlines);
         }
         decision.wanted.extend(self.wanted_for(pod));
         let remark = match self.surge(pod, &decision.patches) {
             SurgeStep::Usual(remark) => remark,
+            // Giving way gains nothing for a pod that its budget holds: only its replacement can free it.
+            SurgeStep::Wait(_) | SurgeStep::Patch(_)
+                if obstacle.is_none() && deadlines.is_pressing(entry) =>
+            {
+                Remark::Cannot(NO_TIME_TO_SURGE.to_owned())
+            }
             SurgeStep::Wait(wait) => return (None, Wait::Surge(wait)),
             SurgeStep::Patch(patch) => {
                 decision.patches.push(patch);
                 return (None, Wait::Surge(SurgeWait::Patching));
             }
         };
-        let (mut removal, mut wait) = self.drain(entry, deadline);
+        let (mut removal, mut wait) = self.drain(entry, deadlines);
         // An eviction spends the budget before the pod is seen to leave. A budget that only the extra pod
         // had opened would then be named as one that can never allow an eviction.
         if surge::is_isolated(pod)
@@ -73,7 +83,7 @@ impl Situation<'_> {
                 decision.remarks.insert(pod::uid(pod).to_owned(), remark);
                 Wait::Request
             }
-            SurgeEnding::Undo(patch) => {
+            SurgeEnding::Patch(patch) => {
                 decision.patches.push(patch);
                 Wait::Surge(SurgeWait::Patching)
             }

@@ -97,8 +97,8 @@ fn a_hard_deadline_waits_for_an_answer_to_its_request() {
     assert_eq!(
         answered[..2],
         [
-            (0, RemovalMethod::Evicted),
-            (1, RemovalMethod::BudgetOverridden)
+            (3, RemovalMethod::Evicted),
+            (4, RemovalMethod::BudgetOverridden)
         ]
     );
     for reply in [ReplyKind::Unanswered, ReplyKind::NotHeard] {
@@ -137,15 +137,114 @@ fn only_a_node_that_stays_unknown_costs_its_pods_their_grace() {
     let mut memory = Memory::starting(at(0));
     memory.saw_node(&node("True"), at(0));
     memory.saw_node(&flapping.node, at(5));
-    let grace =
-        |second| decide(&flapping, &Policy::default(), &memory, at(second)).removals[0].grace;
-    assert_eq!((grace(14), grace(15)), (None, Some(1)));
+    let graces = |snapshot, memory: &Memory, second| -> Vec<_> {
+        let removals = decide(snapshot, &Policy::default(), memory, at(second)).removals;
+        removals.iter().map(|removal| removal.grace).collect()
+    };
+    // It makes no difference whether the drain began before the flap or during it.
+    for start in [0, 6] {
+        memory.start = at(start);
+        assert_eq!(graces(&flapping, &memory, 14), []);
+        assert_eq!(graces(&flapping, &memory, 15), [Some(1)]);
+    }
+    let back = snapshot("apps/v1", Value::Null);
+    memory.saw_node(&back.node, at(9));
+    assert_eq!(graces(&back, &memory, 15), [None]);
+}
 
-    memory.start = at(6);
-    assert_eq!(
-        decide(&flapping, &Policy::default(), &memory, at(6)).removals[0].grace,
-        Some(1)
-    );
+#[test]
+fn a_running_grace_period_is_cut_only_after_five_minutes_of_silence_and_on_the_record() {
+    let mut stopping = Snapshot {
+        node: node("Unknown"),
+        ..snapshot("apps/v1", Value::Null)
+    };
+    let metadata = &mut Arc::make_mut(&mut stopping.pods[0]).metadata;
+    metadata.deletion_grace_period_seconds = Some(3600);
+    metadata.deletion_timestamp = from_value(json!(at(3600))).unwrap();
+    let mut memory = Memory::starting(at(0));
+    memory.saw_node(&stopping.node, at(0));
+    let announcing = |announced| Policy {
+        announced: Some(announced),
+        ..Policy::default()
+    };
+
+    let early = decide(&stopping, &announcing(Vec::new()), &memory, at(299));
+    assert!(early.removals.is_empty() && early.to_force.is_empty());
+    assert_eq!(early.stage, DrainStage::Evicting);
+    let due = decide(&stopping, &announcing(Vec::new()), &memory, at(300));
+    assert!(due.removals.is_empty());
+    let cut = &decide(&stopping, &announcing(due.to_force), &memory, at(300)).removals[0];
+    assert_eq!((cut.method, cut.grace), (RemovalMethod::GraceCut, Some(1)));
+}
+
+#[test]
+fn a_budget_gets_half_of_a_hard_deadline_and_the_grace_what_is_left() {
+    let policy = Policy {
+        override_after: Some(Duration::from_secs(1800)),
+        ..Policy::default()
+    };
+    let (evicted, deleted) = (RemovalMethod::Evicted, RemovalMethod::BudgetOverridden);
+    // The budget's status, the pod's own grace period, the time, and the request with its grace period.
+    let cases = [
+        (needs(3), 1800, 899, (evicted, Some(901))),
+        (needs(3), 1800, 900, (deleted, Some(900))),
+        (needs(3), 1800, 5000, (deleted, Some(900))),
+        (needs(3), 30, 1769, (evicted, None)),
+        (needs(3), 30, 1770, (deleted, None)),
+        (needs(3), 30, 5000, (deleted, None)),
+        (Value::Null, 1800, 0, (evicted, None)),
+        (Value::Null, 3600, 0, (evicted, Some(1800))),
+    ];
+    for (status, own, second, expected) in cases {
+        let mut snapshot = snapshot("apps/v1", status);
+        Arc::make_mut(&mut snapshot.pods[0]).spec =
+            from_value(json!({"terminationGracePeriodSeconds": own})).unwrap();
+        let mut memory = Memory::starting(at(0));
+        memory.saw_pods(&snapshot.node, &snapshot.pods, |_| true, at(0));
+        let request = decide(&snapshot, &policy, &memory, at(second)).removals[0].to_proto();
+        assert_eq!(
+            (request.method(), request.grace_period_seconds),
+            expected,
+            "{own} s of grace, after {second} s"
+        );
+    }
+}
+
+#[test]
+fn a_loss_is_reported_as_its_eviction_is_sent() {
+    let policy = Policy {
+        allow_pods_without_controller: true,
+        ..Policy::default()
+    };
+    for (status, losses) in [(Value::Null, 1), (needs(3), 0)] {
+        let mut bare = snapshot("apps/v1", status);
+        Arc::make_mut(&mut bare.pods[0]).metadata.owner_references = None;
+        let decision = decide(&bare, &policy, &Memory::starting(at(0)), at(0));
+        assert_eq!(
+            (decision.removals.len(), decision.losses.len()),
+            (1, losses)
+        );
+    }
+}
+
+#[test]
+fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
+    let mut snapshot = snapshot("apps/v1", Value::Null);
+    let mut memory = Memory::starting(at(0));
+    let mut evicted = Vec::new();
+    for second in 0..70 {
+        memory.saw_pods(&snapshot.node, &snapshot.pods, |_| false, at(second));
+        for removal in decide(&snapshot, &Policy::default(), &memory, at(second)).removals {
+            memory.answered(
+                &removal,
+                Some(Reply::new(ReplyKind::Accepted, "")),
+                at(second),
+            );
+            Arc::make_mut(&mut snapshot.pods[0]).metadata.uid = Some(second.to_string());
+            evicted.push(second);
+        }
+    }
+    assert_eq!(evicted, [0, 4, 5, 36, 67]);
 }
 
 #[test]
@@ -244,12 +343,14 @@ fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
     memory
         .returns
         .insert(pod::workload(&before.pods[0]).unwrap().to_string(), 2);
-    memory.saw_pods(&before.node, &before.pods, |_| false);
+    memory.saw_pods(&before.node, &before.pods, |_| false, at(0));
+    let after = with_second_pod(before);
+    memory.saw_pods(&after.node, &after.pods, |_| false, at(5));
     let policy = Policy {
         leave_returning_pods: true,
         ..Policy::default()
     };
-    let decision = decide(&with_second_pod(before), &policy, &memory, at(1));
+    let decision = decide(&after, &policy, &memory, at(5));
     assert_eq!(
         (decision.pods_remaining, decision.pods_left[0].name.as_str()),
         (1, "q")

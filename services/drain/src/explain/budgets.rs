@@ -13,14 +13,12 @@ impl Explainer<'_> {
         let names: Vec<_> = budgets.iter().map(|budget| &budget.name).collect();
         let message = format!(
             "the budgets {} all select the pod, and Kubernetes then refuses every eviction",
-            text::capped_list(&names, 4)
+            text::escape_backticks(&text::capped_list(&names, 4))
         );
-        let mut deletion = vec!["delete", "poddisruptionbudget"];
-        deletion.extend(names.iter().skip(1).map(|name| name.as_str()));
-        deletion.extend(["-n", pod::namespace(pod)]);
+        let surplus = budgets.get(1..).unwrap_or_default();
         let remedy = self.remedy(
             "Change their selectors so that they do not overlap, or keep only one",
-            &kubectl::command(&deletion),
+            &kubectl::on_objects("delete", surplus, &[]),
         );
         Blocker::lasting(BlockerReason::MultipleBudgets, reference(pod), message)
             .with_causes(budgets.iter().cloned())

@@ -24,8 +24,9 @@ pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
 
 use crate::decide::{Decision, Remark, Wait};
+use crate::memory::{LONG_SILENCE, LONGEST_FLAP, Memory};
 use crate::surge_policy::SurgeSwitch;
-use crate::{memory::Memory, peers::Peers, policy::Policy, snapshot::Snapshot};
+use crate::{peers::Peers, policy::Policy, snapshot::Snapshot};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
@@ -144,6 +145,22 @@ impl Explainer<'_> {
                 Blocker::lasting(BlockerReason::PodWithLocalData, object, message)
                     .with_remedy("Save the data, then pass --delete-emptydir-data.")
             }
+            Wait::RacedCordon => pending(
+                object,
+                "the pod came just after the cordon, and is evicted in a moment",
+            ),
+            Wait::SilentNode => {
+                let remedy = format!(
+                    "Wait. If it stays so for {}, the pod is evicted with 1s of grace.",
+                    time::brief(LONGEST_FLAP)
+                );
+                Blocker::passing(
+                    BlockerReason::NodeSilent,
+                    object,
+                    "its Node has just turned unreachable",
+                )
+                .with_remedy(remedy)
+            }
             Wait::Returning(times) => {
                 let owner = pod::workload(pod)
                     .map_or_else(|| "something".to_owned(), |owner| owner.to_string());
@@ -201,6 +218,16 @@ impl Explainer<'_> {
             );
             Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message)
                 .with_remedy(remedy)
+        } else if self.memory.is_node_lost(self.now) && grace > Duration::from_secs(1) {
+            let message = format!(
+                "its Node is unreachable, but the pod may still be using its {} of grace",
+                time::brief(grace)
+            );
+            let remedy = format!(
+                "Wait. The grace period is cut once the Node has been unreachable for {}.",
+                time::brief(LONG_SILENCE)
+            );
+            Blocker::passing(BlockerReason::NodeSilent, reference(pod), message).with_remedy(remedy)
         } else {
             let message = format!("the pod is stopping, with {} of grace", time::brief(grace));
             Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)

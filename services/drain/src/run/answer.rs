@@ -64,6 +64,7 @@ impl Run {
             node: self.target.node.clone(),
             checkpoint: Some(self.memory.checkpoint()),
             removed: self.removed.clone(),
+            losses: self.losses.clone(),
             api_reached: self.api_reached,
             surges: self.memory.surges.report(),
             ..DrainResponse::default()

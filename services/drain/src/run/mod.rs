@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::drain::v1::{
     DrainHealth, DrainRequest, DrainResponse, DrainStage, DrainTarget, InstanceProof,
-    RemovalMethod, RemovedPod,
+    PlannedPod, RemovalMethod, RemovedPod,
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::api_timed_out;
@@ -66,6 +66,7 @@ struct Run {
     memory: Memory,
     writes: JoinSet<writes::FinishedWrite>,
     removed: Vec<RemovedPod>,
+    losses: Vec<PlannedPod>,
     latest: Option<(Snapshot, Decision)>,
     /// The final stage, `Cordoned` or `Drained`. Set only once it is confirmed.
     end: Option<DrainStage>,
@@ -109,6 +110,7 @@ impl Run {
             memory: Memory::resume(request.checkpoint, now)?,
             writes: JoinSet::new(),
             removed: Vec::new(),
+            losses: Vec::new(),
             latest: None,
             end: None,
             volumes_gone: None,

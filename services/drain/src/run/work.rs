@@ -122,14 +122,19 @@ impl Run {
         self.is_watch_behind = false;
         self.last_view = now;
         self.memory.saw_node(&snapshot.node, now);
-        self.memory.saw_pods(&snapshot.node, &snapshot.pods, |uid| {
-            workload.answered_evictions.contains_key(uid)
-        });
+        let is_heard = |uid: &str| workload.answered_evictions.contains_key(uid);
+        self.memory
+            .saw_pods(&snapshot.node, &snapshot.pods, is_heard, now);
 
         let decision = decide(snapshot, &self.policy, &self.memory, now);
         self.memory
             .surges
             .saw_pods(&snapshot.pods, &decision.remarks);
+        for loss in &decision.losses {
+            if self.losses.iter().all(|known| known.pod != loss.pod) {
+                self.losses.push(loss.clone());
+            }
+        }
         let has_pods = decision.stage == DrainStage::Evicting;
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
         if has_pods {

@@ -1,0 +1,64 @@
+//! What a drain does with one pod and what is lost by that, as a preview and a drain's answer report it.
+
+use k8s_openapi::api::core::v1::Pod;
+use offramp::drain::v1::{PlannedPod, PodAction};
+use offramp_disruption::budget::{self, BudgetRuling};
+use offramp_disruption::class::{self, Class};
+use offramp_disruption::pod;
+use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
+
+use super::classes::ClassifiedPod;
+use super::{Removal, Situation};
+
+impl Situation<'_> {
+    pub(crate) fn plan(&self, pod: &Pod, class: &Class) -> PlannedPod {
+        let action = match class.behavior {
+            DrainBehavior::Drain => PodAction::Evict,
+            DrainBehavior::WaitCompleted => PodAction::WaitForCompletion,
+            DrainBehavior::Skip => PodAction::Skip,
+        };
+        let interrupted = action == PodAction::Evict && !pod::is_finished(pod);
+        // A budget that costs a pod nothing now, because it is still starting, can hold it a moment later.
+        let may_be_held = interrupted && !is_deleting(pod);
+        let budgets = self
+            .snapshot
+            .budgets
+            .iter()
+            .filter(|budget| may_be_held && budget.selects(pod));
+        let verdict = budget::ruling(pod, &self.snapshot.budgets);
+        PlannedPod {
+            budgets: budgets.map(|budget| budget.object.clone()).collect(),
+            held_by_budget: may_be_held
+                && matches!(
+                    verdict,
+                    BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
+                ),
+            pod: Some(reference(pod)),
+            owner: pod::workload(pod),
+            action: action.into(),
+            order: class.order,
+            why: class.basis.to_string(),
+            lost_volumes: if interrupted {
+                pod::empty_dirs(pod)
+            } else {
+                Vec::new()
+            },
+            lost_for_good: interrupted && class::is_lost_for_good(pod, &self.snapshot.surroundings),
+            ..PlannedPod::default()
+        }
+    }
+
+    /// The pods that lose something, and are leaving or about to be asked to. A call can end before a request is
+    /// answered, and the pod can be gone before the next call looks. So a loss is reported as the request is sent.
+    pub(super) fn losses(&self, pods: &[ClassifiedPod], removals: &[Removal]) -> Vec<PlannedPod> {
+        let is_asked = |pod: &Pod| {
+            let mut in_earnest = removals.iter().filter(|removal| !removal.is_signal);
+            in_earnest.any(|removal| pod::uid(&removal.pod) == pod::uid(pod))
+        };
+        pods.iter()
+            .filter(|(pod, _)| is_deleting(&**pod) || is_asked(pod))
+            .map(|(pod, class)| self.plan(pod, class))
+            .filter(|planned| planned.lost_for_good || !planned.lost_volumes.is_empty())
+            .collect()
+    }
+}
