@@ -13,7 +13,6 @@ use offramp_clusters::{WorkloadClusters, ask};
 use offramp_kinds::client::REQUEST_LOG;
 use offramp_runtime::{Stop, kubeconfig};
 use serde::Serialize;
-use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -63,7 +62,7 @@ pub(crate) struct GlobalArgs {
 pub(crate) struct Session {
     args: GlobalArgs,
     workloads: OnceCell<Arc<WorkloadClusters>>,
-    /// Cancelled by the first Ctrl-C or SIGTERM, once `catch_interrupts` has been called.
+    /// Cancelled by Ctrl-C, SIGTERM, SIGQUIT or SIGHUP, once `catch_interrupts` has been called.
     pub interrupted: CancellationToken,
 }
 
@@ -89,23 +88,9 @@ impl Session {
         }
     }
 
-    /// From here on the first Ctrl-C or SIGTERM lets the command clean up and report where it stands, and the second
-    /// ends it.
+    /// From here on a signal lets the command clean up and report where it stands.
     pub(crate) fn catch_interrupts(&self) -> std::io::Result<()> {
-        let mut interrupts = signal(SignalKind::interrupt())?;
-        let mut terminations = signal(SignalKind::terminate())?;
-        let interrupted = self.interrupted.clone();
-        tokio::spawn(async move {
-            for _ in 0..2 {
-                tokio::select! {
-                    _ = interrupts.recv() => {}
-                    _ = terminations.recv() => {}
-                }
-                interrupted.cancel();
-            }
-            std::process::exit(130);
-        });
-        Ok(())
+        offramp_runtime::catch_interrupts(&self.interrupted)
     }
 
     pub(crate) fn stop_after(&self, duration: Duration) -> Stop {
