@@ -71,7 +71,7 @@ pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: O
         );
         page.hanging("    what:   ", &subjects(group));
         page.hanging("    why:    ", &first.message);
-        page.hanging("    remedy: ", &first.remedy);
+        page.remedy("    remedy: ", &first.remedy);
     }
     let more = count.saturating_sub(shown.iter().map(Vec::len).sum());
     if more > 0 {

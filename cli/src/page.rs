@@ -6,7 +6,7 @@
 use std::io::Write;
 
 use comfy_table::{Table, presets};
-use offramp::text::printable;
+use offramp::text::{is_printable, printable, split_at_command};
 use serde::Serialize;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -23,9 +23,8 @@ impl Format {
         };
         // The encoders leave some control characters unescaped. In a JSON string, `\uXXXX` means the same character.
         let escape = |c: char| {
-            let plain = c.to_string();
-            if c == '\n' || printable(&plain) == plain {
-                plain
+            if c == '\n' || is_printable(c) {
+                c.to_string()
             } else {
                 format!("\\u{:04x}", u32::from(c))
             }
@@ -71,28 +70,22 @@ impl Page {
         self.hanging("", text);
     }
 
-    /// Writes `lead` and then `text` with a hanging indent: wrapped lines start under the first character of `text`.
+    /// Like [`Self::hanging`], but on a terminal each command in backticks gets an unwrapped line of its own.
     ///
-    /// Names and commands must be easy to copy. So a word is never broken, and on a terminal a `kubectl` or `aws`
-    /// command in backticks gets an unwrapped line of its own.
-    pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
-        let start = ["`kubectl ", "`aws "]
-            .iter()
-            .filter_map(|it| text.find(it))
-            .min();
-        let command = start.and_then(|start| {
-            let (before, rest) = text.split_at(start);
-            Some((before, rest.strip_prefix('`')?.split_once('`')?))
-        });
-        let Some((before, (command, after))) = command.filter(|_| self.width.is_some()) else {
-            return self.wrapped(lead, text);
+    /// A name or a quoted message can hold backticks too. So this is only for text that offramp wrote, in which
+    /// anything else has passed through `kubectl::quote` or `text::escape_backticks`.
+    pub(crate) fn remedy(&mut self, lead: &str, text: &str) {
+        let Some((before, command, after)) =
+            split_at_command(text).filter(|_| self.width.is_some())
+        else {
+            return self.hanging(lead, text);
         };
         let indent = " ".repeat(console::measure_text_width(lead));
-        self.wrapped(lead, before);
+        self.hanging(lead, before);
         self.unwrapped(&format!("{indent}  {command}"));
         let after = after.trim_start_matches(['.', ' ']);
         if !after.is_empty() {
-            self.hanging(&indent, after);
+            self.remedy(&indent, after);
         }
     }
 
@@ -102,12 +95,14 @@ impl Page {
         self.text.push('\n');
     }
 
-    fn wrapped(&mut self, lead: &str, text: &str) {
+    /// Writes `lead` and then `text` with a hanging indent: wrapped lines start under the first character of `text`.
+    /// A word is never broken, so that names are easy to copy.
+    pub(crate) fn hanging(&mut self, lead: &str, text: &str) {
         // textwrap drops the lead of an empty text.
         if text.is_empty() {
             return self.unwrapped(lead.trim_end());
         }
-        let text = printable(text);
+        let (lead, text) = (&printable(lead), printable(text));
         let indent = " ".repeat(console::measure_text_width(lead));
         let options = textwrap::Options::new(self.width.unwrap_or(usize::MAX))
             .initial_indent(lead)
@@ -165,11 +160,18 @@ mod tests {
     #[test]
     fn a_command_is_never_wrapped() {
         let mut page = Page::new(Some(20));
-        page.hanging("do: ", "Run: `kubectl annotate pod web a=b` Or wait.");
+        page.remedy("do: ", "Run: `kubectl annotate pod web a=b` Or wait.");
         assert_eq!(
             page.into_text(),
             "do: Run:\n      kubectl annotate pod web a=b\n    Or wait.\n"
         );
+    }
+
+    #[test]
+    fn only_a_remedy_has_commands() {
+        let mut page = Page::new(Some(80));
+        page.hanging("why: ", "a`kubectl get pods`; refuses");
+        assert_eq!(page.into_text(), "why: a`kubectl get pods`; refuses\n");
     }
 
     #[test]
@@ -183,7 +185,7 @@ mod tests {
     fn control_characters_never_reach_the_terminal() {
         let hostile = "a\x1b]0;title\x07\r\u{9b}2J\u{202e}\x7f";
         let mut page = Page::new(Some(80));
-        page.line(hostile);
+        page.hanging(hostile, hostile);
         page.table(&["NAME"], &[vec![hostile.to_owned()]]);
         let json = Format::Json.encode(&hostile).unwrap();
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);

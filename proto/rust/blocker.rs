@@ -108,6 +108,7 @@ impl BlockerReason {
             Self::WindowClosed => "WindowClosed",
             Self::Held => "Held",
             Self::MovedPodsNotReady => "MovedPodsNotReady",
+            Self::NodeSilent => "NodeSilent",
         }
     }
 

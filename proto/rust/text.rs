@@ -29,32 +29,57 @@ pub fn check_name(what: &str, name: &str) -> Result<(), Failure> {
     Err(Failure::invalid(format!("{what} {problem}")))
 }
 
+/// Whether a terminal shows the character as it is, and leaves the text around it alone.
+pub fn is_printable(c: char) -> bool {
+    let reorders_or_breaks = matches!(
+        c,
+        '\u{61c}' | '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}'
+    );
+    !c.is_control() && !reorders_or_breaks
+}
+
 /// One line that a terminal shows as it is: line breaks become spaces, other controls become escapes.
 pub fn printable(text: &str) -> String {
     let mut line = String::with_capacity(text.len());
     for c in text.chars() {
         match c {
             '\n' | '\t' => line.push(' '),
-            // These reorder or break the text around them.
-            '\u{200e}' | '\u{200f}' | '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' => {
-                line.extend(c.escape_unicode());
-            }
-            c if c.is_control() => line.extend(c.escape_default()),
-            c => line.push(c),
+            c if is_printable(c) => line.push(c),
+            c => line.extend(c.escape_default()),
         }
     }
     line
 }
 
-/// Cuts `text` to at most `max_bytes`, marking the cut.
+/// For outside text that goes into a remedy, where backticks mark a command.
+pub fn escape_backticks(text: &str) -> String {
+    text.replace('`', r"\u{60}")
+}
+
+/// Splits a remedy at its first command: the text before it, the command without its backticks, and the text after it.
+pub fn split_at_command(remedy: &str) -> Option<(&str, &str, &str)> {
+    let starts = ["`kubectl ", "`aws "].map(|start| remedy.find(start));
+    let (before, rest) = remedy.split_at(starts.into_iter().flatten().min()?);
+    let (command, after) = rest.strip_prefix('`')?.split_once('`')?;
+    Some((before, command, after))
+}
+
+/// Cuts `text` to at most `max_bytes`, marking the cut. A command stays whole or goes whole, because its first half
+/// could act on other objects.
 pub fn clip(text: &str, max_bytes: usize) -> String {
     if text.len() <= max_bytes {
         return text.to_owned();
     }
-    format!(
-        "{}...",
-        &text[..text.floor_char_boundary(max_bytes.saturating_sub(3))]
-    )
+    let mut cut = text.floor_char_boundary(max_bytes.saturating_sub(3));
+    let mut rest = text;
+    while let Some((before, _, after)) = split_at_command(rest) {
+        let start = text.len() - rest.len() + before.len();
+        if (start..text.len() - after.len()).contains(&cut) {
+            cut = start;
+        }
+        rest = after;
+    }
+    format!("{}...", &text[..cut])
 }
 
 /// `a, b, c and 4 more`.
@@ -103,6 +128,13 @@ mod tests {
             printable("a\x1b[2J\r\nb\u{202e}\u{9b}é"),
             "a\\u{1b}[2J\\r b\\u{202e}\\u{9b}é"
         );
+    }
+
+    #[test]
+    fn a_command_is_never_cut_in_half() {
+        let remedy = "Run `kubectl get pods` or `kubectl delete pod web -n shop` now, or wait.";
+        assert_eq!(clip(remedy, 52), "Run `kubectl get pods` or ...");
+        assert_eq!(clip(remedy, 61), remedy[..58].to_owned() + "...");
     }
 
     #[test]

@@ -171,7 +171,13 @@ impl ClusterStatus {
 
     fn problems(&self) -> Vec<String> {
         let invalid = self.invalid_settings.iter();
-        let invalid = invalid.map(|it| format!("ignored: {}. {}", it.message, it.remedy));
+        let invalid = invalid.map(|it| {
+            format!(
+                "invalid: {}. {}",
+                offramp::text::escape_backticks(&it.message),
+                it.remedy
+            )
+        });
         invalid.chain(self.still_released.clone()).collect()
     }
 }
@@ -222,7 +228,7 @@ impl Answer for Status {
         ];
         page.table_with(&header, &rows, |page, index| {
             for problem in self.clusters.get(index).iter().flat_map(|it| it.problems()) {
-                page.hanging("  ", &problem);
+                page.remedy("  ", &problem);
             }
         });
         if self.clusters.len() > rows.len() {

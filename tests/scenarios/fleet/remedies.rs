@@ -142,6 +142,71 @@ async fn the_remedies_for_budgets_work_as_printed_also_under_an_autoscaler() {
 }
 
 #[tokio::test]
+async fn a_remedy_acts_on_the_one_budget_that_it_names_whatever_that_is_called() {
+    let scene = Scene::managed("odd-names").await;
+    let _offramp = scene.offramp().await;
+    let odd =
+        "a`kubectl create configmap made`; kubectl create configmap made 'b\" \x1b[2J. Remedy: c";
+    let cases = [
+        ("dashed", "BudgetNeverAllows"),
+        ("odd", "BudgetNeverAllows"),
+        ("doubled", "MultipleBudgets"),
+    ];
+    for (app, _) in cases {
+        let node = scene.machine(app).await;
+        deploy_on(&scene, app, &node, json!({})).await;
+    }
+    // Of two budgets, the remedy keeps the one whose name sorts first.
+    let budgets = [
+        ("-A", "dashed"),
+        (odd, "odd"),
+        ("--", "doubled"),
+        ("--all", "doubled"),
+        ("bystander", "none"),
+    ];
+    for (name, app) in budgets {
+        let spec = json!({"selector": {"matchLabels": {"app": app}}, "maxUnavailable": u8::from(app == "doubled")});
+        scene
+            .workload
+            .create("PodDisruptionBudget", name, json!({"spec": spec}))
+            .await;
+    }
+    scene.machine("spare").await;
+    for (machine, _) in cases {
+        scene.remove(machine).await;
+    }
+
+    for (machine, reason) in cases {
+        let blocker = scene.blocked_by(machine, reason).await;
+        let why = scene
+            .on_management(&format!("why machine/{machine}"))
+            .await
+            .stdout;
+        assert!(!why.contains('\x1b'), "{why:?}");
+        let is_for_budget = |command: &&str| command.contains(" poddisruptionbudget ");
+        let command = commands(&why).into_iter().find(is_for_budget).unwrap();
+        assert!(commands(&blocker.remedy).contains(&command), "{blocker:?}");
+        assert!(
+            commands(&why)
+                .iter()
+                .all(|it| !it.starts_with("kubectl create")),
+            "{why}"
+        );
+        run_as_printed(&scene, "workload", command).await;
+    }
+    let left = scene.workload.list("PodDisruptionBudget", "").await;
+    assert_eq!(
+        left.iter().map(name).collect::<Vec<_>>(),
+        ["--", "-A", odd, "bystander"]
+    );
+    assert_eq!(left[3]["metadata"]["generation"], 1);
+    assert!(!scene.workload.exists("ConfigMap", "made").await);
+    for (machine, _) in cases {
+        assert_drains_unforced(&scene, machine).await;
+    }
+}
+
+#[tokio::test]
 async fn a_budget_that_a_dead_nodes_own_pods_use_up_says_so() {
     let scene = Scene::managed("dead-budget").await;
     let _offramp = scene.offramp().await;
