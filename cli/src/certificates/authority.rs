@@ -6,7 +6,9 @@ use rcgen::{
     Issuer, KeyPair, KeyUsagePurpose,
 };
 
-const SERVICES: [&str; 4] = ["drain", "node-deletion", "scale-planner", "infra-teardown"];
+/// infra-teardown comes last, because it alone can be switched off.
+pub(super) const SERVICES: [&str; 4] =
+    ["drain", "node-deletion", "scale-planner", "infra-teardown"];
 const VALID_YEARS: i16 = 10;
 
 /// A certificate and its key, both as PEM.

@@ -1,9 +1,11 @@
 //! `certificates`: makes the services' TLS Secret, and publishes its authority for callers. The chart's Job runs it.
 //!
 //! It never replaces an authority, because callers keep copies of it. The certificate and the authority's key share
-//! one Secret, so that two runs at once cannot leave a certificate beside the wrong authority.
+//! one Secret, so that two runs at once cannot leave a certificate beside the wrong authority. Nothing is written or
+//! published that does not verify.
 
 mod authority;
+mod verify;
 
 use anyhow::Context;
 use jiff::Timestamp;
@@ -65,7 +67,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     } else {
         create_if_absent(&secrets, namespace).await?
     };
-    publish(&Api::namespaced(client, namespace), &secret).await?;
+    let authority = verified_authority(&secret, namespace).with_context(|| {
+        format!(
+            "Secret {} is unusable, so nothing is published",
+            secret.name_any()
+        )
+    })?;
+    publish(&Api::namespaced(client, namespace), authority).await?;
 
     let outcome = Outcome {
         secret: format!("{namespace}/{}", secret.name_any()),
@@ -111,6 +119,7 @@ async fn create_if_absent(
     );
     put(&mut secret, AUTHORITY_CERTIFICATE, authority.certificate);
     put(&mut secret, AUTHORITY_KEY, authority.key);
+    verified_authority(&secret, namespace)?;
 
     match with_timeout(secrets.create(&PostParams::default(), &secret)).await {
         Ok(created) => Ok((created, Change::Created)),
@@ -126,26 +135,37 @@ async fn renew(secrets: &Api<Secret>, namespace: &str) -> anyhow::Result<Secret>
     let mut secret = read(secrets, OWN_SECRET).await?;
     let key = entry(&secret, AUTHORITY_KEY).context(
         "only a certificate that this command made can be renewed. cert-manager renews its own. \
-         To replace one that chart 0.1.0 made, delete the Secret and run this without --renew: \
+         To replace any other, delete the Secret and run this without --renew: \
          that makes a new authority, which callers must be given",
     )?;
     let issued = authority::issue(&key, namespace, Timestamp::now())
         .with_context(|| format!("signing with the {AUTHORITY_KEY} of Secret {OWN_SECRET}"))?;
     put_certificate(&mut secret, issued);
+    verified_authority(&secret, namespace).with_context(|| {
+        format!(
+            "Secret {OWN_SECRET} is left as it is, because this command renews only under an authority that it made, \
+             and that is still intact"
+        )
+    })?;
 
     let doing = format!("updating Secret {OWN_SECRET}");
     let params = PostParams::default();
     Ok(ask(&doing, secrets.replace(OWN_SECRET, &params, &secret)).await?)
 }
 
-/// Callers need the authority, and must not be able to read the key beside it.
-async fn publish(config_maps: &Api<ConfigMap>, secret: &Secret) -> anyhow::Result<()> {
+/// The Secret's authority, if its certificate would serve callers who trust that.
+fn verified_authority(secret: &Secret, namespace: &str) -> anyhow::Result<String> {
     let authority = entry(secret, AUTHORITY_CERTIFICATE)?;
-    anyhow::ensure!(
-        !authority.contains("PRIVATE KEY"),
-        "the {AUTHORITY_CERTIFICATE} of Secret {} holds a private key, so it is not published",
-        secret.name_any()
-    );
+    let served = authority::Pair {
+        certificate: entry(secret, "tls.crt")?,
+        key: entry(secret, "tls.key")?,
+    };
+    verify::verify(&authority, &served, namespace)?;
+    Ok(authority)
+}
+
+/// Callers need the authority, and must not be able to read the key beside it.
+async fn publish(config_maps: &Api<ConfigMap>, authority: String) -> anyhow::Result<()> {
     let published = ConfigMap {
         metadata: metadata(PUBLISHED_AUTHORITY),
         data: Some([(AUTHORITY_CERTIFICATE.to_owned(), authority)].into()),
