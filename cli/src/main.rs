@@ -21,7 +21,8 @@ mod why;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 use offramp::{ErrorReason, Failure, text};
 
 use crate::session::{GlobalArgs, Session};
@@ -53,6 +54,7 @@ enum Command {
     Teardown(teardown::Args),
     Leaks(leaks::Args),
     Release(release::Args),
+    FallBack(release::fall_back::Args),
     Certificates(certificates::Args),
     /// Print shell completions for kubectl-offramp
     #[command(after_help = "Example:\n  source <(kubectl offramp completion bash)")]
@@ -76,7 +78,7 @@ impl Ending {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> ExitCode {
-    let Cli { command, global } = Cli::parse();
+    let Cli { command, global } = parse().unwrap_or_else(|error| error.exit());
     match run(command, Session::new(global)).await {
         Ok(Ending::Done) => ExitCode::SUCCESS,
         Ok(Ending::Blocked) => ExitCode::from(3),
@@ -101,6 +103,40 @@ async fn main() -> ExitCode {
     }
 }
 
+fn parse() -> Result<Cli, clap::Error> {
+    let mut definition = Cli::command();
+    let given = definition.try_get_matches_from_mut(std::env::args_os())?;
+    if let Some(name) = blank_argument(&definition, &given) {
+        let message = format!("the value of {name} is empty\n");
+        return Err(clap::Error::raw(
+            clap::error::ErrorKind::InvalidValue,
+            message,
+        ));
+    }
+    Cli::from_arg_matches(&given)
+}
+
+/// An unset shell variable leaves an empty value. As a selector that would match everything, and as a name it would
+/// count as not given, so no argument may be blank. The hidden flags are kubectl's, and most have no effect.
+fn blank_argument(definition: &clap::Command, given: &ArgMatches) -> Option<String> {
+    let is_blank = |argument: &&clap::Arg| {
+        let id = argument.get_id().as_str();
+        let mut values = given.get_raw(id).into_iter().flatten();
+        given.value_source(id) == Some(ValueSource::CommandLine)
+            && !argument.is_hide_set()
+            && values.any(|value| value.to_string_lossy().trim().is_empty())
+    };
+    if let Some(argument) = definition.get_arguments().find(is_blank) {
+        return Some(
+            argument
+                .get_long()
+                .map_or_else(|| argument.to_string(), |long| format!("--{long}")),
+        );
+    }
+    let (name, given) = given.subcommand()?;
+    blank_argument(definition.find_subcommand(name)?, given)
+}
+
 async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
     match command {
         Command::Why(args) => why::run(args, &session).await,
@@ -115,6 +151,7 @@ async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
         Command::Teardown(args) => teardown::run(args, &session).await,
         Command::Leaks(args) => leaks::run(args, &session).await,
         Command::Release(args) => release::run(args, &session).await,
+        Command::FallBack(args) => release::fall_back::run(args, &session).await,
         Command::Certificates(args) => certificates::run(args, &session).await,
         Command::Completion { shell } => {
             let mut script = Vec::new();

@@ -105,6 +105,23 @@ release:
     # To end the surges of drains that are under way.
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
     - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  # To tell whether Helm is uninstalling. The template adds `get` on the Secret in which Helm records the release.
+  uninstall:
+    - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [offramp-release], verbs: [get]}
+    - {apiGroups: [batch], resources: [jobs], resourceNames: [offramp-uninstall], verbs: [get]}
+
+# The CronJob that hands deleted Machines to Cluster API while no orchestrator leads. It cannot change a Cluster.
+fall-back:
+  fleet:
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get, list]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}
+    # To compare a Node's providerID with its Machine's, and to end surges.
+    - {apiGroups: [""], resources: [secrets], verbs: [get]}
+  home:
+    - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [offramp-orchestrator], verbs: [get]}
+    - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [offramp-orchestrator], verbs: [get]}
+    - {apiGroups: [offramp.dev], resources: [machineremovals], verbs: [get]}
 
 # The Job that makes the certificate and publishes its authority. Its Secret's name comes from the values.
 certificates:

@@ -20,8 +20,9 @@ ipv6: false
 # Takes every hook, finalizer and mark off, as `helm uninstall` does. For GitOps tools that run no uninstall
 # hook: set it, wait for the Job offramp-release, then remove the chart.
 released: false
-# The uninstall hook is rendered only when Helm talks to a cluster, because a tool that simply applied it would
-# release every Cluster. Set this only for a tool that renders offline and does run Helm's pre-delete hooks.
+# The uninstall hook is rendered only when Helm talks to a cluster, and acts only while Helm is uninstalling. With this
+# it is always rendered, and releases the Clusters whenever it runs. It is for a tool that renders offline, and runs
+# Helm's pre-delete hooks itself.
 alwaysRenderUninstallHook: false
 
 orchestrator:
@@ -30,6 +31,9 @@ orchestrator:
   unreachableClusterTimeout: 5m
   # How long the hook may stay with no evidence that drain works, before Cluster API goes on alone. 0 is never.
   fallbackAfter: 2m
+  # How long no orchestrator may lead before a CronJob hands deleted Machines to Cluster API. If this or fallbackAfter
+  # is 0, there is no such CronJob.
+  leaderlessFallbackAfter: 10m
   extraArgs: []
   env: []
   serviceAccountAnnotations: {}

@@ -99,6 +99,26 @@ impl Scene {
         offramp
     }
 
+    /// Runs the first container of a Job that is in the cluster, with its ServiceAccount's rights.
+    pub async fn run_applied_job(&self, job: &Value) -> process::Output {
+        let pod = &job["spec"]["template"]["spec"];
+        let account = pod["serviceAccountName"].as_str().unwrap();
+        let plane = &self.lab.management;
+        let token = token(&self.management, account, &[]).await;
+        fs::write(
+            self.folder.join(account),
+            plane.kubeconfig(plane.port, &token, &self.name),
+        )
+        .unwrap();
+        let mut command = self.cli(account, "");
+        command.args(
+            items(&pod["containers"][0]["args"])
+                .iter()
+                .map(|it| it.as_str().unwrap()),
+        );
+        process::run(command).await
+    }
+
     /// Writes a Secret's entries where the programs look for them, as a kubelet would.
     pub async fn mount_secret(&self, name: &str) {
         let secret = self.management.get("Secret", name).await;
@@ -135,13 +155,19 @@ impl Offramp {
         process::run(self.command("Job", name, 0)).await
     }
 
-    /// The first container of the chart's Deployment or Job `offramp-<name>`. A Job's name may end in a hash.
+    /// Runs the chart's CronJob `offramp-<name>` once, with its rights.
+    pub async fn run_cron_job(&self, name: &str) -> process::Output {
+        process::run(self.command("CronJob", name, 0)).await
+    }
+
+    /// The first container of the chart's Deployment, Job or CronJob `offramp-<name>`. A Job's name may end in a hash.
     fn command(&self, kind: &str, name: &str, admin_port: u16) -> Command {
         let object = self.manifests.iter().find(|object| {
             object["kind"] == kind && api::name(object).starts_with(&format!("offramp-{name}"))
         });
-        let pod = &object.unwrap_or_else(|| panic!("the chart has no {kind} for {name}"))["spec"]["template"]
-            ["spec"];
+        let object = object.unwrap_or_else(|| panic!("the chart has no {kind} for {name}"));
+        let pod =
+            &object.pointer("/spec/jobTemplate").unwrap_or(object)["spec"]["template"]["spec"];
         let container = &pod["containers"][0];
         let mut command =
             process::command(tools::program(container["command"][0].as_str().unwrap()));

@@ -151,6 +151,44 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
 }
 
 #[tokio::test]
+async fn an_unset_shell_variable_widens_no_command() {
+    let scene = Scene::managed("blank-values").await;
+    let node = scene.machine("old").await;
+    let cases = [
+        ("release --all -n blank-values -l".to_owned(), "--selector"),
+        ("release --all -l a=b -n".to_owned(), "--namespace"),
+        ("release --cluster prod --as".to_owned(), "--as"),
+        (
+            format!("drain {node} --cluster prod --pod-selector"),
+            "--pod-selector",
+        ),
+        (format!("drain {node} --cluster"), "--cluster"),
+        (
+            format!("delete-node {node} --cluster prod --provider-id"),
+            "--provider-id",
+        ),
+        ("fall-back -n".to_owned(), "--namespace"),
+        ("hold".to_owned(), "MACHINE"),
+    ];
+    for (arguments, named) in cases {
+        for blank in ["", " \t"] {
+            let mut command = scene.cli("management", &arguments);
+            command.arg(blank);
+            process::run(command)
+                .await
+                .exits(2)
+                .says(named)
+                .says("is empty");
+        }
+    }
+    assert!(
+        scene.management.get("Cluster", CLUSTER).await["metadata"]["annotations"][marks::RELEASED]
+            .is_null()
+    );
+    assert_offramp_changed_nothing(&scene);
+}
+
+#[tokio::test]
 async fn the_orchestrator_says_so_where_machines_are_not_served() {
     let scene = Scene::unmanaged("no-machines").await;
     let mut command = process::command(tools::program("offramp-orchestrator"));

@@ -47,6 +47,29 @@ fn decoded(entry: &Value) -> String {
     String::from_utf8(bytes.0).unwrap()
 }
 
+/// The entries of a Secret whose authority is not offramp's.
+fn foreign_secret(namespace: &str) -> Value {
+    let mut authority = rcgen::CertificateParams::default();
+    authority.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    authority
+        .distinguished_name
+        .push(rcgen::DnType::CommonName, "company");
+    let authority =
+        rcgen::CertifiedIssuer::self_signed(authority, rcgen::KeyPair::generate().unwrap())
+            .unwrap();
+    let names = ["drain", "node-deletion", "scale-planner"]
+        .map(|it| format!("offramp-{it}.{namespace}.svc"));
+    let key = rcgen::KeyPair::generate().unwrap();
+    let served = rcgen::CertificateParams::new(names)
+        .unwrap()
+        .signed_by(&key, &authority)
+        .unwrap();
+    json!({"stringData": {
+        "ca.crt": authority.pem(), "ca.key": authority.key().serialize_pem(),
+        "tls.crt": served.pem(), "tls.key": key.serialize_pem(),
+    }})
+}
+
 #[tokio::test]
 async fn applying_the_rendered_chart_releases_nothing() {
     let releases = |template: &Value| template["spec"]["containers"][0]["args"][0] == "release";
@@ -64,6 +87,30 @@ async fn the_chart_renders_the_same_every_time_and_holds_no_key() {
     assert_eq!(first, render(json!({})).await.stdout);
     assert!(documents(&first).iter().all(|it| it["kind"] != "Secret"));
     assert!(!first.contains("PRIVATE KEY"));
+}
+
+#[tokio::test]
+async fn the_fall_back_is_scheduled_unless_a_value_says_never() {
+    let cases = [
+        (json!({}), Some("--after=10m")),
+        (
+            json!({"leaderlessFallbackAfter": null}),
+            Some("--after=10m"),
+        ),
+        (json!({"leaderlessFallbackAfter": "1h"}), Some("--after=1h")),
+        (json!({"leaderlessFallbackAfter": 0}), None),
+        (json!({"fallbackAfter": "0s"}), None),
+    ];
+    for (values, expected) in cases {
+        let all = objects(orchestrator(values)).await;
+        let template = pod_templates(&all)
+            .into_iter()
+            .find(|it| component(it) == "fall-back");
+        assert_eq!(
+            template.and_then(|it| it["spec"]["containers"][0]["args"][2].as_str()),
+            expected
+        );
+    }
 }
 
 #[tokio::test]
@@ -116,7 +163,7 @@ async fn the_usual_pod_values_reach_every_pod_and_a_programs_own_win() {
     .await;
 
     let templates = pod_templates(&all);
-    assert_eq!(templates.len(), 8);
+    assert_eq!(templates.len(), 9);
     for template in templates {
         let (metadata, pod) = (&template["metadata"], &template["spec"]);
         let expected = if component(template) == "drain" {
@@ -194,37 +241,72 @@ async fn the_authority_of_somebody_elses_secret_is_published_and_the_secret_left
     ];
     for (mode, secret, tls) in modes {
         let scene = Scene::empty(Lab::shared(), mode).await;
-        let entries = |authority: &str| json!({"stringData": {"ca.crt": authority, "tls.crt": "crt", "tls.key": "key"}});
+        let [first, second] = [mode; 2].map(foreign_secret);
         scene
             .management
-            .create("Secret", secret, entries("first"))
+            .create("Secret", secret, first.clone())
             .await;
         let offramp = scene.install(json!({"tls": tls})).await;
-        assert_eq!(published_authority(&scene).await, "first");
+        assert_eq!(
+            published_authority(&scene).await,
+            first["stringData"]["ca.crt"]
+        );
 
         scene
             .management
-            .patch("Secret", secret, entries("second"))
+            .patch("Secret", secret, second.clone())
             .await;
         offramp.run_job("certificates").await.exits(0);
-        assert_eq!(published_authority(&scene).await, "second");
+        let authority = &second["stringData"]["ca.crt"];
+        assert_eq!(&published_authority(&scene).await, authority);
 
         for (unusable, cause) in [
-            ("", "has no ca.crt"),
-            ("-----BEGIN PRIVATE KEY-----", "holds a private key"),
+            (&json!(""), "has no ca.crt"),
+            (&second["stringData"]["ca.key"], "holds a private key"),
+            (&json!("changeme"), "ca.crt is not a PEM certificate"),
+            (&first["stringData"]["ca.crt"], "does not verify"),
         ] {
             scene
                 .management
-                .patch("Secret", secret, entries(unusable))
+                .patch(
+                    "Secret",
+                    secret,
+                    json!({"stringData": {"ca.crt": unusable}}),
+                )
                 .await;
             offramp.run_job("certificates").await.exits(1).says(cause);
-            assert_eq!(published_authority(&scene).await, "second");
+            assert_eq!(&published_authority(&scene).await, authority);
         }
-        let before = secret_data(&scene, secret).await;
-        scene
-            .on_management(&format!("certificates -n {mode} --renew"))
-            .await
-            .exits(1);
-        assert_eq!(secret_data(&scene, secret).await, before);
     }
+}
+
+#[tokio::test]
+async fn a_renewal_that_would_not_verify_is_not_written() {
+    let scene = Scene::empty(Lab::shared(), "own-authority").await;
+    scene
+        .management
+        .create("Secret", "offramp-tls", foreign_secret("own-authority"))
+        .await;
+    let before = secret_data(&scene, "offramp-tls").await;
+    let renew = "certificates -n own-authority --renew";
+    scene
+        .on_management(renew)
+        .await
+        .exits(1)
+        .says("does not verify");
+    assert_eq!(secret_data(&scene, "offramp-tls").await, before);
+
+    scene
+        .management
+        .patch("Secret", "offramp-tls", json!({"data": {"ca.key": null}}))
+        .await;
+    scene
+        .on_management(renew)
+        .await
+        .exits(1)
+        .says("has no ca.key");
+    assert_eq!(
+        secret_data(&scene, "offramp-tls").await["tls.crt"],
+        before["tls.crt"]
+    );
 }

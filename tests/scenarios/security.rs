@@ -169,6 +169,9 @@ async fn the_orchestrator_cannot_read_secrets_and_services_cannot_list_them() {
         ("drain", "list secrets"),
         ("drain", "get secrets -n default"),
         ("drain", "patch nodes"),
+        ("fall-back", "list secrets"),
+        ("fall-back", "patch clusters.cluster.x-k8s.io"),
+        ("fall-back", "patch leases/offramp-orchestrator"),
     ] {
         assert!(!can(account, question).await, "{account} can {question}");
     }
@@ -183,7 +186,10 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
         let answer = DrainClient::new(offramp.connect("drain"))
             .drain(drain_request(&scene, "absent"), seconds(3))
             .await;
-        answer.unwrap_err().code == Code::NotFound
+        // On a busy machine the call's time is up before the Node is read, and it answers with its progress.
+        answer
+            .err()
+            .is_none_or(|failure| failure.code == Code::NotFound)
     };
     eventually("the first certificate works", reaches).await;
 

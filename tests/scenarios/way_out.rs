@@ -1,5 +1,9 @@
 //! Installing the chart, and getting rid of offramp again.
 
+mod fall_back;
+mod helm_hook;
+
+use offramp_kinds::marks::pace;
 use offramp_tests::tools;
 
 use crate::support::*;
@@ -13,6 +17,88 @@ async fn marks_left(scene: &Scene) -> bool {
             || !condition(machine, marks::CONDITION).is_null()
     };
     machines.iter().any(marked)
+}
+
+async fn is_released(scene: &Scene, cluster: &str) -> bool {
+    scene.management.get("Cluster", cluster).await["metadata"]["annotations"][marks::RELEASED]
+        .is_string()
+}
+
+/// Another managed Cluster in the scene. `metadata` is laid over its own.
+async fn add_cluster(scene: &Scene, name: &str, metadata: Value) {
+    let changes = offramp_tests::api::merged(labelled(marks::MODE, "manage"), &metadata);
+    scene.add_cluster(name, scene.link.port, changes).await;
+}
+
+/// A Machine that has offramp's hook, whether or not an orchestrator runs. Returns its Node.
+async fn hooked_machine(scene: &Scene, name: &str, cluster: &str) -> String {
+    let mut machine = annotated(marks::HOOK, marks::FIELD_MANAGER);
+    machine["spec"] = json!({"clusterName": cluster});
+    scene.machine_with(name, machine).await
+}
+
+/// The lab runs no Pods, so this reports the hook's success to Helm.
+async fn complete_uninstall_job(scene: &Scene) {
+    let job = scene.management.get("Job", "offramp-uninstall").await;
+    let now = &job["metadata"]["creationTimestamp"];
+    let conditions =
+        ["SuccessCriteriaMet", "Complete"].map(|type_| json!({"type": type_, "status": "True"}));
+    let done = json!({"status": {"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}});
+    scene
+        .management
+        .try_patch_status("Job", "offramp-uninstall", done)
+        .await
+        .unwrap();
+}
+
+#[tokio::test]
+async fn an_uninstall_passes_no_hold_and_no_window_until_the_cluster_is_released_by_name() {
+    let scene = Scene::managed("restricted-release").await;
+    add_cluster(
+        &scene,
+        "paced",
+        annotated(pace::DRAIN_WINDOW, "Mon Europe/Berln"),
+    )
+    .await;
+    add_cluster(&scene, "free", json!({})).await;
+    let offramp = scene.install(json!({})).await;
+    tokio::join!(
+        hooked_machine(&scene, "held", CLUSTER),
+        hooked_machine(&scene, "queued", "paced"),
+        hooked_machine(&scene, "plain", "free"),
+    );
+    scene
+        .management
+        .annotate("Machine", "held", pace::HOLD, "true")
+        .await;
+    for machine in ["held", "queued", "plain"] {
+        scene.management.delete("Machine", machine).await;
+    }
+
+    let refused = offramp
+        .run_job("uninstall")
+        .await
+        .exits(3)
+        .says("1 Cluster released");
+    scene.management.gone("Machine", "plain").await;
+    for (machine, cluster) in [("held", CLUSTER), ("queued", "paced")] {
+        assert!(
+            has_annotation(&scene, machine, marks::HOOK).await
+                && !is_released(&scene, cluster).await
+        );
+    }
+
+    let mut said = String::new();
+    for command in commands(&refused.stdout) {
+        said += &run_as_printed(&scene, "management", command).await.stdout;
+    }
+    assert!(
+        said.contains("the hold on Machine restricted-release/held no longer"),
+        "{said}"
+    );
+    scene.management.gone("Machine", "held").await;
+    scene.management.gone("Machine", "queued").await;
+    offramp.run_job("uninstall").await.exits(0);
 }
 
 #[tokio::test]
@@ -145,17 +231,7 @@ async fn helm_installs_upgrades_uninstalls_and_checks_its_values() {
                 .await,
             "the Job still has its rights"
         );
-        let now =
-            scene.management.get("Job", "offramp-uninstall").await["metadata"]["creationTimestamp"]
-                .clone();
-        let conditions = ["SuccessCriteriaMet", "Complete"]
-            .map(|type_| json!({"type": type_, "status": "True"}));
-        let done = json!({"status": {"startTime": now, "completionTime": now, "succeeded": 1, "conditions": conditions}});
-        scene
-            .management
-            .try_patch_status("Job", "offramp-uninstall", done)
-            .await
-            .unwrap();
+        complete_uninstall_job(&scene).await;
     };
     tokio::join!(
         process::run(scene.tool("helm", "management", "uninstall plain")),

@@ -6,32 +6,25 @@
 //!
 //! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
+pub(crate) mod fall_back;
+mod helm;
+mod leaderless;
+mod scope;
 mod surges;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
-use futures::{StreamExt, stream};
-use kube::api::{ListParams, Patch};
-use kube::{Api, Client, ResourceExt};
-use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{absent_is_none, explain, with_timeout};
-use offramp_kinds::api::{Namespaced, ignore_stale};
-use offramp_kinds::capi::{
-    Cluster, DeletionStage, Machine, MachineDeployment, MachineSet, PoolKind,
-};
-use offramp_kinds::marks::{self, Pin};
-use offramp_kinds::{Decoded, is_deleting, reference};
+use jiff::Timestamp;
+use kube::ResourceExt;
+use kube::api::ListParams;
+use offramp::{Failure, text};
+use offramp_kinds::capi::{Cluster, DeletionStage, Machine};
+use offramp_kinds::marks::{self, Pin, pace};
+use offramp_kinds::{is_deleting, kubectl, reference};
 use serde::Serialize;
-use serde_json::Value;
 
+use self::scope::Scope;
 use crate::{Ending, session::Session};
-
-const PASSES: usize = 10;
-/// An orchestrator may have decided on a write before the release. This gives that write time to land, so that the next
-/// pass can undo it.
-const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(500);
-const PATCHES_AT_ONCE: usize = 16;
 
 /// Take all of offramp's hooks, finalizers and marks off, and keep them off
 #[derive(clap::Args)]
@@ -43,7 +36,8 @@ pub(crate) struct Args {
     /// The Cluster to release
     #[arg(long, value_name = "NS/NAME", group = "which")]
     cluster: Option<String>,
-    /// Every Cluster that offramp has touched; with -n, in that namespace
+    /// Every Cluster that offramp has touched, unless a deleted Machine of it is held or needs a turn; with -n, in that
+    /// namespace
     #[arg(long, group = "which")]
     all: bool,
     /// With --all, only Clusters that match this label selector
@@ -52,6 +46,9 @@ pub(crate) struct Args {
     /// Let offramp manage them again
     #[arg(long)]
     undo: bool,
+    /// For the chart's hook: do nothing unless Helm is uninstalling the release that this Secret would record
+    #[arg(long, hide = true, value_name = "NS/SECRET")]
+    if_uninstalling: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -60,22 +57,48 @@ struct Outcome {
     cleaned: BTreeSet<String>,
     /// Each object that could not be patched, and why.
     failed: BTreeMap<String, String>,
+    /// Why each Cluster that `--all` left out is not released.
+    spared: Vec<String>,
     warnings: Vec<String>,
 }
 
-struct Scope {
-    client: Client,
-    namespace: Option<String>,
-    /// None means every Cluster, and also covers Machines whose Cluster is gone.
-    clusters: Option<Vec<ClusterRef>>,
-}
-
-/// An object that had marks, and whether they came off.
-type CleanupResult = (String, Result<(), Failure>);
-
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let scope = Scope::new(&args, session).await?;
+    let client = session.client().await?;
     let mut outcome = Outcome::default();
+    if let Some(record) = &args.if_uninstalling
+        && !helm::is_uninstalling(&client, record).await?
+    {
+        session.show(&outcome, |page, _| {
+            page.line("Helm is not uninstalling offramp, so nothing is released.")
+        })?;
+        return Ok(Ending::Done);
+    }
+    let mut scope = match &args.cluster {
+        Some(name) => {
+            let name = session.cluster(name).await?;
+            Scope::of_cluster(
+                client,
+                session.workloads().await?.cluster(&name).await?.to_ref(),
+            )
+        }
+        None => {
+            Scope::select(
+                client,
+                session.chosen_namespace()?,
+                args.selector.as_deref(),
+            )
+            .await?
+        }
+    };
+    if args.all && !args.undo {
+        spare_restricted_clusters(&mut scope, &mut outcome).await?;
+    }
+    // These may be gone a moment after their hooks.
+    let mut held = match args.undo {
+        true => Vec::new(),
+        false => scope.list::<Machine>(ListParams::default()).await?,
+    };
+    held.retain(|machine| pace::is_held(machine) && marks::has_hook(machine));
     // Annotate before taking marks off, or the orchestrator would put its hooks back. Removing the opt-in label would
     // not do instead, because Git would restore it.
     for cluster in scope.clusters().await? {
@@ -105,14 +128,24 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         }
     }
     if !args.undo {
+        let released = outcome.clusters.clone();
+        let is_released = |machine: &Machine| released.contains(&machine.cluster().to_string());
+        for machine in held.iter().filter(|machine| is_released(machine)) {
+            outcome.warnings.push(format!(
+                "the hold on {} no longer has any effect",
+                reference(machine)
+            ));
+        }
         scope.clean(&mut outcome).await?;
         let mut leaving = scope.list::<Machine>(ListParams::default()).await?;
         leaving.retain(|machine| {
-            let is_draining =
-                is_deleting(machine) && machine.deletion_stage() <= DeletionStage::Draining;
-            is_draining && outcome.clusters.contains(&machine.cluster().to_string())
+            is_released(machine)
+                && is_deleting(machine)
+                && machine.deletion_stage() <= DeletionStage::Draining
         });
-        outcome.warnings = surges::end(&leaving, session.workloads().await?.clone()).await;
+        outcome
+            .warnings
+            .extend(surges::end(&leaving, session.workloads().await?.clone()).await);
     }
 
     session.show(&outcome, |page, outcome| {
@@ -125,6 +158,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         for cause in outcome.failed.values() {
             page.hanging("Failed: ", cause);
         }
+        for cause in &outcome.spared {
+            page.remedy("Left out: ", cause);
+        }
         for warning in &outcome.warnings {
             page.hanging("Warning: ", warning);
         }
@@ -135,7 +171,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         "{} could not be patched; the rest is done",
         text::count(failed, "object")
     );
-    Ok(Ending::Done)
+    Ok(Ending::blocked_if(!outcome.spared.is_empty()))
 }
 
 /// Whether the Cluster has offramp's finalizer or one of its labels.
@@ -147,176 +183,36 @@ fn is_touched(cluster: &Cluster) -> bool {
             .any(|key| key.starts_with("offramp.dev/"))
 }
 
-impl Scope {
-    async fn new(args: &Args, session: &Session) -> anyhow::Result<Self> {
-        let mut scope = Self {
-            client: session.client().await?,
-            namespace: session.chosen_namespace()?.map(str::to_owned),
-            clusters: None,
+/// Leaves out each Cluster in which a deleted Machine is held or needs a turn, because Cluster API would drain that at
+/// once. Whoever releases a fleet, or uninstalls the chart, has not asked for that, and may not know of the Machine.
+async fn spare_restricted_clusters(
+    scope: &mut Scope,
+    outcome: &mut Outcome,
+) -> Result<(), Failure> {
+    for (cluster, machine) in scope.hooked_removals().await? {
+        let restriction = if is_held(&cluster, &machine) {
+            "is held"
+        } else if pace::needs_turn(&cluster, &machine, Timestamp::now()) {
+            "is under its Cluster's limit or window"
+        } else {
+            continue;
         };
-        if let Some(name) = &args.cluster {
-            let name = session.cluster(name).await?;
-            let cluster = session.workloads().await?.cluster(&name).await?.to_ref();
-            scope.namespace = Some(cluster.namespace.clone());
-            scope.clusters = Some(vec![cluster]);
-        } else if let Some(selector) = &args.selector {
-            let selected = scope
-                .list::<Cluster>(ListParams::default().labels(selector))
-                .await?;
-            scope.clusters = Some(selected.iter().map(Cluster::to_ref).collect());
+        let (name, machine) = (cluster.to_ref(), reference(&machine));
+        if marks::is_released(&cluster) || scope.spared.contains(&name) {
+            continue;
         }
-        Ok(scope)
+        let command = kubectl::command(&["offramp", "release", "--cluster", &name.to_string()]);
+        let cause = format!(
+            "Cluster {name} is not released, because the deleted {machine} {restriction}. \
+             To let Cluster API drain all its deleted Machines at once: {command}"
+        );
+        outcome.spared.push(cause);
+        scope.spared.push(name);
     }
-
-    /// Takes the marks off, and repeats that until two passes in a row take nothing off. An object that still has
-    /// marks in the last allowed pass counts as failed.
-    async fn clean(&self, outcome: &mut Outcome) -> Result<(), Failure> {
-        let mut quiet_passes = 0;
-        let mut failed = BTreeMap::new();
-        for pass in 1..=PASSES {
-            failed.clear();
-            quiet_passes += 1;
-            for (object, result) in self.clean_once().await? {
-                if let Err(failure) = result {
-                    failed.insert(object, failure.message);
-                } else if pass == PASSES {
-                    let cause = format!(
-                        "something keeps putting offramp's marks back on {object}: its Cluster is not released, or a Machine template has the hook"
-                    );
-                    failed.insert(object, cause);
-                } else {
-                    quiet_passes = 0;
-                    outcome.cleaned.insert(object);
-                }
-            }
-            if quiet_passes == 2 {
-                break;
-            }
-            tokio::time::sleep(PAUSE_BETWEEN_PASSES).await;
-        }
-        outcome
-            .cleaned
-            .retain(|object| !failed.contains_key(object));
-        outcome.failed.extend(failed);
-        Ok(())
-    }
-
-    async fn clean_once(&self) -> Result<Vec<CleanupResult>, Failure> {
-        let mut machines = self.list::<Machine>(ListParams::default()).await?;
-        machines.retain(|machine| {
-            let is_marked = marks::own_annotations(machine).next().is_some()
-                || machine.condition(marks::CONDITION).is_some();
-            is_marked && self.covers(&machine.cluster())
-        });
-        let mut found: Vec<CleanupResult> = stream::iter(&machines)
-            .map(|machine| async move {
-                (
-                    reference(machine).to_string(),
-                    self.clean_machine(machine).await,
-                )
-            })
-            .buffer_unordered(PATCHES_AT_ONCE)
-            .collect()
-            .await;
-        for cluster in self.clusters().await? {
-            if marks::has_finalizer(&cluster) {
-                let result = self
-                    .patch(&cluster, marks::finalizer_patch(&cluster, false))
-                    .await;
-                found.push((reference(&cluster).to_string(), result));
-            }
-        }
-        found.extend(self.clean_pools::<MachineDeployment>().await?);
-        found.extend(self.clean_pools::<MachineSet>().await?);
-        Ok(found)
-    }
-
-    async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<CleanupResult>, Failure> {
-        let mut found = Vec::new();
-        for pool in self.list::<K>(ListParams::default()).await? {
-            let keys = marks::own_pool_annotations(&pool);
-            let cluster = ClusterRef::new(
-                pool.namespace().unwrap_or_default(),
-                &pool.spec.cluster_name,
-            );
-            if !keys.is_empty() && self.covers(&cluster) {
-                found.push((
-                    reference(&pool).to_string(),
-                    self.remove_annotations(&pool, &keys).await,
-                ));
-            }
-        }
-        Ok(found)
-    }
-
-    async fn clean_machine(&self, machine: &Machine) -> Result<(), Failure> {
-        let keys: Vec<_> = marks::own_annotations(machine).collect();
-        if !keys.is_empty() {
-            self.remove_annotations(machine, &keys).await?;
-        }
-        if machine.condition(marks::CONDITION).is_some() {
-            let removed = with_timeout(marks::remove_condition(&self.client, machine)).await;
-            explain_patch(machine, removed)?;
-        }
-        Ok(())
-    }
-
-    fn covers(&self, cluster: &ClusterRef) -> bool {
-        self.clusters
-            .as_ref()
-            .is_none_or(|clusters| clusters.contains(cluster))
-    }
-
-    async fn clusters(&self) -> Result<Vec<Cluster>, Failure> {
-        let mut clusters = self.list::<Cluster>(ListParams::default()).await?;
-        clusters.retain(|cluster| self.covers(&cluster.to_ref()));
-        Ok(clusters)
-    }
-
-    /// Where Cluster API is already uninstalled there is nothing to release. The marks are in an object's
-    /// metadata, so they come off even one that cannot be decoded whole.
-    async fn list<K: Namespaced + Default>(&self, params: ListParams) -> Result<Vec<K>, Failure> {
-        let api: Api<Decoded<K>> = match &self.namespace {
-            Some(namespace) => Api::namespaced(self.client.clone(), namespace),
-            None => Api::all(self.client.clone()),
-        };
-        let listed = absent_is_none(with_timeout(api.list(&params))).await;
-        let listed =
-            listed.map_err(|error| explain(&format!("listing {}", K::plural(&())), &error))?;
-        Ok(listed
-            .into_iter()
-            .flatten()
-            .map(|decoded| decoded.object)
-            .collect())
-    }
-
-    async fn remove_annotations<K: Namespaced + Default>(
-        &self,
-        object: &K,
-        keys: &[&'static str],
-    ) -> Result<(), Failure> {
-        let changes = keys.iter().map(|key| (*key, None)).collect();
-        self.patch(
-            object,
-            marks::annotation_patch(object, changes, Pin::Version),
-        )
-        .await
-    }
-
-    async fn patch<K: Namespaced + Default>(
-        &self,
-        object: &K,
-        patch: Patch<Value>,
-    ) -> Result<(), Failure> {
-        explain_patch(
-            object,
-            with_timeout(marks::send_patch(&self.client, object, &patch)).await,
-        )
-    }
+    Ok(())
 }
 
-/// A patch of an object that has changed or gone since it was read is not a failure. The next pass reads it afresh.
-fn explain_patch<K: Namespaced>(object: &K, result: kube::Result<()>) -> Result<(), Failure> {
-    ignore_stale(result)
-        .map_err(|error| explain(&format!("patching {}", reference(object)), &error))
+/// Nothing is drained for a Cluster that is being deleted, so there a hold has nothing to stop.
+fn is_held(cluster: &Cluster, machine: &Machine) -> bool {
+    pace::is_held(machine) && !is_deleting(cluster)
 }

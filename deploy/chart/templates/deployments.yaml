@@ -9,7 +9,10 @@ kind: ServiceAccount
 metadata:
   {{- include "offramp.metadata" $id | nindent 2 }}
   {{- $role := ternary dict (dict "eks.amazonaws.com/role-arn" $program.roleARN) (empty $program.roleARN) }}
-  annotations: {{ merge $role $program.serviceAccountAnnotations | toJson }}
+  {{- /* `kubectl offramp fall-back` keeps to this shard, whoever runs it. */}}
+  {{- $shard := dict "namespaces" (default list $.Values.namespaces) "clusterSelector" (default "" $.Values.clusterSelector) }}
+  {{- $own := ternary (dict "offramp.dev/shard" (toJson $shard)) $role (eq $name "orchestrator") }}
+  annotations: {{ merge $own $program.serviceAccountAnnotations | toJson }}
 ---
 apiVersion: apps/v1
 kind: Deployment

@@ -4,12 +4,18 @@ metadata:
   {{- include "offramp.metadata" (list . "release") | nindent 2 }}
 {{- /*
 `helm template` prints hooks among the other objects, and kubectl would run this one at once. A lookup answers only
-when Helm talks to a cluster, and so will also run the hook at the right time. Helm keeps its own state in Secrets,
-so it may always list them.
+when Helm talks to a cluster, which keeps the hook out of an offline rendering. Helm keeps its own state in Secrets,
+so it may always list them. A dry run on the server talks to the cluster too, so the Job checks again when it runs.
 */}}
 {{- $jobs := list }}
-{{- if or .Values.alwaysRenderUninstallHook (lookup "v1" "Secret" .Release.Namespace "") }}
+{{- $record := printf "sh.helm.release.v1.%s.v%d" .Release.Name (int .Release.Revision) }}
+{{- if .Values.alwaysRenderUninstallHook }}
 {{- $jobs = append $jobs "uninstall" }}
+{{- else if lookup "v1" "Secret" .Release.Namespace "" }}
+{{- $jobs = append $jobs "uninstall" }}
+{{- $readRecord := dict "apiGroups" (list "") "resources" (list "secrets") "resourceNames" (list $record) "verbs" (list "get") }}
+{{- $rules := append (.Files.Get "rights.yaml" | fromYaml).release.uninstall $readRecord }}
+{{- include "offramp.grant" (list . "release" "-home" (list .Release.Namespace) $rules) }}
 {{- end }}
 {{- if .Values.released }}
 {{- $jobs = append $jobs "release" }}
@@ -49,8 +55,11 @@ spec:
             {{- with $namespace }}
             - --namespace={{ . }}
             {{- end }}
-            {{- with $.Values.clusterSelector }}
+            {{- with $.Values.clusterSelector | default "" | trim }}
             - {{ printf "--selector=%s" . | quote }}
+            {{- end }}
+            {{- if and (eq $name "uninstall") (not $.Values.alwaysRenderUninstallHook) }}
+            - --if-uninstalling={{ $.Release.Namespace }}/{{ $record }}
             {{- end }}
           resources:
             requests: {cpu: 10m, memory: 64Mi}
