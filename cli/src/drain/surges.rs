@@ -35,6 +35,9 @@ impl Surges {
                     format!("pod {pod} surges: it serves on while its replacement starts")
                 }
                 SurgeState::Replaced => format!("pod {pod} has been replaced"),
+                SurgeState::CutShort if !why.is_empty() => {
+                    format!("pod {pod} no longer surges: {why}")
+                }
                 SurgeState::CutShort => {
                     format!("pod {pod} left before its replacement was seen Ready")
                 }

@@ -1,10 +1,13 @@
 //! The patch that isolates a pod from its ReplicaSet, and the one that undoes it.
 //!
-//! Isolation replaces the pod's `pod-template-hash`, makes the Deployment its owner in place of the ReplicaSet, and
+//! Isolation replaces the pod's `pod-template-hash`, makes the Deployment its controller in place of the ReplicaSet, and
 //! records the old hash in an annotation. Each patch carries the pod's UID and resourceVersion, so it applies only to
 //! the version that was decided on.
+//!
+//! Both patches swap one controller for another in a single write. A pod with none could be adopted by any controller
+//! that selects it, and its budget would no longer expect its Deployment's replicas.
 
-use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet};
+use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::Patch;
@@ -14,18 +17,25 @@ use offramp_clusters::{WorkloadCluster, explain};
 use offramp_disruption::pod;
 use offramp_kinds::api::{is_refusal, is_stale};
 use offramp_kinds::marks::{self, surge};
-use offramp_kinds::reference;
+use offramp_kinds::{is_deleting, reference};
 use serde_json::{Value, json};
 
 use crate::decide::{PodChange, PodPatch};
 use crate::surge_memory::PatchOutcome;
 
 pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> PatchOutcome {
-    let replica_set = match read_replica_set(workload, patch).await {
-        Ok(replica_set) => replica_set,
+    let controller = match new_controller(workload, patch).await {
+        Ok(controller) => controller,
         Err(outcome) => return outcome,
     };
-    let body = merge_patch(patch, &replica_set);
+    let body = merge_patch(patch, &controller);
+    let is_as_asked = |pod: &Pod| {
+        pod::controller(pod).is_some_and(|it| it.uid == controller.uid)
+            && pod
+                .labels()
+                .get(surge::HASH_LABEL)
+                .is_some_and(|it| it == new_hash(patch))
+    };
     let pods = Api::<Pod>::namespaced(workload.client.clone(), pod::namespace(&patch.pod));
     let name = patch.pod.name_any();
     // The write can outlast this call. It holds this lock until it ends, so that EndSurges can wait for it.
@@ -37,7 +47,7 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     };
     let object = reference(&*patch.pod);
     match workload.write(request).await {
-        Ok(pod) if surge::is_isolated(&pod) == patch.isolates() => {
+        Ok(pod) if is_as_asked(&pod) => {
             tracing::info!(pod = %object, change = ?patch.change, "patched a pod");
             PatchOutcome::Applied
         }
@@ -53,6 +63,22 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
             }
         }
     }
+}
+
+async fn new_controller(
+    workload: &WorkloadCluster,
+    patch: &PodPatch,
+) -> Result<OwnerReference, PatchOutcome> {
+    let owner = match patch.change {
+        PodChange::Undo { .. } => read_replica_set(workload, patch).await?.owner_ref(&()),
+        // An isolated pod names its Deployment by UID, and its ReplicaSet may be gone by now.
+        PodChange::Isolate(_) if surge::is_isolated(&patch.pod) => patch.deployment.owner_ref(&()),
+        PodChange::Isolate(_) => {
+            read_replica_set(workload, patch).await?;
+            patch.deployment.owner_ref(&())
+        }
+    };
+    owner.ok_or_else(|| PatchOutcome::Refused("the pod's new controller has no UID".to_owned()))
 }
 
 /// Reads the pod's ReplicaSet. The decision tied the pod to its Deployment by names, which can be reused. So this
@@ -86,6 +112,7 @@ async fn read_replica_set(
             == deployment.annotations().get(surge::REVISION);
         let has_pod = is_controlled_by(&**pod, replica_set);
         is_controlled_by(replica_set, &**deployment)
+            && !is_deleting(replica_set)
             && (!patch.isolates() || (is_current && has_pod))
     };
     found.filter(is_proven).ok_or_else(|| {
@@ -100,38 +127,39 @@ fn is_controlled_by(object: &impl Resource, owner: &impl Resource) -> bool {
     owners.any(|it| it.controller == Some(true) && Some(&it.uid) == owner.meta().uid.as_ref())
 }
 
-pub(crate) fn merge_patch(patch: &PodPatch, replica_set: &ReplicaSet) -> Value {
+fn new_hash(patch: &PodPatch) -> &str {
+    match &patch.change {
+        PodChange::Isolate(_) => surge::ISOLATED_HASH,
+        PodChange::Undo { hash, .. } => hash,
+    }
+}
+
+pub(crate) fn merge_patch(patch: &PodPatch, controller: &OwnerReference) -> Value {
     let PodPatch {
         pod,
         deployment,
         change,
     } = patch;
-    let (hash, annotations, owner) = match change {
-        // The Deployment becomes an owner but not the controller, or a budget would count its replicas twice.
-        PodChange::Isolate(isolation) => (
-            surge::ISOLATED_HASH,
-            json!({surge::ISOLATED: json!(isolation).to_string()}),
-            Deployment::owner_ref(deployment, &()),
-        ),
-        PodChange::Undo { hash, mark, .. } => (
-            hash.as_str(),
-            json!({surge::ISOLATED: null, surge::UNDONE: mark.as_ref().map(|mark| json!(mark).to_string())}),
-            // With blockOwnerDeletion, some clusters would ask for a right on the ReplicaSet as well.
-            replica_set.owner_ref(&()).map(|owner| OwnerReference {
-                controller: Some(true),
-                ..owner
-            }),
-        ),
+    let annotations = match change {
+        PodChange::Isolate(isolation) => json!({surge::ISOLATED: json!(isolation).to_string()}),
+        PodChange::Undo { mark, .. } => {
+            json!({surge::ISOLATED: null, surge::UNDONE: mark.as_ref().map(|mark| json!(mark).to_string())})
+        }
+    };
+    // With blockOwnerDeletion, some clusters would ask for a right on the controller as well.
+    let controller = OwnerReference {
+        controller: Some(true),
+        ..controller.clone()
     };
     let is_replaced = |it: &&OwnerReference| {
-        [replica_set.uid(), deployment.uid()].contains(&Some(it.uid.clone()))
+        it.controller == Some(true) || Some(&it.uid) == deployment.metadata.uid.as_ref()
     };
     let others = pod.owner_references().iter().filter(|it| !is_replaced(it));
-    let owners: Vec<_> = others.cloned().chain(owner).collect();
+    let owners: Vec<_> = others.cloned().chain([controller]).collect();
     json!({"metadata": {
         "uid": pod.uid(),
         "resourceVersion": pod.resource_version(),
-        "labels": {surge::HASH_LABEL: hash},
+        "labels": {surge::HASH_LABEL: new_hash(patch)},
         "annotations": annotations,
         "ownerReferences": owners,
     }})

@@ -14,6 +14,8 @@ use crate::decide::{PodChange, PodPatch, Remark};
 
 /// How long the watch gets to show a patch before it is sent again.
 const REPEAT_AFTER: Duration = Duration::from_secs(2);
+/// How long a budget's controller gets to count a pod that has been given a controller. Its status does not show that.
+const RECOUNT_TIME: Duration = Duration::from_secs(1);
 /// A pod is isolated a second time if its quota had no room at first. Beyond that, something is fighting the patch.
 const MAX_ISOLATIONS: u32 = 3;
 
@@ -28,6 +30,8 @@ pub(crate) struct SurgeMemory {
 #[derive(Clone, Debug, Default)]
 struct LastPatch {
     isolates: bool,
+    /// The pod had no controller.
+    gives_controller: bool,
     /// None while it is under way.
     outcome: Option<PatchOutcome>,
     /// When it was sent, or answered.
@@ -76,6 +80,14 @@ impl SurgeMemory {
         })
     }
 
+    /// Whether the pod is getting its controller, or has got it too lately for its budget to have noticed.
+    pub(crate) fn awaits_recount(&self, pod: &Pod, now: Timestamp) -> bool {
+        self.patch_of(pod).is_some_and(|patch| {
+            patch.gives_controller
+                && (patch.outcome.is_none() || time::elapsed(patch.time, now) < RECOUNT_TIME)
+        })
+    }
+
     pub(crate) fn failure_to_patch(&self, pod: &Pod) -> Option<&str> {
         self.patch_of(pod)?.failure.as_deref()
     }
@@ -119,6 +131,7 @@ impl SurgeMemory {
             .or_default();
         *last = LastPatch {
             isolates: patch.isolates(),
+            gives_controller: pod::controller(&patch.pod).is_none(),
             outcome: None,
             time: now,
             failure: last.failure.take(),
@@ -169,7 +182,18 @@ impl SurgeMemory {
         for (uid, tracked) in open {
             let undo = self.patches.get(uid).filter(|patch| !patch.isolates);
             let is_undone = match pods.iter().find(|pod| pod::uid(pod) == uid) {
-                Some(pod) if !surge::is_isolated(pod) => true,
+                Some(pod) if !surge::is_isolated(pod) => {
+                    let workload = pod::workload(pod);
+                    let is_back = workload.is_some() && workload == tracked.surge.owner;
+                    if !is_back {
+                        tracked.is_replaced = false;
+                        tracked.surge.why = match workload {
+                            Some(adopter) => format!("{adopter} has adopted it"),
+                            None => "somebody has taken it from its Deployment".to_owned(),
+                        };
+                    }
+                    is_back
+                }
                 Some(pod) if !is_deleting(&**pod) => continue,
                 Some(_) => false,
                 None => undo.is_some_and(|undo| undo.outcome == Some(PatchOutcome::Applied)),

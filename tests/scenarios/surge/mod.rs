@@ -6,6 +6,7 @@
 
 mod exits;
 mod moves;
+mod neighbours;
 mod traps;
 
 use offramp_kinds::marks::surge;

@@ -32,7 +32,9 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
     run_as_printed(&scene, "management", commands(&blocker.remedy)[0]).await;
     let pod = in_mid_surge(&scene).await;
     let deployment = scene.workload.get("Deployment", "web").await;
-    let owner = json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": deployment["metadata"]["uid"]});
+    let owner = json!({
+        "apiVersion": "apps/v1", "kind": "Deployment", "name": "web", "uid": deployment["metadata"]["uid"], "controller": true,
+    });
     assert_eq!(pod["metadata"]["ownerReferences"], json!([owner]));
     assert_eq!(
         pod["metadata"]["labels"],

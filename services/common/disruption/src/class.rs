@@ -97,8 +97,8 @@ pub fn has_foreign_daemon_set(pod: &Pod) -> bool {
         .is_some_and(|owner| owner.kind == "DaemonSet" && pod::group(owner) != "apps")
 }
 
-/// Whether the pod is unfinished, and nothing would recreate it after an eviction. A pod that a surge has isolated
-/// has no controller either, but it does not count, because its ReplicaSet replaces it on isolation.
+/// Whether the pod is unfinished, and nothing would recreate it after an eviction. An isolated pod never counts, even
+/// without a controller, because its ReplicaSet replaces it on isolation.
 pub fn is_lost_for_good(pod: &Pod, surroundings: &Surroundings) -> bool {
     let is_bare = pod::controller(pod).is_none() && !surge::is_isolated(pod);
     !pod::is_finished(pod) && (is_bare || is_orphan(pod, surroundings))

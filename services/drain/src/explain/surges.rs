@@ -13,10 +13,7 @@ use crate::surge_policy::SurgeSwitch;
 pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
     let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
-        .with_remedy(format!(
-            "Drain the Node again. Or, once its Deployment is available, in the workload cluster: {}",
-            kubectl::on_object("delete", &reference(pod), &[])
-        ));
+        .with_remedy(surge::remedy_for_isolated(&[pod::node(pod)], None));
     Blocker {
         owner: pod::workload(pod),
         ..blocker

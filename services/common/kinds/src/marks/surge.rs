@@ -1,8 +1,9 @@
 //! Surge's settings, and its marks on pods.
 //!
 //! A surge starts a pod's replacement before the pod is evicted. To do so it isolates the pod: it changes the pod's
-//! `pod-template-hash` label, so that the ReplicaSet no longer counts the pod and creates another. All that a surge
-//! must remember is in annotations on that pod, so any later call can carry on or undo it.
+//! `pod-template-hash` label, so that the ReplicaSet no longer counts the pod and creates another, and makes the
+//! Deployment its controller. All that a surge must remember is in annotations on that pod, so any later call can carry
+//! on or undo it.
 
 use std::time::Duration;
 
@@ -10,11 +11,11 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Resource, ResourceExt};
-use offramp::Blocker;
 use offramp::drain::v1::SurgeMode;
+use offramp::{Blocker, ClusterRef};
 use serde::{Deserialize, Serialize};
 
-use crate::reference;
+use crate::{kubectl, reference};
 
 /// On a Cluster, a Machine or a Deployment, set by its owner.
 pub const MODE: &str = "offramp.dev/surge";
@@ -32,6 +33,7 @@ pub const REVISION: &str = "deployment.kubernetes.io/revision";
 /// The `pod-template-hash` of every isolated pod, so that one selector finds them all. Cilium derives a pod's network
 /// identity from its labels, but leaves this one out. A label of offramp's own would change the identity.
 pub const ISOLATED_HASH: &str = "offramp-isolated";
+pub const ISOLATED_SELECTOR: &str = "pod-template-hash=offramp-isolated";
 /// On a pod, set by offramp: an [`Isolation`] as JSON.
 pub const ISOLATED: &str = "offramp.dev/isolated";
 /// On a pod, set by offramp: an [`Undone`] as JSON.
@@ -76,24 +78,49 @@ impl Undone {
     }
 }
 
+/// Whether a surge has the pod. It has not once anything but a Deployment controls it.
 pub fn is_isolated(pod: &Pod) -> bool {
     let has_hash = pod
         .labels()
         .get(HASH_LABEL)
         .is_some_and(|hash| hash == ISOLATED_HASH);
-    has_hash
-        && pod
-            .owner_references()
-            .iter()
-            .all(|owner| owner.controller != Some(true))
+    let mut owners = pod.owner_references().iter();
+    match owners.find(|owner| owner.controller == Some(true)) {
+        // Putting the label back is no undo, because a ReplicaSet adopts no pod that has a controller.
+        Some(owner) => {
+            is_deployment(owner) && (has_hash || pod.annotations().contains_key(ISOLATED))
+        }
+        // An earlier release made the Deployment only an owner.
+        None => has_hash,
+    }
 }
 
-/// The Deployment that an isolated pod belongs to. It owns the pod so that they are deleted together.
+/// The Deployment that an isolated pod belongs to, whether or not as its controller.
 pub fn owning_deployment(pod: &Pod) -> Option<&OwnerReference> {
     let owners = pod.owner_references().iter();
     owners
-        .filter(|_| is_isolated(pod))
-        .rfind(|owner| owner.kind == "Deployment" && owner.api_version == "apps/v1")
+        .filter(|owner| is_deployment(owner) && is_isolated(pod))
+        .max_by_key(|owner| owner.controller == Some(true))
+}
+
+fn is_deployment(owner: &OwnerReference) -> bool {
+    owner.kind == "Deployment" && owner.api_version == "apps/v1"
+}
+
+/// How to end the surges on `nodes` within their budgets. With `cluster`, the command is for the management cluster.
+pub fn remedy_for_isolated(nodes: &[&str], cluster: Option<&ClusterRef>) -> String {
+    let cluster = cluster.map(ClusterRef::to_string);
+    let mut words = [
+        &["offramp", "drain"],
+        nodes,
+        &["--pod-selector", ISOLATED_SELECTOR],
+    ]
+    .concat();
+    words.extend(cluster.iter().flat_map(|name| ["--cluster", name.as_str()]));
+    format!(
+        "Finish the surge, which moves no other pod and leaves the Node cordoned: {}",
+        kubectl::command(&words)
+    )
 }
 
 pub fn parse_mode(text: &str) -> Result<SurgeMode, String> {
@@ -131,6 +158,8 @@ pub fn parse_max_surge(text: &str, replicas: usize) -> Result<usize, String> {
 
 #[cfg(test)]
 mod tests {
+    use serde_json::json;
+
     use super::*;
 
     #[test]
@@ -145,6 +174,28 @@ mod tests {
         }
         for text in ["", "true", "sometimes"] {
             assert!(parse_mode(text).is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn a_pod_is_isolated_only_while_nothing_but_a_deployment_controls_it() {
+        for (hash, annotation, kind, controller, expected) in [
+            (ISOLATED_HASH, ISOLATED, "Deployment", true, true),
+            (ISOLATED_HASH, ISOLATED, "Deployment", false, true),
+            (ISOLATED_HASH, ISOLATED, "DaemonSet", true, false),
+            ("abc", ISOLATED, "Deployment", true, true),
+            ("abc", ISOLATED, "ReplicaSet", true, false),
+            ("abc", "other", "Deployment", true, false),
+        ] {
+            let owner = json!({"apiVersion": "apps/v1", "kind": kind, "name": "x", "uid": "x", "controller": controller});
+            let pod = json!({"metadata": {
+                "labels": {HASH_LABEL: hash}, "annotations": {annotation: "{}"}, "ownerReferences": [owner],
+            }});
+            assert_eq!(
+                is_isolated(&serde_json::from_value(pod.clone()).unwrap()),
+                expected,
+                "{pod}"
+            );
         }
     }
 

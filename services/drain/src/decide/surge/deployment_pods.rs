@@ -145,6 +145,12 @@ impl<'a> DeploymentPods<'a> {
         replicas(self.deployment).saturating_sub(self.own.len())
     }
 
+    /// How many Ready pods the ReplicaSets would delete if every isolated pod went back.
+    pub(super) fn surplus(&self) -> usize {
+        let own = self.own.iter().filter(|pod| pod::is_ready(pod)).count();
+        (own + self.serving_isolated().count()).saturating_sub(replicas(self.deployment))
+    }
+
     pub(super) fn starting(&self) -> impl Iterator<Item = &'a Arc<Pod>> {
         self.own
             .iter()

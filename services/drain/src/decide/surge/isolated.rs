@@ -13,9 +13,10 @@ use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
-use offramp_kinds::{creation_time, time};
+use offramp_kinds::{creation_time, is_deleting, time};
 
 use super::deployment_pods::{DeploymentPods, ready_since, why_unavailable};
+use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot};
 use crate::decide::Situation;
 use crate::reply::ReplyKind;
@@ -29,7 +30,7 @@ const MAX_EVICTIONS: u32 = 3;
 /// What is done with an isolated pod that cannot wait any longer.
 pub(crate) enum SurgeEnding {
     Evict(Remark),
-    Undo(PodPatch),
+    Patch(PodPatch),
     Wait(SurgeWait),
     /// It stays isolated, for this reason.
     Stranded(String),
@@ -238,6 +239,13 @@ impl Situation<'_> {
     /// its ReplicaSet. It is stranded if it has nothing to go back to, if going back would cost a pod that the budget
     /// needs, or if the patch is refused.
     pub(crate) fn end_surge(&self, pod: &Arc<Pod>, may_evict: bool) -> SurgeEnding {
+        match self.control_first(pod, &[]) {
+            Some(SurgeStep::Wait(wait)) => return SurgeEnding::Wait(wait),
+            Some(SurgeStep::Patch(patch)) if pod::uid(&patch.pod) == pod::uid(pod) => {
+                return SurgeEnding::Patch(patch);
+            }
+            _ => {}
+        }
         let may_evict = may_evict && !self.has_eviction_failed(pod);
         if may_evict && (self.is_being_removed(pod) || pod::is_finished(pod)) {
             return SurgeEnding::Evict(Remark::None);
@@ -272,17 +280,35 @@ impl Situation<'_> {
                 "its Deployment has rolled on, and it may not be evicted now".to_owned(),
             );
         }
-        if undo_costs_a_pod && self.is_held(pod) {
+        if undo_costs_a_pod && !self.can_spare_surplus(&isolated) {
             return SurgeEnding::Stranded(
                 "its budget can spare neither it nor its replacement".to_owned(),
             );
         }
         match self.memory.surges.refusal_to_undo(pod) {
             Some(refusal) => SurgeEnding::Stranded(refusal.to_owned()),
-            None => {
-                SurgeEnding::Undo(isolated.undo("the drain did not go on with it".to_owned(), None))
-            }
+            None => SurgeEnding::Patch(
+                isolated.undo("the drain did not go on with it".to_owned(), None),
+            ),
         }
+    }
+
+    /// A ReplicaSet deletes its surplus without asking a budget, and several pods go back at once. So the budget must
+    /// have room for this Deployment's whole surplus, and for each pod that another has isolated on this Node.
+    fn can_spare_surplus(&self, isolated: &Isolated) -> bool {
+        let budget = match self.budget_ruling(isolated.pod) {
+            BudgetRuling::Free => return true,
+            BudgetRuling::Allowed(budget) => budget,
+            BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_) => return false,
+        };
+        let of_others = self.snapshot.pods.iter().filter(|it| {
+            surge::is_isolated(it)
+                && !is_deleting(&***it)
+                && budget.selects(it)
+                && deployment_key(it) != deployment_key(isolated.pod)
+        });
+        let surplus = isolated.deployment_pods.surplus() + of_others.count();
+        usize::try_from(budget.allowed).is_ok_and(|allowed| allowed >= surplus)
     }
 
     fn has_eviction_failed(&self, pod: &Pod) -> bool {

@@ -4,7 +4,8 @@
 //! available the pod is evicted like any other, so the API server still guards its budget.
 //!
 //! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `deployment_pods`
-//! counts a Deployment's pods, and `wanted` lists what has to be read first.
+//! counts a Deployment's pods, `uncontrolled` repairs what an earlier release isolated, and `wanted` lists what has to
+//! be read first.
 
 mod deployment_pods;
 #[cfg(test)]
@@ -18,6 +19,7 @@ mod properties;
 mod start;
 #[cfg(test)]
 mod tests;
+mod uncontrolled;
 mod wanted;
 
 use std::sync::Arc;
@@ -86,6 +88,7 @@ pub(crate) struct PodPatch {
 
 #[derive(Clone, Debug)]
 pub(crate) enum PodChange {
+    /// Also for a pod that is isolated already, and only lacks its controller.
     Isolate(Isolation),
     Undo {
         /// The `pod-template-hash` to restore.
@@ -140,6 +143,9 @@ fn read_result<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
 impl Situation<'_> {
     /// For a pod whose turn it is, and that nothing but a budget holds. `planned` has this decision's patches so far.
     pub(super) fn surge(&self, pod: &Arc<Pod>, planned: &[PodPatch]) -> SurgeStep {
+        if let Some(step) = self.control_first(pod, planned) {
+            return step;
+        }
         let step = if surge::is_isolated(pod) {
             self.continue_surge(pod)
         } else {

@@ -1,20 +1,20 @@
 //! A small cluster to test surge against: one Deployment with its ReplicaSets, a budget, a quota and kubelets.
+//! The budget may cover a StatefulSet too, and a DaemonSet may adopt orphans.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::ReplicaSet;
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::ResourceExt;
 use offramp_disruption::{budget::Budget, pod};
 use offramp_kinds::marks::surge;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 use serde_json::{Value, from_value, json};
 
-use crate::decide::PodPatch;
+use crate::decide::{PodChange, PodPatch};
 use crate::isolate::merge_patch;
 use crate::snapshot::{KnownDeployments, Snapshot};
 
@@ -35,13 +35,19 @@ pub(super) struct Cluster {
     /// A JSON merge patch that is applied to the Deployment in each snapshot.
     pub changes: Value,
     pub budget: BudgetSpec,
-    /// How many pods may exist.
+    /// How many of the Deployment's pods may exist.
     pub quota: usize,
     /// Whether new pods can be scheduled.
     pub has_room: bool,
     /// The access mode of a claim that every pod mounts.
     pub claim: Option<&'static str>,
+    /// A DaemonSet selects the Deployment's pods. It adopts each that has no controller, and deletes it as a second one.
+    pub has_adopter: bool,
+    pub adoptions: usize,
+    /// An isolation makes the Deployment only an owner, as an earlier release did.
+    pub leaves_no_controller: bool,
     pub pods: Vec<Arc<Pod>>,
+    stateful_replicas: usize,
     /// The size of each revision's ReplicaSet. A revision is also its hash.
     sizes: Vec<usize>,
     is_creation_failing: bool,
@@ -67,8 +73,17 @@ pub(super) fn is_serving(pod: &Pod) -> bool {
     pod::is_ready(pod) && !is_deleting(pod)
 }
 
-fn replica_set(revision: &str) -> ReplicaSet {
-    from_value(json!({"metadata": {"name": format!("web-{revision}"), "uid": revision}})).unwrap()
+/// Whether it is one of the Deployment's.
+pub(super) fn is_web(pod: &Pod) -> bool {
+    pod.labels()["app"] == "web"
+}
+
+fn controller(kind: &str, name: &str, uid: &str) -> OwnerReference {
+    from_value(json!({"apiVersion": "apps/v1", "kind": kind, "name": name, "uid": uid, "controller": true})).unwrap()
+}
+
+fn replica_set(hash: &str) -> OwnerReference {
+    controller("ReplicaSet", &format!("web-{hash}"), hash)
 }
 
 impl Cluster {
@@ -82,7 +97,11 @@ impl Cluster {
             quota: usize::MAX,
             has_room: true,
             claim,
+            has_adopter: false,
+            adoptions: 0,
+            leaves_no_controller: false,
             pods: Vec::new(),
+            stateful_replicas: 0,
             sizes: vec![nodes.len()],
             is_creation_failing: false,
             versions: 0,
@@ -93,7 +112,23 @@ impl Cluster {
         cluster
     }
 
+    /// A StatefulSet under the same budget, with one Ready pod on each of `nodes`.
+    pub(super) fn add_stateful_set(&mut self, nodes: &[&str]) {
+        self.stateful_replicas = nodes.len();
+        nodes.iter().for_each(|node| self.create_stateful(node));
+        self.pass(60);
+    }
+
+    /// Of the Deployment's pods.
     pub(super) fn serving(&self) -> usize {
+        self.pods
+            .iter()
+            .filter(|pod| is_web(pod) && is_serving(pod))
+            .count()
+    }
+
+    /// Of the budget's pods.
+    pub(super) fn healthy(&self) -> usize {
         self.pods.iter().filter(|pod| is_serving(pod)).count()
     }
 
@@ -102,11 +137,16 @@ impl Cluster {
         staying.filter(|pod| surge::is_isolated(pod)).count()
     }
 
-    pub(super) fn desired(&self) -> usize {
+    /// How many healthy pods the budget's author means to keep.
+    pub(super) fn promised(&self) -> usize {
+        self.desired_of(self.replicas + self.stateful_replicas)
+    }
+
+    fn desired_of(&self, expected: usize) -> usize {
         match self.budget {
             BudgetSpec::None => 0,
             BudgetSpec::MinAvailable(count) => count,
-            BudgetSpec::MaxUnavailable(count) => self.replicas.saturating_sub(count),
+            BudgetSpec::MaxUnavailable(count) => expected.saturating_sub(count),
         }
     }
 
@@ -134,6 +174,26 @@ impl Cluster {
         self.size_replica_sets();
         self.is_creation_failing = false;
         (0..self.sizes.len()).for_each(|revision| self.fill(revision));
+        // A StatefulSet replaces a pod only once it is gone.
+        for _ in self.pods.iter().filter(|pod| !is_web(pod)).count()..self.stateful_replicas {
+            self.create_stateful("");
+        }
+        for pod in self.pods.clone() {
+            if self.has_adopter && pod::controller(&pod).is_none() && !is_deleting(&*pod) {
+                self.adopt(&pod);
+                self.delete(&pod);
+            }
+        }
+    }
+
+    pub(super) fn adopt(&mut self, pod: &Pod) {
+        let owners = [
+            pod.owner_references(),
+            &[controller("DaemonSet", "agent", "agent")],
+        ]
+        .concat();
+        self.change(pod, &json!({"metadata": {"ownerReferences": owners}}));
+        self.adoptions += 1;
     }
 
     /// A rollout that takes no pod away before a new one is Ready.
@@ -155,7 +215,8 @@ impl Cluster {
 
     fn own(&self, revision: usize) -> Vec<Arc<Pod>> {
         let is_own = |pod: &&Arc<Pod>| {
-            pod.labels()[surge::HASH_LABEL] == revision.to_string() && !is_deleting(&***pod)
+            pod::controller(pod).is_some_and(|it| it.uid == revision.to_string())
+                && !is_deleting(&***pod)
         };
         self.pods.iter().filter(is_own).cloned().collect()
     }
@@ -164,7 +225,7 @@ impl Cluster {
     fn fill(&mut self, revision: usize) {
         let mut own = self.own(revision);
         for _ in own.len()..self.sizes[revision] {
-            match self.pods.len() < self.quota {
+            match self.pods.iter().filter(|pod| is_web(pod)).count() < self.quota {
                 true => self.create(revision, ""),
                 false => self.is_creation_failing = true,
             }
@@ -176,17 +237,32 @@ impl Cluster {
     }
 
     fn create(&mut self, revision: usize, node: &str) {
-        self.versions += 1;
-        let name = format!("web-{:03}", self.versions);
         let hash = revision.to_string();
-        let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("web-{hash}"), "uid": hash, "controller": true});
+        self.create_pod(
+            json!({"app": "web", surge::HASH_LABEL: hash}),
+            replica_set(&hash),
+            node,
+        );
+    }
+
+    fn create_stateful(&mut self, node: &str) {
+        self.create_pod(
+            json!({"app": "db"}),
+            controller("StatefulSet", "db", "db"),
+            node,
+        );
+    }
+
+    fn create_pod(&mut self, labels: Value, owner: OwnerReference, node: &str) {
+        self.versions += 1;
+        let name = format!("{}-{:03}", labels["app"].as_str().unwrap(), self.versions);
         let volumes = self
             .claim
             .map(|_| json!([{"name": "data", "persistentVolumeClaim": {"claimName": "data"}}]));
         let pod = json!({
             "metadata": {
                 "namespace": "shop", "name": name, "uid": name, "resourceVersion": "0", "creationTimestamp": Time(self.now),
-                "labels": {"app": "web", surge::HASH_LABEL: hash}, "ownerReferences": [owner],
+                "labels": labels, "ownerReferences": [owner],
             },
             "spec": {"containers": [], "nodeName": node, "volumes": volumes},
             "status": {"phase": "Pending"},
@@ -222,7 +298,7 @@ impl Cluster {
         else {
             return true;
         };
-        let is_allowed = !pod::is_ready(&pod) || self.serving() > self.desired();
+        let is_allowed = !pod::is_ready(&pod) || self.budget_now().is_none_or(|it| it.allowed > 0);
         if is_allowed {
             self.delete(&pod);
         }
@@ -231,11 +307,14 @@ impl Cluster {
 
     /// Applies the patch that drain would send. False if the pod has changed.
     pub(super) fn patch(&mut self, patch: &PodPatch) -> bool {
-        let hash = surge::Isolation::of(&patch.pod).map_or_else(
-            || patch.pod.labels()[surge::HASH_LABEL].clone(),
-            |mark| mark.hash,
-        );
-        let body = merge_patch(patch, &replica_set(&hash));
+        let owner = match &patch.change {
+            PodChange::Isolate(_) => controller("Deployment", "web", "web"),
+            PodChange::Undo { hash, .. } => replica_set(hash),
+        };
+        let mut body = merge_patch(patch, &owner);
+        if self.leaves_no_controller && patch.isolates() {
+            body["metadata"]["ownerReferences"][0]["controller"] = Value::Null;
+        }
         let is_that_version = |pod: &Arc<Pod>| {
             json!(pod.uid()) == body["metadata"]["uid"]
                 && json!(pod.resource_version()) == body["metadata"]["resourceVersion"]
@@ -292,15 +371,28 @@ impl Cluster {
         }
     }
 
+    /// As the disruption controller counts. Under `maxUnavailable` it expects the replicas of its pods' controllers.
     fn budget_now(&self) -> Option<Budget> {
+        let replicas_of = |kinds: &[&str], replicas: usize| {
+            let mut controllers = self.pods.iter().filter_map(|pod| pod::controller(pod));
+            usize::from(controllers.any(|it| kinds.contains(&it.kind.as_str()))) * replicas
+        };
         let expected = match self.budget {
             BudgetSpec::None => return None,
             BudgetSpec::MinAvailable(_) => self.pods.len(),
-            BudgetSpec::MaxUnavailable(_) => self.replicas,
+            BudgetSpec::MaxUnavailable(_) => {
+                replicas_of(&["ReplicaSet", "Deployment"], self.replicas)
+                    + replicas_of(&["StatefulSet"], self.stateful_replicas)
+            }
+        };
+        let desired = self.desired_of(expected);
+        let allowed = if expected == 0 {
+            0
+        } else {
+            self.healthy().saturating_sub(desired)
         };
         let status = json!({
-            "disruptionsAllowed": self.serving().saturating_sub(self.desired()),
-            "currentHealthy": self.serving(), "desiredHealthy": self.desired(), "expectedPods": expected,
+            "disruptionsAllowed": allowed, "currentHealthy": self.healthy(), "desiredHealthy": desired, "expectedPods": expected,
         });
         let budget = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": {"selector": {}}, "status": status});
         Budget::new(&from_value(budget).unwrap())

@@ -1,14 +1,17 @@
 //! What must hold for two drains of one Deployment, whatever goes wrong between their steps.
+//!
+//! Its budget may cover a StatefulSet too, somebody else evicts pods, and a DaemonSet may adopt any orphan.
 
 use offramp::drain::v1::{RemovalMethod, SurgeMode};
 use offramp_kinds::marks::surge;
 use proptest::prelude::*;
 use proptest::sample::select;
-use proptest::test_runner::RngSeed;
+use proptest::strategy::ValueTree;
+use proptest::test_runner::{RngSeed, TestRunner};
 use serde_json::json;
 
 use super::driver::Driver;
-use super::model::{BudgetSpec, Cluster, is_serving};
+use super::model::{BudgetSpec, Cluster, is_serving, is_web};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
@@ -21,6 +24,9 @@ enum Kind {
 #[derive(Clone, Debug)]
 struct Setup {
     nodes: Vec<&'static str>,
+    /// Where the StatefulSet's pods are.
+    stateful_nodes: Vec<&'static str>,
+    has_adopter: bool,
     budget: BudgetSpec,
     mode: SurgeMode,
     kind: Kind,
@@ -43,11 +49,15 @@ enum Step {
     Scale(usize),
     RollOut,
     PodDies,
+    /// Somebody else asks to evict the serving pod of this number, counted from the newest.
+    Evict(usize),
 }
 
 prop_compose! {
     fn any_setup()(
         nodes in prop::collection::vec(select(&["a", "a", "b", "spare"][..]), 1..7),
+        stateful_nodes in prop_oneof![Just(Vec::new()), prop::collection::vec(select(&["a", "b", "spare"][..]), 1..4)],
+        has_adopter in any::<bool>(),
         budget in 0..5usize, slack in 0..3usize,
         mode in select(&[SurgeMode::Never, SurgeMode::WhenBlocked, SurgeMode::Always, SurgeMode::Always][..]),
         kind in prop_oneof![6 => Just(Kind::Eligible), 1 => select(&[Kind::Recreate, Kind::NoMaxSurge, Kind::OwnVolume][..])],
@@ -56,9 +66,9 @@ prop_compose! {
         let budget = match budget {
             0 => BudgetSpec::None,
             1 | 2 => BudgetSpec::MaxUnavailable(slack),
-            _ => BudgetSpec::MinAvailable(nodes.len().saturating_sub(slack)),
+            _ => BudgetSpec::MinAvailable((nodes.len() + stateful_nodes.len()).saturating_sub(slack)),
         };
-        Setup { nodes, budget, mode, kind, max_surge, min_ready_seconds }
+        Setup { nodes, stateful_nodes, has_adopter, budget, mode, kind, max_surge, min_ready_seconds }
     }
 }
 
@@ -67,12 +77,17 @@ fn any_step() -> impl Strategy<Value = Step> {
         30 => (0..2usize).prop_map(Step::Decide),
         20 => (0..2usize).prop_map(Step::Deliver),
         20 => select(&[0, 1, 3, 7, 50][..]).prop_map(Step::Pass),
+        4 => (0..4usize).prop_map(Step::Evict),
         3 => (0..2usize).prop_map(Step::LoseReplies),
         3 => (0..2usize).prop_map(Step::Kill),
         1 => (0..2usize).prop_map(Step::GiveUp),
         1 => prop_oneof![(0..2usize).prop_map(Step::Quota), Just(Step::NoRoom)],
         1 => prop_oneof![(0..7usize).prop_map(Step::Scale), Just(Step::RollOut), Just(Step::PodDies)],
     ]
+}
+
+fn any_steps() -> impl Strategy<Value = Vec<Step>> {
+    prop::collection::vec(any_step(), 0..80)
 }
 
 struct Run {
@@ -86,12 +101,21 @@ struct Run {
     was_cramped: bool,
     /// Somebody else has changed the Deployment or taken a pod.
     was_disturbed: bool,
+    /// Somebody else has evicted one of the Deployment's pods. That excuses no exceeded budget.
+    had_rival: bool,
+    /// An undo has been decided on, and its ReplicaSet has yet to act on it.
+    is_undoing: bool,
+    /// A pod was evicted during an undo. The ReplicaSet may then delete a pod whose slot in the budget is spent, and no
+    /// client can rule that out.
+    was_undo_raced: bool,
 }
 
 impl Run {
     fn new(setup: Setup) -> Self {
         let claim = (setup.kind == Kind::OwnVolume).then_some("ReadWriteOnce");
         let mut cluster = Cluster::new(&setup.nodes, setup.budget, claim);
+        cluster.add_stateful_set(&setup.stateful_nodes);
+        cluster.has_adopter = setup.has_adopter;
         let strategy = match setup.kind {
             Kind::Recreate => json!({"type": "Recreate"}),
             Kind::NoMaxSurge => json!({"rollingUpdate": {"maxSurge": 0}}),
@@ -106,12 +130,16 @@ impl Run {
             owed: cluster.serving(),
             was_cramped: false,
             was_disturbed: false,
+            had_rival: false,
+            is_undoing: false,
+            was_undo_raced: false,
             setup,
             cluster,
         }
     }
 
     fn take(&mut self, step: Step) {
+        let healthy_before = self.cluster.healthy();
         let cluster = &mut self.cluster;
         match step {
             Step::Decide(drain) => self.drivers[drain].decide(cluster),
@@ -122,7 +150,8 @@ impl Run {
                 if seconds > 30 {
                     (0..2).for_each(|drain| self.deliver(drain, true));
                 }
-                self.pass(seconds);
+                self.cluster.pass(seconds);
+                self.is_undoing = false;
             }
             Step::Kill(drain) => {
                 self.deliver(drain, true);
@@ -144,39 +173,54 @@ impl Run {
                     self.owed = self.owed.saturating_sub(1);
                 }
             }
+            Step::Evict(number) => {
+                let serving = cluster.pods.iter().rev().filter(|pod| is_serving(pod));
+                if let Some(pod) = serving.take(number + 1).last().cloned()
+                    && cluster.evict(&pod)
+                {
+                    self.was_undo_raced |= self.is_undoing;
+                    self.had_rival |= is_web(&pod);
+                    self.owed = self.owed.saturating_sub(is_web(&pod).into());
+                }
+            }
         }
+        let mut patches = self.drivers.iter().flat_map(|driver| &driver.patches);
+        self.is_undoing |= patches.any(|patch| !patch.isolates());
         self.was_cramped |= matches!(step, Step::Quota(_) | Step::NoRoom);
         self.was_disturbed |= matches!(step, Step::Scale(_) | Step::RollOut | Step::PodDies);
-        self.check();
+        self.check(healthy_before);
     }
 
     fn deliver(&mut self, drain: usize, are_replies_lost: bool) {
         let is_giving_up = self.drivers[drain].policy.only_ends_surges;
+        let healthy_before = self.cluster.healthy();
         for removal in self.drivers[drain].deliver(&mut self.cluster, are_replies_lost) {
             assert_eq!(removal.method, RemovalMethod::Evicted);
-            let may_fail =
-                self.was_cramped || self.was_disturbed || self.setup.kind != Kind::Eligible;
+            let may_fail = self.was_cramped
+                || self.was_disturbed
+                || self.had_rival
+                || self.setup.kind != Kind::Eligible;
             // A drain that is given up in mid-rollout evicts the pods that the rollout would have taken.
             if removal.why_no_surge.is_some() || (is_giving_up && self.was_disturbed) {
                 assert!(may_fail, "{:?}", removal.why_no_surge);
                 self.owed = self.owed.saturating_sub(1);
             }
         }
+        self.was_undo_raced |= self.is_undoing && self.cluster.healthy() < healthy_before;
     }
 
-    /// The API server guards the budget against evictions. Nothing guards it against a ReplicaSet that gets a pod back.
-    fn pass(&mut self, seconds: u64) {
-        let before = self.cluster.serving();
-        self.cluster.pass(seconds);
-        let must_remain = before.min(self.cluster.desired());
+    fn check(&self, healthy_before: usize) {
+        let Self { setup, cluster, .. } = self;
         assert!(
-            self.was_disturbed || self.cluster.serving() >= must_remain,
+            cluster.adoptions == 0,
+            "another controller has adopted a pod"
+        );
+        // The API server keeps a budget only as it counts it. And a ReplicaSet that gets a pod back asks no budget.
+        let is_kept = cluster.healthy() >= healthy_before.min(cluster.promised());
+        assert!(
+            is_kept || self.was_disturbed || self.was_undo_raced,
             "a budget is exceeded"
         );
-    }
-
-    fn check(&self) {
-        let Self { setup, cluster, .. } = self;
         if setup.kind != Kind::Eligible || setup.mode == SurgeMode::Never {
             assert_eq!(cluster.isolated(), 0, "a second copy runs");
         }
@@ -213,19 +257,51 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn surge_keeps_its_promises_under_faults(setup in any_setup(), steps in prop::collection::vec(any_step(), 0..80)) {
+    fn surge_keeps_its_promises_under_faults(setup in any_setup(), steps in any_steps()) {
         let mut run = Run::new(setup);
         steps.into_iter().for_each(|step| run.take(step));
         run.go_on_calmly();
 
         let can_surge = run.setup.kind == Kind::Eligible && run.setup.mode != SurgeMode::Never;
-        if can_surge && !run.was_cramped && !run.was_disturbed {
+        // A StatefulSet's pod cannot surge, so it needs a slot that the budget has of its own.
+        let is_stateful_held = run.setup.stateful_nodes.iter().any(|node| *node != "spare")
+            && run.cluster.promised() >= run.setup.nodes.len() + run.setup.stateful_nodes.len();
+        if can_surge && !run.was_cramped && !run.was_disturbed && !run.had_rival && !is_stateful_held {
             prop_assert!(run.drivers.iter().all(Driver::is_done), "a drain never ends");
         }
         run.drivers.iter_mut().for_each(Driver::give_up);
         run.go_on_calmly();
         let named: usize = run.drivers.iter().map(|driver| driver.last.stranded.len()).sum();
         prop_assert_eq!(run.cluster.isolated(), named, "a pod is left isolated, and is not named");
-        prop_assert!(named == 0 || run.was_disturbed);
+        // Another pod may have taken the slot that the replacement opened, and then found no room to start.
+        let may_lack_slot = run.was_cramped && (run.had_rival || !run.setup.stateful_nodes.is_empty());
+        prop_assert!(named == 0 || run.was_disturbed || may_lack_slot);
+    }
+}
+
+/// The properties are worth only what the model can show.
+#[test]
+fn the_properties_catch_an_isolation_that_leaves_no_controller() {
+    for (has_adopter, fault) in [
+        (false, "a budget is exceeded"),
+        (true, "another controller has adopted a pod"),
+    ] {
+        let mut runner = TestRunner::deterministic();
+        let is_caught = (0..5000).any(|_| {
+            let (setup, steps) = (any_setup(), any_steps())
+                .new_tree(&mut runner)
+                .unwrap()
+                .current();
+            let outcome = std::panic::catch_unwind(move || {
+                let mut run = Run::new(Setup {
+                    has_adopter,
+                    ..setup
+                });
+                run.cluster.leaves_no_controller = true;
+                steps.into_iter().for_each(|step| run.take(step));
+            });
+            outcome.is_err_and(|panic| panic.downcast_ref::<&str>() == Some(&fault))
+        });
+        assert!(is_caught, "{fault}");
     }
 }

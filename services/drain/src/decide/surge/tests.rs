@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use offramp::drain::v1::{SurgeMode, SurgeState};
 use offramp::{BlockerReason, ErrorReason, Failure, ObjectRef};
-use offramp_disruption::selector;
+use offramp_disruption::{pod, selector};
 use offramp_kinds::marks::surge;
 use serde_json::{Value, json};
 
@@ -390,4 +390,79 @@ fn a_budget_that_the_pods_own_eviction_has_spent_needs_no_person() {
     spent.budgets[0].allowed = 0;
     driver.decide_on(&spent, &cluster);
     assert!(driver.blockers(&cluster)[0].waiting_can_help);
+}
+
+/// A Deployment's only pod, isolated as an earlier release did it, with no room in the quota for its replacement.
+fn left_uncontrolled(budget: BudgetSpec, stateful_nodes: &[&str]) -> Cluster {
+    let mut cluster = Cluster::new(&["a"], budget, None);
+    cluster.add_stateful_set(stateful_nodes);
+    (cluster.quota, cluster.leaves_no_controller) = (1, true);
+    let mut killed = Driver::new("a", SurgeMode::Always, &cluster);
+    killed.decide(&cluster);
+    killed.removals.clear();
+    killed.deliver(&mut cluster, false);
+    cluster.leaves_no_controller = false;
+    assert!(cluster.isolated() == 1 && pod::controller(&cluster.pods[0]).is_none());
+    cluster
+}
+
+#[test]
+fn no_pod_is_evicted_under_a_budget_that_miscounts_an_isolated_pod() {
+    let mut cluster = left_uncontrolled(BudgetSpec::MaxUnavailable(1), &["a"; 3]);
+    assert_eq!(cluster.snapshot("a").budgets[0].allowed, 2);
+    let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
+    driver.run(&mut cluster, 1);
+    assert_eq!(
+        pod::controller(&cluster.pods[0]).unwrap().kind,
+        "Deployment"
+    );
+    assert_eq!(cluster.healthy(), 4);
+    driver.run(&mut cluster, 1);
+    assert_eq!(cluster.healthy(), 3);
+}
+
+#[test]
+fn a_pod_that_cannot_be_given_its_controller_holds_up_no_drain() {
+    let mut cluster = left_uncontrolled(BudgetSpec::MinAvailable(1), &[]);
+    cluster.quota = 2;
+    let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
+    driver.patch_refusal = Some("cannot patch pods");
+    driver.run(&mut cluster, 30);
+    assert_eq!(states(&driver), [SurgeState::Replaced]);
+}
+
+#[test]
+fn a_pod_that_another_controller_adopts_is_not_said_to_be_back() {
+    let mut cluster = left_uncontrolled(BudgetSpec::MinAvailable(1), &[]);
+    let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
+    driver.decide(&cluster);
+    cluster.adopt(&cluster.pods[0].clone());
+    driver.deliver(&mut cluster, false);
+    driver.decide(&cluster);
+    let surge = driver.memory.surges.report().remove(0);
+    assert_eq!(
+        (surge.state(), surge.why.as_str()),
+        (SurgeState::CutShort, "DaemonSet shop/agent has adopted it")
+    );
+}
+
+#[test]
+fn replaced_pods_go_back_only_if_the_budget_can_spare_all_that_their_replica_set_then_deletes() {
+    for (needed, stranded) in [(2, 0), (3, 2)] {
+        let mut cluster = Cluster::new(&["a"; 2], BudgetSpec::MinAvailable(2), None);
+        cluster.changes = annotated(surge::MAX_SURGE, "2");
+        let mut driver = Driver::new("a", SurgeMode::Always, &cluster);
+        driver.run(&mut cluster, 1);
+        cluster.pass(8);
+        cluster.budget = BudgetSpec::MinAvailable(needed);
+        let skip = json!({"metadata": {"labels": {offramp_kinds::capi::DRAIN_LABEL: "skip"}}});
+        for pod in cluster.snapshot("a").pods {
+            cluster.change(&pod, &skip);
+        }
+        driver.run(&mut cluster, 5);
+        assert_eq!(
+            (driver.last.stranded.len(), cluster.healthy()),
+            (stranded, 2 + stranded)
+        );
+    }
 }

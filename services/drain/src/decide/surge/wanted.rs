@@ -8,6 +8,7 @@ use offramp_disruption::pod;
 use offramp_kinds::{is_deleting, marks::surge};
 
 use super::start::Need;
+use super::uncontrolled::is_uncontrolled;
 use crate::decide::Situation;
 use crate::snapshot::{Key, Wanted};
 
@@ -21,7 +22,10 @@ pub(super) fn deployment_key(pod: &Pod) -> Option<Key> {
 
 impl Situation<'_> {
     pub(crate) fn wanted_for(&self, pod: &Pod) -> BTreeSet<Wanted> {
-        let mut wanted = BTreeSet::new();
+        // Any pod may have to wait until one of these has its controller.
+        let uncontrolled = self.snapshot.pods.iter().filter(|it| is_uncontrolled(it));
+        let keys = uncontrolled.filter_map(|it| deployment_key(it));
+        let mut wanted: BTreeSet<_> = keys.map(Wanted::Deployment).collect();
         let is_settled =
             self.policy.surge.is_ruled_out || is_deleting(pod) || pod::is_finished(pod);
         let Some(key) = deployment_key(pod).filter(|_| !is_settled) else {
