@@ -186,5 +186,6 @@ fn name_of(cause: Cause) -> &'static str {
         Cause::RunningJob => "RunningJob",
         Cause::WaitsForNewNode => "WaitsForNewNode",
         Cause::HeldByOperator => "HeldByOperator",
+        Cause::PodStillIsolated => "PodStillIsolated",
     }
 }

@@ -3,6 +3,7 @@
 //!
 //! Each kind is read once, so the number of requests does not grow with the number of Machines.
 
+mod isolated_pods;
 mod leaders;
 mod node_previews;
 
@@ -202,12 +203,25 @@ impl Sources {
         for machine in machines {
             let cluster = clusters.get(&machine.cluster()).map(|it| &it.object);
             removals.push(match records.remove(&machine.uid().unwrap_or_default()) {
-                Some(record) => with_record(&machine, &record, &leaderless),
-                None => without_record(machine, cluster),
+                Some(record) if !is_overtaken(&machine, &record, &leaderless) => {
+                    with_record(&machine, &record, &leaderless)
+                }
+                _ => without_record(machine, cluster),
             });
         }
         (removals, records.into_values().collect())
     }
+}
+
+/// Whether the hook has come off while no orchestrator was there to record that, as in a `fall-back`.
+fn is_overtaken(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> bool {
+    let has_handed_over = record
+        .status
+        .as_ref()
+        .is_some_and(|it| it.handover.is_some());
+    leaderless.contains(&record.namespace().unwrap_or_default())
+        && !marks::has_hook(machine)
+        && !has_handed_over
 }
 
 /// `leaderless` holds the namespaces of the offramp installations that have no leader.

@@ -11,12 +11,14 @@ use std::time::{Duration, Instant};
 use futures::future::join_all;
 use kube::ResourceExt;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
+use offramp::{Blocker, ClusterRef};
 use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_drain::Drainer;
 use offramp_kinds::capi::Machine;
 use offramp_kinds::time;
 
 use super::Removal;
+use super::isolated_pods::{self, IsolatedPod};
 use crate::drain::preview_of_machine;
 use crate::session::Session;
 
@@ -27,14 +29,19 @@ const CACHE_LIFETIME: Duration = Duration::from_secs(15);
 
 pub(crate) struct NodePreviews {
     drainer: Drainer,
+    workloads: Arc<WorkloadClusters>,
     /// Recent previews and when each was made, by the Machine's UID.
     recent: RefCell<HashMap<String, (Instant, PreviewDrainResponse)>>,
+    /// The isolated pods of the one Cluster that a command asks about, and when they were listed.
+    isolated: RefCell<Option<(Instant, Vec<IsolatedPod>)>>,
 }
 
 impl NodePreviews {
     pub(crate) fn new(workloads: Arc<WorkloadClusters>) -> Self {
         Self {
-            drainer: Drainer::new(workloads, SnapshotMemory::unlimited()),
+            drainer: Drainer::new(workloads.clone(), SnapshotMemory::unlimited()),
+            workloads,
+            isolated: RefCell::default(),
             recent: RefCell::default(),
         }
     }
@@ -59,6 +66,38 @@ impl NodePreviews {
                 removal.blocker_count = preview.blocker_count as usize;
             });
         join_all(previews).await;
+        // Only the answer about one Machine has a Machine that is not being deleted.
+        if let [removal @ Removal { since: None, .. }] = removals {
+            let cluster = ClusterRef::new(&removal.namespace, &removal.cluster);
+            let isolated = self
+                .isolated_pods(&cluster, |node| node == removal.node)
+                .await;
+            removal.blocker_count += isolated.len();
+            removal.blockers.extend(isolated);
+        }
+    }
+
+    /// A blocker for each isolated pod of the Cluster whose Node is wanted.
+    pub(crate) async fn isolated_pods(
+        &self,
+        cluster: &ClusterRef,
+        is_wanted: impl Fn(&str) -> bool,
+    ) -> Vec<Blocker> {
+        let recent = self
+            .isolated
+            .take()
+            .filter(|(time, _)| time.elapsed() < CACHE_LIFETIME);
+        let (time, pods) = match recent {
+            Some(recent) => recent,
+            None => (
+                Instant::now(),
+                isolated_pods::find(&self.workloads, cluster).await,
+            ),
+        };
+        let wanted = pods.iter().filter(|pod| is_wanted(&pod.node));
+        let blockers = wanted.map(|pod| pod.blocker.clone()).collect();
+        self.isolated.replace(Some((time, pods)));
+        blockers
     }
 
     async fn preview(&self, machine: &Machine, session: &Session) -> PreviewDrainResponse {

@@ -17,6 +17,8 @@ use crate::target::Target;
 use crate::watch::{self, Answer, Facts};
 use crate::{blockers, page::Page, session::Session};
 
+const NOT_DELETING: &str = "not being deleted";
+
 #[derive(Serialize)]
 struct ClusterAnswer {
     cluster: ClusterState,
@@ -64,9 +66,15 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;
-        let cluster = state_of(&name, &sources.clusters, &teardowns)?;
+        let mut cluster = state_of(&name, &sources.clusters, &teardowns)?;
         let mut removals = sources.in_progress();
         previews.explain(&mut removals, session).await;
+        if cluster.state == NOT_DELETING {
+            let stays = |node: &str| removals.iter().all(|removal| removal.node != node);
+            let isolated = previews.isolated_pods(&name, stays).await;
+            cluster.blocker_count += isolated.len();
+            cluster.blockers.extend(isolated);
+        }
         Ok(ClusterAnswer { cluster, removals })
     };
     watch::show(session, search.is_watching, build_answer).await
@@ -115,7 +123,7 @@ fn state_of(
     let teardown = latest.and_then(|record| record.status.clone());
     let (state, own) = match cluster {
         Some(cluster) if is_deleting(&*cluster) => deleting(&cluster),
-        Some(_) => ("not being deleted".to_owned(), None),
+        Some(_) => (NOT_DELETING.to_owned(), None),
         None if teardown.is_some() => ("gone".to_owned(), None),
         None => {
             let message = format!("Cluster {name} does not exist");

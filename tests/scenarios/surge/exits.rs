@@ -2,6 +2,7 @@
 
 use offramp_tests::install::Offramp;
 use offramp_tests::process::Signal;
+use offramp_tests::{api::items, tools};
 
 use super::*;
 
@@ -13,12 +14,13 @@ async fn machine_in_mid_surge(scene: &Scene, values: Value) -> (Offramp, Value, 
 }
 
 #[tokio::test]
-async fn ctrl_c_sigterm_and_a_timeout_put_the_pod_back() {
+async fn every_signal_that_can_be_caught_and_a_timeout_put_the_pod_back() {
     let scene = Scene::unmanaged("surge-interrupt").await;
     let (node, endpoints) = lone_replica(&scene, json!({})).await;
     for (signal, flags) in [
         (Some(Signal::INT), ""),
         (Some(Signal::TERM), ""),
+        (Some(Signal::QUIT), ""),
         (None, "--timeout 10s"),
     ] {
         let mut drain = start_drain(&scene, &node, &format!("--surge when-blocked {flags}"));
@@ -34,6 +36,90 @@ async fn ctrl_c_sigterm_and_a_timeout_put_the_pod_back() {
         assert_undone(&scene, &pod).await;
     }
     assert_eq!(endpoints.lowest(), 1);
+}
+
+/// `program`, which runs the CLI against the workload cluster.
+fn wrapper(scene: &Scene, program: &str, arguments: &[&str]) -> Process {
+    let mut command = process::command(program);
+    command
+        .env("KUBECONFIG", scene.folder.join("workload"))
+        .env("TERM", "xterm")
+        .args(arguments);
+    Process::start(command, scene.folder.join("wrapper.log"))
+}
+
+#[tokio::test]
+async fn a_terminal_that_closes_puts_the_pod_back() {
+    let scene = Scene::unmanaged("surge-hangup").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    // `script` holds a real terminal. Once it is killed, the CLI gets SIGHUP, and each write of the CLI's fails. The
+    // test itself may run under nohup, so SIGHUP is set back to its default.
+    let drain = format!(
+        "exec env --default-signal=HUP '{}' drain {node} --surge when-blocked --timeout 10m -v 1",
+        tools::cli().display()
+    );
+    let mut terminal = wrapper(&scene, "script", &["-qec", &drain, "/dev/null"]);
+    let pod = in_mid_surge(&scene).await;
+    terminal.kill();
+    assert_undone(&scene, &pod).await;
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
+async fn under_nohup_a_hangup_does_not_end_the_drain() {
+    let scene = Scene::unmanaged("surge-nohup").await;
+    let (node, _) = lone_replica(&scene, json!({})).await;
+    let cli = tools::cli().display().to_string();
+    let mut drain = wrapper(
+        &scene,
+        "nohup",
+        &[&cli, "drain", &node, "--surge=when-blocked"],
+    );
+    in_mid_surge(&scene).await;
+    drain.signal(Signal::HUP);
+    scene.machine("spare").await;
+    assert!(drain.exited().await.success(), "{}", drain.log());
+}
+
+#[tokio::test]
+async fn after_a_sigkill_check_and_why_name_the_pod_and_their_remedy_ends_its_old_code() {
+    let scene = Scene::unmanaged("surge-named").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    let mut drain = start_drain(&scene, &node, "--surge when-blocked");
+    let pod = in_mid_surge(&scene).await;
+    drain.kill();
+    scene.pod("bystander", &node, json!({})).await;
+    scene.machine("spare").await;
+    let template = json!({"spec": {"template": annotated("lab/version", "2")}});
+    scene.workload.patch("Deployment", "web", template).await;
+
+    // Other scenes share the workload cluster, so there may be other findings.
+    let finding = async || {
+        let report = scene.on_workload("check -o json").await.json();
+        let mut findings = items(&report["clusters"][0]["findings"]).iter();
+        findings
+            .find(|it| {
+                it["cause"] == "PodStillIsolated" && it["workload"]["namespace"] == scene.name
+            })
+            .cloned()
+    };
+    let found = finding().await.expect("check does not name the pod");
+    assert_eq!(found["pods"], json!([name(&pod)]));
+    let remedy = format!(
+        "kubectl offramp drain {node} --pod-selector {}",
+        surge::ISOLATED_SELECTOR
+    );
+    assert_eq!(commands(found["remedy"].as_str().unwrap()), [&remedy]);
+    let remedy = format!("{remedy} --cluster {}", scene.cluster());
+    for target in ["machine/old", &format!("node/{node}"), "cluster/prod"] {
+        let why = scene.on_management(&format!("why {target}")).await;
+        why.exits(0).says(name(&pod)).says(&remedy);
+    }
+
+    run_as_printed(&scene, "management", &remedy).await;
+    assert!(!scene.workload.exists("Pod", name(&pod)).await);
+    assert!(!is_deleting(&scene.workload.get("Pod", "bystander").await));
+    assert_eq!((endpoints.lowest(), finding().await), (1, None));
 }
 
 #[tokio::test]

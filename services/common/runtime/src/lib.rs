@@ -4,6 +4,7 @@ pub mod admin;
 mod auth;
 mod calls;
 mod gate;
+mod interrupts;
 pub mod kubeconfig;
 mod limits;
 pub mod metrics;
@@ -17,6 +18,7 @@ mod tls;
 
 pub use auth::{Access, Verb};
 pub use calls::{Calls, off_the_runtime};
+pub use interrupts::catch_interrupts;
 pub use program::{Program, pod_name, run};
 pub use recorded_span::{LOGS_ONLY, RecordedSpan};
 pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};

@@ -4,6 +4,7 @@
 //! of them supplies the message and the remedy. A finding's lists and texts are cut to a fixed size, but its counts are
 //! complete.
 
+mod isolated;
 mod messages;
 mod remedies;
 mod unknowns;
@@ -15,7 +16,7 @@ use offramp::{ObjectRef, text};
 pub use unknowns::unknowns;
 
 use crate::snapshot::Health;
-use crate::{Model, PodId, Trouble, TroubleKind};
+use crate::{Model, NodeId, PodId, Trouble, TroubleKind};
 
 const MAX_NODES_IN_FINDING: usize = 20;
 const MAX_PODS_IN_FINDING: usize = 5;
@@ -71,6 +72,7 @@ impl<'a> Reporter<'a> {
         groups
             .values()
             .filter_map(|group| self.merge(group))
+            .chain(self.isolated_pods())
             .collect()
     }
 
@@ -108,15 +110,27 @@ impl<'a> Reporter<'a> {
                 it.has_room_to_surge,
             )
         })?;
-        let nodes: BTreeSet<_> = group
-            .iter()
-            .map(|it| self.model.node_name(it.node))
-            .collect();
-        let pods: BTreeSet<_> = group
-            .iter()
-            .map(|it| &self.model.pods[it.pod].trimmed.name)
-            .collect();
+        let listed = self.listing(group.iter().map(|it| (it.pod, it.node)));
         Some(Finding {
+            node_count: listed.node_count,
+            nodes: listed.nodes,
+            pod_count: listed.pod_count,
+            pods: listed.pods,
+            ..self.finding(gravest)
+        })
+    }
+
+    /// A finding with nothing but these pods and Nodes.
+    fn listing(&self, places: impl Iterator<Item = (PodId, NodeId)>) -> Finding {
+        let (pods, nodes): (BTreeSet<_>, BTreeSet<_>) = places
+            .map(|(pod, node)| {
+                (
+                    &self.model.pods[pod].trimmed.name,
+                    self.model.node_name(node),
+                )
+            })
+            .unzip();
+        Finding {
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
             nodes: nodes
                 .into_iter()
@@ -129,8 +143,8 @@ impl<'a> Reporter<'a> {
                 .take(MAX_PODS_IN_FINDING)
                 .cloned()
                 .collect(),
-            ..self.finding(gravest)
-        })
+            ..Finding::default()
+        }
     }
 
     /// Whether the trouble is a loss that the pod's `safe-to-evict: "true"` annotation accepts.
@@ -237,6 +251,7 @@ fn severity(cause: Cause) -> Severity {
         | Cause::LocalData
         | Cause::RunningJob
         | Cause::WaitsForNewNode
-        | Cause::HeldByOperator => Severity::Hurts,
+        | Cause::HeldByOperator
+        | Cause::PodStillIsolated => Severity::Hurts,
     }
 }
