@@ -18,7 +18,7 @@ use crate::{Ending, blockers, page::Page};
 /// The Node, its pods and its VolumeAttachments are deleted one after another, and each delete may wait for a webhook.
 const DEADLINE: Duration = Duration::from_secs(120);
 
-/// Delete a Node that is not Ready, if its providerID matches
+/// Delete a Node whose kubelet is silent, if its providerID matches
 #[derive(clap::Args)]
 #[command(
     after_help = "Example:\n  kubectl offramp delete-node ip-10-0-1-7 --provider-id aws:///eu-west-1a/i-0abc --cluster fleet/prod"
@@ -52,6 +52,8 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
         node: node.clone(),
         provider_id: args.provider_id,
         instance_gone: args.instance_gone,
+        // The flag is the word of a person who has asked the cloud.
+        confirmed: args.instance_gone,
         ..DeleteNodeRequest::default()
     };
     session.catch_interrupts()?;
@@ -170,8 +172,12 @@ fn render_isolated(page: &mut Page, pods: &[IsolatedPod], cluster: Option<&str>)
     let cluster = cluster
         .map(|name| format!(" --cluster {name}"))
         .unwrap_or_default();
-    page.line(&format!(
-        "Any drain of its Node carries on with such a pod. Unless somebody is running one now: `kubectl offramp drain {}{cluster}`",
-        first.node
-    ));
+    page.remedy(
+        "",
+        &format!(
+            "Any drain of its Node carries on with such a pod. Unless somebody is running one now: \
+         `kubectl offramp drain {}{cluster}`",
+            first.node
+        ),
+    );
 }

@@ -141,11 +141,11 @@ fn finding(page: &mut Page, finding: &Finding) {
     if !finding.doubt.is_empty() {
         page.hanging("    doubt:  ", &finding.doubt);
     }
-    page.hanging("    remedy: ", &finding.remedy);
+    page.remedy("    remedy: ", &finding.remedy);
     let surge = match (finding.surge_cures, finding.about_surge.as_str()) {
         (true, how) => format!("cures it: {how}"),
         (false, "") => "no cure".to_owned(),
-        (false, why) => format!("no cure, because {why}"),
+        (false, why) => format!("no cure, because {}", offramp::text::escape_backticks(why)),
     };
-    page.hanging("    surge:  ", &surge);
+    page.remedy("    surge:  ", &surge);
 }

@@ -177,6 +177,9 @@ impl<'a> Follower<'a> {
                     )
                 }
                 RemovalMethod::Fenced => "deleted by fencing".to_owned(),
+                RemovalMethod::GraceCut => {
+                    "lost its grace period: the Node has long been unreachable".to_owned()
+                }
                 RemovalMethod::Evicted | RemovalMethod::Unspecified => "evicted".to_owned(),
             };
             self.progress
@@ -208,12 +211,13 @@ impl<'a> Follower<'a> {
                 } else {
                     &first.remedy
                 };
-                let text = format!(
-                    "{}: {}. {remedy}",
+                let facts = format!(
+                    "{}: {}",
                     blockers::subjects(&group),
                     first.message.trim_end_matches('.')
                 );
-                self.progress.write(|page| page.hanging(lead, &text));
+                let text = format!("{}. {remedy}", offramp::text::escape_backticks(&facts));
+                self.progress.write(|page| page.remedy(lead, &text));
             }
         }
         let waiting = answer

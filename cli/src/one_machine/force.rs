@@ -108,7 +108,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     });
     let follow = kubectl::offramp("why", &name, &["--watch"]);
     session.show(&answer, |page, _| {
-        page.line(&format!("Forced. To follow it: {follow}"))
+        page.remedy("", &format!("Forced. To follow it: {follow}"))
     })?;
     Ok(Ending::Done)
 }
@@ -208,7 +208,7 @@ fn describe_deadline(page: &mut Page, machine: &Machine, deadline: Duration, pod
     let age = deletion_time(machine).map(|deleted| blockers::age(deleted, Timestamp::now()));
     page.gap();
     page.line(&format!(
-        "Its drain has a hard deadline of {deadline}, and no grace period is longer than that. The time that it has \
+        "Its drain has a hard deadline of {deadline}, and a grace period may be cut to half of that. The time that it has \
          already been draining counts, so pods may be deleted at once. The Machine was deleted {} ago.",
         age.unwrap_or_default()
     ));

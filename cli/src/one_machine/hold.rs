@@ -51,6 +51,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         format!("{name} is held. {effect} To undo that: {undo}")
     };
     let answer = json!({"machine": name, "held": !args.undo});
-    session.show(&answer, |page, _| page.line(&outcome))?;
+    session.show(&answer, |page, _| page.remedy("", &outcome))?;
     Ok(Ending::Done)
 }

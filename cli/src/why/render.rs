@@ -43,7 +43,7 @@ pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
                     "  why:    ",
                     &format!("{}: {}", blockers::subjects(&[top]), top.message),
                 );
-                page.hanging("  remedy: ", &top.remedy);
+                page.remedy("  remedy: ", &top.remedy);
             }
         },
     );
@@ -101,10 +101,9 @@ pub(super) fn fact(removal: &Removal) -> (String, String) {
     if removal.blocker_count > 1 {
         line += &format!("; {} in all", text::count(removal.blocker_count, "blocker"));
     }
-    let forced = removal
-        .record
-        .as_ref()
-        .map_or(0, |record| record.forced.len());
+    let forced = removal.record.as_ref().map_or(0, |record| {
+        record.forced.len() + record.unlisted.forced as usize
+    });
     if forced > 0 {
         line += &format!("; {} forced", text::count(forced, "pod"));
     }

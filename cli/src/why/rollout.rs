@@ -246,7 +246,7 @@ impl Answer for Rollout {
             page.hanging("    holds:  ", &text::capped_list(machines, NAMES_SHOWN));
             let why = format!("{}: {}", blockers::subjects(&[blocker]), blocker.message);
             page.hanging("    why:    ", &why);
-            page.hanging("    remedy: ", &blocker.remedy);
+            page.remedy("    remedy: ", &blocker.remedy);
         }
         if self.causes.len() > CAUSES_SHOWN {
             page.line(&format!(
