@@ -171,6 +171,13 @@ async fn a_remedy_acts_on_the_one_budget_that_it_names_whatever_that_is_called()
             .create("PodDisruptionBudget", name, json!({"spec": spec}))
             .await;
     }
+    eventually("the budgets are processed", async || {
+        let budgets = scene.workload.list("PodDisruptionBudget", "").await;
+        budgets
+            .iter()
+            .all(|it| it["status"]["observedGeneration"] == 1)
+    })
+    .await;
     scene.machine("spare").await;
     for (machine, _) in cases {
         scene.remove(machine).await;
@@ -181,10 +188,11 @@ async fn a_remedy_acts_on_the_one_budget_that_it_names_whatever_that_is_called()
         let why = scene
             .on_management(&format!("why machine/{machine}"))
             .await
+            .exits(0)
             .stdout;
         assert!(!why.contains('\x1b'), "{why:?}");
         let is_for_budget = |command: &&str| command.contains(" poddisruptionbudget ");
-        let command = commands(&why).into_iter().find(is_for_budget).unwrap();
+        let command = commands(&why).into_iter().find(is_for_budget).expect(&why);
         assert!(commands(&blocker.remedy).contains(&command), "{blocker:?}");
         assert!(
             commands(&why)
