@@ -35,7 +35,7 @@ pub(crate) fn judge(node: &Node, created_before: Option<Timestamp>) -> NodeState
         let since = ready.last_transition_time.as_ref();
         let message = format!("the Node's kubelet still reports Ready={}", ready.status);
         let blocker = Blocker::passing(BlockerReason::NodeStillReady, reference(node), message)
-            .with_remedy("A Node turns Ready=Unknown about a minute after its kubelet stops. If it does not, the instance still runs.")
+            .with_remedy("A Node turns Unknown about a minute after its kubelet stops. If it does not, the instance still runs.")
             .with_since(since.map(|since| time::to_proto(since.0)));
         return NodeState::Alive(blocker);
     }

@@ -57,7 +57,7 @@ pub(super) fn events<K: Namespaced + Default>(
     let prepare = move |decoded: &mut Decoded<K>| {
         if let Some(error) = &decoded.error {
             let error = text::printable(error);
-            tracing::warn!(object = %reference(decoded), error, "an object cannot be decoded, and is left to Cluster API unless it is held or paced");
+            tracing::warn!(object = %reference(decoded), error, "an object cannot be decoded");
         }
         decoded
             .annotations_mut()
