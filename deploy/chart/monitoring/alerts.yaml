@@ -24,7 +24,7 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No orchestrator leads, so offramp's hooks hold every deletion. Restore it, or run kubectl offramp release --all.
+          summary: No orchestrator leads, so offramp's hooks hold deletions. Restore it. The log of the CronJob offramp-fall-back says which still wait.
       - alert: OfframpFellBack
         expr: sum(increase(offramp_steps_total{outcome="FellBack"}[15m])) > 0
         labels: {severity: warning}

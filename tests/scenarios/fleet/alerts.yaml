@@ -53,7 +53,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: critical}
             exp_annotations:
-              summary: No orchestrator leads, so offramp's hooks hold every deletion. Restore it, or run kubectl offramp release --all.
+              summary: No orchestrator leads, so offramp's hooks hold deletions. Restore it. The log of the CronJob offramp-fall-back says which still wait.
 
   - name: the first fall-back is noticed, and is forgotten after a quarter of an hour
     interval: 1m
