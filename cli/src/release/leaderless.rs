@@ -8,7 +8,8 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, ResourceExt};
 use offramp::Failure;
 use offramp_clusters::ask;
-use offramp_kinds::{creation_time, marks::LEASE, time};
+use offramp_kinds::marks::{LEASE, UNSTEADY_SINCE};
+use offramp_kinds::{creation_time, time};
 
 /// The orchestrator's default. A Lease that was given up no longer states its duration.
 const USUAL_DURATION: Duration = Duration::from_secs(15);
@@ -57,8 +58,15 @@ async fn read(leases: &Api<Lease>) -> Result<Option<Lease>, Failure> {
     ask(&format!("reading Lease {LEASE}"), leases.get_opt(LEASE)).await
 }
 
-/// A leader that stops in good order erases its renewal. The API server's own record of writes still has the time.
+/// Leaders that did not last do not count.
 fn last_led(lease: &Lease) -> Option<Timestamp> {
+    let unsteady_since = lease.annotations().get(UNSTEADY_SINCE);
+    let unsteady_since = unsteady_since.and_then(|time| time.parse().ok());
+    last_held(lease).into_iter().chain(unsteady_since).min()
+}
+
+/// A leader that stops in good order erases its renewal. The API server's own record of writes still has the time.
+fn last_held(lease: &Lease) -> Option<Timestamp> {
     let renewal = lease
         .spec
         .as_ref()

@@ -7,11 +7,14 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
-use kube::{Api, Client};
+use kube::api::Patch;
+use kube::{Api, Client, ResourceExt};
 use kube_lease_manager::{LeaseManager, LeaseManagerBuilder};
-use offramp_kinds::{marks::LEASE, time};
+use offramp_kinds::marks::{self, LEASE, UNSTEADY_SINCE};
+use offramp_kinds::time;
 use offramp_runtime::Program;
 use offramp_runtime::admin::Probe;
+use serde_json::json;
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
@@ -21,6 +24,8 @@ const SHORTEST_LEASE: Duration = Duration::from_secs(3);
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(4);
 /// For how many of the Lease's durations a replica may fail to read it before it counts as broken.
 const LEASES_UNTIL_UNHEALTHY: u32 = 3;
+/// A leader that has lasted this long has filled its caches, which is where one that lacks memory dies.
+const STEADY_AFTER: Duration = Duration::from_secs(60);
 
 pub(crate) struct Election {
     /// Its connections are its own, so a renewal never waits behind other work.
@@ -69,7 +74,7 @@ impl Election {
                     biased;
                     () = self.expiry(until) => {}
                     _ = watching.wait_for(|held| !*held) => {}
-                    () = lead() => {}
+                    () = self.lead_on_trial(lead()) => {}
                 }
                 tracing::warn!(identity = self.identity, "no longer leading");
             }
@@ -83,6 +88,34 @@ impl Election {
         // The other replica then need not wait for the Lease to expire.
         let _ = tokio::time::timeout(Duration::from_secs(2), manager.release()).await;
         Ok(())
+    }
+
+    /// Leads, and keeps [`UNSTEADY_SINCE`] on the Lease until that has lasted. The mark goes on first, because the work
+    /// may end this process.
+    async fn lead_on_trial(&self, lead: impl Future<Output = ()>) {
+        let is_marked = |lease: Lease| lease.annotations().contains_key(UNSTEADY_SINCE);
+        if !self.read_lease().await.is_ok_and(is_marked) {
+            self.mark_unsteady(Some(Timestamp::now())).await;
+        }
+        let pass_trial = async {
+            tokio::time::sleep(STEADY_AFTER).await;
+            while !self.mark_unsteady(None).await {
+                tokio::time::sleep(self.duration).await;
+            }
+        };
+        tokio::join!(lead, pass_trial);
+    }
+
+    /// Returns whether the Lease was patched.
+    async fn mark_unsteady(&self, since: Option<Timestamp>) -> bool {
+        let patch = Patch::Merge(json!({"metadata": {"annotations": {UNSTEADY_SINCE: since}}}));
+        let patched = self
+            .leases()
+            .patch(LEASE, &marks::patch_params(), &patch)
+            .await;
+        patched
+            .inspect_err(|error| tracing::warn!(%error, "cannot annotate the Lease"))
+            .is_ok()
     }
 
     /// Returns once this replica can no longer be sure that it holds the Lease. The Lease manager goes on claiming to
@@ -125,9 +158,11 @@ impl Election {
     }
 
     async fn read_lease(&self) -> kube::Result<Lease> {
-        Api::<Lease>::default_namespaced(self.client.clone())
-            .get(LEASE)
-            .await
+        self.leases().get(LEASE).await
+    }
+
+    fn leases(&self) -> Api<Lease> {
+        Api::default_namespaced(self.client.clone())
     }
 }
 

@@ -119,6 +119,40 @@ async fn with_no_leader_cluster_api_finishes_a_removal_and_a_leader_that_returns
 }
 
 #[tokio::test]
+async fn an_orchestrator_in_a_crash_loop_is_no_leader() {
+    let scene = Scene::managed("crash-loop").await;
+    let mut offramp = scene
+        .offramp_with(orchestrator(json!({"extraArgs": ["--lease-duration=6s"]})))
+        .await;
+    let management = &scene.management;
+    let mark = |lease: &Value| lease["metadata"]["annotations"][marks::UNSTEADY_SINCE].clone();
+    let is_marked = |lease: &Value| mark(lease).is_string();
+    management
+        .until("Lease", marks::LEASE, "has a new leader", is_marked)
+        .await;
+    let long_ago = (Timestamp::now() - seconds(601)).to_string();
+    management
+        .annotate("Lease", marks::LEASE, marks::UNSTEADY_SINCE, long_ago)
+        .await;
+
+    // The next one leads for long enough to put a hook on, and so has just renewed the Lease when it dies.
+    offramp.process("orchestrator").restart();
+    scene.machine("old").await;
+    scene.hooked("old").await;
+    offramp.process("orchestrator").kill();
+    management.delete("Machine", "old").await;
+    let output = offramp.run_cron_job("fall-back").await;
+    output.exits(0).says("1 Machine handed to Cluster API");
+
+    offramp.process("orchestrator").restart();
+    management
+        .until("Lease", marks::LEASE, "has a steady leader", |it| {
+            !is_marked(it)
+        })
+        .await;
+}
+
+#[tokio::test]
 async fn a_fall_back_lifts_no_restriction_and_keeps_to_its_shard() {
     let scene = Scene::managed("restricted-fall-back").await;
     add_cluster(

@@ -27,6 +27,9 @@ use crate::{is_true, kubectl, reference, time};
 pub const FIELD_MANAGER: &str = "offramp";
 /// The orchestrators' Lease, beside the records.
 pub const LEASE: &str = "offramp-orchestrator";
+/// On that Lease: since when no leader has lasted for a minute. An orchestrator in a crash loop renews the Lease at each
+/// start, so the renewals alone would pass for leadership.
+pub const UNSTEADY_SINCE: &str = "offramp.dev/unsteady-since";
 
 // On a Cluster, set by its owner.
 pub const MODE: &str = "offramp.dev/mode";
