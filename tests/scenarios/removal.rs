@@ -217,14 +217,10 @@ async fn the_machines_own_timeouts_end_each_wait_and_what_is_left_is_recorded() 
         ending(&record, Step::VolumeWait),
         (Some(Outcome::TimedOut), "VolumeTimeout")
     );
-    assert_eq!(
-        record
-            .left
-            .iter()
-            .map(|left| left.name.clone())
-            .collect::<Vec<_>>(),
-        ["db-0".into(), scene.node("db")]
-    );
+    // The Node was never seen dead, so the volume's attachment is not freed either.
+    let attachment = &scene.attachments_on(&scene.node("old")).await[0];
+    let left: Vec<_> = record.left.iter().map(|it| it.name.as_str()).collect();
+    assert_eq!(left, ["db-0", &scene.node("db"), name(attachment)]);
     assert!(
         scene
             .evictions()

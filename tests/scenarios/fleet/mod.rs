@@ -54,7 +54,10 @@ async fn silence(scene: &Scene, node: &str, for_seconds: u64) {
     let since = jiff::Timestamp::now() - seconds(for_seconds);
     let ready = json!({"type": "Ready", "status": "Unknown", "lastTransitionTime": since});
     let status = json!({"status": {"conditions": [ready]}});
-    workload.try_patch_status("Node", node, status).await.unwrap();
+    workload
+        .try_patch_status("Node", node, status)
+        .await
+        .unwrap();
 }
 
 /// A window that opens in twelve hours.

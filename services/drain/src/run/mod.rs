@@ -13,8 +13,8 @@ use std::time::Duration;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::drain::v1::{
-    DrainHealth, DrainRequest, DrainResponse, DrainStage, DrainTarget, InstanceProof,
-    PlannedPod, RemovalMethod, RemovedPod,
+    DrainHealth, DrainRequest, DrainResponse, DrainStage, DrainTarget, InstanceProof, PlannedPod,
+    RemovalMethod, RemovedPod,
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::api_timed_out;

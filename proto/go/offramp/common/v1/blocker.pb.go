@@ -62,7 +62,7 @@ const (
 	BlockerReason_BLOCKER_REASON_BAD_CREDENTIALS BlockerReason = 18
 	// An annotation or a MachineDrainRule cannot be understood.
 	BlockerReason_BLOCKER_REASON_INVALID_CONFIGURATION BlockerReason = 19
-	// The Node still reports Ready, so it is not deleted.
+	// The Node's kubelet still reports, so it is not deleted.
 	BlockerReason_BLOCKER_REASON_NODE_STILL_READY BlockerReason = 20
 	// Another controller's deletion hook is on the Machine.
 	BlockerReason_BLOCKER_REASON_HOOK   BlockerReason = 21
@@ -103,6 +103,8 @@ const (
 	BlockerReason_BLOCKER_REASON_HELD BlockerReason = 39
 	// A drain has ended, and a workload that it moved is still short of Ready pods.
 	BlockerReason_BLOCKER_REASON_MOVED_PODS_NOT_READY BlockerReason = 40
+	// The pod's Node is unreachable, but not yet for long enough to cut the pod's grace period.
+	BlockerReason_BLOCKER_REASON_NODE_SILENT BlockerReason = 41
 )
 
 // Enum value maps for BlockerReason.
@@ -149,6 +151,7 @@ var (
 		38: "BLOCKER_REASON_WINDOW_CLOSED",
 		39: "BLOCKER_REASON_HELD",
 		40: "BLOCKER_REASON_MOVED_PODS_NOT_READY",
+		41: "BLOCKER_REASON_NODE_SILENT",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -192,6 +195,7 @@ var (
 		"BLOCKER_REASON_WINDOW_CLOSED":                 38,
 		"BLOCKER_REASON_HELD":                          39,
 		"BLOCKER_REASON_MOVED_PODS_NOT_READY":          40,
+		"BLOCKER_REASON_NODE_SILENT":                   41,
 	}
 )
 
@@ -342,7 +346,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\x81\f\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\xa1\f\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -385,7 +389,8 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x15BLOCKER_REASON_QUEUED\x10%\x12 \n" +
 	"\x1cBLOCKER_REASON_WINDOW_CLOSED\x10&\x12\x17\n" +
 	"\x13BLOCKER_REASON_HELD\x10'\x12'\n" +
-	"#BLOCKER_REASON_MOVED_PODS_NOT_READY\x10(B\xb7\x01\n" +
+	"#BLOCKER_REASON_MOVED_PODS_NOT_READY\x10(\x12\x1e\n" +
+	"\x1aBLOCKER_REASON_NODE_SILENT\x10)B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

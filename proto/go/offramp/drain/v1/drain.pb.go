@@ -321,6 +321,8 @@ const (
 	RemovalMethod_REMOVAL_METHOD_EVICTED           RemovalMethod = 1
 	RemovalMethod_REMOVAL_METHOD_BUDGET_OVERRIDDEN RemovalMethod = 2
 	RemovalMethod_REMOVAL_METHOD_FENCED            RemovalMethod = 3
+	// The pod was already stopping, and its grace period was ended because its Node had been silent for 5 minutes.
+	RemovalMethod_REMOVAL_METHOD_GRACE_CUT RemovalMethod = 4
 )
 
 // Enum value maps for RemovalMethod.
@@ -330,12 +332,14 @@ var (
 		1: "REMOVAL_METHOD_EVICTED",
 		2: "REMOVAL_METHOD_BUDGET_OVERRIDDEN",
 		3: "REMOVAL_METHOD_FENCED",
+		4: "REMOVAL_METHOD_GRACE_CUT",
 	}
 	RemovalMethod_value = map[string]int32{
 		"REMOVAL_METHOD_UNSPECIFIED":       0,
 		"REMOVAL_METHOD_EVICTED":           1,
 		"REMOVAL_METHOD_BUDGET_OVERRIDDEN": 2,
 		"REMOVAL_METHOD_FENCED":            3,
+		"REMOVAL_METHOD_GRACE_CUT":         4,
 	}
 )
 
@@ -937,8 +941,9 @@ type DrainOptions struct {
 	// A label selector in kubectl's syntax. Other pods are left.
 	PodSelector string `protobuf:"bytes,4,opt,name=pod_selector,json=podSelector,proto3" json:"pod_selector,omitempty"`
 	// A hard deadline, counted from the checkpoint's start, less its `stalled_time`. A pod that its budget still
-	// holds is deleted early enough to get its grace period before then, but never before a request to evict it
-	// has been answered. Unset or 0 means that budgets always hold.
+	// holds is deleted early enough to get its grace period before then, but never in the first half of this time,
+	// and never before a request to evict it has been answered. A grace period is cut to what is left, and to no
+	// less than half of this time. Unset or 0 means that budgets always hold.
 	OverridePdbsAfter *durationpb.Duration `protobuf:"bytes,5,opt,name=override_pdbs_after,json=overridePdbsAfter,proto3" json:"override_pdbs_after,omitempty"`
 	// Do not wait for volumes to detach.
 	SkipVolumeWait bool `protobuf:"varint,6,opt,name=skip_volume_wait,json=skipVolumeWait,proto3" json:"skip_volume_wait,omitempty"`
@@ -1068,7 +1073,8 @@ func (x *DrainOptions) GetSurgeTimeout() *durationpb.Duration {
 // The settings of a deleting Machine and its Cluster, for a caller that has read both. Unset or 0 means none.
 type DrainSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Once the checkpoint's `evicting_time` reaches this, the remaining pods are left.
+	// Once the checkpoint's `evicting_time` reaches this, the remaining pods are left. A surge gives way early enough
+	// for every pod's grace period.
 	DrainTimeout *durationpb.Duration `protobuf:"bytes,1,opt,name=drain_timeout,json=drainTimeout,proto3" json:"drain_timeout,omitempty"`
 	// Once its `volume_wait_time` reaches this, the remaining volumes are left.
 	VolumeTimeout *durationpb.Duration `protobuf:"bytes,2,opt,name=volume_timeout,json=volumeTimeout,proto3" json:"volume_timeout,omitempty"`
@@ -1494,8 +1500,8 @@ type DrainResponse struct {
 	// Pods and volumes that were left on purpose although Cluster API's own drain would wait for them.
 	PodsLeft    []*v1.ObjectRef `protobuf:"bytes,8,rep,name=pods_left,json=podsLeft,proto3" json:"pods_left,omitempty"`
 	VolumesLeft []*v1.ObjectRef `protobuf:"bytes,9,rep,name=volumes_left,json=volumesLeft,proto3" json:"volumes_left,omitempty"`
-	// Ready=Unknown. If it was so when the drain began, or has been for 10 s, pods get 1 s of grace, and volumes are
-	// not waited for unless the Node is fenced.
+	// Ready=Unknown. Once it has been so for 10 s, pods are evicted with 1 s of grace, and volumes are not waited for
+	// unless the Node is fenced. A pod that was already stopping keeps its grace until it has been so for 5 minutes.
 	NodeUnreachable bool `protobuf:"varint,10,opt,name=node_unreachable,json=nodeUnreachable,proto3" json:"node_unreachable,omitempty"`
 	// The Node carries the out-of-service taint.
 	Fenced bool `protobuf:"varint,11,opt,name=fenced,proto3" json:"fenced,omitempty"`
@@ -1510,7 +1516,10 @@ type DrainResponse struct {
 	// With `announce_surge`: a pod is due to be isolated.
 	WantsSurge bool `protobuf:"varint,17,opt,name=wants_surge,json=wantsSurge,proto3" json:"wants_surge,omitempty"`
 	// Each surge that this call has seen, as it stands now, by the pod's name.
-	Surges        []*SurgedPod `protobuf:"bytes,18,rep,name=surges,proto3" json:"surges,omitempty"`
+	Surges []*SurgedPod `protobuf:"bytes,18,rep,name=surges,proto3" json:"surges,omitempty"`
+	// Each pod with `lost_for_good` or `lost_volumes` that this call has seen leaving or has asked to leave, whether or
+	// not the request has been answered.
+	Losses        []*PlannedPod `protobuf:"bytes,19,rep,name=losses,proto3" json:"losses,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1671,6 +1680,13 @@ func (x *DrainResponse) GetSurges() []*SurgedPod {
 	return nil
 }
 
+func (x *DrainResponse) GetLosses() []*PlannedPod {
+	if x != nil {
+		return x.Losses
+	}
+	return nil
+}
+
 type SurgedPod struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Pod   *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1746,9 +1762,11 @@ type RemovedPod struct {
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
 	Method RemovalMethod          `protobuf:"varint,2,opt,name=method,proto3,enum=offramp.drain.v1.RemovalMethod" json:"method,omitempty"`
 	// The budgets that were overridden.
-	Budgets       []*v1.ObjectRef `protobuf:"bytes,3,rep,name=budgets,proto3" json:"budgets,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Budgets []*v1.ObjectRef `protobuf:"bytes,3,rep,name=budgets,proto3" json:"budgets,omitempty"`
+	// Set if a hard deadline cut the pod's grace period: what it got.
+	GracePeriodSeconds *uint32 `protobuf:"varint,4,opt,name=grace_period_seconds,json=gracePeriodSeconds,proto3,oneof" json:"grace_period_seconds,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
 }
 
 func (x *RemovedPod) Reset() {
@@ -1800,6 +1818,13 @@ func (x *RemovedPod) GetBudgets() []*v1.ObjectRef {
 		return x.Budgets
 	}
 	return nil
+}
+
+func (x *RemovedPod) GetGracePeriodSeconds() uint32 {
+	if x != nil && x.GracePeriodSeconds != nil {
+		return *x.GracePeriodSeconds
+	}
+	return 0
 }
 
 type PreviewDrainRequest struct {
@@ -2041,7 +2066,11 @@ type PreviewDrainResponse struct {
 	// For people: what the forecast cannot know, or why there is none.
 	Notes []string `protobuf:"bytes,10,rep,name=notes,proto3" json:"notes,omitempty"`
 	// Each pod's `budgets` are filled in. Always true if the API was reached.
-	ListsBudgets  bool `protobuf:"varint,11,opt,name=lists_budgets,json=listsBudgets,proto3" json:"lists_budgets,omitempty"`
+	ListsBudgets bool `protobuf:"varint,11,opt,name=lists_budgets,json=listsBudgets,proto3" json:"lists_budgets,omitempty"`
+	// How long the Node's Ready condition has had its present status. Unset if that is True.
+	NotReadyFor *durationpb.Duration `protobuf:"bytes,12,opt,name=not_ready_for,json=notReadyFor,proto3" json:"not_ready_for,omitempty"`
+	// The key of a taint which says that the cloud is about to take the instance away, or else empty.
+	Interruption  string `protobuf:"bytes,13,opt,name=interruption,proto3" json:"interruption,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2151,6 +2180,20 @@ func (x *PreviewDrainResponse) GetListsBudgets() bool {
 		return x.ListsBudgets
 	}
 	return false
+}
+
+func (x *PreviewDrainResponse) GetNotReadyFor() *durationpb.Duration {
+	if x != nil {
+		return x.NotReadyFor
+	}
+	return nil
+}
+
+func (x *PreviewDrainResponse) GetInterruption() string {
+	if x != nil {
+		return x.Interruption
+	}
+	return ""
 }
 
 type PlannedPod struct {
@@ -2383,7 +2426,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x129\n" +
 	"\n" +
 	"start_time\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\tstartTime\x12\x1b\n" +
-	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\xcc\x06\n" +
+	"\ttimed_out\x18\x03 \x01(\bR\btimedOut\"\x82\a\n" +
 	"\rDrainResponse\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12<\n" +
@@ -2408,17 +2451,20 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x06stages\x18\x10 \x03(\v2\x1c.offramp.drain.v1.StageStartR\x06stages\x12\x1f\n" +
 	"\vwants_surge\x18\x11 \x01(\bR\n" +
 	"wantsSurge\x123\n" +
-	"\x06surges\x18\x12 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\"\xb5\x01\n" +
+	"\x06surges\x18\x12 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\x124\n" +
+	"\x06losses\x18\x13 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x06losses\"\xb5\x01\n" +
 	"\tSurgedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
 	"\x05owner\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\x122\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x1c.offramp.drain.v1.SurgeStateR\x05state\x12\x10\n" +
-	"\x03why\x18\x04 \x01(\tR\x03why\"\xad\x01\n" +
+	"\x03why\x18\x04 \x01(\tR\x03why\"\xfd\x01\n" +
 	"\n" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
 	"\x06method\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.RemovalMethodR\x06method\x126\n" +
-	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\"\xa6\x02\n" +
+	"\abudgets\x18\x03 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\x125\n" +
+	"\x14grace_period_seconds\x18\x04 \x01(\rH\x00R\x12gracePeriodSeconds\x88\x01\x01B\x17\n" +
+	"\x15_grace_period_seconds\"\xa6\x02\n" +
 	"\x13PreviewDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
@@ -2435,7 +2481,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0e_node_selector\"q\n" +
 	"\x15PreviewDrainsResponse\x12B\n" +
 	"\bpreviews\x18\x01 \x03(\v2&.offramp.drain.v1.PreviewDrainResponseR\bpreviews\x12\x14\n" +
-	"\x05notes\x18\x02 \x03(\tR\x05notes\"\xb8\x03\n" +
+	"\x05notes\x18\x02 \x03(\tR\x05notes\"\x9b\x04\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -2450,7 +2496,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x05surge\x18\t \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12\x14\n" +
 	"\x05notes\x18\n" +
 	" \x03(\tR\x05notes\x12#\n" +
-	"\rlists_budgets\x18\v \x01(\bR\flistsBudgets\"\xe7\x03\n" +
+	"\rlists_budgets\x18\v \x01(\bR\flistsBudgets\x12=\n" +
+	"\rnot_ready_for\x18\f \x01(\v2\x19.google.protobuf.DurationR\vnotReadyFor\x12\"\n" +
+	"\finterruption\x18\r \x01(\tR\finterruption\"\xe7\x03\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -2498,12 +2546,13 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x14SURGE_STATE_REPLACED\x10\x02\x12\x19\n" +
 	"\x15SURGE_STATE_CUT_SHORT\x10\x03\x12\x16\n" +
 	"\x12SURGE_STATE_UNDONE\x10\x04\x12\x17\n" +
-	"\x13SURGE_STATE_SKIPPED\x10\x05*\x8c\x01\n" +
+	"\x13SURGE_STATE_SKIPPED\x10\x05*\xaa\x01\n" +
 	"\rRemovalMethod\x12\x1e\n" +
 	"\x1aREMOVAL_METHOD_UNSPECIFIED\x10\x00\x12\x1a\n" +
 	"\x16REMOVAL_METHOD_EVICTED\x10\x01\x12$\n" +
 	" REMOVAL_METHOD_BUDGET_OVERRIDDEN\x10\x02\x12\x19\n" +
-	"\x15REMOVAL_METHOD_FENCED\x10\x03*t\n" +
+	"\x15REMOVAL_METHOD_FENCED\x10\x03\x12\x1c\n" +
+	"\x18REMOVAL_METHOD_GRACE_CUT\x10\x04*t\n" +
 	"\tSurgePlan\x12\x1a\n" +
 	"\x16SURGE_PLAN_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11SURGE_PLAN_SURGES\x10\x01\x12\x1d\n" +
@@ -2627,42 +2676,44 @@ var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	3,  // 46: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
 	21, // 47: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
 	23, // 48: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	34, // 49: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	34, // 50: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 51: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	34, // 52: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 53: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	34, // 54: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	15, // 55: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 56: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	31, // 57: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 58: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	28, // 59: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	29, // 60: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	35, // 61: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 62: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	34, // 63: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	34, // 64: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 65: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 66: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	34, // 67: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	25, // 68: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	26, // 69: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	20, // 70: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	13, // 71: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	11, // 72: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	8,  // 73: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	28, // 74: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	27, // 75: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 76: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 77: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 78: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 79: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	74, // [74:80] is the sub-list for method output_type
-	68, // [68:74] is the sub-list for method input_type
-	68, // [68:68] is the sub-list for extension type_name
-	68, // [68:68] is the sub-list for extension extendee
-	0,  // [0:68] is the sub-list for field type_name
+	29, // 49: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
+	34, // 50: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	34, // 51: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 52: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	34, // 53: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 54: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	34, // 55: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	15, // 56: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 57: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	31, // 58: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 59: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	28, // 60: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	29, // 61: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	35, // 62: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 63: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	33, // 64: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
+	34, // 65: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	34, // 66: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 67: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 68: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	34, // 69: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	25, // 70: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	26, // 71: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	20, // 72: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	13, // 73: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	11, // 74: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	8,  // 75: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	28, // 76: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	27, // 77: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 78: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 79: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 80: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 81: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	76, // [76:82] is the sub-list for method output_type
+	70, // [70:76] is the sub-list for method input_type
+	70, // [70:70] is the sub-list for extension type_name
+	70, // [70:70] is the sub-list for extension extendee
+	0,  // [0:70] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2671,6 +2722,7 @@ func file_offramp_drain_v1_drain_proto_init() {
 		return
 	}
 	file_offramp_drain_v1_drain_proto_msgTypes[8].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[16].OneofWrappers = []any{}
 	file_offramp_drain_v1_drain_proto_msgTypes[18].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{

@@ -29,7 +29,8 @@ const (
 	ResourceClass_RESOURCE_CLASS_UNSPECIFIED ResourceClass = 0
 	// Deleted: by offramp, by the provider, or along with another resource.
 	ResourceClass_RESOURCE_CLASS_OWNED ResourceClass = 1
-	// It has the cluster's tag, but no maker's mark; or it holds data, needs an opt-in, or is in doubt.
+	// It has the cluster's tag, but no maker's mark; or it holds data, serves somebody else, needs an opt-in, or is in
+	// doubt.
 	ResourceClass_RESOURCE_CLASS_KEPT ResourceClass = 2
 	// Never changed.
 	ResourceClass_RESOURCE_CLASS_FOREIGN ResourceClass = 3
@@ -422,9 +423,11 @@ func (x *TeardownOptions) GetTrustClusterTags() bool {
 
 // That an Elastic IP or an internet gateway was part of the VPC. Once it is detached, nothing in AWS says so.
 type Link struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	ResourceId    string                 `protobuf:"bytes,1,opt,name=resource_id,json=resourceId,proto3" json:"resource_id,omitempty"`
-	VpcId         string                 `protobuf:"bytes,2,opt,name=vpc_id,json=vpcId,proto3" json:"vpc_id,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Or, for a target that is a VPC, ACCOUNT/REGION. Without that link, a VPC that is not found is looked for
+	// in every other region.
+	ResourceId    string `protobuf:"bytes,1,opt,name=resource_id,json=resourceId,proto3" json:"resource_id,omitempty"`
+	VpcId         string `protobuf:"bytes,2,opt,name=vpc_id,json=vpcId,proto3" json:"vpc_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }

@@ -50,9 +50,9 @@ type InfraTeardownServiceClient interface {
 	//
 	// INVALID_ARGUMENT: fix the request. Nothing was changed.
 	// NOT_FOUND: no such Cluster; or no such VPC, in an account that is not confirmed. Do not retry.
-	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC, or
+	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC,
 	//
-	//	the VPC's tags pair one of the two names with another.
+	//	the VPC is in another region, or its tags pair one of the two names with another.
 	//	Show the remedy to an operator, and retry slowly.
 	//
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act", and
@@ -136,9 +136,9 @@ type InfraTeardownServiceServer interface {
 	//
 	// INVALID_ARGUMENT: fix the request. Nothing was changed.
 	// NOT_FOUND: no such Cluster; or no such VPC, in an account that is not confirmed. Do not retry.
-	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC, or
+	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC,
 	//
-	//	the VPC's tags pair one of the two names with another.
+	//	the VPC is in another region, or its tags pair one of the two names with another.
 	//	Show the remedy to an operator, and retry slowly.
 	//
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act", and

@@ -79,17 +79,21 @@ type DeleteNodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unset means the cluster that the service itself is configured for.
 	Cluster *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
-	// Optional, and only logged: the Machine is usually gone by now.
+	// Optional, and not read: the Machine is usually gone by now. With it, the answer lists `stranded` pods.
 	Machine *v1.MachineRef `protobuf:"bytes,2,opt,name=machine,proto3" json:"machine,omitempty"`
 	// Empty means the Node that has `provider_id`.
 	Node string `protobuf:"bytes,3,opt,name=node,proto3" json:"node,omitempty"`
 	// Required.
 	ProviderId string `protobuf:"bytes,4,opt,name=provider_id,json=providerId,proto3" json:"provider_id,omitempty"`
 	// The caller has proof that the instance no longer exists. The pods and VolumeAttachments that the Node
-	// held are then deleted too. Saying this of a running instance can corrupt its volumes.
+	// held are then deleted too, if a second sign confirms it: this call sees the Node Ready=Unknown, or `confirmed`
+	// is set. A Node that has merely gone is no sign.
 	InstanceGone bool `protobuf:"varint,5,opt,name=instance_gone,json=instanceGone,proto3" json:"instance_gone,omitempty"`
 	// Optional. A Node, pod or VolumeAttachment that appeared after this time belongs to a successor, and is left.
 	CreatedBefore *timestamppb.Timestamp `protobuf:"bytes,6,opt,name=created_before,json=createdBefore,proto3" json:"created_before,omitempty"`
+	// With `instance_gone`: the caller has the second sign. The Node was Ready=Unknown when it last saw it, or the cloud
+	// says that the instance is terminated. Saying both of a running instance can corrupt its volumes.
+	Confirmed     bool `protobuf:"varint,7,opt,name=confirmed,proto3" json:"confirmed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -166,6 +170,13 @@ func (x *DeleteNodeRequest) GetCreatedBefore() *timestamppb.Timestamp {
 	return nil
 }
 
+func (x *DeleteNodeRequest) GetConfirmed() bool {
+	if x != nil {
+		return x.Confirmed
+	}
+	return false
+}
+
 type DeleteNodeResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Outcome NodeOutcome            `protobuf:"varint,1,opt,name=outcome,proto3,enum=offramp.node_deletion.v1.NodeOutcome" json:"outcome,omitempty"`
@@ -174,7 +185,14 @@ type DeleteNodeResponse struct {
 	Blockers []*v1.Blocker `protobuf:"bytes,3,rep,name=blockers,proto3" json:"blockers,omitempty"`
 	Attempts uint32        `protobuf:"varint,4,opt,name=attempts,proto3" json:"attempts,omitempty"`
 	// The pods and VolumeAttachments that this call deleted.
-	Freed         []*v1.ObjectRef `protobuf:"bytes,5,rep,name=freed,proto3" json:"freed,omitempty"`
+	Freed []*v1.ObjectRef `protobuf:"bytes,5,rep,name=freed,proto3" json:"freed,omitempty"`
+	// The VolumeAttachments that `instance_gone` would have freed with a second sign.
+	KeptVolumes []*v1.ObjectRef `protobuf:"bytes,6,rep,name=kept_volumes,json=keptVolumes,proto3" json:"kept_volumes,omitempty"`
+	// This call saw the Node Ready=Unknown. A later call cannot once the Node is gone, so set `confirmed` in it.
+	SeenDead bool `protobuf:"varint,7,opt,name=seen_dead,json=seenDead,proto3" json:"seen_dead,omitempty"`
+	// The pods that had not left the Node, and so went with its instance. Pods of DaemonSets, static pods and finished
+	// pods are not among them.
+	Stranded      []*StrandedPod `protobuf:"bytes,8,rep,name=stranded,proto3" json:"stranded,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -244,6 +262,89 @@ func (x *DeleteNodeResponse) GetFreed() []*v1.ObjectRef {
 	return nil
 }
 
+func (x *DeleteNodeResponse) GetKeptVolumes() []*v1.ObjectRef {
+	if x != nil {
+		return x.KeptVolumes
+	}
+	return nil
+}
+
+func (x *DeleteNodeResponse) GetSeenDead() bool {
+	if x != nil {
+		return x.SeenDead
+	}
+	return false
+}
+
+func (x *DeleteNodeResponse) GetStranded() []*StrandedPod {
+	if x != nil {
+		return x.Stranded
+	}
+	return nil
+}
+
+type StrandedPod struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Pod   *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
+	// The emptyDir volumes that are lost.
+	LostVolumes []string `protobuf:"bytes,2,rep,name=lost_volumes,json=lostVolumes,proto3" json:"lost_volumes,omitempty"`
+	// Nothing recreates the pod.
+	LostForGood   bool `protobuf:"varint,3,opt,name=lost_for_good,json=lostForGood,proto3" json:"lost_for_good,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *StrandedPod) Reset() {
+	*x = StrandedPod{}
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *StrandedPod) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*StrandedPod) ProtoMessage() {}
+
+func (x *StrandedPod) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use StrandedPod.ProtoReflect.Descriptor instead.
+func (*StrandedPod) Descriptor() ([]byte, []int) {
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *StrandedPod) GetPod() *v1.ObjectRef {
+	if x != nil {
+		return x.Pod
+	}
+	return nil
+}
+
+func (x *StrandedPod) GetLostVolumes() []string {
+	if x != nil {
+		return x.LostVolumes
+	}
+	return nil
+}
+
+func (x *StrandedPod) GetLostForGood() bool {
+	if x != nil {
+		return x.LostForGood
+	}
+	return false
+}
+
 type ListOrphanNodesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unset means the cluster that the service itself is configured for. Only a Cluster has Machines, so the
@@ -255,7 +356,7 @@ type ListOrphanNodesRequest struct {
 
 func (x *ListOrphanNodesRequest) Reset() {
 	*x = ListOrphanNodesRequest{}
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[2]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -267,7 +368,7 @@ func (x *ListOrphanNodesRequest) String() string {
 func (*ListOrphanNodesRequest) ProtoMessage() {}
 
 func (x *ListOrphanNodesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[2]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -280,7 +381,7 @@ func (x *ListOrphanNodesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOrphanNodesRequest.ProtoReflect.Descriptor instead.
 func (*ListOrphanNodesRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{2}
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *ListOrphanNodesRequest) GetCluster() *v1.ClusterRef {
@@ -302,7 +403,7 @@ type ListOrphanNodesResponse struct {
 
 func (x *ListOrphanNodesResponse) Reset() {
 	*x = ListOrphanNodesResponse{}
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[3]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -314,7 +415,7 @@ func (x *ListOrphanNodesResponse) String() string {
 func (*ListOrphanNodesResponse) ProtoMessage() {}
 
 func (x *ListOrphanNodesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[3]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -327,7 +428,7 @@ func (x *ListOrphanNodesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListOrphanNodesResponse.ProtoReflect.Descriptor instead.
 func (*ListOrphanNodesResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{3}
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *ListOrphanNodesResponse) GetNodes() []*OrphanNode {
@@ -355,7 +456,7 @@ type IsolatedPod struct {
 
 func (x *IsolatedPod) Reset() {
 	*x = IsolatedPod{}
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -367,7 +468,7 @@ func (x *IsolatedPod) String() string {
 func (*IsolatedPod) ProtoMessage() {}
 
 func (x *IsolatedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[4]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -380,7 +481,7 @@ func (x *IsolatedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use IsolatedPod.ProtoReflect.Descriptor instead.
 func (*IsolatedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{4}
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *IsolatedPod) GetPod() *v1.ObjectRef {
@@ -418,7 +519,7 @@ type OrphanNode struct {
 
 func (x *OrphanNode) Reset() {
 	*x = OrphanNode{}
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -430,7 +531,7 @@ func (x *OrphanNode) String() string {
 func (*OrphanNode) ProtoMessage() {}
 
 func (x *OrphanNode) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[5]
+	mi := &file_offramp_node_deletion_v1_node_deletion_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -443,7 +544,7 @@ func (x *OrphanNode) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OrphanNode.ProtoReflect.Descriptor instead.
 func (*OrphanNode) Descriptor() ([]byte, []int) {
-	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{5}
+	return file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *OrphanNode) GetName() string {
@@ -478,7 +579,7 @@ var File_offramp_node_deletion_v1_node_deletion_proto protoreflect.FileDescripto
 
 const file_offramp_node_deletion_v1_node_deletion_proto_rawDesc = "" +
 	"\n" +
-	",offramp/node_deletion/v1/node_deletion.proto\x12\x18offramp.node_deletion.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xa2\x02\n" +
+	",offramp/node_deletion/v1/node_deletion.proto\x12\x18offramp.node_deletion.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xc0\x02\n" +
 	"\x11DeleteNodeRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x127\n" +
 	"\amachine\x18\x02 \x01(\v2\x1d.offramp.common.v1.MachineRefR\amachine\x12\x12\n" +
@@ -486,13 +587,21 @@ const file_offramp_node_deletion_v1_node_deletion_proto_rawDesc = "" +
 	"\vprovider_id\x18\x04 \x01(\tR\n" +
 	"providerId\x12#\n" +
 	"\rinstance_gone\x18\x05 \x01(\bR\finstanceGone\x12A\n" +
-	"\x0ecreated_before\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\rcreatedBefore\"\xf1\x01\n" +
+	"\x0ecreated_before\x18\x06 \x01(\v2\x1a.google.protobuf.TimestampR\rcreatedBefore\x12\x1c\n" +
+	"\tconfirmed\x18\a \x01(\bR\tconfirmed\"\x92\x03\n" +
 	"\x12DeleteNodeResponse\x12?\n" +
 	"\aoutcome\x18\x01 \x01(\x0e2%.offramp.node_deletion.v1.NodeOutcomeR\aoutcome\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x126\n" +
 	"\bblockers\x18\x03 \x03(\v2\x1a.offramp.common.v1.BlockerR\bblockers\x12\x1a\n" +
 	"\battempts\x18\x04 \x01(\rR\battempts\x122\n" +
-	"\x05freed\x18\x05 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\x05freed\"Q\n" +
+	"\x05freed\x18\x05 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\x05freed\x12?\n" +
+	"\fkept_volumes\x18\x06 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\vkeptVolumes\x12\x1b\n" +
+	"\tseen_dead\x18\a \x01(\bR\bseenDead\x12A\n" +
+	"\bstranded\x18\b \x03(\v2%.offramp.node_deletion.v1.StrandedPodR\bstranded\"\x84\x01\n" +
+	"\vStrandedPod\x12.\n" +
+	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x12!\n" +
+	"\flost_volumes\x18\x02 \x03(\tR\vlostVolumes\x12\"\n" +
+	"\rlost_for_good\x18\x03 \x01(\bR\vlostForGood\"Q\n" +
 	"\x16ListOrphanNodesRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\"\xa1\x01\n" +
 	"\x17ListOrphanNodesResponse\x12:\n" +
@@ -533,42 +642,46 @@ func file_offramp_node_deletion_v1_node_deletion_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_node_deletion_v1_node_deletion_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_offramp_node_deletion_v1_node_deletion_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_offramp_node_deletion_v1_node_deletion_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_offramp_node_deletion_v1_node_deletion_proto_goTypes = []any{
 	(NodeOutcome)(0),                // 0: offramp.node_deletion.v1.NodeOutcome
 	(*DeleteNodeRequest)(nil),       // 1: offramp.node_deletion.v1.DeleteNodeRequest
 	(*DeleteNodeResponse)(nil),      // 2: offramp.node_deletion.v1.DeleteNodeResponse
-	(*ListOrphanNodesRequest)(nil),  // 3: offramp.node_deletion.v1.ListOrphanNodesRequest
-	(*ListOrphanNodesResponse)(nil), // 4: offramp.node_deletion.v1.ListOrphanNodesResponse
-	(*IsolatedPod)(nil),             // 5: offramp.node_deletion.v1.IsolatedPod
-	(*OrphanNode)(nil),              // 6: offramp.node_deletion.v1.OrphanNode
-	(*v1.ClusterRef)(nil),           // 7: offramp.common.v1.ClusterRef
-	(*v1.MachineRef)(nil),           // 8: offramp.common.v1.MachineRef
-	(*timestamppb.Timestamp)(nil),   // 9: google.protobuf.Timestamp
-	(*v1.Blocker)(nil),              // 10: offramp.common.v1.Blocker
-	(*v1.ObjectRef)(nil),            // 11: offramp.common.v1.ObjectRef
+	(*StrandedPod)(nil),             // 3: offramp.node_deletion.v1.StrandedPod
+	(*ListOrphanNodesRequest)(nil),  // 4: offramp.node_deletion.v1.ListOrphanNodesRequest
+	(*ListOrphanNodesResponse)(nil), // 5: offramp.node_deletion.v1.ListOrphanNodesResponse
+	(*IsolatedPod)(nil),             // 6: offramp.node_deletion.v1.IsolatedPod
+	(*OrphanNode)(nil),              // 7: offramp.node_deletion.v1.OrphanNode
+	(*v1.ClusterRef)(nil),           // 8: offramp.common.v1.ClusterRef
+	(*v1.MachineRef)(nil),           // 9: offramp.common.v1.MachineRef
+	(*timestamppb.Timestamp)(nil),   // 10: google.protobuf.Timestamp
+	(*v1.Blocker)(nil),              // 11: offramp.common.v1.Blocker
+	(*v1.ObjectRef)(nil),            // 12: offramp.common.v1.ObjectRef
 }
 var file_offramp_node_deletion_v1_node_deletion_proto_depIdxs = []int32{
-	7,  // 0: offramp.node_deletion.v1.DeleteNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	8,  // 1: offramp.node_deletion.v1.DeleteNodeRequest.machine:type_name -> offramp.common.v1.MachineRef
-	9,  // 2: offramp.node_deletion.v1.DeleteNodeRequest.created_before:type_name -> google.protobuf.Timestamp
+	8,  // 0: offramp.node_deletion.v1.DeleteNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	9,  // 1: offramp.node_deletion.v1.DeleteNodeRequest.machine:type_name -> offramp.common.v1.MachineRef
+	10, // 2: offramp.node_deletion.v1.DeleteNodeRequest.created_before:type_name -> google.protobuf.Timestamp
 	0,  // 3: offramp.node_deletion.v1.DeleteNodeResponse.outcome:type_name -> offramp.node_deletion.v1.NodeOutcome
-	10, // 4: offramp.node_deletion.v1.DeleteNodeResponse.blockers:type_name -> offramp.common.v1.Blocker
-	11, // 5: offramp.node_deletion.v1.DeleteNodeResponse.freed:type_name -> offramp.common.v1.ObjectRef
-	7,  // 6: offramp.node_deletion.v1.ListOrphanNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	6,  // 7: offramp.node_deletion.v1.ListOrphanNodesResponse.nodes:type_name -> offramp.node_deletion.v1.OrphanNode
-	5,  // 8: offramp.node_deletion.v1.ListOrphanNodesResponse.isolated_pods:type_name -> offramp.node_deletion.v1.IsolatedPod
-	11, // 9: offramp.node_deletion.v1.IsolatedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	9,  // 10: offramp.node_deletion.v1.IsolatedPod.since:type_name -> google.protobuf.Timestamp
-	3,  // 11: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:input_type -> offramp.node_deletion.v1.ListOrphanNodesRequest
-	1,  // 12: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:input_type -> offramp.node_deletion.v1.DeleteNodeRequest
-	4,  // 13: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:output_type -> offramp.node_deletion.v1.ListOrphanNodesResponse
-	2,  // 14: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:output_type -> offramp.node_deletion.v1.DeleteNodeResponse
-	13, // [13:15] is the sub-list for method output_type
-	11, // [11:13] is the sub-list for method input_type
-	11, // [11:11] is the sub-list for extension type_name
-	11, // [11:11] is the sub-list for extension extendee
-	0,  // [0:11] is the sub-list for field type_name
+	11, // 4: offramp.node_deletion.v1.DeleteNodeResponse.blockers:type_name -> offramp.common.v1.Blocker
+	12, // 5: offramp.node_deletion.v1.DeleteNodeResponse.freed:type_name -> offramp.common.v1.ObjectRef
+	12, // 6: offramp.node_deletion.v1.DeleteNodeResponse.kept_volumes:type_name -> offramp.common.v1.ObjectRef
+	3,  // 7: offramp.node_deletion.v1.DeleteNodeResponse.stranded:type_name -> offramp.node_deletion.v1.StrandedPod
+	12, // 8: offramp.node_deletion.v1.StrandedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	8,  // 9: offramp.node_deletion.v1.ListOrphanNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	7,  // 10: offramp.node_deletion.v1.ListOrphanNodesResponse.nodes:type_name -> offramp.node_deletion.v1.OrphanNode
+	6,  // 11: offramp.node_deletion.v1.ListOrphanNodesResponse.isolated_pods:type_name -> offramp.node_deletion.v1.IsolatedPod
+	12, // 12: offramp.node_deletion.v1.IsolatedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	10, // 13: offramp.node_deletion.v1.IsolatedPod.since:type_name -> google.protobuf.Timestamp
+	4,  // 14: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:input_type -> offramp.node_deletion.v1.ListOrphanNodesRequest
+	1,  // 15: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:input_type -> offramp.node_deletion.v1.DeleteNodeRequest
+	5,  // 16: offramp.node_deletion.v1.NodeDeletionService.ListOrphanNodes:output_type -> offramp.node_deletion.v1.ListOrphanNodesResponse
+	2,  // 17: offramp.node_deletion.v1.NodeDeletionService.DeleteNode:output_type -> offramp.node_deletion.v1.DeleteNodeResponse
+	16, // [16:18] is the sub-list for method output_type
+	14, // [14:16] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_offramp_node_deletion_v1_node_deletion_proto_init() }
@@ -582,7 +695,7 @@ func file_offramp_node_deletion_v1_node_deletion_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_node_deletion_v1_node_deletion_proto_rawDesc), len(file_offramp_node_deletion_v1_node_deletion_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

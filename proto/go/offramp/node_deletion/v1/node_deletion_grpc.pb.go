@@ -36,9 +36,10 @@ type NodeDeletionServiceClient interface {
 	// PERMISSION_DENIED: the call needs the verb "look".
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	ListOrphanNodes(ctx context.Context, in *ListOrphanNodesRequest, opts ...grpc.CallOption) (*ListOrphanNodesResponse, error)
-	// Deletes a Node that is not Ready and whose whole providerID matches. It tries every 2 s for 10 s, then
-	// answers with a blocker. Without `instance_gone`, a Node that is Ready is a blocker at once, because its
-	// instance may be meant to live on. Safe to repeat: a Node that is already gone answers OK.
+	// Deletes a Node whose kubelet has gone silent and whose whole providerID matches. It tries every 2 s for 10 s,
+	// then answers with a blocker. A Node that is Ready=True or Ready=False has a kubelet that runs. Without
+	// `instance_gone` that is a blocker at once, because its instance may be meant to live on. Safe to repeat: a Node
+	// that is already gone answers OK.
 	//
 	// INVALID_ARGUMENT: fix the request. Nothing was changed.
 	// NOT_FOUND: the Cluster does not exist. Do not retry.
@@ -95,9 +96,10 @@ type NodeDeletionServiceServer interface {
 	// PERMISSION_DENIED: the call needs the verb "look".
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	ListOrphanNodes(context.Context, *ListOrphanNodesRequest) (*ListOrphanNodesResponse, error)
-	// Deletes a Node that is not Ready and whose whole providerID matches. It tries every 2 s for 10 s, then
-	// answers with a blocker. Without `instance_gone`, a Node that is Ready is a blocker at once, because its
-	// instance may be meant to live on. Safe to repeat: a Node that is already gone answers OK.
+	// Deletes a Node whose kubelet has gone silent and whose whole providerID matches. It tries every 2 s for 10 s,
+	// then answers with a blocker. A Node that is Ready=True or Ready=False has a kubelet that runs. Without
+	// `instance_gone` that is a blocker at once, because its instance may be meant to live on. Safe to repeat: a Node
+	// that is already gone answers OK.
 	//
 	// INVALID_ARGUMENT: fix the request. Nothing was changed.
 	// NOT_FOUND: the Cluster does not exist. Do not retry.

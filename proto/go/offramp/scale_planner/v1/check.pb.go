@@ -105,6 +105,8 @@ const (
 	Cause_CAUSE_WAITS_FOR_NEW_NODE Cause = 13
 	// Hurts. The drain waits until the pod's operator lifts its budget.
 	Cause_CAUSE_HELD_BY_OPERATOR Cause = 14
+	// Hurts. A surge has left a pod outside its ReplicaSet, so no rollout replaces it.
+	Cause_CAUSE_POD_STILL_ISOLATED Cause = 15
 )
 
 // Enum value maps for Cause.
@@ -125,6 +127,7 @@ var (
 		12: "CAUSE_RUNNING_JOB",
 		13: "CAUSE_WAITS_FOR_NEW_NODE",
 		14: "CAUSE_HELD_BY_OPERATOR",
+		15: "CAUSE_POD_STILL_ISOLATED",
 	}
 	Cause_value = map[string]int32{
 		"CAUSE_UNSPECIFIED":          0,
@@ -142,6 +145,7 @@ var (
 		"CAUSE_RUNNING_JOB":          12,
 		"CAUSE_WAITS_FOR_NEW_NODE":   13,
 		"CAUSE_HELD_BY_OPERATOR":     14,
+		"CAUSE_POD_STILL_ISOLATED":   15,
 	}
 )
 
@@ -585,7 +589,7 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSEVERITY_BLOCKS\x10\x01\x12\x12\n" +
-	"\x0eSEVERITY_HURTS\x10\x02*\x8a\x03\n" +
+	"\x0eSEVERITY_HURTS\x10\x02*\xa8\x03\n" +
 	"\x05Cause\x12\x15\n" +
 	"\x11CAUSE_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19CAUSE_BUDGET_NEVER_ALLOWS\x10\x01\x12\x19\n" +
@@ -602,7 +606,8 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\x10CAUSE_LOCAL_DATA\x10\v\x12\x15\n" +
 	"\x11CAUSE_RUNNING_JOB\x10\f\x12\x1c\n" +
 	"\x18CAUSE_WAITS_FOR_NEW_NODE\x10\r\x12\x1a\n" +
-	"\x16CAUSE_HELD_BY_OPERATOR\x10\x0eB\xe2\x01\n" +
+	"\x16CAUSE_HELD_BY_OPERATOR\x10\x0e\x12\x1c\n" +
+	"\x18CAUSE_POD_STILL_ISOLATED\x10\x0fB\xe2\x01\n" +
 	"\x1ccom.offramp.scale_planner.v1B\n" +
 	"CheckProtoP\x01Z8offramp.dev/api/offramp/scale_planner/v1;scale_plannerv1\xa2\x02\x03OSX\xaa\x02\x17Offramp.ScalePlanner.V1\xca\x02\x17Offramp\\ScalePlanner\\V1\xe2\x02#Offramp\\ScalePlanner\\V1\\GPBMetadata\xea\x02\x19Offramp::ScalePlanner::V1b\x06proto3"
 

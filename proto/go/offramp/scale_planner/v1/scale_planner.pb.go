@@ -474,7 +474,6 @@ type ApplyScaleDownRequest struct {
 	IfGeneration int64 `protobuf:"varint,3,opt,name=if_generation,json=ifGeneration,proto3" json:"if_generation,omitempty"`
 	// Change nothing if a victim has a harm, or if the plan is blind or has `unread`. Machines that are already
 	// deleting do not count.
-	// A service that leaves `Plan.blind` unset ignores this, so call PlanScaleDown first to find out.
 	FailOnHarm    bool `protobuf:"varint,4,opt,name=fail_on_harm,json=failOnHarm,proto3" json:"fail_on_harm,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -601,7 +600,7 @@ type Plan struct {
 	Strategy Strategy `protobuf:"varint,3,opt,name=strategy,proto3,enum=offramp.scale_planner.v1.Strategy" json:"strategy,omitempty"`
 	// For people: a fall-back, and the scheduling rules that are not modelled.
 	Notes []string `protobuf:"bytes,4,rep,name=notes,proto3" json:"notes,omitempty"`
-	// The workload cluster could not be read, so no harm is known. Unset means that the service is version 0.1.0.
+	// The workload cluster could not be read, so no harm is known.
 	Blind *bool `protobuf:"varint,5,opt,name=blind,proto3,oneof" json:"blind,omitempty"`
 	// For people: the parts of the workload cluster that could not be read. Harms may then be missing.
 	Unread        []string `protobuf:"bytes,6,rep,name=unread,proto3" json:"unread,omitempty"`

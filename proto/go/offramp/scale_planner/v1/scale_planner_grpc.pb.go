@@ -46,8 +46,6 @@ type ScalePlannerServiceClient interface {
 	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
 	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
 	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0.
 	Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error)
 }
 
@@ -111,8 +109,6 @@ type ScalePlannerServiceServer interface {
 	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
 	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
 	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
-	//
-	// UNIMPLEMENTED: the service is version 0.1.0.
 	Check(context.Context, *CheckRequest) (*CheckResponse, error)
 	mustEmbedUnimplementedScalePlannerServiceServer()
 }
