@@ -9,7 +9,6 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use offramp::BlockerReason;
-use offramp::node_deletion::v1::DeleteNodeRequest;
 use offramp_decide::removal::{Action, Call, Event};
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Annotations};
@@ -237,9 +236,8 @@ impl Simulation {
         self.judge.reached.extend(reasons.map(Reason::name));
     }
 
-    pub fn check_node_deletion(&mut self, request: &DeleteNodeRequest) {
-        let is_known_to_run =
-            self.is_instance_running() && self.judge.knows_instance_lives && !request.instance_gone;
+    pub fn check_node_deletion(&mut self) {
+        let is_known_to_run = self.is_instance_running() && self.judge.knows_instance_lives;
         self.judge.require(
             !is_known_to_run,
             "the Node of an instance that is known to live on is deleted",
@@ -273,7 +271,15 @@ impl Simulation {
             }
             _ => false,
         };
-        self.judge.knows_instance_lives |= says_ready && self.orchestrator.cache.machine.is_none();
+        let has_proof = self
+            .orchestrator
+            .removal()
+            .unwrap()
+            .status()
+            .instance_gone_time
+            .is_some();
+        self.judge.knows_instance_lives |=
+            says_ready && self.orchestrator.cache.machine.is_none() && !has_proof;
     }
 
     /// Rule 1: no fall-back without cause. Rule 4: whatever holds a removal is named. Rule 6: a refused patch is

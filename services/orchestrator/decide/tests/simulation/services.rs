@@ -441,7 +441,7 @@ impl Simulation {
             return Ok(answer);
         } else {
             self.note(|| "node-deletion deletes the Node".into());
-            self.check_node_deletion(request);
+            self.check_node_deletion();
             self.world.has_node = false;
             answer.seen_dead = true;
             answer.set_outcome(NodeOutcome::Deleted);
