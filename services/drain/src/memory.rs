@@ -12,15 +12,14 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use offramp::Failure;
 use offramp::drain::v1::{Checkpoint, RemovalMethod};
 use offramp_disruption::pod;
-use offramp_kinds::{node::NodeExt, time};
+use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
+use offramp_kinds::time;
 
 use crate::clock::{read_duration, read_time};
 use crate::decide::{NodeChange, Removal};
 use crate::reply::{Reply, ReplyKind};
 use crate::surge_memory::SurgeMemory;
 
-/// A Node that is `Unknown` for less than this may only have flapped.
-pub(crate) const LONGEST_FLAP: Duration = Duration::from_secs(10);
 /// Kubernetes itself gives up the pods of a Node that has been `Unknown` for this long.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(300);
 
@@ -232,9 +231,10 @@ impl Memory {
         self.has_seen_node = true;
     }
 
-    /// The Node is `Unknown`, but may only have flapped.
-    pub(crate) fn is_node_in_doubt(&self, now: Timestamp) -> bool {
-        self.node_unknown_since.is_some() && !self.is_node_lost(now)
+    /// The Node has been `Unknown` since before its drain began.
+    pub(crate) fn was_node_silent_at_start(&self) -> bool {
+        self.node_unknown_since
+            .is_some_and(|since| since < self.start)
     }
 
     pub(crate) fn is_node_lost(&self, now: Timestamp) -> bool {

@@ -194,7 +194,8 @@ impl Call {
             return Ok(Deletion::Gone);
         };
         let state = judge(&node, self.created_before);
-        self.answer.seen_dead = node.is_unreachable() && !matches!(state, NodeState::Successor);
+        self.answer.seen_dead =
+            node.is_lost(Timestamp::now()) && !matches!(state, NodeState::Successor);
         // What the caller saw is older than this.
         self.request.confirmed &= !matches!(state, NodeState::Alive(_));
         match state {

@@ -85,6 +85,37 @@ async fn a_typo_in_the_pace_holds_every_drain_and_is_quoted() {
 }
 
 #[tokio::test]
+async fn neither_a_typo_in_the_mode_nor_a_skipped_pod_opens_a_closed_window() {
+    let scene = Scene::managed("mode-typo").await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    let _offramp = scene.offramp().await;
+    busy_machine(&scene, "busy").await;
+    let node = scene.machine("skipping").await;
+    scene
+        .pod("kept", &node, labelled(capi::DRAIN_LABEL, "skip"))
+        .await;
+    let machines = ["busy", "skipping"];
+    for machine in machines {
+        scene.remove(machine).await;
+        scene.blocked_by(machine, "WindowClosed").await;
+    }
+
+    let management = &scene.management;
+    management
+        .patch("Cluster", CLUSTER, labelled(marks::MODE, "managed"))
+        .await;
+    let warning = scene.event("InvalidConfiguration").await["message"].to_string();
+    assert!(warning.contains("mode=manage"), "{warning}");
+    assert_untouched_for(&scene, &machines, 6).await;
+
+    let no_label = json!({"metadata": {"labels": {marks::MODE: null}}});
+    management.patch("Cluster", CLUSTER, no_label).await;
+    for machine in machines {
+        management.gone("Machine", machine).await;
+    }
+}
+
+#[tokio::test]
 async fn an_instance_that_is_about_to_be_taken_away_skips_the_queue_and_keeps_its_budgets() {
     let scene = Scene::managed("spot").await;
     annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;

@@ -85,6 +85,24 @@ async fn a_surge_gives_way_in_time_for_every_pod_to_be_evicted() {
 }
 
 #[tokio::test]
+async fn a_surge_leaves_time_for_the_rounds_of_a_budget() {
+    // One at a time, the surges would take 80 s. The budget needs two rounds.
+    let arrange = async |scene: &Scene| {
+        let slow = merged(with_grace(2), &annotated(sim::START_MS, "20000"));
+        scene.deploy("web", 4, slow).await;
+        scene
+            .budget("web", "web", json!({"maxUnavailable": 2}))
+            .await;
+        scene
+            .management
+            .annotate("Cluster", CLUSTER, marks::surge::MODE, "always")
+            .await;
+        limit_removal(scene, json!({"nodeDrainTimeoutSeconds": 45})).await;
+    };
+    beside(Rival::ClusterApi, "rounds", arrange).await;
+}
+
+#[tokio::test]
 async fn a_stripped_finalizer_frees_no_volume_of_a_running_instance() {
     let arrange = async |scene: &Scene| {
         scene.database("db", json!({})).await;

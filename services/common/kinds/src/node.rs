@@ -1,11 +1,15 @@
 //! Questions about a Node.
 
+use std::time::Duration;
+
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, NodeCondition, Taint};
 
 pub const OUT_OF_SERVICE_TAINT: &str = "node.kubernetes.io/out-of-service";
 pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
     "node.kubernetes.io/exclude-from-external-load-balancers";
+/// A Node that is `Unknown` for less than this may only have flapped.
+pub const LONGEST_FLAP: Duration = Duration::from_secs(10);
 /// The taints by which termination handlers say that the cloud is about to take the instance away. A recommendation to
 /// rebalance, or maintenance that is only scheduled, leaves time for a turn in the queue.
 const INTERRUPTION_TAINTS: [&str; 3] = [
@@ -45,6 +49,12 @@ pub trait NodeExt {
     /// When the Ready condition last changed.
     fn ready_transition_time(&self) -> Option<Timestamp> {
         Some(self.ready_condition()?.last_transition_time.as_ref()?.0)
+    }
+
+    /// Whether the Node has been unreachable for longer than a flap.
+    fn is_lost(&self, now: Timestamp) -> bool {
+        let has_lasted = |since| crate::time::elapsed(since, now) >= LONGEST_FLAP;
+        self.is_unreachable() && self.ready_transition_time().is_some_and(has_lasted)
     }
 
     /// The key of a taint which says that the instance is about to be taken away.

@@ -15,12 +15,21 @@ const GROUP_OVERHEAD: Duration = Duration::from_secs(5);
 pub(super) struct Deadlines {
     now: Timestamp,
     hard: Option<HardDeadline>,
-    /// When the drain's timeout is used up, if the drain goes on working.
-    timeout: Option<Timestamp>,
+    /// The hard deadline or the end of the drain's timeout, whichever comes first.
+    first_limit: Option<Timestamp>,
     /// The grace period that the drain asks for. None leaves each pod its own.
     requested_grace: Option<u32>,
+    /// By pod UID. Empty if there is no limit.
+    waits_for_budgets: BTreeMap<String, Duration>,
     /// By order group.
-    longest_grace: BTreeMap<i32, Duration>,
+    longest: BTreeMap<i32, TimeNeeded>,
+}
+
+#[derive(Clone, Copy, Default)]
+struct TimeNeeded {
+    grace: Duration,
+    /// With the wait for the budget, and the overhead.
+    in_all: Duration,
 }
 
 #[derive(Clone, Copy)]
@@ -39,22 +48,29 @@ impl Deadlines {
             ..
         } = *situation;
         let start = time::later(memory.start, memory.stalled_time);
+        let hard = policy.override_after.map(|allowance| HardDeadline {
+            halfway: time::later(start, allowance / 2),
+            end: time::later(start, allowance),
+        });
+        let timeout = policy
+            .drain_timeout
+            .map(|limit| time::later(now, limit.saturating_sub(memory.evicting_time)));
+        let first_limit = hard.iter().map(|hard| hard.end).chain(timeout).min();
         let mut deadlines = Self {
             now,
-            hard: policy.override_after.map(|allowance| HardDeadline {
-                halfway: time::later(start, allowance / 2),
-                end: time::later(start, allowance),
-            }),
-            timeout: policy
-                .drain_timeout
-                .map(|limit| time::later(now, limit.saturating_sub(memory.evicting_time))),
+            hard,
+            first_limit,
             requested_grace: situation.own_grace(),
-            longest_grace: BTreeMap::new(),
+            waits_for_budgets: first_limit
+                .map(|_| situation.waits_for_budgets(due))
+                .unwrap_or_default(),
+            longest: BTreeMap::new(),
         };
         for entry in due {
-            let grace = deadlines.grace(entry);
-            let longest = deadlines.longest_grace.entry(entry.1.order).or_default();
-            *longest = grace.max(*longest);
+            let own = deadlines.own_need(entry);
+            let longest = deadlines.longest.entry(entry.1.order).or_default();
+            longest.grace = longest.grace.max(own.grace);
+            longest.in_all = longest.in_all.max(own.in_all);
         }
         deadlines
     }
@@ -66,11 +82,11 @@ impl Deadlines {
     }
 
     /// Whether a further wait of the drain's own choosing, as for a replacement, could cost this pod or a later one its
-    /// grace period.
+    /// eviction or its grace period.
     pub(super) fn is_pressing(&self, entry: &ClassifiedPod) -> bool {
-        let needed = self.time_needed(entry, GROUP_OVERHEAD);
-        let mut ends = self.hard.iter().map(|hard| hard.end).chain(self.timeout);
-        ends.any(|end| self.now >= time::earlier(end, needed))
+        let needed = self.time_needed(entry).in_all;
+        self.first_limit
+            .is_some_and(|limit| self.now >= time::earlier(limit, needed))
     }
 
     /// What is left of the hard deadline, in seconds, if the pod's grace period is longer. A pod that is late counts
@@ -84,17 +100,28 @@ impl Deadlines {
     }
 
     fn last_moment(&self, hard: HardDeadline, entry: &ClassifiedPod) -> Timestamp {
-        time::earlier(hard.end, self.time_needed(entry, Duration::ZERO)).max(hard.halfway)
+        time::earlier(hard.end, self.time_needed(entry).grace).max(hard.halfway)
     }
 
-    /// The pod's own grace period and those of the later order groups, which go one after another.
-    fn time_needed(&self, entry: &ClassifiedPod, overhead: Duration) -> Duration {
+    /// For the pod and for the later order groups, which go one after another.
+    fn time_needed(&self, entry: &ClassifiedPod) -> TimeNeeded {
         let later_groups = self
-            .longest_grace
+            .longest
             .iter()
-            .filter(|(order, _)| **order > entry.1.order)
-            .map(|(_, grace)| *grace + overhead);
-        self.grace(entry) + overhead + later_groups.sum::<Duration>()
+            .filter(|(order, _)| **order > entry.1.order);
+        later_groups.fold(self.own_need(entry), |sum, (_, group)| TimeNeeded {
+            grace: sum.grace + group.grace,
+            in_all: sum.in_all + group.in_all,
+        })
+    }
+
+    fn own_need(&self, entry: &ClassifiedPod) -> TimeNeeded {
+        let grace = self.grace(entry);
+        let wait = self.waits_for_budgets.get(pod::uid(&entry.0)).copied();
+        TimeNeeded {
+            grace,
+            in_all: wait.unwrap_or_default() + grace + GROUP_OVERHEAD,
+        }
     }
 
     fn grace(&self, (pod, _): &ClassifiedPod) -> Duration {

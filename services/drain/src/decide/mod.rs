@@ -6,6 +6,7 @@
 //!
 //! The caller must record each request in [`Memory`] before it decides again, or the request is decided on twice.
 
+mod budget_rounds;
 mod classes;
 mod deadline;
 mod planned;
@@ -156,7 +157,7 @@ pub(crate) enum Wait {
     Returning(u32),
     /// It came to the Node just after the cordon, and waits for any others that raced it.
     RacedCordon,
-    /// Its Node has only just turned `Unknown`, so it is not known yet whether the pod needs its grace period.
+    /// Its Node turned `Unknown` just before the drain, so it is not known yet whether the pod needs its grace period.
     SilentNode,
     Surge(SurgeWait),
 }

@@ -247,7 +247,7 @@ impl Situation<'_> {
 
     /// A wait of a few seconds before the first request for a pod that nothing holds.
     fn reason_to_hesitate(&self, pod: &Pod) -> Option<Wait> {
-        if self.memory.is_node_in_doubt(self.now) {
+        if self.memory.was_node_silent_at_start() && !self.is_node_lost() {
             Some(Wait::SilentNode)
         } else {
             self.has_just_raced_cordon(pod).then_some(Wait::RacedCordon)
@@ -270,8 +270,12 @@ impl Situation<'_> {
     }
 
     /// The grace period that this drain asks for, before a hard deadline shortens it. None leaves each pod its own.
+    ///
+    /// A Node that was silent when it was given up is probably dead, and Cluster API treats it so too. One that falls
+    /// silent in mid-drain was working a moment ago, so its pods keep their grace as those that are stopping do.
     pub(super) fn own_grace(&self) -> Option<u32> {
-        match self.is_node_lost() {
+        let was_given_up = self.memory.was_node_silent_at_start() && self.is_node_lost();
+        match was_given_up || self.memory.is_node_long_silent(self.now) {
             true => Some(LOST_NODE_GRACE),
             false => self.policy.grace_period,
         }

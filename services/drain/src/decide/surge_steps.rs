@@ -12,8 +12,7 @@ use super::deadline::Deadlines;
 use super::surge::{SurgeEnding, SurgeStep};
 use super::{Decision, Remark, Removal, Situation, SurgeWait, Wait};
 
-const NO_TIME_TO_SURGE: &str =
-    "the time that the drain has left is needed for its pods' grace periods";
+const NO_TIME_TO_SURGE: &str = "the time that the drain has left is needed to evict its pods";
 
 impl Situation<'_> {
     /// Decides for a pod of the order group whose turn it is. Surge's patches, remarks and wanted reads are added to

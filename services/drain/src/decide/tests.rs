@@ -141,12 +141,14 @@ fn only_a_node_that_stays_unknown_costs_its_pods_their_grace() {
         let removals = decide(snapshot, &Policy::default(), memory, at(second)).removals;
         removals.iter().map(|removal| removal.grace).collect()
     };
-    // It makes no difference whether the drain began before the flap or during it.
-    for start in [0, 6] {
-        memory.start = at(start);
-        assert_eq!(graces(&flapping, &memory, 14), []);
-        assert_eq!(graces(&flapping, &memory, 15), [Some(1)]);
-    }
+    assert_eq!(graces(&flapping, &memory, 6), [None]);
+    assert_eq!(graces(&flapping, &memory, 304), [None]);
+    assert_eq!(graces(&flapping, &memory, 305), [Some(1)]);
+
+    // This drain began with the Node silent.
+    memory.start = at(6);
+    assert_eq!(graces(&flapping, &memory, 14), []);
+    assert_eq!(graces(&flapping, &memory, 15), [Some(1)]);
     let back = snapshot("apps/v1", Value::Null);
     memory.saw_node(&back.node, at(9));
     assert_eq!(graces(&back, &memory, 15), [None]);

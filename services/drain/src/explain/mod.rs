@@ -17,14 +17,15 @@ use offramp::drain::v1::DrainStage;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_disruption::{class::Basis, pod, remedies};
 use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
-use offramp_kinds::{deletion_time, kubectl, marks, node::NodeExt, reference, time};
+use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
+use offramp_kinds::{creation_time, deletion_time, kubectl, marks, reference, time};
 use serde_json::json;
 
 pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
 
 use crate::decide::{Decision, Remark, Wait};
-use crate::memory::{LONG_SILENCE, LONGEST_FLAP, Memory};
+use crate::memory::{LONG_SILENCE, Memory};
 use crate::surge_policy::SurgeSwitch;
 use crate::{peers::Peers, policy::Policy, snapshot::Snapshot};
 
@@ -233,7 +234,9 @@ impl Explainer<'_> {
             Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)
                 .with_remedy("Wait. spec.terminationGracePeriodSeconds sets the limit.")
         };
-        blocker.with_since(Some(time::to_proto(time::earlier(deadline, grace))))
+        // An absurd grace period would date the blocker to a year that no record can hold.
+        let since = creation_time(pod).max(Some(time::earlier(deadline, grace)));
+        blocker.with_since(since.map(time::to_proto))
     }
 
     fn load_balancers(&self, wait: Duration) -> Blocker {

@@ -83,7 +83,7 @@ impl Run {
             answer.pods_left = decision.pods_left.clone();
             answer.volumes_left = decision.volumes_left.clone();
             answer.node_ready = snapshot.node.is_ready();
-            answer.node_unreachable = snapshot.node.is_unreachable();
+            answer.node_unreachable = self.memory.is_node_lost(self.clock.now());
             answer.fenced = snapshot.node.is_out_of_service();
             answer.to_force = decision.to_force.clone();
             answer.wants_surge = decision.wants_surge;

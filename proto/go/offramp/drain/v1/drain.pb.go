@@ -1500,8 +1500,8 @@ type DrainResponse struct {
 	// Pods and volumes that were left on purpose although Cluster API's own drain would wait for them.
 	PodsLeft    []*v1.ObjectRef `protobuf:"bytes,8,rep,name=pods_left,json=podsLeft,proto3" json:"pods_left,omitempty"`
 	VolumesLeft []*v1.ObjectRef `protobuf:"bytes,9,rep,name=volumes_left,json=volumesLeft,proto3" json:"volumes_left,omitempty"`
-	// Ready=Unknown. Once it has been so for 10 s, pods are evicted with 1 s of grace, and volumes are not waited for
-	// unless the Node is fenced. A pod that was already stopping keeps its grace until it has been so for 5 minutes.
+	// It has been Ready=Unknown for 10 s, so volumes are not waited for unless the Node is fenced. If it was so when the
+	// drain began, pods are evicted with 1 s of grace. Any other pod keeps its grace until it has been so for 5 minutes.
 	NodeUnreachable bool `protobuf:"varint,10,opt,name=node_unreachable,json=nodeUnreachable,proto3" json:"node_unreachable,omitempty"`
 	// The Node carries the out-of-service taint.
 	Fenced bool `protobuf:"varint,11,opt,name=fenced,proto3" json:"fenced,omitempty"`

@@ -113,7 +113,15 @@ pub fn labelled_mode(cluster: &Cluster) -> Option<Mode> {
 
 /// The mode in force for one Machine. A control-plane Machine that is wrongly held stops its whole control plane, so
 /// it is only observed unless the Cluster also has `offramp.dev/control-plane: "true"`.
+///
+/// A label that cannot be understood opts no Machine in. But it may be a typo, which must not lift a hold or the pace.
+/// So under those, a Machine that has the hook stays managed.
 pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
+    let is_misspelt = cluster.labels().contains_key(MODE) && labelled_mode(cluster).is_none();
+    if is_misspelt && !is_released(cluster) && has_hook(machine) {
+        let is_restricted = pace::is_held(machine) || pace::Pace::of(cluster).is_set();
+        return is_restricted.then_some(Mode::Manage);
+    }
     let spared = machine.is_control_plane() && !is_true(cluster, CONTROL_PLANE);
     cluster_mode(cluster).map(|mode| if spared { Mode::Observe } else { mode })
 }

@@ -66,7 +66,14 @@ fn invalid_label(cluster: &Cluster, label: &str, values: &[&str; 2]) -> Option<B
         (None, Some(_)) => format!("{label}: it must be a label, and is an annotation"),
         (None, None) => return None,
     };
-    let setting = format!("{label}={cautious}");
+    // `observe` would release the Machines of a Cluster whose label was meant to be `manage`.
+    let value = cluster.labels().get(label);
+    let is_meant_to_manage =
+        label == MODE && value.is_some_and(|value| value.to_lowercase().starts_with('m'));
+    let setting = format!(
+        "{label}={}",
+        if is_meant_to_manage { bold } else { cautious }
+    );
     let remedy = format!(
         "Set the label to {cautious} or {bold}: {}",
         kubectl::on_object("label", &object, &["--overwrite", &setting])

@@ -84,7 +84,7 @@ impl Situation<'_> {
     }
 }
 
-pub(super) fn ready_since(pod: &Pod) -> Option<Timestamp> {
+pub(crate) fn ready_since(pod: &Pod) -> Option<Timestamp> {
     let ready = pod::condition(pod, "Ready").filter(|ready| ready.status == "True")?;
     Some(ready.last_transition_time.as_ref()?.0)
 }

@@ -31,7 +31,7 @@ use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_disruption::budget::{self, Budget, BudgetRuling};
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
-pub(crate) use self::deployment_pods::why_unavailable;
+pub(crate) use self::deployment_pods::{ready_since, why_unavailable};
 pub(crate) use self::isolated::SurgeEnding;
 use super::Situation;
 

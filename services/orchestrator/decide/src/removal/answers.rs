@@ -9,6 +9,7 @@ use std::time::Duration;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use offramp::drain::v1::PreviewDrainResponse;
 use offramp::{ErrorReason, Failure};
+use offramp_kinds::node::LONGEST_FLAP;
 use offramp_kinds::records::{DrainCheckpoint, Handover, Outcome, Reason, State, Step};
 use offramp_kinds::time;
 
@@ -112,7 +113,8 @@ impl Removal {
         self.status
             .node_checked_time
             .get_or_insert(self.clock.stamp());
-        self.status.node_seen_dead = preview.node_unreachable;
+        let silence = preview.not_ready_for.and_then(time::duration_from_proto);
+        self.status.node_seen_dead = preview.node_unreachable && silence >= Some(LONGEST_FLAP);
         self.record_plan(&preview.pods);
     }
 

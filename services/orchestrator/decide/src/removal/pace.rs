@@ -10,7 +10,7 @@
 use std::time::Duration;
 
 use offramp::drain::v1::{PodAction, PreviewDrainResponse};
-use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::marks::pace::{self, Pace};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{Outcome, Reason, State, Step};
@@ -35,8 +35,8 @@ pub(super) struct Queueing {
     pub pace: Pace,
     /// The queue has granted a slot, and the drain has not begun yet.
     has_grant: bool,
-    /// What the last preview showed. A Node needs no turn if it has failed, is about to be taken away, has nothing to
-    /// evict, or does not exist. With no preview to go by, the Machine's own condition decides.
+    /// What the last preview showed. A Node needs no turn if it has failed, is about to be taken away, runs no
+    /// workload, or does not exist. With no preview to go by, the Machine's own condition decides.
     node_needs_turn: Option<bool>,
     machine_reported_node_not_ready: bool,
 }
@@ -205,10 +205,11 @@ impl Removal {
     }
 
     pub(super) fn note_whether_node_needs_turn(&mut self, preview: &PreviewDrainResponse) {
-        let has_pods_to_move = preview
-            .pods
-            .iter()
-            .any(|pod| pod.action() != PodAction::Skip);
+        // A pod that the drain skips is still lost with the instance, unless it is there only for the Node's sake.
+        let serves_node = |owner: &ObjectRef| matches!(owner.kind.as_str(), "DaemonSet" | "Node");
+        let has_pods_to_disturb = preview.pods.iter().any(|pod| {
+            pod.action() != PodAction::Skip || !pod.owner.as_ref().is_some_and(serves_node)
+        });
         let not_ready_for = preview.not_ready_for.and_then(time::duration_from_proto);
         let fails_in = not_ready_for.map(|lasted| pace::NODE_FAILED_AFTER.saturating_sub(lasted));
         let has_failed = fails_in == Some(Duration::ZERO);
@@ -217,7 +218,7 @@ impl Removal {
             self.calls.due = self.calls.due.min(due);
         }
         self.queueing.node_needs_turn =
-            Some(has_pods_to_move && !has_failed && preview.interruption.is_empty());
+            Some(has_pods_to_disturb && !has_failed && preview.interruption.is_empty());
     }
 
     /// Why the Machine waits as asked: in Queued, in Held, or with its handover held.

@@ -3,6 +3,7 @@
 
 use offramp_kinds::capi::Machine;
 use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::node::LONGEST_FLAP;
 use offramp_kinds::records::{Outcome, Reason, RemovalStatus, State, Step};
 
 use super::Removal;
@@ -155,9 +156,11 @@ impl Removal {
         if let Some(machine) = self.view.machine() {
             remember_node(&mut self.status, machine);
             // Until the handover, drain's own view of the Node is the fresher one.
-            let is_dead = machine.reports_node_unreachable();
-            if let Some(is_dead) = is_dead.filter(|_| self.status.handover.is_some()) {
-                self.status.node_seen_dead = is_dead;
+            let is_silent = machine.reports_node_unreachable();
+            if let Some(is_silent) = is_silent.filter(|_| self.status.handover.is_some()) {
+                let has_lasted = machine.node_not_ready_for(self.clock.now) >= LONGEST_FLAP;
+                self.status.node_seen_dead =
+                    is_silent && (has_lasted || self.status.node_seen_dead);
             }
         }
         // A Machine that is deleted while it provisions never gets its providerID copied over.

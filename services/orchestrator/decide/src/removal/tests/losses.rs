@@ -128,15 +128,17 @@ fn the_pods_of_a_node_that_is_not_drained_are_sought_while_its_instance_is_delet
 
 #[test]
 fn a_node_counts_as_dead_only_if_it_was_so_when_it_was_last_seen() {
-    // What drain saw last, what the Machine reported afterwards, and whether that confirms the instance's end.
-    for (node_unreachable, reason, is_confirmed) in [
-        (true, "NodeReadyUnknown", true),
-        (true, "NodeDeleted", true),
-        (true, "NodeReady", false),
-        (false, "NodeReadyUnknown", true),
-        (false, "NodeNotReady", false),
-        (false, "NodeDeleted", false),
-        (false, "ConnectionDown", false),
+    // What drain saw last, what the Machine reported afterwards and whether for longer than a flap, and whether that
+    // confirms the instance's end.
+    for (node_unreachable, reason, has_lasted, is_confirmed) in [
+        (true, "NodeReadyUnknown", false, true),
+        (true, "NodeDeleted", true, true),
+        (true, "NodeReady", true, false),
+        (false, "NodeReadyUnknown", true, true),
+        (false, "NodeReadyUnknown", false, false),
+        (false, "NodeNotReady", true, false),
+        (false, "NodeDeleted", true, false),
+        (false, "ConnectionDown", true, false),
     ] {
         let mut case = Case::draining();
         case.work_for(
@@ -146,13 +148,18 @@ fn a_node_counts_as_dead_only_if_it_was_so_when_it_was_last_seen() {
                 ..drained()
             },
         );
-        case.machine().status.conditions = vec![condition("NodeReady", "", reason)];
+        let mut ready = condition("NodeReady", "", reason);
+        ready.last_transition_time = Some(match has_lasted {
+            true => jiff::Timestamp::MIN,
+            false => jiff::Timestamp::MAX,
+        });
+        case.machine().status.conditions = vec![ready];
         case.apply_patch();
         case.lose_instance();
         assert_eq!(
             case.signs(),
             (is_confirmed, false),
-            "{node_unreachable} {reason}"
+            "{node_unreachable} {reason} {has_lasted}"
         );
     }
 }
