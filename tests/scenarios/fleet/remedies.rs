@@ -302,7 +302,7 @@ async fn a_machine_deployment_reverts_no_remedy_for_its_machine() {
     annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
     scene.remove(machine).await;
 
-    scene.blocked_by(machine, "WindowClosed").await;
+    scene.blocked_by(machine, "Hook").await;
     let paused = json!({"spec": {"paused": true}});
     scene.management.patch("Cluster", CLUSTER, paused).await;
     follow_next(&scene, machine, "Paused", "patch").await;
@@ -311,8 +311,8 @@ async fn a_machine_deployment_reverts_no_remedy_for_its_machine() {
         .annotate("Machine", machine, capi::PAUSED, "")
         .await;
     follow_next(&scene, machine, "Paused", "annotate").await;
-    follow_next(&scene, machine, "WindowClosed", "force").await;
     follow_next(&scene, machine, "Hook", "annotate").await;
+    follow_next(&scene, machine, "WindowClosed", "force").await;
     follow_next(&scene, machine, "VolumeAttached", "describe").await;
     follow_next(&scene, machine, "VolumeAttached", "--skip-volume-wait").await;
 

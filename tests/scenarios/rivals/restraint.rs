@@ -86,12 +86,16 @@ async fn a_surge_gives_way_in_time_for_every_pod_to_be_evicted() {
 
 #[tokio::test]
 async fn a_surge_leaves_time_for_the_rounds_of_a_budget() {
-    // One at a time, the surges would take 80 s. The budget needs two rounds.
+    // One at a time, the surges would take 120 s. The budget needs two rounds.
     let arrange = async |scene: &Scene| {
         let slow = merged(with_grace(2), &annotated(sim::START_MS, "20000"));
-        scene.deploy("web", 4, slow).await;
+        scene.deploy("web", 6, slow).await;
         scene
-            .budget("web", "web", json!({"maxUnavailable": 2}))
+            .workload
+            .annotate("Deployment", "web", marks::surge::MAX_SURGE, "1")
+            .await;
+        scene
+            .budget("web", "web", json!({"maxUnavailable": 3}))
             .await;
         scene
             .management
