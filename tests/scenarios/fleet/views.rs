@@ -128,7 +128,8 @@ async fn a_mistyped_mode_and_a_release_that_was_forgotten_get_an_event_and_show_
         .on_management("status -n mistakes -o json")
         .await
         .json();
-    for (cluster, mode) in items(&status["clusters"]).iter().zip(["observe", "manage"]) {
+    // `observe` would lift the holds of a Cluster whose label was meant to be `manage`.
+    for (cluster, mode) in items(&status["clusters"]).iter().zip(["manage"; 2]) {
         let found = (
             &cluster["mode"],
             &cluster["released"],
