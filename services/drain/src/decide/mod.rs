@@ -47,6 +47,7 @@ pub(crate) struct Decision {
     pub removals: Vec<Removal>,
     /// Forced removals that are due, and that the caller has yet to put on record.
     pub to_force: Vec<RemovedPod>,
+    /// The pods that are leaving or about to, and that nothing recreates or that lose an emptyDir.
     pub losses: Vec<PlannedPod>,
     pub patches: Vec<PodPatch>,
     /// A pod is due to be isolated, and the caller has yet to note that.
@@ -104,7 +105,7 @@ pub(crate) struct Removal {
     /// The grace period in seconds. None leaves the pod its own.
     pub grace: Option<u32>,
     /// `grace` is what is left of a hard deadline.
-    pub is_grace_cut: bool,
+    pub is_cut_by_deadline: bool,
     /// The budget that an eviction draws on, or those that a deletion overrides.
     pub budgets: Vec<ObjectRef>,
     /// A "signal" is an eviction that the budget is expected to refuse. Some operators move their pod only once their
@@ -126,7 +127,7 @@ impl Removal {
             pod: Some(reference(&*self.pod)),
             method: self.method.into(),
             budgets: overridden,
-            grace_period_seconds: self.grace.filter(|_| self.is_grace_cut),
+            grace_period_seconds: self.grace.filter(|_| self.is_cut_by_deadline),
         }
     }
 

@@ -201,7 +201,7 @@ impl Situation<'_> {
         let (pod, class) = entry;
         let cut_grace = deadlines.cut_grace(entry);
         let request = |method, budgets| Removal {
-            is_grace_cut: cut_grace.is_some(),
+            is_cut_by_deadline: cut_grace.is_some(),
             ..self.removal(pod, method, cut_grace.or(self.own_grace()), budgets)
         };
         let eviction = |budgets| request(RemovalMethod::Evicted, budgets);
@@ -271,11 +271,11 @@ impl Situation<'_> {
 
     /// The grace period that this drain asks for, before a hard deadline shortens it. None leaves each pod its own.
     ///
-    /// A Node that was silent when it was given up is probably dead, and Cluster API treats it so too. One that falls
-    /// silent in mid-drain was working a moment ago, so its pods keep their grace as those that are stopping do.
+    /// A Node that was already silent when its drain began is probably dead, and Cluster API treats it so too. One that
+    /// falls silent in mid-drain was working a moment ago, so its pods keep their grace until the silence is long.
     pub(super) fn own_grace(&self) -> Option<u32> {
-        let was_given_up = self.memory.was_node_silent_at_start() && self.is_node_lost();
-        match was_given_up || self.memory.is_node_long_silent(self.now) {
+        let was_dead_at_start = self.memory.was_node_silent_at_start() && self.is_node_lost();
+        match was_dead_at_start || self.memory.is_node_long_silent(self.now) {
             true => Some(LOST_NODE_GRACE),
             false => self.policy.grace_period,
         }
@@ -319,7 +319,7 @@ impl Situation<'_> {
             pod: pod.clone(),
             method,
             grace,
-            is_grace_cut: false,
+            is_cut_by_deadline: false,
             budgets,
             is_signal: false,
             returned_as: self.returned_as(pod).filter(|_| !is_deleting(&**pod)),

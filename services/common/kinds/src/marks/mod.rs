@@ -115,7 +115,7 @@ pub fn labelled_mode(cluster: &Cluster) -> Option<Mode> {
 /// it is only observed unless the Cluster also has `offramp.dev/control-plane: "true"`.
 ///
 /// A label that cannot be understood opts no Machine in. But it may be a typo, which must not lift a hold or the pace.
-/// So under those, a Machine that has the hook stays managed.
+/// So a Machine that already has the hook stays managed if it is held or its Cluster paces its drains.
 pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
     let is_misspelt = cluster.labels().contains_key(MODE) && labelled_mode(cluster).is_none();
     if is_misspelt && !is_released(cluster) && has_hook(machine) {

@@ -66,7 +66,7 @@ fn invalid_label(cluster: &Cluster, label: &str, values: &[&str; 2]) -> Option<B
         (None, Some(_)) => format!("{label}: it must be a label, and is an annotation"),
         (None, None) => return None,
     };
-    // `observe` would release the Machines of a Cluster whose label was meant to be `manage`.
+    // The remedy offers the cautious value, except for a misspelt `manage`: there `observe` would lift every hold.
     let value = cluster.labels().get(label);
     let is_meant_to_manage =
         label == MODE && value.is_some_and(|value| value.to_lowercase().starts_with('m'));
