@@ -40,10 +40,9 @@ impl Removal {
         if changes.is_empty() || self.clock.uptime < self.machine_writes.patch_retry.due {
             return None;
         }
-        // An exclusion needs its evidence on the record. Taking the hook off is always safe, so a
-        // record that cannot be written does not hold that up.
+        // An exclusion needs its evidence on the record.
         let excludes = changes.iter().any(|(_, value)| value.is_some());
-        let may_patch = self.is_saved() || (!excludes && self.record.has_failed());
+        let may_patch = self.is_saved() || (!excludes && self.may_unhook_unrecorded());
         if !may_patch {
             return None;
         }
@@ -56,6 +55,15 @@ impl Removal {
             Pin::Uid
         };
         Some(Action::PatchMachine(changes, pin))
+    }
+
+    /// Only this process knows how its drain ended and what was lost, and the Machine may go as soon as the hook is
+    /// off. So the end of a drain waits for the record until the fall-back. No other handover waits for a record that
+    /// cannot be written.
+    fn may_unhook_unrecorded(&self) -> bool {
+        let has_drained = !self.status.ending && self.status.handover.is_some_and(|it| it.drained);
+        self.record.has_failed()
+            && (!has_drained || self.time_until_fall_back() == Some(Duration::ZERO))
     }
 
     pub(super) fn machine_patched(&mut self, result: Result<(), PatchError>) {

@@ -186,3 +186,23 @@ fn the_cloud_is_asked_once_before_volumes_are_left_attached() {
     assert_eq!(case.status().left[0].name, "data");
     assert!(case.has_stopped);
 }
+
+#[test]
+fn a_drain_that_has_ended_is_on_the_record_before_the_hook_comes_off() {
+    // How long saves are refused, and when the hook may come off at the earliest and the latest.
+    for (outage, earliest, latest) in [(1, 1, 3), (60, 60, 85), (600, 120, 121)] {
+        let mut case = Case::draining();
+        case.are_saves_refused = true;
+        case.end_drain(Ok(drained()));
+        while case.patch.is_none() && case.now < 600 {
+            case.are_saves_refused = case.now + 1 < outage;
+            case.wait(1);
+        }
+        assert!(
+            (earliest..=latest).contains(&case.now),
+            "{outage}: {}",
+            case.now
+        );
+        assert_eq!(case.changes(), Some(unhook(&[])));
+    }
+}

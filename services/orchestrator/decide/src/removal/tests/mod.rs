@@ -71,6 +71,7 @@ struct Case {
     removal: Option<Removal>,
     view: View,
     stored: Option<RemovalStatus>,
+    are_saves_refused: bool,
     now: i64,
     call: Option<Call>,
     patch: Option<(Annotations, Pin)>,
@@ -108,6 +109,7 @@ impl Case {
             removal: Some(Removal::new(spec, settings, None, 0.0)),
             view,
             stored: None,
+            are_saves_refused: false,
             now: 0,
             call: None,
             patch: None,
@@ -177,6 +179,9 @@ impl Case {
                         newer_status: self.stored.clone(),
                     };
                     answers.push(Event::RecordOpened(Ok(Box::new(opened))));
+                }
+                Action::SaveRecord(_) if self.are_saves_refused => {
+                    answers.push(Event::RecordSaved(Err("refused".into())))
                 }
                 Action::SaveRecord(_) => answers.push(Event::RecordSaved(Ok(()))),
                 Action::WriteCondition(condition) => {
