@@ -87,6 +87,24 @@ async fn a_stream_is_admitted_and_limited_like_any_call_and_resumes_after_its_re
 }
 
 #[tokio::test]
+async fn the_first_remedy_for_a_budget_keeps_the_pod_up_although_autoscalers_are_slow_to_read() {
+    let scene = Scene::unmanaged("first-remedy").await;
+    let link = scene.workload_link().await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = blocked_machine(&scene, json!({})).await;
+    link.trouble("offramp-drain", Trouble::Latency(seconds(1)));
+
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let call = drain.stream_drain(drain_request(&scene, &node), seconds(100));
+    let held = until_held(&mut call.await.unwrap()).await;
+    assert!(
+        held.blockers[0].remedy.starts_with("Add a replica"),
+        "{held:?}"
+    );
+}
+
+#[tokio::test]
 async fn a_hard_deadline_is_measured_on_the_callers_clock() {
     let scene = Scene::unmanaged("two-clocks").await;
     let mut offramp = scene.install(json!({})).await;

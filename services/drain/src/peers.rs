@@ -69,6 +69,10 @@ impl PeerWatches {
         );
     }
 
+    pub(crate) fn awaits_autoscalers(&self) -> bool {
+        self.autoscalers.values().any(|it| it.health().is_none())
+    }
+
     pub(crate) fn peers(&self) -> Peers {
         let mut peers = Peers::default();
         for (budget, pods) in &self.unready_pods {

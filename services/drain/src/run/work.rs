@@ -10,7 +10,7 @@ use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
 use offramp_clusters::{WorkloadCluster, pods_on};
 use offramp_kinds::marks::surge;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
 use super::Run;
 use crate::decide::{Decision, decide};
@@ -29,6 +29,9 @@ const READ_MANAGEMENT_AGAIN: Duration = Duration::from_secs(20);
 const PAUSE_FOR_WATCH: Duration = Duration::from_secs(1);
 /// How long writes under way may delay the announcement of a surge. An eviction can hang in a webhook for far longer.
 const LONGEST_WAIT_TO_ANNOUNCE: Duration = Duration::from_secs(5);
+/// Until a workload's autoscaler is read, the only remedy for its budget is to let the pod go down. A caller keeps the
+/// first remedy that it hears, so an answer waits this long for the better one.
+const LONGEST_WAIT_FOR_AUTOSCALERS: Duration = Duration::from_secs(5);
 
 pub(super) enum LoopExit {
     Done,
@@ -53,6 +56,7 @@ impl Run {
         let purpose = self.purpose();
         let read_again = || read_management_later(management, &target, purpose, &node).boxed();
         let mut reading = read_again();
+        let mut published = None::<Instant>;
         loop {
             let snapshot = Box::pin(observer.snapshot(&node)).await?;
             let decision = self.decide(&workload, &snapshot);
@@ -83,7 +87,11 @@ impl Run {
                     return Ok(LoopExit::Done);
                 }
             }
-            self.publish();
+            let silent_for = published.get_or_insert_with(Instant::now).elapsed();
+            if !self.peers.awaits_autoscalers() || silent_for >= LONGEST_WAIT_FOR_AUTOSCALERS {
+                self.publish();
+                published = Some(Instant::now());
+            }
 
             let tick = if self.is_watch_behind {
                 PAUSE_FOR_WATCH
