@@ -1,7 +1,8 @@
 //! A management cluster with Cluster API, and a separate workload cluster.
 
+use std::io::Write;
 use std::path::Path;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, Once, Weak};
 use std::{fs, thread};
 
 use futures::future::join_all;
@@ -48,6 +49,7 @@ impl Lab {
     }
 
     pub(crate) fn new(management_role: Role, detail: Detail) -> Arc<Self> {
+        show_failures_at_once();
         let start = move || {
             let runtime = Builder::new_multi_thread()
                 .worker_threads(2)
@@ -172,4 +174,16 @@ pub fn provider_crd(kind: &str, scope: &str) -> Value {
             "versions": [{"name": resource.version, "served": true, "storage": true, "schema": schema}],
         },
     })
+}
+
+/// The test harness keeps a failure's message until the last test has ended, which takes half an hour.
+fn show_failures_at_once() {
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let report = std::panic::take_hook();
+        std::panic::set_hook(Box::new(move |failure| {
+            let _ = writeln!(std::io::stderr(), "{:.2000}", failure.to_string());
+            report(failure);
+        }));
+    });
 }

@@ -221,9 +221,14 @@ async fn a_standby_takes_over_from_a_frozen_leader_which_then_stays_out() {
 
     unblock(&scene).await;
     assert_offramp_drained(&scene, &scene.finished("old").await);
+    // A step is counted only after its save has been answered.
+    let steps = async |replica| offramp.metric(replica, "offramp_steps_total").await;
+    eventually("every step is counted", async || {
+        steps("standby").await >= 4.0
+    })
+    .await;
     assert_eq!(
-        offramp.metric("orchestrator", "offramp_steps_total").await,
-        0.0
+        [steps("orchestrator").await, steps("standby").await],
+        [0.0, 4.0]
     );
-    assert_eq!(offramp.metric("standby", "offramp_steps_total").await, 4.0);
 }
