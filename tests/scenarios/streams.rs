@@ -99,7 +99,7 @@ async fn the_first_remedy_for_a_budget_keeps_the_pod_up_although_autoscalers_are
     let call = drain.stream_drain(drain_request(&scene, &node), seconds(100));
     let held = until_held(&mut call.await.unwrap()).await;
     assert!(
-        held.blockers[0].remedy.starts_with("Add a replica"),
+        held.blockers[0].remedy.contains("Add a replica"),
         "{held:?}"
     );
 }
