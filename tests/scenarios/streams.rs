@@ -87,20 +87,30 @@ async fn a_stream_is_admitted_and_limited_like_any_call_and_resumes_after_its_re
 }
 
 #[tokio::test]
-async fn the_first_remedy_for_a_budget_keeps_the_pod_up_although_autoscalers_are_slow_to_read() {
+async fn the_first_message_names_the_budget_and_its_best_remedy_although_reads_are_slow() {
     let scene = Scene::unmanaged("first-remedy").await;
     let link = scene.workload_link().await;
     let mut offramp = scene.install(json!({})).await;
     offramp.start(&["drain"]).await;
     let node = blocked_machine(&scene, json!({})).await;
-    link.trouble("offramp-drain", Trouble::Latency(seconds(1)));
+    link.trouble("offramp-drain", Trouble::Latency(seconds(1) / 4));
 
     let drain = DrainClient::new(offramp.connect("drain"));
     let call = drain.stream_drain(drain_request(&scene, &node), seconds(100));
-    let held = until_held(&mut call.await.unwrap()).await;
+    let mut stream = call.await.unwrap();
+    // A heartbeat that comes before the Node's pods are read has no stage.
+    let mut first = DrainResponse::default();
+    while first.stage() == DrainStage::Unspecified {
+        first = stream.next().await.unwrap().unwrap();
+    }
+    assert_eq!(
+        first.blockers[0].reason(),
+        BlockerReason::BudgetNeverAllows,
+        "{first:?}"
+    );
     assert!(
-        held.blockers[0].remedy.contains("Add a replica"),
-        "{held:?}"
+        first.blockers[0].remedy.contains("Add a replica"),
+        "{first:?}"
     );
 }
 

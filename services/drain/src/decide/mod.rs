@@ -163,6 +163,15 @@ pub(crate) enum Wait {
     Surge(SurgeWait),
 }
 
+impl Decision {
+    /// A pod's blocker depends on a read that has not been answered yet.
+    pub(crate) fn awaits_deployments(&self) -> bool {
+        let is_reading =
+            |(_, wait): &(_, Wait)| matches!(wait, Wait::Surge(SurgeWait::Reading(None)));
+        self.waits.iter().any(is_reading) || self.remarks.values().any(|it| *it == Remark::MayOffer)
+    }
+}
+
 pub(crate) fn decide(
     snapshot: &Snapshot,
     policy: &Policy,

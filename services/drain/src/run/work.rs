@@ -29,9 +29,9 @@ const READ_MANAGEMENT_AGAIN: Duration = Duration::from_secs(20);
 const PAUSE_FOR_WATCH: Duration = Duration::from_secs(1);
 /// How long writes under way may delay the announcement of a surge. An eviction can hang in a webhook for far longer.
 const LONGEST_WAIT_TO_ANNOUNCE: Duration = Duration::from_secs(5);
-/// Until a workload's autoscaler is read, the only remedy for its budget is to let the pod go down. A caller keeps the
-/// first remedy that it hears, so an answer waits this long for the better one.
-const LONGEST_WAIT_FOR_AUTOSCALERS: Duration = Duration::from_secs(5);
+/// Each call reads the pods' Deployments and autoscalers anew, and cannot explain a budget until it has them. An answer
+/// waits this long for them, so that a blocker which the caller knows does not vanish or change its remedy meanwhile.
+const LONGEST_WAIT_FOR_READS: Duration = Duration::from_secs(5);
 
 pub(super) enum LoopExit {
     Done,
@@ -88,7 +88,8 @@ impl Run {
                 }
             }
             let silent_for = published.get_or_insert_with(Instant::now).elapsed();
-            if !self.peers.awaits_autoscalers() || silent_for >= LONGEST_WAIT_FOR_AUTOSCALERS {
+            let awaits_reads = decision.awaits_deployments() || self.peers.awaits_autoscalers();
+            if !awaits_reads || silent_for >= LONGEST_WAIT_FOR_READS {
                 self.publish();
                 published = Some(Instant::now());
             }
