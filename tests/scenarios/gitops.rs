@@ -114,6 +114,20 @@ async fn the_fall_back_is_scheduled_unless_a_value_says_never() {
 }
 
 #[tokio::test]
+async fn a_shard_that_the_fall_back_would_not_know_is_refused() {
+    let cases = [
+        json!({"extraArgs": ["--cluster-selector=shard=a"]}),
+        json!({"extraArgs": ["--namespaces", "a,b"]}),
+        json!({"env": [{"name": "OFFRAMP_CLUSTER_SELECTOR", "value": "shard=a"}]}),
+        json!({"env": [{"name": "OFFRAMP_NAMESPACES", "value": "a"}]}),
+    ];
+    for values in cases {
+        let refusal = render(orchestrator(values)).await.exits(1);
+        refusal.says("the values clusterSelector and namespaces");
+    }
+}
+
+#[tokio::test]
 async fn a_job_that_changes_gets_another_name() {
     let job_name = async |tag: &str| {
         let all = objects(json!({"image": {"tag": tag}})).await;

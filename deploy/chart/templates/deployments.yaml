@@ -1,5 +1,10 @@
 {{- $anyAddress := ternary "[::]" "0.0.0.0" .Values.ipv6 }}
 {{- $services := include "offramp.services" . | fromYaml }}
+{{- /* The fall-back and the uninstall take the shard from these values. Set elsewhere, they would unhook other shards. */}}
+{{- $extras := list .Values.orchestrator.extraArgs .Values.orchestrator.env | toJson }}
+{{- if regexMatch `"(--cluster-selector|--namespaces|OFFRAMP_CLUSTER_SELECTOR|OFFRAMP_NAMESPACES)[="]` $extras }}
+{{- fail "choose the Clusters with the values clusterSelector and namespaces, not in orchestrator.extraArgs or orchestrator.env" }}
+{{- end }}
 {{- range $name, $program := include "offramp.programs" . | fromYaml }}
 {{- $id := list $ $name }}
 {{- $isService := hasKey $services $name }}
