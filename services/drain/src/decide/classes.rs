@@ -104,10 +104,12 @@ impl Situation<'_> {
         self.returns_in_a_loop(pod).is_some() && self.arrival_time(pod).is_some_and(is_new)
     }
 
-    /// A pod that arrives this early may have raced the cordon, or may be put back at every eviction. Evicting it only
-    /// once the race is over tells the two apart, without a stream of new pods meanwhile.
+    /// A pod that arrives after the cordon may have raced it, or may be put back at every eviction. Evicting it only
+    /// once the race is over, and the evictions of its fellows are counted, tells the two apart without a stream of
+    /// new pods meanwhile.
     pub(super) fn has_just_raced_cordon(&self, pod: &Pod) -> bool {
-        self.memory.saw_arrive_after_cordon(pod) && self.now <= self.end_of_cordon_race()
+        let is_new = |arrived| time::elapsed(arrived, self.now) <= CORDON_RACE;
+        self.memory.arrival_time(pod).is_some_and(is_new) && self.returns_in_a_loop(pod).is_none()
     }
 
     /// If the pod came to the Node after the drain began, its key in `Memory::returns`: its workload, or else itself.

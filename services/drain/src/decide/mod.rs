@@ -156,7 +156,7 @@ pub(crate) enum Wait {
     },
     /// Its workload has put a pod back on the cordoned Node this many times.
     Returning(u32),
-    /// It came to the Node just after the cordon, and waits for any others that raced it.
+    /// It has just come to the cordoned Node, and waits for any others that raced it.
     RacedCordon,
     /// Its Node turned `Unknown` just before the drain, so it is not known yet whether the pod needs its grace period.
     SilentNode,

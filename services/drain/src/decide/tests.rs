@@ -246,7 +246,7 @@ fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
             evicted.push(second);
         }
     }
-    assert_eq!(evicted, [0, 4, 5, 36, 67]);
+    assert_eq!(evicted, [0, 5, 10, 41]);
 }
 
 #[test]

@@ -148,7 +148,7 @@ impl Explainer<'_> {
             }
             Wait::RacedCordon => pending(
                 object,
-                "the pod came just after the cordon, and is evicted in a moment",
+                "the pod came after the cordon, and is evicted in a moment",
             ),
             Wait::SilentNode => {
                 let remedy = format!(
