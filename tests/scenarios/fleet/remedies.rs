@@ -97,8 +97,8 @@ async fn the_remedies_for_budgets_work_as_printed_also_under_an_autoscaler() {
     ];
     for (app, ..) in cases {
         let node = scene.machine(app).await;
-        // A hard deadline deletes a pod early enough to leave it its whole grace period. With a grace period this long,
-        // `force` deletes the pod without waiting.
+        // A hard deadline deletes a pod early to leave it its grace period, but not in its first half. With a grace
+        // period this long, the 5 minutes of `force` delete the pod after 150 s.
         deploy_on(
             &scene,
             app,
@@ -137,6 +137,8 @@ async fn the_remedies_for_budgets_work_as_printed_also_under_an_autoscaler() {
     for (machine, ..) in cases.iter().filter(|(machine, ..)| *machine != "forced") {
         assert_drains_unforced(&scene, machine).await;
     }
+    let is_gone = async || !scene.management.exists("Machine", "forced").await;
+    offramp_tests::within(seconds(300), "the forced Machine is gone", is_gone).await;
     assert_eq!(scene.finished("forced").await.forced.len(), 1);
     scene.serving("autoscaled", 2).await;
 }
