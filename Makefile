@@ -69,8 +69,9 @@ test-capi-v1.14: build
 	OFFRAMP_CAPI_HOST=capi-host-v1.14 cargo test --locked --workspace --test scenarios -- \
 	  --test-threads=$(TEST_THREADS) $(or $(ONLY),$(MAIN_SCENARIOS))
 
+# The simulation is several times faster with its dependencies optimised.
 soak: build
-	OFFRAMP_SEEDS=1000000 cargo test --locked --workspace --test simulation
+	OFFRAMP_SEEDS=1000000 cargo test --locked --release --package offramp-decide --test simulation
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
 	OFFRAMP_FORECASTS=60 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
