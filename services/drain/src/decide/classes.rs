@@ -104,9 +104,9 @@ impl Situation<'_> {
         self.returns_in_a_loop(pod).is_some() && self.arrival_time(pod).is_some_and(is_new)
     }
 
-    /// A pod that arrives after the cordon may have raced it, or may be put back at every eviction. Evicting it only
-    /// once the race is over, and the evictions of its fellows are counted, tells the two apart without a stream of
-    /// new pods meanwhile.
+    /// A pod that arrives after the cordon may have raced it, or may be put back at every eviction. So it waits a few
+    /// seconds. By then the race is over, and the evictions of its workload's other pods are counted, so a loop shows
+    /// before more pods are made.
     pub(super) fn has_just_raced_cordon(&self, pod: &Pod) -> bool {
         let is_new = |arrived| time::elapsed(arrived, self.now) <= CORDON_RACE;
         self.memory.arrival_time(pod).is_some_and(is_new) && self.returns_in_a_loop(pod).is_none()
