@@ -11,7 +11,7 @@ use offramp::scale_planner::v1::{
     ScaleDown, Victim, VictimReason,
 };
 use offramp::{ClusterRef, ErrorReason, Failure, text};
-use offramp_clusters::{SnapshotMemory, ask};
+use offramp_clusters::{SnapshotMemory, request};
 use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
 use offramp_scale_planner::{Planner, refusal_for_harm};
 
@@ -219,7 +219,7 @@ pub(crate) async fn read_pool<K: PoolKind>(
     session: &Session,
 ) -> anyhow::Result<(ClusterRef, Pool)> {
     let namespace = session.namespace().await?;
-    let pool = ask(
+    let pool = request(
         &format!("reading the {}", K::kind(&())),
         Api::<K>::namespaced(session.client().await?, &namespace).get_opt(name),
     )

@@ -9,7 +9,7 @@ use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client, api::PostParams};
 use offramp::client::{Connection, Security, Token};
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{WorkloadClusters, ask};
+use offramp_clusters::{WorkloadClusters, request};
 use offramp_kinds::client::REQUEST_LOG;
 use offramp_runtime::{Stop, kubeconfig};
 use serde::Serialize;
@@ -185,13 +185,13 @@ impl Session {
             audiences: vec!["offramp".to_owned()],
             ..TokenRequestSpec::default()
         };
-        let request = TokenRequest {
+        let wanted = TokenRequest {
             spec,
             ..TokenRequest::default()
         };
-        let granted = ask(
+        let granted = request(
             "requesting a token",
-            accounts.create_token_request(name, &PostParams::default(), &request),
+            accounts.create_token_request(name, &PostParams::default(), &wanted),
         )
         .await?;
         Ok(granted

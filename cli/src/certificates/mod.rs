@@ -13,7 +13,7 @@ use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use kube::{Api, ResourceExt};
-use offramp_clusters::{ask, explain, with_timeout};
+use offramp_clusters::{explain, request, with_timeout};
 use offramp_kinds::marks;
 use serde::Serialize;
 
@@ -94,7 +94,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
 }
 
 async fn read(secrets: &Api<Secret>, name: &str) -> anyhow::Result<Secret> {
-    Ok(ask(&format!("reading Secret {name}"), secrets.get(name)).await?)
+    Ok(request(&format!("reading Secret {name}"), secrets.get(name)).await?)
 }
 
 async fn create_if_absent(
@@ -102,7 +102,7 @@ async fn create_if_absent(
     namespace: &str,
 ) -> anyhow::Result<(Secret, Change)> {
     let doing = format!("reading Secret {OWN_SECRET}");
-    if let Some(existing) = ask(&doing, secrets.get_opt(OWN_SECRET)).await? {
+    if let Some(existing) = request(&doing, secrets.get_opt(OWN_SECRET)).await? {
         return Ok((existing, Change::Unchanged));
     }
 
@@ -150,7 +150,7 @@ async fn renew(secrets: &Api<Secret>, namespace: &str) -> anyhow::Result<Secret>
 
     let doing = format!("updating Secret {OWN_SECRET}");
     let params = PostParams::default();
-    Ok(ask(&doing, secrets.replace(OWN_SECRET, &params, &secret)).await?)
+    Ok(request(&doing, secrets.replace(OWN_SECRET, &params, &secret)).await?)
 }
 
 /// The Secret's authority, if its certificate would serve callers who trust that.
@@ -172,7 +172,7 @@ async fn publish(config_maps: &Api<ConfigMap>, authority: String) -> anyhow::Res
         ..ConfigMap::default()
     };
     let params = PatchParams::apply(marks::FIELD_MANAGER).force();
-    ask(
+    request(
         &format!("writing ConfigMap {PUBLISHED_AUTHORITY}"),
         config_maps.patch(PUBLISHED_AUTHORITY, &params, &Patch::Apply(published)),
     )

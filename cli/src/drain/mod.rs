@@ -24,7 +24,7 @@ use offramp::drain::v1::{
     PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, MachineRef, text};
-use offramp_clusters::ask;
+use offramp_clusters::request;
 use offramp_kinds::{
     capi::{self, Machine},
     node::NodeExt,
@@ -132,7 +132,7 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
         .resolve(cluster.as_ref())
         .await?
         .workload;
-    let nodes = ask(
+    let nodes = request(
         "listing Nodes",
         Api::<Node>::all(workload.client.clone())
             .list(&ListParams::default().labels_from(&selector)),

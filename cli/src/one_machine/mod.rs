@@ -5,7 +5,7 @@ pub(crate) mod hold;
 
 use kube::Api;
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{ask, explain};
+use offramp_clusters::{explain, request};
 use offramp_kinds::capi::Machine;
 use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::reference;
@@ -21,7 +21,7 @@ async fn read(object: &[String], session: &Session) -> anyhow::Result<Machine> {
     }
     let (namespace, name) = (target.namespace_or_current(session).await?, &target.name);
     let api = Api::<Machine>::namespaced(session.client().await?, &namespace);
-    if let Some(machine) = ask("reading the Machine", api.get_opt(name)).await? {
+    if let Some(machine) = request("reading the Machine", api.get_opt(name)).await? {
         return Ok(machine);
     }
 

@@ -14,7 +14,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client, ResourceExt};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{WorkloadClusters, ask, explain, find_node, with_timeout};
+use offramp_clusters::{WorkloadClusters, explain, find_node, request, with_timeout};
 use offramp_kinds::api::is_stale;
 use offramp_kinds::capi::{self, Cluster, Machine};
 use offramp_kinds::marks::{self, Pin, pace};
@@ -132,7 +132,7 @@ async fn read_shard(client: &Client, home: &str) -> anyhow::Result<Shard> {
     let doing = format!(
         "reading which Clusters are this installation's, from {SHARD} on ServiceAccount {home}/{ORCHESTRATOR}"
     );
-    let account = ask(&doing, accounts.get(ORCHESTRATOR)).await?;
+    let account = request(&doing, accounts.get(ORCHESTRATOR)).await?;
     let shard = account
         .annotations()
         .get(SHARD)
@@ -249,7 +249,7 @@ impl FallBack {
         }
 
         let uid = machine.uid().unwrap_or_default();
-        let record = ask("reading its record", self.records.get_opt(&uid)).await?;
+        let record = request("reading its record", self.records.get_opt(&uid)).await?;
         let record: RemovalStatus = record.and_then(|record| record.status).unwrap_or_default();
         let read_node = async {
             let target = self

@@ -5,7 +5,7 @@ use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::{Secret, ServiceAccount};
 use kube::{Api, Client, ResourceExt};
 use offramp::text;
-use offramp_clusters::{ask, explain, with_timeout};
+use offramp_clusters::{explain, request, with_timeout};
 use offramp_kinds::api::has_code;
 
 const JOB: &str = "offramp-uninstall";
@@ -20,7 +20,7 @@ pub(super) async fn is_uninstalling(client: &Client, record: &str) -> anyhow::Re
     text::check_name("the release's Secret", name)?;
 
     let accounts = Api::<ServiceAccount>::namespaced(client.clone(), namespace);
-    let account = ask(
+    let account = request(
         &format!("reading ServiceAccount {ACCOUNT}"),
         accounts.get(ACCOUNT),
     )
@@ -44,7 +44,7 @@ pub(super) async fn is_uninstalling(client: &Client, record: &str) -> anyhow::Re
     // Flux keeps the record in another namespace, and a rollback under another name. But the program that installed
     // the release makes this Job only to uninstall it.
     let jobs = Api::<Job>::namespaced(client.clone(), namespace);
-    let job = ask(&format!("reading Job {JOB}"), jobs.get_metadata_opt(JOB)).await?;
+    let job = request(&format!("reading Job {JOB}"), jobs.get_metadata_opt(JOB)).await?;
     let writes = job.iter().flat_map(|job| job.managed_fields());
     if writes
         .filter_map(|write| write.manager.as_deref())

@@ -7,7 +7,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Api, Client, ResourceExt};
 use offramp::Failure;
-use offramp_clusters::ask;
+use offramp_clusters::request;
 use offramp_kinds::marks::{LEASE, UNSTEADY_SINCE};
 use offramp_kinds::{creation_time, time};
 
@@ -55,7 +55,7 @@ impl Sighting {
 }
 
 async fn read(leases: &Api<Lease>) -> Result<Option<Lease>, Failure> {
-    ask(&format!("reading Lease {LEASE}"), leases.get_opt(LEASE)).await
+    request(&format!("reading Lease {LEASE}"), leases.get_opt(LEASE)).await
 }
 
 /// Leaders that did not last do not count.

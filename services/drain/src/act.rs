@@ -128,7 +128,7 @@ pub(crate) async fn try_eviction(
     let mut repeats = 0;
     loop {
         let reply = send(workload, pod, RemovalMethod::Evicted, grace, true).await?;
-        if reply.kind != ReplyKind::NotHeard || repeats == DRY_RUN_REPEATS {
+        if reply.kind != ReplyKind::ServerUnavailable || repeats == DRY_RUN_REPEATS {
             return Ok(reply);
         }
         tokio::time::sleep(reply.pause(repeats)).await;

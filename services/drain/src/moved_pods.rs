@@ -14,7 +14,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{Api, api::ListParams};
 use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef, text};
-use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, request};
 use offramp_disruption::{pod, remedies, selector};
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
@@ -113,7 +113,7 @@ async fn count_missing(
     };
     let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
     let selected = ListParams::default().labels_from(&selects);
-    let pods = ask("listing pods", api.list(&selected)).await?;
+    let pods = request("listing pods", api.list(&selected)).await?;
     let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
     let accounted_for = pods.iter().filter(|pod| is_accounted_for(pod, drain.start));
     Ok(wanted.saturating_sub(accounted_for.count()))

@@ -306,12 +306,12 @@ async fn foreseen_refusals(
         match reply.kind {
             ReplyKind::Accepted | ReplyKind::NotThere => continue,
             // The budget's own blocker says more.
-            ReplyKind::HeldByBudget | ReplyKind::NotNow if is_held => continue,
+            ReplyKind::HeldByBudget | ReplyKind::Deferred if is_held => continue,
             // Half a preview must not pass for a whole one.
             ReplyKind::Unanswered => {
                 return Err(Failure::new(ErrorReason::ApiError, reply.message));
             }
-            ReplyKind::NotHeard => blocker.waiting_can_help = false,
+            ReplyKind::ServerUnavailable => blocker.waiting_can_help = false,
             _ => {}
         }
         blockers.push(blocker);

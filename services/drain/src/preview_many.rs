@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
 use offramp::drain::v1::{DrainTarget, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Survey, WorkloadCluster, ask};
+use offramp_clusters::{Survey, WorkloadCluster, request};
 use offramp_disruption::selector;
 use offramp_kinds::{api::list_in_pages, node::NodeExt};
 
@@ -102,7 +102,7 @@ async fn select(
         .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
     let api = &Api::<Node>::all(workload.client.clone());
     let read_page = |page: kube::api::ListParams| async move {
-        ask("listing Nodes", api.list(&page.labels_from(selector))).await
+        request("listing Nodes", api.list(&page.labels_from(selector))).await
     };
     let without_status = |node: Node| {
         Some(Node {

@@ -30,9 +30,9 @@ pub(crate) enum ReplyKind {
     /// By RBAC.
     Forbidden,
     /// 429 or 500 from an operator that wants to move the pod itself, or because of several budgets.
-    NotNow,
+    Deferred,
     /// 429 or 500 before any webhook has had its say: the server is busy, or the webhook is down.
-    NotHeard,
+    ServerUnavailable,
     /// By an admission policy or a webhook.
     Denied,
     /// No answer came, or only a gateway's error (502 to 504). The request may still have taken effect.
@@ -61,8 +61,8 @@ impl Reply {
             429 if budget.is_some() => ReplyKind::HeldByBudget,
             403 if cause("NamespaceTerminating").is_some() => ReplyKind::NamespaceTerminating,
             403 if is_missing_right(status) => ReplyKind::Forbidden,
-            429 | 500 if got_past_webhooks => ReplyKind::NotNow,
-            429 | 500 => ReplyKind::NotHeard,
+            429 | 500 if got_past_webhooks => ReplyKind::Deferred,
+            429 | 500 => ReplyKind::ServerUnavailable,
             502..=504 => ReplyKind::Unanswered,
             _ => ReplyKind::Denied,
         };
@@ -80,7 +80,7 @@ impl Reply {
     pub(crate) fn was_heard(&self) -> bool {
         !matches!(
             self.kind,
-            ReplyKind::Forbidden | ReplyKind::NotHeard | ReplyKind::Unanswered
+            ReplyKind::Forbidden | ReplyKind::ServerUnavailable | ReplyKind::Unanswered
         )
     }
 
@@ -91,7 +91,7 @@ impl Reply {
         match self.kind {
             // Retry-After is ignored here, because the budget's watch shows when an eviction is allowed again.
             ReplyKind::HeldByBudget => growing,
-            ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Unanswered => {
+            ReplyKind::Deferred | ReplyKind::ServerUnavailable | ReplyKind::Unanswered => {
                 growing.max(self.retry_after).min(LONGEST_PAUSE)
             }
             ReplyKind::Accepted | ReplyKind::NotThere => USUAL_PAUSE,
@@ -116,13 +116,13 @@ mod tests {
                 429,
                 "webhook denied the request: Eviction triggered evacuation",
                 "",
-                NotNow,
+                Deferred,
             ),
             (
                 500,
                 "webhook denied the request: The pod will be rolled",
                 "",
-                NotNow,
+                Deferred,
             ),
             (
                 403,
@@ -138,8 +138,8 @@ mod tests {
             ),
             (403, "admission webhook denied the request", "", Denied),
             (422, "ValidatingAdmissionPolicy denied request", "", Denied),
-            (429, "Too many requests", "", NotHeard),
-            (500, "failed calling webhook", "", NotHeard),
+            (429, "Too many requests", "", ServerUnavailable),
+            (500, "failed calling webhook", "", ServerUnavailable),
             (404, "not found", "", NotThere),
             (504, "Timeout", "", Unanswered),
         ];

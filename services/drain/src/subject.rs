@@ -13,7 +13,7 @@ use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
     MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, WorkloadCluster,
-    WorkloadClusters, ask_management, find_node,
+    WorkloadClusters, find_node, request_management,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
@@ -43,7 +43,7 @@ impl Management {
     ) -> Result<Arc<Vec<MachineDrainRule>>, Failure> {
         let rules = Api::namespaced(self.workloads.management().clone(), &namespace);
         let read = async {
-            let list = ask_management(
+            let list = request_management(
                 "listing MachineDrainRules",
                 rules.list(&ListParams::default()),
             )
@@ -291,6 +291,6 @@ async fn read_machine(
         &cluster.namespace,
     );
     let machine =
-        ask_management(&format!("reading Machine {name}"), machines.get_opt(name)).await?;
+        request_management(&format!("reading Machine {name}"), machines.get_opt(name)).await?;
     Ok(machine.filter(|machine| machine.spec.cluster_name == cluster.name))
 }

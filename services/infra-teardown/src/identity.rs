@@ -14,7 +14,7 @@ use kube::api::DynamicObject;
 use kube::core::SelectorExt;
 use kube::{Api, Client, ResourceExt};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::ask_management;
+use offramp_clusters::request_management;
 use offramp_disruption::selector;
 use offramp_kinds::capa::{self, IdentityRef};
 use serde::Deserialize;
@@ -115,7 +115,7 @@ async fn read_chain(
             &capa::api_resource(capa::INFRASTRUCTURE_GROUP, &link.kind),
         );
         let object =
-            ask_management("reading the AWS identity", identities.get_opt(&link.name)).await?;
+            request_management("reading the AWS identity", identities.get_opt(&link.name)).await?;
         let spec = object
             .ok_or_else(|| unusable(&link, "does not exist"))?
             .data
@@ -167,7 +167,7 @@ async fn allows(
     if selector.selects_all() {
         return Ok(false);
     }
-    let namespace = ask_management(
+    let namespace = request_management(
         "reading the Cluster's namespace",
         Api::<Namespace>::all(client.clone()).get(namespace),
     )
@@ -191,7 +191,7 @@ async fn read_keys(
         )
     };
     text::check_name("", &spec.secret_ref).map_err(|_| incomplete())?;
-    let secret = ask_management(
+    let secret = request_management(
         "reading the identity's Secret",
         Api::<Secret>::namespaced(client.clone(), namespace).get_opt(&spec.secret_ref),
     )

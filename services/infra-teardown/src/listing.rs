@@ -3,7 +3,7 @@
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client};
 use offramp::Failure;
-use offramp_clusters::{absent_is_none, ask_management};
+use offramp_clusters::{absent_is_none, request_management};
 use offramp_kinds::api::list_in_pages;
 
 enum Unlisted {
@@ -28,7 +28,7 @@ pub(crate) async fn list_kind(
     let mut objects = Vec::new();
     for api in &apis {
         let read_page = |params| async move {
-            let page = ask_management(doing, absent_is_none(api.list(&params))).await;
+            let page = request_management(doing, absent_is_none(api.list(&params))).await;
             page.map_err(Unlisted::Failed)?
                 .ok_or(Unlisted::NotInstalled)
         };

@@ -11,7 +11,9 @@ use kube::api::{DeleteParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
-use offramp_clusters::{WorkloadCluster, WorkloadClusters, api_timed_out, ask, explain, find_node};
+use offramp_clusters::{
+    WorkloadCluster, WorkloadClusters, api_timed_out, explain, find_node, request,
+};
 use offramp_kinds::{api::has_code, capi::finalizer_blocker, node::NodeExt, time};
 use offramp_runtime::Stop;
 use tokio::time::{Instant, sleep_until};
@@ -247,7 +249,7 @@ impl Call {
         }
         tracing::info!(node = name, "deleted the Node");
         // An accepted delete does not mean that the Node is gone.
-        let remains = ask(&format!("reading Node {name}"), nodes.get_opt(&name))
+        let remains = request(&format!("reading Node {name}"), nodes.get_opt(&name))
             .await?
             .filter(|after| after.uid() == node.uid());
         Ok(match remains {

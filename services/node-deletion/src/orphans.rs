@@ -7,7 +7,7 @@ use offramp::Failure;
 use offramp::node_deletion::v1::{
     IsolatedPod, ListOrphanNodesRequest, ListOrphanNodesResponse, OrphanNode,
 };
-use offramp_clusters::{WorkloadCluster, WorkloadClusters, ask, ask_management};
+use offramp_clusters::{WorkloadCluster, WorkloadClusters, request, request_management};
 use offramp_kinds::capi::{MACHINE_ANNOTATION, Machine};
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::node::NodeExt;
@@ -15,12 +15,12 @@ use offramp_kinds::{Decoded, is_deleting, reference, time};
 
 pub(crate) async fn list(
     workloads: &WorkloadClusters,
-    request: ListOrphanNodesRequest,
+    listing: ListOrphanNodesRequest,
 ) -> Result<ListOrphanNodesResponse, Failure> {
-    let target = workloads.resolve(request.cluster.as_ref()).await?;
+    let target = workloads.resolve(listing.cluster.as_ref()).await?;
     let workload = target.workload;
     let mut isolated_pods = isolated_pods(&workload).await?;
-    let Some(cluster) = request.cluster else {
+    let Some(cluster) = listing.cluster else {
         return Ok(ListOrphanNodesResponse {
             nodes: Vec::new(),
             isolated_pods,
@@ -29,7 +29,7 @@ pub(crate) async fn list(
     let everything = ListParams::default();
     // A Machine is created before its Node. So if the Nodes are listed first, the Machine of each new Node is in the
     // later list, and that Node cannot look like an orphan.
-    let nodes = ask(
+    let nodes = request(
         "listing Nodes",
         Api::<Node>::all(workload.client.clone()).list(&everything),
     )
@@ -37,7 +37,7 @@ pub(crate) async fn list(
     .items;
     let in_namespace =
         Api::<Decoded<Machine>>::namespaced(workloads.management().clone(), &cluster.namespace);
-    let mut machines = ask_management("listing Machines", in_namespace.list(&everything))
+    let mut machines = request_management("listing Machines", in_namespace.list(&everything))
         .await?
         .items;
     // A Machine that cannot be decoded may be this Cluster's. It is kept, so that it still claims its Node.
@@ -72,7 +72,7 @@ pub(crate) async fn list(
 async fn isolated_pods(workload: &WorkloadCluster) -> Result<Vec<IsolatedPod>, Failure> {
     let isolated =
         ListParams::default().labels(&format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH));
-    let pods = ask(
+    let pods = request(
         "listing isolated pods",
         Api::<Pod>::all(workload.client.clone()).list(&isolated),
     )

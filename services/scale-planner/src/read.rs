@@ -11,7 +11,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use offramp::scale_planner::v1::Strategy;
 use offramp::{ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{
-    SnapshotMemory, Survey, WorkloadClusters, ask_management, list_management, with_timeout,
+    SnapshotMemory, Survey, WorkloadClusters, list_management, request_management, with_timeout,
 };
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind};
@@ -130,7 +130,7 @@ impl<'a> Target<'a> {
     }
 
     async fn pool<K: PoolKind>(&self) -> Result<Pool, Failure> {
-        let found = ask_management(
+        let found = request_management(
             &format!("reading {}", self.object),
             self.api::<K>().get_opt(&self.object.name),
         )

@@ -18,7 +18,7 @@ use offramp_kinds::marks::surge::HASH_LABEL;
 use crate::lingering::Lingering;
 use crate::mirror::{Mirror, Mirrored};
 use crate::view::LINGER;
-use crate::{RecentReads, View, ask, trim};
+use crate::{RecentReads, View, request, trim};
 
 /// How long a read is reused. It is long enough for a drain to use what its preview has just read. It is no longer,
 /// because somebody who annotates a Deployment and then drains expects the drain to see the annotation.
@@ -98,8 +98,8 @@ impl Deployments {
             let services = Api::<Service>::namespaced(self.client.clone(), namespace);
             let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
             let (services, policies) = tokio::try_join!(
-                ask("listing Services", services.list(&all)),
-                ask("listing NetworkPolicies", policies.list(&all)),
+                request("listing Services", services.list(&all)),
+                request("listing NetworkPolicies", policies.list(&all)),
             )?;
             let mut selectors: Vec<_> = services.iter().filter_map(of_service).collect();
             selectors.extend(policies.iter().flat_map(of_policy));

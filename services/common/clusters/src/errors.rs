@@ -17,22 +17,22 @@ const CHECK_THE_LINK: &str =
 
 /// Awaits a request to a workload API with a time limit, and explains its error. `doing` starts the error's message,
 /// and reads like "listing pods".
-pub async fn ask<T>(
+pub async fn request<T>(
     doing: &str,
-    request: impl Future<Output = kube::Result<T>>,
+    call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, Failure> {
-    with_timeout(request)
+    with_timeout(call)
         .await
         .map_err(|error| explain(doing, &error))
 }
 
-/// Like [`ask`], for the management API. `ApiUnreachable` means that the workload cluster is unreachable, so a
+/// Like [`request`], for the management API. `ApiUnreachable` means that the workload cluster is unreachable, so a
 /// management API that does not answer is reported as `ApiError`.
-pub async fn ask_management<T>(
+pub async fn request_management<T>(
     doing: &str,
-    request: impl Future<Output = kube::Result<T>>,
+    call: impl Future<Output = kube::Result<T>>,
 ) -> Result<T, Failure> {
-    ask(doing, request)
+    request(doing, call)
         .await
         .map_err(|failure| match failure.reason {
             ErrorReason::ApiUnreachable => Failure::new(ErrorReason::ApiError, failure.message),

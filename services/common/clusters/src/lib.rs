@@ -15,7 +15,9 @@ mod workload_cluster;
 mod workload_clusters;
 
 pub use deployments::{Deployments, HashSelector};
-pub use errors::{absent_is_none, api_timed_out, ask, ask_management, explain, with_timeout};
+pub use errors::{
+    absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
+};
 pub use mirror::Mirrored;
 pub use nodes::{find_node, pods_on};
 pub use recent::RecentReads;

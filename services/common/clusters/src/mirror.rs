@@ -20,7 +20,7 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::errors::{ask, explain};
+use crate::errors::{explain, request};
 
 /// How often somebody who may list but not watch lists again. `kubectl drain` polls as often.
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
@@ -132,7 +132,7 @@ impl<K: Readable> Mirrored<K> {
             let listed = state.wait_for(|state| state.health.is_some()).await;
             Ok(listed.ok().and_then(|state| state.health.clone()))
         };
-        ask(&watching::<K>(), health)
+        request(&watching::<K>(), health)
             .await?
             .unwrap_or_else(|| Err(Failure::new(ErrorReason::ApiError, "the watch ended")))
     }

@@ -5,7 +5,7 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use offramp::{ErrorReason, Failure, text};
 use offramp_kinds::node::NodeExt;
 
-use crate::ask;
+use crate::request;
 
 /// The Node called `name`, or with an empty name the one that has `provider_id`.
 /// Unless `provider_id` is empty, the Node's whole providerID must equal it.
@@ -16,7 +16,7 @@ pub async fn find_node(
 ) -> Result<Option<Node>, Failure> {
     let nodes = Api::<Node>::all(client.clone());
     if name.is_empty() {
-        let mut found = ask("listing Nodes", nodes.list(&ListParams::default()))
+        let mut found = request("listing Nodes", nodes.list(&ListParams::default()))
             .await?
             .items;
         found.retain(|node| !provider_id.is_empty() && node.provider_id() == provider_id);
@@ -28,7 +28,7 @@ pub async fn find_node(
         }
         return Ok(found.pop());
     }
-    match ask(&format!("reading Node {name}"), nodes.get_opt(name)).await? {
+    match request(&format!("reading Node {name}"), nodes.get_opt(name)).await? {
         Some(node) if !provider_id.is_empty() && node.provider_id() != provider_id => {
             Err(mismatch(format!(
                 "Node {name} has the providerID {:?}, not {provider_id:?}",
@@ -42,7 +42,7 @@ pub async fn find_node(
 /// Read from the API server itself, not from a cache.
 pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>, Failure> {
     let on_node = ListParams::default().fields(&format!("spec.nodeName={node}"));
-    Ok(ask(
+    Ok(request(
         "listing the Node's pods",
         Api::<Pod>::all(client.clone()).list(&on_node),
     )

@@ -20,7 +20,7 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::{Reservation, SnapshotMemory, ask, ask_management};
+use crate::{Reservation, SnapshotMemory, request, request_management};
 
 const PAGE_SIZE: u32 = 500;
 /// A page that keeps failing is given up after this long. A large cluster may take any time as a whole.
@@ -132,7 +132,7 @@ impl Reader<'_> {
                 continue_token,
                 ..ListParams::default().limit(PAGE_SIZE)
             };
-            with_retries(|| ask(doing, self.page::<K, Item>(&params))).await
+            with_retries(|| request(doing, self.page::<K, Item>(&params))).await
         };
         let mut page = read(None).await?;
         loop {
@@ -183,7 +183,7 @@ pub async fn list_management<K: Readable>(
     let doing = &format!("listing {}s", K::kind(&()));
     let read_page = |mut params: ListParams| async move {
         params.label_selector = Some(labels.to_owned()).filter(|labels| !labels.is_empty());
-        with_retries::<ObjectList<K>, _>(|| ask_management(doing, api.list(&params))).await
+        with_retries::<ObjectList<K>, _>(|| request_management(doing, api.list(&params))).await
     };
     let trim = |mut object: K| {
         object.meta_mut().managed_fields = None;

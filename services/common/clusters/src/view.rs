@@ -24,7 +24,7 @@ use tokio::time::Instant;
 
 use crate::lingering::Lingering;
 use crate::mirror::{Mirror, Mirrored};
-use crate::{Deployments, RecentReads, ask, pods_on, trim};
+use crate::{Deployments, RecentReads, pods_on, request, trim};
 
 pub(crate) const LINGER: Duration = Duration::from_secs(15);
 /// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
@@ -193,7 +193,7 @@ impl View {
             return Ok(None);
         }
         let _turn = self.lookups.acquire().await;
-        ask(
+        request(
             &format!("reading {} {name}", K::kind(&())),
             api.get_opt(name),
         )
@@ -243,7 +243,7 @@ impl View {
     /// None if the API server does not say.
     async fn count_pods(&self) -> Option<usize> {
         let count = async {
-            let page = ask(
+            let page = request(
                 "counting pods",
                 self.all::<Pod>().list(&ListParams::default().limit(1)),
             )

@@ -11,7 +11,7 @@ use offramp_kinds::capi::Cluster;
 use offramp_kinds::client;
 
 use crate::lingering::Lingering;
-use crate::{RecentReads, WorkloadCluster, absent_is_none, ask_management, kubeconfig};
+use crate::{RecentReads, WorkloadCluster, absent_is_none, kubeconfig, request_management};
 
 /// How long after its last call a cluster's connections and watches are kept for the next.
 const LINGER: Duration = Duration::from_secs(45);
@@ -85,7 +85,7 @@ impl WorkloadClusters {
     pub async fn cluster(&self, name: &ClusterRef) -> Result<Cluster, Failure> {
         name.validate()?;
         let clusters = Api::<Cluster>::namespaced(self.management.clone(), &name.namespace);
-        let cluster = ask_management(
+        let cluster = request_management(
             &format!("reading Cluster {name}"),
             absent_is_none(clusters.get(&name.name)),
         )
@@ -110,7 +110,8 @@ impl WorkloadClusters {
         let invalid = |problem| failure(ErrorReason::KubeconfigInvalid, problem);
 
         let secrets = Api::<Secret>::namespaced(self.management.clone(), &cluster.namespace);
-        let secret = ask_management(&format!("reading {shown}"), secrets.get_opt(&name)).await?;
+        let secret =
+            request_management(&format!("reading {shown}"), secrets.get_opt(&name)).await?;
         let secret =
             secret.ok_or_else(|| failure(ErrorReason::KubeconfigMissing, "does not exist"))?;
         let bytes = secret

@@ -101,7 +101,7 @@ fn a_hard_deadline_waits_for_an_answer_to_its_request() {
             (4, RemovalMethod::BudgetOverridden)
         ]
     );
-    for reply in [ReplyKind::Unanswered, ReplyKind::NotHeard] {
+    for reply in [ReplyKind::Unanswered, ReplyKind::ServerUnavailable] {
         let unanswered = requests(&held, &policy, reply);
         assert!(
             unanswered.len() > 2
@@ -325,7 +325,7 @@ fn a_pod_that_is_refused_lets_another_have_the_budget() {
         for removal in decide(&snapshot, &Policy::default(), &memory, at(second)).removals {
             memory.answered(
                 &removal,
-                Some(Reply::new(ReplyKind::NotNow, "")),
+                Some(Reply::new(ReplyKind::Deferred, "")),
                 at(second),
             );
             asked.push(removal.pod.name_any());

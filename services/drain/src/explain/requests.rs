@@ -91,12 +91,13 @@ impl Explainer<'_> {
         };
         match reply.kind {
             ReplyKind::Forbidden | ReplyKind::Unanswered => self.reply(reference(pod), reply),
-            ReplyKind::NotNow | ReplyKind::NotHeard | ReplyKind::Denied | ReplyKind::NotThere => {
-                add_to_message(
-                    held,
-                    &format!("; the eviction is refused: {}", reply.message),
-                )
-            }
+            ReplyKind::Deferred
+            | ReplyKind::ServerUnavailable
+            | ReplyKind::Denied
+            | ReplyKind::NotThere => add_to_message(
+                held,
+                &format!("; the eviction is refused: {}", reply.message),
+            ),
             ReplyKind::Accepted | ReplyKind::HeldByBudget | ReplyKind::NamespaceTerminating => held,
         }
     }
@@ -112,7 +113,7 @@ impl Explainer<'_> {
         match reply.kind {
             ReplyKind::Accepted => for_now(pod, "the eviction was accepted, but the pod has not begun to stop")
                 .with_remedy("Wait; it is sent again. If this lasts, look for a webhook that holds evictions back."),
-            ReplyKind::NotThere | ReplyKind::NotNow | ReplyKind::NotHeard => for_now(pod, &refused)
+            ReplyKind::NotThere | ReplyKind::Deferred | ReplyKind::ServerUnavailable => for_now(pod, &refused)
                 .with_remedy("Wait; it is sent again. If this lasts, check the webhook that the message names, or its operator."),
             ReplyKind::HeldByBudget => Blocker::passing(BudgetSpent, pod, words)
                 .with_remedy("Wait for a replacement to become Ready, or loosen the budget."),

@@ -10,7 +10,7 @@ use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
 use offramp::infra_teardown::v1::{Link, Scope};
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef};
-use offramp_clusters::{absent_is_none, ask_management};
+use offramp_clusters::{absent_is_none, request_management};
 use offramp_kinds::capa::{self, AwsCluster, IdentityRef};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::records::{ClusterTeardown, TeardownStatus};
@@ -233,7 +233,7 @@ async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsC
         &cluster.to_ref().namespace,
         &resource,
     );
-    let Some(object) = ask_management(
+    let Some(object) = request_management(
         &format!("reading the {}", owner.kind),
         absent_is_none(api.get(&owner.name)),
     )
@@ -285,7 +285,7 @@ async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatu
         Api::<ClusterTeardown>::default_namespaced(client.clone()),
         Api::all(client.clone()),
     ] {
-        match ask_management(
+        match request_management(
             "reading the ClusterTeardown",
             absent_is_none(api.list(&named)),
         )

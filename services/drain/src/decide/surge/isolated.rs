@@ -321,7 +321,7 @@ impl Situation<'_> {
         };
         let last = requests.last.as_ref().filter(|last| !last.was_signal);
         last.is_some_and(|last| match last.reply.kind {
-            ReplyKind::Forbidden | ReplyKind::Denied | ReplyKind::NotNow => true,
+            ReplyKind::Forbidden | ReplyKind::Denied | ReplyKind::Deferred => true,
             _ => requests.replies >= MAX_EVICTIONS,
         })
     }

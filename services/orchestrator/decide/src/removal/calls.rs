@@ -93,7 +93,7 @@ struct DrainTerms {
 pub(super) struct Interval {
     pub took: Duration,
     /// Fencing was allowed, but the Node was Ready, so no proof was sought.
-    pub may_fence_but_sought_no_proof: bool,
+    pub fencing_check_skipped: bool,
 }
 
 impl Calls {
@@ -261,13 +261,13 @@ impl Removal {
         let (purpose, since) = self.calls.under_way.as_mut()?;
         let took = self.clock.uptime.saturating_sub(*since);
         *since = self.clock.uptime;
-        let may_fence_but_sought_no_proof = match purpose {
+        let fencing_check_skipped = match purpose {
             Purpose::Drain(terms) => terms.may_fence && !terms.seeks_fencing_proof,
             _ => false,
         };
         Some(Interval {
             took,
-            may_fence_but_sought_no_proof,
+            fencing_check_skipped,
         })
     }
 

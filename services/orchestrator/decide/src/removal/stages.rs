@@ -60,7 +60,7 @@ impl Removal {
         }
         // Fencing is allowed, but the Node was Ready when the call began, so the call carried no proof that the
         // instance is off. The Node has died since. The removal goes no further until the next call has sought a proof.
-        if interval.may_fence_but_sought_no_proof && !progress.node_ready {
+        if interval.fencing_check_skipped && !progress.node_ready {
             return;
         }
         self.end_volume_wait(progress);
