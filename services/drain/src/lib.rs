@@ -1,8 +1,13 @@
 //! Empties a Node as fast as its PodDisruptionBudgets ("budgets") allow, or says what holds it.
 //!
-//! `run` is the loop of one call. In it, `observe` keeps a snapshot current, `decide` turns that into actions and
-//! waits, `act` carries the actions out (`isolate` does so for surge), and `explain` turns the waits into blockers.
-//! `decide` and `explain` are pure.
+//! The folders follow a call's flow, and each imports only those above it:
+//!
+//! - `request` checks what is asked, and finds the Node.
+//! - `read` keeps an observation of the Node current.
+//! - `decide` turns that into writes and waits. It is pure.
+//! - `act` sends the writes.
+//! - `explain` turns the waits into blockers. It is pure.
+//! - `calls` runs these steps for each RPC.
 //!
 //! Terms used throughout:
 //!
@@ -13,28 +18,12 @@
 //!   of its ReplicaSet while it goes on serving.
 
 mod act;
-mod clock;
+mod calls;
 mod decide;
-mod deployment_reader;
 mod explain;
-mod forecast;
 pub mod grpc;
-mod isolate;
-mod memory;
-mod moved_pods;
-mod observe;
-mod peers;
-mod policy;
-mod preview;
-mod preview_many;
-mod reply;
-mod run;
-mod snapshot;
-mod subject;
-mod surge_memory;
-mod surge_policy;
-mod volume_reader;
-mod wait_spans;
+mod read;
+mod request;
 
 use std::sync::Arc;
 
@@ -47,7 +36,8 @@ use offramp::drain::v1::{
 use offramp_clusters::{SnapshotMemory, WorkloadClusters, api_timed_out};
 use offramp_runtime::{Progress, Stop};
 
-use crate::subject::Management;
+use crate::calls::{drain, moved_pods, preview};
+use crate::request::Management;
 
 #[derive(Clone)]
 pub struct Drainer {
@@ -74,7 +64,7 @@ impl Drainer {
         request: PreviewDrainsRequest,
         stop: Stop,
     ) -> Result<PreviewDrainsResponse, Failure> {
-        let previewing = Box::pin(preview_many::preview(&self.management, request));
+        let previewing = Box::pin(preview::preview_many(&self.management, request));
         stop.before(previewing).await.ok_or_else(api_timed_out)?
     }
 
@@ -87,7 +77,7 @@ impl Drainer {
         progress: Option<Progress<DrainResponse>>,
     ) -> Result<DrainResponse, Failure> {
         // These futures hold whole Nodes and pods. Moved about unboxed, they overflow the stack of a debug build.
-        Box::pin(run::drain(&self.management, request, stop, progress)).await
+        Box::pin(drain::drain(&self.management, request, stop, progress)).await
     }
 
     pub async fn check_moved_pods(
@@ -104,6 +94,6 @@ impl Drainer {
         request: EndSurgesRequest,
         stop: Stop,
     ) -> Result<EndSurgesResponse, Failure> {
-        Box::pin(run::end_surges(&self.management, request, stop)).await
+        Box::pin(drain::end_surges(&self.management, request, stop)).await
     }
 }

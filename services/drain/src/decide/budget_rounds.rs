@@ -25,7 +25,7 @@ impl Situation<'_> {
         let mut members = BTreeMap::<_, Vec<&Pod>>::new();
         for (pod, _) in due.iter().filter(|(pod, _)| !is_deleting(&**pod)) {
             if let BudgetRuling::Allowed(budget) | BudgetRuling::Refused(budget) =
-                budget::ruling(pod, &self.snapshot.budgets)
+                budget::ruling(pod, &self.observed.budgets)
             {
                 let allowed = usize::try_from(budget.allowed).unwrap_or_default();
                 members

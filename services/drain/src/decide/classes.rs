@@ -26,7 +26,7 @@ pub(crate) type ClassifiedPod = (Arc<Pod>, Class);
 
 impl Situation<'_> {
     pub(crate) fn classify_all(&self) -> Vec<ClassifiedPod> {
-        let pods = self.snapshot.pods.iter();
+        let pods = self.observed.pods.iter();
         pods.map(|pod| (pod.clone(), self.classify(pod))).collect()
     }
 
@@ -37,7 +37,7 @@ impl Situation<'_> {
         if self.is_long_terminating(pod) {
             return Class::skip(Basis::LongTerminating);
         }
-        let class = class::classify(pod, &self.snapshot.surroundings);
+        let class = class::classify(pod, &self.observed.surroundings);
         if class.behavior != DrainBehavior::Drain {
             return class;
         }
@@ -128,6 +128,6 @@ impl Situation<'_> {
     }
 
     fn end_of_cordon_race(&self) -> Timestamp {
-        time::later(self.memory.start, CORDON_RACE)
+        time::later(self.memory.work_start, CORDON_RACE)
     }
 }

@@ -47,14 +47,13 @@ impl Deadlines {
             now,
             ..
         } = *situation;
-        let start = time::later(memory.start, memory.stalled_time);
+        // Only working time uses up a limit, so both run from when a drain that never paused would have begun.
+        let start = time::earlier(now, memory.evicting_time);
         let hard = policy.override_after.map(|allowance| HardDeadline {
             halfway: time::later(start, allowance / 2),
             end: time::later(start, allowance),
         });
-        let timeout = policy
-            .drain_timeout
-            .map(|limit| time::later(now, limit.saturating_sub(memory.evicting_time)));
+        let timeout = policy.drain_timeout.map(|limit| time::later(start, limit));
         let first_limit = hard.iter().map(|hard| hard.end).chain(timeout).min();
         let mut deadlines = Self {
             now,

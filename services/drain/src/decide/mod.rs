@@ -1,18 +1,18 @@
-//! The drain's next move, as a pure function of a snapshot, the policy, the call's memory and the time.
+//! The drain's next move, as a pure function of an observation, the policy, the call's memory and the time.
 //!
 //! A drain cordons the Node, removes its pods by order group, waits for volumes, and then waits for load balancers.
 //! Each decision works the stage out anew, so a pod that arrives late takes the drain back to evicting. No pod is
-//! touched until the snapshot shows the cordon, except by EndSurges, which does not cordon.
+//! touched until the observation shows the cordon, except by EndSurges, which does not cordon.
 //!
 //! The caller must record each request in [`Memory`] before it decides again, or the request is decided on twice.
 
 mod budget_rounds;
 mod classes;
 mod deadline;
+mod memory;
 mod planned;
 mod pods;
-#[cfg(test)]
-mod properties;
+mod reply;
 mod surge;
 mod surge_steps;
 #[cfg(test)]
@@ -31,11 +31,15 @@ use offramp_disruption::{budget::Budget, class::Class, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
-pub(crate) use surge::{PodChange, PodPatch, Remark, SurgeWait, why_unavailable};
+pub(crate) use memory::{LONG_SILENCE, Memory, NodeWrite};
+pub(crate) use reply::{Reply, ReplyKind};
+pub(crate) use surge::{
+    PatchOutcome, PodChange, PodPatch, Remark, SurgeMemory, SurgeWait, why_unavailable,
+};
 pub(crate) use volumes::HeldVolume;
 
-use crate::snapshot::{Snapshot, Wanted};
-use crate::{memory::Memory, policy::Policy};
+use crate::read::{Observation, Wanted};
+use crate::request::Policy;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Decision {
@@ -44,7 +48,7 @@ pub(crate) struct Decision {
     pub node_change: Option<NodeChange>,
     /// The Node is still to leave the load balancers, but nobody has asked for the drain to wait for that.
     pub label_afterwards: bool,
-    pub removals: Vec<Removal>,
+    pub removals: Vec<PodRemoval>,
     /// Forced removals that are due, and that the caller has yet to put on record.
     pub to_force: Vec<RemovedPod>,
     /// The pods that are leaving or about to, and that nothing recreates or that lose an emptyDir.
@@ -56,7 +60,7 @@ pub(crate) struct Decision {
     pub remarks: BTreeMap<String, Remark>,
     /// Isolated pods that can be neither evicted nor returned to their ReplicaSets, and why.
     pub stranded: Vec<(Arc<Pod>, String)>,
-    /// What should be read for the next snapshot.
+    /// What should be read for the next observation.
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
@@ -72,7 +76,7 @@ pub(crate) struct Decision {
 
 /// Everything that a decision is made from.
 pub(crate) struct Situation<'a> {
-    pub snapshot: &'a Snapshot,
+    pub observed: &'a Observation,
     pub policy: &'a Policy,
     pub memory: &'a Memory,
     pub now: Timestamp,
@@ -83,7 +87,7 @@ impl Situation<'_> {
         self.policy
             .fence_until
             .is_some_and(|until| self.now <= until)
-            && !self.snapshot.node.is_ready()
+            && !self.observed.node.is_ready()
     }
 
     fn is_node_lost(&self) -> bool {
@@ -99,7 +103,7 @@ pub(crate) enum NodeChange {
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Removal {
+pub(crate) struct PodRemoval {
     pub pod: Arc<Pod>,
     pub method: RemovalMethod,
     /// The grace period in seconds. None leaves the pod its own.
@@ -117,7 +121,7 @@ pub(crate) struct Removal {
     pub why_no_surge: Option<String>,
 }
 
-impl Removal {
+impl PodRemoval {
     pub(crate) fn to_proto(&self) -> RemovedPod {
         let overridden = match self.method {
             RemovalMethod::Evicted => Vec::new(),
@@ -163,6 +167,15 @@ pub(crate) enum Wait {
     Surge(SurgeWait),
 }
 
+/// The budgets that hold the pods of `waits`.
+pub(crate) fn refusing_budgets(waits: &[(Arc<Pod>, Wait)]) -> impl Iterator<Item = &Budget> {
+    waits.iter().filter_map(|(_, wait)| match wait {
+        Wait::Budget(budget) => Some(budget),
+        Wait::Surge(SurgeWait::Budget(budget)) => Some(&**budget),
+        _ => None,
+    })
+}
+
 impl Decision {
     /// A pod's blocker depends on a read that has not been answered yet.
     pub(crate) fn awaits_deployments(&self) -> bool {
@@ -173,14 +186,14 @@ impl Decision {
 }
 
 pub(crate) fn decide(
-    snapshot: &Snapshot,
+    observed: &Observation,
     policy: &Policy,
     memory: &Memory,
     now: Timestamp,
 ) -> Decision {
-    let node = &snapshot.node;
+    let node = &observed.node;
     let situation = Situation {
-        snapshot,
+        observed,
         policy,
         memory,
         now,
@@ -203,7 +216,7 @@ pub(crate) fn decide(
         None
     };
     if let Some(announced) = &policy.announced {
-        hold_back_unannounced(&mut decision, snapshot, announced);
+        hold_back_unannounced(&mut decision, observed, announced);
     }
     if decision.node_change.is_some() {
         decision.removals.clear();
@@ -227,7 +240,7 @@ pub(crate) fn decide(
     // A lost Node has no kubelet to unmount its volumes, so waiting is of no use. The exception is a Node with the
     // out-of-service taint, whose volumes Kubernetes detaches without an unmount.
     if !policy.skip_volume_wait && (!situation.is_node_lost() || node.is_out_of_service()) {
-        (decision.volumes, decision.volumes_left) = volumes::still_attached(snapshot, &classified);
+        (decision.volumes, decision.volumes_left) = volumes::still_attached(observed, &classified);
     }
     if policy
         .volume_timeout
@@ -258,16 +271,20 @@ pub(crate) fn decide(
 
 /// For a caller that records each forced pod beforehand. If a pod is due to be forced and is not in `announced`, this
 /// lists it in `to_force`, and takes every deletion and the out-of-service taint out of the decision.
-fn hold_back_unannounced(decision: &mut Decision, snapshot: &Snapshot, announced: &[RemovedPod]) {
+fn hold_back_unannounced(
+    decision: &mut Decision,
+    observed: &Observation,
+    announced: &[RemovedPod],
+) {
     let forced = decision
         .removals
         .iter()
         .filter(|removal| removal.method != RemovalMethod::Evicted);
-    let mut due: Vec<RemovedPod> = forced.map(Removal::to_proto).collect();
+    let mut due: Vec<RemovedPod> = forced.map(PodRemoval::to_proto).collect();
     // Kubernetes itself forces every pod that does not tolerate the taint, even one that drain would leave.
     let would_taint = decision.node_change == Some(NodeChange::MarkOutOfService);
     let taint = out_of_service_taint();
-    for pod in snapshot
+    for pod in observed
         .pods
         .iter()
         .filter(|pod| would_taint && !pod::tolerates(pod, &taint))

@@ -8,7 +8,7 @@ use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
 
 use super::classes::ClassifiedPod;
-use super::{Removal, Situation};
+use super::{PodRemoval, Situation};
 
 impl Situation<'_> {
     pub(crate) fn plan(&self, pod: &Pod, class: &Class) -> PlannedPod {
@@ -21,11 +21,11 @@ impl Situation<'_> {
         // A budget that costs a pod nothing now, because it is still starting, can hold it a moment later.
         let may_be_held = interrupted && !is_deleting(pod);
         let budgets = self
-            .snapshot
+            .observed
             .budgets
             .iter()
             .filter(|budget| may_be_held && budget.selects(pod));
-        let verdict = budget::ruling(pod, &self.snapshot.budgets);
+        let verdict = budget::ruling(pod, &self.observed.budgets);
         PlannedPod {
             budgets: budgets.map(|budget| budget.object.clone()).collect(),
             held_by_budget: may_be_held
@@ -43,14 +43,18 @@ impl Situation<'_> {
             } else {
                 Vec::new()
             },
-            lost_for_good: interrupted && class::is_lost_for_good(pod, &self.snapshot.surroundings),
+            lost_for_good: interrupted && class::is_lost_for_good(pod, &self.observed.surroundings),
             ..PlannedPod::default()
         }
     }
 
     /// The pods that lose something, and are leaving or about to be asked to. A call can end before a request is
     /// answered, and the pod can be gone before the next call looks. So a loss is reported as the request is sent.
-    pub(super) fn losses(&self, pods: &[ClassifiedPod], removals: &[Removal]) -> Vec<PlannedPod> {
+    pub(super) fn losses(
+        &self,
+        pods: &[ClassifiedPod],
+        removals: &[PodRemoval],
+    ) -> Vec<PlannedPod> {
         let is_asked = |pod: &Pod| {
             let mut in_earnest = removals.iter().filter(|removal| !removal.is_signal);
             in_earnest.any(|removal| pod::uid(&removal.pod) == pod::uid(pod))

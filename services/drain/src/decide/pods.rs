@@ -18,8 +18,8 @@ use offramp_kinds::{deletion_time, is_deleting, reference, time};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
-use super::{Decision, Removal, Situation, Wait};
-use crate::reply::ReplyKind;
+use super::{Decision, PodRemoval, Situation, Wait};
+use crate::decide::ReplyKind;
 
 /// The grace period, in seconds, for the pods of a lost Node.
 const LOST_NODE_GRACE: u32 = 1;
@@ -104,10 +104,10 @@ impl Situation<'_> {
     ///
     /// The pod whose last answer is oldest goes first, or a few that a webhook refuses would take every turn. Among
     /// equals an isolated pod goes first, because it was its replacement that made room in the budget.
-    fn keep_within_budgets(&self, removals: &mut Vec<Removal>) {
+    fn keep_within_budgets(&self, removals: &mut Vec<PodRemoval>) {
         removals.sort_by_key(|removal| {
-            let last_asked = self.memory.last_answer(&removal.pod).map(|last| last.time);
-            (last_asked, !surge::is_isolated(&removal.pod))
+            let last_answered = self.memory.last_answer(&removal.pod).map(|last| last.time);
+            (last_answered, !surge::is_isolated(&removal.pod))
         });
         let mut allowances = self.allowances();
         removals.retain(|removal| {
@@ -122,7 +122,7 @@ impl Situation<'_> {
 
     /// What each budget allows, less the evictions that are under way.
     fn allowances(&self) -> BTreeMap<String, i32> {
-        let budgets = self.snapshot.budgets.iter();
+        let budgets = self.observed.budgets.iter();
         let mut allowances: BTreeMap<_, _> = budgets
             .map(|budget| (budget.object.to_string(), budget.allowed))
             .collect();
@@ -146,7 +146,7 @@ impl Situation<'_> {
             _ if is_deleting(&**pod) => Some(Wait::Terminating),
             DrainBehavior::WaitCompleted => Some(Wait::Completion(class.clone())),
             DrainBehavior::Drain => self.missing_consent(pod).or_else(|| {
-                match budget::ruling(pod, &self.snapshot.budgets) {
+                match budget::ruling(pod, &self.observed.budgets) {
                     BudgetRuling::Free | BudgetRuling::Allowed(_) => None,
                     BudgetRuling::Refused(budget) => Some(Wait::Budget(budget.clone())),
                     BudgetRuling::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
@@ -171,7 +171,7 @@ impl Situation<'_> {
             return None;
         }
         if !self.policy.allow_pods_without_controller
-            && class::is_lost_for_good(pod, &self.snapshot.surroundings)
+            && class::is_lost_for_good(pod, &self.observed.surroundings)
         {
             return Some(Wait::NoController);
         }
@@ -179,7 +179,7 @@ impl Situation<'_> {
         (loses_data && !self.policy.allow_local_data_loss).then_some(Wait::LocalData)
     }
 
-    fn fence(&self, pod: &Arc<Pod>) -> (Option<Removal>, Wait) {
+    fn fence(&self, pod: &Arc<Pod>) -> (Option<PodRemoval>, Wait) {
         if pod.metadata.deletion_grace_period_seconds == Some(0) {
             return (None, Wait::Terminating);
         }
@@ -197,10 +197,10 @@ impl Situation<'_> {
         &self,
         entry: &ClassifiedPod,
         deadlines: &Deadlines,
-    ) -> (Option<Removal>, Wait) {
+    ) -> (Option<PodRemoval>, Wait) {
         let (pod, class) = entry;
         let cut_grace = deadlines.cut_grace(entry);
-        let request = |method, budgets| Removal {
+        let request = |method, budgets| PodRemoval {
             is_cut_by_deadline: cut_grace.is_some(),
             ..self.removal(pod, method, cut_grace.or(self.own_grace()), budgets)
         };
@@ -231,11 +231,11 @@ impl Situation<'_> {
         };
 
         let is_overdue = deadlines.is_overdue(entry);
-        let signal = Removal {
+        let signal = PodRemoval {
             is_signal: true,
             ..eviction(Vec::new())
         };
-        let removal = if is_overdue && self.was_asked(pod) {
+        let removal = if is_overdue && self.has_reached_webhooks(pod) {
             Some(request(RemovalMethod::BudgetOverridden, held_by))
         } else if is_overdue || self.is_signal_due(pod, is_held_for_good) {
             Some(signal)
@@ -256,7 +256,7 @@ impl Situation<'_> {
 
     /// A second eviction, which ends a running grace period. A pod that is cut off from the API server can still be
     /// doing its last work, so that takes a far longer silence than a lost Node does.
-    fn grace_cut(&self, pod: &Arc<Pod>) -> Option<Removal> {
+    fn grace_cut(&self, pod: &Arc<Pod>) -> Option<PodRemoval> {
         let granted = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
         let is_running = granted > LOST_NODE_GRACE.into() && deletion_time(&**pod) > Some(self.now);
         (is_running && self.memory.is_node_long_silent(self.now)).then(|| {
@@ -282,16 +282,16 @@ impl Situation<'_> {
     }
 
     pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
-        match budget::ruling(pod, &self.snapshot.budgets) {
+        match budget::ruling(pod, &self.observed.budgets) {
             BudgetRuling::Allowed(budget) => vec![budget.object.clone()],
             _ => Vec::new(),
         }
     }
 
-    fn was_asked(&self, pod: &Pod) -> bool {
+    fn has_reached_webhooks(&self, pod: &Pod) -> bool {
         self.memory
             .requests_for(pod)
-            .is_some_and(|requests| requests.was_heard)
+            .is_some_and(|requests| requests.reached_webhooks)
     }
 
     fn is_signal_due(&self, pod: &Pod, is_held_for_good: bool) -> bool {
@@ -299,11 +299,12 @@ impl Situation<'_> {
             .memory
             .last_answer(pod)
             .map(|last| last.time)
-            .or(self.memory.asked_before);
+            .or(self.memory.earlier_signal);
         match asked {
             Some(asked) => time::elapsed(asked, self.now) >= SIGNAL_INTERVAL,
             None => {
-                is_held_for_good || time::elapsed(self.memory.start, self.now) >= FIRST_SIGNAL_AFTER
+                is_held_for_good
+                    || time::elapsed(self.memory.work_start, self.now) >= FIRST_SIGNAL_AFTER
             }
         }
     }
@@ -314,8 +315,8 @@ impl Situation<'_> {
         method: RemovalMethod,
         grace: Option<u32>,
         budgets: Vec<ObjectRef>,
-    ) -> Removal {
-        Removal {
+    ) -> PodRemoval {
+        PodRemoval {
             pod: pod.clone(),
             method,
             grace,
@@ -328,7 +329,7 @@ impl Situation<'_> {
     }
 
     /// A pod has one request at a time, and the same request is repeated only after a pause.
-    pub(super) fn may_send(&self, removal: &Removal) -> bool {
+    pub(super) fn may_send(&self, removal: &PodRemoval) -> bool {
         let Some(requests) = self.memory.requests_for(&removal.pod) else {
             return true;
         };

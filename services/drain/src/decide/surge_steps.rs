@@ -10,7 +10,7 @@ use offramp_kinds::{capi::DrainBehavior, marks::surge};
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
 use super::surge::{SurgeEnding, SurgeStep};
-use super::{Decision, Remark, Removal, Situation, SurgeWait, Wait};
+use super::{Decision, PodRemoval, Remark, Situation, SurgeWait, Wait};
 
 const NO_TIME_TO_SURGE: &str = "the time that the drain has left is needed to evict its pods";
 
@@ -22,7 +22,7 @@ impl Situation<'_> {
         entry: &ClassifiedPod,
         deadlines: &Deadlines,
         decision: &mut Decision,
-    ) -> (Option<Removal>, Wait) {
+    ) -> (Option<PodRemoval>, Wait) {
         let (pod, _) = entry;
         let obstacle = self.first_obstacle(entry);
         let only_budgets_may_hold_it = matches!(

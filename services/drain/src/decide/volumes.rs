@@ -14,7 +14,7 @@ use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, node::NodeExt};
 
 use super::classes::ClassifiedPod;
-use crate::snapshot::{Key, Snapshot};
+use crate::read::{Key, Observation};
 
 #[derive(Clone, Debug)]
 pub(crate) struct HeldVolume {
@@ -25,14 +25,14 @@ pub(crate) struct HeldVolume {
 
 /// The volumes to wait for, and those that are not waited for although Cluster API would.
 pub(super) fn still_attached(
-    snapshot: &Snapshot,
+    observed: &Observation,
     classified: &[ClassifiedPod],
 ) -> (Vec<HeldVolume>, Vec<ObjectRef>) {
     // The claims of the pods that stay on the Node.
     let mut named = BTreeSet::<Key>::new();
     let mut ephemeral = BTreeSet::<Key>::new();
     let fenced_away =
-        |class: &Class| class.basis == Basis::LongTerminating && snapshot.node.is_out_of_service();
+        |class: &Class| class.basis == Basis::LongTerminating && observed.node.is_out_of_service();
     // A pod that has finished keeps no volume, however long its object stays.
     let keeps_volumes = |(pod, class): &&ClassifiedPod| {
         class.behavior == DrainBehavior::Skip && !fenced_away(class) && !pod::is_finished(pod)
@@ -48,7 +48,7 @@ pub(super) fn still_attached(
             .is_some_and(|claim| claims.contains(claim))
     };
 
-    let mut attached = attached(snapshot);
+    let mut attached = attached(observed);
     attached.retain(|held| !belongs_to(&named, held));
     let (left, held): (Vec<_>, Vec<_>) = attached
         .into_iter()
@@ -56,15 +56,15 @@ pub(super) fn still_attached(
     (held, left.into_iter().map(|held| held.volume).collect())
 }
 
-fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
-    let known = &snapshot.volumes.by_name;
+fn attached(observed: &Observation) -> Vec<HeldVolume> {
+    let known = &observed.volumes.by_name;
     let persistent = |name: &String, attachment| HeldVolume {
         volume: ObjectRef::named("PersistentVolume", name),
         claim: known.get(name).and_then(|volume| volume.claim.clone()),
         attachment,
     };
     let mut held = Vec::new();
-    for attachment in snapshot
+    for attachment in observed
         .attachments
         .iter()
         .filter(|it| it.status.as_ref().is_some_and(|status| status.attached))
@@ -83,10 +83,10 @@ fn attached(snapshot: &Snapshot) -> Vec<HeldVolume> {
     let is_unread = |held: &HeldVolume| {
         held.volume.kind == "PersistentVolume" && !known.contains_key(&held.volume.name)
     };
-    if snapshot.volumes.denial.is_none() && held.iter().any(is_unread) {
+    if observed.volumes.denial.is_none() && held.iter().any(is_unread) {
         return held;
     }
-    for entry in snapshot.listed_volumes() {
+    for entry in observed.listed_volumes() {
         let volume = match known
             .iter()
             .find(|(_, volume)| volume.attached_as.as_ref() == Some(&entry.name))

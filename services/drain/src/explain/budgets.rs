@@ -119,7 +119,7 @@ impl Explainer<'_> {
 
     /// If neither the pod nor its Node is Ready, the part of a message that says that the Node is dead.
     fn dead_node_of(&self, pod: &Pod) -> Option<String> {
-        let node = &self.snapshot.node;
+        let node = &self.observed.node;
         let is_dead = !node.is_ready() && !pod::is_ready(pod);
         is_dead.then(|| format!("Node {} is dead (it is not Ready)", node.name_any()))
     }

@@ -24,10 +24,9 @@ use serde_json::json;
 pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
 
-use crate::decide::{Decision, Remark, Wait};
-use crate::memory::{LONG_SILENCE, Memory};
-use crate::surge_policy::SurgeSwitch;
-use crate::{peers::Peers, policy::Policy, snapshot::Snapshot};
+use crate::decide::{Decision, LONG_SILENCE, Memory, Remark, Wait};
+use crate::read::{Observation, Peers};
+use crate::request::{Policy, SurgeSwitch};
 
 /// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
 const OVERDUE_AFTER: Duration = Duration::from_secs(30);
@@ -42,7 +41,7 @@ fn add_to_message(blocker: Blocker, addition: &str) -> Blocker {
 }
 
 pub(crate) struct Explainer<'a> {
-    pub snapshot: &'a Snapshot,
+    pub observed: &'a Observation,
     pub policy: &'a Policy,
     pub memory: &'a Memory,
     pub peers: &'a Peers,
@@ -77,7 +76,7 @@ impl Explainer<'_> {
 
     /// How long the drain has been able to act.
     fn working_time(&self) -> Duration {
-        time::elapsed(self.memory.start, self.now).saturating_sub(self.memory.stalled_time)
+        self.memory.evicting_time
     }
 
     pub(crate) fn waits(
@@ -206,7 +205,7 @@ impl Explainer<'_> {
             }
         } else if overdue {
             let ready = self
-                .snapshot
+                .observed
                 .node
                 .ready_condition()
                 .map_or("Unknown", |ready| &ready.status);
@@ -243,7 +242,7 @@ impl Explainer<'_> {
         let message = format!("load balancers get {} to drop the Node", time::brief(wait));
         Blocker::passing(
             BlockerReason::LoadBalancerWait,
-            reference(&*self.snapshot.node),
+            reference(&*self.observed.node),
             message,
         )
         .with_remedy(format!(

@@ -7,8 +7,7 @@ use offramp::{Blocker, BlockerReason, ObjectRef};
 use offramp_kinds::{reference, time};
 
 use super::{Explainer, OPERATOR_PATIENCE, add_to_message};
-use crate::decide::NodeChange;
-use crate::reply::{Reply, ReplyKind};
+use crate::decide::{NodeChange, Reply, ReplyKind};
 
 /// How long a watch may take to show what a reply has said.
 const WATCH_LAG: Duration = Duration::from_secs(3);
@@ -29,7 +28,7 @@ pub(crate) fn failing(object: ObjectRef, message: &str) -> Blocker {
 
 impl Explainer<'_> {
     pub(super) fn node_change(&self, change: NodeChange) -> Blocker {
-        let node = reference(&*self.snapshot.node);
+        let node = reference(&*self.observed.node);
         let what = match change {
             NodeChange::Cordon => "the cordon",
             NodeChange::MarkOutOfService => "the out-of-service taint",

@@ -8,7 +8,7 @@ use offramp_kinds::{kubectl, reference, time};
 
 use super::{Explainer, add_to_message, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
-use crate::surge_policy::SurgeSwitch;
+use crate::request::SurgeSwitch;
 
 pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");

@@ -15,7 +15,7 @@ impl Explainer<'_> {
             .map(|(namespace, name)| ObjectRef::new("PersistentVolumeClaim", namespace, name));
         let attachment = held.attachment.as_deref();
         let user = self
-            .snapshot
+            .observed
             .pods
             .iter()
             .filter(|pod| !pod::is_finished(pod))
@@ -49,13 +49,13 @@ impl Explainer<'_> {
             .map(|claim| format!(" of claim {}/{}", claim.namespace, claim.name))
             .unwrap_or_default();
         let message = format!("{}{of_claim} is still attached: {why}", held.volume);
-        let blocker = match &self.snapshot.volumes.denial {
+        let blocker = match &self.observed.volumes.denial {
             Some(denial) if claim.is_none() => {
                 Blocker::passing(BlockerReason::MissingPermission, held.volume.clone(), format!("{message}; {denial}"))
                     .with_remedy("Grant that right, so that volumes of pods that stay are not waited for; or pass --skip-volume-wait.")
             }
             _ => {
-                let witness = attachment.map_or_else(|| reference(&*self.snapshot.node), reference);
+                let witness = attachment.map_or_else(|| reference(&*self.observed.node), reference);
                 let remedy = self.remedy("If this lasts, check the CSI driver", &kubectl::describe(&witness));
                 Blocker::passing(BlockerReason::VolumeAttached, held.volume.clone(), message).with_remedy(remedy)
             }

@@ -42,7 +42,7 @@ impl Situation<'_> {
         let key = deployment_key(pod);
         let pods = read_result(
             key.as_ref()
-                .and_then(|key| self.snapshot.deployments.pods.get(key)),
+                .and_then(|key| self.observed.deployments.pods.get(key)),
         )?;
         let is_same = |shown: &Arc<Pod>| {
             pod::uid(shown) == pod::uid(pod)

@@ -38,7 +38,7 @@ impl Situation<'_> {
                 .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
             has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
         };
-        let deployment = read_result(self.snapshot.deployments.by_name.get(&key))?;
+        let deployment = read_result(self.observed.deployments.by_name.get(&key))?;
         match deployment.as_ref().filter(is_owner) {
             Some(deployment) if !is_deleting(&**deployment) => Ok(deployment),
             _ => cannot(format!(
@@ -65,7 +65,7 @@ impl Situation<'_> {
         if pod::tolerates_cordon(pod) {
             return cannot("it tolerates the cordon, so a replacement might come to the same Node");
         }
-        if self.snapshot.node.is_unreachable() {
+        if self.observed.node.is_unreachable() {
             return cannot("its Node is unreachable");
         }
         if !pod::is_ready(pod) {
@@ -100,7 +100,7 @@ impl Situation<'_> {
             .start
             .min(time::earlier(self.now, SHORTEST_PAUSE_AFTER_UNDO));
         let key = deployment_key(pod);
-        self.snapshot.pods.iter().filter_map(move |other| {
+        self.observed.pods.iter().filter_map(move |other| {
             Undone::of(other).filter(|undone| undone.time >= since && deployment_key(other) == key)
         })
     }
@@ -108,7 +108,7 @@ impl Situation<'_> {
     fn check_claims(&self, pod: &Pod) -> Result<(), Hindrance> {
         for claim in pod::named_claims(pod) {
             let key = (pod::namespace(pod).to_owned(), claim.clone());
-            let Some(modes) = read_result(self.snapshot.deployments.access_modes.get(&key))? else {
+            let Some(modes) = read_result(self.observed.deployments.access_modes.get(&key))? else {
                 return cannot(format!("its claim {claim} does not exist"));
             };
             if let Some(mode) = modes.iter().find(|mode| mode.starts_with("ReadWriteOnce")) {
@@ -122,9 +122,9 @@ impl Situation<'_> {
     /// or Deployment select the pod, so a selector that would notice rules surge out.
     fn check_selectors(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
         let namespace = pod::namespace(pod);
-        let listed = read_result(self.snapshot.deployments.hash_selectors.get(namespace))?;
+        let listed = read_result(self.observed.deployments.hash_selectors.get(namespace))?;
         let budgets = self
-            .snapshot
+            .observed
             .budgets
             .iter()
             .filter(|it| it.object.namespace == namespace);

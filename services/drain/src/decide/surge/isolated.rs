@@ -18,8 +18,7 @@ use offramp_kinds::{creation_time, is_deleting, time};
 use super::deployment_pods::{DeploymentPods, ready_since, why_unavailable};
 use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot};
-use crate::decide::Situation;
-use crate::reply::ReplyKind;
+use crate::decide::{ReplyKind, Situation};
 
 /// How long after an isolation a failure to create the replacement is put up with. A ReplicaSet tries again at once,
 /// and a quota takes a moment to see that a pod has left.
@@ -215,7 +214,7 @@ impl Situation<'_> {
     }
 
     /// A budget's controller counts a new pod a moment after the watch shows it, and until then its refusal is out of
-    /// date. Returns a wait for that controller if the Ready pods in the snapshot would satisfy the budget.
+    /// date. Returns a wait for that controller if the Ready pods in the observation would satisfy the budget.
     fn lagging_budget(&self, isolated: &Isolated) -> Option<SurgeWait> {
         let BudgetRuling::Refused(budget) = self.budget_ruling(isolated.pod) else {
             return None;
@@ -301,7 +300,7 @@ impl Situation<'_> {
             BudgetRuling::Allowed(budget) => budget,
             BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_) => return false,
         };
-        let of_others = self.snapshot.pods.iter().filter(|it| {
+        let of_others = self.observed.pods.iter().filter(|it| {
             surge::is_isolated(it)
                 && !is_deleting(&***it)
                 && budget.selects(it)

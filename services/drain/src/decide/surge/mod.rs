@@ -8,14 +8,9 @@
 //! be read first.
 
 mod deployment_pods;
-#[cfg(test)]
-mod driver;
 mod eligibility;
 mod isolated;
-#[cfg(test)]
-mod model;
-#[cfg(test)]
-mod properties;
+mod memory;
 mod start;
 #[cfg(test)]
 mod tests;
@@ -33,6 +28,7 @@ use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
 pub(crate) use self::deployment_pods::{ready_since, why_unavailable};
 pub(crate) use self::isolated::SurgeEnding;
+pub(crate) use self::memory::{PatchOutcome, SurgeMemory};
 use super::Situation;
 
 /// What surge has to say about one pod.
@@ -182,7 +178,7 @@ impl Situation<'_> {
     }
 
     fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
-        budget::ruling(pod, &self.snapshot.budgets)
+        budget::ruling(pod, &self.observed.budgets)
     }
 
     fn is_held(&self, pod: &Pod) -> bool {

@@ -55,7 +55,7 @@ impl Situation<'_> {
 
     /// kubectl reads no Deployment, so one that cannot be read must not hold up a drain that asks for no surge.
     fn can_do_without_deployment(&self, pod: &Pod) -> bool {
-        let unreadable = &self.snapshot.deployments.unreadable;
+        let unreadable = &self.observed.deployments.unreadable;
         self.policy.surge.mode == Ok(SurgeMode::Never)
             && deployment_key(pod).is_some_and(|key| unreadable.contains(&key))
     }

@@ -25,12 +25,12 @@ impl Situation<'_> {
     /// What has to happen first, if `pod` or another of its budget on this Node has no controller or has just got one.
     pub(super) fn control_first(&self, pod: &Pod, planned: &[PodPatch]) -> Option<SurgeStep> {
         let mut isolated = self
-            .snapshot
+            .observed
             .pods
             .iter()
             .filter(|it| surge::is_isolated(it));
         isolated.find_map(|other| {
-            let mut budgets = self.snapshot.budgets.iter();
+            let mut budgets = self.observed.budgets.iter();
             let shared = budgets.find(|it| it.selects(pod) && it.selects(other));
             let is_other = |it: &Pod| pod::uid(it) == pod::uid(other);
             if let Some(budget) = shared {

@@ -10,7 +10,7 @@ use offramp_kinds::{is_deleting, marks::surge};
 use super::start::Need;
 use super::uncontrolled::is_uncontrolled;
 use crate::decide::Situation;
-use crate::snapshot::{Key, Wanted};
+use crate::read::{Key, Wanted};
 
 /// The pod's Deployment, going by the name of the pod's owner. The UIDs are checked before the pod is patched.
 pub(super) fn deployment_key(pod: &Pod) -> Option<Key> {
@@ -23,7 +23,7 @@ pub(super) fn deployment_key(pod: &Pod) -> Option<Key> {
 impl Situation<'_> {
     pub(crate) fn wanted_for(&self, pod: &Pod) -> BTreeSet<Wanted> {
         // Any pod may have to wait until one of these has its controller.
-        let uncontrolled = self.snapshot.pods.iter().filter(|it| is_uncontrolled(it));
+        let uncontrolled = self.observed.pods.iter().filter(|it| is_uncontrolled(it));
         let keys = uncontrolled.filter_map(|it| deployment_key(it));
         let mut wanted: BTreeSet<_> = keys.map(Wanted::Deployment).collect();
         let is_settled =

@@ -11,8 +11,7 @@ use offramp::{ErrorReason, Failure};
 use offramp_disruption::selector;
 use offramp_kinds::{capi::Cluster, is_true, marks, time};
 
-use crate::clock::read_duration;
-use crate::surge_policy::SurgePolicy;
+use crate::request::{SurgePolicy, read_duration};
 
 /// A stopped instance can be started again, so a proof does not last.
 const PROOF_LIFE: Duration = Duration::from_secs(30);
@@ -24,7 +23,7 @@ pub(crate) struct Policy {
     pub allow_local_data_loss: bool,
     pub grace_period: Option<u32>,
     pub pod_selector: Selector,
-    /// The hard deadline, counted from the drain's start. To meet it, pods that their budgets hold are deleted.
+    /// The hard deadline, in working time. To meet it, pods that their budgets hold are deleted.
     pub override_after: Option<Duration>,
     pub skip_volume_wait: bool,
     pub leave_remaining_pods: bool,

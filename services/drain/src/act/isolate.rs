@@ -20,8 +20,7 @@ use offramp_kinds::marks::{self, surge};
 use offramp_kinds::{is_deleting, reference};
 use serde_json::{Value, json};
 
-use crate::decide::{PodChange, PodPatch};
-use crate::surge_memory::PatchOutcome;
+use crate::decide::{PatchOutcome, PodChange, PodPatch};
 
 pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> PatchOutcome {
     let controller = match new_controller(workload, patch).await {

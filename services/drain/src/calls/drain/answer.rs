@@ -7,7 +7,7 @@ use offramp_kinds::{node::NodeExt, time};
 use super::Run;
 use crate::decide::Decision;
 use crate::explain::{self, Explainer};
-use crate::subject;
+use crate::request;
 
 impl Run {
     /// Sends the answer to a stream's caller, if it has changed.
@@ -69,7 +69,7 @@ impl Run {
             surges: self.memory.surges.report(),
             ..DrainResponse::default()
         };
-        if let Some((snapshot, decision)) = &self.latest {
+        if let Some((observed, decision)) = &self.latest {
             // The decision rests on a watch, which may lag. `Drained` is reported only through `self.end`, once the
             // API server has confirmed it.
             let is_empty = decision.stage == DrainStage::Drained;
@@ -82,9 +82,9 @@ impl Run {
             answer.pods_remaining = decision.pods_remaining.try_into().unwrap_or(u32::MAX);
             answer.pods_left = decision.pods_left.clone();
             answer.volumes_left = decision.volumes_left.clone();
-            answer.node_ready = snapshot.node.is_ready();
+            answer.node_ready = observed.node.is_ready();
             answer.node_unreachable = self.memory.is_node_lost(self.clock.now());
-            answer.fenced = snapshot.node.is_out_of_service();
+            answer.fenced = observed.node.is_out_of_service();
             answer.to_force = decision.to_force.clone();
             answer.wants_surge = decision.wants_surge;
         }
@@ -96,7 +96,7 @@ impl Run {
     }
 
     fn blockers(&self) -> Vec<Blocker> {
-        let node = subject::node_ref(&self.target);
+        let node = request::node_ref(&self.target);
         if let Some(outage) = &self.outage {
             return vec![outage.to_blocker(node)];
         }
@@ -130,9 +130,9 @@ impl Run {
                     "the API server has yet to confirm that the Node is empty",
                 )]
             }
-            Some((snapshot, decision)) => {
+            Some((observed, decision)) => {
                 let explainer = Explainer {
-                    snapshot,
+                    observed,
                     policy: &self.policy,
                     memory: &self.memory,
                     peers: &self.peers.peers(),

@@ -1,5 +1,9 @@
 //! Surge's rules, one at a time, against the model.
 
+mod driver;
+mod model;
+mod properties;
+
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -9,10 +13,10 @@ use offramp_disruption::{pod, selector};
 use offramp_kinds::marks::surge;
 use serde_json::{Value, json};
 
+use self::driver::{Driver, TIMEOUT};
+use self::model::{BudgetSpec, Cluster, QUOTA_MESSAGE};
 use super::Remark;
-use super::driver::{Driver, TIMEOUT};
-use super::model::{BudgetSpec, Cluster, QUOTA_MESSAGE};
-use crate::snapshot::Snapshot;
+use crate::read::Observation;
 
 fn single_replica(mode: SurgeMode) -> (Cluster, Driver) {
     let cluster = Cluster::new(&["a"], BudgetSpec::MinAvailable(1), None);
@@ -34,13 +38,13 @@ fn states(driver: &Driver) -> Vec<SurgeState> {
         .collect()
 }
 
-/// Why the only pod is not isolated, after `change` has been made to the snapshot.
+/// Why the only pod is not isolated, after `change` has been made to the observation.
 #[track_caller]
-fn why_not(cluster: &Cluster, change: impl FnOnce(&mut Snapshot)) -> String {
+fn why_not(cluster: &Cluster, change: impl FnOnce(&mut Observation)) -> String {
     let mut driver = Driver::new("a", SurgeMode::WhenBlocked, cluster);
-    let mut snapshot = cluster.snapshot("a");
-    change(&mut snapshot);
-    driver.decide_on(&snapshot, cluster);
+    let mut observed = cluster.observation("a");
+    change(&mut observed);
+    driver.decide_on(&observed, cluster);
     assert!(driver.patches.is_empty());
     match driver.last.remarks.into_values().next() {
         Some(Remark::Cannot(why)) => why,
@@ -123,8 +127,8 @@ fn what_surrounds_a_pod_can_rule_surge_out() {
     let (cluster, _) = single_replica(SurgeMode::Never);
     let by_hash = || selector::parse("pod-template-hash=0").unwrap();
     let listed = |selectors| {
-        move |snapshot: &mut Snapshot| {
-            Arc::make_mut(&mut snapshot.deployments)
+        move |observed: &mut Observation| {
+            Arc::make_mut(&mut observed.deployments)
                 .hash_selectors
                 .insert("shop".into(), selectors);
         }
@@ -173,9 +177,9 @@ fn the_deployments_annotation_wins() {
 fn no_pod_is_evicted_before_its_deployment_has_been_read() {
     let cluster = Cluster::new(&["a"], BudgetSpec::None, None);
     let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
-    let unread = Snapshot {
+    let unread = Observation {
         deployments: Arc::default(),
-        ..cluster.snapshot("a")
+        ..cluster.observation("a")
     };
     driver.decide_on(&unread, &cluster);
     assert!(driver.removals.is_empty() && driver.last.wanted.len() == 1);
@@ -184,9 +188,9 @@ fn no_pod_is_evicted_before_its_deployment_has_been_read() {
 #[test]
 fn no_pod_is_isolated_before_the_cordon_or_unannounced() {
     let (cluster, mut driver) = single_replica(SurgeMode::Always);
-    let uncordoned = Snapshot {
+    let uncordoned = Observation {
         node: Arc::default(),
-        ..cluster.snapshot("a")
+        ..cluster.observation("a")
     };
     driver.decide_on(&uncordoned, &cluster);
     driver.policy.surge.must_announce = true;
@@ -349,15 +353,15 @@ fn a_pod_selector_still_finds_a_pod_whose_hash_has_changed() {
 #[test]
 fn a_deployment_that_cannot_be_read_holds_only_a_drain_that_asks_for_surge() {
     let cluster = Cluster::new(&["a"], BudgetSpec::None, None);
-    let mut snapshot = cluster.snapshot("a");
-    let deployments = Arc::make_mut(&mut snapshot.deployments);
+    let mut observed = cluster.observation("a");
+    let deployments = Arc::make_mut(&mut observed.deployments);
     for (key, read) in &mut deployments.by_name {
         *read = Err(Failure::new(ErrorReason::CredentialsRejected, "expired"));
         deployments.unreadable.insert(key.clone());
     }
     for (mode, evictions) in [(SurgeMode::Never, 1), (SurgeMode::Always, 0)] {
         let mut driver = Driver::new("a", mode, &cluster);
-        driver.decide_on(&snapshot, &cluster);
+        driver.decide_on(&observed, &cluster);
         assert_eq!(driver.removals.len(), evictions);
     }
 }
@@ -386,7 +390,7 @@ fn a_budget_that_the_pods_own_eviction_has_spent_needs_no_person() {
     driver.run(&mut cluster, 1);
     cluster.pass(8);
     driver.decide(&cluster);
-    let mut spent = cluster.snapshot("a");
+    let mut spent = cluster.observation("a");
     spent.budgets[0].allowed = 0;
     driver.decide_on(&spent, &cluster);
     assert!(driver.blockers(&cluster)[0].waiting_can_help);
@@ -409,7 +413,7 @@ fn left_uncontrolled(budget: BudgetSpec, stateful_nodes: &[&str]) -> Cluster {
 #[test]
 fn no_pod_is_evicted_under_a_budget_that_miscounts_an_isolated_pod() {
     let mut cluster = left_uncontrolled(BudgetSpec::MaxUnavailable(1), &["a"; 3]);
-    assert_eq!(cluster.snapshot("a").budgets[0].allowed, 2);
+    assert_eq!(cluster.observation("a").budgets[0].allowed, 2);
     let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
     driver.run(&mut cluster, 1);
     assert_eq!(
@@ -456,7 +460,7 @@ fn replaced_pods_go_back_only_if_the_budget_can_spare_all_that_their_replica_set
         cluster.pass(8);
         cluster.budget = BudgetSpec::MinAvailable(needed);
         let skip = json!({"metadata": {"labels": {offramp_kinds::capi::DRAIN_LABEL: "skip"}}});
-        for pod in cluster.snapshot("a").pods {
+        for pod in cluster.observation("a").pods {
             cluster.change(&pod, &skip);
         }
         driver.run(&mut cluster, 5);

@@ -14,7 +14,7 @@ use offramp_disruption::{budget::Budget, class::Surroundings};
 pub(crate) type Key = (String, String);
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Snapshot {
+pub(crate) struct Observation {
     pub node: Arc<Node>,
     /// By namespace and name.
     pub pods: Vec<Arc<Pod>>,
@@ -26,7 +26,7 @@ pub(crate) struct Snapshot {
     pub deployments: Arc<KnownDeployments>,
 }
 
-impl Snapshot {
+impl Observation {
     /// The volumes that the Node's own status shows as attached.
     pub(crate) fn listed_volumes(&self) -> &[AttachedVolume] {
         let status = self.node.status.as_ref();
@@ -51,7 +51,7 @@ pub(crate) struct Volume {
     pub claim: Option<Key>,
 }
 
-/// Something that a decision would like the next snapshot to have.
+/// Something that a decision would like the next observation to have.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Wanted {
     Deployment(Key),

@@ -18,7 +18,7 @@ use offramp_clusters::{HashSelector, Mirrored, WorkloadCluster};
 use offramp_disruption::deployment::selector_of;
 use tokio::task::JoinSet;
 
-use crate::snapshot::{Key, KnownDeployments, Wanted};
+use crate::read::{Key, KnownDeployments, Wanted};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;

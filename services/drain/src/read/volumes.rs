@@ -15,7 +15,7 @@ use offramp_clusters::WorkloadCluster;
 use offramp_disruption::pod;
 use tokio::task::JoinSet;
 
-use crate::snapshot::{Key, KnownVolumes, Snapshot, Volume};
+use crate::read::{Key, KnownVolumes, Observation, Volume};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
@@ -49,15 +49,15 @@ impl VolumeReader {
         self.known.clone()
     }
 
-    pub(crate) fn read_missing(&mut self, snapshot: &Snapshot) {
-        let attached = snapshot
+    pub(crate) fn read_missing(&mut self, observed: &Observation) {
+        let attached = observed
             .attachments
             .iter()
             .filter_map(|it| it.spec.source.persistent_volume_name.clone());
         let mut lookups: Vec<_> = attached.map(Lookup::Volume).collect();
         // The Node lists a volume that no attachment explains, so go through the claims of the pods that stay.
-        if snapshot.listed_volumes().len() > lookups.len() {
-            for pod in &snapshot.pods {
+        if observed.listed_volumes().len() > lookups.len() {
+            for pod in &observed.pods {
                 let claims = pod::named_claims(pod).chain(pod::ephemeral_claims(pod));
                 lookups.extend(
                     claims.map(|claim| Lookup::Claim((pod::namespace(pod).to_owned(), claim))),

@@ -1,4 +1,4 @@
-//! The drain's loop: take a snapshot, decide, start the writes, and wait for something to change.
+//! The drain's loop: take an observation, decide, start the writes, and wait for something to change.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -13,14 +13,10 @@ use offramp_kinds::marks::surge;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Run;
-use crate::decide::{Decision, decide};
-use crate::{
-    act,
-    observe::Observer,
-    peers::PeerWatches,
-    snapshot::Snapshot,
-    subject::{Management, Purpose, Subject},
-};
+use crate::act;
+use crate::decide::{Decision, decide, refusing_budgets};
+use crate::read::{Observation, Observer, PeerWatches};
+use crate::request::{Management, Purpose, Subject};
 
 /// How often the clock alone prompts a new decision. It sends no request.
 const TICK: Duration = Duration::from_millis(250);
@@ -58,14 +54,14 @@ impl Run {
         let mut reading = read_again();
         let mut published = None::<Instant>;
         loop {
-            let snapshot = Box::pin(observer.snapshot(&node)).await?;
-            let decision = self.decide(&workload, &snapshot);
+            let observed = Box::pin(observer.observe(&node)).await?;
+            let decision = self.decide(&workload, &observed);
             if !decision.volumes.is_empty() {
-                observer.volumes.read_missing(&snapshot);
+                observer.volumes.read_missing(&observed);
             }
             observer.deployments.read(&decision.wanted);
             observer.deployments.watch(&decision.wanted);
-            self.start_writes(&workload, &snapshot, &decision);
+            self.start_writes(&workload, &observed, &decision);
             // The caller must record the pods to force before the drain may go on. A hard deadline is running, so it
             // gets its answer at once.
             if !decision.to_force.is_empty() {
@@ -78,10 +74,10 @@ impl Run {
                 return Ok(LoopExit::Done);
             }
             if decision.stage == DrainStage::Drained {
-                self.is_watch_behind = !shows_every_pod(&workload, &snapshot).await?;
+                self.is_watch_behind = !shows_every_pod(&workload, &observed).await?;
                 if !self.is_watch_behind {
                     if decision.label_afterwards {
-                        act::label_afterwards(workload, snapshot.node);
+                        act::label_afterwards(workload, observed.node);
                     }
                     self.end = Some(DrainStage::Drained);
                     return Ok(LoopExit::Done);
@@ -123,22 +119,22 @@ impl Run {
         }
     }
 
-    /// Makes the decision for a new snapshot, and updates all that the call remembers from the two.
-    fn decide(&mut self, workload: &WorkloadCluster, snapshot: &Snapshot) -> Decision {
+    /// Makes the decision for a new observation, and updates all that the call remembers from the two.
+    fn decide(&mut self, workload: &WorkloadCluster, observed: &Observation) -> Decision {
         let now = self.clock.now();
         self.count_time();
         self.outage = None;
         self.is_watch_behind = false;
         self.last_view = now;
-        self.memory.saw_node(&snapshot.node, now);
-        let is_heard = |uid: &str| workload.answered_evictions.contains_key(uid);
+        self.memory.saw_node(&observed.node, now);
+        let has_reached_webhooks = |uid: &str| workload.answered_evictions.contains_key(uid);
         self.memory
-            .saw_pods(&snapshot.node, &snapshot.pods, is_heard, now);
+            .saw_pods(&observed.node, &observed.pods, has_reached_webhooks, now);
 
-        let decision = decide(snapshot, &self.policy, &self.memory, now);
+        let decision = decide(observed, &self.policy, &self.memory, now);
         self.memory
             .surges
-            .saw_pods(&snapshot.pods, &decision.remarks);
+            .saw_pods(&observed.pods, &decision.remarks);
         for loss in &decision.losses {
             if self.losses.iter().all(|known| known.pod != loss.pod) {
                 self.losses.push(loss.clone());
@@ -156,9 +152,9 @@ impl Run {
         } else if self.volumes_gone.is_none() {
             self.volumes_gone = Some(now);
         }
-        self.peers = PeerWatches::for_waits(&workload.view, &decision.waits);
+        self.peers = PeerWatches::of(&workload.view, refusing_budgets(&decision.waits));
         self.wait_spans.update(&decision);
-        self.latest = Some((snapshot.clone(), decision.clone()));
+        self.latest = Some((observed.clone(), decision.clone()));
         decision
     }
 }
@@ -174,12 +170,15 @@ async fn read_management_later(
     prepared.with_node(management, target, node.clone()).await
 }
 
-/// A watch may lag, so the Node counts as empty only after a fresh list. Returns whether the snapshot has every pod
+/// A watch may lag, so the Node counts as empty only after a fresh list. Returns whether the observation has every pod
 /// that the API server lists, and shows each isolated one as isolated.
-async fn shows_every_pod(workload: &WorkloadCluster, snapshot: &Snapshot) -> Result<bool, Failure> {
-    let present = pods_on(&workload.client, &snapshot.node.name_any()).await?;
+async fn shows_every_pod(
+    workload: &WorkloadCluster,
+    observed: &Observation,
+) -> Result<bool, Failure> {
+    let present = pods_on(&workload.client, &observed.node.name_any()).await?;
     let is_shown = |pod: &Pod| {
-        let shown = snapshot.pods.iter().find(|shown| shown.uid() == pod.uid());
+        let shown = observed.pods.iter().find(|shown| shown.uid() == pod.uid());
         shown.is_some_and(|shown| surge::is_isolated(shown) || !surge::is_isolated(pod))
     };
     Ok(present.iter().all(is_shown))

@@ -1,8 +1,11 @@
 //! PreviewDrain: what a drain would do, worked out without changing anything.
 //!
-//! It uses the drain's own `decide` and `explain` on one snapshot, but judges every pod as if its turn had come.
+//! It uses the drain's own `decide` and `explain` on one observation, but judges every pod as if its turn had come.
 //! `forecast` then adds what would show only once the drain is under way. A workload API that never answers gives a
 //! blocker. One that stops answering halfway gives an error, so that half a preview cannot pass for a whole one.
+
+mod forecast;
+mod many;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -25,22 +28,20 @@ use offramp_kinds::{
 };
 use offramp_runtime::{Stop, off_the_runtime};
 
-use crate::decide::{Remark, Situation, Wait};
-use crate::deployment_reader::DeploymentReader;
+use self::forecast::NodePreview;
+pub(crate) use self::many::preview_many;
+use crate::act;
+use crate::decide::{Memory, Remark, ReplyKind, Situation, Wait, refusing_budgets};
 use crate::explain::Explainer;
-use crate::forecast::{self, NodePreview};
-use crate::observe::{SurroundingsReader, budgets_for};
-use crate::reply::ReplyKind;
-use crate::run::management_too_slow;
-use crate::subject::{self, Management, Purpose, Subject};
-use crate::{act, memory::Memory, peers::PeerWatches, policy::Policy, snapshot::Snapshot};
+use crate::read::{DeploymentReader, Observation, PeerWatches, SurroundingsReader, budgets_for};
+use crate::request::{self, Management, Policy, Purpose, Subject, management_too_slow};
 
 pub(crate) async fn preview(
     management: &Management,
     request: PreviewDrainRequest,
     stop: Stop,
 ) -> Result<PreviewDrainResponse, Failure> {
-    let target = subject::validate(request.target)?;
+    let target = request::validate(request.target)?;
     let mut policy = Policy::new(request.options.unwrap_or_default())?;
     policy.surge.is_ruled_out = request.without_surge;
     let purpose = if request.target_from_machine {
@@ -92,7 +93,7 @@ pub(crate) async fn preview(
             Err(Failure::new(ErrorReason::ApiError, failure.message))
         }
         Err(failure) if failure.reason == ErrorReason::ApiUnreachable => Ok(PreviewDrainResponse {
-            blockers: vec![failure.to_blocker(subject::node_ref(&target))],
+            blockers: vec![failure.to_blocker(request::node_ref(&target))],
             blocker_count: 1,
             node: target.node,
             ..PreviewDrainResponse::default()
@@ -148,13 +149,13 @@ pub(crate) async fn preview_node(
         pod_selector: policy.pod_selector.clone(),
         goes_undrained: false,
     };
-    let mut snapshot = snapshot(&workload, node, rules).await?;
+    let mut observed = observe(&workload, node, rules).await?;
     let now = Timestamp::now();
     let mut memory = Memory::starting(now);
-    memory.saw_node(&snapshot.node, now);
-    read_deployments(&workload, &mut snapshot, policy, &memory).await;
+    memory.saw_node(&observed.node, now);
+    read_deployments(&workload, &mut observed, policy, &memory).await;
     let situation = Situation {
-        snapshot: &snapshot,
+        observed: &observed,
         policy,
         memory: &memory,
         now,
@@ -194,10 +195,10 @@ pub(crate) async fn preview_node(
         }
         pods.push(planned);
     }
-    let peers = PeerWatches::for_waits(&workload.view, &waits);
+    let peers = PeerWatches::of(&workload.view, refusing_budgets(&waits));
     peers.await_first_lists().await;
     let explainer = Explainer {
-        snapshot: &snapshot,
+        observed: &observed,
         policy,
         memory: &memory,
         peers: &peers.peers(),
@@ -210,13 +211,13 @@ pub(crate) async fn preview_node(
 
     pods.sort_by_key(|planned| (planned.action() == PodAction::Skip, planned.order));
     let response = PreviewDrainResponse {
-        node: snapshot.node.name_any(),
+        node: observed.node.name_any(),
         pods,
         blockers,
-        node_unreachable: snapshot.node.is_unreachable(),
-        node_ready: snapshot.node.is_ready(),
-        not_ready_for: not_ready_for(&snapshot.node, now).map(Into::into),
-        interruption: snapshot.node.interruption().unwrap_or_default().to_owned(),
+        node_unreachable: observed.node.is_unreachable(),
+        node_ready: observed.node.is_ready(),
+        not_ready_for: not_ready_for(&observed.node, now).map(Into::into),
+        interruption: observed.node.interruption().unwrap_or_default().to_owned(),
         api_reached: true,
         server_dry_run,
         surge: mode.into(),
@@ -236,14 +237,14 @@ fn not_ready_for(node: &Node, now: Timestamp) -> Option<Duration> {
 /// preview counts no replacements, so it watches nothing.
 async fn read_deployments(
     workload: &Arc<WorkloadCluster>,
-    snapshot: &mut Snapshot,
+    observed: &mut Observation,
     policy: &Policy,
     memory: &Memory,
 ) {
     let mut reader = DeploymentReader::for_preview(workload.clone());
     loop {
         let situation = Situation {
-            snapshot,
+            observed,
             policy,
             memory,
             now: memory.start,
@@ -258,16 +259,16 @@ async fn read_deployments(
             return;
         }
         reader.changed().await;
-        snapshot.deployments = Arc::new(reader.known());
+        observed.deployments = Arc::new(reader.known());
     }
 }
 
 /// A preview says nothing about volumes, so it reads none.
-async fn snapshot(
+async fn observe(
     workload: &WorkloadCluster,
     node: Node,
     rules: Rules,
-) -> Result<Snapshot, Failure> {
+) -> Result<Observation, Failure> {
     let pods = workload.view.pods_on(&node.name_any()).await?;
     let mut surroundings = SurroundingsReader::default();
     surroundings.set_rules(rules);
@@ -276,12 +277,12 @@ async fn snapshot(
         surroundings.read(&workload.view, &pods),
         budgets_for(&budgets, &pods)
     )?;
-    Ok(Snapshot {
+    Ok(Observation {
         node: Arc::new(node),
         pods,
         budgets,
         surroundings,
-        ..Snapshot::default()
+        ..Observation::default()
     })
 }
 
@@ -299,7 +300,7 @@ async fn foreseen_refusals(
     .await?;
     let mut blockers = Vec::new();
     for (pod, reply) in pods.iter().zip(replies) {
-        let budgets = &explainer.snapshot.budgets;
+        let budgets = &explainer.observed.budgets;
         let is_held = matches!(budget::ruling(pod, budgets), BudgetRuling::Refused(_));
         let mut blocker =
             explainer.with_owner_and_since(pod, explainer.reply(reference(*pod), &reply));

@@ -15,10 +15,8 @@ use offramp_disruption::pod;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
 use offramp_kinds::time;
 
-use crate::clock::{read_duration, read_time};
-use crate::decide::{NodeChange, Removal};
-use crate::reply::{Reply, ReplyKind};
-use crate::surge_memory::SurgeMemory;
+use crate::decide::{NodeChange, PodRemoval, Reply, ReplyKind, SurgeMemory};
+use crate::request::{read_duration, read_time};
 
 /// Kubernetes itself gives up the pods of a Node that has been `Unknown` for this long.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(300);
@@ -30,13 +28,17 @@ pub(crate) struct Memory {
     pub pods_gone: Option<Timestamp>,
     /// For each workload, how many pods that arrived after the start were evicted.
     pub returns: BTreeMap<String, u32>,
-    /// When an earlier call last sent a signal eviction (see [`Removal::is_signal`]).
-    pub asked_before: Option<Timestamp>,
+    /// When an earlier call last sent a signal eviction (see [`PodRemoval::is_signal`]).
+    pub earlier_signal: Option<Timestamp>,
+    /// Working time spent on pods. It alone uses up the drain's timeout and a hard deadline.
     pub evicting_time: Duration,
     pub volume_wait_time: Duration,
     /// Time in which the drain was not working. It counts towards no timeout and no hard deadline.
     pub stalled_time: Duration,
 
+    /// The start, moved later by the time before this call in which the drain did not work. The cordon can come long
+    /// after the start, as when the caller was away, but not long after this.
+    pub work_start: Timestamp,
     /// By pod UID.
     pub requests: BTreeMap<String, PodRequests>,
     pub node_write: Option<NodeWrite>,
@@ -46,7 +48,7 @@ pub(crate) struct Memory {
     /// By UID: when this call first saw each of the other pods.
     arrivals: BTreeMap<String, Timestamp>,
     /// When this call last sent a signal eviction.
-    last_ask: Option<Timestamp>,
+    last_signal: Option<Timestamp>,
     node_unknown_since: Option<Timestamp>,
     has_seen_node: bool,
 }
@@ -56,8 +58,8 @@ pub(crate) struct Memory {
 pub(crate) struct PodRequests {
     pub under_way: Option<UnderWay>,
     pub last: Option<Answered>,
-    /// A request of this call or of another got as far as the webhooks (see [`Reply::was_heard`]).
-    pub was_heard: bool,
+    /// A request of this call or of another got as far as the webhooks (see [`Reply::reached_webhooks`]).
+    pub reached_webhooks: bool,
     pub was_accepted: bool,
     pub replies: u32,
 }
@@ -94,6 +96,7 @@ impl Memory {
     pub(crate) fn starting(now: Timestamp) -> Self {
         Self {
             start: now,
+            work_start: now,
             ..Self::default()
         }
     }
@@ -102,14 +105,22 @@ impl Memory {
         let checkpoint = checkpoint.unwrap_or_default();
         let time = |time| read_time("a time in the checkpoint", time);
         let duration = |duration| read_duration("a duration in the checkpoint", duration);
+        let start = time(checkpoint.start_time)?.unwrap_or(now);
+        let stalled_time = duration(checkpoint.stalled_time)?;
+        let volume_wait_time = duration(checkpoint.volume_wait_time)?;
+        let evicting_time = match checkpoint.evicting_time {
+            None => time::elapsed(start, now).saturating_sub(stalled_time),
+            given => duration(given)?,
+        };
         Ok(Self {
-            start: time(checkpoint.start_time)?.unwrap_or(now),
+            start,
+            work_start: start.max(time::earlier(now, evicting_time + volume_wait_time)),
             pods_gone: time(checkpoint.pods_gone_time)?,
             returns: checkpoint.returns,
-            asked_before: time(checkpoint.ask_time)?,
-            evicting_time: duration(checkpoint.evicting_time)?,
-            volume_wait_time: duration(checkpoint.volume_wait_time)?,
-            stalled_time: duration(checkpoint.stalled_time)?,
+            earlier_signal: time(checkpoint.ask_time)?,
+            evicting_time,
+            volume_wait_time,
+            stalled_time,
             ..Self::default()
         })
     }
@@ -119,7 +130,7 @@ impl Memory {
             start_time: Some(time::to_proto(self.start)),
             pods_gone_time: self.pods_gone.map(time::to_proto),
             returns: self.returns.clone(),
-            ask_time: self.last_ask.or(self.asked_before).map(time::to_proto),
+            ask_time: self.last_signal.or(self.earlier_signal).map(time::to_proto),
             evicting_time: Some(self.evicting_time.into()),
             volume_wait_time: Some(self.volume_wait_time.into()),
             stalled_time: Some(self.stalled_time.into()),
@@ -134,7 +145,7 @@ impl Memory {
         self.requests_for(pod)?.last.as_ref()
     }
 
-    pub(crate) fn sent(&mut self, removal: &Removal, now: Timestamp) {
+    pub(crate) fn sent(&mut self, removal: &PodRemoval, now: Timestamp) {
         let requests = self
             .requests
             .entry(pod::uid(&removal.pod).to_owned())
@@ -144,7 +155,7 @@ impl Memory {
             budget_drawn_on: removal.budget_drawn_on().map(ToString::to_string),
         });
         if removal.is_signal {
-            self.last_ask = Some(now);
+            self.last_signal = Some(now);
         }
     }
 
@@ -154,7 +165,7 @@ impl Memory {
     /// accepted deletion.
     pub(crate) fn answered(
         &mut self,
-        removal: &Removal,
+        removal: &PodRemoval,
         reply: Option<Reply>,
         now: Timestamp,
     ) -> bool {
@@ -167,7 +178,7 @@ impl Memory {
         let is_accepted = reply.kind == ReplyKind::Accepted;
         let is_first = is_accepted && !requests.was_accepted;
         requests.was_accepted |= is_accepted;
-        requests.was_heard |= reply.was_heard();
+        requests.reached_webhooks |= reply.reached_webhooks();
         requests.last = Some(Answered {
             method: removal.method,
             was_signal: removal.is_signal,
@@ -186,13 +197,13 @@ impl Memory {
         is_first || (is_accepted && removal.method != RemovalMethod::Evicted)
     }
 
-    /// Notes the pods of a new snapshot. `is_heard` says whether a request for the pod of that UID, from any call,
+    /// Notes the pods of a new observation. `has_reached_webhooks` says whether a request for the pod of that UID, from any call,
     /// got as far as the webhooks.
     pub(crate) fn saw_pods(
         &mut self,
         node: &Node,
         pods: &[Arc<Pod>],
-        is_heard: impl Fn(&str) -> bool,
+        has_reached_webhooks: impl Fn(&str) -> bool,
         now: Timestamp,
     ) {
         let uids = || pods.iter().map(|pod| pod::uid(pod));
@@ -204,8 +215,11 @@ impl Memory {
                 self.arrivals.entry(uid.to_owned()).or_insert(now);
             }
         }
-        for uid in uids().filter(|uid| is_heard(uid)) {
-            self.requests.entry(uid.to_owned()).or_default().was_heard = true;
+        for uid in uids().filter(|uid| has_reached_webhooks(uid)) {
+            self.requests
+                .entry(uid.to_owned())
+                .or_default()
+                .reached_webhooks = true;
         }
     }
 

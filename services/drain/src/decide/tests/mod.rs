@@ -1,17 +1,26 @@
 //! Decisions over time, for one pod.
 
+mod properties;
+
 use std::time::Duration;
 
 use offramp::BlockerReason;
+use offramp::drain::v1::Checkpoint;
 use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::explain::Explainer;
-use crate::peers::Peers;
-use crate::reply::{Reply, ReplyKind};
+use crate::read::Peers;
 
 fn at(seconds: i64) -> Timestamp {
     Timestamp::from_second(1_000_000 + seconds).unwrap()
+}
+
+/// The memory of a drain that has worked on pods from second 0 until `second`.
+fn after_working(second: i64) -> Memory {
+    let mut memory = Memory::starting(at(0));
+    memory.evicting_time = time::elapsed(at(0), at(second));
+    memory
 }
 
 fn node(ready: &str) -> Arc<k8s_openapi::api::core::v1::Node> {
@@ -20,7 +29,7 @@ fn node(ready: &str) -> Arc<k8s_openapi::api::core::v1::Node> {
 }
 
 /// One Ready pod, whose controller has the API version `owner`, under a budget with `status` if that is not null.
-fn snapshot(owner: &str, status: Value) -> Snapshot {
+fn observation(owner: &str, status: Value) -> Observation {
     let owners =
         json!([{"apiVersion": owner, "kind": "Set", "name": "o", "uid": "o", "controller": true}]);
     let pod = json!({
@@ -28,13 +37,13 @@ fn snapshot(owner: &str, status: Value) -> Snapshot {
         "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
     });
     let budget = json!({"metadata": {"name": "b"}, "spec": {"selector": {}}, "status": status});
-    Snapshot {
+    Observation {
         node: node("True"),
         pods: vec![Arc::new(from_value(pod).unwrap())],
         budgets: Vec::from_iter(
             Budget::new(&from_value(budget).unwrap()).filter(|_| !status.is_null()),
         ),
-        ..Snapshot::default()
+        ..Observation::default()
     }
 }
 
@@ -45,11 +54,16 @@ fn needs(healthy: i32) -> Value {
 }
 
 /// The requests of the first minute, each answered at once with `reply`.
-fn requests(snapshot: &Snapshot, policy: &Policy, reply: ReplyKind) -> Vec<(i64, RemovalMethod)> {
+fn requests(
+    observed: &Observation,
+    policy: &Policy,
+    reply: ReplyKind,
+) -> Vec<(i64, RemovalMethod)> {
     let mut memory = Memory::starting(at(0));
     let mut sent = Vec::new();
     for second in 0..60 {
-        for removal in decide(snapshot, policy, &memory, at(second)).removals {
+        memory.evicting_time = time::elapsed(at(0), at(second));
+        for removal in decide(observed, policy, &memory, at(second)).removals {
             memory.answered(&removal, Some(Reply::new(reply, "")), at(second));
             sent.push((second, removal.method));
         }
@@ -65,7 +79,7 @@ fn times(requests: Vec<(i64, RemovalMethod)>) -> Vec<i64> {
 fn a_held_pod_is_asked_for_every_twenty_seconds() {
     let asked = |status| {
         times(requests(
-            &snapshot("apps/v1", status),
+            &observation("apps/v1", status),
             &Policy::default(),
             ReplyKind::HeldByBudget,
         ))
@@ -78,7 +92,7 @@ fn a_held_pod_is_asked_for_every_twenty_seconds() {
 fn a_request_is_repeated_until_the_watch_shows_the_pod_leaving() {
     for reply in [ReplyKind::Accepted, ReplyKind::NotThere] {
         let sent = times(requests(
-            &snapshot("apps/v1", Value::Null),
+            &observation("apps/v1", Value::Null),
             &Policy::default(),
             reply,
         ));
@@ -92,7 +106,7 @@ fn a_hard_deadline_waits_for_an_answer_to_its_request() {
         override_after: Some(Duration::from_secs(5)),
         ..Policy::default()
     };
-    let held = snapshot("apps/v1", needs(2));
+    let held = observation("apps/v1", needs(2));
     let answered = requests(&held, &policy, ReplyKind::HeldByBudget);
     assert_eq!(
         answered[..2],
@@ -112,33 +126,77 @@ fn a_hard_deadline_waits_for_an_answer_to_its_request() {
     }
 }
 
+/// Resumes, at second 1000, a drain that began at second 0.
+fn resumed(evicting: Option<u64>, stalled: u64) -> Memory {
+    let checkpoint = Checkpoint {
+        start_time: Some(time::to_proto(at(0))),
+        evicting_time: evicting.map(|seconds| Duration::from_secs(seconds).into()),
+        stalled_time: Some(Duration::from_secs(stalled).into()),
+        ..Checkpoint::default()
+    };
+    Memory::resume(Some(checkpoint), at(1000)).unwrap()
+}
+
 #[test]
-fn stalled_time_uses_up_no_hard_deadline() {
+fn only_working_time_uses_up_a_hard_deadline() {
     let policy = Policy {
         override_after: Some(Duration::from_secs(100)),
         ..Policy::default()
     };
-    let held = snapshot("apps/v1", needs(3));
-    let mut memory = Memory::starting(at(0));
-    let signal = &decide(&held, &policy, &memory, at(0)).removals[0];
-    memory.answered(signal, Some(Reply::new(ReplyKind::HeldByBudget, "")), at(0));
-    let method = |memory: &Memory| decide(&held, &policy, memory, at(90)).removals[0].method;
-    assert_eq!(method(&memory), RemovalMethod::BudgetOverridden);
-    memory.stalled_time = Duration::from_secs(40);
-    assert_eq!(method(&memory), RemovalMethod::Evicted);
+    let held = observation("apps/v1", needs(3));
+    let (evicted, deleted) = (RemovalMethod::Evicted, RemovalMethod::BudgetOverridden);
+    let cases = [
+        ("the caller was away", Some(50), 0, evicted),
+        ("it has worked for long enough", Some(90), 910, deleted),
+        (
+            "no working time is given, and it mostly stalled",
+            None,
+            950,
+            evicted,
+        ),
+        (
+            "no working time is given, and it stalled less",
+            None,
+            910,
+            deleted,
+        ),
+    ];
+    for (case, evicting, stalled, expected) in cases {
+        let mut memory = resumed(evicting, stalled);
+        memory.saw_pods(&held.node, &held.pods, |_| true, at(1000));
+        let decision = decide(&held, &policy, &memory, at(1000));
+        assert_eq!(decision.removals[0].method, expected, "{case}");
+    }
+}
+
+#[test]
+fn a_pod_that_came_before_the_drain_could_work_has_not_returned() {
+    let mut observed = observation("apps/v1", Value::Null);
+    Arc::make_mut(&mut observed.pods[0])
+        .metadata
+        .creation_timestamp = from_value(json!(at(500))).unwrap();
+    for (evicting, has_returned) in [(0, false), (900, true)] {
+        let decision = decide(
+            &observed,
+            &Policy::default(),
+            &resumed(Some(evicting), 0),
+            at(1000),
+        );
+        assert_eq!(decision.removals[0].returned_as.is_some(), has_returned);
+    }
 }
 
 #[test]
 fn only_a_node_that_stays_unknown_costs_its_pods_their_grace() {
-    let flapping = Snapshot {
+    let flapping = Observation {
         node: node("Unknown"),
-        ..snapshot("apps/v1", Value::Null)
+        ..observation("apps/v1", Value::Null)
     };
     let mut memory = Memory::starting(at(0));
     memory.saw_node(&node("True"), at(0));
     memory.saw_node(&flapping.node, at(5));
-    let graces = |snapshot, memory: &Memory, second| -> Vec<_> {
-        let removals = decide(snapshot, &Policy::default(), memory, at(second)).removals;
+    let graces = |observed, memory: &Memory, second| -> Vec<_> {
+        let removals = decide(observed, &Policy::default(), memory, at(second)).removals;
         removals.iter().map(|removal| removal.grace).collect()
     };
     assert_eq!(graces(&flapping, &memory, 6), [None]);
@@ -149,16 +207,16 @@ fn only_a_node_that_stays_unknown_costs_its_pods_their_grace() {
     memory.start = at(6);
     assert_eq!(graces(&flapping, &memory, 14), []);
     assert_eq!(graces(&flapping, &memory, 15), [Some(1)]);
-    let back = snapshot("apps/v1", Value::Null);
+    let back = observation("apps/v1", Value::Null);
     memory.saw_node(&back.node, at(9));
     assert_eq!(graces(&back, &memory, 15), [None]);
 }
 
 #[test]
 fn a_running_grace_period_is_cut_only_after_five_minutes_of_silence_and_on_the_record() {
-    let mut stopping = Snapshot {
+    let mut stopping = Observation {
         node: node("Unknown"),
-        ..snapshot("apps/v1", Value::Null)
+        ..observation("apps/v1", Value::Null)
     };
     let metadata = &mut Arc::make_mut(&mut stopping.pods[0]).metadata;
     metadata.deletion_grace_period_seconds = Some(3600);
@@ -198,12 +256,12 @@ fn a_budget_gets_half_of_a_hard_deadline_and_the_grace_what_is_left() {
         (Value::Null, 3600, 0, (evicted, Some(1800))),
     ];
     for (status, own, second, expected) in cases {
-        let mut snapshot = snapshot("apps/v1", status);
-        Arc::make_mut(&mut snapshot.pods[0]).spec =
+        let mut observed = observation("apps/v1", status);
+        Arc::make_mut(&mut observed.pods[0]).spec =
             from_value(json!({"terminationGracePeriodSeconds": own})).unwrap();
-        let mut memory = Memory::starting(at(0));
-        memory.saw_pods(&snapshot.node, &snapshot.pods, |_| true, at(0));
-        let request = decide(&snapshot, &policy, &memory, at(second)).removals[0].to_proto();
+        let mut memory = after_working(second);
+        memory.saw_pods(&observed.node, &observed.pods, |_| true, at(0));
+        let request = decide(&observed, &policy, &memory, at(second)).removals[0].to_proto();
         assert_eq!(
             (request.method(), request.grace_period_seconds),
             expected,
@@ -219,7 +277,7 @@ fn a_loss_is_reported_as_its_eviction_is_sent() {
         ..Policy::default()
     };
     for (status, losses) in [(Value::Null, 1), (needs(3), 0)] {
-        let mut bare = snapshot("apps/v1", status);
+        let mut bare = observation("apps/v1", status);
         Arc::make_mut(&mut bare.pods[0]).metadata.owner_references = None;
         let decision = decide(&bare, &policy, &Memory::starting(at(0)), at(0));
         assert_eq!(
@@ -231,18 +289,18 @@ fn a_loss_is_reported_as_its_eviction_is_sent() {
 
 #[test]
 fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
-    let mut snapshot = snapshot("apps/v1", Value::Null);
+    let mut observed = observation("apps/v1", Value::Null);
     let mut memory = Memory::starting(at(0));
     let mut evicted = Vec::new();
     for second in 0..70 {
-        memory.saw_pods(&snapshot.node, &snapshot.pods, |_| false, at(second));
-        for removal in decide(&snapshot, &Policy::default(), &memory, at(second)).removals {
+        memory.saw_pods(&observed.node, &observed.pods, |_| false, at(second));
+        for removal in decide(&observed, &Policy::default(), &memory, at(second)).removals {
             memory.answered(
                 &removal,
                 Some(Reply::new(ReplyKind::Accepted, "")),
                 at(second),
             );
-            Arc::make_mut(&mut snapshot.pods[0]).metadata.uid = Some(second.to_string());
+            Arc::make_mut(&mut observed.pods[0]).metadata.uid = Some(second.to_string());
             evicted.push(second);
         }
     }
@@ -255,7 +313,7 @@ fn a_used_up_timeout_leaves_the_pods_and_says_so() {
         drain_timeout: Some(Duration::from_secs(30)),
         ..Policy::default()
     };
-    let held = snapshot("apps/v1", needs(3));
+    let held = observation("apps/v1", needs(3));
     let mut memory = Memory::starting(at(0));
     assert_eq!(
         decide(&held, &policy, &memory, at(500)).stage,
@@ -276,12 +334,12 @@ fn a_used_up_timeout_leaves_the_pods_and_says_so() {
 #[test]
 fn an_operator_gets_five_minutes_before_a_person_is_needed() {
     let blocker = |owner, second| {
-        let snapshot = &snapshot(owner, needs(3));
-        let memory = &Memory::starting(at(0));
+        let observed = &observation(owner, needs(3));
+        let memory = &after_working(second);
         let now = at(second);
-        let decision = decide(snapshot, &Policy::default(), memory, now);
+        let decision = decide(observed, &Policy::default(), memory, now);
         let blocker = Explainer {
-            snapshot,
+            observed,
             policy: &Policy::default(),
             memory,
             peers: &Peers::default(),
@@ -305,24 +363,24 @@ fn an_operator_gets_five_minutes_before_a_person_is_needed() {
     );
 }
 
-fn with_second_pod(mut snapshot: Snapshot) -> Snapshot {
-    let mut second = (*snapshot.pods[0]).clone();
+fn with_second_pod(mut observed: Observation) -> Observation {
+    let mut second = (*observed.pods[0]).clone();
     second.metadata.name = Some("q".into());
     second.metadata.uid = Some("v".into());
-    snapshot.pods.push(Arc::new(second));
-    snapshot
+    observed.pods.push(Arc::new(second));
+    observed
 }
 
 #[test]
 fn a_pod_that_is_refused_lets_another_have_the_budget() {
-    let snapshot = with_second_pod(snapshot(
+    let observed = with_second_pod(observation(
         "apps/v1",
         json!({"disruptionsAllowed": 1, "currentHealthy": 3, "desiredHealthy": 2, "expectedPods": 3}),
     ));
     let mut memory = Memory::starting(at(0));
     let mut asked = Vec::new();
     for second in [0, 30, 60] {
-        for removal in decide(&snapshot, &Policy::default(), &memory, at(second)).removals {
+        for removal in decide(&observed, &Policy::default(), &memory, at(second)).removals {
             memory.answered(
                 &removal,
                 Some(Reply::new(ReplyKind::Deferred, "")),
@@ -336,7 +394,7 @@ fn a_pod_that_is_refused_lets_another_have_the_budget() {
 
 #[test]
 fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
-    let mut before = snapshot("apps/v1", Value::Null);
+    let mut before = observation("apps/v1", Value::Null);
     // By the cluster's clock, every pod is newer than the drain.
     Arc::make_mut(&mut before.pods[0])
         .metadata
@@ -361,13 +419,13 @@ fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
 
 #[test]
 fn a_pod_that_loses_its_owner_while_its_eviction_is_under_way_needs_no_consent() {
-    let mut snapshot = snapshot("apps/v1", Value::Null);
+    let mut observed = observation("apps/v1", Value::Null);
     let mut memory = Memory::starting(at(0));
-    let first = decide(&snapshot, &Policy::default(), &memory, at(0));
+    let first = decide(&observed, &Policy::default(), &memory, at(0));
     memory.sent(&first.removals[0], at(0));
-    Arc::make_mut(&mut snapshot.pods[0])
+    Arc::make_mut(&mut observed.pods[0])
         .metadata
         .owner_references = None;
-    let second = decide(&snapshot, &Policy::default(), &memory, at(0));
+    let second = decide(&observed, &Policy::default(), &memory, at(0));
     assert!(matches!(second.waits[..], [(_, Wait::Request)]));
 }

@@ -11,13 +11,12 @@ use offramp_clusters::{Survey, WorkloadCluster, request};
 use offramp_disruption::selector;
 use offramp_kinds::{api::list_in_pages, node::NodeExt};
 
-use crate::policy::Policy;
-use crate::preview::{add_forecast, preview_node};
-use crate::subject::{Management, Purpose, Subject};
+use super::{add_forecast, preview_node};
+use crate::request::{Management, Policy, Purpose, Subject};
 
 const PREVIEWS_AT_ONCE: usize = 8;
 
-pub(crate) async fn preview(
+pub(crate) async fn preview_many(
     management: &Management,
     request: PreviewDrainsRequest,
 ) -> Result<PreviewDrainsResponse, Failure> {

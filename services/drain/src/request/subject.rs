@@ -108,6 +108,13 @@ pub(crate) fn node_not_found(node: &ObjectRef) -> Failure {
     Failure::new(ErrorReason::NodeNotFound, format!("{node} does not exist"))
 }
 
+pub(crate) fn management_too_slow() -> Failure {
+    Failure::new(
+        ErrorReason::ApiError,
+        "the call ended before the management API answered",
+    )
+}
+
 /// Reads a duration from a Cluster's annotation. A value that cannot be understood must not hold the Machine, so it
 /// counts as unset.
 pub(crate) fn duration_setting(cluster: &Cluster, annotation: &str) -> Option<Duration> {

@@ -14,9 +14,9 @@ use offramp_kinds::marks::surge;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 use serde_json::{Value, from_value, json};
 
+use crate::act::merge_patch;
 use crate::decide::{PodChange, PodPatch};
-use crate::isolate::merge_patch;
-use crate::snapshot::{KnownDeployments, Snapshot};
+use crate::read::{KnownDeployments, Observation};
 
 pub(super) const QUOTA_MESSAGE: &str = "exceeded quota";
 const POD_START_TIME: Duration = Duration::from_secs(6);
@@ -32,7 +32,7 @@ pub(super) enum BudgetSpec {
 pub(super) struct Cluster {
     pub now: Timestamp,
     pub replicas: usize,
-    /// A JSON merge patch that is applied to the Deployment in each snapshot.
+    /// A JSON merge patch that is applied to the Deployment in each observation.
     pub changes: Value,
     pub budget: BudgetSpec,
     /// How many of the Deployment's pods may exist.
@@ -326,7 +326,7 @@ impl Cluster {
         applies
     }
 
-    pub(super) fn snapshot(&self, node: &str) -> Snapshot {
+    pub(super) fn observation(&self, node: &str) -> Observation {
         let current = self.sizes.len() - 1;
         let failure = json!({"type": "ReplicaFailure", "status": "True", "message": QUOTA_MESSAGE});
         let mut deployment = json!({
@@ -355,7 +355,7 @@ impl Cluster {
             ),
         };
         let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
-        Snapshot {
+        Observation {
             node: Arc::new(
                 from_value(json!({"spec": {"unschedulable": true}, "status": status})).unwrap(),
             ),
@@ -367,7 +367,7 @@ impl Cluster {
                 .collect(),
             budgets: Vec::from_iter(self.budget_now()),
             deployments: Arc::new(deployments),
-            ..Snapshot::default()
+            ..Observation::default()
         }
     }
 

@@ -9,8 +9,6 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp_clusters::{Mirrored, View};
 use offramp_disruption::{budget::Budget, remedies::PodAutoscaler};
 
-use crate::decide::{SurgeWait, Wait};
-
 #[derive(Default)]
 pub(crate) struct Peers {
     /// By budget.
@@ -42,14 +40,9 @@ pub(crate) struct PeerWatches {
 }
 
 impl PeerWatches {
-    pub(crate) fn for_waits(view: &View, waits: &[(Arc<Pod>, Wait)]) -> Self {
+    pub(crate) fn of<'a>(view: &View, budgets: impl Iterator<Item = &'a Budget>) -> Self {
         let mut watches = Self::default();
-        for (_, wait) in waits {
-            let budget = match wait {
-                Wait::Budget(budget) => budget,
-                Wait::Surge(SurgeWait::Budget(budget)) => &**budget,
-                _ => continue,
-            };
+        for budget in budgets {
             let namespace = &budget.object.namespace;
             if !budget.never_allows() {
                 let watch = watches.unready_pods.entry(budget.object.to_string());

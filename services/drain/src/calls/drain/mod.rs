@@ -5,6 +5,7 @@
 
 mod answer;
 mod end_surges;
+mod wait_spans;
 mod work;
 mod writes;
 
@@ -23,24 +24,15 @@ use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
 
 pub(crate) use self::end_surges::end_surges;
-use crate::decide::{Decision, NodeChange};
-use crate::policy::{self, Policy};
-use crate::subject::{self, Management, Purpose, Subject};
-use crate::{
-    act, clock::Clock, memory::Memory, observe::Observer, peers::PeerWatches, snapshot::Snapshot,
-    wait_spans::WaitSpans,
-};
+use self::wait_spans::WaitSpans;
+use crate::act;
+use crate::decide::{Decision, Memory, NodeChange};
+use crate::read::{Observation, Observer, PeerWatches};
+use crate::request::{self, Clock, Management, Policy, Purpose, Subject, management_too_slow};
 
 const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 /// A stream that has had no view for this long ends, because another replica may have a better link.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(10);
-
-pub(crate) fn management_too_slow() -> Failure {
-    Failure::new(
-        ErrorReason::ApiError,
-        "the call ended before the management API answered",
-    )
-}
 
 /// `progress` is set for a stream.
 pub(crate) async fn drain(
@@ -67,13 +59,13 @@ struct Run {
     writes: JoinSet<writes::FinishedWrite>,
     removed: Vec<RemovedPod>,
     losses: Vec<PlannedPod>,
-    latest: Option<(Snapshot, Decision)>,
+    latest: Option<(Observation, Decision)>,
     /// The final stage, `Cordoned` or `Drained`. Set only once it is confirmed.
     end: Option<DrainStage>,
     volumes_gone: Option<Timestamp>,
     /// The API server lists a pod that the watch has not shown.
     is_watch_behind: bool,
-    /// Why the last attempt failed. The next snapshot clears it.
+    /// Why the last attempt failed. The next observation clears it.
     outage: Option<Failure>,
     management_reached: bool,
     api_reached: bool,
@@ -100,7 +92,7 @@ impl Run {
             policy.apply_settings(settings)?;
         }
         Ok(Self {
-            target: subject::validate(request.target)?,
+            target: request::validate(request.target)?,
             policy,
             proof: request.fence,
             cordon_only: request.cordon_only,
@@ -224,7 +216,7 @@ impl Run {
             // The proof was dated by a service's clock, not by the caller's. So it is checked against this replica's
             // clock, and the time that it has left is carried over to the call's clock.
             let now = Timestamp::now();
-            let until = policy::check_proof(&proof, cluster.as_ref(), node.provider_id(), now)?;
+            let until = request::check_proof(&proof, cluster.as_ref(), node.provider_id(), now)?;
             self.policy.fence_until =
                 Some(time::later(self.clock.now(), time::elapsed(now, until)));
         }
@@ -236,7 +228,7 @@ impl Run {
                 .as_ref()
                 .filter(|_| machine.as_ref().is_some_and(is_deleting));
             self.policy.load_balancer_wait = leaving.map(|cluster| {
-                subject::duration_setting(cluster, marks::LOAD_BALANCER_WAIT).unwrap_or_default()
+                request::duration_setting(cluster, marks::LOAD_BALANCER_WAIT).unwrap_or_default()
             });
         }
         Ok(())

@@ -77,7 +77,7 @@ impl Reply {
     }
 
     /// The request got as far as the webhooks, so an operator that waits for one has seen it.
-    pub(crate) fn was_heard(&self) -> bool {
+    pub(crate) fn reached_webhooks(&self) -> bool {
         !matches!(
             self.kind,
             ReplyKind::Forbidden | ReplyKind::ServerUnavailable | ReplyKind::Unanswered

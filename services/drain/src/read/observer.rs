@@ -1,6 +1,6 @@
-//! Builds one Node's snapshots from the view of the cluster that all calls share.
+//! Builds one Node's observations from the view of the cluster that all calls share.
 //!
-//! A snapshot waits for the first lists of the Node, its pods, the budgets and the attachments, and for what is
+//! An observation waits for the first lists of the Node, its pods, the budgets and the attachments, and for what is
 //! needed to classify the pods. Volumes and Deployments are read in the background, so it has only those that are
 //! known so far. It comes from separate watches, any of which may lag behind the API server.
 
@@ -17,10 +17,8 @@ use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
 use offramp_kinds::{api::Readable, reference};
 
-use crate::deployment_reader::DeploymentReader;
-use crate::snapshot::{Key, Snapshot};
-use crate::subject::node_not_found;
-use crate::volume_reader::VolumeReader;
+use crate::read::{DeploymentReader, Key, Observation, VolumeReader};
+use crate::request::node_not_found;
 
 pub(crate) struct Observer {
     workload: Arc<WorkloadCluster>,
@@ -63,7 +61,7 @@ impl Observer {
     }
 
     /// `target` is the Node as it was proven to be the one to drain.
-    pub(crate) async fn snapshot(&mut self, target: &Node) -> Result<Snapshot, Failure> {
+    pub(crate) async fn observe(&mut self, target: &Node) -> Result<Observation, Failure> {
         tokio::try_join!(self.nodes.synced(), self.pods.synced())?;
         let node = self.current(target).await?;
         let pods = self.pods.objects();
@@ -72,7 +70,7 @@ impl Observer {
             budgets_for(&self.budgets, &pods),
             is_allowed(&self.attachments),
         )?;
-        Ok(Snapshot {
+        Ok(Observation {
             node,
             pods,
             budgets,

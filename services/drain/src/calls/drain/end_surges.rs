@@ -9,7 +9,8 @@ use offramp_clusters::WorkloadCluster;
 use offramp_runtime::Stop;
 
 use super::Run;
-use crate::{explain, subject::Management};
+use crate::explain;
+use crate::request::Management;
 
 /// The caller has just cancelled its drain, and another replica may still be isolating a pod for that.
 const TIME_FOR_LAST_WRITES: Duration = Duration::from_secs(1);

@@ -10,15 +10,15 @@ use offramp_kinds::{reference, time};
 use tracing::Instrument;
 
 use super::Run;
-use crate::decide::{Decision, NodeChange, Removal};
-use crate::surge_memory::PatchOutcome;
-use crate::{act, isolate, memory::NodeWrite, reply::Reply, snapshot::Snapshot};
+use crate::act;
+use crate::decide::{Decision, NodeChange, NodeWrite, PatchOutcome, PodRemoval, Reply};
+use crate::read::Observation;
 
 /// How long the watch gets to show a patch of the Node before it is sent again.
 const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
 
 pub(super) enum FinishedWrite {
-    Pod(Removal, Result<Option<Reply>, Failure>),
+    Pod(PodRemoval, Result<Option<Reply>, Failure>),
     Patch(Arc<Pod>, PatchOutcome),
     Node(NodeChange, Result<(), Failure>),
 }
@@ -27,7 +27,7 @@ impl Run {
     pub(super) fn start_writes(
         &mut self,
         workload: &Arc<WorkloadCluster>,
-        snapshot: &Snapshot,
+        observed: &Observation,
         decision: &Decision,
     ) {
         // Forget a change to the Node that the decision no longer asks for.
@@ -36,7 +36,7 @@ impl Run {
             self.memory.node_write = None;
         }
         if let Some(change) = decision.node_change {
-            self.start_node_write(workload.clone(), snapshot.node.clone(), change);
+            self.start_node_write(workload.clone(), observed.node.clone(), change);
         }
         for patch in decision.patches.iter().cloned() {
             self.memory.surges.sent(&patch, self.clock.now());
@@ -48,7 +48,7 @@ impl Run {
             let span = tracing::info_span!("surge", otel.name = name, offramp.object = %reference(&*patch.pod));
             let workload = workload.clone();
             let request = async move {
-                let outcome = isolate::patch_pod(&workload, &patch).await;
+                let outcome = act::patch_pod(&workload, &patch).await;
                 FinishedWrite::Patch(patch.pod, outcome)
             };
             self.writes.spawn(request.instrument(span));

@@ -4,17 +4,15 @@ use std::time::Duration;
 
 use offramp::Blocker;
 use offramp::drain::v1::{DrainStage, RemovalMethod, SurgeMode};
+use offramp_kinds::time;
 
 use super::model::Cluster;
-use crate::decide::{Decision, PodPatch, Removal, decide};
+use crate::decide::{
+    Decision, Memory, PatchOutcome, PodPatch, PodRemoval, Reply, ReplyKind, decide,
+};
 use crate::explain::Explainer;
-use crate::memory::Memory;
-use crate::peers::Peers;
-use crate::policy::Policy;
-use crate::reply::{Reply, ReplyKind};
-use crate::snapshot::Snapshot;
-use crate::surge_memory::PatchOutcome;
-use crate::surge_policy::SurgePolicy;
+use crate::read::{Observation, Peers};
+use crate::request::{Policy, SurgePolicy};
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(90);
 
@@ -22,7 +20,7 @@ pub(super) struct Driver {
     node: &'static str,
     pub policy: Policy,
     pub memory: Memory,
-    pub removals: Vec<Removal>,
+    pub removals: Vec<PodRemoval>,
     pub patches: Vec<PodPatch>,
     pub last: Decision,
     /// What the API server says to every patch, if it is not yes.
@@ -61,14 +59,15 @@ impl Driver {
     }
 
     pub(super) fn decide(&mut self, cluster: &Cluster) {
-        self.decide_on(&cluster.snapshot(self.node), cluster);
+        self.decide_on(&cluster.observation(self.node), cluster);
     }
 
-    pub(super) fn decide_on(&mut self, snapshot: &Snapshot, cluster: &Cluster) {
-        self.last = decide(snapshot, &self.policy, &self.memory, cluster.now);
+    pub(super) fn decide_on(&mut self, observed: &Observation, cluster: &Cluster) {
+        self.memory.evicting_time = time::elapsed(self.memory.start, cluster.now);
+        self.last = decide(observed, &self.policy, &self.memory, cluster.now);
         self.memory
             .surges
-            .saw_pods(&snapshot.pods, &self.last.remarks);
+            .saw_pods(&observed.pods, &self.last.remarks);
         for removal in &self.last.removals {
             self.memory.sent(removal, cluster.now);
             self.removals.push(removal.clone());
@@ -85,7 +84,7 @@ impl Driver {
         &mut self,
         cluster: &mut Cluster,
         are_replies_lost: bool,
-    ) -> Vec<Removal> {
+    ) -> Vec<PodRemoval> {
         for patch in std::mem::take(&mut self.patches) {
             let outcome = match self.patch_refusal {
                 Some(words) => PatchOutcome::Refused(words.to_owned()),
@@ -139,7 +138,7 @@ impl Driver {
 
     pub(super) fn blockers(&self, cluster: &Cluster) -> Vec<Blocker> {
         let explainer = Explainer {
-            snapshot: &cluster.snapshot(self.node),
+            observed: &cluster.observation(self.node),
             policy: &self.policy,
             memory: &self.memory,
             peers: &Peers::default(),

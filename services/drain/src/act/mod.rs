@@ -1,7 +1,9 @@
-//! The drain's writes, apart from surge's: patches of the Node, and evictions and deletions of pods.
+//! The drain's writes: patches of the Node, and evictions and deletions of pods. `isolate` has surge's patches.
 //!
 //! A name can be reused, so each write is pinned to the UID that was decided on. Evictions that draw on the same
 //! budget take turns, also across the drains of this replica, because they would conflict if sent together.
+
+mod isolate;
 
 use std::pin::pin;
 use std::{sync::Arc, time::Duration};
@@ -21,8 +23,10 @@ use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 use tracing::Instrument;
 
-use crate::decide::{NodeChange, Removal};
-use crate::reply::{Reply, ReplyKind};
+#[cfg(test)]
+pub(crate) use self::isolate::merge_patch;
+pub(crate) use self::isolate::patch_pod;
+use crate::decide::{NodeChange, PodRemoval, Reply, ReplyKind};
 
 /// How long an accepted eviction keeps its turn while it waits for the watch to show the budget's change.
 const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
@@ -90,7 +94,7 @@ pub(crate) fn label_afterwards(workload: Arc<WorkloadCluster>, node: Arc<Node>) 
 /// pod's turn came.
 pub(crate) async fn remove(
     workload: &WorkloadCluster,
-    removal: &Removal,
+    removal: &PodRemoval,
 ) -> Result<Option<Reply>, Failure> {
     let mut request = pin!(send(
         workload,
@@ -234,7 +238,7 @@ async fn send(
             post_options,
         };
         let reply = to_reply(pods.evict(&name, &eviction).await)?;
-        if reply.was_heard() && !dry_run {
+        if reply.reached_webhooks() && !dry_run {
             answered_evictions.insert(uid, ());
         }
         Ok(reply)

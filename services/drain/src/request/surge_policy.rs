@@ -7,7 +7,7 @@ use offramp::drain::v1::{DrainTarget, SurgeMode};
 use offramp_kinds::marks::surge;
 use offramp_kinds::reference;
 
-use crate::subject::{Subject, duration_setting};
+use crate::request::{Subject, duration_setting};
 
 #[derive(Clone, Debug)]
 pub(crate) struct SurgePolicy {
