@@ -11,6 +11,7 @@ mod page;
 mod release;
 mod removals;
 mod scale_down;
+mod services;
 mod session;
 mod source;
 mod status;

@@ -3,13 +3,11 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use offramp::client::NodeDeletionClient;
 use offramp::node_deletion::v1::{
     DeleteNodeRequest, DeleteNodeResponse, IsolatedPod, ListOrphanNodesRequest, NodeOutcome,
 };
 use offramp::text;
 use offramp_kinds::time;
-use offramp_node_deletion::NodeDeleter;
 
 use crate::drain::ProgressPrinter;
 use crate::session::{Session, node_name};
@@ -59,26 +57,11 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
     session.catch_interrupts()?;
     let progress = ProgressPrinter::new(session);
     progress.status(&format!("node/{node}: deleting"));
-    let answer = match session.service().await? {
-        Some(service) => {
-            let call = async {
-                NodeDeletionClient::new(service)
-                    .delete_node(request, DEADLINE)
-                    .await
-            };
-            session
-                .interrupted
-                .run_until_cancelled(call)
-                .await
-                .transpose()?
-                .unwrap_or_default()
-        }
-        None => {
-            NodeDeleter::new(session.workloads().await?.clone())
-                .delete(request, session.stop_after(DEADLINE))
-                .await?
-        }
-    };
+    let client = session.node_deletion().await?;
+    let answer = session
+        .interruptible(client.delete_node(request, DEADLINE))
+        .await;
+    let answer = answer.transpose()?.unwrap_or_default();
     drop(progress);
     session.show(&answer, |page, answer| {
         render_deletion(page, &node, answer, session.interrupted.is_cancelled())
@@ -114,18 +97,8 @@ pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Res
     let request = ListOrphanNodesRequest {
         cluster: session.optional_cluster(args.cluster.as_deref()).await?,
     };
-    let answer = match session.service().await? {
-        Some(service) => {
-            NodeDeletionClient::new(service)
-                .list_orphan_nodes(request, DEADLINE)
-                .await?
-        }
-        None => {
-            NodeDeleter::new(session.workloads().await?.clone())
-                .list_orphans(request)
-                .await?
-        }
-    };
+    let client = session.node_deletion().await?;
+    let answer = client.list_orphan_nodes(request, DEADLINE).await?;
     session.show(&answer, |page, answer| {
         let rows = answer.nodes.iter().map(|it| {
             vec![

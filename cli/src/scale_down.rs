@@ -5,15 +5,14 @@
 use std::time::Duration;
 
 use kube::Api;
-use offramp::client::ScalePlannerClient;
 use offramp::scale_planner::v1::{
     self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, PlanScaleDownResponse,
     ScaleDown, Victim, VictimReason,
 };
 use offramp::{ClusterRef, ErrorReason, Failure, text};
-use offramp_clusters::{SnapshotMemory, request};
+use offramp_clusters::request;
 use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
-use offramp_scale_planner::{Planner, refusal_for_harm};
+use offramp_scale_planner::refusal_for_harm;
 
 use crate::Ending;
 use crate::page::{self, Page};
@@ -62,23 +61,20 @@ enum Strategy {
     Random,
 }
 
-enum Backend {
-    Local(Planner),
-    Remote(ScalePlannerClient),
-}
-
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let (scale_down, if_generation) = requested_scale_down(&args, session).await?;
     let replicas = scale_down.replicas();
-    let backend = match session.service().await? {
-        Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
-        None => Backend::Local(Planner::new(
-            session.workloads().await?.clone(),
-            SnapshotMemory::unlimited(),
-        )),
-    };
+    let planner = session.scale_planner().await?;
     if args.dry_run {
-        return dry_run(&args, backend.plan(&scale_down, session).await?, session);
+        let request = PlanScaleDownRequest {
+            scale_down: Some(scale_down),
+            snapshot: None,
+        };
+        return dry_run(
+            &args,
+            planner.plan_scale_down(request, DEADLINE).await?,
+            session,
+        );
     }
     let request = ApplyScaleDownRequest {
         scale_down: Some(scale_down),
@@ -86,10 +82,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         if_generation,
         fail_on_harm: args.fail_on_harm,
     };
-    let answer = match backend {
-        Backend::Remote(client) => client.apply_scale_down(request, DEADLINE).await?,
-        Backend::Local(planner) => planner.apply(request, session.stop_after(DEADLINE)).await?,
-    };
+    let answer = planner.apply_scale_down(request, DEADLINE).await?;
     let summary = if !answer.refusal.is_empty() {
         format!("Nothing was changed. {}", answer.refusal)
     } else if args.mark_only {
@@ -142,23 +135,6 @@ fn warn_if_blind(plan: Option<&Plan>) {
             "warning: the plan may miss some harm: {}",
             text::printable(unread)
         ));
-    }
-}
-
-impl Backend {
-    async fn plan(
-        &self,
-        scale_down: &ScaleDown,
-        session: &Session,
-    ) -> Result<PlanScaleDownResponse, Failure> {
-        let request = PlanScaleDownRequest {
-            scale_down: Some(scale_down.clone()),
-            snapshot: None,
-        };
-        match self {
-            Self::Remote(client) => client.plan_scale_down(request, DEADLINE).await,
-            Self::Local(planner) => planner.plan(request, session.stop_after(DEADLINE)).await,
-        }
     }
 }
 

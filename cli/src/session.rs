@@ -4,7 +4,7 @@
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
-use k8s_openapi::api::authentication::v1::{TokenRequest, TokenRequestSpec};
+use k8s_openapi::api::authentication::v1::TokenRequest;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client, api::PostParams};
 use offramp::client::{Connection, Security, Token};
@@ -93,6 +93,15 @@ impl Session {
         offramp_runtime::catch_interrupts(&self.interrupted)
     }
 
+    /// Waits for a call. On an interrupt a remote call is dropped, which ends it, and the result is None. A call in
+    /// this process is stopped by the interrupt itself, and still answers with what it has done.
+    pub(crate) async fn interruptible<T>(&self, call: impl Future<Output = T>) -> Option<T> {
+        match self.args.service {
+            Some(_) => self.interrupted.run_until_cancelled(call).await,
+            None => Some(call.await),
+        }
+    }
+
     pub(crate) fn stop_after(&self, duration: Duration) -> Stop {
         Stop::after(duration, self.interrupted.clone())
     }
@@ -159,12 +168,12 @@ impl Session {
     }
 
     /// The deployed service, if `--service` names one.
-    pub(crate) async fn service(&self) -> anyhow::Result<Option<Connection>> {
+    pub(crate) async fn remote(&self) -> anyhow::Result<Option<Connection>> {
         let Some(url) = &self.args.service else {
             return Ok(None);
         };
         let token = match &self.args.service_account {
-            Some(account) => Some(Token::Value(self.request_token(account).await?)),
+            Some(account) => Some(self.token_of(account).await?),
             None => self.args.token_file.clone().map(Token::File),
         };
         let security = Security {
@@ -175,29 +184,16 @@ impl Session {
         Ok(Some(Connection::with_security(url, security)?))
     }
 
-    async fn request_token(&self, account: &str) -> anyhow::Result<String> {
+    async fn token_of(&self, account: &str) -> anyhow::Result<Token> {
         let (namespace, name) = account
             .split_once('/')
             .ok_or_else(|| Failure::invalid("--service-account takes NAMESPACE/NAME"))?;
         text::check_name("the ServiceAccount's namespace", namespace)?;
         let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
-        let spec = TokenRequestSpec {
-            audiences: vec!["offramp".to_owned()],
-            ..TokenRequestSpec::default()
-        };
-        let wanted = TokenRequest {
-            spec,
-            ..TokenRequest::default()
-        };
-        let granted = request(
-            "requesting a token",
-            accounts.create_token_request(name, &PostParams::default(), &wanted),
-        )
-        .await?;
-        Ok(granted
-            .status
-            .map(|status| status.token)
-            .unwrap_or_default())
+        let name = name.to_owned();
+        Ok(Token::Requested(Arc::new(move || {
+            Box::pin(request_token(accounts.clone(), name.clone()))
+        })))
     }
 
     /// A `namespace` of None is every namespace.
@@ -239,6 +235,18 @@ impl Session {
         }
         Ok(())
     }
+}
+
+async fn request_token(accounts: Api<ServiceAccount>, name: String) -> Result<String, Failure> {
+    let mut wanted = TokenRequest::default();
+    wanted.spec.audiences = vec!["offramp".to_owned()];
+    let params = PostParams::default();
+    let granted = request(
+        "requesting a token",
+        accounts.create_token_request(&name, &params, &wanted),
+    )
+    .await?;
+    Ok(granted.status.map(|it| it.token).unwrap_or_default())
 }
 
 /// Splits kubectl's `kind/NAME`. The kind comes back in lower case and singular, without its group.

@@ -11,11 +11,10 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use kube::Api;
 use offramp::client::ScalePlannerClient;
-use offramp::scale_planner::v1::{CheckRequest, CheckResponse};
+use offramp::scale_planner::v1::CheckRequest;
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{SnapshotMemory, list_management};
+use offramp_clusters::list_management;
 use offramp_kinds::capi::{Cluster, MachineDeployment};
-use offramp_scale_planner::Planner;
 use report::{ClusterReport, Outcome, Report};
 
 use crate::Ending;
@@ -70,21 +69,9 @@ enum FailOn {
     Hurts,
 }
 
-enum Backend {
-    Local(Planner),
-    Remote(ScalePlannerClient),
-}
-
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let requests = requests(&args, session).await?;
-    let backend = match session.service().await? {
-        Some(service) => Backend::Remote(ScalePlannerClient::new(service)),
-        None => Backend::Local(Planner::new(
-            session.workloads().await?.clone(),
-            SnapshotMemory::unlimited(),
-        )),
-    };
-    let report = Report::new(check_all(requests, &backend, session).await);
+    let report = Report::new(check_all(requests, &session.scale_planner().await?).await);
     session.show(&report, render::report)?;
     match report.result {
         Outcome::NotChecked => {
@@ -169,14 +156,14 @@ async fn rollout_request(
 /// One report for each request, sorted by cluster. A cluster that fails or stalls holds up no other.
 async fn check_all(
     requests: Vec<CheckRequest>,
-    backend: &Backend,
-    session: &Session,
+    planner: &ScalePlannerClient,
 ) -> Vec<ClusterReport> {
     let total = requests.len();
     let progress = ProgressPrinter::on_stderr();
     progress.status(&format!("checking {}", text::count(total, "cluster")));
     let check = async |request: CheckRequest| {
-        ClusterReport::new(&request, backend.check(request.clone(), session).await)
+        let answer = planner.check(request.clone(), DEADLINE).await;
+        ClusterReport::new(&request, answer.map_err(with_service_hint))
     };
     let mut finished = stream::iter(requests)
         .map(check)
@@ -197,28 +184,12 @@ async fn check_all(
     reports
 }
 
-impl Backend {
-    async fn check(
-        &self,
-        request: CheckRequest,
-        session: &Session,
-    ) -> Result<CheckResponse, Failure> {
-        match self {
-            Self::Local(planner) => planner.check(request, session.stop_after(DEADLINE)).await,
-            Self::Remote(client) => {
-                client
-                    .check(request, DEADLINE)
-                    .await
-                    .map_err(|failure| match failure.code {
-                        tonic::Code::Unimplemented => {
-                            Failure::new(failure.reason, "the service is not the scale-planner")
-                                .with_remedy(
-                                    "Leave out --service, or point it at the scale-planner.",
-                                )
-                        }
-                        _ => failure,
-                    })
-            }
+fn with_service_hint(failure: Failure) -> Failure {
+    match failure.code {
+        tonic::Code::Unimplemented => {
+            Failure::new(failure.reason, "the service is not the scale-planner")
+                .with_remedy("Leave out --service, or point it at the scale-planner.")
         }
+        _ => failure,
     }
 }

@@ -15,15 +15,16 @@ use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
 use offramp_kinds::time;
 use tokio::time::Instant;
 
-use super::{ProgressPrinter, backend::Backend, surges::Surges};
-use crate::{blockers, session::Session};
+use super::{ProgressPrinter, surges::Surges};
+use crate::{blockers, services::DrainClients, session::Session};
 
 /// If the cluster's API has not answered once in this time, the drain gives up without waiting for its timeout.
 const FIRST_CONTACT_TIMEOUT: Duration = Duration::from_secs(10);
+const SHORTEST_CALL: Duration = Duration::from_secs(1);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 
 pub(super) struct Follower<'a> {
-    backend: &'a Backend,
+    clients: &'a DrainClients,
     session: &'a Session,
     progress: &'a ProgressPrinter,
     /// Whether any call has reached the workload cluster's API.
@@ -37,12 +38,12 @@ pub(super) struct Follower<'a> {
 
 impl<'a> Follower<'a> {
     pub(super) fn new(
-        backend: &'a Backend,
+        clients: &'a DrainClients,
         session: &'a Session,
         progress: &'a ProgressPrinter,
     ) -> Self {
         Self {
-            backend,
+            clients,
             session,
             progress,
             has_seen_node: false,
@@ -64,7 +65,9 @@ impl<'a> Follower<'a> {
             .as_ref()
             .is_ok_and(|last| last.stage() == DrainStage::Drained);
         if self.surges.may_be_open && !is_drained {
-            self.surges.end(&target, self.backend, self.progress).await;
+            self.surges
+                .end(&target, &self.clients.clean_up, self.progress)
+                .await;
         }
         if let Ok(last) = &mut result {
             last.surges = self.surges.latest();
@@ -142,26 +145,22 @@ impl<'a> Follower<'a> {
         request: DrainRequest,
         limit: Duration,
     ) -> (Option<DrainResponse>, Result<(), Failure>) {
-        let (progress, mut updates) = tokio::sync::watch::channel(None);
-        let cancel = self.session.interrupted.child_token();
-        let mut call = std::pin::pin!(self.backend.drain(request, limit, cancel.clone(), progress));
+        let (client, session) = (&self.clients.work, self.session);
         self.removals_printed = 0;
-        let result = loop {
-            tokio::select! {
-                result = &mut call => break result,
-                Ok(()) = updates.changed() => {
-                    let update = updates.borrow_and_update().clone().unwrap_or_default();
-                    self.print_update(&update);
-                    if needs_only_consent(&update) {
-                        cancel.cancel();
-                    }
+        let mut last = None;
+        let follow = async {
+            let mut stream = client
+                .stream_drain(request, limit.max(SHORTEST_CALL))
+                .await?;
+            while let Some(update) = stream.next().await? {
+                self.print_update(&update);
+                if needs_only_consent(last.insert(update)) {
+                    break;
                 }
             }
+            Ok(())
         };
-        let last = updates.borrow().clone();
-        if let Some(last) = &last {
-            self.print_update(last);
-        }
+        let result = session.interruptible(follow).await.unwrap_or(Ok(()));
         (last, result)
     }
 

@@ -4,24 +4,23 @@
 //! cordoned, and it prints how to undo that. `follow` has the drain of one Node.
 
 mod args;
-mod backend;
 mod follow;
 mod kubectl_flags;
 mod progress;
 mod render;
 mod surges;
 
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 pub(crate) use args::Args;
-pub(crate) use backend::Backend;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
+use offramp::client::DrainClient;
 use offramp::drain::v1::{
     DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
-    PreviewDrainsRequest, PreviewDrainsResponse,
+    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, MachineRef, text};
 use offramp_clusters::request;
@@ -33,10 +32,14 @@ pub(crate) use progress::ProgressPrinter;
 use serde_json::json;
 
 use self::{args::DryRun, follow::Follower};
-use crate::session::Session;
 use crate::{Ending, page};
+use crate::{services::DrainClients, session::Session};
 
 const PREVIEWS_AT_ONCE: usize = 8;
+/// A dry run on the server may wait for webhooks.
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
+/// Long, because the forecast in a dry run reads every pod of the cluster.
+const DRY_RUN_DEADLINE: Duration = Duration::from_secs(290);
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     args.timeout()?;
@@ -47,9 +50,10 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     args.cluster()?;
     args.node_selector()?;
     args.node_names()?;
-    let backend = Backend::new(session).await?;
+    let clients = session.drain_clients().await?;
     if args.dry_run != DryRun::None {
-        let PreviewDrainsResponse { previews, notes } = dry_run(&args, &backend, session).await?;
+        let PreviewDrainsResponse { previews, notes } =
+            dry_run(&args, &clients.work, session).await?;
         anyhow::ensure!(!previews.is_empty(), "no Node matches");
         session.show(&json!({"nodes": previews, "notes": notes}), |page, _| {
             render::previews(page, &previews, &notes)
@@ -58,12 +62,12 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     }
     let targets = targets(&args, session).await?;
     if args.nodes.len() > 1 {
-        check_nodes_exist(&targets, &args, &backend, session).await?;
+        check_nodes_exist(&targets, &args, &clients.work).await?;
     }
 
     session.catch_interrupts()?;
     let mut touched = Vec::new();
-    let answers = drain_in_turn(&targets, &args, &backend, session, &mut touched).await;
+    let answers = drain_in_turn(&targets, &args, &clients, session, &mut touched).await;
     let is_drained = |answer: &DrainResponse| answer.stage() == DrainStage::Drained;
     let has_finished = answers
         .as_ref()
@@ -96,9 +100,22 @@ pub(crate) fn preview_of_machine(machine: &Machine) -> PreviewDrainRequest {
     }
 }
 
+/// The service reports an unreachable API as a blocker. Here a person is waiting, so that becomes an error.
+pub(crate) async fn preview(
+    client: &DrainClient,
+    request: PreviewDrainRequest,
+) -> Result<PreviewDrainResponse, Failure> {
+    let preview = client.preview_drain(request, PREVIEW_DEADLINE).await?;
+    match preview.blockers.first().filter(|_| !preview.api_reached) {
+        Some(blocker) => Err(Failure::new(ErrorReason::ApiUnreachable, &blocker.message)
+            .with_remedy(&blocker.remedy)),
+        None => Ok(preview),
+    }
+}
+
 async fn dry_run(
     args: &Args,
-    backend: &Backend,
+    client: &DrainClient,
     session: &Session,
 ) -> anyhow::Result<PreviewDrainsResponse> {
     let request = PreviewDrainsRequest {
@@ -111,7 +128,7 @@ async fn dry_run(
         options: Some(args.options()),
         server_dry_run: args.dry_run == DryRun::Server,
     };
-    Ok(backend.preview_many(request, session).await?)
+    Ok(client.preview_drains(request, DRY_RUN_DEADLINE).await?)
 }
 
 async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarget>> {
@@ -149,8 +166,7 @@ async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarg
 async fn check_nodes_exist(
     targets: &[DrainTarget],
     args: &Args,
-    backend: &Backend,
-    session: &Session,
+    client: &DrainClient,
 ) -> Result<(), Failure> {
     let requests = targets.iter().map(|target| PreviewDrainRequest {
         target: Some(target.clone()),
@@ -159,7 +175,7 @@ async fn check_nodes_exist(
         ..PreviewDrainRequest::default()
     });
     stream::iter(requests)
-        .map(|request| backend.preview(request, session))
+        .map(|request| preview(client, request))
         .buffered(PREVIEWS_AT_ONCE)
         .try_for_each(|_| std::future::ready(Ok(())))
         .await
@@ -170,7 +186,7 @@ async fn check_nodes_exist(
 async fn drain_in_turn(
     targets: &[DrainTarget],
     args: &Args,
-    backend: &Backend,
+    clients: &DrainClients,
     session: &Session,
     touched: &mut Vec<String>,
 ) -> anyhow::Result<Vec<DrainResponse>> {
@@ -194,7 +210,7 @@ async fn drain_in_turn(
             announce_surge: true,
             ..DrainRequest::default()
         };
-        let mut follower = Follower::new(backend, session, &progress);
+        let mut follower = Follower::new(clients, session, &progress);
         // Selected Nodes were listed, and several names were previewed, so those Nodes did exist. A single name may
         // be a typo.
         let is_known_to_have_existed = args.nodes.len() != 1;

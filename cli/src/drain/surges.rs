@@ -3,13 +3,16 @@
 //! In a surge, a pod is isolated: it is taken out of its ReplicaSet and goes on serving, while the ReplicaSet starts a
 //! replacement. A drain that gives up must not leave pods isolated, so it calls `EndSurges`.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
 
-use offramp::ErrorReason;
-use offramp::drain::v1::{DrainTarget, SurgeState, SurgedPod};
+use offramp::drain::v1::{DrainTarget, EndSurgesRequest, SurgeState, SurgedPod};
+use offramp::{ErrorReason, client::DrainClient};
 
-use super::{ProgressPrinter, backend::Backend};
+use super::ProgressPrinter;
 use crate::blockers;
+
+/// Long enough for a patch that waits for a webhook.
+const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
 
 #[derive(Default)]
 pub(super) struct Surges {
@@ -59,11 +62,14 @@ impl Surges {
     pub(super) async fn end(
         &mut self,
         target: &DrainTarget,
-        backend: &Backend,
+        client: &DrainClient,
         progress: &ProgressPrinter,
     ) {
         progress.status(&format!("node/{}: ending its surges", target.node));
-        match backend.end_surges(target.clone()).await {
+        let request = EndSurgesRequest {
+            target: Some(target.clone()),
+        };
+        match client.end_surges(request, END_SURGES_DEADLINE).await {
             Ok(answer) => {
                 self.print_changes(&answer.surges, progress);
                 if !answer.blockers.is_empty() {

@@ -55,7 +55,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     let progress = ProgressPrinter::new(session);
     progress.status("reading AWS");
-    let answer = match session.service().await? {
+    let answer = match session.remote().await? {
         Some(service) => {
             let client = InfraTeardownClient::new(service);
             client.find_leaks(request, DEADLINE).await?

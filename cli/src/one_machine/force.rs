@@ -15,7 +15,7 @@ use offramp_kinds::marks::{self, Annotations, pace};
 use offramp_kinds::{deletion_time, is_deleting, kubectl, reference, time};
 use serde_json::json;
 
-use crate::drain::{Backend, preview_of_machine};
+use crate::drain::{self, preview_of_machine};
 use crate::page::{self, Page};
 use crate::session::Session;
 use crate::{Ending, blockers};
@@ -189,10 +189,8 @@ fn check_nothing_was_added(
 
 /// The user must see which pods could be deleted, so it is an error if the Node cannot be read.
 async fn preview(machine: &Machine, session: &Session) -> anyhow::Result<PreviewDrainResponse> {
-    let backend = Backend::new(session).await?;
-    Ok(backend
-        .preview(preview_of_machine(machine), session)
-        .await?)
+    let client = session.drain_clients().await?.work;
+    Ok(drain::preview(&client, preview_of_machine(machine)).await?)
 }
 
 /// The pods that a budget selects. Those whose budget refuses an eviction now come first.

@@ -6,20 +6,19 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use offramp::ErrorReason;
 use offramp::drain::v1::{DrainTarget, EndSurgesRequest};
-use offramp_clusters::{SnapshotMemory, WorkloadClusters};
-use offramp_drain::Drainer;
+use offramp_clusters::WorkloadClusters;
 use offramp_kinds::{capi::Machine, reference};
-use offramp_runtime::Stop;
-use tokio_util::sync::CancellationToken;
+
+use crate::services::own_drain;
 
 const NODES_AT_ONCE: usize = 64;
 /// An unreachable cluster must not hold up an uninstall for long.
-const TIME_FOR_A_NODE: Duration = Duration::from_secs(15);
+const TIME_FOR_A_NODE: Duration = Duration::from_secs(16);
 
 /// Returns a warning for each Machine whose Node may still have an isolated pod. That does not fail the release,
 /// because Cluster API's own drain evicts such a pod.
 pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) -> Vec<String> {
-    let drainer = Drainer::new(workloads, SnapshotMemory::unlimited());
+    let drain = own_drain(workloads);
     let end_on_node = async |machine: &Machine| {
         let target = DrainTarget {
             cluster: Some(machine.cluster()),
@@ -30,8 +29,7 @@ pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) 
         let request = EndSurgesRequest {
             target: Some(target),
         };
-        let stop = Stop::after(TIME_FOR_A_NODE, CancellationToken::new());
-        let cause = match drainer.end_surges(request, stop).await {
+        let cause = match drain.end_surges(request, TIME_FOR_A_NODE).await {
             Ok(answer) => {
                 let blocker = answer.blockers.into_iter().next()?;
                 format!(

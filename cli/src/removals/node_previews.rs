@@ -10,25 +10,25 @@ use std::time::{Duration, Instant};
 
 use futures::future::join_all;
 use kube::ResourceExt;
+use offramp::client::DrainClient;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
 use offramp::{Blocker, ClusterRef};
-use offramp_clusters::{SnapshotMemory, WorkloadClusters};
-use offramp_drain::Drainer;
+use offramp_clusters::WorkloadClusters;
 use offramp_kinds::capi::Machine;
 use offramp_kinds::time;
 
 use super::Removal;
 use super::isolated_pods::{self, IsolatedPod};
 use crate::drain::preview_of_machine;
-use crate::session::Session;
+use crate::services::own_drain;
 
 /// Each preview takes several requests, so only the oldest removals get one. The rest quote Cluster API.
 const MAX_NODE_LOOKS: usize = 10;
-const PREVIEW_DEADLINE: Duration = Duration::from_secs(4);
+const PREVIEW_DEADLINE: Duration = Duration::from_secs(5);
 const CACHE_LIFETIME: Duration = Duration::from_secs(15);
 
 pub(crate) struct NodePreviews {
-    drainer: Drainer,
+    drain: DrainClient,
     workloads: Arc<WorkloadClusters>,
     /// Recent previews and when each was made, by the Machine's UID.
     recent: RefCell<HashMap<String, (Instant, PreviewDrainResponse)>>,
@@ -39,7 +39,7 @@ pub(crate) struct NodePreviews {
 impl NodePreviews {
     pub(crate) fn new(workloads: Arc<WorkloadClusters>) -> Self {
         Self {
-            drainer: Drainer::new(workloads.clone(), SnapshotMemory::unlimited()),
+            drain: own_drain(workloads.clone()),
             workloads,
             isolated: RefCell::default(),
             recent: RefCell::default(),
@@ -47,7 +47,7 @@ impl NodePreviews {
     }
 
     /// Replaces the blockers of the removals that need a preview with those that the preview finds.
-    pub(crate) async fn explain(&self, removals: &mut [Removal], session: &Session) {
+    pub(crate) async fn explain(&self, removals: &mut [Removal]) {
         let is_recent = |(time, _): &(Instant, _)| time.elapsed() < CACHE_LIFETIME;
         self.recent.borrow_mut().retain(|_, entry| is_recent(entry));
         let unexplained = removals
@@ -56,7 +56,7 @@ impl NodePreviews {
         let previews = unexplained
             .take(MAX_NODE_LOOKS)
             .map(async |(machine, removal)| {
-                let preview = self.preview(&machine, session).await;
+                let preview = self.preview(&machine).await;
                 if preview.blockers.is_empty() {
                     return;
                 }
@@ -100,7 +100,7 @@ impl NodePreviews {
         blockers
     }
 
-    async fn preview(&self, machine: &Machine, session: &Session) -> PreviewDrainResponse {
+    async fn preview(&self, machine: &Machine) -> PreviewDrainResponse {
         let uid = machine.uid().unwrap_or_default();
         if let Some((_, preview)) = self.recent.borrow().get(&uid) {
             return preview.clone();
@@ -110,10 +110,9 @@ impl NodePreviews {
             ..preview_of_machine(machine)
         };
         // A failure, such as no right to read the kubeconfig Secret, counts as a preview with no blockers.
-        let stop = session.stop_after(PREVIEW_DEADLINE);
         let preview = self
-            .drainer
-            .preview(request, stop)
+            .drain
+            .preview_drain(request, PREVIEW_DEADLINE)
             .await
             .unwrap_or_default();
         let entry = (Instant::now(), preview.clone());

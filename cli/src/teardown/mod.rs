@@ -98,7 +98,7 @@ enum Backend {
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
-    let backend = match (session.service().await?, &cluster) {
+    let backend = match (session.remote().await?, &cluster) {
         (Some(service), _) => Backend::Remote(InfraTeardownClient::new(service)),
         (None, Some(_)) => Backend::Local(Sweeper::new(
             Some(session.workloads().await?.clone()),

@@ -68,7 +68,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
         sources.check_watches()?;
         let mut cluster = state_of(&name, &sources.clusters, &teardowns)?;
         let mut removals = sources.in_progress();
-        previews.explain(&mut removals, session).await;
+        previews.explain(&mut removals).await;
         if cluster.state == NOT_DELETING {
             let stays = |node: &str| removals.iter().all(|removal| removal.node != node);
             let isolated = previews.isolated_pods(&name, stays).await;

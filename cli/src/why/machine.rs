@@ -42,9 +42,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let build_answer = async || {
         sources.check_watches()?;
         let mut removal = find(&sources, &namespace, &name)?;
-        previews
-            .explain(std::slice::from_mut(&mut removal), session)
-            .await;
+        previews.explain(std::slice::from_mut(&mut removal)).await;
         Ok(removal)
     };
     watch::show(session, search.is_watching, build_answer).await

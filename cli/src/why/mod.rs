@@ -87,7 +87,7 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
     let build_answer = async || {
         sources.check_watches()?;
         let mut removals = sources.in_progress();
-        previews.explain(&mut removals, session).await;
+        previews.explain(&mut removals).await;
         Ok(Overview { removals })
     };
     watch::show(session, is_watching, build_answer).await

@@ -88,7 +88,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let build_answer = async || {
         sources.check_watches()?;
         let mut rollout = Rollout::of(&*pool()?, &sources, Timestamp::now());
-        previews.explain(&mut rollout.removals, session).await;
+        previews.explain(&mut rollout.removals).await;
         rollout.group_by_progress();
         Ok(rollout)
     };

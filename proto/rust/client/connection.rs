@@ -2,25 +2,34 @@
 //!
 //! From the outside in, the stack is a timeout, the retry policy, and one attempt. Each attempt picks a replica, and
 //! sends the token, the trace context and the time that is left. A token is only ever sent over TLS.
+//!
+//! A service in the same process needs none of that: nothing can get lost, and it answers by its deadline itself.
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use tokio::time::Instant;
 use tonic::metadata::AsciiMetadataValue;
-use tonic::transport::{Channel, Uri};
+use tonic::transport::Uri;
 use tonic::{Code, Request, Response, Status};
-use tower::{ServiceBuilder, ServiceExt};
+use tonic::{body::Body, codegen::http, service::Routes};
+use tower::{ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use tracing::{Instrument, Span, field};
 
+use super::MAX_MESSAGE_BYTES;
 use super::replicas::{Replicas, Tls};
 use super::retry::{BudgetedRetry, RetryBudget, RetryCounts};
 use crate::{ErrorReason, Failure, trace};
 
 /// Keeps the deadline within what `grpc-timeout` and the clock can express.
 pub(super) const LONGEST_DEADLINE: Duration = Duration::from_secs(24 * 3600);
+
+/// What a generated client sends its requests to.
+pub(super) type Channel = BoxCloneSyncService<http::Request<Body>, http::Response<Body>, Status>;
+type TokenFuture = Pin<Box<dyn Future<Output = Result<String, Failure>> + Send>>;
 
 /// What an `https` URL needs. A plain `http` connection ignores it, and never sends a token.
 #[derive(Clone, Default)]
@@ -38,13 +47,21 @@ pub enum Token {
     /// Read for each attempt, because the kubelet rotates a projected token.
     File(PathBuf),
     Value(String),
+    /// Requested for each attempt, because a token expires.
+    Requested(Arc<dyn Fn() -> TokenFuture + Send + Sync>),
 }
 
 /// A lazy connection to the replicas of one service, with that service's retry budget.
 #[derive(Clone)]
-pub struct Connection(Arc<Shared>);
+pub struct Connection(Service);
 
-struct Shared {
+#[derive(Clone)]
+enum Service {
+    Remote(Arc<Remote>),
+    InProcess(Routes),
+}
+
+struct Remote {
     url: Uri,
     replicas: Replicas,
     token: Option<Token>,
@@ -93,25 +110,34 @@ impl Connection {
             format!("{host}:{}", url.port_u16().unwrap_or(default_port)),
             tls,
         );
-        Ok(Self(Arc::new(Shared {
+        Ok(Self(Service::Remote(Arc::new(Remote {
             url,
             replicas,
             token,
             budget: Arc::default(),
-        })))
+        }))))
+    }
+
+    /// A connection to a service in this process. It has no socket, no retries and no limit on an answer's size.
+    pub fn in_process(routes: Routes) -> Self {
+        Self(Service::InProcess(routes))
+    }
+
+    fn remote(&self) -> Option<&Remote> {
+        match &self.0 {
+            Service::Remote(remote) => Some(remote),
+            Service::InProcess(_) => None,
+        }
     }
 
     pub fn is_secure(&self) -> bool {
-        self.0.url.scheme_str() == Some("https")
+        self.remote()
+            .is_some_and(|it| it.url.scheme_str() == Some("https"))
     }
 
     pub fn is_loopback(&self) -> bool {
-        let host = self
-            .0
-            .url
-            .host()
-            .unwrap_or_default()
-            .trim_matches(['[', ']']);
+        let host = self.remote().and_then(|it| it.url.host());
+        let host = host.unwrap_or_default().trim_matches(['[', ']']);
         host.eq_ignore_ascii_case("localhost")
             || host
                 .parse::<std::net::IpAddr>()
@@ -120,7 +146,13 @@ impl Connection {
 
     /// How many retries were made, and how many the budget refused.
     pub fn retry_counts(&self) -> RetryCounts {
-        self.0.budget.counts()
+        self.remote()
+            .map(|it| it.budget.counts())
+            .unwrap_or_default()
+    }
+
+    pub(super) fn max_answer_bytes(&self) -> usize {
+        self.remote().map_or(usize::MAX, |_| MAX_MESSAGE_BYTES)
     }
 
     /// Makes one call, with its retries. `deadline` is sent to the service, and the answer must begin within
@@ -140,13 +172,28 @@ impl Connection {
         let deadline = deadline.min(LONGEST_DEADLINE);
         let answer_within = answer_within.min(deadline);
         let expiry = Instant::now() + deadline;
+        let remote = match &self.0 {
+            Service::Remote(remote) => remote,
+            Service::InProcess(routes) => {
+                let channel = Channel::new(ServiceExt::<http::Request<Body>>::map_err(
+                    routes.clone(),
+                    |never| match never {},
+                ));
+                let answer = send(channel, request_until(expiry, message)).await?;
+                return Ok(Answered {
+                    message: answer.into_inner(),
+                    replica: None,
+                    span: Span::none(),
+                });
+            }
+        };
         let first_failure = Arc::new(OnceLock::new());
         let attempt = {
-            let shared = self.0.clone();
+            let remote = remote.clone();
             let first_failure = first_failure.clone();
             move |message: Message| {
                 let attempt = Attempt {
-                    shared: shared.clone(),
+                    remote: remote.clone(),
                     expiry,
                     first_failure: first_failure.clone(),
                 };
@@ -157,7 +204,7 @@ impl Connection {
         };
         let stack = ServiceBuilder::new()
             .timeout(answer_within)
-            .retry(BudgetedRetry::for_call(self.0.budget.clone())?)
+            .retry(BudgetedRetry::for_call(remote.budget.clone())?)
             .service_fn(attempt);
 
         stack.oneshot(message).await.map_err(|error| {
@@ -172,22 +219,31 @@ impl Connection {
             let failure = failure.or_else(|| first_failure.get().cloned());
             let expired =
                 || Status::deadline_exceeded(format!("no answer in {answer_within:.0?}")).into();
-            self.add_url(failure.unwrap_or_else(expired))
+            remote.add_url(failure.unwrap_or_else(expired))
         })
     }
 
     /// Handles the failure of an open stream. Unless the service itself sent the error, later calls avoid `replica`.
-    pub(super) async fn stream_failed(&self, replica: SocketAddr, failure: Failure) -> Failure {
+    pub(super) async fn stream_failed(
+        &self,
+        replica: Option<SocketAddr>,
+        failure: Failure,
+    ) -> Failure {
+        let Some((remote, replica)) = self.remote().zip(replica) else {
+            return failure;
+        };
         if failure.reason == ErrorReason::Unspecified {
-            self.0.replicas.avoid(replica).await;
+            remote.replicas.avoid(replica).await;
         }
-        self.add_url(failure)
+        remote.add_url(failure)
     }
+}
 
+impl Remote {
     /// Adds the service's URL to an error that did not come from the service.
     fn add_url(&self, mut failure: Failure) -> Failure {
         if failure.reason == ErrorReason::Unspecified {
-            failure.message = format!("calling {}: {}", self.0.url, failure.message);
+            failure.message = format!("calling {}: {}", self.url, failure.message);
         }
         failure
     }
@@ -195,13 +251,14 @@ impl Connection {
 
 pub(super) struct Answered<Answer> {
     pub message: Answer,
-    pub replica: SocketAddr,
+    /// None for a service in this process.
+    pub replica: Option<SocketAddr>,
     /// The attempt's span, which lasts for as long as it is kept.
     pub span: Span,
 }
 
 struct Attempt {
-    shared: Arc<Shared>,
+    remote: Arc<Remote>,
     expiry: Instant,
     first_failure: Arc<OnceLock<Failure>>,
 }
@@ -215,8 +272,16 @@ impl Attempt {
     where
         Sending: Future<Output = Result<Response<Answer>, Status>>,
     {
-        let (address, channel) = self.shared.replicas.pick().await?;
-        let request = self.request(message).await?;
+        let (address, channel) = self.remote.replicas.pick().await?;
+        let channel = Channel::new(channel.map_err(|error| Status::from_error(error.into())));
+        let token = match &self.remote.token {
+            Some(token) => Some(token.header().await?),
+            None => None,
+        };
+        let mut request = request_until(self.expiry, message);
+        if let Some(token) = token {
+            request.metadata_mut().insert("authorization", token);
+        }
         let result = send(channel, request)
             .await
             .map(Response::into_inner)
@@ -229,7 +294,7 @@ impl Attempt {
         if let Err(failure) = &result {
             Span::current().record("otel.status_code", "error");
             if failure.reason == ErrorReason::Unspecified {
-                self.shared.replicas.avoid(address).await;
+                self.remote.replicas.avoid(address).await;
             }
             if Instant::now() < self.expiry {
                 self.first_failure.get_or_init(|| failure.clone());
@@ -237,29 +302,23 @@ impl Attempt {
         }
         Ok(Answered {
             message: result?,
-            replica: address,
+            replica: Some(address),
             span: Span::current(),
         })
     }
+}
 
-    async fn request<Message>(&self, message: Message) -> Result<Request<Message>, Failure> {
-        let mut request = Request::new(message);
-        if let Some(token) = &self.shared.token {
-            request
-                .metadata_mut()
-                .insert("authorization", token.header().await?);
-        }
-        if let Some(parent) =
-            trace::traceparent(&Span::current()).and_then(|value| value.parse().ok())
-        {
-            request.metadata_mut().insert(trace::TRACEPARENT, parent);
-        }
-        // `grpc-timeout` is rounded down to whole units. The extra millisecond keeps it from expiring before `expiry`.
-        request.set_timeout(
-            self.expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1),
-        );
-        Ok(request)
+/// A request with the trace context, and the time that is left until `expiry`.
+fn request_until<Message>(expiry: Instant, message: Message) -> Request<Message> {
+    let mut request = Request::new(message);
+    if let Some(parent) = trace::traceparent(&Span::current()).and_then(|value| value.parse().ok())
+    {
+        request.metadata_mut().insert(trace::TRACEPARENT, parent);
     }
+    // `grpc-timeout` is rounded down to whole units. The extra millisecond keeps it from expiring before `expiry`.
+    request
+        .set_timeout(expiry.saturating_duration_since(Instant::now()) + Duration::from_millis(1));
+    request
 }
 
 impl Token {
@@ -267,6 +326,7 @@ impl Token {
         let token = match self {
             Self::File(path) => String::from_utf8_lossy(&read(path).await?).into_owned(),
             Self::Value(token) => token.clone(),
+            Self::Requested(request) => request().await?,
         };
         let mut header: AsciiMetadataValue = format!("Bearer {}", token.trim())
             .parse()

@@ -11,7 +11,7 @@ use tonic::{Status, Streaming};
 use tracing::Span;
 
 use super::connection::LONGEST_DEADLINE;
-use super::{Connection, DrainClient, MAX_MESSAGE_BYTES};
+use super::{Connection, DrainClient};
 use crate::Failure;
 use crate::drain::v1::drain_service_client::DrainServiceClient;
 use crate::drain::v1::{DrainRequest, DrainResponse, StreamDrainRequest, StreamDrainResponse};
@@ -24,7 +24,7 @@ const LONGEST_SILENCE: Duration = Duration::from_secs(20);
 pub struct DrainStream {
     messages: Streaming<StreamDrainResponse>,
     connection: Connection,
-    replica: SocketAddr,
+    replica: Option<SocketAddr>,
     expiry: Instant,
     _span: Span,
 }
@@ -38,9 +38,9 @@ impl DrainClient {
         deadline: Duration,
     ) -> Result<DrainStream, Failure> {
         let expiry = Instant::now() + deadline.min(LONGEST_DEADLINE);
+        let limit = self.0.max_answer_bytes();
         let send = |channel, request| async move {
-            let mut client =
-                DrainServiceClient::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+            let mut client = DrainServiceClient::new(channel).max_decoding_message_size(limit);
             client.stream_drain(request).await
         };
         let message = StreamDrainRequest {
@@ -66,7 +66,11 @@ impl DrainStream {
     pub async fn next(&mut self) -> Result<Option<DrainResponse>, Failure> {
         // tonic enforces a deadline only until the response's headers arrive.
         let limit = self.expiry.min(Instant::now() + LONGEST_SILENCE);
-        let status = match timeout_at(limit, self.messages.message()).await {
+        let message = match self.replica {
+            Some(_) => timeout_at(limit, self.messages.message()).await,
+            None => Ok(self.messages.message().await),
+        };
+        let status = match message {
             Ok(Ok(message)) => {
                 return Ok(message.map(|message| message.progress.unwrap_or_default()));
             }

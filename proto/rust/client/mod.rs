@@ -43,8 +43,9 @@ macro_rules! typed_client {
             $(
                 #[doc = concat!("Calls `", $rpc, "`. `deadline` covers all attempts.")]
                 pub async fn $method(&self, request: $request, deadline: Duration) -> Result<$response, Failure> {
+                    let limit = self.0.max_answer_bytes();
                     let send = |channel, request| async move {
-                        let mut client = $generated::new(channel).max_decoding_message_size(MAX_MESSAGE_BYTES);
+                        let mut client = $generated::new(channel).max_decoding_message_size(limit);
                         client.$method(request).await
                     };
                     let answer = self.0.call(concat!($service, "/", $rpc), request, deadline, deadline, send).await?;

@@ -75,6 +75,14 @@ pub struct Server {
     access_of_large_request: Option<AccessOfLargeRequest>,
 }
 
+impl Calls {
+    /// For a service whose only caller is this process, which is neither reviewed nor limited. Once `stop` is
+    /// cancelled, each call answers with what it has done so far.
+    pub fn in_process(name: ServiceName, stop: CancellationToken) -> Self {
+        Self::new(name, None, Limits::new(usize::MAX, usize::MAX), stop)
+    }
+}
+
 pub fn require_loopback(flag: &str, address: Option<SocketAddr>) -> anyhow::Result<()> {
     match address.filter(|address| !address.ip().is_loopback()) {
         Some(address) => {

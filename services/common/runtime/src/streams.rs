@@ -66,11 +66,15 @@ fn messages<Answer: Clone + Send + Sync + 'static>(
             biased;
             ended = &mut call => {
                 let crashed = |_| Err(Failure::new(ErrorReason::Unspecified, "the call crashed").into());
-                Some((ended.unwrap_or_else(crashed), None))
+                let ended = ended.unwrap_or_else(crashed);
+                // The caller must hear of what was done before a failure, such as a cordon.
+                let so_far = updates.borrow().clone().filter(|_| ended.is_err());
+                Some((so_far.map(Ok).into_iter().chain([ended]).collect(), None))
             }
-            update = next_update(&mut updates) => Some((Ok(update), Some((call, updates)))),
+            update = next_update(&mut updates) => Some((vec![Ok(update)], Some((call, updates)))),
         }
     })
+    .flat_map(stream::iter)
     .boxed()
 }
 
@@ -87,6 +91,7 @@ async fn next_update<Answer: Clone>(updates: &mut watch::Receiver<Option<Answer>
 
 #[cfg(test)]
 mod tests {
+    use futures::TryStreamExt;
     use tokio::time::sleep;
 
     use super::*;
@@ -111,6 +116,20 @@ mod tests {
                 (11, "evicting"),
                 (13, "drained")
             ]
+        );
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn what_was_done_just_before_a_failure_is_sent() {
+        let (progress, updates) = watch::channel(None);
+        let call = async move {
+            progress.send_replace(Some("cordoned"));
+            Err(Status::permission_denied("may not evict"))
+        };
+        let sent = messages(call, updates).map_err(|status| status.code());
+        assert_eq!(
+            sent.collect::<Vec<_>>().await,
+            [Ok("cordoned"), Err(tonic::Code::PermissionDenied)]
         );
     }
 
