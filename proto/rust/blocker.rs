@@ -57,7 +57,7 @@ impl Blocker {
 impl BlockerReason {
     /// `BudgetSpent`: the spelling in records, conditions and Events.
     pub fn label(self) -> String {
-        self.name().to_owned()
+        text::pascal_case(self.as_str_name().trim_start_matches("BLOCKER_REASON_"))
     }
 
     /// Whether somebody asked for this wait, by limiting concurrent drains, setting a drain window or placing a hold.
@@ -65,59 +65,10 @@ impl BlockerReason {
         matches!(self, Self::Queued | Self::WindowClosed | Self::Held)
     }
 
-    fn name(self) -> &'static str {
-        match self {
-            Self::Unspecified => "Unspecified",
-            Self::BudgetSpent => "BudgetSpent",
-            Self::BudgetNeverAllows => "BudgetNeverAllows",
-            Self::MultipleBudgets => "MultipleBudgets",
-            Self::BudgetHeldByUnhealthyPods => "BudgetHeldByUnhealthyPods",
-            Self::ReplacementUnschedulable => "ReplacementUnschedulable",
-            Self::PodTerminating => "PodTerminating",
-            Self::PodStuckTerminating => "PodStuckTerminating",
-            Self::Finalizer => "Finalizer",
-            Self::PodKeepsReturning => "PodKeepsReturning",
-            Self::WaitingForCompletion => "WaitingForCompletion",
-            Self::PodWithoutController => "PodWithoutController",
-            Self::PodWithLocalData => "PodWithLocalData",
-            Self::EvictionRefused => "EvictionRefused",
-            Self::VolumeAttached => "VolumeAttached",
-            Self::LoadBalancerWait => "LoadBalancerWait",
-            Self::MissingPermission => "MissingPermission",
-            Self::ApiUnreachable => "ApiUnreachable",
-            Self::BadCredentials => "BadCredentials",
-            Self::InvalidConfiguration => "InvalidConfiguration",
-            Self::NodeStillReady => "NodeStillReady",
-            Self::Hook => "Hook",
-            Self::Paused => "Paused",
-            Self::WaitingForClusterApi => "WaitingForClusterApi",
-            Self::ServiceFailing => "ServiceFailing",
-            Self::TargetMismatch => "TargetMismatch",
-            Self::ForeignResource => "ForeignResource",
-            Self::KeptResource => "KeptResource",
-            Self::ClusterAlive => "ClusterAlive",
-            Self::CloudDeletionPending => "CloudDeletionPending",
-            Self::CloudError => "CloudError",
-            Self::PatchRefused => "PatchRefused",
-            Self::WaitingForOperator => "WaitingForOperator",
-            Self::RequestPending => "RequestPending",
-            Self::EarlierPodsFirst => "EarlierPodsFirst",
-            Self::WaitingForReplacement => "WaitingForReplacement",
-            Self::PodStillIsolated => "PodStillIsolated",
-            Self::Queued => "Queued",
-            Self::WindowClosed => "WindowClosed",
-            Self::Held => "Held",
-            Self::MovedPodsNotReady => "MovedPodsNotReady",
-            Self::NodeSilent => "NodeSilent",
-        }
-    }
-
     /// The inverse of [`Self::label`]. An unknown label gives `Unspecified`.
     pub fn from_label(label: &str) -> Self {
-        (1..)
-            .map_while(|value| Self::try_from(value).ok())
-            .find(|reason| reason.name() == label)
-            .unwrap_or_default()
+        let mut reasons = (1..).map_while(|value| Self::try_from(value).ok());
+        reasons.find(|it| it.label() == label).unwrap_or_default()
     }
 }
 

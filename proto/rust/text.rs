@@ -96,6 +96,14 @@ pub fn capped_list<T: Display>(items: &[T], shown: usize) -> String {
     }
 }
 
+/// `BudgetSpent` for the proto's `BUDGET_SPENT`.
+pub fn pascal_case(name: &str) -> String {
+    let words = name.split('_').filter_map(|word| word.split_at_checked(1));
+    words
+        .map(|(first, rest)| first.to_owned() + &rest.to_lowercase())
+        .collect()
+}
+
 /// `1 pod`, `2 pods`.
 pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })

@@ -26,6 +26,9 @@ struct Args {
     /// Runs of each program. A slow baseline runs once
     #[arg(long, default_value_t = 3)]
     runs: usize,
+    /// The Nodes of large-dry-run's larger cluster
+    #[arg(long, default_value_t = 5000)]
+    nodes: usize,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -40,13 +43,18 @@ enum Group {
     Fleet,
     Planner,
     LargeCluster,
+    LargeDryRun,
     Teardown,
     Leaks,
 }
 
 #[tokio::main]
 async fn main() {
-    let Args { groups, runs } = Args::parse();
+    let Args {
+        groups,
+        runs,
+        nodes,
+    } = Args::parse();
     let groups = if groups.is_empty() {
         Group::value_variants()
     } else {
@@ -64,6 +72,7 @@ async fn main() {
             Group::Fleet => fleet::run(runs).await,
             Group::Planner => planner::run(),
             Group::LargeCluster => large_cluster::run(runs).await,
+            Group::LargeDryRun => large_cluster::dry_run_of_all(nodes, runs).await,
             Group::Teardown => teardown::run(runs).await,
             Group::Leaks => teardown::leaks(runs).await,
         }

@@ -3,7 +3,7 @@
 use fastrand::Rng;
 use offramp::scale_planner::v1::{self as api, Strategy};
 use offramp_clusters::SnapshotMemory;
-use offramp_scale_planner::{Snapshot, plan};
+use offramp_scale_planner::{PlanInput, plan};
 use serde_json::{Value, json};
 
 use crate::report::{at_most, heading};
@@ -158,7 +158,7 @@ pub fn run() {
             let cluster = Cluster::generate(&mut random, size, 10, 3..11);
             let count = random.usize(1..=size / 3);
             let victims = plan(
-                &Snapshot::decode(&cluster.snapshot(), &SnapshotMemory::unlimited()).unwrap(),
+                &PlanInput::decode(&cluster.snapshot(), &SnapshotMemory::unlimited()).unwrap(),
                 size - count,
                 strategy,
                 now(),

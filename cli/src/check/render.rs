@@ -143,6 +143,7 @@ fn finding(page: &mut Page, finding: &Finding) {
     }
     page.remedy("    remedy: ", &finding.remedy);
     let surge = match (finding.surge_cures, finding.about_surge.as_str()) {
+        (true, how) if finding.remedy.contains(how) => "cures it".to_owned(),
         (true, how) => format!("cures it: {how}"),
         (false, "") => "no cure".to_owned(),
         (false, why) => format!("no cure, because {}", offramp::text::escape_backticks(why)),

@@ -2,7 +2,7 @@
 //! being empty, false or zero.
 
 use offramp::scale_planner::v1::{self as api, Cause, CheckRequest, CheckResponse, Severity};
-use offramp::{Failure, ObjectRef};
+use offramp::{BlockerReason, Failure, ObjectRef, text};
 use serde::Serialize;
 
 #[derive(Serialize)]
@@ -53,7 +53,9 @@ pub(super) struct Rollout {
 #[serde(rename_all = "camelCase")]
 pub(super) struct Finding {
     pub severity: Outcome,
-    pub cause: &'static str,
+    pub cause: String,
+    /// The blocker that a drain shows for it. Empty if it holds no drain.
+    pub reason: String,
     pub workload: Object,
     pub related: Vec<Object>,
     pub message: String,
@@ -137,6 +139,10 @@ impl From<api::Finding> for Finding {
                 Severity::Blocks | Severity::Unspecified => Outcome::Blocks,
             },
             cause: name_of(finding.cause()),
+            reason: match finding.reason() {
+                BlockerReason::Unspecified => String::new(),
+                reason => reason.label(),
+            },
             workload: finding.workload.unwrap_or_default().into(),
             related: finding.related.into_iter().map(Object::from).collect(),
             message: finding.message,
@@ -153,39 +159,19 @@ impl From<api::Finding> for Finding {
 }
 
 impl From<ObjectRef> for Object {
-    fn from(
-        ObjectRef {
-            kind,
-            namespace,
-            name,
-        }: ObjectRef,
-    ) -> Self {
+    fn from(object: ObjectRef) -> Self {
         Self {
-            kind,
-            namespace,
-            name,
+            kind: object.kind,
+            namespace: object.namespace,
+            name: object.name,
         }
     }
 }
 
-fn name_of(cause: Cause) -> &'static str {
+fn name_of(cause: Cause) -> String {
     match cause {
         // The service is newer than this program.
-        Cause::Unspecified => "Other",
-        Cause::BudgetNeverAllows => "BudgetNeverAllows",
-        Cause::SeveralBudgets => "SeveralBudgets",
-        Cause::BrokenWorkload => "BrokenWorkload",
-        Cause::NoRoom => "NoRoom",
-        Cause::WebhookDown => "WebhookDown",
-        Cause::WaitsForEver => "WaitsForEver",
-        Cause::StuckTerminating => "StuckTerminating",
-        Cause::SingleReplica => "SingleReplica",
-        Cause::AllReplicasAtOnce => "AllReplicasAtOnce",
-        Cause::BarePod => "BarePod",
-        Cause::LocalData => "LocalData",
-        Cause::RunningJob => "RunningJob",
-        Cause::WaitsForNewNode => "WaitsForNewNode",
-        Cause::HeldByOperator => "HeldByOperator",
-        Cause::PodStillIsolated => "PodStillIsolated",
+        Cause::Unspecified => "Other".to_owned(),
+        known => text::pascal_case(known.as_str_name().trim_start_matches("CAUSE_")),
     }
 }

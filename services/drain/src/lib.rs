@@ -64,8 +64,7 @@ impl Drainer {
         request: PreviewDrainsRequest,
         stop: Stop,
     ) -> Result<PreviewDrainsResponse, Failure> {
-        let previewing = Box::pin(preview::preview_many(&self.management, request));
-        stop.before(previewing).await.ok_or_else(api_timed_out)?
+        preview::preview_many(&self.management, request, stop).await
     }
 
     /// Serves both Drain and StreamDrain. A stream passes `progress`, which is kept up to date with the answer so

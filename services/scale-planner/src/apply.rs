@@ -22,8 +22,8 @@ use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
 use offramp_runtime::off_the_runtime;
 use serde_json::json;
 
-use crate::read::{self, State, Target};
-use crate::{Planner, handshake, machines, plan, refusals, replicas_and_strategy};
+use crate::read::{Clusters, State, Target};
+use crate::{handshake, input::replicas_and_strategy, machines, plan::plan, refusals};
 
 /// A plan is made again when a Machine of another set starts to leave. During a rollout of another set that happens all
 /// the time, so after this many replans the scale-down goes ahead regardless.
@@ -67,17 +67,12 @@ impl From<kube::Error> for Setback {
 }
 
 pub(crate) async fn apply(
-    planner: &Planner,
+    clusters: &Clusters,
     request: ApplyScaleDownRequest,
 ) -> Result<ApplyScaleDownResponse, Failure> {
     let scale_down = request.scale_down.unwrap_or_default();
     let (replicas, strategy) = replicas_and_strategy(&scale_down)?;
-    let target = Target::new(
-        &planner.workloads,
-        scale_down.cluster.as_ref(),
-        &scale_down.kind,
-        &scale_down.name,
-    )?;
+    let target = clusters.target_of(&scale_down)?;
     let mut attempt = Attempt {
         nonce: fastrand::u32(..),
         replicas: (!request.mark_only).then_some(replicas),
@@ -108,21 +103,16 @@ pub(crate) async fn apply(
         let Some(known) = &workload else {
             // Reading the workload cluster takes long enough for the set to change. So it is read only once, and the
             // next pass reads the set again.
-            workload =
-                Some(read::workload_for_plan(&planner.workloads, &planner.memory, &state).await?);
+            workload = Some(clusters.workload_for_plan(&state).await?);
             continue;
         };
         if !refusals::is_unsettled(&state) {
             // A plan that another call wrote may have been reported to its caller, so its marks stay victims. This
             // call's own marks have been reported to nobody, so a replan for room may choose afresh.
             let keeps_marks = has_seen_other_plan || replans_for_room == 0;
-            let binding_plan = if keeps_marks { written } else { None };
-            let snapshot = state.snapshot(
-                known.clone(),
-                binding_plan.as_ref().map(|plan| plan.id.as_str()),
-            );
+            let input = state.input(known.clone(), written.filter(|_| keeps_marks));
             let planned =
-                off_the_runtime(move || Ok(plan(&snapshot, replicas, strategy, Timestamp::now())))
+                off_the_runtime(move || Ok(plan(&input, replicas, strategy, Timestamp::now())))
                     .await?;
             let refusal = refusals::for_harm(&planned).filter(|_| request.fail_on_harm);
             let outcome = match refusal {
@@ -242,12 +232,8 @@ async fn carry_out(
             None => !machine.annotations().contains_key(DELETE_MACHINE),
         };
         if needs_mark {
-            annotate(
-                target,
-                machine,
-                vec![(DELETE_MACHINE, Some(claim.id.clone()))],
-            )
-            .await?;
+            let mark = vec![(DELETE_MACHINE, Some(claim.id.clone()))];
+            annotate(target, machine, mark).await?;
         }
     }
     if !named.is_empty() {
@@ -319,14 +305,7 @@ fn takes_the_same_machines(
     let is_expected = |it: &&Machine| {
         victims.contains(it.name_any().as_str()) || (goes_first(it) && !was_unmarked(it, spared))
     };
-    let deleting = |state: &State| {
-        names(
-            state
-                .machines
-                .iter()
-                .filter(|machine| is_deleting(*machine)),
-        )
-    };
+    let deleting = |state: &State| names(state.machines.iter().filter(|it| is_deleting(*it)));
     now.pool.metadata.generation == planned.pool.metadata.generation
         && names(&now.machines) == names(&planned.machines)
         && deleting(now) == deleting(planned)
@@ -342,13 +321,8 @@ fn was_unmarked(machine: &Machine, spared: &[&Machine]) -> bool {
             .any(|other| other.metadata.uid == machine.metadata.uid)
 }
 
-fn names<M: std::borrow::Borrow<Machine>>(
-    machines: impl IntoIterator<Item = M>,
-) -> BTreeSet<String> {
-    machines
-        .into_iter()
-        .map(|machine| machine.borrow().name_any())
-        .collect()
+fn names<'a>(machines: impl IntoIterator<Item = &'a Machine>) -> BTreeSet<String> {
+    machines.into_iter().map(Machine::name_any).collect()
 }
 
 /// Removes offramp's mark from the Machine, if it has one, and changes its resourceVersion either way.
@@ -357,18 +331,11 @@ fn names<M: std::borrow::Borrow<Machine>>(
 /// annotation makes that write conflict.
 async fn spare(target: &Target<'_>, machine: &Machine, id: &str) -> Result<(), Setback> {
     let unmark = marks::plan_mark(machine).map(|_| (DELETE_MACHINE, None));
-    let touched = annotate(
-        target,
-        machine,
-        unmark
-            .into_iter()
-            .chain([(marks::SPARED, Some(id.to_owned()))])
-            .collect(),
-    )
-    .await?;
-    annotate(target, &touched, vec![(marks::SPARED, None)])
-        .await
-        .map(drop)
+    let mut changes = Vec::from_iter(unmark);
+    changes.push((marks::SPARED, Some(id.to_owned())));
+    let touched = annotate(target, machine, changes).await?;
+    annotate(target, &touched, vec![(marks::SPARED, None)]).await?;
+    Ok(())
 }
 
 async fn annotate(
@@ -377,10 +344,6 @@ async fn annotate(
     changes: Annotations,
 ) -> Result<Machine, Setback> {
     let patch = marks::annotation_patch(machine, changes, Pin::Version);
-    Ok(with_timeout(target.api::<Machine>().patch(
-        &machine.name_any(),
-        &marks::patch_params(),
-        &patch,
-    ))
-    .await?)
+    let (name, params) = (machine.name_any(), marks::patch_params());
+    Ok(with_timeout(target.api().patch(&name, &params, &patch)).await?)
 }

@@ -55,7 +55,7 @@ pub(crate) async fn capi_catches_up(
     );
     let machines = target.api::<Machine>();
     let exchange = async {
-        while !ask(&api, &name).await? {
+        while !write_question(&api, &name).await? {
             tokio::time::sleep(POLL).await;
         }
         while !is_answered(&machines, &name).await? {
@@ -70,7 +70,7 @@ pub(crate) async fn capi_catches_up(
 
 /// Writes the question. Returns false, for the caller to try again, if the Machine has no such condition yet or changed
 /// between the read and the write.
-async fn ask(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
+async fn write_question(api: &Api<DynamicObject>, name: &str) -> kube::Result<bool> {
     let mut machine = with_timeout(api.get_status(name)).await?;
     let Some(message) = message(&mut machine) else {
         return Ok(false);

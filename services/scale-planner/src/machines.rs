@@ -2,15 +2,12 @@
 
 use std::collections::HashMap;
 
-use kube::{Api, Client, ResourceExt};
+use kube::ResourceExt;
 use offramp::Failure;
 use offramp::drain::v1::SurgeMode;
-use offramp_clusters::list_management;
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_forecast::DrainStyle;
-use offramp_kinds::capi::{
-    CLUSTER_NAME_LABEL, Cluster, DELETE_MACHINE, EXCLUDE_DRAIN, Machine, MachineDrainRule,
-};
+use offramp_kinds::capi::{Cluster, DELETE_MACHINE, EXCLUDE_DRAIN, Machine, MachineDrainRule};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Mode, surge};
 
@@ -65,26 +62,8 @@ pub(crate) fn is_leaving(machine: &Machine) -> bool {
     is_deleting(machine) || machine.annotations().contains_key(DELETE_MACHINE)
 }
 
-/// The label selector for the objects of this Cluster.
-pub(crate) fn label_selector(cluster: &Cluster) -> String {
-    format!("{CLUSTER_NAME_LABEL}={}", cluster.name_any())
-}
-
-pub(crate) async fn list_machines(
-    management: &Client,
-    cluster: &Cluster,
-) -> Result<Vec<Machine>, Failure> {
-    let api = Api::namespaced(management.clone(), &cluster.to_ref().namespace);
-    list_management(&api, &label_selector(cluster)).await
-}
-
-pub(crate) async fn list_rules(
-    management: &Client,
-    cluster: &Cluster,
-) -> Result<Vec<MachineDrainRule>, Failure> {
-    list_management(
-        &Api::namespaced(management.clone(), &cluster.to_ref().namespace),
-        "",
-    )
-    .await
+pub(crate) fn leaving_nodes(machines: &[Machine]) -> Vec<String> {
+    let leaving = machines.iter().filter(|machine| is_leaving(machine));
+    let nodes = leaving.filter_map(Machine::node_name);
+    nodes.map(str::to_owned).collect()
 }

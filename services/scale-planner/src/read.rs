@@ -8,23 +8,32 @@ use std::sync::Arc;
 
 use kube::api::Patch;
 use kube::{Api, Client, Resource, ResourceExt};
-use offramp::scale_planner::v1::Strategy;
+use offramp::scale_planner::v1::{ScaleDown, Strategy};
 use offramp::{ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{
     SnapshotMemory, Survey, WorkloadClusters, list_management, request_management, with_timeout,
 };
 use offramp_kinds::api::Namespaced;
-use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind};
+use offramp_kinds::capi::{
+    CLUSTER_NAME_LABEL, Cluster, Machine, MachineDeployment, MachineSet, Pool, PoolKind,
+};
 use offramp_kinds::marks::{self, ScaleDownPlan};
 use serde_json::Value;
 
+use crate::candidate::Candidate;
+use crate::input::{PlanInput, Workload};
 use crate::machines::{self, DrainStyles};
-use crate::plan::Candidate;
-use crate::snapshot::{Snapshot, WorkloadCluster};
+
+/// The clusters that the planner can read, and the memory that it may fill with them.
+#[derive(Clone)]
+pub(crate) struct Clusters {
+    pub workloads: Arc<WorkloadClusters>,
+    pub memory: SnapshotMemory,
+}
 
 /// The set that a request names, and the clients to read and write it with.
 pub(crate) struct Target<'a> {
-    workloads: &'a WorkloadClusters,
+    clusters: &'a Clusters,
     cluster: ClusterRef,
     pub object: ObjectRef,
 }
@@ -43,13 +52,54 @@ pub(crate) struct State {
     pub others: Vec<Machine>,
 }
 
-impl<'a> Target<'a> {
-    pub(crate) fn new(
-        workloads: &'a WorkloadClusters,
+impl Clusters {
+    pub(crate) async fn workload<'a>(
+        &self,
+        cluster: &Cluster,
+        machines: impl Iterator<Item = &'a Machine>,
+    ) -> Result<Workload, Failure> {
+        let rules = list_management(&self.api(cluster), "").await?;
+        let styles = DrainStyles::new(cluster, machines, &rules)?;
+        let connection = self.workloads.workload(&cluster.to_ref()).await?;
+        let survey = Survey::read(&connection.client, &self.memory).await?;
+        Ok(Workload { survey, styles })
+    }
+
+    /// Reads the workload cluster. If that fails, a plan can still be made blind, and the inner error says why. If the
+    /// planner is only too busy, the call fails with the outer error instead.
+    pub(crate) async fn workload_for_plan(
+        &self,
+        state: &State,
+    ) -> Result<Result<Arc<Workload>, String>, Failure> {
+        match self.workload(&state.cluster, state.all_machines()).await {
+            Err(failure) if failure.reason == ErrorReason::Overloaded => Err(failure),
+            read => Ok(read.map(Arc::new).map_err(|failure| failure.message)),
+        }
+    }
+
+    /// The objects of one kind that carry the Cluster's label.
+    pub(crate) async fn list<K: Namespaced>(&self, cluster: &Cluster) -> Result<Vec<K>, Failure> {
+        let label = format!("{CLUSTER_NAME_LABEL}={}", cluster.name_any());
+        list_management(&self.api(cluster), &label).await
+    }
+
+    fn api<K: Namespaced>(&self, cluster: &Cluster) -> Api<K> {
+        Api::namespaced(
+            self.workloads.management().clone(),
+            &cluster.to_ref().namespace,
+        )
+    }
+
+    pub(crate) fn target_of(&self, request: &ScaleDown) -> Result<Target<'_>, Failure> {
+        self.target(request.cluster.as_ref(), &request.kind, &request.name)
+    }
+
+    pub(crate) fn target(
+        &self,
         cluster: Option<&ClusterRef>,
         kind: &str,
         name: &str,
-    ) -> Result<Self, Failure> {
+    ) -> Result<Target<'_>, Failure> {
         let refused = |what: &str, remedy| {
             Err(Failure::new(ErrorReason::ScaleDownRefused, what).with_remedy(remedy))
         };
@@ -78,15 +128,17 @@ impl<'a> Target<'a> {
         let cluster = cluster
             .cloned()
             .ok_or_else(|| Failure::invalid("name the set's Cluster"))?;
-        Ok(Self {
-            workloads,
+        Ok(Target {
+            clusters: self,
             object: ObjectRef::new(kind, &cluster.namespace, name),
             cluster,
         })
     }
+}
 
+impl Target<'_> {
     pub(crate) fn client(&self) -> Client {
-        self.workloads.management().clone()
+        self.clusters.workloads.management().clone()
     }
 
     pub(crate) fn api<K: Namespaced>(&self) -> Api<K> {
@@ -96,17 +148,13 @@ impl<'a> Target<'a> {
     /// The set is read before its Machines. If it changes at any time after that, a write under the resourceVersion
     /// that was read here conflicts.
     pub(crate) async fn read(&self) -> Result<State, Failure> {
-        let cluster = self.workloads.cluster(&self.cluster).await?;
+        let cluster = self.clusters.workloads.cluster(&self.cluster).await?;
         let (pool, sets) = if self.object.kind == "MachineSet" {
             let pool = self.pool::<MachineSet>().await?;
             (pool.clone(), vec![pool])
         } else {
             let pool = self.pool::<MachineDeployment>().await?;
-            let sets = list_management(
-                &self.api::<MachineSet>(),
-                &machines::label_selector(&cluster),
-            )
-            .await?;
+            let sets = self.clusters.list::<MachineSet>(&cluster).await?;
             let owned = sets
                 .into_iter()
                 .filter(|set| is_owned(set, &[&pool]))
@@ -115,10 +163,8 @@ impl<'a> Target<'a> {
             (pool, owned)
         };
         let owners: Vec<_> = sets.iter().collect();
-        let (machines, others) = machines::list_machines(&self.client(), &cluster)
-            .await?
-            .into_iter()
-            .partition(|machine| is_owned(machine, &owners));
+        let all = self.clusters.list::<Machine>(&cluster).await?;
+        let (machines, others) = all.into_iter().partition(|it| is_owned(it, &owners));
         Ok(State {
             object: self.object.clone(),
             cluster,
@@ -130,24 +176,14 @@ impl<'a> Target<'a> {
     }
 
     async fn pool<K: PoolKind>(&self) -> Result<Pool, Failure> {
-        let found = request_management(
-            &format!("reading {}", self.object),
-            self.api::<K>().get_opt(&self.object.name),
-        )
-        .await?;
-        let missing = || {
-            Failure::new(
-                ErrorReason::SetNotFound,
-                format!(
-                    "Cluster {} has no {} {}",
-                    self.cluster, self.object.kind, self.object.name
-                ),
-            )
-        };
+        let ObjectRef { kind, name, .. } = &self.object;
+        let doing = format!("reading {}", self.object);
+        let found = request_management(&doing, self.api::<K>().get_opt(name)).await?;
+        let message = format!("Cluster {} has no {kind} {name}", self.cluster);
         found
             .map(|pool| Pool::clone(&pool))
             .filter(|pool| pool.spec.cluster_name == self.cluster.name)
-            .ok_or_else(missing)
+            .ok_or_else(|| Failure::new(ErrorReason::SetNotFound, message))
     }
 
     pub(crate) async fn patch_pool(&self, patch: Value) -> kube::Result<()> {
@@ -165,7 +201,7 @@ impl<'a> Target<'a> {
     }
 }
 
-fn is_owned(object: &impl Resource, owners: &[&Pool]) -> bool {
+pub(crate) fn is_owned(object: &impl Resource, owners: &[&Pool]) -> bool {
     object.owner_references().iter().any(|owner| {
         owners
             .iter()
@@ -188,16 +224,8 @@ impl State {
         }
     }
 
-    /// The Nodes of the Cluster's other Machines that are marked or deleting.
-    pub(crate) fn leaving_elsewhere(&self) -> Vec<String> {
-        let leaving = self
-            .others
-            .iter()
-            .filter(|machine| machines::is_leaving(machine));
-        leaving
-            .filter_map(Machine::node_name)
-            .map(str::to_owned)
-            .collect()
+    pub(crate) fn all_machines(&self) -> impl Iterator<Item = &Machine> {
+        self.machines.iter().chain(&self.others)
     }
 
     /// The Nodes of the Cluster's other Machines that are neither marked nor deleting.
@@ -209,65 +237,26 @@ impl State {
         staying.filter_map(Machine::node_name).collect()
     }
 
-    /// The input for a plan. Only the marks of the plan whose ID is `current_plan` count. Any other marks of offramp's
-    /// are stale, and are ignored.
-    pub(crate) fn snapshot(
+    /// Only the marks of `current_plan` count. Any other marks of offramp's are stale, and are ignored.
+    pub(crate) fn input(
         &self,
-        workload: Result<Arc<WorkloadCluster>, String>,
-        current_plan: Option<&str>,
-    ) -> Snapshot {
+        workload: Result<Arc<Workload>, String>,
+        current_plan: Option<ScaleDownPlan>,
+    ) -> PlanInput {
         // The workload cluster may have been read before this state, and show the Node of a Machine that has gone
         // since. No pod can move to such a Node, so it is treated as leaving.
-        let present: BTreeSet<_> = self
-            .machines
-            .iter()
-            .chain(&self.others)
-            .filter_map(Machine::node_name)
-            .collect();
+        let present: BTreeSet<_> = self.all_machines().filter_map(Machine::node_name).collect();
         let earlier = workload.iter().flat_map(|workload| workload.styles.nodes());
-        let mut leaving_elsewhere = self.leaving_elsewhere();
-        leaving_elsewhere.extend(
-            earlier
-                .filter(|node| !present.contains(node))
-                .map(str::to_owned),
-        );
-        Snapshot {
-            candidates: self
-                .machines
-                .iter()
-                .map(|machine| Candidate::new(machine, current_plan))
-                .collect(),
+        let gone = earlier.filter(|node| !present.contains(node));
+        let mut leaving_elsewhere = machines::leaving_nodes(&self.others);
+        leaving_elsewhere.extend(gone.map(str::to_owned));
+        let id = current_plan.map(|plan| plan.id);
+        let candidate = |machine| Candidate::new(machine, id.as_deref());
+        PlanInput {
+            candidates: self.machines.iter().map(candidate).collect(),
             own_strategy: self.own_strategy(),
             leaving_elsewhere,
             workload,
         }
-    }
-}
-
-pub(crate) async fn workload_cluster<'a>(
-    workloads: &WorkloadClusters,
-    memory: &SnapshotMemory,
-    cluster: &Cluster,
-    machines: impl Iterator<Item = &'a Machine>,
-) -> Result<WorkloadCluster, Failure> {
-    let rules = machines::list_rules(workloads.management(), cluster).await?;
-    let styles = DrainStyles::new(cluster, machines, &rules)?;
-    let connection = workloads.workload(&cluster.to_ref()).await?;
-    let survey = Survey::read(&connection.client, memory).await?;
-    Ok(WorkloadCluster { survey, styles })
-}
-
-/// Reads the workload cluster. If that fails, a plan can still be made blind, and the inner error says why. If the
-/// planner is only too busy, the call fails with the outer error instead.
-pub(crate) async fn workload_for_plan(
-    workloads: &WorkloadClusters,
-    memory: &SnapshotMemory,
-    state: &State,
-) -> Result<Result<Arc<WorkloadCluster>, String>, Failure> {
-    let machines = state.machines.iter().chain(&state.others);
-    match workload_cluster(workloads, memory, &state.cluster, machines).await {
-        Ok(workload) => Ok(Ok(Arc::new(workload))),
-        Err(failure) if failure.reason == ErrorReason::Overloaded => Err(failure),
-        Err(failure) => Ok(Err(failure.message)),
     }
 }

@@ -8,7 +8,7 @@ use offramp::{ErrorReason, Failure};
 use offramp_kinds::capi::{PAUSED, Pool};
 use offramp_kinds::is_deleting;
 
-use crate::read::State;
+use crate::read::{State, is_owned};
 
 pub(crate) const AUTOSCALER_MINIMUM: &str =
     "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
@@ -86,25 +86,11 @@ pub(crate) fn desired_replicas(pool: &Pool) -> usize {
 }
 
 fn is_rolling_out(state: &State) -> bool {
-    let owns_machines = |set: &Pool| {
-        state
-            .machines
-            .iter()
-            .flat_map(|it| it.metadata.owner_references.iter().flatten())
-            .any(|owner| Some(&owner.uid) == set.metadata.uid.as_ref())
-    };
-    let active = state
-        .sets
-        .iter()
-        .filter(|set| set.spec.replicas > 0 || owns_machines(set))
-        .count();
-    active > 1
-        || state
-            .pool
-            .status
-            .conditions
-            .iter()
-            .any(|condition| condition.type_ == "RollingOut" && condition.status == "True")
+    let owns_machines = |set: &Pool| state.machines.iter().any(|it| is_owned(it, &[set]));
+    let is_active = |set: &&Pool| set.spec.replicas > 0 || owns_machines(set);
+    let mut conditions = state.pool.status.conditions.iter();
+    state.sets.iter().filter(is_active).count() > 1
+        || conditions.any(|it| it.type_ == "RollingOut" && it.status == "True")
 }
 
 /// Refuses if the set's generation is no longer `if_generation`, unless it has the wanted count already. An

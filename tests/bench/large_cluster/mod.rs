@@ -1,4 +1,4 @@
-//! The time and memory of a plan and of `check`, for clusters up to the largest that Kubernetes supports.
+//! The time and memory of a plan, of `check` and of a dry run, for clusters up to the largest that Kubernetes supports.
 
 mod objects;
 mod stand_in;
@@ -82,7 +82,8 @@ impl Cluster {
             cli.env("KUBECONFIG", self.kubeconfig.path())
                 .args(arguments.split(' '));
             let (sample, output) = measure_to_exit(cli, exit_code).await;
-            assert!(!output.contains("cannot be read"), "{output}");
+            let gaps = ["cannot be read", "would find room is unknown"];
+            assert!(!gaps.iter().any(|it| output.contains(it)), "{output}");
             samples.push(sample);
         }
         Sample {
@@ -123,6 +124,29 @@ pub async fn run(runs: usize) {
     }
     plans_at_once(100).await;
     plans_at_once(2000).await;
+}
+
+/// `drain --all --dry-run` of this many Nodes, and of a tenth of them.
+pub async fn dry_run_of_all(nodes: usize, runs: usize) {
+    let mut cpu = Vec::new();
+    for nodes in [nodes / 10, nodes] {
+        let cluster = Cluster::of(nodes).await;
+        let before = cpu_seconds_of_ended_children();
+        cluster
+            .measure("dry run of all Nodes", "drain --all --dry-run", 3, runs)
+            .await;
+        let mean = (cpu_seconds_of_ended_children() - before) / runs as f64;
+        cpu.push(figure("", "s of CPU", [mean].into_iter()));
+    }
+    at_most("dry run of all Nodes, growth in CPU", cpu[1] / cpu[0], 12.0);
+}
+
+/// `cutime` and `cstime` of proc_pid_stat(5), which are in hundredths of a second.
+fn cpu_seconds_of_ended_children() -> f64 {
+    let stat = std::fs::read_to_string("/proc/self/stat").unwrap();
+    let fields = stat.rsplit_once(')').unwrap().1.split_whitespace();
+    let ticks = fields.skip(13).take(2).map(|it| it.parse::<f64>().unwrap());
+    ticks.sum::<f64>() / 100.0
 }
 
 /// How many seconds it takes just to list the cluster, which is the baseline for `check`.

@@ -183,7 +183,7 @@ fn pod(
     let toleration = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
     json!({
         "metadata": {
-            "name": name, "namespace": namespace, "creationTimestamp": TIME, "managedFields": managed_fields(70),
+            "name": name, "uid": name, "namespace": namespace, "creationTimestamp": TIME, "managedFields": managed_fields(70),
             "labels": {"app.kubernetes.io/name": app, "app.kubernetes.io/component": "server", "app.kubernetes.io/version": "1.2.3", "team": namespace, "pod-template-hash": hash},
             "annotations": {"checksum/config": format!("{:064}", 1), "prometheus.io/scrape": "true", "prometheus.io/port": "8080"},
             "ownerReferences": [{"apiVersion": "apps/v1", "kind": owner_kind, "name": owner_name, "uid": app, "controller": true}],

@@ -13,6 +13,7 @@ use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::ByteString;
 use offramp_tests::control_plane::kubeconfig;
+use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_rustls::TlsAcceptor;
@@ -34,6 +35,23 @@ pub struct StandIn {
 struct Content {
     lists: HashMap<&'static str, Vec<Bytes>>,
     objects: HashMap<&'static str, Value>,
+    /// The objects that a path names: one by its name, or a namespace's. Under a field selector, a Node's pods.
+    by_path: HashMap<String, Vec<Bytes>>,
+}
+
+#[derive(Deserialize)]
+struct Named {
+    metadata: Fields,
+    #[serde(default)]
+    spec: Fields,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Fields {
+    name: String,
+    namespace: Option<String>,
+    node_name: Option<String>,
 }
 
 impl StandIn {
@@ -81,6 +99,24 @@ impl Content {
         let spec = json!({"clusterName": "prod", "replicas": objects.machines.len()});
         let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment", "name": "pool", "uid": "deployment"});
         let set = json!({"metadata": {"name": "pool", "uid": "set", "ownerReferences": [owner]}, "spec": spec});
+        let mut by_path = HashMap::<_, Vec<_>>::new();
+        let kinds = [
+            ("nodes", &objects.nodes),
+            ("pods", &objects.pods),
+            ("deployments", &objects.deployments),
+        ];
+        for (plural, items) in kinds {
+            for item in items {
+                let Named { metadata, spec } = serde_json::from_str(item).unwrap();
+                let mut paths = vec![format!("{plural}/{}", metadata.name)];
+                paths.extend(metadata.namespace.map(|it| format!("{it}/{plural}")));
+                paths.extend(spec.node_name.map(|it| format!("spec.nodeName={it}")));
+                let item = Bytes::from(item.clone());
+                for path in paths {
+                    by_path.entry(path).or_default().push(item.clone());
+                }
+            }
+        }
         let lists = [
             ("machinesets", vec![set.to_string()]),
             ("machines", objects.machines),
@@ -113,33 +149,60 @@ impl Content {
         Self {
             lists: lists.map(|(plural, items)| (plural, chunks(items))).into(),
             objects: objects.into(),
+            by_path,
         }
     }
 
     fn answer(&self, request: &Request<Incoming>) -> Response<Body> {
-        let last = request.uri().path().rsplit('/').next().unwrap();
+        let mut segments = request.uri().path().rsplit('/');
+        let (last, parent) = (segments.next().unwrap(), segments.next().unwrap());
         if let Some(object) = self.objects.get(last) {
             return Response::new(object.to_string().into());
         }
         let query: HashMap<_, _> =
             form_urlencoded::parse(request.uri().query().unwrap_or_default().as_bytes()).collect();
         let number = |key: &str| query.get(key).map(|value| value.parse::<usize>().unwrap());
+        if query.contains_key("watch") {
+            return Response::new(Body::from_stream(stream::pending::<
+                Result<Bytes, Infallible>,
+            >()));
+        }
+        let at = |path: &str| self.by_path.get(path).map_or(&[][..], Vec::as_slice);
+        let path = format!("{parent}/{last}");
+        match (parent, query.get("fieldSelector")) {
+            ("daemonsets", _) => return Response::new("{}".into()),
+            ("nodes" | "deployments", _) => return Response::new(at(&path)[0].clone().into()),
+            (_, Some(selector)) => return page(at(selector), json!({})),
+            _ if segments.next() == Some("namespaces") && !at(&path).is_empty() => {
+                return page(at(&path), json!({}));
+            }
+            _ => {}
+        }
+        // A dry run asks for one pod, to learn how many there are. Like an API server under a selector, this does not say.
+        if number("limit") == Some(1) {
+            return page(&[], json!({"continue": "0"}));
+        }
         let chunks = self.lists.get(last).map_or(&[][..], Vec::as_slice);
         let start = number("continue").unwrap_or(0);
         let end = number("limit").map_or(chunks.len(), |limit| {
             chunks.len().min(start + limit / OBJECTS_PER_CHUNK)
         });
-        let metadata = json!({"continue": (end < chunks.len()).then(|| end.to_string())});
-        let mut parts = vec![Bytes::from(format!(r#"{{"metadata":{metadata},"items":["#))];
-        for (index, chunk) in chunks[start..end].iter().enumerate() {
-            if index > 0 {
-                parts.push(",".into());
-            }
-            parts.push(chunk.clone());
-        }
-        parts.push("]}".into());
-        Response::new(Body::from_stream(stream::iter(
-            parts.into_iter().map(Ok::<_, Infallible>),
-        )))
+        let next = (end < chunks.len()).then(|| end.to_string());
+        page(&chunks[start..end], json!({"continue": next}))
     }
+}
+
+fn page(chunks: &[Bytes], mut metadata: Value) -> Response<Body> {
+    metadata["resourceVersion"] = json!("1");
+    let mut parts = vec![Bytes::from(format!(r#"{{"metadata":{metadata},"items":["#))];
+    for (index, chunk) in chunks.iter().enumerate() {
+        if index > 0 {
+            parts.push(",".into());
+        }
+        parts.push(chunk.clone());
+    }
+    parts.push("]}".into());
+    Response::new(Body::from_stream(stream::iter(
+        parts.into_iter().map(Ok::<_, Infallible>),
+    )))
 }

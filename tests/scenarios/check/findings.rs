@@ -7,11 +7,15 @@ use offramp_tests::api::items;
 use crate::support::*;
 
 async fn findings(scene: &Scene) -> Vec<Value> {
-    let report = scene
-        .on_management("check --cluster prod -o json")
-        .await
-        .json();
-    assert_eq!(report["clusters"][0]["errors"], json!([]));
+    // A budget that a remedy has just changed is unchecked until its controller has seen it.
+    let report = eventually("everything is checked", async || {
+        let report = scene
+            .on_management("check --cluster prod -o json")
+            .await
+            .json();
+        (report["clusters"][0]["errors"] == json!([])).then_some(report)
+    })
+    .await;
     items(&report["clusters"][0]["findings"]).to_vec()
 }
 

@@ -23,7 +23,8 @@ pub struct Budget {
     pub expected: i32,
     /// `minAvailable` is a number and not a percentage, so every healthy replica beyond it may be evicted.
     pub needs_fixed_number: bool,
-    /// Why the controller cannot work the budget out.
+    /// Why the controller cannot work the budget out. It then sets `allowed` to 0, and leaves the rest of the status as
+    /// it was, `is_current` included.
     pub sync_error: Option<String>,
     always_evicts_unhealthy: bool,
     /// The custom resource that owns it, whether or not as its controller.
@@ -87,12 +88,9 @@ impl Budget {
             && (self.sync_error.is_some() || (self.is_current && self.desired >= self.expected))
     }
 
-    /// The object through which an operator (a controller, not a person) manages this budget or `pod`: the budget's
-    /// custom owner, or else the pod's workload. None if no operator is involved.
-    pub fn operated_by(&self, pod: &Pod) -> Option<ObjectRef> {
-        self.custom_owner
-            .clone()
-            .or_else(|| pod::workload(pod).filter(|_| pod::has_operator(pod)))
+    /// What `allows_now` would say once the disruption controller had counted `healthy` pods.
+    pub fn allows_with(&self, healthy: i32) -> bool {
+        self.is_current && self.sync_error.is_none() && self.expected > 0 && healthy > self.desired
     }
 
     /// Whether a pod that is not Ready may be evicted without using up the budget, given `healthy` Ready pods. It may
@@ -129,7 +127,9 @@ mod tests {
     use super::*;
 
     fn budget(allowed: i32, healthy: i32, desired: i32, policy: &str) -> Budget {
-        let status = json!({"disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": 3});
+        let status = json!({
+            "disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": 3,
+        });
         let spec = json!({"selector": {}, "unhealthyPodEvictionPolicy": policy});
         Budget::new(
             &from_value(json!({"metadata": {"name": "b"}, "spec": spec, "status": status}))
@@ -181,41 +181,6 @@ mod tests {
                     .unwrap();
             let ruling = format!("{:?}", ruling(&pod, &budgets));
             assert!(ruling.starts_with(expected), "{phase} {ready}: {ruling}");
-        }
-    }
-
-    #[test]
-    fn an_operator_is_known_by_the_budgets_owner_or_by_the_pod() {
-        let owner = |api_version, kind| json!([{"apiVersion": api_version, "kind": kind, "name": "x", "uid": "1", "controller": true}]);
-        let stateful_set = owner("apps/v1", "StatefulSet");
-        let cases = [
-            (json!([]), json!({"ownerReferences": stateful_set}), None),
-            (
-                owner("apps/v1", "Deployment"),
-                json!({"ownerReferences": stateful_set}),
-                None,
-            ),
-            (
-                owner("ceph.rook.io/v1", "CephCluster"),
-                json!({"ownerReferences": stateful_set}),
-                Some("CephCluster"),
-            ),
-            (
-                json!([]),
-                json!({"ownerReferences": owner("longhorn.io/v1beta2", "InstanceManager")}),
-                Some("InstanceManager"),
-            ),
-            (
-                json!([]),
-                json!({"ownerReferences": stateful_set, "labels": {"spilo-role": "master"}}),
-                Some("StatefulSet"),
-            ),
-        ];
-        for (owners, pod, expected) in cases {
-            let budget = json!({"metadata": {"name": "b", "ownerReferences": owners}, "spec": {"selector": {}}});
-            let budget = Budget::new(&from_value(budget).unwrap()).unwrap();
-            let operated = budget.operated_by(&from_value(json!({"metadata": pod})).unwrap());
-            assert_eq!(operated.map(|it| it.kind).as_deref(), expected, "{pod}");
         }
     }
 

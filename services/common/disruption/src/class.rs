@@ -187,7 +187,8 @@ mod tests {
             missing_daemon_sets: [(String::new(), "gone".to_owned())].into(),
             ..Surroundings::default()
         };
-        let owned_by = |name| json!([{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": name, "uid": "1", "controller": true}]);
+        let owner = |api, name| json!([{"apiVersion": api, "kind": "DaemonSet", "name": name, "uid": "1", "controller": true}]);
+        let owned_by = |name| owner("apps/v1", name);
         let cases = [
             (json!({}), "Running", Drain, 0),
             (
@@ -209,7 +210,7 @@ mod tests {
                 0,
             ),
             (
-                json!({"ownerReferences": [{"apiVersion": "apps.kruise.io/v1alpha1", "kind": "DaemonSet", "name": "cni", "uid": "1", "controller": true}]}),
+                json!({"ownerReferences": owner("apps.kruise.io/v1alpha1", "cni")}),
                 "Running",
                 Drain,
                 0,

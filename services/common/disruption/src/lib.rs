@@ -1,9 +1,15 @@
-//! What taking a pod off its Node means: how a drain treats it, and what its budget says. No I/O, no clock.
+//! The rulebook for taking a pod off its Node. No I/O, no clock.
+//!
+//! `class` says how a drain treats a pod, and `budget` whether its eviction is allowed. `refusal` says why it is not,
+//! `remedies` what cures that, and `eligibility` whether the pod can surge. `check`, a dry run and a live drain feed
+//! these their own data, so they agree.
 
 pub mod budget;
 pub mod class;
 pub mod deployment;
+pub mod eligibility;
 pub mod pod;
+pub mod refusal;
 pub mod remedies;
 pub mod rules;
 pub mod selector;

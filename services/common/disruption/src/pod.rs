@@ -96,6 +96,11 @@ pub fn is_starting(pod: &Pod, now: Timestamp) -> bool {
         && creation_time(pod).is_some_and(|created| time::elapsed(created, now) < START_UP)
 }
 
+/// The scheduler's condition, if it says that the pod fits on no Node.
+pub fn unschedulable(pod: &Pod) -> Option<&PodCondition> {
+    condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False")
+}
+
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references()
         .iter()

@@ -57,6 +57,27 @@ pub fn of_policy(policy: &NetworkPolicy) -> Vec<(ObjectRef, Selector)> {
         .collect()
 }
 
+/// The labels that everything selected has.
+pub fn required_labels(selector: &Selector) -> impl Iterator<Item = (String, String)> + use<> {
+    selector.clone().into_iter().filter_map(|term| match term {
+        Expression::Equal(key, value) => Some((key, value)),
+        Expression::In(key, mut values) if values.len() == 1 => Some((key, values.pop_first()?)),
+        _ => None,
+    })
+}
+
+/// The values that the selector compares the label `key` with. None if it does not look at that label.
+pub fn values_for(selector: &Selector, key: &str) -> Option<BTreeSet<String>> {
+    use Expression::{DoesNotExist, Equal, Exists, In, NotEqual, NotIn};
+    let terms = selector.clone().into_iter().map(|term| match term {
+        In(key, values) | NotIn(key, values) => (key, values),
+        Equal(key, value) | NotEqual(key, value) => (key, [value].into()),
+        Exists(key) | DoesNotExist(key) => (key, BTreeSet::new()),
+    });
+    let values = terms.filter_map(|(found, values)| (found == key).then_some(values));
+    values.reduce(|all, more| &all | &more)
+}
+
 /// kubectl's syntax: `a=b,c!=d,e in (f,g),h,!i`. kube has no parser for it.
 pub fn parse(text: &str) -> Result<Selector, String> {
     if text.trim().is_empty() {
@@ -151,6 +172,19 @@ mod tests {
         ];
         for (text, expected) in cases {
             assert_eq!(parse(text).unwrap().matches(&labels), expected, "{text}");
+        }
+    }
+
+    #[test]
+    fn a_label_is_found_by_its_key_and_not_by_its_text() {
+        let cases = [
+            ("app=hash,hash-2=a", None),
+            ("!hash", Some("")),
+            ("hash in (a,b),hash!=c,app=d", Some("abc")),
+        ];
+        for (text, expected) in cases {
+            let values = values_for(&parse(text).unwrap(), "hash").map(String::from_iter);
+            assert_eq!(values.as_deref(), expected, "{text}");
         }
     }
 

@@ -9,26 +9,15 @@ use std::mem::{self, Discriminant};
 
 use offramp::Failure;
 
-use crate::scheduler::Luck;
+use crate::run::{self, Departure, Placement};
 use crate::world::World;
-use crate::{Model, NodeId, PodId, Trouble, TroubleKind, run};
+use crate::{Model, NodeId, PodId, Trouble, TroubleKind};
 
 /// The scheduler's choices matter most in a small cluster, where play-throughs are also cheap. There this limit is
 /// reached before the limit on work.
 const MAX_RANDOM_PLAYS: u64 = 62;
 /// What one request may spend on random play-throughs: about half a second.
 const WORK_FOR_RANDOM_PLAYS: u64 = 50_000_000;
-
-/// How the Nodes leave.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Pace {
-    /// All are cordoned, then drained one after the other, and stay: `kubectl offramp drain`.
-    InTurn,
-    /// All are drained at once, and each is removed when it is empty: a scale-down.
-    Together,
-    /// Each is replaced by one of the model's new Nodes, within a MachineDeployment's limits.
-    Rollout { surge: usize, unavailable: usize },
-}
 
 pub struct Forecaster<'a> {
     world: World<'a>,
@@ -48,8 +37,12 @@ impl<'a> Forecaster<'a> {
     }
 
     /// Everything that would or might go wrong if the Nodes left, in this order.
-    pub fn foresee(&mut self, nodes: &[NodeId], pace: Pace) -> Result<Vec<Trouble>, Failure> {
-        self.foresee_within(nodes, pace, WORK_FOR_RANDOM_PLAYS)
+    pub fn foresee(
+        &mut self,
+        nodes: &[NodeId],
+        departure: Departure,
+    ) -> Result<Vec<Trouble>, Failure> {
+        self.foresee_within(nodes, departure, WORK_FOR_RANDOM_PLAYS)
     }
 
     /// The same for each Node, as if it were the only one to leave.
@@ -57,7 +50,7 @@ impl<'a> Forecaster<'a> {
         let mut troubles = Vec::new();
         for node in nodes {
             let share = WORK_FOR_RANDOM_PLAYS / nodes.len() as u64;
-            troubles.extend(self.foresee_within(&[*node], Pace::Together, share)?);
+            troubles.extend(self.foresee_within(&[*node], Departure::Together, share)?);
         }
         Ok(troubles)
     }
@@ -65,7 +58,12 @@ impl<'a> Forecaster<'a> {
     /// Removes the Nodes together, with the pods packed as tightly as they go. Later questions start from there.
     pub fn remove(&mut self, nodes: &[NodeId]) -> Result<Trial, Failure> {
         let moment = self.world.moment();
-        let outcome = run::play(&mut self.world, nodes, Pace::Together, Luck::Good)?;
+        let outcome = run::play(
+            &mut self.world,
+            nodes,
+            Departure::Together,
+            Placement::BestCase,
+        )?;
         Ok(Trial {
             troubles: outcome.troubles,
             moment,
@@ -78,20 +76,19 @@ impl<'a> Forecaster<'a> {
         trial.troubles
     }
 
-    /// Plays the drains with bad luck first. If every replacement had plenty of Nodes to choose from, that is the
-    /// answer. Otherwise it plays them again with other luck, and starts no more random play-throughs once `work` is
-    /// spent.
+    /// Plays the drains with the worst placement first. If every replacement had plenty of Nodes to choose from, that is
+    /// the answer. Otherwise it tries other placements, and starts no more random ones once `work` is spent.
     ///
     /// A lack of room is reported if any play-through has it, and is certain only if all have it. Other troubles come
     /// from the first play-through alone.
     fn foresee_within(
         &mut self,
         nodes: &[NodeId],
-        pace: Pace,
+        departure: Departure,
         work: u64,
     ) -> Result<Vec<Trouble>, Failure> {
         let work_limit = self.world.work() + work;
-        let first = self.play(nodes, pace, Luck::Bad)?;
+        let first = self.play(nodes, departure, Placement::WorstCase)?;
         if !first.was_tight {
             return Ok(first.troubles);
         }
@@ -99,40 +96,51 @@ impl<'a> Forecaster<'a> {
             .troubles
             .into_iter()
             .partition(|trouble| trouble.kind.is_about_room());
+        let model = self.world.model;
         let mut tally = Tally::default();
         let is_in_doubt = !short_of_room.is_empty();
-        tally.add(self.world.model, short_of_room);
+        tally.add(model, short_of_room);
         if is_in_doubt {
             tally.add(
-                self.world.model,
-                self.play(nodes, pace, Luck::Good)?.troubles,
+                model,
+                self.play(nodes, departure, Placement::BestCase)?.troubles,
             );
         }
         for seed in 0..MAX_RANDOM_PLAYS {
             if self.world.work() > work_limit {
                 break;
             }
-            tally.add(
-                self.world.model,
-                self.play(nodes, pace, Luck::Random(seed))?.troubles,
-            );
+            let outcome = self.play(nodes, departure, Placement::Random(seed))?;
+            tally.add(model, outcome.troubles);
         }
-        troubles.extend(tally.into_troubles(self.world.model));
+        troubles.extend(tally.into_troubles(model));
         Ok(troubles)
     }
 
     /// One play-through, which is undone afterwards.
-    fn play(&mut self, nodes: &[NodeId], pace: Pace, luck: Luck) -> Result<run::Outcome, Failure> {
+    fn play(
+        &mut self,
+        nodes: &[NodeId],
+        departure: Departure,
+        placement: Placement,
+    ) -> Result<run::Outcome, Failure> {
         let moment = self.world.moment();
-        let outcome = run::play(&mut self.world, nodes, pace, luck);
+        let outcome = run::play(&mut self.world, nodes, departure, placement);
         self.world.go_back_to(moment);
         outcome
     }
 }
 
 /// Identifies a trouble across play-throughs. Which replica goes without room differs from one to the next, so the key
-/// is the workload and the kind of trouble. `Ok` is the owner's index, and `Err` is a pod that has no owner.
-type TroubleKey = (Result<usize, PodId>, Discriminant<TroubleKind>);
+/// is the workload and the kind of trouble.
+type TroubleKey = (Workload, Discriminant<TroubleKind>);
+
+#[derive(PartialEq, Eq, Hash)]
+enum Workload {
+    /// An index into the snapshot's owners.
+    Owner(usize),
+    BarePod(PodId),
+}
 
 /// Collects the troubles about room from several play-throughs.
 #[derive(Default)]
@@ -168,6 +176,7 @@ impl Tally {
 }
 
 fn key_of(model: &Model, trouble: &Trouble) -> TroubleKey {
-    let workload = model.pods[trouble.pod].trimmed.owner.ok_or(trouble.pod);
+    let owner = model.pods[trouble.pod].trimmed.owner;
+    let workload = owner.map_or(Workload::BarePod(trouble.pod), Workload::Owner);
     (workload, mem::discriminant(&trouble.kind))
 }

@@ -1,6 +1,6 @@
 //! What would happen if Nodes left a cluster: what moves where, what blocks, and what is lost. No I/O, no clock.
 //!
-//! Drain's preview, the scale planner and `check` all ask this crate, so they agree about a Node.
+//! Drain's preview, the scale planner and `check` all ask this crate. Each layer imports only those above it.
 //!
 //! ```text
 //! Snapshot    the cluster's objects, cut down as they are read
@@ -19,12 +19,8 @@
 mod findings;
 mod forecaster;
 mod model;
-mod neighbours;
-mod node_rules;
 mod resources;
 mod run;
-mod scheduler;
-mod selections;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -32,11 +28,11 @@ mod trouble;
 mod world;
 
 pub use findings::{Reporter, unknowns};
-pub use forecaster::{Forecaster, Pace, Trial};
+pub use forecaster::{Forecaster, Trial};
 pub use model::{DrainStyle, Load, Model};
-pub use node_rules::ZONE;
-pub use snapshot::{ListedPod, Snapshot};
-pub use trouble::{Lack, Trouble, TroubleKind};
+pub use run::Departure;
+pub use snapshot::{ListedPod, Snapshot, ZONE};
+pub use trouble::{Lack, Refused, Trouble, TroubleKind};
 
 /// Indexes into a [`Model`]. Nodes and pods are in the order of their names.
 pub type NodeId = usize;

@@ -1,5 +1,7 @@
 //! What can go wrong when a pod has to leave its Node.
 
+use offramp_disruption::refusal::Refusal;
+
 use crate::{BudgetId, NodeId, PodId};
 
 /// One problem of one pod on one Node. A `Reporter` groups troubles into findings.
@@ -17,26 +19,12 @@ pub struct Trouble {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum TroubleKind {
+    /// Its budget refuses, and no move of other pods changes that.
+    Refused(Refused),
+
     // The drain would not end.
-    /// The budget would refuse even with every pod healthy, or it counts on pods that nothing replaces.
-    NeverAllowed(BudgetId),
-    /// The disruption controller has not worked the budget out, and until it has, every eviction is refused.
-    BudgetNotProcessed(BudgetId),
     /// More than one budget selects the pod, and the API server then refuses to evict it.
     SeveralBudgets,
-    /// `peer` is down, which uses the budget up. It may be the pod itself.
-    HeldByBrokenPod {
-        budget: BudgetId,
-        peer: PodId,
-    },
-    /// Pods that the budget counts on do not exist.
-    HeldByMissingPods(BudgetId),
-    /// The budget waits for the replacement of `peer`, which finds no Node.
-    HeldForRoom {
-        budget: BudgetId,
-        peer: PodId,
-        lack: Lack,
-    },
     /// The drain waits for the pod to complete, but its `restartPolicy` is `Always`.
     NeverCompletes,
     /// It has completed, and Cluster API's drain waits until its object is gone.
@@ -52,14 +40,24 @@ pub enum TroubleKind {
     Stranded(Lack),
     /// Its replacement finds a Node only later in the rollout.
     WaitsForNewNode(Lack),
-    /// Only the pod's operator can lift this budget.
-    HeldByOperator(BudgetId),
     /// It is the last healthy pod of its workload.
     Outage,
     /// Nothing recreates it.
     Lost,
     LosesLocalData,
     RestartsJob,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Refused {
+    pub(crate) refusal: Refusal,
+    pub(crate) budget: BudgetId,
+    /// How many of the budget's pods are healthy at that moment.
+    pub(crate) healthy: i32,
+    /// The pod that is to blame. It may be the held pod itself.
+    pub(crate) peer: Option<PodId>,
+    /// Why the replacement of `peer` finds no Node, if the forecast has evicted it.
+    pub(crate) lack: Option<Lack>,
 }
 
 /// Why a pod does not fit on a Node, in the order in which the rules are tried.
@@ -85,40 +83,28 @@ pub enum Lack {
 
 impl TroubleKind {
     pub fn holds_the_drain(self) -> bool {
-        matches!(
-            self,
-            Self::NeverAllowed(_)
-                | Self::BudgetNotProcessed(_)
-                | Self::SeveralBudgets
-                | Self::HeldByBrokenPod { .. }
-                | Self::HeldForRoom { .. }
-                | Self::HeldByMissingPods(_)
-                | Self::NeverCompletes
-                | Self::CompletedAndStays
-                | Self::WebhookBroken(_)
-                | Self::StuckTerminating
-                | Self::WebhookDown(_)
-        )
+        use TroubleKind::*;
+        match self {
+            Refused(it) => it.refusal != Refusal::Operator,
+            SeveralBudgets | NeverCompletes | CompletedAndStays | StuckTerminating => true,
+            WebhookDown(_) | WebhookBroken(_) => true,
+            Stranded(_) | WaitsForNewNode(_) | Outage | Lost | LosesLocalData | RestartsJob => {
+                false
+            }
+        }
     }
 
-    pub fn budget(self) -> Option<BudgetId> {
+    pub fn refusal(self) -> Option<Refusal> {
         match self {
-            Self::NeverAllowed(budget)
-            | Self::BudgetNotProcessed(budget)
-            | Self::HeldByBrokenPod { budget, .. }
-            | Self::HeldForRoom { budget, .. }
-            | Self::HeldByMissingPods(budget)
-            | Self::HeldByOperator(budget) => Some(budget),
+            Self::Refused(it) => Some(it.refusal),
             _ => None,
         }
     }
 
     /// These depend on which other Nodes leave, and on the scheduler's choices.
     pub fn is_about_room(self) -> bool {
-        matches!(
-            self,
-            Self::HeldForRoom { .. } | Self::Stranded(_) | Self::WaitsForNewNode(_)
-        )
+        matches!(self, Self::Stranded(_) | Self::WaitsForNewNode(_))
+            || self.refusal() == Some(Refusal::NoRoom)
     }
 }
 

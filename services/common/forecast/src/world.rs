@@ -26,6 +26,12 @@ pub(crate) enum NodeState {
     Closed,
 }
 
+impl NodeState {
+    pub(crate) fn takes_pods(self) -> bool {
+        matches!(self, Self::Open | Self::Outdated)
+    }
+}
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Place {
     On(NodeId),
@@ -45,6 +51,8 @@ pub(crate) struct World<'a> {
     pub model: &'a Model<'a>,
     /// By Node.
     pub node_states: Vec<NodeState>,
+    /// The Nodes that take pods, sorted. A search for room looks at no others, however many are cordoned.
+    pub takers: Vec<NodeId>,
     /// By Node: what is allocatable, less the requests of its pods.
     pub room: Vec<Amounts>,
     /// By Node: the pods that are on it now.
@@ -66,6 +74,7 @@ impl<'a> World<'a> {
         let mut world = Self {
             model,
             node_states: vec![NodeState::Absent; model.nodes.len()],
+            takers: Vec::new(),
             room: model.allocatable.clone(),
             residents: vec![Vec::new(); model.nodes.len()],
             places: vec![Place::Gone; model.pods.len()],
@@ -113,7 +122,7 @@ impl<'a> World<'a> {
     pub(crate) fn set_node_state(&mut self, node: NodeId, state: NodeState) {
         self.journal
             .push(Undo::NodeState(node, self.node_states[node]));
-        self.node_states[node] = state;
+        self.switch(node, state);
     }
 
     pub(crate) fn put(&mut self, pod: PodId, place: Place) {
@@ -130,7 +139,7 @@ impl<'a> World<'a> {
         for undo in self.journal.split_off(moment).into_iter().rev() {
             match undo {
                 Undo::Place(pod, place) => self.shift(pod, place),
-                Undo::NodeState(node, state) => self.node_states[node] = state,
+                Undo::NodeState(node, state) => self.switch(node, state),
             }
         }
     }
@@ -175,6 +184,16 @@ impl<'a> World<'a> {
 
     pub(crate) fn count_work(&self, steps: usize) {
         self.work.set(self.work.get() + steps as u64);
+    }
+
+    /// Sets the Node's state, without writing to the journal.
+    fn switch(&mut self, node: NodeId, state: NodeState) {
+        self.node_states[node] = state;
+        match (self.takers.binary_search(&node), state.takes_pods()) {
+            (Err(at), true) => self.takers.insert(at, node),
+            (Ok(at), false) => _ = self.takers.remove(at),
+            _ => {}
+        }
     }
 
     /// Moves the pod and updates the counts, without writing to the journal.

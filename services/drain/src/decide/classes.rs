@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::{ResourceExt, core::SelectorExt};
 use offramp_disruption::class::{self, Basis, Class};
-use offramp_disruption::pod;
+use offramp_disruption::{pod, selector};
 use offramp_kinds::capi::DrainBehavior;
 use offramp_kinds::marks::surge::{HASH_LABEL, ISOLATED_HASH, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
@@ -55,16 +55,16 @@ impl Situation<'_> {
     /// Whether the request's pod selector matches. Isolation replaces a pod's `pod-template-hash`, so an isolated pod
     /// is judged by the hash that it had before, unless the selector is about isolated pods.
     fn is_selected(&self, pod: &Pod) -> bool {
-        let Some(isolation) = Isolation::of(pod) else {
-            return self.policy.pod_selector.matches(pod.labels());
+        let selector = &self.policy.pod_selector;
+        let is_about_isolated = || {
+            selector::values_for(selector, HASH_LABEL).is_some_and(|it| it.contains(ISOLATED_HASH))
+        };
+        let Some(isolation) = Isolation::of(pod).filter(|_| !is_about_isolated()) else {
+            return selector.matches(pod.labels());
         };
         let mut labels = pod.labels().clone();
-        let hash = match self.policy.pod_selector.to_string().contains(ISOLATED_HASH) {
-            true => ISOLATED_HASH.to_owned(),
-            false => isolation.hash,
-        };
-        labels.insert(HASH_LABEL.to_owned(), hash);
-        self.policy.pod_selector.matches(&labels)
+        labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+        selector.matches(&labels)
     }
 
     fn is_long_terminating(&self, pod: &Pod) -> bool {

@@ -15,7 +15,8 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::DrainStage;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
-use offramp_disruption::{class::Basis, pod, remedies};
+use offramp_disruption::remedies::{self, Reader};
+use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
 use offramp_kinds::{creation_time, deletion_time, kubectl, marks, reference, time};
@@ -63,15 +64,16 @@ impl Explainer<'_> {
         blockers
     }
 
-    /// Joins advice and a command for the Node's cluster. Whoever named a Cluster in the request is looking at the
-    /// management cluster, so for them the text says where to run the command.
-    fn remedy(&self, advice: &str, command: &str) -> String {
+    /// Whoever named a Cluster in the request is looking at the management cluster.
+    fn reader(&self) -> Reader {
         match self.policy.surge.switch {
-            SurgeSwitch::Deployment => format!("{advice}: {command}"),
-            SurgeSwitch::Machine(_) | SurgeSwitch::DeploymentElsewhere => {
-                format!("{advice}, in the workload cluster: {command}")
-            }
+            SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
+            _ => Reader::AtManagementCluster,
         }
+    }
+
+    fn remedy(&self, advice: &str, command: &str) -> String {
+        self.reader().advise(advice, command)
     }
 
     /// How long the drain has been able to act.
@@ -85,8 +87,9 @@ impl Explainer<'_> {
         remarks: &BTreeMap<String, Remark>,
     ) -> Vec<Blocker> {
         let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
-            let blocker = self.with_remark(pod, self.wait(pod, wait), remarks.get(pod::uid(pod)));
-            self.with_owner_and_since(pod, blocker)
+            let remark = remarks.get(pod::uid(pod));
+            let blocker = self.wait(pod, wait, remark == Some(&Remark::Offer));
+            self.with_owner_and_since(pod, surges::with_remark(pod, blocker, remark))
         };
         waits.iter().map(explain).collect()
     }
@@ -101,16 +104,14 @@ impl Explainer<'_> {
         }
     }
 
-    fn wait(&self, pod: &Pod, wait: &Wait) -> Blocker {
+    fn wait(&self, pod: &Pod, wait: &Wait, offers_surge: bool) -> Blocker {
         let object = reference(pod);
         match wait {
             Wait::Request => self.request(pod),
             Wait::Surge(wait) => self.surge_wait(pod, wait),
             Wait::Terminating => self.terminating(pod),
-            Wait::Budget(budget) => self.with_reply(pod, self.budget(pod, budget)),
-            Wait::SeveralBudgets(budgets) => {
-                self.with_reply(pod, self.several_budgets(pod, budgets))
-            }
+            Wait::Budget(budget) => self.with_reply(pod, self.budget(pod, budget, offers_surge)),
+            Wait::SeveralBudgets(_) => self.with_reply(pod, self.several_budgets(pod)),
             Wait::EarlierGroup { own, first } => {
                 let message =
                     format!("the pod has order {own}, and pods of order {first} have not all left");
@@ -175,7 +176,8 @@ impl Explainer<'_> {
     /// The remedy for a pod that keeps returning. A label on the pod itself would go with it at the next eviction, so
     /// the command labels its workload's template.
     fn leave_returning_pod(&self, pod: &Pod) -> String {
-        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, or skip it with a MachineDrainRule";
+        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, \
+                      or skip it with a MachineDrainRule";
         let Some(workload) = pod::workload(pod).filter(remedies::is_scalable) else {
             return format!("{advice} or the label {DRAIN_LABEL}=skip.");
         };

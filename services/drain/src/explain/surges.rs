@@ -4,11 +4,10 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp::{Blocker, BlockerReason, text};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
-use offramp_kinds::{kubectl, reference, time};
+use offramp_kinds::{reference, time};
 
 use super::{Explainer, add_to_message, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
-use crate::request::SurgeSwitch;
 
 pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
@@ -45,7 +44,7 @@ impl Explainer<'_> {
                     .with_causes([behind.clone()])
                     .with_remedy("If this lasts, check kube-controller-manager.")
             }
-            SurgeWait::Budget(budget) => self.budget(pod, budget),
+            SurgeWait::Budget(budget) => self.budget(pod, budget, false),
             SurgeWait::Turn {
                 abandoned: Some(other),
                 ..
@@ -78,46 +77,17 @@ impl Explainer<'_> {
             }
         }
     }
+}
 
-    pub(super) fn with_remark(
-        &self,
-        pod: &Pod,
-        blocker: Blocker,
-        remark: Option<&Remark>,
-    ) -> Blocker {
-        match remark {
-            Some(Remark::Cannot(why)) => {
-                add_to_message(blocker, &format!(". It cannot surge: {why}"))
-            }
-            Some(Remark::Offer) if is_about_budget(&blocker) => {
-                let remedy = format!("{} Or: {}", self.offer(pod), blocker.remedy);
-                blocker.with_remedy(remedy)
-            }
-            // The CLI and Events report a lasting blocker only once. So it is held back until it is known
-            // whether its remedy should offer surge.
-            Some(Remark::MayOffer) if is_about_budget(&blocker) && !blocker.waiting_can_help => {
-                pending(reference(pod), "the pod's Deployment is still being read")
-            }
-            _ => blocker,
+pub(super) fn with_remark(pod: &Pod, blocker: Blocker, remark: Option<&Remark>) -> Blocker {
+    match remark {
+        Some(Remark::Cannot(why)) => add_to_message(blocker, &format!(". It cannot surge: {why}")),
+        // The CLI and Events report a lasting blocker only once. So it is held back until it is known whether its
+        // remedy should offer surge.
+        Some(Remark::MayOffer) if is_about_budget(&blocker) && !blocker.waiting_can_help => {
+            pending(reference(pod), "the pod's Deployment is still being read")
         }
-    }
-
-    /// The remedy that turns surge on. Where it can, the command is for the cluster that the reader is looking at.
-    fn offer(&self, pod: &Pod) -> String {
-        let setting = format!("{}=when-blocked", surge::MODE);
-        let deployment = pod::workload(pod).unwrap_or_default();
-        match &self.policy.surge.switch {
-            SurgeSwitch::Machine(machine) => {
-                format!(
-                    "Start a replacement first: {}",
-                    kubectl::annotate(machine, &[&setting])
-                )
-            }
-            _ => self.remedy(
-                "Start a replacement first",
-                &kubectl::annotate(&deployment, &[&setting]),
-            ),
-        }
+        _ => blocker,
     }
 }
 

@@ -51,13 +51,23 @@ impl Explainer<'_> {
         let message = format!("{}{of_claim} is still attached: {why}", held.volume);
         let blocker = match &self.observed.volumes.denial {
             Some(denial) if claim.is_none() => {
-                Blocker::passing(BlockerReason::MissingPermission, held.volume.clone(), format!("{message}; {denial}"))
-                    .with_remedy("Grant that right, so that volumes of pods that stay are not waited for; or pass --skip-volume-wait.")
+                let remedy = "Grant that right, so that volumes of pods that stay are not waited for; \
+                              or pass --skip-volume-wait.";
+                Blocker::passing(
+                    BlockerReason::MissingPermission,
+                    held.volume.clone(),
+                    format!("{message}; {denial}"),
+                )
+                .with_remedy(remedy)
             }
             _ => {
                 let witness = attachment.map_or_else(|| reference(&*self.observed.node), reference);
-                let remedy = self.remedy("If this lasts, check the CSI driver", &kubectl::describe(&witness));
-                Blocker::passing(BlockerReason::VolumeAttached, held.volume.clone(), message).with_remedy(remedy)
+                let remedy = self.remedy(
+                    "If this lasts, check the CSI driver",
+                    &kubectl::describe(&witness),
+                );
+                Blocker::passing(BlockerReason::VolumeAttached, held.volume.clone(), message)
+                    .with_remedy(remedy)
             }
         };
         let causes = attachment

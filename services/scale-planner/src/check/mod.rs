@@ -8,21 +8,19 @@ mod rollout;
 use std::collections::BTreeSet;
 
 use jiff::Timestamp;
-use kube::Api;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{Survey, list_management};
-use offramp_forecast::{Forecaster, Model, NodeId, Pace, Reporter, Trouble, unknowns};
+use offramp_clusters::Survey;
+use offramp_forecast::{Departure, Forecaster, Model, NodeId, Reporter, Trouble, unknowns};
 use offramp_kinds::capi::{Machine, MachineSet, Pool};
 use offramp_kinds::reference;
 use offramp_runtime::off_the_runtime;
 
-use crate::Planner;
+use crate::candidate::{Candidate, deletion_order};
+use crate::input::Workload;
 use crate::machines::{self, DrainStyles};
-use crate::plan::{Candidate, deletion_order};
-use crate::read::{self, Target};
+use crate::read::Clusters;
 use crate::refusals::AUTOSCALER_MINIMUM;
-use crate::snapshot::WorkloadCluster;
 
 const MAX_FINDINGS: usize = 2000;
 
@@ -39,21 +37,21 @@ struct Question {
 }
 
 pub(crate) async fn check(
-    planner: &Planner,
+    clusters: &Clusters,
     request: CheckRequest,
 ) -> Result<CheckResponse, Failure> {
     let (workload, question) = match (&request.cluster, request.machine_deployment.as_str()) {
-        (None, "") => read_own_cluster(planner).await?,
-        (Some(cluster), "") => read_cluster(planner, cluster).await?,
-        (cluster, name) => read_rollout(planner, cluster.as_ref(), name).await?,
+        (None, "") => read_own_cluster(clusters).await?,
+        (Some(cluster), "") => read_cluster(clusters, cluster).await?,
+        (cluster, name) => read_rollout(clusters, cluster.as_ref(), name).await?,
     };
     off_the_runtime(move || answer(&workload, question)).await
 }
 
-async fn read_own_cluster(planner: &Planner) -> Result<(WorkloadCluster, Question), Failure> {
-    let connection = planner.workloads.resolve(None).await?.workload;
-    let workload = WorkloadCluster {
-        survey: Survey::read(&connection.client, &planner.memory).await?,
+async fn read_own_cluster(clusters: &Clusters) -> Result<(Workload, Question), Failure> {
+    let connection = clusters.workloads.resolve(None).await?.workload;
+    let workload = Workload {
+        survey: Survey::read(&connection.client, &clusters.memory).await?,
         styles: DrainStyles::default(),
     };
     let question = Question {
@@ -64,31 +62,17 @@ async fn read_own_cluster(planner: &Planner) -> Result<(WorkloadCluster, Questio
 }
 
 async fn read_cluster(
-    planner: &Planner,
+    clusters: &Clusters,
     name: &ClusterRef,
-) -> Result<(WorkloadCluster, Question), Failure> {
-    let management = planner.workloads.management();
-    let cluster = planner.workloads.cluster(name).await?;
-    let machines = machines::list_machines(management, &cluster).await?;
-    let sets = Api::<MachineSet>::namespaced(management.clone(), &name.namespace);
-    let sets = list_management(&sets, &machines::label_selector(&cluster)).await?;
-    let mut workload = read::workload_cluster(
-        &planner.workloads,
-        &planner.memory,
-        &cluster,
-        machines.iter(),
-    )
-    .await?;
+) -> Result<(Workload, Question), Failure> {
+    let cluster = clusters.workloads.cluster(name).await?;
+    let machines = clusters.list::<Machine>(&cluster).await?;
+    let sets = clusters.list::<MachineSet>(&cluster).await?;
+    let mut workload = clusters.workload(&cluster, machines.iter()).await?;
     note_autoscaler(&mut workload, sets.iter().map(|set| &set.0));
-    let leaving = machines
-        .iter()
-        .filter(|machine| machines::is_leaving(machine));
     let question = Question {
         namespace: name.namespace.clone(),
-        leaving: leaving
-            .filter_map(Machine::node_name)
-            .map(str::to_owned)
-            .collect(),
+        leaving: machines::leaving_nodes(&machines),
         rollout: None,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
@@ -96,22 +80,16 @@ async fn read_cluster(
 }
 
 async fn read_rollout(
-    planner: &Planner,
+    clusters: &Clusters,
     cluster: Option<&ClusterRef>,
     name: &str,
-) -> Result<(WorkloadCluster, Question), Failure> {
-    let state = Target::new(&planner.workloads, cluster, "MachineDeployment", name)?
-        .read()
-        .await?;
+) -> Result<(Workload, Question), Failure> {
+    let target = clusters.target(cluster, "MachineDeployment", name)?;
+    let state = target.read().await?;
     let rollout = rollout::limits(&state.object, &state.pool)?;
-    let machines = state.machines.iter().chain(&state.others);
-    let mut workload = read::workload_cluster(
-        &planner.workloads,
-        &planner.memory,
-        &state.cluster,
-        machines,
-    )
-    .await?;
+    let mut workload = clusters
+        .workload(&state.cluster, state.all_machines())
+        .await?;
     note_autoscaler(&mut workload, state.sets.iter().chain([&state.pool]));
 
     let candidates: Vec<_> = state
@@ -125,11 +103,12 @@ async fn read_rollout(
         .into_iter()
         .map(|at| candidates[at].node.clone())
         .collect();
-    let mut notes = vec!["Each new Machine is taken to be like the one that it replaces: size, zone, labels and taints.".to_owned()];
+    let assumption = "Each new Machine is taken to be like the one that it replaces: size, zone, labels and taints.";
+    let mut notes = vec![assumption.to_owned()];
     notes.extend(about_timeouts(&state.machines));
     let question = Question {
         namespace: state.object.namespace.clone(),
-        leaving: state.leaving_elsewhere(),
+        leaving: machines::leaving_nodes(&state.others),
         rollout: Some((rollout, nodes)),
         notes,
     };
@@ -137,7 +116,7 @@ async fn read_rollout(
 }
 
 /// The autoscaler for Cluster API often runs in the management cluster, where only its annotations show.
-fn note_autoscaler<'a>(workload: &mut WorkloadCluster, mut pools: impl Iterator<Item = &'a Pool>) {
+fn note_autoscaler<'a>(workload: &mut Workload, mut pools: impl Iterator<Item = &'a Pool>) {
     if let Some(pool) = pools.find(|pool| pool.annotation(AUTOSCALER_MINIMUM).is_some()) {
         let name = pool
             .deployment()
@@ -165,7 +144,7 @@ fn about_timeouts(machines: &[Machine]) -> Option<String> {
 }
 
 /// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
-fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckResponse, Failure> {
+fn answer(workload: &Workload, question: Question) -> Result<CheckResponse, Failure> {
     let objects = &workload.survey.snapshot;
     let known: BTreeSet<&str> = objects.node_names().collect();
     let templates = match &question.rollout {
@@ -193,13 +172,13 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
 
     let (nodes, troubles) = match &question.rollout {
         Some((rollout, old)) => {
-            let pace = Pace::Rollout {
+            let departure = Departure::Rollout {
                 surge: rollout.max_surge as usize,
                 unavailable: rollout.max_unavailable as usize,
             };
             let nodes = find(old);
             forecaster.remove(&leaving)?;
-            let troubles = forecaster.foresee(&nodes, pace)?;
+            let troubles = forecaster.foresee(&nodes, departure)?;
             (nodes, troubles)
         }
         None => {
@@ -209,7 +188,7 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
                 .copied()
                 .filter(|node| leaving.binary_search(node).is_err())
                 .collect();
-            let mut troubles = forecaster.foresee(&leaving, Pace::Together)?;
+            let mut troubles = forecaster.foresee(&leaving, Departure::Together)?;
             forecaster.remove(&leaving)?;
             troubles.extend(forecaster.foresee_each(&staying)?);
             (nodes, troubles)
@@ -219,7 +198,7 @@ fn answer(workload: &WorkloadCluster, question: Question) -> Result<CheckRespons
     response.node_count = count(nodes.len());
     response.rollout = question.rollout.map(|(rollout, _)| rollout);
     response.notes = [question.notes, unknowns(&model, &nodes)].concat();
-    response.unchecked = objects.unread.clone();
+    response.unchecked.extend_from_slice(&objects.unread);
     let machines_have_nodes = workload.styles.nodes().next().is_some();
     let one_is_found = workload.styles.nodes().any(|node| known.contains(node));
     if machines_have_nodes && !one_is_found {
@@ -247,6 +226,7 @@ fn summarise(reporter: &Reporter, troubles: &[Trouble]) -> CheckResponse {
         blocks: count(blocks),
         hurts: count(hurts),
         blocked_node_count: count(blocked.len()),
+        unchecked: reporter.unchecked(troubles),
         ..CheckResponse::default()
     }
 }

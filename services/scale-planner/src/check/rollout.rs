@@ -10,39 +10,22 @@ pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> 
     let replicas = pool.spec.replicas.max(0).unsigned_abs();
     let strategy = &pool.spec.rollout.strategy;
     // `rounding` is added before the division by 100, so 99 rounds up and 0 rounds down.
-    let resolve = |field: &str, limit: &IntOrString, rounding: u64| {
-        let resolved = match limit {
-            IntOrString::Int(count) => u32::try_from(*count).ok(),
-            IntOrString::String(text) => {
-                let percent = text
-                    .strip_suffix('%')
-                    .and_then(|digits| digits.parse::<u32>().ok());
-                percent.and_then(|percent| {
-                    ((u64::from(percent) * u64::from(replicas) + rounding) / 100)
-                        .try_into()
-                        .ok()
-                })
-            }
+    let resolve = |field: &str, limit: &Option<IntOrString>, default, rounding: u64| {
+        let of_replicas = |text: &str| {
+            let percent: u32 = text.strip_suffix('%')?.parse().ok()?;
+            u32::try_from((u64::from(percent) * u64::from(replicas) + rounding) / 100).ok()
         };
-        resolved.ok_or_else(|| {
-            let message = format!("the {field} of {name} is neither a count nor a percentage");
-            Failure::new(ErrorReason::InvalidConfiguration, message)
-        })
+        let resolved = match limit {
+            None => Some(default),
+            Some(IntOrString::Int(count)) => u32::try_from(*count).ok(),
+            Some(IntOrString::String(text)) => of_replicas(text),
+        };
+        let message = format!("the {field} of {name} is neither a count nor a percentage");
+        resolved.ok_or_else(|| Failure::new(ErrorReason::InvalidConfiguration, message))
     };
     let update = &strategy.rolling_update;
-    let surge = resolve(
-        "maxSurge",
-        update.max_surge.as_ref().unwrap_or(&IntOrString::Int(1)),
-        99,
-    )?;
-    let unavailable = resolve(
-        "maxUnavailable",
-        update
-            .max_unavailable
-            .as_ref()
-            .unwrap_or(&IntOrString::Int(0)),
-        0,
-    )?;
+    let surge = resolve("maxSurge", &update.max_surge, 1, 99)?;
+    let unavailable = resolve("maxUnavailable", &update.max_unavailable, 0, 0)?;
     // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone. If both limits are 0,
     // one Machine may be unavailable, or the rollout could never start.
     let goes_one_by_one = strategy.type_ == "OnDelete" || (surge == 0 && unavailable == 0);

@@ -51,8 +51,8 @@ fn as_harm(kind: TroubleKind) -> Option<(HarmKind, usize)> {
     match kind {
         TroubleKind::Lost => Some((HarmKind::Lost, LOST)),
         TroubleKind::Stranded(_) => Some((HarmKind::Stranded, STRANDED_OR_BLOCKED)),
-        TroubleKind::HeldByOperator(_) => Some((HarmKind::BlocksDrain, WAITS_FOR_OPERATOR)),
         _ if kind.holds_the_drain() => Some((HarmKind::BlocksDrain, STRANDED_OR_BLOCKED)),
+        TroubleKind::Refused(_) => Some((HarmKind::BlocksDrain, WAITS_FOR_OPERATOR)),
         _ => None,
     }
 }

@@ -6,7 +6,6 @@
 //!
 //! Here and in `least_disruption`, a Machine is an index into the candidates, which are sorted by name.
 
-mod candidate;
 mod harms;
 mod least_disruption;
 #[cfg(test)]
@@ -14,14 +13,13 @@ mod tests;
 
 use std::collections::BTreeMap;
 
-pub(crate) use candidate::{Candidate, deletion_order};
 use jiff::Timestamp;
 use offramp::Failure;
 use offramp::scale_planner::v1::{Plan, Strategy, Victim, VictimReason, Zone};
-use offramp_forecast::{Forecaster, Load, Model, NodeId, Pace, unknowns};
+use offramp_forecast::{Departure, Forecaster, Load, Model, NodeId, unknowns};
 
-use crate::Snapshot;
-use crate::snapshot::WorkloadCluster;
+use crate::candidate::{Candidate, deletion_order};
+use crate::input::{PlanInput, Workload};
 
 /// A candidate as the workload cluster shows it.
 struct Cost<'a> {
@@ -40,8 +38,8 @@ struct Goal {
 }
 
 /// Chooses the victims that bring the set down to `replicas` Machines.
-pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Timestamp) -> Plan {
-    let mut candidates: Vec<&Candidate> = snapshot.candidates.iter().collect();
+pub fn plan(input: &PlanInput, replicas: usize, strategy: Strategy, now: Timestamp) -> Plan {
+    let mut candidates: Vec<&Candidate> = input.candidates.iter().collect();
     candidates.sort_by_key(|candidate| &candidate.name);
     let goal = Goal {
         surplus: candidates.len().saturating_sub(replicas),
@@ -51,16 +49,16 @@ pub fn plan(snapshot: &Snapshot, replicas: usize, strategy: Strategy, now: Times
         },
         now,
     };
-    let why_blind = match &snapshot.workload {
+    let why_blind = match &input.workload {
         Ok(workload) => {
-            match informed_plan(&candidates, workload, &snapshot.leaving_elsewhere, goal) {
+            match informed_plan(&candidates, workload, &input.leaving_elsewhere, goal) {
                 Ok(plan) => return plan,
                 Err(failure) => failure.message,
             }
         }
         Err(why) => why.clone(),
     };
-    blind_plan(&candidates, snapshot.own_strategy, goal, &why_blind)
+    blind_plan(&candidates, input.own_strategy, goal, &why_blind)
 }
 
 fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, goal: Goal, why: &str) -> Plan {
@@ -90,7 +88,7 @@ fn blind_plan(candidates: &[&Candidate], own_strategy: Strategy, goal: Goal, why
 
 fn informed_plan(
     candidates: &[&Candidate],
-    workload: &WorkloadCluster,
+    workload: &Workload,
     leaving_elsewhere: &[String],
     goal: Goal,
 ) -> Result<Plan, Failure> {
@@ -133,7 +131,11 @@ fn informed_plan(
     };
 
     let nodes = nodes_of(&costs, &chosen);
-    let mut harms = harms::by_node(&model, &nodes, &forecaster.foresee(&nodes, Pace::Together)?);
+    let mut harms = harms::by_node(
+        &model,
+        &nodes,
+        &forecaster.foresee(&nodes, Departure::Together)?,
+    );
     let number = |count: usize| count.try_into().unwrap_or(u32::MAX);
     let mut victims = Vec::new();
     for &at in &chosen {

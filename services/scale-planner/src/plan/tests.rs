@@ -64,7 +64,7 @@ impl Cluster {
             persistent_volumes: list(&self.volumes),
         };
         plan(
-            &Snapshot::decode(&sent, &SnapshotMemory::unlimited()).unwrap(),
+            &PlanInput::decode(&sent, &SnapshotMemory::unlimited()).unwrap(),
             replicas,
             strategy,
             NOW.parse().unwrap(),
@@ -225,7 +225,7 @@ fn a_snapshot_past_a_limit_is_refused() {
             pods: format!(r#"{{"items":[{pods}]}}"#).into_bytes(),
             ..Default::default()
         };
-        Snapshot::decode(&sent, &SnapshotMemory::of_mib(mebibytes))
+        PlanInput::decode(&sent, &SnapshotMemory::of_mib(mebibytes))
             .err()
             .unwrap()
             .message
@@ -244,7 +244,7 @@ fn without_the_workload_cluster_the_sets_own_order_is_used() {
         .to_string()
         .into_bytes();
     let plan = plan(
-        &Snapshot::decode(
+        &PlanInput::decode(
             &api::Snapshot {
                 machines,
                 ..Default::default()

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use offramp::scale_planner::v1::{Cause, Finding};
+use offramp::scale_planner::v1::{Cause, Finding, Severity};
 use offramp_kinds::marks::surge;
 
-use super::{Reporter, severity};
+use super::Reporter;
 
 impl Reporter<'_> {
     /// One for each workload, by namespace and name.
@@ -24,10 +24,10 @@ impl Reporter<'_> {
             places.push((id, node));
         }
         let finding = |(workload, places): (_, Vec<_>)| {
-            let listed = self.listing(places.into_iter());
+            let listed = self.with_places(Finding::default(), places.into_iter());
             let nodes: Vec<_> = listed.nodes.iter().map(String::as_str).collect();
             Finding {
-                severity: severity(Cause::PodStillIsolated).into(),
+                severity: Severity::Hurts.into(),
                 cause: Cause::PodStillIsolated.into(),
                 workload: Some(workload),
                 message: format!(

@@ -1,78 +1,43 @@
 //! What a trouble is, and why it may not come true.
 
 use offramp::text;
-use offramp_disruption::budget::Budget;
+use offramp_disruption::refusal::Refusal;
 
 use super::Reporter;
 use crate::resources::{CPU, MEMORY};
-use crate::snapshot::Health;
-use crate::{Lack, PodId, Trouble, TroubleKind};
+use crate::{Lack, PodId, Refused, Trouble, TroubleKind};
 
 impl Reporter<'_> {
     pub fn message(&self, trouble: &Trouble) -> String {
         let model = self.model;
         let pod = trouble.pod;
         let would = if trouble.is_certain { "would" } else { "might" };
+        let basis = &model.pods[pod].class.basis;
         match trouble.kind {
-            TroubleKind::NeverAllowed(budget) => never_allows(model.budget(budget)),
-            TroubleKind::BudgetNotProcessed(budget) => format!(
-                "the disruption controller has not yet processed {}, and until then it allows no eviction",
-                model.budget(budget).object
-            ),
-            TroubleKind::SeveralBudgets => {
-                let names: Vec<_> = self.budgets_of(pod).iter().map(|budget| &budget.name).collect();
-                format!(
-                    "the budgets {} all select the pod, and Kubernetes then refuses every eviction",
-                    text::capped_list(&names, 4)
-                )
-            }
-            TroubleKind::HeldByBrokenPod { budget, peer } => {
-                let peer = model.pods[peer].trimmed;
-                let state = match peer.health {
-                    Health::Unschedulable => "cannot be scheduled",
-                    _ => "is not Ready",
-                };
-                format!("{} is used up, because pod {} {state}", model.budget(budget).object, peer.name)
-            }
-            TroubleKind::HeldForRoom { budget, peer, lack } => format!(
+            TroubleKind::Refused(Refused { budget, peer: Some(peer), lack: Some(lack), .. }) => format!(
                 "{} {would} wait for ever for the replacement of pod {}: {}",
                 model.budget(budget).object,
                 model.pods[peer].trimmed.name,
                 self.why_no_room(peer, lack)
             ),
-            TroubleKind::HeldByMissingPods(budget) => {
-                let Budget { object, healthy, expected, .. } = model.budget(budget);
-                format!("{object} is used up, because pods are missing: it expects {expected}, and {healthy} are healthy")
-            }
-            TroubleKind::CompletedAndStays => format!(
-                "the {} says to wait for the pod, and although it has completed, Cluster API waits until it is deleted",
-                model.pods[pod].class.basis
-            ),
-            TroubleKind::WebhookBroken(webhook) => {
-                let webhook = &model.snapshot.webhooks[webhook];
-                format!("the webhook {} has no Ready pod, and as it fails closed, the API server refuses {}", webhook.name, webhook.refused_requests)
-            }
+            TroubleKind::Refused(refused) => self.verdict(trouble, refused).message,
+            TroubleKind::SeveralBudgets => self.overlap(pod).message,
             TroubleKind::Stranded(lack) => format!("its replacement {would} stay Pending: {}", self.why_no_room(pod, lack)),
             TroubleKind::WaitsForNewNode(lack) => format!(
                 "its replacement {would} be Pending until the rollout adds another Node: {}",
                 self.why_no_room(pod, lack)
             ),
-            TroubleKind::NeverCompletes => format!(
-                "the {} says to wait until the pod completes, and with restartPolicy Always it never does",
-                model.pods[pod].class.basis
-            ),
-            TroubleKind::StuckTerminating => "the pod was deleted over five minutes ago and is still there, and a drain would wait for it".to_owned(),
-            TroubleKind::WebhookDown(webhook) => {
-                let webhook = &model.snapshot.webhooks[webhook];
-                format!(
-                    "the webhook {} would have no pod left, and as it fails closed, the API server would then refuse {}",
-                    webhook.name, webhook.refused_requests
-                )
+            TroubleKind::NeverCompletes => {
+                format!("the {basis} says to wait until the pod completes, and with restartPolicy Always it never does")
             }
-            TroubleKind::HeldByOperator(budget) => format!(
-                "{} allows no eviction until the pod's operator has moved it",
-                model.budget(budget).object
+            TroubleKind::CompletedAndStays => format!(
+                "the {basis} says to wait for the pod, and although it has completed, Cluster API waits until it is deleted"
             ),
+            TroubleKind::StuckTerminating => {
+                "the pod was deleted over five minutes ago and is still there, and a drain would wait for it".to_owned()
+            }
+            TroubleKind::WebhookBroken(webhook) => self.webhook(webhook, "has no Ready pod", "refuses"),
+            TroubleKind::WebhookDown(webhook) => self.webhook(webhook, "would have no pod left", "would then refuse"),
             TroubleKind::Outage => self.outage(pod),
             TroubleKind::Lost => "nothing would recreate it".to_owned(),
             TroubleKind::LosesLocalData => format!(
@@ -81,6 +46,14 @@ impl Reporter<'_> {
             ),
             TroubleKind::RestartsJob => "its pod would be stopped, and start again from the beginning".to_owned(),
         }
+    }
+
+    fn webhook(&self, webhook: usize, is_down: &str, refuses: &str) -> String {
+        let webhook = &self.model.snapshot.webhooks[webhook];
+        let (name, requests) = (&webhook.name, webhook.refused_requests);
+        format!(
+            "the webhook {name} {is_down}, and as it fails closed, the API server {refuses} {requests}"
+        )
     }
 
     fn outage(&self, pod: PodId) -> String {
@@ -146,10 +119,7 @@ impl Reporter<'_> {
             }
         }
         let own = match trouble.kind {
-            TroubleKind::BudgetNotProcessed(_) => {
-                Some("A budget that has just been written is processed within seconds.")
-            }
-            TroubleKind::HeldByOperator(_) => Some(
+            kind if kind.refusal() == Some(Refusal::Operator) => Some(
                 "Only the operator knows whether it can move the pod. If it cannot, this blocks.",
             ),
             TroubleKind::WebhookDown(webhook)
@@ -167,24 +137,4 @@ impl Reporter<'_> {
         doubts.extend(own.map(str::to_owned));
         doubts.join(" ")
     }
-}
-
-fn never_allows(budget: &Budget) -> String {
-    let Budget {
-        object,
-        desired,
-        expected,
-        ..
-    } = budget;
-    let why = match &budget.sync_error {
-        Some(error) => format!("its controller says: {error}"),
-        None if *expected == 0 => {
-            "it cannot count pods that have no scalable controller".to_owned()
-        }
-        None if desired >= expected => {
-            format!("it needs {desired} healthy, and there are {expected} in all")
-        }
-        None => format!("it needs {desired} healthy, and its other pods would not be replaced"),
-    };
-    format!("{object} can never allow an eviction: {why}")
 }

@@ -4,6 +4,7 @@
 //! of them supplies the message and the remedy. A finding's lists and texts are cut to a fixed size, but its counts are
 //! complete.
 
+mod budgets;
 mod isolated;
 mod messages;
 mod remedies;
@@ -12,7 +13,8 @@ mod unknowns;
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp::scale_planner::v1::{Cause, Finding, Severity};
-use offramp::{ObjectRef, text};
+use offramp::{BlockerReason, ObjectRef, text};
+use offramp_disruption::refusal::Refusal;
 pub use unknowns::unknowns;
 
 use crate::snapshot::Health;
@@ -57,16 +59,17 @@ impl<'a> Reporter<'a> {
     /// Those that block come first, then by cause and by workload.
     pub fn findings(&self, troubles: &[Trouble]) -> Vec<Finding> {
         let mut groups = BTreeMap::<_, Vec<&Trouble>>::new();
-        for trouble in troubles.iter().filter(|trouble| !self.is_accepted(trouble)) {
-            let cause = self.cause(trouble);
-            let workload = self.workload(trouble);
-            let key = (
-                severity(cause),
-                cause,
-                workload.namespace,
-                workload.name,
-                workload.kind,
-            );
+        for trouble in troubles
+            .iter()
+            .filter(|it| !self.is_accepted(it) && !is_unknown(it))
+        {
+            let (severity, cause, _) = self.classify(trouble);
+            let ObjectRef {
+                namespace,
+                name,
+                kind,
+            } = self.workload(trouble);
+            let key = (severity, cause, namespace, name, kind);
             groups.entry(key).or_default().push(trouble);
         }
         groups
@@ -76,11 +79,19 @@ impl<'a> Reporter<'a> {
             .collect()
     }
 
+    /// For people: the budgets about which nothing can be said yet.
+    pub fn unchecked(&self, troubles: &[Trouble]) -> Vec<String> {
+        let unknown = troubles.iter().filter(|it| is_unknown(it));
+        let messages: BTreeSet<_> = unknown.map(|it| self.message(it)).collect();
+        messages.into_iter().take(MAX_RELATED_IN_FINDING).collect()
+    }
+
     pub fn finding(&self, trouble: &Trouble) -> Finding {
-        let cause = self.cause(trouble);
+        let (severity, cause, reason) = self.classify(trouble);
         let (surge_cures, about_surge) = self.about_surge(trouble);
         Finding {
-            severity: severity(cause).into(),
+            severity: severity.into(),
+            reason: reason.into(),
             cause: cause.into(),
             workload: Some(self.workload(trouble)),
             related: self.related(trouble),
@@ -97,7 +108,7 @@ impl<'a> Reporter<'a> {
     }
 
     pub fn blocks(&self, trouble: &Trouble) -> bool {
-        severity(self.cause(trouble)) == Severity::Blocks
+        self.classify(trouble).0 == Severity::Blocks
     }
 
     /// One finding for the group, worded after its gravest trouble. The gravest is certain, then holds the drain, then
@@ -110,40 +121,29 @@ impl<'a> Reporter<'a> {
                 it.has_room_to_surge,
             )
         })?;
-        let listed = self.listing(group.iter().map(|it| (it.pod, it.node)));
-        Some(Finding {
-            node_count: listed.node_count,
-            nodes: listed.nodes,
-            pod_count: listed.pod_count,
-            pods: listed.pods,
-            ..self.finding(gravest)
-        })
+        Some(self.with_places(
+            self.finding(gravest),
+            group.iter().map(|it| (it.pod, it.node)),
+        ))
     }
 
-    /// A finding with nothing but these pods and Nodes.
-    fn listing(&self, places: impl Iterator<Item = (PodId, NodeId)>) -> Finding {
-        let (pods, nodes): (BTreeSet<_>, BTreeSet<_>) = places
-            .map(|(pod, node)| {
-                (
-                    &self.model.pods[pod].trimmed.name,
-                    self.model.node_name(node),
-                )
-            })
-            .unzip();
+    fn with_places(
+        &self,
+        finding: Finding,
+        places: impl Iterator<Item = (PodId, NodeId)>,
+    ) -> Finding {
+        let model = self.model;
+        let names =
+            |(pod, node): (PodId, _)| (&*model.pods[pod].trimmed.name, model.node_name(node));
+        let (pods, nodes): (BTreeSet<_>, BTreeSet<_>) = places.map(names).unzip();
+        let first =
+            |all: &BTreeSet<&str>, most| all.iter().take(most).map(|it| (*it).to_owned()).collect();
         Finding {
             node_count: nodes.len().try_into().unwrap_or(u32::MAX),
-            nodes: nodes
-                .into_iter()
-                .take(MAX_NODES_IN_FINDING)
-                .map(str::to_owned)
-                .collect(),
+            nodes: first(&nodes, MAX_NODES_IN_FINDING),
             pod_count: pods.len().try_into().unwrap_or(u32::MAX),
-            pods: pods
-                .into_iter()
-                .take(MAX_PODS_IN_FINDING)
-                .cloned()
-                .collect(),
-            ..Finding::default()
+            pods: first(&pods, MAX_PODS_IN_FINDING),
+            ..finding
         }
     }
 
@@ -153,80 +153,57 @@ impl<'a> Reporter<'a> {
             && self.model.pods[trouble.pod].trimmed.is_safe_to_evict
     }
 
-    fn cause(&self, trouble: &Trouble) -> Cause {
+    /// How grave the trouble is, what `check` calls it, and the blocker that a drain would show for it.
+    fn classify(&self, trouble: &Trouble) -> (Severity, Cause, BlockerReason) {
+        use TroubleKind::*;
+        let blocks = |cause, reason| (Severity::Blocks, cause, reason);
+        let hurts = |cause| (Severity::Hurts, cause, BlockerReason::Unspecified);
+        let refused = |refusal: Refusal| match refusal.names() {
+            (reason, cause) if refusal.waiting_can_help() => (Severity::Hurts, cause, reason),
+            (reason, cause) => blocks(cause, reason),
+        };
         match trouble.kind {
-            TroubleKind::NeverAllowed(_) | TroubleKind::BudgetNotProcessed(_) => {
-                Cause::BudgetNeverAllows
+            Refused(it) => refused(it.refusal),
+            SeveralBudgets => refused(Refusal::SeveralBudgets),
+            Stranded(_) => blocks(Cause::NoRoom, BlockerReason::Unspecified),
+            WebhookDown(_) | WebhookBroken(_) => {
+                blocks(Cause::WebhookDown, BlockerReason::EvictionRefused)
             }
-            TroubleKind::SeveralBudgets => Cause::SeveralBudgets,
-            TroubleKind::HeldByBrokenPod { .. } | TroubleKind::HeldByMissingPods(_) => {
-                Cause::BrokenWorkload
+            NeverCompletes | CompletedAndStays => {
+                blocks(Cause::WaitsForEver, BlockerReason::WaitingForCompletion)
             }
-            TroubleKind::HeldForRoom { .. } | TroubleKind::Stranded(_) => Cause::NoRoom,
-            TroubleKind::WebhookDown(_) | TroubleKind::WebhookBroken(_) => Cause::WebhookDown,
-            TroubleKind::NeverCompletes | TroubleKind::CompletedAndStays => Cause::WaitsForEver,
-            TroubleKind::StuckTerminating => Cause::StuckTerminating,
-            TroubleKind::Outage if self.replicas(trouble.pod).all == 1 => Cause::SingleReplica,
-            TroubleKind::Outage => Cause::AllReplicasAtOnce,
-            TroubleKind::Lost => Cause::BarePod,
-            TroubleKind::LosesLocalData => Cause::LocalData,
-            TroubleKind::RestartsJob => Cause::RunningJob,
-            TroubleKind::WaitsForNewNode(_) => Cause::WaitsForNewNode,
-            TroubleKind::HeldByOperator(_) => Cause::HeldByOperator,
+            StuckTerminating => blocks(Cause::StuckTerminating, BlockerReason::PodStuckTerminating),
+            Outage if self.replicas(trouble.pod).all == 1 => hurts(Cause::SingleReplica),
+            Outage => hurts(Cause::AllReplicasAtOnce),
+            Lost => hurts(Cause::BarePod),
+            LosesLocalData => hurts(Cause::LocalData),
+            RestartsJob => hurts(Cause::RunningJob),
+            WaitsForNewNode(_) => hurts(Cause::WaitsForNewNode),
         }
     }
 
     /// The object that the finding is filed under.
     fn workload(&self, trouble: &Trouble) -> ObjectRef {
-        if let TroubleKind::WebhookBroken(webhook) = trouble.kind {
-            return self.model.snapshot.webhooks[webhook].service.clone();
-        }
-        match (self.model.owner(trouble.pod), trouble.kind.budget()) {
-            (Some(owner), _) => owner.workload.clone(),
-            (None, Some(budget)) => self.model.budget(budget).object.clone(),
-            (None, None) => self.model.pod_ref(trouble.pod),
+        let model = self.model;
+        match (trouble.kind, model.owner(trouble.pod)) {
+            (TroubleKind::WebhookBroken(it), _) => model.snapshot.webhooks[it].service.clone(),
+            (_, Some(owner)) => owner.workload.clone(),
+            (TroubleKind::Refused(it), None) => model.budget(it.budget).object.clone(),
+            (_, None) => model.pod_ref(trouble.pod),
         }
     }
 
     fn related(&self, trouble: &Trouble) -> Vec<ObjectRef> {
-        let model = self.model;
-        let budget = trouble
-            .kind
-            .budget()
-            .map(|budget| model.budget(budget).object.clone());
-        let others = match trouble.kind {
-            TroubleKind::SeveralBudgets => {
-                self.budgets_of(trouble.pod).into_iter().cloned().collect()
-            }
-            TroubleKind::HeldByBrokenPod { peer, .. } | TroubleKind::HeldForRoom { peer, .. } => {
-                vec![model.pod_ref(peer)]
-            }
+        let mut related = match trouble.kind {
+            TroubleKind::Refused(refused) => self.verdict(trouble, refused).related,
+            TroubleKind::SeveralBudgets => self.overlap(trouble.pod).related,
             TroubleKind::WebhookDown(webhook) | TroubleKind::WebhookBroken(webhook) => {
-                vec![model.snapshot.webhooks[webhook].configuration.clone()]
+                vec![self.model.snapshot.webhooks[webhook].configuration.clone()]
             }
             _ => Vec::new(),
         };
-        budget
-            .into_iter()
-            .chain(others)
-            .take(MAX_RELATED_IN_FINDING)
-            .collect()
-    }
-
-    /// The one that covers the most pods comes first.
-    fn budgets_of(&self, pod: PodId) -> Vec<&'a ObjectRef> {
-        let model = self.model;
-        let mut budgets: Vec<_> = model.budgets_of(pod).collect();
-        budgets.sort_by_key(|it| {
-            (
-                std::cmp::Reverse(model.pods_under(*it).len()),
-                &model.budget(*it).object.name,
-            )
-        });
-        budgets
-            .into_iter()
-            .map(|budget| &model.budget(budget).object)
-            .collect()
+        related.truncate(MAX_RELATED_IN_FINDING);
+        related
     }
 
     fn replicas(&self, pod: PodId) -> Replicas {
@@ -235,23 +212,7 @@ impl<'a> Reporter<'a> {
     }
 }
 
-fn severity(cause: Cause) -> Severity {
-    match cause {
-        Cause::BudgetNeverAllows
-        | Cause::SeveralBudgets
-        | Cause::BrokenWorkload
-        | Cause::NoRoom
-        | Cause::WebhookDown
-        | Cause::WaitsForEver
-        | Cause::StuckTerminating
-        | Cause::Unspecified => Severity::Blocks,
-        Cause::SingleReplica
-        | Cause::AllReplicasAtOnce
-        | Cause::BarePod
-        | Cause::LocalData
-        | Cause::RunningJob
-        | Cause::WaitsForNewNode
-        | Cause::HeldByOperator
-        | Cause::PodStillIsolated => Severity::Hurts,
-    }
+/// The status of a budget that has not been processed says nothing, for better or for worse.
+fn is_unknown(trouble: &Trouble) -> bool {
+    trouble.kind.refusal() == Some(Refusal::NotProcessed)
 }

@@ -2,7 +2,8 @@
 
 use offramp::ObjectRef;
 use offramp::drain::v1::SurgeMode;
-use offramp_disruption::{class::Basis, remedies};
+use offramp_disruption::remedies::{self, Reader, Remedy};
+use offramp_disruption::{class::Basis, eligibility::Shortfall};
 use offramp_kinds::capi::DRAIN_LABEL;
 use offramp_kinds::kubectl::{annotate, command, describe, on_object, patch};
 use offramp_kinds::marks::{self, surge};
@@ -10,8 +11,11 @@ use serde_json::{Value, json};
 
 use super::Reporter;
 use crate::snapshot::{SAFE_TO_EVICT, SAFE_VOLUMES};
-use crate::{BudgetId, Lack, PodId, Trouble, TroubleKind};
+use crate::{Lack, PodId, Refused, Trouble, TroubleKind};
 
+const READER: Reader = Reader::AtWorkloadCluster;
+const NEW_NODES_FIRST: &str = "Raise the MachineDeployment's spec.rollout.strategy.rollingUpdate.maxSurge and lower its \
+                               maxUnavailable, so that new Nodes come first.";
 const JOB_NAME: &str = "job-name";
 /// These differ between the pods of one workload, or between its revisions.
 const LABELS_OF_ONE_POD: [&str; 4] = [
@@ -26,28 +30,16 @@ impl Reporter<'_> {
         let pod = trouble.pod;
         let name = &self.model.pod_ref(pod);
         match trouble.kind {
-            TroubleKind::NeverAllowed(budget) => format!("Loosen the budget: {}", self.let_one_go(pod, budget)),
-            TroubleKind::BudgetNotProcessed(_) => "Check again. If this lasts, check kube-controller-manager.".to_owned(),
-            TroubleKind::SeveralBudgets => {
-                let budgets = self.budgets_of(pod).into_iter().skip(1);
-                let deletions: Vec<_> = budgets.map(|budget| on_object("delete", budget, &[])).collect();
-                format!("Change their selectors so that they do not overlap, or keep only the widest: {}", deletions.join(" and "))
+            TroubleKind::Refused(Refused {
+                lack: Some(lack), ..
+            })
+            | TroubleKind::Stranded(lack) => make_room(lack).to_owned(),
+            TroubleKind::Refused(refused) => READER.offer(&self.verdict(trouble, refused).remedies),
+            TroubleKind::SeveralBudgets => READER.offer(&self.overlap(pod).remedies),
+            TroubleKind::WaitsForNewNode(_) => NEW_NODES_FIRST.to_owned(),
+            TroubleKind::CompletedAndStays => {
+                format!("Delete the pod: {}", on_object("delete", name, &[]))
             }
-            TroubleKind::HeldByBrokenPod { budget, peer } if peer == pod => {
-                format!("Repair the pod, or let broken pods be evicted: {}", remedies::evict_unhealthy_pods(self.model.budget(budget)))
-            }
-            TroubleKind::HeldByBrokenPod { peer, .. } => {
-                format!("Repair that pod. This shows what is wrong: {}", describe(&self.model.pod_ref(peer)))
-            }
-            TroubleKind::HeldForRoom { lack, .. } | TroubleKind::Stranded(lack) => make_room(lack).to_owned(),
-            TroubleKind::WaitsForNewNode(_) => {
-                "Raise the MachineDeployment's spec.rollout.strategy.rollingUpdate.maxSurge and lower its maxUnavailable, so that new Nodes come first.".to_owned()
-            }
-            TroubleKind::HeldByMissingPods(_) => format!(
-                "Find out why they are not created, or why they are stuck on a dead Node: {}",
-                command(&["get", "events", "-n", &name.namespace, "--field-selector", "type=Warning"])
-            ),
-            TroubleKind::CompletedAndStays => format!("Delete the pod: {}", on_object("delete", name, &[])),
             TroubleKind::WebhookBroken(webhook) => format!(
                 "Repair the pods of its Service, or delete the webhook if it is a leftover. This shows their selector: {}",
                 describe(&self.model.snapshot.webhooks[webhook].service)
@@ -58,9 +50,6 @@ impl Reporter<'_> {
                 on_object("get", name, &["-o", "jsonpath={.metadata.finalizers}"])
             ),
             TroubleKind::WebhookDown(_) | TroubleKind::Outage => self.keep_one_running(pod),
-            TroubleKind::HeldByOperator(_) => {
-                "Make sure that the workload is healthy, and has another replica to hand over to. Overriding this budget can lose data.".to_owned()
-            }
             TroubleKind::Lost => format!(
                 "Run it under a controller. If it may be lost, say so: {}",
                 annotate(name, &[&format!("{SAFE_TO_EVICT}=true")])
@@ -73,23 +62,28 @@ impl Reporter<'_> {
     /// Whether a surge would cure the trouble. If so the text says how to turn surge on, and if not it says why. The
     /// text is empty for kinds of trouble that surge never helps with.
     pub(super) fn about_surge(&self, trouble: &Trouble) -> (bool, String) {
-        let mode = match trouble.kind {
-            TroubleKind::NeverAllowed(_) => "when-blocked",
-            TroubleKind::Outage | TroubleKind::WebhookDown(_) => "always",
+        let (mode, shortfall) = match trouble.kind {
+            TroubleKind::Refused(it) if it.refusal.surge_may_cure() => {
+                let budget = self.model.budget(it.budget);
+                let shortfall = Shortfall::of(budget, it.healthy);
+                (
+                    "when-blocked",
+                    shortfall.map(|why| why.explain(budget, it.healthy)),
+                )
+            }
+            TroubleKind::Outage | TroubleKind::WebhookDown(_) => ("always", None),
             _ => return (false, String::new()),
         };
         let pod = trouble.pod;
         let Some(owner) = self.model.owner(pod).filter(|_| trouble.has_room_to_surge) else {
-            let why = self.model.why_no_surge(pod);
+            let why = self.model.check_surge(pod).err().or(shortfall);
             return (
                 false,
-                why.unwrap_or_else(|| {
-                    "one extra pod would find no Node, or would not satisfy the budget".to_owned()
-                }),
+                why.unwrap_or("one extra pod would find no Node".to_owned()),
             );
         };
         let mut steps = Vec::new();
-        if self.model.deployment(pod).and_then(|terms| terms.surge) != Some(SurgeMode::Always) {
+        if self.model.deployment(pod).and_then(|terms| terms.mode) != Some(SurgeMode::Always) {
             steps.push(annotate(
                 &owner.workload,
                 &[&format!("{}={mode}", surge::MODE)],
@@ -104,22 +98,17 @@ impl Reporter<'_> {
         (true, steps.join(" and "))
     }
 
-    fn let_one_go(&self, pod: PodId, budget: BudgetId) -> String {
-        let is_scalable = self.scalable(pod).is_some();
-        remedies::let_one_go(
-            self.model.budget(budget),
-            is_scalable,
-            self.replicas(pod).all,
-        )
-    }
-
     fn keep_one_running(&self, pod: PodId) -> String {
         let replicas = self.replicas(pod);
         let Some(workload) = self.scalable(pod) else {
             return "Run two replicas under a budget with minAvailable: 1, or plan for the downtime.".to_owned();
         };
         let pacing = match self.model.budgets_of(pod).next() {
-            Some(budget) => self.let_one_go(pod, budget),
+            Some(budget) => {
+                let healthy = replicas.all.try_into().unwrap_or(i32::MAX);
+                let loosen = Remedy::let_one_go(self.model.budget(budget), true, healthy);
+                loosen.command().unwrap_or_default()
+            }
             None => {
                 let selector = format!("--selector={}", self.selector(pod));
                 let budget = ObjectRef {
@@ -138,7 +127,8 @@ impl Reporter<'_> {
             return format!("{repair} one replica leave at a time: {pacing}");
         }
         let autoscaler = self.model.snapshot.pod_autoscalers.get(workload);
-        let scaling = remedies::scale_up(workload, autoscaler, 2);
+        let scaling = Remedy::AddReplica(workload.clone(), autoscaler.cloned(), 2);
+        let scaling = scaling.command().unwrap_or_default();
         format!(
             "Plan for the downtime. Or, if it is safe to run two copies: {scaling} and {pacing}"
         )
@@ -148,7 +138,8 @@ impl Reporter<'_> {
         if let Basis::Rule(rule) = &self.model.pods[pod].class.basis {
             let rule = ObjectRef::new("MachineDrainRule", self.rule_namespace, rule);
             return format!(
-                "Narrow the rule's spec.pods to pods that complete. Or, in the management cluster, make it evict all that it selects: {}",
+                "Narrow the rule's spec.pods to pods that complete. \
+                 Or, in the management cluster, make it evict all that it selects: {}",
                 patch(&rule, &json!({"spec": {"drain": {"behavior": "Drain"}}}))
             );
         }
@@ -173,16 +164,8 @@ impl Reporter<'_> {
         };
         let of_job = format!("{JOB_NAME}={job}");
         let label = format!("{DRAIN_LABEL}=wait-completed");
-        let mut commands = command(&[
-            "label",
-            "pods",
-            "-n",
-            &identity.namespace,
-            "-l",
-            &of_job,
-            "--overwrite",
-            &label,
-        ]);
+        let pods = ["label", "pods", "-n", &identity.namespace, "-l", &of_job];
+        let mut commands = command(&[&pods[..], &["--overwrite", &label]].concat());
         if self.model.pods[pod].surge.is_none() {
             let expiry = patch(
                 &ObjectRef::new("Job", &identity.namespace, job),
@@ -267,7 +250,8 @@ fn make_room(lack: Lack) -> &'static str {
             "Add a Node that the pod can use, or make the anti-affinity preferred rather than required."
         }
         Lack::Spread => {
-            "Add a Node in the same domain, or set the constraint's nodeTaintsPolicy to Honor so that a cordoned Node does not count."
+            "Add a Node in the same domain, or set the constraint's nodeTaintsPolicy to Honor \
+             so that a cordoned Node does not count."
         }
     }
 }

@@ -4,6 +4,7 @@
 //! the position in the table of selections. Nodes and pods are sorted by name, so that the order in which they were
 //! read does not affect a forecast. The Nodes that a rollout would add, and their pods, come after the real ones.
 
+mod memberships;
 mod new_nodes;
 mod pods;
 mod topology;
@@ -13,18 +14,17 @@ use std::cell::OnceCell;
 use std::collections::{BTreeMap, HashMap};
 
 use kube::core::Selector;
+use memberships::Memberships;
 use new_nodes::new_node_like;
 use offramp::drain::v1::SurgeMode;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_disruption::{budget::Budget, rules::Rules};
+use offramp_disruption::{budget::Budget, eligibility::Terms, rules::Rules};
 use offramp_kinds::capi::DrainBehavior;
 use pods::{ModelPod, model_pods};
 pub(crate) use topology::Topology;
 
-use crate::node_rules::{Eligibility, ZONE};
 use crate::resources::{Amounts, Resources};
-use crate::selections::Memberships;
-use crate::snapshot::{DeploymentTerms, Health, Identity, Needs, Node, Owner, Snapshot};
+use crate::snapshot::{Eligibility, Health, Identity, Needs, Node, Owner, Snapshot, ZONE};
 use crate::{BudgetId, NodeId, PodId};
 
 /// Real clusters use a handful, and each takes memory for every Node.
@@ -255,7 +255,7 @@ impl<'a> Model<'a> {
         Some(&self.snapshot.owners[self.pods[pod].trimmed.owner?])
     }
 
-    pub(crate) fn deployment(&self, pod: PodId) -> Option<&'a DeploymentTerms> {
+    pub(crate) fn deployment(&self, pod: PodId) -> Option<&'a Terms> {
         self.snapshot.deployments.get(&self.owner(pod)?.workload)
     }
 

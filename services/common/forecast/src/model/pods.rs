@@ -5,9 +5,8 @@ use std::borrow::Cow;
 use kube::core::SelectorExt;
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::class::{self, Basis, Class};
-use offramp_disruption::deployment;
+use offramp_disruption::eligibility::{Candidate, NOT_A_DEPLOYMENT};
 use offramp_kinds::capi::DrainBehavior;
-use offramp_kinds::marks::surge::HASH_LABEL;
 
 use super::{DrainStyle, Model, find_node};
 use crate::snapshot::{Health, Identity, Node, Pod, Snapshot, Volume};
@@ -46,12 +45,8 @@ impl<'a> ModelPod<'a> {
                 &style.rules,
             )
         };
-        let own_mode = || {
-            snapshot
-                .deployments
-                .get(&snapshot.owners[trimmed.owner?].workload)?
-                .surge
-        };
+        let workload = trimmed.owner.map(|owner| &snapshot.owners[owner].workload);
+        let own_mode = || snapshot.deployments.get(workload?)?.mode;
         let volume = |claim: &String| snapshot.volumes.get(&(namespace.clone(), claim.clone()));
         let surge = match style.surge {
             Some(mode) if !style.goes_undrained => Some(own_mode().unwrap_or(mode)),
@@ -106,44 +101,35 @@ pub(super) fn model_pods<'a>(
 }
 
 impl Model<'_> {
-    /// Why a drain would not surge this pod, or None if it could. These are the drain's own conditions, as far as a
-    /// snapshot shows them.
-    pub(crate) fn why_no_surge(&self, pod: PodId) -> Option<String> {
-        let Some(terms) = self.deployment(pod) else {
-            return Some("it is not the pod of a Deployment".to_owned());
-        };
-        if terms.why_no_surge.is_some() {
-            return terms.why_no_surge.clone();
-        }
-        if self.tolerates_cordon(pod) {
-            return Some(
-                "it tolerates the cordon, so a replacement might come to the same Node".to_owned(),
-            );
-        }
-        let ModelPod {
-            trimmed, volumes, ..
-        } = &self.pods[pod];
-        if trimmed.health != Health::Healthy {
-            return Some("it is not Ready".to_owned());
-        }
-        if let Some(mode) = volumes.iter().find_map(|it| it.exclusive_mode.as_ref()) {
-            return Some(format!("it has a volume that is {mode}"));
-        }
-        // A surge isolates the pod by changing its labels. That must not change whether a Service, NetworkPolicy or
-        // budget selects it.
+    /// None unless it is the pod of a Deployment.
+    pub(crate) fn candidate(&self, pod: PodId) -> Option<Candidate<'_>> {
+        let ModelPod { trimmed, home, .. } = self.pods[pod];
         let Identity { namespace, labels } = self.identity(pod);
+        // A snapshot has no claims, so the volume's access modes stand in for its claim's.
+        let exclusive = |claim: &String| {
+            let volume = self
+                .snapshot
+                .volumes
+                .get(&(namespace.clone(), claim.clone()))?;
+            Some((claim.clone(), volume.exclusive_mode.clone()?))
+        };
+        Some(Candidate {
+            terms: self.deployment(pod)?,
+            labels,
+            is_ready: trimmed.health == Health::Healthy,
+            is_node_unreachable: home.is_some_and(|home| self.nodes[home].is_unreachable),
+            tolerates_cordon: self.tolerates_cordon(pod),
+            exclusive_claim: trimmed.claims.iter().find_map(exclusive),
+        })
+    }
+
+    /// Whether the pod may surge, or why not.
+    pub(crate) fn check_surge(&self, pod: PodId) -> Result<usize, String> {
+        let candidate = self.candidate(pod).ok_or(NOT_A_DEPLOYMENT)?;
         let listed = self
             .snapshot
             .hash_selectors
-            .get(namespace)
-            .into_iter()
-            .flatten();
-        let budgets = self.budgets_of(pod).map(|budget| self.budget(budget));
-        let mut selectors = listed
-            .map(|(object, selector)| (object, selector))
-            .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
-        let (object, _) =
-            selectors.find(|(_, selector)| deployment::notices_isolation(selector, labels))?;
-        Some(format!("{object} selects on {HASH_LABEL}"))
+            .get(&self.identity(pod).namespace);
+        candidate.check(listed.into_iter().flatten().map(|it| (&it.0, &it.1)))
     }
 }

@@ -1,11 +1,13 @@
 //! Whether a pod can leave at this moment of a forecast, and if it never can, why.
 
 use offramp::drain::v1::SurgeMode;
+use offramp_disruption::eligibility::Shortfall;
+use offramp_disruption::refusal::{self, Down, Refusal};
 use offramp_kinds::capi::DrainBehavior;
 
 use crate::snapshot::Health;
 use crate::world::{Place, World};
-use crate::{BudgetId, PodId, TroubleKind};
+use crate::{BudgetId, PodId, Refused, TroubleKind};
 
 /// What keeps a pod on its Node.
 #[derive(Clone, Copy)]
@@ -48,14 +50,8 @@ impl World<'_> {
         }
         let budget = self.model.budget(id);
         let healthy = self.healthy_under(id);
-        if !is_healthy && budget.lets_unhealthy_go(healthy) {
-            return None;
-        }
-        if !budget.is_current {
-            return Some(Hold::ForGood(TroubleKind::BudgetNotProcessed(id)));
-        }
-        let can_count = budget.sync_error.is_none() && budget.expected > 0;
-        let allows = can_count && healthy > budget.desired;
+        let allows =
+            budget.allows_with(healthy) || (!is_healthy && budget.lets_unhealthy_go(healthy));
         (!allows).then_some(Hold::Budget(id))
     }
 
@@ -74,13 +70,12 @@ impl World<'_> {
         let is_enough = match hold {
             None => true,
             Some(Hold::Budget(id)) => {
-                let budget = self.model.budget(id);
-                budget.sync_error.is_none() && self.healthy_under(id) >= budget.desired
+                Shortfall::of(self.model.budget(id), self.healthy_under(id)).is_none()
             }
             Some(Hold::ForGood(_)) => false,
         };
         let is_evicted = self.model.pods[pod].class.behavior == DrainBehavior::Drain;
-        is_enough && is_evicted && self.model.why_no_surge(pod).is_none()
+        is_enough && is_evicted && self.model.check_surge(pod).is_ok()
     }
 
     /// Explains a hold that remains when nothing else can move.
@@ -89,43 +84,34 @@ impl World<'_> {
             Hold::Budget(id) => id,
             Hold::ForGood(kind) => return kind,
         };
-        let budget = self.model.budget(id);
-        if budget.never_allows() {
-            let has_operator = budget.custom_owner.is_some()
-                || self.model.owner(pod).is_some_and(|it| it.is_operator);
-            return match has_operator && budget.sync_error.is_none() {
-                true => TroubleKind::HeldByOperator(id),
-                false => TroubleKind::NeverAllowed(id),
-            };
-        }
-        let peers = self.model.pods_under(id);
-        self.count_work(peers.len());
-        for &peer in peers {
-            if let Place::Replacing(lack) = self.places[peer]
-                && self.would_be_healthy_elsewhere(peer)
-            {
-                return TroubleKind::HeldForRoom {
-                    budget: id,
-                    peer,
-                    lack,
-                };
+        let has_operator = self.model.owner(pod).is_some_and(|it| it.is_operator);
+        let peers = self.model.pods_under(id).iter();
+        let down = peers.filter_map(|peer| Some((*peer, self.why_down(*peer)?)));
+        let (refusal, peer) = refusal::diagnose(self.model.budget(id), has_operator, down);
+        TroubleKind::Refused(Refused {
+            refusal: refusal.at_rest(),
+            budget: id,
+            healthy: self.healthy_under(id),
+            peer,
+            lack: match peer.map(|peer| self.places[peer]) {
+                Some(Place::Replacing(lack)) if refusal == Refusal::NoRoom => Some(lack),
+                _ => None,
+            },
+        })
+    }
+
+    fn why_down(&self, pod: PodId) -> Option<Down> {
+        self.count_work(1);
+        let trimmed = self.model.pods[pod].trimmed;
+        match (self.places[pod], trimmed.health) {
+            _ if self.is_healthy(pod) => None,
+            (Place::Replacing(_), _) if self.would_be_healthy_elsewhere(pod) => {
+                Some(Down::Unschedulable)
             }
-        }
-        let is_broken = |peer: &PodId| {
-            let is_down = matches!(
-                self.model.pods[*peer].trimmed.health,
-                Health::Unready | Health::Unschedulable
-            );
-            is_down && !self.is_healthy(*peer)
-        };
-        if let Some(peer) = [pod].iter().chain(peers).copied().find(is_broken) {
-            return TroubleKind::HeldByBrokenPod { budget: id, peer };
-        }
-        let is_not_replaced =
-            |peer: &PodId| self.places[*peer] == Place::Gone && self.model.owner(*peer).is_none();
-        match peers.iter().any(is_not_replaced) {
-            true => TroubleKind::NeverAllowed(id),
-            false => TroubleKind::HeldByMissingPods(id),
+            (_, Health::Unschedulable) => Some(Down::Unschedulable),
+            (_, Health::Unready) => Some(Down::Broken),
+            (Place::Gone, _) if trimmed.owner.is_none() => Some(Down::NotReplaced),
+            _ => None,
         }
     }
 }

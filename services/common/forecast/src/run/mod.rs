@@ -1,10 +1,12 @@
-//! One play-through of some drains, with one kind of luck.
+//! One play-through of some drains, with one way of placing the replacements.
 //!
 //! Each round evicts every pod that may go, and then schedules the replacements. If a round can move nothing, the
 //! remaining pods would block the drain for good. Each is recorded as a trouble, and then evicted anyway, as it will be
 //! once somebody has followed the remedy. That way one blocker does not hide those behind it.
 
 mod holds;
+mod neighbours;
+mod scheduler;
 
 use std::collections::HashSet;
 use std::mem;
@@ -13,45 +15,58 @@ use std::ops::Range;
 use holds::Hold;
 use offramp::Failure;
 use offramp_kinds::capi::DrainBehavior;
+pub(crate) use scheduler::Placement;
+use scheduler::{Fit, Scheduler};
 
 use crate::model::too_complex;
-use crate::scheduler::{Fit, Luck, Scheduler};
 use crate::snapshot::Health;
 use crate::world::{NodeState, Place, World};
-use crate::{Lack, NodeId, Pace, PodId, Trouble, TroubleKind};
+use crate::{Lack, NodeId, PodId, Trouble, TroubleKind};
 
 /// The limit on `World::work` for all the forecasts of one request: about a minute of one core. Nothing can interrupt a
 /// forecast from outside, so it has to stop by itself.
 const MAX_WORK: u64 = 6_000_000_000;
+
+/// How the Nodes leave.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Departure {
+    /// All are cordoned, then drained one after the other, and stay: `kubectl offramp drain`.
+    InTurn,
+    /// All are drained at once, and each is removed when it is empty: a scale-down.
+    Together,
+    /// Each is replaced by one of the model's new Nodes, within a MachineDeployment's limits.
+    Rollout { surge: usize, unavailable: usize },
+}
 
 /// A pod, and the Node that it leaves or has left.
 type Leaver = (PodId, NodeId);
 
 pub(crate) struct Outcome {
     pub troubles: Vec<Trouble>,
-    /// Some replacement had few Nodes to choose from, so other luck might have another result.
+    /// Some replacement had few Nodes to choose from, so another placement might have another result.
     pub was_tight: bool,
 }
 
-/// Drains the Nodes at the given pace, and leaves the world as it is afterwards. Undoing that is up to the caller.
+/// Drains the Nodes in the given way, and leaves the world as it is afterwards. Undoing that is up to the caller.
 pub(crate) fn play(
     world: &mut World,
     nodes: &[NodeId],
-    pace: Pace,
-    luck: Luck,
+    departure: Departure,
+    placement: Placement,
 ) -> Result<Outcome, Failure> {
     let first = nodes.first().copied().unwrap_or(0);
     let mut run = Run {
-        scheduler: Scheduler::new(luck, first, world.model.node_count()),
+        scheduler: Scheduler::new(placement, first),
         world,
         evicted: Vec::new(),
         stranded: Vec::new(),
+        may_retry: false,
         troubles: Vec::new(),
     };
-    match pace {
-        Pace::InTurn => run.drain_in_turn(nodes)?,
-        Pace::Together => run.roll(nodes, 0..0, 0, nodes.len())?,
-        Pace::Rollout { surge, unavailable } => {
+    match departure {
+        Departure::InTurn => run.drain_in_turn(nodes)?,
+        Departure::Together => run.roll(nodes, 0..0, 0, nodes.len())?,
+        Departure::Rollout { surge, unavailable } => {
             let new_nodes = run.world.model.node_count()..run.world.model.nodes.len();
             run.roll(nodes, new_nodes, surge, unavailable)?;
         }
@@ -85,6 +100,8 @@ struct Run<'w, 'a> {
     evicted: Vec<Leaver>,
     /// Evicted pods for whose replacements the scheduler has found no Node.
     stranded: Vec<Leaver>,
+    /// Some replacement has been stranded by a rule that the moves of other pods can satisfy.
+    may_retry: bool,
     troubles: Vec<Trouble>,
 }
 
@@ -298,6 +315,7 @@ impl Run<'_, '_> {
             Err(lack) => {
                 self.world.put(pod, Place::Replacing(lack));
                 self.stranded.push(leaver);
+                self.may_retry |= lack.ends_when_pods_move();
             }
         }
     }
@@ -317,7 +335,7 @@ impl Run<'_, '_> {
     /// that is placed may satisfy another's affinity or spread, so this repeats until a pass places none.
     fn retry_stranded(&mut self, is_wanted: impl Fn(PodId) -> bool) -> bool {
         let at_first = self.stranded.len();
-        loop {
+        while self.may_retry {
             let before = self.stranded.len();
             self.world.count_work(before);
             for leaver @ (pod, _) in mem::take(&mut self.stranded) {
@@ -329,9 +347,10 @@ impl Run<'_, '_> {
                 }
             }
             if self.stranded.len() == before {
-                return before < at_first;
+                break;
             }
         }
+        self.stranded.len() < at_first
     }
 
     /// Records why each pod is held, and then evicts them all. The causes are worked out first, because an eviction
@@ -339,7 +358,7 @@ impl Run<'_, '_> {
     fn record_and_force(&mut self, held: &[(Leaver, Hold)]) {
         for &(leaver @ (pod, _), hold) in held {
             match self.world.cause_of(pod, hold) {
-                kind @ TroubleKind::NeverAllowed(_) => {
+                kind @ TroubleKind::Refused(it) if it.refusal.surge_may_cure() => {
                     self.record_with_surge(leaver, kind, Some(hold))
                 }
                 kind => self.record(leaver, kind),

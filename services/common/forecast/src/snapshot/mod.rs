@@ -5,7 +5,9 @@
 //! snapshot estimates its own size, and leaves it to the caller to enforce a limit.
 
 mod listed;
+mod node_rules;
 mod pods;
+mod selection;
 mod table;
 mod webhooks;
 
@@ -21,18 +23,19 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::{ResourceExt, core::Selector};
 pub use listed::ListedPod;
+pub use node_rules::ZONE;
+pub(crate) use node_rules::{Eligibility, NodeRules};
 use offramp::ObjectRef;
-use offramp::drain::v1::SurgeMode;
-use offramp_disruption::{Labels, budget::Budget, deployment, remedies::PodAutoscaler, selector};
-use offramp_kinds::{is_deleting, is_true, marks::surge, node::NodeExt, reference};
-pub(crate) use pods::{Health, Identity, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread};
+use offramp_disruption::eligibility::{self, Terms};
+use offramp_disruption::{Labels, budget::Budget, remedies::PodAutoscaler, selector};
+use offramp_kinds::{is_deleting, is_true, node::NodeExt, reference};
+pub(crate) use pods::{Health, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread, Term};
+pub(crate) use selection::{Identity, Selection};
 use serde::Serialize;
 use table::{Table, bytes_of};
 pub(crate) use webhooks::Webhook;
 
-use crate::node_rules::{NodeRules, ZONE};
 use crate::resources::{self, Quantities};
-use crate::selections::Selection;
 
 const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
 const SCALE_DOWN_DISABLED: &str = "cluster-autoscaler.kubernetes.io/scale-down-disabled";
@@ -59,10 +62,10 @@ pub struct Snapshot {
     /// By the claim that each is bound to.
     pub(crate) volumes: HashMap<Key, Volume>,
     pub(crate) namespace_labels: HashMap<String, Labels>,
-    pub(crate) deployments: HashMap<ObjectRef, DeploymentTerms>,
+    pub(crate) deployments: HashMap<ObjectRef, Terms>,
     /// By the workload that each scales.
     pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
-    /// By namespace: the Services and NetworkPolicies that select on `pod-template-hash`.
+    /// By namespace: the Services, NetworkPolicies and budgets that select on `pod-template-hash`.
     pub(crate) hash_selectors: HashMap<String, Vec<(ObjectRef, Selector)>>,
     /// The selection of each Service that a webhook calls.
     pub(crate) webhook_backends: HashMap<ObjectRef, usize>,
@@ -95,15 +98,6 @@ pub(crate) struct Volume {
     pub affinity: Option<NodeSelector>,
     /// Its access mode, if that keeps it to one Node.
     pub exclusive_mode: Option<String>,
-}
-
-/// What a Deployment says about surge.
-#[derive(Serialize)]
-pub(crate) struct DeploymentTerms {
-    pub selector: Option<Selector>,
-    pub surge: Option<SurgeMode>,
-    pub why_no_surge: Option<String>,
-    pub sets_node_name: bool,
 }
 
 impl Snapshot {
@@ -156,6 +150,7 @@ impl Snapshot {
             return;
         };
         self.bytes += bytes_of(&(&budget.object, &budget.selector, &budget.sync_error));
+        self.keep_if_it_selects_on_hash(budget.object.clone(), budget.selector.clone());
         let selection = Selection::in_namespace(&budget.object.namespace, budget.selector.clone());
         self.budgets
             .push((budget, self.selections.intern(selection)));
@@ -164,25 +159,18 @@ impl Snapshot {
     pub fn add_volume(&mut self, volume: PersistentVolume) {
         let zones = volume.labels().get(ZONE).cloned();
         let spec = volume.spec.unwrap_or_default();
-        let claim = spec
-            .claim_ref
-            .and_then(|claim| claim.namespace.zip(claim.name));
         // A volume that outlives its claim still names it. A new claim may have the same name, so such a volume is left
         // out.
-        let is_released = volume
-            .status
-            .is_some_and(|it| matches!(it.phase.as_deref(), Some("Released" | "Failed")));
-        if is_released {
-            return;
-        }
-        let Some(claim) = claim else {
+        let phase = volume.status.and_then(|status| status.phase);
+        let is_bound = !matches!(phase.as_deref(), Some("Released" | "Failed"));
+        let claim = spec.claim_ref.filter(|_| is_bound);
+        let Some(claim) = claim.and_then(|claim| claim.namespace.zip(claim.name)) else {
             return;
         };
-        let mut modes = spec.access_modes.into_iter().flatten();
         let volume = Volume {
             zones,
             affinity: spec.node_affinity.and_then(|affinity| affinity.required),
-            exclusive_mode: modes.find(|mode| mode.starts_with("ReadWriteOnce")),
+            exclusive_mode: eligibility::exclusive_mode(&spec.access_modes.unwrap_or_default()),
         };
         self.bytes += bytes_of(&(&claim, &volume));
         self.volumes.insert(claim, volume);
@@ -195,22 +183,9 @@ impl Snapshot {
     }
 
     pub fn add_deployment(&mut self, object: Deployment) {
-        let name = reference(&object);
-        let (surge, invalid_mode) = match surge::mode(&object).transpose() {
-            Ok(mode) => (mode, None),
-            Err(blocker) => (None, Some(blocker.message)),
-        };
-        let rollout = deployment::is_rolling_out(&object).then(|| format!("{name} is rolling out"));
-        let terms = DeploymentTerms {
-            selector: deployment::selector_of(&object),
-            surge,
-            why_no_surge: invalid_mode
-                .or(deployment::extra_pods_allowed(&object).err())
-                .or(rollout),
-            sets_node_name: deployment::sets_node_name(&object),
-        };
+        let terms = Terms::of(&object);
         self.bytes += bytes_of(&terms);
-        self.deployments.insert(name, terms);
+        self.deployments.insert(reference(&object), terms);
     }
 
     pub fn add_pod_autoscaler(&mut self, autoscaler: HorizontalPodAutoscaler) {
@@ -240,7 +215,7 @@ impl Snapshot {
     }
 
     fn keep_if_it_selects_on_hash(&mut self, name: ObjectRef, selector: Selector) {
-        if selector.to_string().contains(surge::HASH_LABEL) {
+        if eligibility::selects_on_hash(&selector) {
             self.bytes += bytes_of(&selector);
             self.hash_selectors
                 .entry(name.namespace.clone())

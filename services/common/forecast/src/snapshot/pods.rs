@@ -7,16 +7,14 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::core::{Expression, Selector};
 use offramp::ObjectRef;
-use offramp_disruption::{Labels, class, pod, selector};
+use offramp_disruption::{class, pod, selector};
 use offramp_kinds::marks::surge;
 use offramp_kinds::{deletion_time, is_true, time};
 use serde::Serialize;
 
 use super::listed::{HostPort, PodVolume, Spec};
-use super::{DO_NOT_DISRUPT, ListedPod, Snapshot};
-use crate::node_rules::NodeRules;
+use super::{DO_NOT_DISRUPT, Identity, ListedPod, NodeRules, Selection, Snapshot};
 use crate::resources::Quantities;
-use crate::selections::Selection;
 
 pub(crate) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub(crate) const SAFE_VOLUMES: &str =
@@ -71,13 +69,6 @@ impl Health {
     pub(crate) fn has_ended(self) -> bool {
         matches!(self, Self::StuckTerminating | Self::Finished)
     }
-}
-
-/// What selectors see of a pod.
-#[derive(Serialize)]
-pub(crate) struct Identity {
-    pub namespace: String,
-    pub labels: Labels,
 }
 
 #[derive(Serialize)]
@@ -189,8 +180,7 @@ impl Snapshot {
         if pod::is_finished(object) {
             return Some(Health::Finished);
         }
-        let scheduled = pod::condition(object, "PodScheduled");
-        Some(if scheduled.is_some_and(|it| it.status == "False") {
+        Some(if pod::unschedulable(object).is_some() {
             Health::Unschedulable
         } else if pod::is_ready(object) || pod::is_starting(object, self.now) {
             Health::Healthy

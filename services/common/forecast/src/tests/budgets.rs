@@ -76,7 +76,7 @@ fn each_cause_is_found_once_for_its_workload() {
             pair()
                 .budget("web", 1)
                 .with(|it| it.budgets[0]["metadata"]["generation"] = json!(2)),
-            vec![BudgetNeverAllows],
+            vec![],
         ),
         (
             "two budgets",
@@ -155,8 +155,34 @@ fn each_cause_is_found_once_for_its_workload() {
         ),
     ];
     for (name, cluster, expected) in cases {
-        assert_eq!(cluster.causes(&["a1"], Pace::Together), expected, "{name}");
+        assert_eq!(
+            cluster.causes(&["a1"], Departure::Together),
+            expected,
+            "{name}"
+        );
     }
+}
+
+#[test]
+fn a_budget_that_is_not_processed_is_unchecked_unless_its_controller_has_given_up() {
+    let report = |conditions: Value| {
+        let snapshot = two()
+            .deploy("web", &["a1", "b1"], json!({}))
+            .budget("web", 1)
+            .with(|it| {
+                it.budgets[0]["metadata"]["generation"] = json!(2);
+                it.budgets[0]["status"]["conditions"] = conditions;
+            })
+            .snapshot();
+        let model = Model::new(&snapshot, |_| DrainStyle::default(), &[]).unwrap();
+        let troubles = Forecaster::new(&model).foresee_each(&[0]).unwrap();
+        let reporter = Reporter::new(&model, "");
+        (reporter.findings(&troubles), reporter.unchecked(&troubles))
+    };
+    let (findings, unchecked) = report(json!([]));
+    assert!(findings.is_empty() && unchecked[0].contains("not yet processed"));
+    let (findings, unchecked) = report(json!([{"reason": "SyncFailed", "message": "no scale"}]));
+    assert!(unchecked.is_empty() && findings[0].message.ends_with("says: no scale"));
 }
 
 #[test]
@@ -166,7 +192,7 @@ fn a_replacement_with_no_room_holds_the_next_pod_of_its_budget() {
         let cluster = Cluster::of(&["a1", "a2", "b1"])
             .deploy("web", nodes, merged(cores(2), &pinned))
             .budget("web", 1);
-        let troubles = cluster.troubles(leaving, Pace::InTurn).into_iter();
+        let troubles = cluster.troubles(leaving, Departure::InTurn).into_iter();
         troubles
             .filter(|it| it.kind.holds_the_drain())
             .map(|it| (it.node, it.is_certain))
@@ -181,7 +207,7 @@ fn a_replacement_with_no_room_holds_the_next_pod_of_its_budget() {
 fn surge_cures_only_where_it_may_run_and_has_room() {
     let single = || two().deploy("web", &["a1"], json!({})).budget("web", 0);
     let about_surge = |cluster: Cluster| {
-        let finding = cluster.findings(&["a1"], Pace::Together).remove(0);
+        let finding = cluster.findings(&["a1"], Departure::Together).remove(0);
         (finding.surge_cures, finding.about_surge)
     };
     let (cures, how) = about_surge(single());
@@ -210,7 +236,7 @@ fn surge_cures_only_where_it_may_run_and_has_room() {
         forecast(
             &cluster.snapshot(),
             &["a1"],
-            Pace::Together,
+            Departure::Together,
             DrainStyle {
                 surge,
                 ..DrainStyle::default()
@@ -240,7 +266,13 @@ fn only_a_webhook_that_a_drain_depends_on_blocks_it() {
             .unwrap(),
         );
         snapshot.add_service(from_value(json!({"metadata": {"namespace": "n", "name": "hook"}, "spec": {"selector": {"app": "hook"}}})).unwrap());
-        let findings = forecast(&snapshot, &["a1"], Pace::Together, DrainStyle::default()).1;
+        let findings = forecast(
+            &snapshot,
+            &["a1"],
+            Departure::Together,
+            DrainStyle::default(),
+        )
+        .1;
         findings.iter().map(Finding::cause).collect::<Vec<_>>()
     };
     assert_eq!(causes(&["a1"], "*", json!({})), [Cause::WebhookDown]);
@@ -292,7 +324,7 @@ fn a_node_that_goes_undrained_is_held_by_nothing_and_loses_all_the_same() {
         goes_undrained: true,
         ..DrainStyle::default()
     };
-    let troubles = forecast(&snapshot, &["a1"], Pace::Together, undrained).0;
+    let troubles = forecast(&snapshot, &["a1"], Departure::Together, undrained).0;
     assert_eq!(
         troubles.iter().map(|it| it.kind).collect::<Vec<_>>(),
         [TroubleKind::Lost]
@@ -307,6 +339,9 @@ fn an_owners_name_stays_one_word_in_a_remedy() {
         &["a1"],
         json!({"metadata": {"ownerReferences": [owner]}}),
     );
-    let remedy = cluster.findings(&["a1"], Pace::Together).remove(0).remedy;
+    let remedy = cluster
+        .findings(&["a1"], Departure::Together)
+        .remove(0)
+        .remedy;
     assert!(!remedy.contains("rm -r"), "{remedy}");
 }

@@ -121,16 +121,16 @@ impl Cluster {
         snapshot
     }
 
-    fn troubles(&self, leaving: &[&str], pace: Pace) -> Vec<Trouble> {
-        forecast(&self.snapshot(), leaving, pace, DrainStyle::default()).0
+    fn troubles(&self, leaving: &[&str], departure: Departure) -> Vec<Trouble> {
+        forecast(&self.snapshot(), leaving, departure, DrainStyle::default()).0
     }
 
-    fn findings(&self, leaving: &[&str], pace: Pace) -> Vec<Finding> {
-        forecast(&self.snapshot(), leaving, pace, DrainStyle::default()).1
+    fn findings(&self, leaving: &[&str], departure: Departure) -> Vec<Finding> {
+        forecast(&self.snapshot(), leaving, departure, DrainStyle::default()).1
     }
 
-    fn causes(&self, leaving: &[&str], pace: Pace) -> Vec<Cause> {
-        self.findings(leaving, pace)
+    fn causes(&self, leaving: &[&str], departure: Departure) -> Vec<Cause> {
+        self.findings(leaving, departure)
             .iter()
             .map(Finding::cause)
             .collect()
@@ -140,10 +140,10 @@ impl Cluster {
 fn forecast(
     snapshot: &Snapshot,
     leaving: &[&str],
-    pace: Pace,
+    departure: Departure,
     style: DrainStyle,
 ) -> (Vec<Trouble>, Vec<Finding>) {
-    let templates = if let Pace::Rollout { .. } = pace {
+    let templates = if let Departure::Rollout { .. } = departure {
         leaving
     } else {
         &[]
@@ -153,7 +153,7 @@ fn forecast(
         .iter()
         .map(|name| model.node_named(name).unwrap())
         .collect();
-    let troubles = Forecaster::new(&model).foresee(&nodes, pace).unwrap();
+    let troubles = Forecaster::new(&model).foresee(&nodes, departure).unwrap();
     let findings = Reporter::new(&model, "fleet").findings(&troubles);
     (troubles, findings)
 }

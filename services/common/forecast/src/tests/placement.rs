@@ -3,7 +3,7 @@ use super::*;
 /// Why the pods of `a1` would find no Node while it is cordoned.
 fn lack(cluster: &Cluster) -> Option<Lack> {
     cluster
-        .troubles(&["a1"], Pace::InTurn)
+        .troubles(&["a1"], Departure::InTurn)
         .iter()
         .find_map(|trouble| match trouble.kind {
             TroubleKind::Stranded(lack) => Some(lack),
@@ -157,7 +157,7 @@ fn each_hard_rule_of_the_scheduler_is_followed() {
 #[test]
 fn a_removed_node_is_no_domain() {
     let cluster = Cluster::of(&["a1", "b1"]).deploy("web", &["a1", "b1"], spread(HOST, json!({})));
-    assert_eq!(cluster.causes(&["a1"], Pace::Together), []);
+    assert_eq!(cluster.causes(&["a1"], Departure::Together), []);
 }
 
 #[test]
@@ -167,7 +167,7 @@ fn room_that_depends_on_the_scheduler_is_in_doubt() {
         .deploy("small", &["a1"], cores(1))
         .deploy("large", &["a1"], cores(3))
         .deploy("filler", &["b1", "b1", "b1", "b2"], cores(1));
-    let finding = cluster.findings(&["a1"], Pace::InTurn).remove(0);
+    let finding = cluster.findings(&["a1"], Departure::InTurn).remove(0);
     assert_eq!(
         (finding.cause(), finding.workload.unwrap().name.as_str()),
         (Cause::NoRoom, "large")
@@ -186,7 +186,7 @@ fn what_it_cannot_know_is_said() {
             json!({"spec": {"schedulerName": "volcano"}}),
         )
         .with(|it| it.nodes[0]["metadata"]["labels"]["karpenter.sh/nodepool"] = json!("default"));
-    let doubt = cluster.findings(&["a1"], Pace::InTurn).remove(0).doubt;
+    let doubt = cluster.findings(&["a1"], Departure::InTurn).remove(0).doubt;
     assert!(
         doubt.contains("Karpenter") && doubt.contains("volcano"),
         "{doubt}"

@@ -47,7 +47,7 @@ proptest! {
 
     #[test]
     fn the_order_of_the_objects_does_not_matter(workloads in any_workloads(8), count in 1..5usize, pace in 0..4usize, seed: u64) {
-        let pace = [Pace::InTurn, Pace::Together, Pace::Rollout { surge: 1, unavailable: 0 }, Pace::Rollout { surge: 0, unavailable: 2 }][pace];
+        let departure = [Departure::InTurn, Departure::Together, Departure::Rollout { surge: 1, unavailable: 0 }, Departure::Rollout { surge: 0, unavailable: 2 }][pace];
         let cluster = cluster(&workloads);
         let shuffled = cluster.clone().with(|it| {
             let mut random = fastrand::Rng::with_seed(seed);
@@ -55,7 +55,7 @@ proptest! {
                 random.shuffle(list);
             }
         });
-        prop_assert_eq!(shuffled.findings(&NODES[..count], pace), cluster.findings(&NODES[..count], pace));
+        prop_assert_eq!(shuffled.findings(&NODES[..count], departure), cluster.findings(&NODES[..count], departure));
     }
 
     #[test]
@@ -63,12 +63,12 @@ proptest! {
         let snapshot = cluster(&workloads).snapshot();
         let model = Model::new(&snapshot, |_| DrainStyle::default(), &[]).unwrap();
         let mut forecaster = Forecaster::new(&model);
-        let before = forecaster.foresee(&[5], Pace::Together).unwrap();
+        let before = forecaster.foresee(&[5], Departure::Together).unwrap();
         let others: Vec<_> = (0..count).collect();
-        forecaster.foresee(&others, Pace::InTurn).unwrap();
+        forecaster.foresee(&others, Departure::InTurn).unwrap();
         let trial = forecaster.remove(&others).unwrap();
         forecaster.take_back(trial);
-        prop_assert_eq!(forecaster.foresee(&[5], Pace::Together).unwrap(), before);
+        prop_assert_eq!(forecaster.foresee(&[5], Departure::Together).unwrap(), before);
     }
 
     #[test]

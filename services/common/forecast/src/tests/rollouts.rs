@@ -2,8 +2,8 @@ use super::*;
 
 const POOL: [&str; 3] = ["a1", "a2", "a3"];
 
-fn rollout(surge: usize, unavailable: usize) -> Pace {
-    Pace::Rollout { surge, unavailable }
+fn rollout(surge: usize, unavailable: usize) -> Departure {
+    Departure::Rollout { surge, unavailable }
 }
 
 #[test]
@@ -70,9 +70,9 @@ fn a_node_that_leaves_elsewhere_brings_no_new_node() {
     let model = Model::new(&snapshot, |_| DrainStyle::default(), &["a1"]).unwrap();
     let mut forecaster = Forecaster::new(&model);
     forecaster.remove(&[1]).unwrap();
-    let mut blocks = |pace| {
+    let mut blocks = |departure| {
         forecaster
-            .foresee(&[0], pace)
+            .foresee(&[0], departure)
             .unwrap()
             .iter()
             .any(|it| it.kind.holds_the_drain())

@@ -4,31 +4,55 @@
 use std::collections::HashMap;
 
 use offramp::drain::v1::PreviewDrainResponse;
-use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
+use offramp::{Blocker, ClusterRef, Failure, ObjectRef};
+use offramp_clusters::Survey;
 use offramp_forecast::{
-    DrainStyle, Forecaster, Model, Pace, Reporter, Snapshot, Trouble, TroubleKind, unknowns,
+    Departure, DrainStyle, Forecaster, Model, Reporter, Snapshot, Trouble, TroubleKind, unknowns,
 };
+use offramp_runtime::off_the_runtime;
+
+/// In one answer, shared among its Nodes.
+const MAX_PREVIEWED_BLOCKERS: usize = 20_000;
 
 /// One Node's preview, with its blockers not yet ranked.
-pub(crate) struct NodePreview {
+pub(super) struct NodePreview {
     pub response: PreviewDrainResponse,
     pub style: DrainStyle,
 }
 
-impl NodePreview {
-    pub(crate) fn into_response(self) -> PreviewDrainResponse {
-        let (blockers, blocker_count) = offramp::rank_blockers(self.response.blockers);
-        PreviewDrainResponse {
-            blockers,
-            blocker_count,
-            ..self.response
-        }
-    }
+/// Ranks each preview's blockers, and cuts them to the Node's share of the answer.
+pub(super) fn ranked(previews: Vec<NodePreview>) -> Vec<PreviewDrainResponse> {
+    let share = (MAX_PREVIEWED_BLOCKERS / previews.len().max(1)).max(1);
+    let rank = |NodePreview { mut response, .. }| {
+        (response.blockers, response.blocker_count) = offramp::rank_blockers(response.blockers);
+        response.blockers.truncate(share);
+        response
+    };
+    previews.into_iter().map(rank).collect()
+}
+
+/// Returns the finished previews, and the notes about all of them. If the forecast fails, a note says why.
+pub(super) async fn finish(
+    mut previews: Vec<NodePreview>,
+    survey: Result<Survey, Failure>,
+    cluster: Option<&ClusterRef>,
+) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
+    let namespace = cluster.cloned().unwrap_or_default().namespace;
+    off_the_runtime(move || {
+        let notes = survey.and_then(|survey| add_to(&mut previews, &survey.snapshot, &namespace));
+        let unknown = |failure| {
+            vec![format!(
+                "Whether the replacements would find room is unknown: {failure}"
+            )]
+        };
+        Ok((ranked(previews), notes.unwrap_or_else(unknown)))
+    })
+    .await
 }
 
 /// Adds the forecast to each preview, assuming that the Nodes are drained in the order of `previews`. Returns the
 /// notes that concern all of them. Does no I/O.
-pub(crate) fn add_to(
+fn add_to(
     previews: &mut [NodePreview],
     snapshot: &Snapshot,
     rule_namespace: &str,
@@ -46,7 +70,7 @@ pub(crate) fn add_to(
     let reporter = Reporter::new(&model, rule_namespace);
 
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
-    for trouble in Forecaster::new(&model).foresee(&nodes, Pace::InTurn)? {
+    for trouble in Forecaster::new(&model).foresee(&nodes, Departure::InTurn)? {
         by_node
             .entry(model.node_name(trouble.node))
             .or_default()
@@ -75,39 +99,13 @@ fn add_trouble(
     let Some(planned) = response.pods.iter_mut().find(|it| is_the_pod(&it.pod)) else {
         return;
     };
-    let reason = match trouble.kind {
-        TroubleKind::Stranded(_) => {
-            planned.why_no_room = reporter.message(trouble);
-            return;
-        }
-        TroubleKind::HeldForRoom { .. } => BlockerReason::ReplacementUnschedulable,
-        TroubleKind::HeldByBrokenPod { .. } | TroubleKind::HeldByMissingPods(_) => {
-            BlockerReason::BudgetHeldByUnhealthyPods
-        }
-        TroubleKind::NeverAllowed(_) => BlockerReason::BudgetNeverAllows,
-        TroubleKind::NeverCompletes | TroubleKind::CompletedAndStays => {
-            BlockerReason::WaitingForCompletion
-        }
-        TroubleKind::WebhookDown(_) | TroubleKind::WebhookBroken(_) => {
-            BlockerReason::EvictionRefused
-        }
-        // The preview sees these in the present state, and knows more about them.
-        TroubleKind::SeveralBudgets
-        | TroubleKind::BudgetNotProcessed(_)
-        | TroubleKind::StuckTerminating
-        | TroubleKind::HeldByOperator(_) => return,
-        // These do not hold a drain.
-        TroubleKind::WaitsForNewNode(_)
-        | TroubleKind::Outage
-        | TroubleKind::Lost
-        | TroubleKind::LosesLocalData
-        | TroubleKind::RestartsJob => return,
-    };
-    if response
-        .blockers
-        .iter()
-        .any(|it| is_the_pod(&it.object) && !it.waiting_can_help)
-    {
+    if let TroubleKind::Stranded(_) = trouble.kind {
+        planned.why_no_room = reporter.message(trouble);
+    }
+    // The preview sees a terminating pod in the present state, and knows whether this drain would wait for it.
+    let is_news = trouble.kind.holds_the_drain() && trouble.kind != TroubleKind::StuckTerminating;
+    let is_lasting = |it: &Blocker| is_the_pod(&it.object) && !it.waiting_can_help;
+    if !is_news || !reporter.blocks(trouble) || response.blockers.iter().any(is_lasting) {
         return;
     }
     // The pod's blockers so far say that waiting can help. The forecast shows that it cannot, so they are replaced.
@@ -115,6 +113,7 @@ fn add_trouble(
         .blockers
         .retain(|blocker| !is_the_pod(&blocker.object));
     let finding = reporter.finding(trouble);
+    let reason = finding.reason();
     let message = match finding.doubt.as_str() {
         "" => finding.message,
         doubt => format!("{}. {doubt}", finding.message),

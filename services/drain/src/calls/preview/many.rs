@@ -7,18 +7,40 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
 use offramp::drain::v1::{DrainTarget, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Survey, WorkloadCluster, request};
+use offramp_clusters::{Survey, WorkloadCluster, api_timed_out, request};
 use offramp_disruption::selector;
-use offramp_kinds::{api::list_in_pages, node::NodeExt};
+use offramp_kinds::api::list_in_pages;
+use offramp_runtime::Stop;
 
-use super::{add_forecast, preview_node};
+use super::forecast;
+use super::nodes::{PREVIEWS_AT_ONCE, Previewer};
 use crate::request::{Management, Policy, Purpose, Subject};
 
-const PREVIEWS_AT_ONCE: usize = 8;
+/// The pods of this many Nodes are in memory together.
+const NODES_IN_A_BATCH: usize = 100;
 
 pub(crate) async fn preview_many(
     management: &Management,
     request: PreviewDrainsRequest,
+    stop: Stop,
+) -> Result<PreviewDrainsResponse, Failure> {
+    let mut done = 0;
+    let previewing = Box::pin(preview_in_turn(management, &request, &mut done));
+    let answer = stop.before(previewing).await;
+    answer.unwrap_or_else(|| match done {
+        0 => Err(api_timed_out()),
+        _ => {
+            let message = format!("the call's time was up after the previews of {done} Nodes, and before their forecast");
+            Err(Failure::new(ErrorReason::TooLarge, message).with_remedy("Select fewer Nodes, or allow the call more time."))
+        }
+    })
+}
+
+/// `done` counts the Nodes that have been previewed so far.
+async fn preview_in_turn(
+    management: &Management,
+    request: &PreviewDrainsRequest,
+    done: &mut usize,
 ) -> Result<PreviewDrainsResponse, Failure> {
     let policy = Policy::new(request.options.clone().unwrap_or_default())?;
     if request.nodes.is_empty() == request.node_selector.is_none() {
@@ -32,49 +54,43 @@ pub(crate) async fn preview_many(
         ..DrainTarget::default()
     };
     let prepared = Subject::prepare(management, &whole_cluster, Purpose::Preview).await?;
-    let nodes = match &request.node_selector {
-        Some(selector) => select(&prepared.workload, selector).await?,
-        None => without_repeats(&request.nodes)
-            .map(|name| (name.clone(), String::new()))
-            .collect(),
-    };
+    let workload = &prepared.workload;
+    let mut seen = HashSet::new();
+    let named = request.nodes.iter().filter(|name| seen.insert(*name));
+    let mut nodes: Vec<_> = named.map(|name| (name.clone(), None)).collect();
+    if let Some(selector) = &request.node_selector {
+        let listed = select(workload, selector).await?.into_iter();
+        nodes.extend(listed.map(|node| (node.name_any(), Some(node))));
+    }
 
-    let preview_one = |(node, provider_id)| {
+    let resolve = |(node, listed)| {
         let target = DrainTarget {
             node,
-            provider_id,
             ..whole_cluster.clone()
         };
-        let prepared = prepared.clone();
-        let mut policy = policy.clone();
-        let request = &request;
-        async move {
-            let subject = match prepared.find_node(management, &target).await {
-                // A Node that was listed, and has gone since, has nothing to drain.
-                Err(failure)
-                    if failure.reason == ErrorReason::NodeNotFound && request.nodes.is_empty() =>
-                {
-                    return Ok(None);
-                }
-                result => result?,
+        let (prepared, mut policy) = (prepared.clone(), policy.clone());
+        Box::pin(async move {
+            let subject = match listed {
+                Some(node) => prepared.with_node(management, &target, node).await?,
+                None => prepared.find_node(management, &target).await?,
             };
             policy.surge.apply_subject(&subject, &target, false);
-            Box::pin(preview_node(subject, &policy, request.server_dry_run))
-                .await
-                .map(Some)
-        }
+            Ok::<_, Failure>((subject, policy))
+        })
     };
-    let previews = stream::iter(nodes)
-        .map(preview_one)
-        .buffered(PREVIEWS_AT_ONCE)
-        .try_collect::<Vec<_>>();
+    let previews = async {
+        let mut previewer = Previewer::new(workload.clone(), request.server_dry_run);
+        let mut previews = Vec::new();
+        let mut batches = stream::iter(nodes).chunks(NODES_IN_A_BATCH);
+        while let Some(batch) = batches.next().await {
+            let subjects = stream::iter(batch).map(&resolve).buffered(PREVIEWS_AT_ONCE);
+            previews.extend(Box::pin(previewer.preview(subjects.try_collect().await?)).await?);
+            *done = previews.len();
+        }
+        Ok(previews)
+    };
     let survey = async {
-        match Box::pin(Survey::read(
-            &prepared.workload.client,
-            &management.snapshot_memory,
-        ))
-        .await
-        {
+        match Box::pin(Survey::read(&workload.client, &management.snapshot_memory)).await {
             // After a transient failure, asking again gets the caller a whole answer, so the call fails. Any other
             // failure only costs the forecast.
             Err(failure) if failure.is_transient() => Err(failure),
@@ -82,36 +98,21 @@ pub(crate) async fn preview_many(
         }
     };
     let (previews, survey) = tokio::try_join!(previews, survey)?;
-    let previews = previews.into_iter().flatten().collect();
-    let (previews, notes) = add_forecast(previews, survey, request.cluster.as_ref()).await?;
+    let (previews, notes) = forecast::finish(previews, survey, request.cluster.as_ref()).await?;
     Ok(PreviewDrainsResponse { previews, notes })
 }
 
-fn without_repeats(names: &[String]) -> impl Iterator<Item = &String> {
-    let mut seen = HashSet::new();
-    names.iter().filter(move |name| seen.insert(*name))
-}
-
-/// The name and providerID of each Node.
-async fn select(
-    workload: &WorkloadCluster,
-    selector: &str,
-) -> Result<Vec<(String, String)>, Failure> {
+async fn select(workload: &WorkloadCluster, selector: &str) -> Result<Vec<Node>, Failure> {
     let selector = &selector::parse(selector)
         .map_err(|problem| Failure::invalid(format!("the Node selector is invalid: {problem}")))?;
     let api = &Api::<Node>::all(workload.client.clone());
     let read_page = |page: kube::api::ListParams| async move {
         request("listing Nodes", api.list(&page.labels_from(selector))).await
     };
-    let without_status = |node: Node| {
-        Some(Node {
-            status: None,
-            ..node
-        })
+    let trim = |mut node: Node| {
+        node.metadata.managed_fields = None;
+        node.status.get_or_insert_default().images = None;
+        Some(node)
     };
-    let nodes = list_in_pages(read_page, without_status).await?;
-    Ok(nodes
-        .iter()
-        .map(|node| (node.name_any(), node.provider_id().to_owned()))
-        .collect())
+    list_in_pages(read_page, trim).await
 }

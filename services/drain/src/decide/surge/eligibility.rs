@@ -1,4 +1,4 @@
-//! Whether it is safe, and of any use, to run a second copy of a pod.
+//! Whether a pod can surge: the rulebook's conditions, and those that only a running drain has.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,6 +9,7 @@ use kube::ResourceExt;
 use kube::core::SelectorExt;
 use offramp_disruption::budget::{Budget, BudgetRuling};
 use offramp_disruption::deployment::{self, selector_of};
+use offramp_disruption::eligibility::{self, Candidate, Shortfall, Terms};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Undone};
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
@@ -22,16 +23,13 @@ use crate::decide::Situation;
 const SHORTEST_PAUSE_AFTER_UNDO: Duration = Duration::from_secs(60);
 
 pub(super) fn one_more_is_too_few(budget: &Budget) -> String {
-    format!(
-        "{} needs {} healthy pods and has {}, so one extra pod would not be enough",
-        budget.object, budget.desired, budget.healthy
-    )
+    Shortfall::TooFewPods.explain(budget, budget.healthy)
 }
 
 impl Situation<'_> {
     pub(super) fn deployment_of(&self, pod: &Pod) -> Result<&Arc<Deployment>, Hindrance> {
         let Some(key) = deployment_key(pod) else {
-            return cannot("it is not the pod of a Deployment");
+            return cannot(eligibility::NOT_A_DEPLOYMENT);
         };
         let is_owner = |deployment: &&Arc<Deployment>| {
             let has_uid = surge::owning_deployment(pod)
@@ -51,27 +49,62 @@ impl Situation<'_> {
     /// Checks every condition for a surge. Returns the pod's Deployment, and how many extra pods that may have.
     pub(super) fn check_eligible(&self, pod: &Pod) -> Result<(&Arc<Deployment>, usize), Hindrance> {
         let deployment = self.deployment_of(pod)?;
-        let limit = deployment::extra_pods_allowed(deployment).or_else(cannot)?;
-        self.check_pod(pod)?;
+        let namespace = pod::namespace(pod);
+        // The rules first get what is known so far, so that a pod which cannot surge waits for no further read.
+        let listed = read_result(self.observed.deployments.hash_selectors.get(namespace));
+        let budgets = self
+            .observed
+            .budgets
+            .iter()
+            .filter(|it| it.object.namespace == namespace);
+        let selectors = listed.iter().copied().flatten().map(|it| (&it.0, &it.1));
+        let selectors = selectors.chain(budgets.map(|it| (&it.object, &it.selector)));
+        let terms = Terms::of(deployment);
+        let limit = self
+            .candidate(pod, &terms)
+            .check(selectors)
+            .or_else(cannot)?;
         self.check_earlier_tries(pod)?;
-        self.check_claims(pod)?;
-        self.check_selectors(pod, deployment)?;
-        check_at_rest(deployment)?;
+        for claim in pod::named_claims(pod) {
+            if self.access_modes(pod, &claim)?.is_none() {
+                return cannot(format!("its claim {claim} does not exist"));
+            }
+        }
+        listed?;
+        if !deployment::is_current(deployment) {
+            return Err(Hindrance::NotYet(SurgeWait::Controller(reference(
+                &**deployment,
+            ))));
+        }
         self.check_budget(pod)?;
         Ok((deployment, limit))
     }
 
-    fn check_pod(&self, pod: &Pod) -> Result<(), Hindrance> {
-        if pod::tolerates_cordon(pod) {
-            return cannot("it tolerates the cordon, so a replacement might come to the same Node");
+    /// Whether the pod is known to be one that a further replica must not run beside.
+    pub(crate) fn must_run_alone(&self, pod: &Pod) -> bool {
+        let terms = self.deployment_of(pod).map(|it| Terms::of(it));
+        terms.is_ok_and(|terms| self.candidate(pod, &terms).must_run_alone())
+    }
+
+    fn candidate<'a>(&self, pod: &'a Pod, terms: &'a Terms) -> Candidate<'a> {
+        let exclusive = |claim: String| {
+            let mode = eligibility::exclusive_mode(self.access_modes(pod, &claim).ok()??)?;
+            Some((claim, mode))
+        };
+        Candidate {
+            terms,
+            labels: pod.labels(),
+            is_ready: pod::is_ready(pod),
+            is_node_unreachable: self.observed.node.is_unreachable(),
+            tolerates_cordon: pod::tolerates_cordon(pod),
+            exclusive_claim: pod::named_claims(pod).find_map(exclusive),
         }
-        if self.observed.node.is_unreachable() {
-            return cannot("its Node is unreachable");
-        }
-        if !pod::is_ready(pod) {
-            return cannot("it is not Ready");
-        }
-        Ok(())
+    }
+
+    /// None if the claim does not exist.
+    fn access_modes(&self, pod: &Pod, claim: &str) -> Result<Option<&[String]>, Hindrance> {
+        let key = (pod::namespace(pod).to_owned(), claim.to_owned());
+        Ok(read_result(self.observed.deployments.access_modes.get(&key))?.as_deref())
     }
 
     /// What has failed for one pod would fail for the others of its Deployment.
@@ -105,71 +138,20 @@ impl Situation<'_> {
         })
     }
 
-    fn check_claims(&self, pod: &Pod) -> Result<(), Hindrance> {
-        for claim in pod::named_claims(pod) {
-            let key = (pod::namespace(pod).to_owned(), claim.clone());
-            let Some(modes) = read_result(self.observed.deployments.access_modes.get(&key))? else {
-                return cannot(format!("its claim {claim} does not exist"));
-            };
-            if let Some(mode) = modes.iter().find(|mode| mode.starts_with("ReadWriteOnce")) {
-                return cannot(format!("its claim {claim} is {mode}"));
-            }
-        }
-        Ok(())
-    }
-
-    /// Isolation changes the pod's `pod-template-hash`. That must not change which Services, NetworkPolicies, budgets
-    /// or Deployment select the pod, so a selector that would notice rules surge out.
-    fn check_selectors(&self, pod: &Pod, deployment: &Deployment) -> Result<(), Hindrance> {
-        let namespace = pod::namespace(pod);
-        let listed = read_result(self.observed.deployments.hash_selectors.get(namespace))?;
-        let budgets = self
-            .observed
-            .budgets
-            .iter()
-            .filter(|it| it.object.namespace == namespace);
-        let own = selector_of(deployment).map(|selector| (reference(deployment), selector));
-        let mut selectors = listed
-            .iter()
-            .chain(&own)
-            .map(|(object, selector)| (object, selector))
-            .chain(budgets.map(|budget| (&budget.object, &budget.selector)));
-        match selectors.find(|(_, it)| deployment::notices_isolation(it, pod.labels())) {
-            Some((object, _)) => cannot(format!("{object} selects on {}", surge::HASH_LABEL)),
-            None => Ok(()),
-        }
-    }
-
     fn check_budget(&self, pod: &Pod) -> Result<(), Hindrance> {
-        match self.budget_ruling(pod) {
-            BudgetRuling::Free | BudgetRuling::Allowed(_) => Ok(()),
-            BudgetRuling::Ambiguous(_) => cannot("more than one budget selects it"),
-            BudgetRuling::Refused(budget) if budget.sync_error.is_some() => {
-                cannot(format!("{} cannot count its pods", budget.object))
+        let budget = match self.budget_ruling(pod) {
+            BudgetRuling::Free | BudgetRuling::Allowed(_) => return Ok(()),
+            BudgetRuling::Ambiguous(_) => return cannot("more than one budget selects it"),
+            BudgetRuling::Refused(budget) => budget,
+        };
+        let wait = match Shortfall::of(budget, budget.healthy) {
+            None => return Ok(()),
+            Some(why @ Shortfall::CannotCount) => {
+                return cannot(why.explain(budget, budget.healthy));
             }
-            BudgetRuling::Refused(budget) if !budget.is_current => Err(Hindrance::NotYet(
-                SurgeWait::Controller(budget.object.clone()),
-            )),
-            BudgetRuling::Refused(budget) if budget.healthy < budget.desired => Err(
-                Hindrance::NotYet(SurgeWait::Budget(Box::new(budget.clone()))),
-            ),
-            BudgetRuling::Refused(_) => Ok(()),
-        }
+            Some(Shortfall::NotProcessed) => SurgeWait::Controller(budget.object.clone()),
+            Some(Shortfall::TooFewPods) => SurgeWait::Budget(Box::new(budget.clone())),
+        };
+        Err(Hindrance::NotYet(wait))
     }
-}
-
-fn check_at_rest(deployment: &Deployment) -> Result<(), Hindrance> {
-    let name = reference(deployment);
-    let observed = deployment
-        .status
-        .as_ref()
-        .and_then(|it| it.observed_generation);
-    // Every change raises the generation, even an autoscaler's. Only the status will tell whether it is a rollout.
-    if observed < deployment.metadata.generation {
-        return Err(Hindrance::NotYet(SurgeWait::Controller(name)));
-    }
-    if deployment::is_rolling_out(deployment) {
-        return cannot(format!("{name} is rolling out"));
-    }
-    Ok(())
 }

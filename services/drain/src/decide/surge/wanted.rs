@@ -26,8 +26,9 @@ impl Situation<'_> {
         let uncontrolled = self.observed.pods.iter().filter(|it| is_uncontrolled(it));
         let keys = uncontrolled.filter_map(|it| deployment_key(it));
         let mut wanted: BTreeSet<_> = keys.map(Wanted::Deployment).collect();
-        let is_settled =
-            self.policy.surge.is_ruled_out || is_deleting(pod) || pod::is_finished(pod);
+        // Even where surge is ruled out, a held pod's remedy depends on its Deployment.
+        let is_of_no_use = self.policy.surge.is_ruled_out && !self.is_held(pod);
+        let is_settled = is_of_no_use || is_deleting(pod) || pod::is_finished(pod);
         let Some(key) = deployment_key(pod).filter(|_| !is_settled) else {
             return wanted;
         };

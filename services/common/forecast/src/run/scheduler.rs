@@ -1,12 +1,12 @@
 //! Finding a Node for a replacement.
 //!
 //! The hard rules say which Nodes fit. Which of those the real scheduler takes depends on its scoring, its
-//! configuration and chance, and in a tight cluster that decides whether later pods fit. `Luck` stands in for it.
+//! configuration and chance, and in a tight cluster that decides whether later pods fit. `Placement` stands in for it.
 
 use std::cell::OnceCell;
 use std::cmp::Reverse;
 
-use crate::neighbours::Neighbours;
+use super::neighbours::Neighbours;
 use crate::resources::{self, CPU, MEMORY};
 use crate::world::{NodeState, World};
 use crate::{Lack, NodeId, PodId};
@@ -18,53 +18,47 @@ const MAX_FURTHER_NODES: usize = 256;
 
 /// In which order the pods are evicted, and which of the fitting Nodes each replacement gets.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Luck {
+pub(crate) enum Placement {
     /// Small pods that fit anywhere first, each on the emptiest Node, which leaves the least room for the others.
-    Bad,
+    WorstCase,
     /// Constrained and large pods first, each on the fullest Node.
-    Good,
+    BestCase,
     /// A random order and random Nodes, from this seed.
     Random(u64),
 }
 
 pub(crate) struct Scheduler {
-    luck: Luck,
+    placement: Placement,
     random: fastrand::Rng,
     /// The Node at which the next search starts. It goes towards lower IDs, and wraps around.
     next: NodeId,
-    /// Nodes with this ID or a higher one have not been added by the rollout yet.
-    end: NodeId,
-    /// Some pod had few Nodes to choose from, so other luck might have another result.
+    /// Some pod had few Nodes to choose from, so another placement might have another result.
     pub was_tight: bool,
 }
 
 impl Scheduler {
-    pub(crate) fn new(luck: Luck, first: NodeId, node_count: usize) -> Self {
-        let seed = if let Luck::Random(seed) = luck {
-            seed
-        } else {
-            0
+    pub(crate) fn new(placement: Placement, first: NodeId) -> Self {
+        let seed = match placement {
+            Placement::Random(seed) => seed,
+            _ => 0,
         };
         Self {
-            luck,
+            placement,
             random: fastrand::Rng::with_seed(seed),
             next: first,
-            end: node_count,
             was_tight: false,
         }
     }
 
-    /// Includes a rollout's new Node in later searches. New Nodes must be added in the order of their IDs. The next
-    /// search starts at this one, because it is the likeliest to have room.
+    /// Starts the next search at a rollout's new Node, because that is the likeliest to have room.
     pub(crate) fn learn_of(&mut self, new_node: NodeId) {
         self.next = new_node;
-        self.end = new_node + 1;
     }
 
-    /// Whether the scheduler places a replacement before the next pod is evicted. With random luck each call tosses a
+    /// Whether the scheduler places a replacement before the next pod is evicted. With random placement each call tosses a
     /// coin, and otherwise it never does.
     pub(crate) fn is_quick(&mut self) -> bool {
-        matches!(self.luck, Luck::Random(_)) && self.random.bool()
+        matches!(self.placement, Placement::Random(_)) && self.random.bool()
     }
 
     pub(crate) fn put_in_order(&mut self, world: &World, pods: &mut [(PodId, NodeId)]) {
@@ -76,24 +70,30 @@ impl Scheduler {
                 requests[MEMORY],
             )
         };
-        match self.luck {
-            Luck::Good => pods.sort_by_key(|(pod, _)| (Reverse(difficulty(*pod)), *pod)),
-            Luck::Bad | Luck::Random(_) => pods.sort_by_key(|(pod, _)| (difficulty(*pod), *pod)),
+        match self.placement {
+            Placement::BestCase => pods.sort_by_key(|(pod, _)| (Reverse(difficulty(*pod)), *pod)),
+            Placement::WorstCase | Placement::Random(_) => {
+                pods.sort_by_key(|(pod, _)| (difficulty(*pod), *pod))
+            }
         }
-        if let Luck::Random(_) = self.luck {
+        if let Placement::Random(_) = self.placement {
             self.random.shuffle(pods);
         }
     }
 
     pub(crate) fn has_node_for(&self, world: &World, pod: PodId) -> bool {
         let fit = Fit::new(world, pod);
-        let found = self.search_order().position(|node| fit.on(node).is_ok());
-        world.count_work(found.unwrap_or(self.end));
+        let found = self
+            .search_order(world)
+            .position(|node| fit.on(node).is_ok());
+        world.count_work(found.unwrap_or(world.takers.len()));
         found.is_some()
     }
 
-    fn search_order(&self) -> impl Iterator<Item = NodeId> + use<> {
-        (0..=self.next).rev().chain((self.next + 1..self.end).rev())
+    fn search_order<'w>(&self, world: &'w World) -> impl Iterator<Item = NodeId> + use<'w> {
+        let start = world.takers.partition_point(|node| *node <= self.next);
+        let (lower, higher) = world.takers.split_at(start);
+        lower.iter().rev().chain(higher.iter().rev()).copied()
     }
 
     /// Picks a Node for the pod, without moving it there. If none fits, the error is the reason of the Node that came
@@ -103,8 +103,8 @@ impl Scheduler {
         let mut choices = Vec::new();
         let mut lack = Lack::OpenNode;
         let mut looked_at = 0;
-        let mut stop_at = self.end;
-        for node in self.search_order() {
+        let mut stop_at = usize::MAX;
+        for node in self.search_order(world) {
             looked_at += 1;
             match fit.on(node) {
                 Ok(()) => {
@@ -122,18 +122,16 @@ impl Scheduler {
         self.next = choices.first().copied().unwrap_or(self.next);
 
         // A Node that is itself going to leave is taken only if there is no other choice.
-        if choices
-            .iter()
-            .any(|node| world.node_states[*node] == NodeState::Open)
-        {
-            choices.retain(|node| world.node_states[*node] == NodeState::Open);
+        let stays = |node: &NodeId| world.node_states[*node] == NodeState::Open;
+        if choices.iter().any(stays) {
+            choices.retain(stays);
         }
         let by_emptiness =
             |a: &NodeId, b: &NodeId| emptiness(world, *a).total_cmp(&emptiness(world, *b));
-        let choice = match self.luck {
-            Luck::Bad => choices.into_iter().max_by(by_emptiness),
-            Luck::Good => choices.into_iter().min_by(by_emptiness),
-            Luck::Random(_) => self.random.choice(choices),
+        let choice = match self.placement {
+            Placement::WorstCase => choices.into_iter().max_by(by_emptiness),
+            Placement::BestCase => choices.into_iter().min_by(by_emptiness),
+            Placement::Random(_) => self.random.choice(choices),
         };
         choice.ok_or(lack)
     }
@@ -166,10 +164,7 @@ impl<'w, 'a> Fit<'w, 'a> {
     pub(crate) fn on(&self, node: NodeId) -> Result<(), Lack> {
         let Self { world, pod, .. } = *self;
         let model = world.model;
-        if matches!(
-            world.node_states[node],
-            NodeState::Absent | NodeState::Closed
-        ) {
+        if !world.node_states[node].takes_pods() {
             return Err(Lack::OpenNode);
         }
         let eligibility = model.eligibility(model.needs(pod).node_rules, node);

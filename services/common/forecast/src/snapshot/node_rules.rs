@@ -4,7 +4,7 @@ use k8s_openapi::api::core::v1::{NodeSelector, NodeSelectorRequirement, Taint, T
 use offramp_disruption::{Labels, pod};
 use serde::Serialize;
 
-use crate::snapshot::{Node, Volume};
+use super::{Node, Volume};
 
 pub const ZONE: &str = "topology.kubernetes.io/zone";
 

@@ -4,22 +4,22 @@ use std::fmt;
 use std::sync::Arc;
 
 use offramp::Failure;
-use offramp::scale_planner::v1::{self as api, Strategy};
+use offramp::scale_planner::v1::{self as api, ScaleDown, Strategy};
 use offramp_clusters::{SnapshotMemory, Survey};
-use offramp_forecast::Snapshot as Objects;
+use offramp_forecast::Snapshot;
 use offramp_kinds::capi::Machine;
 use serde::de::{DeserializeOwned, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 
+use crate::candidate::Candidate;
 use crate::machines::DrainStyles;
-use crate::plan::Candidate;
 
 /// Kubernetes itself is built for 150,000 pods, and stores no object above 1.5 MiB.
 const MAX_OBJECTS: usize = 250_000;
 const MAX_OBJECT_BYTES: usize = 1536 << 10;
 
-pub struct Snapshot {
+pub struct PlanInput {
     /// The set's Machines, deleting ones included.
     pub(crate) candidates: Vec<Candidate>,
     /// The set's own deletion order.
@@ -27,15 +27,15 @@ pub struct Snapshot {
     /// The Nodes of other sets' Machines that are marked or deleting.
     pub(crate) leaving_elsewhere: Vec<String>,
     /// The workload cluster, or why it could not be read.
-    pub(crate) workload: Result<Arc<WorkloadCluster>, String>,
+    pub(crate) workload: Result<Arc<Workload>, String>,
 }
 
-pub(crate) struct WorkloadCluster {
+pub(crate) struct Workload {
     pub survey: Survey,
     pub styles: DrainStyles,
 }
 
-impl Snapshot {
+impl PlanInput {
     pub fn decode(sent: &api::Snapshot, memory: &SnapshotMemory) -> Result<Self, Failure> {
         let mut decoder = Decoder {
             survey: Survey::empty(memory)?,
@@ -45,21 +45,14 @@ impl Snapshot {
         decoder.each("machines", &sent.machines, |_, machine: Machine| {
             candidates.push(Candidate::new(&machine, None))
         })?;
-        decoder.each("nodes", &sent.nodes, Objects::add_node)?;
-        decoder.each("pods", &sent.pods, Objects::add_pod)?;
-        decoder.each(
-            "pod_disruption_budgets",
-            &sent.pod_disruption_budgets,
-            Objects::add_budget,
-        )?;
-        decoder.each(
-            "persistent_volumes",
-            &sent.persistent_volumes,
-            Objects::add_volume,
-        )?;
+        decoder.each("nodes", &sent.nodes, Snapshot::add_node)?;
+        decoder.each("pods", &sent.pods, Snapshot::add_pod)?;
+        let (budgets, volumes) = (&sent.pod_disruption_budgets, &sent.persistent_volumes);
+        decoder.each("pod_disruption_budgets", budgets, Snapshot::add_budget)?;
+        decoder.each("persistent_volumes", volumes, Snapshot::add_volume)?;
         let workload = match sent.nodes.is_empty() {
             true => Err("the snapshot has no Nodes".to_owned()),
-            false => Ok(Arc::new(WorkloadCluster {
+            false => Ok(Arc::new(Workload {
                 survey: decoder.survey,
                 styles: DrainStyles::default(),
             })),
@@ -71,6 +64,17 @@ impl Snapshot {
             workload,
         })
     }
+}
+
+pub(crate) fn replicas_and_strategy(request: &ScaleDown) -> Result<(usize, Strategy), Failure> {
+    let ScaleDown {
+        replicas, strategy, ..
+    } = *request;
+    let replicas = replicas.ok_or_else(|| Failure::invalid("the replica count is missing"))?;
+    let negative = |_| Failure::invalid(format!("the replica count {replicas} is negative"));
+    let unknown = |_| Failure::invalid(format!("the strategy {strategy} is unknown"));
+    let replicas = replicas.try_into().map_err(negative)?;
+    Ok((replicas, strategy.try_into().map_err(unknown)?))
 }
 
 struct Decoder {
@@ -86,7 +90,7 @@ impl Decoder {
         &mut self,
         field: &str,
         json: &[u8],
-        mut add: impl FnMut(&mut Objects, K),
+        mut add: impl FnMut(&mut Snapshot, K),
     ) -> Result<(), Failure> {
         if json.is_empty() {
             return Ok(());

@@ -6,62 +6,15 @@
 
 use std::collections::HashMap;
 
-use kube::core::{Expression, Selector, SelectorExt};
 use offramp::Failure;
-use offramp_disruption::Labels;
-use serde::Serialize;
+use offramp_disruption::{Labels, selector};
 
 use crate::PodId;
-use crate::snapshot::{Identity, Snapshot};
+use crate::snapshot::{Selection, Snapshot};
 
 /// These bound the time and the memory that thousands of selectors which match everything would take.
 const MAX_COMPARISONS: usize = 100_000_000;
 const MAX_SELECTED_PAIRS: usize = 4_000_000;
-
-/// A set of pods, given by their labels and namespaces.
-#[derive(Serialize)]
-pub(crate) struct Selection {
-    /// None selects nothing.
-    pub labels: Option<Selector>,
-    pub namespaces: Vec<String>,
-    /// Namespaces whose labels match this are included too.
-    pub namespace_labels: Option<Selector>,
-}
-
-impl Selection {
-    pub(crate) fn in_namespace(namespace: &str, labels: Selector) -> Self {
-        Self {
-            labels: Some(labels),
-            namespaces: vec![namespace.to_owned()],
-            namespace_labels: None,
-        }
-    }
-
-    fn includes(&self, identity: &Identity, namespace_labels: &Labels) -> bool {
-        let is_in_scope = self.namespaces.contains(&identity.namespace)
-            || self
-                .namespace_labels
-                .as_ref()
-                .is_some_and(|it| it.matches(namespace_labels));
-        is_in_scope
-            && self
-                .labels
-                .as_ref()
-                .is_some_and(|it| it.matches(&identity.labels))
-    }
-
-    /// The labels that every selected pod has.
-    fn required_labels(&self) -> impl Iterator<Item = (String, String)> {
-        let expressions = self.labels.clone().into_iter().flatten();
-        expressions.filter_map(|expression| match expression {
-            Expression::Equal(key, value) => Some((key, value)),
-            Expression::In(key, mut values) if values.len() == 1 => {
-                Some((key, values.pop_first()?))
-            }
-            _ => None,
-        })
-    }
-}
 
 pub(crate) struct Memberships {
     /// By selection: the pods that it selects, sorted.
@@ -99,7 +52,7 @@ impl Memberships {
             }
             members[id].sort_unstable();
             if comparisons > MAX_COMPARISONS || member_count > MAX_SELECTED_PAIRS {
-                return Err(crate::model::too_complex(
+                return Err(super::too_complex(
                     "its budgets and affinity terms together select too many pods",
                 ));
             }
@@ -131,13 +84,8 @@ impl<'a> Index<'a> {
                 .or_default()
                 .push(id);
             for (key, value) in &identity.labels {
-                index
-                    .by_label
-                    .entry(key)
-                    .or_default()
-                    .entry(value)
-                    .or_default()
-                    .push(id);
+                let by_value = index.by_label.entry(key).or_default();
+                by_value.entry(value).or_default().push(id);
             }
         }
         index
@@ -149,12 +97,9 @@ impl<'a> Index<'a> {
         if let ([only], None) = (&selection.namespaces[..], &selection.namespace_labels) {
             lists.push(self.by_namespace.get(only.as_str()));
         }
-        for (key, value) in selection.required_labels() {
-            lists.push(
-                self.by_label
-                    .get(key.as_str())
-                    .and_then(|values| values.get(value.as_str())),
-            );
+        for (key, value) in selection.labels.iter().flat_map(selector::required_labels) {
+            let by_value = self.by_label.get(key.as_str());
+            lists.push(by_value.and_then(|it| it.get(value.as_str())));
         }
         let lists = lists
             .into_iter()

@@ -7,7 +7,7 @@
 use std::collections::HashMap;
 
 use crate::model::Topology;
-use crate::snapshot::Spread;
+use crate::snapshot::{Spread, Term};
 use crate::world::{NodeState, World};
 use crate::{Lack, NodeId, PodId};
 
@@ -35,6 +35,11 @@ struct DomainCounts<'a> {
 }
 
 impl<'a> DomainCounts<'a> {
+    fn of_term(world: &World<'a>, term: Term, counts_on: impl Fn(PodId, NodeId) -> bool) -> Self {
+        let pods = &world.model.memberships.members[term.selection];
+        Self::new(world, term.topology_key, pods, counts_on)
+    }
+
     fn new(
         world: &World<'a>,
         topology_key: usize,
@@ -67,7 +72,6 @@ impl<'a> Neighbours<'a> {
     pub(crate) fn of(world: &World<'a>, pod: PodId) -> Self {
         let model = world.model;
         let needs = model.needs(pod);
-        let members = &model.memberships.members;
         let mut neighbours = Self::default();
 
         // Only a pod that matches every one of the terms attracts.
@@ -78,46 +82,28 @@ impl<'a> Neighbours<'a> {
                 .all(|term| model.selections_of(other).contains(&term.selection))
         };
         for term in &needs.affinity {
-            let pod_counts = DomainCounts::new(
-                world,
-                term.topology_key,
-                &members[term.selection],
-                |other, _| attracts(other),
-            );
+            let pod_counts = DomainCounts::of_term(world, *term, |other, _| attracts(other));
             neighbours.attracting.push(pod_counts);
         }
         neighbours.is_first_of_its_kind =
             attracts(pod) && neighbours.attracting.iter().all(|it| it.counts.is_empty());
 
         for term in &needs.anti_affinity {
-            neighbours.repelling.push(DomainCounts::new(
-                world,
-                term.topology_key,
-                &members[term.selection],
-                |_, _| true,
-            ));
+            let pod_counts = DomainCounts::of_term(world, *term, |_, _| true);
+            neighbours.repelling.push(pod_counts);
         }
         // Anti-affinity works both ways: the terms of pods that are already placed keep this one away too.
         for selection in model.selections_of(pod) {
             for (topology_key, repellers) in &model.repellers[*selection] {
-                neighbours.repelling.push(DomainCounts::new(
-                    world,
-                    *topology_key,
-                    repellers,
-                    |_, _| true,
-                ));
+                let pod_counts = DomainCounts::new(world, *topology_key, repellers, |_, _| true);
+                neighbours.repelling.push(pod_counts);
             }
         }
 
         for spread in &needs.spread {
             let is_counted = |node| counts_for_spread(world, pod, spread, node);
             let term = spread.term;
-            let pod_counts = DomainCounts::new(
-                world,
-                term.topology_key,
-                &members[term.selection],
-                |_, node| is_counted(node),
-            );
+            let pod_counts = DomainCounts::of_term(world, term, |_, node| is_counted(node));
             let itself = usize::from(model.selections_of(pod).contains(&term.selection));
             let most = (fewest_in_a_domain(&pod_counts, spread, is_counted) + spread.max_skew)
                 .saturating_sub(itself);
