@@ -70,7 +70,10 @@ impl Cluster {
             );
             push(
                 &mut nodes,
-                json!({"metadata": {"name": name, "labels": zone}, "status": {"allocatable": {"cpu": self.slots.to_string(), "pods": "110"}, "conditions": ready}}),
+                json!({
+                    "metadata": {"name": name, "labels": zone},
+                    "status": {"allocatable": {"cpu": self.slots.to_string(), "pods": "110"}, "conditions": ready},
+                }),
             );
             for slot in 0..machine.free_pods + machine.zonal_pods {
                 let pod = format!("{name}-{slot}");
@@ -82,18 +85,29 @@ impl Cluster {
                         json!({"metadata": {"labels": zone}, "spec": {"claimRef": {"namespace": "apps", "name": pod}}}),
                     );
                 }
-                let owners = json!([{"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": true}]);
-                let spec = json!({"nodeName": name, "volumes": mounts, "containers": [{"name": "app", "resources": {"requests": {"cpu": "1"}}}]});
+                let owners = json!([{
+                    "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "app", "uid": "1", "controller": true,
+                }]);
+                let spec = json!({
+                    "nodeName": name, "volumes": mounts,
+                    "containers": [{"name": "app", "resources": {"requests": {"cpu": "1"}}}],
+                });
                 let metadata = json!({"name": pod, "namespace": "apps", "labels": {"app": pod}, "ownerReferences": owners});
                 push(
                     &mut pods,
                     json!({"metadata": metadata, "spec": spec, "status": {"phase": "Running", "conditions": ready}}),
                 );
             }
-            let status = json!({"currentHealthy": 2, "expectedPods": 2, "desiredHealthy": 1 + u8::from(machine.blocks), "disruptionsAllowed": u8::from(!machine.blocks)});
+            let status = json!({
+                "currentHealthy": 2, "expectedPods": 2, "desiredHealthy": 1 + u8::from(machine.blocks),
+                "disruptionsAllowed": u8::from(!machine.blocks),
+            });
             push(
                 &mut budgets,
-                json!({"metadata": {"name": name, "namespace": "apps"}, "spec": {"selector": {"matchLabels": {"app": format!("{name}-0")}}}, "status": status}),
+                json!({
+                    "metadata": {"name": name, "namespace": "apps"},
+                    "spec": {"selector": {"matchLabels": {"app": format!("{name}-0")}}}, "status": status,
+                }),
             );
         }
         let list =

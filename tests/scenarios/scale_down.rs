@@ -445,7 +445,10 @@ async fn it_refuses_where_something_else_would_undo_or_redirect_it() {
     refuses("md/pool --to 0 --dry-run", 3, "autoscaler minimum of 1").await;
 
     // A topology owns the count, so only marks are possible; the present count clears them.
-    let topology = json!({"classRef": {"name": "class"}, "version": "v1.34.0", "workers": {"machineDeployments": [{"class": "worker", "name": "md", "replicas": 2}]}});
+    let topology = json!({
+        "classRef": {"name": "class"}, "version": "v1.34.0",
+        "workers": {"machineDeployments": [{"class": "worker", "name": "md", "replicas": 2}]},
+    });
     scene
         .management
         .patch(
@@ -518,7 +521,9 @@ async fn a_count_that_admission_rejects_leaves_no_mark() {
         .create_pool("MachineSet", "pool", 2, with_pre_terminate_hook())
         .await;
     scene.pool_machines("pool", 2).await;
-    let rule = json!({"operations": ["UPDATE"], "apiGroups": ["cluster.x-k8s.io"], "apiVersions": ["*"], "resources": ["machinesets"]});
+    let rule = json!({
+        "operations": ["UPDATE"], "apiGroups": ["cluster.x-k8s.io"], "apiVersions": ["*"], "resources": ["machinesets"],
+    });
     let here = json!({"matchLabels": {"kubernetes.io/metadata.name": scene.name}});
     let policy = json!({"spec": {
         "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
@@ -606,7 +611,12 @@ async fn the_real_scheduler_agrees_on_which_pods_are_stranded() {
             .create_pool("MachineSet", "pool", 2, with_pre_terminate_hook())
             .await;
         for (index, machine) in scene.pool_machines("pool", 2).await.iter().enumerate() {
-            let preferred = json!([{"weight": 100, "preference": {"matchFields": [{"key": "metadata.name", "operator": "In", "values": [scene.node(machine)]}]}}]);
+            let preferred = json!([{
+                "weight": 100,
+                "preference": {
+                    "matchFields": [{"key": "metadata.name", "operator": "In", "values": [scene.node(machine)]}],
+                },
+            }]);
             let containers = json!([{"name": "app", "image": "app", "resources": {"requests": {"cpu": cores.to_string()}}}]);
             let affinity = json!({"nodeAffinity": {"preferredDuringSchedulingIgnoredDuringExecution": preferred}});
             scene

@@ -29,7 +29,11 @@ pub fn generate(nodes: usize) -> Objects {
         objects.add_node(node);
         for daemon in 0..DAEMONS {
             let app = format!("daemon-{daemon}");
-            let here = json!({"nodeSelectorTerms": [{"matchFields": [{"key": "metadata.name", "operator": "In", "values": [node_name(node)]}]}]});
+            let here = json!({
+                "nodeSelectorTerms": [{
+                    "matchFields": [{"key": "metadata.name", "operator": "In", "values": [node_name(node)]}],
+                }],
+            });
             let mut pod = pod(
                 "kube-system",
                 &app,
@@ -68,16 +72,28 @@ fn zone(node: usize) -> String {
 impl Objects {
     fn add_node(&mut self, index: usize) {
         let name = node_name(index);
-        let images: Vec<_> = (0..40).map(|it| json!({"names": [format!("images.test/team/image-{it}@sha256:{:064}", it)], "sizeBytes": 1 << 27})).collect();
+        let images: Vec<_> = (0..40).map(|it| json!({
+            "names": [format!("images.test/team/image-{it}@sha256:{:064}", it)], "sizeBytes": 1 << 27,
+        })).collect();
         let node = json!({
             "metadata": {"name": name, "labels": {HOST: name, ZONE: zone(index), "kubernetes.io/os": "linux"}},
-            "status": {"allocatable": {"cpu": "16", "memory": "64Gi", "pods": "110"}, "conditions": [{"type": "Ready", "status": "True"}], "images": images},
+            "status": {
+                "allocatable": {"cpu": "16", "memory": "64Gi", "pods": "110"},
+                "conditions": [{"type": "Ready", "status": "True"}], "images": images,
+            },
         });
         self.nodes.push(node.to_string());
-        let condition = |it| json!({"type": format!("Condition{it}"), "status": "True", "reason": "AsItShouldBe", "lastTransitionTime": TIME});
+        let condition = |it| {
+            json!({
+                "type": format!("Condition{it}"), "status": "True", "reason": "AsItShouldBe", "lastTransitionTime": TIME,
+            })
+        };
         let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineSet", "name": "pool", "uid": "set"});
         let machine = json!({
-            "metadata": {"name": name, "namespace": "fleet", "creationTimestamp": TIME, "ownerReferences": [owner], "managedFields": managed_fields(30)},
+            "metadata": {
+                "name": name, "namespace": "fleet", "creationTimestamp": TIME, "ownerReferences": [owner],
+                "managedFields": managed_fields(30),
+            },
             "spec": {"clusterName": "prod"},
             "status": {"nodeRef": {"name": name}, "conditions": (0..10).map(condition).collect::<Vec<_>>()},
         });
@@ -109,16 +125,29 @@ impl Objects {
                     pod["metadata"]["labels"]["statefulset.kubernetes.io/pod-name"] = json!(name);
                     pod["spec"]["volumes"][0] =
                         json!({"name": "data", "persistentVolumeClaim": {"claimName": name}});
-                    let in_zone = json!({"nodeSelectorTerms": [{"matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone(node)]}]}]});
-                    let spec = json!({"accessModes": ["ReadWriteOnce"], "claimRef": {"namespace": namespace, "name": name}, "nodeAffinity": {"required": in_zone}});
-                    self.volumes.push(json!({"metadata": {"name": name, "managedFields": managed_fields(10)}, "spec": spec}).to_string());
+                    let in_zone = json!({
+                        "nodeSelectorTerms": [{
+                            "matchExpressions": [{"key": ZONE, "operator": "In", "values": [zone(node)]}],
+                        }],
+                    });
+                    let spec = json!({
+                        "accessModes": ["ReadWriteOnce"], "claimRef": {"namespace": namespace, "name": name},
+                        "nodeAffinity": {"required": in_zone},
+                    });
+                    self.volumes.push(json!({
+                        "metadata": {"name": name, "managedFields": managed_fields(10)}, "spec": spec,
+                    }).to_string());
                 }
                 1 | 2 => {
                     let apart = json!([{"labelSelector": selector, "topologyKey": HOST}]);
-                    pod["spec"]["affinity"] = json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart}});
+                    pod["spec"]["affinity"] = json!({
+                        "podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": apart},
+                    });
                 }
                 3 | 4 => {
-                    let spread = json!({"labelSelector": selector, "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule"});
+                    let spread = json!({
+                        "labelSelector": selector, "topologyKey": ZONE, "maxSkew": 1, "whenUnsatisfiable": "DoNotSchedule",
+                    });
                     pod["spec"]["topologySpreadConstraints"] = json!([spread]);
                 }
                 _ => {}
@@ -136,8 +165,13 @@ impl Objects {
         }
         if index.is_multiple_of(2) {
             let allowed = usize::from(!index.is_multiple_of(200));
-            let status = json!({"expectedPods": homes.len(), "currentHealthy": homes.len(), "desiredHealthy": homes.len() - allowed, "disruptionsAllowed": allowed});
-            self.budgets.push(json!({"metadata": {"name": app, "namespace": namespace}, "spec": {"selector": selector}, "status": status}).to_string());
+            let status = json!({
+                "expectedPods": homes.len(), "currentHealthy": homes.len(), "desiredHealthy": homes.len() - allowed,
+                "disruptionsAllowed": allowed,
+            });
+            self.budgets.push(json!({
+                "metadata": {"name": app, "namespace": namespace}, "spec": {"selector": selector}, "status": status,
+            }).to_string());
         }
     }
 }
@@ -150,7 +184,10 @@ fn managed_fields(count: usize) -> Value {
         )
     };
     let fields: serde_json::Map<_, _> = (0..count).map(entry).collect();
-    json!([{"manager": "kube-controller-manager", "operation": "Update", "time": TIME, "fieldsType": "FieldsV1", "fieldsV1": {"f:spec": fields}}])
+    json!([{
+        "manager": "kube-controller-manager", "operation": "Update", "time": TIME, "fieldsType": "FieldsV1",
+        "fieldsV1": {"f:spec": fields},
+    }])
 }
 
 fn pod(
@@ -168,35 +205,60 @@ fn pod(
         app.to_owned()
     };
     let image = format!("images.test/team/{app}@sha256:{:064}", 0);
-    let probe = json!({"httpGet": {"path": "/healthz", "port": 8080, "scheme": "HTTP"}, "timeoutSeconds": 1, "periodSeconds": 10, "failureThreshold": 3});
+    let probe = json!({
+        "httpGet": {"path": "/healthz", "port": 8080, "scheme": "HTTP"}, "timeoutSeconds": 1, "periodSeconds": 10,
+        "failureThreshold": 3,
+    });
     let container = |name: &str, cpu: usize| {
-        let environment: Vec<_> = (0..20).map(|it| json!({"name": format!("SETTING_{it}"), "value": format!("{app}.{namespace}.svc.cluster.local")})).collect();
+        let environment: Vec<_> = (0..20).map(|it| json!({
+            "name": format!("SETTING_{it}"), "value": format!("{app}.{namespace}.svc.cluster.local"),
+        })).collect();
         json!({
             "name": name, "image": image, "env": environment, "ports": [{"containerPort": 8080, "protocol": "TCP"}],
             "resources": {"requests": {"cpu": format!("{cpu}m"), "memory": "512Mi"}, "limits": {"memory": "1Gi"}},
             "livenessProbe": probe, "readinessProbe": probe,
-            "volumeMounts": [{"name": "config", "mountPath": "/etc/app"}, {"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}],
+            "volumeMounts": [
+                {"name": "config", "mountPath": "/etc/app"},
+                {"name": "token", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"},
+            ],
         })
     };
-    let status = |name: &str| json!({"name": name, "ready": true, "restartCount": 0, "image": image, "imageID": image, "containerID": format!("containerd://{:064}", node), "state": {"running": {"startedAt": TIME}}});
+    let status = |name: &str| {
+        json!({
+            "name": name, "ready": true, "restartCount": 0, "image": image, "imageID": image,
+            "containerID": format!("containerd://{:064}", node), "state": {"running": {"startedAt": TIME}},
+        })
+    };
     let condition = |type_| json!({"type": type_, "status": "True", "lastProbeTime": null, "lastTransitionTime": TIME});
     let toleration = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
     json!({
         "metadata": {
             "name": name, "uid": name, "namespace": namespace, "creationTimestamp": TIME, "managedFields": managed_fields(70),
-            "labels": {"app.kubernetes.io/name": app, "app.kubernetes.io/component": "server", "app.kubernetes.io/version": "1.2.3", "team": namespace, "pod-template-hash": hash},
-            "annotations": {"checksum/config": format!("{:064}", 1), "prometheus.io/scrape": "true", "prometheus.io/port": "8080"},
-            "ownerReferences": [{"apiVersion": "apps/v1", "kind": owner_kind, "name": owner_name, "uid": app, "controller": true}],
+            "labels": {
+                "app.kubernetes.io/name": app, "app.kubernetes.io/component": "server",
+                "app.kubernetes.io/version": "1.2.3", "team": namespace, "pod-template-hash": hash,
+            },
+            "annotations": {
+                "checksum/config": format!("{:064}", 1), "prometheus.io/scrape": "true", "prometheus.io/port": "8080",
+            },
+            "ownerReferences": [{
+                "apiVersion": "apps/v1", "kind": owner_kind, "name": owner_name, "uid": app, "controller": true,
+            }],
         },
         "spec": {
             "nodeName": node_name(node), "restartPolicy": "Always", "schedulerName": "default-scheduler",
             "nodeSelector": {"kubernetes.io/os": "linux"}, "containers": [container("app", millicores), container("proxy", 10)],
             "tolerations": (["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].map(toleration)),
-            "volumes": [{"name": "config", "configMap": {"name": app}}, {"name": "token", "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}}],
+            "volumes": [
+                {"name": "config", "configMap": {"name": app}},
+                {"name": "token", "projected": {"sources": [{"serviceAccountToken": {"path": "token"}}]}},
+            ],
         },
         "status": {
             "phase": "Running", "startTime": TIME, "containerStatuses": [status("app"), status("proxy")],
-            "conditions": (["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"].map(condition)),
+            "conditions": ([
+                "PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled",
+            ].map(condition)),
         },
     })
 }

@@ -97,7 +97,9 @@ impl StandIn {
 impl Content {
     fn new(objects: Objects, kubeconfig: &str) -> Self {
         let spec = json!({"clusterName": "prod", "replicas": objects.machines.len()});
-        let owner = json!({"apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment", "name": "pool", "uid": "deployment"});
+        let owner = json!({
+            "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment", "name": "pool", "uid": "deployment",
+        });
         let set = json!({"metadata": {"name": "pool", "uid": "set", "ownerReferences": [owner]}, "spec": spec});
         let mut by_path = HashMap::<_, Vec<_>>::new();
         let kinds = [

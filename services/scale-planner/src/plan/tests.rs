@@ -41,7 +41,12 @@ impl Cluster {
                 json!({"metadata": {"name": name, "labels": {ZONE: zone}}, "status": status}),
             );
             cluster.pods.extend((0..*pods).map(|index| json!({
-                "metadata": {"name": format!("{name}-{index}"), "namespace": "n", "labels": {"on": name}, "ownerReferences": [{"apiVersion": "v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true}]},
+                "metadata": {
+                    "name": format!("{name}-{index}"), "namespace": "n", "labels": {"on": name},
+                    "ownerReferences": [{
+                        "apiVersion": "v1", "kind": "ReplicaSet", "name": "r", "uid": "1", "controller": true,
+                    }],
+                },
                 "spec": {"nodeName": name, "containers": [{"name": "c", "resources": {"requests": {"cpu": "1000m"}}}]},
                 "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
             })));
@@ -50,8 +55,14 @@ impl Cluster {
     }
 
     fn budget(&mut self, selector: Value, desired: i32, expected: i32) {
-        let status = json!({"currentHealthy": expected, "desiredHealthy": desired, "expectedPods": expected, "disruptionsAllowed": expected - desired});
-        self.budgets.push(json!({"metadata": {"name": format!("b{}", self.budgets.len()), "namespace": "n"}, "spec": {"selector": selector}, "status": status}));
+        let status = json!({
+            "currentHealthy": expected, "desiredHealthy": desired, "expectedPods": expected,
+            "disruptionsAllowed": expected - desired,
+        });
+        self.budgets.push(json!({
+            "metadata": {"name": format!("b{}", self.budgets.len()), "namespace": "n"}, "spec": {"selector": selector},
+            "status": status,
+        }));
     }
 
     fn plan(&self, replicas: usize, strategy: Strategy) -> Plan {
@@ -131,10 +142,11 @@ fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
         (HarmKind::Stranded, &|it| {
             it.pods[0]["spec"]["nodeSelector"] = json!({ZONE: "b"})
         }),
-        (
-            HarmKind::Stranded,
-            &|it| it.pods[0]["spec"]["affinity"] = json!({"nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_zone_b}}),
-        ),
+        (HarmKind::Stranded, &|it| {
+            it.pods[0]["spec"]["affinity"] = json!({
+                "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": in_zone_b},
+            })
+        }),
         (
             HarmKind::Stranded,
             &|it| it.nodes[1]["spec"] = json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]}),
@@ -142,7 +154,9 @@ fn the_cheapest_machine_is_passed_over_if_it_would_hurt() {
         (HarmKind::Stranded, &|it| {
             it.pods[0]["spec"]["volumes"] =
                 json!([{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]);
-            it.volumes.push(json!({"spec": {"claimRef": {"namespace": "n", "name": "data"}, "nodeAffinity": {"required": in_zone_b}}}));
+            it.volumes.push(json!({
+                "spec": {"claimRef": {"namespace": "n", "name": "data"}, "nodeAffinity": {"required": in_zone_b}},
+            }));
         }),
     ];
     for (index, (kind, arrange)) in cases.into_iter().enumerate() {
@@ -267,7 +281,8 @@ prop_compose! {
     /// The zone, pods, age in days and oddity of each Machine.
     fn any_cluster(most: usize)(specs in prop::collection::vec((0..3usize, 0..4usize, 1..4u8, 0..12u8), 1..most)) -> Cluster {
         let names: Vec<_> = (0..specs.len()).map(|at| format!("m{at:02}")).collect();
-        let mut cluster = Cluster::of(&specs.iter().zip(&names).map(|(spec, name)| (name.as_str(), ["a", "b", "c"][spec.0], spec.1)).collect::<Vec<_>>());
+        let machines = specs.iter().zip(&names).map(|(spec, name)| (name.as_str(), ["a", "b", "c"][spec.0], spec.1));
+        let mut cluster = Cluster::of(&machines.collect::<Vec<_>>());
         for (at, (_, _, day, oddity)) in specs.into_iter().enumerate() {
             cluster.machines[at]["metadata"]["creationTimestamp"] = json!(format!("2026-05-0{day}T00:00:00Z"));
             match oddity {
@@ -283,10 +298,14 @@ prop_compose! {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 96, rng_seed: RngSeed::Fixed(11), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 96, rng_seed: RngSeed::Fixed(11), failure_persistence: None, ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn the_count_is_exact_and_input_order_does_not_matter(cluster in any_cluster(30), replicas in 0..30usize, strategy in 0..4usize, seed: u64) {
+    fn the_count_is_exact_and_input_order_does_not_matter(
+        cluster in any_cluster(30), replicas in 0..30usize, strategy in 0..4usize, seed: u64,
+    ) {
         let plan = cluster.plan(replicas, STRATEGIES[strategy]);
         let mut shuffled = cluster.clone();
         let mut random = fastrand::Rng::with_seed(seed);
@@ -300,11 +319,17 @@ proptest! {
     }
 
     #[test]
-    fn a_victim_that_starts_deleting_adds_no_victim(mut cluster in any_cluster(12), replicas in 0..12usize, strategy in 0..4usize, which: usize) {
-        let named = |cluster: &Cluster| cluster.plan(replicas, STRATEGIES[strategy]).victims.into_iter().map(|it| it.machine).collect::<BTreeSet<_>>();
+    fn a_victim_that_starts_deleting_adds_no_victim(
+        mut cluster in any_cluster(12), replicas in 0..12usize, strategy in 0..4usize, which: usize,
+    ) {
+        let named = |cluster: &Cluster| {
+            let victims = cluster.plan(replicas, STRATEGIES[strategy]).victims;
+            victims.into_iter().map(|it| it.machine).collect::<BTreeSet<_>>()
+        };
         let before = named(&cluster);
         if let Some(victim) = before.iter().nth(which % before.len().max(1)) {
-            cluster.machines.iter_mut().find(|machine| machine["metadata"]["name"] == *victim).unwrap()["metadata"]["deletionTimestamp"] = json!(NOW);
+            let machine = cluster.machines.iter_mut().find(|machine| machine["metadata"]["name"] == *victim);
+            machine.unwrap()["metadata"]["deletionTimestamp"] = json!(NOW);
         }
         prop_assert_eq!(named(&cluster), before);
     }

@@ -12,15 +12,32 @@ fn each_cause_is_found_once_for_its_workload() {
     let web = |nodes: &[&str], changes| two().deploy("web", nodes, changes);
     let pair = || web(&["a1", "b1"], json!({}));
     let bare = || json!({"metadata": {"ownerReferences": []}});
-    let job = json!({"metadata": {"ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "1", "controller": true}]}, "spec": {"restartPolicy": "Never"}});
+    let job = json!({
+        "metadata": {
+            "ownerReferences": [{"apiVersion": "batch/v1", "kind": "Job", "name": "j", "uid": "1", "controller": true}],
+        },
+        "spec": {"restartPolicy": "Never"},
+    });
     let waited_for = json!({"metadata": {"labels": {"cluster.x-k8s.io/drain": "wait-completed"}}});
     let scratch =
         |medium| json!({"spec": {"volumes": [{"name": "v", "emptyDir": {"medium": medium}}]}});
     let operated = json!({"metadata": {"labels": {"spilo-role": "master"}}});
-    let daemon = json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true}]}});
+    let daemon = json!({
+        "metadata": {
+            "ownerReferences": [{
+                "apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true,
+            }],
+        },
+    });
     let deleted_at = |time| json!({"metadata": {"deletionTimestamp": time}});
     let succeeded = json!({"status": {"phase": "Succeeded", "conditions": []}});
-    let stateful = json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "s", "uid": "1", "controller": true}]}});
+    let stateful = json!({
+        "metadata": {
+            "ownerReferences": [{
+                "apiVersion": "apps/v1", "kind": "StatefulSet", "name": "s", "uid": "1", "controller": true,
+            }],
+        },
+    });
     let restarting = merged(merged(stateful.clone(), &deleted_at(NOW)), &succeeded);
     let cases = [
         (
@@ -265,7 +282,9 @@ fn only_a_webhook_that_a_drain_depends_on_blocks_it() {
             )
             .unwrap(),
         );
-        snapshot.add_service(from_value(json!({"metadata": {"namespace": "n", "name": "hook"}, "spec": {"selector": {"app": "hook"}}})).unwrap());
+        snapshot.add_service(from_value(json!({
+            "metadata": {"namespace": "n", "name": "hook"}, "spec": {"selector": {"app": "hook"}},
+        })).unwrap());
         let findings = forecast(
             &snapshot,
             &["a1"],

@@ -67,15 +67,23 @@ impl Cluster {
     /// A Deployment with one Ready pod of one core on each of `nodes`.
     fn deploy(mut self, app: &str, nodes: &[&str], changes: Value) -> Self {
         for node in nodes {
-            let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("{app}-h"), "uid": "1", "controller": true});
+            let owner = json!({
+                "apiVersion": "apps/v1", "kind": "ReplicaSet", "name": format!("{app}-h"), "uid": "1", "controller": true,
+            });
             let pod = json!({
-                "metadata": {"name": format!("{app}-{}", self.pods.len()), "namespace": "n", "labels": {"app": app, "pod-template-hash": "h"}, "ownerReferences": [owner]},
+                "metadata": {
+                    "name": format!("{app}-{}", self.pods.len()), "namespace": "n",
+                    "labels": {"app": app, "pod-template-hash": "h"}, "ownerReferences": [owner],
+                },
                 "spec": {"nodeName": node},
                 "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": "True"}]},
             });
             self.pods.push(merged(merged(pod, &cores(1)), &changes));
         }
-        self.deployments.push(json!({"metadata": {"name": app, "namespace": "n"}, "spec": {"selector": {"matchLabels": {"app": app}}, "template": {}}}));
+        self.deployments.push(json!({
+            "metadata": {"name": app, "namespace": "n"},
+            "spec": {"selector": {"matchLabels": {"app": app}}, "template": {}},
+        }));
         self
     }
 
@@ -91,9 +99,15 @@ impl Cluster {
             .filter(|pod| pod["status"]["conditions"][0]["status"] == "True")
             .count();
         let desired = pods.len().saturating_sub(may_be_down);
-        let status = json!({"expectedPods": pods.len(), "currentHealthy": healthy, "desiredHealthy": desired, "disruptionsAllowed": healthy.saturating_sub(desired)});
+        let status = json!({
+            "expectedPods": pods.len(), "currentHealthy": healthy, "desiredHealthy": desired,
+            "disruptionsAllowed": healthy.saturating_sub(desired),
+        });
         let name = format!("{app}-budget-{}", self.budgets.len());
-        self.budgets.push(json!({"metadata": {"name": name, "namespace": "n"}, "spec": {"selector": {"matchLabels": {"app": app}}}, "status": status}));
+        self.budgets.push(json!({
+            "metadata": {"name": name, "namespace": "n"}, "spec": {"selector": {"matchLabels": {"app": app}}},
+            "status": status,
+        }));
         self
     }
 

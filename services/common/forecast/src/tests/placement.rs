@@ -27,10 +27,16 @@ fn each_hard_rule_of_the_scheduler_is_followed() {
         cluster.nodes[1]["spec"] = json!({"taints": [{"key": "gpu", "effect": "NoSchedule"}]})
     };
     let port = |port: Value| json!({"spec": {"containers": [{"ports": [port]}]}});
-    let near = |app| json!({"spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term(app, ZONE)]}}}});
+    let near = |app| {
+        json!({
+            "spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term(app, ZONE)]}}},
+        })
+    };
     let on_volume_in = |zone: &str| {
         web(json!({"spec": {"volumes": [{"name": "v", "persistentVolumeClaim": {"claimName": "data"}}]}})).with(|it| {
-            it.volumes.push(json!({"metadata": {"labels": {ZONE: zone}}, "spec": {"claimRef": {"namespace": "n", "name": "data"}}}));
+            it.volumes.push(json!({
+                "metadata": {"labels": {ZONE: zone}}, "spec": {"claimRef": {"namespace": "n", "name": "data"}},
+            }));
         })
     };
     let spread_out = |changes| two().deploy("web", &["a1", "b1"], spread(ZONE, changes));

@@ -43,11 +43,16 @@ fn cluster(workloads: &Workloads) -> Cluster {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 200, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 200, rng_seed: RngSeed::Fixed(14), failure_persistence: None, ..ProptestConfig::default()
+    })]
 
     #[test]
-    fn the_order_of_the_objects_does_not_matter(workloads in any_workloads(8), count in 1..5usize, pace in 0..4usize, seed: u64) {
-        let departure = [Departure::InTurn, Departure::Together, Departure::Rollout { surge: 1, unavailable: 0 }, Departure::Rollout { surge: 0, unavailable: 2 }][pace];
+    fn the_order_of_the_objects_does_not_matter(workloads in any_workloads(8), count in 1..5usize, way in 0..4usize, seed: u64) {
+        let departure = [
+            Departure::InTurn, Departure::Together, Departure::Rollout { surge: 1, unavailable: 0 },
+            Departure::Rollout { surge: 0, unavailable: 2 },
+        ][way];
         let cluster = cluster(&workloads);
         let shuffled = cluster.clone().with(|it| {
             let mut random = fastrand::Rng::with_seed(seed);

@@ -29,8 +29,16 @@ fn replicas_on_nodes_that_leave_together_go_down_together() {
 
 #[test]
 fn a_new_node_has_its_daemons_and_a_name_of_its_own() {
-    let daemon = json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true}]}});
-    let beside_agent = json!({"spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term("agent", HOST)]}}}});
+    let daemon = json!({
+        "metadata": {
+            "ownerReferences": [{
+                "apiVersion": "apps/v1", "kind": "DaemonSet", "name": "d", "uid": "1", "controller": true,
+            }],
+        },
+    });
+    let beside_agent = json!({
+        "spec": {"affinity": {"podAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term("agent", HOST)]}}},
+    });
     let cluster = Cluster::of(&POOL)
         .deploy("agent", &POOL, daemon)
         .deploy("web", &POOL, beside_agent)
