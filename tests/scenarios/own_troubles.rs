@@ -56,7 +56,12 @@ async fn when_only_offramp_is_cut_off_cluster_api_drains() {
             ending(&record, Step::Drain),
             (Some(Outcome::FellBack), "DrainFailing")
         );
-        assert_eq!(record.handover, Some(Default::default()));
+        let no_exclusion = offramp_kinds::records::Handover {
+            left_to_cluster_api: true,
+            due_to_trouble: true,
+            ..Default::default()
+        };
+        assert_eq!(record.handover, Some(no_exclusion));
         assert_eq!(scene.evictions()[0].agent, "capi-host");
     };
     let cases = [

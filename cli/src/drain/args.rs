@@ -12,9 +12,9 @@ use offramp_kinds::marks::surge;
 use offramp_kinds::time::parse_duration;
 
 use super::kubectl_flags::KubectlFlags;
+use super::time_limit::{DEFAULT_TIMEOUT, TimeLimit};
 use crate::session::node_name;
 
-const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 const EXAMPLES: &str = "Examples:
   kubectl offramp drain worker-1 --delete-emptydir-data
   kubectl offramp drain worker-1 --surge=when-blocked
@@ -135,14 +135,18 @@ impl Args {
         self.surge.is_some_and(|mode| mode != SurgeMode::Never)
     }
 
-    pub(crate) fn timeout(&self) -> Result<Duration, Failure> {
+    pub(crate) fn timeout(&self) -> Result<TimeLimit, Failure> {
         let for_surge = self
             .surge_timeout
             .or(self.asks_for_surge().then_some(surge::DEFAULT_TIMEOUT));
         let deadline = self.override_pdbs_after.unwrap_or_default();
         match self.timeout {
-            None => Ok(deadline.max(for_surge.unwrap_or_default()) + DEFAULT_TIMEOUT),
-            Some(timeout) if timeout.is_zero() || timeout >= deadline => Ok(timeout),
+            None => Ok(TimeLimit::Default(
+                deadline.max(for_surge.unwrap_or_default()) + DEFAULT_TIMEOUT,
+            )),
+            Some(timeout) if timeout.is_zero() || timeout >= deadline => {
+                Ok(TimeLimit::Given(timeout))
+            }
             Some(_) => Err(Failure::invalid(
                 "--timeout would end the drain before --override-pdbs-after is reached",
             )),

@@ -8,7 +8,8 @@ mod follow;
 mod kubectl_flags;
 mod progress;
 mod render;
-mod surges;
+mod time_limit;
+mod transcript;
 
 use std::time::{Duration, Instant};
 
@@ -19,11 +20,12 @@ use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::client::DrainClient;
 use offramp::drain::v1::{
-    DrainRequest, DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest,
-    PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+    DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
+    PreviewDrainsRequest, PreviewDrainsResponse,
 };
 use offramp::{ErrorReason, Failure, MachineRef, text};
 use offramp_clusters::request;
+use offramp_decide::node_drain::Terms;
 use offramp_kinds::{
     capi::{self, Machine},
     node::NodeExt,
@@ -201,31 +203,24 @@ async fn drain_in_turn(
     for (target, cordon_only) in cordons.chain(drains) {
         let progress = ProgressPrinter::new(session);
         let started = Instant::now();
-        let request = DrainRequest {
-            target: Some(target.clone()),
-            options: Some(args.options()),
+        let terms = Terms {
+            options: args.options(),
             cordon_only,
-            // A pod's deletion can go through even after Ctrl-C, so the user is told of it beforehand.
-            announce_forcing: true,
-            announce_surge: true,
-            ..DrainRequest::default()
+            ..Terms::default()
         };
-        let mut follower = Follower::new(clients, session, &progress);
+        let follower = Follower::new(clients, session, &progress, target, args.timeout()?);
+        let (answer, result) = follower.run(terms).await;
+        let interrupted = session.interrupted.is_cancelled();
         // Selected Nodes were listed, and several names were previewed, so those Nodes did exist. A single name may
         // be a typo.
-        let is_known_to_have_existed = args.nodes.len() != 1;
-        let result = follower.run(request, args.timeout()?).await;
-        let was_reached = follower.has_seen_node
-            || result
-                .as_ref()
-                .is_ok_and(|it| it.api_reached || session.interrupted.is_cancelled());
+        let is_known_to_have_existed = args.nodes.len() != 1 || answer.api_reached;
+        let was_reached = answer.api_reached || (interrupted && result.is_ok());
         if was_reached && !touched.contains(&target.node) {
             touched.push(target.node.clone());
         }
-        let answer = match result {
+        match result {
             Err(failure)
-                if failure.reason == ErrorReason::NodeNotFound
-                    && (is_known_to_have_existed || follower.has_seen_node) =>
+                if failure.reason == ErrorReason::NodeNotFound && is_known_to_have_existed =>
             {
                 if !cordon_only {
                     progress.line(&format!(
@@ -238,8 +233,7 @@ async fn drain_in_turn(
                 continue;
             }
             result => result?,
-        };
-        let interrupted = session.interrupted.is_cancelled();
+        }
         if let Some(blocker) = answer
             .blockers
             .first()

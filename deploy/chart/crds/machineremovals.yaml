@@ -343,11 +343,17 @@ spec:
                     default: false
                     description: offramp saw the drain through, so Cluster API only checks it.
                     type: boolean
+                  dueToTrouble:
+                    description: offramp fell back, or could not reach the workload API.
+                    type: boolean
                   excludeDrain:
                     default: false
                     type: boolean
                   excludeVolumeWait:
                     default: false
+                    type: boolean
+                  leftToClusterApi:
+                    description: The drain is still to be done, by Cluster API and by its own rules.
                     type: boolean
                 type: object
               ignoredSettings:

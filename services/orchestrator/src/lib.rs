@@ -29,8 +29,9 @@ use offramp::client::{
 };
 use offramp::text;
 use offramp_decide::removal::Settings;
-use offramp_kinds::api::has_code;
-use offramp_kinds::capi;
+use offramp_kinds::api::{Namespaced, has_code};
+use offramp_kinds::capi::Machine;
+use offramp_kinds::records::MachineRemoval;
 use offramp_runtime::{Program, admin};
 
 use crate::act::Context;
@@ -53,34 +54,16 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     };
     let drain = connect("drain", &args.drain)?;
     let node_deletion = connect("node-deletion", &args.node_deletion)?;
-    let infra_teardown = args
-        .infra_teardown
-        .as_ref()
-        .map(|url| connect("infra-teardown", url))
-        .transpose()?;
-    let scale_planner = args
-        .scale_planner
-        .as_ref()
-        .map(|url| connect("scale-planner", url))
-        .transpose()?;
+    let mut if_given = |service, url: Option<&str>| url.map(|it| connect(service, it)).transpose();
+    let infra_teardown = if_given("infra-teardown", args.infra_teardown.as_deref())?;
+    let scale_planner = if_given("scale-planner", args.scale_planner.as_deref())?;
 
     let election = Election::new(&program, args.lease_duration).await?;
     let client =
         offramp_kinds::client::with_limits(Client::try_from(program.kube_config().await?)?);
-    require_served(
-        &client,
-        capi::API_VERSION,
-        "machines",
-        "offramp needs Cluster API v1.11 or later",
-    )
-    .await?;
-    require_served(
-        &client,
-        "offramp.dev/v1alpha1",
-        "machineremovals",
-        "install offramp's CRDs",
-    )
-    .await?;
+    let remedy = "offramp needs Cluster API v1.11 or later";
+    require_served::<Machine>(&client, remedy).await?;
+    require_served::<MachineRemoval>(&client, "install offramp's CRDs").await?;
 
     let never_if_zero = |timeout: Duration| Some(timeout).filter(|timeout| !timeout.is_zero());
     let context = Arc::new(Context {
@@ -95,7 +78,7 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         teardown_timeout: args.teardown_timeout,
         providers: Providers::new(client.clone()),
         events: Events::new(client.clone()),
-        metrics: Metrics::new(connections),
+        metrics: Arc::new(Metrics::new(connections)),
         client,
     });
     let probes = admin::serve(args.admin_listen).await?;
@@ -115,13 +98,9 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         .await
 }
 
-async fn require_served(
-    client: &Client,
-    api_version: &str,
-    resource: &str,
-    remedy: &str,
-) -> anyhow::Result<()> {
-    match client.list_api_group_resources(api_version).await {
+async fn require_served<K: Namespaced>(client: &Client, remedy: &str) -> anyhow::Result<()> {
+    let (api_version, resource) = (K::api_version(&()), K::plural(&()));
+    match client.list_api_group_resources(&api_version).await {
         Ok(list) if list.resources.iter().any(|served| served.name == resource) => Ok(()),
         Err(error) if !has_code(&error, 404) => {
             Err(error).context("cannot reach the management API")

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::Clock;
+
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 /// Short enough that a removal notices a recovery well before it would fall back.
 const LONGEST_PAUSE: Duration = Duration::from_secs(24);
@@ -27,6 +29,28 @@ impl Backoff {
     /// The failures in a row.
     pub fn failures(&self) -> u32 {
         self.failures
+    }
+}
+
+/// When a write that failed may be repeated.
+#[derive(Default)]
+pub(crate) struct Retry {
+    backoff: Backoff,
+    due: Duration,
+}
+
+impl Retry {
+    pub(crate) fn failed(&mut self, clock: &Clock) {
+        self.due = clock.uptime() + self.backoff.failed(clock.jitter());
+    }
+
+    pub(crate) fn failures(&self) -> u32 {
+        self.backoff.failures()
+    }
+
+    /// An uptime.
+    pub(crate) fn due(&self) -> Duration {
+        self.due
     }
 }
 

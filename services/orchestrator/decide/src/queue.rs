@@ -1,26 +1,28 @@
-//! One Cluster's queue: which removals have a slot to drain in, and whose turn is next.
+//! One cluster's queue: which Nodes have a slot to drain in, and whose turn is next.
 //!
-//! The queue stores nothing of its own. Each removal says where it stands, and works that out from its
-//! record, so a new leader comes to the same queue. It guarantees:
+//! A *slot* is the right to take one Node out, and the cluster's limit says how many there are. Whoever wants one makes
+//! a *claim*. The queue stores nothing of its own: each claim says where it stands, and works that out from its record,
+//! so a new leader comes to the same queue. It guarantees:
 //!
-//! 1. A slot is granted only while fewer removals than the limit have one, or may have one.
-//! 2. Slots go by deletion time, then by name.
+//! 1. A Node is granted a slot only while fewer Nodes than the limit have one, or may have one.
+//! 2. Claims on one Node share its slot. A claim whose Node is not known shares with none.
+//! 3. Slots go by the tickets' times, then by their names.
 //!
-//! It assumes that every removal with an unfinished record has joined before any slot is asked for.
+//! It assumes that every claim with an unfinished record has joined before any slot is requested.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 
-/// A removal's place in the order.
+/// A claim's place in the order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Ticket {
-    pub deleted: Timestamp,
-    pub machine: String,
+    pub since: Timestamp,
+    /// What people know the claim by.
+    pub name: String,
 }
 
-/// What a removal tells the queue about itself. A slot is the right to drain, and the Cluster's limit says how many
-/// there are.
+/// What a claim tells the queue about itself.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Standing {
     /// Its record has not been read, so an earlier leader may have begun its drain.
@@ -31,90 +33,119 @@ pub enum Standing {
     Aside,
 }
 
-/// The queue's answer to one removal.
+/// The queue's answer to one claim.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub enum Turn {
     #[default]
     Unknown,
     Granted,
     Waiting {
-        /// How many waiting removals come first.
+        /// How many waiting Nodes come first.
         ahead: usize,
         slots: usize,
-        /// The Machines that have the slots. They are listed only for the first in the queue.
+        /// The names of the claims that have the slots. They are listed only for the first in the queue.
         holders: Vec<String>,
     },
 }
 
 #[derive(Debug, Default)]
 pub struct Queue {
-    /// By the Machine's UID.
-    members: BTreeMap<String, (Ticket, Standing)>,
+    /// By an ID of the claimant's choosing.
+    claims: BTreeMap<String, Claim>,
+}
+
+#[derive(Debug)]
+struct Claim {
+    ticket: Ticket,
+    standing: Standing,
+    node: Option<String>,
+}
+
+/// What a slot is counted by.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum NodeKey<'a> {
+    Named(&'a str),
+    OfClaim(&'a str),
 }
 
 impl Queue {
-    /// A removal that has joined before keeps its standing, and takes the earlier of its tickets.
-    pub fn join(&mut self, uid: &str, ticket: Ticket) {
-        let member = self.members.entry(uid.to_owned());
-        let (earliest, _) = member.or_insert((ticket.clone(), Standing::Unknown));
-        *earliest = ticket.min(earliest.clone());
+    /// A claim that has joined before keeps its standing, and takes the earlier of its tickets.
+    pub fn join(&mut self, id: &str, ticket: Ticket) {
+        let claim = self.claims.entry(id.to_owned()).or_insert(Claim {
+            ticket: ticket.clone(),
+            standing: Standing::Unknown,
+            node: None,
+        });
+        claim.ticket = ticket.min(claim.ticket.clone());
     }
 
-    pub fn leave(&mut self, uid: &str) {
-        self.members.remove(uid);
+    pub fn leave(&mut self, id: &str) {
+        self.claims.remove(id);
     }
 
     pub fn is_empty(&self) -> bool {
-        self.members.is_empty()
+        self.claims.is_empty()
     }
 
-    /// Returns true if the standing has changed. The first in the queue should then ask again.
-    pub fn set_standing(&mut self, uid: &str, standing: Standing) -> bool {
-        let Some((_, current)) = self.members.get_mut(uid) else {
+    /// Returns true if that changes anything. The first in the queue should then make its request again.
+    pub fn update(&mut self, id: &str, standing: Standing, node: Option<&str>) -> bool {
+        let Some(claim) = self.claims.get_mut(id) else {
             return false;
         };
-        let has_changed = *current != standing;
-        *current = standing;
+        let has_changed = (claim.standing, claim.node.as_deref()) != (standing, node);
+        (claim.standing, claim.node) = (standing, node.map(str::to_owned));
         has_changed
     }
 
-    /// The UID of the removal whose turn is next.
+    /// The ID of the claim whose turn is next.
     pub fn first(&self) -> Option<&str> {
-        let first = self.members_with(Standing::Waiting).min();
-        first.map(|(_, uid)| uid)
+        let (_, id) = self
+            .claims_with(Standing::Waiting)
+            .map(|(order, _)| order)
+            .min()?;
+        Some(id)
     }
 
-    /// A slot that is granted is taken at once, so that no other removal can be granted the same one.
-    pub fn ask(&mut self, uid: &str, slots: usize) -> Turn {
-        let ticket = match self.members.get(uid) {
-            Some((ticket, Standing::Waiting)) => ticket,
-            _ => return Turn::Unknown,
+    /// A slot that is granted is taken at once, so that no other Node can be granted the same one.
+    pub fn request(&mut self, id: &str, slots: usize) -> Turn {
+        let waiting = || self.claims_with(Standing::Waiting);
+        let Some((own_order, own_node)) = waiting().find(|((_, it), _)| *it == id) else {
+            return Turn::Unknown;
         };
-        let waiting = self.members_with(Standing::Waiting);
-        let ahead = waiting.filter(|other| *other < (ticket, uid)).count();
-        let taken = self.members_with(Standing::HasSlot).count()
-            + self.members_with(Standing::Unknown).count();
-        if taken + ahead < slots {
-            self.set_standing(uid, Standing::HasSlot);
-            return Turn::Granted;
+        let nodes_with = |standing| self.claims_with(standing).map(|(_, node)| node);
+        let mut taken: BTreeSet<_> = nodes_with(Standing::HasSlot).collect();
+        let shares_slot = slots > 0 && taken.contains(&own_node);
+        taken.extend(nodes_with(Standing::Unknown));
+        let earlier = waiting().filter(|(order, node)| *order < own_order && *node != own_node);
+        let earlier: BTreeSet<_> = earlier.map(|(_, node)| node).collect();
+        let ahead = earlier.difference(&taken).count();
+
+        if !shares_slot && taken.len() + ahead >= slots {
+            let holders = self.claims_with(Standing::HasSlot).filter(|_| ahead == 0);
+            let holders = holders.map(|((it, _), _)| it.name.clone()).collect();
+            return Turn::Waiting {
+                ahead,
+                slots,
+                holders,
+            };
         }
-        let mut holders = Vec::new();
-        if ahead == 0 {
-            let with_slot = self.members_with(Standing::HasSlot);
-            holders.extend(with_slot.map(|(ticket, _)| ticket.machine.clone()));
+        if let Some(claim) = self.claims.get_mut(id) {
+            claim.standing = Standing::HasSlot;
         }
-        Turn::Waiting {
-            ahead,
-            slots,
-            holders,
-        }
+        Turn::Granted
     }
 
-    fn members_with(&self, wanted: Standing) -> impl Iterator<Item = (&Ticket, &str)> {
-        self.members
-            .iter()
-            .filter(move |(_, (_, standing))| *standing == wanted)
-            .map(|(uid, (ticket, _))| (ticket, uid.as_str()))
+    /// Each claim's place in the order, and its Node.
+    fn claims_with(
+        &self,
+        standing: Standing,
+    ) -> impl Iterator<Item = ((&Ticket, &str), NodeKey<'_>)> {
+        let claims = self.claims.iter();
+        let claims = claims.filter(move |(_, it)| it.standing == standing);
+        claims.map(|(id, claim)| {
+            let node = claim.node.as_deref().map(NodeKey::Named);
+            ((&claim.ticket, &**id), node.unwrap_or(NodeKey::OfClaim(id)))
+        })
     }
 }
 
@@ -122,22 +153,22 @@ impl Queue {
 mod tests {
     use super::*;
 
-    /// Each Machine's UID is its name.
+    /// Each claim's ID is its name, and its Node is not known.
     fn queue(members: &[(&str, i64, Standing)]) -> Queue {
         let mut queue = Queue::default();
         for (name, deleted, standing) in members {
             let ticket = Ticket {
-                deleted: Timestamp::from_second(*deleted).unwrap(),
-                machine: (*name).to_owned(),
+                since: Timestamp::from_second(*deleted).unwrap(),
+                name: (*name).to_owned(),
             };
             queue.join(name, ticket);
-            queue.set_standing(name, *standing);
+            queue.update(name, *standing, None);
         }
         queue
     }
 
     #[test]
-    fn slots_go_by_deletion_time_and_then_by_name_whoever_asks_first() {
+    fn slots_go_by_time_and_then_by_name_whoever_asks_first() {
         let mut queue = queue(&[
             ("a", 2, Standing::Waiting),
             ("b", 2, Standing::Waiting),
@@ -145,24 +176,87 @@ mod tests {
             ("held", 0, Standing::Aside),
         ]);
         assert_eq!(queue.first(), Some("c"));
-        assert!(matches!(queue.ask("b", 2), Turn::Waiting { ahead: 2, .. }));
-        assert_eq!(queue.ask("a", 2), Turn::Granted);
-        assert_eq!(queue.ask("c", 2), Turn::Granted);
+        assert!(matches!(
+            queue.request("b", 2),
+            Turn::Waiting { ahead: 2, .. }
+        ));
+        assert_eq!(queue.request("a", 2), Turn::Granted);
+        assert_eq!(queue.request("c", 2), Turn::Granted);
         let expected = Turn::Waiting {
             ahead: 0,
             slots: 2,
             holders: vec!["a".into(), "c".into()],
         };
-        assert_eq!(queue.ask("b", 2), expected);
+        assert_eq!(queue.request("b", 2), expected);
         queue.leave("a");
-        assert_eq!(queue.ask("b", 2), Turn::Granted);
+        assert_eq!(queue.request("b", 2), Turn::Granted);
     }
 
     #[test]
-    fn a_removal_whose_record_is_unread_counts_as_draining() {
+    fn a_claim_whose_record_is_unread_counts_as_draining() {
         let mut queue = queue(&[("a", 1, Standing::Waiting), ("b", 2, Standing::Unknown)]);
-        assert_ne!(queue.ask("a", 1), Turn::Granted);
-        queue.set_standing("b", Standing::Waiting);
-        assert_eq!(queue.ask("a", 1), Turn::Granted);
+        assert_ne!(queue.request("a", 1), Turn::Granted);
+        queue.update("b", Standing::Waiting, None);
+        assert_eq!(queue.request("a", 1), Turn::Granted);
+    }
+
+    #[test]
+    fn claims_on_one_node_share_one_slot() {
+        // The Nodes of a claim that has a slot, of one that waits ahead and of the one that asks, and the limit.
+        let cases = [
+            (
+                "its Node is out",
+                [Some("x"), Some("y"), Some("x")],
+                1,
+                true,
+            ),
+            (
+                "its Node is out, and the window is closed",
+                [Some("x"), Some("y"), Some("x")],
+                0,
+                false,
+            ),
+            (
+                "the one ahead takes no further slot",
+                [Some("x"), Some("x"), Some("y")],
+                2,
+                true,
+            ),
+            (
+                "the one ahead has the same Node",
+                [Some("x"), Some("y"), Some("y")],
+                2,
+                true,
+            ),
+            ("three Nodes", [Some("x"), Some("y"), Some("z")], 2, false),
+            (
+                "unknown Nodes are never the same",
+                [None, None, None],
+                2,
+                false,
+            ),
+            (
+                "a Node is named like a claim",
+                [None, None, Some("a")],
+                2,
+                false,
+            ),
+        ];
+        for (name, nodes, slots, is_granted) in cases {
+            let claims = [
+                ("a", 1, Standing::HasSlot),
+                ("b", 2, Standing::Waiting),
+                ("c", 3, Standing::Waiting),
+            ];
+            let mut queue = queue(&claims);
+            for ((id, _, standing), node) in claims.into_iter().zip(nodes) {
+                queue.update(id, standing, node);
+            }
+            assert_eq!(
+                queue.request("c", slots) == Turn::Granted,
+                is_granted,
+                "{name}"
+            );
+        }
     }
 }

@@ -7,7 +7,7 @@ use kube::Resource;
 use offramp::BlockerReason;
 use offramp_decide::{Backoff, hooks};
 use offramp_kinds::api::is_refusal;
-use offramp_kinds::capi::Machine;
+use offramp_kinds::capi::{Cluster, Machine};
 use offramp_kinds::marks::{Annotations, Pin};
 use offramp_kinds::{Decoded, reference};
 
@@ -19,21 +19,16 @@ pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
     if wanted_changes(shard, machine).is_empty() {
         return;
     }
-    let task_shard = shard.clone();
-    let machine = Arc::new(machine.object.clone());
-    shard
-        .hooks
-        .ensure(machine.object_ref(&()), Timestamp::now(), move |trigger| {
-            run(task_shard.clone(), machine.clone(), trigger)
-        });
+    let (object, tasks) = (machine.object_ref(&()), &shard.hooks);
+    let (shard, machine) = (shard.clone(), Arc::new(machine.object.clone()));
+    let work = move |trigger| run(shard.clone(), machine.clone(), trigger);
+    tasks.ensure(object, Timestamp::now(), work);
 }
 
 fn wanted_changes(shard: &Shard, machine: &Decoded<Machine>) -> Annotations {
     let cluster = shard.fleet.cluster(&machine.cluster());
-    if cluster
-        .as_ref()
-        .is_some_and(|cluster| shard.fleet.is_in_other_shard(cluster))
-    {
+    let is_foreign = |cluster: &Decoded<Cluster>| shard.fleet.is_in_other_shard(cluster);
+    if cluster.as_deref().is_some_and(is_foreign) {
         return Vec::new();
     }
     hooks::changes(machine, cluster.as_deref())
@@ -47,11 +42,8 @@ async fn run(shard: Arc<Shard>, machine: Arc<Machine>, trigger: Arc<Trigger>) {
         if is_refusal(&error) && !has_reported {
             let note =
                 format!("offramp cannot put its hook on or take it off, and keeps trying: {error}");
-            shard.context.events.warning(
-                machine.object_ref(&()),
-                &BlockerReason::PatchRefused.label(),
-                &note,
-            );
+            let (events, reason) = (&shard.context.events, BlockerReason::PatchRefused.label());
+            events.warning(machine.object_ref(&()), &reason, &note);
             has_reported = true;
         }
         back_off(&mut backoff).await;

@@ -51,17 +51,8 @@ async fn patch_and_await_cache(
             .iter()
             .any(|(key, value)| cached.annotations().get(*key) != value.as_ref()),
     };
-    let caught_up = async {
-        while shard
-            .fleet
-            .latest(machine)
-            .is_some_and(|cached| is_behind(&cached))
-        {
-            if updates.changed().await.is_err() {
-                return;
-            }
-        }
-    };
+    let lags = || shard.fleet.latest(machine).is_some_and(|it| is_behind(&it));
+    let caught_up = async { while lags() && updates.changed().await.is_ok() {} };
     let _ = timeout(LONGEST_CACHE_LAG, caught_up).await;
     Ok(())
 }

@@ -3,12 +3,12 @@
 //! A task shares nothing with the others but its Cluster's queue and the limits below, so a stalled cluster or a
 //! refused patch holds up only itself.
 
+mod calls;
 pub(crate) mod hooks;
 mod machine_patch;
 mod queues;
 pub(crate) mod records;
 pub(crate) mod removal;
-mod removal_io;
 pub(crate) mod scale_down;
 mod tasks;
 pub(crate) mod teardown;
@@ -48,7 +48,7 @@ pub(crate) struct Context {
     pub teardown_timeout: Duration,
     pub providers: Providers,
     pub events: Events,
-    pub metrics: Metrics,
+    pub metrics: Arc<Metrics>,
 }
 
 /// The caches and tasks of one namespace, or of all of them.

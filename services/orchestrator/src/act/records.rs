@@ -73,12 +73,6 @@ pub(super) struct StoredRecord<K> {
     last: Mutex<K>,
 }
 
-pub(super) struct Opened<K> {
-    pub record: K,
-    /// It is not the version that this task last read or wrote.
-    pub has_changed: bool,
-}
-
 impl<K: Record> StoredRecord<K> {
     pub(super) fn new(client: &Client, name: &str) -> Self {
         Self {
@@ -88,46 +82,36 @@ impl<K: Record> StoredRecord<K> {
         }
     }
 
-    /// Reads the record, and creates it from `new` if there is none.
-    pub(super) async fn open(&self, new: impl FnOnce(&str) -> K) -> kube::Result<Opened<K>> {
-        let record = match self.api.get_opt(&self.name).await? {
-            Some(record) => record,
-            None => self.api.create(&write_params(), &new(&self.name)).await?,
-        };
-        Ok(self.adopt(record))
-    }
-
-    /// Like `open`, but tries to create the record first, which saves a request if there is none yet.
-    pub(super) async fn create_or_open(
+    /// Reads the record, or creates it from `new`. With `is_likely_new`, creating is tried first, which saves a request.
+    /// Also returns whether it differs from the version that this task last read or wrote.
+    pub(super) async fn open(
         &self,
         new: impl FnOnce(&str) -> K,
-    ) -> kube::Result<Opened<K>> {
-        if self.last.lock().resource_version().is_some() {
-            return self.open(new).await;
-        }
-        let record = match self.api.create(&write_params(), &new(&self.name)).await {
-            Err(error) if has_code(&error, 409) => self.api.get(&self.name).await?,
-            created => created?,
+        is_likely_new: bool,
+    ) -> kube::Result<(K, bool)> {
+        let known_version = self.last.lock().resource_version();
+        let found = match known_version {
+            None if is_likely_new => None,
+            _ => self.api.get_opt(&self.name).await?,
         };
-        Ok(self.adopt(record))
-    }
-
-    fn adopt(&self, record: K) -> Opened<K> {
-        let before = std::mem::replace(&mut *self.last.lock(), record.clone());
-        Opened {
-            has_changed: before.resource_version() != record.resource_version(),
-            record,
-        }
+        let record = match found {
+            Some(record) => record,
+            None => match self.api.create(&write_params(), &new(&self.name)).await {
+                Err(error) if has_code(&error, 409) => self.api.get(&self.name).await?,
+                created => created?,
+            },
+        };
+        *self.last.lock() = record.clone();
+        let has_changed = record.resource_version() != known_version;
+        Ok((record, has_changed))
     }
 
     /// After a failure, open the record again before the next try.
     pub(super) async fn save(&self, status: K::Status) -> kube::Result<()> {
         let mut record = self.last.lock().clone();
         record.set_status(status);
-        let saved = self
-            .api
-            .replace_status(&self.name, &write_params(), &record)
-            .await?;
+        let Self { api, name, .. } = self;
+        let saved = api.replace_status(name, &write_params(), &record).await?;
         *self.last.lock() = saved;
         Ok(())
     }

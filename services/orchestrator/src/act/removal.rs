@@ -1,7 +1,7 @@
 //! Running one removal: feed each event to `step`, and perform the actions that it returns.
 //!
 //! Nothing is decided here. Writes and calls run side by side with the wait for changes, so a slow one
-//! delays no decision.
+//! delays no decision. Each has a time limit.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,20 +10,22 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
-use offramp_decide::removal::{self, Action, Call, Event, Removal, step};
+use offramp_decide::queue::Ticket;
+use offramp_decide::removal::{self, Action, Call, Event, OpenedRecord, PatchError, Removal, step};
+use offramp_kinds::api::{ignore_stale, is_refusal};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::marks::{self, Annotations, Pin};
+use offramp_kinds::marks::{self, Annotations, Pin, pace::Pace};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, State};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, time};
-use offramp_runtime::LOGS_ONLY;
 use tokio::sync::{OwnedSemaphorePermit, watch};
 use tokio::time::Instant;
-use tracing::{Instrument, Span};
+use tracing::Instrument;
 
-use super::queues::Member;
+use super::machine_patch::patch_with_permit;
+use super::queues::Claim;
 use super::records::StoredRecord;
 use super::tasks::Trigger;
-use super::{Shard, removal_io as io};
+use super::{Shard, calls};
 use crate::report::{RemovalReport, machine_reference, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
@@ -35,71 +37,63 @@ const LOOKUP_INTERVAL_AFTER_HOOK: Duration = Duration::from_secs(60);
 
 /// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
 pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
-    if !is_deleting(machine) {
-        return;
-    }
-    let Some(cluster) = shard.fleet.cluster(&machine.cluster()) else {
-        return;
-    };
-    if shard.fleet.is_in_other_shard(&cluster) {
-        return;
-    }
-    if let Some(spec) = removal::spec_for(machine, &cluster) {
-        start(
-            shard,
-            spec,
-            deletion_time(machine),
-            Some(machine.object.clone()),
-        );
+    if is_deleting(machine)
+        && let Some(cluster) = shard.fleet.cluster(&machine.cluster())
+        && !shard.fleet.is_in_other_shard(&cluster)
+        && let Some(spec) = removal::spec_for(machine, &cluster)
+    {
+        let first_sight = Some(machine.object.clone());
+        start(shard.clone(), spec, deletion_time(machine), first_sight);
     }
 }
 
 pub(crate) fn resume(shard: &Arc<Shard>, record: MachineRemoval) {
     let since = creation_time(&record);
-    start(shard, record.spec, since, None);
+    start(shard.clone(), record.spec, since, None);
 }
 
 /// `since` is when the Machine was deleted, or else when its record was made.
 fn start(
-    shard: &Arc<Shard>,
+    shard: Arc<Shard>,
     spec: MachineRemovalSpec,
     since: Option<Timestamp>,
     first_sight: Option<Machine>,
 ) {
     let since = since.unwrap_or_default();
-    // The task may take a while to start, and its slot must not go to another meanwhile.
-    shard.queues.join(&spec, since);
-    let task_shard = shard.clone();
-    shard
-        .removals
-        .ensure(machine_reference(&spec), since, move |trigger| {
-            let settings = task_shard.context.removal_settings;
-            let removal = Removal::new(
-                spec.clone(),
-                settings,
-                first_sight.as_ref(),
-                fastrand::f64(),
-            );
-            run(task_shard.clone(), removal, since, trigger)
-        });
+    let (cluster, uid) = (spec.cluster_ref(), &spec.machine_uid);
+    shard.queues.reserve(cluster, uid, ticket(&spec, since));
+    let (tasks, settings) = (shard.removals.clone(), shard.context.removal_settings);
+    tasks.ensure(machine_reference(&spec), since, move |trigger| {
+        let removal = Removal::new(
+            spec.clone(),
+            settings,
+            first_sight.as_ref(),
+            fastrand::f64(),
+        );
+        run(shard.clone(), removal, since, trigger)
+    });
+}
+
+fn ticket(spec: &MachineRemovalSpec, since: Timestamp) -> Ticket {
+    let name = spec.machine.clone();
+    Ticket { since, name }
 }
 
 async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
     shard.fleet.synced().await;
-    let mut task = Task::new(shard, removal.spec(), since, trigger).await;
+    let mut task = Task::new(shard.clone(), removal.spec(), since, trigger).await;
     let mut events = vec![task.observe(removal.spec())];
     loop {
         for event in events {
             let actions;
             (removal, actions) = step(removal, event, Timestamp::now());
-            task.queue.set_standing(removal.standing());
-            task.report
-                .count_time(&task.shard.context.metrics, removal.status());
+            task.claim.update(removal.standing(), removal.node());
+            task.report.count_time(removal.status());
             // `since` feeds the metric of the oldest removal. One that waits a weekend for its drain window is not
             // stuck, so time spent queued or held is left out.
             let waited = removal.status().time_queued_or_held(Timestamp::now());
-            let removals = &task.shard.removals;
-            removals.set_since(&removal.spec().machine_uid, time::later(since, waited));
+            let uid = &removal.spec().machine_uid;
+            shard.removals.set_since(uid, time::later(since, waited));
             for action in actions {
                 if action == Action::Stop {
                     return;
@@ -120,8 +114,8 @@ struct Task {
     providers: ProviderObjects,
     /// When `providers` was read. None while it is being read again.
     providers_read: Option<Instant>,
-    /// The Machine of the last view.
-    machine: Option<Arc<Decoded<Machine>>>,
+    /// The Machine of the last view that had one.
+    machine: Arc<Decoded<Machine>>,
     /// A permit to patch the Machine that was waited for. It is given back unless the next step still wants the patch.
     permit: Option<OwnedSemaphorePermit>,
     work: FuturesUnordered<BoxFuture<'static, Completed>>,
@@ -129,7 +123,7 @@ struct Task {
     call: BoxStream<'static, Event>,
     wake_in: Duration,
     report: RemovalReport,
-    queue: Member,
+    claim: Claim,
 }
 
 enum Completed {
@@ -145,30 +139,27 @@ impl Task {
         since: Timestamp,
         trigger: Arc<Trigger>,
     ) -> Self {
+        let (cluster, uid) = (spec.cluster_ref(), &spec.machine_uid);
         // A task that was resumed from its record learns only now when its Machine was deleted.
-        let machine = shard
-            .fleet
-            .machine(&spec.namespace, &spec.machine, &spec.machine_uid);
-        let deleted = machine
-            .and_then(|machine| deletion_time(&*machine))
-            .unwrap_or(since);
-        let queue = Member::join(shard.clone(), spec, deleted);
-        let record = StoredRecord::new(&shard.context.client, &spec.machine_uid);
+        let machine = shard.fleet.machine(&spec.namespace, &spec.machine, uid);
+        let machine = machine.unwrap_or_default();
+        let deleted = deletion_time(&*machine).unwrap_or(since);
+        let context = &shard.context;
         Self {
             trigger,
-            changes: shard
-                .fleet
-                .changes(spec.cluster_ref(), Some(spec.machine_uid.clone())),
-            record: Arc::new(record),
-            providers: io::read_providers(&shard, spec).await,
+            claim: shard
+                .queues
+                .claim(cluster.clone(), uid, ticket(spec, deleted)),
+            changes: shard.fleet.changes(cluster, Some(uid.clone())),
+            record: Arc::new(StoredRecord::new(&context.client, uid)),
+            providers: read_providers(&shard, spec).await,
             providers_read: Some(Instant::now()),
-            machine: None,
+            machine,
             permit: None,
             work: FuturesUnordered::new(),
             call: stream::pending().boxed(),
             wake_in: Duration::ZERO,
-            report: RemovalReport::new(deleted),
-            queue,
+            report: RemovalReport::new(&context.events, &context.metrics, spec, deleted),
             shard,
         }
     }
@@ -176,11 +167,16 @@ impl Task {
     fn observe(&mut self, spec: &MachineRemovalSpec) -> Event {
         self.trigger.clear();
         self.changes.mark_unchanged();
-        let view = self
-            .shard
-            .fleet
-            .view(spec, &self.providers, self.queue.ask());
-        self.machine = view.machine.clone();
+        let (fleet, name) = (&self.shard.fleet, spec.cluster_ref());
+        let turn = self.claim.request(|| {
+            // In a paused Cluster a slot would be given back at once, and requested again.
+            let cluster = fleet.cluster(&name).filter(|it| !it.spec.paused)?;
+            Some(Pace::of(&cluster).slots(Timestamp::now(), || fleet.machines_of(&name).len()))
+        });
+        let view = fleet.view(spec, &self.providers, turn);
+        if let Some(machine) = &view.machine {
+            self.machine = machine.clone();
+        }
         Event::Observed(view)
     }
 
@@ -189,139 +185,152 @@ impl Task {
         // A change comes first, so that no answer is acted on with a view that is known to be old.
         let done = tokio::select! {
             biased;
-            Ok(()) = self.changes.changed() => return vec![self.observe(spec)],
+            Ok(()) = self.changes.changed() => None,
+            () = self.claim.may_have_turn() => None,
             Some(event) = self.call.next() => return vec![event],
-            Some(done) = self.work.next() => done,
-            () = tokio::time::sleep(self.wake_in) => return vec![self.observe(spec)],
+            Some(done) = self.work.next() => Some(done),
+            () = tokio::time::sleep(self.wake_in) => None,
         };
-        match done {
-            Completed::Write(event) => {
-                if let Event::RecordOpened(Ok(opened)) = &*event {
-                    self.report.opened(opened.newer_status.as_ref());
-                }
-                vec![self.observe(spec), *event]
-            }
+        let answer = done.and_then(|done| match done {
+            Completed::Write(event) => Some(*event),
             Completed::WaitForPermit(permit) => {
                 self.permit = permit;
-                vec![self.observe(spec), Event::MachinePatched(Ok(()))]
+                Some(Event::MachinePatched(Ok(())))
             }
             Completed::ProviderRead(providers) => {
-                self.providers = providers;
-                self.providers_read = Some(Instant::now());
-                vec![self.observe(spec)]
+                (self.providers, self.providers_read) = (providers, Some(Instant::now()));
+                None
             }
+        });
+        if let Some(Event::RecordOpened(Ok(opened))) = &answer {
+            self.report.opened(opened.newer_status.as_ref());
         }
+        Vec::from_iter([self.observe(spec)].into_iter().chain(answer))
     }
 
     fn perform(&mut self, action: Action, removal: &Removal) {
-        let shard = self.shard.clone();
         match action {
-            Action::OpenRecord => self.write(io::open_record(
-                self.record.clone(),
-                removal.spec().clone(),
-                self.is_record_likely_new(),
-            )),
-            Action::SaveRecord(status) => self.write(io::save_record(self.record.clone(), *status)),
+            Action::OpenRecord => self.open_record(removal.spec().clone()),
+            Action::SaveRecord(status) => {
+                let record = self.record.clone();
+                let save = async move { record.save(*status).await };
+                self.write(save, "save a removal's record", Event::RecordSaved);
+            }
             Action::PatchMachine(changes, pin) => self.patch_machine(changes, pin),
             Action::WriteCondition(condition) => {
-                self.write(io::write_condition(shard, self.machine.clone(), condition))
+                let (client, machine) = (self.shard.context.client.clone(), self.machine.clone());
+                let write = async move {
+                    ignore_stale(match condition {
+                        Some(condition) => marks::set_condition(&client, &machine, condition).await,
+                        None => marks::remove_condition(&client, &machine).await,
+                    })
+                };
+                self.write(
+                    write,
+                    "update a Machine's condition",
+                    Event::ConditionWritten,
+                );
             }
             Action::Call(call) => self.call(call, removal),
             Action::CancelCall => self.call = stream::pending().boxed(),
-            Action::Report => {
-                let _in_step = log_span(removal).entered();
-                let context = &shard.context;
-                self.report.update(
-                    &context.events,
-                    &context.metrics,
-                    removal.spec(),
-                    removal.status(),
-                );
-            }
+            Action::Report => self.report.update(removal.spec(), removal.status()),
             Action::WakeIn(duration) => self.wake_in = duration,
             Action::Stop => {}
         }
     }
 
     fn call(&mut self, call: Call, removal: &Removal) {
-        let starting = io::start_call(self.shard.clone(), call).instrument(log_span(removal));
-        let starting = match trace::current_span(removal.spec(), removal.status()) {
+        let (spec, status) = (removal.spec(), removal.status());
+        let starting = calls::start(self.shard.context.clone(), call);
+        let starting = starting.instrument(trace::log_span(spec, status));
+        let starting = match trace::current_span(spec, status) {
             Some(span) => span.around(starting).boxed(),
             None => starting.boxed(),
         };
         self.call = starting.flatten_stream().fuse().boxed();
     }
 
-    fn write(&self, write: impl Future<Output = Event> + Send + 'static) {
+    fn write<T: 'static>(
+        &self,
+        write: impl Future<Output = kube::Result<T>> + Send + 'static,
+        what: &'static str,
+        answer: fn(Result<T, String>) -> Event,
+    ) {
+        let answer = write.map(move |result| answer(result.map_err(|error| logged(what, &error))));
         self.work
-            .push(write.map(|event| Completed::Write(Box::new(event))).boxed());
+            .push(answer.map(Box::new).map(Completed::Write).boxed());
+    }
+
+    fn open_record(&self, spec: MachineRemovalSpec) {
+        // If the Machine still has the hook and was deleted after this process began to lead, no earlier leader can have
+        // made a record for it.
+        let is_likely_new = marks::has_hook(&self.machine)
+            && deletion_time(&*self.machine) > Some(self.shard.started);
+        let record = self.record.clone();
+        let open = async move {
+            let new = |name: &str| {
+                let mut record = MachineRemoval::new(name, spec.clone());
+                record.spec.traceparent = trace::begin(&spec);
+                // Only the leader writes a record, and tracking who owns each field makes every write dearer.
+                // One empty entry is how the API server is told not to.
+                record.metadata.managed_fields = Some(vec![Default::default()]);
+                record
+            };
+            let (record, has_changed) = record.open(new, is_likely_new).await?;
+            let (spec, newer_status) = (record.spec, record.status.filter(|_| has_changed));
+            Ok(Box::new(OpenedRecord { spec, newer_status }))
+        };
+        self.write(open, "open a removal's record", Event::RecordOpened);
     }
 
     /// Only a few patches are sent at once. A patch that had to wait for a permit would be out of date, so it is not
     /// sent. Once the permit comes, `step` is told that the patch has ended, and decides again.
     fn patch_machine(&mut self, changes: Annotations, pin: Pin) {
-        let permits = self.shard.handover_permits.clone();
-        let Some(permit) = self
-            .permit
-            .take()
-            .or_else(|| permits.clone().try_acquire_owned().ok())
-        else {
-            self.work.push(
-                permits
-                    .acquire_owned()
-                    .map(|permit| Completed::WaitForPermit(permit.ok()))
-                    .boxed(),
-            );
-            return;
+        let (shard, machine) = (self.shard.clone(), self.machine.clone());
+        let permits = shard.handover_permits.clone();
+        let try_acquire = || permits.clone().try_acquire_owned().ok();
+        let Some(permit) = self.permit.take().or_else(try_acquire) else {
+            let wait = permits.acquire_owned().map(Result::ok);
+            return self.work.push(wait.map(Completed::WaitForPermit).boxed());
         };
-        let machine = self.machine.clone().unwrap_or_default();
-        self.write(io::patch_machine(
-            self.shard.clone(),
-            machine,
-            changes,
-            pin,
-            permit,
-        ));
+        let patch = async move {
+            let result = patch_with_permit(&shard, &machine, changes, pin, permit).await;
+            let result = result.map_err(|error| PatchError {
+                message: logged("patch a Machine", &error),
+                is_refusal: is_refusal(&error),
+            });
+            Completed::Write(Box::new(Event::MachinePatched(result)))
+        };
+        self.work.push(patch.boxed());
     }
 
     fn read_providers_if_due(&mut self, removal: &Removal) {
-        let interval = if removal.awaits_providers() {
-            LOOKUP_LIFE
-        } else if matches!(removal.state(), State::Queued | State::Held) {
-            LOOKUP_INTERVAL_WHILE_WAITING
-        } else if removal.status().handover.is_none() {
-            LOOKUP_INTERVAL_UNDER_HOOK
-        } else {
-            LOOKUP_INTERVAL_AFTER_HOOK
+        let interval = match removal.state() {
+            _ if removal.awaits_providers() => LOOKUP_LIFE,
+            State::Queued | State::Held => LOOKUP_INTERVAL_WHILE_WAITING,
+            _ if removal.status().handover.is_none() => LOOKUP_INTERVAL_UNDER_HOOK,
+            _ => LOOKUP_INTERVAL_AFTER_HOOK,
         };
-        let is_due = self
-            .providers_read
-            .is_some_and(|read| read.elapsed() >= interval);
-        if !is_due {
-            return;
+        let is_old = |read: &mut Instant| read.elapsed() >= interval;
+        if self.providers_read.take_if(is_old).is_some() {
+            let (shard, spec) = (self.shard.clone(), removal.spec().clone());
+            let read = async move { read_providers(&shard, &spec).await };
+            self.work.push(read.map(Completed::ProviderRead).boxed());
         }
-        self.providers_read = None;
-        let shard = self.shard.clone();
-        let spec = removal.spec().clone();
-        let read = async move { Completed::ProviderRead(io::read_providers(&shard, &spec).await) };
-        self.work.push(read.boxed());
-    }
-
-    /// If the Machine still has the hook and was deleted after this process began to lead, no earlier leader can have
-    /// made a record for it.
-    fn is_record_likely_new(&self) -> bool {
-        self.machine.as_ref().is_some_and(|machine| {
-            marks::has_hook(machine)
-                && deletion_time(&**machine).is_some_and(|deleted| deleted > self.shard.started)
-        })
     }
 }
 
-fn log_span(removal: &Removal) -> Span {
-    let spec = removal.spec();
-    let status = removal.status();
-    tracing::info_span!(
-        target: LOGS_ONLY, parent: None, "step", step = status.stage(),
-        offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,
-    )
+async fn read_providers(shard: &Shard, spec: &MachineRemovalSpec) -> ProviderObjects {
+    let cluster = shard.fleet.cluster(&spec.cluster_ref());
+    let cluster = cluster.as_ref().map(|it| &it.object);
+    shard.context.providers.of_removal(spec, cluster).await
+}
+
+/// Logs an error, and returns the server's own words if it said any.
+fn logged(what: &str, error: &kube::Error) -> String {
+    tracing::warn!(%error, "cannot {what}");
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => other.to_string(),
+    }
 }

@@ -33,17 +33,12 @@ pub(crate) fn follow<K: PoolKind>(
     pools: &Store<Decoded<K>>,
     pool: &Decoded<K>,
 ) {
-    if pool.error.is_some() || scale_down::request(pool).is_none() {
-        return;
+    if pool.error.is_none() && scale_down::request(pool).is_some() {
+        let tasks = &shard.scale_downs;
+        let (shard, pools, key) = (shard.clone(), pools.clone(), ObjectRef::from_obj(pool));
+        let work = move |trigger| run(shard.clone(), pools.clone(), key.clone(), trigger);
+        tasks.ensure(pool.object_ref(&()), Timestamp::now(), work);
     }
-    let task_shard = shard.clone();
-    let pools = pools.clone();
-    let key = ObjectRef::from_obj(pool);
-    shard
-        .scale_downs
-        .ensure(pool.object_ref(&()), Timestamp::now(), move |trigger| {
-            run(task_shard.clone(), pools.clone(), key.clone(), trigger)
-        });
 }
 
 async fn run<K: PoolKind>(
@@ -94,11 +89,8 @@ async fn run<K: PoolKind>(
                     .downcast_ref::<Failure>()
                     .filter(|it| !it.is_transient());
                 if let Some(failure) = needs_a_person.filter(|it| reported != Some(it.reason)) {
-                    report::scale_down::postponed(
-                        &shard.context.events,
-                        pool.object_ref(&()),
-                        failure,
-                    );
+                    let events = &shard.context.events;
+                    report::scale_down::postponed(events, pool.object_ref(&()), failure);
                     reported = Some(failure.reason);
                 }
                 back_off(&mut backoff).await;
@@ -124,20 +116,17 @@ async fn advance<K: PoolKind>(
         parent: None, "scale-down", otel.name = "scale down",
         offramp.cluster = %cluster_of(pool), offramp.set = pool.name_any(),
     );
-    let events = &shard.context.events;
-    match apply(shard, pool, request, generation)
-        .instrument(span)
-        .await
-    {
-        Ok(plan) => report::scale_down::applied(events, pool.object_ref(&()), &plan, request.value),
+    let (events, about) = (&shard.context.events, pool.object_ref(&()));
+    let applying = apply(shard, pool, request, generation);
+    match applying.instrument(span).await {
+        Ok(plan) => report::scale_down::applied(events, about, &plan, request.value),
         Err(failure) if scale_down::ends_the_request(&failure) => {
-            report::scale_down::refused(events, pool.object_ref(&()), &failure);
+            report::scale_down::refused(events, about, &failure)
         }
         Err(failure) => return Err(failure.into()),
     }
-    Ok(shard
-        .annotate(pool, request.mark_handled(), Pin::Uid)
-        .await?)
+    let handled = request.mark_handled();
+    Ok(shard.annotate(pool, handled, Pin::Uid).await?)
 }
 
 async fn apply<K: PoolKind>(

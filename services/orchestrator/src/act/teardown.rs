@@ -7,16 +7,15 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
     PlanTeardownRequest, TeardownRequest, TeardownResponse, TeardownTarget,
 };
-use offramp::{Failure, trace};
+use offramp::trace;
 use offramp_decide::teardown::{self, Action, Answers, Situation, Stage, options};
 use offramp_decide::{Backoff, Lookup};
-use offramp_kinds::capi::{self, Cluster};
+use offramp_kinds::capi::Cluster;
 use offramp_kinds::records::{ClusterTeardown, ClusterTeardownSpec, TeardownStatus};
 use offramp_kinds::{Decoded, capa, is_deleting, marks, reference};
 use tokio::sync::watch;
@@ -26,7 +25,7 @@ use tracing::Instrument;
 use super::Shard;
 use super::records::StoredRecord;
 use super::tasks::{Trigger, back_off};
-use crate::report::TeardownReport;
+use crate::report::{TeardownReport, capi_reference};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(30);
 /// How often the provider's object is read, while the Cluster is deleting.
@@ -36,41 +35,26 @@ const RECHECK_WHILE_LIVING: Duration = Duration::from_secs(3600);
 const TRIES_WITHOUT_CLUSTER: u32 = 6;
 
 pub(crate) fn follow(shard: &Arc<Shard>, cluster: &Decoded<Cluster>) {
-    if cluster.error.is_some() || shard.fleet.is_in_other_shard(cluster) {
-        return;
-    }
-    if teardown::needs_task(cluster, shard.context.infra_teardown.is_some()) {
-        let name = cluster.to_ref();
-        start(
-            shard,
-            ClusterTeardownSpec {
-                namespace: name.namespace,
-                cluster: name.name,
-                cluster_uid: cluster.uid().unwrap_or_default(),
-            },
-        );
+    let is_usable = cluster.error.is_none() && !shard.fleet.is_in_other_shard(cluster);
+    if is_usable && teardown::needs_task(cluster, shard.context.infra_teardown.is_some()) {
+        let spec = ClusterTeardownSpec {
+            namespace: cluster.namespace().unwrap_or_default(),
+            cluster: cluster.name_any(),
+            cluster_uid: cluster.uid().unwrap_or_default(),
+        };
+        start(shard.clone(), spec);
     }
 }
 
 pub(crate) fn resume(shard: &Arc<Shard>, record: ClusterTeardown) {
-    start(shard, record.spec);
+    start(shard.clone(), record.spec);
 }
 
-fn start(shard: &Arc<Shard>, spec: ClusterTeardownSpec) {
-    let task_shard = shard.clone();
-    let cluster = ObjectReference {
-        api_version: Some(capi::API_VERSION.to_owned()),
-        kind: Some("Cluster".to_owned()),
-        namespace: Some(spec.namespace.clone()),
-        name: Some(spec.cluster.clone()),
-        uid: Some(spec.cluster_uid.clone()),
-        ..ObjectReference::default()
-    };
-    shard
-        .teardowns
-        .ensure(cluster, Timestamp::now(), move |trigger| {
-            run(task_shard.clone(), spec.clone(), trigger)
-        });
+fn start(shard: Arc<Shard>, spec: ClusterTeardownSpec) {
+    let cluster = capi_reference("Cluster", &spec.namespace, &spec.cluster, &spec.cluster_uid);
+    let tasks = shard.teardowns.clone();
+    let work = move |trigger| run(shard.clone(), spec.clone(), trigger);
+    tasks.ensure(cluster, Timestamp::now(), work);
 }
 
 async fn run(shard: Arc<Shard>, spec: ClusterTeardownSpec, trigger: Arc<Trigger>) {
@@ -115,12 +99,10 @@ struct Task {
 
 impl Task {
     async fn follow_record(&mut self) -> kube::Result<()> {
-        let opened = self
-            .record
-            .open(|name| ClusterTeardown::new(name, self.spec.clone()))
-            .await?;
-        let mut saved = opened.record.status.clone().unwrap_or_default();
-        if opened.has_changed && opened.record.status.is_some() {
+        let new = |name: &str| ClusterTeardown::new(name, self.spec.clone());
+        let (record, has_changed) = self.record.open(new, false).await?;
+        let mut saved = record.status.clone().unwrap_or_default();
+        if has_changed && record.status.is_some() {
             self.status = saved.clone();
             self.answers = Answers::default();
             self.next_call = None;
@@ -232,29 +214,21 @@ impl Task {
         let options = Some(options(cluster));
         let calling = async {
             if action == Action::Sweep {
-                return service
-                    .teardown(
-                        TeardownRequest {
-                            target,
-                            options,
-                            links,
-                        },
-                        CALL_DEADLINE,
-                    )
-                    .await;
+                let request = TeardownRequest {
+                    target,
+                    options,
+                    links,
+                };
+                return service.teardown(request, CALL_DEADLINE).await;
             }
-            let answer = service
-                .plan_teardown(
-                    PlanTeardownRequest {
-                        target,
-                        options,
-                        links,
-                    },
-                    CALL_DEADLINE,
-                )
-                .await?;
-            Ok::<_, Failure>(TeardownResponse {
-                plan: answer.plan,
+            let request = PlanTeardownRequest {
+                target,
+                options,
+                links,
+            };
+            let plan = service.plan_teardown(request, CALL_DEADLINE).await?.plan;
+            Ok(TeardownResponse {
+                plan,
                 ..TeardownResponse::default()
             })
         };

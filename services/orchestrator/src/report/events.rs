@@ -8,13 +8,32 @@ use kube::api::PostParams;
 use kube::core::ObjectMeta;
 use kube::{Api, Client};
 use offramp::text;
+use offramp_kinds::capi;
 
 const MAX_NOTE_BYTES: usize = 1000;
 const MAX_INSTANCE_BYTES: usize = 128;
 
+#[derive(Clone)]
 pub(crate) struct Events {
     client: Client,
     instance: String,
+}
+
+/// For one of Cluster API's objects, which may be gone.
+pub(crate) fn capi_reference(
+    kind: &str,
+    namespace: &str,
+    name: &str,
+    uid: &str,
+) -> ObjectReference {
+    ObjectReference {
+        api_version: Some(capi::API_VERSION.to_owned()),
+        kind: Some(kind.to_owned()),
+        namespace: Some(namespace.to_owned()),
+        name: Some(name.to_owned()),
+        uid: Some(uid.to_owned()),
+        ..ObjectReference::default()
+    }
 }
 
 impl Events {

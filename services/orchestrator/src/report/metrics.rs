@@ -41,66 +41,34 @@ impl Drop for Counted {
     }
 }
 
-pub(crate) fn step_labels(step: Step, outcome: Outcome, reason: &str) -> Labels {
-    vec![
-        ("step", step.to_string()),
-        ("outcome", outcome.to_string()),
-        ("reason", reason.to_owned()),
+pub(super) fn label(name: &'static str, value: impl ToString) -> Labels {
+    vec![(name, value.to_string())]
+}
+
+pub(super) fn step_labels(step: Step, outcome: Outcome, reason: &str) -> Labels {
+    [
+        label("step", step),
+        label("outcome", outcome),
+        label("reason", reason),
     ]
+    .concat()
 }
 
 impl Metrics {
     pub(crate) fn new(connections: Vec<(&'static str, Connection)>) -> Self {
-        let leader = gauges("leader", "1 while this replica holds the Lease");
-        leader.get_or_create(&Labels::new()).set(0);
-        let step_outcomes = counters(
-            "steps",
-            "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
-        );
-        // Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
-        // These series are therefore created at 0, as are those for step durations and forced pods.
-        for reason in Reason::FALL_BACKS {
-            drop(step_outcomes.get_or_create(&step_labels(
-                Step::Drain,
-                Outcome::FellBack,
-                reason.name(),
-            )));
-        }
-        let step_durations = durations(
-            "step_duration_seconds",
-            "How long each step of a removal took",
-        );
-        for step in Step::ALL
-            .iter()
-            .filter(|step| !matches!(step, Step::Pending | Step::Finished))
-        {
-            drop(step_durations.get_or_create(&vec![("step", step.to_string())]));
-        }
-        let forced_pods = counters(
-            "forced_pods",
-            "Pods deleted past a budget or by fencing, or whose grace period was cut",
-        );
-        for method in ForceMethod::ALL {
-            drop(forced_pods.get_or_create(&vec![("method", method.to_string())]));
-        }
-        let queued = gauges(
-            "queued_removals",
-            "Removals that wait for a slot or a drain window",
-        );
-        queued.get_or_create(&Labels::new()).set(0);
-        Self {
-            queued,
-            state_time: stopwatches(
-                "state_seconds",
-                "The time that removals have spent in each state",
+        let metrics = Self {
+            step_durations: durations(
+                "step_duration_seconds",
+                "How long each step of a removal took",
             ),
-            blocked_time: stopwatches(
-                "blocked_seconds",
-                "The time for which removals have had a blocker of each reason",
+            step_outcomes: counters(
+                "steps",
+                "Steps that ended, by outcome: skips, timeouts and fall-backs among them",
             ),
-            step_durations,
-            step_outcomes,
-            forced_pods,
+            forced_pods: counters(
+                "forced_pods",
+                "Pods deleted past a budget or by fencing, or whose grace period was cut",
+            ),
             surges: counters(
                 "surges",
                 "Pods that were to get their replacement first, by what came of it",
@@ -110,14 +78,46 @@ impl Metrics {
                 "blocked_removals",
                 "Removals that have a blocker of this reason",
             ),
+            queued: gauges(
+                "queued_removals",
+                "Removals that wait for a slot or a drain window",
+            ),
+            state_time: stopwatches(
+                "state_seconds",
+                "The time that removals have spent in each state",
+            ),
+            blocked_time: stopwatches(
+                "blocked_seconds",
+                "The time for which removals have had a blocker of each reason",
+            ),
             oldest_removal: gauges(
                 "oldest_removal_seconds",
                 "The age of the oldest removal in progress, less its time in the queue or on hold, by watched namespace",
             ),
+            leader: gauges("leader", "1 while this replica holds the Lease"),
             retries: counters("retries", "Calls that were sent again"),
             retries_refused: counters("retry_budget_refusals", "Retries that the budget refused"),
-            leader,
             connections,
+        };
+        metrics.start_at_zero();
+        metrics
+    }
+
+    /// Prometheus sees no increase in a series that first appears at 1, so the first fall-back would raise no alert.
+    fn start_at_zero(&self) {
+        for gauge in [&self.leader, &self.queued] {
+            gauge.get_or_create(&Labels::new()).set(0);
+        }
+        for reason in Reason::FALL_BACKS {
+            let labels = step_labels(Step::Drain, Outcome::FellBack, reason.name());
+            drop(self.step_outcomes.get_or_create(&labels));
+        }
+        let is_timed = |step: &&Step| !matches!(step, Step::Pending | Step::Finished);
+        for step in Step::ALL.iter().filter(is_timed) {
+            drop(self.step_durations.get_or_create(&label("step", step)));
+        }
+        for method in ForceMethod::ALL {
+            drop(self.forced_pods.get_or_create(&label("method", method)));
         }
     }
 
@@ -126,7 +126,7 @@ impl Metrics {
     }
 
     pub(crate) fn set_oldest_removal(&self, namespace: Option<&str>, age: Duration) {
-        let labels = vec![("watched", namespace.unwrap_or_default().to_owned())];
+        let labels = label("watched", namespace.unwrap_or_default());
         let seconds = age.as_secs().try_into().unwrap_or(i64::MAX);
         self.oldest_removal.get_or_create(&labels).set(seconds);
     }
@@ -136,7 +136,7 @@ impl Metrics {
     pub(crate) async fn follow_retries(&self) {
         loop {
             for (service, connection) in &self.connections {
-                let labels = vec![("callee", (*service).to_owned())];
+                let labels = label("callee", service);
                 let counts = connection.retry_counts();
                 for (family, total) in [
                     (&self.retries, counts.made),

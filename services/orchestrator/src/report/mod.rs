@@ -8,7 +8,7 @@ mod settings;
 mod teardown;
 pub(crate) mod trace;
 
-pub(crate) use events::Events;
+pub(crate) use events::{Events, capi_reference};
 pub(crate) use metrics::Metrics;
 pub(crate) use removal::{RemovalReport, machine_reference};
 pub(crate) use settings::SettingsReport;

@@ -4,6 +4,7 @@
 //! is repeated after a restart.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
@@ -12,63 +13,70 @@ use offramp::{BlockerReason, ObjectRef, text};
 use offramp_kinds::marks::Mode;
 use offramp_kinds::records::{
     EventReason, ForceMethod, ForcedPod, MachineRemovalSpec, Outcome, Reason, RemovalStatus, State,
-    Step, StoredBlocker, SurgeOutcome, SurgedPod, condition,
+    Step, StoredBlocker, SurgeOutcome, condition,
 };
-use offramp_kinds::{capi, time};
+use offramp_kinds::time;
+use offramp_runtime::metrics::{Counters, Stopwatches};
 
-use super::metrics::{Counted, step_labels};
-use super::{Events, Metrics, trace};
+use super::metrics::{Counted, label, step_labels};
+use super::{Events, Metrics, capi_reference, trace};
 
 /// A wait that may clear by itself is worth an Event only after this long.
 const NOTEWORTHY_WAIT: Duration = Duration::from_secs(300);
 const MAX_BLOCKER_EVENTS: usize = 10;
 const MAX_SURGE_EVENTS: usize = 5;
 
-#[derive(Default)]
 pub(crate) struct RemovalReport {
+    events: Events,
+    metrics: Arc<Metrics>,
+    machine: ObjectReference,
+    deleted: Timestamp,
     /// The status as it was last reported.
     before: RemovalStatus,
+    was_opened: bool,
     /// Reasons and what they were about, so that each becomes one Event.
     sent: BTreeSet<(String, String)>,
-    was_opened: bool,
     blocker_events: usize,
     surge_events: usize,
     gauges: Vec<Counted>,
-    deleted: Timestamp,
-    last_step: Option<LastStep>,
-}
-
-/// What has held since the removal's last step.
-struct LastStep {
-    time: Instant,
-    state: State,
-    blocker_reasons: BTreeSet<String>,
+    /// The time of the removal's last step, and the state and the blockers' reasons that have held since.
+    last_step: Option<(Instant, State, BTreeSet<String>)>,
 }
 
 impl RemovalReport {
-    pub(crate) fn new(deleted: Timestamp) -> Self {
+    pub(crate) fn new(
+        events: &Events,
+        metrics: &Arc<Metrics>,
+        spec: &MachineRemovalSpec,
+        deleted: Timestamp,
+    ) -> Self {
         Self {
+            events: events.clone(),
+            metrics: metrics.clone(),
+            machine: machine_reference(spec),
             deleted,
-            ..Self::default()
+            before: RemovalStatus::default(),
+            was_opened: false,
+            sent: BTreeSet::new(),
+            blocker_events: 0,
+            surge_events: 0,
+            gauges: Vec::new(),
+            last_step: None,
         }
     }
 
     /// Call this after every step, whether or not it is saved.
-    pub(crate) fn count_time(&mut self, metrics: &Metrics, status: &RemovalStatus) {
-        let this_step = LastStep {
-            time: Instant::now(),
-            state: status.state.unwrap_or_default(),
-            blocker_reasons: status.blockers.iter().map(|it| it.reason.clone()).collect(),
-        };
-        let Some(last) = self.last_step.replace(this_step) else {
+    pub(crate) fn count_time(&mut self, status: &RemovalStatus) {
+        let reasons = status.blockers.iter().map(|it| it.reason.clone()).collect();
+        let this_step = (Instant::now(), status.state(), reasons);
+        let Some((time, state, reasons)) = self.last_step.replace(this_step) else {
             return;
         };
-        let seconds = last.time.elapsed().as_secs_f64();
-        let state = vec![("state", last.state.to_string())];
-        metrics.state_time.get_or_create(&state).inc_by(seconds);
-        for reason in last.blocker_reasons {
-            let reason = vec![("reason", reason)];
-            metrics.blocked_time.get_or_create(&reason).inc_by(seconds);
+        let seconds = time.elapsed().as_secs_f64();
+        let add = |family: &Stopwatches, labels| family.get_or_create(&labels).inc_by(seconds);
+        add(&self.metrics.state_time, label("state", state));
+        for reason in reasons {
+            add(&self.metrics.blocked_time, label("reason", reason));
         }
     }
 
@@ -76,36 +84,23 @@ impl RemovalReport {
     /// wrote it, and is not reported again. What it holds later may be this process's own write, whose reply was lost,
     /// so that is still to be reported.
     pub(crate) fn opened(&mut self, status: Option<&RemovalStatus>) {
-        if self.was_opened {
-            return;
+        if let Some(status) = status.filter(|_| !self.was_opened) {
+            let blockers = status.blockers.iter().filter(|it| is_noteworthy(it));
+            self.sent.extend(blockers.map(topic));
+            self.before = status.clone();
         }
         self.was_opened = true;
-        let Some(status) = status else {
-            return;
-        };
-        let blockers = status
-            .blockers
-            .iter()
-            .filter(|blocker| is_noteworthy(blocker));
-        self.sent.extend(blockers.map(topic));
-        self.before = status.clone();
     }
 
-    pub(crate) fn update(
-        &mut self,
-        events: &Events,
-        metrics: &Metrics,
-        spec: &MachineRemovalSpec,
-        status: &RemovalStatus,
-    ) {
-        self.count_changes(metrics, status);
-        self.set_gauges(metrics, status);
+    pub(crate) fn update(&mut self, spec: &MachineRemovalSpec, status: &RemovalStatus) {
+        let _in_step = trace::log_span(spec, status).entered();
+        self.count_changes(status);
+        self.set_gauges(status);
         if spec.mode == Mode::Manage {
-            let machine = machine_reference(spec);
-            self.report_steps(events, &machine, status);
-            self.report_forced_pods(events, &machine, status);
-            self.report_surges(events, &machine, status);
-            self.report_blockers(events, &machine, status);
+            self.report_steps(status);
+            self.report_forced_pods(status);
+            self.report_surges(status);
+            self.report_blockers(status);
         }
         if status.is_finished() && !self.before.is_finished() {
             trace::export(spec, status, self.deleted);
@@ -113,48 +108,42 @@ impl RemovalReport {
         self.before.clone_from(status);
     }
 
-    /// Notes that an Event with this reason is being sent. Returns false if one was sent before.
-    fn claim_event(&mut self, reason: &str) -> bool {
-        self.sent.insert((reason.to_owned(), String::new()))
+    fn warn(&self, reason: &str, note: &str) {
+        self.events.warning(self.machine.clone(), reason, note);
     }
 
-    fn report_steps(&mut self, events: &Events, machine: &ObjectReference, status: &RemovalStatus) {
+    /// Notes that an Event with this reason and subject is being sent. Returns false if one was sent before.
+    fn is_first(&mut self, reason: &str, subject: &str) -> bool {
+        self.sent.insert((reason.to_owned(), subject.to_owned()))
+    }
+
+    fn report_steps(&mut self, status: &RemovalStatus) {
         for step in &status.steps {
-            let Some(reason) = Reason::from_name(&step.reason) else {
-                continue;
-            };
-            let is_known = self
-                .before
-                .find(step.name)
-                .is_some_and(|old| old.reason == step.reason);
-            if is_known || !self.claim_event(reason.name()) {
-                continue;
-            }
-            let note = format!("{}: {}", step.name, step.message);
-            if reason.is_expected() {
-                events.normal(machine.clone(), reason.name(), &note);
-            } else {
-                events.warning(machine.clone(), reason.name(), &note);
+            let before = self.before.find(step.name);
+            if before.is_none_or(|before| before.reason != step.reason)
+                && let Some(reason) = Reason::from_name(&step.reason)
+                && self.is_first(reason.name(), "")
+            {
+                let send = if reason.is_expected() {
+                    Events::normal
+                } else {
+                    Events::warning
+                };
+                let note = format!("{}: {}", step.name, step.message);
+                send(&self.events, self.machine.clone(), reason.name(), &note);
             }
         }
         let is_handed_over = self.before.handover.is_none() && status.handover.is_some();
         if is_handed_over && status.outcome(Step::Drain) == Some(Outcome::Done) {
-            let note = format!(
-                "offramp drained Node {}; trace {}",
-                status.node, status.trace_id
-            );
-            events.normal(machine.clone(), EventReason::Drained.name(), &note);
+            let (node, trace, reason) = (&status.node, &status.trace_id, EventReason::Drained);
+            let note = format!("offramp drained Node {node}; trace {trace}");
+            self.events
+                .normal(self.machine.clone(), reason.name(), &note);
         }
     }
 
-    fn report_forced_pods(
-        &mut self,
-        events: &Events,
-        machine: &ObjectReference,
-        status: &RemovalStatus,
-    ) {
-        // The process that recorded a pod may have been killed before its Event. Twice is better than never.
-        let forced: Vec<_> = forced_pods(status).collect();
+    /// The process that recorded a pod may have been killed before its Event. Twice is better than never.
+    fn report_forced_pods(&mut self, status: &RemovalStatus) {
         for method in ForceMethod::ALL {
             let what = match method {
                 ForceMethod::BudgetOverridden | ForceMethod::Fenced => {
@@ -162,26 +151,18 @@ impl RemovalReport {
                 }
                 ForceMethod::GraceCut => "given less than its grace period",
             };
-            let method = method.name();
-            let by_method = forced.iter().filter(|forced| forced.method == method);
-            let pods: Vec<_> = by_method
-                .map(|forced| ObjectRef::from(&forced.pod))
-                .collect();
-            if !pods.is_empty() && self.claim_event(method) {
-                let note = format!("{what}: {}", text::capped_list(&pods, 5));
-                events.warning(machine.clone(), method, &note);
+            let forced = forced_pods(status).filter(|it| it.method == method.name());
+            let pods: Vec<_> = forced.map(|it| ObjectRef::from(&it.pod)).collect();
+            if !pods.is_empty() && self.is_first(method.name(), "") {
+                let pods = text::capped_list(&pods, 5);
+                self.warn(method.name(), &format!("{what}: {pods}"));
             }
         }
     }
 
     /// Pods of one workload mostly share their reason, so each reason is one Event.
-    fn report_surges(
-        &mut self,
-        events: &Events,
-        machine: &ObjectReference,
-        status: &RemovalStatus,
-    ) {
-        for surged in self.changed_surges(status) {
+    fn report_surges(&mut self, status: &RemovalStatus) {
+        for surged in added(&status.surged, &self.before.surged) {
             let (reason, what) = match SurgeOutcome::from_name(&surged.outcome) {
                 Some(SurgeOutcome::Undone) => {
                     (EventReason::SurgeUndone, "is back in its ReplicaSet")
@@ -191,124 +172,75 @@ impl RemovalReport {
                 }
                 _ => continue,
             };
-            if self.surge_events < MAX_SURGE_EVENTS
-                && self.sent.insert((reason.to_string(), surged.why.clone()))
-            {
+            if self.surge_events < MAX_SURGE_EVENTS && self.is_first(reason.name(), &surged.why) {
                 self.surge_events += 1;
                 let note = format!("{} {what}: {}", ObjectRef::from(&surged.pod), surged.why);
-                events.warning(machine.clone(), reason.name(), &note);
+                self.warn(reason.name(), &note);
             }
         }
     }
 
-    fn changed_surges<'a>(&self, status: &'a RemovalStatus) -> Vec<&'a SurgedPod> {
-        let is_known = |surged: &SurgedPod| self.before.surged.contains(surged);
-        status
-            .surged
-            .iter()
-            .filter(|surged| !is_known(surged))
-            .collect()
-    }
-
-    fn report_blockers(
-        &mut self,
-        events: &Events,
-        machine: &ObjectReference,
-        status: &RemovalStatus,
-    ) {
-        for problem in &status.ignored_settings {
-            if !self.before.ignored_settings.contains(problem) {
-                let note = format!("a setting is ignored: {problem}");
-                events.warning(
-                    machine.clone(),
-                    &BlockerReason::InvalidConfiguration.label(),
-                    &note,
-                );
-            }
+    fn report_blockers(&mut self, status: &RemovalStatus) {
+        for problem in added(&status.ignored_settings, &self.before.ignored_settings) {
+            let note = format!("a setting is ignored: {problem}");
+            self.warn(&BlockerReason::InvalidConfiguration.label(), &note);
         }
-        for blocker in status
-            .blockers
-            .iter()
-            .filter(|blocker| is_noteworthy(blocker))
-        {
+        for blocker in status.blockers.iter().filter(|it| is_noteworthy(it)) {
             let is_reported_above = status.ignored_settings.contains(&blocker.message);
-            if !is_reported_above
-                && self.blocker_events < MAX_BLOCKER_EVENTS
-                && self.sent.insert(topic(blocker))
-            {
+            let has_room = self.blocker_events < MAX_BLOCKER_EVENTS;
+            if !is_reported_above && has_room && self.sent.insert(topic(blocker)) {
                 self.blocker_events += 1;
-                events.warning(
-                    machine.clone(),
-                    &blocker.reason,
-                    &condition::describe(blocker),
-                );
+                self.warn(&blocker.reason, &condition::describe(blocker));
             }
         }
     }
 
-    fn newly_forced<'a>(&self, status: &'a RemovalStatus) -> Vec<&'a ForcedPod> {
-        let is_known = |pod: &ForcedPod| {
-            forced_pods(&self.before)
-                .any(|known| known.pod == pod.pod && known.method == pod.method)
-        };
-        forced_pods(status).filter(|pod| !is_known(pod)).collect()
-    }
-
-    fn count_changes(&self, metrics: &Metrics, status: &RemovalStatus) {
+    fn count_changes(&self, status: &RemovalStatus) {
+        let Self {
+            metrics, before, ..
+        } = self;
+        let count = |family: &Counters, labels| family.get_or_create(&labels).inc();
         for step in &status.steps {
-            let (Some(outcome), Some(end)) = (step.outcome, &step.end_time) else {
-                continue;
-            };
-            if self.before.outcome(step.name).is_some() {
-                continue;
+            if let (Some(outcome), Some(end), None) =
+                (step.outcome, &step.end_time, before.outcome(step.name))
+            {
+                let took = time::elapsed(step.start_time.0, end.0).as_secs_f64();
+                let name = label("step", step.name);
+                metrics.step_durations.get_or_create(&name).observe(took);
+                let labels = step_labels(step.name, outcome, &step.reason);
+                count(&metrics.step_outcomes, labels);
             }
-            let took = time::elapsed(step.start_time.0, end.0).as_secs_f64();
-            metrics
-                .step_durations
-                .get_or_create(&vec![("step", step.name.to_string())])
-                .observe(took);
-            metrics
-                .step_outcomes
-                .get_or_create(&step_labels(step.name, outcome, &step.reason))
-                .inc();
         }
-        let changed = self.changed_surges(status).into_iter();
-        for ended in changed.filter(|surged| surged.outcome != SurgeOutcome::Isolated.name()) {
-            metrics
-                .surges
-                .get_or_create(&vec![("outcome", ended.outcome.clone())])
-                .inc();
+        for surged in added(&status.surged, &before.surged) {
+            if surged.outcome != SurgeOutcome::Isolated.name() {
+                count(&metrics.surges, label("outcome", &surged.outcome));
+            }
         }
-        for forced in self.newly_forced(status) {
-            metrics
-                .forced_pods
-                .get_or_create(&vec![("method", forced.method.clone())])
-                .inc();
+        for forced in forced_pods(status) {
+            if !forced_pods(before).any(|it| it.pod == forced.pod && it.method == forced.method) {
+                count(&metrics.forced_pods, label("method", &forced.method));
+            }
         }
     }
 
-    fn set_gauges(&mut self, metrics: &Metrics, status: &RemovalStatus) {
-        let mut gauges = vec![Counted::new(
-            &metrics.removals,
-            vec![("step", status.step.to_string())],
-        )];
-        if status.state == Some(State::Queued) {
+    fn set_gauges(&mut self, status: &RemovalStatus) {
+        let metrics = &self.metrics;
+        let mut gauges = vec![Counted::new(&metrics.removals, label("step", status.step))];
+        if status.state() == State::Queued {
             gauges.push(Counted::new(&metrics.queued, Vec::new()));
         }
-        let reasons: BTreeSet<_> = status
-            .blockers
-            .iter()
-            .map(|blocker| (&blocker.reason, blocker.waiting_can_help))
-            .collect();
-        for (reason, waiting_can_help) in reasons {
-            let labels = vec![
-                ("reason", reason.clone()),
-                ("waiting_can_help", waiting_can_help.to_string()),
-            ];
-            gauges.push(Counted::new(&metrics.blocked, labels));
+        let blockers = status.blockers.iter();
+        let kinds = blockers.map(|it| (&it.reason, it.waiting_can_help));
+        for (reason, can_help) in BTreeSet::from_iter(kinds) {
+            let labels = [label("reason", reason), label("waiting_can_help", can_help)];
+            gauges.push(Counted::new(&metrics.blocked, labels.concat()));
         }
         self.gauges = gauges;
     }
+}
+
+fn added<'a, T: PartialEq>(now: &'a [T], before: &[T]) -> Vec<&'a T> {
+    now.iter().filter(|it| !before.contains(it)).collect()
 }
 
 /// A pod that is still unconfirmed when the drain ends will never be confirmed, and counts as forced.
@@ -321,14 +253,7 @@ fn forced_pods(status: &RemovalStatus) -> impl Iterator<Item = &ForcedPod> {
 }
 
 pub(crate) fn machine_reference(spec: &MachineRemovalSpec) -> ObjectReference {
-    ObjectReference {
-        api_version: Some(capi::API_VERSION.to_owned()),
-        kind: Some("Machine".to_owned()),
-        namespace: Some(spec.namespace.clone()),
-        name: Some(spec.machine.clone()),
-        uid: Some(spec.machine_uid.clone()),
-        ..ObjectReference::default()
-    }
+    capi_reference("Machine", &spec.namespace, &spec.machine, &spec.machine_uid)
 }
 
 /// A blocker's reason and its subject, which is the object's owner if it has one. Each topic gets one Event.
@@ -343,9 +268,7 @@ fn is_noteworthy(blocker: &StoredBlocker) -> bool {
     if reason == BlockerReason::Paused || reason.is_deliberate_wait() {
         return false;
     }
-    let has_lasted = blocker
-        .since
-        .as_ref()
-        .is_some_and(|since| time::elapsed(since.0, Timestamp::now()) >= NOTEWORTHY_WAIT);
-    !blocker.waiting_can_help || has_lasted
+    let since = blocker.since.as_ref();
+    let lasted = since.map(|since| time::elapsed(since.0, Timestamp::now()));
+    !blocker.waiting_can_help || lasted >= Some(NOTEWORTHY_WAIT)
 }

@@ -20,31 +20,19 @@ pub(crate) fn applied(events: &Events, about: ObjectReference, plan: &Plan, valu
         .flat_map(|victim| &victim.harms)
         .filter_map(|harm| Some(format!("{} ({})", harm.object.as_ref()?, harm.message)))
         .collect();
-    let reason = EventReason::ScaledDown.name();
-    if plan.blind() && !victims.is_empty() {
+    let caveat = if plan.blind() && !victims.is_empty() {
         let why = plan.notes.first().map_or("", String::as_str);
-        events.warning(
-            about,
-            reason,
-            &format!("{note}; it was planned blind. {why}"),
-        );
-    } else if harms.is_empty()
-        && !victims.is_empty()
-        && let Some(unread) = plan.unread.first()
-    {
-        events.warning(
-            about,
-            reason,
-            &format!("{note}; it was planned partly blind: {unread}"),
-        );
-    } else if harms.is_empty() {
-        events.normal(about, reason, &note);
+        Some(format!("it was planned blind. {why}"))
+    } else if !harms.is_empty() {
+        Some(format!("it hurts {}", text::capped_list(&harms, 3)))
     } else {
-        events.warning(
-            about,
-            reason,
-            &format!("{note}; it hurts {}", text::capped_list(&harms, 3)),
-        );
+        let unread = plan.unread.first().filter(|_| !victims.is_empty());
+        unread.map(|unread| format!("it was planned partly blind: {unread}"))
+    };
+    let reason = EventReason::ScaledDown.name();
+    match caveat {
+        Some(caveat) => events.warning(about, reason, &format!("{note}; {caveat}")),
+        None => events.normal(about, reason, &note),
     }
 }
 

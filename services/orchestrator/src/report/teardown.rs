@@ -25,56 +25,40 @@ impl TeardownReport {
         before: &TeardownStatus,
         status: &TeardownStatus,
     ) {
-        let about = || cluster.object_ref(&());
-        let tenants: Vec<_> = status
-            .tenants
-            .iter()
-            .filter(|tenant| !before.tenants.contains(tenant))
-            .map(ObjectRef::from)
-            .collect();
+        let warn = |reason: &str, note: &str| events.warning(cluster.object_ref(&()), reason, note);
+        let is_new = |tenant: &&_| !before.tenants.contains(tenant);
+        let tenants = Vec::from_iter(status.tenants.iter().filter(is_new).map(ObjectRef::from));
         if !tenants.is_empty() {
+            let tenants = text::capped_list(&tenants, 5);
             let note = format!(
-                "deleting this Cluster takes the routes of foreign tenants in its VPC: {}",
-                text::capped_list(&tenants, 5)
+                "deleting this Cluster takes the routes of foreign tenants in its VPC: {tenants}"
             );
-            events.warning(about(), EventReason::ForeignTenants.name(), &note);
+            warn(EventReason::ForeignTenants.name(), &note);
         }
-        for blocker in status
-            .blockers
-            .iter()
-            .filter(|blocker| !blocker.waiting_can_help)
-        {
+        for blocker in status.blockers.iter().filter(|it| !it.waiting_can_help) {
             if self.sent.len() < MAX_TEARDOWN_EVENTS && self.sent.insert(blocker.message.clone()) {
-                events.warning(about(), &blocker.reason, &blocker.message);
+                warn(&blocker.reason, &blocker.message);
             }
         }
-        let left: Vec<_> = status
-            .leftovers
-            .iter()
-            .map(|leftover| &leftover.id)
-            .collect();
-        let left = if left.is_empty() {
-            "nothing".to_owned()
-        } else {
-            text::capped_list(&left, 8)
+        let left = match &Vec::from_iter(status.leftovers.iter().map(|it| &it.id))[..] {
+            [] => "nothing".to_owned(),
+            left => text::capped_list(left, 8),
         };
         match status.phase {
             phase if phase == before.phase => {}
-            TeardownPhase::Clean => events.normal(
-                about(),
-                EventReason::TornDown.name(),
-                &format!("nothing owned remains in AWS; kept: {left}"),
-            ),
-            TeardownPhase::Unchecked => events.warning(
-                about(),
-                EventReason::NotChecked.name(),
-                "the Cluster goes with no look at AWS, because its VPC was never on record",
-            ),
-            TeardownPhase::GaveUp => events.warning(
-                about(),
-                EventReason::LeftoversRemain.name(),
-                &format!("the Cluster goes, and leaves in AWS: {left}"),
-            ),
+            TeardownPhase::Clean => {
+                let note = format!("nothing owned remains in AWS; kept: {left}");
+                events.normal(cluster.object_ref(&()), EventReason::TornDown.name(), &note);
+            }
+            TeardownPhase::Unchecked => {
+                let note =
+                    "the Cluster goes with no look at AWS, because its VPC was never on record";
+                warn(EventReason::NotChecked.name(), note);
+            }
+            TeardownPhase::GaveUp => {
+                let note = format!("the Cluster goes, and leaves in AWS: {left}");
+                warn(EventReason::LeftoversRemain.name(), &note);
+            }
             _ => {}
         }
     }

@@ -7,7 +7,8 @@ use jiff::Timestamp;
 use offramp::BlockerReason;
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus, State, Step};
 use offramp_kinds::time;
-use offramp_runtime::RecordedSpan;
+use offramp_runtime::{LOGS_ONLY, RecordedSpan};
+use tracing::Span;
 
 /// The waits that no service sees, and so has no span for. Their spans are numbered after the steps'.
 const OWN_WAITS: [(BlockerReason, &str); 5] = [
@@ -18,6 +19,26 @@ const OWN_WAITS: [(BlockerReason, &str); 5] = [
     (BlockerReason::Hook, "wait for a hook"),
 ];
 const FIRST_WAIT_NUMBER: u8 = 100;
+
+/// Starts a removal's trace, and returns the `traceparent` of its root.
+pub(crate) fn begin(spec: &MachineRemovalSpec) -> String {
+    let traceparent = RecordedSpan::new_root();
+    // The root is exported only at the end. Until then, this span lets a search by tag find the trace.
+    let begin = tracing::info_span!(
+        parent: None, "removal", otel.name = "begin removal",
+        offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine,
+    );
+    offramp::trace::adopt(&begin, &traceparent);
+    traceparent
+}
+
+/// Names the removal in log lines.
+pub(crate) fn log_span(spec: &MachineRemovalSpec, status: &RemovalStatus) -> Span {
+    tracing::info_span!(
+        target: LOGS_ONLY, parent: None, "step", step = status.stage(),
+        offramp.cluster = %spec.cluster_ref(), offramp.machine = spec.machine, trace_id = status.trace_id,
+    )
+}
 
 /// The span that a call made now belongs under. None until the record has been read.
 pub(crate) fn current_span(

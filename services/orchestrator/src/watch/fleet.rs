@@ -4,11 +4,11 @@
 //!
 //! The watch may drop a Machine before its task has read the last version. Two facts may show only in that version:
 //! that the Machine was moved, and that its infrastructure is gone. These *last facts* are kept apart from the cache,
-//! for at least an hour after the first of them was seen.
+//! for an hour after they were last seen.
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::TryStreamExt;
 use kube::core::{Selector, SelectorExt};
@@ -16,6 +16,7 @@ use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, ObjectRef, Store};
 use kube::runtime::watcher::Event;
 use kube::{Client, ResourceExt};
+use moka::sync::Cache;
 use offramp::ClusterRef;
 use offramp_decide::queue::Turn;
 use offramp_decide::removal::View;
@@ -46,15 +47,14 @@ pub(crate) struct Fleet {
     clusters: Store<Decoded<Cluster>>,
     selector: Selector,
     /// By the Machine's UID.
-    last_facts: Mutex<HashMap<String, LastFacts>>,
+    last_facts: Cache<String, LastFacts>,
     listeners: Mutex<HashMap<ClusterRef, Vec<Listener>>>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct LastFacts {
     infrastructure_gone: bool,
     moved: bool,
-    first_seen: Instant,
 }
 
 struct Listener {
@@ -74,7 +74,7 @@ impl Fleet {
             machines: machine_store.clone(),
             clusters: cluster_store.clone(),
             selector,
-            last_facts: Mutex::default(),
+            last_facts: Cache::builder().time_to_live(LAST_FACTS_LIFE).build(),
             listeners: Mutex::default(),
         });
 
@@ -153,7 +153,7 @@ impl Fleet {
         let cluster = self.cluster(&cluster_ref);
         // The Machine is read first: its last facts are stored before the cache drops it.
         let machine = self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
-        let last_facts = self.last_facts.lock().get(&spec.machine_uid).copied();
+        let last_facts = self.last_facts.get(&spec.machine_uid).unwrap_or_default();
         let is_live_member = |machine: &Decoded<Machine>| {
             belongs_to(machine, &cluster_ref) && machine.is_control_plane() && !is_deleting(machine)
         };
@@ -161,8 +161,8 @@ impl Fleet {
             in_other_shard: cluster
                 .as_ref()
                 .is_some_and(|cluster| self.is_in_other_shard(cluster)),
-            machine_moved: last_facts.is_some_and(|facts| facts.moved),
-            infrastructure_reported_gone: last_facts.is_some_and(|facts| facts.infrastructure_gone),
+            machine_moved: last_facts.moved,
+            infrastructure_reported_gone: last_facts.infrastructure_gone,
             has_live_control_plane_machine: self.machines.find(is_live_member).is_some(),
             control_plane: providers.control_plane.clone(),
             infrastructure: providers.infrastructure.clone(),
@@ -191,15 +191,6 @@ impl Fleet {
         changes
     }
 
-    /// Wakes whoever listens to `changes` for that Machine, although the Machine has not changed.
-    pub(crate) fn wake_machine(&self, cluster: &ClusterRef, uid: &str) {
-        let listeners = self.listeners.lock();
-        let of_cluster = listeners.get(cluster).into_iter().flatten();
-        for listener in of_cluster.filter(|it| it.machine_uid.as_deref() == Some(uid)) {
-            listener.wake.send_replace(());
-        }
-    }
-
     /// The watch may drop a Machine before its task has read it, so this runs before the cache takes the event.
     fn keep_last_facts(&self, event: &Event<Decoded<Machine>>) {
         let (Event::Apply(machine) | Event::InitApply(machine) | Event::Delete(machine)) = event
@@ -209,17 +200,11 @@ impl Fleet {
         if !machine.is_moving() && !machine.reports_infrastructure_gone() {
             return;
         }
-        let mut last_facts = self.last_facts.lock();
-        last_facts.retain(|_, facts| facts.first_seen.elapsed() < LAST_FACTS_LIFE);
-        let facts = last_facts
-            .entry(machine.uid().unwrap_or_default())
-            .or_insert(LastFacts {
-                infrastructure_gone: false,
-                moved: false,
-                first_seen: Instant::now(),
-            });
+        let uid = machine.uid().unwrap_or_default();
+        let mut facts = self.last_facts.get(&uid).unwrap_or_default();
         facts.moved |= machine.is_moving();
         facts.infrastructure_gone |= machine.reports_infrastructure_gone();
+        self.last_facts.insert(uid, facts);
     }
 
     fn wake<K>(
@@ -229,18 +214,13 @@ impl Fleet {
         concerns: fn(&K, &Listener) -> bool,
     ) {
         let listeners = self.listeners.lock();
+        let wake = |listener: &Listener| listener.wake.send_replace(());
         match event {
             Event::Apply(object) | Event::Delete(object) => {
                 let of_cluster = listeners.get(&cluster_of(object)).into_iter().flatten();
-                for listener in of_cluster.filter(|listener| concerns(object, listener)) {
-                    listener.wake.send_replace(());
-                }
+                of_cluster.filter(|it| concerns(object, it)).for_each(wake);
             }
-            Event::InitDone => {
-                for listener in listeners.values().flatten() {
-                    listener.wake.send_replace(());
-                }
-            }
+            Event::InitDone => listeners.values().flatten().for_each(wake),
             Event::Init | Event::InitApply(_) => {}
         }
     }

@@ -7,7 +7,7 @@ use kube::{Api, Client, ResourceExt};
 use moka::sync::Cache;
 use offramp_decide::Lookup;
 use offramp_kinds::capi::{Cluster, ProviderRef};
-use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec};
+use offramp_kinds::records::MachineRemovalSpec;
 use parking_lot::Mutex;
 use tokio::sync::OnceCell;
 
@@ -42,15 +42,10 @@ impl Providers {
         spec: &MachineRemovalSpec,
         cluster: Option<&Cluster>,
     ) -> ProviderObjects {
-        let InfrastructureRef {
-            api_group,
-            kind,
-            name,
-        } = spec.infrastructure.clone();
         let infrastructure = ProviderRef {
-            api_group,
-            kind,
-            name,
+            api_group: spec.infrastructure.api_group.clone(),
+            kind: spec.infrastructure.kind.clone(),
+            name: spec.infrastructure.name.clone(),
         };
         let (control_plane, infrastructure) = tokio::join!(
             self.control_plane(cluster),

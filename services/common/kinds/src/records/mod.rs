@@ -15,7 +15,7 @@ pub use names::*;
 pub use removal::*;
 pub use spelled_out::spelled_out;
 pub use teardown::*;
-pub use timeline::StepRecord;
+pub use timeline::{StepRecord, Why};
 
 use std::time::Duration;
 

@@ -265,6 +265,12 @@ pub struct Handover {
     pub exclude_drain: bool,
     #[serde(default)]
     pub exclude_volume_wait: bool,
+    /// The drain is still to be done, by Cluster API and by its own rules.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub left_to_cluster_api: bool,
+    /// offramp fell back, or could not reach the workload API.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub due_to_trouble: bool,
 }
 
 impl PlannedPod {
@@ -289,6 +295,14 @@ impl MachineRemovalSpec {
 impl RemovalStatus {
     pub fn is_finished(&self) -> bool {
         self.completion_time.is_some()
+    }
+
+    pub fn state(&self) -> State {
+        self.state.unwrap_or_default()
+    }
+
+    pub fn needs_person(&self) -> bool {
+        self.blockers.iter().any(|it| !it.waiting_can_help)
     }
 
     /// Where the removal stands, for display. That is its step, except in `Queued`, `Held` and `Settling`: those

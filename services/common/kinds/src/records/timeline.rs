@@ -7,6 +7,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{Outcome, Reason, RemovalStatus, Step};
 
+/// A typed reason, and the words for it.
+pub type Why<'a> = (Reason, &'a str);
+
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct StepRecord {
@@ -70,17 +73,17 @@ impl RemovalStatus {
     }
 
     /// Ends a step, and says why. The first outcome stands.
-    pub fn end_because(
-        &mut self,
-        name: Step,
-        outcome: Outcome,
-        reason: Reason,
-        message: &str,
-        now: Timestamp,
-    ) {
+    pub fn end_because(&mut self, name: Step, outcome: Outcome, why: Why, now: Timestamp) {
         self.begin(name, now);
-        self.note(name, Some(reason), message);
+        self.note(name, Some(why.0), why.1);
         self.end(name, outcome, now);
+    }
+
+    /// Ends the steps that are open as `Done`.
+    pub fn end_open_steps(&mut self, now: Timestamp) {
+        for step in self.open_steps() {
+            self.end(step, Outcome::Done, now);
+        }
     }
 
     /// Makes a step the current one. If it had ended it is open again, unless its time was used up.

@@ -4,20 +4,20 @@
 
 use std::time::Duration;
 
-use offramp::{Blocker, BlockerReason};
+use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Machine};
-use offramp_kinds::records::{State, Step, store_blockers};
+use offramp_kinds::records::{RemovalStatus, State, Step, store_blockers};
 use offramp_kinds::{kubectl, marks};
 
-use super::Removal;
+use super::{Facts, View, gate, instance, terms};
 
 /// A removal that has waited for 15 s must have a blocker. So after this long with nothing else to name, the wait
 /// itself becomes one. The next step comes within 5 s, which is in time.
 const NAME_WAIT_AFTER: Duration = Duration::from_secs(9);
 
-/// The blockers of a service's last answer.
 #[derive(Default)]
-pub(super) struct ServiceBlockers {
+pub(super) struct Blockers {
+    /// Those of a service's last answer.
     listed: Vec<Blocker>,
     /// How many more the service counted than it listed.
     unlisted: usize,
@@ -25,205 +25,172 @@ pub(super) struct ServiceBlockers {
     unnamed_since: Option<Duration>,
 }
 
-impl ServiceBlockers {
+impl Blockers {
     pub(super) fn set(&mut self, blockers: Vec<Blocker>, count: u32) {
         self.unlisted = (count as usize).saturating_sub(blockers.len());
         self.listed = blockers;
     }
 
-    /// Restores the blockers from a record, except those that the orchestrator works out by itself at each step.
-    pub(super) fn restore(&mut self, stored: Vec<Blocker>, count: u32) {
-        self.set(stored, count);
-        self.listed.retain(|blocker| {
-            !matches!(
-                blocker.reason(),
-                BlockerReason::Paused
-                    | BlockerReason::Hook
-                    | BlockerReason::WaitingForClusterApi
-                    | BlockerReason::InvalidConfiguration
-                    | BlockerReason::PatchRefused
-                    | BlockerReason::Queued
-                    | BlockerReason::WindowClosed
-                    | BlockerReason::Held
-            )
-        });
+    pub(super) fn set_failure(&mut self, failure: &Failure, facts: &Facts) {
+        self.set(vec![failure.to_blocker(facts.machine_ref())], 1);
     }
 
     pub(super) fn clear(&mut self) {
         self.set(Vec::new(), 0);
     }
+
+    /// Keeps a service's stored blockers until its next answer, only so that what people see does not flicker.
+    pub(super) fn resume(&mut self, status: &RemovalStatus) {
+        use BlockerReason::*;
+        let stored = status.blockers.iter().map(Blocker::from);
+        self.set(stored.collect(), status.blocker_count);
+        let own = [
+            Paused,
+            Hook,
+            WaitingForClusterApi,
+            InvalidConfiguration,
+            PatchRefused,
+        ];
+        let is_own = |reason: BlockerReason| own.contains(&reason) || reason.is_deliberate_wait();
+        self.listed.retain(|blocker| !is_own(blocker.reason()));
+    }
+
+    /// Puts into each remedy the command that ends the wait, which drain's own remedy does not have. These commands
+    /// change only annotations, so they change nothing that a MachineDeployment or a topology would put back.
+    pub(super) fn add_commands(&mut self, facts: &Facts) {
+        use BlockerReason::*;
+        let machine = facts.machine_ref();
+        let force = |flags| kubectl::offramp("force", &machine, flags);
+        for blocker in &mut self.listed {
+            let remedy = &blocker.remedy;
+            blocker.remedy = match blocker.reason() {
+                ApiUnreachable => format!(
+                    "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway: {}",
+                    capi::skip_drain_command(&machine)
+                ),
+                LoadBalancerWait => {
+                    let cluster =
+                        ObjectRef::new("Cluster", &facts.spec.namespace, &facts.spec.cluster);
+                    let command = kubectl::remove_annotation(&cluster, marks::LOAD_BALANCER_WAIT);
+                    format!("Wait. To end this wait for all of the Cluster's Machines: {command}")
+                }
+                VolumeAttached => {
+                    let command = force(&["--skip-volume-wait"]);
+                    format!("{remedy} To stop waiting, in the management cluster: {command}")
+                }
+                BudgetNeverAllows
+                | MultipleBudgets
+                | BudgetHeldByUnhealthyPods
+                | ReplacementUnschedulable => {
+                    let command = force(&[]);
+                    format!("{remedy} As a last resort, in the management cluster: {command}")
+                }
+                _ => continue,
+            };
+        }
+    }
+
+    /// None unless the removal waits on a service.
+    pub(super) fn of_service(&self, facts: &Facts, status: &RemovalStatus) -> Option<Vec<Blocker>> {
+        let mut blockers = waits_on_service(facts, status).then(Vec::new)?;
+        if !self.listed.is_empty() && status.state() == State::Draining {
+            blockers.extend(terms::ignored_remedies(&facts.view));
+        }
+        blockers.extend_from_slice(&self.listed);
+        Some(blockers)
+    }
+
+    /// Puts what holds the removal now into its status.
+    pub(super) fn store(
+        &mut self,
+        mut blockers: Vec<Blocker>,
+        facts: &Facts,
+        status: &mut RemovalStatus,
+    ) {
+        let uptime = facts.clock.uptime();
+        if !blockers.is_empty() || status.state() == State::Finished {
+            self.unnamed_since = None;
+        } else if uptime >= *self.unnamed_since.get_or_insert(uptime) + NAME_WAIT_AFTER {
+            blockers.push(unexplained_wait(facts, status));
+        }
+        let unlisted = Some(self.unlisted).filter(|_| waits_on_service(facts, status));
+        let count = blockers.len() + unlisted.unwrap_or(0);
+        status.blocker_count = count.try_into().unwrap_or(u32::MAX);
+        status.blockers = store_blockers(&blockers, &status.blockers, facts.now());
+        status.follow_waits(&blockers, facts.now());
+    }
 }
 
-impl Removal {
-    pub(super) fn name_blockers(&mut self) {
-        let mut blockers = self.current_blockers();
-        if !blockers.is_empty() || self.state() == State::Finished {
-            self.service_blockers.unnamed_since = None;
-        } else {
-            let since = *self
-                .service_blockers
-                .unnamed_since
-                .get_or_insert(self.clock.uptime);
-            if self.clock.uptime >= since + NAME_WAIT_AFTER {
-                blockers.push(self.unexplained_wait());
-            }
-        }
-        let unlisted = if self.waits_on_service() {
-            self.service_blockers.unlisted
-        } else {
-            0
-        };
-        self.status.blocker_count = (blockers.len() + unlisted).try_into().unwrap_or(u32::MAX);
-        self.status.blockers = store_blockers(&blockers, &self.status.blockers, self.clock.now);
-        self.status.follow_waits(&blockers, self.clock.now);
+/// Whether the removal waits on a service, rather than on something that the view shows.
+fn waits_on_service(facts: &Facts, status: &RemovalStatus) -> bool {
+    match status.state() {
+        State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
+        State::NodeDeletion => status.outcome(Step::NodeDeletion).is_none(),
+        State::Observing => gate::is_cluster_api_draining(facts, status),
+        // Until the hook is off, the hook is what holds the Machine, and not the surges.
+        State::CleanUp => status.surging && !facts.view.has_hook(),
+        _ => false,
     }
+}
 
-    /// What holds the removal now, with offramp's own troubles first.
-    pub(super) fn current_blockers(&self) -> Vec<Blocker> {
-        let mut blockers = Vec::new();
-        if self.record.is_failing() && self.state() != State::Finished {
-            let message = format!(
-                "the removal's record cannot be written: {}",
-                self.record.error()
-            );
-            let blocker =
-                Blocker::passing(BlockerReason::ServiceFailing, self.machine_ref(), message);
-            blockers.push(
-                blocker.with_remedy("Check offramp's CRDs, and the orchestrator's rights to them."),
-            );
+/// For a removal that waits for Cluster API, or for its pause to end.
+pub(super) fn of_cluster_api(facts: &Facts, state: State) -> Vec<Blocker> {
+    let waiting = |message: &str, remedy: &str| {
+        let reason = BlockerReason::WaitingForClusterApi;
+        vec![Blocker::passing(reason, facts.machine_ref(), message).with_remedy(remedy)]
+    };
+    match (state, facts.view.cluster(), facts.view.machine()) {
+        (State::Paused, Some(cluster), machine) => {
+            // A paused Cluster also holds a removal whose Machine has gone.
+            let mut stand_in = Machine::default();
+            stand_in.metadata.namespace = Some(facts.spec.namespace.clone());
+            stand_in.metadata.name = Some(facts.spec.machine.clone());
+            Vec::from_iter(capi::paused_blocker(machine.unwrap_or(&stand_in), cluster))
         }
-        if self.waits_on_service() {
-            // A hard deadline or a surge mode that cannot be understood might have ended this wait.
-            if !self.service_blockers.listed.is_empty() && self.state() == State::Draining {
-                blockers.extend(self.invalid_setting(marks::OVERRIDE_PDBS_AFTER));
-                blockers.extend(self.invalid_surge_setting());
-            }
-            blockers.extend(self.service_blockers.listed.iter().cloned());
-        } else {
-            blockers.extend(self.blockers_of_state());
-        }
-        blockers
+        (State::Pending, Some(_), _) => waiting(
+            "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
+            "Let the orchestrator get the object in the Cluster's spec.controlPlaneRef.",
+        ),
+        (_, cluster, Some(machine)) => capi::machine_blockers(machine, cluster),
+        (_, _, None) => waiting(
+            &instance::infrastructure_may_remain(facts),
+            "Make sure that the instance is gone, then run kubectl offramp delete-node.",
+        ),
     }
+}
 
-    /// Whether the removal waits on a service, rather than on something that the view shows.
-    fn waits_on_service(&self) -> bool {
-        match self.state() {
-            State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
-            State::NodeDeletion => self.status.outcome(Step::NodeDeletion).is_none(),
-            State::Observing => self.is_cluster_api_draining(),
-            State::CleanUp if self.waits_only_for_surges() => true,
-            State::Pending
-            | State::OtherHooks
-            | State::CleanUp
-            | State::InstanceDeletion
-            | State::Queued
-            | State::Held
-            | State::Settling
-            | State::Paused
-            | State::Finished => false,
+pub(super) fn other_hooks(view: &View, is_paced: bool) -> Vec<Blocker> {
+    let hooks = view
+        .machine()
+        .map(|it| capi::hook_blockers(it, capi::PRE_DRAIN_HOOKS));
+    let mut hooks = hooks.unwrap_or_default();
+    for hook in &mut hooks {
+        // They are dated from when offramp first waited for them: a hook may appear in mid-drain.
+        hook.since = None;
+        if is_paced {
+            hook.message += ", and offramp's stays too, because the Cluster paces its drains";
         }
     }
+    hooks
+}
 
-    /// The surges are named as the blocker only once the hook is off. Until then the hook is what holds the Machine.
-    fn waits_only_for_surges(&self) -> bool {
-        self.status.surging && !self.view.has_hook()
-    }
-
-    fn blockers_of_state(&self) -> Vec<Blocker> {
-        let cluster = self.view.cluster();
-        match (self.state(), self.view.machine()) {
-            (State::Finished, _) => Vec::new(),
-            (State::Paused, _) => Vec::from_iter(self.pause_blocker()),
-            (State::Queued | State::Held, _) => self.pace_blockers(),
-            (State::Settling, _) => self.settling_blockers(),
-            (State::CleanUp, _) => {
-                let held = self.is_handover_held().then(|| self.pace_blockers());
-                held.into_iter().flatten().chain(self.patch_blocker()).collect()
-            }
-            (State::Pending, _) if cluster.is_some() => vec![self.waiting_for_cluster_api(
-                "the control plane's object cannot be read, so Cluster API has to say whether a drain is due",
-                "Let the orchestrator get the object in the Cluster's spec.controlPlaneRef.",
-            )],
-            (State::OtherHooks, Some(_)) => self.other_hook_blockers(),
-            (_, Some(machine)) => capi::machine_blockers(machine, cluster),
-            (_, None) => vec![self.waiting_for_cluster_api(
-                &self.infrastructure_may_remain(),
-                "Make sure that the instance is gone, then run kubectl offramp delete-node.",
-            )],
-        }
-    }
-
-    pub(super) fn other_hook_blockers(&self) -> Vec<Blocker> {
-        let machine = self.view.machine();
-        let hooks = machine.map(|machine| capi::hook_blockers(machine, capi::PRE_DRAIN_HOOKS));
-        let mut hooks = hooks.unwrap_or_default();
-        for hook in &mut hooks {
-            // They are dated from when offramp first waited for them: a hook may appear in mid-drain.
-            hook.since = None;
-            if self.must_outwait_other_hooks() {
-                hook.message += ", and offramp's stays too, because the Cluster paces its drains";
-            }
-        }
-        hooks
-    }
-
-    fn pause_blocker(&self) -> Option<Blocker> {
-        // A paused Cluster also holds a removal whose Machine has gone.
-        let mut stand_in = Machine::default();
-        stand_in.metadata.namespace = Some(self.spec.namespace.clone());
-        stand_in.metadata.name = Some(self.spec.machine.clone());
-        capi::paused_blocker(
-            self.view.machine().unwrap_or(&stand_in),
-            self.view.cluster()?,
-        )
-    }
-
-    fn patch_blocker(&self) -> Option<Blocker> {
-        let error = self.machine_writes.patch_error.as_ref()?;
-        if !self.view.has_hook() {
-            return None;
-        }
-        let message = format!("offramp cannot take its hook off: {}", error.message);
-        let blocker = if error.is_refusal {
-            Blocker::lasting(BlockerReason::PatchRefused, self.machine_ref(), message)
-        } else {
-            Blocker::passing(BlockerReason::PatchRefused, self.machine_ref(), message)
-        };
-        Some(blocker.with_remedy(format!(
-            "Let the orchestrator patch the Machine, or take the hook off yourself: {}",
-            kubectl::remove_annotation(&self.machine_ref(), marks::HOOK)
-        )))
-    }
-
-    fn waiting_for_cluster_api(&self, message: &str, remedy: &str) -> Blocker {
-        Blocker::passing(
-            BlockerReason::WaitingForClusterApi,
-            self.machine_ref(),
-            message,
-        )
-        .with_remedy(remedy)
-    }
-
-    fn unexplained_wait(&self) -> Blocker {
-        let (message, remedy) = match self.state() {
-            State::CleanUp if self.waits_only_for_surges() => (
-                "drain has not yet said that no pod is left isolated",
-                "If this lasts, read the log of offramp-drain.",
-            ),
-            State::CleanUp => (
-                "offramp's patch of the Machine has not taken effect yet",
-                "If this lasts, check the management API, and look for a webhook that puts the hook back.",
-            ),
-            State::NodeDeletion => (
-                "node-deletion has not answered yet",
-                "If this lasts, read the log of offramp-node-deletion.",
-            ),
-            _ => (
-                "drain has not said what holds the Node",
-                "If this lasts, read the log of offramp-drain.",
-            ),
-        };
-        Blocker::passing(BlockerReason::ServiceFailing, self.machine_ref(), message)
-            .with_remedy(remedy)
-    }
+fn unexplained_wait(facts: &Facts, status: &RemovalStatus) -> Blocker {
+    const READ_LOG: &str = "If this lasts, read the log of offramp-drain.";
+    let (message, remedy) = match status.state() {
+        State::CleanUp if waits_on_service(facts, status) => (
+            "drain has not yet said that no pod is left isolated",
+            READ_LOG,
+        ),
+        State::CleanUp => (
+            "offramp's patch of the Machine has not taken effect yet",
+            "If this lasts, check the management API, and look for a webhook that puts the hook back.",
+        ),
+        State::NodeDeletion => (
+            "node-deletion has not answered yet",
+            "If this lasts, read the log of offramp-node-deletion.",
+        ),
+        _ => ("drain has not said what holds the Node", READ_LOG),
+    };
+    let reason = BlockerReason::ServiceFailing;
+    Blocker::passing(reason, facts.machine_ref(), message).with_remedy(remedy)
 }

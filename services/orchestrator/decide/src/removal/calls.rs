@@ -1,391 +1,372 @@
-//! Which call each state wants, its request and its deadline.
+//! Which call each state wants, and which parts hear its answer.
 //!
-//! A call *acts* if it drains or deletes the Node. Such a call starts only once the record is saved. A call is
-//! cancelled as soon as the removal wants another one, or the same drain with other settings.
+//! The Node's drain makes its own calls. The removal adds the previews, and the Node's deletion.
 
 use std::time::Duration;
 
-use offramp::MachineRef;
 use offramp::drain::v1::{
-    Checkpoint, DrainOptions, DrainRequest, DrainSettings, DrainTarget, EndSurgesRequest,
-    PreviewDrainRequest, RemovedPod, SurgeMode,
+    DrainOptions, DrainResponse, DrainStage, PreviewDrainRequest, PreviewDrainResponse, SurgeMode,
 };
-use offramp::node_deletion::v1::DeleteNodeRequest;
-use offramp_kinds::capi::{self, Machine};
-use offramp_kinds::marks::{self, surge};
-use offramp_kinds::records::{Outcome, State, Step};
-use offramp_kinds::{is_true, time};
+use offramp::node_deletion::v1::DeleteNodeResponse;
+use offramp::{ErrorReason, Failure};
+use offramp_kinds::node::LONGEST_FLAP;
+use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
+use offramp_kinds::{capi, time};
 
-use super::progress::LastMessage;
-use super::{Action, Call, Removal};
+use super::instance::{self, NodeRemains};
+use super::{Action, Call, Removal, exclusions, gate, ledger, place, stored, terms, timeline};
+use crate::caller::PAUSE_AFTER_FAILURE;
+use crate::node_drain::{Answer, Finding, Goal, Sign};
 
-/// Longer than a read may take, so that drain itself says when the workload API is silent.
-const PREVIEW_DEADLINE: Duration = Duration::from_secs(20);
-/// The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
-const DELETE_NODE_DEADLINE: Duration = Duration::from_secs(120);
-/// Long enough for a patch that waits for a webhook.
-const END_SURGES_DEADLINE: Duration = Duration::from_secs(45);
-const DRAIN_DEADLINE: Duration = Duration::from_secs(300);
-/// A proof for fencing is good for 30 s, and an instance that runs now may stop.
-const FENCING_DRAIN_DEADLINE: Duration = Duration::from_secs(20);
-const PAUSE_AFTER_CANCEL: Duration = Duration::from_millis(10);
+const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
+const PAUSE_BEFORE_RETRYING_NODE: Duration = Duration::from_secs(10);
 
-#[derive(Default)]
-pub(super) struct Calls {
-    /// The call under way, and the uptime at which it began or last sent a message.
-    under_way: Option<(Purpose, Duration)>,
-    /// The state that the last call was made in. No call is made in it again before the uptime `due`.
-    last_state: Option<State>,
-    pub due: Duration,
-    /// This process has itself failed to get evidence. A fall-back needs that, and not only an old `failing_since`.
-    pub has_tried: bool,
-    /// Whether drain last reported the Node as Ready. If it did, the cloud is not asked for a proof for fencing.
-    pub node_ready: bool,
-    /// What the drain under way has said so far. None before its first message.
-    pub last_message: Option<LastMessage>,
-    /// When drain last tried to evict the pods that their budgets hold. Losing this only makes it try sooner.
-    pub ask_time: Option<offramp::Timestamp>,
-    /// The pods that drain may force, because they are on the record.
-    pub announced: Vec<RemovedPod>,
-    /// The preview for the pods that go with the instance has been tried.
-    pub has_had_last_look: bool,
-    /// node-deletion has kept volumes for want of a second sign, so its next call asks the cloud first.
-    pub asks_cloud: bool,
-}
-
-/// What a call is for. If that changes during the call, its answer would be misread, so the call is cancelled.
+/// All but the last are previews.
 #[derive(Clone, Copy, PartialEq)]
-enum Purpose {
-    /// A preview, to see whether the Node may skip the queue.
+pub(super) enum Purpose {
+    /// To see whether the Node may skip the queue.
     PreviewWhileQueued,
-    /// A preview, to see that the Node is the Machine's before any pod is touched.
+    /// To see that the Node is the Machine's before any pod is touched.
     CheckNode,
-    /// A preview, to record what holds Cluster API's own drain.
+    /// To record what holds Cluster API's own drain.
     ObserveDrain,
-    /// A preview, to see whether the workload API is as unreachable as Cluster API says.
+    /// To see whether the workload API is as unreachable as Cluster API says.
     CheckWorkloadApi,
-    /// A preview, to see which pods go with the instance.
+    /// To see which pods go with the instance.
     LastLook,
-    /// A preview, to see whether the Node of a Machine that vanished still reports.
+    /// To see whether the Node of a Machine that vanished still reports.
     CheckOrphanedNode,
-    Drain(DrainTerms),
-    EndSurges,
-    CheckMovedPods,
     DeleteNode,
 }
 
-/// The settings of a drain call. They are fixed for the call, so a change takes a new one.
-#[derive(Clone, Copy, PartialEq)]
-struct DrainTerms {
-    leave_remaining_pods: bool,
-    skip_volume_wait: bool,
-    override_pdbs_after: Option<Duration>,
-    drain_timeout: Option<Duration>,
-    volume_timeout: Option<Duration>,
-    load_balancer_wait: Option<Duration>,
-    surge: SurgeMode,
-    surge_timeout: Option<Duration>,
-    may_fence: bool,
-    seeks_fencing_proof: bool,
-}
-
-/// The time from a call's start, or from its previous message, to an answer or a message.
-pub(super) struct Interval {
-    pub took: Duration,
-    /// Fencing was allowed, but the Node was Ready, so no proof was sought.
-    pub fencing_check_skipped: bool,
-}
-
-impl Calls {
-    pub(super) fn is_under_way(&self) -> bool {
-        self.under_way.is_some()
-    }
-
-    /// A call is under way, and nothing is known yet of how it goes.
-    pub(super) fn awaits_first_answer(&self) -> bool {
-        self.is_under_way() && self.last_message.is_none()
-    }
-}
-
-impl Purpose {
-    fn acts(self) -> bool {
-        matches!(self, Self::Drain(_) | Self::DeleteNode)
-    }
-}
-
 impl Removal {
-    fn wanted_call(&self) -> Option<Purpose> {
-        let if_settling = self.is_settling().then_some(Purpose::CheckMovedPods);
-        match self.state() {
-            State::Queued => self
-                .trouble()
-                .is_none()
-                .then_some(Purpose::PreviewWhileQueued),
-            State::Checking => Some(Purpose::CheckNode),
+    /// What the drain is to do, or the removal's own call. Only one of them calls at a time.
+    fn wanted_call(&self) -> (Goal, Option<Purpose>) {
+        let Self { facts, status, .. } = self;
+        let own = |purpose| (Goal::Rest, Some(purpose));
+        let (has_machine, is_surging) = (facts.view.machine.is_some(), self.drain.is_surging());
+        match status.state() {
+            State::Queued if gate::trouble(&facts.view).is_none() => {
+                own(Purpose::PreviewWhileQueued)
+            }
+            State::Checking => own(Purpose::CheckNode),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
-                Some(Purpose::Drain(self.terms()))
+                (Goal::Drain(terms::of(&facts.view, status)), None)
             }
-            State::CleanUp if self.status.surging => Some(Purpose::EndSurges),
-            State::InstanceDeletion if self.view.machine.is_some() && self.status.surging => {
-                Some(Purpose::EndSurges)
+            State::CleanUp => (Goal::EndSurges, None),
+            State::InstanceDeletion if has_machine => {
+                if is_surging {
+                    (Goal::EndSurges, None)
+                } else if self.instance.wants_last_look(facts, status) {
+                    own(Purpose::LastLook)
+                } else if exclusions::is_check_of_drain_stuck(facts, status) {
+                    own(Purpose::CheckWorkloadApi)
+                } else {
+                    (Goal::Settle, None)
+                }
             }
-            State::InstanceDeletion if self.wants_last_look() => Some(Purpose::LastLook),
-            State::InstanceDeletion if self.view.machine.is_some() => {
-                let check_api = self
-                    .is_check_of_drain_stuck()
-                    .then_some(Purpose::CheckWorkloadApi);
-                check_api.or(if_settling)
+            State::InstanceDeletion if !status.provider_id.is_empty() => {
+                own(Purpose::CheckOrphanedNode)
             }
-            State::InstanceDeletion => {
-                (!self.status.provider_id.is_empty()).then_some(Purpose::CheckOrphanedNode)
+            State::NodeDeletion if status.outcome(Step::NodeDeletion).is_none() => {
+                own(Purpose::DeleteNode)
             }
-            State::NodeDeletion if self.status.outcome(Step::NodeDeletion).is_none() => {
-                Some(Purpose::DeleteNode)
+            State::NodeDeletion | State::Settling => (Goal::Settle, None),
+            State::Observing if gate::is_cluster_api_draining(facts, status) => {
+                own(Purpose::ObserveDrain)
             }
-            State::NodeDeletion | State::Settling => if_settling,
-            State::Observing => self
-                .is_cluster_api_draining()
-                .then_some(Purpose::ObserveDrain),
-            State::Pending
-            | State::OtherHooks
-            | State::CleanUp
-            | State::Paused
-            | State::Held
-            | State::Finished => None,
+            _ => (Goal::Rest, None),
         }
     }
 
-    fn terms(&self) -> DrainTerms {
-        let timed_out = |step| self.status.outcome(step) == Some(Outcome::TimedOut);
-        let may_fence = self
-            .view
-            .cluster()
-            .is_some_and(|cluster| is_true(cluster, marks::FENCING));
-        DrainTerms {
-            leave_remaining_pods: timed_out(Step::Drain),
-            skip_volume_wait: timed_out(Step::VolumeWait) || self.excludes_volume_wait(),
-            override_pdbs_after: self.duration_setting(marks::OVERRIDE_PDBS_AFTER),
-            drain_timeout: self.view.machine().and_then(Machine::drain_timeout),
-            volume_timeout: self.view.machine().and_then(Machine::volume_timeout),
-            load_balancer_wait: self.duration_setting(marks::LOAD_BALANCER_WAIT),
-            surge: self.surge_mode(),
-            surge_timeout: self.duration_setting(surge::TIMEOUT),
-            may_fence,
-            seeks_fencing_proof: may_fence && !self.calls.node_ready,
+    /// Cancels and starts calls. Returns whether one waits for the record to be saved.
+    pub(super) fn call(&mut self, actions: &mut Vec<Action>) -> bool {
+        let (goal, purpose) = self.wanted_call();
+        let Self { facts, status, .. } = self;
+        let (drains, is_saved) = (matches!(goal, Goal::Drain(_)), self.record.is_saved(status));
+        self.drain.set_target(facts.target(status));
+        let decision = self.drain.step(goal, is_saved, &facts.clock);
+        if self.caller.cancel_unless(purpose.as_ref()).is_some() || decision.cancel {
+            actions.push(Action::CancelCall);
         }
-    }
-
-    pub(super) fn cancel_unwanted_call(&mut self) {
-        let Some((purpose, _)) = self.calls.under_way else {
-            return;
-        };
-        let wanted = self.wanted_call();
-        if wanted == Some(purpose) {
-            return;
-        }
-        self.calls.under_way = None;
-        self.actions.push(Action::CancelCall);
-        // Settings that keep changing would cancel every call, and no answer would ever come. So such a cancellation
+        // Terms that keep changing would cancel every call, and no answer would ever come. So such a cancellation
         // starts the clock for the fall-back.
-        if matches!(
-            (purpose, wanted),
-            (Purpose::Drain(_), Some(Purpose::Drain(_)))
-        ) {
-            self.got_no_evidence(Duration::ZERO);
-            self.pause_calls(PAUSE_AFTER_CANCEL);
+        if decision.cancel && drains {
+            self.watchdog.got_no_evidence(Duration::ZERO, facts.now());
+            self.watchdog.store(status);
         }
-    }
+        actions.extend(decision.call.map(Call::Drain).map(Action::Call));
 
-    /// The call to start now, if the record allows.
-    fn due_call(&self) -> Option<Purpose> {
-        let is_too_soon =
-            self.calls.last_state == Some(self.state()) && self.clock.uptime < self.calls.due;
-        if self.calls.is_under_way() || is_too_soon {
-            return None;
-        }
-        self.wanted_call()
-    }
-
-    pub(super) fn call_awaits_save(&self) -> bool {
-        self.due_call().is_some_and(Purpose::acts)
-    }
-
-    pub(super) fn start_call(&mut self) {
-        let is_allowed = |purpose: &Purpose| match purpose {
-            // Like taking the hook off, this must not wait for a record that cannot be written.
-            Purpose::EndSurges => true,
-            _ if purpose.acts() => self.is_saved(),
-            _ => self.record.is_in_order(),
-        };
-        let Some(purpose) = self.due_call().filter(is_allowed) else {
-            return;
+        let Some(purpose) = purpose.filter(|it| self.caller.is_due(it, &facts.clock)) else {
+            return decision.awaits_save;
         };
         let call = match purpose {
-            Purpose::CheckNode => self.preview_call(Some(self.terms())),
-            Purpose::PreviewWhileQueued
-            | Purpose::ObserveDrain
-            | Purpose::CheckWorkloadApi
-            | Purpose::LastLook
-            | Purpose::CheckOrphanedNode => self.preview_call(None),
-            Purpose::EndSurges => Call::EndSurges {
-                request: Box::new(EndSurgesRequest {
-                    target: Some(self.target()),
-                }),
-                deadline: END_SURGES_DEADLINE,
-            },
-            Purpose::CheckMovedPods => Call::CheckMovedPods {
-                request: Box::new(self.moved_pods_request()),
-                deadline: PREVIEW_DEADLINE,
-            },
-            Purpose::Drain(terms) => self.drain_call(terms),
-            Purpose::DeleteNode => self.delete_node_call(),
+            Purpose::DeleteNode if !is_saved => return true,
+            Purpose::DeleteNode => self.instance.delete_node_call(facts, status),
+            _ if !self.record.is_in_order() => return false,
+            _ => self.preview_call(purpose),
         };
-        self.calls.under_way = Some((purpose, self.clock.uptime));
-        self.calls.last_message = None;
-        self.calls.last_state = Some(self.state());
-        // The pause after another state's call must not delay this call's successor.
-        self.calls.due = Duration::ZERO;
-        self.actions.push(Action::Call(call));
+        self.caller.start(purpose, &self.facts.clock);
+        actions.push(Action::Call(call));
+        false
     }
 
-    /// Notes that the call has ended, and returns its last interval. None if no call is under way, in which case the
-    /// answer is to be ignored.
-    pub(super) fn finish_call(&mut self) -> Option<Interval> {
-        let interval = self.close_interval();
-        self.calls.under_way = None;
-        interval
-    }
-
-    /// Like `finish_call`, but for a message of a stream, after which the call goes on.
-    pub(super) fn close_interval(&mut self) -> Option<Interval> {
-        let (purpose, since) = self.calls.under_way.as_mut()?;
-        let took = self.clock.uptime.saturating_sub(*since);
-        *since = self.clock.uptime;
-        let fencing_check_skipped = match purpose {
-            Purpose::Drain(terms) => terms.may_fence && !terms.seeks_fencing_proof,
-            _ => false,
+    fn preview_call(&self, purpose: Purpose) -> Call {
+        // No drain of offramp's follows from any other preview.
+        let without_surge = purpose != Purpose::CheckNode;
+        let surge = if without_surge {
+            SurgeMode::Never.into()
+        } else {
+            terms::of(&self.facts.view, &self.status).options.surge
         };
-        Some(Interval {
-            took,
-            fencing_check_skipped,
-        })
-    }
-
-    pub(super) fn pause_calls(&mut self, pause: Duration) {
-        self.calls.due = self.clock.uptime + pause.mul_f64(1.0 + self.jitter / 2.0);
-    }
-
-    fn machine_identity(&self) -> MachineRef {
-        MachineRef {
-            name: self.spec.machine.clone(),
-            uid: self.spec.machine_uid.clone(),
-        }
-    }
-
-    fn target(&self) -> DrainTarget {
-        DrainTarget {
-            cluster: Some(self.spec.cluster_ref()),
-            // Drain refuses a request that names a Machine which is gone.
-            machine: self.view.machine.is_some().then(|| self.machine_identity()),
-            node: self.status.node.clone(),
-            provider_id: self.status.provider_id.clone(),
-        }
-    }
-
-    /// With no `terms`, no drain of offramp's follows from the answer, so surge is left out.
-    fn preview_call(&self, terms: Option<DrainTerms>) -> Call {
-        let options = DrainOptions {
-            surge: terms.map_or(SurgeMode::Never, |terms| terms.surge).into(),
-            ..capi::drain_options()
-        };
-        let request = PreviewDrainRequest {
-            target: Some(self.target()),
-            options: Some(options),
+        Call::Preview(Box::new(PreviewDrainRequest {
+            target: Some(self.facts.target(&self.status)),
+            options: Some(DrainOptions {
+                surge,
+                ..capi::drain_options()
+            }),
             server_dry_run: false,
             target_from_machine: true,
-            without_surge: terms.is_none(),
+            without_surge,
             skip_forecast: true,
+        }))
+    }
+
+    pub(super) fn preview_answered(&mut self, result: Result<PreviewDrainResponse, Failure>) {
+        let Some((purpose, took)) = self.caller.finish(&self.facts.clock) else {
+            return;
         };
-        Call::Preview {
-            request: Box::new(request),
-            deadline: PREVIEW_DEADLINE,
+        let pause = match purpose {
+            Purpose::PreviewWhileQueued => self
+                .place
+                .previewed_while_queued(&result, &self.facts.view.turn),
+            Purpose::ObserveDrain | Purpose::CheckOrphanedNode => PAUSE_WHILE_WATCHING,
+            _ => PAUSE_AFTER_FAILURE,
+        };
+        self.caller.pause(pause, &self.facts.clock);
+        match (purpose, result) {
+            (Purpose::PreviewWhileQueued, Ok(preview)) => {
+                if let Some(left) = place::node_fails_in(&preview).filter(|it| !it.is_zero()) {
+                    let longest = left + Duration::from_secs(1);
+                    self.caller.end_pause_within(longest, &self.facts.clock);
+                }
+            }
+            (Purpose::CheckNode, Ok(preview)) => self.node_checked(preview, took),
+            (Purpose::CheckNode, Err(failure)) => self.call_failed(&failure, took),
+            (Purpose::ObserveDrain, Ok(preview)) => self.record_preview(preview),
+            (Purpose::ObserveDrain, Err(failure)) => {
+                self.blockers.set_failure(&failure, &self.facts)
+            }
+            (Purpose::CheckWorkloadApi, Ok(preview)) if !preview.api_reached => {
+                self.check_of_drain_is_cut_off()
+            }
+            (Purpose::CheckWorkloadApi, _) => self.watchdog.forget_outage(),
+            (Purpose::LastLook, result) => {
+                self.instance.had_last_look();
+                let pods = result.unwrap_or_default().pods;
+                self.ledger.doomed(&mut self.status, &pods);
+            }
+            (Purpose::CheckOrphanedNode, Ok(it)) if it.api_reached && !it.node_unreachable => {
+                self.leave_living_node()
+            }
+            _ => {}
         }
     }
 
-    fn drain_call(&self, terms: DrainTerms) -> Call {
-        // Drain counts a hard deadline from the start time that it is given, but only time spent draining may use that
-        // deadline up. So the start that is sent is later than the real one by all other time.
-        let start = time::earlier(self.clock.now, self.used.drain);
-        let checkpoint = self.status.drain.as_ref().map(|drain| Checkpoint {
-            start_time: Some(time::to_proto(start)),
-            pods_gone_time: drain
-                .pods_gone_time
-                .as_ref()
-                .map(|gone| time::to_proto(gone.0)),
-            returns: drain.returns.clone(),
-            ask_time: self.calls.ask_time,
-            evicting_time: Some(self.used.drain.into()),
-            volume_wait_time: Some(self.used.volume_wait.into()),
-            stalled_time: None,
-        });
-        let options = DrainOptions {
-            override_pdbs_after: terms.override_pdbs_after.map(Into::into),
-            skip_volume_wait: terms.skip_volume_wait,
-            leave_remaining_pods: terms.leave_remaining_pods,
-            surge: terms.surge.into(),
-            surge_timeout: terms.surge_timeout.map(Into::into),
-            ..capi::drain_options()
-        };
-        let settings = DrainSettings {
-            drain_timeout: terms.drain_timeout.map(Into::into),
-            volume_timeout: terms.volume_timeout.map(Into::into),
-            load_balancer_wait: terms.load_balancer_wait.map(Into::into),
-        };
-        let request = DrainRequest {
-            settings: Some(settings),
-            caller_time: Some(time::to_proto(self.clock.now)),
-            target: Some(self.target()),
-            options: Some(options),
-            checkpoint,
-            announce_forcing: true,
-            announce_surge: !self.status.surging,
-            announced: self.calls.announced.clone(),
-            ..DrainRequest::default()
-        };
-        Call::Drain {
-            request: Box::new(request),
-            deadline: if terms.seeks_fencing_proof {
-                FENCING_DRAIN_DEADLINE
-            } else {
-                DRAIN_DEADLINE
-            },
-            seek_fencing_proof: terms.seeks_fencing_proof,
+    fn node_checked(&mut self, preview: PreviewDrainResponse, took: Duration) {
+        if !preview.api_reached {
+            self.record_preview(preview);
+            return self.found_unreachable(took);
+        }
+        self.watchdog.got_evidence();
+        self.caller.pause(Duration::ZERO, &self.facts.clock);
+        // The queue is checked once more before the drain begins: a Node that skipped it may be Ready again, and the
+        // drain window may have closed during the call.
+        self.place.previewed(&preview);
+        if self.place.must_wait_its_turn(&self.facts, &self.status) {
+            return self.wait_as_asked(State::Queued);
+        }
+        let is_node_ready = preview.node_ready;
+        self.record_preview(preview);
+        self.blockers.add_commands(&self.facts);
+        let pods = stored::pods_to_move(&self.status);
+        self.drain.begin(pods, is_node_ready, &self.facts.clock);
+        self.enter(State::Draining);
+    }
+
+    fn record_preview(&mut self, preview: PreviewDrainResponse) {
+        self.blockers.set(preview.blockers, preview.blocker_count);
+        if preview.api_reached {
+            let status = &mut self.status;
+            status.node = preview.node;
+            status.node_checked_time.get_or_insert(self.facts.stamp());
+            let silence = preview.not_ready_for.and_then(time::duration_from_proto);
+            status.node_seen_dead = preview.node_unreachable && silence >= Some(LONGEST_FLAP);
+            self.ledger.planned(status, &preview.pods);
         }
     }
 
-    fn delete_node_call(&self) -> Call {
-        // Pods and volume attachments refer to a Node by name, and once Cluster API has deleted the Node a new one may
-        // take that name. So only what was created before drain last checked the Node is known to be the dead Node's.
-        let checked = self.status.node_checked_time.as_ref();
-        let instance_deleted = self
-            .status
-            .find(Step::InstanceDeletion)
-            .and_then(|step| step.end_time.as_ref());
-        let request = DeleteNodeRequest {
-            cluster: Some(self.spec.cluster_ref()),
-            machine: Some(self.machine_identity()),
-            node: self.status.node.clone(),
-            provider_id: self.status.provider_id.clone(),
-            instance_gone: self.status.instance_gone_time.is_some() && checked.is_some(),
-            confirmed: self.status.node_seen_dead,
-            created_before: checked
-                .or(instance_deleted)
-                .map(|limit| time::to_proto(limit.0)),
-        };
-        Call::DeleteNode {
-            request: Box::new(request),
-            deadline: DELETE_NODE_DEADLINE,
-            ask_cloud: self.calls.asks_cloud,
+    fn check_of_drain_is_cut_off(&mut self) {
+        self.watchdog.found_unreachable(self.facts.now());
+        if self.watchdog.is_cut_off_for_good(&self.facts) {
+            let reason = Some(Reason::ClusterUnreachable);
+            let message = "the drain had finished, and Cluster API cannot check it because the workload API is unreachable";
+            self.status.note(Step::InstanceDeletion, reason, message);
+            exclusions::add_for_finished_drain(&mut self.status);
         }
+    }
+
+    pub(super) fn drain_answered(&mut self, answer: Answer) {
+        let Some(finding) = self.drain.hear(&answer, &self.facts.clock) else {
+            return;
+        };
+        match answer {
+            Answer::Progress(progress) => self.drain_progressed(&progress, &finding),
+            Answer::Ended(Ok(())) => self.follow_sign(&finding),
+            Answer::Ended(Err(failure)) => self.call_failed(&failure, finding.took),
+            Answer::SurgesEnded(Ok(answer)) => {
+                self.ledger.surged(&mut self.status, &answer.surges);
+                self.blockers.set(answer.blockers, answer.blocker_count);
+            }
+            Answer::SurgesEnded(Err(failure)) if self.drain.is_surging() => {
+                self.blockers.set_failure(&failure, &self.facts)
+            }
+            Answer::SurgesEnded(Err(_)) => self.blockers.clear(),
+            Answer::MovedPodsChecked(_) => {}
+        }
+    }
+
+    fn drain_progressed(&mut self, progress: &DrainResponse, finding: &Finding) {
+        let Self {
+            facts,
+            status,
+            ledger,
+            blockers,
+            ..
+        } = self;
+        ledger.progressed(status, progress);
+        if !self.drain.is_surging() {
+            ledger::close_surges(status, &progress.pods_left);
+        }
+        blockers.set(progress.blockers.clone(), progress.blocker_count);
+        blockers.add_commands(facts);
+        if progress.api_reached {
+            self.watchdog.forget_outage();
+            if progress.stage() != DrainStage::Unspecified {
+                status.node_seen_dead = progress.node_unreachable;
+            }
+        }
+        if finding.stage > Some(DrainStage::Evicting) {
+            ledger.left(status, &progress.pods_left);
+            ledger.left(status, &progress.volumes_left);
+        }
+        if let Some(stage) = finding.stage
+            && let Some(handover) = timeline::follow_drain(facts, status, progress, stage)
+        {
+            self.hand_over(handover);
+        }
+        self.follow_sign(finding);
+    }
+
+    fn follow_sign(&mut self, finding: &Finding) {
+        let now = self.facts.now();
+        match finding.sign {
+            Sign::Working => self.watchdog.got_evidence(),
+            Sign::Undecided => {}
+            Sign::NotWorking => self.watchdog.got_no_evidence(finding.took, now),
+            Sign::Unreachable => self.found_unreachable(finding.took),
+        }
+    }
+
+    fn found_unreachable(&mut self, took: Duration) {
+        let Self {
+            facts,
+            status,
+            watchdog,
+            ..
+        } = self;
+        watchdog.found_unreachable(facts.now());
+        if !watchdog.is_cut_off(facts) {
+            watchdog.got_no_evidence(took, facts.now());
+        }
+        let used = stored::time_used(&self.drain);
+        if let Some(outage) = watchdog.outage_that_skips_drain(facts, status, used)
+            && !self.queue_again_if_skip_is_stale()
+        {
+            let outage = time::brief(outage);
+            let message = format!(
+                "the Machine goes without it, because the workload API has been unreachable for {outage}"
+            );
+            let handover = Handover {
+                exclude_drain: true,
+                exclude_volume_wait: true,
+                due_to_trouble: true,
+                ..Handover::default()
+            };
+            let why = (Reason::ClusterUnreachable, message.as_str());
+            self.end_drain(Outcome::Skipped, why, handover);
+        }
+    }
+
+    fn call_failed(&mut self, failure: &Failure, took: Duration) {
+        let Self {
+            facts,
+            status,
+            watchdog,
+            ..
+        } = self;
+        self.blockers.set_failure(failure, facts);
+        // A failed call does not show whether the workload API is reachable.
+        watchdog.forget_outage();
+        match failure.reason {
+            ErrorReason::NodeNotFound => {
+                watchdog.got_evidence();
+                // If the Machine has no Node name yet, its Node may still register, so the Node does not count as
+                // checked.
+                status.node_checked_time = (!status.node.is_empty()).then(|| facts.stamp());
+                let handover = Handover {
+                    drained: true,
+                    ..Handover::default()
+                };
+                let why = (Reason::NodeNotFound, failure.message.as_str());
+                self.end_drain(Outcome::Skipped, why, handover);
+            }
+            ErrorReason::TargetMismatch => {
+                watchdog.found_other_node();
+                status.node_checked_time = None;
+            }
+            _ => watchdog.got_no_evidence(took, facts.now()),
+        }
+    }
+
+    pub(super) fn delete_node_answered(&mut self, result: Result<DeleteNodeResponse, Failure>) {
+        let Self {
+            facts,
+            status,
+            instance,
+            ..
+        } = self;
+        if self.caller.finish(&facts.clock).is_none() {
+            return;
+        }
+        match instance.delete_node_answered(result, facts, status, &mut self.ledger) {
+            None => {}
+            Some(NodeRemains::InstanceLives) => self.leave_living_node(),
+            Some(NodeRemains::Blocked(blockers)) => {
+                let cause = blockers.first().map_or("", |blocker| &blocker.message);
+                let message = format!("the Node is left behind, and is tried again: {cause}");
+                status.note(Step::NodeDeletion, Some(Reason::NodeLeftBehind), &message);
+                self.blockers.set(blockers, 0);
+                self.caller.pause(PAUSE_BEFORE_RETRYING_NODE, &facts.clock);
+            }
+        }
+    }
+
+    /// With the Machine gone and no proof, a Node that still reports means that somebody kept the instance.
+    fn leave_living_node(&mut self) {
+        instance::end_without_proof(&self.facts, &mut self.status);
+        self.status.begin(Step::NodeDeletion, self.facts.now());
+        let message = "the Machine vanished and its kubelet still reports, so the Node stays; kubectl offramp orphans lists it";
+        self.abandon((Reason::InstanceAlive, message));
     }
 }

@@ -1,21 +1,15 @@
 //! What goes into a removal's step, and what comes out.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use offramp::Failure;
-use offramp::drain::v1::{
-    CheckMovedPodsRequest, CheckMovedPodsResponse, DrainRequest, DrainResponse, EndSurgesRequest,
-    EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse,
-};
+use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
-use offramp_kinds::Decoded;
-use offramp_kinds::capi::{self, Cluster, Machine};
-use offramp_kinds::marks::{self, Annotations, Pin};
+use offramp_kinds::marks::{Annotations, Pin};
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
 
-use crate::Lookup;
-use crate::queue::Turn;
+use super::View;
+use crate::node_drain::{Answer, DrainCall};
 
 #[derive(Debug)]
 pub enum Event {
@@ -27,11 +21,7 @@ pub enum Event {
     MachinePatched(Result<(), PatchError>),
     ConditionWritten(Result<(), String>),
     PreviewAnswered(Result<PreviewDrainResponse, Failure>),
-    /// One message of drain's stream.
-    DrainProgressed(Box<DrainResponse>),
-    DrainEnded(Result<(), Failure>),
-    EndSurgesAnswered(Result<EndSurgesResponse, Failure>),
-    MovedPodsChecked(Result<CheckMovedPodsResponse, Failure>),
+    DrainAnswered(Answer),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
 }
 
@@ -59,30 +49,25 @@ pub enum Action {
 
 #[derive(Debug, PartialEq)]
 pub enum Call {
-    Preview {
-        request: Box<PreviewDrainRequest>,
-        deadline: Duration,
-    },
-    Drain {
-        request: Box<DrainRequest>,
-        deadline: Duration,
-        /// First ask the cloud whether the instance is off, and if so add that proof to the request.
-        seek_fencing_proof: bool,
-    },
-    EndSurges {
-        request: Box<EndSurgesRequest>,
-        deadline: Duration,
-    },
-    CheckMovedPods {
-        request: Box<CheckMovedPodsRequest>,
-        deadline: Duration,
-    },
+    Preview(Box<PreviewDrainRequest>),
+    Drain(DrainCall),
     DeleteNode {
         request: Box<DeleteNodeRequest>,
-        deadline: Duration,
         /// First ask the cloud whether the instance is terminated, and if so set the request's `confirmed`.
         ask_cloud: bool,
     },
+}
+
+impl Call {
+    pub fn deadline(&self) -> Duration {
+        match self {
+            // Longer than a read may take, so that drain itself says when the workload API is silent.
+            Self::Preview(_) => Duration::from_secs(20),
+            Self::Drain(call) => call.deadline(),
+            // The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
+            Self::DeleteNode { .. } => Duration::from_secs(120),
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -98,58 +83,4 @@ pub struct PatchError {
     pub message: String,
     /// The server understood the patch and said no, so repeating it is unlikely to help.
     pub is_refusal: bool,
-}
-
-/// What the orchestrator's caches say about a removal's surroundings. It may be out of date.
-#[derive(Clone, Debug, Default)]
-pub struct View {
-    pub cluster: Option<Arc<Decoded<Cluster>>>,
-    pub machine: Option<Arc<Decoded<Machine>>>,
-    /// The Cluster has opted in, but does not match this orchestrator's selector.
-    pub in_other_shard: bool,
-    /// Some version of the Machine was marked by `clusterctl move`.
-    pub machine_moved: bool,
-    /// In some version of the Machine, Cluster API reported that its infrastructure is gone.
-    pub infrastructure_reported_gone: bool,
-    pub has_live_control_plane_machine: bool,
-    pub control_plane: Lookup,
-    pub infrastructure: Lookup,
-    /// What the Cluster's queue has just said to a removal that stands in it.
-    pub turn: Turn,
-}
-
-impl View {
-    pub(super) fn cluster(&self) -> Option<&Cluster> {
-        self.cluster.as_ref().map(|cluster| &cluster.object)
-    }
-
-    pub(super) fn machine(&self) -> Option<&Machine> {
-        self.machine.as_ref().map(|machine| &machine.object)
-    }
-
-    pub(super) fn has_hook(&self) -> bool {
-        self.machine().is_some_and(marks::has_hook)
-    }
-
-    pub(super) fn has_other_hooks(&self) -> bool {
-        self.machine()
-            .is_some_and(|machine| !machine.foreign_hooks(capi::PRE_DRAIN_HOOKS).is_empty())
-    }
-
-    pub(super) fn is_moving(&self) -> bool {
-        self.machine_moved || self.cluster().is_some_and(Cluster::is_moving)
-    }
-
-    pub(super) fn is_paused(&self) -> bool {
-        match (self.cluster(), self.machine()) {
-            (Some(cluster), Some(machine)) => machine.is_paused(cluster),
-            (Some(cluster), None) => cluster.spec.paused,
-            (None, _) => false,
-        }
-    }
-
-    /// Cluster API cannot reach the workload API.
-    pub(super) fn is_probe_failing(&self) -> bool {
-        self.cluster().is_some_and(Cluster::is_probe_failing)
-    }
 }

@@ -14,135 +14,87 @@
 //!   Held interrupts any state under the hook, and returns to Pending.
 //! ```
 //!
-//! These modules use a few words in a fixed sense:
+//! A removal is made of parts, each of which keeps its own state and rules. `states` and `calls` only connect them.
+//! They use a few words in a fixed sense:
 //!
 //! - The *record* is the MachineRemoval object, which stores the removal's status.
 //! - The *view* is what the orchestrator's caches say about the Machine and its Cluster.
-//! - *Evidence* is an answer which shows that the drain service is working (`progress`).
+//! - *Evidence* is an answer which shows that the drain service is working.
 //! - The *handover* is the decision to take the hook off, so that Cluster API carries on.
 //! - An *exclusion* is an annotation that makes Cluster API skip its own drain or its own volume wait.
 //! - A *fall-back* is a handover with no exclusion, made because there has been no evidence for too long.
-//! - A *slot* is the right to drain, in a Cluster that limits how many Machines drain at once.
 //!
-//! It guarantees:
-//!
-//! 1. The hook stays only while drain is demonstrably working (`under_hook`), or for a wait that a user
-//!    has asked for (`pace`).
-//! 2. Cluster API is made to skip a step only on evidence, and only working time uses up a timeout
-//!    (`stages`, `clean_up`).
-//! 3. Every exit passes through `CleanUp`, so a finished record leaves no hook and no isolated pod
-//!    (`clean_up`, `surges`).
-//! 4. Whatever holds a removal is named (`blockers`).
-//! 5. A pod is on the record before it is forced (`forced`), because no call that acts starts until the
-//!    record is saved (`record`).
-//! 6. A failing write backs off, and an object that cannot be decoded is left to Cluster API, unless that
-//!    would lift a hold or the pace.
-//! 7. Under a limit, a drain begins only with a slot, and keeps it until its pods are Ready again (`pace`,
-//!    `settling`).
-//! 8. Every loss is listed or counted (`losses`, `lists`).
-//!
-//! It assumes that each action that has an answer gets one, as an event, within its time limit. The
-//! program may be killed between any two actions: all that must survive is in the record.
+//! It keeps the rules of "Never worse than Cluster API alone" in `docs/machines.md`. It assumes that each action that
+//! has an answer gets one, as an event, within its time limit. The program may be killed between any two actions: all
+//! that must survive is in the record.
 
-mod after_hook;
-mod answers;
 mod blockers;
 mod calls;
-mod clean_up;
-mod clock;
-mod condition;
-mod forced;
+mod exclusions;
+mod facts;
 mod gate;
-mod lists;
-mod losses;
-mod machine_writes;
+mod instance;
+mod ledger;
+mod machine;
 mod messages;
-mod observing;
-mod pace;
-mod progress;
+mod place;
 mod record;
 mod requests;
-mod settling;
-mod stages;
-mod surges;
+mod states;
+mod stored;
+mod terms;
 #[cfg(test)]
 mod tests;
-mod transitions;
-mod under_hook;
+mod timeline;
+mod watchdog;
 
-use std::time::Duration;
-
+pub use facts::View;
 use jiff::Timestamp;
 use kube::ResourceExt;
-pub use messages::{Action, Call, Event, OpenedRecord, PatchError, View};
-use offramp::ObjectRef;
+pub use messages::{Action, Call, Event, OpenedRecord, PatchError};
+use offramp::{Blocker, trace};
 use offramp_kinds::Decoded;
 use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec, RemovalStatus, State};
+pub use watchdog::Settings;
 
-use crate::hooks;
-
-/// The orchestrator's flags. None means never.
-#[derive(Clone, Copy, Debug)]
-pub struct Settings {
-    pub fallback_after: Option<Duration>,
-    pub unreachable_cluster_timeout: Option<Duration>,
-}
+use self::facts::Facts;
+use crate::caller::Caller;
+use crate::node_drain::NodeDrain;
+use crate::queue::Standing;
+use crate::status_fields::{set_blocked, set_condition};
+use crate::{Clock, hooks};
 
 pub struct Removal {
-    spec: MachineRemovalSpec,
-    settings: Settings,
-    /// Between 0 and 1. It stretches every pause, so that removals do not retry in step.
-    jitter: f64,
+    facts: Facts,
     /// The part that survives a restart.
     status: RemovalStatus,
-    view: View,
-    clock: clock::Clock,
-    used: clock::UsedTime,
-    record: record::RecordWrites,
-    machine_writes: machine_writes::MachineWrites,
-    calls: calls::Calls,
-    service_blockers: blockers::ServiceBlockers,
-    queueing: pace::Queueing,
-    moved_pods: settling::MovedPods,
-    counted: lists::Counted,
-    /// The uptime at which Cluster API was first seen past its own drain and volume wait. It runs both after the
-    /// handover, even if offramp has already emptied the Node.
-    cluster_api_passed_drain: Option<Duration>,
-    /// What the current step has decided so far.
-    actions: Vec<Action>,
+    drain: NodeDrain,
+    caller: Caller<calls::Purpose>,
+    place: place::Place,
+    watchdog: watchdog::Watchdog,
+    instance: instance::Instance,
+    ledger: ledger::Ledger,
+    blockers: blockers::Blockers,
+    record: record::RecordWriter,
+    machine: machine::MachineWriter,
 }
 
-/// Takes in one event, and decides what follows from it.
+/// Takes in one event, and decides what follows from it. The last action is [`Action::Stop`] or [`Action::WakeIn`].
 pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec<Action>) {
-    removal.advance_clock(now);
-    match event {
-        Event::Observed(view) => {
-            removal.view = view;
-            removal.observe_pace();
-        }
-        Event::RecordOpened(result) => removal.record_opened(result),
-        Event::RecordSaved(result) => removal.record_saved(result),
-        Event::MachinePatched(result) => removal.machine_patched(result),
-        Event::ConditionWritten(result) => removal.condition_written(result),
-        Event::PreviewAnswered(result) => removal.preview_answered(result),
-        Event::DrainProgressed(progress) => removal.drain_progressed(*progress),
-        Event::DrainEnded(result) => removal.drain_ended(result),
-        Event::EndSurgesAnswered(result) => removal.end_surges_answered(result),
-        Event::MovedPodsChecked(result) => removal.moved_pods_checked(result),
-        Event::DeleteNodeAnswered(result) => removal.delete_node_answered(result),
+    let mut actions = Vec::new();
+    if let Some(jump) = removal.facts.clock.advance(now) {
+        removal.watchdog.clock_jumped(jump);
+        removal.drain.moved_pods_mut().clock_jumped(jump);
     }
-    removal.advance_state();
-    removal.drop_unused_grant();
-    removal.cancel_unwanted_call();
-    removal.name_blockers();
-
-    removal.write_record();
-    removal.write_machine();
-    removal.start_call();
-    removal.stop_or_sleep();
-    let actions = std::mem::take(&mut removal.actions);
+    removal.hear(event, &mut actions);
+    stored::store_drain(&removal.drain, &mut removal.status);
+    removal.advance();
+    removal.complete_status();
+    let call_awaits_save = removal.call(&mut actions);
+    removal.write(call_awaits_save, &mut actions);
+    actions.push(removal.stop_or_sleep());
     (removal, actions)
 }
 
@@ -195,32 +147,28 @@ impl Removal {
         first_sight: Option<&Machine>,
         jitter: f64,
     ) -> Self {
-        let mut removal = Self {
-            spec,
-            settings,
-            jitter,
-            status: RemovalStatus::default(),
-            view: View::default(),
-            clock: clock::Clock::default(),
-            used: clock::UsedTime::default(),
-            record: record::RecordWrites::default(),
-            machine_writes: machine_writes::MachineWrites::default(),
-            calls: calls::Calls::default(),
-            service_blockers: blockers::ServiceBlockers::default(),
-            queueing: pace::Queueing::default(),
-            moved_pods: settling::MovedPods::default(),
-            counted: lists::Counted::default(),
-            cluster_api_passed_drain: None,
-            actions: Vec::new(),
-        };
+        let mut status = RemovalStatus::default();
         if let Some(machine) = first_sight {
-            transitions::remember_node(&mut removal.status, machine);
+            facts::remember_node(&mut status, machine);
         }
-        removal
+        let (view, clock) = (View::default(), Clock::with_jitter(jitter));
+        Self {
+            facts: Facts { spec, view, clock },
+            status,
+            drain: Default::default(),
+            caller: Default::default(),
+            place: Default::default(),
+            watchdog: watchdog::Watchdog::new(settings),
+            instance: Default::default(),
+            ledger: Default::default(),
+            blockers: Default::default(),
+            record: Default::default(),
+            machine: Default::default(),
+        }
     }
 
     pub fn spec(&self) -> &MachineRemovalSpec {
-        &self.spec
+        &self.facts.spec
     }
 
     pub fn status(&self) -> &RemovalStatus {
@@ -228,30 +176,168 @@ impl Removal {
     }
 
     pub fn state(&self) -> State {
-        self.status.state.unwrap_or_default()
+        self.status.state()
+    }
+
+    /// What the Cluster's queue must be told after each step, together with [`Self::node`].
+    pub fn standing(&self) -> Standing {
+        let Self { facts, status, .. } = self;
+        let is_record_unknown = self.record.is_unknown(&facts.clock);
+        self.place.standing(facts, status, is_record_unknown)
+    }
+
+    /// None until the Machine has a Node, and once the Machine is gone: a new Node may take the name then.
+    pub fn node(&self) -> Option<&str> {
+        self.facts.view.machine()?.node_name()
     }
 
     /// Whether it waits for something that only a provider's object can show.
     pub fn awaits_providers(&self) -> bool {
-        let lacks_proof = self.view.machine.is_none() && self.status.instance_gone_time.is_none();
-        self.state() == State::Pending || self.status.provider_id.is_empty() || lacks_proof
+        let Self { facts, status, .. } = self;
+        let lacks_proof = facts.view.machine.is_none() && status.instance_gone_time.is_none();
+        self.state() == State::Pending || status.provider_id.is_empty() || lacks_proof
     }
 
-    fn machine_ref(&self) -> ObjectRef {
-        ObjectRef::new("Machine", &self.spec.namespace, &self.spec.machine)
+    fn hear(&mut self, event: Event, actions: &mut Vec<Action>) {
+        let clock = &self.facts.clock;
+        match event {
+            Event::Observed(view) => {
+                self.place.observe(&view);
+                self.facts.view = view;
+            }
+            Event::RecordOpened(Ok(opened)) => self.record_opened(*opened, actions),
+            Event::RecordOpened(Err(error)) => self.record.failed(error, clock),
+            Event::RecordSaved(result) => self.record.saved(result, clock),
+            Event::MachinePatched(result) => self.machine.patched(result, clock),
+            Event::ConditionWritten(result) => self.machine.condition_written(result, clock),
+            Event::PreviewAnswered(result) => self.preview_answered(result),
+            Event::DrainAnswered(answer) => self.drain_answered(answer),
+            Event::DeleteNodeAnswered(result) => self.delete_node_answered(result),
+        }
     }
 
-    /// Ends each step with either [`Action::Stop`] or [`Action::WakeIn`].
-    fn stop_or_sleep(&mut self) {
-        let is_done = self.state() == State::Finished && self.is_saved();
-        if is_done || self.has_given_up_on_record() {
-            self.actions.push(Action::Stop);
+    fn record_opened(&mut self, opened: OpenedRecord, actions: &mut Vec<Action>) {
+        let has_other_mode = opened.spec.mode != self.facts.spec.mode;
+        let keeps_own_time = self.facts.view.has_hook() && self.record.has_failed();
+        self.facts.spec = opened.spec;
+        let newer = self.record.opened(opened.newer_status);
+        if let Some(mut status) = newer.or(has_other_mode.then(RemovalStatus::default)) {
+            if self.caller.is_under_way() || self.drain.is_calling() {
+                actions.push(Action::CancelCall);
+            }
+            if status.provider_id.is_empty() && status.node.is_empty() {
+                status.provider_id = std::mem::take(&mut self.status.provider_id);
+                status.node = std::mem::take(&mut self.status.node);
+            }
+            stored::complete_handover(&mut status);
+            let now = self.facts.now();
+            self.drain = stored::resume_drain(&status, now);
+            self.watchdog.resume(&status, keeps_own_time, now);
+            self.blockers.resume(&status);
+            (self.caller, self.instance, self.ledger) = Default::default();
+            self.status = status;
+        }
+        self.status.trace_id = trace::trace_id(&self.facts.spec.traceparent).unwrap_or_default();
+    }
+
+    /// Adds to the status what the parts keep themselves, and what follows from the rest.
+    fn complete_status(&mut self) {
+        self.watchdog.store(&mut self.status);
+        stored::store_drain(&self.drain, &mut self.status);
+        if !self.drain.is_surging() {
+            ledger::close_surges(&mut self.status, &[]);
+        }
+        let blockers = self.current_blockers();
+        let Self { facts, status, .. } = self;
+        self.blockers.store(blockers, facts, status);
+        let (now, is_finished, step) = (facts.now(), status.is_finished(), status.step.name());
+        set_condition(
+            &mut status.conditions,
+            "Finished",
+            is_finished,
+            step,
+            "",
+            now,
+        );
+        set_blocked(&mut status.conditions, &status.blockers, now);
+    }
+
+    /// What holds the removal now, with offramp's own troubles first.
+    fn current_blockers(&self) -> Vec<Blocker> {
+        let Self { facts, status, .. } = self;
+        let of_state = match (status.state(), self.blockers.of_service(facts, status)) {
+            (State::Finished, _) => return Vec::new(),
+            (_, Some(of_service)) => of_service,
+            (State::Queued | State::Held, _) => self.place.blockers(facts, status),
+            (State::OtherHooks, _) => {
+                let is_paced = place::must_outwait_other_hooks(facts, status);
+                blockers::other_hooks(&facts.view, is_paced)
+            }
+            (State::Settling, _) => self.drain.moved_pods().blockers(facts.machine_ref()),
+            (State::CleanUp, _) => {
+                let is_held = self.place.is_handover_held(facts, status);
+                let held = is_held.then(|| self.place.blockers(facts, status));
+                Vec::from_iter(
+                    held.into_iter()
+                        .flatten()
+                        .chain(self.machine.blocker(facts)),
+                )
+            }
+            (state, _) => blockers::of_cluster_api(facts, state),
+        };
+        Vec::from_iter(self.record.blocker(facts).into_iter().chain(of_state))
+    }
+
+    /// Writes the record first, and then the Machine.
+    fn write(&mut self, call_awaits_save: bool, actions: &mut Vec<Action>) {
+        let Self {
+            facts,
+            status,
+            record,
+            ..
+        } = self;
+        // These go in one patch, so that Cluster API never sees the hook gone without the exclusions.
+        let mut changes = exclusions::missing(facts, status);
+        let excludes = !changes.is_empty();
+        if facts.view.has_hook() && matches!(status.state(), State::CleanUp | State::Observing) {
+            changes.push((marks::HOOK, None));
+        }
+        let wants_patch = !changes.is_empty() && !self.place.is_handover_held(facts, status);
+
+        let used = stored::time_used(&self.drain);
+        actions.extend(record.write(facts, status, used, call_awaits_save || wants_patch));
+        let is_saved = record.is_saved(status);
+        // Normally only a saved status is reported. While the record keeps failing, Events and metrics are the only way
+        // to see what happens, so the unsaved status is reported too.
+        if is_saved || record.is_failing() {
+            actions.push(Action::Report);
+        }
+        // The condition follows the record too, so that it never delays a patch that waits for a save.
+        if !is_saved && !record.has_failed() {
             return;
         }
-        let timers = [self.record.retry.due, self.save_due(), self.calls.due]
-            .into_iter()
-            .chain(self.machine_writes.timers());
-        self.actions
-            .push(Action::WakeIn(self.clock.until_next(timers)));
+
+        // An exclusion needs its evidence on the record. And only this process knows how its drain ended and what was
+        // lost, while the Machine may go as soon as the hook is off. So the end of a drain waits for the record until
+        // the fall-back. No other handover waits for a record that cannot be written.
+        let has_drained = !status.ending && status.handover.is_some_and(|it| it.drained);
+        let needs_record = excludes || (has_drained && !self.watchdog.is_overdue(facts.now()));
+        if wants_patch && (is_saved || !needs_record) {
+            actions.extend(self.machine.patch(changes, facts));
+        }
+        // A Machine that waits for another shard's orchestrator gets its condition from that one.
+        if !(facts.view.in_other_shard && self.place.is_restricted(facts, status)) {
+            actions.extend(self.machine.write_condition(facts, status));
+        }
+    }
+
+    fn stop_or_sleep(&self) -> Action {
+        let is_done = self.state() == State::Finished && self.record.is_saved(&self.status);
+        if is_done || self.record.has_given_up(&self.facts) {
+            return Action::Stop;
+        }
+        let calls = [self.drain.due(), self.caller.due()];
+        let timers = [self.record.timers(), self.machine.timers(), calls];
+        Action::WakeIn(self.facts.clock.until_next(timers.into_iter().flatten()))
     }
 }

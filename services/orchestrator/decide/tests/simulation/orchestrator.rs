@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use jiff::{SignedDuration, Timestamp};
 use kube::ResourceExt;
+use offramp_decide::node_drain::Answer;
 use offramp_decide::queue::{Standing, Turn};
 use offramp_decide::removal::{self, Action, Event, Removal, View, step};
 use offramp_decide::{Lookup, hooks};
@@ -333,7 +334,7 @@ fn describe(event: &Event) -> String {
             "preview: reached {}, Ready {}",
             it.api_reached, it.node_ready
         ),
-        Event::DrainProgressed(it) => format!(
+        Event::DrainAnswered(Answer::Progress(it)) => format!(
             "drain: {:?}, reached {}, {:?}, {} removed, {} to force",
             it.stage(),
             it.api_reached,
@@ -347,7 +348,7 @@ fn describe(event: &Event) -> String {
             reasons(&it.blockers)
         ),
         Event::PreviewAnswered(Err(it))
-        | Event::DrainEnded(Err(it))
+        | Event::DrainAnswered(Answer::Ended(Err(it)))
         | Event::DeleteNodeAnswered(Err(it)) => format!("call failed: {it}"),
         other => format!("{other:?}"),
     }

@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use jiff::SignedDuration;
 use offramp::BlockerReason;
+use offramp_decide::node_drain::DrainCall;
 use offramp_decide::removal::{Action, Call, Event};
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Annotations};
@@ -322,7 +323,8 @@ impl Simulation {
             .is_some_and(|machine| marks::has_hook(machine));
         let cached = self.orchestrator.cache.machine.as_ref();
         let is_held = is_hooked && cached.is_some_and(|machine| marks::pace::is_held(machine));
-        let drains = |action: &Action| matches!(action, Action::Call(Call::Drain { .. }));
+        let drains =
+            |action: &Action| matches!(action, Action::Call(Call::Drain(DrainCall::Stream { .. })));
         judge.require(
             !(is_held && actions.iter().any(drains)),
             "a held Machine is drained",

@@ -10,6 +10,7 @@ use offramp::drain::v1::{
 };
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
+use offramp_decide::node_drain::{Answer, DrainCall};
 use offramp_decide::removal::{Call, Event};
 use offramp_kinds::time;
 
@@ -33,10 +34,8 @@ pub struct RunningCall {
     sent: Option<DrainResponse>,
     last_view: Duration,
     last_worked: Duration,
-    /// How long it has not been working, which moves a hard deadline.
-    stalled: Duration,
-    /// How long it has worked on the volume.
-    on_volume: Duration,
+    /// The stage in which it was working at its last poll. Only such time is added to the checkpoint.
+    working_on: Option<DrainStage>,
     /// The services' clock agrees with the orchestrator's when the call begins, and does not jump.
     clock_at_start: Timestamp,
     answer_by: Duration,
@@ -48,11 +47,7 @@ pub struct RunningCall {
 
 impl Simulation {
     pub fn start_call(&mut self, call: Call) {
-        let (Call::Preview { deadline, .. }
-        | Call::Drain { deadline, .. }
-        | Call::EndSurges { deadline, .. }
-        | Call::CheckMovedPods { deadline, .. }
-        | Call::DeleteNode { deadline, .. }) = call;
+        let deadline = call.deadline();
         let id = self.new_id();
         let running = RunningCall {
             id,
@@ -62,8 +57,7 @@ impl Simulation {
             sent: None,
             last_view: self.time,
             last_worked: self.time,
-            stalled: Duration::ZERO,
-            on_volume: Duration::ZERO,
+            working_on: None,
             clock_at_start: self.clock(),
             answer_by: self.time + deadline - (deadline / 4).min(seconds(1)),
             progress: DrainResponse::default(),
@@ -105,7 +99,7 @@ impl Simulation {
             else {
                 return;
             };
-            if !matches!(event, Event::DrainProgressed(_)) {
+            if !matches!(event, Event::DrainAnswered(Answer::Progress(_))) {
                 task.call = None;
             }
             self.feed(event);
@@ -118,22 +112,28 @@ impl Simulation {
         let failed = |running: &RunningCall, message: &str| {
             let failure = Failure::new(ErrorReason::Unspecified, message);
             vec![match running.call {
-                Call::Preview { .. } => Event::PreviewAnswered(Err(failure)),
-                Call::Drain { .. } => Event::DrainEnded(Err(failure)),
-                Call::EndSurges { .. } => Event::EndSurgesAnswered(Err(failure)),
-                Call::CheckMovedPods { .. } => Event::MovedPodsChecked(Err(failure)),
+                Call::Preview(_) => Event::PreviewAnswered(Err(failure)),
+                Call::Drain(DrainCall::Stream { .. }) => {
+                    Event::DrainAnswered(Answer::Ended(Err(failure)))
+                }
+                Call::Drain(DrainCall::EndSurges(_)) => {
+                    Event::DrainAnswered(Answer::SurgesEnded(Err(failure)))
+                }
+                Call::Drain(DrainCall::CheckMovedPods(_)) => {
+                    Event::DrainAnswered(Answer::MovedPodsChecked(Err(failure)))
+                }
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
             }]
         };
         let is_cut_off =
             self.is_active(Fault::OnlyOfframpCutOff) || self.is_active(Fault::BothCutOff);
-        let is_stream = matches!(running.call, Call::Drain { .. });
+        let is_stream = matches!(running.call, Call::Drain(DrainCall::Stream { .. }));
         if is_stream
             && (is_cut_off
                 || self.is_active(Fault::ServicesSlow)
                 || self.is_active(Fault::DrainSaysNothing))
         {
-            running.stalled += POLL;
+            running.working_on = None;
         }
         if self.is_active(Fault::ServicesDown) {
             return failed(running, "connection refused");
@@ -148,7 +148,7 @@ impl Simulation {
         }
 
         let events = match &running.call {
-            Call::Drain { .. } if is_cut_off => {
+            Call::Drain(DrainCall::Stream { .. }) if is_cut_off => {
                 // Drain keeps the stage that it had reached, if the link broke during the call.
                 running.progress.blockers = vec![node_blocker(BlockerReason::ApiUnreachable)];
                 running.progress.set_health(DrainHealth::Failing);
@@ -156,16 +156,18 @@ impl Simulation {
                 self.report(running, is_due || gives_up)
             }
             _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
-            Call::Preview { request, .. } => vec![Event::PreviewAnswered(
+            Call::Preview(request) => vec![Event::PreviewAnswered(
                 self.find_node(&request.target).map(|()| self.preview()),
             )],
-            Call::EndSurges { .. } => {
-                vec![Event::EndSurgesAnswered(
+            Call::Drain(DrainCall::EndSurges(_)) => {
+                vec![Event::DrainAnswered(Answer::SurgesEnded(
                     self.find_cluster_and_node().map(|()| self.end_surges()),
-                )]
+                ))]
             }
-            Call::CheckMovedPods { request, .. } => {
-                vec![Event::MovedPodsChecked(Ok(self.check_moved_pods(request)))]
+            Call::Drain(DrainCall::CheckMovedPods(request)) => {
+                vec![Event::DrainAnswered(Answer::MovedPodsChecked(Ok(
+                    self.check_moved_pods(request)
+                )))]
             }
             Call::DeleteNode {
                 request, ask_cloud, ..
@@ -174,12 +176,15 @@ impl Simulation {
                 request.confirmed |= *ask_cloud && !self.is_instance_running();
                 vec![Event::DeleteNodeAnswered(self.delete_node(&request))]
             }
-            Call::Drain { request, .. } => match self.find_node(&request.target) {
-                Err(failure) => vec![Event::DrainEnded(Err(failure))],
+            Call::Drain(DrainCall::Stream { request, .. }) => match self.find_node(&request.target)
+            {
+                Err(failure) => vec![Event::DrainAnswered(Answer::Ended(Err(failure)))],
                 Ok(()) => {
                     let request = request.clone();
                     running.last_view = self.time;
                     self.drain(&request, running);
+                    let is_working = !self.is_active(Fault::DrainSaysNothing);
+                    running.working_on = is_working.then_some(running.progress.stage());
                     let progress = &running.progress;
                     let is_done = progress.stage() == DrainStage::Drained
                         || !progress.to_force.is_empty()
@@ -196,7 +201,7 @@ impl Simulation {
         }
         let is_working = match first {
             Event::PreviewAnswered(Ok(_)) => true,
-            Event::DrainProgressed(_) => !self.is_active(Fault::DrainSaysNothing),
+            Event::DrainAnswered(Answer::Progress(_)) => !self.is_active(Fault::DrainSaysNothing),
             _ => false,
         };
         if is_working && !is_cut_off {
@@ -212,14 +217,22 @@ impl Simulation {
 
     /// A stream sends each change, and a heartbeat in between.
     fn report(&self, running: &mut RunningCall, ends: bool) -> Vec<Event> {
-        let is_news = running.sent.as_ref() != Some(&running.progress)
+        // The checkpoint's times change with every poll, which alone is not worth a message.
+        let checkpoint = running.progress.checkpoint.clone();
+        let sent = running
+            .sent
+            .clone()
+            .map(|sent| DrainResponse { checkpoint, ..sent });
+        let is_news = sent.as_ref() != Some(&running.progress)
             || self.time >= running.last_message + HEARTBEAT;
         let mut events = Vec::new();
         if ends || is_news {
             running.sent = Some(running.progress.clone());
-            events.push(Event::DrainProgressed(Box::new(running.progress.clone())));
+            events.push(Event::DrainAnswered(Answer::Progress(Box::new(
+                running.progress.clone(),
+            ))));
         }
-        events.extend(ends.then_some(Event::DrainEnded(Ok(()))));
+        events.extend(ends.then_some(Event::DrainAnswered(Answer::Ended(Ok(())))));
         events
     }
 
@@ -285,12 +298,9 @@ impl Simulation {
 
     fn drain(&mut self, request: &DrainRequest, running: &mut RunningCall) {
         let options = request.options.as_ref().unwrap();
-        let checkpoint = request.checkpoint.as_ref().unwrap();
         let now = running.clock_at_start + (self.time - running.started);
         let is_ready = self.is_node_ready();
         let progress = &mut running.progress;
-        let was_on_volume = progress.stage() == DrainStage::WaitingForVolumes
-            && progress.health() == DrainHealth::Working;
         progress.set_health(DrainHealth::Working);
         progress.api_reached = true;
         progress.node_ready = is_ready;
@@ -300,18 +310,25 @@ impl Simulation {
         if self.is_active(Fault::DrainSaysNothing) {
             return;
         }
-        if was_on_volume {
-            running.on_volume += POLL.min(self.time - running.last_worked);
-        }
+        let duration =
+            |duration: Option<offramp::Duration>| duration.and_then(time::duration_from_proto);
+        let known = progress.checkpoint.as_ref().or(request.checkpoint.as_ref());
+        let mut checkpoint = known.unwrap().clone();
+        let used = |before, stage| {
+            let worked =
+                (running.working_on == Some(stage)).then(|| self.time - running.last_worked);
+            duration(before).unwrap_or_default() + worked.unwrap_or_default()
+        };
+        let on_pods = used(checkpoint.evicting_time, DrainStage::Evicting);
+        let on_volume = used(checkpoint.volume_wait_time, DrainStage::WaitingForVolumes);
+        checkpoint.evicting_time = Some(on_pods.into());
+        checkpoint.volume_wait_time = Some(on_volume.into());
+        progress.checkpoint = Some(checkpoint.clone());
         running.last_worked = self.time;
 
         let settings = request.settings.unwrap();
-        let duration =
-            |duration: Option<offramp::Duration>| duration.and_then(time::duration_from_proto);
-        let worked = (self.time - running.started).saturating_sub(running.stalled);
-        let used = duration(checkpoint.evicting_time).unwrap() + worked;
         let timed_out = !self.world.pods.is_empty()
-            && duration(settings.drain_timeout).is_some_and(|limit| used >= limit);
+            && duration(settings.drain_timeout).is_some_and(|limit| on_pods >= limit);
         progress.stages = vec![StageStart {
             stage: DrainStage::Evicting.into(),
             start_time: checkpoint.start_time,
@@ -328,13 +345,7 @@ impl Simulation {
                     .iter()
                     .map(|pod| removed(pod, RemovalMethod::Evicted)),
             );
-            let start = time::from_proto(checkpoint.start_time.unwrap()).unwrap();
-            let allowance = options
-                .override_pdbs_after
-                .and_then(time::duration_from_proto);
-            if allowance
-                .is_some_and(|allowance| time::elapsed(start, now) >= allowance + running.stalled)
-            {
+            if duration(options.override_pdbs_after).is_some_and(|limit| on_pods >= limit) {
                 self.force_pods(request, running);
             }
         }
@@ -350,21 +361,16 @@ impl Simulation {
             return;
         }
 
-        let known = progress
-            .checkpoint
-            .as_ref()
-            .unwrap_or(checkpoint)
-            .pods_gone_time;
+        let known = checkpoint.pods_gone_time;
         let pods_gone = known.and_then(time::from_proto).unwrap_or(now);
         progress.checkpoint = Some(Checkpoint {
             pods_gone_time: Some(time::to_proto(pods_gone)),
-            ..checkpoint.clone()
+            ..checkpoint
         });
         let has_volume =
             !options.skip_volume_wait && is_ready && self.world.is_volume_attached(self.time);
-        let used = duration(checkpoint.volume_wait_time).unwrap() + running.on_volume;
         let timed_out =
-            has_volume && duration(settings.volume_timeout).is_some_and(|limit| used >= limit);
+            has_volume && duration(settings.volume_timeout).is_some_and(|limit| on_volume >= limit);
         progress.stages.push(StageStart {
             stage: DrainStage::WaitingForVolumes.into(),
             start_time: Some(time::to_proto(pods_gone)),
@@ -458,17 +464,19 @@ impl Simulation {
 fn unreachable(running: &RunningCall) -> Event {
     let blockers = vec![node_blocker(BlockerReason::ApiUnreachable)];
     match running.call {
-        Call::Preview { .. } => Event::PreviewAnswered(Ok(PreviewDrainResponse {
+        Call::Preview(_) => Event::PreviewAnswered(Ok(PreviewDrainResponse {
             blockers,
             ..Default::default()
         })),
-        Call::EndSurges { .. } => Event::EndSurgesAnswered(Ok(EndSurgesResponse {
-            blockers,
-            ..Default::default()
-        })),
-        Call::CheckMovedPods { .. } => {
-            Event::MovedPodsChecked(Err(Failure::new(ErrorReason::ApiUnreachable, "no answer")))
+        Call::Drain(DrainCall::EndSurges(_)) => {
+            Event::DrainAnswered(Answer::SurgesEnded(Ok(EndSurgesResponse {
+                blockers,
+                ..Default::default()
+            })))
         }
+        Call::Drain(DrainCall::CheckMovedPods(_)) => Event::DrainAnswered(
+            Answer::MovedPodsChecked(Err(Failure::new(ErrorReason::ApiUnreachable, "no answer"))),
+        ),
         _ => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
             outcome: NodeOutcome::Blocked.into(),
             blockers,

@@ -107,7 +107,7 @@ fn the_pods_of_a_node_that_is_not_drained_are_sought_while_its_instance_is_delet
         "WaitingForInfrastructureDeletion",
     )];
     case.observe();
-    assert!(matches!(case.call.take(), Some(Call::Preview { .. })));
+    assert!(matches!(case.call.take(), Some(Call::Preview(_))));
     let skipped = PlannedPod {
         action: PodAction::Skip.into(),
         ..bare_pod(1)

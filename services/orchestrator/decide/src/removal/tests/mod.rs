@@ -1,11 +1,12 @@
 //! Tables for the cases that the simulation's model leaves out, and for exact limits.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use offramp::drain::v1::{
-    DrainHealth, DrainRequest, DrainResponse, DrainStage, PreviewDrainResponse,
+    Checkpoint, DrainHealth, DrainRequest, DrainResponse, DrainStage, PreviewDrainResponse,
 };
-use offramp::{Blocker, BlockerReason, ErrorReason, Failure};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capi;
 use offramp_kinds::marks::{Annotations, Pin};
 use offramp_kinds::records::{Outcome, Step};
@@ -13,6 +14,7 @@ use serde_json::{Value, from_value, json};
 
 use super::*;
 use crate::Lookup;
+use crate::node_drain::{Answer, DrainCall};
 
 mod losses;
 mod restrictions;
@@ -43,6 +45,19 @@ fn waiting(stage: DrainStage, blocker: BlockerReason) -> DrainResponse {
 /// Drain's message while a budget holds a pod.
 fn held() -> DrainResponse {
     waiting(DrainStage::Evicting, BlockerReason::BudgetSpent)
+}
+
+/// The same, from a drain that began at 0 and has worked on pods for that many seconds.
+fn held_for(seconds: u64) -> DrainResponse {
+    let checkpoint = Checkpoint {
+        start_time: Some(offramp_kinds::time::to_proto(at(0))),
+        evicting_time: Some(Duration::from_secs(seconds).into()),
+        ..Checkpoint::default()
+    };
+    DrainResponse {
+        checkpoint: Some(checkpoint),
+        ..held()
+    }
 }
 
 fn failing() -> DrainResponse {
@@ -161,7 +176,7 @@ impl Case {
 
     fn drain_request(&self) -> &DrainRequest {
         match &self.call {
-            Some(Call::Drain { request, .. }) => request,
+            Some(Call::Drain(DrainCall::Stream { request, .. })) => request,
             other => panic!("{other:?}"),
         }
     }
@@ -214,7 +229,7 @@ impl Case {
         for _ in 0..seconds {
             self.wait(1);
             match self.call.take() {
-                Some(Call::Drain { .. }) => self.end_drain(answer.clone()),
+                Some(Call::Drain(DrainCall::Stream { .. })) => self.end_drain(answer.clone()),
                 Some(_) => {
                     let preview = answer.clone().map(|it| PreviewDrainResponse {
                         api_reached: it.api_reached,
@@ -229,10 +244,11 @@ impl Case {
 
     /// A stream of one message.
     fn end_drain(&mut self, answer: Result<DrainResponse, Failure>) {
-        let result = answer.map(|answer| self.feed(Event::DrainProgressed(Box::new(answer))));
+        let result = answer
+            .map(|answer| self.feed(Event::DrainAnswered(Answer::Progress(Box::new(answer)))));
         // A call that is there now was started in the place of the one that answered.
         if self.call.is_none() {
-            self.feed(Event::DrainEnded(result));
+            self.feed(Event::DrainAnswered(Answer::Ended(result)));
         }
     }
 
@@ -240,7 +256,9 @@ impl Case {
     fn stream_for(&mut self, seconds: i64, message: &DrainResponse) {
         for _ in 0..seconds {
             self.wait(1);
-            self.feed(Event::DrainProgressed(Box::new(message.clone())));
+            self.feed(Event::DrainAnswered(Answer::Progress(Box::new(
+                message.clone(),
+            ))));
         }
     }
 
@@ -474,22 +492,49 @@ fn a_pause_stops_everything_and_a_move_ends_the_removal() {
 }
 
 #[test]
-fn a_hard_deadline_is_moved_by_the_time_not_spent_draining() {
+fn a_pause_uses_up_no_time_and_the_drain_keeps_its_true_start() {
     let mut case = Case::draining();
-    case.work_for(10, held());
+    case.work_for(10, held_for(10));
     case.cluster().spec.paused = true;
     case.wait(100);
     case.cluster().spec.paused = false;
     case.observe();
-    let start = case
-        .drain_request()
-        .checkpoint
-        .as_ref()
-        .unwrap()
-        .start_time
-        .unwrap();
-    assert_eq!(start.seconds, at(100).as_second());
+    assert_eq!(case.drain_request().checkpoint, held_for(10).checkpoint);
     assert_eq!(case.status().drain.as_ref().unwrap().start_time.0, at(0));
+    assert_eq!(case.status().clocks.drain_seconds, 10);
+}
+
+#[test]
+fn a_stored_drain_carries_on_with_the_time_that_it_had_used() {
+    let stored = json!({
+        "state": "Draining", "drain": {"startTime": at(-9000)},
+        "clocks": {"drainSeconds": 40, "volumeWaitSeconds": 3},
+    });
+    let mut case = Case::new();
+    case.stored = Some(from_value(stored).unwrap());
+    case.observe();
+    let sent = case.drain_request().checkpoint.clone().unwrap();
+    assert_eq!(sent.start_time.unwrap().seconds, at(-9000).as_second());
+    let used = [sent.evicting_time, sent.volume_wait_time];
+    assert_eq!(used.map(|it| it.unwrap().seconds), [40, 3]);
+}
+
+#[test]
+fn a_handover_that_an_earlier_release_stored_keeps_its_slot_while_cluster_api_drains() {
+    for (outcome, reason, standing) in [
+        ("FellBack", "DrainFailing", Standing::HasSlot),
+        ("Skipped", "NotHeld", Standing::HasSlot),
+        ("Skipped", "Excluded", Standing::Aside),
+    ] {
+        let step =
+            json!({"name": "Drain", "startTime": at(-9), "outcome": outcome, "reason": reason});
+        let stored = json!({"state": "InstanceDeletion", "steps": [step], "handover": {}});
+        let mut case = Case::new();
+        case.machine().annotations_mut().clear();
+        case.stored = Some(from_value(stored).unwrap());
+        case.observe();
+        assert_eq!(case.removal.unwrap().standing(), standing, "{reason}");
+    }
 }
 
 #[test]
@@ -566,7 +611,7 @@ fn a_node_that_dies_in_mid_call_is_not_handed_over_before_a_proof_is_sought() {
 #[test]
 fn a_drain_is_sent_the_settings_the_time_used_and_the_orchestrators_clock() {
     let mut case = Case::draining();
-    case.stream_for(7, &held());
+    case.stream_for(7, &held_for(7));
     case.machine().spec.deletion.node_drain_timeout_seconds = 60;
     case.cluster()
         .annotations_mut()

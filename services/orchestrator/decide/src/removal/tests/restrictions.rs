@@ -44,7 +44,7 @@ impl Case {
     fn answer_previews(&mut self, preview: &PreviewDrainResponse) {
         while self
             .call
-            .take_if(|call| matches!(call, Call::Preview { .. }))
+            .take_if(|call| matches!(call, Call::Preview(_)))
             .is_some()
         {
             self.feed(Event::PreviewAnswered(Ok(preview.clone())));

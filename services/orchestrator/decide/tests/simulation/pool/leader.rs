@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use offramp_decide::node_drain::Answer;
 use offramp_decide::queue::{Queue, Ticket};
 use offramp_decide::removal::{Action, Call, Event, OpenedRecord, Removal, Settings, step};
 use offramp_kinds::marks::{self, Mode, pace::Pace};
@@ -61,8 +62,8 @@ impl Leader {
                 continue;
             }
             let ticket = Ticket {
-                deleted: epoch() + seconds(member.deleted),
-                machine: member.name.clone(),
+                since: epoch() + seconds(member.deleted),
+                name: member.name.clone(),
             };
             self.queue.join(&member.name, ticket);
             let spec = MachineRemovalSpec {
@@ -88,7 +89,7 @@ impl Leader {
     fn run_task(&mut self, pool: &mut Pool, index: usize) {
         let answers = std::mem::take(&mut self.tasks.get_mut(&index).unwrap().answers);
         let slots = Pace::of(&pool.cluster).slots(pool.now(), || pool.members.len());
-        let turn = self.queue.ask(&pool.members[index].name, slots);
+        let turn = self.queue.request(&pool.members[index].name, slots);
         self.feed(pool, index, Event::Observed(pool.view(index, turn)));
         for answer in answers {
             self.feed(pool, index, answer);
@@ -98,7 +99,7 @@ impl Leader {
         };
         let Some(call) = &task.call else { return };
         let event = pool.serve(index, call);
-        if !matches!(event, Event::DrainProgressed(_)) {
+        if !matches!(event, Event::DrainAnswered(Answer::Progress(_))) {
             task.call = None;
         }
         self.feed(pool, index, event);
@@ -126,7 +127,7 @@ impl Leader {
         }
         let spec = removal.spec().clone();
         self.queue
-            .set_standing(&spec.machine_uid, removal.standing());
+            .update(&spec.machine_uid, removal.standing(), removal.node());
         task.removal = Some(removal);
         for action in actions {
             if action == Action::Stop {

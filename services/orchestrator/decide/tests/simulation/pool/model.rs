@@ -14,12 +14,13 @@ use offramp::drain::v1::{
 use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_decide::Lookup;
+use offramp_decide::node_drain::{Answer, DrainCall};
 use offramp_decide::queue::Turn;
 use offramp_decide::removal::{Call, Event, View};
-use offramp_kinds::Decoded;
 use offramp_kinds::capi::{Cluster, Machine};
 use offramp_kinds::marks::{self, pace};
 use offramp_kinds::records::RemovalStatus;
+use offramp_kinds::{Decoded, time};
 
 use crate::faults::OTHER_HOOK;
 use crate::services::pod_ref;
@@ -199,23 +200,31 @@ impl Pool {
             false => Ok(()),
         };
         match call {
-            Call::Preview { .. } => {
+            Call::Preview(_) => {
                 let not_ready_for = self
                     .flap
                     .contains(&now)
                     .then(|| seconds(now - self.flap.start));
                 Event::PreviewAnswered(health.map(|()| preview(member, not_ready_for)))
             }
-            Call::Drain { .. } if health.is_err() => Event::DrainEnded(health),
-            Call::Drain { request, .. } => {
-                let used = request.checkpoint.as_ref().unwrap().evicting_time.unwrap();
+            Call::Drain(DrainCall::Stream { .. }) if health.is_err() => {
+                Event::DrainAnswered(Answer::Ended(health))
+            }
+            Call::Drain(DrainCall::Stream { request, .. }) => {
+                let mut checkpoint = request.checkpoint.clone().unwrap();
+                let used = checkpoint.evicting_time.as_mut().unwrap();
+                let began = time::from_proto(request.caller_time.unwrap()).unwrap();
+                used.seconds += time::elapsed(began, epoch() + seconds(now)).as_secs() as i64;
                 let limit = request.settings.unwrap().drain_timeout.unwrap();
                 assert!(used.seconds < limit.seconds, "waiting used up a timeout");
                 assert!(!member.held.contains(&now), "a held Machine is drained");
                 member.drain_for_a_second(now);
-                Event::DrainProgressed(Box::new(progress(member)))
+                Event::DrainAnswered(Answer::Progress(Box::new(DrainResponse {
+                    checkpoint: Some(checkpoint),
+                    ..progress(member)
+                })))
             }
-            Call::CheckMovedPods { request, .. } => {
+            Call::Drain(DrainCall::CheckMovedPods(request)) => {
                 let is_ready = member
                     .emptied
                     .is_some_and(|it| now >= it + member.start_takes);
@@ -227,13 +236,13 @@ impl Pool {
                     },
                     ..Default::default()
                 };
-                Event::MovedPodsChecked(health.map(|()| answer))
+                Event::DrainAnswered(Answer::MovedPodsChecked(health.map(|()| answer)))
             }
             Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
                 outcome: NodeOutcome::AlreadyGone.into(),
                 ..Default::default()
             })),
-            Call::EndSurges { .. } => panic!("nothing surges here"),
+            Call::Drain(DrainCall::EndSurges(_)) => panic!("nothing surges here"),
         }
     }
 }

@@ -1,0 +1,178 @@
+//! Printing what happens in one Node's drain, each thing once, and summing up its calls.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use offramp::drain::v1::{DrainResponse, RemovalMethod, RemovedPod, SurgeState, SurgedPod};
+use offramp::{Blocker, BlockerReason, ObjectRef, text};
+use offramp_decide::node_drain::Answer;
+
+use super::ProgressPrinter;
+use crate::blockers;
+
+pub(super) struct Transcript<'a> {
+    progress: &'a ProgressPrinter,
+    /// The last message. Its `removed` and `api_reached` cover all calls.
+    summary: DrainResponse,
+    /// How many of the removed pods are those of earlier calls.
+    removed_earlier: usize,
+    /// The reason, the owner or object, and `waiting_can_help` of each blocker that has been printed.
+    blockers_printed: BTreeSet<(i32, String, bool)>,
+    /// The latest state of each surge, by its pod.
+    surges: BTreeMap<String, SurgedPod>,
+}
+
+impl<'a> Transcript<'a> {
+    pub(super) fn new(progress: &'a ProgressPrinter, node: &str) -> Self {
+        Self {
+            progress,
+            summary: DrainResponse {
+                node: node.to_owned(),
+                ..DrainResponse::default()
+            },
+            removed_earlier: 0,
+            blockers_printed: BTreeSet::new(),
+            surges: BTreeMap::new(),
+        }
+    }
+
+    pub(super) fn summary(&self) -> &DrainResponse {
+        &self.summary
+    }
+
+    pub(super) fn into_summary(mut self) -> DrainResponse {
+        self.summary.surges = self.surges.into_values().collect();
+        self.summary
+    }
+
+    pub(super) fn status(&self, text: &str) {
+        let node = &self.summary.node;
+        self.progress.status(&format!("node/{node}: {text}"));
+    }
+
+    pub(super) fn print(&mut self, answer: Answer, is_surging: bool) {
+        let progress = self.progress;
+        match answer {
+            Answer::Progress(update) => self.print_update(*update),
+            Answer::Ended(result) => {
+                self.removed_earlier = self.summary.removed.len();
+                if let Err(failure) = result {
+                    progress.status(&failure.message);
+                }
+            }
+            Answer::SurgesEnded(Ok(answer)) => {
+                self.print_surges(&answer.surges);
+                if is_surging {
+                    progress.line("Not every surge could be ended. Drain the Node again to carry on.");
+                    let count = answer.blocker_count as usize;
+                    progress.write(|page| blockers::render(page, &answer.blockers, count, None));
+                }
+            }
+            Answer::SurgesEnded(Err(failure)) if is_surging => progress.line(&format!(
+                "Pods on node/{} may still be isolated: {failure}. Drain the Node again to carry on.",
+                self.summary.node
+            )),
+            Answer::SurgesEnded(Err(_)) | Answer::MovedPodsChecked(_) => {}
+        }
+    }
+
+    fn print_update(&mut self, mut update: DrainResponse) {
+        self.print_surges(&update.surges);
+        // A message lists only its own call's removals.
+        let before = std::mem::take(&mut self.summary);
+        let earlier = before.removed.iter().take(self.removed_earlier).cloned();
+        update.removed.splice(0..0, earlier);
+        update.api_reached |= before.api_reached;
+        for removed in update.removed.iter().skip(before.removed.len()) {
+            self.print_pod(&removed.pod, &describe_removal(removed));
+        }
+        for group in blockers::grouped(&update.blockers) {
+            self.print_blockers(&group);
+        }
+        // A pod's deletion can go through even after Ctrl-C, so the user is told of it beforehand.
+        let is_news = |due: &&RemovedPod| !before.to_force.contains(due);
+        for due in update.to_force.iter().filter(is_news) {
+            let budgets = text::capped_list(&due.budgets, 3);
+            let warning = format!("is about to be deleted, although {budgets} holds it");
+            self.print_pod(&due.pod, &warning);
+        }
+        let left = text::count(update.pods_remaining as usize, "pod");
+        let top = update
+            .blockers
+            .first()
+            .map(|it| format!("; {}", it.message));
+        self.summary = update;
+        self.status(&format!("{left} left{}", top.unwrap_or_default()));
+    }
+
+    fn print_blockers(&mut self, group: &[&Blocker]) {
+        let Some(first) = group.first().filter(|first| is_worth_a_line(first)) else {
+            return;
+        };
+        let about = first.owner.as_ref().or(first.object.as_ref());
+        let about = about.map(ToString::to_string).unwrap_or_default();
+        let topic = (first.reason, about, first.waiting_can_help);
+        if !self.blockers_printed.insert(topic) {
+            return;
+        }
+        let (lead, remedy) = match first.waiting_can_help {
+            true => ("waiting: ", ""),
+            false => ("blocked: ", first.remedy.as_str()),
+        };
+        let message = first.message.trim_end_matches('.');
+        let facts = format!("{}: {message}", blockers::subjects(group));
+        let text = format!("{}. {remedy}", text::escape_backticks(&facts));
+        self.progress.write(|page| page.remedy(lead, &text));
+    }
+
+    fn print_surges(&mut self, surges: &[SurgedPod]) {
+        for surge in surges {
+            let before = self.surges.insert(path(&surge.pod), surge.clone());
+            if before.is_some_and(|before| before.state == surge.state) {
+                continue;
+            }
+            let what = match (surge.state(), surge.why.as_str()) {
+                (SurgeState::Isolated, _) => "surges: it serves on while its replacement starts",
+                (SurgeState::Replaced, _) => "has been replaced",
+                (SurgeState::CutShort, "") => "left before its replacement was seen Ready",
+                (SurgeState::CutShort, why) => &format!("no longer surges: {why}"),
+                (SurgeState::Undone, "") => "is back in its ReplicaSet",
+                (SurgeState::Undone, why) => &format!("is back in its ReplicaSet: {why}"),
+                (SurgeState::Skipped, why) => &format!("could not surge: {why}"),
+                (SurgeState::Unspecified, _) => continue,
+            };
+            self.print_pod(&surge.pod, what);
+        }
+    }
+
+    fn print_pod(&self, pod: &Option<ObjectRef>, what: &str) {
+        self.progress.line(&format!("pod {} {what}", path(pod)));
+    }
+}
+
+fn path(pod: &Option<ObjectRef>) -> String {
+    let pod = pod.clone().unwrap_or_default();
+    format!("{}/{}", pod.namespace, pod.name)
+}
+
+fn describe_removal(removed: &RemovedPod) -> String {
+    let budgets = text::capped_list(&removed.budgets, 3);
+    match removed.method() {
+        RemovalMethod::BudgetOverridden => format!("deleted, overriding {budgets}"),
+        RemovalMethod::Fenced => "deleted by fencing".to_owned(),
+        RemovalMethod::GraceCut => {
+            "lost its grace period: the Node has long been unreachable".to_owned()
+        }
+        RemovalMethod::Evicted | RemovalMethod::Unspecified => "evicted".to_owned(),
+    }
+}
+
+/// Whether a blocker gets a line of its own. Those that are part of every drain show only in the status line.
+fn is_worth_a_line(blocker: &Blocker) -> bool {
+    use BlockerReason::*;
+    match blocker.reason() {
+        PodTerminating | RequestPending | EarlierPodsFirst => false,
+        // A surge has lines of its own.
+        WaitingForReplacement => !blocker.waiting_can_help,
+        _ => true,
+    }
+}

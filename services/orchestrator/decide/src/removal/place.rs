@@ -1,0 +1,311 @@
+//! A removal's place in its Cluster's queue, and its hold: the waits under the hook that a user has asked for.
+//!
+//! Neither needs evidence that drain works, so neither falls back. No drain runs in them, so they use up
+//! no timeout. A slot is not recorded when it is granted: a drain's start is on the record before the cordon,
+//! and a removal that had only the grant queues again under a new leader.
+//!
+//! These waits fail closed. With the hook off, nothing could stop Cluster API any more. So no trouble takes it off a
+//! Machine that is held, or whose drain could then begin out of its turn.
+//!
+//! A slot is kept until the moved pods are Ready. That holds only the next drain. The Machine itself goes meanwhile, and
+//! if its pods take longer than that, the record stays open in Settling, so that a new leader knows of the slot.
+
+use std::time::Duration;
+
+use offramp::drain::v1::{PodAction, PreviewDrainResponse};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
+use offramp_kinds::marks::pace::{self, Pace};
+use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::records::{Reason, RemovalStatus, State};
+use offramp_kinds::{kubectl, time};
+
+use super::{Facts, View, blockers, gate};
+use crate::node_drain::MovedPods;
+use crate::queue::{Standing, Turn};
+
+/// The pause between previews of a queued Machine's Node. A queue can be long and a window far off, so each Machine
+/// ahead adds a second, up to the longest pause. With its jitter, that still falls within the two minutes' notice that
+/// a spot instance gets.
+const PAUSE_BETWEEN_PREVIEWS: Duration = Duration::from_secs(30);
+const LONGEST_PAUSE_BETWEEN_PREVIEWS: Duration = Duration::from_secs(60);
+const PAUSE_AFTER_FAILED_PREVIEW: Duration = Duration::from_secs(15);
+/// A place in the queue is shown exactly only among the first 10. Further back it is rounded down to one of these, as
+/// in "behind at least 20 others". Otherwise every drain that ends would rewrite the record of every Machine that
+/// waits.
+const ROUND_PLACES: [usize; 7] = [10, 20, 50, 100, 200, 500, 1000];
+
+#[derive(Default)]
+pub(super) struct Place {
+    pace: Pace,
+    /// The queue has granted a slot, and the drain has not begun yet.
+    has_grant: bool,
+    /// What the last preview showed. A Node needs no turn if it has failed, is about to be taken away, runs no
+    /// workload, or does not exist. With no preview to go by, the Machine's own condition decides.
+    node_needs_turn: Option<bool>,
+    machine_reported_node_not_ready: bool,
+}
+
+impl Place {
+    pub(super) fn observe(&mut self, view: &View) {
+        let pace = view.cluster().map(Pace::of).unwrap_or_default();
+        // A slot that was granted under another limit may not exist under this one.
+        self.has_grant &= pace.limit == self.pace.limit;
+        self.has_grant |= view.turn == Turn::Granted;
+        self.pace = pace;
+    }
+
+    /// A grant is good only on the way to the drain. From its start, the record shows that the slot is taken.
+    pub(super) fn drop_unused_grant(&mut self, state: State) {
+        self.has_grant &= matches!(state, State::Pending | State::Checking);
+    }
+
+    pub(super) fn standing(
+        &self,
+        facts: &Facts,
+        status: &RemovalStatus,
+        is_record_unknown: bool,
+    ) -> Standing {
+        // When the whole Cluster is paused, its queued Machines keep their places for when it goes on. A Machine that
+        // is paused by itself lets others pass.
+        let is_cluster_paused = facts.view.cluster().is_some_and(|it| it.spec.paused);
+        let is_queued = status.state() == State::Queued
+            || (is_cluster_paused && status.resume_state == Some(State::Queued));
+        if facts.spec.mode == Mode::Observe {
+            Standing::Aside
+        } else if self.has_grant || keeps_slot(&facts.view, status) {
+            Standing::HasSlot
+        } else if is_record_unknown {
+            Standing::Unknown
+        } else if is_queued && gate::trouble(&facts.view).is_none() {
+            Standing::Waiting
+        } else {
+            Standing::Aside
+        }
+    }
+
+    /// If the Cluster has no limit on drains, nobody waits for the slot, so nothing is checked or recorded.
+    pub(super) fn follow_moved_pods(
+        &self,
+        facts: &Facts,
+        status: &RemovalStatus,
+        pods: &mut MovedPods,
+    ) {
+        let is_limited = self.pace.limit.is_some() || !self.pace.invalid.is_empty();
+        let has_ended = status.ending || status.is_finished();
+        if is_limited && !has_ended && !gate::is_cluster_off_limits(&facts.view) {
+            pods.follow(is_drain_over(&facts.view, status), facts.now());
+        } else {
+            pods.stop_waiting();
+        }
+    }
+
+    pub(super) fn must_wait_its_turn(&self, facts: &Facts, status: &RemovalStatus) -> bool {
+        let needs_turn = match self.node_needs_turn {
+            None => needs_turn(facts, status),
+            Some(node_needs_turn) => {
+                let is_urgent = facts.view.machine().is_some_and(pace::is_urgent);
+                node_needs_turn && self.pace.is_set() && !is_urgent && status.drain.is_none()
+            }
+        };
+        needs_turn && !(self.has_grant && self.pace.is_open(facts.now()))
+    }
+
+    pub(super) fn forget_preview(&mut self) {
+        self.node_needs_turn = None;
+    }
+
+    /// Whether the hook has to stay on for a restriction that a user has asked for, although the removal is ready to
+    /// take it off. A hold can be put on, and a window can close, between that decision and the patch.
+    pub(super) fn is_handover_held(&self, facts: &Facts, status: &RemovalStatus) -> bool {
+        // Such a handover has its slot already.
+        let is_due_to_trouble = status.handover.is_some_and(|it| it.due_to_trouble);
+        let is_out_of_turn = || {
+            let is_closed = !self.pace.is_open(facts.now());
+            (is_closed || facts.view.has_other_hooks()) && needs_turn(facts, status)
+        };
+        status.state() == State::CleanUp
+            && is_restrictable(&facts.view)
+            && (is_held(&facts.view) || (is_due_to_trouble && is_out_of_turn()))
+    }
+
+    /// Whether the removal has to wait where trouble would otherwise end it.
+    pub(super) fn is_restricted(&self, facts: &Facts, status: &RemovalStatus) -> bool {
+        let view = &facts.view;
+        match status.handover {
+            None => is_restrictable(view) && (is_held(view) || needs_turn(facts, status)),
+            Some(_) => self.is_handover_held(facts, status),
+        }
+    }
+
+    /// Whether the Machine has just begun to report its Node as not Ready. A Node that fails skips the queue, so the next
+    /// preview is then due at once.
+    pub(super) fn notices_node_failing(&mut self, view: &View) -> bool {
+        let is_not_ready = view.machine().is_some_and(|it| it.reports_node_not_ready());
+        let was_not_ready =
+            std::mem::replace(&mut self.machine_reported_node_not_ready, is_not_ready);
+        is_not_ready && !was_not_ready
+    }
+
+    /// Returns the pause before the next preview.
+    pub(super) fn previewed_while_queued(
+        &mut self,
+        result: &Result<PreviewDrainResponse, Failure>,
+        turn: &Turn,
+    ) -> Duration {
+        match result {
+            Ok(preview) if preview.api_reached => self.previewed(preview),
+            Err(failure) if failure.reason == ErrorReason::NodeNotFound => {
+                self.node_needs_turn = Some(false)
+            }
+            _ => self.forget_preview(),
+        }
+        if self.node_needs_turn.is_none() && self.machine_reported_node_not_ready {
+            return PAUSE_AFTER_FAILED_PREVIEW;
+        }
+        let ahead = match turn {
+            Turn::Waiting { ahead, .. } => *ahead as u64,
+            Turn::Unknown | Turn::Granted => 0,
+        };
+        LONGEST_PAUSE_BETWEEN_PREVIEWS.min(PAUSE_BETWEEN_PREVIEWS + Duration::from_secs(ahead))
+    }
+
+    pub(super) fn previewed(&mut self, preview: &PreviewDrainResponse) {
+        // A pod that the drain skips is still lost with the instance, unless it is there only for the Node's sake.
+        let serves_node = |owner: &ObjectRef| matches!(owner.kind.as_str(), "DaemonSet" | "Node");
+        let has_pods_to_disturb = preview.pods.iter().any(|pod| {
+            pod.action() != PodAction::Skip || !pod.owner.as_ref().is_some_and(serves_node)
+        });
+        let has_failed = node_fails_in(preview) == Some(Duration::ZERO);
+        let is_doomed = has_failed || !preview.interruption.is_empty();
+        self.node_needs_turn = Some(has_pods_to_disturb && !is_doomed);
+    }
+
+    /// Why the Machine waits as asked: in Queued, in Held, or with its handover held.
+    pub(super) fn blockers(&self, facts: &Facts, status: &RemovalStatus) -> Vec<Blocker> {
+        let mut blockers = Vec::from_iter(trouble_blocker(facts));
+        if is_held(&facts.view) {
+            blockers.push(hold_blocker(facts.machine_ref()));
+        } else if !self.pace.invalid.is_empty() {
+            blockers.extend(self.pace.invalid.iter().cloned());
+        } else if must_outwait_other_hooks(facts, status) {
+            blockers.extend(blockers::other_hooks(&facts.view, true));
+        } else if blockers.is_empty() {
+            blockers.push(self.queue_blocker(facts));
+        }
+        blockers
+    }
+
+    fn queue_blocker(&self, facts: &Facts) -> Blocker {
+        let now = facts.now();
+        let (reason, message) = match self.pace.windows.as_ref().filter(|it| !it.is_open(now)) {
+            Some(windows) => {
+                let mut message = "the Cluster's drain window is closed".to_owned();
+                if let Some(opening) = windows.next_opening(now) {
+                    message += &opening.strftime(" until %a %F %H:%M %Q").to_string();
+                }
+                (BlockerReason::WindowClosed, message)
+            }
+            None => (BlockerReason::Queued, describe_place(&facts.view.turn)),
+        };
+        let force = kubectl::offramp("force", &facts.machine_ref(), &[]);
+        let remedy = format!("Wait. To drain it now, with a hard deadline: {force}");
+        Blocker::passing(reason, facts.machine_ref(), message).with_remedy(remedy)
+    }
+}
+
+/// Nothing is drained for a Cluster that is being deleted, so there a hold has nothing to stop.
+pub(super) fn is_held(view: &View) -> bool {
+    view.machine().is_some_and(pace::is_held)
+        && view.has_hook()
+        && !gate::is_cluster_off_limits(view)
+}
+
+/// Other hooks can come off at any time, so a Machine that needs a turn waits for them with no fall-back. It takes no
+/// slot meanwhile.
+pub(super) fn must_outwait_other_hooks(facts: &Facts, status: &RemovalStatus) -> bool {
+    facts.view.has_other_hooks() && needs_turn(facts, status)
+}
+
+/// How long until a Node that is not Ready counts as failed.
+pub(super) fn node_fails_in(preview: &PreviewDrainResponse) -> Option<Duration> {
+    let lasted = time::duration_from_proto(preview.not_ready_for?)?;
+    Some(pace::NODE_FAILED_AFTER.saturating_sub(lasted))
+}
+
+/// Whether the drain is still to begin, and by the Machine's own signs may do so only in its turn.
+fn needs_turn(facts: &Facts, status: &RemovalStatus) -> bool {
+    let (Some(cluster), Some(machine)) = (facts.view.cluster(), facts.view.machine()) else {
+        return false;
+    };
+    status.drain.is_none() && pace::needs_turn(cluster, machine, facts.now())
+}
+
+/// Whether a hold or the pace can still stop anything. A release lifts both, and so does the Cluster's deletion.
+fn is_restrictable(view: &View) -> bool {
+    let objects = view.cluster().zip(view.machine());
+    let mode = objects.and_then(|(cluster, machine)| marks::machine_mode(cluster, machine));
+    mode == Some(Mode::Manage)
+        && view.has_hook()
+        && !view.is_moving()
+        && !gate::is_cluster_off_limits(view)
+}
+
+/// A removal occupies a slot from the start of its drain, or of Cluster API's, until its moved pods are Ready.
+fn keeps_slot(view: &View, status: &RemovalStatus) -> bool {
+    let has_begun = status.drain.is_some() || status.handover.is_some();
+    let has_ended = status.settled || status.ending || status.is_finished();
+    has_begun && !has_ended && (status.settling_since.is_some() || !is_drain_over(view, status))
+}
+
+fn is_drain_over(view: &View, status: &RemovalStatus) -> bool {
+    let is_past_drain = view.is_past_drain().unwrap_or(true);
+    let handover = status.handover;
+    handover.is_some_and(|it| !it.left_to_cluster_api || is_past_drain)
+}
+
+fn trouble_blocker(facts: &Facts) -> Option<Blocker> {
+    let (reason, trouble) = gate::trouble(&facts.view)?;
+    let machine = facts.machine_ref();
+    let message = format!("{trouble}, and the hook stays for the Machine's hold or turn");
+    if reason == Reason::OtherShard {
+        let remedy = "Wait for the orchestrator that selects the Cluster now. If none does, put its label back, or release it.";
+        return Some(Blocker::passing(BlockerReason::Queued, machine, message).with_remedy(remedy));
+    }
+    let force = kubectl::offramp("force", &machine, &[]);
+    let remedy = format!("Correct the object. To leave the Machine to Cluster API now: {force}");
+    Some(Blocker::lasting(BlockerReason::ServiceFailing, machine, message).with_remedy(remedy))
+}
+
+fn hold_blocker(machine: ObjectRef) -> Blocker {
+    let (hold, undo) = (pace::HOLD, kubectl::offramp("hold", &machine, &["--undo"]));
+    let message = format!("the Machine has the annotation {hold}, so no more pods are evicted");
+    let remedy = format!("To let the removal go on: {undo}");
+    Blocker::lasting(BlockerReason::Held, machine, message).with_remedy(remedy)
+}
+
+fn describe_place(turn: &Turn) -> String {
+    let Turn::Waiting {
+        ahead,
+        slots: slots @ 1..,
+        holders,
+    } = turn
+    else {
+        return "the Machine is in the queue, and its place is not known yet".to_owned();
+    };
+    let place = match ROUND_PLACES.iter().rfind(|round| *round <= ahead) {
+        Some(round) => format!("behind at least {round} others"),
+        None => format!("number {}", ahead + 1),
+    };
+    let mut message = format!("the Machine is {place} in the queue");
+    // If the limit is a percentage, the number of slots keeps changing. So only the first in the queue shows it.
+    if *ahead == 0 {
+        message += &format!(
+            ", and the Cluster allows {} at a time",
+            text::count(*slots, "drain")
+        );
+    }
+    if !holders.is_empty() {
+        message += &format!("; it waits for {}", text::capped_list(holders, 3));
+    }
+    message
+}

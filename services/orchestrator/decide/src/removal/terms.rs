@@ -1,0 +1,82 @@
+//! The terms of a Machine's drain, from its own settings and its Cluster's. One that cannot be understood is ignored.
+
+use std::time::Duration;
+
+use offramp::Blocker;
+use offramp::drain::v1::{DrainOptions, DrainSettings, SurgeMode};
+use offramp_kinds::capi::{self, Machine};
+use offramp_kinds::is_true;
+use offramp_kinds::marks::{self, surge};
+use offramp_kinds::records::{Outcome, RemovalStatus, Step};
+
+use super::View;
+use crate::node_drain::Terms;
+
+type Setting<T> = Result<Option<T>, Box<Blocker>>;
+
+pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
+    let timed_out = |step| status.outcome(step) == Some(Outcome::TimedOut);
+    let timeout = |of: fn(&Machine) -> Option<Duration>| Some(of(view.machine()?)?.into());
+    let options = DrainOptions {
+        leave_remaining_pods: timed_out(Step::Drain),
+        skip_volume_wait: timed_out(Step::VolumeWait)
+            || view.has_annotation(capi::EXCLUDE_VOLUME_WAIT),
+        override_pdbs_after: usable(hard_deadline(view)),
+        surge: surge_mode(view)
+            .ok()
+            .flatten()
+            .unwrap_or(SurgeMode::Never)
+            .into(),
+        surge_timeout: usable(of_cluster(view, surge::TIMEOUT)),
+        ..capi::drain_options()
+    };
+    let settings = DrainSettings {
+        drain_timeout: timeout(Machine::drain_timeout),
+        volume_timeout: timeout(Machine::volume_timeout),
+        load_balancer_wait: usable(of_cluster(view, marks::LOAD_BALANCER_WAIT)),
+    };
+    Terms {
+        options,
+        settings: Some(settings),
+        cordon_only: false,
+        may_fence: view.cluster().is_some_and(|it| is_true(it, marks::FENCING)),
+    }
+}
+
+/// Whether a timeout or a hard deadline is set.
+pub(super) fn have_time_limit(view: &View) -> bool {
+    let has_timeout = |it: &Machine| it.drain_timeout().or(it.volume_timeout()).is_some();
+    view.machine().is_some_and(has_timeout) || usable(hard_deadline(view)).is_some()
+}
+
+pub(super) fn ignored(view: &View) -> impl Iterator<Item = Blocker> {
+    let waits = [marks::LOAD_BALANCER_WAIT, surge::TIMEOUT].map(|it| of_cluster(view, it).err());
+    ignored_remedies(view).chain(waits.into_iter().flatten().map(|it| *it))
+}
+
+/// Those of the ignored settings that might have ended a wait for pods.
+pub(super) fn ignored_remedies(view: &View) -> impl Iterator<Item = Blocker> {
+    let problems = [hard_deadline(view).err(), surge_mode(view).err()];
+    problems.into_iter().flatten().map(|it| *it)
+}
+
+fn hard_deadline(view: &View) -> Setting<Duration> {
+    marks::hard_deadline(view.cluster(), view.machine())
+}
+
+/// The Machine's annotation wins over the Cluster's.
+fn surge_mode(view: &View) -> Setting<SurgeMode> {
+    let of_machine = view.machine().and_then(surge::mode);
+    let mode = of_machine.or_else(|| surge::mode(view.cluster()?));
+    mode.transpose()
+}
+
+fn of_cluster(view: &View, annotation: &str) -> Setting<Duration> {
+    let cluster = view.cluster();
+    cluster.map_or(Ok(None), |it| marks::duration(it, annotation))
+}
+
+/// None if the annotation is absent, zero or invalid.
+fn usable(setting: Setting<Duration>) -> Option<offramp::Duration> {
+    setting.ok()?.filter(|it| !it.is_zero()).map(Into::into)
+}
