@@ -6,7 +6,7 @@ use std::sync::Arc;
 use offramp::client::{Connection, DrainClient, NodeDeletionClient, ScalePlannerClient};
 use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_drain::{Drainer, grpc as drain};
-use offramp_node_deletion::{NodeDeleter, grpc as node_deletion};
+use offramp_node_deletion::grpc as node_deletion;
 use offramp_runtime::{Calls, ServiceName};
 use offramp_scale_planner::{Planner, grpc as scale_planner};
 use tokio_util::sync::CancellationToken;
@@ -45,7 +45,7 @@ impl Session {
     pub(crate) async fn node_deletion(&self) -> anyhow::Result<NodeDeletionClient> {
         let routes = async |calls| {
             Ok(node_deletion::routes(
-                NodeDeleter::new(self.workloads().await?.clone()),
+                self.workloads().await?.clone(),
                 calls,
             ))
         };

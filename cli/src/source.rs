@@ -43,9 +43,13 @@ pub(crate) struct Search {
 }
 
 impl Search {
-    /// The name must have been checked, because it goes into a selector.
     pub(crate) fn named(&self, name: &str) -> Self {
-        let selectors = Config::default().fields(&format!("metadata.name={name}"));
+        self.having("metadata.name", name)
+    }
+
+    /// The value must have been checked, because it goes into a selector.
+    fn having(&self, field: &str, value: &str) -> Self {
+        let selectors = Config::default().fields(&format!("{field}={value}"));
         Self {
             selectors,
             ..self.clone()
@@ -136,13 +140,23 @@ impl Search {
         Source::of(objects.into_iter().flatten().collect())
     }
 
-    /// For offramp's records, which the answer can do without: any error gives an empty source. It is normal that the
-    /// user may not read them (403) or that offramp is not installed (404), so only other errors get a warning.
-    pub(crate) async fn open_optional<K: Namespaced + Default>(
+    /// offramp's records whose `field` has `value`, which `is_wanted` must test too. The server selects them if it can:
+    /// that takes Kubernetes 1.31, and a CRD that names the field.
+    ///
+    /// The answer can do without records, so any error gives an empty source. It is normal that the user may not read
+    /// them (403) or that offramp is not installed (404), so only other errors get a warning.
+    pub(crate) async fn open_records<K: Namespaced + Default>(
         &self,
-        is_wanted: impl Fn(&K) -> bool + 'static,
+        field: Option<(&str, &str)>,
+        is_wanted: impl Fn(&K) -> bool + Clone + 'static,
     ) -> Source<K> {
-        self.open(is_wanted).await.unwrap_or_else(|error| {
+        let all = self.everywhere();
+        let selected = field.map_or(all.clone(), |(field, value)| all.having(field, value));
+        let opened = match selected.open(is_wanted.clone()).await {
+            Err(error) if has_code(&error, 400) => all.open(is_wanted).await,
+            opened => opened,
+        };
+        opened.unwrap_or_else(|error| {
             if !has_code(&error, 403) && !has_code(&error, 404) {
                 let failure = explain(&format!("listing {}s", K::kind(&())), &error);
                 page::warn(&text::printable(&format!(

@@ -1,5 +1,7 @@
 //! `kubectl offramp drain`, beside the real kubectl.
 
+mod kubeconfigs;
+
 use std::{collections::BTreeSet, fs, os::unix::fs::PermissionsExt};
 
 use offramp_tests::control_plane::ADMIN_TOKEN;

@@ -207,3 +207,66 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
     .unwrap();
     eventually("the second certificate works", reaches).await;
 }
+
+/// The flags with which the plugin calls the drain service as a new ServiceAccount.
+async fn as_new_caller(scene: &Scene, offramp: &Offramp) -> String {
+    caller(scene, "actor", &["drain-act"]).await;
+    let (url, folder) = (offramp.url("drain"), scene.folder.display());
+    format!(
+        "--cluster prod --service {url} --ca-file {folder}/ca.crt --service-account {}/actor",
+        scene.name
+    )
+}
+
+#[tokio::test]
+async fn a_drain_through_the_service_outlasts_its_first_token() {
+    let scene = Scene::managed("token-life").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let held = blocked_machine(&scene, json!({})).await;
+    let next = scene.machine("next").await;
+    let flags = as_new_caller(&scene, &offramp).await;
+    let command = scene.cli("management", &format!("drain {held} {next} {flags}"));
+    let mut drain = process::Process::start(command, scene.folder.join("drain.log"));
+    eventually("the first Node blocks", async || {
+        drain.log().contains("blocked: ")
+    })
+    .await;
+
+    // No token lasts under ten minutes, but replacing its account ends one just as well.
+    let old_token = token(&scene.management, "actor", &["offramp"]).await;
+    let old_caller = DrainClient::new(offramp.connect_as("drain", Some(Token::Value(old_token))));
+    let is_refused = async || {
+        let answer = old_caller
+            .preview_drain(PreviewDrainRequest::default(), seconds(5))
+            .await;
+        answer.is_err_and(|failure| failure.code == Code::Unauthenticated)
+    };
+    // Its review is now cached for at least as long as that of the plugin's token.
+    assert!(!is_refused().await);
+    scene.management.delete("ServiceAccount", "actor").await;
+    scene
+        .management
+        .create("ServiceAccount", "actor", json!({}))
+        .await;
+    eventually("the old account's tokens are refused", is_refused).await;
+
+    scene.workload.delete("PodDisruptionBudget", "held").await;
+    assert!(drain.exited().await.success(), "{}", drain.log());
+}
+
+#[tokio::test]
+async fn nodes_are_selected_through_the_service_by_a_user_who_may_read_no_secret() {
+    let scene = Scene::managed("select-remote").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = scene.machine("old").await;
+    let flags = as_new_caller(&scene, &offramp).await;
+    let rules =
+        json!([{"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]}]);
+    scene.user("management", "operator", rules).await;
+
+    let output =
+        process::run(scene.cli("operator", &format!("drain -l scene=select-remote {flags}"))).await;
+    output.exits(0).says(&format!("node/{node} drained"));
+}

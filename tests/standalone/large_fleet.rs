@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use http::{StatusCode, Uri};
+use http::{Method, StatusCode, Uri};
 use k8s_openapi::ByteString;
 use offramp_kinds::marks;
 use offramp_tests::process::{self, Output};
@@ -104,15 +104,41 @@ async fn run(arguments: &str, machines: usize) -> (Output, usize) {
             json!({"metadata": metadata, "items": all[start..end]}).to_string(),
         )
     };
-    let serving = axum::serve(listener, axum::Router::new().fallback(answer));
-    let _server = AbortOnDropHandle::new(tokio::spawn(serving.into_future()));
+    let output = run_against(listener, axum::Router::new().fallback(answer), arguments).await;
+    (output.exits(0), requests.load(Ordering::Relaxed))
+}
 
+async fn run_against(listener: TcpListener, api: axum::Router, arguments: &str) -> Output {
     let mut command = process::command(tools::program("kubectl-offramp"));
+    let server = format!("http://{}", listener.local_addr().unwrap());
     command
         .args(["--server", &server])
         .args(arguments.split_whitespace());
-    let output = process::run(command).await.exits(0);
-    (output, requests.load(Ordering::Relaxed))
+    let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, api).into_future()));
+    process::run(command).await
+}
+
+#[tokio::test]
+async fn a_write_that_the_api_answers_with_504_is_sent_once_and_the_answer_is_quoted() {
+    let patches = Arc::new(AtomicUsize::new(0));
+    let counter = patches.clone();
+    let answer = async move |method: Method| {
+        if method != Method::PATCH {
+            return (StatusCode::OK, fleet(1)["machines"][0].to_string());
+        }
+        counter.fetch_add(1, Ordering::Relaxed);
+        let refusal = json!({"kind": "Status", "status": "Failure", "code": 504, "message": "the webhook is slow"});
+        (StatusCode::GATEWAY_TIMEOUT, refusal.to_string())
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let output = run_against(
+        listener,
+        axum::Router::new().fallback(answer),
+        "hold fleet/machine-0",
+    )
+    .await;
+    output.exits(1).says("the webhook is slow");
+    assert_eq!(patches.load(Ordering::Relaxed), 1);
 }
 
 #[tokio::test]

@@ -3,9 +3,9 @@
 //!
 //! Each kind is read once, so the number of requests does not grow with the number of Machines.
 
-mod isolated_pods;
 mod leaders;
 mod node_previews;
+mod records;
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -20,6 +20,7 @@ use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, kubectl, reference, time};
+pub(crate) use records::{Records, is_finished};
 use serde::Serialize;
 
 use crate::source::{Search, Source};
@@ -32,7 +33,7 @@ const CONDITION_DUE: Duration = Duration::from_secs(30);
 /// What is known about the removal of one Machine, from whichever source could be read.
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(crate) struct Removal {
+pub(crate) struct RemovalView {
     pub namespace: String,
     pub cluster: String,
     pub machine: String,
@@ -61,7 +62,7 @@ pub(crate) enum Progress {
     NeedsPerson,
 }
 
-impl Removal {
+impl RemovalView {
     pub(crate) fn name(&self) -> String {
         target::machine_argument(&self.namespace, &self.machine)
     }
@@ -102,13 +103,8 @@ impl Removal {
 }
 
 /// Sorts into the order of the drain queue: by deletion time, then by name.
-pub(crate) fn sort_as_queued(removals: &mut [Removal]) {
+pub(crate) fn sort_as_queued(removals: &mut [RemovalView]) {
     removals.sort_by_cached_key(|it| (it.since, it.namespace.clone(), it.machine.clone()));
-}
-
-pub(crate) fn is_finished(record: &MachineRemoval) -> bool {
-    let status = record.status.as_ref();
-    status.is_some_and(RemovalStatus::is_finished)
 }
 
 /// The objects from which removals are worked out.
@@ -121,11 +117,7 @@ pub(crate) struct Sources {
 }
 
 impl Sources {
-    pub(crate) async fn open(
-        search: &Search,
-        machines: Source<Machine>,
-        wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
-    ) -> Self {
+    pub(crate) async fn open(search: &Search, machines: Source<Machine>, records: Records) -> Self {
         let clusters = match search.open_or_fall_back(|_| true).await {
             (Ok(clusters), _) => clusters,
             // Clusters are needed only to report a pause. If they cannot be listed, get those of these Machines, and do
@@ -140,23 +132,16 @@ impl Sources {
                     .await
             }
         };
-        Self::open_with(search, machines, clusters, wants_record).await
+        Self::open_with(search, machines, clusters, records).await
     }
 
     pub(crate) async fn open_with(
         search: &Search,
         machines: Source<Machine>,
         clusters: Source<Cluster>,
-        wants_record: impl Fn(&MachineRemoval) -> bool + 'static,
+        records: Records,
     ) -> Self {
-        let namespace = search.namespace.clone();
-        let wants_record = move |record: &MachineRemoval| {
-            let is_in_scope = namespace
-                .as_ref()
-                .is_none_or(|it| record.spec.namespace == *it);
-            is_in_scope && wants_record(record)
-        };
-        let records = search.everywhere().open_optional(wants_record).await;
+        let records = records.open(search).await;
         let leaders = Leaders::open(search, &records).await;
         Self {
             machines,
@@ -173,11 +158,15 @@ impl Sources {
     }
 
     /// A removal for each deleting Machine, and for each other unfinished record, in the order of the queue.
-    pub(crate) fn in_progress(&self) -> Vec<Removal> {
+    pub(crate) fn in_progress(&self) -> Vec<RemovalView> {
         let mut machines = self.machines.objects();
         machines.retain(|machine| is_deleting(&**machine));
         let (mut removals, records_left) = self.describe(machines);
-        removals.extend(records_left.iter().map(|record| Removal::of_record(record)));
+        removals.extend(
+            records_left
+                .iter()
+                .map(|record| RemovalView::of_record(record)),
+        );
         sort_as_queued(&mut removals);
         removals
     }
@@ -186,7 +175,7 @@ impl Sources {
     pub(crate) fn describe(
         &self,
         machines: Vec<Arc<Decoded<Machine>>>,
-    ) -> (Vec<Removal>, Vec<Arc<Decoded<MachineRemoval>>>) {
+    ) -> (Vec<RemovalView>, Vec<Arc<Decoded<MachineRemoval>>>) {
         let unfinished = self
             .records
             .objects()
@@ -225,8 +214,8 @@ fn is_overtaken(machine: &Machine, record: &MachineRemoval, leaderless: &[String
 }
 
 /// `leaderless` holds the namespaces of the offramp installations that have no leader.
-fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> Removal {
-    let mut removal = Removal::of_record(record);
+fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> RemovalView {
+    let mut removal = RemovalView::of_record(record);
     removal.since = deletion_time(machine);
     if marks::has_hook(machine) && leaderless.contains(&record.namespace().unwrap_or_default()) {
         let blocker = held_by_offramp(machine, "no orchestrator is working on it");
@@ -236,9 +225,9 @@ fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]
     removal
 }
 
-fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> Removal {
+fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> RemovalView {
     let own_condition = machine.condition(marks::CONDITION);
-    let mut removal = Removal {
+    let mut removal = RemovalView {
         namespace: machine.cluster().namespace,
         cluster: machine.spec.cluster_name.clone(),
         machine: machine.name_any(),
@@ -248,7 +237,7 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
             || own_condition.is_some(),
         since: deletion_time(&*machine),
         step: "NotDeleting".to_owned(),
-        ..Removal::default()
+        ..RemovalView::default()
     };
     if !is_deleting(&*machine) {
         return removal;
@@ -312,10 +301,10 @@ mod tests {
             (true, "Drain", false),
             (false, "WaitingForPreDrainHook", false),
         ] {
-            let removal = Removal {
+            let removal = RemovalView {
                 managed,
                 step: step.to_owned(),
-                ..Removal::default()
+                ..RemovalView::default()
             };
             let progress = removal.progress();
             assert_eq!(matches!(progress, Progress::Queued), is_queued, "{step}");

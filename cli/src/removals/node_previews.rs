@@ -2,23 +2,26 @@
 //!
 //! There is no record to read for such a drain, so this runs a drain preview with the user's credentials. If that fails
 //! or finds no blocker, the removal keeps the blockers that were read from the Machine.
+//!
+//! No record knows of the pods that a killed drain has left isolated either, so those are listed here too.
 
-use std::cell::RefCell;
-use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use futures::future::join_all;
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use moka::sync::Cache;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
-use offramp::{Blocker, ClusterRef};
+use offramp::{Blocker, BlockerReason, ClusterRef};
 use offramp_clusters::WorkloadClusters;
+use offramp_disruption::pod;
 use offramp_kinds::capi::Machine;
-use offramp_kinds::time;
+use offramp_kinds::marks::surge::{self, Isolation};
+use offramp_kinds::{reference, time};
 
-use super::Removal;
-use super::isolated_pods::{self, IsolatedPod};
+use super::RemovalView;
 use crate::drain::preview_of_machine;
 use crate::services::own_drain;
 
@@ -30,10 +33,9 @@ const CACHE_LIFETIME: Duration = Duration::from_secs(15);
 pub(crate) struct NodePreviews {
     drain: DrainClient,
     workloads: Arc<WorkloadClusters>,
-    /// Recent previews and when each was made, by the Machine's UID.
-    recent: RefCell<HashMap<String, (Instant, PreviewDrainResponse)>>,
-    /// The isolated pods of the one Cluster that a command asks about, and when they were listed.
-    isolated: RefCell<Option<(Instant, Vec<IsolatedPod>)>>,
+    /// By the Machine's UID.
+    previews: Cache<String, PreviewDrainResponse>,
+    isolated: Cache<ClusterRef, Vec<Pod>>,
 }
 
 impl NodePreviews {
@@ -41,15 +43,13 @@ impl NodePreviews {
         Self {
             drain: own_drain(workloads.clone()),
             workloads,
-            isolated: RefCell::default(),
-            recent: RefCell::default(),
+            previews: Cache::builder().time_to_live(CACHE_LIFETIME).build(),
+            isolated: Cache::builder().time_to_live(CACHE_LIFETIME).build(),
         }
     }
 
     /// Replaces the blockers of the removals that need a preview with those that the preview finds.
-    pub(crate) async fn explain(&self, removals: &mut [Removal]) {
-        let is_recent = |(time, _): &(Instant, _)| time.elapsed() < CACHE_LIFETIME;
-        self.recent.borrow_mut().retain(|_, entry| is_recent(entry));
+    pub(crate) async fn explain(&self, removals: &mut [RemovalView]) {
         let unexplained = removals
             .iter_mut()
             .filter_map(|removal| Some((removal.needs_preview.take()?, removal)));
@@ -67,7 +67,7 @@ impl NodePreviews {
             });
         join_all(previews).await;
         // Only the answer about one Machine has a Machine that is not being deleted.
-        if let [removal @ Removal { since: None, .. }] = removals {
+        if let [removal @ RemovalView { since: None, .. }] = removals {
             let cluster = ClusterRef::new(&removal.namespace, &removal.cluster);
             let isolated = self
                 .isolated_pods(&cluster, |node| node == removal.node)
@@ -83,40 +83,53 @@ impl NodePreviews {
         cluster: &ClusterRef,
         is_wanted: impl Fn(&str) -> bool,
     ) -> Vec<Blocker> {
-        let recent = self
-            .isolated
-            .take()
-            .filter(|(time, _)| time.elapsed() < CACHE_LIFETIME);
-        let (time, pods) = match recent {
-            Some(recent) => recent,
-            None => (
-                Instant::now(),
-                isolated_pods::find(&self.workloads, cluster).await,
-            ),
-        };
-        let wanted = pods.iter().filter(|pod| is_wanted(&pod.node));
-        let blockers = wanted.map(|pod| pod.blocker.clone()).collect();
-        self.isolated.replace(Some((time, pods)));
-        blockers
+        if !self.isolated.contains_key(cluster) {
+            let list = async {
+                offramp_node_deletion::isolated_pods(
+                    &self.workloads.resolve(Some(cluster)).await?.workload,
+                )
+                .await
+            };
+            // A failure, such as no right to read the kubeconfig Secret, finds none.
+            let listed = tokio::time::timeout(PREVIEW_DEADLINE, list).await;
+            self.isolated.insert(
+                cluster.clone(),
+                listed.ok().and_then(Result::ok).unwrap_or_default(),
+            );
+        }
+        let pods = self.isolated.get(cluster).unwrap_or_default();
+        let wanted = pods.iter().filter(|it| is_wanted(pod::node(it)));
+        wanted.map(|pod| still_isolated(pod, cluster)).collect()
     }
 
     async fn preview(&self, machine: &Machine) -> PreviewDrainResponse {
         let uid = machine.uid().unwrap_or_default();
-        if let Some((_, preview)) = self.recent.borrow().get(&uid) {
-            return preview.clone();
+        if let Some(preview) = self.previews.get(&uid) {
+            return preview;
         }
         let request = PreviewDrainRequest {
             without_surge: true,
             ..preview_of_machine(machine)
         };
-        // A failure, such as no right to read the kubeconfig Secret, counts as a preview with no blockers.
+        // A failure counts as a preview with no blockers.
         let preview = self
             .drain
             .preview_drain(request, PREVIEW_DEADLINE)
             .await
             .unwrap_or_default();
-        let entry = (Instant::now(), preview.clone());
-        self.recent.borrow_mut().insert(uid, entry);
+        self.previews.insert(uid, preview.clone());
         preview
+    }
+}
+
+fn still_isolated(pod: &Pod, cluster: &ClusterRef) -> Blocker {
+    let message =
+        "a surge has left the pod outside its ReplicaSet, where no rollout or scale-down reaches";
+    let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
+        .with_since(Isolation::of(pod).map(|mark| time::to_proto(mark.time)))
+        .with_remedy(surge::remedy_for_isolated(&[pod::node(pod)], Some(cluster)));
+    Blocker {
+        owner: pod::workload(pod),
+        ..blocker
     }
 }

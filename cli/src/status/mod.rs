@@ -15,7 +15,7 @@ use serde::Serialize;
 use self::health::{Installation, installations};
 use crate::Ending;
 use crate::page::Page;
-use crate::removals::{Progress, Sources, is_finished};
+use crate::removals::{Progress, Records, Sources};
 use crate::session::Session;
 use crate::watch::{self, Answer, Facts};
 
@@ -72,7 +72,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .open_required(|machine: &Machine| is_deleting(machine))
         .await?;
     let clusters = search.open_required(|_| true).await?;
-    let sources = Sources::open_with(&search, machines, clusters, |it| !is_finished(it)).await;
+    let sources = Sources::open_with(&search, machines, clusters, Records::Unfinished).await;
     let programs = search
         .everywhere()
         .labelled("app.kubernetes.io/name", "offramp");

@@ -6,12 +6,12 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Cluster, Machine};
-use offramp_kinds::records::{ClusterTeardown, MachineRemoval, TeardownStatus, spelled_out};
+use offramp_kinds::records::{ClusterTeardown, TeardownStatus, spelled_out};
 use offramp_kinds::{creation_time, is_deleting, marks, reference};
 use serde::Serialize;
 
 use super::render;
-use crate::removals::{NodePreviews, Removal, Sources, is_finished};
+use crate::removals::{NodePreviews, Records, RemovalView, Sources};
 use crate::source::{Search, Source};
 use crate::target::Target;
 use crate::watch::{self, Answer, Facts};
@@ -22,7 +22,7 @@ const NOT_DELETING: &str = "not being deleted";
 #[derive(Serialize)]
 struct ClusterAnswer {
     cluster: ClusterState,
-    removals: Vec<Removal>,
+    removals: Vec<RemovalView>,
 }
 
 #[derive(Serialize)]
@@ -44,7 +44,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let clusters = search.open_named::<Cluster>(&target.name, &current).await?;
     let wanted = target.name.clone();
     let is_of_cluster = move |record: &ClusterTeardown| record.spec.cluster == wanted;
-    let teardowns = search.everywhere().open_optional(is_of_cluster).await;
+    let teardowns = search.open_records(None, is_of_cluster).await;
     let mut found: BTreeSet<_> = clusters.namespaces().collect();
     if target.namespace.is_none() {
         found.extend(
@@ -57,12 +57,16 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let name = ClusterRef::new(target.choose_namespace(found, &current)?, &target.name);
 
     let search = search.within(&name.namespace);
-    // Each closure needs its own copy of the name.
-    let (of_machine, of_record) = (name.clone(), name.clone());
+    let of_machine = name.clone();
     let is_leaving = move |it: &Machine| is_deleting(it) && it.cluster() == of_machine;
-    let is_open = move |it: &MachineRemoval| !is_finished(it) && it.spec.cluster_ref() == of_record;
     let machines = search.open_required(is_leaving).await?;
-    let sources = Sources::open_with(&search, machines, clusters, is_open).await;
+    let sources = Sources::open_with(
+        &search,
+        machines,
+        clusters,
+        Records::UnfinishedOfCluster(name.name.clone()),
+    )
+    .await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;

@@ -6,18 +6,17 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{ErrorReason, Failure, text};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::records::MachineRemoval;
 use offramp_kinds::{creation_time, reference};
 
 use super::render;
 use crate::page::Page;
-use crate::removals::{NodePreviews, Removal, Sources};
+use crate::removals::{NodePreviews, Records, RemovalView, Sources};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
 
-impl Answer for Removal {
+impl Answer for RemovalView {
     fn render(&self, page: &mut Page, now: Timestamp) {
         render::detail(page, self, now);
     }
@@ -30,11 +29,17 @@ impl Answer for Removal {
 pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
     let current = target.namespace_or_current(session).await?;
     let (sources, namespace, name) = if target.kind == Kind::Node {
-        let sources = open_by_node(&search, &target.name).await?;
+        let node = target.name.clone();
+        let machines = search
+            .open_required(move |it: &Machine| it.node_name() == Some(&node))
+            .await?;
+        let sources = Sources::open(&search, machines, Records::OfNode(target.name.clone())).await;
         let (namespace, name) = machine_of_node(&sources, &target.name)?;
         (sources, namespace, name)
     } else {
-        let sources = open_by_name(&search, &current, &target.name).await?;
+        let machines = search.open_named(&target.name, &current).await?;
+        let sources =
+            Sources::open(&search, machines, Records::OfMachine(target.name.clone())).await;
         let namespace = target.choose_namespace(namespaces(&sources), &current)?;
         (sources, namespace, target.name.clone())
     };
@@ -46,25 +51,6 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
         Ok(removal)
     };
     watch::show(session, search.is_watching, build_answer).await
-}
-
-async fn open_by_name(search: &Search, current: &str, name: &str) -> anyhow::Result<Sources> {
-    let machines = search.open_named(name, current).await?;
-    let name = name.to_owned();
-    Ok(Sources::open(search, machines, move |record| record.spec.machine == name).await)
-}
-
-async fn open_by_node(search: &Search, node: &str) -> Result<Sources, Failure> {
-    let (of_machine, of_record) = (node.to_owned(), node.to_owned());
-    let has_node = move |machine: &Machine| machine.node_name() == Some(&of_machine);
-    let had_node = move |record: &MachineRemoval| {
-        record
-            .status
-            .as_ref()
-            .is_some_and(|it| it.node == of_record)
-    };
-    let machines = search.open_required(has_node).await?;
-    Ok(Sources::open(search, machines, had_node).await)
 }
 
 /// The namespaces that have a Machine of the wanted name, or a record of one.
@@ -104,7 +90,7 @@ fn machine_of_node(sources: &Sources, node: &str) -> Result<(String, String), Fa
     }
 }
 
-fn find(sources: &Sources, namespace: &str, name: &str) -> Result<Removal, Failure> {
+fn find(sources: &Sources, namespace: &str, name: &str) -> Result<RemovalView, Failure> {
     let mut machines = sources.machines.objects();
     machines.retain(|it| it.cluster().namespace == namespace && it.name_any() == name);
     if let Some(removal) = sources.describe(machines).0.pop() {
@@ -116,7 +102,7 @@ fn find(sources: &Sources, namespace: &str, name: &str) -> Result<Removal, Failu
         .iter()
         .max_by_key(|record| creation_time(&***record))
     {
-        Some(latest) => Ok(Removal::of_record(latest)),
+        Some(latest) => Ok(RemovalView::of_record(latest)),
         None => Err(Failure::new(
             ErrorReason::MachineNotFound,
             format!("Machine {namespace}/{name} does not exist, and no record names it"),

@@ -15,7 +15,7 @@ use serde::Serialize;
 
 use crate::Ending;
 use crate::page::Page;
-use crate::removals::{NodePreviews, Removal, Sources, is_finished};
+use crate::removals::{NodePreviews, Records, RemovalView, Sources};
 use crate::session::Session;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
@@ -60,7 +60,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
 
 #[derive(Serialize)]
 struct Overview {
-    removals: Vec<Removal>,
+    removals: Vec<RemovalView>,
 }
 
 impl Answer for Overview {
@@ -82,7 +82,7 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
     let machines = search
         .open_required(|machine: &Machine| is_deleting(machine))
         .await?;
-    let sources = Sources::open(&search, machines, |record| !is_finished(record)).await;
+    let sources = Sources::open(&search, machines, Records::Unfinished).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;

@@ -6,16 +6,16 @@ use offramp::text;
 use super::story;
 use crate::blockers::{self, age};
 use crate::page::Page;
-use crate::removals::Removal;
+use crate::removals::RemovalView;
 
 const REMOVALS_SHOWN: usize = 50;
 
-pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
+pub(super) fn overview(page: &mut Page, removals: &[RemovalView], now: Timestamp) {
     if removals.is_empty() {
         return page.line("No Machine is being removed.");
     }
     let shown = &removals[..removals.len().min(REMOVALS_SHOWN)];
-    let row = |removal: &Removal| {
+    let row = |removal: &RemovalView| {
         let top = removal
             .blockers
             .first()
@@ -55,8 +55,8 @@ pub(super) fn overview(page: &mut Page, removals: &[Removal], now: Timestamp) {
     }
 }
 
-pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
-    let Removal {
+pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
+    let RemovalView {
         namespace,
         cluster,
         machine,
@@ -93,7 +93,7 @@ pub(super) fn detail(page: &mut Page, removal: &Removal, now: Timestamp) {
 }
 
 /// The removal's name and one line about it, for `--watch` in a pipe.
-pub(super) fn fact(removal: &Removal) -> (String, String) {
+pub(super) fn fact(removal: &RemovalView) -> (String, String) {
     let mut line = removal.step.clone();
     if let Some(top) = removal.blockers.first() {
         line += &format!("; {}: {}", top.reason().label(), top.message);
@@ -117,7 +117,7 @@ mod tests {
 
     use super::*;
 
-    fn stuck() -> Removal {
+    fn stuck() -> RemovalView {
         let record: RemovalStatus = from_value(json!({
             "traceID": "4bf92f3577b34da6a3ce929d0e0e4736",
             "steps": [
@@ -140,7 +140,7 @@ mod tests {
             }],
         }))
         .unwrap();
-        Removal {
+        RemovalView {
             namespace: "fleet".into(),
             cluster: "prod".into(),
             machine: "prod-md-0-x7k2p".into(),
@@ -162,7 +162,7 @@ mod tests {
             &mut page,
             &[
                 stuck(),
-                Removal {
+                RemovalView {
                     machine: "prod-md-0-b9q4z".into(),
                     blockers: Vec::new(),
                     blocker_count: 0,

@@ -14,9 +14,11 @@ use serde::Serialize;
 use super::render;
 use crate::blockers;
 use crate::page::Page;
-use crate::removals::{NodePreviews, Progress, Removal, Sources, is_finished, sort_as_queued};
+use crate::removals::{
+    NodePreviews, Progress, Records, RemovalView, Sources, is_finished, sort_as_queued,
+};
 use crate::session::Session;
-use crate::source::Search;
+use crate::source::{Search, Source};
 use crate::target::Target;
 use crate::watch::{self, Answer, Facts};
 
@@ -41,7 +43,7 @@ struct Rollout {
     /// Out of date, and not deleted yet.
     to_come: Vec<String>,
     causes: Vec<Cause>,
-    removals: Vec<Removal>,
+    removals: Vec<RemovalView>,
 }
 
 /// The blockers that have one reason and one budget, hook, finalizer or workload behind them.
@@ -77,17 +79,16 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let search = search.within(&namespace);
     let machines = search.labelled(capi::DEPLOYMENT_NAME_LABEL, &target.name);
     let machines = machines.open_required(|_: &Machine| true).await?;
-    // Records from an earlier release do not name their MachineDeployment. So keep every unfinished record too, to be
-    // matched by its Machine.
-    let name = target.name.clone();
-    let may_be_of_pool = move |record: &MachineRemoval| {
-        record.spec.machine_deployment == name || !is_finished(record)
-    };
-    let sources = Sources::open(&search, machines, may_be_of_pool).await;
+    // Records from an earlier release do not name their MachineDeployment, so the unfinished are matched by Machine.
+    let sources = Sources::open(&search, machines, Records::Unfinished).await;
+    let records = Records::OfMachineDeployment(target.name.clone())
+        .open(&search)
+        .await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;
-        let mut rollout = Rollout::of(&*pool()?, &sources, Timestamp::now());
+        records.check_watch()?;
+        let mut rollout = Rollout::of(&*pool()?, &sources, &records, Timestamp::now());
         previews.explain(&mut rollout.removals).await;
         rollout.group_by_progress();
         Ok(rollout)
@@ -96,7 +97,12 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
 }
 
 impl Rollout {
-    fn of(pool: &MachineDeployment, sources: &Sources, now: Timestamp) -> Self {
+    fn of(
+        pool: &MachineDeployment,
+        sources: &Sources,
+        records: &Source<MachineRemoval>,
+        now: Timestamp,
+    ) -> Self {
         let machines = sources.machines.objects();
         let existing: BTreeSet<_> = machines.iter().filter_map(|it| it.uid()).collect();
         let (deleting, staying): (Vec<_>, Vec<_>) =
@@ -111,14 +117,13 @@ impl Rollout {
         let recently = time::earlier(now, RECENTLY);
         let recently = recently.round(Unit::Hour).unwrap_or(recently);
         let done_since = start_of_change(pool).unwrap_or(recently);
-        let mut gone = sources.records.objects();
+        let mut gone = records.objects();
         gone.retain(|record| {
             let ended = record
                 .status
                 .as_ref()
                 .and_then(|it| it.completion_time.as_ref());
-            record.spec.machine_deployment == pool.name_any()
-                && !existing.contains(&record.spec.machine_uid)
+            !existing.contains(&record.spec.machine_uid)
                 && ended.is_none_or(|ended| ended.0 >= done_since)
         });
         let mut done: Vec<_> = gone.iter().map(|it| it.spec.machine.clone()).collect();
@@ -128,7 +133,7 @@ impl Rollout {
         // pods are not Ready, so an unfinished record is listed too.
         let (mut removals, _) = sources.describe(deleting);
         let unfinished = gone.iter().filter(|it| !is_finished(it));
-        removals.extend(unfinished.map(|record| Removal::of_record(record)));
+        removals.extend(unfinished.map(|record| RemovalView::of_record(record)));
         sort_as_queued(&mut removals);
         Self {
             namespace: pool.namespace().unwrap_or_default(),
@@ -179,7 +184,7 @@ fn start_of_change(pool: &MachineDeployment) -> Option<Timestamp> {
 
 /// Groups the blockers by cause. Causes that need a person come first. Apart from that, deliberate waits such as the
 /// queue come after the others, and then the cause that holds the most Machines comes first.
-fn causes(removals: &[Removal]) -> Vec<Cause> {
+fn causes(removals: &[RemovalView]) -> Vec<Cause> {
     let mut causes = BTreeMap::<(i32, String), Cause>::new();
     for removal in removals {
         for blocker in &removal.blockers {

@@ -1,30 +1,33 @@
 //! The gRPC edge, and the rights that each request needs.
 
+use std::sync::Arc;
+
 use offramp::node_deletion::v1::node_deletion_service_server::{
     NodeDeletionService, NodeDeletionServiceServer, SERVICE_NAME,
 };
 use offramp::node_deletion::v1::{
     DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, ListOrphanNodesResponse,
 };
+use offramp_clusters::WorkloadClusters;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::NodeDeleter;
+use crate::{delete::delete, orphans};
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
     resource: "node-deletion",
 };
 
-pub fn routes(deleter: NodeDeleter, calls: Calls) -> Routes {
+pub fn routes(workloads: Arc<WorkloadClusters>, calls: Calls) -> Routes {
     Routes::new(
-        NodeDeletionServiceServer::new(Edge { deleter, calls })
+        NodeDeletionServiceServer::new(Edge { workloads, calls })
             .max_decoding_message_size(MAX_REQUEST_BYTES),
     )
 }
 
 struct Edge {
-    deleter: NodeDeleter,
+    workloads: Arc<WorkloadClusters>,
     calls: Calls,
 }
 
@@ -38,7 +41,7 @@ impl NodeDeletionService for Edge {
             |request: &ListOrphanNodesRequest| Access::to(Verb::Look, request.cluster.as_ref());
         self.calls
             .serve("ListOrphanNodes", request, access, |request, _| {
-                self.deleter.list_orphans(request)
+                orphans::list(&self.workloads, request)
             })
             .await
     }
@@ -53,7 +56,7 @@ impl NodeDeletionService for Edge {
         };
         self.calls
             .serve("DeleteNode", request, access, |request, stop| {
-                self.deleter.delete(request, stop)
+                delete(&self.workloads, request, stop)
             })
             .await
     }

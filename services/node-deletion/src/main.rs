@@ -2,7 +2,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use offramp_clusters::WorkloadClusters;
-use offramp_node_deletion::{NodeDeleter, grpc};
+use offramp_node_deletion::grpc;
 use offramp_runtime::{Server, ServerArgs};
 
 /// Deletes the Node objects that Machines leave behind.
@@ -24,7 +24,7 @@ fn main() -> ExitCode {
             &program,
             workloads.management().clone(),
         )?;
-        let routes = grpc::routes(NodeDeleter::new(Arc::new(workloads)), server.calls.clone());
+        let routes = grpc::routes(Arc::new(workloads), server.calls.clone());
         server.serve(routes).await
     })
 }

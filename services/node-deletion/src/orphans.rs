@@ -19,7 +19,11 @@ pub(crate) async fn list(
 ) -> Result<ListOrphanNodesResponse, Failure> {
     let target = workloads.resolve(listing.cluster.as_ref()).await?;
     let workload = target.workload;
-    let mut isolated_pods = isolated_pods(&workload).await?;
+    let mut isolated_pods: Vec<_> = isolated_pods(&workload)
+        .await?
+        .iter()
+        .map(describe)
+        .collect();
     let Some(cluster) = listing.cluster else {
         return Ok(ListOrphanNodesResponse {
             nodes: Vec::new(),
@@ -69,23 +73,29 @@ pub(crate) async fn list(
     })
 }
 
-async fn isolated_pods(workload: &WorkloadCluster) -> Result<Vec<IsolatedPod>, Failure> {
-    let isolated =
-        ListParams::default().labels(&format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH));
+/// The isolated pods that are not being deleted.
+pub async fn isolated_pods(workload: &WorkloadCluster) -> Result<Vec<Pod>, Failure> {
+    // The API server's cache answers, or it would read every pod from etcd.
+    let isolated = ListParams::default()
+        .labels(surge::ISOLATED_SELECTOR)
+        .match_any();
     let pods = request(
         "listing isolated pods",
         Api::<Pod>::all(workload.client.clone()).list(&isolated),
     )
     .await?;
-    let staying = pods
+    Ok(pods
         .into_iter()
-        .filter(|pod| surge::is_isolated(pod) && !is_deleting(pod));
-    let listed = staying.map(|pod| IsolatedPod {
-        pod: Some(reference(&pod)),
-        since: Isolation::of(&pod).map(|mark| time::to_proto(mark.time)),
-        node: pod.spec.and_then(|spec| spec.node_name).unwrap_or_default(),
-    });
-    Ok(listed.collect())
+        .filter(|pod| surge::is_isolated(pod) && !is_deleting(pod))
+        .collect())
+}
+
+fn describe(pod: &Pod) -> IsolatedPod {
+    IsolatedPod {
+        pod: Some(reference(pod)),
+        since: Isolation::of(pod).map(|mark| time::to_proto(mark.time)),
+        node: offramp_disruption::pod::node(pod).to_owned(),
+    }
 }
 
 /// A Node is an orphan if Cluster API has annotated it with a Machine's name, and no Machine claims it now. A Machine

@@ -2,7 +2,9 @@
 
 use offramp_kinds::marks::pace::MAX_CONCURRENT_DRAINS;
 use offramp_tests::api::items;
+use offramp_tests::control_plane::ADMIN_TOKEN;
 use offramp_tests::process::Process;
+use offramp_tests::relay::Relay;
 
 use super::*;
 
@@ -275,4 +277,63 @@ async fn a_kubeconfig_with_an_empty_current_context_leaves_the_choice_to_the_nex
         .await
         .exits(0)
         .says("two-files/prod, not being deleted");
+}
+
+#[tokio::test]
+async fn why_and_status_read_no_finished_record_but_the_targets_own() {
+    const RECORDS: usize = 40;
+    const RECORD_BYTES: usize = 200_000;
+    let scene = Scene::unmanaged("old-records").await;
+    scene
+        .create_pool("MachineDeployment", "md-old", 0, json!({}))
+        .await;
+    // They are stored as the first release did, with no label and no state.
+    for name in (0..RECORDS).map(|index| format!("gone-{index}")) {
+        let spec = json!({
+            "namespace": scene.name, "cluster": "prod", "machine": name, "machineUID": name, "mode": "manage",
+            "infrastructure": {"apiGroup": "", "kind": "", "name": "x".repeat(RECORD_BYTES)},
+        });
+        scene
+            .management
+            .create("MachineRemoval", &name, json!({"spec": spec}))
+            .await;
+        let status = json!({"step": "Finished", "node": format!("node-{name}"), "completionTime": "2026-01-01T00:00:00.000000Z"});
+        scene
+            .management
+            .try_patch_status("MachineRemoval", &name, json!({"status": status}))
+            .await
+            .unwrap();
+    }
+    let relay = Relay::to(scene.lab.management.port).await;
+    let kubeconfig = scene
+        .lab
+        .management
+        .kubeconfig(relay.port, ADMIN_TOKEN, &scene.name);
+    std::fs::write(scene.folder.join("counted"), kubeconfig).unwrap();
+
+    for (arguments, words) in [
+        ("why", "No Machine is being removed"),
+        ("status", "old-records/prod"),
+        ("why cluster/prod", "not being deleted"),
+        ("why md/md-old", "wants 0 Machines"),
+        ("why machine/gone-7", "Finished"),
+        ("why node/node-gone-7", "old-records/gone-7"),
+    ] {
+        let before = relay.bytes_delivered();
+        let output =
+            process::run(scene.cli("counted", &format!("{arguments} -n old-records"))).await;
+        output.exits(0).says(words);
+        let read = (relay.bytes_delivered() - before) as usize;
+        // Other scenes' open records are read too.
+        assert!(
+            read < RECORDS * RECORD_BYTES / 2,
+            "{arguments} read {read} bytes"
+        );
+    }
+    for index in 0..RECORDS {
+        scene
+            .management
+            .delete("MachineRemoval", &format!("gone-{index}"))
+            .await;
+    }
 }

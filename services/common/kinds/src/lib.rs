@@ -6,6 +6,7 @@ pub mod capi;
 pub mod client;
 mod decoded;
 mod far_times;
+pub mod kubeconfig;
 pub mod kubectl;
 pub mod marks;
 pub mod node;

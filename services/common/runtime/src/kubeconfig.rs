@@ -3,14 +3,12 @@
 use std::path::{Path, PathBuf};
 use std::{env, time::Duration};
 
-use anyhow::{Context as _, anyhow};
+use anyhow::anyhow;
 use clap::builder::BoolishValueParser;
 use http::{HeaderValue, header::USER_AGENT};
 use kube::Config;
-use kube::config::{
-    AuthInfo, Cluster, Context, KubeConfigOptions, Kubeconfig, KubeconfigError, NamedCluster,
-    NamedContext,
-};
+use kube::config::{AuthInfo, Cluster, Kubeconfig, KubeconfigError};
+use offramp_kinds::kubeconfig::{Context, read_token};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -76,45 +74,42 @@ impl KubeconfigArgs {
             || Config::incluster().is_ok()
     }
 
-    /// Applies the flags about the server. Only one of the kubeconfig's clusters will be used, so it is safe to
-    /// change all of them rather than find that one.
-    fn override_server(&self, kubeconfig: &mut Kubeconfig) {
-        if kubeconfig.contexts.is_empty() && self.server.is_some() {
-            let name = "--server".to_owned();
-            let context = Context {
-                cluster: name.clone(),
-                ..Context::default()
+    fn context(&self, kubeconfig: Kubeconfig) -> Result<Context, String> {
+        // `--server` alone is enough.
+        let mut context =
+            match self.server.is_some() && kubeconfig.contexts.is_empty() && self.context.is_none()
+            {
+                true => Context::default(),
+                false => Context::choose(&kubeconfig, self.context.as_ref())?,
             };
-            kubeconfig.contexts.push(NamedContext {
-                name: name.clone(),
-                context: Some(context),
-                ..NamedContext::default()
-            });
-            kubeconfig.clusters.push(NamedCluster {
-                name: name.clone(),
-                cluster: Some(Cluster::default()),
-                ..NamedCluster::default()
-            });
-            kubeconfig.current_context = Some(name);
+        if let Some(name) = &self.user {
+            let user = kubeconfig
+                .auth_infos
+                .into_iter()
+                .find(|it| it.name == *name);
+            context.user = user
+                .ok_or(format!("has no user {name:?}"))?
+                .auth_info
+                .unwrap_or_default();
         }
-        for cluster in kubeconfig
-            .clusters
-            .iter_mut()
-            .filter_map(|named| named.cluster.as_mut())
-        {
-            replace(&mut cluster.server, &self.server);
-            replace(
-                &mut cluster.insecure_skip_tls_verify,
-                &self.insecure_skip_tls_verify,
-            );
-            if self.certificate_authority.is_some() {
-                cluster
-                    .certificate_authority
-                    .clone_from(&self.certificate_authority);
-                cluster.certificate_authority_data = None;
-                // Whoever names an authority wants it checked, whatever the kubeconfig says.
-                cluster.insecure_skip_tls_verify = self.insecure_skip_tls_verify;
-            }
+        self.override_server(&mut context.cluster);
+        self.override_user(&mut context.user);
+        Ok(context)
+    }
+
+    fn override_server(&self, cluster: &mut Cluster) {
+        replace(&mut cluster.server, &self.server);
+        replace(
+            &mut cluster.insecure_skip_tls_verify,
+            &self.insecure_skip_tls_verify,
+        );
+        if self.certificate_authority.is_some() {
+            cluster
+                .certificate_authority
+                .clone_from(&self.certificate_authority);
+            cluster.certificate_authority_data = None;
+            // Whoever names an authority wants it checked, whatever the kubeconfig says.
+            cluster.insecure_skip_tls_verify = self.insecure_skip_tls_verify;
         }
     }
 
@@ -155,33 +150,23 @@ pub async fn load(program: &'static str, args: &KubeconfigArgs) -> anyhow::Resul
         Some(path) => vec![path.clone()],
         None => default_files(),
     };
+    let unusable = |problem| anyhow!("the kubeconfig {problem}");
     let mut config = if files.is_empty() && args.server.is_none() {
-        Config::incluster()
-            .map_err(|_| anyhow!("found no kubeconfig: set KUBECONFIG to one that exists"))?
+        let mut config = Config::incluster()
+            .map_err(|_| anyhow!("found no kubeconfig: set KUBECONFIG to one that exists"))?;
+        args.override_user(&mut config.auth_info);
+        read_token(&mut config.auth_info).map_err(unusable)?;
+        config
     } else {
-        let mut merged = files
+        let merged = files
             .iter()
             .try_fold(Kubeconfig::default(), |merged, file| {
                 anyhow::Ok(merged.merge(read(file)?)?)
             })?;
-        // Given an unknown user, kube would carry on without credentials.
-        if let Some(user) = &args.user {
-            anyhow::ensure!(
-                merged.auth_infos.iter().any(|known| known.name == *user),
-                "the kubeconfig has no user {user:?}"
-            );
-        }
-        args.override_server(&mut merged);
-        let options = KubeConfigOptions {
-            context: args.context.clone(),
-            user: args.user.clone(),
-            cluster: None,
-        };
-        Config::from_custom_kubeconfig(merged, &options)
-            .await
-            .context("the kubeconfig is not usable")?
+        args.context(merged)
+            .and_then(Context::into_config)
+            .map_err(unusable)?
     };
-    args.override_user(&mut config.auth_info);
     // Without `--as`, the group and UID to impersonate would be dropped, and the command would run with the caller's
     // own rights.
     let user = &config.auth_info;
@@ -189,8 +174,10 @@ pub async fn load(program: &'static str, args: &KubeconfigArgs) -> anyhow::Resul
         user.impersonate.is_some() || (args.as_group.is_empty() && args.as_uid.is_none()),
         "--as-group and --as-uid need --as"
     );
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
     offramp_kinds::api::close_silent_connections(&mut config);
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    // kube would send a write again after a 504, and lose the server's message. `with_limits` retries what is safe.
+    config.default_retry = false;
     config
         .headers
         .push((USER_AGENT, HeaderValue::from_static(program)));

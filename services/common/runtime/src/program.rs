@@ -4,10 +4,10 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use kube::Client;
-use kube::client::ClientBuilder;
+use offramp_kinds::client::with_limits;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
-use tower::timeout::TimeoutLayer;
+use tower::timeout::Timeout;
 
 use crate::{kubeconfig, telemetry};
 
@@ -21,10 +21,13 @@ impl Program {
     /// A client, with connections of its own, for the cluster that the program is configured for. It dials
     /// on first use, and fails a request whose answer has not begun within `answer_timeout`.
     pub async fn kube_client(&self, answer_timeout: Duration) -> anyhow::Result<Client> {
-        let builder = ClientBuilder::try_from(self.kube_config().await?)?;
-        Ok(builder
-            .with_layer(&TimeoutLayer::new(answer_timeout))
-            .build())
+        let client = with_limits(Client::try_from(self.kube_config().await?)?);
+        let namespace = client.default_namespace().to_owned();
+        let send = tower::service_fn(move |request| {
+            let client = client.clone();
+            async move { client.send(request).await }
+        });
+        Ok(Client::new(Timeout::new(send, answer_timeout), namespace))
     }
 
     pub async fn kube_config(&self) -> anyhow::Result<kube::Config> {
