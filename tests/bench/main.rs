@@ -10,6 +10,7 @@
 
 mod drains;
 mod fleet;
+mod held_deployments;
 mod large_cluster;
 mod mass_deletion;
 mod planner;
@@ -40,6 +41,7 @@ enum Group {
     SlowApi,
     DryRun,
     MassDeletion,
+    HeldDeployments,
     Fleet,
     Planner,
     LargeCluster,
@@ -69,6 +71,7 @@ async fn main() {
             Group::SlowApi => real_clusters::slow_api(runs).await,
             Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,
+            Group::HeldDeployments => held_deployments::run().await,
             Group::Fleet => fleet::run(runs).await,
             Group::Planner => planner::run(),
             Group::LargeCluster => large_cluster::run(runs).await,

@@ -90,7 +90,7 @@ async fn the_first_answer_tells_every_kind_of_blocker_apart_while_other_pods_lea
         ..drain_request(&scene, &node)
     };
     let answer = DrainClient::new(offramp.connect("drain"))
-        .drain(request, seconds(20))
+        .streamed_drain(request, seconds(20))
         .await
         .unwrap();
 

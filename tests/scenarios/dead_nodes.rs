@@ -157,7 +157,7 @@ async fn fencing_needs_the_opt_in_a_proof_and_a_node_that_is_not_ready() {
             observe_time,
         };
         client
-            .drain(
+            .streamed_drain(
                 DrainRequest {
                     fence: Some(proof),
                     ..drain_request(&scene, &node)
@@ -194,7 +194,10 @@ async fn a_node_that_registers_as_its_machine_is_deleted_is_found_by_provider_id
     let scene = Scene::managed("late-node").await;
     let _offramp = scene.offramp().await;
     let (node, provider_id) = (scene.node("old"), "lab://registers-late");
-    let instance = json!({"metadata": {"finalizers": ["lab.test/simulator"], "annotations": {sim::PROVISIONING: "", sim::HOLD: ""}}, "spec": {"providerID": provider_id}});
+    let instance = json!({
+        "metadata": {"finalizers": ["lab.test/simulator"], "annotations": {sim::PROVISIONING: "", sim::HOLD: ""}},
+        "spec": {"providerID": provider_id},
+    });
     scene
         .create_machine(
             "old",
@@ -401,7 +404,10 @@ async fn a_pod_that_may_not_be_deleted_keeps_nothing_else_on_a_dead_node() {
     scene.database("db", json!({})).await;
     scene.pod("a-protected", &node, json!({})).await;
     let policy = json!({"spec": {
-        "matchConstraints": {"resourceRules": [{"operations": ["DELETE"], "apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "resourceNames": ["a-protected"]}]},
+        "matchConstraints": {"resourceRules": [{
+            "operations": ["DELETE"], "apiGroups": [""], "apiVersions": ["v1"],
+            "resources": ["pods"], "resourceNames": ["a-protected"],
+        }]},
         "validations": [{"expression": "false", "message": "this pod is protected"}],
     }});
     scene

@@ -3,8 +3,9 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use offramp::BlockerReason;
 use offramp::client::DrainClient;
+use offramp::drain::v1::{CheckMovedPodsRequest, MovedPod};
+use offramp::{BlockerReason, ObjectRef};
 use offramp_tests::api::merged;
 use offramp_tests::api_link::Trouble;
 
@@ -54,7 +55,7 @@ async fn many_nodes_share_one_view_and_each_names_its_budget() {
             .options
             .get_or_insert_default()
             .allow_pods_without_controller = true;
-        drain.drain(request, seconds(20))
+        drain.streamed_drain(request, seconds(20))
     };
     for answer in join_all(nodes.iter().map(call)).await {
         let answer = answer.unwrap();
@@ -134,4 +135,46 @@ async fn the_volume_of_a_finished_pod_that_keeps_its_finalizer_is_waited_for() {
         .exits(0)
         .says("left on the Node: Pod finished-volume/job");
     assert!(scene.attachments_on(&node).await.is_empty());
+}
+
+#[tokio::test]
+async fn asking_again_about_moved_pods_reads_nothing_until_they_are_ready() {
+    let scene = Scene::unmanaged("moved-view").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let apps = ["a", "b", "c", "d", "e", "f"];
+    for app in apps {
+        scene
+            .create_workload("Deployment", app, json!({}), json!({}))
+            .await;
+    }
+    let moved = apps.map(|app| MovedPod {
+        pod: Some(ObjectRef::new("Pod", &scene.name, "old")),
+        owner: Some(ObjectRef::new("Deployment", &scene.name, app)),
+    });
+    let request = CheckMovedPodsRequest {
+        cluster: Some(scene.cluster()),
+        pods: moved.into(),
+        ..Default::default()
+    };
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let waiting = async || {
+        let answer = drain.check_moved_pods(request.clone(), seconds(20)).await;
+        answer.unwrap().waiting.len()
+    };
+
+    // The scene has no Node yet, so no pod can start.
+    stays(seconds(5), "all are waited for", async || {
+        waiting().await == apps.len()
+    })
+    .await;
+    let mut reads = scene.requests();
+    reads.retain(|it| it.agent == "offramp-drain" && it.verb != "watch");
+    assert_eq!(
+        reads.len(),
+        2 * apps.len(),
+        "each Deployment and its pods are listed once"
+    );
+    scene.machine("spare").await;
+    eventually("none is waited for", async || waiting().await == 0).await;
 }

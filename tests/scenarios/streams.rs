@@ -1,4 +1,4 @@
-//! StreamDrain itself: how it ends, and whose clock it keeps.
+//! StreamDrain itself: how it ends, and whose clock it keeps. And the unary Drain.
 
 use jiff::Timestamp;
 use offramp::client::{DrainClient, DrainStream};
@@ -23,12 +23,31 @@ async fn until_held(stream: &mut DrainStream) -> DrainResponse {
     }
 }
 
-async fn last_message(mut stream: DrainStream) -> DrainResponse {
-    let mut last = None;
-    while let Some(progress) = stream.next().await.unwrap() {
-        last = Some(progress);
+#[tokio::test]
+async fn the_unary_call_answers_before_its_deadline_and_time_between_calls_uses_up_no_hard_deadline()
+ {
+    let scene = Scene::unmanaged("unary").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let node = blocked_machine(&scene, json!({})).await;
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let mut request = drain_request(&scene, &node);
+    request.options.get_or_insert_default().override_pdbs_after = Some(seconds(600).into());
+
+    for hours_later in [0, 1] {
+        let now = time::later(Timestamp::now(), seconds(3600 * hours_later));
+        request.caller_time = Some(time::to_proto(now));
+        let held = drain.drain(request.clone(), seconds(12)).await.unwrap();
+        assert!(held.removed.is_empty(), "{held:?}");
+        assert_eq!(held.blockers[0].reason(), BlockerReason::BudgetNeverAllows);
+        request.checkpoint = held.checkpoint;
     }
-    last.unwrap()
+    unblock(&scene).await;
+    let end = drain.drain(request, seconds(100)).await.unwrap();
+    assert_eq!(
+        (end.stage(), end.removed[0].method()),
+        (DrainStage::Drained, RemovalMethod::Evicted)
+    );
 }
 
 #[tokio::test]
@@ -65,7 +84,7 @@ async fn a_stream_is_admitted_and_limited_like_any_call_and_resumes_after_its_re
     assert!(connection.retry_counts().made > 0);
 
     offramp.process("drain").signal(Signal::TERM);
-    let last = last_message(stream).await;
+    let last = last_message(stream).await.unwrap();
     assert_eq!(last.stage(), DrainStage::Evicting);
     assert!(offramp.process("drain").exited().await.success());
 
@@ -73,7 +92,7 @@ async fn a_stream_is_admitted_and_limited_like_any_call_and_resumes_after_its_re
     unblock(&scene).await;
     request.checkpoint = last.checkpoint;
     let drain = DrainClient::new(offramp.connect("drain"));
-    let end = last_message(drain.stream_drain(request, seconds(100)).await.unwrap()).await;
+    let end = drain.streamed_drain(request, seconds(100)).await.unwrap();
     let stages: Vec<_> = end.stages.iter().map(StageStart::stage).collect();
     assert_eq!(
         stages,
@@ -138,7 +157,7 @@ async fn a_hard_deadline_is_measured_on_the_callers_clock() {
             ..drain_request(&scene, &node)
         };
         let answer = drain
-            .drain(request, seconds(if is_forced { 60 } else { 8 }))
+            .streamed_drain(request, seconds(if is_forced { 60 } else { 8 }))
             .await
             .unwrap();
         assert_eq!(

@@ -1,5 +1,10 @@
 //! Arrangements and checks that several scenarios share.
 
+use std::time::Duration;
+
+use offramp::Failure;
+use offramp::client::{DrainClient, DrainStream};
+use offramp::drain::v1::{DrainRequest, DrainResponse, DrainTarget};
 pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 pub use offramp_kinds::{capi, marks};
 pub use offramp_tests::api::{condition, is_deleting, name};
@@ -87,15 +92,43 @@ pub async fn cluster_api_reaches(scene: &Scene, machine: &str, reason: &str) {
         .await;
 }
 
-pub fn drain_request(scene: &Scene, node: &str) -> offramp::drain::v1::DrainRequest {
-    let target = offramp::drain::v1::DrainTarget {
+pub fn drain_request(scene: &Scene, node: &str) -> DrainRequest {
+    let target = DrainTarget {
         cluster: Some(scene.cluster()),
         node: node.to_owned(),
         ..Default::default()
     };
-    offramp::drain::v1::DrainRequest {
+    DrainRequest {
         target: Some(target),
         ..Default::default()
+    }
+}
+
+/// Reads a stream to its end.
+pub async fn last_message(mut stream: DrainStream) -> Result<DrainResponse, Failure> {
+    let mut last = None;
+    while let Some(progress) = stream.next().await? {
+        last = Some(progress);
+    }
+    Ok(last.expect("the stream ended with no message"))
+}
+
+pub trait StreamedDrain {
+    /// One call of `StreamDrain`, which is the call that the orchestrator and the CLI make. Returns its last message.
+    async fn streamed_drain(
+        &self,
+        request: DrainRequest,
+        deadline: Duration,
+    ) -> Result<DrainResponse, Failure>;
+}
+
+impl StreamedDrain for DrainClient {
+    async fn streamed_drain(
+        &self,
+        request: DrainRequest,
+        deadline: Duration,
+    ) -> Result<DrainResponse, Failure> {
+        last_message(self.stream_drain(request, deadline).await?).await
     }
 }
 

@@ -58,3 +58,28 @@ fn the_client_crate_needs_neither_kube_nor_the_aws_sdk() {
                 .any(|heavy| name.starts_with(heavy)))
     );
 }
+
+#[test]
+fn each_folder_of_drain_imports_only_earlier_ones() {
+    let flow = ["request", "read", "decide", "act", "explain", "calls"];
+    let source = tools::repository().join("services/drain/src");
+    let import = regex::Regex::new(r"\bcrate::(\w*)").unwrap();
+    for (place, folder) in flow.iter().enumerate() {
+        let mut pending = vec![source.join(folder)];
+        while let Some(path) = pending.pop() {
+            if path.is_dir() {
+                let entries = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
+                pending.extend(entries.filter(|path| !path.ends_with("tests")));
+                continue;
+            }
+            for found in import.captures_iter(&std::fs::read_to_string(&path).unwrap()) {
+                assert!(
+                    flow[..=place].contains(&&found[1]),
+                    "{} imports {}",
+                    path.display(),
+                    &found[0]
+                );
+            }
+        }
+    }
+}

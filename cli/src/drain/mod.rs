@@ -128,6 +128,7 @@ async fn dry_run(
             .is_empty()
             .then(|| args.selector.clone().unwrap_or_default()),
         options: Some(args.options()),
+        only_select: false,
         server_dry_run: args.dry_run == DryRun::Server,
     };
     Ok(client.preview_drains(request, DRY_RUN_DEADLINE).await?)

@@ -1,4 +1,8 @@
 //! The gRPC edge, and the rights that each request needs.
+//!
+//! The calls' futures hold whole Nodes and pods. Moved about unboxed, they overflow the stack of a debug build.
+
+use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
@@ -7,25 +11,35 @@ use offramp::drain::v1::{
     EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse,
     PreviewDrainsRequest, PreviewDrainsResponse, StreamDrainRequest, StreamDrainResponse,
 };
-use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Verb};
+use offramp_clusters::{SnapshotMemory, WorkloadClusters, api_timed_out};
+use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Stop, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::Drainer;
+use crate::calls::{drain, moved_pods, preview};
+use crate::request::Management;
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
     resource: "drain",
 };
 
-pub fn routes(drainer: Drainer, calls: Calls) -> Routes {
-    Routes::new(
-        DrainServiceServer::new(Edge { drainer, calls })
-            .max_decoding_message_size(MAX_REQUEST_BYTES),
-    )
+/// What the calls of one replica share.
+#[derive(Clone)]
+pub struct Drainer(Arc<Management>);
+
+impl Drainer {
+    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
+        Self(Arc::new(Management::new(workloads, memory)))
+    }
+}
+
+pub fn routes(Drainer(management): Drainer, calls: Calls) -> Routes {
+    let server = DrainServiceServer::new(Edge { management, calls });
+    Routes::new(server.max_decoding_message_size(MAX_REQUEST_BYTES))
 }
 
 struct Edge {
-    drainer: Drainer,
+    management: Arc<Management>,
     calls: Calls,
 }
 
@@ -39,10 +53,9 @@ impl DrainService for Edge {
         let access = |request: &PreviewDrainRequest| {
             access_to(Verb::Look, request.target.as_ref()).and_if(request.server_dry_run, Verb::Act)
         };
+        let work = |request, stop| Box::pin(preview::preview(&self.management, request, stop));
         self.calls
-            .serve("PreviewDrain", request, access, |request, stop| {
-                self.drainer.preview(request, stop)
-            })
+            .serve("PreviewDrain", request, access, work)
             .await
     }
 
@@ -54,10 +67,9 @@ impl DrainService for Edge {
             Access::to(Verb::Look, request.cluster.as_ref())
                 .and_if(request.server_dry_run, Verb::Act)
         };
+        let work = |request, stop| Box::pin(preview::preview_many(&self.management, request, stop));
         self.calls
-            .serve("PreviewDrains", request, access, |request, stop| {
-                self.drainer.preview_many(request, stop)
-            })
+            .serve("PreviewDrains", request, access, work)
             .await
     }
 
@@ -65,11 +77,8 @@ impl DrainService for Edge {
         &self,
         request: Request<DrainRequest>,
     ) -> Result<Response<DrainResponse>, Status> {
-        self.calls
-            .serve("Drain", request, drain_access, |request, stop| {
-                self.drainer.drain(request, stop, None)
-            })
-            .await
+        let work = |request, stop| Box::pin(drain::drain(&self.management, request, stop, None));
+        self.calls.serve("Drain", request, drain_access, work).await
     }
 
     async fn stream_drain(
@@ -77,9 +86,10 @@ impl DrainService for Edge {
         request: Request<StreamDrainRequest>,
     ) -> Result<Response<Messages<StreamDrainResponse>>, Status> {
         let request = request.map(|request| request.drain.unwrap_or_default());
-        let drainer = self.drainer.clone();
-        let work =
-            async move |request, stop, progress| drainer.drain(request, stop, Some(progress)).await;
+        let management = self.management.clone();
+        let work = async move |request, stop, progress| {
+            Box::pin(drain::drain(&management, request, stop, Some(progress))).await
+        };
         let answers = self
             .calls
             .serve_stream("StreamDrain", request, drain_access, work)
@@ -96,10 +106,12 @@ impl DrainService for Edge {
     ) -> Result<Response<CheckMovedPodsResponse>, Status> {
         let access =
             |request: &CheckMovedPodsRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let work = |request, stop: Stop| async move {
+            let checking = Box::pin(moved_pods::check(&self.management.workloads, request));
+            stop.before(checking).await.ok_or_else(api_timed_out)?
+        };
         self.calls
-            .serve("CheckMovedPods", request, access, |request, stop| {
-                self.drainer.check_moved_pods(request, stop)
-            })
+            .serve("CheckMovedPods", request, access, work)
             .await
     }
 
@@ -108,11 +120,8 @@ impl DrainService for Edge {
         request: Request<EndSurgesRequest>,
     ) -> Result<Response<EndSurgesResponse>, Status> {
         let access = |request: &EndSurgesRequest| access_to(Verb::Act, request.target.as_ref());
-        self.calls
-            .serve("EndSurges", request, access, |request, stop| {
-                self.drainer.end_surges(request, stop)
-            })
-            .await
+        let work = |request, stop| Box::pin(drain::end_surges(&self.management, request, stop));
+        self.calls.serve("EndSurges", request, access, work).await
     }
 }
 

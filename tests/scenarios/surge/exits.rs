@@ -1,5 +1,8 @@
 //! However a surge is interrupted, its isolated pod must end up either gone or back in its ReplicaSet.
 
+use std::sync::Arc;
+
+use offramp::drain::v1::EndSurgesRequest;
 use offramp_tests::install::Offramp;
 use offramp_tests::process::Signal;
 use offramp_tests::{api::items, tools};
@@ -252,4 +255,40 @@ async fn the_machines_own_timeout_ends_the_surge_too() {
         (Some(Outcome::TimedOut), "DrainTimeout")
     );
     assert_eq!(surge_outcomes(&record), ["Undone"]);
+}
+
+#[tokio::test]
+async fn a_patch_that_waits_in_a_webhook_isolates_no_pod_after_another_replica_has_ended_the_surges()
+ {
+    let scene = Scene::unmanaged("surge-late-patch").await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let (node, _) = lone_replica(&scene, json!({})).await;
+    // Calls for two Clusters share nothing, just as two replicas do. This one leads to the same Nodes.
+    scene
+        .add_cluster("twin", scene.lab.workload.port, json!({}))
+        .await;
+    let in_webhook = Arc::new(tokio::sync::Notify::new());
+    let arrived = in_webhook.clone();
+    let _webhook = slow_isolations(&scene, seconds(10), move || arrived.notify_one()).await;
+
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let request = surging_request(&scene, &node);
+    tokio::select! {
+        () = in_webhook.notified() => {}
+        ended = drain.streamed_drain(request.clone(), seconds(100)) => panic!("{ended:?}"),
+    }
+    let mut target = request.target.unwrap();
+    target.cluster.as_mut().unwrap().name = "twin".into();
+    let ending = drain.end_surges(
+        EndSurgesRequest {
+            target: Some(target),
+        },
+        seconds(60),
+    );
+    assert_eq!(ending.await.unwrap().blockers, []);
+    stays(seconds(13), "no pod is isolated", async || {
+        isolated_pods(&scene).await.is_empty()
+    })
+    .await;
 }

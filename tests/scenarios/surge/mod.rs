@@ -4,14 +4,20 @@
 //! while the old pod goes on serving. The old pod is evicted once the replacement is available. A surge is "undone" by
 //! a second patch, which gives the pod back to its ReplicaSet.
 
+mod crowds;
 mod exits;
 mod moves;
 mod neighbours;
 mod traps;
 
+use std::time::Duration;
+
+use offramp::client::DrainClient;
+use offramp::drain::v1::{DrainRequest, SurgeMode};
 use offramp_kinds::marks::surge;
 use offramp_tests::apps::LowWaterMark;
 use offramp_tests::process::Process;
+use offramp_tests::webhook::{Admission, Guards, Webhook};
 
 use crate::support::*;
 
@@ -21,6 +27,34 @@ async fn lone_replica(scene: &Scene, machine: Value) -> (String, LowWaterMark) {
     scene.deploy("web", 1, json!({})).await;
     scene.budget("web", "web", json!({"minAvailable": 1})).await;
     (node, scene.ready_endpoints("web", 1).await)
+}
+
+/// Holds each patch that isolates a pod for `delay`, and calls `arrived` as it does.
+async fn slow_isolations(
+    scene: &Scene,
+    delay: Duration,
+    arrived: impl Fn() + Send + Sync + 'static,
+) -> Webhook {
+    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]});
+    let isolated = json!({"matchLabels": {surge::HASH_LABEL: surge::ISOLATED_HASH}});
+    let slow = move |_| {
+        arrived();
+        async move {
+            tokio::time::sleep(delay).await;
+            Admission::Allow
+        }
+    };
+    let changes = json!({"rules": [rule], "objectSelector": isolated, "timeoutSeconds": 30});
+    scene.webhook(Guards::Evictions, changes, slow).await
+}
+
+fn surging_request(scene: &Scene, node: &str) -> DrainRequest {
+    let mut request = drain_request(scene, node);
+    request
+        .options
+        .get_or_insert_default()
+        .set_surge(SurgeMode::Always);
+    request
 }
 
 fn surging_machine() -> Value {

@@ -1,11 +1,9 @@
 //! Surges that succeed, and pods that are told apart as not eligible.
 
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
 
 use offramp_tests::api::merged;
 use offramp_tests::jaeger::Jaeger;
-use offramp_tests::webhook::{Admission, Guards};
 
 use super::*;
 
@@ -247,7 +245,10 @@ async fn neither_an_autoscaler_nor_gitops_has_anything_to_fight() {
     let scene = Scene::unmanaged("surge-gitops").await;
     let node = scene.machine("old").await;
     let labels = json!({"app": "web"});
-    let pod = json!({"metadata": {"labels": labels}, "spec": {"nodeSelector": {"scene": scene.name}, "containers": [{"name": "app", "image": "app"}]}});
+    let pod = json!({
+        "metadata": {"labels": labels},
+        "spec": {"nodeSelector": {"scene": scene.name}, "containers": [{"name": "app", "image": "app"}]},
+    });
     let manifests = [
         json!({
             "apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web", "annotations": {surge::MODE: "always"}},
@@ -303,7 +304,9 @@ async fn neither_an_autoscaler_nor_gitops_has_anything_to_fight() {
 async fn two_nodes_that_drain_one_deployment_never_count_the_same_replacement() {
     let scene = Scene::unmanaged("surge-two").await;
     let nodes = [scene.machine("a").await, scene.machine("b").await];
-    let spread = json!([{"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {}}]);
+    let spread = json!([
+        {"maxSkew": 1, "topologyKey": "kubernetes.io/hostname", "whenUnsatisfiable": "ScheduleAnyway", "labelSelector": {}},
+    ]);
     scene
         .deploy(
             "web",

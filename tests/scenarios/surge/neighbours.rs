@@ -2,7 +2,6 @@
 
 use offramp_tests::process::Signal;
 use offramp_tests::released;
-use offramp_tests::webhook::{Admission, Guards};
 
 use super::*;
 use crate::released::leave_isolated;

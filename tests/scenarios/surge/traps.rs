@@ -31,7 +31,10 @@ async fn a_full_quota_is_quoted_and_does_not_cost_the_budget_its_slot() {
 
 #[tokio::test]
 async fn a_replacement_that_fits_nowhere_is_named_and_undone_once() {
-    let settings = json!({"metadata": {"labels": {marks::MODE: "manage"}, "annotations": {surge::MODE: "when-blocked", surge::TIMEOUT: "20s"}}});
+    let settings = json!({"metadata": {
+        "labels": {marks::MODE: "manage"},
+        "annotations": {surge::MODE: "when-blocked", surge::TIMEOUT: "20s"},
+    }});
     let scene = Scene::on(Lab::shared(), "surge-affinity", settings).await;
     let mut offramp = scene.offramp().await;
     scene.machine("old").await;
@@ -75,11 +78,9 @@ async fn a_replacement_that_fits_nowhere_is_named_and_undone_once() {
     in_mid_surge(&scene).await;
 }
 
-#[tokio::test]
-async fn a_replacement_that_never_becomes_ready_is_undone() {
-    let scene = Scene::unmanaged("surge-lock").await;
+/// Machine `old`, with the only pod of `web`, and a spare. As with a leader's lock, no other pod becomes Ready.
+async fn only_the_leader_is_ready(scene: &Scene) -> (String, Value) {
     let node = scene.machine("old").await;
-    // As with a leader's lock: only the first pod is ever Ready.
     scene
         .create_workload(
             "Deployment",
@@ -102,8 +103,76 @@ async fn a_replacement_that_never_becomes_ready_is_undone() {
         .try_patch_status("Pod", name(&pod), ready)
         .await
         .unwrap();
-    scene.budget("web", "web", json!({"minAvailable": 1})).await;
     scene.machine("spare").await;
+    (node, pod)
+}
+
+async fn assert_leader_is_undone_and_then_evicted(scene: &Scene, flags: &str) {
+    let (node, pod) = only_the_leader_is_ready(scene).await;
+    scene
+        .workload
+        .annotate("Deployment", "web", surge::MODE, "always")
+        .await;
+    let mut drain = start_drain(scene, &node, flags);
+    let ended = async || drain.exit_status();
+    let status = offramp_tests::within(seconds(700), "the drain ends", ended).await;
+    let log = drain.log();
+    assert!(
+        status.success() && log.contains("is back in its ReplicaSet"),
+        "{log}"
+    );
+    let evicted: Vec<_> = scene
+        .accepted_evictions()
+        .into_iter()
+        .map(|it| it.name)
+        .collect();
+    assert_eq!(
+        (evicted, pod_patches(scene)),
+        (vec![name(&pod).to_owned()], 2)
+    );
+}
+
+#[tokio::test]
+async fn a_leader_whose_deployment_asks_for_surge_is_undone_and_then_evicted() {
+    let scene = Scene::unmanaged("surge-leader").await;
+    assert_leader_is_undone_and_then_evicted(&scene, "--surge-timeout 4s").await;
+}
+
+#[tokio::test]
+#[ignore = "waits for the default surge timeout of 10 minutes"]
+async fn with_no_flag_the_cli_outlasts_a_surge_that_only_the_deployment_asks_for() {
+    let scene = Scene::unmanaged("surge-leader-default").await;
+    assert_leader_is_undone_and_then_evicted(&scene, "").await;
+}
+
+#[tokio::test]
+async fn a_deployment_that_is_made_again_in_mid_drain_surges() {
+    let scene = Scene::unmanaged("surge-recreated").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    scene.machine("spare").await;
+    let orphaning = format!(
+        "kubectl delete deployment web -n {} --cascade=orphan",
+        scene.name
+    );
+    scene.shell("workload", &orphaning).await.exits(0);
+    let mut drain = start_drain(&scene, &node, "--surge when-blocked --timeout 1m");
+    eventually("the Deployment is missed", async || {
+        drain.log().contains("is gone")
+    })
+    .await;
+
+    scene
+        .create_workload("Deployment", "web", json!({}), json!({}))
+        .await;
+    assert!(drain.exited().await.success(), "{}", drain.log());
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
+async fn a_replacement_that_never_becomes_ready_is_undone() {
+    let scene = Scene::unmanaged("surge-lock").await;
+    let (node, pod) = only_the_leader_is_ready(&scene).await;
+    scene.budget("web", "web", json!({"minAvailable": 1})).await;
 
     let drain = start_drain(&scene, &node, "--surge always --surge-timeout 4s");
     eventually("the budget blocks again", async || {

@@ -1,28 +1,26 @@
 //! Reaching workload clusters: their kubeconfig Secrets, one shared view of each, and what their errors mean.
 
-mod deployments;
+mod changes;
 mod errors;
 mod kubeconfig;
 mod lingering;
 mod mirror;
 mod nodes;
-mod recent;
 mod snapshot_memory;
 mod survey;
 mod trim;
 mod view;
+mod watches;
 mod workload_cluster;
 mod workload_clusters;
 
-pub use deployments::{Deployments, HashSelector};
 pub use errors::{
     absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
 };
-pub use mirror::Mirrored;
-pub use nodes::{find_node, pods_on};
-pub use recent::RecentReads;
+pub use mirror::{Mirrored, version};
+pub use nodes::{find_node, pods_on, target_mismatch};
 pub use snapshot_memory::{Reservation, SnapshotMemory};
 pub use survey::{Survey, list_management};
-pub use view::View;
+pub use view::{HashSelector, View, recent_reads};
 pub use workload_cluster::WorkloadCluster;
 pub use workload_clusters::{MANAGEMENT_READS_SHARED_FOR, Target, WorkloadClusters};

@@ -13,17 +13,15 @@ const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A map whose values are dropped once nobody has held them for `linger`.
 ///
-/// The values are watches and connections, which must be closed even if the map is never used again. A cache that
-/// expires entries only on access would keep them open, so each entry has a task that drops it.
+/// The values are watches and connections, which must be closed even if the map is never used again. moka expires
+/// entries only on access, and frees them later still. So here each entry has a task that drops it.
 pub(crate) struct Lingering<K, V> {
     linger: Duration,
-    entries: Arc<Mutex<HashMap<K, Entry<V>>>>,
+    entries: Entries<K, V>,
 }
 
-struct Entry<V> {
-    value: Arc<V>,
-    last_used: Instant,
-}
+/// Each value, and when it was last in use.
+type Entries<K, V> = Arc<Mutex<HashMap<K, (Arc<V>, Instant)>>>;
 
 impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Lingering<K, V> {
     pub(crate) fn new(linger: Duration) -> Self {
@@ -48,38 +46,28 @@ impl<K: Clone + Eq + Hash + Send + 'static, V: Send + Sync + 'static> Lingering<
         start: impl FnOnce() -> Result<V, E>,
     ) -> Result<Arc<V>, E> {
         let mut entries = self.entries.lock();
-        if let Some(entry) = entries.get_mut(&key) {
-            entry.last_used = Instant::now();
-            return Ok(entry.value.clone());
+        if let Some((value, last_used)) = entries.get_mut(&key) {
+            *last_used = Instant::now();
+            return Ok(value.clone());
         }
         let value = Arc::new(start()?);
-        entries.insert(
-            key.clone(),
-            Entry {
-                value: value.clone(),
-                last_used: Instant::now(),
-            },
-        );
+        entries.insert(key.clone(), (value.clone(), Instant::now()));
         tokio::spawn(drop_when_idle(self.entries.clone(), key, self.linger));
         Ok(value)
     }
 }
 
-async fn drop_when_idle<K: Eq + Hash, V>(
-    entries: Arc<Mutex<HashMap<K, Entry<V>>>>,
-    key: K,
-    linger: Duration,
-) {
+async fn drop_when_idle<K: Eq + Hash, V>(entries: Entries<K, V>, key: K, linger: Duration) {
     loop {
         tokio::time::sleep(CHECK_INTERVAL).await;
         let mut entries = entries.lock();
-        let Some(entry) = entries.get_mut(&key) else {
+        let Some((value, last_used)) = entries.get_mut(&key) else {
             return;
         };
         // The map holds one reference. Any other means that the value is in use.
-        if Arc::strong_count(&entry.value) > 1 {
-            entry.last_used = Instant::now();
-        } else if entry.last_used.elapsed() >= linger {
+        if Arc::strong_count(value) > 1 {
+            *last_used = Instant::now();
+        } else if last_used.elapsed() >= linger {
             entries.remove(&key);
             return;
         }

@@ -7,11 +7,13 @@
 //! The objects are kept in groups, such as the pods of one Node. A reader sees one group, and is not woken by changes
 //! to the others. A mirror that needs no groups puts everything in the group `""`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::any::Any;
+use std::collections::{BTreeMap, HashMap, hash_map::Entry};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
+use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, ResourceExt};
 use offramp::{ErrorReason, Failure};
@@ -27,94 +29,102 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A namespace and a name.
 type Key = (String, String);
-
-/// The watch runs until this is dropped.
-pub(crate) struct Mirror<K> {
-    state: watch::Receiver<State<K>>,
-    _task: AbortOnDropHandle<()>,
-}
+/// Names an object's group.
+pub(crate) type Grouping<K> = fn(&K) -> String;
 
 struct State<K> {
-    objects: Objects<K>,
+    groups: HashMap<String, Group<K>>,
+    group_of: HashMap<Key, String>,
+    /// Counts the inserts and removals, in all groups.
+    changes: u64,
     /// None until the first list ends.
     health: Option<Result<(), Failure>>,
     /// Counts the lists that ended or failed.
     lists: u64,
 }
 
-struct Objects<K> {
-    groups: HashMap<String, Group<K>>,
-    group_of: HashMap<Key, String>,
-    /// Counts the inserts and removals since the last list began, in all groups.
-    changes: u64,
-}
-
 struct Group<K> {
     members: BTreeMap<Key, Arc<K>>,
-    /// The value of `Objects::changes` when this group last changed.
+    /// The value of `State::changes` when this group last changed.
     version: u64,
 }
 
-/// One group of a mirror. It keeps the watch running.
+/// One group of a mirror. The watch runs until the last of these is dropped.
 pub struct Mirrored<K> {
     state: watch::Receiver<State<K>>,
     group: String,
     /// The group's `State::version_of` when this reader was made, or when `changed` last returned.
     seen: (u64, u64),
-    _mirror: Arc<Mirror<K>>,
+    _keeps_running: Arc<dyn Any + Send + Sync>,
 }
 
-/// The task that lists and watches, and writes what it sees into the mirror's state.
-struct Reflector<K> {
-    api: Api<K>,
-    config: watcher::Config,
-    trim: fn(&mut K),
-    group: fn(&K) -> String,
+#[derive(Clone)]
+pub(crate) struct Writer<K> {
+    group: Grouping<K>,
     state: watch::Sender<State<K>>,
 }
 
-impl<K: Readable> Mirror<K> {
-    pub(crate) fn start(
-        api: Api<K>,
-        config: watcher::Config,
-        trim: fn(&mut K),
-        group: fn(&K) -> String,
-    ) -> Self {
+impl<K: Readable> Mirrored<K> {
+    /// Calls `copy` again and again. It lists, follows the changes, and returns `Ok` if its watch has expired.
+    pub(crate) fn start<Copying>(
+        group: Grouping<K>,
+        copy: impl Fn(Writer<K>) -> Copying + Send + 'static,
+    ) -> Self
+    where
+        Copying: Future<Output = Result<(), Failure>> + Send,
+    {
         let (sender, state) = watch::channel(State {
-            objects: Objects::new(),
+            groups: HashMap::new(),
+            group_of: HashMap::new(),
+            changes: 0,
             health: None,
             lists: 0,
         });
-        let reflector = Reflector {
-            api,
-            config: config.timeout(WATCH_SECONDS),
-            trim,
+        let writer = Writer {
             group,
             state: sender,
         };
+        let task = tokio::spawn(async move {
+            loop {
+                let lists_before = writer.state.borrow().lists;
+                let outcome = copy(writer.clone()).await;
+                sleep(writer.report(outcome, lists_before)).await;
+            }
+        });
         Self {
             state,
-            _task: AbortOnDropHandle::new(tokio::spawn(reflector.follow())),
+            group: String::new(),
+            seen: (0, 0),
+            _keeps_running: Arc::new(AbortOnDropHandle::new(task)),
         }
     }
-}
 
-impl<K: Readable> Mirrored<K> {
-    pub(crate) fn new(mirror: Arc<Mirror<K>>, group: &str) -> Self {
-        let seen = mirror.state.borrow().version_of(group);
-        Self {
-            state: mirror.state.clone(),
-            group: group.to_owned(),
-            seen,
-            _mirror: mirror,
-        }
+    pub(crate) fn on_watch(
+        api: Api<K>,
+        config: watcher::Config,
+        trim: fn(&mut K),
+        group: Grouping<K>,
+    ) -> Self {
+        Self::start(group, move |writer| {
+            writer.follow(api.clone(), config.clone(), trim)
+        })
     }
 
     /// Everything that `config` selects, on a watch of its own.
     pub fn watch(api: Api<K>, config: watcher::Config) -> Self {
         let trim = |object: &mut K| object.meta_mut().managed_fields = None;
-        let mirror = Mirror::start(api, config, trim, |_| String::new());
-        Self::new(Arc::new(mirror), "")
+        Self::on_watch(api, config, trim, |_| String::new())
+    }
+
+    /// A further reader of this mirror.
+    pub(crate) fn group(self: Arc<Self>, group: &str) -> Self {
+        let seen = self.state.borrow().version_of(group);
+        Self {
+            state: self.state.clone(),
+            group: group.to_owned(),
+            seen,
+            _keeps_running: self,
+        }
     }
 
     /// None until the first list ends. An error means that the copy cannot be trusted now.
@@ -176,138 +186,137 @@ impl<K: Readable> Mirrored<K> {
 
     fn read<T: Default>(&self, read: impl FnOnce(&BTreeMap<Key, Arc<K>>) -> T) -> T {
         let state = self.state.borrow();
-        let group = state.objects.groups.get(&self.group);
+        let group = state.groups.get(&self.group);
         group.map(|group| read(&group.members)).unwrap_or_default()
     }
 }
 
-impl<K> State<K> {
+impl<K: Readable> State<K> {
     /// A value that changes when the group does, and when a list ends or fails.
     fn version_of(&self, group: &str) -> (u64, u64) {
-        (
-            self.lists,
-            self.objects
-                .groups
-                .get(group)
-                .map_or(0, |group| group.version),
-        )
-    }
-}
-
-impl<K: Readable> Objects<K> {
-    fn new() -> Self {
-        Self {
-            groups: HashMap::new(),
-            group_of: HashMap::new(),
-            changes: 0,
-        }
+        let version = self.groups.get(group).map_or(0, |group| group.version);
+        (self.lists, version)
     }
 
-    fn insert(&mut self, group: String, object: K) {
+    fn insert(&mut self, group: String, object: Arc<K>) {
         // It may have been in another group.
         self.remove(&object);
-        self.group_of.insert(key(&object), group.clone());
+        self.group_of.insert(key(&*object), group.clone());
         let group = self.groups.entry(group).or_insert_with(|| Group {
             members: BTreeMap::new(),
             version: 0,
         });
         group.version = self.changes;
-        group.members.insert(key(&object), Arc::new(object));
+        group.members.insert(key(&*object), object);
     }
 
-    fn remove(&mut self, object: &K) {
+    /// Returns whether the object was there.
+    fn remove(&mut self, object: &K) -> bool {
         self.changes += 1;
         let key = key(object);
-        let Some(name) = self.group_of.remove(&key) else {
-            return;
+        let name = self.group_of.remove(&key);
+        let Some(Entry::Occupied(mut group)) = name.map(|name| self.groups.entry(name)) else {
+            return false;
         };
-        let Some(group) = self.groups.get_mut(&name) else {
-            return;
-        };
-        group.version = self.changes;
-        group.members.remove(&key);
-        if group.members.is_empty() {
-            self.groups.remove(&name);
+        group.get_mut().version = self.changes;
+        group.get_mut().members.remove(&key);
+        if group.get().members.is_empty() {
+            group.remove();
         }
+        true
     }
 }
 
-impl<K: Readable> Reflector<K> {
-    async fn follow(self) {
-        loop {
-            let lists_before = self.state.borrow().lists;
-            let error = self.copy_until_error().await;
-            let has_listed = self.state.borrow().lists > lists_before;
-            if has_code(&error, 410) {
-                // An expired watch is routine: list again.
-                sleep(Duration::from_millis(100)).await;
-            } else if has_listed && has_code(&error, 403) {
-                // The list was allowed and the watch was not, so poll with lists.
-                sleep(POLL_INTERVAL).await;
-            } else {
-                self.report_and_pause(explain(&watching::<K>(), &error))
-                    .await;
+impl<K: Readable> Writer<K> {
+    pub(crate) fn replace(&self, listed: Vec<K>) {
+        self.state.send_modify(|state| {
+            state.groups.clear();
+            state.group_of.clear();
+            for object in listed {
+                state.insert((self.group)(&object), Arc::new(object));
             }
-        }
+            state.health = Some(Ok(()));
+            state.lists += 1;
+        });
     }
 
-    async fn report_and_pause(&self, failure: Failure) {
-        let pause_millis = if failure.reason == ErrorReason::MissingPermission {
-            5000
-        } else {
-            1000
+    pub(crate) fn put(&self, object: Arc<K>) {
+        self.state
+            .send_modify(|state| state.insert((self.group)(&object), object));
+    }
+
+    pub(crate) fn remove(&self, object: &K) {
+        self.state.send_if_modified(|state| state.remove(object));
+    }
+
+    /// Copies from a watch of its own, until that ends.
+    pub(crate) async fn follow(
+        self,
+        api: Api<K>,
+        config: watcher::Config,
+        trim: fn(&mut K),
+    ) -> Result<(), Failure> {
+        use watcher::Error::{
+            InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed,
         };
+        let mut events = watcher::watcher(api, config.timeout(WATCH_SECONDS))
+            .modify(trim)
+            .boxed();
+        let mut listed = Vec::new();
+        let error = loop {
+            match events.next().await.unwrap_or(Err(NoResourceVersion)) {
+                Ok(Event::Init) => listed.clear(),
+                Ok(Event::InitApply(object)) => listed.push(object),
+                Ok(Event::InitDone) => self.replace(std::mem::take(&mut listed)),
+                Ok(Event::Apply(object)) => self.put(Arc::new(object)),
+                Ok(Event::Delete(object)) => self.remove(&object),
+                Err(InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error)) => {
+                    break error;
+                }
+                Err(WatchError(status)) => break kube::Error::Api(status),
+                Err(other) => break kube::Error::Service(other.into()),
+            }
+        };
+        unless_expired::<K>(&error)
+    }
+
+    /// Shows the readers why the copying ended, unless that is routine. Returns the pause before the next list.
+    fn report(&self, outcome: Result<(), Failure>, lists_before: u64) -> Duration {
+        let Err(failure) = outcome else {
+            return Duration::from_millis(100);
+        };
+        let is_forbidden = failure.reason == ErrorReason::MissingPermission;
+        // The list was allowed and the watch was not, so poll with lists.
+        if is_forbidden && self.state.borrow().lists > lists_before {
+            return POLL_INTERVAL;
+        }
         self.state.send_modify(|state| {
             state.health = Some(Err(failure));
             state.lists += 1;
         });
-        sleep(Duration::from_millis(fastrand::u64(
-            pause_millis..2 * pause_millis,
-        )))
-        .await;
+        let millis = if is_forbidden { 5000 } else { 1000 };
+        Duration::from_millis(fastrand::u64(millis..2 * millis))
     }
+}
 
-    async fn copy_until_error(&self) -> kube::Error {
-        let insert = |objects: &mut Objects<K>, mut object: K| {
-            (self.trim)(&mut object);
-            objects.insert((self.group)(&object), object);
-        };
-        let mut events = watcher::watcher(self.api.clone(), self.config.clone()).boxed();
-        let mut listed = Objects::new();
-        loop {
-            match events
-                .next()
-                .await
-                .unwrap_or(Err(watcher::Error::NoResourceVersion))
-            {
-                Ok(Event::Init) => listed = Objects::new(),
-                Ok(Event::InitApply(object)) => insert(&mut listed, object),
-                Ok(Event::InitDone) => self.state.send_modify(|state| {
-                    state.objects = std::mem::replace(&mut listed, Objects::new());
-                    state.health = Some(Ok(()));
-                    state.lists += 1;
-                }),
-                Ok(Event::Apply(object)) => self
-                    .state
-                    .send_modify(|state| insert(&mut state.objects, object)),
-                Ok(Event::Delete(object)) => self
-                    .state
-                    .send_modify(|state| state.objects.remove(&object)),
-                Err(watcher::Error::InitialListFailed(error))
-                | Err(watcher::Error::WatchStartFailed(error))
-                | Err(watcher::Error::WatchFailed(error)) => return error,
-                Err(watcher::Error::WatchError(status)) => return kube::Error::Api(status),
-                Err(other) => return kube::Error::Service(other.into()),
-            }
-        }
+/// An expired watch is routine, and only calls for a new list.
+pub(crate) fn unless_expired<K: Readable>(error: &kube::Error) -> Result<(), Failure> {
+    match has_code(error, 410) {
+        true => Ok(()),
+        false => Err(explain(&watching::<K>(), error)),
     }
+}
+
+/// An object's resourceVersion. Within one kind, a later change has a higher one.
+pub fn version(object: &impl ResourceExt) -> Option<u64> {
+    object.meta().resource_version.as_ref()?.parse().ok()
 }
 
 fn key<K: Readable>(object: &K) -> Key {
     (object.namespace().unwrap_or_default(), object.name_any())
 }
 
-fn watching<K: Readable>() -> String {
+pub(crate) fn watching<K: Readable>() -> String {
     format!("watching {}", K::plural(&()))
 }
 
@@ -342,8 +351,7 @@ mod tests {
             }
         });
         let api = Api::<Pod>::all(kube::Client::new(api_server, "default"));
-        let mirror = Mirror::start(api, watcher::Config::default(), |_| {}, |_| String::new());
-        let mut mirror = Mirrored::new(Arc::new(mirror), "");
+        let mut mirror = Mirrored::watch(api, watcher::Config::default());
         while mirror.get("", "pod-1").is_none() {
             tokio::time::timeout(Duration::from_secs(30), mirror.changed())
                 .await

@@ -22,7 +22,7 @@ pub async fn find_node(
         found.retain(|node| !provider_id.is_empty() && node.provider_id() == provider_id);
         if found.len() > 1 {
             let names = text::capped_list(&found.iter().map(Node::name_any).collect::<Vec<_>>(), 3);
-            return Err(mismatch(format!(
+            return Err(target_mismatch(format!(
                 "the Nodes {names} all have the providerID {provider_id:?}"
             )));
         }
@@ -30,7 +30,7 @@ pub async fn find_node(
     }
     match request(&format!("reading Node {name}"), nodes.get_opt(name)).await? {
         Some(node) if !provider_id.is_empty() && node.provider_id() != provider_id => {
-            Err(mismatch(format!(
+            Err(target_mismatch(format!(
                 "Node {name} has the providerID {:?}, not {provider_id:?}",
                 node.provider_id()
             )))
@@ -50,7 +50,7 @@ pub async fn pods_on(client: &Client, node: &str) -> Result<Vec<Pod>, Failure> {
     .items)
 }
 
-fn mismatch(message: String) -> Failure {
+pub fn target_mismatch(message: String) -> Failure {
     Failure::new(ErrorReason::TargetMismatch, message)
         .with_remedy("Nothing was changed. Compare spec.providerID of the Node and its Machine.")
 }

@@ -2,105 +2,118 @@
 //!
 //! Budgets and VolumeAttachments are watched cluster-wide. Nodes and pods are watched Node by Node, so that
 //! one drain in a large cluster reads little. Once many Nodes are wanted together, and the cluster is small
-//! beside them, one watch of each kind serves them all. Every watch lingers after its last use.
+//! beside them, one watch of each kind serves them all. Deployments, autoscalers and the pods of a workload or a budget
+//! are mirrored only while they are wanted, on a few watches in all.
 
-use std::collections::HashMap;
+use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::apps::v1::DaemonSet;
+use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
-use k8s_openapi::api::core::v1::{Namespace, Node, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
+use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
-use kube::runtime::watcher::Config;
-use kube::{Api, Client, ResourceExt, api::ListParams};
-use offramp::{Failure, text};
+use kube::{Api, Client, ResourceExt, api::ListParams, core::Selector};
+use moka::future::Cache;
+use offramp::{Failure, ObjectRef, text};
+use offramp_disruption::eligibility::selects_on_hash;
+use offramp_disruption::selector::{of_policy, of_service};
 use offramp_disruption::{Labels, budget::Budget, pod};
-use offramp_kinds::api::Readable;
-use parking_lot::Mutex;
+use offramp_kinds::api::{Namespaced, Readable};
 use tokio::sync::Semaphore;
-use tokio::time::Instant;
 
-use crate::lingering::Lingering;
-use crate::mirror::{Mirror, Mirrored};
-use crate::{Deployments, RecentReads, pods_on, request, trim};
+use crate::watches::{LINGER, Selection, Watches};
+use crate::{Mirrored, pods_on, request, trim};
 
-pub(crate) const LINGER: Duration = Duration::from_secs(15);
 /// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
 /// `LINGER`, provided that the cluster's pods are within the next two limits.
-const MANY_NODES: usize = 8;
+const MANY_NODES: u64 = 8;
 /// A cluster that is watched whole may have this many pods for each wanted Node.
-const PODS_PER_WANTED_NODE: usize = 250;
+const PODS_PER_WANTED_NODE: u64 = 250;
 /// A cluster with more pods than this is not watched whole. That bounds the view's memory.
-const MAX_WATCHED_PODS: usize = 10_000;
+const MAX_WATCHED_PODS: u64 = 10_000;
 /// Single reads share the connection's rate limit with evictions, and must not crowd them out.
 const LOOKUPS_AT_ONCE: usize = 32;
 const LOOKUP_LIFE: Duration = Duration::from_secs(10);
+/// Long enough for a drain to use what its preview has just read. It is no longer, because somebody who annotates a
+/// Deployment and then drains expects the drain to see the annotation.
+const SURGE_LOOKUP_LIFE: Duration = Duration::from_secs(2);
 /// The name of the mirror group that holds a budget's unready pods.
 const UNREADY: &str = "unready";
 
-/// A Node's name, or None for the whole cluster.
-type Scope = Option<String>;
+/// A Service or NetworkPolicy, with one of its selectors that mentions `pod-template-hash`. A surge changes that
+/// label on the pod that it isolates, so such a selector may gain or lose the pod.
+pub type HashSelector = (ObjectRef, Selector);
 
 pub struct View {
     client: Client,
-    nodes: Lingering<Scope, Mirror<Node>>,
-    pods: Lingering<Scope, Mirror<Pod>>,
-    /// By namespace and selector.
-    selected_pods: Lingering<(String, String), Mirror<Pod>>,
-    budgets: Lingering<(), Mirror<PodDisruptionBudget>>,
-    attachments: Lingering<(), Mirror<VolumeAttachment>>,
-    /// By namespace.
-    autoscalers: Lingering<String, Mirror<HorizontalPodAutoscaler>>,
-    /// When each Node was last wanted.
-    wanted: Mutex<HashMap<String, Instant>>,
-    pod_count: RecentReads<(), Option<usize>>,
+    nodes: Watches<Node>,
+    pods: Watches<Pod>,
+    budgets: Watches<PodDisruptionBudget>,
+    attachments: Watches<VolumeAttachment>,
+    deployments: Watches<Deployment>,
+    autoscalers: Watches<HorizontalPodAutoscaler>,
+    wanted_nodes: Cache<String, ()>,
+    pod_count: Cache<(), Option<u64>>,
     /// By namespace, name and the UID that a pod's owner reference gives.
-    daemon_sets: RecentReads<(String, String, String), bool>,
-    namespace_labels: RecentReads<String, Labels>,
-    lookups: Semaphore,
-    pub deployments: Deployments,
+    daemon_sets: Cache<(String, String, String), bool>,
+    namespace_labels: Cache<String, Labels>,
+    read_deployments: Cache<(String, String), Option<Arc<Deployment>>>,
+    /// By namespace.
+    hash_selectors: Cache<String, Vec<HashSelector>>,
+    lookups: Arc<Semaphore>,
+}
+
+/// For `try_get_with`: calls that want a key at the same time share one read, and its value is reused for `life`.
+pub fn recent_reads<K, V>(life: Duration) -> Cache<K, V>
+where
+    K: Eq + Hash + Send + Sync + 'static,
+    V: Clone + Send + Sync + 'static,
+{
+    Cache::builder().time_to_live(life).build()
 }
 
 impl View {
     pub(crate) fn new(client: Client) -> Self {
+        let lookups = Arc::new(Semaphore::new(LOOKUPS_AT_ONCE));
         Self {
-            deployments: Deployments::new(client.clone()),
+            nodes: Watches::new(&client, &lookups, trim::node),
+            pods: Watches::new(&client, &lookups, trim::pod),
+            budgets: Watches::new(&client, &lookups, trim::bookkeeping),
+            attachments: Watches::new(&client, &lookups, trim::bookkeeping),
+            deployments: Watches::new(&client, &lookups, trim::deployment),
+            autoscalers: Watches::new(&client, &lookups, trim::bookkeeping),
+            wanted_nodes: recent_reads(LINGER),
+            pod_count: recent_reads(LOOKUP_LIFE),
+            daemon_sets: recent_reads(LOOKUP_LIFE),
+            namespace_labels: recent_reads(Duration::ZERO),
+            read_deployments: recent_reads(SURGE_LOOKUP_LIFE),
+            hash_selectors: recent_reads(SURGE_LOOKUP_LIFE),
             client,
-            nodes: Lingering::new(LINGER),
-            pods: Lingering::new(LINGER),
-            selected_pods: Lingering::new(LINGER),
-            budgets: Lingering::new(LINGER),
-            attachments: Lingering::new(LINGER),
-            autoscalers: Lingering::new(LINGER),
-            wanted: Mutex::default(),
-            pod_count: RecentReads::new(LOOKUP_LIFE),
-            daemon_sets: RecentReads::new(LOOKUP_LIFE),
-            namespace_labels: RecentReads::new(Duration::ZERO),
-            lookups: Semaphore::new(LOOKUPS_AT_ONCE),
+            lookups,
         }
     }
 
     /// The Node of that name, and the pods on it.
     pub async fn watch_node(&self, name: &str) -> (Mirrored<Node>, Mirrored<Pod>) {
-        let scope = self.scope_for(name).await;
-        let nodes = self.nodes.get(scope.clone(), || {
-            Mirror::start(
-                self.all(),
-                only("metadata.name", &scope),
-                trim::node,
-                Node::name_any,
-            )
-        });
-        (Mirrored::new(nodes, name), self.watch_pods(scope, name))
+        let is_alone = !self.is_watched_whole(name).await;
+        let only = |field| is_alone.then(|| (field, name.to_owned()));
+        let nodes = self
+            .nodes
+            .in_cluster(only("metadata.name"), Node::name_any, name);
+        (
+            nodes,
+            self.pods.in_cluster(only("spec.nodeName"), node_of, name),
+        )
     }
 
     /// The pods on a Node, for a caller that looks only once. They come from the watch of the whole cluster if that
     /// is in use, and otherwise from a single list. No watch of the one Node is started.
     pub async fn pods_on(&self, node: &str) -> Result<Vec<Arc<Pod>>, Failure> {
-        if self.scope_for(node).await.is_none() {
-            let pods = self.watch_pods(None, node);
+        if self.is_watched_whole(node).await {
+            let pods = self.pods.in_cluster(None, node_of, node);
             pods.synced().await?;
             return Ok(pods.objects());
         }
@@ -110,51 +123,76 @@ impl View {
     }
 
     pub fn budgets(&self) -> Mirrored<PodDisruptionBudget> {
-        let start = || {
-            Mirror::start(self.all(), Config::default(), trim::bookkeeping, |_| {
-                String::new()
-            })
-        };
-        Mirrored::new(self.budgets.get((), start), "")
+        self.budgets.in_cluster(None, ungrouped, "")
     }
 
     pub fn attachments_of(&self, node: &str) -> Mirrored<VolumeAttachment> {
-        let node_of = |attachment: &VolumeAttachment| attachment.spec.node_name.clone();
-        let start = || Mirror::start(self.all(), Config::default(), trim::bookkeeping, node_of);
-        Mirrored::new(self.attachments.get((), start), node)
+        self.attachments
+            .in_cluster(None, |it| it.spec.node_name.clone(), node)
+    }
+
+    /// The pods that `labels` matches, on any Node or on none.
+    pub fn pods_matching(&self, namespace: &str, labels: &Selector) -> Mirrored<Pod> {
+        self.pods
+            .in_namespace(selection(namespace, labels), ungrouped, "")
     }
 
     /// The pods that `budget` selects and that are not Ready, on any Node or on none.
     pub fn unready_pods_of(&self, budget: &Budget) -> Mirrored<Pod> {
-        let namespace = &budget.object.namespace;
-        let readiness = |pod: &Pod| {
-            if pod::is_ready(pod) {
-                String::new()
-            } else {
-                UNREADY.to_owned()
-            }
-        };
-        let start = || {
-            let selected = Config::default()
-                .labels_from(&budget.selector)
-                .any_semantic();
-            Mirror::start(
-                Api::namespaced(self.client.clone(), namespace),
-                selected,
-                trim::pod,
-                readiness,
-            )
-        };
-        let key = (namespace.clone(), budget.selector.to_string());
-        Mirrored::new(self.selected_pods.get(key, start), UNREADY)
+        let readiness = |pod: &Pod| if pod::is_ready(pod) { "" } else { UNREADY }.to_owned();
+        let selected = selection(&budget.object.namespace, &budget.selector);
+        self.pods.in_namespace(selected, readiness, UNREADY)
     }
 
     pub fn autoscalers_in(&self, namespace: &str) -> Mirrored<HorizontalPodAutoscaler> {
-        let start = || {
-            let api = Api::namespaced(self.client.clone(), namespace);
-            Mirror::start(api, Config::default(), trim::bookkeeping, |_| String::new())
+        let all = selection(namespace, &Selector::default());
+        self.autoscalers.in_namespace(all, ungrouped, "")
+    }
+
+    /// Follows the Deployment of that name, whether or not there is one now. None if no Deployment can have the name.
+    pub fn watch_deployment(&self, namespace: &str, name: &str) -> Option<Mirrored<Deployment>> {
+        text::check_name("", name).ok()?;
+        let mut named = selection(namespace, &Selector::default());
+        named.field = Some(("metadata.name", name.to_owned()));
+        Some(self.deployments.in_namespace(named, ungrouped, ""))
+    }
+
+    pub async fn read_deployment(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<Arc<Deployment>>, Failure> {
+        let read = async {
+            let mut deployment = self.look_up_in(namespace, name).await?;
+            deployment.iter_mut().for_each(trim::deployment);
+            Ok(deployment.map(Arc::new))
         };
-        Mirrored::new(self.autoscalers.get(namespace.to_owned(), start), "")
+        let key = (namespace.to_owned(), name.to_owned());
+        self.read_deployments
+            .try_get_with(key, read)
+            .await
+            .map_err(Arc::unwrap_or_clone)
+    }
+
+    pub async fn hash_selectors(&self, namespace: &str) -> Result<Vec<HashSelector>, Failure> {
+        let read = async {
+            let _turns = self.lookups.acquire_many(2).await;
+            let all = ListParams::default();
+            let services = Api::<Service>::namespaced(self.client.clone(), namespace);
+            let policies = Api::<NetworkPolicy>::namespaced(self.client.clone(), namespace);
+            let (services, policies) = tokio::try_join!(
+                request("listing Services", services.list(&all)),
+                request("listing NetworkPolicies", policies.list(&all)),
+            )?;
+            let mut selectors: Vec<_> = services.iter().filter_map(of_service).collect();
+            selectors.extend(policies.iter().flat_map(of_policy));
+            selectors.retain(|(_, selector)| selects_on_hash(selector));
+            Ok(selectors)
+        };
+        self.hash_selectors
+            .try_get_with_by_ref(namespace, read)
+            .await
+            .map_err(Arc::unwrap_or_clone)
     }
 
     pub async fn has_daemon_set(
@@ -162,24 +200,31 @@ impl View {
         namespace: &str,
         owner: &OwnerReference,
     ) -> Result<bool, Failure> {
-        let daemon_sets = Api::<DaemonSet>::namespaced(self.client.clone(), namespace);
-        let read = async { Ok(self.look_up(&daemon_sets, &owner.name).await?.is_some()) };
+        let read = async {
+            Ok(self
+                .look_up_in::<DaemonSet>(namespace, &owner.name)
+                .await?
+                .is_some())
+        };
+        let key = (namespace.to_owned(), owner.name.clone(), owner.uid.clone());
         self.daemon_sets
-            .get(
-                (namespace.to_owned(), owner.name.clone(), owner.uid.clone()),
-                read,
-            )
+            .try_get_with(key, read)
             .await
+            .map_err(Arc::unwrap_or_clone)
     }
 
     pub async fn namespace_labels(&self, name: &str) -> Result<Labels, Failure> {
         let read = async {
-            let namespace = self.look_up(&self.all::<Namespace>(), name).await?;
+            let namespaces = Api::<Namespace>::all(self.client.clone());
+            let namespace = self.look_up(&namespaces, name).await?;
             Ok(namespace
-                .and_then(|namespace| namespace.metadata.labels)
+                .and_then(|it| it.metadata.labels)
                 .unwrap_or_default())
         };
-        self.namespace_labels.get(name.to_owned(), read).await
+        self.namespace_labels
+            .try_get_with_by_ref(name, read)
+            .await
+            .map_err(Arc::unwrap_or_clone)
     }
 
     /// Reads one object, or None if it does not exist. The name comes from a field of another object, such as an
@@ -193,76 +238,60 @@ impl View {
             return Ok(None);
         }
         let _turn = self.lookups.acquire().await;
-        request(
-            &format!("reading {} {name}", K::kind(&())),
-            api.get_opt(name),
-        )
-        .await
+        let doing = format!("reading {} {name}", K::kind(&()));
+        Box::pin(request(&doing, api.get_opt(name))).await
     }
 
-    fn all<K: Readable>(&self) -> Api<K> {
-        Api::all(self.client.clone())
+    pub async fn look_up_in<K: Namespaced>(
+        &self,
+        namespace: &str,
+        name: &str,
+    ) -> Result<Option<K>, Failure> {
+        let api = Api::namespaced(self.client.clone(), namespace);
+        self.look_up(&api, name).await
     }
 
-    fn watch_pods(&self, scope: Scope, node: &str) -> Mirrored<Pod> {
-        let node_of = |pod: &Pod| pod::node(pod).to_owned();
-        let start = || {
-            Mirror::start(
-                self.all(),
-                only("spec.nodeName", &scope),
-                trim::pod,
-                node_of,
-            )
-        };
-        Mirrored::new(self.pods.get(scope.clone(), start), node)
-    }
-
-    /// Notes that `node` is wanted, and decides whether to read it alone or through the watch of the whole cluster.
-    async fn scope_for(&self, node: &str) -> Scope {
-        if self.pods.contains(&None) {
-            return None;
+    /// Notes that `node` is wanted, and decides whether to read it through the watch of the whole cluster.
+    async fn is_watched_whole(&self, node: &str) -> bool {
+        if self.pods.has_whole_cluster() {
+            return true;
         }
-        let wanted = {
-            let mut wanted = self.wanted.lock();
-            wanted.retain(|_, when| when.elapsed() < LINGER);
-            wanted.insert(node.to_owned(), Instant::now());
-            wanted.len()
-        };
+        self.wanted_nodes.insert(node.to_owned(), ()).await;
+        self.wanted_nodes.run_pending_tasks().await;
+        let wanted = self.wanted_nodes.entry_count();
         let most_pods = (wanted * PODS_PER_WANTED_NODE).min(MAX_WATCHED_PODS);
-        if wanted >= MANY_NODES
+        wanted >= MANY_NODES
             && self
                 .count_pods()
                 .await
                 .is_some_and(|count| count <= most_pods)
-        {
-            return None;
-        }
-        Some(node.to_owned())
     }
 
     /// None if the API server does not say.
-    async fn count_pods(&self) -> Option<usize> {
+    async fn count_pods(&self) -> Option<u64> {
         let count = async {
-            let page = request(
-                "counting pods",
-                self.all::<Pod>().list(&ListParams::default().limit(1)),
-            )
-            .await?;
-            Ok(match page.metadata.remaining_item_count {
-                Some(remaining) => usize::try_from(remaining + 1).ok(),
-                None if page.metadata.continue_.is_none_or(|token| token.is_empty()) => {
-                    Some(page.items.len())
-                }
-                None => None,
-            })
+            let pods = Api::<Pod>::all(self.client.clone());
+            let page = request("counting pods", pods.list(&ListParams::default().limit(1))).await?;
+            let is_last = page.metadata.continue_.is_none_or(|token| token.is_empty());
+            let remaining = page.metadata.remaining_item_count.or(is_last.then_some(0));
+            Ok::<_, Failure>(remaining.map(|remaining| remaining.unsigned_abs() + 1))
         };
-        self.pod_count.get((), count).await.ok().flatten()
+        self.pod_count.try_get_with((), count).await.ok().flatten()
     }
 }
 
-fn only(field: &str, scope: &Scope) -> Config {
-    Config {
-        field_selector: scope.as_ref().map(|node| format!("{field}={node}")),
-        ..Config::default()
+fn selection(namespace: &str, labels: &Selector) -> Selection {
+    Selection {
+        namespace: namespace.to_owned(),
+        labels: labels.clone(),
+        field: None,
     }
+}
+
+fn ungrouped<K>(_: &K) -> String {
+    String::new()
+}
+
+fn node_of(pod: &Pod) -> String {
+    pod::node(pod).to_owned()
 }

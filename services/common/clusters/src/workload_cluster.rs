@@ -1,18 +1,17 @@
 //! One workload cluster: the connection and the view that all calls share, and the pace of their writes.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use kube::{Client, Config, client::ClientBuilder};
 use moka::sync::Cache;
-use offramp_kinds::api::close_silent_connections;
+use offramp_kinds::api::{WRITE_TIMEOUT, close_silent_connections};
 use offramp_kinds::client;
 use parking_lot::Mutex;
-use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, RwLock, Semaphore};
+use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, Semaphore};
 use tower::limit::RateLimitLayer;
 use tracing::Instrument;
 
+use crate::lingering::Lingering;
 use crate::{View, with_timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -28,10 +27,10 @@ pub struct WorkloadCluster {
     /// The UIDs of pods whose eviction was recently requested and answered. An admission webhook can take longer than
     /// a whole call, so the answer may arrive after the call that asked has ended. The next call finds it here.
     pub answered_evictions: Cache<String, ()>,
-    /// Each write that isolates a pod for a surge holds a read lock until it ends, which may be after its call has
-    /// ended. The clean-up takes the write lock to wait for those writes, so that it misses no isolated pod.
-    pub isolations: Arc<RwLock<()>>,
-    budget_turns: Mutex<HashMap<String, Weak<FairMutex<()>>>>,
+    /// By UID, the pods that this replica's drains are isolating, each with the version that is patched. A drain holds
+    /// the lock from counting these until it has added its own, so that no two take the same room for an extra pod.
+    pub isolating: Mutex<Cache<String, Option<u64>>>,
+    budget_turns: Lingering<String, FairMutex<()>>,
     write_slots: Semaphore,
 }
 
@@ -50,24 +49,15 @@ impl WorkloadCluster {
             answered_evictions: Cache::builder()
                 .time_to_live(ANSWERED_EVICTIONS_KEPT_FOR)
                 .build(),
-            isolations: Arc::default(),
-            budget_turns: Mutex::default(),
+            isolating: Mutex::new(Cache::builder().time_to_live(WRITE_TIMEOUT).build()),
+            budget_turns: Lingering::new(Duration::ZERO),
             write_slots: Semaphore::new(WRITES_AT_ONCE),
         })
     }
 
     /// Drains that share a budget take turns at it, first come first served.
     pub async fn turn_at(&self, budget: String) -> OwnedMutexGuard<()> {
-        let queue = {
-            let mut turns = self.budget_turns.lock();
-            turns.retain(|_, queue| queue.strong_count() > 0);
-            let queue = turns
-                .get(&budget)
-                .and_then(Weak::upgrade)
-                .unwrap_or_default();
-            turns.insert(budget, Arc::downgrade(&queue));
-            queue
-        };
+        let queue = self.budget_turns.get(budget, FairMutex::default);
         queue.lock_owned().await
     }
 
@@ -80,14 +70,21 @@ impl WorkloadCluster {
         &self,
         request: impl Future<Output = kube::Result<T>> + Send + 'static,
     ) -> kube::Result<T> {
-        let slot = self.write_slots.acquire().await;
-        let mut sending = tokio::spawn(with_timeout(request).in_current_span());
-        let in_slot = tokio::time::timeout(LONGEST_WRITE_SLOT, &mut sending).await;
-        drop(slot);
-        let ended = match in_slot {
-            Ok(ended) => ended,
-            Err(_) => sending.await,
+        let detached = async {
+            let ended = tokio::spawn(with_timeout(request).in_current_span()).await;
+            ended.map_err(|error| kube::Error::Service(error.into()))?
         };
-        ended.map_err(|error| kube::Error::Service(error.into()))?
+        self.in_write_slot(detached).await
+    }
+
+    /// For a write that must not outlast its call. If the call ends, the API server abandons the write.
+    pub async fn in_write_slot<T>(&self, request: impl Future<Output = T>) -> T {
+        let slot = self.write_slots.acquire().await;
+        let mut request = Box::pin(request);
+        if let Ok(ended) = tokio::time::timeout(LONGEST_WRITE_SLOT, &mut request).await {
+            return ended;
+        }
+        drop(slot);
+        request.await
     }
 }

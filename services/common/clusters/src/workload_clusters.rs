@@ -1,17 +1,18 @@
 //! One shared connection per workload cluster, kept only while there is work for it.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue};
+use http::header::USER_AGENT;
 use k8s_openapi::api::core::v1::Secret;
 use kube::{Api, Client, Config};
+use moka::future::Cache;
 use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::client;
 
 use crate::lingering::Lingering;
-use crate::{RecentReads, WorkloadCluster, absent_is_none, kubeconfig, request_management};
+use crate::{WorkloadCluster, absent_is_none, kubeconfig, recent_reads, request_management};
 
 /// How long after its last call a cluster's connections and watches are kept for the next.
 const LINGER: Duration = Duration::from_secs(45);
@@ -24,7 +25,8 @@ pub struct WorkloadClusters {
     own: Config,
     /// By Cluster and the content of its kubeconfig, so a rotation makes a new connection.
     open: Lingering<(Option<ClusterRef>, Vec<u8>), WorkloadCluster>,
-    recent: RecentReads<ClusterRef, Target>,
+    /// An expired entry stays until the cache is used again, and must not keep a connection open.
+    recent: Cache<ClusterRef, (Option<Cluster>, Weak<WorkloadCluster>)>,
 }
 
 /// What a request's cluster resolves to.
@@ -41,7 +43,7 @@ impl WorkloadClusters {
             management: client::with_limits(Client::try_from(own.clone())?),
             own,
             open: Lingering::new(LINGER),
-            recent: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
+            recent: recent_reads(MANAGEMENT_READS_SHARED_FOR),
         })
     }
 
@@ -52,26 +54,34 @@ impl WorkloadClusters {
     /// Like `resolve`, but reuses another call's recent result. It is for calls about a Machine, because many of
     /// those arrive together for one Cluster.
     pub async fn resolve_shared(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
-        let read = Box::pin(self.resolve(cluster));
-        match cluster {
-            Some(name) => self.recent.get(name.clone(), read).await,
-            None => read.await,
+        let read = || Box::pin(self.resolve(cluster));
+        let Some(name) = cluster else {
+            return read().await;
+        };
+        let weakly = async {
+            read()
+                .await
+                .map(|it| (it.cluster, Arc::downgrade(&it.workload)))
+        };
+        let shared = self.recent.try_get_with_by_ref(name, weakly).await;
+        let (cluster, workload) = shared.map_err(Arc::unwrap_or_clone)?;
+        match workload.upgrade() {
+            Some(workload) => Ok(Target { cluster, workload }),
+            None => read().await,
         }
     }
 
     /// Reads the Cluster and its Secret afresh, which needs no right but `get`.
     pub async fn resolve(&self, cluster: Option<&ClusterRef>) -> Result<Target, Failure> {
         let Some(name) = cluster else {
-            let workload = self.connect(None, Vec::new(), self.own.clone());
-            let unusable = |_| {
-                Failure::new(
-                    ErrorReason::KubeconfigInvalid,
-                    "the kubeconfig's credentials are not usable",
-                )
-            };
+            let unusable = "the kubeconfig's credentials are not usable";
+            let connect = || WorkloadCluster::new(self.own.clone());
+            let workload = self.open.try_get((None, Vec::new()), connect);
+            let workload =
+                workload.map_err(|_| Failure::new(ErrorReason::KubeconfigInvalid, unusable))?;
             return Ok(Target {
                 cluster: None,
-                workload: workload.map_err(unusable)?,
+                workload,
             });
         };
         name.validate()?;
@@ -85,17 +95,10 @@ impl WorkloadClusters {
     pub async fn cluster(&self, name: &ClusterRef) -> Result<Cluster, Failure> {
         name.validate()?;
         let clusters = Api::<Cluster>::namespaced(self.management.clone(), &name.namespace);
-        let cluster = request_management(
-            &format!("reading Cluster {name}"),
-            absent_is_none(clusters.get(&name.name)),
-        )
-        .await?;
-        cluster.ok_or_else(|| {
-            Failure::new(
-                ErrorReason::ClusterNotFound,
-                format!("Cluster {name} does not exist"),
-            )
-        })
+        let doing = format!("reading Cluster {name}");
+        let cluster = request_management(&doing, absent_is_none(clusters.get(&name.name))).await?;
+        let missing = format!("Cluster {name} does not exist");
+        cluster.ok_or_else(|| Failure::new(ErrorReason::ClusterNotFound, missing))
     }
 
     pub async fn workload(&self, cluster: &ClusterRef) -> Result<Arc<WorkloadCluster>, Failure> {
@@ -114,34 +117,13 @@ impl WorkloadClusters {
             request_management(&format!("reading {shown}"), secrets.get_opt(&name)).await?;
         let secret =
             secret.ok_or_else(|| failure(ErrorReason::KubeconfigMissing, "does not exist"))?;
-        let bytes = secret
-            .data
-            .unwrap_or_default()
-            .remove("value")
-            .ok_or_else(|| invalid("has no key \"value\""))?
-            .0;
+        let value = secret.data.unwrap_or_default().remove("value");
+        let bytes = value.ok_or_else(|| invalid("has no key \"value\""))?.0;
         let mut config = kubeconfig::parse(&bytes).await.map_err(invalid)?;
-        config.headers = self.identifying_headers();
-        self.connect(Some(cluster.clone()), bytes, config)
-            .map_err(|_| invalid("holds an unusable certificate or key"))
-    }
-
-    fn identifying_headers(&self) -> Vec<(HeaderName, HeaderValue)> {
-        self.own
-            .headers
-            .iter()
-            .filter(|(name, _)| name == http::header::USER_AGENT)
-            .cloned()
-            .collect()
-    }
-
-    fn connect(
-        &self,
-        key: Option<ClusterRef>,
-        kubeconfig: Vec<u8>,
-        config: Config,
-    ) -> kube::Result<Arc<WorkloadCluster>> {
-        self.open
-            .try_get((key, kubeconfig), || WorkloadCluster::new(config))
+        config.headers.clone_from(&self.own.headers);
+        config.headers.retain(|(name, _)| name == USER_AGENT);
+        let key = (Some(cluster.clone()), bytes);
+        let workload = self.open.try_get(key, || WorkloadCluster::new(config));
+        workload.map_err(|_| invalid("holds an unusable certificate or key"))
     }
 }

@@ -13,7 +13,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::api::Patch;
 use kube::{Api, Resource, ResourceExt};
 use offramp::ErrorReason;
-use offramp_clusters::{WorkloadCluster, explain};
+use offramp_clusters::{WorkloadCluster, explain, with_timeout};
 use offramp_disruption::pod;
 use offramp_kinds::api::{is_refusal, is_stale};
 use offramp_kinds::marks::{self, surge};
@@ -37,15 +37,11 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     };
     let pods = Api::<Pod>::namespaced(workload.client.clone(), pod::namespace(&patch.pod));
     let name = patch.pod.name_any();
-    // The write can outlast this call. It holds this lock until it ends, so that EndSurges can wait for it.
-    let under_way = workload.isolations.clone().read_owned().await;
-    let request = async move {
-        let _under_way = under_way;
-        pods.patch(&name, &marks::patch_params(), &Patch::Merge(body))
-            .await
-    };
+    let (params, body) = (marks::patch_params(), Patch::Merge(body));
     let object = reference(&*patch.pod);
-    match workload.write(request).await {
+    // The patch ends with its call. One that ran on could leave a slow webhook after EndSurges has looked.
+    let request = with_timeout(pods.patch(&name, &params, &body));
+    match workload.in_write_slot(request).await {
         Ok(pod) if is_as_asked(&pod) => {
             tracing::info!(pod = %object, change = ?patch.change, "patched a pod");
             PatchOutcome::Applied
@@ -87,25 +83,17 @@ async fn read_replica_set(
     workload: &WorkloadCluster,
     patch: &PodPatch,
 ) -> Result<ReplicaSet, PatchOutcome> {
-    let PodPatch {
-        pod,
-        deployment,
-        change,
-    } = patch;
-    let hash = match change {
+    let (pod, deployment) = (&patch.pod, &patch.deployment);
+    let hash = match &patch.change {
         PodChange::Isolate(isolation) => &isolation.hash,
         PodChange::Undo { hash, .. } => hash,
     };
     let name = format!("{}-{hash}", deployment.name_any());
-    let api = Api::<ReplicaSet>::namespaced(workload.client.clone(), pod::namespace(pod));
-    let found = workload
-        .view
-        .look_up(&api, &name)
-        .await
-        .map_err(|failure| match failure.reason {
-            ErrorReason::MissingPermission => PatchOutcome::Refused(failure.message),
-            _ => PatchOutcome::Failed(failure.message),
-        })?;
+    let found = workload.view.look_up_in(pod::namespace(pod), &name).await;
+    let found = found.map_err(|failure| match failure.reason {
+        ErrorReason::MissingPermission => PatchOutcome::Refused(failure.message),
+        _ => PatchOutcome::Failed(failure.message),
+    })?;
     let is_proven = |replica_set: &ReplicaSet| {
         let is_current = replica_set.annotations().get(surge::REVISION)
             == deployment.annotations().get(surge::REVISION);
@@ -134,12 +122,8 @@ fn new_hash(patch: &PodPatch) -> &str {
 }
 
 pub(crate) fn merge_patch(patch: &PodPatch, controller: &OwnerReference) -> Value {
-    let PodPatch {
-        pod,
-        deployment,
-        change,
-    } = patch;
-    let annotations = match change {
+    let (pod, deployment) = (&patch.pod, &patch.deployment);
+    let annotations = match &patch.change {
         PodChange::Isolate(isolation) => json!({surge::ISOLATED: json!(isolation).to_string()}),
         PodChange::Undo { mark, .. } => {
             json!({surge::ISOLATED: null, surge::UNDONE: mark.as_ref().map(|mark| json!(mark).to_string())})

@@ -13,13 +13,12 @@ use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DeleteParams, EvictParams, Patch, PostParams, Preconditions};
 use kube::{Api, ResourceExt};
 use offramp::drain::v1::RemovalMethod;
-use offramp::{ErrorReason, Failure, ObjectRef};
+use offramp::{ErrorReason, Failure};
 use offramp_clusters::{Mirrored, WorkloadCluster, explain};
 use offramp_disruption::{budget::Budget, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{api::ignore_stale, marks, reference};
 use serde_json::json;
-use tokio::sync::OwnedMutexGuard;
 use tokio::time::timeout;
 use tracing::Instrument;
 
@@ -61,14 +60,8 @@ pub(crate) async fn change_node(
     patch["metadata"]["uid"] = json!(node.uid());
     let nodes = Api::<Node>::all(workload.client.clone());
     let name = node.name_any();
-    let request = {
-        let name = name.clone();
-        async move {
-            nodes
-                .patch(&name, &marks::patch_params(), &Patch::Merge(patch))
-                .await
-        }
-    };
+    let (target, params, patch) = (name.clone(), marks::patch_params(), Patch::Merge(patch));
+    let request = async move { nodes.patch(&target, &params, &patch).await };
     let patched = workload.write(request).await;
     if patched.is_ok() {
         tracing::info!(node = name, ?change, "changed the Node");
@@ -96,29 +89,40 @@ pub(crate) async fn remove(
     workload: &WorkloadCluster,
     removal: &PodRemoval,
 ) -> Result<Option<Reply>, Failure> {
-    let mut request = pin!(send(
-        workload,
-        &removal.pod,
-        removal.method,
-        removal.grace,
-        false
-    ));
+    let PodRemoval { pod, grace, .. } = removal;
+    let mut request = pin!(send(workload, pod, removal.method, *grace, false));
     let Some(budget) = removal.budget_drawn_on() else {
         return request.await.map(Some);
     };
-    let Turn { place, mut budget } = Turn::take(workload, budget).await;
-    if budget.was_spent() {
+    let turn = workload.turn_at(budget.to_string()).await;
+    let mut budgets = workload.view.budgets();
+    let current =
+        |budgets: &Mirrored<PodDisruptionBudget>| budgets.get(&budget.namespace, &budget.name);
+    let before = current(&budgets);
+    let is_spent = |budget: Budget| !budget.allows_now();
+    if before
+        .as_deref()
+        .and_then(Budget::new)
+        .is_some_and(is_spent)
+    {
         return Ok(None);
     }
     let reply = match timeout(LONGEST_TURN, &mut request).await {
         Ok(reply) => reply?,
         Err(_) => {
-            drop(place);
+            drop(turn);
             request.await?
         }
     };
-    if reply.kind == ReplyKind::Accepted {
-        budget.await_change().await;
+    // The next in line would be refused unless the watch shows that the budget was drawn on. A watch that lags only
+    // risks one refusal.
+    if let Some(before) = before.filter(|_| reply.kind == ReplyKind::Accepted) {
+        let caught_up = async {
+            while current(&budgets).is_some_and(|now| Arc::ptr_eq(&now, &before)) {
+                budgets.changed().await;
+            }
+        };
+        let _ = timeout(WATCH_CATCH_UP, caught_up).await;
     }
     Ok(Some(reply))
 }
@@ -137,64 +141,6 @@ pub(crate) async fn try_eviction(
         }
         tokio::time::sleep(reply.pause(repeats)).await;
         repeats += 1;
-    }
-}
-
-/// One pod's turn at a budget. Evictions that draw on it at the same moment would only conflict.
-struct Turn {
-    /// Dropping this lets the next eviction go ahead.
-    place: OwnedMutexGuard<()>,
-    budget: WatchedBudget,
-}
-
-struct WatchedBudget {
-    object: ObjectRef,
-    budgets: Mirrored<PodDisruptionBudget>,
-    /// As it was when the turn began.
-    before: Option<Arc<PodDisruptionBudget>>,
-}
-
-impl Turn {
-    async fn take(workload: &WorkloadCluster, object: &ObjectRef) -> Self {
-        let place = workload.turn_at(object.to_string()).await;
-        let budgets = workload.view.budgets();
-        let before = budgets.get(&object.namespace, &object.name);
-        Self {
-            place,
-            budget: WatchedBudget {
-                object: object.clone(),
-                budgets,
-                before,
-            },
-        }
-    }
-}
-
-impl WatchedBudget {
-    fn was_spent(&self) -> bool {
-        self.before
-            .as_deref()
-            .and_then(Budget::new)
-            .is_some_and(|budget| !budget.allows_now())
-    }
-
-    /// Waits for the watch to show that the budget was drawn on, so that the next in line is not refused.
-    async fn await_change(&mut self) {
-        let Some(before) = &self.before else { return };
-        let ObjectRef {
-            namespace, name, ..
-        } = &self.object;
-        let caught_up = async {
-            while self
-                .budgets
-                .get(namespace, name)
-                .is_some_and(|now| Arc::ptr_eq(&now, before))
-            {
-                self.budgets.changed().await;
-            }
-        };
-        // A watch that lags only risks one refusal.
-        let _ = timeout(WATCH_CATCH_UP, caught_up).await;
     }
 }
 

@@ -2,21 +2,20 @@
 //!
 //! Nothing ties a pod to the one that it replaces, so the question is put to its workload: does that have
 //! as many Ready pods as it wants? The pods are counted here, because a workload's own status lags.
+//! A caller asks every few seconds, so they come from the cluster's shared view.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
-use k8s_openapi::api::apps::v1::{Deployment, ReplicaSet, StatefulSet};
+use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::{Api, api::ListParams};
 use offramp::drain::v1::{CheckMovedPodsRequest, CheckMovedPodsResponse, MovedPod};
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef, text};
-use offramp_clusters::{WorkloadCluster, WorkloadClusters, request};
+use offramp_clusters::{View, WorkloadCluster, WorkloadClusters, request};
 use offramp_disruption::{pod, remedies, selector};
-use offramp_kinds::api::Namespaced;
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
 
 const MAX_MOVED_PODS: usize = 250;
@@ -85,38 +84,59 @@ async fn count_missing(
     moved: &[MovedPod],
     drain: PastDrain,
 ) -> Result<usize, Failure> {
-    let scale: Option<(Option<i32>, LabelSelector)> = match owner.kind.as_str() {
-        "Deployment" => read::<Deployment>(workload, owner)
-            .await?
-            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
-        "StatefulSet" => read::<StatefulSet>(workload, owner)
-            .await?
-            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
-        "ReplicaSet" => read::<ReplicaSet>(workload, owner)
-            .await?
-            .and_then(|it| it.spec.map(|spec| (spec.replicas, spec.selector))),
+    let (view, namespace, name) = (&workload.view, &owner.namespace, &owner.name);
+    let scale = match owner.kind.as_str() {
+        "Deployment" => {
+            let Some(watched) = view.watch_deployment(namespace, name) else {
+                return Ok(0);
+            };
+            watched.synced().await?;
+            let spec = watched.get(namespace, name).and_then(|it| it.spec.clone());
+            spec.map(|it| (it.replicas, it.selector))
+        }
+        "StatefulSet" => {
+            let found: Option<StatefulSet> = view.look_up_in(namespace, name).await?;
+            found
+                .and_then(|it| it.spec)
+                .map(|it| (it.replicas, it.selector))
+        }
+        "ReplicaSet" => {
+            let found: Option<ReplicaSet> = view.look_up_in(namespace, name).await?;
+            found
+                .and_then(|it| it.spec)
+                .map(|it| (it.replicas, it.selector))
+        }
         _ => None,
     };
     let Some((replicas, selects)) = scale else {
         // A workload that has been deleted, and a Job, make no pod of the same name.
         let makes_namesakes = !remedies::is_scalable(owner) && owner.kind != "Job";
-        return count_unready_namesakes(
-            workload,
-            owner,
-            moved,
-            makes_namesakes && drain.has_just_ended,
-        )
-        .await;
+        let may_still_come = makes_namesakes && drain.has_just_ended;
+        return count_unready_namesakes(view, namespace, moved, may_still_come).await;
     };
     let Ok(selects) = selector::from_object(Some(&selects)) else {
         return Ok(0);
     };
-    let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
+    let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
+    let is_counted = |pod: &&Pod| is_accounted_for(pod, drain.start);
+
+    let watched = view.pods_matching(namespace, &selects);
+    let is_fresh = watched.health().is_none();
+    watched.synced().await?;
+    let present = watched
+        .objects()
+        .iter()
+        .map(|pod| &**pod)
+        .filter(is_counted)
+        .count();
+    if present < wanted || is_fresh {
+        return Ok(wanted.saturating_sub(present));
+    }
+    // A watch that lags may still show the moved pod as Ready, so only a list lets the next drain start.
+    let api = Api::<Pod>::namespaced(workload.client.clone(), namespace);
     let selected = ListParams::default().labels_from(&selects);
     let pods = request("listing pods", api.list(&selected)).await?;
-    let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
-    let accounted_for = pods.iter().filter(|pod| is_accounted_for(pod, drain.start));
-    Ok(wanted.saturating_sub(accounted_for.count()))
+    Ok(wanted.saturating_sub(pods.iter().filter(is_counted).count()))
 }
 
 /// Whether the pod counts towards its workload's replicas. A pod that is older than the drain is no successor of a
@@ -130,27 +150,18 @@ fn is_accounted_for(pod: &Pod, drain_start: Timestamp) -> bool {
 /// For an owner whose number of replicas is unknown. Operators mostly give a successor the old pod's name, so this
 /// counts the pods of those names that are not Ready. One that does not exist counts only if it `may_still_come`.
 async fn count_unready_namesakes(
-    workload: &WorkloadCluster,
-    owner: &ObjectRef,
+    view: &View,
+    namespace: &str,
     moved: &[MovedPod],
     may_still_come: bool,
 ) -> Result<usize, Failure> {
-    let api = Api::<Pod>::namespaced(workload.client.clone(), &owner.namespace);
     let names = moved.iter().filter_map(|moved| moved.pod.as_ref());
-    let namesakes = try_join_all(names.map(|pod| workload.view.look_up(&api, &pod.name))).await?;
+    let namesakes = try_join_all(names.map(|pod| view.look_up_in(namespace, &pod.name))).await?;
     let is_awaited = |namesake: &&Option<Pod>| match namesake {
         Some(pod) => !pod::is_ready(pod) && !pod::is_finished(pod),
         None => may_still_come,
     };
     Ok(namesakes.iter().filter(is_awaited).count())
-}
-
-async fn read<K: Namespaced>(
-    workload: &WorkloadCluster,
-    owner: &ObjectRef,
-) -> Result<Option<K>, Failure> {
-    let api = Api::namespaced(workload.client.clone(), &owner.namespace);
-    workload.view.look_up(&api, &owner.name).await
 }
 
 fn blocker(owner: ObjectRef, missing: usize) -> Blocker {

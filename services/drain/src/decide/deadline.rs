@@ -41,12 +41,7 @@ struct HardDeadline {
 
 impl Deadlines {
     pub(super) fn new(situation: &Situation, due: &[&ClassifiedPod]) -> Self {
-        let Situation {
-            policy,
-            memory,
-            now,
-            ..
-        } = *situation;
+        let (policy, memory, now) = (situation.policy, situation.memory, situation.now);
         // Only working time uses up a limit, so both run from when a drain that never paused would have begun.
         let start = time::earlier(now, memory.evicting_time);
         let hard = policy.override_after.map(|allowance| HardDeadline {

@@ -146,10 +146,8 @@ impl Memory {
     }
 
     pub(crate) fn sent(&mut self, removal: &PodRemoval, now: Timestamp) {
-        let requests = self
-            .requests
-            .entry(pod::uid(&removal.pod).to_owned())
-            .or_default();
+        let uid = pod::uid(&removal.pod).to_owned();
+        let requests = self.requests.entry(uid).or_default();
         requests.under_way = Some(UnderWay {
             since: now,
             budget_drawn_on: removal.budget_drawn_on().map(ToString::to_string),
@@ -169,10 +167,8 @@ impl Memory {
         reply: Option<Reply>,
         now: Timestamp,
     ) -> bool {
-        let requests = self
-            .requests
-            .entry(pod::uid(&removal.pod).to_owned())
-            .or_default();
+        let uid = pod::uid(&removal.pod).to_owned();
+        let requests = self.requests.entry(uid).or_default();
         requests.under_way = None;
         let Some(reply) = reply else { return false };
         let is_accepted = reply.kind == ReplyKind::Accepted;

@@ -64,7 +64,6 @@ pub(crate) struct Decision {
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
-    pub pods_remaining: usize,
     pub volumes: Vec<HeldVolume>,
     /// Left on purpose, although Cluster API would wait for them.
     pub pods_left: Vec<ObjectRef>,
@@ -201,7 +200,7 @@ pub(crate) fn decide(
     let classified = situation.classify_all();
     let mut decision = situation.decide_pods(&classified);
     if policy.only_ends_surges {
-        decision.stage = match decision.pods_remaining {
+        decision.stage = match decision.waits.len() {
             0 => DrainStage::Drained,
             _ => DrainStage::Evicting,
         };
@@ -227,9 +226,7 @@ pub(crate) fn decide(
         decision.wants_surge = decision.patches.iter().any(PodPatch::isolates);
         decision.patches.retain(|patch| !patch.isolates());
     }
-    if decision.node_change.is_some()
-        || decision.pods_remaining > 0
-        || !decision.to_force.is_empty()
+    if decision.node_change.is_some() || !decision.waits.is_empty() || !decision.to_force.is_empty()
     {
         return Decision {
             stage: DrainStage::Evicting,

@@ -69,16 +69,10 @@ impl Situation<'_> {
             } else if is_deleting(&**pod) {
                 (None, Wait::Terminating)
             } else {
-                (
-                    None,
-                    Wait::EarlierGroup {
-                        own: class.order,
-                        first: first_group,
-                    },
-                )
+                let (own, first) = (class.order, first_group);
+                (None, Wait::EarlierGroup { own, first })
             };
             decision.waits.push((pod.clone(), wait));
-
             decision
                 .removals
                 .extend(removal.filter(|removal| self.may_send(removal)));
@@ -92,7 +86,6 @@ impl Situation<'_> {
                 self.wind_up(pod, class, &mut decision);
             }
         }
-        decision.pods_remaining = decision.waits.len();
         decision
             .patches
             .retain(|patch| self.memory.surges.may_patch(&patch.pod, self.now));
@@ -295,13 +288,13 @@ impl Situation<'_> {
     }
 
     fn is_signal_due(&self, pod: &Pod, is_held_for_good: bool) -> bool {
-        let asked = self
+        let last = self
             .memory
             .last_answer(pod)
             .map(|last| last.time)
             .or(self.memory.earlier_signal);
-        match asked {
-            Some(asked) => time::elapsed(asked, self.now) >= SIGNAL_INTERVAL,
+        match last {
+            Some(last) => time::elapsed(last, self.now) >= SIGNAL_INTERVAL,
             None => {
                 is_held_for_good
                     || time::elapsed(self.memory.work_start, self.now) >= FIRST_SIGNAL_AFTER

@@ -60,7 +60,7 @@ impl Explainer<'_> {
         };
         let held = Held {
             budget,
-            healthy: budget.healthy,
+            healthy: self.peers.healthy(budget),
             blamed,
             why_no_room: unschedulable
                 .and_then(|it| it.message.as_deref().or(it.reason.as_deref())),

@@ -1,21 +1,22 @@
 //! Reads what surge needs to know about the pods' Deployments, in the background.
 //!
-//! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Each item is read once, and a
-//! Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a right was missing.
-//! `known` returns at once, without the items that have not been answered yet.
+//! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Each item is read once for as long
+//! as it is wanted, and a Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a
+//! right was missing. `known` returns at once, without the items that have not been answered yet.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt};
+use futures::{FutureExt, StreamExt, TryFutureExt};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::Api;
+use kube::core::Selector;
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{HashSelector, Mirrored, WorkloadCluster};
+use offramp_clusters::{Mirrored, View, WorkloadCluster};
 use offramp_disruption::deployment::selector_of;
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use crate::read::{Key, KnownDeployments, Wanted};
@@ -23,66 +24,57 @@ use crate::read::{Key, KnownDeployments, Wanted};
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;
 
+/// What the single reads have brought.
+type Results = watch::Sender<KnownDeployments>;
+
 pub(crate) struct DeploymentReader {
     workload: Arc<WorkloadCluster>,
-    /// What the single reads have brought.
-    read: KnownDeployments,
-    started: BTreeSet<Wanted>,
-    failures: BTreeMap<Wanted, u32>,
     repeats_failed_reads: bool,
-    reads: JoinSet<FinishedRead>,
+    started: BTreeSet<Wanted>,
+    reads: JoinSet<()>,
+    results: Results,
     watches: BTreeMap<Key, Watches>,
 }
 
 struct Watches {
     deployment: Mirrored<Deployment>,
-    pods: Option<Mirrored<Pod>>,
-}
-
-enum FinishedRead {
-    Deployment(Key, Result<Option<Arc<Deployment>>, Failure>),
-    HashSelectors(String, Result<Vec<HashSelector>, Failure>),
-    Claim(Key, Result<Option<Vec<String>>, Failure>),
+    pods: Option<(Selector, Mirrored<Pod>)>,
 }
 
 impl DeploymentReader {
     pub(crate) fn new(workload: Arc<WorkloadCluster>) -> Self {
         Self {
-            workload,
-            read: KnownDeployments::default(),
-            started: BTreeSet::new(),
-            failures: BTreeMap::new(),
             repeats_failed_reads: true,
-            reads: JoinSet::new(),
-            watches: BTreeMap::new(),
+            ..Self::for_preview(workload)
         }
     }
 
     /// A preview cannot wait for a failure to pass, so this reader tries each read only once.
     pub(crate) fn for_preview(workload: Arc<WorkloadCluster>) -> Self {
         Self {
+            workload,
             repeats_failed_reads: false,
-            ..Self::new(workload)
+            started: BTreeSet::new(),
+            reads: JoinSet::new(),
+            results: Results::default(),
+            watches: BTreeMap::new(),
         }
     }
 
     pub(crate) fn known(&self) -> KnownDeployments {
-        let mut known = self.read.clone();
+        let mut known = self.results.borrow().clone();
         for (key, Watches { deployment, pods }) in &self.watches {
+            let health = deployment.health();
             // The watch can fail, for example without the right to watch. The copy from the single read then stands.
-            if deployment.health() == Some(Ok(())) {
-                known
-                    .by_name
-                    .insert(key.clone(), Ok(deployment.get(&key.0, &key.1)));
+            if health == Some(Ok(())) {
+                let current = deployment.get(&key.0, &key.1);
+                known.by_name.insert(key.clone(), Ok(current));
             }
-            if let Some(pods) = pods
-                && let Some(deployment_health) = deployment.health()
-                && let Some(pods_health) = pods.health()
+            if let Some((_, pods)) = pods
+                && let Some((own, of_pods)) = health.zip(pods.health())
             {
-                let health = deployment_health.and(pods_health);
-                known
-                    .pods
-                    .insert(key.clone(), health.map(|()| pods.objects()));
+                let pods = own.and(of_pods).map(|()| pods.objects());
+                known.pods.insert(key.clone(), pods);
             }
         }
         known
@@ -92,139 +84,109 @@ impl DeploymentReader {
     pub(crate) fn read(&mut self, wanted: &BTreeSet<Wanted>) -> bool {
         for wanted in wanted {
             if self.started.insert(wanted.clone()) {
-                self.start(wanted.clone(), Duration::ZERO);
+                let (workload, results) = (self.workload.clone(), self.results.clone());
+                let repeats = self.repeats_failed_reads;
+                self.reads
+                    .spawn(read(workload, wanted.clone(), results, repeats));
             }
         }
         !self.reads.is_empty()
     }
 
     /// Starts the watches that are wanted. Without its watch, a Deployment would fall back to the older copy from the
-    /// single read. So a watch stays for as long as its Deployment is wanted at all.
+    /// single read. So a watch stays for as long as its Deployment is wanted at all, and the copy goes with it.
     pub(crate) fn watch(&mut self, wanted: &BTreeSet<Wanted>) {
-        self.watches
-            .retain(|key, _| wanted.contains(&Wanted::Deployment(key.clone())));
-        let view = &self.workload.view.deployments;
+        self.results.send_modify(|results| {
+            let is_unwanted =
+                |key: &Key, _: &mut _| !wanted.contains(&Wanted::Deployment(key.clone()));
+            for (key, _) in results.by_name.extract_if(.., is_unwanted) {
+                self.watches.remove(&key);
+                self.started.remove(&Wanted::Deployment(key));
+            }
+        });
+        let (view, results) = (&self.workload.view, self.results.borrow());
         for wanted in wanted {
             let (Wanted::Changes(key) | Wanted::Pods(key)) = wanted else {
                 continue;
             };
-            let Some(Ok(Some(deployment))) = self.read.by_name.get(key) else {
+            // One that is gone is watched too, because it may be made again, and with another selector.
+            let Some(Ok(read)) = results.by_name.get(key) else {
                 continue;
             };
-            let watches = self.watches.entry(key.clone()).or_insert_with(|| Watches {
-                deployment: view.watch(key),
-                pods: None,
-            });
-            // A Deployment's selector cannot be changed, so the watch of its pods never needs a restart.
-            if matches!(wanted, Wanted::Pods(_)) && watches.pods.is_none() {
-                watches.pods =
-                    selector_of(deployment).map(|selector| view.watch_pods(&key.0, &selector));
+            if let Entry::Vacant(entry) = self.watches.entry(key.clone())
+                && let Some(deployment) = view.watch_deployment(&key.0, &key.1)
+            {
+                let pods = None;
+                entry.insert(Watches { deployment, pods });
+            }
+            if matches!(wanted, Wanted::Pods(_))
+                && let Some(Watches { deployment, pods }) = self.watches.get_mut(key)
+                && let Some(latest) = deployment.get(&key.0, &key.1).or(read.clone())
+                && let Some(selector) = selector_of(&latest)
+                && pods.as_ref().is_none_or(|(old, _)| *old != selector)
+            {
+                *pods = Some((selector.clone(), view.pods_matching(&key.0, &selector)));
             }
         }
     }
 
-    /// Returns once more is known.
+    /// Returns once a read has ended or a watch has news.
     pub(crate) async fn changed(&mut self) {
         let mut changes = FuturesUnordered::new();
         for Watches { deployment, pods } in self.watches.values_mut() {
             changes.push(deployment.changed().boxed());
-            changes.extend(pods.as_mut().map(|pods| pods.changed().boxed()));
+            changes.extend(pods.as_mut().map(|(_, pods)| pods.changed().boxed()));
         }
-        let finished = tokio::select! {
-            Some(Ok(finished)) = self.reads.join_next() => finished,
-            Some(()) = changes.next() => return,
+        tokio::select! {
+            Some(_) = self.reads.join_next() => while self.reads.try_join_next().is_some() {},
+            Some(()) = changes.next() => {}
             else => std::future::pending().await,
-        };
-        drop(changes);
-        self.record_read(finished);
+        }
     }
+}
 
-    /// Stores a read's result, and starts the read again if it failed and may yet succeed.
-    fn record_read(&mut self, finished: FinishedRead) {
-        let (wanted, failure) = match finished {
-            FinishedRead::Deployment(key, result) => (
-                Wanted::Deployment(key.clone()),
-                store_result(&mut self.read.by_name, key, result),
-            ),
-            FinishedRead::HashSelectors(namespace, result) => (
-                Wanted::HashSelectors(namespace.clone()),
-                store_result(&mut self.read.hash_selectors, namespace, result),
-            ),
-            FinishedRead::Claim(key, result) => (
-                Wanted::Claim(key.clone()),
-                store_result(&mut self.read.access_modes, key, result),
-            ),
-        };
-        if failure.is_none_or(|failure| failure.reason == ErrorReason::MissingPermission) {
+async fn read(workload: Arc<WorkloadCluster>, wanted: Wanted, results: Results, repeats: bool) {
+    let mut failures = 0;
+    while let Err(failure) = read_once(&workload.view, &wanted, &results).await
+        && failure.reason != ErrorReason::MissingPermission
+    {
+        failures += 1;
+        if let Wanted::Deployment(key) = &wanted
+            && (failures == FAILURES_UNTIL_UNREADABLE || !repeats)
+        {
+            results.send_if_modified(|known| known.unreadable.insert(key.clone()));
+        }
+        if !repeats {
             return;
         }
-        let failures = self.failures.entry(wanted.clone()).or_default();
-        *failures = failures.saturating_add(1);
-        if let Wanted::Deployment(key) = &wanted
-            && (*failures >= FAILURES_UNTIL_UNREADABLE || !self.repeats_failed_reads)
-        {
-            self.read.unreadable.insert(key.clone());
-        }
-        if self.repeats_failed_reads {
-            self.start(wanted, PAUSE_AFTER_FAILURE);
-        }
-    }
-
-    fn start(&mut self, wanted: Wanted, pause: Duration) {
-        let workload = self.workload.clone();
-        let read = match wanted {
-            Wanted::Deployment(key) => async move {
-                let result = workload.view.deployments.read(&workload.view, &key).await;
-                FinishedRead::Deployment(key, result)
-            }
-            .boxed(),
-            Wanted::HashSelectors(namespace) => async move {
-                let result = read_hash_selectors(&workload, &namespace).await;
-                FinishedRead::HashSelectors(namespace, result)
-            }
-            .boxed(),
-            Wanted::Claim(key) => async move {
-                let result = read_access_modes(&workload, &key).await;
-                FinishedRead::Claim(key, result)
-            }
-            .boxed(),
-            Wanted::Changes(_) | Wanted::Pods(_) => return,
-        };
-        self.reads.spawn(async move {
-            if !pause.is_zero() {
-                tokio::time::sleep(pause).await;
-            }
-            read.await
-        });
+        tokio::time::sleep(PAUSE_AFTER_FAILURE).await;
     }
 }
 
-/// Stores a result, and returns its error.
-fn store_result<K: Ord, T>(
-    results: &mut BTreeMap<K, Result<T, Failure>>,
-    key: K,
-    result: Result<T, Failure>,
-) -> Option<Failure> {
-    let failure = result.as_ref().err().cloned();
-    results.insert(key, result);
-    failure
-}
-
-/// Isolation changes a pod's `pod-template-hash`, so surge must know everything that selects on that label. A budget
-/// might, so this fails without the right to see budgets, although a drain can otherwise do without it.
-async fn read_hash_selectors(
-    workload: &WorkloadCluster,
-    namespace: &str,
-) -> Result<Vec<HashSelector>, Failure> {
-    workload.view.budgets().synced().await?;
-    workload.view.deployments.hash_selectors(namespace).await
-}
-
-async fn read_access_modes(
-    workload: &WorkloadCluster,
-    (namespace, name): &Key,
-) -> Result<Option<Vec<String>>, Failure> {
-    let claims = Api::<PersistentVolumeClaim>::namespaced(workload.client.clone(), namespace);
-    let claim = workload.view.look_up(&claims, name).await?;
-    Ok(claim.and_then(|claim| claim.spec?.access_modes))
+async fn read_once(view: &View, wanted: &Wanted, results: &Results) -> Result<(), Failure> {
+    match wanted {
+        Wanted::Deployment(key) => {
+            let read = view.read_deployment(&key.0, &key.1).await;
+            results.send_modify(|it| drop(it.by_name.insert(key.clone(), read.clone())));
+            read.map(drop)
+        }
+        // Isolation changes a pod's `pod-template-hash`, so surge must know everything that selects on that label. A
+        // budget might, so this fails without the right to see budgets, although a drain can otherwise do without it.
+        Wanted::HashSelectors(key) => {
+            let budgets = view.budgets();
+            let read = budgets
+                .synced()
+                .and_then(|()| view.hash_selectors(key))
+                .await;
+            results.send_modify(|it| drop(it.hash_selectors.insert(key.clone(), read.clone())));
+            read.map(drop)
+        }
+        Wanted::Claim(key) => {
+            let claim = view.look_up_in::<PersistentVolumeClaim>(&key.0, &key.1);
+            let read = claim.await.map(|claim| claim?.spec?.access_modes);
+            results.send_modify(|it| drop(it.access_modes.insert(key.clone(), read.clone())));
+            read.map(drop)
+        }
+        Wanted::Changes(_) | Wanted::Pods(_) => Ok(()),
+    }
 }

@@ -24,6 +24,8 @@ pub(crate) struct Observation {
     pub surroundings: Arc<Surroundings>,
     pub volumes: Arc<KnownVolumes>,
     pub deployments: Arc<KnownDeployments>,
+    /// By UID, the pods that this replica's drains are isolating, each with the version that is patched.
+    pub isolating: BTreeMap<String, Option<u64>>,
 }
 
 impl Observation {

@@ -70,18 +70,16 @@ impl Observer {
             budgets_for(&self.budgets, &pods),
             is_allowed(&self.attachments),
         )?;
+        let attachments = may_see_attachments.then(|| self.attachments.objects());
         Ok(Observation {
             node,
             pods,
             budgets,
-            attachments: if may_see_attachments {
-                self.attachments.objects()
-            } else {
-                Vec::new()
-            },
+            attachments: attachments.unwrap_or_default(),
             surroundings,
             volumes: self.volumes.known(),
             deployments: Arc::new(self.deployments.known()),
+            isolating: BTreeMap::new(),
         })
     }
 
@@ -158,26 +156,21 @@ impl SurroundingsReader {
                 namespaces.insert(namespace);
             }
         }
-        let (exist, labels) = tokio::try_join!(
-            try_join_all(
-                owners
-                    .iter()
-                    .map(|(key, owner)| view.has_daemon_set(&key.0, owner))
-            ),
-            try_join_all(namespaces.iter().map(|name| view.namespace_labels(name))),
-        )?;
+        let daemon_sets = owners
+            .iter()
+            .map(|(key, it)| view.has_daemon_set(&key.0, it));
+        let labels = namespaces.iter().map(|name| view.namespace_labels(name));
+        let (exist, labels) = tokio::try_join!(try_join_all(daemon_sets), try_join_all(labels))?;
         for (key, exists) in owners.into_keys().zip(exist) {
             if !exists {
-                Arc::make_mut(&mut self.known)
-                    .missing_daemon_sets
-                    .insert(key.clone());
+                let known = Arc::make_mut(&mut self.known);
+                known.missing_daemon_sets.insert(key.clone());
             }
             self.daemon_sets_read.insert(key);
         }
         for (name, labels) in namespaces.into_iter().zip(labels) {
-            Arc::make_mut(&mut self.known)
-                .namespace_labels
-                .insert(name.to_owned(), labels);
+            let known = Arc::make_mut(&mut self.known);
+            known.namespace_labels.insert(name.to_owned(), labels);
         }
         Ok(self.known.clone())
     }

@@ -101,9 +101,8 @@ async fn read(workload: &WorkloadCluster, lookup: &Lookup) -> Result<Found, Fail
     let name = match lookup {
         Lookup::Volume(name) => Some(name.clone()),
         Lookup::Claim((namespace, name)) => {
-            let claims =
-                Api::<PersistentVolumeClaim>::namespaced(workload.client.clone(), namespace);
-            let claim = workload.view.look_up(&claims, name).await?;
+            let claim: Option<PersistentVolumeClaim> =
+                workload.view.look_up_in(namespace, name).await?;
             claim.and_then(|claim| claim.spec?.volume_name)
         }
     };

@@ -14,13 +14,18 @@ pub(crate) struct Clock {
     started: Instant,
 }
 
+impl Default for Clock {
+    fn default() -> Self {
+        let (base, started) = (Timestamp::now(), Instant::now());
+        Self { base, started }
+    }
+}
+
 impl Clock {
     pub(crate) fn start(caller_time: Option<offramp::Timestamp>) -> Result<Self, Failure> {
-        let base = read_time("caller_time", caller_time)?.unwrap_or_else(Timestamp::now);
-        Ok(Self {
-            base,
-            started: Instant::now(),
-        })
+        let own = Self::default();
+        let base = read_time("caller_time", caller_time)?.unwrap_or(own.base);
+        Ok(Self { base, ..own })
     }
 
     pub(crate) fn now(&self) -> Timestamp {

@@ -9,11 +9,12 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
+use moka::future::Cache;
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
-    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, WorkloadCluster,
-    WorkloadClusters, find_node, request_management,
+    MANAGEMENT_READS_SHARED_FOR, SnapshotMemory, Target, WorkloadCluster, WorkloadClusters,
+    find_node, recent_reads, request_management, target_mismatch,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
@@ -23,7 +24,7 @@ use offramp_kinds::{marks, node::NodeExt};
 pub(crate) struct Management {
     pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
-    rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
+    rules: Cache<String, Arc<Vec<MachineDrainRule>>>,
     pub snapshot_memory: SnapshotMemory,
 }
 
@@ -32,7 +33,7 @@ impl Management {
         Self {
             workloads,
             snapshot_memory,
-            rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
+            rules: recent_reads(MANAGEMENT_READS_SHARED_FOR),
         }
     }
 
@@ -43,18 +44,15 @@ impl Management {
     ) -> Result<Arc<Vec<MachineDrainRule>>, Failure> {
         let rules = Api::namespaced(self.workloads.management().clone(), &namespace);
         let read = async {
-            let list = request_management(
-                "listing MachineDrainRules",
-                rules.list(&ListParams::default()),
-            )
-            .await?;
+            let all = ListParams::default();
+            let list = request_management("listing MachineDrainRules", rules.list(&all)).await?;
             Ok(Arc::new(list.items))
         };
-        if is_shared {
-            self.rules.get(namespace, read).await
-        } else {
-            read.await
+        if !is_shared {
+            return read.await;
         }
+        let shared = self.rules.try_get_with(namespace, read).await;
+        shared.map_err(Arc::unwrap_or_clone)
     }
 }
 
@@ -94,14 +92,10 @@ pub(crate) fn validate(target: Option<DrainTarget>) -> Result<DrainTarget, Failu
 }
 
 pub(crate) fn node_ref(target: &DrainTarget) -> ObjectRef {
-    ObjectRef::named(
-        "Node",
-        if target.node.is_empty() {
-            &target.provider_id
-        } else {
-            &target.node
-        },
-    )
+    match target.node.as_str() {
+        "" => ObjectRef::named("Node", &target.provider_id),
+        name => ObjectRef::named("Node", name),
+    }
 }
 
 pub(crate) fn node_not_found(node: &ObjectRef) -> Failure {
@@ -135,25 +129,18 @@ impl Subject {
         purpose: Purpose,
     ) -> Result<Prepared, Failure> {
         let is_shared = target.machine.is_some() && purpose != Purpose::Drain;
+        let (workloads, name) = (&management.workloads, target.cluster.as_ref());
         let Target { cluster, workload } = match is_shared {
-            true => {
-                management
-                    .workloads
-                    .resolve_shared(target.cluster.as_ref())
-                    .await?
-            }
-            false => Box::pin(management.workloads.resolve(target.cluster.as_ref())).await?,
+            true => workloads.resolve_shared(name).await?,
+            false => Box::pin(workloads.resolve(name)).await?,
         };
         let mut machine = None;
         let mut rules = Arc::new(Vec::new());
         let reads_machine = purpose != Purpose::EndSurges;
         if let Some(cluster) = cluster.as_ref().filter(|_| reads_machine) {
-            rules = management
-                .rules_in(
-                    cluster.to_ref().namespace,
-                    is_shared && purpose != Purpose::DrainWithSettings,
-                )
-                .await?;
+            let shares_rules = is_shared && purpose != Purpose::DrainWithSettings;
+            let namespace = cluster.to_ref().namespace;
+            rules = management.rules_in(namespace, shares_rules).await?;
             let is_from_machine = matches!(
                 purpose,
                 Purpose::PreviewFromMachine | Purpose::DrainWithSettings
@@ -203,32 +190,17 @@ impl Prepared {
         target: &DrainTarget,
         node: Node,
     ) -> Result<Subject, Failure> {
-        let Self {
-            workload,
-            cluster,
-            mut machine,
-            rules,
-            reads_machine,
-        } = self;
-        if let Some(machine) = machine
-            .as_ref()
-            .filter(|machine| contradicts(machine, &node))
-        {
-            let message = format!(
-                "Node {} is not the Node of Machine {}",
-                node.name_any(),
-                machine.name_any()
-            );
-            return Err(
-                Failure::new(ErrorReason::TargetMismatch, message).with_remedy(
-                    "Nothing was changed. Compare spec.providerID of the Node and its Machine.",
-                ),
-            );
+        let (cluster, mut machine) = (self.cluster, self.machine);
+        if let Some(machine) = machine.as_ref().filter(|it| contradicts(it, &node)) {
+            let (node, machine) = (node.name_any(), machine.name_any());
+            return Err(target_mismatch(format!(
+                "Node {node} is not the Node of Machine {machine}"
+            )));
         }
         let annotated = node
             .annotations()
             .get(MACHINE_ANNOTATION)
-            .filter(|name| reads_machine && text::check_name("", name).is_ok());
+            .filter(|name| self.reads_machine && text::check_name("", name).is_ok());
         if let (None, Some(cluster), Some(name)) = (&target.machine, &cluster, annotated) {
             machine = read_machine(management, cluster, name)
                 .await?
@@ -238,12 +210,12 @@ impl Prepared {
         let unlabelled = Labels::new();
         let machine_labels = machine.as_ref().map_or(&unlabelled, Machine::labels);
         let rules = Rules::for_machine(
-            &rules,
+            &self.rules,
             machine_labels,
             cluster.as_ref().map_or(&unlabelled, Cluster::labels),
         )?;
         Ok(Subject {
-            workload,
+            workload: self.workload,
             node,
             cluster,
             machine,
@@ -268,23 +240,18 @@ async fn named_machine(
     wanted: &MachineRef,
 ) -> Result<Machine, Failure> {
     let machine = read_machine(management, cluster, &wanted.name).await?;
-    machine
-        .filter(|machine| wanted.uid.is_empty() || machine.uid().as_ref() == Some(&wanted.uid))
-        .ok_or_else(|| {
-            let which = if wanted.uid.is_empty() {
-                String::new()
-            } else {
-                format!(" with the UID {}", wanted.uid)
-            };
-            Failure::new(
-                ErrorReason::MachineNotFound,
-                format!(
-                    "Cluster {} has no Machine {}{which}",
-                    cluster.to_ref(),
-                    wanted.name
-                ),
-            )
-        })
+    let is_wanted = |it: &Machine| wanted.uid.is_empty() || it.uid().as_ref() == Some(&wanted.uid);
+    machine.filter(is_wanted).ok_or_else(|| {
+        let mut message = format!(
+            "Cluster {} has no Machine {}",
+            cluster.to_ref(),
+            wanted.name
+        );
+        if !wanted.uid.is_empty() {
+            message = format!("{message} with the UID {}", wanted.uid);
+        }
+        Failure::new(ErrorReason::MachineNotFound, message)
+    })
 }
 
 async fn read_machine(

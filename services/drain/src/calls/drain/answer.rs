@@ -1,5 +1,7 @@
 //! Where the drain stands: its answer, its health, and the time that it has used.
 
+use std::time::Duration;
+
 use offramp::drain::v1::{DrainHealth, DrainResponse, DrainStage, StageStart};
 use offramp::{Blocker, BlockerReason};
 use offramp_kinds::{node::NodeExt, time};
@@ -72,14 +74,12 @@ impl Run {
         if let Some((observed, decision)) = &self.latest {
             // The decision rests on a watch, which may lag. `Drained` is reported only through `self.end`, once the
             // API server has confirmed it.
-            let is_empty = decision.stage == DrainStage::Drained;
-            answer.set_stage(if is_empty {
-                DrainStage::Evicting
-            } else {
-                decision.stage
+            answer.set_stage(match decision.stage {
+                DrainStage::Drained => DrainStage::Evicting,
+                stage => stage,
             });
             answer.stages = self.stages(decision);
-            answer.pods_remaining = decision.pods_remaining.try_into().unwrap_or(u32::MAX);
+            answer.pods_remaining = decision.waits.len().try_into().unwrap_or(u32::MAX);
             answer.pods_left = decision.pods_left.clone();
             answer.volumes_left = decision.volumes_left.clone();
             answer.node_ready = observed.node.is_ready();
@@ -100,35 +100,18 @@ impl Run {
         if let Some(outage) = &self.outage {
             return vec![outage.to_blocker(node)];
         }
-        match &self.latest {
-            _ if self.end.is_some() => Vec::new(),
-            None if !self.management_reached => vec![explain::pending(
-                node,
-                "the management API has not answered yet",
-            )],
-            None if !self.api_reached => vec![explain::pending(
-                node,
-                "the cluster's API has not answered yet",
-            )],
-            None if self.cordon_only => vec![explain::pending(
-                node,
-                "the cordon has not been answered yet",
-            )],
-            None => vec![explain::pending(
-                node,
-                "the Node's pods are still being read",
-            )],
+        let awaited = match &self.latest {
+            _ if self.end.is_some() => return Vec::new(),
+            None if !self.management_reached => "the management API has not answered yet",
+            None if !self.api_reached => "the cluster's API has not answered yet",
+            None if self.cordon_only => "the cordon has not been answered yet",
+            None => "the Node's pods are still being read",
             Some(_) if self.is_watch_behind => {
-                vec![explain::failing(
-                    node,
-                    "the API server lists a pod on the Node that its watch has not shown",
-                )]
+                let message = "the API server lists a pod on the Node that its watch has not shown";
+                return vec![explain::failing(node, message)];
             }
             Some((_, decision)) if decision.stage == DrainStage::Drained => {
-                vec![explain::pending(
-                    node,
-                    "the API server has yet to confirm that the Node is empty",
-                )]
+                "the API server has yet to confirm that the Node is empty"
             }
             Some((observed, decision)) => {
                 let explainer = Explainer {
@@ -138,33 +121,24 @@ impl Run {
                     peers: &self.peers.peers(),
                     now: self.clock.now(),
                 };
-                explainer.decision(decision)
+                return explainer.decision(decision);
             }
-        }
+        };
+        vec![explain::pending(node, awaited)]
     }
 
     fn stages(&self, decision: &Decision) -> Vec<StageStart> {
-        let waits_for_balancers = self
-            .policy
-            .load_balancer_wait
-            .is_some_and(|wait| !wait.is_zero());
+        use DrainStage::{Drained, Evicting, WaitingForLoadBalancers, WaitingForVolumes};
+        let has_wait = self.policy.load_balancer_wait > Some(Duration::ZERO);
+        let (pods_gone, volumes_gone) = (
+            self.memory.pods_gone,
+            self.volumes_gone.filter(|_| has_wait),
+        );
         let stages = [
-            (
-                DrainStage::Evicting,
-                Some(self.memory.start),
-                decision.pods_timed_out,
-            ),
-            (
-                DrainStage::WaitingForVolumes,
-                self.memory.pods_gone,
-                decision.volumes_timed_out,
-            ),
-            (
-                DrainStage::WaitingForLoadBalancers,
-                self.volumes_gone.filter(|_| waits_for_balancers),
-                false,
-            ),
-            (DrainStage::Drained, self.end.map(|_| self.last_view), false),
+            (Evicting, Some(self.memory.start), decision.pods_timed_out),
+            (WaitingForVolumes, pods_gone, decision.volumes_timed_out),
+            (WaitingForLoadBalancers, volumes_gone, false),
+            (Drained, self.end.map(|_| self.last_view), false),
         ];
         let reached = stages.into_iter().filter_map(|(stage, start, timed_out)| {
             Some(StageStart {

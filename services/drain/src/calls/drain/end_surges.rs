@@ -5,15 +5,15 @@ use std::time::Duration;
 
 use offramp::Failure;
 use offramp::drain::v1::{DrainRequest, EndSurgesRequest, EndSurgesResponse};
-use offramp_clusters::WorkloadCluster;
 use offramp_runtime::Stop;
 
 use super::Run;
 use crate::explain;
 use crate::request::Management;
 
-/// The caller has just cancelled its drain, and another replica may still be isolating a pod for that.
-const TIME_FOR_LAST_WRITES: Duration = Duration::from_secs(1);
+/// The caller has just cancelled its drain, which may be on another replica. Within this time that call ends, and
+/// takes back any patch that would still isolate a pod.
+pub(super) const TIME_FOR_LAST_WRITES: Duration = Duration::from_secs(1);
 
 pub(crate) async fn end_surges(
     management: &Management,
@@ -42,11 +42,4 @@ pub(crate) async fn end_surges(
         blockers,
         blocker_count: count.saturating_add(unlisted.try_into().unwrap_or(u32::MAX)),
     })
-}
-
-/// Waits for patches of a cancelled drain that are still under way, so that no pod is isolated after EndSurges has
-/// looked. Other replicas get a fixed time. This replica's patches hold the `isolations` lock until they end.
-pub(super) async fn await_isolations(workload: &WorkloadCluster) {
-    tokio::time::sleep(TIME_FOR_LAST_WRITES).await;
-    drop(workload.isolations.write().await);
 }

@@ -46,6 +46,7 @@ pub(crate) async fn drain(
     run.run_until(management, stop).await
 }
 
+#[derive(Default)]
 struct Run {
     target: DrainTarget,
     policy: Policy,
@@ -100,21 +101,10 @@ impl Run {
             progress,
             clock,
             memory: Memory::resume(request.checkpoint, now)?,
-            writes: JoinSet::new(),
-            removed: Vec::new(),
-            losses: Vec::new(),
-            latest: None,
-            end: None,
-            volumes_gone: None,
-            is_watch_behind: false,
-            outage: None,
-            management_reached: false,
-            api_reached: false,
             last_view: now,
             last_health: DrainHealth::WaitingForApi,
             counted_until: now,
-            peers: PeerWatches::default(),
-            wait_spans: WaitSpans::default(),
+            ..Self::default()
         })
     }
 
@@ -160,7 +150,7 @@ impl Run {
         let prepared = Subject::prepare(management, &self.target, self.purpose()).await?;
         self.management_reached = true;
         if self.policy.only_ends_surges {
-            end_surges::await_isolations(&prepared.workload).await;
+            tokio::time::sleep(end_surges::TIME_FOR_LAST_WRITES).await;
         }
         // Start the watches now, so that on a slow link their first lists overlap the read of the Node.
         let mut early_observer = None;
@@ -203,12 +193,7 @@ impl Run {
 
     /// Pins the target to the Node that was found, checks the fencing proof, and takes in the Cluster's settings.
     fn apply_subject(&mut self, subject: &Subject) -> Result<(), Failure> {
-        let Subject {
-            node,
-            cluster,
-            machine,
-            ..
-        } = subject;
+        let (node, cluster) = (&subject.node, subject.cluster.as_ref());
         // After an outage the name must still lead to the same instance.
         self.target.node = node.name_any();
         node.provider_id().clone_into(&mut self.target.provider_id);
@@ -216,7 +201,7 @@ impl Run {
             // The proof was dated by a service's clock, not by the caller's. So it is checked against this replica's
             // clock, and the time that it has left is carried over to the call's clock.
             let now = Timestamp::now();
-            let until = request::check_proof(&proof, cluster.as_ref(), node.provider_id(), now)?;
+            let until = request::check_proof(&proof, cluster, node.provider_id(), now)?;
             self.policy.fence_until =
                 Some(time::later(self.clock.now(), time::elapsed(now, until)));
         }
@@ -224,9 +209,7 @@ impl Run {
             .surge
             .apply_subject(subject, &self.target, self.has_settings);
         if !self.has_settings {
-            let leaving = cluster
-                .as_ref()
-                .filter(|_| machine.as_ref().is_some_and(is_deleting));
+            let leaving = cluster.filter(|_| subject.machine.as_ref().is_some_and(is_deleting));
             self.policy.load_balancer_wait = leaving.map(|cluster| {
                 request::duration_setting(cluster, marks::LOAD_BALANCER_WAIT).unwrap_or_default()
             });
@@ -239,11 +222,8 @@ impl Run {
         if let Err(failure) = outcome {
             // Forced pods must reach the caller's record, and an error cannot carry them. So if there are any, the
             // failure becomes a blocker in the answer. The next call meets the same error.
-            let has_forced_pods = self
-                .removed
-                .iter()
-                .any(|removed| removed.method() != RemovalMethod::Evicted);
-            if !has_forced_pods {
+            let is_forced = |it: &RemovedPod| it.method() != RemovalMethod::Evicted;
+            if !self.removed.iter().any(is_forced) {
                 return Err(failure);
             }
             self.outage = Some(failure);

@@ -8,13 +8,14 @@ use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
-use offramp_clusters::{WorkloadCluster, pods_on};
+use offramp_clusters::{WorkloadCluster, pods_on, version};
+use offramp_disruption::pod;
 use offramp_kinds::marks::surge;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Run;
 use crate::act;
-use crate::decide::{Decision, decide, refusing_budgets};
+use crate::decide::{Decision, PodPatch, decide, refusing_budgets};
 use crate::read::{Observation, Observer, PeerWatches};
 use crate::request::{Management, Purpose, Subject};
 
@@ -41,21 +42,16 @@ impl Run {
         subject: Subject,
         mut observer: Observer,
     ) -> Result<LoopExit, Failure> {
-        let Subject {
-            workload,
-            node,
-            rules,
-            ..
-        } = subject;
-        observer.surroundings.set_rules(rules);
+        let (workload, node) = (subject.workload, subject.node);
+        observer.surroundings.set_rules(subject.rules);
         let target = self.target.clone();
         let purpose = self.purpose();
         let read_again = || read_management_later(management, &target, purpose, &node).boxed();
         let mut reading = read_again();
         let mut published = None::<Instant>;
         loop {
-            let observed = Box::pin(observer.observe(&node)).await?;
-            let decision = self.decide(&workload, &observed);
+            let mut observed = Box::pin(observer.observe(&node)).await?;
+            let decision = self.decide(&workload, &mut observed);
             if !decision.volumes.is_empty() {
                 observer.volumes.read_missing(&observed);
             }
@@ -84,7 +80,7 @@ impl Run {
                 }
             }
             let silent_for = published.get_or_insert_with(Instant::now).elapsed();
-            let awaits_reads = decision.awaits_deployments() || self.peers.awaits_autoscalers();
+            let awaits_reads = decision.awaits_deployments() || self.peers.awaits_remedy();
             if !awaits_reads || silent_for >= LONGEST_WAIT_FOR_READS {
                 self.publish();
                 published = Some(Instant::now());
@@ -102,7 +98,7 @@ impl Run {
                 result = &mut reading => {
                     reading = read_again();
                     match result {
-                        Ok(subject) if !Arc::ptr_eq(&subject.workload, &workload) => return Ok(LoopExit::KubeconfigChanged),
+                        Ok(new) if !Arc::ptr_eq(&new.workload, &workload) => return Ok(LoopExit::KubeconfigChanged),
                         Ok(subject) => {
                             self.policy.surge.apply_subject(&subject, &self.target, self.has_settings);
                             observer.surroundings.set_rules(subject.rules);
@@ -120,7 +116,7 @@ impl Run {
     }
 
     /// Makes the decision for a new observation, and updates all that the call remembers from the two.
-    fn decide(&mut self, workload: &WorkloadCluster, observed: &Observation) -> Decision {
+    fn decide(&mut self, workload: &WorkloadCluster, observed: &mut Observation) -> Decision {
         let now = self.clock.now();
         self.count_time();
         self.outage = None;
@@ -131,7 +127,19 @@ impl Run {
         self.memory
             .saw_pods(&observed.node, &observed.pods, has_reached_webhooks, now);
 
-        let decision = decide(observed, &self.policy, &self.memory, now);
+        let mut decision = decide(observed, &self.policy, &self.memory, now);
+        // No watch shows yet what the replica's other drains are isolating, so decide again with that counted.
+        if decision.patches.iter().any(PodPatch::isolates) {
+            let isolating = workload.isolating.lock();
+            observed.isolating = isolating
+                .iter()
+                .map(|(uid, at)| ((*uid).clone(), at))
+                .collect();
+            decision = decide(observed, &self.policy, &self.memory, now);
+            for PodPatch { pod, .. } in decision.patches.iter().filter(|it| it.isolates()) {
+                isolating.insert(pod::uid(pod).to_owned(), version(&**pod));
+            }
+        }
         self.memory
             .surges
             .saw_pods(&observed.pods, &decision.remarks);
@@ -142,16 +150,8 @@ impl Run {
         }
         let has_pods = decision.stage == DrainStage::Evicting;
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
-        if has_pods {
-            self.memory.pods_gone = None;
-        } else if self.memory.pods_gone.is_none() {
-            self.memory.pods_gone = Some(now);
-        }
-        if has_volumes {
-            self.volumes_gone = None;
-        } else if self.volumes_gone.is_none() {
-            self.volumes_gone = Some(now);
-        }
+        self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
+        self.volumes_gone = (!has_volumes).then(|| self.volumes_gone.unwrap_or(now));
         self.peers = PeerWatches::of(&workload.view, refusing_budgets(&decision.waits));
         self.wait_spans.update(&decision);
         self.latest = Some((observed.clone(), decision.clone()));

@@ -6,6 +6,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::{Node, Pod};
 use offramp::Failure;
 use offramp_clusters::WorkloadCluster;
+use offramp_disruption::pod;
 use offramp_kinds::{reference, time};
 use tracing::Instrument;
 
@@ -49,6 +50,9 @@ impl Run {
             let workload = workload.clone();
             let request = async move {
                 let outcome = act::patch_pod(&workload, &patch).await;
+                if outcome != PatchOutcome::Applied {
+                    workload.isolating.lock().invalidate(pod::uid(&patch.pod));
+                }
                 FinishedWrite::Patch(patch.pod, outcome)
             };
             self.writes.spawn(request.instrument(span));
@@ -114,25 +118,18 @@ impl Run {
                 Ok(())
             }
             FinishedWrite::Node(change, result) => {
-                if let Some(write) = self
-                    .memory
-                    .node_write
-                    .as_mut()
-                    .filter(|write| write.change == change)
-                {
+                let write = self.memory.node_write.as_mut();
+                if let Some(write) = write.filter(|write| write.change == change) {
                     write.is_under_way = false;
                     write.replies = write.replies.saturating_add(1);
                     write.replied = now;
                     write.error = result.clone().err().map(|failure| failure.message);
                 }
                 // An error that may pass is shown as a blocker, and the patch is repeated.
-                result.or_else(|failure| {
-                    if failure.is_transient() {
-                        Ok(())
-                    } else {
-                        Err(failure)
-                    }
-                })
+                result
+                    .err()
+                    .filter(|it| !it.is_transient())
+                    .map_or(Ok(()), Err)
             }
         }
     }

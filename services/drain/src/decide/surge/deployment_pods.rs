@@ -97,16 +97,15 @@ fn counts_against_quota(stopping: &Pod, now: Timestamp) -> bool {
 }
 
 impl<'a> DeploymentPods<'a> {
-    /// Ready for the Deployment's `minReadySeconds`.
+    pub(super) fn min_ready_time(&self) -> Duration {
+        let spec = self.deployment.spec.as_ref();
+        let seconds = spec.and_then(|spec| spec.min_ready_seconds).unwrap_or(0);
+        Duration::from_secs(seconds.unsigned_abs().into())
+    }
+
     pub(super) fn is_available(&self, pod: &Pod) -> bool {
-        let seconds = self
-            .deployment
-            .spec
-            .as_ref()
-            .and_then(|spec| spec.min_ready_seconds);
-        let minimum = Duration::from_secs(seconds.unwrap_or(0).unsigned_abs().into());
         let ready_for = ready_since(pod).map(|since| time::elapsed(since, self.now));
-        pod::is_ready(pod) && ready_for.unwrap_or_default() >= minimum
+        pod::is_ready(pod) && ready_for.unwrap_or_default() >= self.min_ready_time()
     }
 
     /// Returns the UIDs of the isolated pods that may leave, and how many pods serve once they have left. `counts`

@@ -56,7 +56,7 @@ pub(crate) enum PatchOutcome {
     Refused(String),
 }
 
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 struct TrackedSurge {
     surge: SurgedPod,
     is_replaced: bool,
@@ -104,13 +104,9 @@ impl SurgeMemory {
     }
 
     pub(crate) fn refusal_to_undo(&self, pod: &Pod) -> Option<&str> {
-        match self
-            .patch_of(pod)
-            .filter(|patch| !patch.isolates)?
-            .outcome
-            .as_ref()?
-        {
-            PatchOutcome::Refused(words) => Some(words),
+        let patch = self.patch_of(pod)?;
+        match &patch.outcome {
+            Some(PatchOutcome::Refused(words)) if !patch.isolates => Some(words),
             _ => None,
         }
     }
@@ -125,10 +121,8 @@ impl SurgeMemory {
     }
 
     pub(crate) fn sent(&mut self, patch: &PodPatch, now: Timestamp) {
-        let last = self
-            .patches
-            .entry(pod::uid(&patch.pod).to_owned())
-            .or_default();
+        let uid = pod::uid(&patch.pod).to_owned();
+        let last = self.patches.entry(uid).or_default();
         *last = LastPatch {
             isolates: patch.isolates(),
             gives_controller: pod::controller(&patch.pod).is_none(),
@@ -160,25 +154,15 @@ impl SurgeMemory {
 
     /// Updates each surge's state from what the watch shows, so that changes made by others are reported too.
     pub(crate) fn saw_pods(&mut self, pods: &[Arc<Pod>], remarks: &BTreeMap<String, Remark>) {
-        for pod in pods
-            .iter()
-            .filter(|pod| surge::is_isolated(pod) && !is_deleting(&***pod))
-        {
+        let is_surging = |pod: &&Arc<Pod>| surge::is_isolated(pod) && !is_deleting(&***pod);
+        for pod in pods.iter().filter(is_surging) {
             let uid = pod::uid(pod);
-            let was_replaced = self
-                .tracked
-                .get(uid)
-                .is_some_and(|tracked| tracked.is_replaced);
-            let tracked = TrackedSurge {
-                surge: surged(pod, SurgeState::Isolated, ""),
-                is_replaced: was_replaced || remarks.get(uid) == Some(&Remark::Replaced),
-            };
-            self.tracked.insert(uid.to_owned(), tracked);
+            let tracked = self.tracked.entry(uid.to_owned()).or_default();
+            tracked.surge = surged(pod, SurgeState::Isolated, "");
+            tracked.is_replaced |= remarks.get(uid) == Some(&Remark::Replaced);
         }
-        let open = self
-            .tracked
-            .iter_mut()
-            .filter(|(_, tracked)| tracked.surge.state() == SurgeState::Isolated);
+        let is_open = |tracked: &TrackedSurge| tracked.surge.state() == SurgeState::Isolated;
+        let open = self.tracked.iter_mut().filter(|(_, it)| is_open(it));
         for (uid, tracked) in open {
             let undo = self.patches.get(uid).filter(|patch| !patch.isolates);
             let is_undone = match pods.iter().find(|pod| pod::uid(pod) == uid) {
@@ -224,11 +208,7 @@ impl SurgeMemory {
     }
 
     pub(crate) fn report(&self) -> Vec<SurgedPod> {
-        let mut surges: Vec<_> = self
-            .tracked
-            .values()
-            .map(|tracked| tracked.surge.clone())
-            .collect();
+        let mut surges: Vec<_> = self.tracked.values().map(|it| it.surge.clone()).collect();
         surges.sort_by_cached_key(|surge| surge.pod.as_ref().map(ToString::to_string));
         surges
     }

@@ -1,8 +1,8 @@
 //! When a pod that is not isolated yet gets its patch.
 //!
 //! The mode must ask for a surge, the pod must be eligible, and its Deployment must have room for another extra pod.
-//! Extra pods are counted over all Nodes. But two drains that decide at the same moment cannot see each other's
-//! patches, so each can use the whole limit.
+//! Extra pods are counted over all Nodes. But drains in two processes that decide at the same moment cannot see each
+//! other's patches, so each process can use the whole limit.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,6 +11,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::SurgeMode;
+use offramp_clusters::version;
 use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::deployment::{annotated_limit, replicas};
 use offramp_disruption::pod;
@@ -158,12 +159,20 @@ impl Situation<'_> {
         limit: usize,
         planned: &[PodPatch],
     ) -> Result<(), Hindrance> {
-        let isolated = deployment_pods.isolated.iter().map(|(pod, _)| *pod);
+        // A drain ends each of its surges in time. One that has not was stopped, as by a hold on its Machine, and
+        // nothing says when it goes on. So its pod takes up no turn on other Nodes.
+        let longest_surge = self.policy.surge.timeout + deployment_pods.min_ready_time();
+        let isolated = deployment_pods.isolated.iter().filter_map(|(other, mark)| {
+            let is_overdue = time::elapsed(mark.time, self.now) > longest_surge;
+            (!is_overdue || pod::node(other) == pod::node(pod)).then_some(*other)
+        });
         let being_isolated = deployment_pods.own.iter().copied().filter(|own| {
             let is_planned = planned
                 .iter()
                 .any(|patch| pod::uid(&patch.pod) == pod::uid(own));
-            is_planned || self.memory.surges.is_isolating(own)
+            let patched = self.observed.isolating.get(pod::uid(own));
+            let is_claimed = patched.is_some_and(|patched| version(&***own) <= *patched);
+            is_planned || is_claimed || self.memory.surges.is_isolating(own)
         });
         let mut extra: BTreeSet<&str> = isolated
             .chain(being_isolated)
@@ -181,13 +190,9 @@ impl Situation<'_> {
         if taken < limit {
             return Ok(());
         }
-        let abandoned = deployment_pods.isolated.iter().find(|(other, mark)| {
-            pod::node(other) != pod::node(pod)
-                && time::elapsed(mark.time, self.now) > self.policy.surge.timeout
-        });
         Err(Hindrance::NotYet(SurgeWait::Turn {
             limit,
-            abandoned: abandoned.map(|(other, _)| (*other).clone()),
+            abandoned: None,
         }))
     }
 

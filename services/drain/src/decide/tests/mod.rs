@@ -412,7 +412,7 @@ fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
     };
     let decision = decide(&after, &policy, &memory, at(5));
     assert_eq!(
-        (decision.pods_remaining, decision.pods_left[0].name.as_str()),
+        (decision.waits.len(), decision.pods_left[0].name.as_str()),
         (1, "q")
     );
 }

@@ -54,7 +54,8 @@ prop_compose! {
         });
         let metadata = &mut pod["metadata"];
         if !bare || role == "daemon" {
-            metadata["ownerReferences"] = json!([{"apiVersion": "apps/v1", "kind": kind, "name": "o", "uid": "o", "controller": true}]);
+            metadata["ownerReferences"] =
+                json!([{"apiVersion": "apps/v1", "kind": kind, "name": "o", "uid": "o", "controller": true}]);
         }
         match role {
             "label-skip" => metadata["labels"][DRAIN_LABEL] = json!("skip"),
@@ -95,10 +96,11 @@ prop_compose! {
             rule("rule-skip", json!({"behavior": "Skip"})),
         ];
         let rules = Rules::for_machine(&rules, &Labels::new(), &Labels::new()).unwrap();
-        let taints = if tainted { json!([{"key": "node.kubernetes.io/out-of-service", "effect": "NoExecute"}]) } else { json!([]) };
+        let taints = Vec::from_iter(tainted.then(out_of_service_taint));
         Observation {
             node: Arc::new(from_value(json!({
-                "spec": {"unschedulable": cordoned, "taints": taints}, "status": {"conditions": [{"type": "Ready", "status": ready}]},
+                "spec": {"unschedulable": cordoned, "taints": taints},
+                "status": {"conditions": [{"type": "Ready", "status": ready}]},
             })).unwrap()),
             pods: pods.into_iter().map(Arc::new).collect(),
             budgets: budgets.iter().enumerate().filter_map(budget).collect(),
@@ -109,7 +111,9 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn any_policy()(force: bool, after in prop::option::of(0..2000u64), fence in prop::option::weighted(0.3, 0..2000i64)) -> Policy {
+    fn any_policy()(
+        force: bool, after in prop::option::of(0..2000u64), fence in prop::option::weighted(0.3, 0..2000i64),
+    ) -> Policy {
         Policy {
             allow_pods_without_controller: force,
             override_after: after.map(Duration::from_secs),
@@ -137,7 +141,9 @@ fn decide_at(observed: &Observation, policy: &Policy, seconds: i64) -> Decision 
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig { cases: 600, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default() })]
+    #![proptest_config(ProptestConfig {
+        cases: 600, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
+    })]
 
     #[test]
     fn no_skipped_or_refused_pod_is_removed(observed in any_observation(), policy in any_policy(), now in 0..2000i64) {
@@ -159,7 +165,9 @@ proptest! {
     }
 
     #[test]
-    fn no_pod_is_deleted_without_an_override_or_fencing(observed in any_observation(), policy in any_policy(), now in 0..2000i64) {
+    fn no_pod_is_deleted_without_an_override_or_fencing(
+        observed in any_observation(), policy in any_policy(), now in 0..2000i64,
+    ) {
         for removal in decide_at(&observed, &policy, now).removals {
             let proven_off = policy.fence_until.is_some_and(|until| at(now) <= until) && !observed.node.is_ready();
             match removal.method {
@@ -179,7 +187,9 @@ proptest! {
     }
 
     #[test]
-    fn nothing_is_forced_or_tainted_until_it_is_announced(observed in any_observation(), policy in any_policy(), now in 0..2000i64) {
+    fn nothing_is_forced_or_tainted_until_it_is_announced(
+        observed in any_observation(), policy in any_policy(), now in 0..2000i64,
+    ) {
         let forced = |decision: &Decision| {
             let forced = decision.removals.iter().filter(|removal| removal.method != RemovalMethod::Evicted);
             forced.map(PodRemoval::to_proto).collect::<Vec<_>>()
@@ -197,7 +207,9 @@ proptest! {
     }
 
     #[test]
-    fn no_budget_is_overridden_for_a_pod_that_was_not_asked_for(observed in any_observation(), policy in any_policy(), now in 0..2000i64) {
+    fn no_budget_is_overridden_for_a_pod_that_was_not_asked_for(
+        observed in any_observation(), policy in any_policy(), now in 0..2000i64,
+    ) {
         let first = decide(&observed, &policy, &super::after_working(now), at(now));
         prop_assert!(first.removals.iter().all(|removal| removal.method != RemovalMethod::BudgetOverridden));
     }
@@ -219,7 +231,8 @@ proptest! {
     #[test]
     fn no_budget_is_overdrawn(observed in any_observation(), policy in any_policy()) {
         let mut drawn = BTreeMap::<String, i32>::new();
-        for removal in decide_at(&observed, &policy, 0).removals.iter().filter(|removal| removal.method == RemovalMethod::Evicted) {
+        let removals = decide_at(&observed, &policy, 0).removals;
+        for removal in removals.iter().filter(|removal| removal.method == RemovalMethod::Evicted) {
             let counts = pod::is_ready(&removal.pod) && removal.pod.metadata.deletion_timestamp.is_none();
             for budget in observed.budgets.iter().filter(|budget| counts && budget.selects(&removal.pod)) {
                 let count = drawn.entry(budget.object.name.clone()).or_default();

@@ -213,6 +213,43 @@ fn each_wave_has_the_extra_pods_and_the_budgets_own_slot() {
 }
 
 #[test]
+fn a_pod_that_another_drain_is_isolating_takes_the_turn_until_a_later_version_shows() {
+    let cluster = Cluster::new(&["a", "b"], BudgetSpec::None, None);
+    let other = &cluster.pods[1];
+    let shown = offramp_clusters::version(&**other).unwrap();
+    let cases = [
+        ("the watch shows the patched version", shown, 0),
+        ("the watch is further behind", shown + 1, 0),
+        (
+            "the pod has changed since, and is not isolated",
+            shown - 1,
+            1,
+        ),
+    ];
+    for (case, patched, patches) in cases {
+        let mut observed = cluster.observation("a");
+        observed.isolating = [(pod::uid(other).to_owned(), Some(patched))].into();
+        let mut driver = Driver::new("a", SurgeMode::Always, &cluster);
+        driver.decide_on(&observed, &cluster);
+        assert_eq!(driver.patches.len(), patches, "{case}");
+    }
+}
+
+#[test]
+fn the_surge_of_a_stopped_drain_holds_another_node_for_one_timeout_and_costs_no_capacity() {
+    let mut cluster = Cluster::new(&["a", "b"], BudgetSpec::None, None);
+    Driver::new("a", SurgeMode::Always, &cluster).run(&mut cluster, 1);
+    let mut driver = Driver::new("b", SurgeMode::Always, &cluster);
+    driver.run(&mut cluster, TIMEOUT.as_secs() - 1);
+    assert_eq!(cluster.isolated(), 1);
+    for _ in 0..20 {
+        driver.run(&mut cluster, 1);
+        assert!(cluster.serving() >= 3);
+    }
+    assert_eq!(states(&driver), [SurgeState::Replaced]);
+}
+
+#[test]
 fn the_old_pod_stays_for_min_ready_seconds() {
     let (mut cluster, mut driver) = single_replica(SurgeMode::WhenBlocked);
     cluster.changes = json!({"spec": {"minReadySeconds": 200}});
