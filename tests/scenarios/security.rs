@@ -7,7 +7,7 @@ use offramp::drain::v1::{
     DrainOptions, DrainRequest, DrainStage, InstanceProof, PreviewDrainRequest,
 };
 use offramp::node_deletion::v1::DeleteNodeRequest;
-use offramp_tests::{control_plane, token};
+use offramp_tests::{control_plane, install::Offramp, token};
 use tonic::Code;
 
 use crate::support::*;
