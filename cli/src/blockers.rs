@@ -48,6 +48,21 @@ pub(crate) fn subjects(group: &[&Blocker]) -> String {
     }
 }
 
+/// The blocked object and the message, as one line.
+pub(crate) fn why(blocker: &Blocker) -> String {
+    format!("{}: {}", subjects(&[blocker]), blocker.message)
+}
+
+/// `BudgetSpent (waiting can help, for 2m)`. With no `now`, the age is not shown.
+pub(crate) fn heading(blocker: &Blocker, now: Option<Timestamp>) -> String {
+    let outlook = condition::outlook(blocker.waiting_can_help);
+    let since = blocker.since.and_then(time::from_proto).zip(now);
+    let age = since.map_or(String::new(), |(since, now)| {
+        format!(", for {}", age(since, now))
+    });
+    format!("{} ({outlook}{age})", blocker.reason().label())
+}
+
 /// `count` is the total, including the blockers that the service cut from its list.
 /// With no `now`, ages are not shown.
 pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: Option<Timestamp>) {
@@ -55,20 +70,7 @@ pub(crate) fn render(page: &mut Page, blockers: &[Blocker], count: usize, now: O
     let shown = &groups[..groups.len().min(GROUPS_SHOWN)];
     for group in shown {
         let Some(first) = group.first() else { continue };
-        let outlook = condition::outlook(first.waiting_can_help);
-        let since = first
-            .since
-            .and_then(time::from_proto)
-            .zip(now)
-            .map(|(since, now)| format!(", for {}", age(since, now)));
-        page.hanging(
-            "  ",
-            &format!(
-                "{} ({outlook}{})",
-                first.reason().label(),
-                since.unwrap_or_default()
-            ),
-        );
+        page.hanging("  ", &heading(first, now));
         page.hanging("    what:   ", &subjects(group));
         page.hanging("    why:    ", &first.message);
         page.remedy("    remedy: ", &first.remedy);

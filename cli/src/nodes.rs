@@ -111,10 +111,7 @@ pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Res
         match answer.nodes.len() {
             0 if args.cluster.is_none() => {}
             0 => page.line("No Node has lost its Machine."),
-            _ => page.table(
-                &["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"],
-                &rows.collect::<Vec<_>>(),
-            ),
+            _ => page.table(&["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"], rows),
         }
         render_isolated(page, &answer.isolated_pods, args.cluster.as_deref());
     })?;
@@ -137,10 +134,7 @@ fn render_isolated(page: &mut Page, pods: &[IsolatedPod], cluster: Option<&str>)
         ]
     };
     page.gap();
-    page.table(
-        &["ISOLATED POD", "NODE", "AGE"],
-        &pods.iter().map(row).collect::<Vec<_>>(),
-    );
+    page.table(&["ISOLATED POD", "NODE", "AGE"], pods.iter().map(row));
     page.gap();
     let cluster = cluster
         .map(|name| format!(" --cluster {name}"))

@@ -114,31 +114,45 @@ impl Page {
         self.text.push('\n');
     }
 
-    pub(crate) fn table(&mut self, header: &[&str], rows: &[Vec<String>]) {
-        self.table_with(header, rows, |_, _| {});
-    }
-
-    /// `beneath` may add lines under each row: prose reads better there than in a narrow column.
-    pub(crate) fn table_with(
+    pub(crate) fn table(
         &mut self,
         header: &[&str],
-        rows: &[Vec<String>],
-        mut beneath: impl FnMut(&mut Self, usize),
+        rows: impl IntoIterator<Item: AsRef<[String]>>,
+    ) {
+        let rows = Vec::from_iter(rows);
+        self.table_with(header, &rows, |row| row.as_ref().to_vec(), |_, _| {});
+    }
+
+    /// Says how many rows a table of the whole fleet leaves out, if any.
+    pub(crate) fn more_rows(&mut self, more: usize) {
+        if more > 0 {
+            self.line(&format!(
+                "and {more} more; narrow it with -n, or use -o json"
+            ));
+        }
+    }
+
+    /// A row for each item. `beneath` may add lines under it: prose reads better there than in a narrow column.
+    pub(crate) fn table_with<T>(
+        &mut self,
+        header: &[&str],
+        items: &[T],
+        row: impl Fn(&T) -> Vec<String>,
+        beneath: impl Fn(&mut Self, &T),
     ) {
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header(header);
-        table.add_rows(
-            rows.iter()
-                .map(|row| row.iter().map(|cell| printable(cell))),
-        );
+        for item in items {
+            table.add_row(row(item).iter().map(|cell| printable(cell)));
+        }
         table.column_iter_mut().for_each(|column| {
             column.set_padding((0, 2));
         });
         for (index, line) in table.lines().enumerate() {
             self.text.push_str(line.trim_end());
             self.text.push('\n');
-            if let Some(row) = index.checked_sub(1) {
-                beneath(self, row);
+            if let Some(item) = index.checked_sub(1).and_then(|row| items.get(row)) {
+                beneath(self, item);
             }
         }
     }
@@ -186,7 +200,7 @@ mod tests {
         let hostile = "a\x1b]0;title\x07\r\u{9b}2J\u{202e}\x7f";
         let mut page = Page::new(Some(80));
         page.hanging(hostile, hostile);
-        page.table(&["NAME"], &[vec![hostile.to_owned()]]);
+        page.table(&["NAME"], [[hostile.to_owned()]]);
         let json = Format::Json.encode(&hostile).unwrap();
         assert_eq!(serde_json::from_str::<String>(&json).unwrap(), hostile);
         for output in [

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use kube::Api;
 use offramp::scale_planner::v1::{
-    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, PlanScaleDownResponse,
-    ScaleDown, Victim, VictimReason,
+    self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, ScaleDown, Victim, VictimReason,
 };
 use offramp::{ClusterRef, ErrorReason, Failure, text};
 use offramp_clusters::request;
@@ -35,10 +34,12 @@ pub(crate) struct Args {
     #[arg(value_name = "SET")]
     set: String,
     /// The count to end at
-    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(0..))]
+    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(0..))]
     to: Option<i32>,
     /// How many fewer than now. Unlike --to, this acts again each time that it is run
-    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true, value_parser = clap::value_parser!(i32).range(1..))]
+    #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true)]
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     by: Option<i32>,
     #[arg(long, ignore_case = true, default_value = "least-disruption")]
     strategy: Strategy,
@@ -70,11 +71,18 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             scale_down: Some(scale_down),
             snapshot: None,
         };
-        return dry_run(
-            &args,
-            planner.plan_scale_down(request, DEADLINE).await?,
-            session,
-        );
+        let mut answer = planner.plan_scale_down(request, DEADLINE).await?;
+        let plan = answer.plan.clone().unwrap_or_default();
+        if args.fail_on_harm && answer.refusal.is_empty() {
+            answer.refusal = refusal_for_harm(&plan).unwrap_or_default();
+        }
+        let summary = match answer.refusal.as_str() {
+            "" => "Nothing was changed.".to_owned(),
+            refusal => format!("Nothing was changed. It would be refused: {refusal}"),
+        };
+        warn_if_blind(&plan);
+        session.show(&answer, |page, _| render(page, &plan, &summary))?;
+        return Ok(Ending::blocked_if(!answer.refusal.is_empty()));
     }
     let request = ApplyScaleDownRequest {
         scale_down: Some(scale_down),
@@ -90,41 +98,17 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     } else {
         format!("{} now has a count of {replicas}.", args.set)
     };
-    warn_if_blind(answer.plan.as_ref());
-    session.show(&answer, |page, answer| {
-        render(page, answer.plan.as_ref(), &summary)
-    })?;
-    Ok(Ending::blocked_if(!answer.refusal.is_empty()))
-}
-
-fn dry_run(
-    args: &Args,
-    mut answer: PlanScaleDownResponse,
-    session: &Session,
-) -> anyhow::Result<Ending> {
-    if args.fail_on_harm && answer.refusal.is_empty() {
-        answer.refusal = answer
-            .plan
-            .as_ref()
-            .and_then(refusal_for_harm)
-            .unwrap_or_default();
-    }
-    let summary = match answer.refusal.as_str() {
-        "" => "Nothing was changed.".to_owned(),
-        refusal => format!("Nothing was changed. It would be refused: {refusal}"),
-    };
-    warn_if_blind(answer.plan.as_ref());
-    session.show(&answer, |page, answer| {
-        render(page, answer.plan.as_ref(), &summary)
-    })?;
+    let plan = answer.plan.clone().unwrap_or_default();
+    warn_if_blind(&plan);
+    session.show(&answer, |page, _| render(page, &plan, &summary))?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
 
 /// A plan is "blind" if the workload cluster could not be read. This also warns of parts that could not be read.
-fn warn_if_blind(plan: Option<&Plan>) {
-    let Some(plan) = plan.filter(|plan| !plan.victims.is_empty()) else {
+fn warn_if_blind(plan: &Plan) {
+    if plan.victims.is_empty() {
         return;
-    };
+    }
     if plan.blind() {
         page::warn(
             "warning: the workload cluster could not be read, so the plan knows of no pod and no harm",
@@ -212,8 +196,7 @@ pub(crate) async fn read_pool<K: PoolKind>(
     ))
 }
 
-fn render(page: &mut Page, plan: Option<&Plan>, summary: &str) {
-    let plan = plan.cloned().unwrap_or_default();
+fn render(page: &mut Page, plan: &Plan, summary: &str) {
     let row = |victim: &Victim| {
         let reason = match victim.reason() {
             VictimReason::ChosenByStrategy => format!("{:?}", plan.strategy()),
@@ -230,29 +213,17 @@ fn render(page: &mut Page, plan: Option<&Plan>, summary: &str) {
     if plan.victims.is_empty() {
         page.line("No Machine goes.");
     } else {
-        page.table_with(
-            &["MACHINE", "ZONE", "REASON", "PODS", "VOLUMES"],
-            &plan.victims.iter().map(row).collect::<Vec<_>>(),
-            |page, index| {
-                let harms = plan
-                    .victims
-                    .get(index)
-                    .map_or(&[][..], |victim| &victim.harms);
-                for harm in harms.iter().take(HARMS_SHOWN) {
-                    page.hanging(
-                        &format!("  {:?}: ", harm.kind()),
-                        &format!(
-                            "{}: {}",
-                            harm.object.clone().unwrap_or_default(),
-                            harm.message
-                        ),
-                    );
-                }
-                if harms.len() > HARMS_SHOWN {
-                    page.hanging("  ", "and more; see -o json");
-                }
-            },
-        );
+        let header = ["MACHINE", "ZONE", "REASON", "PODS", "VOLUMES"];
+        page.table_with(&header, &plan.victims, row, |page, victim| {
+            for harm in victim.harms.iter().take(HARMS_SHOWN) {
+                let object = harm.object.clone().unwrap_or_default();
+                let lead = format!("  {:?}: ", harm.kind());
+                page.hanging(&lead, &format!("{object}: {}", harm.message));
+            }
+            if victim.harms.len() > HARMS_SHOWN {
+                page.hanging("  ", "and more; see -o json");
+            }
+        });
     }
     page.gap();
     let zones: Vec<_> = plan

@@ -16,7 +16,7 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{Mirrored, explain, with_timeout};
 use offramp_kinds::api::{Namespaced, has_code, list_in_pages};
-use offramp_kinds::{Decoded, capi, reference};
+use offramp_kinds::{Decoded, capi, creation_time, reference};
 
 use crate::page;
 
@@ -260,6 +260,17 @@ impl<K: Namespaced + Default> Source<K> {
         }
         objects.retain(|object| object.error.is_none());
         objects
+    }
+
+    pub(crate) fn matching(&self, is_wanted: impl Fn(&K) -> bool) -> Vec<Arc<Decoded<K>>> {
+        let objects = self.objects().into_iter();
+        objects.filter(|it| is_wanted(it)).collect()
+    }
+
+    /// The matching object that was created last.
+    pub(crate) fn latest(&self, is_wanted: impl Fn(&K) -> bool) -> Option<Arc<Decoded<K>>> {
+        let objects = self.matching(is_wanted).into_iter();
+        objects.max_by_key(|it| creation_time(&**it))
     }
 
     /// The namespace of each object.

@@ -344,6 +344,10 @@ async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
         .exits(0)
         .says("BudgetNeverAllows (needs action")
         .says(remedy);
+    let rules = json!([{"apiGroups": [capi::GROUP], "resources": ["*"], "verbs": ["get", "list"]}]);
+    scene.user("management", "tenant", rules).await;
+    let rollout = process::run(scene.cli("tenant", "why md/pool -n why")).await;
+    rollout.exits(0).says("blocked     1").says(remedy);
 
     offramp.process("orchestrator").kill();
     eventually("why notices", async || {

@@ -210,7 +210,7 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
 
 /// The flags with which the plugin calls the drain service as a new ServiceAccount.
 async fn as_new_caller(scene: &Scene, offramp: &Offramp) -> String {
-    caller(scene, "actor", &["drain-act"]).await;
+    caller(scene, "actor", &["drain-look", "drain-act"]).await;
     let (url, folder) = (offramp.url("drain"), scene.folder.display());
     format!(
         "--cluster prod --service {url} --ca-file {folder}/ca.crt --service-account {}/actor",

@@ -5,7 +5,7 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use http::{Method, StatusCode, Uri};
+use http::{HeaderMap, Method, StatusCode, Uri};
 use k8s_openapi::ByteString;
 use offramp_kinds::marks;
 use offramp_tests::process::{self, Output};
@@ -116,6 +116,54 @@ async fn run_against(listener: TcpListener, api: axum::Router, arguments: &str) 
         .args(arguments.split_whitespace());
     let _server = AbortOnDropHandle::new(tokio::spawn(axum::serve(listener, api).into_future()));
     process::run(command).await
+}
+
+#[tokio::test]
+async fn why_reads_every_record_from_an_api_that_cannot_select_them() {
+    let answer = async |uri: Uri| {
+        let plural = uri.path().rsplit('/').next().unwrap();
+        if plural == "machineremovals" && uri.query().unwrap_or("").contains("fieldSelector") {
+            let refusal = json!({"kind": "Status", "status": "Failure", "code": 400, "message": "field label not supported"});
+            return (StatusCode::BAD_REQUEST, refusal.to_string());
+        }
+        let items = fleet(2).remove(plural).unwrap_or_default();
+        (
+            StatusCode::OK,
+            json!({"metadata": {}, "items": items}).to_string(),
+        )
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let output = run_against(
+        listener,
+        axum::Router::new().fallback(answer),
+        "why -o json",
+    )
+    .await;
+    let answer = output.exits(0).json();
+    let removals = answer["removals"].as_array().unwrap();
+    assert!(
+        removals.iter().any(|it| it["record"].is_object()),
+        "{answer}"
+    );
+}
+
+#[tokio::test]
+async fn a_server_with_no_scheme_is_reached_over_http_and_gets_no_token() {
+    let answer = async |headers: HeaderMap| match headers.contains_key("authorization") {
+        true => (StatusCode::UNAUTHORIZED, String::new()),
+        false => (
+            StatusCode::OK,
+            json!({"metadata": {}, "items": []}).to_string(),
+        ),
+    };
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await.unwrap();
+    let mut command = process::command(tools::program("kubectl-offramp"));
+    let server = listener.local_addr().unwrap().to_string();
+    command.args(["why", "--server", &server, "--token", "secret"]);
+    let serving = axum::serve(listener, axum::Router::new().fallback(answer));
+    let _server = AbortOnDropHandle::new(tokio::spawn(serving.into_future()));
+    let output = process::run(command).await;
+    output.exits(0).says("No Machine is being removed");
 }
 
 #[tokio::test]

@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use clap::ArgAction::Set;
-use clap::builder::BoolishValueParser;
-use kube::core::Selector;
 use offramp::Failure;
 use offramp::drain::v1::{DrainOptions, SurgeMode};
 use offramp_disruption::selector;
 use offramp_kinds::marks::surge;
 use offramp_kinds::time::parse_duration;
+use offramp_runtime::kubeconfig::boolean_as_in_kubectl;
 
 use super::kubectl_flags::KubectlFlags;
 use super::time_limit::{DEFAULT_TIMEOUT, TimeLimit};
@@ -24,7 +22,7 @@ Every other flag of kubectl drain is accepted too, or says what to use in its pl
 
 /// Cordon Nodes and evict their pods, as fast as the budgets allow
 #[derive(clap::Args)]
-#[command(after_help = EXAMPLES, args_override_self = true)]
+#[command(after_help = EXAMPLES, args_override_self = true, mut_args(boolean_as_in_kubectl))]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
     /// NAME or node/NAME. Several are cordoned first, then drained one at a time
@@ -40,20 +38,25 @@ pub(crate) struct Args {
     #[arg(long, value_name = "NS/NAME")]
     cluster: Vec<String>,
     /// Change nothing; show what would be evicted, lost or blocked. "server" also asks the admission policies and webhooks
-    #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true, default_value = "none", default_missing_value = "client", hide_default_value = true)]
+    #[arg(long, value_name = "MODE", num_args = 0..=1, require_equals = true, ignore_case = true)]
+    #[arg(
+        default_value = "none",
+        default_missing_value = "client",
+        hide_default_value = true
+    )]
     pub dry_run: DryRun,
     /// How long to try, for each Node (0: for ever) [default: 10m, after any hard deadline or surge timeout]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     timeout: Option<Duration>,
 
     /// Evict pods that nothing would recreate
-    #[arg(long, value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long, value_name = "BOOL")]
     force: Option<bool>,
     /// Evict pods whose emptyDir is then lost
-    #[arg(long, alias = "delete-local-data", value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long, alias = "delete-local-data", value_name = "BOOL")]
     delete_emptydir_data: Option<bool>,
     /// Accepted for kubectl's sake: DaemonSet pods are always left
-    #[arg(long = "ignore-daemonsets", value_name = "BOOL", action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long = "ignore-daemonsets", value_name = "BOOL")]
     _ignore_daemonsets: Option<bool>,
     /// Seconds that each pod gets to stop (negative: its own)
     #[arg(long, value_name = "SECONDS", default_value_t = -1, allow_negative_numbers = true)]
@@ -75,7 +78,8 @@ pub(crate) struct Args {
     /// A hard deadline: pods that a budget still holds are deleted in time to be gone by then
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub override_pdbs_after: Option<Duration>,
-    /// Start a Deployment's new pod before its old one is evicted: never, when-blocked or always. The annotation offramp.dev/surge on the Deployment or the Machine wins
+    /// Start a Deployment's new pod before its old one is evicted: never, when-blocked or always. The annotation
+    /// offramp.dev/surge on the Deployment or the Machine wins
     #[arg(long, value_name = "MODE", value_parser = surge::parse_mode)]
     surge: Option<SurgeMode>,
     /// How long a replacement gets to become Ready before its surge is undone [default: 10m]
@@ -109,22 +113,22 @@ impl Args {
         Ok(self.cluster.first().map(String::as_str))
     }
 
-    /// None if the Nodes are named.
-    pub(crate) fn node_selector(&self) -> Result<Option<Selector>, Failure> {
+    /// None if the Nodes are named. Empty under `--all`.
+    pub(crate) fn node_selector(&self) -> Result<Option<String>, Failure> {
         if !self.nodes.is_empty() {
             return Ok(None);
         }
-        let selector =
-            selector::parse(self.selector.as_deref().unwrap_or_default()).map_err(|problem| {
-                Failure::invalid(format!("the Node selector is invalid: {problem}"))
-            })?;
+        let text = self.selector.clone().unwrap_or_default();
+        let selector = selector::parse(&text).map_err(|problem| {
+            Failure::invalid(format!("the Node selector is invalid: {problem}"))
+        })?;
         // An unset shell variable must not drain a whole cluster.
         if selector.selects_all() && !self.all {
             return Err(Failure::invalid(
                 "the Node selector is empty; --all means every Node",
             ));
         }
-        Ok(Some(selector))
+        Ok(Some(text))
     }
 
     pub(crate) fn node_names(&self) -> Result<Vec<String>, Failure> {

@@ -2,19 +2,17 @@
 //!
 //! Scripts pass them, so each is accepted. One that was meant to change something says what to use instead.
 
-use clap::ArgAction::Set;
-use clap::builder::BoolishValueParser;
 use offramp::Failure;
 
 #[derive(clap::Args)]
 pub(super) struct KubectlFlags {
-    #[arg(long, hide = true, action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(long, hide = true, value_name = "BOOL")]
     disable_eviction: Option<bool>,
     #[arg(long, hide = true)]
     request_timeout: Option<String>,
-    #[arg(long, hide = true, action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(long, hide = true, value_name = "BOOL")]
     match_server_version: Option<bool>,
-    #[arg(long, hide = true, action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(long, hide = true, value_name = "BOOL")]
     warnings_as_errors: Option<bool>,
     #[arg(long, hide = true)]
     vmodule: Option<String>,
@@ -28,7 +26,7 @@ pub(super) struct KubectlFlags {
     _chunk_size: Option<u64>,
     #[arg(long = "cache-dir", hide = true)]
     _cache_dir: Option<String>,
-    #[arg(long = "disable-compression", hide = true, action = Set, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(long = "disable-compression", hide = true, value_name = "BOOL")]
     _disable_compression: Option<bool>,
     #[arg(long = "log-flush-frequency", hide = true)]
     _log_flush_frequency: Option<String>,

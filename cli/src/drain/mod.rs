@@ -16,20 +16,15 @@ use std::time::{Duration, Instant};
 pub(crate) use args::Args;
 use futures::{StreamExt, TryStreamExt, stream};
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Node;
-use kube::{Api, ResourceExt, api::ListParams};
+use kube::ResourceExt;
 use offramp::client::DrainClient;
 use offramp::drain::v1::{
     DrainResponse, DrainStage, DrainTarget, PreviewDrainRequest, PreviewDrainResponse,
     PreviewDrainsRequest, PreviewDrainsResponse,
 };
-use offramp::{ErrorReason, Failure, MachineRef, text};
-use offramp_clusters::request;
+use offramp::{Blocker, ErrorReason, Failure, MachineRef, text};
 use offramp_decide::node_drain::Terms;
-use offramp_kinds::{
-    capi::{self, Machine},
-    node::NodeExt,
-};
+use offramp_kinds::capi::{self, Machine};
 pub(crate) use progress::ProgressPrinter;
 use serde_json::json;
 
@@ -53,16 +48,22 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     args.node_selector()?;
     args.node_names()?;
     let clients = session.drain_clients().await?;
+    let selection = PreviewDrainsRequest {
+        cluster: session.optional_cluster(args.cluster()?).await?,
+        nodes: args.node_names()?,
+        node_selector: args.node_selector()?,
+        options: Some(args.options()),
+        only_select: args.dry_run == DryRun::None,
+        server_dry_run: args.dry_run == DryRun::Server,
+    };
     if args.dry_run != DryRun::None {
-        let PreviewDrainsResponse { previews, notes } =
-            dry_run(&args, &clients.work, session).await?;
-        anyhow::ensure!(!previews.is_empty(), "no Node matches");
+        let PreviewDrainsResponse { previews, notes } = select(&clients.work, selection).await?;
         session.show(&json!({"nodes": previews, "notes": notes}), |page, _| {
             render::previews(page, &previews, &notes)
         })?;
         return Ok(Ending::blocked_if(previews.iter().any(render::would_block)));
     }
-    let targets = targets(&args, session).await?;
+    let targets = targets(&clients.work, selection).await?;
     if args.nodes.len() > 1 {
         check_nodes_exist(&targets, &args, &clients.work).await?;
     }
@@ -102,67 +103,52 @@ pub(crate) fn preview_of_machine(machine: &Machine) -> PreviewDrainRequest {
     }
 }
 
-/// The service reports an unreachable API as a blocker. Here a person is waiting, so that becomes an error.
+/// Fails if the cluster's API cannot be reached.
 pub(crate) async fn preview(
     client: &DrainClient,
     request: PreviewDrainRequest,
 ) -> Result<PreviewDrainResponse, Failure> {
     let preview = client.preview_drain(request, PREVIEW_DEADLINE).await?;
-    match preview.blockers.first().filter(|_| !preview.api_reached) {
+    check_reached(preview.api_reached, &preview.blockers)?;
+    Ok(preview)
+}
+
+/// The service reports an unreachable API as a blocker. Here a person is waiting, so that becomes an error.
+fn check_reached(api_reached: bool, blockers: &[Blocker]) -> Result<(), Failure> {
+    match blockers.first().filter(|_| !api_reached) {
         Some(blocker) => Err(Failure::new(ErrorReason::ApiUnreachable, &blocker.message)
             .with_remedy(&blocker.remedy)),
-        None => Ok(preview),
+        None => Ok(()),
     }
 }
 
-async fn dry_run(
-    args: &Args,
+async fn select(
     client: &DrainClient,
-    session: &Session,
+    selection: PreviewDrainsRequest,
 ) -> anyhow::Result<PreviewDrainsResponse> {
-    let request = PreviewDrainsRequest {
-        cluster: session.optional_cluster(args.cluster()?).await?,
-        nodes: args.node_names()?,
-        node_selector: args
-            .nodes
-            .is_empty()
-            .then(|| args.selector.clone().unwrap_or_default()),
-        options: Some(args.options()),
-        only_select: false,
-        server_dry_run: args.dry_run == DryRun::Server,
-    };
-    Ok(client.preview_drains(request, DRY_RUN_DEADLINE).await?)
+    let answer = client.preview_drains(selection, DRY_RUN_DEADLINE).await?;
+    anyhow::ensure!(!answer.previews.is_empty(), "no Node matches");
+    Ok(answer)
 }
 
-async fn targets(args: &Args, session: &Session) -> anyhow::Result<Vec<DrainTarget>> {
-    let cluster = session.optional_cluster(args.cluster()?).await?;
+/// The service resolves a selector, because the user may have no way into the cluster.
+async fn targets(
+    client: &DrainClient,
+    selection: PreviewDrainsRequest,
+) -> anyhow::Result<Vec<DrainTarget>> {
+    let cluster = selection.cluster.clone();
     let target = |node, provider_id| DrainTarget {
         cluster: cluster.clone(),
         machine: None,
         node,
         provider_id,
     };
-    let Some(selector) = args.node_selector()? else {
-        let names = args.node_names()?.into_iter();
+    if selection.node_selector.is_none() {
+        let names = selection.nodes.into_iter();
         return Ok(names.map(|name| target(name, String::new())).collect());
-    };
-    let workload = session
-        .workloads()
-        .await?
-        .resolve(cluster.as_ref())
-        .await?
-        .workload;
-    let nodes = request(
-        "listing Nodes",
-        Api::<Node>::all(workload.client.clone())
-            .list(&ListParams::default().labels_from(&selector)),
-    )
-    .await?;
-    anyhow::ensure!(!nodes.items.is_empty(), "no Node matches");
-    Ok(nodes
-        .iter()
-        .map(|node| target(node.name_any(), node.provider_id().to_owned()))
-        .collect())
+    }
+    let nodes = select(client, selection).await?.previews.into_iter();
+    Ok(nodes.map(|it| target(it.node, it.provider_id)).collect())
 }
 
 /// A preview fails on a Node that does not exist. So a typo among several names is found before any Node is cordoned.
@@ -235,14 +221,8 @@ async fn drain_in_turn(
             }
             result => result?,
         }
-        if let Some(blocker) = answer
-            .blockers
-            .first()
-            .filter(|_| !answer.api_reached && !interrupted)
-        {
-            return Err(Failure::new(ErrorReason::ApiUnreachable, &blocker.message)
-                .with_remedy(&blocker.remedy)
-                .into());
+        if !interrupted {
+            check_reached(answer.api_reached, &answer.blockers)?;
         }
         progress.write(|page| {
             render::ending(

@@ -112,7 +112,7 @@ fn many_previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
     };
     page.table(
         &["NODE", "EVICT", "SKIP", "LOSE DATA", "OUTLOOK"],
-        &previews.iter().map(row).collect::<Vec<_>>(),
+        previews.iter().map(row),
     );
     for preview in previews.iter().filter(|preview| would_block(preview)) {
         page.gap();
@@ -169,7 +169,7 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
     if !preview.pods.is_empty() {
         page.table(
             &["ORDER", "ACTION", "POD", "NOTE"],
-            &preview.pods.iter().map(row).collect::<Vec<_>>(),
+            preview.pods.iter().map(row),
         );
         page.gap();
     }

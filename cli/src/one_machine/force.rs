@@ -230,10 +230,7 @@ fn describe_deadline(page: &mut Page, machine: &Machine, deadline: Duration, pod
         ]
     };
     page.gap();
-    page.table(
-        &["POD", "BUDGET", "THE BUDGET NOW"],
-        &pods.iter().map(row).collect::<Vec<_>>(),
-    );
+    page.table(&["POD", "BUDGET", "THE BUDGET NOW"], pods.iter().map(row));
 }
 
 /// Warns of pods that an operator holds, and names the pods that a deadline does not get past.

@@ -49,6 +49,9 @@ pub(crate) struct RemovalView {
         serialize_with = "spelled_out"
     )]
     pub record: Option<RemovalStatus>,
+    /// The message of offramp's condition on the Machine. It stands in for `blockers` if the record cannot be read.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub condition: String,
     /// Set if Cluster API is draining the Machine, and offramp has neither a record nor a condition to show for it.
     /// Only a preview of the Node can then name the pods that block; see `NodePreviews`.
     #[serde(skip)]
@@ -68,7 +71,8 @@ impl RemovalView {
     }
 
     pub(crate) fn progress(&self) -> Progress {
-        if self.blockers.iter().any(|it| !it.waiting_can_help) {
+        let is_blocked = self.blockers.iter().any(|it| !it.waiting_can_help);
+        if is_blocked || condition::needs_action(&self.condition) {
             Progress::NeedsPerson
         } else if self.step == State::Queued.name() || self.is_waiting_to_begin() {
             Progress::Queued
@@ -97,7 +101,7 @@ impl RemovalView {
             blockers: status.blockers.iter().map(Blocker::from).collect(),
             blocker_count: status.blocker_count as usize,
             record: Some(status),
-            needs_preview: None,
+            ..Self::default()
         }
     }
 }
@@ -123,13 +127,9 @@ impl Sources {
             // Clusters are needed only to report a pause. If they cannot be listed, get those of these Machines, and do
             // without any that cannot be read.
             (Err(_), _) => {
-                let machines = machines
-                    .objects()
-                    .into_iter()
-                    .map(|machine| machine.cluster());
-                search
-                    .get_each(machines.map(|it| (it.namespace, it.name)).collect())
-                    .await
+                let clusters = machines.objects().into_iter().map(|it| it.cluster());
+                let names = clusters.map(|it| (it.namespace, it.name));
+                search.get_each(names.collect()).await
             }
         };
         Self::open_with(search, machines, clusters, records).await
@@ -159,14 +159,8 @@ impl Sources {
 
     /// A removal for each deleting Machine, and for each other unfinished record, in the order of the queue.
     pub(crate) fn in_progress(&self) -> Vec<RemovalView> {
-        let mut machines = self.machines.objects();
-        machines.retain(|machine| is_deleting(&**machine));
-        let (mut removals, records_left) = self.describe(machines);
-        removals.extend(
-            records_left
-                .iter()
-                .map(|record| RemovalView::of_record(record)),
-        );
+        let (mut removals, records_left) = self.describe(self.machines.matching(is_deleting));
+        removals.extend(records_left.iter().map(|it| RemovalView::of_record(it)));
         sort_as_queued(&mut removals);
         removals
     }
@@ -176,11 +170,7 @@ impl Sources {
         &self,
         machines: Vec<Arc<Decoded<Machine>>>,
     ) -> (Vec<RemovalView>, Vec<Arc<Decoded<MachineRemoval>>>) {
-        let unfinished = self
-            .records
-            .objects()
-            .into_iter()
-            .filter(|it| !is_finished(it));
+        let unfinished = self.records.matching(|it| !is_finished(it)).into_iter();
         let mut records: HashMap<_, _> = unfinished
             .map(|record| (record.spec.machine_uid.clone(), record))
             .collect();
@@ -244,7 +234,7 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
     }
     if let Some(shown) = own_condition {
         removal.step.clone_from(&shown.reason);
-        (removal.blockers, removal.blocker_count) = condition::read(&shown.message);
+        removal.condition.clone_from(&shown.message);
         return removal;
     }
 

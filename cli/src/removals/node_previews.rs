@@ -85,17 +85,13 @@ impl NodePreviews {
     ) -> Vec<Blocker> {
         if !self.isolated.contains_key(cluster) {
             let list = async {
-                offramp_node_deletion::isolated_pods(
-                    &self.workloads.resolve(Some(cluster)).await?.workload,
-                )
-                .await
+                let target = self.workloads.resolve(Some(cluster)).await?;
+                offramp_node_deletion::isolated_pods(&target.workload).await
             };
             // A failure, such as no right to read the kubeconfig Secret, finds none.
             let listed = tokio::time::timeout(PREVIEW_DEADLINE, list).await;
-            self.isolated.insert(
-                cluster.clone(),
-                listed.ok().and_then(Result::ok).unwrap_or_default(),
-            );
+            let pods = listed.ok().and_then(Result::ok).unwrap_or_default();
+            self.isolated.insert(cluster.clone(), pods);
         }
         let pods = self.isolated.get(cluster).unwrap_or_default();
         let wanted = pods.iter().filter(|it| is_wanted(pod::node(it)));

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{Blocker, ClusterRef};
-use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::capi::Cluster;
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, pace};
 use serde::Serialize;
@@ -68,9 +68,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let search = session
         .search(session.chosen_namespace()?, args.watch)
         .await?;
-    let machines = search
-        .open_required(|machine: &Machine| is_deleting(machine))
-        .await?;
+    let machines = search.open_required(is_deleting).await?;
     let clusters = search.open_required(|_| true).await?;
     let sources = Sources::open_with(&search, machines, clusters, Records::Unfinished).await;
     let programs = search
@@ -217,7 +215,7 @@ impl Answer for Status {
                 cluster.need_a_person.to_string(),
             ]
         };
-        let rows: Vec<_> = self.clusters.iter().take(CLUSTERS_SHOWN).map(row).collect();
+        let shown = &self.clusters[..self.clusters.len().min(CLUSTERS_SHOWN)];
         let header = [
             "CLUSTER",
             "MODE",
@@ -226,17 +224,12 @@ impl Answer for Status {
             "RUNNING",
             "NEED A PERSON",
         ];
-        page.table_with(&header, &rows, |page, index| {
-            for problem in self.clusters.get(index).iter().flat_map(|it| it.problems()) {
+        page.table_with(&header, shown, row, |page, cluster| {
+            for problem in cluster.problems() {
                 page.remedy("  ", &problem);
             }
         });
-        if self.clusters.len() > rows.len() {
-            let more = self.clusters.len() - rows.len();
-            page.line(&format!(
-                "and {more} more; narrow it with -n, or use -o json"
-            ));
-        }
+        page.more_rows(self.clusters.len() - shown.len());
         if self.clusters.iter().any(|it| it.need_a_person > 0) {
             page.gap();
             page.line("To see what they need: kubectl offramp why");

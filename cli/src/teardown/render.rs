@@ -150,10 +150,14 @@ mod tests {
         let plan: Plan = from_value(json!({
             "scope": {"accountId": "111111111111", "region": "eu-west-1", "vpcId": "vpc-1"}, "complete": true,
             "resources": [
-                {"kind": "Vpc", "id": "vpc-1", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned", "heldBy": ["subnet-2", "sg-4"]},
-                {"kind": "Subnet", "id": "subnet-2", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned", "heldBy": ["eni-3"]},
-                {"kind": "SecurityGroup", "id": "sg-4", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned", "heldBy": ["eni-3"]},
-                {"kind": "NetworkInterface", "id": "eni-3", "class": "RESOURCE_CLASS_FOREIGN", "evidence": "described as \"x\u{1b}\""},
+                {"kind": "Vpc", "id": "vpc-1", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned",
+                 "heldBy": ["subnet-2", "sg-4"]},
+                {"kind": "Subnet", "id": "subnet-2", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned",
+                 "heldBy": ["eni-3"]},
+                {"kind": "SecurityGroup", "id": "sg-4", "class": "RESOURCE_CLASS_OWNED", "evidence": "tag a=owned",
+                 "heldBy": ["eni-3"]},
+                {"kind": "NetworkInterface", "id": "eni-3", "class": "RESOURCE_CLASS_FOREIGN",
+                 "evidence": "described as \"x\u{1b}\""},
                 {"kind": "Volume", "id": "vol-5", "class": "RESOURCE_CLASS_KEPT", "evidence": "it holds data (20 GiB)"},
             ],
         }))

@@ -7,7 +7,7 @@ use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Cluster, Machine};
 use offramp_kinds::records::{ClusterTeardown, TeardownStatus, spelled_out};
-use offramp_kinds::{creation_time, is_deleting, marks, reference};
+use offramp_kinds::{is_deleting, marks, reference};
 use serde::Serialize;
 
 use super::render;
@@ -47,12 +47,8 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let teardowns = search.open_records(None, is_of_cluster).await;
     let mut found: BTreeSet<_> = clusters.namespaces().collect();
     if target.namespace.is_none() {
-        found.extend(
-            teardowns
-                .objects()
-                .iter()
-                .map(|it| it.spec.namespace.clone()),
-        );
+        let records = teardowns.objects().into_iter();
+        found.extend(records.map(|it| it.spec.namespace.clone()));
     }
     let name = ClusterRef::new(target.choose_namespace(found, &current)?, &target.name);
 
@@ -60,13 +56,8 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let of_machine = name.clone();
     let is_leaving = move |it: &Machine| is_deleting(it) && it.cluster() == of_machine;
     let machines = search.open_required(is_leaving).await?;
-    let sources = Sources::open_with(
-        &search,
-        machines,
-        clusters,
-        Records::UnfinishedOfCluster(name.name.clone()),
-    )
-    .await;
+    let records = Records::UnfinishedOfCluster(name.name.clone());
+    let sources = Sources::open_with(&search, machines, clusters, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;
@@ -112,18 +103,11 @@ fn state_of(
     clusters: &Source<Cluster>,
     teardowns: &Source<ClusterTeardown>,
 ) -> Result<ClusterState, Failure> {
-    let cluster = clusters
-        .objects()
-        .into_iter()
-        .find(|it| it.to_ref() == *name);
-    let mut records = teardowns.objects();
-    records.retain(|record| match &cluster {
+    let cluster = clusters.latest(|it| it.to_ref() == *name);
+    let latest = teardowns.latest(|record| match &cluster {
         Some(cluster) => cluster.uid().as_ref() == Some(&record.spec.cluster_uid),
         None => record.spec.cluster_ref() == *name,
     });
-    let latest = records
-        .iter()
-        .max_by_key(|record| creation_time(&***record));
     let teardown = latest.and_then(|record| record.status.clone());
     let (state, own) = match cluster {
         Some(cluster) if is_deleting(&*cluster) => deleting(&cluster),

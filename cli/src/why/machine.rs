@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{ErrorReason, Failure, text};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::{creation_time, reference};
+use offramp_kinds::{records::MachineRemoval, reference};
 
 use super::render;
 use crate::page::Page;
@@ -55,25 +55,16 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
 
 /// The namespaces that have a Machine of the wanted name, or a record of one.
 fn namespaces(sources: &Sources) -> BTreeSet<String> {
-    let machines = sources.machines.namespaces();
-    let records = sources
-        .records
-        .objects()
-        .into_iter()
-        .map(|it| it.spec.namespace.clone());
-    machines.chain(records).collect()
+    let records = sources.records.objects().into_iter();
+    let recorded = records.map(|it| it.spec.namespace.clone());
+    sources.machines.namespaces().chain(recorded).collect()
 }
 
 /// The namespace and name of the Node's Machine. Nodes in different clusters can have the same name, so several
 /// Machines are an error. If no Machine has the Node, the latest record that names it decides.
 fn machine_of_node(sources: &Sources, node: &str) -> Result<(String, String), Failure> {
     let machines = sources.machines.objects();
-    let latest_record = sources
-        .records
-        .objects()
-        .into_iter()
-        .max_by_key(|it| creation_time(&**it));
-    match (&machines[..], latest_record) {
+    match (&machines[..], sources.records.latest(|_| true)) {
         ([only], _) => Ok((only.cluster().namespace, only.name_any())),
         ([], Some(record)) => Ok((record.spec.namespace.clone(), record.spec.machine.clone())),
         ([], None) => Err(Failure::new(
@@ -91,18 +82,16 @@ fn machine_of_node(sources: &Sources, node: &str) -> Result<(String, String), Fa
 }
 
 fn find(sources: &Sources, namespace: &str, name: &str) -> Result<RemovalView, Failure> {
-    let mut machines = sources.machines.objects();
-    machines.retain(|it| it.cluster().namespace == namespace && it.name_any() == name);
+    let machines = sources
+        .machines
+        .matching(|it| it.cluster().namespace == namespace && it.name_any() == name);
     if let Some(removal) = sources.describe(machines).0.pop() {
         return Ok(removal);
     }
-    let mut records = sources.records.objects();
-    records.retain(|it| it.spec.namespace == namespace && it.spec.machine == name);
-    match records
-        .iter()
-        .max_by_key(|record| creation_time(&***record))
-    {
-        Some(latest) => Ok(RemovalView::of_record(latest)),
+    let is_its_own =
+        |it: &MachineRemoval| it.spec.namespace == namespace && it.spec.machine == name;
+    match sources.records.latest(is_its_own) {
+        Some(latest) => Ok(RemovalView::of_record(&latest)),
         None => Err(Failure::new(
             ErrorReason::MachineNotFound,
             format!("Machine {namespace}/{name} does not exist, and no record names it"),

@@ -9,7 +9,6 @@ mod rollout;
 mod story;
 
 use jiff::Timestamp;
-use offramp_kinds::capi::Machine;
 use offramp_kinds::is_deleting;
 use serde::Serialize;
 
@@ -79,9 +78,7 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
     let search = session
         .search(session.chosen_namespace()?, is_watching)
         .await?;
-    let machines = search
-        .open_required(|machine: &Machine| is_deleting(machine))
-        .await?;
+    let machines = search.open_required(is_deleting).await?;
     let sources = Sources::open(&search, machines, Records::Unfinished).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {

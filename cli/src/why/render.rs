@@ -31,27 +31,21 @@ pub(super) fn overview(page: &mut Page, removals: &[RemovalView], now: Timestamp
             .unwrap_or_default();
         vec![removal.name(), removal.step.clone(), age, blocker]
     };
-    page.table_with(
-        &["MACHINE", "STEP", "AGE", "BLOCKER"],
-        &shown.iter().map(row).collect::<Vec<_>>(),
-        |page, index| {
-            if let Some(top) = shown
-                .get(index)
-                .and_then(|removal| removal.blockers.first())
-            {
-                page.hanging(
-                    "  why:    ",
-                    &format!("{}: {}", blockers::subjects(&[top]), top.message),
-                );
-                page.remedy("  remedy: ", &top.remedy);
-            }
-        },
-    );
-    if removals.len() > shown.len() {
-        page.line(&format!(
-            "and {} more; narrow it with -n, or use -o json",
-            removals.len() - shown.len()
-        ));
+    let header = ["MACHINE", "STEP", "AGE", "BLOCKER"];
+    page.table_with(&header, shown, row, |page, removal| {
+        if let Some(top) = removal.blockers.first() {
+            page.hanging("  why:    ", &blockers::why(top));
+            page.remedy("  remedy: ", &top.remedy);
+        }
+        quote_condition(page, removal);
+    });
+    page.more_rows(removals.len() - shown.len());
+}
+
+/// The lines hold commands, so they are not wrapped.
+pub(super) fn quote_condition(page: &mut Page, removal: &RemovalView) {
+    for line in removal.condition.lines() {
+        page.unwrapped(&format!("  {line}"));
     }
 }
 
@@ -85,10 +79,11 @@ pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
         page.hanging("Trace:   ", &record.trace_id);
         story::render(page, record, now);
     }
-    if !removal.blockers.is_empty() {
+    if !removal.blockers.is_empty() || !removal.condition.is_empty() {
         page.gap();
         page.line("Blockers:");
         blockers::render(page, &removal.blockers, removal.blocker_count, Some(now));
+        quote_condition(page, removal);
     }
 }
 
@@ -97,6 +92,9 @@ pub(super) fn fact(removal: &RemovalView) -> (String, String) {
     let mut line = removal.step.clone();
     if let Some(top) = removal.blockers.first() {
         line += &format!("; {}: {}", top.reason().label(), top.message);
+    }
+    if let Some(top) = removal.condition.lines().next() {
+        line += &format!("; {top}");
     }
     if removal.blocker_count > 1 {
         line += &format!("; {} in all", text::count(removal.blocker_count, "blocker"));
@@ -121,12 +119,15 @@ mod tests {
         let record: RemovalStatus = from_value(json!({
             "traceID": "4bf92f3577b34da6a3ce929d0e0e4736",
             "steps": [
-                {"name": "OtherHooks", "startTime": "2026-01-01T00:00:00Z", "endTime": "2026-01-01T00:00:02.5Z", "outcome": "Done"},
+                {"name": "OtherHooks", "startTime": "2026-01-01T00:00:00Z",
+                 "endTime": "2026-01-01T00:00:02.5Z", "outcome": "Done"},
                 {"name": "Drain", "startTime": "2026-01-01T00:00:02.5Z"},
             ],
             "waits": [
-                {"reason": "Queued", "subject": {"kind": "Machine", "namespace": "fleet", "name": "prod-md-0-x7k2p"}, "startTime": "2026-01-01T00:00:00Z", "seconds": 2},
-                {"reason": "BudgetNeverAllows", "subject": {"kind": "PodDisruptionBudget", "namespace": "shop", "name": "db"}, "startTime": "2026-01-01T00:00:03Z", "since": "2026-01-01T00:00:03Z"},
+                {"reason": "Queued", "subject": {"kind": "Machine", "namespace": "fleet", "name": "prod-md-0-x7k2p"},
+                 "startTime": "2026-01-01T00:00:00Z", "seconds": 2},
+                {"reason": "BudgetNeverAllows", "subject": {"kind": "PodDisruptionBudget", "namespace": "shop", "name": "db"},
+                 "startTime": "2026-01-01T00:00:03Z", "since": "2026-01-01T00:00:03Z"},
             ],
             "requests": [{"annotation": "offramp.dev/override-pdbs-after", "value": "4h", "time": "2026-01-01T03:00:00Z"}],
             "plan": [{"pod": {"kind": "Pod", "namespace": "shop", "name": "debug"}, "action": "Evict", "lostForGood": true}],
@@ -136,7 +137,8 @@ mod tests {
                 "object": {"kind": "Pod", "namespace": "shop", "name": "db-0"},
                 "owner": {"kind": "StatefulSet", "namespace": "shop", "name": "db"},
                 "message": "PodDisruptionBudget shop/db can never allow an eviction: it needs 1 healthy, and there are 1 in all",
-                "remedy": "Add a replica to StatefulSet shop/db, or loosen the budget's spec.minAvailable or spec.maxUnavailable.",
+                "remedy":
+                    "Add a replica to StatefulSet shop/db, or loosen the budget's spec.minAvailable or spec.maxUnavailable.",
             }],
         }))
         .unwrap();
@@ -151,7 +153,7 @@ mod tests {
             blockers: record.blockers.iter().map(Into::into).collect(),
             blocker_count: 3,
             record: Some(record),
-            needs_preview: None,
+            ..RemovalView::default()
         }
     }
 

@@ -7,7 +7,7 @@ use jiff::{Timestamp, Unit};
 use kube::ResourceExt;
 use offramp::{Blocker, ErrorReason, Failure, text};
 use offramp_kinds::capi::{self, Machine, MachineDeployment};
-use offramp_kinds::records::{MachineRemoval, condition};
+use offramp_kinds::records::MachineRemoval;
 use offramp_kinds::{is_deleting, time};
 use serde::Serialize;
 
@@ -63,8 +63,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let found = pools.namespaces().collect();
     let namespace = target.choose_namespace(found, &current)?;
     let pool = || {
-        let mut pools = pools.objects().into_iter();
-        let pool = pools.find(|it| it.namespace().as_ref() == Some(&namespace));
+        let pool = pools.latest(|it| it.namespace().as_ref() == Some(&namespace));
         pool.ok_or_else(|| {
             let message = format!(
                 "MachineDeployment {namespace}/{} does not exist",
@@ -117,8 +116,7 @@ impl Rollout {
         let recently = time::earlier(now, RECENTLY);
         let recently = recently.round(Unit::Hour).unwrap_or(recently);
         let done_since = start_of_change(pool).unwrap_or(recently);
-        let mut gone = records.objects();
-        gone.retain(|record| {
+        let gone = records.matching(|record| {
             let ended = record
                 .status
                 .as_ref()
@@ -234,23 +232,21 @@ impl Answer for Rollout {
             };
             page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
         }
+        let quoted = self.removals.iter().filter(|it| !it.condition.is_empty());
+        for removal in quoted.take(CAUSES_SHOWN) {
+            page.gap();
+            page.line(&format!("{}:", removal.machine));
+            render::quote_condition(page, removal);
+        }
         if self.causes.is_empty() {
             return;
         }
         page.gap();
         page.line("Blockers:");
         for Cause { blocker, machines } in self.causes.iter().take(CAUSES_SHOWN) {
-            page.hanging(
-                "  ",
-                &format!(
-                    "{} ({})",
-                    blocker.reason().label(),
-                    condition::outlook(blocker.waiting_can_help)
-                ),
-            );
+            page.hanging("  ", &blockers::heading(blocker, None));
             page.hanging("    holds:  ", &text::capped_list(machines, NAMES_SHOWN));
-            let why = format!("{}: {}", blockers::subjects(&[blocker]), blocker.message);
-            page.hanging("    why:    ", &why);
+            page.hanging("    why:    ", &blockers::why(blocker));
             page.remedy("    remedy: ", &blocker.remedy);
         }
         if self.causes.len() > CAUSES_SHOWN {

@@ -106,21 +106,13 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
             outcome.to_owned(),
         ]
     };
-    let rows: Vec<_> = record.steps.iter().map(row).collect();
     page.gap();
-    page.table_with(
-        &["STEP", "STARTED", "TOOK", "OUTCOME"],
-        &rows,
-        |page, index| {
-            if let Some(step) = record
-                .steps
-                .get(index)
-                .filter(|step| !step.message.is_empty())
-            {
-                page.hanging("  ", &step.message);
-            }
-        },
-    );
+    let header = ["STEP", "STARTED", "TOOK", "OUTCOME"];
+    page.table_with(&header, &record.steps, row, |page, step| {
+        if !step.message.is_empty() {
+            page.hanging("  ", &step.message);
+        }
+    });
 }
 
 /// Shows the longest waits first. Waits overlap, so their times do not add up to that of the removal.
@@ -135,9 +127,9 @@ fn waits(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
         let lasted = format!("{}{so_far}", time::brief(wait.lasted(now)));
         vec![wait.reason.clone(), lasted, name(&wait.subject)]
     };
-    let rows: Vec<_> = waits.iter().take(WAITS_SHOWN).map(row).collect();
+    let rows = waits.iter().take(WAITS_SHOWN).map(row);
     page.gap();
-    page.table(&["HELD BY", "FOR", "OBJECT"], &rows);
+    page.table(&["HELD BY", "FOR", "OBJECT"], rows);
 }
 
 fn name(object: &StoredRef) -> String {

@@ -736,6 +736,11 @@ spec:
         - spec
         title: MachineRemoval
         type: object
+    selectableFields:
+    - jsonPath: .spec.machine
+    - jsonPath: .spec.machineDeployment
+    - jsonPath: .status.node
+    - jsonPath: .status.completionTime
     served: true
     storage: true
     subresources:

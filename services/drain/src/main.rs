@@ -3,7 +3,7 @@ use std::{process::ExitCode, sync::Arc};
 use clap::Parser;
 use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_drain::{Drainer, grpc};
-use offramp_runtime::{Server, ServerArgs};
+use offramp_runtime::ServerArgs;
 
 /// Cordons a Node, evicts its pods and waits for their volumes.
 #[derive(Parser)]
@@ -23,20 +23,12 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    offramp_runtime::run("offramp-drain", async |program| {
-        args.server.check()?;
-        let workloads = WorkloadClusters::new(program.kube_config().await?)?;
-        let server = Server::new(
-            grpc::NAME,
-            args.server,
-            &program,
-            workloads.management().clone(),
-        )?;
+    let routes = |config, calls| {
+        let workloads = Arc::new(WorkloadClusters::new(config)?);
         let memory = SnapshotMemory::of_mib(args.snapshot_memory);
-        let routes = grpc::routes(
-            Drainer::new(Arc::new(workloads), memory),
-            server.calls.clone(),
-        );
-        server.serve(routes).await
+        Ok(grpc::routes(Drainer::new(workloads, memory), calls))
+    };
+    offramp_runtime::run("offramp-drain", |program| {
+        args.server.serve(program, grpc::NAME, None, routes)
     })
 }

@@ -2,7 +2,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use offramp_clusters::{SnapshotMemory, WorkloadClusters};
-use offramp_runtime::{Server, ServerArgs};
+use offramp_runtime::ServerArgs;
 use offramp_scale_planner::{Planner, grpc};
 
 /// Chooses which Machines a scale-down takes.
@@ -23,23 +23,17 @@ struct Args {
 
 fn main() -> ExitCode {
     let args = Args::parse();
-    offramp_runtime::run("offramp-scale-planner", async |program| {
-        args.server.check()?;
-        let workloads = WorkloadClusters::new(program.kube_config().await?)?;
-        let server = Server::new(
-            grpc::NAME,
-            args.server,
-            &program,
-            workloads.management().clone(),
-        )?;
+    let routes = |config, calls| {
+        let workloads = Arc::new(WorkloadClusters::new(config)?);
         let memory = SnapshotMemory::of_mib(args.snapshot_memory);
-        let routes = grpc::routes(
-            Planner::new(Arc::new(workloads), memory),
-            server.calls.clone(),
-        );
-        server
-            .taking_large_requests(grpc::access_of_large_request)
-            .serve(routes)
-            .await
+        Ok(grpc::routes(Planner::new(workloads, memory), calls))
+    };
+    offramp_runtime::run("offramp-scale-planner", |program| {
+        args.server.serve(
+            program,
+            grpc::NAME,
+            Some(grpc::access_of_large_request),
+            routes,
+        )
     })
 }

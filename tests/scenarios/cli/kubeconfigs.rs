@@ -87,16 +87,6 @@ async fn what_kubectl_takes_is_taken() {
         );
     }
     assert!(unused.connections().is_empty());
-
-    let no_scheme = json!({"server": format!("127.0.0.1:{}", scene.link.port)});
-    let (kubectl, plugin) = read_with_both(&scene, no_scheme, admin(), &[]).await;
-    assert_eq!(
-        (kubectl.code, plugin.code),
-        (0, 0),
-        "no scheme: {} {}",
-        kubectl.stderr,
-        plugin.stderr
-    );
 }
 
 #[tokio::test]

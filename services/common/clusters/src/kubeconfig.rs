@@ -3,18 +3,16 @@
 //! A kubeconfig can name programs to run and files to read. Whoever may write the Secret could use that to run a
 //! program in this Pod, or to have its files sent to a server. So only embedded credentials are accepted.
 
-use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::{Config, config::Kubeconfig};
+use offramp_kinds::kubeconfig::Context;
 
-/// The error never quotes the input, which holds credentials.
-pub(crate) async fn parse(bytes: &[u8]) -> Result<Config, &'static str> {
+/// The error quotes no credential.
+pub(crate) fn parse(bytes: &[u8]) -> Result<Config, String> {
     let text = std::str::from_utf8(bytes).map_err(|_| "is not text")?;
     let kubeconfig = Kubeconfig::from_yaml(text.trim_start_matches('\u{feff}'))
         .map_err(|_| "is not a kubeconfig")?;
     refuse_local_references(&kubeconfig)?;
-    Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default())
-        .await
-        .map_err(|_| "has no usable current context, server or certificate authority")
+    Context::choose(&kubeconfig, None)?.into_config()
 }
 
 fn refuse_local_references(kubeconfig: &Kubeconfig) -> Result<(), &'static str> {
@@ -60,8 +58,8 @@ mod tests {
         )
     }
 
-    #[tokio::test]
-    async fn programs_and_local_files_are_refused() {
+    #[test]
+    fn programs_and_local_files_are_refused() {
         let cases = [
             (
                 "",
@@ -79,21 +77,28 @@ mod tests {
             ("certificate-authority: ca.pem", "token: t", "local file"),
         ];
         for (cluster, user, expected) in cases {
-            let problem = parse(kubeconfig(cluster, user).as_bytes())
-                .await
-                .unwrap_err();
+            let problem = parse(kubeconfig(cluster, user).as_bytes()).unwrap_err();
             assert!(problem.contains(expected), "{user}: {problem}");
         }
     }
 
-    #[tokio::test]
-    async fn crlf_and_a_byte_order_mark_are_read() {
+    #[test]
+    fn a_token_that_no_header_can_hold_is_refused_unquoted() {
+        let problem = parse(kubeconfig("", r#"token: "secret\n""#).as_bytes()).unwrap_err();
+        assert!(
+            problem.contains("line break") && !problem.contains("secret"),
+            "{problem}"
+        );
+    }
+
+    #[test]
+    fn crlf_and_a_byte_order_mark_are_read() {
         let text = format!(
             "\u{feff}{}",
             kubeconfig("", "token: t").replace('\n', "\r\n")
         );
         assert_eq!(
-            parse(text.as_bytes()).await.unwrap().cluster_url.port_u16(),
+            parse(text.as_bytes()).unwrap().cluster_url.port_u16(),
             Some(1)
         );
     }

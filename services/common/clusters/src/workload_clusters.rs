@@ -110,7 +110,7 @@ impl WorkloadClusters {
             );
             Failure::new(reason, format!("the kubeconfig {shown} {problem}")).with_remedy(remedy)
         };
-        let invalid = |problem| failure(ErrorReason::KubeconfigInvalid, problem);
+        let invalid = |problem: &str| failure(ErrorReason::KubeconfigInvalid, problem);
 
         let secrets = Api::<Secret>::namespaced(self.management.clone(), &cluster.namespace);
         let secret =
@@ -119,7 +119,7 @@ impl WorkloadClusters {
             secret.ok_or_else(|| failure(ErrorReason::KubeconfigMissing, "does not exist"))?;
         let value = secret.data.unwrap_or_default().remove("value");
         let bytes = value.ok_or_else(|| invalid("has no key \"value\""))?.0;
-        let mut config = kubeconfig::parse(&bytes).await.map_err(invalid)?;
+        let mut config = kubeconfig::parse(&bytes).map_err(|problem| invalid(&problem))?;
         config.headers.clone_from(&self.own.headers);
         config.headers.retain(|(name, _)| name == USER_AGENT);
         let key = (Some(cluster.clone()), bytes);

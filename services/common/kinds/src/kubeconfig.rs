@@ -1,7 +1,7 @@
 //! Turns a kubeconfig into a client's configuration, as kubectl reads it.
 //!
-//! kube's own loader fails on values that kubectl takes, one of them in the environment, which cannot be corrected
-//! beforehand. Each error completes "the kubeconfig ...", and quotes no credential.
+//! kube's own loader refuses values that kubectl takes. One is `NO_PROXY`, which cannot be corrected before the loader
+//! reads it. Each error completes "the kubeconfig ...", and quotes no credential.
 
 use std::{env, fs, net::IpAddr};
 
@@ -49,42 +49,42 @@ impl Context {
     }
 
     pub fn into_config(self) -> Result<Config, String> {
-        let Self {
-            namespace,
-            mut cluster,
-            mut user,
-        } = self;
-        cluster.certificate_authority_data =
-            unwrapped(cluster.certificate_authority_data.as_deref());
+        let (mut cluster, mut user) = (self.cluster, self.user);
+        let server = given(cluster.server.clone()).ok_or("names no server")?;
+        let mut config = Config::new(url(&server).ok_or("has a server that is not a URL")?);
+        // kubectl reaches such a server over plain HTTP, as for `kubectl proxy`, and sends it no credential.
+        if !server.contains("://") {
+            user = AuthInfo {
+                impersonate: user.impersonate,
+                impersonate_uid: user.impersonate_uid,
+                impersonate_groups: user.impersonate_groups,
+                ..AuthInfo::default()
+            };
+        }
+        let key = user.client_key_data.as_ref().map(|it| it.expose_secret());
+        user.client_key_data = unwrapped(key).map(Into::into);
         user.client_certificate_data = unwrapped(user.client_certificate_data.as_deref());
-        user.client_key_data =
-            unwrapped(user.client_key_data.as_ref().map(|it| it.expose_secret())).map(Into::into);
         read_token(&mut user)?;
+
+        let authority = &mut cluster.certificate_authority_data;
+        *authority = unwrapped(authority.as_deref());
         // This conversion is kube's only public way to load the authority, from its data or its file.
         let loaded = ExecAuthCluster::try_from(&cluster)
             .map_err(|error| format!("is not usable: {error}"))?;
-        let authorities = loaded.certificate_authority_data.as_deref().map(|pem| {
-            CertificateDer::pem_slice_iter(pem)
-                .map(|it| it.map(|der| der.to_vec()))
-                .collect()
-        });
-
-        let server = cluster.server.as_deref().ok_or("names no server")?;
-        let mut config = Config::new(url(server, "https").ok_or("has a server that is not a URL")?);
-        config.root_cert = Option::<Result<_, _>>::transpose(authorities)
-            .map_err(|_| "has an authority that is not PEM")?;
-        config.proxy_url = match given(cluster.proxy_url)
-            .or_else(|| proxy_of_environment(&config.cluster_url))
-        {
-            Some(proxy) => Some(
-                url(&proxy, "http")
-                    .ok_or("is to use a proxy, by proxy-url or HTTPS_PROXY, that is not a URL")?,
-            ),
-            None => None,
-        };
-        config.default_namespace = given(namespace).unwrap_or(config.default_namespace);
+        if let Some(pem) = &loaded.certificate_authority_data {
+            let authorities = CertificateDer::pem_slice_iter(pem).map(|it| Some(it.ok()?.to_vec()));
+            let authorities = authorities.collect::<Option<_>>();
+            config.root_cert = Some(authorities.ok_or("has an authority that is not PEM")?);
+        }
+        let proxy = given(cluster.proxy_url).or_else(|| proxy_of_environment(&config.cluster_url));
+        if let Some(proxy) = proxy {
+            let problem = "is to use a proxy, by proxy-url or HTTPS_PROXY, that is not a URL";
+            config.proxy_url = Some(url(&proxy).ok_or(problem)?);
+        }
+        config.default_namespace = given(self.namespace).unwrap_or(config.default_namespace);
         config.tls_server_name = given(cluster.tls_server_name);
         config.accept_invalid_certs = cluster.insecure_skip_tls_verify == Some(true);
+        config.disable_compression = cluster.disable_compression == Some(true);
         if let Some(exec) = user.exec.as_mut().filter(|exec| exec.provide_cluster_info) {
             exec.cluster = Some(loaded);
         }
@@ -104,10 +104,10 @@ fn unwrapped(base64: Option<&str>) -> Option<String> {
     given(base64.map(|text| text.replace(['\r', '\n'], "")))
 }
 
-fn url(text: &str, default_scheme: &str) -> Option<Uri> {
+fn url(text: &str) -> Option<Uri> {
     match text.contains("://") {
         true => text.parse().ok(),
-        false => format!("{default_scheme}://{text}").parse().ok(),
+        false => format!("http://{text}").parse().ok(),
     }
 }
 
@@ -119,24 +119,20 @@ pub fn read_token(user: &mut AuthInfo) -> Result<(), String> {
             .map_err(|error| format!("has a tokenFile {path} that cannot be read: {error}"))?;
         user.token = (text.trim() != text).then(|| text.trim().into());
     }
-    // kube would panic.
-    match user
-        .token
-        .as_ref()
-        .is_some_and(|token| token.expose_secret().chars().any(char::is_control))
-    {
-        true => Err("has a token with a line break or another control character".to_owned()),
-        false => Ok(()),
+    // kube would panic on it.
+    let token = user.token.as_ref().map_or("", |it| it.expose_secret());
+    if token.contains(char::is_control) {
+        return Err("has a token with a line break or another control character".to_owned());
     }
+    Ok(())
 }
 
 /// rustls takes fewer keys and certificates than kubectl, and its errors do not say so.
 fn check_client_certificate(config: &Config) -> Result<(), &'static str> {
     let user = &config.auth_info;
+    let has_one = user.client_certificate.is_some() || user.client_certificate_data.is_some();
     // Loading the certificate would run an exec plugin.
-    if user.exec.is_some()
-        || (user.client_certificate.is_none() && user.client_certificate_data.is_none())
-    {
+    if !has_one || user.exec.is_some() {
         return Ok(());
     }
     let Err(RustlsTls(RustlsTlsError::InvalidPrivateKey(error))) = config.rustls_client_config()
@@ -148,10 +144,10 @@ fn check_client_certificate(config: &Config) -> Result<(), &'static str> {
             "has a client key that does not belong to its client certificate"
         }
         rustls::Error::InvalidCertificate(_) => {
-            "has a client certificate that is not X.509 version 3, which offramp needs. Issue it again with an extension"
+            "has a client certificate that is garbled or not X.509 version 3. Issue it again, with an extension"
         }
         _ => {
-            "has a client key that offramp cannot use, such as P-521. It takes RSA of 2048 to 4096 bits, P-256, P-384 and Ed25519"
+            "has a client key that offramp cannot use, such as P-521. Use RSA of 2048 to 4096 bits, P-256, P-384 or Ed25519"
         }
     })
 }
@@ -207,7 +203,7 @@ mod tests {
             ("127.0.0.1:6443", "", true),
         ] {
             assert_eq!(
-                is_exempt(&url(server, "https").unwrap(), no_proxy),
+                is_exempt(&url(server).unwrap(), no_proxy),
                 expected,
                 "{server} under {no_proxy:?}"
             );

@@ -14,6 +14,7 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// kubectl's flags that choose a kubeconfig, or replace parts of it.
 #[derive(clap::Args, Default)]
+#[command(mut_args(boolean_as_in_kubectl))]
 pub struct KubeconfigArgs {
     /// The kubeconfig file [default: $KUBECONFIG, then ~/.kube/config]
     #[arg(long, global = true, value_name = "FILE")]
@@ -31,7 +32,7 @@ pub struct KubeconfigArgs {
     #[arg(long, global = true, hide_short_help = true, value_name = "FILE")]
     certificate_authority: Option<String>,
     /// Do not check the API server's certificate
-    #[arg(long, global = true, hide_short_help = true, value_name = "BOOL", num_args = 0..=1, require_equals = true, default_missing_value = "true", value_parser = BoolishValueParser::new(), hide_possible_values = true)]
+    #[arg(long, global = true, hide_short_help = true, value_name = "BOOL")]
     insecure_skip_tls_verify: Option<bool>,
     /// A bearer token for the API server
     #[arg(long, global = true, hide_short_help = true)]
@@ -64,6 +65,18 @@ pub struct KubeconfigArgs {
     as_uid: Option<String>,
 }
 
+/// Lets a flag whose value is named `BOOL` be given as `--flag` or as `--flag=false`.
+pub fn boolean_as_in_kubectl(flag: clap::Arg) -> clap::Arg {
+    if flag.get_value_names().is_none_or(|names| names != ["BOOL"]) {
+        return flag;
+    }
+    flag.num_args(0..=1)
+        .require_equals(true)
+        .default_missing_value("true")
+        .value_parser(BoolishValueParser::new())
+        .hide_possible_values(true)
+}
+
 impl KubeconfigArgs {
     /// Whether these flags or the environment point at any cluster.
     pub fn names_a_cluster(&self) -> bool {
@@ -76,21 +89,15 @@ impl KubeconfigArgs {
 
     fn context(&self, kubeconfig: Kubeconfig) -> Result<Context, String> {
         // `--server` alone is enough.
-        let mut context =
-            match self.server.is_some() && kubeconfig.contexts.is_empty() && self.context.is_none()
-            {
-                true => Context::default(),
-                false => Context::choose(&kubeconfig, self.context.as_ref())?,
-            };
+        let needs_none = self.server.is_some() && self.context.is_none();
+        let mut context = match needs_none && kubeconfig.contexts.is_empty() {
+            true => Context::default(),
+            false => Context::choose(&kubeconfig, self.context.as_ref())?,
+        };
         if let Some(name) = &self.user {
-            let user = kubeconfig
-                .auth_infos
-                .into_iter()
-                .find(|it| it.name == *name);
-            context.user = user
-                .ok_or(format!("has no user {name:?}"))?
-                .auth_info
-                .unwrap_or_default();
+            let user = kubeconfig.auth_infos.iter().find(|it| it.name == *name);
+            let user = user.ok_or(format!("has no user {name:?}"))?;
+            context.user = user.auth_info.clone().unwrap_or_default();
         }
         self.override_server(&mut context.cluster);
         self.override_user(&mut context.user);

@@ -21,6 +21,6 @@ pub use calls::{Calls, off_the_runtime};
 pub use interrupts::catch_interrupts;
 pub use program::{Program, pod_name, run};
 pub use recorded_span::{LOGS_ONLY, RecordedSpan};
-pub use server::{MAX_REQUEST_BYTES, Server, ServerArgs, ServiceName, require_loopback};
+pub use server::{MAX_REQUEST_BYTES, ServerArgs, ServiceName, require_loopback};
 pub use stop::Stop;
 pub use streams::{Messages, Progress};

@@ -3,7 +3,8 @@
 use std::{net::SocketAddr, path::PathBuf, time::Duration};
 
 use anyhow::{Context, bail};
-use kube::Client;
+use kube::{Client, Config};
+use offramp_kinds::client::with_limits;
 use tokio_rustls::TlsAcceptor;
 use tokio_util::sync::CancellationToken;
 use tonic::{service::Routes, transport::server::TcpIncoming};
@@ -66,15 +67,6 @@ pub struct ServiceName {
     pub resource: &'static str,
 }
 
-pub struct Server {
-    pub calls: Calls,
-    name: ServiceName,
-    args: ServerArgs,
-    tls: Option<TlsAcceptor>,
-    shutdown: CancellationToken,
-    access_of_large_request: Option<AccessOfLargeRequest>,
-}
-
 impl Calls {
     /// For a service whose only caller is this process, which is neither reviewed nor limited. Once `stop` is
     /// cancelled, each call answers with what it has done so far.
@@ -93,11 +85,6 @@ pub fn require_loopback(flag: &str, address: Option<SocketAddr>) -> anyhow::Resu
 }
 
 impl ServerArgs {
-    /// Checks the flags, before anything else can fail or listen.
-    pub fn check(&self) -> anyhow::Result<()> {
-        self.acceptor().map(drop)
-    }
-
     fn acceptor(&self) -> anyhow::Result<Option<TlsAcceptor>> {
         match (
             self.insecure,
@@ -118,47 +105,29 @@ impl ServerArgs {
             }
         }
     }
-}
 
-impl Server {
-    /// `management` is the client that sends the TokenReviews and SubjectAccessReviews.
-    pub fn new(
+    /// Serves `routes` until the program is told to stop. `routes` gets the configuration for the program's own cluster.
+    /// `access_of_large_request` is for a service whose requests may be far above `MAX_REQUEST_BYTES`.
+    pub async fn serve(
+        self,
+        program: Program,
         name: ServiceName,
-        args: ServerArgs,
-        program: &Program,
-        management: Client,
-    ) -> anyhow::Result<Self> {
-        let tls = args.acceptor()?;
-        let reviews = tls
-            .is_some()
-            .then(|| Reviews::new(management, name.resource));
-        let limits = Limits::new(args.max_calls, args.max_calls_per_cluster);
-        let shutdown = program.shutdown.clone();
-        Ok(Self {
-            calls: Calls::new(name, reviews, limits, shutdown.clone()),
-            name,
-            args,
-            tls,
-            shutdown,
-            access_of_large_request: None,
-        })
-    }
-
-    /// For a service whose requests may be far above `MAX_REQUEST_BYTES`.
-    pub fn taking_large_requests(mut self, access: AccessOfLargeRequest) -> Self {
-        self.access_of_large_request = Some(access);
-        self
-    }
-
-    pub async fn serve(self, routes: Routes) -> anyhow::Result<()> {
-        let Self {
-            name,
-            args,
-            tls,
-            shutdown,
-            calls,
-            access_of_large_request,
-        } = self;
+        access_of_large_request: Option<AccessOfLargeRequest>,
+        routes: impl FnOnce(Config, Calls) -> anyhow::Result<Routes>,
+    ) -> anyhow::Result<()> {
+        // The flags are checked before anything else can fail or listen.
+        let tls = self.acceptor()?;
+        let (config, shutdown) = (program.kube_config().await?, program.shutdown);
+        let reviews = match tls {
+            Some(_) => Some(Reviews::new(
+                with_limits(Client::try_from(config.clone())?),
+                name.resource,
+            )),
+            None => None,
+        };
+        let limits = Limits::new(self.max_calls, self.max_calls_per_cluster);
+        let calls = Calls::new(name, reviews, limits, shutdown.clone());
+        let routes = routes(config, calls.clone())?;
         // Health and reflection are added after this, and stay open to all.
         let routes = Gate::new(calls, access_of_large_request).guard(routes);
         let (health, health_service) = tonic_health::server::health_reporter();
@@ -179,12 +148,12 @@ impl Server {
             .add_service(reflection().build_v1()?)
             .add_service(reflection().build_v1alpha()?);
 
-        let connections = TcpIncoming::bind(args.listen)
-            .with_context(|| format!("cannot listen on {}", args.listen))?;
+        let connections = TcpIncoming::bind(self.listen)
+            .with_context(|| format!("cannot listen on {}", self.listen))?;
         let connections = connections.with_nodelay(Some(true));
-        let readiness = admin::serve(args.admin_listen).await?.readiness;
+        let readiness = admin::serve(self.admin_listen).await?.readiness;
         readiness.set(true);
-        tracing::info!(address = %args.listen, tls = tls.is_some(), "serving {}", name.grpc);
+        tracing::info!(address = %self.listen, tls = tls.is_some(), "serving {}", name.grpc);
 
         let router = tonic::transport::Server::builder().add_routes(routes);
         let serving = async {

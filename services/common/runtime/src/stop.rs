@@ -68,10 +68,6 @@ impl Stop {
             .await;
     }
 
-    pub fn is_reached(&self) -> bool {
-        self.early.is_cancelled() || Instant::now() >= self.at
-    }
-
     /// Runs `work` until the stop is reached. If that comes first, `work` is dropped and the result is None.
     pub async fn before<T>(&self, work: impl Future<Output = T>) -> Option<T> {
         tokio::select! {
