@@ -20,7 +20,7 @@ use offramp_kinds::capa::{self, IdentityRef};
 use serde::Deserialize;
 
 use crate::Shared;
-use crate::aws::CallError;
+use crate::aws::{CallError, send};
 
 const CONTROLLER: &str = "AWSClusterControllerIdentity";
 const STATIC: &str = "AWSClusterStaticIdentity";
@@ -235,11 +235,11 @@ async fn assume_role(
         .duration_seconds(SHORTEST_SESSION_SECONDS)
         .set_policy(given(spec.inline_policy))
         .set_policy_arns(Some(policies).filter(|policies| !policies.is_empty()));
-    let session = shared
-        .accounts
-        .pace("", region)
-        .call("sts:AssumeRole", || request.clone().send())
-        .await;
+    let session = send!(
+        shared.accounts.throttle("", region),
+        "sts:AssumeRole",
+        request
+    );
     let session = session
         .map_err(CallError::into_identity_failure)?
         .credentials;

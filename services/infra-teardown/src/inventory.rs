@@ -4,9 +4,12 @@ use std::collections::BTreeMap;
 
 use ipnet::IpNet;
 use offramp::{Failure, ObjectRef};
+use strum::{IntoStaticStr, VariantArray};
 
-/// Roughly from the top of the dependency graph down.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+/// Roughly from the top of the dependency graph down. A variant's name is what answers and stored records hold.
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, IntoStaticStr, VariantArray,
+)]
 pub(crate) enum Kind {
     #[default]
     Vpc,
@@ -33,58 +36,8 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    pub(crate) const ALL: [Self; 21] = {
-        use Kind::*;
-        [
-            Vpc,
-            Subnet,
-            SecurityGroup,
-            InternetGateway,
-            EgressOnlyGateway,
-            RouteTable,
-            NetworkAcl,
-            ElasticIp,
-            TargetGroup,
-            NetworkInterface,
-            NatGateway,
-            Endpoint,
-            LoadBalancer,
-            ClassicLoadBalancer,
-            EndpointService,
-            Instance,
-            TransitGatewayAttachment,
-            VpnGateway,
-            PeeringConnection,
-            Volume,
-            DhcpOptions,
-        ]
-    };
-
-    /// As it stands in answers and in stored records.
     pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Vpc => "Vpc",
-            Self::Subnet => "Subnet",
-            Self::SecurityGroup => "SecurityGroup",
-            Self::InternetGateway => "InternetGateway",
-            Self::EgressOnlyGateway => "EgressOnlyGateway",
-            Self::RouteTable => "RouteTable",
-            Self::NetworkAcl => "NetworkAcl",
-            Self::ElasticIp => "ElasticIp",
-            Self::TargetGroup => "TargetGroup",
-            Self::NetworkInterface => "NetworkInterface",
-            Self::NatGateway => "NatGateway",
-            Self::Endpoint => "Endpoint",
-            Self::LoadBalancer => "LoadBalancer",
-            Self::ClassicLoadBalancer => "ClassicLoadBalancer",
-            Self::EndpointService => "EndpointService",
-            Self::Instance => "Instance",
-            Self::TransitGatewayAttachment => "TransitGatewayAttachment",
-            Self::VpnGateway => "VpnGateway",
-            Self::PeeringConnection => "PeeringConnection",
-            Self::Volume => "Volume",
-            Self::DhcpOptions => "DhcpOptions",
-        }
+        self.into()
     }
 
     /// Whether it is part of the VPC's network, on which anything that lives in the VPC may rely.

@@ -25,6 +25,44 @@ const THROTTLED: [&str; 5] = [
 ];
 const NO_CODE: &str = "NoAnswer";
 
+/// Sends a request through a `Throttle`. The SDK's requests share no trait, so this cannot be a function.
+macro_rules! send {
+    ($throttle:expr, $action:expr, $request:expr) => {{
+        let request = $request;
+        $throttle.call($action, || request.clone().send()).await
+    }};
+}
+
+/// Follows a listing to its last page. A page may be empty and still have a successor.
+macro_rules! all_pages {
+    ($cloud:ident, $action:literal, $request:expr, $items:ident) => {
+        all_pages!(
+            $cloud,
+            $action,
+            $request,
+            $items,
+            set_next_token,
+            next_token
+        )?
+    };
+    ($cloud:ident, $action:literal, $request:expr, $items:ident, $set_token:ident, $token:ident) => {{
+        let mut request = $request;
+        let mut items = Vec::new();
+        loop {
+            let page = match $crate::aws::send!($cloud.throttle, $action, &request) {
+                Ok(page) => page,
+                Err(error) => break Err(error),
+            };
+            items.extend(page.$items.unwrap_or_default());
+            match page.$token.filter(|token| !token.is_empty()) {
+                None => break Ok::<_, CallError>(items),
+                token => request = request.$set_token(token),
+            }
+        }
+    }};
+}
+pub(crate) use {all_pages, send};
+
 #[derive(Clone, Debug)]
 pub(crate) struct CallError {
     /// As IAM spells it.
@@ -122,6 +160,20 @@ fn lacks_credentials(error: &(dyn Error + 'static)) -> bool {
     !got_no_answer && causes().any(|cause| cause.is::<CredentialsError>())
 }
 
+impl From<CallError> for Failure {
+    fn from(error: CallError) -> Self {
+        let action = error.action;
+        if error.is_denied() {
+            let message = format!("the AWS identity may not call {action}");
+            return Failure::new(ErrorReason::MissingPermission, message).with_remedy(format!(
+                "Allow {action} in the identity's IAM policy, and in its policyARNs or inlinePolicy if it has those."
+            ));
+        }
+        Failure::new(ErrorReason::CloudError, error.to_string())
+            .with_remedy("It is tried again. If this lasts, do what the message asks.")
+    }
+}
+
 impl fmt::Display for CallError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} got {}: {}", self.action, self.code, self.message)
@@ -133,7 +185,7 @@ impl fmt::Display for CallError {
 /// AWS has a separate rate limit for each action. Once an action is throttled it gets a `Lane`, in which its calls
 /// queue up. Their spacing widens while they are throttled, and narrows with each call that is not. A lane that has
 /// become narrow enough is removed.
-pub(crate) struct Pace {
+pub(crate) struct Throttle {
     /// A new lane's spacing, and the base of the pause between retries.
     unit: Duration,
     lanes: Mutex<HashMap<&'static str, Lane>>,
@@ -147,7 +199,7 @@ struct Lane {
     widened: Instant,
 }
 
-impl Pace {
+impl Throttle {
     pub(super) fn new(poll_interval: Duration) -> Self {
         Self {
             unit: poll_interval / 20,

@@ -4,18 +4,17 @@ use aws_sdk_ec2::types::{IpPermission, UserIdGroupPair};
 use aws_sdk_elasticloadbalancingv2::types::LoadBalancerAttribute;
 
 use super::list_balancers::PROTECTION;
-use super::{CallError, Cloud, text};
+use super::{CallError, Cloud, send, text};
 use crate::inventory::{GroupRule, Kind, Resource};
 
 /// Sends a change. Already gone counts as done, which also covers a reply that was lost.
 macro_rules! change {
-    ($cloud:ident, $action:literal, $request:expr) => {{
-        let request = $request;
-        match $cloud.pace.call($action, || request.clone().send()).await {
+    ($cloud:ident, $action:literal, $request:expr) => {
+        match send!($cloud.throttle, $action, $request) {
             Err(error) if !error.is_not_found() => Err(error),
             _ => Ok(()),
         }
-    }};
+    };
 }
 
 impl Cloud {
@@ -28,11 +27,10 @@ impl Cloud {
         match resource.kind {
             Kind::Vpc => change!(self, "ec2:DeleteVpc", ec2.delete_vpc().vpc_id(id)),
             Kind::Subnet => change!(self, "ec2:DeleteSubnet", ec2.delete_subnet().subnet_id(id)),
-            Kind::SecurityGroup => change!(
-                self,
-                "ec2:DeleteSecurityGroup",
-                ec2.delete_security_group().group_id(id)
-            ),
+            Kind::SecurityGroup => {
+                let request = ec2.delete_security_group().group_id(id);
+                change!(self, "ec2:DeleteSecurityGroup", request)
+            }
             Kind::InternetGateway => self.delete_internet_gateway(resource).await,
             Kind::EgressOnlyGateway => {
                 let request = ec2
@@ -41,46 +39,35 @@ impl Cloud {
                 change!(self, "ec2:DeleteEgressOnlyInternetGateway", request)
             }
             Kind::RouteTable => self.delete_route_table(resource).await,
-            Kind::NetworkAcl => change!(
-                self,
-                "ec2:DeleteNetworkAcl",
-                ec2.delete_network_acl().network_acl_id(id)
-            ),
-            Kind::ElasticIp => change!(
-                self,
-                "ec2:ReleaseAddress",
-                ec2.release_address().allocation_id(id)
-            ),
-            Kind::NetworkInterface => {
-                change!(
-                    self,
-                    "ec2:DeleteNetworkInterface",
-                    ec2.delete_network_interface().network_interface_id(id)
-                )
+            Kind::NetworkAcl => {
+                let request = ec2.delete_network_acl().network_acl_id(id);
+                change!(self, "ec2:DeleteNetworkAcl", request)
             }
-            Kind::NatGateway => change!(
-                self,
-                "ec2:DeleteNatGateway",
-                ec2.delete_nat_gateway().nat_gateway_id(id)
-            ),
+            Kind::ElasticIp => {
+                let request = ec2.release_address().allocation_id(id);
+                change!(self, "ec2:ReleaseAddress", request)
+            }
+            Kind::NetworkInterface => {
+                let request = ec2.delete_network_interface().network_interface_id(id);
+                change!(self, "ec2:DeleteNetworkInterface", request)
+            }
+            Kind::NatGateway => {
+                let request = ec2.delete_nat_gateway().nat_gateway_id(id);
+                change!(self, "ec2:DeleteNatGateway", request)
+            }
             Kind::Endpoint => self.delete_endpoints(resources).await,
-            Kind::Instance => change!(
-                self,
-                "ec2:TerminateInstances",
-                ec2.terminate_instances().instance_ids(id)
-            ),
-            Kind::TargetGroup => change!(
-                self,
-                "elasticloadbalancing:DeleteTargetGroup",
-                self.balancers.delete_target_group().target_group_arn(id)
-            ),
+            Kind::Instance => {
+                let request = ec2.terminate_instances().instance_ids(id);
+                change!(self, "ec2:TerminateInstances", request)
+            }
+            Kind::TargetGroup => {
+                let request = self.balancers.delete_target_group().target_group_arn(id);
+                change!(self, "elasticloadbalancing:DeleteTargetGroup", request)
+            }
             Kind::LoadBalancer => self.delete_load_balancer(resource).await,
             Kind::ClassicLoadBalancer => {
-                change!(
-                    self,
-                    "elasticloadbalancing:DeleteLoadBalancer",
-                    self.classic.delete_load_balancer().load_balancer_name(id)
-                )
+                let request = self.classic.delete_load_balancer().load_balancer_name(id);
+                change!(self, "elasticloadbalancing:DeleteLoadBalancer", request)
             }
             Kind::EndpointService
             | Kind::TransitGatewayAttachment
@@ -136,30 +123,23 @@ impl Cloud {
                 .vpc_id(&gateway.vpc);
             change!(self, "ec2:DetachInternetGateway", request)?;
         }
-        change!(
-            self,
-            "ec2:DeleteInternetGateway",
-            self.ec2
-                .delete_internet_gateway()
-                .internet_gateway_id(&gateway.id)
-        )
+        let request = self
+            .ec2
+            .delete_internet_gateway()
+            .internet_gateway_id(&gateway.id);
+        change!(self, "ec2:DeleteInternetGateway", request)
     }
 
     async fn delete_route_table(&self, table: &Resource) -> Result<(), CallError> {
         for association in &table.associations {
-            change!(
-                self,
-                "ec2:DisassociateRouteTable",
-                self.ec2
-                    .disassociate_route_table()
-                    .association_id(association)
-            )?;
+            let request = self
+                .ec2
+                .disassociate_route_table()
+                .association_id(association);
+            change!(self, "ec2:DisassociateRouteTable", request)?;
         }
-        change!(
-            self,
-            "ec2:DeleteRouteTable",
-            self.ec2.delete_route_table().route_table_id(&table.id)
-        )
+        let request = self.ec2.delete_route_table().route_table_id(&table.id);
+        change!(self, "ec2:DeleteRouteTable", request)
     }
 
     async fn delete_load_balancer(&self, balancer: &Resource) -> Result<(), CallError> {
@@ -179,13 +159,11 @@ impl Cloud {
                 request
             )?;
         }
-        change!(
-            self,
-            "elasticloadbalancing:DeleteLoadBalancer",
-            self.balancers
-                .delete_load_balancer()
-                .load_balancer_arn(&balancer.id)
-        )
+        let request = self
+            .balancers
+            .delete_load_balancer()
+            .load_balancer_arn(&balancer.id);
+        change!(self, "elasticloadbalancing:DeleteLoadBalancer", request)
     }
 
     /// This call reports failures inside a successful answer.
@@ -195,7 +173,7 @@ impl Cloud {
             .ec2
             .delete_vpc_endpoints()
             .set_vpc_endpoint_ids(Some(endpoints.iter().map(|it| it.id.clone()).collect()));
-        let answer = self.pace.call(ACTION, || request.clone().send()).await?;
+        let answer = send!(self.throttle, ACTION, request)?;
         let errors = answer.unsuccessful().iter().filter_map(|item| item.error());
         let mut errors = errors
             .map(|error| CallError::refusal(ACTION, &text(error.code()), &text(error.message())));

@@ -2,7 +2,7 @@
 
 use aws_sdk_eks::types::{FargateProfileStatus, NodegroupStatus};
 
-use super::{CallError, Cloud, PAGE, all_pages};
+use super::{CallError, Cloud, PAGE, all_pages, send};
 use crate::inventory::EksDependent;
 
 impl Cloud {
@@ -31,8 +31,11 @@ impl Cloud {
         let mut staying = Vec::new();
         for name in all_pages!(self, "eks:ListNodegroups", request, nodegroups) {
             let request = self.eks.describe_nodegroup().cluster_name(cluster);
-            let send = || request.clone().nodegroup_name(&name).send();
-            let found = self.pace.call("eks:DescribeNodegroup", send).await?;
+            let found = send!(
+                self.throttle,
+                "eks:DescribeNodegroup",
+                request.nodegroup_name(&name)
+            )?;
             let status = found.nodegroup().and_then(|group| group.status());
             if status != Some(&NodegroupStatus::Deleting) {
                 staying.push(EksDependent::NodeGroup(name));
@@ -51,8 +54,11 @@ impl Cloud {
             fargate_profile_names
         ) {
             let request = self.eks.describe_fargate_profile().cluster_name(cluster);
-            let send = || request.clone().fargate_profile_name(&name).send();
-            let found = self.pace.call("eks:DescribeFargateProfile", send).await?;
+            let found = send!(
+                self.throttle,
+                "eks:DescribeFargateProfile",
+                request.fargate_profile_name(&name)
+            )?;
             let status = found.fargate_profile().and_then(|profile| profile.status());
             if status != Some(&FargateProfileStatus::Deleting) {
                 staying.push(EksDependent::FargateProfile(name));

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{CallError, Cloud, Listed, text, texts};
+use super::{CallError, Cloud, Listed, all_pages, send, text, texts};
 use crate::inventory::{Kind, Resource, Tags};
 
 const PAGE: i32 = 400;
@@ -13,24 +13,9 @@ pub(super) const PROTECTION: &str = "deletion_protection.enabled";
 macro_rules! all_markers {
     ($cloud:ident, $action:literal, $request:expr, $id:ident, $items:ident) => {{
         let request = $request.set_page_size($id.is_none().then_some(PAGE));
-        let mut marker = None;
-        let mut items = Vec::new();
-        loop {
-            let page = match $cloud
-                .pace
-                .call($action, || {
-                    request.clone().set_marker(marker.clone()).send()
-                })
-                .await
-            {
-                Err(error) if $id.is_some() && error.is_not_found() => break items,
-                page => page?,
-            };
-            items.extend(page.$items.unwrap_or_default());
-            marker = page.next_marker.filter(|marker| !marker.is_empty());
-            if marker.is_none() {
-                break items;
-            }
+        match all_pages!($cloud, $action, request, $items, set_marker, next_marker) {
+            Err(error) if $id.is_some() && error.is_not_found() => Vec::new(),
+            listed => listed?,
         }
     }};
 }
@@ -79,6 +64,7 @@ impl Cloud {
         balancer: &mut Resource,
         afresh: bool,
     ) -> Result<(), CallError> {
+        const ACTION: &str = "elasticloadbalancing:DescribeLoadBalancerAttributes";
         let known = self
             .protection
             .lock()
@@ -91,14 +77,7 @@ impl Cloud {
             .load_balancer_arn(&balancer.id);
         balancer.is_protected = match known {
             Some(known) => known,
-            None => match self
-                .pace
-                .call(
-                    "elasticloadbalancing:DescribeLoadBalancerAttributes",
-                    || request.clone().send(),
-                )
-                .await
-            {
+            None => match send!(self.throttle, ACTION, request) {
                 Err(error) if error.is_not_found() => false,
                 found => found?.attributes().iter().any(|it| {
                     it.key() == Some(PROTECTION)
@@ -207,47 +186,27 @@ impl Cloud {
         let ids: Vec<String> = batch.iter().map(|resource| resource.id.clone()).collect();
         let mut tags: HashMap<String, Tags> =
             ids.iter().map(|id| (id.clone(), Tags::new())).collect();
-        if batch
-            .iter()
-            .any(|resource| resource.kind == Kind::ClassicLoadBalancer)
-        {
-            let found = self
-                .pace
-                .call(ACTION, || {
-                    self.classic
-                        .describe_tags()
-                        .set_load_balancer_names(Some(ids.clone()))
-                        .send()
-                })
-                .await?;
-            tags.extend(found.tag_descriptions().iter().map(|it| {
-                (
-                    text(it.load_balancer_name()),
-                    it.tags()
-                        .iter()
-                        .map(|tag| (tag.key().to_owned(), text(tag.value())))
-                        .collect(),
-                )
-            }));
+        if batch.iter().any(|it| it.kind == Kind::ClassicLoadBalancer) {
+            let request = self
+                .classic
+                .describe_tags()
+                .set_load_balancer_names(Some(ids));
+            for it in send!(self.throttle, ACTION, request)?.tag_descriptions() {
+                let pairs = it
+                    .tags()
+                    .iter()
+                    .map(|tag| (tag.key().to_owned(), text(tag.value())));
+                tags.insert(text(it.load_balancer_name()), pairs.collect());
+            }
         } else {
-            let found = self
-                .pace
-                .call(ACTION, || {
-                    self.balancers
-                        .describe_tags()
-                        .set_resource_arns(Some(ids.clone()))
-                        .send()
-                })
-                .await?;
-            tags.extend(found.tag_descriptions().iter().map(|it| {
-                (
-                    text(it.resource_arn()),
-                    it.tags()
-                        .iter()
-                        .map(|tag| (text(tag.key()), text(tag.value())))
-                        .collect(),
-                )
-            }));
+            let request = self.balancers.describe_tags().set_resource_arns(Some(ids));
+            for it in send!(self.throttle, ACTION, request)?.tag_descriptions() {
+                let pairs = it
+                    .tags()
+                    .iter()
+                    .map(|tag| (text(tag.key()), text(tag.value())));
+                tags.insert(text(it.resource_arn()), pairs.collect());
+            }
         }
         Ok(tags)
     }

@@ -58,19 +58,9 @@ impl Cloud {
     }
 
     pub(super) async fn interfaces(&self, id: Option<&str>) -> Listed {
-        // An account can hide the interfaces of AWS's own services, and those block a subnet like any other.
-        let request = self
-            .ec2
-            .describe_network_interfaces()
-            .include_managed_resources(true)
-            .max_results(LARGE_PAGE);
-        let request = request.set_filters(self.in_vpc("network-interface-id", id));
-        let found = all_pages!(
-            self,
-            "ec2:DescribeNetworkInterfaces",
-            request,
-            network_interfaces
-        );
+        let found = self
+            .describe_interfaces(self.in_vpc("network-interface-id", id))
+            .await?;
         let interfaces = found.iter().map(|it| Resource {
             state: state(it.status()),
             description: text(it.description()),
@@ -110,24 +100,30 @@ impl Cloud {
     ) -> Result<Vec<String>, CallError> {
         let mut existing = Vec::new();
         for batch in ids.chunks(VALUES_PER_FILTER) {
-            let request = self
-                .ec2
-                .describe_network_interfaces()
-                .include_managed_resources(true)
-                .max_results(LARGE_PAGE);
-            let found = all_pages!(
-                self,
-                "ec2:DescribeNetworkInterfaces",
-                request.filters(filter("network-interface-id", batch)),
-                network_interfaces
-            );
-            existing.extend(
-                found
-                    .into_iter()
-                    .filter_map(|interface| interface.network_interface_id),
-            );
+            let by_id = vec![filter("network-interface-id", batch)];
+            let found = self.describe_interfaces(Some(by_id)).await?;
+            existing.extend(found.into_iter().filter_map(|it| it.network_interface_id));
         }
         Ok(existing)
+    }
+
+    async fn describe_interfaces(
+        &self,
+        filters: Option<Vec<Filter>>,
+    ) -> Result<Vec<NetworkInterface>, CallError> {
+        // An account can hide the interfaces of AWS's own services, and those block a subnet like any other.
+        let request = self
+            .ec2
+            .describe_network_interfaces()
+            .set_filters(filters)
+            .include_managed_resources(true)
+            .max_results(LARGE_PAGE);
+        Ok(all_pages!(
+            self,
+            "ec2:DescribeNetworkInterfaces",
+            request,
+            network_interfaces
+        ))
     }
 
     pub(super) async fn volumes(&self) -> Listed {
@@ -182,18 +178,9 @@ impl Cloud {
 
 fn private_addresses(interface: &NetworkInterface) -> Vec<IpNet> {
     let mut all = vec![interface.private_ip_address()];
-    all.extend(
-        interface
-            .private_ip_addresses()
-            .iter()
-            .map(|it| it.private_ip_address()),
-    );
-    all.extend(
-        interface
-            .ipv6_addresses()
-            .iter()
-            .map(|it| it.ipv6_address()),
-    );
+    let (ipv4, ipv6) = (interface.private_ip_addresses(), interface.ipv6_addresses());
+    all.extend(ipv4.iter().map(|it| it.private_ip_address()));
+    all.extend(ipv6.iter().map(|it| it.ipv6_address()));
     all.extend(interface.ipv4_prefixes().iter().map(|it| it.ipv4_prefix()));
     all.extend(interface.ipv6_prefixes().iter().map(|it| it.ipv6_prefix()));
     ranges(all)

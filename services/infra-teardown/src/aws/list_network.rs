@@ -3,7 +3,7 @@
 use aws_sdk_ec2::types::{IpPermission, Vpc};
 use ipnet::IpNet;
 
-use super::{Cloud, Listed, PAGE, all_pages, base, ranges, state, text, texts};
+use super::{CallError, Cloud, Listed, PAGE, all_pages, base, ranges, send, state, text, texts};
 use crate::inventory::{GroupRule, Kind, Resource};
 
 impl Cloud {
@@ -115,19 +115,12 @@ impl Cloud {
             .max_results(PAGE);
         let found = all_pages!(self, "ec2:DescribeRouteTables", request, route_tables);
         let tables = found.iter().map(|it| Resource {
-            is_default: it
-                .associations()
-                .iter()
-                .any(|association| association.main() == Some(true)),
-            subnets: texts(
-                it.associations()
-                    .iter()
-                    .map(|association| association.subnet_id()),
-            ),
+            is_default: it.associations().iter().any(|to| to.main() == Some(true)),
+            subnets: texts(it.associations().iter().map(|to| to.subnet_id())),
             associations: texts(
                 it.associations()
                     .iter()
-                    .map(|association| association.route_table_association_id()),
+                    .map(|to| to.route_table_association_id()),
             ),
             ..base(
                 Kind::RouteTable,
@@ -148,11 +141,7 @@ impl Cloud {
         let found = all_pages!(self, "ec2:DescribeNetworkAcls", request, network_acls);
         let lists = found.iter().map(|it| Resource {
             is_default: it.is_default() == Some(true),
-            subnets: texts(
-                it.associations()
-                    .iter()
-                    .map(|association| association.subnet_id()),
-            ),
+            subnets: texts(it.associations().iter().map(|to| to.subnet_id())),
             ..base(
                 Kind::NetworkAcl,
                 it.network_acl_id(),
@@ -165,12 +154,11 @@ impl Cloud {
 
     /// All of them: this listing has no VPC filter, and no pages.
     pub(super) async fn addresses(&self) -> Listed {
-        let found = self
-            .pace
-            .call("ec2:DescribeAddresses", || {
-                self.ec2.describe_addresses().send()
-            })
-            .await?;
+        let found = send!(
+            self.throttle,
+            "ec2:DescribeAddresses",
+            self.ec2.describe_addresses()
+        )?;
         let addresses = found.addresses().iter().map(|it| Resource {
             label: text(it.public_ip()),
             interfaces: texts([it.network_interface_id().filter(|id| !id.is_empty())]),
@@ -181,17 +169,11 @@ impl Cloud {
             .filter(|address| self.mentions_cluster(address))
             .collect();
         // An address can go on naming an interface that has been deleted.
-        let existing = self
-            .existing_interfaces(
-                addresses
-                    .iter()
-                    .flat_map(|address| address.interfaces.clone())
-                    .collect(),
-            )
-            .await?;
-        addresses
-            .iter_mut()
-            .for_each(|address| address.interfaces.retain(|id| existing.contains(id)));
+        let named = addresses.iter().flat_map(|it| it.interfaces.clone());
+        let existing = self.existing_interfaces(named.collect()).await?;
+        for address in &mut addresses {
+            address.interfaces.retain(|id| existing.contains(id));
+        }
         Ok(addresses)
     }
 
@@ -291,10 +273,7 @@ impl Cloud {
             .ec2
             .describe_vpn_gateways()
             .set_filters(self.vpc_filter("attachment.vpc-id"));
-        let found = self
-            .pace
-            .call("ec2:DescribeVpnGateways", || request.clone().send())
-            .await?;
+        let found = send!(self.throttle, "ec2:DescribeVpnGateways", request)?;
         let gateways = found.vpn_gateways().iter().map(|it| {
             let attachment = it
                 .vpc_attachments()

@@ -10,7 +10,7 @@ use aws_sdk_elasticloadbalancingv2::types::{
 use futures::{StreamExt, stream};
 use offramp::{ErrorReason, Failure};
 
-use super::{CallError, Cloud, text};
+use super::{CallError, Cloud, send, text};
 use crate::inventory::{Inventory, Kind, Resource, Target};
 
 const TARGET_READS_AT_ONCE: usize = 8;
@@ -119,8 +119,7 @@ impl Cloud {
     async fn group_targets(&self, arn: &str) -> Read {
         const ACTION: &str = "elasticloadbalancing:DescribeTargetHealth";
         let request = self.balancers.describe_target_health();
-        let send = || request.clone().target_group_arn(arn).send();
-        match self.pace.call(ACTION, send).await {
+        match send!(self.throttle, ACTION, request.target_group_arn(arn)) {
             Err(error) if error.is_not_found() => Ok(Vec::new()),
             found => Ok(found?
                 .target_health_descriptions()
@@ -133,8 +132,7 @@ impl Cloud {
     async fn classic_targets(&self, name: &str) -> Read {
         const ACTION: &str = "elasticloadbalancing:DescribeInstanceHealth";
         let request = self.classic.describe_instance_health();
-        let send = || request.clone().load_balancer_name(name).send();
-        let found = match self.pace.call(ACTION, send).await {
+        let found = match send!(self.throttle, ACTION, request.load_balancer_name(name)) {
             Err(error) if error.is_not_found() => return Ok(Vec::new()),
             found => found?,
         };

@@ -1,6 +1,6 @@
 //! Everything that speaks to AWS.
 //!
-//! `Accounts` lives as long as the program, and opens a `Cloud` for each request. Every call goes through `Pace`, which
+//! `Accounts` lives as long as the program, and opens a `Cloud` for each request. Every call goes through `Throttle`, which
 //! retries it. A listing that fails does not fail the inventory: its kind is noted in `Inventory::unlisted`, and the
 //! planner decides what can still be done. Only `delete` changes resources.
 
@@ -18,12 +18,14 @@ use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 use aws_config::{BehaviorVersion, Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use aws_sdk_ec2::types::{Filter, Tag};
 use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
-pub(crate) use call::{CallError, Pace};
+use call::all_pages;
+pub(crate) use call::{CallError, Throttle, send};
 use futures::future::join_all;
 use ipnet::IpNet;
-use offramp::{ErrorReason, Failure};
+use offramp::Failure;
 use parking_lot::Mutex;
 pub(crate) use regions::configured_region;
+use strum::VariantArray;
 
 use crate::inventory::{Inventory, Kind, Resource, Tags};
 use crate::plan::tags::cluster_tags;
@@ -37,7 +39,7 @@ const LARGE_PAGE: i32 = 1000;
 pub(crate) struct Accounts {
     poll_interval: Duration,
     own: tokio::sync::Mutex<HashMap<String, SdkConfig>>,
-    paces: Mutex<HashMap<(String, String), Arc<Pace>>>,
+    throttles: Mutex<HashMap<(String, String), Arc<Throttle>>>,
 }
 
 impl Accounts {
@@ -45,7 +47,7 @@ impl Accounts {
         Self {
             poll_interval,
             own: Default::default(),
-            paces: Mutex::default(),
+            throttles: Mutex::default(),
         }
     }
 
@@ -62,7 +64,7 @@ impl Accounts {
                     .tls_provider(Provider::Rustls(CryptoMode::Ring))
                     .build_https(),
             )
-            // `Pace` retries instead, so that all calls to one account back off together.
+            // `Throttle` retries instead, so that all calls to one account back off together.
             .retry_config(RetryConfig::disabled())
             .timeout_config(
                 TimeoutConfig::builder()
@@ -75,11 +77,11 @@ impl Accounts {
     }
 
     /// `account` is empty for calls to STS, which are made before the account is known.
-    pub(crate) fn pace(&self, account: &str, region: &str) -> Arc<Pace> {
-        self.paces
+    pub(crate) fn throttle(&self, account: &str, region: &str) -> Arc<Throttle> {
+        self.throttles
             .lock()
             .entry((account.to_owned(), region.to_owned()))
-            .or_insert_with(|| Arc::new(Pace::new(self.poll_interval)))
+            .or_insert_with(|| Arc::new(Throttle::new(self.poll_interval)))
             .clone()
     }
 
@@ -91,10 +93,11 @@ impl Accounts {
         extent: Extent,
     ) -> Result<(String, Cloud), Failure> {
         let sts = aws_sdk_sts::Client::new(config);
-        let caller = self
-            .pace("", region)
-            .call("sts:GetCallerIdentity", || sts.get_caller_identity().send())
-            .await;
+        let caller = send!(
+            self.throttle("", region),
+            "sts:GetCallerIdentity",
+            sts.get_caller_identity()
+        );
         let account = caller
             .map_err(CallError::into_identity_failure)?
             .account
@@ -104,7 +107,7 @@ impl Accounts {
             eks: aws_sdk_eks::Client::new(config),
             balancers: aws_sdk_elasticloadbalancingv2::Client::new(config),
             classic: aws_sdk_elasticloadbalancing::Client::new(config),
-            pace: self.pace(&account, region),
+            throttle: self.throttle(&account, region),
             extent,
             protection: Mutex::default(),
         };
@@ -126,7 +129,7 @@ pub(crate) struct Cloud {
     eks: aws_sdk_eks::Client,
     balancers: aws_sdk_elasticloadbalancingv2::Client,
     classic: aws_sdk_elasticloadbalancing::Client,
-    pace: Arc<Pace>,
+    throttle: Arc<Throttle>,
     extent: Extent,
     /// Whether each load balancer has deletion protection, by ARN. Reading that takes a call for each, so listings
     /// reuse the answer. The check before a deletion reads it afresh.
@@ -139,10 +142,10 @@ impl Cloud {
     /// Without targets, which `add_targets` reads.
     pub(crate) async fn inventory(&self) -> Inventory {
         let mut inventory = Inventory::default();
-        for (kind, listed) in Kind::ALL
-            .into_iter()
-            .zip(join_all(Kind::ALL.map(|kind| self.list(kind, None))).await)
-        {
+        let listings = Kind::VARIANTS
+            .iter()
+            .map(async |&kind| (kind, self.list(kind, None).await));
+        for (kind, listed) in join_all(listings).await {
             match listed {
                 Ok(resources) => inventory.resources.extend(resources),
                 Err(error) => {
@@ -317,39 +320,4 @@ fn state(value: Option<&impl AsRef<str>>) -> String {
     value
         .map(|state| state.as_ref().to_lowercase())
         .unwrap_or_default()
-}
-
-/// Follows an EC2 or EKS listing to its last page. A page may be empty and still have a successor.
-macro_rules! all_pages {
-    ($cloud:ident, $action:literal, $request:expr, $items:ident) => {{
-        let request = $request;
-        let mut token = None;
-        let mut items = Vec::new();
-        loop {
-            let page = $cloud
-                .pace
-                .call($action, || {
-                    request.clone().set_next_token(token.clone()).send()
-                })
-                .await?;
-            items.extend(page.$items.unwrap_or_default());
-            token = page.next_token.filter(|token| !token.is_empty());
-            if token.is_none() {
-                break items;
-            }
-        }
-    }};
-}
-use all_pages;
-
-impl From<CallError> for Failure {
-    fn from(error: CallError) -> Self {
-        let action = error.action;
-        if error.is_denied() {
-            return Failure::new(ErrorReason::MissingPermission, format!("the AWS identity may not call {action}"))
-                .with_remedy(format!("Allow {action} in the identity's IAM policy, and in its policyARNs or inlinePolicy if it has those."));
-        }
-        Failure::new(ErrorReason::CloudError, error.to_string())
-            .with_remedy("It is tried again. If this lasts, do what the message asks.")
-    }
 }

@@ -8,7 +8,7 @@ use aws_config::meta::region::RegionProviderChain;
 use aws_config::profile::ProfileFileRegionProvider;
 use futures::future::join_all;
 
-use super::{CallError, Cloud, all_pages, filter, text};
+use super::{CallError, Cloud, all_pages, filter, send, text};
 
 /// From the environment or the profile. The SDK's own chain would go on to ask the instance metadata service, which
 /// makes a laptop wait for a timeout.
@@ -21,8 +21,8 @@ pub(crate) async fn configured_region() -> Option<String> {
 impl Cloud {
     /// Each region of the partition, and whether the account may use it.
     pub(crate) async fn regions(&self) -> Result<BTreeMap<String, bool>, CallError> {
-        let send = || self.ec2.describe_regions().all_regions(true).send();
-        let found = self.pace.call("ec2:DescribeRegions", send).await?;
+        let request = self.ec2.describe_regions().all_regions(true);
+        let found = send!(self.throttle, "ec2:DescribeRegions", request)?;
         let regions = found.regions().iter().map(|region| {
             let is_enabled = region.opt_in_status() != Some("not-opted-in");
             (text(region.region_name()), is_enabled)

@@ -25,7 +25,7 @@ pub(super) struct KnownCluster {
 }
 
 impl Management {
-    pub(super) async fn ask(client: &Client, namespaces: &[String]) -> Self {
+    pub(super) async fn read(client: &Client, namespaces: &[String]) -> Self {
         match known_clusters(client, namespaces).await {
             Ok(Some(known)) => Self::Knows(known),
             Ok(None) => Self::NotAsked,

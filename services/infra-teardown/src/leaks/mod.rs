@@ -60,7 +60,7 @@ pub(crate) async fn find(
     let asking = async {
         match shared.management.as_ref() {
             Some(workloads) if !request.without_management_cluster => {
-                let listing = Management::ask(workloads.management(), &shared.settings.namespaces);
+                let listing = Management::read(workloads.management(), &shared.settings.namespaces);
                 let asked = stop.before(listing).await;
                 asked.unwrap_or_else(|| Management::Failed(offramp_clusters::api_timed_out()))
             }

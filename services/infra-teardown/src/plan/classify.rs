@@ -16,7 +16,7 @@ use crate::inventory::{GroupRule, Inventory, Kind, Resource};
 
 /// Gives verdicts. A verdict can depend on other resources, such as an interface's instance, so this holds what one
 /// inventory says about them.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(crate) struct Judge {
     pub(super) terms: Terms,
     pub(super) names: Names,
@@ -50,18 +50,7 @@ impl Judge {
             terms: terms.clone(),
             names: Names::new(&terms.scope, inventory),
             unlisted: inventory.unlisted.keys().copied().collect(),
-            vpc: None,
-            owns_vpc: false,
-            provider_deletes_vpc: false,
-            dhcp_options: String::new(),
-            has_tenant: false,
-            own_groups: HashSet::new(),
-            eks_names: HashSet::new(),
-            doomed_volumes: HashMap::new(),
-            endangered_volumes: HashMap::new(),
-            parents: HashMap::new(),
-            interface_goes: HashMap::new(),
-            backends: Backends::default(),
+            ..Self::default()
         };
         if let Some(vpc) = inventory.vpc() {
             judge.owns_vpc = judge.proof(vpc).is_owned();

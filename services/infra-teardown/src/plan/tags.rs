@@ -73,7 +73,7 @@ pub(crate) fn cluster_tags(resource: &Resource) -> impl Iterator<Item = ClusterT
 }
 
 /// The names by which tags may call one cluster. For EKS there are two: the Cluster object's, and the EKS cluster's.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Names {
     cluster: String,
     kubernetes: String,
