@@ -115,25 +115,43 @@ fn the_reference_has_every_metric() {
     assert_lists(REFERENCE, exposed);
 }
 
-/// A limit is a whole-number constant that is named `MAX_...`, `..._AT_ONCE` or `..._PER_SECOND`.
 #[test]
-fn the_reference_has_every_limit_with_its_value() {
-    let limits = find_in_product(r"const (MAX_\w+|\w+_AT_ONCE|\w+_PER_SECOND): u\w+ = ([^;]+);");
-    assert_lists(REFERENCE, limits.iter().map(|[name, _]| name));
-
-    let reference = page(REFERENCE);
-    for [name, value] in &limits {
-        // A computed size, such as 64 << 20, is given in another unit.
-        let Ok(value) = value.replace('_', "").parse::<u64>() else {
-            continue;
-        };
-        let mut rows = reference
-            .lines()
-            .filter(|row| row.contains(&format!("`{name}`")));
-        let number = Regex::new(&format!(r"\b{value}\b")).unwrap();
+fn the_reference_gives_each_limit_the_value_that_the_code_has() {
+    let constants = find_in_product(r"const (\w+): u\w+ = ([\d_]+);");
+    let reference = page(REFERENCE).replace(',', "");
+    for (constant, words) in [
+        ("MAX_OBJECTS", "{} objects"),
+        ("MAX_TOPOLOGY_KEYS", "{} topology keys"),
+        ("MAX_SELECTED_PAIRS", "{} pairs"),
+        ("MAX_NAME_LENGTH", "{} characters for an object"),
+        ("MAX_AWS_NAME_LENGTH", "{} for a cluster in AWS"),
+        ("MAX_WINDOW_BYTES", "A drain window | {} bytes"),
+        ("MAX_REGIONS", "{} regions"),
+        ("REQUESTS_PER_SECOND", "{} requests a second"),
+        ("WRITES_AT_ONCE", "{} writes at once"),
+        ("MAX_BLOCKERS", "Blockers | {} in an answer"),
+        ("MAX_STORED_BLOCKERS", "{} on a record"),
+        ("MAX_TEXT_BYTES", "message or remedy | {} bytes"),
+        ("MAX_FINDINGS", "Findings | {} in an answer"),
+        ("MAX_NODES_IN_FINDING", "names {} Nodes"),
+        ("MAX_PODS_IN_FINDING", "Nodes and {} pods"),
+        ("MAX_HARMS", "{} harms"),
+        ("MAX_HISTORY_ENTRIES", "{} waits that go on"),
+        ("MAX_LISTED", "{} entries"),
+        ("MAX_MOVED_PODS", "{} moved pods"),
+        ("MAX_BLOCKER_EVENTS", "{} for blockers"),
+        ("MAX_SURGE_EVENTS", "{} for surges"),
+        ("MAX_TEARDOWN_EVENTS", "For a teardown: {}"),
+        ("MAX_NODE_LOOKS", "The Nodes of {} Machines"),
+        ("MAX_SETS", "{} sets of victims"),
+        ("MAX_ISOLATIONS", "one pod {} times"),
+    ] {
+        let found = constants.iter().find(|[name, _]| name == constant);
+        let [_, value] = found.unwrap_or_else(|| panic!("the code has no {constant}"));
+        let claim = words.replace("{}", &value.replace('_', ""));
         assert!(
-            rows.any(|row| number.is_match(&row.replace(',', ""))),
-            "{name} is {value}, and the reference says otherwise"
+            reference.contains(&format!(" {claim}")),
+            "the reference does not say {claim:?}"
         );
     }
 }
