@@ -76,7 +76,7 @@ soak: build
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
 	OFFRAMP_FORECASTS=60 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 
-# make bench ONLY=planner runs one group: drains, tight-budget, dead-node, slow-pods, slow-api, dry-run, mass-deletion, fleet, planner, large-cluster, teardown or leaks.
+# make bench ONLY=planner runs one group. docs/benchmarks.md lists them.
 bench: tools programs
 	$(PROGRAMS)/offramp-bench $(ONLY)
 

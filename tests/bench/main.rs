@@ -8,6 +8,7 @@
     reason = "a broken lab must end the benchmark at once"
 )]
 
+mod burst;
 mod drains;
 mod fleet;
 mod held_deployments;
@@ -42,6 +43,7 @@ enum Group {
     DryRun,
     MassDeletion,
     HeldDeployments,
+    Burst,
     Fleet,
     Planner,
     LargeCluster,
@@ -72,6 +74,7 @@ async fn main() {
             Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,
             Group::HeldDeployments => held_deployments::run().await,
+            Group::Burst => burst::run().await,
             Group::Fleet => fleet::run(runs).await,
             Group::Planner => planner::run(),
             Group::LargeCluster => large_cluster::run(runs).await,
