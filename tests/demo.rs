@@ -41,7 +41,8 @@ async fn demo(stay: bool) {
     offramp.start(&["scale-planner"]).await;
 
     println!(
-        "Machine worker-1 gets five web pods under maxUnavailable: 1, a database with a volume, and the only replica of api under minAvailable: 1."
+        "Machine worker-1 gets five web pods under maxUnavailable: 1, a database with a volume, and the only \
+         replica of api under minAvailable: 1."
     );
     scene.machine("worker-1").await;
     scene

@@ -271,7 +271,12 @@ async fn arrange<Guard>(
     setting_up: &mut Option<Guard>,
 ) -> Option<Offramp> {
     let managed = matches!(program, Offramp | OfframpFencing | OfframpSurge(_));
-    let cluster = json!({"metadata": {"labels": {marks::MODE: if managed { "manage" } else { "off" }}, "annotations": {marks::FENCING: (program == OfframpFencing).to_string()}}});
+    let cluster = json!({
+        "metadata": {
+            "labels": {marks::MODE: if managed { "manage" } else { "off" }},
+            "annotations": {marks::FENCING: (program == OfframpFencing).to_string()},
+        },
+    });
     let mut instance = json!({});
     if program == OfframpFencing {
         let (network, id) = {

@@ -88,7 +88,8 @@ async fn run_once() -> Run {
 fn bare_machine(cluster: usize, name: &str) -> Value {
     json!({"metadata": {"annotations": {marks::HOOK: "offramp"}}, "spec": {
         "clusterName": format!("c{cluster}"), "providerID": format!("lab://{name}"),
-        "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": offramp_tests::provider_ref("LabCluster", &format!("c{cluster}")),
+        "bootstrap": {"dataSecretName": "none"},
+        "infrastructureRef": offramp_tests::provider_ref("LabCluster", &format!("c{cluster}")),
     }})
 }
 

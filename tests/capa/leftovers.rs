@@ -87,7 +87,8 @@ impl Cluster<'_> {
         let targets = elements(&self.moto.call("elbv2", &query).await, "TargetGroupArn").remove(0);
         let action = "DefaultActions.member.1";
         let query = format!(
-            "CreateListener&LoadBalancerArn={balancer}&Protocol=HTTP&Port=80&{action}.Type=forward&{action}.TargetGroupArn={targets}"
+            "CreateListener&LoadBalancerArn={balancer}&Protocol=HTTP&Port=80&{action}.Type=forward&\
+             {action}.TargetGroupArn={targets}"
         );
         self.moto.call("elbv2", &query).await;
         self.admit_to_nodes(&group).await;

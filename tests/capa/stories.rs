@@ -155,7 +155,11 @@ async fn an_eks_cluster_whose_provider_sets_no_condition_is_swept_once_its_node_
         cluster.leave_service().await;
         cluster.leave_cni_interface().await;
         let node_groups = format!("/clusters/{}/node-groups", cluster.kubernetes_name);
-        let node_group = json!({"nodegroupName": "by-hand", "subnets": cluster.private_subnets, "nodeRole": "arn:aws:iam::123456789012:role/nodes"});
+        let node_group = json!({
+            "nodegroupName": "by-hand",
+            "subnets": cluster.private_subnets,
+            "nodeRole": "arn:aws:iam::123456789012:role/nodes",
+        });
         lab.moto.call_eks("POST", &node_groups, node_group).await;
         cluster.recorded().await;
 

@@ -171,9 +171,13 @@ impl ControlPlane {
             jiff::Timestamp::now().as_second() + expires_in,
         );
         let claims = json!({
-            "iss": format!("https://127.0.0.1:{}", self.port), "aud": [audience], "exp": expiry, "iat": expiry - 3600, "nbf": expiry - 3600,
+            "iss": format!("https://127.0.0.1:{}", self.port), "aud": [audience], "exp": expiry, "iat": expiry - 3600,
+            "nbf": expiry - 3600,
             "sub": format!("system:serviceaccount:{}:{}", metadata["namespace"].as_str().unwrap(), crate::api::name(account)),
-            "kubernetes.io": {"namespace": metadata["namespace"], "serviceaccount": {"name": metadata["name"], "uid": metadata["uid"]}},
+            "kubernetes.io": {
+                "namespace": metadata["namespace"],
+                "serviceaccount": {"name": metadata["name"], "uid": metadata["uid"]},
+            },
         });
         let body = format!(
             "{}.{}",
@@ -202,7 +206,10 @@ impl ControlPlane {
 }
 
 pub fn kubeconfig(certificate: &str, port: u16, token: &str, namespace: &str) -> String {
-    let cluster = json!({"server": format!("https://127.0.0.1:{port}"), "certificate-authority-data": ByteString(certificate.into())});
+    let cluster = json!({
+        "server": format!("https://127.0.0.1:{port}"),
+        "certificate-authority-data": ByteString(certificate.into()),
+    });
     let config = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "lab",
         "clusters": [{"name": "lab", "cluster": cluster}],

@@ -159,7 +159,8 @@ fn to_zipkin(span: &Span, resource: &Map<String, Value>) -> Value {
         "traceId": hex(&span.trace_id), "id": hex(&span.span_id), "name": span.name,
         "timestamp": span.start_time_unix_nano / 1000,
         "duration": (span.end_time_unix_nano.saturating_sub(span.start_time_unix_nano) / 1000).max(1),
-        "localEndpoint": {"serviceName": resource["service.name"]}, "tags": tags(&span.attributes), "annotations": events.collect::<Vec<_>>(),
+        "localEndpoint": {"serviceName": resource["service.name"]}, "tags": tags(&span.attributes),
+        "annotations": events.collect::<Vec<_>>(),
     });
     // Zipkin has no resources, so the Pod's name goes on each span.
     zipkin["tags"][INSTANCE] = resource[INSTANCE].clone();

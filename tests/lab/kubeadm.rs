@@ -43,7 +43,10 @@ impl KubeadmScene {
 
         let kube = &scene.management;
         let endpoint = json!({"host": "127.0.0.1", "port": scene.link.port});
-        let infrastructure = json!({"spec": {"controlPlaneEndpoint": endpoint}, "status": {"initialization": {"provisioned": true}}});
+        let infrastructure = json!({
+            "spec": {"controlPlaneEndpoint": endpoint},
+            "status": {"initialization": {"provisioned": true}},
+        });
         kube.create("LabCluster", CLUSTER, infrastructure).await;
         let control_plane = json!({
             "replicas": replicas, "version": VERSION, "machineTemplate": machine_template(&scene, "first").await,
@@ -54,7 +57,10 @@ impl KubeadmScene {
             json!({"spec": control_plane}),
         )
         .await;
-        let spec = json!({"infrastructureRef": provider_ref("LabCluster", CLUSTER), "controlPlaneRef": provider_ref("KubeadmControlPlane", CLUSTER)});
+        let spec = json!({
+            "infrastructureRef": provider_ref("LabCluster", CLUSTER),
+            "controlPlaneRef": provider_ref("KubeadmControlPlane", CLUSTER),
+        });
         kube.create("Cluster", CLUSTER, merged(json!({"spec": spec}), &cluster))
             .await;
         Self {
@@ -129,7 +135,11 @@ async fn add_authority(scene: &Scene) {
 }
 
 async fn add_kubeadm_config(kube_system: &Kube) {
-    let configuration = json!({"apiVersion": "kubeadm.k8s.io/v1beta4", "kind": "ClusterConfiguration", "kubernetesVersion": VERSION});
+    let configuration = json!({
+        "apiVersion": "kubeadm.k8s.io/v1beta4",
+        "kind": "ClusterConfiguration",
+        "kubernetesVersion": VERSION,
+    });
     let data = json!({"data": {"ClusterConfiguration": configuration.to_string()}});
     kube_system
         .create("ConfigMap", "kubeadm-config", data)

@@ -168,7 +168,10 @@ pub fn provider_crd(kind: &str, scope: &str) -> Value {
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});
     json!({
         "apiVersion": "apiextensions.k8s.io/v1", "kind": "CustomResourceDefinition",
-        "metadata": {"name": format!("{}.{}", resource.plural, resource.group), "labels": {"cluster.x-k8s.io/v1beta2": "v1beta2"}},
+        "metadata": {
+            "name": format!("{}.{}", resource.plural, resource.group),
+            "labels": {"cluster.x-k8s.io/v1beta2": "v1beta2"},
+        },
         "spec": {
             "group": resource.group, "scope": scope, "names": {"kind": kind, "plural": resource.plural},
             "versions": [{"name": resource.version, "served": true, "storage": true, "schema": schema}],

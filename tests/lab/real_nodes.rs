@@ -188,7 +188,8 @@ fn kubelet_config(home: &Path, name: &str, taints: Value) -> Value {
         "clusterDNS": [DNS_ADDRESS], "clusterDomain": "cluster.local", "resolvConf": "",
         // For kubectl logs and port-forward. Nothing outside the lab's network namespace can reach it.
         "address": API_ADDRESS, "port": free_port(), "healthzPort": 0,
-        "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}}, "authorization": {"mode": "AlwaysAllow"},
+        "authentication": {"anonymous": {"enabled": true}, "webhook": {"enabled": false}},
+        "authorization": {"mode": "AlwaysAllow"},
         // The lab's node controller is impatient, and tests wait for changed Secrets.
         "nodeLeaseDurationSeconds": 12, "syncFrequency": "5s",
         // The machine's cgroups, firewall and disk are not the kubelet's to manage.

@@ -96,15 +96,23 @@ impl Scene {
             "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": name}}, "type": "cluster.x-k8s.io/secret",
             "stringData": {"value": kubeconfig},
         });
-        let infrastructure = json!({"spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": self.link.port}}, "status": {"initialization": {"provisioned": true}}});
-        let control_plane = json!({"status": {"initialization": {"controlPlaneInitialized": true}, "externalManagedControlPlane": true}});
+        let infrastructure = json!({
+            "spec": {"controlPlaneEndpoint": {"host": "127.0.0.1", "port": self.link.port}},
+            "status": {"initialization": {"provisioned": true}},
+        });
+        let control_plane = json!({
+            "status": {"initialization": {"controlPlaneInitialized": true}, "externalManagedControlPlane": true},
+        });
         let secret_name = format!("{name}-kubeconfig");
         tokio::join!(
             kube.create("Secret", &secret_name, secret),
             kube.create("LabCluster", name, infrastructure),
             kube.create("LabControlPlane", name, control_plane),
         );
-        let spec = json!({"infrastructureRef": provider_ref("LabCluster", name), "controlPlaneRef": provider_ref("LabControlPlane", name)});
+        let spec = json!({
+            "infrastructureRef": provider_ref("LabCluster", name),
+            "controlPlaneRef": provider_ref("LabControlPlane", name),
+        });
         kube.create("Cluster", name, merged(json!({"spec": spec}), &changes))
             .await;
     }
@@ -146,7 +154,10 @@ impl Scene {
     pub async fn create_machine(&self, name: &str, changes: Value, instance: Value) {
         self.management.create("LabMachine", name, instance).await;
         let cluster = changes["spec"]["clusterName"].as_str().unwrap_or(CLUSTER);
-        let machine = json!({"metadata": {"labels": {"cluster.x-k8s.io/cluster-name": cluster}}, "spec": machine_spec("LabMachine", name)});
+        let machine = json!({
+            "metadata": {"labels": {"cluster.x-k8s.io/cluster-name": cluster}},
+            "spec": machine_spec("LabMachine", name),
+        });
         self.management
             .create("Machine", name, merged(machine, &changes))
             .await;
@@ -412,7 +423,11 @@ impl Scene {
 }
 
 pub async fn token(kube: &Kube, account: &str, audiences: &[&str]) -> String {
-    let request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {"audiences": audiences, "expirationSeconds": 14400}});
+    let request = json!({
+        "apiVersion": "authentication.k8s.io/v1",
+        "kind": "TokenRequest",
+        "spec": {"audiences": audiences, "expirationSeconds": 14400},
+    });
     let granted: Value = kube
         .api("ServiceAccount")
         .create_subresource("token", account, &Default::default(), &request)
@@ -485,7 +500,10 @@ fn summary(scene: &Scene) -> String {
         ),
         show(
             "management",
-            r#"get machines -o jsonpath={range.items[*]}{.metadata.name}{.metadata.annotations}{.status.conditions[?(@.type=="Deleting")]}{"\n"}{end}"#,
+            concat!(
+                "get machines -o jsonpath={range.items[*]}{.metadata.name}{.metadata.annotations}",
+                r#"{.status.conditions[?(@.type=="Deleting")]}{"\n"}{end}"#
+            ),
         ),
         show("workload", "get pods -o wide"),
     ];

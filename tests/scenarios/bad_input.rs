@@ -126,7 +126,10 @@ async fn each_bad_request_gets_a_status_that_names_the_cause() {
         .create(
             "MachineDrainRule",
             "broken",
-            json!({"metadata": {"labels": {offramp_tests::UNVALIDATED: ""}}, "spec": {"drain": {"behavior": "Skip"}, "pods": [invalid]}}),
+            json!({
+                "metadata": {"labels": {offramp_tests::UNVALIDATED: ""}},
+                "spec": {"drain": {"behavior": "Skip"}, "pods": [invalid]},
+            }),
         )
         .await;
     assert!(

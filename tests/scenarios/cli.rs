@@ -222,9 +222,14 @@ async fn kubeconfigs_work_as_people_have_them() {
     );
     write(
         "users",
-        "users:\n- name: u\n  user:\n    exec: {apiVersion: client.authentication.k8s.io/v1, command: ./login, interactiveMode: Never}\n",
+        "users:\n- name: u\n  user:\n    exec: {apiVersion: client.authentication.k8s.io/v1, command: ./login, \
+         interactiveMode: Never}\n",
     );
-    let credential = json!({"apiVersion": "client.authentication.k8s.io/v1", "kind": "ExecCredential", "status": {"token": ADMIN_TOKEN}});
+    let credential = json!({
+        "apiVersion": "client.authentication.k8s.io/v1",
+        "kind": "ExecCredential",
+        "status": {"token": ADMIN_TOKEN},
+    });
     write("credential", &credential.to_string());
     write(
         "login",

@@ -117,7 +117,13 @@ async fn what_cluster_api_would_not_drain_is_not_drained() {
         .management
         .create("ConfigMap", "owner", json!({}))
         .await;
-    let owners = json!([{"apiVersion": "controlplane.cluster.x-k8s.io/v1beta2", "kind": "KubeadmControlPlane", "name": "cp", "uid": owner["metadata"]["uid"], "controller": true}]);
+    let owners = json!([{
+        "apiVersion": "controlplane.cluster.x-k8s.io/v1beta2",
+        "kind": "KubeadmControlPlane",
+        "name": "cp",
+        "uid": owner["metadata"]["uid"],
+        "controller": true,
+    }]);
     let cases = [
         (
             "excluded",

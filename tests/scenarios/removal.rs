@@ -407,7 +407,14 @@ async fn finished_records_expire_after_a_week() {
     let scene = Scene::managed("expiry").await;
     for (record, days) in [("stale", 8), ("recent", 6)] {
         let infrastructure = offramp_tests::provider_ref("LabMachine", record);
-        let spec = json!({"namespace": scene.name, "cluster": CLUSTER, "machine": record, "machineUID": record, "mode": "manage", "infrastructure": infrastructure});
+        let spec = json!({
+            "namespace": scene.name,
+            "cluster": CLUSTER,
+            "machine": record,
+            "machineUID": record,
+            "mode": "manage",
+            "infrastructure": infrastructure,
+        });
         scene
             .management
             .create("MachineRemoval", record, json!({"spec": spec}))

@@ -23,7 +23,18 @@ async fn every_caller_without_the_exact_right_is_refused_and_changes_nothing() {
     let deleter = caller(&scene, "deleter", &["node-deletion-act"]).await;
     let revoked = caller(&scene, "revoked", &["drain-act"]).await;
     scene.management.delete("ServiceAccount", "revoked").await;
-    scene.user("management", "neighbour", json!([{"apiGroups": ["offramp.dev"], "resources": ["drain"], "resourceNames": ["staging"], "verbs": ["*"]}])).await;
+    scene
+        .user(
+            "management",
+            "neighbour",
+            json!([{
+                "apiGroups": ["offramp.dev"],
+                "resources": ["drain"],
+                "resourceNames": ["staging"],
+                "verbs": ["*"],
+            }]),
+        )
+        .await;
     let neighbour = token(&scene.management, "neighbour", &["offramp"]).await;
     let wrong_audience = token(&scene.management, "actor", &[]).await;
     let account = scene.management.get("ServiceAccount", "actor").await;

@@ -152,7 +152,12 @@ async fn the_record_outlives_the_providers_object_and_no_other_identity_is_tried
             .state()
             .roles
             .insert(arn.clone(), (key.to_owned(), format!("{role}-id")));
-        let spec = json!({"roleARN": arn, "externalID": format!("{role}-id"), "sourceIdentityRef": source, "allowedNamespaces": allowed});
+        let spec = json!({
+            "roleARN": arn,
+            "externalID": format!("{role}-id"),
+            "sourceIdentityRef": source,
+            "allowedNamespaces": allowed,
+        });
         kube.create(
             "AWSClusterRoleIdentity",
             &format!("any-order-{role}"),

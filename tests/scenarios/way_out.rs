@@ -208,7 +208,8 @@ async fn helm_installs_upgrades_uninstalls_and_checks_its_values() {
             )
             .await;
     }
-    let options = "--set tls.certManager.enabled=true,monitoring.serviceMonitor=true,monitoring.alerts=true,infraTeardown.enabled=false,ipv6=true";
+    let options = "--set tls.certManager.enabled=true,monitoring.serviceMonitor=true,monitoring.alerts=true,\
+     infraTeardown.enabled=false,ipv6=true";
     let rendered = helm("template", options)
         .await
         .exits(0)

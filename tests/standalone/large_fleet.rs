@@ -24,7 +24,10 @@ fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
         let name = format!("machine-{index}");
         let mut machine = json!({
             "metadata": metadata(&name), "spec": {"clusterName": "prod"},
-            "status": {"nodeRef": {"name": name}, "conditions": [{"type": "Deleting", "status": "True", "reason": "DrainingNode"}]},
+            "status": {
+                "nodeRef": {"name": name},
+                "conditions": [{"type": "Deleting", "status": "True", "reason": "DrainingNode"}],
+            },
         });
         machine["metadata"]["deletionTimestamp"] = json!("2026-01-01T00:00:00Z");
         if index % 2 == 0 {

@@ -32,11 +32,21 @@ pub async fn add_cluster(scene: &Scene, network: &Network, identity: Value, clus
         )
         .await;
     }
-    let open_to_all = json!({"apiVersion": "infrastructure.cluster.x-k8s.io/v1beta2", "kind": "AWSClusterControllerIdentity", "metadata": {"name": "default"}, "spec": {"allowedNamespaces": {}}});
+    let open_to_all = json!({
+        "apiVersion": "infrastructure.cluster.x-k8s.io/v1beta2",
+        "kind": "AWSClusterControllerIdentity",
+        "metadata": {"name": "default"},
+        "spec": {"allowedNamespaces": {}},
+    });
     kube.apply(&open_to_all).await;
     let object = json!({
         "metadata": {"finalizers": ["awsmanagedcontrolplane.controlplane.cluster.x-k8s.io"]},
-        "spec": {"region": REGION, "eksClusterName": network.kubernetes_name, "network": {"vpc": {"id": network.vpc}}, "identityRef": identity},
+        "spec": {
+            "region": REGION,
+            "eksClusterName": network.kubernetes_name,
+            "network": {"vpc": {"id": network.vpc}},
+            "identityRef": identity,
+        },
         "status": {"initialization": {"controlPlaneInitialized": true}, "externalManagedControlPlane": true},
     });
     kube.create(KIND, CLUSTER, object).await;

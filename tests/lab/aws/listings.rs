@@ -253,7 +253,14 @@ impl State {
         let rules = |groups: &[String]| {
             groups
                 .iter()
-                .map(|id| json!({"ipProtocol": "tcp", "fromPort": 1, "toPort": 2, "groups": [{"groupId": id, "description": it.rule_description}]}))
+                .map(|id| {
+                    json!({
+                        "ipProtocol": "tcp",
+                        "fromPort": 1,
+                        "toPort": 2,
+                        "groups": [{"groupId": id, "description": it.rule_description}],
+                    })
+                })
                 .collect::<Vec<_>>()
         };
         let attached = |kind: Kind| {
@@ -275,7 +282,12 @@ impl State {
         let mut shape = match it.kind {
             Kind::Subnet => json!({"subnetId": it.id}),
             Kind::Group => {
-                json!({"groupId": it.id, "groupName": it.label, "ipPermissions": rules(&it.rules[0]), "ipPermissionsEgress": rules(&it.rules[1])})
+                json!({
+                    "groupId": it.id,
+                    "groupName": it.label,
+                    "ipPermissions": rules(&it.rules[0]),
+                    "ipPermissionsEgress": rules(&it.rules[1]),
+                })
             }
             Kind::Gateway => json!({"internetGatewayId": it.id, "attachmentSet": attachments}),
             Kind::EgressGateway => {
@@ -288,7 +300,12 @@ impl State {
                 let edge = parent.map(
                     |gateway| json!({"routeTableAssociationId": format!("{}/{gateway}", it.id), "gatewayId": gateway}),
                 );
-                json!({"routeTableId": it.id, "associationSet": subnets.chain(edge).chain(it.is_default.then(|| json!({"main": true}))).collect::<Vec<_>>()})
+                json!({
+                    "routeTableId": it.id,
+                    "associationSet": subnets.chain(edge).chain(it.is_default.then(|| json!({
+                        "main": true,
+                    }))).collect::<Vec<_>>(),
+                })
             }
             Kind::Acl => {
                 json!({"networkAclId": it.id, "default": it.is_default, "associationSet": each(&it.subnets, "subnetId")})
@@ -297,17 +314,26 @@ impl State {
                 json!({"allocationId": it.id, "networkInterfaceId": parent, "publicIp": "192.0.2.1"})
             }
             Kind::Interface => json!({
-                "networkInterfaceId": it.id, "subnetId": it.subnets.first(), "description": it.label, "groupSet": each(&it.groups, "groupId"),
+                "networkInterfaceId": it.id, "subnetId": it.subnets.first(), "description": it.label,
+                "groupSet": each(&it.groups, "groupId"),
                 "status": if parent.is_some() { "in-use" } else { "available" }, "ownerId": ACCOUNT,
                 "interfaceType": if it.flavour.contains('_') { &it.flavour } else { "interface" },
                 "requesterManaged": parent.is_some_and(|id| !id.starts_with("i-")),
-                "attachment": parent.filter(|id| id.starts_with("i-")).map(|id| json!({"instanceId": id, "deleteOnTermination": !it.outlives_parent})),
+                "attachment": parent.filter(|id| id.starts_with("i-")).map(|id| json!({
+                    "instanceId": id,
+                    "deleteOnTermination": !it.outlives_parent,
+                })),
                 "requesterId": (it.flavour == "amazon-elb").then_some("amazon-elb"),
                 "privateIpAddressesSet": each(&addresses, "privateIpAddress"), "ipv4PrefixSet": each(&prefixes, "ipv4Prefix"),
                 "association": it.is_public.then(|| json!({"publicIp": "192.0.2.1"})),
             }),
             Kind::Nat => {
-                json!({"natGatewayId": it.id, "subnetId": it.subnets.first(), "state": it.state, "natGatewayAddressSet": each(&interfaces(), "networkInterfaceId")})
+                json!({
+                    "natGatewayId": it.id,
+                    "subnetId": it.subnets.first(),
+                    "state": it.state,
+                    "natGatewayAddressSet": each(&interfaces(), "networkInterfaceId"),
+                })
             }
             Kind::Endpoint => json!({
                 "vpcEndpointId": it.id, "serviceName": it.label, "state": it.state, "subnetIdSet": it.subnets,

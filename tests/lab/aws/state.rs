@@ -297,9 +297,14 @@ impl State {
                 .ok_or("AccessDenied")?;
             // The role's name becomes its access key, so a test can see which role made each call.
             let key = role.rsplit('/').next().unwrap();
-            return Ok(
-                json!({"Credentials": {"AccessKeyId": key, "SecretAccessKey": "role-secret-key", "SessionToken": "role-secret-token", "Expiration": "2099-01-01T00:00:00Z"}}),
-            );
+            return Ok(json!({
+                "Credentials": {
+                    "AccessKeyId": key,
+                    "SecretAccessKey": "role-secret-key",
+                    "SessionToken": "role-secret-token",
+                    "Expiration": "2099-01-01T00:00:00Z",
+                },
+            }));
         }
         Ok(
             json!({"Account": if request.key == "other-account" { "222222222222" } else { ACCOUNT }}),

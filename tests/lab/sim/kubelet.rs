@@ -60,7 +60,15 @@ pub(super) async fn run(kube: Kube) {
 }
 
 pub(super) fn healthy_conditions() -> Value {
-    let condition = |type_, status| json!({"type": type_, "status": status, "reason": "Lab", "lastHeartbeatTime": now(), "lastTransitionTime": now()});
+    let condition = |type_, status| {
+        json!({
+            "type": type_,
+            "status": status,
+            "reason": "Lab",
+            "lastHeartbeatTime": now(),
+            "lastTransitionTime": now(),
+        })
+    };
     json!([
         condition("Ready", "True"),
         condition("MemoryPressure", "False"),
@@ -274,7 +282,13 @@ impl Kubelets {
         let kube = self.kube.within(text(pod, "/metadata/namespace"));
         let uid = text(pod, "/metadata/uid");
         let report = async |phase: &str, ready: &str, restarts: u32| {
-            let container = json!({"name": "app", "image": "app", "imageID": "", "ready": ready == "True", "restartCount": restarts});
+            let container = json!({
+                "name": "app",
+                "image": "app",
+                "imageID": "",
+                "ready": ready == "True",
+                "restartCount": restarts,
+            });
             let status = json!({
                 "phase": phase, "containerStatuses": [container], "podIP": address(uid), "podIPs": [{"ip": address(uid)}],
                 "startTime": pod["status"]["startTime"].as_str().map_or_else(now, str::to_owned),

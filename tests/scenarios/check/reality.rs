@@ -139,7 +139,11 @@ async fn add_workload(scene: &Scene, index: usize, random: &mut Rng) {
     let app = format!("app{index}");
     let mut pod = requesting_cores(["500m", "1", "1", "2", "3"][random.usize(..5)]);
     let term = |app: &str, key| json!({"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key});
-    let required = |kind: &str, term| json!({"spec": {"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}});
+    let required = |kind: &str, term| {
+        json!({
+            "spec": {"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}},
+        })
+    };
     let key = [HOST, ZONE][random.usize(..2)];
     let mut kind = "Deployment";
     let mut replicas = random.usize(2..5);

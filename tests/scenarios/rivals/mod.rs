@@ -188,4 +188,5 @@ async fn pod_has_left(kube: &Kube, pod: &str) {
         }
         tokio::time::sleep(Duration::from_millis(200)).await;
     }
+    panic!("pod {pod} has not left");
 }

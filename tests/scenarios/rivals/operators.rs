@@ -219,7 +219,11 @@ async fn rook_lifts_its_budget_once_ceph_has_healed() {
 #[tokio::test]
 async fn openkruises_daemon_set_is_an_ordinary_owner_that_puts_its_pod_back() {
     let arrange = async |scene: &Scene| {
-        let spec = json!({"nodeName": scene.node("old"), "containers": [{"name": "app", "image": "app"}], "tolerations": [{"operator": "Exists"}]});
+        let spec = json!({
+            "nodeName": scene.node("old"),
+            "containers": [{"name": "app", "image": "app"}],
+            "tolerations": [{"operator": "Exists"}],
+        });
         let daemon = merged(
             owned_by("apps.kruise.io/v1alpha1", "DaemonSet"),
             &json!({"spec": spec}),

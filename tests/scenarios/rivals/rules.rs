@@ -34,7 +34,11 @@ fn any_rule(random: &mut Rng) -> Value {
     );
     let tier = pick(random, &["a", "b", "c", "d"]);
     let expression = |operator| json!({"matchExpressions": [{"key": "tier", "operator": operator, "values": [tier, "e"]}]});
-    let mut pods = json!({"selector": pick(random, &[json!({"matchLabels": {"tier": tier}}), json!({"matchLabels": {"tier": tier}}), expression("In"), expression("NotIn")])});
+    let mut pods = json!({
+        "selector": pick(random, &[json!({
+            "matchLabels": {"tier": tier},
+        }), json!({"matchLabels": {"tier": tier}}), expression("In"), expression("NotIn")]),
+    });
     if random.u8(..3) == 0 {
         pods["namespaceSelector"] = json!({"matchLabels": {"side": "second"}});
     }
@@ -82,7 +86,19 @@ async fn populate(scene: &Scene, seed: u64) -> BTreeMap<String, String> {
         .clone();
     // Neither offramp nor Cluster API checks an owner's version or UID. The version `apps/v0` does not exist, so the
     // garbage collector leaves these pods alone.
-    let owner = |name| json!({"metadata": {"ownerReferences": [{"apiVersion": "apps/v0", "kind": "DaemonSet", "name": name, "uid": anchor, "controller": true}]}});
+    let owner = |name| {
+        json!({
+            "metadata": {
+                "ownerReferences": [{
+                    "apiVersion": "apps/v0",
+                    "kind": "DaemonSet",
+                    "name": name,
+                    "uid": anchor,
+                    "controller": true,
+                }],
+            },
+        })
+    };
     let drain_label = |value| labelled(capi::DRAIN_LABEL, value);
     let traits = [
         owner("daemon"),

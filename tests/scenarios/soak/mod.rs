@@ -40,7 +40,12 @@ fn is_isolated(pod: &Value) -> bool {
 async fn machines_keep_leaving_safely_while_things_break() {
     let waves = number_from_env("OFFRAMP_SOAK_REMOVALS", 10) as usize / MACHINES_PER_WAVE;
     let mut random = fastrand::Rng::with_seed(number_from_env("OFFRAMP_SOAK_SEED", 1));
-    let cluster = json!({"metadata": {"labels": {marks::MODE: "manage", "shard": "a"}, "annotations": {marks::surge::MODE: "when-blocked"}}});
+    let cluster = json!({
+        "metadata": {
+            "labels": {marks::MODE: "manage", "shard": "a"},
+            "annotations": {marks::surge::MODE: "when-blocked"},
+        },
+    });
     let scene = Scene::on(Lab::with_audit(Detail::Objects), "soak", cluster).await;
     let values = json!({"clusterSelector": "shard=a", "orchestrator": {"extraArgs": ["--lease-duration=6s"]}});
     let mut target = Target {
