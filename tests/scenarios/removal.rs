@@ -458,6 +458,37 @@ async fn machines_that_leave_together_are_written_to_only_a_few_times_each() {
 }
 
 #[tokio::test]
+async fn in_a_burst_only_eight_drains_begin_before_cluster_api_has_seen_the_deletions() {
+    let scene = Scene::on(Lab::private(), "burst", labelled(marks::MODE, "manage")).await;
+    let _offramp = scene.offramp().await;
+    let machines: Vec<_> = (0..9).map(|index| format!("m{index}")).collect();
+    for machine in &machines {
+        scene.machine(machine).await;
+        scene.hooked(machine).await;
+    }
+    let is_cordoned = async |machine: &str| {
+        let node = scene.workload.get("Node", &scene.node(machine)).await;
+        node["spec"]["unschedulable"] == true
+    };
+
+    let lag = scene.lab.hold_machine_cache();
+    for machine in &machines[..8] {
+        scene.remove(machine).await;
+    }
+    for machine in &machines[..8] {
+        eventually("the drain begins", async || is_cordoned(machine).await).await;
+    }
+    scene.remove("m8").await;
+    stays(seconds(5), "the ninth waits", async || {
+        !is_cordoned("m8").await
+    })
+    .await;
+    drop(lag);
+    let record = scene.finished("m8").await;
+    assert_eq!(record.outcome(Step::Drain), Some(Outcome::Done));
+}
+
+#[tokio::test]
 async fn a_patch_that_is_pinned_to_a_uid_leaves_a_namesake_alone() {
     let scene = Scene::empty(Lab::shared(), "uid-pin").await;
     let former = scene.management.create("LabCluster", "m", json!({})).await;

@@ -5,6 +5,7 @@
 //! acts or reports.
 
 mod backoff;
+pub mod burst;
 mod caller;
 mod clock;
 pub mod hooks;

@@ -23,6 +23,8 @@ use offramp::BlockerReason;
 use offramp::client::{DrainClient, InfraTeardownClient, NodeDeletionClient, ScalePlannerClient};
 use offramp_decide::removal::Settings;
 use offramp_kinds::api::{Namespaced, ignore_stale};
+use offramp_kinds::capi::Machine;
+use offramp_kinds::deletion_time;
 use offramp_kinds::marks::{self, Annotations, Pin};
 use serde_json::Value;
 use tokio::sync::Semaphore;
@@ -101,6 +103,10 @@ impl Shard {
             handover_permits: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
             scale_down_permits: Semaphore::new(SCALE_DOWNS_AT_ONCE),
         }
+    }
+
+    fn was_deleted_under_this_leader(&self, machine: &Machine) -> bool {
+        deletion_time(machine) > Some(self.started)
     }
 
     fn covers(&self, namespace: &str) -> bool {

@@ -10,6 +10,7 @@ use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
+use offramp_decide::burst;
 use offramp_decide::queue::Ticket;
 use offramp_decide::removal::{self, Action, Call, Event, OpenedRecord, PatchError, Removal, step};
 use offramp_kinds::api::{ignore_stale, is_refusal};
@@ -18,7 +19,7 @@ use offramp_kinds::marks::{self, Annotations, Pin, pace::Pace};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, State};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, time};
 use tokio::sync::{OwnedSemaphorePermit, watch};
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 use tracing::Instrument;
 
 use super::machine_patch::patch_with_permit;
@@ -81,6 +82,7 @@ fn ticket(spec: &MachineRemovalSpec, since: Timestamp) -> Ticket {
 
 async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
     shard.fleet.synced().await;
+    wait_in_a_burst(&shard, removal.spec()).await;
     let mut task = Task::new(shard.clone(), removal.spec(), since, trigger).await;
     let mut events = vec![task.observe(removal.spec())];
     loop {
@@ -103,6 +105,21 @@ async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger:
         }
         task.read_providers_if_due(&removal);
         events = task.next_events(removal.spec()).await;
+    }
+}
+
+async fn wait_in_a_burst(shard: &Shard, spec: &MachineRemovalSpec) {
+    let (fleet, name, now) = (&shard.fleet, spec.cluster_ref(), Timestamp::now());
+    let mut changes = fleet.changes(name.clone(), Some(spec.machine_uid.clone()));
+    let latest = || fleet.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
+    // An earlier leader may be in the middle of the drain.
+    if let Some(machine) = latest().filter(|it| shard.was_deleted_under_this_leader(it))
+        && let Some(cluster) = fleet.cluster(&name)
+        && burst::must_wait(&machine, &cluster, &fleet.machines_of(&name), now)
+    {
+        let is_unseen = || latest().is_some_and(|it| !burst::wait_left(&it, now).is_zero());
+        let seen = async { while is_unseen() && changes.changed().await.is_ok() {} };
+        let _ = timeout(burst::wait_left(&machine, now), seen).await;
     }
 }
 
@@ -265,7 +282,7 @@ impl Task {
         // If the Machine still has the hook and was deleted after this process began to lead, no earlier leader can have
         // made a record for it.
         let is_likely_new = marks::has_hook(&self.machine)
-            && deletion_time(&*self.machine) > Some(self.shard.started);
+            && self.shard.was_deleted_under_this_leader(&self.machine);
         let record = self.record.clone();
         let open = async move {
             let new = |name: &str| {
