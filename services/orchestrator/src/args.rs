@@ -25,7 +25,12 @@ pub struct Args {
     pub(crate) infra_teardown: Option<String>,
 
     /// How long a workload API must be unreachable before a Machine goes without a drain (0: never)
-    #[arg(long, env = "OFFRAMP_UNREACHABLE_CLUSTER_TIMEOUT", value_name = "DURATION", default_value = "5m", value_parser = parse_duration)]
+    #[arg(
+        long,
+        env = "OFFRAMP_UNREACHABLE_CLUSTER_TIMEOUT",
+        value_name = "DURATION"
+    )]
+    #[arg(default_value = "5m", value_parser = parse_duration)]
     pub(crate) unreachable_cluster_timeout: Duration,
     /// How long the hook may stay with no evidence that drain is working, before Cluster API goes on alone (0: never)
     #[arg(long, env = "OFFRAMP_FALLBACK_AFTER", value_name = "DURATION", default_value = "2m", value_parser = parse_duration)]

@@ -89,7 +89,6 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
         let _leading = context.metrics.leading();
         tokio::join!(
             shard::run_all(&context, &args.namespaces, &selector),
-            act::records::expire(&context.client),
             context.metrics.follow_retries()
         );
     };

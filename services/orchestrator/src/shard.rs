@@ -62,8 +62,8 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
         clusters,
         follow_pools::<MachineSet>(shard),
         follow_pools::<MachineDeployment>(shard),
-        records::resume(shard, removal::resume, || shard.queues.open()),
-        records::resume(shard, teardown::resume, || ()),
+        records::resume_and_expire(shard, removal::resume, || shard.queues.open()),
+        records::resume_and_expire(shard, teardown::resume, || ()),
         report_oldest_removal(shard),
     );
 }

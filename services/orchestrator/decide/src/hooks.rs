@@ -10,11 +10,7 @@ use offramp_kinds::{Decoded, is_deleting};
 /// The annotations to set on the Machine or to remove from it. Empty if there is nothing to do.
 pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -> Annotations {
     let managed = match cluster {
-        Some(cluster)
-            if machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() =>
-        {
-            return Vec::new();
-        }
+        Some(cluster) if is_hands_off(machine, cluster) => return Vec::new(),
         Some(cluster) => {
             may_hold(machine, cluster)
                 && marks::machine_mode(cluster, machine) == Some(Mode::Manage)
@@ -39,6 +35,10 @@ pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -
         ));
     }
     changes
+}
+
+pub(crate) fn is_hands_off(machine: &Machine, cluster: &Cluster) -> bool {
+    machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving()
 }
 
 /// offramp could not remove a Machine that it cannot read, so it holds one only for the sake of a hold or the pace.

@@ -16,18 +16,19 @@ pub(crate) fn extend_capped<T: PartialEq>(list: &mut Vec<T>, items: impl IntoIte
     }
 }
 
-/// The condition Blocked: true while a blocker needs a person.
-pub(crate) fn set_blocked(
+/// The conditions Finished, with `stage` as its reason, and Blocked, which is true while a blocker needs a person.
+pub(crate) fn set_progress(
     conditions: &mut Vec<Condition>,
+    is_finished: bool,
+    stage: &str,
     blockers: &[StoredBlocker],
     now: Timestamp,
 ) {
+    set_condition(conditions, "Finished", is_finished, (stage, ""), now);
     let needs_a_person = blockers.iter().any(|blocker| !blocker.waiting_can_help);
-    let (reason, message) = match blockers.first() {
-        Some(top) => (top.reason.as_str(), top.message.as_str()),
-        None => ("NoBlocker", ""),
-    };
-    set_condition(conditions, "Blocked", needs_a_person, reason, message, now);
+    let top = blockers.first();
+    let why = top.map_or(("NoBlocker", ""), |top| (&top.reason, &top.message));
+    set_condition(conditions, "Blocked", needs_a_person, why, now);
 }
 
 /// Sets a standard condition. Its time moves only when its status does.
@@ -35,26 +36,18 @@ pub(crate) fn set_condition(
     conditions: &mut Vec<Condition>,
     type_: &str,
     holds: bool,
-    reason: &str,
-    message: &str,
+    (reason, message): (&str, &str),
     now: Timestamp,
 ) {
     let status = if holds { "True" } else { "False" };
-    if let Some(same) = conditions
-        .iter_mut()
-        .find(|old| old.type_ == type_ && old.status == status)
-    {
-        reason.clone_into(&mut same.reason);
-        message.clone_into(&mut same.message);
-        return;
-    }
-    conditions.retain(|old| old.type_ != type_);
+    let old = conditions.extract_if(.., |it| it.type_ == type_).last();
+    let old = old.filter(|it| it.status == status);
     conditions.push(Condition {
         type_: type_.to_owned(),
         status: status.to_owned(),
         reason: reason.to_owned(),
         message: message.to_owned(),
-        last_transition_time: Time(now),
+        last_transition_time: old.map_or(Time(now), |it| it.last_transition_time),
         observed_generation: None,
     });
     conditions.sort_by(|a, b| a.type_.cmp(&b.type_));

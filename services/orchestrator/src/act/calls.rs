@@ -30,9 +30,9 @@ pub(super) async fn start(context: Arc<Context>, call: Call) -> BoxStream<'stati
         }
         Call::DeleteNode {
             mut request,
-            ask_cloud,
+            seek_proof,
         } => {
-            if ask_cloud {
+            if seek_proof {
                 let proof = instance_proof(&context, &request.cluster, &request.provider_id).await;
                 request.confirmed |= proof.is_some_and(|proof| proof.state() == Terminated);
             }

@@ -8,13 +8,12 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::api::{DeleteParams, PostParams, Preconditions};
+use kube::core::object::HasStatus;
 use kube::{Api, Client, ResourceExt};
 use offramp::text;
 use offramp_decide::Backoff;
 use offramp_kinds::api::{Namespaced, has_code, ignore_stale, list_in_pages};
-use offramp_kinds::records::{
-    ClusterTeardown, MachineRemoval, RETENTION, RemovalStatus, TeardownStatus,
-};
+use offramp_kinds::records::{ClusterTeardown, MachineRemoval, RETENTION};
 use offramp_kinds::{Decoded, marks, reference, time};
 use parking_lot::Mutex;
 use serde::Serialize;
@@ -26,21 +25,13 @@ const LISTING_INTERVAL: Duration = Duration::from_secs(3600);
 /// After this many failed listings in a row, what waits for the records goes on without them.
 const LISTINGS_WORTH_WAITING_FOR: u32 = 12;
 
-pub(crate) trait Record: Namespaced + Default + Serialize {
-    type Status;
-    fn set_status(&mut self, status: Self::Status);
+pub(crate) trait Record: Namespaced + Default + Serialize + HasStatus {
     fn completion_time(&self) -> Option<Timestamp>;
     /// The namespace of the Cluster that it is about.
     fn cluster_namespace(&self) -> &str;
 }
 
 impl Record for MachineRemoval {
-    type Status = RemovalStatus;
-
-    fn set_status(&mut self, status: RemovalStatus) {
-        self.status = Some(status);
-    }
-
     fn completion_time(&self) -> Option<Timestamp> {
         Some(self.status.as_ref()?.completion_time.as_ref()?.0)
     }
@@ -51,12 +42,6 @@ impl Record for MachineRemoval {
 }
 
 impl Record for ClusterTeardown {
-    type Status = TeardownStatus;
-
-    fn set_status(&mut self, status: TeardownStatus) {
-        self.status = Some(status);
-    }
-
     fn completion_time(&self) -> Option<Timestamp> {
         Some(self.status.as_ref()?.completion_time.as_ref()?.0)
     }
@@ -109,7 +94,7 @@ impl<K: Record> StoredRecord<K> {
     /// After a failure, open the record again before the next try.
     pub(super) async fn save(&self, status: K::Status) -> kube::Result<()> {
         let mut record = self.last.lock().clone();
-        record.set_status(status);
+        *record.status_mut() = Some(status);
         let Self { api, name, .. } = self;
         let saved = api.replace_status(name, &write_params(), &record).await?;
         *self.last.lock() = saved;
@@ -124,29 +109,44 @@ fn write_params() -> PostParams {
     }
 }
 
-/// Offers each unfinished record of the shard to `start`: their objects may be gone, so no watch would.
-/// It does so again every hour, for a task that gave up on a record that it could not write.
+/// Lists the records every hour, and deletes those that have expired. Each unfinished record of the shard is offered to
+/// `start`: its object may be gone, so no watch would, or its task may have given up on writing it.
 /// `when_offered` is called after each listing, and also once listings have failed for some minutes.
-pub(crate) async fn resume<K: Record>(
+pub(crate) async fn resume_and_expire<K: Record>(
     shard: &Arc<Shard>,
     start: fn(&Arc<Shard>, K),
     when_offered: impl Fn(),
 ) {
-    let is_unfinished =
-        |record: &K| record.completion_time().is_none() && shard.covers(record.cluster_namespace());
+    let api = &Api::<Decoded<K>>::default_namespaced(shard.context.client.clone());
+    let keep = |record: Decoded<K>| {
+        if let Some(error) = &record.error {
+            let error = text::printable(error);
+            tracing::warn!(record = %reference(&record), error, "a record cannot be decoded, and is skipped");
+            return None;
+        }
+        let needs_work = match record.completion_time() {
+            Some(end) => time::elapsed(end, Timestamp::now()) > RETENTION,
+            None => shard.covers(record.cluster_namespace()),
+        };
+        needs_work.then_some(record)
+    };
     let mut backoff = Backoff::default();
     loop {
-        match list_matching(&shard.context.client, is_unfinished).await {
-            Ok(records) => {
-                for record in records {
-                    start(shard, record);
+        // A week of finished records can be large.
+        match list_in_pages(|page| async move { api.list(&page).await }, keep).await {
+            Ok(mut records) => {
+                for unfinished in records.extract_if(.., |it| it.completion_time().is_none()) {
+                    start(shard, unfinished.object);
                 }
                 when_offered();
+                for expired in records {
+                    delete(api, &expired).await;
+                }
                 backoff.reset();
                 tokio::time::sleep(LISTING_INTERVAL).await;
             }
             Err(error) => {
-                tracing::warn!(%error, kind = %K::kind(&()), "cannot list the unfinished records");
+                tracing::warn!(%error, kind = %K::kind(&()), "cannot list the records");
                 if backoff.failures() >= LISTINGS_WORTH_WAITING_FOR {
                     when_offered();
                 }
@@ -156,52 +156,12 @@ pub(crate) async fn resume<K: Record>(
     }
 }
 
-pub(crate) async fn expire(client: &Client) {
-    loop {
-        delete_expired::<MachineRemoval>(client).await;
-        delete_expired::<ClusterTeardown>(client).await;
-        tokio::time::sleep(LISTING_INTERVAL).await;
+async fn delete<K: Namespaced>(api: &Api<K>, record: &K) {
+    let only_this_uid = DeleteParams::default().preconditions(Preconditions {
+        uid: record.uid(),
+        resource_version: None,
+    });
+    if let Err(error) = ignore_stale(api.delete(&record.name_any(), &only_this_uid).await) {
+        tracing::warn!(%error, record = %reference(record), "cannot delete an expired record");
     }
-}
-
-async fn delete_expired<K: Record>(client: &Client) {
-    let is_expired = |record: &K| {
-        record
-            .completion_time()
-            .is_some_and(|end| time::elapsed(end, Timestamp::now()) > RETENTION)
-    };
-    let expired = match list_matching(client, is_expired).await {
-        Ok(expired) => expired,
-        Err(error) => {
-            return tracing::warn!(%error, kind = %K::kind(&()), "cannot list the expired records");
-        }
-    };
-    let api = Api::<K>::default_namespaced(client.clone());
-    for record in expired {
-        let only_this_uid = DeleteParams::default().preconditions(Preconditions {
-            uid: record.uid(),
-            resource_version: None,
-        });
-        if let Err(error) = ignore_stale(api.delete(&record.name_any(), &only_this_uid).await) {
-            tracing::warn!(%error, record = %reference(&record), "cannot delete an expired record");
-        }
-    }
-}
-
-/// Reads in pages, because a week of finished records can be large.
-async fn list_matching<K: Record>(
-    client: &Client,
-    wanted: impl Fn(&K) -> bool,
-) -> kube::Result<Vec<K>> {
-    let api = &Api::<Decoded<K>>::default_namespaced(client.clone());
-    let keep = |record: Decoded<K>| {
-        if let Some(error) = &record.error {
-            let error = text::printable(error);
-            tracing::warn!(record = %reference(&record), error, "a record cannot be decoded, and is skipped");
-            return None;
-        }
-        wanted(&record).then_some(record)
-    };
-    let records = list_in_pages(|page| async move { api.list(&page).await }, keep).await?;
-    Ok(records.into_iter().map(|record| record.object).collect())
 }

@@ -7,7 +7,6 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures::FutureExt;
@@ -36,23 +35,18 @@ struct Running {
 
 /// Says that the object was offered again while its task ran.
 #[derive(Default)]
-pub(super) struct Trigger {
-    is_pending: AtomicBool,
-    wake: Notify,
-}
+pub(super) struct Trigger(Notify);
 
 impl Trigger {
-    /// Call this just before each look at the cache, which then covers every trigger so far.
-    pub(super) fn clear(&self) {
-        self.is_pending.store(false, Ordering::SeqCst);
+    /// Call this just before each look at the cache, which then covers every trigger so far. Returns whether there was
+    /// one.
+    pub(super) fn clear(&self) -> bool {
+        self.0.notified().now_or_never().is_some()
     }
 
-    /// Returns at the next trigger, or after `limit`.
+    /// Returns at the next trigger, or after `limit`. A look at the cache must follow.
     pub(super) async fn wait(&self, limit: Duration) {
-        let triggered = self.wake.notified();
-        if !self.is_pending.load(Ordering::SeqCst) {
-            let _ = tokio::time::timeout(limit, triggered).await;
-        }
+        let _ = tokio::time::timeout(limit, self.0.notified()).await;
     }
 }
 
@@ -80,9 +74,7 @@ impl Tasks {
         let uid = object.uid.clone().unwrap_or_default();
         let mut running = self.running.lock();
         if let Some(Running { trigger, .. }) = running.get(&uid) {
-            trigger.is_pending.store(true, Ordering::SeqCst);
-            trigger.wake.notify_waiters();
-            return;
+            return trigger.0.notify_one();
         }
         let trigger = Arc::new(Trigger::default());
         running.insert(
@@ -97,7 +89,6 @@ impl Tasks {
             let mut backoff = Backoff::default();
             let mut reported = None;
             loop {
-                trigger.clear();
                 let run = AssertUnwindSafe(async { work(trigger.clone()).await }).catch_unwind();
                 if let Some(Err(panic)) = tasks.stop.run_until_cancelled(run).await {
                     let message = panic_message(&*panic).to_owned();
@@ -106,10 +97,10 @@ impl Tasks {
                         reported = Some(message);
                     }
                     tasks.stop.run_until_cancelled(back_off(&mut backoff)).await;
-                    trigger.is_pending.store(true, Ordering::SeqCst);
+                    trigger.0.notify_one();
                 }
                 let mut running = tasks.running.lock();
-                if tasks.stop.is_cancelled() || !trigger.is_pending.load(Ordering::SeqCst) {
+                if tasks.stop.is_cancelled() || !trigger.clear() {
                     running.remove(&uid);
                     return;
                 }
@@ -146,7 +137,7 @@ pub(super) async fn back_off(backoff: &mut Backoff) {
 
 #[cfg(test)]
 mod tests {
-    use std::sync::atomic::AtomicUsize;
+    use std::sync::atomic::{AtomicUsize, Ordering};
 
     use tokio::time::sleep;
 

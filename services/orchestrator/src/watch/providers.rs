@@ -4,12 +4,11 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use kube::api::{ApiResource, DynamicObject};
 use kube::{Api, Client, ResourceExt};
-use moka::sync::Cache;
+use moka::future::Cache;
 use offramp_decide::Lookup;
 use offramp_kinds::capi::{Cluster, ProviderRef};
 use offramp_kinds::records::MachineRemovalSpec;
 use parking_lot::Mutex;
-use tokio::sync::OnceCell;
 
 /// How long a read counts as current. Providers' objects are not watched: they matter only while a Machine or a Cluster
 /// is being deleted.
@@ -25,7 +24,7 @@ pub(crate) struct Providers {
     client: Client,
     kinds: Mutex<HashMap<(String, String), ApiResource>>,
     /// By the Cluster's UID.
-    control_planes: Cache<String, Arc<OnceCell<Lookup>>>,
+    control_planes: Cache<String, Lookup>,
 }
 
 impl Providers {
@@ -42,14 +41,9 @@ impl Providers {
         spec: &MachineRemovalSpec,
         cluster: Option<&Cluster>,
     ) -> ProviderObjects {
-        let infrastructure = ProviderRef {
-            api_group: spec.infrastructure.api_group.clone(),
-            kind: spec.infrastructure.kind.clone(),
-            name: spec.infrastructure.name.clone(),
-        };
         let (control_plane, infrastructure) = tokio::join!(
             self.control_plane(cluster),
-            self.get(&spec.namespace, &infrastructure)
+            self.get(&spec.namespace, &spec.infrastructure)
         );
         ProviderObjects {
             control_plane,
@@ -67,15 +61,8 @@ impl Providers {
         };
         let namespace = cluster.namespace().unwrap_or_default();
         let uid = cluster.uid().unwrap_or_default();
-        let shared = self.control_planes.get_with(uid.clone(), Arc::default);
-        let read = || async {
-            let found = self.get(&namespace, object).await;
-            // Inserting the entry again restarts its time to live. Otherwise a slow read would be out of date on
-            // arrival.
-            self.control_planes.insert(uid, shared.clone());
-            found
-        };
-        shared.get_or_init(read).await.clone()
+        let read = self.get(&namespace, object);
+        self.control_planes.get_with(uid, read).await
     }
 
     pub(crate) async fn get(&self, namespace: &str, object: &ProviderRef) -> Lookup {

@@ -53,8 +53,11 @@ pub struct Condition {
 }
 
 /// A provider's object, in the namespace of the object that refers to it.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(
+    Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, schemars::JsonSchema,
+)]
 #[serde(default, rename_all = "camelCase")]
+#[schemars(!default)]
 pub struct ProviderRef {
     pub api_group: String,
     pub kind: String,

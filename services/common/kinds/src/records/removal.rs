@@ -7,6 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{Request, State, Step, StepRecord, StoredBlocker, StoredRef, Wait};
+use crate::capi::ProviderRef;
 use crate::marks::Mode;
 
 /// Which Machine is leaving. The record's name is that Machine's UID.
@@ -46,18 +47,10 @@ pub struct MachineRemovalSpec {
     pub machine_deployment: String,
     pub mode: Mode,
     /// The Machine's infrastructureRef, which is still needed once the Machine is gone.
-    pub infrastructure: InfrastructureRef,
+    pub infrastructure: ProviderRef,
     /// The W3C trace context that every span of this removal descends from.
     #[serde(default)]
     pub traceparent: String,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(rename_all = "camelCase")]
-pub struct InfrastructureRef {
-    pub api_group: String,
-    pub kind: String,
-    pub name: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]

@@ -125,41 +125,25 @@ impl TeardownStatus {
 }
 
 impl From<Scope> for StoredScope {
-    fn from(
-        Scope {
-            account_id,
-            region,
-            vpc_id,
-            cluster_name,
-            kubernetes_name,
-        }: Scope,
-    ) -> Self {
+    fn from(scope: Scope) -> Self {
         Self {
-            account_id,
-            region,
-            vpc_id,
-            cluster_name,
-            kubernetes_name,
+            account_id: scope.account_id,
+            region: scope.region,
+            vpc_id: scope.vpc_id,
+            cluster_name: scope.cluster_name,
+            kubernetes_name: scope.kubernetes_name,
         }
     }
 }
 
 impl From<StoredScope> for Scope {
-    fn from(
-        StoredScope {
-            account_id,
-            region,
-            vpc_id,
-            cluster_name,
-            kubernetes_name,
-        }: StoredScope,
-    ) -> Self {
+    fn from(scope: StoredScope) -> Self {
         Self {
-            account_id,
-            region,
-            vpc_id,
-            cluster_name,
-            kubernetes_name,
+            account_id: scope.account_id,
+            region: scope.region,
+            vpc_id: scope.vpc_id,
+            cluster_name: scope.cluster_name,
+            kubernetes_name: scope.kubernetes_name,
         }
     }
 }

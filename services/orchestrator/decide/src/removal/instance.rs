@@ -32,7 +32,7 @@ pub(super) struct Instance {
     passed_drain: Option<Duration>,
     has_had_last_look: bool,
     /// node-deletion has kept volumes for want of a second sign, so its next call asks the cloud first.
-    asks_cloud: bool,
+    seeks_proof: bool,
 }
 
 /// How the wait for the instance's deletion has ended.
@@ -109,8 +109,11 @@ impl Instance {
             confirmed: status.node_seen_dead,
             created_before: limit.map(|limit| time::to_proto(limit.0)),
         });
-        let ask_cloud = self.asks_cloud;
-        Call::DeleteNode { request, ask_cloud }
+        let seek_proof = self.seeks_proof;
+        Call::DeleteNode {
+            request,
+            seek_proof,
+        }
     }
 
     pub(super) fn delete_node_answered(
@@ -157,14 +160,14 @@ impl Instance {
                 freed => format!("{how}; {} freed", text::count(freed, "object")),
             };
             status.note(Step::NodeDeletion, None, &message);
-        } else if self.asks_cloud {
+        } else if self.seeks_proof {
             ledger.left(status, &answer.kept_volumes);
             let message = "the Node is gone, but it was never seen dead and the cloud does not confirm that its instance \
                            is gone, so its volumes are left to Kubernetes";
             status.note(Step::NodeDeletion, Some(Reason::VolumesKept), message);
         } else {
             // The cloud is asked only now, because most removals leave no volume to free.
-            self.asks_cloud = true;
+            self.seeks_proof = true;
             return None;
         }
         status.end(Step::NodeDeletion, Outcome::Done, facts.now());

@@ -54,7 +54,7 @@ pub enum Call {
     DeleteNode {
         request: Box<DeleteNodeRequest>,
         /// First ask the cloud whether the instance is terminated, and if so set the request's `confirmed`.
-        ask_cloud: bool,
+        seek_proof: bool,
     },
 }
 

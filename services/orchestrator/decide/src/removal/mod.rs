@@ -56,14 +56,14 @@ use offramp::{Blocker, trace};
 use offramp_kinds::Decoded;
 use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{InfrastructureRef, MachineRemovalSpec, RemovalStatus, State};
+use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus, State};
 pub use watchdog::Settings;
 
 use self::facts::Facts;
 use crate::caller::Caller;
 use crate::node_drain::NodeDrain;
 use crate::queue::Standing;
-use crate::status_fields::{set_blocked, set_condition};
+use crate::status_fields::set_progress;
 use crate::{Clock, hooks};
 
 pub struct Removal {
@@ -104,14 +104,9 @@ pub fn spec_for(
     cluster: &Decoded<Cluster>,
 ) -> Option<MachineRemovalSpec> {
     let mode = marks::machine_mode(cluster, machine)?;
-    if !hooks::may_hold(machine, cluster)
-        || machine.is_paused(cluster)
-        || machine.is_moving()
-        || cluster.is_moving()
-    {
+    if !hooks::may_hold(machine, cluster) || hooks::is_hands_off(machine, cluster) {
         return None;
     }
-    let infrastructure = machine.spec.infrastructure_ref.clone();
     Some(MachineRemovalSpec {
         namespace: machine.cluster().namespace,
         cluster: machine.spec.cluster_name.clone(),
@@ -129,11 +124,7 @@ pub fn spec_for(
         } else {
             mode
         },
-        infrastructure: InfrastructureRef {
-            api_group: infrastructure.api_group,
-            kind: infrastructure.kind,
-            name: infrastructure.name,
-        },
+        infrastructure: machine.spec.infrastructure_ref.clone(),
         traceparent: String::new(),
     })
 }
@@ -250,16 +241,14 @@ impl Removal {
         let blockers = self.current_blockers();
         let Self { facts, status, .. } = self;
         self.blockers.store(blockers, facts, status);
-        let (now, is_finished, step) = (facts.now(), status.is_finished(), status.step.name());
-        set_condition(
+        let (is_finished, step) = (status.is_finished(), status.step.name());
+        set_progress(
             &mut status.conditions,
-            "Finished",
             is_finished,
             step,
-            "",
-            now,
+            &status.blockers,
+            facts.now(),
         );
-        set_blocked(&mut status.conditions, &status.blockers, now);
     }
 
     /// What holds the removal now, with offramp's own troubles first.

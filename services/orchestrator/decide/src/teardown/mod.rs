@@ -24,7 +24,7 @@ use offramp_kinds::records::{
 use offramp_kinds::{is_deleting, is_true, time};
 
 use crate::Lookup;
-use crate::status_fields::{extend_capped, set_blocked, set_condition};
+use crate::status_fields::{extend_capped, set_condition, set_progress};
 
 const PAUSE_WHILE_LIVING: Duration = Duration::from_secs(3600);
 const PAUSE_WHILE_LIVING_AND_BLOCKED: Duration = Duration::from_secs(300);
@@ -124,29 +124,22 @@ pub fn needs_task(cluster: &Cluster, has_service: bool) -> bool {
 /// Brings the record up to date, and says what to do once it is saved.
 pub fn advance(status: &mut TeardownStatus, situation: &Situation) -> Action {
     let action = next_action(status, situation);
-    let is_finished = status.completion_time.is_some();
-    set_condition(
+    let (is_finished, phase) = (status.completion_time.is_some(), status.phase.name());
+    set_progress(
         &mut status.conditions,
-        "Finished",
         is_finished,
-        status.phase.name(),
-        "",
+        phase,
+        &status.blockers,
         situation.now,
     );
-    set_blocked(&mut status.conditions, &status.blockers, situation.now);
     action
 }
 
 fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
-    let Situation {
-        cluster,
-        provider,
-        now,
-        ..
-    } = *situation;
+    let (provider, now) = (situation.provider, situation.now);
     // The finalizer of a Cluster that has moved, or is another shard's, is for its new orchestrator.
-    let Some(cluster) = cluster.filter(|cluster| !cluster.is_moving() && !situation.in_other_shard)
-    else {
+    let is_ours = |cluster: &&Cluster| !cluster.is_moving() && !situation.in_other_shard;
+    let Some(cluster) = situation.cluster.filter(is_ours) else {
         return finish(status, TeardownPhase::Released, false, now);
     };
     if cluster.is_paused() {
@@ -196,16 +189,13 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
         .provider_gone_time
         .as_ref()
         .is_some_and(|gone| time::elapsed(gone.0, now) >= situation.timeout);
-    match situation.answers.swept {
-        Some(SweepResult::Clean) => finish(status, TeardownPhase::Clean, has_finalizer, now),
-        Some(SweepResult::VpcUnknown) => {
-            finish(status, TeardownPhase::Unchecked, has_finalizer, now)
-        }
-        Some(SweepResult::Leftovers) if overdue => {
-            finish(status, TeardownPhase::GaveUp, has_finalizer, now)
-        }
-        _ => Action::Sweep,
-    }
+    let phase = match situation.answers.swept {
+        Some(SweepResult::Clean) => TeardownPhase::Clean,
+        Some(SweepResult::VpcUnknown) => TeardownPhase::Unchecked,
+        Some(SweepResult::Leftovers) if overdue => TeardownPhase::GaveUp,
+        _ => return Action::Sweep,
+    };
+    finish(status, phase, has_finalizer, now)
 }
 
 fn finish(
@@ -275,14 +265,7 @@ pub fn record_answer(
 }
 
 fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
-    set_condition(
-        &mut status.conditions,
-        "IdentityWorks",
-        true,
-        "Works",
-        "",
-        now,
-    );
+    set_identity_works(status, true, ("Works", ""), now);
     status.scope = plan.scope.map(Into::into);
     status.identity = plan.identity.as_ref().map(StoredRef::from);
     status.provider_annotations = plan.provider_annotations;
@@ -328,6 +311,10 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
     status.blockers = store_blockers(&blockers, &status.blockers, now);
 }
 
+fn set_identity_works(status: &mut TeardownStatus, works: bool, why: (&str, &str), now: Timestamp) {
+    set_condition(&mut status.conditions, "IdentityWorks", works, why, now);
+}
+
 fn record_failure(
     status: &mut TeardownStatus,
     failure: &Failure,
@@ -341,14 +328,7 @@ fn record_failure(
         _ => None,
     };
     if let Some(reason) = identity_problem {
-        set_condition(
-            &mut status.conditions,
-            "IdentityWorks",
-            false,
-            reason,
-            &failure.message,
-            now,
-        );
+        set_identity_works(status, false, (reason, &failure.message), now);
     }
     // A Cluster that is still provisioning has no VPC yet.
     let blocker = (failure.reason != ErrorReason::VpcUnknown).then(|| failure.to_blocker(cluster));

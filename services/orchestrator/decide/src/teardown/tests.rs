@@ -6,7 +6,10 @@ use super::*;
 fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
     let now: Timestamp = "2026-01-01T00:00:00Z".parse().unwrap();
     let provider = |type_| {
-        let object = json!({"metadata": {"deletionTimestamp": now}, "status": {"conditions": [{"type": type_, "reason": "DeletingFailed"}]}});
+        let object = json!({
+            "metadata": {"deletionTimestamp": now},
+            "status": {"conditions": [{"type": type_, "reason": "DeletingFailed"}]},
+        });
         Lookup::Present(std::sync::Arc::new(from_value(object).unwrap()))
     };
     let (silent, signalling) = (
@@ -106,7 +109,9 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
     {
         let finalizers: Vec<_> = held.then_some(marks::FINALIZER).into_iter().collect();
         let cluster = from_value(json!({
-            "metadata": {"labels": {marks::TEARDOWN: label}, "finalizers": finalizers, "deletionTimestamp": deleting.then_some(now)},
+            "metadata": {
+                "labels": {marks::TEARDOWN: label}, "finalizers": finalizers, "deletionTimestamp": deleting.then_some(now),
+            },
             "spec": {"infrastructureRef": {"apiGroup": capa::INFRASTRUCTURE_GROUP, "kind": "AWSCluster"}},
         }));
         let situation = Situation {
@@ -132,7 +137,10 @@ fn the_finalizer_and_the_sweep_follow_the_opt_in_and_the_signal() {
 #[test]
 fn a_change_of_shard_ends_the_record_and_a_return_takes_it_up_again() {
     let cluster = from_value(json!({
-        "metadata": {"labels": {marks::TEARDOWN: "delete"}, "finalizers": [marks::FINALIZER], "deletionTimestamp": Timestamp::UNIX_EPOCH},
+        "metadata": {
+            "labels": {marks::TEARDOWN: "delete"}, "finalizers": [marks::FINALIZER],
+            "deletionTimestamp": Timestamp::UNIX_EPOCH,
+        },
         "spec": {"infrastructureRef": {"apiGroup": capa::INFRASTRUCTURE_GROUP, "kind": "AWSCluster"}},
     })).unwrap();
     let mut status = TeardownStatus::default();

@@ -20,7 +20,7 @@ const TIME_LIMIT: Duration = seconds(15);
 
 /// The objects as one watch event shows them.
 #[derive(Clone, Default)]
-pub struct Snapshot {
+pub struct Objects {
     pub cluster: Option<Arc<Decoded<Cluster>>>,
     pub machine: Option<Arc<Decoded<Machine>>>,
     pub in_other_shard: bool,
@@ -43,11 +43,11 @@ pub enum Write {
 }
 
 impl Simulation {
-    pub fn snapshot(&self) -> Snapshot {
+    pub fn objects(&self) -> Objects {
         let error = self
             .is_active(Fault::Undecodable)
             .then(|| "bad status".to_owned());
-        Snapshot {
+        Objects {
             cluster: self
                 .world
                 .cluster
@@ -77,10 +77,10 @@ impl Simulation {
         };
         let arrival = self.orchestrator.cache_catches_up.max(self.time + lag);
         self.orchestrator.cache_catches_up = arrival;
-        let snapshot = self.snapshot();
+        let objects = self.objects();
         self.after(
             arrival - self.time,
-            Happening::CacheUpdates { process, snapshot },
+            Happening::CacheUpdates { process, objects },
         );
     }
 

@@ -11,7 +11,7 @@ use offramp_decide::{Lookup, hooks};
 use offramp_kinds::marks::Pin;
 use offramp_kinds::records::{MachineRemovalSpec, State};
 
-use crate::api::{Snapshot, Write};
+use crate::api::{Objects, Write};
 use crate::faults::Fault;
 use crate::restrictions::has_set_out;
 use crate::services::RunningCall;
@@ -23,7 +23,7 @@ pub struct Orchestrator {
     pub clock_error: SignedDuration,
     /// When the last update that is on its way arrives.
     pub cache_catches_up: Duration,
-    pub cache: Snapshot,
+    pub cache: Objects,
     process: Option<Process>,
     pub task: Option<Task>,
 }
@@ -76,7 +76,7 @@ impl Simulation {
             saw_infrastructure_gone: false,
         });
         self.orchestrator.cache_catches_up = self.time;
-        self.update_cache(id, self.snapshot());
+        self.update_cache(id, self.objects());
         self.resume_record();
     }
 
@@ -95,7 +95,7 @@ impl Simulation {
         }
     }
 
-    pub fn update_cache(&mut self, process: u64, snapshot: Snapshot) {
+    pub fn update_cache(&mut self, process: u64, objects: Objects) {
         let Some(process) = self
             .orchestrator
             .process
@@ -104,17 +104,17 @@ impl Simulation {
         else {
             return;
         };
-        if let Some(machine) = &snapshot.machine {
+        if let Some(machine) = &objects.machine {
             process.saw_move |= machine.is_moving();
             process.saw_infrastructure_gone |= machine.reports_infrastructure_gone();
         }
-        self.orchestrator.cache = snapshot.clone();
+        self.orchestrator.cache = objects.clone();
         self.observe();
 
-        if snapshot.in_other_shard {
+        if objects.in_other_shard {
             return;
         }
-        let (Some(machine), Some(cluster)) = (snapshot.machine, snapshot.cluster) else {
+        let (Some(machine), Some(cluster)) = (objects.machine, objects.cluster) else {
             return;
         };
         if let Some(spec) = removal::spec_for(&machine, &cluster) {

@@ -170,10 +170,12 @@ impl Simulation {
                 )))]
             }
             Call::DeleteNode {
-                request, ask_cloud, ..
+                request,
+                seek_proof,
+                ..
             } => {
                 let mut request = request.clone();
-                request.confirmed |= *ask_cloud && !self.is_instance_running();
+                request.confirmed |= *seek_proof && !self.is_instance_running();
                 vec![Event::DeleteNodeAnswered(self.delete_node(&request))]
             }
             Call::Drain(DrainCall::Stream { request, .. }) => match self.find_node(&request.target)

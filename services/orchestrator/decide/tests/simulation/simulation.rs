@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use offramp_decide::removal::Event;
 
-use crate::api::{Snapshot, Write};
+use crate::api::{Objects, Write};
 use crate::faults::Fault;
 use crate::orchestrator::Orchestrator;
 use crate::rules::Judge;
@@ -30,7 +30,7 @@ pub enum Happening {
     /// meanwhile.
     CacheUpdates {
         process: u64,
-        snapshot: Snapshot,
+        objects: Objects,
     },
     TimerFires {
         timer: u64,
@@ -124,7 +124,7 @@ impl Simulation {
             Happening::ClusterApiPass => self.cluster_api_pass(),
             Happening::OrchestratorStarts => self.start_orchestrator(),
             Happening::RecordsAreListed => self.resume_record(),
-            Happening::CacheUpdates { process, snapshot } => self.update_cache(process, snapshot),
+            Happening::CacheUpdates { process, objects } => self.update_cache(process, objects),
             Happening::TimerFires { timer } => self.fire_timer(timer),
             Happening::WriteArrives { task, write } => self.serve_write(task, write),
             Happening::WriteIsAnswered { task, event } => self.answer_write(task, *event),

@@ -37,8 +37,10 @@ impl Case {
     fn signs(&self) -> (bool, bool) {
         match &self.call {
             Some(Call::DeleteNode {
-                request, ask_cloud, ..
-            }) => (request.confirmed, *ask_cloud),
+                request,
+                seek_proof,
+                ..
+            }) => (request.confirmed, *seek_proof),
             other => panic!("{other:?}"),
         }
     }
@@ -170,8 +172,8 @@ fn the_cloud_is_asked_once_before_volumes_are_left_attached() {
     case.work_for(1, drained());
     case.apply_patch();
     case.lose_instance();
-    for asks_cloud in [false, true] {
-        assert_eq!(case.signs(), (false, asks_cloud));
+    for seek_proof in [false, true] {
+        assert_eq!(case.signs(), (false, seek_proof));
         case.call = None;
         case.feed(Event::DeleteNodeAnswered(Ok(DeleteNodeResponse {
             outcome: NodeOutcome::AlreadyGone.into(),
