@@ -2,7 +2,7 @@
 //!
 //! A watch takes a connection, and a drain can need a thousand selections. A copy of the whole kind would serve them
 //! too, but may not fit in memory. So this watch starts at the present and stores nothing. Each selection is listed
-//! once, and then picks its own changes from the watch.
+//! once, and then hears the changes of its *part* of the kind, such as a namespace or the pods of one Node.
 
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ use offramp_kinds::api::{Readable, WATCH_SECONDS};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::mirror::{unless_expired, watching};
+use crate::mirror::{Grouping, unless_expired, watching};
 use crate::request;
 
 #[derive(Clone)]
@@ -27,7 +27,7 @@ pub(crate) enum Change<K> {
     Failed(Failure),
 }
 
-/// A namespace, and where its changes go.
+/// A part, and where its changes go.
 type Listener<K> = (String, UnboundedSender<Change<K>>);
 
 /// The watch is open only while somebody listens.
@@ -39,16 +39,18 @@ pub(crate) struct Changes<K> {
 struct Relay<K> {
     api: Api<Decoded<K>>,
     trim: fn(&mut K),
+    part_of: Grouping<K>,
     joins: UnboundedReceiver<Listener<K>>,
     listeners: Vec<Listener<K>>,
 }
 
 impl<K: Readable + Default> Changes<K> {
-    pub(crate) fn new(client: Client, trim: fn(&mut K)) -> Self {
+    pub(crate) fn new(client: Client, trim: fn(&mut K), part_of: Grouping<K>) -> Self {
         let (joins, joining) = unbounded_channel();
         let relay = Relay {
             api: Api::all(client),
             trim,
+            part_of,
             joins: joining,
             listeners: Vec::new(),
         };
@@ -59,9 +61,9 @@ impl<K: Readable + Default> Changes<K> {
     }
 
     /// The first message is `Listening` or `Failed`. The channel closes if a change may have been missed.
-    pub(crate) fn listen(&self, namespace: &str) -> UnboundedReceiver<Change<K>> {
+    pub(crate) fn listen(&self, part: &str) -> UnboundedReceiver<Change<K>> {
         let (sender, receiver) = unbounded_channel();
-        let _ = self.joins.send((namespace.to_owned(), sender));
+        let _ = self.joins.send((part.to_owned(), sender));
         receiver
     }
 }
@@ -79,17 +81,12 @@ impl<K: Readable + Default> Relay<K> {
 
     /// Ends when nobody listens any more, or the watch has expired.
     async fn relay(&mut self) -> Result<(), Failure> {
-        let present = request(
-            &watching::<K>(),
-            self.api.list(&ListParams::default().limit(1)),
-        )
-        .await?;
+        let one = ListParams::default().limit(1);
+        let present = request(&watching::<K>(), self.api.list(&one)).await?;
         let mut version = present.metadata.resource_version.unwrap_or_default();
         self.tell(None, &Change::Listening);
-        let (api, params) = (
-            self.api.clone(),
-            WatchParams::default().timeout(WATCH_SECONDS),
-        );
+        let api = self.api.clone();
+        let params = WatchParams::default().timeout(WATCH_SECONDS);
         while self.listeners.iter().any(|(_, to)| !to.is_closed()) {
             let since = version.clone();
             let mut events = stream::once(api.watch(&params, &since))
@@ -124,21 +121,22 @@ impl<K: Readable + Default> Relay<K> {
     /// Returns the object's version.
     fn pass_on(&mut self, decoded: Decoded<K>, change: fn(Arc<K>) -> Change<K>) -> String {
         let Decoded { mut object, error } = decoded;
-        let namespace = object.namespace().unwrap_or_default();
+        let part = (self.part_of)(&object);
         let version = object.resource_version().unwrap_or_default();
-        // An object that cannot be decoded must fail only the selections that have it, so its namespace lists again.
+        // An object that cannot be decoded must fail only the selections that have it, so its part lists again.
+        // If even its part is unknown, all do.
         if error.is_some() {
-            self.listeners.retain(|(wanted, _)| *wanted != namespace);
+            self.listeners.retain(|(wanted, _)| *wanted != part && !part.is_empty());
         }
         (self.trim)(&mut object);
-        self.tell(Some(&namespace), &change(Arc::new(object)));
+        self.tell(Some(&part), &change(Arc::new(object)));
         version
     }
 
-    /// Tells the listeners of one namespace, or all of them.
-    fn tell(&mut self, namespace: Option<&str>, change: &Change<K>) {
-        self.listeners.retain(|(wanted, to)| match namespace {
-            Some(namespace) if namespace != wanted => !to.is_closed(),
+    /// Tells the listeners of one part, or all of them.
+    fn tell(&mut self, part: Option<&str>, change: &Change<K>) {
+        self.listeners.retain(|(wanted, to)| match part {
+            Some(part) if part != wanted => !to.is_closed(),
             _ => to.send(change.clone()).is_ok(),
         });
     }

@@ -11,7 +11,7 @@ use offramp_kinds::api::has_code;
 
 /// The limit for a whole request, with the client's retries and the response's body. The client's own limits cover
 /// only the wait for a response to begin.
-const REQUEST_TIMEOUT: Duration = Duration::from_secs(50);
+pub(crate) const REQUEST_TIMEOUT: Duration = Duration::from_secs(50);
 const CHECK_THE_LINK: &str =
     "Check the cluster's API server, its load balancer, and the network between.";
 

@@ -6,6 +6,7 @@ mod kubeconfig;
 mod lingering;
 mod mirror;
 mod nodes;
+mod recent;
 mod snapshot_memory;
 mod survey;
 mod trim;
@@ -19,8 +20,9 @@ pub use errors::{
 };
 pub use mirror::{Mirrored, version};
 pub use nodes::{find_node, pods_on, target_mismatch};
+pub use recent::RecentReads;
 pub use snapshot_memory::{Reservation, SnapshotMemory};
 pub use survey::{Survey, list_management};
-pub use view::{HashSelector, View, recent_reads};
+pub use view::{HashSelector, View};
 pub use workload_cluster::WorkloadCluster;
 pub use workload_clusters::{MANAGEMENT_READS_SHARED_FOR, Target, WorkloadClusters};

@@ -32,6 +32,10 @@ type Key = (String, String);
 /// Names an object's group.
 pub(crate) type Grouping<K> = fn(&K) -> String;
 
+pub(crate) fn ungrouped<K>(_: &K) -> String {
+    String::new()
+}
+
 struct State<K> {
     groups: HashMap<String, Group<K>>,
     group_of: HashMap<Key, String>,
@@ -99,21 +103,10 @@ impl<K: Readable> Mirrored<K> {
         }
     }
 
-    pub(crate) fn on_watch(
-        api: Api<K>,
-        config: watcher::Config,
-        trim: fn(&mut K),
-        group: Grouping<K>,
-    ) -> Self {
-        Self::start(group, move |writer| {
-            writer.follow(api.clone(), config.clone(), trim)
-        })
-    }
-
     /// Everything that `config` selects, on a watch of its own.
     pub fn watch(api: Api<K>, config: watcher::Config) -> Self {
         let trim = |object: &mut K| object.meta_mut().managed_fields = None;
-        Self::on_watch(api, config, trim, |_| String::new())
+        Self::start(ungrouped, move |writer| writer.follow(api.clone(), config.clone(), trim))
     }
 
     /// A further reader of this mirror.
@@ -163,11 +156,8 @@ impl<K: Readable> Mirrored<K> {
     }
 
     pub fn get(&self, namespace: &str, name: &str) -> Option<Arc<K>> {
-        self.read(|members| {
-            members
-                .get(&(namespace.to_owned(), name.to_owned()))
-                .cloned()
-        })
+        let key = (namespace.to_owned(), name.to_owned());
+        self.read(|members| members.get(&key).cloned())
     }
 
     /// Returns once the group, or the copy's health, has changed since it last returned.

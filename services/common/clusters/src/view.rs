@@ -2,13 +2,13 @@
 //!
 //! Budgets and VolumeAttachments are watched cluster-wide. Nodes and pods are watched Node by Node, so that
 //! one drain in a large cluster reads little. Once many Nodes are wanted together, and the cluster is small
-//! beside them, one watch of each kind serves them all. Deployments, autoscalers and the pods of a workload or a budget
-//! are mirrored only while they are wanted, on a few watches in all.
+//! beside them, one copy of each kind serves them all. Deployments, autoscalers and the pods of a workload or a budget
+//! are mirrored only while they are wanted. However much is wanted, each kind takes only a few watches.
 
-use std::hash::Hash;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use k8s_openapi::api::apps::v1::{DaemonSet, Deployment};
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::core::v1::{Namespace, Node, Pod, Service};
@@ -16,7 +16,7 @@ use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{Api, Client, ResourceExt, api::ListParams, core::Selector};
-use moka::future::Cache;
+use moka::sync::Cache;
 use offramp::{Failure, ObjectRef, text};
 use offramp_disruption::eligibility::selects_on_hash;
 use offramp_disruption::selector::{of_policy, of_service};
@@ -24,16 +24,19 @@ use offramp_disruption::{Labels, budget::Budget, pod};
 use offramp_kinds::api::{Namespaced, Readable};
 use tokio::sync::Semaphore;
 
+use crate::mirror::ungrouped;
 use crate::watches::{LINGER, Selection, Watches};
-use crate::{Mirrored, pods_on, request, trim};
+use crate::{Mirrored, RecentReads, pods_on, request, trim};
 
 /// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
 /// `LINGER`, provided that the cluster's pods are within the next two limits.
-const MANY_NODES: u64 = 8;
+const MANY_NODES: usize = 8;
 /// A cluster that is watched whole may have this many pods for each wanted Node.
-const PODS_PER_WANTED_NODE: u64 = 250;
+const PODS_PER_WANTED_NODE: usize = 250;
 /// A cluster with more pods than this is not watched whole. That bounds the view's memory.
-const MAX_WATCHED_PODS: u64 = 10_000;
+const MAX_WATCHED_PODS: usize = 10_000;
+/// This many selections of a kind within namespaces get a watch of their own.
+const OWN_WATCHES: usize = 4;
 /// Single reads share the connection's rate limit with evictions, and must not crowd them out.
 const LOOKUPS_AT_ONCE: usize = 32;
 const LOOKUP_LIFE: Duration = Duration::from_secs(10);
@@ -50,47 +53,44 @@ pub type HashSelector = (ObjectRef, Selector);
 pub struct View {
     client: Client,
     nodes: Watches<Node>,
-    pods: Watches<Pod>,
+    node_pods: Watches<Pod>,
+    workload_pods: Watches<Pod>,
     budgets: Watches<PodDisruptionBudget>,
     attachments: Watches<VolumeAttachment>,
     deployments: Watches<Deployment>,
     autoscalers: Watches<HorizontalPodAutoscaler>,
     wanted_nodes: Cache<String, ()>,
-    pod_count: Cache<(), Option<u64>>,
+    pod_count: RecentReads<(), Option<usize>>,
     /// By namespace, name and the UID that a pod's owner reference gives.
-    daemon_sets: Cache<(String, String, String), bool>,
-    namespace_labels: Cache<String, Labels>,
-    read_deployments: Cache<(String, String), Option<Arc<Deployment>>>,
+    daemon_sets: RecentReads<(String, String, String), bool>,
+    namespace_labels: RecentReads<String, Labels>,
+    read_deployments: RecentReads<(String, String), Option<Arc<Deployment>>>,
     /// By namespace.
-    hash_selectors: Cache<String, Vec<HashSelector>>,
+    hash_selectors: RecentReads<String, Vec<HashSelector>>,
     lookups: Arc<Semaphore>,
-}
-
-/// For `try_get_with`: calls that want a key at the same time share one read, and its value is reused for `life`.
-pub fn recent_reads<K, V>(life: Duration) -> Cache<K, V>
-where
-    K: Eq + Hash + Send + Sync + 'static,
-    V: Clone + Send + Sync + 'static,
-{
-    Cache::builder().time_to_live(life).build()
 }
 
 impl View {
     pub(crate) fn new(client: Client) -> Self {
         let lookups = Arc::new(Semaphore::new(LOOKUPS_AT_ONCE));
+        let via = (&client, &lookups);
+        let node_of = |pod: &Pod| pod::node(pod).to_owned();
+        let attached_to = |it: &VolumeAttachment| it.spec.node_name.clone();
+        let full_name = |it: &Deployment| format!("{}/{}", namespace_of(it), it.name_any());
         Self {
-            nodes: Watches::new(&client, &lookups, trim::node),
-            pods: Watches::new(&client, &lookups, trim::pod),
-            budgets: Watches::new(&client, &lookups, trim::bookkeeping),
-            attachments: Watches::new(&client, &lookups, trim::bookkeeping),
-            deployments: Watches::new(&client, &lookups, trim::deployment),
-            autoscalers: Watches::new(&client, &lookups, trim::bookkeeping),
-            wanted_nodes: recent_reads(LINGER),
-            pod_count: recent_reads(LOOKUP_LIFE),
-            daemon_sets: recent_reads(LOOKUP_LIFE),
-            namespace_labels: recent_reads(Duration::ZERO),
-            read_deployments: recent_reads(SURGE_LOOKUP_LIFE),
-            hash_selectors: recent_reads(SURGE_LOOKUP_LIFE),
+            nodes: Watches::new(via, trim::node, Node::name_any, MANY_NODES),
+            node_pods: Watches::new(via, trim::pod, node_of, MANY_NODES),
+            workload_pods: Watches::new(via, trim::pod, namespace_of, OWN_WATCHES),
+            budgets: Watches::new(via, trim::bookkeeping, ungrouped, 0),
+            attachments: Watches::new(via, trim::bookkeeping, attached_to, 0),
+            deployments: Watches::new(via, trim::deployment, full_name, OWN_WATCHES),
+            autoscalers: Watches::new(via, trim::bookkeeping, namespace_of, OWN_WATCHES),
+            wanted_nodes: Cache::builder().time_to_live(LINGER).build(),
+            pod_count: RecentReads::new(LOOKUP_LIFE),
+            daemon_sets: RecentReads::new(LOOKUP_LIFE),
+            namespace_labels: RecentReads::new(Duration::ZERO),
+            read_deployments: RecentReads::new(SURGE_LOOKUP_LIFE),
+            hash_selectors: RecentReads::new(SURGE_LOOKUP_LIFE),
             client,
             lookups,
         }
@@ -98,22 +98,21 @@ impl View {
 
     /// The Node of that name, and the pods on it.
     pub async fn watch_node(&self, name: &str) -> (Mirrored<Node>, Mirrored<Pod>) {
-        let is_alone = !self.is_watched_whole(name).await;
-        let only = |field| is_alone.then(|| (field, name.to_owned()));
-        let nodes = self
-            .nodes
-            .in_cluster(only("metadata.name"), Node::name_any, name);
-        (
-            nodes,
-            self.pods.in_cluster(only("spec.nodeName"), node_of, name),
-        )
+        if self.is_watched_whole(name).await {
+            let nodes = self.nodes.part_of_whole(name);
+            return (nodes, self.node_pods.part_of_whole(name));
+        }
+        let node = self.with_field("metadata.name", name);
+        let pods = self.with_field("spec.nodeName", name);
+        let node = self.nodes.select(node, ungrouped, "");
+        (node, self.node_pods.select(pods, ungrouped, ""))
     }
 
     /// The pods on a Node, for a caller that looks only once. They come from the watch of the whole cluster if that
     /// is in use, and otherwise from a single list. No watch of the one Node is started.
     pub async fn pods_on(&self, node: &str) -> Result<Vec<Arc<Pod>>, Failure> {
         if self.is_watched_whole(node).await {
-            let pods = self.pods.in_cluster(None, node_of, node);
+            let pods = self.node_pods.part_of_whole(node);
             pods.synced().await?;
             return Ok(pods.objects());
         }
@@ -123,38 +122,40 @@ impl View {
     }
 
     pub fn budgets(&self) -> Mirrored<PodDisruptionBudget> {
-        self.budgets.in_cluster(None, ungrouped, "")
+        self.budgets.part_of_whole("")
     }
 
     pub fn attachments_of(&self, node: &str) -> Mirrored<VolumeAttachment> {
-        self.attachments
-            .in_cluster(None, |it| it.spec.node_name.clone(), node)
+        self.attachments.part_of_whole(node)
     }
 
     /// The pods that `labels` matches, on any Node or on none.
     pub fn pods_matching(&self, namespace: &str, labels: &Selector) -> Mirrored<Pod> {
-        self.pods
-            .in_namespace(selection(namespace, labels), ungrouped, "")
+        let selected = self.with_labels(namespace, labels);
+self.workload_pods.select(selected, ungrouped, "")
     }
 
     /// The pods that `budget` selects and that are not Ready, on any Node or on none.
     pub fn unready_pods_of(&self, budget: &Budget) -> Mirrored<Pod> {
         let readiness = |pod: &Pod| if pod::is_ready(pod) { "" } else { UNREADY }.to_owned();
-        let selected = selection(&budget.object.namespace, &budget.selector);
-        self.pods.in_namespace(selected, readiness, UNREADY)
+        let selected = self.with_labels(&budget.object.namespace, &budget.selector);
+        self.workload_pods.select(selected, readiness, UNREADY)
     }
 
     pub fn autoscalers_in(&self, namespace: &str) -> Mirrored<HorizontalPodAutoscaler> {
-        let all = selection(namespace, &Selector::default());
-        self.autoscalers.in_namespace(all, ungrouped, "")
+        let all = self.with_labels(namespace, &Selector::default());
+        self.autoscalers.select(all, ungrouped, "")
     }
 
     /// Follows the Deployment of that name, whether or not there is one now. None if no Deployment can have the name.
     pub fn watch_deployment(&self, namespace: &str, name: &str) -> Option<Mirrored<Deployment>> {
         text::check_name("", name).ok()?;
-        let mut named = selection(namespace, &Selector::default());
-        named.field = Some(("metadata.name", name.to_owned()));
-        Some(self.deployments.in_namespace(named, ungrouped, ""))
+        let named = Selection {
+            part: format!("{namespace}/{name}"),
+            fields: Some(format!("metadata.name={name}")),
+            ..self.with_labels(namespace, &Selector::default())
+        };
+        Some(self.deployments.select(named, ungrouped, ""))
     }
 
     pub async fn read_deployment(
@@ -168,10 +169,7 @@ impl View {
             Ok(deployment.map(Arc::new))
         };
         let key = (namespace.to_owned(), name.to_owned());
-        self.read_deployments
-            .try_get_with(key, read)
-            .await
-            .map_err(Arc::unwrap_or_clone)
+        self.read_deployments.get(key, read).await
     }
 
     pub async fn hash_selectors(&self, namespace: &str) -> Result<Vec<HashSelector>, Failure> {
@@ -189,10 +187,7 @@ impl View {
             selectors.retain(|(_, selector)| selects_on_hash(selector));
             Ok(selectors)
         };
-        self.hash_selectors
-            .try_get_with_by_ref(namespace, read)
-            .await
-            .map_err(Arc::unwrap_or_clone)
+        self.hash_selectors.get(namespace.to_owned(), read).await
     }
 
     pub async fn has_daemon_set(
@@ -200,31 +195,17 @@ impl View {
         namespace: &str,
         owner: &OwnerReference,
     ) -> Result<bool, Failure> {
-        let read = async {
-            Ok(self
-                .look_up_in::<DaemonSet>(namespace, &owner.name)
-                .await?
-                .is_some())
-        };
+        let read = self.look_up_in::<DaemonSet>(namespace, &owner.name);
         let key = (namespace.to_owned(), owner.name.clone(), owner.uid.clone());
-        self.daemon_sets
-            .try_get_with(key, read)
-            .await
-            .map_err(Arc::unwrap_or_clone)
+        let exists = read.map_ok(|found| found.is_some());
+self.daemon_sets.get(key, exists).await
     }
 
     pub async fn namespace_labels(&self, name: &str) -> Result<Labels, Failure> {
-        let read = async {
-            let namespaces = Api::<Namespace>::all(self.client.clone());
-            let namespace = self.look_up(&namespaces, name).await?;
-            Ok(namespace
-                .and_then(|it| it.metadata.labels)
-                .unwrap_or_default())
-        };
-        self.namespace_labels
-            .try_get_with_by_ref(name, read)
-            .await
-            .map_err(Arc::unwrap_or_clone)
+        let namespaces = Api::<Namespace>::all(self.client.clone());
+        let read = self.look_up(&namespaces, name);
+        let read = read.map_ok(|found| found.unwrap_or_default().labels().clone());
+        self.namespace_labels.get(name.to_owned(), read).await
     }
 
     /// Reads one object, or None if it does not exist. The name comes from a field of another object, such as an
@@ -253,45 +234,96 @@ impl View {
 
     /// Notes that `node` is wanted, and decides whether to read it through the watch of the whole cluster.
     async fn is_watched_whole(&self, node: &str) -> bool {
-        if self.pods.has_whole_cluster() {
+        if self.node_pods.has_whole() {
             return true;
         }
-        self.wanted_nodes.insert(node.to_owned(), ()).await;
-        self.wanted_nodes.run_pending_tasks().await;
-        let wanted = self.wanted_nodes.entry_count();
-        let most_pods = (wanted * PODS_PER_WANTED_NODE).min(MAX_WATCHED_PODS);
-        wanted >= MANY_NODES
-            && self
-                .count_pods()
-                .await
-                .is_some_and(|count| count <= most_pods)
+        self.wanted_nodes.insert(node.to_owned(), ());
+        let most_counted = MAX_WATCHED_PODS / PODS_PER_WANTED_NODE;
+        let wanted = self.wanted_nodes.iter().take(most_counted).count();
+        let is_small = |pods| pods <= wanted * PODS_PER_WANTED_NODE;
+        wanted >= MANY_NODES && self.count_pods().await.is_some_and(is_small)
     }
 
     /// None if the API server does not say.
-    async fn count_pods(&self) -> Option<u64> {
+    async fn count_pods(&self) -> Option<usize> {
         let count = async {
             let pods = Api::<Pod>::all(self.client.clone());
             let page = request("counting pods", pods.list(&ListParams::default().limit(1))).await?;
             let is_last = page.metadata.continue_.is_none_or(|token| token.is_empty());
             let remaining = page.metadata.remaining_item_count.or(is_last.then_some(0));
-            Ok::<_, Failure>(remaining.map(|remaining| remaining.unsigned_abs() + 1))
+            Ok(remaining.and_then(|remaining| usize::try_from(remaining).ok()?.checked_add(1)))
         };
-        self.pod_count.try_get_with((), count).await.ok().flatten()
+        self.pod_count.get((), count).await.ok().flatten()
+    }
+
+    /// `value` is not escaped, so it must be a valid name.
+    fn with_field<K: Readable>(&self, field: &str, value: &str) -> Selection<K> {
+        Selection {
+            part: value.to_owned(),
+            api: Api::all(self.client.clone()),
+            fields: Some(format!("{field}={value}")),
+            labels: Selector::default(),
+        }
+    }
+
+    fn with_labels<K: Namespaced>(&self, namespace: &str, labels: &Selector) -> Selection<K> {
+        Selection {
+            part: namespace.to_owned(),
+            api: Api::namespaced(self.client.clone(), namespace),
+            fields: None,
+            labels: labels.clone(),
+        }
     }
 }
 
-fn selection(namespace: &str, labels: &Selector) -> Selection {
-    Selection {
-        namespace: namespace.to_owned(),
-        labels: labels.clone(),
-        field: None,
+fn namespace_of<K: Readable>(object: &K) -> String {
+    object.namespace().unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::convert::Infallible;
+    use std::sync::atomic::{AtomicUsize, Ordering};
+
+    use futures::future::join_all;
+    use kube::client::Body;
+    use serde_json::json;
+
+    use super::*;
+
+    /// How many watches are opened for 500 Nodes in a cluster of that many pods.
+    async fn watches_for_500_nodes(pods: usize) -> usize {
+        let watches = Arc::new(AtomicUsize::new(0));
+        let counter = watches.clone();
+        let api_server = tower::service_fn(move |request: http::Request<Body>| {
+            let uri = request.uri().to_string();
+            let is_watch = uri.contains("watch=true");
+            counter.fetch_add(is_watch.into(), Ordering::Relaxed);
+            async move {
+                if is_watch {
+                    return std::future::pending().await;
+                }
+                let list = json!({"metadata": {"resourceVersion": "1", "remainingItemCount": pods - 1}, "items": []});
+                Ok::<_, Infallible>(http::Response::new(Body::from(list.to_string().into_bytes())))
+            }
+        });
+        let view = View::new(Client::new(api_server, "default"));
+        let watch = async |index| {
+            let (node, pods) = view.watch_node(&format!("node-{index}")).await;
+            tokio::try_join!(node.synced(), pods.synced()).unwrap();
+            (node, pods)
+        };
+        let _held = join_all((0..500).map(watch)).await;
+        // The clock is paused, so this ends once every task is idle.
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        watches.load(Ordering::Relaxed)
     }
-}
 
-fn ungrouped<K>(_: &K) -> String {
-    String::new()
-}
-
-fn node_of(pod: &Pod) -> String {
-    pod::node(pod).to_owned()
+    #[tokio::test(start_paused = true)]
+    async fn five_hundred_nodes_take_a_few_watches_in_a_cluster_of_any_size() {
+        for pods in [1_000, 10_000, 150_000] {
+            let watches = watches_for_500_nodes(pods).await;
+            assert!((2..=20).contains(&watches), "{watches} for {pods} pods");
+        }
+    }
 }

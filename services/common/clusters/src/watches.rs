@@ -8,7 +8,7 @@ use kube::core::{Selector, SelectorExt};
 use kube::runtime::watcher::Config;
 use kube::{Api, Client, ResourceExt};
 use offramp::Failure;
-use offramp_kinds::api::{Namespaced, Readable};
+use offramp_kinds::api::Readable;
 use tokio::sync::Semaphore;
 
 use crate::changes::{Change, Changes};
@@ -17,68 +17,48 @@ use crate::mirror::{Grouping, Mirrored, Writer, watching};
 use crate::{request, version};
 
 pub(crate) const LINGER: Duration = Duration::from_secs(15);
-/// This many selections of a kind get a watch of their own, so a small drain hears of nothing else in its cluster.
-const OWN_WATCHES: usize = 4;
 
-/// Some objects of one namespace, or of the whole cluster if `namespace` is empty.
-#[derive(Clone, Default)]
-pub(crate) struct Selection {
-    pub namespace: String,
+/// The objects of one part of a kind that have some labels.
+#[derive(Clone)]
+pub(crate) struct Selection<K> {
+    pub part: String,
+    /// `api` and the field selector `fields` together give exactly that part.
+    pub api: Api<K>,
+    pub fields: Option<String>,
     pub labels: Selector,
-    /// A field and its value, which is not escaped. Within a namespace, the field must be `metadata.name`.
-    pub field: Option<(&'static str, String)>,
 }
-
-impl Selection {
-    fn config(&self) -> Config {
-        Config {
-            label_selector: Some(self.labels.to_string()).filter(|labels| !labels.is_empty()),
-            field_selector: self
-                .field
-                .as_ref()
-                .map(|(field, value)| format!("{field}={value}")),
-            ..Config::default()
-        }
-    }
-
-    fn key(&self, grouping: &'static str) -> Key {
-        let Config {
-            label_selector,
-            field_selector,
-            ..
-        } = self.config();
-        (
-            self.namespace.clone(),
-            label_selector,
-            field_selector,
-            grouping,
-        )
-    }
-}
-
-type Key = (String, Option<String>, Option<String>, &'static str);
 
 pub(crate) struct Watches<K> {
-    mirrors: Lingering<Key, Mirrored<K>>,
+    /// By part, labels and group. None is the whole kind.
+    mirrors: Lingering<Option<(String, String, &'static str)>, Mirrored<K>>,
     source: Arc<Source<K>>,
 }
 
 struct Source<K> {
     client: Client,
     trim: fn(&mut K),
+    part_of: Grouping<K>,
     lookups: Arc<Semaphore>,
     own_watches: Semaphore,
     changes: Changes<K>,
 }
 
 impl<K: Readable + Default> Watches<K> {
-    pub(crate) fn new(client: &Client, lookups: &Arc<Semaphore>, trim: fn(&mut K)) -> Self {
+    /// `part_of` divides the kind, and an object must never move from one part that is selected to another. The first
+    /// `own_watches` selections get a watch of their own, so that a small drain hears of nothing else in its cluster.
+    pub(crate) fn new(
+        (client, lookups): (&Client, &Arc<Semaphore>),
+        trim: fn(&mut K),
+        part_of: Grouping<K>,
+        own_watches: usize,
+    ) -> Self {
         let source = Source {
             client: client.clone(),
             trim,
+            part_of,
             lookups: lookups.clone(),
-            own_watches: Semaphore::new(OWN_WATCHES),
-            changes: Changes::new(client.clone(), trim),
+            own_watches: Semaphore::new(own_watches),
+            changes: Changes::new(client.clone(), trim, part_of),
         };
         Self {
             mirrors: Lingering::new(LINGER),
@@ -86,51 +66,39 @@ impl<K: Readable + Default> Watches<K> {
         }
     }
 
-    /// The whole kind, or the objects with one value of a field, on a watch of its own.
-    pub(crate) fn in_cluster(
-        &self,
-        field: Option<(&'static str, String)>,
-        by: Grouping<K>,
-        group: &str,
-    ) -> Mirrored<K> {
-        let selection = Selection {
-            field,
-            ..Selection::default()
-        };
-        let Source { client, trim, .. } = &*self.source;
-        let start = || Mirrored::on_watch(Api::all(client.clone()), selection.config(), *trim, by);
-        self.mirrors.get(selection.key(""), start).group(group)
+    /// One part, from a copy of the whole kind.
+    pub(crate) fn part_of_whole(&self, part: &str) -> Mirrored<K> {
+        let (client, trim) = (self.source.client.clone(), self.source.trim);
+        let copy = move |writer: Writer<K>| writer.follow(Api::all(client.clone()), Config::default(), trim);
+        let start = || Mirrored::start(self.source.part_of, copy);
+        self.mirrors.get(None, start).group(part)
     }
 
-    pub(crate) fn has_whole_cluster(&self) -> bool {
-        self.mirrors.contains(&Selection::default().key(""))
+    pub(crate) fn has_whole(&self) -> bool {
+        self.mirrors.contains(&None)
     }
-}
 
-impl<K: Namespaced + Default> Watches<K> {
-    /// However many of these there are, they take at most `OWN_WATCHES` watches and one more.
-    pub(crate) fn in_namespace(
-        &self,
-        selection: Selection,
-        by: Grouping<K>,
-        group: &'static str,
-    ) -> Mirrored<K> {
-        let (key, source) = (selection.key(group), self.source.clone());
+    /// However many selections there are, they take at most `own_watches` watches and one more.
+    pub(crate) fn select(&self, selection: Selection<K>, by: Grouping<K>, group: &'static str) -> Mirrored<K> {
+        let key = (selection.part.clone(), selection.labels.to_string(), group);
+        let source = self.source.clone();
         let copy = move |writer| source.clone().copy(selection.clone(), writer);
-        self.mirrors
-            .get(key, || Mirrored::start(by, copy))
-            .group(group)
+        let start = || Mirrored::start(by, copy);
+        self.mirrors.get(Some(key), start).group(group)
     }
 }
 
-impl<K: Namespaced + Default> Source<K> {
-    async fn copy(self: Arc<Self>, selection: Selection, writer: Writer<K>) -> Result<(), Failure> {
-        let api = Api::<K>::namespaced(self.client.clone(), &selection.namespace);
-        let config = selection.config();
+impl<K: Readable + Default> Source<K> {
+    async fn copy(self: Arc<Self>, selection: Selection<K>, writer: Writer<K>) -> Result<(), Failure> {
+        let config = Config {
+            label_selector: Some(selection.labels.to_string()).filter(|labels| !labels.is_empty()),
+            field_selector: selection.fields,
+            ..Config::default()
+        };
         if let Ok(_own) = self.own_watches.try_acquire() {
-            return writer.follow(api, config, self.trim).await;
+            return writer.follow(selection.api, config, self.trim).await;
         }
-        let mut changes = self.changes.listen(&selection.namespace);
+        let mut changes = self.changes.listen(&selection.part);
         // The list is made even if the watch has failed, for a user who may only list.
         let mut next = changes.recv().await;
         let params = ListParams {
@@ -140,22 +108,12 @@ impl<K: Namespaced + Default> Source<K> {
         };
         let mut list = {
             let _turn = self.lookups.acquire().await;
-            request(&watching::<K>(), api.list(&params)).await?
+            request(&watching::<K>(), selection.api.list(&params)).await?
         };
-        let listed_at = list
-            .metadata
-            .resource_version
-            .and_then(|it| it.parse().ok());
+        let listed_at = list.metadata.resource_version.and_then(|it| it.parse().ok());
         list.items.iter_mut().for_each(self.trim);
         writer.replace(list.items);
 
-        let is_selected = |object: &K| {
-            selection.labels.matches(object.labels())
-                && selection
-                    .field
-                    .as_ref()
-                    .is_none_or(|(_, name)| *name == object.name_any())
-        };
         while let Some(change) = next {
             match change {
                 Change::Listening => {}
@@ -163,8 +121,8 @@ impl<K: Namespaced + Default> Source<K> {
                 // The list has this change already, and perhaps a later one.
                 Change::Put(it) | Change::Gone(it)
                     if version(&*it).is_some_and(|it| Some(it) <= listed_at) => {}
-                Change::Put(object) if is_selected(&object) => writer.put(object),
-                Change::Put(object) | Change::Gone(object) => writer.remove(&object),
+                Change::Put(it) if selection.labels.matches(it.labels()) => writer.put(it),
+                Change::Put(it) | Change::Gone(it) => writer.remove(&it),
             }
             next = changes.recv().await;
         }
@@ -219,16 +177,15 @@ mod tests {
             }
         });
         let client = Client::new(api_server, "default");
-        let pods = Watches::<Pod>::new(&client, &Arc::new(Semaphore::new(1)), |_| {});
-        pods.source.own_watches.forget_permits(OWN_WATCHES);
-
-        let labels = Selector::from_iter([("app", "web")]);
+        let namespace = |pod: &Pod| pod.namespace().unwrap();
+        let pods = Watches::new((&client, &Arc::new(Semaphore::new(1))), |_| {}, namespace, 0);
         let selection = Selection {
-            namespace: "shop".into(),
-            labels,
-            field: None,
+            part: "shop".into(),
+            api: Api::namespaced(client, "shop"),
+            fields: None,
+            labels: Selector::from_iter([("app", "web")]),
         };
-        let mut web = pods.in_namespace(selection, |_| String::new(), "");
+        let mut web = pods.select(selection, |_| String::new(), "");
         while web.get("shop", "new").is_none() {
             tokio::time::timeout(Duration::from_secs(30), web.changed())
                 .await

@@ -3,21 +3,24 @@
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use futures::TryFutureExt;
 use http::header::USER_AGENT;
 use k8s_openapi::api::core::v1::Secret;
-use kube::{Api, Client, Config};
-use moka::future::Cache;
+use kube::{Api, Client, Config, client::ClientBuilder};
 use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::client;
+use tower::limit::ConcurrencyLimitLayer;
 
 use crate::lingering::Lingering;
-use crate::{WorkloadCluster, absent_is_none, kubeconfig, recent_reads, request_management};
+use crate::{RecentReads, WorkloadCluster, absent_is_none, kubeconfig, request_management};
 
 /// How long after its last call a cluster's connections and watches are kept for the next.
 const LINGER: Duration = Duration::from_secs(45);
 /// Calls for a hundred Machines of one Cluster come together, and would all read the same objects.
 pub const MANAGEMENT_READS_SHARED_FOR: Duration = Duration::from_secs(2);
+/// Each request under way takes a connection, and hundreds of calls can start together.
+const MANAGEMENT_REQUESTS_AT_ONCE: usize = 64;
 
 pub struct WorkloadClusters {
     management: Client,
@@ -26,7 +29,7 @@ pub struct WorkloadClusters {
     /// By Cluster and the content of its kubeconfig, so a rotation makes a new connection.
     open: Lingering<(Option<ClusterRef>, Vec<u8>), WorkloadCluster>,
     /// An expired entry stays until the cache is used again, and must not keep a connection open.
-    recent: Cache<ClusterRef, (Option<Cluster>, Weak<WorkloadCluster>)>,
+    recent: RecentReads<ClusterRef, (Option<Cluster>, Weak<WorkloadCluster>)>,
 }
 
 /// What a request's cluster resolves to.
@@ -39,11 +42,13 @@ pub struct Target {
 
 impl WorkloadClusters {
     pub fn new(own: Config) -> kube::Result<Self> {
+        let limit = ConcurrencyLimitLayer::new(MANAGEMENT_REQUESTS_AT_ONCE);
+        let management = ClientBuilder::try_from(own.clone())?.with_layer(&limit);
         Ok(Self {
-            management: client::with_limits(Client::try_from(own.clone())?),
+            management: client::with_limits(management.build()),
             own,
             open: Lingering::new(LINGER),
-            recent: recent_reads(MANAGEMENT_READS_SHARED_FOR),
+            recent: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         })
     }
 
@@ -58,13 +63,8 @@ impl WorkloadClusters {
         let Some(name) = cluster else {
             return read().await;
         };
-        let weakly = async {
-            read()
-                .await
-                .map(|it| (it.cluster, Arc::downgrade(&it.workload)))
-        };
-        let shared = self.recent.try_get_with_by_ref(name, weakly).await;
-        let (cluster, workload) = shared.map_err(Arc::unwrap_or_clone)?;
+        let weakly = read().map_ok(|it| (it.cluster, Arc::downgrade(&it.workload)));
+        let (cluster, workload) = self.recent.get(name.clone(), weakly).await?;
         match workload.upgrade() {
             Some(workload) => Ok(Target { cluster, workload }),
             None => read().await,

@@ -45,18 +45,7 @@ impl Explainer<'_> {
                     .with_remedy("If this lasts, check kube-controller-manager.")
             }
             SurgeWait::Budget(budget) => self.budget(pod, budget, false),
-            SurgeWait::Turn {
-                abandoned: Some(other),
-                ..
-            } => {
-                let (name, node) = (reference(&**other), pod::node(other));
-                let message =
-                    format!("the pod cannot surge while {name}, on Node {node}, stays isolated");
-                Blocker::lasting(BlockerReason::WaitingForReplacement, object, message)
-                    .with_causes([name])
-                    .with_remedy("Drain that Node, or delete that pod.")
-            }
-            SurgeWait::Turn { limit, .. } => waiting(format!(
+            SurgeWait::Turn(limit) => waiting(format!(
                 "the pod waits its turn to surge: its Deployment may have {}",
                 text::count(*limit, "extra pod")
             ))

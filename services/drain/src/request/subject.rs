@@ -9,12 +9,11 @@ use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
-use moka::future::Cache;
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
     MANAGEMENT_READS_SHARED_FOR, SnapshotMemory, Target, WorkloadCluster, WorkloadClusters,
-    find_node, recent_reads, request_management, target_mismatch,
+    find_node, RecentReads, request_management, target_mismatch,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
@@ -24,7 +23,7 @@ use offramp_kinds::{marks, node::NodeExt};
 pub(crate) struct Management {
     pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
-    rules: Cache<String, Arc<Vec<MachineDrainRule>>>,
+    rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
     pub snapshot_memory: SnapshotMemory,
 }
 
@@ -33,7 +32,7 @@ impl Management {
         Self {
             workloads,
             snapshot_memory,
-            rules: recent_reads(MANAGEMENT_READS_SHARED_FOR),
+            rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         }
     }
 
@@ -48,11 +47,10 @@ impl Management {
             let list = request_management("listing MachineDrainRules", rules.list(&all)).await?;
             Ok(Arc::new(list.items))
         };
-        if !is_shared {
-            return read.await;
+        match is_shared {
+            true => self.rules.get(namespace, read).await,
+            false => read.await,
         }
-        let shared = self.rules.try_get_with(namespace, read).await;
-        shared.map_err(Arc::unwrap_or_clone)
     }
 }
 

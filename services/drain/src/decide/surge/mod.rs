@@ -62,12 +62,8 @@ pub(crate) enum SurgeWait {
     Patching,
     /// For the controller of this Deployment or budget to catch up.
     Controller(ObjectRef),
-    /// The Deployment has as many extra pods as it may have.
-    Turn {
-        limit: usize,
-        /// One of them that has outlasted the timeout, on another Node. Its drain has probably been killed.
-        abandoned: Option<Arc<Pod>>,
-    },
+    /// The Deployment has as many extra pods as it may have, which is this many.
+    Turn(usize),
     /// For the budget to have enough healthy pods that one extra pod would let this one go.
     Budget(Box<Budget>),
     /// For this replacement to become available. None if it has not been created yet.

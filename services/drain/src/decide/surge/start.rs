@@ -190,10 +190,7 @@ impl Situation<'_> {
         if taken < limit {
             return Ok(());
         }
-        Err(Hindrance::NotYet(SurgeWait::Turn {
-            limit,
-            abandoned: None,
-        }))
+        Err(Hindrance::NotYet(SurgeWait::Turn(limit)))
     }
 
     /// Lets a pod be evicted as usual, unless the room in its budget is meant for an isolated pod.
