@@ -126,7 +126,8 @@ impl<K: Readable + Default> Relay<K> {
         // An object that cannot be decoded must fail only the selections that have it, so its part lists again.
         // If even its part is unknown, all do.
         if error.is_some() {
-            self.listeners.retain(|(wanted, _)| *wanted != part && !part.is_empty());
+            self.listeners
+                .retain(|(wanted, _)| *wanted != part && !part.is_empty());
         }
         (self.trim)(&mut object);
         self.tell(Some(&part), &change(Arc::new(object)));

@@ -106,7 +106,9 @@ impl<K: Readable> Mirrored<K> {
     /// Everything that `config` selects, on a watch of its own.
     pub fn watch(api: Api<K>, config: watcher::Config) -> Self {
         let trim = |object: &mut K| object.meta_mut().managed_fields = None;
-        Self::start(ungrouped, move |writer| writer.follow(api.clone(), config.clone(), trim))
+        Self::start(ungrouped, move |writer| {
+            writer.follow(api.clone(), config.clone(), trim)
+        })
     }
 
     /// A further reader of this mirror.

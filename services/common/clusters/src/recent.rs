@@ -24,11 +24,21 @@ impl<K: Eq + Hash + Send + Sync + 'static, V: Clone + Send + Sync + 'static> Rec
     }
 
     /// Runs `read` unless another call's read of `key` is under way or recent.
-    pub async fn get(&self, key: K, read: impl Future<Output = Result<V, Failure>>) -> Result<V, Failure> {
-        let is_stale = |(result, time): &(Result<V, _>, Instant)| result.is_err() || time.elapsed() >= self.life;
+    pub async fn get(
+        &self,
+        key: K,
+        read: impl Future<Output = Result<V, Failure>>,
+    ) -> Result<V, Failure> {
+        let is_stale = |(result, time): &(Result<V, _>, Instant)| {
+            result.is_err() || time.elapsed() >= self.life
+        };
         let entry = self.reads.entry(key);
-        let shared = entry.or_insert_with_if(Read::default, |it| it.get().is_some_and(is_stale)).into_value();
-        let (result, _) = shared.get_or_init(|| async { (read.await, Instant::now()) }).await;
+        let shared = entry
+            .or_insert_with_if(Read::default, |it| it.get().is_some_and(is_stale))
+            .into_value();
+        let (result, _) = shared
+            .get_or_init(|| async { (read.await, Instant::now()) })
+            .await;
         result.clone()
     }
 }
@@ -60,8 +70,16 @@ mod tests {
     #[tokio::test(start_paused = true)]
     async fn a_call_gets_its_value_after_five_hundred_others_have_given_up() {
         let reads = RecentReads::new(Duration::from_secs(2));
-        let give_up = |millis| timeout(Duration::from_millis(millis), reads.get("key", slowly(Ok(0))));
-        let (_, last) = tokio::join!(join_all((1..=500).map(give_up)), reads.get("key", slowly(Ok(1))));
+        let give_up = |millis| {
+            timeout(
+                Duration::from_millis(millis),
+                reads.get("key", slowly(Ok(0))),
+            )
+        };
+        let (_, last) = tokio::join!(
+            join_all((1..=500).map(give_up)),
+            reads.get("key", slowly(Ok(1)))
+        );
         assert_eq!(last, Ok(1));
     }
 }

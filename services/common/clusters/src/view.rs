@@ -132,7 +132,7 @@ impl View {
     /// The pods that `labels` matches, on any Node or on none.
     pub fn pods_matching(&self, namespace: &str, labels: &Selector) -> Mirrored<Pod> {
         let selected = self.with_labels(namespace, labels);
-self.workload_pods.select(selected, ungrouped, "")
+        self.workload_pods.select(selected, ungrouped, "")
     }
 
     /// The pods that `budget` selects and that are not Ready, on any Node or on none.
@@ -198,7 +198,7 @@ self.workload_pods.select(selected, ungrouped, "")
         let read = self.look_up_in::<DaemonSet>(namespace, &owner.name);
         let key = (namespace.to_owned(), owner.name.clone(), owner.uid.clone());
         let exists = read.map_ok(|found| found.is_some());
-self.daemon_sets.get(key, exists).await
+        self.daemon_sets.get(key, exists).await
     }
 
     pub async fn namespace_labels(&self, name: &str) -> Result<Labels, Failure> {
@@ -304,7 +304,9 @@ mod tests {
                     return std::future::pending().await;
                 }
                 let list = json!({"metadata": {"resourceVersion": "1", "remainingItemCount": pods - 1}, "items": []});
-                Ok::<_, Infallible>(http::Response::new(Body::from(list.to_string().into_bytes())))
+                Ok::<_, Infallible>(http::Response::new(Body::from(
+                    list.to_string().into_bytes(),
+                )))
             }
         });
         let view = View::new(Client::new(api_server, "default"));

@@ -69,7 +69,9 @@ impl<K: Readable + Default> Watches<K> {
     /// One part, from a copy of the whole kind.
     pub(crate) fn part_of_whole(&self, part: &str) -> Mirrored<K> {
         let (client, trim) = (self.source.client.clone(), self.source.trim);
-        let copy = move |writer: Writer<K>| writer.follow(Api::all(client.clone()), Config::default(), trim);
+        let copy = move |writer: Writer<K>| {
+            writer.follow(Api::all(client.clone()), Config::default(), trim)
+        };
         let start = || Mirrored::start(self.source.part_of, copy);
         self.mirrors.get(None, start).group(part)
     }
@@ -79,7 +81,12 @@ impl<K: Readable + Default> Watches<K> {
     }
 
     /// However many selections there are, they take at most `own_watches` watches and one more.
-    pub(crate) fn select(&self, selection: Selection<K>, by: Grouping<K>, group: &'static str) -> Mirrored<K> {
+    pub(crate) fn select(
+        &self,
+        selection: Selection<K>,
+        by: Grouping<K>,
+        group: &'static str,
+    ) -> Mirrored<K> {
         let key = (selection.part.clone(), selection.labels.to_string(), group);
         let source = self.source.clone();
         let copy = move |writer| source.clone().copy(selection.clone(), writer);
@@ -89,7 +96,11 @@ impl<K: Readable + Default> Watches<K> {
 }
 
 impl<K: Readable + Default> Source<K> {
-    async fn copy(self: Arc<Self>, selection: Selection<K>, writer: Writer<K>) -> Result<(), Failure> {
+    async fn copy(
+        self: Arc<Self>,
+        selection: Selection<K>,
+        writer: Writer<K>,
+    ) -> Result<(), Failure> {
         let config = Config {
             label_selector: Some(selection.labels.to_string()).filter(|labels| !labels.is_empty()),
             field_selector: selection.fields,
@@ -110,7 +121,10 @@ impl<K: Readable + Default> Source<K> {
             let _turn = self.lookups.acquire().await;
             request(&watching::<K>(), selection.api.list(&params)).await?
         };
-        let listed_at = list.metadata.resource_version.and_then(|it| it.parse().ok());
+        let listed_at = list
+            .metadata
+            .resource_version
+            .and_then(|it| it.parse().ok());
         list.items.iter_mut().for_each(self.trim);
         writer.replace(list.items);
 
@@ -178,7 +192,12 @@ mod tests {
         });
         let client = Client::new(api_server, "default");
         let namespace = |pod: &Pod| pod.namespace().unwrap();
-        let pods = Watches::new((&client, &Arc::new(Semaphore::new(1))), |_| {}, namespace, 0);
+        let pods = Watches::new(
+            (&client, &Arc::new(Semaphore::new(1))),
+            |_| {},
+            namespace,
+            0,
+        );
         let selection = Selection {
             part: "shop".into(),
             api: Api::namespaced(client, "shop"),

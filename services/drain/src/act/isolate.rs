@@ -16,7 +16,7 @@ use offramp::ErrorReason;
 use offramp_clusters::{WorkloadCluster, explain, with_timeout};
 use offramp_disruption::pod;
 use offramp_kinds::api::{is_refusal, is_stale};
-use offramp_kinds::marks::{self, surge};
+use offramp_kinds::marks::{self, surge, surge::Isolation};
 use offramp_kinds::{is_deleting, reference};
 use serde_json::{Value, json};
 
@@ -29,11 +29,9 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     };
     let body = merge_patch(patch, &controller);
     let is_as_asked = |pod: &Pod| {
+        let hash = pod.labels().get(surge::HASH_LABEL).map(String::as_str);
         pod::controller(pod).is_some_and(|it| it.uid == controller.uid)
-            && pod
-                .labels()
-                .get(surge::HASH_LABEL)
-                .is_some_and(|it| it == new_hash(patch))
+            && hash == Some(new_hash(patch))
     };
     let pods = Api::<Pod>::namespaced(workload.client.clone(), pod::namespace(&patch.pod));
     let name = patch.pod.name_any();
@@ -84,10 +82,7 @@ async fn read_replica_set(
     patch: &PodPatch,
 ) -> Result<ReplicaSet, PatchOutcome> {
     let (pod, deployment) = (&patch.pod, &patch.deployment);
-    let hash = match &patch.change {
-        PodChange::Isolate(isolation) => &isolation.hash,
-        PodChange::Undo { hash, .. } => hash,
-    };
+    let (PodChange::Isolate(Isolation { hash, .. }) | PodChange::Undo { hash, .. }) = &patch.change;
     let name = format!("{}-{hash}", deployment.name_any());
     let found = workload.view.look_up_in(pod::namespace(pod), &name).await;
     let found = found.map_err(|failure| match failure.reason {

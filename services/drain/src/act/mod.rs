@@ -99,12 +99,8 @@ pub(crate) async fn remove(
     let current =
         |budgets: &Mirrored<PodDisruptionBudget>| budgets.get(&budget.namespace, &budget.name);
     let before = current(&budgets);
-    let is_spent = |budget: Budget| !budget.allows_now();
-    if before
-        .as_deref()
-        .and_then(Budget::new)
-        .is_some_and(is_spent)
-    {
+    let shown = before.as_deref().and_then(Budget::new);
+    if shown.is_some_and(|budget| !budget.allows_now()) {
         return Ok(None);
     }
     let reply = match timeout(LONGEST_TURN, &mut request).await {
@@ -168,10 +164,7 @@ async fn send(
     let uid = pod::uid(pod).to_owned();
     let answered_evictions = workload.answered_evictions.clone();
     let request = async move {
-        if matches!(
-            method,
-            RemovalMethod::BudgetOverridden | RemovalMethod::Fenced
-        ) {
+        if method == RemovalMethod::BudgetOverridden || method == RemovalMethod::Fenced {
             return to_reply(pods.delete(&name, &options).await);
         }
         // Some webhooks know a dry run only by the query, and would act on one that only the body declares.

@@ -49,10 +49,8 @@ pub(crate) async fn check(
             continue;
         };
         text::check_name("the namespace", &owner.namespace)?;
-        let (_, pods) = by_owner
-            .entry(owner.to_string())
-            .or_insert((owner, Vec::new()));
-        pods.push(moved);
+        let entry = by_owner.entry(owner.to_string());
+        entry.or_insert((owner, Vec::new())).1.push(moved);
     }
 
     let target = workloads.resolve_shared(request.cluster.as_ref()).await?;
@@ -96,15 +94,11 @@ async fn count_missing(
         }
         "StatefulSet" => {
             let found: Option<StatefulSet> = view.look_up_in(namespace, name).await?;
-            found
-                .and_then(|it| it.spec)
-                .map(|it| (it.replicas, it.selector))
+            found.and_then(|it| it.spec.map(|it| (it.replicas, it.selector)))
         }
         "ReplicaSet" => {
             let found: Option<ReplicaSet> = view.look_up_in(namespace, name).await?;
-            found
-                .and_then(|it| it.spec)
-                .map(|it| (it.replicas, it.selector))
+            found.and_then(|it| it.spec.map(|it| (it.replicas, it.selector)))
         }
         _ => None,
     };
@@ -118,17 +112,12 @@ async fn count_missing(
         return Ok(0);
     };
     let wanted = usize::try_from(replicas.unwrap_or(1)).unwrap_or(0);
-    let is_counted = |pod: &&Pod| is_accounted_for(pod, drain.start);
 
     let watched = view.pods_matching(namespace, &selects);
     let is_fresh = watched.health().is_none();
     watched.synced().await?;
-    let present = watched
-        .objects()
-        .iter()
-        .map(|pod| &**pod)
-        .filter(is_counted)
-        .count();
+    let pods = watched.objects();
+    let present = pods.iter().filter(|pod| counts(pod, drain.start)).count();
     if present < wanted || is_fresh {
         return Ok(wanted.saturating_sub(present));
     }
@@ -136,12 +125,13 @@ async fn count_missing(
     let api = Api::<Pod>::namespaced(workload.client.clone(), namespace);
     let selected = ListParams::default().labels_from(&selects);
     let pods = request("listing pods", api.list(&selected)).await?;
-    Ok(wanted.saturating_sub(pods.iter().filter(is_counted).count()))
+    let present = pods.iter().filter(|pod| counts(pod, drain.start)).count();
+    Ok(wanted.saturating_sub(present))
 }
 
 /// Whether the pod counts towards its workload's replicas. A pod that is older than the drain is no successor of a
 /// moved pod, so it counts even if it is not Ready.
-fn is_accounted_for(pod: &Pod, drain_start: Timestamp) -> bool {
+fn counts(pod: &Pod, drain_start: Timestamp) -> bool {
     // A creation time has whole seconds.
     let is_older = creation_time(pod).is_some_and(|it| it.as_second() < drain_start.as_second());
     !is_deleting(pod) && !pod::is_finished(pod) && (pod::is_ready(pod) || is_older)

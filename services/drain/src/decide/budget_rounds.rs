@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp_disruption::budget::{self, BudgetRuling};
+use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::Isolation;
 use offramp_kinds::{creation_time, is_deleting, time};
@@ -25,7 +25,7 @@ impl Situation<'_> {
         let mut members = BTreeMap::<_, Vec<&Pod>>::new();
         for (pod, _) in due.iter().filter(|(pod, _)| !is_deleting(&**pod)) {
             if let BudgetRuling::Allowed(budget) | BudgetRuling::Refused(budget) =
-                budget::ruling(pod, &self.observed.budgets)
+                self.budget_ruling(pod)
             {
                 let allowed = usize::try_from(budget.allowed).unwrap_or_default();
                 members

@@ -84,7 +84,7 @@ impl Situation<'_> {
     }
 
     fn is_left_as_returned(&self, pod: &Pod) -> bool {
-        if is_deleting(pod) || self.is_fencing() || !self.memory.saw_arrive_after_cordon(pod) {
+        if is_deleting(pod) || self.is_fencing() || self.memory.arrival_time(pod).is_none() {
             return false;
         }
         // Any kind of DaemonSet puts its pod back by design.
@@ -114,13 +114,10 @@ impl Situation<'_> {
 
     /// If the pod came to the Node after the drain began, its key in `Memory::returns`: its workload, or else itself.
     pub(super) fn returned_as(&self, pod: &Pod) -> Option<String> {
-        let arrived_late = self.memory.saw_arrive_after_cordon(pod)
+        let arrived_late = self.memory.arrival_time(pod).is_some()
             || creation_time(pod)? > self.end_of_cordon_race();
-        arrived_late.then(|| {
-            pod::workload(pod)
-                .unwrap_or_else(|| reference(pod))
-                .to_string()
-        })
+        let owner = arrived_late.then(|| pod::workload(pod).unwrap_or_else(|| reference(pod)))?;
+        Some(owner.to_string())
     }
 
     fn arrival_time(&self, pod: &Pod) -> Option<Timestamp> {

@@ -1,5 +1,6 @@
 //! When each pod must start leaving for all of them to be gone before the hard deadline or the drain's timeout.
 
+use std::ops::Bound::{Excluded, Unbounded};
 use std::{collections::BTreeMap, time::Duration};
 
 use jiff::Timestamp;
@@ -99,10 +100,7 @@ impl Deadlines {
 
     /// For the pod and for the later order groups, which go one after another.
     fn time_needed(&self, entry: &ClassifiedPod) -> TimeNeeded {
-        let later_groups = self
-            .longest
-            .iter()
-            .filter(|(order, _)| **order > entry.1.order);
+        let later_groups = self.longest.range((Excluded(entry.1.order), Unbounded));
         later_groups.fold(self.own_need(entry), |sum, (_, group)| TimeNeeded {
             grace: sum.grace + group.grace,
             in_all: sum.in_all + group.in_all,

@@ -4,13 +4,13 @@
 //! next call resumes. The other fields start empty in each call.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{Node, Pod};
-use offramp::Failure;
 use offramp::drain::v1::{Checkpoint, RemovalMethod};
+use offramp::{Failure, ObjectRef};
 use offramp_disruption::pod;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
 use offramp_kinds::time;
@@ -56,18 +56,15 @@ pub(crate) struct Memory {
 /// What this call has sent for one pod.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct PodRequests {
-    pub under_way: Option<UnderWay>,
+    /// When the request that is under way was sent.
+    pub under_way: Option<Timestamp>,
+    /// The budget that the request under way draws on.
+    pub draws_on: Option<ObjectRef>,
     pub last: Option<Answered>,
     /// A request of this call or of another got as far as the webhooks (see [`Reply::reached_webhooks`]).
     pub reached_webhooks: bool,
     pub was_accepted: bool,
     pub replies: u32,
-}
-
-#[derive(Clone, Debug)]
-pub(crate) struct UnderWay {
-    pub since: Timestamp,
-    pub budget_drawn_on: Option<String>,
 }
 
 #[derive(Clone, Debug)]
@@ -85,10 +82,9 @@ pub(crate) struct Answered {
 pub(crate) struct NodeWrite {
     pub change: NodeChange,
     pub since: Timestamp,
-    pub is_under_way: bool,
-    /// How many patches have come back, and when the last one did.
+    /// When the next patch may be sent. None while one is under way.
+    pub next_at: Option<Timestamp>,
     pub replies: u32,
-    pub replied: Timestamp,
     pub error: Option<String>,
 }
 
@@ -137,21 +133,20 @@ impl Memory {
         }
     }
 
-    pub(crate) fn requests_for(&self, pod: &Pod) -> Option<&PodRequests> {
-        self.requests.get(pod::uid(pod))
+    pub(crate) fn requests_for(&self, pod: &Pod) -> &PodRequests {
+        static NONE: LazyLock<PodRequests> = LazyLock::new(PodRequests::default);
+        self.requests.get(pod::uid(pod)).unwrap_or(&NONE)
     }
 
     pub(crate) fn last_answer(&self, pod: &Pod) -> Option<&Answered> {
-        self.requests_for(pod)?.last.as_ref()
+        self.requests_for(pod).last.as_ref()
     }
 
     pub(crate) fn sent(&mut self, removal: &PodRemoval, now: Timestamp) {
         let uid = pod::uid(&removal.pod).to_owned();
         let requests = self.requests.entry(uid).or_default();
-        requests.under_way = Some(UnderWay {
-            since: now,
-            budget_drawn_on: removal.budget_drawn_on().map(ToString::to_string),
-        });
+        requests.under_way = Some(now);
+        requests.draws_on = removal.budget_drawn_on().cloned();
         if removal.is_signal {
             self.last_signal = Some(now);
         }
@@ -169,7 +164,7 @@ impl Memory {
     ) -> bool {
         let uid = pod::uid(&removal.pod).to_owned();
         let requests = self.requests.entry(uid).or_default();
-        requests.under_way = None;
+        (requests.under_way, requests.draws_on) = (None, None);
         let Some(reply) = reply else { return false };
         let is_accepted = reply.kind == ReplyKind::Accepted;
         let is_first = is_accepted && !requests.was_accepted;
@@ -190,11 +185,11 @@ impl Memory {
         if is_first && let Some(why) = &removal.why_no_surge {
             self.surges.skipped(&removal.pod, why);
         }
-        is_first || (is_accepted && removal.method != RemovalMethod::Evicted)
+        is_first || (is_accepted && removal.is_forced())
     }
 
-    /// Notes the pods of a new observation. `has_reached_webhooks` says whether a request for the pod of that UID, from any call,
-    /// got as far as the webhooks.
+    /// Notes the pods of a new observation. `has_reached_webhooks` says whether a request for the pod of that UID,
+    /// from any call, got as far as the webhooks.
     pub(crate) fn saw_pods(
         &mut self,
         node: &Node,
@@ -212,19 +207,13 @@ impl Memory {
             }
         }
         for uid in uids().filter(|uid| has_reached_webhooks(uid)) {
-            self.requests
-                .entry(uid.to_owned())
-                .or_default()
-                .reached_webhooks = true;
+            let requests = self.requests.entry(uid.to_owned()).or_default();
+            requests.reached_webhooks = true;
         }
     }
 
-    /// Whether this call saw the cordoned Node without the pod. Unlike a comparison with the pod's creation time,
-    /// this does not depend on two clocks agreeing.
-    pub(crate) fn saw_arrive_after_cordon(&self, pod: &Pod) -> bool {
-        self.arrival_time(pod).is_some()
-    }
-
+    /// When the pod appeared, if this call saw the cordoned Node without it. Unlike a comparison with the pod's
+    /// creation time, this does not depend on two clocks agreeing.
     pub(crate) fn arrival_time(&self, pod: &Pod) -> Option<Timestamp> {
         self.arrivals.get(pod::uid(pod)).copied()
     }

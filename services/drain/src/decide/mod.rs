@@ -20,14 +20,15 @@ mod tests;
 mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::ObjectRef;
 use offramp::drain::v1::{DrainStage, PlannedPod, RemovalMethod, RemovedPod};
-use offramp_disruption::{budget::Budget, class::Class, pod};
+use offramp_disruption::budget::{self, Budget, BudgetRuling};
+use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
@@ -92,6 +93,15 @@ impl Situation<'_> {
     fn is_node_lost(&self) -> bool {
         self.memory.is_node_lost(self.now)
     }
+
+    fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
+        budget::ruling(pod, &self.observed.budgets)
+    }
+
+    fn is_held(&self, pod: &Pod) -> bool {
+        let ruling = self.budget_ruling(pod);
+        !matches!(ruling, BudgetRuling::Free | BudgetRuling::Allowed(_))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,23 +131,22 @@ pub(crate) struct PodRemoval {
 }
 
 impl PodRemoval {
+    pub(crate) fn is_forced(&self) -> bool {
+        self.method != RemovalMethod::Evicted
+    }
+
     pub(crate) fn to_proto(&self) -> RemovedPod {
-        let overridden = match self.method {
-            RemovalMethod::Evicted => Vec::new(),
-            _ => self.budgets.clone(),
-        };
+        let overridden = self.is_forced().then(|| self.budgets.clone());
         RemovedPod {
             pod: Some(reference(&*self.pod)),
             method: self.method.into(),
-            budgets: overridden,
+            budgets: overridden.unwrap_or_default(),
             grace_period_seconds: self.grace.filter(|_| self.is_cut_by_deadline),
         }
     }
 
     pub(crate) fn budget_drawn_on(&self) -> Option<&ObjectRef> {
-        self.budgets
-            .first()
-            .filter(|_| self.method == RemovalMethod::Evicted)
+        self.budgets.first().filter(|_| !self.is_forced())
     }
 }
 
@@ -145,7 +154,7 @@ impl PodRemoval {
 #[derive(Clone, Debug)]
 pub(crate) enum Wait {
     Terminating,
-    Completion(Class),
+    Completion(Basis),
     NoController,
     LocalData,
     Budget(Budget),
@@ -239,14 +248,13 @@ pub(crate) fn decide(
     if !policy.skip_volume_wait && (!situation.is_node_lost() || node.is_out_of_service()) {
         (decision.volumes, decision.volumes_left) = volumes::still_attached(observed, &classified);
     }
-    if policy
-        .volume_timeout
-        .is_some_and(|limit| memory.volume_wait_time >= limit)
-    {
+    if is_used_up(policy.volume_timeout, memory.volume_wait_time) {
         decision.volumes_timed_out = !decision.volumes.is_empty();
-        decision
-            .volumes_left
-            .extend(decision.volumes.drain(..).map(|held| held.volume));
+        let abandoned = decision.volumes.drain(..).map(|held| held.volume);
+        decision.volumes_left.extend(abandoned);
+    }
+    if !decision.volumes.is_empty() {
+        decision.wanted.extend(volumes::wanted(observed));
     }
     let needs_label = policy.load_balancer_wait.is_some()
         && !node.labels().contains_key(EXCLUDE_FROM_LOAD_BALANCERS);
@@ -266,47 +274,45 @@ pub(crate) fn decide(
     decision
 }
 
-/// For a caller that records each forced pod beforehand. If a pod is due to be forced and is not in `announced`, this
-/// lists it in `to_force`, and takes every deletion and the out-of-service taint out of the decision.
+/// The grace period that a stopping pod was given.
+pub(crate) fn granted_grace(pod: &Pod) -> Duration {
+    let seconds = pod.metadata.deletion_grace_period_seconds;
+    Duration::from_secs(seconds.unwrap_or(0).unsigned_abs())
+}
+
+fn is_used_up(limit: Option<Duration>, used: Duration) -> bool {
+    limit.is_some_and(|limit| used >= limit)
+}
+
+/// Lists in `to_force` the pods that are due to be forced and are not in `announced`. If there are any, it takes every
+/// deletion and the out-of-service taint out of the decision.
 fn hold_back_unannounced(
     decision: &mut Decision,
     observed: &Observation,
     announced: &[RemovedPod],
 ) {
-    let forced = decision
-        .removals
-        .iter()
-        .filter(|removal| removal.method != RemovalMethod::Evicted);
+    let forced = decision.removals.iter().filter(|it| it.is_forced());
     let mut due: Vec<RemovedPod> = forced.map(PodRemoval::to_proto).collect();
     // Kubernetes itself forces every pod that does not tolerate the taint, even one that drain would leave.
     let would_taint = decision.node_change == Some(NodeChange::MarkOutOfService);
     let taint = out_of_service_taint();
-    for pod in observed
-        .pods
-        .iter()
-        .filter(|pod| would_taint && !pod::tolerates(pod, &taint))
-    {
+    for pod in &observed.pods {
         let fenced = RemovedPod {
             pod: Some(reference(&**pod)),
             method: RemovalMethod::Fenced.into(),
             ..RemovedPod::default()
         };
-        if !due.contains(&fenced) {
+        if would_taint && !pod::tolerates(pod, &taint) && !due.contains(&fenced) {
             due.push(fenced);
         }
     }
-    due.retain(|due| {
-        !announced
-            .iter()
-            .any(|it| it.pod == due.pod && it.method == due.method)
-    });
+    let is_same = |a: &RemovedPod, b: &RemovedPod| a.pod == b.pod && a.method == b.method;
+    due.retain(|due| !announced.iter().any(|it| is_same(it, due)));
     if due.is_empty() {
         return;
     }
     decision.to_force = due;
-    decision
-        .removals
-        .retain(|removal| removal.method == RemovalMethod::Evicted);
+    decision.removals.retain(|it| !it.is_forced());
     if would_taint {
         decision.node_change = None;
     }

@@ -2,7 +2,6 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use offramp::drain::v1::{PlannedPod, PodAction};
-use offramp_disruption::budget::{self, BudgetRuling};
 use offramp_disruption::class::{self, Class};
 use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
@@ -20,29 +19,18 @@ impl Situation<'_> {
         let interrupted = action == PodAction::Evict && !pod::is_finished(pod);
         // A budget that costs a pod nothing now, because it is still starting, can hold it a moment later.
         let may_be_held = interrupted && !is_deleting(pod);
-        let budgets = self
-            .observed
-            .budgets
-            .iter()
-            .filter(|budget| may_be_held && budget.selects(pod));
-        let verdict = budget::ruling(pod, &self.observed.budgets);
+        let budgets = self.observed.budgets.iter();
+        let budgets = budgets.filter(|budget| may_be_held && budget.selects(pod));
+        let lost_volumes = interrupted.then(|| pod::empty_dirs(pod));
         PlannedPod {
             budgets: budgets.map(|budget| budget.object.clone()).collect(),
-            held_by_budget: may_be_held
-                && matches!(
-                    verdict,
-                    BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
-                ),
+            held_by_budget: may_be_held && self.is_held(pod),
             pod: Some(reference(pod)),
             owner: pod::workload(pod),
             action: action.into(),
             order: class.order,
             why: class.basis.to_string(),
-            lost_volumes: if interrupted {
-                pod::empty_dirs(pod)
-            } else {
-                Vec::new()
-            },
+            lost_volumes: lost_volumes.unwrap_or_default(),
             lost_for_good: interrupted && class::is_lost_for_good(pod, &self.observed.surroundings),
             ..PlannedPod::default()
         }

@@ -4,12 +4,11 @@
 //! more evictions draw on a budget than it allows. A pod is deleted only by fencing or to meet a hard deadline, and
 //! in the second case only after an eviction of it has got as far as the webhooks.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp::ObjectRef;
 use offramp::drain::v1::RemovalMethod;
-use offramp_disruption::budget::{self, BudgetRuling};
+use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
@@ -18,8 +17,7 @@ use offramp_kinds::{deletion_time, is_deleting, reference, time};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
-use super::{Decision, PodRemoval, Situation, Wait};
-use crate::decide::ReplyKind;
+use super::{Decision, PodRemoval, ReplyKind, Situation, Wait, granted_grace, is_used_up};
 
 /// The grace period, in seconds, for the pods of a lost Node.
 const LOST_NODE_GRACE: u32 = 1;
@@ -32,14 +30,8 @@ const SIGNAL_INTERVAL: Duration = Duration::from_secs(20);
 impl Situation<'_> {
     pub(super) fn decide_pods(&self, classified: &[ClassifiedPod]) -> Decision {
         let is_due = |class: &Class| class.behavior != DrainBehavior::Skip;
-        let mut due: Vec<&ClassifiedPod> = classified
-            .iter()
-            .filter(|(_, class)| is_due(class))
-            .collect();
-        let is_out_of_time = self
-            .policy
-            .drain_timeout
-            .is_some_and(|limit| self.memory.evicting_time >= limit);
+        let mut due: Vec<_> = classified.iter().filter(|it| is_due(&it.1)).collect();
+        let is_out_of_time = is_used_up(self.policy.drain_timeout, self.memory.evicting_time);
         let gives_up = self.policy.leave_remaining_pods || is_out_of_time;
         let left = classified.iter().filter(|(_, class)| {
             matches!(class.basis, Basis::Finished | Basis::Returned) || (gives_up && is_due(class))
@@ -54,28 +46,22 @@ impl Situation<'_> {
         }
 
         let deadlines = Deadlines::new(self, &due);
-        let first_group = due
-            .iter()
-            .map(|(_, class)| class.order)
-            .min()
-            .unwrap_or_default();
+        let first = due.iter().map(|it| it.1.order).min().unwrap_or_default();
         for entry in due {
             let (pod, class) = entry;
             // The pods of an instance that is off have all stopped already, so their order no longer matters.
             let (removal, wait) = if self.is_fencing() {
                 self.fence(pod)
-            } else if class.order == first_group {
+            } else if class.order == first {
                 self.drain_or_surge(entry, &deadlines, &mut decision)
             } else if is_deleting(&**pod) {
                 (None, Wait::Terminating)
             } else {
-                let (own, first) = (class.order, first_group);
+                let own = class.order;
                 (None, Wait::EarlierGroup { own, first })
             };
             decision.waits.push((pod.clone(), wait));
-            decision
-                .removals
-                .extend(removal.filter(|removal| self.may_send(removal)));
+            decision.removals.extend(removal);
         }
         // Isolated pods must not be left behind, so end the surge of each one that this drain will not remove.
         for (pod, class) in classified {
@@ -89,11 +75,12 @@ impl Situation<'_> {
         decision
             .patches
             .retain(|patch| self.memory.surges.may_patch(&patch.pod, self.now));
+        decision.removals.retain(|removal| self.may_send(removal));
         self.keep_within_budgets(&mut decision.removals);
         decision
     }
 
-    /// Drops the evictions that their budgets have no room for.
+    /// Drops the evictions that their budgets have no room for, beside those under way.
     ///
     /// The pod whose last answer is oldest goes first, or a few that a webhook refuses would take every turn. Among
     /// equals an isolated pod goes first, because it was its replacement that made room in the budget.
@@ -102,34 +89,21 @@ impl Situation<'_> {
             let last_answered = self.memory.last_answer(&removal.pod).map(|last| last.time);
             (last_answered, !surge::is_isolated(&removal.pod))
         });
-        let mut allowances = self.allowances();
+        let requests = self.memory.requests.values();
+        let mut drawn: Vec<_> = requests.filter_map(|it| it.draws_on.clone()).collect();
         removals.retain(|removal| {
-            let Some(budget) = removal.budget_drawn_on() else {
+            let Some(object) = removal.budget_drawn_on() else {
                 return true;
             };
-            let left = allowances.entry(budget.to_string()).or_default();
-            *left -= 1;
-            *left >= 0
+            drawn.push(object.clone());
+            let needed = drawn.iter().filter(|it| *it == object).count();
+            let mut own = self
+                .observed
+                .budgets
+                .iter()
+                .filter(|it| it.object == *object);
+            own.any(|it| usize::try_from(it.allowed).is_ok_and(|allowed| needed <= allowed))
         });
-    }
-
-    /// What each budget allows, less the evictions that are under way.
-    fn allowances(&self) -> BTreeMap<String, i32> {
-        let budgets = self.observed.budgets.iter();
-        let mut allowances: BTreeMap<_, _> = budgets
-            .map(|budget| (budget.object.to_string(), budget.allowed))
-            .collect();
-        let under_way = self
-            .memory
-            .requests
-            .values()
-            .filter_map(|requests| requests.under_way.as_ref());
-        for budget in under_way.filter_map(|request| request.budget_drawn_on.as_ref()) {
-            allowances
-                .entry(budget.clone())
-                .and_modify(|left| *left -= 1);
-        }
-        allowances
     }
 
     /// What would stand in the way of this pod if its turn came now.
@@ -137,16 +111,17 @@ impl Situation<'_> {
         match class.behavior {
             DrainBehavior::Skip => None,
             _ if is_deleting(&**pod) => Some(Wait::Terminating),
-            DrainBehavior::WaitCompleted => Some(Wait::Completion(class.clone())),
-            DrainBehavior::Drain => self.missing_consent(pod).or_else(|| {
-                match budget::ruling(pod, &self.observed.budgets) {
-                    BudgetRuling::Free | BudgetRuling::Allowed(_) => None,
-                    BudgetRuling::Refused(budget) => Some(Wait::Budget(budget.clone())),
-                    BudgetRuling::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
-                        budgets.iter().map(|budget| budget.object.clone()).collect(),
-                    )),
-                }
-            }),
+            DrainBehavior::WaitCompleted => Some(Wait::Completion(class.basis.clone())),
+            DrainBehavior::Drain => {
+                self.missing_consent(pod)
+                    .or_else(|| match self.budget_ruling(pod) {
+                        BudgetRuling::Free | BudgetRuling::Allowed(_) => None,
+                        BudgetRuling::Refused(budget) => Some(Wait::Budget(budget.clone())),
+                        BudgetRuling::Ambiguous(budgets) => Some(Wait::SeveralBudgets(
+                            budgets.iter().map(|budget| budget.object.clone()).collect(),
+                        )),
+                    })
+            }
         }
     }
 
@@ -156,7 +131,7 @@ impl Situation<'_> {
         // Some controllers answer an eviction by taking the pod from its owner, and delete it later. The watch can
         // show that before the answer has come. So a pod that has been sent a request is not checked again.
         let requests = self.memory.requests_for(pod);
-        if requests.is_some_and(|it| it.under_way.is_some() || it.last.is_some()) {
+        if requests.under_way.is_some() || requests.last.is_some() {
             return None;
         }
         // The drain that isolated the pod had consent to evict it.
@@ -176,12 +151,10 @@ impl Situation<'_> {
         if pod.metadata.deletion_grace_period_seconds == Some(0) {
             return (None, Wait::Terminating);
         }
+        let deletion = self.removal(pod, RemovalMethod::Fenced, Some(0));
         match self.missing_consent(pod).filter(|_| !is_deleting(&**pod)) {
             Some(wait) => (None, wait),
-            None => (
-                Some(self.removal(pod, RemovalMethod::Fenced, Some(0), Vec::new())),
-                Wait::Request,
-            ),
+            None => (Some(deletion), Wait::Request),
         }
     }
 
@@ -192,12 +165,10 @@ impl Situation<'_> {
         deadlines: &Deadlines,
     ) -> (Option<PodRemoval>, Wait) {
         let (pod, class) = entry;
-        let cut_grace = deadlines.cut_grace(entry);
-        let request = |method, budgets| PodRemoval {
-            is_cut_by_deadline: cut_grace.is_some(),
-            ..self.removal(pod, method, cut_grace.or(self.own_grace()), budgets)
-        };
-        let eviction = |budgets| request(RemovalMethod::Evicted, budgets);
+        let mut removal = self.eviction(pod);
+        if let Some(cut) = deadlines.cut_grace(entry) {
+            (removal.grace, removal.is_cut_by_deadline) = (Some(cut), true);
+        }
         let looping = self.returns_in_a_loop(pod).map(Wait::Returning);
 
         let Some(obstacle) = self.first_obstacle(entry) else {
@@ -206,10 +177,8 @@ impl Situation<'_> {
             {
                 return (None, wait);
             }
-            return (
-                (!self.is_paused_in_a_loop(pod)).then(|| eviction(self.budget_drawn_on(pod))),
-                looping.unwrap_or(Wait::Request),
-            );
+            let removal = (!self.is_paused_in_a_loop(pod)).then_some(removal);
+            return (removal, looping.unwrap_or(Wait::Request));
         };
         let (held_by, is_held_for_good) = match &obstacle {
             Wait::Budget(budget) => (vec![budget.object.clone()], budget.never_allows()),
@@ -224,18 +193,14 @@ impl Situation<'_> {
         };
 
         let is_overdue = deadlines.is_overdue(entry);
-        let signal = PodRemoval {
-            is_signal: true,
-            ..eviction(Vec::new())
-        };
-        let removal = if is_overdue && self.has_reached_webhooks(pod) {
-            Some(request(RemovalMethod::BudgetOverridden, held_by))
+        if is_overdue && self.memory.requests_for(pod).reached_webhooks {
+            (removal.method, removal.budgets) = (RemovalMethod::BudgetOverridden, held_by);
         } else if is_overdue || self.is_signal_due(pod, is_held_for_good) {
-            Some(signal)
+            removal.is_signal = true;
         } else {
-            None
-        };
-        (removal, obstacle)
+            return (None, obstacle);
+        }
+        (Some(removal), obstacle)
     }
 
     /// A wait of a few seconds before the first request for a pod that nothing holds.
@@ -250,16 +215,10 @@ impl Situation<'_> {
     /// A second eviction, which ends a running grace period. A pod that is cut off from the API server can still be
     /// doing its last work, so that takes a far longer silence than a lost Node does.
     fn grace_cut(&self, pod: &Arc<Pod>) -> Option<PodRemoval> {
-        let granted = pod.metadata.deletion_grace_period_seconds.unwrap_or(0);
+        let granted = granted_grace(pod).as_secs();
         let is_running = granted > LOST_NODE_GRACE.into() && deletion_time(&**pod) > Some(self.now);
-        (is_running && self.memory.is_node_long_silent(self.now)).then(|| {
-            self.removal(
-                pod,
-                RemovalMethod::GraceCut,
-                Some(LOST_NODE_GRACE),
-                Vec::new(),
-            )
-        })
+        let cut = || self.removal(pod, RemovalMethod::GraceCut, Some(LOST_NODE_GRACE));
+        (is_running && self.memory.is_node_long_silent(self.now)).then(cut)
     }
 
     /// The grace period that this drain asks for, before a hard deadline shortens it. None leaves each pod its own.
@@ -274,26 +233,18 @@ impl Situation<'_> {
         }
     }
 
-    pub(super) fn budget_drawn_on(&self, pod: &Pod) -> Vec<ObjectRef> {
-        match budget::ruling(pod, &self.observed.budgets) {
-            BudgetRuling::Allowed(budget) => vec![budget.object.clone()],
-            _ => Vec::new(),
+    /// An eviction that draws on the pod's budget, if it has one that allows it.
+    pub(super) fn eviction(&self, pod: &Arc<Pod>) -> PodRemoval {
+        let mut eviction = self.removal(pod, RemovalMethod::Evicted, self.own_grace());
+        if let BudgetRuling::Allowed(budget) = self.budget_ruling(pod) {
+            eviction.budgets.push(budget.object.clone());
         }
-    }
-
-    fn has_reached_webhooks(&self, pod: &Pod) -> bool {
-        self.memory
-            .requests_for(pod)
-            .is_some_and(|requests| requests.reached_webhooks)
+        eviction
     }
 
     fn is_signal_due(&self, pod: &Pod, is_held_for_good: bool) -> bool {
-        let last = self
-            .memory
-            .last_answer(pod)
-            .map(|last| last.time)
-            .or(self.memory.earlier_signal);
-        match last {
+        let last = self.memory.last_answer(pod).map(|last| last.time);
+        match last.or(self.memory.earlier_signal) {
             Some(last) => time::elapsed(last, self.now) >= SIGNAL_INTERVAL,
             None => {
                 is_held_for_good
@@ -302,19 +253,13 @@ impl Situation<'_> {
         }
     }
 
-    pub(super) fn removal(
-        &self,
-        pod: &Arc<Pod>,
-        method: RemovalMethod,
-        grace: Option<u32>,
-        budgets: Vec<ObjectRef>,
-    ) -> PodRemoval {
+    fn removal(&self, pod: &Arc<Pod>, method: RemovalMethod, grace: Option<u32>) -> PodRemoval {
         PodRemoval {
             pod: pod.clone(),
             method,
             grace,
             is_cut_by_deadline: false,
-            budgets,
+            budgets: Vec::new(),
             is_signal: false,
             returned_as: self.returned_as(pod).filter(|_| !is_deleting(&**pod)),
             why_no_surge: None,
@@ -322,18 +267,12 @@ impl Situation<'_> {
     }
 
     /// A pod has one request at a time, and the same request is repeated only after a pause.
-    pub(super) fn may_send(&self, removal: &PodRemoval) -> bool {
-        let Some(requests) = self.memory.requests_for(&removal.pod) else {
-            return true;
-        };
+    fn may_send(&self, removal: &PodRemoval) -> bool {
+        let requests = self.memory.requests_for(&removal.pod);
         if requests.under_way.is_some() {
             return false;
         }
-        let Some(last) = requests
-            .last
-            .as_ref()
-            .filter(|last| self.now < last.repeat_at)
-        else {
+        let Some(last) = requests.last.as_ref().filter(|it| self.now < it.repeat_at) else {
             return true;
         };
         match (last.reply.kind, removal.method) {

@@ -3,13 +3,12 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp::drain::v1::RemovalMethod;
 use offramp_disruption::{class::Class, pod};
 use offramp_kinds::{capi::DrainBehavior, marks::surge};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
-use super::surge::{SurgeEnding, SurgeStep};
+use super::surge::SurgeStep;
 use super::{Decision, PodRemoval, Remark, Situation, SurgeWait, Wait};
 
 const NO_TIME_TO_SURGE: &str = "the time that the drain has left is needed to evict its pods";
@@ -51,10 +50,9 @@ impl Situation<'_> {
         let (mut removal, mut wait) = self.drain(entry, deadlines);
         // An eviction spends the budget before the pod is seen to leave. A budget that only the extra pod
         // had opened would then be named as one that can never allow an eviction.
-        if surge::is_isolated(pod)
-            && matches!(wait, Wait::Budget(_))
-            && self.has_drawn_on_budget(pod)
-        {
+        let requests = self.memory.requests_for(pod);
+        let has_drawn = requests.was_accepted || requests.draws_on.is_some();
+        if surge::is_isolated(pod) && matches!(wait, Wait::Budget(_)) && has_drawn {
             wait = Wait::Request;
         }
         if let (Some(removal), Remark::Cannot(why)) = (&mut removal, &remark) {
@@ -68,41 +66,23 @@ impl Situation<'_> {
     /// or back in its ReplicaSet. If neither is possible, the pod is listed as stranded and is not waited for.
     pub(super) fn wind_up(&self, pod: &Arc<Pod>, class: &Class, decision: &mut Decision) {
         decision.wanted.extend(self.wanted_for(pod));
-        let wait = match self.end_surge(pod, class.behavior == DrainBehavior::Drain) {
-            SurgeEnding::Evict(remark) => {
-                let eviction = self.removal(
-                    pod,
-                    RemovalMethod::Evicted,
-                    self.own_grace(),
-                    self.budget_drawn_on(pod),
-                );
-                if self.may_send(&eviction) {
-                    decision.removals.push(eviction);
-                }
+        let ending = self.end_surge(pod, class.behavior == DrainBehavior::Drain);
+        let wait = match ending.unwrap_or_else(SurgeStep::from) {
+            SurgeStep::Usual(Remark::Cannot(why)) => {
+                return decision.stranded.push((pod.clone(), why));
+            }
+            SurgeStep::Usual(remark) => {
+                decision.removals.push(self.eviction(pod));
                 decision.remarks.insert(pod::uid(pod).to_owned(), remark);
                 Wait::Request
             }
-            SurgeEnding::Patch(patch) => {
+            SurgeStep::Patch(patch) => {
                 decision.patches.push(patch);
                 Wait::Surge(SurgeWait::Patching)
             }
-            SurgeEnding::Wait(wait) => Wait::Surge(wait),
-            SurgeEnding::Stranded(why) => {
-                decision.stranded.push((pod.clone(), why));
-                return;
-            }
+            SurgeStep::Wait(wait) => Wait::Surge(wait),
         };
-        decision
-            .waits
-            .retain(|(waiting, _)| pod::uid(waiting) != pod::uid(pod));
+        decision.waits.retain(|(it, _)| !Arc::ptr_eq(it, pod));
         decision.waits.push((pod.clone(), wait));
-    }
-
-    fn has_drawn_on_budget(&self, pod: &Pod) -> bool {
-        self.memory.requests_for(pod).is_some_and(|requests| {
-            let under_way = requests.under_way.as_ref();
-            requests.was_accepted
-                || under_way.is_some_and(|request| request.budget_drawn_on.is_some())
-        })
     }
 }

@@ -37,18 +37,12 @@ impl Explainer<'_> {
             blamed.sort_by(|a, b| a.name.cmp(&b.name));
         }
 
-        let Self {
-            observed,
-            policy,
-            memory,
-            now,
-            ..
-        } = *self;
+        let (observed, policy) = (self.observed, self.policy);
         let situation = Situation {
             observed,
             policy,
-            memory,
-            now,
+            memory: self.memory,
+            now: self.now,
         };
         let workload = pod::workload(pod);
         let is_its = |autoscaler: &&PodAutoscaler| Some(&autoscaler.workload) == workload.as_ref();
@@ -73,7 +67,8 @@ impl Explainer<'_> {
             workload,
         };
         let mut verdict = held.verdict(refusal);
-        let is_late = refusal == Refusal::Operator && self.working_time() >= OPERATOR_PATIENCE;
+        let is_late =
+            refusal == Refusal::Operator && self.memory.evicting_time >= OPERATOR_PATIENCE;
         if is_late {
             verdict.message += &format!(", and it has had over {}", time::brief(OPERATOR_PATIENCE));
             verdict

@@ -18,14 +18,15 @@ use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_disruption::remedies::{self, Reader};
 use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
+use offramp_kinds::marks::LOAD_BALANCER_WAIT;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
-use offramp_kinds::{creation_time, deletion_time, kubectl, marks, reference, time};
+use offramp_kinds::{creation_time, deletion_time, kubectl, reference, time};
 use serde_json::json;
 
 pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
 
-use crate::decide::{Decision, LONG_SILENCE, Memory, Remark, Wait};
+use crate::decide::{Decision, LONG_SILENCE, Memory, Remark, Wait, granted_grace};
 use crate::read::{Observation, Peers};
 use crate::request::{Policy, SurgeSwitch};
 
@@ -55,11 +56,7 @@ impl Explainer<'_> {
         blockers.extend(decision.node_change.map(|change| self.node_change(change)));
         blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
-            blockers.extend(
-                self.policy
-                    .load_balancer_wait
-                    .map(|wait| self.load_balancers(wait)),
-            );
+            blockers.push(self.load_balancers());
         }
         blockers
     }
@@ -70,15 +67,6 @@ impl Explainer<'_> {
             SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
             _ => Reader::AtManagementCluster,
         }
-    }
-
-    fn remedy(&self, advice: &str, command: &str) -> String {
-        self.reader().advise(advice, command)
-    }
-
-    /// How long the drain has been able to act.
-    fn working_time(&self) -> Duration {
-        self.memory.evicting_time
     }
 
     pub(crate) fn waits(
@@ -118,19 +106,16 @@ impl Explainer<'_> {
                 Blocker::passing(BlockerReason::EarlierPodsFirst, object, message)
                     .with_remedy("See what holds those pods. A MachineDrainRule's spec.drain.order sets the order.")
             }
-            Wait::Completion(class) => {
-                let message = format!("the {} says to let the pod finish", class.basis);
-                let cause = match &class.basis {
+            Wait::Completion(basis) => {
+                let message = format!("the {basis} says to let the pod finish");
+                let cause = match basis {
                     Basis::Rule(name) => Some(ObjectRef::named("MachineDrainRule", name)),
                     _ => None,
                 };
-                let remedy = self.remedy(
-                    "Wait, or end the pod",
-                    &kubectl::on_object("delete", &object, &[]),
-                );
+                let delete = kubectl::on_object("delete", &object, &[]);
                 Blocker::passing(BlockerReason::WaitingForCompletion, object, message)
                     .with_causes(cause)
-                    .with_remedy(remedy)
+                    .with_remedy(self.reader().advise("Wait, or end the pod", &delete))
             }
             Wait::NoController => Blocker::lasting(
                 BlockerReason::PodWithoutController,
@@ -139,10 +124,8 @@ impl Explainer<'_> {
             )
             .with_remedy("Move it yourself, or pass --force to lose it."),
             Wait::LocalData => {
-                let message = format!(
-                    "its emptyDir {} would be lost",
-                    text::capped_list(&pod::empty_dirs(pod), 3)
-                );
+                let volumes = text::capped_list(&pod::empty_dirs(pod), 3);
+                let message = format!("its emptyDir {volumes} would be lost");
                 Blocker::lasting(BlockerReason::PodWithLocalData, object, message)
                     .with_remedy("Save the data, then pass --delete-emptydir-data.")
             }
@@ -151,9 +134,9 @@ impl Explainer<'_> {
                 "the pod came after the cordon, and is evicted in a moment",
             ),
             Wait::SilentNode => {
+                let flap = time::brief(LONGEST_FLAP);
                 let remedy = format!(
-                    "Wait. If it stays so for {}, the pod is evicted with 1s of grace.",
-                    time::brief(LONGEST_FLAP)
+                    "Wait. If it stays so for {flap}, the pod is evicted with 1s of grace."
                 );
                 Blocker::passing(
                     BlockerReason::NodeSilent,
@@ -163,8 +146,7 @@ impl Explainer<'_> {
                 .with_remedy(remedy)
             }
             Wait::Returning(times) => {
-                let owner = pod::workload(pod)
-                    .map_or_else(|| "something".to_owned(), |owner| owner.to_string());
+                let owner = pod::workload(pod).map_or("something".to_owned(), |it| it.to_string());
                 let message =
                     format!("{owner} has put a pod back on the cordoned Node {times} times");
                 Blocker::lasting(BlockerReason::PodKeepsReturning, object, message)
@@ -183,7 +165,7 @@ impl Explainer<'_> {
         };
         let labelled =
             json!({"spec": {"template": {"metadata": {"labels": {DRAIN_LABEL: "skip"}}}}});
-        self.remedy(
+        self.reader().advise(
             &format!("{advice}. Or label its pods to be skipped, which restarts them"),
             &kubectl::patch(&workload, &labelled),
         )
@@ -191,48 +173,39 @@ impl Explainer<'_> {
 
     fn terminating(&self, pod: &Pod) -> Blocker {
         let deadline = deletion_time(pod).unwrap_or(self.now);
-        let grace = Duration::from_secs(
-            pod.metadata
-                .deletion_grace_period_seconds
-                .unwrap_or(0)
-                .unsigned_abs(),
-        );
+        let grace = granted_grace(pod);
+        let (object, grace_text) = (reference(pod), time::brief(grace));
         let overdue = time::elapsed(deadline, self.now) > OVERDUE_AFTER;
-        let blocker = if !pod.finalizers().is_empty()
-            && (grace.is_zero() || pod::is_finished(pod) || self.now > deadline)
-        {
+        let has_stopped = grace.is_zero() || pod::is_finished(pod) || self.now > deadline;
+        let blocker = if has_stopped && !pod.finalizers().is_empty() {
             Blocker {
                 waiting_can_help: !overdue,
                 ..finalizer_blocker(pod, pod.finalizers())
             }
         } else if overdue {
-            let ready = self
-                .observed
-                .node
-                .ready_condition()
-                .map_or("Unknown", |ready| &ready.status);
+            let ready = self.observed.node.ready_condition();
+            let ready = ready.map_or("Unknown", |ready| &ready.status);
             let message = format!(
                 "its grace period is over, and the kubelet (Ready={ready}) has not confirmed its end"
             );
-            let remedy = self.remedy(
+            let remedy = self.reader().advise(
                 "Check the kubelet and the container runtime. Only once the pod is known to have stopped",
-                &kubectl::on_object("delete", &reference(pod), &["--force"]),
+                &kubectl::on_object("delete", &object, &["--force"]),
             );
-            Blocker::lasting(BlockerReason::PodStuckTerminating, reference(pod), message)
+            Blocker::lasting(BlockerReason::PodStuckTerminating, object, message)
                 .with_remedy(remedy)
         } else if self.memory.is_node_lost(self.now) && grace > Duration::from_secs(1) {
             let message = format!(
-                "its Node is unreachable, but the pod may still be using its {} of grace",
-                time::brief(grace)
+                "its Node is unreachable, but the pod may still be using its {grace_text} of grace"
             );
             let remedy = format!(
                 "Wait. The grace period is cut once the Node has been unreachable for {}.",
                 time::brief(LONG_SILENCE)
             );
-            Blocker::passing(BlockerReason::NodeSilent, reference(pod), message).with_remedy(remedy)
+            Blocker::passing(BlockerReason::NodeSilent, object, message).with_remedy(remedy)
         } else {
-            let message = format!("the pod is stopping, with {} of grace", time::brief(grace));
-            Blocker::passing(BlockerReason::PodTerminating, reference(pod), message)
+            let message = format!("the pod is stopping, with {grace_text} of grace");
+            Blocker::passing(BlockerReason::PodTerminating, object, message)
                 .with_remedy("Wait. spec.terminationGracePeriodSeconds sets the limit.")
         };
         // An absurd grace period would date the blocker to a year that no record can hold.
@@ -240,17 +213,13 @@ impl Explainer<'_> {
         blocker.with_since(since.map(time::to_proto))
     }
 
-    fn load_balancers(&self, wait: Duration) -> Blocker {
-        let message = format!("load balancers get {} to drop the Node", time::brief(wait));
-        Blocker::passing(
-            BlockerReason::LoadBalancerWait,
-            reference(&*self.observed.node),
-            message,
-        )
-        .with_remedy(format!(
-            "Wait, or lower the Cluster's annotation {}.",
-            marks::LOAD_BALANCER_WAIT
-        ))
-        .with_since(self.memory.pods_gone.map(time::to_proto))
+    fn load_balancers(&self) -> Blocker {
+        let wait = time::brief(self.policy.load_balancer_wait.unwrap_or_default());
+        let message = format!("load balancers get {wait} to drop the Node");
+        let remedy = format!("Wait, or lower the Cluster's annotation {LOAD_BALANCER_WAIT}.");
+        let node = reference(&*self.observed.node);
+        Blocker::passing(BlockerReason::LoadBalancerWait, node, message)
+            .with_remedy(remedy)
+            .with_since(self.memory.pods_gone.map(time::to_proto))
     }
 }

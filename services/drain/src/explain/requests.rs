@@ -11,6 +11,7 @@ use crate::decide::{NodeChange, Reply, ReplyKind};
 
 /// How long a watch may take to show what a reply has said.
 const WATCH_LAG: Duration = Duration::from_secs(3);
+const UNANSWERED_YET: &str = "the request to remove the pod has not been answered yet";
 const CHECK_THE_SERVER: &str =
     "If this lasts, check the cluster's API server and its admission webhooks.";
 
@@ -52,33 +53,18 @@ impl Explainer<'_> {
     pub(super) fn request(&self, pod: &Pod) -> Blocker {
         let object = reference(pod);
         // What a budget said to a signal no longer holds once the budget allows.
-        let last = self
-            .memory
-            .last_answer(pod)
-            .filter(|last| !(last.was_signal && last.reply.kind == ReplyKind::HeldByBudget));
+        let requests = self.memory.requests_for(pod);
+        let last = requests.last.as_ref();
+        let last = last.filter(|it| !(it.was_signal && it.reply.kind == ReplyKind::HeldByBudget));
         let Some(last) = last else {
-            let sent = self
-                .memory
-                .requests_for(pod)
-                .and_then(|requests| requests.under_way.as_ref());
-            return pending(
-                object,
-                "the request to remove the pod has not been answered yet",
-            )
-            .with_since(sent.map(|sent| time::to_proto(sent.since)));
+            return pending(object, UNANSWERED_YET)
+                .with_since(requests.under_way.map(time::to_proto));
         };
         let is_settled = matches!(last.reply.kind, ReplyKind::Accepted | ReplyKind::NotThere);
-        let is_first = self
-            .memory
-            .requests_for(pod)
-            .is_some_and(|requests| requests.replies == 1);
-        if is_settled && is_first && time::elapsed(last.time, self.now) < WATCH_LAG {
-            return Blocker::passing(
-                BlockerReason::PodTerminating,
-                object,
-                "the pod is about to stop",
-            )
-            .with_remedy("Wait.");
+        if is_settled && requests.replies == 1 && time::elapsed(last.time, self.now) < WATCH_LAG {
+            let message = "the pod is about to stop";
+            return Blocker::passing(BlockerReason::PodTerminating, object, message)
+                .with_remedy("Wait.");
         }
         self.reply(object, &last.reply)
     }
@@ -106,7 +92,7 @@ impl Explainer<'_> {
         let words = &reply.message;
         let refused = format!("the eviction is refused: {words}");
         let for_now = |pod, message: &str| Blocker {
-            waiting_can_help: self.working_time() < OPERATOR_PATIENCE,
+            waiting_can_help: self.memory.evicting_time < OPERATOR_PATIENCE,
             ..Blocker::passing(EvictionRefused, pod, message)
         };
         match reply.kind {

@@ -1,7 +1,10 @@
 //! What a surging pod waits for, and what surge adds to the blockers of the others.
 
+use std::sync::Arc;
+
 use k8s_openapi::api::core::v1::Pod;
-use offramp::{Blocker, BlockerReason, text};
+use offramp::BlockerReason::{PodStillIsolated, WaitingForReplacement};
+use offramp::{Blocker, text};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{reference, time};
@@ -9,9 +12,9 @@ use offramp_kinds::{reference, time};
 use super::{Explainer, add_to_message, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
 
-pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
+pub(crate) fn stranded((pod, why): &(Arc<Pod>, String)) -> Blocker {
     let message = format!("the pod stays outside its ReplicaSet, because {why}");
-    let blocker = Blocker::lasting(BlockerReason::PodStillIsolated, reference(pod), message)
+    let blocker = Blocker::lasting(PodStillIsolated, reference(&**pod), message)
         .with_remedy(surge::remedy_for_isolated(&[pod::node(pod)], None));
     Blocker {
         owner: pod::workload(pod),
@@ -22,13 +25,7 @@ pub(crate) fn stranded(pod: &Pod, why: &str) -> Blocker {
 impl Explainer<'_> {
     pub(super) fn surge_wait(&self, pod: &Pod, wait: &SurgeWait) -> Blocker {
         let object = reference(pod);
-        let waiting = |message: String| {
-            Blocker::passing(
-                BlockerReason::WaitingForReplacement,
-                reference(pod),
-                message,
-            )
-        };
+        let waiting = |message| Blocker::passing(WaitingForReplacement, reference(pod), message);
         match wait {
             SurgeWait::Reading(None) => pending(object, "the pod's Deployment is still being read"),
             SurgeWait::Reading(Some(error)) => failing(object, error),
@@ -69,21 +66,16 @@ impl Explainer<'_> {
 }
 
 pub(super) fn with_remark(pod: &Pod, blocker: Blocker, remark: Option<&Remark>) -> Blocker {
+    // The blocker may instead be about a request of the drain's own that is failing.
+    let cause = blocker.causes.first();
+    let is_about_budget = cause.is_some_and(|it| it.kind == "PodDisruptionBudget");
     match remark {
         Some(Remark::Cannot(why)) => add_to_message(blocker, &format!(". It cannot surge: {why}")),
         // The CLI and Events report a lasting blocker only once. So it is held back until it is known whether its
         // remedy should offer surge.
-        Some(Remark::MayOffer) if is_about_budget(&blocker) && !blocker.waiting_can_help => {
+        Some(Remark::MayOffer) if is_about_budget && !blocker.waiting_can_help => {
             pending(reference(pod), "the pod's Deployment is still being read")
         }
         _ => blocker,
     }
-}
-
-/// Whether the blocker blames a budget, and not a request of the drain's own that is failing.
-fn is_about_budget(blocker: &Blocker) -> bool {
-    blocker
-        .causes
-        .first()
-        .is_some_and(|cause| cause.kind == "PodDisruptionBudget")
 }

@@ -22,8 +22,7 @@ pub(crate) struct Observation {
     /// Those of this Node.
     pub attachments: Vec<Arc<VolumeAttachment>>,
     pub surroundings: Arc<Surroundings>,
-    pub volumes: Arc<KnownVolumes>,
-    pub deployments: Arc<KnownDeployments>,
+    pub details: Arc<Details>,
     /// By UID, the pods that this replica's drains are isolating, each with the version that is patched.
     pub isolating: BTreeMap<String, Option<u64>>,
 }
@@ -36,14 +35,6 @@ impl Observation {
             .and_then(|status| status.volumes_attached.as_deref())
             .unwrap_or_default()
     }
-}
-
-/// The PersistentVolumes that have been read so far.
-#[derive(Clone, Debug, Default)]
-pub(crate) struct KnownVolumes {
-    pub by_name: BTreeMap<String, Volume>,
-    /// Why a volume or claim could not be read, if a read has failed for good.
-    pub denial: Option<String>,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -65,13 +56,17 @@ pub(crate) enum Wanted {
     HashSelectors(String),
     /// The access modes of a PersistentVolumeClaim.
     Claim(Key),
+    /// The PersistentVolume of this name.
+    Volume(String),
+    /// The PersistentVolume of this claim.
+    VolumeOf(Key),
 }
 
 /// The answers to [`Wanted`] so far. A key is absent until its read is answered, and `Ok(None)` means that the object
 /// does not exist.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct KnownDeployments {
-    pub by_name: BTreeMap<Key, Result<Option<Arc<Deployment>>, Failure>>,
+pub(crate) struct Details {
+    pub deployments: BTreeMap<Key, Result<Option<Arc<Deployment>>, Failure>>,
     /// Deployments whose reads keep failing.
     pub unreadable: BTreeSet<Key>,
     /// By Deployment: the pods that its selector matches.
@@ -80,4 +75,8 @@ pub(crate) struct KnownDeployments {
     pub hash_selectors: BTreeMap<String, Result<Vec<HashSelector>, Failure>>,
     /// By claim.
     pub access_modes: BTreeMap<Key, Result<Option<Vec<String>>, Failure>>,
+    /// By name.
+    pub volumes: BTreeMap<String, Volume>,
+    /// Why a volume or its claim cannot be read, if waiting will not help.
+    pub volume_denial: Option<String>,
 }

@@ -17,7 +17,7 @@ use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
 use offramp_kinds::{api::Readable, reference};
 
-use crate::read::{DeploymentReader, Key, Observation, VolumeReader};
+use crate::read::{DetailReader, Key, Observation};
 use crate::request::node_not_found;
 
 pub(crate) struct Observer {
@@ -27,8 +27,7 @@ pub(crate) struct Observer {
     budgets: Mirrored<PodDisruptionBudget>,
     attachments: Mirrored<VolumeAttachment>,
     pub surroundings: SurroundingsReader,
-    pub volumes: VolumeReader,
-    pub deployments: DeploymentReader,
+    pub details: DetailReader,
 }
 
 impl Observer {
@@ -43,8 +42,7 @@ impl Observer {
             budgets,
             attachments,
             surroundings: SurroundingsReader::default(),
-            volumes: VolumeReader::new(workload.clone()),
-            deployments: DeploymentReader::new(workload.clone()),
+            details: DetailReader::new(workload.clone()),
             workload,
         }
     }
@@ -55,8 +53,7 @@ impl Observer {
             () = self.pods.changed() => {}
             () = self.budgets.changed() => {}
             () = self.attachments.changed() => {}
-            () = self.volumes.changed() => {}
-            () = self.deployments.changed() => {}
+            () = self.details.changed() => {}
         }
     }
 
@@ -77,8 +74,7 @@ impl Observer {
             budgets,
             attachments: attachments.unwrap_or_default(),
             surroundings,
-            volumes: self.volumes.known(),
-            deployments: Arc::new(self.deployments.known()),
+            details: Arc::new(self.details.known()),
             isolating: BTreeMap::new(),
         })
     }

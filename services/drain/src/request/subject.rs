@@ -12,8 +12,8 @@ use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
 use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
-    MANAGEMENT_READS_SHARED_FOR, SnapshotMemory, Target, WorkloadCluster, WorkloadClusters,
-    find_node, RecentReads, request_management, target_mismatch,
+    MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, WorkloadCluster,
+    WorkloadClusters, find_node, request_management, target_mismatch,
 };
 use offramp_disruption::{Labels, rules::Rules};
 use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule};
@@ -58,8 +58,8 @@ impl Management {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Preview,
-    /// The caller has taken the target from the Machine.
-    PreviewFromMachine,
+    /// The caller has taken the target from the Machine, and rules that another call has just read will do.
+    FromMachine,
     /// The caller has read the Machine and its Cluster, and has sent their settings.
     DrainWithSettings,
     Drain,
@@ -139,10 +139,8 @@ impl Subject {
             let shares_rules = is_shared && purpose != Purpose::DrainWithSettings;
             let namespace = cluster.to_ref().namespace;
             rules = management.rules_in(namespace, shares_rules).await?;
-            let is_from_machine = matches!(
-                purpose,
-                Purpose::PreviewFromMachine | Purpose::DrainWithSettings
-            );
+            let is_from_machine =
+                matches!(purpose, Purpose::FromMachine | Purpose::DrainWithSettings);
             // A target that was taken from the Machine need not be checked against it, if it has a providerID. The
             // Machine is then read only for its labels, which select the rules.
             let needs_machine =
@@ -224,29 +222,22 @@ impl Prepared {
 
 /// Whether the Machine names another instance or another Node.
 fn contradicts(machine: &Machine, node: &Node) -> bool {
-    let other_instance =
-        !machine.spec.provider_id.is_empty() && machine.spec.provider_id != node.provider_id();
-    other_instance
-        || machine
-            .node_name()
-            .is_some_and(|name| name != node.name_any())
+    let id = &machine.spec.provider_id;
+    let is_other_node = |name: &str| name != node.name_any();
+    (!id.is_empty() && id != node.provider_id()) || machine.node_name().is_some_and(is_other_node)
 }
 
 async fn named_machine(
     management: &Management,
     cluster: &Cluster,
-    wanted: &MachineRef,
+    MachineRef { name, uid }: &MachineRef,
 ) -> Result<Machine, Failure> {
-    let machine = read_machine(management, cluster, &wanted.name).await?;
-    let is_wanted = |it: &Machine| wanted.uid.is_empty() || it.uid().as_ref() == Some(&wanted.uid);
+    let machine = read_machine(management, cluster, name).await?;
+    let is_wanted = |it: &Machine| uid.is_empty() || it.uid().as_ref() == Some(uid);
     machine.filter(is_wanted).ok_or_else(|| {
-        let mut message = format!(
-            "Cluster {} has no Machine {}",
-            cluster.to_ref(),
-            wanted.name
-        );
-        if !wanted.uid.is_empty() {
-            message = format!("{message} with the UID {}", wanted.uid);
+        let mut message = format!("Cluster {} has no Machine {name}", cluster.to_ref());
+        if !uid.is_empty() {
+            message = format!("{message} with the UID {uid}");
         }
         Failure::new(ErrorReason::MachineNotFound, message)
     })
@@ -258,10 +249,8 @@ async fn read_machine(
     name: &str,
 ) -> Result<Option<Machine>, Failure> {
     let cluster = cluster.to_ref();
-    let machines = Api::<Machine>::namespaced(
-        management.workloads.management().clone(),
-        &cluster.namespace,
-    );
+    let client = management.workloads.management().clone();
+    let machines = Api::<Machine>::namespaced(client, &cluster.namespace);
     let machine =
         request_management(&format!("reading Machine {name}"), machines.get_opt(name)).await?;
     Ok(machine.filter(|machine| machine.spec.cluster_name == cluster.name))

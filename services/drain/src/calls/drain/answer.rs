@@ -33,16 +33,14 @@ impl Run {
         });
     }
 
-    /// Stores the answer without sending it, so that it goes out with the stream's next heartbeat. For the time in
-    /// which the drain is still reading, which is not worth a message.
+    /// Stores the answer for the stream's next heartbeat. That the drain is still reading is not worth a message.
     pub(super) fn publish_quietly(&self) {
-        let Some(progress) = &self.progress else {
-            return;
-        };
-        progress.send_if_modified(|shown| {
-            *shown = Some(self.answer());
-            false
-        });
+        if let Some(progress) = &self.progress {
+            progress.send_if_modified(|shown| {
+                *shown = Some(self.answer());
+                false
+            });
+        }
     }
 
     /// Books the time since the last count. Only working time uses up a timeout or a hard deadline.
@@ -89,7 +87,12 @@ impl Run {
             answer.wants_surge = decision.wants_surge;
         }
         answer.set_stage(self.end.unwrap_or(answer.stage()));
-        let blockers = self.blockers();
+        let mut blockers = self.blockers();
+        if self.policy.only_ends_surges
+            && let Some((_, decision)) = &self.latest
+        {
+            blockers.extend(decision.stranded.iter().map(explain::stranded));
+        }
         answer.set_health(health(&blockers, self.outage.is_some()));
         (answer.blockers, answer.blocker_count) = offramp::rank_blockers(blockers);
         answer

@@ -8,7 +8,6 @@ use offramp::drain::v1::{DrainRequest, EndSurgesRequest, EndSurgesResponse};
 use offramp_runtime::Stop;
 
 use super::Run;
-use crate::explain;
 use crate::request::Management;
 
 /// The caller has just cancelled its drain, which may be on another replica. Within this time that call ends, and
@@ -28,18 +27,9 @@ pub(crate) async fn end_surges(
     run.policy.leave_remaining_pods = true;
     run.policy.only_ends_surges = true;
     let answer = run.run_until(management, stop).await?;
-
-    let mut blockers = answer.blockers;
-    let unlisted = (answer.blocker_count as usize).saturating_sub(blockers.len());
-    let stranded = run
-        .latest
-        .iter()
-        .flat_map(|(_, decision)| &decision.stranded);
-    blockers.extend(stranded.map(|(pod, why)| explain::stranded(pod, why)));
-    let (blockers, count) = offramp::rank_blockers(blockers);
     Ok(EndSurgesResponse {
         surges: answer.surges,
-        blockers,
-        blocker_count: count.saturating_add(unlisted.try_into().unwrap_or(u32::MAX)),
+        blockers: answer.blockers,
+        blocker_count: answer.blocker_count,
     })
 }

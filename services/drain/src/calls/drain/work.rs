@@ -45,18 +45,19 @@ impl Run {
         let (workload, node) = (subject.workload, subject.node);
         observer.surroundings.set_rules(subject.rules);
         let target = self.target.clone();
-        let purpose = self.purpose();
+        // Rules that another call has just read are still newer than this call.
+        let purpose = match self.purpose() {
+            Purpose::DrainWithSettings => Purpose::FromMachine,
+            purpose => purpose,
+        };
         let read_again = || read_management_later(management, &target, purpose, &node).boxed();
         let mut reading = read_again();
         let mut published = None::<Instant>;
         loop {
             let mut observed = Box::pin(observer.observe(&node)).await?;
             let decision = self.decide(&workload, &mut observed);
-            if !decision.volumes.is_empty() {
-                observer.volumes.read_missing(&observed);
-            }
-            observer.deployments.read(&decision.wanted);
-            observer.deployments.watch(&decision.wanted);
+            observer.details.read(&decision.wanted);
+            observer.details.watch(&decision.wanted);
             self.start_writes(&workload, &observed, &decision);
             // The caller must record the pods to force before the drain may go on. A hard deadline is running, so it
             // gets its answer at once.
@@ -86,15 +87,10 @@ impl Run {
                 published = Some(Instant::now());
             }
 
-            let tick = if self.is_watch_behind {
-                PAUSE_FOR_WATCH
-            } else {
-                TICK
-            };
             tokio::select! {
                 Some(Ok(finished)) = self.writes.join_next() => self.record_write(finished)?,
                 () = observer.changed() => {}
-                () = sleep(tick) => {}
+                () = sleep(if self.is_watch_behind { PAUSE_FOR_WATCH } else { TICK }) => {}
                 result = &mut reading => {
                     reading = read_again();
                     match result {
@@ -131,10 +127,8 @@ impl Run {
         // No watch shows yet what the replica's other drains are isolating, so decide again with that counted.
         if decision.patches.iter().any(PodPatch::isolates) {
             let isolating = workload.isolating.lock();
-            observed.isolating = isolating
-                .iter()
-                .map(|(uid, at)| ((*uid).clone(), at))
-                .collect();
+            let claims = isolating.iter().map(|(uid, at)| ((*uid).clone(), at));
+            observed.isolating = claims.collect();
             decision = decide(observed, &self.policy, &self.memory, now);
             for PodPatch { pod, .. } in decision.patches.iter().filter(|it| it.isolates()) {
                 isolating.insert(pod::uid(pod).to_owned(), version(&**pod));

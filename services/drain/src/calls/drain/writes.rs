@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use k8s_openapi::api::core::v1::{Node, Pod};
+use k8s_openapi::api::core::v1::Pod;
 use offramp::Failure;
 use offramp_clusters::WorkloadCluster;
 use offramp_disruption::pod;
@@ -31,16 +31,28 @@ impl Run {
         observed: &Observation,
         decision: &Decision,
     ) {
-        // Forget a change to the Node that the decision no longer asks for.
-        let last_change = self.memory.node_write.as_ref().map(|write| write.change);
-        if last_change != decision.node_change {
-            self.memory.node_write = None;
-        }
+        let now = self.clock.now();
+        // A change to the Node that the decision no longer asks for is forgotten.
+        let last = self.memory.node_write.take();
         if let Some(change) = decision.node_change {
-            self.start_node_write(workload.clone(), observed.node.clone(), change);
+            let last = last.filter(|last| last.change == change);
+            let write = self.memory.node_write.insert(last.unwrap_or(NodeWrite {
+                change,
+                since: now,
+                next_at: Some(now),
+                replies: 0,
+                error: None,
+            }));
+            if write.next_at.take_if(|next| *next <= now).is_some() {
+                let (workload, node) = (workload.clone(), observed.node.clone());
+                let request = async move {
+                    FinishedWrite::Node(change, act::change_node(&workload, &node, change).await)
+                };
+                self.writes.spawn(request.in_current_span());
+            }
         }
         for patch in decision.patches.iter().cloned() {
-            self.memory.surges.sent(&patch, self.clock.now());
+            self.memory.surges.sent(&patch, now);
             let name = if patch.isolates() {
                 "isolate pod"
             } else {
@@ -58,7 +70,7 @@ impl Run {
             self.writes.spawn(request.instrument(span));
         }
         for removal in decision.removals.iter().cloned() {
-            self.memory.sent(&removal, self.clock.now());
+            self.memory.sent(&removal, now);
             let workload = workload.clone();
             let request = async move {
                 let reply = act::remove(&workload, &removal).await;
@@ -66,33 +78,6 @@ impl Run {
             };
             self.writes.spawn(request.in_current_span());
         }
-    }
-
-    fn start_node_write(
-        &mut self,
-        workload: Arc<WorkloadCluster>,
-        node: Arc<Node>,
-        change: NodeChange,
-    ) {
-        let now = self.clock.now();
-        let write = self.memory.node_write.get_or_insert(NodeWrite {
-            change,
-            since: now,
-            is_under_way: false,
-            replies: 0,
-            replied: now,
-            error: None,
-        });
-        let is_too_soon =
-            write.replies > 0 && time::elapsed(write.replied, now) < REPEAT_PATCH_AFTER;
-        if write.is_under_way || is_too_soon {
-            return;
-        }
-        write.is_under_way = true;
-        let request = async move {
-            FinishedWrite::Node(change, act::change_node(&workload, &node, change).await)
-        };
-        self.writes.spawn(request.in_current_span());
     }
 
     /// Records a finished write in the drain's memory. An error ends the current attempt.
@@ -120,16 +105,12 @@ impl Run {
             FinishedWrite::Node(change, result) => {
                 let write = self.memory.node_write.as_mut();
                 if let Some(write) = write.filter(|write| write.change == change) {
-                    write.is_under_way = false;
                     write.replies = write.replies.saturating_add(1);
-                    write.replied = now;
+                    write.next_at = Some(time::later(now, REPEAT_PATCH_AFTER));
                     write.error = result.clone().err().map(|failure| failure.message);
                 }
                 // An error that may pass is shown as a blocker, and the patch is repeated.
-                result
-                    .err()
-                    .filter(|it| !it.is_transient())
-                    .map_or(Ok(()), Err)
+                result.or_else(|it| if it.is_transient() { Ok(()) } else { Err(it) })
             }
         }
     }

@@ -27,7 +27,7 @@ pub(crate) async fn preview(
     let mut policy = Policy::new(request.options.unwrap_or_default())?;
     policy.surge.is_ruled_out = request.without_surge;
     let purpose = if request.target_from_machine {
-        Purpose::PreviewFromMachine
+        Purpose::FromMachine
     } else {
         Purpose::Preview
     };

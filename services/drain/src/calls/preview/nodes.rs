@@ -24,7 +24,7 @@ use crate::act;
 use crate::decide::{Memory, Remark, ReplyKind, Situation, Wait, refusing_budgets};
 use crate::explain::Explainer;
 use crate::read::{
-    DeploymentReader, Observation, PeerWatches, Peers, SurroundingsReader, Wanted, budgets_for,
+    DetailReader, Observation, PeerWatches, Peers, SurroundingsReader, Wanted, budgets_for,
 };
 use crate::request::{Policy, Subject};
 
@@ -32,7 +32,7 @@ pub(super) const PREVIEWS_AT_ONCE: usize = 8;
 
 pub(super) struct Previewer {
     workload: Arc<WorkloadCluster>,
-    deployments: DeploymentReader,
+    deployments: DetailReader,
     server_dry_run: bool,
 }
 
@@ -53,7 +53,7 @@ struct Plan {
 
 impl Previewer {
     pub(super) fn new(workload: Arc<WorkloadCluster>, server_dry_run: bool) -> Self {
-        let deployments = DeploymentReader::for_preview(workload.clone());
+        let deployments = DetailReader::for_preview(workload.clone());
         Self {
             workload,
             deployments,
@@ -98,7 +98,7 @@ impl Previewer {
         loop {
             let known = Arc::new(self.deployments.known());
             for node in &mut *nodes {
-                node.observed.deployments = known.clone();
+                node.observed.details = known.clone();
             }
             let wanted = nodes.iter().flat_map(ObservedNode::wanted).collect();
             if !self.deployments.read(&wanted) {

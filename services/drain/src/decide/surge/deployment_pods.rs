@@ -17,8 +17,8 @@ use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 
 use super::wanted::deployment_key;
-use super::{Hindrance, SurgeWait, read_result};
-use crate::decide::Situation;
+use super::{Hindrance, SurgeWait, not_yet, read_result};
+use crate::decide::{Situation, granted_grace};
 
 pub(super) struct DeploymentPods<'a> {
     pub deployment: &'a Arc<Deployment>,
@@ -40,47 +40,35 @@ impl Situation<'_> {
         deployment: &'a Arc<Deployment>,
     ) -> Result<DeploymentPods<'a>, Hindrance> {
         let key = deployment_key(pod);
-        let pods = read_result(
-            key.as_ref()
-                .and_then(|key| self.observed.deployments.pods.get(key)),
-        )?;
+        let known = &self.observed.details.pods;
+        let pods = read_result(key.as_ref().and_then(|key| known.get(key)))?;
         let is_same = |shown: &Arc<Pod>| {
             pod::uid(shown) == pod::uid(pod)
                 && shown.metadata.resource_version == pod.metadata.resource_version
         };
         if !pods.iter().any(is_same) {
-            return Err(Hindrance::NotYet(SurgeWait::Reading(None)));
+            return not_yet(SurgeWait::Reading(None));
         }
-        let mut deployment_pods = DeploymentPods {
-            deployment,
-            own: Vec::new(),
-            isolated: Vec::new(),
-            stopping: 0,
-            now: self.now,
-        };
-        for member in pods
-            .iter()
-            .filter(|it| deployment_key(it) == key && !pod::is_finished(it))
-        {
+        let is_member = |it: &&Arc<Pod>| deployment_key(it) == key && !pod::is_finished(it);
+        let (mut own, mut isolated, mut stopping) = (Vec::new(), Vec::new(), 0);
+        for member in pods.iter().filter(is_member) {
             if is_deleting(&**member) {
-                if counts_against_quota(member, self.now) {
-                    deployment_pods.stopping += 1;
-                }
+                stopping += usize::from(counts_against_quota(member, self.now));
             } else if surge::is_isolated(member) {
-                deployment_pods
-                    .isolated
-                    .extend(Isolation::of(member).map(|mark| (member, mark)));
+                isolated.extend(Isolation::of(member).map(|mark| (member, mark)));
             } else {
-                deployment_pods.own.push(member);
+                own.push(member);
             }
         }
-        deployment_pods
-            .own
-            .sort_by_key(|pod| std::cmp::Reverse(creation_time(&***pod)));
-        deployment_pods
-            .isolated
-            .sort_by_key(|(pod, mark)| (mark.time, pod.name_any()));
-        Ok(deployment_pods)
+        own.sort_by_key(|pod| std::cmp::Reverse(creation_time(&***pod)));
+        isolated.sort_by_key(|(pod, mark)| (mark.time, pod.name_any()));
+        Ok(DeploymentPods {
+            deployment,
+            own,
+            isolated,
+            stopping,
+            now: self.now,
+        })
     }
 }
 
@@ -91,9 +79,8 @@ pub(crate) fn ready_since(pod: &Pod) -> Option<Timestamp> {
 
 /// A quota stops counting a pod that is stuck one grace period after its deadline.
 fn counts_against_quota(stopping: &Pod, now: Timestamp) -> bool {
-    let grace = stopping.metadata.deletion_grace_period_seconds.unwrap_or(0);
     let overdue = deletion_time(stopping).map(|deadline| time::elapsed(deadline, now));
-    overdue.unwrap_or_default() <= Duration::from_secs(grace.unsigned_abs())
+    overdue.unwrap_or_default() <= granted_grace(stopping)
 }
 
 impl<'a> DeploymentPods<'a> {

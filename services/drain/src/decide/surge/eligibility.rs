@@ -15,7 +15,7 @@ use offramp_kinds::marks::surge::{self, Undone};
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
 
 use super::wanted::deployment_key;
-use super::{Hindrance, SurgeWait, cannot, read_result};
+use super::{Hindrance, SurgeWait, cannot, not_yet, read_result};
 use crate::decide::Situation;
 
 /// A surge that failed is not tried again in the same drain. For a caller that keeps no checkpoint, each call looks
@@ -36,7 +36,7 @@ impl Situation<'_> {
                 .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
             has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
         };
-        let deployment = read_result(self.observed.deployments.by_name.get(&key))?;
+        let deployment = read_result(self.observed.details.deployments.get(&key))?;
         match deployment.as_ref().filter(is_owner) {
             Some(deployment) if !is_deleting(&**deployment) => Ok(deployment),
             _ => cannot(format!(
@@ -51,12 +51,9 @@ impl Situation<'_> {
         let deployment = self.deployment_of(pod)?;
         let namespace = pod::namespace(pod);
         // The rules first get what is known so far, so that a pod which cannot surge waits for no further read.
-        let listed = read_result(self.observed.deployments.hash_selectors.get(namespace));
-        let budgets = self
-            .observed
-            .budgets
-            .iter()
-            .filter(|it| it.object.namespace == namespace);
+        let listed = read_result(self.observed.details.hash_selectors.get(namespace));
+        let budgets = self.observed.budgets.iter();
+        let budgets = budgets.filter(|it| it.object.namespace == namespace);
         let selectors = listed.iter().copied().flatten().map(|it| (&it.0, &it.1));
         let selectors = selectors.chain(budgets.map(|it| (&it.object, &it.selector)));
         let terms = Terms::of(deployment);
@@ -72,9 +69,7 @@ impl Situation<'_> {
         }
         listed?;
         if !deployment::is_current(deployment) {
-            return Err(Hindrance::NotYet(SurgeWait::Controller(reference(
-                &**deployment,
-            ))));
+            return not_yet(SurgeWait::Controller(reference(&**deployment)));
         }
         self.check_budget(pod)?;
         Ok((deployment, limit))
@@ -104,7 +99,7 @@ impl Situation<'_> {
     /// None if the claim does not exist.
     fn access_modes(&self, pod: &Pod, claim: &str) -> Result<Option<&[String]>, Hindrance> {
         let key = (pod::namespace(pod).to_owned(), claim.to_owned());
-        Ok(read_result(self.observed.deployments.access_modes.get(&key))?.as_deref())
+        Ok(read_result(self.observed.details.access_modes.get(&key))?.as_deref())
     }
 
     /// What has failed for one pod would fail for the others of its Deployment.
@@ -144,14 +139,11 @@ impl Situation<'_> {
             BudgetRuling::Ambiguous(_) => return cannot("more than one budget selects it"),
             BudgetRuling::Refused(budget) => budget,
         };
-        let wait = match Shortfall::of(budget, budget.healthy) {
-            None => return Ok(()),
-            Some(why @ Shortfall::CannotCount) => {
-                return cannot(why.explain(budget, budget.healthy));
-            }
-            Some(Shortfall::NotProcessed) => SurgeWait::Controller(budget.object.clone()),
-            Some(Shortfall::TooFewPods) => SurgeWait::Budget(Box::new(budget.clone())),
-        };
-        Err(Hindrance::NotYet(wait))
+        match Shortfall::of(budget, budget.healthy) {
+            None => Ok(()),
+            Some(why @ Shortfall::CannotCount) => cannot(why.explain(budget, budget.healthy)),
+            Some(Shortfall::NotProcessed) => not_yet(SurgeWait::Controller(budget.object.clone())),
+            Some(Shortfall::TooFewPods) => not_yet(SurgeWait::Budget(Box::new(budget.clone()))),
+        }
     }
 }

@@ -27,23 +27,30 @@ pub(crate) struct SurgeMemory {
 }
 
 /// The last patch of a pod.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 struct LastPatch {
-    isolates: bool,
-    /// The pod had no controller.
-    gives_controller: bool,
+    patch: PodPatch,
     /// None while it is under way.
     outcome: Option<PatchOutcome>,
     /// When it was sent, or answered.
     time: Timestamp,
     /// Why the last patch that came back failed. It stands while that patch is repeated.
     failure: Option<String>,
-    /// The version of the pod that it applies to.
-    version: Option<String>,
-    /// For an undo, the reason to report.
-    undo_why: String,
     /// How many patches that isolate this pod have been applied.
     isolations: u32,
+}
+
+impl LastPatch {
+    fn is_for_version_of(&self, pod: &Pod) -> bool {
+        self.patch.pod.metadata.resource_version == pod.metadata.resource_version
+    }
+
+    fn refusal(&self) -> Option<&str> {
+        match &self.outcome {
+            Some(PatchOutcome::Refused(words)) => Some(words),
+            _ => None,
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -74,17 +81,15 @@ impl SurgeMemory {
     /// Whether a patch to isolate this version of the pod was sent and not refused. The pod may then be isolated
     /// already, although the watch does not show it yet.
     pub(crate) fn is_isolating(&self, pod: &Pod) -> bool {
-        self.patch_of(pod).is_some_and(|patch| {
-            let is_refused = matches!(patch.outcome, Some(PatchOutcome::Refused(_)));
-            patch.isolates && !is_refused && patch.version == pod.metadata.resource_version
-        })
+        let last = self.patch_of(pod).filter(|it| it.is_for_version_of(pod));
+        last.is_some_and(|last| last.patch.isolates() && last.refusal().is_none())
     }
 
     /// Whether the pod is getting its controller, or has got it too lately for its budget to have noticed.
     pub(crate) fn awaits_recount(&self, pod: &Pod, now: Timestamp) -> bool {
-        self.patch_of(pod).is_some_and(|patch| {
-            patch.gives_controller
-                && (patch.outcome.is_none() || time::elapsed(patch.time, now) < RECOUNT_TIME)
+        self.patch_of(pod).is_some_and(|last| {
+            pod::controller(&last.patch.pod).is_none()
+                && (last.outcome.is_none() || time::elapsed(last.time, now) < RECOUNT_TIME)
         })
     }
 
@@ -93,62 +98,46 @@ impl SurgeMemory {
     }
 
     pub(crate) fn refusal_to_isolate(&self, pod: &Pod) -> Option<&str> {
-        let patch = self.patch_of(pod)?;
-        match &patch.outcome {
-            Some(PatchOutcome::Refused(words)) if patch.isolates => Some(words),
-            _ if patch.isolations >= MAX_ISOLATIONS && !self.is_isolating(pod) => {
-                Some("something keeps putting it back into its ReplicaSet")
-            }
-            _ => None,
-        }
+        let last = self.patch_of(pod)?;
+        let is_fought = last.isolations >= MAX_ISOLATIONS && !self.is_isolating(pod);
+        let refusal = last.refusal().filter(|_| last.patch.isolates());
+        refusal.or(is_fought.then_some("something keeps putting it back into its ReplicaSet"))
     }
 
     pub(crate) fn refusal_to_undo(&self, pod: &Pod) -> Option<&str> {
-        let patch = self.patch_of(pod)?;
-        match &patch.outcome {
-            Some(PatchOutcome::Refused(words)) if !patch.isolates => Some(words),
-            _ => None,
-        }
+        let last = self.patch_of(pod)?;
+        last.refusal().filter(|_| !last.patch.isolates())
     }
 
     /// A pod has one patch at a time, and the same version is patched again only after a pause.
     pub(crate) fn may_patch(&self, pod: &Pod, now: Timestamp) -> bool {
         self.patch_of(pod).is_none_or(|last| {
-            let is_new_version = last.version != pod.metadata.resource_version;
             last.outcome.is_some()
-                && (is_new_version || time::elapsed(last.time, now) >= REPEAT_AFTER)
+                && (!last.is_for_version_of(pod) || time::elapsed(last.time, now) >= REPEAT_AFTER)
         })
     }
 
     pub(crate) fn sent(&mut self, patch: &PodPatch, now: Timestamp) {
-        let uid = pod::uid(&patch.pod).to_owned();
-        let last = self.patches.entry(uid).or_default();
-        *last = LastPatch {
-            isolates: patch.isolates(),
-            gives_controller: pod::controller(&patch.pod).is_none(),
+        let before = self.patch_of(&patch.pod);
+        let last = LastPatch {
+            patch: patch.clone(),
             outcome: None,
             time: now,
-            failure: last.failure.take(),
-            version: patch.pod.metadata.resource_version.clone(),
-            undo_why: match &patch.change {
-                PodChange::Isolate(_) => String::new(),
-                PodChange::Undo { why, .. } => why.clone(),
-            },
-            isolations: last.isolations,
+            failure: before.and_then(|it| it.failure.clone()),
+            isolations: before.map_or(0, |it| it.isolations),
         };
+        self.patches.insert(pod::uid(&patch.pod).to_owned(), last);
     }
 
     pub(crate) fn answered(&mut self, pod: &Pod, outcome: PatchOutcome, now: Timestamp) {
-        if let Some(patch) = self.patches.get_mut(pod::uid(pod)) {
-            if patch.isolates && outcome == PatchOutcome::Applied {
-                patch.isolations += 1;
-            }
-            patch.failure = match &outcome {
+        if let Some(last) = self.patches.get_mut(pod::uid(pod)) {
+            last.isolations += u32::from(last.patch.isolates() && outcome == PatchOutcome::Applied);
+            last.failure = match &outcome {
                 PatchOutcome::Failed(error) => Some(error.clone()),
                 _ => None,
             };
-            patch.outcome = Some(outcome);
-            patch.time = now;
+            last.outcome = Some(outcome);
+            last.time = now;
         }
     }
 
@@ -164,7 +153,7 @@ impl SurgeMemory {
         let is_open = |tracked: &TrackedSurge| tracked.surge.state() == SurgeState::Isolated;
         let open = self.tracked.iter_mut().filter(|(_, it)| is_open(it));
         for (uid, tracked) in open {
-            let undo = self.patches.get(uid).filter(|patch| !patch.isolates);
+            let undo = self.patches.get(uid).filter(|it| !it.patch.isolates());
             let is_undone = match pods.iter().find(|pod| pod::uid(pod) == uid) {
                 Some(pod) if !surge::is_isolated(pod) => {
                     let workload = pod::workload(pod);
@@ -182,16 +171,15 @@ impl SurgeMemory {
                 Some(_) => false,
                 None => undo.is_some_and(|undo| undo.outcome == Some(PatchOutcome::Applied)),
             };
-            tracked
-                .surge
-                .set_state(match (is_undone, tracked.is_replaced) {
-                    (true, _) => SurgeState::Undone,
-                    (false, true) => SurgeState::Replaced,
-                    (false, false) => SurgeState::CutShort,
-                });
-            tracked.is_replaced = false;
-            if let Some(undo) = undo.filter(|_| is_undone) {
-                tracked.surge.why.clone_from(&undo.undo_why);
+            let state = match (is_undone, std::mem::take(&mut tracked.is_replaced)) {
+                (true, _) => SurgeState::Undone,
+                (false, true) => SurgeState::Replaced,
+                (false, false) => SurgeState::CutShort,
+            };
+            tracked.surge.set_state(state);
+            if is_undone && let Some(PodChange::Undo { why, .. }) = undo.map(|it| &it.patch.change)
+            {
+                tracked.surge.why.clone_from(why);
             }
         }
     }

@@ -23,11 +23,10 @@ use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use offramp::drain::v1::SurgePlan;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_disruption::budget::{self, Budget, BudgetRuling};
+use offramp_disruption::budget::Budget;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
 
 pub(crate) use self::deployment_pods::{ready_since, why_unavailable};
-pub(crate) use self::isolated::SurgeEnding;
 pub(crate) use self::memory::{PatchOutcome, SurgeMemory};
 use super::Situation;
 
@@ -99,7 +98,7 @@ impl PodPatch {
 
 /// Why a pod does not surge now.
 #[derive(Debug)]
-enum Hindrance {
+pub(super) enum Hindrance {
     Cannot(String),
     NotYet(SurgeWait),
 }
@@ -117,6 +116,10 @@ fn cannot<T>(why: impl Into<String>) -> Result<T, Hindrance> {
     Err(Hindrance::Cannot(why.into()))
 }
 
+fn not_yet<T>(wait: SurgeWait) -> Result<T, Hindrance> {
+    Err(Hindrance::NotYet(wait))
+}
+
 /// The value of a background read. A missing right rules surge out. A read that is under way, or that failed and may
 /// yet succeed, is waited for.
 fn read_result<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
@@ -125,10 +128,8 @@ fn read_result<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
         Some(Err(failure)) if failure.reason == ErrorReason::MissingPermission => {
             cannot(&failure.message)
         }
-        Some(Err(failure)) => Err(Hindrance::NotYet(SurgeWait::Reading(Some(
-            failure.message.clone(),
-        )))),
-        None => Err(Hindrance::NotYet(SurgeWait::Reading(None))),
+        Some(Err(failure)) => not_yet(SurgeWait::Reading(Some(failure.message.clone()))),
+        None => not_yet(SurgeWait::Reading(None)),
     }
 }
 
@@ -173,21 +174,9 @@ impl Situation<'_> {
         }
     }
 
-    fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
-        budget::ruling(pod, &self.observed.budgets)
-    }
-
-    fn is_held(&self, pod: &Pod) -> bool {
-        matches!(
-            self.budget_ruling(pod),
-            BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)
-        )
-    }
-
     /// A request to remove the pod is under way or was accepted, so it is too late for a patch.
     fn is_being_removed(&self, pod: &Pod) -> bool {
-        self.memory
-            .requests_for(pod)
-            .is_some_and(|requests| requests.under_way.is_some() || requests.was_accepted)
+        let requests = self.memory.requests_for(pod);
+        requests.under_way.is_some() || requests.was_accepted
     }
 }

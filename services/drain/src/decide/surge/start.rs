@@ -21,7 +21,7 @@ use offramp_kinds::time;
 use super::deployment_pods::DeploymentPods;
 use super::eligibility::one_more_is_too_few;
 use super::wanted::deployment_key;
-use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot};
+use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot, not_yet};
 use crate::decide::Situation;
 
 /// Whether the mode asks a pod to surge.
@@ -56,7 +56,7 @@ impl Situation<'_> {
 
     /// kubectl reads no Deployment, so one that cannot be read must not hold up a drain that asks for no surge.
     fn can_do_without_deployment(&self, pod: &Pod) -> bool {
-        let unreadable = &self.observed.deployments.unreadable;
+        let unreadable = &self.observed.details.unreadable;
         self.policy.surge.mode == Ok(SurgeMode::Never)
             && deployment_key(pod).is_some_and(|key| unreadable.contains(&key))
     }
@@ -66,11 +66,9 @@ impl Situation<'_> {
             return Ok(Need::Never);
         }
         Ok(match (self.mode(pod)?, self.budget_ruling(pod)) {
-            (SurgeMode::Always, _) => Need::Now,
-            (SurgeMode::WhenBlocked, BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)) => {
-                Need::Now
-            }
+            (SurgeMode::WhenBlocked, BudgetRuling::Free) => Need::Never,
             (SurgeMode::WhenBlocked, BudgetRuling::Allowed(_)) => Need::IfHeld,
+            (SurgeMode::WhenBlocked | SurgeMode::Always, _) => Need::Now,
             _ => Need::Never,
         })
     }
@@ -118,12 +116,12 @@ impl Situation<'_> {
         if self.is_being_removed(pod) {
             return Ok(SurgeStep::Usual(Remark::None));
         }
-        let deployment_pods = self.deployment_pods(pod, deployment)?;
-        self.check_turn(pod, &deployment_pods, limit, planned)?;
+        let pods = self.deployment_pods(pod, deployment)?;
+        self.check_turn(pod, &pods, limit, planned)?;
 
         // `keep_serving` is how many other pods must serve before this one leaves. Pods that are down already need
         // not be made up for. Under `when-blocked`, neither do those that the budget can spare.
-        let (_, serving) = deployment_pods.replaced(pod::is_ready);
+        let (_, serving) = pods.replaced(pod::is_ready);
         let mut keep_serving = serving.min(replicas(deployment));
         if !is_always
             && let BudgetRuling::Refused(budget) | BudgetRuling::Allowed(budget) =
@@ -132,15 +130,12 @@ impl Situation<'_> {
             keep_serving = keep_serving.min(budget.desired.try_into().unwrap_or(0));
         }
         // The pod must join the line at its back, even if another drain's clock is ahead.
-        let last_in_line = deployment_pods.isolated.last().map(|(_, mark)| mark.time);
+        let last_in_line = pods.isolated.last().map(|(_, mark)| mark.time);
         let behind_the_last = last_in_line.map(|last| time::later(last, Duration::from_millis(1)));
+        let hash = pod.labels().get(surge::HASH_LABEL);
         let isolation = Isolation {
-            hash: pod
-                .labels()
-                .get(surge::HASH_LABEL)
-                .cloned()
-                .unwrap_or_default(),
-            revision: deployment_pods.revision().to_owned(),
+            hash: hash.cloned().unwrap_or_default(),
+            revision: pods.revision().to_owned(),
             time: behind_the_last.map_or(self.now, |earliest| earliest.max(self.now)),
             keep_serving,
         };
@@ -155,18 +150,18 @@ impl Situation<'_> {
     fn check_turn(
         &self,
         pod: &Pod,
-        deployment_pods: &DeploymentPods,
+        pods: &DeploymentPods,
         limit: usize,
         planned: &[PodPatch],
     ) -> Result<(), Hindrance> {
         // A drain ends each of its surges in time. One that has not was stopped, as by a hold on its Machine, and
         // nothing says when it goes on. So its pod takes up no turn on other Nodes.
-        let longest_surge = self.policy.surge.timeout + deployment_pods.min_ready_time();
-        let isolated = deployment_pods.isolated.iter().filter_map(|(other, mark)| {
+        let longest_surge = self.policy.surge.timeout + pods.min_ready_time();
+        let isolated = pods.isolated.iter().filter_map(|(other, mark)| {
             let is_overdue = time::elapsed(mark.time, self.now) > longest_surge;
             (!is_overdue || pod::node(other) == pod::node(pod)).then_some(*other)
         });
-        let being_isolated = deployment_pods.own.iter().copied().filter(|own| {
+        let being_isolated = pods.own.iter().copied().filter(|own| {
             let is_planned = planned
                 .iter()
                 .any(|patch| pod::uid(&patch.pod) == pod::uid(own));
@@ -184,13 +179,13 @@ impl Situation<'_> {
         // at a time, and each waits until the last has stopped and no longer counts against the quota.
         let must_go_alone = self.undone_surges_on_node(pod).next().is_some();
         let (limit, taken) = match must_go_alone {
-            true => (1, extra.len() + deployment_pods.stopping),
+            true => (1, extra.len() + pods.stopping),
             false => (limit, extra.len()),
         };
         if taken < limit {
             return Ok(());
         }
-        Err(Hindrance::NotYet(SurgeWait::Turn(limit)))
+        not_yet(SurgeWait::Turn(limit))
     }
 
     /// Lets a pod be evicted as usual, unless the room in its budget is meant for an isolated pod.
@@ -198,13 +193,13 @@ impl Situation<'_> {
     /// A budget counts a replacement as soon as it is Ready, but an isolated pod waits for `minReadySeconds`. Other
     /// pods would take each slot in the meantime, and the isolated one would never get its turn.
     fn evict_unless_slot_is_promised(&self, pod: &Pod) -> SurgeStep {
-        let deployment_pods = self
+        let pods = self
             .deployment_of(pod)
             .and_then(|deployment| self.deployment_pods(pod, deployment));
-        let maturing = deployment_pods
+        let maturing = pods
             .ok()
-            .filter(|deployment_pods| !deployment_pods.isolated.is_empty())
-            .and_then(|deployment_pods| deployment_pods.starting().find(|own| pod::is_ready(own)));
+            .filter(|pods| !pods.isolated.is_empty())
+            .and_then(|pods| pods.starting().find(|own| pod::is_ready(own)));
         match maturing {
             Some(replacement) => SurgeStep::Wait(SurgeWait::Replacement(Some(replacement.clone()))),
             None => SurgeStep::Usual(Remark::None),

@@ -128,7 +128,7 @@ fn what_surrounds_a_pod_can_rule_surge_out() {
     let by_hash = || selector::parse("pod-template-hash=0").unwrap();
     let listed = |selectors| {
         move |observed: &mut Observation| {
-            Arc::make_mut(&mut observed.deployments)
+            Arc::make_mut(&mut observed.details)
                 .hash_selectors
                 .insert("shop".into(), selectors);
         }
@@ -178,7 +178,7 @@ fn no_pod_is_evicted_before_its_deployment_has_been_read() {
     let cluster = Cluster::new(&["a"], BudgetSpec::None, None);
     let mut driver = Driver::new("a", SurgeMode::Never, &cluster);
     let unread = Observation {
-        deployments: Arc::default(),
+        details: Arc::default(),
         ..cluster.observation("a")
     };
     driver.decide_on(&unread, &cluster);
@@ -391,10 +391,10 @@ fn a_pod_selector_still_finds_a_pod_whose_hash_has_changed() {
 fn a_deployment_that_cannot_be_read_holds_only_a_drain_that_asks_for_surge() {
     let cluster = Cluster::new(&["a"], BudgetSpec::None, None);
     let mut observed = cluster.observation("a");
-    let deployments = Arc::make_mut(&mut observed.deployments);
-    for (key, read) in &mut deployments.by_name {
+    let details = Arc::make_mut(&mut observed.details);
+    for (key, read) in &mut details.deployments {
         *read = Err(Failure::new(ErrorReason::CredentialsRejected, "expired"));
-        deployments.unreadable.insert(key.clone());
+        details.unreadable.insert(key.clone());
     }
     for (mode, evictions) in [(SurgeMode::Never, 1), (SurgeMode::Always, 0)] {
         let mut driver = Driver::new("a", mode, &cluster);

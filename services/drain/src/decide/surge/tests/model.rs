@@ -16,7 +16,7 @@ use serde_json::{Value, from_value, json};
 
 use crate::act::merge_patch;
 use crate::decide::{PodChange, PodPatch};
-use crate::read::{KnownDeployments, Observation};
+use crate::read::{Details, Observation};
 
 pub(super) const QUOTA_MESSAGE: &str = "exceeded quota";
 const POD_START_TIME: Duration = Duration::from_secs(6);
@@ -340,9 +340,8 @@ impl Cluster {
         });
         merge(&mut deployment, &self.changes);
         let key = |name: &str| ("shop".to_owned(), name.to_owned());
-        let deployments = KnownDeployments {
-            unreadable: Default::default(),
-            by_name: [(
+        let details = Details {
+            deployments: [(
                 key("web"),
                 Ok(Some(Arc::new(from_value(deployment).unwrap()))),
             )]
@@ -353,6 +352,7 @@ impl Cluster {
                 self.claim
                     .map(|mode| (key("data"), Ok(Some(vec![mode.to_owned()])))),
             ),
+            ..Details::default()
         };
         let status = json!({"conditions": [{"type": "Ready", "status": "True"}]});
         Observation {
@@ -366,7 +366,7 @@ impl Cluster {
                 .cloned()
                 .collect(),
             budgets: Vec::from_iter(self.budget_now()),
-            deployments: Arc::new(deployments),
+            details: Arc::new(details),
             ..Observation::default()
         }
     }

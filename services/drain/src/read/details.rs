@@ -1,4 +1,4 @@
-//! Reads what surge needs to know about the pods' Deployments, in the background.
+//! Reads the [`Details`] of Deployments and volumes, in the background.
 //!
 //! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Each item is read once for as long
 //! as it is wanted, and a Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a
@@ -11,23 +11,23 @@ use std::time::Duration;
 use futures::stream::FuturesUnordered;
 use futures::{FutureExt, StreamExt, TryFutureExt};
 use k8s_openapi::api::apps::v1::Deployment;
-use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod};
-use kube::core::Selector;
+use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
+use kube::{Api, core::Selector};
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{Mirrored, View, WorkloadCluster};
+use offramp_clusters::{Mirrored, WorkloadCluster};
 use offramp_disruption::deployment::selector_of;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::read::{Key, KnownDeployments, Wanted};
+use crate::read::{Details, Key, Volume, Wanted};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;
 
 /// What the single reads have brought.
-type Results = watch::Sender<KnownDeployments>;
+type Results = watch::Sender<Details>;
 
-pub(crate) struct DeploymentReader {
+pub(crate) struct DetailReader {
     workload: Arc<WorkloadCluster>,
     repeats_failed_reads: bool,
     started: BTreeSet<Wanted>,
@@ -41,7 +41,7 @@ struct Watches {
     pods: Option<(Selector, Mirrored<Pod>)>,
 }
 
-impl DeploymentReader {
+impl DetailReader {
     pub(crate) fn new(workload: Arc<WorkloadCluster>) -> Self {
         Self {
             repeats_failed_reads: true,
@@ -61,14 +61,14 @@ impl DeploymentReader {
         }
     }
 
-    pub(crate) fn known(&self) -> KnownDeployments {
+    pub(crate) fn known(&self) -> Details {
         let mut known = self.results.borrow().clone();
         for (key, Watches { deployment, pods }) in &self.watches {
             let health = deployment.health();
             // The watch can fail, for example without the right to watch. The copy from the single read then stands.
             if health == Some(Ok(())) {
                 let current = deployment.get(&key.0, &key.1);
-                known.by_name.insert(key.clone(), Ok(current));
+                known.deployments.insert(key.clone(), Ok(current));
             }
             if let Some((_, pods)) = pods
                 && let Some((own, of_pods)) = health.zip(pods.health())
@@ -99,7 +99,7 @@ impl DeploymentReader {
         self.results.send_modify(|results| {
             let is_unwanted =
                 |key: &Key, _: &mut _| !wanted.contains(&Wanted::Deployment(key.clone()));
-            for (key, _) in results.by_name.extract_if(.., is_unwanted) {
+            for (key, _) in results.deployments.extract_if(.., is_unwanted) {
                 self.watches.remove(&key);
                 self.started.remove(&Wanted::Deployment(key));
             }
@@ -110,7 +110,7 @@ impl DeploymentReader {
                 continue;
             };
             // One that is gone is watched too, because it may be made again, and with another selector.
-            let Some(Ok(read)) = results.by_name.get(key) else {
+            let Some(Ok(read)) = results.deployments.get(key) else {
                 continue;
             };
             if let Entry::Vacant(entry) = self.watches.entry(key.clone())
@@ -147,7 +147,7 @@ impl DeploymentReader {
 
 async fn read(workload: Arc<WorkloadCluster>, wanted: Wanted, results: Results, repeats: bool) {
     let mut failures = 0;
-    while let Err(failure) = read_once(&workload.view, &wanted, &results).await
+    while let Err(failure) = read_once(&workload, &wanted, &results).await
         && failure.reason != ErrorReason::MissingPermission
     {
         failures += 1;
@@ -163,11 +163,16 @@ async fn read(workload: Arc<WorkloadCluster>, wanted: Wanted, results: Results, 
     }
 }
 
-async fn read_once(view: &View, wanted: &Wanted, results: &Results) -> Result<(), Failure> {
+async fn read_once(
+    workload: &WorkloadCluster,
+    wanted: &Wanted,
+    results: &Results,
+) -> Result<(), Failure> {
+    let view = &workload.view;
     match wanted {
         Wanted::Deployment(key) => {
             let read = view.read_deployment(&key.0, &key.1).await;
-            results.send_modify(|it| drop(it.by_name.insert(key.clone(), read.clone())));
+            results.send_modify(|it| drop(it.deployments.insert(key.clone(), read.clone())));
             read.map(drop)
         }
         // Isolation changes a pod's `pod-template-hash`, so surge must know everything that selects on that label. A
@@ -187,6 +192,39 @@ async fn read_once(view: &View, wanted: &Wanted, results: &Results) -> Result<()
             results.send_modify(|it| drop(it.access_modes.insert(key.clone(), read.clone())));
             read.map(drop)
         }
+        Wanted::Volume(name) => read_volume(workload, Ok(Some(name.clone())), results).await,
+        Wanted::VolumeOf(key) => {
+            let claim = view.look_up_in::<PersistentVolumeClaim>(&key.0, &key.1);
+            let name = claim.await.map(|claim| claim?.spec?.volume_name);
+            read_volume(workload, name, results).await
+        }
         Wanted::Changes(_) | Wanted::Pods(_) => Ok(()),
     }
+}
+
+/// `name` is None for a claim that has no volume.
+async fn read_volume(
+    workload: &WorkloadCluster,
+    name: Result<Option<String>, Failure>,
+    results: &Results,
+) -> Result<(), Failure> {
+    let read = async {
+        let Some(name) = name? else { return Ok(()) };
+        let volumes = Api::<PersistentVolume>::all(workload.client.clone());
+        let volume = workload.view.look_up(&volumes, &name).await?;
+        let spec = volume.and_then(|volume| volume.spec).unwrap_or_default();
+        let volume = Volume {
+            attached_as: spec
+                .csi
+                .map(|csi| format!("kubernetes.io/csi/{}^{}", csi.driver, csi.volume_handle)),
+            claim: spec.claim_ref.and_then(|it| it.namespace.zip(it.name)),
+        };
+        results.send_modify(|it| drop(it.volumes.insert(name, volume)));
+        Ok(())
+    };
+    read.await.inspect_err(|failure: &Failure| {
+        if !failure.is_transient() {
+            results.send_modify(|it| it.volume_denial = Some(failure.message.clone()));
+        }
+    })
 }
