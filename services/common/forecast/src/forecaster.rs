@@ -36,6 +36,12 @@ impl<'a> Forecaster<'a> {
         }
     }
 
+    /// Makes every question fail as soon as `is_stopped` says so.
+    pub fn until(mut self, is_stopped: &'a dyn Fn() -> bool) -> Self {
+        self.world.is_stopped = is_stopped;
+        self
+    }
+
     /// Everything that would or might go wrong if the Nodes left, in this order.
     pub fn foresee(
         &mut self,

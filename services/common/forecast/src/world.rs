@@ -67,6 +67,8 @@ pub(crate) struct World<'a> {
     journal: Vec<Undo>,
     /// How many Nodes and pods have been looked at. This crate reads no clock, so its limits are on this count.
     work: Cell<u64>,
+    /// Whether the caller's time is up. Once it is, it stays so.
+    pub is_stopped: &'a dyn Fn() -> bool,
 }
 
 impl<'a> World<'a> {
@@ -83,6 +85,7 @@ impl<'a> World<'a> {
             unseen_healthy: Vec::new(),
             journal: Vec::new(),
             work: Cell::new(0),
+            is_stopped: &|| false,
         };
         for node in 0..model.node_count() {
             world.add_node(node);

@@ -13,7 +13,7 @@ use std::mem;
 use std::ops::Range;
 
 use holds::Hold;
-use offramp::Failure;
+use offramp::{ErrorReason, Failure};
 use offramp_kinds::capi::DrainBehavior;
 pub(crate) use scheduler::Placement;
 use scheduler::{Fit, Scheduler};
@@ -23,8 +23,7 @@ use crate::snapshot::Health;
 use crate::world::{NodeState, Place, World};
 use crate::{Lack, NodeId, PodId, Trouble, TroubleKind};
 
-/// The limit on `World::work` for all the forecasts of one request: about a minute of one core. Nothing can interrupt a
-/// forecast from outside, so it has to stop by itself.
+/// The limit on `World::work` for all the forecasts of one request: about a minute of one core.
 const MAX_WORK: u64 = 6_000_000_000;
 
 /// How the Nodes leave.
@@ -85,6 +84,10 @@ pub(crate) fn play(
 }
 
 fn check_work(world: &World) -> Result<(), Failure> {
+    if (world.is_stopped)() {
+        let message = "the call's time was up before the forecast had ended";
+        return Err(Failure::new(ErrorReason::TooLarge, message));
+    }
     if world.work() > MAX_WORK {
         return Err(too_complex(
             "too many of its pods have too few Nodes to go to",

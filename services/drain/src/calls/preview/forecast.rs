@@ -9,7 +9,7 @@ use offramp_clusters::Survey;
 use offramp_forecast::{
     Departure, DrainStyle, Forecaster, Model, Reporter, Snapshot, Trouble, TroubleKind, unknowns,
 };
-use offramp_runtime::off_the_runtime;
+use offramp_runtime::{Stop, off_the_runtime};
 
 /// In one answer, shared among its Nodes.
 const MAX_PREVIEWED_BLOCKERS: usize = 20_000;
@@ -31,15 +31,19 @@ pub(super) fn ranked(previews: Vec<NodePreview>) -> Vec<PreviewDrainResponse> {
     previews.into_iter().map(rank).collect()
 }
 
-/// Returns the finished previews, and the notes about all of them. If the forecast fails, a note says why.
+/// Returns the finished previews, and the notes about all of them. If the forecast fails or reaches `stop`, a note
+/// says so.
 pub(super) async fn finish(
     mut previews: Vec<NodePreview>,
     survey: Result<Survey, Failure>,
     cluster: Option<&ClusterRef>,
+    stop: &Stop,
 ) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
     let namespace = cluster.cloned().unwrap_or_default().namespace;
+    let stop = stop.clone();
     off_the_runtime(move || {
-        let notes = survey.and_then(|survey| add_to(&mut previews, &survey.snapshot, &namespace));
+        let notes =
+            survey.and_then(|survey| add_to(&mut previews, &survey.snapshot, &namespace, &stop));
         let unknown = |failure| {
             vec![format!(
                 "Whether the replacements would find room is unknown: {failure}"
@@ -56,6 +60,7 @@ fn add_to(
     previews: &mut [NodePreview],
     snapshot: &Snapshot,
     rule_namespace: &str,
+    stop: &Stop,
 ) -> Result<Vec<String>, Failure> {
     let styles: HashMap<&str, &DrainStyle> = previews
         .iter()
@@ -70,7 +75,9 @@ fn add_to(
     let reporter = Reporter::new(&model, rule_namespace);
 
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
-    for trouble in Forecaster::new(&model).foresee(&nodes, Departure::InTurn)? {
+    let is_stopped = || stop.is_reached();
+    let mut forecaster = Forecaster::new(&model).until(&is_stopped);
+    for trouble in forecaster.foresee(&nodes, Departure::InTurn)? {
         by_node
             .entry(model.node_name(trouble.node))
             .or_default()

@@ -5,11 +5,13 @@ use std::collections::HashSet;
 use futures::{StreamExt, TryStreamExt, stream};
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt};
-use offramp::drain::v1::{DrainTarget, PreviewDrainsRequest, PreviewDrainsResponse};
+use offramp::drain::v1::{
+    DrainTarget, PreviewDrainResponse, PreviewDrainsRequest, PreviewDrainsResponse,
+};
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{Survey, WorkloadCluster, api_timed_out, request};
 use offramp_disruption::selector;
-use offramp_kinds::api::list_in_pages;
+use offramp_kinds::{api::list_in_pages, node::NodeExt};
 use offramp_runtime::Stop;
 
 use super::forecast;
@@ -25,21 +27,27 @@ pub(crate) async fn preview_many(
     stop: Stop,
 ) -> Result<PreviewDrainsResponse, Failure> {
     let mut done = 0;
-    let previewing = Box::pin(preview_in_turn(management, &request, &mut done));
-    let answer = stop.before(previewing).await;
-    answer.unwrap_or_else(|| match done {
-        0 => Err(api_timed_out()),
+    let previewing = Box::pin(preview_in_turn(management, &request, &stop, &mut done));
+    // The forecast ends by itself at the stop. Previews that have lost it must not pass for a whole answer.
+    match stop.before(previewing).await {
+        Some(answer) if !stop.is_reached() => answer,
+        _ if done == 0 => Err(api_timed_out()),
         _ => {
-            let message = format!("the call's time was up after the previews of {done} Nodes, and before their forecast");
-            Err(Failure::new(ErrorReason::TooLarge, message).with_remedy("Select fewer Nodes, or allow the call more time."))
+            let nodes = text::count(done, "Node");
+            let message = format!(
+                "the call's time was up after previewing {nodes}, and before the forecast had ended"
+            );
+            Err(Failure::new(ErrorReason::TooLarge, message)
+                .with_remedy("Select fewer Nodes, or allow the call more time."))
         }
-    })
+    }
 }
 
 /// `done` counts the Nodes that have been previewed so far.
 async fn preview_in_turn(
     management: &Management,
     request: &PreviewDrainsRequest,
+    stop: &Stop,
     done: &mut usize,
 ) -> Result<PreviewDrainsResponse, Failure> {
     let policy = Policy::new(request.options.clone().unwrap_or_default())?;
@@ -48,6 +56,9 @@ async fn preview_in_turn(
     }
     for name in &request.nodes {
         text::check_name("the Node's name", name)?;
+    }
+    if request.only_select {
+        return only_select(management, request).await;
     }
     let whole_cluster = DrainTarget {
         cluster: request.cluster.clone(),
@@ -86,6 +97,8 @@ async fn preview_in_turn(
             let subjects = stream::iter(batch).map(&resolve).buffered(PREVIEWS_AT_ONCE);
             previews.extend(Box::pin(previewer.preview(subjects.try_collect().await?)).await?);
             *done = previews.len();
+            // A batch that is served from watches may never wait, and the stop is seen only at a wait.
+            tokio::task::yield_now().await;
         }
         Ok(previews)
     };
@@ -98,8 +111,33 @@ async fn preview_in_turn(
         }
     };
     let (previews, survey) = tokio::try_join!(previews, survey)?;
-    let (previews, notes) = forecast::finish(previews, survey, request.cluster.as_ref()).await?;
+    let (previews, notes) =
+        forecast::finish(previews, survey, request.cluster.as_ref(), stop).await?;
     Ok(PreviewDrainsResponse { previews, notes })
+}
+
+/// Names the selected Nodes, for a caller that has no client for the workload cluster.
+async fn only_select(
+    management: &Management,
+    request: &PreviewDrainsRequest,
+) -> Result<PreviewDrainsResponse, Failure> {
+    let Some(selector) = &request.node_selector else {
+        return Err(Failure::invalid("only_select needs a Node selector"));
+    };
+    let target = management
+        .workloads
+        .resolve(request.cluster.as_ref())
+        .await?;
+    let name = |node: &Node| PreviewDrainResponse {
+        node: node.name_any(),
+        provider_id: node.provider_id().to_owned(),
+        ..PreviewDrainResponse::default()
+    };
+    let nodes = select(&target.workload, selector).await?;
+    Ok(PreviewDrainsResponse {
+        previews: nodes.iter().map(name).collect(),
+        notes: Vec::new(),
+    })
 }
 
 async fn select(workload: &WorkloadCluster, selector: &str) -> Result<Vec<Node>, Failure> {

@@ -49,7 +49,7 @@ pub(crate) async fn preview(
         let mut previewer = Previewer::new(workload.clone(), request.server_dry_run);
         let looking = Box::pin(previewer.preview(vec![(subject, policy)]));
         if request.skip_forecast {
-            return Ok(forecast::ranked(looking.await?).pop().unwrap_or_default());
+            return Ok((looking.await?, None));
         }
         // The forecast needs a read of the whole cluster. That gets half of the remaining time, so that a caller with
         // a short deadline and a large cluster still gets the preview itself.
@@ -58,29 +58,33 @@ pub(crate) async fn preview(
             Box::pin(Survey::read(&workload.client, &management.snapshot_memory)),
         );
         let (previews, survey) = tokio::try_join!(looking, async { Ok(surveying.await) })?;
-        let survey = survey.unwrap_or_else(|_| Err(api_timed_out()));
-        let (mut previews, notes) =
-            forecast::finish(previews, survey, target.cluster.as_ref()).await?;
-        Ok(PreviewDrainResponse {
-            notes,
-            ..previews.pop().unwrap_or_default()
-        })
+        Ok((
+            previews,
+            Some(survey.unwrap_or_else(|_| Err(api_timed_out()))),
+        ))
     };
-    match stop
-        .before(looking)
-        .await
-        .unwrap_or_else(|| Err(api_timed_out()))
-    {
-        // Half a preview must not pass for a whole one.
-        Err(failure) if failure.reason == ErrorReason::ApiUnreachable && api_reached => {
-            Err(Failure::new(ErrorReason::ApiError, failure.message))
+    let looked = stop.before(looking).await;
+    let (mut previews, notes) = match looked.unwrap_or_else(|| Err(api_timed_out())) {
+        Ok((previews, None)) => (forecast::ranked(previews), Vec::new()),
+        Ok((previews, Some(survey))) => {
+            forecast::finish(previews, survey, target.cluster.as_ref(), &stop).await?
         }
-        Err(failure) if failure.reason == ErrorReason::ApiUnreachable => Ok(PreviewDrainResponse {
-            blockers: vec![failure.to_blocker(request::node_ref(&target))],
-            blocker_count: 1,
-            node: target.node,
-            ..PreviewDrainResponse::default()
-        }),
-        result => result,
-    }
+        Err(failure) if failure.reason != ErrorReason::ApiUnreachable => return Err(failure),
+        // Half a preview must not pass for a whole one.
+        Err(failure) if api_reached => {
+            return Err(Failure::new(ErrorReason::ApiError, failure.message));
+        }
+        Err(failure) => {
+            return Ok(PreviewDrainResponse {
+                blockers: vec![failure.to_blocker(request::node_ref(&target))],
+                blocker_count: 1,
+                node: target.node,
+                ..PreviewDrainResponse::default()
+            });
+        }
+    };
+    Ok(PreviewDrainResponse {
+        notes,
+        ..previews.pop().unwrap_or_default()
+    })
 }
