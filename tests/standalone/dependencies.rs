@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use offramp_tests::tools;
+use regex::Regex;
 
 /// Everything that `package` pulls in, build and test dependencies included.
 fn closure(package: &str) -> BTreeSet<String> {
@@ -59,26 +60,67 @@ fn the_client_crate_needs_neither_kube_nor_the_aws_sdk() {
     );
 }
 
+/// The first segment of each path in `crate::...` or `crate::{...}`.
+fn names_from_crate(source: &str) -> Vec<String> {
+    let import = Regex::new(r"\bcrate::(?:\{([^;]*)\};|(\w+))").unwrap();
+    let rest_of_path = Regex::new(r"::(\{[^}]*\}|\w+)").unwrap();
+    let mut names = Vec::new();
+    for found in import.captures_iter(source) {
+        let paths = found.get(1).or(found.get(2)).unwrap().as_str();
+        let firsts = rest_of_path.replace_all(paths, "");
+        names.extend(
+            firsts
+                .replace(',', " ")
+                .split_whitespace()
+                .map(String::from),
+        );
+    }
+    names
+}
+
 #[test]
-fn each_folder_of_drain_imports_only_earlier_ones() {
-    let flow = ["request", "read", "decide", "act", "explain", "calls"];
-    let source = tools::repository().join("services/drain/src");
-    let import = regex::Regex::new(r"\bcrate::(\w*)").unwrap();
-    for (place, folder) in flow.iter().enumerate() {
-        let mut pending = vec![source.join(folder)];
-        while let Some(path) = pending.pop() {
-            if path.is_dir() {
-                let entries = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
-                pending.extend(entries.filter(|path| !path.ends_with("tests")));
-                continue;
-            }
-            for found in import.captures_iter(&std::fs::read_to_string(&path).unwrap()) {
-                assert!(
-                    flow[..=place].contains(&&found[1]),
-                    "{} imports {}",
-                    path.display(),
-                    &found[0]
-                );
+fn each_module_imports_only_earlier_ones() {
+    let flows = [
+        ("drain", "request read decide act explain calls"),
+        (
+            "common/forecast",
+            "resources trouble snapshot model world run forecaster findings",
+        ),
+        (
+            "common/disruption",
+            "pod selector deployment rules class budget eligibility remedies refusal",
+        ),
+        (
+            "scale-planner",
+            "candidate machines input plan read refusals handshake apply check",
+        ),
+    ];
+    for (package, flow) in flows {
+        let source = tools::repository()
+            .join("services")
+            .join(package)
+            .join("src");
+        let root = std::fs::read_to_string(source.join("lib.rs")).unwrap();
+        let flow: Vec<_> = flow.split(' ').collect();
+        for (place, module) in flow.iter().enumerate() {
+            // A name may also come through the crate's root, as an alias or from an earlier module.
+            let earlier = flow[..=place].join("|");
+            let is_allowed = |name: &str| {
+                let in_root =
+                    Regex::new(&format!(r"pub (type |use ({earlier})::[^;]*\b){name}\b")).unwrap();
+                flow[..=place].contains(&name) || in_root.is_match(&root)
+            };
+            let folder = Some(source.join(module)).filter(|it| it.is_dir());
+            let mut pending = vec![folder.unwrap_or(source.join(format!("{module}.rs")))];
+            while let Some(path) = pending.pop() {
+                if path.is_dir() {
+                    let entries = path.read_dir().unwrap().map(|entry| entry.unwrap().path());
+                    pending.extend(entries.filter(|path| path.file_stem().unwrap() != "tests"));
+                    continue;
+                }
+                for name in names_from_crate(&std::fs::read_to_string(&path).unwrap()) {
+                    assert!(is_allowed(&name), "{} imports {name}", path.display());
+                }
             }
         }
     }
