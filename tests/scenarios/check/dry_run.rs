@@ -2,6 +2,10 @@
 
 use std::fs;
 
+use futures::{StreamExt, stream};
+use offramp::client::DrainClient;
+use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest};
+
 use super::add_node;
 use crate::support::*;
 
@@ -38,6 +42,79 @@ async fn a_dry_run_foresees_replacements_that_have_nowhere_to_go() {
         .exits(3)
         .says("1 of 2 Nodes would block");
     assert_offramp_changed_nothing(&scene);
+}
+
+#[tokio::test]
+async fn a_dry_run_of_many_nodes_says_of_each_what_its_own_dry_run_says() {
+    // Nodes are previewed a hundred at a time, and what is read for one batch serves the next.
+    const NODES: usize = 104;
+    let scene = Scene::on(Lab::private(), "each-alone", json!({})).await;
+    let mut offramp = scene.install(json!({})).await;
+    offramp.start(&["drain"]).await;
+    let pool = json!({"metadata": {"labels": {"pool": "old"}}});
+    let add =
+        async |index: usize| add_node(&scene, &format!("{index:03}"), "a", pool.clone()).await;
+    let nodes: Vec<_> = stream::iter(0..NODES).map(add).buffered(16).collect().await;
+    let apps = [
+        ("stuck", vec![json!({"minAvailable": 2})]),
+        ("paced", vec![json!({"maxUnavailable": 1})]),
+        ("twice", vec![json!({"maxUnavailable": 1}); 2]),
+        ("free", Vec::new()),
+    ];
+    for (index, (app, budgets)) in apps.into_iter().enumerate() {
+        // One pod in each batch. The spare Node is to take both.
+        let hosts = [&nodes[index], &nodes[100 + index], &scene.node("spare")];
+        let among = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": hosts}]});
+        let affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [among]}});
+        scene
+            .deploy(
+                app,
+                2,
+                json!({"spec": {"affinity": {"nodeAffinity": affinity}}}),
+            )
+            .await;
+        for (index, spec) in budgets.into_iter().enumerate() {
+            scene.budget(&format!("{app}-{index}"), app, spec).await;
+        }
+    }
+    add_node(&scene, "spare", "a", json!({})).await;
+
+    let drain = DrainClient::new(offramp.connect("drain"));
+    let many = async |only_select| {
+        let request = PreviewDrainsRequest {
+            cluster: Some(scene.cluster()),
+            node_selector: Some("pool=old".to_owned()),
+            only_select,
+            ..PreviewDrainsRequest::default()
+        };
+        let answer = drain.preview_drains(request, seconds(120)).await;
+        answer.unwrap().previews
+    };
+    let selected = many(true).await;
+    let named = |node: &String| PreviewDrainResponse {
+        node: node.clone(),
+        provider_id: format!("lab://{node}"),
+        ..PreviewDrainResponse::default()
+    };
+    assert_eq!(selected, Vec::from_iter(nodes.iter().map(named)));
+
+    let together = many(false).await;
+    assert_eq!(together.len(), NODES);
+    let blocked = together.iter().filter(|it| !it.blockers.is_empty());
+    assert_eq!(blocked.count(), 4, "{together:#?}");
+    let timeless = |mut preview: PreviewDrainResponse| {
+        preview.notes.clear();
+        preview.blockers.iter_mut().for_each(|it| it.since = None);
+        preview
+    };
+    for index in (0..5).chain(99..NODES) {
+        let request = PreviewDrainRequest {
+            target: drain_request(&scene, &nodes[index]).target,
+            ..PreviewDrainRequest::default()
+        };
+        let alone = drain.preview_drain(request, seconds(60)).await.unwrap();
+        assert_eq!(timeless(together[index].clone()), timeless(alone));
+    }
 }
 
 #[tokio::test]

@@ -221,3 +221,18 @@ fn what_is_kept_of_a_pod_does_not_grow_with_its_environment() {
     };
     assert_eq!(bytes(fat), bytes(json!({"spec": {"containers": [{}]}})));
 }
+
+#[test]
+fn a_forecast_ends_where_its_caller_stops_it() {
+    let snapshot = Cluster::of(&["a1", "a2"])
+        .deploy("web", &["a1"; 4], json!({}))
+        .snapshot();
+    let model = Model::new(&snapshot, |_| DrainStyle::default(), &[]).unwrap();
+    let checks = std::cell::Cell::new(0);
+    let is_stopped = || checks.replace(checks.get() + 1) >= 2;
+    let answer = Forecaster::new(&model)
+        .until(&is_stopped)
+        .foresee(&[0], Departure::InTurn);
+    assert_eq!(answer.unwrap_err().reason, offramp::ErrorReason::TooLarge);
+    assert!(checks.get() < 10, "it went on for {checks:?}");
+}

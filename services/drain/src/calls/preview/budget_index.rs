@@ -18,14 +18,9 @@ pub(super) struct BudgetIndex {
 impl BudgetIndex {
     pub(super) fn new(budgets: Vec<Budget>) -> Self {
         let mut shelves = HashMap::<Shelf, Vec<usize>>::new();
-        for (
-            at,
-            Budget {
-                object, selector, ..
-            },
-        ) in budgets.iter().enumerate()
-        {
-            let shelf = |label| (object.namespace.clone(), label);
+        for (at, budget) in budgets.iter().enumerate() {
+            let selector = &budget.selector;
+            let shelf = |label| (budget.object.namespace.clone(), label);
             // A budget that selects on the hash may gain a pod that surges, whatever its hash is now.
             let labels = selector::required_labels(selector).filter(|_| !selects_on_hash(selector));
             let emptiest = labels
@@ -49,5 +44,45 @@ impl BudgetIndex {
             }
         }
         found.iter().map(|at| self.budgets[*at].clone()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn every_budget_that_selects_a_pod_is_found_and_most_others_are_not() {
+        let one_of = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
+        let cases = [
+            ("n", json!({}), true),
+            ("n", json!({"matchLabels": {"app": "web"}}), true),
+            (
+                "n",
+                json!({"matchLabels": {"app": "web", "tier": "a"}}),
+                true,
+            ),
+            ("n", one_of("app", "In", &["web"]), true),
+            ("n", one_of("app", "In", &["db", "web"]), true),
+            ("n", one_of("app", "NotIn", &["db"]), true),
+            ("n", one_of("zone", "DoesNotExist", &[]), true),
+            (
+                "n",
+                json!({"matchLabels": {"pod-template-hash": "other"}}),
+                true,
+            ),
+            ("n", json!({"matchLabels": {"app": "db"}}), false),
+            ("elsewhere", json!({}), false),
+        ];
+        let pod = json!({"metadata": {"namespace": "n", "labels": {"app": "web", "tier": "a"}}});
+        let pods = [Arc::new(from_value(pod).unwrap())];
+        for (namespace, selector, is_found) in cases {
+            let budget = json!({"metadata": {"name": "b", "namespace": namespace}, "spec": {"selector": selector}});
+            let budget = Budget::new(&from_value(budget).unwrap()).unwrap();
+            let found = BudgetIndex::new(vec![budget; 2]).for_pods(&pods);
+            assert_eq!(found.len(), 2 * usize::from(is_found), "{selector}");
+        }
     }
 }

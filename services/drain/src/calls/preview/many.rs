@@ -31,6 +31,10 @@ pub(crate) async fn preview_many(
     // The forecast ends by itself at the stop. Previews that have lost it must not pass for a whole answer.
     match stop.before(previewing).await {
         Some(answer) if !stop.is_reached() => answer,
+        _ if !stop.remaining().is_zero() => Err(Failure::new(
+            ErrorReason::ApiError,
+            "the call was ended early, by a shutdown",
+        )),
         _ if done == 0 => Err(api_timed_out()),
         _ => {
             let nodes = text::count(done, "Node");
