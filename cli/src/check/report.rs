@@ -1,7 +1,9 @@
 //! The answer of `check` as data. Pipelines depend on it: fields are only ever added, and none is left out for
 //! being empty, false or zero.
 
-use offramp::scale_planner::v1::{self as api, Cause, CheckRequest, CheckResponse, Severity};
+use offramp::scale_planner::v1::{
+    self as api, Cause, CheckRequest, CheckResponse, Rollout, Severity,
+};
 use offramp::{BlockerReason, Failure, ObjectRef, text};
 use serde::Serialize;
 
@@ -43,21 +45,13 @@ pub(super) struct ClusterReport {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct Rollout {
-    pub replicas: u32,
-    pub max_surge: u32,
-    pub max_unavailable: u32,
-}
-
-#[derive(Serialize)]
-#[serde(rename_all = "camelCase")]
 pub(super) struct Finding {
     pub severity: Outcome,
     pub cause: String,
     /// The blocker that a drain shows for it. Empty if it holds no drain.
     pub reason: String,
-    pub workload: Object,
-    pub related: Vec<Object>,
+    pub workload: ObjectRef,
+    pub related: Vec<ObjectRef>,
     pub message: String,
     pub remedy: String,
     pub nodes: Vec<String>,
@@ -67,13 +61,6 @@ pub(super) struct Finding {
     pub surge_cures: bool,
     pub about_surge: String,
     pub doubt: String,
-}
-
-#[derive(Serialize)]
-pub(super) struct Object {
-    pub kind: String,
-    pub namespace: String,
-    pub name: String,
 }
 
 impl Report {
@@ -119,11 +106,7 @@ impl ClusterReport {
             blocked_node_count: answer.blocked_node_count,
             blocks: answer.blocks,
             hurts: answer.hurts,
-            rollout: answer.rollout.map(|rollout| Rollout {
-                replicas: rollout.replicas,
-                max_surge: rollout.max_surge,
-                max_unavailable: rollout.max_unavailable,
-            }),
+            rollout: answer.rollout,
             findings: answer.findings.into_iter().map(Finding::from).collect(),
             notes: answer.notes,
             errors: answer.unchecked,
@@ -143,8 +126,8 @@ impl From<api::Finding> for Finding {
                 BlockerReason::Unspecified => String::new(),
                 reason => reason.label(),
             },
-            workload: finding.workload.unwrap_or_default().into(),
-            related: finding.related.into_iter().map(Object::from).collect(),
+            workload: finding.workload.unwrap_or_default(),
+            related: finding.related,
             message: finding.message,
             remedy: finding.remedy,
             nodes: finding.nodes,
@@ -154,16 +137,6 @@ impl From<api::Finding> for Finding {
             surge_cures: finding.surge_cures,
             about_surge: finding.about_surge,
             doubt: finding.doubt,
-        }
-    }
-}
-
-impl From<ObjectRef> for Object {
-    fn from(object: ObjectRef) -> Self {
-        Self {
-            kind: object.kind,
-            namespace: object.namespace,
-            name: object.name,
         }
     }
 }

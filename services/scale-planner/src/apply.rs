@@ -22,7 +22,7 @@ use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
 use offramp_runtime::off_the_runtime;
 use serde_json::json;
 
-use crate::read::{Clusters, State, Target};
+use crate::read::{Planner, State, Target};
 use crate::{handshake, input::replicas_and_strategy, machines, plan::plan, refusals};
 
 /// A plan is made again when a Machine of another set starts to leave. During a rollout of another set that happens all
@@ -67,12 +67,12 @@ impl From<kube::Error> for Setback {
 }
 
 pub(crate) async fn apply(
-    clusters: &Clusters,
+    planner: &Planner,
     request: ApplyScaleDownRequest,
 ) -> Result<ApplyScaleDownResponse, Failure> {
     let scale_down = request.scale_down.unwrap_or_default();
     let (replicas, strategy) = replicas_and_strategy(&scale_down)?;
-    let target = clusters.target_of(&scale_down)?;
+    let target = planner.target_of(&scale_down)?;
     let mut attempt = Attempt {
         nonce: fastrand::u32(..),
         replicas: (!request.mark_only).then_some(replicas),
@@ -103,7 +103,7 @@ pub(crate) async fn apply(
         let Some(known) = &workload else {
             // Reading the workload cluster takes long enough for the set to change. So it is read only once, and the
             // next pass reads the set again.
-            workload = Some(clusters.workload_for_plan(&state).await?);
+            workload = Some(planner.workload_for_plan(&state).await?);
             continue;
         };
         if !refusals::is_unsettled(&state) {

@@ -1,6 +1,5 @@
 //! Everything that a plan depends on, and decoding it from a request.
 
-use std::fmt;
 use std::sync::Arc;
 
 use offramp::Failure;
@@ -8,8 +7,8 @@ use offramp::scale_planner::v1::{self as api, ScaleDown, Strategy};
 use offramp_clusters::{SnapshotMemory, Survey};
 use offramp_forecast::Snapshot;
 use offramp_kinds::capi::Machine;
-use serde::de::{DeserializeOwned, SeqAccess, Visitor};
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::value::RawValue;
 
 use crate::candidate::Candidate;
@@ -95,21 +94,13 @@ impl Decoder {
         if json.is_empty() {
             return Ok(());
         }
-        // The parser's own message may quote a pod's environment, so only the position is reported.
-        let list: List = serde_json::from_slice(json).map_err(|error| {
-            Failure::invalid(format!(
-                "the snapshot's {field} is not a JSON list of that kind: see line {}, column {}",
-                error.line(),
-                error.column()
-            ))
-        })?;
-        self.objects += list.items.count;
+        self.objects += items::<IgnoredAny>(field, json)?.len();
         if self.objects > MAX_OBJECTS {
             return Err(Failure::invalid(format!(
                 "the snapshot has more than {MAX_OBJECTS} objects"
             )));
         }
-        for (index, item) in list.items.first.into_iter().enumerate() {
+        for (index, item) in items::<&RawValue>(field, json)?.into_iter().enumerate() {
             let invalid = |problem| {
                 Failure::invalid(format!("item {index} of the snapshot's {field} {problem}"))
             };
@@ -125,40 +116,16 @@ impl Decoder {
     }
 }
 
-#[derive(Deserialize)]
-struct List<'a> {
-    #[serde(borrow)]
-    items: Items<'a>,
-}
-
-/// A list's items, not yet decoded.
-#[derive(Default)]
-struct Items<'a> {
-    /// The first `MAX_OBJECTS` of them. Any beyond that are only counted.
-    first: Vec<&'a RawValue>,
-    count: usize,
-}
-
-impl<'de: 'a, 'a> Deserialize<'de> for Items<'a> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_seq(Self::default())
+/// The items of a JSON list. As `IgnoredAny` they take no memory, however many there are.
+fn items<'a, Item: Deserialize<'a>>(field: &str, json: &'a [u8]) -> Result<Vec<Item>, Failure> {
+    #[derive(Deserialize)]
+    struct List<Item> {
+        items: Vec<Item>,
     }
-}
-
-impl<'de: 'a, 'a> Visitor<'de> for Items<'a> {
-    type Value = Self;
-
-    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        formatter.write_str("a list")
-    }
-
-    fn visit_seq<Seq: SeqAccess<'de>>(mut self, mut items: Seq) -> Result<Self, Seq::Error> {
-        while let Some(item) = items.next_element::<&'de RawValue>()? {
-            self.count += 1;
-            if self.count <= MAX_OBJECTS {
-                self.first.push(item);
-            }
-        }
-        Ok(self)
-    }
+    // The parser's own message may quote a pod's environment, so only the position is reported.
+    let list: List<Item> = serde_json::from_slice(json).map_err(|error| {
+        let (line, column) = (error.line(), error.column());
+        Failure::invalid(format!("the snapshot's {field} is not a JSON list of that kind: see line {line}, column {column}"))
+    })?;
+    Ok(list.items)
 }

@@ -17,8 +17,6 @@ mod plan;
 mod read;
 mod refusals;
 
-use std::sync::Arc;
-
 pub use input::PlanInput;
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{
@@ -26,23 +24,14 @@ use offramp::scale_planner::v1::{
     PlanScaleDownRequest, PlanScaleDownResponse,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{SnapshotMemory, WorkloadClusters};
 use offramp_runtime::{Stop, off_the_runtime};
 pub use plan::plan;
+pub use read::Planner;
 pub use refusals::for_harm as refusal_for_harm;
 
-use crate::read::Clusters;
-
-#[derive(Clone)]
-pub struct Planner(Clusters);
-
 impl Planner {
-    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
-        Self(Clusters { workloads, memory })
-    }
-
     pub async fn check(&self, request: CheckRequest, stop: Stop) -> Result<CheckResponse, Failure> {
-        let checking = Box::pin(check::check(&self.0, request));
+        let checking = Box::pin(check::check(self, request, stop.clone()));
         stop.before(checking).await.ok_or_else(out_of_time)?
     }
 
@@ -58,15 +47,15 @@ impl Planner {
             Ok(PlanScaleDownResponse { plan, refusal })
         };
         if let Some(sent) = request.snapshot {
-            let memory = self.0.memory.clone();
+            let memory = self.memory.clone();
             let planning = move || answer(PlanInput::decode(&sent, &memory)?, String::new());
             return off_the_runtime(planning).await;
         }
         let planning = Box::pin(async {
-            let state = self.0.target_of(&scale_down)?.read().await?;
+            let state = self.target_of(&scale_down)?.read().await?;
             let refusal = refusals::find(&state, replicas, false)
                 .map(|failure| format!("{} {}", failure.message, failure.remedy));
-            let workload = self.0.workload_for_plan(&state).await?;
+            let workload = self.workload_for_plan(&state).await?;
             let input = state.input(workload, state.written_plan());
             off_the_runtime(move || answer(input, refusal.unwrap_or_default())).await
         });
@@ -82,7 +71,7 @@ impl Planner {
             let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
             Failure::new(ErrorReason::ApiError, message)
         };
-        stop.before(Box::pin(apply::apply(&self.0, request)))
+        stop.before(Box::pin(apply::apply(self, request)))
             .await
             .ok_or_else(unsettled)?
     }
@@ -91,6 +80,6 @@ impl Planner {
 fn out_of_time() -> Failure {
     Failure::new(
         ErrorReason::ApiError,
-        "the call ended before the cluster was read",
+        "the call ended before the cluster had been read and judged",
     )
 }

@@ -26,14 +26,14 @@ use crate::machines::{self, DrainStyles};
 
 /// The clusters that the planner can read, and the memory that it may fill with them.
 #[derive(Clone)]
-pub(crate) struct Clusters {
-    pub workloads: Arc<WorkloadClusters>,
-    pub memory: SnapshotMemory,
+pub struct Planner {
+    pub(crate) workloads: Arc<WorkloadClusters>,
+    pub(crate) memory: SnapshotMemory,
 }
 
 /// The set that a request names, and the clients to read and write it with.
 pub(crate) struct Target<'a> {
-    clusters: &'a Clusters,
+    planner: &'a Planner,
     cluster: ClusterRef,
     pub object: ObjectRef,
 }
@@ -52,7 +52,11 @@ pub(crate) struct State {
     pub others: Vec<Machine>,
 }
 
-impl Clusters {
+impl Planner {
+    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
+        Self { workloads, memory }
+    }
+
     pub(crate) async fn workload<'a>(
         &self,
         cluster: &Cluster,
@@ -129,7 +133,7 @@ impl Clusters {
             .cloned()
             .ok_or_else(|| Failure::invalid("name the set's Cluster"))?;
         Ok(Target {
-            clusters: self,
+            planner: self,
             object: ObjectRef::new(kind, &cluster.namespace, name),
             cluster,
         })
@@ -138,7 +142,7 @@ impl Clusters {
 
 impl Target<'_> {
     pub(crate) fn client(&self) -> Client {
-        self.clusters.workloads.management().clone()
+        self.planner.workloads.management().clone()
     }
 
     pub(crate) fn api<K: Namespaced>(&self) -> Api<K> {
@@ -148,13 +152,13 @@ impl Target<'_> {
     /// The set is read before its Machines. If it changes at any time after that, a write under the resourceVersion
     /// that was read here conflicts.
     pub(crate) async fn read(&self) -> Result<State, Failure> {
-        let cluster = self.clusters.workloads.cluster(&self.cluster).await?;
+        let cluster = self.planner.workloads.cluster(&self.cluster).await?;
         let (pool, sets) = if self.object.kind == "MachineSet" {
             let pool = self.pool::<MachineSet>().await?;
             (pool.clone(), vec![pool])
         } else {
             let pool = self.pool::<MachineDeployment>().await?;
-            let sets = self.clusters.list::<MachineSet>(&cluster).await?;
+            let sets = self.planner.list::<MachineSet>(&cluster).await?;
             let owned = sets
                 .into_iter()
                 .filter(|set| is_owned(set, &[&pool]))
@@ -163,7 +167,7 @@ impl Target<'_> {
             (pool, owned)
         };
         let owners: Vec<_> = sets.iter().collect();
-        let all = self.clusters.list::<Machine>(&cluster).await?;
+        let all = self.planner.list::<Machine>(&cluster).await?;
         let (machines, others) = all.into_iter().partition(|it| is_owned(it, &owners));
         Ok(State {
             object: self.object.clone(),

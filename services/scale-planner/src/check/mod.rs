@@ -11,15 +11,16 @@ use jiff::Timestamp;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
 use offramp::{ClusterRef, Failure, text};
 use offramp_clusters::Survey;
-use offramp_forecast::{Departure, Forecaster, Model, NodeId, Reporter, Trouble, unknowns};
+use offramp_forecast::{Departure, Forecaster, Model, Reporter, Trouble, unknowns};
 use offramp_kinds::capi::{Machine, MachineSet, Pool};
 use offramp_kinds::reference;
-use offramp_runtime::off_the_runtime;
+use offramp_runtime::{Stop, off_the_runtime};
 
 use crate::candidate::{Candidate, deletion_order};
 use crate::input::Workload;
 use crate::machines::{self, DrainStyles};
-use crate::read::Clusters;
+use crate::plan::count_of;
+use crate::read::Planner;
 use crate::refusals::AUTOSCALER_MINIMUM;
 
 const MAX_FINDINGS: usize = 2000;
@@ -37,21 +38,22 @@ struct Question {
 }
 
 pub(crate) async fn check(
-    clusters: &Clusters,
+    planner: &Planner,
     request: CheckRequest,
+    stop: Stop,
 ) -> Result<CheckResponse, Failure> {
     let (workload, question) = match (&request.cluster, request.machine_deployment.as_str()) {
-        (None, "") => read_own_cluster(clusters).await?,
-        (Some(cluster), "") => read_cluster(clusters, cluster).await?,
-        (cluster, name) => read_rollout(clusters, cluster.as_ref(), name).await?,
+        (None, "") => read_own_cluster(planner).await?,
+        (Some(cluster), "") => read_cluster(planner, cluster).await?,
+        (cluster, name) => read_rollout(planner, cluster.as_ref(), name).await?,
     };
-    off_the_runtime(move || answer(&workload, question)).await
+    off_the_runtime(move || answer(&workload, question, &stop)).await
 }
 
-async fn read_own_cluster(clusters: &Clusters) -> Result<(Workload, Question), Failure> {
-    let connection = clusters.workloads.resolve(None).await?.workload;
+async fn read_own_cluster(planner: &Planner) -> Result<(Workload, Question), Failure> {
+    let connection = planner.workloads.resolve(None).await?.workload;
     let workload = Workload {
-        survey: Survey::read(&connection.client, &clusters.memory).await?,
+        survey: Survey::read(&connection.client, &planner.memory).await?,
         styles: DrainStyles::default(),
     };
     let question = Question {
@@ -62,13 +64,13 @@ async fn read_own_cluster(clusters: &Clusters) -> Result<(Workload, Question), F
 }
 
 async fn read_cluster(
-    clusters: &Clusters,
+    planner: &Planner,
     name: &ClusterRef,
 ) -> Result<(Workload, Question), Failure> {
-    let cluster = clusters.workloads.cluster(name).await?;
-    let machines = clusters.list::<Machine>(&cluster).await?;
-    let sets = clusters.list::<MachineSet>(&cluster).await?;
-    let mut workload = clusters.workload(&cluster, machines.iter()).await?;
+    let cluster = planner.workloads.cluster(name).await?;
+    let machines = planner.list::<Machine>(&cluster).await?;
+    let sets = planner.list::<MachineSet>(&cluster).await?;
+    let mut workload = planner.workload(&cluster, machines.iter()).await?;
     note_autoscaler(&mut workload, sets.iter().map(|set| &set.0));
     let question = Question {
         namespace: name.namespace.clone(),
@@ -80,14 +82,14 @@ async fn read_cluster(
 }
 
 async fn read_rollout(
-    clusters: &Clusters,
+    planner: &Planner,
     cluster: Option<&ClusterRef>,
     name: &str,
 ) -> Result<(Workload, Question), Failure> {
-    let target = clusters.target(cluster, "MachineDeployment", name)?;
+    let target = planner.target(cluster, "MachineDeployment", name)?;
     let state = target.read().await?;
     let rollout = rollout::limits(&state.object, &state.pool)?;
-    let mut workload = clusters
+    let mut workload = planner
         .workload(&state.cluster, state.all_machines())
         .await?;
     note_autoscaler(&mut workload, state.sets.iter().chain([&state.pool]));
@@ -144,30 +146,20 @@ fn about_timeouts(machines: &[Machine]) -> Option<String> {
 }
 
 /// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
-fn answer(workload: &Workload, question: Question) -> Result<CheckResponse, Failure> {
+fn answer(workload: &Workload, question: Question, stop: &Stop) -> Result<CheckResponse, Failure> {
     let objects = &workload.survey.snapshot;
+    // The rollout adds one new Node for each old one, but no more than `replicas`. If the count has just been raised,
+    // the Machines that it adds are not counted as room.
     let known: BTreeSet<&str> = objects.node_names().collect();
-    let templates = match &question.rollout {
-        Some((rollout, old)) => {
-            let existing = old
-                .iter()
-                .map(String::as_str)
-                .filter(|name| known.contains(name));
-            // The rollout adds one new Node for each old one, but no more than `replicas`. If the count has just been
-            // raised, the Machines that it adds are not counted as room.
-            existing.take(rollout.replicas as usize).collect()
-        }
-        None => Vec::new(),
-    };
+    let mut templates = Vec::new();
+    if let Some((rollout, old)) = &question.rollout {
+        let existing = old.iter().filter_map(|name| known.get(name.as_str()));
+        templates.extend(existing.take(rollout.replicas as usize));
+    }
     let model = Model::new(objects, |node| workload.styles.of(node), &templates)?;
-    let find = |names: &[String]| {
-        names
-            .iter()
-            .filter_map(|name| model.node_named(name))
-            .collect::<Vec<NodeId>>()
-    };
-    let mut forecaster = Forecaster::new(&model);
-    let mut leaving = find(&question.leaving);
+    let is_stopped = || stop.remaining().is_zero();
+    let mut forecaster = Forecaster::new(&model).until(&is_stopped);
+    let mut leaving = model.nodes_named(&question.leaving);
     leaving.sort_unstable();
 
     let (nodes, troubles) = match &question.rollout {
@@ -176,18 +168,15 @@ fn answer(workload: &Workload, question: Question) -> Result<CheckResponse, Fail
                 surge: rollout.max_surge as usize,
                 unavailable: rollout.max_unavailable as usize,
             };
-            let nodes = find(old);
+            let nodes = model.nodes_named(old);
             forecaster.remove(&leaving)?;
             let troubles = forecaster.foresee(&nodes, departure)?;
             (nodes, troubles)
         }
         None => {
             let nodes: Vec<_> = (0..model.node_count()).collect();
-            let staying: Vec<_> = nodes
-                .iter()
-                .copied()
-                .filter(|node| leaving.binary_search(node).is_err())
-                .collect();
+            let mut staying = nodes.clone();
+            staying.retain(|node| leaving.binary_search(node).is_err());
             let mut troubles = forecaster.foresee(&leaving, Departure::Together)?;
             forecaster.remove(&leaving)?;
             troubles.extend(forecaster.foresee_each(&staying)?);
@@ -195,7 +184,7 @@ fn answer(workload: &Workload, question: Question) -> Result<CheckResponse, Fail
         }
     };
     let mut response = summarise(&Reporter::new(&model, &question.namespace), &troubles);
-    response.node_count = count(nodes.len());
+    response.node_count = count_of(nodes.len());
     response.rollout = question.rollout.map(|(rollout, _)| rollout);
     response.notes = [question.notes, unknowns(&model, &nodes)].concat();
     response.unchecked.extend_from_slice(&objects.unread);
@@ -223,14 +212,10 @@ fn summarise(reporter: &Reporter, troubles: &[Trouble]) -> CheckResponse {
         .collect();
     CheckResponse {
         findings,
-        blocks: count(blocks),
-        hurts: count(hurts),
-        blocked_node_count: count(blocked.len()),
+        blocks: count_of(blocks),
+        hurts: count_of(hurts),
+        blocked_node_count: count_of(blocked.len()),
         unchecked: reporter.unchecked(troubles),
         ..CheckResponse::default()
     }
-}
-
-fn count(number: usize) -> u32 {
-    number.try_into().unwrap_or(u32::MAX)
 }

@@ -9,7 +9,7 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use offramp::Failure;
 use offramp_forecast::{Forecaster, Model};
 
-use super::{Cost, harms, nodes_of};
+use super::{Cost, harms, nodes_of, zone_sizes};
 
 /// Up to this many sets are all compared. Beyond it, victims are picked one by one.
 const MAX_SETS: usize = 2000;
@@ -38,6 +38,7 @@ pub(super) fn choose(
         model,
         forecaster,
         costs,
+        zones: costs.iter().map(|cost| cost.zone).collect(),
         own_harm: Vec::new(),
     };
     for at in 0..costs.len() {
@@ -56,6 +57,7 @@ struct Chooser<'a, 'model> {
     model: &'a Model<'a>,
     forecaster: &'a mut Forecaster<'model>,
     costs: &'a [Cost<'a>],
+    zones: Vec<&'a str>,
     /// By Machine: the harm that its removal does however much room there is.
     own_harm: Vec<usize>,
 }
@@ -70,7 +72,7 @@ struct Queued {
     requeues: usize,
 }
 
-impl<'a> Chooser<'a, '_> {
+impl Chooser<'_, '_> {
     /// The harm of removing these Machines together. The removal is undone.
     fn weigh(&mut self, victims: &[usize]) -> Result<harms::Weight, Failure> {
         let trial = self.forecaster.remove(&nodes_of(self.costs, victims))?;
@@ -101,24 +103,16 @@ impl<'a> Chooser<'a, '_> {
         moved + ROUND_WEIGHT * rounds.max().unwrap_or(0)
     }
 
-    fn zone_sizes(&self, without: &[usize]) -> BTreeMap<&'a str, usize> {
-        let mut sizes = BTreeMap::<&str, usize>::new();
-        for cost in self.costs {
-            *sizes.entry(cost.zone).or_default() += 1;
-        }
-        for at in without {
-            *sizes.entry(self.costs[*at].zone).or_default() -= 1;
-        }
-        sizes
-    }
-
     fn best_of(&mut self, settled: &[usize], sets: Vec<Vec<usize>>) -> Result<Vec<usize>, Failure> {
         let mut ranked = Vec::new();
         for set in sets {
             let all = [settled, &set].concat();
             let least_harm: usize = all.iter().map(|at| self.own_harm[*at]).sum();
             // For a given number of Machines, the sum of squares is least when the zones are even.
-            let imbalance: usize = self.zone_sizes(&all).values().map(|size| size * size).sum();
+            let imbalance: usize = zone_sizes(&self.zones, &all)
+                .values()
+                .map(|size| size * size)
+                .sum();
             ranked.push((least_harm, imbalance, self.effort(&all), set));
         }
         ranked.sort_unstable();
@@ -160,7 +154,7 @@ impl<'a> Chooser<'a, '_> {
                 .or_default()
                 .push(Reverse(queued));
         }
-        let mut sizes = self.zone_sizes(settled);
+        let mut sizes = zone_sizes(&self.zones, settled);
         // An empty trial marks the moment to go back to at the end.
         let start = self.forecaster.remove(&[])?;
         // Victims that are still in the forecaster's world, and the harm that they do together.

@@ -98,17 +98,14 @@ fn informed_plan(
         .iter()
         .map(|candidate| cost(candidate, &model))
         .collect();
+    let zones: Vec<_> = costs.iter().map(|cost| cost.zone).collect();
     let order = deletion_order(candidates, goal.strategy, goal.now);
 
     // A Machine that is deleting or that a person marked may be beyond this scale-down's count. It is going to leave
     // all the same, so it is no room for the victims' pods.
     let is_marked = |at: &&usize| candidates[**at].reason <= VictimReason::MarkedByPerson;
     let mut leaving = nodes_of(&costs, order[goal.surplus..].iter().filter(is_marked));
-    leaving.extend(
-        leaving_elsewhere
-            .iter()
-            .filter_map(|name| model.node_named(name)),
-    );
+    leaving.extend(model.nodes_named(leaving_elsewhere));
     leaving.sort_unstable();
     leaving.dedup();
     let mut forecaster = Forecaster::new(&model);
@@ -136,13 +133,12 @@ fn informed_plan(
         &nodes,
         &forecaster.foresee(&nodes, Departure::Together)?,
     );
-    let number = |count: usize| count.try_into().unwrap_or(u32::MAX);
     let mut victims = Vec::new();
     for &at in &chosen {
         let Cost { zone, node, load } = &costs[at];
         victims.push(Victim {
-            pods_moved: number(load.pods),
-            volumes_moved: number(load.volumes),
+            pods_moved: count_of(load.pods),
+            volumes_moved: count_of(load.volumes),
             harms: node
                 .and_then(|node| harms.remove(&node))
                 .unwrap_or_default(),
@@ -151,10 +147,7 @@ fn informed_plan(
     }
     Ok(Plan {
         victims,
-        zones: zone_counts(
-            &costs.iter().map(|cost| cost.zone).collect::<Vec<_>>(),
-            &chosen,
-        ),
+        zones: zone_counts(&zones, &chosen),
         strategy: goal.strategy.into(),
         notes: unknowns(&model, &nodes),
         unread: objects.unread.clone(),
@@ -196,22 +189,28 @@ fn victim(candidate: &Candidate, zone: &str) -> Victim {
     }
 }
 
+/// How many Machines each zone has, `without` these. `zones` has the zone of each Machine.
+fn zone_sizes<'a>(zones: &[&'a str], without: &[usize]) -> BTreeMap<&'a str, usize> {
+    let mut sizes = BTreeMap::<&str, usize>::new();
+    for zone in zones {
+        *sizes.entry(zone).or_default() += 1;
+    }
+    for at in without {
+        *sizes.entry(zones[*at]).or_default() -= 1;
+    }
+    sizes
+}
+
 fn zone_counts(zones: &[&str], chosen: &[usize]) -> Vec<Zone> {
-    let mut counts = BTreeMap::<&str, (u32, u32)>::new();
-    for &zone in zones {
-        let (before, _) = counts.entry(zone).or_default();
-        *before += 1;
-    }
-    for &at in chosen {
-        let (_, gone) = counts.entry(zones[at]).or_default();
-        *gone += 1;
-    }
-    counts
-        .into_iter()
-        .map(|(name, (before, gone))| Zone {
-            name: name.to_owned(),
-            before,
-            after: before - gone,
-        })
-        .collect()
+    let after = zone_sizes(zones, chosen);
+    let count = |(name, before): (&str, _)| Zone {
+        name: name.to_owned(),
+        before: count_of(before),
+        after: count_of(after[name]),
+    };
+    zone_sizes(zones, &[]).into_iter().map(count).collect()
+}
+
+pub(crate) fn count_of(number: usize) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
 }

@@ -193,6 +193,12 @@ impl<'a> Model<'a> {
         find_node(&self.nodes[..self.node_count()], name)
     }
 
+    /// In the same order. A name that no Node has is left out.
+    pub fn nodes_named<'n>(&self, names: impl IntoIterator<Item = &'n String>) -> Vec<NodeId> {
+        let names = names.into_iter();
+        names.filter_map(|name| self.node_named(name)).collect()
+    }
+
     pub fn node_name(&self, node: NodeId) -> &str {
         &self.nodes[node].name
     }

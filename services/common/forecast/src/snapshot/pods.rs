@@ -71,7 +71,7 @@ impl Health {
     }
 }
 
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(crate) struct Owner {
     pub workload: ObjectRef,
     /// An operator manages the workload's pods.

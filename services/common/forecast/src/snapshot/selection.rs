@@ -5,14 +5,14 @@ use offramp_disruption::Labels;
 use serde::Serialize;
 
 /// What selectors see of a pod.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(crate) struct Identity {
     pub namespace: String,
     pub labels: Labels,
 }
 
 /// A set of pods, given by their labels and namespaces.
-#[derive(Serialize)]
+#[derive(Default, Serialize)]
 pub(crate) struct Selection {
     /// None selects nothing.
     pub labels: Option<Selector>,

@@ -10,21 +10,12 @@ use serde::Serialize;
 const BYTES_PER_VALUE: usize = 800;
 const BYTES_PER_JSON_BYTE: usize = 5;
 
+#[derive(Default)]
 pub(crate) struct Table<T> {
     values: Vec<T>,
     /// By the value's JSON, because Kubernetes' types cannot be hashed.
     ids: HashMap<String, usize>,
     pub bytes: usize,
-}
-
-impl<T> Default for Table<T> {
-    fn default() -> Self {
-        Self {
-            values: Vec::new(),
-            ids: HashMap::new(),
-            bytes: 0,
-        }
-    }
 }
 
 impl<T: Serialize> Table<T> {

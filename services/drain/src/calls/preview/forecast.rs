@@ -68,14 +68,11 @@ fn add_to(
         .collect();
     let style_of = |node: &str| styles.get(node).copied().cloned().unwrap_or_default();
     let model = Model::new(snapshot, style_of, &[])?;
-    let nodes: Vec<_> = previews
-        .iter()
-        .filter_map(|it| model.node_named(&it.response.node))
-        .collect();
+    let nodes = model.nodes_named(previews.iter().map(|it| &it.response.node));
     let reporter = Reporter::new(&model, rule_namespace);
 
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
-    let is_stopped = || stop.is_reached();
+    let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
     for trouble in forecaster.foresee(&nodes, Departure::InTurn)? {
         by_node

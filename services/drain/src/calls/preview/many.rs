@@ -29,22 +29,20 @@ pub(crate) async fn preview_many(
     let mut done = 0;
     let previewing = Box::pin(preview_in_turn(management, &request, &stop, &mut done));
     // The forecast ends by itself at the stop. Previews that have lost it must not pass for a whole answer.
-    match stop.before(previewing).await {
-        Some(answer) if !stop.is_reached() => answer,
-        _ if !stop.remaining().is_zero() => Err(Failure::new(
-            ErrorReason::ApiError,
-            "the call was ended early, by a shutdown",
-        )),
-        _ if done == 0 => Err(api_timed_out()),
-        _ => {
-            let nodes = text::count(done, "Node");
-            let message = format!(
-                "the call's time was up after previewing {nodes}, and before the forecast had ended"
-            );
-            Err(Failure::new(ErrorReason::TooLarge, message)
-                .with_remedy("Select fewer Nodes, or allow the call more time."))
-        }
+    let answer = stop.before(previewing).await;
+    if !stop.remaining().is_zero() {
+        let shut_down = || Failure::new(ErrorReason::ApiError, "a shutdown ended the call");
+        return answer.ok_or_else(shut_down)?;
     }
+    if done == 0 {
+        return Err(api_timed_out());
+    }
+    let nodes = text::count(done, "Node");
+    let message = format!(
+        "the call's time was up after previewing {nodes}, and before the forecast had ended"
+    );
+    let remedy = "Select fewer Nodes, or allow the call more time.";
+    Err(Failure::new(ErrorReason::TooLarge, message).with_remedy(remedy))
 }
 
 /// `done` counts the Nodes that have been previewed so far.
