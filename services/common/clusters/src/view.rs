@@ -291,41 +291,55 @@ mod tests {
 
     use super::*;
 
-    /// How many watches are opened for 500 Nodes in a cluster of that many pods.
-    async fn watches_for_500_nodes(pods: usize) -> usize {
-        let watches = Arc::new(AtomicUsize::new(0));
-        let counter = watches.clone();
-        let api_server = tower::service_fn(move |request: http::Request<Body>| {
+    /// An API server with that many pods, which counts its watches. A watch of all pods shows one come to `node-499`.
+    fn api_server(pods: usize, watches: Arc<AtomicUsize>) -> Client {
+        let list = json!({"metadata": {"resourceVersion": "1", "remainingItemCount": pods - 1}, "items": []});
+        let pod = json!({"metadata": {"name": "late", "resourceVersion": "2"}, "spec": {"nodeName": "node-499"}});
+        let event = json!({"type": "ADDED", "object": pod});
+        let serve = move |request: http::Request<Body>| {
             let uri = request.uri().to_string();
-            let is_watch = uri.contains("watch=true");
-            counter.fetch_add(is_watch.into(), Ordering::Relaxed);
+            let (delay, body) = if uri.contains("watch=true") {
+                let is_new = uri.contains("resourceVersion=1");
+                watches.fetch_add(is_new.into(), Ordering::Relaxed);
+                let is_of_all_pods = uri.contains("/pods") && !uri.contains("fieldSelector");
+                let event = (is_new && is_of_all_pods).then(|| event.clone());
+                (Duration::from_secs(1), event)
+            } else {
+                (Duration::ZERO, Some(list.clone()))
+            };
             async move {
-                if is_watch {
+                tokio::time::sleep(delay).await;
+                let Some(body) = body else {
                     return std::future::pending().await;
-                }
-                let list = json!({"metadata": {"resourceVersion": "1", "remainingItemCount": pods - 1}, "items": []});
+                };
                 Ok::<_, Infallible>(http::Response::new(Body::from(
-                    list.to_string().into_bytes(),
+                    body.to_string().into_bytes(),
                 )))
             }
-        });
-        let view = View::new(Client::new(api_server, "default"));
-        let watch = async |index| {
-            let (node, pods) = view.watch_node(&format!("node-{index}")).await;
-            tokio::try_join!(node.synced(), pods.synced()).unwrap();
-            (node, pods)
         };
-        let _held = join_all((0..500).map(watch)).await;
-        // The clock is paused, so this ends once every task is idle.
-        tokio::time::sleep(Duration::from_secs(1)).await;
-        watches.load(Ordering::Relaxed)
+        Client::new(tower::service_fn(serve), "default")
     }
 
     #[tokio::test(start_paused = true)]
-    async fn five_hundred_nodes_take_a_few_watches_in_a_cluster_of_any_size() {
-        for pods in [1_000, 10_000, 150_000] {
-            let watches = watches_for_500_nodes(pods).await;
-            assert!((2..=20).contains(&watches), "{watches} for {pods} pods");
+    async fn five_hundred_nodes_follow_their_pods_on_a_few_watches_in_a_cluster_of_any_size() {
+        for size in [1_000, 10_000, 150_000] {
+            let watches = Arc::new(AtomicUsize::new(0));
+            let view = View::new(api_server(size, watches.clone()));
+            let watch = async |index| {
+                let (node, pods) = view.watch_node(&format!("node-{index}")).await;
+                tokio::try_join!(node.synced(), pods.synced()).unwrap();
+                (node, pods)
+            };
+            let nodes = join_all((0..500).map(watch)).await;
+            // The clock is paused, so this ends only once every task is idle.
+            tokio::time::sleep(Duration::from_secs(2)).await;
+            let with_pods = (0..500).filter(|index| !nodes[*index].1.objects().is_empty());
+            assert_eq!(Vec::from_iter(with_pods), [499], "{size} pods");
+            let watches = watches.load(Ordering::Relaxed);
+            assert!(
+                (2..=20).contains(&watches),
+                "{watches} watches for {size} pods"
+            );
         }
     }
 }
