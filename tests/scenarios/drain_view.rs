@@ -164,10 +164,9 @@ async fn asking_again_about_moved_pods_reads_nothing_until_they_are_ready() {
     };
 
     // The scene has no Node yet, so no pod can start.
-    stays(seconds(5), "all are waited for", async || {
-        waiting().await == apps.len()
-    })
-    .await;
+    for _ in 0..4 {
+        assert_eq!(waiting().await, apps.len());
+    }
     let mut reads = scene.requests();
     reads.retain(|it| it.agent == "offramp-drain" && it.verb != "watch");
     assert_eq!(
