@@ -29,7 +29,10 @@ fn spent() -> Budget {
 
 /// As the disruption controller leaves a budget that it has never been able to work out.
 fn failed() -> Budget {
-    let condition = json!([{"type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "message": "no scale"}]);
+    let condition = json!([{
+        "type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "message": "no scale",
+        "lastTransitionTime": "2026-06-01T00:00:00Z",
+    }]);
     budget(
         0,
         0,

@@ -198,7 +198,9 @@ fn a_budget_that_is_not_processed_is_unchecked_unless_its_controller_has_given_u
     };
     let (findings, unchecked) = report(json!([]));
     assert!(findings.is_empty() && unchecked[0].contains("not yet processed"));
-    let (findings, unchecked) = report(json!([{"reason": "SyncFailed", "message": "no scale"}]));
+    let (findings, unchecked) = report(json!([{
+        "type": "DisruptionAllowed", "status": "False", "reason": "SyncFailed", "message": "no scale", "lastTransitionTime": NOW,
+    }]));
     assert!(unchecked.is_empty() && findings[0].message.ends_with("says: no scale"));
 }
 
