@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use futures::{StreamExt, stream};
 use offramp::client::DrainClient;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse, PreviewDrainsRequest};
+use offramp_tests::api::merged;
 
 use super::add_node;
 use crate::support::*;
@@ -52,9 +52,11 @@ async fn a_dry_run_of_many_nodes_says_of_each_what_its_own_dry_run_says() {
     let mut offramp = scene.install(json!({})).await;
     offramp.start(&["drain"]).await;
     let pool = json!({"metadata": {"labels": {"pool": "old"}}});
-    let add =
-        async |index: usize| add_node(&scene, &format!("{index:03}"), "a", pool.clone()).await;
-    let nodes: Vec<_> = stream::iter(0..NODES).map(add).buffered(16).collect().await;
+    let nodes = Vec::from_iter((0..NODES).map(|index| scene.node(&format!("{index:03}"))));
+    let hosts = (0..4).chain(100..NODES);
+    for index in hosts.clone() {
+        add_node(&scene, &format!("{index:03}"), "a", pool.clone()).await;
+    }
     let apps = [
         ("stuck", vec![json!({"minAvailable": 2})]),
         ("paced", vec![json!({"maxUnavailable": 1})]),
@@ -63,8 +65,8 @@ async fn a_dry_run_of_many_nodes_says_of_each_what_its_own_dry_run_says() {
     ];
     for (index, (app, budgets)) in apps.into_iter().enumerate() {
         // One pod in each batch. The spare Node is to take both.
-        let hosts = [&nodes[index], &nodes[100 + index], &scene.node("spare")];
-        let among = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": hosts}]});
+        let names = [&nodes[index], &nodes[100 + index], &scene.node("spare")];
+        let among = json!({"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": names}]});
         let affinity = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [among]}});
         scene
             .deploy(
@@ -78,6 +80,15 @@ async fn a_dry_run_of_many_nodes_says_of_each_what_its_own_dry_run_says() {
         }
     }
     add_node(&scene, "spare", "a", json!({})).await;
+    // These only fill the first batch, so they need no kubelet.
+    for name in &nodes[4..100] {
+        let node = merged(
+            sim::node(&scene.name, name, &format!("lab://{name}"), "b"),
+            &pool,
+        );
+        let node = merged(node, &annotated(sim::POWERED_OFF, ""));
+        scene.workload.create("Node", name, node).await;
+    }
 
     let drain = DrainClient::new(offramp.connect("drain"));
     let many = async |only_select| {
@@ -107,7 +118,7 @@ async fn a_dry_run_of_many_nodes_says_of_each_what_its_own_dry_run_says() {
         preview.blockers.iter_mut().for_each(|it| it.since = None);
         preview
     };
-    for index in (0..5).chain(99..NODES) {
+    for index in hosts {
         let request = PreviewDrainRequest {
             target: drain_request(&scene, &nodes[index]).target,
             ..PreviewDrainRequest::default()
