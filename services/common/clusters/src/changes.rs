@@ -134,7 +134,6 @@ impl<K: Readable + Default> Relay<K> {
         version
     }
 
-    /// Tells the listeners of one part, or all of them.
     fn tell(&mut self, part: Option<&str>, change: &Change<K>) {
         self.listeners.retain(|(wanted, to)| match part {
             Some(part) if part != wanted => !to.is_closed(),

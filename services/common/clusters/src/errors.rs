@@ -47,7 +47,6 @@ pub async fn with_timeout<T>(request: impl Future<Output = kube::Result<T>>) -> 
         .unwrap_or_else(|_| Err(silent()))
 }
 
-/// The failure to report when the caller's time runs out before the workload API has answered.
 pub fn api_timed_out() -> Failure {
     Failure::new(
         ErrorReason::ApiUnreachable,

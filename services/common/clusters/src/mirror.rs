@@ -29,7 +29,6 @@ const POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 /// A namespace and a name.
 type Key = (String, String);
-/// Names an object's group.
 pub(crate) type Grouping<K> = fn(&K) -> String;
 
 pub(crate) fn ungrouped<K>(_: &K) -> String {
@@ -43,7 +42,6 @@ struct State<K> {
     changes: u64,
     /// None until the first list ends.
     health: Option<Result<(), Failure>>,
-    /// Counts the lists that ended or failed.
     lists: u64,
 }
 
@@ -103,7 +101,6 @@ impl<K: Readable> Mirrored<K> {
         }
     }
 
-    /// Everything that `config` selects, on a watch of its own.
     pub fn watch(api: Api<K>, config: watcher::Config) -> Self {
         let trim = |object: &mut K| object.meta_mut().managed_fields = None;
         Self::start(ungrouped, move |writer| {

@@ -20,7 +20,6 @@ const ANNOTATIONS: [&str; 6] = [
     surge::REVISION,
 ];
 
-/// Drops the managed fields, and every annotation that is not in `ANNOTATIONS`.
 pub(crate) fn bookkeeping<K: Resource>(object: &mut K) {
     let metadata = object.meta_mut();
     metadata.managed_fields = None;

@@ -29,13 +29,11 @@ use crate::watches::{LINGER, Selection, Watches};
 use crate::{Mirrored, RecentReads, pods_on, request, trim};
 
 /// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
-/// `LINGER`, provided that the cluster's pods are within the next two limits.
+/// `LINGER`, provided that the cluster has at most `PODS_PER_WANTED_NODE` pods for each.
 const MANY_NODES: usize = 8;
-/// A cluster that is watched whole may have this many pods for each wanted Node.
 const PODS_PER_WANTED_NODE: usize = 250;
 /// A cluster with more pods than this is not watched whole. That bounds the view's memory.
 const MAX_WATCHED_PODS: usize = 10_000;
-/// This many selections of a kind within namespaces get a watch of their own.
 const OWN_WATCHES: usize = 4;
 /// Single reads share the connection's rate limit with evictions, and must not crowd them out.
 const LOOKUPS_AT_ONCE: usize = 32;
@@ -43,7 +41,6 @@ const LOOKUP_LIFE: Duration = Duration::from_secs(10);
 /// Long enough for a drain to use what its preview has just read. It is no longer, because somebody who annotates a
 /// Deployment and then drains expects the drain to see the annotation.
 const SURGE_LOOKUP_LIFE: Duration = Duration::from_secs(2);
-/// The name of the mirror group that holds a budget's unready pods.
 const UNREADY: &str = "unready";
 
 /// A Service or NetworkPolicy, with one of its selectors that mentions `pod-template-hash`. A surge changes that
@@ -96,7 +93,6 @@ impl View {
         }
     }
 
-    /// The Node of that name, and the pods on it.
     pub async fn watch_node(&self, name: &str) -> (Mirrored<Node>, Mirrored<Pod>) {
         if self.is_watched_whole(name).await {
             let nodes = self.nodes.part_of_whole(name);

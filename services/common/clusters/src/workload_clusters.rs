@@ -32,7 +32,6 @@ pub struct WorkloadClusters {
     recent: RecentReads<ClusterRef, (Option<Cluster>, Weak<WorkloadCluster>)>,
 }
 
-/// What a request's cluster resolves to.
 #[derive(Clone)]
 pub struct Target {
     /// None for the cluster that the program itself is configured for.

@@ -34,7 +34,6 @@ const LONGEST_TURN: Duration = Duration::from_millis(500);
 /// A dry run that did not get past the webhooks is repeated this often, in case the API server was only busy. The
 /// last reply is reported as it is.
 const DRY_RUN_REPEATS: u32 = 2;
-/// See [`label_afterwards`].
 const LABEL_DELAY: Duration = Duration::from_millis(250);
 
 /// Patches the Node. It is no error if the Node has changed meanwhile, because its watch then prompts a new decision.
@@ -123,7 +122,6 @@ pub(crate) async fn remove(
     Ok(Some(reply))
 }
 
-/// Sends an eviction as a dry run, to learn what the API server and its webhooks would say.
 pub(crate) async fn try_eviction(
     workload: &WorkloadCluster,
     pod: &Pod,

@@ -19,7 +19,6 @@ use offramp_disruption::{pod, remedies, selector};
 use offramp_kinds::{creation_time, is_deleting, kubectl, time};
 
 const MAX_MOVED_PODS: usize = 250;
-/// How long after a drain an operator may take to make a pod again.
 const TIME_FOR_OPERATORS: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Copy)]

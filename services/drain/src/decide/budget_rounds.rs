@@ -16,7 +16,6 @@ use super::Situation;
 use super::classes::ClassifiedPod;
 use super::surge::ready_since;
 
-/// A round is taken to last this many times the slowest start that is known.
 const SAFETY_FACTOR: u32 = 2;
 
 impl Situation<'_> {
@@ -49,7 +48,6 @@ impl Situation<'_> {
         waits
     }
 
-    /// How long the pod took to become Ready, or else how long it has waited for its replacement, if that is longer.
     fn start_time_shown_by(&self, pod: &Pod) -> Option<Duration> {
         let own = creation_time(pod).zip(ready_since(pod));
         let own = own.map(|(created, ready)| time::elapsed(created, ready));

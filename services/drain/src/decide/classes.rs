@@ -17,7 +17,6 @@ use super::Situation;
 const LOST_NODE_PATIENCE: Duration = Duration::from_secs(1);
 /// A workload's pod may land on the Node again once by chance. If that happens twice, it counts as a loop.
 const RETURNS_THAT_MAKE_A_LOOP: u32 = 2;
-/// A pod whose workload keeps putting it back is evicted only once it has been on the Node for this long.
 const PAUSE_IN_A_LOOP: Duration = Duration::from_secs(30);
 /// The scheduler may not have seen the cordon this soon after the start.
 const CORDON_RACE: Duration = Duration::from_secs(3);

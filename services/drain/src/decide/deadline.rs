@@ -16,9 +16,7 @@ const GROUP_OVERHEAD: Duration = Duration::from_secs(5);
 pub(super) struct Deadlines {
     now: Timestamp,
     hard: Option<HardDeadline>,
-    /// The hard deadline or the end of the drain's timeout, whichever comes first.
     first_limit: Option<Timestamp>,
-    /// The grace period that the drain asks for. None leaves each pod its own.
     requested_grace: Option<u32>,
     /// By pod UID. Empty if there is no limit.
     waits_for_budgets: BTreeMap<String, Duration>,
@@ -70,7 +68,6 @@ impl Deadlines {
         deadlines
     }
 
-    /// Whether the hard deadline now overrides the pod's budget.
     pub(super) fn is_overdue(&self, entry: &ClassifiedPod) -> bool {
         self.hard
             .is_some_and(|hard| self.now >= self.last_moment(hard, entry))

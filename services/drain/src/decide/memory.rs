@@ -24,7 +24,6 @@ pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(300);
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Memory {
     pub start: Timestamp,
-    /// When the last pod left, or was given up on.
     pub pods_gone: Option<Timestamp>,
     /// For each workload, how many pods that arrived after the start were evicted.
     pub returns: BTreeMap<String, u32>,
@@ -47,7 +46,6 @@ pub(crate) struct Memory {
     first_pods: Option<BTreeSet<String>>,
     /// By UID: when this call first saw each of the other pods.
     arrivals: BTreeMap<String, Timestamp>,
-    /// When this call last sent a signal eviction.
     last_signal: Option<Timestamp>,
     node_unknown_since: Option<Timestamp>,
     has_seen_node: bool,
@@ -58,10 +56,8 @@ pub(crate) struct Memory {
 pub(crate) struct PodRequests {
     /// When the request that is under way was sent.
     pub under_way: Option<Timestamp>,
-    /// The budget that the request under way draws on.
     pub draws_on: Option<ObjectRef>,
     pub last: Option<Answered>,
-    /// A request of this call or of another got as far as the webhooks (see [`Reply::reached_webhooks`]).
     pub reached_webhooks: bool,
     pub was_accepted: bool,
     pub replies: u32,
@@ -73,7 +69,6 @@ pub(crate) struct Answered {
     pub was_signal: bool,
     pub reply: Reply,
     pub time: Timestamp,
-    /// The earliest time at which the same request may be sent again.
     pub repeat_at: Timestamp,
 }
 
@@ -230,7 +225,6 @@ impl Memory {
         self.has_seen_node = true;
     }
 
-    /// The Node has been `Unknown` since before its drain began.
     pub(crate) fn was_node_silent_at_start(&self) -> bool {
         self.node_unknown_since
             .is_some_and(|since| since < self.start)

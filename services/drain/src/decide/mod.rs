@@ -61,7 +61,6 @@ pub(crate) struct Decision {
     pub remarks: BTreeMap<String, Remark>,
     /// Isolated pods that can be neither evicted nor returned to their ReplicaSets, and why.
     pub stranded: Vec<(Arc<Pod>, String)>,
-    /// What should be read for the next observation.
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
@@ -74,7 +73,6 @@ pub(crate) struct Decision {
     pub volumes_timed_out: bool,
 }
 
-/// Everything that a decision is made from.
 pub(crate) struct Situation<'a> {
     pub observed: &'a Observation,
     pub policy: &'a Policy,
@@ -126,7 +124,6 @@ pub(crate) struct PodRemoval {
     pub is_signal: bool,
     /// Set if the pod came to the Node after the drain began: its key in `Memory::returns`.
     pub returned_as: Option<String>,
-    /// Why the pod does not surge, if surge was asked for.
     pub why_no_surge: Option<String>,
 }
 
@@ -161,7 +158,6 @@ pub(crate) enum Wait {
     SeveralBudgets(Vec<ObjectRef>),
     /// Nothing holds it but the request itself. `Memory::requests` says how that stands.
     Request,
-    /// The pod's order group is `own`, and the lower group `first` has not left yet.
     EarlierGroup {
         own: i32,
         first: i32,
@@ -175,7 +171,6 @@ pub(crate) enum Wait {
     Surge(SurgeWait),
 }
 
-/// The budgets that hold the pods of `waits`.
 pub(crate) fn refusing_budgets(waits: &[(Arc<Pod>, Wait)]) -> impl Iterator<Item = &Budget> {
     waits.iter().filter_map(|(_, wait)| match wait {
         Wait::Budget(budget) => Some(budget),
@@ -274,7 +269,6 @@ pub(crate) fn decide(
     decision
 }
 
-/// The grace period that a stopping pod was given.
 pub(crate) fn granted_grace(pod: &Pod) -> Duration {
     let seconds = pod.metadata.deletion_grace_period_seconds;
     Duration::from_secs(seconds.unwrap_or(0).unsigned_abs())

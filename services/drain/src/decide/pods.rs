@@ -19,7 +19,7 @@ use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
 use super::{Decision, PodRemoval, ReplyKind, Situation, Wait, granted_grace, is_used_up};
 
-/// The grace period, in seconds, for the pods of a lost Node.
+/// In seconds.
 const LOST_NODE_GRACE: u32 = 1;
 /// Some operators move a pod only once somebody has tried to evict it, so a pod that its budget holds is sent an
 /// eviction every `SIGNAL_INTERVAL` all the same. The first goes two seconds early, so that it arrives within that
@@ -125,8 +125,6 @@ impl Situation<'_> {
         }
     }
 
-    /// The wait for a pod whose removal would lose something that the request has not agreed to lose: the pod itself,
-    /// if nothing recreates it, or its emptyDir data.
     fn missing_consent(&self, pod: &Pod) -> Option<Wait> {
         // Some controllers answer an eviction by taking the pod from its owner, and delete it later. The watch can
         // show that before the answer has come. So a pod that has been sent a request is not checked again.
@@ -158,7 +156,6 @@ impl Situation<'_> {
         }
     }
 
-    /// The ordinary drain of one pod whose turn it is: the request that is due, if any, and what the pod waits for.
     pub(super) fn drain(
         &self,
         entry: &ClassifiedPod,
@@ -203,7 +200,6 @@ impl Situation<'_> {
         (Some(removal), obstacle)
     }
 
-    /// A wait of a few seconds before the first request for a pod that nothing holds.
     fn reason_to_hesitate(&self, pod: &Pod) -> Option<Wait> {
         if self.memory.was_node_silent_at_start() && !self.is_node_lost() {
             Some(Wait::SilentNode)
@@ -233,7 +229,6 @@ impl Situation<'_> {
         }
     }
 
-    /// An eviction that draws on the pod's budget, if it has one that allows it.
     pub(super) fn eviction(&self, pod: &Arc<Pod>) -> PodRemoval {
         let mut eviction = self.removal(pod, RemovalMethod::Evicted, self.own_grace());
         if let BudgetRuling::Allowed(budget) = self.budget_ruling(pod) {
@@ -266,7 +261,6 @@ impl Situation<'_> {
         }
     }
 
-    /// A pod has one request at a time, and the same request is repeated only after a pause.
     fn may_send(&self, removal: &PodRemoval) -> bool {
         let requests = self.memory.requests_for(&removal.pod);
         if requests.under_way.is_some() {

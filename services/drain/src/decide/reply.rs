@@ -84,7 +84,6 @@ impl Reply {
         )
     }
 
-    /// How long to wait before the request is repeated. `earlier_replies` counts those that the same pod has had.
     pub(crate) fn pause(&self, earlier_replies: u32) -> Duration {
         let growing =
             (Duration::from_millis(500) * 2u32.pow(earlier_replies.min(4))).min(USUAL_PAUSE);

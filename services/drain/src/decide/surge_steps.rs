@@ -14,8 +14,6 @@ use super::{Decision, PodRemoval, Remark, Situation, SurgeWait, Wait};
 const NO_TIME_TO_SURGE: &str = "the time that the drain has left is needed to evict its pods";
 
 impl Situation<'_> {
-    /// Decides for a pod of the order group whose turn it is. Surge's patches, remarks and wanted reads are added to
-    /// `decision`.
     pub(super) fn drain_or_surge(
         &self,
         entry: &ClassifiedPod,

@@ -1,7 +1,6 @@
 //! Turns a decision's waits into blockers that a person can act on. It does no I/O.
 //!
-//! Each wait gives one blocker, with a message and a remedy. A blocker is `passing` if waiting can clear it, and
-//! `lasting` if somebody has to act. Some turn from the first into the second once they have stood for too long.
+//! Each wait gives one blocker. Some turn from `passing` to `lasting` once they have stood for too long.
 
 mod budgets;
 mod requests;
@@ -36,7 +35,6 @@ const OVERDUE_AFTER: Duration = Duration::from_secs(30);
 const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
 const MAX_QUOTE_BYTES: usize = 1024;
 
-/// Adds to a blocker's message, which stays within the size that a blocker may have.
 fn add_to_message(blocker: Blocker, addition: &str) -> Blocker {
     let message = text::clip(&format!("{}{addition}", blocker.message), MAX_QUOTE_BYTES);
     Blocker { message, ..blocker }
@@ -82,7 +80,6 @@ impl Explainer<'_> {
         waits.iter().map(explain).collect()
     }
 
-    /// Adds what every blocker of a pod has: the pod's owner, and a start time, which defaults to the drain's.
     pub(crate) fn with_owner_and_since(&self, pod: &Pod, blocker: Blocker) -> Blocker {
         let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
         Blocker {

@@ -15,7 +15,6 @@ const UNANSWERED_YET: &str = "the request to remove the pod has not been answere
 const CHECK_THE_SERVER: &str =
     "If this lasts, check the cluster's API server and its admission webhooks.";
 
-/// A request that is still within its time limit.
 pub(crate) fn pending(object: ObjectRef, message: &str) -> Blocker {
     Blocker::passing(BlockerReason::RequestPending, object, message)
         .with_remedy("Wait. An admission webhook may take 30 seconds.")

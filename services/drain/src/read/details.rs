@@ -24,7 +24,6 @@ use crate::read::{Details, Key, Volume, Wanted};
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;
 
-/// What the single reads have brought.
 type Results = watch::Sender<Details>;
 
 pub(crate) struct DetailReader {
@@ -130,7 +129,6 @@ impl DetailReader {
         }
     }
 
-    /// Returns once a read has ended or a watch has news.
     pub(crate) async fn changed(&mut self) {
         let mut changes = FuturesUnordered::new();
         for Watches { deployment, pods } in self.watches.values_mut() {

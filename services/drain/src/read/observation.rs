@@ -28,7 +28,6 @@ pub(crate) struct Observation {
 }
 
 impl Observation {
-    /// The volumes that the Node's own status shows as attached.
     pub(crate) fn listed_volumes(&self) -> &[AttachedVolume] {
         let status = self.node.status.as_ref();
         status

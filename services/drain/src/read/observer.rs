@@ -1,8 +1,6 @@
 //! Builds one Node's observations from the view of the cluster that all calls share.
 //!
-//! An observation waits for the first lists of the Node, its pods, the budgets and the attachments, and for what is
-//! needed to classify the pods. Volumes and Deployments are read in the background, so it has only those that are
-//! known so far. It comes from separate watches, any of which may lag behind the API server.
+//! An observation waits for everything but its details. It comes from separate watches, any of which may lag.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -93,7 +91,6 @@ impl Observer {
     }
 }
 
-/// The budgets of the namespaces that `pods` are in.
 pub(crate) async fn budgets_for(
     budgets: &Mirrored<PodDisruptionBudget>,
     pods: &[Arc<Pod>],
@@ -128,7 +125,6 @@ pub(crate) struct SurroundingsReader {
 }
 
 impl SurroundingsReader {
-    /// Replaces the drain rules, and forgets the namespaces' labels so that they are read again.
     pub(crate) fn set_rules(&mut self, rules: Rules) {
         let known = Arc::make_mut(&mut self.known);
         known.rules = rules;

@@ -82,7 +82,6 @@ impl Policy {
     }
 }
 
-/// Reads a time limit, for which unset and 0 both give None.
 fn read_limit(
     what: &str,
     duration: Option<offramp::Duration>,
@@ -90,7 +89,6 @@ fn read_limit(
     Ok(Some(read_duration(what, duration)?).filter(|duration| !duration.is_zero()))
 }
 
-/// Checks that the Cluster allows fencing, and that `proof` is recent and shows the instance `provider_id` to be off.
 /// Returns the time at which the proof expires.
 pub(crate) fn check_proof(
     proof: &InstanceProof,

@@ -1,8 +1,6 @@
 //! Resolves a request's target to its [`Subject`]: the Node, with its Cluster, Machine and drain rules.
 //!
-//! That takes two steps. [`Subject::prepare`] reads the management cluster, and [`Prepared::find_node`] then reads
-//! the Node from the workload cluster. If the Machine that the request names is read and contradicts the Node, the
-//! call fails before anything is changed.
+//! If the Machine that the request names contradicts the Node, the call fails before anything is changed.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -220,7 +218,6 @@ impl Prepared {
     }
 }
 
-/// Whether the Machine names another instance or another Node.
 fn contradicts(machine: &Machine, node: &Node) -> bool {
     let id = &machine.spec.provider_id;
     let is_other_node = |name: &str| name != node.name_any();

@@ -54,10 +54,7 @@ impl SurgePolicy {
         }
     }
 
-    /// Takes in the annotations of the Machine and the Cluster. The Machine's mode wins over the request's, and the
-    /// request's mode and timeout win over the Cluster's.
-    ///
-    /// With `has_settings`, the caller has read both objects and has sent what they say, so only `switch` is set.
+    /// With `has_settings`, the caller has sent what the annotations of the Machine and the Cluster say.
     pub(crate) fn apply_subject(
         &mut self,
         subject: &Subject,

@@ -12,7 +12,6 @@ use crate::explain::{self, Explainer};
 use crate::request;
 
 impl Run {
-    /// Sends the answer to a stream's caller, if it has changed.
     pub(super) fn publish(&mut self) {
         self.count_time();
         let answer = self.answer();

@@ -34,7 +34,6 @@ const RECONNECT_PAUSE: Duration = Duration::from_secs(1);
 /// A stream that has had no view for this long ends, because another replica may have a better link.
 const LONGEST_OUTAGE: Duration = Duration::from_secs(10);
 
-/// `progress` is set for a stream.
 pub(crate) async fn drain(
     management: &Management,
     request: DrainRequest,
@@ -191,7 +190,6 @@ impl Run {
         }
     }
 
-    /// Pins the target to the Node that was found, checks the fencing proof, and takes in the Cluster's settings.
     fn apply_subject(&mut self, subject: &Subject) -> Result<(), Failure> {
         let (node, cluster) = (&subject.node, subject.cluster.as_ref());
         // After an outage the name must still lead to the same instance.
@@ -217,7 +215,6 @@ impl Run {
         Ok(())
     }
 
-    /// Decides whether the call ends with an answer or with an error.
     fn conclude(&mut self, outcome: Result<(), Failure>) -> Result<DrainResponse, Failure> {
         if let Err(failure) = outcome {
             // Forced pods must reach the caller's record, and an error cannot carry them. So if there are any, the

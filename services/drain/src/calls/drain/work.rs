@@ -111,7 +111,6 @@ impl Run {
         }
     }
 
-    /// Makes the decision for a new observation, and updates all that the call remembers from the two.
     fn decide(&mut self, workload: &WorkloadCluster, observed: &mut Observation) -> Decision {
         let now = self.clock.now();
         self.count_time();

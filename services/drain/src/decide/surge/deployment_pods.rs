@@ -32,8 +32,7 @@ pub(super) struct DeploymentPods<'a> {
 }
 
 impl Situation<'_> {
-    /// Sorts the pods of `deployment` into its own, the isolated and the stopping ones. They come from another watch
-    /// than `pod` does, so this waits until both watches show the same version of `pod`.
+    /// The pods come from another watch than `pod` does, so this waits until both show the same version of `pod`.
     pub(super) fn deployment_pods<'a>(
         &'a self,
         pod: &Pod,
@@ -126,7 +125,6 @@ impl<'a> DeploymentPods<'a> {
             .count()
     }
 
-    /// How many pods the ReplicaSets have yet to create.
     pub(super) fn missing(&self) -> usize {
         replicas(self.deployment).saturating_sub(self.own.len())
     }
@@ -151,7 +149,6 @@ impl<'a> DeploymentPods<'a> {
             .map_or("", String::as_str)
     }
 
-    /// What the ReplicaSet was told when it last failed to create a pod: the words of a quota, or of a policy.
     pub(super) fn creation_failure(&self) -> Option<&str> {
         let conditions = self.deployment.status.as_ref()?.conditions.as_ref()?;
         let failure = conditions

@@ -75,7 +75,6 @@ impl Situation<'_> {
         Ok((deployment, limit))
     }
 
-    /// Whether the pod is known to be one that a further replica must not run beside.
     pub(crate) fn must_run_alone(&self, pod: &Pod) -> bool {
         let terms = self.deployment_of(pod).map(|it| Terms::of(it));
         terms.is_ok_and(|terms| self.candidate(pod, &terms).must_run_alone())
@@ -121,7 +120,6 @@ impl Situation<'_> {
         }
     }
 
-    /// The surges of the pod's Deployment that were undone on this Node, in this drain.
     pub(super) fn undone_surges_on_node(&self, pod: &Pod) -> impl Iterator<Item = Undone> {
         let since = self
             .memory

@@ -26,7 +26,6 @@ const CREATION_PATIENCE: Duration = Duration::from_secs(2);
 /// An eviction that was sent this often, with no effect, is not going to have one.
 const MAX_EVICTIONS: u32 = 3;
 
-/// An isolated pod, among the others of its Deployment.
 struct Isolated<'a> {
     pod: &'a Arc<Pod>,
     mark: Isolation,
@@ -80,7 +79,6 @@ impl Situation<'_> {
         Ok(Isolated { pod, mark, pods })
     }
 
-    /// The next step for an isolated pod in a drain that goes on.
     pub(super) fn continue_surge(&self, pod: &Arc<Pod>) -> Result<SurgeStep, Hindrance> {
         if self.is_being_removed(pod) || pod::is_finished(pod) {
             return Ok(SurgeStep::Usual(Remark::None));
@@ -104,8 +102,6 @@ impl Situation<'_> {
         Ok(SurgeStep::Usual(Remark::Replaced))
     }
 
-    /// Waits for the replacement, or gives up if it cannot be created or has timed out. Giving up undoes the surge if
-    /// that is free. Otherwise the pod is drained as any other.
     fn await_replacement(&self, isolated: &Isolated) -> Result<SurgeStep, Hindrance> {
         let pods = &isolated.pods;
         let waited = time::elapsed(isolated.mark.time, self.now);
@@ -194,10 +190,7 @@ impl Situation<'_> {
     }
 
     /// Ends a surge without waiting for the replacement, because the drain is given up or may not evict the pod.
-    ///
-    /// The pod is evicted if that is allowed and it is replaced or outdated by a rollout. Otherwise it goes back to
-    /// its ReplicaSet. It can do neither if it has nothing to go back to, if going back would cost a pod that the budget
-    /// needs, or if the patch is refused.
+    /// `Usual` means that it is evicted, and `Cannot` that it stays isolated.
     pub(in crate::decide) fn end_surge(
         &self,
         pod: &Arc<Pod>,

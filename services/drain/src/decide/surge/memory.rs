@@ -26,7 +26,6 @@ pub(crate) struct SurgeMemory {
     tracked: BTreeMap<String, TrackedSurge>,
 }
 
-/// The last patch of a pod.
 #[derive(Clone, Debug)]
 struct LastPatch {
     patch: PodPatch,
@@ -85,7 +84,6 @@ impl SurgeMemory {
         last.is_some_and(|last| last.patch.isolates() && last.refusal().is_none())
     }
 
-    /// Whether the pod is getting its controller, or has got it too lately for its budget to have noticed.
     pub(crate) fn awaits_recount(&self, pod: &Pod, now: Timestamp) -> bool {
         self.patch_of(pod).is_some_and(|last| {
             pod::controller(&last.patch.pod).is_none()
@@ -109,7 +107,6 @@ impl SurgeMemory {
         last.refusal().filter(|_| !last.patch.isolates())
     }
 
-    /// A pod has one patch at a time, and the same version is patched again only after a pause.
     pub(crate) fn may_patch(&self, pod: &Pod, now: Timestamp) -> bool {
         self.patch_of(pod).is_none_or(|last| {
             last.outcome.is_some()

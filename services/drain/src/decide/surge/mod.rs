@@ -3,9 +3,7 @@
 //! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once that is
 //! available the pod is evicted like any other, so the API server still guards its budget.
 //!
-//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them. `deployment_pods`
-//! counts a Deployment's pods, `uncontrolled` repairs what an earlier release isolated, and `wanted` lists what has to
-//! be read first.
+//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them.
 
 mod deployment_pods;
 mod eligibility;
@@ -30,7 +28,6 @@ pub(crate) use self::deployment_pods::{ready_since, why_unavailable};
 pub(crate) use self::memory::{PatchOutcome, SurgeMemory};
 use super::Situation;
 
-/// What surge has to say about one pod.
 #[derive(Clone, Debug)]
 pub(super) enum SurgeStep {
     /// The pod is drained as any other.
@@ -57,7 +54,6 @@ pub(crate) enum Remark {
 pub(crate) enum SurgeWait {
     /// For a read. With the error, if it is failing.
     Reading(Option<String>),
-    /// For a [`PodPatch`] to take effect.
     Patching,
     /// For the controller of this Deployment or budget to catch up.
     Controller(ObjectRef),
@@ -96,7 +92,6 @@ impl PodPatch {
     }
 }
 
-/// Why a pod does not surge now.
 #[derive(Debug)]
 pub(super) enum Hindrance {
     Cannot(String),
@@ -120,8 +115,6 @@ fn not_yet<T>(wait: SurgeWait) -> Result<T, Hindrance> {
     Err(Hindrance::NotYet(wait))
 }
 
-/// The value of a background read. A missing right rules surge out. A read that is under way, or that failed and may
-/// yet succeed, is waited for.
 fn read_result<T>(read: Option<&Result<T, Failure>>) -> Result<&T, Hindrance> {
     match read {
         Some(Ok(value)) => Ok(value),
@@ -147,7 +140,6 @@ impl Situation<'_> {
         step.unwrap_or_else(SurgeStep::from)
     }
 
-    /// What a preview says: the plan, and the remark for the pod's blocker.
     pub(crate) fn foresee_surge(&self, pod: &Pod) -> (SurgePlan, Remark) {
         if self.policy.surge.is_ruled_out {
             return (SurgePlan::Unspecified, Remark::None);

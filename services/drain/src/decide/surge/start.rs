@@ -24,7 +24,6 @@ use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot, not_yet};
 use crate::decide::Situation;
 
-/// Whether the mode asks a pod to surge.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Need {
     Never,
@@ -146,7 +145,6 @@ impl Situation<'_> {
         }))
     }
 
-    /// Checks that the Deployment may have one more extra pod. Pods whose patch is planned or under way count too.
     fn check_turn(
         &self,
         pod: &Pod,
