@@ -7,28 +7,45 @@ use offramp::infra_teardown::v1::infra_teardown_service_server::{
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
     FindLeaksRequest, FindLeaksResponse, GetInstanceStateRequest, GetInstanceStateResponse,
-    PlanTeardownRequest, PlanTeardownResponse, TeardownRequest, TeardownResponse, TeardownTarget,
+    PlanTeardownRequest, PlanTeardownResponse, RegionAudit, TeardownRequest, TeardownResponse,
+    TeardownTarget,
 };
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
+use tokio::sync::watch;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::Sweeper;
+use crate::{Live, Sweeper};
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
     resource: "infra-teardown",
 };
 
+/// What a caller in the same process hears while its call runs.
+#[derive(Clone, Default)]
+pub struct Progress {
+    pub teardown: Live,
+    /// The regions that `FindLeaks` has read so far.
+    pub regions: watch::Sender<Vec<RegionAudit>>,
+}
+
 pub fn routes(sweeper: Sweeper, calls: Calls) -> Routes {
-    Routes::new(
-        InfraTeardownServiceServer::new(Edge { sweeper, calls })
-            .max_decoding_message_size(MAX_REQUEST_BYTES),
-    )
+    routes_with_progress(sweeper, calls, None)
+}
+
+pub fn routes_with_progress(sweeper: Sweeper, calls: Calls, progress: Option<Progress>) -> Routes {
+    let edge = Edge {
+        sweeper,
+        calls,
+        progress,
+    };
+    Routes::new(InfraTeardownServiceServer::new(edge).max_decoding_message_size(MAX_REQUEST_BYTES))
 }
 
 struct Edge {
     sweeper: Sweeper,
     calls: Calls,
+    progress: Option<Progress>,
 }
 
 #[tonic::async_trait]
@@ -67,7 +84,11 @@ impl InfraTeardownService for Edge {
         let access = |_: &FindLeaksRequest| Access::to(Verb::Look, None);
         self.calls
             .serve("FindLeaks", request, access, |request, stop| {
-                self.sweeper.find_leaks(request, stop, |_| {})
+                self.sweeper.find_leaks(request, stop, |audit| {
+                    if let Some(progress) = &self.progress {
+                        progress.regions.send_modify(|all| all.push(audit.clone()));
+                    }
+                })
             })
             .await
     }
@@ -87,7 +108,8 @@ impl InfraTeardownService for Edge {
         };
         self.calls
             .serve("Teardown", request, access, |request, stop| {
-                self.sweeper.teardown(request, stop, None)
+                let live = self.progress.as_ref().map(|it| it.teardown.clone());
+                self.sweeper.teardown(request, stop, live)
             })
             .await
     }
