@@ -2,16 +2,13 @@
 //!
 //! The kubeconfig is loaded on first use, so a command that needs only `--service` or AWS can run without one.
 
-use std::{path::PathBuf, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use k8s_openapi::api::authentication::v1::TokenRequest;
-use k8s_openapi::api::core::v1::ServiceAccount;
-use kube::{Api, Client, api::PostParams};
-use offramp::client::{Connection, Security, Token};
+use kube::Client;
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{WorkloadClusters, request};
+use offramp_clusters::WorkloadClusters;
 use offramp_kinds::client::REQUEST_LOG;
-use offramp_runtime::{Stop, kubeconfig};
+use offramp_runtime::kubeconfig;
 use serde::Serialize;
 use tokio::sync::OnceCell;
 use tokio_util::sync::CancellationToken;
@@ -19,6 +16,7 @@ use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::{fmt, layer::SubscriberExt, util::SubscriberInitExt};
 
 use crate::page::{self, Format, Page};
+use crate::services::ServiceArgs;
 use crate::source::Search;
 
 #[derive(clap::Args)]
@@ -32,21 +30,8 @@ pub(crate) struct GlobalArgs {
     /// Print the answer as data
     #[arg(short, long, global = true, ignore_case = true, value_name = "FORMAT")]
     output: Option<Format>,
-    /// Call a deployed service instead of working in this process
-    #[arg(long, global = true, value_name = "URL")]
-    service: Option<String>,
-    /// The PEM authority that signed the service's certificate
-    #[arg(long, global = true, env = "OFFRAMP_CA_FILE", value_name = "FILE")]
-    ca_file: Option<PathBuf>,
-    /// The name in the certificate of --service, or else of the API server, if it is not the URL's host
-    #[arg(long, global = true, value_name = "NAME")]
-    tls_server_name: Option<String>,
-    /// A ServiceAccount token for the audience "offramp"
-    #[arg(long, global = true, env = "OFFRAMP_TOKEN_FILE", value_name = "FILE")]
-    token_file: Option<PathBuf>,
-    /// Request such a token for this ServiceAccount
-    #[arg(long, global = true, value_name = "NS/NAME")]
-    service_account: Option<String>,
+    #[command(flatten)]
+    service: ServiceArgs,
     /// Above 0, show each request to an API server
     #[arg(
         short = 'v',
@@ -93,34 +78,25 @@ impl Session {
         offramp_runtime::catch_interrupts(&self.interrupted)
     }
 
-    /// Waits for a call. On an interrupt a remote call is dropped, which ends it, and the result is None. A call in
-    /// this process is stopped by the interrupt itself, and still answers with what it has done.
-    pub(crate) async fn interruptible<T>(&self, call: impl Future<Output = T>) -> Option<T> {
-        match self.args.service {
-            Some(_) => self.interrupted.run_until_cancelled(call).await,
-            None => Some(call.await),
-        }
-    }
-
-    pub(crate) fn stop_after(&self, duration: Duration) -> Stop {
-        Stop::after(duration, self.interrupted.clone())
-    }
-
     /// The client for the kubeconfig's cluster, and for the workload clusters that it manages.
     pub(crate) async fn workloads(&self) -> anyhow::Result<&Arc<WorkloadClusters>> {
         let connect = async || {
             let mut config = kubeconfig::load("kubectl-offramp", &self.args.kubeconfig).await?;
-            if self.args.service.is_none() && self.args.tls_server_name.is_some() {
-                config
-                    .tls_server_name
-                    .clone_from(&self.args.tls_server_name);
-            }
+            config.tls_server_name = self
+                .args
+                .service
+                .api_server_name()
+                .or(config.tls_server_name);
             // The error of an exec plugin holds the plugin's output, so it is not printed as it is.
             let workloads = WorkloadClusters::new(config)
                 .map_err(|error| offramp_clusters::explain("using the kubeconfig", &error))?;
             Ok(Arc::new(workloads))
         };
         self.workloads.get_or_try_init(connect).await
+    }
+
+    pub(crate) fn service_args(&self) -> &ServiceArgs {
+        &self.args.service
     }
 
     pub(crate) fn has_kubeconfig(&self) -> bool {
@@ -167,35 +143,6 @@ impl Session {
         }
     }
 
-    /// The deployed service, if `--service` names one.
-    pub(crate) async fn remote(&self) -> anyhow::Result<Option<Connection>> {
-        let Some(url) = &self.args.service else {
-            return Ok(None);
-        };
-        let token = match &self.args.service_account {
-            Some(account) => Some(self.token_of(account).await?),
-            None => self.args.token_file.clone().map(Token::File),
-        };
-        let security = Security {
-            ca_file: self.args.ca_file.clone(),
-            server_name: self.args.tls_server_name.clone(),
-            token,
-        };
-        Ok(Some(Connection::with_security(url, security)?))
-    }
-
-    async fn token_of(&self, account: &str) -> anyhow::Result<Token> {
-        let (namespace, name) = account
-            .split_once('/')
-            .ok_or_else(|| Failure::invalid("--service-account takes NAMESPACE/NAME"))?;
-        text::check_name("the ServiceAccount's namespace", namespace)?;
-        let accounts = Api::<ServiceAccount>::namespaced(self.client().await?, namespace);
-        let name = name.to_owned();
-        Ok(Token::Requested(Arc::new(move || {
-            Box::pin(request_token(accounts.clone(), name.clone()))
-        })))
-    }
-
     /// A `namespace` of None is every namespace.
     pub(crate) async fn search(
         &self,
@@ -235,18 +182,6 @@ impl Session {
         }
         Ok(())
     }
-}
-
-async fn request_token(accounts: Api<ServiceAccount>, name: String) -> Result<String, Failure> {
-    let mut wanted = TokenRequest::default();
-    wanted.spec.audiences = vec!["offramp".to_owned()];
-    let params = PostParams::default();
-    let granted = request(
-        "requesting a token",
-        accounts.create_token_request(&name, &params, &wanted),
-    )
-    .await?;
-    Ok(granted.status.map(|it| it.token).unwrap_or_default())
 }
 
 /// Splits kubectl's `kind/NAME`. The kind comes back in lower case and singular, without its group.

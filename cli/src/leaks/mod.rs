@@ -5,16 +5,16 @@
 
 mod render;
 
-use std::cell::Cell;
 use std::time::Duration;
 
-use offramp::client::InfraTeardownClient;
+use anyhow::Context;
 use offramp::infra_teardown::v1::{
     FindLeaksRequest, FindLeaksResponse, Liveness, RegionAudit, RegionOutcome,
 };
 use offramp::text;
-use offramp_infra_teardown::{Settings, Sweeper};
+use offramp_infra_teardown::Settings;
 
+use crate::services::with_updates;
 use crate::{Ending, drain::ProgressPrinter, session::Session};
 
 const DEADLINE: Duration = Duration::from_secs(300);
@@ -55,32 +55,25 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     let progress = ProgressPrinter::new(session);
     progress.status("reading AWS");
-    let answer = match session.remote().await? {
-        Some(service) => {
-            let client = InfraTeardownClient::new(service);
-            client.find_leaks(request, DEADLINE).await?
+    let management = async {
+        if !session.has_kubeconfig() || args.without_management_cluster {
+            return Ok(None);
         }
-        None => {
-            let mut management = None;
-            if session.has_kubeconfig() && !request.without_management_cluster {
-                let workloads = session.workloads().await.map_err(|error| {
-                    error.context(
-                        "cannot ask the management cluster (--without-management-cluster skips it)",
-                    )
-                })?;
-                management = Some(workloads.clone());
-            }
-            let finished = Cell::new(0);
-            let on_region = |audit: &RegionAudit| {
-                finished.set(finished.get() + 1);
-                progress.line(&render::region_outcome(audit));
-                progress.status(&format!("{} done", text::count(finished.get(), "region")));
-            };
-            Sweeper::new(management, args.settings)
-                .find_leaks(request, session.stop_after(DEADLINE), on_region)
-                .await?
-        }
+        let workloads = session.workloads().await.cloned().map(Some);
+        workloads
+            .context("cannot ask the management cluster (--without-management-cluster skips it)")
     };
+    let service = session.infra_teardown(management, args.settings).await?;
+    let mut printed = 0;
+    let print_regions = |regions: &Vec<RegionAudit>| {
+        for audit in regions.iter().skip(printed) {
+            progress.line(&render::region_outcome(audit));
+        }
+        printed = regions.len();
+        progress.status(&format!("{} done", text::count(printed, "region")));
+    };
+    let call = service.client.find_leaks(request, DEADLINE);
+    let answer = with_updates(call, &service.progress.regions, print_regions).await?;
     drop(progress);
     session.show(&answer, render::report)?;
     ending(&answer)

@@ -12,21 +12,20 @@ mod state;
 
 use std::time::{Duration, Instant};
 
-use offramp::client::InfraTeardownClient;
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
     Plan, PlanTeardownRequest, ResourceClass, Scope, TeardownOptions, TeardownRequest,
     TeardownResponse, TeardownTarget,
 };
 use offramp::{ErrorReason, Failure, text};
-use offramp_infra_teardown::{Settings, Sweeper};
+use offramp_infra_teardown::Settings;
 use offramp_kinds::time::parse_duration;
 
 use self::state::{LinkFile, SeenFile};
+use crate::services::{InfraTeardown, with_updates};
 use crate::{Ending, drain::ProgressPrinter, page, session::Session};
 
 const PLAN_DEADLINE: Duration = Duration::from_secs(120);
-const REMOTE_CALL_DEADLINE: Duration = Duration::from_secs(20);
 /// The pause between calls while the teardown waits for Cluster API's AWS provider. It is a quarter of the time since
 /// the last deletion, kept within these two limits.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
@@ -91,28 +90,21 @@ pub(crate) struct Args {
     settings: Settings,
 }
 
-enum Backend {
-    Local(Sweeper),
-    Remote(InfraTeardownClient),
-}
-
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
-    let backend = match (session.remote().await?, &cluster) {
-        (Some(service), _) => Backend::Remote(InfraTeardownClient::new(service)),
-        (None, Some(_)) => Backend::Local(Sweeper::new(
-            Some(session.workloads().await?.clone()),
-            args.settings,
-        )),
-        (None, None) => Backend::Local(Sweeper::new(None, args.settings)),
+    let management = async {
+        match cluster {
+            Some(_) => session.workloads().await.cloned().map(Some),
+            None => Ok(None),
+        }
     };
-    let links = LinkFile::named(
-        &cluster
-            .as_ref()
-            .map(ToString::to_string)
-            .or(args.vpc.clone())
-            .unwrap_or_default(),
-    )?;
+    let service = session.infra_teardown(management, args.settings).await?;
+    let name = cluster
+        .as_ref()
+        .map(ToString::to_string)
+        .or(args.vpc.clone());
+    let link_file = LinkFile::named(&name.unwrap_or_default())?;
+    let links = link_file.read()?;
     let target_is_typed = cluster.is_none();
     let scope = Scope {
         account_id: args.account.unwrap_or_default(),
@@ -130,33 +122,20 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         trust_cluster_tags: args.trust_cluster_tags,
     });
     if args.yes {
-        return delete(
-            &backend,
-            TeardownRequest {
-                target,
-                options,
-                links: links.read()?,
-            },
-            &links,
-            args.timeout,
-            session,
-        )
-        .await;
+        let request = TeardownRequest {
+            target,
+            options,
+            links,
+        };
+        return delete(&service, request, &link_file, args.timeout, session).await;
     }
 
     let request = PlanTeardownRequest {
         target,
         options,
-        links: links.read()?,
+        links,
     };
-    let answer = match &backend {
-        Backend::Local(sweeper) => {
-            sweeper
-                .plan(request, session.stop_after(PLAN_DEADLINE))
-                .await
-        }
-        Backend::Remote(client) => client.plan_teardown(request, PLAN_DEADLINE).await,
-    };
+    let answer = service.client.plan_teardown(request, PLAN_DEADLINE).await;
     let plan = answer.map_err(with_flag_hint)?.plan.unwrap_or_default();
     check_names(&plan, target_is_typed)?;
     if args.graph {
@@ -178,7 +157,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
 }
 
 async fn delete(
-    backend: &Backend,
+    service: &InfraTeardown,
     mut request: TeardownRequest,
     links: &LinkFile,
     timeout: Duration,
@@ -200,7 +179,7 @@ async fn delete(
     let mut has_seen_vpc = false;
     let mut last_deletion = Instant::now();
     let mut answer = loop {
-        let answer = call(backend, request.clone(), left(), &progress, session)
+        let answer = call(service, request.clone(), left(), &progress)
             .await
             .map_err(with_flag_hint)?;
         let plan = answer.plan.clone().unwrap_or_default();
@@ -243,7 +222,8 @@ async fn delete(
             .any(|blocker| blocker.reason() == offramp::BlockerReason::WaitingForClusterApi)
         {
             let pause = (last_deletion.elapsed() / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-            session.stop_after(pause.min(left())).reached().await;
+            let pause = tokio::time::sleep(pause.min(left()));
+            session.interrupted.run_until_cancelled(pause).await;
         }
     };
     drop(progress);
@@ -265,30 +245,13 @@ async fn delete(
     Ok(Ending::blocked_if(!answer.done))
 }
 
-/// Makes one `Teardown` call, and prints each resource that it deletes. A local call reports them as it goes, and a
-/// remote one when it ends.
+/// Makes one `Teardown` call, and prints each resource that it deletes.
 async fn call(
-    backend: &Backend,
+    service: &InfraTeardown,
     request: TeardownRequest,
     limit: Duration,
     progress: &ProgressPrinter,
-    session: &Session,
 ) -> Result<TeardownResponse, Failure> {
-    let (live, mut updates) = tokio::sync::watch::channel(TeardownResponse::default());
-    let mut calling = std::pin::pin!(async {
-        match backend {
-            Backend::Local(sweeper) => {
-                sweeper
-                    .teardown(
-                        request,
-                        session.stop_after(limit.max(Duration::from_secs(5))),
-                        Some(live),
-                    )
-                    .await
-            }
-            Backend::Remote(client) => client.teardown(request, REMOTE_CALL_DEADLINE).await,
-        }
-    });
     let mut deletions_printed = 0;
     let mut print_update = |answer: &TeardownResponse| {
         remember_names(answer);
@@ -298,39 +261,24 @@ async fn call(
             .skip(deletions_printed)
             .for_each(|resource| progress.line(&format!("{resource} deleted")));
         deletions_printed = answer.deleted.len();
-        let owned = answer
-            .plan
-            .iter()
-            .flat_map(|plan| &plan.resources)
-            .filter(|it| it.class() == ResourceClass::Owned)
-            .count();
-        let waiting = answer
-            .plan
-            .iter()
-            .flat_map(|plan| &plan.blockers)
-            .map(|top| format!("; {}", top.message))
-            .next();
-        progress.status(&format!(
-            "{} left{}",
-            text::count(owned, "resource"),
-            waiting.unwrap_or_default()
-        ));
+        let Some(plan) = &answer.plan else { return };
+        let owned = text::count(render::number_of(plan, ResourceClass::Owned), "resource");
+        progress.status(&match plan.blockers.first() {
+            Some(top) => format!("{owned} left; {}", top.message),
+            None => format!("{owned} left"),
+        });
     };
-    loop {
-        tokio::select! {
-            answer = &mut calling => return answer.inspect(&mut print_update),
-            Ok(()) = updates.changed() => print_update(&updates.borrow_and_update()),
-        }
-    }
+    let call = service.client.teardown(request, service.deadline(limit));
+    let answer = with_updates(call, &service.progress.teardown, &mut print_update).await;
+    answer.inspect(print_update)
 }
 
 /// Writes the `SeenFile` once an answer shows that the cluster has, or had, resources in the VPC. This runs on every
 /// update, so that the file exists even if the run is killed.
 fn remember_names(answer: &TeardownResponse) {
     let Some(plan) = &answer.plan else { return };
-    let mut resources = plan.resources.iter();
     let has_found_cluster =
-        !answer.deleted.is_empty() || resources.any(|it| it.class() == ResourceClass::Owned);
+        !answer.deleted.is_empty() || render::number_of(plan, ResourceClass::Owned) > 0;
     if let Some(scope) = plan.scope.as_ref().filter(|_| has_found_cluster) {
         // Without the file, a second run ends in an error that changes nothing. That is no reason to stop this one.
         let _ = SeenFile::of(scope).and_then(|file| file.write());

@@ -79,19 +79,16 @@ pub(super) fn not_found(page: &mut Page, plan: &Plan) {
     ));
 }
 
-pub(super) fn summary(page: &mut Page, plan: &Plan) {
+pub(super) fn number_of(plan: &Plan, class: ResourceClass) -> usize {
+    let classes = plan.resources.iter().map(CloudResource::class);
+    classes.filter(|it| *it == class).count()
+}
+
+fn summary(page: &mut Page, plan: &Plan) {
     let scope = plan.scope.clone().unwrap_or_default();
-    let number = |class| {
-        plan.resources
-            .iter()
-            .filter(|resource| resource.class() == class)
-            .count()
-    };
-    let (owned, kept, foreign) = (
-        number(ResourceClass::Owned),
-        number(ResourceClass::Kept),
-        number(ResourceClass::Foreign),
-    );
+    let owned = number_of(plan, ResourceClass::Owned);
+    let kept = number_of(plan, ResourceClass::Kept);
+    let foreign = number_of(plan, ResourceClass::Foreign);
     page.line(&format!(
         "{} in account {}, {}: {}, {kept} kept, {foreign} foreign.{}",
         scope.vpc_id,

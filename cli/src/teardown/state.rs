@@ -1,6 +1,10 @@
 //! What a teardown keeps on disk, because AWS no longer shows it once things are deleted.
 
-use std::{env, fs, io::ErrorKind, path::PathBuf};
+use std::{
+    env, fs,
+    io::{self, ErrorKind},
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 use offramp::infra_teardown::v1::{Link, Scope};
@@ -13,6 +17,14 @@ fn state_file(name: &str, extension: &str) -> anyhow::Result<PathBuf> {
         .context("set HOME or XDG_STATE_HOME")?;
     let name = name.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', "_");
     Ok(state.join("offramp").join(format!("{name}.{extension}")))
+}
+
+/// Replaces the file in one step.
+fn write(path: &Path, content: &[u8]) -> io::Result<()> {
+    let draft = path.with_extension("draft");
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    fs::write(&draft, content)?;
+    fs::rename(&draft, path)
 }
 
 /// Exists once a teardown has found the cluster in the VPC. In a borrowed VPC, a teardown that has finished leaves no
@@ -30,11 +42,7 @@ impl SeenFile {
     }
 
     pub(super) fn write(&self) -> anyhow::Result<()> {
-        let create = || {
-            self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(&self.0, "")
-        };
-        create().with_context(|| format!("cannot write {}", self.0.display()))
+        Ok(write(&self.0, b"")?)
     }
 }
 
@@ -58,17 +66,8 @@ impl LinkFile {
     }
 
     pub(super) fn write(&self, links: &[Link]) -> anyhow::Result<()> {
-        let draft = self.0.with_extension("draft");
-        let replace = || {
-            self.0.parent().map_or(Ok(()), fs::create_dir_all)?;
-            fs::write(&draft, serde_json::to_vec_pretty(links)?)?;
-            fs::rename(&draft, &self.0)
-        };
-        replace().with_context(|| {
-            format!(
-                "cannot write {}, without which Elastic IPs could leak",
-                self.0.display()
-            )
-        })
+        let path = self.0.display();
+        write(&self.0, &serde_json::to_vec_pretty(links)?)
+            .with_context(|| format!("cannot write {path}, without which Elastic IPs could leak"))
     }
 }

@@ -14,7 +14,6 @@ use tonic::metadata::MetadataMap;
 const WITHOUT_DEADLINE: Duration = Duration::from_secs(30);
 const LONGEST_CALL: Duration = Duration::from_secs(300);
 const LONGEST_MARGIN: Duration = Duration::from_secs(1);
-const LONGEST_SETTLING: Duration = Duration::from_millis(500);
 
 /// A point in time, brought forward by shutdown or Ctrl-C.
 #[derive(Clone)]
@@ -25,14 +24,6 @@ pub struct Stop {
 }
 
 impl Stop {
-    pub fn after(duration: Duration, early: CancellationToken) -> Self {
-        Self {
-            at: Instant::now() + duration.min(LONGEST_CALL),
-            settling: LONGEST_SETTLING,
-            early,
-        }
-    }
-
     /// Shortly before the caller's deadline, so that the answer still arrives.
     pub(crate) fn for_call(
         metadata: &MetadataMap,
