@@ -85,10 +85,7 @@ async fn main() -> ExitCode {
         Ok(Ending::Blocked) => ExitCode::from(3),
         Err(error) => {
             let failure = error.downcast_ref::<Failure>();
-            page::warn(&format!(
-                "error: {}",
-                text::printable(&format!("{error:#}"))
-            ));
+            page::warn(&text::printable(&format!("error: {error:#}")));
             if let Some(failure) = failure.filter(|failure| !failure.remedy.is_empty()) {
                 page::warn(&text::printable(&failure.remedy));
             }

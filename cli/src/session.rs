@@ -107,7 +107,6 @@ impl Session {
         Ok(self.workloads().await?.management().clone())
     }
 
-    /// The namespace that `-n` names, if any.
     pub(crate) fn chosen_namespace(&self) -> Result<Option<&str>, Failure> {
         self.args
             .namespace
@@ -161,7 +160,6 @@ impl Session {
         self.args.output
     }
 
-    /// Whether `-o` asks for JSON or YAML.
     pub(crate) fn wants_data(&self) -> bool {
         self.args.output.is_some()
     }

@@ -32,7 +32,6 @@ enum Origin<K> {
     Watched(Mirrored<Decoded<K>>),
 }
 
-/// Where to look.
 #[derive(Clone)]
 pub(crate) struct Search {
     pub client: kube::Client,
@@ -273,7 +272,6 @@ impl<K: Namespaced + Default> Source<K> {
         objects.max_by_key(|it| creation_time(&**it))
     }
 
-    /// The namespace of each object.
     pub(crate) fn namespaces(&self) -> impl Iterator<Item = String> {
         self.objects().into_iter().filter_map(|it| it.namespace())
     }

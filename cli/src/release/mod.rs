@@ -174,7 +174,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     Ok(Ending::blocked_if(!outcome.spared.is_empty()))
 }
 
-/// Whether the Cluster has offramp's finalizer or one of its labels.
 fn is_touched(cluster: &Cluster) -> bool {
     marks::has_finalizer(cluster)
         || cluster

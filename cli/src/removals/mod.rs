@@ -106,12 +106,10 @@ impl RemovalView {
     }
 }
 
-/// Sorts into the order of the drain queue: by deletion time, then by name.
 pub(crate) fn sort_as_queued(removals: &mut [RemovalView]) {
     removals.sort_by_cached_key(|it| (it.since, it.namespace.clone(), it.machine.clone()));
 }
 
-/// The objects from which removals are worked out.
 pub(crate) struct Sources {
     pub machines: Source<Machine>,
     pub clusters: Source<Cluster>,

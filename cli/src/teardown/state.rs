@@ -46,8 +46,7 @@ impl SeenFile {
     }
 }
 
-/// The saved links of a teardown: which Elastic IPs and internet gateways were part of the VPC. AWS no longer shows
-/// that once they are detached, so a run that follows an interrupted one reads it from here.
+/// The links of a teardown, for a run that follows an interrupted one.
 pub(super) struct LinkFile(PathBuf);
 
 impl LinkFile {

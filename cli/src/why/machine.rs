@@ -53,7 +53,6 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     watch::show(session, search.is_watching, build_answer).await
 }
 
-/// The namespaces that have a Machine of the wanted name, or a record of one.
 fn namespaces(sources: &Sources) -> BTreeSet<String> {
     let records = sources.records.objects().into_iter();
     let recorded = records.map(|it| it.spec.namespace.clone());

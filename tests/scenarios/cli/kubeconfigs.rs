@@ -95,10 +95,9 @@ async fn credentials_that_cannot_be_used_are_refused_with_their_cause() {
     scene.machine("old").await;
     let identity = async |name: &str, curve: &str| {
         let (key, certificate) = (format!("{name}.key"), format!("{name}.crt"));
-        let folder = scene.folder.display();
         let line = format!(
-            "cd {folder} && openssl req -new -subj /CN=odd -newkey ec -pkeyopt ec_paramgen_curve:{curve} -nodes -keyout {key} \
-             | openssl x509 -req -signkey {key} -out {certificate}"
+            "openssl req -x509v1 -config /dev/null -subj /CN=odd -newkey ec -pkeyopt ec_paramgen_curve:{curve} \
+             -nodes -keyout {key} -out {certificate}"
         );
         scene.shell("workload", &line).await.exits(0);
         json!({"client-certificate": certificate, "client-key": key})

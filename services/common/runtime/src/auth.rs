@@ -100,7 +100,6 @@ impl Reviews {
         }
     }
 
-    /// The caller's name, if it has every right.
     pub(crate) async fn admit(
         &self,
         metadata: &MetadataMap,
