@@ -16,7 +16,7 @@ use super::Shard;
 
 /// A Machine whose patch hangs, or is undone, must not hold up the others. So the permit is given back after this long
 /// at the latest.
-const HOLD_PERMIT_FOR: Duration = Duration::from_secs(10);
+const HOLD_PERMIT_FOR: Duration = Duration::from_secs(2);
 /// A patch that the cache does not show by then may be sent again.
 const LONGEST_CACHE_LAG: Duration = Duration::from_secs(15);
 
