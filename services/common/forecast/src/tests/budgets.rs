@@ -189,6 +189,7 @@ fn a_budget_that_is_not_processed_is_unchecked_unless_its_controller_has_given_u
             .with(|it| {
                 it.budgets[0]["metadata"]["generation"] = json!(2);
                 it.budgets[0]["status"]["conditions"] = conditions;
+                it.budgets[0]["status"]["disruptionsAllowed"] = json!(0);
             })
             .snapshot();
         let model = Model::new(&snapshot, |_| DrainStyle::default(), &[]).unwrap();
