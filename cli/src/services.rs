@@ -12,7 +12,7 @@ use offramp::client::{
 use offramp::{Failure, text};
 use offramp_clusters::{SnapshotMemory, WorkloadClusters, request};
 use offramp_drain::{Drainer, grpc as drain};
-use offramp_infra_teardown::{Settings, Sweeper, grpc as infra_teardown};
+use offramp_infra_teardown::{Settings, grpc as infra_teardown};
 use offramp_node_deletion::grpc as node_deletion;
 use offramp_runtime::{Calls, ServiceName};
 use offramp_scale_planner::{Planner, grpc as scale_planner};
@@ -126,11 +126,9 @@ impl Session {
     ) -> anyhow::Result<InfraTeardown> {
         let progress = infra_teardown::Progress::default();
         let routes = async |calls| {
-            let sweeper = Sweeper::new(management.await?, settings);
-            Ok(infra_teardown::routes_with_progress(
-                sweeper,
-                calls,
-                Some(progress.clone()),
+            let (management, progress) = (management.await?, Some(progress.clone()));
+            Ok(infra_teardown::routes(
+                management, settings, progress, calls,
             ))
         };
         Ok(InfraTeardown {

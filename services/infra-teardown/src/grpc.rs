@@ -1,5 +1,7 @@
 //! The gRPC edge, and the rights that each request needs.
 
+use std::sync::Arc;
+
 use offramp::ClusterRef;
 use offramp::infra_teardown::v1::infra_teardown_service_server::{
     InfraTeardownService, InfraTeardownServiceServer, SERVICE_NAME,
@@ -10,11 +12,13 @@ use offramp::infra_teardown::v1::{
     PlanTeardownRequest, PlanTeardownResponse, RegionAudit, TeardownRequest, TeardownResponse,
     TeardownTarget,
 };
-use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
+use offramp_clusters::WorkloadClusters;
+use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Stop, Verb};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{Live, Sweeper};
+use crate::{Settings, Shared, instance, leaks, sweep, target, too_slow};
+use crate::{aws::Accounts, standstill::Standstills};
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
@@ -24,18 +28,27 @@ pub const NAME: ServiceName = ServiceName {
 /// What a caller in the same process hears while its call runs.
 #[derive(Clone, Default)]
 pub struct Progress {
-    pub teardown: Live,
+    /// The answer of `Teardown` so far.
+    pub teardown: watch::Sender<TeardownResponse>,
     /// The regions that `FindLeaks` has read so far.
     pub regions: watch::Sender<Vec<RegionAudit>>,
 }
 
-pub fn routes(sweeper: Sweeper, calls: Calls) -> Routes {
-    routes_with_progress(sweeper, calls, None)
-}
-
-pub fn routes_with_progress(sweeper: Sweeper, calls: Calls, progress: Option<Progress>) -> Routes {
+/// `management` is None where there is no Kubernetes. Only requests that name a VPC work then.
+pub fn routes(
+    management: Option<Arc<WorkloadClusters>>,
+    settings: Settings,
+    progress: Option<Progress>,
+    calls: Calls,
+) -> Routes {
+    let shared = Shared {
+        management,
+        accounts: Accounts::new(settings.poll_interval),
+        standstills: Standstills::new(settings.poll_interval),
+        settings,
+    };
     let edge = Edge {
-        sweeper,
+        shared,
         calls,
         progress,
     };
@@ -43,7 +56,7 @@ pub fn routes_with_progress(sweeper: Sweeper, calls: Calls, progress: Option<Pro
 }
 
 struct Edge {
-    sweeper: Sweeper,
+    shared: Shared,
     calls: Calls,
     progress: Option<Progress>,
 }
@@ -57,10 +70,16 @@ impl InfraTeardownService for Edge {
         let access = |request: &PlanTeardownRequest| {
             Access::to(Verb::Look, cluster(request.target.as_ref()))
         };
+        let work = async |request: PlanTeardownRequest, stop: Stop| {
+            let (target, options, links) = (request.target, request.options, request.links);
+            let resolving = target::resolve(&self.shared, target, options, links, &stop);
+            let job = stop.before(resolving).await.ok_or_else(too_slow)??;
+            let (plan, _) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
+            let plan = Some(job.describe(&plan, Vec::new()));
+            Ok(PlanTeardownResponse { plan })
+        };
         self.calls
-            .serve("PlanTeardown", request, access, |request, stop| {
-                self.sweeper.plan(request, stop)
-            })
+            .serve("PlanTeardown", request, access, work)
             .await
     }
 
@@ -70,10 +89,12 @@ impl InfraTeardownService for Edge {
     ) -> Result<Response<GetInstanceStateResponse>, Status> {
         let access =
             |request: &GetInstanceStateRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let work = async |request, stop: Stop| {
+            let reading = instance::state(&self.shared, request);
+            stop.before(reading).await.ok_or_else(too_slow)?
+        };
         self.calls
-            .serve("GetInstanceState", request, access, |request, stop| {
-                self.sweeper.instance_state(request, stop)
-            })
+            .serve("GetInstanceState", request, access, work)
             .await
     }
 
@@ -82,15 +103,13 @@ impl InfraTeardownService for Edge {
         request: Request<FindLeaksRequest>,
     ) -> Result<Response<FindLeaksResponse>, Status> {
         let access = |_: &FindLeaksRequest| Access::to(Verb::Look, None);
-        self.calls
-            .serve("FindLeaks", request, access, |request, stop| {
-                self.sweeper.find_leaks(request, stop, |audit| {
-                    if let Some(progress) = &self.progress {
-                        progress.regions.send_modify(|all| all.push(audit.clone()));
-                    }
-                })
-            })
-            .await
+        let on_region = |audit: &RegionAudit| {
+            if let Some(progress) = &self.progress {
+                progress.regions.send_modify(|all| all.push(audit.clone()));
+            }
+        };
+        let work = |request, stop| leaks::find(&self.shared, request, stop, on_region);
+        self.calls.serve("FindLeaks", request, access, work).await
     }
 
     async fn teardown(
@@ -106,12 +125,14 @@ impl InfraTeardownService for Edge {
             Access::to(Verb::Act, cluster(request.target.as_ref()))
                 .and_if(overrides, Verb::Override)
         };
-        self.calls
-            .serve("Teardown", request, access, |request, stop| {
-                let live = self.progress.as_ref().map(|it| it.teardown.clone());
-                self.sweeper.teardown(request, stop, live)
-            })
-            .await
+        let work = async |request: TeardownRequest, stop: Stop| {
+            let (target, options, links) = (request.target, request.options, request.links);
+            let resolving = target::resolve(&self.shared, target, options, links, &stop);
+            let job = stop.before(resolving).await.ok_or_else(too_slow)??;
+            let live = self.progress.as_ref().map(|it| &it.teardown);
+            sweep::run(job, &self.shared.settings, stop, live).await
+        };
+        self.calls.serve("Teardown", request, access, work).await
     }
 }
 

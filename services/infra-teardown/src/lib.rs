@@ -23,18 +23,9 @@ mod target;
 
 use std::{sync::Arc, time::Duration};
 
-use offramp::infra_teardown::v1::{
-    FindLeaksRequest, FindLeaksResponse, GetInstanceStateRequest, GetInstanceStateResponse,
-    PlanTeardownRequest, PlanTeardownResponse, RegionAudit, TeardownRequest, TeardownResponse,
-};
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::WorkloadClusters;
 use offramp_kinds::time::parse_duration;
-use offramp_runtime::Stop;
-use tokio::sync::watch;
-
-/// Receives the answer so far, each time it may have changed.
-pub type Live = watch::Sender<TeardownResponse>;
 
 #[derive(Clone, clap::Args)]
 pub struct Settings {
@@ -67,88 +58,12 @@ pub struct Settings {
     max_parallel: std::num::NonZeroUsize,
 }
 
-/// The service itself, with one method for each RPC. The gRPC server and the CLI both call it.
-#[derive(Clone)]
-pub struct Sweeper(Arc<Shared>);
-
+/// What the calls of one replica share.
 struct Shared {
-    /// None where there is no Kubernetes. Only requests that name a VPC work then.
     management: Option<Arc<WorkloadClusters>>,
     accounts: aws::Accounts,
     standstills: standstill::Standstills,
     settings: Settings,
-}
-
-impl Sweeper {
-    pub fn new(management: Option<Arc<WorkloadClusters>>, settings: Settings) -> Self {
-        Self(Arc::new(Shared {
-            management,
-            accounts: aws::Accounts::new(settings.poll_interval),
-            standstills: standstill::Standstills::new(settings.poll_interval),
-            settings,
-        }))
-    }
-
-    pub async fn plan(
-        &self,
-        request: PlanTeardownRequest,
-        stop: Stop,
-    ) -> Result<PlanTeardownResponse, Failure> {
-        let planning = async {
-            let job = target::resolve(
-                &self.0,
-                request.target,
-                request.options,
-                request.links,
-                &stop,
-            )
-            .await?;
-            let (plan, _) = job.plan().await?;
-            Ok(PlanTeardownResponse {
-                plan: Some(job.describe(&plan, Vec::new())),
-            })
-        };
-        stop.before(planning).await.ok_or_else(too_slow)?
-    }
-
-    pub async fn teardown(
-        &self,
-        request: TeardownRequest,
-        stop: Stop,
-        live: Option<Live>,
-    ) -> Result<TeardownResponse, Failure> {
-        let job = stop
-            .before(target::resolve(
-                &self.0,
-                request.target,
-                request.options,
-                request.links,
-                &stop,
-            ))
-            .await
-            .ok_or_else(too_slow)??;
-        sweep::run(job, &self.0.settings, stop, live).await
-    }
-
-    /// `on_region` is told of each region as soon as it has been read.
-    pub async fn find_leaks(
-        &self,
-        request: FindLeaksRequest,
-        stop: Stop,
-        on_region: impl Fn(&RegionAudit),
-    ) -> Result<FindLeaksResponse, Failure> {
-        leaks::find(&self.0, request, stop, on_region).await
-    }
-
-    pub async fn instance_state(
-        &self,
-        request: GetInstanceStateRequest,
-        stop: Stop,
-    ) -> Result<GetInstanceStateResponse, Failure> {
-        stop.before(instance::state(&self.0, request))
-            .await
-            .ok_or_else(too_slow)?
-    }
 }
 
 fn too_slow() -> Failure {

@@ -2,7 +2,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use offramp_clusters::WorkloadClusters;
-use offramp_infra_teardown::{Settings, Sweeper, grpc};
+use offramp_infra_teardown::{Settings, grpc};
 use offramp_runtime::ServerArgs;
 
 /// Removes what a cluster leaves behind in AWS, or names what holds it.
@@ -19,8 +19,7 @@ fn main() -> ExitCode {
     let args = Args::parse();
     let routes = |config, calls| {
         let workloads = Arc::new(WorkloadClusters::new(config)?);
-        let sweeper = Sweeper::new(Some(workloads), args.settings);
-        Ok(grpc::routes(sweeper, calls))
+        Ok(grpc::routes(Some(workloads), args.settings, None, calls))
     };
     offramp_runtime::run("offramp-infra-teardown", |program| {
         args.server.serve(program, grpc::NAME, None, routes)

@@ -10,6 +10,7 @@ use std::time::Duration;
 use offramp::infra_teardown::v1::TeardownResponse;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_runtime::Stop;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::aws::CallError;
@@ -17,7 +18,7 @@ use crate::deletions::Deletions;
 use crate::inventory::{Kind, Resource};
 use crate::job::Job;
 use crate::plan::{GraphNode, Judge, Plan};
-use crate::{Live, Settings, too_slow};
+use crate::{Settings, too_slow};
 
 const ENDPOINTS_PER_CALL: usize = 25;
 
@@ -25,7 +26,7 @@ pub(crate) async fn run(
     mut job: Job,
     settings: &Settings,
     stop: Stop,
-    live: Option<Live>,
+    live: Option<&watch::Sender<TeardownResponse>>,
 ) -> Result<TeardownResponse, Failure> {
     let (plan, standstill) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
     job.confirm_place();
@@ -56,7 +57,7 @@ struct Sweep<'a> {
     /// For how long nothing owned has changed.
     standstill: Duration,
     settings: &'a Settings,
-    live: Option<Live>,
+    live: Option<&'a watch::Sender<TeardownResponse>>,
     deletions: Deletions,
     done: bool,
 }

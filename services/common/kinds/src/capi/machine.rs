@@ -58,8 +58,6 @@ pub struct DeletionStatus {
     #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
     pub node_drain_start_time: Option<Timestamp>,
     #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
-    pub wait_for_node_volume_detach_start_time: Option<Timestamp>,
-    #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
     pub wait_for_pre_terminate_hook_start_time: Option<Timestamp>,
 }
 

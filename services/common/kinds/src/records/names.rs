@@ -1,15 +1,14 @@
-//! The names that records, Events and metrics hold. Users store them and alert on them, so each is
-//! spelled out here: renaming a variant changes nothing outside the code.
+//! The names that records, Events and metrics hold. Users store them and alert on them, so no variant may be renamed.
 
 macro_rules! stored_names {
     ($(#[$attribute:meta])* pub enum $type:ident {
-        $($(#[$variant_attribute:meta])* $variant:ident = $name:literal,)*
+        $($(#[$variant_attribute:meta])* $variant:ident,)*
     }) => {
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
         #[derive(serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         $(#[$attribute])*
         pub enum $type {
-            $($(#[$variant_attribute])* #[serde(rename = $name)] $variant,)*
+            $($(#[$variant_attribute])* $variant,)*
         }
 
         impl $type {
@@ -17,7 +16,7 @@ macro_rules! stored_names {
 
             pub fn name(self) -> &'static str {
                 match self {
-                    $(Self::$variant => $name,)*
+                    $(Self::$variant => stringify!($variant),)*
                 }
             }
 
@@ -39,21 +38,21 @@ stored_names! {
     #[derive(Default)]
     pub enum State {
         #[default]
-        Pending = "Pending",
-        Queued = "Queued",
-        OtherHooks = "OtherHooks",
-        Checking = "Checking",
-        Draining = "Draining",
-        VolumeWait = "VolumeWait",
-        LoadBalancerWait = "LoadBalancerWait",
-        CleanUp = "CleanUp",
-        InstanceDeletion = "InstanceDeletion",
-        NodeDeletion = "NodeDeletion",
-        Settling = "Settling",
-        Finished = "Finished",
-        Observing = "Observing",
-        Paused = "Paused",
-        Held = "Held",
+        Pending,
+        Queued,
+        OtherHooks,
+        Checking,
+        Draining,
+        VolumeWait,
+        LoadBalancerWait,
+        CleanUp,
+        InstanceDeletion,
+        NodeDeletion,
+        Settling,
+        Finished,
+        Observing,
+        Paused,
+        Held,
     }
 }
 
@@ -62,24 +61,24 @@ stored_names! {
     #[derive(Default)]
     pub enum Step {
         #[default]
-        Pending = "Pending",
-        OtherHooks = "OtherHooks",
-        Drain = "Drain",
-        VolumeWait = "VolumeWait",
-        LoadBalancerWait = "LoadBalancerWait",
-        InstanceDeletion = "InstanceDeletion",
-        NodeDeletion = "NodeDeletion",
-        Finished = "Finished",
+        Pending,
+        OtherHooks,
+        Drain,
+        VolumeWait,
+        LoadBalancerWait,
+        InstanceDeletion,
+        NodeDeletion,
+        Finished,
     }
 }
 
 stored_names! {
     /// How a step ended.
     pub enum Outcome {
-        Done = "Done",
-        Skipped = "Skipped",
-        TimedOut = "TimedOut",
-        FellBack = "FellBack",
+        Done,
+        Skipped,
+        TimedOut,
+        FellBack,
     }
 }
 
@@ -87,41 +86,41 @@ stored_names! {
     /// Why a step ended as it did, or what is unusual about it.
     pub enum Reason {
         // Cluster API would not drain either.
-        ClusterDeleting = "ClusterDeleting",
-        ClusterGone = "ClusterGone",
-        ControlPlaneDeleting = "ControlPlaneDeleting",
-        NoControlPlane = "NoControlPlane",
-        NoNode = "NoNode",
-        NodeNotFound = "NodeNotFound",
-        NodeUnreachable = "NodeUnreachable",
-        Excluded = "Excluded",
-        EtcdMemberRemoved = "EtcdMemberRemoved",
-        InfrastructureGone = "InfrastructureGone",
+        ClusterDeleting,
+        ClusterGone,
+        ControlPlaneDeleting,
+        NoControlPlane,
+        NoNode,
+        NodeNotFound,
+        NodeUnreachable,
+        Excluded,
+        EtcdMemberRemoved,
+        InfrastructureGone,
         // A limit ran out.
-        DrainTimeout = "DrainTimeout",
-        VolumeTimeout = "VolumeTimeout",
-        ClusterUnreachable = "ClusterUnreachable",
+        DrainTimeout,
+        VolumeTimeout,
+        ClusterUnreachable,
         // offramp fell back.
-        DrainFailing = "DrainFailing",
-        RecordFailing = "RecordFailing",
-        HookOutstayed = "HookOutstayed",
-        ClusterUnreadable = "ClusterUnreadable",
+        DrainFailing,
+        RecordFailing,
+        HookOutstayed,
+        ClusterUnreadable,
         // The Machine is not, or no longer, in offramp's hands.
-        Observed = "Observed",
-        NotHeld = "NotHeld",
-        ClusterApiMovedOn = "ClusterApiMovedOn",
-        Released = "Released",
-        Moved = "Moved",
-        OtherShard = "OtherShard",
-        Undecodable = "Undecodable",
-        MachineVanished = "MachineVanished",
+        Observed,
+        NotHeld,
+        ClusterApiMovedOn,
+        Released,
+        Moved,
+        OtherShard,
+        Undecodable,
+        MachineVanished,
         // After the hook.
-        ExclusionsDropped = "ExclusionsDropped",
-        NoProof = "NoProof",
-        VolumesKept = "VolumesKept",
-        InstanceAlive = "InstanceAlive",
-        AnotherNode = "AnotherNode",
-        NodeLeftBehind = "NodeLeftBehind",
+        ExclusionsDropped,
+        NoProof,
+        VolumesKept,
+        InstanceAlive,
+        AnotherNode,
+        NodeLeftBehind,
     }
 }
 
@@ -156,20 +155,20 @@ impl Reason {
 stored_names! {
     /// How a pod was denied its budget or its grace period.
     pub enum ForceMethod {
-        BudgetOverridden = "BudgetOverridden",
-        Fenced = "Fenced",
-        GraceCut = "GraceCut",
+        BudgetOverridden,
+        Fenced,
+        GraceCut,
     }
 }
 
 stored_names! {
     /// Where a pod's surge stands.
     pub enum SurgeOutcome {
-        Isolated = "Isolated",
-        Replaced = "Replaced",
-        CutShort = "CutShort",
-        Undone = "Undone",
-        Skipped = "Skipped",
+        Isolated,
+        Replaced,
+        CutShort,
+        Undone,
+        Skipped,
     }
 }
 
@@ -178,29 +177,29 @@ stored_names! {
     #[derive(Default)]
     pub enum TeardownPhase {
         #[default]
-        Recording = "Recording",
-        WaitingForProvider = "WaitingForProvider",
-        Sweeping = "Sweeping",
-        Clean = "Clean",
-        GaveUp = "GaveUp",
-        Unchecked = "Unchecked",
-        Released = "Released",
+        Recording,
+        WaitingForProvider,
+        Sweeping,
+        Clean,
+        GaveUp,
+        Unchecked,
+        Released,
     }
 }
 
 stored_names! {
     /// The reasons of the Events that are not named after a `Reason`, a `ForceMethod` or a blocker.
     pub enum EventReason {
-        Drained = "Drained",
-        StillReleased = "StillReleased",
-        SurgeUndone = "SurgeUndone",
-        SurgeSkipped = "SurgeSkipped",
-        ScaledDown = "ScaledDown",
-        ScaleDownRefused = "ScaleDownRefused",
-        ScaleDownPostponed = "ScaleDownPostponed",
-        ForeignTenants = "ForeignTenants",
-        TornDown = "TornDown",
-        NotChecked = "NotChecked",
-        LeftoversRemain = "LeftoversRemain",
+        Drained,
+        StillReleased,
+        SurgeUndone,
+        SurgeSkipped,
+        ScaledDown,
+        ScaleDownRefused,
+        ScaleDownPostponed,
+        ForeignTenants,
+        TornDown,
+        NotChecked,
+        LeftoversRemain,
     }
 }
