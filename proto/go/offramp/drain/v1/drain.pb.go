@@ -940,10 +940,10 @@ type DrainOptions struct {
 	GracePeriodSeconds *uint32 `protobuf:"varint,3,opt,name=grace_period_seconds,json=gracePeriodSeconds,proto3,oneof" json:"grace_period_seconds,omitempty"`
 	// A label selector in kubectl's syntax. Other pods are left.
 	PodSelector string `protobuf:"bytes,4,opt,name=pod_selector,json=podSelector,proto3" json:"pod_selector,omitempty"`
-	// A hard deadline, counted from the checkpoint's start, less its `stalled_time`. A pod that its budget still
-	// holds is deleted early enough to get its grace period before then, but never in the first half of this time,
-	// and never before a request to evict it has been answered. A grace period is cut to what is left, and to no
-	// less than half of this time. Unset or 0 means that budgets always hold.
+	// A hard deadline, measured by the checkpoint's `evicting_time`, as `drain_timeout` is. A pod that its budget
+	// still holds is deleted early enough to get its grace period before then, but never in the first half of this
+	// time, and never before a request to evict it has been answered. A grace period is cut to what is left, and to
+	// no less than half of this time. Unset or 0 means that budgets always hold.
 	OverridePdbsAfter *durationpb.Duration `protobuf:"bytes,5,opt,name=override_pdbs_after,json=overridePdbsAfter,proto3" json:"override_pdbs_after,omitempty"`
 	// Do not wait for volumes to detach.
 	SkipVolumeWait bool `protobuf:"varint,6,opt,name=skip_volume_wait,json=skipVolumeWait,proto3" json:"skip_volume_wait,omitempty"`
@@ -1135,9 +1135,11 @@ func (x *DrainSettings) GetLoadBalancerWait() *durationpb.Duration {
 	return nil
 }
 
-// What a drain remembers from call to call. Losing it only restarts the clocks.
+// What a drain remembers from call to call. Send it back as it came, however long ago that was: the time between
+// calls uses up no timeout and no hard deadline. Losing it only restarts the clocks.
 type Checkpoint struct {
-	state     protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// When the drain began.
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	// When the last pod left, or was given up on.
 	PodsGoneTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=pods_gone_time,json=podsGoneTime,proto3" json:"pods_gone_time,omitempty"`
@@ -1145,8 +1147,9 @@ type Checkpoint struct {
 	Returns map[string]uint32 `protobuf:"bytes,3,rep,name=returns,proto3" json:"returns,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// When a pod that its budget holds was last sent an eviction request.
 	AskTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=ask_time,json=askTime,proto3" json:"ask_time,omitempty"`
-	// How long the drain has been WORKING on pods, and on volumes.
-	EvictingTime   *durationpb.Duration `protobuf:"bytes,5,opt,name=evicting_time,json=evictingTime,proto3" json:"evicting_time,omitempty"`
+	// How long the drain has been WORKING on pods. Unset means the time since `start_time`, less `stalled_time`.
+	EvictingTime *durationpb.Duration `protobuf:"bytes,5,opt,name=evicting_time,json=evictingTime,proto3" json:"evicting_time,omitempty"`
+	// How long it has been WORKING on volumes.
 	VolumeWaitTime *durationpb.Duration `protobuf:"bytes,6,opt,name=volume_wait_time,json=volumeWaitTime,proto3" json:"volume_wait_time,omitempty"`
 	// How long its calls have been anything but WORKING.
 	StalledTime   *durationpb.Duration `protobuf:"bytes,7,opt,name=stalled_time,json=stalledTime,proto3" json:"stalled_time,omitempty"`
@@ -1305,8 +1308,8 @@ type DrainRequest struct {
 	Fence *InstanceProof `protobuf:"bytes,4,opt,name=fence,proto3" json:"fence,omitempty"`
 	// Only cordon. The answer's stage is CORDONED.
 	CordonOnly bool `protobuf:"varint,5,opt,name=cordon_only,json=cordonOnly,proto3" json:"cordon_only,omitempty"`
-	// For a caller that must have each forced pod on record even if a program is killed. Drain then forces only
-	// the pods in `announced`. When others are due, it answers at once and lists them in `to_force`.
+	// Force only the pods in `announced`. When others are due, Drain answers at once and lists them in `to_force`.
+	// So each forced pod is on the caller's record even if a program is killed.
 	AnnounceForcing bool `protobuf:"varint,6,opt,name=announce_forcing,json=announceForcing,proto3" json:"announce_forcing,omitempty"`
 	// The pods that earlier answers listed in `to_force`, and that the caller has recorded.
 	Announced []*RemovedPod `protobuf:"bytes,7,rep,name=announced,proto3" json:"announced,omitempty"`
@@ -1316,9 +1319,9 @@ type DrainRequest struct {
 	// The caller's clock as it sends the request. The drain then keeps that clock, so a deadline holds even if the
 	// replicas' clocks disagree. Unset means the replica's clock.
 	CallerTime *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=caller_time,json=callerTime,proto3" json:"caller_time,omitempty"`
-	// For a caller that must know whether it has to call EndSurges, even if a program is killed. Drain then isolates
-	// no pod. When one is due, it waits up to 5 s for its evictions under way, and answers with `wants_surge`. Note
-	// that, and call again without this.
+	// Isolate no pod. When one is due, Drain waits up to 5 s for its evictions under way, and answers with
+	// `wants_surge`. Record that, and call again without this. The caller then knows whether it has to call
+	// EndSurges, even if a program is killed.
 	AnnounceSurge bool `protobuf:"varint,10,opt,name=announce_surge,json=announceSurge,proto3" json:"announce_surge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1922,9 +1925,11 @@ type PreviewDrainsRequest struct {
 	// In the order of their drains. Set either this or `node_selector`.
 	Nodes []string `protobuf:"bytes,2,rep,name=nodes,proto3" json:"nodes,omitempty"`
 	// A label selector in kubectl's syntax. An empty one selects every Node. They go in the order of their names.
-	NodeSelector  *string       `protobuf:"bytes,3,opt,name=node_selector,json=nodeSelector,proto3,oneof" json:"node_selector,omitempty"`
-	Options       *DrainOptions `protobuf:"bytes,4,opt,name=options,proto3" json:"options,omitempty"`
-	ServerDryRun  bool          `protobuf:"varint,5,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	NodeSelector *string       `protobuf:"bytes,3,opt,name=node_selector,json=nodeSelector,proto3,oneof" json:"node_selector,omitempty"`
+	Options      *DrainOptions `protobuf:"bytes,4,opt,name=options,proto3" json:"options,omitempty"`
+	ServerDryRun bool          `protobuf:"varint,5,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
+	// Only select the Nodes: each preview has just its `node` and `provider_id`. Needs `node_selector`.
+	OnlySelect    bool `protobuf:"varint,6,opt,name=only_select,json=onlySelect,proto3" json:"only_select,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1990,6 +1995,13 @@ func (x *PreviewDrainsRequest) GetOptions() *DrainOptions {
 func (x *PreviewDrainsRequest) GetServerDryRun() bool {
 	if x != nil {
 		return x.ServerDryRun
+	}
+	return false
+}
+
+func (x *PreviewDrainsRequest) GetOnlySelect() bool {
+	if x != nil {
+		return x.OnlySelect
 	}
 	return false
 }
@@ -2070,7 +2082,9 @@ type PreviewDrainResponse struct {
 	// How long the Node's Ready condition has had its present status. Unset if that is True.
 	NotReadyFor *durationpb.Duration `protobuf:"bytes,12,opt,name=not_ready_for,json=notReadyFor,proto3" json:"not_ready_for,omitempty"`
 	// The key of a taint which says that the cloud is about to take the instance away, or else empty.
-	Interruption  string `protobuf:"bytes,13,opt,name=interruption,proto3" json:"interruption,omitempty"`
+	Interruption string `protobuf:"bytes,13,opt,name=interruption,proto3" json:"interruption,omitempty"`
+	// Set only under PreviewDrainsRequest's `only_select`.
+	ProviderId    string `protobuf:"bytes,14,opt,name=provider_id,json=providerId,proto3" json:"provider_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2192,6 +2206,13 @@ func (x *PreviewDrainResponse) GetNotReadyFor() *durationpb.Duration {
 func (x *PreviewDrainResponse) GetInterruption() string {
 	if x != nil {
 		return x.Interruption
+	}
+	return ""
+}
+
+func (x *PreviewDrainResponse) GetProviderId() string {
+	if x != nil {
+		return x.ProviderId
 	}
 	return ""
 }
@@ -2471,17 +2492,19 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0eserver_dry_run\x18\x03 \x01(\bR\fserverDryRun\x12.\n" +
 	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\x12#\n" +
 	"\rwithout_surge\x18\x05 \x01(\bR\fwithoutSurge\x12#\n" +
-	"\rskip_forecast\x18\x06 \x01(\bR\fskipForecast\"\x81\x02\n" +
+	"\rskip_forecast\x18\x06 \x01(\bR\fskipForecast\"\xa2\x02\n" +
 	"\x14PreviewDrainsRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12(\n" +
 	"\rnode_selector\x18\x03 \x01(\tH\x00R\fnodeSelector\x88\x01\x01\x128\n" +
 	"\aoptions\x18\x04 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
-	"\x0eserver_dry_run\x18\x05 \x01(\bR\fserverDryRunB\x10\n" +
+	"\x0eserver_dry_run\x18\x05 \x01(\bR\fserverDryRun\x12\x1f\n" +
+	"\vonly_select\x18\x06 \x01(\bR\n" +
+	"onlySelectB\x10\n" +
 	"\x0e_node_selector\"q\n" +
 	"\x15PreviewDrainsResponse\x12B\n" +
 	"\bpreviews\x18\x01 \x03(\v2&.offramp.drain.v1.PreviewDrainResponseR\bpreviews\x12\x14\n" +
-	"\x05notes\x18\x02 \x03(\tR\x05notes\"\x9b\x04\n" +
+	"\x05notes\x18\x02 \x03(\tR\x05notes\"\xbc\x04\n" +
 	"\x14PreviewDrainResponse\x12\x12\n" +
 	"\x04node\x18\x01 \x01(\tR\x04node\x120\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x04pods\x126\n" +
@@ -2498,7 +2521,9 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	" \x03(\tR\x05notes\x12#\n" +
 	"\rlists_budgets\x18\v \x01(\bR\flistsBudgets\x12=\n" +
 	"\rnot_ready_for\x18\f \x01(\v2\x19.google.protobuf.DurationR\vnotReadyFor\x12\"\n" +
-	"\finterruption\x18\r \x01(\tR\finterruption\"\xe7\x03\n" +
+	"\finterruption\x18\r \x01(\tR\finterruption\x12\x1f\n" +
+	"\vprovider_id\x18\x0e \x01(\tR\n" +
+	"providerId\"\xe7\x03\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +

@@ -62,12 +62,12 @@ type DrainServiceClient interface {
 	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
 	StreamDrain(ctx context.Context, in *StreamDrainRequest, opts ...grpc.CallOption) (grpc.ServerStreamingClient[StreamDrainResponse], error)
-	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
-	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
-	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
-	// the verb "act".
+	// Ends the surges of an abandoned drain, whose own call must have ended or been cancelled. A pod whose
+	// replacement is Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and
+	// takes at least a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's,
+	// and it needs the verb "act".
 	EndSurges(ctx context.Context, in *EndSurgesRequest, opts ...grpc.CallOption) (*EndSurgesResponse, error)
-	// For a caller that paces its drains: says which of the pods that a drain moved have no Ready successor yet.
+	// Says which of the pods that a drain moved have no Ready successor yet, so that a caller can pace its drains.
 	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
 	// is an error. It needs the verb "look".
 	CheckMovedPods(ctx context.Context, in *CheckMovedPodsRequest, opts ...grpc.CallOption) (*CheckMovedPodsResponse, error)
@@ -185,12 +185,12 @@ type DrainServiceServer interface {
 	// replica stops.
 	// Unless the drain is done, call again with the last `checkpoint`. Any replica can go on from it.
 	StreamDrain(*StreamDrainRequest, grpc.ServerStreamingServer[StreamDrainResponse]) error
-	// For a caller that gives a drain up: sees that no pod on the Node stays isolated. A pod whose replacement is
-	// Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and takes at least
-	// a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's, and it needs
-	// the verb "act".
+	// Ends the surges of an abandoned drain, whose own call must have ended or been cancelled. A pod whose
+	// replacement is Ready is evicted, and the others go back to their ReplicaSets. It touches nothing else, and
+	// takes at least a second. Safe to repeat: call again while the answer has blockers. Status codes are Drain's,
+	// and it needs the verb "act".
 	EndSurges(context.Context, *EndSurgesRequest) (*EndSurgesResponse, error)
-	// For a caller that paces its drains: says which of the pods that a drain moved have no Ready successor yet.
+	// Says which of the pods that a drain moved have no Ready successor yet, so that a caller can pace its drains.
 	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
 	// is an error. It needs the verb "look".
 	CheckMovedPods(context.Context, *CheckMovedPodsRequest) (*CheckMovedPodsResponse, error)

@@ -244,7 +244,7 @@ type CheckResponse struct {
 	Rollout *Rollout `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
 	// For people: what the forecast assumes, and what it cannot know.
 	Notes []string `protobuf:"bytes,7,rep,name=notes,proto3" json:"notes,omitempty"`
-	// For people: what could not be read. Unless this is empty, findings may be missing, and the check is no pass.
+	// For people: what could not be read or judged. Unless this is empty, findings may be missing, and the check is no pass.
 	Unchecked     []string `protobuf:"bytes,8,rep,name=unchecked,proto3" json:"unchecked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -420,7 +420,9 @@ type Finding struct {
 	// For people: how to turn surge on, or why it is no cure.
 	AboutSurge string `protobuf:"bytes,12,opt,name=about_surge,json=aboutSurge,proto3" json:"about_surge,omitempty"`
 	// For people: why this may not come true. Empty if nothing suggests so.
-	Doubt         string `protobuf:"bytes,13,opt,name=doubt,proto3" json:"doubt,omitempty"`
+	Doubt string `protobuf:"bytes,13,opt,name=doubt,proto3" json:"doubt,omitempty"`
+	// The blocker that a dry run and a drain show for it. Unspecified if it holds no drain.
+	Reason        v1.BlockerReason `protobuf:"varint,14,opt,name=reason,proto3,enum=offramp.common.v1.BlockerReason" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -546,11 +548,18 @@ func (x *Finding) GetDoubt() string {
 	return ""
 }
 
+func (x *Finding) GetReason() v1.BlockerReason {
+	if x != nil {
+		return x.Reason
+	}
+	return v1.BlockerReason(0)
+}
+
 var File_offramp_scale_planner_v1_check_proto protoreflect.FileDescriptor
 
 const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\n" +
-	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1cofframp/common/v1/refs.proto\"v\n" +
+	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"v\n" +
 	"\fCheckRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12-\n" +
 	"\x12machine_deployment\x18\x02 \x01(\tR\x11machineDeployment\"\xba\x02\n" +
@@ -567,7 +576,7 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\aRollout\x12\x1a\n" +
 	"\breplicas\x18\x01 \x01(\rR\breplicas\x12\x1b\n" +
 	"\tmax_surge\x18\x02 \x01(\rR\bmaxSurge\x12'\n" +
-	"\x0fmax_unavailable\x18\x03 \x01(\rR\x0emaxUnavailable\"\xe2\x03\n" +
+	"\x0fmax_unavailable\x18\x03 \x01(\rR\x0emaxUnavailable\"\x9c\x04\n" +
 	"\aFinding\x12>\n" +
 	"\bseverity\x18\x01 \x01(\x0e2\".offramp.scale_planner.v1.SeverityR\bseverity\x125\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x1f.offramp.scale_planner.v1.CauseR\x05cause\x128\n" +
@@ -585,7 +594,8 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"surgeCures\x12\x1f\n" +
 	"\vabout_surge\x18\f \x01(\tR\n" +
 	"aboutSurge\x12\x14\n" +
-	"\x05doubt\x18\r \x01(\tR\x05doubt*M\n" +
+	"\x05doubt\x18\r \x01(\tR\x05doubt\x128\n" +
+	"\x06reason\x18\x0e \x01(\x0e2 .offramp.common.v1.BlockerReasonR\x06reason*M\n" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSEVERITY_BLOCKS\x10\x01\x12\x12\n" +
@@ -634,6 +644,7 @@ var file_offramp_scale_planner_v1_check_proto_goTypes = []any{
 	(*Finding)(nil),       // 5: offramp.scale_planner.v1.Finding
 	(*v1.ClusterRef)(nil), // 6: offramp.common.v1.ClusterRef
 	(*v1.ObjectRef)(nil),  // 7: offramp.common.v1.ObjectRef
+	(v1.BlockerReason)(0), // 8: offramp.common.v1.BlockerReason
 }
 var file_offramp_scale_planner_v1_check_proto_depIdxs = []int32{
 	6, // 0: offramp.scale_planner.v1.CheckRequest.cluster:type_name -> offramp.common.v1.ClusterRef
@@ -643,11 +654,12 @@ var file_offramp_scale_planner_v1_check_proto_depIdxs = []int32{
 	1, // 4: offramp.scale_planner.v1.Finding.cause:type_name -> offramp.scale_planner.v1.Cause
 	7, // 5: offramp.scale_planner.v1.Finding.workload:type_name -> offramp.common.v1.ObjectRef
 	7, // 6: offramp.scale_planner.v1.Finding.related:type_name -> offramp.common.v1.ObjectRef
-	7, // [7:7] is the sub-list for method output_type
-	7, // [7:7] is the sub-list for method input_type
-	7, // [7:7] is the sub-list for extension type_name
-	7, // [7:7] is the sub-list for extension extendee
-	0, // [0:7] is the sub-list for field type_name
+	8, // 7: offramp.scale_planner.v1.Finding.reason:type_name -> offramp.common.v1.BlockerReason
+	8, // [8:8] is the sub-list for method output_type
+	8, // [8:8] is the sub-list for method input_type
+	8, // [8:8] is the sub-list for extension type_name
+	8, // [8:8] is the sub-list for extension extendee
+	0, // [0:8] is the sub-list for field type_name
 }
 
 func init() { file_offramp_scale_planner_v1_check_proto_init() }
