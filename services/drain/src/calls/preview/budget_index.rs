@@ -55,7 +55,10 @@ mod tests {
 
     #[test]
     fn every_budget_that_selects_a_pod_is_found_and_most_others_are_not() {
-        let one_of = |key, operator, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": operator, "values": values}]});
+        let one_of = |key, operator, values: &[&str]| {
+            let term = json!({"key": key, "operator": operator, "values": values});
+            json!({"matchExpressions": [term]})
+        };
         let cases = [
             ("n", json!({}), true),
             ("n", json!({"matchLabels": {"app": "web"}}), true),
