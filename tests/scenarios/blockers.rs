@@ -348,6 +348,11 @@ async fn why_explains_a_stuck_scale_down_to_anyone_who_may_read_the_machine() {
     scene.user("management", "tenant", rules).await;
     let rollout = process::run(scene.cli("tenant", "why md/pool -n why")).await;
     rollout.exits(0).says("blocked     1").says(remedy);
+    let answer = process::run(scene.cli("tenant", "why md/pool -n why -o json")).await;
+    assert_eq!(
+        answer.exits(0).json()["causes"][0]["blocker"]["reason"],
+        "BLOCKER_REASON_BUDGET_NEVER_ALLOWS"
+    );
 
     offramp.process("orchestrator").kill();
     eventually("why notices", async || {

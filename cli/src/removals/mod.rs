@@ -49,9 +49,6 @@ pub(crate) struct RemovalView {
         serialize_with = "spelled_out"
     )]
     pub record: Option<RemovalStatus>,
-    /// The message of offramp's condition on the Machine. It stands in for `blockers` if the record cannot be read.
-    #[serde(skip_serializing_if = "String::is_empty")]
-    pub condition: String,
     /// Set if Cluster API is draining the Machine, and offramp has neither a record nor a condition to show for it.
     /// Only a preview of the Node can then name the pods that block; see `NodePreviews`.
     #[serde(skip)]
@@ -71,8 +68,7 @@ impl RemovalView {
     }
 
     pub(crate) fn progress(&self) -> Progress {
-        let is_blocked = self.blockers.iter().any(|it| !it.waiting_can_help);
-        if is_blocked || condition::needs_action(&self.condition) {
+        if self.blockers.iter().any(|it| !it.waiting_can_help) {
             Progress::NeedsPerson
         } else if self.step == State::Queued.name() || self.is_waiting_to_begin() {
             Progress::Queued
@@ -232,7 +228,7 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
     }
     if let Some(shown) = own_condition {
         removal.step.clone_from(&shown.reason);
-        removal.condition.clone_from(&shown.message);
+        (removal.blockers, removal.blocker_count) = condition::read(&shown.message);
         return removal;
     }
 

@@ -37,16 +37,8 @@ pub(super) fn overview(page: &mut Page, removals: &[RemovalView], now: Timestamp
             page.hanging("  why:    ", &blockers::why(top));
             page.remedy("  remedy: ", &top.remedy);
         }
-        quote_condition(page, removal);
     });
     page.more_rows(removals.len() - shown.len());
-}
-
-/// The lines hold commands, so they are not wrapped.
-pub(super) fn quote_condition(page: &mut Page, removal: &RemovalView) {
-    for line in removal.condition.lines() {
-        page.unwrapped(&format!("  {line}"));
-    }
 }
 
 pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
@@ -79,11 +71,10 @@ pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
         page.hanging("Trace:   ", &record.trace_id);
         story::render(page, record, now);
     }
-    if !removal.blockers.is_empty() || !removal.condition.is_empty() {
+    if !removal.blockers.is_empty() {
         page.gap();
         page.line("Blockers:");
         blockers::render(page, &removal.blockers, removal.blocker_count, Some(now));
-        quote_condition(page, removal);
     }
 }
 
@@ -92,9 +83,6 @@ pub(super) fn fact(removal: &RemovalView) -> (String, String) {
     let mut line = removal.step.clone();
     if let Some(top) = removal.blockers.first() {
         line += &format!("; {}: {}", top.reason().label(), top.message);
-    }
-    if let Some(top) = removal.condition.lines().next() {
-        line += &format!("; {top}");
     }
     if removal.blocker_count > 1 {
         line += &format!("; {} in all", text::count(removal.blocker_count, "blocker"));

@@ -232,12 +232,6 @@ impl Answer for Rollout {
             };
             page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
         }
-        let quoted = self.removals.iter().filter(|it| !it.condition.is_empty());
-        for removal in quoted.take(CAUSES_SHOWN) {
-            page.gap();
-            page.line(&format!("{}:", removal.machine));
-            render::quote_condition(page, removal);
-        }
         if self.causes.is_empty() {
             return;
         }
