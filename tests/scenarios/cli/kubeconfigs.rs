@@ -44,7 +44,7 @@ async fn what_kubectl_takes_is_taken() {
     let proxy = format!("http://127.0.0.1:{}", unused.port);
     let admin = || json!({"token": ADMIN_TOKEN});
 
-    let cases: [(&str, Value, Value, &[_]); 5] = [
+    let cases: [(&str, Value, Value, &[_]); 7] = [
         (
             "a final comma in NO_PROXY",
             json!({}),
@@ -61,6 +61,21 @@ async fn what_kubectl_takes_is_taken() {
             "a token file that ends in a newline",
             json!({}),
             json!({"tokenFile": "token"}),
+            &[],
+        ),
+        (
+            "a stale token beside a token file",
+            json!({}),
+            json!({"token": "stale", "tokenFile": "token"}),
+            &[],
+        ),
+        (
+            "empty values beside a token",
+            json!({}),
+            json!({
+                "token": ADMIN_TOKEN, "tokenFile": "", "client-certificate": "", "client-key": "",
+                "username": "", "password": "",
+            }),
             &[],
         ),
         (

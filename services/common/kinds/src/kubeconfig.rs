@@ -64,6 +64,16 @@ impl Context {
         let key = user.client_key_data.as_ref().map(|it| it.expose_secret());
         user.client_key_data = unwrapped(key).map(Into::into);
         user.client_certificate_data = unwrapped(user.client_certificate_data.as_deref());
+        for path in [
+            &mut user.client_certificate,
+            &mut user.client_key,
+            &mut user.token_file,
+            &mut cluster.certificate_authority,
+        ] {
+            // kube turns an empty path into the kubeconfig's folder.
+            path.take_if(|path| path.is_empty() || path.ends_with('/'));
+        }
+        user.username = given(user.username);
         read_token(&mut user)?;
 
         let authority = &mut cluster.certificate_authority_data;
@@ -114,10 +124,17 @@ fn url(text: &str) -> Option<Uri> {
 /// kube reads a token file again every minute, but does not trim it. So a file that ends in a newline is read here, once.
 pub fn read_token(user: &mut AuthInfo) -> Result<(), String> {
     user.token.take_if(|token| token.expose_secret().is_empty());
-    if let Some(path) = user.token_file.as_ref().filter(|_| user.token.is_none()) {
-        let text = fs::read_to_string(path)
-            .map_err(|error| format!("has a tokenFile {path} that cannot be read: {error}"))?;
-        user.token = (text.trim() != text).then(|| text.trim().into());
+    if let Some(path) = &user.token_file {
+        match fs::read_to_string(path) {
+            Ok(text) => user.token = (text.trim() != text).then(|| text.trim().into()),
+            // kubectl prefers the file, and falls back on the token.
+            Err(_) if user.token.is_some() => {}
+            Err(error) => {
+                return Err(format!(
+                    "has a tokenFile {path} that cannot be read: {error}"
+                ));
+            }
+        }
     }
     // kube would panic on it.
     let token = user.token.as_ref().map_or("", |it| it.expose_secret());
@@ -172,6 +189,8 @@ fn is_exempt(server: &Uri, no_proxy: &str) -> bool {
             .trim_start_matches('*')
             .trim_matches(['[', ']']),
     });
+    // To hyper, ".corp.com" covers corp.com itself too.
+    let entries = entries.filter(|entry| entry.strip_prefix('.') != Some(host));
     let matcher = Matcher::builder()
         .all("http://proxy")
         .no(entries.collect::<Vec<_>>().join(","))
@@ -193,6 +212,7 @@ mod tests {
             ("api.corp.com", "other.com, .corp.com,", true),
             ("api.corp.com", "other.com,", false),
             ("api.corp.com", "*.corp.com", true),
+            ("corp.com", ".corp.com,*.corp.com", false),
             ("api.megacorp.com", "corp.com", false),
             ("api.corp.com:6443", "corp.com:6443", true),
             ("api.corp.com:6443", "corp.com:443", false),

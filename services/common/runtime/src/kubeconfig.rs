@@ -90,7 +90,7 @@ impl KubeconfigArgs {
     fn context(&self, kubeconfig: Kubeconfig) -> Result<Context, String> {
         // `--server` alone is enough.
         let needs_none = self.server.is_some() && self.context.is_none();
-        let mut context = match needs_none && kubeconfig.contexts.is_empty() {
+        let mut context = match needs_none && kubeconfig.current_context.is_none() {
             true => Context::default(),
             false => Context::choose(&kubeconfig, self.context.as_ref())?,
         };
