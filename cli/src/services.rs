@@ -11,7 +11,7 @@ use offramp::client::{
 };
 use offramp::{Failure, text};
 use offramp_clusters::{SnapshotMemory, WorkloadClusters, request};
-use offramp_drain::{Drainer, grpc as drain};
+use offramp_drain::{Management, grpc as drain};
 use offramp_infra_teardown::{Settings, grpc as infra_teardown};
 use offramp_node_deletion::grpc as node_deletion;
 use offramp_runtime::{Calls, ServiceName};
@@ -79,22 +79,15 @@ pub(crate) struct DrainClients {
 impl Session {
     pub(crate) async fn drain_clients(&self) -> anyhow::Result<DrainClients> {
         let [work, clean_up] = match self.remote().await? {
-            Some(remote) => [remote.clone(), remote],
+            Some(remote) => [remote.clone(), remote].map(DrainClient::new),
             None => {
-                let drainer =
-                    Drainer::new(self.workloads().await?.clone(), SnapshotMemory::unlimited());
-                [self.interrupted.clone(), CancellationToken::new()].map(|stop| {
-                    Connection::in_process(drain::routes(
-                        drainer.clone(),
-                        Calls::in_process(drain::NAME, stop),
-                    ))
-                })
+                let shared =
+                    Management::new(self.workloads().await?.clone(), SnapshotMemory::unlimited());
+                let stops = [self.interrupted.clone(), CancellationToken::new()];
+                stops.map(|stop| drain_in_process(shared.clone(), stop))
             }
         };
-        Ok(DrainClients {
-            work: DrainClient::new(work),
-            clean_up: DrainClient::new(clean_up),
-        })
+        Ok(DrainClients { work, clean_up })
     }
 
     pub(crate) async fn node_deletion(&self) -> anyhow::Result<NodeDeletionClient> {
@@ -225,7 +218,11 @@ async fn request_token(accounts: Api<ServiceAccount>, name: String) -> Result<St
 
 /// The drain service in this process, for the commands that ignore `--service`. An interrupt does not stop its calls.
 pub(crate) fn own_drain(workloads: Arc<WorkloadClusters>) -> DrainClient {
-    let drainer = Drainer::new(workloads, SnapshotMemory::unlimited());
-    let calls = Calls::in_process(drain::NAME, CancellationToken::new());
-    DrainClient::new(Connection::in_process(drain::routes(drainer, calls)))
+    let shared = Management::new(workloads, SnapshotMemory::unlimited());
+    drain_in_process(shared, CancellationToken::new())
+}
+
+fn drain_in_process(shared: Arc<Management>, stop: CancellationToken) -> DrainClient {
+    let calls = Calls::in_process(drain::NAME, stop);
+    DrainClient::new(Connection::in_process(drain::routes(shared, calls)))
 }

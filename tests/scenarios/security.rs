@@ -220,8 +220,8 @@ async fn a_renewed_certificate_is_served_without_a_restart() {
 }
 
 /// The flags with which the plugin calls the drain service as a new ServiceAccount.
-async fn as_new_caller(scene: &Scene, offramp: &Offramp) -> String {
-    caller(scene, "actor", &["drain-look", "drain-act"]).await;
+async fn as_new_caller(scene: &Scene, offramp: &Offramp, roles: &[&str]) -> String {
+    caller(scene, "actor", roles).await;
     let (url, folder) = (offramp.url("drain"), scene.folder.display());
     format!(
         "--cluster prod --service {url} --ca-file {folder}/ca.crt --service-account {}/actor",
@@ -236,7 +236,7 @@ async fn a_drain_through_the_service_outlasts_its_first_token() {
     offramp.start(&["drain"]).await;
     let held = blocked_machine(&scene, json!({})).await;
     let next = scene.machine("next").await;
-    let flags = as_new_caller(&scene, &offramp).await;
+    let flags = as_new_caller(&scene, &offramp, &["drain-look", "drain-act"]).await;
     let command = scene.cli("management", &format!("drain {held} {next} {flags}"));
     let mut drain = process::Process::start(command, scene.folder.join("drain.log"));
     eventually("the first Node blocks", async || {
@@ -272,7 +272,7 @@ async fn nodes_are_selected_through_the_service_by_a_user_who_may_read_no_secret
     let mut offramp = scene.install(json!({})).await;
     offramp.start(&["drain"]).await;
     let node = scene.machine("old").await;
-    let flags = as_new_caller(&scene, &offramp).await;
+    let flags = as_new_caller(&scene, &offramp, &["drain-act"]).await;
     let rules =
         json!([{"apiGroups": [""], "resources": ["serviceaccounts/token"], "verbs": ["create"]}]);
     scene.user("management", "operator", rules).await;

@@ -6,12 +6,8 @@ use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 use offramp::drain::v1::drain_service_server::{DrainService, DrainServiceServer, SERVICE_NAME};
-use offramp::drain::v1::{
-    CheckMovedPodsRequest, CheckMovedPodsResponse, DrainRequest, DrainResponse, DrainTarget,
-    EndSurgesRequest, EndSurgesResponse, PreviewDrainRequest, PreviewDrainResponse,
-    PreviewDrainsRequest, PreviewDrainsResponse, StreamDrainRequest, StreamDrainResponse,
-};
-use offramp_clusters::{SnapshotMemory, WorkloadClusters, api_timed_out};
+use offramp::drain::v1::*;
+use offramp_clusters::api_timed_out;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Stop, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
@@ -23,17 +19,7 @@ pub const NAME: ServiceName = ServiceName {
     resource: "drain",
 };
 
-/// What the calls of one replica share.
-#[derive(Clone)]
-pub struct Drainer(Arc<Management>);
-
-impl Drainer {
-    pub fn new(workloads: Arc<WorkloadClusters>, memory: SnapshotMemory) -> Self {
-        Self(Arc::new(Management::new(workloads, memory)))
-    }
-}
-
-pub fn routes(Drainer(management): Drainer, calls: Calls) -> Routes {
+pub fn routes(management: Arc<Management>, calls: Calls) -> Routes {
     let server = DrainServiceServer::new(Edge { management, calls });
     Routes::new(server.max_decoding_message_size(MAX_REQUEST_BYTES))
 }
@@ -64,8 +50,13 @@ impl DrainService for Edge {
         request: Request<PreviewDrainsRequest>,
     ) -> Result<Response<PreviewDrainsResponse>, Status> {
         let access = |request: &PreviewDrainsRequest| {
-            Access::to(Verb::Look, request.cluster.as_ref())
-                .and_if(request.server_dry_run, Verb::Act)
+            // Selecting is the first step of a real drain, whose caller need not hold "look".
+            let verb = if request.only_select {
+                Verb::Act
+            } else {
+                Verb::Look
+            };
+            Access::to(verb, request.cluster.as_ref()).and_if(request.server_dry_run, Verb::Act)
         };
         let work = |request, stop| Box::pin(preview::preview_many(&self.management, request, stop));
         self.calls

@@ -25,4 +25,4 @@ pub mod grpc;
 mod read;
 mod request;
 
-pub use grpc::Drainer;
+pub use request::Management;

@@ -2,7 +2,7 @@ use std::{process::ExitCode, sync::Arc};
 
 use clap::Parser;
 use offramp_clusters::{SnapshotMemory, WorkloadClusters};
-use offramp_drain::{Drainer, grpc};
+use offramp_drain::{Management, grpc};
 use offramp_runtime::ServerArgs;
 
 /// Cordons a Node, evicts its pods and waits for their volumes.
@@ -29,7 +29,7 @@ fn main() -> ExitCode {
     let routes = |config, calls| {
         let workloads = Arc::new(WorkloadClusters::new(config)?);
         let memory = SnapshotMemory::of_mib(args.snapshot_memory);
-        Ok(grpc::routes(Drainer::new(workloads, memory), calls))
+        Ok(grpc::routes(Management::new(workloads, memory), calls))
     };
     offramp_runtime::run("offramp-drain", |program| {
         args.server.serve(program, grpc::NAME, None, routes)

@@ -18,7 +18,7 @@ use offramp_kinds::capi::{Cluster, MACHINE_ANNOTATION, Machine, MachineDrainRule
 use offramp_kinds::{marks, node::NodeExt};
 
 /// The management cluster, and the reads of it that calls share.
-pub(crate) struct Management {
+pub struct Management {
     pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
@@ -26,12 +26,12 @@ pub(crate) struct Management {
 }
 
 impl Management {
-    pub(crate) fn new(workloads: Arc<WorkloadClusters>, snapshot_memory: SnapshotMemory) -> Self {
-        Self {
+    pub fn new(workloads: Arc<WorkloadClusters>, snapshot_memory: SnapshotMemory) -> Arc<Self> {
+        Arc::new(Self {
             workloads,
             snapshot_memory,
             rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
-        }
+        })
     }
 
     async fn rules_in(
