@@ -89,8 +89,10 @@ async fn times_at_the_end_of_the_calendar_stop_no_other_removal() {
     assert_eq!(scene.evictions()[0].agent, "offramp-drain");
     let named = "MachineRemoval far-future/odd";
     assert!(offramp.process("orchestrator").log().contains(named));
+    // The overview reads no finished record.
+    scene.on_management("why -n far-future").await.exits(0);
     scene
-        .on_management("why -n far-future")
+        .on_management("why machine/odd -n far-future")
         .await
         .exits(0)
         .says(named);
