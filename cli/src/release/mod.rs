@@ -16,7 +16,6 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
 use kube::ResourceExt;
-use kube::api::ListParams;
 use offramp::{Failure, text};
 use offramp_kinds::capi::{Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Pin, pace};
@@ -96,7 +95,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     // These may be gone a moment after their hooks.
     let mut held = match args.undo {
         true => Vec::new(),
-        false => scope.list::<Machine>(ListParams::default()).await?,
+        false => scope.list::<Machine>(None).await?,
     };
     held.retain(|machine| pace::is_held(machine) && marks::has_hook(machine));
     // Annotate before taking marks off, or the orchestrator would put its hooks back. Removing the opt-in label would
@@ -137,7 +136,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             ));
         }
         scope.clean(&mut outcome).await?;
-        let mut leaving = scope.list::<Machine>(ListParams::default()).await?;
+        let mut leaving = scope.list::<Machine>(None).await?;
         leaving.retain(|machine| {
             is_released(machine)
                 && is_deleting(machine)

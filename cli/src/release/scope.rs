@@ -56,10 +56,8 @@ impl Scope {
             clusters: None,
             spared: Vec::new(),
         };
-        if let Some(selector) = selector {
-            let selected = scope
-                .list::<Cluster>(ListParams::default().labels(selector))
-                .await?;
+        if selector.is_some() {
+            let selected = scope.list::<Cluster>(selector).await?;
             scope.clusters = Some(selected.iter().map(Cluster::to_ref).collect());
         }
         Ok(scope)
@@ -100,7 +98,7 @@ impl Scope {
     }
 
     async fn clean_once(&self) -> Result<Vec<CleanupResult>, Failure> {
-        let mut machines = self.list::<Machine>(ListParams::default()).await?;
+        let mut machines = self.list::<Machine>(None).await?;
         machines.retain(|machine| {
             let is_marked = marks::own_annotations(machine).next().is_some()
                 || machine.condition(marks::CONDITION).is_some();
@@ -131,7 +129,7 @@ impl Scope {
 
     async fn clean_pools<K: PoolKind>(&self) -> Result<Vec<CleanupResult>, Failure> {
         let mut found = Vec::new();
-        for pool in self.list::<K>(ListParams::default()).await? {
+        for pool in self.list::<K>(None).await? {
             let keys = marks::own_pool_annotations(&pool);
             let cluster = ClusterRef::new(
                 pool.namespace().unwrap_or_default(),
@@ -169,7 +167,7 @@ impl Scope {
 
     /// The deleting Machines that offramp's hook holds, each with its Cluster.
     pub(super) async fn hooked_removals(&self) -> Result<Vec<(Cluster, Machine)>, Failure> {
-        let machines = self.list::<Machine>(ListParams::default()).await?;
+        let machines = self.list::<Machine>(None).await?;
         let clusters = self.clusters().await?.into_iter();
         let clusters: HashMap<_, _> = clusters
             .map(|cluster| (cluster.to_ref(), cluster))
@@ -182,7 +180,7 @@ impl Scope {
     }
 
     pub(super) async fn clusters(&self) -> Result<Vec<Cluster>, Failure> {
-        let mut clusters = self.list::<Cluster>(ListParams::default()).await?;
+        let mut clusters = self.list::<Cluster>(None).await?;
         clusters.retain(|cluster| self.covers(&cluster.to_ref()));
         Ok(clusters)
     }
@@ -191,8 +189,9 @@ impl Scope {
     /// metadata, so they come off even one that cannot be decoded whole.
     pub(super) async fn list<K: Namespaced + Default>(
         &self,
-        params: ListParams,
+        labels: Option<&str>,
     ) -> Result<Vec<K>, Failure> {
+        let params = ListParams::default().labels(labels.unwrap_or_default());
         let api: Api<Decoded<K>> = match &self.namespace {
             Some(namespace) => Api::namespaced(self.client.clone(), namespace),
             None => Api::all(self.client.clone()),

@@ -7,11 +7,7 @@ use offramp::infra_teardown::v1::infra_teardown_service_server::{
     InfraTeardownService, InfraTeardownServiceServer, SERVICE_NAME,
 };
 use offramp::infra_teardown::v1::teardown_target::Target;
-use offramp::infra_teardown::v1::{
-    FindLeaksRequest, FindLeaksResponse, GetInstanceStateRequest, GetInstanceStateResponse,
-    PlanTeardownRequest, PlanTeardownResponse, RegionAudit, TeardownRequest, TeardownResponse,
-    TeardownTarget,
-};
+use offramp::infra_teardown::v1::*;
 use offramp_clusters::WorkloadClusters;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Stop, Verb};
 use tokio::sync::watch;

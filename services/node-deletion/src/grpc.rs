@@ -5,9 +5,7 @@ use std::sync::Arc;
 use offramp::node_deletion::v1::node_deletion_service_server::{
     NodeDeletionService, NodeDeletionServiceServer, SERVICE_NAME,
 };
-use offramp::node_deletion::v1::{
-    DeleteNodeRequest, DeleteNodeResponse, ListOrphanNodesRequest, ListOrphanNodesResponse,
-};
+use offramp::node_deletion::v1::*;
 use offramp_clusters::WorkloadClusters;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Verb};
 use tonic::{Request, Response, Status, service::Routes};

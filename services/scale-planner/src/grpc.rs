@@ -4,15 +4,13 @@ use offramp::client::MAX_MESSAGE_BYTES;
 use offramp::scale_planner::v1::scale_planner_service_server::{
     SERVICE_NAME, ScalePlannerService, ScalePlannerServiceServer,
 };
-use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse,
-    PlanScaleDownRequest, PlanScaleDownResponse, ScaleDown,
-};
-use offramp_runtime::{Access, Calls, ServiceName, Verb};
+use offramp::scale_planner::v1::*;
+use offramp::{ErrorReason, Failure};
+use offramp_runtime::{Access, Calls, ServiceName, Stop, Verb};
 use prost::Message;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::Planner;
+use crate::{Planner, apply::apply, check::check, out_of_time};
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
@@ -51,11 +49,11 @@ impl ScalePlannerService for Edge {
         request: Request<CheckRequest>,
     ) -> Result<Response<CheckResponse>, Status> {
         let access = |request: &CheckRequest| Access::to(Verb::Look, request.cluster.as_ref());
-        self.calls
-            .serve("Check", request, access, |request, stop| {
-                self.planner.check(request, stop)
-            })
-            .await
+        let work = async |request, stop: Stop| {
+            let checking = Box::pin(check(&self.planner, request, stop.clone()));
+            stop.before(checking).await.ok_or_else(out_of_time)?
+        };
+        self.calls.serve("Check", request, access, work).await
     }
 
     async fn apply_scale_down(
@@ -64,10 +62,13 @@ impl ScalePlannerService for Edge {
     ) -> Result<Response<ApplyScaleDownResponse>, Status> {
         let access =
             |request: &ApplyScaleDownRequest| access_to(Verb::Act, request.scale_down.as_ref());
+        let work = async |request, stop: Stop| {
+            let applied = stop.before(Box::pin(apply(&self.planner, request))).await;
+            let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
+            applied.ok_or_else(|| Failure::new(ErrorReason::ApiError, message))?
+        };
         self.calls
-            .serve("ApplyScaleDown", request, access, |request, stop| {
-                self.planner.apply(request, stop)
-            })
+            .serve("ApplyScaleDown", request, access, work)
             .await
     }
 }

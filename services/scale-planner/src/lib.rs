@@ -19,10 +19,7 @@ mod refusals;
 
 pub use input::PlanInput;
 use jiff::Timestamp;
-use offramp::scale_planner::v1::{
-    ApplyScaleDownRequest, ApplyScaleDownResponse, CheckRequest, CheckResponse,
-    PlanScaleDownRequest, PlanScaleDownResponse,
-};
+use offramp::scale_planner::v1::{PlanScaleDownRequest, PlanScaleDownResponse};
 use offramp::{ErrorReason, Failure};
 use offramp_runtime::{Stop, off_the_runtime};
 pub use plan::plan;
@@ -30,12 +27,7 @@ pub use read::Planner;
 pub use refusals::for_harm as refusal_for_harm;
 
 impl Planner {
-    pub async fn check(&self, request: CheckRequest, stop: Stop) -> Result<CheckResponse, Failure> {
-        let checking = Box::pin(check::check(self, request, stop.clone()));
-        stop.before(checking).await.ok_or_else(out_of_time)?
-    }
-
-    pub async fn plan(
+    async fn plan(
         &self,
         request: PlanScaleDownRequest,
         stop: Stop,
@@ -60,20 +52,6 @@ impl Planner {
             off_the_runtime(move || answer(input, refusal.unwrap_or_default())).await
         });
         stop.before(planning).await.ok_or_else(out_of_time)?
-    }
-
-    pub async fn apply(
-        &self,
-        request: ApplyScaleDownRequest,
-        stop: Stop,
-    ) -> Result<ApplyScaleDownResponse, Failure> {
-        let unsettled = || {
-            let message = "the call ended while the set kept changing or Cluster API lagged; it is safe to call again";
-            Failure::new(ErrorReason::ApiError, message)
-        };
-        stop.before(Box::pin(apply::apply(self, request)))
-            .await
-            .ok_or_else(unsettled)?
     }
 }
 

@@ -59,13 +59,10 @@ pub fn api_timed_out() -> Failure {
 pub async fn absent_is_none<T>(
     request: impl Future<Output = kube::Result<T>>,
 ) -> kube::Result<Option<T>> {
-    request.await.map(Some).or_else(|error| {
-        if has_code(&error, 404) {
-            Ok(None)
-        } else {
-            Err(error)
-        }
-    })
+    match request.await {
+        Err(error) if has_code(&error, 404) => Ok(None),
+        result => result.map(Some),
+    }
 }
 
 pub fn explain(doing: &str, error: &kube::Error) -> Failure {

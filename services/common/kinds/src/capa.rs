@@ -125,12 +125,7 @@ impl AwsCluster {
 
     /// The owning Cluster's name, which is what tags carry.
     pub fn cluster_name(&self) -> Option<&str> {
-        self.metadata
-            .owner_references
-            .iter()
-            .flatten()
-            .find(|owner| owner.kind == "Cluster")
-            .map(|owner| owner.name.as_str())
+        crate::owner_name(&self.metadata, "Cluster")
     }
 
     /// Whether the provider has finished with the machines and begun to delete the network, which is the signal for

@@ -14,7 +14,7 @@ pub mod records;
 pub mod time;
 
 pub use decoded::Decoded;
-use kube::{Resource, ResourceExt};
+use kube::{Resource, ResourceExt, core::ObjectMeta};
 use offramp::ObjectRef;
 
 pub fn reference<K: Resource<DynamicType = ()>>(object: &K) -> ObjectRef {
@@ -35,6 +35,11 @@ pub fn deletion_time(object: &impl Resource) -> Option<jiff::Timestamp> {
 
 pub fn creation_time(object: &impl Resource) -> Option<jiff::Timestamp> {
     object.meta().creation_timestamp.as_ref().map(|time| time.0)
+}
+
+fn owner_name<'a>(metadata: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
+    let mut owners = metadata.owner_references.iter().flatten();
+    Some(&owners.find(|owner| owner.kind == kind)?.name)
 }
 
 /// Whether a boolean annotation is set to true, in any letter case.

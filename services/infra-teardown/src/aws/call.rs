@@ -35,16 +35,12 @@ macro_rules! send {
 
 /// Follows a listing to its last page. A page may be empty and still have a successor.
 macro_rules! all_pages {
-    ($cloud:ident, $action:literal, $request:expr, $items:ident) => {
-        all_pages!(
-            $cloud,
-            $action,
-            $request,
-            $items,
-            set_next_token,
-            next_token
-        )?
-    };
+    ($cloud:ident, $action:literal, $request:expr, $items:ident) => {{
+        let request = $request;
+        let size = request.get_max_results().unwrap_or($crate::aws::PAGE);
+        let request = request.max_results(size);
+        all_pages!($cloud, $action, request, $items, set_next_token, next_token)?
+    }};
     ($cloud:ident, $action:literal, $request:expr, $items:ident, $set_token:ident, $token:ident) => {{
         let mut request = $request;
         let mut items = Vec::new();

@@ -2,13 +2,13 @@
 
 use aws_sdk_eks::types::{FargateProfileStatus, NodegroupStatus};
 
-use super::{CallError, Cloud, PAGE, all_pages, send};
+use super::{CallError, Cloud, all_pages, send};
 use crate::inventory::EksDependent;
 
 impl Cloud {
     /// The names of the region's EKS clusters.
     pub(crate) async fn eks_clusters(&self) -> Result<Vec<String>, CallError> {
-        let request = self.eks.list_clusters().max_results(PAGE);
+        let request = self.eks.list_clusters();
         Ok(all_pages!(self, "eks:ListClusters", request, clusters))
     }
 

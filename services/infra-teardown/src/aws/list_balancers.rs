@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use super::{CallError, Cloud, Listed, all_pages, send, text, texts};
+use super::{CallError, Cloud, Listed, all_pages, each, send, text};
 use crate::inventory::{Kind, Resource, Tags};
 
 const PAGE: i32 = 400;
@@ -41,7 +41,7 @@ impl Cloud {
             kind: Kind::LoadBalancer,
             id: text(it.load_balancer_arn()),
             vpc: text(it.vpc_id()),
-            subnets: texts(it.availability_zones().iter().map(|zone| zone.subnet_id())),
+            subnets: each(it.availability_zones(), |zone| zone.subnet_id()),
             groups: it.security_groups().to_vec(),
             has_unread_targets: true,
             ..Resource::default()
@@ -127,7 +127,7 @@ impl Cloud {
             id,
             target_groups
         );
-        Ok(texts(found.iter().map(|it| it.target_group_arn())))
+        Ok(each(&found, |it| it.target_group_arn()))
     }
 
     pub(super) async fn classic_load_balancers(&self, id: Option<&str>) -> Listed {

@@ -6,8 +6,8 @@ use aws_sdk_ec2::types::{Filter, Instance, NetworkInterface};
 use ipnet::IpNet;
 
 use super::{
-    CallError, Cloud, Extent, LARGE_PAGE, Listed, all_pages, base, filter, ranges, state, text,
-    texts,
+    CallError, Cloud, Extent, LARGE_PAGE, Listed, all_pages, base, each, filter, ranges, state,
+    text, texts,
 };
 use crate::inventory::{Interface, Inventory, Kind, Resource};
 use crate::plan::tags::KUBERNETES_TAG;
@@ -23,7 +23,7 @@ impl Cloud {
         let instances = found.iter().map(|it| Resource {
             state: state(it.state().and_then(|state| state.name())),
             subnets: texts([it.subnet_id()]),
-            groups: texts(it.security_groups().iter().map(|group| group.group_id())),
+            groups: each(it.security_groups(), |group| group.group_id()),
             doomed_volumes: doomed_volumes(it),
             ..base(Kind::Instance, it.instance_id(), it.vpc_id(), it.tags())
         });
@@ -66,7 +66,7 @@ impl Cloud {
             description: text(it.description()),
             instance: text(it.attachment().and_then(|to| to.instance_id())),
             subnets: texts([it.subnet_id()]),
-            groups: texts(it.groups().iter().map(|group| group.group_id())),
+            groups: each(it.groups(), |group| group.group_id()),
             addresses: private_addresses(it),
             is_managed: it.requester_managed() == Some(true)
                 || it

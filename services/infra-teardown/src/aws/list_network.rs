@@ -3,7 +3,7 @@
 use aws_sdk_ec2::types::{IpPermission, Vpc};
 use ipnet::IpNet;
 
-use super::{CallError, Cloud, Listed, PAGE, all_pages, base, ranges, send, state, text, texts};
+use super::{CallError, Cloud, Listed, all_pages, base, each, ranges, send, state, text, texts};
 use crate::inventory::{GroupRule, Kind, Resource};
 
 impl Cloud {
@@ -11,8 +11,7 @@ impl Cloud {
         let request = self
             .ec2
             .describe_vpcs()
-            .set_filters(self.vpc_filter("vpc-id"))
-            .max_results(PAGE);
+            .set_filters(self.vpc_filter("vpc-id"));
         let found = all_pages!(self, "ec2:DescribeVpcs", request, vpcs);
         let vpcs = found.iter().map(|it| Resource {
             dhcp_options: text(it.dhcp_options_id()),
@@ -24,7 +23,7 @@ impl Cloud {
 
     /// All of them: they belong to no VPC.
     pub(super) async fn dhcp_options(&self) -> Listed {
-        let request = self.ec2.describe_dhcp_options().max_results(PAGE);
+        let request = self.ec2.describe_dhcp_options();
         let found = all_pages!(self, "ec2:DescribeDhcpOptions", request, dhcp_options);
         let sets = found
             .iter()
@@ -36,8 +35,7 @@ impl Cloud {
         let request = self
             .ec2
             .describe_subnets()
-            .set_filters(self.in_vpc("subnet-id", id))
-            .max_results(PAGE);
+            .set_filters(self.in_vpc("subnet-id", id));
         let found = all_pages!(self, "ec2:DescribeSubnets", request, subnets);
         Ok(found
             .iter()
@@ -66,7 +64,7 @@ impl Cloud {
 
     /// All of them: a detached one has no VPC to filter by.
     pub(super) async fn internet_gateways(&self) -> Listed {
-        let request = self.ec2.describe_internet_gateways().max_results(PAGE);
+        let request = self.ec2.describe_internet_gateways();
         let found = all_pages!(
             self,
             "ec2:DescribeInternetGateways",
@@ -85,10 +83,7 @@ impl Cloud {
     }
 
     pub(super) async fn egress_only_gateways(&self) -> Listed {
-        let request = self
-            .ec2
-            .describe_egress_only_internet_gateways()
-            .max_results(PAGE);
+        let request = self.ec2.describe_egress_only_internet_gateways();
         let found = all_pages!(
             self,
             "ec2:DescribeEgressOnlyInternetGateways",
@@ -111,17 +106,12 @@ impl Cloud {
         let request = self
             .ec2
             .describe_route_tables()
-            .set_filters(self.in_vpc("route-table-id", id))
-            .max_results(PAGE);
+            .set_filters(self.in_vpc("route-table-id", id));
         let found = all_pages!(self, "ec2:DescribeRouteTables", request, route_tables);
         let tables = found.iter().map(|it| Resource {
             is_default: it.associations().iter().any(|to| to.main() == Some(true)),
-            subnets: texts(it.associations().iter().map(|to| to.subnet_id())),
-            associations: texts(
-                it.associations()
-                    .iter()
-                    .map(|to| to.route_table_association_id()),
-            ),
+            subnets: each(it.associations(), |to| to.subnet_id()),
+            associations: each(it.associations(), |to| to.route_table_association_id()),
             ..base(
                 Kind::RouteTable,
                 it.route_table_id(),
@@ -136,12 +126,11 @@ impl Cloud {
         let request = self
             .ec2
             .describe_network_acls()
-            .set_filters(self.in_vpc("network-acl-id", id))
-            .max_results(PAGE);
+            .set_filters(self.in_vpc("network-acl-id", id));
         let found = all_pages!(self, "ec2:DescribeNetworkAcls", request, network_acls);
         let lists = found.iter().map(|it| Resource {
             is_default: it.is_default() == Some(true),
-            subnets: texts(it.associations().iter().map(|to| to.subnet_id())),
+            subnets: each(it.associations(), |to| to.subnet_id()),
             ..base(
                 Kind::NetworkAcl,
                 it.network_acl_id(),
@@ -181,17 +170,14 @@ impl Cloud {
         let request = self
             .ec2
             .describe_nat_gateways()
-            .set_filter(self.in_vpc("nat-gateway-id", id))
-            .max_results(PAGE);
+            .set_filter(self.in_vpc("nat-gateway-id", id));
         let found = all_pages!(self, "ec2:DescribeNatGateways", request, nat_gateways);
         let gateways = found.iter().map(|it| Resource {
             state: state(it.state()),
             subnets: texts([it.subnet_id()]),
-            interfaces: texts(
-                it.nat_gateway_addresses()
-                    .iter()
-                    .map(|address| address.network_interface_id()),
-            ),
+            interfaces: each(it.nat_gateway_addresses(), |address| {
+                address.network_interface_id()
+            }),
             ..base(
                 Kind::NatGateway,
                 it.nat_gateway_id(),
@@ -206,14 +192,13 @@ impl Cloud {
         let request = self
             .ec2
             .describe_vpc_endpoints()
-            .set_filters(self.in_vpc("vpc-endpoint-id", id))
-            .max_results(PAGE);
+            .set_filters(self.in_vpc("vpc-endpoint-id", id));
         let found = all_pages!(self, "ec2:DescribeVpcEndpoints", request, vpc_endpoints);
         let endpoints = found.iter().map(|it| Resource {
             state: state(it.state()),
             label: text(it.service_name()),
             subnets: it.subnet_ids().to_vec(),
-            groups: texts(it.groups().iter().map(|group| group.group_id())),
+            groups: each(it.groups(), |group| group.group_id()),
             interfaces: it.network_interface_ids().to_vec(),
             ..base(Kind::Endpoint, it.vpc_endpoint_id(), it.vpc_id(), it.tags())
         });
@@ -221,10 +206,7 @@ impl Cloud {
     }
 
     pub(super) async fn endpoint_services(&self) -> Listed {
-        let request = self
-            .ec2
-            .describe_vpc_endpoint_service_configurations()
-            .max_results(PAGE);
+        let request = self.ec2.describe_vpc_endpoint_service_configurations();
         let found = all_pages!(
             self,
             "ec2:DescribeVpcEndpointServiceConfigurations",
@@ -247,8 +229,7 @@ impl Cloud {
         let request = self
             .ec2
             .describe_transit_gateway_vpc_attachments()
-            .set_filters(self.vpc_filter("vpc-id"))
-            .max_results(PAGE);
+            .set_filters(self.vpc_filter("vpc-id"));
         let found = all_pages!(
             self,
             "ec2:DescribeTransitGatewayVpcAttachments",
@@ -298,8 +279,7 @@ impl Cloud {
             let request = self
                 .ec2
                 .describe_vpc_peering_connections()
-                .set_filters(self.vpc_filter(side))
-                .max_results(PAGE);
+                .set_filters(self.vpc_filter(side));
             let found = all_pages!(
                 self,
                 "ec2:DescribeVpcPeeringConnections",

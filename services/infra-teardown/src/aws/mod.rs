@@ -31,7 +31,7 @@ use crate::inventory::{Inventory, Kind, Resource, Tags};
 use crate::plan::tags::cluster_tags;
 
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(15);
-/// The largest page that every paged EC2 listing accepts.
+/// The largest page that every paged EC2 or EKS listing accepts.
 const PAGE: i32 = 100;
 const LARGE_PAGE: i32 = 1000;
 
@@ -305,6 +305,10 @@ fn text(value: Option<&str>) -> String {
 
 fn texts<'a>(values: impl IntoIterator<Item = Option<&'a str>>) -> Vec<String> {
     values.into_iter().flatten().map(str::to_owned).collect()
+}
+
+fn each<T>(items: &[T], field: impl Fn(&T) -> Option<&str>) -> Vec<String> {
+    texts(items.iter().map(field))
 }
 
 /// Each value is a range in CIDR notation, or a single address.

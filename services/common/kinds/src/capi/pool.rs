@@ -70,12 +70,7 @@ impl Pool {
 
     /// The MachineDeployment that sets this MachineSet's count.
     pub fn deployment(&self) -> Option<&str> {
-        self.metadata
-            .owner_references
-            .iter()
-            .flatten()
-            .find(|owner| owner.kind == "MachineDeployment")
-            .map(|owner| owner.name.as_str())
+        crate::owner_name(&self.metadata, "MachineDeployment")
     }
 }
 

@@ -22,11 +22,11 @@ pub struct StoredBlocker {
     /// A typed reason, such as BudgetSpent.
     pub reason: String,
     pub object: StoredRef,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<StoredRef>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub causes: Vec<StoredRef>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<MicroTime>,
     pub waiting_can_help: bool,
     pub message: String,

@@ -31,7 +31,7 @@ pub struct Wait {
     #[serde(default)]
     pub seconds: u32,
     /// Set while it holds the removal.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<MicroTime>,
 }
 

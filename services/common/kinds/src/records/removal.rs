@@ -59,10 +59,10 @@ pub struct RemovalStatus {
     #[serde(default)]
     pub step: Step,
     /// Absent in a record of version 0.1.0, whose other fields imply it.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
     /// The state that a pause interrupted.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub resume_state: Option<State>,
     /// The removal ends once it has cleaned up.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -117,13 +117,13 @@ pub struct RemovalStatus {
     #[serde(default, skip_serializing_if = "is_default")]
     pub unlisted: Unlisted,
     /// Set before the first pod is touched.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub drain: Option<DrainCheckpoint>,
     /// Set before the hook comes off.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub handover: Option<Handover>,
     /// Set while the removal keeps its slot for the pods that it moved: since when the drain has been over.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub settling_since: Option<MicroTime>,
     /// The removal has given up its slot for good.
     #[serde(default, skip_serializing_if = "is_default")]
@@ -135,23 +135,23 @@ pub struct RemovalStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub ignored_settings: Vec<String>,
     /// Since when the hook has stayed with no evidence that drain is working.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub failing_since: Option<MicroTime>,
     /// Since when no call has reached the workload API.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub unreachable_since: Option<MicroTime>,
     /// When drain last saw that no other instance had the Node's name.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub node_checked_time: Option<MicroTime>,
     /// The Node was Ready=Unknown when it was last seen. That is the second sign that its instance is gone.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_seen_dead: bool,
     /// When offramp saw proof that the instance is gone.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub instance_gone_time: Option<MicroTime>,
     #[serde(default)]
     pub node_deletion_attempts: u32,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<MicroTime>,
     /// Finished and Blocked.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -172,7 +172,7 @@ pub struct Clocks {
 #[serde(rename_all = "camelCase")]
 pub struct PlannedPod {
     pub pod: StoredRef,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<StoredRef>,
     /// Evict, WaitForCompletion or Skip.
     pub action: String,
@@ -222,7 +222,7 @@ pub struct ForcedPod {
     /// BudgetOverridden, Fenced or GraceCut.
     pub method: String,
     /// Set if a hard deadline cut the pod's grace period: what it got.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub grace_period_seconds: Option<u32>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub budgets: Vec<StoredRef>,
@@ -244,7 +244,7 @@ pub struct SurgedPod {
 #[serde(rename_all = "camelCase")]
 pub struct DrainCheckpoint {
     pub start_time: MicroTime,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub pods_gone_time: Option<MicroTime>,
     /// For each workload, how many pods came back and were evicted again.
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]

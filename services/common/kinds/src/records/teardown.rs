@@ -39,9 +39,9 @@ pub struct TeardownStatus {
     #[serde(default)]
     pub phase: TeardownPhase,
     /// Set once the VPC has been seen in that account.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub scope: Option<StoredScope>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<StoredRef>,
     /// The provider's annotations that limit a teardown, which must outlive its object.
     #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
@@ -67,9 +67,9 @@ pub struct TeardownStatus {
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub traceparent: String,
     /// When the provider's object was first seen to be gone.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub provider_gone_time: Option<MicroTime>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<MicroTime>,
     /// IdentityWorks, Blocked and Finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]

@@ -15,9 +15,9 @@ pub type Why<'a> = (Reason, &'a str);
 pub struct StepRecord {
     pub name: Step,
     pub start_time: MicroTime,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub end_time: Option<MicroTime>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
+    #[serde(skip_serializing_if = "Option::is_none")]
     pub outcome: Option<Outcome>,
     // The name of a `Reason`. It is text, so that a record with a later release's reason still opens.
     /// A typed reason for the outcome, such as ClusterUnreachable.
