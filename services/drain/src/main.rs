@@ -8,8 +8,8 @@ use offramp_runtime::ServerArgs;
 /// Cordons a Node, evicts its pods and waits for their volumes.
 #[derive(Parser)]
 #[command(name = "offramp-drain", version)]
-// A drain's call stays open for as long as its pods take, so this service needs one for every Node that is leaving.
-#[command(mut_arg("max_calls", |flag| flag.default_value("4096")))]
+// A call stays open for as long as its pods take, so each Node that is leaving needs one. It takes about 200 KiB.
+#[command(mut_arg("max_calls", |flag| flag.default_value("2048")))]
 #[command(mut_arg("max_calls_per_cluster", |flag| flag.default_value("1024")))]
 struct Args {
     #[command(flatten)]

@@ -1928,7 +1928,8 @@ type PreviewDrainsRequest struct {
 	NodeSelector *string       `protobuf:"bytes,3,opt,name=node_selector,json=nodeSelector,proto3,oneof" json:"node_selector,omitempty"`
 	Options      *DrainOptions `protobuf:"bytes,4,opt,name=options,proto3" json:"options,omitempty"`
 	ServerDryRun bool          `protobuf:"varint,5,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
-	// Only select the Nodes: each preview has just its `node` and `provider_id`. Needs `node_selector`.
+	// Only select the Nodes: each preview has just its `node` and `provider_id`. Needs `node_selector`, and the
+	// verb "act" in place of "look".
 	OnlySelect    bool `protobuf:"varint,6,opt,name=only_select,json=onlySelect,proto3" json:"only_select,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
