@@ -18,7 +18,8 @@ pub async fn run() {
     let scene = &Scene::on(Lab::private(), "held", json!({})).await;
     let mut offramp = scene.install(json!({})).await;
     let nodes = populate(scene).await;
-    let port = scene.lab.workload.port;
+    // The Cluster's kubeconfig leads through the link.
+    let port = scene.link.port;
     let of_others = connections_to(port);
     offramp.start(&["drain"]).await;
 
@@ -54,6 +55,7 @@ pub async fn run() {
         samples.push(connections_to(port) - of_others);
         tokio::time::sleep(seconds(1)).await;
     }
+    assert!(samples[0] > 0.0, "the count misses the watches");
     figure("offramp", "connections", samples.iter().copied());
     figure("offramp", "MiB", [offramp.memory("VmHWM")].into_iter());
     at_most(
