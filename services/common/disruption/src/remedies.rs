@@ -57,6 +57,8 @@ pub enum Remedy {
     MakeRoomFor(ObjectRef),
     /// In this namespace.
     FindMissingPods(String),
+    /// End what refuses the pods of this namespace.
+    AdmitPods(String),
     /// Of this object.
     AskOperator(ObjectRef),
     WaitForOperator,
@@ -119,6 +121,9 @@ impl Remedy {
             Self::FindMissingPods(_) => {
                 "Find out why they are not created, or why they are stuck on a dead Node"
             }
+            Self::AdmitPods(_) => {
+                "Repair the webhook, or change the policy or quota, that refuses the pod. To see each refusal"
+            }
             Self::AskOperator(operated) => &format!(
                 "Read the status of {} and its operator's log. Overriding this budget can lose data.",
                 text::escape_backticks(&operated.to_string())
@@ -169,6 +174,13 @@ impl Remedy {
                 "-n",
                 namespace,
                 "--field-selector=type=Warning",
+            ]),
+            Self::AdmitPods(namespace) => kubectl::command(&[
+                "get",
+                "events",
+                "-n",
+                namespace,
+                "--field-selector=reason=FailedCreate",
             ]),
             Self::AskOperator(_)
             | Self::WaitForOperator

@@ -56,8 +56,7 @@ impl Explainer<'_> {
             budget,
             healthy: self.peers.healthy(budget),
             blamed,
-            why_no_room: unschedulable
-                .and_then(|it| it.message.as_deref().or(it.reason.as_deref())),
+            quote: unschedulable.and_then(|it| it.message.as_deref().or(it.reason.as_deref())),
             has_operator: pod::has_operator(pod),
             is_ready: pod::is_ready(pod),
             dead_node: (!observed.node.is_ready()).then(|| pod::node(pod)),

@@ -25,6 +25,8 @@ pub enum Refusal {
     NotProcessed,
     /// It waits for a pod that finds no Node.
     NoRoom,
+    /// It waits for a pod that the API server refuses to create.
+    ReplacementRefused,
     BrokenPods,
     /// Pods that it counts on do not exist.
     MissingPods,
@@ -35,6 +37,8 @@ pub enum Refusal {
 /// Why one of a budget's pods is not going to become healthy. The gravest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Down {
+    /// It has been evicted, and the API server refuses to create its replacement.
+    Refused,
     Unschedulable,
     Broken,
     /// It has been evicted, and nothing replaces it.
@@ -58,14 +62,17 @@ pub fn diagnose<Pod>(
     }
     let mut gravest: Option<(Pod, Down)> = None;
     for (pod, why) in down {
-        if why == Down::Unschedulable {
-            return (Refusal::NoRoom, Some(pod));
-        }
         if gravest.as_ref().is_none_or(|(_, other)| why < *other) {
             gravest = Some((pod, why));
         }
+        // Nearly all of a large budget's pods may be down, and either of these is reason enough.
+        if why <= Down::Unschedulable {
+            break;
+        }
     }
     match gravest {
+        Some((pod, Down::Refused)) => (Refusal::ReplacementRefused, Some(pod)),
+        Some((pod, Down::Unschedulable)) => (Refusal::NoRoom, Some(pod)),
         Some((pod, Down::Broken)) => (Refusal::BrokenPods, Some(pod)),
         Some(_) => (Refusal::NeverAllows, None),
         None => (Refusal::Spent, None),
@@ -89,6 +96,7 @@ impl Refusal {
             Self::NeverAllows => (Reason::BudgetNeverAllows, Cause::BudgetNeverAllows),
             Self::Operator => (Reason::WaitingForOperator, Cause::HeldByOperator),
             Self::NoRoom => (Reason::ReplacementUnschedulable, Cause::NoRoom),
+            Self::ReplacementRefused => (Reason::ReplacementRefused, Cause::ReplacementRefused),
             Self::BrokenPods | Self::MissingPods => {
                 (Reason::BudgetHeldByUnhealthyPods, Cause::BrokenWorkload)
             }
@@ -100,9 +108,12 @@ impl Refusal {
         matches!(self, Self::Operator | Self::NotProcessed | Self::Spent)
     }
 
-    /// Where one pod finds no Node, an extra one would not either.
+    /// Where one pod finds no Node or is refused, an extra one would fare no better.
     pub fn surge_may_cure(self) -> bool {
-        !matches!(self, Self::SeveralBudgets | Self::NoRoom)
+        !matches!(
+            self,
+            Self::SeveralBudgets | Self::NoRoom | Self::ReplacementRefused
+        )
     }
 }
 
@@ -143,8 +154,8 @@ pub struct Held<'a> {
     pub healthy: i32,
     /// The pods that [`diagnose`] blames.
     pub blamed: Vec<ObjectRef>,
-    /// The scheduler's words about the first of them.
-    pub why_no_room: Option<&'a str>,
+    /// The scheduler's words about the first of them, or the API server's about a pod that it refuses.
+    pub quote: Option<&'a str>,
     pub workload: Option<ObjectRef>,
     pub has_operator: bool,
     pub is_ready: bool,
@@ -201,6 +212,7 @@ impl Held<'_> {
         } = self.budget;
         let healthy = self.healthy;
         let blamed = names(&self.blamed, 3);
+        let quote = self.quote.map(|it| format!(": {it}")).unwrap_or_default();
         match refusal {
             Refusal::NeverAllows | Refusal::SeveralBudgets => {
                 let why = match &self.budget.sync_error {
@@ -228,11 +240,10 @@ impl Held<'_> {
                 format!("the disruption controller has not yet processed {object}")
             }
             Refusal::NoRoom => {
-                let quote = self
-                    .why_no_room
-                    .map(|it| format!(": {it}"))
-                    .unwrap_or_default();
                 format!("{object} waits for pod {blamed}, which cannot be scheduled{quote}")
+            }
+            Refusal::ReplacementRefused => {
+                format!("{object} waits for a pod that the API server refuses to create{quote}")
             }
             Refusal::BrokenPods => {
                 format!("{object} is used up by pods that are not Ready: {blamed}")
@@ -281,6 +292,9 @@ impl Held<'_> {
             Refusal::MissingPods => vec![Some(Remedy::FindMissingPods(
                 budget.object.namespace.clone(),
             ))],
+            Refusal::ReplacementRefused => {
+                vec![Some(Remedy::AdmitPods(budget.object.namespace.clone()))]
+            }
             Refusal::Operator => vec![Some(Remedy::WaitForOperator)],
             Refusal::NotProcessed => vec![Some(Remedy::WaitForController)],
             Refusal::Spent => vec![Some(Remedy::WaitForReplacement)],

@@ -220,7 +220,7 @@ fn each_cause_has_the_remedies_that_cure_it() {
             budget: &budget,
             healthy: budget.healthy,
             blamed: vec![object("Pod", "peer")],
-            why_no_room: None,
+            quote: None,
             workload: Some(object("Deployment", "web")),
             has_operator: false,
             is_ready: true,

@@ -25,7 +25,7 @@ impl Reporter<'_> {
             budget: model.budget(refused.budget),
             healthy: refused.healthy,
             blamed: Vec::from_iter(refused.peer.map(|peer| model.pod_ref(peer))),
-            why_no_room: None,
+            quote: None,
             workload: workload.cloned(),
             has_operator: model.owner(pod).is_some_and(|owner| owner.is_operator),
             is_ready: model.pods[pod].trimmed.health == Health::Healthy,

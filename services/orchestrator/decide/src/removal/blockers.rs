@@ -81,6 +81,7 @@ impl Blockers {
                 BudgetNeverAllows
                 | MultipleBudgets
                 | BudgetHeldByUnhealthyPods
+                | ReplacementRefused
                 | ReplacementUnschedulable => {
                     let command = force(&[]);
                     format!("{remedy} As a last resort, in the management cluster: {command}")
