@@ -33,6 +33,13 @@ impl Blocker {
         }
     }
 
+    /// Appends to the message. If the two are too long together, the old message is what is cut.
+    pub fn with_addition(self, addition: &str) -> Self {
+        let addition = text::clip(addition, MAX_TEXT_BYTES / 2);
+        let message = text::clip(&self.message, MAX_TEXT_BYTES - addition.len()) + &addition;
+        Self { message, ..self }
+    }
+
     pub fn with_causes(mut self, causes: impl IntoIterator<Item = ObjectRef>) -> Self {
         const MAX_CAUSES: usize = 8;
         self.causes.extend(causes);

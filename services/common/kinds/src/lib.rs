@@ -10,6 +10,7 @@ pub mod kubeconfig;
 pub mod kubectl;
 pub mod marks;
 pub mod node;
+pub mod patience;
 pub mod records;
 pub mod time;
 
