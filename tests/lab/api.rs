@@ -37,6 +37,7 @@ fn api_version(kind: &str) -> &'static str {
         "Job" | "CronJob" => "batch/v1",
         "PodDisruptionBudget" => "policy/v1",
         "VolumeAttachment" => "storage.k8s.io/v1",
+        "PriorityClass" => "scheduling.k8s.io/v1",
         "Lease" => "coordination.k8s.io/v1",
         "NetworkPolicy" => "networking.k8s.io/v1",
         "CustomResourceDefinition" => "apiextensions.k8s.io/v1",
@@ -62,6 +63,7 @@ fn has_namespace(kind: &str) -> bool {
         "Node",
         "Namespace",
         "PersistentVolume",
+        "PriorityClass",
         "VolumeAttachment",
         "CustomResourceDefinition",
     ];

@@ -296,14 +296,19 @@ fn etcd_flags(store: u16, peer: u16) -> String {
 /// This etcd is too old for streaming lists.
 fn api_server_flags(store: u16, port: u16, role: Role) -> String {
     let for_pods = match role {
-        Role::ManagementWithPods => "--kubelet-preferred-address-types=InternalIP",
-        // No controller makes the ServiceAccounts that this plugin would ask for.
-        Role::Management | Role::Workload => "--disable-admission-plugins=ServiceAccount",
+        Role::ManagementWithPods => {
+            "--kubelet-preferred-address-types=InternalIP --service-cluster-ip-range=10.0.0.0/24"
+        }
+        // No controller makes the ServiceAccounts that this plugin would ask for. The API server dials a webhook at its
+        // Service's address, so those are on loopback.
+        Role::Management | Role::Workload => {
+            "--disable-admission-plugins=ServiceAccount --service-cluster-ip-range=127.77.0.0/16"
+        }
     };
     format!(
         "--etcd-servers=http://127.0.0.1:{store} --secure-port={port} --bind-address=127.0.0.1 --advertise-address=127.0.0.1 \
          --endpoint-reconciler-type=none --tls-cert-file=server.crt --tls-private-key-file=server.key \
-         --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false --service-cluster-ip-range=10.0.0.0/24 \
+         --token-auth-file=tokens.csv --authorization-mode=RBAC --anonymous-auth=false \
          --service-account-issuer=https://127.0.0.1:{port} --service-account-key-file=accounts.pub \
          --service-account-signing-key-file=accounts.key --feature-gates=WatchList=false \
          --client-ca-file=ca.crt {for_pods} --audit-policy-file=audit.json --audit-log-path=audit.log --audit-log-maxsize=4000"

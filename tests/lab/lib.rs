@@ -38,6 +38,7 @@ pub mod sim;
 pub mod tools;
 mod wait;
 pub mod webhook;
+pub mod webhook_service;
 
 pub use capi::{UNVALIDATED, runs_capi_v1_14};
 pub use lab::{Lab, install_crd, provider_crd};
