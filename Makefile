@@ -74,7 +74,7 @@ soak: build
 	OFFRAMP_SEEDS=1000000 cargo test --locked --release --package offramp-decide --test simulation
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
-	OFFRAMP_FORECASTS=60 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
+	OFFRAMP_FORECASTS=300 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 	cargo test --locked --workspace --test scenarios -- --ignored
 
 # make bench ONLY=planner runs one group. docs/benchmarks.md lists them.

@@ -19,7 +19,8 @@ pub fn is_serving(pod: &Value) -> bool {
 }
 
 impl Scene {
-    fn template(&self, app: &str, changes: &Value) -> Value {
+    /// The pod of `app`, with `changes` laid over it.
+    pub fn template(&self, app: &str, changes: &Value) -> Value {
         let spec = json!({"nodeSelector": {"scene": self.name}, "containers": [{"name": "app", "image": "app"}]});
         merged(
             json!({"metadata": {"labels": {"app": app}}, "spec": spec}),

@@ -1,0 +1,219 @@
+//! One seed's cluster: a pool of Machines, one or two more, the workloads and at most one guard.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use offramp_tests::api::items;
+use offramp_tests::apps::is_serving;
+use offramp_tests::webhook_service::WebhookService;
+
+use super::apps::{self, App, Quirk, ROLLOUT, Shape};
+use super::guards::Guard;
+use super::pods::{Pods, app_of};
+use crate::support::*;
+
+pub const POOL: &str = "pool";
+
+pub struct Cluster {
+    pub pods: Pods,
+    _server: Option<WebhookService>,
+    pub scene: Scene,
+    /// The pool's Machines, and then the others.
+    pub machines: Vec<String>,
+    pub pool_size: usize,
+    pub apps: Vec<App>,
+    pub guard: Option<Guard>,
+}
+
+impl Cluster {
+    pub async fn generate(lab: Arc<Lab>, name: &str, is_managed: bool, random: &mut Rng) -> Self {
+        let mode = match is_managed {
+            true => labelled(marks::MODE, "manage"),
+            false => json!({}),
+        };
+        let scene = Scene::on(lab, name, mode).await;
+        let pool_size = random.usize(2..4);
+        let machines = add_machines(&scene, pool_size, random).await;
+        let nodes: Vec<_> = machines.iter().map(|it| scene.node(it)).collect();
+        let mut cluster = Self {
+            pods: Pods::of(&scene),
+            _server: None,
+            scene,
+            machines,
+            pool_size,
+            apps: Vec::new(),
+            guard: None,
+        };
+        for index in 0..random.usize(2..6) {
+            let app = apps::add(&cluster.scene, index, &nodes, random).await;
+            cluster.apps.push(app);
+            // The next workload may have an affinity or anti-affinity to these pods, so they are scheduled first.
+            cluster.comes_to_rest().await;
+        }
+        if random.u8(..4) == 0 {
+            apps::share_a_budget(&mut cluster.apps, random);
+        }
+        if random.u8(..5) < 2 {
+            cluster.add_guard(random).await;
+        }
+        cluster.add_budgets().await;
+        cluster
+    }
+
+    async fn add_guard(&mut self, random: &mut Rng) {
+        let guard = Guard::choose(&self.apps, random);
+        self.apps
+            .extend(guard.add_server(&self.scene, random).await);
+        self.comes_to_rest().await;
+        self._server = Some(guard.enforce(&self.scene).await);
+        for app in &mut self.apps {
+            app.faults += usize::from(guard.only.as_ref().is_none_or(|it| *it == app.name));
+        }
+        self.guard = Some(guard);
+    }
+
+    async fn add_budgets(&self) {
+        let all = self.apps.iter().flat_map(|it| it.budgets.clone());
+        for (name, spec) in all.collect::<BTreeMap<_, _>>() {
+            let kube = &self.scene.workload;
+            kube.create("PodDisruptionBudget", &name, json!({"spec": spec}))
+                .await;
+            // A budget that its controller cannot work out gets only a condition.
+            kube.until("PodDisruptionBudget", &name, "is processed", |it| {
+                condition(it, "DisruptionAllowed").is_object()
+            })
+            .await;
+        }
+    }
+
+    /// Waits until every pod exists, and is Ready, crashing, finished or not to be scheduled.
+    async fn comes_to_rest(&self) {
+        let has_twin = |it: &App| matches!(it.quirk, Quirk::FinishedTwin | Quirk::GatedTwin);
+        let wanted = self.apps.iter();
+        let wanted: usize = wanted
+            .map(|it| it.replicas + usize::from(has_twin(it)))
+            .sum();
+        let is_at_rest = |pod: &Value| {
+            let containers = items(&pod["status"]["containerStatuses"]);
+            let is_refused = condition(pod, "PodScheduled")["status"] == "False"
+                && pod["status"]["nominatedNodeName"].is_null();
+            let has_settled = is_serving(pod)
+                || is_refused
+                || pod["status"]["phase"] == "Succeeded"
+                || containers.iter().any(|it| it["restartCount"] != 0);
+            has_settled && !is_deleting(pod)
+        };
+        // Nothing replaces a Job's or an operator's pod that was preempted.
+        let can_preempt = self.apps.iter().any(|it| it.quirk == Quirk::HighPriority);
+        let mut calm = 0;
+        let what = format!("{} is at rest", self.scene.name);
+        eventually(&what, async || {
+            let pods = self.pods.now();
+            let is_calm = pods.iter().all(is_at_rest);
+            calm = if is_calm { calm + 1 } else { 0 };
+            is_calm && (pods.len() == wanted || (can_preempt && calm > 50))
+        })
+        .await;
+    }
+
+    pub fn app(&self, name: &str) -> Option<&App> {
+        self.apps.iter().find(|it| name.starts_with(&it.name))
+    }
+
+    /// Does what the controllers of the custom resources would.
+    pub async fn run_operators(&self, cordoned: &[&str]) {
+        let kube = &self.scene.workload;
+        for app in self.apps.iter().filter(|it| it.shape == Shape::Rollout) {
+            let replicas = &kube.get(ROLLOUT, &app.name).await["spec"]["replicas"];
+            let spec = json!({"spec": {"replicas": replicas}});
+            let set = format!("{}-5c7f9", app.name);
+            kube.patch("ReplicaSet", &set, spec).await;
+        }
+        for pod in self.pods.now() {
+            let node = pod["spec"]["nodeName"].as_str().unwrap_or_default();
+            let is_operated = self
+                .app(app_of(&pod))
+                .is_some_and(App::has_working_operator);
+            if !is_operated || is_deleting(&pod) || !cordoned.contains(&node) {
+                continue;
+            }
+            // A guard may refuse either request.
+            let pods = kube.api("Pod");
+            if pods.delete(name(&pod), &Default::default()).await.is_ok() {
+                let metadata = &pod["metadata"];
+                let successor = json!({
+                    "metadata": {"labels": metadata["labels"], "ownerReferences": metadata["ownerReferences"]},
+                    "spec": {"nodeSelector": pod["spec"]["nodeSelector"], "containers": pod["spec"]["containers"]},
+                });
+                let name = format!("{}1", name(&pod));
+                let _ = kube.try_create("Pod", &name, successor).await;
+            }
+        }
+    }
+
+    /// A large Node in each zone.
+    pub async fn make_room(&self) {
+        let kube = &self.scene.workload;
+        let count = kube
+            .list("Node", &format!("scene={}", self.scene.name))
+            .await
+            .len();
+        for zone in ["a", "b"] {
+            let name = self.scene.node(&format!("added-{count}{zone}"));
+            let mut node = sim::node(&self.scene.name, &name, &format!("lab://{name}"), zone);
+            node["status"]["allocatable"]["cpu"] = json!("32");
+            kube.create("Node", &name, node).await;
+        }
+    }
+
+    /// Makes the app's pods stop crashing.
+    pub async fn repair(&self, app: &App) {
+        let kube = &self.scene.workload;
+        let sound = json!({"metadata": {"annotations": {sim::CRASHING: null}}});
+        let template = json!({"spec": {"template": sound}});
+        let _ = match app.shape {
+            Shape::Rollout => {
+                let set = format!("{}-5c7f9", app.name);
+                kube.try_patch("ReplicaSet", &set, template).await
+            }
+            _ => kube.try_patch("Deployment", &app.name, template).await,
+        };
+        for pod in self.pods.now().iter().filter(|it| app_of(it) == app.name) {
+            let _ = kube.try_patch("Pod", name(pod), sound.clone()).await;
+        }
+    }
+}
+
+async fn add_machines(scene: &Scene, pool_size: usize, random: &mut Rng) -> Vec<String> {
+    let (surge, unavailable) = apps::pick(random, &[(3, (1, 0)), (1, (0, 1)), (1, (2, 1))]);
+    let limits = json!({"maxSurge": surge, "maxUnavailable": unavailable});
+    let strategy = json!({"spec": {"rollout": {"strategy": {"type": "RollingUpdate", "rollingUpdate": limits}}}});
+    scene
+        .create_pool("MachineDeployment", POOL, pool_size as u32, strategy)
+        .await;
+    let others = ["b1", "b2"][..random.usize(1..3)].to_vec();
+    for other in &others {
+        let in_zone = json!({"spec": {"failureDomain": "b"}});
+        scene.create_machine(other, json!({}), in_zone).await;
+    }
+    let mut machines = scene.pool_machines(POOL, pool_size).await;
+    for other in others {
+        let node = scene.running(other).await;
+        match random.u8(..4) {
+            0 if other == "b2" => {
+                let taint = json!({"key": "special", "effect": "NoSchedule"});
+                let tainted = json!({"spec": {"taints": [taint]}});
+                scene.workload.patch("Node", &node, tainted).await;
+            }
+            1 => {
+                let small = json!({"status": {"allocatable": {"cpu": "4"}}});
+                let patched = scene.workload.try_patch_status("Node", &node, small);
+                patched.await.unwrap();
+            }
+            _ => {}
+        }
+        machines.push(other.to_owned());
+    }
+    machines
+}
