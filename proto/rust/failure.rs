@@ -40,7 +40,9 @@ impl Failure {
             }
             TargetMismatch | KubeconfigMissing | KubeconfigInvalid | CredentialsRejected
             | MissingPermission | InvalidConfiguration | FencingRefused | VpcUnknown
-            | IdentityUnusable | ScaleDownRefused | TooLarge => Code::FailedPrecondition,
+            | IdentityUnusable | ScaleDownRefused | TooLarge | WriteRefused => {
+                Code::FailedPrecondition
+            }
             ApiUnreachable | ApiError | CloudError => Code::Unavailable,
             Overloaded => Code::ResourceExhausted,
             CallerUnknown => Code::Unauthenticated,
@@ -92,6 +94,7 @@ impl Failure {
             InvalidConfiguration | VpcUnknown => BlockerReason::InvalidConfiguration,
             ApiUnreachable => BlockerReason::ApiUnreachable,
             TargetMismatch | VpcNotFound => BlockerReason::TargetMismatch,
+            WriteRefused => BlockerReason::PatchRefused,
             CloudError => BlockerReason::CloudError,
             _ => BlockerReason::ServiceFailing,
         };

@@ -15,7 +15,7 @@ use kube::ResourceExt;
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, ApplyScaleDownResponse, Plan};
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{explain, with_timeout};
-use offramp_kinds::api::{is_missing_right, is_refusal, is_stale};
+use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, is_missing_right, is_refusal, is_stale};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
@@ -55,10 +55,9 @@ impl From<kube::Error> for Setback {
         } else if matches!(&error, kube::Error::Api(status) if is_missing_right(status)) {
             Self::Rejected(failure)
         } else if is_refusal(&error) {
-            let remedy =
-                "Do what the message asks, or check the admission policy or webhook that it names.";
             Self::Rejected(
-                Failure::new(ErrorReason::ScaleDownRefused, failure.message).with_remedy(remedy),
+                Failure::new(ErrorReason::ScaleDownRefused, failure.message)
+                    .with_remedy(DO_WHAT_ADMISSION_ASKS),
             )
         } else {
             Self::Failed(failure)

@@ -7,7 +7,7 @@
 use std::{error::Error, io, time::Duration};
 
 use offramp::{ErrorReason, Failure};
-use offramp_kinds::api::has_code;
+use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, has_code, is_denied_by_admission};
 
 /// The limit for a whole request, with the client's retries and the response's body. The client's own limits cover
 /// only the wait for a response to begin.
@@ -70,6 +70,7 @@ pub fn explain(doing: &str, error: &kube::Error) -> Failure {
     let (reason, cause) = match error {
         Api(status) => {
             let reason = match status.code {
+                400..=403 | 422 if is_denied_by_admission(status) => ErrorReason::WriteRefused,
                 401 => ErrorReason::CredentialsRejected,
                 403 => ErrorReason::MissingPermission,
                 // A load balancer with nothing behind it.
@@ -108,6 +109,7 @@ pub fn explain(doing: &str, error: &kube::Error) -> Failure {
         ErrorReason::MissingPermission => {
             "Grant that right, with a Role or ClusterRole, to the user that is named."
         }
+        ErrorReason::WriteRefused => DO_WHAT_ADMISSION_ASKS,
         ErrorReason::ApiUnreachable => CHECK_THE_LINK,
         _ => "If this lasts, check the API server's health.",
     };

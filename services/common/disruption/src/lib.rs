@@ -13,5 +13,6 @@ pub mod refusal;
 pub mod remedies;
 pub mod rules;
 pub mod selector;
+pub mod webhook;
 
 pub type Labels = std::collections::BTreeMap<String, String>;

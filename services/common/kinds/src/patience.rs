@@ -10,6 +10,8 @@ use offramp::{Blocker, BlockerReason, text};
 
 use crate::time;
 
+/// For a write whose webhook cannot be reached, in place of its reason's time. It lets the webhook's only pod restart.
+pub const WEBHOOK_DOWN: Duration = Duration::from_secs(30);
 const ALTERNATIVE: &str = " Or: ";
 
 /// How long a blocker may stand with no progress. It is zero for a reason that needs a person from the start, and None
@@ -39,8 +41,6 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         | Held => 0,
         // These waits have a known end, and their time runs from it.
         PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed => 30,
-        // Long enough for a webhook's only pod to restart.
-        WebhookDown => 30,
         // A write may take 38 s, so this allows three tries.
         RequestPending | ServiceFailing | ApiUnreachable | PatchRefused => 2 * 60,
         EvictionRefused | WaitingForOperator | NodeStillReady | CloudError => 5 * 60,
@@ -59,7 +59,18 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
 /// period, it is that end, which may be in the future. The message gives the limit and not the age, so that a stored
 /// blocker changes only once.
 pub fn apply(blocker: Blocker, last_progress: Timestamp, now: Timestamp) -> Blocker {
-    let limit = of(blocker.reason()).filter(|limit| time::elapsed(last_progress, now) >= *limit);
+    let limit = of(blocker.reason());
+    apply_limit(blocker, limit, last_progress, now)
+}
+
+/// Like [`apply`], for a blocker whose case has a time of its own.
+pub fn apply_limit(
+    blocker: Blocker,
+    limit: Option<Duration>,
+    last_progress: Timestamp,
+    now: Timestamp,
+) -> Blocker {
+    let limit = limit.filter(|limit| time::elapsed(last_progress, now) >= *limit);
     match limit.filter(|_| blocker.waiting_can_help) {
         None => blocker,
         Some(Duration::ZERO) => needing_a_person(blocker, ""),

@@ -1,0 +1,48 @@
+//! An admission webhook that fails closed and cannot be reached, and what gets a request past it.
+
+use offramp::{ObjectRef, text};
+use offramp_kinds::kubectl;
+use serde_json::json;
+
+use crate::remedies::Reader;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct DownWebhook {
+    pub name: String,
+    /// The webhook configurations that have it. Empty if they are not known.
+    pub configurations: Vec<ObjectRef>,
+    /// None if it is called by URL.
+    pub service: Option<ObjectRef>,
+}
+
+impl DownWebhook {
+    pub fn remedy(&self, reader: Reader) -> String {
+        let name = text::escape_backticks(&self.name);
+        if self.configurations.is_empty() {
+            let kinds = "validatingwebhookconfigurations,mutatingwebhookconfigurations";
+            let columns =
+                "custom-columns=KIND:.kind,NAME:.metadata.name,WEBHOOKS:.webhooks[*].name";
+            return reader.advise(
+                &format!("Repair the webhook {name}, or set its failurePolicy to Ignore. To find its configuration"),
+                &kubectl::command(&["get", kinds, "-o", columns]),
+            );
+        }
+        // A strategic merge finds the webhook by its name, and leaves the configuration's others alone.
+        let change =
+            json!({"webhooks": [{"name": self.name, "failurePolicy": "Ignore"}]}).to_string();
+        let patch = |it| kubectl::on_object("patch", it, &["--type", "strategic", "-p", &change]);
+        let patches: Vec<_> = self.configurations.iter().map(patch).collect();
+        let fail_open = reader.advise(
+            &format!("Let requests pass unchecked whenever the webhook {name} does not answer"),
+            &patches.join(" "),
+        );
+        let repair = match &self.service {
+            Some(service) => reader.advise(
+                "Repair the pods of its Service. This shows their selector",
+                &kubectl::describe(service),
+            ),
+            None => "Repair the server at its URL.".to_owned(),
+        };
+        format!("{fail_open} Or: {repair}")
+    }
+}
