@@ -8,6 +8,7 @@ pub mod budget;
 pub mod class;
 pub mod deployment;
 pub mod eligibility;
+pub mod job;
 pub mod pod;
 pub mod refusal;
 pub mod remedies;
