@@ -48,6 +48,8 @@ drain:
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
     # For a dry run's forecast.
     - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
+    - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list]}
+    - {apiGroups: [batch], resources: [jobs], verbs: [list]}
     - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
     # For a forecast, and for a remedy that adds a replica.
     - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list, watch]}
@@ -77,7 +79,8 @@ scale-planner:
   managementCluster:
     - {apiGroups: [""], resources: [namespaces, nodes, persistentvolumes, pods, services], verbs: [list]}
     - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list]}
-    - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+    - {apiGroups: [apps], resources: [deployments, replicasets, statefulsets], verbs: [list]}
+    - {apiGroups: [batch], resources: [jobs], verbs: [list]}
     - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
     - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}

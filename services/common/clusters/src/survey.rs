@@ -7,12 +7,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::apps::v1::{ReplicaSet, StatefulSet};
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::Client;
 use kube::api::{ListParams, ObjectList};
 use kube::core::{ListMeta, Request};
 use offramp::{ErrorReason, Failure};
-use offramp_forecast::Snapshot;
+use offramp_forecast::{ListedNode, Snapshot};
 use offramp_kinds::api::{Readable, list_in_pages};
 use offramp_kinds::{Decoded, reference};
 use parking_lot::Mutex;
@@ -68,9 +69,22 @@ impl Survey {
             )?;
             reader.optional(Snapshot::add_service).await
         };
+        // `add_pod` lays its controller's template over each pod.
+        let workloads_then_pods = async {
+            tokio::try_join!(
+                reader.if_allowed(reader.list::<ReplicaSet, _>(Snapshot::add_workload)),
+                reader.if_allowed(reader.list::<StatefulSet, _>(Snapshot::add_workload)),
+                reader.optional(Snapshot::add_job),
+            )?;
+            reader.list::<Pod, _>(Snapshot::add_pod).await
+        };
+        let add_node = |snapshot: &mut Snapshot, listed: ListedNode| {
+            note_if_undecoded(snapshot, &listed.node);
+            snapshot.add_listed_node(listed);
+        };
         tokio::try_join!(
-            Box::pin(reader.required(Snapshot::add_node)),
-            Box::pin(reader.list::<Pod, _>(Snapshot::add_pod)),
+            Box::pin(reader.list::<Node, _>(add_node)),
+            Box::pin(workloads_then_pods),
             Box::pin(reader.required(Snapshot::add_budget)),
             Box::pin(reader.optional(Snapshot::add_volume)),
             Box::pin(reader.optional(Snapshot::add_namespace)),
@@ -97,7 +111,14 @@ impl Reader<'_> {
         &self,
         add: fn(&mut Snapshot, K),
     ) -> Result<(), Failure> {
-        match self.required(add).await {
+        self.if_allowed(self.required(add)).await
+    }
+
+    async fn if_allowed(
+        &self,
+        read: impl Future<Output = Result<(), Failure>>,
+    ) -> Result<(), Failure> {
+        match read.await {
             Err(failure) if failure.reason == ErrorReason::MissingPermission => {
                 self.survey.lock().snapshot.unread.push(failure.message);
                 Ok(())
@@ -111,11 +132,7 @@ impl Reader<'_> {
         add: fn(&mut Snapshot, K),
     ) -> Result<(), Failure> {
         let add_decoded = move |snapshot: &mut Snapshot, decoded: Decoded<K>| {
-            if decoded.error.is_some() && snapshot.unread.len() < MAX_UNREAD {
-                snapshot
-                    .unread
-                    .push(format!("{} cannot be decoded", reference(&decoded)));
-            }
+            note_if_undecoded(snapshot, &decoded);
             add(snapshot, decoded.object);
         };
         self.list::<K, _>(add_decoded).await
@@ -168,6 +185,14 @@ impl Reader<'_> {
             .request_text(request.map_err(kube::Error::BuildRequest)?)
             .await?;
         serde_json::from_str(&text).map_err(kube::Error::SerdeError)
+    }
+}
+
+fn note_if_undecoded<K: Readable>(snapshot: &mut Snapshot, decoded: &Decoded<K>) {
+    if decoded.error.is_some() && snapshot.unread.len() < MAX_UNREAD {
+        snapshot
+            .unread
+            .push(format!("{} cannot be decoded", reference(decoded)));
     }
 }
 

@@ -53,7 +53,12 @@ mod tests {
             (Some(3), 1, vec![disrupted("Count")], Some(2)),
             (Some(3), 0, vec![disrupted("FailJob")], Some(0)),
             (Some(3), 0, vec![exits("In", 42), disrupted("Ignore")], None),
-            (Some(3), 0, vec![exits("NotIn", 42), disrupted("Ignore")], Some(0)),
+            (
+                Some(3),
+                0,
+                vec![exits("NotIn", 42), disrupted("Ignore")],
+                Some(0),
+            ),
         ];
         for (limit, failed, rules, expected) in cases {
             let spec = json!({"backoffLimit": limit, "podFailurePolicy": {"rules": rules}, "template": {}});

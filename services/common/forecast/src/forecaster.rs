@@ -11,7 +11,7 @@ use offramp::Failure;
 
 use crate::run::{self, Departure, Placement};
 use crate::world::World;
-use crate::{Model, NodeId, PodId, Trouble, TroubleKind};
+use crate::{BudgetId, Model, NodeId, PodId, Trouble, TroubleKind};
 
 /// The scheduler's choices matter most in a small cluster, where play-throughs are also cheap. There this limit is
 /// reached before the limit on work.
@@ -85,8 +85,8 @@ impl<'a> Forecaster<'a> {
     /// Plays the drains with the worst placement first. If every replacement had plenty of Nodes to choose from, that is
     /// the answer. Otherwise it tries other placements, and starts no more random ones once `work` is spent.
     ///
-    /// A lack of room is reported if any play-through has it, and is certain only if all have it. Other troubles come
-    /// from the first play-through alone.
+    /// A lack of room or a budget's refusal is reported if any play-through has it, and is certain only if all have it.
+    /// Other troubles come from the first play-through alone.
     fn foresee_within(
         &mut self,
         nodes: &[NodeId],
@@ -95,17 +95,15 @@ impl<'a> Forecaster<'a> {
     ) -> Result<Vec<Trouble>, Failure> {
         let work_limit = self.world.work() + work;
         let first = self.play(nodes, departure, Placement::WorstCase)?;
-        if !first.was_tight {
+        if !first.is_open_to_chance {
             return Ok(first.troubles);
         }
-        let (short_of_room, mut troubles): (Vec<_>, Vec<_>) = first
-            .troubles
-            .into_iter()
-            .partition(|trouble| trouble.kind.is_about_room());
+        let (varying, mut troubles): (Vec<_>, Vec<_>) =
+            first.troubles.into_iter().partition(may_vary);
         let model = self.world.model;
         let mut tally = Tally::default();
-        let is_in_doubt = !short_of_room.is_empty();
-        tally.add(model, short_of_room);
+        let is_in_doubt = varying.iter().any(|it| it.kind.is_about_room());
+        tally.add(model, varying);
         if is_in_doubt {
             tally.add(
                 model,
@@ -137,18 +135,19 @@ impl<'a> Forecaster<'a> {
     }
 }
 
-/// Identifies a trouble across play-throughs. Which replica goes without room differs from one to the next, so the key
-/// is the workload and the kind of trouble.
-type TroubleKey = (Workload, Discriminant<TroubleKind>);
+/// Identifies a trouble across play-throughs. Which replica is hit differs from one to the next, so the key is the
+/// workload or budget, the kind of trouble, and whether it is about room.
+type TroubleKey = (Subject, Discriminant<TroubleKind>, bool);
 
 #[derive(PartialEq, Eq, Hash)]
-enum Workload {
+enum Subject {
+    Budget(BudgetId),
     /// An index into the snapshot's owners.
     Owner(usize),
     BarePod(PodId),
 }
 
-/// Collects the troubles about room from several play-throughs.
+/// Collects the troubles that may vary from several play-throughs.
 #[derive(Default)]
 struct Tally {
     /// For each key, the troubles of the first play-through that had it.
@@ -160,7 +159,7 @@ struct Tally {
 
 impl Tally {
     fn add(&mut self, model: &Model, mut troubles: Vec<Trouble>) {
-        troubles.retain(|trouble| trouble.kind.is_about_room());
+        troubles.retain(may_vary);
         let keys: HashSet<TroubleKey> = troubles
             .iter()
             .map(|trouble| key_of(model, trouble))
@@ -175,14 +174,25 @@ impl Tally {
 
     fn into_troubles(mut self, model: &Model) -> Vec<Trouble> {
         for trouble in &mut self.troubles {
-            trouble.is_certain = self.plays_with.get(&key_of(model, trouble)) == Some(&self.plays);
+            trouble.is_certain &= self.plays_with.get(&key_of(model, trouble)) == Some(&self.plays);
         }
         self.troubles
     }
 }
 
+fn may_vary(trouble: &Trouble) -> bool {
+    trouble.kind.is_about_room() || trouble.kind.refusal().is_some()
+}
+
 fn key_of(model: &Model, trouble: &Trouble) -> TroubleKey {
-    let owner = model.pods[trouble.pod].trimmed.owner;
-    let workload = owner.map_or(Workload::BarePod(trouble.pod), Workload::Owner);
-    (workload, mem::discriminant(&trouble.kind))
+    let subject = match (trouble.kind, model.pods[trouble.pod].trimmed.owner) {
+        (TroubleKind::Refused(it), _) => Subject::Budget(it.budget),
+        (_, Some(owner)) => Subject::Owner(owner),
+        (_, None) => Subject::BarePod(trouble.pod),
+    };
+    (
+        subject,
+        mem::discriminant(&trouble.kind),
+        trouble.kind.is_about_room(),
+    )
 }

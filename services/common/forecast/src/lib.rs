@@ -13,8 +13,8 @@
 //! ```
 //!
 //! It assumes that the cluster is otherwise at rest, that a pod which is starting becomes Ready, and that a
-//! replacement is as healthy as the pod it replaces. It follows the scheduler's hard rules only. Which of the
-//! fitting Nodes the scheduler picks is unknown, so a tight cluster is played through several times.
+//! replacement is as healthy as the pod it replaces. It follows the scheduler's hard rules and its preemption.
+//! Which of the fitting Nodes the scheduler picks is unknown, so a tight cluster is played through several times.
 
 mod findings;
 mod forecaster;
@@ -31,7 +31,7 @@ pub use findings::{Reporter, unknowns};
 pub use forecaster::{Forecaster, Trial};
 pub use model::{DrainStyle, Load, Model};
 pub use run::Departure;
-pub use snapshot::{ListedPod, Snapshot, ZONE};
+pub use snapshot::{ListedNode, ListedPod, ListedWorkload, Snapshot, ZONE};
 pub use trouble::{Lack, Refused, Trouble, TroubleKind};
 
 /// Indexes into a [`Model`]. Nodes and pods are in the order of their names.

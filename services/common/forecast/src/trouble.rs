@@ -11,7 +11,7 @@ pub struct Trouble {
     /// The Node that it has to leave.
     pub node: NodeId,
     pub kind: TroubleKind,
-    /// False if it depends on where the scheduler happens to put other pods.
+    /// False if it depends on where the scheduler happens to put pods, or on the order of the evictions.
     pub is_certain: bool,
     /// A second copy of the pod would find a Node while the first still runs. Set only where surge is a cure.
     pub has_room_to_surge: bool,
@@ -30,6 +30,8 @@ pub enum TroubleKind {
     /// It has completed, and Cluster API's drain waits until its object is gone.
     CompletedAndStays,
     StuckTerminating,
+    /// Its replacement ignores the cordon, and comes back to the Node.
+    KeepsReturning,
     /// It is the last healthy pod behind a webhook. The number is an index into the snapshot's webhooks.
     WebhookDown(usize),
     /// The webhook of this index has no healthy pod already, and would be called when this pod moves.
@@ -46,6 +48,10 @@ pub enum TroubleKind {
     Lost,
     LosesLocalData,
     RestartsJob,
+    /// Its Job takes the eviction for one failure too many, and makes no more pods.
+    FailsJob,
+    /// The scheduler stops it, on another Node, to make room for the replacement of this pod.
+    Preempted(PodId),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -67,6 +73,8 @@ pub struct Refused {
 pub enum Lack {
     /// The Node is cordoned, not Ready or absent.
     OpenNode,
+    /// The pod has a scheduling gate.
+    Gate,
     /// The pod's node selector or required node affinity does not match.
     SelectedNode,
     /// The Node has a taint that the pod does not tolerate.
@@ -79,6 +87,8 @@ pub enum Lack {
     Affinity,
     AntiAffinity,
     Spread,
+    /// It would fit, but its StatefulSet does not make it while an earlier pod is not Ready.
+    Predecessor,
 }
 
 impl TroubleKind {
@@ -87,6 +97,8 @@ impl TroubleKind {
         match self {
             Refused(it) => it.refusal != Refusal::Operator,
             SeveralBudgets | NeverCompletes | CompletedAndStays | StuckTerminating => true,
+            KeepsReturning => true,
+            FailsJob | Preempted(_) => false,
             WebhookDown(_) | WebhookBroken(_) => true,
             Stranded(_) | WaitsForNewNode(_) | Outage | Lost | LosesLocalData | RestartsJob => {
                 false
@@ -103,14 +115,16 @@ impl TroubleKind {
 
     /// These depend on which other Nodes leave, and on the scheduler's choices.
     pub fn is_about_room(self) -> bool {
-        matches!(self, Self::Stranded(_) | Self::WaitsForNewNode(_))
-            || self.refusal() == Some(Refusal::NoRoom)
+        matches!(
+            self,
+            Self::Stranded(_) | Self::WaitsForNewNode(_) | Self::Preempted(_)
+        ) || self.refusal() == Some(Refusal::NoRoom)
     }
 }
 
 impl Lack {
     /// Whether the pod might fit once other pods have moved. Pods only ever leave Nodes that are closed to new ones, so
-    /// no usable room or host port is freed. That leaves affinity, anti-affinity and spread.
+    /// no usable room or host port is freed. That leaves affinity, anti-affinity, spread and a StatefulSet's order.
     pub(crate) fn ends_when_pods_move(self) -> bool {
         self >= Self::Affinity
     }

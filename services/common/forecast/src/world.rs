@@ -7,6 +7,7 @@
 //! only through `put`, which keeps the free room and the counts of healthy pods in step.
 
 use std::cell::Cell;
+use std::iter;
 
 use crate::resources::{self, Amounts};
 use crate::snapshot::Health;
@@ -39,6 +40,8 @@ pub(crate) enum Place {
     Unscheduled,
     /// It was evicted, and its replacement has found no Node so far.
     Replacing(Lack),
+    /// Its replacement has come back to the cordoned Node, where the drain has to leave it.
+    Returned,
     Gone,
 }
 
@@ -154,11 +157,24 @@ impl<'a> World<'a> {
         }
     }
 
+    pub(crate) fn waits_for_a_node(&self, pod: PodId) -> bool {
+        matches!(self.places[pod], Place::Unscheduled | Place::Replacing(_))
+    }
+
+    /// The pod that keeps this one's StatefulSet from replacing it.
+    pub(crate) fn awaited_predecessor(&self, pod: PodId) -> Option<PodId> {
+        let before = |pod: &PodId| self.model.pods[*pod].predecessor;
+        let earlier = iter::successors(before(&pod), before).inspect(|_| self.count_work(1));
+        earlier.filter(|it| !self.is_healthy(*it)).last()
+    }
+
     pub(crate) fn is_healthy(&self, pod: PodId) -> bool {
         let model_pod = &self.model.pods[pod];
         match self.places[pod] {
             Place::On(node) if Some(node) != model_pod.home => self.would_be_healthy_elsewhere(pod),
-            Place::On(_) | Place::Unscheduled => model_pod.trimmed.health == Health::Healthy,
+            Place::On(_) | Place::Unscheduled | Place::Returned => {
+                model_pod.trimmed.health == Health::Healthy
+            }
             Place::Replacing(_) | Place::Gone => false,
         }
     }
@@ -204,13 +220,13 @@ impl<'a> World<'a> {
         let model = self.model;
         let was_healthy = self.is_healthy(pod);
         if let Some(node) = self.node_of(pod) {
-            resources::add(&mut self.room[node], model.requests(pod));
+            resources::add(&mut self.room[node], model.requests_on(pod, node));
             self.residents[node].retain(|resident| *resident != pod);
             self.count_work(self.residents[node].len());
         }
         self.places[pod] = place;
         if let Some(node) = self.node_of(pod) {
-            resources::subtract(&mut self.room[node], model.requests(pod));
+            resources::subtract(&mut self.room[node], model.requests_on(pod, node));
             self.residents[node].push(pod);
         }
         let change = i32::from(self.is_healthy(pod)) - i32::from(was_healthy);

@@ -49,7 +49,7 @@ pub(super) fn weigh<'a>(loads: impl IntoIterator<Item = &'a Load>, troubles: &[T
 /// that comes only from restarting is no harm.
 fn as_harm(kind: TroubleKind) -> Option<(HarmKind, usize)> {
     match kind {
-        TroubleKind::Lost => Some((HarmKind::Lost, LOST)),
+        TroubleKind::Lost | TroubleKind::FailsJob => Some((HarmKind::Lost, LOST)),
         TroubleKind::Stranded(_) => Some((HarmKind::Stranded, STRANDED_OR_BLOCKED)),
         _ if kind.holds_the_drain() => Some((HarmKind::BlocksDrain, STRANDED_OR_BLOCKED)),
         TroubleKind::Refused(_) => Some((HarmKind::BlocksDrain, WAITS_FOR_OPERATOR)),

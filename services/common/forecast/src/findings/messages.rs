@@ -4,6 +4,7 @@ use offramp::text;
 use offramp_disruption::refusal::Refusal;
 
 use super::Reporter;
+use super::unknowns::doubts_about_room;
 use crate::resources::{CPU, MEMORY};
 use crate::{Lack, PodId, Refused, Trouble, TroubleKind};
 
@@ -38,6 +39,21 @@ impl Reporter<'_> {
             }
             TroubleKind::WebhookBroken(webhook) => self.webhook(webhook, "has no Ready pod", "refuses"),
             TroubleKind::WebhookDown(webhook) => self.webhook(webhook, "would have no pod left", "would then refuse"),
+            TroubleKind::KeepsReturning => {
+                let why = match model.needs(pod).node_name {
+                    Some(_) => "its template sets nodeName",
+                    None => "it tolerates the cordon",
+                };
+                format!("{why}, so its replacement {would} come back to the Node after each eviction")
+            }
+            TroubleKind::FailsJob => {
+                "its backoffLimit or podFailurePolicy leaves no room for the eviction, so it would fail and not start again"
+                    .to_owned()
+            }
+            TroubleKind::Preempted(by) => format!(
+                "the scheduler {would} stop its pod, whatever its budget says, to make room for the replacement of {}",
+                model.pod_ref(by)
+            ),
             TroubleKind::Outage => self.outage(pod),
             TroubleKind::Lost => "nothing would recreate it".to_owned(),
             TroubleKind::LosesLocalData => format!(
@@ -74,6 +90,10 @@ impl Reporter<'_> {
     fn why_no_room(&self, pod: PodId, lack: Lack) -> String {
         let reason = match lack {
             Lack::OpenNode => "no other Node takes pods",
+            Lack::Gate => "its template has a scheduling gate",
+            Lack::Predecessor => {
+                "its StatefulSet makes it only once every earlier pod is Ready, and one would not be"
+            }
             Lack::SelectedNode => "no other Node matches its node selector or affinity",
             Lack::ToleratedNode => {
                 "the Nodes that it could use have taints that it does not tolerate"
@@ -108,15 +128,24 @@ impl Reporter<'_> {
         let model = self.model;
         let mut doubts = Vec::new();
         if !trouble.is_certain {
-            doubts.push("It depends on where the scheduler puts the other pods.".to_owned());
+            let chance = match trouble.kind {
+                TroubleKind::KeepsReturning => "The scheduler may choose another Node.",
+                kind if kind.is_about_room() => {
+                    "It depends on where the scheduler puts the other pods."
+                }
+                _ => "It depends on the order in which the pods are evicted.",
+            };
+            doubts.push(chance.to_owned());
         }
         if trouble.kind.is_about_room() {
-            if let Some(autoscaler) = &model.snapshot.autoscaler {
-                doubts.push(format!("An autoscaler may add a Node: {autoscaler}."));
-            }
-            if let Some(scheduler) = &model.needs(trouble.pod).other_scheduler {
-                doubts.push(format!("The scheduler {scheduler} may have other rules."));
-            }
+            let seeks_room = match trouble.kind {
+                TroubleKind::Refused(Refused {
+                    peer: Some(pod), ..
+                })
+                | TroubleKind::Preempted(pod) => pod,
+                _ => trouble.pod,
+            };
+            doubts.extend(doubts_about_room(model, seeks_room));
         }
         let own = match trouble.kind {
             kind if kind.refusal() == Some(Refusal::Operator) => Some(
@@ -129,6 +158,10 @@ impl Reporter<'_> {
             {
                 Some("Its selectors leave out its own pods, so it can come back by itself.")
             }
+            // With no Cluster there is no telling who drains.
+            TroubleKind::KeepsReturning if self.rule_namespace.is_empty() => Some(
+                "Cluster API's drain waits for such a pod, but kubectl offramp drain leaves it on the Node and ends.",
+            ),
             TroubleKind::CompletedAndStays => {
                 Some("A Job's ttlSecondsAfterFinished, or a CronJob's next runs, may delete it.")
             }

@@ -1,8 +1,9 @@
 //! Troubles as people read them: one finding for each cause and workload.
 //!
 //! A forecast has a trouble for each pod and Node. Those with the same cause and workload are merged, and the gravest
-//! of them supplies the message and the remedy. A finding's lists and texts are cut to a fixed size, but its counts are
-//! complete.
+//! of them supplies the message and the remedy. What a finding says must hold on each of its Nodes, so Nodes whose drain
+//! is not held, or where it is in doubt, get a finding of their own. A finding's lists and texts are cut to a fixed size,
+//! but its counts are complete.
 
 mod budgets;
 mod isolated;
@@ -74,7 +75,8 @@ impl<'a> Reporter<'a> {
         }
         groups
             .values()
-            .filter_map(|group| self.merge(group))
+            .flat_map(|group| split_by_outlook(group))
+            .filter_map(|group| self.merge(&group))
             .chain(self.isolated_pods())
             .collect()
     }
@@ -111,16 +113,12 @@ impl<'a> Reporter<'a> {
         self.classify(trouble).0 == Severity::Blocks
     }
 
-    /// One finding for the group, worded after its gravest trouble. The gravest is certain, then holds the drain, then
-    /// cannot be cured by a surge.
+    /// One finding for the group, worded after its gravest trouble. Among those of one outlook, the gravest cannot be
+    /// cured by a surge.
     fn merge(&self, group: &[&Trouble]) -> Option<Finding> {
-        let gravest = group.iter().min_by_key(|it| {
-            (
-                !it.is_certain,
-                !it.kind.holds_the_drain(),
-                it.has_room_to_surge,
-            )
-        })?;
+        let gravest = group
+            .iter()
+            .min_by_key(|it| (outlook(it), it.has_room_to_surge))?;
         Some(self.with_places(
             self.finding(gravest),
             group.iter().map(|it| (it.pod, it.node)),
@@ -149,8 +147,10 @@ impl<'a> Reporter<'a> {
 
     /// Whether the trouble is a loss that the pod's `safe-to-evict: "true"` annotation accepts.
     fn is_accepted(&self, trouble: &Trouble) -> bool {
-        matches!(trouble.kind, TroubleKind::Lost | TroubleKind::RestartsJob)
-            && self.model.pods[trouble.pod].trimmed.is_safe_to_evict
+        matches!(
+            trouble.kind,
+            TroubleKind::Lost | TroubleKind::RestartsJob | TroubleKind::FailsJob
+        ) && self.model.pods[trouble.pod].trimmed.is_safe_to_evict
     }
 
     /// How grave the trouble is, what `check` calls it, and the blocker that a drain would show for it.
@@ -173,6 +173,9 @@ impl<'a> Reporter<'a> {
                 blocks(Cause::WaitsForEver, BlockerReason::WaitingForCompletion)
             }
             StuckTerminating => blocks(Cause::StuckTerminating, BlockerReason::PodStuckTerminating),
+            KeepsReturning => blocks(Cause::PodKeepsReturning, BlockerReason::PodKeepsReturning),
+            FailsJob => hurts(Cause::JobFails),
+            Preempted(_) => hurts(Cause::Preempted),
             Outage if self.replicas(trouble.pod).all == 1 => hurts(Cause::SingleReplica),
             Outage => hurts(Cause::AllReplicasAtOnce),
             Lost => hurts(Cause::BarePod),
@@ -210,6 +213,28 @@ impl<'a> Reporter<'a> {
         let owner = self.model.pods[pod].trimmed.owner;
         owner.map(|owner| self.replicas[owner]).unwrap_or_default()
     }
+}
+
+/// The lower, the graver: it holds the drain, and then it is certain.
+fn outlook(trouble: &Trouble) -> (bool, bool) {
+    (!trouble.kind.holds_the_drain(), !trouble.is_certain)
+}
+
+/// Puts the troubles of those Nodes together whose gravest trouble has the same outlook.
+fn split_by_outlook<'t>(group: &[&'t Trouble]) -> Vec<Vec<&'t Trouble>> {
+    let mut gravest = BTreeMap::new();
+    for trouble in group {
+        let of_node = gravest.entry(trouble.node).or_insert(outlook(trouble));
+        *of_node = outlook(trouble).min(*of_node);
+    }
+    let mut parts = BTreeMap::<_, Vec<_>>::new();
+    for trouble in group {
+        parts
+            .entry(gravest[&trouble.node])
+            .or_default()
+            .push(*trouble);
+    }
+    parts.into_values().collect()
 }
 
 /// The status of a budget that has not been processed says nothing, for better or for worse.

@@ -55,7 +55,9 @@ impl Reporter<'_> {
                 annotate(name, &[&format!("{SAFE_TO_EVICT}=true")])
             ),
             TroubleKind::LosesLocalData => self.accept_local_data(pod),
-            TroubleKind::RestartsJob => self.wait_for_job(pod),
+            TroubleKind::RestartsJob | TroubleKind::FailsJob => self.wait_for_job(pod),
+            TroubleKind::Preempted(_) => "Add a Node first.".to_owned(),
+            TroubleKind::KeepsReturning => "Skip it with a MachineDrainRule.".to_owned(),
         }
     }
 
@@ -234,6 +236,8 @@ impl Reporter<'_> {
 fn make_room(lack: Lack) -> &'static str {
     match lack {
         Lack::OpenNode => "Add a Node first.",
+        Lack::Gate => "Take the gate out of the template, or see that its controller lifts it.",
+        Lack::Predecessor => "Repair the StatefulSet's earlier pods, or make room for them.",
         Lack::SelectedNode => {
             "Add a Node that the pod selects, or widen its nodeSelector or node affinity."
         }

@@ -1,4 +1,5 @@
-//! What a forecast about some Nodes cannot know.
+//! What a forecast cannot know. What may cure a finding is a doubt on it. What may cause one that is not there is a note,
+//! which names the workloads concerned.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,11 +7,9 @@ use offramp::text;
 
 use crate::{Model, NodeId, PodId};
 
-const NOT_MODELLED: &str =
-    "Not modelled: preemption, limits on volumes for each Node, quotas and admission policies.";
 const NAMES_SHOWN: usize = 3;
 
-/// Sentences for people. The last one holds for every cluster.
+/// Sentences for people. For most clusters there are none.
 pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
     let mut workloads = BTreeMap::<&str, BTreeSet<String>>::new();
     for pod in nodes.iter().flat_map(|node| model.leavers(*node)) {
@@ -25,11 +24,6 @@ pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
         }
     }
     let mut notes = Vec::new();
-    if let Some(autoscaler) = &model.snapshot.autoscaler {
-        notes.push(format!(
-            "Nodes that an autoscaler may add or remove are not counted: {autoscaler}."
-        ));
-    }
     for (unknown, names) in workloads {
         let names = Vec::from_iter(names);
         notes.push(format!(
@@ -43,16 +37,12 @@ pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
             "Requests for these resources are not counted: {names}."
         ));
     }
-    notes.push(NOT_MODELLED.to_owned());
     notes
 }
 
 fn unknowns_of(model: &Model, pod: PodId) -> impl Iterator<Item = &'static str> {
     let needs = model.needs(pod);
     let model_pod = &model.pods[pod];
-    let is_pinned = model
-        .deployment(pod)
-        .is_some_and(|terms| terms.sets_node_name);
     let cases = [
         (
             needs.other_scheduler.is_some(),
@@ -66,12 +56,48 @@ fn unknowns_of(model: &Model, pod: PodId) -> impl Iterator<Item = &'static str> 
             model_pod.volumes.len() < model_pod.trimmed.claims.len(),
             "These have claims whose volumes are unknown",
         ),
-        (
-            is_pinned || model.tolerates_cordon(pod),
-            "These ignore the cordon, so their pods may come back and keep a drain going",
-        ),
     ];
     cases
         .into_iter()
         .filter_map(|(applies, unknown)| applies.then_some(unknown))
+}
+
+/// Why the pod may find a Node although the forecast finds none, in sentences.
+pub(super) fn doubts_about_room(model: &Model, pod: PodId) -> Vec<String> {
+    let (needs, snapshot) = (model.needs(pod), model.snapshot);
+    let mut doubts = Vec::new();
+    if let Some(autoscaler) = &snapshot.autoscaler {
+        doubts.push(format!("An autoscaler may add a Node: {autoscaler}."));
+    }
+    if let Some(scheduler) = &needs.other_scheduler {
+        doubts.push(format!("The scheduler {scheduler} may have other rules."));
+    }
+    let terms = needs
+        .spread
+        .iter()
+        .map(|it| &it.term)
+        .chain(&needs.affinity);
+    let domains = terms.map(|term| &snapshot.topology_keys[term.topology_key]);
+    let mut labels = snapshot.node_rules[needs.node_rules]
+        .label_keys()
+        .chain(domains);
+    if let Some(label) = labels.find(|key| model.lost_labels.contains(*key)) {
+        doubts.push(format!(
+            "The Node label {label} seems to have been set by hand, so new Nodes are taken to lack it. \
+             They have it if their bootstrap configuration or Machine template sets it."
+        ));
+    }
+    let cases = [
+        (needs.is_gated, "Something may lift the scheduling gate."),
+        (
+            model.tolerates_cordon(pod),
+            "It tolerates the cordon, so it may go to a cordoned Node.",
+        ),
+        (
+            model.pods[pod].trimmed.is_resized,
+            "Its template's requests differ from the running pod's, and the larger are counted. Admission may change them.",
+        ),
+    ];
+    doubts.extend(cases.iter().filter(|it| it.0).map(|it| it.1.to_owned()));
+    doubts
 }

@@ -11,11 +11,12 @@ mod topology;
 
 use std::borrow::Cow;
 use std::cell::OnceCell;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::Selector;
 use memberships::Memberships;
-use new_nodes::new_node_like;
+use new_nodes::{labels_not_inherited, new_node_like};
 use offramp::drain::v1::SurgeMode;
 use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_disruption::{budget::Budget, eligibility::Terms, rules::Rules};
@@ -31,6 +32,8 @@ use crate::{BudgetId, NodeId, PodId};
 const MAX_TOPOLOGY_KEYS: usize = 64;
 /// For this many sets of node rules, the answer for every Node is remembered.
 const MAX_REMEMBERED_RULES: usize = 512;
+/// This many pods that are Pending already are tried again while others move. Each try is a search of all Nodes.
+const MAX_PENDING_RETRIED: usize = 16;
 
 /// How one Node would be drained.
 #[derive(Clone, Default)]
@@ -43,6 +46,8 @@ pub struct DrainStyle {
     pub pod_selector: Selector,
     /// Cluster API would remove the Node without a drain. No budget holds its pods, and they go all at once.
     pub goes_undrained: bool,
+    /// The drain ends although some workload keeps putting its pod back.
+    pub leaves_returning_pods: bool,
 }
 
 pub struct Model<'a> {
@@ -65,6 +70,15 @@ pub struct Model<'a> {
     pub(crate) webhooks: HashMap<usize, usize>,
     /// The webhooks that have no healthy pod before any drain begins.
     pub(crate) broken_webhooks: Vec<usize>,
+    /// By owner: the pods of each Job that evictions can fail.
+    pub(crate) pods_of_job: HashMap<usize, Vec<PodId>>,
+    /// By budget: only some of its pods are sure to be replaced, so it matters which of them are evicted first.
+    pub(crate) is_mixed: Vec<bool>,
+    /// Pods that the scheduler has refused, and that have rules which the moves of other pods can satisfy.
+    pub(crate) pending_on_neighbours: Vec<PodId>,
+    pub(crate) lowest_priority: i32,
+    /// The keys of the labels that a rollout's new Nodes lack.
+    pub(crate) lost_labels: BTreeSet<String>,
     /// By topology key.
     pub(crate) topologies: Vec<Topology>,
     /// By node rules, then by Node. Each row is filled in when it is first needed.
@@ -118,9 +132,15 @@ impl<'a> Model<'a> {
             .iter()
             .filter_map(|name| find_node(&nodes, name))
             .collect();
+        let pool: Vec<_> = templates.iter().map(|it| &*nodes[*it]).collect();
+        let lost_labels = labels_not_inherited(&pool);
         for template in templates {
             let home = nodes.len();
-            nodes.push(Cow::Owned(new_node_like(&nodes[template], home)));
+            nodes.push(Cow::Owned(new_node_like(
+                &nodes[template],
+                home,
+                &lost_labels,
+            )));
             let first = pods.len();
             for resident in &pods_on[template] {
                 let trimmed = pods[*resident].trimmed;
@@ -152,8 +172,41 @@ impl<'a> Model<'a> {
         }
         let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.trimmed.identity))?;
         let (webhooks, broken_webhooks) = index_webhooks(snapshot, &pods, &memberships);
+        let mut pods_of_job = HashMap::<_, Vec<_>>::new();
+        for (id, pod) in pods.iter().enumerate() {
+            if let Some((job, _)) = pod.trimmed.owner.zip(pod.trimmed.evictions_to_spare) {
+                pods_of_job.entry(job).or_default().push(id);
+            }
+        }
+        let is_mixed = |(_, selection): &(_, usize)| {
+            let mut members = memberships.members[*selection]
+                .iter()
+                .map(|it| pods[*it].trimmed);
+            members.clone().any(|it| it.owner.is_some())
+                && members.any(|it| it.owner.is_none() || it.evictions_to_spare.is_some())
+        };
+        let is_pending_on_neighbours = |pod: &PodId| {
+            let trimmed = pods[*pod].trimmed;
+            let needs = &snapshot.needs[trimmed.needs];
+            let mut selections = memberships.selections_of[trimmed.identity].iter();
+            trimmed.health == Health::Unschedulable
+                && !trimmed.belongs_to_node
+                && (needs.affinity.len() + needs.anti_affinity.len() + needs.spread.len() > 0
+                    || selections.any(|it| !repellers[*it].is_empty()))
+        };
+        let pending = (0..pods.len()).filter(is_pending_on_neighbours);
         Ok(Self {
             snapshot,
+            pods_of_job,
+            is_mixed: snapshot.budgets.iter().map(is_mixed).collect(),
+            pending_on_neighbours: pending.take(MAX_PENDING_RETRIED).collect(),
+            lowest_priority: snapshot
+                .needs
+                .iter()
+                .map(|it| it.priority)
+                .min()
+                .unwrap_or(0),
+            lost_labels,
             allocatable: nodes
                 .iter()
                 .map(|node| resources.amounts(&node.allocatable))
@@ -249,6 +302,26 @@ impl<'a> Model<'a> {
             .filter(|pod| self.has_to_leave(*pod))
     }
 
+    /// The pods that a drain of the Node would evict, and that a controller would replace.
+    pub fn movers(&self, node: NodeId) -> impl Iterator<Item = PodId> {
+        self.pods_on[node].iter().copied().filter(|pod| {
+            let ModelPod { trimmed, class, .. } = &self.pods[*pod];
+            class.behavior == DrainBehavior::Drain
+                && trimmed.controller.is_some()
+                && !trimmed.health.has_ended()
+        })
+    }
+
+    /// The pod's own reference to its controller, which is in the pod's namespace.
+    pub fn controller(&self, pod: PodId) -> Option<&'a OwnerReference> {
+        Some(&self.snapshot.controllers[self.pods[pod].trimmed.controller?])
+    }
+
+    /// A negative priority and no budget is how a pod says that it only holds room for others.
+    pub(crate) fn is_placeholder(&self, pod: PodId) -> bool {
+        self.needs(pod).priority < 0 && self.budgets_of(pod).next().is_none()
+    }
+
     pub(crate) fn has_to_leave(&self, pod: PodId) -> bool {
         self.pods[pod].class.behavior != DrainBehavior::Skip
     }
@@ -265,12 +338,21 @@ impl<'a> Model<'a> {
         self.snapshot.deployments.get(&self.owner(pod)?.workload)
     }
 
+    /// What the pod's replacement needs.
     pub(crate) fn needs(&self, pod: PodId) -> &'a Needs {
-        &self.snapshot.needs[self.pods[pod].trimmed.needs]
+        &self.snapshot.needs[self.pods[pod].trimmed.next_needs]
     }
 
     pub(crate) fn requests(&self, pod: PodId) -> &Amounts {
-        &self.requests[self.pods[pod].trimmed.needs]
+        &self.requests[self.pods[pod].trimmed.next_needs]
+    }
+
+    /// What the pod takes of the Node that it is on. Away from home, it is the replacement.
+    pub(crate) fn requests_on(&self, pod: PodId, node: NodeId) -> &Amounts {
+        match self.pods[pod].home == Some(node) {
+            true => &self.requests[self.pods[pod].trimmed.needs],
+            false => self.requests(pod),
+        }
     }
 
     /// A rough measure of how few Nodes would do for the pod.

@@ -5,8 +5,9 @@ use std::borrow::Cow;
 use kube::core::SelectorExt;
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::class::{self, Basis, Class};
-use offramp_disruption::eligibility::{Candidate, NOT_A_DEPLOYMENT};
+use offramp_disruption::eligibility::{Candidate, NOT_A_DEPLOYMENT, selects_on_hash};
 use offramp_kinds::capi::DrainBehavior;
+use offramp_kinds::marks::surge::{HASH_LABEL, ISOLATED_HASH};
 
 use super::{DrainStyle, Model, find_node};
 use crate::snapshot::{Health, Identity, Node, Pod, Snapshot, Volume};
@@ -21,6 +22,10 @@ pub(crate) struct ModelPod<'a> {
     pub class: Class,
     /// Its Node goes without a drain.
     pub goes_undrained: bool,
+    /// The drain ends although the pod's replacement comes back to the Node.
+    pub is_left_if_it_returns: bool,
+    /// The pod that its StatefulSet waits for before it makes this one.
+    pub predecessor: Option<PodId>,
     /// Its Deployment's own surge mode, or else its Node's. None if offramp does not drain the Node.
     pub surge: Option<SurgeMode>,
     pub volumes: Vec<&'a Volume>,
@@ -57,6 +62,8 @@ impl<'a> ModelPod<'a> {
             home,
             class,
             goes_undrained: style.goes_undrained,
+            is_left_if_it_returns: style.leaves_returning_pods,
+            predecessor: None,
             surge,
             volumes: trimmed.claims.iter().filter_map(volume).collect(),
         }
@@ -97,7 +104,18 @@ pub(super) fn model_pods<'a>(
             pods.push(model_pod);
         }
     }
+    link_predecessors(&mut pods);
     pods
+}
+
+fn link_predecessors(pods: &mut [ModelPod]) {
+    let in_line =
+        |(id, pod): (PodId, &ModelPod)| Some((pod.trimmed.owner?, pod.trimmed.place_in_line?, id));
+    let mut lines: Vec<_> = pods.iter().enumerate().filter_map(in_line).collect();
+    lines.sort_unstable();
+    for ((owner, _, earlier), (next_owner, _, later)) in lines.iter().zip(lines.iter().skip(1)) {
+        pods[*later].predecessor = (owner == next_owner).then_some(*earlier);
+    }
 }
 
 impl Model<'_> {
@@ -121,6 +139,18 @@ impl Model<'_> {
             tolerates_cordon: self.tolerates_cordon(pod),
             exclusive_claim: trimmed.claims.iter().find_map(exclusive),
         })
+    }
+
+    /// Whether the selection would include the pod after a surge has isolated it. None if that changes nothing.
+    pub(crate) fn includes_once_isolated(&self, selection: usize, pod: PodId) -> Option<bool> {
+        let selection = &self.snapshot.selections[selection];
+        selection.labels.as_ref().filter(|it| selects_on_hash(it))?;
+        let mut isolated = self.identity(pod).clone();
+        isolated
+            .labels
+            .insert(HASH_LABEL.into(), ISOLATED_HASH.into());
+        let namespace = self.snapshot.namespace_labels.get(&isolated.namespace);
+        Some(selection.includes(&isolated, namespace.unwrap_or(&Default::default())))
     }
 
     /// Whether the pod may surge, or why not.

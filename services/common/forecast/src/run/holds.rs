@@ -7,7 +7,7 @@ use offramp_kinds::capi::DrainBehavior;
 
 use crate::snapshot::Health;
 use crate::world::{Place, World};
-use crate::{BudgetId, PodId, Refused, TroubleKind};
+use crate::{BudgetId, Lack, PodId, Refused, TroubleKind};
 
 /// What keeps a pod on its Node.
 #[derive(Clone, Copy)]
@@ -105,12 +105,16 @@ impl World<'_> {
         let trimmed = self.model.pods[pod].trimmed;
         match (self.places[pod], trimmed.health) {
             _ if self.is_healthy(pod) => None,
+            // The pod that it waits for is to blame.
+            (Place::Replacing(Lack::Predecessor), _) => None,
             (Place::Replacing(_), _) if self.would_be_healthy_elsewhere(pod) => {
                 Some(Down::Unschedulable)
             }
             (_, Health::Unschedulable) => Some(Down::Unschedulable),
             (_, Health::Unready) => Some(Down::Broken),
-            (Place::Gone, _) if trimmed.owner.is_none() => Some(Down::NotReplaced),
+            (Place::Gone, _) if trimmed.owner.is_none() || trimmed.evictions_to_spare.is_some() => {
+                Some(Down::NotReplaced)
+            }
             _ => None,
         }
     }

@@ -6,9 +6,11 @@
 
 mod holds;
 mod neighbours;
+mod preemption;
+mod replacements;
 mod scheduler;
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::ops::Range;
 
@@ -21,7 +23,7 @@ use scheduler::{Fit, Scheduler};
 use crate::model::too_complex;
 use crate::snapshot::Health;
 use crate::world::{NodeState, Place, World};
-use crate::{Lack, NodeId, PodId, Trouble, TroubleKind};
+use crate::{NodeId, PodId, Trouble, TroubleKind};
 
 /// The limit on `World::work` for all the forecasts of one request: about a minute of one core.
 const MAX_WORK: u64 = 6_000_000_000;
@@ -42,8 +44,8 @@ type Leaver = (PodId, NodeId);
 
 pub(crate) struct Outcome {
     pub troubles: Vec<Trouble>,
-    /// Some replacement had few Nodes to choose from, so another placement might have another result.
-    pub was_tight: bool,
+    /// Other choices of Nodes, or another order of evictions, might have another result.
+    pub is_open_to_chance: bool,
 }
 
 /// Drains the Nodes in the given way, and leaves the world as it is afterwards. Undoing that is up to the caller.
@@ -60,6 +62,9 @@ pub(crate) fn play(
         evicted: Vec::new(),
         stranded: Vec::new(),
         may_retry: false,
+        has_preempted: false,
+        order_matters: false,
+        job_failures: HashMap::new(),
         troubles: Vec::new(),
     };
     match departure {
@@ -77,10 +82,7 @@ pub(crate) fn play(
             run.record((pod, node), TroubleKind::Stranded(lack));
         }
     }
-    Ok(Outcome {
-        troubles: run.troubles,
-        was_tight: run.scheduler.was_tight,
-    })
+    Ok(run.outcome())
 }
 
 fn check_work(world: &World) -> Result<(), Failure> {
@@ -105,10 +107,36 @@ struct Run<'w, 'a> {
     stranded: Vec<Leaver>,
     /// Some replacement has been stranded by a rule that the moves of other pods can satisfy.
     may_retry: bool,
+    has_preempted: bool,
+    /// A budget has held a pod, and not all of its pods are replaced.
+    order_matters: bool,
+    /// By owner: how many of a Job's pods have been stopped.
+    job_failures: HashMap<usize, u32>,
     troubles: Vec<Trouble>,
 }
 
 impl Run<'_, '_> {
+    fn outcome(self) -> Outcome {
+        let mut troubles = self.troubles;
+        let owner = |it: &Trouble| self.world.model.pods[it.pod].trimmed.owner;
+        let failures = troubles
+            .iter()
+            .filter(|it| it.kind == TroubleKind::FailsJob);
+        let failed_jobs: HashSet<_> = failures.map(owner).collect();
+        troubles
+            .retain(|it| it.kind != TroubleKind::RestartsJob || !failed_jobs.contains(&owner(it)));
+        let mut is_open_to_chance = self.scheduler.was_tight || self.order_matters;
+        for trouble in troubles.iter_mut().filter(|it| it.kind.is_about_room()) {
+            is_open_to_chance = true;
+            // The scheduler picks its victims by their age too, and what they leave over goes to whoever asks first.
+            trouble.is_certain = !self.has_preempted;
+        }
+        Outcome {
+            troubles,
+            is_open_to_chance,
+        }
+    }
+
     fn drain_in_turn(&mut self, nodes: &[NodeId]) -> Result<(), Failure> {
         for node in nodes {
             self.world.set_node_state(*node, NodeState::Closed);
@@ -175,9 +203,13 @@ impl Run<'_, '_> {
     fn pods_without_a_node(&self) -> Vec<PodId> {
         let pods = &self.world.model.pods;
         let has_none = |pod: &PodId| match self.world.places[*pod] {
-            Place::Unscheduled => pods[*pod].trimmed.health == Health::Unschedulable,
+            // A DaemonSet's pod waits for one Node, and no other will do.
+            Place::Unscheduled => {
+                let trimmed = pods[*pod].trimmed;
+                trimmed.health == Health::Unschedulable && !trimmed.belongs_to_node
+            }
             Place::Replacing(_) => true,
-            Place::On(_) | Place::Gone => false,
+            Place::On(_) | Place::Returned | Place::Gone => false,
         };
         (0..pods.len()).filter(has_none).collect()
     }
@@ -200,7 +232,7 @@ impl Run<'_, '_> {
 
     fn place_if_it_fits(&mut self, pod: PodId, node: NodeId) -> bool {
         self.world.count_work(1);
-        let fits = Fit::new(self.world, pod).on(node).is_ok();
+        let fits = self.world.waits_for_a_node(pod) && Fit::new(self.world, pod).on(node).is_ok();
         if fits {
             self.world.put(pod, Place::On(node));
         }
@@ -222,6 +254,8 @@ impl Run<'_, '_> {
         let mut held = Vec::new();
         for &leaver in &due {
             if let Err(hold) = self.try_to_evict(leaver) {
+                self.order_matters |=
+                    matches!(hold, Hold::Budget(id) if self.world.model.is_mixed[id]);
                 held.push((leaver, hold));
             }
             if self.scheduler.is_quick() {
@@ -229,12 +263,16 @@ impl Run<'_, '_> {
             }
         }
         if held.len() == due.len() {
-            let made_progress = self.retry_for(&held);
+            let made_progress =
+                self.retry_for(&held) || (self.scheduler.is_random() && self.retry_all());
             if !made_progress {
                 self.record_and_force(&held);
             }
         }
         self.schedule_evicted();
+        if self.scheduler.is_quick() {
+            self.retry_all();
+        }
         Ok(())
     }
 
@@ -262,13 +300,14 @@ impl Run<'_, '_> {
     }
 
     fn try_to_evict(&mut self, leaver @ (pod, _): Leaver) -> Result<(), Hold> {
+        // A Job that has failed took its other pods with it.
+        if self.world.node_of(pod).is_none() {
+            return Ok(());
+        }
         let hold = self.world.hold_on(pod);
         // A surge that finds no room is undone, and the pod is then drained as usual.
-        if self.world.would_surge(pod, hold)
-            && let Ok(node) = self.scheduler.find_node(self.world, pod)
-        {
+        if self.world.would_surge(pod, hold) && self.place(leaver).is_ok() {
             self.record_losses(leaver);
-            self.world.put(pod, Place::On(node));
             return Ok(());
         }
         if let Some(hold) = hold {
@@ -289,71 +328,8 @@ impl Run<'_, '_> {
         {
             self.record(leaver, TroubleKind::WebhookBroken(webhook));
         }
-        let completes = model_pod.class.behavior == DrainBehavior::WaitCompleted
-            && !model_pod.trimmed.runs_for_ever;
-        let is_replaced_already =
-            model_pod.trimmed.is_isolated || model_pod.trimmed.health.has_ended();
-        if model_pod.trimmed.owner.is_none() || completes || is_replaced_already {
-            self.world.put(pod, Place::Gone);
-        } else {
-            // The reason is a placeholder until `schedule` has looked for a Node.
-            self.world.put(pod, Place::Replacing(Lack::OpenNode));
-            self.evicted.push(leaver);
-        }
-    }
-
-    fn schedule_evicted(&mut self) {
-        for leaver in mem::take(&mut self.evicted) {
-            self.schedule(leaver);
-        }
-    }
-
-    fn schedule(&mut self, leaver @ (pod, _): Leaver) {
-        if check_work(self.world).is_err() {
-            // `play` checks the limit again and fails, so it does not matter that this pod is not placed.
-            return;
-        }
-        match self.scheduler.find_node(self.world, pod) {
-            Ok(node) => self.world.put(pod, Place::On(node)),
-            Err(lack) => {
-                self.world.put(pod, Place::Replacing(lack));
-                self.stranded.push(leaver);
-                self.may_retry |= lack.ends_when_pods_move();
-            }
-        }
-    }
-
-    /// Tries again to place the stranded replacements that share a budget with a held pod. Returns whether any of them
-    /// found a Node.
-    fn retry_for(&mut self, held: &[(Leaver, Hold)]) -> bool {
-        let model = self.world.model;
-        let spent: HashSet<_> = held
-            .iter()
-            .flat_map(|((pod, _), _)| model.budgets_of(*pod))
-            .collect();
-        self.retry_stranded(|pod| model.budgets_of(pod).any(|budget| spent.contains(&budget)))
-    }
-
-    /// Tries again to place the stranded replacements that `is_wanted` picks, and returns whether any found a Node. One
-    /// that is placed may satisfy another's affinity or spread, so this repeats until a pass places none.
-    fn retry_stranded(&mut self, is_wanted: impl Fn(PodId) -> bool) -> bool {
-        let at_first = self.stranded.len();
-        while self.may_retry {
-            let before = self.stranded.len();
-            self.world.count_work(before);
-            for leaver @ (pod, _) in mem::take(&mut self.stranded) {
-                match self.world.places[pod] {
-                    Place::Replacing(lack) if lack.ends_when_pods_move() && is_wanted(pod) => {
-                        self.schedule(leaver)
-                    }
-                    _ => self.stranded.push(leaver),
-                }
-            }
-            if self.stranded.len() == before {
-                break;
-            }
-        }
-        self.stranded.len() < at_first
+        self.stop(leaver);
+        self.record_return(leaver);
     }
 
     /// Records why each pod is held, and then evicts them all. The causes are worked out first, because an eviction
@@ -368,7 +344,9 @@ impl Run<'_, '_> {
             }
         }
         for (leaver, _) in held {
-            self.evict(*leaver);
+            if self.world.node_of(leaver.0).is_some() {
+                self.evict(*leaver);
+            }
         }
     }
 
@@ -423,8 +401,7 @@ impl Run<'_, '_> {
         kind: TroubleKind,
         hold: Option<Hold>,
     ) {
-        let has_room =
-            self.world.could_surge(pod, hold) && self.scheduler.has_node_for(self.world, pod);
+        let has_room = self.world.could_surge(pod, hold) && self.has_room_for_a_copy(pod);
         self.push(leaver, kind, has_room);
     }
 
@@ -433,9 +410,16 @@ impl Run<'_, '_> {
     }
 
     fn push(&mut self, (pod, node): Leaver, kind: TroubleKind, has_room_to_surge: bool) {
+        let model = self.world.model;
+        if model.is_placeholder(pod) && (kind.is_about_room() || kind == TroubleKind::Outage) {
+            return;
+        }
         // A pod can move to a Node that is drained later. Its own troubles were recorded when it left its first Node,
-        // so on later ones only a lack of room is news.
-        if kind.is_about_room() || self.world.model.pods[pod].home == Some(node) {
+        // so on later ones only a lack of room and the end of its Job are news.
+        if kind.is_about_room()
+            || kind == TroubleKind::FailsJob
+            || model.pods[pod].home == Some(node)
+        {
             self.troubles.push(Trouble {
                 pod,
                 node,

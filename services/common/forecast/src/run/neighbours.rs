@@ -4,6 +4,7 @@
 //! of a rule's topology key, such as one zone. The pods in each domain are counted once, when `Neighbours` is made, so
 //! its answers hold only until the next pod moves.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
 
 use crate::model::Topology;
@@ -35,9 +36,23 @@ struct DomainCounts<'a> {
 }
 
 impl<'a> DomainCounts<'a> {
-    fn of_term(world: &World<'a>, term: Term, counts_on: impl Fn(PodId, NodeId) -> bool) -> Self {
-        let pods = &world.model.memberships.members[term.selection];
-        Self::new(world, term.topology_key, pods, counts_on)
+    /// The counts as they are for the replacement of `pod`. If `pod` is still on a Node, that is a surge, and it has been
+    /// isolated: with its `pod-template-hash`, it has left some selections and joined others.
+    fn of_term(
+        world: &World<'a>,
+        pod: PodId,
+        term: Term,
+        counts_on: impl Fn(PodId, NodeId) -> bool,
+    ) -> Self {
+        let model = world.model;
+        let mut pods = Cow::from(&model.memberships.members[term.selection]);
+        if world.node_of(pod).is_some()
+            && let Some(is_included) = model.includes_once_isolated(term.selection, pod)
+        {
+            pods.to_mut().retain(|other| *other != pod);
+            pods.to_mut().extend(is_included.then_some(pod));
+        }
+        Self::new(world, term.topology_key, &pods, counts_on)
     }
 
     fn new(
@@ -82,14 +97,14 @@ impl<'a> Neighbours<'a> {
                 .all(|term| model.selections_of(other).contains(&term.selection))
         };
         for term in &needs.affinity {
-            let pod_counts = DomainCounts::of_term(world, *term, |other, _| attracts(other));
+            let pod_counts = DomainCounts::of_term(world, pod, *term, |other, _| attracts(other));
             neighbours.attracting.push(pod_counts);
         }
         neighbours.is_first_of_its_kind =
             attracts(pod) && neighbours.attracting.iter().all(|it| it.counts.is_empty());
 
         for term in &needs.anti_affinity {
-            let pod_counts = DomainCounts::of_term(world, *term, |_, _| true);
+            let pod_counts = DomainCounts::of_term(world, pod, *term, |_, _| true);
             neighbours.repelling.push(pod_counts);
         }
         // Anti-affinity works both ways: the terms of pods that are already placed keep this one away too.
@@ -103,7 +118,7 @@ impl<'a> Neighbours<'a> {
         for spread in &needs.spread {
             let is_counted = |node| counts_for_spread(world, pod, spread, node);
             let term = spread.term;
-            let pod_counts = DomainCounts::of_term(world, term, |_, node| is_counted(node));
+            let pod_counts = DomainCounts::of_term(world, pod, term, |_, node| is_counted(node));
             let itself = usize::from(model.selections_of(pod).contains(&term.selection));
             let most = (fewest_in_a_domain(&pod_counts, spread, is_counted) + spread.max_skew)
                 .saturating_sub(itself);

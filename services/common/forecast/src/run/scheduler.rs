@@ -8,11 +8,11 @@ use std::cmp::Reverse;
 
 use super::neighbours::Neighbours;
 use crate::resources::{self, CPU, MEMORY};
-use crate::world::{NodeState, World};
+use crate::world::{NodeState, Place, World};
 use crate::{Lack, NodeId, PodId};
 
 /// Like the real scheduler in a large cluster, this one chooses among the first few Nodes that fit.
-const ENOUGH_CHOICES: usize = 8;
+pub(super) const ENOUGH_CHOICES: usize = 8;
 /// Once one Node fits, at most this many more are looked at.
 const MAX_FURTHER_NODES: usize = 256;
 
@@ -58,7 +58,18 @@ impl Scheduler {
     /// Whether the scheduler places a replacement before the next pod is evicted. With random placement each call tosses a
     /// coin, and otherwise it never does.
     pub(crate) fn is_quick(&mut self) -> bool {
-        matches!(self.placement, Placement::Random(_)) && self.random.bool()
+        self.is_random() && self.random.bool()
+    }
+
+    pub(crate) fn is_random(&self) -> bool {
+        matches!(self.placement, Placement::Random(_))
+    }
+
+    /// Does nothing unless the placement is random.
+    pub(super) fn shuffle<T>(&mut self, equals: &mut [T]) {
+        if self.is_random() {
+            self.random.shuffle(equals);
+        }
     }
 
     pub(crate) fn put_in_order(&mut self, world: &World, pods: &mut [(PodId, NodeId)]) {
@@ -76,9 +87,7 @@ impl Scheduler {
                 pods.sort_by_key(|(pod, _)| (difficulty(*pod), *pod))
             }
         }
-        if let Placement::Random(_) = self.placement {
-            self.random.shuffle(pods);
-        }
+        self.shuffle(pods);
     }
 
     pub(crate) fn has_node_for(&self, world: &World, pod: PodId) -> bool {
@@ -90,7 +99,10 @@ impl Scheduler {
         found.is_some()
     }
 
-    fn search_order<'w>(&self, world: &'w World) -> impl Iterator<Item = NodeId> + use<'w> {
+    pub(super) fn search_order<'w>(
+        &self,
+        world: &'w World,
+    ) -> impl Iterator<Item = NodeId> + use<'w> {
         let start = world.takers.partition_point(|node| *node <= self.next);
         let (lower, higher) = world.takers.split_at(start);
         lower.iter().rev().chain(higher.iter().rev()).copied()
@@ -162,13 +174,25 @@ impl<'w, 'a> Fit<'w, 'a> {
     }
 
     pub(crate) fn on(&self, node: NodeId) -> Result<(), Lack> {
+        match self.world.node_states[node].takes_pods() {
+            true => self.despite_cordon(node),
+            false => Err(Lack::OpenNode),
+        }
+    }
+
+    pub(crate) fn despite_cordon(&self, node: NodeId) -> Result<(), Lack> {
         let Self { world, pod, .. } = *self;
         let model = world.model;
-        if !world.node_states[node].takes_pods() {
+        let needs = model.needs(pod);
+        if world.node_states[node] == NodeState::Absent {
             return Err(Lack::OpenNode);
         }
-        let eligibility = model.eligibility(model.needs(pod).node_rules, node);
-        if !eligibility.is_selected {
+        if needs.is_gated {
+            return Err(Lack::Gate);
+        }
+        let eligibility = model.eligibility(needs.node_rules, node);
+        let names_another = needs.node_name.iter().any(|it| it != model.node_name(node));
+        if !eligibility.is_selected || names_another {
             return Err(Lack::SelectedNode);
         }
         if !eligibility.is_tolerated {
@@ -189,7 +213,10 @@ impl<'w, 'a> Fit<'w, 'a> {
         }
         self.neighbours
             .get_or_init(|| Neighbours::of(world, pod))
-            .allow(node)
+            .allow(node)?;
+        let is_made =
+            world.places[pod] == Place::Unscheduled || world.awaited_predecessor(pod).is_none();
+        is_made.then_some(()).ok_or(Lack::Predecessor)
     }
 
     fn has_port_conflict(&self, node: NodeId) -> bool {

@@ -41,11 +41,14 @@ struct Metadata {
     deletion_timestamp: Option<Timestamp>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct Spec {
     pub node_name: Option<String>,
     pub scheduler_name: Option<String>,
+    pub scheduling_gates: Option<Vec<IgnoredAny>>,
+    pub priority: Option<i32>,
+    pub preemption_policy: Option<String>,
     pub restart_policy: Option<String>,
     pub node_selector: Option<Labels>,
     pub affinity: Option<Affinity>,
@@ -59,21 +62,23 @@ pub(super) struct Spec {
     overhead: Option<BTreeMap<String, Quantity>>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct Container {
+    name: String,
     resources: Requirements,
     ports: Option<Vec<HostPort>>,
     restart_policy: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default)]
 struct Requirements {
     requests: Option<BTreeMap<String, Quantity>>,
+    limits: Option<BTreeMap<String, Quantity>>,
 }
 
-#[derive(Clone, Default, Deserialize, Serialize)]
+#[derive(Clone, Default, Deserialize, PartialEq, Serialize)]
 #[serde(default)]
 pub(crate) struct HostPort {
     #[serde(rename = "hostPort")]
@@ -83,7 +88,7 @@ pub(crate) struct HostPort {
     protocol: Option<String>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 pub(super) struct PodVolume {
     pub name: String,
@@ -213,6 +218,36 @@ impl Spec {
         )
     }
 
+    /// The API server does this to a pod, and not to a template.
+    pub(super) fn default_requests_to_limits(&mut self) {
+        let lists = self.containers.iter_mut().chain(&mut self.init_containers);
+        for Container { resources, .. } in lists.flatten() {
+            for (name, limit) in resources.limits.take().into_iter().flatten() {
+                let requests = resources.requests.get_or_insert_default();
+                requests.entry(name).or_insert(limit);
+            }
+        }
+    }
+
+    /// Raises each container's requests to the template's, and returns whether any differed. A pod may ask for more than
+    /// its template because of admission, which would do the same to the next one. So nothing is lowered.
+    pub(super) fn raise_requests_to(&mut self, template: &Self) -> bool {
+        let mut differs = self.resources.raise_to(&template.resources);
+        for (own, wanted) in [
+            (&mut self.containers, &template.containers),
+            (&mut self.init_containers, &template.init_containers),
+        ] {
+            for wanted in wanted.iter().flatten() {
+                let own = own.get_or_insert_default();
+                match own.iter_mut().find(|it| it.name == wanted.name) {
+                    Some(container) => differs |= container.resources.raise_to(&wanted.resources),
+                    None => own.push(wanted.clone()),
+                }
+            }
+        }
+        differs
+    }
+
     pub(super) fn host_ports(&self) -> Vec<HostPort> {
         let sidecars = self
             .init_containers
@@ -222,6 +257,24 @@ impl Spec {
         let lasting = self.containers.iter().flatten().chain(sidecars);
         let ports = lasting.flat_map(|container| container.ports.iter().flatten());
         ports.filter(|port| port.number > 0).cloned().collect()
+    }
+}
+
+impl Requirements {
+    fn raise_to(&mut self, template: &Self) -> bool {
+        let mut differs = false;
+        for (name, wanted) in template.requests.iter().flatten() {
+            let requests = self.requests.get_or_insert_default();
+            let own = requests
+                .get(name)
+                .map_or(0, |it| resources::thousandths(&it.0));
+            let amount = resources::thousandths(&wanted.0);
+            differs |= own != amount;
+            if own < amount {
+                requests.insert(name.clone(), wanted.clone());
+            }
+        }
+        differs
     }
 }
 

@@ -1,18 +1,21 @@
 //! A cluster's objects, each cut down as it is added, so that the whole cluster is never in memory.
 //!
 //! What the replicas of a workload have in common, such as labels and requests, is stored once in a `Table`, and each
-//! pod holds an index into it. Objects may be added in any order, except that webhooks must come before Services. The
-//! snapshot estimates its own size, and leaves it to the caller to enforce a limit.
+//! pod holds an index into it. Objects may be added in any order, except that webhooks must come before Services, and
+//! workloads before pods. The snapshot estimates its own size, and leaves it to the caller to enforce a limit.
 
+mod hand_labels;
 mod listed;
 mod node_rules;
 mod pods;
 mod selection;
 mod table;
+mod templates;
 mod webhooks;
 
 use std::collections::HashMap;
 
+pub use hand_labels::ListedNode;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
@@ -21,6 +24,7 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::api::networking::v1::NetworkPolicy;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::{ResourceExt, core::Selector};
 pub use listed::ListedPod;
 pub use node_rules::ZONE;
@@ -33,6 +37,8 @@ pub(crate) use pods::{Health, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Sp
 pub(crate) use selection::{Identity, Selection};
 use serde::Serialize;
 use table::{Table, bytes_of};
+pub use templates::ListedWorkload;
+use templates::Template;
 pub(crate) use webhooks::Webhook;
 
 use crate::resources::{self, Quantities};
@@ -63,6 +69,8 @@ pub struct Snapshot {
     pub(crate) volumes: HashMap<Key, Volume>,
     pub(crate) namespace_labels: HashMap<String, Labels>,
     pub(crate) deployments: HashMap<ObjectRef, Terms>,
+    /// By the UID of a ReplicaSet, a StatefulSet or a Job.
+    templates: HashMap<String, Template>,
     /// By the workload that each scales.
     pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
     /// By namespace: the Services, NetworkPolicies and budgets that select on `pod-template-hash`.
@@ -72,6 +80,7 @@ pub struct Snapshot {
 
     pub(crate) identities: Table<Identity>,
     pub(crate) owners: Table<Owner>,
+    pub(crate) controllers: Table<OwnerReference>,
     pub(crate) needs: Table<Needs>,
     pub(crate) node_rules: Table<NodeRules>,
     pub(crate) selections: Table<Selection>,
@@ -82,6 +91,8 @@ pub struct Snapshot {
 pub(crate) struct Node {
     pub name: String,
     pub labels: Labels,
+    /// The keys of those that a person has set.
+    pub labels_set_by_hand: Vec<String>,
     pub taints: Vec<Taint>,
     pub allocatable: Quantities,
     pub takes_pods: bool,
@@ -114,6 +125,7 @@ impl Snapshot {
         self.bytes
             + self.identities.bytes
             + self.owners.bytes
+            + self.controllers.bytes
             + self.needs.bytes
             + self.node_rules.bytes
             + self.selections.bytes
@@ -131,6 +143,7 @@ impl Snapshot {
         let allocatable = node.status.as_ref().and_then(|it| it.allocatable.as_ref());
         let node = Node {
             name: node.name_any(),
+            labels_set_by_hand: Vec::new(),
             taints: node.taints().to_vec(),
             allocatable: resources::parse(allocatable),
             takes_pods: node.is_ready() && !node.is_cordoned() && !is_deleting(&node),

@@ -36,6 +36,13 @@ impl NodeRules {
         }
     }
 
+    /// The keys of the labels that it selects on.
+    pub(crate) fn label_keys(&self) -> impl Iterator<Item = &String> {
+        let terms = self.affinity.iter().flat_map(|it| &it.node_selector_terms);
+        let required = terms.flat_map(|term| term.match_expressions.iter().flatten());
+        self.selector.keys().chain(required.map(|it| &it.key))
+    }
+
     pub(crate) fn tolerate_cordon(&self) -> bool {
         pod::is_tolerated(&pod::cordon_taint(), &self.tolerations)
     }

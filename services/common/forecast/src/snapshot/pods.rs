@@ -22,18 +22,27 @@ pub(crate) const SAFE_VOLUMES: &str =
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
-const BYTES_PER_POD: usize = 600;
+const BYTES_PER_POD: usize = 660;
 const BYTES_PER_STRING: usize = 64;
 const NODE_AUTOSCALERS: [&str; 2] = ["cluster-autoscaler", "karpenter"];
 
-/// `identity`, `owner` and `needs` are indexes into the snapshot's tables.
+/// `identity`, `owner`, `controller` and both `needs` are indexes into the snapshot's tables.
 pub(crate) struct Pod {
     pub name: String,
     /// Empty until it is scheduled.
     pub node: String,
     pub identity: usize,
     pub owner: Option<usize>,
+    pub controller: Option<usize>,
     pub needs: usize,
+    /// Those of its replacement. For a pod that has no Node yet, its own.
+    pub next_needs: usize,
+    /// Its requests differ from its template's.
+    pub is_resized: bool,
+    /// Its ordinal, if its StatefulSet makes a pod only once all before it are Ready.
+    pub place_in_line: Option<u32>,
+    /// How many evictions its Job outlives, if they count against it.
+    pub evictions_to_spare: Option<u32>,
     pub health: Health,
     pub claims: Vec<String>,
     /// The volumes whose data stays behind on the Node, except for those in `safe_volumes`.
@@ -90,6 +99,12 @@ pub(crate) struct Needs {
     pub spread: Vec<Spread>,
     pub other_scheduler: Option<String>,
     pub claims_devices: bool,
+    /// The Node that its template names. No scheduler is asked.
+    pub node_name: Option<String>,
+    /// It has a scheduling gate.
+    pub is_gated: bool,
+    pub priority: i32,
+    pub never_preempts: bool,
 }
 
 /// The pods that an affinity or spread rule is about, and the Node label that divides Nodes into domains. Both are
@@ -135,6 +150,14 @@ impl Snapshot {
         if pod::is_finished(&object) {
             spec = Spec::default();
         }
+        let controller = pod::controller(&object);
+        let template = controller.and_then(|it| self.templates.get(&it.uid));
+        let place_in_line = template.and_then(|it| it.place_in_line(&object));
+        let evictions_to_spare = template.and_then(|it| it.evictions_to_spare);
+        let template = template.filter(|_| !node.is_empty() && !health.has_ended());
+        let (next, is_resized) = template.map(|it| it.replacing(&object, &spec)).unzip();
+        let next = next.filter(|next| *next != spec);
+        let needs = self.needs(&object, spec, belongs_to_node);
         let pod = Pod {
             name: object.name_any(),
             node,
@@ -149,7 +172,12 @@ impl Snapshot {
             runs_for_ever,
             is_safe_to_evict: is_true(&object, SAFE_TO_EVICT),
             protection: protection(&object),
-            needs: self.needs(&object, spec, belongs_to_node),
+            controller: controller.map(|it| self.controllers.intern(it.clone())),
+            needs,
+            next_needs: next.map_or(needs, |it| self.needs(&object, it, belongs_to_node)),
+            is_resized: is_resized == Some(true),
+            place_in_line,
+            evictions_to_spare,
             identity: self.identities.intern(Identity {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 labels: object.metadata.labels.unwrap_or_default(),
@@ -214,6 +242,10 @@ impl Snapshot {
             claims_devices: spec
                 .resource_claims
                 .is_some_and(|claims| !claims.is_empty()),
+            node_name: spec.node_name.filter(|name| !name.is_empty()),
+            is_gated: spec.scheduling_gates.is_some_and(|gates| !gates.is_empty()),
+            priority: spec.priority.unwrap_or(0),
+            never_preempts: spec.preemption_policy.as_deref() == Some("Never"),
             ..Needs::default()
         };
         let affinity = spec.affinity.unwrap_or_default();

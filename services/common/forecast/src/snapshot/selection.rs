@@ -5,7 +5,7 @@ use offramp_disruption::Labels;
 use serde::Serialize;
 
 /// What selectors see of a pod.
-#[derive(Default, Serialize)]
+#[derive(Clone, Default, Serialize)]
 pub(crate) struct Identity {
     pub namespace: String,
     pub labels: Labels,

@@ -203,10 +203,7 @@ fn what_it_cannot_know_is_said() {
         &[0],
     )
     .join("\n");
-    assert!(
-        notes.contains("autoscaler") && notes.contains("another scheduler"),
-        "{notes}"
-    );
+    assert!(notes.contains("another scheduler"), "{notes}");
 }
 
 #[test]

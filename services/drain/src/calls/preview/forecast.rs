@@ -4,6 +4,7 @@
 use std::collections::HashMap;
 
 use offramp::drain::v1::PreviewDrainResponse;
+use offramp::scale_planner::v1::{Cause, Finding};
 use offramp::{Blocker, ClusterRef, Failure, ObjectRef};
 use offramp_clusters::Survey;
 use offramp_forecast::{
@@ -13,6 +14,7 @@ use offramp_runtime::{Stop, off_the_runtime};
 
 /// In one answer, shared among its Nodes.
 const MAX_PREVIEWED_BLOCKERS: usize = 20_000;
+const MAX_HARMS_NOTED: usize = 10;
 
 /// One Node's preview, with its blockers not yet ranked.
 pub(super) struct NodePreview {
@@ -74,7 +76,9 @@ fn add_to(
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
     let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
-    for trouble in forecaster.foresee(&nodes, Departure::InTurn)? {
+    let troubles = forecaster.foresee(&nodes, Departure::InTurn)?;
+    let harms = harms_beyond_the_plan(&troubles, &reporter);
+    for trouble in troubles {
         by_node
             .entry(model.node_name(trouble.node))
             .or_default()
@@ -89,7 +93,10 @@ fn add_to(
         .unread
         .iter()
         .map(|what| format!("Not read: {what}"));
-    Ok(unread.chain(unknowns(&model, &nodes)).collect())
+    Ok(unread
+        .chain(harms)
+        .chain(unknowns(&model, &nodes))
+        .collect())
 }
 
 /// Adds one forecast trouble to its pod's plan or blockers. A lasting blocker that the pod already has is kept.
@@ -104,7 +111,7 @@ fn add_trouble(
         return;
     };
     if let TroubleKind::Stranded(_) = trouble.kind {
-        planned.why_no_room = reporter.message(trouble);
+        planned.why_no_room = with_doubt(&reporter.finding(trouble));
     }
     // The preview sees a terminating pod in the present state, and knows whether this drain would wait for it.
     let is_news = trouble.kind.holds_the_drain() && trouble.kind != TroubleKind::StuckTerminating;
@@ -118,15 +125,33 @@ fn add_trouble(
         .retain(|blocker| !is_the_pod(&blocker.object));
     let finding = reporter.finding(trouble);
     let reason = finding.reason();
-    let message = match finding.doubt.as_str() {
-        "" => finding.message,
-        doubt => format!("{}. {doubt}", finding.message),
-    };
-    let blocker = Blocker::lasting(reason, pod, message)
+    let blocker = Blocker::lasting(reason, pod, with_doubt(&finding))
         .with_causes(finding.related)
         .with_remedy(finding.remedy);
     response.blockers.push(Blocker {
         owner: planned.owner.clone(),
         ..blocker
     });
+}
+
+/// For people: the pods on other Nodes that would be preempted, and the Jobs that would fail.
+fn harms_beyond_the_plan(troubles: &[Trouble], reporter: &Reporter) -> Vec<String> {
+    let is_harm =
+        |it: &&Trouble| matches!(it.kind, TroubleKind::Preempted(_) | TroubleKind::FailsJob);
+    let harms: Vec<_> = troubles.iter().filter(is_harm).cloned().collect();
+    let mut findings = reporter.findings(&harms);
+    findings.retain(|it| matches!(it.cause(), Cause::Preempted | Cause::JobFails));
+    let note = |it: &Finding| Some(format!("{}: {}", it.workload.as_ref()?, with_doubt(it)));
+    findings
+        .iter()
+        .filter_map(note)
+        .take(MAX_HARMS_NOTED)
+        .collect()
+}
+
+fn with_doubt(finding: &Finding) -> String {
+    match finding.doubt.as_str() {
+        "" => finding.message.clone(),
+        doubt => format!("{}. {doubt}", finding.message),
+    }
 }

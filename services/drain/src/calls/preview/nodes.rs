@@ -231,6 +231,7 @@ impl ObservedNode {
             surge: Some(mode).filter(|_| !policy.surge.is_ruled_out),
             pod_selector: policy.pod_selector.clone(),
             goes_undrained: false,
+            leaves_returning_pods: policy.leave_returning_pods,
         };
         Ok(NodePreview { response, style })
     }
