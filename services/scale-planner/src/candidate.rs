@@ -4,7 +4,8 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::scale_planner::v1::{Strategy, VictimReason};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
-use offramp_kinds::{creation_time, is_deleting, marks};
+use offramp_kinds::marks::{self, pace};
+use offramp_kinds::{creation_time, is_deleting};
 
 pub(crate) struct Candidate {
     pub name: String,
@@ -12,6 +13,8 @@ pub(crate) struct Candidate {
     pub node: String,
     pub failure_domain: String,
     pub reason: VictimReason,
+    /// It has offramp's hold, so it goes only if no other Machine can, or if Cluster API takes it whatever is marked.
+    pub is_held: bool,
     created: Option<Timestamp>,
 }
 
@@ -23,12 +26,13 @@ impl Candidate {
             node: machine.node_name().unwrap_or_default().to_owned(),
             failure_domain: machine.spec.failure_domain.clone(),
             reason: reason(machine, current_plan),
+            is_held: pace::is_held(machine),
             created: creation_time(machine),
         }
     }
 
-    /// The higher the priority, the sooner the Machine goes. This is Cluster API's own scale, with a step added for
-    /// offramp's marks.
+    /// The higher the priority, the sooner the Machine goes. This is Cluster API's own scale, with steps added for
+    /// offramp's marks and its hold.
     fn priority(&self, strategy: Strategy, now: Timestamp) -> f64 {
         const TEN_DAYS: f64 = 864_000.0;
         let age = self.created.map_or(0.0, |created| {
@@ -39,6 +43,7 @@ impl Candidate {
         match (self.reason, strategy) {
             (VictimReason::AlreadyDeleting, _) => 100.0,
             (VictimReason::MarkedByPerson, _) => 80.0,
+            _ if self.is_held => -1.0,
             (VictimReason::MarkedByEarlierPlan, _) => 78.0,
             (VictimReason::UpdatingInPlace, _) => 75.0,
             (VictimReason::Unhealthy, _) => 50.0,
@@ -82,6 +87,7 @@ fn reason(machine: &Machine, current_plan: Option<&str>) -> VictimReason {
     match marks::plan_mark(machine) {
         _ if is_deleting(machine) => VictimReason::AlreadyDeleting,
         None if annotations.contains_key(DELETE_MACHINE) => VictimReason::MarkedByPerson,
+        _ if pace::is_held(machine) => VictimReason::ChosenByStrategy,
         Some(mark) if Some(mark) == current_plan => VictimReason::MarkedByEarlierPlan,
         _ if updating => VictimReason::UpdatingInPlace,
         _ if machine.node_name().is_none()

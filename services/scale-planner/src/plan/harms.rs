@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use offramp::ObjectRef;
 use offramp::scale_planner::v1::{Harm, HarmKind};
 use offramp_forecast::{Load, Model, NodeId, Reporter, Trouble, TroubleKind};
+use offramp_kinds::marks::pace::HOLD;
 
 /// How many harms a plan lists for each victim.
-const MAX_HARMS: usize = 20;
+pub(super) const MAX_HARMS: usize = 20;
 
 /// An annotation asks not to disturb the Node or pod. That explicit wish outweighs a few other harms.
 const PROTECTED: usize = 16;
@@ -88,6 +89,17 @@ pub(super) fn by_node(
         }
     }
     harms
+}
+
+pub(super) fn of_hold(machine: &str) -> Harm {
+    let message = format!(
+        "it has {HOLD}, so once it is deleted it stays, undrained, until the hold is undone"
+    );
+    harm(
+        HarmKind::Protected,
+        ObjectRef::named("Machine", machine),
+        message,
+    )
 }
 
 fn harm(kind: HarmKind, object: ObjectRef, message: String) -> Harm {

@@ -1,8 +1,8 @@
 //! Which Machines go, as a pure function.
 //!
-//! Machines that are deleting, marked, updating in place or unhealthy go first, and the strategy ranks the rest. The
-//! name settles every tie, so the order of the input does not matter. A plan is always made: if the workload cluster
-//! could not be read or is too complex to forecast, the plan is blind, and knows of no harm.
+//! Machines that are deleting, marked, updating in place or unhealthy go first, and the strategy ranks the rest, with
+//! those on hold last. The name settles every tie, so the order of the input does not matter. A plan is always made: if
+//! the workload cluster could not be read or is too complex to forecast, the plan is blind, and knows of no harm to a pod.
 //!
 //! Here and in `least_disruption`, a Machine is an index into the candidates, which are sorted by name.
 
@@ -114,7 +114,9 @@ fn informed_plan(
     // The settled Machines go first under any strategy. Only among the free ones is there a choice.
     let is_settled = |at: &&usize| candidates[**at].reason != VictimReason::ChosenByStrategy;
     let (settled, free) = order.split_at(order.iter().take_while(is_settled).count());
-    let chosen = if goal.strategy == Strategy::LeastDisruption && settled.len() < goal.surplus {
+    let free = &free[..free.partition_point(|at| !candidates[*at].is_held)];
+    let has_choice = (settled.len() + 1..=settled.len() + free.len()).contains(&goal.surplus);
+    let chosen = if goal.strategy == Strategy::LeastDisruption && has_choice {
         least_disruption::choose(
             &model,
             &mut forecaster,
@@ -136,14 +138,15 @@ fn informed_plan(
     let mut victims = Vec::new();
     for &at in &chosen {
         let Cost { zone, node, load } = &costs[at];
-        victims.push(Victim {
-            pods_moved: count_of(load.pods),
-            volumes_moved: count_of(load.volumes),
-            harms: node
-                .and_then(|node| harms.remove(&node))
+        let mut victim = victim(candidates[at], zone);
+        victim.pods_moved = count_of(load.pods);
+        victim.volumes_moved = count_of(load.volumes);
+        victim.harms.extend(
+            node.and_then(|node| harms.remove(&node))
                 .unwrap_or_default(),
-            ..victim(candidates[at], zone)
-        });
+        );
+        victim.harms.truncate(harms::MAX_HARMS);
+        victims.push(victim);
     }
     Ok(Plan {
         victims,
@@ -185,6 +188,7 @@ fn victim(candidate: &Candidate, zone: &str) -> Victim {
         node: candidate.node.clone(),
         zone: zone.to_owned(),
         reason: candidate.reason.into(),
+        harms: Vec::from_iter(candidate.is_held.then(|| harms::of_hold(&candidate.name))),
         ..Victim::default()
     }
 }

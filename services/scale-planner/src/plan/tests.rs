@@ -92,6 +92,34 @@ impl Cluster {
 }
 
 #[test]
+fn a_machine_on_hold_goes_last_and_the_plan_says_so_when_it_must_go() {
+    let hold = offramp_kinds::marks::pace::HOLD;
+    let mut cluster = Cluster::of(&[("a", "z", 0), ("b", "z", 1), ("c", "z", 1)]);
+    let told_of_hold = |cluster: &Cluster, replicas, strategy| {
+        let victims = cluster.plan(replicas, strategy).victims;
+        let held = victims.iter().find(|it| it.machine == "a")?;
+        Some(
+            held.harms
+                .iter()
+                .any(|it| it.kind() == HarmKind::Protected && it.message.contains(hold)),
+        )
+    };
+    cluster.machines[0]["status"]["conditions"] =
+        json!([{"type": "NodeHealthy", "status": "False"}]);
+    for strategy in STRATEGIES {
+        cluster.machines[0]["metadata"]["annotations"] = json!({hold: "true"});
+        let told = [2, 1, 0].map(|replicas| told_of_hold(&cluster, replicas, strategy));
+        assert_eq!(told, [None, None, Some(true)], "{strategy:?}");
+        cluster.machines[0]["metadata"]["annotations"][DELETE_MACHINE] = json!("yes");
+        assert_eq!(
+            told_of_hold(&cluster, 2, strategy),
+            Some(true),
+            "{strategy:?}"
+        );
+    }
+}
+
+#[test]
 fn the_fullest_zone_gives_up_a_machine() {
     let plan = Cluster::of(&[
         ("a1", "a", 2),
