@@ -26,8 +26,8 @@ pub fn must_wait(
     // In a queue, a removal that has not begun would keep a slot from the others.
     let is_exempt =
         pace::Pace::of(cluster).is_set() || pace::is_urgent(machine) || !marks::has_hook(machine);
-    let unseen = machines.iter().filter(|it| !wait_left(it, now).is_zero());
-    !is_exempt && unseen.count() > AHEAD_AT_ONCE
+    let mut unseen = machines.iter().filter(|it| !wait_left(it, now).is_zero());
+    !is_exempt && unseen.nth(AHEAD_AT_ONCE).is_some()
 }
 
 /// Zero once Cluster API has seen the deletion.
