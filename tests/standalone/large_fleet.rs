@@ -42,6 +42,8 @@ fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
         }
         machines.push(machine);
     }
+    let held = json!({"holderIdentity": "leader", "leaseDurationSeconds": 15, "renewTime": "2999-01-01T00:00:00.000000Z"});
+    let lease = json!({"metadata": metadata(marks::LEASE), "spec": held});
     HashMap::from([
         ("machines", machines),
         ("machineremovals", records),
@@ -52,7 +54,7 @@ fn fleet(count: usize) -> HashMap<&'static str, Vec<Value>> {
         ),
         ("clusterteardowns", Vec::new()),
         ("machinedrainrules", Vec::new()),
-        ("leases", Vec::new()),
+        ("leases", vec![lease]),
         ("deployments", Vec::new()),
     ])
 }

@@ -1,5 +1,6 @@
 //! Who leads each installation of offramp, by its Lease.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -46,10 +47,27 @@ impl Leaders {
             .collect()
     }
 
-    pub(super) fn namespaces_without_leader(&self) -> Vec<String> {
-        let installations = self.by_namespace().into_iter();
-        let leaderless = installations.filter(|(_, leader)| leader.is_none());
-        leaderless.map(|(namespace, _)| namespace).collect()
+    /// Those of `namespaces` that are known to have no leader. An uninstall takes the Lease and can leave records.
+    pub(super) fn without_leader(
+        &self,
+        namespaces: impl Iterator<Item = String>,
+    ) -> BTreeSet<String> {
+        let leaders = BTreeMap::from_iter(self.by_namespace());
+        let has_none = |it: &String| leaders.get(it).map_or(self.is_known(), Option::is_none);
+        namespaces.filter(has_none).collect()
+    }
+
+    /// Whether it is known that no orchestrator leads, in any namespace.
+    pub(super) fn are_all_absent(&self) -> bool {
+        self.is_known()
+            && self
+                .by_namespace()
+                .iter()
+                .all(|(_, leader)| leader.is_none())
+    }
+
+    fn is_known(&self) -> bool {
+        self.is_complete && self.leases.check_watch().is_ok()
     }
 }
 

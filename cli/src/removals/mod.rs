@@ -7,7 +7,7 @@ mod leaders;
 mod node_previews;
 mod records;
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,9 +17,11 @@ pub(crate) use leaders::Leaders;
 pub(crate) use node_previews::NodePreviews;
 use offramp::{Blocker, BlockerReason, ClusterRef, Failure};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
-use offramp_kinds::marks::{self, Mode};
+use offramp_kinds::marks::{self, Mode, pace};
 use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
-use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, kubectl, reference, time};
+use offramp_kinds::{
+    Decoded, creation_time, deletion_time, is_deleting, kubectl, patience, reference, time,
+};
 pub(crate) use records::{Records, is_finished};
 use serde::Serialize;
 
@@ -29,6 +31,7 @@ use crate::target;
 /// This long after a Machine's deletion, a working orchestrator has either taken its hook off or set its condition.
 /// If it has done neither, it is reported as down or overloaded.
 const CONDITION_DUE: Duration = Duration::from_secs(30);
+const NO_ORCHESTRATOR: &str = "no orchestrator is working on it";
 
 /// What is known about the removal of one Machine, from whichever source could be read.
 #[derive(Debug, Default, Serialize)]
@@ -49,7 +52,7 @@ pub(crate) struct RemovalView {
         serialize_with = "spelled_out"
     )]
     pub record: Option<RemovalStatus>,
-    /// Set if Cluster API is draining the Machine, and offramp has neither a record nor a condition to show for it.
+    /// Set if Cluster API is draining the Machine, and neither a record nor a condition of offramp's says what holds it.
     /// Only a preview of the Node can then name the pods that block; see `NodePreviews`.
     #[serde(skip)]
     pub needs_preview: Option<Arc<Decoded<Machine>>>,
@@ -67,8 +70,11 @@ impl RemovalView {
         target::machine_argument(&self.namespace, &self.machine)
     }
 
+    /// A Machine behind a drain that needs a person counts as queued, because the person is needed at that drain.
     pub(crate) fn progress(&self) -> Progress {
-        if self.blockers.iter().any(|it| !it.waiting_can_help) {
+        let needs_person =
+            |it: &Blocker| !it.waiting_can_help && it.reason() != BlockerReason::Queued;
+        if self.blockers.iter().any(needs_person) {
             Progress::NeedsPerson
         } else if self.step == State::Queued.name() || self.is_waiting_to_begin() {
             Progress::Queued
@@ -82,6 +88,16 @@ impl RemovalView {
     fn is_waiting_to_begin(&self) -> bool {
         let is_at_hook = self.record.is_none() && self.step == "WaitingForPreDrainHook";
         self.managed && (self.step == State::Pending.name() || is_at_hook)
+    }
+
+    /// For blockers that no orchestrator keeps up to date.
+    fn time_blockers(&mut self) {
+        self.blockers = timed(std::mem::take(&mut self.blockers));
+    }
+
+    fn put_first(&mut self, blocker: Blocker) {
+        self.blockers.insert(0, blocker);
+        self.blocker_count += 1;
     }
 
     pub(crate) fn of_record(record: &MachineRemoval) -> Self {
@@ -100,6 +116,28 @@ impl RemovalView {
             ..Self::default()
         }
     }
+}
+
+/// Makes the blockers that have stood past their time ones that need a person, and puts all such first.
+pub(crate) fn timed(blockers: Vec<Blocker>) -> Vec<Blocker> {
+    let now = Timestamp::now();
+    let mut blockers = Vec::from_iter(
+        blockers
+            .into_iter()
+            .map(|it| patience::apply_by_age(it, now)),
+    );
+    blockers.sort_by_key(|it| it.waiting_can_help);
+    blockers
+}
+
+/// The Machines that [`Sources::in_progress`] and [`Sources::ahead`] need.
+pub(crate) fn is_deleting_or_held(machine: &Machine) -> bool {
+    is_deleting(machine) || is_held(machine)
+}
+
+/// Without the hook, a hold stops nothing.
+fn is_held(machine: &Machine) -> bool {
+    pace::is_held(machine) && marks::has_hook(machine)
 }
 
 pub(crate) fn sort_as_queued(removals: &mut [RemovalView]) {
@@ -154,16 +192,39 @@ impl Sources {
     /// A removal for each deleting Machine, and for each other unfinished record, in the order of the queue.
     pub(crate) fn in_progress(&self) -> Vec<RemovalView> {
         let (mut removals, records_left) = self.describe(self.machines.matching(is_deleting));
-        removals.extend(records_left.iter().map(|it| RemovalView::of_record(it)));
+        removals.extend(records_left);
         sort_as_queued(&mut removals);
         removals
     }
 
-    /// Returns a removal for each of `machines`, and the unfinished records that belong to none of them.
+    /// What would hold a removal that has not begun, by Cluster: no orchestrator for a managed one, and holds on live
+    /// Machines.
+    pub(crate) fn ahead(&self) -> Vec<(ClusterRef, Blocker)> {
+        let are_all_absent = self.leaders.are_all_absent();
+        let mut unattended = (self.clusters).matching(|it| {
+            are_all_absent && marks::cluster_mode(it) == Some(Mode::Manage) && !is_deleting(it)
+        });
+        unattended.sort_by_key(|it| it.to_ref().to_string());
+        let mut held = self.machines.matching(|it| is_held(it) && !is_deleting(it));
+        held.sort_by_key(|it| (it.namespace(), it.name_any()));
+        let unattended = unattended
+            .iter()
+            .map(|it| (it.to_ref(), no_orchestrator(it)));
+        unattended
+            .chain(held.iter().map(|it| (it.cluster(), capi::hold_blocker(it))))
+            .collect()
+    }
+
+    pub(crate) fn ahead_in(&self, cluster: &ClusterRef) -> Vec<Blocker> {
+        let own = self.ahead().into_iter().filter(|(it, _)| it == cluster);
+        own.map(|(_, blocker)| blocker).collect()
+    }
+
+    /// Returns a removal for each of `machines`, and one for each unfinished record that belongs to none of them.
     pub(crate) fn describe(
         &self,
         machines: Vec<Arc<Decoded<Machine>>>,
-    ) -> (Vec<RemovalView>, Vec<Arc<Decoded<MachineRemoval>>>) {
+    ) -> (Vec<RemovalView>, Vec<RemovalView>) {
         let unfinished = self.records.matching(|it| !is_finished(it)).into_iter();
         let mut records: HashMap<_, _> = unfinished
             .map(|record| (record.spec.machine_uid.clone(), record))
@@ -171,23 +232,31 @@ impl Sources {
         let clusters: HashMap<ClusterRef, _> = (self.clusters.objects().into_iter())
             .map(|cluster| (cluster.to_ref(), cluster))
             .collect();
-        let leaderless = self.leaders.namespaces_without_leader();
+        let leaderless = self.leaders.without_leader(self.records.namespaces());
+        let are_all_absent = self.leaders.are_all_absent();
         let mut removals = Vec::new();
         for machine in machines {
             let cluster = clusters.get(&machine.cluster()).map(|it| &it.object);
             removals.push(match records.remove(&machine.uid().unwrap_or_default()) {
                 Some(record) if !is_overtaken(&machine, &record, &leaderless) => {
-                    with_record(&machine, &record, &leaderless)
+                    with_record(machine, &record, &leaderless)
                 }
-                _ => without_record(machine, cluster),
+                _ => without_record(machine, cluster, are_all_absent),
             });
         }
-        (removals, records.into_values().collect())
+        let of_record = |record: Arc<Decoded<MachineRemoval>>| {
+            let mut removal = RemovalView::of_record(&record);
+            if leaderless.contains(&record.namespace().unwrap_or_default()) {
+                removal.time_blockers();
+            }
+            removal
+        };
+        (removals, records.into_values().map(of_record).collect())
     }
 }
 
 /// Whether the hook has come off while no orchestrator was there to record that, as in a `fall-back`.
-fn is_overtaken(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> bool {
+fn is_overtaken(machine: &Machine, record: &MachineRemoval, leaderless: &BTreeSet<String>) -> bool {
     let has_handed_over = record
         .status
         .as_ref()
@@ -198,18 +267,40 @@ fn is_overtaken(machine: &Machine, record: &MachineRemoval, leaderless: &[String
 }
 
 /// `leaderless` holds the namespaces of the offramp installations that have no leader.
-fn with_record(machine: &Machine, record: &MachineRemoval, leaderless: &[String]) -> RemovalView {
+fn with_record(
+    machine: Arc<Decoded<Machine>>,
+    record: &MachineRemoval,
+    leaderless: &BTreeSet<String>,
+) -> RemovalView {
     let mut removal = RemovalView::of_record(record);
-    removal.since = deletion_time(machine);
-    if marks::has_hook(machine) && leaderless.contains(&record.namespace().unwrap_or_default()) {
-        let blocker = held_by_offramp(machine, "no orchestrator is working on it");
-        removal.blockers.insert(0, blocker);
-        removal.blocker_count += 1;
+    removal.since = deletion_time(&*machine);
+    if leaderless.contains(&record.namespace().unwrap_or_default()) {
+        removal.time_blockers();
+        if marks::has_hook(&machine) {
+            removal.put_first(held_by_offramp(&machine, NO_ORCHESTRATOR));
+        }
+    }
+    // After a fall-back the drain service may be down, and then the record can only quote Cluster API.
+    let only_quotes = removal
+        .blockers
+        .iter()
+        .all(|it| it.reason() == BlockerReason::WaitingForClusterApi);
+    let has_drained = record
+        .status
+        .as_ref()
+        .and_then(|it| it.handover)
+        .is_some_and(|it| it.drained);
+    if machine.deletion_stage() == DeletionStage::Draining && only_quotes && !has_drained {
+        removal.needs_preview = Some(machine);
     }
     removal
 }
 
-fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> RemovalView {
+fn without_record(
+    machine: Arc<Decoded<Machine>>,
+    cluster: Option<&Cluster>,
+    has_no_orchestrator: bool,
+) -> RemovalView {
     let own_condition = machine.condition(marks::CONDITION);
     let mut removal = RemovalView {
         namespace: machine.cluster().namespace,
@@ -223,12 +314,22 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
         step: "NotDeleting".to_owned(),
         ..RemovalView::default()
     };
+    let is_stranded = has_no_orchestrator && marks::has_hook(&machine);
     if !is_deleting(&*machine) {
+        if is_held(&machine) {
+            removal.put_first(capi::hold_blocker(&machine));
+        }
+        if let Some(cluster) = cluster.filter(|_| is_stranded) {
+            removal.put_first(no_orchestrator(cluster));
+        }
         return removal;
     }
     if let Some(shown) = own_condition {
         removal.step.clone_from(&shown.reason);
         (removal.blockers, removal.blocker_count) = condition::read(&shown.message);
+        if is_stranded {
+            removal.put_first(held_by_offramp(&machine, NO_ORCHESTRATOR));
+        }
         return removal;
     }
 
@@ -245,13 +346,15 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
         let waited = removal
             .since
             .map(|since| time::elapsed(since, Timestamp::now()));
-        if waited > Some(CONDITION_DUE) {
+        if is_stranded {
+            blockers.insert(0, held_by_offramp(&machine, NO_ORCHESTRATOR));
+        } else if waited > Some(CONDITION_DUE) {
             let finding = "the orchestrator, which is down or overloaded, has not said why";
             blockers.insert(0, held_by_offramp(&machine, finding));
         }
     }
     removal.blocker_count = blockers.len();
-    removal.blockers = blockers;
+    removal.blockers = timed(blockers);
     if machine.deletion_stage() == DeletionStage::Draining && !is_paused {
         removal.needs_preview = Some(machine);
     }
@@ -259,22 +362,50 @@ fn without_record(machine: Arc<Decoded<Machine>>, cluster: Option<&Cluster>) -> 
 }
 
 fn held_by_offramp(machine: &Machine, finding: &str) -> Blocker {
-    let cluster = machine.cluster().to_string();
-    let remedy = format!(
-        "Check offramp-orchestrator. To go on without it: {}",
-        kubectl::command(&["offramp", "release", "--cluster", &cluster])
-    );
-    Blocker::lasting(
-        BlockerReason::ServiceFailing,
-        reference(machine),
-        format!("offramp's hook holds the Machine, and {finding}"),
-    )
-    .with_remedy(remedy)
+    let message = format!("offramp's hook holds the Machine, and {finding}");
+    Blocker::lasting(BlockerReason::ServiceFailing, reference(machine), message)
+        .with_remedy(restore_or_release(&machine.cluster()))
+}
+
+fn no_orchestrator(cluster: &Cluster) -> Blocker {
+    let message = "no orchestrator of offramp's is running, so a Machine that has its hook cannot go, \
+                   and Cluster API drains any other by itself";
+    Blocker::lasting(BlockerReason::ServiceFailing, reference(cluster), message)
+        .with_remedy(restore_or_release(&cluster.to_ref()))
+}
+
+fn restore_or_release(cluster: &ClusterRef) -> String {
+    let release = kubectl::command(&["offramp", "release", "--cluster", &cluster.to_string()]);
+    format!("Check offramp-orchestrator. To go on without it: {release}")
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_machine_that_cluster_api_removes_needs_a_person_once_its_stage_has_outlasted_its_time() {
+        let ago = |minutes: u64| time::earlier(Timestamp::now(), Duration::from_secs(minutes * 60));
+        // How many minutes ago it was deleted and its volume wait began, and whether waiting can help.
+        for (deleted, stage_began, can_help) in [(5, 4, true), (600, 29, true), (600, 31, false)] {
+            let machine = serde_json::json!({
+                "metadata": {"deletionTimestamp": ago(deleted)},
+                "status": {
+                    "conditions": [{"type": "Deleting", "status": "True", "reason": "WaitingForVolumeDetach"}],
+                    "deletion": {"waitForNodeVolumeDetachStartTime": ago(stage_began)},
+                },
+            });
+            let removal = without_record(
+                Arc::new(serde_json::from_value(machine).unwrap()),
+                None,
+                false,
+            );
+            assert_eq!(
+                removal.blockers[0].waiting_can_help, can_help,
+                "{stage_began}"
+            );
+        }
+    }
 
     #[test]
     fn a_removal_counts_as_running_only_once_it_has_begun() {

@@ -17,11 +17,11 @@ use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
 use offramp::{Blocker, BlockerReason, ClusterRef};
 use offramp_clusters::WorkloadClusters;
 use offramp_disruption::pod;
-use offramp_kinds::capi::Machine;
+use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{reference, time};
 
-use super::RemovalView;
+use super::{RemovalView, timed};
 use crate::drain::preview_of_machine;
 use crate::services::own_drain;
 
@@ -60,9 +60,7 @@ impl NodePreviews {
                 if preview.blockers.is_empty() {
                     return;
                 }
-                let since = removal.since.map(time::to_proto);
-                let blockers = preview.blockers.into_iter();
-                removal.blockers = blockers.map(|blocker| blocker.with_since(since)).collect();
+                removal.blockers = timed(capi::since_last_progress(preview.blockers, &machine));
                 removal.blocker_count = preview.blocker_count as usize;
             });
         join_all(previews).await;

@@ -8,18 +8,18 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{Blocker, ClusterRef};
 use offramp_kinds::capi::Cluster;
-use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, pace};
 use serde::Serialize;
 
 use self::health::{Installation, installations};
-use crate::Ending;
 use crate::page::Page;
-use crate::removals::{Progress, Records, Sources};
+use crate::removals::{Progress, Records, Sources, is_deleting_or_held};
 use crate::session::Session;
 use crate::watch::{self, Answer, Facts};
+use crate::{Ending, blockers};
 
 const CLUSTERS_SHOWN: usize = 30;
+const AHEAD_SHOWN: usize = 3;
 const EXAMPLES: &str = "Examples:
   kubectl offramp status
   kubectl offramp status --watch -n fleet";
@@ -56,6 +56,8 @@ struct ClusterStatus {
     drain_window: Option<String>,
     window_open: bool,
     invalid_settings: Vec<Blocker>,
+    /// What would hold a removal that has not begun.
+    ahead: Vec<Blocker>,
     queued: usize,
     running: usize,
     need_a_person: usize,
@@ -68,7 +70,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let search = session
         .search(session.chosen_namespace()?, args.watch)
         .await?;
-    let machines = search.open_required(is_deleting).await?;
+    let machines = search.open_required(is_deleting_or_held).await?;
     let clusters = search.open_required(|_| true).await?;
     let sources = Sources::open_with(&search, machines, clusters, Records::Unfinished).await;
     let programs = search
@@ -109,9 +111,15 @@ fn clusters_by_urgency(sources: &Sources, now: Timestamp) -> Vec<ClusterStatus> 
             Progress::NeedsPerson => cluster.need_a_person += 1,
         }
     }
+    for (name, blocker) in sources.ahead() {
+        if let Some(cluster) = clusters.get_mut(&name.to_string()) {
+            cluster.ahead.push(blocker);
+        }
+    }
     let mut clusters: Vec<_> = clusters.into_values().collect();
     clusters.sort_by_key(|it| {
-        let has_no_problem = it.invalid_settings.is_empty() && it.still_released.is_none();
+        let has_no_problem =
+            it.invalid_settings.is_empty() && it.still_released.is_none() && it.ahead.is_empty();
         (
             it.need_a_person == 0,
             has_no_problem,
@@ -176,7 +184,21 @@ impl ClusterStatus {
                 it.remedy
             )
         });
-        invalid.chain(self.still_released.clone()).collect()
+        let ahead = self.ahead.iter().take(AHEAD_SHOWN);
+        let ahead = ahead.map(|it| {
+            format!(
+                "{}. {}",
+                offramp::text::escape_backticks(&blockers::why(it)),
+                it.remedy
+            )
+        });
+        let unshown = self.ahead.len().saturating_sub(AHEAD_SHOWN);
+        let more = (unshown > 0).then(|| format!("and {unshown} more on hold"));
+        invalid
+            .chain(self.still_released.clone())
+            .chain(ahead)
+            .chain(more)
+            .collect()
     }
 }
 

@@ -7,11 +7,11 @@ use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Cluster, Machine};
 use offramp_kinds::records::{ClusterTeardown, TeardownStatus, spelled_out};
-use offramp_kinds::{is_deleting, marks, reference};
+use offramp_kinds::{is_deleting, marks, patience, reference};
 use serde::Serialize;
 
 use super::render;
-use crate::removals::{NodePreviews, Records, RemovalView, Sources};
+use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held, timed};
 use crate::source::{Search, Source};
 use crate::target::Target;
 use crate::watch::{self, Answer, Facts};
@@ -23,6 +23,8 @@ const NOT_DELETING: &str = "not being deleted";
 struct ClusterAnswer {
     cluster: ClusterState,
     removals: Vec<RemovalView>,
+    /// What would hold a removal that has not begun.
+    ahead: Vec<Blocker>,
 }
 
 #[derive(Serialize)]
@@ -54,8 +56,8 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
 
     let search = search.within(&name.namespace);
     let of_machine = name.clone();
-    let is_leaving = move |it: &Machine| is_deleting(it) && it.cluster() == of_machine;
-    let machines = search.open_required(is_leaving).await?;
+    let is_wanted = move |it: &Machine| is_deleting_or_held(it) && it.cluster() == of_machine;
+    let machines = search.open_required(is_wanted).await?;
     let records = Records::UnfinishedOfCluster(name.name.clone());
     let sources = Sources::open_with(&search, machines, clusters, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
@@ -70,9 +72,34 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
             cluster.blocker_count += isolated.len();
             cluster.blockers.extend(isolated);
         }
-        Ok(ClusterAnswer { cluster, removals })
+        cluster.note_what_the_provider_waits_for(&removals);
+        let ahead = sources.ahead_in(&name);
+        Ok(ClusterAnswer {
+            cluster,
+            removals,
+            ahead,
+        })
     };
     watch::show(session, search.is_watching, build_answer).await
+}
+
+impl ClusterState {
+    /// The provider deletes the Cluster's network only once the Cluster is unpaused and its Machines have gone.
+    fn note_what_the_provider_waits_for(&mut self, removals: &[RemovalView]) {
+        let pause = self
+            .blockers
+            .iter()
+            .filter(|it| it.reason() == BlockerReason::Paused);
+        let mut earlier = pause.chain(removals.iter().flat_map(|it| &it.blockers));
+        let Some(stuck) = earlier.find(|it| !it.waiting_can_help).cloned() else {
+            return;
+        };
+        for blocker in &mut self.blockers {
+            if blocker.reason() == BlockerReason::WaitingForClusterApi {
+                *blocker = patience::behind(std::mem::take(blocker), &stuck);
+            }
+        }
+    }
 }
 
 impl Answer for ClusterAnswer {
@@ -80,6 +107,7 @@ impl Answer for ClusterAnswer {
         render_state(page, &self.cluster, now);
         page.gap();
         render::overview(page, &self.removals, now);
+        render::ahead(page, &self.ahead);
     }
 
     fn facts(&self) -> Facts {
@@ -93,6 +121,7 @@ impl Answer for ClusterAnswer {
         );
         parts.extend(cluster.blockers.first().map(|top| top.message.clone()));
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
+        facts.extend(self.ahead.iter().map(render::fact_ahead));
         facts.insert(format!("cluster/{}", cluster.name), parts.join("; "));
         facts
     }
@@ -129,7 +158,8 @@ fn state_of(
     Ok(ClusterState {
         name: name.to_string(),
         state,
-        blockers: recorded.chain(own).collect(),
+        // A record that is finished, paused or left without an orchestrator no longer times its blockers.
+        blockers: timed(recorded.chain(own).collect()),
         blocker_count,
         teardown,
     })

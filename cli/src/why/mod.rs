@@ -9,12 +9,12 @@ mod rollout;
 mod story;
 
 use jiff::Timestamp;
-use offramp_kinds::is_deleting;
+use offramp::Blocker;
 use serde::Serialize;
 
 use crate::Ending;
 use crate::page::Page;
-use crate::removals::{NodePreviews, Records, RemovalView, Sources};
+use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held};
 use crate::session::Session;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
@@ -60,16 +60,20 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
 #[derive(Serialize)]
 struct Overview {
     removals: Vec<RemovalView>,
+    /// What would hold a removal that has not begun.
+    ahead: Vec<Blocker>,
 }
 
 impl Answer for Overview {
     fn render(&self, page: &mut Page, now: Timestamp) {
         render::overview(page, &self.removals, now);
+        render::ahead(page, &self.ahead);
     }
 
     fn facts(&self) -> Facts {
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
         facts.insert("removals".to_owned(), self.removals.len().to_string());
+        facts.extend(self.ahead.iter().map(render::fact_ahead));
         facts
     }
 }
@@ -78,14 +82,15 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
     let search = session
         .search(session.chosen_namespace()?, is_watching)
         .await?;
-    let machines = search.open_required(is_deleting).await?;
+    let machines = search.open_required(is_deleting_or_held).await?;
     let sources = Sources::open(&search, machines, Records::Unfinished).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
         sources.check_watches()?;
         let mut removals = sources.in_progress();
         previews.explain(&mut removals).await;
-        Ok(Overview { removals })
+        let ahead = sources.ahead().into_iter().map(|(_, it)| it).collect();
+        Ok(Overview { removals, ahead })
     };
     watch::show(session, is_watching, build_answer).await
 }

@@ -1,7 +1,7 @@
 //! How removals look.
 
 use jiff::Timestamp;
-use offramp::text;
+use offramp::{Blocker, text};
 
 use super::story;
 use crate::blockers::{self, age};
@@ -9,6 +9,7 @@ use crate::page::Page;
 use crate::removals::RemovalView;
 
 const REMOVALS_SHOWN: usize = 50;
+const AHEAD_SHOWN: usize = 10;
 
 pub(super) fn overview(page: &mut Page, removals: &[RemovalView], now: Timestamp) {
     if removals.is_empty() {
@@ -39,6 +40,24 @@ pub(super) fn overview(page: &mut Page, removals: &[RemovalView], now: Timestamp
         }
     });
     page.more_rows(removals.len() - shown.len());
+}
+
+/// `blockers` hold no removal yet.
+pub(super) fn ahead(page: &mut Page, blockers: &[Blocker]) {
+    if blockers.is_empty() {
+        return;
+    }
+    page.gap();
+    page.line("Would hold a removal:");
+    // Each has a remedy of its own, so none is grouped with another.
+    for blocker in blockers.iter().take(AHEAD_SHOWN) {
+        blockers::render(page, std::slice::from_ref(blocker), 1, None);
+    }
+    page.more_rows(blockers.len().saturating_sub(AHEAD_SHOWN));
+}
+
+pub(super) fn fact_ahead(blocker: &Blocker) -> (String, String) {
+    (blockers::subjects(&[blocker]), blocker.message.clone())
 }
 
 pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::{Timestamp, Unit};
 use kube::ResourceExt;
-use offramp::{Blocker, ErrorReason, Failure, text};
+use offramp::{Blocker, ClusterRef, ErrorReason, Failure, text};
 use offramp_kinds::capi::{self, Machine, MachineDeployment};
 use offramp_kinds::records::MachineRemoval;
 use offramp_kinds::{is_deleting, time};
@@ -43,6 +43,8 @@ struct Rollout {
     /// Out of date, and not deleted yet.
     to_come: Vec<String>,
     causes: Vec<Cause>,
+    /// What would hold the removal of a Machine that is not deleted yet.
+    ahead: Vec<Blocker>,
     removals: Vec<RemovalView>,
 }
 
@@ -139,6 +141,10 @@ impl Rollout {
             cluster: pool.spec.cluster_name.clone(),
             replicas: pool.spec.replicas,
             to_come: outdated.map(|machine| machine.name_any()).collect(),
+            ahead: sources.ahead_in(&ClusterRef::new(
+                pool.namespace().unwrap_or_default(),
+                &pool.spec.cluster_name,
+            )),
             done_since,
             done,
             removals,
@@ -232,11 +238,10 @@ impl Answer for Rollout {
             };
             page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
         }
-        if self.causes.is_empty() {
-            return;
+        if !self.causes.is_empty() {
+            page.gap();
+            page.line("Blockers:");
         }
-        page.gap();
-        page.line("Blockers:");
         for Cause { blocker, machines } in self.causes.iter().take(CAUSES_SHOWN) {
             page.hanging("  ", &blockers::heading(blocker, None));
             page.hanging("    holds:  ", &text::capped_list(machines, NAMES_SHOWN));
@@ -249,6 +254,7 @@ impl Answer for Rollout {
                 self.causes.len() - CAUSES_SHOWN
             ));
         }
+        render::ahead(page, &self.ahead);
     }
 
     fn facts(&self) -> Facts {
@@ -257,6 +263,7 @@ impl Answer for Rollout {
             .map(|(label, machines)| format!("{} {label}", machines.len()));
         let name = format!("machinedeployment/{}", self.machine_deployment);
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
+        facts.extend(self.ahead.iter().map(render::fact_ahead));
         facts.insert(name, counts.join(", "));
         facts
     }

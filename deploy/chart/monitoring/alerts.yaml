@@ -2,7 +2,7 @@ groups:
   - name: offramp
     rules:
       - alert: OfframpRemovalNeedsAction
-        expr: sum by (reason) (offramp_blocked_removals{waiting_can_help="false", reason!~"Paused|Held"}) > 0
+        expr: sum by (reason) (offramp_blocked_removals{waiting_can_help="false", reason!~"Paused|Held|Queued"}) > 0
         for: 10m
         labels: {severity: warning}
         annotations:

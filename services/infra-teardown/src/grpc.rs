@@ -2,19 +2,19 @@
 
 use std::sync::Arc;
 
-use offramp::ClusterRef;
 use offramp::infra_teardown::v1::infra_teardown_service_server::{
     InfraTeardownService, InfraTeardownServiceServer, SERVICE_NAME,
 };
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::*;
+use offramp::{ClusterRef, Failure};
 use offramp_clusters::WorkloadClusters;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Stop, Verb};
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, service::Routes};
 
 use crate::{Settings, Shared, instance, leaks, sweep, target, too_slow};
-use crate::{aws::Accounts, standstill::Standstills};
+use crate::{aws::Accounts, job::Job, standstill::Standstills};
 
 pub const NAME: ServiceName = ServiceName {
     grpc: SERVICE_NAME,
@@ -57,6 +57,19 @@ struct Edge {
     progress: Option<Progress>,
 }
 
+impl Edge {
+    async fn job(
+        &self,
+        target: Option<TeardownTarget>,
+        options: Option<TeardownOptions>,
+        links: Vec<Link>,
+        stop: &Stop,
+    ) -> Result<Job, Failure> {
+        let resolving = target::resolve(&self.shared, target, options, links, stop);
+        stop.before(resolving).await.ok_or_else(too_slow)?
+    }
+}
+
 #[tonic::async_trait]
 impl InfraTeardownService for Edge {
     async fn plan_teardown(
@@ -67,11 +80,11 @@ impl InfraTeardownService for Edge {
             Access::to(Verb::Look, cluster(request.target.as_ref()))
         };
         let work = async |request: PlanTeardownRequest, stop: Stop| {
-            let (target, options, links) = (request.target, request.options, request.links);
-            let resolving = target::resolve(&self.shared, target, options, links, &stop);
-            let job = stop.before(resolving).await.ok_or_else(too_slow)??;
-            let (plan, _) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
-            let plan = Some(job.describe(&plan, Vec::new()));
+            let job = self
+                .job(request.target, request.options, request.links, &stop)
+                .await?;
+            let (plan, standstill) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
+            let plan = Some(job.describe(&plan, Vec::new(), standstill));
             Ok(PlanTeardownResponse { plan })
         };
         self.calls
@@ -122,9 +135,9 @@ impl InfraTeardownService for Edge {
                 .and_if(overrides, Verb::Override)
         };
         let work = async |request: TeardownRequest, stop: Stop| {
-            let (target, options, links) = (request.target, request.options, request.links);
-            let resolving = target::resolve(&self.shared, target, options, links, &stop);
-            let job = stop.before(resolving).await.ok_or_else(too_slow)??;
+            let job = self
+                .job(request.target, request.options, request.links, &stop)
+                .await?;
             let live = self.progress.as_ref().map(|it| &it.teardown);
             sweep::run(job, &self.shared.settings, stop, live).await
         };

@@ -3,9 +3,10 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
+use jiff::Timestamp;
 use offramp::infra_teardown::v1::{self as api, Link, Scope};
 use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
-use offramp_kinds::capa::IdentityRef;
+use offramp_kinds::{capa::IdentityRef, patience, time};
 
 use crate::aws::Cloud;
 use crate::inventory::{Inventory, Kind, Resource};
@@ -141,10 +142,18 @@ impl Job {
     }
 
     /// The plan as the API returns it. `failures` are the deletions that AWS refused, which join the plan's blockers.
-    pub(crate) fn describe(&self, plan: &Plan, failures: Vec<Blocker>) -> api::Plan {
+    /// A blocker needs a person once the `standstill` has outlasted its time.
+    pub(crate) fn describe(
+        &self,
+        plan: &Plan,
+        failures: Vec<Blocker>,
+        standstill: Duration,
+    ) -> api::Plan {
         let scope = &self.terms.scope;
-        let (blockers, blocker_count) =
-            offramp::rank_blockers([failures, plan.blockers.clone()].concat());
+        let now = Timestamp::now();
+        let blockers = failures.into_iter().chain(plan.blockers.iter().cloned());
+        let blockers = blockers.map(|it| patience::apply(it, time::earlier(now, standstill), now));
+        let (blockers, blocker_count) = offramp::rank_blockers(blockers.collect());
         let link = |id: &String| Link {
             resource_id: id.clone(),
             vpc_id: scope.vpc_id.clone(),

@@ -160,7 +160,9 @@ impl Sweep<'_> {
     fn answer(&self) -> TeardownResponse {
         let remaining = self.plan.nodes.iter();
         let failures = remaining.filter_map(|node| self.deletions.failure(&node.resource.id));
-        let plan = self.job.describe(&self.plan, failures.collect());
+        let plan = self
+            .job
+            .describe(&self.plan, failures.collect(), self.standstill);
         TeardownResponse {
             plan: Some(plan),
             deleted: self.deletions.deleted.clone(),

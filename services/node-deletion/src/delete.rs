@@ -14,7 +14,7 @@ use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_clusters::{
     WorkloadCluster, WorkloadClusters, api_timed_out, explain, find_node, request,
 };
-use offramp_kinds::{api::has_code, capi::finalizer_blocker, node::NodeExt, time};
+use offramp_kinds::{api::has_code, capi::finalizer_blocker, node::NodeExt, patience, time};
 use offramp_runtime::Stop;
 use tokio::time::{Instant, sleep_until};
 use tracing::Instrument;
@@ -202,7 +202,10 @@ impl Call {
         self.request.confirmed &= !matches!(state, NodeState::Alive(_));
         match state {
             NodeState::Alive(blocker) => Ok(Deletion::Alive(blocker)),
-            NodeState::Held(blocker) => Ok(Deletion::Held(blocker)),
+            NodeState::Held(blocker) => Ok(Deletion::Held(patience::apply_by_age(
+                blocker,
+                Timestamp::now(),
+            ))),
             NodeState::Dead => self.delete_node(workload, &node).await,
             NodeState::Successor => {
                 let message = format!(

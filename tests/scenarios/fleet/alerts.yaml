@@ -7,6 +7,7 @@ tests:
       - {series: 'offramp_blocked_removals{reason="BudgetNeverAllows", waiting_can_help="false"}', values: 1x20}
       - {series: 'offramp_blocked_removals{reason="BudgetSpent", waiting_can_help="true"}', values: 1x20}
       - {series: 'offramp_blocked_removals{reason="Paused", waiting_can_help="false"}', values: 1x20}
+      - {series: 'offramp_blocked_removals{reason="Queued", waiting_can_help="false"}', values: 1x20}
       - {series: 'offramp_blocked_removals{reason="Held", waiting_can_help="false"}', values: 1x1500}
     alert_rule_test:
       - {eval_time: 9m, alertname: OfframpRemovalNeedsAction}

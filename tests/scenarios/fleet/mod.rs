@@ -3,6 +3,7 @@
 mod losses;
 mod monitoring;
 mod one_machine;
+mod outlook;
 mod pace;
 mod remedies;
 mod restrictions;

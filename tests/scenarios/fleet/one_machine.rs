@@ -32,7 +32,8 @@ async fn force_shows_its_cost_asks_and_endangers_no_other_machine() {
     scene.blocked_by("old", "BudgetNeverAllows").await;
     scene.remove("urgent").await;
     let queued = scene.blocked_by("urgent", "Queued").await;
-    assert!(queued.message.ends_with("it waits for old"), "{queued:?}");
+    let holder = format!("it waits for Machine {}/old", scene.name);
+    assert!(queued.message.contains(&holder), "{queued:?}");
 
     // stdin is empty, so the confirmation is not given.
     let refused = scene.on_management("force machine/urgent").await;

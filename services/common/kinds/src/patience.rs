@@ -81,6 +81,26 @@ pub fn apply_limit(
     }
 }
 
+/// [`apply`] for a blocker whose progress nobody follows, so that its time runs from `since`. A wait with a known end is
+/// left alone: it began long before that end, and whoever reports it stops doing so then.
+pub fn apply_by_age(blocker: Blocker, now: Timestamp) -> Blocker {
+    use BlockerReason::*;
+    let has_known_end = matches!(
+        blocker.reason(),
+        PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed
+    );
+    match blocker.since.and_then(time::from_proto) {
+        Some(since) if !has_known_end => apply(blocker, since, now),
+        _ => blocker,
+    }
+}
+
+/// Dates the blocker from `start`, unless it has a later date.
+pub fn not_before(blocker: Blocker, start: Option<Timestamp>) -> Blocker {
+    let since = blocker.since.and_then(time::from_proto).max(start);
+    blocker.with_since(since.map(time::to_proto))
+}
+
 /// For a blocker that only waits for `ahead` to clear. If that needs a person, so does this: it names `ahead`, and
 /// takes its remedy.
 pub fn behind(blocker: Blocker, ahead: &Blocker) -> Blocker {

@@ -13,6 +13,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use jiff::Timestamp;
+use offramp::Blocker;
 
 /// A claim's place in the order.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -45,7 +46,18 @@ pub enum Turn {
         slots: usize,
         /// The names of the claims that have the slots. They are listed only for the first in the queue.
         holders: Vec<String>,
+        /// What holds a claim that has a slot. One that stops the queue is told to all, and any other only to the first.
+        obstacle: Option<Box<Obstacle>>,
     },
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Obstacle {
+    /// The name of the claim that it holds.
+    pub holder: String,
+    pub blocker: Blocker,
+    /// As many Nodes need a person as there are slots, so no turn comes by waiting.
+    pub stops_queue: bool,
 }
 
 #[derive(Debug, Default)]
@@ -59,6 +71,14 @@ struct Claim {
     ticket: Ticket,
     standing: Standing,
     node: Option<String>,
+    blocker: Option<Blocker>,
+}
+
+impl Claim {
+    fn node_key<'a>(&'a self, id: &'a str) -> NodeKey<'a> {
+        let named = self.node.as_deref().map(NodeKey::Named);
+        named.unwrap_or(NodeKey::OfClaim(id))
+    }
 }
 
 /// What a slot is counted by.
@@ -75,6 +95,7 @@ impl Queue {
             ticket: ticket.clone(),
             standing: Standing::Unknown,
             node: None,
+            blocker: None,
         });
         claim.ticket = ticket.min(claim.ticket.clone());
     }
@@ -95,6 +116,13 @@ impl Queue {
         let has_changed = (claim.standing, claim.node.as_deref()) != (standing, node);
         (claim.standing, claim.node) = (standing, node.map(str::to_owned));
         has_changed
+    }
+
+    /// Notes what holds the claim's drain, for those that wait for its slot.
+    pub fn set_blocker(&mut self, id: &str, blocker: Option<Blocker>) {
+        if let Some(claim) = self.claims.get_mut(id) {
+            claim.blocker = blocker;
+        }
     }
 
     /// The ID of the claim whose turn is next.
@@ -123,16 +151,39 @@ impl Queue {
         if !shares_slot && taken.len() + ahead >= slots {
             let holders = self.claims_with(Standing::HasSlot).filter(|_| ahead == 0);
             let holders = holders.map(|((it, _), _)| it.name.clone()).collect();
+            let obstacle = self
+                .obstacle(slots)
+                .filter(|it| it.stops_queue || ahead == 0);
             return Turn::Waiting {
                 ahead,
                 slots,
                 holders,
+                obstacle: obstacle.map(Box::new),
             };
         }
         if let Some(claim) = self.claims.get_mut(id) {
             claim.standing = Standing::HasSlot;
         }
         Turn::Granted
+    }
+
+    /// The blocker of the earliest claim that has a slot and needs a person, or else of the earliest that has a slot.
+    fn obstacle(&self, slots: usize) -> Option<Obstacle> {
+        let holders = self
+            .claims
+            .iter()
+            .filter(|(_, it)| it.standing == Standing::HasSlot);
+        let blocked = holders
+            .filter_map(|(id, it)| Some((it.blocker.as_ref()?, &it.ticket, it.node_key(id))));
+        let stuck = blocked.clone().filter(|(it, ..)| !it.waiting_can_help);
+        let stuck_nodes: BTreeSet<_> = stuck.map(|(.., node)| node).collect();
+        let (blocker, ticket, _) =
+            blocked.min_by_key(|(it, ticket, _)| (it.waiting_can_help, *ticket))?;
+        Some(Obstacle {
+            holder: ticket.name.clone(),
+            blocker: blocker.clone(),
+            stops_queue: (1..=stuck_nodes.len()).contains(&slots),
+        })
     }
 
     /// Each claim's place in the order, and its Node.
@@ -142,10 +193,7 @@ impl Queue {
     ) -> impl Iterator<Item = ((&Ticket, &str), NodeKey<'_>)> {
         let claims = self.claims.iter();
         let claims = claims.filter(move |(_, it)| it.standing == standing);
-        claims.map(|(id, claim)| {
-            let node = claim.node.as_deref().map(NodeKey::Named);
-            ((&claim.ticket, &**id), node.unwrap_or(NodeKey::OfClaim(id)))
-        })
+        claims.map(|(id, claim)| ((&claim.ticket, &**id), claim.node_key(id)))
     }
 }
 
@@ -186,10 +234,49 @@ mod tests {
             ahead: 0,
             slots: 2,
             holders: vec!["a".into(), "c".into()],
+            obstacle: None,
         };
         assert_eq!(queue.request("b", 2), expected);
         queue.leave("a");
         assert_eq!(queue.request("b", 2), Turn::Granted);
+    }
+
+    #[test]
+    fn the_queue_has_stopped_once_every_slot_needs_a_person() {
+        // Whether waiting can help the two holders, the limit, and what the first and the second in the queue are told.
+        let cases = [
+            ([true, true], 2, [Some(("a", false)), None]),
+            ([true, false], 2, [Some(("b", false)), None]),
+            ([false, false], 2, [Some(("a", true)); 2]),
+            ([true, false], 1, [Some(("b", true)); 2]),
+            ([false, false], 0, [Some(("a", false)), None]),
+        ];
+        for (can_help, slots, expected) in cases {
+            let mut queue = queue(&[
+                ("a", 1, Standing::HasSlot),
+                ("b", 2, Standing::HasSlot),
+                ("c", 3, Standing::Waiting),
+                ("d", 4, Standing::Waiting),
+            ]);
+            for (id, waiting_can_help) in ["a", "b"].into_iter().zip(can_help) {
+                queue.set_blocker(
+                    id,
+                    Some(Blocker {
+                        waiting_can_help,
+                        ..Blocker::default()
+                    }),
+                );
+            }
+            for (id, expected) in ["c", "d"].into_iter().zip(expected) {
+                let Turn::Waiting { obstacle, .. } = queue.request(id, slots) else {
+                    panic!("{id} does not wait");
+                };
+                let told = obstacle
+                    .as_ref()
+                    .map(|it| (it.holder.as_str(), it.stops_queue));
+                assert_eq!(told, expected, "{id}: {can_help:?}, {slots} slots");
+            }
+        }
     }
 
     #[test]

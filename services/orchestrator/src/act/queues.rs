@@ -6,7 +6,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use offramp::ClusterRef;
+use offramp::{Blocker, ClusterRef};
 use offramp_decide::queue::{Queue, Standing, Ticket, Turn};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -75,11 +75,19 @@ impl Claim {
     }
 
     /// Call this after each step. That also gives back a slot which was granted and not used.
-    pub(super) fn update(&mut self, standing: Standing, node: Option<&str>) {
+    pub(super) fn update(
+        &mut self,
+        standing: Standing,
+        node: Option<&str>,
+        blocker: Option<Blocker>,
+    ) {
         // `request` has already told the queue of a granted slot, so the queue alone would see no change then, and
         // the next in line would not be woken.
         let is_news = std::mem::replace(&mut self.standing, standing) != standing;
-        self.change_queue(|queue| queue.update(&self.id, standing, node) || is_news);
+        self.change_queue(|queue| {
+            queue.set_blocker(&self.id, blocker);
+            queue.update(&self.id, standing, node) || is_news
+        });
     }
 
     /// If `change` returns true, the first in the queue is woken. Once that one has a slot, it wakes the next.

@@ -89,7 +89,11 @@ async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger:
         for event in events {
             let actions;
             (removal, actions) = step(removal, event, Timestamp::now());
-            task.claim.update(removal.standing(), removal.node());
+            task.claim.update(
+                removal.standing(),
+                removal.node(),
+                removal.blocker_of_slot(),
+            );
             task.report.count_time(removal.status());
             // `since` feeds the metric of the oldest removal. One that waits a weekend for its drain window is not
             // stuck, so time spent queued or held is left out.

@@ -8,7 +8,8 @@ use super::{
     Cluster, DeletionStage, EXCLUDE_DRAIN, EXCLUDE_VOLUME_WAIT, KCP_HOOK, MACHINE_FINALIZER,
     Machine, PAUSED, PRE_DRAIN_HOOKS, PRE_TERMINATE_HOOKS,
 };
-use crate::{deletion_time, kubectl, reference, time};
+use crate::marks::pace::HOLD;
+use crate::{deletion_time, is_deleting, kubectl, patience, reference, time};
 
 /// The blockers of a deleting Machine, apart from offramp's own hook. A pause is reported alone.
 pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blocker> {
@@ -34,7 +35,28 @@ pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blo
     } else if blockers.is_empty() {
         blockers.push(cluster_api_blocker(machine, stage));
     }
-    blockers
+    since_last_progress(blockers, machine)
+}
+
+/// Dates blockers of a Machine that Cluster API is removing. None has held it for longer than its present stage.
+pub fn since_last_progress(blockers: Vec<Blocker>, machine: &Machine) -> Vec<Blocker> {
+    let date = |blocker| patience::not_before(blocker, machine.deletion_progress_time());
+    blockers.into_iter().map(date).collect()
+}
+
+/// For a Machine that has offramp's hold, whether or not it is being deleted.
+pub fn hold_blocker(machine: &Machine) -> Blocker {
+    let (effect, lead) = match is_deleting(machine) {
+        true => ("no more pods are evicted", "To let the removal go on"),
+        false => (
+            "a rollout or a scale-down that deletes it stops there",
+            "To lift the hold",
+        ),
+    };
+    let machine = reference(machine);
+    let undo = kubectl::offramp("hold", &machine, &["--undo"]);
+    let message = format!("the Machine has the annotation {HOLD}, so {effect}");
+    Blocker::lasting(BlockerReason::Held, machine, message).with_remedy(format!("{lead}: {undo}"))
 }
 
 /// The command that makes Cluster API, and so offramp, go on without a drain or a volume wait. Short timeouts on the
@@ -99,7 +121,6 @@ pub fn hook_blockers(machine: &Machine, prefix: &str) -> Vec<Blocker> {
         )
         .with_causes([ObjectRef::named("Hook", hook)])
         .with_remedy(remedy)
-        .with_since(deletion_time(machine).map(time::to_proto))
     };
     machine
         .foreign_hooks(prefix)
@@ -207,5 +228,4 @@ fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
     )
     .with_causes(cause)
     .with_remedy(remedy)
-    .with_since(deletion_time(machine).map(time::to_proto))
 }

@@ -58,6 +58,8 @@ pub struct DeletionStatus {
     #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
     pub node_drain_start_time: Option<Timestamp>,
     #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
+    pub wait_for_node_volume_detach_start_time: Option<Timestamp>,
+    #[serde(deserialize_with = "crate::time::none_if_out_of_range")]
     pub wait_for_pre_terminate_hook_start_time: Option<Timestamp>,
 }
 
@@ -175,6 +177,19 @@ impl Machine {
             }
             _ => DeletionStage::Unknown,
         }
+    }
+
+    /// When the deletion last got a step further, as far as the Machine shows. The `Deleting` condition keeps its time
+    /// from one stage to the next, so this takes the latest of the other signs.
+    pub fn deletion_progress_time(&self) -> Option<Timestamp> {
+        let stages = &self.status.deletion;
+        let changed = |type_| self.condition(type_)?.last_transition_time;
+        crate::deletion_time(self)
+            .max(stages.node_drain_start_time)
+            .max(stages.wait_for_node_volume_detach_start_time)
+            .max(stages.wait_for_pre_terminate_hook_start_time)
+            .max(changed("InfrastructureReady"))
+            .max(changed("Paused"))
     }
 
     /// Cluster API says that this deleting Machine's infrastructure no longer exists.

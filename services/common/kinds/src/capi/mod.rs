@@ -9,8 +9,8 @@ mod pool;
 pub use cluster::{Cluster, ClusterSpec};
 pub use drain_rule::{DrainBehavior, MachineDrainRule};
 pub use holds::{
-    finalizer_blocker, hook_blockers, machine_blockers, paused_blocker, skip_drain_command,
-    unpause_remedy,
+    finalizer_blocker, hold_blocker, hook_blockers, machine_blockers, paused_blocker,
+    since_last_progress, skip_drain_command, unpause_remedy,
 };
 pub use machine::{DeletionStage, Machine};
 pub use pool::{MachineDeployment, MachineSet, Pool, PoolKind};

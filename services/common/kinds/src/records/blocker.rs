@@ -3,7 +3,7 @@ use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::time;
+use crate::{patience, time};
 
 const MAX_STORED_BLOCKERS: usize = 20;
 
@@ -33,10 +33,15 @@ pub struct StoredBlocker {
     pub remedy: String,
 }
 
-/// Caps the list. A blocker that was there before keeps its start, so that an unchanged wait causes no write.
+/// Caps the list, and puts those that need a person first. A blocker that was there before keeps its start, so that an
+/// unchanged wait causes no write.
+///
+/// One that has stood past its time needs a person, unless `is_timed` says that its maker sees to that. The time runs
+/// from its start, or from its own `since` if that is later.
 pub fn store_blockers(
     blockers: &[Blocker],
     before: &[StoredBlocker],
+    is_timed: impl Fn(&Blocker) -> bool,
     now: jiff::Timestamp,
 ) -> Vec<StoredBlocker> {
     let store = |blocker: &Blocker| {
@@ -48,13 +53,18 @@ pub fn store_blockers(
             .and_then(|old| old.since.clone())
             .or(stored.since)
             .or(Some(MicroTime(now)));
-        stored
+        if is_timed(blocker) {
+            return stored;
+        }
+        let dated = patience::not_before(blocker.clone(), stored.since.as_ref().map(|it| it.0));
+        StoredBlocker {
+            since: stored.since,
+            ..StoredBlocker::from(&patience::apply_by_age(dated, now))
+        }
     };
-    blockers
-        .iter()
-        .take(MAX_STORED_BLOCKERS)
-        .map(store)
-        .collect()
+    let mut stored = Vec::from_iter(blockers.iter().take(MAX_STORED_BLOCKERS).map(store));
+    stored.sort_by_key(|it| it.waiting_can_help);
+    stored
 }
 
 impl From<&ObjectRef> for StoredRef {

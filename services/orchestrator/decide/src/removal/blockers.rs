@@ -1,13 +1,15 @@
 //! Naming whatever holds a removal.
 //!
-//! Blockers are for people. They are worked out afresh at each step, and no decision reads them back.
+//! Blockers are for people. They are worked out afresh at each step, and no decision reads them back. A drain that works
+//! knows its own progress, and says itself when a wait has lasted too long. Every other blocker is timed as it is stored.
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::records::{RemovalStatus, State, Step, store_blockers};
-use offramp_kinds::{kubectl, marks};
+use offramp_kinds::{kubectl, marks, patience};
 
 use super::{Facts, View, gate, instance, terms};
 
@@ -21,6 +23,10 @@ pub(super) struct Blockers {
     listed: Vec<Blocker>,
     /// How many more the service counted than it listed.
     unlisted: usize,
+    /// `listed` comes from a drain that works.
+    are_timed: bool,
+    /// When the hook was last seen on the Machine. Cluster API's time for its next move runs from then.
+    last_hooked: Option<Timestamp>,
     /// The uptime since which the removal has had no blocker of any kind.
     unnamed_since: Option<Duration>,
 }
@@ -29,6 +35,12 @@ impl Blockers {
     pub(super) fn set(&mut self, blockers: Vec<Blocker>, count: u32) {
         self.unlisted = (count as usize).saturating_sub(blockers.len());
         self.listed = blockers;
+        self.are_timed = false;
+    }
+
+    pub(super) fn set_timed(&mut self, blockers: Vec<Blocker>, count: u32) {
+        self.set(blockers, count);
+        self.are_timed = true;
     }
 
     pub(super) fn set_failure(&mut self, failure: &Failure, facts: &Facts) {
@@ -43,7 +55,7 @@ impl Blockers {
     pub(super) fn resume(&mut self, status: &RemovalStatus) {
         use BlockerReason::*;
         let stored = status.blockers.iter().map(Blocker::from);
-        self.set(stored.collect(), status.blocker_count);
+        self.set_timed(stored.collect(), status.blocker_count);
         let own = [
             Paused,
             Hook,
@@ -98,7 +110,18 @@ impl Blockers {
             blockers.extend(terms::ignored_remedies(&facts.view));
         }
         blockers.extend_from_slice(&self.listed);
-        Some(blockers)
+        let Some(machine) = facts
+            .view
+            .machine()
+            .filter(|_| gate::watches_cluster_api(facts, status))
+        else {
+            return Some(blockers);
+        };
+        // Cluster API's own words stand in where the preview names nothing, and its hooks come before any pod.
+        let mut all = capi::machine_blockers(machine, facts.view.cluster());
+        all.retain(|it| blockers.is_empty() || it.reason() == BlockerReason::Hook);
+        all.extend(capi::since_last_progress(blockers, machine));
+        Some(all)
     }
 
     /// Puts what holds the removal now into its status.
@@ -109,6 +132,15 @@ impl Blockers {
         status: &mut RemovalStatus,
     ) {
         let uptime = facts.clock.uptime();
+        if facts.view.has_hook() {
+            self.last_hooked = Some(facts.now());
+        } else {
+            let date = |it: Blocker| match it.since {
+                Some(_) if it.waiting_can_help => patience::not_before(it, self.last_hooked),
+                _ => it,
+            };
+            blockers = blockers.into_iter().map(date).collect();
+        }
         if !blockers.is_empty() || status.state() == State::Finished {
             self.unnamed_since = None;
         } else if uptime >= *self.unnamed_since.get_or_insert(uptime) + NAME_WAIT_AFTER {
@@ -117,7 +149,12 @@ impl Blockers {
         let unlisted = Some(self.unlisted).filter(|_| waits_on_service(facts, status));
         let count = blockers.len() + unlisted.unwrap_or(0);
         status.blocker_count = count.try_into().unwrap_or(u32::MAX);
-        status.blockers = store_blockers(&blockers, &status.blockers, facts.now());
+        // Settling ends by itself.
+        let is_timed = |it: &Blocker| {
+            (self.are_timed && self.listed.contains(it))
+                || it.reason() == BlockerReason::MovedPodsNotReady
+        };
+        status.blockers = store_blockers(&blockers, &status.blockers, is_timed, facts.now());
         status.follow_waits(&blockers, facts.now());
     }
 }
@@ -127,7 +164,7 @@ fn waits_on_service(facts: &Facts, status: &RemovalStatus) -> bool {
     match status.state() {
         State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
         State::NodeDeletion => status.outcome(Step::NodeDeletion).is_none(),
-        State::Observing => gate::is_cluster_api_draining(facts, status),
+        State::Observing | State::InstanceDeletion => gate::watches_cluster_api(facts, status),
         // Until the hook is off, the hook is what holds the Machine, and not the surges.
         State::CleanUp => status.surging && !facts.view.has_hook(),
         _ => false,
@@ -165,12 +202,8 @@ pub(super) fn other_hooks(view: &View, is_paced: bool) -> Vec<Blocker> {
         .machine()
         .map(|it| capi::hook_blockers(it, capi::PRE_DRAIN_HOOKS));
     let mut hooks = hooks.unwrap_or_default();
-    for hook in &mut hooks {
-        // They are dated from when offramp first waited for them: a hook may appear in mid-drain.
-        hook.since = None;
-        if is_paced {
-            hook.message += ", and offramp's stays too, because the Cluster paces its drains";
-        }
+    for hook in hooks.iter_mut().filter(|_| is_paced) {
+        hook.message += ", and offramp's stays too, because the Cluster paces its drains";
     }
     hooks
 }

@@ -5,13 +5,14 @@
 use std::time::Duration;
 
 use offramp::drain::v1::{
-    DrainOptions, DrainResponse, DrainStage, PreviewDrainRequest, PreviewDrainResponse, SurgeMode,
+    DrainHealth, DrainOptions, DrainResponse, DrainStage, PreviewDrainRequest,
+    PreviewDrainResponse, SurgeMode,
 };
 use offramp::node_deletion::v1::DeleteNodeResponse;
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::node::LONGEST_FLAP;
 use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
-use offramp_kinds::{capi, time};
+use offramp_kinds::{capi, patience, time};
 
 use super::instance::{self, NodeRemains};
 use super::{Action, Call, Removal, exclusions, gate, ledger, place, stored, terms, timeline};
@@ -30,6 +31,8 @@ pub(super) enum Purpose {
     CheckNode,
     /// To record what holds Cluster API's own drain.
     ObserveDrain,
+    /// The same after a handover, when only the blockers are of use.
+    ExplainDrain,
     /// To see whether the workload API is as unreachable as Cluster API says.
     CheckWorkloadApi,
     /// To see which pods go with the instance.
@@ -61,6 +64,8 @@ impl Removal {
                     own(Purpose::LastLook)
                 } else if exclusions::is_check_of_drain_stuck(facts, status) {
                     own(Purpose::CheckWorkloadApi)
+                } else if gate::watches_cluster_api(facts, status) {
+                    own(Purpose::ExplainDrain)
                 } else {
                     (Goal::Settle, None)
                 }
@@ -72,7 +77,7 @@ impl Removal {
                 own(Purpose::DeleteNode)
             }
             State::NodeDeletion | State::Settling => (Goal::Settle, None),
-            State::Observing if gate::is_cluster_api_draining(facts, status) => {
+            State::Observing if gate::watches_cluster_api(facts, status) => {
                 own(Purpose::ObserveDrain)
             }
             _ => (Goal::Rest, None),
@@ -140,7 +145,9 @@ impl Removal {
             Purpose::PreviewWhileQueued => self
                 .place
                 .previewed_while_queued(&result, &self.facts.view.turn),
-            Purpose::ObserveDrain | Purpose::CheckOrphanedNode => PAUSE_WHILE_WATCHING,
+            Purpose::ObserveDrain | Purpose::ExplainDrain | Purpose::CheckOrphanedNode => {
+                PAUSE_WHILE_WATCHING
+            }
             _ => PAUSE_AFTER_FAILURE,
         };
         self.caller.pause(pause, &self.facts.clock);
@@ -156,6 +163,10 @@ impl Removal {
             (Purpose::ObserveDrain, Ok(preview)) => self.record_preview(preview),
             (Purpose::ObserveDrain, Err(failure)) => {
                 self.blockers.set_failure(&failure, &self.facts)
+            }
+            (Purpose::ExplainDrain, result) => {
+                let preview = result.unwrap_or_default();
+                self.blockers.set(preview.blockers, preview.blocker_count);
             }
             (Purpose::CheckWorkloadApi, Ok(preview)) if !preview.api_reached => {
                 self.check_of_drain_is_cut_off()
@@ -248,7 +259,11 @@ impl Removal {
         if !self.drain.is_surging() {
             ledger::close_surges(status, &progress.pods_left);
         }
-        blockers.set(progress.blockers.clone(), progress.blocker_count);
+        if progress.api_reached && progress.health() != DrainHealth::Failing {
+            blockers.set_timed(progress.blockers.clone(), progress.blocker_count);
+        } else {
+            blockers.set(progress.blockers.clone(), progress.blocker_count);
+        }
         blockers.add_commands(facts);
         if progress.api_reached {
             self.watchdog.forget_outage();
@@ -356,7 +371,10 @@ impl Removal {
                 let cause = blockers.first().map_or("", |blocker| &blocker.message);
                 let message = format!("the Node is left behind, and is tried again: {cause}");
                 status.note(Step::NodeDeletion, Some(Reason::NodeLeftBehind), &message);
-                self.blockers.set(blockers, 0);
+                // A Node that is still Ready has been so since long before its instance went.
+                let date = |it| patience::not_before(it, status.started(Step::NodeDeletion));
+                self.blockers
+                    .set(blockers.into_iter().map(date).collect(), 0);
                 self.caller.pause(PAUSE_BEFORE_RETRYING_NODE, &facts.clock);
             }
         }

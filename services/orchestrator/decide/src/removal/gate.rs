@@ -3,7 +3,7 @@
 use kube::ResourceExt;
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{Reason, RemovalStatus, Why};
+use offramp_kinds::records::{Reason, RemovalStatus, State, Why};
 use offramp_kinds::{is_deleting, time};
 
 use super::{Facts, View};
@@ -99,6 +99,21 @@ pub(super) fn is_cluster_api_draining(facts: &Facts, status: &RemovalStatus) -> 
     facts.view.cluster.is_some()
         && stage <= Some(DeletionStage::Draining)
         && why_not_to_drain(facts, status).is_none()
+}
+
+/// Whether Cluster API drains the Node by itself, so that only a preview can name the pods that hold it. That is so for
+/// an observed Machine, for one that was deleted before it had the hook, and after a fall-back.
+pub(super) fn watches_cluster_api(facts: &Facts, status: &RemovalStatus) -> bool {
+    let stage = facts.view.machine().map(|it| it.deletion_stage());
+    let is_its_drain = match status.state() {
+        State::Observing => true,
+        State::InstanceDeletion => {
+            status.handover.is_some_and(|it| it.left_to_cluster_api)
+                && stage == Some(DeletionStage::Draining)
+        }
+        _ => false,
+    };
+    is_its_drain && is_cluster_api_draining(facts, status)
 }
 
 /// Why the removal is to end early: a move, trouble, or a release.

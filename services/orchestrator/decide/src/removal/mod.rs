@@ -177,6 +177,11 @@ impl Removal {
         self.place.standing(facts, status, is_record_unknown)
     }
 
+    /// What those that wait for this removal's slot are told.
+    pub fn blocker_of_slot(&self) -> Option<Blocker> {
+        place::blocker_of_slot(&self.facts, &self.status)
+    }
+
     /// None until the Machine has a Node, and once the Machine is gone: a new Node may take the name then.
     pub fn node(&self) -> Option<&str> {
         self.facts.view.machine()?.node_name()
@@ -193,7 +198,7 @@ impl Removal {
         let clock = &self.facts.clock;
         match event {
             Event::Observed(view) => {
-                self.place.observe(&view);
+                self.place.observe(&view, clock);
                 self.facts.view = view;
             }
             Event::RecordOpened(Ok(opened)) => self.record_opened(*opened, actions),

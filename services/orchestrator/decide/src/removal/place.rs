@@ -16,12 +16,13 @@ use offramp::drain::v1::{PodAction, PreviewDrainResponse};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::marks::pace::{self, Pace};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{Reason, RemovalStatus, State};
-use offramp_kinds::{kubectl, time};
+use offramp_kinds::records::{Reason, RemovalStatus, State, StoredBlocker};
+use offramp_kinds::{capi, kubectl, patience, time};
 
 use super::{Facts, View, blockers, gate};
+use crate::Clock;
 use crate::node_drain::MovedPods;
-use crate::queue::{Standing, Turn};
+use crate::queue::{Obstacle, Standing, Turn};
 
 /// The pause between previews of a queued Machine's Node. A queue can be long and a window far off, so each Machine
 /// ahead adds a second, up to the longest pause. With its jitter, that still falls within the two minutes' notice that
@@ -33,6 +34,11 @@ const PAUSE_AFTER_FAILED_PREVIEW: Duration = Duration::from_secs(15);
 /// in "behind at least 20 others". Otherwise every drain that ends would rewrite the record of every Machine that
 /// waits.
 const ROUND_PLACES: [usize; 7] = [10, 20, 50, 100, 200, 500, 1000];
+/// A drain's blockers change with each pod. One that may clear is passed on to the queue only once it has stood for
+/// this long, so that a drain that moves does not keep rewriting the record of the Machine behind it.
+const WORTH_PASSING_ON_AFTER: Duration = Duration::from_secs(30);
+/// How long another shard's orchestrator gets to remove a Machine that is handed to it, while the window is open.
+const OTHER_SHARD_DUE: Duration = Duration::from_secs(30 * 60);
 
 #[derive(Default)]
 pub(super) struct Place {
@@ -43,14 +49,19 @@ pub(super) struct Place {
     /// workload, or does not exist. With no preview to go by, the Machine's own condition decides.
     node_needs_turn: Option<bool>,
     machine_reported_node_not_ready: bool,
+    /// The uptime since which the Cluster has been another shard's, with its window open.
+    other_shard_since: Option<Duration>,
 }
 
 impl Place {
-    pub(super) fn observe(&mut self, view: &View) {
+    pub(super) fn observe(&mut self, view: &View, clock: &Clock) {
         let pace = view.cluster().map(Pace::of).unwrap_or_default();
         // A slot that was granted under another limit may not exist under this one.
         self.has_grant &= pace.limit == self.pace.limit;
         self.has_grant |= view.turn == Turn::Granted;
+        let is_others_move = view.in_other_shard && pace.is_open(clock.now());
+        self.other_shard_since =
+            is_others_move.then(|| self.other_shard_since.unwrap_or(clock.uptime()));
         self.pace = pace;
     }
 
@@ -182,9 +193,9 @@ impl Place {
 
     /// Why the Machine waits as asked: in Queued, in Held, or with its handover held.
     pub(super) fn blockers(&self, facts: &Facts, status: &RemovalStatus) -> Vec<Blocker> {
-        let mut blockers = Vec::from_iter(trouble_blocker(facts));
+        let mut blockers = Vec::from_iter(self.trouble_blocker(facts));
         if is_held(&facts.view) {
-            blockers.push(hold_blocker(facts.machine_ref()));
+            blockers.extend(facts.view.machine().map(capi::hold_blocker));
         } else if !self.pace.invalid.is_empty() {
             blockers.extend(self.pace.invalid.iter().cloned());
         } else if must_outwait_other_hooks(facts, status) {
@@ -196,21 +207,95 @@ impl Place {
     }
 
     fn queue_blocker(&self, facts: &Facts) -> Blocker {
-        let now = facts.now();
-        let (reason, message) = match self.pace.windows.as_ref().filter(|it| !it.is_open(now)) {
-            Some(windows) => {
-                let mut message = "the Cluster's drain window is closed".to_owned();
-                if let Some(opening) = windows.next_opening(now) {
-                    message += &opening.strftime(" until %a %F %H:%M %Q").to_string();
-                }
-                (BlockerReason::WindowClosed, message)
-            }
-            None => (BlockerReason::Queued, describe_place(&facts.view.turn)),
+        let (now, machine) = (facts.now(), facts.machine_ref());
+        let force = kubectl::offramp("force", &machine, &[]);
+        let force = format!("To drain it now, with a hard deadline: {force}");
+        let waiting = |reason, message: String| {
+            Blocker::passing(reason, machine.clone(), message).with_remedy(format!("Wait. {force}"))
         };
-        let force = kubectl::offramp("force", &facts.machine_ref(), &[]);
-        let remedy = format!("Wait. To drain it now, with a hard deadline: {force}");
-        Blocker::passing(reason, facts.machine_ref(), message).with_remedy(remedy)
+        if let Some(windows) = self.pace.windows.as_ref().filter(|it| !it.is_open(now)) {
+            let mut message = "the Cluster's drain window is closed".to_owned();
+            if let Some(opening) = windows.next_opening(now) {
+                message += &opening.strftime(" until %a %F %H:%M %Q").to_string();
+            }
+            return waiting(BlockerReason::WindowClosed, message);
+        }
+        let Turn::Waiting {
+            ahead,
+            slots: slots @ 1..,
+            holders,
+            obstacle,
+        } = &facts.view.turn
+        else {
+            let message = "the Machine is in the queue, and its place is not known yet";
+            return waiting(BlockerReason::Queued, message.to_owned());
+        };
+        let mut queued = waiting(BlockerReason::Queued, describe_place(*ahead, *slots));
+        if !holders.is_empty() && !obstacle.as_ref().is_some_and(|it| it.stops_queue) {
+            queued =
+                queued.with_addition(&format!("; it waits for {}", text::capped_list(holders, 3)));
+        }
+        let Some(Obstacle {
+            holder,
+            blocker,
+            stops_queue,
+        }) = obstacle.as_deref()
+        else {
+            return queued;
+        };
+        let held = blocker.object.clone().unwrap_or_default();
+        if !stops_queue {
+            return queued.with_addition(&format!(
+                "; {holder} has the blocker {} on {held}",
+                blocker.reason().label()
+            ));
+        }
+        let of_holder = Blocker {
+            object: Some(ObjectRef::new("Machine", &facts.spec.namespace, holder)),
+            ..blocker.clone()
+        };
+        Blocker {
+            remedy: format!("{} Or: {force}", blocker.remedy),
+            ..patience::behind(queued, &of_holder)
+                .with_addition(&format!(": {held}: {}", blocker.message))
+        }
     }
+
+    fn trouble_blocker(&self, facts: &Facts) -> Option<Blocker> {
+        let (reason, trouble) = gate::trouble(&facts.view)?;
+        let machine = facts.machine_ref();
+        let message = format!("{trouble}, and the hook stays for the Machine's hold or turn");
+        let is_overdue = |since| facts.clock.uptime() >= since + OTHER_SHARD_DUE;
+        let remedy = if reason != Reason::OtherShard {
+            let force = kubectl::offramp("force", &machine, &[]);
+            format!("Correct the object. To leave the Machine to Cluster API now: {force}")
+        } else if self.other_shard_since.is_some_and(is_overdue) {
+            "Check that an orchestrator selects the Cluster now. If none does, put its label back, or release it.".to_owned()
+        } else {
+            let remedy = "Wait for the orchestrator that selects the Cluster now. If none does, put its label back, or release it.";
+            return Some(
+                Blocker::passing(BlockerReason::Queued, machine, message).with_remedy(remedy),
+            );
+        };
+        Some(Blocker::lasting(BlockerReason::ServiceFailing, machine, message).with_remedy(remedy))
+    }
+}
+
+/// What holds a drain that has a slot. Once its pods have moved, the slot is free within minutes whatever holds them.
+pub(super) fn blocker_of_slot(facts: &Facts, status: &RemovalStatus) -> Option<Blocker> {
+    let is_draining = keeps_slot(&facts.view, status) && status.settling_since.is_none();
+    let is_worth_passing_on = |it: &&StoredBlocker| {
+        let lasted = it
+            .since
+            .as_ref()
+            .map(|since| time::elapsed(since.0, facts.now()));
+        is_draining && (!it.waiting_can_help || lasted >= Some(WORTH_PASSING_ON_AFTER))
+    };
+    status
+        .blockers
+        .iter()
+        .find(is_worth_passing_on)
+        .map(Blocker::from)
 }
 
 /// Nothing is drained for a Cluster that is being deleted, so there a hold has nothing to stop.
@@ -263,49 +348,18 @@ fn is_drain_over(view: &View, status: &RemovalStatus) -> bool {
     handover.is_some_and(|it| !it.left_to_cluster_api || is_past_drain)
 }
 
-fn trouble_blocker(facts: &Facts) -> Option<Blocker> {
-    let (reason, trouble) = gate::trouble(&facts.view)?;
-    let machine = facts.machine_ref();
-    let message = format!("{trouble}, and the hook stays for the Machine's hold or turn");
-    if reason == Reason::OtherShard {
-        let remedy = "Wait for the orchestrator that selects the Cluster now. If none does, put its label back, or release it.";
-        return Some(Blocker::passing(BlockerReason::Queued, machine, message).with_remedy(remedy));
-    }
-    let force = kubectl::offramp("force", &machine, &[]);
-    let remedy = format!("Correct the object. To leave the Machine to Cluster API now: {force}");
-    Some(Blocker::lasting(BlockerReason::ServiceFailing, machine, message).with_remedy(remedy))
-}
-
-fn hold_blocker(machine: ObjectRef) -> Blocker {
-    let (hold, undo) = (pace::HOLD, kubectl::offramp("hold", &machine, &["--undo"]));
-    let message = format!("the Machine has the annotation {hold}, so no more pods are evicted");
-    let remedy = format!("To let the removal go on: {undo}");
-    Blocker::lasting(BlockerReason::Held, machine, message).with_remedy(remedy)
-}
-
-fn describe_place(turn: &Turn) -> String {
-    let Turn::Waiting {
-        ahead,
-        slots: slots @ 1..,
-        holders,
-    } = turn
-    else {
-        return "the Machine is in the queue, and its place is not known yet".to_owned();
-    };
-    let place = match ROUND_PLACES.iter().rfind(|round| *round <= ahead) {
+fn describe_place(ahead: usize, slots: usize) -> String {
+    let place = match ROUND_PLACES.iter().rfind(|round| **round <= ahead) {
         Some(round) => format!("behind at least {round} others"),
         None => format!("number {}", ahead + 1),
     };
     let mut message = format!("the Machine is {place} in the queue");
     // If the limit is a percentage, the number of slots keeps changing. So only the first in the queue shows it.
-    if *ahead == 0 {
+    if ahead == 0 {
         message += &format!(
             ", and the Cluster allows {} at a time",
-            text::count(*slots, "drain")
+            text::count(slots, "drain")
         );
-    }
-    if !holders.is_empty() {
-        message += &format!("; it waits for {}", text::capped_list(holders, 3));
     }
     message
 }

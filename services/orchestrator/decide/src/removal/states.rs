@@ -230,6 +230,7 @@ impl Removal {
         };
         status.begin(Step::NodeDeletion, facts.now());
         self.watchdog.forget_outage();
+        self.blockers.clear();
         match end {
             InstanceEnd::NodeMayGo => self.enter(State::NodeDeletion),
             InstanceEnd::ProofNeverCame => {

@@ -14,12 +14,12 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use offramp::infra_teardown::v1::{Plan, ResourceClass, TeardownOptions, TeardownResponse};
-use offramp::{BlockerReason, ErrorReason, Failure, ObjectRef};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capa::{self, AwsCluster};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::marks::{self, TeardownMode};
 use offramp_kinds::records::{
-    Leftover, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers,
+    Leftover, StoredBlocker, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers,
 };
 use offramp_kinds::{is_deleting, is_true, time};
 
@@ -235,11 +235,21 @@ pub fn record_answer(
         Ok(answer) => {
             let plan = answer.plan.unwrap_or_default();
             answers.provider_is_past_machines = plan.provider_is_past_machines;
-            record_plan(status, plan, now);
+            let blockers = record_plan(status, plan, now);
             extend_capped(
                 &mut status.deleted,
                 answer.deleted.iter().map(StoredRef::from),
             );
+            // After progress, each wait starts again. The record is written then anyway, so its time survives a restart.
+            if status.leftovers != before.leftovers || !answer.deleted.is_empty() {
+                let is_lasting = |old: &StoredBlocker| {
+                    blockers
+                        .iter()
+                        .any(|it| !it.waiting_can_help && it.reason().label() == old.reason)
+                };
+                status.blockers.retain(is_lasting);
+            }
+            status.blockers = store_blockers(&blockers, &status.blockers, |_| false, now);
         }
         Err(failure) => record_failure(status, &failure, cluster, now),
     }
@@ -264,7 +274,8 @@ pub fn record_answer(
     }
 }
 
-fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
+/// Returns the blockers that are worth storing.
+fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) -> Vec<Blocker> {
     set_identity_works(status, true, ("Works", ""), now);
     status.scope = plan.scope.map(Into::into);
     status.identity = plan.identity.as_ref().map(StoredRef::from);
@@ -308,7 +319,7 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) {
         });
         extend_capped(&mut status.leftovers, leftovers);
     }
-    status.blockers = store_blockers(&blockers, &status.blockers, now);
+    blockers
 }
 
 fn set_identity_works(status: &mut TeardownStatus, works: bool, why: (&str, &str), now: Timestamp) {
@@ -332,6 +343,6 @@ fn record_failure(
     }
     // A Cluster that is still provisioning has no VPC yet.
     let blocker = (failure.reason != ErrorReason::VpcUnknown).then(|| failure.to_blocker(cluster));
-    status.blockers = store_blockers(blocker.as_slice(), &status.blockers, now);
+    status.blockers = store_blockers(blocker.as_slice(), &status.blockers, |_| false, now);
     status.blocker_count = blocker.is_some().into();
 }

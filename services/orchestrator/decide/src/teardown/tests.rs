@@ -184,3 +184,52 @@ fn a_blocked_teardown_backs_off_until_something_changes() {
     assert_eq!((pauses[0], pauses[29]), (SHORTEST_PAUSE, LONGEST_PAUSE));
     assert_eq!(call(vec![ObjectRef::named("Subnet", "a")]), SHORTEST_PAUSE);
 }
+
+#[test]
+fn a_wait_for_the_cloud_needs_a_person_once_nothing_has_gone_for_its_time() {
+    let mut status = TeardownStatus {
+        phase: TeardownPhase::Sweeping,
+        ..TeardownStatus::default()
+    };
+    let stage = Stage::of(&status, &Cluster::default(), &Lookup::Missing);
+    let pending = Blocker::passing(
+        BlockerReason::CloudDeletionPending,
+        ObjectRef::named("Vpc", "v"),
+        "",
+    );
+    // The minute, whether something was deleted, whether waiting can help then, and whether the record changes.
+    for (minute, has_deleted, can_help, changes) in [
+        (0, false, true, true),
+        (20, true, true, true),
+        (49, false, true, false),
+        (50, false, false, true),
+        (90, false, false, false),
+        (91, true, true, true),
+    ] {
+        let answer = TeardownResponse {
+            deleted: Vec::from_iter(
+                has_deleted.then(|| ObjectRef::named("Subnet", minute.to_string())),
+            ),
+            plan: Some(Plan {
+                blockers: vec![pending.clone()],
+                ..Plan::default()
+            }),
+            ..TeardownResponse::default()
+        };
+        let (before, now) = (status.clone(), Timestamp::from_second(minute * 60).unwrap());
+        // Each call has new `Answers`, as after a restart.
+        record_answer(
+            &mut status,
+            &mut Answers::default(),
+            stage,
+            Ok(answer),
+            ObjectRef::default(),
+            now,
+        );
+        assert_eq!(
+            (status.blockers[0].waiting_can_help, status != before),
+            (can_help, changes),
+            "minute {minute}"
+        );
+    }
+}

@@ -104,6 +104,7 @@ fn every_removal_keeps_the_rules_and_ends_or_names_its_blocker() {
     ];
     for name in reasons
         .chain(surges.map(SurgeOutcome::name))
+        .chain([rules::OVERDUE])
         .chain(State::ALL.iter().map(|state| state.name()))
     {
         assert!(

@@ -218,6 +218,7 @@ impl Simulation {
             ahead: 0,
             slots: 1,
             holders: vec!["other".to_owned()],
+            obstacle: None,
         }
     }
 

@@ -2,9 +2,10 @@
 //!
 //! Rules 1 to 6 are those of "Never worse than Cluster API alone" in docs/machines.md. Besides, no single sign gets
 //! a running instance's pods and volumes freed, the Node of an instance that is known to live on is not deleted, and a
-//! held Machine is not drained. `restrictions` has the rules for what lets a Machine go.
+//! held Machine is not drained. No blocker says that waiting can help once its time has passed. `restrictions` has
+//! the rules for what lets a Machine go.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use jiff::SignedDuration;
@@ -13,7 +14,8 @@ use offramp_decide::node_drain::DrainCall;
 use offramp_decide::removal::{Action, Call, Event};
 use offramp_kinds::capi::{self, DeletionStage};
 use offramp_kinds::marks::{self, Annotations};
-use offramp_kinds::records::{Outcome, Reason, State, Step, SurgeOutcome};
+use offramp_kinds::patience;
+use offramp_kinds::records::{Outcome, Reason, RemovalStatus, State, Step, SurgeOutcome};
 
 use crate::api::REFUSAL;
 use crate::faults::Fault;
@@ -28,6 +30,8 @@ const PROBE_BELIEVED_FOR: Duration = seconds(45);
 /// The removal cannot tell a forward jump of its clock that is shorter than this from time that has passed, so such a
 /// jump may count as draining.
 const SHORT_GAP: Duration = seconds(30);
+/// Among what a run came to: a blocker outlasted its time.
+pub const OVERDUE: &str = "an overdue blocker";
 const BLOCKER_DUE: Duration = seconds(15);
 const MAX_REQUESTS_A_MINUTE: usize = 120;
 
@@ -55,6 +59,8 @@ pub struct Judge {
     /// The task was told that the Node is Ready, with the Machine gone and no proof.
     knows_instance_lives: bool,
     was_refused: bool,
+    /// Since when each blocker has said that waiting can help, in the same words.
+    hopeful_since: BTreeMap<String, Duration>,
     forced: Vec<String>,
     requests: VecDeque<Duration>,
 }
@@ -65,6 +71,43 @@ impl Judge {
         self.knows_instance_lives = false;
         self.was_refused = false;
         self.unnamed_since = None;
+        self.hopeful_since.clear();
+    }
+
+    /// A closed window has a known end. And a drain that works times its own blockers, which the model's does not.
+    fn check_outlook(&mut self, status: &RemovalStatus, now: Duration) {
+        let is_draining = matches!(
+            status.state(),
+            State::Draining | State::VolumeWait | State::LoadBalancerWait
+        );
+        let before = std::mem::take(&mut self.hopeful_since);
+        for blocker in &status.blockers {
+            let reason = BlockerReason::from_label(&blocker.reason);
+            let is_trouble = matches!(
+                reason,
+                BlockerReason::ServiceFailing | BlockerReason::ApiUnreachable
+            );
+            let is_exempt = reason == BlockerReason::WindowClosed || (is_draining && !is_trouble);
+            let Some(limit) = patience::of(reason).filter(|_| !is_exempt) else {
+                continue;
+            };
+            if blocker.waiting_can_help {
+                let words = format!(
+                    "{} {}: {}",
+                    blocker.reason, blocker.object.name, blocker.message
+                );
+                let since = before.get(&words).copied().unwrap_or(now);
+                if now > since + limit + BLOCKER_DUE && !self.has_clock_jumped {
+                    self.require(
+                        false,
+                        &format!("waiting is said to help past its time: {words}"),
+                    );
+                }
+                self.hopeful_since.insert(words, since);
+            } else if !limit.is_zero() && blocker.message.contains("nothing has changed") {
+                self.reached.insert(OVERDUE);
+            }
+        }
     }
 
     pub fn drain_worked(&mut self, call: &RunningCall, now: Duration) {
@@ -291,6 +334,7 @@ impl Simulation {
         let removal = self.orchestrator.removal().unwrap();
         let status = removal.status();
         judge.reached.insert(removal.state().name());
+        judge.check_outlook(status, now);
 
         if status.outcome(Step::Drain) == Some(Outcome::FellBack) {
             judge.require(

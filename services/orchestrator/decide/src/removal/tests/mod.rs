@@ -17,6 +17,7 @@ use crate::Lookup;
 use crate::node_drain::{Answer, DrainCall};
 
 mod losses;
+mod outlook;
 mod restrictions;
 
 fn at(seconds: i64) -> Timestamp {
@@ -92,6 +93,8 @@ struct Case {
     patch: Option<(Annotations, Pin)>,
     /// When the condition was written, and whether it was set.
     conditions: Vec<(i64, bool)>,
+    /// When the record was written.
+    saves: Vec<i64>,
     has_stopped: bool,
 }
 
@@ -129,6 +132,7 @@ impl Case {
             call: None,
             patch: None,
             conditions: Vec::new(),
+            saves: Vec::new(),
             has_stopped: false,
         }
     }
@@ -198,7 +202,10 @@ impl Case {
                 Action::SaveRecord(_) if self.are_saves_refused => {
                     answers.push(Event::RecordSaved(Err("refused".into())))
                 }
-                Action::SaveRecord(_) => answers.push(Event::RecordSaved(Ok(()))),
+                Action::SaveRecord(_) => {
+                    self.saves.push(self.now);
+                    answers.push(Event::RecordSaved(Ok(())));
+                }
                 Action::WriteCondition(condition) => {
                     self.conditions.push((self.now, condition.is_some()));
                     answers.push(Event::ConditionWritten(Ok(())));

@@ -85,6 +85,7 @@ fn an_interruption_is_noticed_in_time_even_at_the_end_of_a_long_queue() {
         ahead: 500,
         slots: 1,
         holders: Vec::new(),
+        obstacle: None,
     };
     case.observe();
     case.answer_previews(&busy_node());
