@@ -1,4 +1,4 @@
-//! One seed's cluster: a pool of Machines, one or two more, the workloads and at most one guard.
+//! One seed's cluster: its Nodes, the workloads and at most one guard.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,8 +9,10 @@ use offramp_tests::apps::is_serving;
 use offramp_tests::webhook_service::WebhookService;
 
 use super::apps::{self, App, Quirk, ROLLOUT, Shape};
+use super::departure::Way;
 use super::guards::Guard;
 use super::pods::{Pods, app_of};
+use crate::check::add_node;
 use crate::support::*;
 
 pub const POOL: &str = "pool";
@@ -19,29 +21,35 @@ pub struct Cluster {
     pub pods: Pods,
     _server: Option<WebhookService>,
     pub scene: Scene,
-    /// The pool's Machines, and then the others.
-    pub machines: Vec<String>,
-    pub pool_size: usize,
+    /// The Nodes that are to leave, without the scene's prefix. That is also the name of a Node's Machine.
+    pub leaving: Vec<String>,
     pub apps: Vec<App>,
     pub guard: Option<Guard>,
 }
 
 impl Cluster {
-    pub async fn generate(lab: Arc<Lab>, name: &str, is_managed: bool, random: &mut Rng) -> Self {
-        let mode = match is_managed {
-            true => labelled(marks::MODE, "manage"),
-            false => json!({}),
+    pub async fn generate(
+        lab: Arc<Lab>,
+        name: &str,
+        way: Way,
+        is_managed: bool,
+        random: &mut Rng,
+    ) -> Self {
+        let scene = match (way, is_managed) {
+            (Way::ByHand, _) => Scene::empty(lab, name).await,
+            (_, true) => Scene::on(lab, name, labelled(marks::MODE, "manage")).await,
+            (_, false) => Scene::on(lab, name, json!({})).await,
         };
-        let scene = Scene::on(lab, name, mode).await;
-        let pool_size = random.usize(2..4);
-        let machines = add_machines(&scene, pool_size, random).await;
-        let nodes: Vec<_> = machines.iter().map(|it| scene.node(it)).collect();
+        let leaving = add_leaving_nodes(&scene, way, random).await;
+        let mut nodes: Vec<_> = leaving.iter().map(|it| scene.node(it)).collect();
+        for index in 0..random.usize(3..6) - leaving.len() {
+            nodes.push(add_staying_node(&scene, index, random).await);
+        }
         let mut cluster = Self {
             pods: Pods::of(&scene),
             _server: None,
             scene,
-            machines,
-            pool_size,
+            leaving,
             apps: Vec::new(),
             guard: None,
         };
@@ -185,35 +193,28 @@ impl Cluster {
     }
 }
 
-async fn add_machines(scene: &Scene, pool_size: usize, random: &mut Rng) -> Vec<String> {
-    let (surge, unavailable) = apps::pick(random, &[(3, (1, 0)), (1, (0, 1)), (1, (2, 1))]);
-    let limits = json!({"maxSurge": surge, "maxUnavailable": unavailable});
-    let strategy = json!({"spec": {"rollout": {"strategy": {"type": "RollingUpdate", "rollingUpdate": limits}}}});
-    scene
-        .create_pool("MachineDeployment", POOL, pool_size as u32, strategy)
-        .await;
-    let others = ["b1", "b2"][..random.usize(1..3)].to_vec();
-    for other in &others {
-        let in_zone = json!({"spec": {"failureDomain": "b"}});
-        scene.create_machine(other, json!({}), in_zone).await;
-    }
-    let mut machines = scene.pool_machines(POOL, pool_size).await;
-    for other in others {
-        let node = scene.running(other).await;
-        match random.u8(..4) {
-            0 if other == "b2" => {
-                let taint = json!({"key": "special", "effect": "NoSchedule"});
-                let tainted = json!({"spec": {"taints": [taint]}});
-                scene.workload.patch("Node", &node, tainted).await;
-            }
-            1 => {
-                let small = json!({"status": {"allocatable": {"cpu": "4"}}});
-                let patched = scene.workload.try_patch_status("Node", &node, small);
-                patched.await.unwrap();
-            }
-            _ => {}
+/// Only these have Machines, because a Machine costs the lab more than all the rest of a cluster.
+async fn add_leaving_nodes(scene: &Scene, way: Way, random: &mut Rng) -> Vec<String> {
+    match way {
+        Way::ByHand => drop(add_node(scene, "old", "a", json!({})).await),
+        Way::Deletion => drop(scene.machine("old").await),
+        Way::Rollout => {
+            let (surge, unavailable) = apps::pick(random, &[(2, (1, 0)), (1, (0, 1)), (1, (1, 1))]);
+            let limits = json!({"maxSurge": surge, "maxUnavailable": unavailable});
+            let strategy = json!({"type": "RollingUpdate", "rollingUpdate": limits});
+            let spec = json!({"spec": {"rollout": {"strategy": strategy}}});
+            scene.create_pool("MachineDeployment", POOL, 2, spec).await;
+            return scene.pool_machines(POOL, 2).await;
         }
-        machines.push(other.to_owned());
     }
-    machines
+    vec!["old".to_owned()]
+}
+
+async fn add_staying_node(scene: &Scene, index: usize, random: &mut Rng) -> String {
+    let changes = match random.u8(..6) {
+        0 if index > 1 => json!({"spec": {"taints": [{"key": "special", "effect": "NoSchedule"}]}}),
+        1 => json!({"status": {"allocatable": {"cpu": "4"}}}),
+        _ => json!({}),
+    };
+    add_node(scene, &index.to_string(), ["b", "a"][index % 2], changes).await
 }

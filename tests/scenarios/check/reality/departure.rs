@@ -3,7 +3,6 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use fastrand::Rng;
 use offramp_tests::api::items;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -35,18 +34,11 @@ pub struct Departure<'a> {
 }
 
 impl<'a> Departure<'a> {
-    pub fn new(cluster: &'a Cluster, way: Way, random: &mut Rng) -> Self {
-        // A MachineSet would replace a deleted Machine, which `check` of single Nodes does not count on.
-        let (pool, others) = cluster.machines.split_at(cluster.pool_size);
-        let machines = match way {
-            Way::ByHand => vec![random.choice(&cluster.machines).unwrap().clone()],
-            Way::Deletion => vec![random.choice(others).unwrap().clone()],
-            Way::Rollout => pool.to_vec(),
-        };
+    pub fn new(cluster: &'a Cluster, way: Way) -> Self {
         Self {
             cluster,
             way,
-            machines,
+            machines: cluster.leaving.clone(),
             fewest: BTreeMap::new(),
             drain: None,
             last_drain: Value::Null,

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use offramp_tests::api::items;
+use tokio::sync::Semaphore;
 
 use super::apps::{App, Quirk, Shape, pick};
 use super::cluster::Cluster;
@@ -19,6 +20,8 @@ use crate::support::*;
 const LONGEST_WAIT: Duration = Duration::from_secs(11 * 60);
 /// A drain that should finish gets as long as any wait in the lab.
 const LONG_PATIENCE: Duration = Duration::from_secs(150);
+/// Making a cluster keeps the lab busy, and a starved lab loses its Nodes.
+static SETTING_UP: Semaphore = Semaphore::const_new(3);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Said {
@@ -96,18 +99,20 @@ pub async fn run(lab: Arc<Lab>, seed: u64) -> Trial {
     let random = &mut Rng::with_seed(seed);
     let way = pick(
         random,
-        &[(2, Way::ByHand), (2, Way::Deletion), (1, Way::Rollout)],
+        &[(3, Way::ByHand), (3, Way::Deletion), (1, Way::Rollout)],
     );
     let is_managed = way != Way::ByHand && random.bool();
-    let cluster = Cluster::generate(lab, &format!("seed{seed}"), is_managed, random).await;
+    let turn = SETTING_UP.acquire().await.unwrap();
+    let cluster = Cluster::generate(lab, &format!("seed{seed}"), way, is_managed, random).await;
     let _offramp = match is_managed {
         true => Some(cluster.scene.offramp().await),
         false => None,
     };
-    let mut departure = Departure::new(&cluster, way, random);
+    let mut departure = Departure::new(&cluster, way);
     let nodes = departure.nodes();
     let findings = departure.check().await;
     let dry_run_blocks = departure.dry_run_blocks().await;
+    drop(turn);
     let mut trial = Trial {
         seed,
         way,
