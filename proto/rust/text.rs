@@ -58,7 +58,7 @@ pub fn escape_backticks(text: &str) -> String {
 
 /// Splits a remedy at its first command: the text before it, the command without its backticks, and the text after it.
 pub fn split_at_command(remedy: &str) -> Option<(&str, &str, &str)> {
-    let starts = ["`kubectl ", "`aws "].map(|start| remedy.find(start));
+    let starts = ["`kubectl ", "`aws ", "`printf "].map(|start| remedy.find(start));
     let (before, rest) = remedy.split_at(starts.into_iter().flatten().min()?);
     let (command, after) = rest.strip_prefix('`')?.split_once('`')?;
     Some((before, command, after))

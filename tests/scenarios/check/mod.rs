@@ -3,6 +3,7 @@
 mod agreement;
 mod dry_run;
 mod findings;
+mod first_remedy;
 mod fleet;
 mod reality;
 

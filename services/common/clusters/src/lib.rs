@@ -6,6 +6,7 @@ mod kubeconfig;
 mod lingering;
 mod mirror;
 mod nodes;
+mod prospects;
 mod recent;
 mod snapshot_memory;
 mod survey;
@@ -20,6 +21,7 @@ pub use errors::{
 };
 pub use mirror::{Mirrored, version};
 pub use nodes::{find_node, pods_on, target_mismatch};
+pub use prospects::{Cramped, RefusedWorkload};
 pub use recent::RecentReads;
 pub use snapshot_memory::{Reservation, SnapshotMemory};
 pub use survey::{Survey, list_management};

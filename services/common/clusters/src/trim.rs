@@ -5,7 +5,7 @@
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
-    ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, PodTemplateSpec,
+    Container, ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, PodTemplateSpec,
 };
 use kube::Resource;
 use offramp_disruption::class::MIRROR_ANNOTATION;
@@ -44,10 +44,19 @@ pub(crate) fn deployment(deployment: &mut Deployment) {
             metadata: None,
             spec: spec.template.spec.take().map(|pod| PodSpec {
                 node_name: pod.node_name,
+                host_network: pod.host_network,
+                containers: pod.containers.into_iter().filter_map(only_ports).collect(),
                 ..PodSpec::default()
             }),
         };
     }
+}
+
+fn only_ports(container: Container) -> Option<Container> {
+    Some(Container {
+        ports: Some(container.ports?),
+        ..Container::default()
+    })
 }
 
 pub(crate) fn pod(pod: &mut Pod) {

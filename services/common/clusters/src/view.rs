@@ -22,6 +22,7 @@ use offramp_disruption::eligibility::selects_on_hash;
 use offramp_disruption::selector::{of_policy, of_service};
 use offramp_disruption::{Labels, budget::Budget, pod};
 use offramp_kinds::api::{Namespaced, Readable};
+use offramp_kinds::is_deleting;
 use tokio::sync::Semaphore;
 
 use crate::mirror::ungrouped;
@@ -131,9 +132,16 @@ impl View {
         self.workload_pods.select(selected, ungrouped, "")
     }
 
-    /// The pods that `budget` selects and that are not Ready, on any Node or on none.
+    /// The pods that `budget` selects and that are not Ready or are terminating, on any Node or on none.
     pub fn unready_pods_of(&self, budget: &Budget) -> Mirrored<Pod> {
-        let readiness = |pod: &Pod| if pod::is_ready(pod) { "" } else { UNREADY }.to_owned();
+        let readiness = |pod: &Pod| {
+            if pod::is_ready(pod) && !is_deleting(pod) {
+                ""
+            } else {
+                UNREADY
+            }
+            .to_owned()
+        };
         let selected = self.with_labels(&budget.object.namespace, &budget.selector);
         self.workload_pods.select(selected, readiness, UNREADY)
     }
@@ -241,7 +249,7 @@ impl View {
     }
 
     /// None if the API server does not say.
-    async fn count_pods(&self) -> Option<usize> {
+    pub(crate) async fn count_pods(&self) -> Option<usize> {
         let count = async {
             let pods = Api::<Pod>::all(self.client.clone());
             let page = request("counting pods", pods.list(&ListParams::default().limit(1))).await?;

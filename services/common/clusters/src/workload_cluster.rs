@@ -12,6 +12,7 @@ use tower::limit::RateLimitLayer;
 use tracing::Instrument;
 
 use crate::lingering::Lingering;
+use crate::prospects::Prospects;
 use crate::{View, with_timeout};
 
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -30,6 +31,7 @@ pub struct WorkloadCluster {
     /// By UID, the pods that this replica's drains are isolating, each with the version that is patched. A drain holds
     /// the lock from counting these until it has added its own, so that no two take the same room for an extra pod.
     pub isolating: Mutex<Cache<String, Option<u64>>>,
+    pub(crate) prospects: Prospects,
     budget_turns: Lingering<String, FairMutex<()>>,
     write_slots: Semaphore,
 }
@@ -50,6 +52,7 @@ impl WorkloadCluster {
                 .time_to_live(ANSWERED_EVICTIONS_KEPT_FOR)
                 .build(),
             isolating: Mutex::new(Cache::builder().time_to_live(WRITE_TIMEOUT).build()),
+            prospects: Prospects::default(),
             budget_turns: Lingering::new(Duration::ZERO),
             write_slots: Semaphore::new(WRITES_AT_ONCE),
         })

@@ -1,5 +1,6 @@
 //! Predicts what the API server will say to an eviction, from the status of the PodDisruptionBudgets.
 
+use jiff::Timestamp;
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::ResourceExt;
@@ -26,6 +27,8 @@ pub struct Budget {
     /// Why the controller cannot work the budget out. It then sets `allowed` to 0, and leaves the rest of the status as
     /// it was, `is_current` included.
     pub sync_error: Option<String>,
+    /// When it last began or ceased to allow evictions.
+    pub changed: Option<Timestamp>,
     always_evicts_unhealthy: bool,
     /// The custom resource that owns it, whether or not as its controller.
     pub custom_owner: Option<ObjectRef>,
@@ -51,6 +54,8 @@ impl Budget {
             .iter()
             .flatten()
             .find(|condition| condition.reason == "SyncFailed");
+        let conditions = status.conditions.iter().flatten();
+        let changed = conditions.map(|it| it.last_transition_time.0).max();
         let custom_owner = budget
             .owner_references()
             .iter()
@@ -69,6 +74,7 @@ impl Budget {
             expected: status.expected_pods,
             needs_fixed_number: matches!(spec.min_available, Some(IntOrString::Int(_))),
             sync_error: failed.map(|condition| condition.message.clone()),
+            changed,
             always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref()
                 == Some("AlwaysAllow"),
         })

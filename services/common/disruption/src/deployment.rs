@@ -1,11 +1,39 @@
 //! Questions about a Deployment.
 
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use kube::ResourceExt;
 use kube::core::Selector;
 use offramp_kinds::{marks::surge, reference};
 
+use serde::Serialize;
+
 use crate::selector;
+
+/// What the API server said to a controller that tried to create a pod.
+#[derive(Clone, Debug, Serialize)]
+pub struct RefusedCreation {
+    pub message: String,
+    pub since: Option<Timestamp>,
+}
+
+impl RefusedCreation {
+    /// Only the text tells a quota from the other refusals.
+    pub fn is_over_quota(&self) -> bool {
+        self.message.contains("exceeded quota")
+    }
+}
+
+/// A Deployment repeats its ReplicaSets' condition `ReplicaFailure`.
+pub fn refused_creation(deployment: &Deployment) -> Option<RefusedCreation> {
+    let mut conditions = deployment.status.as_ref()?.conditions.iter().flatten();
+    let failure = conditions
+        .find(|it| it.type_ == "ReplicaFailure" && it.reason.as_deref() == Some("FailedCreate"))?;
+    (failure.status == "True").then(|| RefusedCreation {
+        message: failure.message.clone().unwrap_or_default(),
+        since: failure.last_transition_time.as_ref().map(|it| it.0),
+    })
+}
 
 pub fn replicas(deployment: &Deployment) -> usize {
     let replicas = deployment.spec.as_ref().and_then(|spec| spec.replicas);

@@ -1,6 +1,6 @@
 //! Whether it is safe, and of any use, to run a second copy of a pod. An error is the reason, for people.
 
-use k8s_openapi::api::apps::v1::Deployment;
+use k8s_openapi::api::{apps::v1::Deployment, core::v1::PodSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::{Selector, SelectorExt};
 use offramp::{ObjectRef, drain::v1::SurgeMode};
@@ -8,6 +8,7 @@ use offramp_kinds::marks::surge::{self, HASH_LABEL};
 use offramp_kinds::{is_deleting, reference};
 use serde::Serialize;
 
+use crate::deployment::RefusedCreation;
 use crate::{Labels, budget::Budget, deployment, selector};
 
 pub const NOT_A_DEPLOYMENT: &str = "it is not the pod of a Deployment";
@@ -20,8 +21,12 @@ pub struct Terms {
     pub mode: Option<SurgeMode>,
     /// Its pods bypass the scheduler, so a cordon does not keep them away.
     pub sets_node_name: bool,
-    /// `Recreate` is how an owner says that two copies must never run.
-    recreates: bool,
+    pub replicas: usize,
+    pub is_paused: bool,
+    /// No remedy may start another copy. An owner says so with `Recreate`, and for a single replica also with
+    /// `maxSurge: 0` or a port of the host.
+    pub runs_once: bool,
+    pub refused: Option<RefusedCreation>,
     extra_pods: Result<usize, String>,
 }
 
@@ -31,14 +36,37 @@ impl Terms {
         let template = spec.and_then(|spec| spec.template.spec.as_ref());
         let sets_node_name = template.is_some_and(|template| template.node_name.is_some());
         let strategy = spec.and_then(|spec| spec.strategy.as_ref()?.type_.as_deref());
+        let replicas = deployment::replicas(object);
+        let is_exclusive = own_max_surge(object) == Ok(0) || template.is_some_and(uses_host_port);
         Self {
             selector: deployment::selector_of(object),
             mode: surge::mode(object).and_then(Result::ok),
             sets_node_name,
-            recreates: strategy == Some("Recreate"),
+            replicas,
+            is_paused: spec.is_some_and(|spec| spec.paused == Some(true)),
+            runs_once: strategy == Some("Recreate") || (replicas == 1 && is_exclusive),
+            refused: deployment::refused_creation(object),
             extra_pods: extra_pods_allowed(object, sets_node_name),
         }
     }
+}
+
+fn uses_host_port(pod: &PodSpec) -> bool {
+    let mut ports = pod
+        .containers
+        .iter()
+        .flat_map(|it| it.ports.iter().flatten());
+    ports.any(|port| port.host_port.is_some() || pod.host_network == Some(true))
+}
+
+fn own_max_surge(object: &Deployment) -> Result<usize, String> {
+    let strategy = object.spec.as_ref().and_then(|spec| spec.strategy.as_ref());
+    let text = match strategy.and_then(|it| it.rolling_update.as_ref()?.max_surge.clone()) {
+        Some(IntOrString::Int(count)) => count.to_string(),
+        Some(IntOrString::String(percentage)) => percentage,
+        None => DEFAULT_MAX_SURGE.to_owned(),
+    };
+    surge::parse_max_surge(&text, deployment::replicas(object))
 }
 
 /// No annotation overrides the Deployment's own strategy.
@@ -53,13 +81,8 @@ fn extra_pods_allowed(object: &Deployment, sets_node_name: bool) -> Result<usize
     if let Some(other) = strategy.type_.filter(|type_| type_ != "RollingUpdate") {
         return Err(format!("{name} has the strategy {other}"));
     }
-    let own_max_surge = match strategy.rolling_update.and_then(|update| update.max_surge) {
-        Some(IntOrString::Int(count)) => count.to_string(),
-        Some(IntOrString::String(percentage)) => percentage,
-        None => DEFAULT_MAX_SURGE.to_owned(),
-    };
     let replicas = deployment::replicas(object);
-    let own_max_surge = surge::parse_max_surge(&own_max_surge, replicas)?;
+    let own_max_surge = own_max_surge(object)?;
     let is_rolling_out = deployment::is_current(object) && deployment::is_rolling_out(object);
     let why = match deployment::annotated_limit(object)? {
         _ if is_deleting(object) => "is being deleted",
@@ -110,11 +133,6 @@ impl Candidate<'_> {
         } else {
             return Ok(limit);
         })
-    }
-
-    /// Whether one more replica would run beside a pod that must be alone, or would wait for its volume.
-    pub fn must_run_alone(&self) -> bool {
-        self.terms.recreates || self.exclusive_claim.is_some()
     }
 }
 

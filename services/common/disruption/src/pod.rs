@@ -9,6 +9,9 @@ use kube::ResourceExt;
 use offramp::ObjectRef;
 use offramp_kinds::{creation_time, marks::surge, time};
 
+use crate::Labels;
+
+const ARGO_HASH_LABEL: &str = "rollouts-pod-template-hash";
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 /// Zalando's Postgres operator runs plain StatefulSets under budgets with no owner, so no owner reference shows that
 /// an operator is involved. This label on its pods does.
@@ -47,11 +50,15 @@ pub fn is_finished(pod: &Pod) -> bool {
 /// Whether the pod has finished and is of the run-to-completion kind, as a Job's is. The phase alone does not tell,
 /// because a long-running pod also ends as Succeeded or Failed once it is evicted.
 pub fn is_finished_task(pod: &Pod) -> bool {
+    is_finished(pod) && !runs_for_ever(pod)
+}
+
+pub fn runs_for_ever(pod: &Pod) -> bool {
     let policy = pod
         .spec
         .as_ref()
         .and_then(|spec| spec.restart_policy.as_deref());
-    is_finished(pod) && matches!(policy, Some("Never" | "OnFailure"))
+    !matches!(policy, Some("Never" | "OnFailure"))
 }
 
 pub fn condition<'a>(pod: &'a Pod, type_: &str) -> Option<&'a PodCondition> {
@@ -101,6 +108,10 @@ pub fn unschedulable(pod: &Pod) -> Option<&PodCondition> {
     condition(pod, "PodScheduled").filter(|scheduled| scheduled.status == "False")
 }
 
+pub fn is_gated(pod: &Pod) -> bool {
+    condition(pod, "PodScheduled").is_some_and(|it| it.reason.as_deref() == Some("SchedulingGated"))
+}
+
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {
     pod.owner_references()
         .iter()
@@ -138,6 +149,18 @@ pub fn workload(pod: &Pod) -> Option<ObjectRef> {
         Some(name) => ObjectRef::new("Deployment", namespace(pod), name),
         None => ObjectRef::new(&owner.kind, namespace(pod), &owner.name),
     })
+}
+
+/// The Argo Rollout above a pod's [`workload`], or else that workload. A Rollout names its ReplicaSets as a Deployment
+/// does, with a label of its own.
+pub fn top_owner(workload: ObjectRef, labels: &Labels) -> ObjectRef {
+    let hash = labels
+        .get(ARGO_HASH_LABEL)
+        .filter(|_| workload.kind == "ReplicaSet");
+    match hash.and_then(|hash| workload.name.strip_suffix(hash.as_str())?.strip_suffix('-')) {
+        Some(name) => ObjectRef::new("Rollout", &workload.namespace, name),
+        None => workload,
+    }
 }
 
 pub fn grace_period(pod: &Pod) -> Duration {

@@ -148,6 +148,12 @@ fn check_value(value: &str) -> Result<String, String> {
     }
 }
 
+/// The selector that requires these labels, as kubectl takes it.
+pub fn text_of(labels: &crate::Labels) -> String {
+    let terms = labels.iter().map(|(key, value)| format!("{key}={value}"));
+    terms.collect::<Vec<_>>().join(",")
+}
+
 #[cfg(test)]
 mod tests {
     use kube::core::SelectorExt;

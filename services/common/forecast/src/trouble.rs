@@ -15,6 +15,8 @@ pub struct Trouble {
     pub is_certain: bool,
     /// A second copy of the pod would find a Node while the first still runs. Set only where surge is a cure.
     pub has_room_to_surge: bool,
+    /// A second copy would find no Node. Set only where a remedy might start one.
+    pub lacks_room: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]

@@ -80,6 +80,14 @@ pub fn patch(object: &ObjectRef, change: &Value) -> String {
     )
 }
 
+/// For a kind that `kubectl create` has no subcommand for. Not every shell's `echo` leaves a backslash alone.
+pub fn apply(object: &Value) -> String {
+    format!(
+        "`printf %s {} | kubectl apply -f -`",
+        quote(&object.to_string())
+    )
+}
+
 /// Each of `settings` is `KEY=VALUE`.
 pub fn annotate(object: &ObjectRef, settings: &[&str]) -> String {
     on_object("annotate", object, &[&["--overwrite"], settings].concat())

@@ -1,91 +1,213 @@
-//! What the rulebook says about a budget's refusal, from a drain's data.
+//! What the rulebook says about a held pod, from a drain's data.
+
+use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp::Blocker;
-use offramp_disruption::refusal::{self, Down, Held, Refusal, Verdict};
-use offramp_disruption::remedies::{PodAutoscaler, Remedy};
-use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
+use kube::ResourceExt;
+use offramp::{Blocker, ObjectRef};
+use offramp_disruption::class::{self, Basis};
+use offramp_disruption::deployment::RefusedCreation;
+use offramp_disruption::refusal::{self, Down, Held, Leaving, Refusal, Verdict};
+use offramp_disruption::remedies::{Leaver, PodAutoscaler};
+use offramp_disruption::{budget::Budget, eligibility::Terms, pod};
+use offramp_kinds::{creation_time, deletion_time, is_deleting, node::NodeExt, reference, time};
 
-use super::{Explainer, OPERATOR_PATIENCE};
+use super::{Explainer, OVERDUE_AFTER};
 use crate::decide::Situation;
 use crate::request::SurgeSwitch;
 
 /// Each held pod is explained by itself, so the work for one must not grow with its budget.
 const UNREADY_PEERS_EXAMINED: usize = 200;
+/// The disruption controller may count an evicted pod as down for this long, even if the eviction failed.
+const MISSING_AFTER: Duration = Duration::from_secs(120);
+/// How long a scheduling gate's controller gets to lift it.
+const GATED_AFTER: Duration = Duration::from_secs(60);
 
 impl Explainer<'_> {
     pub(super) fn several_budgets(&self, pod: &Pod) -> Blocker {
-        let selecting = self.observed.budgets.iter().filter(|it| it.selects(pod));
-        self.blocker(pod, Verdict::of_overlap(selecting.collect()))
+        let mut selecting: Vec<_> = self
+            .observed
+            .budgets
+            .iter()
+            .filter(|it| it.selects(pod))
+            .collect();
+        refusal::sort_to_keep(&mut selecting);
+        let Some((kept, overlapping)) = selecting.split_first() else {
+            return self.request(pod);
+        };
+        let terms = self.terms_of(pod);
+        let held = Held {
+            overlapping,
+            ..self.held(pod, kept, terms.as_ref())
+        };
+        self.blocker(pod, held.verdict(Refusal::SeveralBudgets))
     }
 
     /// The blocker for a pod that `budget` refuses. The budget is always its first cause.
     pub(super) fn budget(&self, pod: &Pod, budget: &Budget, offers_surge: bool) -> Blocker {
-        let peers = self.peers.of(budget).iter().take(UNREADY_PEERS_EXAMINED);
+        let peers = self.peers.of(budget);
         let others = peers
-            .map(|it| &**it)
-            .filter(|it| pod::uid(it) != pod::uid(pod));
+            .unwrap_or_default()
+            .iter()
+            .take(UNREADY_PEERS_EXAMINED)
+            .map(|it| &**it);
+        let others = others.filter(|it| pod::uid(it) != pod::uid(pod));
         let down = others
+            .clone()
             .chain([pod])
             .filter_map(|it| Some((it, self.why_down(it)?)));
-        let (refusal, first) = refusal::diagnose(budget, pod::has_operator(pod), down.clone());
-        let unschedulable = first.and_then(pod::unschedulable);
+        let (mut refusal, first) = refusal::diagnose(budget, pod::has_operator(pod), down.clone());
+        let unschedulable = first
+            .filter(|_| refusal == Refusal::NoRoom)
+            .and_then(pod::unschedulable);
         let mut blamed = Vec::from_iter(first.map(reference));
         if refusal == Refusal::BrokenPods {
-            blamed = down.map(|(peer, _)| reference(peer)).collect();
+            blamed = down
+                .filter(|(_, why)| *why == Down::Broken)
+                .map(|(peer, _)| reference(peer))
+                .collect();
             blamed.sort_by(|a, b| a.name.cmp(&b.name));
         }
 
-        let (observed, policy) = (self.observed, self.policy);
-        let situation = Situation {
-            observed,
-            policy,
-            memory: self.memory,
-            now: self.now,
+        let terms = self.terms_of(pod);
+        let refused = terms
+            .as_ref()
+            .and_then(|it| it.refused.as_ref())
+            .or(self.peers.refused_for(budget, pod));
+        let is_none_on_its_way =
+            peers.is_some() && others.clone().all(|it| self.why_down(it).is_some());
+        let has_stood = budget
+            .changed
+            .is_some_and(|since| time::elapsed(since, self.now) >= MISSING_AFTER);
+        if refused.is_some() {
+            refusal = refusal.with_refused_pods(budget);
+        } else if is_none_on_its_way && has_stood && budget.healthy <= budget.desired {
+            refusal = refusal.at_rest(budget);
+        }
+        let refused = refused.filter(|_| refusal == Refusal::ReplacementRefused);
+
+        // Where it can, the command is for the cluster that the reader is looking at.
+        let switch = match &self.policy.surge.switch {
+            SurgeSwitch::Machine(machine) => Some(machine.clone()),
+            _ => pod::workload(pod),
         };
+        let scheduler_says =
+            unschedulable.and_then(|it| it.message.as_deref().or(it.reason.as_deref()));
+        let held = Held {
+            blamed,
+            quote: scheduler_says.or(refused.map(|it| it.message.as_str())),
+            surge_switch: switch.filter(|_| offers_surge),
+            ..self.held(pod, budget, terms.as_ref())
+        };
+        let mut blocker = self.blocker(pod, held.verdict(refusal));
+        blocker.waiting_can_help |= refused.is_some_and(|it| self.may_pass(it, pod));
+        let since = unschedulable.and_then(|it| Some(it.last_transition_time.as_ref()?.0));
+        blocker.with_since(
+            since
+                .or(refused.and_then(|it| it.since))
+                .map(time::to_proto),
+        )
+    }
+
+    pub(super) fn returning_remedy(&self, pod: &Pod) -> String {
+        self.reader()
+            .offer(&self.leaver(pod, self.terms_of(pod).as_ref()).skip())
+    }
+
+    pub(super) fn completion_remedy(&self, pod: &Pod, basis: &Basis) -> String {
+        let terms = self.terms_of(pod);
+        self.reader().offer(
+            &self
+                .leaver(pod, terms.as_ref())
+                .stop_waiting(basis, pod::runs_for_ever(pod)),
+        )
+    }
+
+    /// A quota counts an evicted pod until it has stopped. Its controller doubles the pause between tries, so the
+    /// replacement may be refused for as long again.
+    fn may_pass(&self, refused: &RefusedCreation, pod: &Pod) -> bool {
+        let is_recent = |since| time::elapsed(since, self.now) < 2 * pod::grace_period(pod);
+        refused.is_over_quota() && refused.since.is_some_and(is_recent)
+    }
+
+    fn held<'a>(&'a self, pod: &'a Pod, budget: &'a Budget, terms: Option<&'a Terms>) -> Held<'a> {
+        let mut leaving = Leaving::default();
+        for other in self.observed.pods.iter().filter(|it| budget.selects(it)) {
+            if !is_deleting(&**other)
+                && !pod::is_finished(other)
+                && class::daemon_set(other).is_none()
+            {
+                leaving.add(pod::is_ready(other), pod::workload(other).as_ref());
+            }
+        }
+        Held {
+            leaver: self.leaver(pod, terms),
+            is_ready: pod::is_ready(pod),
+            dead_node: (!self.observed.node.is_ready()).then(|| pod::node(pod)),
+            budget,
+            overlapping: &[],
+            healthy: self.peers.healthy(budget),
+            is_countable: self.peers.is_countable(budget),
+            leaving,
+            blamed: Vec::new(),
+            quote: None,
+            surge_switch: None,
+            has_room: self.peers.has_room_beside(pod),
+        }
+    }
+
+    fn leaver<'a>(&'a self, pod: &'a Pod, terms: Option<&'a Terms>) -> Leaver<'a> {
         let workload = pod::workload(pod);
         let is_its = |autoscaler: &&PodAutoscaler| Some(&autoscaler.workload) == workload.as_ref();
         let autoscalers = self.peers.autoscalers_in(pod::namespace(pod));
-        // Where it can, the command is for the cluster that the reader is looking at.
-        let switch = match &policy.surge.switch {
-            SurgeSwitch::Machine(machine) => Some(machine.clone()),
-            _ => workload.clone(),
-        };
-        let held = Held {
-            budget,
-            healthy: self.peers.healthy(budget),
-            blamed,
-            quote: unschedulable.and_then(|it| it.message.as_deref().or(it.reason.as_deref())),
+        Leaver {
+            pod: reference(pod),
+            labels: pod.labels(),
             has_operator: pod::has_operator(pod),
-            is_ready: pod::is_ready(pod),
-            dead_node: (!observed.node.is_ready()).then(|| pod::node(pod)),
-            surge_switch: switch.filter(|_| offers_surge),
-            may_add_replica: autoscalers.is_some() && !situation.must_run_alone(pod),
+            terms,
+            may_add_replica: autoscalers.is_some()
+                && self.as_situation().may_run_beside_a_copy(pod),
             autoscaler: autoscalers.and_then(|all| all.iter().find(is_its)),
+            rule_namespace: match &self.policy.surge.switch {
+                SurgeSwitch::Machine(ObjectRef { namespace, .. }) => Some(namespace),
+                _ => None,
+            },
             workload,
-        };
-        let mut verdict = held.verdict(refusal);
-        let is_late =
-            refusal == Refusal::Operator && self.memory.evicting_time >= OPERATOR_PATIENCE;
-        if is_late {
-            verdict.message += &format!(", and it has had over {}", time::brief(OPERATOR_PATIENCE));
-            verdict
-                .remedies
-                .retain(|it| !matches!(it, Remedy::WaitForOperator));
-            verdict
-                .remedies
-                .extend(held.operated().map(Remedy::AskOperator));
         }
-        let mut blocker = self.blocker(pod, verdict);
-        blocker.waiting_can_help &= !is_late;
-        let since = unschedulable.and_then(|it| it.last_transition_time.as_ref());
-        blocker.with_since(since.map(|since| time::to_proto(since.0)))
     }
 
+    fn terms_of(&self, pod: &Pod) -> Option<Terms> {
+        self.as_situation().terms_of(pod)
+    }
+
+    fn as_situation(&self) -> Situation<'_> {
+        Situation {
+            observed: self.observed,
+            policy: self.policy,
+            memory: self.memory,
+            now: self.now,
+        }
+    }
+
+    /// None for a pod that is healthy or on its way.
     fn why_down(&self, pod: &Pod) -> Option<Down> {
-        if pod::is_ready(pod) || is_deleting(pod) || pod::is_finished(pod) {
+        let is_older = |since, limit| time::elapsed(since, self.now) > limit;
+        if let Some(deadline) = deletion_time(pod) {
+            // A StatefulSet makes the replacement only once the pod is gone.
+            let is_stateful = pod::controller(pod).is_some_and(|it| it.kind == "StatefulSet");
+            is_older(deadline, OVERDUE_AFTER).then_some(if is_stateful {
+                Down::Stuck
+            } else {
+                Down::Ended
+            })
+        } else if pod::is_finished(pod) {
+            Some(Down::Ended)
+        } else if pod::is_ready(pod) {
             None
+        } else if pod::is_gated(pod) {
+            creation_time(pod)
+                .is_none_or(|it| is_older(it, GATED_AFTER))
+                .then_some(Down::Gated)
         } else if pod::unschedulable(pod).is_some() {
             Some(Down::Unschedulable)
         } else {

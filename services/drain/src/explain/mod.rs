@@ -14,13 +14,12 @@ use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::DrainStage;
 use offramp::{Blocker, BlockerReason, ObjectRef, text};
-use offramp_disruption::remedies::{self, Reader};
+use offramp_disruption::remedies::Reader;
 use offramp_disruption::{class::Basis, pod};
-use offramp_kinds::capi::{DRAIN_LABEL, finalizer_blocker};
+use offramp_kinds::capi::finalizer_blocker;
 use offramp_kinds::marks::LOAD_BALANCER_WAIT;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
 use offramp_kinds::{creation_time, deletion_time, kubectl, reference, time};
-use serde_json::json;
 
 pub(crate) use requests::{failing, pending};
 pub(crate) use surges::stranded;
@@ -83,7 +82,7 @@ impl Explainer<'_> {
     pub(crate) fn with_owner_and_since(&self, pod: &Pod, blocker: Blocker) -> Blocker {
         let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
         Blocker {
-            owner: pod::workload(pod),
+            owner: pod::workload(pod).map(|it| pod::top_owner(it, pod.labels())),
             since,
             ..blocker
         }
@@ -109,10 +108,9 @@ impl Explainer<'_> {
                     Basis::Rule(name) => Some(ObjectRef::named("MachineDrainRule", name)),
                     _ => None,
                 };
-                let delete = kubectl::on_object("delete", &object, &[]);
                 Blocker::passing(BlockerReason::WaitingForCompletion, object, message)
                     .with_causes(cause)
-                    .with_remedy(self.reader().advise("Wait, or end the pod", &delete))
+                    .with_remedy(self.completion_remedy(pod, basis))
             }
             Wait::NoController => Blocker::lasting(
                 BlockerReason::PodWithoutController,
@@ -147,25 +145,9 @@ impl Explainer<'_> {
                 let message =
                     format!("{owner} has put a pod back on the cordoned Node {times} times");
                 Blocker::lasting(BlockerReason::PodKeepsReturning, object, message)
-                    .with_remedy(self.leave_returning_pod(pod))
+                    .with_remedy(self.returning_remedy(pod))
             }
         }
-    }
-
-    /// The remedy for a pod that keeps returning. A label on the pod itself would go with it at the next eviction, so
-    /// the command labels its workload's template.
-    fn leave_returning_pod(&self, pod: &Pod) -> String {
-        let advice = "Remove its nodeName or its toleration of node.kubernetes.io/unschedulable, \
-                      or skip it with a MachineDrainRule";
-        let Some(workload) = pod::workload(pod).filter(remedies::is_scalable) else {
-            return format!("{advice} or the label {DRAIN_LABEL}=skip.");
-        };
-        let labelled =
-            json!({"spec": {"template": {"metadata": {"labels": {DRAIN_LABEL: "skip"}}}}});
-        self.reader().advise(
-            &format!("{advice}. Or label its pods to be skipped, which restarts them"),
-            &kubectl::patch(&workload, &labelled),
-        )
     }
 
     fn terminating(&self, pod: &Pod) -> Blocker {

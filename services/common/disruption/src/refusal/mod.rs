@@ -2,6 +2,7 @@
 //!
 //! [`diagnose`] is cheap, and takes pods in whatever form its caller has them. [`Held::verdict`] adds words and remedies.
 
+mod cures;
 #[cfg(test)]
 mod tests;
 
@@ -10,7 +11,7 @@ use std::cmp::Reverse;
 use offramp::{BlockerReason, ObjectRef, scale_planner::v1::Cause, text};
 
 use crate::budget::Budget;
-use crate::remedies::{self, PodAutoscaler, Remedy};
+use crate::remedies::{self, Leaver, Remedy};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
@@ -27,7 +28,11 @@ pub enum Refusal {
     NoRoom,
     /// It waits for a pod that the API server refuses to create.
     ReplacementRefused,
+    /// It waits for a pod whose scheduling gates stay shut.
+    GatedPod,
     BrokenPods,
+    /// It waits for a StatefulSet's pod, which is replaced only once it is gone and does not go.
+    StuckPod,
     /// Pods that it counts on do not exist.
     MissingPods,
     /// It waits for pods that are on their way.
@@ -40,9 +45,14 @@ pub enum Down {
     /// It has been evicted, and the API server refuses to create its replacement.
     Refused,
     Unschedulable,
+    Gated,
     Broken,
+    /// It is stuck terminating, and its replacement waits for that.
+    Stuck,
     /// It has been evicted, and nothing replaces it.
     NotReplaced,
+    /// It has finished or is stuck terminating, and only its object remains.
+    Ended,
 }
 
 /// Says why `budget` refuses, and which of its pods that are `down` is to blame. `has_operator` is about the held pod.
@@ -61,7 +71,9 @@ pub fn diagnose<Pod>(
         false => {}
     }
     let mut gravest: Option<(Pod, Down)> = None;
+    let mut may_be_healthy = budget.expected;
     for (pod, why) in down {
+        may_be_healthy -= i32::from(why == Down::Ended);
         if gravest.as_ref().is_none_or(|(_, other)| why < *other) {
             gravest = Some((pod, why));
         }
@@ -74,16 +86,36 @@ pub fn diagnose<Pod>(
         Some((pod, Down::Refused)) => (Refusal::ReplacementRefused, Some(pod)),
         Some((pod, Down::Unschedulable)) => (Refusal::NoRoom, Some(pod)),
         Some((pod, Down::Broken)) => (Refusal::BrokenPods, Some(pod)),
-        Some(_) => (Refusal::NeverAllows, None),
-        None => (Refusal::Spent, None),
+        Some((pod, Down::Gated)) => (Refusal::GatedPod, Some(pod)),
+        Some((pod, Down::Stuck)) => (Refusal::StuckPod, Some(pod)),
+        Some((_, Down::NotReplaced)) => (Refusal::NeverAllows, None),
+        // Under a number in `minAvailable`, the controller expects every pod that exists, even one that has ended.
+        _ if budget.needs_fixed_number && budget.desired >= may_be_healthy => {
+            (Refusal::NeverAllows, None)
+        }
+        _ => (Refusal::Spent, None),
     }
 }
 
 impl Refusal {
-    /// The refusal, for a caller that knows that no pod is on its way.
-    pub fn at_rest(self) -> Self {
+    /// The refusal, for a caller that knows that no pod is on its way. A budget with a number in `minAvailable` expects
+    /// only pods that exist, so it misses none: those that are not healthy have ended.
+    pub fn at_rest(self, budget: &Budget) -> Self {
         match self {
+            Self::Spent if budget.needs_fixed_number => Self::NeverAllows,
             Self::Spent => Self::MissingPods,
+            other => other,
+        }
+    }
+
+    /// The refusal, for a caller that knows that the API server refuses to create one of the budget's pods. A pod that
+    /// does not exist makes a number in `minAvailable` look as if it could never be met.
+    pub fn with_refused_pods(self, budget: &Budget) -> Self {
+        match self {
+            Self::NeverAllows if budget.needs_fixed_number && budget.sync_error.is_none() => {
+                Self::ReplacementRefused
+            }
+            Self::Spent | Self::MissingPods => Self::ReplacementRefused,
             other => other,
         }
     }
@@ -95,9 +127,9 @@ impl Refusal {
             Self::SeveralBudgets => (Reason::MultipleBudgets, Cause::SeveralBudgets),
             Self::NeverAllows => (Reason::BudgetNeverAllows, Cause::BudgetNeverAllows),
             Self::Operator => (Reason::WaitingForOperator, Cause::HeldByOperator),
-            Self::NoRoom => (Reason::ReplacementUnschedulable, Cause::NoRoom),
+            Self::NoRoom | Self::GatedPod => (Reason::ReplacementUnschedulable, Cause::NoRoom),
             Self::ReplacementRefused => (Reason::ReplacementRefused, Cause::ReplacementRefused),
-            Self::BrokenPods | Self::MissingPods => {
+            Self::BrokenPods | Self::StuckPod | Self::MissingPods => {
                 (Reason::BudgetHeldByUnhealthyPods, Cause::BrokenWorkload)
             }
             Self::NotProcessed | Self::Spent => (Reason::BudgetSpent, Cause::Unspecified),
@@ -108,11 +140,11 @@ impl Refusal {
         matches!(self, Self::Operator | Self::NotProcessed | Self::Spent)
     }
 
-    /// Where one pod finds no Node or is refused, an extra one would fare no better.
+    /// Where one pod finds no Node, is gated or is refused, an extra one would fare no better.
     pub fn surge_may_cure(self) -> bool {
         !matches!(
             self,
-            Self::SeveralBudgets | Self::NoRoom | Self::ReplacementRefused
+            Self::SeveralBudgets | Self::NoRoom | Self::GatedPod | Self::ReplacementRefused
         )
     }
 }
@@ -128,44 +160,68 @@ pub struct Verdict {
     pub remedies: Vec<Remedy>,
 }
 
-impl Verdict {
-    /// For a pod that all of `budgets` select. The one that covers the most pods is to stay.
-    pub fn of_overlap(mut budgets: Vec<&Budget>) -> Self {
-        budgets.sort_by_key(|budget| (Reverse(budget.expected), &budget.object.name));
-        let related: Vec<_> = budgets.iter().map(|it| it.object.clone()).collect();
-        let names = text::escape_backticks(&names(&related, 4));
+/// Sorts the budgets of one pod so that the one to keep comes first: an operator's, which would be made again, and
+/// then the one that covers the most pods.
+pub fn sort_to_keep(budgets: &mut [&Budget]) {
+    budgets.sort_by_key(|it| {
+        (
+            it.custom_owner.is_none(),
+            Reverse(it.expected),
+            &it.object.name,
+        )
+    });
+}
+
+/// A budget's pods on the Node that is drained.
+#[derive(Clone, Copy, Default)]
+pub struct Leaving {
+    ready: i32,
+    /// The Ready pods that no controller of Kubernetes' own is sure to replace.
+    without_replacement: i32,
+    has_unready: bool,
+}
+
+impl Leaving {
+    pub fn add(&mut self, is_ready: bool, workload: Option<&ObjectRef>) {
+        let is_replaced = workload.is_some_and(|it| remedies::is_scalable(it) || it.kind == "Job");
+        self.ready += i32::from(is_ready);
+        self.without_replacement += i32::from(is_ready && !is_replaced);
+        self.has_unready |= !is_ready;
+    }
+
+    /// After that many of the Ready pods have left, and were not replaced.
+    pub fn less(self, gone: i32) -> Self {
+        let less = |count: i32| count.saturating_sub(gone.max(0)).max(count.min(1));
         Self {
-            refusal: Refusal::SeveralBudgets,
-            message: format!(
-                "the budgets {names} all select the pod, and Kubernetes then refuses every eviction"
-            ),
-            remedies: vec![Remedy::DeleteBudgets(
-                related.iter().skip(1).cloned().collect(),
-            )],
-            related,
+            ready: less(self.ready),
+            without_replacement: less(self.without_replacement),
+            ..self
         }
     }
 }
 
-/// A pod that one budget holds.
+/// A pod that a budget holds.
 pub struct Held<'a> {
+    pub leaver: Leaver<'a>,
+    pub is_ready: bool,
+    /// The name of its Node, if that is not Ready.
+    pub dead_node: Option<&'a str>,
     pub budget: &'a Budget,
+    /// The other budgets that select the pod.
+    pub overlapping: &'a [&'a Budget],
     /// How many of the budget's pods are healthy.
     pub healthy: i32,
+    /// Each of the budget's pods is known to have a controller with a count of replicas.
+    pub is_countable: bool,
+    pub leaving: Leaving,
     /// The pods that [`diagnose`] blames.
     pub blamed: Vec<ObjectRef>,
     /// The scheduler's words about the first of them, or the API server's about a pod that it refuses.
     pub quote: Option<&'a str>,
-    pub workload: Option<ObjectRef>,
-    pub has_operator: bool,
-    pub is_ready: bool,
-    /// The name of its Node, if that is not Ready.
-    pub dead_node: Option<&'a str>,
     /// What to annotate, if surge is off and would get the pod past the budget.
     pub surge_switch: Option<ObjectRef>,
-    /// False if the pod must run alone, or if an unknown autoscaler might take a replica away again.
-    pub may_add_replica: bool,
-    pub autoscaler: Option<&'a PodAutoscaler>,
+    /// False if one more such pod is known to find no Node, or to be refused.
+    pub has_room: bool,
 }
 
 impl Held<'_> {
@@ -176,27 +232,30 @@ impl Held<'_> {
         {
             message = format!("Node {node} is dead (it is not Ready), and {message}");
         }
-        let mut related = vec![self.budget.object.clone()];
+        let mut related = self.budgets();
         related.extend(self.operated().filter(|_| refusal == Refusal::Operator));
         related.extend_from_slice(&self.blamed);
-        let switch = self
-            .surge_switch
-            .clone()
-            .filter(|_| refusal.surge_may_cure());
-        let mut remedies = Vec::from_iter(switch.map(Remedy::Surge));
-        remedies.extend(self.remedies(refusal).into_iter().flatten());
         Verdict {
             refusal,
             message,
             related,
-            remedies,
+            remedies: self.remedies(refusal),
         }
     }
 
     /// The object through which an operator (a controller, not a person) manages the budget or the pod.
     pub fn operated(&self) -> Option<ObjectRef> {
-        let workload = self.workload.as_ref().filter(|_| self.has_operator);
+        let workload = self
+            .leaver
+            .workload
+            .as_ref()
+            .filter(|_| self.leaver.has_operator);
         self.budget.custom_owner.as_ref().or(workload).cloned()
+    }
+
+    fn budgets(&self) -> Vec<ObjectRef> {
+        let budgets = [&self.budget].into_iter().chain(self.overlapping);
+        budgets.map(|it| it.object.clone()).collect()
     }
 
     fn died_with(&self) -> Option<&str> {
@@ -214,7 +273,13 @@ impl Held<'_> {
         let blamed = names(&self.blamed, 3);
         let quote = self.quote.map(|it| format!(": {it}")).unwrap_or_default();
         match refusal {
-            Refusal::NeverAllows | Refusal::SeveralBudgets => {
+            Refusal::SeveralBudgets => {
+                let names = text::escape_backticks(&names(&self.budgets(), 4));
+                format!(
+                    "the budgets {names} all select the pod, and Kubernetes then refuses every eviction"
+                )
+            }
+            Refusal::NeverAllows => {
                 let why = match &self.budget.sync_error {
                     Some(error) => &format!("its controller says: {error}"),
                     None if *expected == 0 => {
@@ -224,7 +289,7 @@ impl Held<'_> {
                         &format!("it needs {desired} healthy, and there are {expected} in all")
                     }
                     None => &format!(
-                        "it needs {desired} healthy, and its other pods would not be replaced"
+                        "it needs {desired} healthy, and its other pods have ended or would not be replaced"
                     ),
                 };
                 format!("{object} can never allow an eviction: {why}")
@@ -245,6 +310,14 @@ impl Held<'_> {
             Refusal::ReplacementRefused => {
                 format!("{object} waits for a pod that the API server refuses to create{quote}")
             }
+            Refusal::GatedPod => {
+                format!("{object} waits for pod {blamed}, which a scheduling gate holds back")
+            }
+            Refusal::StuckPod => {
+                format!(
+                    "{object} waits for the replacement of pod {blamed}, which is stuck terminating"
+                )
+            }
             Refusal::BrokenPods => {
                 format!("{object} is used up by pods that are not Ready: {blamed}")
             }
@@ -262,42 +335,6 @@ impl Held<'_> {
                     "{object} is spent for now: {healthy} of {expected} pods are healthy, and it needs {desired}"
                 )
             }
-        }
-    }
-
-    fn remedies(&self, refusal: Refusal) -> Vec<Option<Remedy>> {
-        let budget = self.budget;
-        let blamed = self.blamed.first().cloned();
-        // Loosening the numbers does not free an unready pod while the budget has no healthy pod to spare.
-        let evict = (!self.is_ready).then(|| Remedy::EvictUnhealthy(budget.object.clone()));
-        match refusal {
-            Refusal::NeverAllows | Refusal::SeveralBudgets => {
-                let scalable = self.workload.clone().filter(remedies::is_scalable);
-                let loosen = Remedy::let_one_go(budget, scalable.is_some(), self.healthy);
-                // Any other kind of budget raises its target along with the count.
-                let helps =
-                    self.is_ready && budget.needs_fixed_number && budget.sync_error.is_none();
-                let replicas = budget.desired.saturating_add(1);
-                let add =
-                    |workload| Remedy::AddReplica(workload, self.autoscaler.cloned(), replicas);
-                vec![
-                    scalable.filter(|_| helps && self.may_add_replica).map(add),
-                    evict.or(Some(loosen)),
-                    self.operated().map(Remedy::AskOperator),
-                ]
-            }
-            Refusal::BrokenPods if self.died_with().is_some() => vec![evict],
-            Refusal::BrokenPods => vec![evict, blamed.map(Remedy::RepairPod)],
-            Refusal::NoRoom => vec![blamed.map(Remedy::MakeRoomFor)],
-            Refusal::MissingPods => vec![Some(Remedy::FindMissingPods(
-                budget.object.namespace.clone(),
-            ))],
-            Refusal::ReplacementRefused => {
-                vec![Some(Remedy::AdmitPods(budget.object.namespace.clone()))]
-            }
-            Refusal::Operator => vec![Some(Remedy::WaitForOperator)],
-            Refusal::NotProcessed => vec![Some(Remedy::WaitForController)],
-            Refusal::Spent => vec![Some(Remedy::WaitForReplacement)],
         }
     }
 }

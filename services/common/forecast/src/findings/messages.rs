@@ -22,7 +22,7 @@ impl Reporter<'_> {
                 self.why_no_room(peer, lack)
             ),
             TroubleKind::Refused(refused) => self.verdict(trouble, refused).message,
-            TroubleKind::SeveralBudgets => self.overlap(pod).message,
+            TroubleKind::SeveralBudgets => self.overlap(trouble).message,
             TroubleKind::Stranded(lack) => format!("its replacement {would} stay Pending: {}", self.why_no_room(pod, lack)),
             TroubleKind::WaitsForNewNode(lack) => format!(
                 "its replacement {would} be Pending until the rollout adds another Node: {}",

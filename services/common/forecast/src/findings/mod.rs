@@ -15,7 +15,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use offramp::scale_planner::v1::{Cause, Finding, Severity};
 use offramp::{BlockerReason, ObjectRef, text};
-use offramp_disruption::refusal::Refusal;
+use offramp_disruption::{pod, refusal::Refusal};
 pub use unknowns::unknowns;
 
 use crate::snapshot::Health;
@@ -190,7 +190,9 @@ impl<'a> Reporter<'a> {
         let model = self.model;
         match (trouble.kind, model.owner(trouble.pod)) {
             (TroubleKind::WebhookBroken(it), _) => model.snapshot.webhooks[it].service.clone(),
-            (_, Some(owner)) => owner.workload.clone(),
+            (_, Some(owner)) => {
+                pod::top_owner(owner.workload.clone(), &model.identity(trouble.pod).labels)
+            }
             (TroubleKind::Refused(it), None) => model.budget(it.budget).object.clone(),
             (_, None) => model.pod_ref(trouble.pod),
         }
@@ -199,7 +201,7 @@ impl<'a> Reporter<'a> {
     fn related(&self, trouble: &Trouble) -> Vec<ObjectRef> {
         let mut related = match trouble.kind {
             TroubleKind::Refused(refused) => self.verdict(trouble, refused).related,
-            TroubleKind::SeveralBudgets => self.overlap(trouble.pod).related,
+            TroubleKind::SeveralBudgets => self.overlap(trouble).related,
             TroubleKind::WebhookDown(webhook) | TroubleKind::WebhookBroken(webhook) => {
                 vec![self.model.snapshot.webhooks[webhook].configuration.clone()]
             }

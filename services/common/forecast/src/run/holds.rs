@@ -87,9 +87,17 @@ impl World<'_> {
         let has_operator = self.model.owner(pod).is_some_and(|it| it.is_operator);
         let peers = self.model.pods_under(id).iter();
         let down = peers.filter_map(|peer| Some((*peer, self.why_down(*peer)?)));
-        let (refusal, peer) = refusal::diagnose(self.model.budget(id), has_operator, down);
+        let budget = self.model.budget(id);
+        let (mut refusal, peer) = refusal::diagnose(budget, has_operator, down);
+        if self
+            .model
+            .deployment(pod)
+            .is_some_and(|it| it.refused.is_some())
+        {
+            refusal = refusal.with_refused_pods(budget);
+        }
         TroubleKind::Refused(Refused {
-            refusal: refusal.at_rest(),
+            refusal: refusal.at_rest(budget),
             budget: id,
             healthy: self.healthy_under(id),
             peer,

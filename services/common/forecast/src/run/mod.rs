@@ -340,6 +340,9 @@ impl Run<'_, '_> {
                 kind @ TroubleKind::Refused(it) if it.refusal.surge_may_cure() => {
                     self.record_with_surge(leaver, kind, Some(hold))
                 }
+                kind @ TroubleKind::SeveralBudgets => {
+                    self.record_with_surge(leaver, kind, Some(hold))
+                }
                 kind => self.record(leaver, kind),
             }
         }
@@ -401,15 +404,26 @@ impl Run<'_, '_> {
         kind: TroubleKind,
         hold: Option<Hold>,
     ) {
-        let has_room = self.world.could_surge(pod, hold) && self.has_room_for_a_copy(pod);
-        self.push(leaver, kind, has_room);
+        let has_room = self.has_room_for_a_copy(pod);
+        self.push(
+            leaver,
+            kind,
+            has_room && self.world.could_surge(pod, hold),
+            !has_room,
+        );
     }
 
     fn record(&mut self, leaver: Leaver, kind: TroubleKind) {
-        self.push(leaver, kind, false);
+        self.push(leaver, kind, false, false);
     }
 
-    fn push(&mut self, (pod, node): Leaver, kind: TroubleKind, has_room_to_surge: bool) {
+    fn push(
+        &mut self,
+        (pod, node): Leaver,
+        kind: TroubleKind,
+        has_room_to_surge: bool,
+        lacks_room: bool,
+    ) {
         let model = self.world.model;
         if model.is_placeholder(pod) && (kind.is_about_room() || kind == TroubleKind::Outage) {
             return;
@@ -426,6 +440,7 @@ impl Run<'_, '_> {
                 kind,
                 is_certain: true,
                 has_room_to_surge,
+                lacks_room,
             });
         }
     }

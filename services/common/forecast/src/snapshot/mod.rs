@@ -33,7 +33,7 @@ use offramp::ObjectRef;
 use offramp_disruption::eligibility::{self, Terms};
 use offramp_disruption::{Labels, budget::Budget, remedies::PodAutoscaler, selector};
 use offramp_kinds::{is_deleting, is_true, node::NodeExt, reference};
-pub(crate) use pods::{Health, Needs, Owner, Pod, SAFE_TO_EVICT, SAFE_VOLUMES, Spread, Term};
+pub(crate) use pods::{Health, Needs, Owner, Pod, Spread, Term};
 pub(crate) use selection::{Identity, Selection};
 use serde::Serialize;
 use table::{Table, bytes_of};

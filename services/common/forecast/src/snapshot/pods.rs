@@ -7,6 +7,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
 use kube::ResourceExt;
 use kube::core::{Expression, Selector};
 use offramp::ObjectRef;
+use offramp_disruption::remedies::{SAFE_TO_EVICT, SAFE_VOLUMES};
 use offramp_disruption::{class, pod, selector};
 use offramp_kinds::marks::surge;
 use offramp_kinds::{deletion_time, is_true, time};
@@ -16,9 +17,6 @@ use super::listed::{HostPort, PodVolume, Spec};
 use super::{DO_NOT_DISRUPT, Identity, ListedPod, NodeRules, Selection, Snapshot};
 use crate::resources::Quantities;
 
-pub(crate) const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
-pub(crate) const SAFE_VOLUMES: &str =
-    "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.

@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::Run;
 use crate::act;
 use crate::decide::{Decision, PodPatch, decide, refusing_budgets};
-use crate::read::{Observation, Observer, PeerWatches};
+use crate::read::{Observation, Observer};
 use crate::request::{Management, Purpose, Subject};
 
 /// How often the clock alone prompts a new decision. It sends no request.
@@ -58,6 +58,11 @@ impl Run {
             let decision = self.decide(&workload, &mut observed);
             observer.details.read(&decision.wanted);
             observer.details.watch(&decision.wanted);
+            self.peers.follow(
+                &workload,
+                refusing_budgets(&decision.waits),
+                Some(&management.snapshot_memory),
+            );
             self.start_writes(&workload, &observed, &decision);
             // The caller must record the pods to force before the drain may go on. A hard deadline is running, so it
             // gets its answer at once.
@@ -145,7 +150,6 @@ impl Run {
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
         self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
         self.volumes_gone = (!has_volumes).then(|| self.volumes_gone.unwrap_or(now));
-        self.peers = PeerWatches::of(&workload.view, refusing_budgets(&decision.waits));
         self.wait_spans.update(&decision);
         self.latest = Some((observed.clone(), decision.clone()));
         decision

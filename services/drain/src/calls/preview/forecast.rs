@@ -116,10 +116,11 @@ fn add_trouble(
     // The preview sees a terminating pod in the present state, and knows whether this drain would wait for it.
     let is_news = trouble.kind.holds_the_drain() && trouble.kind != TroubleKind::StuckTerminating;
     let is_lasting = |it: &Blocker| is_the_pod(&it.object) && !it.waiting_can_help;
-    if !is_news || !reporter.blocks(trouble) || response.blockers.iter().any(is_lasting) {
+    let is_known = response.blockers.iter().any(is_lasting) && !trouble.lacks_room;
+    if !is_news || !reporter.blocks(trouble) || is_known {
         return;
     }
-    // The pod's blockers so far say that waiting can help. The forecast shows that it cannot, so they are replaced.
+    // The pod's blockers so far say that waiting can help, or count on room for an extra pod. So they are replaced.
     response
         .blockers
         .retain(|blocker| !is_the_pod(&blocker.object));
@@ -129,7 +130,7 @@ fn add_trouble(
         .with_causes(finding.related)
         .with_remedy(finding.remedy);
     response.blockers.push(Blocker {
-        owner: planned.owner.clone(),
+        owner: finding.workload.filter(|_| planned.owner.is_some()),
         ..blocker
     });
 }

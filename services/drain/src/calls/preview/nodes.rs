@@ -82,9 +82,13 @@ impl Previewer {
         self.read_deployments(&mut nodes).await;
 
         let plans: Vec<_> = nodes.iter().map(ObservedNode::plan).collect();
-        let refusing = plans.iter().flat_map(|it| refusing_budgets(&it.waits));
-        let watches = PeerWatches::of(&self.workload.view, refusing);
-        watches.await_first_lists().await;
+        let mut watches = PeerWatches::default();
+        // A budget's pods say what else has to be read about it. Room is the forecast's part.
+        for _ in 0..2 {
+            let refusing = plans.iter().flat_map(|it| refusing_budgets(&it.waits));
+            watches.follow(&self.workload, refusing, None);
+            watches.await_first_lists().await;
+        }
         let peers = watches.peers();
         let rehearse_on = self.server_dry_run.then_some(&*self.workload);
         let explain = |(node, plan): (ObservedNode, _)| node.explain(plan, &peers, rehearse_on);

@@ -75,9 +75,14 @@ impl Situation<'_> {
         Ok((deployment, limit))
     }
 
-    pub(crate) fn must_run_alone(&self, pod: &Pod) -> bool {
-        let terms = self.deployment_of(pod).map(|it| Terms::of(it));
-        terms.is_ok_and(|terms| self.candidate(pod, &terms).must_run_alone())
+    pub(crate) fn terms_of(&self, pod: &Pod) -> Option<Terms> {
+        Some(Terms::of(self.deployment_of(pod).ok()?))
+    }
+
+    /// Whether a copy of the pod could use its volumes, and would go to another Node.
+    pub(crate) fn may_run_beside_a_copy(&self, pod: &Pod) -> bool {
+        let is_shared = |claim: String| matches!(self.access_modes(pod, &claim), Ok(Some(modes)) if eligibility::exclusive_mode(modes).is_none());
+        pod::named_claims(pod).all(is_shared) && !pod::tolerates_cordon(pod)
     }
 
     fn candidate<'a>(&self, pod: &'a Pod, terms: &'a Terms) -> Candidate<'a> {
