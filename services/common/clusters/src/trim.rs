@@ -84,6 +84,7 @@ pub(crate) fn pod(pod: &mut Pod) {
     pod.status = pod.status.take().map(|status| PodStatus {
         phase: status.phase,
         start_time: status.start_time,
+        nominated_node_name: status.nominated_node_name,
         conditions: keep(status.conditions, |condition| {
             matches!(condition.type_.as_str(), "Ready" | "PodScheduled")
         }),

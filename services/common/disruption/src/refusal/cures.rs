@@ -8,7 +8,6 @@ use crate::remedies::{Limit, Loosening, Remedy};
 
 impl Held<'_> {
     pub(super) fn remedies(&self, refusal: Refusal) -> Vec<Remedy> {
-        let namespace = || self.budget.object.namespace.clone();
         let blamed = self.blamed.first().cloned();
         let loosen = Some(Remedy::Loosen(self.loosening(refusal)));
         let cures = match refusal {
@@ -36,8 +35,8 @@ impl Held<'_> {
             Refusal::StuckPod => vec![blamed.map(Remedy::FreeStuckPod), loosen],
             Refusal::GatedPod => vec![Some(Remedy::LiftGate), loosen],
             Refusal::NoRoom => vec![Some(Remedy::MakeRoom), loosen],
-            Refusal::ReplacementRefused => vec![Some(Remedy::AdmitPods(namespace())), loosen],
-            Refusal::MissingPods => vec![Some(Remedy::FindMissingPods(namespace())), loosen],
+            Refusal::ReplacementRefused => vec![Some(Remedy::AdmitPods), loosen],
+            Refusal::MissingPods => vec![Some(Remedy::FindMissingPods(self.budget.object.namespace.clone())), loosen],
             Refusal::Operator => vec![Some(Remedy::WaitForOperator)],
             Refusal::NotProcessed => vec![Some(Remedy::WaitForController)],
             Refusal::Spent => vec![Some(Remedy::WaitForReplacement), loosen],
@@ -47,8 +46,10 @@ impl Held<'_> {
             .surge_switch
             .clone()
             .filter(|_| refusal.surge_may_cure() && self.has_room && !runs_once);
-        switch
-            .map(Remedy::Surge)
+        // A pod whose template names its Node comes back, however loose the budget is.
+        let comes_back = self.leaver.terms.is_some_and(|terms| terms.sets_node_name) && !refusal.waiting_can_help();
+        let skip = comes_back.then(|| self.leaver.skip().into_iter().next()).flatten();
+        skip.or(switch.map(Remedy::Surge))
             .into_iter()
             .chain(cures.into_iter().flatten())
             .collect()

@@ -26,7 +26,7 @@ pub enum Refusal {
     NotProcessed,
     /// It waits for a pod that finds no Node.
     NoRoom,
-    /// It waits for a pod that the API server refuses to create.
+    /// It waits for a pod that the API server refuses to create, or to bind to a Node.
     ReplacementRefused,
     /// It waits for a pod whose scheduling gates stay shut.
     GatedPod,
@@ -42,7 +42,7 @@ pub enum Refusal {
 /// Why one of a budget's pods is not going to become healthy. The gravest comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Down {
-    /// It has been evicted, and the API server refuses to create its replacement.
+    /// The API server refuses to create its replacement, or to bind that to a Node.
     Refused,
     Unschedulable,
     Gated,
@@ -51,7 +51,7 @@ pub enum Down {
     Stuck,
     /// It has been evicted, and nothing replaces it.
     NotReplaced,
-    /// It has finished or is stuck terminating, and only its object remains.
+    /// It is only an object, and nobody's replacement: it has finished, is stuck terminating, or is bare and gated.
     Ended,
 }
 
@@ -176,14 +176,14 @@ pub fn sort_to_keep(budgets: &mut [&Budget]) {
 #[derive(Clone, Copy, Default)]
 pub struct Leaving {
     ready: i32,
-    /// The Ready pods that no controller of Kubernetes' own is sure to replace.
+    /// The Ready pods that no controller of Kubernetes' own is sure to replace. An eviction may fail a Job for good.
     without_replacement: i32,
     has_unready: bool,
 }
 
 impl Leaving {
     pub fn add(&mut self, is_ready: bool, workload: Option<&ObjectRef>) {
-        let is_replaced = workload.is_some_and(|it| remedies::is_scalable(it) || it.kind == "Job");
+        let is_replaced = workload.is_some_and(remedies::is_scalable);
         self.ready += i32::from(is_ready);
         self.without_replacement += i32::from(is_ready && !is_replaced);
         self.has_unready |= !is_ready;
@@ -231,6 +231,9 @@ impl Held<'_> {
             (refusal, self.died_with())
         {
             message = format!("Node {node} is dead (it is not Ready), and {message}");
+        }
+        if refusal == Refusal::NeverAllows && self.is_ready && !self.has_room {
+            message += "; the other Nodes have no room for its pods, so add a Node first if they must stay up";
         }
         let mut related = self.budgets();
         related.extend(self.operated().filter(|_| refusal == Refusal::Operator));
@@ -289,7 +292,7 @@ impl Held<'_> {
                         &format!("it needs {desired} healthy, and there are {expected} in all")
                     }
                     None => &format!(
-                        "it needs {desired} healthy, and its other pods have ended or would not be replaced"
+                        "it needs {desired} healthy, and its other pods do not run or would not be replaced"
                     ),
                 };
                 format!("{object} can never allow an eviction: {why}")
@@ -308,7 +311,7 @@ impl Held<'_> {
                 format!("{object} waits for pod {blamed}, which cannot be scheduled{quote}")
             }
             Refusal::ReplacementRefused => {
-                format!("{object} waits for a pod that the API server refuses to create{quote}")
+                format!("{object} needs a new pod, which the API server refuses{quote}")
             }
             Refusal::GatedPod => {
                 format!("{object} waits for pod {blamed}, which a scheduling gate holds back")

@@ -287,6 +287,13 @@ fn each_cause_has_the_remedies_that_cure_it() {
             &[SURGE, SCALE, r#""minAvailable":2"#],
         ),
         (
+            "a Job that may not come back",
+            budget(3, 3, &[]),
+            NeverAllows,
+            |it| it.leaving.add(true, Some(&object("Job", "batch"))),
+            &[SURGE, SCALE, to_one],
+        ),
+        (
             "no count",
             failed(),
             NeverAllows,
@@ -333,7 +340,7 @@ fn each_cause_has_the_remedies_that_cure_it() {
             spent(),
             ReplacementRefused,
             plain,
-            &["reason=FailedCreate", to_one],
+            &["Repair the webhook", to_one],
         ),
         ("a gate", spent(), GatedPod, plain, &["lifts it", to_one]),
         (
@@ -459,6 +466,15 @@ fn a_pod_that_stays_is_first_offered_what_restarts_nothing() {
         &plain.stop_waiting(&Basis::Label, true),
         &["restarts"],
     );
+}
+
+#[test]
+fn a_held_pod_that_would_come_back_is_first_skipped() {
+    let labels = from_value(json!({"app": "web"})).unwrap();
+    let terms = terms(&json!({"template": {"spec": {"nodeName": "a", "containers": []}}}));
+    let budget = never();
+    let verdict = held(leaver("Deployment", &labels, &terms), &budget).verdict(Refusal::NeverAllows);
+    assert_offers("nodeName", &verdict.remedies, &["drain=skip", ONE_DOWN]);
 }
 
 #[test]

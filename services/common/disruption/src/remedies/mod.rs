@@ -74,8 +74,7 @@ pub enum Remedy {
     NewNodesFirst,
     /// In this namespace.
     FindMissingPods(String),
-    /// End what refuses the pods of this namespace.
-    AdmitPods(String),
+    AdmitPods,
     /// Of this object.
     AskOperator(ObjectRef),
     /// Create this MachineDrainRule, which skips the pods of a namespace that have these labels.

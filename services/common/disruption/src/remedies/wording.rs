@@ -116,8 +116,8 @@ impl Remedy {
             Self::FindMissingPods(_) => {
                 "Find out why they are not created, or why they are stuck on a dead Node"
             }
-            Self::AdmitPods(_) => {
-                "Repair the webhook, or change the policy or quota, that refuses the pod. To see each refusal"
+            Self::AdmitPods => {
+                "Repair the webhook, or change the policy or quota, that refuses the pod"
             }
             Self::AskOperator(operated) => &format!(
                 "Read the status of {} and its operator's log. Overriding this budget can lose data",
@@ -157,7 +157,6 @@ impl Remedy {
     }
 
     pub fn commands(&self) -> Vec<String> {
-        let events = |namespace: &str, filter| command(&["get", "events", "-n", namespace, filter]);
         let label_pods = |namespace: &str, selector: &str, value| {
             command(&[
                 "label",
@@ -203,8 +202,7 @@ impl Remedy {
             Self::FreeStuckPod(pod) => {
                 on_object("get", pod, &["-o", "jsonpath={.metadata.finalizers}"])
             }
-            Self::FindMissingPods(namespace) => events(namespace, "--field-selector=type=Warning"),
-            Self::AdmitPods(namespace) => events(namespace, "--field-selector=reason=FailedCreate"),
+            Self::FindMissingPods(namespace) => command(&["get", "events", "-n", namespace, "--field-selector=type=Warning"]),
             Self::SkipByRule(rule, namespace, labels) => kubectl::apply(&json!({
                 "apiVersion": API_VERSION, "kind": rule.kind, "metadata": {"name": rule.name, "namespace": rule.namespace},
                 "spec": {"drain": {"behavior": "Skip"}, "pods": [{
@@ -238,6 +236,7 @@ impl Remedy {
             | Self::PlanForDowntime
             | Self::RepairReplicas
             | Self::LiftGate
+            | Self::AdmitPods
             | Self::MakeRoom
             | Self::NewNodesFirst
             | Self::AskOperator(_)
