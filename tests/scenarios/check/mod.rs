@@ -6,6 +6,7 @@ mod findings;
 mod first_remedy;
 mod fleet;
 mod reality;
+mod replacements;
 
 use crate::support::*;
 

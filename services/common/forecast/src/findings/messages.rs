@@ -47,11 +47,11 @@ impl Reporter<'_> {
                 format!("{why}, so its replacement {would} come back to the Node after each eviction")
             }
             TroubleKind::FailsJob => {
-                "its backoffLimit or podFailurePolicy leaves no room for the eviction, so it would fail and not start again"
+                "the Job would fail and be lost, because its backoffLimit or podFailurePolicy does not allow the eviction"
                     .to_owned()
             }
             TroubleKind::Preempted(by) => format!(
-                "the scheduler {would} stop its pod, whatever its budget says, to make room for the replacement of {}",
+                "the scheduler {would} stop the pod, whatever its budget says, to make room for the replacement of {}",
                 model.pod_ref(by)
             ),
             TroubleKind::Outage => self.outage(pod),
@@ -70,6 +70,14 @@ impl Reporter<'_> {
         format!(
             "the webhook {name} {is_down}, and as it fails closed, the API server {refuses} {requests}"
         )
+    }
+
+    /// The message, followed by any doubt.
+    pub fn message_with_doubt(&self, trouble: &Trouble) -> String {
+        match (self.message(trouble), self.doubt(trouble)) {
+            (message, doubt) if doubt.is_empty() => message,
+            (message, doubt) => format!("{message}. {doubt}"),
+        }
     }
 
     fn outage(&self, pod: PodId) -> String {

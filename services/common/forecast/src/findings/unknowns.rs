@@ -78,9 +78,14 @@ pub(super) fn doubts_about_room(model: &Model, pod: PodId) -> Vec<String> {
         .map(|it| &it.term)
         .chain(&needs.affinity);
     let domains = terms.map(|term| &snapshot.topology_keys[term.topology_key]);
+    let of_volumes = model.pods[pod]
+        .volumes
+        .iter()
+        .flat_map(|it| it.label_keys());
     let mut labels = snapshot.node_rules[needs.node_rules]
         .label_keys()
-        .chain(domains);
+        .chain(domains)
+        .chain(of_volumes);
     if let Some(label) = labels.find(|key| model.lost_labels.contains(*key)) {
         doubts.push(format!(
             "The Node label {label} seems to have been set by hand, so new Nodes are taken to lack it. \

@@ -70,7 +70,7 @@ pub struct Model<'a> {
     pub(crate) webhooks: HashMap<usize, usize>,
     /// The webhooks that have no healthy pod before any drain begins.
     pub(crate) broken_webhooks: Vec<usize>,
-    /// By owner: the pods of each Job that evictions can fail.
+    /// By owner: the pods that a Job stops if an eviction fails it.
     pub(crate) pods_of_job: HashMap<usize, Vec<PodId>>,
     /// By budget: only some of its pods are sure to be replaced, so it matters which of them are evicted first.
     pub(crate) is_mixed: Vec<bool>,
@@ -174,7 +174,9 @@ impl<'a> Model<'a> {
         let (webhooks, broken_webhooks) = index_webhooks(snapshot, &pods, &memberships);
         let mut pods_of_job = HashMap::<_, Vec<_>>::new();
         for (id, pod) in pods.iter().enumerate() {
-            if let Some((job, _)) = pod.trimmed.owner.zip(pod.trimmed.evictions_to_spare) {
+            if let Some((job, _)) = pod.trimmed.owner.zip(pod.trimmed.evictions_to_spare)
+                && !pod.trimmed.fails_by_index
+            {
                 pods_of_job.entry(job).or_default().push(id);
             }
         }

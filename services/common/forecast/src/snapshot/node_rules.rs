@@ -38,9 +38,7 @@ impl NodeRules {
 
     /// The keys of the labels that it selects on.
     pub(crate) fn label_keys(&self) -> impl Iterator<Item = &String> {
-        let terms = self.affinity.iter().flat_map(|it| &it.node_selector_terms);
-        let required = terms.flat_map(|term| term.match_expressions.iter().flatten());
-        self.selector.keys().chain(required.map(|it| &it.key))
+        self.selector.keys().chain(label_keys(&self.affinity))
     }
 
     pub(crate) fn tolerate_cordon(&self) -> bool {
@@ -49,6 +47,11 @@ impl NodeRules {
 }
 
 impl Volume {
+    /// The keys of the labels that its node affinity selects on.
+    pub(crate) fn label_keys(&self) -> impl Iterator<Item = &String> {
+        label_keys(&self.affinity)
+    }
+
     /// Whether a pod on the Node could use the volume.
     pub(crate) fn reaches(&self, node: &Node) -> bool {
         // A volume in several zones lists them in one label, joined by `__`.
@@ -58,6 +61,12 @@ impl Volume {
         };
         is_in_zone && self.affinity.iter().all(|required| selects(required, node))
     }
+}
+
+fn label_keys(selector: &Option<NodeSelector>) -> impl Iterator<Item = &String> {
+    let terms = selector.iter().flat_map(|it| &it.node_selector_terms);
+    let required = terms.flat_map(|term| term.match_expressions.iter().flatten());
+    required.map(|it| &it.key)
 }
 
 fn selects(selector: &NodeSelector, node: &Node) -> bool {

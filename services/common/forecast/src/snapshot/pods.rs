@@ -41,6 +41,8 @@ pub(crate) struct Pod {
     pub place_in_line: Option<u32>,
     /// How many evictions its Job outlives, if they count against it.
     pub evictions_to_spare: Option<u32>,
+    /// It runs on when another pod of its Job has failed for good.
+    pub fails_by_index: bool,
     pub health: Health,
     pub claims: Vec<String>,
     /// The volumes whose data stays behind on the Node, except for those in `safe_volumes`.
@@ -152,6 +154,7 @@ impl Snapshot {
         let template = controller.and_then(|it| self.templates.get(&it.uid));
         let place_in_line = template.and_then(|it| it.place_in_line(&object));
         let evictions_to_spare = template.and_then(|it| it.evictions_to_spare);
+        let fails_by_index = template.is_some_and(|it| it.fails_by_index);
         let template = template.filter(|_| !node.is_empty() && !health.has_ended());
         let (next, is_resized) = template.map(|it| it.replacing(&object, &spec)).unzip();
         let next = next.filter(|next| *next != spec);
@@ -176,6 +179,7 @@ impl Snapshot {
             is_resized: is_resized == Some(true),
             place_in_line,
             evictions_to_spare,
+            fails_by_index,
             identity: self.identities.intern(Identity {
                 namespace: object.metadata.namespace.unwrap_or_default(),
                 labels: object.metadata.labels.unwrap_or_default(),

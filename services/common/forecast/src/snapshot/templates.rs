@@ -63,6 +63,8 @@ pub(super) struct Template {
     is_ordered: bool,
     /// See [`job::evictions_to_spare`].
     pub evictions_to_spare: Option<u32>,
+    /// It is a Job whose other indexes run on when one has failed.
+    pub fails_by_index: bool,
 }
 
 impl Snapshot {
@@ -83,7 +85,7 @@ impl Snapshot {
             spec: spec.template.spec,
             update: status.update_revision.zip(partition.or(Some(0))),
             is_ordered: spec.pod_management_policy.as_deref() == Some("OrderedReady"),
-            evictions_to_spare: None,
+            ..Template::default()
         };
         self.add_template(metadata.uid, template);
     }
@@ -98,6 +100,10 @@ impl Snapshot {
         let spec = serde_json::to_value(pod).and_then(serde_json::from_value);
         let template = Template {
             spec: spec.unwrap_or_default(),
+            fails_by_index: job
+                .spec
+                .iter()
+                .any(|it| it.backoff_limit_per_index.is_some()),
             evictions_to_spare: job::evictions_to_spare(&job),
             ..Template::default()
         };

@@ -3,6 +3,7 @@
 mod budgets;
 mod placement;
 mod properties;
+mod replacements;
 mod rollouts;
 
 use offramp::scale_planner::v1::{Cause, Finding};
@@ -20,6 +21,8 @@ struct Cluster {
     budgets: Vec<Value>,
     volumes: Vec<Value>,
     deployments: Vec<Value>,
+    /// ReplicaSets, StatefulSets and Jobs.
+    controllers: Vec<Value>,
 }
 
 /// Merges objects key by key. Any other value in `changes`, a list included, replaces the one in `base`.
@@ -128,6 +131,13 @@ impl Cluster {
         }
         let mut snapshot = Snapshot::new(NOW.parse().unwrap());
         add(&mut snapshot, &self.nodes, Snapshot::add_node);
+        let (jobs, sets): (Vec<_>, Vec<_>) = self
+            .controllers
+            .iter()
+            .cloned()
+            .partition(|it| it["kind"] == "Job");
+        add(&mut snapshot, &jobs, Snapshot::add_job);
+        add(&mut snapshot, &sets, Snapshot::add_workload);
         add(&mut snapshot, &self.pods, Snapshot::add_pod);
         add(&mut snapshot, &self.budgets, Snapshot::add_budget);
         add(&mut snapshot, &self.volumes, Snapshot::add_volume);

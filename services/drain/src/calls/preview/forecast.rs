@@ -4,7 +4,6 @@
 use std::collections::HashMap;
 
 use offramp::drain::v1::PreviewDrainResponse;
-use offramp::scale_planner::v1::{Cause, Finding};
 use offramp::{Blocker, ClusterRef, Failure, ObjectRef};
 use offramp_clusters::Survey;
 use offramp_forecast::{
@@ -77,7 +76,7 @@ fn add_to(
     let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
     let troubles = forecaster.foresee(&nodes, Departure::InTurn)?;
-    let harms = harms_beyond_the_plan(&troubles, &reporter);
+    let harms = harms_beyond_the_plan(&model, &troubles, &reporter);
     for trouble in troubles {
         by_node
             .entry(model.node_name(trouble.node))
@@ -111,7 +110,7 @@ fn add_trouble(
         return;
     };
     if let TroubleKind::Stranded(_) = trouble.kind {
-        planned.why_no_room = with_doubt(&reporter.finding(trouble));
+        planned.why_no_room = reporter.message_with_doubt(trouble);
     }
     // The preview sees a terminating pod in the present state, and knows whether this drain would wait for it.
     let is_news = trouble.kind.holds_the_drain() && trouble.kind != TroubleKind::StuckTerminating;
@@ -126,7 +125,7 @@ fn add_trouble(
         .retain(|blocker| !is_the_pod(&blocker.object));
     let finding = reporter.finding(trouble);
     let reason = finding.reason();
-    let blocker = Blocker::lasting(reason, pod, with_doubt(&finding))
+    let blocker = Blocker::lasting(reason, pod, reporter.message_with_doubt(trouble))
         .with_causes(finding.related)
         .with_remedy(finding.remedy);
     response.blockers.push(Blocker {
@@ -136,23 +135,20 @@ fn add_trouble(
 }
 
 /// For people: the pods on other Nodes that would be preempted, and the Jobs that would fail.
-fn harms_beyond_the_plan(troubles: &[Trouble], reporter: &Reporter) -> Vec<String> {
+fn harms_beyond_the_plan(model: &Model, troubles: &[Trouble], reporter: &Reporter) -> Vec<String> {
     let is_harm =
         |it: &&Trouble| matches!(it.kind, TroubleKind::Preempted(_) | TroubleKind::FailsJob);
-    let harms: Vec<_> = troubles.iter().filter(is_harm).cloned().collect();
-    let mut findings = reporter.findings(&harms);
-    findings.retain(|it| matches!(it.cause(), Cause::Preempted | Cause::JobFails));
-    let note = |it: &Finding| Some(format!("{}: {}", it.workload.as_ref()?, with_doubt(it)));
-    findings
+    let note = |it: &Trouble| {
+        format!(
+            "{}: {}",
+            model.pod_ref(it.pod),
+            reporter.message_with_doubt(it)
+        )
+    };
+    troubles
         .iter()
-        .filter_map(note)
+        .filter(is_harm)
         .take(MAX_HARMS_NOTED)
+        .map(note)
         .collect()
-}
-
-fn with_doubt(finding: &Finding) -> String {
-    match finding.doubt.as_str() {
-        "" => finding.message.clone(),
-        doubt => format!("{}. {doubt}", finding.message),
-    }
 }
