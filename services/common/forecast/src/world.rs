@@ -171,24 +171,13 @@ impl<'a> World<'a> {
     pub(crate) fn is_healthy(&self, pod: PodId) -> bool {
         let model_pod = &self.model.pods[pod];
         match self.places[pod] {
-            Place::On(node) if Some(node) != model_pod.home => self.would_be_healthy_elsewhere(pod),
+            Place::On(node) if Some(node) != model_pod.home => {
+                self.model.would_be_healthy_elsewhere(pod)
+            }
             Place::On(_) | Place::Unscheduled | Place::Returned => {
                 model_pod.trimmed.health == Health::Healthy
             }
             Place::Replacing(_) | Place::Gone => false,
-        }
-    }
-
-    /// Whether a replacement on another Node would be healthy. If a pod is unready on a Node that is Ready, the fault
-    /// is taken to be the pod's own, so its replacement would be no better.
-    pub(crate) fn would_be_healthy_elsewhere(&self, pod: PodId) -> bool {
-        let model_pod = &self.model.pods[pod];
-        match model_pod.trimmed.health {
-            Health::Healthy | Health::Unschedulable => true,
-            Health::Unready => model_pod
-                .home
-                .is_some_and(|home| !self.model.nodes[home].is_ready),
-            Health::StuckTerminating | Health::Finished => false,
         }
     }
 

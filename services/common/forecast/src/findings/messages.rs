@@ -4,7 +4,7 @@ use offramp::text;
 use offramp_disruption::refusal::Refusal;
 
 use super::Reporter;
-use super::unknowns::doubts_about_room;
+use super::unknowns::{GATE_MAY_OPEN, doubts_about_room};
 use crate::resources::{CPU, MEMORY};
 use crate::{Lack, PodId, Refused, Trouble, TroubleKind};
 
@@ -39,6 +39,11 @@ impl Reporter<'_> {
             }
             TroubleKind::WebhookBroken(webhook) => self.webhook(webhook, "has no Ready pod", "refuses"),
             TroubleKind::WebhookDown(webhook) => self.webhook(webhook, "would have no pod left", "would then refuse"),
+            TroubleKind::KeepsReturning if model.pods[pod].home.is_none() => {
+                "it is Pending and tolerates the cordon, so it might take the room that the drain frees, and come back after \
+                 each eviction"
+                    .to_owned()
+            }
             TroubleKind::KeepsReturning => {
                 let why = match model.needs(pod).node_name {
                     Some(_) => "its template sets nodeName",
@@ -169,6 +174,14 @@ impl Reporter<'_> {
             // With no Cluster there is no telling who drains.
             TroubleKind::KeepsReturning if self.rule_namespace.is_empty() => Some(
                 "Cluster API's drain waits for such a pod, but kubectl offramp drain leaves it on the Node and ends.",
+            ),
+            kind if kind.refusal() == Some(Refusal::GatedPod) => Some(GATE_MAY_OPEN),
+            TroubleKind::Stranded(_) if !model.would_be_healthy_elsewhere(trouble.pod) => {
+                Some("The pod is not Ready as it is, so no more would be down than now.")
+            }
+            // With no Cluster there is no telling whether the Node stays.
+            TroubleKind::Stranded(Lack::Spread) if self.rule_namespace.is_empty() => Some(
+                "A cordoned Node counts towards the spread, so the pod may fit once that is deleted.",
             ),
             TroubleKind::CompletedAndStays => {
                 Some("A Job's ttlSecondsAfterFinished, or a CronJob's next runs, may delete it.")

@@ -8,6 +8,7 @@ use offramp::text;
 use crate::{Model, NodeId, PodId};
 
 const NAMES_SHOWN: usize = 3;
+pub(super) const GATE_MAY_OPEN: &str = "Something may lift the scheduling gate.";
 
 /// Sentences for people. For most clusters there are none.
 pub fn unknowns(model: &Model, nodes: &[NodeId]) -> Vec<String> {
@@ -93,7 +94,11 @@ pub(super) fn doubts_about_room(model: &Model, pod: PodId) -> Vec<String> {
         ));
     }
     let cases = [
-        (needs.is_gated, "Something may lift the scheduling gate."),
+        (needs.is_gated, GATE_MAY_OPEN),
+        (
+            model.owner(pod).is_some_and(|it| it.is_operator),
+            "Its operator may make another kind of pod in its place, or none.",
+        ),
         (
             model.tolerates_cordon(pod),
             "It tolerates the cordon, so it may go to a cordoned Node.",

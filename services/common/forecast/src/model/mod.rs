@@ -6,6 +6,7 @@
 
 mod memberships;
 mod new_nodes;
+mod pending;
 mod pods;
 mod topology;
 
@@ -21,7 +22,9 @@ use offramp::drain::v1::SurgeMode;
 use offramp::{ErrorReason, Failure, ObjectRef};
 use offramp_disruption::{budget::Budget, eligibility::Terms, rules::Rules};
 use offramp_kinds::capi::DrainBehavior;
-use pods::{ModelPod, model_pods};
+use pending::Pending;
+pub(crate) use pods::ModelPod;
+use pods::model_pods;
 pub(crate) use topology::Topology;
 
 use crate::resources::{Amounts, Resources};
@@ -32,8 +35,6 @@ use crate::{BudgetId, NodeId, PodId};
 const MAX_TOPOLOGY_KEYS: usize = 64;
 /// For this many sets of node rules, the answer for every Node is remembered.
 const MAX_REMEMBERED_RULES: usize = 512;
-/// This many pods that are Pending already are tried again while others move. Each try is a search of all Nodes.
-const MAX_PENDING_RETRIED: usize = 16;
 
 /// How one Node would be drained.
 #[derive(Clone, Default)]
@@ -55,6 +56,8 @@ pub struct Model<'a> {
     /// The cluster's, then those that a rollout would add.
     pub(crate) nodes: Vec<Cow<'a, Node>>,
     pub(crate) pods: Vec<ModelPod<'a>>,
+    /// By Node, without those that a rollout would add.
+    styles: Vec<DrainStyle>,
     /// By Node.
     pub(crate) pods_on: Vec<Vec<PodId>>,
     pub(crate) resources: Resources<'a>,
@@ -74,8 +77,7 @@ pub struct Model<'a> {
     pub(crate) pods_of_job: HashMap<usize, Vec<PodId>>,
     /// By budget: only some of its pods are sure to be replaced, so it matters which of them are evicted first.
     pub(crate) is_mixed: Vec<bool>,
-    /// Pods that the scheduler has refused, and that have rules which the moves of other pods can satisfy.
-    pub(crate) pending_on_neighbours: Vec<PodId>,
+    pub(crate) pending: Pending<'a>,
     pub(crate) lowest_priority: i32,
     /// The keys of the labels that a rollout's new Nodes lack.
     pub(crate) lost_labels: BTreeSet<String>,
@@ -121,7 +123,8 @@ impl<'a> Model<'a> {
         }
         let mut nodes: Vec<_> = snapshot.nodes.iter().map(Cow::Borrowed).collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
-        let mut pods = model_pods(snapshot, &nodes, style_of);
+        let styles: Vec<_> = nodes.iter().map(|node| style_of(&node.name)).collect();
+        let mut pods = model_pods(snapshot, &nodes, &styles);
         let mut pods_on = vec![Vec::new(); nodes.len()];
         for (id, pod) in pods.iter().enumerate() {
             if let Some(home) = pod.home {
@@ -187,21 +190,12 @@ impl<'a> Model<'a> {
             members.clone().any(|it| it.owner.is_some())
                 && members.any(|it| it.owner.is_none() || it.evictions_to_spare.is_some())
         };
-        let is_pending_on_neighbours = |pod: &PodId| {
-            let trimmed = pods[*pod].trimmed;
-            let needs = &snapshot.needs[trimmed.needs];
-            let mut selections = memberships.selections_of[trimmed.identity].iter();
-            trimmed.health == Health::Unschedulable
-                && !trimmed.belongs_to_node
-                && (needs.affinity.len() + needs.anti_affinity.len() + needs.spread.len() > 0
-                    || selections.any(|it| !repellers[*it].is_empty()))
-        };
-        let pending = (0..pods.len()).filter(is_pending_on_neighbours);
-        Ok(Self {
+        let mut model = Self {
+            styles,
             snapshot,
             pods_of_job,
             is_mixed: snapshot.budgets.iter().map(is_mixed).collect(),
-            pending_on_neighbours: pending.take(MAX_PENDING_RETRIED).collect(),
+            pending: Pending::default(),
             lowest_priority: snapshot
                 .needs
                 .iter()
@@ -236,7 +230,9 @@ impl<'a> Model<'a> {
             nodes,
             pods,
             pods_on,
-        })
+        };
+        model.pending = model.index_pending();
+        Ok(model)
     }
 
     /// How many Nodes the cluster has. An ID from this number up is a Node that a rollout would add.

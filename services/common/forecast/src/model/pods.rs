@@ -75,9 +75,8 @@ impl<'a> ModelPod<'a> {
 pub(super) fn model_pods<'a>(
     snapshot: &'a Snapshot,
     nodes: &[Cow<Node>],
-    style_of: impl Fn(&str) -> DrainStyle,
+    styles: &[DrainStyle],
 ) -> Vec<ModelPod<'a>> {
-    let styles: Vec<_> = nodes.iter().map(|node| style_of(&node.name)).collect();
     let unscheduled = DrainStyle::default();
     let mut sorted: Vec<&Pod> = snapshot.pods.iter().collect();
     sorted.sort_by_key(|pod| (&snapshot.identities[pod.identity].namespace, &pod.name));
@@ -119,6 +118,17 @@ fn link_predecessors(pods: &mut [ModelPod]) {
 }
 
 impl Model<'_> {
+    /// Whether a replacement on another Node would be healthy. If a pod is unready on a Node that is Ready, the fault
+    /// is taken to be the pod's own, so its replacement would be no better.
+    pub(crate) fn would_be_healthy_elsewhere(&self, pod: PodId) -> bool {
+        let ModelPod { trimmed, home, .. } = self.pods[pod];
+        match trimmed.health {
+            Health::Healthy | Health::Unschedulable => true,
+            Health::Unready => home.is_some_and(|home| !self.nodes[home].is_ready),
+            Health::StuckTerminating | Health::Finished => false,
+        }
+    }
+
     /// None unless it is the pod of a Deployment.
     pub(crate) fn candidate(&self, pod: PodId) -> Option<Candidate<'_>> {
         let ModelPod { trimmed, home, .. } = self.pods[pod];

@@ -78,6 +78,11 @@ impl World<'_> {
         is_enough && is_evicted && self.model.check_surge(pod).is_ok()
     }
 
+    pub(super) fn is_held_by_operator(&self, pod: PodId, hold: Hold) -> bool {
+        matches!(hold, Hold::Budget(id) if self.model.budget(id).never_allows())
+            && self.cause_of(pod, hold).refusal() == Some(Refusal::Operator)
+    }
+
     /// Explains a hold that remains when nothing else can move.
     pub(super) fn cause_of(&self, pod: PodId, hold: Hold) -> TroubleKind {
         let id = match hold {
@@ -111,14 +116,18 @@ impl World<'_> {
     fn why_down(&self, pod: PodId) -> Option<Down> {
         self.count_work(1);
         let trimmed = self.model.pods[pod].trimmed;
+        let is_stateful =
+            || (self.model.owner(pod)).is_some_and(|it| it.workload.kind == "StatefulSet");
         match (self.places[pod], trimmed.health) {
             _ if self.is_healthy(pod) => None,
             // The pod that it waits for is to blame.
             (Place::Replacing(Lack::Predecessor), _) => None,
-            (Place::Replacing(_), _) if self.would_be_healthy_elsewhere(pod) => {
+            (Place::Replacing(_), _) if self.model.would_be_healthy_elsewhere(pod) => {
                 Some(Down::Unschedulable)
             }
+            (_, Health::Unschedulable) if self.model.needs(pod).is_gated => Some(Down::Gated),
             (_, Health::Unschedulable) => Some(Down::Unschedulable),
+            (_, Health::StuckTerminating) if is_stateful() => Some(Down::Stuck),
             (_, Health::Unready) => Some(Down::Broken),
             (Place::Gone, _) if trimmed.owner.is_none() || trimmed.evictions_to_spare.is_some() => {
                 Some(Down::NotReplaced)

@@ -10,6 +10,7 @@ mod preemption;
 mod replacements;
 mod scheduler;
 
+use std::cmp::Reverse;
 use std::collections::{HashMap, HashSet};
 use std::mem;
 use std::ops::Range;
@@ -21,7 +22,6 @@ pub(crate) use scheduler::Placement;
 use scheduler::{Fit, Scheduler};
 
 use crate::model::too_complex;
-use crate::snapshot::Health;
 use crate::world::{NodeState, Place, World};
 use crate::{NodeId, PodId, Trouble, TroubleKind};
 
@@ -58,7 +58,9 @@ pub(crate) fn play(
     let first = nodes.first().copied().unwrap_or(0);
     let mut run = Run {
         scheduler: Scheduler::new(placement, first),
+        pending: world.model.pending_beside(nodes),
         world,
+        stand_ins: HashMap::new(),
         evicted: Vec::new(),
         stranded: Vec::new(),
         may_retry: false,
@@ -78,7 +80,9 @@ pub(crate) fn play(
     run.retry_stranded(|_| true);
     check_work(run.world)?;
     for (pod, node) in mem::take(&mut run.stranded) {
-        if let Place::Replacing(lack) = run.world.places[pod] {
+        if let Place::Replacing(lack) = run.world.places[pod]
+            && !run.take_stand_in(pod)
+        {
             run.record((pod, node), TroubleKind::Stranded(lack));
         }
     }
@@ -105,6 +109,10 @@ struct Run<'w, 'a> {
     evicted: Vec<Leaver>,
     /// Evicted pods for whose replacements the scheduler has found no Node.
     stranded: Vec<Leaver>,
+    /// Pods that were Pending from the start, and that the moves of others may let in.
+    pending: Vec<PodId>,
+    /// By owner: how many pods that were Pending from the start have found a Node.
+    stand_ins: HashMap<usize, usize>,
     /// Some replacement has been stranded by a rule that the moves of other pods can satisfy.
     may_retry: bool,
     has_preempted: bool,
@@ -145,6 +153,7 @@ impl Run<'_, '_> {
             while !self.is_empty(*node) {
                 self.play_round(&[*node])?;
             }
+            self.record_arrivals(*node);
         }
         Ok(())
     }
@@ -192,6 +201,7 @@ impl Run<'_, '_> {
                 self.play_round(&draining)?;
             }
             for node in empty {
+                self.record_arrivals(node);
                 self.world.remove_node(node);
                 if let Some(new_node) = new_nodes.next() {
                     self.add_node(new_node, &mut unscheduled);
@@ -203,40 +213,40 @@ impl Run<'_, '_> {
     fn pods_without_a_node(&self) -> Vec<PodId> {
         let pods = &self.world.model.pods;
         let has_none = |pod: &PodId| match self.world.places[*pod] {
-            // A DaemonSet's pod waits for one Node, and no other will do.
-            Place::Unscheduled => {
-                let trimmed = pods[*pod].trimmed;
-                trimmed.health == Health::Unschedulable && !trimmed.belongs_to_node
-            }
+            Place::Unscheduled => self.world.model.is_refused(*pod),
             Place::Replacing(_) => true,
             Place::On(_) | Place::Returned | Place::Gone => false,
         };
         (0..pods.len()).filter(has_none).collect()
     }
 
-    /// Adds a rollout's new Node. Pods that are waiting for room are placed on it now, ahead of any that are evicted
-    /// later.
+    /// Adds a rollout's new Node. Pods that are waiting for room are placed on it now, the highest priority first, and
+    /// ahead of any that are evicted later.
     fn add_node(&mut self, node: NodeId, unscheduled: &mut Vec<PodId>) {
         self.world.add_node(node);
         self.scheduler.learn_of(node);
-        unscheduled.retain(|pod| !self.place_if_it_fits(*pod, node));
-        for (pod, from) in mem::take(&mut self.stranded) {
+        let stranded = mem::take(&mut self.stranded).into_iter();
+        let mut waiting: Vec<_> = unscheduled.drain(..).map(|pod| (pod, None)).collect();
+        waiting.extend(stranded.map(|(pod, from)| (pod, Some(from))));
+        self.scheduler.shuffle(&mut waiting);
+        waiting.sort_by_key(|(pod, _)| Reverse(self.world.model.needs(*pod).priority));
+        for (pod, from) in waiting {
+            self.world.count_work(1);
             let waited = self.world.places[pod];
-            if !self.place_if_it_fits(pod, node) {
-                self.stranded.push((pod, from));
-            } else if let Place::Replacing(lack) = waited {
-                self.record((pod, from), TroubleKind::WaitsForNewNode(lack));
+            let fits =
+                self.world.waits_for_a_node(pod) && Fit::new(self.world, pod).on(node).is_ok();
+            if fits {
+                self.admit(pod, node);
+            }
+            match (fits, from, waited) {
+                (true, Some(from), Place::Replacing(lack)) => {
+                    self.record((pod, from), TroubleKind::WaitsForNewNode(lack))
+                }
+                (false, Some(from), Place::Replacing(_)) => self.stranded.push((pod, from)),
+                (false, None, Place::Unscheduled | Place::Replacing(_)) => unscheduled.push(pod),
+                _ => {}
             }
         }
-    }
-
-    fn place_if_it_fits(&mut self, pod: PodId, node: NodeId) -> bool {
-        self.world.count_work(1);
-        let fits = self.world.waits_for_a_node(pod) && Fit::new(self.world, pod).on(node).is_ok();
-        if fits {
-            self.world.put(pod, Place::On(node));
-        }
-        fits
     }
 
     /// Whether only pods that a drain skips are left on the Node.
@@ -311,6 +321,11 @@ impl Run<'_, '_> {
             return Ok(());
         }
         if let Some(hold) = hold {
+            // An operator moves its pod at a time of its own choosing, so it may take its room before the others do.
+            if self.world.is_held_by_operator(pod, hold) && self.scheduler.is_quick() {
+                self.record_and_force(&[(leaver, hold)]);
+                return Ok(());
+            }
             return Err(hold);
         }
         self.record_outages(leaver);

@@ -8,6 +8,7 @@ use offramp_kinds::capi::DrainBehavior;
 use super::holds::Hold;
 use super::scheduler::Fit;
 use super::{Leaver, Run, check_work};
+use crate::model::ModelPod;
 use crate::world::Place;
 use crate::{Lack, NodeId, PodId, Trouble, TroubleKind};
 
@@ -69,7 +70,62 @@ impl Run<'_, '_> {
                 kind: TroubleKind::KeepsReturning,
                 is_certain,
                 has_room_to_surge: false,
+                lacks_room: false,
             });
+        }
+    }
+
+    /// Records the Pending pods that tolerate the cordon, and fit on the Node now that it is empty.
+    pub(super) fn record_arrivals(&mut self, node: NodeId) {
+        let model = self.world.model;
+        // Only the first play-through is asked about this.
+        if self.scheduler.is_random() {
+            return;
+        }
+        self.world.count_work(model.pending.past_cordons.len());
+        for &pod in &model.pending.past_cordons {
+            let holds_it = |it: ModelPod| {
+                it.class.behavior != DrainBehavior::Skip
+                    && !it.goes_undrained
+                    && !it.is_left_if_it_returns
+            };
+            if self.world.waits_for_a_node(pod)
+                && Fit::new(self.world, pod).despite_cordon(node).is_ok()
+                && model.as_if_on(pod, node).is_some_and(holds_it)
+            {
+                self.troubles.push(Trouble {
+                    pod,
+                    node,
+                    kind: TroubleKind::KeepsReturning,
+                    is_certain: false,
+                    has_room_to_surge: false,
+                    lacks_room: false,
+                });
+            }
+        }
+    }
+
+    /// Puts a pod that has been waiting on a Node.
+    pub(super) fn admit(&mut self, pod: PodId, node: NodeId) {
+        if self.world.places[pod] == Place::Unscheduled
+            && let Some(owner) = self.world.model.pods[pod].trimmed.owner
+        {
+            *self.stand_ins.entry(owner).or_default() += 1;
+        }
+        self.world.put(pod, Place::On(node));
+    }
+
+    /// Whether a replica that was Pending from the start has found a Node instead of this one, so that the workload is no
+    /// worse off. No replica stands in for one with volumes.
+    pub(super) fn take_stand_in(&mut self, pod: PodId) -> bool {
+        let trimmed = self.world.model.pods[pod].trimmed;
+        let owner = trimmed.owner.filter(|_| trimmed.claims.is_empty());
+        match owner.and_then(|it| self.stand_ins.get_mut(&it)) {
+            None | Some(0) => false,
+            Some(count) => {
+                *count -= 1;
+                true
+            }
         }
     }
 
@@ -173,11 +229,11 @@ impl Run<'_, '_> {
     /// that cannot be foreseen. Returns whether any found a Node.
     pub(super) fn retry_all(&mut self) -> bool {
         let mut has_placed = false;
-        for &pod in &self.world.model.pending_on_neighbours {
+        for pod in self.pending.clone() {
             if self.world.places[pod] == Place::Unscheduled
                 && let Ok(node) = self.scheduler.find_node(self.world, pod)
             {
-                self.world.put(pod, Place::On(node));
+                self.admit(pod, node);
                 has_placed = true;
             }
         }

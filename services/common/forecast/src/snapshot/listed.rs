@@ -229,6 +229,20 @@ impl Spec {
         }
     }
 
+    /// Drops what `raise_requests_to` has no use for in a template. Returns how many containers it has.
+    pub(super) fn shrink_containers(&mut self) -> usize {
+        let mut count = 0;
+        for list in self.containers.iter_mut().chain(&mut self.init_containers) {
+            for container in list.iter_mut() {
+                let ports = &mut container.ports;
+                ports.take_if(|ports| ports.iter().all(|port| port.number <= 0));
+            }
+            list.shrink_to_fit();
+            count += list.len();
+        }
+        count
+    }
+
     /// Raises each container's requests to the template's, and returns whether any differed. A pod may ask for more than
     /// its template because of admission, which would do the same to the next one. So nothing is lowered.
     pub(super) fn raise_requests_to(&mut self, template: &Self) -> bool {

@@ -70,7 +70,7 @@ pub struct Snapshot {
     pub(crate) namespace_labels: HashMap<String, Labels>,
     pub(crate) deployments: HashMap<ObjectRef, Terms>,
     /// By the UID of a ReplicaSet, a StatefulSet or a Job.
-    templates: HashMap<String, Template>,
+    templates: HashMap<String, Box<Template>>,
     /// By the workload that each scales.
     pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
     /// By namespace: the Services, NetworkPolicies and budgets that select on `pod-template-hash`.

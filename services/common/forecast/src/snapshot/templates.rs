@@ -15,8 +15,8 @@ use super::listed::Spec;
 use super::{Snapshot, bytes_of};
 
 const REVISION_LABEL: &str = "controller-revision-hash";
-/// The estimated size of a template's containers.
-const BYTES_PER_TEMPLATE: usize = 1500;
+/// An estimate. Most of it is the one node of the map of requests.
+const BYTES_PER_CONTAINER: usize = 900;
 
 /// The parts of a ReplicaSet's or a StatefulSet's JSON that a forecast needs.
 #[derive(Default, Deserialize)]
@@ -114,9 +114,10 @@ impl Snapshot {
         let spec = &mut template.spec;
         spec.volumes = None;
         spec.default_requests_to_limits();
+        self.bytes += BYTES_PER_CONTAINER * spec.shrink_containers();
         let rules = (&spec.affinity, &spec.tolerations, &spec.node_selector);
-        self.bytes += BYTES_PER_TEMPLATE + bytes_of(&(rules, &spec.topology_spread_constraints));
-        self.templates.insert(uid, template);
+        self.bytes += bytes_of(&(rules, &spec.topology_spread_constraints));
+        self.templates.insert(uid, Box::new(template));
     }
 }
 

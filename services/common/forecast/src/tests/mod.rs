@@ -1,6 +1,7 @@
 //! Small clusters, written as JSON and forecast as a whole.
 
 mod budgets;
+mod pending;
 mod placement;
 mod properties;
 mod replacements;
@@ -38,6 +39,10 @@ fn merged(mut base: Value, changes: &Value) -> Value {
 
 fn cores(count: usize) -> Value {
     json!({"spec": {"containers": [{"resources": {"requests": {"cpu": count.to_string()}}}]}})
+}
+
+fn ranked(cores_each: usize, priority: i32) -> Value {
+    merged(cores(cores_each), &json!({"spec": {"priority": priority}}))
 }
 
 fn term(app: &str, key: &str) -> Value {
@@ -180,4 +185,17 @@ fn forecast(
     let troubles = Forecaster::new(&model).foresee(&nodes, departure).unwrap();
     let findings = Reporter::new(&model, "fleet").findings(&troubles);
     (troubles, findings)
+}
+
+/// Each finding's cause and workload for a drain of a1, with a question mark if it has a doubt.
+fn said(cluster: &Cluster) -> Vec<String> {
+    let line = |it: Finding| {
+        let mark = if it.doubt.is_empty() { "" } else { "?" };
+        format!("{:?} {}{mark}", it.cause(), it.workload.unwrap().name)
+    };
+    cluster
+        .findings(&["a1"], Departure::InTurn)
+        .into_iter()
+        .map(line)
+        .collect()
 }

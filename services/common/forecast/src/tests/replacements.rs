@@ -6,10 +6,6 @@ fn two() -> Cluster {
     Cluster::of(&["a1", "b1"])
 }
 
-fn ranked(cores_each: usize, priority: i32) -> Value {
-    merged(cores(cores_each), &json!({"spec": {"priority": priority}}))
-}
-
 fn owned_by(kind: &str) -> Value {
     let group = if kind == "Job" { "batch/v1" } else { "apps/v1" };
     let owner =
@@ -21,19 +17,6 @@ fn owned_by(kind: &str) -> Value {
 fn controller(cluster: Cluster, kind: &str, changes: Value) -> Cluster {
     let object = json!({"kind": kind, "metadata": {"uid": kind}, "spec": {"template": {}}});
     cluster.with(|it| it.controllers.push(merged(object, &changes)))
-}
-
-/// Each finding's cause and workload, with a question mark if it has a doubt.
-fn said(cluster: &Cluster) -> Vec<String> {
-    let line = |it: Finding| {
-        let mark = if it.doubt.is_empty() { "" } else { "?" };
-        format!("{:?} {}{mark}", it.cause(), it.workload.unwrap().name)
-    };
-    cluster
-        .findings(&["a1"], Departure::InTurn)
-        .into_iter()
-        .map(line)
-        .collect()
 }
 
 #[test]
@@ -226,4 +209,30 @@ fn a_label_that_only_some_of_a_pool_has_is_not_on_its_new_nodes() {
     };
     assert_eq!(causes(1), [Cause::NoRoom, Cause::SingleReplica]);
     assert_eq!(causes(2), [Cause::SingleReplica]);
+}
+
+#[test]
+fn an_operator_may_take_the_room_that_a_budget_waits_for() {
+    let operated = merged(
+        cores(2),
+        &json!({"metadata": {"labels": {"spilo-role": "master"}}}),
+    );
+    let cluster = two()
+        .deploy("db", &["a1"], operated)
+        .budget("db", 0)
+        .deploy("web", &["a1", "a1"], json!({}))
+        .budget("web", 1)
+        .deploy("big", &["b1"], cores(2));
+    assert_eq!(
+        said(&cluster),
+        ["NoRoom db?", "NoRoom web?", "HeldByOperator db?"]
+    );
+}
+
+#[test]
+fn no_room_for_a_pod_that_is_down_anyway_is_in_doubt() {
+    let cluster = two()
+        .deploy("web", &["a1"], crashing())
+        .deploy("big", &["b1"], cores(4));
+    assert_eq!(said(&cluster), ["NoRoom web?"]);
 }
