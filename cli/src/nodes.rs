@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use offramp::node_deletion::v1::{
     DeleteNodeRequest, DeleteNodeResponse, IsolatedPod, ListOrphanNodesRequest, NodeOutcome,
 };
-use offramp::text;
+use offramp::{Blocker, BlockerReason, text};
 use offramp_kinds::time;
 
 use crate::drain::ProgressPrinter;
@@ -61,8 +61,9 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
     let answer = session
         .interruptible(client.delete_node(request, DEADLINE))
         .await;
-    let answer = answer.transpose()?.unwrap_or_default();
+    let mut answer = answer.transpose()?.unwrap_or_default();
     drop(progress);
+    answer.blockers = answer.blockers.into_iter().map(limit_outlook).collect();
     session.show(&answer, |page, answer| {
         render_deletion(page, &node, answer, session.interrupted.is_cancelled())
     })?;
@@ -70,6 +71,15 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
         answer.outcome(),
         NodeOutcome::Deleted | NodeOutcome::AlreadyGone
     )))
+}
+
+/// Nothing here shows when the kubelet stopped, or that it has, so waiting for a live Node cannot be said to help.
+fn limit_outlook(blocker: Blocker) -> Blocker {
+    Blocker {
+        waiting_can_help: blocker.waiting_can_help
+            && blocker.reason() != BlockerReason::NodeStillReady,
+        ..blocker
+    }
 }
 
 fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, interrupted: bool) {

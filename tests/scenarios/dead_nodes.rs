@@ -350,7 +350,7 @@ async fn an_orphan_is_listed_and_deleted_only_when_asked() {
         .on_workload(&delete)
         .await
         .exits(3)
-        .says("NodeStillReady");
+        .says("NodeStillReady (needs action");
     scene.power_off(&orphan).await;
     assert_offramp_changed_nothing(&scene);
 
