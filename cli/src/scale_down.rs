@@ -13,9 +13,9 @@ use offramp_clusters::request;
 use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
 use offramp_scale_planner::refusal_for_harm;
 
-use crate::Ending;
 use crate::page::{self, Page};
 use crate::session::{Session, split_kind};
+use crate::{Ending, removals};
 
 /// Long, because the planner reads every pod of the cluster.
 const DEADLINE: Duration = Duration::from_secs(290);
@@ -65,6 +65,7 @@ enum Strategy {
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let (scale_down, if_generation) = requested_scale_down(&args, session).await?;
     let replicas = scale_down.replicas();
+    let cluster = scale_down.cluster.clone().unwrap_or_default();
     let planner = session.scale_planner().await?;
     if args.dry_run {
         let request = PlanScaleDownRequest {
@@ -81,6 +82,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             refusal => format!("Nothing was changed. It would be refused: {refusal}"),
         };
         warn_if_blind(&plan);
+        warn_if_unattended(&plan, &cluster, session).await?;
         session.show(&answer, |page, _| render(page, &plan, &summary))?;
         return Ok(Ending::blocked_if(!answer.refusal.is_empty()));
     }
@@ -100,6 +102,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     let plan = answer.plan.clone().unwrap_or_default();
     warn_if_blind(&plan);
+    warn_if_unattended(&plan, &cluster, session).await?;
     session.show(&answer, |page, _| render(page, &plan, &summary))?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
@@ -120,6 +123,22 @@ fn warn_if_blind(plan: &Plan) {
             text::printable(unread)
         ));
     }
+}
+
+async fn warn_if_unattended(
+    plan: &Plan,
+    cluster: &ClusterRef,
+    session: &Session,
+) -> anyhow::Result<()> {
+    let search = session.search(None, false).await?;
+    let victims = plan.victims.iter().map(|it| it.machine.clone());
+    if let Some(blocker) = removals::unattended(&search, cluster, victims).await {
+        page::warn(&text::printable(&format!(
+            "warning: {}. {}",
+            blocker.message, blocker.remedy
+        )));
+    }
+    Ok(())
 }
 
 /// The scale-down that the flags ask for, and the request's `if_generation`.

@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 pub(crate) use leaders::Leaders;
 pub(crate) use node_previews::NodePreviews;
-use offramp::{Blocker, BlockerReason, ClusterRef, Failure};
+use offramp::{Blocker, BlockerReason, ClusterRef, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode, pace};
 use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
@@ -140,6 +140,24 @@ fn is_held(machine: &Machine) -> bool {
     pace::is_held(machine) && marks::has_hook(machine)
 }
 
+/// What would hold the removal of the named Machines, if one has the hook and it is known that no orchestrator leads.
+pub(crate) async fn unattended(
+    search: &Search,
+    cluster: &ClusterRef,
+    machines: impl Iterator<Item = String>,
+) -> Option<Blocker> {
+    if !Leaders::open(search, &Source::default())
+        .await
+        .are_all_absent()
+    {
+        return None;
+    }
+    let names = machines.map(|name| (cluster.namespace.clone(), name));
+    let machines: Source<Machine> = search.get_each(names.collect()).await;
+    let is_hooked = machines.objects().iter().any(|it| marks::has_hook(it));
+    is_hooked.then(|| no_orchestrator(cluster))
+}
+
 pub(crate) fn sort_as_queued(removals: &mut [RemovalView]) {
     removals.sort_by_cached_key(|it| (it.since, it.namespace.clone(), it.machine.clone()));
 }
@@ -209,7 +227,7 @@ impl Sources {
         held.sort_by_key(|it| (it.namespace(), it.name_any()));
         let unattended = unattended
             .iter()
-            .map(|it| (it.to_ref(), no_orchestrator(it)));
+            .map(|it| (it.to_ref(), no_orchestrator(&it.to_ref())));
         unattended
             .chain(held.iter().map(|it| (it.cluster(), capi::hold_blocker(it))))
             .collect()
@@ -319,8 +337,8 @@ fn without_record(
         if is_held(&machine) {
             removal.put_first(capi::hold_blocker(&machine));
         }
-        if let Some(cluster) = cluster.filter(|_| is_stranded) {
-            removal.put_first(no_orchestrator(cluster));
+        if is_stranded {
+            removal.put_first(no_orchestrator(&machine.cluster()));
         }
         return removal;
     }
@@ -367,11 +385,12 @@ fn held_by_offramp(machine: &Machine, finding: &str) -> Blocker {
         .with_remedy(restore_or_release(&machine.cluster()))
 }
 
-fn no_orchestrator(cluster: &Cluster) -> Blocker {
+fn no_orchestrator(cluster: &ClusterRef) -> Blocker {
     let message = "no orchestrator of offramp's is running, so a Machine that has its hook cannot go, \
                    and Cluster API drains any other by itself";
-    Blocker::lasting(BlockerReason::ServiceFailing, reference(cluster), message)
-        .with_remedy(restore_or_release(&cluster.to_ref()))
+    let object = ObjectRef::new("Cluster", &cluster.namespace, &cluster.name);
+    Blocker::lasting(BlockerReason::ServiceFailing, object, message)
+        .with_remedy(restore_or_release(cluster))
 }
 
 fn restore_or_release(cluster: &ClusterRef) -> String {

@@ -61,9 +61,27 @@ async fn a_managed_cluster_with_no_offramp_running_is_shown_with_the_way_out() {
         .machine_with("old", annotated(marks::HOOK, marks::FIELD_MANAGER))
         .await;
     scene
-        .create_pool("MachineDeployment", "md", 0, json!({}))
+        .create_pool("MachineDeployment", "md", 1, json!({}))
+        .await;
+    let pooled = scene.pool_machines("md", 1).await.remove(0);
+    let scale_down = async || {
+        scene
+            .on_management("scale-down md/md --to 0 --dry-run")
+            .await
+            .exits(0)
+            .stderr
+    };
+    assert!(!scale_down().await.contains("no orchestrator"));
+    scene
+        .management
+        .annotate("Machine", &pooled, marks::HOOK, marks::FIELD_MANAGER)
         .await;
     let release = "kubectl offramp release --cluster unattended/prod";
+    let warning = scale_down().await;
+    assert!(
+        warning.contains("no orchestrator") && warning.contains(release),
+        "{warning}"
+    );
     for view in ["status", "why", "why cluster/prod", "why md/md", "why old"] {
         let shown = scene.on_management(view).await.exits(0);
         shown.says("no orchestrator").says(release);
