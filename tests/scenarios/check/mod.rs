@@ -1,5 +1,6 @@
 //! Knowing beforehand: `check`, and the forecast in a dry run.
 
+mod add_ons;
 mod agreement;
 mod dry_run;
 mod findings;
