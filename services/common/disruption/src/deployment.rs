@@ -18,9 +18,8 @@ pub struct RefusedCreation {
 }
 
 impl RefusedCreation {
-    /// Only the text tells a quota from the other refusals.
     pub fn is_over_quota(&self) -> bool {
-        self.message.contains("exceeded quota")
+        offramp_kinds::refusal::is_over_quota(&self.message)
     }
 }
 

@@ -10,6 +10,8 @@ use kube::core::Status;
 use kube::{Config, Resource};
 use serde::de::DeserializeOwned;
 
+pub use crate::refusal::{is_denied_by_admission, is_missing_right, unreachable_webhook};
+
 const PAGE_SIZE: u32 = 250;
 
 // A connection can die with no word to either end, and kube would then wait on it for ever. These
@@ -53,31 +55,8 @@ pub fn is_refusal(error: &kube::Error) -> bool {
     matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422))
 }
 
-// RBAC and admission share their codes, and a webhook chooses its own. Only the API server's wording tells them apart.
-// It comes first in the message, and what follows it is the webhook's or the policy's own text.
-
 pub const DO_WHAT_ADMISSION_ASKS: &str =
     "Do what the message asks, or check the admission policy or webhook that it names.";
-
-/// Whether RBAC refused the request.
-pub fn is_missing_right(status: &Status) -> bool {
-    status.code == 403 && !is_denied_by_admission(status) && status.message.contains(" cannot ")
-}
-
-/// Whether a webhook, a policy or a built-in admission plugin said no, with whatever code.
-pub fn is_denied_by_admission(status: &Status) -> bool {
-    let forbidden = status.message.split_once(" is forbidden: ");
-    status.message.starts_with("admission webhook \"")
-        || forbidden.is_some_and(|(_, why)| !why.starts_with("User \""))
-}
-
-/// The name of the webhook that fails closed and could not be called, if that is why the request failed.
-pub fn unreachable_webhook(status: &Status) -> Option<&str> {
-    let cause = status
-        .message
-        .strip_prefix("Internal error occurred: failed calling webhook \"")?;
-    Some(cause.split_once('"')?.0)
-}
 
 /// The object changed or went away since it was read.
 pub fn is_stale(error: &kube::Error) -> bool {
@@ -116,45 +95,6 @@ where
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(kept);
-        }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_denial_is_never_taken_for_a_missing_right_whatever_it_says() {
-        let rbac = r#"pods "web" is forbidden: User "u" cannot create resource "pods/eviction" in API group """#;
-        let down = r#"Internal error occurred: failed calling webhook "a.test": failed to call webhook: EOF"#;
-        let webhook = |words| format!(r#"admission webhook "a.test" denied the request: {words}"#);
-        let policy = |words| {
-            format!(
-                r#"nodes "n" is forbidden: ValidatingAdmissionPolicy 'p' denied request: {words}"#
-            )
-        };
-        for (code, message, expected) in [
-            (403, rbac.to_owned(), (true, false, None)),
-            (
-                403,
-                webhook("you cannot evict this resource now"),
-                (false, true, None),
-            ),
-            (403, webhook(rbac), (false, true, None)),
-            (403, policy(rbac), (false, true, None)),
-            (401, policy("no"), (false, true, None)),
-            (500, webhook(down), (false, true, None)),
-            (500, down.to_owned(), (false, false, Some("a.test"))),
-            (401, "Unauthorized".to_owned(), (false, false, None)),
-        ] {
-            let status = &Status::failure(&message, "").with_code(code);
-            let found = (
-                is_missing_right(status),
-                is_denied_by_admission(status),
-                unreachable_webhook(status),
-            );
-            assert_eq!(found, expected, "{message}");
         }
     }
 }

@@ -12,6 +12,7 @@ pub mod marks;
 pub mod node;
 pub mod patience;
 pub mod records;
+pub mod refusal;
 pub mod time;
 
 pub use decoded::Decoded;
