@@ -86,6 +86,9 @@ scale-planner:
     - {apiGroups: [autoscaling], resources: [horizontalpodautoscalers], verbs: [list]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
     - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations], verbs: [list]}
+    - apiGroups: [admissionregistration.k8s.io]
+      resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
+      verbs: [list]
 
 infra-teardown:
   callerVerbs: [look, act, override]

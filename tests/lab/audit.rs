@@ -49,6 +49,7 @@ pub struct Request {
     pub name: String,
     pub code: u64,
     pub time: jiff::Timestamp,
+    pub is_dry_run: bool,
 }
 
 impl Request {
@@ -106,6 +107,7 @@ fn request(entry: &Value) -> Request {
         namespace: text("/objectRef/namespace"),
         name: text("/objectRef/name"),
         code: entry["responseStatus"]["code"].as_u64().unwrap_or(0),
+        is_dry_run: text("/requestURI").contains("dryRun=All"),
         time: text("/requestReceivedTimestamp").parse().unwrap(),
     }
 }

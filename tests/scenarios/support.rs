@@ -58,6 +58,8 @@ pub fn assert_offramp_changed_nothing(scene: &Scene) {
         .requests()
         .into_iter()
         .filter(|request| request.is_write() && request.agent.contains("offramp"))
+        // Operators act on an eviction even if it is a dry run.
+        .filter(|request| !request.is_dry_run || request.resource == "pods/eviction")
         .collect();
     assert!(writes.is_empty(), "{writes:?}");
 }

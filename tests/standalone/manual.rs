@@ -85,6 +85,23 @@ fn the_reference_and_the_page_on_check_have_every_cause() {
 }
 
 #[test]
+fn the_page_on_check_pairs_each_cause_with_each_blocker_that_has_another_name() {
+    let mut in_code = find_in_product(r"\(\s*Cause::(\w+),\s*(?:Blocker)?Reason::(\w+),?\s*\)");
+    let reversed = find_in_product(r"\(\s*(?:Blocker)?Reason::(\w+),\s*Cause::(\w+),?\s*\)");
+    in_code.extend(reversed.into_iter().map(|[reason, cause]| [cause, reason]));
+    in_code.retain(|[cause, reason]| cause != reason && reason != "Unspecified");
+
+    let page = page("check.md");
+    let section = page.split("\n### Where the names differ\n").nth(1).unwrap();
+    let section = section.split("\n#").next().unwrap();
+    let row = Regex::new(r"(?m)^\| `(\w+)` \| `(\w+)` \|").unwrap();
+    let rows = row
+        .captures_iter(section)
+        .map(|it| it.extract().1.map(str::to_owned));
+    assert_eq!(rows.collect::<BTreeSet<[String; 2]>>(), in_code);
+}
+
+#[test]
 fn the_reference_has_every_state_step_outcome_and_reason() {
     assert_lists(REFERENCE, State::ALL);
     assert_lists(REFERENCE, Step::ALL);
@@ -135,6 +152,8 @@ fn the_reference_gives_each_limit_the_value_that_the_code_has() {
         ("MAX_FINDINGS", "Findings | {} in an answer"),
         ("MAX_NODES_IN_FINDING", "names {} Nodes"),
         ("MAX_PODS_IN_FINDING", "Nodes and {} pods"),
+        ("DRY_RUNS_PER_SECOND", "{} dry runs a second"),
+        ("DRY_RUNS_AT_ONCE", "{} under way"),
         ("MAX_HARMS", "{} harms"),
         ("MAX_HISTORY_ENTRIES", "{} waits that go on"),
         ("MAX_LISTED", "{} entries"),

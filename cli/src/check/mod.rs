@@ -11,7 +11,7 @@ use std::time::Duration;
 use futures::{StreamExt, stream};
 use kube::Api;
 use offramp::client::ScalePlannerClient;
-use offramp::scale_planner::v1::CheckRequest;
+use offramp::scale_planner::v1::{CheckRequest, CheckResponse};
 use offramp::{ClusterRef, Failure, text};
 use offramp_clusters::list_management;
 use offramp_kinds::capi::{Cluster, MachineDeployment};
@@ -61,6 +61,9 @@ pub(crate) struct Args {
         default_value = "blocks"
     )]
     fail_on: FailOn,
+    /// Send no dry runs, and so miss what only webhooks, policies and quotas can say
+    #[arg(long)]
+    no_rehearsal: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
@@ -70,7 +73,10 @@ enum FailOn {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let requests = requests(&args, session).await?;
+    let mut requests = requests(&args, session).await?;
+    for request in &mut requests {
+        request.rehearse = !args.no_rehearsal;
+    }
     let report = Report::new(check_all(requests, &session.scale_planner().await?).await);
     session.show(&report, render::report)?;
     match report.result {
@@ -150,6 +156,7 @@ async fn rollout_request(
     Ok(CheckRequest {
         cluster: Some(cluster),
         machine_deployment: name.to_owned(),
+        ..CheckRequest::default()
     })
 }
 
@@ -162,7 +169,7 @@ async fn check_all(
     let progress = ProgressPrinter::on_stderr();
     progress.status(&format!("checking {}", text::count(total, "cluster")));
     let check = async |request: CheckRequest| {
-        let answer = planner.check(request.clone(), DEADLINE).await;
+        let answer = check_one(request.clone(), planner).await;
         ClusterReport::new(&request, answer.map_err(with_service_hint))
     };
     let mut finished = stream::iter(requests)
@@ -182,6 +189,25 @@ async fn check_all(
     }
     reports.sort_by(|a, b| a.cluster.cmp(&b.cluster));
     reports
+}
+
+/// A caller who may only look gets a check with no rehearsal.
+async fn check_one(
+    mut request: CheckRequest,
+    planner: &ScalePlannerClient,
+) -> Result<CheckResponse, Failure> {
+    match planner.check(request.clone(), DEADLINE).await {
+        Err(refusal) if request.rehearse && refusal.code == tonic::Code::PermissionDenied => {
+            request.rehearse = false;
+            let mut answer = planner.check(request, DEADLINE).await?;
+            answer.notes.push(format!(
+                "A rehearsal needs the verb act: {}.",
+                refusal.message
+            ));
+            Ok(answer)
+        }
+        answer => answer,
+    }
 }
 
 fn with_service_hint(failure: Failure) -> Failure {

@@ -122,15 +122,8 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
 }
 
 fn finding(page: &mut Page, finding: &Finding) {
-    let workload = &finding.workload;
     let lead = format!("  {} ", outcome(finding.severity).to_uppercase());
-    page.hanging(
-        &lead,
-        &format!(
-            "{}: {} {}/{}",
-            finding.cause, workload.kind, workload.namespace, workload.name
-        ),
-    );
+    page.hanging(&lead, &format!("{}: {}", finding.cause, finding.workload));
     let shown = &finding.nodes[..finding.nodes.len().min(NODES_SHOWN)];
     let nodes = match (finding.node_count as usize).saturating_sub(shown.len()) {
         0 => shown.join(", "),

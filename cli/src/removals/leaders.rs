@@ -1,12 +1,11 @@
 //! Who leads each installation of offramp, by its Lease.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::coordination::v1::Lease;
 use kube::ResourceExt;
-use offramp_kinds::{marks, records::MachineRemoval, time};
+use offramp_kinds::{marks, records::MachineRemoval};
 
 use crate::source::{Search, Source};
 
@@ -39,7 +38,12 @@ impl Leaders {
 
     /// The namespace of each installation, and its leader.
     pub(crate) fn by_namespace(&self) -> Vec<(String, Option<String>)> {
-        let with_leader = |lease: &Lease| (lease.namespace().unwrap_or_default(), leader(lease));
+        let with_leader = |lease: &Lease| {
+            (
+                lease.namespace().unwrap_or_default(),
+                marks::leader(lease, Timestamp::now()),
+            )
+        };
         self.leases
             .objects()
             .iter()
@@ -69,14 +73,4 @@ impl Leaders {
     fn is_known(&self) -> bool {
         self.is_complete && self.leases.check_watch().is_ok()
     }
-}
-
-/// The holder of the Lease, unless it has expired. This computer's clock may differ from the leader's, so a Lease
-/// counts as valid for twice its duration.
-fn leader(lease: &Lease) -> Option<String> {
-    let spec = lease.spec.as_ref()?;
-    let life = Duration::from_secs(spec.lease_duration_seconds?.unsigned_abs().into());
-    let age = time::elapsed(spec.renew_time.as_ref()?.0, Timestamp::now());
-    let holder = spec.holder_identity.clone();
-    holder.filter(|holder| !holder.is_empty() && age <= life * 2)
 }

@@ -48,7 +48,9 @@ impl ScalePlannerService for Edge {
         &self,
         request: Request<CheckRequest>,
     ) -> Result<Response<CheckResponse>, Status> {
-        let access = |request: &CheckRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let access = |request: &CheckRequest| {
+            Access::to(Verb::Look, request.cluster.as_ref()).and_if(request.rehearse, Verb::Act)
+        };
         let work = async |request, stop: Stop| {
             let checking = Box::pin(check(&self.planner, request, stop.clone()));
             stop.before(checking).await.ok_or_else(out_of_time)?

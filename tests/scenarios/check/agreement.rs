@@ -101,7 +101,9 @@ async fn set_up_causes(scene: &Scene, node: &str) {
 #[tokio::test]
 async fn check_a_dry_run_and_a_drain_agree_on_each_cause_and_its_first_remedy() {
     let scene = Scene::on(Lab::private(), "agree", labelled(marks::MODE, "manage")).await;
+    let _offramp = scene.offramp().await;
     let node = scene.machine("old").await;
+    scene.hooked("old").await;
     set_up_causes(&scene, &node).await;
     scene.machine("spare").await;
 

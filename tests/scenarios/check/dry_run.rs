@@ -177,6 +177,11 @@ async fn the_look_right_is_enough_for_a_dry_run_of_many_nodes_and_for_check() {
         .await
         .json();
     assert_eq!(report["clusters"][0]["nodeCount"], 2, "{report}");
+    let notes = report["clusters"][0]["notes"].to_string();
+    assert!(
+        notes.contains("Nothing was rehearsed") && notes.contains("may not act"),
+        "{notes}"
+    );
     run("scale-planner", "check --cluster elsewhere/prod")
         .await
         .exits(1)

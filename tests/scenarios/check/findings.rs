@@ -2,21 +2,12 @@
 
 use std::collections::BTreeSet;
 
-use offramp_tests::api::items;
-
+use super::admission::add_webhook;
+use super::findings_of;
 use crate::support::*;
 
 async fn findings(scene: &Scene) -> Vec<Value> {
-    // A budget that a remedy has just changed is unchecked until its controller has seen it.
-    let report = eventually("everything is checked", async || {
-        let report = scene
-            .on_management("check --cluster prod -o json")
-            .await
-            .json();
-        (report["clusters"][0]["errors"] == json!([])).then_some(report)
-    })
-    .await;
-    items(&report["clusters"][0]["findings"]).to_vec()
+    findings_of(scene, "management", "--cluster prod").await
 }
 
 fn summary(findings: &[Value]) -> BTreeSet<String> {
@@ -43,31 +34,10 @@ async fn follow_remedy(scene: &Scene, text: &str) {
     }
 }
 
-/// Adds a webhook on pod creation that fails closed, and that `app`'s pods are meant to serve. Nothing really answers
-/// it, so it selects only pods labelled `app=debug`. The test has created its one such pod by then.
-async fn add_webhook(scene: &Scene, app: &str) {
-    let service =
-        json!({"spec": {"selector": {"app": app}, "clusterIP": "None", "ports": [{"port": 443}]}});
-    scene.workload.create("Service", app, service).await;
-    let webhook = json!({
-        "name": "policy.lab.test", "admissionReviewVersions": ["v1"], "sideEffects": "None", "failurePolicy": "Fail",
-        "clientConfig": {"service": {"namespace": scene.name, "name": app}},
-        "objectSelector": {"matchLabels": {"app": "debug"}},
-        "rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]}],
-    });
-    scene
-        .workload
-        .create(
-            "ValidatingWebhookConfiguration",
-            app,
-            json!({"webhooks": [webhook]}),
-        )
-        .await;
-}
-
 #[tokio::test]
 async fn every_cause_is_found_and_its_remedy_works_as_printed() {
     let scene = Scene::on(Lab::private(), "causes", labelled(marks::MODE, "manage")).await;
+    let _offramp = scene.offramp().await;
     let node = scene.machine("first").await;
     let one_at_a_time = json!({"maxUnavailable": 1});
     let plain = [
@@ -135,7 +105,9 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
         scene.budget(app, app, one_at_a_time.clone()).await;
     }
     scene.pod("debug", &node, json!({})).await;
-    add_webhook(&scene, "hook").await;
+    let hook = scene.webhook_service("hook").await;
+    let of_itself = json!({"clientConfig": hook.client_config(true), "objectSelector": {"matchLabels": {"app": "hook"}}});
+    add_webhook(&scene, "hook", ("CREATE", "pods"), of_itself).await;
     let task = json!({"spec": {"restartPolicy": "Never"}});
     scene
         .create_workload(
@@ -147,6 +119,7 @@ async fn every_cause_is_found_and_its_remedy_works_as_printed() {
         .await;
     scene.serving("report", 1).await;
     scene.machine("second").await;
+    scene.hooked("second").await;
 
     let expected = [
         "blocks BudgetNeverAllows never",

@@ -1,12 +1,14 @@
 //! Knowing beforehand: `check`, and the forecast in a dry run.
 
 mod add_ons;
+mod admission;
 mod agreement;
 mod dry_run;
 mod findings;
 mod first_remedy;
 mod fleet;
 mod reality;
+mod removals;
 mod replacements;
 
 use crate::support::*;
@@ -35,4 +37,30 @@ async fn add_node(scene: &Scene, suffix: &str, zone: &str, changes: Value) -> St
         .until("Node", &name, "takes pods", takes_pods)
         .await;
     name
+}
+
+async fn findings_of(scene: &Scene, side: &str, arguments: &str) -> Vec<Value> {
+    // A budget that a remedy has just changed is unchecked until its controller has seen it.
+    eventually("everything is checked", async || {
+        let report = process::run(scene.cli(side, &format!("check {arguments} -o json")))
+            .await
+            .json();
+        let cluster = &report["clusters"][0];
+        (cluster["errors"] == json!([]))
+            .then(|| offramp_tests::api::items(&cluster["findings"]).to_vec())
+    })
+    .await
+}
+
+async fn follow_first_remedy(scene: &Scene, side: &str, finding: &Value) {
+    let first = finding["remedy"]
+        .as_str()
+        .unwrap()
+        .split(" Or: ")
+        .next()
+        .unwrap();
+    assert!(!commands(first).is_empty(), "{finding}");
+    for command in commands(first) {
+        run_as_printed(scene, side, command).await;
+    }
 }

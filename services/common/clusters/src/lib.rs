@@ -1,6 +1,7 @@
 //! Reaching workload clusters: their kubeconfig Secrets, one shared view of each, and what their errors mean.
 
 mod changes;
+mod dry_run;
 mod errors;
 mod kubeconfig;
 mod lingering;
@@ -16,6 +17,7 @@ mod watches;
 mod workload_cluster;
 mod workload_clusters;
 
+pub use dry_run::{Unanswered, dry_run};
 pub use errors::{
     absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
 };

@@ -1,5 +1,7 @@
 //! An admission webhook that fails closed and cannot be reached, and what gets a request past it.
 
+use std::collections::BTreeMap;
+
 use offramp::{ObjectRef, text};
 use offramp_kinds::kubectl;
 use serde_json::json;
@@ -13,6 +15,8 @@ pub struct DownWebhook {
     pub configurations: Vec<ObjectRef>,
     /// None if it is called by URL.
     pub service: Option<ObjectRef>,
+    /// Other webhooks that would refuse in its place, each by its configuration and its name.
+    pub down_with_it: Vec<(ObjectRef, String)>,
 }
 
 impl DownWebhook {
@@ -28,10 +32,19 @@ impl DownWebhook {
             );
         }
         // A strategic merge finds the webhook by its name, and leaves the configuration's others alone.
-        let change =
-            json!({"webhooks": [{"name": self.name, "failurePolicy": "Ignore"}]}).to_string();
-        let patch = |it| kubectl::on_object("patch", it, &["--type", "strategic", "-p", &change]);
-        let patches: Vec<_> = self.configurations.iter().map(patch).collect();
+        let own = self.configurations.iter().map(|it| (it, &self.name));
+        let mut changes = BTreeMap::<_, (_, Vec<_>)>::new();
+        for (object, name) in own.chain(self.down_with_it.iter().map(|it| (&it.0, &it.1))) {
+            let (_, webhooks) = changes
+                .entry(object.to_string())
+                .or_insert((object, Vec::new()));
+            webhooks.push(json!({"name": name, "failurePolicy": "Ignore"}));
+        }
+        let patch = |(object, webhooks)| {
+            let change = json!({"webhooks": webhooks}).to_string();
+            kubectl::on_object("patch", object, &["--type", "strategic", "-p", &change])
+        };
+        let patches: Vec<_> = changes.into_values().map(patch).collect();
         let fail_open = reader.advise(
             &format!("Let requests pass unchecked whenever the webhook {name} does not answer"),
             &patches.join(" "),

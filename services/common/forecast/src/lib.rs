@@ -27,12 +27,14 @@ mod tests;
 mod trouble;
 mod world;
 
-pub use findings::{Reporter, unknowns};
+pub use findings::{MAX_NODES_IN_FINDING, Reporter, unknowns};
 pub use forecaster::{Forecaster, Trial};
 pub use model::{DrainStyle, Load, Model};
 pub use run::Departure;
-pub use snapshot::{ListedNode, ListedPod, ListedWorkload, Snapshot, ZONE};
-pub use trouble::{Lack, Refused, Trouble, TroubleKind};
+pub use snapshot::{
+    ListedNode, ListedPod, ListedWorkload, Probe, Rejection, Request, Snapshot, ZONE,
+};
+pub use trouble::{Denial, Lack, Refused, Trouble, TroubleKind};
 
 /// Indexes into a [`Model`]. Nodes and pods are in the order of their names.
 pub type NodeId = usize;

@@ -2,7 +2,7 @@
 
 use offramp_disruption::refusal::Refusal;
 
-use crate::{BudgetId, NodeId, PodId};
+use crate::{BudgetId, NodeId, PodId, Request};
 
 /// One problem of one pod on one Node. A `Reporter` groups troubles into findings.
 #[derive(Clone, Debug, PartialEq)]
@@ -34,10 +34,8 @@ pub enum TroubleKind {
     StuckTerminating,
     /// Its replacement ignores the cordon, and comes back to the Node.
     KeepsReturning,
-    /// It is the last healthy pod behind a webhook. The number is an index into the snapshot's webhooks.
-    WebhookDown(usize),
-    /// The webhook of this index has no healthy pod already, and would be called when this pod moves.
-    WebhookBroken(usize),
+    /// The API server would refuse a request that its move needs.
+    Denied(Denial),
 
     // The drain would end.
     /// Its replacement finds no Node.
@@ -66,6 +64,37 @@ pub struct Refused {
     pub(crate) peer: Option<PodId>,
     /// Why the replacement of `peer` finds no Node, if the forecast has evicted it.
     pub(crate) lack: Option<Lack>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Denial {
+    pub(crate) request: Request,
+    /// The webhook or policy, as an index into the snapshot's guards.
+    pub(crate) guard: Option<usize>,
+    pub(crate) ground: Ground,
+    /// Of the pod that the request is about.
+    pub(crate) identity: Option<usize>,
+    /// The guard is known to intercept the request.
+    pub(crate) is_sure: bool,
+    /// False if the refusal is only possible.
+    pub(crate) blocks: bool,
+}
+
+/// Why a request is taken to be refused. A number is an index into the snapshot's rejections.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Ground {
+    /// Its dry run was.
+    Answer(usize),
+    NoService,
+    NoReadyPod,
+    /// The webhook's server did not answer another dry run.
+    SilentElsewhere(usize),
+    /// The webhook's last pod is the one that moves.
+    LastPod,
+    /// One of the policy's validations is false.
+    Validation,
+    /// No dry run is sent for it, and nothing else shows the answer.
+    Untried,
 }
 
 /// Why a pod does not fit on a Node, in the order in which the rules are tried.
@@ -101,7 +130,7 @@ impl TroubleKind {
             SeveralBudgets | NeverCompletes | CompletedAndStays | StuckTerminating => true,
             KeepsReturning => true,
             FailsJob | Preempted(_) => false,
-            WebhookDown(_) | WebhookBroken(_) => true,
+            Denied(it) => it.blocks,
             Stranded(_) | WaitsForNewNode(_) | Outage | Lost | LosesLocalData | RestartsJob => {
                 false
             }

@@ -1,20 +1,25 @@
 //! What would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
 //!
-//! A check changes nothing. One of the `read_*` functions reads the clusters, according to what the request names, and
-//! `answer` then forecasts without I/O. Nodes whose Machines are deleting or marked are no room for other Nodes' pods.
+//! A check changes nothing. One of the `read_*` functions reads the clusters, according to what the request names. A
+//! rehearsal adds the API server's answers to dry runs, and `answer` then forecasts without I/O. Nodes whose Machines are
+//! deleting or marked are no room for other Nodes' pods.
 
+mod rehearsal;
+mod removals;
 mod rollout;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
 use offramp::{ClusterRef, Failure, text};
 use offramp_clusters::Survey;
-use offramp_forecast::{Departure, Forecaster, Model, Reporter, Trouble, unknowns};
+use offramp_forecast::{Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, unknowns};
 use offramp_kinds::capi::{Machine, MachineSet, Pool};
 use offramp_kinds::reference;
 use offramp_runtime::{Stop, off_the_runtime};
+use rehearsal::Rehearsal;
+use removals::Removals;
 
 use crate::candidate::{Candidate, deletion_order};
 use crate::input::Workload;
@@ -34,6 +39,7 @@ struct Question {
     leaving: Vec<String>,
     /// The rollout's limits, and the Nodes that it replaces, in order. None asks about each Node by itself.
     rollout: Option<(Rollout, Vec<String>)>,
+    removals: Removals,
     notes: Vec<String>,
 }
 
@@ -42,12 +48,34 @@ pub(crate) async fn check(
     request: CheckRequest,
     stop: Stop,
 ) -> Result<CheckResponse, Failure> {
-    let (workload, question) = match (&request.cluster, request.machine_deployment.as_str()) {
+    let (mut workload, mut question) = match (&request.cluster, request.machine_deployment.as_str())
+    {
         (None, "") => read_own_cluster(planner).await?,
         (Some(cluster), "") => read_cluster(planner, cluster).await?,
         (cluster, name) => read_rollout(planner, cluster.as_ref(), name).await?,
     };
-    off_the_runtime(move || answer(&workload, question, &stop)).await
+    let client = &planner
+        .workloads
+        .resolve(request.cluster.as_ref())
+        .await?
+        .workload
+        .client;
+    question
+        .notes
+        .extend(rehearsal::read_policies(client, &mut workload.survey.snapshot).await?);
+    let mut rehearsal = Rehearsal::not_asked_for();
+    if request.rehearse {
+        let probes;
+        (probes, workload, question) = off_the_runtime(move || {
+            let (model, nodes) = model(&workload, &question)?;
+            Ok((model.probes(&nodes), workload, question))
+        })
+        .await?;
+        // The other half of the time is the forecast's.
+        let answers = rehearsal::send(client, probes, stop.remaining() / 2).await;
+        rehearsal = Rehearsal::of(answers, &mut workload.survey.snapshot);
+    }
+    off_the_runtime(move || Ok(rehearsal.add_to(answer(&workload, &question, &stop)?))).await
 }
 
 async fn read_own_cluster(planner: &Planner) -> Result<(Workload, Question), Failure> {
@@ -76,6 +104,7 @@ async fn read_cluster(
         namespace: name.namespace.clone(),
         leaving: machines::leaving_nodes(&machines),
         rollout: None,
+        removals: Removals::read(planner.workloads.management(), &cluster, machines.iter()).await,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
     Ok((workload, question))
@@ -112,6 +141,12 @@ async fn read_rollout(
         namespace: state.object.namespace.clone(),
         leaving: machines::leaving_nodes(&state.others),
         rollout: Some((rollout, nodes)),
+        removals: Removals::read(
+            planner.workloads.management(),
+            &state.cluster,
+            state.all_machines(),
+        )
+        .await,
         notes,
     };
     Ok((workload, question))
@@ -145,8 +180,11 @@ fn about_timeouts(machines: &[Machine]) -> Option<String> {
     ))
 }
 
-/// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
-fn answer(workload: &Workload, question: Question, stop: &Stop) -> Result<CheckResponse, Failure> {
+/// The model, and the Nodes that are judged.
+fn model<'a>(
+    workload: &'a Workload,
+    question: &Question,
+) -> Result<(Model<'a>, Vec<NodeId>), Failure> {
     let objects = &workload.survey.snapshot;
     // The rollout adds one new Node for each old one, but no more than `replicas`. If the count has just been raised,
     // the Machines that it adds are not counted as room.
@@ -156,66 +194,104 @@ fn answer(workload: &Workload, question: Question, stop: &Stop) -> Result<CheckR
         let existing = old.iter().filter_map(|name| known.get(name.as_str()));
         templates.extend(existing.take(rollout.replicas as usize));
     }
-    let model = Model::new(objects, |node| workload.styles.of(node), &templates)?;
+    let unhooked = question.removals.unhooked_nodes();
+    let style_of = |node: &str| {
+        let style = workload.styles.of(node);
+        DrainStyle {
+            surge: style.surge.filter(|_| !unhooked.contains(node)),
+            ..style
+        }
+    };
+    let model = Model::new(objects, style_of, &templates)?;
+    let nodes = match &question.rollout {
+        Some((_, old)) => model.nodes_named(old),
+        None => (0..model.node_count()).collect(),
+    };
+    Ok((model, nodes))
+}
+
+/// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
+fn answer(workload: &Workload, question: &Question, stop: &Stop) -> Result<CheckResponse, Failure> {
+    let (model, nodes) = model(workload, question)?;
     let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
     let mut leaving = model.nodes_named(&question.leaving);
     leaving.sort_unstable();
-
-    let (nodes, troubles) = match &question.rollout {
-        Some((rollout, old)) => {
+    let of_leaving = forecaster.foresee(&leaving, Departure::Together)?;
+    forecaster.remove(&leaving)?;
+    let troubles = match &question.rollout {
+        Some((rollout, _)) => {
             let departure = Departure::Rollout {
                 surge: rollout.max_surge as usize,
                 unavailable: rollout.max_unavailable as usize,
             };
-            let nodes = model.nodes_named(old);
-            forecaster.remove(&leaving)?;
-            let troubles = forecaster.foresee(&nodes, departure)?;
-            (nodes, troubles)
+            forecaster.foresee(&nodes, departure)?
         }
         None => {
-            let nodes: Vec<_> = (0..model.node_count()).collect();
             let mut staying = nodes.clone();
             staying.retain(|node| leaving.binary_search(node).is_err());
-            let mut troubles = forecaster.foresee(&leaving, Departure::Together)?;
-            forecaster.remove(&leaving)?;
-            troubles.extend(forecaster.foresee_each(&staying)?);
-            (nodes, troubles)
+            [of_leaving.clone(), forecaster.foresee_each(&staying)?].concat()
         }
     };
-    let mut response = summarise(&Reporter::new(&model, &question.namespace), &troubles);
-    response.node_count = count_of(nodes.len());
-    response.rollout = question.rollout.map(|(rollout, _)| rollout);
-    response.notes = [question.notes, unknowns(&model, &nodes)].concat();
-    response.unchecked.extend_from_slice(&objects.unread);
-    let machines_have_nodes = workload.styles.nodes().next().is_some();
-    let one_is_found = workload.styles.nodes().any(|node| known.contains(node));
-    if machines_have_nodes && !one_is_found {
-        let problem = "none of the Machines' Nodes exists, so the Cluster's kubeconfig may be another cluster's";
-        response.unchecked.push(problem.to_owned());
-    }
-    Ok(response)
-}
 
-fn summarise(reporter: &Reporter, troubles: &[Trouble]) -> CheckResponse {
-    let mut findings = reporter.findings(troubles);
-    let blocks = findings
+    let reporter = Reporter::new(&model, &question.namespace);
+    let mut findings = reporter.findings(&troubles);
+    let mut blocked = reporter.add_other_denials(&mut findings, &nodes);
+    blocked.extend(
+        troubles
+            .iter()
+            .filter(|it| reporter.blocks(it))
+            .map(|it| it.node),
+    );
+    let mut blocked: BTreeSet<_> = blocked
+        .into_iter()
+        .map(|node| model.node_name(node))
+        .collect();
+    let judged: BTreeSet<_> = nodes.iter().map(|node| model.node_name(*node)).collect();
+    let holding = of_leaving
         .iter()
-        .filter(|it| it.severity() == Severity::Blocks)
-        .count();
+        .filter(|it| it.kind.holds_the_drain() && reporter.blocks(it));
+    let holds: HashMap<_, _> = holding.map(|it| (model.node_name(it.node), it)).collect();
+    let forecast_for = |node: &str| holds.get(node).map(|it| reporter.finding(it));
+    for (finding, nodes) in question
+        .removals
+        .findings(|node| judged.contains(node), forecast_for)
+    {
+        blocked.extend(
+            nodes
+                .into_iter()
+                .filter(|_| finding.severity() == Severity::Blocks),
+        );
+        findings.push(finding);
+    }
+    findings.sort_by_key(|it| (it.severity, it.cause));
+    let blocks = findings.partition_point(|it| it.severity() == Severity::Blocks);
     let hurts = findings.len() - blocks;
     findings.truncate(MAX_FINDINGS);
-    let blocked: BTreeSet<_> = troubles
-        .iter()
-        .filter(|it| reporter.blocks(it))
-        .map(|it| it.node)
-        .collect();
-    CheckResponse {
+    Ok(CheckResponse {
         findings,
         blocks: count_of(blocks),
         hurts: count_of(hurts),
+        node_count: count_of(nodes.len()),
         blocked_node_count: count_of(blocked.len()),
-        unchecked: reporter.unchecked(troubles),
+        rollout: question.rollout.as_ref().map(|(rollout, _)| *rollout),
+        notes: [question.notes.clone(), unknowns(&model, &nodes)].concat(),
+        unchecked: [reporter.unchecked(&troubles), unread(workload, &model)].concat(),
         ..CheckResponse::default()
+    })
+}
+
+fn unread(workload: &Workload, model: &Model) -> Vec<String> {
+    let mut unread = workload.survey.snapshot.unread.clone();
+    let machines_have_nodes = workload.styles.nodes().next().is_some();
+    if machines_have_nodes
+        && !workload
+            .styles
+            .nodes()
+            .any(|node| model.node_named(node).is_some())
+    {
+        let problem = "none of the Machines' Nodes exists, so the Cluster's kubeconfig may be another cluster's";
+        unread.push(problem.to_owned());
     }
+    unread
 }

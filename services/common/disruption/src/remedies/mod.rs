@@ -4,9 +4,13 @@
 //! `refusal` chooses the remedies for a budget, and [`Leaver`] those for the pod's own causes. Each lists only what
 //! cures its case and breaks nothing that the workload declares, the least harmful first.
 
+mod exemption;
 mod leaver;
 mod wording;
 
+use std::collections::BTreeMap;
+
+pub use exemption::{Exempt, Exemption};
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 pub use leaver::Leaver;
 use offramp::{ObjectRef, text};
@@ -75,6 +79,14 @@ pub enum Remedy {
     /// In this namespace.
     FindMissingPods(String),
     AdmitPods,
+    Exempt(Exemption),
+    /// Of this namespace.
+    LiftPodSecurity(String),
+    /// To these limits, each in thousandths.
+    RaiseQuota(ObjectRef, BTreeMap<String, i64>),
+    SatisfyAdmission,
+    /// Find out what this webhook configuration or policy does.
+    Inspect(ObjectRef),
     /// Of this object.
     AskOperator(ObjectRef),
     /// Create this MachineDrainRule, which skips the pods of a namespace that have these labels.
@@ -157,6 +169,8 @@ pub enum Risk {
     EndsWithNode,
     /// Pods are stopped before they have finished.
     LostWork,
+    /// Requests pass without what admission would check or add.
+    Unchecked,
 }
 
 impl Remedy {
@@ -173,6 +187,7 @@ impl Remedy {
                 Risk::Restart
             }
             Self::EvictByRule(_) | Self::RemoveDrainLabel(_) | Self::DeletePod(_) => Risk::LostWork,
+            Self::Exempt(_) | Self::LiftPodSecurity(_) => Risk::Unchecked,
             _ => Risk::Nothing,
         }
     }

@@ -58,6 +58,7 @@ impl Risk {
             Self::Unguarded => "lets pods go down that only the others guard",
             Self::Restart => "restarts its pods, and may take it down meanwhile",
             Self::EndsWithNode => "leaves them to go down with the Node",
+            Self::Unchecked => "gives up all that is checked or added there until you undo it",
             Self::LostWork => "takes down what has not finished",
         };
         format!(", which {clause}")
@@ -119,6 +120,15 @@ impl Remedy {
             Self::AdmitPods => {
                 "Repair the webhook, or change the policy or quota, that refuses the pod"
             }
+            Self::Exempt(exemption) => &exemption.advice(),
+            Self::LiftPodSecurity(_) => "Turn Pod Security off for the whole namespace",
+            Self::RaiseQuota(..) => {
+                "The quota stays exceeded even when the pod has gone, so raise it"
+            }
+            Self::SatisfyAdmission => {
+                "Change or restore what the message names. A change to a template restarts its pods"
+            }
+            Self::Inspect(_) => "Find out what it does with them",
             Self::AskOperator(operated) => &format!(
                 "Read the status of {} and its operator's log. Overriding this budget can lose data",
                 named(operated)
@@ -198,7 +208,25 @@ impl Remedy {
             Self::Surge(switch) => annotate(switch, &[&format!("{}=when-blocked", surge::MODE)]),
             Self::AddReplica(scaling) => scaling.command(),
             Self::Loosen(loosening) => loosening.command(),
-            Self::RepairPod(pod) => describe(pod),
+            Self::RepairPod(object) | Self::Inspect(object) => describe(object),
+            Self::Exempt(exemption) => return exemption.commands(),
+            Self::LiftPodSecurity(name) => {
+                let label = "pod-security.kubernetes.io/enforce=privileged";
+                on_object(
+                    "label",
+                    &ObjectRef::named("Namespace", name),
+                    &["--overwrite", label],
+                )
+            }
+            Self::RaiseQuota(quota, limits) => {
+                let hard = limits
+                    .iter()
+                    .map(|(name, thousandths)| match thousandths % 1000 {
+                        0 => (name, (thousandths / 1000).to_string()),
+                        _ => (name, format!("{thousandths}m")),
+                    });
+                patch_spec(quota, json!({"hard": Value::from_iter(hard)}))
+            }
             Self::FreeStuckPod(pod) => {
                 on_object("get", pod, &["-o", "jsonpath={.metadata.finalizers}"])
             }
@@ -233,6 +261,7 @@ impl Remedy {
                 json!({"annotations": {SAFE_VOLUMES: volumes.join(",")}}),
             ),
             Self::AskForReplica(_)
+            | Self::SatisfyAdmission
             | Self::PlanForDowntime
             | Self::RepairReplicas
             | Self::LiftGate

@@ -37,8 +37,6 @@ impl Reporter<'_> {
             TroubleKind::StuckTerminating => {
                 "the pod was deleted over five minutes ago and is still there, and a drain would wait for it".to_owned()
             }
-            TroubleKind::WebhookBroken(webhook) => self.webhook(webhook, "has no Ready pod", "refuses"),
-            TroubleKind::WebhookDown(webhook) => self.webhook(webhook, "would have no pod left", "would then refuse"),
             TroubleKind::KeepsReturning if model.pods[pod].home.is_none() => {
                 "it is Pending and tolerates the cordon, so it might take the room that the drain frees, and come back after \
                  each eviction"
@@ -59,6 +57,7 @@ impl Reporter<'_> {
                 "the scheduler {would} stop the pod, whatever its budget says, to make room for the replacement of {}",
                 model.pod_ref(by)
             ),
+            TroubleKind::Denied(denial) => self.denial_message(denial),
             TroubleKind::Outage => self.outage(pod),
             TroubleKind::Lost => "nothing would recreate it".to_owned(),
             TroubleKind::LosesLocalData => format!(
@@ -67,14 +66,6 @@ impl Reporter<'_> {
             ),
             TroubleKind::RestartsJob => "its pod would be stopped, and start again from the beginning".to_owned(),
         }
-    }
-
-    fn webhook(&self, webhook: usize, is_down: &str, refuses: &str) -> String {
-        let webhook = &self.model.snapshot.webhooks[webhook];
-        let (name, requests) = (&webhook.name, webhook.refused_requests);
-        format!(
-            "the webhook {name} {is_down}, and as it fails closed, the API server {refuses} {requests}"
-        )
     }
 
     /// The message, followed by any doubt.
@@ -164,13 +155,7 @@ impl Reporter<'_> {
             kind if kind.refusal() == Some(Refusal::Operator) => Some(
                 "Only the operator knows whether it can move the pod. If it cannot, this blocks.",
             ),
-            TroubleKind::WebhookDown(webhook)
-                if !model
-                    .snapshot
-                    .intercepts(webhook, model.pods[trouble.pod].trimmed) =>
-            {
-                Some("Its selectors leave out its own pods, so it can come back by itself.")
-            }
+            TroubleKind::Denied(denial) => return self.denial_doubts(denial).join(" "),
             // With no Cluster there is no telling who drains.
             TroubleKind::KeepsReturning if self.rule_namespace.is_empty() => Some(
                 "Cluster API's drain waits for such a pod, but kubectl offramp drain leaves it on the Node and ends.",

@@ -5,6 +5,7 @@
 //! is not held, or where it is in doubt, get a finding of their own. A finding's lists and texts are cut to a fixed size,
 //! but its counts are complete.
 
+mod admission;
 mod budgets;
 mod isolated;
 mod messages;
@@ -21,7 +22,7 @@ pub use unknowns::unknowns;
 use crate::snapshot::Health;
 use crate::{Model, NodeId, PodId, Trouble, TroubleKind};
 
-const MAX_NODES_IN_FINDING: usize = 20;
+pub const MAX_NODES_IN_FINDING: usize = 20;
 const MAX_PODS_IN_FINDING: usize = 5;
 const MAX_RELATED_IN_FINDING: usize = 10;
 /// Text from objects has no limit of its own.
@@ -166,9 +167,7 @@ impl<'a> Reporter<'a> {
             Refused(it) => refused(it.refusal),
             SeveralBudgets => refused(Refusal::SeveralBudgets),
             Stranded(_) => blocks(Cause::NoRoom, BlockerReason::Unspecified),
-            WebhookDown(_) | WebhookBroken(_) => {
-                blocks(Cause::WebhookDown, BlockerReason::EvictionRefused)
-            }
+            Denied(denial) => self.classify_denial(denial),
             NeverCompletes | CompletedAndStays => {
                 blocks(Cause::WaitsForEver, BlockerReason::WaitingForCompletion)
             }
@@ -188,8 +187,12 @@ impl<'a> Reporter<'a> {
     /// The object that the finding is filed under.
     fn workload(&self, trouble: &Trouble) -> ObjectRef {
         let model = self.model;
+        if let TroubleKind::Denied(denial) = trouble.kind
+            && let Some(object) = self.filed_under(denial)
+        {
+            return object;
+        }
         match (trouble.kind, model.owner(trouble.pod)) {
-            (TroubleKind::WebhookBroken(it), _) => model.snapshot.webhooks[it].service.clone(),
             (_, Some(owner)) => {
                 pod::top_owner(owner.workload.clone(), &model.identity(trouble.pod).labels)
             }
@@ -202,9 +205,7 @@ impl<'a> Reporter<'a> {
         let mut related = match trouble.kind {
             TroubleKind::Refused(refused) => self.verdict(trouble, refused).related,
             TroubleKind::SeveralBudgets => self.overlap(trouble).related,
-            TroubleKind::WebhookDown(webhook) | TroubleKind::WebhookBroken(webhook) => {
-                vec![self.model.snapshot.webhooks[webhook].configuration.clone()]
-            }
+            TroubleKind::Denied(denial) => self.related_to_denial(denial),
             _ => Vec::new(),
         };
         related.truncate(MAX_RELATED_IN_FINDING);

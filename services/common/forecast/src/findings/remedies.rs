@@ -3,10 +3,11 @@
 use offramp::drain::v1::SurgeMode;
 use offramp_disruption::eligibility::Shortfall;
 use offramp_disruption::remedies::{Leaver, Reader, Remedy};
-use offramp_kinds::kubectl::{annotate, describe};
+use offramp_kinds::kubectl::annotate;
 use offramp_kinds::marks::{self, surge};
 
 use super::Reporter;
+use crate::trouble::Ground;
 use crate::{Lack, PodId, Trouble, TroubleKind};
 
 const READER: Reader = Reader::AtWorkloadCluster;
@@ -23,15 +24,13 @@ impl Reporter<'_> {
             TroubleKind::KeepsReturning => leaver.skip(),
             TroubleKind::WaitsForNewNode(_) => vec![Remedy::NewNodesFirst],
             TroubleKind::CompletedAndStays => vec![Remedy::DeleteFinishedPod(leaver.pod)],
-            TroubleKind::WebhookBroken(webhook) => {
-                return format!(
-                    "Repair the pods of its Service, or delete the webhook if it is a leftover. This shows their selector: {}",
-                    describe(&self.model.snapshot.webhooks[webhook].service)
-                );
+            TroubleKind::Denied(it) if it.ground == Ground::LastPod => {
+                [self.denial_remedies(it), self.keep_one_running(trouble)].concat()
             }
+            TroubleKind::Denied(denial) => return self.denial_remedy(denial),
             TroubleKind::NeverCompletes => leaver.stop_waiting(&model_pod.class.basis, true),
             TroubleKind::StuckTerminating => vec![Remedy::FreeStuckPod(leaver.pod)],
-            TroubleKind::WebhookDown(_) | TroubleKind::Outage => self.keep_one_running(trouble),
+            TroubleKind::Outage => self.keep_one_running(trouble),
             TroubleKind::Lost => vec![Remedy::RunUnderController, Remedy::AcceptLoss(leaver.pod)],
             TroubleKind::LosesLocalData => {
                 let trimmed = model_pod.trimmed;
@@ -62,7 +61,8 @@ impl Reporter<'_> {
             terms: model.deployment(pod),
             may_add_replica: knows_each_volume
                 && !has_exclusive_claim
-                && !model.tolerates_cordon(pod),
+                && !model.tolerates_cordon(pod)
+                && model.why_no_extra_pod(pod).is_none(),
             autoscaler: owner.and_then(|it| model.snapshot.pod_autoscalers.get(&it.workload)),
             rule_namespace: Some(self.rule_namespace).filter(|it| !it.is_empty()),
         }
@@ -80,7 +80,8 @@ impl Reporter<'_> {
                     shortfall.map(|why| why.explain(budget, it.healthy)),
                 )
             }
-            TroubleKind::Outage | TroubleKind::WebhookDown(_) => ("always", None),
+            TroubleKind::Outage => ("always", None),
+            TroubleKind::Denied(it) if it.ground == Ground::LastPod => ("always", None),
             _ => return (false, String::new()),
         };
         let pod = trouble.pod;

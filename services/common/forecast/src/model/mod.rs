@@ -4,6 +4,7 @@
 //! the position in the table of selections. Nodes and pods are sorted by name, so that the order in which they were
 //! read does not affect a forecast. The Nodes that a rollout would add, and their pods, come after the real ones.
 
+mod admission;
 mod memberships;
 mod new_nodes;
 mod pending;
@@ -14,6 +15,7 @@ use std::borrow::Cow;
 use std::cell::OnceCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
+use admission::Denials;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::Selector;
 use memberships::Memberships;
@@ -69,10 +71,6 @@ pub struct Model<'a> {
     budgets_by_selection: Vec<Vec<BudgetId>>,
     /// By selection, then by topology key: the pods whose anti-affinity keeps that selection away.
     pub(crate) repellers: Vec<BTreeMap<usize, Vec<PodId>>>,
-    /// By selection: a webhook that those pods serve.
-    pub(crate) webhooks: HashMap<usize, usize>,
-    /// The webhooks that have no healthy pod before any drain begins.
-    pub(crate) broken_webhooks: Vec<usize>,
     /// By owner: the pods that a Job stops if an eviction fails it.
     pub(crate) pods_of_job: HashMap<usize, Vec<PodId>>,
     /// By budget: only some of its pods are sure to be replaced, so it matters which of them are evicted first.
@@ -81,6 +79,7 @@ pub struct Model<'a> {
     pub(crate) lowest_priority: i32,
     /// The keys of the labels that a rollout's new Nodes lack.
     pub(crate) lost_labels: BTreeSet<String>,
+    pub(crate) denials: Denials,
     /// By topology key.
     pub(crate) topologies: Vec<Topology>,
     /// By node rules, then by Node. Each row is filled in when it is first needed.
@@ -124,7 +123,8 @@ impl<'a> Model<'a> {
         let mut nodes: Vec<_> = snapshot.nodes.iter().map(Cow::Borrowed).collect();
         nodes.sort_by(|a, b| a.name.cmp(&b.name));
         let styles: Vec<_> = nodes.iter().map(|node| style_of(&node.name)).collect();
-        let mut pods = model_pods(snapshot, &nodes, &styles);
+        let mut finished = BTreeSet::new();
+        let mut pods = model_pods(snapshot, &nodes, &styles, &mut finished);
         let mut pods_on = vec![Vec::new(); nodes.len()];
         for (id, pod) in pods.iter().enumerate() {
             if let Some(home) = pod.home {
@@ -174,7 +174,6 @@ impl<'a> Model<'a> {
             }
         }
         let memberships = Memberships::new(snapshot, pods.iter().map(|pod| pod.trimmed.identity))?;
-        let (webhooks, broken_webhooks) = index_webhooks(snapshot, &pods, &memberships);
         let mut pods_of_job = HashMap::<_, Vec<_>>::new();
         for (id, pod) in pods.iter().enumerate() {
             if let Some((job, _)) = pod.trimmed.owner.zip(pod.trimmed.evictions_to_spare)
@@ -215,8 +214,7 @@ impl<'a> Model<'a> {
             memberships,
             budgets_by_selection,
             repellers,
-            webhooks,
-            broken_webhooks,
+            denials: Denials::default(),
             topologies: snapshot
                 .topology_keys
                 .iter()
@@ -232,7 +230,7 @@ impl<'a> Model<'a> {
             pods_on,
         };
         model.pending = model.index_pending();
-        Ok(model)
+        Ok(model.with_denials(&finished))
     }
 
     /// How many Nodes the cluster has. An ID from this number up is a Node that a rollout would add.
@@ -393,37 +391,6 @@ impl<'a> Model<'a> {
             None => judge(&self.nodes[node]),
         }
     }
-}
-
-/// Returns the webhooks, keyed by the selection of the pods that serve them, and those that have no healthy pod.
-///
-/// A webhook can hold a drain only if it intercepts a pod that could move. Any other is left out of both.
-fn index_webhooks(
-    snapshot: &Snapshot,
-    pods: &[ModelPod],
-    memberships: &Memberships,
-) -> (HashMap<usize, usize>, Vec<usize>) {
-    let mut by_backends = HashMap::new();
-    let mut broken = Vec::new();
-    for (id, webhook) in snapshot.webhooks.iter().enumerate() {
-        let Some(&backends) = snapshot.webhook_backends.get(&webhook.service) else {
-            continue;
-        };
-        if !pods
-            .iter()
-            .any(|pod| !pod.trimmed.belongs_to_node && snapshot.intercepts(id, pod.trimmed))
-        {
-            continue;
-        }
-        by_backends.insert(backends, id);
-        if !memberships.members[backends]
-            .iter()
-            .any(|pod| pods[*pod].trimmed.health == Health::Healthy)
-        {
-            broken.push(id);
-        }
-    }
-    (by_backends, broken)
 }
 
 fn find_node(sorted: &[Cow<Node>], name: &str) -> Option<NodeId> {

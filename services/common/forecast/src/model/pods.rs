@@ -1,6 +1,7 @@
 //! A pod as the drain of its Node would treat it.
 
 use std::borrow::Cow;
+use std::collections::BTreeSet;
 
 use kube::core::SelectorExt;
 use offramp::drain::v1::SurgeMode;
@@ -71,11 +72,12 @@ impl<'a> ModelPod<'a> {
 }
 
 /// The snapshot's pods, sorted by namespace and name. A pod that has finished or is stuck terminating is left out
-/// unless the drain of its Node could wait for it.
+/// unless the drain of its Node could wait for it. `finished` gets the Node and identity of those that are only evicted.
 pub(super) fn model_pods<'a>(
     snapshot: &'a Snapshot,
     nodes: &[Cow<Node>],
     styles: &[DrainStyle],
+    finished: &mut BTreeSet<(NodeId, usize)>,
 ) -> Vec<ModelPod<'a>> {
     let unscheduled = DrainStyle::default();
     let mut sorted: Vec<&Pod> = snapshot.pods.iter().collect();
@@ -101,6 +103,11 @@ pub(super) fn model_pods<'a>(
         };
         if matters {
             pods.push(model_pod);
+        } else if pod.health == Health::Finished
+            && model_pod.class.behavior == DrainBehavior::Drain
+            && !style.goes_undrained
+        {
+            finished.extend(home.map(|home| (home, pod.identity)));
         }
     }
     link_predecessors(&mut pods);
@@ -170,6 +177,7 @@ impl Model<'_> {
             .snapshot
             .hash_selectors
             .get(&self.identity(pod).namespace);
-        candidate.check(listed.into_iter().flatten().map(|it| (&it.0, &it.1)))
+        let limit = candidate.check(listed.into_iter().flatten().map(|it| (&it.0, &it.1)))?;
+        self.why_no_surge(pod).map_or(Ok(limit), Err)
     }
 }

@@ -333,16 +333,8 @@ impl Run<'_, '_> {
         Ok(())
     }
 
-    fn evict(&mut self, leaver @ (pod, _): Leaver) {
+    fn evict(&mut self, leaver: Leaver) {
         self.record_losses(leaver);
-        let model = self.world.model;
-        let model_pod = &model.pods[pod];
-        let mut broken_webhooks = model.broken_webhooks.iter().copied();
-        if let Some(webhook) =
-            broken_webhooks.find(|it| model.snapshot.intercepts(*it, model_pod.trimmed))
-        {
-            self.record(leaver, TroubleKind::WebhookBroken(webhook));
-        }
         self.stop(leaver);
         self.record_return(leaver);
     }
@@ -376,10 +368,10 @@ impl Run<'_, '_> {
             return;
         }
         for selection in model.selections_of(pod) {
-            if let Some(webhook) = model.webhooks.get(selection)
-                && self.world.healthy_by_selection[*selection] == 1
+            if self.world.healthy_by_selection[*selection] == 1
+                && let Some(denial) = model.denial_of_return(*selection, pod)
             {
-                return self.record_with_surge(leaver, TroubleKind::WebhookDown(*webhook), None);
+                return self.record_with_surge(leaver, TroubleKind::Denied(denial), None);
             }
         }
         let trimmed = model.pods[pod].trimmed;
@@ -392,9 +384,13 @@ impl Run<'_, '_> {
         }
     }
 
-    /// Records what is lost when the pod stops: the pod itself, a Job's progress, or data on the Node.
+    /// Records what is lost when the pod stops: the pod itself, a Job's progress, or data on the Node. Also records
+    /// what the API server would refuse, which is the same whether the pod surges or not.
     fn record_losses(&mut self, leaver @ (pod, _): Leaver) {
         let model = self.world.model;
+        for denial in model.denials_of_move(pod) {
+            self.record(leaver, TroubleKind::Denied(denial));
+        }
         let model_pod = &model.pods[pod];
         if model_pod.class.behavior != DrainBehavior::Drain || model_pod.trimmed.health.has_ended()
         {

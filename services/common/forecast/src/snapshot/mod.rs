@@ -4,6 +4,7 @@
 //! pod holds an index into it. Objects may be added in any order, except that webhooks must come before Services, and
 //! workloads before pods. The snapshot estimates its own size, and leaves it to the caller to enforce a limit.
 
+mod admission;
 mod hand_labels;
 mod listed;
 mod node_rules;
@@ -11,10 +12,11 @@ mod pods;
 mod selection;
 mod table;
 mod templates;
-mod webhooks;
 
 use std::collections::HashMap;
 
+pub(crate) use admission::{Admission, Attempt, Guard, Subject, needed_limits};
+pub use admission::{Probe, Rejection, Request};
 pub use hand_labels::ListedNode;
 use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
@@ -39,7 +41,6 @@ use serde::Serialize;
 use table::{Table, bytes_of};
 pub use templates::ListedWorkload;
 use templates::Template;
-pub(crate) use webhooks::Webhook;
 
 use crate::resources::{self, Quantities};
 
@@ -64,7 +65,7 @@ pub struct Snapshot {
     pub(crate) pods: Vec<Pod>,
     /// Each with the index of the selection that holds its pods.
     pub(crate) budgets: Vec<(Budget, usize)>,
-    pub(crate) webhooks: Vec<Webhook>,
+    pub(crate) admission: Admission,
     /// By the claim that each is bound to.
     pub(crate) volumes: HashMap<Key, Volume>,
     pub(crate) namespace_labels: HashMap<String, Labels>,
@@ -75,8 +76,6 @@ pub struct Snapshot {
     pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
     /// By namespace: the Services, NetworkPolicies and budgets that select on `pod-template-hash`.
     pub(crate) hash_selectors: HashMap<String, Vec<(ObjectRef, Selector)>>,
-    /// The selection of each Service that a webhook calls.
-    pub(crate) webhook_backends: HashMap<ObjectRef, usize>,
 
     pub(crate) identities: Table<Identity>,
     pub(crate) owners: Table<Owner>,
@@ -210,15 +209,10 @@ impl Snapshot {
 
     /// A Service is kept only if a webhook calls it or it selects on `pod-template-hash`. So add the webhooks first.
     pub fn add_service(&mut self, service: Service) {
-        let Some((name, selector)) = selector::of_service(&service) else {
-            return;
-        };
-        if self.webhooks.iter().any(|webhook| webhook.service == name) {
-            let selection = Selection::in_namespace(&name.namespace, selector.clone());
-            self.webhook_backends
-                .insert(name.clone(), self.selections.intern(selection));
+        self.keep_if_a_webhook_calls(&service);
+        if let Some((name, selector)) = selector::of_service(&service) {
+            self.keep_if_it_selects_on_hash(name, selector);
         }
-        self.keep_if_it_selects_on_hash(name, selector);
     }
 
     pub fn add_network_policy(&mut self, policy: NetworkPolicy) {

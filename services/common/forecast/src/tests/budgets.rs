@@ -271,68 +271,6 @@ fn surge_cures_only_where_it_may_run_and_has_room() {
 }
 
 #[test]
-fn only_a_webhook_that_a_drain_depends_on_blocks_it() {
-    let causes = |nodes: &[&str], resource: &str, changes: Value| {
-        let mut snapshot = two()
-            .deploy("hook", nodes, json!({}))
-            .deploy("web", &["a1", "b1"], json!({}))
-            .snapshot();
-        let rule = json!({"apiGroups": ["*"], "operations": ["CREATE"], "resources": [resource]});
-        let hook = json!({"name": "a.io", "rules": [rule], "clientConfig": {"service": {"namespace": "n", "name": "hook"}}});
-        snapshot.add_mutating_webhooks(
-            from_value(
-                json!({"metadata": {"name": "policy"}, "webhooks": [merged(hook, &changes)]}),
-            )
-            .unwrap(),
-        );
-        snapshot.add_service(from_value(json!({
-            "metadata": {"namespace": "n", "name": "hook"}, "spec": {"selector": {"app": "hook"}},
-        })).unwrap());
-        let findings = forecast(
-            &snapshot,
-            &["a1"],
-            Departure::Together,
-            DrainStyle::default(),
-        )
-        .1;
-        findings.iter().map(Finding::cause).collect::<Vec<_>>()
-    };
-    assert_eq!(causes(&["a1"], "*", json!({})), [Cause::WebhookDown]);
-    assert_eq!(
-        causes(&["a1", "a1"], "pods/eviction", json!({})),
-        [Cause::WebhookDown]
-    );
-    assert_eq!(causes(&[], "pods", json!({})), [Cause::WebhookDown]);
-    assert_eq!(causes(&["a1", "b1"], "pods", json!({})), []);
-    assert_eq!(
-        causes(&["a1"], "pods", json!({"failurePolicy": "Ignore"})),
-        [Cause::SingleReplica]
-    );
-    assert_eq!(
-        causes(
-            &["a1"],
-            "pods",
-            json!({"namespaceSelector": {"matchLabels": {"opt": "in"}}})
-        ),
-        [Cause::SingleReplica]
-    );
-    assert_eq!(
-        causes(&["a1"], "ingresses", json!({})),
-        [Cause::SingleReplica]
-    );
-    // A Node has no namespace, so no namespace selector spares the cordon.
-    for (scope, expected) in [
-        ("*", Cause::WebhookDown),
-        ("Namespaced", Cause::SingleReplica),
-    ] {
-        let rule =
-            json!({"apiGroups": ["*"], "operations": ["*"], "resources": ["*"], "scope": scope});
-        let opt_in = json!({"rules": [rule], "namespaceSelector": {"matchLabels": {"opt": "in"}}});
-        assert_eq!(causes(&["a1"], "", opt_in), [expected], "{scope}");
-    }
-}
-
-#[test]
 fn a_node_that_goes_undrained_is_held_by_nothing_and_loses_all_the_same() {
     let snapshot = two()
         .deploy(

@@ -1,5 +1,6 @@
 //! Small clusters, written as JSON and forecast as a whole.
 
+mod admission;
 mod budgets;
 mod pending;
 mod placement;

@@ -13,6 +13,8 @@ mod window;
 
 use std::time::Duration;
 
+use jiff::Timestamp;
+use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef};
 pub use patches::*;
@@ -170,6 +172,16 @@ fn invalid_annotation(object: ObjectRef, annotation: &str, message: String) -> B
     );
     let blocker = Blocker::lasting(BlockerReason::InvalidConfiguration, object, message);
     Box::new(blocker.with_remedy(remedy))
+}
+
+/// The holder of the Lease, unless it has expired. This computer's clock may differ from the leader's, so a Lease
+/// counts as valid for twice its duration.
+pub fn leader(lease: &Lease, now: Timestamp) -> Option<String> {
+    let spec = lease.spec.as_ref()?;
+    let life = Duration::from_secs(spec.lease_duration_seconds?.unsigned_abs().into());
+    let age = time::elapsed(spec.renew_time.as_ref()?.0, now);
+    let holder = spec.holder_identity.clone();
+    holder.filter(|holder| !holder.is_empty() && age <= life * 2)
 }
 
 pub fn has_hook(machine: &Machine) -> bool {
