@@ -18,19 +18,22 @@ use tempfile::NamedTempFile;
 
 use crate::report::{Sample, at_most, figure, heading, measure_to_exit};
 
-const LISTS: [&str; 6] = [
+const LISTS: [&str; 8] = [
     "/apis/cluster.x-k8s.io/v1beta2/machines",
     "/api/v1/nodes",
     "/api/v1/pods",
     "/api/v1/persistentvolumes",
     "/apis/policy/v1/poddisruptionbudgets",
     "/apis/apps/v1/deployments",
+    "/apis/apps/v1/replicasets",
+    "/apis/apps/v1/statefulsets",
 ];
-const WORK: [&str; 3] = ["plan", "check", "check of a rollout"];
+const WORK: [&str; 4] = ["plan", "check", "check of a rollout", "rehearsed check"];
 
 struct Cluster {
     stand_in: StandIn,
     kubeconfig: NamedTempFile,
+    workloads: usize,
 }
 
 impl Cluster {
@@ -42,12 +45,14 @@ impl Cluster {
             "{machines} Machines, and {pods} pods of {:.1} KiB",
             bytes as f64 / pods as f64 / 1024.0
         ));
+        let workloads = objects.replica_sets.len() + objects.stateful_sets.len();
         let stand_in = StandIn::serving(objects).await;
         let kubeconfig = NamedTempFile::new().unwrap();
         std::fs::write(&kubeconfig, &stand_in.kubeconfig).unwrap();
         Self {
             stand_in,
             kubeconfig,
+            workloads,
         }
     }
 
@@ -82,7 +87,11 @@ impl Cluster {
             cli.env("KUBECONFIG", self.kubeconfig.path())
                 .args(arguments.split(' '));
             let (sample, output) = measure_to_exit(cli, exit_code).await;
-            let gaps = ["cannot be read", "would find room is unknown"];
+            let gaps = [
+                "cannot be read",
+                "would find room is unknown",
+                "Not rehearsed",
+            ];
             assert!(!gaps.iter().any(|it| output.contains(it)), "{output}");
             samples.push(sample);
         }
@@ -158,7 +167,7 @@ struct Listing {
 }
 
 /// Measures a cluster of this many Machines. The samples are in the order of `WORK`.
-async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 3]) {
+async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 4]) {
     let cluster = Cluster::of(machines).await;
     let (mut decoding, mut skipping) = (Vec::new(), Vec::new());
     for _ in 0..runs {
@@ -173,10 +182,18 @@ async fn at_size(machines: usize, runs: usize) -> (Listing, [Sample; 3]) {
     let samples = [
         cluster.measure(WORK[0], &a_tenth, 0, runs).await,
         cluster
-            .measure(WORK[1], "check --cluster prod", 3, runs)
+            .measure(WORK[1], "check --cluster prod --no-rehearsal", 3, runs)
             .await,
-        cluster.measure(WORK[2], "check md/pool", 3, runs).await,
+        cluster
+            .measure(WORK[2], "check md/pool --no-rehearsal", 3, runs)
+            .await,
+        cluster
+            .measure(WORK[3], "check --cluster prod", 3, runs)
+            .await,
     ];
+    let dry_runs = cluster.stand_in.dry_runs() / runs;
+    assert_eq!(dry_runs, cluster.workloads, "one dry run for each workload");
+    figure("dry runs of a rehearsal", "", [dry_runs as f64].into_iter());
     (listing, samples)
 }
 

@@ -8,6 +8,7 @@ const DAEMONS: usize = 4;
 const NAMESPACES: usize = 200;
 const ZONE: &str = "topology.kubernetes.io/zone";
 const HOST: &str = "kubernetes.io/hostname";
+const HASH: &str = "7d9c6b5f8";
 const TIME: &str = "2026-01-01T00:00:00Z";
 
 /// Each object as JSON.
@@ -19,6 +20,8 @@ pub struct Objects {
     pub budgets: Vec<String>,
     pub volumes: Vec<String>,
     pub deployments: Vec<String>,
+    pub replica_sets: Vec<String>,
+    pub stateful_sets: Vec<String>,
 }
 
 /// Every Node has four DaemonSet pods, and is about three quarters full. Workloads have 1 to 60 replicas. Of ten,
@@ -155,13 +158,17 @@ impl Objects {
             self.pods.push(pod.to_string());
             template = json!({"spec": pod["spec"].take()});
         }
-        let metadata =
-            json!({"name": app, "namespace": namespace, "managedFields": managed_fields(60)});
-        if !is_stateful {
-            template["spec"]["nodeName"] = Value::Null;
-            let spec = json!({"replicas": homes.len(), "selector": selector, "template": template});
-            self.deployments
-                .push(json!({"metadata": metadata, "spec": spec}).to_string());
+        template["spec"]["nodeName"] = Value::Null;
+        let spec = json!({"replicas": homes.len(), "selector": selector, "template": template});
+        let named = |name: &str| {
+            let metadata = json!({"name": name, "uid": app, "namespace": namespace, "managedFields": managed_fields(60)});
+            json!({"metadata": metadata, "spec": spec}).to_string()
+        };
+        if is_stateful {
+            self.stateful_sets.push(named(&app));
+        } else {
+            self.deployments.push(named(&app));
+            self.replica_sets.push(named(&format!("{app}-{HASH}")));
         }
         if index.is_multiple_of(2) {
             let allowed = usize::from(!index.is_multiple_of(200));
@@ -198,9 +205,8 @@ fn pod(
     node: usize,
     millicores: usize,
 ) -> Value {
-    let hash = "7d9c6b5f8";
     let owner_name = if owner_kind == "ReplicaSet" {
-        format!("{app}-{hash}")
+        format!("{app}-{HASH}")
     } else {
         app.to_owned()
     };
@@ -236,7 +242,7 @@ fn pod(
             "name": name, "uid": name, "namespace": namespace, "creationTimestamp": TIME, "managedFields": managed_fields(70),
             "labels": {
                 "app.kubernetes.io/name": app, "app.kubernetes.io/component": "server",
-                "app.kubernetes.io/version": "1.2.3", "team": namespace, "pod-template-hash": hash,
+                "app.kubernetes.io/version": "1.2.3", "team": namespace, "pod-template-hash": HASH,
             },
             "annotations": {
                 "checksum/config": format!("{:064}", 1), "prometheus.io/scrape": "true", "prometheus.io/port": "8080",

@@ -5,10 +5,11 @@ use std::collections::HashMap;
 use std::convert::Infallible;
 use std::net::Ipv4Addr;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 
 use axum::body::{Body, Bytes};
 use futures::stream;
-use http::{Request, Response};
+use http::{Method, Request, Response};
 use hyper::body::Incoming;
 use hyper_util::rt::TokioIo;
 use k8s_openapi::ByteString;
@@ -28,6 +29,7 @@ const OBJECTS_PER_CHUNK: usize = 250;
 
 pub struct StandIn {
     pub kubeconfig: String,
+    content: Arc<Content>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -37,6 +39,7 @@ struct Content {
     objects: HashMap<&'static str, Value>,
     /// The objects that a path names: one by its name, or a namespace's. Under a field selector, a Node's pods.
     by_path: HashMap<String, Vec<Bytes>>,
+    dry_runs: AtomicUsize,
 }
 
 #[derive(Deserialize)]
@@ -72,14 +75,13 @@ impl StandIn {
             .with_single_cert(vec![identity.cert.der().clone()], key);
         let tls = TlsAcceptor::from(Arc::new(tls.unwrap()));
         let content = Arc::new(Content::new(objects, &kubeconfig));
+        let served = content.clone();
         let task = tokio::spawn(async move {
             while let Ok((connection, _)) = listener.accept().await {
                 connection.set_nodelay(true).unwrap();
-                let (tls, content) = (tls.clone(), content.clone());
+                let (tls, content) = (tls.clone(), served.clone());
                 tokio::spawn(async move {
-                    let service = hyper::service::service_fn(|request| {
-                        std::future::ready(Ok::<_, Infallible>(content.answer(&request)))
-                    });
+                    let service = hyper::service::service_fn(|request| content.respond(request));
                     let connection = TokioIo::new(tls.accept(connection).await.unwrap());
                     let _ = hyper::server::conn::http1::Builder::new()
                         .serve_connection(connection, service)
@@ -89,8 +91,13 @@ impl StandIn {
         });
         Self {
             kubeconfig,
+            content,
             _task: AbortOnDropHandle::new(task),
         }
+    }
+
+    pub fn dry_runs(&self) -> usize {
+        self.content.dry_runs.load(Ordering::Relaxed)
     }
 }
 
@@ -106,6 +113,8 @@ impl Content {
             ("nodes", &objects.nodes),
             ("pods", &objects.pods),
             ("deployments", &objects.deployments),
+            ("replicasets", &objects.replica_sets),
+            ("statefulsets", &objects.stateful_sets),
         ];
         for (plural, items) in kinds {
             for item in items {
@@ -127,6 +136,8 @@ impl Content {
             ("poddisruptionbudgets", objects.budgets),
             ("persistentvolumes", objects.volumes),
             ("deployments", objects.deployments),
+            ("replicasets", objects.replica_sets),
+            ("statefulsets", objects.stateful_sets),
         ];
         let chunks = |items: Vec<String>| {
             items
@@ -152,7 +163,19 @@ impl Content {
             lists: lists.map(|(plural, items)| (plural, chunks(items))).into(),
             objects: objects.into(),
             by_path,
+            dry_runs: AtomicUsize::new(0),
         }
+    }
+
+    /// Every dry run is admitted, and answered with the pod that was sent.
+    async fn respond(&self, request: Request<Incoming>) -> Result<Response<Body>, axum::Error> {
+        if request.method() == Method::GET {
+            return Ok(self.answer(&request));
+        }
+        assert!(request.uri().query().unwrap().contains("dryRun=All"));
+        self.dry_runs.fetch_add(1, Ordering::Relaxed);
+        let pod = axum::body::to_bytes(Body::new(request.into_body()), usize::MAX).await?;
+        Ok(Response::new(pod.into()))
     }
 
     fn answer(&self, request: &Request<Incoming>) -> Response<Body> {
@@ -173,7 +196,9 @@ impl Content {
         let path = format!("{parent}/{last}");
         match (parent, query.get("fieldSelector")) {
             ("daemonsets", _) => return Response::new("{}".into()),
-            ("nodes" | "deployments", _) => return Response::new(at(&path)[0].clone().into()),
+            ("nodes" | "pods" | "deployments" | "replicasets" | "statefulsets", _) => {
+                return Response::new(at(&path)[0].clone().into());
+            }
             (_, Some(selector)) => return page(at(selector), json!({})),
             _ if segments.next() == Some("namespaces") && !at(&path).is_empty() => {
                 return page(at(&path), json!({}));
