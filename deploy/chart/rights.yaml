@@ -35,6 +35,7 @@ drain:
     - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
     - {apiGroups: [""], resources: [persistentvolumes, persistentvolumeclaims], verbs: [get]}
     - {apiGroups: [apps], resources: [daemonsets], verbs: [get]}
+    - {apiGroups: [batch], resources: [jobs], verbs: [get]}
     - {apiGroups: [policy], resources: [poddisruptionbudgets], verbs: [list, watch]}
     - {apiGroups: [storage.k8s.io], resources: [volumeattachments], verbs: [list, watch]}
     # For surge.

@@ -84,6 +84,8 @@ pub fn rank_blockers(mut blockers: Vec<Blocker>) -> (Vec<Blocker>, u32) {
     blockers.sort_by_cached_key(|blocker| {
         (
             blocker.waiting_can_help,
+            // It only points at another blocker.
+            blocker.reason() == BlockerReason::EarlierPodsFirst,
             blocker.reason,
             blocker.object.as_ref().map(ObjectRef::to_string),
         )

@@ -28,6 +28,7 @@ mod gitops;
 mod hands_off;
 mod outages;
 mod own_troubles;
+mod refused_writes;
 mod released;
 mod removal;
 mod rivals;

@@ -10,6 +10,7 @@ use offramp::{BlockerReason, ErrorReason};
 use offramp_kinds::records::{
     EventReason, ForceMethod, Outcome, Reason, State, Step, SurgeOutcome, TeardownPhase,
 };
+use offramp_kinds::{patience, time};
 use offramp_tests::tools;
 use regex::Regex;
 
@@ -74,6 +75,35 @@ fn the_reference_and_the_runbook_have_every_blocker_reason() {
         let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
         assert_lists(page, reasons.map(BlockerReason::label));
     }
+}
+
+#[test]
+fn the_runbook_gives_each_blocker_the_time_that_the_code_has() {
+    let runbook = page("runbook.md");
+    let section = runbook
+        .split("\n## ")
+        .find(|it| it.starts_with("When waiting stops helping"));
+    let rows: Vec<Vec<_>> = section
+        .unwrap()
+        .lines()
+        .map(|row| row.split(" | ").collect())
+        .collect();
+    let times_of = |name: &str| -> Vec<_> {
+        let own = rows
+            .iter()
+            .filter(|cells| cells.len() > 1 && cells[0].contains(name));
+        own.map(|cells| time::parse_duration(cells[1]).unwrap())
+            .collect()
+    };
+    for reason in (1..).map_while(|value| BlockerReason::try_from(value).ok()) {
+        let expected = Vec::from_iter(patience::of(reason).filter(|it| !it.is_zero()));
+        assert_eq!(
+            times_of(&format!("`{}`", reason.label())),
+            expected,
+            "{reason:?}"
+        );
+    }
+    assert_eq!(times_of("webhook"), [patience::WEBHOOK_DOWN]);
 }
 
 #[test]

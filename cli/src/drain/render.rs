@@ -145,9 +145,13 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
             text::capped_list(&planned.lost_volumes, 3)
         );
         let no_surge = format!("cannot surge: {}", planned.why_no_surge);
+        let lost = match &planned.owner {
+            Some(owner) if owner.kind == "Job" => "is lost: its Job fails",
+            _ => "is not recreated",
+        };
         let notes = [
             (!planned.why.is_empty(), planned.why.as_str()),
-            (planned.lost_for_good, "is not recreated"),
+            (planned.lost_for_good, lost),
             (!planned.lost_volumes.is_empty(), &lost_volumes),
             (
                 planned.surge() == SurgePlan::SurgesIfHeld,

@@ -170,9 +170,9 @@ fn describe_removal(removed: &RemovedPod) -> String {
 fn is_worth_a_line(blocker: &Blocker) -> bool {
     use BlockerReason::*;
     match blocker.reason() {
-        PodTerminating | RequestPending | EarlierPodsFirst => false,
+        EarlierPodsFirst => false,
         // A surge has lines of its own.
-        WaitingForReplacement => !blocker.waiting_can_help,
+        PodTerminating | RequestPending | WaitingForReplacement => !blocker.waiting_can_help,
         _ => true,
     }
 }

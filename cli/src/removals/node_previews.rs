@@ -9,6 +9,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::future::join_all;
+use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use moka::sync::Cache;
@@ -19,7 +20,7 @@ use offramp_clusters::WorkloadClusters;
 use offramp_disruption::pod;
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::marks::surge::{self, Isolation};
-use offramp_kinds::{reference, time};
+use offramp_kinds::{patience, reference, time};
 
 use super::{RemovalView, timed};
 use crate::drain::preview_of_machine;
@@ -101,16 +102,28 @@ impl NodePreviews {
         if let Some(preview) = self.previews.get(&uid) {
             return preview;
         }
-        let request = PreviewDrainRequest {
-            without_surge: true,
-            ..preview_of_machine(machine)
+        let ask = async |server_dry_run| {
+            let request = PreviewDrainRequest {
+                without_surge: true,
+                server_dry_run,
+                ..preview_of_machine(machine)
+            };
+            self.drain.preview_drain(request, PREVIEW_DEADLINE).await
         };
-        // A failure counts as a preview with no blockers.
-        let preview = self
-            .drain
-            .preview_drain(request, PREVIEW_DEADLINE)
-            .await
-            .unwrap_or_default();
+        // Only a dry run shows what admission says to Cluster API. A drain that has just begun needs none.
+        let has_lasted = |start| time::elapsed(start, Timestamp::now()) >= patience::WEBHOOK_DOWN;
+        let tries = machine.deletion_progress_time().is_some_and(has_lasted);
+        let mut answer = ask(tries).await;
+        if tries && answer.is_err() {
+            answer = ask(false).await;
+        }
+        // A failure counts as a preview with no blockers. The user's own rights hold up no drain of Cluster API's.
+        let mut preview = answer.unwrap_or_default();
+        let listed = preview.blockers.len();
+        preview
+            .blockers
+            .retain(|it| it.reason() != BlockerReason::MissingPermission);
+        preview.blocker_count -= (listed - preview.blockers.len()) as u32;
         self.previews.insert(uid, preview.clone());
         preview
     }

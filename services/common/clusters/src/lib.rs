@@ -1,6 +1,7 @@
 //! Reaching workload clusters: their kubeconfig Secrets, one shared view of each, and what their errors mean.
 
 mod changes;
+mod down_webhook;
 mod dry_run;
 mod errors;
 mod kubeconfig;

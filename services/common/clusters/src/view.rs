@@ -20,11 +20,13 @@ use moka::sync::Cache;
 use offramp::{Failure, ObjectRef, text};
 use offramp_disruption::eligibility::selects_on_hash;
 use offramp_disruption::selector::{of_policy, of_service};
+use offramp_disruption::webhook::DownWebhook;
 use offramp_disruption::{Labels, budget::Budget, pod};
 use offramp_kinds::api::{Namespaced, Readable};
 use offramp_kinds::is_deleting;
 use tokio::sync::Semaphore;
 
+use crate::down_webhook::{self, Registered};
 use crate::mirror::ungrouped;
 use crate::watches::{LINGER, Selection, Watches};
 use crate::{Mirrored, RecentReads, pods_on, request, trim};
@@ -65,6 +67,7 @@ pub struct View {
     read_deployments: RecentReads<(String, String), Option<Arc<Deployment>>>,
     /// By namespace.
     hash_selectors: RecentReads<String, Vec<HashSelector>>,
+    webhooks: RecentReads<(), Arc<Vec<Registered>>>,
     lookups: Arc<Semaphore>,
 }
 
@@ -89,6 +92,7 @@ impl View {
             namespace_labels: RecentReads::new(Duration::ZERO),
             read_deployments: RecentReads::new(SURGE_LOOKUP_LIFE),
             hash_selectors: RecentReads::new(SURGE_LOOKUP_LIFE),
+            webhooks: RecentReads::new(LOOKUP_LIFE),
             client,
             lookups,
         }
@@ -192,6 +196,13 @@ impl View {
             Ok(selectors)
         };
         self.hash_selectors.get(namespace.to_owned(), read).await
+    }
+
+    /// The webhook that `error` names. If the configurations cannot be listed, only its name is known.
+    pub async fn down_webhook(&self, name: &str, error: &str) -> DownWebhook {
+        let read = Box::pin(down_webhook::list(&self.client)).map_ok(Arc::new);
+        let registered = self.webhooks.get((), read).await.unwrap_or_default();
+        down_webhook::identify(&registered, name, error)
     }
 
     pub async fn has_daemon_set(

@@ -52,7 +52,8 @@ pub fn has_code(error: &kube::Error, code: u16) -> bool {
 
 /// The server understood the request and said no, as RBAC and admission do.
 pub fn is_refusal(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422))
+    matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422)
+ || (status.code == 401 && is_denied_by_admission(status)))
 }
 
 pub const DO_WHAT_ADMISSION_ASKS: &str =

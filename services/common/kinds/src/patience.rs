@@ -12,6 +12,8 @@ use crate::time;
 
 /// For a write whose webhook cannot be reached, in place of its reason's time. It lets the webhook's only pod restart.
 pub const WEBHOOK_DOWN: Duration = Duration::from_secs(30);
+/// How long a wait may outlast its known end, as a pod its grace period.
+pub const PAST_ITS_END: Duration = Duration::from_secs(30);
 const ALTERNATIVE: &str = " Or: ";
 
 /// How long a blocker may stand with no progress. It is zero for a reason that needs a person from the start, and None
@@ -39,8 +41,7 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         | ClusterAlive
         | PodStillIsolated
         | Held => 0,
-        // These waits have a known end, and their time runs from it.
-        PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed => 30,
+        PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed => return Some(PAST_ITS_END),
         // A write may take 38 s, so this allows three tries.
         RequestPending | ServiceFailing | ApiUnreachable | PatchRefused => 2 * 60,
         EvictionRefused | WaitingForOperator | NodeStillReady | CloudError => 5 * 60,

@@ -16,13 +16,18 @@ use offramp::ErrorReason;
 use offramp_clusters::{WorkloadCluster, explain, with_timeout};
 use offramp_disruption::pod;
 use offramp_kinds::api::{is_refusal, is_stale};
-use offramp_kinds::marks::{self, surge, surge::Isolation};
+use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{is_deleting, reference};
 use serde_json::{Value, json};
 
+use super::Effect;
 use crate::decide::{PatchOutcome, PodChange, PodPatch};
 
-pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> PatchOutcome {
+pub(crate) async fn patch_pod(
+    workload: &WorkloadCluster,
+    patch: &PodPatch,
+    effect: Effect,
+) -> PatchOutcome {
     let controller = match new_controller(workload, patch).await {
         Ok(controller) => controller,
         Err(outcome) => return outcome,
@@ -35,13 +40,13 @@ pub(crate) async fn patch_pod(workload: &WorkloadCluster, patch: &PodPatch) -> P
     };
     let pods = Api::<Pod>::namespaced(workload.client.clone(), pod::namespace(&patch.pod));
     let name = patch.pod.name_any();
-    let (params, body) = (marks::patch_params(), Patch::Merge(body));
+    let (params, body) = (effect.patch_params(), Patch::Merge(body));
     let object = reference(&*patch.pod);
     // The patch ends with its call. One that ran on could leave a slow webhook after EndSurges has looked.
     let request = with_timeout(pods.patch(&name, &params, &body));
     match workload.in_write_slot(request).await {
         Ok(pod) if is_as_asked(&pod) => {
-            tracing::info!(pod = %object, change = ?patch.change, "patched a pod");
+            tracing::info!(pod = %object, change = ?patch.change, dry_run = params.dry_run, "patched a pod");
             PatchOutcome::Applied
         }
         Ok(_) => {

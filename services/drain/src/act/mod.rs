@@ -10,14 +10,15 @@ use std::{sync::Arc, time::Duration};
 
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
-use kube::api::{DeleteParams, EvictParams, Patch, PostParams, Preconditions};
-use kube::{Api, ResourceExt};
+use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions};
+use kube::{Api, ResourceExt, core::Status};
 use offramp::drain::v1::RemovalMethod;
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{Mirrored, WorkloadCluster, explain};
 use offramp_disruption::{budget::Budget, pod};
+use offramp_kinds::api::{ignore_stale, is_denied_by_admission, unreachable_webhook};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
-use offramp_kinds::{api::ignore_stale, marks, reference};
+use offramp_kinds::{marks, reference};
 use serde_json::json;
 use tokio::time::timeout;
 use tracing::Instrument;
@@ -36,12 +37,29 @@ const LONGEST_TURN: Duration = Duration::from_millis(500);
 const DRY_RUN_REPEATS: u32 = 2;
 const LABEL_DELAY: Duration = Duration::from_millis(250);
 
-/// Patches the Node. It is no error if the Node has changed meanwhile, because its watch then prompts a new decision.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Effect {
+    Real,
+    DryRun,
+}
+
+impl Effect {
+    fn patch_params(self) -> PatchParams {
+        PatchParams {
+            dry_run: self == Self::DryRun,
+            ..marks::patch_params()
+        }
+    }
+}
+
+/// Patches the Node, and returns admission's reply if that did not let the patch through. It is no error if the Node
+/// has changed meanwhile, because its watch then prompts a new decision.
 pub(crate) async fn change_node(
     workload: &WorkloadCluster,
     node: &Node,
     change: NodeChange,
-) -> Result<(), Failure> {
+    effect: Effect,
+) -> Result<Option<Reply>, Failure> {
     let (doing, mut patch) = match change {
         NodeChange::Cordon => ("cordoning", json!({"spec": {"unschedulable": true}})),
         NodeChange::LeaveLoadBalancers => (
@@ -59,13 +77,35 @@ pub(crate) async fn change_node(
     patch["metadata"]["uid"] = json!(node.uid());
     let nodes = Api::<Node>::all(workload.client.clone());
     let name = node.name_any();
-    let (target, params, patch) = (name.clone(), marks::patch_params(), Patch::Merge(patch));
+    let (target, params, patch) = (name.clone(), effect.patch_params(), Patch::Merge(patch));
     let request = async move { nodes.patch(&target, &params, &patch).await };
     let patched = workload.write(request).await;
-    if patched.is_ok() {
-        tracing::info!(node = name, ?change, "changed the Node");
+    match &patched {
+        Ok(_) if effect == Effect::Real => tracing::info!(node = name, ?change, "changed the Node"),
+        Err(kube::Error::Api(status)) if is_from_admission(status) => {
+            return Ok(Some(
+                with_webhook_found(workload, Reply::from_status(status)).await,
+            ));
+        }
+        _ => {}
     }
-    ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))
+    ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))?;
+    Ok(None)
+}
+
+fn is_from_admission(status: &Status) -> bool {
+    is_denied_by_admission(status) || unreachable_webhook(status).is_some()
+}
+
+/// A reply gives only the name of a webhook that is down, and its remedy needs the configuration.
+async fn with_webhook_found(workload: &WorkloadCluster, mut reply: Reply) -> Reply {
+    if let Some(webhook) = &mut reply.webhook {
+        *webhook = workload
+            .view
+            .down_webhook(&webhook.name, &reply.message)
+            .await;
+    }
+    reply
 }
 
 /// Labels a drained Node to leave the load balancers, without holding up the answer.
@@ -75,9 +115,19 @@ pub(crate) async fn change_node(
 pub(crate) fn label_afterwards(workload: Arc<WorkloadCluster>, node: Arc<Node>) {
     let labelling = async move {
         tokio::time::sleep(LABEL_DELAY).await;
-        if let Err(failure) = change_node(&workload, &node, NodeChange::LeaveLoadBalancers).await {
-            tracing::warn!(%failure, "the Node stays in its load balancers until it is deleted");
-        }
+        let failure = match change_node(
+            &workload,
+            &node,
+            NodeChange::LeaveLoadBalancers,
+            Effect::Real,
+        )
+        .await
+        {
+            Ok(None) => return,
+            Ok(Some(refusal)) => refusal.message,
+            Err(failure) => failure.message,
+        };
+        tracing::warn!(%failure, "the Node stays in its load balancers until it is deleted");
     };
     tokio::spawn(labelling.in_current_span());
 }
@@ -89,7 +139,7 @@ pub(crate) async fn remove(
     removal: &PodRemoval,
 ) -> Result<Option<Reply>, Failure> {
     let PodRemoval { pod, grace, .. } = removal;
-    let mut request = pin!(send(workload, pod, removal.method, *grace, false));
+    let mut request = pin!(send(workload, pod, removal.method, *grace, Effect::Real));
     let Some(budget) = removal.budget_drawn_on() else {
         return request.await.map(Some);
     };
@@ -122,20 +172,35 @@ pub(crate) async fn remove(
     Ok(Some(reply))
 }
 
-pub(crate) async fn try_eviction(
+pub(crate) async fn try_removal(
     workload: &WorkloadCluster,
     pod: &Pod,
+    method: RemovalMethod,
     grace: Option<u32>,
 ) -> Result<Reply, Failure> {
     let mut repeats = 0;
     loop {
-        let reply = send(workload, pod, RemovalMethod::Evicted, grace, true).await?;
+        let reply = send(workload, pod, method, grace, Effect::DryRun).await?;
         if reply.kind != ReplyKind::ServerUnavailable || repeats == DRY_RUN_REPEATS {
             return Ok(reply);
         }
         tokio::time::sleep(reply.pause(repeats)).await;
         repeats += 1;
     }
+}
+
+/// Sends the kubelet's last request for a pod as a dry run, and returns admission's reply if that refuses it. With any
+/// other grace period, the API server would ask no validating webhook about a pod that is already terminating.
+pub(crate) async fn try_final_deletion(workload: &WorkloadCluster, pod: &Pod) -> Option<Reply> {
+    let reply = send(
+        workload,
+        pod,
+        RemovalMethod::Fenced,
+        Some(0),
+        Effect::DryRun,
+    )
+    .await;
+    reply.ok().filter(Reply::is_from_admission)
 }
 
 /// Sends one request. Rejected credentials affect the whole drain, so they are an error. Any other failure concerns
@@ -145,8 +210,9 @@ async fn send(
     pod: &Pod,
     method: RemovalMethod,
     grace: Option<u32>,
-    dry_run: bool,
+    effect: Effect,
 ) -> Result<Reply, Failure> {
+    let dry_run = effect == Effect::DryRun;
     let object = reference(pod);
     let pods = Api::<Pod>::namespaced(workload.client.clone(), &object.namespace);
     let options = DeleteParams {
@@ -185,7 +251,7 @@ async fn send(
             if reply.kind == ReplyKind::Accepted {
                 tracing::info!(pod = %object, ?method, dry_run, "the request to remove a pod was accepted");
             }
-            Ok(reply)
+            Ok(with_webhook_found(workload, reply).await)
         }
         Err(error) => match explain(&format!("removing {object}"), &error) {
             failure if failure.reason == ErrorReason::CredentialsRejected => Err(failure),
@@ -197,7 +263,9 @@ async fn send(
 fn to_reply<T>(result: kube::Result<T>) -> kube::Result<Reply> {
     match result {
         Ok(_) => Ok(Reply::new(ReplyKind::Accepted, "")),
-        Err(kube::Error::Api(status)) if status.code != 401 => Ok(Reply::from_status(&status)),
+        Err(kube::Error::Api(status)) if status.code != 401 || is_from_admission(&status) => {
+            Ok(Reply::from_status(&status))
+        }
         Err(error) => Err(error),
     }
 }

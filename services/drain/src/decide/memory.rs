@@ -20,6 +20,7 @@ use crate::request::{read_duration, read_time};
 
 /// Kubernetes itself gives up the pods of a Node that has been `Unknown` for this long.
 pub(crate) const LONG_SILENCE: Duration = Duration::from_secs(300);
+const TRIAL_INTERVAL: Duration = Duration::from_secs(20);
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Memory {
@@ -41,11 +42,15 @@ pub(crate) struct Memory {
     /// By pod UID.
     pub requests: BTreeMap<String, PodRequests>,
     pub node_write: Option<NodeWrite>,
+    /// The last change to the Node that admission refused.
+    pub refused_change: Option<NodeChange>,
     pub surges: SurgeMemory,
     /// The UIDs of the pods that were there when this call first saw the Node cordoned.
     first_pods: Option<BTreeSet<String>>,
     /// By UID: when this call first saw each of the other pods.
     arrivals: BTreeMap<String, Timestamp>,
+    /// By pod UID.
+    trials: BTreeMap<String, Trial>,
     last_signal: Option<Timestamp>,
     node_unknown_since: Option<Timestamp>,
     has_seen_node: bool,
@@ -72,6 +77,14 @@ pub(crate) struct Answered {
     pub repeat_at: Timestamp,
 }
 
+/// The dry runs of one pod's deletion.
+#[derive(Clone, Debug, Default)]
+struct Trial {
+    is_under_way: bool,
+    answered: Option<Timestamp>,
+    refusal: Option<Reply>,
+}
+
 /// A change to the Node that was asked for, and that the watch does not show yet.
 #[derive(Clone, Debug)]
 pub(crate) struct NodeWrite {
@@ -81,6 +94,21 @@ pub(crate) struct NodeWrite {
     pub next_at: Option<Timestamp>,
     pub replies: u32,
     pub error: Option<String>,
+    /// What admission said to the last patch, if it did not let it through.
+    pub refusal: Option<Reply>,
+}
+
+impl NodeWrite {
+    pub(crate) fn new(change: NodeChange, now: Timestamp) -> Self {
+        Self {
+            change,
+            since: now,
+            next_at: Some(now),
+            replies: 0,
+            error: None,
+            refusal: None,
+        }
+    }
 }
 
 impl Memory {
@@ -125,7 +153,45 @@ impl Memory {
             evicting_time: Some(self.evicting_time.into()),
             volume_wait_time: Some(self.volume_wait_time.into()),
             stalled_time: Some(self.stalled_time.into()),
+            ..Checkpoint::default()
         }
+    }
+
+    /// The change to the Node that is asked for now, if admission refuses it.
+    pub(crate) fn node_refusal(&self) -> Option<(NodeChange, &Reply)> {
+        let write = self.node_write.as_ref()?;
+        Some((write.change, write.refusal.as_ref()?))
+    }
+
+    pub(crate) fn may_try_deletion(&self, pod: &Pod, now: Timestamp) -> bool {
+        let is_old = |answered| time::elapsed(answered, now) >= TRIAL_INTERVAL;
+        let trial = self.trials.get(pod::uid(pod));
+        trial.is_none_or(|it| !it.is_under_way && it.answered.is_some_and(is_old))
+    }
+
+    pub(crate) fn trial_sent(&mut self, pod: &Pod) {
+        self.trials
+            .entry(pod::uid(pod).to_owned())
+            .or_default()
+            .is_under_way = true;
+    }
+
+    pub(crate) fn trial_answered(&mut self, pod: &Pod, refusal: Option<Reply>, now: Timestamp) {
+        let trial = Trial {
+            is_under_way: false,
+            answered: Some(now),
+            refusal,
+        };
+        self.trials.insert(pod::uid(pod).to_owned(), trial);
+    }
+
+    /// A pod's blocker depends on a dry run that has not been answered yet.
+    pub(crate) fn awaits_trial(&self) -> bool {
+        self.trials.values().any(|it| it.answered.is_none())
+    }
+
+    pub(crate) fn deletion_refusal(&self, pod: &Pod) -> Option<&Reply> {
+        self.trials.get(pod::uid(pod))?.refusal.as_ref()
     }
 
     pub(crate) fn requests_for(&self, pod: &Pod) -> &PodRequests {

@@ -32,7 +32,7 @@ use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
 use offramp_kinds::{reference, time};
 
-pub(crate) use memory::{LONG_SILENCE, Memory, NodeWrite};
+pub(crate) use memory::{Answered, LONG_SILENCE, Memory, NodeWrite};
 pub(crate) use reply::{Reply, ReplyKind};
 pub(crate) use surge::{
     PatchOutcome, PodChange, PodPatch, Remark, SurgeMemory, SurgeWait, why_unavailable,
@@ -55,6 +55,8 @@ pub(crate) struct Decision {
     /// The pods that are leaving or about to, and that nothing recreates or that lose an emptyDir.
     pub losses: Vec<PlannedPod>,
     pub patches: Vec<PodPatch>,
+    /// Pods that have outlasted their grace periods, and whose deletion is to be tried as a dry run.
+    pub trials: Vec<Arc<Pod>>,
     /// A pod is due to be isolated, and the caller has yet to note that.
     pub wants_surge: bool,
     /// By pod UID.
@@ -64,6 +66,8 @@ pub(crate) struct Decision {
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
+    /// The pods of the order group whose turn it is.
+    pub first_group: Vec<ObjectRef>,
     pub volumes: Vec<HeldVolume>,
     /// Left on purpose, although Cluster API would wait for them.
     pub pods_left: Vec<ObjectRef>,
@@ -86,6 +90,12 @@ impl Situation<'_> {
             .fence_until
             .is_some_and(|until| self.now <= until)
             && !self.observed.node.is_ready()
+    }
+
+    /// The pods that remain are left on the Node.
+    fn gives_up(&self) -> bool {
+        self.policy.leave_remaining_pods
+            || is_used_up(self.policy.drain_timeout, self.memory.evicting_time)
     }
 
     fn is_node_lost(&self) -> bool {
@@ -162,8 +172,8 @@ pub(crate) enum Wait {
         own: i32,
         first: i32,
     },
-    /// Its workload has put a pod back on the cordoned Node this many times.
-    Returning(u32),
+    /// Its workload has put a pod back on the cordoned Node this many times. A preview does not know how many.
+    Returning(Option<u32>),
     /// It has just come to the cordoned Node, and waits for any others that raced it.
     RacedCordon,
     /// Its Node turned `Unknown` just before the drain, so it is not known yet whether the pod needs its grace period.
@@ -218,6 +228,10 @@ pub(crate) fn decide(
     } else {
         None
     };
+    // A timeout ends the wait for a change that is refused, as it ends any other.
+    if situation.gives_up() && decision.node_change == memory.refused_change {
+        decision.node_change = None;
+    }
     if let Some(announced) = &policy.announced {
         hold_back_unannounced(&mut decision, observed, announced);
     }
@@ -225,6 +239,7 @@ pub(crate) fn decide(
         decision.removals.clear();
         decision.patches.clear();
     }
+    decision.trials = situation.trials(&decision.waits);
     decision.losses = situation.losses(&classified, &decision.removals);
     if policy.surge.must_announce {
         decision.wants_surge = decision.patches.iter().any(PodPatch::isolates);

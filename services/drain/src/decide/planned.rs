@@ -8,6 +8,7 @@ use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
 
 use super::classes::ClassifiedPod;
 use super::{PodRemoval, Situation};
+use crate::read::JobFate;
 
 impl Situation<'_> {
     pub(crate) fn plan(&self, pod: &Pod, class: &Class) -> PlannedPod {
@@ -22,6 +23,15 @@ impl Situation<'_> {
         let budgets = self.observed.budgets.iter();
         let budgets = budgets.filter(|budget| may_be_held && budget.selects(pod));
         let lost_volumes = interrupted.then(|| pod::empty_dirs(pod));
+        let job = self.observed.jobs.of(pod).filter(|_| interrupted);
+        let why = match (class.basis.to_string(), job) {
+            (basis, Some(JobFate::Unknown)) if basis.is_empty() => {
+                "its Job cannot be read, and may fail".to_owned()
+            }
+            (basis, _) => basis,
+        };
+        let is_not_recreated =
+            interrupted && class::is_lost_for_good(pod, &self.observed.surroundings);
         PlannedPod {
             budgets: budgets.map(|budget| budget.object.clone()).collect(),
             held_by_budget: may_be_held && self.is_held(pod),
@@ -29,9 +39,9 @@ impl Situation<'_> {
             owner: pod::workload(pod),
             action: action.into(),
             order: class.order,
-            why: class.basis.to_string(),
+            why,
             lost_volumes: lost_volumes.unwrap_or_default(),
-            lost_for_good: interrupted && class::is_lost_for_good(pod, &self.observed.surroundings),
+            lost_for_good: is_not_recreated || job == Some(JobFate::Fails),
             ..PlannedPod::default()
         }
     }

@@ -13,6 +13,7 @@ use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
 use offramp_kinds::marks::surge;
+use offramp_kinds::node::NodeExt;
 use offramp_kinds::{deletion_time, is_deleting, reference, time};
 
 use super::classes::ClassifiedPod;
@@ -26,13 +27,15 @@ const LOST_NODE_GRACE: u32 = 1;
 /// interval over a slow link too.
 const FIRST_SIGNAL_AFTER: Duration = Duration::from_secs(18);
 const SIGNAL_INTERVAL: Duration = Duration::from_secs(20);
+/// From the end of a pod's grace period. The answer is then known by the time that the pod counts as stuck.
+const FIRST_TRIAL_AFTER: Duration = Duration::from_secs(20);
 
 impl Situation<'_> {
     pub(super) fn decide_pods(&self, classified: &[ClassifiedPod]) -> Decision {
         let is_due = |class: &Class| class.behavior != DrainBehavior::Skip;
         let mut due: Vec<_> = classified.iter().filter(|it| is_due(&it.1)).collect();
         let is_out_of_time = is_used_up(self.policy.drain_timeout, self.memory.evicting_time);
-        let gives_up = self.policy.leave_remaining_pods || is_out_of_time;
+        let gives_up = self.gives_up();
         let left = classified.iter().filter(|(_, class)| {
             matches!(class.basis, Basis::Finished | Basis::Returned) || (gives_up && is_due(class))
         });
@@ -53,6 +56,7 @@ impl Situation<'_> {
             let (removal, wait) = if self.is_fencing() {
                 self.fence(pod)
             } else if class.order == first {
+                decision.first_group.push(reference(&**pod));
                 self.drain_or_surge(entry, &deadlines, &mut decision)
             } else if is_deleting(&**pod) {
                 (None, Wait::Terminating)
@@ -78,6 +82,21 @@ impl Situation<'_> {
         decision.removals.retain(|removal| self.may_send(removal));
         self.keep_within_budgets(&mut decision.removals);
         decision
+    }
+
+    /// A pod goes when its kubelet deletes it. If a working kubelet has not, only a dry run can show that admission refuses.
+    pub(crate) fn trials(&self, waits: &[(Arc<Pod>, Wait)]) -> Vec<Arc<Pod>> {
+        let is_due = |pod: &Pod| {
+            let is_late = |end| time::elapsed(end, self.now) >= FIRST_TRIAL_AFTER;
+            deletion_time(pod).is_some_and(is_late)
+                && !granted_grace(pod).is_zero()
+                && self.observed.node.is_ready()
+                && self.memory.may_try_deletion(pod, self.now)
+        };
+        let due = waits
+            .iter()
+            .filter(|(pod, wait)| matches!(wait, Wait::Terminating) && is_due(pod));
+        due.map(|(pod, _)| pod.clone()).collect()
     }
 
     /// Drops the evictions that their budgets have no room for, beside those under way.
@@ -166,7 +185,9 @@ impl Situation<'_> {
         if let Some(cut) = deadlines.cut_grace(entry) {
             (removal.grace, removal.is_cut_by_deadline) = (Some(cut), true);
         }
-        let looping = self.returns_in_a_loop(pod).map(Wait::Returning);
+        let looping = self
+            .returns_in_a_loop(pod)
+            .map(|times| Wait::Returning(Some(times)));
 
         let Some(obstacle) = self.first_obstacle(entry) else {
             if !deadlines.is_pressing(entry)

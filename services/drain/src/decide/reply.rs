@@ -1,4 +1,4 @@
-//! What the API server said to a request to remove a pod, and how soon to send the next.
+//! What the API server said to a request to remove a pod or to change the Node, and how soon to send the next.
 //!
 //! No reply shows that a pod is gone. A webhook can turn an eviction into a dry run, or answer 404 for a pod
 //! that runs. So every reply has a next request, which is sent unless the watch shows the pod leaving first.
@@ -6,7 +6,8 @@
 use std::time::Duration;
 
 use kube::core::Status;
-use offramp_kinds::api::is_missing_right;
+use offramp_disruption::webhook::DownWebhook;
+use offramp_kinds::api::{is_denied_by_admission, is_missing_right, unreachable_webhook};
 
 /// kubectl's pause after a refusal.
 const USUAL_PAUSE: Duration = Duration::from_secs(5);
@@ -17,6 +18,8 @@ pub(crate) struct Reply {
     pub kind: ReplyKind,
     /// The server's message, or why there was no answer. It may be empty.
     pub message: String,
+    /// The webhook that could not be called, if that is why the request failed.
+    pub webhook: Option<DownWebhook>,
     retry_after: Duration,
 }
 
@@ -29,7 +32,7 @@ pub(crate) enum ReplyKind {
     NamespaceTerminating,
     /// By RBAC.
     Forbidden,
-    /// 429 or 500 from an operator that wants to move the pod itself, or because of several budgets.
+    /// 429 or 5xx from an operator that wants to move the pod itself, or because of several budgets.
     Deferred,
     /// 429 or 500 before any webhook has had its say: the server is busy, or the webhook is down.
     ServerUnavailable,
@@ -44,6 +47,7 @@ impl Reply {
         Self {
             kind,
             message: message.into(),
+            webhook: None,
             retry_after: Duration::ZERO,
         }
     }
@@ -53,15 +57,14 @@ impl Reply {
         let cause = |reason: &str| details?.causes.iter().find(|cause| cause.reason == reason);
         let budget = cause("DisruptionBudget");
         // These share their codes with others, and only the wording tells them apart.
-        let got_past_webhooks = ["denied the request", "more than one PodDisruptionBudget"]
-            .iter()
-            .any(|phrase| status.message.contains(phrase));
+        let got_past_webhooks = is_denied_by_admission(status)
+            || status.message.contains("more than one PodDisruptionBudget");
         let kind = match status.code {
             404 | 409 => ReplyKind::NotThere,
             429 if budget.is_some() => ReplyKind::HeldByBudget,
             403 if cause("NamespaceTerminating").is_some() => ReplyKind::NamespaceTerminating,
             403 if is_missing_right(status) => ReplyKind::Forbidden,
-            429 | 500 if got_past_webhooks => ReplyKind::Deferred,
+            429 | 500 | 502..=504 if got_past_webhooks => ReplyKind::Deferred,
             429 | 500 => ReplyKind::ServerUnavailable,
             502..=504 => ReplyKind::Unanswered,
             _ => ReplyKind::Denied,
@@ -72,8 +75,16 @@ impl Reply {
             message: budget
                 .map_or(&status.message, |cause| &cause.message)
                 .clone(),
+            webhook: unreachable_webhook(status).map(|name| DownWebhook {
+                name: name.to_owned(),
+                ..DownWebhook::default()
+            }),
             retry_after: Duration::from_secs(seconds.into()),
         }
+    }
+
+    pub(crate) fn is_from_admission(&self) -> bool {
+        self.webhook.is_some() || matches!(self.kind, ReplyKind::Denied | ReplyKind::Deferred)
     }
 
     /// The request got as far as the webhooks, so an operator that waits for one has seen it.
@@ -113,13 +124,13 @@ mod tests {
             (429, "Cannot evict pod", "DisruptionBudget", HeldByBudget),
             (
                 429,
-                "webhook denied the request: Eviction triggered evacuation",
+                "admission webhook \"a\" denied the request: Eviction triggered evacuation",
                 "",
                 Deferred,
             ),
             (
                 500,
-                "webhook denied the request: The pod will be rolled",
+                "admission webhook \"a\" denied the request: The pod will be rolled",
                 "",
                 Deferred,
             ),
@@ -135,7 +146,18 @@ mod tests {
                 "",
                 Forbidden,
             ),
-            (403, "admission webhook denied the request", "", Denied),
+            (
+                403,
+                "admission webhook \"a\" denied the request: you cannot evict this resource now",
+                "",
+                Denied,
+            ),
+            (
+                503,
+                "admission webhook \"a\" denied the request",
+                "",
+                Deferred,
+            ),
             (422, "ValidatingAdmissionPolicy denied request", "", Denied),
             (429, "Too many requests", "", ServerUnavailable),
             (500, "failed calling webhook", "", ServerUnavailable),

@@ -10,9 +10,10 @@ use offramp_disruption::deployment::RefusedCreation;
 use offramp_disruption::refusal::{self, Down, Held, Leaving, Refusal, Verdict};
 use offramp_disruption::remedies::{Leaver, PodAutoscaler};
 use offramp_disruption::{budget::Budget, eligibility::Terms, pod};
+use offramp_kinds::patience::PAST_ITS_END;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, node::NodeExt, reference, time};
 
-use super::{Explainer, OVERDUE_AFTER};
+use super::Explainer;
 use crate::decide::Situation;
 use crate::request::SurgeSwitch;
 
@@ -195,7 +196,7 @@ impl Explainer<'_> {
         if let Some(deadline) = deletion_time(pod) {
             // A StatefulSet makes the replacement only once the pod is gone.
             let is_stateful = pod::controller(pod).is_some_and(|it| it.kind == "StatefulSet");
-            is_older(deadline, OVERDUE_AFTER).then_some(if is_stateful {
+            is_older(deadline, PAST_ITS_END).then_some(if is_stateful {
                 Down::Stuck
             } else {
                 Down::Ended

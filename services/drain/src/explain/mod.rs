@@ -1,8 +1,10 @@
 //! Turns a decision's waits into blockers that a person can act on. It does no I/O.
 //!
-//! Each wait gives one blocker. Some turn from `passing` to `lasting` once they have stood for too long.
+//! Each wait gives one blocker. `progress` times them, and one that has stood for too long needs a person.
 
+mod ahead;
 mod budgets;
+mod progress;
 mod requests;
 mod surges;
 mod volumes;
@@ -19,24 +21,29 @@ use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::capi::finalizer_blocker;
 use offramp_kinds::marks::LOAD_BALANCER_WAIT;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
-use offramp_kinds::{creation_time, deletion_time, kubectl, reference, time};
+use offramp_kinds::{creation_time, deletion_time, kubectl, patience, reference, time};
 
-pub(crate) use requests::{failing, pending};
+pub(crate) use progress::{WaitTimes, Waiting};
+pub(crate) use requests::{failing, pending, refused_change};
 pub(crate) use surges::stranded;
 
 use crate::decide::{Decision, LONG_SILENCE, Memory, Remark, Wait, granted_grace};
 use crate::read::{Observation, Peers};
 use crate::request::{Policy, SurgeSwitch};
 
-/// How long after a pod's deadline its kubelet, or a finalizer's controller, may reasonably still need.
-const OVERDUE_AFTER: Duration = Duration::from_secs(30);
-/// How long an operator gets to move its pod before a person is asked to look.
-const OPERATOR_PATIENCE: Duration = Duration::from_secs(300);
-const MAX_QUOTE_BYTES: usize = 1024;
+/// Whoever named a Cluster in the request is looking at the management cluster.
+fn reader(policy: &Policy) -> Reader {
+    match policy.surge.switch {
+        SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
+        _ => Reader::AtManagementCluster,
+    }
+}
 
-fn add_to_message(blocker: Blocker, addition: &str) -> Blocker {
-    let message = text::clip(&format!("{}{addition}", blocker.message), MAX_QUOTE_BYTES);
-    Blocker { message, ..blocker }
+pub(crate) fn with_owner(pod: &Pod, blocker: Blocker) -> Blocker {
+    Blocker {
+        owner: pod::workload(pod).map(|it| pod::top_owner(it, pod.labels())),
+        ..blocker
+    }
 }
 
 pub(crate) struct Explainer<'a> {
@@ -48,44 +55,81 @@ pub(crate) struct Explainer<'a> {
 }
 
 impl Explainer<'_> {
-    pub(crate) fn decision(&self, decision: &Decision) -> Vec<Blocker> {
-        let mut blockers = self.waits(&decision.waits, &decision.remarks);
-        blockers.extend(decision.node_change.map(|change| self.node_change(change)));
-        blockers.extend(decision.volumes.iter().map(|held| self.volume(held)));
+    /// The blockers of a live drain. Each passes through `times`, so none says for ever that waiting can help.
+    pub(crate) fn decision(&self, decision: &Decision, times: &mut WaitTimes) -> Vec<Blocker> {
+        let mut waits = self.waits(&decision.waits, &decision.remarks);
+        for Waiting { blocker, .. } in &mut waits {
+            blocker
+                .since
+                .get_or_insert(time::to_proto(self.memory.start));
+        }
+        if self.memory.node_refusal().is_some() {
+            // No pod moves until the Node has changed, so these waits have not begun. A request that seemed to hang
+            // would even count as drain's own fault.
+            use BlockerReason::*;
+            let moves = [
+                RequestPending,
+                BudgetSpent,
+                WaitingForOperator,
+                WaitingForReplacement,
+            ];
+            waits.retain(|it| !moves.contains(&it.blocker.reason()));
+        }
+        waits.extend(decision.node_change.map(|change| self.node_change(change)));
+        waits.extend(decision.volumes.iter().map(|held| self.volume(held)));
         if decision.stage == DrainStage::WaitingForLoadBalancers {
-            blockers.push(self.load_balancers());
+            waits.push(self.load_balancers());
         }
-        blockers
+        ahead::follow(times.judge(waits, self.now), &decision.first_group)
     }
 
-    /// Whoever named a Cluster in the request is looking at the management cluster.
-    fn reader(&self) -> Reader {
-        match self.policy.surge.switch {
-            SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
-            _ => Reader::AtManagementCluster,
-        }
-    }
-
-    pub(crate) fn waits(
+    /// A preview has no past of its own. So a wait on a budget is dated from the last progress that the cluster shows, and
+    /// one of which the cluster shows no start is left for the caller to date.
+    pub(crate) fn preview(
         &self,
         waits: &[(Arc<Pod>, Wait)],
         remarks: &BTreeMap<String, Remark>,
     ) -> Vec<Blocker> {
+        let date = |it: Waiting| match (it.blocker.reason(), it.progress) {
+            (BlockerReason::BudgetSpent | BlockerReason::WaitingForOperator, Some(progress)) => it
+                .blocker
+                .with_since(Some(time::to_proto(progress.min(self.now)))),
+            _ => it.blocker,
+        };
+        let blockers = self.waits(waits, remarks).into_iter().map(date);
+        ahead::follow(blockers.collect(), &[])
+    }
+
+    fn reader(&self) -> Reader {
+        reader(self.policy)
+    }
+
+    fn waits(
+        &self,
+        waits: &[(Arc<Pod>, Wait)],
+        remarks: &BTreeMap<String, Remark>,
+    ) -> Vec<Waiting> {
+        let mut shared = progress::SharedProgress::new();
         let explain = |(pod, wait): &(Arc<Pod>, Wait)| {
             let remark = remarks.get(pod::uid(pod));
             let blocker = self.wait(pod, wait, remark == Some(&Remark::Offer));
-            self.with_owner_and_since(pod, surges::with_remark(pod, blocker, remark))
+            let blocker = with_owner(pod, surges::with_remark(pod, blocker, remark));
+            let webhook = self
+                .memory
+                .last_answer(pod)
+                .and_then(|last| last.reply.webhook.as_ref());
+            if webhook.is_some() && blocker.reason() == BlockerReason::EvictionRefused {
+                return Waiting {
+                    limit: Some(patience::WEBHOOK_DOWN),
+                    ..blocker.into()
+                };
+            }
+            Waiting {
+                progress: self.progress(pod, wait, &mut shared),
+                ..blocker.into()
+            }
         };
         waits.iter().map(explain).collect()
-    }
-
-    pub(crate) fn with_owner_and_since(&self, pod: &Pod, blocker: Blocker) -> Blocker {
-        let since = blocker.since.or(Some(time::to_proto(self.memory.start)));
-        Blocker {
-            owner: pod::workload(pod).map(|it| pod::top_owner(it, pod.labels())),
-            since,
-            ..blocker
-        }
     }
 
     fn wait(&self, pod: &Pod, wait: &Wait, offers_surge: bool) -> Blocker {
@@ -108,7 +152,15 @@ impl Explainer<'_> {
                     Basis::Rule(name) => Some(ObjectRef::named("MachineDrainRule", name)),
                     _ => None,
                 };
-                Blocker::passing(BlockerReason::WaitingForCompletion, object, message)
+                let blocker = match pod::runs_for_ever(pod) {
+                    true => Blocker::lasting(
+                        BlockerReason::WaitingForCompletion,
+                        object,
+                        message + ", and its restartPolicy is Always",
+                    ),
+                    false => Blocker::passing(BlockerReason::WaitingForCompletion, object, message),
+                };
+                blocker
                     .with_causes(cause)
                     .with_remedy(self.completion_remedy(pod, basis))
             }
@@ -142,8 +194,8 @@ impl Explainer<'_> {
             }
             Wait::Returning(times) => {
                 let owner = pod::workload(pod).map_or("something".to_owned(), |it| it.to_string());
-                let message =
-                    format!("{owner} has put a pod back on the cordoned Node {times} times");
+                let times = times.map(|it| format!(" {it} times")).unwrap_or_default();
+                let message = format!("{owner} has put a pod back on the cordoned Node{times}");
                 Blocker::lasting(BlockerReason::PodKeepsReturning, object, message)
                     .with_remedy(self.returning_remedy(pod))
             }
@@ -154,9 +206,15 @@ impl Explainer<'_> {
         let deadline = deletion_time(pod).unwrap_or(self.now);
         let grace = granted_grace(pod);
         let (object, grace_text) = (reference(pod), time::brief(grace));
-        let overdue = time::elapsed(deadline, self.now) > OVERDUE_AFTER;
+        let overdue = time::elapsed(deadline, self.now) >= patience::PAST_ITS_END;
         let has_stopped = grace.is_zero() || pod::is_finished(pod) || self.now > deadline;
-        let blocker = if has_stopped && !pod.finalizers().is_empty() {
+        let refusal = self
+            .memory
+            .deletion_refusal(pod)
+            .filter(|_| overdue && !grace.is_zero());
+        let blocker = if let Some(reply) = refusal {
+            self.refused_end(pod, reply)
+        } else if has_stopped && !pod.finalizers().is_empty() {
             Blocker {
                 waiting_can_help: !overdue,
                 ..finalizer_blocker(pod, pod.finalizers())
@@ -192,13 +250,17 @@ impl Explainer<'_> {
         blocker.with_since(since.map(time::to_proto))
     }
 
-    fn load_balancers(&self) -> Blocker {
-        let wait = time::brief(self.policy.load_balancer_wait.unwrap_or_default());
-        let message = format!("load balancers get {wait} to drop the Node");
+    fn load_balancers(&self) -> Waiting {
+        let wait = self.policy.load_balancer_wait.unwrap_or_default();
+        let message = format!("load balancers get {} to drop the Node", time::brief(wait));
         let remedy = format!("Wait, or lower the Cluster's annotation {LOAD_BALANCER_WAIT}.");
         let node = reference(&*self.observed.node);
-        Blocker::passing(BlockerReason::LoadBalancerWait, node, message)
+        let blocker = Blocker::passing(BlockerReason::LoadBalancerWait, node, message)
             .with_remedy(remedy)
-            .with_since(self.memory.pods_gone.map(time::to_proto))
+            .with_since(self.memory.pods_gone.map(time::to_proto));
+        Waiting {
+            progress: self.memory.pods_gone.map(|gone| time::later(gone, wait)),
+            ..blocker.into()
+        }
     }
 }

@@ -9,7 +9,7 @@ use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
 use offramp_kinds::{reference, time};
 
-use super::{Explainer, add_to_message, failing, pending};
+use super::{Explainer, failing, pending};
 use crate::decide::{Remark, SurgeWait, why_unavailable};
 
 pub(crate) fn stranded((pod, why): &(Arc<Pod>, String)) -> Blocker {
@@ -70,7 +70,7 @@ pub(super) fn with_remark(pod: &Pod, blocker: Blocker, remark: Option<&Remark>) 
     let cause = blocker.causes.first();
     let is_about_budget = cause.is_some_and(|it| it.kind == "PodDisruptionBudget");
     match remark {
-        Some(Remark::Cannot(why)) => add_to_message(blocker, &format!(". It cannot surge: {why}")),
+        Some(Remark::Cannot(why)) => blocker.with_addition(&format!(". It cannot surge: {why}")),
         // The CLI and Events report a lasting blocker only once. So it is held back until it is known whether its
         // remedy should offer surge.
         Some(Remark::MayOffer) if is_about_budget && !blocker.waiting_can_help => {

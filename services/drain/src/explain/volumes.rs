@@ -3,16 +3,16 @@
 use offramp::BlockerReason::{MissingPermission, VolumeAttached};
 use offramp::{Blocker, ObjectRef};
 use offramp_disruption::pod;
-use offramp_kinds::{is_deleting, kubectl, reference, time};
+use offramp_kinds::{is_deleting, kubectl, patience, reference, time};
 
-use super::Explainer;
+use super::{Explainer, Waiting};
 use crate::decide::HeldVolume;
 
 const GRANT_THE_RIGHT: &str = "Grant that right, so that volumes of pods that stay are not waited for; \
                                or pass --skip-volume-wait.";
 
 impl Explainer<'_> {
-    pub(super) fn volume(&self, held: &HeldVolume) -> Blocker {
+    pub(super) fn volume(&self, held: &HeldVolume) -> Waiting {
         let claim = held.claim.as_ref();
         let claim = claim.map(|it| ObjectRef::new("PersistentVolumeClaim", &it.0, &it.1));
         let attachment = held.attachment.as_deref();
@@ -55,10 +55,15 @@ impl Explainer<'_> {
             .with_remedy(remedy)
             .with_causes(causes.into_iter().flatten())
             .with_since(self.memory.pods_gone.map(time::to_proto));
-        Blocker {
-            owner: claim,
-            waiting_can_help: user.is_none(),
-            ..blocker
+        Waiting {
+            blocker: Blocker {
+                owner: claim,
+                waiting_can_help: user.is_none(),
+                ..blocker
+            },
+            // A volume that cannot be read may detach all the same.
+            limit: patience::of(VolumeAttached),
+            progress: None,
         }
     }
 }

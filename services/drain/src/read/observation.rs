@@ -10,6 +10,8 @@ use offramp::Failure;
 use offramp_clusters::HashSelector;
 use offramp_disruption::{budget::Budget, class::Surroundings};
 
+use crate::read::JobFates;
+
 /// A namespace and a name.
 pub(crate) type Key = (String, String);
 
@@ -22,6 +24,7 @@ pub(crate) struct Observation {
     /// Those of this Node.
     pub attachments: Vec<Arc<VolumeAttachment>>,
     pub surroundings: Arc<Surroundings>,
+    pub jobs: JobFates,
     pub details: Arc<Details>,
     /// By UID, the pods that this replica's drains are isolating, each with the version that is patched.
     pub isolating: BTreeMap<String, Option<u64>>,

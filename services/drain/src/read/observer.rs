@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use futures::future::try_join_all;
+use futures::{FutureExt, future::try_join_all};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::{policy::v1::PodDisruptionBudget, storage::v1::VolumeAttachment};
 use kube::ResourceExt;
@@ -15,7 +15,7 @@ use offramp_disruption::class::{self, Surroundings};
 use offramp_disruption::{budget::Budget, pod, rules::Rules};
 use offramp_kinds::{api::Readable, reference};
 
-use crate::read::{DetailReader, Key, Observation};
+use crate::read::{DetailReader, JobFates, Key, Observation};
 use crate::request::node_not_found;
 
 pub(crate) struct Observer {
@@ -24,6 +24,7 @@ pub(crate) struct Observer {
     pods: Mirrored<Pod>,
     budgets: Mirrored<PodDisruptionBudget>,
     attachments: Mirrored<VolumeAttachment>,
+    jobs: JobFates,
     pub surroundings: SurroundingsReader,
     pub details: DetailReader,
 }
@@ -39,6 +40,7 @@ impl Observer {
             pods,
             budgets,
             attachments,
+            jobs: JobFates::default(),
             surroundings: SurroundingsReader::default(),
             details: DetailReader::new(workload.clone()),
             workload,
@@ -60,10 +62,11 @@ impl Observer {
         tokio::try_join!(self.nodes.synced(), self.pods.synced())?;
         let node = self.current(target).await?;
         let pods = self.pods.objects();
-        let (surroundings, budgets, may_see_attachments) = tokio::try_join!(
+        let (surroundings, budgets, may_see_attachments, ()) = tokio::try_join!(
             self.surroundings.read(&self.workload.view, &pods),
             budgets_for(&self.budgets, &pods),
             is_allowed(&self.attachments),
+            self.jobs.read(&self.workload.view, &pods).map(Ok),
         )?;
         let attachments = may_see_attachments.then(|| self.attachments.objects());
         Ok(Observation {
@@ -72,6 +75,7 @@ impl Observer {
             budgets,
             attachments: attachments.unwrap_or_default(),
             surroundings,
+            jobs: self.jobs.clone(),
             details: Arc::new(self.details.known()),
             isolating: BTreeMap::new(),
         })

@@ -115,6 +115,20 @@ pub(crate) fn duration_setting(cluster: &Cluster, annotation: &str) -> Option<Du
 }
 
 impl Subject {
+    /// Whether the Node's Machine is being deleted.
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.machine
+            .as_ref()
+            .is_some_and(offramp_kinds::is_deleting)
+    }
+
+    /// How long load balancers get to drop a Node whose Machine is deleted. None without a Cluster.
+    pub(crate) fn load_balancer_wait(&self) -> Option<Duration> {
+        Some(
+            duration_setting(self.cluster.as_ref()?, marks::LOAD_BALANCER_WAIT).unwrap_or_default(),
+        )
+    }
+
     /// Reads the management cluster first, so that its errors are never hidden by a silent workload API.
     ///
     /// Calls about Machines come in bulk, so they share what they can. But no pod is evicted under rules that

@@ -33,10 +33,11 @@ impl Run {
     }
 
     /// Stores the answer for the stream's next heartbeat. That the drain is still reading is not worth a message.
-    pub(super) fn publish_quietly(&self) {
+    pub(super) fn publish_quietly(&mut self) {
+        let answer = self.answer();
         if let Some(progress) = &self.progress {
             progress.send_if_modified(|shown| {
-                *shown = Some(self.answer());
+                *shown = Some(answer);
                 false
             });
         }
@@ -52,16 +53,26 @@ impl Run {
             _ if self.last_health != DrainHealth::Working || self.outage.is_some() => {
                 self.memory.stalled_time += passed
             }
+            // No pod has been asked to leave, so a hard deadline does not run. A timeout does, as Cluster API's would.
+            Some(DrainStage::Evicting)
+                if self.memory.node_refusal().is_some() && self.policy.drain_timeout.is_none() =>
+            {
+                self.memory.stalled_time += passed
+            }
             Some(DrainStage::Evicting) => self.memory.evicting_time += passed,
             Some(DrainStage::WaitingForVolumes) => self.memory.volume_wait_time += passed,
             _ => {}
         }
     }
 
-    pub(super) fn answer(&self) -> DrainResponse {
+    pub(super) fn answer(&mut self) -> DrainResponse {
+        let mut blockers = self.blockers();
         let mut answer = DrainResponse {
             node: self.target.node.clone(),
-            checkpoint: Some(self.memory.checkpoint()),
+            checkpoint: Some(
+                self.wait_times
+                    .add_to(self.memory.checkpoint(), self.clock.now()),
+            ),
             removed: self.removed.clone(),
             losses: self.losses.clone(),
             api_reached: self.api_reached,
@@ -86,7 +97,6 @@ impl Run {
             answer.wants_surge = decision.wants_surge;
         }
         answer.set_stage(self.end.unwrap_or(answer.stage()));
-        let mut blockers = self.blockers();
         if self.policy.only_ends_surges
             && let Some((_, decision)) = &self.latest
         {
@@ -97,36 +107,40 @@ impl Run {
         answer
     }
 
-    fn blockers(&self) -> Vec<Blocker> {
-        let node = request::node_ref(&self.target);
-        if let Some(outage) = &self.outage {
-            return vec![outage.to_blocker(node)];
-        }
-        let awaited = match &self.latest {
+    fn blockers(&mut self) -> Vec<Blocker> {
+        let (node, now) = (request::node_ref(&self.target), self.clock.now());
+        let pending = |awaited| explain::pending(node.clone(), awaited).into();
+        let waiting = match (&self.outage, &self.latest) {
+            (Some(outage), _) => outage.to_blocker(node).into(),
             _ if self.end.is_some() => return Vec::new(),
-            None if !self.management_reached => "the management API has not answered yet",
-            None if !self.api_reached => "the cluster's API has not answered yet",
-            None if self.cordon_only => "the cordon has not been answered yet",
-            None => "the Node's pods are still being read",
-            Some(_) if self.is_watch_behind => {
+            (_, None) if !self.management_reached => {
+                pending("the management API has not answered yet")
+            }
+            (_, None) if !self.api_reached => pending("the cluster's API has not answered yet"),
+            (_, None) if self.cordon_only => match self.memory.node_refusal() {
+                Some((change, reply)) => explain::refused_change(node, change, reply, &self.policy),
+                None => pending("the cordon has not been answered yet"),
+            },
+            (_, None) => pending("the Node's pods are still being read"),
+            _ if self.is_watch_behind => {
                 let message = "the API server lists a pod on the Node that its watch has not shown";
-                return vec![explain::failing(node, message)];
+                explain::failing(node, message).into()
             }
-            Some((_, decision)) if decision.stage == DrainStage::Drained => {
-                "the API server has yet to confirm that the Node is empty"
+            (_, Some((_, decision))) if decision.stage == DrainStage::Drained => {
+                pending("the API server has yet to confirm that the Node is empty")
             }
-            Some((observed, decision)) => {
+            (_, Some((observed, decision))) => {
                 let explainer = Explainer {
                     observed,
                     policy: &self.policy,
                     memory: &self.memory,
                     peers: &self.peers.peers(),
-                    now: self.clock.now(),
+                    now,
                 };
-                return explainer.decision(decision);
+                return explainer.decision(decision, &mut self.wait_times);
             }
         };
-        vec![explain::pending(node, awaited)]
+        self.wait_times.judge_without_view(waiting, now)
     }
 
     fn stages(&self, decision: &Decision) -> Vec<StageStart> {

@@ -19,14 +19,15 @@ use offramp::drain::v1::{
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::api_timed_out;
-use offramp_kinds::{is_deleting, marks, node::NodeExt, time};
+use offramp_kinds::{node::NodeExt, time};
 use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
 
 pub(crate) use self::end_surges::end_surges;
 use self::wait_spans::WaitSpans;
-use crate::act;
-use crate::decide::{Decision, Memory, NodeChange};
+use crate::act::{self, Effect};
+use crate::decide::{Decision, Memory, NodeChange, NodeWrite};
+use crate::explain::WaitTimes;
 use crate::read::{Observation, Observer, PeerWatches};
 use crate::request::{self, Clock, Management, Policy, Purpose, Subject, management_too_slow};
 
@@ -56,6 +57,7 @@ struct Run {
 
     clock: Clock,
     memory: Memory,
+    wait_times: WaitTimes,
     writes: JoinSet<writes::FinishedWrite>,
     removed: Vec<RemovedPod>,
     losses: Vec<PlannedPod>,
@@ -99,6 +101,7 @@ impl Run {
             has_settings: request.settings.is_some(),
             progress,
             clock,
+            wait_times: WaitTimes::resume(request.checkpoint.as_ref(), now)?,
             memory: Memory::resume(request.checkpoint, now)?,
             last_view: now,
             last_health: DrainHealth::WaitingForApi,
@@ -164,7 +167,7 @@ impl Run {
             self.outage = None;
             self.publish_quietly();
             if !subject.node.is_cordoned() {
-                act::change_node(&subject.workload, &subject.node, NodeChange::Cordon).await?;
+                Box::pin(self.cordon(&subject)).await?;
             }
             self.end = Some(DrainStage::Cordoned);
             return Ok(work::LoopExit::Done);
@@ -175,6 +178,20 @@ impl Run {
             None => Observer::start(subject.workload.clone(), &self.target.node).await,
         };
         Box::pin(self.work(management, subject, observer)).await
+    }
+
+    /// Repeats the cordon for as long as admission refuses it.
+    async fn cordon(&mut self, Subject { workload, node, .. }: &Subject) -> Result<(), Failure> {
+        let mut write = NodeWrite::new(NodeChange::Cordon, self.clock.now());
+        while let Some(refusal) =
+            act::change_node(workload, node, write.change, Effect::Real).await?
+        {
+            write.refusal = Some(refusal);
+            self.memory.node_write = Some(write.clone());
+            self.publish();
+            tokio::time::sleep(writes::REPEAT_PATCH_AFTER).await;
+        }
+        Ok(())
     }
 
     fn purpose(&self) -> Purpose {
@@ -207,10 +224,9 @@ impl Run {
             .surge
             .apply_subject(subject, &self.target, self.has_settings);
         if !self.has_settings {
-            let leaving = cluster.filter(|_| subject.machine.as_ref().is_some_and(is_deleting));
-            self.policy.load_balancer_wait = leaving.map(|cluster| {
-                request::duration_setting(cluster, marks::LOAD_BALANCER_WAIT).unwrap_or_default()
-            });
+            self.policy.load_balancer_wait = subject
+                .load_balancer_wait()
+                .filter(|_| subject.is_leaving());
         }
         Ok(())
     }

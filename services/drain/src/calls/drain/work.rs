@@ -86,7 +86,9 @@ impl Run {
                 }
             }
             let silent_for = published.get_or_insert_with(Instant::now).elapsed();
-            let awaits_reads = decision.awaits_deployments() || self.peers.awaits_remedy();
+            let awaits_reads = decision.awaits_deployments()
+                || self.peers.awaits_remedy()
+                || self.memory.awaits_trial();
             if !awaits_reads || silent_for >= LONGEST_WAIT_FOR_READS {
                 self.publish();
                 published = Some(Instant::now());

@@ -11,17 +11,18 @@ use offramp_kinds::{reference, time};
 use tracing::Instrument;
 
 use super::Run;
-use crate::act;
+use crate::act::{self, Effect};
 use crate::decide::{Decision, NodeChange, NodeWrite, PatchOutcome, PodRemoval, Reply};
 use crate::read::Observation;
 
 /// How long the watch gets to show a patch of the Node before it is sent again.
-const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
+pub(super) const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
 
 pub(super) enum FinishedWrite {
     Pod(PodRemoval, Result<Option<Reply>, Failure>),
     Patch(Arc<Pod>, PatchOutcome),
-    Node(NodeChange, Result<(), Failure>),
+    Trial(Arc<Pod>, Option<Reply>),
+    Node(NodeChange, Result<Option<Reply>, Failure>),
 }
 
 impl Run {
@@ -36,17 +37,17 @@ impl Run {
         let last = self.memory.node_write.take();
         if let Some(change) = decision.node_change {
             let last = last.filter(|last| last.change == change);
-            let write = self.memory.node_write.insert(last.unwrap_or(NodeWrite {
-                change,
-                since: now,
-                next_at: Some(now),
-                replies: 0,
-                error: None,
-            }));
+            let write = self
+                .memory
+                .node_write
+                .insert(last.unwrap_or(NodeWrite::new(change, now)));
             if write.next_at.take_if(|next| *next <= now).is_some() {
                 let (workload, node) = (workload.clone(), observed.node.clone());
                 let request = async move {
-                    FinishedWrite::Node(change, act::change_node(&workload, &node, change).await)
+                    FinishedWrite::Node(
+                        change,
+                        act::change_node(&workload, &node, change, Effect::Real).await,
+                    )
                 };
                 self.writes.spawn(request.in_current_span());
             }
@@ -61,13 +62,22 @@ impl Run {
             let span = tracing::info_span!("surge", otel.name = name, offramp.object = %reference(&*patch.pod));
             let workload = workload.clone();
             let request = async move {
-                let outcome = act::patch_pod(&workload, &patch).await;
+                let outcome = act::patch_pod(&workload, &patch, Effect::Real).await;
                 if outcome != PatchOutcome::Applied {
                     workload.isolating.lock().invalidate(pod::uid(&patch.pod));
                 }
                 FinishedWrite::Patch(patch.pod, outcome)
             };
             self.writes.spawn(request.instrument(span));
+        }
+        for pod in decision.trials.iter().cloned() {
+            self.memory.trial_sent(&pod);
+            let workload = workload.clone();
+            let request = async move {
+                let refusal = act::try_final_deletion(&workload, &pod).await;
+                FinishedWrite::Trial(pod, refusal)
+            };
+            self.writes.spawn(request.in_current_span());
         }
         for removal in decision.removals.iter().cloned() {
             self.memory.sent(&removal, now);
@@ -102,15 +112,25 @@ impl Run {
                 self.memory.surges.answered(&pod, outcome, now);
                 Ok(())
             }
+            FinishedWrite::Trial(pod, refusal) => {
+                self.memory.trial_answered(&pod, refusal, now);
+                Ok(())
+            }
             FinishedWrite::Node(change, result) => {
+                let refusal = result.clone().unwrap_or_default();
+                self.memory.refused_change = refusal.as_ref().map(|_| change);
                 let write = self.memory.node_write.as_mut();
                 if let Some(write) = write.filter(|write| write.change == change) {
-                    write.replies = write.replies.saturating_add(1);
+                    // Only a patch that was accepted can fail to show, so a refusal is not counted.
+                    write.replies = write.replies.saturating_add(refusal.is_none().into());
                     write.next_at = Some(time::later(now, REPEAT_PATCH_AFTER));
+                    write.refusal = refusal;
                     write.error = result.clone().err().map(|failure| failure.message);
                 }
                 // An error that may pass is shown as a blocker, and the patch is repeated.
-                result.or_else(|it| if it.is_transient() { Ok(()) } else { Err(it) })
+                result
+                    .map(drop)
+                    .or_else(|it| if it.is_transient() { Ok(()) } else { Err(it) })
             }
         }
     }

@@ -5,6 +5,7 @@
 //! blocker. One that stops answering halfway gives an error, so that half a preview cannot pass for a whole one.
 
 mod budget_index;
+mod dry_runs;
 mod forecast;
 mod many;
 mod nodes;
@@ -47,6 +48,7 @@ pub(crate) async fn preview(
             .apply_subject(&subject, &target, request.target_from_machine);
         let workload = subject.workload.clone();
         let mut previewer = Previewer::new(workload.clone(), request.server_dry_run);
+        previewer.is_for_deletion = target.machine.is_some();
         let looking = Box::pin(previewer.preview(vec![(subject, policy)]));
         if request.skip_forecast {
             return Ok((looking.await?, None));

@@ -4,42 +4,60 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt, future::try_join_all, stream};
+use futures::{StreamExt, TryStreamExt, future::join_all, stream};
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainResponse, SurgeMode, SurgePlan};
-use offramp::{Blocker, ErrorReason, Failure};
+use offramp::drain::v1::{
+    PlannedPod, PodAction, PreviewDrainResponse, RemovalMethod, SurgeMode, SurgePlan,
+};
+use offramp::{Blocker, Failure};
 use offramp_clusters::WorkloadCluster;
-use offramp_disruption::budget::{self, BudgetRuling};
 use offramp_disruption::pod;
 use offramp_forecast::DrainStyle;
-use offramp_kinds::{
-    capi::DrainBehavior, creation_time, is_deleting, node::NodeExt, reference, time,
-};
+use offramp_kinds::capi::{DeletionStage, DrainBehavior, Machine};
+use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt};
+use offramp_kinds::{creation_time, is_deleting, is_true, marks, reference, time};
 
+use super::dry_runs::{self, Writes};
 use super::{budget_index::BudgetIndex, forecast::NodePreview};
 use crate::act;
-use crate::decide::{Memory, Remark, ReplyKind, Situation, Wait, refusing_budgets};
-use crate::explain::Explainer;
+use crate::decide::{
+    Memory, NodeChange, PatchOutcome, PodPatch, Remark, Situation, Wait, refusing_budgets,
+};
+use crate::explain::{self, Explainer};
 use crate::read::{
-    DetailReader, Observation, PeerWatches, Peers, SurroundingsReader, Wanted, budgets_for,
+    DetailReader, JobFates, Observation, PeerWatches, Peers, SurroundingsReader, Wanted,
+    budgets_for,
 };
 use crate::request::{Policy, Subject};
 
 pub(super) const PREVIEWS_AT_ONCE: usize = 8;
+/// Cluster API evicts every 20 s. So a pod that is this much younger than the cordon is not the first to come back.
+const RETURNED_AFTER: Duration = Duration::from_secs(30);
 
 pub(super) struct Previewer {
     workload: Arc<WorkloadCluster>,
     deployments: DetailReader,
     server_dry_run: bool,
+    /// The previews are of the drains that deleting the Nodes' Machines would bring.
+    pub is_for_deletion: bool,
 }
 
 struct ObservedNode {
     observed: Observation,
     policy: Policy,
     memory: Memory,
+    /// The drain would label the Node for its load balancers.
+    would_label: bool,
+    /// The drain would fence the Node once its instance is proven to be off.
+    may_fence: bool,
+    /// Set while Cluster API drains the Node by itself: when it began.
+    cluster_api_start: Option<Timestamp>,
+    /// Dry runs of surge's patches that failed, and were not refused.
+    failed_patches: Vec<Blocker>,
 }
 
 /// What the drain of one Node would do with each pod.
@@ -48,7 +66,8 @@ struct Plan {
     pods: Vec<PlannedPod>,
     waits: Vec<(Arc<Pod>, Wait)>,
     remarks: BTreeMap<String, Remark>,
-    to_evict: Vec<Arc<Pod>>,
+    writes: Writes,
+    isolations: Vec<PodPatch>,
 }
 
 impl Previewer {
@@ -58,6 +77,7 @@ impl Previewer {
             workload,
             deployments,
             server_dry_run,
+            is_for_deletion: false,
         }
     }
 
@@ -67,8 +87,9 @@ impl Previewer {
         subjects: Vec<(Subject, Policy)>,
     ) -> Result<Vec<NodePreview>, Failure> {
         let budgets = self.workload.view.budgets();
+        let is_for_deletion = self.is_for_deletion;
         let observing = stream::iter(subjects)
-            .map(observe)
+            .map(|it| observe(it, is_for_deletion))
             .buffered(PREVIEWS_AT_ONCE);
         let mut nodes: Vec<_> = observing.try_collect().await?;
         let pods: Vec<_> = nodes
@@ -80,6 +101,11 @@ impl Previewer {
             observed.budgets = budgets.for_pods(&observed.pods);
         }
         self.read_deployments(&mut nodes).await;
+        if self.server_dry_run {
+            for nodes in nodes.chunks_mut(PREVIEWS_AT_ONCE) {
+                join_all(nodes.iter_mut().map(|it| it.try_ahead(&self.workload))).await;
+            }
+        }
 
         let plans: Vec<_> = nodes.iter().map(ObservedNode::plan).collect();
         let mut watches = PeerWatches::default();
@@ -116,12 +142,37 @@ impl Previewer {
 }
 
 /// A preview says nothing about volumes, so it reads none.
-async fn observe((subject, policy): (Subject, Policy)) -> Result<ObservedNode, Failure> {
+async fn observe(
+    (subject, policy): (Subject, Policy),
+    is_for_deletion: bool,
+) -> Result<ObservedNode, Failure> {
+    // Cluster API's own drain only cordons and evicts.
+    let is_offramps = !policy.surge.is_ruled_out;
+    let is_draining = |it: &&Machine| {
+        !is_offramps && is_deleting(*it) && it.deletion_stage() == DeletionStage::Draining
+    };
+    let machine = subject.machine.as_ref().filter(is_draining);
+    let cluster_api_start = machine.and_then(Machine::deletion_progress_time);
+    let would_label = is_offramps
+        && (is_for_deletion || subject.is_leaving())
+        && subject.cluster.is_some()
+        && !subject
+            .node
+            .labels()
+            .contains_key(EXCLUDE_FROM_LOAD_BALANCERS);
+    let allows_fencing = subject
+        .cluster
+        .as_ref()
+        .is_some_and(|it| is_true(it, marks::FENCING));
+    let may_fence = is_offramps && is_for_deletion && allows_fencing && !subject.node.is_ready();
     let view = &subject.workload.view;
     let pods = view.pods_on(&subject.node.name_any()).await?;
     let mut surroundings = SurroundingsReader::default();
     surroundings.set_rules(subject.rules);
+    let mut jobs = JobFates::default();
+    jobs.read(view, &pods).await;
     let observed = Observation {
+        jobs,
         surroundings: surroundings.read(view, &pods).await?,
         node: Arc::new(subject.node),
         pods,
@@ -133,6 +184,10 @@ async fn observe((subject, policy): (Subject, Policy)) -> Result<ObservedNode, F
         observed,
         policy,
         memory,
+        would_label,
+        may_fence,
+        cluster_api_start,
+        failed_patches: Vec::new(),
     })
 }
 
@@ -142,6 +197,7 @@ impl ObservedNode {
             observed,
             policy,
             memory,
+            ..
         } = self;
         Situation {
             observed,
@@ -163,7 +219,21 @@ impl ObservedNode {
     fn plan(&self) -> Plan {
         let situation = self.situation();
         let mut plan = Plan::default();
-        for entry @ (pod, class) in &situation.classify_all() {
+        let node = &self.observed.node;
+        let changes = [
+            (!node.is_cordoned()).then_some(NodeChange::Cordon),
+            (self.may_fence && !node.is_out_of_service()).then_some(NodeChange::MarkOutOfService),
+            self.would_label.then_some(NodeChange::LeaveLoadBalancers),
+        ];
+        plan.writes
+            .node_changes
+            .extend(changes.into_iter().flatten());
+        let pods = situation.classify_all();
+        let due = pods
+            .iter()
+            .filter(|it| it.1.behavior != DrainBehavior::Skip);
+        let first_order = due.map(|it| it.1.order).min();
+        for entry @ (pod, class) in &pods {
             let mut planned = situation.plan(pod, class);
             let obstacle = situation.first_obstacle(entry);
             let is_drained = class.behavior == DrainBehavior::Drain;
@@ -176,9 +246,28 @@ impl ObservedNode {
                 }
                 plan.remarks.insert(pod::uid(pod).to_owned(), remark);
             }
-            plan.to_evict.extend(is_asked.then(|| pod.clone()));
+            let is_held = matches!(obstacle, Some(Wait::Budget(_) | Wait::SeveralBudgets(_)));
+            let deletion = match self.may_fence && class.behavior != DrainBehavior::Skip {
+                true => Some(RemovalMethod::Fenced),
+                false => (is_held && self.policy.override_after.is_some())
+                    .then_some(RemovalMethod::BudgetOverridden),
+            };
+            // Beside a drain that is under way, only what it is sending itself and no budget explains is worth a try.
+            let is_unexplained = obstacle.is_none() && Some(class.order) == first_order;
+            let methods = (is_asked && (self.cluster_api_start.is_none() || is_unexplained))
+                .then_some(RemovalMethod::Evicted)
+                .into_iter()
+                .chain(deletion);
+            plan.writes
+                .removals
+                .extend(methods.map(|method| (pod.clone(), method)));
+            if matches!(planned.surge(), SurgePlan::Surges | SurgePlan::SurgesIfHeld) {
+                plan.isolations.extend(situation.trial_isolation(pod));
+            }
             // A pod that surges gets past its budget, so it has no blocker.
             let wait = obstacle.filter(|_| planned.surge() != SurgePlan::Surges);
+            let has_returned = is_drained && self.has_returned(pod);
+            let wait = has_returned.then_some(Wait::Returning(None)).or(wait);
             plan.waits.extend(wait.map(|wait| (pod.clone(), wait)));
             plan.pods.push(planned);
         }
@@ -187,7 +276,52 @@ impl ObservedNode {
         plan
     }
 
-    /// With `rehearse_on`, it also sends the evictions there as dry runs.
+    /// Whether the pod has come to the Node well into Cluster API's drain, which then evicts its like for ever.
+    fn has_returned(&self, pod: &Pod) -> bool {
+        let (node, cordon) = (&self.observed.node, pod::cordon_taint());
+        let taint = node.taints().iter().find(|it| it.key == cordon.key);
+        let cordoned = taint.and_then(|it| Some(it.time_added.as_ref()?.0));
+        let start = self.cluster_api_start.filter(|_| node.is_cordoned());
+        start.is_some_and(|start| {
+            let start = cordoned.map_or(start, |cordoned| cordoned.max(start));
+            creation_time(pod) > Some(time::later(start, RETURNED_AFTER))
+        })
+    }
+
+    /// Sends the dry runs that shape the plan. A refusal goes into the memory as a drain's would, so the next plan has a
+    /// pod evicted with no surge, or says why it does not end.
+    async fn try_ahead(&mut self, workload: &WorkloadCluster) {
+        let (plan, now) = (self.plan(), self.memory.start);
+        let overdue = self.situation().trials(&plan.waits);
+        let refusals = join_all(
+            overdue
+                .iter()
+                .map(|it| act::try_final_deletion(workload, it)),
+        )
+        .await;
+        for (pod, refusal) in overdue.iter().zip(refusals) {
+            self.memory.trial_answered(pod, refusal, now);
+        }
+        let patches = plan.isolations;
+        for (patch, outcome) in patches
+            .iter()
+            .zip(dry_runs::try_patches(workload, &patches).await)
+        {
+            match outcome {
+                PatchOutcome::Applied | PatchOutcome::Stale => {}
+                PatchOutcome::Refused(_) => {
+                    self.memory.surges.sent(patch, now);
+                    self.memory.surges.answered(&patch.pod, outcome, now);
+                }
+                PatchOutcome::Failed(error) => self.failed_patches.push(Blocker {
+                    waiting_can_help: false,
+                    ..explain::failing(reference(&*patch.pod), &error)
+                }),
+            }
+        }
+    }
+
+    /// With `rehearse_on`, it also sends the plan's writes there as dry runs.
     async fn explain(
         self,
         plan: Plan,
@@ -207,9 +341,10 @@ impl ObservedNode {
             peers,
             now,
         };
-        let mut blockers = explainer.waits(&plan.waits, &plan.remarks);
+        let mut blockers = explainer.preview(&plan.waits, &plan.remarks);
+        blockers.extend_from_slice(&self.failed_patches);
         if let Some(workload) = rehearse_on {
-            blockers.extend(foreseen_refusals(workload, &plan.to_evict, &explainer).await?);
+            blockers.extend(dry_runs::refusals(workload, &plan.writes, &explainer).await?);
         }
         let node = &*observed.node;
         // A Node that has never reported its condition has not been Ready since it was created.
@@ -218,6 +353,7 @@ impl ObservedNode {
         let mode = policy.surge.mode.clone().unwrap_or(SurgeMode::Never);
         let response = PreviewDrainResponse {
             node: node.name_any(),
+            provider_id: node.provider_id().to_owned(),
             pods: plan.pods,
             blockers,
             node_unreachable: node.is_unreachable(),
@@ -239,38 +375,4 @@ impl ObservedNode {
         };
         Ok(NodePreview { response, style })
     }
-}
-
-/// Sends each eviction as a dry run, and returns a blocker for each refusal that a budget does not already explain.
-async fn foreseen_refusals(
-    workload: &WorkloadCluster,
-    pods: &[Arc<Pod>],
-    explainer: &Explainer<'_>,
-) -> Result<Vec<Blocker>, Failure> {
-    let grace = explainer.policy.grace_period;
-    let replies = try_join_all(
-        pods.iter()
-            .map(|pod| act::try_eviction(workload, pod, grace)),
-    )
-    .await?;
-    let mut blockers = Vec::new();
-    for (pod, reply) in pods.iter().zip(replies) {
-        let budgets = &explainer.observed.budgets;
-        let is_held = matches!(budget::ruling(pod, budgets), BudgetRuling::Refused(_));
-        let mut blocker =
-            explainer.with_owner_and_since(pod, explainer.reply(reference(&**pod), &reply));
-        match reply.kind {
-            ReplyKind::Accepted | ReplyKind::NotThere => continue,
-            // The budget's own blocker says more.
-            ReplyKind::HeldByBudget | ReplyKind::Deferred if is_held => continue,
-            // Half a preview must not pass for a whole one.
-            ReplyKind::Unanswered => {
-                return Err(Failure::new(ErrorReason::ApiError, reply.message));
-            }
-            ReplyKind::ServerUnavailable => blocker.waiting_can_help = false,
-            _ => {}
-        }
-        blockers.push(blocker);
-    }
-    Ok(blockers)
 }

@@ -145,6 +145,29 @@ impl Situation<'_> {
         }))
     }
 
+    /// The patch that would isolate the pod, for a dry run. Its mark's count is known only once the pod's turn comes.
+    pub(crate) fn trial_isolation(&self, pod: &Arc<Pod>) -> Option<PodPatch> {
+        let deployment = self
+            .deployment_of(pod)
+            .ok()
+            .filter(|_| !surge::is_isolated(pod))?;
+        let isolation = Isolation {
+            hash: pod.labels().get(surge::HASH_LABEL)?.clone(),
+            revision: deployment
+                .annotations()
+                .get(surge::REVISION)
+                .cloned()
+                .unwrap_or_default(),
+            time: self.now,
+            keep_serving: replicas(deployment),
+        };
+        Some(PodPatch {
+            pod: pod.clone(),
+            deployment: deployment.clone(),
+            change: PodChange::Isolate(isolation),
+        })
+    }
+
     fn check_turn(
         &self,
         pod: &Pod,

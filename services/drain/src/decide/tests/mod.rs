@@ -1,5 +1,6 @@
 //! Decisions over time, for one pod.
 
+mod patience;
 mod properties;
 
 use std::time::Duration;
@@ -328,38 +329,6 @@ fn a_used_up_timeout_leaves_the_pods_and_says_so() {
             decision.pods_left.len()
         ),
         (DrainStage::Drained, true, 1)
-    );
-}
-
-#[test]
-fn an_operator_gets_five_minutes_before_a_person_is_needed() {
-    let blocker = |owner, second| {
-        let observed = &observation(owner, needs(3));
-        let memory = &after_working(second);
-        let now = at(second);
-        let decision = decide(observed, &Policy::default(), memory, now);
-        let blocker = Explainer {
-            observed,
-            policy: &Policy::default(),
-            memory,
-            peers: &Peers::default(),
-            now,
-        }
-        .waits(&decision.waits, &decision.remarks)
-        .remove(0);
-        (blocker.reason(), blocker.waiting_can_help)
-    };
-    assert_eq!(
-        blocker("apps/v1", 0),
-        (BlockerReason::BudgetNeverAllows, false)
-    );
-    assert_eq!(
-        blocker("core.strimzi.io/v1beta2", 299),
-        (BlockerReason::WaitingForOperator, true)
-    );
-    assert_eq!(
-        blocker("core.strimzi.io/v1beta2", 300),
-        (BlockerReason::WaitingForOperator, false)
     );
 }
 

@@ -49,7 +49,7 @@ prop_compose! {
         let kind = if role == "daemon" { "DaemonSet" } else { "ReplicaSet" };
         let mut pod = json!({
             "metadata": {"namespace": "n", "creationTimestamp": at(-100), "labels": {"role": role, "budget": budget.to_string()}},
-            "spec": {"containers": [], "terminationGracePeriodSeconds": grace},
+            "spec": {"containers": [], "terminationGracePeriodSeconds": grace, "restartPolicy": "Never"},
             "status": {"phase": "Running", "conditions": [{"type": "Ready", "status": if ready { "True" } else { "False" }}]},
         });
         let metadata = &mut pod["metadata"];
@@ -72,7 +72,7 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn any_observation()(
+    pub(super) fn any_observation()(
         mut pods in prop::collection::vec(any_pod(), 0..12),
         budgets in prop::collection::vec((0..3, 0..3), 0..4),
         ready in prop::sample::select(&["True", "False", "Unknown"][..]),
@@ -111,7 +111,7 @@ prop_compose! {
 }
 
 prop_compose! {
-    fn any_policy()(
+    pub(super) fn any_policy()(
         force: bool, after in prop::option::of(0..2000u64), fence in prop::option::weighted(0.3, 0..2000i64),
     ) -> Policy {
         Policy {

@@ -144,6 +144,6 @@ impl Driver {
             peers: &Peers::default(),
             now: cluster.now,
         };
-        explainer.decision(&self.last)
+        explainer.decision(&self.last, &mut Default::default())
     }
 }

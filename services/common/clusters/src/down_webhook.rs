@@ -1,0 +1,99 @@
+//! Finds the configuration of a webhook that the API server could not call. Its error gives only the webhook's name,
+//! which several configurations may share, and its address.
+
+use k8s_openapi::api::admissionregistration::v1::{
+    MutatingWebhookConfiguration, ValidatingWebhookConfiguration, WebhookClientConfig,
+};
+use kube::{Api, Client, api::ListParams};
+use offramp::{Failure, ObjectRef};
+use offramp_disruption::webhook::DownWebhook;
+use offramp_kinds::reference;
+
+use crate::request;
+
+/// A webhook that fails closed.
+#[derive(Clone)]
+pub(crate) struct Registered {
+    name: String,
+    configuration: ObjectRef,
+    service: Option<ObjectRef>,
+    /// As it appears in an error.
+    address: String,
+}
+
+impl Registered {
+    fn new(configuration: ObjectRef, name: &str, client: &WebhookClientConfig) -> Self {
+        let service = client.service.as_ref();
+        let host = service.map(|it| format!("//{}.{}.svc", it.name, it.namespace));
+        Self {
+            name: name.to_owned(),
+            configuration,
+            service: service.map(|it| ObjectRef::new("Service", &it.namespace, &it.name)),
+            address: host.or(client.url.clone()).unwrap_or_default(),
+        }
+    }
+}
+
+pub(crate) async fn list(client: &Client) -> Result<Vec<Registered>, Failure> {
+    let mut registered = Vec::new();
+    // The two kinds have the same fields, and no trait in common.
+    macro_rules! add {
+        ($kind:ty) => {
+            let api = Api::<$kind>::all(client.clone());
+            for configuration in
+                request("listing webhooks", api.list(&ListParams::default())).await?
+            {
+                let webhooks = configuration.webhooks.iter().flatten();
+                for it in webhooks.filter(|it| it.failure_policy.as_deref() != Some("Ignore")) {
+                    registered.push(Registered::new(
+                        reference(&configuration),
+                        &it.name,
+                        &it.client_config,
+                    ));
+                }
+            }
+        };
+    }
+    add!(MutatingWebhookConfiguration);
+    add!(ValidatingWebhookConfiguration);
+    Ok(registered)
+}
+
+/// Names no configuration if it could be another's than the one that failed.
+pub(crate) fn identify(registered: &[Registered], name: &str, error: &str) -> DownWebhook {
+    let mut found: Vec<_> = registered.iter().filter(|it| it.name == name).collect();
+    if found.len() > 1 {
+        found.retain(|it| error.contains(&it.address));
+    }
+    DownWebhook {
+        name: name.to_owned(),
+        configurations: found.iter().map(|it| it.configuration.clone()).collect(),
+        service: found.first().and_then(|it| it.service.clone()),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{from_value, json};
+
+    use super::*;
+
+    #[test]
+    fn a_namesake_at_another_address_is_left_alone() {
+        let registered = ["stable", "canary"].map(|revision| {
+            let client =
+                from_value(json!({"service": {"name": revision, "namespace": "mesh"}})).unwrap();
+            Registered::new(
+                ObjectRef::named("MutatingWebhookConfiguration", revision),
+                "guard.test",
+                &client,
+            )
+        });
+        let found = |error| identify(&registered, "guard.test", error).configurations;
+        assert_eq!(
+            found(r#"Post "https://canary.mesh.svc:443/": EOF"#),
+            [registered[1].configuration.clone()]
+        );
+        assert!(found("could not get REST client").is_empty());
+    }
+}
