@@ -44,8 +44,8 @@ drain:
     - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
     - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
-    # To quote why a replacement is refused.
-    - {apiGroups: [""], resources: [events], verbs: [list]}
+    # To quote why a replacement is refused, and to offer no extra pod that a quota would refuse.
+    - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
     # For CheckMovedPods.
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}

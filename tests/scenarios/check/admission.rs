@@ -145,7 +145,7 @@ async fn a_dead_webhook_on_any_request_of_a_move_blocks_until_its_first_remedy_i
     let rehearsed = [
         "blocks WebhookDown ReplacementRefused dead-url",
         "blocks WebhookDown PodStuckTerminating dead-delete",
-        "blocks WebhookDown ReplacementUnschedulable dead-bind",
+        "blocks WebhookDown ReplacementRefused dead-bind",
         "blocks WebhookDown PodStuckTerminating dead-status",
         "blocks WebhookDown PatchRefused dead-cordon",
     ];

@@ -13,7 +13,7 @@ use crate::request;
 
 /// A webhook that fails closed.
 #[derive(Clone)]
-pub(crate) struct Registered {
+pub struct RegisteredWebhook {
     name: String,
     configuration: ObjectRef,
     service: Option<ObjectRef>,
@@ -21,7 +21,7 @@ pub(crate) struct Registered {
     address: String,
 }
 
-impl Registered {
+impl RegisteredWebhook {
     fn new(configuration: ObjectRef, name: &str, client: &WebhookClientConfig) -> Self {
         let service = client.service.as_ref();
         let host = service.map(|it| format!("//{}.{}.svc", it.name, it.namespace));
@@ -34,7 +34,7 @@ impl Registered {
     }
 }
 
-pub(crate) async fn list(client: &Client) -> Result<Vec<Registered>, Failure> {
+pub(crate) async fn list(client: &Client) -> Result<Vec<RegisteredWebhook>, Failure> {
     let mut registered = Vec::new();
     // The two kinds have the same fields, and no trait in common.
     macro_rules! add {
@@ -45,7 +45,7 @@ pub(crate) async fn list(client: &Client) -> Result<Vec<Registered>, Failure> {
             {
                 let webhooks = configuration.webhooks.iter().flatten();
                 for it in webhooks.filter(|it| it.failure_policy.as_deref() != Some("Ignore")) {
-                    registered.push(Registered::new(
+                    registered.push(RegisteredWebhook::new(
                         reference(&configuration),
                         &it.name,
                         &it.client_config,
@@ -60,15 +60,22 @@ pub(crate) async fn list(client: &Client) -> Result<Vec<Registered>, Failure> {
 }
 
 /// Names no configuration if it could be another's than the one that failed.
-pub(crate) fn identify(registered: &[Registered], name: &str, error: &str) -> DownWebhook {
+pub fn identify_webhook(registered: &[RegisteredWebhook], name: &str, error: &str) -> DownWebhook {
     let mut found: Vec<_> = registered.iter().filter(|it| it.name == name).collect();
     if found.len() > 1 {
         found.retain(|it| error.contains(&it.address));
     }
+    let shares_server = |it: &&RegisteredWebhook| {
+        it.name != name && found.iter().any(|own| own.address == it.address)
+    };
+    let others = registered.iter().filter(shares_server);
     DownWebhook {
         name: name.to_owned(),
         configurations: found.iter().map(|it| it.configuration.clone()).collect(),
         service: found.first().and_then(|it| it.service.clone()),
+        down_with_it: others
+            .map(|it| (it.configuration.clone(), it.name.clone()))
+            .collect(),
     }
 }
 
@@ -83,13 +90,13 @@ mod tests {
         let registered = ["stable", "canary"].map(|revision| {
             let client =
                 from_value(json!({"service": {"name": revision, "namespace": "mesh"}})).unwrap();
-            Registered::new(
+            RegisteredWebhook::new(
                 ObjectRef::named("MutatingWebhookConfiguration", revision),
                 "guard.test",
                 &client,
             )
         });
-        let found = |error| identify(&registered, "guard.test", error).configurations;
+        let found = |error| identify_webhook(&registered, "guard.test", error).configurations;
         assert_eq!(
             found(r#"Post "https://canary.mesh.svc:443/": EOF"#),
             [registered[1].configuration.clone()]

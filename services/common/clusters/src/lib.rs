@@ -4,6 +4,7 @@ mod changes;
 mod down_webhook;
 mod dry_run;
 mod errors;
+mod extra_pod;
 mod kubeconfig;
 mod lingering;
 mod mirror;
@@ -18,10 +19,12 @@ mod watches;
 mod workload_cluster;
 mod workload_clusters;
 
+pub use down_webhook::{RegisteredWebhook, identify_webhook};
 pub use dry_run::{Unanswered, dry_run};
 pub use errors::{
     absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
 };
+pub use extra_pod::ExtraPod;
 pub use mirror::{Mirrored, version};
 pub use nodes::{find_node, pods_on, target_mismatch};
 pub use prospects::{Cramped, RefusedWorkload};

@@ -26,7 +26,7 @@ use offramp_kinds::api::{Namespaced, Readable};
 use offramp_kinds::is_deleting;
 use tokio::sync::Semaphore;
 
-use crate::down_webhook::{self, Registered};
+use crate::down_webhook::{self, RegisteredWebhook};
 use crate::mirror::ungrouped;
 use crate::watches::{LINGER, Selection, Watches};
 use crate::{Mirrored, RecentReads, pods_on, request, trim};
@@ -67,7 +67,7 @@ pub struct View {
     read_deployments: RecentReads<(String, String), Option<Arc<Deployment>>>,
     /// By namespace.
     hash_selectors: RecentReads<String, Vec<HashSelector>>,
-    webhooks: RecentReads<(), Arc<Vec<Registered>>>,
+    webhooks: RecentReads<(), Arc<Vec<RegisteredWebhook>>>,
     lookups: Arc<Semaphore>,
 }
 
@@ -200,9 +200,19 @@ impl View {
 
     /// The webhook that `error` names. If the configurations cannot be listed, only its name is known.
     pub async fn down_webhook(&self, name: &str, error: &str) -> DownWebhook {
-        let read = Box::pin(down_webhook::list(&self.client)).map_ok(Arc::new);
-        let registered = self.webhooks.get((), read).await.unwrap_or_default();
-        down_webhook::identify(&registered, name, error)
+        down_webhook::identify_webhook(&self.webhooks().await, name, error)
+    }
+
+    /// Those that fail closed. Empty if they cannot be listed.
+    pub async fn webhooks(&self) -> Arc<Vec<RegisteredWebhook>> {
+        let read = async {
+            Ok(Arc::new(
+                Box::pin(down_webhook::list(&self.client))
+                    .await
+                    .unwrap_or_default(),
+            ))
+        };
+        self.webhooks.get((), read).await.unwrap_or_default()
     }
 
     pub async fn has_daemon_set(

@@ -11,6 +11,7 @@ use tokio::sync::{Mutex as FairMutex, OwnedMutexGuard, Semaphore};
 use tower::limit::RateLimitLayer;
 use tracing::Instrument;
 
+use crate::extra_pod::ExtraPods;
 use crate::lingering::Lingering;
 use crate::prospects::Prospects;
 use crate::{View, with_timeout};
@@ -32,6 +33,7 @@ pub struct WorkloadCluster {
     /// the lock from counting these until it has added its own, so that no two take the same room for an extra pod.
     pub isolating: Mutex<Cache<String, Option<u64>>>,
     pub(crate) prospects: Prospects,
+    pub(crate) extra_pods: ExtraPods,
     budget_turns: Lingering<String, FairMutex<()>>,
     write_slots: Semaphore,
 }
@@ -53,6 +55,7 @@ impl WorkloadCluster {
                 .build(),
             isolating: Mutex::new(Cache::builder().time_to_live(WRITE_TIMEOUT).build()),
             prospects: Prospects::default(),
+            extra_pods: ExtraPods::default(),
             budget_turns: Lingering::new(Duration::ZERO),
             write_slots: Semaphore::new(WRITES_AT_ONCE),
         })

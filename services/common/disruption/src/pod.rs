@@ -112,15 +112,19 @@ pub fn is_gated(pod: &Pod) -> bool {
     condition(pod, "PodScheduled").is_some_and(|it| it.reason.as_deref() == Some("SchedulingGated"))
 }
 
-/// The scheduler's words, if it has found a Node and the API server has refused the binding. It gives no other sign.
-pub fn refused_binding(pod: &Pod) -> Option<&str> {
-    let error = unschedulable(pod).filter(|it| it.reason.as_deref() == Some("SchedulerError"))?;
-    error.message.as_deref().filter(|it| it.contains("running Bind plugin"))
+/// The scheduler has found a Node, and the API server has refused the binding. Only the scheduler's words show that.
+pub fn is_binding_refused(pod: &Pod) -> bool {
+    let error = unschedulable(pod).filter(|it| it.reason.as_deref() == Some("SchedulerError"));
+    error
+        .and_then(|it| it.message.as_deref())
+        .is_some_and(|it| it.contains("running Bind plugin"))
 }
 
 /// The scheduler is preempting other pods for this one.
 pub fn is_nominated(pod: &Pod) -> bool {
-    pod.status.as_ref().is_some_and(|it| it.nominated_node_name.is_some())
+    pod.status
+        .as_ref()
+        .is_some_and(|it| it.nominated_node_name.is_some())
 }
 
 pub fn controller(pod: &Pod) -> Option<&OwnerReference> {

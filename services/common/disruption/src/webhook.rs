@@ -2,11 +2,11 @@
 
 use std::collections::BTreeMap;
 
-use offramp::{ObjectRef, text};
+use offramp::ObjectRef;
 use offramp_kinds::kubectl;
 use serde_json::json;
 
-use crate::remedies::Reader;
+use crate::remedies::Remedy;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DownWebhook {
@@ -20,18 +20,18 @@ pub struct DownWebhook {
 }
 
 impl DownWebhook {
-    pub fn remedy(&self, reader: Reader) -> String {
-        let name = text::escape_backticks(&self.name);
-        if self.configurations.is_empty() {
-            let kinds = "validatingwebhookconfigurations,mutatingwebhookconfigurations";
-            let columns =
-                "custom-columns=KIND:.kind,NAME:.metadata.name,WEBHOOKS:.webhooks[*].name";
-            return reader.advise(
-                &format!("Repair the webhook {name}, or set its failurePolicy to Ignore. To find its configuration"),
-                &kubectl::command(&["get", kinds, "-o", columns]),
-            );
+    pub fn remedies(&self) -> Vec<Remedy> {
+        match self.configurations.is_empty() {
+            true => vec![Remedy::FindWebhook(self.name.clone())],
+            false => vec![
+                Remedy::FailOpen(self.clone()),
+                Remedy::RepairWebhook(self.service.clone()),
+            ],
         }
-        // A strategic merge finds the webhook by its name, and leaves the configuration's others alone.
+    }
+
+    /// A strategic merge finds the webhook by its name, and leaves the configuration's others alone.
+    pub(crate) fn commands_to_fail_open(&self) -> Vec<String> {
         let own = self.configurations.iter().map(|it| (it, &self.name));
         let mut changes = BTreeMap::<_, (_, Vec<_>)>::new();
         for (object, name) in own.chain(self.down_with_it.iter().map(|it| (&it.0, &it.1))) {
@@ -44,18 +44,6 @@ impl DownWebhook {
             let change = json!({"webhooks": webhooks}).to_string();
             kubectl::on_object("patch", object, &["--type", "strategic", "-p", &change])
         };
-        let patches: Vec<_> = changes.into_values().map(patch).collect();
-        let fail_open = reader.advise(
-            &format!("Let requests pass unchecked whenever the webhook {name} does not answer"),
-            &patches.join(" "),
-        );
-        let repair = match &self.service {
-            Some(service) => reader.advise(
-                "Repair the pods of its Service. This shows their selector",
-                &kubectl::describe(service),
-            ),
-            None => "Repair the server at its URL.".to_owned(),
-        };
-        format!("{fail_open} Or: {repair}")
+        changes.into_values().map(patch).collect()
     }
 }

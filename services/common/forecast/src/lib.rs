@@ -30,9 +30,10 @@ mod world;
 pub use findings::{MAX_NODES_IN_FINDING, Reporter, unknowns};
 pub use forecaster::{Forecaster, Trial};
 pub use model::{DrainStyle, Load, Model};
+pub use resources::thousandths;
 pub use run::Departure;
 pub use snapshot::{
-    ListedNode, ListedPod, ListedWorkload, Probe, Rejection, Request, Snapshot, ZONE,
+    ListedNode, ListedPod, ListedWorkload, Probe, Rejection, Request, Snapshot, ZONE, needed_limits,
 };
 pub use trouble::{Denial, Lack, Refused, Trouble, TroubleKind};
 

@@ -67,7 +67,7 @@ pub(crate) fn first_shortage(room: &Amounts, requests: &Amounts) -> Option<usize
 
 /// Parses a quantity such as `250m` or `2Gi`. The API server validates quantities, so a malformed one is no error here,
 /// and counts as 0.
-pub(crate) fn thousandths(quantity: &str) -> i64 {
+pub fn thousandths(quantity: &str) -> i64 {
     let (number, suffix) = quantity.split_at(
         quantity
             .trim_end_matches(|c: char| c.is_ascii_alphabetic())

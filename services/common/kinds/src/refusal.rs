@@ -8,6 +8,8 @@ use std::collections::BTreeMap;
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::core::Status;
 
+const FAILED_CALL: &str = "Internal error occurred: failed calling webhook \"";
+
 /// What in admission refused a request.
 #[derive(Debug, PartialEq)]
 pub enum Rejecter {
@@ -74,10 +76,15 @@ pub fn is_denied_by_admission(status: &Status) -> bool {
 
 /// The name of the webhook that fails closed and could not be called, if that is why the request failed.
 pub fn unreachable_webhook(status: &Status) -> Option<&str> {
-    let cause = status
-        .message
-        .strip_prefix("Internal error occurred: failed calling webhook \"")?;
-    Some(cause.split_once('"')?.0)
+    Some(status.message.strip_prefix(FAILED_CALL)?.split_once('"')?.0)
+}
+
+/// The same, for a refusal that a controller or the scheduler repeats after words of its own.
+pub fn unreachable_webhook_in(quote: &str) -> Option<&str> {
+    let (before, cause) = quote.split_once(FAILED_CALL)?;
+    let is_a_denials_text =
+        before.contains("admission webhook \"") || before.contains(" is forbidden: ");
+    Some(cause.split_once('"').filter(|_| !is_a_denials_text)?.0)
 }
 
 /// A webhook declares side effects, so the API server refuses a dry run without calling it.
@@ -161,6 +168,11 @@ mod tests {
                 unreachable_webhook(status),
             );
             assert_eq!(found, expected, "{message}");
+            assert_eq!(
+                unreachable_webhook_in(&format!("Error creating: {message}")),
+                expected.2,
+                "{message}"
+            );
         }
     }
 }

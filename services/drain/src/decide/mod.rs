@@ -181,10 +181,12 @@ pub(crate) enum Wait {
     Surge(SurgeWait),
 }
 
-pub(crate) fn refusing_budgets(waits: &[(Arc<Pod>, Wait)]) -> impl Iterator<Item = &Budget> {
-    waits.iter().filter_map(|(_, wait)| match wait {
-        Wait::Budget(budget) => Some(budget),
-        Wait::Surge(SurgeWait::Budget(budget)) => Some(&**budget),
+pub(crate) fn refusing_budgets(
+    waits: &[(Arc<Pod>, Wait)],
+) -> impl Iterator<Item = (&Pod, &Budget)> {
+    waits.iter().filter_map(|(pod, wait)| match wait {
+        Wait::Budget(budget) => Some((&**pod, budget)),
+        Wait::Surge(SurgeWait::Budget(budget)) => Some((&**pod, &**budget)),
         _ => None,
     })
 }

@@ -5,6 +5,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::{Blocker, ObjectRef};
+use offramp_clusters::ExtraPod;
 use offramp_disruption::class::{self, Basis};
 use offramp_disruption::deployment::RefusedCreation;
 use offramp_disruption::refusal::{self, Down, Held, Leaving, Refusal, Verdict};
@@ -59,7 +60,7 @@ impl Explainer<'_> {
             .filter_map(|it| Some((it, self.why_down(it)?)));
         let (mut refusal, first) = refusal::diagnose(budget, pod::has_operator(pod), down.clone());
         let unschedulable = first
-            .filter(|_| refusal == Refusal::NoRoom)
+            .filter(|_| matches!(refusal, Refusal::NoRoom | Refusal::ReplacementRefused))
             .and_then(pod::unschedulable);
         let mut blamed = Vec::from_iter(first.map(reference));
         if refusal == Refusal::BrokenPods {
@@ -94,11 +95,17 @@ impl Explainer<'_> {
         };
         let scheduler_says =
             unschedulable.and_then(|it| it.message.as_deref().or(it.reason.as_deref()));
+        let held = self.held(pod, budget, terms.as_ref());
+        let quote = scheduler_says
+            .or(refused.map(|it| it.message.as_str()))
+            .or(held.quote);
+        let down_webhook = quote.and_then(|it| self.peers.down_webhook_in(it));
         let held = Held {
             blamed,
-            quote: scheduler_says.or(refused.map(|it| it.message.as_str())),
-            surge_switch: switch.filter(|_| offers_surge),
-            ..self.held(pod, budget, terms.as_ref())
+            quote,
+            down_webhook: down_webhook.as_ref(),
+            surge_switch: switch.filter(|_| offers_surge && self.admits_extra_pod(pod)),
+            ..held
         };
         let mut blocker = self.blocker(pod, held.verdict(refusal));
         blocker.waiting_can_help |= refused.is_some_and(|it| self.may_pass(it, pod));
@@ -141,6 +148,10 @@ impl Explainer<'_> {
                 leaving.add(pod::is_ready(other), pod::workload(other).as_ref());
             }
         }
+        let refusal_of_replacement = match self.peers.extra_pod_beside(pod) {
+            ExtraPod::Refused(words) => Some(words.as_str()),
+            ExtraPod::Admitted | ExtraPod::OverQuota => None,
+        };
         Held {
             leaver: self.leaver(pod, terms),
             is_ready: pod::is_ready(pod),
@@ -151,10 +162,15 @@ impl Explainer<'_> {
             is_countable: self.peers.is_countable(budget),
             leaving,
             blamed: Vec::new(),
-            quote: None,
+            quote: refusal_of_replacement,
+            down_webhook: None,
             surge_switch: None,
-            has_room: self.peers.has_room_beside(pod),
+            has_room: self.peers.has_room_beside(pod) && refusal_of_replacement.is_none(),
         }
+    }
+
+    fn admits_extra_pod(&self, pod: &Pod) -> bool {
+        *self.peers.extra_pod_beside(pod) == ExtraPod::Admitted
     }
 
     fn leaver<'a>(&'a self, pod: &'a Pod, terms: Option<&'a Terms>) -> Leaver<'a> {
@@ -167,6 +183,7 @@ impl Explainer<'_> {
             has_operator: pod::has_operator(pod),
             terms,
             may_add_replica: autoscalers.is_some()
+                && self.admits_extra_pod(pod)
                 && self.as_situation().may_run_beside_a_copy(pod),
             autoscaler: autoscalers.and_then(|all| all.iter().find(is_its)),
             rule_namespace: match &self.policy.surge.switch {
@@ -205,12 +222,16 @@ impl Explainer<'_> {
             Some(Down::Ended)
         } else if pod::is_ready(pod) {
             None
+        } else if pod::is_gated(pod) && pod::controller(pod).is_none() {
+            Some(Down::Ended)
         } else if pod::is_gated(pod) {
             creation_time(pod)
                 .is_none_or(|it| is_older(it, GATED_AFTER))
                 .then_some(Down::Gated)
+        } else if pod::is_binding_refused(pod) {
+            Some(Down::Refused)
         } else if pod::unschedulable(pod).is_some() {
-            Some(Down::Unschedulable)
+            (!pod::is_nominated(pod)).then_some(Down::Unschedulable)
         } else {
             (!pod::is_starting(pod, self.now)).then_some(Down::Broken)
         }

@@ -58,7 +58,7 @@ fn with_way_past(blocker: Blocker, reply: &Reply, policy: &Policy) -> Blocker {
     match &reply.webhook {
         Some(webhook) => blocker
             .with_causes(webhook.configurations.clone())
-            .with_remedy(webhook.remedy(reader(policy))),
+            .with_remedy(reader(policy).offer(&webhook.remedies())),
         None => blocker.with_remedy(DO_WHAT_ADMISSION_ASKS),
     }
 }

@@ -5,6 +5,7 @@ mod jobs;
 mod observation;
 mod observer;
 mod peers;
+mod polled;
 
 pub(crate) use details::DetailReader;
 pub(crate) use jobs::{JobFate, JobFates};

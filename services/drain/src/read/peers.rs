@@ -2,23 +2,25 @@
 //! refuses to create, and the room for one more. These are its "peers". They shape the blocker, and no decision depends
 //! on them.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
 
 use futures::future::join_all;
 use jiff::Timestamp;
 use k8s_openapi::api::autoscaling::v1::HorizontalPodAutoscaler;
 use k8s_openapi::api::core::v1::Pod;
 use kube::core::SelectorExt;
-use offramp_clusters::{Cramped, Mirrored, RefusedWorkload, SnapshotMemory, WorkloadCluster};
+use offramp_clusters::{
+    Cramped, ExtraPod, Mirrored, RefusedWorkload, RegisteredWebhook, SnapshotMemory,
+    WorkloadCluster, identify_webhook,
+};
 use offramp_disruption::deployment::RefusedCreation;
 use offramp_disruption::remedies::{self, PodAutoscaler};
-use offramp_disruption::{budget::Budget, pod};
+use offramp_disruption::{budget::Budget, pod, webhook::DownWebhook};
+use offramp_kinds::refusal::unreachable_webhook_in;
 use offramp_kinds::{api::Readable, deletion_time, is_deleting, reference};
-use tokio::sync::watch;
-use tokio_util::task::AbortOnDropHandle;
 
-/// The cluster's view keeps an answer for longer, so most repeats send no request.
-const REPEAT_AFTER: Duration = Duration::from_secs(1);
+use super::polled::Polled;
 
 #[derive(Default)]
 pub(crate) struct Peers {
@@ -31,6 +33,9 @@ pub(crate) struct Peers {
     /// By budget: those of its namespace.
     refused: BTreeMap<String, Arc<Vec<RefusedWorkload>>>,
     cramped: Arc<Cramped>,
+    /// By the UID of the held pods' controller.
+    extra_pods: BTreeMap<String, Arc<ExtraPod>>,
+    webhooks: Arc<Vec<RegisteredWebhook>>,
 }
 
 struct Count {
@@ -82,41 +87,22 @@ impl Peers {
         )
     }
 
+    pub(crate) fn extra_pod_beside(&self, pod: &Pod) -> &ExtraPod {
+        let known = pod::controller(pod).and_then(|it| self.extra_pods.get(&it.uid));
+        known.map_or(&ExtraPod::Admitted, |it| it)
+    }
+
+    /// The webhook that a refusal says is down.
+    pub(crate) fn down_webhook_in(&self, quote: &str) -> Option<DownWebhook> {
+        Some(identify_webhook(
+            &self.webhooks,
+            unreachable_webhook_in(quote)?,
+            quote,
+        ))
+    }
+
     pub(crate) fn has_room_beside(&self, pod: &Pod) -> bool {
         !self.cramped.contains(&reference(pod))
-    }
-}
-
-/// A read that is repeated for as long as it is wanted.
-struct Polled<T> {
-    latest: watch::Receiver<Option<Arc<T>>>,
-    _task: AbortOnDropHandle<()>,
-}
-
-impl<T: Send + Sync + 'static> Polled<T> {
-    fn start<Read: Future<Output = Arc<T>> + Send>(
-        read: impl Fn() -> Read + Send + 'static,
-    ) -> Self {
-        let (sender, latest) = watch::channel(None);
-        let task = tokio::spawn(async move {
-            loop {
-                let reading = read();
-                sender.send_replace(Some(reading.await));
-                tokio::time::sleep(REPEAT_AFTER).await;
-            }
-        });
-        Self {
-            latest,
-            _task: AbortOnDropHandle::new(task),
-        }
-    }
-
-    fn get(&self) -> Option<Arc<T>> {
-        self.latest.borrow().clone()
-    }
-
-    async fn answered(&self) {
-        let _ = self.latest.clone().wait_for(Option::is_some).await;
     }
 }
 
@@ -129,18 +115,25 @@ pub(crate) struct PeerWatches {
     /// By budget, and when that last changed.
     refused: BTreeMap<(String, Option<Timestamp>), Polled<Vec<RefusedWorkload>>>,
     cramped: Option<Polled<Cramped>>,
+    /// By the UID of the held pods' controller, each with the UID of the pod that stands for them.
+    extra_pods: BTreeMap<String, (String, Polled<ExtraPod>)>,
+    webhooks: Option<Polled<Vec<RegisteredWebhook>>>,
 }
 
 impl PeerWatches {
-    /// Watches what explains `budgets`, and nothing else. Without `memory` it does not look for room.
+    /// Watches what explains why these pods are `held`, and nothing else. Without `memory` it does not look for room.
     pub(crate) fn follow<'a>(
         &mut self,
         workload: &Arc<WorkloadCluster>,
-        budgets: impl Iterator<Item = &'a Budget>,
+        held: impl Iterator<Item = (&'a Pod, &'a Budget)>,
         memory: Option<&SnapshotMemory>,
+        may_send_dry_runs: bool,
     ) {
         let (view, mut old) = (&workload.view, std::mem::take(self));
-        for budget in budgets {
+        let held = Vec::from_iter(held);
+        // A remedy for these may be an extra pod.
+        let mut hopeless = HashSet::new();
+        for (_, budget) in &held {
             let (name, namespace) = (budget.object.to_string(), &budget.object.namespace);
             if self.unready_pods.contains_key(&name) {
                 continue;
@@ -175,6 +168,7 @@ impl PeerWatches {
             }
             let may_need_room =
                 (budget.never_allows() || !pods.is_empty()) && budget.custom_owner.is_none();
+            hopeless.extend(may_need_room.then_some(&budget.object));
             if let Some(memory) = memory.filter(|_| may_need_room && self.cramped.is_none()) {
                 self.cramped = Some(
                     old.cramped
@@ -183,6 +177,34 @@ impl PeerWatches {
                 );
             }
         }
+        for (pod, _) in held.iter().filter(|it| hopeless.contains(&it.1.object)) {
+            let Some(owner) = pod::controller(pod) else {
+                continue;
+            };
+            self.extra_pods.entry(owner.uid.clone()).or_insert_with(|| {
+                let known = old
+                    .extra_pods
+                    .remove(&owner.uid)
+                    .filter(|it| it.0 == pod::uid(pod));
+                known.unwrap_or_else(|| {
+                    (
+                        pod::uid(pod).to_owned(),
+                        poll_extra_pod(workload, pod, may_send_dry_runs),
+                    )
+                })
+            });
+        }
+        if self.is_a_webhook_blamed() {
+            self.webhooks = Some(old.webhooks.unwrap_or_else(|| poll_webhooks(workload)));
+        }
+    }
+
+    fn is_a_webhook_blamed(&self) -> bool {
+        let blames = |quote: &str| unreachable_webhook_in(quote).is_some();
+        let mut refused = self.refused.values().filter_map(Polled::get);
+        let mut unready = self.unready_pods.values().flat_map(Mirrored::objects);
+        refused.any(|all| all.iter().any(|it| blames(&it.refusal.message)))
+            || unready.any(|pod| pod::is_binding_refused(&pod))
     }
 
     pub(crate) async fn await_first_lists(&self) {
@@ -191,6 +213,8 @@ impl PeerWatches {
             join_all(self.all_pods.values().map(Mirrored::synced)),
             join_all(self.autoscalers.values().map(Mirrored::synced)),
             join_all(self.refused.values().map(Polled::answered)),
+            join_all(self.webhooks.iter().map(Polled::answered)),
+            join_all(self.extra_pods.values().map(|it| it.1.answered())),
         );
     }
 
@@ -203,6 +227,8 @@ impl PeerWatches {
                 .chain(self.unready_pods.values())
                 .any(|it| it.health().is_none())
             || self.refused.values().any(|it| it.get().is_none())
+            || self.extra_pods.values().any(|it| it.1.get().is_none())
+            || self.webhooks.as_ref().is_some_and(|it| it.get().is_none())
             || self.cramped.as_ref().is_some_and(|it| it.get().is_none())
     }
 
@@ -217,7 +243,16 @@ impl PeerWatches {
             .refused
             .iter()
             .filter_map(|((budget, _), it)| Some((budget.clone(), it.get()?)));
+        let extra_pods = self.extra_pods.iter();
         Peers {
+            webhooks: self
+                .webhooks
+                .as_ref()
+                .and_then(Polled::get)
+                .unwrap_or_default(),
+            extra_pods: extra_pods
+                .filter_map(|(owner, it)| Some((owner.clone(), it.1.get()?)))
+                .collect(),
             unready_pods: listed(&self.unready_pods).collect(),
             counts: listed(&self.all_pods)
                 .map(|(budget, pods)| (budget, count(&pods)))
@@ -260,27 +295,45 @@ fn is_on_its_way(pod: &Pod, now: Timestamp) -> bool {
         Some(deadline) => now <= deadline,
         None => {
             !pod::is_finished(pod)
+                && !pod::is_gated(pod)
                 && (pod::unschedulable(pod).is_some() || pod::is_starting(pod, now))
         }
     }
 }
 
 fn poll_refused(workload: &Arc<WorkloadCluster>, budget: &Budget) -> Polled<Vec<RefusedWorkload>> {
-    let (workload, namespace, changed) = (
+    let about = (
         workload.clone(),
         budget.object.namespace.clone(),
         budget.changed,
     );
-    Polled::start(move || {
-        let (workload, namespace) = (workload.clone(), namespace.clone());
-        async move { workload.refused_workloads(&namespace, changed).await }
+    Polled::start(about, |(workload, namespace, changed)| async move {
+        workload.refused_workloads(&namespace, changed).await
+    })
+}
+
+fn poll_extra_pod(
+    workload: &Arc<WorkloadCluster>,
+    pod: &Pod,
+    may_send_dry_runs: bool,
+) -> Polled<ExtraPod> {
+    Polled::start(
+        (workload.clone(), reference(pod)),
+        move |(workload, pod)| async move {
+            Arc::new(workload.extra_pod_beside(&pod, may_send_dry_runs).await)
+        },
+    )
+}
+
+fn poll_webhooks(workload: &Arc<WorkloadCluster>) -> Polled<Vec<RegisteredWebhook>> {
+    Polled::start(workload.clone(), |workload| async move {
+        workload.view.webhooks().await
     })
 }
 
 fn poll_room(workload: &Arc<WorkloadCluster>, memory: &SnapshotMemory) -> Polled<Cramped> {
-    let (workload, memory) = (workload.clone(), memory.clone());
-    Polled::start(move || {
-        let (workload, memory) = (workload.clone(), memory.clone());
-        async move { workload.cramped_pods(&memory).await }
-    })
+    Polled::start(
+        (workload.clone(), memory.clone()),
+        |(workload, memory)| async move { workload.cramped_pods(&memory).await },
+    )
 }

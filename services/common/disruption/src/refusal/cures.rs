@@ -5,6 +5,7 @@
 
 use super::{Held, Refusal};
 use crate::remedies::{Limit, Loosening, Remedy};
+use crate::webhook::DownWebhook;
 
 impl Held<'_> {
     pub(super) fn remedies(&self, refusal: Refusal) -> Vec<Remedy> {
@@ -35,8 +36,18 @@ impl Held<'_> {
             Refusal::StuckPod => vec![blamed.map(Remedy::FreeStuckPod), loosen],
             Refusal::GatedPod => vec![Some(Remedy::LiftGate), loosen],
             Refusal::NoRoom => vec![Some(Remedy::MakeRoom), loosen],
-            Refusal::ReplacementRefused => vec![Some(Remedy::AdmitPods), loosen],
-            Refusal::MissingPods => vec![Some(Remedy::FindMissingPods(self.budget.object.namespace.clone())), loosen],
+            Refusal::ReplacementRefused => {
+                let admitting = self
+                    .down_webhook
+                    .map_or(vec![Remedy::AdmitPods], DownWebhook::remedies);
+                admitting.into_iter().map(Some).chain([loosen]).collect()
+            }
+            Refusal::MissingPods => vec![
+                Some(Remedy::FindMissingPods(
+                    self.budget.object.namespace.clone(),
+                )),
+                loosen,
+            ],
             Refusal::Operator => vec![Some(Remedy::WaitForOperator)],
             Refusal::NotProcessed => vec![Some(Remedy::WaitForController)],
             Refusal::Spent => vec![Some(Remedy::WaitForReplacement), loosen],
@@ -47,8 +58,11 @@ impl Held<'_> {
             .clone()
             .filter(|_| refusal.surge_may_cure() && self.has_room && !runs_once);
         // A pod whose template names its Node comes back, however loose the budget is.
-        let comes_back = self.leaver.terms.is_some_and(|terms| terms.sets_node_name) && !refusal.waiting_can_help();
-        let skip = comes_back.then(|| self.leaver.skip().into_iter().next()).flatten();
+        let comes_back = self.leaver.terms.is_some_and(|terms| terms.sets_node_name)
+            && !refusal.waiting_can_help();
+        let skip = comes_back
+            .then(|| self.leaver.skip().into_iter().next())
+            .flatten();
         skip.or(switch.map(Remedy::Surge))
             .into_iter()
             .chain(cures.into_iter().flatten())

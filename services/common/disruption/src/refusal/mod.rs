@@ -12,6 +12,7 @@ use offramp::{BlockerReason, ObjectRef, scale_planner::v1::Cause, text};
 
 use crate::budget::Budget;
 use crate::remedies::{self, Leaver, Remedy};
+use crate::webhook::DownWebhook;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
@@ -218,6 +219,8 @@ pub struct Held<'a> {
     pub blamed: Vec<ObjectRef>,
     /// The scheduler's words about the first of them, or the API server's about a pod that it refuses.
     pub quote: Option<&'a str>,
+    /// The webhook that `quote` says is down.
+    pub down_webhook: Option<&'a DownWebhook>,
     /// What to annotate, if surge is off and would get the pod past the budget.
     pub surge_switch: Option<ObjectRef>,
     /// False if one more such pod is known to find no Node, or to be refused.
@@ -233,7 +236,10 @@ impl Held<'_> {
             message = format!("Node {node} is dead (it is not Ready), and {message}");
         }
         if refusal == Refusal::NeverAllows && self.is_ready && !self.has_room {
-            message += "; the other Nodes have no room for its pods, so add a Node first if they must stay up";
+            message += &match self.quote {
+                Some(words) => format!("; if its pods must stay up, first end the refusal of their replacements: {words}"),
+                None => "; the other Nodes have no room for its pods, so add a Node first if they must stay up".to_owned(),
+            };
         }
         let mut related = self.budgets();
         related.extend(self.operated().filter(|_| refusal == Refusal::Operator));

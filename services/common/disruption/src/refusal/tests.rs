@@ -191,6 +191,7 @@ fn held<'a>(leaver: Leaver<'a>, budget: &'a Budget) -> Held<'a> {
         blamed: vec![object("Pod", "peer")],
         quote: None,
         has_room: true,
+        down_webhook: None,
     }
 }
 
@@ -473,7 +474,8 @@ fn a_held_pod_that_would_come_back_is_first_skipped() {
     let labels = from_value(json!({"app": "web"})).unwrap();
     let terms = terms(&json!({"template": {"spec": {"nodeName": "a", "containers": []}}}));
     let budget = never();
-    let verdict = held(leaver("Deployment", &labels, &terms), &budget).verdict(Refusal::NeverAllows);
+    let verdict =
+        held(leaver("Deployment", &labels, &terms), &budget).verdict(Refusal::NeverAllows);
     assert_offers("nodeName", &verdict.remedies, &["drain=skip", ONE_DOWN]);
 }
 

@@ -18,7 +18,7 @@ use offramp_kinds::reference;
 use serde::Serialize;
 pub use wording::Reader;
 
-use crate::Labels;
+use crate::{Labels, webhook::DownWebhook};
 
 pub const SAFE_TO_EVICT: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict";
 pub const SAFE_VOLUMES: &str = "cluster-autoscaler.kubernetes.io/safe-to-evict-local-volumes";
@@ -79,6 +79,11 @@ pub enum Remedy {
     /// In this namespace.
     FindMissingPods(String),
     AdmitPods,
+    FailOpen(DownWebhook),
+    /// Behind this Service, or else at its URL.
+    RepairWebhook(Option<ObjectRef>),
+    /// Of this name, whose configuration is unknown.
+    FindWebhook(String),
     Exempt(Exemption),
     /// Of this namespace.
     LiftPodSecurity(String),
@@ -187,7 +192,7 @@ impl Remedy {
                 Risk::Restart
             }
             Self::EvictByRule(_) | Self::RemoveDrainLabel(_) | Self::DeletePod(_) => Risk::LostWork,
-            Self::Exempt(_) | Self::LiftPodSecurity(_) => Risk::Unchecked,
+            Self::Exempt(_) | Self::LiftPodSecurity(_) | Self::FailOpen(_) => Risk::Unchecked,
             _ => Risk::Nothing,
         }
     }

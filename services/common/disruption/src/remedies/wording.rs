@@ -120,6 +120,18 @@ impl Remedy {
             Self::AdmitPods => {
                 "Repair the webhook, or change the policy or quota, that refuses the pod"
             }
+            Self::FailOpen(webhook) => &format!(
+                "Let requests pass unchecked whenever the webhook {} does not answer",
+                text::escape_backticks(&webhook.name)
+            ),
+            Self::RepairWebhook(Some(_)) => {
+                "Repair the pods of its Service. This shows their selector"
+            }
+            Self::RepairWebhook(None) => "Repair the server at its URL",
+            Self::FindWebhook(name) => &format!(
+                "Repair the webhook {}, or set its failurePolicy to Ignore. To find its configuration",
+                text::escape_backticks(name)
+            ),
             Self::Exempt(exemption) => &exemption.advice(),
             Self::LiftPodSecurity(_) => "Turn Pod Security off for the whole namespace",
             Self::RaiseQuota(..) => {
@@ -208,7 +220,16 @@ impl Remedy {
             Self::Surge(switch) => annotate(switch, &[&format!("{}=when-blocked", surge::MODE)]),
             Self::AddReplica(scaling) => scaling.command(),
             Self::Loosen(loosening) => loosening.command(),
-            Self::RepairPod(object) | Self::Inspect(object) => describe(object),
+            Self::RepairPod(object) | Self::Inspect(object) | Self::RepairWebhook(Some(object)) => {
+                describe(object)
+            }
+            Self::FailOpen(webhook) => return webhook.commands_to_fail_open(),
+            Self::FindWebhook(_) => {
+                let kinds = "validatingwebhookconfigurations,mutatingwebhookconfigurations";
+                let columns =
+                    "custom-columns=KIND:.kind,NAME:.metadata.name,WEBHOOKS:.webhooks[*].name";
+                command(&["get", kinds, "-o", columns])
+            }
             Self::Exempt(exemption) => return exemption.commands(),
             Self::LiftPodSecurity(name) => {
                 let label = "pod-security.kubernetes.io/enforce=privileged";
@@ -230,7 +251,13 @@ impl Remedy {
             Self::FreeStuckPod(pod) => {
                 on_object("get", pod, &["-o", "jsonpath={.metadata.finalizers}"])
             }
-            Self::FindMissingPods(namespace) => command(&["get", "events", "-n", namespace, "--field-selector=type=Warning"]),
+            Self::FindMissingPods(namespace) => command(&[
+                "get",
+                "events",
+                "-n",
+                namespace,
+                "--field-selector=type=Warning",
+            ]),
             Self::SkipByRule(rule, namespace, labels) => kubectl::apply(&json!({
                 "apiVersion": API_VERSION, "kind": rule.kind, "metadata": {"name": rule.name, "namespace": rule.namespace},
                 "spec": {"drain": {"behavior": "Skip"}, "pods": [{
@@ -262,6 +289,7 @@ impl Remedy {
             ),
             Self::AskForReplica(_)
             | Self::SatisfyAdmission
+            | Self::RepairWebhook(None)
             | Self::PlanForDowntime
             | Self::RepairReplicas
             | Self::LiftGate

@@ -68,8 +68,7 @@ impl Reporter<'_> {
             Eviction => (Cause::EvictionRefused, Reason::EvictionRefused),
             Deletion | Status => (Cause::StuckTerminating, Reason::PodStuckTerminating),
             Update => (Cause::StuckTerminating, Reason::Finalizer),
-            Creation => (Cause::ReplacementRefused, Reason::ReplacementRefused),
-            Binding => (Cause::NoRoom, Reason::ReplacementUnschedulable),
+            Creation | Binding => (Cause::ReplacementRefused, Reason::ReplacementRefused),
             BudgetStatus => (Cause::BudgetNeverAllows, Reason::BudgetNeverAllows),
             Attachment | AttachmentUpdate | AttachmentStatus | Detachment | NodeStatus => {
                 (Cause::VolumeAttached, Reason::VolumeAttached)
@@ -204,11 +203,10 @@ impl Reporter<'_> {
     }
 
     pub(super) fn denial_remedy(&self, denial: Denial) -> String {
-        let reader = Reader::AtWorkloadCluster;
-        match self.guard(denial) {
-            Some(guard) if self.is_down(denial) => self.down_webhook(guard).remedy(reader),
-            _ => reader.offer(&self.denial_remedies(denial)),
-        }
+        Reader::AtWorkloadCluster.offer(&match self.guard(denial) {
+            Some(guard) if self.is_down(denial) => self.down_webhook(guard).remedies(),
+            _ => self.denial_remedies(denial),
+        })
     }
 
     pub(super) fn denial_remedies(&self, denial: Denial) -> Vec<Remedy> {

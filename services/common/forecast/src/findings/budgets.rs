@@ -94,6 +94,7 @@ impl Reporter<'_> {
             leaving,
             blamed: Vec::new(),
             quote: None,
+            down_webhook: None,
             surge_switch: leaver.workload.clone().filter(|_| offers_surge),
             has_room: !trouble.lacks_room,
             leaver,

@@ -125,7 +125,9 @@ impl World<'_> {
             (Place::Replacing(_), _) if self.model.would_be_healthy_elsewhere(pod) => {
                 Some(Down::Unschedulable)
             }
-            (_, Health::Unschedulable) if self.model.needs(pod).is_gated => Some(Down::Gated),
+            (_, Health::Unschedulable) if self.model.needs(pod).is_gated => {
+                Some(trimmed.owner.map_or(Down::Ended, |_| Down::Gated))
+            }
             (_, Health::Unschedulable) => Some(Down::Unschedulable),
             (_, Health::StuckTerminating) if is_stateful() => Some(Down::Stuck),
             (_, Health::Unready) => Some(Down::Broken),

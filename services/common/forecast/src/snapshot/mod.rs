@@ -15,7 +15,8 @@ mod templates;
 
 use std::collections::HashMap;
 
-pub(crate) use admission::{Admission, Attempt, Guard, Subject, needed_limits};
+pub use admission::needed_limits;
+pub(crate) use admission::{Admission, Attempt, Guard, Subject};
 pub use admission::{Probe, Rejection, Request};
 pub use hand_labels::ListedNode;
 use jiff::Timestamp;

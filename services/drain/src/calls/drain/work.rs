@@ -62,6 +62,7 @@ impl Run {
                 &workload,
                 refusing_budgets(&decision.waits),
                 Some(&management.snapshot_memory),
+                true,
             );
             self.start_writes(&workload, &observed, &decision);
             // The caller must record the pods to force before the drain may go on. A hard deadline is running, so it

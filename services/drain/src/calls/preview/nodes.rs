@@ -109,10 +109,11 @@ impl Previewer {
 
         let plans: Vec<_> = nodes.iter().map(ObservedNode::plan).collect();
         let mut watches = PeerWatches::default();
-        // A budget's pods say what else has to be read about it. Room is the forecast's part.
-        for _ in 0..2 {
+        // A budget's pods say what else has to be read about it, and a refusal may then name a webhook. Room is the
+        // forecast's part.
+        for _ in 0..3 {
             let refusing = plans.iter().flat_map(|it| refusing_budgets(&it.waits));
-            watches.follow(&self.workload, refusing, None);
+            watches.follow(&self.workload, refusing, None, self.server_dry_run);
             watches.await_first_lists().await;
         }
         let peers = watches.peers();

@@ -65,7 +65,7 @@ pub struct Rejection {
 }
 
 /// The limits that are too low even once the evicted pod has freed its share, each with what would do.
-pub(crate) fn needed_limits(quota: &Quota) -> Quantities {
+pub fn needed_limits(quota: &Quota) -> Quantities {
     let [requested, used, limited] =
         [&quota.requested, &quota.used, &quota.limited].map(|it| resources::parse(Some(it)));
     let needed = requested.into_iter().filter_map(|(name, requested)| {
