@@ -4,7 +4,7 @@
 use offramp::Blocker;
 use offramp_tests::api::{items, merged};
 
-use super::add_node;
+use super::{add_node, admission::add_webhook};
 use crate::support::*;
 
 /// A scene, and its only Node so far.
@@ -250,6 +250,52 @@ async fn a_refused_replacement_needs_a_person_is_quoted_and_is_offered_no_surge(
         assert_starts_no_extra_pod(blocker);
     }
     assert_finishes(&scene, &node, held.map(|it| it.remedy.as_str())).await;
+}
+
+#[tokio::test]
+async fn a_drain_offers_no_extra_pod_that_a_quota_would_refuse() {
+    let (scene, node) = start("quota-full").await;
+    scene.deploy("web", 1, json!({})).await;
+    scene.budget("web", "web", json!({"minAvailable": 1})).await;
+    add_node(&scene, "spare", "a", json!({})).await;
+    scene.quota(1).await;
+
+    let [web] = agreed(&scene, &node, "BudgetNeverAllows", ["web"]).await;
+    assert_starts_no_extra_pod(&web);
+    assert_finishes(&scene, &node, [first(&web.remedy)]).await;
+}
+
+#[tokio::test]
+async fn a_drain_that_a_dead_webhook_holds_prints_the_command_that_frees_it() {
+    let scene = Scene::empty(Lab::private(), "left-behind").await;
+    let node = add_node(&scene, "old", "a", json!({})).await;
+    let apps = [("created", "pods"), ("bound", "pods/binding")];
+    for (app, _) in apps {
+        scene.deploy(app, 2, json!({})).await;
+        scene.budget(app, app, json!({"maxUnavailable": 1})).await;
+    }
+    add_node(&scene, "spare", "a", json!({})).await;
+    for (app, resource) in apps {
+        let mut gone =
+            json!({"clientConfig": {"service": {"namespace": "uninstalled", "name": app}}});
+        if resource == "pods" {
+            gone["objectSelector"] = json!({"matchLabels": {"app": app}});
+        }
+        add_webhook(&scene, app, ("CREATE", resource), gone).await;
+    }
+    scene.on_workload("check").await.exits(3);
+
+    let live = blockers(&scene, &node, "--timeout 15s").await;
+    let held = apps.map(|(app, _)| of(&live, app));
+    for blocker in held {
+        assert_eq!(
+            blocker.reason().label(),
+            "ReplacementRefused",
+            "{blocker:?}"
+        );
+        assert!(!blocker.waiting_can_help, "{blocker:?}");
+    }
+    assert_finishes(&scene, &node, held.map(|it| first(&it.remedy))).await;
 }
 
 #[tokio::test]
