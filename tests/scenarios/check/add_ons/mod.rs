@@ -128,8 +128,7 @@ impl Trial {
     fn fault(&self, add_on: &AddOn) -> Option<String> {
         let is_expected = |it: &Value| {
             add_on.holds.is_some_and(|(workload, reason)| {
-                it["workload"]["name"] == workload
-                    && it["reason"] == format!("BLOCKER_REASON_{reason}")
+                it["workload"]["name"] == workload && it["reason"] == reason
             })
         };
         let is_wrong = if self.drained {

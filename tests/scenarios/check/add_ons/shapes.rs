@@ -144,7 +144,7 @@ fn istiod_with_its_budget() -> AddOn {
     add_on.workloads[0].budget = Some(json!({"minAvailable": 1}));
     AddOn {
         name: "older-istiod",
-        holds: Some(("istiod", "BUDGET_NEVER_ALLOWS")),
+        holds: Some(("istiod", "BudgetNeverAllows")),
         ..add_on
     }
 }
@@ -205,7 +205,7 @@ fn calico() -> AddOn {
         node_agent("node").pod(on_host),
     ];
     AddOn {
-        holds: Some(("tigera-operator", "POD_KEEPS_RETURNING")),
+        holds: Some(("tigera-operator", "PodKeepsReturning")),
         ..add_on("calico", workloads)
     }
 }

@@ -30,7 +30,7 @@ use pods::model_pods;
 pub(crate) use topology::Topology;
 
 use crate::resources::{Amounts, Resources};
-use crate::snapshot::{Eligibility, Health, Identity, Needs, Node, Owner, Snapshot, ZONE};
+use crate::snapshot::{Eligibility, Identity, Needs, Node, Owner, Snapshot, ZONE};
 use crate::{BudgetId, NodeId, PodId};
 
 /// Real clusters use a handful, and each takes memory for every Node.
