@@ -307,9 +307,16 @@ impl Kubelets {
             Step::Finish => report("Succeeded", "False", 0).await,
             Step::Stop => {
                 // A real kubelet always reports a final phase. Only a pod with a finalizer stays long enough to show
-                // it, so the write is skipped for the others.
+                // it, so the write is skipped for the others. A task that is stopped halfway has failed.
                 if !items(&pod["metadata"]["finalizers"]).is_empty() {
-                    report("Succeeded", "False", 0).await?;
+                    let is_cut_short = pod["spec"]["restartPolicy"] != "Always"
+                        && pod["status"]["phase"] != "Succeeded";
+                    report(
+                        if is_cut_short { "Failed" } else { "Succeeded" },
+                        "False",
+                        0,
+                    )
+                    .await?;
                 }
                 let that_pod = Preconditions {
                     uid: Some(uid.to_owned()),

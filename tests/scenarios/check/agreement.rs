@@ -144,7 +144,7 @@ async fn check_a_dry_run_and_a_drain_agree_on_each_cause_and_its_first_remedy() 
             "uncounted",
             "BudgetNeverAllows",
             true,
-            r#""minAvailable":1"#,
+            r#""minAvailable":0"#,
         ),
         (
             "twice",

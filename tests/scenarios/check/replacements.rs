@@ -228,8 +228,8 @@ async fn a_label_that_was_set_by_hand_is_not_expected_on_a_new_node() {
     let found = findings(&scene, "md/pool").await;
     let doubt = &finding(&found, "NoRoom", "web")["doubt"];
     assert!(doubt.as_str().unwrap().contains("label disk"), "{doubt}");
+    // The old Machine is drained only once the new one is Ready.
     roll_out(&scene).await;
-    scene.pool_machines("pool", 2).await;
     one_pod_finds_no_node(&scene, "web").await;
 }
 
@@ -252,10 +252,10 @@ async fn a_surge_that_its_own_spread_keeps_out_is_foreseen() {
     scene.budget("web", "web", json!({"minAvailable": 2})).await;
 
     scene
-        .on_workload(&format!("drain {old} --surge --dry-run"))
+        .on_workload(&format!("drain {old} --surge=when-blocked --dry-run"))
         .await
         .exits(3);
-    let arguments = format!("drain {old} --surge --timeout 15s");
+    let arguments = format!("drain {old} --surge=when-blocked --timeout 15s");
     let (drain, ()) = tokio::join!(
         scene.on_workload(&arguments),
         one_pod_finds_no_node(&scene, "web")

@@ -17,7 +17,7 @@ pub struct RegisteredWebhook {
     name: String,
     configuration: ObjectRef,
     service: Option<ObjectRef>,
-    /// As it appears in an error.
+    /// As it appears in an error, where a query follows a URL.
     address: String,
 }
 
@@ -25,11 +25,15 @@ impl RegisteredWebhook {
     fn new(configuration: ObjectRef, name: &str, client: &WebhookClientConfig) -> Self {
         let service = client.service.as_ref();
         let host = service.map(|it| format!("//{}.{}.svc", it.name, it.namespace));
+        let url = client
+            .url
+            .as_ref()
+            .map(|it| format!("{}?", it.trim_end_matches('/')));
         Self {
             name: name.to_owned(),
             configuration,
             service: service.map(|it| ObjectRef::new("Service", &it.namespace, &it.name)),
-            address: host.or(client.url.clone()).unwrap_or_default(),
+            address: host.or(url).unwrap_or_default(),
         }
     }
 }
@@ -63,6 +67,7 @@ pub(crate) async fn list(client: &Client) -> Result<Vec<RegisteredWebhook>, Fail
 pub fn identify_webhook(registered: &[RegisteredWebhook], name: &str, error: &str) -> DownWebhook {
     let mut found: Vec<_> = registered.iter().filter(|it| it.name == name).collect();
     if found.len() > 1 {
+        let error = error.replace("/?", "?");
         found.retain(|it| error.contains(&it.address));
     }
     let shares_server = |it: &&RegisteredWebhook| {

@@ -85,11 +85,8 @@ impl<'a> Departure<'a> {
         Some(output.code == 3)
     }
 
-    pub async fn start(&mut self, is_managed: bool) {
+    pub async fn start(&mut self) {
         let scene = &self.cluster.scene;
-        for machine in self.machines.iter().filter(|_| is_managed) {
-            scene.hooked(machine).await;
-        }
         match self.way {
             Way::ByHand => self.drain_for(FIRST_ATTEMPT),
             Way::Deletion => scene.management.delete("Machine", &self.machines[0]).await,

@@ -152,7 +152,9 @@ impl Guard {
         let gone = json!({"service": {"namespace": scene.name, "name": "uninstalled"}});
         let state = match self.state {
             State::ServiceGone => json!({"clientConfig": gone}),
-            State::DeadAddress => json!({"clientConfig": {"url": "https://127.0.0.1:1"}}),
+            State::DeadAddress => {
+                json!({"clientConfig": {"url": format!("https://127.0.0.1:1/{}", scene.name)}})
+            }
             State::FailsOpen => json!({"clientConfig": gone, "failurePolicy": "Ignore"}),
             State::SparesThePods => {
                 let condition = json!({"name": "one-user", "expression": "request.userInfo.username == 'nobody'"});

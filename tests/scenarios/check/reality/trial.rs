@@ -73,9 +73,10 @@ struct Remedy {
 impl Remedy {
     fn of(blocker: &Value) -> Self {
         let all = blocker["remedy"].as_str().unwrap_or_default();
+        let first = all.split(" Or: ").next().unwrap();
         Self {
             reason: blocker["reason"].to_string(),
-            text: all.split(" Or: ").next().unwrap().to_owned(),
+            text: first.split(" As a last resort").next().unwrap().to_owned(),
         }
     }
 
@@ -108,6 +109,9 @@ pub async fn run(lab: Arc<Lab>, seed: u64) -> Trial {
         true => Some(cluster.scene.offramp().await),
         false => None,
     };
+    for machine in cluster.leaving.iter().filter(|_| is_managed) {
+        cluster.scene.hooked(machine).await;
+    }
     let mut departure = Departure::new(&cluster, way);
     let nodes = departure.nodes();
     let findings = departure.check().await;
@@ -137,7 +141,7 @@ pub async fn run(lab: Arc<Lab>, seed: u64) -> Trial {
     }
 
     let first_moment = cluster.pods.moments().len() - 1;
-    departure.start(is_managed).await;
+    departure.start().await;
     let expects_an_end = trial.said == Said::Clean || dry_run_blocks == Some(false);
     if departure.ends(PATIENCE).await || (expects_an_end && departure.ends(LONG_PATIENCE).await) {
         trial.happened = aftermath(&cluster, first_moment, &nodes, trial.said).await;

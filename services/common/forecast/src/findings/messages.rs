@@ -76,6 +76,15 @@ impl Reporter<'_> {
         }
     }
 
+    fn is_one_gate_short(&self, refused: Refused) -> bool {
+        let model = self.model;
+        !model.budget(refused.budget).never_allows()
+            && model
+                .pods_under(refused.budget)
+                .iter()
+                .any(|pod| model.pods[*pod].home.is_none() && model.needs(*pod).is_gated)
+    }
+
     fn outage(&self, pod: PodId) -> String {
         let replicas = self.replicas(pod);
         match (replicas.all, replicas.healthy) {
@@ -161,6 +170,13 @@ impl Reporter<'_> {
                 "Cluster API's drain waits for such a pod, but kubectl offramp drain leaves it on the Node and ends.",
             ),
             kind if kind.refusal() == Some(Refusal::GatedPod) => Some(GATE_MAY_OPEN),
+            TroubleKind::Refused(it)
+                if it.refusal == Refusal::NeverAllows && self.is_one_gate_short(it) =>
+            {
+                Some(
+                    "The budget also selects a pod with a scheduling gate, which counts if it ever runs.",
+                )
+            }
             TroubleKind::Stranded(_) if !model.would_be_healthy_elsewhere(trouble.pod) => {
                 Some("The pod is not Ready as it is, so no more would be down than now.")
             }

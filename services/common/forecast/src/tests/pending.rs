@@ -56,7 +56,7 @@ fn a_new_node_goes_to_the_highest_priority_that_waits() {
 }
 
 #[test]
-fn a_twin_under_a_budget_is_blamed_only_if_it_could_ever_count() {
+fn a_bare_twin_that_does_not_run_hides_no_budget_that_never_allows() {
     let with_twin = |changes: Value| {
         let bare = json!({"metadata": {"ownerReferences": []}});
         Cluster::of(&["a1", "b1"])
@@ -72,7 +72,7 @@ fn a_twin_under_a_budget_is_blamed_only_if_it_could_ever_count() {
     let gated = with_twin(pending(
         json!({"spec": {"schedulingGates": [{"name": "queue"}]}}),
     ));
-    assert_eq!(said(&gated), ["NoRoom web?"]);
-    let message = &gated.findings(&["a1"], Departure::InTurn)[0].message;
-    assert!(message.contains("scheduling gate"), "{message}");
+    assert_eq!(said(&gated), ["BudgetNeverAllows web?"]);
+    let doubt = &gated.findings(&["a1"], Departure::InTurn)[0].doubt;
+    assert!(doubt.contains("scheduling gate"), "{doubt}");
 }
