@@ -75,6 +75,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let has_finished = answers
         .as_ref()
         .is_ok_and(|answers| answers.iter().all(is_drained));
+    for answer in answers.iter().flatten().filter(|it| render::is_refused(it)) {
+        touched.retain(|node| *node != answer.node);
+    }
     if !has_finished && !touched.is_empty() {
         let is_in_workload_cluster = args.cluster()?.is_some();
         ProgressPrinter::new(session)

@@ -205,6 +205,9 @@ pub(super) fn ending(
         DrainStage::Drained => return page.line(&format!("node/{node} drained in {took}")),
         DrainStage::Cordoned => return page.line(&format!("node/{node} cordoned")),
         DrainStage::Unspecified => "may be cordoned; its state could not be read".to_owned(),
+        DrainStage::Evicting if is_refused(answer) => {
+            "has not begun to drain, because a change to it is refused".to_owned()
+        }
         DrainStage::Evicting => {
             format!(
                 "is cordoned, with {} still to leave",
@@ -233,6 +236,12 @@ pub(super) fn ending(
         answer.blocker_count as usize,
         Some(now),
     );
+}
+
+/// Whether admission refuses the cordon.
+pub(super) fn is_refused(answer: &DrainResponse) -> bool {
+    let mut blockers = answer.blockers.iter();
+    blockers.any(|it| it.reason() == offramp::BlockerReason::PatchRefused)
 }
 
 /// `nodes` are all that the command has cordoned, drained or not.

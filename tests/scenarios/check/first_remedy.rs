@@ -266,6 +266,79 @@ async fn a_drain_offers_no_extra_pod_that_a_quota_would_refuse() {
 }
 
 #[tokio::test]
+async fn a_full_quota_needs_nobody_while_the_evicted_pod_stops() {
+    let (scene, node) = start("quota-turns").await;
+    let mut slow = annotated(sim::STOP_MS, "20000");
+    slow["spec"] = json!({"terminationGracePeriodSeconds": 60});
+    scene.deploy("web", 2, slow).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 1}))
+        .await;
+    add_node(&scene, "spare", "a", json!({})).await;
+    scene.quota(2).await;
+
+    let live = blockers(&scene, &node, "--timeout 8s").await;
+    assert!(live.iter().all(|it| it.waiting_can_help), "{live:#?}");
+    assert!(
+        live.iter().any(|it| it.message.contains("a full quota")),
+        "{live:#?}"
+    );
+    scene
+        .on_workload(&format!("drain {node} --timeout 140s"))
+        .await
+        .exits(0);
+}
+
+#[tokio::test]
+async fn a_dry_run_on_the_server_foresees_a_refused_replacement() {
+    let (scene, node) = start("rehearsed").await;
+    scene.deploy("web", 2, json!({})).await;
+    scene
+        .budget("web", "web", json!({"maxUnavailable": 1}))
+        .await;
+    add_node(&scene, "spare", "a", json!({})).await;
+    let restricted = labelled("pod-security.kubernetes.io/enforce", "restricted");
+    scene
+        .workload
+        .patch("Namespace", &scene.name, restricted)
+        .await;
+
+    let foreseen = blockers(&scene, &node, "--dry-run=server").await;
+    let live = blockers(&scene, &node, "--timeout 10s").await;
+    let [foreseen, live] = [&foreseen, &live].map(|it| of(it, "web"));
+    assert_eq!(foreseen.reason().label(), "ReplacementRefused");
+    assert_eq!(
+        (foreseen.reason(), first(&foreseen.remedy)),
+        (live.reason(), first(&live.remedy))
+    );
+    assert_finishes(&scene, &node, [first(&live.remedy)]).await;
+}
+
+#[tokio::test]
+async fn a_budget_over_a_label_that_the_template_lacks_is_foreseen_and_gets_no_extra_pod() {
+    let (scene, node) = start("relabelled").await;
+    scene.deploy("web", 2, json!({})).await;
+    for pod in scene.pods("web").await {
+        scene
+            .workload
+            .patch("Pod", name(&pod), labelled("ready", "yes"))
+            .await;
+    }
+    let spec = json!({"spec": {"selector": {"matchLabels": {"ready": "yes"}}, "minAvailable": 1}});
+    let kube = &scene.workload;
+    kube.create("PodDisruptionBudget", "web", spec).await;
+    kube.until("PodDisruptionBudget", "web", "is counted", |it| {
+        it["status"]["currentHealthy"] == 2
+    })
+    .await;
+    add_node(&scene, "spare", "a", json!({})).await;
+
+    let [web] = agreed(&scene, &node, "BudgetNeverAllows", ["web"]).await;
+    assert_starts_no_extra_pod(&web);
+    assert_finishes(&scene, &node, [first(&web.remedy)]).await;
+}
+
+#[tokio::test]
 async fn a_drain_that_a_dead_webhook_holds_prints_the_command_that_frees_it() {
     let scene = Scene::empty(Lab::private(), "left-behind").await;
     let node = add_node(&scene, "old", "a", json!({})).await;

@@ -1,32 +1,51 @@
 //! Whether the API server would admit one more pod of a workload. A surge and an added replica both need that.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
 use kube::Api;
 use offramp::ObjectRef;
-use offramp_forecast::{Request, needed_limits, thousandths};
-use offramp_kinds::refusal::Rejecter;
+use offramp_forecast::{Rejection, Request, quota, thousandths};
 
 use crate::dry_run::{Unanswered, dry_run};
 use crate::{RecentReads, WorkloadCluster, request};
 
 const SHARED_FOR: Duration = Duration::from_secs(30);
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Debug, PartialEq)]
 pub enum ExtraPod {
-    /// As far as can be told.
+    /// By a dry run.
     Admitted,
-    /// A ResourceQuota has no room for it. An eviction would free the share of a replacement.
+    Refused(Rejection),
+    /// No dry run was answered, and a ResourceQuota has no room for it.
     OverQuota,
-    /// A replacement would be refused too, with these words.
-    Refused(String),
+    Unknown,
+}
+
+impl ExtraPod {
+    pub fn is_refused(&self) -> bool {
+        matches!(self, Self::Refused(_) | Self::OverQuota)
+    }
+
+    pub fn rejection(&self) -> Option<&Rejection> {
+        match self {
+            Self::Refused(rejection) => Some(rejection),
+            _ => None,
+        }
+    }
+
+    /// The refusal, if a replacement would meet it too. An eviction frees its own share of a quota that is only full.
+    pub fn rejection_of_replacement(&self) -> Option<&Rejection> {
+        self.rejection()
+            .filter(|it| !it.by.quota().is_some_and(quota::is_only_full))
+    }
 }
 
 pub(crate) struct ExtraPods {
     /// By the pod, and whether a dry run was allowed.
-    answers: RecentReads<(ObjectRef, bool), ExtraPod>,
+    answers: RecentReads<(ObjectRef, bool), Arc<ExtraPod>>,
     /// A right that is missing is not tried again, so that it fills no audit log.
     lacks_right: AtomicBool,
 }
@@ -42,28 +61,28 @@ impl Default for ExtraPods {
 
 impl WorkloadCluster {
     /// With `may_rehearse` it asks by dry runs. Otherwise, and where those are not answered, only quotas are known.
-    pub async fn extra_pod_beside(&self, pod: &ObjectRef, may_rehearse: bool) -> ExtraPod {
+    pub async fn extra_pod_beside(&self, pod: &ObjectRef, may_rehearse: bool) -> Arc<ExtraPod> {
         let may_rehearse = may_rehearse && !self.extra_pods.lacks_right.load(Ordering::Relaxed);
         let read = Box::pin(async {
             if may_rehearse {
                 match self.rehearse_extra_pod(pod).await {
-                    Ok(answer) => return Ok(answer),
+                    Ok(answer) => return Ok(Arc::new(answer)),
                     Err(Unanswered::NoRight(_)) => {
                         self.extra_pods.lacks_right.store(true, Ordering::Relaxed)
                     }
                     Err(_) => {}
                 }
             }
-            Ok(match self.has_full_quota(pod).await {
+            Ok(Arc::new(match self.has_full_quota(pod).await {
                 Some(true) => ExtraPod::OverQuota,
-                _ => ExtraPod::Admitted,
-            })
+                _ => ExtraPod::Unknown,
+            }))
         });
         let answer = self
             .extra_pods
             .answers
             .get((pod.clone(), may_rehearse), read);
-        answer.await.unwrap_or(ExtraPod::Admitted)
+        answer.await.unwrap_or_else(|_| Arc::new(ExtraPod::Unknown))
     }
 
     async fn rehearse_extra_pod(&self, pod: &ObjectRef) -> Result<ExtraPod, Unanswered> {
@@ -74,10 +93,7 @@ impl WorkloadCluster {
                 .unwrap_or_default(),
             rejection => rejection,
         };
-        Ok(rejection.map_or(ExtraPod::Admitted, |it| match it.by {
-            Rejecter::Quota(quota) if needed_limits(&quota).is_empty() => ExtraPod::OverQuota,
-            _ => ExtraPod::Refused(it.message),
-        }))
+        Ok(rejection.map_or(ExtraPod::Admitted, ExtraPod::Refused))
     }
 
     async fn has_full_quota(&self, pod: &ObjectRef) -> Option<bool> {

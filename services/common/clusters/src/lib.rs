@@ -20,7 +20,7 @@ mod workload_cluster;
 mod workload_clusters;
 
 pub use down_webhook::{RegisteredWebhook, identify_webhook};
-pub use dry_run::{Unanswered, dry_run};
+pub use dry_run::Rehearsal;
 pub use errors::{
     absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
 };

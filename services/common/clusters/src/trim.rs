@@ -41,7 +41,14 @@ pub(crate) fn deployment(deployment: &mut Deployment) {
     bookkeeping(deployment);
     if let Some(spec) = &mut deployment.spec {
         spec.template = PodTemplateSpec {
-            metadata: None,
+            metadata: spec
+                .template
+                .metadata
+                .take()
+                .map(|it| kube::api::ObjectMeta {
+                    labels: it.labels,
+                    ..Default::default()
+                }),
             spec: spec.template.spec.take().map(|pod| PodSpec {
                 node_name: pod.node_name,
                 host_network: pod.host_network,

@@ -27,6 +27,8 @@ pub struct Terms {
     /// `maxSurge: 0` or a port of the host.
     pub runs_once: bool,
     pub refused: Option<RefusedCreation>,
+    /// None during a rollout, in which an old pod is replaced from an old template.
+    template_labels: Option<Labels>,
     extra_pods: Result<usize, String>,
 }
 
@@ -46,8 +48,24 @@ impl Terms {
             is_paused: spec.is_some_and(|spec| spec.paused == Some(true)),
             runs_once: strategy == Some("Recreate") || (replicas == 1 && is_exclusive),
             refused: deployment::refused_creation(object),
+            template_labels: spec
+                .filter(|_| !deployment::is_rolling_out(object))
+                .and_then(|spec| spec.template.metadata.as_ref()?.labels.clone()),
             extra_pods: extra_pods_allowed(object, sets_node_name),
         }
+    }
+
+    /// Whether the budget selects a pod with these labels only for one that the template lacks.
+    pub fn escapes(&self, budget: &Budget, labels: &Labels) -> bool {
+        self.template_labels.as_ref().is_some_and(|template| {
+            let mut next = template.clone();
+            next.extend(
+                labels
+                    .get_key_value(HASH_LABEL)
+                    .map(|(key, hash)| (key.clone(), hash.clone())),
+            );
+            !budget.selector.matches(&next)
+        })
     }
 }
 

@@ -19,6 +19,7 @@
 mod findings;
 mod forecaster;
 mod model;
+pub mod quota;
 mod resources;
 mod run;
 mod snapshot;
@@ -33,7 +34,7 @@ pub use model::{DrainStyle, Load, Model};
 pub use resources::thousandths;
 pub use run::Departure;
 pub use snapshot::{
-    ListedNode, ListedPod, ListedWorkload, Probe, Rejection, Request, Snapshot, ZONE, needed_limits,
+    ListedNode, ListedPod, ListedWorkload, Probe, Rejection, Request, Snapshot, ZONE,
 };
 pub use trouble::{Denial, Lack, Refused, Trouble, TroubleKind};
 

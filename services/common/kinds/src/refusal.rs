@@ -34,6 +34,13 @@ pub struct Quota {
 }
 
 impl Rejecter {
+    pub fn quota(&self) -> Option<&Quota> {
+        match self {
+            Self::Quota(quota) => Some(quota),
+            _ => None,
+        }
+    }
+
     /// None if admission did not refuse it.
     pub fn of(status: &Status) -> Option<Self> {
         if let Some(name) = unreachable_webhook(status) {

@@ -9,10 +9,11 @@ use offramp_clusters::ExtraPod;
 use offramp_disruption::class::{self, Basis};
 use offramp_disruption::deployment::RefusedCreation;
 use offramp_disruption::refusal::{self, Down, Held, Leaving, Refusal, Verdict};
-use offramp_disruption::remedies::{Leaver, PodAutoscaler};
+use offramp_disruption::remedies::{Leaver, PodAutoscaler, Remedy};
 use offramp_disruption::{budget::Budget, eligibility::Terms, pod};
-use offramp_kinds::patience::PAST_ITS_END;
+use offramp_forecast::quota;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, node::NodeExt, reference, time};
+use offramp_kinds::{patience::PAST_ITS_END, refusal::Rejecter};
 
 use super::Explainer;
 use crate::decide::Situation;
@@ -81,11 +82,16 @@ impl Explainer<'_> {
         let has_stood = budget
             .changed
             .is_some_and(|since| time::elapsed(since, self.now) >= MISSING_AFTER);
+        let passes = refused.and_then(|it| self.why_it_may_pass(it, pod));
         if refused.is_some() {
-            refusal = refusal.with_refused_pods(budget);
+            refusal = match refusal.with_refused_pods(budget) {
+                Refusal::ReplacementRefused if passes.is_some() => Refusal::Spent,
+                other => other,
+            };
         } else if is_none_on_its_way && has_stood && budget.healthy <= budget.desired {
             refusal = refusal.at_rest(budget);
         }
+        let passes = passes.filter(|_| refusal == Refusal::Spent);
         let refused = refused.filter(|_| refusal == Refusal::ReplacementRefused);
 
         // Where it can, the command is for the cluster that the reader is looking at.
@@ -96,19 +102,22 @@ impl Explainer<'_> {
         let scheduler_says =
             unschedulable.and_then(|it| it.message.as_deref().or(it.reason.as_deref()));
         let held = self.held(pod, budget, terms.as_ref());
-        let quote = scheduler_says
-            .or(refused.map(|it| it.message.as_str()))
-            .or(held.quote);
-        let down_webhook = quote.and_then(|it| self.peers.down_webhook_in(it));
+        // A controller keeps the words of its first failure, so a dry run knows better.
+        let rehearsed = self.peers.extra_pod_beside(pod).rejection();
+        let refusal_says =
+            refused.map(|it| rehearsed.map_or(&it.message, |it| &it.message).as_str());
+        let quote = scheduler_says.or(refusal_says).or(held.quote);
         let held = Held {
             blamed,
             quote,
-            down_webhook: down_webhook.as_ref(),
-            surge_switch: switch.filter(|_| offers_surge && self.admits_extra_pod(pod)),
+            admitting: quote.map(|it| self.admitting(pod, it)).unwrap_or_default(),
+            surge_switch: switch
+                .filter(|_| offers_surge && self.admits_extra_pod(pod) && passes.is_none()),
             ..held
         };
-        let mut blocker = self.blocker(pod, held.verdict(refusal));
-        blocker.waiting_can_help |= refused.is_some_and(|it| self.may_pass(it, pod));
+        let blocker = self
+            .blocker(pod, held.verdict(refusal))
+            .with_addition(passes.unwrap_or_default());
         let since = unschedulable.and_then(|it| Some(it.last_transition_time.as_ref()?.0));
         blocker.with_since(
             since
@@ -131,11 +140,43 @@ impl Explainer<'_> {
         )
     }
 
-    /// A quota counts an evicted pod until it has stopped. Its controller doubles the pause between tries, so the
-    /// replacement may be refused for as long again.
-    fn may_pass(&self, refused: &RefusedCreation, pod: &Pod) -> bool {
+    /// The end of a message, if the refusal needs nobody.
+    fn why_it_may_pass(&self, refused: &RefusedCreation, pod: &Pod) -> Option<&'static str> {
+        // A quota counts an evicted pod until it has stopped. Its controller doubles the pause between tries, so the
+        // replacement may be refused for as long again.
         let is_recent = |since| time::elapsed(since, self.now) < 2 * pod::grace_period(pod);
-        refused.is_over_quota() && refused.since.is_some_and(is_recent)
+        match self.peers.extra_pod_beside(pod) {
+            ExtraPod::Admitted => Some(
+                "; a new pod was refused but would be admitted now, and its controller will try again",
+            ),
+            extra if extra.rejection_of_replacement().is_some() => None,
+            _ => (refused.is_over_quota() && refused.since.is_some_and(is_recent)).then_some(
+                "; a full quota admits the replacement once the evicted pod has stopped",
+            ),
+        }
+    }
+
+    /// What would end the refusal of a new pod like this one.
+    fn admitting(&self, pod: &Pod, quote: &str) -> Vec<Remedy> {
+        let namespace = pod::namespace(pod);
+        let rejecter = self
+            .peers
+            .extra_pod_beside(pod)
+            .rejection()
+            .map(|it| &it.by);
+        match (self.peers.down_webhook_in(quote), rejecter) {
+            (Some(webhook), _) => webhook.remedies(),
+            (_, Some(Rejecter::Quota(own))) => vec![quota::raise(
+                namespace,
+                own,
+                self.peers.refusals_by_quotas(namespace),
+            )],
+            (_, Some(Rejecter::PodSecurity)) => vec![
+                Remedy::LiftPodSecurity(namespace.to_owned()),
+                Remedy::SatisfyAdmission,
+            ],
+            _ => Vec::new(),
+        }
     }
 
     fn held<'a>(&'a self, pod: &'a Pod, budget: &'a Budget, terms: Option<&'a Terms>) -> Held<'a> {
@@ -148,10 +189,8 @@ impl Explainer<'_> {
                 leaving.add(pod::is_ready(other), pod::workload(other).as_ref());
             }
         }
-        let refusal_of_replacement = match self.peers.extra_pod_beside(pod) {
-            ExtraPod::Refused(words) => Some(words.as_str()),
-            ExtraPod::Admitted | ExtraPod::OverQuota => None,
-        };
+        let rejection = self.peers.extra_pod_beside(pod).rejection_of_replacement();
+        let refusal_of_replacement = rejection.map(|it| it.message.as_str());
         Held {
             leaver: self.leaver(pod, terms),
             is_ready: pod::is_ready(pod),
@@ -163,14 +202,14 @@ impl Explainer<'_> {
             leaving,
             blamed: Vec::new(),
             quote: refusal_of_replacement,
-            down_webhook: None,
+            admitting: Vec::new(),
             surge_switch: None,
             has_room: self.peers.has_room_beside(pod) && refusal_of_replacement.is_none(),
         }
     }
 
     fn admits_extra_pod(&self, pod: &Pod) -> bool {
-        *self.peers.extra_pod_beside(pod) == ExtraPod::Admitted
+        !self.peers.extra_pod_beside(pod).is_refused()
     }
 
     fn leaver<'a>(&'a self, pod: &'a Pod, terms: Option<&'a Terms>) -> Leaver<'a> {

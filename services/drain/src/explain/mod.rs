@@ -46,6 +46,16 @@ pub(crate) fn with_owner(pod: &Pod, blocker: Blocker) -> Blocker {
     }
 }
 
+/// No pod moves while a change to the Node is refused, so such a wait has not begun then. A request that seemed to hang
+/// would even count as drain's own fault.
+pub(crate) fn waits_for_a_move(blocker: &Blocker) -> bool {
+    use BlockerReason::*;
+    matches!(
+        blocker.reason(),
+        RequestPending | BudgetSpent | WaitingForOperator | WaitingForReplacement
+    )
+}
+
 pub(crate) struct Explainer<'a> {
     pub observed: &'a Observation,
     pub policy: &'a Policy,
@@ -64,16 +74,7 @@ impl Explainer<'_> {
                 .get_or_insert(time::to_proto(self.memory.start));
         }
         if self.memory.node_refusal().is_some() {
-            // No pod moves until the Node has changed, so these waits have not begun. A request that seemed to hang
-            // would even count as drain's own fault.
-            use BlockerReason::*;
-            let moves = [
-                RequestPending,
-                BudgetSpent,
-                WaitingForOperator,
-                WaitingForReplacement,
-            ];
-            waits.retain(|it| !moves.contains(&it.blocker.reason()));
+            waits.retain(|it| !waits_for_a_move(&it.blocker));
         }
         waits.extend(decision.node_change.map(|change| self.node_change(change)));
         waits.extend(decision.volumes.iter().map(|held| self.volume(held)));

@@ -17,7 +17,7 @@ use offramp_clusters::{
 use offramp_disruption::deployment::RefusedCreation;
 use offramp_disruption::remedies::{self, PodAutoscaler};
 use offramp_disruption::{budget::Budget, pod, webhook::DownWebhook};
-use offramp_kinds::refusal::unreachable_webhook_in;
+use offramp_kinds::refusal::{Quota, unreachable_webhook_in};
 use offramp_kinds::{api::Readable, deletion_time, is_deleting, reference};
 
 use super::polled::Polled;
@@ -33,9 +33,18 @@ pub(crate) struct Peers {
     /// By budget: those of its namespace.
     refused: BTreeMap<String, Arc<Vec<RefusedWorkload>>>,
     cramped: Arc<Cramped>,
-    /// By the UID of the held pods' controller.
-    extra_pods: BTreeMap<String, Arc<ExtraPod>>,
+    extra_pods: BTreeMap<Controller, Arc<ExtraPod>>,
     webhooks: Arc<Vec<RegisteredWebhook>>,
+}
+
+/// Its namespace and its UID.
+type Controller = (String, String);
+
+fn controller_of(pod: &Pod) -> Option<Controller> {
+    Some((
+        pod::namespace(pod).to_owned(),
+        pod::controller(pod)?.uid.clone(),
+    ))
 }
 
 struct Count {
@@ -88,8 +97,14 @@ impl Peers {
     }
 
     pub(crate) fn extra_pod_beside(&self, pod: &Pod) -> &ExtraPod {
-        let known = pod::controller(pod).and_then(|it| self.extra_pods.get(&it.uid));
-        known.map_or(&ExtraPod::Admitted, |it| it)
+        let known = controller_of(pod).and_then(|it| self.extra_pods.get(&it));
+        known.map_or(&ExtraPod::Unknown, |it| it)
+    }
+
+    /// What the namespace's quotas said to each workload's extra pod.
+    pub(crate) fn refusals_by_quotas(&self, namespace: &str) -> impl Iterator<Item = &Quota> {
+        let own = self.extra_pods.iter().filter(move |it| it.0.0 == namespace);
+        own.filter_map(|(_, it)| it.rejection()?.by.quota())
     }
 
     /// The webhook that a refusal says is down.
@@ -115,8 +130,8 @@ pub(crate) struct PeerWatches {
     /// By budget, and when that last changed.
     refused: BTreeMap<(String, Option<Timestamp>), Polled<Vec<RefusedWorkload>>>,
     cramped: Option<Polled<Cramped>>,
-    /// By the UID of the held pods' controller, each with the UID of the pod that stands for them.
-    extra_pods: BTreeMap<String, (String, Polled<ExtraPod>)>,
+    /// Each with the UID of the held pod that stands for its controller's.
+    extra_pods: BTreeMap<Controller, (String, Polled<ExtraPod>)>,
     webhooks: Option<Polled<Vec<RegisteredWebhook>>>,
 }
 
@@ -131,7 +146,7 @@ impl PeerWatches {
     ) {
         let (view, mut old) = (&workload.view, std::mem::take(self));
         let held = Vec::from_iter(held);
-        // A remedy for these may be an extra pod.
+        // A remedy for these may be an extra pod, or the end of a refusal.
         let mut hopeless = HashSet::new();
         for (_, budget) in &held {
             let (name, namespace) = (budget.object.to_string(), &budget.object.namespace);
@@ -164,6 +179,8 @@ impl PeerWatches {
                     .refused
                     .remove(&key)
                     .unwrap_or_else(|| poll_refused(workload, budget));
+                let is_any_refused = poll.get().is_some_and(|it| !it.is_empty());
+                hopeless.extend(is_any_refused.then_some(&budget.object));
                 self.refused.insert(key, poll);
             }
             let may_need_room =
@@ -178,13 +195,13 @@ impl PeerWatches {
             }
         }
         for (pod, _) in held.iter().filter(|it| hopeless.contains(&it.1.object)) {
-            let Some(owner) = pod::controller(pod) else {
+            let Some(owner) = controller_of(pod) else {
                 continue;
             };
-            self.extra_pods.entry(owner.uid.clone()).or_insert_with(|| {
+            self.extra_pods.entry(owner.clone()).or_insert_with(|| {
                 let known = old
                     .extra_pods
-                    .remove(&owner.uid)
+                    .remove(&owner)
                     .filter(|it| it.0 == pod::uid(pod));
                 known.unwrap_or_else(|| {
                     (
@@ -204,6 +221,8 @@ impl PeerWatches {
         let mut refused = self.refused.values().filter_map(Polled::get);
         let mut unready = self.unready_pods.values().flat_map(Mirrored::objects);
         refused.any(|all| all.iter().any(|it| blames(&it.refusal.message)))
+            || (self.extra_pods.values().filter_map(|it| it.1.get()))
+                .any(|it| it.rejection().is_some_and(|it| blames(&it.message)))
             || unready.any(|pod| pod::is_binding_refused(&pod))
     }
 
@@ -319,9 +338,7 @@ fn poll_extra_pod(
 ) -> Polled<ExtraPod> {
     Polled::start(
         (workload.clone(), reference(pod)),
-        move |(workload, pod)| async move {
-            Arc::new(workload.extra_pod_beside(&pod, may_send_dry_runs).await)
-        },
+        move |(workload, pod)| async move { workload.extra_pod_beside(&pod, may_send_dry_runs).await },
     )
 }
 

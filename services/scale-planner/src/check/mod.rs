@@ -4,7 +4,7 @@
 //! rehearsal adds the API server's answers to dry runs, and `answer` then forecasts without I/O. Nodes whose Machines are
 //! deleting or marked are no room for other Nodes' pods.
 
-mod rehearsal;
+mod policies;
 mod removals;
 mod rollout;
 
@@ -13,12 +13,11 @@ use std::collections::{BTreeSet, HashMap};
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::Survey;
+use offramp_clusters::{Rehearsal, Survey};
 use offramp_forecast::{Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, unknowns};
 use offramp_kinds::capi::{Machine, MachineSet, Pool};
 use offramp_kinds::reference;
 use offramp_runtime::{Stop, off_the_runtime};
-use rehearsal::Rehearsal;
 use removals::Removals;
 
 use crate::candidate::{Candidate, deletion_order};
@@ -62,8 +61,8 @@ pub(crate) async fn check(
         .client;
     question
         .notes
-        .extend(rehearsal::read_policies(client, &mut workload.survey.snapshot).await?);
-    let mut rehearsal = Rehearsal::not_asked_for();
+        .extend(policies::read_policies(client, &mut workload.survey.snapshot).await?);
+    let mut rehearsal = Rehearsal::default();
     if request.rehearse {
         let probes;
         (probes, workload, question) = off_the_runtime(move || {
@@ -72,10 +71,18 @@ pub(crate) async fn check(
         })
         .await?;
         // The other half of the time is the forecast's.
-        let answers = rehearsal::send(client, probes, stop.remaining() / 2).await;
-        rehearsal = Rehearsal::of(answers, &mut workload.survey.snapshot);
+        let snapshot = &mut workload.survey.snapshot;
+        rehearsal = Rehearsal::run(client, probes, stop.remaining() / 2, snapshot).await;
+    } else {
+        let note = "Nothing was rehearsed, so a webhook, policy or quota may refuse what this check lets pass.";
+        rehearsal.notes.push(note.to_owned());
     }
-    off_the_runtime(move || Ok(rehearsal.add_to(answer(&workload, &question, &stop)?))).await
+    let mut response = off_the_runtime(move || answer(&workload, &question, &stop)).await?;
+    response.rehearsed_count = count_of(rehearsal.answered);
+    response.unrehearsed_count = count_of(rehearsal.unanswered);
+    response.notes.extend(rehearsal.notes);
+    response.unchecked.extend(rehearsal.unchecked);
+    Ok(response)
 }
 
 async fn read_own_cluster(planner: &Planner) -> Result<(Workload, Question), Failure> {

@@ -20,6 +20,8 @@ use crate::support::*;
 const LONGEST_WAIT: Duration = Duration::from_secs(11 * 60);
 /// A drain that should finish gets as long as any wait in the lab.
 const LONG_PATIENCE: Duration = Duration::from_secs(150);
+/// A controller backs off while a full quota still counts the evicted pods, and a quota is recounted every 5 minutes.
+const LONGEST_RECOVERY: Duration = Duration::from_secs(7 * 60);
 /// Making a cluster keeps the lab busy, and a starved lab loses its Nodes.
 static SETTING_UP: Semaphore = Semaphore::const_new(3);
 
@@ -174,7 +176,7 @@ fn said(finding: &Value) -> Said {
 /// Whether the workloads come back after a drain that ended.
 async fn aftermath(cluster: &Cluster, start: usize, nodes: &[String], said: Said) -> Happened {
     let patience = match said {
-        Said::Clean => LONG_PATIENCE,
+        Said::Clean => LONGEST_RECOVERY,
         _ => seconds(30),
     };
     let should_return =

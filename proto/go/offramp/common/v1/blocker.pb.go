@@ -83,7 +83,7 @@ const (
 	BlockerReason_BLOCKER_REASON_CLOUD_DELETION_PENDING BlockerReason = 29
 	// The cloud refused a call.
 	BlockerReason_BLOCKER_REASON_CLOUD_ERROR BlockerReason = 30
-	// The API server or an admission webhook refused the patch that takes offramp's hook off.
+	// The API server or an admission webhook refused a write: the cordon, say, or the patch that takes offramp's hook off.
 	BlockerReason_BLOCKER_REASON_PATCH_REFUSED BlockerReason = 31
 	// An operator's budget holds the pod until that operator has moved it.
 	BlockerReason_BLOCKER_REASON_WAITING_FOR_OPERATOR BlockerReason = 32
@@ -105,6 +105,8 @@ const (
 	BlockerReason_BLOCKER_REASON_MOVED_PODS_NOT_READY BlockerReason = 40
 	// The pod's Node is unreachable, but not yet for long enough to cut the pod's grace period.
 	BlockerReason_BLOCKER_REASON_NODE_SILENT BlockerReason = 41
+	// The API server refuses to create or bind a replacement pod: a webhook, a policy, Pod Security or a quota.
+	BlockerReason_BLOCKER_REASON_REPLACEMENT_REFUSED BlockerReason = 42
 )
 
 // Enum value maps for BlockerReason.
@@ -152,6 +154,7 @@ var (
 		39: "BLOCKER_REASON_HELD",
 		40: "BLOCKER_REASON_MOVED_PODS_NOT_READY",
 		41: "BLOCKER_REASON_NODE_SILENT",
+		42: "BLOCKER_REASON_REPLACEMENT_REFUSED",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -196,6 +199,7 @@ var (
 		"BLOCKER_REASON_HELD":                          39,
 		"BLOCKER_REASON_MOVED_PODS_NOT_READY":          40,
 		"BLOCKER_REASON_NODE_SILENT":                   41,
+		"BLOCKER_REASON_REPLACEMENT_REFUSED":           42,
 	}
 )
 
@@ -346,7 +350,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\xa1\f\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\xc9\f\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -390,7 +394,8 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x1cBLOCKER_REASON_WINDOW_CLOSED\x10&\x12\x17\n" +
 	"\x13BLOCKER_REASON_HELD\x10'\x12'\n" +
 	"#BLOCKER_REASON_MOVED_PODS_NOT_READY\x10(\x12\x1e\n" +
-	"\x1aBLOCKER_REASON_NODE_SILENT\x10)B\xb7\x01\n" +
+	"\x1aBLOCKER_REASON_NODE_SILENT\x10)\x12&\n" +
+	"\"BLOCKER_REASON_REPLACEMENT_REFUSED\x10*B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

@@ -73,6 +73,8 @@ const (
 	ErrorReason_ERROR_REASON_CLOUD_ERROR ErrorReason = 22
 	// FAILED_PRECONDITION: the cluster is past a limit on the memory or the work of one forecast.
 	ErrorReason_ERROR_REASON_TOO_LARGE ErrorReason = 23
+	// FAILED_PRECONDITION: an admission webhook or policy denied a write.
+	ErrorReason_ERROR_REASON_WRITE_REFUSED ErrorReason = 24
 )
 
 // Enum value maps for ErrorReason.
@@ -102,6 +104,7 @@ var (
 		21: "ERROR_REASON_SCALE_DOWN_REFUSED",
 		22: "ERROR_REASON_CLOUD_ERROR",
 		23: "ERROR_REASON_TOO_LARGE",
+		24: "ERROR_REASON_WRITE_REFUSED",
 	}
 	ErrorReason_value = map[string]int32{
 		"ERROR_REASON_UNSPECIFIED":           0,
@@ -128,6 +131,7 @@ var (
 		"ERROR_REASON_SCALE_DOWN_REFUSED":    21,
 		"ERROR_REASON_CLOUD_ERROR":           22,
 		"ERROR_REASON_TOO_LARGE":             23,
+		"ERROR_REASON_WRITE_REFUSED":         24,
 	}
 )
 
@@ -162,7 +166,7 @@ var File_offramp_common_v1_errors_proto protoreflect.FileDescriptor
 
 const file_offramp_common_v1_errors_proto_rawDesc = "" +
 	"\n" +
-	"\x1eofframp/common/v1/errors.proto\x12\x11offramp.common.v1*\xba\x06\n" +
+	"\x1eofframp/common/v1/errors.proto\x12\x11offramp.common.v1*\xda\x06\n" +
 	"\vErrorReason\x12\x1c\n" +
 	"\x18ERROR_REASON_UNSPECIFIED\x10\x00\x12 \n" +
 	"\x1cERROR_REASON_INVALID_REQUEST\x10\x01\x12\"\n" +
@@ -188,7 +192,8 @@ const file_offramp_common_v1_errors_proto_rawDesc = "" +
 	"\x1aERROR_REASON_SET_NOT_FOUND\x10\x14\x12#\n" +
 	"\x1fERROR_REASON_SCALE_DOWN_REFUSED\x10\x15\x12\x1c\n" +
 	"\x18ERROR_REASON_CLOUD_ERROR\x10\x16\x12\x1a\n" +
-	"\x16ERROR_REASON_TOO_LARGE\x10\x17B\xb6\x01\n" +
+	"\x16ERROR_REASON_TOO_LARGE\x10\x17\x12\x1e\n" +
+	"\x1aERROR_REASON_WRITE_REFUSED\x10\x18B\xb6\x01\n" +
 	"\x15com.offramp.common.v1B\vErrorsProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

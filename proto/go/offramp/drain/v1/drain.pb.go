@@ -1152,7 +1152,9 @@ type Checkpoint struct {
 	// How long it has been WORKING on volumes.
 	VolumeWaitTime *durationpb.Duration `protobuf:"bytes,6,opt,name=volume_wait_time,json=volumeWaitTime,proto3" json:"volume_wait_time,omitempty"`
 	// How long its calls have been anything but WORKING.
-	StalledTime   *durationpb.Duration `protobuf:"bytes,7,opt,name=stalled_time,json=stalledTime,proto3" json:"stalled_time,omitempty"`
+	StalledTime *durationpb.Duration `protobuf:"bytes,7,opt,name=stalled_time,json=stalledTime,proto3" json:"stalled_time,omitempty"`
+	// For each blocker that waiting can help, how long it has stood with no progress. Without it those times start again.
+	UnchangedFor  map[string]*durationpb.Duration `protobuf:"bytes,8,rep,name=unchanged_for,json=unchangedFor,proto3" json:"unchanged_for,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1232,6 +1234,13 @@ func (x *Checkpoint) GetVolumeWaitTime() *durationpb.Duration {
 func (x *Checkpoint) GetStalledTime() *durationpb.Duration {
 	if x != nil {
 		return x.StalledTime
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetUnchangedFor() map[string]*durationpb.Duration {
+	if x != nil {
+		return x.UnchangedFor
 	}
 	return nil
 }
@@ -1834,11 +1843,13 @@ type PreviewDrainRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Target  *DrainTarget           `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
 	Options *DrainOptions          `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
-	// Also send each eviction as a dry run, so that admission policies and webhooks have their say.
+	// Also send each of the drain's writes as a dry run, so that admission policies and webhooks have their say. With
+	// the forecast, also rehearse each workload's replacement.
 	ServerDryRun bool `protobuf:"varint,3,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
 	// The caller has just taken the target's `node` and `provider_id` from the Machine, which then need not be read again.
 	TargetFromMachine bool `protobuf:"varint,4,opt,name=target_from_machine,json=targetFromMachine,proto3" json:"target_from_machine,omitempty"`
-	// Preview a drain that cannot surge, such as Cluster API's own, whatever the annotations say.
+	// Preview a drain that cannot surge, such as Cluster API's own, whatever the annotations say. Its only writes
+	// are the cordon and evictions. While Cluster API drains the Machine, only evictions that nothing else holds are tried.
 	WithoutSurge bool `protobuf:"varint,5,opt,name=without_surge,json=withoutSurge,proto3" json:"without_surge,omitempty"`
 	// Do not work out where the replacements would go, which takes a read of every pod in the cluster.
 	SkipForecast  bool `protobuf:"varint,6,opt,name=skip_forecast,json=skipForecast,proto3" json:"skip_forecast,omitempty"`
@@ -2084,7 +2095,7 @@ type PreviewDrainResponse struct {
 	NotReadyFor *durationpb.Duration `protobuf:"bytes,12,opt,name=not_ready_for,json=notReadyFor,proto3" json:"not_ready_for,omitempty"`
 	// The key of a taint which says that the cloud is about to take the instance away, or else empty.
 	Interruption string `protobuf:"bytes,13,opt,name=interruption,proto3" json:"interruption,omitempty"`
-	// Set only under PreviewDrainsRequest's `only_select`.
+	// The Node's spec.providerID.
 	ProviderId    string `protobuf:"bytes,14,opt,name=provider_id,json=providerId,proto3" json:"provider_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2229,7 +2240,7 @@ type PlannedPod struct {
 	Why string `protobuf:"bytes,5,opt,name=why,proto3" json:"why,omitempty"`
 	// The emptyDir volumes that are lost.
 	LostVolumes []string `protobuf:"bytes,6,rep,name=lost_volumes,json=lostVolumes,proto3" json:"lost_volumes,omitempty"`
-	// Nothing recreates the pod.
+	// Nothing recreates the pod, or its eviction makes its Job fail.
 	LostForGood bool      `protobuf:"varint,7,opt,name=lost_for_good,json=lostForGood,proto3" json:"lost_for_good,omitempty"`
 	Surge       SurgePlan `protobuf:"varint,8,opt,name=surge,proto3,enum=offramp.drain.v1.SurgePlan" json:"surge,omitempty"`
 	// For people: why the plan is CANNOT.
@@ -2408,7 +2419,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\rDrainSettings\x12>\n" +
 	"\rdrain_timeout\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\fdrainTimeout\x12@\n" +
 	"\x0evolume_timeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\rvolumeTimeout\x12G\n" +
-	"\x12load_balancer_wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x10loadBalancerWait\"\x84\x04\n" +
+	"\x12load_balancer_wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x10loadBalancerWait\"\xb5\x05\n" +
 	"\n" +
 	"Checkpoint\x129\n" +
 	"\n" +
@@ -2418,10 +2429,14 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\bask_time\x18\x04 \x01(\v2\x1a.google.protobuf.TimestampR\aaskTime\x12>\n" +
 	"\revicting_time\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\fevictingTime\x12C\n" +
 	"\x10volume_wait_time\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x0evolumeWaitTime\x12<\n" +
-	"\fstalled_time\x18\a \x01(\v2\x19.google.protobuf.DurationR\vstalledTime\x1a:\n" +
+	"\fstalled_time\x18\a \x01(\v2\x19.google.protobuf.DurationR\vstalledTime\x12S\n" +
+	"\runchanged_for\x18\b \x03(\v2..offramp.drain.v1.Checkpoint.UnchangedForEntryR\funchangedFor\x1a:\n" +
 	"\fReturnsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\"\xa6\x01\n" +
+	"\x05value\x18\x02 \x01(\rR\x05value:\x028\x01\x1aZ\n" +
+	"\x11UnchangedForEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12/\n" +
+	"\x05value\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\x05value:\x028\x01\"\xa6\x01\n" +
 	"\rInstanceProof\x12\x1f\n" +
 	"\vprovider_id\x18\x01 \x01(\tR\n" +
 	"providerId\x125\n" +
@@ -2612,7 +2627,7 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 23)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(SurgeMode)(0),                 // 0: offramp.drain.v1.SurgeMode
 	(InstanceState)(0),             // 1: offramp.drain.v1.InstanceState
@@ -2645,101 +2660,104 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(*PreviewDrainResponse)(nil),   // 28: offramp.drain.v1.PreviewDrainResponse
 	(*PlannedPod)(nil),             // 29: offramp.drain.v1.PlannedPod
 	nil,                            // 30: offramp.drain.v1.Checkpoint.ReturnsEntry
-	(*v1.ClusterRef)(nil),          // 31: offramp.common.v1.ClusterRef
-	(*timestamppb.Timestamp)(nil),  // 32: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 33: google.protobuf.Duration
-	(*v1.ObjectRef)(nil),           // 34: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),             // 35: offramp.common.v1.Blocker
-	(*v1.MachineRef)(nil),          // 36: offramp.common.v1.MachineRef
+	nil,                            // 31: offramp.drain.v1.Checkpoint.UnchangedForEntry
+	(*v1.ClusterRef)(nil),          // 32: offramp.common.v1.ClusterRef
+	(*timestamppb.Timestamp)(nil),  // 33: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 34: google.protobuf.Duration
+	(*v1.ObjectRef)(nil),           // 35: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),             // 36: offramp.common.v1.Blocker
+	(*v1.MachineRef)(nil),          // 37: offramp.common.v1.MachineRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	31, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	32, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
 	9,  // 1: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
-	32, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
-	33, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
-	34, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	34, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	33, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
+	34, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
+	35, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	35, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
 	9,  // 6: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
-	35, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
+	36, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
 	15, // 8: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
 	23, // 9: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	35, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	36, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
 	20, // 11: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
 	22, // 12: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	31, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	36, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	33, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	32, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	37, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	34, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
 	0,  // 16: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	33, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	33, // 18: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	33, // 19: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	33, // 20: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	32, // 21: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	32, // 22: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	34, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	34, // 18: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	34, // 19: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	34, // 20: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	33, // 21: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	33, // 22: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
 	30, // 23: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	32, // 24: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	33, // 25: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	33, // 26: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	33, // 27: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	1,  // 28: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	32, // 29: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	15, // 30: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 31: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	18, // 32: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 33: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	24, // 34: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	17, // 35: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	32, // 36: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	2,  // 37: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	32, // 38: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	2,  // 39: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	18, // 40: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	35, // 41: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	24, // 42: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	34, // 43: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	34, // 44: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	24, // 45: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	3,  // 46: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	21, // 47: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	23, // 48: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	29, // 49: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
-	34, // 50: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	34, // 51: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 52: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	34, // 53: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 54: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	34, // 55: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	15, // 56: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 57: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	31, // 58: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 59: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	28, // 60: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	29, // 61: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	35, // 62: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 63: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	33, // 64: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
-	34, // 65: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	34, // 66: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 67: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 68: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	34, // 69: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	25, // 70: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	26, // 71: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	20, // 72: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	13, // 73: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	11, // 74: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	8,  // 75: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	28, // 76: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	27, // 77: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 78: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 79: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 80: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 81: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	76, // [76:82] is the sub-list for method output_type
-	70, // [70:76] is the sub-list for method input_type
-	70, // [70:70] is the sub-list for extension type_name
-	70, // [70:70] is the sub-list for extension extendee
-	0,  // [0:70] is the sub-list for field type_name
+	33, // 24: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	34, // 25: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	34, // 26: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	34, // 27: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	31, // 28: offramp.drain.v1.Checkpoint.unchanged_for:type_name -> offramp.drain.v1.Checkpoint.UnchangedForEntry
+	1,  // 29: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	33, // 30: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	15, // 31: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 32: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	18, // 33: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	19, // 34: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	24, // 35: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	17, // 36: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	33, // 37: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 38: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	33, // 39: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 40: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	18, // 41: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	36, // 42: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	24, // 43: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	35, // 44: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	35, // 45: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	24, // 46: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 47: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	21, // 48: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	23, // 49: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	29, // 50: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
+	35, // 51: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	35, // 52: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 53: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	35, // 54: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 55: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	35, // 56: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	15, // 57: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 58: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	32, // 59: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 60: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	28, // 61: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	29, // 62: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	36, // 63: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 64: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	34, // 65: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
+	35, // 66: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	35, // 67: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 68: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 69: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	35, // 70: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	34, // 71: offramp.drain.v1.Checkpoint.UnchangedForEntry.value:type_name -> google.protobuf.Duration
+	25, // 72: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	26, // 73: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	20, // 74: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	13, // 75: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	11, // 76: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	8,  // 77: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	28, // 78: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	27, // 79: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 80: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 81: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 82: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 83: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	78, // [78:84] is the sub-list for method output_type
+	72, // [72:78] is the sub-list for method input_type
+	72, // [72:72] is the sub-list for extension type_name
+	72, // [72:72] is the sub-list for extension extendee
+	0,  // [0:72] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2756,7 +2774,7 @@ func file_offramp_drain_v1_drain_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   23,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

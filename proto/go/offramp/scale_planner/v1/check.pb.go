@@ -85,7 +85,7 @@ const (
 	Cause_CAUSE_BROKEN_WORKLOAD Cause = 3
 	// Blocks. A replacement finds no Node.
 	Cause_CAUSE_NO_ROOM Cause = 4
-	// Blocks. A webhook that fails closed, and that a drain depends on, would have no pod left.
+	// Blocks. A webhook that fails closed, and that a move depends on, is down or could not come back once its pod is evicted.
 	Cause_CAUSE_WEBHOOK_DOWN Cause = 5
 	// Blocks. A drain rule or label says to wait for a pod that never completes.
 	Cause_CAUSE_WAITS_FOR_EVER Cause = 6
@@ -107,6 +107,26 @@ const (
 	Cause_CAUSE_HELD_BY_OPERATOR Cause = 14
 	// Hurts. A surge has left a pod outside its ReplicaSet, so no rollout replaces it.
 	Cause_CAUSE_POD_STILL_ISOLATED Cause = 15
+	// Blocks. The API server refuses to create or bind a replacement pod: a webhook, a policy, Pod Security or a quota.
+	Cause_CAUSE_REPLACEMENT_REFUSED Cause = 16
+	// Blocks. A replacement ignores the cordon, and comes back to the Node.
+	Cause_CAUSE_POD_KEEPS_RETURNING Cause = 17
+	// Hurts. The scheduler stops a pod on another Node, to make room for a replacement of a higher priority.
+	Cause_CAUSE_PREEMPTED Cause = 18
+	// Hurts. A Job takes the eviction for one failure too many, and does not start again.
+	Cause_CAUSE_JOB_FAILS Cause = 19
+	// Blocks if a policy is sure to deny evictions. Hurts if a webhook or policy has a say in them, since none is tried.
+	Cause_CAUSE_EVICTION_REFUSED Cause = 20
+	// Blocks. A webhook or policy denies the cordon.
+	Cause_CAUSE_PATCH_REFUSED Cause = 21
+	// Blocks. A policy denies a request that moving a volume needs. Hurts if a webhook that cannot be tried has a say in one.
+	Cause_CAUSE_VOLUME_ATTACHED Cause = 22
+	// Blocks. A Machine is on hold.
+	Cause_CAUSE_HELD Cause = 23
+	// Blocks. No drain would get a turn: drains that need a person hold every slot, or the pace cannot be understood.
+	Cause_CAUSE_QUEUED Cause = 24
+	// The Cluster is labelled manage, and no orchestrator runs. Blocks if its Machines have the hook, and otherwise hurts.
+	Cause_CAUSE_NOT_RUNNING Cause = 25
 )
 
 // Enum value maps for Cause.
@@ -128,6 +148,16 @@ var (
 		13: "CAUSE_WAITS_FOR_NEW_NODE",
 		14: "CAUSE_HELD_BY_OPERATOR",
 		15: "CAUSE_POD_STILL_ISOLATED",
+		16: "CAUSE_REPLACEMENT_REFUSED",
+		17: "CAUSE_POD_KEEPS_RETURNING",
+		18: "CAUSE_PREEMPTED",
+		19: "CAUSE_JOB_FAILS",
+		20: "CAUSE_EVICTION_REFUSED",
+		21: "CAUSE_PATCH_REFUSED",
+		22: "CAUSE_VOLUME_ATTACHED",
+		23: "CAUSE_HELD",
+		24: "CAUSE_QUEUED",
+		25: "CAUSE_NOT_RUNNING",
 	}
 	Cause_value = map[string]int32{
 		"CAUSE_UNSPECIFIED":          0,
@@ -146,6 +176,16 @@ var (
 		"CAUSE_WAITS_FOR_NEW_NODE":   13,
 		"CAUSE_HELD_BY_OPERATOR":     14,
 		"CAUSE_POD_STILL_ISOLATED":   15,
+		"CAUSE_REPLACEMENT_REFUSED":  16,
+		"CAUSE_POD_KEEPS_RETURNING":  17,
+		"CAUSE_PREEMPTED":            18,
+		"CAUSE_JOB_FAILS":            19,
+		"CAUSE_EVICTION_REFUSED":     20,
+		"CAUSE_PATCH_REFUSED":        21,
+		"CAUSE_VOLUME_ATTACHED":      22,
+		"CAUSE_HELD":                 23,
+		"CAUSE_QUEUED":               24,
+		"CAUSE_NOT_RUNNING":          25,
 	}
 )
 
@@ -182,8 +222,11 @@ type CheckRequest struct {
 	Cluster *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
 	// In the Cluster's namespace. If empty, each Node is judged as if it were the only one to leave.
 	MachineDeployment string `protobuf:"bytes,2,opt,name=machine_deployment,json=machineDeployment,proto3" json:"machine_deployment,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// Ask the API server, by dry runs, whether it would admit each workload's replacement and the other requests of a move.
+	// No eviction is sent. It needs the verb "act" as well, and takes at most half of the call's time.
+	Rehearse      bool `protobuf:"varint,3,opt,name=rehearse,proto3" json:"rehearse,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckRequest) Reset() {
@@ -230,6 +273,13 @@ func (x *CheckRequest) GetMachineDeployment() string {
 	return ""
 }
 
+func (x *CheckRequest) GetRehearse() bool {
+	if x != nil {
+		return x.Rehearse
+	}
+	return false
+}
+
 type CheckResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Those that block come first. At most 2,000.
@@ -245,9 +295,12 @@ type CheckResponse struct {
 	// For people: what the forecast assumes, and what it cannot know.
 	Notes []string `protobuf:"bytes,7,rep,name=notes,proto3" json:"notes,omitempty"`
 	// For people: what could not be read or judged. Unless this is empty, findings may be missing, and the check is no pass.
-	Unchecked     []string `protobuf:"bytes,8,rep,name=unchecked,proto3" json:"unchecked,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Unchecked []string `protobuf:"bytes,8,rep,name=unchecked,proto3" json:"unchecked,omitempty"`
+	// How many of a rehearsal's dry runs were answered, and how many were not. `notes` or `unchecked` says why not.
+	RehearsedCount   uint32 `protobuf:"varint,9,opt,name=rehearsed_count,json=rehearsedCount,proto3" json:"rehearsed_count,omitempty"`
+	UnrehearsedCount uint32 `protobuf:"varint,10,opt,name=unrehearsed_count,json=unrehearsedCount,proto3" json:"unrehearsed_count,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
 }
 
 func (x *CheckResponse) Reset() {
@@ -336,6 +389,20 @@ func (x *CheckResponse) GetUnchecked() []string {
 	return nil
 }
 
+func (x *CheckResponse) GetRehearsedCount() uint32 {
+	if x != nil {
+		return x.RehearsedCount
+	}
+	return 0
+}
+
+func (x *CheckResponse) GetUnrehearsedCount() uint32 {
+	if x != nil {
+		return x.UnrehearsedCount
+	}
+	return 0
+}
+
 // A MachineDeployment's limits, with percentages worked out.
 type Rollout struct {
 	state          protoimpl.MessageState `protogen:"open.v1"`
@@ -402,7 +469,8 @@ type Finding struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	Severity Severity               `protobuf:"varint,1,opt,name=severity,proto3,enum=offramp.scale_planner.v1.Severity" json:"severity,omitempty"`
 	Cause    Cause                  `protobuf:"varint,2,opt,name=cause,proto3,enum=offramp.scale_planner.v1.Cause" json:"cause,omitempty"`
-	// The Deployment, StatefulSet, Job or other controller. For a pod that has none, its budget or the pod itself.
+	// The Deployment, StatefulSet, Job or other controller. For a pod that has none, its budget or the pod itself. For a
+	// cause that is no one workload's, the webhook's Service or configuration, the policy, the Machine or the Cluster.
 	Workload *v1.ObjectRef `protobuf:"bytes,3,opt,name=workload,proto3" json:"workload,omitempty"`
 	// The budgets, webhook configuration or other pod that have a part in it.
 	Related []*v1.ObjectRef `protobuf:"bytes,4,rep,name=related,proto3" json:"related,omitempty"`
@@ -559,10 +627,11 @@ var File_offramp_scale_planner_v1_check_proto protoreflect.FileDescriptor
 
 const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\n" +
-	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"v\n" +
+	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\x92\x01\n" +
 	"\fCheckRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12-\n" +
-	"\x12machine_deployment\x18\x02 \x01(\tR\x11machineDeployment\"\xba\x02\n" +
+	"\x12machine_deployment\x18\x02 \x01(\tR\x11machineDeployment\x12\x1a\n" +
+	"\brehearse\x18\x03 \x01(\bR\brehearse\"\x90\x03\n" +
 	"\rCheckResponse\x12=\n" +
 	"\bfindings\x18\x01 \x03(\v2!.offramp.scale_planner.v1.FindingR\bfindings\x12\x16\n" +
 	"\x06blocks\x18\x02 \x01(\rR\x06blocks\x12\x14\n" +
@@ -572,7 +641,10 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\x12blocked_node_count\x18\x05 \x01(\rR\x10blockedNodeCount\x12;\n" +
 	"\arollout\x18\x06 \x01(\v2!.offramp.scale_planner.v1.RolloutR\arollout\x12\x14\n" +
 	"\x05notes\x18\a \x03(\tR\x05notes\x12\x1c\n" +
-	"\tunchecked\x18\b \x03(\tR\tunchecked\"k\n" +
+	"\tunchecked\x18\b \x03(\tR\tunchecked\x12'\n" +
+	"\x0frehearsed_count\x18\t \x01(\rR\x0erehearsedCount\x12+\n" +
+	"\x11unrehearsed_count\x18\n" +
+	" \x01(\rR\x10unrehearsedCount\"k\n" +
 	"\aRollout\x12\x1a\n" +
 	"\breplicas\x18\x01 \x01(\rR\breplicas\x12\x1b\n" +
 	"\tmax_surge\x18\x02 \x01(\rR\bmaxSurge\x12'\n" +
@@ -599,7 +671,7 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSEVERITY_BLOCKS\x10\x01\x12\x12\n" +
-	"\x0eSEVERITY_HURTS\x10\x02*\xa8\x03\n" +
+	"\x0eSEVERITY_HURTS\x10\x02*\x99\x05\n" +
 	"\x05Cause\x12\x15\n" +
 	"\x11CAUSE_UNSPECIFIED\x10\x00\x12\x1d\n" +
 	"\x19CAUSE_BUDGET_NEVER_ALLOWS\x10\x01\x12\x19\n" +
@@ -617,7 +689,18 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\x11CAUSE_RUNNING_JOB\x10\f\x12\x1c\n" +
 	"\x18CAUSE_WAITS_FOR_NEW_NODE\x10\r\x12\x1a\n" +
 	"\x16CAUSE_HELD_BY_OPERATOR\x10\x0e\x12\x1c\n" +
-	"\x18CAUSE_POD_STILL_ISOLATED\x10\x0fB\xe2\x01\n" +
+	"\x18CAUSE_POD_STILL_ISOLATED\x10\x0f\x12\x1d\n" +
+	"\x19CAUSE_REPLACEMENT_REFUSED\x10\x10\x12\x1d\n" +
+	"\x19CAUSE_POD_KEEPS_RETURNING\x10\x11\x12\x13\n" +
+	"\x0fCAUSE_PREEMPTED\x10\x12\x12\x13\n" +
+	"\x0fCAUSE_JOB_FAILS\x10\x13\x12\x1a\n" +
+	"\x16CAUSE_EVICTION_REFUSED\x10\x14\x12\x17\n" +
+	"\x13CAUSE_PATCH_REFUSED\x10\x15\x12\x19\n" +
+	"\x15CAUSE_VOLUME_ATTACHED\x10\x16\x12\x0e\n" +
+	"\n" +
+	"CAUSE_HELD\x10\x17\x12\x10\n" +
+	"\fCAUSE_QUEUED\x10\x18\x12\x15\n" +
+	"\x11CAUSE_NOT_RUNNING\x10\x19B\xe2\x01\n" +
 	"\x1ccom.offramp.scale_planner.v1B\n" +
 	"CheckProtoP\x01Z8offramp.dev/api/offramp/scale_planner/v1;scale_plannerv1\xa2\x02\x03OSX\xaa\x02\x17Offramp.ScalePlanner.V1\xca\x02\x17Offramp\\ScalePlanner\\V1\xe2\x02#Offramp\\ScalePlanner\\V1\\GPBMetadata\xea\x02\x19Offramp::ScalePlanner::V1b\x06proto3"
 

@@ -44,8 +44,8 @@ type ScalePlannerServiceClient interface {
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again; marks may be in place.
 	ApplyScaleDown(ctx context.Context, in *ApplyScaleDownRequest, opts ...grpc.CallOption) (*ApplyScaleDownResponse, error)
 	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
-	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
-	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
+	// Changes nothing, so it is safe to repeat. It needs the verb "look", and to rehearse also "act". Status codes are
+	// those of ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
 	Check(ctx context.Context, in *CheckRequest, opts ...grpc.CallOption) (*CheckResponse, error)
 }
 
@@ -107,8 +107,8 @@ type ScalePlannerServiceServer interface {
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again; marks may be in place.
 	ApplyScaleDown(context.Context, *ApplyScaleDownRequest) (*ApplyScaleDownResponse, error)
 	// Says what would block or hurt in a MachineDeployment's next rollout, or in the drain of any one Node.
-	// Changes nothing, so it is safe to repeat. It needs the verb "look". Status codes are those of
-	// ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
+	// Changes nothing, so it is safe to repeat. It needs the verb "look", and to rehearse also "act". Status codes are
+	// those of ApplyScaleDown: a cluster that cannot be reached is an error, never an empty answer.
 	Check(context.Context, *CheckRequest) (*CheckResponse, error)
 	mustEmbedUnimplementedScalePlannerServiceServer()
 }

@@ -11,7 +11,7 @@ const MAX_QUOTE_BYTES: usize = 1000;
 
 /// Why a dry run says nothing about the real request. The texts are for people.
 #[derive(Debug, PartialEq)]
-pub enum Unanswered {
+pub(crate) enum Unanswered {
     NoRight(String),
     /// A webhook declares side effects, so the API server does not call it.
     NotSupported(String),

@@ -1,19 +1,21 @@
 //! Asks the API server, by a dry run, whether it would admit a request that a move needs. Nothing is stored.
 
 mod answer;
+mod rehearsal;
 mod replacement;
 
-pub use answer::Unanswered;
+pub(crate) use answer::Unanswered;
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams};
 use kube::{Client, core::Request as Requests};
 use offramp::ObjectRef;
 use offramp_forecast::{Rejection, Request};
+pub use rehearsal::Rehearsal;
 use serde_json::{Value, json};
 
 use crate::with_timeout;
 
 /// `object` is the Node to cordon, or else the pod that would move. None means that the request would be admitted.
-pub async fn dry_run(
+pub(crate) async fn dry_run(
     client: &Client,
     request: Request,
     object: &ObjectRef,

@@ -5,7 +5,6 @@
 
 use super::{Held, Refusal};
 use crate::remedies::{Limit, Loosening, Remedy};
-use crate::webhook::DownWebhook;
 
 impl Held<'_> {
     pub(super) fn remedies(&self, refusal: Refusal) -> Vec<Remedy> {
@@ -36,12 +35,17 @@ impl Held<'_> {
             Refusal::StuckPod => vec![blamed.map(Remedy::FreeStuckPod), loosen],
             Refusal::GatedPod => vec![Some(Remedy::LiftGate), loosen],
             Refusal::NoRoom => vec![Some(Remedy::MakeRoom), loosen],
-            Refusal::ReplacementRefused => {
-                let admitting = self
-                    .down_webhook
-                    .map_or(vec![Remedy::AdmitPods], DownWebhook::remedies);
-                admitting.into_iter().map(Some).chain([loosen]).collect()
+            Refusal::ReplacementRefused if self.admitting.is_empty() => {
+                vec![Some(Remedy::AdmitPods), loosen]
             }
+            Refusal::ReplacementRefused => self
+                .admitting
+                .iter()
+                .cloned()
+                .map(Some)
+                .chain([loosen])
+                .collect(),
+            Refusal::MissingPods if self.loses_replacement() => vec![loosen],
             Refusal::MissingPods => vec![
                 Some(Remedy::FindMissingPods(
                     self.budget.object.namespace.clone(),
@@ -56,7 +60,7 @@ impl Held<'_> {
         let switch = self
             .surge_switch
             .clone()
-            .filter(|_| refusal.surge_may_cure() && self.has_room && !runs_once);
+            .filter(|_| refusal.surge_may_cure() && self.can_be_replaced() && !runs_once);
         // A pod whose template names its Node comes back, however loose the budget is.
         let comes_back = self.leaver.terms.is_some_and(|terms| terms.sets_node_name)
             && !refusal.waiting_can_help();
@@ -69,13 +73,26 @@ impl Held<'_> {
             .collect()
     }
 
+    /// Whether one more such pod would run, and count for the budget.
+    fn can_be_replaced(&self) -> bool {
+        self.has_room && !self.loses_replacement()
+    }
+
+    pub(super) fn loses_replacement(&self) -> bool {
+        let leaver = &self.leaver;
+        !leaver.has_operator
+            && leaver
+                .terms
+                .is_some_and(|it| it.escapes(self.budget, leaver.labels))
+    }
+
     /// Only `minAvailable` as a number stays put when the count of replicas rises. Room is known for one pod alone.
     fn one_more_replica_helps(&self) -> bool {
         let budget = self.budget;
         let is_one_short = budget.needs_fixed_number
             && budget.sync_error.is_none()
             && self.healthy == budget.desired;
-        is_one_short && self.is_ready && self.has_room
+        is_one_short && self.is_ready && self.can_be_replaced()
     }
 
     /// The least change that lets all the budget's pods off the Node.
@@ -86,7 +103,7 @@ impl Held<'_> {
             refusal,
             Refusal::NeverAllows | Refusal::SeveralBudgets | Refusal::Spent
         );
-        let not_replaced = if is_workload_sound && self.has_room {
+        let not_replaced = if is_workload_sound && self.can_be_replaced() {
             leaving.without_replacement
         } else {
             leaving.ready

@@ -12,7 +12,6 @@ use offramp::{BlockerReason, ObjectRef, scale_planner::v1::Cause, text};
 
 use crate::budget::Budget;
 use crate::remedies::{self, Leaver, Remedy};
-use crate::webhook::DownWebhook;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
@@ -219,8 +218,8 @@ pub struct Held<'a> {
     pub blamed: Vec<ObjectRef>,
     /// The scheduler's words about the first of them, or the API server's about a pod that it refuses.
     pub quote: Option<&'a str>,
-    /// The webhook that `quote` says is down.
-    pub down_webhook: Option<&'a DownWebhook>,
+    /// What would get the refused pod admitted, if that is known.
+    pub admitting: Vec<Remedy>,
     /// What to annotate, if surge is off and would get the pod past the budget.
     pub surge_switch: Option<ObjectRef>,
     /// False if one more such pod is known to find no Node, or to be refused.
@@ -240,6 +239,11 @@ impl Held<'_> {
                 Some(words) => format!("; if its pods must stay up, first end the refusal of their replacements: {words}"),
                 None => "; the other Nodes have no room for its pods, so add a Node first if they must stay up".to_owned(),
             };
+        }
+        if matches!(refusal, Refusal::NeverAllows | Refusal::MissingPods)
+            && self.loses_replacement()
+        {
+            message += "; it selects a label that the template lacks, so no new pod counts";
         }
         let mut related = self.budgets();
         related.extend(self.operated().filter(|_| refusal == Refusal::Operator));

@@ -191,7 +191,7 @@ fn held<'a>(leaver: Leaver<'a>, budget: &'a Budget) -> Held<'a> {
         blamed: vec![object("Pod", "peer")],
         quote: None,
         has_room: true,
-        down_webhook: None,
+        admitting: Vec::new(),
     }
 }
 
@@ -341,7 +341,7 @@ fn each_cause_has_the_remedies_that_cure_it() {
             spent(),
             ReplacementRefused,
             plain,
-            &["Repair the webhook", to_one],
+            &["Change or restore", to_one],
         ),
         ("a gate", spent(), GatedPod, plain, &["lifts it", to_one]),
         (

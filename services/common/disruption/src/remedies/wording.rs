@@ -118,14 +118,14 @@ impl Remedy {
                 "Find out why they are not created, or why they are stuck on a dead Node"
             }
             Self::AdmitPods => {
-                "Repair the webhook, or change the policy or quota, that refuses the pod"
+                "Change or restore what the message names, so that the API server admits the pod"
             }
             Self::FailOpen(webhook) => &format!(
                 "Let requests pass unchecked whenever the webhook {} does not answer",
                 text::escape_backticks(&webhook.name)
             ),
             Self::RepairWebhook(Some(_)) => {
-                "Repair the pods of its Service. This shows their selector"
+                "Restore its Service, or repair the pods behind it. To see the Service"
             }
             Self::RepairWebhook(None) => "Repair the server at its URL",
             Self::FindWebhook(name) => &format!(
@@ -134,11 +134,9 @@ impl Remedy {
             ),
             Self::Exempt(exemption) => &exemption.advice(),
             Self::LiftPodSecurity(_) => "Turn Pod Security off for the whole namespace",
-            Self::RaiseQuota(..) => {
-                "The quota stays exceeded even when the pod has gone, so raise it"
-            }
+            Self::RaiseQuota(..) => "Raise the quota, so that it has room for the replacements",
             Self::SatisfyAdmission => {
-                "Change or restore what the message names. A change to a template restarts its pods"
+                "Change or restore what the message names. If that is a template, its pods restart"
             }
             Self::Inspect(_) => "Find out what it does with them",
             Self::AskOperator(operated) => &format!(

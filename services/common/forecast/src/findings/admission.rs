@@ -10,7 +10,7 @@ use offramp_disruption::webhook::DownWebhook;
 use offramp_kinds::refusal::Rejecter;
 
 use super::{MAX_FINDING_TEXT_BYTES, MAX_NODES_IN_FINDING, Reporter};
-use crate::snapshot::{Guard, needed_limits};
+use crate::snapshot::Guard;
 use crate::trouble::{Denial, Ground};
 use crate::{NodeId, Rejection, Request};
 
@@ -203,10 +203,14 @@ impl Reporter<'_> {
     }
 
     pub(super) fn denial_remedy(&self, denial: Denial) -> String {
-        Reader::AtWorkloadCluster.offer(&match self.guard(denial) {
+        Reader::AtWorkloadCluster.offer(&self.ways_past(denial))
+    }
+
+    pub(super) fn ways_past(&self, denial: Denial) -> Vec<Remedy> {
+        match self.guard(denial) {
             Some(guard) if self.is_down(denial) => self.down_webhook(guard).remedies(),
             _ => self.denial_remedies(denial),
-        })
+        }
     }
 
     pub(super) fn denial_remedies(&self, denial: Denial) -> Vec<Remedy> {
@@ -241,8 +245,10 @@ impl Reporter<'_> {
             }
             (Some(guard), _) => vec![exempt(&[guard]), Remedy::SatisfyAdmission],
             (None, Some(Rejecter::Quota(quota))) => {
-                let object = ObjectRef::new("ResourceQuota", namespace, &quota.name);
-                vec![Remedy::RaiseQuota(object, needed_limits(quota))]
+                let admission = &snapshot.admission;
+                let all = admission.by_quotas.get(namespace).into_iter().flatten();
+                let all = all.filter_map(|it| admission.rejections[*it].0.by.quota());
+                vec![crate::quota::raise(namespace, quota, all)]
             }
             (None, Some(Rejecter::PodSecurity)) => {
                 vec![
@@ -279,7 +285,7 @@ impl Reporter<'_> {
             .map(|it| &self.model.snapshot.admission.guards[it])
     }
 
-    fn rejection(&self, denial: Denial) -> Option<&Rejection> {
+    pub(super) fn rejection(&self, denial: Denial) -> Option<&Rejection> {
         match denial.ground {
             Ground::Answer(id) => Some(&self.model.snapshot.admission.rejections[id].0),
             _ => None,

@@ -40,14 +40,21 @@ impl Reporter<'_> {
                 .is_some_and(|it| remedies::is_scalable(&it.workload))
         };
         let budget = model.budget(refused.budget);
+        // A controller keeps the words of its first failure, so a rehearsal knows better.
+        let denial = model.rehearsed_creation(trouble.pod).flatten();
         let creation = model
             .deployment(trouble.pod)
             .and_then(|terms| terms.refused.as_ref());
+        let rehearsed = denial
+            .and_then(|it| self.rejection(it))
+            .map(|it| &it.message);
+        let quote = rehearsed.or(creation.map(|it| &it.message));
         let held = Held {
             blamed: Vec::from_iter(refused.peer.map(|peer| model.pod_ref(peer))),
-            quote: creation
+            quote: quote
                 .filter(|_| refused.refusal == Refusal::ReplacementRefused)
-                .map(|it| it.message.as_str()),
+                .map(String::as_str),
+            admitting: denial.map(|it| self.ways_past(it)).unwrap_or_default(),
             is_countable: refused.refusal == Refusal::NeverAllows
                 && (!budget.needs_fixed_number
                     || model.pods_under(refused.budget).iter().all(is_scalable)),
@@ -94,7 +101,7 @@ impl Reporter<'_> {
             leaving,
             blamed: Vec::new(),
             quote: None,
-            down_webhook: None,
+            admitting: Vec::new(),
             surge_switch: leaver.workload.clone().filter(|_| offers_surge),
             has_room: !trouble.lacks_room,
             leaver,

@@ -76,6 +76,21 @@ impl Reporter<'_> {
         }
     }
 
+    fn why_refusal_may_pass(&self, pod: PodId) -> Option<&'static str> {
+        let model = self.model;
+        let refused = model.deployment(pod)?.refused.as_ref()?;
+        let is_only_full = match model.rehearsed_creation(pod) {
+            Some(None) => {
+                return Some(
+                    "A dry run is admitted now, so its controller's next try may succeed.",
+                );
+            }
+            Some(Some(denial)) => model.is_only_full(&denial),
+            None => refused.is_over_quota(),
+        };
+        is_only_full.then_some("A full quota admits it once a pod that is stopping has gone.")
+    }
+
     fn is_one_gate_short(&self, refused: Refused) -> bool {
         let model = self.model;
         !model.budget(refused.budget).never_allows()
@@ -170,6 +185,15 @@ impl Reporter<'_> {
                 "Cluster API's drain waits for such a pod, but kubectl offramp drain leaves it on the Node and ends.",
             ),
             kind if kind.refusal() == Some(Refusal::GatedPod) => Some(GATE_MAY_OPEN),
+            kind if kind.refusal() == Some(Refusal::ReplacementRefused) => {
+                self.why_refusal_may_pass(trouble.pod)
+            }
+            TroubleKind::Refused(it)
+                if model.budget_that_loses(trouble.pod) == Some(it.budget)
+                    && !model.budget(it.budget).never_allows() =>
+            {
+                Some("Something may add that label to the new pods.")
+            }
             TroubleKind::Refused(it)
                 if it.refusal == Refusal::NeverAllows && self.is_one_gate_short(it) =>
             {

@@ -184,6 +184,12 @@ impl<'a> Reporter<'a> {
         }
     }
 
+    /// The object that a person would edit to change the pod.
+    pub fn owner(&self, pod: PodId) -> Option<ObjectRef> {
+        let workload = self.model.owner(pod)?.workload.clone();
+        Some(pod::top_owner(workload, &self.model.identity(pod).labels))
+    }
+
     /// The object that the finding is filed under.
     fn workload(&self, trouble: &Trouble) -> ObjectRef {
         let model = self.model;
@@ -192,10 +198,8 @@ impl<'a> Reporter<'a> {
         {
             return object;
         }
-        match (trouble.kind, model.owner(trouble.pod)) {
-            (_, Some(owner)) => {
-                pod::top_owner(owner.workload.clone(), &model.identity(trouble.pod).labels)
-            }
+        match (trouble.kind, self.owner(trouble.pod)) {
+            (_, Some(owner)) => owner,
             (TroubleKind::Refused(it), None) => model.budget(it.budget).object.clone(),
             (_, None) => model.pod_ref(trouble.pod),
         }

@@ -85,6 +85,23 @@ impl Reporter<'_> {
             _ => return (false, String::new()),
         };
         let pod = trouble.pod;
+        let terms = self
+            .model
+            .deployment(pod)
+            .filter(|_| self.model.check_surge(pod).is_ok());
+        if terms.is_some_and(|it| it.runs_once && it.mode.is_none()) {
+            return (
+                false,
+                "it is a single replica with a port of the host, so it may have to run alone"
+                    .to_owned(),
+            );
+        }
+        if trouble.kind.refusal().is_some() && self.model.budget_that_loses(pod).is_some() {
+            return (
+                false,
+                "its budget would not select the extra pod".to_owned(),
+            );
+        }
         let Some(owner) = self.model.owner(pod).filter(|_| trouble.has_room_to_surge) else {
             let why = self.model.check_surge(pod).err().or(shortfall);
             return (

@@ -50,6 +50,10 @@ fn unknowns_of(model: &Model, pod: PodId) -> impl Iterator<Item = &'static str> 
             "These use another scheduler, and are judged by the default one's rules",
         ),
         (
+            model_pod.trimmed.has_finalizer && !model_pod.trimmed.health.has_ended(),
+            "These have pods with a finalizer, which hold a drain for good if its controller is gone",
+        ),
+        (
             needs.claims_devices,
             "These claim devices, which are not counted",
         ),

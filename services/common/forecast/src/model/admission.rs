@@ -10,7 +10,7 @@ use offramp_disruption::{Labels, pod};
 use offramp_kinds::{capi::DrainBehavior, marks::surge, refusal::Rejecter};
 
 use super::Model;
-use crate::snapshot::{Attempt, Guard, Health, Subject, needed_limits};
+use crate::snapshot::{Attempt, Guard, Health, Subject};
 use crate::trouble::{Denial, Ground};
 use crate::{NodeId, PodId, Probe, Request};
 
@@ -256,6 +256,17 @@ impl Model<'_> {
         })
     }
 
+    /// None if the pod's replacement was not rehearsed, and otherwise what refuses its creation, if anything does.
+    pub(crate) fn rehearsed_creation(&self, pod: PodId) -> Option<Option<Denial>> {
+        self.snapshot
+            .admission
+            .answers
+            .get(&(self.subject(pod), Request::Creation))?;
+        let is_it =
+            |it: &Denial| it.request == Request::Creation && matches!(it.ground, Ground::Answer(_));
+        Some(self.denials_of(pod).find(is_it))
+    }
+
     pub(crate) fn rejecter(&self, denial: &Denial) -> Option<&Rejecter> {
         match denial.ground {
             Ground::Answer(id) => Some(&self.snapshot.admission.rejections[id].0.by),
@@ -264,8 +275,8 @@ impl Model<'_> {
     }
 
     /// An eviction frees the share of the quota that the replacement needs.
-    fn is_only_full(&self, denial: &Denial) -> bool {
-        matches!(self.rejecter(denial), Some(Rejecter::Quota(quota)) if needed_limits(quota).is_empty())
+    pub(crate) fn is_only_full(&self, denial: &Denial) -> bool {
+        matches!(self.rejecter(denial), Some(Rejecter::Quota(quota)) if crate::quota::is_only_full(quota))
     }
 
     fn judge<'a>(

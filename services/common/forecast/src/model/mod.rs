@@ -334,6 +334,15 @@ impl<'a> Model<'a> {
         self.snapshot.deployments.get(&self.owner(pod)?.workload)
     }
 
+    /// The pod's budget, if that would not select its replacement. An operator labels its pods itself.
+    pub(crate) fn budget_that_loses(&self, pod: PodId) -> Option<BudgetId> {
+        let id = self.budgets_of(pod).next()?;
+        let escapes = self
+            .deployment(pod)?
+            .escapes(self.budget(id), &self.identity(pod).labels);
+        (escapes && !self.owner(pod)?.is_operator).then_some(id)
+    }
+
     /// What the pod's replacement needs.
     pub(crate) fn needs(&self, pod: PodId) -> &'a Needs {
         &self.snapshot.needs[self.pods[pod].trimmed.next_needs]

@@ -23,7 +23,7 @@ use scheduler::{Fit, Scheduler};
 
 use crate::model::too_complex;
 use crate::world::{NodeState, Place, World};
-use crate::{NodeId, PodId, Trouble, TroubleKind};
+use crate::{BudgetId, NodeId, PodId, Trouble, TroubleKind};
 
 /// The limit on `World::work` for all the forecasts of one request: about a minute of one core.
 const MAX_WORK: u64 = 6_000_000_000;
@@ -67,6 +67,7 @@ pub(crate) fn play(
         has_preempted: false,
         order_matters: false,
         job_failures: HashMap::new(),
+        escaped: HashMap::new(),
         troubles: Vec::new(),
     };
     match departure {
@@ -120,6 +121,8 @@ struct Run<'w, 'a> {
     order_matters: bool,
     /// By owner: how many of a Job's pods have been stopped.
     job_failures: HashMap<usize, u32>,
+    /// By budget: how many of its pods have been replaced by pods that it does not select.
+    escaped: HashMap<BudgetId, i32>,
     troubles: Vec<Trouble>,
 }
 
@@ -329,6 +332,7 @@ impl Run<'_, '_> {
             return Err(hold);
         }
         self.record_outages(leaver);
+        self.record_escape(leaver);
         self.evict(leaver);
         Ok(())
     }

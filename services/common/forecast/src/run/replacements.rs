@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::mem;
 
+use offramp_disruption::refusal::Refusal;
 use offramp_kinds::capi::DrainBehavior;
 
 use super::holds::Hold;
@@ -10,7 +11,7 @@ use super::scheduler::Fit;
 use super::{Leaver, Run, check_work};
 use crate::model::ModelPod;
 use crate::world::Place;
-use crate::{Lack, NodeId, PodId, Trouble, TroubleKind};
+use crate::{Lack, NodeId, PodId, Refused, Trouble, TroubleKind};
 
 impl Run<'_, '_> {
     /// Takes the pod off its Node. Its replacement, if it gets one, waits for `schedule_evicted`.
@@ -73,6 +74,32 @@ impl Run<'_, '_> {
                 lacks_room: false,
             });
         }
+    }
+
+    /// Records a trouble if earlier pods have left the budget for good, so that it would hold this one.
+    pub(super) fn record_escape(&mut self, leaver @ (pod, node): Leaver) {
+        let model = self.world.model;
+        let is_first_move = model.pods[pod].home == Some(node) && !model.pods[pod].goes_undrained;
+        let Some(id) = model
+            .budget_that_loses(pod)
+            .filter(|_| is_first_move && self.world.is_healthy(pod))
+        else {
+            return;
+        };
+        let (budget, escaped) = (model.budget(id), self.escaped.entry(id).or_default());
+        let healthy = budget.healthy - *escaped;
+        if *escaped == 0 || budget.allows_with(healthy) {
+            *escaped += 1;
+            return;
+        }
+        let refused = Refused {
+            refusal: Refusal::Spent.at_rest(budget),
+            budget: id,
+            healthy,
+            peer: None,
+            lack: None,
+        };
+        self.record(leaver, TroubleKind::Refused(refused));
     }
 
     /// Records the Pending pods that tolerate the cordon, and fit on the Node now that it is empty.

@@ -35,6 +35,7 @@ struct Metadata {
     labels: Option<Labels>,
     annotations: Option<Labels>,
     owner_references: Option<Vec<OwnerReference>>,
+    finalizers: Option<Vec<String>>,
     #[serde(deserialize_with = "none_if_out_of_range")]
     creation_timestamp: Option<Timestamp>,
     #[serde(deserialize_with = "none_if_out_of_range")]
@@ -141,6 +142,7 @@ impl ListedPod {
             labels: self.metadata.labels,
             annotations: self.metadata.annotations,
             owner_references: self.metadata.owner_references,
+            finalizers: self.metadata.finalizers,
             creation_timestamp: self.metadata.creation_timestamp.map(Time),
             deletion_timestamp: self.metadata.deletion_timestamp.map(Time),
             ..ObjectMeta::default()

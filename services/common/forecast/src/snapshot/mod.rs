@@ -15,7 +15,6 @@ mod templates;
 
 use std::collections::HashMap;
 
-pub use admission::needed_limits;
 pub(crate) use admission::{Admission, Attempt, Guard, Subject};
 pub use admission::{Probe, Rejection, Request};
 pub use hand_labels::ListedNode;

@@ -22,6 +22,7 @@ const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
 const BYTES_PER_POD: usize = 660;
 const BYTES_PER_STRING: usize = 64;
+const JOB_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 const NODE_AUTOSCALERS: [&str; 2] = ["cluster-autoscaler", "karpenter"];
 
 /// `identity`, `owner`, `controller` and both `needs` are indexes into the snapshot's tables.
@@ -58,6 +59,8 @@ pub(crate) struct Pod {
     /// Its `restartPolicy` is `Always`, so it never completes.
     pub runs_for_ever: bool,
     pub is_safe_to_evict: bool,
+    /// Other than a Job's.
+    pub has_finalizer: bool,
     /// The annotation that asks not to disturb it.
     pub protection: Option<&'static str>,
 }
@@ -172,6 +175,7 @@ impl Snapshot {
             is_pending: pod::phase(&object) == "Pending",
             runs_for_ever,
             is_safe_to_evict: is_true(&object, SAFE_TO_EVICT),
+            has_finalizer: object.finalizers().iter().any(|it| it != JOB_FINALIZER),
             protection: protection(&object),
             controller: controller.map(|it| self.controllers.intern(it.clone())),
             needs,

@@ -3,11 +3,13 @@
 
 use std::collections::HashMap;
 
+use kube::Client;
 use offramp::drain::v1::PreviewDrainResponse;
 use offramp::{Blocker, ClusterRef, Failure, ObjectRef};
-use offramp_clusters::Survey;
+use offramp_clusters::{Rehearsal, Survey};
 use offramp_forecast::{
-    Departure, DrainStyle, Forecaster, Model, Reporter, Snapshot, Trouble, TroubleKind, unknowns,
+    Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, Request, Snapshot, Trouble,
+    TroubleKind, unknowns,
 };
 use offramp_runtime::{Stop, off_the_runtime};
 
@@ -33,15 +35,34 @@ pub(super) fn ranked(previews: Vec<NodePreview>) -> Vec<PreviewDrainResponse> {
 }
 
 /// Returns the finished previews, and the notes about all of them. If the forecast fails or reaches `stop`, a note
-/// says so.
+/// says so. With `rehearse_on`, the moves are first rehearsed there.
 pub(super) async fn finish(
     mut previews: Vec<NodePreview>,
-    survey: Result<Survey, Failure>,
+    mut survey: Result<Survey, Failure>,
     cluster: Option<&ClusterRef>,
+    rehearse_on: Option<&Client>,
     stop: &Stop,
 ) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
     let namespace = cluster.cloned().unwrap_or_default().namespace;
     let stop = stop.clone();
+    let mut rehearsal = Rehearsal::default();
+    if let Some(client) = rehearse_on {
+        let mut probes;
+        (probes, previews, survey) = off_the_runtime(move || {
+            let modelled = survey
+                .as_ref()
+                .ok()
+                .and_then(|it| model_of(&previews, &it.snapshot).ok());
+            let probes = modelled.map(|(model, nodes)| model.probes(&nodes));
+            Ok((probes.unwrap_or_default(), previews, survey))
+        })
+        .await?;
+        // The previews have tried the cordon already.
+        probes.retain(|it| it.request != Request::Cordon);
+        if let Ok(Survey { snapshot, .. }) = &mut survey {
+            rehearsal = Rehearsal::run(client, probes, stop.remaining() / 2, snapshot).await;
+        }
+    }
     off_the_runtime(move || {
         let notes =
             survey.and_then(|survey| add_to(&mut previews, &survey.snapshot, &namespace, &stop));
@@ -50,9 +71,28 @@ pub(super) async fn finish(
                 "Whether the replacements would find room is unknown: {failure}"
             )]
         };
-        Ok((ranked(previews), notes.unwrap_or_else(unknown)))
+        let notes = [
+            notes.unwrap_or_else(unknown),
+            rehearsal.notes,
+            rehearsal.unchecked,
+        ];
+        Ok((ranked(previews), notes.concat()))
     })
     .await
+}
+
+fn model_of<'a>(
+    previews: &[NodePreview],
+    snapshot: &'a Snapshot,
+) -> Result<(Model<'a>, Vec<NodeId>), Failure> {
+    let styles: HashMap<&str, &DrainStyle> = previews
+        .iter()
+        .map(|it| (it.response.node.as_str(), &it.style))
+        .collect();
+    let style_of = |node: &str| styles.get(node).copied().cloned().unwrap_or_default();
+    let model = Model::new(snapshot, style_of, &[])?;
+    let nodes = model.nodes_named(previews.iter().map(|it| &it.response.node));
+    Ok((model, nodes))
 }
 
 /// Adds the forecast to each preview, assuming that the Nodes are drained in the order of `previews`. Returns the
@@ -63,13 +103,7 @@ fn add_to(
     rule_namespace: &str,
     stop: &Stop,
 ) -> Result<Vec<String>, Failure> {
-    let styles: HashMap<&str, &DrainStyle> = previews
-        .iter()
-        .map(|it| (it.response.node.as_str(), &it.style))
-        .collect();
-    let style_of = |node: &str| styles.get(node).copied().cloned().unwrap_or_default();
-    let model = Model::new(snapshot, style_of, &[])?;
-    let nodes = model.nodes_named(previews.iter().map(|it| &it.response.node));
+    let (model, nodes) = model_of(previews, snapshot)?;
     let reporter = Reporter::new(&model, rule_namespace);
 
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
@@ -129,7 +163,7 @@ fn add_trouble(
         .with_causes(finding.related)
         .with_remedy(finding.remedy);
     response.blockers.push(Blocker {
-        owner: finding.workload.filter(|_| planned.owner.is_some()),
+        owner: reporter.owner(trouble.pod),
         ..blocker
     });
 }

@@ -113,8 +113,15 @@ async fn preview_in_turn(
         }
     };
     let (previews, survey) = tokio::try_join!(previews, survey)?;
-    let (previews, notes) =
-        forecast::finish(previews, survey, request.cluster.as_ref(), stop).await?;
+    let rehearse_on = request.server_dry_run.then_some(&workload.client);
+    let (previews, notes) = forecast::finish(
+        previews,
+        survey,
+        request.cluster.as_ref(),
+        rehearse_on,
+        stop,
+    )
+    .await?;
     Ok(PreviewDrainsResponse { previews, notes })
 }
 

@@ -37,6 +37,7 @@ pub(crate) async fn preview(
         .await
         .ok_or_else(management_too_slow)??;
 
+    let client = prepared.workload.client.clone();
     let mut api_reached = false;
     let looking = async {
         // Start the watch of budgets now, so that on a slow link its first list overlaps the read of the Node.
@@ -69,7 +70,15 @@ pub(crate) async fn preview(
     let (mut previews, notes) = match looked.unwrap_or_else(|| Err(api_timed_out())) {
         Ok((previews, None)) => (forecast::ranked(previews), Vec::new()),
         Ok((previews, Some(survey))) => {
-            forecast::finish(previews, survey, target.cluster.as_ref(), &stop).await?
+            let rehearse_on = request.server_dry_run.then_some(&client);
+            forecast::finish(
+                previews,
+                survey,
+                target.cluster.as_ref(),
+                rehearse_on,
+                &stop,
+            )
+            .await?
         }
         Err(failure) if failure.reason != ErrorReason::ApiUnreachable => return Err(failure),
         // Half a preview must not pass for a whole one.

@@ -13,7 +13,7 @@ use kube::ResourceExt;
 use offramp::drain::v1::{
     PlannedPod, PodAction, PreviewDrainResponse, RemovalMethod, SurgeMode, SurgePlan,
 };
-use offramp::{Blocker, Failure};
+use offramp::{Blocker, BlockerReason, Failure};
 use offramp_clusters::WorkloadCluster;
 use offramp_disruption::pod;
 use offramp_forecast::DrainStyle;
@@ -109,9 +109,9 @@ impl Previewer {
 
         let plans: Vec<_> = nodes.iter().map(ObservedNode::plan).collect();
         let mut watches = PeerWatches::default();
-        // A budget's pods say what else has to be read about it, and a refusal may then name a webhook. Room is the
-        // forecast's part.
-        for _ in 0..3 {
+        // A budget's pods say what else has to be read about it. A refusal is then rehearsed, and may name a
+        // webhook. Room is the forecast's part.
+        for _ in 0..4 {
             let refusing = plans.iter().flat_map(|it| refusing_budgets(&it.waits));
             watches.follow(&self.workload, refusing, None, self.server_dry_run);
             watches.await_first_lists().await;
@@ -346,6 +346,12 @@ impl ObservedNode {
         blockers.extend_from_slice(&self.failed_patches);
         if let Some(workload) = rehearse_on {
             blockers.extend(dry_runs::refusals(workload, &plan.writes, &explainer).await?);
+            let is_refused = blockers
+                .iter()
+                .any(|it| it.reason() == BlockerReason::PatchRefused);
+            if is_refused && !observed.node.is_cordoned() {
+                blockers.retain(|it| !explain::waits_for_a_move(it));
+            }
         }
         let node = &*observed.node;
         // A Node that has never reported its condition has not been Ready since it was created.

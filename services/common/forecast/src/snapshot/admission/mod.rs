@@ -11,12 +11,11 @@ use k8s_openapi::api::core::v1::Service;
 use offramp::ObjectRef;
 use offramp_disruption::selector;
 use offramp_kinds::reference;
-use offramp_kinds::refusal::{Quota, Rejecter};
+use offramp_kinds::refusal::Rejecter;
 pub(crate) use requests::Attempt;
 pub use requests::Request;
 
 use super::{Selection, Snapshot};
-use crate::resources::{self, Quantities};
 
 #[derive(Default)]
 pub(crate) struct Admission {
@@ -29,6 +28,8 @@ pub(crate) struct Admission {
     pub answers: HashMap<(Subject, Request), Option<usize>>,
     /// Each with the guard that it names.
     pub rejections: Vec<(Rejection, Option<usize>)>,
+    /// By namespace: the indexes of the rejections by its quotas.
+    pub by_quotas: HashMap<String, Vec<usize>>,
 }
 
 /// What one dry run stands for. The numbers are indexes into the snapshot's tables.
@@ -64,23 +65,19 @@ pub struct Rejection {
     pub is_of_a_copy: bool,
 }
 
-/// The limits that are too low even once the evicted pod has freed its share, each with what would do.
-pub fn needed_limits(quota: &Quota) -> Quantities {
-    let [requested, used, limited] =
-        [&quota.requested, &quota.used, &quota.limited].map(|it| resources::parse(Some(it)));
-    let needed = requested.into_iter().filter_map(|(name, requested)| {
-        let [used, limit] = [&used, &limited].map(|it| it.get(&name).copied().unwrap_or(0));
-        (used.max(requested) > limit).then_some((name, used.saturating_add(requested)))
-    });
-    needed.collect()
-}
-
 impl Snapshot {
     /// Takes the API server's answer to a probe: None if it admitted the request.
     pub fn add_answer(&mut self, probe: Probe, rejection: Option<Rejection>) {
         let admission = &mut self.admission;
         let index = rejection.map(|rejection| {
             let guard = admission.guard_named(&rejection.by, &probe.guards);
+            if let Rejecter::Quota(_) = rejection.by {
+                let of_namespace = admission
+                    .by_quotas
+                    .entry(probe.object.namespace)
+                    .or_default();
+                of_namespace.push(admission.rejections.len());
+            }
             admission.rejections.push((rejection, guard));
             admission.rejections.len() - 1
         });

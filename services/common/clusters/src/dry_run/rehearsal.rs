@@ -1,21 +1,15 @@
-//! Sends a check's dry runs at a limited rate, and says which were not sent.
+//! Sends a forecast's dry runs at a limited rate, and says which were not sent.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::time::Duration;
 
-use k8s_openapi::api::admissionregistration::v1::{
-    ValidatingAdmissionPolicy, ValidatingAdmissionPolicyBinding,
-};
-use kube::{Api, Client, ResourceExt};
-use offramp::scale_planner::v1::CheckResponse;
-use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Unanswered, absent_is_none, dry_run, explain, with_timeout};
+use kube::Client;
+use offramp::text;
 use offramp_forecast::{Probe, Rejection, Request, Snapshot};
-use offramp_kinds::api::{Readable, list_in_pages};
 use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, timeout};
 
-use crate::plan::count_of;
+use super::{Unanswered, dry_run};
 
 const DRY_RUNS_PER_SECOND: u32 = 50;
 /// A slow webhook slows the rehearsal down, and gets no more requests than this at a time.
@@ -26,33 +20,27 @@ type Answer = Result<Option<Rejection>, Unanswered>;
 
 /// What became of a rehearsal.
 #[derive(Default)]
-pub(super) struct Rehearsal {
-    answered: usize,
-    unanswered: usize,
-    notes: Vec<String>,
-    /// Trouble with the API server, which makes the check no pass.
-    unchecked: Vec<String>,
+pub struct Rehearsal {
+    pub answered: usize,
+    pub unanswered: usize,
+    pub notes: Vec<String>,
+    /// Trouble with the API server, which makes a check no pass.
+    pub unchecked: Vec<String>,
 }
 
 impl Rehearsal {
-    pub(super) fn not_asked_for() -> Self {
-        let note = "Nothing was rehearsed, so a webhook, policy or quota may refuse what this check lets pass.";
-        Self {
-            notes: vec![note.to_owned()],
-            ..Self::default()
-        }
+    /// Sends the probes until `time` is up, and adds the answers to the snapshot.
+    pub async fn run(
+        client: &Client,
+        probes: Vec<Probe>,
+        time: Duration,
+        snapshot: &mut Snapshot,
+    ) -> Self {
+        Self::of(send(client, probes, time).await, snapshot)
     }
 
-    pub(super) fn add_to(self, mut response: CheckResponse) -> CheckResponse {
-        response.rehearsed_count = count_of(self.answered);
-        response.unrehearsed_count = count_of(self.unanswered);
-        response.notes.extend(self.notes);
-        response.unchecked.extend(self.unchecked);
-        response
-    }
-
-    /// Adds the answers to the snapshot. A probe that has none was not sent in time.
-    pub(super) fn of(answers: Vec<(Probe, Option<Answer>)>, snapshot: &mut Snapshot) -> Self {
+    /// A probe that has none was not sent in time.
+    fn of(answers: Vec<(Probe, Option<Answer>)>, snapshot: &mut Snapshot) -> Self {
         let mut rehearsal = Self::default();
         // By why: whether it is a failure, the first of the API server's words, and what was left out.
         let mut gaps = BTreeMap::<_, (String, BTreeSet<_>)>::new();
@@ -67,11 +55,9 @@ impl Rehearsal {
                 Some(Err(Unanswered::NotSupported(words))) => {
                     (false, "because a webhook has side effects", words)
                 }
-                Some(Err(Unanswered::Gone)) => (
-                    false,
-                    "because they changed during the check",
-                    String::new(),
-                ),
+                Some(Err(Unanswered::Gone)) => {
+                    (false, "because they changed meanwhile", String::new())
+                }
                 Some(Err(Unanswered::Failed(words))) => (true, "because of an error", words),
                 None => (false, "because the time was up", String::new()),
             };
@@ -96,12 +82,7 @@ impl Rehearsal {
     }
 }
 
-/// Sends the probes in order, until `time` is up.
-pub(super) async fn send(
-    client: &Client,
-    probes: Vec<Probe>,
-    time: Duration,
-) -> Vec<(Probe, Option<Answer>)> {
+async fn send(client: &Client, probes: Vec<Probe>, time: Duration) -> Vec<(Probe, Option<Answer>)> {
     let ask = |probe: &Probe| {
         let (client, request, object) = (client.clone(), probe.request, probe.object.clone());
         async move {
@@ -161,44 +142,6 @@ async fn paced<T, Asking: Future<Output = Answer> + Send + 'static>(
     };
     let _ = timeout(time, work).await;
     answers
-}
-
-/// Adds the admission policies to the snapshot. If they may not be read, the result is a note that says so.
-pub(super) async fn read_policies(
-    client: &Client,
-    snapshot: &mut Snapshot,
-) -> Result<Option<String>, Failure> {
-    let (policies, bindings) = match tokio::try_join!(list(client), list(client)) {
-        Ok(lists) => lists,
-        Err(failure) if failure.reason == ErrorReason::MissingPermission => {
-            return Ok(Some(format!(
-                "Admission policies count only where a dry run meets them: {}.",
-                failure.message
-            )));
-        }
-        Err(failure) => return Err(failure),
-    };
-    let by_name = |policy: ValidatingAdmissionPolicy| (policy.name_any(), policy);
-    let policies: HashMap<_, _> = policies.into_iter().map(by_name).collect();
-    for binding in &bindings {
-        let ValidatingAdmissionPolicyBinding { spec, .. } = binding;
-        if let Some(policy) = spec
-            .as_ref()
-            .and_then(|it| policies.get(it.policy_name.as_ref()?))
-        {
-            snapshot.add_policy(policy, binding);
-        }
-    }
-    Ok(None)
-}
-
-/// Kubernetes before 1.30 does not have these kinds.
-async fn list<K: Readable>(client: &Client) -> Result<Vec<K>, Failure> {
-    let api = &Api::<K>::all(client.clone());
-    let read_page = |params| async move { with_timeout(api.list(&params)).await };
-    let listed = absent_is_none(list_in_pages(read_page, Some)).await;
-    let listed = listed.map_err(|error| explain(&format!("listing {}", K::plural(&())), &error))?;
-    Ok(listed.unwrap_or_default())
 }
 
 #[cfg(test)]
