@@ -119,7 +119,9 @@ fn the_page_on_check_pairs_each_cause_with_each_blocker_that_has_another_name() 
     let mut in_code = find_in_product(r"\(\s*Cause::(\w+),\s*(?:Blocker)?Reason::(\w+),?\s*\)");
     let reversed = find_in_product(r"\(\s*(?:Blocker)?Reason::(\w+),\s*Cause::(\w+),?\s*\)");
     in_code.extend(reversed.into_iter().map(|[reason, cause]| [cause, reason]));
-    in_code.retain(|[cause, reason]| cause != reason && reason != "Unspecified");
+    in_code.retain(|[cause, reason]| {
+        cause != reason && reason != "Unspecified" && cause != "Unspecified"
+    });
 
     let page = page("check.md");
     let section = page.split("\n### Where the names differ\n").nth(1).unwrap();

@@ -184,7 +184,8 @@ async fn pod_of(
 
 fn placement(app: &str, index: usize, pod: &mut Value, random: &mut Rng) -> Value {
     let term = |app: &str, key| json!({"labelSelector": {"matchLabels": {"app": app}}, "topologyKey": key});
-    let required = |kind: &str, term| json!({"spec": {"affinity": {kind: {"requiredDuringSchedulingIgnoredDuringExecution": [term]}}}});
+    let rule = "requiredDuringSchedulingIgnoredDuringExecution";
+    let required = |kind: &str, term| json!({"spec": {"affinity": {kind: {rule: [term]}}}});
     let key = [HOST, ZONE][random.usize(..2)];
     match random.u8(..8) {
         0 => required("podAntiAffinity", term(app, HOST)),

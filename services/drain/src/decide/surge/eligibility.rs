@@ -81,7 +81,10 @@ impl Situation<'_> {
 
     /// Whether a copy of the pod could use its volumes, and would go to another Node.
     pub(crate) fn may_run_beside_a_copy(&self, pod: &Pod) -> bool {
-        let is_shared = |claim: String| matches!(self.access_modes(pod, &claim), Ok(Some(modes)) if eligibility::exclusive_mode(modes).is_none());
+        let is_shared = |claim: String| match self.access_modes(pod, &claim) {
+            Ok(Some(modes)) => eligibility::exclusive_mode(modes).is_none(),
+            _ => false,
+        };
         pod::named_claims(pod).all(is_shared) && !pod::tolerates_cordon(pod)
     }
 

@@ -272,7 +272,8 @@ impl Place {
         } else if self.other_shard_since.is_some_and(is_overdue) {
             "Check that an orchestrator selects the Cluster now. If none does, put its label back, or release it.".to_owned()
         } else {
-            let remedy = "Wait for the orchestrator that selects the Cluster now. If none does, put its label back, or release it.";
+            let remedy = "Wait for the orchestrator that selects the Cluster now. \
+                          If none does, put its label back, or release it.";
             return Some(
                 Blocker::passing(BlockerReason::Queued, machine, message).with_remedy(remedy),
             );
