@@ -84,11 +84,11 @@ fn each_module_imports_only_earlier_ones() {
         ("drain", "request read decide act explain calls"),
         (
             "common/forecast",
-            "resources trouble snapshot model world run forecaster findings",
+            "resources quota snapshot trouble model world run forecaster findings",
         ),
         (
             "common/disruption",
-            "pod selector deployment rules class budget eligibility remedies refusal",
+            "pod selector deployment rules class budget eligibility webhook remedies refusal",
         ),
         (
             "scale-planner",

@@ -208,7 +208,7 @@ async fn a_pod_that_was_shrunk_in_place_needs_the_room_of_its_template() {
 
 #[tokio::test]
 async fn a_label_that_was_set_by_hand_is_not_expected_on_a_new_node() {
-    let scene = Scene::unmanaged("by-hand").await;
+    let scene = Scene::unmanaged("hand-label").await;
     let node = scene.node(&pool_of_one(&scene).await);
     scene
         .shell("workload", &format!("kubectl label node {node} disk=fast"))

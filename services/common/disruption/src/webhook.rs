@@ -6,8 +6,6 @@ use offramp::ObjectRef;
 use offramp_kinds::kubectl;
 use serde_json::json;
 
-use crate::remedies::Remedy;
-
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DownWebhook {
     pub name: String,
@@ -20,16 +18,6 @@ pub struct DownWebhook {
 }
 
 impl DownWebhook {
-    pub fn remedies(&self) -> Vec<Remedy> {
-        match self.configurations.is_empty() {
-            true => vec![Remedy::FindWebhook(self.name.clone())],
-            false => vec![
-                Remedy::FailOpen(self.clone()),
-                Remedy::RepairWebhook(self.service.clone()),
-            ],
-        }
-    }
-
     /// A strategic merge finds the webhook by its name, and leaves the configuration's others alone.
     pub(crate) fn commands_to_fail_open(&self) -> Vec<String> {
         let own = self.configurations.iter().map(|it| (it, &self.name));

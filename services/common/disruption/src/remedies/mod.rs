@@ -198,6 +198,18 @@ impl Remedy {
     }
 }
 
+impl DownWebhook {
+    pub fn remedies(&self) -> Vec<Remedy> {
+        match self.configurations.is_empty() {
+            true => vec![Remedy::FindWebhook(self.name.clone())],
+            false => vec![
+                Remedy::FailOpen(self.clone()),
+                Remedy::RepairWebhook(self.service.clone()),
+            ],
+        }
+    }
+}
+
 impl Loosening {
     fn risk(&self) -> Risk {
         match (self.limit, self.leaves_gap) {

@@ -18,6 +18,9 @@ use super::wanted::deployment_key;
 use super::{Hindrance, SurgeWait, cannot, not_yet, read_result};
 use crate::decide::Situation;
 
+/// A blocker's message is cut at its end, where the command stands. The record has the whole reason elsewhere.
+const MAX_WHY_UNDONE_BYTES: usize = 200;
+
 /// A surge that failed is not tried again in the same drain. For a caller that keeps no checkpoint, each call looks
 /// like a new drain. So a failure also counts for at least this long.
 const SHORTEST_PAUSE_AFTER_UNDO: Duration = Duration::from_secs(60);
@@ -120,7 +123,7 @@ impl Situation<'_> {
         {
             Some(undone) => cannot(format!(
                 "a surge was undone, because {}. To try again: `kubectl annotate pods --all -n {} {}-`",
-                undone.why.trim_end_matches('.'),
+                offramp::text::clip(undone.why.trim_end_matches('.'), MAX_WHY_UNDONE_BYTES),
                 pod::namespace(pod),
                 surge::UNDONE
             )),
