@@ -17,7 +17,7 @@ pub(crate) use leaders::Leaders;
 pub(crate) use node_previews::NodePreviews;
 use offramp::{Blocker, BlockerReason, ClusterRef, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
-use offramp_kinds::marks::{self, Mode, pace};
+use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
 use offramp_kinds::{
     Decoded, creation_time, deletion_time, is_deleting, kubectl, patience, reference, time,
@@ -132,12 +132,7 @@ pub(crate) fn timed(blockers: Vec<Blocker>) -> Vec<Blocker> {
 
 /// The Machines that [`Sources::in_progress`] and [`Sources::ahead`] need.
 pub(crate) fn is_deleting_or_held(machine: &Machine) -> bool {
-    is_deleting(machine) || is_held(machine)
-}
-
-/// Without the hook, a hold stops nothing.
-fn is_held(machine: &Machine) -> bool {
-    pace::is_held(machine) && marks::has_hook(machine)
+    is_deleting(machine) || marks::has_effective_hold(machine)
 }
 
 /// What would hold the removal of the named Machines, if one has the hook and it is known that no orchestrator leads.
@@ -223,7 +218,9 @@ impl Sources {
             are_all_absent && marks::cluster_mode(it) == Some(Mode::Manage) && !is_deleting(it)
         });
         unattended.sort_by_key(|it| it.to_ref().to_string());
-        let mut held = self.machines.matching(|it| is_held(it) && !is_deleting(it));
+        let mut held = self
+            .machines
+            .matching(|it| marks::has_effective_hold(it) && !is_deleting(it));
         held.sort_by_key(|it| (it.namespace(), it.name_any()));
         let unattended = unattended
             .iter()
@@ -334,7 +331,7 @@ fn without_record(
     };
     let is_stranded = has_no_orchestrator && marks::has_hook(&machine);
     if !is_deleting(&*machine) {
-        if is_held(&machine) {
+        if marks::has_effective_hold(&machine) {
             removal.put_first(capi::hold_blocker(&machine));
         }
         if is_stranded {

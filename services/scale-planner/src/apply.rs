@@ -15,10 +15,11 @@ use kube::ResourceExt;
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, ApplyScaleDownResponse, Plan};
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{explain, with_timeout};
-use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, is_missing_right, is_refusal, is_stale};
+use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, is_refusal, is_stale};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
 use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{self, Annotations, Pin, ScaleDownPlan};
+use offramp_kinds::refusal::is_missing_right;
 use offramp_runtime::off_the_runtime;
 use serde_json::json;
 

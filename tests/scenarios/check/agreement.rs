@@ -8,8 +8,7 @@ use crate::support::*;
 
 /// The blocker's name, whether it needs a person, and the first remedy.
 fn verdict(reason: &str, blocks: bool, remedy: &str) -> (String, bool, String) {
-    let first = remedy.split(" Or: ").next().unwrap();
-    (reason.to_owned(), blocks, first.to_owned())
+    (reason.to_owned(), blocks, super::first(remedy).to_owned())
 }
 
 fn verdict_of_drain(answer: &Value, app: &str) -> (String, bool, String) {

@@ -4,7 +4,7 @@
 use offramp::Blocker;
 use offramp_tests::api::{items, merged};
 
-use super::{add_node, admission::add_webhook};
+use super::{add_node, admission::add_webhook, first};
 use crate::support::*;
 
 /// A scene, and its only Node so far.
@@ -14,8 +14,9 @@ async fn start(name: &str) -> (Scene, String) {
     (scene, node)
 }
 
-fn first(remedy: &str) -> &str {
-    remedy.split(" Or: ").next().unwrap()
+async fn enforce_restricted_pods(scene: &Scene) {
+    let level = labelled("pod-security.kubernetes.io/enforce", "restricted");
+    scene.workload.patch("Namespace", &scene.name, level).await;
 }
 
 async fn blockers(scene: &Scene, node: &str, flags: &str) -> Vec<Blocker> {
@@ -229,11 +230,7 @@ async fn a_refused_replacement_needs_a_person_is_quoted_and_is_offered_no_surge(
     scene.serving("db", 2).await;
     scene.budget("db", "db", json!({"maxUnavailable": 1})).await;
     add_node(&scene, "spare", "a", json!({})).await;
-    let restricted = labelled("pod-security.kubernetes.io/enforce", "restricted");
-    scene
-        .workload
-        .patch("Namespace", &scene.name, restricted)
-        .await;
+    enforce_restricted_pods(&scene).await;
 
     let live = blockers(&scene, &node, "--timeout 15s").await;
     let held = [of(&live, "web"), of(&live, "db")];
@@ -297,11 +294,7 @@ async fn a_dry_run_on_the_server_foresees_a_refused_replacement() {
         .budget("web", "web", json!({"maxUnavailable": 1}))
         .await;
     add_node(&scene, "spare", "a", json!({})).await;
-    let restricted = labelled("pod-security.kubernetes.io/enforce", "restricted");
-    scene
-        .workload
-        .patch("Namespace", &scene.name, restricted)
-        .await;
+    enforce_restricted_pods(&scene).await;
 
     let foreseen = blockers(&scene, &node, "--dry-run=server").await;
     let live = blockers(&scene, &node, "--timeout 10s").await;

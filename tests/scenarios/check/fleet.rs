@@ -101,17 +101,6 @@ async fn a_real_rollout_blocks_or_ends_as_check_said() {
             .await;
         scene.on_management("check machinedeployment/pool").await
     };
-    let roll_out = async |secret: &str| {
-        let template = json!({"spec": {"bootstrap": {"dataSecretName": secret}}});
-        scene
-            .management
-            .patch(
-                "MachineDeployment",
-                "pool",
-                json!({"spec": {"template": template}}),
-            )
-            .await;
-    };
 
     check_with(1, 0)
         .await
@@ -119,13 +108,13 @@ async fn a_real_rollout_blocks_or_ends_as_check_said() {
         .says("maxSurge 1, maxUnavailable 0")
         .says("clean");
     scene.hooked(&old).await;
-    roll_out("second").await;
+    super::roll_out(&scene, "second").await;
     scene.management.gone("Machine", &old).await;
     let new = scene.pool_machines("pool", 1).await.remove(0);
     scene.serving("web", 2).await;
 
     check_with(0, 1).await.exits(3).says("BLOCKS NoRoom");
     scene.hooked(&new).await;
-    roll_out("third").await;
+    super::roll_out(&scene, "third").await;
     scene.blocked_by(&new, "ReplacementUnschedulable").await;
 }

@@ -39,6 +39,20 @@ async fn add_node(scene: &Scene, suffix: &str, zone: &str, changes: Value) -> St
     name
 }
 
+/// Starts a rollout of the MachineDeployment `pool`. Each rollout needs a new `secret`.
+async fn roll_out(scene: &Scene, secret: &str) {
+    let template = json!({"spec": {"bootstrap": {"dataSecretName": secret}}});
+    let change = json!({"spec": {"template": template}});
+    scene
+        .management
+        .patch("MachineDeployment", "pool", change)
+        .await;
+}
+
+fn first(remedy: &str) -> &str {
+    remedy.split(" Or: ").next().unwrap()
+}
+
 async fn findings_of(scene: &Scene, side: &str, arguments: &str) -> Vec<Value> {
     // A budget that a remedy has just changed is unchecked until its controller has seen it.
     eventually("everything is checked", async || {
@@ -53,14 +67,9 @@ async fn findings_of(scene: &Scene, side: &str, arguments: &str) -> Vec<Value> {
 }
 
 async fn follow_first_remedy(scene: &Scene, side: &str, finding: &Value) {
-    let first = finding["remedy"]
-        .as_str()
-        .unwrap()
-        .split(" Or: ")
-        .next()
-        .unwrap();
-    assert!(!commands(first).is_empty(), "{finding}");
-    for command in commands(first) {
+    let commands = commands(first(finding["remedy"].as_str().unwrap()));
+    assert!(!commands.is_empty(), "{finding}");
+    for command in commands {
         run_as_printed(scene, side, command).await;
     }
 }

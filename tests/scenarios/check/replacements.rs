@@ -52,18 +52,6 @@ async fn pool_of_one(scene: &Scene) -> String {
     scene.pool_machines("pool", 1).await.remove(0)
 }
 
-async fn roll_out(scene: &Scene) {
-    let template = json!({"spec": {"bootstrap": {"dataSecretName": "second"}}});
-    scene
-        .management
-        .patch(
-            "MachineDeployment",
-            "pool",
-            json!({"spec": {"template": template}}),
-        )
-        .await;
-}
-
 #[tokio::test]
 async fn a_pod_that_ignores_the_cordon_blocks_a_machine_as_check_said() {
     let scene = Scene::managed("comes-back").await;
@@ -173,7 +161,7 @@ async fn pending_pods_that_cannot_use_a_new_node_take_none_of_its_room() {
     }
 
     assert_eq!(findings(&scene, "md/pool").await, [] as [Value; 0]);
-    roll_out(&scene).await;
+    super::roll_out(&scene, "second").await;
     scene.management.gone("Machine", &old).await;
     scene.serving("web", 2).await;
 }
@@ -229,7 +217,7 @@ async fn a_label_that_was_set_by_hand_is_not_expected_on_a_new_node() {
     let doubt = &finding(&found, "NoRoom", "web")["doubt"];
     assert!(doubt.as_str().unwrap().contains("label disk"), "{doubt}");
     // The old Machine is drained only once the new one is Ready.
-    roll_out(&scene).await;
+    super::roll_out(&scene, "second").await;
     one_pod_finds_no_node(&scene, "web").await;
 }
 

@@ -7,7 +7,8 @@
 use std::{error::Error, io, time::Duration};
 
 use offramp::{ErrorReason, Failure};
-use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, has_code, is_denied_by_admission};
+use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, has_code};
+use offramp_kinds::refusal::is_denied_by_admission;
 
 /// The limit for a whole request, with the client's retries and the response's body. The client's own limits cover
 /// only the wait for a response to begin.

@@ -10,7 +10,7 @@ use kube::core::Status;
 use kube::{Config, Resource};
 use serde::de::DeserializeOwned;
 
-pub use crate::refusal::{is_denied_by_admission, is_missing_right, unreachable_webhook};
+use crate::refusal::is_denied_by_admission;
 
 const PAGE_SIZE: u32 = 250;
 
@@ -52,8 +52,10 @@ pub fn has_code(error: &kube::Error, code: u16) -> bool {
 
 /// The server understood the request and said no, as RBAC and admission do.
 pub fn is_refusal(error: &kube::Error) -> bool {
-    matches!(error, kube::Error::Api(status) if matches!(status.code, 400 | 403 | 422)
- || (status.code == 401 && is_denied_by_admission(status)))
+    let kube::Error::Api(status) = error else {
+        return false;
+    };
+    matches!(status.code, 400 | 403 | 422) || (status.code == 401 && is_denied_by_admission(status))
 }
 
 pub const DO_WHAT_ADMISSION_ASKS: &str =

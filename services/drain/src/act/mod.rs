@@ -11,13 +11,13 @@ use std::{sync::Arc, time::Duration};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::api::{DeleteParams, EvictParams, Patch, PatchParams, PostParams, Preconditions};
-use kube::{Api, ResourceExt, core::Status};
+use kube::{Api, ResourceExt};
 use offramp::drain::v1::RemovalMethod;
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{Mirrored, WorkloadCluster, explain};
 use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::api::{ignore_stale, is_denied_by_admission, unreachable_webhook};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
+use offramp_kinds::{api::ignore_stale, refusal::Rejecter};
 use offramp_kinds::{marks, reference};
 use serde_json::json;
 use tokio::time::timeout;
@@ -82,7 +82,7 @@ pub(crate) async fn change_node(
     let patched = workload.write(request).await;
     match &patched {
         Ok(_) if effect == Effect::Real => tracing::info!(node = name, ?change, "changed the Node"),
-        Err(kube::Error::Api(status)) if is_from_admission(status) => {
+        Err(kube::Error::Api(status)) if Rejecter::of(status).is_some() => {
             return Ok(Some(
                 with_webhook_found(workload, Reply::from_status(status)).await,
             ));
@@ -91,10 +91,6 @@ pub(crate) async fn change_node(
     }
     ignore_stale(patched).map_err(|error| explain(&format!("{doing} Node {name}"), &error))?;
     Ok(None)
-}
-
-fn is_from_admission(status: &Status) -> bool {
-    is_denied_by_admission(status) || unreachable_webhook(status).is_some()
 }
 
 /// A reply gives only the name of a webhook that is down, and its remedy needs the configuration.
@@ -263,7 +259,7 @@ async fn send(
 fn to_reply<T>(result: kube::Result<T>) -> kube::Result<Reply> {
     match result {
         Ok(_) => Ok(Reply::new(ReplyKind::Accepted, "")),
-        Err(kube::Error::Api(status)) if status.code != 401 || is_from_admission(&status) => {
+        Err(kube::Error::Api(status)) if status.code != 401 || Rejecter::of(&status).is_some() => {
             Ok(Reply::from_status(&status))
         }
         Err(error) => Err(error),

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use kube::core::Status;
 use offramp_disruption::webhook::DownWebhook;
-use offramp_kinds::api::{is_denied_by_admission, is_missing_right, unreachable_webhook};
+use offramp_kinds::refusal::{is_denied_by_admission, is_missing_right, unreachable_webhook};
 
 /// kubectl's pause after a refusal.
 const USUAL_PAUSE: Duration = Duration::from_secs(5);

@@ -146,8 +146,8 @@ impl PeerWatches {
     ) {
         let (view, mut old) = (&workload.view, std::mem::take(self));
         let held = Vec::from_iter(held);
-        // A remedy for these may be an extra pod, or the end of a refusal.
-        let mut hopeless = HashSet::new();
+        // The budgets whose remedy depends on whether the API server would admit one more pod.
+        let mut to_rehearse = HashSet::new();
         for (_, budget) in &held {
             let (name, namespace) = (budget.object.to_string(), &budget.object.namespace);
             if self.unready_pods.contains_key(&name) {
@@ -180,12 +180,12 @@ impl PeerWatches {
                     .remove(&key)
                     .unwrap_or_else(|| poll_refused(workload, budget));
                 let is_any_refused = poll.get().is_some_and(|it| !it.is_empty());
-                hopeless.extend(is_any_refused.then_some(&budget.object));
+                to_rehearse.extend(is_any_refused.then_some(&budget.object));
                 self.refused.insert(key, poll);
             }
             let may_need_room =
                 (budget.never_allows() || !pods.is_empty()) && budget.custom_owner.is_none();
-            hopeless.extend(may_need_room.then_some(&budget.object));
+            to_rehearse.extend(may_need_room.then_some(&budget.object));
             if let Some(memory) = memory.filter(|_| may_need_room && self.cramped.is_none()) {
                 self.cramped = Some(
                     old.cramped
@@ -194,7 +194,7 @@ impl PeerWatches {
                 );
             }
         }
-        for (pod, _) in held.iter().filter(|it| hopeless.contains(&it.1.object)) {
+        for (pod, _) in held.iter().filter(|it| to_rehearse.contains(&it.1.object)) {
             let Some(owner) = controller_of(pod) else {
                 continue;
             };

@@ -85,7 +85,7 @@ impl Removals {
         for machine in self
             .machines
             .iter()
-            .filter(|it| marks::has_hook(it) && pace::is_held(it))
+            .filter(|it| marks::has_effective_hold(it))
         {
             let node = machine.node_name().filter(|node| is_judged(node));
             findings.push((
@@ -211,7 +211,7 @@ fn why_stuck(machine: &Machine, forecast_for: impl Fn(&str) -> Option<Finding>) 
     if machine.deletion_stage() > DeletionStage::VolumeDetach {
         return None;
     }
-    if pace::is_held(machine) && marks::has_hook(machine) {
+    if marks::has_effective_hold(machine) {
         let doubt = "A held Machine has a slot only if its drain had begun.".to_owned();
         return Some(Finding {
             doubt,

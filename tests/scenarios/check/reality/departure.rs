@@ -90,14 +90,7 @@ impl<'a> Departure<'a> {
         match self.way {
             Way::ByHand => self.drain_for(FIRST_ATTEMPT),
             Way::Deletion => scene.management.delete("Machine", &self.machines[0]).await,
-            Way::Rollout => {
-                let template = json!({"spec": {"bootstrap": {"dataSecretName": "second"}}});
-                let change = json!({"spec": {"template": template}});
-                scene
-                    .management
-                    .patch("MachineDeployment", POOL, change)
-                    .await;
-            }
+            Way::Rollout => crate::check::roll_out(scene, "second").await,
         }
     }
 

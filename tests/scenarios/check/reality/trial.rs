@@ -75,7 +75,7 @@ struct Remedy {
 impl Remedy {
     fn of(blocker: &Value) -> Self {
         let all = blocker["remedy"].as_str().unwrap_or_default();
-        let first = all.split(" Or: ").next().unwrap();
+        let first = crate::check::first(all);
         Self {
             reason: blocker["reason"].to_string(),
             text: first.split(" As a last resort").next().unwrap().to_owned(),

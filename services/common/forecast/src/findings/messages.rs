@@ -76,6 +76,7 @@ impl Reporter<'_> {
         }
     }
 
+    /// A doubt on the refusal that the pod's Deployment reports.
     fn why_refusal_may_pass(&self, pod: PodId) -> Option<&'static str> {
         let model = self.model;
         let refused = model.deployment(pod)?.refused.as_ref()?;
@@ -91,7 +92,8 @@ impl Reporter<'_> {
         is_only_full.then_some("A full quota admits it once a pod that is stopping has gone.")
     }
 
-    fn is_one_gate_short(&self, refused: Refused) -> bool {
+    /// Only for a budget that would allow an eviction if all the pods that it selects ran.
+    fn selects_a_gated_pod(&self, refused: Refused) -> bool {
         let model = self.model;
         !model.budget(refused.budget).never_allows()
             && model
@@ -195,7 +197,7 @@ impl Reporter<'_> {
                 Some("Something may add that label to the new pods.")
             }
             TroubleKind::Refused(it)
-                if it.refusal == Refusal::NeverAllows && self.is_one_gate_short(it) =>
+                if it.refusal == Refusal::NeverAllows && self.selects_a_gated_pod(it) =>
             {
                 Some(
                     "The budget also selects a pod with a scheduling gate, which counts if it ever runs.",

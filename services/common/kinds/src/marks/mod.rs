@@ -184,6 +184,11 @@ pub fn leader(lease: &Lease, now: Timestamp) -> Option<String> {
     holder.filter(|holder| !holder.is_empty() && age <= life * 2)
 }
 
+/// Without the hook, a hold stops nothing.
+pub fn has_effective_hold(machine: &Machine) -> bool {
+    pace::is_held(machine) && has_hook(machine)
+}
+
 pub fn has_hook(machine: &Machine) -> bool {
     machine.annotations().contains_key(HOOK)
 }

@@ -109,8 +109,8 @@ impl Previewer {
 
         let plans: Vec<_> = nodes.iter().map(ObservedNode::plan).collect();
         let mut watches = PeerWatches::default();
-        // A budget's pods say what else has to be read about it. A refusal is then rehearsed, and may name a
-        // webhook. Room is the forecast's part.
+        // Each round's answers say what the next has to read: a budget's pods, then its refused workloads, then a dry run
+        // of their pod, then the webhook that this names. Room is the forecast's part.
         for _ in 0..4 {
             let refusing = plans.iter().flat_map(|it| refusing_budgets(&it.waits));
             watches.follow(&self.workload, refusing, None, self.server_dry_run);
