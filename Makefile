@@ -34,7 +34,7 @@ endif
 
 .DEFAULT_GOAL := build
 .PHONY: build demo unit test test-pods test-capi-v1.14 soak bench lint generate programs dist release-check \
-  tools dist-tools prerequisites
+  lab-image tools dist-tools prerequisites
 
 build: tools
 	cargo build --locked --workspace --all-targets
@@ -54,15 +54,22 @@ test: build
 	cargo test --locked --workspace --no-fail-fast -- --test-threads=$(TEST_THREADS) $(ONLY)
 
 # The chart as real Pods, from the artefacts of `make dist`. It needs root; tests/pods/isolate says why.
-test-pods: export OFFRAMP_ARTEFACTS := $(CACHE)/pods
+test-pods bench lab-image: export OFFRAMP_ARTEFACTS := $(CACHE)/pods
 test-pods:
 	@tests/pods/isolate true
 	$(MAKE) build dist DIST="$(OFFRAMP_ARTEFACTS)" IMAGE=lab.test/offramp
-	@tests/install-tools pods "$(OFFRAMP_TOOLS)"
+	$(MAKE) lab-image
 	$(AS_RELEASE) tests/pods/build-images "$(OFFRAMP_ARTEFACTS)" "$(PROGRAMS)"
 	tar -xzf "$(OFFRAMP_ARTEFACTS)"/kubectl-offramp-*.tar.gz -C "$(OFFRAMP_ARTEFACTS)" kubectl-offramp
 	OFFRAMP_CLI="$(OFFRAMP_ARTEFACTS)/kubectl-offramp" cargo --config 'target.$(TARGET).runner="$(CURDIR)/tests/pods/isolate"' \
 	  test --locked --workspace --test pods -- --ignored --test-threads=1 $(ONLY)
+
+lab-image: tools dist-tools programs
+	@tests/install-tools pods "$(OFFRAMP_TOOLS)"
+	cd proto/go && $(WITH_TOOLS) go build -o $(BIN)/go-controller ./example
+	mkdir -p "$(OFFRAMP_ARTEFACTS)"
+	deploy/dist/image tests/pods/Containerfile "$(OFFRAMP_ARTEFACTS)/lab.oci.tar" latest \
+	  $(BIN)/busybox $(BIN)/go-controller $(PROGRAMS)/offramp-lab-server
 
 test-capi-v1.14: build
 	@$(WITH_TOOLS) tests/install-tools capi-v1.14 "$(OFFRAMP_TOOLS)"
@@ -77,9 +84,10 @@ soak: build
 	OFFRAMP_FORECASTS=300 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 	cargo test --locked --workspace --test scenarios -- --ignored
 
-# make bench ONLY=planner runs one group. docs/benchmarks.md lists them.
-bench: tools programs
-	$(PROGRAMS)/offramp-bench $(ONLY)
+# make bench ONLY=planner runs one group. docs/benchmarks.md lists them. ONLY=traffic has real Pods, so it needs root.
+WITH_PODS = $(filter traffic,$(ONLY))
+bench: tools programs $(if $(WITH_PODS),lab-image)
+	$(if $(WITH_PODS),tests/pods/isolate) $(PROGRAMS)/offramp-bench $(ONLY)
 
 lint: tools
 	cargo fmt --all --check

@@ -19,6 +19,7 @@ mod target;
 mod teardown;
 mod watch;
 mod why;
+mod withdrawals;
 
 use std::process::ExitCode;
 

@@ -44,6 +44,23 @@ drain:
     - {apiGroups: [apps], resources: [deployments], verbs: [get, list, watch]}
     - {apiGroups: [apps], resources: [replicasets], verbs: [get]}
     - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list]}
+    # To withdraw a pod: its slot in its budget, and what else goes by its labels.
+    - {apiGroups: [policy], resources: [poddisruptionbudgets/status], verbs: [patch]}
+    - {apiGroups: [""], resources: [namespaces], verbs: [get]}
+    - &cilium
+      apiGroups: [cilium.io]
+      resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies, ciliumegressgatewaypolicies]
+      verbs: [list]
+    - &networks
+      apiGroups: [crd.antrea.io, crd.projectcalico.org, networking.k8s.aws, policy.networking.k8s.io]
+      resources: [networkpolicies, clusternetworkpolicies, globalnetworkpolicies, applicationnetworkpolicies,
+        adminnetworkpolicies, baselineadminnetworkpolicies, groups, clustergroups]
+      verbs: [list]
+    - &meshes
+      apiGroups: [kuma.io, networking.istio.io, policy.linkerd.io, security.istio.io]
+      resources: [meshtrafficpermissions, sidecars, envoyfilters, servers, authorizationpolicies, peerauthentications,
+        requestauthentications]
+      verbs: [list]
     # To quote why a replacement is refused, and to offer no extra pod that a quota would refuse.
     - {apiGroups: [""], resources: [events, resourcequotas], verbs: [list]}
     # For CheckMovedPods.
@@ -90,6 +107,9 @@ scale-planner:
     - apiGroups: [admissionregistration.k8s.io]
       resources: [validatingadmissionpolicies, validatingadmissionpolicybindings]
       verbs: [list]
+    - *cilium
+    - *networks
+    - *meshes
 
 infra-teardown:
   callerVerbs: [look, act, override]

@@ -18,12 +18,13 @@ mod planner;
 mod real_clusters;
 mod report;
 mod teardown;
+mod traffic;
 
 use clap::{Parser, ValueEnum};
 
 #[derive(Parser)]
 struct Args {
-    /// The groups to run [default: all]
+    /// The groups to run [default: all but traffic]
     groups: Vec<Group>,
     /// Runs of each program. A slow baseline runs once
     #[arg(long, default_value_t = 3)]
@@ -33,7 +34,7 @@ struct Args {
     nodes: usize,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Group {
     Drains,
     TightBudget,
@@ -50,20 +51,24 @@ enum Group {
     LargeDryRun,
     Teardown,
     Leaks,
+    /// Only inside `tests/pods/isolate`
+    Traffic,
 }
 
 #[tokio::main]
 async fn main() {
     let Args {
-        groups,
+        mut groups,
         runs,
         nodes,
     } = Args::parse();
-    let groups = if groups.is_empty() {
-        Group::value_variants()
-    } else {
-        groups.as_slice()
-    };
+    if groups.is_empty() {
+        groups.extend(
+            Group::value_variants()
+                .iter()
+                .filter(|it| **it != Group::Traffic),
+        );
+    }
     for group in groups {
         match group {
             Group::Drains => drains::quick(runs).await,
@@ -81,6 +86,7 @@ async fn main() {
             Group::LargeDryRun => large_cluster::dry_run_of_all(nodes, runs).await,
             Group::Teardown => teardown::run(runs).await,
             Group::Leaks => teardown::leaks(runs).await,
+            Group::Traffic => traffic::run(runs).await,
         }
     }
 }

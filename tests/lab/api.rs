@@ -39,6 +39,7 @@ fn api_version(kind: &str) -> &'static str {
         "VolumeAttachment" => "storage.k8s.io/v1",
         "PriorityClass" => "scheduling.k8s.io/v1",
         "Lease" => "coordination.k8s.io/v1",
+        "AuthorizationPolicy" => "security.istio.io/v1",
         "NetworkPolicy" => "networking.k8s.io/v1",
         "CustomResourceDefinition" => "apiextensions.k8s.io/v1",
         "Role" | "RoleBinding" | "ClusterRole" | "ClusterRoleBinding" => {

@@ -36,6 +36,7 @@ pub mod released;
 mod scene;
 pub mod sim;
 pub mod tools;
+pub mod traffic;
 mod wait;
 pub mod webhook;
 pub mod webhook_service;

@@ -1,8 +1,8 @@
 //! Real kubelets, containerd and cluster DNS for the management cluster, so that the chart runs as Pods.
 //!
 //! This works only inside the namespaces of `tests/pods/isolate`, which put the addresses below on the loopback
-//! device. There is no kube-proxy: a relay stands in for the Service `kubernetes`, and offramp's own are headless.
-//! Memory limits and NetworkPolicies are not enforced.
+//! device. A relay stands in for the Service `kubernetes`, and offramp's own are headless, so kube-proxy runs only on
+//! request. Memory limits and NetworkPolicies are not enforced.
 
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
@@ -43,6 +43,7 @@ pub fn artefact(start: &str, end: &str) -> PathBuf {
 pub struct PodLab {
     nodes: Vec<(String, Process)>,
     _dns: Process,
+    proxy: Option<Process>,
     relays: Vec<Relay>,
     pub jaeger: Jaeger,
     /// Where Pods send their spans.
@@ -62,6 +63,7 @@ impl PodLab {
         let otlp = Relay::at((LAB_ADDRESS, 0), jaeger.otlp_port).await;
         Self {
             nodes: Vec::new(),
+            proxy: None,
             _dns: start_dns(&lab.management),
             otlp_endpoint: format!("http://{LAB_ADDRESS}:{}", otlp.port),
             relays: vec![api, otlp],
@@ -111,8 +113,10 @@ impl PodLab {
                 "PATH",
                 format!("{}/bin:/usr/sbin:/usr/bin", tools::folder().display()),
             )
-            .env("OFFRAMP_IMAGE", artefact("offramp-", ".oci.tar"))
-            .env("RELEASED_IMAGE", artefact("released", ".oci.tar"))
+            .env(
+                "OFFRAMP_ARTEFACTS",
+                env::var_os("OFFRAMP_ARTEFACTS").unwrap(),
+            )
             .env("LAB_IMAGE", artefact("lab", ".oci.tar"))
             .arg(format!("--hostname-override={name}"))
             .arg(format!("--node-ip={API_ADDRESS}"))
@@ -126,6 +130,29 @@ impl PodLab {
         kube.until("Node", name, "is Ready", is_ready).await;
     }
 
+    /// The Nodes share one network namespace, so one kube-proxy serves them all, and the test's own clients too.
+    ///
+    /// It drops what is sent to any address of the Service range that no Service has, as the relays' and the DNS server's
+    /// are. So Pods can reach neither from then on.
+    pub fn start_proxy(&mut self, node: &str) {
+        let folder = self.lab.management.folder();
+        let config = json!({
+            "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
+            "mode": "nftables", "hostnameOverride": node, "clientConnection": {"kubeconfig": "lab.kubeconfig"},
+            "healthzBindAddress": format!("127.0.0.1:{}", free_port()),
+            "metricsBindAddress": format!("127.0.0.1:{}", free_port()),
+            // A user namespace may set none of these.
+            "oomScoreAdj": 0, "conntrack": {"maxPerCore": 0, "tcpEstablishedTimeout": "0s", "tcpCloseWaitTimeout": "0s"},
+        });
+        fs::write(folder.join("kube-proxy.json"), config.to_string()).unwrap();
+        let mut proxy = process::command(tools::tool("kube-proxy"));
+        proxy
+            .current_dir(folder)
+            .env("PATH", tools::tool("nft").parent().unwrap())
+            .arg("--config=kube-proxy.json");
+        self.proxy = Some(Process::start(proxy, folder.join("kube-proxy.log")));
+    }
+
     pub fn power_off(&mut self, node: &str) {
         let found = self.nodes.iter_mut().find(|(name, _)| name == node);
         found.unwrap().1.kill();
@@ -136,6 +163,16 @@ impl Drop for PodLab {
     fn drop(&mut self) {
         for (name, process) in self.nodes.iter().filter(|_| std::thread::panicking()) {
             eprintln!("--- {name}\n{}", process.log_tail(8));
+        }
+        // The next test has the same network namespace.
+        if let Some(mut proxy) = self.proxy.take() {
+            proxy.kill();
+            if std::thread::panicking() {
+                eprintln!("--- kube-proxy\n{}", proxy.log_tail(8));
+            }
+            let _ = process::command(tools::tool("nft"))
+                .args(["flush", "ruleset"])
+                .status();
         }
     }
 }

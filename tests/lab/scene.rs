@@ -350,7 +350,9 @@ impl Scene {
     /// request in `evictions` does not show that a pod left.
     pub fn accepted_evictions(&self) -> Vec<audit::Request> {
         let evictions = self.evictions().into_iter();
-        evictions.filter(|request| request.code < 300).collect()
+        evictions
+            .filter(|request| request.code < 300 && !request.is_dry_run)
+            .collect()
     }
 
     /// `kubectl offramp`, with the kubeconfig that `side` names: `management`, `workload`, or a name given to `user`.

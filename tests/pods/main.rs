@@ -10,4 +10,5 @@
 
 mod installs;
 mod support;
+mod traffic;
 mod upkeep;

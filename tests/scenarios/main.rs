@@ -26,6 +26,7 @@ mod failing_services;
 mod fleet;
 mod gitops;
 mod hands_off;
+mod last_steps;
 mod outages;
 mod own_troubles;
 mod refused_writes;

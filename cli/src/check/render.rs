@@ -6,6 +6,7 @@ use super::report::{ClusterReport, Finding, Outcome, Report};
 use crate::page::Page;
 
 const FINDINGS_SHOWN: usize = 50;
+const NOTES_SHOWN: usize = 20;
 const NODES_SHOWN: usize = 3;
 
 pub(super) fn outcome(outcome: Outcome) -> &'static str {
@@ -34,9 +35,7 @@ pub(super) fn report(page: &mut Page, report: &Report) {
         details(page, cluster, &shared_notes);
     }
     page.gap();
-    for note in shared_notes {
-        page.hanging("Note: ", note);
-    }
+    notes(page, "", &shared_notes);
     page.gap();
     let rows: Vec<_> = report.clusters.iter().map(row).collect();
     page.table(
@@ -116,8 +115,16 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
             &format!("and {} more; see -o json", count - FINDINGS_SHOWN),
         );
     }
-    for note in own_notes {
-        page.hanging("  Note: ", note);
+    notes(page, "  ", &own_notes);
+}
+
+fn notes(page: &mut Page, indent: &str, notes: &[&String]) {
+    for note in notes.iter().take(NOTES_SHOWN) {
+        page.remedy(&format!("{indent}Note: "), note);
+    }
+    if notes.len() > NOTES_SHOWN {
+        let more = text::count(notes.len() - NOTES_SHOWN, "more note");
+        page.hanging(indent, &format!("and {more}; see -o json"));
     }
 }
 

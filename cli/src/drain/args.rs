@@ -85,6 +85,10 @@ pub(crate) struct Args {
     /// How long a replacement gets to become Ready before its surge is undone [default: 10m]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     surge_timeout: Option<Duration>,
+    /// How long a surged pod is out of its Services before it is evicted. With 0 it stays in. The annotation
+    /// offramp.dev/withdraw-wait on the Deployment wins [default: 3s]
+    #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
+    withdraw_wait: Option<Duration>,
     #[command(flatten)]
     pub(super) kubectl: KubectlFlags,
 }
@@ -171,6 +175,7 @@ impl Args {
             skip_wait_for_delete_seconds: self.skip_wait_for_delete_timeout,
             surge: self.surge.unwrap_or_default().into(),
             surge_timeout: self.surge_timeout.map(Into::into),
+            withdraw_wait: self.withdraw_wait.map(Into::into),
         }
     }
 }

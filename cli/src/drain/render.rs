@@ -9,6 +9,7 @@ use offramp::drain::v1::{
 use offramp::text;
 use offramp_kinds::time;
 
+use crate::withdrawals;
 use crate::{blockers, page::Page};
 
 const STRANDED_SHOWN: usize = 10;
@@ -57,6 +58,14 @@ pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes
         let pod = planned.pod.clone().unwrap_or_default();
         page.hanging("No room: ", &format!("{pod}: {}", planned.why_no_room));
     }
+    let mut warnings = withdrawals::Warnings::default();
+    for planned in previews.iter().flat_map(|it| &it.pods) {
+        if let (Some(owner), Some(withdrawal)) = (&planned.owner, &planned.withdrawal)
+            && warnings.is_due(withdrawal)
+        {
+            withdrawals::warn(page, owner, withdrawal);
+        }
+    }
     for note in notes {
         page.hanging("Note: ", note);
     }
@@ -78,7 +87,6 @@ fn many_previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
                 .iter()
                 .filter(|pod| pod.action() == action)
                 .count()
-                .to_string()
         };
         let losses = preview
             .pods
@@ -104,8 +112,8 @@ fn many_previews(page: &mut Page, previews: &[PreviewDrainResponse]) {
         };
         vec![
             preview.node.clone(),
-            count(PodAction::Evict),
-            count(PodAction::Skip),
+            (count(PodAction::Evict) + count(PodAction::StopLast)).to_string(),
+            count(PodAction::Skip).to_string(),
             losses.to_string(),
             outlook,
         ]
@@ -138,6 +146,7 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
             }
             PodAction::Evict => (planned.order.to_string(), "evict"),
             PodAction::WaitForCompletion => (planned.order.to_string(), "wait"),
+            PodAction::StopLast => ("last".to_owned(), "evict"),
             PodAction::Skip | PodAction::Unspecified => ("-".to_owned(), "skip"),
         };
         let lost_volumes = format!(
@@ -145,6 +154,11 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
             text::capped_list(&planned.lost_volumes, 3)
         );
         let no_surge = format!("cannot surge: {}", planned.why_no_surge);
+        let withdrawal = planned
+            .withdrawal
+            .as_ref()
+            .map(withdrawals::brief)
+            .unwrap_or_default();
         let lost = match &planned.owner {
             Some(owner) if owner.kind == "Job" => "is lost: its Job fails",
             _ => "is not recreated",
@@ -158,6 +172,7 @@ fn one_preview(page: &mut Page, preview: &PreviewDrainResponse) {
                 "surges if its budget holds it",
             ),
             (planned.surge() == SurgePlan::Cannot, &no_surge),
+            (!withdrawal.is_empty(), &withdrawal),
         ];
         let notes: Vec<_> = notes
             .into_iter()

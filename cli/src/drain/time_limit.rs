@@ -25,16 +25,19 @@ impl TimeLimit {
     }
 
     /// Annotations can ask for surge, and set its timeout, where no flag does. A surge that times out is undone, and its
-    /// pod is then evicted. So the default limit moves on while an isolated pod waits for its replacement.
+    /// pod is then evicted. So the default limit moves on while an isolated pod waits, for its replacement or the proxies.
     pub(super) fn follow(&mut self, update: &DrainResponse, elapsed: Duration) {
         let is_isolated = |pod| {
             let mut surges = update.surges.iter();
             surges.any(|it| it.pod == pod && it.state() == SurgeState::Isolated)
         };
-        let awaits_replacement = update.blockers.iter().any(|it| {
-            it.reason() == BlockerReason::WaitingForReplacement && is_isolated(it.object.clone())
+        let is_surging = update.blockers.iter().any(|it| {
+            matches!(
+                it.reason(),
+                BlockerReason::WaitingForReplacement | BlockerReason::PodWithdrawn
+            ) && is_isolated(it.object.clone())
         });
-        if awaits_replacement && let Self::Default(limit) = self {
+        if is_surging && let Self::Default(limit) = self {
             *limit = (elapsed + DEFAULT_TIMEOUT).max(*limit);
         }
     }

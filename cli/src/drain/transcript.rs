@@ -7,7 +7,7 @@ use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_decide::node_drain::Answer;
 
 use super::ProgressPrinter;
-use crate::blockers;
+use crate::{blockers, withdrawals};
 
 pub(super) struct Transcript<'a> {
     progress: &'a ProgressPrinter,
@@ -19,6 +19,7 @@ pub(super) struct Transcript<'a> {
     blockers_printed: BTreeSet<(i32, String, bool)>,
     /// The latest state of each surge, by its pod.
     surges: BTreeMap<String, SurgedPod>,
+    warnings: withdrawals::Warnings,
 }
 
 impl<'a> Transcript<'a> {
@@ -32,6 +33,7 @@ impl<'a> Transcript<'a> {
             removed_earlier: 0,
             blockers_printed: BTreeSet::new(),
             surges: BTreeMap::new(),
+            warnings: withdrawals::Warnings::default(),
         }
     }
 
@@ -127,21 +129,45 @@ impl<'a> Transcript<'a> {
     fn print_surges(&mut self, surges: &[SurgedPod]) {
         for surge in surges {
             let before = self.surges.insert(path(&surge.pod), surge.clone());
-            if before.is_some_and(|before| before.state == surge.state) {
-                continue;
+            if before
+                .as_ref()
+                .is_none_or(|before| before.state != surge.state)
+            {
+                self.print_state(surge);
             }
-            let what = match (surge.state(), surge.why.as_str()) {
-                (SurgeState::Isolated, _) => "surges: it serves on while its replacement starts",
-                (SurgeState::Replaced, _) => "has been replaced",
-                (SurgeState::CutShort, "") => "left before its replacement was seen Ready",
-                (SurgeState::CutShort, why) => &format!("no longer surges: {why}"),
-                (SurgeState::Undone, "") => "is back in its ReplicaSet",
-                (SurgeState::Undone, why) => &format!("is back in its ReplicaSet: {why}"),
-                (SurgeState::Skipped, why) => &format!("could not surge: {why}"),
-                (SurgeState::Unspecified, _) => continue,
+            let Some(withdrawal) = &surge.withdrawal else {
+                continue;
             };
-            self.print_pod(&surge.pod, what);
+            if withdrawal.withdrawn
+                && !before
+                    .and_then(|it| it.withdrawal)
+                    .is_some_and(|it| it.withdrawn)
+            {
+                self.print_pod(
+                    &surge.pod,
+                    &format!("is {}", withdrawals::brief(withdrawal)),
+                );
+            }
+            if self.warnings.is_due(withdrawal) {
+                let owner = surge.owner.clone().unwrap_or_default();
+                self.progress
+                    .write(|page| withdrawals::warn(page, &owner, withdrawal));
+            }
         }
+    }
+
+    fn print_state(&self, surge: &SurgedPod) {
+        let what = match (surge.state(), surge.why.as_str()) {
+            (SurgeState::Isolated, _) => "surges: it serves on while its replacement starts",
+            (SurgeState::Replaced, _) => "has been replaced",
+            (SurgeState::CutShort, "") => "left before its replacement was seen Ready",
+            (SurgeState::CutShort, why) => &format!("no longer surges: {why}"),
+            (SurgeState::Undone, "") => "is back in its ReplicaSet",
+            (SurgeState::Undone, why) => &format!("is back in its ReplicaSet: {why}"),
+            (SurgeState::Skipped, why) => &format!("could not surge: {why}"),
+            (SurgeState::Unspecified, _) => return,
+        };
+        self.print_pod(&surge.pod, what);
     }
 
     fn print_pod(&self, pod: &Option<ObjectRef>, what: &str) {

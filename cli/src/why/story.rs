@@ -12,6 +12,7 @@ use offramp_kinds::records::{
 use offramp_kinds::time;
 
 use crate::page::Page;
+use crate::withdrawals;
 
 const OBJECTS_SHOWN: usize = 5;
 const WAITS_SHOWN: usize = 10;
@@ -65,6 +66,13 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
             );
         } else if more > 0 {
             page.hanging(&indent, &format!("and {more} more, which -o yaml lists"));
+        }
+    }
+    let mut warnings = withdrawals::Warnings::default();
+    for surged in &record.surged {
+        let withdrawal = surged.withdrawal.as_ref().map(Into::into);
+        if let Some(withdrawal) = withdrawal.filter(|it| warnings.is_due(it)) {
+            withdrawals::warn(page, &ObjectRef::from(&surged.pod), &withdrawal);
         }
     }
 }
@@ -149,10 +157,18 @@ fn request(request: &Request) -> String {
 }
 
 fn surge(surged: &SurgedPod) -> String {
-    match surged.why.as_str() {
-        "" => format!("{} ({})", name(&surged.pod), surged.outcome),
-        why => format!("{} ({}: {why})", name(&surged.pod), surged.outcome),
+    let mut outcome = match surged.why.as_str() {
+        "" => surged.outcome.clone(),
+        why => format!("{}: {why}", surged.outcome),
+    };
+    if let Some(withdrawal) = surged
+        .withdrawal
+        .as_ref()
+        .filter(|it| it.withdrawn || !it.why.is_empty())
+    {
+        outcome = format!("{outcome}; {}", withdrawals::brief(&withdrawal.into()));
     }
+    format!("{} ({outcome})", name(&surged.pod))
 }
 
 fn forcing(forced: &ForcedPod) -> String {

@@ -439,7 +439,7 @@ spec:
                 items:
                   properties:
                     action:
-                      description: Evict, WaitForCompletion or Skip.
+                      description: Evict, WaitForCompletion, StopLast or Skip.
                       type: string
                     lostForGood:
                       default: false
@@ -568,6 +568,7 @@ spec:
                 - Drain
                 - VolumeWait
                 - LoadBalancerWait
+                - TargetWait
                 - InstanceDeletion
                 - NodeDeletion
                 - Finished
@@ -591,6 +592,7 @@ spec:
                       - Drain
                       - VolumeWait
                       - LoadBalancerWait
+                      - TargetWait
                       - InstanceDeletion
                       - NodeDeletion
                       - Finished
@@ -638,6 +640,21 @@ spec:
                       type: object
                     why:
                       type: string
+                    withdrawal:
+                      description: Absent until the pod's turn to leave has come.
+                      nullable: true
+                      properties:
+                        remedy:
+                          type: string
+                        requestsMayFail:
+                          type: boolean
+                        why:
+                          description: Why not. For a pod that was withdrawn, a setting that was ignored.
+                          type: string
+                        withdrawn:
+                          default: false
+                          type: boolean
+                      type: object
                   required:
                   - outcome
                   - pod

@@ -72,6 +72,7 @@ typed_client!(NodeDeletionClient, NodeDeletionServiceClient, "offramp.node_delet
 typed_client!(InfraTeardownClient, InfraTeardownServiceClient, "offramp.infra_teardown.v1.InfraTeardownService",
     plan_teardown "PlanTeardown": teardown::PlanTeardownRequest => teardown::PlanTeardownResponse,
     get_instance_state "GetInstanceState": teardown::GetInstanceStateRequest => teardown::GetInstanceStateResponse,
+    list_instance_targets "ListInstanceTargets": teardown::ListInstanceTargetsRequest => teardown::ListInstanceTargetsResponse,
     find_leaks "FindLeaks": teardown::FindLeaksRequest => teardown::FindLeaksResponse,
     teardown "Teardown": teardown::TeardownRequest => teardown::TeardownResponse
 );

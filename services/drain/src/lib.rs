@@ -16,6 +16,7 @@
 //! - To *fence* a Node whose instance is proven to be off is to taint it out-of-service and force its pods.
 //! - To *surge* is to start a pod's replacement before the pod is evicted. For that the pod is *isolated*: taken out
 //!   of its ReplicaSet while it goes on serving.
+//! - To *withdraw* an isolated pod is to take it out of its Services and its budget, a moment before its eviction.
 
 mod act;
 mod calls;

@@ -13,7 +13,7 @@ use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, ServiceName, Stop, Verb}
 use tokio::sync::watch;
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::{Settings, Shared, instance, leaks, sweep, target, too_slow};
+use crate::{Settings, Shared, instance, instance_targets, leaks, sweep, target, too_slow};
 use crate::{aws::Accounts, job::Job, standstill::Standstills};
 
 pub const NAME: ServiceName = ServiceName {
@@ -37,12 +37,13 @@ pub fn routes(
     progress: Option<Progress>,
     calls: Calls,
 ) -> Routes {
-    let shared = Shared {
+    let shared = Arc::new(Shared {
         management,
         accounts: Accounts::new(settings.poll_interval),
         standstills: Standstills::new(settings.poll_interval),
+        targets: instance_targets::Readings::new(settings.poll_interval),
         settings,
-    };
+    });
     let edge = Edge {
         shared,
         calls,
@@ -52,7 +53,7 @@ pub fn routes(
 }
 
 struct Edge {
-    shared: Shared,
+    shared: Arc<Shared>,
     calls: Calls,
     progress: Option<Progress>,
 }
@@ -104,6 +105,21 @@ impl InfraTeardownService for Edge {
         };
         self.calls
             .serve("GetInstanceState", request, access, work)
+            .await
+    }
+
+    async fn list_instance_targets(
+        &self,
+        request: Request<ListInstanceTargetsRequest>,
+    ) -> Result<Response<ListInstanceTargetsResponse>, Status> {
+        let access =
+            |request: &ListInstanceTargetsRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let work = async |request, stop: Stop| {
+            let reading = instance_targets::list(self.shared.clone(), request);
+            stop.before(reading).await.ok_or_else(too_slow)?
+        };
+        self.calls
+            .serve("ListInstanceTargets", request, access, work)
             .await
     }
 

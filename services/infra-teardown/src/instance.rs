@@ -8,31 +8,37 @@ use aws_sdk_ec2::types::InstanceStateName;
 use jiff::Timestamp;
 use offramp::drain::v1::{InstanceProof, InstanceState};
 use offramp::infra_teardown::v1::{GetInstanceStateRequest, GetInstanceStateResponse};
-use offramp::{ErrorReason, Failure};
+use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_kinds::time;
 
 use crate::Shared;
 use crate::target::{Placement, is_id};
 
-pub(crate) async fn state(
-    shared: &Shared,
-    request: GetInstanceStateRequest,
-) -> Result<GetInstanceStateResponse, Failure> {
-    let id = request
-        .provider_id
+/// The Cluster and the instance's id, as a request names them.
+pub(crate) fn identify<'a>(
+    cluster: Option<&'a ClusterRef>,
+    provider_id: &'a str,
+) -> Result<(&'a ClusterRef, &'a str), Failure> {
+    let id = provider_id
         .strip_prefix("aws://")
         .and_then(|path| path.rsplit('/').next())
         .filter(|id| is_id("i-", id));
     let id = id.ok_or_else(|| {
         Failure::invalid(format!(
-            "{:?} is not a providerID such as aws:///eu-west-1a/i-0123456789abcdef0",
-            request.provider_id
+            "{provider_id:?} is not a providerID such as aws:///eu-west-1a/i-0123456789abcdef0"
         ))
     })?;
-    let cluster = request
-        .cluster
-        .as_ref()
-        .ok_or_else(|| Failure::invalid("name the instance's Cluster"))?;
+    Ok((
+        cluster.ok_or_else(|| Failure::invalid("name the instance's Cluster"))?,
+        id,
+    ))
+}
+
+pub(crate) async fn state(
+    shared: &Shared,
+    request: GetInstanceStateRequest,
+) -> Result<GetInstanceStateResponse, Failure> {
+    let (cluster, id) = identify(request.cluster.as_ref(), &request.provider_id)?;
     let (scope, cloud) = Placement::find(shared, cluster).await?.open(shared).await?;
 
     let asked = Timestamp::now();

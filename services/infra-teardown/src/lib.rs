@@ -12,6 +12,7 @@ mod deletions;
 pub mod grpc;
 mod identity;
 mod instance;
+mod instance_targets;
 mod inventory;
 mod job;
 mod leaks;
@@ -63,6 +64,7 @@ struct Shared {
     management: Option<Arc<WorkloadClusters>>,
     accounts: aws::Accounts,
     standstills: standstill::Standstills,
+    targets: instance_targets::Readings,
     settings: Settings,
 }
 

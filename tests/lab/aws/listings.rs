@@ -447,7 +447,8 @@ impl State {
             Kind::TargetGroup => {
                 let vpc = Some(&it.vpc).filter(|id| !id.is_empty());
                 let users = Some([&it.parent]).filter(|_| !it.parent.is_empty());
-                json!({"TargetGroupArn": it.id, "VpcId": vpc, "LoadBalancerArns": users})
+                let name = it.id.rsplit('/').next();
+                json!({"TargetGroupArn": it.id, "TargetGroupName": name, "VpcId": vpc, "LoadBalancerArns": users})
             }
             _ => {
                 let zones: Vec<_> = it

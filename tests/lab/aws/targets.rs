@@ -14,7 +14,7 @@ pub(super) const VPC_RANGE: &str = "10.0.0.0/16";
 pub struct Target {
     /// An instance's id, an IP address or an ARN.
     pub id: String,
-    /// As the v2 API spells it. A reason may follow, after a space.
+    /// As the v2 API spells it. A reason may follow, after a space. A classic load balancer also has `deregistering`.
     pub health: &'static str,
     fails_at: Option<f64>,
 }
@@ -101,6 +101,10 @@ impl State {
         let targets = holder.targets.iter();
         if holder.kind == Kind::Classic {
             let states = targets.map(|it| {
+                if health(it) == "deregistering" {
+                    let description = "Instance deregistration currently in progress.";
+                    return json!({"InstanceId": it.id, "State": "InService", "Description": description});
+                }
                 let state = if health(it) == "healthy" {
                     "InService"
                 } else {

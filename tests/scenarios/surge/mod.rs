@@ -9,6 +9,7 @@ mod exits;
 mod moves;
 mod neighbours;
 mod traps;
+mod withdrawal;
 
 use std::time::Duration;
 
@@ -113,7 +114,7 @@ fn surge_outcomes(record: &RemovalStatus) -> Vec<&str> {
     record.surged.iter().map(|it| it.outcome.as_str()).collect()
 }
 
-/// How many of offramp's patches to pods succeeded. Isolating a pod takes one, and undoing that takes another.
+/// How many of offramp's patches to pods succeeded. Isolating a pod takes one, and withdrawing it or undoing that another.
 fn pod_patches(scene: &Scene) -> usize {
     let requests = scene.requests().into_iter();
     requests
@@ -122,6 +123,7 @@ fn pod_patches(scene: &Scene) -> usize {
                 && it.resource == "pods"
                 && it.agent.contains("offramp")
                 && it.code == 200
+                && !it.is_dry_run
         })
         .count()
 }

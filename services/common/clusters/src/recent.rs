@@ -19,7 +19,9 @@ pub struct RecentReads<K, V> {
 impl<K: Eq + Hash + Send + Sync + 'static, V: Clone + Send + Sync + 'static> RecentReads<K, V> {
     /// A value is reused for `life` after it arrives. An error reaches only the calls that were waiting for it.
     pub fn new(life: Duration) -> Self {
-        let reads = Cache::builder().time_to_idle(REQUEST_TIMEOUT).build();
+        let reads = Cache::builder()
+            .time_to_idle(REQUEST_TIMEOUT.max(life))
+            .build();
         Self { life, reads }
     }
 

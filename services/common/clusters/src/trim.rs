@@ -9,10 +9,13 @@ use k8s_openapi::api::core::v1::{
 };
 use kube::Resource;
 use offramp_disruption::class::MIRROR_ANNOTATION;
-use offramp_kinds::marks::surge;
+use offramp_kinds::marks::{STOP_LAST, surge, withdrawal};
 
-const ANNOTATIONS: [&str; 6] = [
+const ANNOTATIONS: [&str; 9] = [
     MIRROR_ANNOTATION,
+    STOP_LAST,
+    withdrawal::WAIT,
+    withdrawal::WITHDRAWN,
     surge::MODE,
     surge::MAX_SURGE,
     surge::ISOLATED,
@@ -52,18 +55,20 @@ pub(crate) fn deployment(deployment: &mut Deployment) {
             spec: spec.template.spec.take().map(|pod| PodSpec {
                 node_name: pod.node_name,
                 host_network: pod.host_network,
-                containers: pod.containers.into_iter().filter_map(only_ports).collect(),
+                containers: pod.containers.into_iter().map(container).collect(),
                 ..PodSpec::default()
             }),
         };
     }
 }
 
-fn only_ports(container: Container) -> Option<Container> {
-    Some(Container {
-        ports: Some(container.ports?),
+fn container(container: Container) -> Container {
+    Container {
+        name: container.name,
+        ports: container.ports,
+        lifecycle: container.lifecycle,
         ..Container::default()
-    })
+    }
 }
 
 pub(crate) fn pod(pod: &mut Pod) {

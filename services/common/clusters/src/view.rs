@@ -21,6 +21,7 @@ use offramp::{Failure, ObjectRef, text};
 use offramp_disruption::eligibility::selects_on_hash;
 use offramp_disruption::selector::{of_policy, of_service};
 use offramp_disruption::webhook::DownWebhook;
+use offramp_disruption::withdrawal::{LabelRule, Route};
 use offramp_disruption::{Labels, budget::Budget, pod};
 use offramp_kinds::api::{Namespaced, Readable};
 use offramp_kinds::is_deleting;
@@ -29,7 +30,7 @@ use tokio::sync::Semaphore;
 use crate::down_webhook::{self, RegisteredWebhook};
 use crate::mirror::ungrouped;
 use crate::watches::{LINGER, Selection, Watches};
-use crate::{Mirrored, RecentReads, pods_on, request, trim};
+use crate::{Mirrored, RecentReads, pods_on, read_label_rules, request, trim};
 
 /// One watch of the whole cluster replaces the watches of single Nodes once this many Nodes were wanted within
 /// `LINGER`, provided that the cluster has at most `PODS_PER_WANTED_NODE` pods for each.
@@ -44,11 +45,20 @@ const LOOKUP_LIFE: Duration = Duration::from_secs(10);
 /// Long enough for a drain to use what its preview has just read. It is no longer, because somebody who annotates a
 /// Deployment and then drains expects the drain to see the annotation.
 const SURGE_LOOKUP_LIFE: Duration = Duration::from_secs(2);
+/// These take several lists of the whole cluster, which all its drains share.
+const LABEL_RULES_LIFE: Duration = Duration::from_secs(5);
 const UNREADY: &str = "unready";
 
 /// A Service or NetworkPolicy, with one of its selectors that mentions `pod-template-hash`. A surge changes that
 /// label on the pod that it isolates, so such a selector may gain or lose the pod.
 pub type HashSelector = (ObjectRef, Selector);
+
+/// What selects the pods of one namespace.
+#[derive(Clone)]
+pub struct Selectors {
+    pub by_hash: Vec<HashSelector>,
+    pub routes: Arc<[Route]>,
+}
 
 pub struct View {
     client: Client,
@@ -66,7 +76,8 @@ pub struct View {
     namespace_labels: RecentReads<String, Labels>,
     read_deployments: RecentReads<(String, String), Option<Arc<Deployment>>>,
     /// By namespace.
-    hash_selectors: RecentReads<String, Vec<HashSelector>>,
+    selectors: RecentReads<String, Selectors>,
+    label_rules: RecentReads<(), Arc<[LabelRule]>>,
     webhooks: RecentReads<(), Arc<Vec<RegisteredWebhook>>>,
     lookups: Arc<Semaphore>,
 }
@@ -91,7 +102,8 @@ impl View {
             daemon_sets: RecentReads::new(LOOKUP_LIFE),
             namespace_labels: RecentReads::new(Duration::ZERO),
             read_deployments: RecentReads::new(SURGE_LOOKUP_LIFE),
-            hash_selectors: RecentReads::new(SURGE_LOOKUP_LIFE),
+            selectors: RecentReads::new(SURGE_LOOKUP_LIFE),
+            label_rules: RecentReads::new(LABEL_RULES_LIFE),
             webhooks: RecentReads::new(LOOKUP_LIFE),
             client,
             lookups,
@@ -180,7 +192,7 @@ impl View {
         self.read_deployments.get(key, read).await
     }
 
-    pub async fn hash_selectors(&self, namespace: &str) -> Result<Vec<HashSelector>, Failure> {
+    pub async fn selectors(&self, namespace: &str) -> Result<Selectors, Failure> {
         let read = async {
             let _turns = self.lookups.acquire_many(2).await;
             let all = ListParams::default();
@@ -190,12 +202,23 @@ impl View {
                 request("listing Services", services.list(&all)),
                 request("listing NetworkPolicies", policies.list(&all)),
             )?;
-            let mut selectors: Vec<_> = services.iter().filter_map(of_service).collect();
-            selectors.extend(policies.iter().flat_map(of_policy));
-            selectors.retain(|(_, selector)| selects_on_hash(selector));
-            Ok(selectors)
+            let mut by_hash: Vec<_> = services.iter().filter_map(of_service).collect();
+            by_hash.extend(policies.iter().flat_map(of_policy));
+            by_hash.retain(|(_, selector)| selects_on_hash(selector));
+            let routes = services.iter().filter_map(Route::of).collect();
+            Ok(Selectors { by_hash, routes })
         };
-        self.hash_selectors.get(namespace.to_owned(), read).await
+        self.selectors.get(namespace.to_owned(), read).await
+    }
+
+    /// Those that may be about the pods of `namespace`.
+    pub async fn label_rules(&self, namespace: &str) -> Result<Arc<[LabelRule]>, Failure> {
+        let read = read_label_rules(&self.client).map_ok(Arc::from);
+        let (rules, labels) = tokio::try_join!(
+            self.label_rules.get((), Box::pin(read)),
+            self.namespace_labels(namespace)
+        )?;
+        Ok(LabelRule::in_namespace(&rules, namespace, labels).into())
     }
 
     /// The webhook that `error` names. If the configurations cannot be listed, only its name is known.

@@ -30,6 +30,8 @@ pub struct Budget {
     /// When it last began or ceased to allow evictions.
     pub changed: Option<Timestamp>,
     always_evicts_unhealthy: bool,
+    /// The names in its status's `disruptedPods`. Its counts leave these pods out, although they still run.
+    disrupted: Vec<String>,
     /// The custom resource that owns it, whether or not as its controller.
     pub custom_owner: Option<ObjectRef>,
 }
@@ -75,6 +77,12 @@ impl Budget {
             needs_fixed_number: matches!(spec.min_available, Some(IntOrString::Int(_))),
             sync_error: failed.map(|condition| condition.message.clone()),
             changed,
+            disrupted: status
+                .disrupted_pods
+                .iter()
+                .flatten()
+                .map(|it| it.0.clone())
+                .collect(),
             always_evicts_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref()
                 == Some("AlwaysAllow"),
         })
@@ -86,6 +94,17 @@ impl Budget {
 
     pub fn allows_now(&self) -> bool {
         self.is_current && self.allowed > 0
+    }
+
+    /// Whether a slot has been taken for the pod, and the budget is still met without it. The eviction API does not know
+    /// that, and would ask for a second slot.
+    pub fn has_slot_for(&self, pod: &Pod) -> bool {
+        let is_met = self.is_current && self.sync_error.is_none() && self.healthy >= self.desired;
+        is_met
+            && self
+                .disrupted
+                .iter()
+                .any(|it| Some(it) == pod.metadata.name.as_ref())
     }
 
     /// It would refuse even with every pod healthy.

@@ -6,7 +6,7 @@ use std::fmt;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp_kinds::capi::{DRAIN_LABEL, DrainBehavior};
-use offramp_kinds::marks::surge;
+use offramp_kinds::marks::{STOP_LAST, surge, withdrawal};
 
 use crate::{Labels, pod, rules::Rules};
 
@@ -45,6 +45,8 @@ pub enum Basis {
     Finished,
     /// It replaces a pod that was evicted, and its workload would only put another one back.
     Returned,
+    /// A DaemonSet's pod that asks to be stopped once the others have left.
+    StopLast,
 }
 
 impl Class {
@@ -65,7 +67,11 @@ pub fn classify(pod: &Pod, surroundings: &Surroundings) -> Class {
         return Class::skip(Basis::StaticPod);
     }
     let namespace = surroundings.namespace_labels.get(pod::namespace(pod));
-    match classify_by_labels(pod.labels(), namespace, &surroundings.rules) {
+    match classify_by_labels(
+        &withdrawal::labels_before(pod),
+        namespace,
+        &surroundings.rules,
+    ) {
         Class {
             behavior: DrainBehavior::WaitCompleted,
             ..
@@ -146,6 +152,7 @@ impl fmt::Display for Basis {
             Self::NotSelected => f.write_str("not selected"),
             Self::LongTerminating => f.write_str("terminating, and past its grace period"),
             Self::Finished => f.write_str("finished"),
+            Self::StopLast => write!(f, "annotation {STOP_LAST}"),
             Self::Returned => f.write_str("put back by its workload"),
         }
     }

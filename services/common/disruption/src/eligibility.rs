@@ -1,10 +1,13 @@
 //! Whether it is safe, and of any use, to run a second copy of a pod. An error is the reason, for people.
 
+use std::time::Duration;
+
 use k8s_openapi::api::{apps::v1::Deployment, core::v1::PodSpec};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::{Selector, SelectorExt};
 use offramp::{ObjectRef, drain::v1::SurgeMode};
 use offramp_kinds::marks::surge::{self, HASH_LABEL};
+use offramp_kinds::marks::{self, withdrawal};
 use offramp_kinds::{is_deleting, reference};
 use serde::Serialize;
 
@@ -19,6 +22,7 @@ const DEFAULT_MAX_SURGE: &str = "25%";
 pub struct Terms {
     pub selector: Option<Selector>,
     pub mode: Option<SurgeMode>,
+    pub withdraw_wait: Option<Duration>,
     /// Its pods bypass the scheduler, so a cordon does not keep them away.
     pub sets_node_name: bool,
     pub replicas: usize,
@@ -43,6 +47,7 @@ impl Terms {
         Self {
             selector: deployment::selector_of(object),
             mode: surge::mode(object).and_then(Result::ok),
+            withdraw_wait: marks::duration(object, withdrawal::WAIT).ok().flatten(),
             sets_node_name,
             replicas,
             is_paused: spec.is_some_and(|spec| spec.paused == Some(true)),

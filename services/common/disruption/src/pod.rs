@@ -183,6 +183,11 @@ pub fn grace_period(pod: &Pod) -> Duration {
         .spec
         .as_ref()
         .and_then(|spec| spec.termination_grace_period_seconds);
+    grace_period_of(seconds)
+}
+
+/// From the field `terminationGracePeriodSeconds`.
+pub fn grace_period_of(seconds: Option<i64>) -> Duration {
     Duration::from_secs(
         seconds
             .unwrap_or(DEFAULT_GRACE_SECONDS)

@@ -41,20 +41,24 @@ pub fn of_service(service: &Service) -> Option<(ObjectRef, Selector)> {
     Some((reference(service), terms.collect()))
 }
 
-/// A policy selects the pods that it applies to, and also their peers.
-pub fn of_policy(policy: &NetworkPolicy) -> Vec<(ObjectRef, Selector)> {
-    let Some(spec) = &policy.spec else {
-        return Vec::new();
-    };
-    let sources = spec.ingress.iter().flatten().map(|rule| &rule.from);
-    let destinations = spec.egress.iter().flatten().map(|rule| &rule.to);
-    let peers = sources.chain(destinations).flatten().flatten();
-    peers
-        .map(|peer| &peer.pod_selector)
-        .chain([&spec.pod_selector])
-        .filter_map(|labels| from_object(labels.as_ref()).ok())
-        .map(|selector| (reference(policy), selector))
-        .collect()
+/// A policy selects the pods that it applies to, and also their peers. Each selector comes with that of its namespaces,
+/// which is None for the policy's own.
+pub fn in_policy(
+    policy: &NetworkPolicy,
+) -> impl Iterator<Item = (Option<&LabelSelector>, Selector)> {
+    policy.spec.iter().flat_map(|spec| {
+        let sources = spec.ingress.iter().flatten().map(|rule| &rule.from);
+        let destinations = spec.egress.iter().flatten().map(|rule| &rule.to);
+        let peers = sources.chain(destinations).flatten().flatten();
+        peers
+            .map(|peer| (peer.namespace_selector.as_ref(), &peer.pod_selector))
+            .chain([(None, &spec.pod_selector)])
+            .filter_map(|(namespaces, pods)| Some((namespaces, from_object(pods.as_ref()).ok()?)))
+    })
+}
+
+pub fn of_policy(policy: &NetworkPolicy) -> impl Iterator<Item = (ObjectRef, Selector)> {
+    in_policy(policy).map(|(_, selector)| (reference(policy), selector))
 }
 
 /// The labels that everything selected has.

@@ -1,11 +1,29 @@
-//! An admission webhook that fails closed and cannot be reached, and what gets a request past it.
+//! Which requests an admission webhook is asked about, and what gets a request past one that cannot be reached.
 
 use std::collections::BTreeMap;
 
+use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
 use offramp::ObjectRef;
 use offramp_kinds::kubectl;
 use serde_json::json;
 
+/// Whether the rule is about a request of this operation, API group, resource and subresource. Its scope is not read.
+pub fn covers(rule: &RuleWithOperations, request: (&str, &str, &str, &str)) -> bool {
+    let (operation, group, resource, subresource) = request;
+    let is = |pattern: &str, wanted: &str| pattern == "*" || pattern == wanted;
+    let lists =
+        |patterns: &Option<Vec<String>>, wanted| patterns.iter().flatten().any(|it| is(it, wanted));
+    let names_resource = rule.resources.iter().flatten().any(|pattern| {
+        let (first, second) = pattern.split_once('/').unwrap_or((pattern, ""));
+        is(first, resource) && is(second, subresource)
+    });
+    names_resource
+        && lists(&rule.api_groups, group)
+        && lists(&rule.api_versions, "v1")
+        && lists(&rule.operations, operation)
+}
+
+/// A webhook that fails closed, and cannot be reached.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct DownWebhook {
     pub name: String,
@@ -28,10 +46,8 @@ impl DownWebhook {
                 .or_insert((object, Vec::new()));
             webhooks.push(json!({"name": name, "failurePolicy": "Ignore"}));
         }
-        let patch = |(object, webhooks)| {
-            let change = json!({"webhooks": webhooks}).to_string();
-            kubectl::on_object("patch", object, &["--type", "strategic", "-p", &change])
-        };
+        let patch =
+            |(object, webhooks)| kubectl::strategic_patch(object, &json!({"webhooks": webhooks}));
         changes.into_values().map(patch).collect()
     }
 }

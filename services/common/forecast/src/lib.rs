@@ -28,7 +28,7 @@ mod tests;
 mod trouble;
 mod world;
 
-pub use findings::{MAX_NODES_IN_FINDING, Reporter, unknowns};
+pub use findings::{MAX_NODES_IN_FINDING, Reporter, WithdrawalTerms, dropped_requests, unknowns};
 pub use forecaster::{Forecaster, Trial};
 pub use model::{DrainStyle, Load, Model};
 pub use resources::thousandths;

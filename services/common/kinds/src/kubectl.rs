@@ -80,6 +80,15 @@ pub fn patch(object: &ObjectRef, change: &Value) -> String {
     )
 }
 
+/// For a change to one item of a list, which is found by its name.
+pub fn strategic_patch(object: &ObjectRef, change: &Value) -> String {
+    on_object(
+        "patch",
+        object,
+        &["--type", "strategic", "-p", &change.to_string()],
+    )
+}
+
 /// For a kind that `kubectl create` has no subcommand for. Not every shell's `echo` leaves a backslash alone.
 pub fn apply(object: &Value) -> String {
     format!(

@@ -27,6 +27,15 @@ pub fn out_of_service_taint() -> Taint {
     }
 }
 
+/// DaemonSets tolerate the cordon. This keeps a pod that was stopped last from coming back to a Node that is being removed.
+pub fn closing_taint() -> Taint {
+    Taint {
+        key: "offramp.dev/leaving".into(),
+        effect: "NoSchedule".into(),
+        ..Taint::default()
+    }
+}
+
 pub trait NodeExt {
     fn ready_condition(&self) -> Option<&NodeCondition>;
     /// Empty if it has none.
@@ -61,6 +70,11 @@ pub trait NodeExt {
     fn interruption(&self) -> Option<&str> {
         let mut keys = self.taints().iter().map(|taint| taint.key.as_str());
         keys.find(|key| INTERRUPTION_TAINTS.contains(key))
+    }
+
+    fn has_taint(&self, taint: &Taint) -> bool {
+        let mut taints = self.taints().iter();
+        taints.any(|it| it.key == taint.key && it.effect == taint.effect)
     }
 
     fn is_out_of_service(&self) -> bool {

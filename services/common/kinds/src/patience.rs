@@ -41,7 +41,8 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         | ClusterAlive
         | PodStillIsolated
         | Held => 0,
-        PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed => return Some(PAST_ITS_END),
+        PodTerminating | PodWithdrawn | NodeSilent | LoadBalancerWait | TargetRegistered
+        | WindowClosed => return Some(PAST_ITS_END),
         // A write may take 38 s, so this allows three tries.
         RequestPending | ServiceFailing | ApiUnreachable | PatchRefused => 2 * 60,
         EvictionRefused | WaitingForOperator | NodeStillReady | CloudError => 5 * 60,
@@ -88,7 +89,12 @@ pub fn apply_by_age(blocker: Blocker, now: Timestamp) -> Blocker {
     use BlockerReason::*;
     let has_known_end = matches!(
         blocker.reason(),
-        PodTerminating | NodeSilent | LoadBalancerWait | WindowClosed
+        PodTerminating
+            | PodWithdrawn
+            | NodeSilent
+            | LoadBalancerWait
+            | TargetRegistered
+            | WindowClosed
     );
     match blocker.since.and_then(time::from_proto) {
         Some(since) if !has_known_end => apply(blocker, since, now),

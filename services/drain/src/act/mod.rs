@@ -1,9 +1,10 @@
-//! The drain's writes: patches of the Node, and evictions and deletions of pods. `isolate` has surge's patches.
+//! The drain's writes: patches of the Node, and evictions and deletions of pods. `isolate` and `withdraw` have surge's.
 //!
 //! A name can be reused, so each write is pinned to the UID that was decided on. Evictions that draw on the same
 //! budget take turns, also across the drains of this replica, because they would conflict if sent together.
 
 mod isolate;
+mod withdraw;
 
 use std::pin::pin;
 use std::{sync::Arc, time::Duration};
@@ -16,7 +17,9 @@ use offramp::drain::v1::RemovalMethod;
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::{Mirrored, WorkloadCluster, explain};
 use offramp_disruption::{budget::Budget, pod};
-use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
+use offramp_kinds::node::{
+    EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, closing_taint, out_of_service_taint,
+};
 use offramp_kinds::{api::ignore_stale, refusal::Rejecter};
 use offramp_kinds::{marks, reference};
 use serde_json::json;
@@ -26,6 +29,9 @@ use tracing::Instrument;
 #[cfg(test)]
 pub(crate) use self::isolate::merge_patch;
 pub(crate) use self::isolate::patch_pod;
+#[cfg(test)]
+pub(crate) use self::withdraw::{allowed_after_slot, withdrawing_patch};
+pub(crate) use self::withdraw::{try_withdrawal, withdraw};
 use crate::decide::{NodeChange, PodRemoval, Reply, ReplyKind};
 
 /// How long an accepted eviction keeps its turn while it waits for the watch to show the budget's change.
@@ -60,19 +66,21 @@ pub(crate) async fn change_node(
     change: NodeChange,
     effect: Effect,
 ) -> Result<Option<Reply>, Failure> {
+    let with_taint = |taint| {
+        let taints = [node.taints(), &[taint]].concat();
+        (
+            "tainting",
+            json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": taints}}),
+        )
+    };
     let (doing, mut patch) = match change {
         NodeChange::Cordon => ("cordoning", json!({"spec": {"unschedulable": true}})),
         NodeChange::LeaveLoadBalancers => (
             "labelling",
             json!({"metadata": {"labels": {EXCLUDE_FROM_LOAD_BALANCERS: "offramp"}}}),
         ),
-        NodeChange::MarkOutOfService => {
-            let taints = [node.taints(), &[out_of_service_taint()]].concat();
-            (
-                "tainting",
-                json!({"metadata": {"resourceVersion": node.resource_version()}, "spec": {"taints": taints}}),
-            )
-        }
+        NodeChange::MarkOutOfService => with_taint(out_of_service_taint()),
+        NodeChange::Close => with_taint(closing_taint()),
     };
     patch["metadata"]["uid"] = json!(node.uid());
     let nodes = Api::<Node>::all(workload.client.clone());
@@ -141,9 +149,7 @@ pub(crate) async fn remove(
     };
     let turn = workload.turn_at(budget.to_string()).await;
     let mut budgets = workload.view.budgets();
-    let current =
-        |budgets: &Mirrored<PodDisruptionBudget>| budgets.get(&budget.namespace, &budget.name);
-    let before = current(&budgets);
+    let before = budgets.get(&budget.namespace, &budget.name);
     let shown = before.as_deref().and_then(Budget::new);
     if shown.is_some_and(|budget| !budget.allows_now()) {
         return Ok(None);
@@ -155,17 +161,28 @@ pub(crate) async fn remove(
             request.await?
         }
     };
-    // The next in line would be refused unless the watch shows that the budget was drawn on. A watch that lags only
-    // risks one refusal.
     if let Some(before) = before.filter(|_| reply.kind == ReplyKind::Accepted) {
-        let caught_up = async {
-            while current(&budgets).is_some_and(|now| Arc::ptr_eq(&now, &before)) {
-                budgets.changed().await;
-            }
-        };
-        let _ = timeout(WATCH_CATCH_UP, caught_up).await;
+        await_change(&mut budgets, &before).await;
     }
     Ok(Some(reply))
+}
+
+/// The next in line would be refused unless the watch shows that the budget was drawn on. A watch that lags only risks
+/// one refusal.
+async fn await_change(
+    budgets: &mut Mirrored<PodDisruptionBudget>,
+    before: &Arc<PodDisruptionBudget>,
+) {
+    let object = reference(&**before);
+    let caught_up = async {
+        while budgets
+            .get(&object.namespace, &object.name)
+            .is_some_and(|now| Arc::ptr_eq(&now, before))
+        {
+            budgets.changed().await;
+        }
+    };
+    let _ = timeout(WATCH_CATCH_UP, caught_up).await;
 }
 
 pub(crate) async fn try_removal(

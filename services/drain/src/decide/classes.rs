@@ -9,6 +9,7 @@ use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::{pod, selector};
 use offramp_kinds::capi::DrainBehavior;
 use offramp_kinds::marks::surge::{HASH_LABEL, ISOLATED_HASH, Isolation};
+use offramp_kinds::marks::withdrawal;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, reference, time};
 
 use super::Situation;
@@ -37,6 +38,9 @@ impl Situation<'_> {
             return Class::skip(Basis::LongTerminating);
         }
         let class = class::classify(pod, &self.observed.surroundings);
+        if self.is_stopped_last(pod, &class) {
+            return Class::skip(Basis::StopLast);
+        }
         if class.behavior != DrainBehavior::Drain {
             return class;
         }
@@ -51,18 +55,20 @@ impl Situation<'_> {
         }
     }
 
-    /// Whether the request's pod selector matches. Isolation replaces a pod's `pod-template-hash`, so an isolated pod
-    /// is judged by the hash that it had before, unless the selector is about isolated pods.
+    /// Whether the request's pod selector matches. A surge changes a pod's labels, so it is judged by those that it had
+    /// before. It keeps its new `pod-template-hash` only if the selector is about isolated pods.
     fn is_selected(&self, pod: &Pod) -> bool {
         let selector = &self.policy.pod_selector;
         let is_about_isolated = || {
             selector::values_for(selector, HASH_LABEL).is_some_and(|it| it.contains(ISOLATED_HASH))
         };
-        let Some(isolation) = Isolation::of(pod).filter(|_| !is_about_isolated()) else {
+        let Some(isolation) = Isolation::of(pod) else {
             return selector.matches(pod.labels());
         };
-        let mut labels = pod.labels().clone();
-        labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+        let mut labels = withdrawal::labels_before(pod);
+        if !is_about_isolated() {
+            labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+        }
         selector.matches(&labels)
     }
 

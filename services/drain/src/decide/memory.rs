@@ -15,7 +15,9 @@ use offramp_disruption::pod;
 use offramp_kinds::node::{LONGEST_FLAP, NodeExt};
 use offramp_kinds::time;
 
-use crate::decide::{NodeChange, PodRemoval, Reply, ReplyKind, SurgeMemory};
+use crate::decide::{
+    NodeChange, PodRemoval, Reply, ReplyKind, SurgeMemory, WithdrawalMemory, WithdrawalOutcome,
+};
 use crate::request::{read_duration, read_time};
 
 /// Kubernetes itself gives up the pods of a Node that has been `Unknown` for this long.
@@ -45,6 +47,7 @@ pub(crate) struct Memory {
     /// The last change to the Node that admission refused.
     pub refused_change: Option<NodeChange>,
     pub surges: SurgeMemory,
+    pub withdrawals: WithdrawalMemory,
     /// The UIDs of the pods that were there when this call first saw the Node cordoned.
     first_pods: Option<BTreeSet<String>>,
     /// By UID: when this call first saw each of the other pods.
@@ -211,6 +214,28 @@ impl Memory {
         if removal.is_signal {
             self.last_signal = Some(now);
         }
+        if let Some(report) = &removal.traffic {
+            self.surges.planned_traffic(&removal.pod, report);
+        }
+    }
+
+    pub(crate) fn withdrawal_answered(
+        &mut self,
+        removal: &PodRemoval,
+        outcome: WithdrawalOutcome,
+        now: Timestamp,
+    ) {
+        match outcome {
+            WithdrawalOutcome::EvictionRefused(reply) => {
+                _ = self.answered(removal, Some(reply), now)
+            }
+            WithdrawalOutcome::NoSlot => _ = self.answered(removal, None, now),
+            WithdrawalOutcome::Patched(outcome) => {
+                // The dry run has passed, so earlier refusals no longer stand.
+                self.requests.remove(pod::uid(&removal.pod));
+                self.withdrawals.answered(&removal.pod, outcome, now);
+            }
+        }
     }
 
     /// Records the end of a request. `reply` is None if it was not sent after all, or ended in an error.
@@ -258,6 +283,7 @@ impl Memory {
         has_reached_webhooks: impl Fn(&str) -> bool,
         now: Timestamp,
     ) {
+        self.withdrawals.saw_pods(pods, now);
         let uids = || pods.iter().map(|pod| pod::uid(pod));
         if node.is_cordoned() {
             let first = self

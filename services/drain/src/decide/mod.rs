@@ -1,6 +1,7 @@
 //! The drain's next move, as a pure function of an observation, the policy, the call's memory and the time.
 //!
-//! A drain cordons the Node, removes its pods by order group, waits for volumes, and then waits for load balancers.
+//! A drain cordons the Node, removes its pods by order group, waits for volumes and for load balancers, and then stops
+//! the DaemonSets' pods that ask for that.
 //! Each decision works the stage out anew, so a pod that arrives late takes the drain back to evicting. No pod is
 //! touched until the observation shows the cordon, except by EndSurges, which does not cordon.
 //!
@@ -13,6 +14,7 @@ mod memory;
 mod planned;
 mod pods;
 mod reply;
+mod stop_last;
 mod surge;
 mod surge_steps;
 #[cfg(test)]
@@ -26,7 +28,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::ObjectRef;
-use offramp::drain::v1::{DrainStage, PlannedPod, RemovalMethod, RemovedPod};
+use offramp::drain::v1::{self, DrainStage, PlannedPod, RemovalMethod, RemovedPod};
 use offramp_disruption::budget::{self, Budget, BudgetRuling};
 use offramp_disruption::{class::Basis, pod};
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt, out_of_service_taint};
@@ -35,7 +37,8 @@ use offramp_kinds::{reference, time};
 pub(crate) use memory::{Answered, LONG_SILENCE, Memory, NodeWrite};
 pub(crate) use reply::{Reply, ReplyKind};
 pub(crate) use surge::{
-    PatchOutcome, PodChange, PodPatch, Remark, SurgeMemory, SurgeWait, why_unavailable,
+    PatchOutcome, PodChange, PodPatch, Remark, SurgeMemory, SurgeWait, Withdrawal,
+    WithdrawalMemory, WithdrawalOutcome, why_unavailable,
 };
 pub(crate) use volumes::HeldVolume;
 
@@ -75,6 +78,10 @@ pub(crate) struct Decision {
     /// Whether `pods_left`, or `volumes_left`, has entries because the timeout of that stage is used up.
     pub pods_timed_out: bool,
     pub volumes_timed_out: bool,
+    /// Only pods that are stopped last remain.
+    pub is_stopping_last: bool,
+    /// The keys in `Memory::returns` of the DaemonSets whose pods are seen to stop.
+    pub stopped_last: Vec<String>,
 }
 
 pub(crate) struct Situation<'a> {
@@ -103,7 +110,10 @@ impl Situation<'_> {
     }
 
     fn budget_ruling(&self, pod: &Pod) -> BudgetRuling<'_> {
-        budget::ruling(pod, &self.observed.budgets)
+        match self.may_use_own_slot(pod) {
+            true => BudgetRuling::Free,
+            false => budget::ruling(pod, &self.observed.budgets),
+        }
     }
 
     fn is_held(&self, pod: &Pod) -> bool {
@@ -117,6 +127,8 @@ pub(crate) enum NodeChange {
     Cordon,
     MarkOutOfService,
     LeaveLoadBalancers,
+    /// Add the taint that keeps DaemonSets' pods away.
+    Close,
 }
 
 #[derive(Clone, Debug)]
@@ -132,9 +144,13 @@ pub(crate) struct PodRemoval {
     /// A "signal" is an eviction that the budget is expected to refuse. Some operators move their pod only once their
     /// webhook has seen an attempt to evict it, so it is sent all the same.
     pub is_signal: bool,
-    /// Set if the pod came to the Node after the drain began: its key in `Memory::returns`.
+    /// Set if the pod came to the Node after the drain began, or is stopped last: its key in `Memory::returns`.
     pub returned_as: Option<String>,
     pub why_no_surge: Option<String>,
+    /// If set, the pod is withdrawn, and is not evicted yet.
+    pub withdrawal: Option<Withdrawal>,
+    /// For an isolated pod: why it is not withdrawn, if it is not.
+    pub traffic: Option<v1::Withdrawal>,
 }
 
 impl PodRemoval {
@@ -283,6 +299,16 @@ pub(crate) fn decide(
         (true, true) => DrainStage::WaitingForLoadBalancers,
         (true, false) => DrainStage::Drained,
     };
+    if decision.stage == DrainStage::Drained {
+        situation.stop_last(&classified, &mut decision);
+    }
+    if decision.is_stopping_last {
+        decision.stage = DrainStage::Evicting;
+        decision.trials = situation.trials(&decision.waits);
+        if let Some(announced) = &policy.announced {
+            hold_back_unannounced(&mut decision, observed, announced);
+        }
+    }
     decision
 }
 

@@ -2,7 +2,7 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use offramp::drain::v1::{PlannedPod, PodAction};
-use offramp_disruption::class::{self, Class};
+use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
 
@@ -12,7 +12,9 @@ use crate::read::JobFate;
 
 impl Situation<'_> {
     pub(crate) fn plan(&self, pod: &Pod, class: &Class) -> PlannedPod {
+        let is_kept_by_budget = class.basis == Basis::StopLast && self.is_held_for_good(pod);
         let action = match class.behavior {
+            _ if class.basis == Basis::StopLast && !is_kept_by_budget => PodAction::StopLast,
             DrainBehavior::Drain => PodAction::Evict,
             DrainBehavior::WaitCompleted => PodAction::WaitForCompletion,
             DrainBehavior::Skip => PodAction::Skip,
@@ -25,6 +27,9 @@ impl Situation<'_> {
         let lost_volumes = interrupted.then(|| pod::empty_dirs(pod));
         let job = self.observed.jobs.of(pod).filter(|_| interrupted);
         let why = match (class.basis.to_string(), job) {
+            (basis, _) if is_kept_by_budget => {
+                format!("{basis} has no effect, because its budget never allows an eviction")
+            }
             (basis, Some(JobFate::Unknown)) if basis.is_empty() => {
                 "its Job cannot be read, and may fail".to_owned()
             }

@@ -18,6 +18,7 @@ use offramp_kinds::{deletion_time, is_deleting, reference, time};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
+use super::stop_last::asks_to_stop_last;
 use super::{Decision, PodRemoval, ReplyKind, Situation, Wait, granted_grace, is_used_up};
 
 /// In seconds.
@@ -103,7 +104,7 @@ impl Situation<'_> {
     ///
     /// The pod whose last answer is oldest goes first, or a few that a webhook refuses would take every turn. Among
     /// equals an isolated pod goes first, because it was its replacement that made room in the budget.
-    fn keep_within_budgets(&self, removals: &mut Vec<PodRemoval>) {
+    pub(super) fn keep_within_budgets(&self, removals: &mut Vec<PodRemoval>) {
         removals.sort_by_key(|removal| {
             let last_answered = self.memory.last_answer(&removal.pod).map(|last| last.time);
             (last_answered, !surge::is_isolated(&removal.pod))
@@ -151,8 +152,8 @@ impl Situation<'_> {
         if requests.under_way.is_some() || requests.last.is_some() {
             return None;
         }
-        // The drain that isolated the pod had consent to evict it.
-        if surge::is_isolated(pod) {
+        // The drain that isolated a pod had consent to evict it, and a pod that is stopped last has asked for that.
+        if surge::is_isolated(pod) || asks_to_stop_last(pod) {
             return None;
         }
         if !self.policy.allow_pods_without_controller
@@ -279,10 +280,12 @@ impl Situation<'_> {
             is_signal: false,
             returned_as: self.returned_as(pod).filter(|_| !is_deleting(&**pod)),
             why_no_surge: None,
+            withdrawal: None,
+            traffic: None,
         }
     }
 
-    fn may_send(&self, removal: &PodRemoval) -> bool {
+    pub(super) fn may_send(&self, removal: &PodRemoval) -> bool {
         let requests = self.memory.requests_for(&removal.pod);
         if requests.under_way.is_some() {
             return false;

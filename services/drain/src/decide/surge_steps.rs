@@ -27,10 +27,13 @@ impl Situation<'_> {
             None | Some(Wait::Budget(_) | Wait::SeveralBudgets(_))
         );
         // A hard deadline waits for no replacement.
-        if !only_budgets_may_hold_it || deadlines.is_overdue(entry) {
+        if !only_budgets_may_hold_it {
             return self.drain(entry, deadlines);
         }
         decision.wanted.extend(self.wanted_for(pod));
+        if deadlines.is_overdue(entry) {
+            return self.with_withdrawal(self.drain(entry, deadlines), Some(NO_TIME_TO_SURGE));
+        }
         let remark = match self.surge(pod, &decision.patches) {
             SurgeStep::Usual(remark) => remark,
             // Giving way gains nothing for a pod that its budget holds: only its replacement can free it.
@@ -56,8 +59,26 @@ impl Situation<'_> {
         if let (Some(removal), Remark::Cannot(why)) = (&mut removal, &remark) {
             removal.why_no_surge = Some(why.clone());
         }
+        let objection = deadlines
+            .is_pressing(entry)
+            .then_some(NO_TIME_TO_SURGE)
+            .or(objection_to_withdrawal(&remark));
         decision.remarks.insert(pod::uid(pod).to_owned(), remark);
-        (removal, wait)
+        self.with_withdrawal((removal, wait), objection)
+    }
+
+    fn with_withdrawal(
+        &self,
+        (removal, wait): (Option<PodRemoval>, Wait),
+        objection: Option<&str>,
+    ) -> (Option<PodRemoval>, Wait) {
+        match removal
+            .map(|it| self.withdraw_first(it, objection))
+            .transpose()
+        {
+            Ok(removal) => (removal, wait),
+            Err(wait) => (None, Wait::Surge(wait)),
+        }
     }
 
     /// Ends the surge of an isolated pod that the drain is going to leave. The drain waits until the pod is evicted
@@ -70,9 +91,12 @@ impl Situation<'_> {
                 return decision.stranded.push((pod.clone(), why));
             }
             SurgeStep::Usual(remark) => {
-                decision.removals.push(self.eviction(pod));
+                let eviction = (Some(self.eviction(pod)), Wait::Request);
+                let (removal, wait) =
+                    self.with_withdrawal(eviction, objection_to_withdrawal(&remark));
+                decision.removals.extend(removal);
                 decision.remarks.insert(pod::uid(pod).to_owned(), remark);
-                Wait::Request
+                wait
             }
             SurgeStep::Patch(patch) => {
                 decision.patches.push(patch);
@@ -83,4 +107,9 @@ impl Situation<'_> {
         decision.waits.retain(|(it, _)| !Arc::ptr_eq(it, pod));
         decision.waits.push((pod.clone(), wait));
     }
+}
+
+/// A pod with no replacement may be all that serves, and taking it out early would only make the gap longer.
+fn objection_to_withdrawal(remark: &Remark) -> Option<&'static str> {
+    (*remark != Remark::Replaced).then_some("its replacement is not available")
 }

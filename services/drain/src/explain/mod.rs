@@ -29,15 +29,7 @@ pub(crate) use surges::stranded;
 
 use crate::decide::{Decision, LONG_SILENCE, Memory, Remark, Wait, granted_grace};
 use crate::read::{Observation, Peers};
-use crate::request::{Policy, SurgeSwitch};
-
-/// Whoever named a Cluster in the request is looking at the management cluster.
-fn reader(policy: &Policy) -> Reader {
-    match policy.surge.switch {
-        SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
-        _ => Reader::AtManagementCluster,
-    }
-}
+use crate::request::Policy;
 
 pub(crate) fn with_owner(pod: &Pod, blocker: Blocker) -> Blocker {
     Blocker {
@@ -102,7 +94,7 @@ impl Explainer<'_> {
     }
 
     fn reader(&self) -> Reader {
-        reader(self.policy)
+        self.policy.reader()
     }
 
     fn waits(

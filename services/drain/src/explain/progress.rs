@@ -124,6 +124,7 @@ impl Explainer<'_> {
     ) -> Option<Timestamp> {
         let budget = match wait {
             Wait::Terminating => return deletion_time(pod),
+            Wait::Surge(SurgeWait::Withdrawn { end, .. }) => return Some(*end),
             Wait::Budget(budget) => budget,
             Wait::Surge(SurgeWait::Budget(budget)) => budget,
             Wait::Surge(SurgeWait::Turn(_) | SurgeWait::Replacement(_)) => {

@@ -7,7 +7,7 @@ use offramp::drain::v1::RemovalMethod;
 use offramp::{Blocker, BlockerReason, ObjectRef};
 use offramp_kinds::{api::DO_WHAT_ADMISSION_ASKS, patience, reference, time};
 
-use super::{Explainer, Waiting, reader};
+use super::{Explainer, Waiting};
 use crate::decide::{Answered, NodeChange, Reply, ReplyKind};
 use crate::request::Policy;
 
@@ -33,6 +33,7 @@ fn name_of(change: NodeChange) -> &'static str {
         NodeChange::Cordon => "the cordon",
         NodeChange::MarkOutOfService => "the out-of-service taint",
         NodeChange::LeaveLoadBalancers => "the label for load balancers",
+        NodeChange::Close => "the taint for DaemonSets",
     }
 }
 
@@ -58,7 +59,7 @@ fn with_way_past(blocker: Blocker, reply: &Reply, policy: &Policy) -> Blocker {
     match &reply.webhook {
         Some(webhook) => blocker
             .with_causes(webhook.configurations.clone())
-            .with_remedy(reader(policy).offer(&webhook.remedies())),
+            .with_remedy(policy.reader().offer(&webhook.remedies())),
         None => blocker.with_remedy(DO_WHAT_ADMISSION_ASKS),
     }
 }

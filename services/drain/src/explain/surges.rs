@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
-use offramp::BlockerReason::{PodStillIsolated, WaitingForReplacement};
+use offramp::BlockerReason::{PodStillIsolated, PodWithdrawn, WaitingForReplacement};
 use offramp::{Blocker, text};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
+use offramp_kinds::marks::withdrawal;
 use offramp_kinds::{reference, time};
 
 use super::{Explainer, failing, pending};
@@ -50,6 +51,17 @@ impl Explainer<'_> {
                 "Wait, or raise the Deployment's annotation {}.",
                 surge::MAX_SURGE
             )),
+            SurgeWait::Withdrawn { since, end } => {
+                let wait = time::brief(time::elapsed(*since, *end));
+                let message =
+                    format!("the pod is out of its Services, and proxies get {wait} to drop it");
+                Blocker::passing(PodWithdrawn, object, message)
+                    .with_since(Some(time::to_proto(*since)))
+                    .with_remedy(format!(
+                        "Wait, or lower the Deployment's annotation {}.",
+                        withdrawal::WAIT
+                    ))
+            }
             SurgeWait::Replacement(replacement) => {
                 let state = why_unavailable(replacement.as_deref());
                 let remedy = format!(

@@ -1,7 +1,7 @@
 //! Reads the [`Details`] of Deployments and volumes, in the background.
 //!
-//! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Each item is read once for as long
-//! as it is wanted, and a Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a
+//! Each decision lists what it wants to know as [`Wanted`], and nothing else is read. Most items are read once for as long
+//! as they are wanted, and a Deployment and its pods can be watched as well. A drain repeats a read that failed, unless a
 //! right was missing. `known` returns at once, without the items that have not been answered yet.
 
 use std::collections::{BTreeMap, BTreeSet, btree_map::Entry};
@@ -9,19 +9,23 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::FuturesUnordered;
-use futures::{FutureExt, StreamExt, TryFutureExt};
+use futures::{FutureExt, StreamExt};
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{PersistentVolume, PersistentVolumeClaim, Pod};
 use kube::{Api, core::Selector};
 use offramp::{ErrorReason, Failure};
-use offramp_clusters::{Mirrored, WorkloadCluster};
+use offramp_clusters::{Mirrored, Selectors, WorkloadCluster};
 use offramp_disruption::deployment::selector_of;
+use offramp_kinds::marks::surge::{HASH_LABEL, ISOLATED_HASH};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
+use tokio::time::Instant;
 
 use crate::read::{Details, Key, Volume, Wanted};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(2);
+/// A surge can take minutes, and a withdrawal must go by the Services and policies that there are at its end.
+const READ_SELECTORS_AGAIN: Duration = Duration::from_secs(5);
 const FAILURES_UNTIL_UNREADABLE: u32 = 3;
 
 type Results = watch::Sender<Details>;
@@ -29,7 +33,7 @@ type Results = watch::Sender<Details>;
 pub(crate) struct DetailReader {
     workload: Arc<WorkloadCluster>,
     repeats_failed_reads: bool,
-    started: BTreeSet<Wanted>,
+    started: BTreeMap<Wanted, Instant>,
     reads: JoinSet<()>,
     results: Results,
     watches: BTreeMap<Key, Watches>,
@@ -38,6 +42,7 @@ pub(crate) struct DetailReader {
 struct Watches {
     deployment: Mirrored<Deployment>,
     pods: Option<(Selector, Mirrored<Pod>)>,
+    isolated: Option<Mirrored<Pod>>,
 }
 
 impl DetailReader {
@@ -53,7 +58,7 @@ impl DetailReader {
         Self {
             workload,
             repeats_failed_reads: false,
-            started: BTreeSet::new(),
+            started: BTreeMap::new(),
             reads: JoinSet::new(),
             results: Results::default(),
             watches: BTreeMap::new(),
@@ -62,7 +67,18 @@ impl DetailReader {
 
     pub(crate) fn known(&self) -> Details {
         let mut known = self.results.borrow().clone();
-        for (key, Watches { deployment, pods }) in &self.watches {
+        for (
+            key,
+            Watches {
+                deployment,
+                pods,
+                isolated,
+            },
+        ) in &self.watches
+        {
+            if let Some(isolated) = isolated.as_ref().filter(|it| it.health().is_some()) {
+                known.isolated.insert(key.clone(), isolated.objects());
+            }
             let health = deployment.health();
             // The watch can fail, for example without the right to watch. The copy from the single read then stands.
             if health == Some(Ok(())) {
@@ -82,9 +98,13 @@ impl DetailReader {
     /// Starts the single reads that have not been made yet. Returns whether any read is still under way.
     pub(crate) fn read(&mut self, wanted: &BTreeSet<Wanted>) -> bool {
         for wanted in wanted {
-            if self.started.insert(wanted.clone()) {
+            let expires = self.repeats_failed_reads
+                && matches!(wanted, Wanted::Routes(_) | Wanted::LabelRules(_));
+            let started = self.started.get(wanted);
+            if started.is_none_or(|it| expires && it.elapsed() >= READ_SELECTORS_AGAIN) {
+                self.started.insert(wanted.clone(), Instant::now());
                 let (workload, results) = (self.workload.clone(), self.results.clone());
-                let repeats = self.repeats_failed_reads;
+                let repeats = self.repeats_failed_reads && !expires;
                 self.reads
                     .spawn(read(workload, wanted.clone(), results, repeats));
             }
@@ -105,7 +125,7 @@ impl DetailReader {
         });
         let (view, results) = (&self.workload.view, self.results.borrow());
         for wanted in wanted {
-            let (Wanted::Changes(key) | Wanted::Pods(key)) = wanted else {
+            let (Wanted::Changes(key) | Wanted::Pods(key) | Wanted::Isolated(key)) = wanted else {
                 continue;
             };
             // One that is gone is watched too, because it may be made again, and with another selector.
@@ -115,11 +135,22 @@ impl DetailReader {
             if let Entry::Vacant(entry) = self.watches.entry(key.clone())
                 && let Some(deployment) = view.watch_deployment(&key.0, &key.1)
             {
-                let pods = None;
-                entry.insert(Watches { deployment, pods });
+                entry.insert(Watches {
+                    deployment,
+                    pods: None,
+                    isolated: None,
+                });
+            }
+            if matches!(wanted, Wanted::Isolated(_))
+                && let Some(Watches { isolated, .. }) = self.watches.get_mut(key)
+            {
+                let selector = Selector::from_iter([(HASH_LABEL, ISOLATED_HASH)]);
+                isolated.get_or_insert_with(|| view.pods_matching(&key.0, &selector));
             }
             if matches!(wanted, Wanted::Pods(_))
-                && let Some(Watches { deployment, pods }) = self.watches.get_mut(key)
+                && let Some(Watches {
+                    deployment, pods, ..
+                }) = self.watches.get_mut(key)
                 && let Some(latest) = deployment.get(&key.0, &key.1).or(read.clone())
                 && let Some(selector) = selector_of(&latest)
                 && pods.as_ref().is_none_or(|(old, _)| *old != selector)
@@ -131,7 +162,13 @@ impl DetailReader {
 
     pub(crate) async fn changed(&mut self) {
         let mut changes = FuturesUnordered::new();
-        for Watches { deployment, pods } in self.watches.values_mut() {
+        for Watches {
+            deployment,
+            pods,
+            isolated,
+        } in self.watches.values_mut()
+        {
+            changes.extend(isolated.as_mut().map(|it| it.changed().boxed()));
             changes.push(deployment.changed().boxed());
             changes.extend(pods.as_mut().map(|(_, pods)| pods.changed().boxed()));
         }
@@ -173,14 +210,18 @@ async fn read_once(
             results.send_modify(|it| drop(it.deployments.insert(key.clone(), read.clone())));
             read.map(drop)
         }
-        // Isolation changes a pod's `pod-template-hash`, so surge must know everything that selects on that label. A
-        // budget might, so this fails without the right to see budgets, although a drain can otherwise do without it.
+        Wanted::Routes(key) => {
+            let read = read_selectors(workload, key).await.map(|it| it.routes);
+            results.send_modify(|it| drop(it.routes.insert(key.clone(), read.clone())));
+            read.map(drop)
+        }
+        Wanted::LabelRules(key) => {
+            let read = view.label_rules(key).await;
+            results.send_modify(|it| drop(it.label_rules.insert(key.clone(), read.clone())));
+            read.map(drop)
+        }
         Wanted::HashSelectors(key) => {
-            let budgets = view.budgets();
-            let read = budgets
-                .synced()
-                .and_then(|()| view.hash_selectors(key))
-                .await;
+            let read = read_selectors(workload, key).await.map(|it| it.by_hash);
             results.send_modify(|it| drop(it.hash_selectors.insert(key.clone(), read.clone())));
             read.map(drop)
         }
@@ -196,8 +237,15 @@ async fn read_once(
             let name = claim.await.map(|claim| claim?.spec?.volume_name);
             read_volume(workload, name, results).await
         }
-        Wanted::Changes(_) | Wanted::Pods(_) => Ok(()),
+        Wanted::Changes(_) | Wanted::Pods(_) | Wanted::Isolated(_) => Ok(()),
     }
+}
+
+/// Surge changes a pod's labels, so it must know everything that selects the pod. A budget might, so this fails without
+/// the right to see budgets, although a drain can otherwise do without it.
+async fn read_selectors(workload: &WorkloadCluster, namespace: &str) -> Result<Selectors, Failure> {
+    workload.view.budgets().synced().await?;
+    workload.view.selectors(namespace).await
 }
 
 /// `name` is None for a claim that has no volume.

@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1::{AttachedVolume, Node, Pod};
 use k8s_openapi::api::storage::v1::VolumeAttachment;
 use offramp::Failure;
 use offramp_clusters::HashSelector;
+use offramp_disruption::withdrawal::{LabelRule, Route};
 use offramp_disruption::{budget::Budget, class::Surroundings};
 
 use crate::read::JobFates;
@@ -56,6 +57,12 @@ pub(crate) enum Wanted {
     Pods(Key),
     /// The Services and NetworkPolicies of this namespace that select on `pod-template-hash`.
     HashSelectors(String),
+    /// The Services of this namespace, read again from time to time.
+    Routes(String),
+    /// What else goes by the labels of this namespace's pods, read again from time to time.
+    LabelRules(String),
+    /// The isolated pods of this Deployment's namespace, kept current. Its own selector may miss a withdrawn one.
+    Isolated(Key),
     /// The access modes of a PersistentVolumeClaim.
     Claim(Key),
     /// The PersistentVolume of this name.
@@ -75,6 +82,12 @@ pub(crate) struct Details {
     pub pods: BTreeMap<Key, Result<Vec<Arc<Pod>>, Failure>>,
     /// By namespace.
     pub hash_selectors: BTreeMap<String, Result<Vec<HashSelector>, Failure>>,
+    /// By namespace.
+    pub routes: BTreeMap<String, Result<Arc<[Route]>, Failure>>,
+    /// By namespace.
+    pub label_rules: BTreeMap<String, Result<Arc<[LabelRule]>, Failure>>,
+    /// By Deployment: the isolated pods of its namespace.
+    pub isolated: BTreeMap<Key, Vec<Arc<Pod>>>,
     /// By claim.
     pub access_modes: BTreeMap<Key, Result<Option<Vec<String>>, Failure>>,
     /// By name.

@@ -8,10 +8,10 @@ use offramp::drain::v1::{
     DrainOptions, DrainSettings, InstanceProof, InstanceState, RemovedPod, SurgeMode,
 };
 use offramp::{ErrorReason, Failure};
-use offramp_disruption::selector;
+use offramp_disruption::{remedies::Reader, selector};
 use offramp_kinds::{capi::Cluster, is_true, marks, time};
 
-use crate::request::{SurgePolicy, read_duration};
+use crate::request::{SurgePolicy, SurgeSwitch, read_duration};
 
 /// A stopped instance can be started again, so a proof does not last.
 const PROOF_LIFE: Duration = Duration::from_secs(30);
@@ -33,6 +33,7 @@ pub(crate) struct Policy {
     pub volume_timeout: Option<Duration>,
     /// Set only for a Node whose Machine is deleting.
     pub load_balancer_wait: Option<Duration>,
+    pub postpones_stop_last: bool,
     /// Until when the proof that the instance is off holds.
     pub fence_until: Option<Timestamp>,
     /// If set, only these pods may be forced: the caller has them on record.
@@ -51,8 +52,11 @@ impl Policy {
             Some(mode).filter(|mode| *mode != SurgeMode::Unspecified),
             read_limit("surge_timeout", options.surge_timeout)?,
         );
+        let withdraw_wait = options
+            .withdraw_wait
+            .map(|it| read_duration("withdraw_wait", Some(it)));
         Ok(Self {
-            surge,
+            surge: surge.with_withdraw_wait(withdraw_wait.transpose()?),
             allow_pods_without_controller: options.allow_pods_without_controller,
             allow_local_data_loss: options.allow_local_data_loss,
             grace_period: options.grace_period_seconds,
@@ -78,7 +82,21 @@ impl Policy {
             "load_balancer_wait",
             settings.load_balancer_wait,
         )?);
+        self.postpones_stop_last = settings.postpone_stop_last;
         Ok(())
+    }
+
+    /// Whoever named a Cluster in the request is looking at the management cluster.
+    pub(crate) fn reader(&self) -> Reader {
+        match self.surge.switch {
+            SurgeSwitch::Deployment => Reader::AtWorkloadCluster,
+            _ => Reader::AtManagementCluster,
+        }
+    }
+
+    /// The Node will not be used again.
+    pub(crate) fn is_removal(&self) -> bool {
+        self.load_balancer_wait.is_some()
     }
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use offramp::ObjectRef;
 use offramp::drain::v1::{DrainTarget, SurgeMode};
-use offramp_kinds::marks::surge;
+use offramp_kinds::marks::{surge, withdrawal};
 use offramp_kinds::reference;
 
 use crate::request::{Subject, duration_setting};
@@ -14,6 +14,8 @@ pub(crate) struct SurgePolicy {
     /// For Deployments that have no mode of their own. The error says which annotation is invalid.
     pub mode: Result<SurgeMode, String>,
     pub timeout: Duration,
+    /// For Deployments that have no wait of their own.
+    pub withdraw_wait: Duration,
     pub switch: SurgeSwitch,
     /// The caller wants to be told before the first pod is isolated.
     pub must_announce: bool,
@@ -21,6 +23,7 @@ pub(crate) struct SurgePolicy {
     pub is_ruled_out: bool,
     requested_mode: Option<SurgeMode>,
     requested_timeout: Option<Duration>,
+    requested_withdraw_wait: Option<Duration>,
 }
 
 /// What the reader of a blocker can annotate to turn surge on.
@@ -51,6 +54,16 @@ impl SurgePolicy {
             is_ruled_out: false,
             requested_mode: mode,
             requested_timeout: timeout,
+            withdraw_wait: withdrawal::DEFAULT_WAIT,
+            requested_withdraw_wait: None,
+        }
+    }
+
+    pub(crate) fn with_withdraw_wait(self, wait: Option<Duration>) -> Self {
+        Self {
+            withdraw_wait: wait.unwrap_or(self.withdraw_wait),
+            requested_withdraw_wait: wait,
+            ..self
         }
     }
 
@@ -85,5 +98,9 @@ impl SurgePolicy {
             .requested_timeout
             .or(of_cluster.filter(|it| !it.is_zero()));
         self.timeout = timeout.unwrap_or(surge::DEFAULT_TIMEOUT);
+        let wait = self
+            .requested_withdraw_wait
+            .or_else(|| duration_setting(cluster, withdrawal::WAIT));
+        self.withdraw_wait = wait.unwrap_or(withdrawal::DEFAULT_WAIT);
     }
 }

@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::time::Duration;
 
+use aws_sdk_elasticloadbalancing::types::InstanceState;
 use aws_sdk_elasticloadbalancingv2::types::{
     TargetHealthDescription, TargetHealthReasonEnum, TargetHealthStateEnum,
 };
@@ -117,30 +118,41 @@ impl Cloud {
     }
 
     async fn group_targets(&self, arn: &str) -> Read {
-        const ACTION: &str = "elasticloadbalancing:DescribeTargetHealth";
-        let request = self.balancers.describe_target_health();
-        match send!(self.throttle, ACTION, request.target_group_arn(arn)) {
-            Err(error) if error.is_not_found() => Ok(Vec::new()),
-            found => Ok(found?
-                .target_health_descriptions()
-                .iter()
-                .filter_map(registered_target)
-                .collect()),
-        }
+        let targets = self.target_health(arn).await?;
+        Ok(targets.iter().filter_map(registered_target).collect())
     }
 
     async fn classic_targets(&self, name: &str) -> Read {
-        const ACTION: &str = "elasticloadbalancing:DescribeInstanceHealth";
-        let request = self.classic.describe_instance_health();
-        let found = match send!(self.throttle, ACTION, request.load_balancer_name(name)) {
-            Err(error) if error.is_not_found() => return Ok(Vec::new()),
-            found => found?,
-        };
-        let targets = found.instance_states().iter().map(|it| Target {
+        let instances = self.instance_health(name).await?;
+        let targets = instances.iter().map(|it| Target {
             id: text(it.instance_id()),
             may_answer: it.state() != Some("OutOfService"),
         });
         Ok(targets.collect())
+    }
+
+    pub(super) async fn target_health(
+        &self,
+        group: &str,
+    ) -> Result<Vec<TargetHealthDescription>, CallError> {
+        const ACTION: &str = "elasticloadbalancing:DescribeTargetHealth";
+        let request = self.balancers.describe_target_health();
+        match send!(self.throttle, ACTION, request.target_group_arn(group)) {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            found => Ok(found?.target_health_descriptions.unwrap_or_default()),
+        }
+    }
+
+    pub(super) async fn instance_health(
+        &self,
+        classic: &str,
+    ) -> Result<Vec<InstanceState>, CallError> {
+        const ACTION: &str = "elasticloadbalancing:DescribeInstanceHealth";
+        let request = self.classic.describe_instance_health();
+        match send!(self.throttle, ACTION, request.load_balancer_name(classic)) {
+            Err(error) if error.is_not_found() => Ok(Vec::new()),
+            found => Ok(found?.instance_states.unwrap_or_default()),
+        }
     }
 }
 

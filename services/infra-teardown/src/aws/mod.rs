@@ -12,6 +12,7 @@ mod list_compute;
 mod list_network;
 mod list_targets;
 mod regions;
+mod registrations;
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -25,6 +26,7 @@ use ipnet::IpNet;
 use offramp::Failure;
 use parking_lot::Mutex;
 pub(crate) use regions::configured_region;
+pub(crate) use registrations::Registrations;
 use strum::VariantArray;
 
 use crate::inventory::{Inventory, Kind, Resource, Tags};

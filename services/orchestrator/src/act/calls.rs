@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use offramp::ClusterRef;
 use offramp::client::DrainStream;
 use offramp::drain::v1::InstanceProof;
 use offramp::drain::v1::InstanceState::{Stopped, Terminated};
 use offramp::infra_teardown::v1::GetInstanceStateRequest;
+use offramp::{ClusterRef, Failure};
 use offramp_decide::node_drain::{Answer, DrainCall};
 use offramp_decide::removal::{Call, Event};
 
@@ -28,6 +28,11 @@ pub(super) async fn start(context: Arc<Context>, call: Call) -> BoxStream<'stati
         Call::Preview(request) => {
             Event::PreviewAnswered(context.drain.preview_drain(*request, deadline).await)
         }
+        Call::ListTargets(request) => Event::TargetsListed(match &context.infra_teardown {
+            Some(service) => service.list_instance_targets(request, deadline).await,
+            None => Err(Failure::invalid("infra-teardown is not installed")
+                .with_remedy("Set infraTeardown.enabled in the chart's values.")),
+        }),
         Call::DeleteNode {
             mut request,
             seek_proof,
@@ -89,6 +94,6 @@ async fn instance_proof(
         provider_id: provider_id.to_owned(),
     };
     let answer = service.get_instance_state(request, PROOF_DEADLINE).await;
-    let warn = |failure: &offramp::Failure| tracing::warn!(%failure, "the cloud has not said whether the instance is off");
+    let warn = |failure: &Failure| tracing::warn!(%failure, "the cloud has not said whether the instance is off");
     answer.inspect_err(warn).ok()?.proof
 }

@@ -163,18 +163,28 @@ impl RemovalReport {
     /// Pods of one workload mostly share their reason, so each reason is one Event.
     fn report_surges(&mut self, status: &RemovalStatus) {
         for surged in added(&status.surged, &self.before.surged) {
-            let (reason, what) = match SurgeOutcome::from_name(&surged.outcome) {
-                Some(SurgeOutcome::Undone) => {
-                    (EventReason::SurgeUndone, "is back in its ReplicaSet")
-                }
-                Some(SurgeOutcome::Skipped) => {
-                    (EventReason::SurgeSkipped, "was evicted with no surge")
-                }
+            let exposed = surged.withdrawal.as_ref().filter(|it| it.requests_may_fail);
+            let (reason, what, why) = match (SurgeOutcome::from_name(&surged.outcome), exposed) {
+                (Some(SurgeOutcome::Undone), _) => (
+                    EventReason::SurgeUndone,
+                    "is back in its ReplicaSet",
+                    &surged.why,
+                ),
+                (Some(SurgeOutcome::Skipped), _) => (
+                    EventReason::SurgeSkipped,
+                    "was evicted with no surge",
+                    &surged.why,
+                ),
+                (Some(SurgeOutcome::Replaced), Some(it)) => (
+                    EventReason::RequestsMayFail,
+                    "was evicted while still in its Services",
+                    &it.why,
+                ),
                 _ => continue,
             };
-            if self.surge_events < MAX_SURGE_EVENTS && self.is_first(reason.name(), &surged.why) {
+            if self.surge_events < MAX_SURGE_EVENTS && self.is_first(reason.name(), why) {
                 self.surge_events += 1;
-                let note = format!("{} {what}: {}", ObjectRef::from(&surged.pod), surged.why);
+                let note = format!("{} {what}: {why}", ObjectRef::from(&surged.pod));
                 self.warn(reason.name(), &note);
             }
         }

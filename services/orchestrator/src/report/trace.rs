@@ -56,7 +56,18 @@ pub(crate) fn current_span(
 }
 
 fn step_span(root: &RecordedSpan, step: Step) -> RecordedSpan {
-    root.child(step as u8)
+    // A removal that outlasts an upgrade must keep its spans' numbers, so a new step goes at the end.
+    root.child(match step {
+        Step::Pending => 0,
+        Step::OtherHooks => 1,
+        Step::Drain => 2,
+        Step::VolumeWait => 3,
+        Step::LoadBalancerWait => 4,
+        Step::InstanceDeletion => 5,
+        Step::NodeDeletion => 6,
+        Step::Finished => 7,
+        Step::TargetWait => 8,
+    })
 }
 
 pub(super) fn export(spec: &MachineRemovalSpec, status: &RemovalStatus, deleted: Timestamp) {

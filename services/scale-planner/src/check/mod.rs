@@ -9,13 +9,18 @@ mod removals;
 mod rollout;
 
 use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
 use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::{Rehearsal, Survey};
-use offramp_forecast::{Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, unknowns};
-use offramp_kinds::capi::{Machine, MachineSet, Pool};
+use offramp_clusters::{Rehearsal, Survey, read_label_rules};
+use offramp_forecast::{
+    Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, WithdrawalTerms, dropped_requests,
+    unknowns,
+};
+use offramp_kinds::capi::{Cluster, Machine, MachineSet, Pool};
+use offramp_kinds::marks::{self, withdrawal};
 use offramp_kinds::reference;
 use offramp_runtime::{Stop, off_the_runtime};
 use removals::Removals;
@@ -39,6 +44,8 @@ struct Question {
     /// The rollout's limits, and the Nodes that it replaces, in order. None asks about each Node by itself.
     rollout: Option<(Rollout, Vec<String>)>,
     removals: Removals,
+    /// The Cluster's own setting.
+    withdraw_wait: Option<Duration>,
     notes: Vec<String>,
 }
 
@@ -62,6 +69,12 @@ pub(crate) async fn check(
     question
         .notes
         .extend(policies::read_policies(client, &mut workload.survey.snapshot).await?);
+    let withdrawals = WithdrawalTerms {
+        wait: question.withdraw_wait.unwrap_or(withdrawal::DEFAULT_WAIT),
+        rules: read_label_rules(client)
+            .await
+            .map_err(|failure| failure.message),
+    };
     let mut rehearsal = Rehearsal::default();
     if request.rehearse {
         let probes;
@@ -77,10 +90,11 @@ pub(crate) async fn check(
         let note = "Nothing was rehearsed, so a webhook, policy or quota may refuse what this check lets pass.";
         rehearsal.notes.push(note.to_owned());
     }
-    let mut response = off_the_runtime(move || answer(&workload, &question, &stop)).await?;
+    question.notes.extend(rehearsal.notes);
+    let mut response =
+        off_the_runtime(move || answer(&workload, &question, &withdrawals, &stop)).await?;
     response.rehearsed_count = count_of(rehearsal.answered);
     response.unrehearsed_count = count_of(rehearsal.unanswered);
-    response.notes.extend(rehearsal.notes);
     response.unchecked.extend(rehearsal.unchecked);
     Ok(response)
 }
@@ -111,6 +125,7 @@ async fn read_cluster(
         namespace: name.namespace.clone(),
         leaving: machines::leaving_nodes(&machines),
         rollout: None,
+        withdraw_wait: withdraw_wait(&cluster),
         removals: Removals::read(planner.workloads.management(), &cluster, machines.iter()).await,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
@@ -148,6 +163,7 @@ async fn read_rollout(
         namespace: state.object.namespace.clone(),
         leaving: machines::leaving_nodes(&state.others),
         rollout: Some((rollout, nodes)),
+        withdraw_wait: withdraw_wait(&state.cluster),
         removals: Removals::read(
             planner.workloads.management(),
             &state.cluster,
@@ -170,6 +186,10 @@ fn note_autoscaler<'a>(workload: &mut Workload, mut pools: impl Iterator<Item = 
             "the pool {name} has the cluster autoscaler's annotations"
         ));
     }
+}
+
+fn withdraw_wait(cluster: &Cluster) -> Option<Duration> {
+    marks::duration(cluster, withdrawal::WAIT).ok().flatten()
 }
 
 fn about_timeouts(machines: &[Machine]) -> Option<String> {
@@ -218,7 +238,12 @@ fn model<'a>(
 }
 
 /// Runs the forecast. It does no I/O, but can take long, so it is called off the async runtime.
-fn answer(workload: &Workload, question: &Question, stop: &Stop) -> Result<CheckResponse, Failure> {
+fn answer(
+    workload: &Workload,
+    question: &Question,
+    withdrawals: &WithdrawalTerms,
+    stop: &Stop,
+) -> Result<CheckResponse, Failure> {
     let (model, nodes) = model(workload, question)?;
     let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
@@ -282,7 +307,12 @@ fn answer(workload: &Workload, question: &Question, stop: &Stop) -> Result<Check
         node_count: count_of(nodes.len()),
         blocked_node_count: count_of(blocked.len()),
         rollout: question.rollout.as_ref().map(|(rollout, _)| *rollout),
-        notes: [question.notes.clone(), unknowns(&model, &nodes)].concat(),
+        notes: [
+            question.notes.clone(),
+            unknowns(&model, &nodes),
+            dropped_requests(&model, &nodes, withdrawals),
+        ]
+        .concat(),
         unchecked: [reporter.unchecked(&troubles), unread(workload, &model)].concat(),
         ..CheckResponse::default()
     })

@@ -107,6 +107,10 @@ const (
 	BlockerReason_BLOCKER_REASON_NODE_SILENT BlockerReason = 41
 	// The API server refuses to create or bind a replacement pod: a webhook, a policy, Pod Security or a quota.
 	BlockerReason_BLOCKER_REASON_REPLACEMENT_REFUSED BlockerReason = 42
+	// The pod is out of its Services, and is evicted once the proxies have had time to drop it.
+	BlockerReason_BLOCKER_REASON_POD_WITHDRAWN BlockerReason = 43
+	// An AWS load balancer still has the Machine's instance as a target, or AWS cannot say.
+	BlockerReason_BLOCKER_REASON_TARGET_REGISTERED BlockerReason = 44
 )
 
 // Enum value maps for BlockerReason.
@@ -155,6 +159,8 @@ var (
 		40: "BLOCKER_REASON_MOVED_PODS_NOT_READY",
 		41: "BLOCKER_REASON_NODE_SILENT",
 		42: "BLOCKER_REASON_REPLACEMENT_REFUSED",
+		43: "BLOCKER_REASON_POD_WITHDRAWN",
+		44: "BLOCKER_REASON_TARGET_REGISTERED",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -200,6 +206,8 @@ var (
 		"BLOCKER_REASON_MOVED_PODS_NOT_READY":          40,
 		"BLOCKER_REASON_NODE_SILENT":                   41,
 		"BLOCKER_REASON_REPLACEMENT_REFUSED":           42,
+		"BLOCKER_REASON_POD_WITHDRAWN":                 43,
+		"BLOCKER_REASON_TARGET_REGISTERED":             44,
 	}
 )
 
@@ -350,7 +358,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\xc9\f\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\x91\r\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -395,7 +403,9 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x13BLOCKER_REASON_HELD\x10'\x12'\n" +
 	"#BLOCKER_REASON_MOVED_PODS_NOT_READY\x10(\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_NODE_SILENT\x10)\x12&\n" +
-	"\"BLOCKER_REASON_REPLACEMENT_REFUSED\x10*B\xb7\x01\n" +
+	"\"BLOCKER_REASON_REPLACEMENT_REFUSED\x10*\x12 \n" +
+	"\x1cBLOCKER_REASON_POD_WITHDRAWN\x10+\x12$\n" +
+	" BLOCKER_REASON_TARGET_REGISTERED\x10,B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

@@ -431,6 +431,8 @@ const (
 	PodAction_POD_ACTION_EVICT               PodAction = 1
 	PodAction_POD_ACTION_WAIT_FOR_COMPLETION PodAction = 2
 	PodAction_POD_ACTION_SKIP                PodAction = 3
+	// A DaemonSet's pod that is evicted once the other pods and their volumes have left.
+	PodAction_POD_ACTION_STOP_LAST PodAction = 4
 )
 
 // Enum value maps for PodAction.
@@ -440,12 +442,14 @@ var (
 		1: "POD_ACTION_EVICT",
 		2: "POD_ACTION_WAIT_FOR_COMPLETION",
 		3: "POD_ACTION_SKIP",
+		4: "POD_ACTION_STOP_LAST",
 	}
 	PodAction_value = map[string]int32{
 		"POD_ACTION_UNSPECIFIED":         0,
 		"POD_ACTION_EVICT":               1,
 		"POD_ACTION_WAIT_FOR_COMPLETION": 2,
 		"POD_ACTION_SKIP":                3,
+		"POD_ACTION_STOP_LAST":           4,
 	}
 )
 
@@ -958,7 +962,10 @@ type DrainOptions struct {
 	Surge SurgeMode `protobuf:"varint,10,opt,name=surge,proto3,enum=offramp.drain.v1.SurgeMode" json:"surge,omitempty"`
 	// How long a replacement gets to become Ready before its surge is undone. Unset or 0 means the Cluster's
 	// annotation offramp.dev/surge-timeout, where the Cluster's annotations are read, or else 10 minutes.
-	SurgeTimeout  *durationpb.Duration `protobuf:"bytes,11,opt,name=surge_timeout,json=surgeTimeout,proto3" json:"surge_timeout,omitempty"`
+	SurgeTimeout *durationpb.Duration `protobuf:"bytes,11,opt,name=surge_timeout,json=surgeTimeout,proto3" json:"surge_timeout,omitempty"`
+	// How long a surged pod is out of its Services before it is evicted. With 0 it is not taken out. The annotation
+	// offramp.dev/withdraw-wait on its Deployment wins. Unset means the Cluster's, where that is read, or else 3 seconds.
+	WithdrawWait  *durationpb.Duration `protobuf:"bytes,12,opt,name=withdraw_wait,json=withdrawWait,proto3" json:"withdraw_wait,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1070,6 +1077,13 @@ func (x *DrainOptions) GetSurgeTimeout() *durationpb.Duration {
 	return nil
 }
 
+func (x *DrainOptions) GetWithdrawWait() *durationpb.Duration {
+	if x != nil {
+		return x.WithdrawWait
+	}
+	return nil
+}
+
 // The settings of a deleting Machine and its Cluster, for a caller that has read both. Unset or 0 means none.
 type DrainSettings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1080,6 +1094,8 @@ type DrainSettings struct {
 	VolumeTimeout *durationpb.Duration `protobuf:"bytes,2,opt,name=volume_timeout,json=volumeTimeout,proto3" json:"volume_timeout,omitempty"`
 	// How long load balancers get to drop the empty Node.
 	LoadBalancerWait *durationpb.Duration `protobuf:"bytes,3,opt,name=load_balancer_wait,json=loadBalancerWait,proto3" json:"load_balancer_wait,omitempty"`
+	// Leave the pods with offramp.dev/stop-last running. For a caller that has a wait of its own, and then drains again.
+	PostponeStopLast bool `protobuf:"varint,4,opt,name=postpone_stop_last,json=postponeStopLast,proto3" json:"postpone_stop_last,omitempty"`
 	unknownFields    protoimpl.UnknownFields
 	sizeCache        protoimpl.SizeCache
 }
@@ -1135,6 +1151,13 @@ func (x *DrainSettings) GetLoadBalancerWait() *durationpb.Duration {
 	return nil
 }
 
+func (x *DrainSettings) GetPostponeStopLast() bool {
+	if x != nil {
+		return x.PostponeStopLast
+	}
+	return false
+}
+
 // What a drain remembers from call to call. Send it back as it came, however long ago that was: the time between
 // calls uses up no timeout and no hard deadline. Losing it only restarts the clocks.
 type Checkpoint struct {
@@ -1143,7 +1166,8 @@ type Checkpoint struct {
 	StartTime *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=start_time,json=startTime,proto3" json:"start_time,omitempty"`
 	// When the last pod left, or was given up on.
 	PodsGoneTime *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=pods_gone_time,json=podsGoneTime,proto3" json:"pods_gone_time,omitempty"`
-	// For each workload, how many pods that arrived after the start were evicted.
+	// For each workload, how many pods that arrived after the start were evicted. A DaemonSet is listed once its pod
+	// has been stopped.
 	Returns map[string]uint32 `protobuf:"bytes,3,rep,name=returns,proto3" json:"returns,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	// When a pod that its budget holds was last sent an eviction request.
 	AskTime *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=ask_time,json=askTime,proto3" json:"ask_time,omitempty"`
@@ -1706,7 +1730,9 @@ type SurgedPod struct {
 	Owner *v1.ObjectRef `protobuf:"bytes,2,opt,name=owner,proto3" json:"owner,omitempty"`
 	State SurgeState    `protobuf:"varint,3,opt,name=state,proto3,enum=offramp.drain.v1.SurgeState" json:"state,omitempty"`
 	// For people: why it was undone or skipped.
-	Why           string `protobuf:"bytes,4,opt,name=why,proto3" json:"why,omitempty"`
+	Why string `protobuf:"bytes,4,opt,name=why,proto3" json:"why,omitempty"`
+	// Unset until the pod's turn to leave has come.
+	Withdrawal    *Withdrawal `protobuf:"bytes,5,opt,name=withdrawal,proto3" json:"withdrawal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1769,6 +1795,85 @@ func (x *SurgedPod) GetWhy() string {
 	return ""
 }
 
+func (x *SurgedPod) GetWithdrawal() *Withdrawal {
+	if x != nil {
+		return x.Withdrawal
+	}
+	return nil
+}
+
+// Whether a surged pod is taken out of its Services before its eviction, so that no new connection fails.
+type Withdrawal struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Withdrawn bool                   `protobuf:"varint,1,opt,name=withdrawn,proto3" json:"withdrawn,omitempty"`
+	// For people: why not. For a pod that is withdrawn, a setting that was ignored, if any.
+	Why string `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
+	// It is not withdrawn, and nothing is known to keep it listening until the proxies have dropped it.
+	RequestsMayFail bool `protobuf:"varint,3,opt,name=requests_may_fail,json=requestsMayFail,proto3" json:"requests_may_fail,omitempty"`
+	// For people, with `requests_may_fail`. A command stands between backticks.
+	Remedy        string `protobuf:"bytes,4,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Withdrawal) Reset() {
+	*x = Withdrawal{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Withdrawal) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Withdrawal) ProtoMessage() {}
+
+func (x *Withdrawal) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Withdrawal.ProtoReflect.Descriptor instead.
+func (*Withdrawal) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+}
+
+func (x *Withdrawal) GetWithdrawn() bool {
+	if x != nil {
+		return x.Withdrawn
+	}
+	return false
+}
+
+func (x *Withdrawal) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
+func (x *Withdrawal) GetRequestsMayFail() bool {
+	if x != nil {
+		return x.RequestsMayFail
+	}
+	return false
+}
+
+func (x *Withdrawal) GetRemedy() string {
+	if x != nil {
+		return x.Remedy
+	}
+	return ""
+}
+
 type RemovedPod struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Pod    *v1.ObjectRef          `protobuf:"bytes,1,opt,name=pod,proto3" json:"pod,omitempty"`
@@ -1783,7 +1888,7 @@ type RemovedPod struct {
 
 func (x *RemovedPod) Reset() {
 	*x = RemovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1795,7 +1900,7 @@ func (x *RemovedPod) String() string {
 func (*RemovedPod) ProtoMessage() {}
 
 func (x *RemovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1808,7 +1913,7 @@ func (x *RemovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovedPod.ProtoReflect.Descriptor instead.
 func (*RemovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RemovedPod) GetPod() *v1.ObjectRef {
@@ -1859,7 +1964,7 @@ type PreviewDrainRequest struct {
 
 func (x *PreviewDrainRequest) Reset() {
 	*x = PreviewDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1871,7 +1976,7 @@ func (x *PreviewDrainRequest) String() string {
 func (*PreviewDrainRequest) ProtoMessage() {}
 
 func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1884,7 +1989,7 @@ func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *PreviewDrainRequest) GetTarget() *DrainTarget {
@@ -1948,7 +2053,7 @@ type PreviewDrainsRequest struct {
 
 func (x *PreviewDrainsRequest) Reset() {
 	*x = PreviewDrainsRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1960,7 +2065,7 @@ func (x *PreviewDrainsRequest) String() string {
 func (*PreviewDrainsRequest) ProtoMessage() {}
 
 func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1973,7 +2078,7 @@ func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *PreviewDrainsRequest) GetCluster() *v1.ClusterRef {
@@ -2030,7 +2135,7 @@ type PreviewDrainsResponse struct {
 
 func (x *PreviewDrainsResponse) Reset() {
 	*x = PreviewDrainsResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2042,7 +2147,7 @@ func (x *PreviewDrainsResponse) String() string {
 func (*PreviewDrainsResponse) ProtoMessage() {}
 
 func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2055,7 +2160,7 @@ func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{19}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *PreviewDrainsResponse) GetPreviews() []*PreviewDrainResponse {
@@ -2103,7 +2208,7 @@ type PreviewDrainResponse struct {
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2115,7 +2220,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2128,7 +2233,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{20}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -2250,14 +2355,16 @@ type PlannedPod struct {
 	// The budgets that select a pod which is to be evicted. A hard deadline may override them.
 	Budgets []*v1.ObjectRef `protobuf:"bytes,11,rep,name=budgets,proto3" json:"budgets,omitempty"`
 	// They refuse an eviction now.
-	HeldByBudget  bool `protobuf:"varint,12,opt,name=held_by_budget,json=heldByBudget,proto3" json:"held_by_budget,omitempty"`
+	HeldByBudget bool `protobuf:"varint,12,opt,name=held_by_budget,json=heldByBudget,proto3" json:"held_by_budget,omitempty"`
+	// Set for a pod that surges, or would if its budget held it.
+	Withdrawal    *Withdrawal `protobuf:"bytes,13,opt,name=withdrawal,proto3" json:"withdrawal,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2269,7 +2376,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2282,7 +2389,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{21}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -2369,6 +2476,13 @@ func (x *PlannedPod) GetHeldByBudget() bool {
 	return false
 }
 
+func (x *PlannedPod) GetWithdrawal() *Withdrawal {
+	if x != nil {
+		return x.Withdrawal
+	}
+	return nil
+}
+
 var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
@@ -2401,7 +2515,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\amachine\x18\x02 \x01(\v2\x1d.offramp.common.v1.MachineRefR\amachine\x12\x12\n" +
 	"\x04node\x18\x03 \x01(\tR\x04node\x12\x1f\n" +
 	"\vprovider_id\x18\x04 \x01(\tR\n" +
-	"providerId\"\x83\x05\n" +
+	"providerId\"\xc3\x05\n" +
 	"\fDrainOptions\x12A\n" +
 	"\x1dallow_pods_without_controller\x18\x01 \x01(\bR\x1aallowPodsWithoutController\x121\n" +
 	"\x15allow_local_data_loss\x18\x02 \x01(\bR\x12allowLocalDataLoss\x125\n" +
@@ -2414,12 +2528,14 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x14leave_returning_pods\x18\t \x01(\bR\x12leaveReturningPods\x121\n" +
 	"\x05surge\x18\n" +
 	" \x01(\x0e2\x1b.offramp.drain.v1.SurgeModeR\x05surge\x12>\n" +
-	"\rsurge_timeout\x18\v \x01(\v2\x19.google.protobuf.DurationR\fsurgeTimeoutB\x17\n" +
-	"\x15_grace_period_seconds\"\xda\x01\n" +
+	"\rsurge_timeout\x18\v \x01(\v2\x19.google.protobuf.DurationR\fsurgeTimeout\x12>\n" +
+	"\rwithdraw_wait\x18\f \x01(\v2\x19.google.protobuf.DurationR\fwithdrawWaitB\x17\n" +
+	"\x15_grace_period_seconds\"\x88\x02\n" +
 	"\rDrainSettings\x12>\n" +
 	"\rdrain_timeout\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\fdrainTimeout\x12@\n" +
 	"\x0evolume_timeout\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\rvolumeTimeout\x12G\n" +
-	"\x12load_balancer_wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x10loadBalancerWait\"\xb5\x05\n" +
+	"\x12load_balancer_wait\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\x10loadBalancerWait\x12,\n" +
+	"\x12postpone_stop_last\x18\x04 \x01(\bR\x10postponeStopLast\"\xb5\x05\n" +
 	"\n" +
 	"Checkpoint\x129\n" +
 	"\n" +
@@ -2489,12 +2605,21 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vwants_surge\x18\x11 \x01(\bR\n" +
 	"wantsSurge\x123\n" +
 	"\x06surges\x18\x12 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\x124\n" +
-	"\x06losses\x18\x13 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x06losses\"\xb5\x01\n" +
+	"\x06losses\x18\x13 \x03(\v2\x1c.offramp.drain.v1.PlannedPodR\x06losses\"\xf3\x01\n" +
 	"\tSurgedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
 	"\x05owner\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\x122\n" +
 	"\x05state\x18\x03 \x01(\x0e2\x1c.offramp.drain.v1.SurgeStateR\x05state\x12\x10\n" +
-	"\x03why\x18\x04 \x01(\tR\x03why\"\xfd\x01\n" +
+	"\x03why\x18\x04 \x01(\tR\x03why\x12<\n" +
+	"\n" +
+	"withdrawal\x18\x05 \x01(\v2\x1c.offramp.drain.v1.WithdrawalR\n" +
+	"withdrawal\"\x80\x01\n" +
+	"\n" +
+	"Withdrawal\x12\x1c\n" +
+	"\twithdrawn\x18\x01 \x01(\bR\twithdrawn\x12\x10\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\x12*\n" +
+	"\x11requests_may_fail\x18\x03 \x01(\bR\x0frequestsMayFail\x12\x16\n" +
+	"\x06remedy\x18\x04 \x01(\tR\x06remedy\"\xfd\x01\n" +
 	"\n" +
 	"RemovedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x127\n" +
@@ -2539,7 +2664,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\rnot_ready_for\x18\f \x01(\v2\x19.google.protobuf.DurationR\vnotReadyFor\x12\"\n" +
 	"\finterruption\x18\r \x01(\tR\finterruption\x12\x1f\n" +
 	"\vprovider_id\x18\x0e \x01(\tR\n" +
-	"providerId\"\xe7\x03\n" +
+	"providerId\"\xa5\x04\n" +
 	"\n" +
 	"PlannedPod\x12.\n" +
 	"\x03pod\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x03pod\x122\n" +
@@ -2555,7 +2680,10 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vwhy_no_room\x18\n" +
 	" \x01(\tR\twhyNoRoom\x126\n" +
 	"\abudgets\x18\v \x03(\v2\x1c.offramp.common.v1.ObjectRefR\abudgets\x12$\n" +
-	"\x0eheld_by_budget\x18\f \x01(\bR\fheldByBudget*q\n" +
+	"\x0eheld_by_budget\x18\f \x01(\bR\fheldByBudget\x12<\n" +
+	"\n" +
+	"withdrawal\x18\r \x01(\v2\x1c.offramp.drain.v1.WithdrawalR\n" +
+	"withdrawal*q\n" +
 	"\tSurgeMode\x12\x1a\n" +
 	"\x16SURGE_MODE_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10SURGE_MODE_NEVER\x10\x01\x12\x1b\n" +
@@ -2598,12 +2726,13 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x16SURGE_PLAN_UNSPECIFIED\x10\x00\x12\x15\n" +
 	"\x11SURGE_PLAN_SURGES\x10\x01\x12\x1d\n" +
 	"\x19SURGE_PLAN_SURGES_IF_HELD\x10\x02\x12\x15\n" +
-	"\x11SURGE_PLAN_CANNOT\x10\x03*v\n" +
+	"\x11SURGE_PLAN_CANNOT\x10\x03*\x90\x01\n" +
 	"\tPodAction\x12\x1a\n" +
 	"\x16POD_ACTION_UNSPECIFIED\x10\x00\x12\x14\n" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
-	"\x0fPOD_ACTION_SKIP\x10\x032\xb2\x04\n" +
+	"\x0fPOD_ACTION_SKIP\x10\x03\x12\x18\n" +
+	"\x14POD_ACTION_STOP_LAST\x10\x042\xb2\x04\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12`\n" +
 	"\rPreviewDrains\x12&.offramp.drain.v1.PreviewDrainsRequest\x1a'.offramp.drain.v1.PreviewDrainsResponse\x12H\n" +
@@ -2627,7 +2756,7 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(SurgeMode)(0),                 // 0: offramp.drain.v1.SurgeMode
 	(InstanceState)(0),             // 1: offramp.drain.v1.InstanceState
@@ -2653,111 +2782,115 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(*StageStart)(nil),             // 21: offramp.drain.v1.StageStart
 	(*DrainResponse)(nil),          // 22: offramp.drain.v1.DrainResponse
 	(*SurgedPod)(nil),              // 23: offramp.drain.v1.SurgedPod
-	(*RemovedPod)(nil),             // 24: offramp.drain.v1.RemovedPod
-	(*PreviewDrainRequest)(nil),    // 25: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainsRequest)(nil),   // 26: offramp.drain.v1.PreviewDrainsRequest
-	(*PreviewDrainsResponse)(nil),  // 27: offramp.drain.v1.PreviewDrainsResponse
-	(*PreviewDrainResponse)(nil),   // 28: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),             // 29: offramp.drain.v1.PlannedPod
-	nil,                            // 30: offramp.drain.v1.Checkpoint.ReturnsEntry
-	nil,                            // 31: offramp.drain.v1.Checkpoint.UnchangedForEntry
-	(*v1.ClusterRef)(nil),          // 32: offramp.common.v1.ClusterRef
-	(*timestamppb.Timestamp)(nil),  // 33: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 34: google.protobuf.Duration
-	(*v1.ObjectRef)(nil),           // 35: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),             // 36: offramp.common.v1.Blocker
-	(*v1.MachineRef)(nil),          // 37: offramp.common.v1.MachineRef
+	(*Withdrawal)(nil),             // 24: offramp.drain.v1.Withdrawal
+	(*RemovedPod)(nil),             // 25: offramp.drain.v1.RemovedPod
+	(*PreviewDrainRequest)(nil),    // 26: offramp.drain.v1.PreviewDrainRequest
+	(*PreviewDrainsRequest)(nil),   // 27: offramp.drain.v1.PreviewDrainsRequest
+	(*PreviewDrainsResponse)(nil),  // 28: offramp.drain.v1.PreviewDrainsResponse
+	(*PreviewDrainResponse)(nil),   // 29: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),             // 30: offramp.drain.v1.PlannedPod
+	nil,                            // 31: offramp.drain.v1.Checkpoint.ReturnsEntry
+	nil,                            // 32: offramp.drain.v1.Checkpoint.UnchangedForEntry
+	(*v1.ClusterRef)(nil),          // 33: offramp.common.v1.ClusterRef
+	(*timestamppb.Timestamp)(nil),  // 34: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 35: google.protobuf.Duration
+	(*v1.ObjectRef)(nil),           // 36: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),             // 37: offramp.common.v1.Blocker
+	(*v1.MachineRef)(nil),          // 38: offramp.common.v1.MachineRef
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	32, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	33, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
 	9,  // 1: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
-	33, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
-	34, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
-	35, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	35, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	34, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
+	35, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
+	36, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	36, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
 	9,  // 6: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
-	36, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
+	37, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
 	15, // 8: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
 	23, // 9: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	36, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	37, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
 	20, // 11: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
 	22, // 12: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	32, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	37, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	34, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	33, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	38, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	35, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
 	0,  // 16: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	34, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	34, // 18: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	34, // 19: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	34, // 20: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	33, // 21: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	33, // 22: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	30, // 23: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	33, // 24: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	34, // 25: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	34, // 26: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	34, // 27: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	31, // 28: offramp.drain.v1.Checkpoint.unchanged_for:type_name -> offramp.drain.v1.Checkpoint.UnchangedForEntry
-	1,  // 29: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	33, // 30: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	15, // 31: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 32: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	18, // 33: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 34: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	24, // 35: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	17, // 36: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	33, // 37: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	2,  // 38: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	33, // 39: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	2,  // 40: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	18, // 41: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	36, // 42: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	24, // 43: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	35, // 44: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	35, // 45: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	24, // 46: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	3,  // 47: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	21, // 48: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	23, // 49: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	29, // 50: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
-	35, // 51: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	35, // 52: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 53: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	35, // 54: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 55: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	35, // 56: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	15, // 57: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 58: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	32, // 59: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 60: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	28, // 61: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	29, // 62: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	36, // 63: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 64: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	34, // 65: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
-	35, // 66: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	35, // 67: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 68: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 69: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	35, // 70: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	34, // 71: offramp.drain.v1.Checkpoint.UnchangedForEntry.value:type_name -> google.protobuf.Duration
-	25, // 72: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	26, // 73: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	20, // 74: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	13, // 75: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	11, // 76: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	8,  // 77: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	28, // 78: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	27, // 79: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 80: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 81: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 82: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 83: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	78, // [78:84] is the sub-list for method output_type
-	72, // [72:78] is the sub-list for method input_type
-	72, // [72:72] is the sub-list for extension type_name
-	72, // [72:72] is the sub-list for extension extendee
-	0,  // [0:72] is the sub-list for field type_name
+	35, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	35, // 18: offramp.drain.v1.DrainOptions.withdraw_wait:type_name -> google.protobuf.Duration
+	35, // 19: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	35, // 20: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	35, // 21: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	34, // 22: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	34, // 23: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	31, // 24: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	34, // 25: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	35, // 26: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	35, // 27: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	35, // 28: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	32, // 29: offramp.drain.v1.Checkpoint.unchanged_for:type_name -> offramp.drain.v1.Checkpoint.UnchangedForEntry
+	1,  // 30: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	34, // 31: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	15, // 32: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 33: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	18, // 34: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	19, // 35: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	25, // 36: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	17, // 37: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	34, // 38: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 39: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	34, // 40: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 41: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	18, // 42: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	37, // 43: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	25, // 44: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	36, // 45: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	36, // 46: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	25, // 47: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 48: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	21, // 49: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	23, // 50: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	30, // 51: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
+	36, // 52: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	36, // 53: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 54: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	24, // 55: offramp.drain.v1.SurgedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
+	36, // 56: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 57: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	36, // 58: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	15, // 59: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	16, // 60: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	33, // 61: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 62: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	29, // 63: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	30, // 64: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	37, // 65: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 66: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	35, // 67: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
+	36, // 68: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	36, // 69: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 70: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 71: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	36, // 72: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	24, // 73: offramp.drain.v1.PlannedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
+	35, // 74: offramp.drain.v1.Checkpoint.UnchangedForEntry.value:type_name -> google.protobuf.Duration
+	26, // 75: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	27, // 76: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	20, // 77: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	13, // 78: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	11, // 79: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	8,  // 80: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	29, // 81: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	28, // 82: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 83: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 84: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 85: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 86: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	81, // [81:87] is the sub-list for method output_type
+	75, // [75:81] is the sub-list for method input_type
+	75, // [75:75] is the sub-list for extension type_name
+	75, // [75:75] is the sub-list for extension extendee
+	0,  // [0:75] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2766,15 +2899,15 @@ func file_offramp_drain_v1_drain_proto_init() {
 		return
 	}
 	file_offramp_drain_v1_drain_proto_msgTypes[8].OneofWrappers = []any{}
-	file_offramp_drain_v1_drain_proto_msgTypes[16].OneofWrappers = []any{}
-	file_offramp_drain_v1_drain_proto_msgTypes[18].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[17].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[19].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

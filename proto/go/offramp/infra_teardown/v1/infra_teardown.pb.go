@@ -954,6 +954,176 @@ func (x *CloudResource) GetCostsMoney() bool {
 	return false
 }
 
+type ListInstanceTargetsRequest struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Cluster *v1.ClusterRef         `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// Such as aws:///eu-west-1a/i-0123456789abcdef0.
+	ProviderId    string `protobuf:"bytes,2,opt,name=provider_id,json=providerId,proto3" json:"provider_id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListInstanceTargetsRequest) Reset() {
+	*x = ListInstanceTargetsRequest{}
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListInstanceTargetsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListInstanceTargetsRequest) ProtoMessage() {}
+
+func (x *ListInstanceTargetsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListInstanceTargetsRequest.ProtoReflect.Descriptor instead.
+func (*ListInstanceTargetsRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *ListInstanceTargetsRequest) GetCluster() *v1.ClusterRef {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+func (x *ListInstanceTargetsRequest) GetProviderId() string {
+	if x != nil {
+		return x.ProviderId
+	}
+	return ""
+}
+
+type ListInstanceTargetsResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty once no load balancer sends the instance traffic, or waits for its connections to end.
+	Targets       []*InstanceTarget `protobuf:"bytes,1,rep,name=targets,proto3" json:"targets,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListInstanceTargetsResponse) Reset() {
+	*x = ListInstanceTargetsResponse{}
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListInstanceTargetsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListInstanceTargetsResponse) ProtoMessage() {}
+
+func (x *ListInstanceTargetsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListInstanceTargetsResponse.ProtoReflect.Descriptor instead.
+func (*ListInstanceTargetsResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *ListInstanceTargetsResponse) GetTargets() []*InstanceTarget {
+	if x != nil {
+		return x.Targets
+	}
+	return nil
+}
+
+type InstanceTarget struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// A TargetGroup or a ClassicLoadBalancer, by name.
+	Holder *v1.ObjectRef `protobuf:"bytes,1,opt,name=holder,proto3" json:"holder,omitempty"`
+	// For people: AWS's word, such as healthy or draining.
+	State string `protobuf:"bytes,2,opt,name=state,proto3" json:"state,omitempty"`
+	// It is registered, and passes its health check.
+	Healthy bool `protobuf:"varint,3,opt,name=healthy,proto3" json:"healthy,omitempty"`
+	// It has been deregistered, and its connections are being given time to end.
+	Draining      bool `protobuf:"varint,4,opt,name=draining,proto3" json:"draining,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *InstanceTarget) Reset() {
+	*x = InstanceTarget{}
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *InstanceTarget) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*InstanceTarget) ProtoMessage() {}
+
+func (x *InstanceTarget) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use InstanceTarget.ProtoReflect.Descriptor instead.
+func (*InstanceTarget) Descriptor() ([]byte, []int) {
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{12}
+}
+
+func (x *InstanceTarget) GetHolder() *v1.ObjectRef {
+	if x != nil {
+		return x.Holder
+	}
+	return nil
+}
+
+func (x *InstanceTarget) GetState() string {
+	if x != nil {
+		return x.State
+	}
+	return ""
+}
+
+func (x *InstanceTarget) GetHealthy() bool {
+	if x != nil {
+		return x.Healthy
+	}
+	return false
+}
+
+func (x *InstanceTarget) GetDraining() bool {
+	if x != nil {
+		return x.Draining
+	}
+	return false
+}
+
 type GetInstanceStateRequest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Cluster *v1.ClusterRef         `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
@@ -965,7 +1135,7 @@ type GetInstanceStateRequest struct {
 
 func (x *GetInstanceStateRequest) Reset() {
 	*x = GetInstanceStateRequest{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1147,7 @@ func (x *GetInstanceStateRequest) String() string {
 func (*GetInstanceStateRequest) ProtoMessage() {}
 
 func (x *GetInstanceStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1160,7 @@ func (x *GetInstanceStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInstanceStateRequest.ProtoReflect.Descriptor instead.
 func (*GetInstanceStateRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{10}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetInstanceStateRequest) GetCluster() *v1.ClusterRef {
@@ -1017,7 +1187,7 @@ type GetInstanceStateResponse struct {
 
 func (x *GetInstanceStateResponse) Reset() {
 	*x = GetInstanceStateResponse{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1199,7 @@ func (x *GetInstanceStateResponse) String() string {
 func (*GetInstanceStateResponse) ProtoMessage() {}
 
 func (x *GetInstanceStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1212,7 @@ func (x *GetInstanceStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInstanceStateResponse.ProtoReflect.Descriptor instead.
 func (*GetInstanceStateResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{11}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetInstanceStateResponse) GetProof() *v11.InstanceProof {
@@ -1068,7 +1238,7 @@ type FindLeaksRequest struct {
 
 func (x *FindLeaksRequest) Reset() {
 	*x = FindLeaksRequest{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1080,7 +1250,7 @@ func (x *FindLeaksRequest) String() string {
 func (*FindLeaksRequest) ProtoMessage() {}
 
 func (x *FindLeaksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1093,7 +1263,7 @@ func (x *FindLeaksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FindLeaksRequest.ProtoReflect.Descriptor instead.
 func (*FindLeaksRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{12}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *FindLeaksRequest) GetRegions() []string {
@@ -1142,7 +1312,7 @@ type FindLeaksResponse struct {
 
 func (x *FindLeaksResponse) Reset() {
 	*x = FindLeaksResponse{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1154,7 +1324,7 @@ func (x *FindLeaksResponse) String() string {
 func (*FindLeaksResponse) ProtoMessage() {}
 
 func (x *FindLeaksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1167,7 +1337,7 @@ func (x *FindLeaksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FindLeaksResponse.ProtoReflect.Descriptor instead.
 func (*FindLeaksResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{13}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *FindLeaksResponse) GetAccountId() string {
@@ -1217,7 +1387,7 @@ type RegionAudit struct {
 
 func (x *RegionAudit) Reset() {
 	*x = RegionAudit{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1229,7 +1399,7 @@ func (x *RegionAudit) String() string {
 func (*RegionAudit) ProtoMessage() {}
 
 func (x *RegionAudit) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1242,7 +1412,7 @@ func (x *RegionAudit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegionAudit.ProtoReflect.Descriptor instead.
 func (*RegionAudit) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{14}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RegionAudit) GetRegion() string {
@@ -1286,7 +1456,7 @@ type FoundCluster struct {
 
 func (x *FoundCluster) Reset() {
 	*x = FoundCluster{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1298,7 +1468,7 @@ func (x *FoundCluster) String() string {
 func (*FoundCluster) ProtoMessage() {}
 
 func (x *FoundCluster) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1311,7 +1481,7 @@ func (x *FoundCluster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FoundCluster.ProtoReflect.Descriptor instead.
 func (*FoundCluster) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{15}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *FoundCluster) GetScope() *Scope {
@@ -1422,7 +1592,18 @@ const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
 	"\flost_with_it\x18\a \x03(\tR\n" +
 	"lostWithIt\x12\x1f\n" +
 	"\vcosts_money\x18\b \x01(\bR\n" +
-	"costsMoney\"s\n" +
+	"costsMoney\"v\n" +
+	"\x1aListInstanceTargetsRequest\x127\n" +
+	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x1f\n" +
+	"\vprovider_id\x18\x02 \x01(\tR\n" +
+	"providerId\"b\n" +
+	"\x1bListInstanceTargetsResponse\x12C\n" +
+	"\atargets\x18\x01 \x03(\v2).offramp.infra_teardown.v1.InstanceTargetR\atargets\"\x92\x01\n" +
+	"\x0eInstanceTarget\x124\n" +
+	"\x06holder\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x06holder\x12\x14\n" +
+	"\x05state\x18\x02 \x01(\tR\x05state\x12\x18\n" +
+	"\ahealthy\x18\x03 \x01(\bR\ahealthy\x12\x1a\n" +
+	"\bdraining\x18\x04 \x01(\bR\bdraining\"s\n" +
 	"\x17GetInstanceStateRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x1f\n" +
 	"\vprovider_id\x18\x02 \x01(\tR\n" +
@@ -1468,10 +1649,11 @@ const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
 	"\x14LIVENESS_UNSPECIFIED\x10\x00\x12\x12\n" +
 	"\x0eLIVENESS_ALIVE\x10\x01\x12\x11\n" +
 	"\rLIVENESS_DEAD\x10\x02\x12\x14\n" +
-	"\x10LIVENESS_UNKNOWN\x10\x032\xd1\x03\n" +
+	"\x10LIVENESS_UNKNOWN\x10\x032\xd8\x04\n" +
 	"\x14InfraTeardownService\x12o\n" +
 	"\fPlanTeardown\x12..offramp.infra_teardown.v1.PlanTeardownRequest\x1a/.offramp.infra_teardown.v1.PlanTeardownResponse\x12{\n" +
-	"\x10GetInstanceState\x122.offramp.infra_teardown.v1.GetInstanceStateRequest\x1a3.offramp.infra_teardown.v1.GetInstanceStateResponse\x12f\n" +
+	"\x10GetInstanceState\x122.offramp.infra_teardown.v1.GetInstanceStateRequest\x1a3.offramp.infra_teardown.v1.GetInstanceStateResponse\x12\x84\x01\n" +
+	"\x13ListInstanceTargets\x125.offramp.infra_teardown.v1.ListInstanceTargetsRequest\x1a6.offramp.infra_teardown.v1.ListInstanceTargetsResponse\x12f\n" +
 	"\tFindLeaks\x12+.offramp.infra_teardown.v1.FindLeaksRequest\x1a,.offramp.infra_teardown.v1.FindLeaksResponse\x12c\n" +
 	"\bTeardown\x12*.offramp.infra_teardown.v1.TeardownRequest\x1a+.offramp.infra_teardown.v1.TeardownResponseB\xf1\x01\n" +
 	"\x1dcom.offramp.infra_teardown.v1B\x12InfraTeardownProtoP\x01Z:offramp.dev/api/offramp/infra_teardown/v1;infra_teardownv1\xa2\x02\x03OIX\xaa\x02\x18Offramp.InfraTeardown.V1\xca\x02\x18Offramp\\InfraTeardown\\V1\xe2\x02$Offramp\\InfraTeardown\\V1\\GPBMetadata\xea\x02\x1aOfframp::InfraTeardown::V1b\x06proto3"
@@ -1489,35 +1671,38 @@ func file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_infra_teardown_v1_infra_teardown_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes = make([]protoimpl.MessageInfo, 17)
+var file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
 var file_offramp_infra_teardown_v1_infra_teardown_proto_goTypes = []any{
-	(ResourceClass)(0),               // 0: offramp.infra_teardown.v1.ResourceClass
-	(RegionOutcome)(0),               // 1: offramp.infra_teardown.v1.RegionOutcome
-	(Liveness)(0),                    // 2: offramp.infra_teardown.v1.Liveness
-	(*TeardownTarget)(nil),           // 3: offramp.infra_teardown.v1.TeardownTarget
-	(*Scope)(nil),                    // 4: offramp.infra_teardown.v1.Scope
-	(*TeardownOptions)(nil),          // 5: offramp.infra_teardown.v1.TeardownOptions
-	(*Link)(nil),                     // 6: offramp.infra_teardown.v1.Link
-	(*PlanTeardownRequest)(nil),      // 7: offramp.infra_teardown.v1.PlanTeardownRequest
-	(*PlanTeardownResponse)(nil),     // 8: offramp.infra_teardown.v1.PlanTeardownResponse
-	(*TeardownRequest)(nil),          // 9: offramp.infra_teardown.v1.TeardownRequest
-	(*TeardownResponse)(nil),         // 10: offramp.infra_teardown.v1.TeardownResponse
-	(*Plan)(nil),                     // 11: offramp.infra_teardown.v1.Plan
-	(*CloudResource)(nil),            // 12: offramp.infra_teardown.v1.CloudResource
-	(*GetInstanceStateRequest)(nil),  // 13: offramp.infra_teardown.v1.GetInstanceStateRequest
-	(*GetInstanceStateResponse)(nil), // 14: offramp.infra_teardown.v1.GetInstanceStateResponse
-	(*FindLeaksRequest)(nil),         // 15: offramp.infra_teardown.v1.FindLeaksRequest
-	(*FindLeaksResponse)(nil),        // 16: offramp.infra_teardown.v1.FindLeaksResponse
-	(*RegionAudit)(nil),              // 17: offramp.infra_teardown.v1.RegionAudit
-	(*FoundCluster)(nil),             // 18: offramp.infra_teardown.v1.FoundCluster
-	nil,                              // 19: offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
-	(*v1.ClusterRef)(nil),            // 20: offramp.common.v1.ClusterRef
-	(*v1.ObjectRef)(nil),             // 21: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),               // 22: offramp.common.v1.Blocker
-	(*v11.InstanceProof)(nil),        // 23: offramp.drain.v1.InstanceProof
+	(ResourceClass)(0),                  // 0: offramp.infra_teardown.v1.ResourceClass
+	(RegionOutcome)(0),                  // 1: offramp.infra_teardown.v1.RegionOutcome
+	(Liveness)(0),                       // 2: offramp.infra_teardown.v1.Liveness
+	(*TeardownTarget)(nil),              // 3: offramp.infra_teardown.v1.TeardownTarget
+	(*Scope)(nil),                       // 4: offramp.infra_teardown.v1.Scope
+	(*TeardownOptions)(nil),             // 5: offramp.infra_teardown.v1.TeardownOptions
+	(*Link)(nil),                        // 6: offramp.infra_teardown.v1.Link
+	(*PlanTeardownRequest)(nil),         // 7: offramp.infra_teardown.v1.PlanTeardownRequest
+	(*PlanTeardownResponse)(nil),        // 8: offramp.infra_teardown.v1.PlanTeardownResponse
+	(*TeardownRequest)(nil),             // 9: offramp.infra_teardown.v1.TeardownRequest
+	(*TeardownResponse)(nil),            // 10: offramp.infra_teardown.v1.TeardownResponse
+	(*Plan)(nil),                        // 11: offramp.infra_teardown.v1.Plan
+	(*CloudResource)(nil),               // 12: offramp.infra_teardown.v1.CloudResource
+	(*ListInstanceTargetsRequest)(nil),  // 13: offramp.infra_teardown.v1.ListInstanceTargetsRequest
+	(*ListInstanceTargetsResponse)(nil), // 14: offramp.infra_teardown.v1.ListInstanceTargetsResponse
+	(*InstanceTarget)(nil),              // 15: offramp.infra_teardown.v1.InstanceTarget
+	(*GetInstanceStateRequest)(nil),     // 16: offramp.infra_teardown.v1.GetInstanceStateRequest
+	(*GetInstanceStateResponse)(nil),    // 17: offramp.infra_teardown.v1.GetInstanceStateResponse
+	(*FindLeaksRequest)(nil),            // 18: offramp.infra_teardown.v1.FindLeaksRequest
+	(*FindLeaksResponse)(nil),           // 19: offramp.infra_teardown.v1.FindLeaksResponse
+	(*RegionAudit)(nil),                 // 20: offramp.infra_teardown.v1.RegionAudit
+	(*FoundCluster)(nil),                // 21: offramp.infra_teardown.v1.FoundCluster
+	nil,                                 // 22: offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
+	(*v1.ClusterRef)(nil),               // 23: offramp.common.v1.ClusterRef
+	(*v1.ObjectRef)(nil),                // 24: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),                  // 25: offramp.common.v1.Blocker
+	(*v11.InstanceProof)(nil),           // 26: offramp.drain.v1.InstanceProof
 }
 var file_offramp_infra_teardown_v1_infra_teardown_proto_depIdxs = []int32{
-	20, // 0: offramp.infra_teardown.v1.TeardownTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	23, // 0: offramp.infra_teardown.v1.TeardownTarget.cluster:type_name -> offramp.common.v1.ClusterRef
 	4,  // 1: offramp.infra_teardown.v1.TeardownTarget.vpc:type_name -> offramp.infra_teardown.v1.Scope
 	3,  // 2: offramp.infra_teardown.v1.PlanTeardownRequest.target:type_name -> offramp.infra_teardown.v1.TeardownTarget
 	5,  // 3: offramp.infra_teardown.v1.PlanTeardownRequest.options:type_name -> offramp.infra_teardown.v1.TeardownOptions
@@ -1527,38 +1712,43 @@ var file_offramp_infra_teardown_v1_infra_teardown_proto_depIdxs = []int32{
 	5,  // 7: offramp.infra_teardown.v1.TeardownRequest.options:type_name -> offramp.infra_teardown.v1.TeardownOptions
 	6,  // 8: offramp.infra_teardown.v1.TeardownRequest.links:type_name -> offramp.infra_teardown.v1.Link
 	11, // 9: offramp.infra_teardown.v1.TeardownResponse.plan:type_name -> offramp.infra_teardown.v1.Plan
-	21, // 10: offramp.infra_teardown.v1.TeardownResponse.deleted:type_name -> offramp.common.v1.ObjectRef
+	24, // 10: offramp.infra_teardown.v1.TeardownResponse.deleted:type_name -> offramp.common.v1.ObjectRef
 	4,  // 11: offramp.infra_teardown.v1.Plan.scope:type_name -> offramp.infra_teardown.v1.Scope
-	21, // 12: offramp.infra_teardown.v1.Plan.identity:type_name -> offramp.common.v1.ObjectRef
+	24, // 12: offramp.infra_teardown.v1.Plan.identity:type_name -> offramp.common.v1.ObjectRef
 	12, // 13: offramp.infra_teardown.v1.Plan.resources:type_name -> offramp.infra_teardown.v1.CloudResource
-	22, // 14: offramp.infra_teardown.v1.Plan.blockers:type_name -> offramp.common.v1.Blocker
+	25, // 14: offramp.infra_teardown.v1.Plan.blockers:type_name -> offramp.common.v1.Blocker
 	6,  // 15: offramp.infra_teardown.v1.Plan.links:type_name -> offramp.infra_teardown.v1.Link
-	21, // 16: offramp.infra_teardown.v1.Plan.tenants:type_name -> offramp.common.v1.ObjectRef
-	19, // 17: offramp.infra_teardown.v1.Plan.provider_annotations:type_name -> offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
+	24, // 16: offramp.infra_teardown.v1.Plan.tenants:type_name -> offramp.common.v1.ObjectRef
+	22, // 17: offramp.infra_teardown.v1.Plan.provider_annotations:type_name -> offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
 	0,  // 18: offramp.infra_teardown.v1.CloudResource.class:type_name -> offramp.infra_teardown.v1.ResourceClass
-	20, // 19: offramp.infra_teardown.v1.GetInstanceStateRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	23, // 20: offramp.infra_teardown.v1.GetInstanceStateResponse.proof:type_name -> offramp.drain.v1.InstanceProof
-	17, // 21: offramp.infra_teardown.v1.FindLeaksResponse.regions:type_name -> offramp.infra_teardown.v1.RegionAudit
-	18, // 22: offramp.infra_teardown.v1.FindLeaksResponse.clusters:type_name -> offramp.infra_teardown.v1.FoundCluster
-	22, // 23: offramp.infra_teardown.v1.FindLeaksResponse.management_cluster_failure:type_name -> offramp.common.v1.Blocker
-	1,  // 24: offramp.infra_teardown.v1.RegionAudit.outcome:type_name -> offramp.infra_teardown.v1.RegionOutcome
-	22, // 25: offramp.infra_teardown.v1.RegionAudit.failures:type_name -> offramp.common.v1.Blocker
-	4,  // 26: offramp.infra_teardown.v1.FoundCluster.scope:type_name -> offramp.infra_teardown.v1.Scope
-	2,  // 27: offramp.infra_teardown.v1.FoundCluster.liveness:type_name -> offramp.infra_teardown.v1.Liveness
-	12, // 28: offramp.infra_teardown.v1.FoundCluster.resources:type_name -> offramp.infra_teardown.v1.CloudResource
-	7,  // 29: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:input_type -> offramp.infra_teardown.v1.PlanTeardownRequest
-	13, // 30: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:input_type -> offramp.infra_teardown.v1.GetInstanceStateRequest
-	15, // 31: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:input_type -> offramp.infra_teardown.v1.FindLeaksRequest
-	9,  // 32: offramp.infra_teardown.v1.InfraTeardownService.Teardown:input_type -> offramp.infra_teardown.v1.TeardownRequest
-	8,  // 33: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:output_type -> offramp.infra_teardown.v1.PlanTeardownResponse
-	14, // 34: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:output_type -> offramp.infra_teardown.v1.GetInstanceStateResponse
-	16, // 35: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:output_type -> offramp.infra_teardown.v1.FindLeaksResponse
-	10, // 36: offramp.infra_teardown.v1.InfraTeardownService.Teardown:output_type -> offramp.infra_teardown.v1.TeardownResponse
-	33, // [33:37] is the sub-list for method output_type
-	29, // [29:33] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	23, // 19: offramp.infra_teardown.v1.ListInstanceTargetsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	15, // 20: offramp.infra_teardown.v1.ListInstanceTargetsResponse.targets:type_name -> offramp.infra_teardown.v1.InstanceTarget
+	24, // 21: offramp.infra_teardown.v1.InstanceTarget.holder:type_name -> offramp.common.v1.ObjectRef
+	23, // 22: offramp.infra_teardown.v1.GetInstanceStateRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	26, // 23: offramp.infra_teardown.v1.GetInstanceStateResponse.proof:type_name -> offramp.drain.v1.InstanceProof
+	20, // 24: offramp.infra_teardown.v1.FindLeaksResponse.regions:type_name -> offramp.infra_teardown.v1.RegionAudit
+	21, // 25: offramp.infra_teardown.v1.FindLeaksResponse.clusters:type_name -> offramp.infra_teardown.v1.FoundCluster
+	25, // 26: offramp.infra_teardown.v1.FindLeaksResponse.management_cluster_failure:type_name -> offramp.common.v1.Blocker
+	1,  // 27: offramp.infra_teardown.v1.RegionAudit.outcome:type_name -> offramp.infra_teardown.v1.RegionOutcome
+	25, // 28: offramp.infra_teardown.v1.RegionAudit.failures:type_name -> offramp.common.v1.Blocker
+	4,  // 29: offramp.infra_teardown.v1.FoundCluster.scope:type_name -> offramp.infra_teardown.v1.Scope
+	2,  // 30: offramp.infra_teardown.v1.FoundCluster.liveness:type_name -> offramp.infra_teardown.v1.Liveness
+	12, // 31: offramp.infra_teardown.v1.FoundCluster.resources:type_name -> offramp.infra_teardown.v1.CloudResource
+	7,  // 32: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:input_type -> offramp.infra_teardown.v1.PlanTeardownRequest
+	16, // 33: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:input_type -> offramp.infra_teardown.v1.GetInstanceStateRequest
+	13, // 34: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:input_type -> offramp.infra_teardown.v1.ListInstanceTargetsRequest
+	18, // 35: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:input_type -> offramp.infra_teardown.v1.FindLeaksRequest
+	9,  // 36: offramp.infra_teardown.v1.InfraTeardownService.Teardown:input_type -> offramp.infra_teardown.v1.TeardownRequest
+	8,  // 37: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:output_type -> offramp.infra_teardown.v1.PlanTeardownResponse
+	17, // 38: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:output_type -> offramp.infra_teardown.v1.GetInstanceStateResponse
+	14, // 39: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:output_type -> offramp.infra_teardown.v1.ListInstanceTargetsResponse
+	19, // 40: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:output_type -> offramp.infra_teardown.v1.FindLeaksResponse
+	10, // 41: offramp.infra_teardown.v1.InfraTeardownService.Teardown:output_type -> offramp.infra_teardown.v1.TeardownResponse
+	37, // [37:42] is the sub-list for method output_type
+	32, // [32:37] is the sub-list for method input_type
+	32, // [32:32] is the sub-list for extension type_name
+	32, // [32:32] is the sub-list for extension extendee
+	0,  // [0:32] is the sub-list for field type_name
 }
 
 func init() { file_offramp_infra_teardown_v1_infra_teardown_proto_init() }
@@ -1576,7 +1766,7 @@ func file_offramp_infra_teardown_v1_infra_teardown_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc), len(file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   17,
+			NumMessages:   20,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

@@ -19,10 +19,11 @@ import (
 const _ = grpc.SupportPackageIsVersion9
 
 const (
-	InfraTeardownService_PlanTeardown_FullMethodName     = "/offramp.infra_teardown.v1.InfraTeardownService/PlanTeardown"
-	InfraTeardownService_GetInstanceState_FullMethodName = "/offramp.infra_teardown.v1.InfraTeardownService/GetInstanceState"
-	InfraTeardownService_FindLeaks_FullMethodName        = "/offramp.infra_teardown.v1.InfraTeardownService/FindLeaks"
-	InfraTeardownService_Teardown_FullMethodName         = "/offramp.infra_teardown.v1.InfraTeardownService/Teardown"
+	InfraTeardownService_PlanTeardown_FullMethodName        = "/offramp.infra_teardown.v1.InfraTeardownService/PlanTeardown"
+	InfraTeardownService_GetInstanceState_FullMethodName    = "/offramp.infra_teardown.v1.InfraTeardownService/GetInstanceState"
+	InfraTeardownService_ListInstanceTargets_FullMethodName = "/offramp.infra_teardown.v1.InfraTeardownService/ListInstanceTargets"
+	InfraTeardownService_FindLeaks_FullMethodName           = "/offramp.infra_teardown.v1.InfraTeardownService/FindLeaks"
+	InfraTeardownService_Teardown_FullMethodName            = "/offramp.infra_teardown.v1.InfraTeardownService/Teardown"
 )
 
 // InfraTeardownServiceClient is the client API for InfraTeardownService service.
@@ -37,6 +38,10 @@ type InfraTeardownServiceClient interface {
 	// Asks EC2 about one of a Cluster's instances. Changes nothing, so it is safe to repeat.
 	// Status codes are those of Teardown. It needs the verb "look".
 	GetInstanceState(ctx context.Context, in *GetInstanceStateRequest, opts ...grpc.CallOption) (*GetInstanceStateResponse, error)
+	// Says which load balancers of a Cluster's VPC have one of its instances as a target. Calls about one VPC share a
+	// reading, which goes on if the call ends first. Changes nothing, so it is safe to repeat.
+	// Status codes are those of Teardown. It needs the verb "look".
+	ListInstanceTargets(ctx context.Context, in *ListInstanceTargetsRequest, opts ...grpc.CallOption) (*ListInstanceTargetsResponse, error)
 	// Looks through the account of the service's own credentials for what dead clusters have left. Changes nothing,
 	// so it is safe to repeat. A region or a listing that fails is part of the answer, not an error. It needs the
 	// verb "look", for all Clusters.
@@ -91,6 +96,16 @@ func (c *infraTeardownServiceClient) GetInstanceState(ctx context.Context, in *G
 	return out, nil
 }
 
+func (c *infraTeardownServiceClient) ListInstanceTargets(ctx context.Context, in *ListInstanceTargetsRequest, opts ...grpc.CallOption) (*ListInstanceTargetsResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListInstanceTargetsResponse)
+	err := c.cc.Invoke(ctx, InfraTeardownService_ListInstanceTargets_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 func (c *infraTeardownServiceClient) FindLeaks(ctx context.Context, in *FindLeaksRequest, opts ...grpc.CallOption) (*FindLeaksResponse, error) {
 	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
 	out := new(FindLeaksResponse)
@@ -123,6 +138,10 @@ type InfraTeardownServiceServer interface {
 	// Asks EC2 about one of a Cluster's instances. Changes nothing, so it is safe to repeat.
 	// Status codes are those of Teardown. It needs the verb "look".
 	GetInstanceState(context.Context, *GetInstanceStateRequest) (*GetInstanceStateResponse, error)
+	// Says which load balancers of a Cluster's VPC have one of its instances as a target. Calls about one VPC share a
+	// reading, which goes on if the call ends first. Changes nothing, so it is safe to repeat.
+	// Status codes are those of Teardown. It needs the verb "look".
+	ListInstanceTargets(context.Context, *ListInstanceTargetsRequest) (*ListInstanceTargetsResponse, error)
 	// Looks through the account of the service's own credentials for what dead clusters have left. Changes nothing,
 	// so it is safe to repeat. A region or a listing that fails is part of the answer, not an error. It needs the
 	// verb "look", for all Clusters.
@@ -162,6 +181,9 @@ func (UnimplementedInfraTeardownServiceServer) PlanTeardown(context.Context, *Pl
 }
 func (UnimplementedInfraTeardownServiceServer) GetInstanceState(context.Context, *GetInstanceStateRequest) (*GetInstanceStateResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method GetInstanceState not implemented")
+}
+func (UnimplementedInfraTeardownServiceServer) ListInstanceTargets(context.Context, *ListInstanceTargetsRequest) (*ListInstanceTargetsResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListInstanceTargets not implemented")
 }
 func (UnimplementedInfraTeardownServiceServer) FindLeaks(context.Context, *FindLeaksRequest) (*FindLeaksResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method FindLeaks not implemented")
@@ -226,6 +248,24 @@ func _InfraTeardownService_GetInstanceState_Handler(srv interface{}, ctx context
 	return interceptor(ctx, in, info, handler)
 }
 
+func _InfraTeardownService_ListInstanceTargets_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListInstanceTargetsRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(InfraTeardownServiceServer).ListInstanceTargets(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: InfraTeardownService_ListInstanceTargets_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(InfraTeardownServiceServer).ListInstanceTargets(ctx, req.(*ListInstanceTargetsRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 func _InfraTeardownService_FindLeaks_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
 	in := new(FindLeaksRequest)
 	if err := dec(in); err != nil {
@@ -276,6 +316,10 @@ var InfraTeardownService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "GetInstanceState",
 			Handler:    _InfraTeardownService_GetInstanceState_Handler,
+		},
+		{
+			MethodName: "ListInstanceTargets",
+			Handler:    _InfraTeardownService_ListInstanceTargets_Handler,
 		},
 		{
 			MethodName: "FindLeaks",

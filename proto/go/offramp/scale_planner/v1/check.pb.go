@@ -292,7 +292,8 @@ type CheckResponse struct {
 	BlockedNodeCount uint32 `protobuf:"varint,5,opt,name=blocked_node_count,json=blockedNodeCount,proto3" json:"blocked_node_count,omitempty"`
 	// Set for a MachineDeployment.
 	Rollout *Rollout `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
-	// For people: what the forecast assumes, and what it cannot know.
+	// For people: what the forecast assumes and what it cannot know, and then at most 1,000 workloads whose move may drop
+	// requests. Commands stand between backticks, and are for the workload cluster.
 	Notes []string `protobuf:"bytes,7,rep,name=notes,proto3" json:"notes,omitempty"`
 	// For people: what could not be read or judged. Unless this is empty, findings may be missing, and the check is no pass.
 	Unchecked []string `protobuf:"bytes,8,rep,name=unchecked,proto3" json:"unchecked,omitempty"`

@@ -113,6 +113,10 @@ pub enum Remedy {
     MoveData,
     /// Declare these volumes of this pod, or of this workload's template, to be expendable.
     AcceptDataLoss(ObjectRef, Vec<String>),
+    /// Keep these containers of this workload listening for a moment. The number is its grace period, in seconds.
+    AddPreStop(ObjectRef, Vec<String>, u64),
+    /// For a workload whose template cannot be patched.
+    AskForPreStop,
     WaitForCompletion,
     WaitForOperator,
     WaitForController,
@@ -185,7 +189,7 @@ impl Remedy {
             Self::Loosen(loosening) => loosening.risk(),
             Self::DeleteBudgets(..) => Risk::Unguarded,
             Self::SkipByRule(..) | Self::SkipPods(..) => Risk::EndsWithNode,
-            Self::SkipByTemplate(_) => Risk::Restart,
+            Self::SkipByTemplate(_) | Self::AddPreStop(..) => Risk::Restart,
             Self::RemoveDrainLabel(object) | Self::AcceptDataLoss(object, _)
                 if object.kind != "Pod" =>
             {

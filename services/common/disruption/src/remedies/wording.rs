@@ -3,7 +3,7 @@
 use offramp::{ObjectRef, text};
 use offramp_kinds::capi::{API_VERSION, DRAIN_LABEL};
 use offramp_kinds::kubectl::{self, annotate, command, describe, on_object};
-use offramp_kinds::marks::surge;
+use offramp_kinds::marks::{surge, withdrawal};
 use serde_json::{Value, json};
 
 use super::{Limit, Loosening, Pacing, Remedy, Risk, SAFE_TO_EVICT, SAFE_VOLUMES, Scaling};
@@ -165,6 +165,10 @@ impl Remedy {
             Self::AcceptLoss(_) => "If it may be lost, say so",
             Self::MoveData => "Move data that matters to a PersistentVolumeClaim",
             Self::AcceptDataLoss(..) => "If the data may be lost, say so",
+            Self::AddPreStop(..) => "Unless the server waits by itself, add a preStop sleep",
+            Self::AskForPreStop => {
+                "Unless the server waits by itself, give it a preStop sleep of a few seconds"
+            }
             Self::WaitForCompletion => "Wait for it to finish",
             Self::WaitForOperator => {
                 "Wait. An operator acts on the cordon or on the eviction request, if it has a healthy replica to hand \
@@ -285,7 +289,18 @@ impl Remedy {
                 workload,
                 json!({"annotations": {SAFE_VOLUMES: volumes.join(",")}}),
             ),
+            Self::AddPreStop(workload, containers, grace) => {
+                let seconds = withdrawal::DEFAULT_WAIT.as_secs();
+                let hooked = |name| json!({"name": name, "lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}});
+                let mut pod = json!({"containers": Vec::from_iter(containers.iter().map(hooked))});
+                // The sleep counts against the grace period, and may not be longer.
+                if *grace < 2 * seconds {
+                    pod["terminationGracePeriodSeconds"] = json!(grace + seconds);
+                }
+                kubectl::strategic_patch(workload, &json!({"spec": {"template": {"spec": pod}}}))
+            }
             Self::AskForReplica(_)
+            | Self::AskForPreStop
             | Self::SatisfyAdmission
             | Self::RepairWebhook(None)
             | Self::PlanForDowntime

@@ -10,6 +10,7 @@ mod budgets;
 mod isolated;
 mod messages;
 mod remedies;
+mod traffic;
 mod unknowns;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use offramp::scale_planner::v1::{Cause, Finding, Severity};
 use offramp::{BlockerReason, ObjectRef, text};
 use offramp_disruption::{pod, refusal::Refusal};
+pub use traffic::{WithdrawalTerms, dropped_requests};
 pub use unknowns::unknowns;
 
 use crate::snapshot::Health;

@@ -4,6 +4,7 @@
 //! several times quicker than decoding a whole `Pod` and trimming it, and holds no secret in memory.
 
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
@@ -13,11 +14,18 @@ use k8s_openapi::api::core::v1::{
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
-use offramp_disruption::Labels;
+use offramp_disruption::{Labels, pod, withdrawal};
 use offramp_kinds::time::none_if_out_of_range;
 use serde::{Deserialize, Serialize, de::IgnoredAny};
 
 use crate::resources::{self, Quantities};
+
+/// How a pod stops.
+#[derive(Default, Serialize)]
+pub(crate) struct Shutdown {
+    pub containers: Vec<withdrawal::Container>,
+    pub grace: Duration,
+}
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -51,6 +59,7 @@ pub(super) struct Spec {
     pub priority: Option<i32>,
     pub preemption_policy: Option<String>,
     pub restart_policy: Option<String>,
+    termination_grace_period_seconds: Option<i64>,
     pub node_selector: Option<Labels>,
     pub affinity: Option<Affinity>,
     pub tolerations: Option<Vec<Toleration>>,
@@ -70,6 +79,13 @@ struct Container {
     resources: Requirements,
     ports: Option<Vec<HostPort>>,
     restart_policy: Option<String>,
+    lifecycle: Lifecycle,
+}
+
+#[derive(Clone, Default, Deserialize, PartialEq)]
+#[serde(default, rename_all = "camelCase")]
+struct Lifecycle {
+    pre_stop: Option<IgnoredAny>,
 }
 
 #[derive(Clone, Default, Deserialize, PartialEq)]
@@ -87,6 +103,10 @@ pub(crate) struct HostPort {
     #[serde(rename = "hostIP")]
     address: String,
     protocol: Option<String>,
+    #[serde(rename = "containerPort", skip_serializing)]
+    in_container: i32,
+    #[serde(skip_serializing)]
+    name: Option<String>,
 }
 
 #[derive(Clone, Default, Deserialize, PartialEq)]
@@ -262,6 +282,25 @@ impl Spec {
             }
         }
         differs
+    }
+
+    pub(super) fn shutdown(&self) -> Shutdown {
+        let container = |it: &Container| {
+            let ports = it.ports.iter().flatten();
+            withdrawal::Container {
+                name: it.name.clone(),
+                ports: ports
+                    .flat_map(|port| {
+                        withdrawal::Container::port(port.in_container, port.name.clone())
+                    })
+                    .collect(),
+                has_pre_stop: it.lifecycle.pre_stop.is_some(),
+            }
+        };
+        Shutdown {
+            containers: self.containers.iter().flatten().map(container).collect(),
+            grace: pod::grace_period_of(self.termination_grace_period_seconds),
+        }
     }
 
     pub(super) fn host_ports(&self) -> Vec<HostPort> {

@@ -33,6 +33,7 @@ pub use node_rules::ZONE;
 pub(crate) use node_rules::{Eligibility, NodeRules};
 use offramp::ObjectRef;
 use offramp_disruption::eligibility::{self, Terms};
+use offramp_disruption::withdrawal::Route;
 use offramp_disruption::{Labels, budget::Budget, remedies::PodAutoscaler, selector};
 use offramp_kinds::{is_deleting, is_true, node::NodeExt, reference};
 pub(crate) use pods::{Health, Needs, Owner, Pod, Spread, Term};
@@ -76,7 +77,10 @@ pub struct Snapshot {
     pub(crate) pod_autoscalers: HashMap<ObjectRef, PodAutoscaler>,
     /// By namespace: the Services, NetworkPolicies and budgets that select on `pod-template-hash`.
     pub(crate) hash_selectors: HashMap<String, Vec<(ObjectRef, Selector)>>,
+    /// By namespace.
+    pub(crate) routes: HashMap<String, Vec<Route>>,
 
+    pub(crate) shutdowns: Table<listed::Shutdown>,
     pub(crate) identities: Table<Identity>,
     pub(crate) owners: Table<Owner>,
     pub(crate) controllers: Table<OwnerReference>,
@@ -124,6 +128,7 @@ impl Snapshot {
         self.bytes
             + self.identities.bytes
             + self.owners.bytes
+            + self.shutdowns.bytes
             + self.controllers.bytes
             + self.needs.bytes
             + self.node_rules.bytes
@@ -207,9 +212,16 @@ impl Snapshot {
             .insert(autoscaler.workload.clone(), autoscaler);
     }
 
-    /// A Service is kept only if a webhook calls it or it selects on `pod-template-hash`. So add the webhooks first.
+    /// Add the webhooks first, so that their Services are known.
     pub fn add_service(&mut self, service: Service) {
         self.keep_if_a_webhook_calls(&service);
+        if let Some(route) = Route::of(&service) {
+            self.bytes += bytes_of(&route);
+            self.routes
+                .entry(route.service.namespace.clone())
+                .or_default()
+                .push(route);
+        }
         if let Some((name, selector)) = selector::of_service(&service) {
             self.keep_if_it_selects_on_hash(name, selector);
         }

@@ -20,12 +20,12 @@ use crate::resources::Quantities;
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
-const BYTES_PER_POD: usize = 660;
+const BYTES_PER_POD: usize = 668;
 const BYTES_PER_STRING: usize = 64;
 const JOB_FINALIZER: &str = "batch.kubernetes.io/job-tracking";
 const NODE_AUTOSCALERS: [&str; 2] = ["cluster-autoscaler", "karpenter"];
 
-/// `identity`, `owner`, `controller` and both `needs` are indexes into the snapshot's tables.
+/// `identity`, `owner`, `controller`, `shutdown` and both `needs` are indexes into the snapshot's tables.
 pub(crate) struct Pod {
     pub name: String,
     /// Empty until it is scheduled.
@@ -33,6 +33,7 @@ pub(crate) struct Pod {
     pub identity: usize,
     pub owner: Option<usize>,
     pub controller: Option<usize>,
+    pub shutdown: usize,
     pub needs: usize,
     /// Those of its replacement. For a pod that has no Node yet, its own.
     pub next_needs: usize,
@@ -161,8 +162,10 @@ impl Snapshot {
         let template = template.filter(|_| !node.is_empty() && !health.has_ended());
         let (next, is_resized) = template.map(|it| it.replacing(&object, &spec)).unzip();
         let next = next.filter(|next| *next != spec);
+        let shutdown = self.shutdowns.intern(spec.shutdown());
         let needs = self.needs(&object, spec, belongs_to_node);
         let pod = Pod {
+            shutdown,
             name: object.name_any(),
             node,
             owner: self.owner(&object),

@@ -10,6 +10,7 @@ mod problems;
 mod scale_down;
 pub mod surge;
 mod window;
+pub mod withdrawal;
 
 use std::time::Duration;
 
@@ -39,6 +40,7 @@ pub const RELEASED: &str = "offramp.dev/released";
 pub const CONTROL_PLANE: &str = "offramp.dev/control-plane";
 pub const FENCING: &str = "offramp.dev/fencing";
 pub const LOAD_BALANCER_WAIT: &str = "offramp.dev/load-balancer-wait";
+pub const WAIT_FOR_TARGETS: &str = "offramp.dev/wait-for-targets";
 pub const TEARDOWN: &str = "offramp.dev/teardown";
 pub const TERMINATE_INSTANCES: &str = "offramp.dev/terminate-instances";
 pub const DELETE_PROTECTED: &str = "offramp.dev/delete-protected";
@@ -46,6 +48,9 @@ pub const TRUST_CLUSTER_TAGS: &str = "offramp.dev/trust-cluster-tags";
 
 // On a Cluster or a Machine, set by its owner. The Machine's wins.
 pub const OVERRIDE_PDBS_AFTER: &str = "offramp.dev/override-pdbs-after";
+
+// On a DaemonSet's pod, set by its owner.
+pub const STOP_LAST: &str = "offramp.dev/stop-last";
 
 // On a Cluster, set by offramp.
 pub const FINALIZER: &str = "offramp.dev/cleanup";

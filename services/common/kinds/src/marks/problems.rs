@@ -7,8 +7,8 @@ use offramp::{Blocker, BlockerReason};
 use super::pace::Pace;
 use super::{
     CONTROL_PLANE, DELETE_PROTECTED, FENCING, LOAD_BALANCER_WAIT, MODE, OVERRIDE_PDBS_AFTER,
-    RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS, duration, is_released, setting,
-    surge,
+    RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS, WAIT_FOR_TARGETS, duration,
+    is_released, setting, surge, withdrawal,
 };
 use crate::capi::Cluster;
 use crate::{kubectl, reference};
@@ -18,7 +18,13 @@ const LABELS: [(&str, [&str; 2]); 2] = [
     (MODE, ["observe", "manage"]),
     (TEARDOWN, ["plan", "delete"]),
 ];
-const DURATIONS: [&str; 3] = [OVERRIDE_PDBS_AFTER, LOAD_BALANCER_WAIT, surge::TIMEOUT];
+const DURATIONS: [&str; 5] = [
+    OVERRIDE_PDBS_AFTER,
+    LOAD_BALANCER_WAIT,
+    WAIT_FOR_TARGETS,
+    surge::TIMEOUT,
+    withdrawal::WAIT,
+];
 const SWITCHES: [&str; 5] = [
     CONTROL_PLANE,
     FENCING,

@@ -66,6 +66,7 @@ stored_names! {
         Drain,
         VolumeWait,
         LoadBalancerWait,
+        TargetWait,
         InstanceDeletion,
         NodeDeletion,
         Finished,
@@ -99,6 +100,7 @@ stored_names! {
         // A limit ran out.
         DrainTimeout,
         VolumeTimeout,
+        TargetTimeout,
         ClusterUnreachable,
         // offramp fell back.
         DrainFailing,
@@ -194,6 +196,7 @@ stored_names! {
         StillReleased,
         SurgeUndone,
         SurgeSkipped,
+        RequestsMayFail,
         ScaledDown,
         ScaleDownRefused,
         ScaleDownPostponed,

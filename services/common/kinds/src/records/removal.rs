@@ -2,7 +2,7 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
 use kube::CustomResource;
-use offramp::ClusterRef;
+use offramp::{ClusterRef, drain::v1, text};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -174,7 +174,7 @@ pub struct PlannedPod {
     pub pod: StoredRef,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub owner: Option<StoredRef>,
-    /// Evict, WaitForCompletion or Skip.
+    /// Evict, WaitForCompletion, StopLast or Skip.
     pub action: String,
     #[serde(default)]
     pub order: i32,
@@ -232,12 +232,30 @@ pub struct ForcedPod {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct SurgedPod {
     pub pod: StoredRef,
     /// Isolated, Replaced, CutShort, Undone or Skipped.
     pub outcome: String,
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub why: String,
+    /// Absent until the pod's turn to leave has come.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub withdrawal: Option<Withdrawal>,
+}
+
+/// Whether a pod was taken out of its Services before its eviction.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct Withdrawal {
+    pub withdrawn: bool,
+    /// Why not. For a pod that was withdrawn, a setting that was ignored.
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub why: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub requests_may_fail: bool,
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub remedy: String,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -268,6 +286,28 @@ pub struct Handover {
     /// offramp fell back, or could not reach the workload API.
     #[serde(default, skip_serializing_if = "is_default")]
     pub due_to_trouble: bool,
+}
+
+impl From<&v1::Withdrawal> for Withdrawal {
+    fn from(it: &v1::Withdrawal) -> Self {
+        Self {
+            withdrawn: it.withdrawn,
+            why: text::printable(&it.why),
+            requests_may_fail: it.requests_may_fail,
+            remedy: text::printable(&it.remedy),
+        }
+    }
+}
+
+impl From<&Withdrawal> for v1::Withdrawal {
+    fn from(it: &Withdrawal) -> Self {
+        Self {
+            withdrawn: it.withdrawn,
+            why: it.why.clone(),
+            requests_may_fail: it.requests_may_fail,
+            remedy: it.remedy.clone(),
+        }
+    }
 }
 
 impl PlannedPod {

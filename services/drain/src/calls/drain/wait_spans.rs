@@ -22,6 +22,9 @@ impl WaitSpans {
             Wait::Surge(SurgeWait::Replacement(_)) => {
                 ("wait for replacement", reference(&**pod).to_string())
             }
+            Wait::Surge(SurgeWait::Withdrawn { .. }) => {
+                ("wait for proxies to drop", reference(&**pod).to_string())
+            }
             _ => ("wait for pod", reference(&**pod).to_string()),
         });
         let volumes = decision

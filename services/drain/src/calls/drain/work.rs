@@ -149,7 +149,10 @@ impl Run {
                 self.losses.push(loss.clone());
             }
         }
-        let has_pods = decision.stage == DrainStage::Evicting;
+        for daemon_set in &decision.stopped_last {
+            self.memory.returns.entry(daemon_set.clone()).or_insert(1);
+        }
+        let has_pods = decision.stage == DrainStage::Evicting && !decision.is_stopping_last;
         let has_volumes = has_pods || decision.stage == DrainStage::WaitingForVolumes;
         self.memory.pods_gone = (!has_pods).then(|| self.memory.pods_gone.unwrap_or(now));
         self.volumes_gone = (!has_volumes).then(|| self.volumes_gone.unwrap_or(now));

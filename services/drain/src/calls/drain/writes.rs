@@ -12,7 +12,9 @@ use tracing::Instrument;
 
 use super::Run;
 use crate::act::{self, Effect};
-use crate::decide::{Decision, NodeChange, NodeWrite, PatchOutcome, PodRemoval, Reply};
+use crate::decide::{
+    Decision, NodeChange, NodeWrite, PatchOutcome, PodChange, PodRemoval, Reply, WithdrawalOutcome,
+};
 use crate::read::Observation;
 
 /// How long the watch gets to show a patch of the Node before it is sent again.
@@ -21,6 +23,7 @@ pub(super) const REPEAT_PATCH_AFTER: Duration = Duration::from_secs(2);
 pub(super) enum FinishedWrite {
     Pod(PodRemoval, Result<Option<Reply>, Failure>),
     Patch(Arc<Pod>, PatchOutcome),
+    Withdrawal(PodRemoval, Result<WithdrawalOutcome, Failure>),
     Trial(Arc<Pod>, Option<Reply>),
     Node(NodeChange, Result<Option<Reply>, Failure>),
 }
@@ -54,10 +57,10 @@ impl Run {
         }
         for patch in decision.patches.iter().cloned() {
             self.memory.surges.sent(&patch, now);
-            let name = if patch.isolates() {
-                "isolate pod"
-            } else {
-                "undo surge"
+            let name = match patch.change {
+                PodChange::Isolate(_) => "isolate pod",
+                PodChange::PutBack(_) => "undo withdrawal",
+                PodChange::Undo { .. } => "undo surge",
             };
             let span = tracing::info_span!("surge", otel.name = name, offramp.object = %reference(&*patch.pod));
             let workload = workload.clone();
@@ -83,8 +86,15 @@ impl Run {
             self.memory.sent(&removal, now);
             let workload = workload.clone();
             let request = async move {
-                let reply = act::remove(&workload, &removal).await;
-                FinishedWrite::Pod(removal, reply)
+                let Some(withdrawal) = &removal.withdrawal else {
+                    let reply = act::remove(&workload, &removal).await;
+                    return FinishedWrite::Pod(removal, reply);
+                };
+                let span = tracing::info_span!("surge", otel.name = "withdraw pod", offramp.object = %reference(&*removal.pod));
+                let outcome = act::withdraw(&workload, &removal, withdrawal)
+                    .instrument(span)
+                    .await;
+                FinishedWrite::Withdrawal(removal, outcome)
             };
             self.writes.spawn(request.in_current_span());
         }
@@ -106,6 +116,11 @@ impl Run {
                     }
                     self.removed.push(removed);
                 }
+                result.map(drop)
+            }
+            FinishedWrite::Withdrawal(removal, result) => {
+                let outcome = result.clone().unwrap_or(WithdrawalOutcome::NoSlot);
+                self.memory.withdrawal_answered(&removal, outcome, now);
                 result.map(drop)
             }
             FinishedWrite::Patch(pod, outcome) => {

@@ -18,6 +18,7 @@ use offramp_clusters::WorkloadCluster;
 use offramp_disruption::pod;
 use offramp_forecast::DrainStyle;
 use offramp_kinds::capi::{DeletionStage, DrainBehavior, Machine};
+use offramp_kinds::marks::withdrawal::is_withdrawn;
 use offramp_kinds::node::{EXCLUDE_FROM_LOAD_BALANCERS, NodeExt};
 use offramp_kinds::{creation_time, is_deleting, is_true, marks, reference, time};
 
@@ -25,7 +26,8 @@ use super::dry_runs::{self, Writes};
 use super::{budget_index::BudgetIndex, forecast::NodePreview};
 use crate::act;
 use crate::decide::{
-    Memory, NodeChange, PatchOutcome, PodPatch, Remark, Situation, Wait, refusing_budgets,
+    Memory, NodeChange, PatchOutcome, PodPatch, Remark, Situation, Wait, Withdrawal,
+    refusing_budgets,
 };
 use crate::explain::{self, Explainer};
 use crate::read::{
@@ -68,6 +70,11 @@ struct Plan {
     remarks: BTreeMap<String, Remark>,
     writes: Writes,
     isolations: Vec<PodPatch>,
+    withdrawals: Vec<(Arc<Pod>, Withdrawal)>,
+}
+
+fn may_surge(plan: SurgePlan) -> bool {
+    matches!(plan, SurgePlan::Surges | SurgePlan::SurgesIfHeld)
 }
 
 impl Previewer {
@@ -212,8 +219,13 @@ impl ObservedNode {
         let situation = self.situation();
         let mut pods = situation.classify_all();
         pods.retain(|(pod, class)| class.behavior == DrainBehavior::Drain && !is_deleting(&**pod));
+        let surging = pods
+            .iter()
+            .filter(|(pod, _)| may_surge(situation.foresee_surge(pod).0));
+        let to_withdraw = surging.flat_map(|(pod, _)| situation.wanted_to_withdraw(pod));
         pods.iter()
             .flat_map(|(pod, _)| situation.wanted_for(pod))
+            .chain(to_withdraw)
             .collect()
     }
 
@@ -262,8 +274,16 @@ impl ObservedNode {
             plan.writes
                 .removals
                 .extend(methods.map(|method| (pod.clone(), method)));
-            if matches!(planned.surge(), SurgePlan::Surges | SurgePlan::SurgesIfHeld) {
+            if is_withdrawn(pod) {
+                planned.withdrawal.get_or_insert_default().withdrawn = true;
+            } else if may_surge(planned.surge()) {
                 plan.isolations.extend(situation.trial_isolation(pod));
+                if let Some(traffic) = situation.plan_traffic(pod, None) {
+                    planned.withdrawal.insert(traffic.report).withdrawn =
+                        traffic.withdrawal.is_some();
+                    plan.withdrawals
+                        .extend(traffic.withdrawal.map(|it| (pod.clone(), it)));
+                }
             }
             // A pod that surges gets past its budget, so it has no blocker.
             let wait = obstacle.filter(|_| planned.surge() != SurgePlan::Surges);
@@ -272,8 +292,13 @@ impl ObservedNode {
             plan.waits.extend(wait.map(|wait| (pod.clone(), wait)));
             plan.pods.push(planned);
         }
-        plan.pods
-            .sort_by_key(|it| (it.action() == PodAction::Skip, it.order));
+        plan.pods.sort_by_key(|it| {
+            (
+                it.action() == PodAction::Skip,
+                it.action() == PodAction::StopLast,
+                it.order,
+            )
+        });
         plan
     }
 
@@ -302,6 +327,13 @@ impl ObservedNode {
         .await;
         for (pod, refusal) in overdue.iter().zip(refusals) {
             self.memory.trial_answered(pod, refusal, now);
+        }
+        let tries = plan
+            .withdrawals
+            .iter()
+            .map(|(pod, it)| act::try_withdrawal(workload, pod, it));
+        for ((pod, _), outcome) in plan.withdrawals.iter().zip(join_all(tries).await) {
+            self.memory.withdrawals.answered(pod, outcome, now);
         }
         let patches = plan.isolations;
         for (patch, outcome) in patches

@@ -14,6 +14,7 @@ use kube::ResourceExt;
 use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation};
+use offramp_kinds::marks::withdrawal::is_withdrawn;
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 
 use super::wanted::deployment_key;
@@ -26,8 +27,8 @@ pub(super) struct DeploymentPods<'a> {
     pub own: Vec<&'a Arc<Pod>>,
     /// Its isolated pods that are not on their way out, in the order of their line: the earliest isolation first.
     pub isolated: Vec<(&'a Arc<Pod>, Isolation)>,
-    /// Pods on their way out that still count against a quota.
-    pub stopping: usize,
+    /// Pods that are being deleted and still count against a quota, other than withdrawn ones.
+    terminating: usize,
     now: Timestamp,
 }
 
@@ -48,11 +49,13 @@ impl Situation<'_> {
         if !pods.iter().any(is_same) {
             return not_yet(SurgeWait::Reading(None));
         }
-        let is_member = |it: &&Arc<Pod>| deployment_key(it) == key && !pod::is_finished(it);
-        let (mut own, mut isolated, mut stopping) = (Vec::new(), Vec::new(), 0);
+        let is_member = |it: &&Arc<Pod>| {
+            deployment_key(it) == key && !pod::is_finished(it) && !is_withdrawn(it)
+        };
+        let (mut own, mut isolated, mut terminating) = (Vec::new(), Vec::new(), 0);
         for member in pods.iter().filter(is_member) {
             if is_deleting(&**member) {
-                stopping += usize::from(counts_against_quota(member, self.now));
+                terminating += usize::from(counts_against_quota(member, self.now));
             } else if surge::is_isolated(member) {
                 isolated.extend(Isolation::of(member).map(|mark| (member, mark)));
             } else {
@@ -65,9 +68,27 @@ impl Situation<'_> {
             deployment,
             own,
             isolated,
-            stopping,
+            terminating,
             now: self.now,
         })
+    }
+
+    /// How many of the Deployment's pods are on their way out, and still count against a quota.
+    pub(super) fn stopping(&self, pod: &Pod, pods: &DeploymentPods) -> Result<usize, Hindrance> {
+        let key = deployment_key(pod);
+        let Some(isolated) = key
+            .as_ref()
+            .and_then(|key| self.observed.details.isolated.get(key))
+        else {
+            return not_yet(SurgeWait::Reading(None));
+        };
+        let withdrawn = isolated.iter().filter(|it| {
+            is_withdrawn(it)
+                && deployment_key(it) == key
+                && !pod::is_finished(it)
+                && counts_against_quota(it, self.now)
+        });
+        Ok(pods.terminating + withdrawn.count())
     }
 }
 
@@ -148,14 +169,14 @@ impl<'a> DeploymentPods<'a> {
             .get(surge::REVISION)
             .map_or("", String::as_str)
     }
+}
 
-    pub(super) fn creation_failure(&self) -> Option<&str> {
-        let conditions = self.deployment.status.as_ref()?.conditions.as_ref()?;
-        let failure = conditions
-            .iter()
-            .find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
-        failure.message.as_deref().or(failure.reason.as_deref())
-    }
+pub(super) fn creation_failure(deployment: &Deployment) -> Option<&str> {
+    let conditions = deployment.status.as_ref()?.conditions.as_ref()?;
+    let failure = conditions
+        .iter()
+        .find(|it| it.type_ == "ReplicaFailure" && it.status == "True")?;
+    failure.message.as_deref().or(failure.reason.as_deref())
 }
 
 /// Completes "its replacement ...", in the words of the scheduler or the kubelet if they said any.

@@ -12,6 +12,7 @@ use offramp_disruption::deployment::{self, selector_of};
 use offramp_disruption::eligibility::{self, Candidate, Shortfall, Terms};
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Undone};
+use offramp_kinds::marks::withdrawal;
 use offramp_kinds::{is_deleting, node::NodeExt, reference, time};
 
 use super::wanted::deployment_key;
@@ -37,7 +38,9 @@ impl Situation<'_> {
         let is_owner = |deployment: &&Arc<Deployment>| {
             let has_uid = surge::owning_deployment(pod)
                 .is_none_or(|owner| Some(&owner.uid) == deployment.metadata.uid.as_ref());
-            has_uid && selector_of(deployment).is_some_and(|it| it.matches(pod.labels()))
+            has_uid
+                && selector_of(deployment)
+                    .is_some_and(|it| it.matches(&withdrawal::labels_before(pod)))
         };
         let deployment = read_result(self.observed.details.deployments.get(&key))?;
         match deployment.as_ref().filter(is_owner) {

@@ -13,9 +13,10 @@ use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::deployment::replicas;
 use offramp_disruption::pod;
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
+use offramp_kinds::marks::withdrawal::Withdrawn;
 use offramp_kinds::{creation_time, is_deleting, time};
 
-use super::deployment_pods::{DeploymentPods, ready_since, why_unavailable};
+use super::deployment_pods::{DeploymentPods, creation_failure, ready_since, why_unavailable};
 use super::wanted::deployment_key;
 use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot, not_yet};
 use crate::decide::{ReplyKind, Situation};
@@ -106,14 +107,14 @@ impl Situation<'_> {
         let pods = &isolated.pods;
         let waited = time::elapsed(isolated.mark.time, self.now);
         let replacement = isolated.starting_replacement();
-        let failure = pods
-            .creation_failure()
+        let failure = creation_failure(pods.deployment)
             .filter(|_| isolated.is_replacement_missing() && waited >= CREATION_PATIENCE);
 
         // While its replacement cannot be created, an isolated pod is waiting for nothing. So that failure is not
         // given the whole timeout.
         let (why, retry_alone) = if let Some(words) = failure {
-            let had_company = pods.missing() < pods.isolated.len() || pods.stopping > 0;
+            let had_company =
+                pods.missing() < pods.isolated.len() || self.stopping(isolated.pod, pods)? > 0;
             let why = format!("its replacement cannot be created: {words}");
             (why, had_company && Undone::of(isolated.pod).is_none())
         } else if self.is_timed_out(isolated) {
@@ -201,6 +202,9 @@ impl Situation<'_> {
             Some(step) => return Ok(step),
             None => {}
         }
+        if let Some(mark) = Withdrawn::of(pod) {
+            return self.continue_withdrawal(pod, mark, may_evict);
+        }
         let may_evict = may_evict && !self.has_eviction_failed(pod);
         if may_evict && (self.is_being_removed(pod) || pod::is_finished(pod)) {
             return Ok(SurgeStep::Usual(Remark::None));
@@ -232,10 +236,11 @@ impl Situation<'_> {
     /// A ReplicaSet deletes its surplus without asking a budget, and several pods go back at once. So the budget must
     /// have room for this Deployment's whole surplus, and for each pod that another has isolated on this Node.
     fn can_spare_surplus(&self, isolated: &Isolated) -> bool {
-        let budget = match self.budget_ruling(isolated.pod) {
-            BudgetRuling::Free => return true,
-            BudgetRuling::Allowed(budget) => budget,
-            BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_) => return false,
+        let with_slot = self.budget_with_slot(isolated.pod);
+        let budget = match (with_slot, self.budget_ruling(isolated.pod)) {
+            (Some(budget), _) | (_, BudgetRuling::Allowed(budget)) => budget,
+            (_, BudgetRuling::Free) => return true,
+            (_, BudgetRuling::Refused(_) | BudgetRuling::Ambiguous(_)) => return false,
         };
         let of_others = self.observed.pods.iter().filter(|it| {
             surge::is_isolated(it)
@@ -244,10 +249,11 @@ impl Situation<'_> {
                 && deployment_key(it) != deployment_key(isolated.pod)
         });
         let surplus = isolated.pods.surplus() + of_others.count();
-        usize::try_from(budget.allowed).is_ok_and(|allowed| allowed >= surplus)
+        usize::try_from(budget.allowed)
+            .is_ok_and(|allowed| allowed + usize::from(with_slot.is_some()) >= surplus)
     }
 
-    fn has_eviction_failed(&self, pod: &Pod) -> bool {
+    pub(super) fn has_eviction_failed(&self, pod: &Pod) -> bool {
         let requests = self.memory.requests_for(pod);
         let last = requests.last.as_ref();
         let last = last.filter(|last| !last.was_signal && requests.under_way.is_none());

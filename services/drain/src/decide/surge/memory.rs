@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
-use offramp::drain::v1::{SurgeState, SurgedPod};
+use offramp::drain::v1::{self, SurgeState, SurgedPod};
 use offramp_disruption::pod;
+use offramp_kinds::marks::withdrawal::is_withdrawn;
 use offramp_kinds::{is_deleting, marks::surge, reference, time};
 
 use crate::decide::{PodChange, PodPatch, Remark};
@@ -144,13 +145,25 @@ impl SurgeMemory {
         for pod in pods.iter().filter(is_surging) {
             let uid = pod::uid(pod);
             let tracked = self.tracked.entry(uid.to_owned()).or_default();
-            tracked.surge = surged(pod, SurgeState::Isolated, "");
-            tracked.is_replaced |= remarks.get(uid) == Some(&Remark::Replaced);
+            let mut withdrawal = tracked.surge.withdrawal.take();
+            let withdrawn = is_withdrawn(pod);
+            withdrawal.take_if(|it| it.withdrawn && !withdrawn);
+            if withdrawn {
+                withdrawal.get_or_insert_default().withdrawn = true;
+            }
+            tracked.surge = SurgedPod {
+                withdrawal,
+                ..surged(pod, SurgeState::Isolated, "")
+            };
+            tracked.is_replaced |= withdrawn || remarks.get(uid) == Some(&Remark::Replaced);
         }
         let is_open = |tracked: &TrackedSurge| tracked.surge.state() == SurgeState::Isolated;
         let open = self.tracked.iter_mut().filter(|(_, it)| is_open(it));
         for (uid, tracked) in open {
-            let undo = self.patches.get(uid).filter(|it| !it.patch.isolates());
+            let undo = self
+                .patches
+                .get(uid)
+                .filter(|it| matches!(it.patch.change, PodChange::Undo { .. }));
             let is_undone = match pods.iter().find(|pod| pod::uid(pod) == uid) {
                 Some(pod) if !surge::is_isolated(pod) => {
                     let workload = pod::workload(pod);
@@ -181,6 +194,13 @@ impl SurgeMemory {
         }
     }
 
+    /// Records whether an isolated pod is to be withdrawn. Only the watch shows that it has been.
+    pub(crate) fn planned_traffic(&mut self, pod: &Pod, report: &v1::Withdrawal) {
+        if let Some(tracked) = self.tracked.get_mut(pod::uid(pod)) {
+            tracked.surge.withdrawal = Some(report.clone());
+        }
+    }
+
     /// Records that a pod was evicted as usual although surge was asked for. A pod whose surge was undone keeps that
     /// state.
     pub(crate) fn skipped(&mut self, pod: &Pod, why: &str) {
@@ -205,5 +225,6 @@ fn surged(pod: &Pod, state: SurgeState, why: &str) -> SurgedPod {
         owner: pod::workload(pod),
         state: state.into(),
         why: why.to_owned(),
+        withdrawal: None,
     }
 }

@@ -1,9 +1,9 @@
 //! Surge: which pods get their replacement before they are evicted.
 //!
 //! A pod is isolated from its ReplicaSet, which then starts a replacement while the pod goes on serving. Once that is
-//! available the pod is evicted like any other, so the API server still guards its budget.
+//! available the pod is evicted like any other, or first withdrawn from its Services.
 //!
-//! `eligibility` says which pods may surge, `start` when, and `isolated` what becomes of them.
+//! `eligibility` says which pods may surge, `start` when, `isolated` what becomes of them, and `withdrawal` how they leave.
 
 mod deployment_pods;
 mod eligibility;
@@ -14,18 +14,24 @@ mod start;
 mod tests;
 mod uncontrolled;
 mod wanted;
+mod withdrawal;
+mod withdrawal_memory;
 
 use std::sync::Arc;
 
+use jiff::Timestamp;
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::Pod;
 use offramp::drain::v1::SurgePlan;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_disruption::budget::Budget;
+use offramp_disruption::{Labels, budget::Budget};
 use offramp_kinds::marks::surge::{self, Isolation, Undone};
+use offramp_kinds::marks::withdrawal::Withdrawn;
 
 pub(crate) use self::deployment_pods::{ready_since, why_unavailable};
 pub(crate) use self::memory::{PatchOutcome, SurgeMemory};
+pub(crate) use self::withdrawal::Withdrawal;
+pub(crate) use self::withdrawal_memory::{WithdrawalMemory, WithdrawalOutcome};
 use super::Situation;
 
 #[derive(Clone, Debug)]
@@ -63,6 +69,11 @@ pub(crate) enum SurgeWait {
     Budget(Box<Budget>),
     /// For this replacement to become available. None if it has not been created yet.
     Replacement(Option<Arc<Pod>>),
+    /// For the proxies to drop the pod.
+    Withdrawn {
+        since: Timestamp,
+        end: Timestamp,
+    },
 }
 
 #[derive(Clone, Debug)]
@@ -77,6 +88,8 @@ pub(crate) struct PodPatch {
 pub(crate) enum PodChange {
     /// Also for a pod that is isolated already, and only lacks its controller.
     Isolate(Isolation),
+    /// Gives a withdrawn pod these labels back. It stays isolated.
+    PutBack(Labels),
     Undo {
         /// The `pod-template-hash` to restore.
         hash: String,
@@ -132,7 +145,9 @@ impl Situation<'_> {
         if let Some(step) = self.control_first(pod, planned) {
             return step;
         }
-        let step = if surge::is_isolated(pod) {
+        let step = if let Some(mark) = Withdrawn::of(pod) {
+            self.continue_withdrawal(pod, mark, true)
+        } else if surge::is_isolated(pod) {
             self.continue_surge(pod)
         } else {
             self.start_surge(pod, planned)
@@ -167,7 +182,7 @@ impl Situation<'_> {
     }
 
     /// A request to remove the pod is under way or was accepted, so it is too late for a patch.
-    fn is_being_removed(&self, pod: &Pod) -> bool {
+    pub(super) fn is_being_removed(&self, pod: &Pod) -> bool {
         let requests = self.memory.requests_for(pod);
         requests.under_way.is_some() || requests.was_accepted
     }

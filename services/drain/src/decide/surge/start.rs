@@ -200,7 +200,7 @@ impl Situation<'_> {
         // at a time, and each waits until the last has stopped and no longer counts against the quota.
         let must_go_alone = self.undone_surges_on_node(pod).next().is_some();
         let (limit, taken) = match must_go_alone {
-            true => (1, extra.len() + pods.stopping),
+            true => (1, extra.len() + self.stopping(pod, pods)?),
             false => (limit, extra.len()),
         };
         if taken < limit {

@@ -7,6 +7,7 @@ use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::pod;
 use offramp_kinds::{is_deleting, marks::surge};
 
+use super::deployment_pods::creation_failure;
 use super::start::Need;
 use super::uncontrolled::is_uncontrolled;
 use crate::decide::Situation;
@@ -33,8 +34,16 @@ impl Situation<'_> {
             return wanted;
         };
         wanted.insert(Wanted::Deployment(key.clone()));
+        // Only a quota makes it matter how many pods are stopping.
+        let lacks_pod = self
+            .deployment_of(pod)
+            .is_ok_and(|it| creation_failure(it).is_some());
+        if lacks_pod || self.undone_surges_on_node(pod).next().is_some() {
+            wanted.insert(Wanted::Isolated(key.clone()));
+        }
         if surge::is_isolated(pod) {
             wanted.insert(Wanted::Pods(key));
+            wanted.extend(self.wanted_to_withdraw(pod));
             return wanted;
         }
         let may_surge = matches!(self.need_for_surge(pod), Ok(Need::Now | Need::IfHeld));

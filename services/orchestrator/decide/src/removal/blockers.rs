@@ -11,7 +11,7 @@ use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::records::{RemovalStatus, State, Step, store_blockers};
 use offramp_kinds::{kubectl, marks, patience};
 
-use super::{Facts, View, gate, instance, terms};
+use super::{Facts, View, gate, instance, targets, terms};
 
 /// A removal that has waited for 15 s must have a blocker. So after this long with nothing else to name, the wait
 /// itself becomes one. The next step comes within 5 s, which is in time.
@@ -45,6 +45,10 @@ impl Blockers {
 
     pub(super) fn set_failure(&mut self, failure: &Failure, facts: &Facts) {
         self.set(vec![failure.to_blocker(facts.machine_ref())], 1);
+    }
+
+    pub(super) fn listed(&self) -> &[Blocker] {
+        &self.listed
     }
 
     pub(super) fn clear(&mut self) {
@@ -218,6 +222,10 @@ fn unexplained_wait(facts: &Facts, status: &RemovalStatus) -> Blocker {
         State::CleanUp => (
             "offramp's patch of the Machine has not taken effect yet",
             "If this lasts, check the management API, and look for a webhook that puts the hook back.",
+        ),
+        _ if targets::is_under_way(status) => (
+            "infra-teardown has not answered yet",
+            "If this lasts, read the log of offramp-infra-teardown.",
         ),
         State::NodeDeletion => (
             "node-deletion has not answered yet",

@@ -1,6 +1,6 @@
 //! Which call each state wants, and which parts hear its answer.
 //!
-//! The Node's drain makes its own calls. The removal adds the previews, and the Node's deletion.
+//! The Node's drain makes its own calls. The removal adds the previews, the look at load balancers, and the Node's deletion.
 
 use std::time::Duration;
 
@@ -8,6 +8,7 @@ use offramp::drain::v1::{
     DrainHealth, DrainOptions, DrainResponse, DrainStage, PreviewDrainRequest,
     PreviewDrainResponse, SurgeMode,
 };
+use offramp::infra_teardown::v1::ListInstanceTargetsResponse;
 use offramp::node_deletion::v1::DeleteNodeResponse;
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::node::LONGEST_FLAP;
@@ -15,14 +16,18 @@ use offramp_kinds::records::{Handover, Outcome, Reason, State, Step};
 use offramp_kinds::{capi, patience, time};
 
 use super::instance::{self, NodeRemains};
-use super::{Action, Call, Removal, exclusions, gate, ledger, place, stored, terms, timeline};
+use super::{
+    Action, Call, Removal, exclusions, gate, ledger, place, stored, targets, terms, timeline,
+};
 use crate::caller::PAUSE_AFTER_FAILURE;
 use crate::node_drain::{Answer, Finding, Goal, Sign};
 
 const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
+/// infra-teardown shares its readings, so this adds no call to AWS.
+const PAUSE_BETWEEN_TARGET_LISTS: Duration = Duration::from_secs(2);
 const PAUSE_BEFORE_RETRYING_NODE: Duration = Duration::from_secs(10);
 
-/// All but the last are previews.
+/// All but the last two are previews.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     /// To see whether the Node may skip the queue.
@@ -39,6 +44,7 @@ pub(super) enum Purpose {
     LastLook,
     /// To see whether the Node of a Machine that vanished still reports.
     CheckOrphanedNode,
+    ListTargets,
     DeleteNode,
 }
 
@@ -53,6 +59,7 @@ impl Removal {
                 own(Purpose::PreviewWhileQueued)
             }
             State::Checking => own(Purpose::CheckNode),
+            _ if targets::is_under_way(status) => own(Purpose::ListTargets),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 (Goal::Drain(terms::of(&facts.view, status)), None)
             }
@@ -108,6 +115,7 @@ impl Removal {
         let call = match purpose {
             Purpose::DeleteNode if !is_saved => return true,
             Purpose::DeleteNode => self.instance.delete_node_call(facts, status),
+            Purpose::ListTargets => targets::call(facts, status),
             _ if !self.record.is_in_order() => return false,
             _ => self.preview_call(purpose),
         };
@@ -351,6 +359,15 @@ impl Removal {
                 status.node_checked_time = None;
             }
             _ => watchdog.got_no_evidence(took, facts.now()),
+        }
+    }
+
+    pub(super) fn targets_listed(&mut self, result: Result<ListInstanceTargetsResponse, Failure>) {
+        if self.caller.finish(&self.facts.clock).is_some() {
+            self.caller
+                .pause(PAUSE_BETWEEN_TARGET_LISTS, &self.facts.clock);
+            self.blockers
+                .set(targets::answered(result, &self.facts, &mut self.status), 0);
         }
     }
 

@@ -90,7 +90,12 @@ impl Ledger {
                 SurgeState::Skipped => SurgeOutcome::Skipped,
                 SurgeState::Unspecified => continue,
             };
-            let entry = surged_pod(stored(&surge.pod), outcome, &surge.why);
+            let entry = SurgedPod {
+                pod: stored(&surge.pod),
+                outcome: outcome.name().to_owned(),
+                why: text::printable(&surge.why),
+                withdrawal: surge.withdrawal.as_ref().map(Into::into),
+            };
             let (list, unlisted) = (&mut status.surged, &mut status.unlisted.surged);
             let was_undone = |it: &SurgedPod| it.outcome == SurgeOutcome::Undone.name();
             match list.iter_mut().find(|listed| listed.pod == entry.pod) {
@@ -111,7 +116,10 @@ impl Ledger {
 
     /// The pods that a preview finds on a Node whose instance is being deleted.
     pub(super) fn doomed(&mut self, status: &mut RemovalStatus, pods: &[v1::PlannedPod]) {
-        for pod in pods.iter().filter(|pod| pod.action() != PodAction::Skip) {
+        for pod in pods
+            .iter()
+            .filter(|pod| !matches!(pod.action(), PodAction::Skip | PodAction::StopLast))
+        {
             let loss = with_instance(&pod.pod, &pod.lost_volumes, pod.lost_for_good);
             self.lose(status, Some(loss));
         }
@@ -180,17 +188,12 @@ pub(super) fn close_surges(status: &mut RemovalStatus, pods_left: &[ObjectRef]) 
         } else {
             (SurgeOutcome::CutShort, "offramp did not see how it ended")
         };
-        *surged = surged_pod(surged.pod.clone(), outcome, why);
+        (surged.outcome, surged.why) = (outcome.name().to_owned(), why.to_owned());
     }
 }
 
 fn stored(object: &Option<ObjectRef>) -> StoredRef {
     object.as_ref().map(StoredRef::from).unwrap_or_default()
-}
-
-fn surged_pod(pod: StoredRef, outcome: SurgeOutcome, why: &str) -> SurgedPod {
-    let (outcome, why) = (outcome.name().to_owned(), text::printable(why));
-    SurgedPod { pod, outcome, why }
 }
 
 fn with_instance(pod: &Option<ObjectRef>, lost_volumes: &[String], lost_for_good: bool) -> Loss {
@@ -206,6 +209,7 @@ fn planned_pod(pod: &v1::PlannedPod) -> PlannedPod {
     let action = match pod.action() {
         PodAction::Evict => PlannedPod::EVICT,
         PodAction::WaitForCompletion => "WaitForCompletion",
+        PodAction::StopLast => "StopLast",
         PodAction::Skip => "Skip",
         PodAction::Unspecified => "Unspecified",
     };

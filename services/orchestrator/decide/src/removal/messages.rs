@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use offramp::Failure;
 use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
+use offramp::infra_teardown::v1::{ListInstanceTargetsRequest, ListInstanceTargetsResponse};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::marks::{Annotations, Pin};
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
@@ -22,6 +23,7 @@ pub enum Event {
     ConditionWritten(Result<(), String>),
     PreviewAnswered(Result<PreviewDrainResponse, Failure>),
     DrainAnswered(Answer),
+    TargetsListed(Result<ListInstanceTargetsResponse, Failure>),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
 }
 
@@ -51,6 +53,7 @@ pub enum Action {
 pub enum Call {
     Preview(Box<PreviewDrainRequest>),
     Drain(DrainCall),
+    ListTargets(ListInstanceTargetsRequest),
     DeleteNode {
         request: Box<DeleteNodeRequest>,
         /// First ask the cloud whether the instance is terminated, and if so set the request's `confirmed`.
@@ -64,6 +67,8 @@ impl Call {
             // Longer than a read may take, so that drain itself says when the workload API is silent.
             Self::Preview(_) => Duration::from_secs(20),
             Self::Drain(call) => call.deadline(),
+            // The reading goes on after the call, and the next call finds it.
+            Self::ListTargets(_) => Duration::from_secs(8),
             // The Node, its pods and its attachments go one after the other, and each may wait for a webhook.
             Self::DeleteNode { .. } => Duration::from_secs(120),
         }

@@ -42,6 +42,7 @@ mod record;
 mod requests;
 mod states;
 mod stored;
+mod targets;
 mod terms;
 #[cfg(test)]
 mod tests;
@@ -208,6 +209,7 @@ impl Removal {
             Event::ConditionWritten(result) => self.machine.condition_written(result, clock),
             Event::PreviewAnswered(result) => self.preview_answered(result),
             Event::DrainAnswered(answer) => self.drain_answered(answer),
+            Event::TargetsListed(result) => self.targets_listed(result),
             Event::DeleteNodeAnswered(result) => self.delete_node_answered(result),
         }
     }

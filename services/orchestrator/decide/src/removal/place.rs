@@ -184,7 +184,8 @@ impl Place {
         // A pod that the drain skips is still lost with the instance, unless it is there only for the Node's sake.
         let serves_node = |owner: &ObjectRef| matches!(owner.kind.as_str(), "DaemonSet" | "Node");
         let has_pods_to_disturb = preview.pods.iter().any(|pod| {
-            pod.action() != PodAction::Skip || !pod.owner.as_ref().is_some_and(serves_node)
+            !matches!(pod.action(), PodAction::Skip | PodAction::StopLast)
+                || !pod.owner.as_ref().is_some_and(serves_node)
         });
         let has_failed = node_fails_in(preview) == Some(Duration::ZERO);
         let is_doomed = has_failed || !preview.interruption.is_empty();

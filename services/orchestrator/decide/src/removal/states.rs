@@ -7,7 +7,7 @@ use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, Why};
 use offramp_kinds::time;
 
 use super::instance::{self, InstanceEnd};
-use super::{Removal, exclusions, gate, place, requests, stored, terms, timeline};
+use super::{Removal, exclusions, gate, place, requests, stored, targets, terms, timeline};
 use crate::status_fields::extend_capped;
 
 impl Removal {
@@ -149,6 +149,9 @@ impl Removal {
             status.begin(Step::Drain, now);
             self.watchdog.allow_another_try();
             self.enter(State::Checking);
+        }
+        if targets::end_if_due(&self.facts, &mut self.status, self.blockers.listed()) {
+            self.blockers.clear();
         }
         self.fall_back_if_due();
     }

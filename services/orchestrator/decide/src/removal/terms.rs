@@ -6,10 +6,10 @@ use offramp::Blocker;
 use offramp::drain::v1::{DrainOptions, DrainSettings, SurgeMode};
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::is_true;
-use offramp_kinds::marks::{self, surge};
+use offramp_kinds::marks::{self, surge, withdrawal};
 use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 
-use super::View;
+use super::{View, targets};
 use crate::node_drain::Terms;
 
 type Setting<T> = Result<Option<T>, Box<Blocker>>;
@@ -28,12 +28,17 @@ pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
             .unwrap_or(SurgeMode::Never)
             .into(),
         surge_timeout: usable(of_cluster(view, surge::TIMEOUT)),
+        withdraw_wait: of_cluster(view, withdrawal::WAIT)
+            .ok()
+            .flatten()
+            .map(Into::into),
         ..capi::drain_options()
     };
     let settings = DrainSettings {
         drain_timeout: timeout(Machine::drain_timeout),
         volume_timeout: timeout(Machine::volume_timeout),
         load_balancer_wait: usable(of_cluster(view, marks::LOAD_BALANCER_WAIT)),
+        postpone_stop_last: targets::is_ahead(view, status),
     };
     Terms {
         options,
@@ -43,6 +48,12 @@ pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
     }
 }
 
+pub(super) fn target_wait(view: &View) -> Option<Duration> {
+    of_cluster(view, marks::WAIT_FOR_TARGETS)
+        .ok()?
+        .filter(|it| !it.is_zero())
+}
+
 /// Whether a timeout or a hard deadline is set.
 pub(super) fn have_time_limit(view: &View) -> bool {
     let has_timeout = |it: &Machine| it.drain_timeout().or(it.volume_timeout()).is_some();
@@ -50,7 +61,13 @@ pub(super) fn have_time_limit(view: &View) -> bool {
 }
 
 pub(super) fn ignored(view: &View) -> impl Iterator<Item = Blocker> {
-    let waits = [marks::LOAD_BALANCER_WAIT, surge::TIMEOUT].map(|it| of_cluster(view, it).err());
+    let waits = [
+        marks::LOAD_BALANCER_WAIT,
+        marks::WAIT_FOR_TARGETS,
+        surge::TIMEOUT,
+        withdrawal::WAIT,
+    ];
+    let waits = waits.map(|it| of_cluster(view, it).err());
     ignored_remedies(view).chain(waits.into_iter().flatten().map(|it| *it))
 }
 

@@ -5,7 +5,7 @@ use offramp_kinds::capi;
 use offramp_kinds::records::{Handover, Outcome, Reason, RemovalStatus, State, Step};
 use offramp_kinds::time;
 
-use super::{Facts, gate};
+use super::{Facts, gate, targets};
 
 /// Moves the removal to the state of drain's `stage`. Once the Node is drained, returns the handover instead.
 pub(super) fn follow_drain(
@@ -25,6 +25,11 @@ pub(super) fn follow_drain(
         DrainStage::WaitingForLoadBalancers => {
             end_volume_wait(facts, status, progress);
             (Step::LoadBalancerWait, State::LoadBalancerWait)
+        }
+        DrainStage::Drained if targets::is_ahead(&facts.view, status) => {
+            end_volume_wait(facts, status, progress);
+            targets::begin(facts, status);
+            return None;
         }
         DrainStage::Drained => {
             end_volume_wait(facts, status, progress);

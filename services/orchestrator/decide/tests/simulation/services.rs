@@ -122,6 +122,7 @@ impl Simulation {
                 Call::Drain(DrainCall::CheckMovedPods(_)) => {
                     Event::DrainAnswered(Answer::MovedPodsChecked(Err(failure)))
                 }
+                Call::ListTargets(_) => Event::TargetsListed(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
             }]
         };
@@ -155,6 +156,7 @@ impl Simulation {
                 let gives_up = self.time >= running.last_view + LONGEST_OUTAGE;
                 self.report(running, is_due || gives_up)
             }
+            Call::ListTargets(_) => panic!("nothing waits for targets here"),
             _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
             Call::Preview(request) => vec![Event::PreviewAnswered(
                 self.find_node(&request.target).map(|()| self.preview()),

@@ -1,7 +1,7 @@
 //! The requests to the API server that a move depends on.
 
 use k8s_openapi::api::admissionregistration::v1::RuleWithOperations;
-use offramp_disruption::Labels;
+use offramp_disruption::{Labels, webhook};
 use serde::Serialize;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -117,25 +117,12 @@ impl Request {
     }
 
     pub(super) fn is_covered_by(self, rule: &RuleWithOperations) -> bool {
-        let (operation, group, resource, subresource) = self.parts();
-        let is = |pattern: &str, wanted: &str| pattern == "*" || pattern == wanted;
-        let lists = |patterns: &Option<Vec<String>>, wanted| {
-            patterns.iter().flatten().any(|it| is(it, wanted))
-        };
-        let names_resource = rule.resources.iter().flatten().any(|pattern| {
-            let (first, second) = pattern.split_once('/').unwrap_or((pattern, ""));
-            is(first, resource) && is(second, subresource)
-        });
         let other_scope = if self.is_namespaced() {
             "Cluster"
         } else {
             "Namespaced"
         };
-        names_resource
-            && rule.scope.as_deref() != Some(other_scope)
-            && lists(&rule.api_groups, group)
-            && lists(&rule.api_versions, "v1")
-            && lists(&rule.operations, operation)
+        webhook::covers(rule, self.parts()) && rule.scope.as_deref() != Some(other_scope)
     }
 }
 

@@ -8,7 +8,8 @@ use offramp_kinds::time;
 
 use super::model::Cluster;
 use crate::decide::{
-    Decision, Memory, PatchOutcome, PodPatch, PodRemoval, Reply, ReplyKind, decide,
+    Decision, Memory, PatchOutcome, PodPatch, PodRemoval, Reply, ReplyKind, WithdrawalOutcome,
+    decide,
 };
 use crate::explain::Explainer;
 use crate::read::{Observation, Peers};
@@ -22,6 +23,8 @@ pub(super) struct Driver {
     pub memory: Memory,
     pub removals: Vec<PodRemoval>,
     pub patches: Vec<PodPatch>,
+    /// Withdrawals whose slot is taken, and whose patch is still to come.
+    pub half_done: Vec<PodRemoval>,
     pub last: Decision,
     /// What the API server says to every patch, if it is not yes.
     pub patch_refusal: Option<&'static str>,
@@ -38,6 +41,7 @@ impl Driver {
             memory: Memory::starting(cluster.now),
             removals: Vec::new(),
             patches: Vec::new(),
+            half_done: Vec::new(),
             last: Decision::default(),
             patch_refusal: None,
         }
@@ -49,6 +53,7 @@ impl Driver {
 
     /// Another call takes over from the checkpoint.
     pub(super) fn restart(&mut self, cluster: &Cluster) {
+        self.half_done.clear();
         self.memory = Memory::resume(Some(self.memory.checkpoint()), cluster.now).unwrap();
     }
 
@@ -64,6 +69,9 @@ impl Driver {
 
     pub(super) fn decide_on(&mut self, observed: &Observation, cluster: &Cluster) {
         self.memory.evicting_time = time::elapsed(self.memory.start, cluster.now);
+        self.memory
+            .withdrawals
+            .saw_pods(&observed.pods, cluster.now);
         self.last = decide(observed, &self.policy, &self.memory, cluster.now);
         self.memory
             .surges
@@ -78,8 +86,8 @@ impl Driver {
         }
     }
 
-    /// Applies the pending writes to the model, and records their replies. Returns the removals that took a serving
-    /// pod away.
+    /// Applies the pending writes to the model, and records their replies. Returns the evictions and deletions that
+    /// took a serving pod away. A withdrawal takes two deliveries.
     pub(super) fn deliver(
         &mut self,
         cluster: &mut Cluster,
@@ -97,7 +105,42 @@ impl Driver {
                 .answered(&patch.pod, lost.unwrap_or(outcome), cluster.now);
         }
         let mut costly = Vec::new();
+        for removal in std::mem::take(&mut self.half_done) {
+            let outcome =
+                match cluster.withdraw(&removal.pod, &removal.withdrawal.as_ref().unwrap().mark) {
+                    _ if are_replies_lost => PatchOutcome::Failed("no answer".into()),
+                    true => PatchOutcome::Applied,
+                    false => PatchOutcome::Stale,
+                };
+            self.memory.withdrawal_answered(
+                &removal,
+                WithdrawalOutcome::Patched(outcome),
+                cluster.now,
+            );
+        }
         for removal in std::mem::take(&mut self.removals) {
+            let denial = cluster
+                .denies_evictions
+                .then(|| Reply::new(ReplyKind::Denied, "frozen"));
+            if let Some(withdrawal) = &removal.withdrawal {
+                let outcome = match denial {
+                    Some(denial) => WithdrawalOutcome::EvictionRefused(denial),
+                    None if withdrawal.budget.is_some() && !cluster.take_slot(&removal.pod) => {
+                        WithdrawalOutcome::NoSlot
+                    }
+                    None => {
+                        self.half_done.push(removal);
+                        continue;
+                    }
+                };
+                self.memory
+                    .withdrawal_answered(&removal, outcome, cluster.now);
+                continue;
+            }
+            if denial.is_some() {
+                self.memory.answered(&removal, denial, cluster.now);
+                continue;
+            }
             let before = cluster.serving();
             let is_accepted = if removal.method == RemovalMethod::Evicted {
                 cluster.evict(&removal.pod)
@@ -123,7 +166,7 @@ impl Driver {
     pub(super) fn run(&mut self, cluster: &mut Cluster, seconds: u64) -> u64 {
         for second in 0..seconds {
             // A write wakes the loop at once, and a controller acts at once too.
-            for _ in 0..3 {
+            for _ in 0..4 {
                 self.decide(cluster);
                 self.deliver(cluster, false);
                 cluster.pass(0);

@@ -3,6 +3,7 @@
 mod driver;
 mod model;
 mod properties;
+mod withdrawal;
 
 use std::sync::Arc;
 use std::time::Duration;

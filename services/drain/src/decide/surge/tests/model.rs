@@ -1,5 +1,5 @@
 //! A small cluster to test surge against: one Deployment with its ReplicaSets, a budget, a quota and kubelets.
-//! The budget may cover a StatefulSet too, and a DaemonSet may adopt orphans.
+//! The budget may cover a StatefulSet too, a Service may select the Deployment's pods, and a DaemonSet may adopt orphans.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,17 +9,19 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{OwnerReference, Time};
 use kube::ResourceExt;
-use offramp_disruption::{budget::Budget, pod};
+use offramp_disruption::{budget::Budget, pod, withdrawal::Route};
 use offramp_kinds::marks::surge;
+use offramp_kinds::marks::withdrawal::{Withdrawn, is_withdrawn};
 use offramp_kinds::{creation_time, deletion_time, is_deleting, time};
 use serde_json::{Value, from_value, json};
 
-use crate::act::merge_patch;
+use crate::act::{allowed_after_slot, merge_patch, withdrawing_patch};
 use crate::decide::{PodChange, PodPatch};
 use crate::read::{Details, Observation};
 
 pub(super) const QUOTA_MESSAGE: &str = "exceeded quota";
 const POD_START_TIME: Duration = Duration::from_secs(6);
+const SLOT_LIFE: Duration = Duration::from_secs(120);
 const POD_STOP_TIME: Duration = Duration::from_secs(4);
 
 #[derive(Clone, Copy, Debug)]
@@ -46,7 +48,18 @@ pub(super) struct Cluster {
     pub adoptions: usize,
     /// An isolation makes the Deployment only an owner, as an earlier release did.
     pub leaves_no_controller: bool,
+    pub has_service: bool,
+    /// A withdrawal takes no slot in the budget.
+    pub takes_no_slot: bool,
+    /// An admission policy denies every eviction.
+    pub denies_evictions: bool,
+    /// By name: when each pod left its Service.
+    pub withdrawn_at: BTreeMap<String, Timestamp>,
     pub pods: Vec<Arc<Pod>>,
+    /// The budget's `disruptedPods`.
+    pub slots: BTreeMap<String, Timestamp>,
+    /// Pods that the budget still counts as healthy, because they left it with no slot and nothing has changed since.
+    miscounted: usize,
     stateful_replicas: usize,
     /// The size of each revision's ReplicaSet. A revision is also its hash.
     sizes: Vec<usize>,
@@ -70,12 +83,16 @@ pub(super) fn merge(base: &mut Value, changes: &Value) {
 }
 
 pub(super) fn is_serving(pod: &Pod) -> bool {
-    pod::is_ready(pod) && !is_deleting(pod)
+    pod::is_ready(pod) && !is_deleting(pod) && !is_withdrawn(pod)
 }
 
 /// Whether it is one of the Deployment's.
 pub(super) fn is_web(pod: &Pod) -> bool {
-    pod.labels()["app"] == "web"
+    pod.name_any().starts_with("web")
+}
+
+fn is_in_budget(pod: &Pod) -> bool {
+    pod.labels().contains_key("app")
 }
 
 fn controller(kind: &str, name: &str, uid: &str) -> OwnerReference {
@@ -100,7 +117,13 @@ impl Cluster {
             has_adopter: false,
             adoptions: 0,
             leaves_no_controller: false,
+            has_service: false,
+            takes_no_slot: false,
+            denies_evictions: false,
+            withdrawn_at: BTreeMap::new(),
             pods: Vec::new(),
+            slots: BTreeMap::new(),
+            miscounted: 0,
             stateful_replicas: 0,
             sizes: vec![nodes.len()],
             is_creation_failing: false,
@@ -137,6 +160,13 @@ impl Cluster {
         staying.filter(|pod| surge::is_isolated(pod)).count()
     }
 
+    pub(super) fn withdrawn(&self) -> usize {
+        self.pods
+            .iter()
+            .filter(|pod| !is_deleting(&***pod) && is_withdrawn(pod))
+            .count()
+    }
+
     /// How many healthy pods the budget's author means to keep.
     pub(super) fn promised(&self) -> usize {
         self.desired_of(self.replicas + self.stateful_replicas)
@@ -160,6 +190,14 @@ impl Cluster {
         let now = self.now;
         self.pods
             .retain(|pod| deletion_time(&**pod).is_none_or(|end| now < end));
+        self.miscounted = 0;
+        self.slots.retain(|name, since| {
+            let is_selected = self
+                .pods
+                .iter()
+                .any(|it| it.name_any() == *name && is_in_budget(it));
+            is_selected && time::elapsed(*since, now) < SLOT_LIFE
+        });
         for pod in self.pods.clone().iter().filter(|pod| !pod::is_ready(pod)) {
             let has_started = time::elapsed(creation_time(&**pod).unwrap(), now) >= POD_START_TIME;
             if has_started && (self.has_room || !pod::node(pod).is_empty()) {
@@ -298,7 +336,9 @@ impl Cluster {
         else {
             return true;
         };
-        let is_allowed = !pod::is_ready(&pod) || self.budget_now().is_none_or(|it| it.allowed > 0);
+        let is_allowed = !pod::is_ready(&pod)
+            || !is_in_budget(&pod)
+            || self.budget_now().is_none_or(|it| it.allowed > 0);
         if is_allowed {
             self.delete(&pod);
         }
@@ -308,20 +348,45 @@ impl Cluster {
     /// Applies the patch that drain would send. False if the pod has changed.
     pub(super) fn patch(&mut self, patch: &PodPatch) -> bool {
         let owner = match &patch.change {
-            PodChange::Isolate(_) => controller("Deployment", "web", "web"),
+            PodChange::Isolate(_) | PodChange::PutBack(_) => controller("Deployment", "web", "web"),
             PodChange::Undo { hash, .. } => replica_set(hash),
         };
         let mut body = merge_patch(patch, &owner);
         if self.leaves_no_controller && patch.isolates() {
             body["metadata"]["ownerReferences"][0]["controller"] = Value::Null;
         }
+        self.apply(&patch.pod, &body)
+    }
+
+    /// False if the budget has none for the pod.
+    pub(super) fn take_slot(&mut self, pod: &Pod) -> bool {
+        let has_slot = self
+            .budget_now()
+            .is_some_and(|it| allowed_after_slot(&it, pod).is_some());
+        if has_slot && !self.takes_no_slot {
+            self.slots.insert(pod.name_any(), self.now);
+        }
+        has_slot
+    }
+
+    /// False if the pod has changed.
+    pub(super) fn withdraw(&mut self, pod: &Pod, mark: &Withdrawn) -> bool {
+        let applies = self.apply(pod, &withdrawing_patch(pod, mark));
+        if applies {
+            self.withdrawn_at.insert(pod.name_any(), self.now);
+            self.miscounted += usize::from(!self.slots.contains_key(&pod.name_any()));
+        }
+        applies
+    }
+
+    fn apply(&mut self, pod: &Pod, body: &Value) -> bool {
         let is_that_version = |pod: &Arc<Pod>| {
             json!(pod.uid()) == body["metadata"]["uid"]
                 && json!(pod.resource_version()) == body["metadata"]["resourceVersion"]
         };
         let applies = self.pods.iter().any(is_that_version);
         if applies {
-            self.change(&patch.pod, &body);
+            self.change(pod, body);
         }
         applies
     }
@@ -340,13 +405,21 @@ impl Cluster {
         });
         merge(&mut deployment, &self.changes);
         let key = |name: &str| ("shop".to_owned(), name.to_owned());
+        let service = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": {"selector": {"app": "web"}}});
+        let route = Route::of(&from_value(service).unwrap()).filter(|_| self.has_service);
+        let pods_where = |test: fn(&Pod) -> bool| {
+            Vec::from_iter(self.pods.iter().filter(|it| test(it)).cloned())
+        };
         let details = Details {
+            routes: [("shop".to_owned(), Ok(route.into_iter().collect()))].into(),
+            label_rules: [("shop".to_owned(), Ok(Arc::default()))].into(),
+            isolated: [(key("web"), pods_where(surge::is_isolated))].into(),
             deployments: [(
                 key("web"),
                 Ok(Some(Arc::new(from_value(deployment).unwrap()))),
             )]
             .into(),
-            pods: [(key("web"), Ok(self.pods.clone()))].into(),
+            pods: [(key("web"), Ok(pods_where(is_in_budget)))].into(),
             hash_selectors: [("shop".to_owned(), Ok(Vec::new()))].into(),
             access_modes: BTreeMap::from_iter(
                 self.claim
@@ -373,13 +446,17 @@ impl Cluster {
 
     /// As the disruption controller counts. Under `maxUnavailable` it expects the replicas of its pods' controllers.
     fn budget_now(&self) -> Option<Budget> {
+        let selected = || self.pods.iter().filter(|pod| is_in_budget(pod));
+        let counted =
+            selected().filter(|pod| is_serving(pod) && !self.slots.contains_key(&pod.name_any()));
+        let healthy = counted.count() + self.miscounted;
         let replicas_of = |kinds: &[&str], replicas: usize| {
-            let mut controllers = self.pods.iter().filter_map(|pod| pod::controller(pod));
+            let mut controllers = selected().filter_map(|pod| pod::controller(pod));
             usize::from(controllers.any(|it| kinds.contains(&it.kind.as_str()))) * replicas
         };
         let expected = match self.budget {
             BudgetSpec::None => return None,
-            BudgetSpec::MinAvailable(_) => self.pods.len(),
+            BudgetSpec::MinAvailable(_) => selected().count(),
             BudgetSpec::MaxUnavailable(_) => {
                 replicas_of(&["ReplicaSet", "Deployment"], self.replicas)
                     + replicas_of(&["StatefulSet"], self.stateful_replicas)
@@ -389,12 +466,15 @@ impl Cluster {
         let allowed = if expected == 0 {
             0
         } else {
-            self.healthy().saturating_sub(desired)
+            healthy.saturating_sub(desired)
         };
         let status = json!({
-            "disruptionsAllowed": allowed, "currentHealthy": self.healthy(), "desiredHealthy": desired, "expectedPods": expected,
+            "disruptionsAllowed": allowed, "currentHealthy": healthy, "desiredHealthy": desired, "expectedPods": expected,
+            "disruptedPods": self.slots,
         });
-        let budget = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": {"selector": {}}, "status": status});
+        let spec =
+            json!({"selector": {"matchExpressions": [{"key": "app", "operator": "Exists"}]}});
+        let budget = json!({"metadata": {"namespace": "shop", "name": "web"}, "spec": spec, "status": status});
         Budget::new(&from_value(budget).unwrap())
     }
 }

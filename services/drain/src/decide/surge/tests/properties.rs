@@ -1,9 +1,13 @@
 //! What must hold for two drains of one Deployment, whatever goes wrong between their steps.
 //!
-//! Its budget may cover a StatefulSet too, somebody else evicts pods, and a DaemonSet may adopt any orphan.
+//! Its budget may cover a StatefulSet too, a Service may select its pods, somebody else evicts pods, and a DaemonSet may
+//! adopt any orphan.
 
+use kube::ResourceExt;
 use offramp::drain::v1::{RemovalMethod, SurgeMode};
 use offramp_kinds::marks::surge;
+use offramp_kinds::marks::withdrawal::{DEFAULT_WAIT, is_withdrawn};
+use offramp_kinds::time;
 use proptest::prelude::*;
 use proptest::sample::select;
 use proptest::strategy::ValueTree;
@@ -27,6 +31,7 @@ struct Setup {
     /// Where the StatefulSet's pods are.
     stateful_nodes: Vec<&'static str>,
     has_adopter: bool,
+    has_service: bool,
     budget: BudgetSpec,
     mode: SurgeMode,
     kind: Kind,
@@ -57,7 +62,7 @@ prop_compose! {
     fn any_setup()(
         nodes in prop::collection::vec(select(&["a", "a", "b", "spare"][..]), 1..7),
         stateful_nodes in prop_oneof![Just(Vec::new()), prop::collection::vec(select(&["a", "b", "spare"][..]), 1..4)],
-        has_adopter in any::<bool>(),
+        has_adopter in any::<bool>(), has_service in prop::bool::weighted(0.7),
         budget in 0..5usize, slack in 0..3usize,
         mode in select(&[SurgeMode::Never, SurgeMode::WhenBlocked, SurgeMode::Always, SurgeMode::Always][..]),
         kind in prop_oneof![6 => Just(Kind::Eligible), 1 => select(&[Kind::Recreate, Kind::NoMaxSurge, Kind::OwnVolume][..])],
@@ -68,7 +73,7 @@ prop_compose! {
             1 | 2 => BudgetSpec::MaxUnavailable(slack),
             _ => BudgetSpec::MinAvailable((nodes.len() + stateful_nodes.len()).saturating_sub(slack)),
         };
-        Setup { nodes, stateful_nodes, has_adopter, budget, mode, kind, max_surge, min_ready_seconds }
+        Setup { nodes, stateful_nodes, has_adopter, has_service, budget, mode, kind, max_surge, min_ready_seconds }
     }
 }
 
@@ -116,6 +121,7 @@ impl Run {
         let mut cluster = Cluster::new(&setup.nodes, setup.budget, claim);
         cluster.add_stateful_set(&setup.stateful_nodes);
         cluster.has_adopter = setup.has_adopter;
+        cluster.has_service = setup.has_service;
         let strategy = match setup.kind {
             Kind::Recreate => json!({"type": "Recreate"}),
             Kind::NoMaxSurge => json!({"rollingUpdate": {"maxSurge": 0}}),
@@ -148,7 +154,9 @@ impl Run {
             Step::Pass(seconds) => {
                 // The API server gives up on a write after half a minute.
                 if seconds > 30 {
-                    (0..2).for_each(|drain| self.deliver(drain, true));
+                    [0, 0, 1, 1]
+                        .into_iter()
+                        .for_each(|drain| self.deliver(drain, true));
                 }
                 self.cluster.pass(seconds);
                 self.is_undoing = false;
@@ -194,12 +202,31 @@ impl Run {
     fn deliver(&mut self, drain: usize, are_replies_lost: bool) {
         let is_giving_up = self.drivers[drain].policy.only_ends_surges;
         let healthy_before = self.cluster.healthy();
+        let (now, withdrawn_at) = (self.cluster.now, &self.cluster.withdrawn_at);
+        for removal in self.drivers[drain]
+            .removals
+            .iter()
+            .filter(|it| is_withdrawn(&it.pod))
+        {
+            let waited = time::elapsed(withdrawn_at[&removal.pod.name_any()], now);
+            assert!(waited >= DEFAULT_WAIT, "the wait is cut short");
+        }
         for removal in self.drivers[drain].deliver(&mut self.cluster, are_replies_lost) {
             assert_eq!(removal.method, RemovalMethod::Evicted);
             let may_fail = self.was_cramped
                 || self.was_disturbed
                 || self.had_rival
                 || self.setup.kind != Kind::Eligible;
+            let is_promised =
+                self.setup.has_service && self.setup.mode == SurgeMode::Always && !may_fail;
+            let is_reported = removal
+                .traffic
+                .as_ref()
+                .is_some_and(|it| it.why.contains("no answer"));
+            assert!(
+                !is_promised || is_reported,
+                "a pod is evicted while in its Service"
+            );
             // A drain that is given up in mid-rollout evicts the pods that the rollout would have taken.
             if removal.why_no_surge.is_some() || (is_giving_up && self.was_disturbed) {
                 assert!(may_fail, "{:?}", removal.why_no_surge);
@@ -230,7 +257,7 @@ impl Run {
         // Two drains that decide at the same moment cannot see each other's pods.
         let drains = if setup.nodes.contains(&"b") { 2 } else { 1 };
         assert!(
-            cluster.isolated() <= drains * setup.max_surge,
+            cluster.isolated() - cluster.withdrawn() <= drains * setup.max_surge,
             "too many extra pods"
         );
     }
@@ -255,7 +282,7 @@ impl Run {
 
 proptest! {
     #![proptest_config(ProptestConfig {
-        cases: 400, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
+        cases: 800, rng_seed: RngSeed::Fixed(7), failure_persistence: None, ..ProptestConfig::default()
     })]
 
     #[test]
@@ -275,6 +302,7 @@ proptest! {
         run.go_on_calmly();
         let named: usize = run.drivers.iter().map(|driver| driver.last.stranded.len()).sum();
         prop_assert_eq!(run.cluster.isolated(), named, "a pod is left isolated, and is not named");
+        prop_assert_eq!(run.cluster.withdrawn(), 0, "a pod is left withdrawn");
         // Another pod may have taken the slot that the replacement opened, and then found no room to start.
         let may_lack_slot = run.was_cramped && (run.had_rival || !run.setup.stateful_nodes.is_empty());
         prop_assert!(named == 0 || run.was_disturbed || may_lack_slot);
@@ -283,11 +311,21 @@ proptest! {
 
 /// The properties are worth only what the model can show.
 #[test]
-fn the_properties_catch_an_isolation_that_leaves_no_controller() {
-    for (has_adopter, fault) in [
-        (false, "a budget is exceeded"),
-        (true, "another controller has adopted a pod"),
-    ] {
+fn the_properties_catch_an_isolation_that_leaves_no_controller_and_a_withdrawal_that_takes_no_slot()
+{
+    type Flaw = fn(&mut Cluster);
+    let flaws: [(Flaw, &str); 3] = [
+        (
+            |it| (it.leaves_no_controller, it.has_adopter) = (true, false),
+            "a budget is exceeded",
+        ),
+        (
+            |it| (it.leaves_no_controller, it.has_adopter) = (true, true),
+            "another controller has adopted a pod",
+        ),
+        (|it| it.takes_no_slot = true, "a budget is exceeded"),
+    ];
+    for (flaw, fault) in flaws {
         let mut runner = TestRunner::deterministic();
         let is_caught = (0..5000).any(|_| {
             let (setup, steps) = (any_setup(), any_steps())
@@ -295,11 +333,8 @@ fn the_properties_catch_an_isolation_that_leaves_no_controller() {
                 .unwrap()
                 .current();
             let outcome = std::panic::catch_unwind(move || {
-                let mut run = Run::new(Setup {
-                    has_adopter,
-                    ..setup
-                });
-                run.cluster.leaves_no_controller = true;
+                let mut run = Run::new(setup);
+                flaw(&mut run.cluster);
                 steps.into_iter().for_each(|step| run.take(step));
             });
             outcome.is_err_and(|panic| panic.downcast_ref::<&str>() == Some(&fault))

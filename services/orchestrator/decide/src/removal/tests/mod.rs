@@ -19,6 +19,7 @@ use crate::node_drain::{Answer, DrainCall};
 mod losses;
 mod outlook;
 mod restrictions;
+mod targets;
 
 fn at(seconds: i64) -> Timestamp {
     Timestamp::from_second(1_000_000 + seconds).unwrap()

@@ -243,6 +243,7 @@ impl Pool {
                 ..Default::default()
             })),
             Call::Drain(DrainCall::EndSurges(_)) => panic!("nothing surges here"),
+            Call::ListTargets(_) => panic!("nothing waits for targets here"),
         }
     }
 }

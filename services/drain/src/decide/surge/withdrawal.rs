@@ -1,0 +1,248 @@
+//! The last step of a surge: the pod leaves its Services, and is evicted once the proxies have had time to notice.
+//!
+//! A withdrawn pod has left its budget too, so nothing guards its eviction. The withdrawal therefore stands in for the
+//! eviction: it is decided on when the eviction would be, and takes the pod's slot in the budget. From then on the pod
+//! counts as stopping.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
+use offramp::ObjectRef;
+use offramp::drain::v1;
+use offramp_disruption::budget::Budget;
+use offramp_disruption::withdrawal::{Container, Exposed};
+use offramp_disruption::{Labels, pod};
+use offramp_kinds::marks::withdrawal::{self, Withdrawn};
+use offramp_kinds::marks::{self, surge};
+use offramp_kinds::{is_deleting, time};
+
+use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot, not_yet};
+use crate::decide::{PodRemoval, Situation};
+use crate::read::Wanted;
+
+/// Whoever gives a drain up is waiting for it to end, so a longer wait is cut to this.
+const LONGEST_WAIT_WHEN_ENDING: Duration = withdrawal::DEFAULT_WAIT;
+/// A mark has the time of the decision, and its patch may have waited in a webhook since. So the wait runs from when a
+/// call first sees the pod withdrawn, unless the mark is older than this.
+const LONGEST_PATCH: Duration = Duration::from_secs(60);
+
+/// What is sent in place of an eviction.
+#[derive(Clone, Debug)]
+pub(crate) struct Withdrawal {
+    pub mark: Withdrawn,
+    /// The budget in which to take a slot first.
+    pub budget: Option<ObjectRef>,
+}
+
+/// What is to be done about a pod's traffic, and what people are told of it.
+pub(crate) struct TrafficPlan {
+    pub withdrawal: Option<Withdrawal>,
+    pub report: v1::Withdrawal,
+}
+
+impl Situation<'_> {
+    /// Turns the eviction of an isolated pod into its withdrawal, or notes why not. `objection` is the caller's reason
+    /// against one.
+    pub(in crate::decide) fn withdraw_first(
+        &self,
+        mut removal: PodRemoval,
+        objection: Option<&str>,
+    ) -> Result<PodRemoval, SurgeWait> {
+        let pod = &*removal.pod;
+        let is_in_earnest =
+            !removal.is_signal && !removal.is_forced() && !self.is_being_removed(pod);
+        if !is_in_earnest
+            || !surge::is_isolated(pod)
+            || withdrawal::is_withdrawn(pod)
+            || is_deleting(pod)
+        {
+            return Ok(removal);
+        }
+        // A pod whose slot is taken can be evicted only once it has left the budget.
+        let objection = objection.filter(|_| self.budget_with_slot(pod).is_none());
+        let plan = self
+            .plan_traffic(pod, objection)
+            .ok_or(SurgeWait::Reading(None))?;
+        if plan.withdrawal.is_some() && self.memory.withdrawals.awaits_watch(pod, self.now) {
+            return Err(SurgeWait::Patching);
+        }
+        (removal.withdrawal, removal.traffic) = (plan.withdrawal, Some(plan.report));
+        Ok(removal)
+    }
+
+    /// None while a read is under way. One that fails holds up no eviction.
+    pub(crate) fn plan_traffic(&self, pod: &Pod, objection: Option<&str>) -> Option<TrafficPlan> {
+        let left_in = |why: &str, remedy: Option<String>| TrafficPlan {
+            withdrawal: None,
+            report: v1::Withdrawal {
+                withdrawn: false,
+                why: why.to_owned(),
+                requests_may_fail: remedy.is_some(),
+                remedy: remedy.unwrap_or_default(),
+            },
+        };
+        if !pod::is_ready(pod) || self.is_node_lost() {
+            return Some(left_in("it is not serving", None));
+        }
+        let routes = match (
+            self.observed.details.routes.get(pod::namespace(pod)),
+            objection,
+        ) {
+            (Some(Ok(routes)), _) => routes,
+            (Some(Err(failure)), _) => return Some(left_in(&failure.message, Some(String::new()))),
+            (None, _) => return objection.map(|why| left_in(why, Some(String::new()))),
+        };
+        let exposed = match Exposed::find(pod.labels(), &self.containers_of(pod), routes) {
+            Ok(exposed) => exposed,
+            Err(why) => return Some(left_in(why, None)),
+        };
+        let (wait, ignored) = self.withdraw_wait(pod);
+        let labels = match objection {
+            Some(why) => Err(why.to_owned()),
+            None => self.labels_to_remove(pod, &exposed, wait)?,
+        };
+        Some(match labels {
+            Ok(labels) => TrafficPlan {
+                withdrawal: Some(Withdrawal {
+                    mark: Withdrawn {
+                        labels,
+                        time: self.now,
+                    },
+                    budget: self.budgets_of(pod).next().map(|it| it.object.clone()),
+                }),
+                report: v1::Withdrawal {
+                    why: ignored.unwrap_or_default(),
+                    ..v1::Withdrawal::default()
+                },
+            },
+            Err(why) => {
+                let remedy = exposed.remedy(pod::workload(pod).as_ref(), pod::grace_period(pod));
+                left_in(&why, Some(self.policy.reader().offer(&[remedy])))
+            }
+        })
+    }
+
+    fn labels_to_remove(
+        &self,
+        pod: &Pod,
+        exposed: &Exposed,
+        wait: Duration,
+    ) -> Option<Result<Labels, String>> {
+        if let Some(why) = exposed
+            .check(wait)
+            .err()
+            .or(self.memory.withdrawals.why_not_again(pod))
+        {
+            return Some(Err(why));
+        }
+        let namespace = pod::namespace(pod);
+        let budgets = self.observed.budgets.iter();
+        let budgets = Vec::from_iter(budgets.filter(|it| it.object.namespace == namespace));
+        Some(match self.observed.details.label_rules.get(namespace)? {
+            Ok(rules) => exposed.labels_to_remove(&budgets, rules),
+            Err(failure) => Err(failure.message.clone()),
+        })
+    }
+
+    /// A view keeps no containers of pods, so these are the template's.
+    fn containers_of(&self, pod: &Pod) -> Vec<Container> {
+        let spec = self
+            .deployment_of(pod)
+            .ok()
+            .and_then(|it| it.spec.as_ref()?.template.spec.as_ref());
+        spec.iter()
+            .flat_map(|it| &it.containers)
+            .map(Container::from)
+            .collect()
+    }
+
+    /// With what is wrong with the Deployment's annotation, if that is ignored.
+    fn withdraw_wait(&self, pod: &Pod) -> (Duration, Option<String>) {
+        let (usual, deployment) = (
+            self.policy.surge.withdraw_wait,
+            self.deployment_of(pod).ok(),
+        );
+        match deployment.map_or(Ok(None), |it| marks::duration(&**it, withdrawal::WAIT)) {
+            Ok(own) => (own.unwrap_or(usual), None),
+            Err(invalid) => (
+                usual,
+                Some(format!(
+                    "its Deployment's annotation is ignored: {}",
+                    invalid.message
+                )),
+            ),
+        }
+    }
+
+    fn budgets_of(&self, pod: &Pod) -> impl Iterator<Item = &Budget> {
+        self.observed.budgets.iter().filter(|it| it.selects(pod))
+    }
+
+    pub(super) fn budget_with_slot(&self, pod: &Pod) -> Option<&Budget> {
+        let mut budgets = self.budgets_of(pod);
+        budgets
+            .next()
+            .filter(|it| it.has_slot_for(pod) && budgets.next().is_none())
+    }
+
+    /// A drain may have been stopped between taking a pod's slot and withdrawing it. Its budget then holds it no longer.
+    pub(in crate::decide) fn may_use_own_slot(&self, pod: &Pod) -> bool {
+        surge::is_isolated(pod)
+            && self.budget_with_slot(pod).is_some()
+            && self
+                .plan_traffic(pod, None)
+                .is_some_and(|it| it.withdrawal.is_some())
+    }
+
+    /// For a withdrawn pod. If it cannot be evicted after all, it gets its labels back and is again only isolated.
+    pub(super) fn continue_withdrawal(
+        &self,
+        pod: &Arc<Pod>,
+        mark: Withdrawn,
+        may_evict: bool,
+    ) -> Result<SurgeStep, Hindrance> {
+        if !may_evict || self.has_eviction_failed(pod) {
+            if let Some(refusal) = self.memory.surges.refusal_to_undo(pod) {
+                return cannot(refusal);
+            }
+            return Ok(SurgeStep::Patch(PodPatch {
+                pod: pod.clone(),
+                deployment: self.deployment_of(pod)?.clone(),
+                change: PodChange::PutBack(mark.labels),
+            }));
+        }
+        if let Err(reading @ Hindrance::NotYet(SurgeWait::Reading(None))) = self.deployment_of(pod)
+        {
+            return Err(reading);
+        }
+        let (wait, _) = self.withdraw_wait(pod);
+        let wait = if self.gives_up() {
+            wait.min(LONGEST_WAIT_WHEN_ENDING)
+        } else {
+            wait
+        };
+        let first_seen = self.memory.withdrawals.first_seen(pod).unwrap_or(self.now);
+        let since = first_seen.min(time::later(mark.time, LONGEST_PATCH));
+        let end = time::later(since, wait);
+        let may_get_requests =
+            pod::is_ready(pod) && !self.is_node_lost() && !self.is_being_removed(pod);
+        if may_get_requests && self.now < end {
+            return not_yet(SurgeWait::Withdrawn { since, end });
+        }
+        Ok(SurgeStep::Usual(Remark::Replaced))
+    }
+
+    /// The policies take lists of the whole cluster, so they are read only for a pod that needs a withdrawal.
+    pub(crate) fn wanted_to_withdraw(&self, pod: &Pod) -> Vec<Wanted> {
+        let namespace = pod::namespace(pod);
+        let mut wanted = vec![Wanted::Routes(namespace.to_owned())];
+        if let Some(Ok(routes)) = self.observed.details.routes.get(namespace)
+            && Exposed::find(pod.labels(), &self.containers_of(pod), routes).is_ok()
+        {
+            wanted.push(Wanted::LabelRules(namespace.to_owned()));
+        }
+        wanted
+    }
+}
