@@ -70,7 +70,7 @@ scalePlanner:
     limits: {memory: 2Gi}
 
 infraTeardown:
-  # Off means no teardown and no fencing, and no Pod with rights in AWS.
+  # Off means no teardown, no fencing and no word from load balancers, and no Pod with rights in AWS.
   enabled: true
   # Where the AWS provider keeps the Secrets of static identities. Empty grants no right to them.
   capaNamespace: ""

@@ -16,10 +16,10 @@ use tokio::task::JoinSet;
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::api::merged;
+use crate::api::{manifests, merged};
 use crate::control_plane::ADMIN_TOKEN;
 use crate::real_nodes::{LAB_IMAGE, PodLab};
-use crate::{CLUSTER, Scene, eventually, process, seconds};
+use crate::{CLUSTER, Scene, eventually, install_crd, process, seconds, tools};
 
 const APPS: [(&str, usize); 3] = [("single", 1), ("guarded", 3), ("plain", 3)];
 /// For each Service. With the time limit, that bounds how many are open at once.
@@ -96,6 +96,9 @@ pub async fn measure(how: Move) -> Losses {
     }
     let mut offramp = None;
     if how == Move::Removal {
+        for crd in manifests(&tools::repository().join("deploy/chart/crds")) {
+            install_crd(&scene.management, &crd).await;
+        }
         offramp = Some(scene.offramp().await);
         scene.hooked("old").await;
     }
