@@ -10,7 +10,7 @@ use crate::page::Page;
 pub(crate) fn brief(withdrawal: &Withdrawal) -> String {
     match (withdrawal.withdrawn, withdrawal.why.as_str()) {
         (true, "") => "withdrawn from its Services".to_owned(),
-        (true, ignored) => format!("withdrawn from its Services; {ignored}"),
+        (true, remark) => format!("withdrawn from its Services; {remark}"),
         (false, why) => format!("not withdrawn: {why}"),
     }
 }
@@ -31,8 +31,13 @@ impl Warnings {
 
 pub(crate) fn warn(page: &mut Page, subject: &ObjectRef, withdrawal: &Withdrawal) {
     let why = withdrawal.why.trim_end_matches('.');
+    let lead = if withdrawal.withdrawn {
+        ""
+    } else {
+        "it is not withdrawn: "
+    };
     let facts = text::escape_backticks(&format!(
-        "requests to {subject} may fail, because it is not withdrawn: {why}"
+        "requests to {subject} may fail, because {lead}{why}"
     ));
     page.remedy(
         "Warning: ",

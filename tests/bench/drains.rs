@@ -19,8 +19,8 @@ use crate::report::{Sample, at_least, at_most, heading, line, measure, requests_
 /// The floor of `Case::Budget`, in seconds: nine replacements start one after the other in 1 s each, and then the last
 /// pod stops in 0.2 s.
 const BUDGET_FLOOR: f64 = 9.2;
-/// The floor of `Case::SingleReplica`, in seconds: one start of 15 s, and one stop of 10 s.
-const SINGLE_REPLICA_FLOOR: f64 = 25.0;
+/// The floor of `Case::SingleReplica`, in seconds: one start of 15 s, a withdrawal of 3 s, and one stop of 10 s.
+const SINGLE_REPLICA_FLOOR: f64 = 28.0;
 /// The long scenarios mostly wait, so several labs run side by side. Only one sets up at a time.
 const LONG_RUNS_AT_ONCE: usize = 8;
 static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
@@ -171,7 +171,7 @@ pub async fn slow_pods(runs: usize) {
     heading("One such replica under minAvailable: 1, which is never down");
     let ours = show("offramp, surge", SingleReplica, surge);
     at_most(
-        "times one start and one stop",
+        "times one start, withdrawal and stop",
         ours.seconds / SINGLE_REPLICA_FLOOR,
         1.2,
     );

@@ -77,7 +77,11 @@ pub(crate) fn writes(log: &Path) -> Vec<Write> {
             sent: entry["requestObject"].take(),
             result: entry["responseObject"].take(),
         })
-        .filter(|write| write.request.is_write() && (200..300).contains(&write.request.code))
+        .filter(|write| {
+            write.request.is_write()
+                && !write.request.is_dry_run
+                && (200..300).contains(&write.request.code)
+        })
         .collect()
 }
 

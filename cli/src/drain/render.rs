@@ -213,7 +213,7 @@ pub(super) fn ending(
         let pods = text::capped_list(&answer.pods_left, 5);
         page.hanging(
             "left on the Node: ",
-            &format!("{pods}. Such a pod has finished, or its workload keeps putting it back."),
+            &format!("{pods}. Such a pod has finished, keeps being put back, or has a budget that never lets it stop last."),
         );
     }
     let remains = match answer.stage() {

@@ -63,6 +63,7 @@ impl<'a> Transcript<'a> {
             }
             Answer::SurgesEnded(Ok(answer)) => {
                 self.print_surges(&answer.surges);
+                self.forget_ended_waits(&answer.surges);
                 if is_surging {
                     progress.line("Not every surge could be ended. Drain the Node again to carry on.");
                     let count = answer.blocker_count as usize;
@@ -74,6 +75,32 @@ impl<'a> Transcript<'a> {
                 self.summary.node
             )),
             Answer::SurgesEnded(Err(_)) | Answer::MovedPodsChecked(_) => {}
+        }
+    }
+
+    /// The closing report has the drain's last blockers, and must not tell anybody to wait for a surge that has ended.
+    fn forget_ended_waits(&mut self, surges: &[SurgedPod]) {
+        for surge in surges
+            .iter()
+            .filter(|it| it.state() == SurgeState::Replaced)
+        {
+            let blockers = self
+                .summary
+                .blockers
+                .iter_mut()
+                .filter(|it| it.object == surge.pod);
+            for blocker in blockers.filter(|it| it.reason() != BlockerReason::PodTerminating) {
+                let pod = surge.pod.clone().unwrap_or_default();
+                let stopping = Blocker::passing(
+                    BlockerReason::PodTerminating,
+                    pod,
+                    "the pod has been evicted",
+                );
+                *blocker = Blocker {
+                    owner: surge.owner.clone(),
+                    ..stopping.with_remedy("Wait.")
+                };
+            }
         }
     }
 

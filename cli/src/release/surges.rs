@@ -27,6 +27,7 @@ pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) 
             provider_id: machine.spec.provider_id.clone(),
         };
         let request = EndSurgesRequest {
+            only_undo_withdrawals: false,
             target: Some(target),
         };
         let cause = match drain.end_surges(request, TIME_FOR_A_NODE).await {

@@ -649,7 +649,9 @@ spec:
                         requestsMayFail:
                           type: boolean
                         why:
-                          description: Why not. For a pod that was withdrawn, a setting that was ignored.
+                          description: >-
+                            Why not. For a pod that was withdrawn, a setting that was ignored, or that its
+                            wait was cut short.
                           type: string
                         withdrawn:
                           default: false

@@ -13,6 +13,11 @@ use crate::support::*;
 
 const CLUSTER_API: &str = "capi-host";
 
+/// The Service selects by this label.
+fn is_withdrawn(pod: &Value) -> bool {
+    pod["metadata"]["labels"]["app"].is_null()
+}
+
 pub struct Log {
     management: Vec<Write>,
     workload: Vec<Write>,
@@ -74,6 +79,14 @@ impl Log {
             .count()
     }
 
+    pub fn withdrawals(&self) -> usize {
+        let patches = self
+            .workload
+            .iter()
+            .filter(|it| it.request.resource == "pods" && it.request.verb == "patch");
+        patches.filter(|it| is_withdrawn(&it.result)).count()
+    }
+
     /// Evictions, and what a ReplicaSet deletes when a surge is undone.
     fn departures(&self) -> impl Iterator<Item = &Write> {
         let deletions = self.workload.iter().filter(|Write { request, .. }| {
@@ -103,8 +116,8 @@ impl Log {
             .collect()
     }
 
-    /// The fewest `web` pods that were Ready and not asked to leave, from the first moment at which all `replicas`
-    /// were.
+    /// The fewest `web` pods that were Ready, in their Service and not asked to leave, from the first moment at which
+    /// all `replicas` were.
     ///
     /// The log shows only that a write took effect between its request and its answer. So that this never makes a false
     /// alarm, a write that adds a pod counts from its request, and one that removes a pod from its answer.
@@ -121,7 +134,12 @@ impl Log {
                 continue;
             }
             match (request.resource.as_str(), request.verb.as_str()) {
-                ("pods/status", _) if is_serving(result) => {
+                ("pods", "patch") if is_withdrawn(result) => {
+                    changes.push((*answered, &request.name, false))
+                }
+                ("pods/status", _) | ("pods", "patch")
+                    if is_serving(result) && !is_withdrawn(result) =>
+                {
                     changes.push((request.time, &request.name, true))
                 }
                 ("pods/eviction", _) | ("pods", "delete") => {

@@ -71,6 +71,7 @@ async fn machines_keep_leaving_safely_while_things_break() {
     scene
         .budget("web", "web", json!({"maxUnavailable": MAX_UNAVAILABLE}))
         .await;
+    let _service = scene.ready_endpoints("web", REPLICAS).await;
     // No removal may delete this Node. It is not Ready, and its providerID is a prefix of those of the first wave, so
     // only an exact comparison of providerIDs protects it.
     let bystander = scene.node("bystander");
@@ -180,7 +181,8 @@ async fn machines_keep_leaving_safely_while_things_break() {
     assert_eq!(log.deleting_machines_left_with_the_hook(), [""; 0]);
     assert_eq!(log.nodes_deleted_under_their_instance(), [""; 0]);
     assert!(log.isolations() > 0, "no pod has surged");
-    assert!(!scene.pods("web").await.iter().any(is_isolated));
+    assert!(log.withdrawals() > 0, "no pod has been withdrawn");
+    assert!(!scene.workload.list("Pod", "").await.iter().any(is_isolated));
     for node in log.nodes_drained_by_cluster_api() {
         assert!(
             left_to_cluster_api.contains(&node),

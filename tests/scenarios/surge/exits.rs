@@ -143,7 +143,7 @@ async fn a_drain_that_stops_once_the_replacement_is_ready_rolls_forward() {
     drain.signal(Signal::INT);
     drain.exited().await;
     assert_eq!(scene.serving("web", 1).await[0]["spec"]["nodeName"], spare);
-    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (1, 1));
+    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (1, 2));
 }
 
 #[tokio::test]
@@ -282,6 +282,7 @@ async fn a_patch_that_waits_in_a_webhook_isolates_no_pod_after_another_replica_h
     target.cluster.as_mut().unwrap().name = "twin".into();
     let ending = drain.end_surges(
         EndSurgesRequest {
+            only_undo_withdrawals: false,
             target: Some(target),
         },
         seconds(60),

@@ -50,18 +50,20 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
     for write in scene
         .requests()
         .iter()
-        .filter(|it| it.is_write() && it.agent.contains("offramp"))
+        .filter(|it| it.is_write() && !it.is_dry_run && it.agent.contains("offramp"))
     {
         let is_expected = matches!(
             (write.verb.as_str(), write.resource.as_str()),
-            ("patch", "pods") | ("create", "pods/eviction") | (_, "nodes")
+            ("patch", "pods" | "poddisruptionbudgets/status")
+                | ("create", "pods/eviction")
+                | (_, "nodes")
         );
         assert!(is_expected, "{write:?}");
     }
     scene
         .on_management("why machine/old")
         .await
-        .says("(Replaced)");
+        .says("(Replaced; withdrawn");
     eventually("the surge is counted", async || {
         offramp
             .metric("orchestrator", "offramp_surges_total{outcome=\"Replaced\"}")
@@ -111,7 +113,7 @@ async fn budgets_that_no_scaling_could_satisfy_let_a_surged_pod_go() {
         .says("has been replaced");
     assert!(!output.stdout.contains("blocked: "), "{}", output.stdout);
     assert!(endpoints.iter().all(|endpoints| endpoints.lowest() == 1));
-    assert_eq!(pod_patches(&scene), 3);
+    assert_eq!(pod_patches(&scene), 6);
 }
 
 #[tokio::test]
@@ -290,7 +292,7 @@ async fn neither_an_autoscaler_nor_gitops_has_anything_to_fight() {
     .await;
     assert!(drain.exited().await.success(), "{}", drain.log());
     scene.serving("web", 4).await;
-    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (3, 3));
+    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (3, 6));
     let generations = [("Deployment", generation + 1), ("PodDisruptionBudget", 1)];
     for (kind, expected) in generations {
         assert_eq!(
@@ -345,7 +347,7 @@ async fn two_nodes_that_drain_one_deployment_never_count_the_same_replacement() 
         first.log(),
         second.log()
     );
-    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (4, 4));
+    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (4, 8));
 }
 
 #[tokio::test]

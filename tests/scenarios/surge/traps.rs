@@ -237,7 +237,7 @@ async fn a_rollout_in_mid_surge_is_rolled_forward_with() {
         scene.serving("web", 1).await[0]["metadata"]["annotations"]["lab/version"],
         "2"
     );
-    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (1, 1));
+    assert_eq!((endpoints.lowest(), pod_patches(&scene)), (1, 2));
 }
 
 #[tokio::test]

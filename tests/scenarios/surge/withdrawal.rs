@@ -139,6 +139,11 @@ async fn ctrl_c_finishes_the_eviction_or_puts_the_labels_back() {
         drain.exited().await;
         if !is_denied {
             scene.workload.gone("Pod", name(&pod)).await;
+            let log = drain.log();
+            assert!(
+                log.contains("was cut short") && !log.contains("PodWithdrawn"),
+                "{log}"
+            );
         }
         eventually("one pod is left, and its ReplicaSet has it", async || {
             let pods = scene.workload.list("Pod", "").await;
@@ -368,4 +373,73 @@ async fn a_webhook_on_evictions_sees_the_pod_with_its_labels() {
         .says("WebhookConfiguration withdraw-webhook may treat it")
         .says("preStop");
     assert_eq!(pod_patches(&scene), 1);
+}
+
+#[tokio::test]
+async fn deployments_that_share_a_quota_take_turns_at_its_room() {
+    let scene = Scene::unmanaged("withdraw-quota").await;
+    let node = scene.machine("old").await;
+    let mut endpoints = Vec::new();
+    for app in ["a", "b", "c"] {
+        scene.deploy(app, 1, json!({})).await;
+        scene.budget(app, app, json!({"minAvailable": 1})).await;
+        endpoints.push(scene.ready_endpoints(app, 1).await);
+    }
+    scene.quota(4).await;
+    scene.machine("spare").await;
+    let output = scene
+        .on_workload(&format!("drain {node} --surge always --timeout 2m"))
+        .await
+        .exits(0);
+    assert_eq!(
+        output.stdout.matches("is withdrawn").count(),
+        3,
+        "{}",
+        output.stdout
+    );
+    assert!(endpoints.iter().all(|it| it.lowest() == 1));
+}
+
+#[tokio::test]
+async fn a_hold_puts_the_labels_back_and_the_surge_goes_on_afterwards() {
+    let scene = Scene::managed("withdraw-held").await;
+    let _offramp = scene.offramp().await;
+    let (_, endpoints) = lone_replica(&scene, surging_machine()).await;
+    scene
+        .workload
+        .annotate("Deployment", "web", WAIT, "1h")
+        .await;
+    scene.machine("spare").await;
+    scene.remove("old").await;
+    let pod = withdrawn_pod(&scene).await;
+
+    scene
+        .management
+        .annotate("Machine", "old", marks::pace::HOLD, "true")
+        .await;
+    scene.serving("web", 2).await;
+    scene
+        .record("old", "says that the pod is back", |it| {
+            it.surged.iter().any(|it| it.withdrawal.is_none())
+        })
+        .await;
+    assert_eq!(name(&isolated_pods(&scene).await[0]), name(&pod));
+
+    scene
+        .workload
+        .annotate("Deployment", "web", WAIT, "1s")
+        .await;
+    scene
+        .management
+        .annotate("Machine", "old", marks::pace::HOLD, "false")
+        .await;
+    let record = scene.finished("old").await;
+    assert!(
+        record.surged[0].withdrawal.as_ref().unwrap().withdrawn,
+        "{record:?}"
+    );
+    assert_eq!(
+        (surge_outcomes(&record), endpoints.lowest()),
+        (vec!["Replaced"], 1)
+    );
 }

@@ -7,6 +7,7 @@ use offramp_disruption::pod;
 use offramp_kinds::{capi::DrainBehavior, is_deleting, reference};
 
 use super::classes::ClassifiedPod;
+use super::stop_last::misspelt_stop_last;
 use super::{PodRemoval, Situation};
 use crate::read::JobFate;
 
@@ -33,6 +34,8 @@ impl Situation<'_> {
             (basis, Some(JobFate::Unknown)) if basis.is_empty() => {
                 "its Job cannot be read, and may fail".to_owned()
             }
+            (basis, _) if class.basis == Basis::DaemonSet => misspelt_stop_last(pod)
+                .map_or(basis.clone(), |problem| format!("{basis}; {problem}")),
             (basis, _) => basis,
         };
         let is_not_recreated =

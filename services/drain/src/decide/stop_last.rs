@@ -4,6 +4,7 @@
 //! because `kubectl uncordon` would not take it off. A pod that comes back has nothing to flush, and is left.
 
 use k8s_openapi::api::core::v1::Pod;
+use kube::ResourceExt;
 use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
@@ -13,7 +14,7 @@ use offramp_kinds::{is_deleting, is_true, marks, reference};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
-use super::{Decision, NodeChange, Situation};
+use super::{Decision, Memory, NodeChange, PodRemoval, Situation};
 
 pub(super) fn asks_to_stop_last(pod: &Pod) -> bool {
     is_true(pod, marks::STOP_LAST) && class::daemon_set(pod).is_some()
@@ -24,13 +25,27 @@ fn key(pod: &Pod) -> Option<String> {
     pod::workload(pod).map(|it| it.to_string())
 }
 
+impl Memory {
+    /// Whether this pod has been stopped, or an earlier one of its DaemonSet.
+    pub(crate) fn has_stopped_last(&self, pod: &Pod) -> bool {
+        asks_to_stop_last(pod) && key(pod).is_some_and(|key| self.returns.contains_key(&key))
+    }
+}
+
+/// For a preview: why the pod's annotation has no effect, if it cannot be understood.
+pub(super) fn misspelt_stop_last(pod: &Pod) -> Option<String> {
+    let text = pod.annotations().get(marks::STOP_LAST)?;
+    marks::parse_switch(text)
+        .err()
+        .map(|problem| format!("{}: {problem}", marks::STOP_LAST))
+}
+
 impl Situation<'_> {
     /// `class` is the pod's by Cluster API's filters. They drain a DaemonSet's pod that has finished, as a stopped one has.
     pub(super) fn is_stopped_last(&self, pod: &Pod, class: &Class) -> bool {
         let is_whole_drain =
             self.policy.pod_selector.selects_all() && !self.policy.surge.is_ruled_out;
-        let has_come_back = key(pod).is_some_and(|key| self.memory.returns.contains_key(&key));
-        let is_first = class.basis == Basis::DaemonSet && !has_come_back;
+        let is_first = class.basis == Basis::DaemonSet && !self.memory.has_stopped_last(pod);
         asks_to_stop_last(pod)
             && is_whole_drain
             && !self.is_node_lost()
@@ -78,12 +93,10 @@ impl Situation<'_> {
         for entry @ (pod, _) in &due {
             let (removal, wait) = self.drain(entry, &deadlines);
             let removal = removal.filter(|it| decision.node_change.is_none() && self.may_send(it));
-            decision
-                .removals
-                .extend(removal.map(|it| super::PodRemoval {
-                    returned_as: key(pod),
-                    ..it
-                }));
+            decision.removals.extend(removal.map(|it| PodRemoval {
+                returned_as: key(pod),
+                ..it
+            }));
             decision
                 .stopped_last
                 .extend(key(pod).filter(|_| is_deleting(&**pod)));

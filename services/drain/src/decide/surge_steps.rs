@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::{class::Class, pod};
-use offramp_kinds::{capi::DrainBehavior, marks::surge};
+use offramp_kinds::capi::DrainBehavior;
+use offramp_kinds::marks::{surge, withdrawal};
 
 use super::classes::ClassifiedPod;
 use super::deadline::Deadlines;
@@ -84,8 +85,15 @@ impl Situation<'_> {
     /// Ends the surge of an isolated pod that the drain is going to leave. The drain waits until the pod is evicted
     /// or back in its ReplicaSet. If neither is possible, the pod is listed as stranded and is not waited for.
     pub(super) fn wind_up(&self, pod: &Arc<Pod>, class: &Class, decision: &mut Decision) {
+        let goes_on_later = self.policy.only_undoes_withdrawals;
+        if goes_on_later && !withdrawal::is_withdrawn(pod) {
+            return;
+        }
         decision.wanted.extend(self.wanted_for(pod));
-        let ending = self.end_surge(pod, class.behavior == DrainBehavior::Drain);
+        let ending = self.end_surge(
+            pod,
+            class.behavior == DrainBehavior::Drain && !goes_on_later,
+        );
         let wait = match ending.unwrap_or_else(SurgeStep::from) {
             SurgeStep::Usual(Remark::Cannot(why)) => {
                 return decision.stranded.push((pod.clone(), why));

@@ -127,7 +127,7 @@ impl Explainer<'_> {
             Wait::Surge(SurgeWait::Withdrawn { end, .. }) => return Some(*end),
             Wait::Budget(budget) => budget,
             Wait::Surge(SurgeWait::Budget(budget)) => budget,
-            Wait::Surge(SurgeWait::Turn(_) | SurgeWait::Replacement(_)) => {
+            Wait::Surge(SurgeWait::Turn(_) | SurgeWait::Quota | SurgeWait::Replacement(_)) => {
                 let workload = pod::workload(pod)?;
                 let known = shared.entry(workload.to_string());
                 return *known.or_insert_with(|| {

@@ -51,6 +51,11 @@ impl Explainer<'_> {
                 "Wait, or raise the Deployment's annotation {}.",
                 surge::MAX_SURGE
             )),
+            SurgeWait::Quota => waiting(
+                "the pod waits its turn to surge: its namespace had no room for several extra pods"
+                    .to_owned(),
+            )
+            .with_remedy("Wait, or raise the namespace's quota."),
             SurgeWait::Withdrawn { since, end } => {
                 let wait = time::brief(time::elapsed(*since, *end));
                 let message =

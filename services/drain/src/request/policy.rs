@@ -41,6 +41,8 @@ pub(crate) struct Policy {
     pub surge: SurgePolicy,
     /// Set for EndSurges, which only evicts the isolated pods or returns them to their ReplicaSets.
     pub only_ends_surges: bool,
+    /// With `only_ends_surges`: the pods stay isolated, and those that are withdrawn get their labels back.
+    pub only_undoes_withdrawals: bool,
 }
 
 impl Policy {

@@ -177,7 +177,7 @@ impl RemovalReport {
                 ),
                 (Some(SurgeOutcome::Replaced), Some(it)) => (
                     EventReason::RequestsMayFail,
-                    "was evicted while still in its Services",
+                    "was evicted before the proxies could drop it",
                     &it.why,
                 ),
                 _ => continue,

@@ -670,9 +670,11 @@ func (x *CheckMovedPodsResponse) GetBlockerCount() uint32 {
 type EndSurgesRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Its `machine` is not read.
-	Target        *DrainTarget `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Target *DrainTarget `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	// For a drain that is to go on later: only give withdrawn pods their labels back. They stay isolated.
+	OnlyUndoWithdrawals bool `protobuf:"varint,2,opt,name=only_undo_withdrawals,json=onlyUndoWithdrawals,proto3" json:"only_undo_withdrawals,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *EndSurgesRequest) Reset() {
@@ -710,6 +712,13 @@ func (x *EndSurgesRequest) GetTarget() *DrainTarget {
 		return x.Target
 	}
 	return nil
+}
+
+func (x *EndSurgesRequest) GetOnlyUndoWithdrawals() bool {
+	if x != nil {
+		return x.OnlyUndoWithdrawals
+	}
+	return false
 }
 
 type EndSurgesResponse struct {
@@ -1806,9 +1815,9 @@ func (x *SurgedPod) GetWithdrawal() *Withdrawal {
 type Withdrawal struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Withdrawn bool                   `protobuf:"varint,1,opt,name=withdrawn,proto3" json:"withdrawn,omitempty"`
-	// For people: why not. For a pod that is withdrawn, a setting that was ignored, if any.
+	// For people: why not. For a pod that is withdrawn, any setting that was ignored, or that its wait was cut short.
 	Why string `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
-	// It is not withdrawn, and nothing is known to keep it listening until the proxies have dropped it.
+	// It is not withdrawn for long enough, and nothing is known to keep it listening until the proxies have dropped it.
 	RequestsMayFail bool `protobuf:"varint,3,opt,name=requests_may_fail,json=requestsMayFail,proto3" json:"requests_may_fail,omitempty"`
 	// For people, with `requests_may_fail`. A command stands between backticks.
 	Remedy        string `protobuf:"bytes,4,opt,name=remedy,proto3" json:"remedy,omitempty"`
@@ -2499,9 +2508,10 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x16CheckMovedPodsResponse\x124\n" +
 	"\awaiting\x18\x01 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\awaiting\x126\n" +
 	"\bblockers\x18\x02 \x03(\v2\x1a.offramp.common.v1.BlockerR\bblockers\x12#\n" +
-	"\rblocker_count\x18\x03 \x01(\rR\fblockerCount\"I\n" +
+	"\rblocker_count\x18\x03 \x01(\rR\fblockerCount\"}\n" +
 	"\x10EndSurgesRequest\x125\n" +
-	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\"\xa5\x01\n" +
+	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x122\n" +
+	"\x15only_undo_withdrawals\x18\x02 \x01(\bR\x13onlyUndoWithdrawals\"\xa5\x01\n" +
 	"\x11EndSurgesResponse\x123\n" +
 	"\x06surges\x18\x01 \x03(\v2\x1b.offramp.drain.v1.SurgedPodR\x06surges\x126\n" +
 	"\bblockers\x18\x02 \x03(\v2\x1a.offramp.common.v1.BlockerR\bblockers\x12#\n" +

@@ -113,8 +113,7 @@ pub enum Remedy {
     MoveData,
     /// Declare these volumes of this pod, or of this workload's template, to be expendable.
     AcceptDataLoss(ObjectRef, Vec<String>),
-    /// Keep these containers of this workload listening for a moment. The number is its grace period, in seconds.
-    AddPreStop(ObjectRef, Vec<String>, u64),
+    AddPreStop(PreStop),
     /// For a workload whose template cannot be patched.
     AskForPreStop,
     WaitForCompletion,
@@ -131,6 +130,16 @@ pub struct Scaling {
     pub autoscaler: Option<PodAutoscaler>,
     /// The new count.
     pub replicas: i32,
+}
+
+/// A hook that keeps these containers listening after their eviction. The times are in seconds.
+#[derive(Clone, Debug)]
+pub struct PreStop {
+    pub workload: ObjectRef,
+    pub containers: Vec<String>,
+    pub sleep: u32,
+    /// The pods' grace period now.
+    pub grace: u64,
 }
 
 /// A change to a budget that lets more pods go.

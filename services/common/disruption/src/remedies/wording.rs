@@ -3,10 +3,12 @@
 use offramp::{ObjectRef, text};
 use offramp_kinds::capi::{API_VERSION, DRAIN_LABEL};
 use offramp_kinds::kubectl::{self, annotate, command, describe, on_object};
-use offramp_kinds::marks::{surge, withdrawal};
+use offramp_kinds::marks::surge;
 use serde_json::{Value, json};
 
-use super::{Limit, Loosening, Pacing, Remedy, Risk, SAFE_TO_EVICT, SAFE_VOLUMES, Scaling};
+use super::{
+    Limit, Loosening, Pacing, PreStop, Remedy, Risk, SAFE_TO_EVICT, SAFE_VOLUMES, Scaling,
+};
 use crate::selector;
 
 /// The cluster that the reader of a remedy is looking at.
@@ -289,8 +291,13 @@ impl Remedy {
                 workload,
                 json!({"annotations": {SAFE_VOLUMES: volumes.join(",")}}),
             ),
-            Self::AddPreStop(workload, containers, grace) => {
-                let seconds = withdrawal::DEFAULT_WAIT.as_secs();
+            Self::AddPreStop(PreStop {
+                workload,
+                containers,
+                sleep,
+                grace,
+            }) => {
+                let seconds = u64::from(*sleep);
                 let hooked = |name| json!({"name": name, "lifecycle": {"preStop": {"sleep": {"seconds": seconds}}}});
                 let mut pod = json!({"containers": Vec::from_iter(containers.iter().map(hooked))});
                 // The sleep counts against the grace period, and may not be longer.

@@ -13,10 +13,10 @@ use std::time::Duration;
 use kube::core::SelectorExt;
 pub use label_rules::{LabelRule, POLICY_KINDS};
 use offramp::ObjectRef;
-use offramp_kinds::marks::{surge::HASH_LABEL, withdrawal::WAIT};
+use offramp_kinds::marks::{surge::HASH_LABEL, withdrawal::DEFAULT_WAIT, withdrawal::WAIT};
 pub use routes::{Container, Route};
 
-use crate::{Labels, budget::Budget, remedies::Remedy, selector};
+use crate::{Labels, budget::Budget, remedies::PreStop, remedies::Remedy, selector};
 
 /// Every combination of this many labels is tried.
 const MAX_CANDIDATES: usize = 8;
@@ -25,8 +25,10 @@ const MAX_CANDIDATES: usize = 8;
 pub struct Exposed<'a> {
     labels: &'a Labels,
     routes: Vec<&'a Route>,
-    /// The containers that serve, and have no `preStop` hook.
+    /// The containers that serve, and have no `preStop` hook that lasts.
     unhooked: Vec<String>,
+    /// How long proxies are said to need.
+    wait: Duration,
 }
 
 impl<'a> Exposed<'a> {
@@ -35,13 +37,17 @@ impl<'a> Exposed<'a> {
         labels: &'a Labels,
         containers: &[Container],
         routes: &'a [Route],
+        wait: Duration,
     ) -> Result<Self, &'static str> {
         let routes = Vec::from_iter(routes.iter().filter(|it| it.selects(labels)));
         if routes.is_empty() {
             return Err("no Service selects it");
         }
         let serving = routes::serving(containers, &routes);
-        let unhooked = serving.iter().filter(|it| !it.has_pre_stop);
+        let unhooked = serving.iter().filter(|it| {
+            it.pre_stop
+                .is_none_or(|lasts| lasts.max(DEFAULT_WAIT) < wait)
+        });
         let unhooked = Vec::from_iter(unhooked.map(|it| it.name.clone()));
         if unhooked.is_empty() && !serving.is_empty() {
             return Err("it has a preStop hook");
@@ -50,6 +56,7 @@ impl<'a> Exposed<'a> {
             labels,
             routes,
             unhooked,
+            wait,
         })
     }
 
@@ -58,8 +65,8 @@ impl<'a> Exposed<'a> {
     }
 
     /// The reasons against a withdrawal that need no further read.
-    pub fn check(&self, wait: Duration) -> Result<(), String> {
-        if wait.is_zero() {
+    pub fn check(&self) -> Result<(), String> {
+        if self.wait.is_zero() {
             return Err(format!("{WAIT} is 0"));
         }
         // A proxy falls back on a Node's terminating pods, but has nothing to fall back on once they are withdrawn.
@@ -128,9 +135,18 @@ impl<'a> Exposed<'a> {
             .filter(has_template)
             .filter(|_| !self.unhooked.is_empty())
         {
-            Some(workload) => {
-                Remedy::AddPreStop(workload.clone(), self.unhooked.clone(), grace.as_secs())
-            }
+            Some(workload) => Remedy::AddPreStop(PreStop {
+                workload: workload.clone(),
+                containers: self.unhooked.clone(),
+                sleep: self
+                    .wait
+                    .max(DEFAULT_WAIT)
+                    .as_millis()
+                    .div_ceil(1000)
+                    .try_into()
+                    .unwrap_or(u32::MAX),
+                grace: grace.as_secs(),
+            }),
             None => Remedy::AskForPreStop,
         }
     }

@@ -1,6 +1,8 @@
 //! How requests reach a pod: its Services, and the containers that answer them.
 
-use k8s_openapi::api::core::v1::{self as core, Service};
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::{self as core, Service, SleepAction};
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use offramp::ObjectRef;
 use offramp_kinds::reference;
@@ -50,10 +52,18 @@ pub struct Container {
     pub name: String,
     /// The numbers and the names of the ports that it declares.
     pub ports: Vec<IntOrString>,
-    pub has_pre_stop: bool,
+    /// How long its `preStop` hook lasts, if it has one.
+    pub pre_stop: Option<Duration>,
 }
 
 impl Container {
+    /// Only a sleep shows its length. Any other hook is taken to last long enough.
+    pub fn hook_lasts(sleep: Option<&SleepAction>) -> Duration {
+        sleep.map_or(Duration::MAX, |it| {
+            Duration::from_secs(it.seconds.unsigned_abs())
+        })
+    }
+
     pub fn port(number: i32, name: Option<String>) -> impl Iterator<Item = IntOrString> {
         name.map(IntOrString::String)
             .into_iter()
@@ -64,15 +74,16 @@ impl Container {
 impl From<&core::Container> for Container {
     fn from(container: &core::Container) -> Self {
         let ports = container.ports.iter().flatten();
+        let hook = container
+            .lifecycle
+            .as_ref()
+            .and_then(|it| it.pre_stop.as_ref());
         Self {
             name: container.name.clone(),
             ports: ports
                 .flat_map(|it| Self::port(it.container_port, it.name.clone()))
                 .collect(),
-            has_pre_stop: container
-                .lifecycle
-                .as_ref()
-                .is_some_and(|it| it.pre_stop.is_some()),
+            pre_stop: hook.map(|it| Self::hook_lasts(it.sleep.as_ref())),
         }
     }
 }
@@ -80,13 +91,17 @@ impl From<&core::Container> for Container {
 /// The containers that answer the Services' requests, so that a sidecar's hook does not pass for the server's. A port need
 /// not be declared. If nobody declares it, it is taken to be of a container that declares none, or else of any.
 pub(super) fn serving<'a>(containers: &'a [Container], routes: &[&Route]) -> Vec<&'a Container> {
-    let is_target = |port| routes.iter().any(|it| it.target_ports.contains(port));
-    let declaring = containers
+    let any_declares_none = containers.iter().any(|it| it.ports.is_empty());
+    let serves = |container: &Container, port: &IntOrString| match containers
         .iter()
-        .filter(|it| it.ports.iter().any(is_target));
-    let silent = containers.iter().filter(|it| it.ports.is_empty());
-    [Vec::from_iter(declaring), Vec::from_iter(silent)]
-        .into_iter()
-        .find(|found| !found.is_empty())
-        .unwrap_or_else(|| containers.iter().collect())
+        .any(|it| it.ports.contains(port))
+    {
+        true => container.ports.contains(port),
+        false => container.ports.is_empty() || !any_declares_none,
+    };
+    let ports = Vec::from_iter(routes.iter().flat_map(|it| &it.target_ports));
+    // A headless Service may list no port.
+    let is_serving =
+        |it: &&Container| ports.is_empty() || ports.iter().any(|port| serves(it, port));
+    containers.iter().filter(is_serving).collect()
 }

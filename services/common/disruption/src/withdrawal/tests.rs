@@ -1,7 +1,7 @@
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::{Value, from_value, json};
 
 use super::*;
-use crate::remedies::Reader;
 
 fn labels() -> Labels {
     from_value(json!({"name": "web", "instance": "prod", "tier": "front", HASH_LABEL: "abc"}))
@@ -30,9 +30,9 @@ fn outcome(routes: &[Route], budgets: &[Value], rules: &[LabelRule]) -> String {
     };
     let (labels, budgets) = (labels(), Vec::from_iter(budgets.iter().map(budget)));
     let rules = LabelRule::in_namespace(rules, "shop", [("team".into(), "a".into())].into());
-    let exposed = Exposed::find(&labels, &[], routes).unwrap();
+    let exposed = Exposed::find(&labels, &[], routes, DEFAULT_WAIT).unwrap();
     let removed = exposed
-        .check(Duration::from_secs(3))
+        .check()
         .and_then(|()| exposed.labels_to_remove(&Vec::from_iter(&budgets), &rules));
     removed.map_or_else(|why| why, |it| Vec::from_iter(it.into_keys()).join(","))
 }
@@ -193,40 +193,43 @@ fn a_webhook_counts_only_if_it_is_asked_about_the_pods_eviction() {
 }
 
 #[test]
-fn only_the_hook_of_a_container_that_serves_counts_and_only_that_is_patched() {
-    let container = |name: &str, port: Option<&str>, has_pre_stop| Container {
+fn only_a_lasting_hook_of_each_container_that_serves_counts_and_the_others_are_patched() {
+    let container = |name: &str, port: Option<i32>, sleep: Option<u64>| Container {
         name: name.to_owned(),
-        ports: port
-            .into_iter()
-            .flat_map(|it| Container::port(1, Some(it.to_owned())))
-            .collect(),
-        has_pre_stop,
+        ports: port.into_iter().map(IntOrString::Int).collect(),
+        pre_stop: sleep.map(Duration::from_secs),
     };
-    let (labels, routes) = (labels(), [helm_service()]);
-    for (port, app_has_hook) in [
-        (Some("http"), true),
-        (Some("http"), false),
-        (None, true),
-        (None, false),
+    let labels = labels();
+    // The ports of the Service, the port and the sleep of `app`, the sleep of `proxy` on 9100, the wait, and the patch.
+    for (ports, port, sleep, proxy_sleep, wait, expected) in [
+        (&[80][..], Some(80), Some(1), None, 3, None),
+        (&[80], Some(80), None, Some(5), 3, Some(("app", 3))),
+        (&[80], None, Some(5), None, 3, None),
+        (&[80, 9100], None, None, Some(5), 3, Some(("app", 3))),
+        (&[80, 9100], None, Some(5), None, 0, Some(("proxy", 3))),
+        (&[80], Some(80), Some(5), None, 45, Some(("app", 45))),
     ] {
+        let routes = [route(
+            json!({"selector": {"name": "web"}, "ports": Vec::from_iter(ports.iter().map(|it| json!({"port": it})))}),
+        )];
         let containers = [
-            container("proxy", Some("metrics"), !app_has_hook),
-            container("app", port, app_has_hook),
+            container("proxy", Some(9100), proxy_sleep),
+            container("app", port, sleep),
         ];
-        let remedy = Exposed::find(&labels, &containers, &routes)
-            .map(|it| {
-                it.remedy(
-                    Some(&ObjectRef::new("Deployment", "shop", "web")),
-                    Duration::from_secs(30),
-                )
-            })
-            .map(|it| Reader::AtWorkloadCluster.offer(&[it]));
-        match remedy {
-            Ok(text) => assert!(
-                !app_has_hook && text.contains(r#""name":"app""#) && !text.contains("proxy"),
-                "{text}"
+        let exposed = Exposed::find(&labels, &containers, &routes, Duration::from_secs(wait));
+        let remedy = exposed.map(|it| {
+            it.remedy(
+                Some(&ObjectRef::new("Deployment", "shop", "web")),
+                Duration::from_secs(30),
+            )
+        });
+        match (remedy, expected) {
+            (Ok(Remedy::AddPreStop(patch)), Some((name, sleep))) => assert_eq!(
+                (patch.containers, patch.sleep),
+                (vec![name.to_owned()], sleep)
             ),
-            Err(why) => assert_eq!((app_has_hook, why), (true, "it has a preStop hook")),
+            (Err(why), None) => assert_eq!(why, "it has a preStop hook"),
+            other => panic!("{other:?} for {containers:?}"),
         }
     }
 }

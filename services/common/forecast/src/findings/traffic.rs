@@ -39,11 +39,17 @@ pub fn dropped_requests(model: &Model, nodes: &[NodeId], terms: &WithdrawalTerms
             continue;
         }
         let shutdown = &snapshot.shutdowns[trimmed.shutdown];
-        let Ok(exposed) = Exposed::find(&identity.labels, &shutdown.containers, routes) else {
+        let own = model.deployment(pod);
+        let wait = own.and_then(|it| it.withdraw_wait).unwrap_or(terms.wait);
+        let Ok(exposed) = Exposed::find(&identity.labels, &shutdown.containers, routes, wait)
+        else {
             continue;
         };
         let why = match model.check_surge(pod) {
             Err(why) => format!("it cannot surge: {why}"),
+            Ok(_) if !surges && own.is_some_and(|it| it.mode == Some(SurgeMode::Always)) => {
+                "it surges only where offramp does the drain".to_owned()
+            }
             Ok(_) if !surges => "its surge mode is not always".to_owned(),
             Ok(_) => {
                 let rules = rules.entry(&identity.namespace).or_insert_with(|| {
@@ -55,7 +61,7 @@ pub fn dropped_requests(model: &Model, nodes: &[NodeId], terms: &WithdrawalTerms
                         labels.unwrap_or_default(),
                     ))
                 });
-                match check_withdrawal(model, pod, &exposed, terms.wait, rules) {
+                match check_withdrawal(model, pod, &exposed, rules) {
                     Ok(()) => continue,
                     Err(why) => format!("it cannot be withdrawn: {why}"),
                 }
@@ -87,15 +93,9 @@ fn check_withdrawal(
     model: &Model,
     pod: PodId,
     exposed: &Exposed,
-    usual_wait: Duration,
     rules: &Result<Vec<LabelRule>, String>,
 ) -> Result<(), String> {
-    exposed.check(
-        model
-            .deployment(pod)
-            .and_then(|it| it.withdraw_wait)
-            .unwrap_or(usual_wait),
-    )?;
+    exposed.check()?;
     let budgets = model.snapshot.budgets.iter().map(|it| &it.0);
     let budgets =
         Vec::from_iter(budgets.filter(|it| it.object.namespace == model.identity(pod).namespace));

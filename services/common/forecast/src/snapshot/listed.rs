@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use k8s_openapi::api::core::v1::{
     Affinity, ContainerState, ContainerStateWaiting, ContainerStatus, EmptyDirVolumeSource,
     HostPathVolumeSource, PersistentVolumeClaimVolumeSource, Pod, PodCondition, PodStatus,
-    Toleration, TopologySpreadConstraint,
+    SleepAction, Toleration, TopologySpreadConstraint,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, OwnerReference, Time};
@@ -85,7 +85,12 @@ struct Container {
 #[derive(Clone, Default, Deserialize, PartialEq)]
 #[serde(default, rename_all = "camelCase")]
 struct Lifecycle {
-    pre_stop: Option<IgnoredAny>,
+    pre_stop: Option<Hook>,
+}
+
+#[derive(Clone, Deserialize, PartialEq)]
+struct Hook {
+    sleep: Option<SleepAction>,
 }
 
 #[derive(Clone, Default, Deserialize, PartialEq)]
@@ -294,7 +299,11 @@ impl Spec {
                         withdrawal::Container::port(port.in_container, port.name.clone())
                     })
                     .collect(),
-                has_pre_stop: it.lifecycle.pre_stop.is_some(),
+                pre_stop: it
+                    .lifecycle
+                    .pre_stop
+                    .as_ref()
+                    .map(|hook| withdrawal::Container::hook_lasts(hook.sleep.as_ref())),
             }
         };
         Shutdown {

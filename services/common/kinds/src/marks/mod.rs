@@ -19,7 +19,7 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef};
 pub use patches::*;
-pub use problems::{invalid_settings, still_released};
+pub use problems::{invalid_settings, parse_switch, still_released};
 pub use scale_down::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};

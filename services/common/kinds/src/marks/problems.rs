@@ -87,7 +87,7 @@ fn invalid_label(cluster: &Cluster, label: &str, values: &[&str; 2]) -> Option<B
     Some(Blocker::lasting(BlockerReason::InvalidConfiguration, object, message).with_remedy(remedy))
 }
 
-fn parse_switch(text: &str) -> Result<bool, String> {
+pub fn parse_switch(text: &str) -> Result<bool, String> {
     let switch = text.trim().to_lowercase().parse();
     switch.map_err(|_| format!("{text:?} is neither true nor false"))
 }

@@ -249,7 +249,7 @@ pub struct SurgedPod {
 #[serde(default, rename_all = "camelCase")]
 pub struct Withdrawal {
     pub withdrawn: bool,
-    /// Why not. For a pod that was withdrawn, a setting that was ignored.
+    /// Why not. For a pod that was withdrawn, a setting that was ignored, or that its wait was cut short.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub why: String,
     #[serde(skip_serializing_if = "is_default")]

@@ -19,11 +19,12 @@ pub(crate) async fn end_surges(
     request: EndSurgesRequest,
     stop: Stop,
 ) -> Result<EndSurgesResponse, Failure> {
-    let request = DrainRequest {
+    let drain = DrainRequest {
         target: request.target,
         ..DrainRequest::default()
     };
-    let mut run = Run::new(request, None)?;
+    let mut run = Run::new(drain, None)?;
+    run.policy.only_undoes_withdrawals = request.only_undo_withdrawals;
     run.policy.leave_remaining_pods = true;
     run.policy.only_ends_surges = true;
     let answer = run.run_until(management, stop).await?;

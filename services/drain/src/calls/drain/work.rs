@@ -10,12 +10,12 @@ use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
 use offramp_clusters::{WorkloadCluster, pods_on, version};
 use offramp_disruption::pod;
-use offramp_kinds::marks::surge;
+use offramp_kinds::marks::{surge, withdrawal};
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Run;
 use crate::act;
-use crate::decide::{Decision, PodPatch, decide, refusing_budgets};
+use crate::decide::{Decision, Memory, PodPatch, decide, refusing_budgets};
 use crate::read::{Observation, Observer};
 use crate::request::{Management, Purpose, Subject};
 
@@ -77,7 +77,7 @@ impl Run {
                 return Ok(LoopExit::Done);
             }
             if decision.stage == DrainStage::Drained {
-                self.is_watch_behind = !shows_every_pod(&workload, &observed).await?;
+                self.is_watch_behind = !shows_every_pod(&workload, &observed, &self.memory).await?;
                 if !self.is_watch_behind {
                     if decision.label_afterwards {
                         act::label_afterwards(workload, observed.node);
@@ -174,15 +174,18 @@ async fn read_management_later(
 }
 
 /// A watch may lag, so the Node counts as empty only after a fresh list. Returns whether the observation has every pod
-/// that the API server lists, and shows each isolated one as isolated.
+/// that the API server lists, and shows each isolated or withdrawn one as such. A pod that comes in the place of one that was
+/// stopped last does not matter.
 async fn shows_every_pod(
     workload: &WorkloadCluster,
     observed: &Observation,
+    memory: &Memory,
 ) -> Result<bool, Failure> {
     let present = pods_on(&workload.client, &observed.node.name_any()).await?;
     let is_shown = |pod: &Pod| {
         let shown = observed.pods.iter().find(|shown| shown.uid() == pod.uid());
-        shown.is_some_and(|shown| surge::is_isolated(shown) || !surge::is_isolated(pod))
+        let stage = |pod: &Pod| (surge::is_isolated(pod), withdrawal::is_withdrawn(pod));
+        shown.is_some_and(|shown| stage(shown) >= stage(pod)) || memory.has_stopped_last(pod)
     };
     Ok(present.iter().all(is_shown))
 }

@@ -73,8 +73,13 @@ impl Situation<'_> {
         })
     }
 
-    /// How many of the Deployment's pods are on their way out, and still count against a quota.
-    pub(super) fn stopping(&self, pod: &Pod, pods: &DeploymentPods) -> Result<usize, Hindrance> {
+    /// The pods that may hold a quota's room only for now: how many of the Deployment's own are on their way out, and how
+    /// many of other Deployments surge or have just done so.
+    pub(super) fn users_of_quota(
+        &self,
+        pod: &Pod,
+        pods: &DeploymentPods,
+    ) -> Result<(usize, usize), Hindrance> {
         let key = deployment_key(pod);
         let Some(isolated) = key
             .as_ref()
@@ -82,13 +87,17 @@ impl Situation<'_> {
         else {
             return not_yet(SurgeWait::Reading(None));
         };
-        let withdrawn = isolated.iter().filter(|it| {
-            is_withdrawn(it)
-                && deployment_key(it) == key
-                && !pod::is_finished(it)
-                && counts_against_quota(it, self.now)
-        });
-        Ok(pods.terminating + withdrawn.count())
+        let is_recent =
+            |mark: Isolation| time::elapsed(mark.time, self.now) <= self.policy.surge.timeout;
+        let (own, others): (Vec<_>, Vec<_>) = isolated
+            .iter()
+            .filter(|it| !pod::is_finished(it) && counts_against_quota(it, self.now))
+            .partition(|it| deployment_key(it) == key);
+        let withdrawn = own.iter().filter(|it| is_withdrawn(it));
+        let surging = others
+            .iter()
+            .filter(|it| is_deleting(&****it) || Isolation::of(it).is_some_and(is_recent));
+        Ok((pods.terminating + withdrawn.count(), surging.count()))
     }
 }
 

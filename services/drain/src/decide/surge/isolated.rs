@@ -24,6 +24,7 @@ use crate::decide::{ReplyKind, Situation};
 /// How long after an isolation a failure to create the replacement is put up with. A ReplicaSet tries again at once,
 /// and a quota takes a moment to see that a pod has left.
 const CREATION_PATIENCE: Duration = Duration::from_secs(2);
+const MAX_RETRIES: u32 = 2;
 /// An eviction that was sent this often, with no effect, is not going to have one.
 const MAX_EVICTIONS: u32 = 3;
 
@@ -110,13 +111,21 @@ impl Situation<'_> {
         let failure = creation_failure(pods.deployment)
             .filter(|_| isolated.is_replacement_missing() && waited >= CREATION_PATIENCE);
 
+        let earlier_undos =
+            Undone::of(isolated.pod).map_or(0, |it| it.earlier_undos.saturating_add(1));
+
         // While its replacement cannot be created, an isolated pod is waiting for nothing. So that failure is not
         // given the whole timeout.
         let (why, retry_alone) = if let Some(words) = failure {
-            let had_company =
-                pods.missing() < pods.isolated.len() || self.stopping(isolated.pod, pods)? > 0;
+            let (stopping, neighbours) = self.users_of_quota(isolated.pod, pods)?;
+            let had_company = pods.missing() < pods.isolated.len() || stopping > 0;
             let why = format!("its replacement cannot be created: {words}");
-            (why, had_company && Undone::of(isolated.pod).is_none())
+            // Drains of two Nodes may both take the room that a neighbour frees, so that is tried more than once.
+            (
+                why,
+                (had_company && earlier_undos == 0)
+                    || (neighbours > 0 && earlier_undos < MAX_RETRIES),
+            )
         } else if self.is_timed_out(isolated) {
             let timeout = time::brief(self.policy.surge.timeout);
             let state = why_unavailable(replacement.map(|it| &**it));
@@ -131,6 +140,7 @@ impl Situation<'_> {
             time: self.now,
             why: offramp::text::clip(&why, Undone::MAX_WHY_BYTES),
             retry_alone,
+            earlier_undos,
         };
         self.undo(isolated, &why, Some(mark))
     }

@@ -16,6 +16,7 @@ mod uncontrolled;
 mod wanted;
 mod withdrawal;
 mod withdrawal_memory;
+mod withdrawn;
 
 use std::sync::Arc;
 
@@ -65,6 +66,8 @@ pub(crate) enum SurgeWait {
     Controller(ObjectRef),
     /// The Deployment has as many extra pods as it may have, which is this many.
     Turn(usize),
+    /// A quota has room for only one extra pod, and another has it.
+    Quota,
     /// For the budget to have enough healthy pods that one extra pod would let this one go.
     Budget(Box<Budget>),
     /// For this replacement to become available. None if it has not been created yet.

@@ -198,12 +198,23 @@ impl Situation<'_> {
 
         // A surge on this Node was undone because a quota had no room for several extra pods. So the pods now try one
         // at a time, and each waits until the last has stopped and no longer counts against the quota.
-        let must_go_alone = self.undone_surges_on_node(pod).next().is_some();
-        let (limit, taken) = match must_go_alone {
-            true => (1, extra.len() + self.stopping(pod, pods)?),
-            false => (limit, extra.len()),
-        };
-        if taken < limit {
+        if self.undone_surges_on_node(pod).next().is_some() {
+            let (stopping, neighbours) = self.users_of_quota(pod, pods)?;
+            let is_about_to_surge = |other: &Arc<Pod>| {
+                let is_planned = planned
+                    .iter()
+                    .any(|patch| pod::uid(&patch.pod) == pod::uid(other));
+                let is_neighbour = pod::namespace(other) == pod::namespace(pod)
+                    && pod::uid(other) != pod::uid(pod);
+                is_neighbour && (is_planned || self.memory.surges.is_isolating(other))
+            };
+            if extra.len() + stopping + neighbours > 0
+                || self.observed.pods.iter().any(is_about_to_surge)
+            {
+                return not_yet(SurgeWait::Quota);
+            }
+        }
+        if extra.len() < limit {
             return Ok(());
         }
         not_yet(SurgeWait::Turn(limit))

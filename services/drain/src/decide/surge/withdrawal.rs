@@ -2,9 +2,8 @@
 //!
 //! A withdrawn pod has left its budget too, so nothing guards its eviction. The withdrawal therefore stands in for the
 //! eviction: it is decided on when the eviction would be, and takes the pod's slot in the budget. From then on the pod
-//! counts as stopping.
+//! counts as stopping, and `withdrawn` has what becomes of it.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
@@ -14,19 +13,13 @@ use offramp::drain::v1;
 use offramp_disruption::budget::Budget;
 use offramp_disruption::withdrawal::{Container, Exposed};
 use offramp_disruption::{Labels, pod};
+use offramp_kinds::is_deleting;
 use offramp_kinds::marks::withdrawal::{self, Withdrawn};
 use offramp_kinds::marks::{self, surge};
-use offramp_kinds::{is_deleting, time};
 
-use super::{Hindrance, PodChange, PodPatch, Remark, SurgeStep, SurgeWait, cannot, not_yet};
+use super::SurgeWait;
 use crate::decide::{PodRemoval, Situation};
 use crate::read::Wanted;
-
-/// Whoever gives a drain up is waiting for it to end, so a longer wait is cut to this.
-const LONGEST_WAIT_WHEN_ENDING: Duration = withdrawal::DEFAULT_WAIT;
-/// A mark has the time of the decision, and its patch may have waited in a webhook since. So the wait runs from when a
-/// call first sees the pod withdrawn, unless the mark is older than this.
-const LONGEST_PATCH: Duration = Duration::from_secs(60);
 
 /// What is sent in place of an eviction.
 #[derive(Clone, Debug)]
@@ -53,11 +46,11 @@ impl Situation<'_> {
         let pod = &*removal.pod;
         let is_in_earnest =
             !removal.is_signal && !removal.is_forced() && !self.is_being_removed(pod);
-        if !is_in_earnest
-            || !surge::is_isolated(pod)
-            || withdrawal::is_withdrawn(pod)
-            || is_deleting(pod)
-        {
+        if !is_in_earnest || !surge::is_isolated(pod) || is_deleting(pod) {
+            return Ok(removal);
+        }
+        if let Some(mark) = Withdrawn::of(pod) {
+            removal.traffic = self.report_of_cut_wait(pod, &mark);
             return Ok(removal);
         }
         // A pod whose slot is taken can be evicted only once it has left the budget.
@@ -94,14 +87,14 @@ impl Situation<'_> {
             (Some(Err(failure)), _) => return Some(left_in(&failure.message, Some(String::new()))),
             (None, _) => return objection.map(|why| left_in(why, Some(String::new()))),
         };
-        let exposed = match Exposed::find(pod.labels(), &self.containers_of(pod), routes) {
+        let (wait, ignored) = self.withdraw_wait(pod);
+        let exposed = match Exposed::find(pod.labels(), &self.containers_of(pod), routes, wait) {
             Ok(exposed) => exposed,
             Err(why) => return Some(left_in(why, None)),
         };
-        let (wait, ignored) = self.withdraw_wait(pod);
         let labels = match objection {
             Some(why) => Err(why.to_owned()),
-            None => self.labels_to_remove(pod, &exposed, wait)?,
+            None => self.labels_to_remove(pod, &exposed)?,
         };
         Some(match labels {
             Ok(labels) => TrafficPlan {
@@ -119,19 +112,17 @@ impl Situation<'_> {
             },
             Err(why) => {
                 let remedy = exposed.remedy(pod::workload(pod).as_ref(), pod::grace_period(pod));
-                left_in(&why, Some(self.policy.reader().offer(&[remedy])))
+                left_in(
+                    &Vec::from_iter([why].into_iter().chain(ignored)).join("; "),
+                    Some(self.policy.reader().offer(&[remedy])),
+                )
             }
         })
     }
 
-    fn labels_to_remove(
-        &self,
-        pod: &Pod,
-        exposed: &Exposed,
-        wait: Duration,
-    ) -> Option<Result<Labels, String>> {
+    fn labels_to_remove(&self, pod: &Pod, exposed: &Exposed) -> Option<Result<Labels, String>> {
         if let Some(why) = exposed
-            .check(wait)
+            .check()
             .err()
             .or(self.memory.withdrawals.why_not_again(pod))
         {
@@ -159,7 +150,7 @@ impl Situation<'_> {
     }
 
     /// With what is wrong with the Deployment's annotation, if that is ignored.
-    fn withdraw_wait(&self, pod: &Pod) -> (Duration, Option<String>) {
+    pub(super) fn withdraw_wait(&self, pod: &Pod) -> (Duration, Option<String>) {
         let (usual, deployment) = (
             self.policy.surge.withdraw_wait,
             self.deployment_of(pod).ok(),
@@ -196,50 +187,18 @@ impl Situation<'_> {
                 .is_some_and(|it| it.withdrawal.is_some())
     }
 
-    /// For a withdrawn pod. If it cannot be evicted after all, it gets its labels back and is again only isolated.
-    pub(super) fn continue_withdrawal(
-        &self,
-        pod: &Arc<Pod>,
-        mark: Withdrawn,
-        may_evict: bool,
-    ) -> Result<SurgeStep, Hindrance> {
-        if !may_evict || self.has_eviction_failed(pod) {
-            if let Some(refusal) = self.memory.surges.refusal_to_undo(pod) {
-                return cannot(refusal);
-            }
-            return Ok(SurgeStep::Patch(PodPatch {
-                pod: pod.clone(),
-                deployment: self.deployment_of(pod)?.clone(),
-                change: PodChange::PutBack(mark.labels),
-            }));
-        }
-        if let Err(reading @ Hindrance::NotYet(SurgeWait::Reading(None))) = self.deployment_of(pod)
-        {
-            return Err(reading);
-        }
-        let (wait, _) = self.withdraw_wait(pod);
-        let wait = if self.gives_up() {
-            wait.min(LONGEST_WAIT_WHEN_ENDING)
-        } else {
-            wait
-        };
-        let first_seen = self.memory.withdrawals.first_seen(pod).unwrap_or(self.now);
-        let since = first_seen.min(time::later(mark.time, LONGEST_PATCH));
-        let end = time::later(since, wait);
-        let may_get_requests =
-            pod::is_ready(pod) && !self.is_node_lost() && !self.is_being_removed(pod);
-        if may_get_requests && self.now < end {
-            return not_yet(SurgeWait::Withdrawn { since, end });
-        }
-        Ok(SurgeStep::Usual(Remark::Replaced))
-    }
-
     /// The policies take lists of the whole cluster, so they are read only for a pod that needs a withdrawal.
     pub(crate) fn wanted_to_withdraw(&self, pod: &Pod) -> Vec<Wanted> {
         let namespace = pod::namespace(pod);
         let mut wanted = vec![Wanted::Routes(namespace.to_owned())];
         if let Some(Ok(routes)) = self.observed.details.routes.get(namespace)
-            && Exposed::find(pod.labels(), &self.containers_of(pod), routes).is_ok()
+            && Exposed::find(
+                pod.labels(),
+                &self.containers_of(pod),
+                routes,
+                self.withdraw_wait(pod).0,
+            )
+            .is_ok()
         {
             wanted.push(Wanted::LabelRules(namespace.to_owned()));
         }

@@ -13,6 +13,8 @@ use offramp::drain::v1::{
 pub enum Goal {
     /// Make no call. Isolated pods stay as they are.
     Rest,
+    /// Leave no pod withdrawn, and then rest. Nothing watches over a withdrawn pod while no call runs.
+    Suspend,
     Drain(Terms),
     /// Leave no pod isolated.
     EndSurges,

@@ -44,6 +44,8 @@ pub struct NodeDrain {
     /// The pods that the service may force.
     announced: Vec<RemovedPod>,
     is_surging: bool,
+    /// The service has found no pod withdrawn since the last call that could withdraw one.
+    is_suspended: bool,
     /// As last reported. While the Node is Ready, no proof for fencing is sought.
     is_node_ready: bool,
     moved_pods: MovedPods,
@@ -54,6 +56,7 @@ pub struct NodeDrain {
 #[derive(Clone, PartialEq)]
 enum Purpose {
     Drain { terms: Terms, seeks_proof: bool },
+    UndoWithdrawals,
     EndSurges,
     CheckMovedPods,
 }
@@ -99,6 +102,9 @@ impl NodeDrain {
     pub fn step(&mut self, goal: Goal, is_saved: bool, clock: &Clock) -> Decision {
         let wanted = match goal {
             Goal::Rest => None,
+            Goal::Suspend => {
+                (self.is_surging && !self.is_suspended).then_some(Purpose::UndoWithdrawals)
+            }
             Goal::Drain(terms) => {
                 let seeks_proof = terms.may_fence && !self.is_node_ready;
                 Some(Purpose::Drain { terms, seeks_proof })
@@ -134,11 +140,13 @@ impl NodeDrain {
             Answer::Ended(Ok(())) if self.stream.has_spoken() => (self.stream.judge_end(), None),
             Answer::Ended(_) => (Sign::NotWorking, Some(PAUSE_AFTER_FAILURE)),
             Answer::SurgesEnded(result) => {
-                self.is_surging &= match result {
+                let is_unfinished = match result {
                     Ok(answer) => !answer.blockers.is_empty(),
                     // The pods of a Node that is gone have gone with it.
                     Err(failure) => !matches!(failure.reason, NodeNotFound | TargetMismatch),
                 };
+                self.is_suspended = !is_unfinished;
+                self.is_surging &= is_unfinished || purpose == Purpose::UndoWithdrawals;
                 (Sign::Undecided, Some(PAUSE_AFTER_ENDING_SURGES))
             }
             Answer::MovedPodsChecked(result) => {
@@ -196,6 +204,7 @@ impl NodeDrain {
     fn start(&mut self, purpose: Purpose, clock: &Clock) -> DrainCall {
         self.caller.start(purpose.clone(), clock);
         self.stream = Stream::default();
+        self.is_suspended = false;
         let target = Some(self.target.clone());
         match purpose {
             Purpose::Drain { terms, seeks_proof } => DrainCall::Stream {
@@ -213,7 +222,12 @@ impl NodeDrain {
                 }),
                 seek_fencing_proof: seeks_proof,
             },
-            Purpose::EndSurges => DrainCall::EndSurges(EndSurgesRequest { target }),
+            Purpose::EndSurges | Purpose::UndoWithdrawals => {
+                DrainCall::EndSurges(EndSurgesRequest {
+                    target,
+                    only_undo_withdrawals: purpose == Purpose::UndoWithdrawals,
+                })
+            }
             Purpose::CheckMovedPods => DrainCall::CheckMovedPods(CheckMovedPodsRequest {
                 cluster: self.target.cluster.clone(),
                 drain_start_time: self.checkpoint().and_then(|it| it.start_time),

@@ -63,6 +63,9 @@ impl Removal {
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
                 (Goal::Drain(terms::of(&facts.view, status)), None)
             }
+            State::Held | State::OtherHooks if gate::trouble(&facts.view).is_none() => {
+                (Goal::Suspend, None)
+            }
             State::CleanUp => (Goal::EndSurges, None),
             State::InstanceDeletion if has_machine => {
                 if is_surging {

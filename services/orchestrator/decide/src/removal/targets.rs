@@ -97,7 +97,7 @@ pub(super) fn answered(
         Ok(answer) => answer.targets,
         Err(failure) => {
             let message = format!(
-                "AWS has not said whether the instance is still a target: {}",
+                "infra-teardown cannot say whether the instance is still a target: {}",
                 failure.message
             );
             return vec![blocker(message, &failure.remedy)];

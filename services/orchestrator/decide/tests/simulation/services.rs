@@ -161,6 +161,12 @@ impl Simulation {
             Call::Preview(request) => vec![Event::PreviewAnswered(
                 self.find_node(&request.target).map(|()| self.preview()),
             )],
+            // No pod is withdrawn here.
+            Call::Drain(DrainCall::EndSurges(request)) if request.only_undo_withdrawals => {
+                vec![Event::DrainAnswered(Answer::SurgesEnded(Ok(
+                    EndSurgesResponse::default(),
+                )))]
+            }
             Call::Drain(DrainCall::EndSurges(_)) => {
                 vec![Event::DrainAnswered(Answer::SurgesEnded(
                     self.find_cluster_and_node().map(|()| self.end_surges()),

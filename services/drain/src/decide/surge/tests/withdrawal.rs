@@ -67,6 +67,13 @@ fn a_drain_that_is_given_up_cuts_a_long_wait() {
     assert!(blocker.reason() == BlockerReason::PodWithdrawn && blocker.waiting_can_help);
     driver.give_up();
     assert_eq!((driver.run(&mut cluster, 60), cluster.isolated()), (0, 0));
+    assert!(
+        driver.memory.surges.report()[0]
+            .withdrawal
+            .as_ref()
+            .unwrap()
+            .requests_may_fail
+    );
 }
 
 #[test]
@@ -124,4 +131,31 @@ fn a_withdrawn_pod_still_counts_against_a_quota() {
     let mut driver = Driver::new("a", SurgeMode::Always, &cluster);
     driver.run(&mut cluster, 300);
     assert_eq!(states(&driver), [SurgeState::Replaced; 3]);
+}
+
+#[test]
+fn a_withdrawn_pod_serves_again_if_its_replacement_is_lost() {
+    for budget in [BudgetSpec::None, BudgetSpec::MinAvailable(1)] {
+        let (mut cluster, mut driver) = behind_a_service(SurgeMode::Always);
+        cluster.budget = budget;
+        run_until(&mut driver, &mut cluster, |it| it.withdrawn() == 1);
+        cluster.has_room = false;
+        cluster.delete(&cluster.pods[1].clone());
+        driver.run(&mut cluster, 30);
+        assert_eq!(
+            (cluster.serving(), states(&driver)),
+            (1, vec![SurgeState::Isolated])
+        );
+
+        cluster.has_room = true;
+        driver.run(&mut cluster, 60);
+        assert!(
+            driver.is_done()
+                && driver.memory.surges.report()[0]
+                    .withdrawal
+                    .as_ref()
+                    .unwrap()
+                    .withdrawn
+        );
+    }
 }
