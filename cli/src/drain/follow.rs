@@ -67,7 +67,7 @@ impl<'a> Follower<'a> {
         let mut result = Ok(());
         loop {
             if let Some((DrainCall::Stream { request, .. }, deadline)) =
-                self.next_call(Goal::Drain(terms.clone()))
+                self.next_call(Goal::Drain(terms.clone().into()))
             {
                 result = self.stream(*request, deadline).await;
                 self.hear(Answer::Ended(result.clone()));

@@ -77,7 +77,7 @@ impl Situation<'_> {
             .map(|it| self.withdraw_first(it, objection))
             .transpose()
         {
-            Ok(removal) => (removal, wait),
+            Ok(removal) => (removal.flatten(), wait),
             Err(wait) => (None, Wait::Surge(wait)),
         }
     }

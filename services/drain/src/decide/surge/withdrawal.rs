@@ -42,27 +42,30 @@ impl Situation<'_> {
         &self,
         mut removal: PodRemoval,
         objection: Option<&str>,
-    ) -> Result<PodRemoval, SurgeWait> {
+    ) -> Result<Option<PodRemoval>, SurgeWait> {
         let pod = &*removal.pod;
-        let is_in_earnest =
-            !removal.is_signal && !removal.is_forced() && !self.is_being_removed(pod);
-        if !is_in_earnest || !surge::is_isolated(pod) || is_deleting(pod) {
-            return Ok(removal);
+        let is_new_eviction = !removal.is_forced() && !self.is_being_removed(pod);
+        if !is_new_eviction || !surge::is_isolated(pod) || is_deleting(pod) {
+            return Ok(Some(removal));
         }
         if let Some(mark) = Withdrawn::of(pod) {
             removal.traffic = self.report_of_cut_wait(pod, &mark);
-            return Ok(removal);
+            return Ok(Some(removal));
         }
         // A pod whose slot is taken can be evicted only once it has left the budget.
         let objection = objection.filter(|_| self.budget_with_slot(pod).is_none());
         let plan = self
             .plan_traffic(pod, objection)
             .ok_or(SurgeWait::Reading(None))?;
+        // A signal would evict the pod if its budget has just opened. And no webhook listens where a pod may be withdrawn.
+        if removal.is_signal && plan.withdrawal.is_some() {
+            return Ok(None);
+        }
         if plan.withdrawal.is_some() && self.memory.withdrawals.awaits_watch(pod, self.now) {
             return Err(SurgeWait::Patching);
         }
         (removal.withdrawal, removal.traffic) = (plan.withdrawal, Some(plan.report));
-        Ok(removal)
+        Ok(Some(removal))
     }
 
     /// None while a read is under way. One that fails holds up no eviction.

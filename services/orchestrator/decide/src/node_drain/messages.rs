@@ -15,7 +15,7 @@ pub enum Goal {
     Rest,
     /// Leave no pod withdrawn, and then rest. Nothing watches over a withdrawn pod while no call runs.
     Suspend,
-    Drain(Terms),
+    Drain(Box<Terms>),
     /// Leave no pod isolated.
     EndSurges,
     /// Ask whether the moved pods are Ready, for as long as they are waited for.

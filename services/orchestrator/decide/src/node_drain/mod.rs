@@ -55,7 +55,10 @@ pub struct NodeDrain {
 
 #[derive(Clone, PartialEq)]
 enum Purpose {
-    Drain { terms: Terms, seeks_proof: bool },
+    Drain {
+        terms: Box<Terms>,
+        seeks_proof: bool,
+    },
     UndoWithdrawals,
     EndSurges,
     CheckMovedPods,

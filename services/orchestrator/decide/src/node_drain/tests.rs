@@ -33,7 +33,7 @@ impl Case {
     }
 
     fn step(&mut self, is_saved: bool) -> Decision {
-        let goal = Goal::Drain(self.terms.clone());
+        let goal = Goal::Drain(self.terms.clone().into());
         self.drain.step(goal, is_saved, &self.clock)
     }
 

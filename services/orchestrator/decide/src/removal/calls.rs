@@ -61,7 +61,7 @@ impl Removal {
             State::Checking => own(Purpose::CheckNode),
             _ if targets::is_under_way(status) => own(Purpose::ListTargets),
             State::Draining | State::VolumeWait | State::LoadBalancerWait => {
-                (Goal::Drain(terms::of(&facts.view, status)), None)
+                (Goal::Drain(terms::of(&facts.view, status).into()), None)
             }
             State::Held | State::OtherHooks if gate::trouble(&facts.view).is_none() => {
                 (Goal::Suspend, None)

@@ -160,6 +160,16 @@ impl Cluster {
         staying.filter(|pod| surge::is_isolated(pod)).count()
     }
 
+    /// The isolated pods that count against `maxSurge`. One that is put back has made room for another already.
+    pub(super) fn extra(&self) -> usize {
+        let is_extra = |pod: &Pod| {
+            surge::is_isolated(pod)
+                && !is_deleting(pod)
+                && !self.withdrawn_at.contains_key(&pod.name_any())
+        };
+        self.pods.iter().filter(|pod| is_extra(pod)).count()
+    }
+
     pub(super) fn withdrawn(&self) -> usize {
         self.pods
             .iter()

@@ -257,7 +257,7 @@ impl Run {
         // Two drains that decide at the same moment cannot see each other's pods.
         let drains = if setup.nodes.contains(&"b") { 2 } else { 1 };
         assert!(
-            cluster.isolated() - cluster.withdrawn() <= drains * setup.max_surge,
+            cluster.extra() <= drains * setup.max_surge,
             "too many extra pods"
         );
     }
