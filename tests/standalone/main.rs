@@ -13,4 +13,5 @@ mod flags;
 mod large_fleet;
 mod manual;
 mod released;
+mod rights;
 mod teardown;
