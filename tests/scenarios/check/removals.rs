@@ -100,5 +100,11 @@ async fn a_pool_that_would_wait_behind_a_hopeless_drain_is_blocked_by_that_drain
     )
     .await;
     scene.management.gone("Machine", "old").await;
+    // The scheduler may have put the held pod on the pool's Node, where it would be a finding of its own.
+    scene.workload.delete("Deployment", "held").await;
+    eventually("its pod is gone", async || {
+        scene.pods("held").await.is_empty()
+    })
+    .await;
     scene.on_management("check md/pool").await.exits(0);
 }

@@ -49,7 +49,7 @@ impl Situation<'_> {
         asks_to_stop_last(pod)
             && is_whole_drain
             && !self.is_node_lost()
-            && (is_first || is_deleting(pod))
+            && (is_first || is_deleting(pod) || self.is_being_removed(pod))
     }
 
     /// No other drainer asks the budget of a DaemonSet's pod, so one that never allows must not hold the Node for ever.

@@ -10,6 +10,7 @@ use offramp::Failure;
 use offramp::drain::v1::{DrainStage, DrainTarget};
 use offramp_clusters::{WorkloadCluster, pods_on, version};
 use offramp_disruption::pod;
+use offramp_kinds::is_deleting;
 use offramp_kinds::marks::{surge, withdrawal};
 use tokio::time::{Instant, sleep, timeout};
 
@@ -185,7 +186,10 @@ async fn shows_every_pod(
     let is_shown = |pod: &Pod| {
         let shown = observed.pods.iter().find(|shown| shown.uid() == pod.uid());
         let stage = |pod: &Pod| (surge::is_isolated(pod), withdrawal::is_withdrawn(pod));
-        shown.is_some_and(|shown| stage(shown) >= stage(pod)) || memory.has_stopped_last(pod)
+        match memory.has_stopped_last(pod) {
+            true => !is_deleting(pod) || shown.is_some_and(|shown| is_deleting(&**shown)),
+            false => shown.is_some_and(|shown| stage(shown) >= stage(pod)),
+        }
     };
     Ok(present.iter().all(is_shown))
 }

@@ -102,6 +102,31 @@ fn a_request_is_repeated_until_the_watch_shows_the_pod_leaving() {
 }
 
 #[test]
+fn a_pod_that_stops_last_is_waited_for_before_the_watch_shows_it_leaving_and_its_successor_is_left()
+{
+    let mut observed = observation("apps/v1", Value::Null);
+    let pod = Arc::make_mut(&mut observed.pods[0]);
+    pod.owner_references_mut()[0].kind = "DaemonSet".into();
+    pod.annotations_mut()
+        .insert(offramp_kinds::marks::STOP_LAST.into(), "true".into());
+    let (policy, mut memory) = (Policy::default(), Memory::starting(at(0)));
+    let eviction = decide(&observed, &policy, &memory, at(0))
+        .removals
+        .remove(0);
+    memory.answered(&eviction, Some(Reply::new(ReplyKind::Accepted, "")), at(0));
+    assert_eq!(
+        decide(&observed, &policy, &memory, at(0)).stage,
+        DrainStage::Evicting
+    );
+
+    Arc::make_mut(&mut observed.pods[0]).metadata.uid = Some("successor".into());
+    assert_eq!(
+        decide(&observed, &policy, &memory, at(1)).stage,
+        DrainStage::Drained
+    );
+}
+
+#[test]
 fn a_hard_deadline_waits_for_an_answer_to_its_request() {
     let policy = Policy {
         override_after: Some(Duration::from_secs(5)),
