@@ -9,8 +9,7 @@ use offramp::drain::v1::{
 use offramp::text;
 use offramp_kinds::time;
 
-use crate::withdrawals;
-use crate::{blockers, page::Page};
+use crate::{blockers, page::Page, withdrawals};
 
 const STRANDED_SHOWN: usize = 10;
 

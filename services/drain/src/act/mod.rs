@@ -23,7 +23,7 @@ use offramp_kinds::node::{
 use offramp_kinds::{api::ignore_stale, refusal::Rejecter};
 use offramp_kinds::{marks, reference};
 use serde_json::json;
-use tokio::time::timeout;
+use tokio::{sync::OwnedMutexGuard, time::timeout};
 use tracing::Instrument;
 
 #[cfg(test)]
@@ -36,7 +36,7 @@ use crate::decide::{NodeChange, PodRemoval, Reply, ReplyKind};
 
 /// How long an accepted eviction keeps its turn while it waits for the watch to show the budget's change.
 const WATCH_CATCH_UP: Duration = Duration::from_secs(1);
-/// An eviction that takes longer is waiting for a webhook or the network, and lets the next in line go ahead.
+/// A request that takes longer is waiting for a webhook or the network, and lets the next in line go ahead.
 const LONGEST_TURN: Duration = Duration::from_millis(500);
 /// A dry run that did not get past the webhooks is repeated this often, in case the API server was only busy. The
 /// last reply is reported as it is.
@@ -143,28 +143,37 @@ pub(crate) async fn remove(
     removal: &PodRemoval,
 ) -> Result<Option<Reply>, Failure> {
     let PodRemoval { pod, grace, .. } = removal;
-    let mut request = pin!(send(workload, pod, removal.method, *grace, Effect::Real));
+    let request = send(workload, pod, removal.method, *grace, Effect::Real);
     let Some(budget) = removal.budget_drawn_on() else {
         return request.await.map(Some);
     };
-    let turn = workload.turn_at(budget.to_string()).await;
+    let mut turn = Some(workload.turn_at(budget.to_string()).await);
     let mut budgets = workload.view.budgets();
     let before = budgets.get(&budget.namespace, &budget.name);
     let shown = before.as_deref().and_then(Budget::new);
     if shown.is_some_and(|budget| !budget.allows_now()) {
         return Ok(None);
     }
-    let reply = match timeout(LONGEST_TURN, &mut request).await {
-        Ok(reply) => reply?,
-        Err(_) => {
-            drop(turn);
-            request.await?
-        }
-    };
+    let reply = send_in_turn(&mut turn, request).await?;
     if let Some(before) = before.filter(|_| reply.kind == ReplyKind::Accepted) {
         await_change(&mut budgets, &before).await;
     }
     Ok(Some(reply))
+}
+
+/// Awaits a request that draws on a budget. The caller keeps its turn at that budget, unless the request is slow.
+async fn send_in_turn<T>(
+    turn: &mut Option<OwnedMutexGuard<()>>,
+    request: impl Future<Output = T>,
+) -> T {
+    let mut request = pin!(request);
+    match timeout(LONGEST_TURN, &mut request).await {
+        Ok(answer) => answer,
+        Err(_) => {
+            drop(turn.take());
+            request.await
+        }
+    }
 }
 
 /// The next in line would be refused unless the watch shows that the budget was drawn on. A watch that lags only risks

@@ -19,7 +19,7 @@ use offramp_kinds::marks::withdrawal::{WITHDRAWN, Withdrawn};
 use serde_json::{Value, json};
 
 use super::isolate::{outcome_of_error, send_patch};
-use super::{Effect, LONGEST_TURN, await_change, send};
+use super::{Effect, await_change, send, send_in_turn};
 use crate::decide::{PatchOutcome, PodRemoval, ReplyKind, Withdrawal, WithdrawalOutcome};
 
 pub(crate) async fn withdraw(
@@ -77,7 +77,7 @@ pub(crate) async fn try_withdrawal(
 
 /// `Stale` means that the budget has no slot, or has changed.
 async fn take_slot(workload: &WorkloadCluster, budget: &ObjectRef, pod: &Pod) -> PatchOutcome {
-    let turn = workload.turn_at(budget.to_string()).await;
+    let mut turn = Some(workload.turn_at(budget.to_string()).await);
     let mut budgets = workload.view.budgets();
     let Some(before) = budgets.get(&budget.namespace, &budget.name) else {
         return PatchOutcome::Stale;
@@ -89,14 +89,8 @@ async fn take_slot(workload: &WorkloadCluster, budget: &ObjectRef, pod: &Pod) ->
         "metadata": {"resourceVersion": before.resource_version()},
         "status": {"disruptionsAllowed": allowed, "disruptedPods": {pod.name_any(): Time(Timestamp::now())}},
     });
-    let mut request = Box::pin(patch_status(workload, budget, patch, Effect::Real));
-    let outcome = match tokio::time::timeout(LONGEST_TURN, &mut request).await {
-        Ok(outcome) => outcome,
-        Err(_) => {
-            drop(turn);
-            request.await
-        }
-    };
+    let request = Box::pin(patch_status(workload, budget, patch, Effect::Real));
+    let outcome = send_in_turn(&mut turn, request).await;
     if matches!(outcome, PatchOutcome::Applied | PatchOutcome::Stale) {
         await_change(&mut budgets, &before).await;
     }

@@ -67,7 +67,9 @@ impl Situation<'_> {
         };
         let mut labels = withdrawal::labels_before(pod);
         if !is_about_isolated() {
-            labels.insert(HASH_LABEL.to_owned(), isolation.hash);
+            labels
+                .to_mut()
+                .insert(HASH_LABEL.to_owned(), isolation.hash);
         }
         selector.matches(&labels)
     }

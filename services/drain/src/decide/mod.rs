@@ -120,6 +120,14 @@ impl Situation<'_> {
         let ruling = self.budget_ruling(pod);
         !matches!(ruling, BudgetRuling::Free | BudgetRuling::Allowed(_))
     }
+
+    /// Waiting will not free the pod: its budget never allows an eviction, or it has several.
+    fn is_held_for_good(&self, pod: &Pod) -> bool {
+        match self.budget_ruling(pod) {
+            BudgetRuling::Refused(budget) => budget.never_allows(),
+            ruling => matches!(ruling, BudgetRuling::Ambiguous(_)),
+        }
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

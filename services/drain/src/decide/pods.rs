@@ -199,9 +199,9 @@ impl Situation<'_> {
             let removal = (!self.is_paused_in_a_loop(pod)).then_some(removal);
             return (removal, looping.unwrap_or(Wait::Request));
         };
-        let (held_by, is_held_for_good) = match &obstacle {
-            Wait::Budget(budget) => (vec![budget.object.clone()], budget.never_allows()),
-            Wait::SeveralBudgets(budgets) => (budgets.clone(), true),
+        let held_by = match &obstacle {
+            Wait::Budget(budget) => vec![budget.object.clone()],
+            Wait::SeveralBudgets(budgets) => budgets.clone(),
             Wait::Terminating => {
                 let cut = self
                     .grace_cut(pod)
@@ -214,7 +214,7 @@ impl Situation<'_> {
         let is_overdue = deadlines.is_overdue(entry);
         if is_overdue && self.memory.requests_for(pod).reached_webhooks {
             (removal.method, removal.budgets) = (RemovalMethod::BudgetOverridden, held_by);
-        } else if is_overdue || self.is_signal_due(pod, is_held_for_good) {
+        } else if is_overdue || self.is_signal_due(pod) {
             removal.is_signal = true;
         } else {
             return (None, obstacle);
@@ -259,12 +259,12 @@ impl Situation<'_> {
         eviction
     }
 
-    fn is_signal_due(&self, pod: &Pod, is_held_for_good: bool) -> bool {
+    fn is_signal_due(&self, pod: &Pod) -> bool {
         let last = self.memory.last_answer(pod).map(|last| last.time);
         match last.or(self.memory.earlier_signal) {
             Some(last) => time::elapsed(last, self.now) >= SIGNAL_INTERVAL,
             None => {
-                is_held_for_good
+                self.is_held_for_good(pod)
                     || time::elapsed(self.memory.work_start, self.now) >= FIRST_SIGNAL_AFTER
             }
         }

@@ -5,7 +5,6 @@
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use offramp_disruption::budget::BudgetRuling;
 use offramp_disruption::class::{self, Basis, Class};
 use offramp_disruption::pod;
 use offramp_kinds::capi::DrainBehavior;
@@ -52,14 +51,6 @@ impl Situation<'_> {
             && (is_first || is_deleting(pod) || self.is_being_removed(pod))
     }
 
-    /// No other drainer asks the budget of a DaemonSet's pod, so one that never allows must not hold the Node for ever.
-    pub(super) fn is_held_for_good(&self, pod: &Pod) -> bool {
-        match self.budget_ruling(pod) {
-            BudgetRuling::Refused(budget) => budget.never_allows(),
-            ruling => matches!(ruling, BudgetRuling::Ambiguous(_)),
-        }
-    }
-
     /// Adds to a decision that would otherwise end the drain.
     pub(super) fn stop_last(&self, classified: &[ClassifiedPod], decision: &mut Decision) {
         if self.policy.postpones_stop_last || self.gives_up() || self.is_fencing() {
@@ -67,6 +58,7 @@ impl Situation<'_> {
         }
         let mut due = Vec::new();
         for (pod, class) in classified.iter().filter(|it| it.1.basis == Basis::StopLast) {
+            // No other drainer asks the budget of a DaemonSet's pod, so one that never allows must not hold the Node for ever.
             if self.is_held_for_good(pod) && !self.is_being_removed(pod) {
                 decision.pods_left.push(reference(&**pod));
             } else {
@@ -80,9 +72,9 @@ impl Situation<'_> {
             }
         }
         let taint = closing_taint();
-        let is_of_use = due.iter().any(|(pod, _)| !pod::tolerates(pod, &taint));
+        let would_keep_a_pod_away = due.iter().any(|(pod, _)| !pod::tolerates(pod, &taint));
         let is_refused = self.memory.refused_change == Some(NodeChange::Close);
-        if is_of_use
+        if would_keep_a_pod_away
             && self.policy.is_removal()
             && !self.observed.node.has_taint(&taint)
             && !is_refused

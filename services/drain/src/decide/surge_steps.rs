@@ -27,11 +27,11 @@ impl Situation<'_> {
             obstacle,
             None | Some(Wait::Budget(_) | Wait::SeveralBudgets(_))
         );
-        // A hard deadline waits for no replacement.
         if !only_budgets_may_hold_it {
             return self.drain(entry, deadlines);
         }
         decision.wanted.extend(self.wanted_for(pod));
+        // A hard deadline waits for no replacement.
         if deadlines.is_overdue(entry) {
             return self.with_withdrawal(self.drain(entry, deadlines), Some(NO_TIME_TO_SURGE));
         }
@@ -73,11 +73,11 @@ impl Situation<'_> {
         (removal, wait): (Option<PodRemoval>, Wait),
         objection: Option<&str>,
     ) -> (Option<PodRemoval>, Wait) {
-        match removal
-            .map(|it| self.withdraw_first(it, objection))
-            .transpose()
-        {
-            Ok(removal) => (removal.flatten(), wait),
+        let Some(removal) = removal else {
+            return (None, wait);
+        };
+        match self.withdraw_first(removal, objection) {
+            Ok(removal) => (removal, wait),
             Err(wait) => (None, Wait::Surge(wait)),
         }
     }

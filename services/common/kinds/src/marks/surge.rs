@@ -61,6 +61,7 @@ pub struct Undone {
     /// The replacement could not be created while other pods were surging too. There may be room for a single extra
     /// pod, so this one may be tried again.
     pub retry_alone: bool,
+    /// How often this pod's surge had been undone before. It limits the retries.
     #[serde(default)]
     pub earlier_undos: u32,
 }

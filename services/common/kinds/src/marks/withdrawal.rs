@@ -3,6 +3,7 @@
 //! An evicted pod gets SIGTERM before the proxies know, so an ordinary server refuses connections for a moment. To
 //! *withdraw* an isolated pod is to take off the labels by which its Services select it, a little before its eviction.
 
+use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
@@ -43,8 +44,10 @@ pub fn is_withdrawn(pod: &Pod) -> bool {
 }
 
 /// The pod's labels, with any that a withdrawal has taken off.
-pub fn labels_before(pod: &Pod) -> BTreeMap<String, String> {
-    let mut labels = Withdrawn::of(pod).map(|it| it.labels).unwrap_or_default();
+pub fn labels_before(pod: &Pod) -> Cow<'_, BTreeMap<String, String>> {
+    let Some(Withdrawn { mut labels, .. }) = Withdrawn::of(pod) else {
+        return Cow::Borrowed(pod.labels());
+    };
     labels.extend(pod.labels().clone());
-    labels
+    Cow::Owned(labels)
 }

@@ -185,6 +185,7 @@ async fn shows_every_pod(
     let present = pods_on(&workload.client, &observed.node.name_any()).await?;
     let is_shown = |pod: &Pod| {
         let shown = observed.pods.iter().find(|shown| shown.uid() == pod.uid());
+        // A pod is first isolated and then withdrawn, so these pairs sort in that order.
         let stage = |pod: &Pod| (surge::is_isolated(pod), withdrawal::is_withdrawn(pod));
         match memory.has_stopped_last(pod) {
             true => !is_deleting(pod) || shown.is_some_and(|shown| is_deleting(&**shown)),

@@ -24,6 +24,7 @@ use crate::decide::{ReplyKind, Situation};
 /// How long after an isolation a failure to create the replacement is put up with. A ReplicaSet tries again at once,
 /// and a quota takes a moment to see that a pod has left.
 const CREATION_PATIENCE: Duration = Duration::from_secs(2);
+/// How often a surge is tried again when another Deployment's surge may have taken the quota's room.
 const MAX_RETRIES: u32 = 2;
 /// An eviction that was sent this often, with no effect, is not going to have one.
 const MAX_EVICTIONS: u32 = 3;

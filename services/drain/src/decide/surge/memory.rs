@@ -14,7 +14,7 @@ use offramp_kinds::{is_deleting, marks::surge, reference, time};
 use crate::decide::{PodChange, PodPatch, Remark};
 
 /// How long the watch gets to show a patch before it is sent again.
-const REPEAT_AFTER: Duration = Duration::from_secs(2);
+pub(super) const REPEAT_AFTER: Duration = Duration::from_secs(2);
 /// How long a budget's controller gets to count a pod that has been given a controller. Its status does not show that.
 const RECOUNT_TIME: Duration = Duration::from_secs(1);
 /// A pod is isolated a second time if its quota had no room at first. Beyond that, something is fighting the patch.

@@ -2,18 +2,15 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
-use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use offramp_disruption::pod;
 use offramp_kinds::{marks::withdrawal::is_withdrawn, time};
 
-use super::PatchOutcome;
+use super::memory::{PatchOutcome, REPEAT_AFTER};
 use crate::decide::Reply;
 
-/// How long the watch gets to show a patch before it is sent again.
-const REPEAT_AFTER: Duration = Duration::from_secs(2);
 /// After this many, the pod is evicted with no withdrawal.
 const MAX_TRIES: u32 = 3;
 
