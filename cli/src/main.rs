@@ -5,6 +5,8 @@ mod certificates;
 mod check;
 mod drain;
 mod leaks;
+mod maintain;
+mod maintenances;
 mod nodes;
 mod one_machine;
 mod page;
@@ -29,7 +31,7 @@ use offramp::{ErrorReason, Failure, text};
 
 use crate::session::{GlobalArgs, Session};
 
-/// Takes Machines and clusters out of service, and says what blocks that.
+/// Takes Nodes, Machines and clusters out of service, and says what blocks that.
 #[derive(Parser)]
 #[command(name = "kubectl-offramp", bin_name = "kubectl offramp", version)]
 #[command(
@@ -50,6 +52,8 @@ enum Command {
     Hold(one_machine::hold::Args),
     Check(check::Args),
     Drain(drain::Args),
+    Maintain(maintain::Args),
+    Restore(maintain::restore::Args),
     DeleteNode(nodes::DeleteArgs),
     Orphans(nodes::OrphansArgs),
     ScaleDown(scale_down::Args),
@@ -116,13 +120,15 @@ fn parse() -> Result<Cli, clap::Error> {
 }
 
 /// An unset shell variable leaves an empty value. As a selector that would match everything, and as a name it would
-/// count as not given, so no argument may be blank. The hidden flags are kubectl's, and most have no effect.
+/// count as not given, so no argument may be blank. The hidden flags are kubectl's, and most have no effect. The
+/// words after `--` are another program's.
 fn blank_argument(definition: &clap::Command, given: &ArgMatches) -> Option<String> {
     let is_blank = |argument: &&clap::Arg| {
         let id = argument.get_id().as_str();
         let mut values = given.get_raw(id).into_iter().flatten();
         given.value_source(id) == Some(ValueSource::CommandLine)
             && !argument.is_hide_set()
+            && !argument.is_last_set()
             && values.any(|value| value.to_string_lossy().trim().is_empty())
     };
     if let Some(argument) = definition.get_arguments().find(is_blank) {
@@ -144,6 +150,8 @@ async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
         Command::Hold(args) => one_machine::hold::run(args, &session).await,
         Command::Check(args) => check::run(args, &session).await,
         Command::Drain(args) => drain::run(args, &session).await,
+        Command::Maintain(args) => maintain::run(args, &session).await,
+        Command::Restore(args) => maintain::restore::run(args, &session).await,
         Command::DeleteNode(args) => nodes::delete(args, &session).await,
         Command::Orphans(args) => nodes::orphans(args, &session).await,
         Command::ScaleDown(args) => scale_down::run(args, &session).await,

@@ -72,7 +72,7 @@ impl InfraTeardown {
 /// Two clients of one drain service.
 pub(crate) struct DrainClients {
     pub work: DrainClient,
-    /// For `EndSurges`, which has to work after an interrupt. A second interrupt ends the process.
+    /// For calls that have to work after an interrupt, such as `EndSurges`. A second interrupt ends the process.
     pub clean_up: DrainClient,
 }
 

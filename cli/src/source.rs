@@ -217,6 +217,19 @@ impl Search {
     }
 }
 
+/// Where offramp is installed with no Cluster API, it is no error that the kinds of that are not served.
+pub(crate) fn absent_if<K: Namespaced + Default>(
+    is_installed: bool,
+    opened: Result<Source<K>, Failure>,
+) -> Result<Source<K>, Failure> {
+    match opened {
+        Err(failure) if is_installed && failure.reason == ErrorReason::MachineNotFound => {
+            Ok(Source::default())
+        }
+        opened => opened,
+    }
+}
+
 fn not_a_management_cluster(kinds: &str) -> Failure {
     let message = format!(
         "this cluster does not serve {kinds} as {}",

@@ -12,6 +12,7 @@ pub(crate) enum Kind {
     Node,
     MachineDeployment,
     Cluster,
+    NodeMaintenance,
 }
 
 impl Kind {
@@ -21,6 +22,7 @@ impl Kind {
             "node" | "no" => Some(Self::Node),
             "machinedeployment" | "md" => Some(Self::MachineDeployment),
             "cluster" | "cl" => Some(Self::Cluster),
+            "nodemaintenance" => Some(Self::NodeMaintenance),
             _ => None,
         }
     }
@@ -54,7 +56,7 @@ impl Target {
             _ if words.len() == 1 && !rest.contains('/') => (Kind::Machine, argument.as_str()),
             _ => {
                 return Err(Failure::invalid(format!(
-                    "{:?} does not name a machine, node, machinedeployment or cluster",
+                    "{:?} does not name a machine, node, machinedeployment, cluster or nodemaintenance",
                     words.join(" ")
                 )));
             }

@@ -17,11 +17,18 @@ orchestrator:
     - {apiGroups: [offramp.dev], resources: [node-deletion], verbs: [act, fence]}
     - {apiGroups: [offramp.dev], resources: [scale-planner], verbs: [act]}
     - {apiGroups: [offramp.dev], resources: [infra-teardown], verbs: [look, act, override]}
+    - {apiGroups: [offramp.dev], resources: [nodemaintenances], verbs: [list, watch, patch]}
+    - {apiGroups: [offramp.dev], resources: [nodemaintenances/status], verbs: [patch]}
   home:
+    - {apiGroups: [offramp.dev], resources: [nodemaintenances], verbs: [list, watch, patch]}
+    - {apiGroups: [offramp.dev], resources: [nodemaintenances/status], verbs: [patch]}
+    - {apiGroups: [events.k8s.io], resources: [events], verbs: [create]}
     - {apiGroups: [offramp.dev], resources: [machineremovals, clusterteardowns], verbs: [get, list, create, delete]}
     - {apiGroups: [offramp.dev], resources: [machineremovals/status, clusterteardowns/status], verbs: [update]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], verbs: [create]}
     - {apiGroups: [coordination.k8s.io], resources: [leases], resourceNames: [offramp-orchestrator], verbs: [get, update, patch]}
+  managementCluster:
+    - {apiGroups: [offramp.dev], resources: [drain], verbs: [look, act]}
 
 drain:
   callerVerbs: [look, act, override, fence]
@@ -29,7 +36,9 @@ drain:
     - {apiGroups: [""], resources: [secrets], verbs: [get]}
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines], verbs: [get]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinedrainrules], verbs: [list]}
-  managementCluster:
+    # To keep the Machine of a Node in maintenance from remediation.
+    - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
+  managementCluster: &draining
     - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
     - {apiGroups: [""], resources: [pods], verbs: [list, watch, delete]}
     - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
@@ -131,9 +140,14 @@ release:
   fleet:
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines, machinesets, machinedeployments], verbs: [list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}
-    # To end the surges of drains that are under way.
-    - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get]}
+    # To end the surges of drains that are under way, and the NodeMaintenances.
+    - {apiGroups: [cluster.x-k8s.io], resources: [clusters, machines], verbs: [get]}
     - {apiGroups: [""], resources: [secrets], verbs: [get]}
+    - &maintenances {apiGroups: [offramp.dev], resources: [nodemaintenances], verbs: [get, list, patch]}
+  home:
+    - *maintenances
+  # To give back the Nodes of offramp's own cluster, and end their surges.
+  managementCluster: *draining
   # To tell whether Helm is uninstalling. The template adds `get` on the Secret in which Helm records the release.
   uninstall:
     - {apiGroups: [""], resources: [serviceaccounts], resourceNames: [offramp-release], verbs: [get]}

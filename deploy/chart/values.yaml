@@ -13,6 +13,7 @@ namespaces: []
 # Act only on Clusters that match this label selector.
 clusterSelector: ""
 # Let drain, node-deletion and check serve requests that name no Cluster, which act on the management cluster itself.
+# A NodeMaintenance for the Nodes of this cluster needs it.
 drainManagementCluster: false
 # Listen on IPv6 too. Set it where that is the first or only address family of Pods.
 ipv6: false

@@ -56,6 +56,11 @@ impl Blocker {
         cause.or(self.owner.as_ref()).or(self.object.as_ref())
     }
 
+    /// Whether it is the blocked object, or one of the causes.
+    pub fn is_about(&self, object: &ObjectRef) -> bool {
+        self.object.as_ref() == Some(object) || self.causes.contains(object)
+    }
+
     pub fn with_since(self, since: Option<Timestamp>) -> Self {
         Self { since, ..self }
     }

@@ -24,6 +24,7 @@
 mod blocker;
 pub mod client;
 mod failure;
+mod hold;
 mod refs;
 pub mod text;
 pub mod trace;

@@ -23,7 +23,7 @@ const BUDGET_FLOOR: f64 = 9.2;
 const SINGLE_REPLICA_FLOOR: f64 = 28.0;
 /// The long scenarios mostly wait, so several labs run side by side. Only one sets up at a time.
 const LONG_RUNS_AT_ONCE: usize = 8;
-static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
+pub static SETTING_UP: tokio::sync::Mutex<()> = tokio::sync::Mutex::const_new(());
 
 #[derive(Clone, Copy, PartialEq)]
 enum Program {
@@ -98,10 +98,8 @@ async fn side_by_side(
 ) -> impl Fn(&str, Case, Program) -> Sample {
     let baselines = baselines.iter().map(|case| (*case, ClusterApi));
     let ours = ours.iter().flat_map(|job| std::iter::repeat_n(*job, runs));
-    let timed = stream::iter(baselines.chain(ours)).map(async |(case, program)| {
-        let sample = tokio::task::spawn_blocking(move || run_apart(case, program));
-        ((case, program), sample.await.unwrap())
-    });
+    let timed = stream::iter(baselines.chain(ours))
+        .map(async |(case, program)| ((case, program), apart(move || run(case, program)).await));
     let results: Vec<_> = timed.buffer_unordered(LONG_RUNS_AT_ONCE).collect().await;
     move |label, case, program| {
         let of_job = results.iter().filter(|(job, _)| *job == (case, program));
@@ -185,15 +183,21 @@ pub async fn slow_pods(runs: usize) {
 }
 
 /// Does one run on a runtime of its own. Starting a lab blocks, so each run needs its own thread.
-fn run_apart(case: Case, program: Program) -> Sample {
-    tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()
+pub async fn apart<Run: Future<Output: Send + 'static>>(
+    run: impl FnOnce() -> Run + Send + 'static,
+) -> Run::Output {
+    let runtime = || {
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+    };
+    tokio::task::spawn_blocking(move || runtime().block_on(run()))
+        .await
         .unwrap()
-        .block_on(run(case, program))
 }
 
-fn timing(start_ms: u32, stop_ms: u32) -> Value {
+pub fn timing(start_ms: u32, stop_ms: u32) -> Value {
     json!({"metadata": {"annotations": {sim::START_MS: start_ms.to_string(), sim::STOP_MS: stop_ms.to_string()}}})
 }
 

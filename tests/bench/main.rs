@@ -13,6 +13,7 @@ mod drains;
 mod fleet;
 mod held_deployments;
 mod large_cluster;
+mod maintenance;
 mod mass_deletion;
 mod planner;
 mod real_clusters;
@@ -40,6 +41,7 @@ enum Group {
     TightBudget,
     DeadNode,
     SlowPods,
+    Maintenance,
     SlowApi,
     DryRun,
     MassDeletion,
@@ -75,6 +77,7 @@ async fn main() {
             Group::TightBudget => drains::tight_budget(runs).await,
             Group::DeadNode => drains::dead_node(runs).await,
             Group::SlowPods => drains::slow_pods(runs).await,
+            Group::Maintenance => maintenance::run().await,
             Group::SlowApi => real_clusters::slow_api(runs).await,
             Group::DryRun => real_clusters::dry_run().await,
             Group::MassDeletion => mass_deletion::run(runs).await,

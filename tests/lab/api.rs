@@ -30,7 +30,7 @@ fn api_version(kind: &str) -> &'static str {
         _ if kind.starts_with("Lab") || kind.starts_with("AWS") => {
             "infrastructure.cluster.x-k8s.io/v1beta2"
         }
-        "MachineRemoval" | "ClusterTeardown" => "offramp.dev/v1alpha1",
+        "MachineRemoval" | "ClusterTeardown" | "NodeMaintenance" => "offramp.dev/v1alpha1",
         "Deployment" | "StatefulSet" | "DaemonSet" | "ReplicaSet" => "apps/v1",
         "HorizontalPodAutoscaler" => "autoscaling/v2",
         "EndpointSlice" => "discovery.k8s.io/v1",

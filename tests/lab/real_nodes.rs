@@ -21,9 +21,9 @@ use crate::{Lab, tools};
 
 /// The Service `kubernetes`. It is also every Node's address.
 pub(crate) const API_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 1);
-/// Where Pods reach the rest of the lab.
-pub(crate) const LAB_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 2);
-const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 0, 0, 10);
+/// Where Pods reach the rest of the lab. kube-proxy drops what is sent to a free address of the Service range.
+pub(crate) const LAB_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 2);
+const DNS_ADDRESS: Ipv4Addr = Ipv4Addr::new(10, 1, 0, 10);
 
 /// The repository that `make test-pods` builds the artefacts for. Nothing is ever pulled from it.
 pub const REPOSITORY: &str = "lab.test/offramp";
@@ -131,10 +131,20 @@ impl PodLab {
     }
 
     /// The Nodes share one network namespace, so one kube-proxy serves them all, and the test's own clients too.
-    ///
-    /// It drops what is sent to any address of the Service range that no Service has, as the relays' and the DNS server's
-    /// are. So Pods can reach neither from then on.
-    pub fn start_proxy(&mut self, node: &str) {
+    pub async fn start_proxy(&mut self, node: &str) {
+        // From here on the Service `kubernetes` is kube-proxy's, and needs an endpoint.
+        let relay = Relay::at((LAB_ADDRESS, 0), self.lab.management.port).await;
+        let slice = json!({
+            "metadata": {"labels": {"kubernetes.io/service-name": "kubernetes"}}, "addressType": "IPv4",
+            "endpoints": [{"addresses": [LAB_ADDRESS]}], "ports": [{"name": "https", "port": relay.port}],
+        });
+        self.lab
+            .management
+            .connect("default")
+            .await
+            .create("EndpointSlice", "kubernetes-relay", slice)
+            .await;
+        self.relays.push(relay);
         let folder = self.lab.management.folder();
         let config = json!({
             "apiVersion": "kubeproxy.config.k8s.io/v1alpha1", "kind": "KubeProxyConfiguration",
@@ -151,6 +161,22 @@ impl PodLab {
             .env("PATH", tools::tool("nft").parent().unwrap())
             .arg("--config=kube-proxy.json");
         self.proxy = Some(Process::start(proxy, folder.join("kube-proxy.log")));
+    }
+
+    /// Kills the Node with its containers, and starts it again with a new boot id once it has been missed.
+    pub async fn reboot(&mut self, node: &str) {
+        self.power_off(node);
+        let kube = self.lab.management.connect("").await;
+        kube.until("Node", node, "is missed", |it| {
+            condition(it, "Ready")["status"] == "Unknown"
+        })
+        .await;
+        self.nodes
+            .iter_mut()
+            .find(|(name, _)| name == node)
+            .unwrap()
+            .1
+            .restart();
     }
 
     pub fn power_off(&mut self, node: &str) {

@@ -140,6 +140,32 @@ impl Scene {
         format!("{}-{machine}", self.name)
     }
 
+    /// A schedulable Node with no Machine. Returns its name.
+    pub async fn plain_node(&self, name: &str) -> String {
+        let node = self.node(name);
+        self.workload
+            .create(
+                "Node",
+                &node,
+                crate::sim::node(&self.name, &node, &format!("lab://{node}"), "a"),
+            )
+            .await;
+        self.workload
+            .until("Node", &node, "takes pods", |node| {
+                node["spec"]["taints"].is_null()
+            })
+            .await;
+        node
+    }
+
+    /// Such Nodes, numbered from 0.
+    pub async fn plain_nodes(&self, count: usize) -> Vec<String> {
+        futures::future::join_all(
+            (0..count).map(async |index| self.plain_node(&index.to_string()).await),
+        )
+        .await
+    }
+
     /// A Machine with a schedulable Node. Returns the Node's name.
     pub async fn machine(&self, name: &str) -> String {
         self.machine_with(name, json!({})).await

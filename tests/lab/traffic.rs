@@ -12,7 +12,7 @@ use offramp_kinds::records::{Outcome, Step};
 use serde_json::{Value, json};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::task::JoinSet;
+use tokio::task::{JoinHandle, JoinSet};
 use tokio::time::{MissedTickBehavior, interval, sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
@@ -85,12 +85,9 @@ pub async fn measure(how: Move) -> Losses {
     for machine in leaving {
         add_node(&mut pods, &scene, machine).await;
     }
-    let services = join_all(APPS.map(|(app, replicas)| deploy(&scene, app, replicas))).await;
-    scene
-        .budget("guarded", "guarded", json!({"maxUnavailable": 1}))
-        .await;
+    let services = deploy_apps(&scene).await;
     add_node(&mut pods, &scene, "spare").await;
-    pods.start_proxy(&scene.node("spare"));
+    pods.start_proxy(&scene.node("spare")).await;
     if matches!(how, Move::ClusterApi | Move::Removal) {
         add_machine(&scene, how).await;
     }
@@ -102,40 +99,68 @@ pub async fn measure(how: Move) -> Losses {
         offramp = Some(scene.offramp().await);
         scene.hooked("old").await;
     }
-    for service in &services {
-        eventually("the Service answers", async || request_anew(*service).await).await;
-    }
-
-    let stop = CancellationToken::new();
-    let new = Vec::from_iter(
-        services
-            .iter()
-            .map(|it| tokio::spawn(new_connections(*it, stop.clone()))),
-    );
-    let kept = services.iter().flat_map(|it| [*it; KEPT_CONNECTIONS]);
-    let kept = Vec::from_iter(kept.map(|it| tokio::spawn(kept_connection(it, stop.clone()))));
-    sleep(seconds(1)).await;
+    let load = Load::start(&services).await;
     let start = Instant::now();
     join_all(leaving.iter().map(|machine| empty(&scene, machine, how))).await;
-    let mut losses = Losses {
-        took: start.elapsed(),
-        ..Losses::default()
-    };
+    let took = start.elapsed();
     for (app, replicas) in APPS {
         for pod in scene.serving(app, replicas).await {
             assert_eq!(pod["spec"]["nodeName"], scene.node("spare"));
         }
     }
-    sleep(seconds(1)).await;
-    stop.cancel();
-    for (total, clients) in [(&mut losses.new, new), (&mut losses.kept_alive, kept)] {
-        join_all(clients)
-            .await
-            .into_iter()
-            .for_each(|tally| *total += tally.unwrap());
-    }
+    let losses = Losses {
+        took,
+        ..load.stop().await
+    };
     drop(offramp);
     losses
+}
+
+/// Returns the addresses of their Services.
+pub async fn deploy_apps(scene: &Scene) -> Vec<SocketAddr> {
+    let services = join_all(APPS.map(|(app, replicas)| deploy(scene, app, replicas))).await;
+    scene
+        .budget("guarded", "guarded", json!({"maxUnavailable": 1}))
+        .await;
+    services
+}
+
+pub struct Load {
+    stop: CancellationToken,
+    new: Vec<JoinHandle<Tally>>,
+    kept: Vec<JoinHandle<Tally>>,
+}
+
+impl Load {
+    pub async fn start(services: &[SocketAddr]) -> Self {
+        for service in services {
+            eventually("the Service answers", async || request_anew(*service).await).await;
+        }
+
+        let stop = CancellationToken::new();
+        let new = Vec::from_iter(
+            services
+                .iter()
+                .map(|it| tokio::spawn(new_connections(*it, stop.clone()))),
+        );
+        let kept = services.iter().flat_map(|it| [*it; KEPT_CONNECTIONS]);
+        let kept = Vec::from_iter(kept.map(|it| tokio::spawn(kept_connection(it, stop.clone()))));
+        sleep(seconds(1)).await;
+        Self { stop, new, kept }
+    }
+
+    pub async fn stop(self) -> Losses {
+        let (Self { stop, new, kept }, mut losses) = (self, Losses::default());
+        sleep(seconds(1)).await;
+        stop.cancel();
+        for (total, clients) in [(&mut losses.new, new), (&mut losses.kept_alive, kept)] {
+            join_all(clients)
+                .await
+                .into_iter()
+                .for_each(|tally| *total += tally.unwrap());
+        }
+        losses
+    }
 }
 
 async fn add_node(pods: &mut PodLab, scene: &Scene, machine: &str) {

@@ -9,6 +9,7 @@
 )]
 
 mod installs;
+mod maintenance;
 mod support;
 mod traffic;
 mod upkeep;

@@ -40,6 +40,30 @@ impl Site {
         }
     }
 
+    /// One cluster with one Node, which is both sides of the scene.
+    pub async fn without_cluster_api() -> Self {
+        let mut pods = PodLab::start().await;
+        pods.lab.capi.lock().kill();
+        pods.add_node("worker", json!([])).await;
+        let mut scene = Scene::empty(pods.lab.clone(), "shop").await;
+        scene.workload = scene.management.clone();
+        for crd in scene.management.list("CustomResourceDefinition", "").await {
+            scene
+                .management
+                .delete("CustomResourceDefinition", name(&crd))
+                .await;
+            scene
+                .management
+                .gone("CustomResourceDefinition", name(&crd))
+                .await;
+        }
+        Self {
+            home: scene.management.within(HOME),
+            scene,
+            pods,
+        }
+    }
+
     /// Runs a line in a shell that has the lab's tools and the plugin, against the management cluster.
     pub async fn shell(&self, line: &str) -> process::Output {
         self.scene.shell("management", line).await
@@ -151,7 +175,7 @@ impl Drop for Site {
         for arguments in [
             "get pods -A -o wide",
             "get events -n offramp-system --field-selector type=Warning",
-            "get machineremovals -n offramp-system -o jsonpath={.items[*].status}",
+            "get machineremovals,nodemaintenances -n offramp-system -o jsonpath={.items[*].status}",
             "logs -n offramp-system -l app.kubernetes.io/name=offramp --prefix --tail=3 --max-log-requests=20",
         ] {
             let output = self.scene.tool("kubectl", "management", arguments).output();

@@ -192,7 +192,7 @@ async fn an_unset_shell_variable_widens_no_command() {
 }
 
 #[tokio::test]
-async fn the_orchestrator_says_so_where_machines_are_not_served() {
+async fn the_orchestrator_says_so_where_its_crds_are_not_installed() {
     let scene = Scene::unmanaged("no-machines").await;
     let mut command = process::command(tools::program("offramp-orchestrator"));
     command
@@ -205,7 +205,7 @@ async fn the_orchestrator_says_so_where_machines_are_not_served() {
     process::run(command)
         .await
         .exits(1)
-        .says("does not serve machines as cluster.x-k8s.io/v1beta2");
+        .says("install offramp's CRDs");
 }
 
 #[tokio::test]

@@ -27,6 +27,7 @@ mod fleet;
 mod gitops;
 mod hands_off;
 mod last_steps;
+mod maintenance;
 mod outages;
 mod own_troubles;
 mod refused_writes;

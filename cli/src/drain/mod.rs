@@ -26,7 +26,9 @@ use offramp::{Blocker, ErrorReason, Failure, MachineRef, text};
 use offramp_decide::node_drain::Terms;
 use offramp_kinds::capi::{self, Machine};
 pub(crate) use progress::ProgressPrinter;
+pub(crate) use render::{previews as render_previews, would_block};
 use serde_json::json;
+pub(crate) use transcript::BlockerLines;
 
 use self::{args::DryRun, follow::Follower};
 use crate::{Ending, page};
@@ -53,6 +55,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         nodes: args.node_names()?,
         node_selector: args.node_selector()?,
         options: Some(args.options()),
+        out_at_once: 0,
         only_select: args.dry_run == DryRun::None,
         server_dry_run: args.dry_run == DryRun::Server,
     };
@@ -125,7 +128,7 @@ fn check_reached(api_reached: bool, blockers: &[Blocker]) -> Result<(), Failure>
     }
 }
 
-async fn select(
+pub(crate) async fn select(
     client: &DrainClient,
     selection: PreviewDrainsRequest,
 ) -> anyhow::Result<PreviewDrainsResponse> {

@@ -19,6 +19,13 @@ impl ProgressPrinter {
         Self::start(session.wants_data())
     }
 
+    pub(crate) fn without_status(session: &Session) -> Self {
+        Self {
+            spinner: None,
+            to_stderr: session.wants_data(),
+        }
+    }
+
     /// Always prints to standard error, for a command that keeps standard output for its final answer.
     pub(crate) fn on_stderr() -> Self {
         Self::start(true)

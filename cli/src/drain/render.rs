@@ -13,7 +13,7 @@ use crate::{blockers, page::Page, withdrawals};
 
 const STRANDED_SHOWN: usize = 10;
 
-pub(super) fn would_block(preview: &PreviewDrainResponse) -> bool {
+pub(crate) fn would_block(preview: &PreviewDrainResponse) -> bool {
     preview
         .blockers
         .iter()
@@ -28,7 +28,7 @@ fn stranded(preview: &PreviewDrainResponse) -> impl Iterator<Item = &PlannedPod>
         .filter(|pod| !pod.why_no_room.is_empty())
 }
 
-pub(super) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes: &[String]) {
+pub(crate) fn previews(page: &mut Page, previews: &[PreviewDrainResponse], notes: &[String]) {
     let verdict = match previews {
         [only] => {
             one_preview(page, only);

@@ -15,8 +15,7 @@ pub(super) struct Transcript<'a> {
     summary: DrainResponse,
     /// How many of the removed pods are those of earlier calls.
     removed_earlier: usize,
-    /// The reason, the owner or object, and `waiting_can_help` of each blocker that has been printed.
-    blockers_printed: BTreeSet<(i32, String, bool)>,
+    blockers: BlockerLines,
     /// The latest state of each surge, by its pod.
     surges: BTreeMap<String, SurgedPod>,
     warnings: withdrawals::Warnings,
@@ -31,7 +30,7 @@ impl<'a> Transcript<'a> {
                 ..DrainResponse::default()
             },
             removed_earlier: 0,
-            blockers_printed: BTreeSet::new(),
+            blockers: BlockerLines::default(),
             surges: BTreeMap::new(),
             warnings: withdrawals::Warnings::default(),
         }
@@ -114,9 +113,7 @@ impl<'a> Transcript<'a> {
         for removed in update.removed.iter().skip(before.removed.len()) {
             self.print_pod(&removed.pod, &describe_removal(removed));
         }
-        for group in blockers::grouped(&update.blockers) {
-            self.print_blockers(&group);
-        }
+        self.blockers.print(self.progress, &update.blockers);
         // A pod's deletion can go through even after Ctrl-C, so the user is told of it beforehand.
         let is_news = |due: &&RemovedPod| !before.to_force.contains(due);
         for due in update.to_force.iter().filter(is_news) {
@@ -131,26 +128,6 @@ impl<'a> Transcript<'a> {
             .map(|it| format!("; {}", it.message));
         self.summary = update;
         self.status(&format!("{left} left{}", top.unwrap_or_default()));
-    }
-
-    fn print_blockers(&mut self, group: &[&Blocker]) {
-        let Some(first) = group.first().filter(|first| is_worth_a_line(first)) else {
-            return;
-        };
-        let about = first.owner.as_ref().or(first.object.as_ref());
-        let about = about.map(ToString::to_string).unwrap_or_default();
-        let topic = (first.reason, about, first.waiting_can_help);
-        if !self.blockers_printed.insert(topic) {
-            return;
-        }
-        let (lead, remedy) = match first.waiting_can_help {
-            true => ("waiting: ", ""),
-            false => ("blocked: ", first.remedy.as_str()),
-        };
-        let message = first.message.trim_end_matches('.');
-        let facts = format!("{}: {message}", blockers::subjects(group));
-        let text = format!("{}. {remedy}", text::escape_backticks(&facts));
-        self.progress.write(|page| page.remedy(lead, &text));
     }
 
     fn print_surges(&mut self, surges: &[SurgedPod]) {
@@ -199,6 +176,38 @@ impl<'a> Transcript<'a> {
 
     fn print_pod(&self, pod: &Option<ObjectRef>, what: &str) {
         self.progress.line(&format!("pod {} {what}", path(pod)));
+    }
+}
+
+/// The reason, the owner or object, and `waiting_can_help` of each blocker that has been printed.
+#[derive(Default)]
+pub(crate) struct BlockerLines(BTreeSet<(i32, String, bool)>);
+
+impl BlockerLines {
+    pub(crate) fn print(&mut self, progress: &ProgressPrinter, blockers: &[Blocker]) {
+        for group in blockers::grouped(blockers) {
+            self.print_group(progress, &group);
+        }
+    }
+
+    fn print_group(&mut self, progress: &ProgressPrinter, group: &[&Blocker]) {
+        let Some(first) = group.first().filter(|first| is_worth_a_line(first)) else {
+            return;
+        };
+        let about = first.owner.as_ref().or(first.object.as_ref());
+        let about = about.map(ToString::to_string).unwrap_or_default();
+        let topic = (first.reason, about, first.waiting_can_help);
+        if !self.0.insert(topic) {
+            return;
+        }
+        let (lead, remedy) = match first.waiting_can_help {
+            true => ("waiting: ", ""),
+            false => ("blocked: ", first.remedy.as_str()),
+        };
+        let message = first.message.trim_end_matches('.');
+        let facts = format!("{}: {message}", blockers::subjects(group));
+        let text = format!("{}. {remedy}", text::escape_backticks(&facts));
+        progress.write(|page| page.remedy(lead, &text));
     }
 }
 

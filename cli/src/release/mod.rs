@@ -2,13 +2,14 @@
 //! It needs no running service, and works on paused Clusters.
 //!
 //! It annotates each Cluster as released, which tells the orchestrator to leave it alone. Then it takes the marks off,
-//! in passes until they stay off, and ends the surges of drains that were under way.
+//! in passes until they stay off, ends the surges of drains that were under way, and ends their NodeMaintenances.
 //!
 //! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
 pub(crate) mod fall_back;
 mod helm;
 mod leaderless;
+mod maintenances;
 mod scope;
 mod surges;
 
@@ -22,6 +23,7 @@ use offramp_kinds::marks::{self, Pin, pace};
 use offramp_kinds::{is_deleting, kubectl, reference};
 use serde::Serialize;
 
+use self::maintenances::OwnCluster;
 use self::scope::Scope;
 use crate::{Ending, session::Session};
 
@@ -48,6 +50,9 @@ pub(crate) struct Args {
     /// For the chart's hook: do nothing unless Helm is uninstalling the release that this Secret would record
     #[arg(long, hide = true, value_name = "NS/SECRET")]
     if_uninstalling: Option<String>,
+    /// For the chart's Jobs: of the NodeMaintenances that name no Cluster, end those in this namespace
+    #[arg(long, hide = true, value_name = "NS")]
+    own_namespace: Option<String>,
 }
 
 #[derive(Default, Serialize)]
@@ -136,6 +141,13 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             ));
         }
         scope.clean(&mut outcome).await?;
+        let own = match args.own_namespace {
+            Some(namespace) => text::check_name("the namespace", &namespace)
+                .map(|()| OwnCluster::InNamespace(namespace))?,
+            None if args.all && args.selector.is_none() => OwnCluster::InScope,
+            None => OwnCluster::None,
+        };
+        maintenances::end(&scope, &own, session.workloads().await?, &mut outcome).await?;
         let mut leaving = scope.list::<Machine>(None).await?;
         leaving.retain(|machine| {
             is_released(machine)

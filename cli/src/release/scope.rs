@@ -19,7 +19,7 @@ use super::Outcome;
 pub(super) const PASSES: usize = 10;
 /// An orchestrator may have decided on a write before the release. This gives that write time to land, so that the next
 /// pass can undo it.
-const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(500);
+pub(super) const PAUSE_BETWEEN_PASSES: Duration = Duration::from_millis(500);
 pub(super) const PATCHES_AT_ONCE: usize = 16;
 
 pub(super) struct Scope {
@@ -117,7 +117,10 @@ impl Scope {
         for cluster in self.clusters().await? {
             if marks::has_finalizer(&cluster) {
                 let result = self
-                    .patch(&cluster, marks::finalizer_patch(&cluster, false))
+                    .patch(
+                        &cluster,
+                        marks::finalizer_patch(&cluster, marks::FINALIZER, false),
+                    )
                     .await;
                 found.push((reference(&cluster).to_string(), result));
             }
@@ -157,7 +160,7 @@ impl Scope {
         Ok(())
     }
 
-    fn covers(&self, cluster: &ClusterRef) -> bool {
+    pub(super) fn covers(&self, cluster: &ClusterRef) -> bool {
         let is_chosen = self
             .clusters
             .as_ref()

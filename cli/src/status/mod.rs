@@ -12,9 +12,11 @@ use offramp_kinds::marks::{self, pace};
 use serde::Serialize;
 
 use self::health::{Installation, installations};
+use crate::maintenances::{self, MaintenanceView};
 use crate::page::Page;
 use crate::removals::{Progress, Records, Sources, is_deleting_or_held};
 use crate::session::Session;
+use crate::source::absent_if;
 use crate::watch::{self, Answer, Facts};
 use crate::{Ending, blockers};
 
@@ -42,6 +44,7 @@ struct Status {
     installations: Option<Vec<Installation>>,
     /// Those that need attention come first.
     clusters: Vec<ClusterStatus>,
+    maintenances: Vec<MaintenanceView>,
 }
 
 #[derive(Default, Serialize)]
@@ -70,8 +73,12 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let search = session
         .search(session.chosen_namespace()?, args.watch)
         .await?;
-    let machines = search.open_required(is_deleting_or_held).await?;
-    let clusters = search.open_required(|_| true).await?;
+    let maintenances = maintenances::open(&search).await;
+    let machines = absent_if(
+        maintenances.is_some(),
+        search.open_required(is_deleting_or_held).await,
+    )?;
+    let clusters = absent_if(maintenances.is_some(), search.open_required(|_| true).await)?;
     let sources = Sources::open_with(&search, machines, clusters, Records::Unfinished).await;
     let programs = search
         .everywhere()
@@ -82,6 +89,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         Ok(Status {
             installations: programs.as_ref().and_then(|it| installations(&sources, it)),
             clusters: clusters_by_urgency(&sources, Timestamp::now()),
+            maintenances: maintenances::in_progress(&maintenances),
         })
     };
     watch::show(session, args.watch, build_answer).await?;
@@ -219,10 +227,11 @@ impl Status {
 }
 
 impl Answer for Status {
-    fn render(&self, page: &mut Page, _now: Timestamp) {
+    fn render(&self, page: &mut Page, now: Timestamp) {
         for (name, finding) in self.health() {
             page.line(&format!("{name}: {finding}"));
         }
+        maintenances::table(page, &self.maintenances, false, now);
         page.gap();
         if self.clusters.is_empty() {
             return page.line("There is no Cluster.");
@@ -274,6 +283,7 @@ impl Answer for Status {
         self.clusters
             .iter()
             .map(of_cluster)
+            .chain(self.maintenances.iter().map(MaintenanceView::fact))
             .chain(self.health())
             .collect()
     }

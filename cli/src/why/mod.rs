@@ -1,9 +1,10 @@
-//! `why`: says what holds every deleting Machine, or one Machine, Node, MachineDeployment or Cluster.
+//! `why`: says what holds every deleting Machine, or one Machine, Node, MachineDeployment, Cluster or NodeMaintenance.
 //!
 //! Each form opens its sources once, and gives `watch::show` a function that builds the answer from them.
 
 mod cluster;
 mod machine;
+mod maintenance;
 mod render;
 mod rollout;
 mod story;
@@ -13,9 +14,11 @@ use offramp::Blocker;
 use serde::Serialize;
 
 use crate::Ending;
+use crate::maintenances::{self, MaintenanceView};
 use crate::page::Page;
 use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held};
 use crate::session::Session;
+use crate::source::absent_if;
 use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
 
@@ -25,11 +28,11 @@ const EXAMPLES: &str = "Examples:
   kubectl offramp why machinedeployment/prod-md-0 --watch
   kubectl offramp why cluster/prod -n fleet";
 
-/// Say what holds each deleting Machine, whether or not offramp manages it, or what held one that is gone
+/// Say what holds each deleting Machine and each NodeMaintenance, or what held a Machine that is gone
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME or a Machine's NS/NAME [default: every removal in progress]
+    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME, nodemaintenance/NAME or a Machine's NS/NAME [default: all in progress]
     #[arg(value_name = "OBJECT", num_args = 0..=2)]
     object: Vec<String>,
     /// Keep showing it as it changes
@@ -50,6 +53,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .search(target.namespace.as_deref(), args.watch)
         .await?;
     match target.kind {
+        Kind::NodeMaintenance => maintenance::show(session, search, &target).await?,
+        Kind::Node if maintenance::show_of_node(session, &search, &target.name).await? => {}
         Kind::Machine | Kind::Node => machine::show(session, search, &target).await?,
         Kind::MachineDeployment => rollout::show(session, search, &target).await?,
         Kind::Cluster => cluster::show(session, search, &target).await?,
@@ -62,18 +67,21 @@ struct Overview {
     removals: Vec<RemovalView>,
     /// What would hold a removal that has not begun.
     ahead: Vec<Blocker>,
+    maintenances: Vec<MaintenanceView>,
 }
 
 impl Answer for Overview {
     fn render(&self, page: &mut Page, now: Timestamp) {
         render::overview(page, &self.removals, now);
         render::ahead(page, &self.ahead);
+        maintenances::table(page, &self.maintenances, true, now);
     }
 
     fn facts(&self) -> Facts {
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
         facts.insert("removals".to_owned(), self.removals.len().to_string());
         facts.extend(self.ahead.iter().map(render::fact_ahead));
+        facts.extend(self.maintenances.iter().map(MaintenanceView::fact));
         facts
     }
 }
@@ -82,7 +90,11 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
     let search = session
         .search(session.chosen_namespace()?, is_watching)
         .await?;
-    let machines = search.open_required(is_deleting_or_held).await?;
+    let maintenances = maintenances::open(&search).await;
+    let machines = absent_if(
+        maintenances.is_some(),
+        search.open_required(is_deleting_or_held).await,
+    )?;
     let sources = Sources::open(&search, machines, Records::Unfinished).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let build_answer = async || {
@@ -90,7 +102,11 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
         let mut removals = sources.in_progress();
         previews.explain(&mut removals).await;
         let ahead = sources.ahead().into_iter().map(|(_, it)| it).collect();
-        Ok(Overview { removals, ahead })
+        Ok(Overview {
+            removals,
+            ahead,
+            maintenances: maintenances::in_progress(&maintenances),
+        })
     };
     watch::show(session, is_watching, build_answer).await
 }

@@ -7,6 +7,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: A removal is blocked by {{ $labels.reason }}, and waiting will not help. Run kubectl offramp why.
+      - alert: OfframpMaintenanceNeedsAction
+        expr: sum by (reason) (offramp_blocked_maintenances{waiting_can_help="false", reason!~"Paused|Held"}) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A NodeMaintenance is blocked by {{ $labels.reason }}, and waiting will not help. Run kubectl offramp why.
       - alert: OfframpHoldForgotten
         expr: sum(offramp_blocked_removals{reason="Held"}) > 0
         for: 24h

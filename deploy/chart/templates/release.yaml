@@ -15,7 +15,7 @@ so it may always list them. A dry run on the server talks to the cluster too, so
 {{- $jobs = append $jobs "uninstall" }}
 {{- $readRecord := dict "apiGroups" (list "") "resources" (list "secrets") "resourceNames" (list $record) "verbs" (list "get") }}
 {{- $rules := append (.Files.Get "rights.yaml" | fromYaml).release.uninstall $readRecord }}
-{{- include "offramp.grant" (list . "release" "-home" (list .Release.Namespace) $rules) }}
+{{- include "offramp.grant" (list . "release" "-uninstall" (list .Release.Namespace) $rules) }}
 {{- end }}
 {{- if .Values.released }}
 {{- $jobs = append $jobs "release" }}
@@ -52,6 +52,7 @@ spec:
           args:
             - release
             - --all
+            - --own-namespace={{ $.Release.Namespace }}
             {{- with $namespace }}
             - --namespace={{ . }}
             {{- end }}

@@ -61,7 +61,10 @@ typed_client!(DrainClient, DrainServiceClient, "offramp.drain.v1.DrainService",
     preview_drains "PreviewDrains": drain::PreviewDrainsRequest => drain::PreviewDrainsResponse,
     drain "Drain": drain::DrainRequest => drain::DrainResponse,
     end_surges "EndSurges": drain::EndSurgesRequest => drain::EndSurgesResponse,
-    check_moved_pods "CheckMovedPods": drain::CheckMovedPodsRequest => drain::CheckMovedPodsResponse
+    check_moved_pods "CheckMovedPods": drain::CheckMovedPodsRequest => drain::CheckMovedPodsResponse,
+    list_nodes "ListNodes": drain::ListNodesRequest => drain::ListNodesResponse,
+    mark_node "MarkNode": drain::MarkNodeRequest => drain::MarkNodeResponse,
+    restore_nodes "RestoreNodes": drain::RestoreNodesRequest => drain::RestoreNodesResponse
 );
 
 typed_client!(NodeDeletionClient, NodeDeletionServiceClient, "offramp.node_deletion.v1.NodeDeletionService",

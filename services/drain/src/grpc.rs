@@ -11,7 +11,7 @@ use offramp_clusters::api_timed_out;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Stop, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::calls::{drain, moved_pods, preview};
+use crate::calls::{drain, maintenance, moved_pods, preview};
 use crate::request::Management;
 
 pub const NAME: ServiceName = ServiceName {
@@ -113,6 +113,52 @@ impl DrainService for Edge {
         let access = |request: &EndSurgesRequest| access_to(Verb::Act, request.target.as_ref());
         let work = |request, stop| Box::pin(drain::end_surges(&self.management, request, stop));
         self.calls.serve("EndSurges", request, access, work).await
+    }
+
+    async fn list_nodes(
+        &self,
+        request: Request<ListNodesRequest>,
+    ) -> Result<Response<ListNodesResponse>, Status> {
+        let access = |request: &ListNodesRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let work = |request, stop: Stop| async move {
+            stop.before(Box::pin(maintenance::list(&self.management, request)))
+                .await
+                .ok_or_else(api_timed_out)?
+        };
+        self.calls.serve("ListNodes", request, access, work).await
+    }
+
+    async fn mark_node(
+        &self,
+        request: Request<MarkNodeRequest>,
+    ) -> Result<Response<MarkNodeResponse>, Status> {
+        let access = |request: &MarkNodeRequest| Access::to(Verb::Act, request.cluster.as_ref());
+        let work = |request, stop: Stop| async move {
+            stop.before(Box::pin(maintenance::mark(&self.management, request)))
+                .await
+                .ok_or_else(api_timed_out)?
+        };
+        self.calls.serve("MarkNode", request, access, work).await
+    }
+
+    async fn restore_nodes(
+        &self,
+        request: Request<RestoreNodesRequest>,
+    ) -> Result<Response<RestoreNodesResponse>, Status> {
+        let access =
+            |request: &RestoreNodesRequest| Access::to(Verb::Act, request.cluster.as_ref());
+        let work = |request, stop: Stop| async move {
+            stop.before(Box::pin(maintenance::restore(
+                &self.management,
+                request,
+                &stop,
+            )))
+            .await
+            .ok_or_else(api_timed_out)?
+        };
+        self.calls
+            .serve("RestoreNodes", request, access, work)
+            .await
     }
 }
 

@@ -1,4 +1,4 @@
-//! Watches Machines, decides each one's next step, calls a service, and writes the answer down.
+//! Watches Machines and NodeMaintenances, decides each one's next step, calls a service, and writes the answer down.
 //! It has no workload client, reads no Secret and knows no cloud.
 //!
 //! Imports go one way:
@@ -21,7 +21,7 @@ mod watch;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context as _, bail};
+use anyhow::Context as _;
 pub use args::Args;
 use kube::Client;
 use offramp::client::{
@@ -29,8 +29,6 @@ use offramp::client::{
 };
 use offramp::text;
 use offramp_decide::removal::Settings;
-use offramp_kinds::api::{Namespaced, has_code};
-use offramp_kinds::capi::Machine;
 use offramp_kinds::records::MachineRemoval;
 use offramp_runtime::{Program, admin};
 
@@ -61,9 +59,13 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     let election = Election::new(&program, args.lease_duration).await?;
     let client =
         offramp_kinds::client::with_limits(Client::try_from(program.kube_config().await?)?);
-    let remedy = "offramp needs Cluster API v1.11 or later";
-    require_served::<Machine>(&client, remedy).await?;
-    require_served::<MachineRemoval>(&client, "install offramp's CRDs").await?;
+    let has_crds = watch::is_served::<MachineRemoval>(&client)
+        .await
+        .context("cannot reach the management API")?;
+    anyhow::ensure!(
+        has_crds,
+        "this cluster does not serve machineremovals: install offramp's CRDs"
+    );
 
     let never_if_zero = |timeout: Duration| Some(timeout).filter(|timeout| !timeout.is_zero());
     let context = Arc::new(Context {
@@ -95,15 +97,4 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     election
         .run(lead, &probes.liveness, &program.shutdown)
         .await
-}
-
-async fn require_served<K: Namespaced>(client: &Client, remedy: &str) -> anyhow::Result<()> {
-    let (api_version, resource) = (K::api_version(&()), K::plural(&()));
-    match client.list_api_group_resources(&api_version).await {
-        Ok(list) if list.resources.iter().any(|served| served.name == resource) => Ok(()),
-        Err(error) if !has_code(&error, 404) => {
-            Err(error).context("cannot reach the management API")
-        }
-        _ => bail!("this cluster does not serve {resource} as {api_version}: {remedy}"),
-    }
 }

@@ -1,6 +1,7 @@
 //! Wiring the watches of one namespace, or of all of them, to the tasks that act.
 //!
-//! Each object is offered to its tasks whenever it or its Cluster changes, and again after a fresh list.
+//! Each object is offered to its tasks whenever it or its Cluster changes, and again after a fresh list. Cluster
+//! API's kinds are watched from the moment that they are served.
 
 use std::collections::BTreeSet;
 use std::future::ready;
@@ -9,35 +10,127 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use jiff::Timestamp;
-use kube::ResourceExt;
-use kube::core::{Selector, SelectorExt};
-use offramp_kinds::capi::{Machine, MachineDeployment, MachineSet, PoolKind};
+use kube::core::Selector;
+use offramp_kinds::api::Namespaced;
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, PoolKind};
+use offramp_kinds::records::NodeMaintenance;
 use offramp_kinds::{Decoded, time};
 use tokio_util::sync::CancellationToken;
 
-use crate::act::{Context, Shard, hooks, records, removal, scale_down, teardown};
+use crate::act::{Context, Shard, hooks, maintenance, records, removal, scale_down, teardown};
 use crate::report::SettingsReport;
-use crate::watch::{self, Fleet};
+use crate::watch::{self, Changes, Fleet};
+
+const LOOK_FOR_KIND_EVERY: Duration = Duration::from_secs(10);
+const LONGEST_WAIT_FOR_MAINTENANCES: Duration = Duration::from_secs(300);
 
 pub(crate) async fn run_all(context: &Arc<Context>, namespaces: &[String], selector: &Selector) {
     let mut scopes: BTreeSet<Option<String>> = namespaces.iter().cloned().map(Some).collect();
     if scopes.is_empty() {
         scopes.insert(None);
     }
-    let shards = scopes
+    let home = Some(context.client.default_namespace().to_owned());
+    let own_cluster = (!scopes.contains(&None) && !scopes.contains(&home)).then_some((home, true));
+    let scopes = scopes
         .into_iter()
-        .map(|namespace| run(context.clone(), namespace, selector.clone()));
+        .map(|namespace| (namespace, false))
+        .chain(own_cluster);
+    let shards = scopes
+        .map(|(namespace, only_own)| run(context.clone(), namespace, only_own, selector.clone()));
     futures::future::join_all(shards).await;
 }
 
-async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selector) {
+async fn run(
+    context: Arc<Context>,
+    namespace: Option<String>,
+    is_only_for_own_cluster: bool,
+    selector: Selector,
+) {
     // Every task stops where it is once this future is dropped.
     let stop = CancellationToken::new();
     let _stop_on_drop = stop.clone().drop_guard();
-    let (fleet, machines, clusters) =
-        Fleet::watch(&context.client, namespace.as_deref(), selector.clone());
-    let shard = &Arc::new(Shard::new(context, namespace, fleet, &stop));
+    let (fleet, machines, clusters) = Fleet::watch(&context.client, namespace.as_deref(), selector);
+    let shard = &Arc::new(Shard::new(
+        context,
+        namespace,
+        is_only_for_own_cluster,
+        fleet,
+        &stop,
+    ));
+    let maintenances_known = CancellationToken::new();
+    let cluster_api = async {
+        if !is_only_for_own_cluster {
+            until_served::<Machine>(
+                shard,
+                "only NodeMaintenances are acted on; Cluster API must be v1.11 or later",
+                || (),
+            )
+            .await;
+            follow_cluster_api(shard, machines, clusters, &maintenances_known).await;
+        }
+    };
+    tokio::join!(follow_maintenances(shard, &maintenances_known), cluster_api);
+}
 
+/// `when_absent` is called each time that the kind is known not to be served.
+async fn until_served<K: Namespaced>(shard: &Shard, meanwhile: &str, when_absent: impl Fn()) {
+    let mut has_said_so = false;
+    loop {
+        match watch::is_served::<K>(&shard.context.client).await {
+            Ok(true) => return,
+            Ok(false) => {
+                when_absent();
+                if !std::mem::replace(&mut has_said_so, true) {
+                    tracing::warn!(
+                        "this cluster does not serve {} as {}: {meanwhile}",
+                        K::plural(&()),
+                        K::api_version(&())
+                    );
+                }
+                tokio::time::sleep(LOOK_FOR_KIND_EVERY).await;
+            }
+            Err(error) => {
+                tracing::warn!(%error, "cannot ask whether {} are served", K::plural(&()));
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        }
+    }
+}
+
+/// Cancels `known` once each NodeMaintenance has taken its slots in the queues.
+async fn follow_maintenances(shard: &Arc<Shard>, known: &CancellationToken) {
+    until_served::<NodeMaintenance>(shard, "apply the chart's CRDs to use them", || {
+        known.cancel()
+    })
+    .await;
+    let (store, changes) =
+        watch::cached::<NodeMaintenance>(&shard.context.client, shard.namespace.as_deref(), |_| ());
+    let follow_first_list = async {
+        // A role that was not upgraded must not stop the removals.
+        if tokio::time::timeout(LONGEST_WAIT_FOR_MAINTENANCES, store.wait_until_ready())
+            .await
+            .is_ok()
+        {
+            store
+                .state()
+                .iter()
+                .for_each(|object| maintenance::follow(shard, &store, object));
+        }
+        known.cancel();
+    };
+    let follow_changes = changes.for_each(|object| {
+        maintenance::follow(shard, &store, &object);
+        ready(())
+    });
+    tokio::join!(follow_changes, follow_first_list);
+}
+
+async fn follow_cluster_api(
+    shard: &Arc<Shard>,
+    machines: Changes<Machine>,
+    clusters: Changes<Cluster>,
+    maintenances_known: &CancellationToken,
+) {
     let follow_machine = |machine: &Decoded<Machine>| {
         hooks::follow(shard, machine);
         removal::follow(shard, machine);
@@ -48,7 +141,7 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
     });
     let mut settings = SettingsReport::default();
     let clusters = clusters.for_each(|cluster| {
-        if selector.matches(cluster.labels()) {
+        if shard.fleet.is_selected(&cluster) {
             settings.update(&shard.context.events, &cluster);
         }
         for machine in shard.fleet.machines_of(&cluster.to_ref()) {
@@ -57,12 +150,18 @@ async fn run(context: Arc<Context>, namespace: Option<String>, selector: Selecto
         teardown::follow(shard, &cluster);
         ready(())
     });
+    let removals_known = CancellationToken::new();
+    let open_queues = async {
+        tokio::join!(removals_known.cancelled(), maintenances_known.cancelled());
+        shard.queues.open();
+    };
     tokio::join!(
+        open_queues,
         machines,
         clusters,
         follow_pools::<MachineSet>(shard),
         follow_pools::<MachineDeployment>(shard),
-        records::resume_and_expire(shard, removal::resume, || shard.queues.open()),
+        records::resume_and_expire(shard, removal::resume, || removals_known.cancel()),
         records::resume_and_expire(shard, teardown::resume, || ()),
         report_oldest_removal(shard),
     );

@@ -4,6 +4,7 @@
 mod attacher;
 mod kubelet;
 pub(crate) mod provider;
+mod reboots;
 
 use std::time::Duration;
 
@@ -13,6 +14,8 @@ use crate::api::Kube;
 
 /// On a Node: its kubelet has stopped.
 pub const POWERED_OFF: &str = "lab/powered-off";
+/// On a Node: it reboots now, which takes this many milliseconds.
+pub const REBOOT_MS: &str = "lab/reboot-ms";
 /// On a pod: milliseconds from binding to Ready, and from deletion to exit.
 pub const START_MS: &str = "lab/start-ms";
 pub const STOP_MS: &str = "lab/stop-ms";
@@ -31,6 +34,7 @@ const FINALIZER: &str = "lab.test/simulator";
 
 pub(crate) fn start_workload(kube: Kube) {
     tokio::spawn(kubelet::run(kube.clone()));
+    tokio::spawn(reboots::run(kube.clone()));
     tokio::spawn(attacher::run(kube));
 }
 

@@ -25,6 +25,19 @@ tests:
             exp_annotations:
               summary: A Machine has been on hold for a day. Run kubectl offramp why.
 
+  - name: a maintenance calls for action unless its Node only waits to be released
+    interval: 1m
+    input_series:
+      - {series: 'offramp_blocked_maintenances{reason="NodeNotBack", waiting_can_help="false"}', values: 1x20}
+      - {series: 'offramp_blocked_maintenances{reason="Held", waiting_can_help="false"}', values: 1x20}
+    alert_rule_test:
+      - eval_time: 11m
+        alertname: OfframpMaintenanceNeedsAction
+        exp_alerts:
+          - exp_labels: {severity: warning, reason: NodeNotBack}
+            exp_annotations:
+              summary: A NodeMaintenance is blocked by NodeNotBack, and waiting will not help. Run kubectl offramp why.
+
   - name: the age that a former leader last reported does not count
     interval: 1m
     input_series:

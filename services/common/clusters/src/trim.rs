@@ -5,11 +5,13 @@
 
 use k8s_openapi::api::apps::v1::Deployment;
 use k8s_openapi::api::core::v1::{
-    Container, ContainerStatus, Node, NodeStatus, Pod, PodSpec, PodStatus, PodTemplateSpec,
+    Container, ContainerStatus, Node, NodeStatus, NodeSystemInfo, Pod, PodSpec, PodStatus,
+    PodTemplateSpec,
 };
-use kube::Resource;
+use kube::{Resource, ResourceExt};
 use offramp_disruption::class::MIRROR_ANNOTATION;
-use offramp_kinds::marks::{STOP_LAST, surge, withdrawal};
+use offramp_kinds::capi::MACHINE_ANNOTATION;
+use offramp_kinds::marks::{STOP_LAST, maintenance::MAINTENANCE, surge, withdrawal};
 
 const ANNOTATIONS: [&str; 9] = [
     MIRROR_ANNOTATION,
@@ -36,6 +38,21 @@ pub(crate) fn node(node: &mut Node) {
     node.status = node.status.take().map(|status| NodeStatus {
         conditions: keep(status.conditions, |condition| condition.type_ == "Ready"),
         volumes_attached: status.volumes_attached,
+        ..NodeStatus::default()
+    });
+}
+
+/// For a maintenance, which keeps every Node of the cluster.
+pub(crate) fn pool_node(node: &mut Node) {
+    node.metadata.managed_fields = None;
+    node.annotations_mut()
+        .retain(|key, _| key == MAINTENANCE || key == MACHINE_ANNOTATION);
+    node.status = node.status.take().map(|status| NodeStatus {
+        conditions: keep(status.conditions, |condition| condition.type_ == "Ready"),
+        node_info: status.node_info.map(|it| NodeSystemInfo {
+            boot_id: it.boot_id,
+            ..NodeSystemInfo::default()
+        }),
         ..NodeStatus::default()
     });
 }

@@ -63,6 +63,7 @@ pub struct Selectors {
 pub struct View {
     client: Client,
     nodes: Watches<Node>,
+    pool_nodes: Watches<Node>,
     node_pods: Watches<Pod>,
     workload_pods: Watches<Pod>,
     budgets: Watches<PodDisruptionBudget>,
@@ -91,6 +92,7 @@ impl View {
         let full_name = |it: &Deployment| format!("{}/{}", namespace_of(it), it.name_any());
         Self {
             nodes: Watches::new(via, trim::node, Node::name_any, MANY_NODES),
+            pool_nodes: Watches::new(via, trim::pool_node, ungrouped, 0),
             node_pods: Watches::new(via, trim::pod, node_of, MANY_NODES),
             workload_pods: Watches::new(via, trim::pod, namespace_of, OWN_WATCHES),
             budgets: Watches::new(via, trim::bookkeeping, ungrouped, 0),
@@ -132,6 +134,11 @@ impl View {
         let mut pods = pods_on(&self.client, node).await?;
         pods.iter_mut().for_each(trim::pod);
         Ok(pods.into_iter().map(Arc::new).collect())
+    }
+
+    /// With what a maintenance reads of them, which is not what a drain does.
+    pub fn all_nodes(&self) -> Mirrored<Node> {
+        self.pool_nodes.part_of_whole("")
     }
 
     pub fn budgets(&self) -> Mirrored<PodDisruptionBudget> {

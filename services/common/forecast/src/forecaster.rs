@@ -53,10 +53,20 @@ impl<'a> Forecaster<'a> {
 
     /// The same for each Node, as if it were the only one to leave.
     pub fn foresee_each(&mut self, nodes: &[NodeId]) -> Result<Vec<Trouble>, Failure> {
+        self.foresee_in_groups(nodes, 1)
+    }
+
+    /// The same for each group of `size` Nodes, as if it were the only one to leave.
+    pub fn foresee_in_groups(
+        &mut self,
+        nodes: &[NodeId],
+        size: usize,
+    ) -> Result<Vec<Trouble>, Failure> {
         let mut troubles = Vec::new();
-        for node in nodes {
-            let share = WORK_FOR_RANDOM_PLAYS / nodes.len() as u64;
-            troubles.extend(self.foresee_within(&[*node], Departure::Together, share)?);
+        let groups = nodes.chunks(size.max(1));
+        let share = WORK_FOR_RANDOM_PLAYS / groups.len().max(1) as u64;
+        for group in groups {
+            troubles.extend(self.foresee_within(group, Departure::Together, share)?);
         }
         Ok(troubles)
     }

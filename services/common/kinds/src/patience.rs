@@ -40,6 +40,7 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         | KeptResource
         | ClusterAlive
         | PodStillIsolated
+        | CommandFailed
         | Held => 0,
         PodTerminating | PodWithdrawn | NodeSilent | LoadBalancerWait | TargetRegistered
         | WindowClosed => return Some(PAST_ITS_END),
@@ -48,6 +49,8 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         EvictionRefused | WaitingForOperator | NodeStillReady | CloudError => 5 * 60,
         // Kubernetes gives a rollout ten minutes to make progress, and a volume six to unmount.
         BudgetSpent | WaitingForReplacement | MovedPodsNotReady | VolumeAttached => 10 * 60,
+        // A server may spend ten minutes in its firmware.
+        NodeNotBack | NodeUnavailable => 15 * 60,
         // Another controller has the next move, which may be to delete something in a cloud.
         Finalizer | Hook | WaitingForClusterApi | CloudDeletionPending | Unspecified => 30 * 60,
         WaitingForCompletion => 60 * 60,

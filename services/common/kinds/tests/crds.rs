@@ -1,11 +1,15 @@
 use std::{env, fs};
 
 use kube::CustomResourceExt;
-use offramp_kinds::records::{ClusterTeardown, MachineRemoval};
+use offramp_kinds::records::{ClusterTeardown, MachineRemoval, NodeMaintenance};
 
 #[test]
 fn the_chart_holds_the_generated_crds() {
-    let generated = [MachineRemoval::crd(), ClusterTeardown::crd()];
+    let generated = [
+        MachineRemoval::crd(),
+        ClusterTeardown::crd(),
+        NodeMaintenance::crd(),
+    ];
     for crd in generated {
         let path = format!("../../../deploy/chart/crds/{}.yaml", crd.spec.names.plural);
         // Helm 3's `show crds` joins the files with no separator of its own.

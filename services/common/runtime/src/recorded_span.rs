@@ -64,6 +64,22 @@ impl RecordedSpan {
         ))
     }
 
+    /// A parent whose children are not exported, here or in the services that they call.
+    pub fn unsampled() -> Self {
+        let random = RandomIdGenerator::default();
+        let ids = SpanContext::new(
+            random.new_trace_id(),
+            random.new_span_id(),
+            TraceFlags::default(),
+            true,
+            TraceState::NONE,
+        );
+        Self {
+            ids,
+            parent: Context::new(),
+        }
+    }
+
     /// None if `traceparent` is malformed.
     pub fn root(traceparent: &str) -> Option<Self> {
         Some(Self {

@@ -8,7 +8,7 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Node;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::drain::v1::DrainTarget;
-use offramp::{ErrorReason, Failure, MachineRef, ObjectRef, text};
+use offramp::{ClusterRef, ErrorReason, Failure, MachineRef, ObjectRef, text};
 use offramp_clusters::{
     MANAGEMENT_READS_SHARED_FOR, RecentReads, SnapshotMemory, Target, WorkloadCluster,
     WorkloadClusters, find_node, request_management, target_mismatch,
@@ -22,6 +22,8 @@ pub struct Management {
     pub workloads: Arc<WorkloadClusters>,
     /// By namespace.
     rules: RecentReads<String, Arc<Vec<MachineDrainRule>>>,
+    /// By Cluster and a Node's UID: whether its Machine is being deleted.
+    pub(crate) deleting_machines: RecentReads<(Option<ClusterRef>, String), bool>,
     pub snapshot_memory: SnapshotMemory,
 }
 
@@ -31,6 +33,7 @@ impl Management {
             workloads,
             snapshot_memory,
             rules: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
+            deleting_machines: RecentReads::new(MANAGEMENT_READS_SHARED_FOR),
         })
     }
 
@@ -205,14 +208,8 @@ impl Prepared {
                 "Node {node} is not the Node of Machine {machine}"
             )));
         }
-        let annotated = node
-            .annotations()
-            .get(MACHINE_ANNOTATION)
-            .filter(|name| self.reads_machine && text::check_name("", name).is_ok());
-        if let (None, Some(cluster), Some(name)) = (&target.machine, &cluster, annotated) {
-            machine = read_machine(management, cluster, name)
-                .await?
-                .filter(|machine| !contradicts(machine, &node));
+        if let (None, Some(cluster), true) = (&target.machine, &cluster, self.reads_machine) {
+            machine = machine_of_node(management, cluster, &node).await?;
         }
 
         let unlabelled = Labels::new();
@@ -230,6 +227,21 @@ impl Prepared {
             rules,
         })
     }
+}
+
+/// The Machine that the Node's annotation names, unless that has another Node.
+pub(crate) async fn machine_of_node(
+    management: &Management,
+    cluster: &Cluster,
+    node: &Node,
+) -> Result<Option<Machine>, Failure> {
+    let annotated = node.annotations().get(MACHINE_ANNOTATION);
+    let Some(name) = annotated.filter(|name| text::check_name("", name).is_ok()) else {
+        return Ok(None);
+    };
+    Ok(read_machine(management, cluster, name)
+        .await?
+        .filter(|machine| !contradicts(machine, node)))
 }
 
 fn contradicts(machine: &Machine, node: &Node) -> bool {

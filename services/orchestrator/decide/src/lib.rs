@@ -1,4 +1,4 @@
-//! Everything that the orchestrator decides, and the drain of one Node, which the CLI runs too.
+//! Everything that the orchestrator decides, and a Node's drain and a maintenance, which the CLI runs too.
 //!
 //! Nothing here reads a clock, waits, or talks to a server: the time and the objects are arguments, and
 //! what to do is the result. This is a crate of its own so that it cannot import the code that watches,
@@ -10,6 +10,7 @@ mod caller;
 mod clock;
 pub mod hooks;
 mod lookup;
+pub mod maintenance;
 pub mod node_drain;
 pub mod queue;
 pub mod removal;

@@ -21,6 +21,8 @@ pub struct Ticket {
     pub since: Timestamp,
     /// What people know the claim by.
     pub name: String,
+    /// Of the object that has that name.
+    pub kind: String,
 }
 
 /// What a claim tells the queue about itself.
@@ -55,6 +57,7 @@ pub enum Turn {
 pub struct Obstacle {
     /// The name of the claim that it holds.
     pub holder: String,
+    pub holder_kind: String,
     pub blocker: Blocker,
     /// As many Nodes need a person as there are slots, so no turn comes by waiting.
     pub stops_queue: bool,
@@ -181,6 +184,7 @@ impl Queue {
             blocked.min_by_key(|(it, ticket, _)| (it.waiting_can_help, *ticket))?;
         Some(Obstacle {
             holder: ticket.name.clone(),
+            holder_kind: ticket.kind.clone(),
             blocker: blocker.clone(),
             stops_queue: (1..=stuck_nodes.len()).contains(&slots),
         })
@@ -208,6 +212,7 @@ mod tests {
             let ticket = Ticket {
                 since: Timestamp::from_second(*deleted).unwrap(),
                 name: (*name).to_owned(),
+                kind: "Machine".into(),
             };
             queue.join(name, ticket);
             queue.update(name, *standing, None);

@@ -5,7 +5,6 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
-use offramp::client::DrainStream;
 use offramp::drain::v1::InstanceProof;
 use offramp::drain::v1::InstanceState::{Stopped, Terminated};
 use offramp::infra_teardown::v1::GetInstanceStateRequest;
@@ -47,39 +46,18 @@ pub(super) async fn start(context: Arc<Context>, call: Call) -> BoxStream<'stati
     stream::iter([event]).boxed()
 }
 
-async fn start_drain_call(context: &Context, call: DrainCall) -> BoxStream<'static, Answer> {
-    let (client, deadline) = (&context.drain, call.deadline());
-    let answer = match call {
-        DrainCall::Stream {
-            mut request,
-            seek_fencing_proof,
-        } => {
-            if seek_fencing_proof && let Some(target) = &request.target {
-                // Without a proof, the drain goes on as for any unreachable Node.
-                let proof = instance_proof(context, &target.cluster, &target.provider_id).await;
-                request.fence = proof.filter(|proof| matches!(proof.state(), Stopped | Terminated));
-            }
-            match client.stream_drain(*request, deadline).await {
-                Ok(messages) => return stream::unfold(Some(messages), next_answer).boxed(),
-                Err(failure) => Answer::Ended(Err(failure)),
-            }
-        }
-        DrainCall::EndSurges(request) => {
-            Answer::SurgesEnded(client.end_surges(request, deadline).await)
-        }
-        DrainCall::CheckMovedPods(request) => {
-            Answer::MovedPodsChecked(client.check_moved_pods(request, deadline).await)
-        }
-    };
-    stream::iter([answer]).boxed()
-}
-
-async fn next_answer(messages: Option<DrainStream>) -> Option<(Answer, Option<DrainStream>)> {
-    let mut messages = messages?;
-    Some(match messages.next().await {
-        Ok(Some(progress)) => (Answer::Progress(Box::new(progress)), Some(messages)),
-        end => (Answer::Ended(end.map(drop)), None),
-    })
+async fn start_drain_call(context: &Context, mut call: DrainCall) -> BoxStream<'static, Answer> {
+    if let DrainCall::Stream {
+        request,
+        seek_fencing_proof: true,
+    } = &mut call
+        && let Some(target) = &request.target
+    {
+        // Without a proof, the drain goes on as for any unreachable Node.
+        let proof = instance_proof(context, &target.cluster, &target.provider_id).await;
+        request.fence = proof.filter(|proof| matches!(proof.state(), Stopped | Terminated));
+    }
+    offramp_drive::start_drain_call(&context.drain, call).await
 }
 
 /// What the cloud says about the instance, asked afresh for each call. None if it cannot say.

@@ -6,6 +6,7 @@
 mod calls;
 pub(crate) mod hooks;
 mod machine_patch;
+pub(crate) mod maintenance;
 mod queues;
 pub(crate) mod records;
 pub(crate) mod removal;
@@ -58,6 +59,8 @@ pub(crate) struct Shard {
     pub context: Arc<Context>,
     /// None is every namespace.
     pub namespace: Option<String>,
+    /// It is there for the NodeMaintenances in offramp's namespace, and watches no Cluster.
+    pub is_only_for_own_cluster: bool,
     pub fleet: Arc<Fleet>,
     /// When this process began to lead the shard.
     started: Timestamp,
@@ -66,6 +69,7 @@ pub(crate) struct Shard {
     hooks: Arc<Tasks>,
     scale_downs: Arc<Tasks>,
     teardowns: Arc<Tasks>,
+    maintenances: Arc<Tasks>,
     hook_permits: Semaphore,
     handover_permits: Arc<Semaphore>,
     scale_down_permits: Semaphore,
@@ -75,6 +79,7 @@ impl Shard {
     pub(crate) fn new(
         context: Arc<Context>,
         namespace: Option<String>,
+        is_only_for_own_cluster: bool,
         fleet: Arc<Fleet>,
         stop: &CancellationToken,
     ) -> Self {
@@ -92,6 +97,7 @@ impl Shard {
         Self {
             context: context.clone(),
             namespace,
+            is_only_for_own_cluster,
             fleet,
             started: Timestamp::now(),
             removals: tasks("removal"),
@@ -99,6 +105,7 @@ impl Shard {
             hooks: tasks("hook"),
             scale_downs: tasks("scale-down"),
             teardowns: tasks("teardown"),
+            maintenances: tasks("maintenance"),
             hook_permits: Semaphore::new(HOOK_PATCHES_AT_ONCE),
             handover_permits: Arc::new(Semaphore::new(HANDOVERS_AT_ONCE)),
             scale_down_permits: Semaphore::new(SCALE_DOWNS_AT_ONCE),
@@ -130,5 +137,14 @@ impl Shard {
         patch: &Patch<Value>,
     ) -> kube::Result<()> {
         ignore_stale(marks::send_patch(&self.context.client, object, patch).await)
+    }
+}
+
+/// Logs an error, and returns the server's own words if it said any.
+fn logged(what: &str, error: &kube::Error) -> String {
+    tracing::warn!(%error, "cannot {what}");
+    match error {
+        kube::Error::Api(status) => status.message.clone(),
+        other => other.to_string(),
     }
 }

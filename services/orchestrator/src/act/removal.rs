@@ -26,7 +26,7 @@ use super::machine_patch::patch_with_permit;
 use super::queues::Claim;
 use super::records::StoredRecord;
 use super::tasks::Trigger;
-use super::{Shard, calls};
+use super::{Shard, calls, logged};
 use crate::report::{RemovalReport, machine_reference, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
@@ -77,7 +77,11 @@ fn start(
 
 fn ticket(spec: &MachineRemovalSpec, since: Timestamp) -> Ticket {
     let name = spec.machine.clone();
-    Ticket { since, name }
+    Ticket {
+        since,
+        name,
+        kind: "Machine".to_owned(),
+    }
 }
 
 async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
@@ -345,13 +349,4 @@ async fn read_providers(shard: &Shard, spec: &MachineRemovalSpec) -> ProviderObj
     let cluster = shard.fleet.cluster(&spec.cluster_ref());
     let cluster = cluster.as_ref().map(|it| &it.object);
     shard.context.providers.of_removal(spec, cluster).await
-}
-
-/// Logs an error, and returns the server's own words if it said any.
-fn logged(what: &str, error: &kube::Error) -> String {
-    tracing::warn!(%error, "cannot {what}");
-    match error {
-        kube::Error::Api(status) => status.message.clone(),
-        other => other.to_string(),
-    }
 }

@@ -108,6 +108,13 @@ impl Tasks {
         });
     }
 
+    pub(super) fn is_running(&self, object: &ObjectReference) -> bool {
+        object
+            .uid
+            .as_ref()
+            .is_some_and(|uid| self.running.lock().contains_key(uid))
+    }
+
     pub(super) fn set_since(&self, uid: &str, since: Timestamp) {
         if let Some(running) = self.running.lock().get_mut(uid) {
             running.since = since;

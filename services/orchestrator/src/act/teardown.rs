@@ -178,7 +178,10 @@ impl Task {
         match action {
             Action::SetFinalizer(wanted) => {
                 self.shard
-                    .patch(cluster, &marks::finalizer_patch(cluster, wanted))
+                    .patch(
+                        cluster,
+                        &marks::finalizer_patch(cluster, marks::FINALIZER, wanted),
+                    )
                     .await?;
                 wake_at = now + RECHECK;
             }

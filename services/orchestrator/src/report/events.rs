@@ -63,6 +63,11 @@ impl Events {
             self.client.clone(),
             about.namespace.as_deref().unwrap_or_default(),
         );
+        let action = if about.kind.as_deref() == Some("NodeMaintenance") {
+            "Maintain"
+        } else {
+            "Remove"
+        };
         let event = Event {
             // kube's recorder adds a suffix to the object's own name, which may already be as long as a name can be.
             metadata: ObjectMeta {
@@ -73,7 +78,7 @@ impl Events {
             type_: Some(type_.to_owned()),
             reason: Some(reason.to_owned()),
             note: Some(note),
-            action: Some("Remove".to_owned()),
+            action: Some(action.to_owned()),
             regarding: Some(about),
             reporting_controller: Some("offramp.dev/orchestrator".to_owned()),
             reporting_instance: Some(self.instance.clone()),

@@ -18,6 +18,9 @@ pub(crate) struct Metrics {
     pub queued: Gauges,
     pub state_time: Stopwatches,
     pub blocked_time: Stopwatches,
+    pub maintenance_nodes: Gauges,
+    pub maintained_nodes: Counters,
+    pub blocked_maintenances: Gauges,
     oldest_removal: Gauges,
     leader: Gauges,
     retries: Counters,
@@ -25,19 +28,23 @@ pub(crate) struct Metrics {
     connections: Vec<(&'static str, Connection)>,
 }
 
-/// Counts one in a gauge for as long as it is kept.
-pub(crate) struct Counted(Gauges, Labels);
+/// Counts in a gauge for as long as it is kept.
+pub(crate) struct Counted(Gauges, Labels, i64);
 
 impl Counted {
     pub(crate) fn new(gauges: &Gauges, labels: Labels) -> Self {
-        gauges.get_or_create(&labels).inc();
-        Self(gauges.clone(), labels)
+        Self::by(gauges, labels, 1)
+    }
+
+    pub(crate) fn by(gauges: &Gauges, labels: Labels, amount: i64) -> Self {
+        gauges.get_or_create(&labels).inc_by(amount);
+        Self(gauges.clone(), labels, amount)
     }
 }
 
 impl Drop for Counted {
     fn drop(&mut self) {
-        self.0.get_or_create(&self.1).dec();
+        self.0.get_or_create(&self.1).dec_by(self.2);
     }
 }
 
@@ -89,6 +96,18 @@ impl Metrics {
             blocked_time: stopwatches(
                 "blocked_seconds",
                 "The time for which removals have had a blocker of each reason",
+            ),
+            maintenance_nodes: gauges(
+                "maintenance_nodes",
+                "The Nodes of NodeMaintenances that wait or are out",
+            ),
+            maintained_nodes: counters(
+                "maintained_nodes",
+                "The Nodes of NodeMaintenances that are done or skipped",
+            ),
+            blocked_maintenances: gauges(
+                "blocked_maintenances",
+                "NodeMaintenances that have a blocker of this reason",
             ),
             oldest_removal: gauges(
                 "oldest_removal_seconds",

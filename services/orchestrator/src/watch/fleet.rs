@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::TryStreamExt;
+use futures::{FutureExt, TryStreamExt};
 use kube::core::{Selector, SelectorExt};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, ObjectRef, Store};
@@ -105,6 +105,14 @@ impl Fleet {
         );
     }
 
+    pub(crate) fn is_synced(&self) -> bool {
+        self.synced().now_or_never().is_some()
+    }
+
+    pub(crate) fn is_selected(&self, cluster: &Cluster) -> bool {
+        self.selector.matches(cluster.labels())
+    }
+
     pub(crate) fn cluster(&self, cluster: &ClusterRef) -> Option<Arc<Decoded<Cluster>>> {
         self.clusters
             .get(&ObjectRef::new(&cluster.name).within(&cluster.namespace))
@@ -115,7 +123,7 @@ impl Fleet {
     pub(crate) fn is_in_other_shard(&self, cluster: &Cluster) -> bool {
         let has_opted_in =
             marks::cluster_mode(cluster).is_some() || marks::teardown_mode(cluster).is_some();
-        has_opted_in && !self.selector.matches(cluster.labels())
+        has_opted_in && !self.is_selected(cluster)
     }
 
     /// The cache's version of that very Machine, and not of a later one with its name.

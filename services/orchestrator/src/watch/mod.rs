@@ -6,4 +6,4 @@ mod streams;
 
 pub(crate) use fleet::Fleet;
 pub(crate) use providers::{LOOKUP_LIFE, ProviderObjects, Providers};
-pub(crate) use streams::pools;
+pub(crate) use streams::{Changes, cached, is_served, pools};

@@ -11,7 +11,7 @@ use kube::runtime::reflector::{self, Store};
 use kube::runtime::watcher::{self, Event};
 use kube::{Api, Client, Resource, ResourceExt};
 use offramp::text;
-use offramp_kinds::api::{Namespaced, WATCH_SECONDS};
+use offramp_kinds::api::{Namespaced, WATCH_SECONDS, has_code};
 use offramp_kinds::capi::PoolKind;
 use offramp_kinds::{Decoded, reference};
 
@@ -27,13 +27,34 @@ pub(crate) fn pools<K: PoolKind>(
     client: &Client,
     namespace: Option<&str>,
 ) -> (Store<Decoded<K>>, Changes<K>) {
+    cached(client, namespace, |pool: &mut K| {
+        pool.status = Default::default()
+    })
+}
+
+pub(crate) fn cached<K: Namespaced + Default>(
+    client: &Client,
+    namespace: Option<&str>,
+    trim: fn(&mut K),
+) -> (Store<Decoded<K>>, Changes<K>) {
     let (store, writer) = reflector::store();
-    let trim = |pool: &mut K| pool.status = Default::default();
     let changes = changes(
         events(client, namespace, trim).reflect(writer),
         store.clone(),
     );
     (store, changes)
+}
+
+/// Whether the kind's CRD is installed, in the version that offramp reads.
+pub(crate) async fn is_served<K: Namespaced>(client: &Client) -> kube::Result<bool> {
+    match client.list_api_group_resources(&K::api_version(&())).await {
+        Ok(list) => Ok(list
+            .resources
+            .iter()
+            .any(|served| served.name == K::plural(&()))),
+        Err(error) if has_code(&error, 404) => Ok(false),
+        Err(error) => Err(error),
+    }
 }
 
 /// Watches the objects of `namespace`, or with None of every namespace. `trim` drops what is not worth caching.

@@ -4,6 +4,7 @@
 //! A Cluster's owner opts in with the labels [`MODE`] and [`TEARDOWN`], and the other settings are annotations. A
 //! Cluster with the annotation [`RELEASED`] is left alone, whatever its labels say.
 
+pub mod maintenance;
 pub mod pace;
 mod patches;
 mod problems;

@@ -35,7 +35,7 @@ pub enum Limit {
 
 impl Limit {
     /// Zero would hold every Machine for ever, so it is refused.
-    fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         let limit = match text.trim().strip_suffix('%') {
             Some(percent) => percent.trim().parse().map(Self::Percent),
             None => text.trim().parse().map(Self::Drains),

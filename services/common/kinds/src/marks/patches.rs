@@ -4,10 +4,10 @@ use kube::api::{Patch, PatchParams};
 use kube::{Api, Client, ResourceExt};
 use serde_json::{Map, Value, json};
 
-use super::{CONDITION, FIELD_MANAGER, FINALIZER};
+use super::{CONDITION, FIELD_MANAGER};
 use crate::Decoded;
 use crate::api::Namespaced;
-use crate::capi::{self, Cluster, Machine};
+use crate::capi::{self, Machine};
 
 /// None removes an annotation.
 pub type Annotations = Vec<(&'static str, Option<String>)>;
@@ -53,17 +53,17 @@ pub fn annotation_patch(object: &impl ResourceExt, changes: Annotations, pin: Pi
     })
 }
 
-/// Adds or removes offramp's finalizer. A merge patch replaces the whole list, and could undo another controller's
+/// Adds or removes a finalizer. A merge patch replaces the whole list, and could undo another controller's
 /// change to it. So the patch is pinned to the version that was read.
-pub fn finalizer_patch(cluster: &Cluster, wanted: bool) -> Patch<Value> {
-    let others = cluster
+pub fn finalizer_patch(object: &impl ResourceExt, finalizer: &str, wanted: bool) -> Patch<Value> {
+    let others = object
         .finalizers()
         .iter()
         .map(String::as_str)
-        .filter(|name| *name != FINALIZER);
-    let finalizers: Vec<_> = others.chain(wanted.then_some(FINALIZER)).collect();
+        .filter(|name| *name != finalizer);
+    let finalizers: Vec<_> = others.chain(wanted.then_some(finalizer)).collect();
     Patch::Merge(
-        json!({"metadata": {"resourceVersion": cluster.resource_version(), "finalizers": finalizers}}),
+        json!({"metadata": {"resourceVersion": object.resource_version(), "finalizers": finalizers}}),
     )
 }
 

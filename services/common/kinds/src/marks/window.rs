@@ -45,7 +45,7 @@ enum Word {
 }
 
 impl Windows {
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub fn parse(text: &str) -> Result<Self, String> {
         if text.len() > MAX_WINDOW_BYTES {
             return Err(format!("it is longer than {MAX_WINDOW_BYTES} bytes"));
         }
@@ -74,6 +74,17 @@ impl Windows {
     pub fn is_open(&self, now: Timestamp) -> bool {
         self.around(now, 0)
             .any(|(open, close)| open.timestamp() <= now && now < close.timestamp())
+    }
+
+    /// For people, about the windows called `name`.
+    pub fn describe_if_closed(&self, name: &str, now: Timestamp) -> Option<String> {
+        if self.is_open(now) {
+            return None;
+        }
+        let until = self
+            .next_opening(now)
+            .map(|it| it.strftime(" until %a %F %H:%M %Q").to_string());
+        Some(format!("{name} is closed{}", until.unwrap_or_default()))
     }
 
     /// The first opening after `now`, in its window's zone.

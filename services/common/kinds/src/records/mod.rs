@@ -3,6 +3,7 @@
 mod blocker;
 pub mod condition;
 mod history;
+mod maintenance;
 mod names;
 mod removal;
 mod spelled_out;
@@ -11,6 +12,7 @@ mod timeline;
 
 pub use blocker::{StoredBlocker, StoredRef, store_blockers};
 pub use history::{Request, Wait};
+pub use maintenance::*;
 pub use names::*;
 pub use removal::*;
 pub use spelled_out::spelled_out;

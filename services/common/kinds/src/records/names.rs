@@ -190,6 +190,21 @@ stored_names! {
 }
 
 stored_names! {
+    /// How far a maintenance is.
+    #[derive(Default)]
+    pub enum MaintenancePhase {
+        #[default]
+        Pending,
+        Running,
+        Paused,
+        Finishing,
+        Restoring,
+        Complete,
+        Released,
+    }
+}
+
+stored_names! {
     /// The reasons of the Events that are not named after a `Reason`, a `ForceMethod` or a blocker.
     pub enum EventReason {
         Drained,
@@ -204,5 +219,9 @@ stored_names! {
         TornDown,
         NotChecked,
         LeftoversRemain,
+        NodeOut,
+        NodeBack,
+        NodeSkipped,
+        MaintenanceComplete,
     }
 }

@@ -12,6 +12,7 @@ mod writes;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 use offramp::drain::v1::{
     DrainHealth, DrainRequest, DrainResponse, DrainStage, DrainTarget, InstanceProof, PlannedPod,
@@ -19,7 +20,7 @@ use offramp::drain::v1::{
 };
 use offramp::{ErrorReason, Failure};
 use offramp_clusters::api_timed_out;
-use offramp_kinds::{node::NodeExt, time};
+use offramp_kinds::{marks::maintenance, node::NodeExt, time};
 use offramp_runtime::{Progress, Stop};
 use tokio::task::JoinSet;
 
@@ -52,6 +53,7 @@ struct Run {
     policy: Policy,
     proof: Option<InstanceProof>,
     cordon_only: bool,
+    is_for_maintenance: bool,
     has_settings: bool,
     progress: Option<Progress<DrainResponse>>,
 
@@ -98,6 +100,7 @@ impl Run {
             policy,
             proof: request.fence,
             cordon_only: request.cordon_only,
+            is_for_maintenance: request.for_maintenance,
             has_settings: request.settings.is_some(),
             progress,
             clock,
@@ -162,6 +165,7 @@ impl Run {
         }
         let subject = prepared.find_node(management, &self.target).await?;
         self.api_reached = true;
+        self.check_still_out(&subject.node)?;
         self.apply_subject(&subject)?;
         if self.cordon_only {
             self.outage = None;
@@ -192,6 +196,16 @@ impl Run {
             tokio::time::sleep(writes::REPEAT_PATCH_AFTER).await;
         }
         Ok(())
+    }
+
+    fn check_still_out(&self, node: &Node) -> Result<(), Failure> {
+        if !self.is_for_maintenance || (node.is_cordoned() && node.has_taint(&maintenance::taint()))
+        {
+            return Ok(());
+        }
+        let message = format!("Node {} is not out for maintenance", node.name_any());
+        Err(Failure::new(ErrorReason::TargetMismatch, message)
+            .with_remedy("Mark it as draining first."))
     }
 
     fn purpose(&self) -> Purpose {

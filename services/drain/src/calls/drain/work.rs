@@ -56,6 +56,14 @@ impl Run {
         let mut published = None::<Instant>;
         loop {
             let mut observed = Box::pin(observer.observe(&node)).await?;
+            if let Err(failure) = self.check_still_out(&observed.node) {
+                // The watch may not show yet what this call has read.
+                if version(&*observed.node) >= version(&node) {
+                    return Err(failure);
+                }
+                let _ = timeout(PAUSE_FOR_WATCH, observer.changed()).await;
+                continue;
+            }
             let decision = self.decide(&workload, &mut observed);
             observer.details.read(&decision.wanted);
             observer.details.watch(&decision.wanted);

@@ -35,12 +35,13 @@ pub(super) fn ranked(previews: Vec<NodePreview>) -> Vec<PreviewDrainResponse> {
 }
 
 /// Returns the finished previews, and the notes about all of them. If the forecast fails or reaches `stop`, a note
-/// says so. With `rehearse_on`, the moves are first rehearsed there.
+/// says so. With `rehearse_on`, the moves are first rehearsed there. `out_at_once` is as in the request.
 pub(super) async fn finish(
     mut previews: Vec<NodePreview>,
     mut survey: Result<Survey, Failure>,
     cluster: Option<&ClusterRef>,
     rehearse_on: Option<&Client>,
+    out_at_once: usize,
     stop: &Stop,
 ) -> Result<(Vec<PreviewDrainResponse>, Vec<String>), Failure> {
     let namespace = cluster.cloned().unwrap_or_default().namespace;
@@ -64,8 +65,15 @@ pub(super) async fn finish(
         }
     }
     off_the_runtime(move || {
-        let notes =
-            survey.and_then(|survey| add_to(&mut previews, &survey.snapshot, &namespace, &stop));
+        let notes = survey.and_then(|survey| {
+            add_to(
+                &mut previews,
+                &survey.snapshot,
+                &namespace,
+                out_at_once,
+                &stop,
+            )
+        });
         let unknown = |failure| {
             vec![format!(
                 "Whether the replacements would find room is unknown: {failure}"
@@ -101,6 +109,7 @@ fn add_to(
     previews: &mut [NodePreview],
     snapshot: &Snapshot,
     rule_namespace: &str,
+    out_at_once: usize,
     stop: &Stop,
 ) -> Result<Vec<String>, Failure> {
     let (model, nodes) = model_of(previews, snapshot)?;
@@ -109,7 +118,10 @@ fn add_to(
     let mut by_node = HashMap::<&str, Vec<Trouble>>::new();
     let is_stopped = || stop.remaining().is_zero();
     let mut forecaster = Forecaster::new(&model).until(&is_stopped);
-    let troubles = forecaster.foresee(&nodes, Departure::InTurn)?;
+    let troubles = match out_at_once {
+        0 => forecaster.foresee(&nodes, Departure::InTurn)?,
+        count => forecaster.foresee_in_groups(&nodes, count)?,
+    };
     let harms = harms_beyond_the_plan(&model, &troubles, &reporter);
     for trouble in troubles {
         by_node

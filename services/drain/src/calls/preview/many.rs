@@ -119,6 +119,7 @@ async fn preview_in_turn(
         survey,
         request.cluster.as_ref(),
         rehearse_on,
+        request.out_at_once as usize,
         stop,
     )
     .await?;

@@ -76,6 +76,7 @@ pub(crate) async fn preview(
                 survey,
                 target.cluster.as_ref(),
                 rehearse_on,
+                0,
                 &stop,
             )
             .await?

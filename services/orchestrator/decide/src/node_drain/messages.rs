@@ -29,6 +29,7 @@ pub struct Terms {
     pub settings: Option<DrainSettings>,
     pub cordon_only: bool,
     pub may_fence: bool,
+    pub for_maintenance: bool,
 }
 
 /// What the owner is to do after a step.

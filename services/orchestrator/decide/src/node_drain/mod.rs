@@ -222,6 +222,7 @@ impl NodeDrain {
                     announced: self.announced.clone(),
                     announce_surge: !self.is_surging,
                     fence: None,
+                    for_maintenance: terms.for_maintenance,
                 }),
                 seek_fencing_proof: seeks_proof,
             },

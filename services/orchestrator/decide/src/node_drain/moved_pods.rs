@@ -9,13 +9,13 @@ use offramp_kinds::time;
 
 use crate::clock::Stopwatch;
 
-const LONGEST_SETTLING: Duration = Duration::from_secs(300);
-
 #[derive(Default)]
 pub(crate) struct MovedPods {
     /// The pods that are not known to have a Ready successor.
     waiting: Vec<MovedPod>,
     settling: Stopwatch,
+    /// None waits for ever.
+    longest: Option<Duration>,
     has_settled: bool,
     blockers: Vec<Blocker>,
     /// Why the last check failed, if it did.
@@ -45,11 +45,17 @@ impl MovedPods {
     }
 
     /// Starts the wait once the drain is over, and ends it for good when no pod is left or its time is up.
-    pub(crate) fn follow(&mut self, is_drain_over: bool, now: Timestamp) {
+    pub(crate) fn follow(
+        &mut self,
+        is_drain_over: bool,
+        longest: Option<Duration>,
+        now: Timestamp,
+    ) {
+        self.longest = longest;
         if is_drain_over && !self.has_settled {
             self.settling.start(now);
         }
-        let has_run_out = self.settling.elapsed(now) >= LONGEST_SETTLING;
+        let has_run_out = self.settling.has_reached(longest, now);
         if self.is_settling() && (has_run_out || self.waiting.is_empty()) {
             self.settling.stop();
             self.has_settled = true;
@@ -73,8 +79,10 @@ impl MovedPods {
             None => return self.blockers.clone(),
         };
         let message = format!("the next drain waits until the moved pods are Ready, and {cause}");
-        let longest = time::brief(LONGEST_SETTLING);
-        let remedy = format!("Wait. The slot is free after {longest} at the latest.");
+        let remedy = match self.longest.map(time::brief) {
+            Some(longest) => format!("Wait. The slot is free after {longest} at the latest."),
+            None => "Wait.".to_owned(),
+        };
         let blocker = Blocker::passing(BlockerReason::MovedPodsNotReady, subject, message);
         vec![blocker.with_remedy(remedy)]
     }

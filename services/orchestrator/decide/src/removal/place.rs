@@ -39,6 +39,7 @@ const ROUND_PLACES: [usize; 7] = [10, 20, 50, 100, 200, 500, 1000];
 const WORTH_PASSING_ON_AFTER: Duration = Duration::from_secs(30);
 /// How long another shard's orchestrator gets to remove a Machine that is handed to it, while the window is open.
 const OTHER_SHARD_DUE: Duration = Duration::from_secs(30 * 60);
+const LONGEST_SETTLING: Duration = Duration::from_secs(300);
 
 #[derive(Default)]
 pub(super) struct Place {
@@ -104,7 +105,11 @@ impl Place {
         let is_limited = self.pace.limit.is_some() || !self.pace.invalid.is_empty();
         let has_ended = status.ending || status.is_finished();
         if is_limited && !has_ended && !gate::is_cluster_off_limits(&facts.view) {
-            pods.follow(is_drain_over(&facts.view, status), facts.now());
+            pods.follow(
+                is_drain_over(&facts.view, status),
+                Some(LONGEST_SETTLING),
+                facts.now(),
+            );
         } else {
             pods.stop_waiting();
         }
@@ -214,11 +219,10 @@ impl Place {
         let waiting = |reason, message: String| {
             Blocker::passing(reason, machine.clone(), message).with_remedy(format!("Wait. {force}"))
         };
-        if let Some(windows) = self.pace.windows.as_ref().filter(|it| !it.is_open(now)) {
-            let mut message = "the Cluster's drain window is closed".to_owned();
-            if let Some(opening) = windows.next_opening(now) {
-                message += &opening.strftime(" until %a %F %H:%M %Q").to_string();
-            }
+        let windows = self.pace.windows.as_ref();
+        if let Some(message) =
+            windows.and_then(|it| it.describe_if_closed("the Cluster's drain window", now))
+        {
             return waiting(BlockerReason::WindowClosed, message);
         }
         let Turn::Waiting {
@@ -238,6 +242,7 @@ impl Place {
         }
         let Some(Obstacle {
             holder,
+            holder_kind,
             blocker,
             stops_queue,
         }) = obstacle.as_deref()
@@ -252,7 +257,7 @@ impl Place {
             ));
         }
         let of_holder = Blocker {
-            object: Some(ObjectRef::new("Machine", &facts.spec.namespace, holder)),
+            object: Some(ObjectRef::new(holder_kind, &facts.spec.namespace, holder)),
             ..blocker.clone()
         };
         Blocker {

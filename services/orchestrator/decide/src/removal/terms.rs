@@ -44,6 +44,7 @@ pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
         options,
         settings: Some(settings),
         cordon_only: false,
+        for_maintenance: false,
         may_fence: view.cluster().is_some_and(|it| is_true(it, marks::FENCING)),
     }
 }

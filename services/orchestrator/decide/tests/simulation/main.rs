@@ -15,6 +15,7 @@
 mod api;
 mod cluster_api;
 mod faults;
+mod maintenance;
 mod orchestrator;
 mod pool;
 mod restrictions;

@@ -64,6 +64,7 @@ impl Leader {
             let ticket = Ticket {
                 since: epoch() + seconds(member.deleted),
                 name: member.name.clone(),
+                kind: "Machine".into(),
             };
             self.queue.join(&member.name, ticket);
             let spec = MachineRemovalSpec {

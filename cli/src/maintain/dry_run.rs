@@ -1,0 +1,113 @@
+//! `maintain --dry-run`: the order of the Nodes, and the forecast for each group that would be out together.
+
+use std::time::Duration;
+
+use offramp::client::DrainClient;
+use offramp::drain::v1::{
+    HoldStage, ListNodesRequest, NodeState, PreviewDrainsRequest, PreviewDrainsResponse,
+};
+use offramp::text;
+use offramp_decide::maintenance::{Spec, order_of_turns, slots};
+use offramp_kinds::kubectl;
+use serde_json::json;
+
+use super::command;
+use crate::session::Session;
+use crate::{Ending, drain};
+
+const LIST_DEADLINE: Duration = Duration::from_secs(60);
+
+pub(super) async fn run(
+    client: &DrainClient,
+    spec: &Spec,
+    command: &[String],
+    session: &Session,
+) -> anyhow::Result<Ending> {
+    let request = ListNodesRequest {
+        cluster: spec.cluster.clone(),
+        selection: Some(spec.selection.clone()),
+        also: Vec::new(),
+    };
+    let mut nodes = client.list_nodes(request, LIST_DEADLINE).await?.nodes;
+    nodes.retain(|it| it.selected);
+    if let Some(missing) = spec
+        .selection
+        .names
+        .iter()
+        .find(|name| nodes.iter().all(|it| it.name != **name))
+    {
+        anyhow::bail!("Node {missing} does not exist");
+    }
+    anyhow::ensure!(!nodes.is_empty(), "no Node matches");
+    let (total, slots) = (nodes.len(), slots(spec.limit, nodes.len()));
+    let is_unavailable =
+        |it: &NodeState| !it.ready || (it.cordoned && !it.stage_of(&spec.name).is_out());
+    let unavailable = Vec::from_iter(
+        nodes
+            .iter()
+            .filter(|it| is_unavailable(it))
+            .map(|it| it.name.clone()),
+    );
+    let is_done = |it: &NodeState| {
+        it.holds
+            .get(&spec.name)
+            .is_some_and(|it| it.stage() >= HoldStage::Settling && spec.is_same_task(it))
+    };
+    nodes.retain(|it| !is_done(it));
+    nodes.sort_by(|a, b| {
+        (!a.cordoned && a.ready, order_of_turns(a))
+            .cmp(&(!b.cordoned && b.ready, order_of_turns(b)))
+    });
+
+    let mut answer = PreviewDrainsResponse::default();
+    if !nodes.is_empty() {
+        let request = PreviewDrainsRequest {
+            cluster: spec.cluster.clone(),
+            nodes: nodes.iter().map(|it| it.name.clone()).collect(),
+            options: Some(spec.options.clone()),
+            out_at_once: slots
+                .saturating_sub(unavailable.len())
+                .clamp(1, total)
+                .try_into()?,
+            ..PreviewDrainsRequest::default()
+        };
+        answer = drain::select(client, request).await?;
+    }
+    let PreviewDrainsResponse {
+        previews,
+        mut notes,
+    } = answer;
+    let has_no_slot = unavailable.len() >= slots && !nodes.iter().all(is_unavailable);
+    if !unavailable.is_empty() {
+        let effect = if has_no_slot {
+            "use up the limit, so the others would wait"
+        } else {
+            "count against the limit"
+        };
+        notes.push(format!(
+            "Cordoned or not Ready: {}. Such Nodes go first. While they stay so, they {effect}.",
+            text::capped_list(&unavailable, 5)
+        ));
+    }
+    let data = json!({"name": spec.name, "maxUnavailable": slots, "done": total - nodes.len(), "nodes": previews, "notes": notes});
+    session.show(&data, |page, _| {
+        let count = text::count(nodes.len(), "Node");
+        page.line(&format!(
+            "{} would take out {count} of {total}, at most {slots} at a time, in this order.",
+            spec.name
+        ));
+        if let Some(first) = nodes.first().filter(|_| !command.is_empty()) {
+            let words = Vec::from_iter(
+                command::for_node(command, &first.name)
+                    .iter()
+                    .map(|it| kubectl::quote(it)),
+            );
+            page.unwrapped(&format!("For the first it would run: {}", words.join(" ")));
+        }
+        page.gap();
+        drain::render_previews(page, &previews, &notes);
+    })?;
+    Ok(Ending::blocked_if(
+        has_no_slot || previews.iter().any(drain::would_block),
+    ))
+}

@@ -1,0 +1,160 @@
+//! Printing what happens in a maintenance, each thing once, and where it stands at the end.
+
+use std::collections::BTreeSet;
+
+use jiff::Timestamp;
+use offramp::drain::v1::{Hold, HoldStage, SurgeState};
+use offramp::{Blocker, BlockerReason, text};
+use offramp_decide::maintenance::{News, Spec};
+use offramp_kinds::records::{MaintenancePhase, MaintenanceStatus};
+use offramp_kinds::{kubectl, time};
+
+use super::Outcome;
+use crate::drain::{BlockerLines, ProgressPrinter};
+use crate::session::Session;
+use crate::{maintenances, withdrawals};
+
+pub(super) struct Transcript {
+    progress: ProgressPrinter,
+    spec: Spec,
+    has_begun: bool,
+    blockers: BlockerLines,
+    /// The Nodes that have been called drained. One whose command fails goes back to that stage.
+    drained: BTreeSet<String>,
+}
+
+impl Transcript {
+    pub(super) fn new(session: &Session, spec: &Spec, command: &[String]) -> Self {
+        // The command writes to the same terminal, and would tear a status line.
+        let progress = match command.is_empty() {
+            true => ProgressPrinter::new(session),
+            false => ProgressPrinter::without_status(session),
+        };
+        Self {
+            progress,
+            spec: spec.clone(),
+            has_begun: false,
+            blockers: BlockerLines::default(),
+            drained: BTreeSet::new(),
+        }
+    }
+
+    pub(super) fn print(&mut self, news: Vec<News>, status: &MaintenanceStatus) {
+        if status.total > 0 && !std::mem::replace(&mut self.has_begun, true) {
+            let verb = if status.phase == MaintenancePhase::Pending {
+                "begins"
+            } else {
+                "carries on"
+            };
+            self.progress.line(&format!(
+                "{} {verb}: {}",
+                self.spec.name,
+                maintenances::counts(status)
+            ));
+        }
+        for news in news {
+            match news {
+                News::Stage { node, after, .. } => self.print_stage(&node, &after, status),
+                News::Forcing { node, pod } => {
+                    let pod = pod.pod.unwrap_or_default();
+                    self.progress.line(&format!(
+                        "{pod} loses its grace period, because node/{node} has long been down"
+                    ));
+                }
+                News::Exposed { pod, .. } => match (
+                    pod.owner.clone().unwrap_or_default(),
+                    pod.state(),
+                    &pod.withdrawal,
+                ) {
+                    (owner, SurgeState::Undone | SurgeState::Skipped, _) | (owner, _, None) => {
+                        self.progress
+                            .line(&format!("{owner} could not surge: {}", pod.why));
+                    }
+                    (owner, _, Some(withdrawal)) => self
+                        .progress
+                        .write(|page| withdrawals::warn(page, &owner, withdrawal)),
+                },
+            }
+        }
+        // These are part of every Node's way, and have lines of their own.
+        let is_routine =
+            |it: &Blocker| it.waiting_can_help && it.reason() == BlockerReason::MovedPodsNotReady;
+        let mut blockers = Vec::from_iter(status.blockers.iter().map(Blocker::from));
+        blockers.retain(|it| !is_routine(it));
+        self.blockers.print(&self.progress, &blockers);
+        self.progress.status(&maintenances::counts(status));
+    }
+
+    fn print_stage(&mut self, node: &str, hold: &Hold, status: &MaintenanceStatus) {
+        let what = match hold.stage() {
+            HoldStage::Draining => "is cordoned, and drains".to_owned(),
+            HoldStage::Drained if self.drained.insert(node.to_owned()) => "is drained".to_owned(),
+            HoldStage::Settling => {
+                "is given back; its slot is free once it and the moved pods are Ready".to_owned()
+            }
+            HoldStage::Done if hold.skipped => {
+                "is skipped: it was given back, or began to be removed, before its maintenance"
+                    .to_owned()
+            }
+            HoldStage::Done => {
+                let took = hold
+                    .start_time
+                    .and_then(time::from_proto)
+                    .map(|start| time::elapsed(start, Timestamp::now()));
+                format!(
+                    "is done after {} ({} of {})",
+                    time::brief(took.unwrap_or_default()),
+                    status.done,
+                    status.total
+                )
+            }
+            _ => return,
+        };
+        self.progress.line(&format!("node/{node} {what}"));
+    }
+
+    pub(super) fn command(&self, node: &str, words: &[String]) {
+        let words = Vec::from_iter(words.iter().map(|it| kubectl::quote(it)));
+        self.progress
+            .write(|page| page.unwrapped(&format!("node/{node}: {}", words.join(" "))));
+    }
+
+    pub(super) fn stopping(&self, is_running_a_command: bool) {
+        if is_running_a_command {
+            self.progress
+                .line("Waiting for the commands that are running. Ctrl-C does not wait.");
+        }
+    }
+
+    pub(super) fn ending(&self, outcome: Outcome, status: &MaintenanceStatus) {
+        let name = &self.spec.name;
+        let verdict = match outcome {
+            Outcome::Complete => "is complete",
+            Outcome::LeftOut => "has drained its Nodes",
+            Outcome::Interrupted => "was interrupted",
+            Outcome::CommandFailed | Outcome::Blocked => "has stopped",
+            Outcome::TakenOver => "was restored by somebody else, or another run has taken it over",
+        };
+        self.progress.write(|page| {
+            page.gap();
+            page.line(&format!("{name} {verdict}: {}.", maintenances::counts(status)));
+            if outcome == Outcome::TakenOver {
+                return;
+            }
+            maintenances::left_alone(page, status);
+            let restore = self.spec.restore_command(&["--name", name]);
+            match outcome {
+                Outcome::Complete | Outcome::TakenOver => {}
+                Outcome::LeftOut => {
+                    let nodes = Vec::from_iter(status.nodes.iter().map(|it| &it.name));
+                    page.remedy("", &format!("Out: {}. To give all back: {restore}", text::capped_list(&nodes, 10)));
+                }
+                Outcome::CommandFailed | Outcome::Interrupted | Outcome::Blocked => {
+                    maintenances::nodes_and_blockers(page, status, Timestamp::now());
+                    page.gap();
+                    page.remedy("", &format!("Run the same command again to go on. To give up, and give every Node back: {restore}"));
+                }
+            }
+        });
+    }
+}
