@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use offramp::scale_planner::v1::Cause;
 use offramp::{BlockerReason, ErrorReason};
 use offramp_kinds::records::{
-    EventReason, ForceMethod, Outcome, Reason, State, Step, SurgeOutcome, TeardownPhase,
+    EventReason, ForceMethod, MaintenancePhase, Outcome, Reason, State, Step, SurgeOutcome,
+    TeardownPhase,
 };
 use offramp_kinds::{patience, time};
 use offramp_tests::tools;
@@ -143,6 +144,7 @@ fn the_reference_has_every_state_step_outcome_and_reason() {
     assert_lists(REFERENCE, EventReason::ALL);
     assert_lists(REFERENCE, SurgeOutcome::ALL);
     assert_lists(REFERENCE, TeardownPhase::ALL);
+    assert_lists(REFERENCE, MaintenancePhase::ALL);
     let errors = (1..).map_while(|value| ErrorReason::try_from(value).ok());
     let short = |error: ErrorReason| error.as_str_name().trim_start_matches("ERROR_REASON_");
     assert_lists(REFERENCE, errors.map(short));
@@ -175,6 +177,8 @@ fn the_reference_gives_each_limit_the_value_that_the_code_has() {
         ("MAX_NAME_LENGTH", "{} characters for an object"),
         ("MAX_AWS_NAME_LENGTH", "{} for a cluster in AWS"),
         ("MAX_WINDOW_BYTES", "A drain window | {} bytes"),
+        ("MAX_REQUEST_NAME_LENGTH", "{} for a maintenance"),
+        ("MAX_NODES_IN_STATUS", "{} Nodes that are out"),
         ("MAX_REGIONS", "{} regions"),
         ("REQUESTS_PER_SECOND", "{} requests a second"),
         ("WRITES_AT_ONCE", "{} writes at once"),

@@ -10,9 +10,10 @@ use offramp::drain::v1::{Hold, HoldStage, RemovalMethod, SurgeState};
 use offramp::{BlockerReason, text, trace};
 use offramp_decide::maintenance::News;
 use offramp_kinds::records::{
-    EventReason, ForceMethod, MaintenancePhase, MaintenanceStatus, NodeMaintenance, condition,
+    EventReason, ForceMethod, MaintenancePhase, MaintenanceStatus, NodeMaintenance, Reason,
+    condition,
 };
-use offramp_kinds::time;
+use offramp_kinds::{kubectl, time};
 use offramp_runtime::RecordedSpan;
 
 use super::metrics::{Counted, label};
@@ -52,6 +53,15 @@ impl MaintenanceReport {
 
     pub(crate) fn stand_by(&mut self) {
         self.gauges.clear();
+    }
+
+    pub(crate) fn lost_cluster(&self, request: &str) {
+        let restore = kubectl::command(&["offramp", "restore", "--name", request]);
+        let note = format!(
+            "the Cluster is gone or is being deleted. If it has only moved, run this against its own API: {restore}"
+        );
+        self.events
+            .warning(self.object.clone(), Reason::ClusterGone.name(), &note);
     }
 
     pub(crate) fn update(&mut self, news: Vec<News>, status: &MaintenanceStatus) {

@@ -111,6 +111,12 @@ const (
 	BlockerReason_BLOCKER_REASON_POD_WITHDRAWN BlockerReason = 43
 	// An AWS load balancer still has the Machine's instance as a target, or AWS cannot say.
 	BlockerReason_BLOCKER_REASON_TARGET_REGISTERED BlockerReason = 44
+	// A Node is out for maintenance, or has been given back, and has not rebooted or is not Ready.
+	BlockerReason_BLOCKER_REASON_NODE_NOT_BACK BlockerReason = 45
+	// A Node that is out of service for another reason uses up a maintenance's limit.
+	BlockerReason_BLOCKER_REASON_NODE_UNAVAILABLE BlockerReason = 46
+	// The command that `kubectl offramp maintain` ran for a Node has failed.
+	BlockerReason_BLOCKER_REASON_COMMAND_FAILED BlockerReason = 47
 )
 
 // Enum value maps for BlockerReason.
@@ -161,6 +167,9 @@ var (
 		42: "BLOCKER_REASON_REPLACEMENT_REFUSED",
 		43: "BLOCKER_REASON_POD_WITHDRAWN",
 		44: "BLOCKER_REASON_TARGET_REGISTERED",
+		45: "BLOCKER_REASON_NODE_NOT_BACK",
+		46: "BLOCKER_REASON_NODE_UNAVAILABLE",
+		47: "BLOCKER_REASON_COMMAND_FAILED",
 	}
 	BlockerReason_value = map[string]int32{
 		"BLOCKER_REASON_UNSPECIFIED":                   0,
@@ -208,6 +217,9 @@ var (
 		"BLOCKER_REASON_REPLACEMENT_REFUSED":           42,
 		"BLOCKER_REASON_POD_WITHDRAWN":                 43,
 		"BLOCKER_REASON_TARGET_REGISTERED":             44,
+		"BLOCKER_REASON_NODE_NOT_BACK":                 45,
+		"BLOCKER_REASON_NODE_UNAVAILABLE":              46,
+		"BLOCKER_REASON_COMMAND_FAILED":                47,
 	}
 )
 
@@ -358,7 +370,7 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\x91\r\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy*\xfb\r\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -405,7 +417,10 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x1aBLOCKER_REASON_NODE_SILENT\x10)\x12&\n" +
 	"\"BLOCKER_REASON_REPLACEMENT_REFUSED\x10*\x12 \n" +
 	"\x1cBLOCKER_REASON_POD_WITHDRAWN\x10+\x12$\n" +
-	" BLOCKER_REASON_TARGET_REGISTERED\x10,B\xb7\x01\n" +
+	" BLOCKER_REASON_TARGET_REGISTERED\x10,\x12 \n" +
+	"\x1cBLOCKER_REASON_NODE_NOT_BACK\x10-\x12#\n" +
+	"\x1fBLOCKER_REASON_NODE_UNAVAILABLE\x10.\x12!\n" +
+	"\x1dBLOCKER_REASON_COMMAND_FAILED\x10/B\xb7\x01\n" +
 	"\x15com.offramp.common.v1B\fBlockerProtoP\x01Z*offramp.dev/api/offramp/common/v1;commonv1\xa2\x02\x03OCX\xaa\x02\x11Offramp.Common.V1\xca\x02\x11Offramp\\Common\\V1\xe2\x02\x1dOfframp\\Common\\V1\\GPBMetadata\xea\x02\x13Offramp::Common::V1b\x06proto3"
 
 var (

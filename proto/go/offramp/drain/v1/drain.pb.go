@@ -1365,8 +1365,11 @@ type DrainRequest struct {
 	// `wants_surge`. Record that, and call again without this. The caller then knows whether it has to call
 	// EndSurges, even if a program is killed.
 	AnnounceSurge bool `protobuf:"varint,10,opt,name=announce_surge,json=announceSurge,proto3" json:"announce_surge,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// Do not cordon, and fail with TARGET_MISMATCH as soon as the Node is not out for a maintenance. So a drain that is
+	// still running cannot take out a Node that somebody has restored.
+	ForMaintenance bool `protobuf:"varint,11,opt,name=for_maintenance,json=forMaintenance,proto3" json:"for_maintenance,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *DrainRequest) Reset() {
@@ -1465,6 +1468,13 @@ func (x *DrainRequest) GetCallerTime() *timestamppb.Timestamp {
 func (x *DrainRequest) GetAnnounceSurge() bool {
 	if x != nil {
 		return x.AnnounceSurge
+	}
+	return false
+}
+
+func (x *DrainRequest) GetForMaintenance() bool {
+	if x != nil {
+		return x.ForMaintenance
 	}
 	return false
 }
@@ -2055,7 +2065,9 @@ type PreviewDrainsRequest struct {
 	ServerDryRun bool          `protobuf:"varint,5,opt,name=server_dry_run,json=serverDryRun,proto3" json:"server_dry_run,omitempty"`
 	// Only select the Nodes: each preview has just its `node` and `provider_id`. Needs `node_selector`, and the
 	// verb "act" in place of "look".
-	OnlySelect    bool `protobuf:"varint,6,opt,name=only_select,json=onlySelect,proto3" json:"only_select,omitempty"`
+	OnlySelect bool `protobuf:"varint,6,opt,name=only_select,json=onlySelect,proto3" json:"only_select,omitempty"`
+	// For a maintenance: this many Nodes are out together, and are back before the next go. 0 means that none comes back.
+	OutAtOnce     uint32 `protobuf:"varint,7,opt,name=out_at_once,json=outAtOnce,proto3" json:"out_at_once,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2130,6 +2142,13 @@ func (x *PreviewDrainsRequest) GetOnlySelect() bool {
 		return x.OnlySelect
 	}
 	return false
+}
+
+func (x *PreviewDrainsRequest) GetOutAtOnce() uint32 {
+	if x != nil {
+		return x.OutAtOnce
+	}
+	return 0
 }
 
 type PreviewDrainsResponse struct {
@@ -2496,7 +2515,7 @@ var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\x8b\x02\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\x1a\"offramp/drain/v1/maintenance.proto\"\x8b\x02\n" +
 	"\x15CheckMovedPodsRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12.\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\x04pods\x12D\n" +
@@ -2567,7 +2586,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vprovider_id\x18\x01 \x01(\tR\n" +
 	"providerId\x125\n" +
 	"\x05state\x18\x02 \x01(\x0e2\x1f.offramp.drain.v1.InstanceStateR\x05state\x12=\n" +
-	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\x9d\x04\n" +
+	"\fobserve_time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\vobserveTime\"\xc6\x04\n" +
 	"\fDrainRequest\x125\n" +
 	"\x06target\x18\x01 \x01(\v2\x1d.offramp.drain.v1.DrainTargetR\x06target\x128\n" +
 	"\aoptions\x18\x02 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12<\n" +
@@ -2583,7 +2602,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\vcaller_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
 	"callerTime\x12%\n" +
 	"\x0eannounce_surge\x18\n" +
-	" \x01(\bR\rannounceSurge\"\x98\x01\n" +
+	" \x01(\bR\rannounceSurge\x12'\n" +
+	"\x0ffor_maintenance\x18\v \x01(\bR\x0eforMaintenance\"\x98\x01\n" +
 	"\n" +
 	"StageStart\x122\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1c.offramp.drain.v1.DrainStageR\x05stage\x129\n" +
@@ -2643,7 +2663,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0eserver_dry_run\x18\x03 \x01(\bR\fserverDryRun\x12.\n" +
 	"\x13target_from_machine\x18\x04 \x01(\bR\x11targetFromMachine\x12#\n" +
 	"\rwithout_surge\x18\x05 \x01(\bR\fwithoutSurge\x12#\n" +
-	"\rskip_forecast\x18\x06 \x01(\bR\fskipForecast\"\xa2\x02\n" +
+	"\rskip_forecast\x18\x06 \x01(\bR\fskipForecast\"\xc2\x02\n" +
 	"\x14PreviewDrainsRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x14\n" +
 	"\x05nodes\x18\x02 \x03(\tR\x05nodes\x12(\n" +
@@ -2651,7 +2671,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\aoptions\x18\x04 \x01(\v2\x1e.offramp.drain.v1.DrainOptionsR\aoptions\x12$\n" +
 	"\x0eserver_dry_run\x18\x05 \x01(\bR\fserverDryRun\x12\x1f\n" +
 	"\vonly_select\x18\x06 \x01(\bR\n" +
-	"onlySelectB\x10\n" +
+	"onlySelect\x12\x1e\n" +
+	"\vout_at_once\x18\a \x01(\rR\toutAtOnceB\x10\n" +
 	"\x0e_node_selector\"q\n" +
 	"\x15PreviewDrainsResponse\x12B\n" +
 	"\bpreviews\x18\x01 \x03(\v2&.offramp.drain.v1.PreviewDrainResponseR\bpreviews\x12\x14\n" +
@@ -2742,14 +2763,17 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
 	"\x0fPOD_ACTION_SKIP\x10\x03\x12\x18\n" +
-	"\x14POD_ACTION_STOP_LAST\x10\x042\xb2\x04\n" +
+	"\x14POD_ACTION_STOP_LAST\x10\x042\xba\x06\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12`\n" +
 	"\rPreviewDrains\x12&.offramp.drain.v1.PreviewDrainsRequest\x1a'.offramp.drain.v1.PreviewDrainsResponse\x12H\n" +
 	"\x05Drain\x12\x1e.offramp.drain.v1.DrainRequest\x1a\x1f.offramp.drain.v1.DrainResponse\x12\\\n" +
 	"\vStreamDrain\x12$.offramp.drain.v1.StreamDrainRequest\x1a%.offramp.drain.v1.StreamDrainResponse0\x01\x12T\n" +
 	"\tEndSurges\x12\".offramp.drain.v1.EndSurgesRequest\x1a#.offramp.drain.v1.EndSurgesResponse\x12c\n" +
-	"\x0eCheckMovedPods\x12'.offramp.drain.v1.CheckMovedPodsRequest\x1a(.offramp.drain.v1.CheckMovedPodsResponseB\xae\x01\n" +
+	"\x0eCheckMovedPods\x12'.offramp.drain.v1.CheckMovedPodsRequest\x1a(.offramp.drain.v1.CheckMovedPodsResponse\x12T\n" +
+	"\tListNodes\x12\".offramp.drain.v1.ListNodesRequest\x1a#.offramp.drain.v1.ListNodesResponse\x12Q\n" +
+	"\bMarkNode\x12!.offramp.drain.v1.MarkNodeRequest\x1a\".offramp.drain.v1.MarkNodeResponse\x12]\n" +
+	"\fRestoreNodes\x12%.offramp.drain.v1.RestoreNodesRequest\x1a&.offramp.drain.v1.RestoreNodesResponseB\xae\x01\n" +
 	"\x14com.offramp.drain.v1B\n" +
 	"DrainProtoP\x01Z(offramp.dev/api/offramp/drain/v1;drainv1\xa2\x02\x03ODX\xaa\x02\x10Offramp.Drain.V1\xca\x02\x10Offramp\\Drain\\V1\xe2\x02\x1cOfframp\\Drain\\V1\\GPBMetadata\xea\x02\x12Offramp::Drain::V1b\x06proto3"
 
@@ -2807,6 +2831,12 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(*v1.ObjectRef)(nil),           // 36: offramp.common.v1.ObjectRef
 	(*v1.Blocker)(nil),             // 37: offramp.common.v1.Blocker
 	(*v1.MachineRef)(nil),          // 38: offramp.common.v1.MachineRef
+	(*ListNodesRequest)(nil),       // 39: offramp.drain.v1.ListNodesRequest
+	(*MarkNodeRequest)(nil),        // 40: offramp.drain.v1.MarkNodeRequest
+	(*RestoreNodesRequest)(nil),    // 41: offramp.drain.v1.RestoreNodesRequest
+	(*ListNodesResponse)(nil),      // 42: offramp.drain.v1.ListNodesResponse
+	(*MarkNodeResponse)(nil),       // 43: offramp.drain.v1.MarkNodeResponse
+	(*RestoreNodesResponse)(nil),   // 44: offramp.drain.v1.RestoreNodesResponse
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	33, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
@@ -2890,14 +2920,20 @@ var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
 	13, // 78: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
 	11, // 79: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
 	8,  // 80: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	29, // 81: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	28, // 82: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 83: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 84: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 85: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 86: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	81, // [81:87] is the sub-list for method output_type
-	75, // [75:81] is the sub-list for method input_type
+	39, // 81: offramp.drain.v1.DrainService.ListNodes:input_type -> offramp.drain.v1.ListNodesRequest
+	40, // 82: offramp.drain.v1.DrainService.MarkNode:input_type -> offramp.drain.v1.MarkNodeRequest
+	41, // 83: offramp.drain.v1.DrainService.RestoreNodes:input_type -> offramp.drain.v1.RestoreNodesRequest
+	29, // 84: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	28, // 85: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	22, // 86: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	14, // 87: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	12, // 88: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	10, // 89: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	42, // 90: offramp.drain.v1.DrainService.ListNodes:output_type -> offramp.drain.v1.ListNodesResponse
+	43, // 91: offramp.drain.v1.DrainService.MarkNode:output_type -> offramp.drain.v1.MarkNodeResponse
+	44, // 92: offramp.drain.v1.DrainService.RestoreNodes:output_type -> offramp.drain.v1.RestoreNodesResponse
+	84, // [84:93] is the sub-list for method output_type
+	75, // [75:84] is the sub-list for method input_type
 	75, // [75:75] is the sub-list for extension type_name
 	75, // [75:75] is the sub-list for extension extendee
 	0,  // [0:75] is the sub-list for field type_name
@@ -2908,6 +2944,7 @@ func file_offramp_drain_v1_drain_proto_init() {
 	if File_offramp_drain_v1_drain_proto != nil {
 		return
 	}
+	file_offramp_drain_v1_maintenance_proto_init()
 	file_offramp_drain_v1_drain_proto_msgTypes[8].OneofWrappers = []any{}
 	file_offramp_drain_v1_drain_proto_msgTypes[17].OneofWrappers = []any{}
 	file_offramp_drain_v1_drain_proto_msgTypes[19].OneofWrappers = []any{}

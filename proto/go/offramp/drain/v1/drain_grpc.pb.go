@@ -25,6 +25,9 @@ const (
 	DrainService_StreamDrain_FullMethodName    = "/offramp.drain.v1.DrainService/StreamDrain"
 	DrainService_EndSurges_FullMethodName      = "/offramp.drain.v1.DrainService/EndSurges"
 	DrainService_CheckMovedPods_FullMethodName = "/offramp.drain.v1.DrainService/CheckMovedPods"
+	DrainService_ListNodes_FullMethodName      = "/offramp.drain.v1.DrainService/ListNodes"
+	DrainService_MarkNode_FullMethodName       = "/offramp.drain.v1.DrainService/MarkNode"
+	DrainService_RestoreNodes_FullMethodName   = "/offramp.drain.v1.DrainService/RestoreNodes"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -71,6 +74,17 @@ type DrainServiceClient interface {
 	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
 	// is an error. It needs the verb "look".
 	CheckMovedPods(ctx context.Context, in *CheckMovedPodsRequest, opts ...grpc.CallOption) (*CheckMovedPodsResponse, error)
+	// For a maintenance: the Nodes as a watch last showed them, with their holds. An answer may be older than the last
+	// one, but one that shows a write shows every earlier write too. Changes nothing, so it is safe to repeat. Status
+	// codes are those of CheckMovedPods, and it needs the verb "look".
+	ListNodes(ctx context.Context, in *ListNodesRequest, opts ...grpc.CallOption) (*ListNodesResponse, error)
+	// Sets one request's hold on a Node, and with it the cordon, the taints and the labels. It evicts nothing, and takes
+	// the caller's word for the stage. Safe to repeat: a second call finds another version. Status codes are those of
+	// CheckMovedPods, and it needs the verb "act".
+	MarkNode(ctx context.Context, in *MarkNodeRequest, opts ...grpc.CallOption) (*MarkNodeResponse, error)
+	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
+	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".
+	RestoreNodes(ctx context.Context, in *RestoreNodesRequest, opts ...grpc.CallOption) (*RestoreNodesResponse, error)
 }
 
 type drainServiceClient struct {
@@ -150,6 +164,36 @@ func (c *drainServiceClient) CheckMovedPods(ctx context.Context, in *CheckMovedP
 	return out, nil
 }
 
+func (c *drainServiceClient) ListNodes(ctx context.Context, in *ListNodesRequest, opts ...grpc.CallOption) (*ListNodesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListNodesResponse)
+	err := c.cc.Invoke(ctx, DrainService_ListNodes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *drainServiceClient) MarkNode(ctx context.Context, in *MarkNodeRequest, opts ...grpc.CallOption) (*MarkNodeResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(MarkNodeResponse)
+	err := c.cc.Invoke(ctx, DrainService_MarkNode_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
+func (c *drainServiceClient) RestoreNodes(ctx context.Context, in *RestoreNodesRequest, opts ...grpc.CallOption) (*RestoreNodesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(RestoreNodesResponse)
+	err := c.cc.Invoke(ctx, DrainService_RestoreNodes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DrainServiceServer is the server API for DrainService service.
 // All implementations must embed UnimplementedDrainServiceServer
 // for forward compatibility.
@@ -194,6 +238,17 @@ type DrainServiceServer interface {
 	// Changes nothing, so it is safe to repeat. Status codes are Drain's, but a workload API that cannot be reached
 	// is an error. It needs the verb "look".
 	CheckMovedPods(context.Context, *CheckMovedPodsRequest) (*CheckMovedPodsResponse, error)
+	// For a maintenance: the Nodes as a watch last showed them, with their holds. An answer may be older than the last
+	// one, but one that shows a write shows every earlier write too. Changes nothing, so it is safe to repeat. Status
+	// codes are those of CheckMovedPods, and it needs the verb "look".
+	ListNodes(context.Context, *ListNodesRequest) (*ListNodesResponse, error)
+	// Sets one request's hold on a Node, and with it the cordon, the taints and the labels. It evicts nothing, and takes
+	// the caller's word for the stage. Safe to repeat: a second call finds another version. Status codes are those of
+	// CheckMovedPods, and it needs the verb "act".
+	MarkNode(context.Context, *MarkNodeRequest) (*MarkNodeResponse, error)
+	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
+	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".
+	RestoreNodes(context.Context, *RestoreNodesRequest) (*RestoreNodesResponse, error)
 	mustEmbedUnimplementedDrainServiceServer()
 }
 
@@ -221,6 +276,15 @@ func (UnimplementedDrainServiceServer) EndSurges(context.Context, *EndSurgesRequ
 }
 func (UnimplementedDrainServiceServer) CheckMovedPods(context.Context, *CheckMovedPodsRequest) (*CheckMovedPodsResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method CheckMovedPods not implemented")
+}
+func (UnimplementedDrainServiceServer) ListNodes(context.Context, *ListNodesRequest) (*ListNodesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListNodes not implemented")
+}
+func (UnimplementedDrainServiceServer) MarkNode(context.Context, *MarkNodeRequest) (*MarkNodeResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method MarkNode not implemented")
+}
+func (UnimplementedDrainServiceServer) RestoreNodes(context.Context, *RestoreNodesRequest) (*RestoreNodesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method RestoreNodes not implemented")
 }
 func (UnimplementedDrainServiceServer) mustEmbedUnimplementedDrainServiceServer() {}
 func (UnimplementedDrainServiceServer) testEmbeddedByValue()                      {}
@@ -344,6 +408,60 @@ func _DrainService_CheckMovedPods_Handler(srv interface{}, ctx context.Context, 
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DrainService_ListNodes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListNodesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).ListNodes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_ListNodes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).ListNodes(ctx, req.(*ListNodesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DrainService_MarkNode_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(MarkNodeRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).MarkNode(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_MarkNode_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).MarkNode(ctx, req.(*MarkNodeRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
+func _DrainService_RestoreNodes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(RestoreNodesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).RestoreNodes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_RestoreNodes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).RestoreNodes(ctx, req.(*RestoreNodesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DrainService_ServiceDesc is the grpc.ServiceDesc for DrainService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -370,6 +488,18 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "CheckMovedPods",
 			Handler:    _DrainService_CheckMovedPods_Handler,
+		},
+		{
+			MethodName: "ListNodes",
+			Handler:    _DrainService_ListNodes_Handler,
+		},
+		{
+			MethodName: "MarkNode",
+			Handler:    _DrainService_MarkNode_Handler,
+		},
+		{
+			MethodName: "RestoreNodes",
+			Handler:    _DrainService_RestoreNodes_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

@@ -18,6 +18,8 @@ mod object;
 mod pool;
 mod stages;
 mod status;
+#[cfg(test)]
+mod tests;
 mod turns;
 mod work;
 

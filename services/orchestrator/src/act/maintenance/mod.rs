@@ -237,6 +237,9 @@ impl Task {
             self.set_finalizer(false);
         } else if !self.saved.phase.is_final() && !is_deleting(&*self.object) {
             let mut status = self.saved.clone();
+            if self.object.has_finalizer() && self.writing.is_terminated() {
+                self.report.lost_cluster(&self.object.request_name());
+            }
             status.phase = MaintenancePhase::Restoring;
             maintenance::finish(&mut status, now);
             self.save(status);

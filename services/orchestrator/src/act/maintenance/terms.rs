@@ -54,9 +54,9 @@ pub(super) fn of(object: &Decoded<NodeMaintenance>, shard: &Shard, now: Timestam
                 reference(object),
                 format!("Cluster {name} has not been read yet"),
             );
-            return Terms::Idle(Some(vec![blocker.with_remedy(
+            return not_ours(blocker.with_remedy(
                 "Wait. If this lasts, install Cluster API, or leave out spec.cluster.",
-            )]));
+            ));
         }
         // Its Nodes go with it.
         let Some(found) = shard.fleet.cluster(&name).filter(|it| !is_deleting(&**it)) else {

@@ -232,7 +232,11 @@ impl World {
     }
 
     /// One tick of a stream.
-    pub(super) fn drain(&mut self, request: &DrainRequest, by: &str) -> Result<DrainResponse, Failure> {
+    pub(super) fn drain(
+        &mut self,
+        request: &DrainRequest,
+        by: &str,
+    ) -> Result<DrainResponse, Failure> {
         let index = self.find(&request.target.as_ref().unwrap().node)?;
         let (moves_a_pod, surges, start_takes) =
             (self.chance(10), self.chance(10), self.rng.u64(..300));
