@@ -196,11 +196,25 @@ impl BlockerLines {
         };
         let about = first.owner.as_ref().or(first.object.as_ref());
         let about = about.map(ToString::to_string).unwrap_or_default();
+        // A Node goes through several such waits.
+        let about = if first.reason() == BlockerReason::NodeNotBack {
+            format!("{about}: {}", first.message)
+        } else {
+            about
+        };
         let topic = (first.reason, about, first.waiting_can_help);
         if !self.0.insert(topic) {
             return;
         }
         let (lead, remedy) = match first.waiting_can_help {
+            // Whoever is waited for may never come.
+            true if matches!(
+                first.reason(),
+                BlockerReason::NodeUnavailable | BlockerReason::Held
+            ) =>
+            {
+                ("waiting: ", first.remedy.as_str())
+            }
             true => ("waiting: ", ""),
             false => ("blocked: ", first.remedy.as_str()),
         };

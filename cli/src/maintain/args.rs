@@ -33,7 +33,7 @@ pub(crate) struct Args {
     /// Reach the Nodes through this Cluster's kubeconfig Secret, and keep their Machines from remediation
     #[arg(long, value_name = "NS/NAME")]
     pub cluster: Option<String>,
-    /// The value of the label offramp.dev/drained. A run of the same name is carried on, whatever its command
+    /// The value of the label offramp.dev/drained. A run of the same name and Nodes is carried on, whatever its command
     /// [default: made from the Nodes or the selector]
     #[arg(long)]
     name: Option<String>,
@@ -51,7 +51,8 @@ pub(crate) struct Args {
     /// Change nothing; show the order, and what would be evicted, lost or blocked
     #[arg(long)]
     pub dry_run: bool,
-    /// Stop once no Node has got further for this long (0: never) [default: 10m, and only if a person is needed]
+    /// Stop, and kill the commands, once no Node has got further for this long (0: never) [default: 10m, but only if a
+    /// person is needed and no command runs]
     #[arg(long, value_name = "DURATION", value_parser = parse_duration)]
     pub timeout: Option<Duration>,
     /// Evict pods that nothing would recreate
@@ -118,25 +119,23 @@ impl Args {
     pub(super) fn spec(&self, cluster: Option<ClusterRef>) -> Result<Spec, Failure> {
         let selection = selection(&self.nodes, self.selector.as_deref())?;
         let until_rebooted = self.until == Until::Rebooted;
+        let scope = fingerprint(&[&selection.names, std::slice::from_ref(&selection.selector)]);
         let (name, task) = match &self.name {
             Some(name) if name.contains('/') => {
                 return Err(Failure::invalid("--name takes a name with no '/'"));
             }
             Some(name) => (name.clone(), String::new()),
-            None => {
-                let nodes =
-                    fingerprint(&[&selection.names, std::slice::from_ref(&selection.selector)]);
-                (
-                    format!("maintain-{nodes}"),
-                    fingerprint(&[&[until_rebooted.to_string()], &self.command]),
-                )
-            }
+            None => (
+                format!("maintain-{scope}"),
+                fingerprint(&[&[until_rebooted.to_string()], &self.command]),
+            ),
         };
         maintenance::check_request_name(&name)?;
         Ok(Spec {
             subject: ObjectRef::named("Maintenance", &name),
             name,
             task,
+            scope,
             runner: format!("{:08x}", fastrand::u32(..)),
             cluster,
             selection,

@@ -1,11 +1,7 @@
 //! `maintain --dry-run`: the order of the Nodes, and the forecast for each group that would be out together.
 
-use std::time::Duration;
-
 use offramp::client::DrainClient;
-use offramp::drain::v1::{
-    HoldStage, ListNodesRequest, NodeState, PreviewDrainsRequest, PreviewDrainsResponse,
-};
+use offramp::drain::v1::{HoldStage, NodeState, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::text;
 use offramp_decide::maintenance::{Spec, order_of_turns, slots};
 use offramp_kinds::kubectl;
@@ -15,20 +11,17 @@ use super::command;
 use crate::session::Session;
 use crate::{Ending, drain};
 
-const LIST_DEADLINE: Duration = Duration::from_secs(60);
-
 pub(super) async fn run(
     client: &DrainClient,
+    mut nodes: Vec<NodeState>,
     spec: &Spec,
     command: &[String],
     session: &Session,
 ) -> anyhow::Result<Ending> {
-    let request = ListNodesRequest {
-        cluster: spec.cluster.clone(),
-        selection: Some(spec.selection.clone()),
-        also: Vec::new(),
+    let is_missed = |it: &&NodeState| {
+        it.control_plane && (!it.ready || (it.tainted && !it.stage_of(&spec.name).is_out()))
     };
-    let mut nodes = client.list_nodes(request, LIST_DEADLINE).await?.nodes;
+    let missed = Vec::from_iter(nodes.iter().filter(is_missed).map(|it| it.name.clone()));
     nodes.retain(|it| it.selected);
     if let Some(missing) = spec
         .selection
@@ -89,6 +82,15 @@ pub(super) async fn run(
             text::capped_list(&unavailable, 5)
         ));
     }
+    let is_held_up =
+        |node: &NodeState| node.control_plane && missed.iter().any(|it| *it != node.name);
+    let would_wait = has_no_slot || nodes.iter().any(is_held_up);
+    if nodes.iter().any(is_held_up) {
+        notes.push(format!(
+            "The control plane would wait for {}, which is not Ready or is out.",
+            text::capped_list(&missed, 5)
+        ));
+    }
     let data = json!({"name": spec.name, "maxUnavailable": slots, "done": total - nodes.len(), "nodes": previews, "notes": notes});
     session.show(&data, |page, _| {
         let count = text::count(nodes.len(), "Node");
@@ -106,8 +108,11 @@ pub(super) async fn run(
         }
         page.gap();
         drain::render_previews(page, &previews, &notes);
+        if would_wait {
+            page.line("But the run would not get through, as the notes say.");
+        }
     })?;
     Ok(Ending::blocked_if(
-        has_no_slot || previews.iter().any(drain::would_block),
+        would_wait || previews.iter().any(drain::would_block),
     ))
 }

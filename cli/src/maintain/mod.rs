@@ -3,6 +3,7 @@
 mod args;
 mod command;
 mod dry_run;
+mod earlier_run;
 pub(crate) mod restore;
 mod transcript;
 
@@ -45,8 +46,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let mut spec = args.spec(session.optional_cluster(args.cluster.as_deref()).await?)?;
     // An interrupt ends no call by itself: the machine says what is to stop.
     let client = session.drain_clients().await?.clean_up;
+    let nodes = earlier_run::check(&client, &spec).await?;
     if args.dry_run {
-        return dry_run::run(&client, &spec, &args.command, session).await;
+        return dry_run::run(&client, nodes, &spec, &args.command, session).await;
     }
     if let (Some(name), None) = (&spec.cluster, args.load_balancer_wait) {
         let cluster = session.workloads().await?.cluster(name).await?;
@@ -75,7 +77,9 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         "the command failed, so no further Node is taken out"
     );
     let has_finished = matches!(outcome, Outcome::Complete | Outcome::LeftOut);
-    Ok(Ending::blocked_if(!has_finished || status.skipped > 0))
+    Ok(Ending::blocked_if(
+        !has_finished || run.machine.has_skipped_a_node(),
+    ))
 }
 
 struct Run<'a> {
@@ -85,7 +89,7 @@ struct Run<'a> {
     machine: Maintenance,
     lanes: Lanes,
     transcript: Transcript,
-    /// When a Node last reached another stage, or a command was last running.
+    /// When a Node last reached another stage.
     last_progress: Instant,
 }
 
@@ -111,9 +115,7 @@ impl Run<'_> {
                 return Err(refusal);
             }
             let news = self.machine.take_news();
-            if news.iter().any(|it| matches!(it, News::Stage { .. }))
-                || self.machine.is_running_a_command()
-            {
+            if news.iter().any(|it| matches!(it, News::Stage { .. })) {
                 self.last_progress = Instant::now();
             }
             self.transcript.print(news, self.machine.status());
@@ -122,12 +124,22 @@ impl Run<'_> {
                     return Ok(Outcome::Complete);
                 }
                 Some(outcome) if self.machine.is_at_rest() => return Ok(outcome),
+                Some(outcome)
+                    if self.machine.is_running_a_command()
+                        && self.has_timed_out()
+                        && self.machine.has_ended_its_surges() =>
+                {
+                    self.transcript.timed_out();
+                    return Ok(outcome);
+                }
                 Some(_) => {}
                 None => {
                     stop = self.reason_to_stop();
                     if stop.is_some() {
-                        self.transcript
-                            .stopping(self.machine.is_running_a_command());
+                        self.transcript.stopping(
+                            self.machine.status(),
+                            self.machine.is_running_a_command() && !self.has_timed_out(),
+                        );
                         continue;
                     }
                 }
@@ -135,7 +147,7 @@ impl Run<'_> {
             tokio::select! {
                 (lane, answer) = self.lanes.next() => self.machine.hear(&lane, answer, Timestamp::now()),
                 () = tokio::time::sleep(self.machine.wake_in()) => {}
-                () = self.session.interrupted.cancelled(), if stop.is_none() => {}
+                () = self.session.interrupted.cancelled(), if !self.session.interrupted.is_cancelled() => {}
             }
         }
     }
@@ -143,11 +155,11 @@ impl Run<'_> {
     fn perform(&mut self, action: Action) {
         match action {
             Action::Cancel(lane) => self.lanes.cancel(&lane),
-            Action::Call(lane, Call::Command(node)) => {
+            Action::Call(lane, Call::Command { node, uid }) => {
                 let words = command::for_node(&self.args.command, &node);
                 self.transcript.command(&node, &words);
                 let ended =
-                    command::run(words, self.session.wants_data()).map(Answer::CommandEnded);
+                    command::run(words, uid, self.session.wants_data()).map(Answer::CommandEnded);
                 self.lanes
                     .start(lane, std::future::ready(ended.into_stream().boxed()));
             }
@@ -159,7 +171,15 @@ impl Run<'_> {
 
     fn reason_to_stop(&self) -> Option<Outcome> {
         let machine = &self.machine;
-        if self.session.interrupted.is_cancelled() {
+        let status = machine.status();
+        // Only the marks are left to clear. To stop now would invite a run that begins again.
+        if status.total > 0
+            && status.waiting + status.out == 0
+            && !machine.is_taken_over()
+            && !self.has_timed_out()
+        {
+            None
+        } else if self.session.interrupted.is_cancelled() {
             Some(Outcome::Interrupted)
         } else if machine.is_taken_over() {
             Some(Outcome::TakenOver)
@@ -200,6 +220,7 @@ impl Run<'_> {
                     .iter()
                     .any(|it| !it.waiting_can_help && it.object.kind == "Maintenance");
                 waited >= DEFAULT_TIMEOUT
+                    && !self.machine.is_running_a_command()
                     && has_trouble
                     && (is_cut_off
                         || status

@@ -55,11 +55,17 @@ fn render(page: &mut Page, answer: &RestoreNodesResponse) {
     for node in &answer.released {
         page.line(&format!("node/{} {}", node.name, describe(node)));
     }
-    if answer.released.is_empty() && answer.blockers.is_empty() {
+    if answer.released.is_empty() && answer.blockers.is_empty() && answer.ended_requests.is_empty()
+    {
         page.line("No such Node is out for maintenance.");
     }
     for name in &answer.ended_requests {
-        page.line(&format!("{name} has no mark left on any Node."));
+        let unless = if name.contains('/') {
+            " If that NodeMaintenance still exists, it begins again."
+        } else {
+            ""
+        };
+        page.line(&format!("{name} has no mark left on any Node.{unless}"));
     }
     for name in &answer.unfinished_requests {
         let next = match name.contains('/') {

@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use offramp::drain::v1::{Hold, HoldStage, SurgeState};
 use offramp::{Blocker, BlockerReason, text};
 use offramp_decide::maintenance::{News, Spec};
-use offramp_kinds::records::{MaintenancePhase, MaintenanceStatus};
+use offramp_kinds::records::{MaintenancePhase, MaintenanceStatus, StoredBlocker};
 use offramp_kinds::{kubectl, time};
 
 use super::Outcome;
@@ -19,6 +19,8 @@ pub(super) struct Transcript {
     spec: Spec,
     has_begun: bool,
     blockers: BlockerLines,
+    /// A run that is stopping wants no turn, and so no longer says what kept it from one.
+    stopped_on: Vec<StoredBlocker>,
     /// The Nodes that have been called drained. One whose command fails goes back to that stage.
     drained: BTreeSet<String>,
 }
@@ -35,6 +37,7 @@ impl Transcript {
             spec: spec.clone(),
             has_begun: false,
             blockers: BlockerLines::default(),
+            stopped_on: Vec::new(),
             drained: BTreeSet::new(),
         }
     }
@@ -55,6 +58,11 @@ impl Transcript {
         for news in news {
             match news {
                 News::Stage { node, after, .. } => self.print_stage(&node, &after, status),
+                News::CommandHangs { node } => {
+                    self.progress.line(&format!(
+                        "node/{node} has rebooted, so its command, which still runs, is killed"
+                    ));
+                }
                 News::Forcing { node, pod } => {
                     let pod = pod.pod.unwrap_or_default();
                     self.progress.line(&format!(
@@ -76,11 +84,17 @@ impl Transcript {
                 },
             }
         }
-        // These are part of every Node's way, and have lines of their own.
-        let is_routine =
-            |it: &Blocker| it.waiting_can_help && it.reason() == BlockerReason::MovedPodsNotReady;
         let mut blockers = Vec::from_iter(status.blockers.iter().map(Blocker::from));
-        blockers.retain(|it| !is_routine(it));
+        // Nothing is known of the moved pods yet.
+        blockers.retain(|it| {
+            it.reason() != BlockerReason::MovedPodsNotReady
+                || !it.waiting_can_help
+                || it.object.as_ref().is_some_and(|it| it.kind != "Node")
+        });
+        // It is what was asked for.
+        blockers
+            .iter_mut()
+            .for_each(|it| it.waiting_can_help |= it.reason() == BlockerReason::Held);
         self.blockers.print(&self.progress, &blockers);
         self.progress.status(&maintenances::counts(status));
     }
@@ -119,11 +133,17 @@ impl Transcript {
             .write(|page| page.unwrapped(&format!("node/{node}: {}", words.join(" "))));
     }
 
-    pub(super) fn stopping(&self, is_running_a_command: bool) {
+    pub(super) fn stopping(&mut self, status: &MaintenanceStatus, is_running_a_command: bool) {
+        self.stopped_on = status.blockers.clone();
         if is_running_a_command {
             self.progress
                 .line("Waiting for the commands that are running. Ctrl-C does not wait.");
         }
+    }
+
+    pub(super) fn timed_out(&self) {
+        self.progress
+            .line("The time is up, so the commands that are running are killed.");
     }
 
     pub(super) fn ending(&self, outcome: Outcome, status: &MaintenanceStatus) {
@@ -133,7 +153,9 @@ impl Transcript {
             Outcome::LeftOut => "has drained its Nodes",
             Outcome::Interrupted => "was interrupted",
             Outcome::CommandFailed | Outcome::Blocked => "has stopped",
-            Outcome::TakenOver => "was restored by somebody else, or another run has taken it over",
+            Outcome::TakenOver => {
+                "stops, because another run of it is at work, or somebody has restored it"
+            }
         };
         self.progress.write(|page| {
             page.gap();
@@ -150,7 +172,11 @@ impl Transcript {
                     page.remedy("", &format!("Out: {}. To give all back: {restore}", text::capped_list(&nodes, 10)));
                 }
                 Outcome::CommandFailed | Outcome::Interrupted | Outcome::Blocked => {
-                    maintenances::nodes_and_blockers(page, status, Timestamp::now());
+                    let mut status = status.clone();
+                    let is_in_the_way = |it: &&StoredBlocker| it.reason == BlockerReason::NodeUnavailable.label();
+                    let missing = Vec::from_iter(self.stopped_on.iter().filter(is_in_the_way).filter(|it| !status.blockers.contains(it)));
+                    status.blockers.extend(missing.into_iter().cloned());
+                    maintenances::nodes_and_blockers(page, &status, Timestamp::now());
                     page.gap();
                     page.remedy("", &format!("Run the same command again to go on. To give up, and give every Node back: {restore}"));
                 }

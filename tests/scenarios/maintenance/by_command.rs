@@ -276,3 +276,62 @@ async fn bad_input_and_a_dry_run_change_nothing_and_the_forecast_counts_on_nodes
         .says("--force");
     assert!(ran(&scene).is_empty());
 }
+
+#[tokio::test]
+async fn a_second_run_leaves_a_running_command_alone_whether_its_run_lives_or_was_killed() {
+    let scene = Scene::empty(Lab::shared(), "two-runs").await;
+    let nodes = scene.plain_nodes(2).await;
+    let command = |flags: &str| {
+        maintain(
+            &scene,
+            flags,
+            "for _ in $(seq 600); do test -e go && break; sleep 0.2; done",
+        )
+    };
+    let mut first = Process::start(
+        command("-l scene=two-runs --name patch"),
+        scene.folder.join("first.log"),
+    );
+    eventually("the command runs", async || ran(&scene).len() == 1).await;
+
+    process::run(command("two-runs-1 --name patch"))
+        .await
+        .exits(1)
+        .says("was begun with other Nodes");
+    let mut elsewhere = command("-l scene=two-runs --name patch");
+    elsewhere.env("HOME", scene.folder.join("another-computer"));
+    process::run(elsewhere)
+        .await
+        .exits(3)
+        .says("another run of it is at work");
+    assert!(first.exit_status().is_none());
+    first.kill();
+    process::run(command("-l scene=two-runs --name patch"))
+        .await
+        .exits(1)
+        .says("still at work on Node two-runs-0");
+    assert_eq!(ran(&scene), nodes[..1]);
+
+    fs::write(scene.folder.join("go"), "").unwrap();
+    eventually("a run gets through", async || {
+        process::run(command("-l scene=two-runs --name patch"))
+            .await
+            .code
+            == 0
+    })
+    .await;
+    assert_eq!(ran(&scene)[1..], nodes);
+}
+
+#[tokio::test]
+async fn a_timeout_ends_a_hanging_command_with_its_children() {
+    let scene = Scene::empty(Lab::shared(), "hanging").await;
+    scene.plain_nodes(1).await;
+    let script = "(for _ in $(seq 600); do echo >>beats; sleep 0.1; done) & wait";
+    let mut command = maintain(&scene, "hanging-0 --timeout 10s", script);
+    command.stdin(std::process::Stdio::null());
+    process::run(command).await.exits(3).says("are killed");
+    let beats = || fs::read(scene.folder.join("beats")).unwrap().len();
+    let last = beats();
+    stays(seconds(1), "the child has ended", async || beats() == last).await;
+}

@@ -221,7 +221,7 @@ async fn a_node_that_is_deleted_while_out_keeps_its_slot_until_it_registers_agai
     let status = complete(&scene.management, "image").await;
     assert_eq!(
         (&status["done"], &status["skippedNodes"]),
-        (&json!(1), &json!([nodes[2]]))
+        (&json!(1), &json!(nodes[1..]))
     );
 }
 
@@ -304,4 +304,23 @@ async fn the_schema_refuses_a_bad_spec() {
         .await
         .unwrap_err();
     assert!(error.to_string().contains("cannot be changed"), "{error}");
+}
+
+#[tokio::test]
+async fn a_restore_that_cannot_reach_the_machine_says_how_to() {
+    let scene = Scene::unmanaged("side-door").await;
+    scene.machine("a").await;
+    scene
+        .on_management("maintain side-door-a --cluster side-door/prod")
+        .await
+        .exits(0);
+    let command = "kubectl offramp restore side-door-a --cluster side-door/prod";
+    scene
+        .on_workload("restore side-door-a")
+        .await
+        .exits(3)
+        .says(command);
+    assert!(has_annotation(&scene, "a", SKIP_REMEDIATION).await);
+    run_as_printed(&scene, "management", command).await;
+    assert!(!has_annotation(&scene, "a", SKIP_REMEDIATION).await);
 }

@@ -113,6 +113,10 @@ async fn the_chart_s_rights_to_its_own_nodes_are_opt_in_and_its_uninstall_gives_
             .to_string()
             .contains("drainManagementCluster=true")
     );
+    assert!(
+        items(&kube.get(KIND, "disk").await["metadata"]["finalizers"]).is_empty(),
+        "it could not be deleted"
+    );
 
     values["drainManagementCluster"] = json!(true);
     let upgraded = scene.install(values).await;

@@ -76,7 +76,7 @@ pub async fn start_call(client: DrainClient, call: Call) -> BoxStream<'static, A
                 .await
                 .map(Box::new),
         ),
-        Call::Command(_) => Answer::CommandEnded(Err("cannot be run here".to_owned())),
+        Call::Command { .. } => Answer::CommandEnded(Err("cannot be run here".to_owned())),
     };
     stream::iter([answer]).boxed()
 }

@@ -140,6 +140,7 @@ impl MaintenanceReport {
                 self.export_spans(&node, &before, &after);
                 self.report_stage(&node, &before, &after);
             }
+            News::CommandHangs { .. } => {}
             News::Forcing { node, pod } => {
                 let method = if pod.method() == RemovalMethod::GraceCut {
                     ForceMethod::GraceCut

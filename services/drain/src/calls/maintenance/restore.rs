@@ -10,9 +10,10 @@ use kube::{Api, ResourceExt};
 use offramp::drain::v1::{
     DrainTarget, EndSurgesRequest, HoldStage, NodeState, RestoreNodesRequest, RestoreNodesResponse,
 };
-use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_clusters::{Target, request};
 use offramp_kinds::api::list_in_pages;
+use offramp_kinds::kubectl;
 use offramp_kinds::marks::maintenance::{self, Marks, Restoration};
 use offramp_runtime::Stop;
 
@@ -138,6 +139,7 @@ impl Restorer<'_> {
         let (last, first): (Vec<_>, _) = (0..nodes.len())
             .filter(|it| is_due(&nodes[*it]))
             .partition(|it| goes_last(&nodes[*it]));
+        let mut still_protected = Vec::new();
         for batch in [first, last] {
             let batch =
                 Vec::from_iter(batch.into_iter().map(|index| (index, nodes[index].clone())));
@@ -161,6 +163,7 @@ impl Restorer<'_> {
                             answer.released.push(restored.clone());
                         }
                         answer.blockers.extend(surges);
+                        still_protected.extend(self.machine_out_of_reach(node, &restored));
                         *node = restored;
                     }
                     Err(failure) if failure.reason == ErrorReason::NodeNotFound => {
@@ -175,6 +178,7 @@ impl Restorer<'_> {
                 break;
             }
         }
+        answer.blockers.extend(still_protected);
         let is_gone = |request: &&String| {
             had_holds.contains(*request) && nodes.iter().all(|it| !it.holds.contains_key(*request))
         };
@@ -185,6 +189,30 @@ impl Restorer<'_> {
             .unfinished_requests
             .extend(self.plan.unfinished.iter().cloned());
         answer
+    }
+
+    /// A Machine can be reached only through its Cluster. A controller sees to its own.
+    fn machine_out_of_reach(&self, before: &NodeState, after: &NodeState) -> Option<Blocker> {
+        let mut holds = before
+            .holds
+            .values()
+            .filter(|_| self.target.cluster.is_none() && !after.tainted);
+        let hold = holds
+            .find(|it| it.stage().is_out() && !it.runner.is_empty() && !it.cluster.is_empty())?;
+        let command = kubectl::command(&[
+            "offramp",
+            "restore",
+            &before.name,
+            "--cluster",
+            &hold.cluster,
+        ]);
+        let message = "the Node is back, but its Machine is still kept from remediation";
+        let blocker = Blocker::lasting(
+            BlockerReason::Held,
+            ObjectRef::named("Node", &before.name),
+            message,
+        );
+        Some(blocker.with_remedy(format!("In the management cluster: {command}")))
     }
 
     /// Also returns what keeps a pod on the Node isolated. The holds then stay, so that the next call tries again.

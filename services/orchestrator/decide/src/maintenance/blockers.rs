@@ -10,7 +10,6 @@ use serde_json::json;
 use super::commands::{Command, Commands};
 use super::member::Member;
 use super::pool::Pool;
-use super::stages::goes_first;
 use super::turns::Turns;
 use super::{Context, Spec};
 
@@ -25,7 +24,8 @@ pub(super) fn of_failure(failure: &Failure, object: ObjectRef, spec: &Spec) -> B
         ErrorReason::MissingPermission | ErrorReason::CallerNotAllowed
     );
     match lacks_right && spec.is_object() && spec.cluster.is_none() {
-        true => blocker.with_remedy("Let offramp drain its own cluster: set drainManagementCluster=true in the chart's values."),
+        true => blocker.with_remedy("If the Nodes are a Cluster's, create it anew with spec.cluster. \
+             If they are those of offramp's own cluster, set drainManagementCluster=true in the chart's values."),
         false => blocker,
     }
 }
@@ -47,6 +47,8 @@ pub(super) fn of_pool(
     }
     for member in pool.members() {
         let failure = member.failure().or_else(|| member.work()?.failure());
+        // The next listing shows that the Node has gone.
+        let failure = failure.filter(|it| it.reason != ErrorReason::NodeNotFound);
         blockers.extend(failure.map(|it| of_failure(it, node_ref(member.name()), spec)));
         if let Some(hold) = member.hold(&spec.name).filter(|it| it.stage().is_active()) {
             blockers.extend(of_member(member, hold, commands.of(member.name()), spec));
@@ -54,7 +56,9 @@ pub(super) fn of_pool(
     }
     for (node, how) in commands.failures() {
         let remedy = format!(
-            "Correct the cause, and run the same command again. To give the Node back as it is: {}",
+            "Correct the cause, and run the same command again. With another command, --name {} keeps what is done. \
+             To give the Node back as it is: {}",
+            spec.name,
             spec.restore_command(&[node])
         );
         blockers.push(
@@ -128,17 +132,12 @@ fn of_member(member: &Member, hold: &Hold, command: Option<&Command>, spec: &Spe
             );
             waiting(LoadBalancerWait, &message).with_remedy("Wait.")
         }
-        (HoldStage::Drained, _) if spec.has_command => {
-            let Some(other) = goes_first(node, &spec.name) else {
-                return Vec::new();
-            };
-            let (holder, cure) = of_holder(other, spec);
-            waiting(
-                NodeUnavailable,
-                &format!("{holder}, and goes before the command"),
-            )
-            .with_remedy(format!("Wait, or {cure}"))
+        (HoldStage::Drained, _) if node.drained_for != spec.name && !hold.until_released => {
+            let (holder, cure) = of_holder(&node.drained_for, spec);
+            waiting(NodeUnavailable, &format!("{holder}, and goes first"))
+                .with_remedy(format!("Wait, or {cure}"))
         }
+        (HoldStage::Drained, _) if spec.has_command => return Vec::new(),
         (HoldStage::Drained, _) if spec.until_rebooted => {
             not_back(&format!("the Node has the label {DRAINED}, and {reboot}"))
         }
@@ -155,9 +154,16 @@ fn of_member(member: &Member, hold: &Hold, command: Option<&Command>, spec: &Spe
         (_, Some(Command::InDoubt { how, .. })) => not_back(&format!(
             "the command {how}, as it may in a reboot; the Node {reboot}"
         )),
-        (HoldStage::Running, None) if hold.runner != spec.runner => not_back(&format!(
-            "an earlier run started the command, which is repeated unless the Node reboots; the Node {reboot}"
-        )),
+        (HoldStage::Running, None) if hold.runner != spec.runner => {
+            let unless = if spec.until_rebooted {
+                " or the Node reboots"
+            } else {
+                ""
+            };
+            not_back(&format!(
+                "an earlier run started the command, which is repeated unless that run is still at work{unless}"
+            ))
+        }
         (HoldStage::Rebooting, _) => {
             not_back(&format!("the command has succeeded, and the Node {reboot}"))
         }
@@ -240,7 +246,10 @@ fn of_unavailable(member: &Member, spec: &Spec) -> Blocker {
             ),
         ),
     };
-    let message = format!("{why}, so it counts against the limit, and the next Node waits");
+    let message = match node.control_plane {
+        true => format!("{why}, so the next Node waits; the control plane goes one at a time"),
+        false => format!("{why}, so it counts against the limit, and the next Node waits"),
+    };
     Blocker::passing(NodeUnavailable, node_ref(&node.name), message)
         .with_remedy(format!("Wait, or {cure}"))
 }

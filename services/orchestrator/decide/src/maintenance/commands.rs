@@ -8,11 +8,15 @@ use std::time::Duration;
 use offramp::drain::v1::HoldStage;
 
 use super::member::Member;
-use super::{Action, Call, Context, Goal, Lane, Spec};
+use super::{Action, Call, Context, Goal, Lane, News, Spec};
 use crate::Clock;
 
 /// A Node that goes down still looks Ready for most of a minute. One that does so for this long is not rebooting.
 pub(super) const SIGN_OF_REBOOT_WITHIN: Duration = Duration::from_secs(120);
+/// How often a running command's hold is renewed.
+pub(super) const HEARTBEAT: Duration = Duration::from_secs(8);
+/// How long a new run watches an earlier one's command for a heartbeat, before it writes anything.
+pub(super) const WATCH_FOR_HEARTBEAT: Duration = Duration::from_secs(25);
 /// How long a command may go on after its Node has rebooted.
 const LONGEST_HANG: Duration = Duration::from_secs(60);
 
@@ -36,7 +40,13 @@ pub(super) enum Command {
 
 impl Commands {
     /// A command starts only once its Node says so, and at most once in a run.
-    pub(super) fn step(&mut self, member: &Member, context: &Context, actions: &mut Vec<Action>) {
+    pub(super) fn step(
+        &mut self,
+        member: &Member,
+        context: &Context,
+        actions: &mut Vec<Action>,
+        news: &mut Vec<News>,
+    ) {
         let (spec, node, uptime) = (context.spec, member.node(), context.clock.uptime());
         let Some(hold) = member.hold(&spec.name) else {
             return;
@@ -48,7 +58,13 @@ impl Commands {
             if is_own && context.goal == Goal::Run {
                 self.0
                     .insert(node.name.clone(), Command::Running { rebooted_at: None });
-                actions.push(Action::Call(lane(), Call::Command(node.name.clone())));
+                actions.push(Action::Call(
+                    lane(),
+                    Call::Command {
+                        node: node.name.clone(),
+                        uid: node.uid.clone(),
+                    },
+                ));
             }
             return;
         };
@@ -56,6 +72,9 @@ impl Commands {
             Command::Running { rebooted_at } if has_rebooted => {
                 if uptime >= *rebooted_at.get_or_insert(uptime) + LONGEST_HANG {
                     actions.push(Action::Cancel(lane()));
+                    news.push(News::CommandHangs {
+                        node: node.name.clone(),
+                    });
                     *command = Command::Succeeded;
                 }
             }

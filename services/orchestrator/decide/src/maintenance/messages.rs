@@ -26,6 +26,8 @@ pub struct Spec {
     pub task: String,
     /// As in a [`Hold`]: empty for a NodeMaintenance.
     pub runner: String,
+    /// As in a [`Hold`].
+    pub scope: String,
     pub cluster: Option<ClusterRef>,
     pub selection: NodeSelection,
     pub limit: Limit,
@@ -48,6 +50,14 @@ impl Spec {
                 .chain(what.iter().copied())
                 .chain(cluster),
         ))
+    }
+
+    /// As in a [`Hold`].
+    pub fn cluster_name(&self) -> String {
+        self.cluster
+            .as_ref()
+            .map(ToString::to_string)
+            .unwrap_or_default()
     }
 
     pub fn is_same_task(&self, hold: &Hold) -> bool {
@@ -107,7 +117,10 @@ pub enum Call {
     Preview(Box<PreviewDrainRequest>),
     Drain(DrainCall),
     /// Run the user's command for this Node.
-    Command(String),
+    Command {
+        node: String,
+        uid: String,
+    },
 }
 
 #[derive(Debug)]
@@ -130,6 +143,8 @@ pub enum News {
         before: Box<Hold>,
         after: Box<Hold>,
     },
+    /// The Node has rebooted and its command hangs, so that call is cancelled.
+    CommandHangs { node: String },
     /// A pod is about to be denied its budget or its grace period.
     Forcing { node: String, pod: RemovedPod },
     /// A pod was to surge and did not, or was not withdrawn although requests to it may fail.

@@ -34,7 +34,7 @@ use offramp_kinds::records::{MaintenancePhase as Phase, MaintenanceStatus};
 pub use status::{finish, set_blockers};
 pub use turns::{order_of_turns, slots};
 
-use self::commands::Commands;
+use self::commands::{Commands, WATCH_FOR_HEARTBEAT};
 use self::pool::Pool;
 use self::turns::Turns;
 use crate::Clock;
@@ -107,8 +107,11 @@ impl Maintenance {
         if situation.goal == Goal::End && self.status.phase != Phase::Finishing {
             self.status.phase = Phase::Restoring;
         }
+        let is_watching = self.pool.has_others_command(&self.spec)
+            && self.clock.uptime() < self.pool.first_listed_at() + WATCH_FOR_HEARTBEAT;
+        // Under `End` no Node is worked on. Only the phase says whether the holds are cleared too.
         let goal = match situation.goal {
-            _ if self.is_clearing() || self.pool.is_taken_over() => Goal::End,
+            _ if self.is_clearing() || self.pool.is_taken_over() || is_watching => Goal::End,
             _ if self.commands.has_failed() => Goal::Stop,
             goal => goal,
         };
@@ -120,7 +123,13 @@ impl Maintenance {
         self.pool.forget_absent(&self.spec.gone_nodes);
         for member in self.pool.members_mut() {
             member.step_work(&context, &mut actions);
-            self.commands.step(member, &context, &mut actions);
+            self.commands
+                .step(member, &context, &mut actions, &mut self.news);
+            if let Some(hold) = stages::heartbeat(member, &self.commands, &context)
+                .filter(|_| member.may_be_marked(&self.clock))
+            {
+                actions.extend(member.mark(&self.spec, self.spec.name.clone(), hold));
+            }
         }
 
         let mut turns = Turns::default();
@@ -242,7 +251,20 @@ impl Maintenance {
         missing.or_else(|| self.failure.clone().filter(|_| !self.pool.is_listed()))
     }
 
-    /// Another run of this command has written a hold, or somebody has cleared one. This run then writes no more.
+    /// The Nodes have been listed, and are what was asked for.
+    pub fn may_begin(&self) -> bool {
+        self.pool.is_listed() && self.pool.missing(&self.spec).is_none()
+    }
+
+    /// A Node that stays in the cluster has had no maintenance.
+    pub fn has_skipped_a_node(&self) -> bool {
+        self.status
+            .skipped_nodes
+            .iter()
+            .any(|name| self.pool.member(name).is_some_and(|it| !it.node().leaving))
+    }
+
+    /// Another run of this name is at work, or somebody has cleared one. This run then stops.
     pub fn is_taken_over(&self) -> bool {
         self.pool.is_taken_over()
     }
@@ -257,7 +279,12 @@ impl Maintenance {
 
     /// Under [`Goal::Stop`]: nothing is under way that the owner's exit would cut short.
     pub fn is_at_rest(&self) -> bool {
-        !self.commands.is_running() && self.pool.members().all(|it| it.is_at_rest())
+        !self.commands.is_running() && self.has_ended_its_surges()
+    }
+
+    /// The same, but for the commands.
+    pub fn has_ended_its_surges(&self) -> bool {
+        self.pool.members().all(|it| it.is_at_rest())
     }
 
     /// Every Node that is not done is drained, and stays out until somebody restores it.

@@ -97,6 +97,7 @@ pub fn read_object(
         subject,
         task: object.uid().unwrap_or_default(),
         runner: String::new(),
+        scope: String::new(),
         cluster: object.cluster_ref(),
         selection: NodeSelection {
             names: asked.nodes.clone(),

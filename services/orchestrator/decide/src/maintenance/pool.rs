@@ -22,7 +22,10 @@ pub(super) struct Pool {
     members: BTreeMap<String, Member>,
     /// By name. An entry goes once a Node of that name has a hold again.
     absent: BTreeMap<String, Absent>,
-    /// The uptime of the last listing that was taken.
+    /// The Nodes that have gone with no maintenance.
+    lost: BTreeSet<String>,
+    /// The uptimes of the first listing, and of the last one that was taken.
+    first_listed_at: Duration,
     listed_at: Option<Duration>,
     /// Later Nodes are not part of the request. Otherwise it would never end in a pool that grows.
     newest_node_time: Option<Timestamp>,
@@ -62,6 +65,7 @@ impl Pool {
         Self {
             absent: saved.nodes.iter().map(absent).collect(),
             newest_node_time: saved.newest_node_time.as_ref().map(|it| it.0),
+            lost: saved.skipped_nodes.iter().cloned().collect(),
             has_begun: saved.newest_node_time.is_some(),
             ..Self::default()
         }
@@ -90,6 +94,7 @@ impl Pool {
         }
         if self.listed_at.replace(clock.uptime()).is_none() {
             let holds = nodes.iter().filter_map(|it| it.holds.get(&spec.name));
+            self.first_listed_at = clock.uptime();
             self.earlier_runners = holds.map(|it| it.runner.clone()).collect();
         }
         let mut known = std::mem::take(&mut self.members);
@@ -125,7 +130,10 @@ impl Pool {
         let answered = result.map(|it| it.node.filter(|node| node.version > member.node().version));
         if let Ok(Some(node)) = &answered {
             self.follow(&member, node, spec, false, news);
-            self.has_begun |= node.holds.contains_key(&spec.name);
+            if node.holds.contains_key(&spec.name) {
+                self.has_begun = true;
+                self.absent.remove(name);
+            }
         }
         member.marked(answered, clock);
         self.members.insert(name.to_owned(), member);
@@ -151,8 +159,13 @@ impl Pool {
             && before.is_some_and(|it| {
                 it.stage() != HoldStage::Waiting || (next.selected && member.node().selected)
             });
-        self.is_taken_over |=
-            !spec.is_object() && !is_clearing && (is_cleared || after.is_some_and(is_new_runner));
+        let is_others_command =
+            |it: &Hold| it.stage() == HoldStage::Running && it.runner != spec.runner;
+        let is_other_run_alive = before.is_some_and(is_others_command)
+            && before != after
+            && after.is_some_and(|it| it.runner != spec.runner);
+        let is_overtaken = is_cleared || is_other_run_alive || after.is_some_and(is_new_runner);
+        self.is_taken_over |= !spec.is_object() && !is_clearing && is_overtaken;
         if before.map(|it| it.stage) != after.map(|it| it.stage) {
             let owned = |hold: Option<&Hold>| Box::new(hold.cloned().unwrap_or_default());
             news.push(News::Stage {
@@ -178,6 +191,11 @@ impl Pool {
                     hold: hold.clone(),
                 },
             );
+        } else if member
+            .hold(&spec.name)
+            .is_some_and(|it| it.skipped || it.stage() < HoldStage::Settling)
+        {
+            self.lost.insert(member.name().to_owned());
         }
     }
 
@@ -203,7 +221,11 @@ impl Pool {
     }
 
     pub(super) fn forget_absent(&mut self, names: &[String]) {
-        self.absent.retain(|name, _| !names.contains(name));
+        self.lost.extend(
+            self.absent
+                .extract_if(.., |name, _| names.contains(name))
+                .map(|(name, _)| name),
+        );
     }
 
     /// A typo must be found before any Node is touched. Later on, a Node may well be removed.
@@ -289,6 +311,20 @@ impl Pool {
 
     pub(super) fn absent(&self) -> &BTreeMap<String, Absent> {
         &self.absent
+    }
+
+    pub(super) fn lost(&self) -> &BTreeSet<String> {
+        &self.lost
+    }
+
+    /// An earlier run has started a command, and has not said how it ended.
+    pub(super) fn has_others_command(&self, spec: &Spec) -> bool {
+        let mut holds = self.members.values().filter_map(|it| it.hold(&spec.name));
+        holds.any(|it| it.stage() == HoldStage::Running && it.runner != spec.runner)
+    }
+
+    pub(super) fn first_listed_at(&self) -> Duration {
+        self.first_listed_at
     }
 
     pub(super) fn newest_node_time(&self) -> Option<Timestamp> {

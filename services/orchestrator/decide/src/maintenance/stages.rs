@@ -5,7 +5,7 @@ use offramp::drain::v1::{Hold, HoldStage, NodeState};
 use offramp_kinds::marks::maintenance::released;
 use offramp_kinds::time;
 
-use super::commands::{Command, Commands, SIGN_OF_REBOOT_WITHIN};
+use super::commands::{Command, Commands, HEARTBEAT, SIGN_OF_REBOOT_WITHIN};
 use super::member::Member;
 use super::pool::Pool;
 use super::{Context, Goal};
@@ -17,6 +17,9 @@ impl Context<'_> {
             stage: stage.into(),
             stage_time: Some(time::to_proto(self.clock.now())),
             runner: self.spec.runner.clone(),
+            scope: self.spec.scope.clone(),
+            cluster: self.spec.cluster_name(),
+            alive_time: None,
             ..hold.clone()
         }
     }
@@ -148,9 +151,9 @@ fn while_drained(
     let is_not_rebooting =
         !spec.until_rebooted || (node.ready && context.clock.uptime() >= SIGN_OF_REBOOT_WITHIN);
     match (hold.stage(), command) {
-        (Drained, None) if spec.has_command => (may_begin
-            && goes_first(node, &spec.name).is_none())
-        .then(|| context.drained(Running, hold, node)),
+        // Somebody may be at work on the Node for another request.
+        (Drained, None) if spec.has_command => (may_begin && node.drained_for == spec.name)
+            .then(|| context.drained(Running, hold, node)),
         (Drained, None)
             if !spec.is_same_task(hold) || hold.until_released == spec.until_rebooted =>
         {
@@ -173,19 +176,16 @@ fn while_drained(
     }
 }
 
-/// Another request that had the Node drained first. Somebody may be at work on it, so a command waits.
-pub(super) fn goes_first<'a>(node: &'a NodeState, request: &str) -> Option<&'a String> {
-    let drained = node
-        .holds
-        .iter()
-        .filter(|(_, hold)| hold.stage().is_drained());
-    let (first, _) = drained.min_by_key(|(_, hold)| {
-        (
-            hold.stage() == Drained,
-            hold.stage_time.and_then(time::from_proto),
-        )
-    })?;
-    (first != request).then_some(first)
+/// Says that the command still runs. A run that has been taken over goes on saying so.
+pub(super) fn heartbeat(member: &Member, commands: &Commands, context: &Context) -> Option<Hold> {
+    let (hold, now) = (member.hold(&context.spec.name)?, context.clock.now());
+    let last = time::from_proto(hold.alive_time.or(hold.stage_time)?)?;
+    let is_running = hold.stage() == Running
+        && matches!(commands.of(member.name()), Some(Command::Running { .. }));
+    (is_running && time::elapsed(last, now) >= HEARTBEAT).then(|| Hold {
+        alive_time: Some(time::to_proto(now)),
+        ..hold.clone()
+    })
 }
 
 /// Holds are cleared one Node at a time. A run that found only some of them would repeat the other Nodes, so one Node

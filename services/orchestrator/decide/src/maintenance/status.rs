@@ -27,7 +27,11 @@ pub(super) fn count(status: &mut MaintenanceStatus, pool: &Pool, spec: &Spec) {
     status.nodes = absent
         .map(|(name, it)| progress(name, &it.uid, NodeProgress::ABSENT.to_owned(), &it.hold))
         .collect();
-    status.skipped_nodes.clear();
+    let has_no_hold = |name: &&String| {
+        pool.member(name)
+            .is_none_or(|it| it.hold(&spec.name).is_none())
+    };
+    status.skipped_nodes = pool.lost().iter().filter(has_no_hold).cloned().collect();
     (status.waiting, status.done, status.newer) = (0, 0, 0);
     for member in pool
         .members()
@@ -54,6 +58,7 @@ pub(super) fn count(status: &mut MaintenanceStatus, pool: &Pool, spec: &Spec) {
     // Those that are not drained yet come first, so that the cut hides none of them from the condition.
     status.nodes.sort_by_key(is_past_drain);
     status.nodes.truncate(MAX_NODES_IN_STATUS);
+    status.skipped_nodes.sort();
     status.skipped_nodes.truncate(MAX_NODES_IN_STATUS);
     status.newest_node_time = pool
         .newest_node_time()

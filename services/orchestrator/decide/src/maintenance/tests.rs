@@ -15,6 +15,7 @@ fn machine(runner: &str, limit: Limit) -> Maintenance {
         subject: ObjectRef::named("Maintenance", "patch"),
         task: String::new(),
         runner: runner.into(),
+        scope: String::new(),
         cluster: None,
         selection: NodeSelection {
             names: Vec::new(),

@@ -1,6 +1,7 @@
 //! Running one NodeMaintenance: step its machine, make the calls, and save the status.
 //!
-//! The finalizer is on before the first Node is marked, and comes off once no Node has a hold of it.
+//! The finalizer goes on just before the first Node is marked, so an object that cannot begin can always be deleted. It
+//! comes off once no Node has a hold of it.
 
 mod slots;
 mod terms;
@@ -140,13 +141,8 @@ impl Task {
                 return RECHECK;
             }
         };
-        if !self.object.has_finalizer() && !self.saved.phase.is_final() {
-            match self.write_blocker() {
-                None => self.set_finalizer(true),
-                Some(blocker) => self.stand_by(Some(vec![blocker]), now),
-            }
-            return RECHECK;
-        }
+        let is_unguarded = !self.object.has_finalizer() && !self.saved.phase.is_final();
+        let goal = if is_unguarded { Goal::Stop } else { goal };
         obstacles.extend(self.write_blocker());
         let resume = || Maintenance::resume((*spec).clone(), self.saved.clone(), fastrand::f64());
         let mut machine = self.machine.take().unwrap_or_else(resume);
@@ -169,6 +165,8 @@ impl Task {
             self.save(machine.status().clone());
         } else if self.saved.phase.is_final() && self.object.has_finalizer() {
             self.set_finalizer(false);
+        } else if is_unguarded && machine.may_begin() {
+            self.set_finalizer(true);
         }
         let wake_in = if has_new_claim {
             Duration::ZERO
@@ -224,8 +222,6 @@ impl Task {
         self.report.update(Vec::new(), &status);
         if status != self.saved {
             self.save(status);
-        } else {
-            self.write_failure = None;
         }
     }
 
@@ -314,10 +310,15 @@ impl Task {
     }
 
     fn wrote(&mut self, result: Result<Option<MaintenanceStatus>, String>) {
-        self.write_failure = result.as_ref().err().cloned();
+        // A status that says why the finalizer is refused is saved, and does not disprove that.
+        if !matches!(result, Ok(Some(_))) || self.object.has_finalizer() {
+            self.write_failure = result.as_ref().err().cloned();
+        }
         match result {
             Ok(saved) => {
-                self.backoff.reset();
+                if self.write_failure.is_none() {
+                    self.backoff.reset();
+                }
                 if let Some(saved) = saved {
                     self.saved = saved;
                 }

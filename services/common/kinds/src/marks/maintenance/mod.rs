@@ -95,7 +95,7 @@ pub fn is_marked(node: &Node) -> bool {
 
 /// A Node whose holds cannot be read shows none. Its cordon and its taint still make it count as out.
 pub fn state(node: &Node, is_machine_deleting: bool) -> NodeState {
-    let labels = node.labels();
+    let (labels, marks) = (node.labels(), Marks::of(node).unwrap_or_default());
     let is_being_scaled_down = node
         .taints()
         .iter()
@@ -119,7 +119,8 @@ pub fn state(node: &Node, is_machine_deleting: bool) -> NodeState {
         tainted: node.has_taint(&taint()),
         leaving: is_machine_deleting || is_deleting(node) || is_being_scaled_down,
         boot_id: info.map(|it| it.boot_id.clone()).unwrap_or_default(),
-        holds: Marks::of(node).unwrap_or_default().holds,
+        drained_for: marks.drained_for(node).unwrap_or_default().to_owned(),
+        holds: marks.holds,
     }
 }
 
@@ -159,7 +160,7 @@ impl Marks {
             spec["unschedulable"] = json!(is_out.then_some(true));
         }
 
-        let mut labels = json!({DRAINED: self.drained_for(node)});
+        let mut labels = json!({DRAINED: self.drained_for(node).map(label_value)});
         let is_empty = self.any(|stage| stage.is_out() && stage >= HoldStage::Emptied);
         match node.labels().get(EXCLUDE_FROM_LOAD_BALANCERS) {
             None if is_empty => labels[EXCLUDE_FROM_LOAD_BALANCERS] = json!(OWN_VALUE),
@@ -202,8 +203,8 @@ impl Marks {
             .filter(|(_, hold)| hold.stage().is_drained());
         let shown = node.labels().get(DRAINED).map(String::as_str);
         drained
-            .map(|(request, _)| label_value(request))
-            .min_by_key(|name| Some(*name) != shown)
+            .map(|(request, _)| request.as_str())
+            .min_by_key(|request| Some(label_value(request)) != shown)
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Node;
-use offramp::drain::v1::NodeState;
+use offramp::drain::v1::{HoldStage, NodeState};
 use offramp_kinds::marks::maintenance::{self, DRAINED, Marks};
 use serde_json::{Value, json};
 
@@ -255,6 +255,16 @@ impl World {
                 self.patch(index, "capi", &cordon);
             }
             self.nodes[index].exists = self.tick < deleted_at + 120;
+            // A killed command's last record of being complete goes with the Node.
+            let lost = state
+                .holds
+                .iter()
+                .filter(|(_, it)| it.stage() == HoldStage::Complete && !it.runner.is_empty());
+            for (request, _) in lost {
+                self.nodes
+                    .iter_mut()
+                    .for_each(|it| it.may_be_repeated.extend([request.clone()]));
+            }
         } else if self.fault(15_000) {
             self.note(format!("the Machine of n{index} is deleted"));
             self.nodes[index].machine_deleted_at = Some(self.tick);

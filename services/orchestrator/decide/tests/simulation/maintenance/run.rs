@@ -50,6 +50,7 @@ impl Run {
                 subject: ObjectRef::named("NodeMaintenance", &name),
                 name,
                 task: "task".into(),
+                scope: String::new(),
                 runner: if is_object {
                     String::new()
                 } else {
@@ -155,8 +156,10 @@ impl Run {
         if machine.has_command_failed() && machine.is_at_rest() {
             world.reached.insert("command failed".into());
             self.kill(world);
-        } else if machine.is_taken_over() {
+        } else if machine.is_taken_over() && has_no_hold {
             self.saved.phase = MaintenancePhase::Released;
+        } else if machine.is_taken_over() {
+            self.kill(world);
         } else if !has_finished && world.fault(300) {
             self.kill(world);
         } else if !has_no_hold
@@ -192,7 +195,7 @@ impl Run {
                 Action::Cancel(lane) => drop(self.calls.remove(&lane)),
                 Action::Call(lane, call) => {
                     let takes = match &call {
-                        Call::Command(node) => self.start_command(node, world),
+                        Call::Command { node, .. } => self.start_command(node, world),
                         _ => world.rng.u64(1..4),
                     };
                     let before = self.calls.insert(lane, (world.tick + takes, call));
@@ -295,7 +298,7 @@ impl Run {
                 Call::Drain(DrainCall::CheckMovedPods(_)) => {
                     Answer::Drain(node_drain::Answer::MovedPodsChecked(Err(lost)))
                 }
-                Call::Command(_) => Answer::CommandEnded(Err("was cut off".into())),
+                Call::Command { .. } => Answer::CommandEnded(Err("was cut off".into())),
             })
     }
 
@@ -324,7 +327,7 @@ impl Run {
             Call::Drain(DrainCall::CheckMovedPods(request)) => Answer::Drain(
                 node_drain::Answer::MovedPodsChecked(Ok(world.check_moved_pods(request))),
             ),
-            Call::Command(node) => {
+            Call::Command { node, .. } => {
                 let has_acted = !self.spec.until_rebooted
                     || world.index_of(node).is_some_and(|it| world.is_down(it));
                 Answer::CommandEnded(

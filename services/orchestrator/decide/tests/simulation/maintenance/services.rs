@@ -80,7 +80,7 @@ impl World {
         use HoldStage::*;
         let node = &self.nodes[index];
         match change {
-            (Claimed, Waiting) => drop(self.reached.insert("backed off".into())),
+            (Claimed, Waiting) => self.reached.extend(["backed off".into()]),
             (Claimed, Draining) => {
                 self.check(
                     !node.finished.contains(&spec.name)
