@@ -118,6 +118,9 @@ async fn the_manual_s_daemon_set_reboots_each_node_once_and_no_request_fails() {
     site.shell(&format!("helm uninstall offramp -n {HOME}"))
         .await
         .exits(0);
-    let left = site.shell("kubectl get nodes,nodemaintenances -A -o jsonpath={..spec.taints}{..unschedulable}{..finalizers}").await;
+    let marks = "jsonpath={..spec.taints}{..unschedulable}{..finalizers}";
+    let left = site
+        .shell(&format!("kubectl get nodes,nodemaintenances -A -o {marks}"))
+        .await;
     assert_eq!(left.exits(0).stdout, "");
 }

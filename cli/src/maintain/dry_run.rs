@@ -91,7 +91,8 @@ pub(super) async fn run(
             text::capped_list(&missed, 5)
         ));
     }
-    let data = json!({"name": spec.name, "maxUnavailable": slots, "done": total - nodes.len(), "nodes": previews, "notes": notes});
+    let done = total - nodes.len();
+    let data = json!({"name": spec.name, "maxUnavailable": slots, "done": done, "nodes": previews, "notes": notes});
     session.show(&data, |page, _| {
         let count = text::count(nodes.len(), "Node");
         page.line(&format!(

@@ -159,7 +159,10 @@ impl Transcript {
         };
         self.progress.write(|page| {
             page.gap();
-            page.line(&format!("{name} {verdict}: {}.", maintenances::counts(status)));
+            page.line(&format!(
+                "{name} {verdict}: {}.",
+                maintenances::counts(status)
+            ));
             if outcome == Outcome::TakenOver {
                 return;
             }
@@ -169,18 +172,37 @@ impl Transcript {
                 Outcome::Complete | Outcome::TakenOver => {}
                 Outcome::LeftOut => {
                     let nodes = Vec::from_iter(status.nodes.iter().map(|it| &it.name));
-                    page.remedy("", &format!("Out: {}. To give all back: {restore}", text::capped_list(&nodes, 10)));
+                    page.remedy(
+                        "",
+                        &format!(
+                            "Out: {}. To give all back: {restore}",
+                            text::capped_list(&nodes, 10)
+                        ),
+                    );
                 }
                 Outcome::CommandFailed | Outcome::Interrupted | Outcome::Blocked => {
-                    let mut status = status.clone();
-                    let is_in_the_way = |it: &&StoredBlocker| it.reason == BlockerReason::NodeUnavailable.label();
-                    let missing = Vec::from_iter(self.stopped_on.iter().filter(is_in_the_way).filter(|it| !status.blockers.contains(it)));
-                    status.blockers.extend(missing.into_iter().cloned());
-                    maintenances::nodes_and_blockers(page, &status, Timestamp::now());
+                    maintenances::nodes_and_blockers(
+                        page,
+                        &self.with_what_was_in_the_way(status),
+                        Timestamp::now(),
+                    );
                     page.gap();
-                    page.remedy("", &format!("Run the same command again to go on. To give up, and give every Node back: {restore}"));
+                    let ways =
+                        "Run the same command again to go on. To give up, and give every Node back";
+                    page.remedy("", &format!("{ways}: {restore}"));
                 }
             }
         });
+    }
+
+    fn with_what_was_in_the_way(&self, status: &MaintenanceStatus) -> MaintenanceStatus {
+        let is_missing = |it: &&StoredBlocker| {
+            it.reason == BlockerReason::NodeUnavailable.label() && !status.blockers.contains(it)
+        };
+        let mut whole = status.clone();
+        whole
+            .blockers
+            .extend(self.stopped_on.iter().filter(is_missing).cloned());
+        whole
     }
 }

@@ -32,7 +32,8 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME, nodemaintenance/NAME or a Machine's NS/NAME [default: all in progress]
+    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME, nodemaintenance/NAME or a Machine's NS/NAME
+    /// [default: all in progress]
     #[arg(value_name = "OBJECT", num_args = 0..=2)]
     object: Vec<String>,
     /// Keep showing it as it changes

@@ -31,7 +31,7 @@ async fn nodes_reboot_in_turn_across_a_fail_over_with_conditions_events_metrics_
         scene.low_water_mark("web", 2).await,
         MostCordoned::watch(&scene),
     );
-    let spec = json!({"selector": {"matchLabels": {"scene": scene.name}}, "until": "Rebooted", "surge": "always", "reason": "kernel"});
+    let spec = json!({"selector": {"matchLabels": {"scene": scene.name}}, "until": "Rebooted", "surge": "always"});
     request(&scene, "kernel", spec).await;
 
     assert_eq!(

@@ -85,7 +85,8 @@ async fn with_no_cluster_api_the_orchestrator_maintains_nodes_and_starts_on_mach
         json!({"metadata": {"labels": {marks::MODE: "manage"}}, "spec": {"paused": false}}),
     )
     .await;
-    let spec = json!({"clusterName": CLUSTER, "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": offramp_tests::provider_ref("LabMachine", "late")});
+    let instance = offramp_tests::provider_ref("LabMachine", "late");
+    let spec = json!({"clusterName": CLUSTER, "bootstrap": {"dataSecretName": "none"}, "infrastructureRef": instance});
     kube.create("Machine", "late", json!({"spec": spec})).await;
     kube.until("Machine", "late", "has the hook", |it| {
         it["metadata"]["annotations"][marks::HOOK].is_string()

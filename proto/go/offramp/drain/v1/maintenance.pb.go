@@ -291,7 +291,9 @@ type NodeState struct {
 	Leaving bool   `protobuf:"varint,13,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	BootId  string `protobuf:"bytes,14,opt,name=boot_id,json=bootId,proto3" json:"boot_id,omitempty"`
 	// By the request's name.
-	Holds         map[string]*Hold `protobuf:"bytes,15,rep,name=holds,proto3" json:"holds,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	Holds map[string]*Hold `protobuf:"bytes,15,rep,name=holds,proto3" json:"holds,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// The request that the label offramp.dev/drained stands for. Only it may act on the Node.
+	DrainedFor    string `protobuf:"bytes,16,opt,name=drained_for,json=drainedFor,proto3" json:"drained_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -431,6 +433,13 @@ func (x *NodeState) GetHolds() map[string]*Hold {
 	return nil
 }
 
+func (x *NodeState) GetDrainedFor() string {
+	if x != nil {
+		return x.DrainedFor
+	}
+	return ""
+}
+
 // Where one request stands with one Node. It is stored on the Node. Only `stage` has an effect there.
 type Hold struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -458,7 +467,13 @@ type Hold struct {
 	// The workloads that the drain moves.
 	Moved []*MovedWorkload `protobuf:"bytes,12,rep,name=moved,proto3" json:"moved,omitempty"`
 	// The W3C trace context of this Node's maintenance.
-	Traceparent   string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	Traceparent string `protobuf:"bytes,13,opt,name=traceparent,proto3" json:"traceparent,omitempty"`
+	// Stands for the Nodes that a run of `maintain` was given. A run with others does not carry it on.
+	Scope string `protobuf:"bytes,14,opt,name=scope,proto3" json:"scope,omitempty"`
+	// NAMESPACE/NAME, if the request reaches the Node through a Cluster.
+	Cluster string `protobuf:"bytes,15,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// Renewed while the command runs, so that another run leaves it alone.
+	AliveTime     *timestamppb.Timestamp `protobuf:"bytes,16,opt,name=alive_time,json=aliveTime,proto3" json:"alive_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -582,6 +597,27 @@ func (x *Hold) GetTraceparent() string {
 		return x.Traceparent
 	}
 	return ""
+}
+
+func (x *Hold) GetScope() string {
+	if x != nil {
+		return x.Scope
+	}
+	return ""
+}
+
+func (x *Hold) GetCluster() string {
+	if x != nil {
+		return x.Cluster
+	}
+	return ""
+}
+
+func (x *Hold) GetAliveTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.AliveTime
+	}
+	return nil
 }
 
 type MovedWorkload struct {
@@ -926,7 +962,7 @@ const file_offramp_drain_v1_maintenance_proto_rawDesc = "" +
 	"\tselection\x18\x02 \x01(\v2\x1f.offramp.drain.v1.NodeSelectionR\tselection\x12\x12\n" +
 	"\x04also\x18\x03 \x03(\tR\x04also\"F\n" +
 	"\x11ListNodesResponse\x121\n" +
-	"\x05nodes\x18\x01 \x03(\v2\x1b.offramp.drain.v1.NodeStateR\x05nodes\"\xd5\x04\n" +
+	"\x05nodes\x18\x01 \x03(\v2\x1b.offramp.drain.v1.NodeStateR\x05nodes\"\xf6\x04\n" +
 	"\tNodeState\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x10\n" +
 	"\x03uid\x18\x02 \x01(\tR\x03uid\x12\x18\n" +
@@ -945,11 +981,13 @@ const file_offramp_drain_v1_maintenance_proto_rawDesc = "" +
 	"\atainted\x18\f \x01(\bR\atainted\x12\x18\n" +
 	"\aleaving\x18\r \x01(\bR\aleaving\x12\x17\n" +
 	"\aboot_id\x18\x0e \x01(\tR\x06bootId\x12<\n" +
-	"\x05holds\x18\x0f \x03(\v2&.offramp.drain.v1.NodeState.HoldsEntryR\x05holds\x1aP\n" +
+	"\x05holds\x18\x0f \x03(\v2&.offramp.drain.v1.NodeState.HoldsEntryR\x05holds\x12\x1f\n" +
+	"\vdrained_for\x18\x10 \x01(\tR\n" +
+	"drainedFor\x1aP\n" +
 	"\n" +
 	"HoldsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12,\n" +
-	"\x05value\x18\x02 \x01(\v2\x16.offramp.drain.v1.HoldR\x05value:\x028\x01\"\x8a\x04\n" +
+	"\x05value\x18\x02 \x01(\v2\x16.offramp.drain.v1.HoldR\x05value:\x028\x01\"\xf5\x04\n" +
 	"\x04Hold\x121\n" +
 	"\x05stage\x18\x01 \x01(\x0e2\x1b.offramp.drain.v1.HoldStageR\x05stage\x129\n" +
 	"\n" +
@@ -966,7 +1004,11 @@ const file_offramp_drain_v1_maintenance_proto_rawDesc = "" +
 	" \x01(\bR\askipped\x12\x1b\n" +
 	"\tmid_drain\x18\v \x01(\bR\bmidDrain\x125\n" +
 	"\x05moved\x18\f \x03(\v2\x1f.offramp.drain.v1.MovedWorkloadR\x05moved\x12 \n" +
-	"\vtraceparent\x18\r \x01(\tR\vtraceparent\"W\n" +
+	"\vtraceparent\x18\r \x01(\tR\vtraceparent\x12\x14\n" +
+	"\x05scope\x18\x0e \x01(\tR\x05scope\x12\x18\n" +
+	"\acluster\x18\x0f \x01(\tR\acluster\x129\n" +
+	"\n" +
+	"alive_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\taliveTime\"W\n" +
 	"\rMovedWorkload\x122\n" +
 	"\x05owner\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\x12\x12\n" +
 	"\x04pods\x18\x02 \x03(\tR\x04pods\"\xbe\x01\n" +
@@ -1048,20 +1090,21 @@ var file_offramp_drain_v1_maintenance_proto_depIdxs = []int32{
 	13, // 8: offramp.drain.v1.Hold.start_time:type_name -> google.protobuf.Timestamp
 	13, // 9: offramp.drain.v1.Hold.newest_node_time:type_name -> google.protobuf.Timestamp
 	6,  // 10: offramp.drain.v1.Hold.moved:type_name -> offramp.drain.v1.MovedWorkload
-	14, // 11: offramp.drain.v1.MovedWorkload.owner:type_name -> offramp.common.v1.ObjectRef
-	12, // 12: offramp.drain.v1.MarkNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	5,  // 13: offramp.drain.v1.MarkNodeRequest.hold:type_name -> offramp.drain.v1.Hold
-	4,  // 14: offramp.drain.v1.MarkNodeResponse.node:type_name -> offramp.drain.v1.NodeState
-	12, // 15: offramp.drain.v1.RestoreNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	1,  // 16: offramp.drain.v1.RestoreNodesRequest.selection:type_name -> offramp.drain.v1.NodeSelection
-	4,  // 17: offramp.drain.v1.RestoreNodesResponse.released:type_name -> offramp.drain.v1.NodeState
-	15, // 18: offramp.drain.v1.RestoreNodesResponse.blockers:type_name -> offramp.common.v1.Blocker
-	5,  // 19: offramp.drain.v1.NodeState.HoldsEntry.value:type_name -> offramp.drain.v1.Hold
-	20, // [20:20] is the sub-list for method output_type
-	20, // [20:20] is the sub-list for method input_type
-	20, // [20:20] is the sub-list for extension type_name
-	20, // [20:20] is the sub-list for extension extendee
-	0,  // [0:20] is the sub-list for field type_name
+	13, // 11: offramp.drain.v1.Hold.alive_time:type_name -> google.protobuf.Timestamp
+	14, // 12: offramp.drain.v1.MovedWorkload.owner:type_name -> offramp.common.v1.ObjectRef
+	12, // 13: offramp.drain.v1.MarkNodeRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	5,  // 14: offramp.drain.v1.MarkNodeRequest.hold:type_name -> offramp.drain.v1.Hold
+	4,  // 15: offramp.drain.v1.MarkNodeResponse.node:type_name -> offramp.drain.v1.NodeState
+	12, // 16: offramp.drain.v1.RestoreNodesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	1,  // 17: offramp.drain.v1.RestoreNodesRequest.selection:type_name -> offramp.drain.v1.NodeSelection
+	4,  // 18: offramp.drain.v1.RestoreNodesResponse.released:type_name -> offramp.drain.v1.NodeState
+	15, // 19: offramp.drain.v1.RestoreNodesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	5,  // 20: offramp.drain.v1.NodeState.HoldsEntry.value:type_name -> offramp.drain.v1.Hold
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_maintenance_proto_init() }

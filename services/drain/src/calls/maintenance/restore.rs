@@ -37,7 +37,7 @@ pub(crate) async fn restore(
     request: RestoreNodesRequest,
     stop: &Stop,
 ) -> Result<RestoreNodesResponse, Failure> {
-    if request.selection.is_some() == !request.request.is_empty() {
+    if request.selection.is_none() == request.request.is_empty() {
         return Err(Failure::invalid(
             "give either a selection of Nodes or a request's name",
         ));

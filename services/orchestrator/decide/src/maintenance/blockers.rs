@@ -39,7 +39,8 @@ pub(super) fn of_pool(
     let spec = context.spec;
     let mut blockers = Vec::new();
     if let Some(missing) = pool.missing(spec) {
-        let remedy = "Nothing was changed. Compare it with the cluster's Nodes. To select others, create another NodeMaintenance.";
+        let remedy = "Nothing was changed. Compare it with the cluster's Nodes. \
+                      To select others, create another NodeMaintenance.";
         blockers.push(
             Blocker::lasting(InvalidConfiguration, spec.subject.clone(), missing)
                 .with_remedy(remedy),

@@ -154,7 +154,9 @@ impl World {
         }
         let (uid, now) = (format!("uid-{}", self.version), self.now());
         let node = &mut self.nodes[index];
-        node.object = json!({"metadata": {"name": node.name, "uid": uid, "creationTimestamp": now, "labels": labels}, "spec": {}});
+        let metadata =
+            json!({"name": node.name, "uid": uid, "creationTimestamp": now, "labels": labels});
+        node.object = json!({"metadata": metadata, "spec": {}});
         (
             node.exists,
             node.is_cordoned_by_another,
@@ -238,9 +240,21 @@ impl World {
                 .filter(|it| it.1.stage().is_out())
                 .map(|it| it.0.clone())
                 .collect();
+            self.lose_completion(index);
             self.note(format!("n{index} is deleted"));
         } else if node.exists && self.tick == since + SILENCE_NOTICED_AFTER {
             self.report_ready(index, "Unknown");
+        }
+    }
+
+    /// A killed command's last record of being complete goes with the Node. Typed again, it starts anew.
+    fn lose_completion(&mut self, index: usize) {
+        for (request, hold) in self.nodes[index].state.holds.clone() {
+            if hold.stage() == HoldStage::Complete && !hold.runner.is_empty() {
+                self.nodes
+                    .iter_mut()
+                    .for_each(|it| it.may_be_repeated.extend([request.clone()]));
+            }
         }
     }
 
@@ -255,16 +269,7 @@ impl World {
                 self.patch(index, "capi", &cordon);
             }
             self.nodes[index].exists = self.tick < deleted_at + 120;
-            // A killed command's last record of being complete goes with the Node.
-            let lost = state
-                .holds
-                .iter()
-                .filter(|(_, it)| it.stage() == HoldStage::Complete && !it.runner.is_empty());
-            for (request, _) in lost {
-                self.nodes
-                    .iter_mut()
-                    .for_each(|it| it.may_be_repeated.extend([request.clone()]));
-            }
+            self.lose_completion(index);
         } else if self.fault(15_000) {
             self.note(format!("the Machine of n{index} is deleted"));
             self.nodes[index].machine_deleted_at = Some(self.tick);
@@ -292,9 +297,7 @@ impl World {
     /// What only a person can cure.
     pub(super) fn has_lasting_trouble(&self) -> bool {
         self.nodes.iter().any(|it| {
-            (it.exists && it.is_cordoned_by_another)
-                || (it.never_returns && it.down.is_some())
-                || !it.exists
+            !it.exists || it.is_cordoned_by_another || (it.never_returns && it.down.is_some())
         })
     }
 

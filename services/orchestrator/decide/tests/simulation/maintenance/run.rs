@@ -158,9 +158,7 @@ impl Run {
             self.kill(world);
         } else if machine.is_taken_over() && has_no_hold {
             self.saved.phase = MaintenancePhase::Released;
-        } else if machine.is_taken_over() {
-            self.kill(world);
-        } else if !has_finished && world.fault(300) {
+        } else if machine.is_taken_over() || (!has_finished && world.fault(300)) {
             self.kill(world);
         } else if !has_no_hold
             && matches!(self.calls.get(&Lane::Pool), Some((_, Call::Restore(_))))
