@@ -43,6 +43,7 @@ fn the_orchestrator_depends_on_no_service_no_workload_client_and_no_aws_sdk() {
             "offramp",
             "offramp-decide",
             "offramp-disruption",
+            "offramp-drive",
             "offramp-kinds",
             "offramp-runtime"
         ]
