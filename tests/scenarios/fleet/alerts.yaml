@@ -31,6 +31,7 @@ tests:
       - {series: 'offramp_blocked_maintenances{reason="NodeNotBack", waiting_can_help="false"}', values: 1x20}
       - {series: 'offramp_blocked_maintenances{reason="Held", waiting_can_help="false"}', values: 1x20}
     alert_rule_test:
+      - {eval_time: 9m, alertname: OfframpMaintenanceNeedsAction}
       - eval_time: 11m
         alertname: OfframpMaintenanceNeedsAction
         exp_alerts:

@@ -100,6 +100,12 @@ async fn every_query_of_the_dashboard_and_the_alerts_finds_data() {
     scene.blocked_by("old", "BudgetNeverAllows").await;
     scene.remove("queued").await;
     scene.remove("empty").await;
+    let node = scene.machine("patched").await;
+    let paused = json!({"spec": {"cluster": CLUSTER, "nodes": [node], "paused": true}});
+    scene
+        .management
+        .create("NodeMaintenance", "kernel", paused)
+        .await;
 
     let dashboard: Value = serde_json::from_str(&monitoring_file("dashboard.json")).unwrap();
     let targets = items(&dashboard["panels"])
