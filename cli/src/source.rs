@@ -217,7 +217,7 @@ impl Search {
     }
 }
 
-/// Where offramp is installed with no Cluster API, it is no error that the kinds of that are not served.
+/// Where offramp is installed with no Cluster API, Machines and Clusters are not served. That is then no error.
 pub(crate) fn absent_if<K: Namespaced + Default>(
     is_installed: bool,
     opened: Result<Source<K>, Failure>,

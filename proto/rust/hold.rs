@@ -26,6 +26,13 @@ impl HoldStage {
 }
 
 impl NodeState {
+    /// Some request is draining the Node.
+    pub fn is_draining(&self) -> bool {
+        self.holds
+            .values()
+            .any(|hold| hold.stage() == HoldStage::Draining)
+    }
+
     /// `Unspecified` if the request has no hold on the Node.
     pub fn stage_of(&self, request: &str) -> HoldStage {
         self.holds

@@ -196,7 +196,7 @@ impl BlockerLines {
         };
         let about = first.owner.as_ref().or(first.object.as_ref());
         let about = about.map(ToString::to_string).unwrap_or_default();
-        // A Node goes through several such waits.
+        // One Node waits for its command, its reboot and its kubelet under this one reason, and each gets a line.
         let about = if first.reason() == BlockerReason::NodeNotBack {
             format!("{about}: {}", first.message)
         } else {

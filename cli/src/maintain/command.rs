@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::process::Stdio;
 
 use offramp::Failure;
+use offramp_kinds::kubectl;
 use rustix::process::{Pid, Signal, kill_process_group};
 
 const PLACEHOLDER: &str = "{}";
@@ -30,6 +31,11 @@ pub(super) fn for_node(command: &[String], node: &str) -> Vec<String> {
         .iter()
         .map(|word| word.replace(PLACEHOLDER, node))
         .collect()
+}
+
+/// As one would type it in a shell.
+pub(super) fn quoted(words: &[String]) -> String {
+    Vec::from_iter(words.iter().map(|it| kubectl::quote(it))).join(" ")
 }
 
 /// None for a user who has no home.
@@ -60,12 +66,14 @@ struct Group(Option<Pid>);
 
 impl Drop for Group {
     fn drop(&mut self) {
-        self.0
-            .map(|leader| kill_process_group(leader, Signal::KILL));
+        if let Some(leader) = self.0 {
+            // It fails if they have all ended already.
+            let _ = kill_process_group(leader, Signal::KILL);
+        }
     }
 }
 
-/// The error completes "the command".
+/// The error says how the command failed, such as "ended with exit status: 1".
 pub(super) async fn run(
     words: Vec<String>,
     node_uid: String,
@@ -98,7 +106,9 @@ pub(super) async fn run(
     );
     let ended = child.wait().await;
     group.0 = None;
-    path.map(fs::remove_file);
+    if let Some(path) = path {
+        let _ = fs::remove_file(path);
+    }
     match ended {
         Ok(status) if status.success() => Ok(()),
         Ok(status) => Err(format!("ended with {status}")),

@@ -4,7 +4,6 @@ use offramp::client::DrainClient;
 use offramp::drain::v1::{HoldStage, NodeState, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::text;
 use offramp_decide::maintenance::{Spec, order_of_turns, slots};
-use offramp_kinds::kubectl;
 use serde_json::json;
 
 use super::command;
@@ -84,8 +83,9 @@ pub(super) async fn run(
     }
     let is_held_up =
         |node: &NodeState| node.control_plane && missed.iter().any(|it| *it != node.name);
-    let would_wait = has_no_slot || nodes.iter().any(is_held_up);
-    if nodes.iter().any(is_held_up) {
+    let control_plane_waits = nodes.iter().any(is_held_up);
+    let would_wait = has_no_slot || control_plane_waits;
+    if control_plane_waits {
         notes.push(format!(
             "The control plane would wait for {}, which is not Ready or is out.",
             text::capped_list(&missed, 5)
@@ -100,12 +100,8 @@ pub(super) async fn run(
             spec.name
         ));
         if let Some(first) = nodes.first().filter(|_| !command.is_empty()) {
-            let words = Vec::from_iter(
-                command::for_node(command, &first.name)
-                    .iter()
-                    .map(|it| kubectl::quote(it)),
-            );
-            page.unwrapped(&format!("For the first it would run: {}", words.join(" ")));
+            let words = command::quoted(&command::for_node(command, &first.name));
+            page.unwrapped(&format!("For the first it would run: {words}"));
         }
         page.gap();
         drain::render_previews(page, &previews, &notes);

@@ -7,9 +7,9 @@ use offramp::drain::v1::{Hold, HoldStage, SurgeState};
 use offramp::{Blocker, BlockerReason, text};
 use offramp_decide::maintenance::{News, Spec};
 use offramp_kinds::records::{MaintenancePhase, MaintenanceStatus, StoredBlocker};
-use offramp_kinds::{kubectl, time};
+use offramp_kinds::time;
 
-use super::Outcome;
+use super::{Outcome, command};
 use crate::drain::{BlockerLines, ProgressPrinter};
 use crate::session::Session;
 use crate::{maintenances, withdrawals};
@@ -91,7 +91,7 @@ impl Transcript {
                 || !it.waiting_can_help
                 || it.object.as_ref().is_some_and(|it| it.kind != "Node")
         });
-        // It is what was asked for.
+        // A Node that waits to be released is what was asked for, so it is shown as waiting and not as blocked.
         blockers
             .iter_mut()
             .for_each(|it| it.waiting_can_help |= it.reason() == BlockerReason::Held);
@@ -128,9 +128,8 @@ impl Transcript {
     }
 
     pub(super) fn command(&self, node: &str, words: &[String]) {
-        let words = Vec::from_iter(words.iter().map(|it| kubectl::quote(it)));
         self.progress
-            .write(|page| page.unwrapped(&format!("node/{node}: {}", words.join(" "))));
+            .write(|page| page.unwrapped(&format!("node/{node}: {}", command::quoted(words))));
     }
 
     pub(super) fn stopping(&mut self, status: &MaintenanceStatus, is_running_a_command: bool) {

@@ -61,10 +61,7 @@ pub(super) async fn end(
                 .filter(|it| it.spec.cluster.is_none()),
         );
     }
-    for object in objects
-        .iter()
-        .filter(|it| !it.phase().is_final() || it.has_finalizer())
-    {
+    for object in objects.iter().filter(|it| !it.is_over()) {
         let name = reference(object).to_string();
         match end_one(object, scope, workloads).await {
             Ok(nodes) => {

@@ -209,6 +209,11 @@ impl NodeMaintenance {
             .any(|it| it == crate::marks::maintenance::MAINTENANCE)
     }
 
+    /// It has ended, and its Nodes have been given back.
+    pub fn is_over(&self) -> bool {
+        self.phase().is_final() && !self.has_finalizer()
+    }
+
     pub fn phase(&self) -> MaintenancePhase {
         self.status.as_ref().map(|it| it.phase).unwrap_or_default()
     }

@@ -107,7 +107,7 @@ pub(crate) async fn mark(
         .workloads
         .resolve_shared(request.cluster.as_ref())
         .await?;
-    let node = read(&target, &request.node).await?;
+    let mut node = read(&target, &request.node).await?;
     if version(&node) == Some(request.version) {
         let mut marks =
             Marks::of(&node).map_err(|error| unreadable_holds(&request.node, &error))?;
@@ -118,8 +118,8 @@ pub(crate) async fn mark(
                 node: Some(written),
             });
         }
+        node = read(&target, &request.node).await?;
     }
-    let node = read(&target, &request.node).await?;
     let machine = machines::of(management, &target, &node).await?;
     Ok(MarkNodeResponse {
         marked: false,

@@ -219,7 +219,6 @@ impl Restorer<'_> {
     async fn restore(&self, listed: &NodeState) -> Result<(NodeState, Vec<Blocker>), Failure> {
         let release =
             |marks: &mut Marks, node: &NodeState| self.plan.release(marks, node, Timestamp::now());
-        let mut node = listed.clone();
         let mut marks = Marks::default();
         marks.holds.clone_from(&listed.holds);
         release(&mut marks, listed);
@@ -228,14 +227,9 @@ impl Restorer<'_> {
             .values()
             .any(|it| it.mid_drain && !it.stage().is_out())
         {
-            node = self.change(listed, release).await?;
+            let node = self.change(listed, release).await?;
             // Another drain of the Node carries the surges on.
-            if !node.leaving
-                && node
-                    .holds
-                    .values()
-                    .all(|it| it.stage() != HoldStage::Draining)
-            {
+            if !node.leaving && !node.is_draining() {
                 let blockers = self.end_surges(&node).await?;
                 if !blockers.is_empty() {
                     return Ok((node, blockers));
@@ -246,8 +240,7 @@ impl Restorer<'_> {
             release(marks, node);
             self.plan.forget(marks);
         };
-        node.selected = listed.selected;
-        Ok((self.change(&node, release_and_forget).await?, Vec::new()))
+        Ok((self.change(listed, release_and_forget).await?, Vec::new()))
     }
 
     async fn end_surges(&self, node: &NodeState) -> Result<Vec<Blocker>, Failure> {

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use offramp::drain::v1::{
-    DrainOptions, Hold, ListNodesRequest, ListNodesResponse, MarkNodeRequest, MarkNodeResponse,
-    NodeSelection, PreviewDrainRequest, PreviewDrainResponse, RemovedPod, RestoreNodesRequest,
-    RestoreNodesResponse, SurgedPod,
+    DrainOptions, Hold, HoldStage, ListNodesRequest, ListNodesResponse, MarkNodeRequest,
+    MarkNodeResponse, NodeSelection, PreviewDrainRequest, PreviewDrainResponse, RemovedPod,
+    RestoreNodesRequest, RestoreNodesResponse, SurgedPod,
 };
 use offramp::{Blocker, ClusterRef, Failure, ObjectRef};
 use offramp_kinds::kubectl;
@@ -22,11 +22,11 @@ pub struct Spec {
     pub name: String,
     /// What a blocker that is about no Node names.
     pub subject: ObjectRef,
-    /// As in a [`Hold`]. If it is empty, any run of this name has done the same.
+    /// Stands for what is done to each Node. If it is empty, a Node is done whatever an earlier run of this name did to it.
     pub task: String,
-    /// As in a [`Hold`]: empty for a NodeMaintenance.
+    /// Tells this run of `maintain` from others. Empty for a NodeMaintenance.
     pub runner: String,
-    /// As in a [`Hold`].
+    /// Stands for the Nodes or the selector that `maintain` was given. Empty for a NodeMaintenance.
     pub scope: String,
     pub cluster: Option<ClusterRef>,
     pub selection: NodeSelection,
@@ -52,7 +52,7 @@ impl Spec {
         ))
     }
 
-    /// As in a [`Hold`].
+    /// NAMESPACE/NAME, or empty if the Nodes are not reached through a Cluster.
     pub fn cluster_name(&self) -> String {
         self.cluster
             .as_ref()
@@ -62,6 +62,16 @@ impl Spec {
 
     pub fn is_same_task(&self, hold: &Hold) -> bool {
         self.task.is_empty() || self.task == hold.task
+    }
+
+    /// Another run of this name has started a command, and has not said how it ended.
+    pub(super) fn is_others_command(&self, hold: &Hold) -> bool {
+        hold.stage() == HoldStage::Running && hold.runner != self.runner
+    }
+
+    /// With neither a command nor a reboot to wait for, a Node stays out until somebody restores it.
+    pub(super) fn is_until_released(&self) -> bool {
+        !self.has_command && !self.until_rebooted
     }
 
     pub(super) fn is_object(&self) -> bool {

@@ -282,15 +282,14 @@ impl Maintenance {
         !self.commands.is_running() && self.has_ended_its_surges()
     }
 
-    /// The same, but for the commands.
+    /// Under [`Goal::Stop`]: no write or surge is under way. A command may still be running.
     pub fn has_ended_its_surges(&self) -> bool {
         self.pool.members().all(|it| it.is_at_rest())
     }
 
     /// Every Node that is not done is drained, and stays out until somebody restores it.
     pub fn awaits_only_releases(&self) -> bool {
-        let is_until_released = !self.spec.has_command && !self.spec.until_rebooted;
-        is_until_released
+        self.spec.is_until_released()
             && status::is_drained(&self.status)
             && self
                 .status
@@ -301,6 +300,11 @@ impl Maintenance {
 
     fn is_clearing(&self) -> bool {
         matches!(self.status.phase, Phase::Finishing | Phase::Restoring)
+    }
+
+    /// The last restoration was answered, and left nothing.
+    fn is_restored(&self) -> bool {
+        self.unrestored.as_ref().is_some_and(Vec::is_empty)
     }
 
     fn phase(&self, goal: Goal) -> Phase {
@@ -339,7 +343,7 @@ impl Maintenance {
 
     /// A write that was under way could land after the restoration, so a listing has the last word.
     fn listed_after_restoration(&mut self) {
-        if !self.unrestored.as_ref().is_some_and(Vec::is_empty) {
+        if !self.is_restored() {
             return;
         }
         if self
@@ -359,9 +363,8 @@ impl Maintenance {
             .saved
             .is_none_or(|it| it.phase == self.status.phase)
             || self.status.phase == Phase::Restoring;
-        let is_restored = self.unrestored.as_ref().is_some_and(Vec::is_empty);
         let is_writing = self.pool.members().any(|it| it.is_being_marked());
-        let purpose = match self.is_clearing() && is_saved && !is_restored && !is_writing {
+        let purpose = match self.is_clearing() && is_saved && !self.is_restored() && !is_writing {
             true => Purpose::Restore,
             false => Purpose::List,
         };

@@ -159,9 +159,7 @@ impl Pool {
             && before.is_some_and(|it| {
                 it.stage() != HoldStage::Waiting || (next.selected && member.node().selected)
             });
-        let is_others_command =
-            |it: &Hold| it.stage() == HoldStage::Running && it.runner != spec.runner;
-        let is_other_run_alive = before.is_some_and(is_others_command)
+        let is_other_run_alive = before.is_some_and(|it| spec.is_others_command(it))
             && before != after
             && after.is_some_and(|it| it.runner != spec.runner);
         let is_overtaken = is_cleared || is_other_run_alive || after.is_some_and(is_new_runner);
@@ -317,10 +315,9 @@ impl Pool {
         &self.lost
     }
 
-    /// An earlier run has started a command, and has not said how it ended.
     pub(super) fn has_others_command(&self, spec: &Spec) -> bool {
         let mut holds = self.members.values().filter_map(|it| it.hold(&spec.name));
-        holds.any(|it| it.stage() == HoldStage::Running && it.runner != spec.runner)
+        holds.any(|it| spec.is_others_command(it))
     }
 
     pub(super) fn first_listed_at(&self) -> Duration {

@@ -29,7 +29,7 @@ impl Context<'_> {
         Hold {
             task: self.spec.task.clone(),
             boot_id: node.boot_id.clone(),
-            until_released: !self.spec.has_command && !self.spec.until_rebooted,
+            until_released: self.spec.is_until_released(),
             mid_drain: false,
             ..self.at(stage, hold)
         }

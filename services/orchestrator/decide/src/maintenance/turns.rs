@@ -90,7 +90,7 @@ impl Turns {
                 it.nodes.len() == MAX_NODES_IN_STATUS
                     || it.nodes.iter().any(|it| it.uid == node.uid)
             });
-            let next = if !may_stay || !(was_out || turns.has_slot(node, situation)) {
+            let next = if !may_stay || !(was_out || turns.ask_for_slot(node, situation)) {
                 context.at(Waiting, hold)
             } else if member.is_listed() && is_saved && count.has_room(node, |_| true) {
                 Hold {
@@ -143,12 +143,11 @@ impl Turns {
                 continue;
             };
             if member.is_being_claimed() {
-                turns.has_slot(node, situation);
-            } else if count.own() >= count.slots {
+                turns.ask_for_slot(node, situation);
+            } else if count.own() >= count.slots || !member.may_be_marked(clock) {
                 continue;
-            } else if !member.may_be_marked(clock) {
             } else if count.has_room(node, |_| true) {
-                if count.is_out_anyway(node) || turns.has_slot(node, situation) {
+                if count.is_out_anyway(node) || turns.ask_for_slot(node, situation) {
                     turns.mark(member, &spec.name, context.at(Claimed, hold), context);
                 }
                 count.add_claim(node);
@@ -159,7 +158,8 @@ impl Turns {
         turns
     }
 
-    fn has_slot(&mut self, node: &NodeState, situation: &Situation) -> bool {
+    /// Puts the Node in its Cluster's queue, and returns whether it has a slot there.
+    fn ask_for_slot(&mut self, node: &NodeState, situation: &Situation) -> bool {
         let has_slot = situation
             .granted
             .as_ref()

@@ -90,13 +90,7 @@ impl Work {
             && !node.leaving;
         self.is_empty &= may_drain;
         // The surges are now those of another drain.
-        if node.leaving
-            || (is_settling
-                && node
-                    .holds
-                    .values()
-                    .any(|it| it.stage() == HoldStage::Draining))
-        {
+        if node.leaving || (is_settling && node.is_draining()) {
             self.drain.forget_surges();
         }
         self.drain

@@ -40,7 +40,7 @@ const PAUSE_AFTER_SAVE: Duration = Duration::from_millis(100);
 const RECHECK: Duration = Duration::from_secs(2);
 
 pub(crate) fn follow(shard: &Arc<Shard>, store: &Maintenances, object: &Decoded<NodeMaintenance>) {
-    if object.phase().is_final() && !object.has_finalizer() {
+    if object.is_over() {
         return;
     }
     let (tasks, reference) = (shard.maintenances.clone(), object.object_ref(&()));
@@ -107,7 +107,7 @@ impl Task {
                 return;
             };
             self.object = object;
-            if self.object.phase().is_final() && !self.object.has_finalizer() {
+            if self.object.is_over() {
                 return;
             }
             let wake_in = self.step();
