@@ -13,7 +13,8 @@ GENERATED := proto/go/offramp docs/api.md
 TEST_THREADS ?= 6
 TESTS_WITHOUT_LAB := --test crds --test simulation --test standalone
 # The scenarios in which Cluster API's own behaviour matters most.
-MAIN_SCENARIOS := removal:: dead_nodes:: hands_off:: failing_services:: scale_down:: way_out:: fleet::pace:: surge::exits::
+MAIN_SCENARIOS := removal:: dead_nodes:: hands_off:: failing_services:: scale_down:: way_out:: \
+  fleet::pace:: fleet::rollouts:: surge::exits::
 SCRIPTS := .ci/run tests/install-tools tests/release-check tests/pods/build-images tests/pods/isolate tests/pods/node \
   deploy/dist/build deploy/dist/image deploy/dist/index
 

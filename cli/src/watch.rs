@@ -1,21 +1,27 @@
-//! Showing an answer once, or with `--watch` whenever it changes.
+//! Showing an answer once, with `--watch` whenever it changes, or with `--wait` until what it is about has ended.
 //!
 //! A terminal is redrawn in place. A pipe gets a line for each change, or with `-o` the whole answer again.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use console::Term;
 use jiff::Timestamp;
 use offramp::text::printable;
 use serde::Serialize;
 
+use crate::Ending;
 use crate::page::{Format, Page};
 use crate::session::Session;
 
 /// An answer is built from what the watches have cached, so it is cheap to rebuild this often.
 const REFRESH_INTERVAL: Duration = Duration::from_secs(1);
+/// How long `--wait` must have seen each of these without a break. The watches do not show a change all in one instant,
+/// and a blocker that needs a person may be cured by something that is already under way.
+const DONE_FOR: Duration = Duration::from_secs(2);
+const BLOCKED_FOR: Duration = Duration::from_secs(10);
+const FAILING_FOR: Duration = Duration::from_secs(60);
 const ERROR: &str = "error";
 
 /// An answer as one line of text for each thing that can change, keyed by that thing's name. In a pipe, `--watch`
@@ -53,6 +59,59 @@ pub(crate) async fn show<A: Answer>(
     };
     let ending = session.interrupted.run_until_cancelled(watching).await;
     ending.unwrap_or(Ok(()))
+}
+
+/// Shows the answer as `--watch` does, until `ending` has one for it. An interrupt is an error, as nothing has ended.
+pub(crate) async fn wait<A: Answer>(
+    session: &Session,
+    build_answer: impl AsyncFn() -> anyhow::Result<A>,
+    ending: impl Fn(&A) -> Option<Ending>,
+) -> anyhow::Result<Ending> {
+    let mut answer = Ok(build_answer().await?);
+    session.catch_interrupts()?;
+    let waiting = async {
+        let (mut shown, mut last, mut since) = (Facts::new(), Ok(None), Instant::now());
+        loop {
+            show_next(session.format(), &answer, &mut shown)?;
+            let state = answer.as_ref().map(&ending).map_err(drop);
+            if std::mem::replace(&mut last, state) != state {
+                since = Instant::now();
+            }
+            match (answer, state) {
+                (Err(error), _) if since.elapsed() >= FAILING_FOR => return Err(error),
+                (Ok(answer), Ok(Some(ending)))
+                    if since.elapsed()
+                        >= if ending == Ending::Done {
+                            DONE_FOR
+                        } else {
+                            BLOCKED_FOR
+                        } =>
+                {
+                    return show_last(session, &answer).map(|()| ending);
+                }
+                _ => tokio::time::sleep(REFRESH_INTERVAL).await,
+            }
+            answer = build_answer().await;
+        }
+    };
+    let ending = session.interrupted.run_until_cancelled(waiting).await;
+    ending.unwrap_or_else(|| {
+        Err(anyhow::anyhow!(
+            "the wait was interrupted, and what it waited for goes on"
+        ))
+    })
+}
+
+/// The whole page, which a terminal may have had to cut and a pipe has not seen. With `-o` it is there already.
+fn show_last(session: &Session, answer: &impl Answer) -> anyhow::Result<()> {
+    if session.format().is_some() {
+        return Ok(());
+    }
+    let terminal = Term::stdout();
+    if terminal.is_term() {
+        redraw(&terminal, "")?;
+    }
+    session.show(answer, |page, answer| answer.render(page, Timestamp::now()))
 }
 
 fn is_reader_gone(error: &anyhow::Error) -> bool {

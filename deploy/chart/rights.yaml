@@ -157,6 +157,7 @@ release:
 fall-back:
   fleet:
     - {apiGroups: [cluster.x-k8s.io], resources: [clusters], verbs: [get, list]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [list]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [patch]}
     # To compare a Node's providerID with its Machine's, and to end surges.

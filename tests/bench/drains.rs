@@ -50,8 +50,6 @@ enum Case {
     RealisticWaits,
     /// One such slow pod, under `minAvailable: 1`.
     SingleReplica,
-    /// The pods of `RealisticWaits`, while a MachineDeployment of 10 is upgraded.
-    Rollout,
 }
 
 use Case::*;
@@ -140,14 +138,12 @@ pub async fn dead_node(runs: usize) {
 pub async fn slow_pods(runs: usize) {
     let (surge, full_surge) = (OfframpSurge(None), OfframpSurge(Some("100%")));
     let ours = [
-        (Rollout, Offramp),
-        (Rollout, surge),
         (RealisticWaits, Offramp),
         (RealisticWaits, surge),
         (RealisticWaits, full_surge),
         (SingleReplica, surge),
     ];
-    let show = side_by_side(&[Rollout, RealisticWaits], &ours, runs).await;
+    let show = side_by_side(&[RealisticWaits], &ours, runs).await;
 
     heading("10 replicas that take 10 s to stop and 15 s to start");
     let theirs = show("Cluster API", RealisticWaits, ClusterApi);
@@ -173,13 +169,6 @@ pub async fn slow_pods(runs: usize) {
         ours.seconds / SINGLE_REPLICA_FLOOR,
         1.2,
     );
-
-    heading("A rolling upgrade of 10 Machines, with 10 such replicas");
-    let theirs = show("Cluster API", Rollout, ClusterApi);
-    for (label, program) in [("offramp", Offramp), ("offramp, surge", surge)] {
-        let ours = show(label, Rollout, program);
-        println!("  times faster: {:.2}", theirs.seconds / ours.seconds);
-    }
 }
 
 /// Does one run on a runtime of its own. Starting a lab blocks, so each run needs its own thread.
@@ -209,8 +198,7 @@ async fn run(case: Case, program: Program) -> Sample {
     // Another lab's start would distort the time of a short run. So a short run holds `SETTING_UP` until it ends, and a
     // long one releases it before it is timed.
     let is_short = match program {
-        OfframpFencing => true,
-        OfframpSurge(_) => case != Rollout,
+        OfframpFencing | OfframpSurge(_) => true,
         _ => (case, program) == (Budget, Offramp),
     };
     if is_short && setting_up.is_none() {
@@ -312,24 +300,17 @@ async fn arrange<Guard>(
             })
             .await;
     }
-    if case == Rollout {
-        scene
-            .create_pool("MachineDeployment", "pool", 10, json!({}))
-            .await;
-        scene.pool_machines("pool", 10).await;
-    } else {
-        scene.create_machine("old", json!({}), instance).await;
-        scene.running("old").await;
-    }
+    scene.create_machine("old", json!({}), instance).await;
+    scene.running("old").await;
     // In these cases the rest of the set-up mostly waits, so the next lab may start.
-    if matches!(case, RealisticWaits | SingleReplica | Rollout)
+    if matches!(case, RealisticWaits | SingleReplica)
         || (case == DeadNode && program != OfframpFencing)
     {
         *setting_up = None;
     }
     match case {
         Budget => scene.deploy("app", 10, timing(1000, 200)).await,
-        RealisticWaits | Rollout => scene.deploy("app", 10, timing(15_000, 10_000)).await,
+        RealisticWaits => scene.deploy("app", 10, timing(15_000, 10_000)).await,
         ManyPods => scene.deploy("app", 110, timing(1000, 200)).await,
         SingleReplica => {
             scene.deploy("app", 1, timing(15_000, 10_000)).await;
@@ -344,7 +325,7 @@ async fn arrange<Guard>(
                 .await
         }
     }
-    if matches!(case, Budget | RealisticWaits | Rollout) {
+    if matches!(case, Budget | RealisticWaits) {
         scene
             .budget("app", "app", json!({"maxUnavailable": 1}))
             .await;
@@ -361,49 +342,29 @@ async fn arrange<Guard>(
             )
             .await;
     }
-    if case != Rollout {
-        scene.machine("spare").await;
-    }
+    scene.machine("spare").await;
     if case == DeadNode {
         scene.power_off(&scene.node("old")).await;
     }
     offramp
 }
 
-/// Starts the removal, and returns as soon as a watch shows its end: the old Machines are gone or, for a dead Node, the
+/// Starts the removal, and returns as soon as a watch shows its end: the old Machine is gone or, for a dead Node, the
 /// pod serves on the spare one.
 async fn remove(scene: &Scene, case: Case) {
     let mut machines = std::pin::pin!(scene.management.watch("Machine"));
     let mut pods = std::pin::pin!(scene.workload.watch("Pod"));
-    let mut old: Vec<_> = scene
-        .management
-        .list("Machine", "")
-        .await
-        .iter()
-        .map(|it| api::name(it).to_owned())
-        .filter(|name| name != "spare")
-        .collect();
-    if case == Rollout {
-        scene
-            .management
-            .patch(
-                "MachineDeployment",
-                "pool",
-                json!({"spec": {"template": {"spec": {"version": "v1.34.1"}}}}),
-            )
-            .await;
-    } else {
-        machines.next().await;
-        scene.management.delete("Machine", "old").await;
-    }
+    machines.next().await;
+    scene.management.delete("Machine", "old").await;
     if case == DeadNode {
         while pods.next().await.is_some_and(|(pod, _)| {
             !is_serving(&pod) || pod["spec"]["nodeName"] != scene.node("spare")
         }) {}
         return;
     }
-    while !old.is_empty() {
-        let (machine, exists) = machines.next().await.unwrap();
-        old.retain(|name| exists || name != api::name(&machine));
-    }
+    while machines
+        .next()
+        .await
+        .is_some_and(|(machine, exists)| exists || api::name(&machine) != "old")
+    {}
 }

@@ -9,6 +9,7 @@
 )]
 
 mod burst;
+mod disruption;
 mod drains;
 mod fleet;
 mod held_deployments;
@@ -18,6 +19,7 @@ mod mass_deletion;
 mod planner;
 mod real_clusters;
 mod report;
+mod rollouts;
 mod teardown;
 mod traffic;
 
@@ -41,6 +43,7 @@ enum Group {
     TightBudget,
     DeadNode,
     SlowPods,
+    Rollouts,
     Maintenance,
     SlowApi,
     DryRun,
@@ -77,6 +80,7 @@ async fn main() {
             Group::TightBudget => drains::tight_budget(runs).await,
             Group::DeadNode => drains::dead_node(runs).await,
             Group::SlowPods => drains::slow_pods(runs).await,
+            Group::Rollouts => rollouts::run().await,
             Group::Maintenance => maintenance::run().await,
             Group::SlowApi => real_clusters::slow_api(runs).await,
             Group::DryRun => real_clusters::dry_run().await,

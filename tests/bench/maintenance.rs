@@ -1,14 +1,13 @@
 //! Rebooting a pool of plain Nodes, against a loop of `kubectl drain` and `kubectl uncordon`. Each run has a fresh lab.
 
-use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
 use futures::{StreamExt, stream};
-use offramp_tests::api::name;
 use offramp_tests::apps::is_serving;
 use offramp_tests::{Lab, Scene, process, seconds, sim, within};
 use serde_json::json;
 
+use crate::disruption::Disruption;
 use crate::drains::{SETTING_UP, apart, timing};
 use crate::report::{at_most, heading};
 
@@ -94,24 +93,6 @@ async fn reboot_pool(program: Program, has_single: bool) -> Run {
     drop(SETTING_UP.lock().await);
     let pods: usize = apps.iter().map(|(_, replicas)| replicas).sum();
 
-    // By pod: its app, and whether it serves.
-    let mut seen = HashMap::new();
-    let mut down = HashSet::new();
-    let watching = scene.workload.watch("Pod").for_each(|(pod, exists)| {
-        let app = pod["metadata"]["labels"]["app"].to_string();
-        let before = seen.insert(
-            name(&pod).to_owned(),
-            (app.clone(), exists && is_serving(&pod)),
-        );
-        if before.is_some_and(|(_, served)| served)
-            && !seen
-                .values()
-                .any(|(other, serves)| *serves && *other == app)
-        {
-            down.insert(app);
-        }
-        std::future::ready(())
-    });
     let started = Instant::now();
     let working = async {
         match program {
@@ -128,14 +109,11 @@ async fn reboot_pool(program: Program, has_single: bool) -> Run {
             }
         }
     };
-    let has_ended = tokio::select! {
-        has_ended = working => has_ended,
-        () = watching => false,
-    };
+    let (disruption, has_ended) = Disruption::during(&scene, working).await;
     Run {
         seconds: has_ended.then(|| started.elapsed().as_secs_f64()),
-        moves_for_each_pod: (seen.len() - pods) as f64 / pods as f64,
-        workloads_down: down.len(),
+        moves_for_each_pod: disruption.moves(pods) as f64 / pods as f64,
+        workloads_down: disruption.ever_down.len(),
     }
 }
 

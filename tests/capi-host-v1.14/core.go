@@ -12,6 +12,7 @@ import (
 	"sigs.k8s.io/cluster-api/core/reconcilers/machine"
 	"sigs.k8s.io/cluster-api/core/reconcilers/machinedeployment"
 	"sigs.k8s.io/cluster-api/core/reconcilers/machinehealthcheck"
+	"sigs.k8s.io/cluster-api/core/reconcilers/machinepool"
 	"sigs.k8s.io/cluster-api/core/reconcilers/machineset"
 	"sigs.k8s.io/cluster-api/core/setup"
 	"sigs.k8s.io/cluster-api/core/webhooks/admission"
@@ -51,6 +52,7 @@ func addCore(ctx context.Context, manager ctrl.Manager) error {
 		{&machine.Reconciler{Client: cached, APIReader: live, ClusterCache: workloads, RemoteConditionsGracePeriod: 5 * time.Minute}, 100},
 		{&machineset.Reconciler{Client: cached, APIReader: live, ClusterCache: workloads}, 50},
 		{&machinedeployment.Reconciler{Client: cached, APIReader: live}, 50},
+		{&machinepool.Reconciler{Client: cached, APIReader: live, ClusterCache: workloads}, 10},
 		{&machinehealthcheck.Reconciler{Client: cached, ClusterCache: workloads}, 10},
 	})
 }

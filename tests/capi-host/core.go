@@ -54,6 +54,7 @@ func addCore(ctx context.Context, manager ctrl.Manager) error {
 		{&controllers.MachineReconciler{Client: cached, APIReader: live, ClusterCache: workloads, RemoteConditionsGracePeriod: 5 * time.Minute}, 100},
 		{&controllers.MachineSetReconciler{Client: cached, APIReader: live, ClusterCache: workloads}, 50},
 		{&controllers.MachineDeploymentReconciler{Client: cached, APIReader: live}, 50},
+		{&controllers.MachinePoolReconciler{Client: cached, APIReader: live, ClusterCache: workloads}, 10},
 		{&controllers.MachineHealthCheckReconciler{Client: cached, ClusterCache: workloads}, 10},
 	})
 }

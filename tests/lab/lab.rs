@@ -137,6 +137,7 @@ async fn install_crds(kube: &Kube, role: Role) {
             "LabCluster",
             "LabControlPlane",
             "LabMachine",
+            "LabMachinePool",
             "LabMachineTemplate",
         ]
         .map(|kind| provider_crd(kind, "Namespaced")),

@@ -1,6 +1,11 @@
 //! How the answer of `check` looks: the details first, and the table last, where a terminal leaves it in view.
 
+use std::time::Duration;
+
+use offramp::scale_planner::v1::Estimate;
 use offramp::text;
+use offramp_kinds::marks::pace::MAX_CONCURRENT_DRAINS;
+use offramp_kinds::time;
 
 use super::report::{ClusterReport, Finding, Outcome, Report};
 use crate::page::Page;
@@ -102,6 +107,9 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
         )),
         None => page.line(&format!("{}:", name(cluster))),
     }
+    if let Some(found) = &cluster.estimate {
+        estimate(page, found, cluster.blocks > 0);
+    }
     for error in &cluster.errors {
         page.hanging("  Not checked: ", error);
     }
@@ -116,6 +124,36 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
         );
     }
     notes(page, "  ", &own_notes);
+}
+
+fn estimate(page: &mut Page, estimate: &Estimate, is_blocked: bool) {
+    let brief = |seconds: u32| time::brief(Duration::from_secs(seconds.into()));
+    let unless = if is_blocked {
+        " once nothing blocks it"
+    } else {
+        ""
+    };
+    let (whole, boot) = (brief(estimate.seconds), brief(estimate.boot_seconds));
+    page.hanging(
+        "  Estimate: ",
+        &format!("about {whole}{unless}, as the present Machines took {boot} to boot"),
+    );
+    for higher in &estimate.higher_surges {
+        let instances = text::count(higher.more_instances as usize, "more instance");
+        page.hanging(
+            &format!("    with maxSurge {}%: ", higher.percent),
+            &format!(
+                "about {}, and {instances} at the peak",
+                brief(higher.seconds)
+            ),
+        );
+    }
+    if !estimate.higher_surges.is_empty() && !estimate.drains_are_limited {
+        let limit = format!(
+            "A higher maxSurge also drains more Nodes at once, unless offramp manages the Cluster and {MAX_CONCURRENT_DRAINS} is set."
+        );
+        page.hanging("    ", &limit);
+    }
 }
 
 fn notes(page: &mut Page, indent: &str, notes: &[&String]) {

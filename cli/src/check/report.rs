@@ -2,7 +2,7 @@
 //! being empty, false or zero.
 
 use offramp::scale_planner::v1::{
-    self as api, Cause, CheckRequest, CheckResponse, Rollout, Severity,
+    self as api, Cause, CheckRequest, CheckResponse, Estimate, Rollout, Severity,
 };
 use offramp::{BlockerReason, Failure, ObjectRef, text};
 use serde::Serialize;
@@ -39,6 +39,7 @@ pub(super) struct ClusterReport {
     pub rehearsed_count: u32,
     pub unrehearsed_count: u32,
     pub rollout: Option<Rollout>,
+    pub estimate: Option<Estimate>,
     pub findings: Vec<Finding>,
     pub notes: Vec<String>,
     /// What could not be checked, and why.
@@ -111,6 +112,7 @@ impl ClusterReport {
             rehearsed_count: answer.rehearsed_count,
             unrehearsed_count: answer.unrehearsed_count,
             rollout: answer.rollout,
+            estimate: answer.estimate,
             findings: answer.findings.into_iter().map(Finding::from).collect(),
             notes: answer.notes,
             errors: answer.unchecked,

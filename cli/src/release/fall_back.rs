@@ -16,7 +16,7 @@ use kube::{Api, Client, ResourceExt};
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{WorkloadClusters, explain, find_node, request, with_timeout};
 use offramp_kinds::api::is_stale;
-use offramp_kinds::capi::{self, Cluster, Machine};
+use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment};
 use offramp_kinds::marks::{self, Pin, pace};
 use offramp_kinds::node::NodeExt;
 use offramp_kinds::records::{MachineRemoval, RemovalStatus};
@@ -169,7 +169,12 @@ impl FallBack {
             let scope =
                 Scope::select(self.workloads.management().clone(), namespace, selector).await?;
             let attempts: Vec<_> = stream::iter(scope.hooked_removals().await?)
-                .map(async |(cluster, machine)| (self.hand_over(&cluster, &machine).await, machine))
+                .map(async |(cluster, pool, machine)| {
+                    (
+                        self.hand_over(&cluster, pool.as_ref(), &machine).await,
+                        machine,
+                    )
+                })
                 .buffer_unordered(PATCHES_AT_ONCE)
                 .collect()
                 .await;
@@ -206,8 +211,13 @@ impl FallBack {
         Ok(())
     }
 
-    async fn hand_over(&self, cluster: &Cluster, machine: &Machine) -> Result<Attempt, Failure> {
-        if let Some(why) = self.why_it_stays(cluster, machine).await? {
+    async fn hand_over(
+        &self,
+        cluster: &Cluster,
+        pool: Option<&MachineDeployment>,
+        machine: &Machine,
+    ) -> Result<Attempt, Failure> {
+        if let Some(why) = self.why_it_stays(cluster, pool, machine).await? {
             return Ok(Attempt::Stays(why));
         }
         if !self.lease.is_current().await? {
@@ -230,6 +240,7 @@ impl FallBack {
     async fn why_it_stays(
         &self,
         cluster: &Cluster,
+        pool: Option<&MachineDeployment>,
         machine: &Machine,
     ) -> Result<Option<&'static str>, Failure> {
         if machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() {
@@ -285,9 +296,9 @@ impl FallBack {
             _ => false,
         };
         let has_begun = record.drain.is_some();
-        let needs_turn = pace::needs_turn(cluster, machine, Timestamp::now())
+        let needs_turn = pace::needs_turn(cluster, pool, machine, Timestamp::now())
             && !has_begun
             && !is_instance_going;
-        Ok(needs_turn.then_some("it needs a turn under its Cluster's limit or window"))
+        Ok(needs_turn.then_some("it needs a turn under a limit or a window"))
     }
 }

@@ -2,10 +2,11 @@
 //! It needs no running service, and works on paused Clusters.
 //!
 //! It annotates each Cluster as released, which tells the orchestrator to leave it alone. Then it takes the marks off,
-//! in passes until they stay off, ends the surges of drains that were under way, and ends their NodeMaintenances.
+//! in passes until they stay off, gives back the Nodes that were drained ahead, and ends the NodeMaintenances and the surges.
 //!
 //! An object that cannot be patched stops nothing: the rest is released, and the failures are listed.
 
+mod ahead;
 pub(crate) mod fall_back;
 mod helm;
 mod leaderless;
@@ -141,6 +142,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             ));
         }
         scope.clean(&mut outcome).await?;
+        ahead::give_back(&scope, session.workloads().await?, &mut outcome).await?;
         let own = match args.own_namespace {
             Some(namespace) => text::check_name("the namespace", &namespace)
                 .map(|()| OwnCluster::InNamespace(namespace))?,
@@ -199,11 +201,11 @@ async fn spare_restricted_clusters(
     scope: &mut Scope,
     outcome: &mut Outcome,
 ) -> Result<(), Failure> {
-    for (cluster, machine) in scope.hooked_removals().await? {
+    for (cluster, pool, machine) in scope.hooked_removals().await? {
         let restriction = if is_held(&cluster, &machine) {
             "is held"
-        } else if pace::needs_turn(&cluster, &machine, Timestamp::now()) {
-            "is under its Cluster's limit or window"
+        } else if pace::needs_turn(&cluster, pool.as_ref(), &machine, Timestamp::now()) {
+            "is under a limit or a window"
         } else {
             continue;
         };

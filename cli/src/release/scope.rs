@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, stream};
 use kube::api::{ListParams, Patch};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, Client};
 use offramp::{ClusterRef, Failure};
 use offramp_clusters::{absent_is_none, explain, with_timeout};
 use offramp_kinds::api::{Namespaced, ignore_stale};
@@ -134,11 +134,7 @@ impl Scope {
         let mut found = Vec::new();
         for pool in self.list::<K>(None).await? {
             let keys = marks::own_pool_annotations(&pool);
-            let cluster = ClusterRef::new(
-                pool.namespace().unwrap_or_default(),
-                &pool.spec.cluster_name,
-            );
-            if !keys.is_empty() && self.covers(&cluster) {
+            if !keys.is_empty() && self.covers(&pool.cluster()) {
                 found.push((
                     reference(&pool).to_string(),
                     self.remove_annotations(&pool, &keys).await,
@@ -168,17 +164,33 @@ impl Scope {
         is_chosen && !self.spared.contains(cluster)
     }
 
-    /// The deleting Machines that offramp's hook holds, each with its Cluster.
-    pub(super) async fn hooked_removals(&self) -> Result<Vec<(Cluster, Machine)>, Failure> {
+    /// The deleting Machines that offramp's hook holds, each with its Cluster and its MachineDeployment.
+    pub(super) async fn hooked_removals(
+        &self,
+    ) -> Result<Vec<(Cluster, Option<MachineDeployment>, Machine)>, Failure> {
         let machines = self.list::<Machine>(None).await?;
         let clusters = self.clusters().await?.into_iter();
         let clusters: HashMap<_, _> = clusters
             .map(|cluster| (cluster.to_ref(), cluster))
             .collect();
+        let pools = self.list::<MachineDeployment>(None).await?;
+        let pool_of = |machine: &Machine| {
+            let is_its_own = |it: &&MachineDeployment| {
+                it.cluster() == machine.cluster()
+                    && it.metadata.name.as_deref() == machine.deployment()
+            };
+            pools.iter().find(is_its_own).cloned()
+        };
         Ok(machines
             .into_iter()
             .filter(|machine| is_deleting(machine) && marks::has_hook(machine))
-            .filter_map(|machine| Some((clusters.get(&machine.cluster())?.clone(), machine)))
+            .filter_map(|machine| {
+                Some((
+                    clusters.get(&machine.cluster())?.clone(),
+                    pool_of(&machine),
+                    machine,
+                ))
+            })
             .collect())
     }
 

@@ -43,7 +43,7 @@ pub(crate) struct RemovalView {
     pub node: String,
     pub managed: bool,
     pub step: String,
-    /// None for a Machine that is not being deleted.
+    /// None for a Machine that is neither being deleted nor drained ahead.
     pub since: Option<Timestamp>,
     pub blockers: Vec<Blocker>,
     pub blocker_count: usize,
@@ -76,7 +76,9 @@ impl RemovalView {
             |it: &Blocker| !it.waiting_can_help && it.reason() != BlockerReason::Queued;
         if self.blockers.iter().any(needs_person) {
             Progress::NeedsPerson
-        } else if self.step == State::Queued.name() || self.is_waiting_to_begin() {
+        } else if [State::Queued.name(), State::DrainedAhead.name()].contains(&self.step.as_str())
+            || self.is_waiting_to_begin()
+        {
             Progress::Queued
         } else {
             Progress::Running
@@ -288,7 +290,7 @@ fn with_record(
     leaderless: &BTreeSet<String>,
 ) -> RemovalView {
     let mut removal = RemovalView::of_record(record);
-    removal.since = deletion_time(&*machine);
+    removal.since = deletion_time(&*machine).or(removal.since);
     if leaderless.contains(&record.namespace().unwrap_or_default()) {
         removal.time_blockers();
         if marks::has_hook(&machine) {

@@ -7,10 +7,11 @@ mod machine;
 mod maintenance;
 mod render;
 mod rollout;
+mod rollout_end;
 mod story;
 
 use jiff::Timestamp;
-use offramp::Blocker;
+use offramp::{Blocker, Failure};
 use serde::Serialize;
 
 use crate::Ending;
@@ -25,7 +26,7 @@ use crate::watch::{self, Answer, Facts};
 const EXAMPLES: &str = "Examples:
   kubectl offramp why
   kubectl offramp why machine/prod-md-0-x7k2p
-  kubectl offramp why machinedeployment/prod-md-0 --watch
+  kubectl offramp why machinedeployment/prod-md-0 --wait
   kubectl offramp why cluster/prod -n fleet";
 
 /// Say what holds each deleting Machine and each NodeMaintenance, or what held a Machine that is gone
@@ -39,6 +40,9 @@ pub(crate) struct Args {
     /// Keep showing it as it changes
     #[arg(short, long)]
     watch: bool,
+    /// Follow a MachineDeployment's rollout or scale-down. Exit with 0 when it is done, and with 3 when it needs a person
+    #[arg(long, conflicts_with = "watch", requires = "object")]
+    wait: bool,
     /// Accepted for kubectl's sake: without -n, every namespace is searched
     #[arg(short = 'A', long = "all-namespaces")]
     _all_namespaces: bool,
@@ -50,14 +54,21 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         return Ok(Ending::Done);
     }
     let target = Target::parse(&args.object, session.chosen_namespace()?)?;
+    if args.wait && target.kind != Kind::MachineDeployment {
+        return Err(
+            Failure::invalid("--wait follows only machinedeployment/NAME")
+                .with_remedy("Use --watch.")
+                .into(),
+        );
+    }
     let search = session
-        .search(target.namespace.as_deref(), args.watch)
+        .search(target.namespace.as_deref(), args.watch || args.wait)
         .await?;
     match target.kind {
         Kind::NodeMaintenance => maintenance::show(session, search, &target).await?,
         Kind::Node if maintenance::show_of_node(session, &search, &target.name).await? => {}
         Kind::Machine | Kind::Node => machine::show(session, search, &target).await?,
-        Kind::MachineDeployment => rollout::show(session, search, &target).await?,
+        Kind::MachineDeployment => return rollout::show(session, search, &target, args.wait).await,
         Kind::Cluster => cluster::show(session, search, &target).await?,
     }
     Ok(Ending::Done)

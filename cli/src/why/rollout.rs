@@ -1,17 +1,19 @@
 //! `why` for a MachineDeployment: how far its rollout or scale-down is, and what holds it.
 
+use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 use jiff::{Timestamp, Unit};
 use kube::ResourceExt;
-use offramp::{Blocker, ClusterRef, ErrorReason, Failure, text};
-use offramp_kinds::capi::{self, Machine, MachineDeployment};
-use offramp_kinds::records::MachineRemoval;
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
+use offramp_kinds::capi::{self, Machine, MachineDeployment, MachineSet};
+use offramp_kinds::records::{MachineRemoval, State};
 use offramp_kinds::{is_deleting, time};
 use serde::Serialize;
 
-use super::render;
+use super::{render, rollout_end};
+use crate::Ending;
 use crate::blockers;
 use crate::page::Page;
 use crate::removals::{
@@ -40,8 +42,15 @@ struct Rollout {
     draining: Vec<String>,
     queued: Vec<String>,
     blocked: Vec<String>,
-    /// Out of date, and not deleted yet.
+    /// Drained ahead, and not deleted yet.
+    drained: Vec<String>,
+    /// Out of date, and not touched yet.
     to_come: Vec<String>,
+    /// Up to date, and not available.
+    starting: Vec<String>,
+    /// Only `--wait` finds that out.
+    #[serde(skip)]
+    is_complete: bool,
     causes: Vec<Cause>,
     /// What would hold the removal of a Machine that is not deleted yet.
     ahead: Vec<Blocker>,
@@ -57,7 +66,12 @@ struct Cause {
     machines: Vec<String>,
 }
 
-pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
+pub(super) async fn show(
+    session: &Session,
+    search: Search,
+    target: &Target,
+    waits: bool,
+) -> anyhow::Result<Ending> {
     let current = target.namespace_or_current(session).await?;
     let pools = search
         .open_named::<MachineDeployment>(&target.name, &current)
@@ -78,23 +92,52 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     pool()?;
 
     let search = search.within(&namespace);
-    let machines = search.labelled(capi::DEPLOYMENT_NAME_LABEL, &target.name);
-    let machines = machines.open_required(|_: &Machine| true).await?;
+    let of_pool = search.labelled(capi::DEPLOYMENT_NAME_LABEL, &target.name);
+    let machines = of_pool.open_required(|_: &Machine| true).await?;
+    let sets = match waits {
+        true => Some(of_pool.open_required(|_: &MachineSet| true).await?),
+        false => None,
+    };
     // Records from an earlier release do not name their MachineDeployment, so the unfinished are matched by Machine.
     let sources = Sources::open(&search, machines, Records::Unfinished).await;
     let records = Records::OfMachineDeployment(target.name.clone())
         .open(&search)
         .await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
+    let last_busy = Cell::new(Timestamp::now());
     let build_answer = async || {
         sources.check_watches()?;
         records.check_watch()?;
-        let mut rollout = Rollout::of(&*pool()?, &sources, &records, Timestamp::now());
+        pools.check_watch()?;
+        let (pool, machines, now) = (pool()?, sources.machines.objects(), Timestamp::now());
+        let cluster = sources.clusters.latest(|it| it.to_ref() == pool.cluster());
+        let cluster = cluster.as_ref().map(|it| &it.object);
+        let mut rollout = Rollout::of(&pool, &sources, &records, now);
         previews.explain(&mut rollout.removals).await;
-        rollout.group_by_progress();
+        let mut others = rollout_end::blockers(&pool, cluster, &machines, now);
+        if let Some(sets) = &sets {
+            sets.check_watch()?;
+            let is_idle = rollout.removals.is_empty() && others.is_empty();
+            rollout.is_complete =
+                is_idle && rollout_end::is_complete(&pool, &sets.objects(), &machines);
+            if !is_idle {
+                last_busy.set(now);
+            } else if !rollout.is_complete {
+                others.push((
+                    target.name.clone(),
+                    rollout_end::stall(&pool, cluster, last_busy.get(), now),
+                ));
+            }
+        }
+        rollout.group_by_progress(others);
         Ok(rollout)
     };
-    watch::show(session, search.is_watching, build_answer).await
+    match waits {
+        true => watch::wait(session, build_answer, Rollout::ending).await,
+        false => watch::show(session, search.is_watching, build_answer)
+            .await
+            .map(|()| Ending::Done),
+    }
 }
 
 impl Rollout {
@@ -106,13 +149,21 @@ impl Rollout {
     ) -> Self {
         let machines = sources.machines.objects();
         let existing: BTreeSet<_> = machines.iter().filter_map(|it| it.uid()).collect();
-        let (deleting, staying): (Vec<_>, Vec<_>) =
-            machines.into_iter().partition(|it| is_deleting(&**it));
-        let is_outdated = |machine: &Machine| {
-            let up_to_date = machine.condition("UpToDate");
-            up_to_date.is_some_and(|it| it.status == "False")
+        let unfinished = sources.records.matching(|it| !is_finished(it));
+        let recorded: BTreeSet<_> = unfinished
+            .iter()
+            .map(|it| it.spec.machine_uid.clone())
+            .collect();
+        let (leaving, staying): (Vec<_>, Vec<_>) = machines
+            .into_iter()
+            .partition(|it| is_deleting(&**it) || recorded.contains(&it.uid().unwrap_or_default()));
+        let names = |is_wanted: fn(&Machine) -> bool| {
+            staying
+                .iter()
+                .filter(|it| is_wanted(it))
+                .map(|it| it.name_any())
+                .collect()
         };
-        let outdated = staying.iter().filter(|machine| is_outdated(machine));
 
         // Rounded to the hour, so that `--watch` does not see the answer change every second.
         let recently = time::earlier(now, RECENTLY);
@@ -131,7 +182,7 @@ impl Rollout {
 
         // A Machine that is gone counts as done. But its removal can still hold up the next drain, as while the moved
         // pods are not Ready, so an unfinished record is listed too.
-        let (mut removals, _) = sources.describe(deleting);
+        let (mut removals, _) = sources.describe(leaving);
         let unfinished = gone.iter().filter(|it| !is_finished(it));
         removals.extend(unfinished.map(|record| RemovalView::of_record(record)));
         sort_as_queued(&mut removals);
@@ -140,11 +191,9 @@ impl Rollout {
             machine_deployment: pool.name_any(),
             cluster: pool.spec.cluster_name.clone(),
             replicas: pool.spec.replicas,
-            to_come: outdated.map(|machine| machine.name_any()).collect(),
-            ahead: sources.ahead_in(&ClusterRef::new(
-                pool.namespace().unwrap_or_default(),
-                &pool.spec.cluster_name,
-            )),
+            to_come: names(Machine::is_outdated),
+            starting: names(rollout_end::is_starting),
+            ahead: sources.ahead_in(&pool.cluster()),
             done_since,
             done,
             removals,
@@ -152,29 +201,56 @@ impl Rollout {
         }
     }
 
-    fn group_by_progress(&mut self) {
+    /// A replacement that finds no room may yet find it on a Machine that is starting.
+    fn ending(&self) -> Option<Ending> {
+        let may_find_room = |it: &Blocker| {
+            it.reason() == BlockerReason::ReplacementUnschedulable && !self.starting.is_empty()
+        };
+        let needs_person = self
+            .causes
+            .iter()
+            .any(|it| !it.blocker.waiting_can_help && !may_find_room(&it.blocker));
+        (needs_person || self.is_complete).then(|| Ending::blocked_if(needs_person))
+    }
+
+    /// `others` are the blockers of no removal, each with what it holds.
+    fn group_by_progress(&mut self, others: Vec<(String, Blocker)>) {
         for removal in &self.removals {
             if self.done.binary_search(&removal.machine).is_ok() {
                 continue;
             }
             let list = match removal.progress() {
+                Progress::Queued if removal.step == State::DrainedAhead.name() => &mut self.drained,
                 Progress::Queued => &mut self.queued,
                 Progress::Running => &mut self.draining,
                 Progress::NeedsPerson => &mut self.blocked,
             };
             list.push(removal.machine.clone());
         }
-        self.causes = causes(&self.removals);
+        let of_removals = self
+            .removals
+            .iter()
+            .flat_map(|it| it.blockers.iter().map(|blocker| (&it.machine, blocker)));
+        self.causes =
+            causes(of_removals.chain(others.iter().map(|(name, blocker)| (name, blocker))));
     }
 
-    fn lists(&self) -> [(&'static str, &[String]); 5] {
-        [
+    /// The last two are left out while they are empty, as they are in most scale-downs.
+    fn lists(&self) -> Vec<(&'static str, &[String])> {
+        let always = [
             ("done", &self.done),
             ("draining", &self.draining),
             ("blocked", &self.blocked),
             ("queued", &self.queued),
             ("to come", &self.to_come),
-        ]
+        ];
+        let others = [("drained", &self.drained), ("starting", &self.starting)].into_iter();
+        let lists = always
+            .into_iter()
+            .chain(others.filter(|(_, it)| !it.is_empty()));
+        lists
+            .map(|(label, machines)| (label, machines.as_slice()))
+            .collect()
     }
 }
 
@@ -188,24 +264,23 @@ fn start_of_change(pool: &MachineDeployment) -> Option<Timestamp> {
 
 /// Groups the blockers by cause. Causes that need a person come first. Apart from that, deliberate waits such as the
 /// queue come after the others, and then the cause that holds the most Machines comes first.
-fn causes(removals: &[RemovalView]) -> Vec<Cause> {
-    let mut causes = BTreeMap::<(i32, String), Cause>::new();
-    for removal in removals {
-        for blocker in &removal.blockers {
-            // A queued Machine's blocker names that Machine itself. Leave Machines out of the key, so that all queued
-            // Machines share one cause.
-            let holder = blocker.holder().filter(|holder| holder.kind != "Machine");
-            let key = (
-                blocker.reason,
-                holder.map(ToString::to_string).unwrap_or_default(),
-            );
-            let cause = causes.entry(key).or_insert_with(|| Cause {
-                blocker: blocker.clone(),
-                machines: Vec::new(),
-            });
-            if cause.machines.last() != Some(&removal.machine) {
-                cause.machines.push(removal.machine.clone());
-            }
+fn causes<'a>(blockers: impl Iterator<Item = (&'a String, &'a Blocker)>) -> Vec<Cause> {
+    let mut causes = BTreeMap::<(i32, bool, String), Cause>::new();
+    for (machine, blocker) in blockers {
+        // A queued Machine's blocker names that Machine itself. Leave Machines out of the key, so that all queued
+        // Machines share one cause.
+        let holder = blocker.holder().filter(|holder| holder.kind != "Machine");
+        let key = (
+            blocker.reason,
+            blocker.waiting_can_help,
+            holder.map(ToString::to_string).unwrap_or_default(),
+        );
+        let cause = causes.entry(key).or_insert_with(|| Cause {
+            blocker: blocker.clone(),
+            machines: Vec::new(),
+        });
+        if cause.machines.last() != Some(machine) {
+            cause.machines.push(machine.clone());
         }
     }
     let mut causes: Vec<_> = causes.into_values().collect();
@@ -238,6 +313,10 @@ impl Answer for Rollout {
             };
             page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
         }
+        if self.is_complete {
+            page.gap();
+            page.line("All its Machines are up to date and available.");
+        }
         if !self.causes.is_empty() {
             page.gap();
             page.line("Blockers:");
@@ -258,9 +337,11 @@ impl Answer for Rollout {
     }
 
     fn facts(&self) -> Facts {
-        let counts = self
-            .lists()
-            .map(|(label, machines)| format!("{} {label}", machines.len()));
+        let counts = Vec::from_iter(
+            self.lists()
+                .iter()
+                .map(|(label, machines)| format!("{} {label}", machines.len())),
+        );
         let name = format!("machinedeployment/{}", self.machine_deployment);
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
         facts.extend(self.ahead.iter().map(render::fact_ahead));

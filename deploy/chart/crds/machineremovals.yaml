@@ -95,6 +95,9 @@ spec:
           status:
             nullable: true
             properties:
+              ahead:
+                description: The Machine is not deleted yet, and its Node is drained ahead of that.
+                type: boolean
               blockerCount:
                 default: 0
                 format: uint32
@@ -527,6 +530,8 @@ spec:
                 - Observing
                 - Paused
                 - Held
+                - DrainedAhead
+                - TakingBack
                 - null
                 nullable: true
                 type: string
@@ -556,6 +561,8 @@ spec:
                 - Observing
                 - Paused
                 - Held
+                - DrainedAhead
+                - TakingBack
                 - null
                 nullable: true
                 type: string
@@ -564,6 +571,7 @@ spec:
                 description: A line of a removal's timeline.
                 enum:
                 - Pending
+                - DrainAhead
                 - OtherHooks
                 - Drain
                 - VolumeWait
@@ -588,6 +596,7 @@ spec:
                       description: A line of a removal's timeline.
                       enum:
                       - Pending
+                      - DrainAhead
                       - OtherHooks
                       - Drain
                       - VolumeWait

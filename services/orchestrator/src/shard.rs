@@ -10,16 +10,19 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use jiff::Timestamp;
+use kube::ResourceExt;
 use kube::core::Selector;
 use offramp_kinds::api::Namespaced;
-use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet, PoolKind};
+use offramp_kinds::capi::Machine;
 use offramp_kinds::records::NodeMaintenance;
 use offramp_kinds::{Decoded, time};
 use tokio_util::sync::CancellationToken;
 
-use crate::act::{Context, Shard, hooks, maintenance, records, removal, scale_down, teardown};
+use crate::act::{
+    Context, Shard, hooks, maintenance, records, removal, rollout, scale_down, teardown,
+};
 use crate::report::SettingsReport;
-use crate::watch::{self, Changes, Fleet};
+use crate::watch::{self, Changes, Fleet, FleetChanges};
 
 const LOOK_FOR_KIND_EVERY: Duration = Duration::from_secs(10);
 const LONGEST_WAIT_FOR_MAINTENANCES: Duration = Duration::from_secs(300);
@@ -49,7 +52,7 @@ async fn run(
     // Every task stops where it is once this future is dropped.
     let stop = CancellationToken::new();
     let _stop_on_drop = stop.clone().drop_guard();
-    let (fleet, machines, clusters) = Fleet::watch(&context.client, namespace.as_deref(), selector);
+    let (fleet, changes) = Fleet::watch(&context.client, namespace.as_deref(), selector);
     let shard = &Arc::new(Shard::new(
         context,
         namespace,
@@ -66,7 +69,7 @@ async fn run(
                 || (),
             )
             .await;
-            follow_cluster_api(shard, machines, clusters, &maintenances_known).await;
+            follow_cluster_api(shard, changes, &maintenances_known).await;
         }
     };
     tokio::join!(follow_maintenances(shard, &maintenances_known), cluster_api);
@@ -127,28 +130,48 @@ async fn follow_maintenances(shard: &Arc<Shard>, known: &CancellationToken) {
 
 async fn follow_cluster_api(
     shard: &Arc<Shard>,
-    machines: Changes<Machine>,
-    clusters: Changes<Cluster>,
+    changes: FleetChanges,
     maintenances_known: &CancellationToken,
 ) {
+    let (fleet, events) = (&shard.fleet, &shard.context.events);
     let follow_machine = |machine: &Decoded<Machine>| {
         hooks::follow(shard, machine);
         removal::follow(shard, machine);
     };
-    let machines = machines.for_each(|machine| {
-        follow_machine(&machine);
-        ready(())
+    let machines = follow(fleet, changes.machines, |machine| {
+        follow_machine(machine);
+        rollout::follow(
+            shard,
+            &machine.cluster(),
+            machine.deployment().unwrap_or_default(),
+        );
     });
     let mut settings = SettingsReport::default();
-    let clusters = clusters.for_each(|cluster| {
-        if shard.fleet.is_selected(&cluster) {
-            settings.update(&shard.context.events, &cluster);
+    let clusters = follow(fleet, changes.clusters, |cluster| {
+        if fleet.is_selected(cluster) {
+            settings.update(events, cluster);
         }
-        for machine in shard.fleet.machines_of(&cluster.to_ref()) {
-            follow_machine(&machine);
+        let machines = fleet.machines_of(&cluster.to_ref());
+        machines.iter().for_each(|machine| follow_machine(machine));
+        for pool in BTreeSet::from_iter(machines.iter().filter_map(|it| it.deployment())) {
+            rollout::follow(shard, &cluster.to_ref(), pool);
         }
-        teardown::follow(shard, &cluster);
-        ready(())
+        teardown::follow(shard, cluster);
+    });
+    let sets = follow(fleet, changes.sets, |set| {
+        scale_down::follow(shard, &fleet.sets, set);
+        rollout::follow(shard, &set.cluster(), set.deployment().unwrap_or_default());
+    });
+    let mut pool_settings = SettingsReport::default();
+    let pools = follow(fleet, changes.pools, |pool| {
+        if fleet
+            .cluster(&pool.cluster())
+            .is_some_and(|it| fleet.is_selected(&it))
+        {
+            pool_settings.update_pool(events, pool);
+        }
+        scale_down::follow(shard, &fleet.pools, pool);
+        rollout::follow(shard, &pool.cluster(), &pool.name_any());
     });
     let removals_known = CancellationToken::new();
     let open_queues = async {
@@ -156,25 +179,28 @@ async fn follow_cluster_api(
         shard.queues.open();
     };
     tokio::join!(
+        fleet.announce_sync(),
         open_queues,
         machines,
         clusters,
-        follow_pools::<MachineSet>(shard),
-        follow_pools::<MachineDeployment>(shard),
+        sets,
+        pools,
         records::resume_and_expire(shard, removal::resume, || removals_known.cancel()),
         records::resume_and_expire(shard, teardown::resume, || ()),
         report_oldest_removal(shard),
     );
 }
 
-async fn follow_pools<K: PoolKind>(shard: &Arc<Shard>) {
-    if shard.context.scale_planner.is_none() {
-        return;
-    }
-    let (store, mut pools) = watch::pools::<K>(&shard.context.client, shard.namespace.as_deref());
-    while let Some(pool) = pools.next().await {
-        scale_down::follow(shard, &store, &pool);
-    }
+/// Fills a cache, and offers each object that changes. Nothing is offered before all caches are full, since a
+/// MachineDeployment that is not known yet may pace its Machines.
+async fn follow<K>(fleet: &Fleet, mut changes: Changes<K>, mut offer: impl FnMut(&Decoded<K>)) {
+    let early: Vec<_> = changes.by_ref().take_until(fleet.synced()).collect().await;
+    let all = futures::stream::iter(early).chain(changes);
+    all.for_each(|object| {
+        offer(&object);
+        ready(())
+    })
+    .await;
 }
 
 async fn report_oldest_removal(shard: &Shard) {

@@ -31,7 +31,7 @@ impl DrainStyles {
             let Some(node) = machine.node_name() else {
                 continue;
             };
-            let is_managed = marks::machine_mode(cluster, machine) == Some(Mode::Manage);
+            let is_managed = marks::machine_mode(cluster, None, machine) == Some(Mode::Manage);
             let mode = surge::mode(machine)
                 .or_else(|| surge::mode(cluster))
                 .and_then(Result::ok);

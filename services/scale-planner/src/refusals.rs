@@ -5,13 +5,11 @@
 
 use offramp::scale_planner::v1::{Plan, VictimReason};
 use offramp::{ErrorReason, Failure};
-use offramp_kinds::capi::{PAUSED, Pool};
+use offramp_kinds::capi::{AUTOSCALER_MINIMUM, PAUSED, Pool};
 use offramp_kinds::is_deleting;
 
 use crate::read::{State, is_owned};
 
-pub(crate) const AUTOSCALER_MINIMUM: &str =
-    "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 const TOPOLOGY_NAME: &str = "topology.cluster.x-k8s.io/deployment-name";
 
 /// The first reason why the set must not be scaled to `replicas`, if there is one.

@@ -28,6 +28,11 @@ pub const DETACH_MS: &str = "lab/detach-ms";
 pub const HOLD: &str = "lab/hold";
 /// On a LabMachine: its instance never finishes provisioning.
 pub const PROVISIONING: &str = "lab/provisioning";
+/// On a LabMachine: milliseconds that it takes to boot. Of a list with commas, a scene's instances take one each in turn.
+pub const BOOT_MS: &str = "lab/boot-ms";
+/// On a LabMachine: milliseconds that it takes to terminate, and how many pods its Node holds.
+pub const TERMINATE_MS: &str = "lab/terminate-ms";
+pub const MAX_PODS: &str = "lab/max-pods";
 
 pub const DRIVER: &str = "csi.lab.test";
 const FINALIZER: &str = "lab.test/simulator";

@@ -1,15 +1,20 @@
 //! An infrastructure provider: a LabMachine is an instance, whose kubelet registers a Node.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
+use std::time::Duration;
 
 use futures::StreamExt;
 use serde_json::{Value, json};
 
-use super::{FINALIZER, HOLD, POWERED_OFF, PROVISIONING, is_marked, text};
+use super::{
+    BOOT_MS, FINALIZER, HOLD, MAX_PODS, POWERED_OFF, PROVISIONING, TERMINATE_MS, delay, is_marked,
+    text,
+};
 use crate::api::{Kube, is_deleting, name};
 
 pub(crate) async fn run(management: Kube, workload: Kube) {
     let mut handled = HashSet::new();
+    let mut launches = HashMap::new();
     let mut instances = std::pin::pin!(management.watch("LabMachine"));
     while let Some((instance, exists)) = instances.next().await {
         let waits = is_marked(
@@ -29,7 +34,23 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
         if is_new {
             let management = management.within(text(&instance, "/metadata/namespace"));
             let workload = workload.clone();
+            let takes = match is_deleting(&instance) {
+                true => delay(&instance, TERMINATE_MS, 0),
+                false => boot_time(
+                    &instance,
+                    launches.entry(management.namespace.clone()).or_default(),
+                ),
+            };
             tokio::spawn(async move {
+                tokio::time::sleep(takes).await;
+                if !takes.is_zero()
+                    && matches!(
+                        management.api("LabMachine").get_opt(name(&instance)).await,
+                        Ok(None)
+                    )
+                {
+                    return;
+                }
                 for _ in 0..60 {
                     let result = match is_deleting(&instance) {
                         true => terminate(&management, &workload, &instance).await,
@@ -43,6 +64,22 @@ pub(crate) async fn run(management: Kube, workload: Kube) {
             });
         }
     }
+}
+
+fn boot_time(instance: &Value, launches: &mut usize) -> Duration {
+    let times = instance["metadata"]["annotations"][BOOT_MS]
+        .as_str()
+        .unwrap_or("0");
+    *launches += 1;
+    Duration::from_millis(
+        times
+            .split(',')
+            .cycle()
+            .nth(*launches - 1)
+            .unwrap()
+            .parse()
+            .unwrap(),
+    )
 }
 
 /// The instance's providerID, and the name of its Node.
@@ -59,14 +96,11 @@ fn identity(instance: &Value) -> (String, String) {
 async fn launch(management: &Kube, workload: &Kube, instance: &Value) -> kube::Result<()> {
     let (provider_id, node) = identity(instance);
     let zone = instance["spec"]["failureDomain"].as_str().unwrap_or("a");
-    match workload
-        .try_create(
-            "Node",
-            &node,
-            super::node(&management.namespace, &node, &provider_id, zone),
-        )
-        .await
-    {
+    let mut object = super::node(&management.namespace, &node, &provider_id, zone);
+    if let Some(pods) = instance["metadata"]["annotations"].get(MAX_PODS) {
+        object["status"]["allocatable"]["pods"] = pods.clone();
+    }
+    match workload.try_create("Node", &node, object).await {
         Err(kube::Error::Api(status)) if status.code == 409 => {}
         result => drop(result?),
     }

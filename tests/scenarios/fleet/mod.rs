@@ -7,6 +7,7 @@ mod outlook;
 mod pace;
 mod remedies;
 mod restrictions;
+mod rollouts;
 mod views;
 
 use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};

@@ -14,12 +14,17 @@ use offramp_tests::audit::Request;
 use super::*;
 
 /// When a Machine's drain began and ended, according to the audit logs. It began with the cordon, which is drain's
-/// first patch of the Node. It ended when the hook came off, which is the orchestrator's next request for the Machine.
+/// last patch of the Node before its first eviction. It ended when the hook came off, which is the orchestrator's next request for the Machine.
 fn drain_period(scene: &Scene, machine: &str) -> (Timestamp, Timestamp) {
     let node = scene.node(machine);
     let is_cordon =
         |it: &Request| it.agent == "offramp-drain" && it.verb == "patch" && it.name == node;
-    let cordon = scene.requests().into_iter().find(is_cordon).unwrap().time;
+    let is_eviction = |it: &Request| it.resource == "pods/eviction" && it.name.starts_with(machine);
+    let before = scene
+        .requests()
+        .into_iter()
+        .take_while(|it| !is_eviction(it));
+    let cordon = before.filter(is_cordon).last().unwrap().time;
     let is_handover = |it: &Request| {
         it.agent == "offramp-orchestrator"
             && it.resource == "machines"

@@ -30,7 +30,7 @@ mod world;
 
 pub use findings::{MAX_NODES_IN_FINDING, Reporter, WithdrawalTerms, dropped_requests, unknowns};
 pub use forecaster::{Forecaster, Trial};
-pub use model::{DrainStyle, Load, Model};
+pub use model::{DrainStyle, Gate, Load, Model, Move};
 pub use resources::thousandths;
 pub use run::Departure;
 pub use snapshot::{

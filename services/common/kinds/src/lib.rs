@@ -39,7 +39,7 @@ pub fn creation_time(object: &impl Resource) -> Option<jiff::Timestamp> {
     object.meta().creation_timestamp.as_ref().map(|time| time.0)
 }
 
-fn owner_name<'a>(metadata: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
+pub fn owner_name<'a>(metadata: &'a ObjectMeta, kind: &str) -> Option<&'a str> {
     let mut owners = metadata.owner_references.iter().flatten();
     Some(&owners.find(|owner| owner.kind == kind)?.name)
 }

@@ -46,9 +46,11 @@ pub fn of(reason: BlockerReason) -> Option<Duration> {
         | WindowClosed => return Some(PAST_ITS_END),
         // A write may take 38 s, so this allows three tries.
         RequestPending | ServiceFailing | ApiUnreachable | PatchRefused => 2 * 60,
-        EvictionRefused | WaitingForOperator | NodeStillReady | CloudError => 5 * 60,
+        EvictionRefused | WaitingForOperator | NodeStillReady | CloudError | MovedPodsNotReady => {
+            5 * 60
+        }
         // Kubernetes gives a rollout ten minutes to make progress, and a volume six to unmount.
-        BudgetSpent | WaitingForReplacement | MovedPodsNotReady | VolumeAttached => 10 * 60,
+        BudgetSpent | WaitingForReplacement | VolumeAttached => 10 * 60,
         // A server may spend ten minutes in its firmware.
         NodeNotBack | NodeUnavailable => 15 * 60,
         // Another controller has the next move, which may be to delete something in a cloud.

@@ -8,7 +8,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
-use offramp_kinds::capi::{Cluster, DeletionStage, Machine};
+use offramp_kinds::capi::{DeletionStage, Machine};
+use offramp_kinds::marks::pace::Pacing;
 use offramp_kinds::marks::{self, pace};
 use offramp_kinds::{Decoded, deletion_time, time};
 
@@ -19,13 +20,12 @@ const LONGEST_WAIT: Duration = Duration::from_secs(30);
 /// Whether a removal that would begin now has to wait. `machines` are all of the Cluster's, this one included.
 pub fn must_wait(
     machine: &Machine,
-    cluster: &Cluster,
+    pacing: &Pacing,
     machines: &[Arc<Decoded<Machine>>],
     now: Timestamp,
 ) -> bool {
     // In a queue, a removal that has not begun would keep a slot from the others.
-    let is_exempt =
-        pace::Pace::of(cluster).is_set() || pace::is_urgent(machine) || !marks::has_hook(machine);
+    let is_exempt = pacing.is_set() || pace::is_urgent(machine) || !marks::has_hook(machine);
     let mut unseen = machines.iter().filter(|it| !wait_left(it, now).is_zero());
     !is_exempt && unseen.nth(AHEAD_AT_ONCE).is_some()
 }
@@ -75,10 +75,10 @@ mod tests {
         let unseen = machine(999, json!({marks::HOOK: ""}), "");
         let forced = machine(999, json!({marks::HOOK: "", pace::FORCED_AT: ""}), "");
         let observed = machine(999, json!({}), "");
-        let plain = Cluster::default();
+        let plain = Pacing::default();
         let limit = json!({"metadata": {"annotations": {pace::MAX_CONCURRENT_DRAINS: "20"}}});
-        let paced = from_value(limit).unwrap();
-        for (name, machine, cluster, count, waits) in [
+        let paced = Pacing::of(&from_value(limit).unwrap(), None);
+        for (name, machine, pacing, count, waits) in [
             ("eight", &unseen, &plain, 8, false),
             ("nine", &unseen, &plain, 9, true),
             ("forced", &forced, &plain, 9, false),
@@ -86,7 +86,7 @@ mod tests {
             ("paced", &unseen, &paced, 9, false),
         ] {
             let machines: Vec<_> = (0..count).map(|_| Arc::new(machine.clone())).collect();
-            assert_eq!(must_wait(machine, cluster, &machines, NOW), waits, "{name}");
+            assert_eq!(must_wait(machine, pacing, &machines, NOW), waits, "{name}");
         }
     }
 }

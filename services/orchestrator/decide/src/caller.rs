@@ -32,6 +32,10 @@ impl<Purpose: Clone + PartialEq> Caller<Purpose> {
         self.under_way.is_some()
     }
 
+    pub(crate) fn is_calling(&self, purpose: &Purpose) -> bool {
+        self.under_way.as_ref().is_some_and(|(it, _)| it == purpose)
+    }
+
     /// Returns the call that is to be cancelled.
     pub(crate) fn cancel_unless(&mut self, wanted: Option<&Purpose>) -> Option<Purpose> {
         let cancelled = self.under_way.take_if(|(it, _)| Some(&*it) != wanted);

@@ -3,17 +3,21 @@
 //! The hook is an annotation that makes Cluster API wait before it drains a deleting Machine. A Machine that is paused
 //! or being moved is left as it is.
 
-use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment};
 use offramp_kinds::marks::{self, Annotations, Mode, pace};
 use offramp_kinds::{Decoded, is_deleting};
 
 /// The annotations to set on the Machine or to remove from it. Empty if there is nothing to do.
-pub fn changes(machine: &Decoded<Machine>, cluster: Option<&Decoded<Cluster>>) -> Annotations {
+pub fn changes(
+    machine: &Decoded<Machine>,
+    cluster: Option<&Decoded<Cluster>>,
+    pool: Option<&MachineDeployment>,
+) -> Annotations {
     let managed = match cluster {
         Some(cluster) if is_hands_off(machine, cluster) => return Vec::new(),
         Some(cluster) => {
-            may_hold(machine, cluster)
-                && marks::machine_mode(cluster, machine) == Some(Mode::Manage)
+            may_hold(machine, cluster, pool)
+                && marks::machine_mode(cluster, pool, machine) == Some(Mode::Manage)
         }
         None if machine.error.is_some() && !pace::is_held(machine) => false,
         None => return Vec::new(),
@@ -42,9 +46,13 @@ pub(crate) fn is_hands_off(machine: &Machine, cluster: &Cluster) -> bool {
 }
 
 /// offramp could not remove a Machine that it cannot read, so it holds one only for the sake of a hold or the pace.
-pub(crate) fn may_hold(machine: &Decoded<Machine>, cluster: &Decoded<Cluster>) -> bool {
+pub(crate) fn may_hold(
+    machine: &Decoded<Machine>,
+    cluster: &Decoded<Cluster>,
+    pool: Option<&MachineDeployment>,
+) -> bool {
     let is_decoded = machine.error.is_none() && cluster.error.is_none();
-    is_decoded || pace::is_held(machine) || pace::Pace::of(cluster).is_set()
+    is_decoded || pace::is_held(machine) || pace::Pacing::of(cluster, pool).is_set()
 }
 
 #[cfg(test)]
@@ -103,6 +111,7 @@ mod tests {
             let found = changes(
                 &from_value(json!({"metadata": machine})).unwrap(),
                 Some(&from_value(json!({"metadata": cluster})).unwrap()),
+                None,
             );
             let found: Vec<_> = found
                 .into_iter()
@@ -119,7 +128,7 @@ mod tests {
             json!({"metadata": {"annotations": {marks::HOOK: ""}}, "status": {"conditions": 7}});
         for cluster in [Some(&cluster), None] {
             assert_eq!(
-                changes(&from_value(machine.clone()).unwrap(), cluster),
+                changes(&from_value(machine.clone()).unwrap(), cluster, None),
                 [(marks::HOOK, None)]
             );
         }

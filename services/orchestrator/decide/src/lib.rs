@@ -14,6 +14,7 @@ pub mod maintenance;
 pub mod node_drain;
 pub mod queue;
 pub mod removal;
+pub mod rollout;
 pub mod scale_down;
 mod status_fields;
 pub mod teardown;

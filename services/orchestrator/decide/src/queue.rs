@@ -7,10 +7,11 @@
 //! 1. A Node is granted a slot only while fewer Nodes than the limit have one, or may have one.
 //! 2. Claims on one Node share its slot. A claim whose Node is not known shares with none.
 //! 3. Slots go by the tickets' times, then by their names.
+//! 4. A pool's own limit applies in the same way, within the cluster's. A claim that it holds back lets others pass.
 //!
 //! It assumes that every claim with an unfinished record has joined before any slot is requested.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use jiff::Timestamp;
 use offramp::Blocker;
@@ -23,6 +24,25 @@ pub struct Ticket {
     pub name: String,
     /// Of the object that has that name.
     pub kind: String,
+    /// The name of its MachineDeployment, or empty.
+    pub pool: String,
+}
+
+/// How many Nodes may be out at once.
+#[derive(Clone, Copy, Debug)]
+pub struct Slots {
+    pub cluster: usize,
+    /// Of the pool of the claim that asks.
+    pub pool: usize,
+}
+
+impl Slots {
+    pub fn of_cluster(cluster: usize) -> Self {
+        Self {
+            cluster,
+            pool: usize::MAX,
+        }
+    }
 }
 
 /// What a claim tells the queue about itself.
@@ -46,6 +66,8 @@ pub enum Turn {
         /// How many waiting Nodes come first.
         ahead: usize,
         slots: usize,
+        /// It is the pool's limit that has no room, and the other fields are about the pool.
+        is_for_pool: bool,
         /// The names of the claims that have the slots. They are listed only for the first in the queue.
         holders: Vec<String>,
         /// What holds a claim that has a slot. One that stops the queue is told to all, and any other only to the first.
@@ -67,6 +89,8 @@ pub struct Obstacle {
 pub struct Queue {
     /// By an ID of the claimant's choosing.
     claims: BTreeMap<String, Claim>,
+    /// Each pool's limit, as it was last given.
+    pool_slots: HashMap<String, usize>,
 }
 
 #[derive(Debug)]
@@ -85,7 +109,7 @@ impl Claim {
 }
 
 /// What a slot is counted by.
-#[derive(PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum NodeKey<'a> {
     Named(&'a str),
     OfClaim(&'a str),
@@ -111,7 +135,7 @@ impl Queue {
         self.claims.is_empty()
     }
 
-    /// Returns true if that changes anything. The first in the queue should then make its request again.
+    /// Returns true if that changes anything. The first in line should then make their requests again.
     pub fn update(&mut self, id: &str, standing: Standing, node: Option<&str>) -> bool {
         let Some(claim) = self.claims.get_mut(id) else {
             return false;
@@ -128,84 +152,123 @@ impl Queue {
         }
     }
 
-    /// The ID of the claim whose turn is next.
-    pub fn first(&self) -> Option<&str> {
-        let (_, id) = self
-            .claims_with(Standing::Waiting)
-            .map(|(order, _)| order)
-            .min()?;
-        Some(id)
+    /// The ID of each pool's first claim that waits. The next turn is one of theirs.
+    pub fn first_in_line(&self) -> Vec<&str> {
+        let mut pools = BTreeSet::new();
+        let line = self.line().into_iter();
+        line.filter(|(_, it)| pools.insert(&it.ticket.pool))
+            .map(|(id, _)| id)
+            .collect()
     }
 
     /// A slot that is granted is taken at once, so that no other Node can be granted the same one.
-    pub fn request(&mut self, id: &str, slots: usize) -> Turn {
-        let waiting = || self.claims_with(Standing::Waiting);
-        let Some((own_order, own_node)) = waiting().find(|((_, it), _)| *it == id) else {
+    pub fn request(&mut self, id: &str, slots: Slots) -> Turn {
+        let Some(claim) = self
+            .claims
+            .get(id)
+            .filter(|it| it.standing == Standing::Waiting)
+        else {
             return Turn::Unknown;
         };
-        let nodes_with = |standing| self.claims_with(standing).map(|(_, node)| node);
-        let mut taken: BTreeSet<_> = nodes_with(Standing::HasSlot).collect();
-        let shares_slot = slots > 0 && taken.contains(&own_node);
-        taken.extend(nodes_with(Standing::Unknown));
-        let earlier = waiting().filter(|(order, node)| *order < own_order && *node != own_node);
-        let earlier: BTreeSet<_> = earlier.map(|(_, node)| node).collect();
-        let ahead = earlier.difference(&taken).count();
-
-        if !shares_slot && taken.len() + ahead >= slots {
-            let holders = self.claims_with(Standing::HasSlot).filter(|_| ahead == 0);
-            let holders = holders.map(|((it, _), _)| it.name.clone()).collect();
-            let obstacle = self
-                .obstacle(slots)
-                .filter(|it| it.stops_queue || ahead == 0);
-            return Turn::Waiting {
-                ahead,
-                slots,
-                holders,
-                obstacle: obstacle.map(Box::new),
-            };
-        }
-        if let Some(claim) = self.claims.get_mut(id) {
+        self.pool_slots
+            .insert(claim.ticket.pool.clone(), slots.pool);
+        let turn = self.turn(id, claim, slots);
+        if let Some(claim) = self.claims.get_mut(id).filter(|_| turn == Turn::Granted) {
             claim.standing = Standing::HasSlot;
         }
-        Turn::Granted
+        turn
     }
 
-    /// The blocker of the earliest claim that has a slot and needs a person, or else of the earliest that has a slot.
-    fn obstacle(&self, slots: usize) -> Option<Obstacle> {
-        let holders = self
-            .claims
-            .iter()
-            .filter(|(_, it)| it.standing == Standing::HasSlot);
-        let blocked = holders
-            .filter_map(|(id, it)| Some((it.blocker.as_ref()?, &it.ticket, it.node_key(id))));
-        let stuck = blocked.clone().filter(|(it, ..)| !it.waiting_can_help);
-        let stuck_nodes: BTreeSet<_> = stuck.map(|(.., node)| node).collect();
-        let (blocker, ticket, _) =
-            blocked.min_by_key(|(it, ticket, _)| (it.waiting_can_help, *ticket))?;
-        Some(Obstacle {
-            holder: ticket.name.clone(),
-            holder_kind: ticket.kind.clone(),
-            blocker: blocker.clone(),
-            stops_queue: (1..=stuck_nodes.len()).contains(&slots),
-        })
+    fn turn(&self, id: &str, own: &Claim, slots: Slots) -> Turn {
+        let (own_node, own_pool) = (own.node_key(id), own.ticket.pool.as_str());
+        let holders = || self.claims_with(Standing::HasSlot);
+        let shares_slot =
+            slots.cluster > 0 && holders().any(|(id, it)| it.node_key(id) == own_node);
+        let mut in_cluster = BTreeSet::new();
+        let mut in_pools = HashMap::<&str, BTreeSet<NodeKey>>::new();
+        for (id, claim) in holders().chain(self.claims_with(Standing::Unknown)) {
+            in_cluster.insert(claim.node_key(id));
+            in_pools
+                .entry(&claim.ticket.pool)
+                .or_default()
+                .insert(claim.node_key(id));
+        }
+        let taken = (
+            in_cluster.len(),
+            in_pools.entry(own_pool).or_default().len(),
+        );
+        let earlier = self
+            .line()
+            .into_iter()
+            .take_while(|(other, _)| *other != id);
+        for (id, claim) in earlier.filter(|(id, it)| it.node_key(id) != own_node) {
+            let in_pool = in_pools.entry(&claim.ticket.pool).or_default();
+            if self
+                .pool_slots
+                .get(&claim.ticket.pool)
+                .is_none_or(|slots| in_pool.len() < *slots)
+            {
+                in_cluster.insert(claim.node_key(id));
+            }
+            in_pool.insert(claim.node_key(id));
+        }
+
+        let in_pool = in_pools.entry(own_pool).or_default().len();
+        let (is_for_pool, slots, ahead) = if in_pool >= slots.pool {
+            (true, slots.pool, in_pool - taken.1)
+        } else if in_cluster.len() >= slots.cluster && !shares_slot {
+            (false, slots.cluster, in_cluster.len() - taken.0)
+        } else {
+            return Turn::Granted;
+        };
+        let holders =
+            Vec::from_iter(holders().filter(|(_, it)| !is_for_pool || it.ticket.pool == own_pool));
+        let obstacle = obstacle(&holders, slots).filter(|it| it.stops_queue || ahead == 0);
+        let named = holders.iter().filter(|_| ahead == 0);
+        Turn::Waiting {
+            ahead,
+            slots,
+            is_for_pool,
+            holders: named.map(|(_, it)| it.ticket.name.clone()).collect(),
+            obstacle: obstacle.map(Box::new),
+        }
     }
 
-    /// Each claim's place in the order, and its Node.
-    fn claims_with(
-        &self,
-        standing: Standing,
-    ) -> impl Iterator<Item = ((&Ticket, &str), NodeKey<'_>)> {
-        let claims = self.claims.iter();
-        let claims = claims.filter(move |(_, it)| it.standing == standing);
-        claims.map(|(id, claim)| ((&claim.ticket, &**id), claim.node_key(id)))
+    /// The claims that wait, in their order.
+    fn line(&self) -> Vec<(&str, &Claim)> {
+        let mut line = Vec::from_iter(self.claims_with(Standing::Waiting));
+        line.sort_by_key(|(id, it)| (&it.ticket, *id));
+        line
     }
+
+    fn claims_with(&self, standing: Standing) -> impl Iterator<Item = (&str, &Claim)> {
+        let claims = self.claims.iter().map(|(id, claim)| (id.as_str(), claim));
+        claims.filter(move |(_, it)| it.standing == standing)
+    }
+}
+
+/// The blocker of the earliest holder that needs a person, or else of the earliest that has one.
+fn obstacle(holders: &[(&str, &Claim)], slots: usize) -> Option<Obstacle> {
+    let blocked = holders
+        .iter()
+        .filter_map(|(id, it)| Some((it.blocker.as_ref()?, &it.ticket, it.node_key(id))));
+    let stuck = blocked.clone().filter(|(it, ..)| !it.waiting_can_help);
+    let stuck_nodes: BTreeSet<_> = stuck.map(|(.., node)| node).collect();
+    let (blocker, ticket, _) =
+        blocked.min_by_key(|(it, ticket, _)| (it.waiting_can_help, *ticket))?;
+    Some(Obstacle {
+        holder: ticket.name.clone(),
+        holder_kind: ticket.kind.clone(),
+        blocker: blocker.clone(),
+        stops_queue: (1..=stuck_nodes.len()).contains(&slots),
+    })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    /// Each claim's ID is its name, and its Node is not known.
+    /// Each claim's ID is its name, and its Node is not known. A name's part before a dash is its pool.
     fn queue(members: &[(&str, i64, Standing)]) -> Queue {
         let mut queue = Queue::default();
         for (name, deleted, standing) in members {
@@ -213,6 +276,7 @@ mod tests {
                 since: Timestamp::from_second(*deleted).unwrap(),
                 name: (*name).to_owned(),
                 kind: "Machine".into(),
+                pool: name.split_once('-').unwrap_or_default().0.to_owned(),
             };
             queue.join(name, ticket);
             queue.update(name, *standing, None);
@@ -228,22 +292,23 @@ mod tests {
             ("c", 1, Standing::Waiting),
             ("held", 0, Standing::Aside),
         ]);
-        assert_eq!(queue.first(), Some("c"));
+        assert_eq!(queue.first_in_line(), ["c"]);
         assert!(matches!(
-            queue.request("b", 2),
+            queue.request("b", Slots::of_cluster(2)),
             Turn::Waiting { ahead: 2, .. }
         ));
-        assert_eq!(queue.request("a", 2), Turn::Granted);
-        assert_eq!(queue.request("c", 2), Turn::Granted);
+        assert_eq!(queue.request("a", Slots::of_cluster(2)), Turn::Granted);
+        assert_eq!(queue.request("c", Slots::of_cluster(2)), Turn::Granted);
         let expected = Turn::Waiting {
             ahead: 0,
             slots: 2,
+            is_for_pool: false,
             holders: vec!["a".into(), "c".into()],
             obstacle: None,
         };
-        assert_eq!(queue.request("b", 2), expected);
+        assert_eq!(queue.request("b", Slots::of_cluster(2)), expected);
         queue.leave("a");
-        assert_eq!(queue.request("b", 2), Turn::Granted);
+        assert_eq!(queue.request("b", Slots::of_cluster(2)), Turn::Granted);
     }
 
     #[test]
@@ -273,7 +338,8 @@ mod tests {
                 );
             }
             for (id, expected) in ["c", "d"].into_iter().zip(expected) {
-                let Turn::Waiting { obstacle, .. } = queue.request(id, slots) else {
+                let Turn::Waiting { obstacle, .. } = queue.request(id, Slots::of_cluster(slots))
+                else {
                     panic!("{id} does not wait");
                 };
                 let told = obstacle
@@ -285,11 +351,38 @@ mod tests {
     }
 
     #[test]
+    fn a_pools_limit_applies_within_the_clusters_and_holds_no_other_pool() {
+        let mut queue = queue(&[
+            ("gpu-1", 1, Standing::HasSlot),
+            ("gpu-2", 2, Standing::Waiting),
+            ("gpu-3", 3, Standing::Waiting),
+            ("web-1", 4, Standing::Waiting),
+            ("web-2", 5, Standing::Waiting),
+        ]);
+        assert_eq!(queue.first_in_line(), ["gpu-2", "web-1"]);
+        // The pool's limit, and the place and whether it is in the pool's line. None is a slot.
+        for (id, pool, expected) in [
+            ("gpu-3", 1, Some((1, true))),
+            ("web-2", 9, Some((1, false))),
+            ("web-1", 9, None),
+            ("gpu-2", 2, Some((0, false))),
+        ] {
+            let place = match queue.request(id, Slots { cluster: 2, pool }) {
+                Turn::Waiting {
+                    ahead, is_for_pool, ..
+                } => Some((ahead, is_for_pool)),
+                _ => None,
+            };
+            assert_eq!(place, expected, "{id}");
+        }
+    }
+
+    #[test]
     fn a_claim_whose_record_is_unread_counts_as_draining() {
         let mut queue = queue(&[("a", 1, Standing::Waiting), ("b", 2, Standing::Unknown)]);
-        assert_ne!(queue.request("a", 1), Turn::Granted);
+        assert_ne!(queue.request("a", Slots::of_cluster(1)), Turn::Granted);
         queue.update("b", Standing::Waiting, None);
-        assert_eq!(queue.request("a", 1), Turn::Granted);
+        assert_eq!(queue.request("a", Slots::of_cluster(1)), Turn::Granted);
     }
 
     #[test]
@@ -345,7 +438,7 @@ mod tests {
                 queue.update(id, standing, node);
             }
             assert_eq!(
-                queue.request("c", slots) == Turn::Granted,
+                queue.request("c", Slots::of_cluster(slots)) == Turn::Granted,
                 is_granted,
                 "{name}"
             );

@@ -12,7 +12,7 @@ use offramp_decide::node_drain::{self, DrainCall};
 /// Longer than a read may take, so that drain itself says when the cluster's API is silent.
 const READ_DEADLINE: Duration = Duration::from_secs(20);
 /// Long enough for a patch that waits for a webhook.
-const WRITE_DEADLINE: Duration = Duration::from_secs(45);
+pub const WRITE_DEADLINE: Duration = Duration::from_secs(45);
 /// Enough for two requests for each of 5,000 Nodes.
 pub const RESTORE_DEADLINE: Duration = Duration::from_secs(120);
 

@@ -31,7 +31,12 @@ fn wanted_changes(shard: &Shard, machine: &Decoded<Machine>) -> Annotations {
     if cluster.as_deref().is_some_and(is_foreign) {
         return Vec::new();
     }
-    hooks::changes(machine, cluster.as_deref())
+    let pool = shard.fleet.pool_of(machine);
+    hooks::changes(
+        machine,
+        cluster.as_deref(),
+        pool.as_ref().map(|it| &it.object),
+    )
 }
 
 async fn run(shard: Arc<Shard>, machine: Arc<Machine>, trigger: Arc<Trigger>) {

@@ -10,6 +10,7 @@ pub(crate) mod maintenance;
 mod queues;
 pub(crate) mod records;
 pub(crate) mod removal;
+pub(crate) mod rollout;
 pub(crate) mod scale_down;
 mod tasks;
 pub(crate) mod teardown;

@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use offramp::{Blocker, ClusterRef};
-use offramp_decide::queue::{Queue, Standing, Ticket, Turn};
+use offramp_decide::queue::{Queue, Slots, Standing, Ticket, Turn};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -64,8 +64,8 @@ impl Claim {
         self.wake.notified().await;
     }
 
-    /// `slots` gives the cluster's limit, or None if no slot is to be requested now.
-    pub(super) fn request(&self, slots: impl FnOnce() -> Option<usize>) -> Turn {
+    /// `slots` gives the limits, or None if no slot is to be requested now.
+    pub(super) fn request(&self, slots: impl FnOnce() -> Option<Slots>) -> Turn {
         let slots = (self.standing == Standing::Waiting).then(slots).flatten();
         let shared = &mut *self.queues.0.lock();
         match (shared.by_cluster.get_mut(&self.cluster), slots) {
@@ -90,16 +90,17 @@ impl Claim {
         });
     }
 
-    /// If `change` returns true, the first in the queue is woken. Once that one has a slot, it wakes the next.
+    /// If `change` returns true, the first in line are woken. Once one has a slot, it wakes the next.
     fn change_queue(&self, change: impl FnOnce(&mut Queue) -> bool) {
         let shared = &mut *self.queues.0.lock();
         let Some(queue) = shared.by_cluster.get_mut(&self.cluster) else {
             return;
         };
-        if change(queue)
-            && let Some(first) = queue.first().and_then(|id| shared.wakers.get(id))
-        {
-            first.notify_one();
+        if change(queue) {
+            let first = queue.first_in_line().into_iter();
+            first
+                .filter_map(|id| shared.wakers.get(id))
+                .for_each(|it| it.notify_one());
         }
         if queue.is_empty() {
             shared.by_cluster.remove(&self.cluster);

@@ -11,11 +11,11 @@ use futures::stream::{self, BoxStream, FuturesUnordered};
 use futures::{FutureExt, StreamExt};
 use jiff::Timestamp;
 use offramp_decide::burst;
-use offramp_decide::queue::Ticket;
+use offramp_decide::queue::Slots;
 use offramp_decide::removal::{self, Action, Call, Event, OpenedRecord, PatchError, Removal, step};
 use offramp_kinds::api::{ignore_stale, is_refusal};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::marks::{self, Annotations, Pin, pace::Pace};
+use offramp_kinds::marks::{self, Annotations, Pin};
 use offramp_kinds::records::{MachineRemoval, MachineRemovalSpec, State};
 use offramp_kinds::{Decoded, creation_time, deletion_time, is_deleting, time};
 use tokio::sync::{OwnedSemaphorePermit, watch};
@@ -36,33 +36,43 @@ const LOOKUP_INTERVAL_UNDER_HOOK: Duration = Duration::from_secs(20);
 const LOOKUP_INTERVAL_WHILE_WAITING: Duration = Duration::from_secs(300);
 const LOOKUP_INTERVAL_AFTER_HOOK: Duration = Duration::from_secs(60);
 
-/// Starts on a deleting Machine, if its Cluster has opted in and nobody is on it yet.
+/// Starts on a Machine that is deleted, or that has been marked for a drain ahead.
 pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
-    if is_deleting(machine)
-        && let Some(cluster) = shard.fleet.cluster(&machine.cluster())
+    if is_deleting(machine) || marks::ahead::is_marked(machine) {
+        start_on(shard, machine);
+    }
+}
+
+/// Does nothing if the Cluster has not opted in, and only wakes a removal that is under way.
+pub(super) fn start_on(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
+    let pool = shard.fleet.pool_of(machine);
+    if let Some(cluster) = shard.fleet.cluster(&machine.cluster())
         && !shard.fleet.is_in_other_shard(&cluster)
-        && let Some(spec) = removal::spec_for(machine, &cluster)
+        && let Some(spec) = removal::spec_for(machine, &cluster, pool.as_ref().map(|it| &it.object))
     {
-        let first_sight = Some(machine.object.clone());
-        start(shard.clone(), spec, deletion_time(machine), first_sight);
+        let since = deletion_time(machine).unwrap_or_else(Timestamp::now);
+        start(shard.clone(), spec, since, Some(machine.object.clone()));
     }
 }
 
 pub(crate) fn resume(shard: &Arc<Shard>, record: MachineRemoval) {
-    let since = creation_time(&record);
+    let since = creation_time(&record).unwrap_or_default();
     start(shard.clone(), record.spec, since, None);
 }
 
-/// `since` is when the Machine was deleted, or else when its record was made.
+/// `since` is when the Machine was deleted, or else when its removal began.
 fn start(
     shard: Arc<Shard>,
     spec: MachineRemovalSpec,
-    since: Option<Timestamp>,
+    since: Timestamp,
     first_sight: Option<Machine>,
 ) {
-    let since = since.unwrap_or_default();
     let (cluster, uid) = (spec.cluster_ref(), &spec.machine_uid);
-    shard.queues.reserve(cluster, uid, ticket(&spec, since));
+    shard.queues.reserve(
+        cluster,
+        uid,
+        removal::ticket(&spec, first_sight.as_ref().and_then(deletion_time)),
+    );
     let (tasks, settings) = (shard.removals.clone(), shard.context.removal_settings);
     tasks.ensure(machine_reference(&spec), since, move |trigger| {
         let removal = Removal::new(
@@ -73,15 +83,6 @@ fn start(
         );
         run(shard.clone(), removal, since, trigger)
     });
-}
-
-fn ticket(spec: &MachineRemovalSpec, since: Timestamp) -> Ticket {
-    let name = spec.machine.clone();
-    Ticket {
-        since,
-        name,
-        kind: "Machine".to_owned(),
-    }
 }
 
 async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
@@ -123,7 +124,12 @@ async fn wait_in_a_burst(shard: &Shard, spec: &MachineRemovalSpec) {
     // An earlier leader may be in the middle of the drain.
     if let Some(machine) = latest().filter(|it| shard.was_deleted_under_this_leader(it))
         && let Some(cluster) = fleet.cluster(&name)
-        && burst::must_wait(&machine, &cluster, &fleet.machines_of(&name), now)
+        && burst::must_wait(
+            &machine,
+            &fleet.pacing(&cluster, &spec.machine_deployment),
+            &fleet.machines_of(&name),
+            now,
+        )
     {
         let is_unseen = || latest().is_some_and(|it| !burst::wait_left(&it, now).is_zero());
         let seen = async { while is_unseen() && changes.changed().await.is_ok() {} };
@@ -167,14 +173,17 @@ impl Task {
         let (cluster, uid) = (spec.cluster_ref(), &spec.machine_uid);
         // A task that was resumed from its record learns only now when its Machine was deleted.
         let machine = shard.fleet.machine(&spec.namespace, &spec.machine, uid);
+        let is_ahead = machine.as_ref().is_some_and(|it| !is_deleting(&**it));
         let machine = machine.unwrap_or_default();
         let deleted = deletion_time(&*machine).unwrap_or(since);
         let context = &shard.context;
         Self {
             trigger,
-            claim: shard
-                .queues
-                .claim(cluster.clone(), uid, ticket(spec, deleted)),
+            claim: shard.queues.claim(
+                cluster.clone(),
+                uid,
+                removal::ticket(spec, (!is_ahead).then_some(deleted)),
+            ),
             changes: shard.fleet.changes(cluster, Some(uid.clone())),
             record: Arc::new(StoredRecord::new(&context.client, uid)),
             providers: read_providers(&shard, spec).await,
@@ -196,7 +205,14 @@ impl Task {
         let turn = self.claim.request(|| {
             // In a paused Cluster a slot would be given back at once, and requested again.
             let cluster = fleet.cluster(&name).filter(|it| !it.spec.paused)?;
-            Some(Pace::of(&cluster).slots(Timestamp::now(), || fleet.machines_of(&name).len()))
+            let (pool, now) = (&spec.machine_deployment, Timestamp::now());
+            let pacing = fleet.pacing(&cluster, pool);
+            Some(Slots {
+                cluster: pacing.cluster.slots(now, || fleet.machines_of(&name).len()),
+                pool: pacing
+                    .pool
+                    .slots(now, || fleet.machines_of_pool(&name, pool).len()),
+            })
         });
         let view = fleet.view(spec, &self.providers, turn);
         if let Some(machine) = &view.machine {
@@ -214,7 +230,7 @@ impl Task {
             () = self.claim.may_have_turn() => None,
             Some(event) = self.call.next() => return vec![event],
             Some(done) = self.work.next() => Some(done),
-            () = tokio::time::sleep(self.wake_in) => None,
+            () = self.trigger.wait(self.wake_in) => None,
         };
         let answer = done.and_then(|done| match done {
             Completed::Write(event) => Some(*event),
@@ -332,7 +348,7 @@ impl Task {
     fn read_providers_if_due(&mut self, removal: &Removal) {
         let interval = match removal.state() {
             _ if removal.awaits_providers() => LOOKUP_LIFE,
-            State::Queued | State::Held => LOOKUP_INTERVAL_WHILE_WAITING,
+            State::Queued | State::Held | State::DrainedAhead => LOOKUP_INTERVAL_WHILE_WAITING,
             _ if removal.status().handover.is_none() => LOOKUP_INTERVAL_UNDER_HOOK,
             _ => LOOKUP_INTERVAL_AFTER_HOOK,
         };

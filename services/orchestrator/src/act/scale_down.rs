@@ -10,7 +10,7 @@ use jiff::Timestamp;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::{Resource, ResourceExt};
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan, ScaleDown};
-use offramp::{ClusterRef, ErrorReason, Failure};
+use offramp::{ErrorReason, Failure};
 use offramp_decide::Backoff;
 use offramp_decide::scale_down::{self, Request};
 use offramp_kinds::capi::PoolKind;
@@ -33,7 +33,10 @@ pub(crate) fn follow<K: PoolKind>(
     pools: &Store<Decoded<K>>,
     pool: &Decoded<K>,
 ) {
-    if pool.error.is_none() && scale_down::request(pool).is_some() {
+    if shard.context.scale_planner.is_some()
+        && pool.error.is_none()
+        && scale_down::request(pool).is_some()
+    {
         let tasks = &shard.scale_downs;
         let (shard, pools, key) = (shard.clone(), pools.clone(), ObjectRef::from_obj(pool));
         let work = move |trigger| run(shard.clone(), pools.clone(), key.clone(), trigger);
@@ -69,7 +72,7 @@ async fn run<K: PoolKind>(
             pool.metadata.generation.unwrap_or(0),
         ));
 
-        let cluster = shard.fleet.cluster(&cluster_of(&pool.object));
+        let cluster = shard.fleet.cluster(&pool.cluster());
         let may_act = cluster.is_some_and(|it| {
             it.error.is_none() && !shard.fleet.is_in_other_shard(&it) && scale_down::may_act_on(&it)
         });
@@ -114,7 +117,7 @@ async fn advance<K: PoolKind>(
     };
     let span = tracing::info_span!(
         parent: None, "scale-down", otel.name = "scale down",
-        offramp.cluster = %cluster_of(pool), offramp.set = pool.name_any(),
+        offramp.cluster = %pool.cluster(), offramp.set = pool.name_any(),
     );
     let (events, about) = (&shard.context.events, pool.object_ref(&()));
     let applying = apply(shard, pool, request, generation);
@@ -142,7 +145,7 @@ async fn apply<K: PoolKind>(
         ));
     };
     let scale_down = ScaleDown {
-        cluster: Some(cluster_of(pool)),
+        cluster: Some(pool.cluster()),
         kind: K::kind(&()).into_owned(),
         name: pool.name_any(),
         replicas: Some(request.replicas()?),
@@ -156,11 +159,4 @@ async fn apply<K: PoolKind>(
     };
     let answer = planner.apply_scale_down(request, DEADLINE).await?;
     Ok(answer.plan.unwrap_or_default())
-}
-
-fn cluster_of(pool: &impl PoolKind) -> ClusterRef {
-    ClusterRef::new(
-        pool.namespace().unwrap_or_default(),
-        &pool.spec.cluster_name,
-    )
 }

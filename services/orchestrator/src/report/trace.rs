@@ -67,6 +67,7 @@ fn step_span(root: &RecordedSpan, step: Step) -> RecordedSpan {
         Step::NodeDeletion => 6,
         Step::Finished => 7,
         Step::TargetWait => 8,
+        Step::DrainAhead => 9,
     })
 }
 

@@ -1,4 +1,4 @@
-//! The cached Clusters and Machines of one shard.
+//! The cached Clusters, MachineDeployments, MachineSets and Machines of one shard.
 //!
 //! A listener is woken only after the cache has taken the change, so it always finds the change there.
 //!
@@ -10,7 +10,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::{FutureExt, TryStreamExt};
+use futures::TryStreamExt;
 use kube::core::{Selector, SelectorExt};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::reflector::{self, ObjectRef, Store};
@@ -20,11 +20,14 @@ use moka::sync::Cache;
 use offramp::ClusterRef;
 use offramp_decide::queue::Turn;
 use offramp_decide::removal::View;
-use offramp_kinds::capi::{self, Cluster, Machine};
+use offramp_decide::rollout::Plan;
+use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment, MachineSet};
+use offramp_kinds::marks::pace::Pacing;
 use offramp_kinds::records::MachineRemovalSpec;
 use offramp_kinds::{Decoded, is_deleting, marks};
 use parking_lot::Mutex;
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
 use super::providers::ProviderObjects;
 use super::streams::{self, Changes};
@@ -41,14 +44,26 @@ const USED_CONDITIONS: [&str; 8] = [
     "RemoteConnectionProbe",
     marks::CONDITION,
 ];
+const USED_CONDITIONS_BEFORE_DELETION: [&str; 3] = ["Available", "UpToDate", marks::CONDITION];
 
 pub(crate) struct Fleet {
     machines: Store<Decoded<Machine>>,
     clusters: Store<Decoded<Cluster>>,
+    pub sets: Store<Decoded<MachineSet>>,
+    pub pools: Store<Decoded<MachineDeployment>>,
+    synced: CancellationToken,
     selector: Selector,
     /// By the Machine's UID.
     last_facts: Cache<String, LastFacts>,
     listeners: Mutex<HashMap<ClusterRef, Vec<Listener>>>,
+}
+
+/// Each must be polled for its cache to fill.
+pub(crate) struct FleetChanges {
+    pub machines: Changes<Machine>,
+    pub clusters: Changes<Cluster>,
+    pub sets: Changes<MachineSet>,
+    pub pools: Changes<MachineDeployment>,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -67,10 +82,15 @@ impl Fleet {
         client: &Client,
         namespace: Option<&str>,
         selector: Selector,
-    ) -> (Arc<Self>, Changes<Machine>, Changes<Cluster>) {
+    ) -> (Arc<Self>, FleetChanges) {
         let (machine_store, machine_writer) = reflector::store();
         let (cluster_store, cluster_writer) = reflector::store();
+        let (set_store, sets) = streams::pools(client, namespace);
+        let (pool_store, pools) = streams::pools(client, namespace);
         let fleet = Arc::new(Self {
+            synced: CancellationToken::new(),
+            sets: set_store,
+            pools: pool_store,
             machines: machine_store.clone(),
             clusters: cluster_store.clone(),
             selector,
@@ -88,25 +108,35 @@ impl Fleet {
         let clusters = streams::events(client, namespace, trim_cluster)
             .reflect(cluster_writer)
             .inspect_ok(move |event| after_cache.wake(event, Cluster::to_ref, |_, _| true));
-        (
-            fleet,
-            streams::changes(machines, machine_store),
-            streams::changes(clusters, cluster_store),
-        )
+        let changes = FleetChanges {
+            machines: streams::changes(machines, machine_store),
+            clusters: streams::changes(clusters, cluster_store),
+            sets,
+            pools,
+        };
+        (fleet, changes)
     }
 
-    /// Returns once both caches have had their first full list. Until then, an object that a cache lacks may well
+    /// Returns once all caches have had their first full list. Until then, an object that a cache lacks may well
     /// exist.
     pub(crate) async fn synced(&self) {
+        self.synced.cancelled().await;
+    }
+
+    /// Run this beside the watches. A cache wakes only one of those that wait for it, so nothing else may.
+    pub(crate) async fn announce_sync(&self) {
         // A writer is dropped only together with everything that could be waiting here.
         let _ = tokio::join!(
             self.machines.wait_until_ready(),
-            self.clusters.wait_until_ready()
+            self.clusters.wait_until_ready(),
+            self.sets.wait_until_ready(),
+            self.pools.wait_until_ready()
         );
+        self.synced.cancel();
     }
 
     pub(crate) fn is_synced(&self) -> bool {
-        self.synced().now_or_never().is_some()
+        self.synced.is_cancelled()
     }
 
     pub(crate) fn is_selected(&self, cluster: &Cluster) -> bool {
@@ -151,6 +181,55 @@ impl Fleet {
         machines
     }
 
+    pub(crate) fn machines_of_pool(
+        &self,
+        cluster: &ClusterRef,
+        pool: &str,
+    ) -> Vec<Arc<Decoded<Machine>>> {
+        let mut machines = self.machines_of(cluster);
+        machines.retain(|machine| machine.deployment() == Some(pool));
+        machines
+    }
+
+    pub(crate) fn pool(
+        &self,
+        cluster: &ClusterRef,
+        name: &str,
+    ) -> Option<Arc<Decoded<MachineDeployment>>> {
+        self.pools
+            .get(&ObjectRef::new(name).within(&cluster.namespace))
+    }
+
+    pub(crate) fn pool_of(&self, machine: &Machine) -> Option<Arc<Decoded<MachineDeployment>>> {
+        self.pool(&machine.cluster(), machine.deployment()?)
+    }
+
+    pub(crate) fn pacing(&self, cluster: &Cluster, pool: &str) -> Pacing {
+        Pacing::of(
+            cluster,
+            self.pool(&cluster.to_ref(), pool)
+                .as_ref()
+                .map(|it| &it.object),
+        )
+    }
+
+    /// Which of the MachineDeployment's Machines may be drained ahead.
+    pub(crate) fn plan(&self, name: &ClusterRef, pool_name: &str) -> Plan {
+        let Some((cluster, pool)) = self.cluster(name).zip(self.pool(name, pool_name)) else {
+            return Plan::none("the Machine has no Cluster or no MachineDeployment");
+        };
+        let mut sets = self.sets.state();
+        sets.retain(|set| {
+            set.deployment() == Some(pool_name) && set.metadata.namespace == pool.metadata.namespace
+        });
+        Plan::new(
+            &cluster,
+            &pool,
+            &sets,
+            &self.machines_of_pool(name, pool_name),
+        )
+    }
+
     pub(crate) fn view(
         &self,
         spec: &MachineRemovalSpec,
@@ -158,9 +237,13 @@ impl Fleet {
         turn: Turn,
     ) -> View {
         let cluster_ref = spec.cluster_ref();
-        let cluster = self.cluster(&cluster_ref);
+        let (cluster, pool) = (self.cluster(&cluster_ref), &spec.machine_deployment);
+        let find_machine = || self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
+        // This comes first. A plan that knew of the deletion would have the Node given back, unless the view knew too.
+        let live = find_machine().filter(|it| !is_deleting(&**it));
+        let verdict = live.map(|it| self.plan(&cluster_ref, pool).verdict(&it));
         // The Machine is read first: its last facts are stored before the cache drops it.
-        let machine = self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
+        let machine = find_machine();
         let last_facts = self.last_facts.get(&spec.machine_uid).unwrap_or_default();
         let is_live_member = |machine: &Decoded<Machine>| {
             belongs_to(machine, &cluster_ref) && machine.is_control_plane() && !is_deleting(machine)
@@ -174,6 +257,8 @@ impl Fleet {
             has_live_control_plane_machine: self.machines.find(is_live_member).is_some(),
             control_plane: providers.control_plane.clone(),
             infrastructure: providers.infrastructure.clone(),
+            pool: self.pool(&cluster_ref, pool),
+            verdict: verdict.unwrap_or_default(),
             cluster,
             machine,
             turn,
@@ -245,11 +330,16 @@ fn belongs_to(machine: &Machine, cluster: &ClusterRef) -> bool {
 
 fn trim_machine(machine: &mut Machine) {
     let deleting = is_deleting(machine);
-    machine.labels_mut().retain(|key, _| {
-        key == capi::CONTROL_PLANE_LABEL || (deleting && key == capi::DEPLOYMENT_NAME_LABEL)
-    });
+    machine
+        .labels_mut()
+        .retain(|key, _| key == capi::CONTROL_PLANE_LABEL || key == capi::DEPLOYMENT_NAME_LABEL);
     let conditions = &mut machine.status.conditions;
-    conditions.retain(|condition| deleting && USED_CONDITIONS.contains(&condition.type_.as_str()));
+    let used: &[&str] = if deleting {
+        &USED_CONDITIONS
+    } else {
+        &USED_CONDITIONS_BEFORE_DELETION
+    };
+    conditions.retain(|condition| used.contains(&condition.type_.as_str()));
     conditions.shrink_to_fit();
 }
 

@@ -4,6 +4,6 @@ mod fleet;
 mod providers;
 mod streams;
 
-pub(crate) use fleet::Fleet;
+pub(crate) use fleet::{Fleet, FleetChanges};
 pub(crate) use providers::{LOOKUP_LIFE, ProviderObjects, Providers};
-pub(crate) use streams::{Changes, cached, is_served, pools};
+pub(crate) use streams::{Changes, cached, is_served};

@@ -23,7 +23,7 @@ const PAGE_SIZE: u32 = 100;
 pub(crate) type Changes<K> = BoxStream<'static, Arc<Decoded<K>>>;
 
 /// MachineSets or MachineDeployments.
-pub(crate) fn pools<K: PoolKind>(
+pub(super) fn pools<K: PoolKind>(
     client: &Client,
     namespace: Option<&str>,
 ) -> (Store<Decoded<K>>, Changes<K>) {

@@ -4,9 +4,9 @@
 //! rehearsal adds the API server's answers to dry runs, and `answer` then forecasts without I/O. Nodes whose Machines are
 //! deleting or marked are no room for other Nodes' pods.
 
+mod estimate;
 mod policies;
 mod removals;
-mod rollout;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::Duration;
@@ -19,8 +19,8 @@ use offramp_forecast::{
     Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, WithdrawalTerms, dropped_requests,
     unknowns,
 };
-use offramp_kinds::capi::{Cluster, Machine, MachineSet, Pool};
-use offramp_kinds::marks::{self, withdrawal};
+use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment, MachineSet, Pool};
+use offramp_kinds::marks::{self, ahead, pace::Pacing, withdrawal};
 use offramp_kinds::reference;
 use offramp_runtime::{Stop, off_the_runtime};
 use removals::Removals;
@@ -30,7 +30,6 @@ use crate::input::Workload;
 use crate::machines::{self, DrainStyles};
 use crate::plan::count_of;
 use crate::read::Planner;
-use crate::refusals::AUTOSCALER_MINIMUM;
 
 const MAX_FINDINGS: usize = 2000;
 
@@ -43,6 +42,7 @@ struct Question {
     leaving: Vec<String>,
     /// The rollout's limits, and the Nodes that it replaces, in order. None asks about each Node by itself.
     rollout: Option<(Rollout, Vec<String>)>,
+    speed: Option<estimate::Terms>,
     removals: Removals,
     /// The Cluster's own setting.
     withdraw_wait: Option<Duration>,
@@ -125,8 +125,15 @@ async fn read_cluster(
         namespace: name.namespace.clone(),
         leaving: machines::leaving_nodes(&machines),
         rollout: None,
+        speed: None,
         withdraw_wait: withdraw_wait(&cluster),
-        removals: Removals::read(planner.workloads.management(), &cluster, machines.iter()).await,
+        removals: Removals::read(
+            planner.workloads.management(),
+            &cluster,
+            None,
+            machines.iter(),
+        )
+        .await,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
     Ok((workload, question))
@@ -139,7 +146,7 @@ async fn read_rollout(
 ) -> Result<(Workload, Question), Failure> {
     let target = planner.target(cluster, "MachineDeployment", name)?;
     let state = target.read().await?;
-    let rollout = rollout::limits(&state.object, &state.pool)?;
+    let rollout = capi::rollout_limits(&state.object, &state.pool)?;
     let mut workload = planner
         .workload(&state.cluster, state.all_machines())
         .await?;
@@ -159,14 +166,24 @@ async fn read_rollout(
     let assumption = "Each new Machine is taken to be like the one that it replaces: size, zone, labels and taints.";
     let mut notes = vec![assumption.to_owned()];
     notes.extend(about_timeouts(&state.machines));
+    let pool = MachineDeployment(state.pool.clone());
+    let speed = estimate::Terms::new(
+        &state.cluster,
+        &pool,
+        &state.machines,
+        state.all_machines().count(),
+    );
+    notes.extend(about_speed(&state.cluster, &pool, speed.is_some()));
     let question = Question {
         namespace: state.object.namespace.clone(),
         leaving: machines::leaving_nodes(&state.others),
         rollout: Some((rollout, nodes)),
+        speed,
         withdraw_wait: withdraw_wait(&state.cluster),
         removals: Removals::read(
             planner.workloads.management(),
             &state.cluster,
+            Some(&pool),
             state.all_machines(),
         )
         .await,
@@ -177,7 +194,7 @@ async fn read_rollout(
 
 /// The autoscaler for Cluster API often runs in the management cluster, where only its annotations show.
 fn note_autoscaler<'a>(workload: &mut Workload, mut pools: impl Iterator<Item = &'a Pool>) {
-    if let Some(pool) = pools.find(|pool| pool.annotation(AUTOSCALER_MINIMUM).is_some()) {
+    if let Some(pool) = pools.find(|pool| pool.is_autoscaled()) {
         let name = pool
             .deployment()
             .or(pool.metadata.name.as_deref())
@@ -190,6 +207,43 @@ fn note_autoscaler<'a>(workload: &mut Workload, mut pools: impl Iterator<Item = 
 
 fn withdraw_wait(cluster: &Cluster) -> Option<Duration> {
     marks::duration(cluster, withdrawal::WAIT).ok().flatten()
+}
+
+fn about_speed(cluster: &Cluster, pool: &MachineDeployment, has_estimate: bool) -> Vec<String> {
+    let pacing = Pacing::of(cluster, Some(pool));
+    let has_window = pacing.cluster.windows.is_some() || pacing.pool.windows.is_some();
+    let notes = [
+        (
+            pool.is_replaced_by_hand(),
+            "There is no estimate, because under OnDelete a person sets the pace.",
+        ),
+        (
+            !has_estimate && !pool.is_replaced_by_hand(),
+            "There is no estimate, because no Machine shows how long it took to boot.",
+        ),
+        (
+            has_estimate && has_window,
+            "The estimate leaves out the time for which a drain window is closed.",
+        ),
+        (
+            ahead::is_on(cluster, pool) && pool.is_autoscaled(),
+            "Nothing is drained ahead, because an autoscaler owns the pool.",
+        ),
+    ];
+    let notes = notes
+        .into_iter()
+        .filter(|(applies, _)| *applies)
+        .map(|(_, note)| note.to_owned());
+    let ignored = marks::invalid_pool_settings(pool)
+        .into_iter()
+        .filter(|it| !pacing.pool.invalid.contains(it));
+    notes
+        .chain(
+            ignored.map(|it| {
+                text::escape_backticks(&format!("A setting is ignored: {}.", it.message))
+            }),
+        )
+        .collect()
 }
 
 fn about_timeouts(machines: &[Machine]) -> Option<String> {
@@ -307,6 +361,8 @@ fn answer(
         node_count: count_of(nodes.len()),
         blocked_node_count: count_of(blocked.len()),
         rollout: question.rollout.as_ref().map(|(rollout, _)| *rollout),
+        estimate: (question.speed.as_ref().zip(question.rollout.as_ref()))
+            .map(|(terms, (rollout, _))| estimate::estimate(terms, *rollout, &model.moves(&nodes))),
         notes: [
             question.notes.clone(),
             unknowns(&model, &nodes),

@@ -7,10 +7,10 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::api::ListParams;
 use kube::{Api, Client};
 use offramp::scale_planner::v1::{Cause, Finding, Severity};
-use offramp::{Blocker, BlockerReason, text};
+use offramp::{Blocker, BlockerReason, ObjectRef, text};
 use offramp_clusters::with_timeout;
 use offramp_forecast::MAX_NODES_IN_FINDING;
-use offramp_kinds::capi::{Cluster, DeletionStage, Machine, hold_blocker};
+use offramp_kinds::capi::{Cluster, DeletionStage, Machine, MachineDeployment, hold_blocker};
 use offramp_kinds::marks::{self, Mode, pace};
 use offramp_kinds::records::{Step, condition};
 use offramp_kinds::{is_deleting, kubectl, reference};
@@ -21,6 +21,8 @@ use crate::plan::count_of;
 #[derive(Default)]
 pub(super) struct Removals {
     cluster: Cluster,
+    /// The MachineDeployment that is checked, if one is.
+    pool: Option<MachineDeployment>,
     machines: Vec<Machine>,
     /// Of all its Machines, managed or not.
     machine_count: usize,
@@ -32,9 +34,10 @@ impl Removals {
     pub(super) async fn read<'a>(
         client: &Client,
         cluster: &Cluster,
+        pool: Option<&MachineDeployment>,
         machines: impl Iterator<Item = &'a Machine>,
     ) -> Self {
-        let mut removals = Self::new(cluster, machines);
+        let mut removals = Self::new(cluster, pool, machines);
         if removals.machines.iter().any(marks::has_hook) {
             let named = ListParams::default().fields(&format!("metadata.name={}", marks::LEASE));
             // Whoever may not list Leases cannot know. The deployed planner may not, and shows by running that offramp
@@ -46,14 +49,19 @@ impl Removals {
         removals
     }
 
-    fn new<'a>(cluster: &Cluster, machines: impl Iterator<Item = &'a Machine>) -> Self {
+    fn new<'a>(
+        cluster: &Cluster,
+        pool: Option<&MachineDeployment>,
+        machines: impl Iterator<Item = &'a Machine>,
+    ) -> Self {
         let mut removals = Self {
             cluster: cluster.clone(),
+            pool: pool.cloned(),
             ..Self::default()
         };
         for machine in machines {
             removals.machine_count += 1;
-            if marks::machine_mode(cluster, machine) == Some(Mode::Manage) {
+            if marks::machine_mode(cluster, pool, machine) == Some(Mode::Manage) {
                 removals.machines.push(machine.clone());
             }
         }
@@ -162,48 +170,82 @@ impl Removals {
 
     /// A blocked drain keeps its slot, and a Machine that was deleted earlier gets one first.
     fn queue(&self, forecast_for: impl Fn(&str) -> Option<Finding>) -> Option<Finding> {
-        let mut pace = pace::Pace::of(&self.cluster);
-        if let Some(invalid) = pace.invalid.pop() {
+        let pacing = pace::Pacing::of(&self.cluster, self.pool.as_ref());
+        if let Some(invalid) = pacing.invalid().next().cloned() {
             let (cause, reason) = (Cause::Queued, BlockerReason::InvalidConfiguration);
             return Some(Finding {
                 reason: reason.into(),
                 ..in_management_cluster(blocks(cause, invalid))
             });
         }
-        // A window opens by itself.
-        pace.windows = None;
-        let slots = pace.slots(Timestamp::UNIX_EPOCH, || self.machine_count);
-        let deleting = self.machines.iter().filter(|it| is_deleting(*it));
-        let stuck: Vec<_> = deleting
-            .filter_map(|it| Some((reference(it), why_stuck(it, &forecast_for)?)))
-            .collect();
-        let (holder, cause) = stuck
-            .iter()
-            .min_by_key(|(_, it)| !it.doubt.is_empty())
-            .filter(|_| stuck.len() >= slots)?;
-        let sure = stuck.iter().filter(|(_, it)| it.doubt.is_empty()).count();
-        let doubts = stuck.iter().map(|(_, it)| it.doubt.clone());
-        Some(Finding {
-            severity: Severity::Blocks.into(),
-            cause: Cause::Queued.into(),
-            reason: BlockerReason::Queued.into(),
-            workload: Some(reference(&self.cluster)),
-            related: stuck
-                .iter()
-                .take(10)
-                .map(|(machine, _)| machine.clone())
-                .collect(),
-            message: format!(
-                "the Cluster allows {} at a time, and no slot will come free by itself. {holder} is held by {}: {}",
-                text::count(slots, "drain"),
-                cause.reason().label(),
-                cause.message
-            ),
-            remedy: cause.remedy.clone(),
-            doubt: doubts.filter(|_| sure < slots).max().unwrap_or_default(),
-            ..Finding::default()
+        // A window opens by itself, so only the limits count.
+        let of_pool = self
+            .pool
+            .as_ref()
+            .zip(pacing.pool.limit)
+            .and_then(|(pool, limit)| {
+                let machines = Vec::from_iter(
+                    self.machines
+                        .iter()
+                        .filter(|it| it.deployment() == pool.metadata.name.as_deref()),
+                );
+                stopped_queue(
+                    reference(pool),
+                    limit.of(|| machines.len()),
+                    machines,
+                    &forecast_for,
+                )
+            });
+        let slots = pacing.cluster.limit.map(|it| it.of(|| self.machine_count));
+        of_pool.or_else(|| {
+            stopped_queue(
+                reference(&self.cluster),
+                slots?,
+                self.machines.iter().collect(),
+                &forecast_for,
+            )
         })
     }
+}
+
+/// `paced` is the object whose limit it is, and `machines` are those that it counts.
+fn stopped_queue(
+    paced: ObjectRef,
+    slots: usize,
+    machines: Vec<&Machine>,
+    forecast_for: impl Fn(&str) -> Option<Finding>,
+) -> Option<Finding> {
+    let deleting = machines.into_iter().filter(|it| is_deleting(*it));
+    let stuck: Vec<_> = deleting
+        .filter_map(|it| Some((reference(it), why_stuck(it, &forecast_for)?)))
+        .collect();
+    let (holder, cause) = stuck
+        .iter()
+        .min_by_key(|(_, it)| !it.doubt.is_empty())
+        .filter(|_| stuck.len() >= slots)?;
+    let sure = stuck.iter().filter(|(_, it)| it.doubt.is_empty()).count();
+    let doubts = stuck.iter().map(|(_, it)| it.doubt.clone());
+    Some(Finding {
+        severity: Severity::Blocks.into(),
+        cause: Cause::Queued.into(),
+        reason: BlockerReason::Queued.into(),
+        workload: Some(paced.clone()),
+        related: stuck
+            .iter()
+            .take(10)
+            .map(|(machine, _)| machine.clone())
+            .collect(),
+        message: format!(
+            "the {} allows {} at a time, and no slot will come free by itself. {holder} is held by {}: {}",
+            paced.kind,
+            text::count(slots, "drain"),
+            cause.reason().label(),
+            cause.message
+        ),
+        remedy: cause.remedy.clone(),
+        doubt: doubts.filter(|_| sure < slots).max().unwrap_or_default(),
+        ..Finding::default()
+    })
 }
 
 /// Why the deleting Machine's drain will not end by itself: what the orchestrator says on it, or else the forecast.

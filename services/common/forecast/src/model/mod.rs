@@ -6,6 +6,7 @@
 
 mod admission;
 mod memberships;
+mod moves;
 mod new_nodes;
 mod pending;
 mod pods;
@@ -19,6 +20,7 @@ use admission::Denials;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::core::Selector;
 use memberships::Memberships;
+pub use moves::{Gate, Move};
 use new_nodes::{labels_not_inherited, new_node_like};
 use offramp::drain::v1::SurgeMode;
 use offramp::{ErrorReason, Failure, ObjectRef};

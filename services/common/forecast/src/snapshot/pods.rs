@@ -10,7 +10,7 @@ use offramp::ObjectRef;
 use offramp_disruption::remedies::{SAFE_TO_EVICT, SAFE_VOLUMES};
 use offramp_disruption::{class, pod, selector};
 use offramp_kinds::marks::surge;
-use offramp_kinds::{deletion_time, is_true, time};
+use offramp_kinds::{creation_time, deletion_time, is_true, time};
 use serde::Serialize;
 
 use super::listed::{HostPort, PodVolume, Spec};
@@ -19,6 +19,8 @@ use crate::resources::Quantities;
 
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
+/// A pod that became Ready later than this has probably been unready since its start.
+const LONGEST_START: Duration = Duration::from_secs(900);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
 const BYTES_PER_POD: usize = 668;
 const BYTES_PER_STRING: usize = 64;
@@ -46,6 +48,8 @@ pub(crate) struct Pod {
     /// It runs on when another pod of its Job has failed for good.
     pub fails_by_index: bool,
     pub health: Health,
+    /// How long it took to become Ready, if it shows that.
+    pub start_seconds: Option<u16>,
     pub claims: Vec<String>,
     /// The volumes whose data stays behind on the Node, except for those in `safe_volumes`.
     pub local_volumes: Vec<String>,
@@ -170,6 +174,7 @@ impl Snapshot {
             node,
             owner: self.owner(&object),
             health,
+            start_seconds: start_seconds(&object),
             claims: claims.map(|claim| claim.claim_name.clone()).collect(),
             local_volumes,
             safe_volumes,
@@ -342,6 +347,23 @@ impl Snapshot {
 /// To the scheduler, an absent selector matches nothing.
 fn parse(labels: Option<&LabelSelector>) -> Option<Selector> {
     selector::from_object(Some(labels?)).ok()
+}
+
+fn start_seconds(object: &core::Pod) -> Option<u16> {
+    let status = object.status.as_ref().filter(|_| pod::is_ready(object))?;
+    let ready = status
+        .conditions
+        .iter()
+        .flatten()
+        .find(|it| it.type_ == "Ready")?;
+    let took = time::elapsed(
+        creation_time(object)?,
+        ready.last_transition_time.as_ref()?.0,
+    );
+    took.as_secs()
+        .try_into()
+        .ok()
+        .filter(|_| took <= LONGEST_START)
 }
 
 fn protection(object: &core::Pod) -> Option<&'static str> {

@@ -6,8 +6,8 @@ use offramp::ClusterRef;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, PAUSED, ProviderRef,
-    namespaced_resource,
+    CONTROL_PLANE_LABEL, Cluster, Condition, DELETE_FOR_MOVE, DEPLOYMENT_NAME_LABEL, PAUSED,
+    ProviderRef, namespaced_resource,
 };
 use crate::{is_deleting, marks, time};
 
@@ -102,6 +102,22 @@ impl Machine {
 
     pub fn is_control_plane(&self) -> bool {
         self.labels().contains_key(CONTROL_PLANE_LABEL)
+    }
+
+    /// The name of its MachineDeployment.
+    pub fn deployment(&self) -> Option<&str> {
+        self.labels().get(DEPLOYMENT_NAME_LABEL).map(String::as_str)
+    }
+
+    pub fn is_available(&self) -> bool {
+        self.condition("Available")
+            .is_some_and(|it| it.status == "True")
+    }
+
+    /// It differs from its MachineDeployment's template.
+    pub fn is_outdated(&self) -> bool {
+        self.condition("UpToDate")
+            .is_some_and(|it| it.status == "False")
     }
 
     pub fn is_paused(&self, cluster: &Cluster) -> bool {

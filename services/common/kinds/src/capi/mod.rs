@@ -5,6 +5,7 @@ mod drain_rule;
 mod holds;
 mod machine;
 mod pool;
+mod rollout;
 
 pub use cluster::{Cluster, ClusterSpec};
 pub use drain_rule::{DrainBehavior, MachineDrainRule};
@@ -14,6 +15,7 @@ pub use holds::{
 };
 pub use machine::{DeletionStage, Machine};
 pub use pool::{MachineDeployment, MachineSet, Pool, PoolKind};
+pub use rollout::rollout_limits;
 
 use jiff::Timestamp;
 use offramp::drain::v1::DrainOptions;
@@ -26,6 +28,7 @@ pub const API_VERSION: &str = "cluster.x-k8s.io/v1beta2";
 pub const CLUSTER_NAME_LABEL: &str = "cluster.x-k8s.io/cluster-name";
 pub const CONTROL_PLANE_LABEL: &str = "cluster.x-k8s.io/control-plane";
 pub const DEPLOYMENT_NAME_LABEL: &str = "cluster.x-k8s.io/deployment-name";
+pub const AUTOSCALER_MINIMUM: &str = "cluster.x-k8s.io/cluster-api-autoscaler-node-group-min-size";
 pub const DRAIN_LABEL: &str = "cluster.x-k8s.io/drain";
 pub const PAUSED: &str = "cluster.x-k8s.io/paused";
 pub const DELETE_MACHINE: &str = "cluster.x-k8s.io/delete-machine";

@@ -2,9 +2,10 @@ use std::collections::BTreeMap;
 
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use kube::core::ObjectMeta;
+use offramp::ClusterRef;
 use serde::{Deserialize, Serialize};
 
-use super::{Condition, namespaced_resource};
+use super::{AUTOSCALER_MINIMUM, Condition, PAUSED, namespaced_resource};
 
 /// What a MachineSet and a MachineDeployment have in common.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -21,7 +22,8 @@ pub struct PoolSpec {
     pub cluster_name: String,
     pub replicas: i32,
     pub deletion: PoolDeletion,
-    /// Only a MachineDeployment has this.
+    /// Only a MachineDeployment has this and `rollout`.
+    pub paused: bool,
     pub rollout: PoolRollout,
 }
 
@@ -66,6 +68,27 @@ impl Pool {
 
     pub fn label(&self, key: &str) -> Option<&str> {
         entry(&self.metadata.labels, key)
+    }
+
+    pub fn cluster(&self) -> ClusterRef {
+        ClusterRef::new(
+            self.metadata.namespace.clone().unwrap_or_default(),
+            &self.spec.cluster_name,
+        )
+    }
+
+    /// Its rollout is, by either of Cluster API's two ways.
+    pub fn is_paused(&self) -> bool {
+        self.spec.paused || self.annotation(PAUSED).is_some()
+    }
+
+    pub fn is_autoscaled(&self) -> bool {
+        self.annotation(AUTOSCALER_MINIMUM).is_some()
+    }
+
+    /// An outdated Machine stays until somebody deletes it.
+    pub fn is_replaced_by_hand(&self) -> bool {
+        self.spec.rollout.strategy.type_ == "OnDelete"
     }
 
     /// The MachineDeployment that sets this MachineSet's count.

@@ -4,6 +4,7 @@
 //! A Cluster's owner opts in with the labels [`MODE`] and [`TEARDOWN`], and the other settings are annotations. A
 //! Cluster with the annotation [`RELEASED`] is left alone, whatever its labels say.
 
+pub mod ahead;
 pub mod maintenance;
 pub mod pace;
 mod patches;
@@ -20,12 +21,12 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef};
 pub use patches::*;
-pub use problems::{invalid_settings, parse_switch, still_released};
+pub use problems::{invalid_pool_settings, invalid_settings, parse_switch, still_released};
 pub use scale_down::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::capi::{self, Cluster, Machine};
+use crate::capi::{self, Cluster, Machine, MachineDeployment};
 use crate::{is_true, kubectl, reference, time};
 
 pub const FIELD_MANAGER: &str = "offramp";
@@ -123,11 +124,15 @@ pub fn labelled_mode(cluster: &Cluster) -> Option<Mode> {
 /// it is only observed unless the Cluster also has `offramp.dev/control-plane: "true"`.
 ///
 /// A label that cannot be understood opts no Machine in. But it may be a typo, which must not lift a hold or the pace.
-/// So a Machine that already has the hook stays managed if it is held or its Cluster paces its drains.
-pub fn machine_mode(cluster: &Cluster, machine: &Machine) -> Option<Mode> {
+/// So a Machine that already has the hook stays managed if it is held or its drain is paced.
+pub fn machine_mode(
+    cluster: &Cluster,
+    pool: Option<&MachineDeployment>,
+    machine: &Machine,
+) -> Option<Mode> {
     let is_misspelt = cluster.labels().contains_key(MODE) && labelled_mode(cluster).is_none();
     if is_misspelt && !is_released(cluster) && has_hook(machine) {
-        let is_restricted = pace::is_held(machine) || pace::Pace::of(cluster).is_set();
+        let is_restricted = pace::is_held(machine) || pace::Pacing::of(cluster, pool).is_set();
         return is_restricted.then_some(Mode::Manage);
     }
     let spared = machine.is_control_plane() && !is_true(cluster, CONTROL_PLANE);
@@ -208,7 +213,7 @@ pub fn own_exclusions(machine: &Machine) -> impl Iterator<Item = &'static str> {
         .filter(move |key| machine.annotations().get(*key).is_some_and(is_uid))
 }
 
-/// Every annotation that offramp has put on a Machine.
+/// Every annotation that offramp has put on a Machine, but for [`ahead::MARK`], which must outlast the marks on the Node.
 pub fn own_annotations(machine: &Machine) -> impl Iterator<Item = &'static str> {
     own_exclusions(machine)
         .chain(has_hook(machine).then_some(HOOK))

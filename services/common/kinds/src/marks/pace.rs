@@ -3,17 +3,18 @@
 use std::time::Duration;
 
 use jiff::Timestamp;
-use kube::ResourceExt;
+use kube::{Resource, ResourceExt};
 use offramp::Blocker;
 
-use super::setting;
 pub use super::window::Windows;
-use crate::capi::{Cluster, Machine};
+use super::{duration, setting};
+use crate::capi::{Cluster, Machine, MachineDeployment};
 use crate::is_deleting;
 
-// On a Cluster, set by its owner.
+// On a Cluster or a MachineDeployment, set by its owner.
 pub const MAX_CONCURRENT_DRAINS: &str = "offramp.dev/max-concurrent-drains";
 pub const DRAIN_WINDOW: &str = "offramp.dev/drain-window";
+pub const SETTLE_TIMEOUT: &str = "offramp.dev/settle-timeout";
 
 /// On a Machine, set by its owner.
 pub const HOLD: &str = "offramp.dev/hold";
@@ -29,11 +30,18 @@ pub const NODE_FAILED_AFTER: Duration = Duration::from_secs(120);
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Limit {
     Drains(usize),
-    /// Of the Cluster's Machines, rounded up.
+    /// Of the Cluster's or the MachineDeployment's Machines, rounded up.
     Percent(usize),
 }
 
 impl Limit {
+    pub fn of(self, count_machines: impl FnOnce() -> usize) -> usize {
+        match self {
+            Self::Drains(drains) => drains,
+            Self::Percent(percent) => (count_machines() * percent).div_ceil(100).max(1),
+        }
+    }
+
     /// Zero would hold every Machine for ever, so it is refused.
     pub fn parse(text: &str) -> Result<Self, String> {
         let limit = match text.trim().strip_suffix('%') {
@@ -49,7 +57,7 @@ impl Limit {
     }
 }
 
-/// A Cluster's limit and windows. A setting that cannot be understood is in `invalid`, and lets no drain begin: its
+/// One object's limit and windows. A setting that cannot be understood is in `invalid`, and lets no drain begin: its
 /// owner meant to restrict something, and nobody knows what.
 #[derive(Clone, Debug, Default)]
 pub struct Pace {
@@ -60,12 +68,20 @@ pub struct Pace {
 
 impl Pace {
     pub fn of(cluster: &Cluster) -> Self {
+        Self::read(cluster)
+    }
+
+    pub fn of_pool(pool: Option<&MachineDeployment>) -> Self {
+        pool.map(Self::read).unwrap_or_default()
+    }
+
+    fn read<K: Resource<DynamicType = ()>>(object: &K) -> Self {
         let mut pace = Self::default();
-        match setting(cluster, MAX_CONCURRENT_DRAINS, Limit::parse) {
+        match setting(object, MAX_CONCURRENT_DRAINS, Limit::parse) {
             Ok(limit) => pace.limit = limit,
             Err(problem) => pace.invalid.push(*problem),
         }
-        match setting(cluster, DRAIN_WINDOW, Windows::parse) {
+        match setting(object, DRAIN_WINDOW, Windows::parse) {
             Ok(windows) => pace.windows = windows,
             Err(problem) => pace.invalid.push(*problem),
         }
@@ -95,11 +111,52 @@ impl Pace {
         if !self.is_open(now) {
             return 0;
         }
-        match self.limit {
-            None => usize::MAX,
-            Some(Limit::Drains(drains)) => drains,
-            Some(Limit::Percent(percent)) => (count_machines() * percent).div_ceil(100).max(1),
+        self.limit.map_or(usize::MAX, |it| it.of(count_machines))
+    }
+}
+
+/// All that paces one Machine's drain. Its MachineDeployment's pace applies within its Cluster's.
+#[derive(Clone, Debug, Default)]
+pub struct Pacing {
+    pub cluster: Pace,
+    pub pool: Pace,
+    /// The longest that a drain keeps its slot for the pods that it moved. None is for ever.
+    pub settle_timeout: Option<Duration>,
+}
+
+impl Pacing {
+    pub fn of(cluster: &Cluster, pool: Option<&MachineDeployment>) -> Self {
+        // The MachineDeployment's wins, even if it is 0 or cannot be understood. Neither of those lifts anything.
+        let settle_timeout = match pool.filter(|it| it.annotation(SETTLE_TIMEOUT).is_some()) {
+            Some(pool) => duration(pool, SETTLE_TIMEOUT),
+            None => duration(cluster, SETTLE_TIMEOUT),
+        };
+        Self {
+            cluster: Pace::of(cluster),
+            pool: Pace::of_pool(pool),
+            settle_timeout: settle_timeout.ok().flatten().filter(|it| !it.is_zero()),
         }
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.cluster.is_set() || self.pool.is_set()
+    }
+
+    pub fn is_open(&self, now: Timestamp) -> bool {
+        self.cluster.is_open(now) && self.pool.is_open(now)
+    }
+
+    pub fn limits(&self) -> [Option<Limit>; 2] {
+        [self.cluster.limit, self.pool.limit]
+    }
+
+    /// There is a limit, or may be one.
+    pub fn is_limited(&self) -> bool {
+        self.limits() != [None, None] || self.invalid().next().is_some()
+    }
+
+    pub fn invalid(&self) -> impl Iterator<Item = &Blocker> {
+        self.cluster.invalid.iter().chain(&self.pool.invalid)
     }
 }
 
@@ -123,11 +180,19 @@ pub fn is_urgent(machine: &Machine) -> bool {
 
 /// Whether a deleting Machine's drain may begin only in its turn, as far as the Machine and its Cluster tell. A look at
 /// the Node can find more reasons to skip the queue, and only the record says whether the drain has begun.
-pub fn needs_turn(cluster: &Cluster, machine: &Machine, now: Timestamp) -> bool {
+pub fn needs_turn(
+    cluster: &Cluster,
+    pool: Option<&MachineDeployment>,
+    machine: &Machine,
+    now: Timestamp,
+) -> bool {
     // While Cluster API is cut off, the Machine goes on showing the Node as it last was.
     let has_node_failed =
         !cluster.is_probe_failing() && machine.node_not_ready_for(now) >= NODE_FAILED_AFTER;
-    !is_deleting(cluster) && !is_urgent(machine) && !has_node_failed && Pace::of(cluster).is_set()
+    !is_deleting(cluster)
+        && !is_urgent(machine)
+        && !has_node_failed
+        && Pacing::of(cluster, pool).is_set()
 }
 
 #[cfg(test)]
@@ -170,6 +235,28 @@ mod tests {
     }
 
     #[test]
+    fn only_a_usable_settle_timeout_limits_the_brake_and_the_pools_own_wins() {
+        for (of_cluster, of_pool, seconds) in [
+            (None, None, None),
+            (Some("5m"), None, Some(300)),
+            (Some("5m"), Some(" 90S"), Some(90)),
+            (Some("5m"), Some("0"), None),
+            (Some("5m"), Some("soon"), None),
+        ] {
+            let object = |value: Option<&str>| json!({"metadata": {"annotations": value.map(|it| json!({SETTLE_TIMEOUT: it}))}});
+            let pacing = Pacing::of(
+                &from_value(object(of_cluster)).unwrap(),
+                Some(&from_value(object(of_pool)).unwrap()),
+            );
+            assert_eq!(
+                pacing.settle_timeout.map(|it| it.as_secs()),
+                seconds,
+                "{of_cluster:?} {of_pool:?}"
+            );
+        }
+    }
+
+    #[test]
     fn only_a_node_that_is_known_to_have_failed_needs_no_turn() {
         let now = Timestamp::from_second(1_000_000).unwrap();
         for (reason, seconds, probe, expected) in [
@@ -187,9 +274,9 @@ mod tests {
             let since = now - Duration::from_secs(seconds);
             let ready = json!({"type": "NodeReady", "reason": reason, "lastTransitionTime": since});
             let machine = from_value(json!({"status": {"conditions": [ready]}})).unwrap();
-            let found = needs_turn(&from_value(cluster).unwrap(), &machine, now);
+            let found = needs_turn(&from_value(cluster).unwrap(), None, &machine, now);
             assert_eq!(found, expected, "{reason} for {seconds} s, probe {probe}");
-            assert!(!needs_turn(&Cluster::default(), &machine, now));
+            assert!(!needs_turn(&Cluster::default(), None, &machine, now));
         }
     }
 }

@@ -4,13 +4,14 @@
 use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason};
 
-use super::pace::Pace;
+use super::ahead::DRAIN_AHEAD;
+use super::pace::{Pace, SETTLE_TIMEOUT};
 use super::{
     CONTROL_PLANE, DELETE_PROTECTED, FENCING, LOAD_BALANCER_WAIT, MODE, OVERRIDE_PDBS_AFTER,
     RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS, WAIT_FOR_TARGETS, duration,
     is_released, setting, surge, withdrawal,
 };
-use crate::capi::Cluster;
+use crate::capi::{Cluster, MachineDeployment};
 use crate::{kubectl, reference};
 
 /// Each opt-in label and its two values, the cautious one first.
@@ -18,14 +19,16 @@ const LABELS: [(&str, [&str; 2]); 2] = [
     (MODE, ["observe", "manage"]),
     (TEARDOWN, ["plan", "delete"]),
 ];
-const DURATIONS: [&str; 5] = [
+const DURATIONS: [&str; 6] = [
+    SETTLE_TIMEOUT,
     OVERRIDE_PDBS_AFTER,
     LOAD_BALANCER_WAIT,
     WAIT_FOR_TARGETS,
     surge::TIMEOUT,
     withdrawal::WAIT,
 ];
-const SWITCHES: [&str; 5] = [
+const SWITCHES: [&str; 6] = [
+    DRAIN_AHEAD,
     CONTROL_PLANE,
     FENCING,
     TERMINATE_INSTANCES,
@@ -45,6 +48,15 @@ pub fn invalid_settings(cluster: &Cluster) -> Vec<Blocker> {
     problems.extend(annotations.flatten().map(|problem| *problem));
     problems.extend(Pace::of(cluster).invalid);
     problems
+}
+
+pub fn invalid_pool_settings(pool: &MachineDeployment) -> Vec<Blocker> {
+    let ignored = [
+        duration(pool, SETTLE_TIMEOUT).err(),
+        setting(pool, DRAIN_AHEAD, parse_switch).err(),
+    ];
+    let ignored = ignored.into_iter().flatten().map(|problem| *problem);
+    ignored.chain(Pace::of_pool(Some(pool)).invalid).collect()
 }
 
 /// What to tell the owner of a Cluster that has opted in and is released, as it still is after a reinstall.

@@ -53,6 +53,8 @@ stored_names! {
         Observing,
         Paused,
         Held,
+        DrainedAhead,
+        TakingBack,
     }
 }
 
@@ -62,6 +64,7 @@ stored_names! {
     pub enum Step {
         #[default]
         Pending,
+        DrainAhead,
         OtherHooks,
         Drain,
         VolumeWait,
@@ -116,6 +119,7 @@ stored_names! {
         OtherShard,
         Undecodable,
         MachineVanished,
+        TakenBack,
         // After the hook.
         ExclusionsDropped,
         NoProof,
@@ -150,6 +154,7 @@ impl Reason {
                 | Self::Released
                 | Self::Moved
                 | Self::OtherShard
+                | Self::TakenBack
         )
     }
 }

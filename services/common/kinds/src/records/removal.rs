@@ -64,6 +64,9 @@ pub struct RemovalStatus {
     /// The state that a pause interrupted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resume_state: Option<State>,
+    /// The Machine is not deleted yet, and its Node is drained ahead of that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub ahead: bool,
     /// The removal ends once it has cleaned up.
     #[serde(default, skip_serializing_if = "is_default")]
     pub ending: bool,
@@ -342,11 +345,16 @@ impl RemovalStatus {
         self.blockers.iter().any(|it| !it.waiting_can_help)
     }
 
-    /// Where the removal stands, for display. That is its step, except in `Queued`, `Held` and `Settling`: those
-    /// states have no step of their own, so the state's name is shown.
+    /// Where the removal stands, for display. That is its step, or the name of a state that has no step of its own.
     pub fn stage(&self) -> &'static str {
         match self.state {
-            Some(state @ (State::Queued | State::Held | State::Settling)) => state.name(),
+            Some(
+                state @ (State::Queued
+                | State::Held
+                | State::Settling
+                | State::DrainedAhead
+                | State::TakingBack),
+            ) => state.name(),
             _ => self.step.name(),
         }
     }

@@ -26,6 +26,9 @@ use offramp_kinds::{is_deleting, kubectl, marks};
 pub(crate) use self::restore::restore;
 use crate::request::{Management, node_not_found};
 
+/// Each conflict is with a write that has just been made, so the next try mostly succeeds.
+const TRIES: usize = 8;
+
 enum Selection {
     Names(BTreeSet<String>),
     Labels(Selector),
@@ -107,7 +110,22 @@ pub(crate) async fn mark(
         .workloads
         .resolve_shared(request.cluster.as_ref())
         .await?;
-    let mut node = read(&target, &request.node).await?;
+    if !request.provider_id.is_empty() {
+        let set = |marks: &mut Marks, _: &Node| marks.set(&request.request, hold.clone());
+        let node = change(
+            management,
+            &target,
+            &request.node,
+            &request.provider_id,
+            set,
+        )
+        .await?;
+        return Ok(MarkNodeResponse {
+            marked: true,
+            node: Some(node),
+        });
+    }
+    let mut node = read(&target, &request.node, "").await?;
     if version(&node) == Some(request.version) {
         let mut marks =
             Marks::of(&node).map_err(|error| unreadable_holds(&request.node, &error))?;
@@ -118,7 +136,7 @@ pub(crate) async fn mark(
                 node: Some(written),
             });
         }
-        node = read(&target, &request.node).await?;
+        node = read(&target, &request.node, "").await?;
     }
     let machine = machines::of(management, &target, &node).await?;
     Ok(MarkNodeResponse {
@@ -130,8 +148,36 @@ pub(crate) async fn mark(
     })
 }
 
-async fn read(target: &Target, name: &str) -> Result<Node, Failure> {
-    let node = find_node(&target.workload.client, name, "").await?;
+/// Changes the holds of the Node as it is now. `provider_id` is checked unless it is empty.
+///
+/// Holds that cannot be read are dropped only for a caller that names no instance, and so is giving Nodes back. Nothing
+/// then says whose the cordon is, so it stays.
+async fn change(
+    management: &Management,
+    target: &Target,
+    name: &str,
+    provider_id: &str,
+    change: impl Fn(&mut Marks, &Node),
+) -> Result<NodeState, Failure> {
+    for _ in 0..TRIES {
+        let node = read(target, name, provider_id).await?;
+        let mut marks = match Marks::of(&node) {
+            Err(error) if !provider_id.is_empty() => return Err(unreadable_holds(name, &error)),
+            marks => marks.unwrap_or_default(),
+        };
+        change(&mut marks, &node);
+        if let Some(written) = write(management, target, &node, &marks).await? {
+            return Ok(written);
+        }
+    }
+    Err(Failure::new(
+        ErrorReason::ApiError,
+        format!("Node {name} keeps changing"),
+    ))
+}
+
+async fn read(target: &Target, name: &str, provider_id: &str) -> Result<Node, Failure> {
+    let node = find_node(&target.workload.client, name, provider_id).await?;
     node.ok_or_else(|| node_not_found(&ObjectRef::named("Node", name)))
 }
 

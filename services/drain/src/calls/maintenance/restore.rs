@@ -17,13 +17,11 @@ use offramp_kinds::kubectl;
 use offramp_kinds::marks::maintenance::{self, Marks, Restoration};
 use offramp_runtime::Stop;
 
-use super::{Selection, machines, read, write};
+use super::{Selection, machines};
 use crate::calls::drain::end_surges;
 use crate::request::{Management, node_not_found};
 
 const NODES_AT_ONCE: usize = 16;
-/// Each conflict is with a write that has just been made, so the next try mostly succeeds.
-const TRIES: usize = 8;
 
 struct Restorer<'a> {
     management: &'a Management,
@@ -261,29 +259,22 @@ impl Restorer<'_> {
         )
     }
 
-    /// Holds that cannot be read are dropped. Nothing then says whose the cordon is, so it stays.
     async fn change(
         &self,
         listed: &NodeState,
         change: impl Fn(&mut Marks, &NodeState),
     ) -> Result<NodeState, Failure> {
-        for _ in 0..TRIES {
-            let node = read(&self.target, &listed.name).await?;
-            let mut marks = Marks::of(&node).unwrap_or_default();
-            change(
-                &mut marks,
-                &NodeState {
-                    selected: listed.selected,
-                    ..maintenance::state(&node, false)
-                },
-            );
-            if let Some(written) = write(self.management, &self.target, &node, &marks).await? {
-                return Ok(written);
-            }
-        }
-        Err(Failure::new(
-            ErrorReason::ApiError,
-            format!("Node {} keeps changing", listed.name),
-        ))
+        let state = |node: &Node| NodeState {
+            selected: listed.selected,
+            ..maintenance::state(node, false)
+        };
+        super::change(
+            self.management,
+            &self.target,
+            &listed.name,
+            "",
+            |marks, node| change(marks, &state(node)),
+        )
+        .await
     }
 }

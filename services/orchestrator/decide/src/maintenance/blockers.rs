@@ -3,7 +3,7 @@
 use offramp::BlockerReason::*;
 use offramp::drain::v1::{Hold, HoldStage};
 use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
-use offramp_kinds::marks::maintenance::{DRAINED, GONE_NODES};
+use offramp_kinds::marks::maintenance::{DRAINED, GONE_NODES, REMOVAL_REQUEST};
 use offramp_kinds::{kubectl, time};
 use serde_json::json;
 
@@ -215,6 +215,10 @@ fn of_absent(name: &str, hold: &Hold, spec: &Spec) -> Blocker {
 /// Who has a Node, and how to end that. A NodeMaintenance that is restored by name would only mark its Nodes again.
 fn of_holder(other: &str, spec: &Spec) -> (String, String) {
     match other.contains('/') {
+        _ if other == REMOVAL_REQUEST => (
+            "a rollout has taken the Node out".to_owned(),
+            "pause the rollout.".to_owned(),
+        ),
         true => (
             format!("NodeMaintenance {other} has the Node"),
             "finish or delete that.".to_owned(),

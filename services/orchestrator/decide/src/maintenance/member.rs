@@ -53,6 +53,7 @@ impl Member {
             cluster: spec.cluster.clone(),
             node: node.clone(),
             version: self.node.version,
+            provider_id: String::new(),
             request,
             hold: Some(hold),
         };

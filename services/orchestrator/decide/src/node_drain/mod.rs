@@ -94,11 +94,22 @@ impl NodeDrain {
     ) {
         self.moved_pods.expect(pods_to_move);
         self.is_node_ready = is_node_ready;
-        self.checkpoint.get_or_insert_with(|| Checkpoint {
-            start_time: Some(time::to_proto(clock.now())),
-            evicting_time: Some(Duration::ZERO.into()),
-            ..Checkpoint::default()
-        });
+        self.checkpoint
+            .get_or_insert_with(|| checkpoint_at(Some(time::to_proto(clock.now()))));
+    }
+
+    /// The drain goes on under other terms, whose timeouts and waits count from now.
+    pub(crate) fn restart_clocks(&mut self) {
+        self.checkpoint = self
+            .checkpoint
+            .take()
+            .map(|it| checkpoint_at(it.start_time));
+        self.moved_pods.stop_waiting();
+    }
+
+    /// As if no drain had begun. A pod that may be isolated still is.
+    pub(crate) fn start_over(&mut self) {
+        (self.checkpoint, self.moved_pods) = Default::default();
     }
 
     /// `is_saved` says that the owner has recorded, or shown, every answer so far.
@@ -305,5 +316,13 @@ impl NodeDrain {
             self.is_surging = false;
         }
         is_news
+    }
+}
+
+fn checkpoint_at(start_time: Option<offramp::Timestamp>) -> Checkpoint {
+    Checkpoint {
+        start_time,
+        evicting_time: Some(Duration::ZERO.into()),
+        ..Checkpoint::default()
     }
 }

@@ -9,7 +9,7 @@ use jiff::Timestamp;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::records::{RemovalStatus, State, Step, store_blockers};
-use offramp_kinds::{kubectl, marks, patience};
+use offramp_kinds::{is_deleting, kubectl, marks, patience};
 
 use super::{Facts, View, gate, instance, targets, terms};
 
@@ -61,6 +61,7 @@ impl Blockers {
         let stored = status.blockers.iter().map(Blocker::from);
         self.set_timed(stored.collect(), status.blocker_count);
         let own = [
+            MovedPodsNotReady,
             Paused,
             Hook,
             WaitingForClusterApi,
@@ -75,6 +76,9 @@ impl Blockers {
     /// change only annotations, so they change nothing that a MachineDeployment or a topology would put back.
     pub(super) fn add_commands(&mut self, facts: &Facts) {
         use BlockerReason::*;
+        if !facts.view.machine().is_some_and(is_deleting) {
+            return;
+        }
         let machine = facts.machine_ref();
         let force = |flags| kubectl::offramp("force", &machine, flags);
         for blocker in &mut self.listed {
@@ -153,7 +157,7 @@ impl Blockers {
         let unlisted = Some(self.unlisted).filter(|_| waits_on_service(facts, status));
         let count = blockers.len() + unlisted.unwrap_or(0);
         status.blocker_count = count.try_into().unwrap_or(u32::MAX);
-        // Settling ends by itself.
+        // The brake times its own.
         let is_timed = |it: &Blocker| {
             (self.are_timed && self.listed.contains(it))
                 || it.reason() == BlockerReason::MovedPodsNotReady
@@ -167,6 +171,7 @@ impl Blockers {
 fn waits_on_service(facts: &Facts, status: &RemovalStatus) -> bool {
     match status.state() {
         State::Checking | State::Draining | State::VolumeWait | State::LoadBalancerWait => true,
+        State::TakingBack => true,
         State::NodeDeletion => status.outcome(Step::NodeDeletion).is_none(),
         State::Observing | State::InstanceDeletion => gate::watches_cluster_api(facts, status),
         // Until the hook is off, the hook is what holds the Machine, and not the surges.
@@ -207,7 +212,7 @@ pub(super) fn other_hooks(view: &View, is_paced: bool) -> Vec<Blocker> {
         .map(|it| capi::hook_blockers(it, capi::PRE_DRAIN_HOOKS));
     let mut hooks = hooks.unwrap_or_default();
     for hook in hooks.iter_mut().filter(|_| is_paced) {
-        hook.message += ", and offramp's stays too, because the Cluster paces its drains";
+        hook.message += ", and offramp's stays too, because its drain is paced";
     }
     hooks
 }
@@ -218,6 +223,10 @@ fn unexplained_wait(facts: &Facts, status: &RemovalStatus) -> Blocker {
         State::CleanUp if waits_on_service(facts, status) => (
             "drain has not yet said that no pod is left isolated",
             READ_LOG,
+        ),
+        State::Pending if status.ahead => (
+            "offramp's mark does not show on the Machine yet",
+            "If this lasts, check the management API, and look for a webhook that takes the mark off.",
         ),
         State::CleanUp => (
             "offramp's patch of the Machine has not taken effect yet",

@@ -1,11 +1,12 @@
 //! Which call each state wants, and which parts hear its answer.
 //!
-//! The Node's drain makes its own calls. The removal adds the previews, the look at load balancers, and the Node's deletion.
+//! The Node's drain makes its own calls. The removal adds the previews, its hold on the Node, the look at load
+//! balancers, and the Node's deletion.
 
 use std::time::Duration;
 
 use offramp::drain::v1::{
-    DrainHealth, DrainOptions, DrainResponse, DrainStage, PreviewDrainRequest,
+    DrainHealth, DrainOptions, DrainResponse, DrainStage, HoldStage, PreviewDrainRequest,
     PreviewDrainResponse, SurgeMode,
 };
 use offramp::infra_teardown::v1::ListInstanceTargetsResponse;
@@ -17,7 +18,8 @@ use offramp_kinds::{capi, patience, time};
 
 use super::instance::{self, NodeRemains};
 use super::{
-    Action, Call, Removal, exclusions, gate, ledger, place, stored, targets, terms, timeline,
+    Action, Call, Removal, exclusions, gate, ledger, node_mark, place, stored, targets, terms,
+    timeline,
 };
 use crate::caller::PAUSE_AFTER_FAILURE;
 use crate::node_drain::{Answer, Finding, Goal, Sign};
@@ -27,7 +29,7 @@ const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
 const PAUSE_BETWEEN_TARGET_LISTS: Duration = Duration::from_secs(2);
 const PAUSE_BEFORE_RETRYING_NODE: Duration = Duration::from_secs(10);
 
-/// All but the last two are previews.
+/// All but the last three are previews.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     /// To see whether the Node may skip the queue.
@@ -44,6 +46,7 @@ pub(super) enum Purpose {
     LastLook,
     /// To see whether the Node of a Machine that vanished still reports.
     CheckOrphanedNode,
+    MarkNode(HoldStage),
     ListTargets,
     DeleteNode,
 }
@@ -55,8 +58,12 @@ impl Removal {
         let own = |purpose| (Goal::Rest, Some(purpose));
         let (has_machine, is_surging) = (facts.view.machine.is_some(), self.drain.is_surging());
         match status.state() {
+            _ if status.ahead => self.wanted_call_ahead(),
             State::Queued if gate::trouble(&facts.view).is_none() => {
-                own(Purpose::PreviewWhileQueued)
+                own(match self.node_mark.wants_to_steer(status) {
+                    true => Purpose::MarkNode(HoldStage::Waiting),
+                    false => Purpose::PreviewWhileQueued,
+                })
             }
             State::Checking => own(Purpose::CheckNode),
             _ if targets::is_under_way(status) => own(Purpose::ListTargets),
@@ -65,6 +72,13 @@ impl Removal {
             }
             State::Held | State::OtherHooks if gate::trouble(&facts.view).is_none() => {
                 (Goal::Suspend, None)
+            }
+            State::CleanUp
+                if status.ending
+                    && !is_surging
+                    && self.node_mark.wants_to_stop_steering(facts, status) =>
+            {
+                own(Purpose::MarkNode(HoldStage::Unspecified))
             }
             State::CleanUp => (Goal::EndSurges, None),
             State::InstanceDeletion if has_machine => {
@@ -106,7 +120,7 @@ impl Removal {
         }
         // Terms that keep changing would cancel every call, and no answer would ever come. So such a cancellation
         // starts the clock for the fall-back.
-        if decision.cancel && drains {
+        if decision.cancel && drains && !status.ahead {
             self.watchdog.got_no_evidence(Duration::ZERO, facts.now());
             self.watchdog.store(status);
         }
@@ -116,7 +130,14 @@ impl Removal {
             return decision.awaits_save;
         };
         let call = match purpose {
-            Purpose::DeleteNode if !is_saved => return true,
+            Purpose::DeleteNode | Purpose::MarkNode(HoldStage::Draining) if !is_saved => {
+                return true;
+            }
+            Purpose::CheckNode if facts.clock.uptime() < self.place.start_due(status) => {
+                return false;
+            }
+            Purpose::MarkNode(HoldStage::Waiting) if !self.record.is_in_order() => return false,
+            Purpose::MarkNode(stage) => node_mark::call(stage, facts, status),
             Purpose::DeleteNode => self.instance.delete_node_call(facts, status),
             Purpose::ListTargets => targets::call(facts, status),
             _ if !self.record.is_in_order() => return false,
@@ -164,6 +185,7 @@ impl Removal {
         self.caller.pause(pause, &self.facts.clock);
         match (purpose, result) {
             (Purpose::PreviewWhileQueued, Ok(preview)) => {
+                self.node_mark.node_was_read(preview.api_reached);
                 if let Some(left) = place::node_fails_in(&preview).filter(|it| !it.is_zero()) {
                     let longest = left + Duration::from_secs(1);
                     self.caller.end_pause_within(longest, &self.facts.clock);
@@ -199,6 +221,11 @@ impl Removal {
         if !preview.api_reached {
             self.record_preview(preview);
             return self.found_unreachable(took);
+        }
+        // The Node was drained ahead and has given up its slot, and somebody has let pods back.
+        if self.drain.moved_pods().has_settled() && place::has_pods_to_disturb(&preview) {
+            self.drain.start_over();
+            stored::store_drain(&self.drain, &mut self.status);
         }
         self.watchdog.got_evidence();
         self.caller.pause(Duration::ZERO, &self.facts.clock);
@@ -238,11 +265,32 @@ impl Removal {
         }
     }
 
+    pub(super) fn node_marked(&mut self, result: Result<(), Failure>) {
+        let Some((Purpose::MarkNode(stage), _)) = self.caller.finish(&self.facts.clock) else {
+            return;
+        };
+        let failure = self.node_mark.answered(stage, result);
+        if self.status.ahead {
+            self.blockers.clear();
+            if let Some(failure) = failure {
+                self.blockers.set_failure(&failure, &self.facts);
+                self.caller.pause(PAUSE_AFTER_FAILURE, &self.facts.clock);
+            }
+        }
+    }
+
     pub(super) fn drain_answered(&mut self, answer: Answer) {
         let Some(finding) = self.drain.hear(&answer, &self.facts.clock) else {
             return;
         };
+        if let Answer::Progress(progress) = &answer {
+            self.record_progress(progress, &finding);
+        }
+        if self.status.ahead {
+            self.drained_ahead(&answer, &finding);
+        }
         match answer {
+            Answer::Progress(_) if self.status.ahead => {}
             Answer::Progress(progress) => self.drain_progressed(&progress, &finding),
             Answer::Ended(Ok(())) => self.follow_sign(&finding),
             Answer::Ended(Err(failure)) => self.call_failed(&failure, finding.took),
@@ -258,7 +306,7 @@ impl Removal {
         }
     }
 
-    fn drain_progressed(&mut self, progress: &DrainResponse, finding: &Finding) {
+    fn record_progress(&mut self, progress: &DrainResponse, finding: &Finding) {
         let Self {
             facts,
             status,
@@ -286,8 +334,12 @@ impl Removal {
             ledger.left(status, &progress.pods_left);
             ledger.left(status, &progress.volumes_left);
         }
+    }
+
+    fn drain_progressed(&mut self, progress: &DrainResponse, finding: &Finding) {
         if let Some(stage) = finding.stage
-            && let Some(handover) = timeline::follow_drain(facts, status, progress, stage)
+            && let Some(handover) =
+                timeline::follow_drain(&self.facts, &mut self.status, progress, stage)
         {
             self.hand_over(handover);
         }
@@ -305,6 +357,9 @@ impl Removal {
     }
 
     fn found_unreachable(&mut self, took: Duration) {
+        if self.status.ahead {
+            return;
+        }
         let Self {
             facts,
             status,
@@ -345,6 +400,7 @@ impl Removal {
         // A failed call does not show whether the workload API is reachable.
         watchdog.forget_outage();
         match failure.reason {
+            _ if status.ahead => {}
             ErrorReason::NodeNotFound => {
                 watchdog.got_evidence();
                 // If the Machine has no Node name yet, its Node may still register, so the Node does not count as

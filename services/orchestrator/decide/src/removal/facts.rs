@@ -8,12 +8,13 @@ use kube::ResourceExt;
 use offramp::drain::v1::DrainTarget;
 use offramp::{MachineRef, ObjectRef};
 use offramp_kinds::Decoded;
-use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
+use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine, MachineDeployment};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::node::LONGEST_FLAP;
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
 
 use crate::queue::Turn;
+use crate::rollout::Verdict;
 use crate::{Clock, Lookup};
 
 pub(super) struct Facts {
@@ -93,6 +94,9 @@ pub(super) fn remember_node(status: &mut RemovalStatus, machine: &Machine) {
 pub struct View {
     pub cluster: Option<Arc<Decoded<Cluster>>>,
     pub machine: Option<Arc<Decoded<Machine>>>,
+    pub pool: Option<Arc<Decoded<MachineDeployment>>>,
+    /// For a Machine that is not deleted: whether it may be drained ahead.
+    pub verdict: Verdict,
     /// The Cluster has opted in, but does not match this orchestrator's selector.
     pub in_other_shard: bool,
     /// Some version of the Machine was marked by `clusterctl move`.
@@ -113,6 +117,10 @@ impl View {
 
     pub(super) fn machine(&self) -> Option<&Machine> {
         self.machine.as_ref().map(|machine| &machine.object)
+    }
+
+    pub(super) fn pool(&self) -> Option<&MachineDeployment> {
+        self.pool.as_ref().map(|pool| &pool.object)
     }
 
     pub(super) fn has_hook(&self) -> bool {

@@ -9,6 +9,9 @@ use offramp_kinds::{is_deleting, time};
 use super::{Facts, View};
 use crate::Lookup;
 
+pub(super) const MOVED: &str = "clusterctl is moving the Machine to another management cluster";
+pub(super) const OTHER_SHARD: &str = "the Cluster no longer matches this orchestrator's selector";
+
 /// Why the workload cluster is not to be touched at all.
 pub(super) fn why_cluster_is_off_limits(view: &View) -> Option<Why<'static>> {
     Some(if is_deleting(view.cluster()?) {
@@ -120,14 +123,13 @@ pub(super) fn watches_cluster_api(facts: &Facts, status: &RemovalStatus) -> bool
 pub(super) fn why_to_abandon(facts: &Facts) -> Option<(Reason, String)> {
     let view = &facts.view;
     if view.is_moving() {
-        let message = "clusterctl is moving the Machine to another management cluster";
-        return Some((Reason::Moved, message.to_owned()));
+        return Some((Reason::Moved, MOVED.to_owned()));
     }
     if let Some(trouble) = trouble(view) {
         return Some(trouble);
     }
     let mode = match view.machine() {
-        Some(machine) => marks::machine_mode(view.cluster()?, machine),
+        Some(machine) => marks::machine_mode(view.cluster()?, view.pool(), machine),
         None => marks::cluster_mode(view.cluster()?),
     };
     let is_kept = mode == Some(Mode::Manage) || mode == Some(facts.spec.mode);
@@ -143,7 +145,6 @@ pub(super) fn trouble(view: &View) -> Option<(Reason, String)> {
         let message = format!("the Machine or its Cluster cannot be decoded: {error}");
         return Some((Reason::Undecodable, message));
     }
-    let message = "the Cluster no longer matches this orchestrator's selector";
     view.in_other_shard
-        .then(|| (Reason::OtherShard, message.to_owned()))
+        .then(|| (Reason::OtherShard, OTHER_SHARD.to_owned()))
 }

@@ -10,7 +10,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use offramp::{Blocker, BlockerReason};
 use offramp_kinds::marks::{self, Annotations, Mode, Pin};
 use offramp_kinds::records::{RemovalStatus, State, condition};
-use offramp_kinds::{deletion_time, kubectl, time};
+use offramp_kinds::{deletion_time, is_deleting, kubectl, time};
 use serde_json::json;
 
 use super::{Action, Facts, PatchError};
@@ -72,11 +72,18 @@ impl MachineWriter {
             .patch_error
             .as_ref()
             .filter(|_| facts.view.has_hook())?;
-        let message = format!("offramp cannot take its hook off: {}", error.message);
-        let command = kubectl::remove_annotation(&facts.machine_ref(), marks::HOOK);
-        let remedy = format!(
-            "Let the orchestrator patch the Machine, or take the hook off yourself: {command}"
-        );
+        let (what, or_else) = match facts.view.machine().is_some_and(is_deleting) {
+            true => {
+                let command = kubectl::remove_annotation(&facts.machine_ref(), marks::HOOK);
+                (
+                    "take its hook off",
+                    format!(", or take the hook off yourself: {command}"),
+                )
+            }
+            false => ("change its mark on the Machine", ".".to_owned()),
+        };
+        let message = format!("offramp cannot {what}: {}", error.message);
+        let remedy = format!("Let the orchestrator patch the Machine{or_else}");
         let mut blocker =
             Blocker::lasting(BlockerReason::PatchRefused, facts.machine_ref(), message);
         blocker.waiting_can_help = !error.is_refusal;
@@ -144,7 +151,11 @@ impl MachineWriter {
     fn wanted_condition(&self, facts: &Facts, status: &RemovalStatus) -> Option<Condition> {
         // The condition explains why the hook is on. A hook that is about to come off needs no explanation, unless
         // something keeps it on.
-        let is_leaving = status.state() == State::CleanUp && status.blockers.is_empty();
+        let is_leaving = match status.state() {
+            State::CleanUp => status.blockers.is_empty(),
+            State::TakingBack => !status.needs_person(),
+            _ => false,
+        };
         let machine = facts
             .view
             .machine()

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use offramp::Failure;
-use offramp::drain::v1::{PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{HoldStage, MarkNodeRequest, PreviewDrainRequest, PreviewDrainResponse};
 use offramp::infra_teardown::v1::{ListInstanceTargetsRequest, ListInstanceTargetsResponse};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::marks::{Annotations, Pin};
@@ -22,6 +22,7 @@ pub enum Event {
     MachinePatched(Result<(), PatchError>),
     ConditionWritten(Result<(), String>),
     PreviewAnswered(Result<PreviewDrainResponse, Failure>),
+    NodeMarked(Result<(), Failure>),
     DrainAnswered(Answer),
     TargetsListed(Result<ListInstanceTargetsResponse, Failure>),
     DeleteNodeAnswered(Result<DeleteNodeResponse, Failure>),
@@ -52,6 +53,7 @@ pub enum Action {
 #[derive(Debug, PartialEq)]
 pub enum Call {
     Preview(Box<PreviewDrainRequest>),
+    MarkNode(Box<MarkNodeRequest>),
     Drain(DrainCall),
     ListTargets(ListInstanceTargetsRequest),
     DeleteNode {
@@ -66,6 +68,16 @@ impl Call {
         match self {
             // Longer than a read may take, so that drain itself says when the workload API is silent.
             Self::Preview(_) => Duration::from_secs(20),
+            // A queued Node is not looked at meanwhile, so steering does not wait out a webhook.
+            Self::MarkNode(request)
+                if request
+                    .hold
+                    .as_ref()
+                    .is_some_and(|it| it.stage() == HoldStage::Waiting) =>
+            {
+                Duration::from_secs(10)
+            }
+            Self::MarkNode(_) => Duration::from_secs(45),
             Self::Drain(call) => call.deadline(),
             // The reading goes on after the call, and the next call finds it.
             Self::ListTargets(_) => Duration::from_secs(8),

@@ -14,6 +14,8 @@
 //!   Held interrupts any state under the hook, and returns to Pending.
 //! ```
 //!
+//! In a rollout, a removal may begin before its Machine is deleted. `ahead` has the states of that.
+//!
 //! A removal is made of parts, each of which keeps its own state and rules. `states` and `calls` only connect them.
 //! They use a few words in a fixed sense:
 //!
@@ -28,7 +30,9 @@
 //! has an answer gets one, as an event, within its time limit. The program may be killed between any two actions: all
 //! that must survive is in the record.
 
+mod ahead;
 mod blockers;
+mod brake;
 mod calls;
 mod exclusions;
 mod facts;
@@ -37,6 +41,7 @@ mod instance;
 mod ledger;
 mod machine;
 mod messages;
+mod node_mark;
 mod place;
 mod record;
 mod requests;
@@ -54,16 +59,16 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 pub use messages::{Action, Call, Event, OpenedRecord, PatchError};
 use offramp::{Blocker, trace};
-use offramp_kinds::Decoded;
-use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine};
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus, State};
+use offramp_kinds::{Decoded, is_deleting};
 pub use watchdog::Settings;
 
 use self::facts::Facts;
 use crate::caller::Caller;
 use crate::node_drain::NodeDrain;
-use crate::queue::Standing;
+use crate::queue::{Standing, Ticket};
 use crate::status_fields::set_progress;
 use crate::{Clock, hooks};
 
@@ -74,6 +79,7 @@ pub struct Removal {
     drain: NodeDrain,
     caller: Caller<calls::Purpose>,
     place: place::Place,
+    node_mark: node_mark::NodeMark,
     watchdog: watchdog::Watchdog,
     instance: instance::Instance,
     ledger: ledger::Ledger,
@@ -99,25 +105,29 @@ pub fn step(mut removal: Removal, event: Event, now: Timestamp) -> (Removal, Vec
     (removal, actions)
 }
 
-/// The record to start for a deleting Machine. None if offramp is to leave it alone, for now or for good.
+/// The record to start for a Machine that is deleted, or is drained ahead. None if offramp is to leave it alone, for now
+/// or for good.
 pub fn spec_for(
     machine: &Decoded<Machine>,
     cluster: &Decoded<Cluster>,
+    pool: Option<&MachineDeployment>,
 ) -> Option<MachineRemovalSpec> {
-    let mode = marks::machine_mode(cluster, machine)?;
-    if !hooks::may_hold(machine, cluster) || hooks::is_hands_off(machine, cluster) {
-        return None;
-    }
+    // A pause or a release is just when a Node that was drained ahead is to be given back.
+    let is_ahead = marks::ahead::is_marked(machine)
+        && !is_deleting(machine)
+        && !machine.is_moving()
+        && !cluster.is_moving();
+    let may_act = hooks::may_hold(machine, cluster, pool) && !hooks::is_hands_off(machine, cluster);
+    let mode = match is_ahead {
+        true => Mode::Manage,
+        false => marks::machine_mode(cluster, pool, machine).filter(|_| may_act)?,
+    };
     Some(MachineRemovalSpec {
         namespace: machine.cluster().namespace,
         cluster: machine.spec.cluster_name.clone(),
         machine: machine.name_any(),
         machine_uid: machine.uid().unwrap_or_default(),
-        machine_deployment: machine
-            .labels()
-            .get(DEPLOYMENT_NAME_LABEL)
-            .cloned()
-            .unwrap_or_default(),
+        machine_deployment: machine.deployment().unwrap_or_default().to_owned(),
         // A Machine that already has the hook is waiting for offramp, so its removal is in Manage mode even if its
         // Cluster now only observes.
         mode: if marks::has_hook(machine) {
@@ -128,6 +138,17 @@ pub fn spec_for(
         infrastructure: machine.spec.infrastructure_ref.clone(),
         traceparent: String::new(),
     })
+}
+
+/// Its place in the queue. Machines that are not `deleted` yet come after all others, in the order in which Cluster API
+/// will delete them.
+pub fn ticket(spec: &MachineRemovalSpec, deleted: Option<Timestamp>) -> Ticket {
+    Ticket {
+        since: deleted.unwrap_or(Timestamp::MAX),
+        name: spec.machine.clone(),
+        kind: "Machine".to_owned(),
+        pool: spec.machine_deployment.clone(),
+    }
 }
 
 impl Removal {
@@ -150,6 +171,7 @@ impl Removal {
             drain: Default::default(),
             caller: Default::default(),
             place: Default::default(),
+            node_mark: Default::default(),
             watchdog: watchdog::Watchdog::new(settings),
             instance: Default::default(),
             ledger: Default::default(),
@@ -180,7 +202,12 @@ impl Removal {
 
     /// What those that wait for this removal's slot are told.
     pub fn blocker_of_slot(&self) -> Option<Blocker> {
-        place::blocker_of_slot(&self.facts, &self.status)
+        let brake = self.brake().into_iter().find(|it| !it.waiting_can_help);
+        brake.or_else(|| place::blocker_of_slot(&self.facts, &self.status))
+    }
+
+    fn brake(&self) -> Vec<Blocker> {
+        brake::blockers(self.place.pacing(), &self.facts, self.drain.moved_pods())
     }
 
     /// None until the Machine has a Node, and once the Machine is gone: a new Node may take the name then.
@@ -208,6 +235,7 @@ impl Removal {
             Event::MachinePatched(result) => self.machine.patched(result, clock),
             Event::ConditionWritten(result) => self.machine.condition_written(result, clock),
             Event::PreviewAnswered(result) => self.preview_answered(result),
+            Event::NodeMarked(result) => self.node_marked(result),
             Event::DrainAnswered(answer) => self.drain_answered(answer),
             Event::TargetsListed(result) => self.targets_listed(result),
             Event::DeleteNodeAnswered(result) => self.delete_node_answered(result),
@@ -232,7 +260,7 @@ impl Removal {
             self.drain = stored::resume_drain(&status, now);
             self.watchdog.resume(&status, keeps_own_time, now);
             self.blockers.resume(&status);
-            (self.caller, self.instance, self.ledger) = Default::default();
+            (self.caller, self.instance, self.ledger, self.node_mark) = Default::default();
             self.status = status;
         }
         self.status.trace_id = trace::trace_id(&self.facts.spec.traceparent).unwrap_or_default();
@@ -263,13 +291,16 @@ impl Removal {
         let Self { facts, status, .. } = self;
         let of_state = match (status.state(), self.blockers.of_service(facts, status)) {
             (State::Finished, _) => return Vec::new(),
+            (_, of_service) if status.ahead => {
+                [of_service.unwrap_or_default(), self.blockers_ahead()].concat()
+            }
             (_, Some(of_service)) => of_service,
             (State::Queued | State::Held, _) => self.place.blockers(facts, status),
             (State::OtherHooks, _) => {
                 let is_paced = place::must_outwait_other_hooks(facts, status);
                 blockers::other_hooks(&facts.view, is_paced)
             }
-            (State::Settling, _) => self.drain.moved_pods().blockers(facts.machine_ref()),
+            (State::Settling, _) => Vec::new(),
             (State::CleanUp, _) => {
                 let is_held = self.place.is_handover_held(facts, status);
                 let held = is_held.then(|| self.place.blockers(facts, status));
@@ -281,11 +312,22 @@ impl Removal {
             }
             (state, _) => blockers::of_cluster_api(facts, state),
         };
-        Vec::from_iter(self.record.blocker(facts).into_iter().chain(of_state))
+        // While the Machine is on its way out, the brake is worth a word only once it needs a person.
+        let mut brake = self.brake();
+        brake
+            .retain(|it| !it.waiting_can_help || status.ahead || status.state() == State::Settling);
+        Vec::from_iter(
+            self.record
+                .blocker(facts)
+                .into_iter()
+                .chain(of_state)
+                .chain(brake),
+        )
     }
 
     /// Writes the record first, and then the Machine.
     fn write(&mut self, call_awaits_save: bool, actions: &mut Vec<Action>) {
+        let mark = self.change_of_mark();
         let Self {
             facts,
             status,
@@ -298,6 +340,7 @@ impl Removal {
         if facts.view.has_hook() && matches!(status.state(), State::CleanUp | State::Observing) {
             changes.push((marks::HOOK, None));
         }
+        changes.extend(mark);
         let wants_patch = !changes.is_empty() && !self.place.is_handover_held(facts, status);
 
         let used = stored::time_used(&self.drain);
@@ -334,6 +377,10 @@ impl Removal {
         }
         let calls = [self.drain.due(), self.caller.due()];
         let timers = [self.record.timers(), self.machine.timers(), calls];
-        Action::WakeIn(self.facts.clock.until_next(timers.into_iter().flatten()))
+        let timers = timers
+            .into_iter()
+            .flatten()
+            .chain([self.place.start_due(&self.status)]);
+        Action::WakeIn(self.facts.clock.until_next(timers))
     }
 }

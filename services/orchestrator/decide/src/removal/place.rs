@@ -6,22 +6,19 @@
 //!
 //! These waits fail closed. With the hook off, nothing could stop Cluster API any more. So no trouble takes it off a
 //! Machine that is held, or whose drain could then begin out of its turn.
-//!
-//! A slot is kept until the moved pods are Ready. That holds only the next drain. The Machine itself goes meanwhile, and
-//! if its pods take longer than that, the record stays open in Settling, so that a new leader knows of the slot.
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use offramp::drain::v1::{PodAction, PreviewDrainResponse};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef, text};
-use offramp_kinds::marks::pace::{self, Pace};
+use offramp_kinds::marks::pace::{self, Pacing};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{Reason, RemovalStatus, State, StoredBlocker};
 use offramp_kinds::{capi, kubectl, patience, time};
 
-use super::{Facts, View, blockers, gate};
+use super::{Facts, View, blockers, brake, gate};
 use crate::Clock;
-use crate::node_drain::MovedPods;
 use crate::queue::{Obstacle, Standing, Turn};
 
 /// The pause between previews of a queued Machine's Node. A queue can be long and a window far off, so each Machine
@@ -39,11 +36,15 @@ const ROUND_PLACES: [usize; 7] = [10, 20, 50, 100, 200, 500, 1000];
 const WORTH_PASSING_ON_AFTER: Duration = Duration::from_secs(30);
 /// How long another shard's orchestrator gets to remove a Machine that is handed to it, while the window is open.
 const OTHER_SHARD_DUE: Duration = Duration::from_secs(30 * 60);
-const LONGEST_SETTLING: Duration = Duration::from_secs(300);
+/// A scale-down deletes its Machines one after another. The first drain waits this long, so that the other Nodes are
+/// steered before its pods look for a place. A drain ahead waits as long for Cluster API to see its mark.
+const HEAD_START: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 pub(super) struct Place {
-    pace: Pace,
+    pace: Pacing,
+    /// The uptime from which `HEAD_START` counts.
+    head_start_from: Duration,
     /// The queue has granted a slot, and the drain has not begun yet.
     has_grant: bool,
     /// What the last preview showed. A Node needs no turn if it has failed, is about to be taken away, runs no
@@ -56,9 +57,12 @@ pub(super) struct Place {
 
 impl Place {
     pub(super) fn observe(&mut self, view: &View, clock: &Clock) {
-        let pace = view.cluster().map(Pace::of).unwrap_or_default();
+        let pace = view
+            .cluster()
+            .map(|it| Pacing::of(it, view.pool()))
+            .unwrap_or_default();
         // A slot that was granted under another limit may not exist under this one.
-        self.has_grant &= pace.limit == self.pace.limit;
+        self.has_grant &= pace.limits() == self.pace.limits();
         self.has_grant |= view.turn == Turn::Granted;
         let is_others_move = view.in_other_shard && pace.is_open(clock.now());
         self.other_shard_since =
@@ -67,8 +71,29 @@ impl Place {
     }
 
     /// A grant is good only on the way to the drain. From its start, the record shows that the slot is taken.
-    pub(super) fn drop_unused_grant(&mut self, state: State) {
-        self.has_grant &= matches!(state, State::Pending | State::Checking);
+    pub(super) fn drop_unused_grant(&mut self, status: &RemovalStatus) {
+        self.has_grant &= status.state() == State::Checking
+            || (status.state() == State::Pending && !status.ahead);
+    }
+
+    pub(super) fn pacing(&self) -> &Pacing {
+        &self.pace
+    }
+
+    pub(super) fn give_head_start(&mut self, clock: &Clock) {
+        self.head_start_from = clock.uptime();
+    }
+
+    /// The uptime before which the drain does not begin.
+    pub(super) fn start_due(&self, status: &RemovalStatus) -> Duration {
+        match status.ahead || (self.has_grant && self.pace.is_limited()) {
+            true => self.head_start_from + HEAD_START,
+            false => Duration::ZERO,
+        }
+    }
+
+    pub(super) fn has_turn(&self, now: Timestamp) -> bool {
+        !self.pace.is_set() || (self.has_grant && self.pace.is_open(now))
     }
 
     pub(super) fn standing(
@@ -84,7 +109,7 @@ impl Place {
             || (is_cluster_paused && status.resume_state == Some(State::Queued));
         if facts.spec.mode == Mode::Observe {
             Standing::Aside
-        } else if self.has_grant || keeps_slot(&facts.view, status) {
+        } else if self.has_grant || brake::keeps_slot(&facts.view, status) {
             Standing::HasSlot
         } else if is_record_unknown {
             Standing::Unknown
@@ -95,35 +120,16 @@ impl Place {
         }
     }
 
-    /// If the Cluster has no limit on drains, nobody waits for the slot, so nothing is checked or recorded.
-    pub(super) fn follow_moved_pods(
-        &self,
-        facts: &Facts,
-        status: &RemovalStatus,
-        pods: &mut MovedPods,
-    ) {
-        let is_limited = self.pace.limit.is_some() || !self.pace.invalid.is_empty();
-        let has_ended = status.ending || status.is_finished();
-        if is_limited && !has_ended && !gate::is_cluster_off_limits(&facts.view) {
-            pods.follow(
-                is_drain_over(&facts.view, status),
-                Some(LONGEST_SETTLING),
-                facts.now(),
-            );
-        } else {
-            pods.stop_waiting();
-        }
-    }
-
     pub(super) fn must_wait_its_turn(&self, facts: &Facts, status: &RemovalStatus) -> bool {
         let needs_turn = match self.node_needs_turn {
+            _ if status.ahead => status.drain.is_none(),
             None => needs_turn(facts, status),
             Some(node_needs_turn) => {
                 let is_urgent = facts.view.machine().is_some_and(pace::is_urgent);
-                node_needs_turn && self.pace.is_set() && !is_urgent && status.drain.is_none()
+                node_needs_turn && !is_urgent && status.drain.is_none()
             }
         };
-        needs_turn && !(self.has_grant && self.pace.is_open(facts.now()))
+        needs_turn && !self.has_turn(facts.now())
     }
 
     pub(super) fn forget_preview(&mut self) {
@@ -186,15 +192,9 @@ impl Place {
     }
 
     pub(super) fn previewed(&mut self, preview: &PreviewDrainResponse) {
-        // A pod that the drain skips is still lost with the instance, unless it is there only for the Node's sake.
-        let serves_node = |owner: &ObjectRef| matches!(owner.kind.as_str(), "DaemonSet" | "Node");
-        let has_pods_to_disturb = preview.pods.iter().any(|pod| {
-            !matches!(pod.action(), PodAction::Skip | PodAction::StopLast)
-                || !pod.owner.as_ref().is_some_and(serves_node)
-        });
         let has_failed = node_fails_in(preview) == Some(Duration::ZERO);
         let is_doomed = has_failed || !preview.interruption.is_empty();
-        self.node_needs_turn = Some(has_pods_to_disturb && !is_doomed);
+        self.node_needs_turn = Some(has_pods_to_disturb(preview) && !is_doomed);
     }
 
     /// Why the Machine waits as asked: in Queued, in Held, or with its handover held.
@@ -202,32 +202,43 @@ impl Place {
         let mut blockers = Vec::from_iter(self.trouble_blocker(facts));
         if is_held(&facts.view) {
             blockers.extend(facts.view.machine().map(capi::hold_blocker));
-        } else if !self.pace.invalid.is_empty() {
-            blockers.extend(self.pace.invalid.iter().cloned());
+        } else if self.pace.invalid().next().is_some() {
+            blockers.extend(self.pace.invalid().cloned());
         } else if must_outwait_other_hooks(facts, status) {
             blockers.extend(blockers::other_hooks(&facts.view, true));
         } else if blockers.is_empty() {
-            blockers.push(self.queue_blocker(facts));
+            blockers.push(self.queue_blocker(facts, status));
         }
         blockers
     }
 
-    fn queue_blocker(&self, facts: &Facts) -> Blocker {
+    fn queue_blocker(&self, facts: &Facts, status: &RemovalStatus) -> Blocker {
         let (now, machine) = (facts.now(), facts.machine_ref());
         let force = kubectl::offramp("force", &machine, &[]);
-        let force = format!("To drain it now, with a hard deadline: {force}");
-        let waiting = |reason, message: String| {
-            Blocker::passing(reason, machine.clone(), message).with_remedy(format!("Wait. {force}"))
+        let or_force = |lead: &str| match status.ahead {
+            true => String::new(),
+            false => format!("{lead}To drain it now, with a hard deadline: {force}"),
         };
-        let windows = self.pace.windows.as_ref();
-        if let Some(message) =
-            windows.and_then(|it| it.describe_if_closed("the Cluster's drain window", now))
-        {
-            return waiting(BlockerReason::WindowClosed, message);
+        let waiting = |reason, message: String| {
+            Blocker::passing(reason, machine.clone(), message)
+                .with_remedy(format!("Wait.{}", or_force(" ")))
+        };
+        for (pace, name) in [
+            (&self.pace.cluster, "the Cluster's drain window"),
+            (&self.pace.pool, "the MachineDeployment's drain window"),
+        ] {
+            if let Some(message) = pace
+                .windows
+                .as_ref()
+                .and_then(|it| it.describe_if_closed(name, now))
+            {
+                return waiting(BlockerReason::WindowClosed, message);
+            }
         }
         let Turn::Waiting {
             ahead,
             slots: slots @ 1..,
+            is_for_pool,
             holders,
             obstacle,
         } = &facts.view.turn
@@ -235,7 +246,10 @@ impl Place {
             let message = "the Machine is in the queue, and its place is not known yet";
             return waiting(BlockerReason::Queued, message.to_owned());
         };
-        let mut queued = waiting(BlockerReason::Queued, describe_place(*ahead, *slots));
+        let mut queued = waiting(
+            BlockerReason::Queued,
+            describe_place(*ahead, *slots, *is_for_pool),
+        );
         if !holders.is_empty() && !obstacle.as_ref().is_some_and(|it| it.stops_queue) {
             queued =
                 queued.with_addition(&format!("; it waits for {}", text::capped_list(holders, 3)));
@@ -261,7 +275,7 @@ impl Place {
             ..blocker.clone()
         };
         Blocker {
-            remedy: format!("{} Or: {force}", blocker.remedy),
+            remedy: blocker.remedy.clone() + &or_force(" Or: "),
             ..patience::behind(queued, &of_holder)
                 .with_addition(&format!(": {held}: {}", blocker.message))
         }
@@ -288,9 +302,9 @@ impl Place {
     }
 }
 
-/// What holds a drain that has a slot. Once its pods have moved, the slot is free within minutes whatever holds them.
+/// What holds a drain that has a slot and has not ended.
 pub(super) fn blocker_of_slot(facts: &Facts, status: &RemovalStatus) -> Option<Blocker> {
-    let is_draining = keeps_slot(&facts.view, status) && status.settling_since.is_none();
+    let is_draining = brake::keeps_slot(&facts.view, status) && status.settling_since.is_none();
     let is_worth_passing_on = |it: &&StoredBlocker| {
         let lasted = it
             .since
@@ -318,6 +332,15 @@ pub(super) fn must_outwait_other_hooks(facts: &Facts, status: &RemovalStatus) ->
     facts.view.has_other_hooks() && needs_turn(facts, status)
 }
 
+/// A pod that the drain skips is still lost with the instance, unless it is there only for the Node's sake.
+pub(super) fn has_pods_to_disturb(preview: &PreviewDrainResponse) -> bool {
+    let serves_node = |owner: &ObjectRef| matches!(owner.kind.as_str(), "DaemonSet" | "Node");
+    preview.pods.iter().any(|pod| {
+        !matches!(pod.action(), PodAction::Skip | PodAction::StopLast)
+            || !pod.owner.as_ref().is_some_and(serves_node)
+    })
+}
+
 /// How long until a Node that is not Ready counts as failed.
 pub(super) fn node_fails_in(preview: &PreviewDrainResponse) -> Option<Duration> {
     let lasted = time::duration_from_proto(preview.not_ready_for?)?;
@@ -329,33 +352,21 @@ fn needs_turn(facts: &Facts, status: &RemovalStatus) -> bool {
     let (Some(cluster), Some(machine)) = (facts.view.cluster(), facts.view.machine()) else {
         return false;
     };
-    status.drain.is_none() && pace::needs_turn(cluster, machine, facts.now())
+    status.drain.is_none() && pace::needs_turn(cluster, facts.view.pool(), machine, facts.now())
 }
 
 /// Whether a hold or the pace can still stop anything. A release lifts both, and so does the Cluster's deletion.
 fn is_restrictable(view: &View) -> bool {
     let objects = view.cluster().zip(view.machine());
-    let mode = objects.and_then(|(cluster, machine)| marks::machine_mode(cluster, machine));
+    let mode =
+        objects.and_then(|(cluster, machine)| marks::machine_mode(cluster, view.pool(), machine));
     mode == Some(Mode::Manage)
         && view.has_hook()
         && !view.is_moving()
         && !gate::is_cluster_off_limits(view)
 }
 
-/// A removal occupies a slot from the start of its drain, or of Cluster API's, until its moved pods are Ready.
-fn keeps_slot(view: &View, status: &RemovalStatus) -> bool {
-    let has_begun = status.drain.is_some() || status.handover.is_some();
-    let has_ended = status.settled || status.ending || status.is_finished();
-    has_begun && !has_ended && (status.settling_since.is_some() || !is_drain_over(view, status))
-}
-
-fn is_drain_over(view: &View, status: &RemovalStatus) -> bool {
-    let is_past_drain = view.is_past_drain().unwrap_or(true);
-    let handover = status.handover;
-    handover.is_some_and(|it| !it.left_to_cluster_api || is_past_drain)
-}
-
-fn describe_place(ahead: usize, slots: usize) -> String {
+fn describe_place(ahead: usize, slots: usize, is_for_pool: bool) -> String {
     let place = match ROUND_PLACES.iter().rfind(|round| **round <= ahead) {
         Some(round) => format!("behind at least {round} others"),
         None => format!("number {}", ahead + 1),
@@ -364,7 +375,12 @@ fn describe_place(ahead: usize, slots: usize) -> String {
     // If the limit is a percentage, the number of slots keeps changing. So only the first in the queue shows it.
     if ahead == 0 {
         message += &format!(
-            ", and the Cluster allows {} at a time",
+            ", and the {} allows {} at a time",
+            if is_for_pool {
+                "MachineDeployment"
+            } else {
+                "Cluster"
+            },
             text::count(slots, "drain")
         );
     }

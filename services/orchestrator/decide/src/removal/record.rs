@@ -190,6 +190,7 @@ impl RecordWriter {
         let failing = BlockerReason::ServiceFailing.label();
         let is_failing = |it: &RemovalStatus| it.blockers.iter().any(|it| it.reason == failing);
         status.is_finished() != saved.is_finished()
+            || status.ahead != saved.ahead
             || status.forced != saved.forced
             || status.freed != saved.freed
             || status.losses != saved.losses

@@ -7,12 +7,13 @@ use offramp_kinds::records::{Handover, Outcome, Reason, State, Step, Why};
 use offramp_kinds::time;
 
 use super::instance::{self, InstanceEnd};
-use super::{Removal, exclusions, gate, place, requests, stored, targets, terms, timeline};
+use super::{Removal, brake, exclusions, gate, place, requests, stored, targets, terms, timeline};
 use crate::status_fields::extend_capped;
 
 impl Removal {
     /// Follows transitions until a state has to wait. No chain of them is longer than the list of states.
     pub(super) fn advance(&mut self) {
+        self.follow_deletion();
         let Self { facts, status, .. } = self;
         if !status.is_finished() {
             facts.remember(status);
@@ -26,12 +27,15 @@ impl Removal {
         for _ in State::ALL {
             let before = self.state();
             self.follow_drains_aftermath();
-            self.advance_once();
+            match self.status.ahead {
+                true => self.advance_ahead(),
+                false => self.advance_once(),
+            }
             if self.state() == before {
                 break;
             }
         }
-        self.place.drop_unused_grant(self.status.state());
+        self.place.drop_unused_grant(&self.status);
     }
 
     fn follow_drains_aftermath(&mut self) {
@@ -47,8 +51,7 @@ impl Removal {
         if is_drain_over && (status.instance_gone_time.is_some() || is_cluster_going) {
             drain.forget_surges();
         }
-        self.place
-            .follow_moved_pods(facts, status, drain.moved_pods_mut());
+        brake::follow(self.place.pacing(), facts, status, drain.moved_pods_mut());
     }
 
     /// A pause, a move, or losing the Machine to somebody else interrupts any state.
@@ -102,7 +105,7 @@ impl Removal {
                 self.finish();
             }
             State::Observing => timeline::follow_cluster_api(&self.facts, &mut self.status),
-            State::Paused | State::Finished => {}
+            State::Paused | State::Finished | State::DrainedAhead | State::TakingBack => {}
         }
     }
 
@@ -217,12 +220,19 @@ impl Removal {
         watchdog.stop();
         if !status.ending {
             self.enter(State::InstanceDeletion);
-        } else if self.machine.is_done(facts, status) && !self.drain.is_surging() {
-            status.ending = false;
-            status.step = Step::Finished;
-            status.completion_time = Some(facts.stamp());
-            self.enter(State::Finished);
+        } else if self.machine.is_done(facts, status)
+            && !self.drain.is_surging()
+            && !self.node_mark.wants_to_stop_steering(facts, status)
+        {
+            self.mark_finished();
         }
+    }
+
+    pub(super) fn mark_finished(&mut self) {
+        self.status.ending = false;
+        self.status.step = Step::Finished;
+        self.status.completion_time = Some(self.facts.stamp());
+        self.enter(State::Finished);
     }
 
     fn advance_instance_deletion(&mut self) {

@@ -49,6 +49,19 @@ pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
     }
 }
 
+/// For a Machine that is not deleted yet. With no settings, drain takes the Node for one that will be used again.
+pub(super) fn ahead(view: &View) -> Terms {
+    let Terms { options, .. } = of(view, &RemovalStatus::default());
+    Terms {
+        options: DrainOptions {
+            override_pdbs_after: None,
+            ..options
+        },
+        for_maintenance: true,
+        ..Terms::default()
+    }
+}
+
 pub(super) fn target_wait(view: &View) -> Option<Duration> {
     of_cluster(view, marks::WAIT_FOR_TARGETS)
         .ok()?

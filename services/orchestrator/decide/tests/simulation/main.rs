@@ -103,10 +103,14 @@ fn every_removal_keeps_the_rules_and_ends_or_names_its_blocker() {
         SurgeOutcome::CutShort,
         SurgeOutcome::Undone,
     ];
+    // The pool's simulation has the rollouts.
+    let states = State::ALL
+        .iter()
+        .filter(|it| !matches!(it, State::DrainedAhead | State::TakingBack));
     for name in reasons
         .chain(surges.map(SurgeOutcome::name))
         .chain([rules::OVERDUE])
-        .chain(State::ALL.iter().map(|state| state.name()))
+        .chain(states.map(|state| state.name()))
     {
         assert!(
             seeds < SEEDS || reached.contains(name),

@@ -117,11 +117,11 @@ impl Simulation {
         let (Some(machine), Some(cluster)) = (objects.machine, objects.cluster) else {
             return;
         };
-        if let Some(spec) = removal::spec_for(&machine, &cluster) {
+        if let Some(spec) = removal::spec_for(&machine, &cluster, None) {
             self.ensure_task(spec);
         }
         // A failed patch is tried again when its fault ends, because that updates the cache.
-        let changes = hooks::changes(&machine, Some(&cluster));
+        let changes = hooks::changes(&machine, Some(&cluster), None);
         if !changes.is_empty() && self.has_write_fault(Fault::MachineWrites).is_none() {
             self.check_decision_to_patch(&changes);
             self.patch_machine(&changes, machine.resource_version());
@@ -185,6 +185,8 @@ impl Simulation {
         let cache = &self.orchestrator.cache;
         let is_readable = !self.is_active(Fault::ControlPlaneUnreadable);
         let view = View {
+            pool: None,
+            verdict: Default::default(),
             cluster: cache.cluster.clone(),
             machine: cache.machine.clone(),
             in_other_shard: cache.in_other_shard,
@@ -215,6 +217,7 @@ impl Simulation {
             return Turn::Granted;
         }
         Turn::Waiting {
+            is_for_pool: false,
             ahead: 0,
             slots: 1,
             holders: vec!["other".to_owned()],

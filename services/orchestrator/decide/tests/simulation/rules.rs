@@ -406,8 +406,12 @@ impl Simulation {
         );
         match self.world.stored_status() {
             Some(status) if status.is_finished() => {}
-            Some(_) => {
-                self.judge.require(is_blocked, "the removal never ends");
+            Some(status) => {
+                let is_braked = !self.are_moved_pods_ready()
+                    && status.settling_since.is_some()
+                    && status.needs_person();
+                self.judge
+                    .require(is_blocked || is_braked, "the removal never ends");
                 // The run may have stopped just between two waits.
                 let is_named = self
                     .judge

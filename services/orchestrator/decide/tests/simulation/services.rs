@@ -122,6 +122,7 @@ impl Simulation {
                 Call::Drain(DrainCall::CheckMovedPods(_)) => {
                     Event::DrainAnswered(Answer::MovedPodsChecked(Err(failure)))
                 }
+                Call::MarkNode(_) => Event::NodeMarked(Err(failure)),
                 Call::ListTargets(_) => Event::TargetsListed(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
             }]
@@ -157,6 +158,7 @@ impl Simulation {
                 self.report(running, is_due || gives_up)
             }
             Call::ListTargets(_) => panic!("nothing waits for targets here"),
+            Call::MarkNode(_) => vec![Event::NodeMarked(Ok(()))],
             _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
             Call::Preview(request) => vec![Event::PreviewAnswered(
                 self.find_node(&request.target).map(|()| self.preview()),
@@ -293,11 +295,14 @@ impl Simulation {
         }
     }
 
-    fn check_moved_pods(&self, request: &CheckMovedPodsRequest) -> CheckMovedPodsResponse {
+    pub fn are_moved_pods_ready(&self) -> bool {
         let times = self.world.emptied.zip(self.world.moved_pods_take);
-        let are_ready = times.is_some_and(|(emptied, take)| self.time >= emptied + take);
+        times.is_some_and(|(emptied, take)| self.time >= emptied + take)
+    }
+
+    fn check_moved_pods(&self, request: &CheckMovedPodsRequest) -> CheckMovedPodsResponse {
         CheckMovedPodsResponse {
-            waiting: if are_ready {
+            waiting: if self.are_moved_pods_ready() {
                 Vec::new()
             } else {
                 request.pods.clone()

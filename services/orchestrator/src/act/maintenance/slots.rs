@@ -6,7 +6,7 @@ use jiff::Timestamp;
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, ClusterRef, ObjectRef};
 use offramp_decide::maintenance::Maintenance;
-use offramp_decide::queue::{Standing, Ticket, Turn};
+use offramp_decide::queue::{self, Standing, Ticket, Turn};
 use offramp_kinds::marks::pace::Pace;
 use offramp_kinds::records::NodeMaintenance;
 
@@ -46,10 +46,10 @@ impl Slots {
     ) -> Option<BTreeSet<String>> {
         let name = self.cluster.as_ref()?;
         let slots = || {
-            Some(
-                Pace::of(&*shard.fleet.cluster(name)?)
-                    .slots(now, || shard.fleet.machines_of(name).len()),
-            )
+            let pace = Pace::of(&*shard.fleet.cluster(name)?);
+            Some(queue::Slots::of_cluster(
+                pace.slots(now, || shard.fleet.machines_of(name).len()),
+            ))
         };
         for (claim, has_slot) in self
             .claims
@@ -111,6 +111,7 @@ impl Slots {
                 since: now,
                 name: self.name.clone(),
                 kind: NodeMaintenance::kind(&()).into_owned(),
+                pool: String::new(),
             };
             (
                 shard

@@ -32,6 +32,8 @@ pub const GONE_NODES: &str = "offramp.dev/gone-nodes";
 pub const SKIP_REMEDIATION: &str = "cluster.x-k8s.io/skip-remediation";
 /// The value of each mark whose key others use too. Only a mark with this value is taken off.
 pub const OWN_VALUE: &str = "offramp-maintenance";
+/// The name of the holds that removals have on their Nodes. No namespace has a dot, so no other request has this name.
+pub const REMOVAL_REQUEST: &str = "offramp.dev/removal";
 /// The name is a label's value.
 pub const MAX_REQUEST_NAME_LENGTH: usize = 63;
 

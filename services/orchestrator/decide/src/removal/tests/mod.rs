@@ -82,8 +82,8 @@ fn unhook(exclusions: &[&'static str]) -> Annotations {
     exclusions.chain([(marks::HOOK, None)]).collect()
 }
 
-/// A deleting worker with offramp's hook, in a healthy managed Cluster. Its record and its condition are
-/// written at once. Patches and calls are left for the test to look at.
+/// A deleting worker with offramp's hook, in a healthy managed Cluster. Its record, its condition and its
+/// hold on the Node are written at once. Patches and other calls are left for the test to look at.
 struct Case {
     removal: Option<Removal>,
     view: View,
@@ -212,6 +212,7 @@ impl Case {
                     answers.push(Event::ConditionWritten(Ok(())));
                 }
                 Action::PatchMachine(changes, pin) => self.patch = Some((changes, pin)),
+                Action::Call(Call::MarkNode(_)) => answers.push(Event::NodeMarked(Ok(()))),
                 Action::Call(call) => self.call = Some(call),
                 Action::CancelCall => self.call = None,
                 Action::Stop => self.has_stopped = true,

@@ -82,6 +82,7 @@ fn a_node_skips_the_queue_once_it_has_failed_for_two_minutes() {
 fn an_interruption_is_noticed_in_time_even_at_the_end_of_a_long_queue() {
     let mut case = paced(MAX_CONCURRENT_DRAINS, "1");
     case.view.turn = Turn::Waiting {
+        is_for_pool: false,
         ahead: 500,
         slots: 1,
         holders: Vec::new(),
@@ -189,7 +190,7 @@ fn an_object_that_cannot_be_decoded_keeps_its_hold_and_its_window() {
         case.wait(900);
         case.assert_waits(state, "ServiceFailing");
         let (machine, cluster) = (case.view.machine.unwrap(), case.view.cluster.unwrap());
-        assert_eq!(hooks::changes(&machine, Some(&cluster)), []);
-        assert!(spec_for(&machine, &cluster).is_some());
+        assert_eq!(hooks::changes(&machine, Some(&cluster), None), []);
+        assert!(spec_for(&machine, &cluster, None).is_some());
     }
 }

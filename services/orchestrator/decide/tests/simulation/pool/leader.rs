@@ -2,13 +2,16 @@
 
 use std::collections::BTreeMap;
 
+use offramp::drain::v1::HoldStage;
 use offramp_decide::node_drain::Answer;
-use offramp_decide::queue::{Queue, Ticket};
-use offramp_decide::removal::{Action, Call, Event, OpenedRecord, Removal, Settings, step};
+use offramp_decide::queue::{Queue, Slots};
+use offramp_decide::removal::{Action, Call, Event, OpenedRecord, Removal, Settings, step, ticket};
+use offramp_decide::rollout::Verdict;
+use offramp_kinds::capi::{DELETE_MACHINE, Machine};
 use offramp_kinds::marks::{self, Mode, pace::Pace};
-use offramp_kinds::records::{MachineRemovalSpec, State};
+use offramp_kinds::records::MachineRemovalSpec;
 
-use super::model::Pool;
+use super::model::{NEVER, Pool};
 use crate::world::{epoch, seconds, set_annotation};
 
 pub struct Leader {
@@ -36,9 +39,11 @@ impl Leader {
         leader
     }
 
-    pub fn states(&self) -> impl Iterator<Item = State> {
-        let removals = self.tasks.values().flat_map(|task| &task.removal);
-        removals.map(Removal::state)
+    /// By the member's index.
+    pub fn removals(&self) -> impl Iterator<Item = (usize, &Removal)> {
+        self.tasks
+            .iter()
+            .filter_map(|(index, task)| Some((*index, task.removal.as_ref()?)))
     }
 
     /// The tasks run in any order, and any of them may be too slow to run at all in this second.
@@ -54,25 +59,34 @@ impl Leader {
     }
 
     fn start_tasks(&mut self, pool: &Pool) {
+        let plan = pool.plan();
         for (index, member) in pool.members.iter().enumerate() {
-            if member.deleted > pool.second
-                || member.is_finished()
-                || self.tasks.contains_key(&index)
-            {
+            let is_deleted = member.deleted <= pool.second;
+            let is_offered = |it: &Machine| {
+                is_deleted || member.is_marked() || plan.verdict(it) == Verdict::Drain
+            };
+            let has_open_record = member.status.is_some() && !member.is_finished();
+            if !has_open_record && !member.machine.as_ref().is_some_and(is_offered) {
                 continue;
             }
-            let ticket = Ticket {
-                since: epoch() + seconds(member.deleted),
-                name: member.name.clone(),
-                kind: "Machine".into(),
-            };
-            self.queue.join(&member.name, ticket);
             let spec = MachineRemovalSpec {
                 machine: member.name.clone(),
                 machine_uid: member.name.clone(),
+                machine_deployment: if member.is_in_deployment {
+                    "pool".into()
+                } else {
+                    String::new()
+                },
                 mode: Mode::Manage,
                 ..Default::default()
             };
+            self.queue.join(
+                &member.name,
+                ticket(&spec, is_deleted.then(|| epoch() + seconds(member.deleted))),
+            );
+            if self.tasks.contains_key(&index) {
+                continue;
+            }
             let settings = Settings {
                 fallback_after: Some(seconds(120)),
                 unreachable_cluster_timeout: None,
@@ -89,7 +103,14 @@ impl Leader {
 
     fn run_task(&mut self, pool: &mut Pool, index: usize) {
         let answers = std::mem::take(&mut self.tasks.get_mut(&index).unwrap().answers);
-        let slots = Pace::of(&pool.cluster).slots(pool.now(), || pool.members.len());
+        let slots = Slots {
+            cluster: Pace::of(&pool.cluster).slots(pool.now(), || pool.members.len()),
+            pool: if pool.members[index].is_in_deployment {
+                pool.deployment_limit
+            } else {
+                usize::MAX
+            },
+        };
         let turn = self.queue.request(&pool.members[index].name, slots);
         self.feed(pool, index, Event::Observed(pool.view(index, turn)));
         for answer in answers {
@@ -116,9 +137,9 @@ impl Leader {
         if removal.status().drain.is_some() && !had_begun {
             pool.check_window();
         }
-        let lets_go = actions
-            .iter()
-            .any(|it| matches!(it, Action::PatchMachine(..)));
+        let lets_go = actions.iter().any(
+            |it| matches!(it, Action::PatchMachine(changes, _) if changes[0].0 == marks::HOOK),
+        );
         if lets_go && removal.status().drain.is_none() {
             pool.check_window();
             assert!(
@@ -151,6 +172,11 @@ impl Task {
         index: usize,
     ) {
         let is_lost = pool.random.u32(..15) == 0;
+        if let Action::Call(Call::MarkNode(request)) = &action
+            && request.hold.as_ref().unwrap().stage() == HoldStage::Draining
+        {
+            pool.check_drain_ahead(index);
+        }
         let member = &mut pool.members[index];
         let answer = match action {
             Action::OpenRecord if is_lost => Event::RecordOpened(Err("no answer".into())),
@@ -168,8 +194,10 @@ impl Task {
                 Event::RecordSaved(Ok(()))
             }
             Action::PatchMachine(changes, _) => {
-                assert_eq!(changes, [(marks::HOOK, None)]);
-                set_annotation(member.machine.as_mut().unwrap(), marks::HOOK, None);
+                for (key, value) in changes {
+                    assert_eq!(key == DELETE_MACHINE, member.deleted == NEVER, "{key}");
+                    set_annotation(member.machine.as_mut().unwrap(), key, value.as_deref());
+                }
                 Event::MachinePatched(Ok(()))
             }
             Action::WriteCondition(_) => Event::ConditionWritten(Ok(())),

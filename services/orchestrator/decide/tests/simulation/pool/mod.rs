@@ -1,28 +1,34 @@
-//! A pool of Machines under one limit: the real `step` and the real queue, with leaders that are killed.
+//! A pool of Machines that is scaled down or rolled out under limits: the real `step` and the real queue, with leaders that are killed.
 //!
 //! The other simulation gives one Machine every fault. This one has few faults and many Machines, and moves
 //! in whole seconds. Its rules, too, are judged from the model's truth.
 
 mod leader;
 mod model;
+mod rollout;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
+use offramp::BlockerReason;
+use offramp::drain::v1::HoldStage;
+use offramp_decide::removal::Removal;
 use offramp_kinds::records::{Outcome, State, Step};
+use offramp_kinds::time;
 
 use self::leader::Leader;
-use self::model::Pool;
+use self::model::{NEVER, Pool};
 
 const SEEDS: u64 = 400;
 /// More than every drain, wait and fault of a pool put together.
-const LAST_SECOND: u64 = 8000;
+const LAST_SECOND: u64 = 12_000;
 
 /// The names of the states and outcomes that the run came to.
 fn run(seed: u64) -> BTreeSet<&'static str> {
     let mut pool = Pool::generate(seed);
     let mut reached = BTreeSet::new();
     let mut leader = None;
-    while !pool.members.iter().all(|member| member.is_finished()) {
+    let mut queued_since = BTreeMap::new();
+    while !pool.is_over() {
         assert!(pool.second < LAST_SECOND, "seed {seed}: a Machine starves");
         pool.pass_second();
         if pool.is_leaderless() {
@@ -30,17 +36,34 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         } else {
             let leader = leader.get_or_insert_with(|| Leader::taking_over(&pool));
             leader.work(&mut pool);
-            reached.extend(leader.states().map(State::name));
+            for (index, removal) in leader.removals() {
+                reached.insert(removal.state().name());
+                reached.extend(check_brake(&pool, removal));
+                if removal.state() != State::Queued || removal.status().ahead {
+                    queued_since.remove(&index);
+                    continue;
+                }
+                // A write that has failed is repeated after the next preview.
+                let since = *queued_since.entry(index).or_insert(pool.second);
+                let is_due = pool
+                    .has_worked_throughout(&|second| second >= since.max(pool.drain_down.end + 90));
+                assert!(
+                    !is_due || pool.members[index].hold != HoldStage::Unspecified,
+                    "seed {seed}: a queued Node takes pods"
+                );
+            }
         }
-        let busy = pool.members.iter().filter(|it| it.needs_slot(pool.second));
+        pool.check_rollout();
+        let busy = || pool.members.iter().filter(|it| pool.needs_slot(it));
         assert!(
-            busy.count() <= pool.limit,
-            "seed {seed}: the limit is passed at second {}",
+            busy().count() <= pool.limit
+                && busy().filter(|it| it.is_in_deployment).count() <= pool.deployment_limit,
+            "seed {seed}: a limit is passed at second {}",
             pool.second
         );
     }
 
-    for member in &pool.members {
+    for member in pool.members.iter().filter(|it| it.deleted != NEVER) {
         let outcome = member
             .status
             .as_ref()
@@ -57,6 +80,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
     // The order is checked only under a limit of 1 with no holds. Under a wider limit drains start side by side, and a
     // Machine that is held, or waits for another hook, lets others pass.
     if pool.limit == 1
+        && pool.rollout.is_none()
         && pool
             .members
             .iter()
@@ -70,11 +94,36 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
     reached
 }
 
+/// A slot that has been kept for five minutes needs a person, unless a timeout frees it.
+fn check_brake(pool: &Pool, removal: &Removal) -> Option<&'static str> {
+    let kept_for = time::elapsed(removal.status().settling_since.as_ref()?.0, pool.now());
+    if kept_for.as_secs() < 300 + 20 {
+        return None;
+    }
+    let blocker = removal
+        .blocker_of_slot()
+        .expect("the queue is told nothing");
+    assert!(
+        blocker.reason() == BlockerReason::MovedPodsNotReady && removal.status().needs_person(),
+        "{blocker:?}"
+    );
+    Some("Braked")
+}
+
 #[test]
 fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
     let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 25);
     let reached: BTreeSet<_> = (0..seeds).flat_map(run).collect();
-    for name in ["Queued", "Held", "OtherHooks", "Settling", "FellBack"] {
+    for name in [
+        "Queued",
+        "Held",
+        "OtherHooks",
+        "Settling",
+        "FellBack",
+        "Braked",
+        "DrainedAhead",
+        "TakingBack",
+    ] {
         assert!(
             seeds < SEEDS || reached.contains(name),
             "no seed came to {name}"

@@ -8,8 +8,8 @@ use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::ResourceExt;
 use offramp::drain::v1::{
-    CheckMovedPodsResponse, DrainHealth, DrainResponse, DrainStage, PlannedPod, PodAction,
-    PreviewDrainResponse,
+    CheckMovedPodsResponse, DrainHealth, DrainResponse, DrainStage, HoldStage, PlannedPod,
+    PodAction, PreviewDrainResponse,
 };
 use offramp::node_deletion::v1::{DeleteNodeResponse, NodeOutcome};
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
@@ -17,11 +17,12 @@ use offramp_decide::Lookup;
 use offramp_decide::node_drain::{Answer, DrainCall};
 use offramp_decide::queue::Turn;
 use offramp_decide::removal::{Call, Event, View};
-use offramp_kinds::capi::{Cluster, Machine};
-use offramp_kinds::marks::{self, pace};
+use offramp_kinds::capi::{Cluster, DEPLOYMENT_NAME_LABEL, Machine, MachineDeployment};
+use offramp_kinds::marks::{self, ahead, pace};
 use offramp_kinds::records::RemovalStatus;
 use offramp_kinds::{Decoded, time};
 
+use super::rollout::Rollout;
 use crate::faults::OTHER_HOOK;
 use crate::services::pod_ref;
 use crate::world::{epoch, seconds, set_annotation, set_condition};
@@ -29,7 +30,11 @@ use crate::world::{epoch, seconds, set_annotation, set_condition};
 /// The model starts at 08:00 UTC.
 const WINDOWS: &str = "08:03-08:04, 08:10-20:00";
 const OPEN: [Range<u64>; 2] = [180..240, 600..43_200];
-const LONGEST_SETTLING: u64 = 300;
+/// For a Machine that is not deleted yet.
+pub const NEVER: u64 = u64::MAX;
+/// Enough for each task to run, and for its writes to be repeated.
+const TIME_TO_ACT: u64 = 40;
+const DEPLOYMENT: &str = "pool";
 /// What a timeout allows beyond the drain's own work, for calls that are under way. It leaves no room for the time in
 /// the queue or on hold.
 const TIMEOUT_SLACK: u64 = 30;
@@ -39,6 +44,11 @@ pub struct Pool {
     pub second: u64,
     pub limit: usize,
     pub cluster: Arc<Decoded<Cluster>>,
+    /// Of a rollout's Machines. Without one, of some of the Machines.
+    pub deployment: Arc<Decoded<MachineDeployment>>,
+    pub deployment_limit: usize,
+    pub rollout: Option<Rollout>,
+    settle_timeout: u64,
     pub members: Vec<Member>,
     pub drain_down: Range<u64>,
     leader_down: Vec<Range<u64>>,
@@ -53,12 +63,19 @@ pub struct Member {
     pub held: Range<u64>,
     /// Another pre-drain hook stays until this second.
     pub other_hook_until: u64,
-    /// How many more seconds of draining its pods need.
+    pub is_in_deployment: bool,
+    /// Of the removal's hold on the Node.
+    pub hold: HoldStage,
+    /// How many seconds of draining a full Node needs, and how many more its pods need now.
+    work: u64,
     work_left: u64,
     /// How long the moved pods take to be Ready.
     start_takes: u64,
     pub cordoned: Option<u64>,
     emptied: Option<u64>,
+    /// When the Node was last emptied by offramp. It may have been given back since.
+    moved: Option<u64>,
+    termination_left: u64,
     is_left_to_cluster_api: bool,
     /// None once it is gone.
     pub machine: Option<Machine>,
@@ -70,21 +87,33 @@ impl Member {
         self.status.as_ref().is_some_and(RemovalStatus::is_finished)
     }
 
-    /// Nobody sees which pods Cluster API has moved, so after a fall-back only the drain itself counts.
-    pub fn needs_slot(&self, now: u64) -> bool {
-        let settling = match self.is_left_to_cluster_api {
-            true => 0,
-            false => self.start_takes.min(LONGEST_SETTLING),
-        };
-        self.cordoned.is_some() && self.emptied.is_none_or(|emptied| now < emptied + settling)
+    pub fn is_marked(&self) -> bool {
+        self.machine.as_ref().is_some_and(ahead::is_marked)
+    }
+
+    pub fn delete(&mut self, second: u64) {
+        self.deleted = second;
+        self.machine.as_mut().unwrap().metadata.deletion_timestamp =
+            Some(Time(epoch() + seconds(second)));
     }
 
     fn drain_for_a_second(&mut self, now: u64) {
         self.cordoned.get_or_insert(now);
         self.work_left = self.work_left.saturating_sub(1);
-        if self.work_left == 0 {
-            self.emptied.get_or_insert(now);
+        if self.work_left == 0 && self.emptied.is_none() {
+            self.emptied = Some(now);
+            // Nobody sees which pods Cluster API has moved, so after a fall-back only the drain itself counts.
+            self.moved = Some(now).filter(|_| !self.is_left_to_cluster_api);
         }
+    }
+
+    /// A Node that is given back fills again at once.
+    fn mark_node(&mut self, stage: HoldStage, now: u64) {
+        if self.hold == HoldStage::Draining && stage == HoldStage::Unspecified && self.deleted > now
+        {
+            (self.cordoned, self.emptied, self.work_left) = (None, None, self.work);
+        }
+        self.hold = stage;
     }
 
     fn cluster_api_pass(&mut self, now: u64) {
@@ -95,6 +124,9 @@ impl Member {
             self.is_left_to_cluster_api = true;
             self.drain_for_a_second(now);
             "DrainingNode"
+        } else if self.termination_left > 0 {
+            self.termination_left -= 1;
+            "WaitingForInfrastructureDeletion"
         } else {
             "DeletionCompleted"
         };
@@ -124,7 +156,22 @@ impl Pool {
             pace::DRAIN_WINDOW,
             random.bool().then_some(WINDOWS),
         );
-        let members = (0..random.usize(3..=8)).map(|index| new_member(index, &mut random));
+        let settle_timeout = random.choice([NEVER, NEVER, 300]).unwrap();
+        set_annotation(
+            &mut cluster,
+            pace::SETTLE_TIMEOUT,
+            (settle_timeout != NEVER).then_some("5m"),
+        );
+        let (mut deployment, deployment_limit) =
+            (MachineDeployment::default(), random.usize(1..=4));
+        set_annotation(
+            &mut deployment,
+            pace::MAX_CONCURRENT_DRAINS,
+            Some(&deployment_limit.to_string()),
+        );
+        let count = random.usize(3..=8);
+        let rollout = random.bool().then(|| Rollout::generate(count, &mut random));
+        let members = (0..count).map(|index| new_member(index, rollout.is_some(), &mut random));
         let members = members.collect();
         let leader_down = (0..random.u32(0..=12)).map(|_| period(&mut random, 1, 700, 40));
         Self {
@@ -132,6 +179,10 @@ impl Pool {
             drain_down: period(&mut random, 5, 400, 400),
             flap: period(&mut random, 2, 200, 110),
             cluster: Arc::new(cluster.into()),
+            deployment: Arc::new(deployment.into()),
+            deployment_limit,
+            rollout,
+            settle_timeout,
             second: 0,
             limit,
             members,
@@ -147,10 +198,41 @@ impl Pool {
         self.leader_down.iter().any(|it| it.contains(&self.second))
     }
 
+    /// Whether `is_so` has held for long enough, with a leader and a drain service to act on it.
+    pub fn has_worked_throughout(&self, is_so: &dyn Fn(u64) -> bool) -> bool {
+        let is_down = |second: &u64| {
+            self.leader_down
+                .iter()
+                .chain([&self.drain_down])
+                .any(|it| it.contains(second))
+        };
+        self.second >= TIME_TO_ACT
+            && (self.second - TIME_TO_ACT..=self.second).all(|it| is_so(it) && !is_down(&it))
+    }
+
+    pub fn needs_slot(&self, member: &Member) -> bool {
+        let settling = member.start_takes.min(self.settle_timeout);
+        (member.cordoned.is_some() && member.emptied.is_none())
+            || member.moved.is_some_and(|it| self.second < it + settling)
+    }
+
+    /// Nothing is left to do. A Machine that stays has no mark and no open record.
+    pub fn is_over(&self) -> bool {
+        let is_taken_back = self
+            .rollout
+            .as_ref()
+            .is_some_and(|it| it.is_taken_back(self.second));
+        self.members.iter().all(|it| match it.deleted {
+            NEVER => is_taken_back && !it.is_marked() && (it.status.is_none() || it.is_finished()),
+            _ => it.machine.is_none() && it.is_finished(),
+        })
+    }
+
     pub fn pass_second(&mut self) {
         self.second += 1;
+        self.roll_out();
         let now = self.second;
-        for member in self.members.iter_mut().filter(|it| it.deleted <= now) {
+        for member in &mut self.members {
             if let Some(machine) = &mut member.machine {
                 set_annotation(
                     machine,
@@ -163,13 +245,22 @@ impl Pool {
                     (now < member.other_hook_until).then_some(""),
                 );
             }
-            member.cluster_api_pass(now);
+            if member.deleted <= now {
+                member.cluster_api_pass(now);
+            }
         }
     }
 
     pub fn view(&self, index: usize, turn: Turn) -> View {
         let machine = self.members[index].machine.clone();
+        let live = machine
+            .as_ref()
+            .filter(|_| self.members[index].deleted == NEVER);
         View {
+            verdict: live.map(|it| self.plan().verdict(it)).unwrap_or_default(),
+            pool: self.members[index]
+                .is_in_deployment
+                .then(|| self.deployment.clone()),
             cluster: Some(self.cluster.clone()),
             infrastructure_reported_gone: machine.is_none(),
             machine: machine.map(|machine| Arc::new(machine.into())),
@@ -207,6 +298,9 @@ impl Pool {
                     .then(|| seconds(now - self.flap.start));
                 Event::PreviewAnswered(health.map(|()| preview(member, not_ready_for)))
             }
+            Call::MarkNode(request) => Event::NodeMarked(
+                health.map(|()| member.mark_node(request.hold.as_ref().unwrap().stage(), now)),
+            ),
             Call::Drain(DrainCall::Stream { .. }) if health.is_err() => {
                 Event::DrainAnswered(Answer::Ended(health))
             }
@@ -215,8 +309,21 @@ impl Pool {
                 let used = checkpoint.evicting_time.as_mut().unwrap();
                 let began = time::from_proto(request.caller_time.unwrap()).unwrap();
                 used.seconds += time::elapsed(began, epoch() + seconds(now)).as_secs() as i64;
-                let limit = request.settings.unwrap().drain_timeout.unwrap();
-                assert!(used.seconds < limit.seconds, "waiting used up a timeout");
+                match request.settings {
+                    Some(it) => assert!(
+                        used.seconds < it.drain_timeout.unwrap().seconds,
+                        "waiting used up a timeout"
+                    ),
+                    None => assert!(
+                        member.hold == HoldStage::Draining,
+                        "a Node that is in service is drained ahead"
+                    ),
+                }
+                assert_eq!(
+                    request.settings.is_some(),
+                    member.deleted <= now,
+                    "a timeout runs only from the deletion"
+                );
                 assert!(!member.held.contains(&now), "a held Machine is drained");
                 member.drain_for_a_second(now);
                 Event::DrainAnswered(Answer::Progress(Box::new(DrainResponse {
@@ -225,9 +332,7 @@ impl Pool {
                 })))
             }
             Call::Drain(DrainCall::CheckMovedPods(request)) => {
-                let is_ready = member
-                    .emptied
-                    .is_some_and(|it| now >= it + member.start_takes);
+                let is_ready = member.moved.is_none_or(|it| now >= it + member.start_takes);
                 let answer = CheckMovedPodsResponse {
                     waiting: if is_ready {
                         Vec::new()
@@ -249,7 +354,12 @@ impl Pool {
 }
 
 /// A random range of seconds, one time in `chances`. Otherwise an empty range.
-fn period(random: &mut fastrand::Rng, chances: u32, latest_start: u64, longest: u64) -> Range<u64> {
+pub fn period(
+    random: &mut fastrand::Rng,
+    chances: u32,
+    latest_start: u64,
+    longest: u64,
+) -> Range<u64> {
     let start = random.u64(..latest_start);
     match random.u32(..chances) {
         0 => start..start + random.u64(1..longest),
@@ -257,14 +367,18 @@ fn period(random: &mut fastrand::Rng, chances: u32, latest_start: u64, longest: 
     }
 }
 
-fn new_member(index: usize, random: &mut fastrand::Rng) -> Member {
+fn new_member(index: usize, is_in_rollout: bool, random: &mut fastrand::Rng) -> Member {
     let name = format!("{}-{index}", random.lowercase());
     let deleted = random.choice([1, 1, 1, 2, 30, 200]).unwrap();
     let work_left = random.u64(1..60);
     let mut machine = Machine::default();
     machine.metadata.name = Some(name.clone());
     machine.metadata.uid = Some(name.clone());
-    machine.metadata.deletion_timestamp = Some(Time(epoch() + seconds(deleted)));
+    machine.status.node_ref = serde_json::from_value(serde_json::json!({"name": name})).unwrap();
+    let is_in_deployment = is_in_rollout || random.bool();
+    machine
+        .labels_mut()
+        .extend(is_in_deployment.then(|| (DEPLOYMENT_NAME_LABEL.into(), DEPLOYMENT.into())));
     machine.spec.provider_id = format!("model://{name}");
     machine.spec.deletion.node_drain_timeout_seconds = (work_left + TIMEOUT_SLACK) as i32;
     set_annotation(&mut machine, marks::HOOK, Some(""));
@@ -274,16 +388,23 @@ fn new_member(index: usize, random: &mut fastrand::Rng) -> Member {
         OTHER_HOOK,
         (deleted < other_hook_until).then_some(""),
     );
-    Member {
+    let mut member = Member {
+        is_in_deployment,
+        work: work_left,
+        termination_left: if is_in_rollout { 30 } else { 0 },
         other_hook_until,
         held: period(random, 8, 300, 300),
         start_takes: random.choice([0, 5, 5, 30, 30, 1000]).unwrap(),
         machine: Some(machine),
         name,
-        deleted,
+        deleted: NEVER,
         work_left,
         ..Member::default()
+    };
+    if !is_in_rollout {
+        member.delete(deleted);
     }
+    member
 }
 
 fn preview(member: &Member, not_ready_for: Option<Duration>) -> PreviewDrainResponse {

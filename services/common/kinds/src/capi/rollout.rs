@@ -3,10 +3,11 @@
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use offramp::scale_planner::v1::Rollout;
 use offramp::{ErrorReason, Failure, ObjectRef};
-use offramp_kinds::capi::Pool;
+
+use super::Pool;
 
 /// As Cluster API works them out: a percentage rounds up for `maxSurge`, and down for `maxUnavailable`.
-pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> {
+pub fn rollout_limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> {
     let replicas = pool.spec.replicas.max(0).unsigned_abs();
     let strategy = &pool.spec.rollout.strategy;
     // `rounding` is added before the division by 100, so 99 rounds up and 0 rounds down.
@@ -28,7 +29,7 @@ pub(super) fn limits(name: &ObjectRef, pool: &Pool) -> Result<Rollout, Failure> 
     let unavailable = resolve("maxUnavailable", &update.max_unavailable, 0, 0)?;
     // Under OnDelete a person deletes each Machine, and its replacement comes once it is gone. If both limits are 0,
     // one Machine may be unavailable, or the rollout could never start.
-    let goes_one_by_one = strategy.type_ == "OnDelete" || (surge == 0 && unavailable == 0);
+    let goes_one_by_one = pool.is_replaced_by_hand() || (surge == 0 && unavailable == 0);
     let (max_surge, max_unavailable) = if goes_one_by_one {
         (0, 1)
     } else {
@@ -67,7 +68,7 @@ mod tests {
             let pool =
                 from_value(json!({"spec": {"replicas": 10, "rollout": {"strategy": strategy}}}))
                     .unwrap();
-            let found = limits(&ObjectRef::default(), &pool).ok();
+            let found = rollout_limits(&ObjectRef::default(), &pool).ok();
             assert_eq!(
                 found.map(|it| (it.max_surge, it.max_unavailable)),
                 expected,
