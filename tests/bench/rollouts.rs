@@ -8,7 +8,7 @@ use futures::StreamExt;
 use futures::future::join_all;
 use offramp_kinds::marks::{self, ahead, pace, surge};
 use offramp_tests::api::{condition, name};
-use offramp_tests::{Lab, Scene, seconds, sim, within};
+use offramp_tests::{CLUSTER, Lab, Scene, seconds, sim, within};
 use serde_json::{Value, json};
 
 use crate::disruption::Disruption;
@@ -148,10 +148,13 @@ async fn upgrade(case: Case) -> Run {
         "labels": {marks::MODE: if is_managed { "manage" } else { "off" }},
         "annotations": {
             surge::MODE: "always", ahead::DRAIN_AHEAD: (case.program == Program::OfframpAhead).to_string(),
-            pace::MAX_CONCURRENT_DRAINS: case.limit,
         },
     }});
     let scene = Scene::on(Lab::private(), "bench", cluster).await;
+    scene
+        .management
+        .annotate("Cluster", CLUSTER, pace::MAX_CONCURRENT_DRAINS, case.limit)
+        .await;
     let _offramp = match is_managed {
         true => Some(scene.offramp().await),
         false => None,

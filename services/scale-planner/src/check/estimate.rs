@@ -262,9 +262,9 @@ mod tests {
                 100 + 7 * 15 + 10 + 30,
             ),
             (
-                "the limit sets the pace",
+                "three waves of terminations",
                 estimated(4, true, Some(1), 8),
-                100 + 3 * 15 + 10 + 30,
+                100 + 10 + 3 * 30,
             ),
         ] {
             assert_eq!(estimate.seconds, seconds, "{name}");

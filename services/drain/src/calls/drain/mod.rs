@@ -94,6 +94,9 @@ impl Run {
         policy.surge.must_announce = request.announce_surge;
         if let Some(settings) = &request.settings {
             policy.apply_settings(settings)?;
+            policy
+                .load_balancer_wait
+                .take_if(|_| request.for_maintenance);
         }
         Ok(Self {
             target: request::validate(request.target)?,

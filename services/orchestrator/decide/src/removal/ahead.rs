@@ -5,8 +5,8 @@
 //!      └─────────┴─────────┴─────────┴────────────┴→ TakingBack → Finished
 //! ```
 //!
-//! Until the deletion the Node may be wanted back. So no timeout, hard deadline, fencing or fall-back applies, the Node
-//! stays in its load balancers, and the hook stays on. A record that was taken back starts over at the next occasion.
+//! Until the deletion the Node may be wanted back. So no pod is forced or left behind, there is no fall-back, the Node stays
+//! in its load balancers, and the hook stays on. A record that was taken back starts over at the next occasion.
 
 use offramp::drain::v1::{DrainStage, HoldStage};
 use offramp::{Blocker, BlockerReason, ErrorReason};
@@ -106,6 +106,11 @@ impl Removal {
             _ if has_begun && !has_mark(view) => {
                 self.take_back("somebody has taken offramp's mark off the Machine")
             }
+            // Its slot may be what the Machine's deletion waits for, and only after that can a timeout end the drain.
+            (State::Draining, _) if terms::are_used_up(view, stored::time_used(&self.drain)) => {
+                status.end(Step::DrainAhead, Outcome::TimedOut, now);
+                self.enter(State::DrainedAhead);
+            }
             _ if has_begun => {}
             (_, verdict) if verdict == Verdict::Wait || !has_mark(view) => {
                 self.place.give_head_start(&facts.clock);
@@ -173,6 +178,7 @@ impl Removal {
             State::Draining if verdict(view) == Verdict::Drain => {
                 own(Purpose::MarkNode(HoldStage::Draining))
             }
+            State::DrainedAhead if self.drain.is_surging() => (Goal::EndSurges, None),
             State::DrainedAhead => (Goal::Settle, None),
             State::TakingBack if self.is_node_back() => (Goal::Settle, None),
             State::TakingBack if self.node_mark.is(HoldStage::Unspecified) => {
@@ -208,6 +214,13 @@ impl Removal {
         };
         let wait = match self.state() {
             State::Queued => return self.place.blockers(facts, &self.status),
+            State::DrainedAhead
+                if self.status.outcome(Step::DrainAhead) == Some(Outcome::TimedOut) =>
+            {
+                Some(waiting(
+                    "the drain ahead has had its time, and the rest waits until Cluster API deletes the Machine",
+                ))
+            }
             State::DrainedAhead => Some(waiting(
                 "the Node was drained ahead, and the Machine is among the next that Cluster API deletes",
             )),

@@ -222,7 +222,7 @@ impl Removal {
             self.record_preview(preview);
             return self.found_unreachable(took);
         }
-        // The Node was drained ahead and has given up its slot, and somebody has let pods back.
+        // A drain ahead has given up its slot, and has left pods, or somebody has let them back.
         if self.drain.moved_pods().has_settled() && place::has_pods_to_disturb(&preview) {
             self.drain.start_over();
             stored::store_drain(&self.drain, &mut self.status);

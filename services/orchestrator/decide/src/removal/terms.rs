@@ -7,7 +7,7 @@ use offramp::drain::v1::{DrainOptions, DrainSettings, SurgeMode};
 use offramp_kinds::capi::{self, Machine};
 use offramp_kinds::is_true;
 use offramp_kinds::marks::{self, surge, withdrawal};
-use offramp_kinds::records::{Outcome, RemovalStatus, Step};
+use offramp_kinds::records::{Clocks, Outcome, RemovalStatus, Step};
 
 use super::{View, targets};
 use crate::node_drain::Terms;
@@ -49,7 +49,7 @@ pub(super) fn of(view: &View, status: &RemovalStatus) -> Terms {
     }
 }
 
-/// For a Machine that is not deleted yet. With no settings, drain takes the Node for one that will be used again.
+/// For a Machine that is not deleted yet. Its Node still gets traffic, so the pods that stop last go on running.
 pub(super) fn ahead(view: &View) -> Terms {
     let Terms { options, .. } = of(view, &RemovalStatus::default());
     Terms {
@@ -57,6 +57,10 @@ pub(super) fn ahead(view: &View) -> Terms {
             override_pdbs_after: None,
             ..options
         },
+        settings: Some(DrainSettings {
+            postpone_stop_last: true,
+            ..DrainSettings::default()
+        }),
         for_maintenance: true,
         ..Terms::default()
     }
@@ -66,6 +70,21 @@ pub(super) fn target_wait(view: &View) -> Option<Duration> {
     of_cluster(view, marks::WAIT_FOR_TARGETS)
         .ok()?
         .filter(|it| !it.is_zero())
+}
+
+/// Whether a drain that has `used` this much would be past a timeout or the hard deadline.
+pub(super) fn are_used_up(view: &View, used: Clocks) -> bool {
+    let is_past = |seconds: u32, limit: Option<Duration>| {
+        limit.is_some_and(|it| !it.is_zero() && it.as_secs() <= seconds.into())
+    };
+    is_past(
+        used.drain_seconds,
+        view.machine().and_then(Machine::drain_timeout),
+    ) || is_past(used.drain_seconds, hard_deadline(view).ok().flatten())
+        || is_past(
+            used.volume_wait_seconds,
+            view.machine().and_then(Machine::volume_timeout),
+        )
 }
 
 /// Whether a timeout or a hard deadline is set.

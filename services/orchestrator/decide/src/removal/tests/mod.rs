@@ -16,6 +16,7 @@ use super::*;
 use crate::Lookup;
 use crate::node_drain::{Answer, DrainCall};
 
+mod ahead;
 mod losses;
 mod outlook;
 mod restrictions;

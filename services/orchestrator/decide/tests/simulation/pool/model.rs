@@ -309,20 +309,19 @@ impl Pool {
                 let used = checkpoint.evicting_time.as_mut().unwrap();
                 let began = time::from_proto(request.caller_time.unwrap()).unwrap();
                 used.seconds += time::elapsed(began, epoch() + seconds(now)).as_secs() as i64;
-                match request.settings {
-                    Some(it) => assert!(
-                        used.seconds < it.drain_timeout.unwrap().seconds,
-                        "waiting used up a timeout"
-                    ),
-                    None => assert!(
-                        member.hold == HoldStage::Draining,
-                        "a Node that is in service is drained ahead"
-                    ),
-                }
+                let limit = request.settings.unwrap().drain_timeout;
                 assert_eq!(
-                    request.settings.is_some(),
+                    limit.is_some(),
                     member.deleted <= now,
                     "a timeout runs only from the deletion"
+                );
+                assert!(
+                    limit.is_none_or(|it| used.seconds < it.seconds),
+                    "waiting used up a timeout"
+                );
+                assert!(
+                    limit.is_some() || member.hold == HoldStage::Draining,
+                    "a Node that is in service is drained ahead"
                 );
                 assert!(!member.held.contains(&now), "a held Machine is drained");
                 member.drain_for_a_second(now);
