@@ -3,7 +3,7 @@
 use offramp::client::DrainClient;
 use offramp::drain::v1::{HoldStage, NodeState, PreviewDrainsRequest, PreviewDrainsResponse};
 use offramp::text;
-use offramp_decide::maintenance::{Spec, order_of_turns, slots};
+use offramp_decide::maintenance::{Spec, is_out_anyway, order_of_turns, slots};
 use serde_json::json;
 
 use super::command;
@@ -46,9 +46,10 @@ pub(super) async fn run(
             .is_some_and(|it| it.stage() >= HoldStage::Settling && spec.is_same_task(it))
     };
     nodes.retain(|it| !is_done(it));
+    let now = jiff::Timestamp::now();
     nodes.sort_by(|a, b| {
-        (!a.cordoned && a.ready, order_of_turns(a))
-            .cmp(&(!b.cordoned && b.ready, order_of_turns(b)))
+        (!is_out_anyway(a, now), order_of_turns(a))
+            .cmp(&(!is_out_anyway(b, now), order_of_turns(b)))
     });
 
     let mut answer = PreviewDrainsResponse::default();
@@ -77,7 +78,7 @@ pub(super) async fn run(
             "count against the limit"
         };
         notes.push(format!(
-            "Cordoned or not Ready: {}. Such Nodes go first. While they stay so, they {effect}.",
+            "Cordoned or not Ready: {}. Such Nodes go first, unless they have only just failed. While they stay so, they {effect}.",
             text::capped_list(&unavailable, 5)
         ));
     }

@@ -1366,7 +1366,8 @@ type DrainRequest struct {
 	// EndSurges, even if a program is killed.
 	AnnounceSurge bool `protobuf:"varint,10,opt,name=announce_surge,json=announceSurge,proto3" json:"announce_surge,omitempty"`
 	// Do not cordon, and fail with TARGET_MISMATCH as soon as the Node is not out for a maintenance. So a drain that is
-	// still running cannot take out a Node that somebody has restored.
+	// still running cannot take out a Node that somebody has restored. With `settings` too, the Node stays in its
+	// load balancers.
 	ForMaintenance bool `protobuf:"varint,11,opt,name=for_maintenance,json=forMaintenance,proto3" json:"for_maintenance,omitempty"`
 	unknownFields  protoimpl.UnknownFields
 	sizeCache      protoimpl.SizeCache

@@ -79,8 +79,8 @@ type DrainServiceClient interface {
 	// codes are those of CheckMovedPods, and it needs the verb "look".
 	ListNodes(ctx context.Context, in *ListNodesRequest, opts ...grpc.CallOption) (*ListNodesResponse, error)
 	// Sets one request's hold on a Node, and with it the cordon, the taints and the labels. It evicts nothing, and takes
-	// the caller's word for the stage. Safe to repeat: a second call finds another version. Status codes are those of
-	// CheckMovedPods, and it needs the verb "act".
+	// the caller's word for the stage. Safe to repeat: a second call finds another version, or writes the same hold. Status
+	// codes are those of CheckMovedPods, and it needs the verb "act".
 	MarkNode(ctx context.Context, in *MarkNodeRequest, opts ...grpc.CallOption) (*MarkNodeResponse, error)
 	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
 	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".
@@ -243,8 +243,8 @@ type DrainServiceServer interface {
 	// codes are those of CheckMovedPods, and it needs the verb "look".
 	ListNodes(context.Context, *ListNodesRequest) (*ListNodesResponse, error)
 	// Sets one request's hold on a Node, and with it the cordon, the taints and the labels. It evicts nothing, and takes
-	// the caller's word for the stage. Safe to repeat: a second call finds another version. Status codes are those of
-	// CheckMovedPods, and it needs the verb "act".
+	// the caller's word for the stage. Safe to repeat: a second call finds another version, or writes the same hold. Status
+	// codes are those of CheckMovedPods, and it needs the verb "act".
 	MarkNode(context.Context, *MarkNodeRequest) (*MarkNodeResponse, error)
 	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
 	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".

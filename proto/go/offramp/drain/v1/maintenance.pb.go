@@ -683,7 +683,10 @@ type MarkNodeRequest struct {
 	// NAME or NAMESPACE/NAME. NAME becomes the value of the label offramp.dev/drained, so it has at most 63 characters.
 	Request string `protobuf:"bytes,4,opt,name=request,proto3" json:"request,omitempty"`
 	// It replaces that request's hold. Unset removes it.
-	Hold          *Hold `protobuf:"bytes,5,opt,name=hold,proto3" json:"hold,omitempty"`
+	Hold *Hold `protobuf:"bytes,5,opt,name=hold,proto3" json:"hold,omitempty"`
+	// If set, `version` is not read. The hold is written to the Node as it is, or the call fails with TARGET_MISMATCH
+	// if that has another providerID.
+	ProviderId    string `protobuf:"bytes,6,opt,name=provider_id,json=providerId,proto3" json:"provider_id,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -751,6 +754,13 @@ func (x *MarkNodeRequest) GetHold() *Hold {
 		return x.Hold
 	}
 	return nil
+}
+
+func (x *MarkNodeRequest) GetProviderId() string {
+	if x != nil {
+		return x.ProviderId
+	}
+	return ""
 }
 
 type MarkNodeResponse struct {
@@ -1011,13 +1021,15 @@ const file_offramp_drain_v1_maintenance_proto_rawDesc = "" +
 	"alive_time\x18\x10 \x01(\v2\x1a.google.protobuf.TimestampR\taliveTime\"W\n" +
 	"\rMovedWorkload\x122\n" +
 	"\x05owner\x18\x01 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x05owner\x12\x12\n" +
-	"\x04pods\x18\x02 \x03(\tR\x04pods\"\xbe\x01\n" +
+	"\x04pods\x18\x02 \x03(\tR\x04pods\"\xdf\x01\n" +
 	"\x0fMarkNodeRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12\x12\n" +
 	"\x04node\x18\x02 \x01(\tR\x04node\x12\x18\n" +
 	"\aversion\x18\x03 \x01(\x04R\aversion\x12\x18\n" +
 	"\arequest\x18\x04 \x01(\tR\arequest\x12*\n" +
-	"\x04hold\x18\x05 \x01(\v2\x16.offramp.drain.v1.HoldR\x04hold\"[\n" +
+	"\x04hold\x18\x05 \x01(\v2\x16.offramp.drain.v1.HoldR\x04hold\x12\x1f\n" +
+	"\vprovider_id\x18\x06 \x01(\tR\n" +
+	"providerId\"[\n" +
 	"\x10MarkNodeResponse\x12\x16\n" +
 	"\x06marked\x18\x01 \x01(\bR\x06marked\x12/\n" +
 	"\x04node\x18\x02 \x01(\v2\x1b.offramp.drain.v1.NodeStateR\x04node\"\xa7\x01\n" +

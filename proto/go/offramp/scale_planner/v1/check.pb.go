@@ -300,8 +300,10 @@ type CheckResponse struct {
 	// How many of a rehearsal's dry runs were answered, and how many were not. `notes` or `unchecked` says why not.
 	RehearsedCount   uint32 `protobuf:"varint,9,opt,name=rehearsed_count,json=rehearsedCount,proto3" json:"rehearsed_count,omitempty"`
 	UnrehearsedCount uint32 `protobuf:"varint,10,opt,name=unrehearsed_count,json=unrehearsedCount,proto3" json:"unrehearsed_count,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// Set for a MachineDeployment, unless `notes` says why not.
+	Estimate      *Estimate `protobuf:"bytes,11,opt,name=estimate,proto3" json:"estimate,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckResponse) Reset() {
@@ -404,6 +406,148 @@ func (x *CheckResponse) GetUnrehearsedCount() uint32 {
 	return 0
 }
 
+func (x *CheckResponse) GetEstimate() *Estimate {
+	if x != nil {
+		return x.Estimate
+	}
+	return nil
+}
+
+// How long it takes to replace all present Machines, if nothing blocks that and no window is closed. It assumes that a pod
+// stops in 10 seconds and an instance ends in 30.
+type Estimate struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Seconds uint32                 `protobuf:"varint,1,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	// How long the present Machines took to become available, on average.
+	BootSeconds uint32 `protobuf:"varint,2,opt,name=boot_seconds,json=bootSeconds,proto3" json:"boot_seconds,omitempty"`
+	// Each is faster than the one before.
+	HigherSurges []*HigherSurge `protobuf:"bytes,3,rep,name=higher_surges,json=higherSurges,proto3" json:"higher_surges,omitempty"`
+	// offramp limits the drains. Otherwise a higher maxSurge also drains more Nodes at once.
+	DrainsAreLimited bool `protobuf:"varint,4,opt,name=drains_are_limited,json=drainsAreLimited,proto3" json:"drains_are_limited,omitempty"`
+	unknownFields    protoimpl.UnknownFields
+	sizeCache        protoimpl.SizeCache
+}
+
+func (x *Estimate) Reset() {
+	*x = Estimate{}
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Estimate) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Estimate) ProtoMessage() {}
+
+func (x *Estimate) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Estimate.ProtoReflect.Descriptor instead.
+func (*Estimate) Descriptor() ([]byte, []int) {
+	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Estimate) GetSeconds() uint32 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
+func (x *Estimate) GetBootSeconds() uint32 {
+	if x != nil {
+		return x.BootSeconds
+	}
+	return 0
+}
+
+func (x *Estimate) GetHigherSurges() []*HigherSurge {
+	if x != nil {
+		return x.HigherSurges
+	}
+	return nil
+}
+
+func (x *Estimate) GetDrainsAreLimited() bool {
+	if x != nil {
+		return x.DrainsAreLimited
+	}
+	return false
+}
+
+type HigherSurge struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The maxSurge.
+	Percent uint32 `protobuf:"varint,1,opt,name=percent,proto3" json:"percent,omitempty"`
+	// How many more instances run at the peak than with the present maxSurge.
+	MoreInstances uint32 `protobuf:"varint,2,opt,name=more_instances,json=moreInstances,proto3" json:"more_instances,omitempty"`
+	Seconds       uint32 `protobuf:"varint,3,opt,name=seconds,proto3" json:"seconds,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HigherSurge) Reset() {
+	*x = HigherSurge{}
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HigherSurge) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HigherSurge) ProtoMessage() {}
+
+func (x *HigherSurge) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HigherSurge.ProtoReflect.Descriptor instead.
+func (*HigherSurge) Descriptor() ([]byte, []int) {
+	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *HigherSurge) GetPercent() uint32 {
+	if x != nil {
+		return x.Percent
+	}
+	return 0
+}
+
+func (x *HigherSurge) GetMoreInstances() uint32 {
+	if x != nil {
+		return x.MoreInstances
+	}
+	return 0
+}
+
+func (x *HigherSurge) GetSeconds() uint32 {
+	if x != nil {
+		return x.Seconds
+	}
+	return 0
+}
+
 // A MachineDeployment's limits, with percentages worked out.
 type Rollout struct {
 	state          protoimpl.MessageState `protogen:"open.v1"`
@@ -416,7 +560,7 @@ type Rollout struct {
 
 func (x *Rollout) Reset() {
 	*x = Rollout{}
-	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[2]
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -428,7 +572,7 @@ func (x *Rollout) String() string {
 func (*Rollout) ProtoMessage() {}
 
 func (x *Rollout) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[2]
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -441,7 +585,7 @@ func (x *Rollout) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rollout.ProtoReflect.Descriptor instead.
 func (*Rollout) Descriptor() ([]byte, []int) {
-	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{2}
+	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Rollout) GetReplicas() uint32 {
@@ -498,7 +642,7 @@ type Finding struct {
 
 func (x *Finding) Reset() {
 	*x = Finding{}
-	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[3]
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -510,7 +654,7 @@ func (x *Finding) String() string {
 func (*Finding) ProtoMessage() {}
 
 func (x *Finding) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[3]
+	mi := &file_offramp_scale_planner_v1_check_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -523,7 +667,7 @@ func (x *Finding) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Finding.ProtoReflect.Descriptor instead.
 func (*Finding) Descriptor() ([]byte, []int) {
-	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{3}
+	return file_offramp_scale_planner_v1_check_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Finding) GetSeverity() Severity {
@@ -632,7 +776,7 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\fCheckRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12-\n" +
 	"\x12machine_deployment\x18\x02 \x01(\tR\x11machineDeployment\x12\x1a\n" +
-	"\brehearse\x18\x03 \x01(\bR\brehearse\"\x90\x03\n" +
+	"\brehearse\x18\x03 \x01(\bR\brehearse\"\xd0\x03\n" +
 	"\rCheckResponse\x12=\n" +
 	"\bfindings\x18\x01 \x03(\v2!.offramp.scale_planner.v1.FindingR\bfindings\x12\x16\n" +
 	"\x06blocks\x18\x02 \x01(\rR\x06blocks\x12\x14\n" +
@@ -645,7 +789,17 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\tunchecked\x18\b \x03(\tR\tunchecked\x12'\n" +
 	"\x0frehearsed_count\x18\t \x01(\rR\x0erehearsedCount\x12+\n" +
 	"\x11unrehearsed_count\x18\n" +
-	" \x01(\rR\x10unrehearsedCount\"k\n" +
+	" \x01(\rR\x10unrehearsedCount\x12>\n" +
+	"\bestimate\x18\v \x01(\v2\".offramp.scale_planner.v1.EstimateR\bestimate\"\xc1\x01\n" +
+	"\bEstimate\x12\x18\n" +
+	"\aseconds\x18\x01 \x01(\rR\aseconds\x12!\n" +
+	"\fboot_seconds\x18\x02 \x01(\rR\vbootSeconds\x12J\n" +
+	"\rhigher_surges\x18\x03 \x03(\v2%.offramp.scale_planner.v1.HigherSurgeR\fhigherSurges\x12,\n" +
+	"\x12drains_are_limited\x18\x04 \x01(\bR\x10drainsAreLimited\"h\n" +
+	"\vHigherSurge\x12\x18\n" +
+	"\apercent\x18\x01 \x01(\rR\apercent\x12%\n" +
+	"\x0emore_instances\x18\x02 \x01(\rR\rmoreInstances\x12\x18\n" +
+	"\aseconds\x18\x03 \x01(\rR\aseconds\"k\n" +
 	"\aRollout\x12\x1a\n" +
 	"\breplicas\x18\x01 \x01(\rR\breplicas\x12\x1b\n" +
 	"\tmax_surge\x18\x02 \x01(\rR\bmaxSurge\x12'\n" +
@@ -718,32 +872,36 @@ func file_offramp_scale_planner_v1_check_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_scale_planner_v1_check_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_offramp_scale_planner_v1_check_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_offramp_scale_planner_v1_check_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_offramp_scale_planner_v1_check_proto_goTypes = []any{
 	(Severity)(0),         // 0: offramp.scale_planner.v1.Severity
 	(Cause)(0),            // 1: offramp.scale_planner.v1.Cause
 	(*CheckRequest)(nil),  // 2: offramp.scale_planner.v1.CheckRequest
 	(*CheckResponse)(nil), // 3: offramp.scale_planner.v1.CheckResponse
-	(*Rollout)(nil),       // 4: offramp.scale_planner.v1.Rollout
-	(*Finding)(nil),       // 5: offramp.scale_planner.v1.Finding
-	(*v1.ClusterRef)(nil), // 6: offramp.common.v1.ClusterRef
-	(*v1.ObjectRef)(nil),  // 7: offramp.common.v1.ObjectRef
-	(v1.BlockerReason)(0), // 8: offramp.common.v1.BlockerReason
+	(*Estimate)(nil),      // 4: offramp.scale_planner.v1.Estimate
+	(*HigherSurge)(nil),   // 5: offramp.scale_planner.v1.HigherSurge
+	(*Rollout)(nil),       // 6: offramp.scale_planner.v1.Rollout
+	(*Finding)(nil),       // 7: offramp.scale_planner.v1.Finding
+	(*v1.ClusterRef)(nil), // 8: offramp.common.v1.ClusterRef
+	(*v1.ObjectRef)(nil),  // 9: offramp.common.v1.ObjectRef
+	(v1.BlockerReason)(0), // 10: offramp.common.v1.BlockerReason
 }
 var file_offramp_scale_planner_v1_check_proto_depIdxs = []int32{
-	6, // 0: offramp.scale_planner.v1.CheckRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	5, // 1: offramp.scale_planner.v1.CheckResponse.findings:type_name -> offramp.scale_planner.v1.Finding
-	4, // 2: offramp.scale_planner.v1.CheckResponse.rollout:type_name -> offramp.scale_planner.v1.Rollout
-	0, // 3: offramp.scale_planner.v1.Finding.severity:type_name -> offramp.scale_planner.v1.Severity
-	1, // 4: offramp.scale_planner.v1.Finding.cause:type_name -> offramp.scale_planner.v1.Cause
-	7, // 5: offramp.scale_planner.v1.Finding.workload:type_name -> offramp.common.v1.ObjectRef
-	7, // 6: offramp.scale_planner.v1.Finding.related:type_name -> offramp.common.v1.ObjectRef
-	8, // 7: offramp.scale_planner.v1.Finding.reason:type_name -> offramp.common.v1.BlockerReason
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	8,  // 0: offramp.scale_planner.v1.CheckRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	7,  // 1: offramp.scale_planner.v1.CheckResponse.findings:type_name -> offramp.scale_planner.v1.Finding
+	6,  // 2: offramp.scale_planner.v1.CheckResponse.rollout:type_name -> offramp.scale_planner.v1.Rollout
+	4,  // 3: offramp.scale_planner.v1.CheckResponse.estimate:type_name -> offramp.scale_planner.v1.Estimate
+	5,  // 4: offramp.scale_planner.v1.Estimate.higher_surges:type_name -> offramp.scale_planner.v1.HigherSurge
+	0,  // 5: offramp.scale_planner.v1.Finding.severity:type_name -> offramp.scale_planner.v1.Severity
+	1,  // 6: offramp.scale_planner.v1.Finding.cause:type_name -> offramp.scale_planner.v1.Cause
+	9,  // 7: offramp.scale_planner.v1.Finding.workload:type_name -> offramp.common.v1.ObjectRef
+	9,  // 8: offramp.scale_planner.v1.Finding.related:type_name -> offramp.common.v1.ObjectRef
+	10, // 9: offramp.scale_planner.v1.Finding.reason:type_name -> offramp.common.v1.BlockerReason
+	10, // [10:10] is the sub-list for method output_type
+	10, // [10:10] is the sub-list for method input_type
+	10, // [10:10] is the sub-list for extension type_name
+	10, // [10:10] is the sub-list for extension extendee
+	0,  // [0:10] is the sub-list for field type_name
 }
 
 func init() { file_offramp_scale_planner_v1_check_proto_init() }
@@ -757,7 +915,7 @@ func file_offramp_scale_planner_v1_check_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_scale_planner_v1_check_proto_rawDesc), len(file_offramp_scale_planner_v1_check_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   4,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

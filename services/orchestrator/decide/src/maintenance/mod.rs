@@ -32,7 +32,7 @@ use offramp::drain::v1::{Hold, HoldStage, ListNodesRequest, RestoreNodesRequest}
 use offramp::{Blocker, ErrorReason, Failure};
 use offramp_kinds::records::{MaintenancePhase as Phase, MaintenanceStatus};
 pub use status::{finish, set_blockers};
-pub use turns::{order_of_turns, slots};
+pub use turns::{is_out_anyway, order_of_turns, slots};
 
 use self::commands::{Commands, WATCH_FOR_HEARTBEAT};
 use self::pool::Pool;

@@ -7,6 +7,7 @@
 
 use std::time::Duration;
 
+use jiff::Timestamp;
 use offramp::drain::v1::HoldStage::*;
 use offramp::drain::v1::{Hold, NodeState};
 use offramp_kinds::marks::pace::{Limit, NODE_FAILED_AFTER};
@@ -49,6 +50,16 @@ pub fn order_of_turns(node: &NodeState) -> (bool, &str, &str) {
     (!node.control_plane, &node.zone, &node.name)
 }
 
+/// Such a Node needs no new slot. One hiccup of the control plane makes every Node look not Ready at once, so that has to last.
+pub fn is_out_anyway(node: &NodeState, now: Timestamp) -> bool {
+    let since = node
+        .ready_change_time
+        .or(node.create_time)
+        .and_then(time::from_proto);
+    let has_lasted = since.is_some_and(|since| time::elapsed(since, now) >= NODE_FAILED_AFTER);
+    node.cordoned || (!node.ready && has_lasted)
+}
+
 /// A Node that uses up some of a limit.
 #[derive(Clone, Copy)]
 struct Taken<'a> {
@@ -84,7 +95,7 @@ impl Turns {
             let Some(hold) = member.hold(&spec.name) else {
                 continue;
             };
-            let was_out = count.is_out_anyway(node);
+            let was_out = is_out_anyway(node, count.context.clock.now());
             let may_stay = is_open && count.has_room(node, |other| other < node.name.as_str());
             let is_saved = situation.saved.is_none_or(|it| {
                 it.nodes.len() == MAX_NODES_IN_STATUS
@@ -136,7 +147,12 @@ impl Turns {
             return turns;
         }
         let mut waiting = Vec::from_iter(at(Waiting).filter(|it| it.node().selected));
-        waiting.sort_by_key(|it| (!count.is_out_anyway(it.node()), order_of_turns(it.node())));
+        waiting.sort_by_key(|it| {
+            (
+                !is_out_anyway(it.node(), count.context.clock.now()),
+                order_of_turns(it.node()),
+            )
+        });
         for member in waiting {
             let node = member.node();
             let Some(hold) = member.hold(&spec.name) else {
@@ -147,7 +163,9 @@ impl Turns {
             } else if count.own() >= count.slots || !member.may_be_marked(clock) {
                 continue;
             } else if count.has_room(node, |_| true) {
-                if count.is_out_anyway(node) || turns.ask_for_slot(node, situation) {
+                if is_out_anyway(node, count.context.clock.now())
+                    || turns.ask_for_slot(node, situation)
+                {
                     turns.mark(member, &spec.name, context.at(Claimed, hold), context);
                 }
                 count.add_claim(node);
@@ -253,21 +271,9 @@ impl<'a> Count<'a> {
             .iter()
             .filter(|it| it.name != node.name && (!it.is_only_claimed || counts_claim_on(it.name)));
         let has_slot = node.ready && others.clone().filter(|it| it.is_in_pool).count() < self.slots;
-        (has_slot || self.is_out_anyway(node))
+        (has_slot || is_out_anyway(node, self.context.clock.now()))
             && others.clone().filter(|it| it.is_own).count() < self.slots
             && !(node.control_plane && others.clone().any(|it| it.is_missed_by_control_plane))
-    }
-
-    /// One hiccup of the control plane makes every Node look not Ready at once, so that has to last.
-    fn is_out_anyway(&self, node: &NodeState) -> bool {
-        let since = node
-            .ready_change_time
-            .or(node.create_time)
-            .and_then(time::from_proto);
-        let has_lasted = since.is_some_and(|since| {
-            time::elapsed(since, self.context.clock.now()) >= NODE_FAILED_AFTER
-        });
-        node.cordoned || (!node.ready && has_lasted)
     }
 
     fn in_the_way_of(&self, node: &NodeState) -> Vec<String> {
