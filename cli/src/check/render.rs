@@ -150,7 +150,8 @@ fn estimate(page: &mut Page, estimate: &Estimate, is_blocked: bool) {
     }
     if !estimate.higher_surges.is_empty() && !estimate.drains_are_limited {
         let limit = format!(
-            "A higher maxSurge also drains more Nodes at once, unless offramp manages the Cluster and {MAX_CONCURRENT_DRAINS} is set."
+            "A higher maxSurge also drains more Nodes at once, unless offramp manages the Cluster \
+             and {MAX_CONCURRENT_DRAINS} is set."
         );
         page.hanging("    ", &limit);
     }

@@ -78,7 +78,8 @@ pub(super) async fn run(
             "count against the limit"
         };
         notes.push(format!(
-            "Cordoned or not Ready: {}. Such Nodes go first, unless they have only just failed. While they stay so, they {effect}.",
+            "Cordoned or not Ready: {}. Such Nodes go first, unless they have only just failed. \
+             While they stay so, they {effect}.",
             text::capped_list(&unavailable, 5)
         ));
     }

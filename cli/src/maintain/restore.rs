@@ -48,7 +48,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         .restore_nodes(request, RESTORE_DEADLINE)
         .await?;
     session.show(&answer, render)?;
-    Ok(Ending::blocked_if(!answer.blockers.is_empty()))
+    let stays_out = answer
+        .unfinished_requests
+        .iter()
+        .any(|it| it == maintenance::REMOVAL_REQUEST);
+    Ok(Ending::blocked_if(stays_out || !answer.blockers.is_empty()))
 }
 
 fn render(page: &mut Page, answer: &RestoreNodesResponse) {
@@ -60,7 +64,7 @@ fn render(page: &mut Page, answer: &RestoreNodesResponse) {
         page.line("No such Node is out for maintenance.");
     }
     for name in &answer.ended_requests {
-        let unless = if name.contains('/') {
+        let unless = if name.contains('/') && name != maintenance::REMOVAL_REQUEST {
             " If that NodeMaintenance still exists, it begins again."
         } else {
             ""
@@ -68,6 +72,11 @@ fn render(page: &mut Page, answer: &RestoreNodesResponse) {
         page.line(&format!("{name} has no mark left on any Node.{unless}"));
     }
     for name in &answer.unfinished_requests {
+        if name == maintenance::REMOVAL_REQUEST {
+            page.hanging("", "A Node whose Machine is leaving stays as it is. To get back one that a rollout has drained ahead, \
+                hold its Machine or pause the rollout.");
+            continue;
+        }
         let next = match name.contains('/') {
             true => "To end it, delete that NodeMaintenance.",
             false => {

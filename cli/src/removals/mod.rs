@@ -18,7 +18,9 @@ pub(crate) use node_previews::NodePreviews;
 use offramp::{Blocker, BlockerReason, ClusterRef, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{MachineRemoval, RemovalStatus, State, condition, spelled_out};
+use offramp_kinds::records::{
+    MachineRemoval, Outcome, RemovalStatus, State, Step, condition, spelled_out,
+};
 use offramp_kinds::{
     Decoded, creation_time, deletion_time, is_deleting, kubectl, patience, reference, time,
 };
@@ -83,6 +85,12 @@ impl RemovalView {
         } else {
             Progress::Running
         }
+    }
+
+    /// Its Node is empty, and it waits to be deleted.
+    pub(crate) fn is_drained_ahead(&self) -> bool {
+        let is_empty = |it: &RemovalStatus| it.outcome(Step::DrainAhead) == Some(Outcome::Done);
+        self.step == State::DrainedAhead.name() && self.record.as_ref().is_some_and(is_empty)
     }
 
     /// offramp holds the Machine, and has not yet decided whether it must queue. Nothing has been evicted. If this

@@ -84,7 +84,18 @@ fn find(sources: &Sources, namespace: &str, name: &str) -> Result<RemovalView, F
     let machines = sources
         .machines
         .matching(|it| it.cluster().namespace == namespace && it.name_any() == name);
-    if let Some(removal) = sources.describe(machines).0.pop() {
+    let uids: Vec<_> = machines.iter().filter_map(|it| it.uid()).collect();
+    if let Some(mut removal) = sources.describe(machines).0.pop() {
+        // A drain ahead that was taken back may have lost something.
+        let is_taken_back = |it: &MachineRemoval| {
+            uids.contains(&it.spec.machine_uid) && it.status.as_ref().is_some_and(|it| it.ahead)
+        };
+        if removal.record.is_none() {
+            removal.record = sources
+                .records
+                .latest(is_taken_back)
+                .and_then(|it| it.status.clone());
+        }
         return Ok(removal);
     }
     let is_its_own =

@@ -83,6 +83,9 @@ pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
         "State:   ",
         &match removal.since {
             None => "not being deleted".to_owned(),
+            Some(_) if removal.record.as_ref().is_some_and(|it| it.ahead) => {
+                format!("{step}; not deleted yet")
+            }
             Some(since) => format!("{step}; deleted {} ago", age(since, now)),
         },
     );

@@ -9,7 +9,7 @@ use kube::ResourceExt;
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, text};
 use offramp_kinds::capi::{self, Machine, MachineDeployment, MachineSet};
 use offramp_kinds::records::{MachineRemoval, State};
-use offramp_kinds::{is_deleting, time};
+use offramp_kinds::{is_deleting, marks, time};
 use serde::Serialize;
 
 use super::{render, rollout_end};
@@ -54,6 +54,7 @@ struct Rollout {
     causes: Vec<Cause>,
     /// What would hold the removal of a Machine that is not deleted yet.
     ahead: Vec<Blocker>,
+    invalid_settings: Vec<Blocker>,
     removals: Vec<RemovalView>,
 }
 
@@ -104,30 +105,42 @@ pub(super) async fn show(
         .open(&search)
         .await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
-    let last_busy = Cell::new(Timestamp::now());
+    let (last_busy, change_began) = (Cell::new(Timestamp::now()), Cell::new(None));
     let build_answer = async || {
         sources.check_watches()?;
         records.check_watch()?;
         pools.check_watch()?;
+        sets.iter().try_for_each(Source::check_watch)?;
         let (pool, machines, now) = (pool()?, sources.machines.objects(), Timestamp::now());
         let cluster = sources.clusters.latest(|it| it.to_ref() == pool.cluster());
         let cluster = cluster.as_ref().map(|it| &it.object);
-        let mut rollout = Rollout::of(&pool, &sources, &records, now);
+        // Cluster API forgets the start once the change is over.
+        change_began.set(start_of_change(&pool).or(change_began.get()));
+        let mut rollout = Rollout::of(&pool, change_began.get(), &sources, &records, now);
         previews.explain(&mut rollout.removals).await;
         let mut others = rollout_end::blockers(&pool, cluster, &machines, now);
-        if let Some(sets) = &sets {
-            sets.check_watch()?;
-            let is_idle = rollout.removals.is_empty() && others.is_empty();
-            rollout.is_complete =
-                is_idle && rollout_end::is_complete(&pool, &sets.objects(), &machines);
-            if !is_idle {
-                last_busy.set(now);
-            } else if !rollout.is_complete {
-                others.push((
-                    target.name.clone(),
-                    rollout_end::stall(&pool, cluster, last_busy.get(), now),
-                ));
-            }
+        let waits_for_deletion = |it: &RemovalView| {
+            it.record
+                .as_ref()
+                .is_some_and(|it| it.ahead && it.state() != State::Draining)
+        };
+        let is_idle = others.is_empty() && rollout.removals.iter().all(waits_for_deletion);
+        let is_complete =
+            |sets: &Source<_>| rollout_end::is_complete(&pool, &sets.objects(), &machines);
+        rollout.is_complete =
+            is_idle && rollout.removals.is_empty() && sets.as_ref().is_some_and(is_complete);
+        let waits_for_window = rollout
+            .removals
+            .iter()
+            .flat_map(|it| &it.blockers)
+            .any(|it| it.reason() == BlockerReason::WindowClosed);
+        if pool.is_observed() && (!is_idle || waits_for_window) {
+            last_busy.set(now);
+        } else if !pool.is_observed() || (waits && !rollout.is_complete) {
+            others.push((
+                target.name.clone(),
+                rollout_end::stall(&pool, cluster, last_busy.get(), now),
+            ));
         }
         rollout.group_by_progress(others);
         Ok(rollout)
@@ -143,6 +156,7 @@ pub(super) async fn show(
 impl Rollout {
     fn of(
         pool: &MachineDeployment,
+        change_began: Option<Timestamp>,
         sources: &Sources,
         records: &Source<MachineRemoval>,
         now: Timestamp,
@@ -168,7 +182,7 @@ impl Rollout {
         // Rounded to the hour, so that `--watch` does not see the answer change every second.
         let recently = time::earlier(now, RECENTLY);
         let recently = recently.round(Unit::Hour).unwrap_or(recently);
-        let done_since = start_of_change(pool).unwrap_or(recently);
+        let done_since = change_began.unwrap_or(recently);
         let gone = records.matching(|record| {
             let ended = record
                 .status
@@ -194,6 +208,7 @@ impl Rollout {
             to_come: names(Machine::is_outdated),
             starting: names(rollout_end::is_starting),
             ahead: sources.ahead_in(&pool.cluster()),
+            invalid_settings: marks::invalid_pool_settings(pool),
             done_since,
             done,
             removals,
@@ -220,7 +235,7 @@ impl Rollout {
                 continue;
             }
             let list = match removal.progress() {
-                Progress::Queued if removal.step == State::DrainedAhead.name() => &mut self.drained,
+                Progress::Queued if removal.is_drained_ahead() => &mut self.drained,
                 Progress::Queued => &mut self.queued,
                 Progress::Running => &mut self.draining,
                 Progress::NeedsPerson => &mut self.blocked,
@@ -231,8 +246,10 @@ impl Rollout {
             .removals
             .iter()
             .flat_map(|it| it.blockers.iter().map(|blocker| (&it.machine, blocker)));
-        self.causes =
-            causes(of_removals.chain(others.iter().map(|(name, blocker)| (name, blocker))));
+        self.causes = causes(of_removals);
+        self.causes
+            .extend(causes(others.iter().map(|(name, blocker)| (name, blocker))));
+        self.causes.sort_by_key(Cause::rank);
     }
 
     /// The last two are left out while they are empty, as they are in most scale-downs.
@@ -262,8 +279,18 @@ fn start_of_change(pool: &MachineDeployment) -> Option<Timestamp> {
     under_way.filter_map(|it| it.last_transition_time).min()
 }
 
-/// Groups the blockers by cause. Causes that need a person come first. Apart from that, deliberate waits such as the
-/// queue come after the others, and then the cause that holds the most Machines comes first.
+impl Cause {
+    /// Those that need a person come first. Apart from that, deliberate waits such as the queue come after the others, and
+    /// then the cause that holds the most Machines comes first.
+    fn rank(&self) -> impl Ord + use<> {
+        (
+            self.blocker.waiting_can_help,
+            self.blocker.reason().is_deliberate_wait(),
+            std::cmp::Reverse(self.machines.len()),
+        )
+    }
+}
+
 fn causes<'a>(blockers: impl Iterator<Item = (&'a String, &'a Blocker)>) -> Vec<Cause> {
     let mut causes = BTreeMap::<(i32, bool, String), Cause>::new();
     for (machine, blocker) in blockers {
@@ -283,17 +310,7 @@ fn causes<'a>(blockers: impl Iterator<Item = (&'a String, &'a Blocker)>) -> Vec<
             cause.machines.push(machine.clone());
         }
     }
-    let mut causes: Vec<_> = causes.into_values().collect();
-    let is_deliberate = |cause: &Cause| cause.blocker.reason().is_deliberate_wait();
-    causes.sort_by_key(|cause| {
-        let most_first = std::cmp::Reverse(cause.machines.len());
-        (
-            cause.blocker.waiting_can_help,
-            is_deliberate(cause),
-            most_first,
-        )
-    });
-    causes
+    causes.into_values().collect()
 }
 
 impl Answer for Rollout {
@@ -332,6 +349,10 @@ impl Answer for Rollout {
                 "  and {} more causes",
                 self.causes.len() - CAUSES_SHOWN
             ));
+        }
+        for problem in &self.invalid_settings {
+            page.gap();
+            page.hanging("Invalid setting: ", &problem.message);
         }
         render::ahead(page, &self.ahead);
     }

@@ -1,6 +1,7 @@
 //! Whether a MachineDeployment has what it asks for, and what holds it besides its removals.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use jiff::Timestamp;
 use kube::ResourceExt;
@@ -11,7 +12,8 @@ use offramp_kinds::{
 };
 use serde_json::json;
 
-const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
+/// Cluster API takes in a change within seconds, unless it cannot act on it or is down.
+const OBSERVED_WITHIN: Duration = Duration::from_secs(120);
 
 /// Just after a change of the template, the Machines still say that they are up to date. Their set's revision tells.
 pub(super) fn is_complete(
@@ -19,8 +21,7 @@ pub(super) fn is_complete(
     sets: &[Arc<Decoded<MachineSet>>],
     machines: &[Arc<Decoded<Machine>>],
 ) -> bool {
-    let is_current =
-        |set: &&Arc<Decoded<MachineSet>>| set.annotation(REVISION) == pool.annotation(REVISION);
+    let is_current = |set: &&Arc<Decoded<MachineSet>>| set.revision() == pool.revision();
     let current = sets
         .iter()
         .find(is_current)
@@ -31,7 +32,7 @@ pub(super) fn is_complete(
             && !it.is_outdated()
             && !is_deleting(&**it)
     };
-    Some(pool.status.observed_generation) >= pool.metadata.generation
+    pool.is_observed()
         && usize::try_from(pool.spec.replicas) == Ok(machines.len())
         && machines.iter().all(is_done)
 }
@@ -99,7 +100,7 @@ pub(super) fn stall(
         .status
         .conditions
         .iter()
-        .find(|it| it.type_ == "ScalingUp" && it.status == "True");
+        .find(|it| it.type_ == "ScalingUp" && !it.message.is_empty());
     let said = scaling.map(|it| {
         format!(
             ": {}",
@@ -117,7 +118,11 @@ pub(super) fn stall(
         message,
     )
     .with_remedy(remedy);
-    why_stopped(pool, cluster, false).unwrap_or(patience::apply(waiting, since, now))
+    let timed = match pool.is_observed() {
+        true => patience::apply(waiting, since, now),
+        false => patience::apply_limit(waiting, Some(OBSERVED_WITHIN), since, now),
+    };
+    why_stopped(pool, cluster, false).unwrap_or(timed)
 }
 
 fn why_stopped(

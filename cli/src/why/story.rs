@@ -21,7 +21,10 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     timeline(page, record, now);
     waits(page, record, now);
     let names = |objects: &[StoredRef]| objects.iter().map(name).collect();
-    let lost = match record.outcome(Step::Drain) {
+    let lost = match record
+        .outcome(Step::Drain)
+        .or(record.outcome(Step::DrainAhead))
+    {
         Some(_) => "Lost:    ",
         None => "To lose: ",
     };

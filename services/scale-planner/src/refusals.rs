@@ -152,7 +152,5 @@ pub(crate) fn is_unsettled(state: &State) -> bool {
     // A MachineDeployment's count reaches its MachineSets a little later.
     let passed_on =
         state.sets.iter().map(desired_replicas).sum::<usize>() == desired_replicas(pool);
-    pool.status.observed_generation < pool.metadata.generation.unwrap_or(0)
-        || !passed_on
-        || has_surplus(state)
+    !pool.is_observed() || !passed_on || has_surplus(state)
 }

@@ -14,7 +14,8 @@ use offramp_tests::audit::Request;
 use super::*;
 
 /// When a Machine's drain began and ended, according to the audit logs. It began with the cordon, which is drain's
-/// last patch of the Node before its first eviction. It ended when the hook came off, which is the orchestrator's next request for the Machine.
+/// last patch of the Node before its first eviction. It ended when the hook came off, which is the
+/// orchestrator's next request for the Machine.
 fn drain_period(scene: &Scene, machine: &str) -> (Timestamp, Timestamp) {
     let node = scene.node(machine);
     let is_cordon =

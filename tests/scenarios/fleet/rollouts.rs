@@ -251,6 +251,81 @@ async fn a_pause_a_hold_and_the_old_template_each_give_the_node_back() {
 }
 
 #[tokio::test]
+async fn a_cordoned_node_covers_nothing_and_restore_leaves_a_drained_one_out() {
+    let (scene, _offramp, old) = stalled_rollout("ahead-cordoned", json!({})).await;
+    drained_ahead(&scene, &old[1]).await;
+    scene
+        .on_workload(&format!("restore {}", scene.node(&old[1])))
+        .await
+        .exits(3)
+        .says("pause the rollout");
+    drained_ahead(&scene, &old[1]).await;
+    scene
+        .on_management(&format!("why machine/{}", old[1]))
+        .await
+        .says("not deleted yet");
+
+    let cordon = async |is_cordoned: bool| {
+        scene
+            .workload
+            .patch(
+                "Node",
+                &scene.node(&old[2]),
+                json!({"spec": {"unschedulable": is_cordoned}}),
+            )
+            .await;
+    };
+    scene
+        .management
+        .annotate("MachineDeployment", "md", DRAIN_AHEAD, "false")
+        .await;
+    scene.finished(&old[1]).await;
+    cordon(true).await;
+    scene
+        .management
+        .annotate("MachineDeployment", "md", DRAIN_AHEAD, "true")
+        .await;
+    let waiting = scene.blocked_by(&old[1], "Queued").await;
+    assert!(
+        waiting.message.ends_with(&scene.node(&old[2])),
+        "{waiting:?}"
+    );
+    assert!(!is_cordoned(&scene, &scene.node(&old[1])).await);
+    cordon(false).await;
+    drained_ahead(&scene, &old[1]).await;
+}
+
+#[tokio::test]
+async fn a_template_that_does_not_exist_drains_nothing_and_is_named() {
+    let scene = Scene::managed("ahead-typo").await;
+    annotate_cluster(&scene, DRAIN_AHEAD, "true").await;
+    let _offramp = scene.offramp().await;
+    let strategy =
+        json!({"type": "RollingUpdate", "rollingUpdate": {"maxSurge": 0, "maxUnavailable": 1}});
+    let old = busy_pool(
+        &scene,
+        2,
+        json!({"spec": {"rollout": {"strategy": strategy}}}),
+    )
+    .await;
+    use_template(&scene, "misspelt").await;
+    scene
+        .management
+        .until("Machine", &old[0], "is outdated", |it| {
+            condition(it, "UpToDate")["status"] == "False"
+        })
+        .await;
+    stays(seconds(5), "nothing is marked", async || {
+        is_untouched(&scene, &old[0]).await
+    })
+    .await;
+    scene
+        .on_management("why machinedeployment/md")
+        .await
+        .says("LabMachineTemplate");
+}
+
+#[tokio::test]
 async fn release_gives_a_node_back_with_no_orchestrator() {
     let (scene, mut offramp, old) = stalled_rollout("ahead-released", json!({})).await;
     drained_ahead(&scene, &old[1]).await;
@@ -461,7 +536,7 @@ async fn a_machine_pools_machine_is_drained_only_if_it_is_deleted_before_its_ins
     }
     let provided = json!({
         "spec": {"providerIDList": instances.map(|it| format!("lab://{}", scene.node(it)))},
-        "status": {"infrastructureMachineKind": "LabMachine", "replicas": 2, "ready": true, "initialization": {"provisioned": true}},
+        "status": {"infrastructureMachineKind": "LabMachine", "replicas": 2, "initialization": {"provisioned": true}},
     });
     scene
         .management

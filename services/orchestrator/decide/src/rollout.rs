@@ -22,17 +22,29 @@ const MOVES_MACHINES: &str =
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum Verdict {
     Drain,
-    /// It is covered once another Machine's Node has been given back. A drain that has begun goes on.
+    /// It is covered, but no drain may begin just now. One that has begun goes on.
     #[default]
     Wait,
     /// With the reason, for people.
     GiveBack(&'static str),
 }
 
+/// What a covered Machine's drain counts on.
+#[derive(Clone, Debug, Default)]
+pub struct Margin {
+    /// Of the Machines that count as available.
+    pub nodes: Vec<String>,
+    /// How many of them may be out of service, besides its own and those that are covered before it.
+    pub to_spare: usize,
+}
+
+#[derive(Default)]
 pub struct Plan {
     covered: Vec<String>,
-    /// More Machines are marked, or are to be, than the pool can spare.
-    is_overdrawn: bool,
+    nodes: Vec<String>,
+    spare: usize,
+    /// More Machines are marked, or are to be, than the pool can spare. Or Cluster API has yet to act on a change.
+    must_wait: bool,
     /// Why no Machine is covered, where one reason holds for all.
     why_none: Option<&'static str>,
 }
@@ -62,9 +74,10 @@ impl Plan {
             };
             Vec::from_iter(live.iter().copied().filter(is_its_own))
         };
-        let outdated = sets
-            .iter()
-            .filter(|set| members(set).iter().any(|it| it.is_outdated()));
+        // Machines say that they are outdated even if Cluster API cannot begin the rollout. A later revision shows that it has.
+        let outdated = sets.iter().filter(|set| {
+            set.revision() != pool.revision() && members(set).iter().any(|it| it.is_outdated())
+        });
         let Some(oldest) = outdated.min_by_key(|set| (creation_time(&***set), set.name_any()))
         else {
             return Self::none("the Machine is no longer outdated");
@@ -79,12 +92,14 @@ impl Plan {
                 .len()
                 .saturating_sub(set.spec.replicas.max(0) as usize)
         });
-        let staying = live
-            .iter()
-            .filter(|it| it.is_available() && !has_others_mark(it))
-            .count();
+        let staying = Vec::from_iter(
+            live.iter()
+                .filter(|it| it.is_available() && !has_others_mark(it)),
+        );
         let minimum = limits.replicas.saturating_sub(limits.max_unavailable) as usize;
-        let spare = staying.saturating_sub(minimum + surplus.sum::<usize>());
+        let spare = staying
+            .len()
+            .saturating_sub(minimum + surplus.sum::<usize>());
 
         let mut candidates = members(oldest);
         candidates.retain(|it| {
@@ -99,7 +114,13 @@ impl Plan {
             ahead::is_marked(it) && it.is_available() && !covered.contains(&it.name_any())
         };
         Self {
-            is_overdrawn: covered.len() + live.iter().filter(is_still_out).count() > spare,
+            must_wait: covered.len() + live.iter().filter(is_still_out).count() > spare
+                || !pool.is_observed(),
+            nodes: staying
+                .iter()
+                .filter_map(|it| Some(it.node_name()?.to_owned()))
+                .collect(),
+            spare,
             covered,
             why_none: None,
         }
@@ -107,15 +128,26 @@ impl Plan {
 
     pub fn none(why: &'static str) -> Self {
         Self {
-            covered: Vec::new(),
-            is_overdrawn: false,
             why_none: Some(why),
+            ..Self::default()
+        }
+    }
+
+    pub fn margin(&self, machine: &Machine) -> Margin {
+        let ahead_of_it = self
+            .covered
+            .iter()
+            .take_while(|it| **it != machine.name_any())
+            .count();
+        Margin {
+            nodes: self.nodes.clone(),
+            to_spare: self.spare.saturating_sub(ahead_of_it + 1),
         }
     }
 
     pub fn verdict(&self, machine: &Machine) -> Verdict {
         match self.covered.contains(&machine.name_any()) {
-            true if self.is_overdrawn => Verdict::Wait,
+            true if self.must_wait => Verdict::Wait,
             true => Verdict::Drain,
             false => Verdict::GiveBack(match self.why_none {
                 Some(why) => why,
@@ -194,6 +226,8 @@ mod tests {
 
     use super::*;
 
+    const REVISION: &str = "machinedeployment.clusters.x-k8s.io/revision";
+
     /// Three old Machines `a` to `c`, each newer than the last, and two of three new ones that are available.
     fn objects() -> Value {
         let machine = |name: &str, set: &str, minute: u32, available: &str| {
@@ -210,10 +244,14 @@ mod tests {
                 },
             })
         };
-        let set = |name: &str, year: u32| json!({"metadata": {"name": name, "creationTimestamp": format!("{year}-01-01T00:00:00Z")}, "spec": {"replicas": 3}});
+        let set = |name: &str, year: u32| {
+            let created = format!("{year}-01-01T00:00:00Z");
+            let metadata = json!({"name": name, "creationTimestamp": created, "annotations": {REVISION: name}});
+            json!({"metadata": metadata, "spec": {"replicas": 3}})
+        };
         json!({
             "cluster": {"metadata": {"labels": {marks::MODE: "manage"}, "annotations": {ahead::DRAIN_AHEAD: "true"}}},
-            "pool": {"spec": {"replicas": 3}},
+            "pool": {"metadata": {"annotations": {REVISION: "new"}}, "spec": {"replicas": 3}},
             "sets": {"old": set("old", 2025), "new": set("new", 2026), "older": set("older", 2024)},
             "a": machine("a", "old", 1, "True"), "b": machine("b", "old", 2, "True"), "c": machine("c", "old", 3, "True"),
             "x": machine("x", "new", 4, "True"), "y": machine("y", "new", 4, "True"), "z": machine("z", "new", 4, "False"),
@@ -230,6 +268,8 @@ mod tests {
         // The changes, and the Machines that are drained. Those that wait are in capitals.
         let cases = [
             (vec![], "ab"),
+            (vec![(annotation("pool", REVISION), json!("old"))], ""),
+            (vec![set("pool|metadata|generation", json!(2))], "AB"),
             (vec![y_fails.clone()], "a"),
             (vec![set("pool|spec|replicas", json!(5))], ""),
             (

@@ -27,6 +27,9 @@ pub(super) async fn start(context: Arc<Context>, call: Call) -> BoxStream<'stati
         Call::Preview(request) => {
             Event::PreviewAnswered(context.drain.preview_drain(*request, deadline).await)
         }
+        Call::ListNodes(request) => {
+            Event::NodesListed(context.drain.list_nodes(request, deadline).await)
+        }
         Call::MarkNode(request) => {
             Event::NodeMarked(context.drain.mark_node(*request, deadline).await.map(drop))
         }

@@ -241,7 +241,11 @@ impl Fleet {
         let find_machine = || self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
         // This comes first. A plan that knew of the deletion would have the Node given back, unless the view knew too.
         let live = find_machine().filter(|it| !is_deleting(&**it));
-        let verdict = live.map(|it| self.plan(&cluster_ref, pool).verdict(&it));
+        let judge = |it: Arc<Decoded<Machine>>| {
+            let plan = self.plan(&cluster_ref, pool);
+            (plan.verdict(&it), plan.margin(&it))
+        };
+        let (verdict, margin) = live.map(judge).unwrap_or_default();
         // The Machine is read first: its last facts are stored before the cache drops it.
         let machine = find_machine();
         let last_facts = self.last_facts.get(&spec.machine_uid).unwrap_or_default();
@@ -258,7 +262,8 @@ impl Fleet {
             control_plane: providers.control_plane.clone(),
             infrastructure: providers.infrastructure.clone(),
             pool: self.pool(&cluster_ref, pool),
-            verdict: verdict.unwrap_or_default(),
+            verdict,
+            margin,
             cluster,
             machine,
             turn,

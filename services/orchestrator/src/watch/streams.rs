@@ -28,7 +28,7 @@ pub(super) fn pools<K: PoolKind>(
     namespace: Option<&str>,
 ) -> (Store<Decoded<K>>, Changes<K>) {
     cached(client, namespace, |pool: &mut K| {
-        pool.status = Default::default()
+        pool.status.conditions = Vec::new()
     })
 }
 

@@ -50,7 +50,10 @@ impl Terms {
             let took = time::elapsed(creation_time(machine)?, available.last_transition_time?);
             (took <= LONGEST_BOOT).then_some(took.as_secs())
         };
-        let boots: Vec<_> = machines.iter().filter_map(boot).collect();
+        let mut boots: Vec<_> = machines.iter().filter_map(boot).collect();
+        // A Node that has flapped since its boot makes that look far longer than the others.
+        let usual = boots.iter().min().map_or(0, |shortest| 2 * shortest + 60);
+        boots.retain(|it| *it <= usual);
         let is_managed = marks::cluster_mode(cluster) == Some(Mode::Manage);
         let pacing = Pacing::of(cluster, Some(pool));
         let slots = |pace: &Pace, machines: usize| Some(pace.limit?.of(|| machines));
@@ -90,7 +93,8 @@ pub(super) fn estimate(terms: &Terms, rollout: Rollout, nodes: &[Vec<Move>]) -> 
     for percent in HIGHER_SURGES_IN_PERCENT {
         let max_surge = rollout.replicas.saturating_mul(percent).div_ceil(100);
         let seconds = seconds_with(max_surge);
-        if max_surge > best.0 && seconds < best.1 {
+        let gains_a_tenth = seconds < best.1 - best.1 / 10;
+        if max_surge > best.0 && gains_a_tenth {
             best = (max_surge, seconds);
             let more_instances = max_surge - rollout.max_surge;
             estimate.higher_surges.push(HigherSurge {

@@ -82,6 +82,16 @@ impl Pool {
         self.spec.paused || self.annotation(PAUSED).is_some()
     }
 
+    /// A MachineDeployment has that of the MachineSet that it is rolling out.
+    pub fn revision(&self) -> Option<&str> {
+        self.annotation("machinedeployment.clusters.x-k8s.io/revision")
+    }
+
+    /// Cluster API has acted on its latest spec. It does not while, say, the template that it names is missing.
+    pub fn is_observed(&self) -> bool {
+        Some(self.status.observed_generation) >= self.metadata.generation
+    }
+
     pub fn is_autoscaled(&self) -> bool {
         self.annotation(AUTOSCALER_MINIMUM).is_some()
     }

@@ -8,14 +8,16 @@
 //! Until the deletion the Node may be wanted back. So no pod is forced or left behind, there is no fall-back, the Node stays
 //! in its load balancers, and the hook stays on. A record that was taken back starts over at the next occasion.
 
-use offramp::drain::v1::{DrainStage, HoldStage};
-use offramp::{Blocker, BlockerReason, ErrorReason};
+use offramp::drain::v1::{DrainStage, HoldStage, ListNodesResponse};
+use offramp::{Blocker, BlockerReason, ErrorReason, Failure};
 use offramp_kinds::marks::ahead::{MARK, is_marked};
 use offramp_kinds::records::{Outcome, Reason, RemovalStatus, State, Step};
 use offramp_kinds::{capi, is_deleting};
 
 use super::calls::Purpose;
+use super::cover::Cover;
 use super::{Removal, View, gate, node_mark, stored, terms};
+use crate::caller::PAUSE_AFTER_FAILURE;
 use crate::node_drain::{Answer, Finding, Goal};
 use crate::rollout::Verdict;
 
@@ -72,7 +74,14 @@ impl Removal {
                 drain.start_over();
             }
             drain.restart_clocks();
-            status.end_open_steps(facts.now());
+            for step in status.open_steps() {
+                status.note(
+                    step,
+                    None,
+                    "the Machine was deleted first, and its drain goes on as usual",
+                );
+                status.end(step, Outcome::Skipped, facts.now());
+            }
             (status.ahead, status.state) = (false, Some(State::Pending));
         } else {
             return;
@@ -108,11 +117,27 @@ impl Removal {
             }
             // Its slot may be what the Machine's deletion waits for, and only after that can a timeout end the drain.
             (State::Draining, _) if terms::are_used_up(view, stored::time_used(&self.drain)) => {
-                status.end(Step::DrainAhead, Outcome::TimedOut, now);
+                let held_by = self
+                    .blockers
+                    .listed()
+                    .first()
+                    .map(|it| format!(": {}", it.message));
+                let message = format!(
+                    "the drain ahead has had its time, and the rest waits until the Machine is deleted{}",
+                    held_by.unwrap_or_default()
+                );
+                status.end_because(
+                    Step::DrainAhead,
+                    Outcome::TimedOut,
+                    (Reason::DrainTimeout, &message),
+                    now,
+                );
                 self.enter(State::DrainedAhead);
             }
             _ if has_begun => {}
-            (_, verdict) if verdict == Verdict::Wait || !has_mark(view) => {
+            (_, verdict)
+                if verdict == Verdict::Wait || !has_mark(view) || self.cover.is_lacking() =>
+            {
                 self.place.give_head_start(&facts.clock);
                 self.enter(State::Pending);
             }
@@ -120,6 +145,7 @@ impl Removal {
             (State::Checking, _) => {}
             _ => {
                 status.begin(Step::DrainAhead, now);
+                self.cover = Cover::Unknown;
                 self.enter(State::Checking);
             }
         }
@@ -171,6 +197,8 @@ impl Removal {
             {
                 own(Purpose::MarkNode(HoldStage::Draining))
             }
+            State::Pending if self.cover.is_lacking() => own(Purpose::CheckCover),
+            State::Checking if self.cover != Cover::Holds => own(Purpose::CheckCover),
             State::Checking => own(Purpose::CheckNode),
             State::Draining if self.node_mark.is(HoldStage::Draining) => {
                 (Goal::Drain(terms::ahead(view).into()), None)
@@ -189,9 +217,24 @@ impl Removal {
         }
     }
 
+    pub(super) fn nodes_listed(&mut self, result: Result<ListNodesResponse, Failure>) {
+        let Self { facts, status, .. } = self;
+        if self.caller.finish(&facts.clock).is_none() {
+            return;
+        }
+        self.blockers.clear();
+        match &result {
+            Ok(answer) => self.cover = Cover::of(&answer.nodes, &status.node, &facts.view.margin),
+            Err(failure) => self.blockers.set_failure(failure, facts),
+        }
+        if self.cover != Cover::Holds {
+            self.caller.pause(PAUSE_AFTER_FAILURE, &facts.clock);
+        }
+    }
+
     pub(super) fn drained_ahead(&mut self, answer: &Answer, finding: &Finding) {
         match answer {
-            // Somebody has restored or uncordoned the Node.
+            // Somebody has uncordoned the Node, or taken its taint off.
             Answer::Ended(Err(failure)) if failure.reason == ErrorReason::TargetMismatch => {
                 self.node_mark.forget()
             }
@@ -215,18 +258,18 @@ impl Removal {
         let wait = match self.state() {
             State::Queued => return self.place.blockers(facts, &self.status),
             State::DrainedAhead
-                if self.status.outcome(Step::DrainAhead) == Some(Outcome::TimedOut) =>
+                if let Some(step) = self.status.find(Step::DrainAhead)
+                    && step.outcome == Some(Outcome::TimedOut) =>
             {
-                Some(waiting(
-                    "the drain ahead has had its time, and the rest waits until Cluster API deletes the Machine",
-                ))
+                Some(waiting(&step.message))
             }
             State::DrainedAhead => Some(waiting(
                 "the Node was drained ahead, and the Machine is among the next that Cluster API deletes",
             )),
             State::Pending if verdict(&facts.view) == Verdict::Wait => Some(waiting(
-                "the pool can spare the Node once another has been given back",
+                "the drain ahead waits until another Node has been given back, or Cluster API has acted on a change",
             )),
+            State::Pending => self.cover.blocker(facts),
             _ => None,
         };
         let is_patching = self.change_of_mark().is_some();

@@ -18,8 +18,8 @@ use offramp_kinds::{capi, patience, time};
 
 use super::instance::{self, NodeRemains};
 use super::{
-    Action, Call, Removal, exclusions, gate, ledger, node_mark, place, stored, targets, terms,
-    timeline,
+    Action, Call, Removal, cover, exclusions, gate, ledger, node_mark, place, stored, targets,
+    terms, timeline,
 };
 use crate::caller::PAUSE_AFTER_FAILURE;
 use crate::node_drain::{Answer, Finding, Goal, Sign};
@@ -29,7 +29,7 @@ const PAUSE_WHILE_WATCHING: Duration = Duration::from_secs(15);
 const PAUSE_BETWEEN_TARGET_LISTS: Duration = Duration::from_secs(2);
 const PAUSE_BEFORE_RETRYING_NODE: Duration = Duration::from_secs(10);
 
-/// All but the last three are previews.
+/// All but the last four are previews.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     /// To see whether the Node may skip the queue.
@@ -46,6 +46,7 @@ pub(super) enum Purpose {
     LastLook,
     /// To see whether the Node of a Machine that vanished still reports.
     CheckOrphanedNode,
+    CheckCover,
     MarkNode(HoldStage),
     ListTargets,
     DeleteNode,
@@ -137,6 +138,7 @@ impl Removal {
                 return false;
             }
             Purpose::MarkNode(HoldStage::Waiting) if !self.record.is_in_order() => return false,
+            Purpose::CheckCover => cover::call(facts),
             Purpose::MarkNode(stage) => node_mark::call(stage, facts, status),
             Purpose::DeleteNode => self.instance.delete_node_call(facts, status),
             Purpose::ListTargets => targets::call(facts, status),
@@ -225,6 +227,7 @@ impl Removal {
         // A drain ahead has given up its slot, and has left pods, or somebody has let them back.
         if self.drain.moved_pods().has_settled() && place::has_pods_to_disturb(&preview) {
             self.drain.start_over();
+            self.node_mark.forget();
             stored::store_drain(&self.drain, &mut self.status);
         }
         self.watchdog.got_evidence();

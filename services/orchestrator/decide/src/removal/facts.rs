@@ -14,7 +14,7 @@ use offramp_kinds::node::LONGEST_FLAP;
 use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus};
 
 use crate::queue::Turn;
-use crate::rollout::Verdict;
+use crate::rollout::{Margin, Verdict};
 use crate::{Clock, Lookup};
 
 pub(super) struct Facts {
@@ -97,6 +97,7 @@ pub struct View {
     pub pool: Option<Arc<Decoded<MachineDeployment>>>,
     /// For a Machine that is not deleted: whether it may be drained ahead.
     pub verdict: Verdict,
+    pub margin: Margin,
     /// The Cluster has opted in, but does not match this orchestrator's selector.
     pub in_other_shard: bool,
     /// Some version of the Machine was marked by `clusterctl move`.

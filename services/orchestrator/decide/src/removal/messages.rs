@@ -3,7 +3,10 @@
 use std::time::Duration;
 
 use offramp::Failure;
-use offramp::drain::v1::{HoldStage, MarkNodeRequest, PreviewDrainRequest, PreviewDrainResponse};
+use offramp::drain::v1::{
+    HoldStage, ListNodesRequest, ListNodesResponse, MarkNodeRequest, PreviewDrainRequest,
+    PreviewDrainResponse,
+};
 use offramp::infra_teardown::v1::{ListInstanceTargetsRequest, ListInstanceTargetsResponse};
 use offramp::node_deletion::v1::{DeleteNodeRequest, DeleteNodeResponse};
 use offramp_kinds::marks::{Annotations, Pin};
@@ -22,6 +25,7 @@ pub enum Event {
     MachinePatched(Result<(), PatchError>),
     ConditionWritten(Result<(), String>),
     PreviewAnswered(Result<PreviewDrainResponse, Failure>),
+    NodesListed(Result<ListNodesResponse, Failure>),
     NodeMarked(Result<(), Failure>),
     DrainAnswered(Answer),
     TargetsListed(Result<ListInstanceTargetsResponse, Failure>),
@@ -53,6 +57,7 @@ pub enum Action {
 #[derive(Debug, PartialEq)]
 pub enum Call {
     Preview(Box<PreviewDrainRequest>),
+    ListNodes(ListNodesRequest),
     MarkNode(Box<MarkNodeRequest>),
     Drain(DrainCall),
     ListTargets(ListInstanceTargetsRequest),
@@ -67,7 +72,7 @@ impl Call {
     pub fn deadline(&self) -> Duration {
         match self {
             // Longer than a read may take, so that drain itself says when the workload API is silent.
-            Self::Preview(_) => Duration::from_secs(20),
+            Self::Preview(_) | Self::ListNodes(_) => Duration::from_secs(20),
             // A queued Node is not looked at meanwhile, so steering does not wait out a webhook.
             Self::MarkNode(request)
                 if request

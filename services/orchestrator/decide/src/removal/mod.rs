@@ -34,6 +34,7 @@ mod ahead;
 mod blockers;
 mod brake;
 mod calls;
+mod cover;
 mod exclusions;
 mod facts;
 mod gate;
@@ -79,6 +80,7 @@ pub struct Removal {
     drain: NodeDrain,
     caller: Caller<calls::Purpose>,
     place: place::Place,
+    cover: cover::Cover,
     node_mark: node_mark::NodeMark,
     watchdog: watchdog::Watchdog,
     instance: instance::Instance,
@@ -171,6 +173,7 @@ impl Removal {
             drain: Default::default(),
             caller: Default::default(),
             place: Default::default(),
+            cover: Default::default(),
             node_mark: Default::default(),
             watchdog: watchdog::Watchdog::new(settings),
             instance: Default::default(),
@@ -235,6 +238,7 @@ impl Removal {
             Event::MachinePatched(result) => self.machine.patched(result, clock),
             Event::ConditionWritten(result) => self.machine.condition_written(result, clock),
             Event::PreviewAnswered(result) => self.preview_answered(result),
+            Event::NodesListed(result) => self.nodes_listed(result),
             Event::NodeMarked(result) => self.node_marked(result),
             Event::DrainAnswered(answer) => self.drain_answered(answer),
             Event::TargetsListed(result) => self.targets_listed(result),

@@ -187,6 +187,7 @@ impl Simulation {
         let view = View {
             pool: None,
             verdict: Default::default(),
+            margin: Default::default(),
             cluster: cache.cluster.clone(),
             machine: cache.machine.clone(),
             in_other_shard: cache.in_other_shard,

@@ -122,6 +122,7 @@ impl Simulation {
                 Call::Drain(DrainCall::CheckMovedPods(_)) => {
                     Event::DrainAnswered(Answer::MovedPodsChecked(Err(failure)))
                 }
+                Call::ListNodes(_) => Event::NodesListed(Err(failure)),
                 Call::MarkNode(_) => Event::NodeMarked(Err(failure)),
                 Call::ListTargets(_) => Event::TargetsListed(Err(failure)),
                 Call::DeleteNode { .. } => Event::DeleteNodeAnswered(Err(failure)),
@@ -158,6 +159,7 @@ impl Simulation {
                 self.report(running, is_due || gives_up)
             }
             Call::ListTargets(_) => panic!("nothing waits for targets here"),
+            Call::ListNodes(_) => panic!("nothing is drained ahead here"),
             Call::MarkNode(_) => vec![Event::NodeMarked(Ok(()))],
             _ if is_cut_off => Vec::from_iter(is_due.then(|| unreachable(running))),
             Call::Preview(request) => vec![Event::PreviewAnswered(

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use jiff::Timestamp;
 use offramp::drain::v1::{Hold, HoldStage, NodeState};
 
-use super::Marks;
+use super::{Marks, REMOVAL_REQUEST};
 use crate::time;
 
 pub struct Restoration {
@@ -47,7 +47,9 @@ impl Restoration {
     /// First gives the Node back. That stops its drain, whose surges can then be ended.
     pub fn release(&self, marks: &mut Marks, node: &NodeState, now: Timestamp) {
         for (request, hold) in &mut marks.holds {
-            if hold.stage().is_out() && (node.selected || self.ended.contains(request)) {
+            // A rollout would go on counting on a Node that it has drained ahead, so only its own name ends its hold.
+            let is_chosen = node.selected && request != REMOVAL_REQUEST;
+            if hold.stage().is_out() && (is_chosen || self.ended.contains(request)) {
                 *hold = released(hold, node, now);
             }
         }

@@ -214,6 +214,9 @@ impl Case {
                 }
                 Action::PatchMachine(changes, pin) => self.patch = Some((changes, pin)),
                 Action::Call(Call::MarkNode(_)) => answers.push(Event::NodeMarked(Ok(()))),
+                Action::Call(Call::ListNodes(_)) => {
+                    answers.push(Event::NodesListed(Ok(Default::default())))
+                }
                 Action::Call(call) => self.call = Some(call),
                 Action::CancelCall => self.call = None,
                 Action::Stop => self.has_stopped = true,

@@ -1,4 +1,5 @@
-//! A pool of Machines that is scaled down or rolled out under limits: the real `step` and the real queue, with leaders that are killed.
+//! A pool of Machines that is scaled down or rolled out under limits: the real `step` and the real queue, with leaders
+//! that are killed.
 //!
 //! The other simulation gives one Machine every fault. This one has few faults and many Machines, and moves
 //! in whole seconds. Its rules, too, are judged from the model's truth.

@@ -298,6 +298,7 @@ impl Pool {
                     .then(|| seconds(now - self.flap.start));
                 Event::PreviewAnswered(health.map(|()| preview(member, not_ready_for)))
             }
+            Call::ListNodes(_) => Event::NodesListed(health.map(|()| Default::default())),
             Call::MarkNode(request) => Event::NodeMarked(
                 health.map(|()| member.mark_node(request.hold.as_ref().unwrap().stage(), now)),
             ),

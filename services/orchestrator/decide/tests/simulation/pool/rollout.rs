@@ -85,6 +85,11 @@ impl Pool {
             .rolling_update
             .max_unavailable = Some(IntOrString::Int(rollout.max_unavailable as i32));
         set_annotation(&mut pool.object, ahead::DRAIN_AHEAD, Some("true"));
+        set_annotation(
+            &mut pool.object,
+            "machinedeployment.clusters.x-k8s.io/revision",
+            Some("2"),
+        );
 
         let existing = self.members.iter_mut().filter(|it| it.machine.is_some());
         let (mut live, pending): (Vec<_>, Vec<_>) = existing.partition(|it| it.deleted == NEVER);
