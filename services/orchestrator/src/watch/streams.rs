@@ -82,7 +82,7 @@ pub(super) fn events<K: Namespaced + Default>(
         }
         decoded
             .annotations_mut()
-            .retain(|key, _| key.contains("cluster.x-k8s.io") || key.starts_with("offramp.dev/"));
+            .retain(|key, _| key.contains(".x-k8s.io") || key.starts_with("offramp.dev/"));
         trim(&mut decoded.object);
     };
     watcher::watcher(api, config)
