@@ -420,7 +420,7 @@ type Estimate struct {
 	Seconds uint32                 `protobuf:"varint,1,opt,name=seconds,proto3" json:"seconds,omitempty"`
 	// How long the present Machines took to become available, on average.
 	BootSeconds uint32 `protobuf:"varint,2,opt,name=boot_seconds,json=bootSeconds,proto3" json:"boot_seconds,omitempty"`
-	// Each is faster than the one before.
+	// Each is at least a tenth faster than the one before.
 	HigherSurges []*HigherSurge `protobuf:"bytes,3,rep,name=higher_surges,json=higherSurges,proto3" json:"higher_surges,omitempty"`
 	// offramp limits the drains. Otherwise a higher maxSurge also drains more Nodes at once.
 	DrainsAreLimited bool `protobuf:"varint,4,opt,name=drains_are_limited,json=drainsAreLimited,proto3" json:"drains_are_limited,omitempty"`
