@@ -39,7 +39,14 @@ async fn nodes_that_flap_keep_their_places_behind_a_closed_window() {
         workload
             .annotate("Node", &node, sim::POWERED_OFF, Value::Null)
             .await;
-        scene.running(machine).await;
+        let is_only_steered = |it: &Value| {
+            it["spec"]["taints"]
+                .as_array()
+                .is_some_and(|it| it.iter().all(|it| it["key"] == "offramp.dev/leaving"))
+        };
+        workload
+            .until("Node", &node, "is back", is_only_steered)
+            .await;
         scene.blocked_by(machine, "WindowClosed").await;
     }
     assert!(scene.evictions().is_empty());

@@ -68,7 +68,7 @@ async fn with_no_cluster_api_the_orchestrator_maintains_nodes_and_starts_on_mach
         1
     );
 
-    for kind in ["clusters", "machines"] {
+    for kind in ["clusters", "machinedeployments", "machinesets", "machines"] {
         let mut crd = scene
             .management
             .get(
