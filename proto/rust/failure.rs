@@ -68,6 +68,14 @@ impl Failure {
         }
     }
 
+    /// The Node that the caller meant is not there: it is gone, or what has its name is not the target.
+    pub fn is_node_gone(&self) -> bool {
+        matches!(
+            self.reason,
+            ErrorReason::NodeNotFound | ErrorReason::TargetMismatch
+        )
+    }
+
     /// Whether the same call may succeed in a moment.
     pub fn is_transient(&self) -> bool {
         match self.code {

@@ -34,12 +34,7 @@ pub(super) async fn give_back(
             ..MarkNodeRequest::default()
         };
         match drain.mark_node(request, WRITE_DEADLINE).await {
-            Err(failure)
-                if !matches!(
-                    failure.reason,
-                    ErrorReason::NodeNotFound | ErrorReason::TargetMismatch
-                ) =>
-            {
+            Err(failure) if !failure.is_node_gone() => {
                 return Err(failure);
             }
             _ => {}

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use offramp::ErrorReason;
 use offramp::drain::v1::{DrainTarget, EndSurgesRequest};
 use offramp_clusters::WorkloadClusters;
 use offramp_kinds::{capi::Machine, reference};
@@ -39,12 +38,7 @@ pub(super) async fn end(machines: &[Machine], workloads: Arc<WorkloadClusters>) 
                     blocker.message
                 )
             }
-            Err(failure)
-                if matches!(
-                    failure.reason,
-                    ErrorReason::NodeNotFound | ErrorReason::TargetMismatch
-                ) =>
-            {
+            Err(failure) if failure.is_node_gone() => {
                 return None;
             }
             Err(failure) => failure.message,

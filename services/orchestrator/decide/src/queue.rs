@@ -193,7 +193,7 @@ impl Queue {
                 .or_default()
                 .insert(claim.node_key(id));
         }
-        let taken = (
+        let (taken_in_cluster, taken_in_pool) = (
             in_cluster.len(),
             in_pools.entry(own_pool).or_default().len(),
         );
@@ -215,9 +215,9 @@ impl Queue {
 
         let in_pool = in_pools.entry(own_pool).or_default().len();
         let (is_for_pool, slots, ahead) = if in_pool >= slots.pool {
-            (true, slots.pool, in_pool - taken.1)
+            (true, slots.pool, in_pool - taken_in_pool)
         } else if in_cluster.len() >= slots.cluster && !shares_slot {
-            (false, slots.cluster, in_cluster.len() - taken.0)
+            (false, slots.cluster, in_cluster.len() - taken_in_cluster)
         } else {
             return Turn::Granted;
         };

@@ -239,14 +239,15 @@ impl Fleet {
         let cluster_ref = spec.cluster_ref();
         let (cluster, pool) = (self.cluster(&cluster_ref), &spec.machine_deployment);
         let find_machine = || self.machine(&spec.namespace, &spec.machine, &spec.machine_uid);
-        // This comes first. A plan that knew of the deletion would have the Node given back, unless the view knew too.
+        // The plan is made before the view's Machine is read. Otherwise the plan might know of a deletion that the view
+        // does not, and the Node would be given back.
         let live = find_machine().filter(|it| !is_deleting(&**it));
         let judge = |it: Arc<Decoded<Machine>>| {
             let plan = self.plan(&cluster_ref, pool);
             (plan.verdict(&it), plan.margin(&it))
         };
         let (verdict, margin) = live.map(judge).unwrap_or_default();
-        // The Machine is read first: its last facts are stored before the cache drops it.
+        // The Machine is read before its last facts, which are stored before the cache drops it.
         let machine = find_machine();
         let last_facts = self.last_facts.get(&spec.machine_uid).unwrap_or_default();
         let is_live_member = |machine: &Decoded<Machine>| {

@@ -21,7 +21,7 @@ const INSTANCE_ENDS_IN: u64 = 30;
 const POD_STARTS_IN: u64 = 15;
 /// Cluster API looks at a Node that it drains this often.
 const CLUSTER_API_RETRY: u64 = 20;
-/// A Machine that became available later than this has probably been unavailable since its boot.
+/// A longer time from creation to available is not taken for a boot: the Machine has probably failed and recovered since.
 const LONGEST_BOOT: Duration = Duration::from_secs(3600);
 const HIGHER_SURGES_IN_PERCENT: [u32; 3] = [25, 50, 100];
 

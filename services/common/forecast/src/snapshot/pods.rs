@@ -19,7 +19,7 @@ use crate::resources::Quantities;
 
 /// A pod that is still there this long after its grace period is not going to leave by itself.
 const STUCK_AFTER: Duration = Duration::from_secs(300);
-/// A pod that became Ready later than this has probably been unready since its start.
+/// A longer time from creation to Ready is not taken for a start: the pod has probably failed and recovered since.
 const LONGEST_START: Duration = Duration::from_secs(900);
 /// The estimated size of a `Pod` and of its entries in one model and one world, without its strings.
 const BYTES_PER_POD: usize = 668;

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
 use offramp::drain::v1::{
-    Checkpoint, DrainStage, DrainTarget, Hold, HoldStage, MovedPod, MovedWorkload, NodeState,
-    PodAction, PreviewDrainRequest, PreviewDrainResponse, SurgeState, SurgedPod,
+    DrainStage, DrainTarget, Hold, HoldStage, MovedPod, MovedWorkload, NodeState, PodAction,
+    PreviewDrainRequest, PreviewDrainResponse, SurgeState, SurgedPod,
 };
-use offramp::{Blocker, ErrorReason, Failure, ObjectRef};
+use offramp::{Blocker, Failure, ObjectRef};
 use offramp_kinds::time;
 
 use super::{Action, Answer, Call, Context, Goal, Lane, News};
@@ -44,11 +44,7 @@ impl Work {
             node: node.name.clone(),
             provider_id: node.provider_id.clone(),
         };
-        let checkpoint = Checkpoint {
-            start_time: hold.start_time,
-            evicting_time: Some(Duration::ZERO.into()),
-            ..Checkpoint::default()
-        };
+        let checkpoint = node_drain::checkpoint_at(hold.start_time);
         let back = hold
             .stage_time
             .filter(|_| hold.stage() == HoldStage::Settling)
@@ -186,12 +182,7 @@ impl Work {
             }
             node_drain::Answer::Ended(result) => {
                 // The next listing says what has become of such a Node.
-                self.failure = result.err().filter(|it| {
-                    !matches!(
-                        it.reason,
-                        ErrorReason::TargetMismatch | ErrorReason::NodeNotFound
-                    )
-                });
+                self.failure = result.err().filter(|it| !it.is_node_gone());
             }
             node_drain::Answer::SurgesEnded(result) => {
                 self.has_tried_to_end_surges = true;

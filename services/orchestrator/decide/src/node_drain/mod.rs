@@ -21,7 +21,6 @@ use std::time::Duration;
 
 pub use messages::{Answer, Decision, DrainCall, Finding, Goal, Sign, Terms};
 pub(crate) use moved_pods::MovedPods;
-use offramp::ErrorReason::{NodeNotFound, TargetMismatch};
 use offramp::drain::v1::{
     CheckMovedPodsRequest, Checkpoint, DrainRequest, DrainResponse, DrainStage, DrainTarget,
     EndSurgesRequest, MovedPod, RemovedPod, SurgeState,
@@ -157,7 +156,7 @@ impl NodeDrain {
                 let is_unfinished = match result {
                     Ok(answer) => !answer.blockers.is_empty(),
                     // The pods of a Node that is gone have gone with it.
-                    Err(failure) => !matches!(failure.reason, NodeNotFound | TargetMismatch),
+                    Err(failure) => !failure.is_node_gone(),
                 };
                 self.is_suspended = !is_unfinished;
                 self.is_surging &= is_unfinished || purpose == Purpose::UndoWithdrawals;
@@ -319,7 +318,8 @@ impl NodeDrain {
     }
 }
 
-fn checkpoint_at(start_time: Option<offramp::Timestamp>) -> Checkpoint {
+/// The checkpoint of a drain that began at `start_time` and has spent no time on evictions.
+pub(crate) fn checkpoint_at(start_time: Option<offramp::Timestamp>) -> Checkpoint {
     Checkpoint {
         start_time,
         evicting_time: Some(Duration::ZERO.into()),

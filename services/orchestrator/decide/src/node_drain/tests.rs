@@ -179,8 +179,12 @@ fn surges_are_ended_unsaved_and_until_no_pod_can_be_isolated() {
         ("ended", Ok(EndSurgesResponse::default()), false),
         ("a pod remains", Ok(blocked), true),
         ("no answer", failed(ErrorReason::Unspecified), true),
-        ("the Node is gone", failed(NodeNotFound), false),
-        ("the Node is another's", failed(TargetMismatch), false),
+        ("the Node is gone", failed(ErrorReason::NodeNotFound), false),
+        (
+            "the Node is another's",
+            failed(ErrorReason::TargetMismatch),
+            false,
+        ),
     ];
     for (name, result, is_repeated) in cases {
         let mut case = Case::draining(Terms::default());

@@ -98,8 +98,7 @@ impl Removal {
         match (state, verdict(view)) {
             (State::Finished, _) => {}
             _ if let Some(why) = why_to_leave_as_it_is(view) => {
-                status.take_up(Step::DrainAhead, now);
-                status.end_because(Step::DrainAhead, Outcome::Skipped, why, now);
+                self.skip_drain_ahead(why);
                 self.mark_finished();
             }
             (State::TakingBack, _) => {
@@ -115,7 +114,8 @@ impl Removal {
             _ if has_begun && !has_mark(view) => {
                 self.take_back("somebody has taken offramp's mark off the Machine")
             }
-            // Its slot may be what the Machine's deletion waits for, and only after that can a timeout end the drain.
+            // A timeout can end a drain only once its Machine is deleted, and that deletion may wait for another Machine
+            // that needs this slot. So a drain ahead that has used up its time stops, and frees the slot.
             (State::Draining, _) if terms::are_used_up(view, stored::time_used(&self.drain)) => {
                 let held_by = self
                     .blockers
@@ -151,15 +151,15 @@ impl Removal {
         }
     }
 
-    fn take_back(&mut self, why: &str) {
+    fn skip_drain_ahead(&mut self, why: (Reason, &str)) {
         let now = self.facts.now();
         self.status.take_up(Step::DrainAhead, now);
-        self.status.end_because(
-            Step::DrainAhead,
-            Outcome::Skipped,
-            (Reason::TakenBack, why),
-            now,
-        );
+        self.status
+            .end_because(Step::DrainAhead, Outcome::Skipped, why, now);
+    }
+
+    fn take_back(&mut self, why: &str) {
+        self.skip_drain_ahead((Reason::TakenBack, why));
         self.node_mark.forget();
         self.blockers.clear();
         self.enter(State::TakingBack);
@@ -232,7 +232,7 @@ impl Removal {
         }
     }
 
-    pub(super) fn drained_ahead(&mut self, answer: &Answer, finding: &Finding) {
+    pub(super) fn drain_ahead_answered(&mut self, answer: &Answer, finding: &Finding) {
         match answer {
             // Somebody has uncordoned the Node, or taken its taint off.
             Answer::Ended(Err(failure)) if failure.reason == ErrorReason::TargetMismatch => {

@@ -157,7 +157,7 @@ impl Blockers {
         let unlisted = Some(self.unlisted).filter(|_| waits_on_service(facts, status));
         let count = blockers.len() + unlisted.unwrap_or(0);
         status.blocker_count = count.try_into().unwrap_or(u32::MAX);
-        // The brake times its own.
+        // `brake::blockers` has already applied the patience of `MovedPodsNotReady`.
         let is_timed = |it: &Blocker| {
             (self.are_timed && self.listed.contains(it))
                 || it.reason() == BlockerReason::MovedPodsNotReady

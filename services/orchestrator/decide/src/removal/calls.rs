@@ -290,7 +290,7 @@ impl Removal {
             self.record_progress(progress, &finding);
         }
         if self.status.ahead {
-            self.drained_ahead(&answer, &finding);
+            self.drain_ahead_answered(&answer, &finding);
         }
         match answer {
             Answer::Progress(_) if self.status.ahead => {}

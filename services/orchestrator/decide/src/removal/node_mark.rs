@@ -3,8 +3,8 @@
 //!
 //! Nothing of this is recorded. Each write is safe to repeat, so a new leader makes it again.
 
+use offramp::Failure;
 use offramp::drain::v1::{Hold, HoldStage, MarkNodeRequest};
-use offramp::{ErrorReason, Failure};
 use offramp_kinds::marks::maintenance::REMOVAL_REQUEST;
 use offramp_kinds::records::RemovalStatus;
 
@@ -47,15 +47,9 @@ impl NodeMark {
         stage: HoldStage,
         result: Result<(), Failure>,
     ) -> Option<Failure> {
-        let is_node_gone = |it: &Failure| {
-            matches!(
-                it.reason,
-                ErrorReason::NodeNotFound | ErrorReason::TargetMismatch
-            )
-        };
         let failure = result
             .err()
-            .filter(|it| stage == HoldStage::Draining || !is_node_gone(it));
+            .filter(|it| stage == HoldStage::Draining || !it.is_node_gone());
         self.has_failed = failure.is_some();
         if !self.has_failed {
             self.written = Some(stage);
