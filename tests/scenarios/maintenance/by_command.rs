@@ -192,7 +192,14 @@ async fn a_node_stays_out_through_an_uncordon_until_its_last_request_lets_go_and
 async fn a_restore_in_mid_drain_stops_the_run_ends_its_surge_and_is_not_cordoned_again() {
     let scene = Scene::empty(Lab::shared(), "mid-drain").await;
     let mut nodes = scene.plain_nodes(1).await;
-    scene.deploy("web", 1, json!({})).await;
+    // The restore evicts the isolated pod, and does not wait for it to stop. With no grace period it is gone at once.
+    scene
+        .deploy(
+            "web",
+            1,
+            json!({"spec": {"terminationGracePeriodSeconds": 0}}),
+        )
+        .await;
     nodes.push(scene.plain_node("spare").await);
     scene
         .workload
