@@ -81,6 +81,7 @@ test-capi-v1.14: build
 soak: build
 	OFFRAMP_SEEDS=1000000 cargo test --locked --release --package offramp-decide --test simulation
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
+	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test scenarios of_generated_volumes
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
 	OFFRAMP_FORECASTS=300 cargo test --locked --workspace --test scenarios -- --nocapture check::reality
 	cargo test --locked --workspace --test scenarios -- --ignored

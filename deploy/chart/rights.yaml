@@ -75,7 +75,7 @@ drain:
     # For CheckMovedPods.
     - {apiGroups: [""], resources: [pods], verbs: [get]}
     - {apiGroups: [apps], resources: [statefulsets], verbs: [get]}
-    # For a dry run's forecast.
+    # For a dry run's forecast, and for the reclaim policies that a teardown notes.
     - {apiGroups: [""], resources: [namespaces, persistentvolumes], verbs: [list]}
     - {apiGroups: [apps], resources: [replicasets, statefulsets], verbs: [list]}
     - {apiGroups: [batch], resources: [jobs], verbs: [list]}

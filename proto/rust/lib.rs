@@ -26,6 +26,7 @@ pub mod client;
 mod failure;
 mod hold;
 mod refs;
+mod teardown;
 pub mod text;
 pub mod trace;
 

@@ -5,6 +5,7 @@
 
 use offramp_kinds::marks;
 use offramp_kinds::records::TeardownPhase;
+use offramp_tests::aws::volumes::{csi_tags, persistent_volume};
 use offramp_tests::capa::CapaLab;
 use offramp_tests::jaeger::Jaeger;
 use offramp_tests::process::{self, Output};
@@ -88,7 +89,7 @@ async fn an_eks_cluster_that_is_stuck_on_dependency_violation_goes_with_its_vpc(
 }
 
 #[tokio::test]
-async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_others_made_or_use_stays() {
+async fn in_a_users_vpc_the_leftovers_go_and_what_others_made_or_use_stays() {
     in_lab(async |lab| {
         let scene = scene(lab).await;
         let _offramp = start_offramp(lab, &scene, json!({})).await;
@@ -136,7 +137,10 @@ async fn in_a_users_vpc_the_leftovers_go_with_no_warning_and_what_others_made_or
             let kept = record.leftovers.iter().find(|it| it.id == id).unwrap();
             assert!(kept.evidence.contains(why), "{kept:?}");
         }
-        assert_eq!(cluster.warnings().await, [""; 0]);
+        // Both load balancers cost money. Only the idle one gets a command.
+        scene.event("LeftoversRemain").await;
+        assert_eq!(cluster.warnings().await.len(), 1);
+        assert!(record.message.contains("--trust-cluster-tags`") && record.message.contains("No command for"), "{record:?}");
     })
     .await;
 }
@@ -253,6 +257,10 @@ async fn planning_deletes_nothing_and_an_audit_finds_the_vpc_once_its_cluster_is
             .await
             .exits(0)
             .says("alive");
+        assert_eq!(
+            cli(lab, &scene, "status -o json").await.json()["clusters"][0]["teardown"],
+            "plan"
+        );
 
         cluster.delete().await;
         lab.provider_fails("fleet/prod\"", "DependencyViolation")
@@ -275,6 +283,15 @@ async fn planning_deletes_nothing_and_an_audit_finds_the_vpc_once_its_cluster_is
             )
             .await;
         cluster.gone().await;
+        let record = cluster
+            .record("has ended", |it| it.phase == TeardownPhase::Released)
+            .await;
+        assert!(
+            record
+                .message
+                .contains(&format!("teardown --vpc {}", cluster.vpc)),
+            "{record:?}"
+        );
         let audit = cli(lab, &scene, "leaks --region eu-west-1")
             .await
             .exits(3)
@@ -288,6 +305,108 @@ async fn planning_deletes_nothing_and_an_audit_finds_the_vpc_once_its_cluster_is
             .exits(0);
         assert_eq!(lab.moto.inventory().await, before);
         cli(lab, &scene, "leaks --region eu-west-1").await.exits(0);
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn with_the_opt_in_volumes_go_by_their_reclaim_policy() {
+    const HOOK: &str = "pre-drain.delete.hook.machine.cluster.x-k8s.io/lab";
+    in_lab(async |lab| {
+        let scene = scene(lab).await;
+        let mut offramp = start_offramp(lab, &scene, json!({})).await;
+        offramp.start(&["drain"]).await;
+        let mut expected = lab.moto.inventory().await;
+        let cluster = Cluster::create(lab, &scene, "prod", Flavour::Eks, DELETE, json!({})).await;
+        cluster
+            .kube
+            .annotate("Cluster", "prod", marks::DELETE_VOLUMES, "true")
+            .await;
+        let mut retained = String::new();
+        for (name, policy) in [("a", "Delete"), ("b", "Delete"), ("c", "Retain")] {
+            let marks = csi_tags(&cluster.kubernetes_name, name);
+            retained = lab
+                .moto
+                .create(
+                    "CreateVolume&AvailabilityZone=eu-west-1a&Size=20",
+                    "volumeId",
+                    &marks,
+                )
+                .await;
+            scene
+                .workload
+                .create(
+                    "PersistentVolume",
+                    name,
+                    persistent_volume(&retained, policy),
+                )
+                .await;
+        }
+        // moto deletes an EKS cluster at once. This stands for the minutes that workers take to go.
+        cluster.add_machine(json!({})).await;
+        cluster.kube.annotate("Machine", "prod", HOOK, "").await;
+        cluster.recorded().await;
+        tokio::join!(cluster.delete(), async {
+            cluster
+                .record("notes the volumes", |it| it.volumes.is_some())
+                .await;
+            cluster
+                .kube
+                .annotate("Machine", "prod", HOOK, serde_json::Value::Null)
+                .await;
+        });
+        cluster.gone().await;
+
+        expected.insert(retained.clone());
+        assert_eq!(lab.moto.inventory().await, expected);
+        let record = cluster
+            .record("is clean", |it| it.phase == TeardownPhase::Clean)
+            .await;
+        assert!(
+            record.message.contains("Retain")
+                && record
+                    .message
+                    .contains(&format!("--delete-volume {retained}`")),
+            "{record:?}"
+        );
+        assert_eq!(
+            scene.event("LeftoversRemain").await["message"],
+            record.message
+        );
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_cluster_that_hangs_without_the_label_is_offered_it_and_its_record_is_true() {
+    in_lab(async |lab| {
+        let scene = scene(lab).await;
+        let _offramp = start_offramp(lab, &scene, json!({})).await;
+        let before = lab.moto.inventory().await;
+        let cluster =
+            Cluster::create(lab, &scene, "prod", Flavour::AwsCluster, None, json!({})).await;
+        cluster.leave_cni_interface().await;
+        cluster.delete().await;
+        let label = "kubectl label cluster prod -n fleet --overwrite offramp.dev/teardown=delete";
+        eventually("why quotes the provider", async || {
+            let why = cli(lab, &scene, "why cluster/prod").await.stdout;
+            why.contains("DependencyViolation") && why.contains(label)
+        })
+        .await;
+        cli(lab, &scene, "status").await.says(label);
+
+        scene.shell("management", label).await.exits(0);
+        cluster.gone().await;
+        let record = cluster
+            .record("has ended", |it| it.completion_time.is_some())
+            .await;
+        assert_eq!(lab.moto.inventory().await, before);
+        assert!(
+            record.phase == TeardownPhase::Clean
+                && record.leftovers.is_empty()
+                && record.blockers.is_empty(),
+            "{record:?}"
+        );
     })
     .await;
 }

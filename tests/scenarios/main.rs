@@ -42,4 +42,5 @@ mod streams;
 mod support;
 mod surge;
 mod teardown_cluster;
+mod teardown_volumes;
 mod way_out;

@@ -15,15 +15,15 @@ use offramp_tests::install::Offramp;
 use crate::support::*;
 
 /// A scene whose Cluster is an EKS cluster in the AWS simulator, and is labelled for teardown.
-struct Eks {
-    scene: Scene,
-    aws: Aws,
-    network: Network,
+pub struct Eks {
+    pub scene: Scene,
+    pub aws: Aws,
+    pub network: Network,
 }
 
 impl Eks {
     /// `identity` is the control plane's `identityRef`. `extras` adds resources to the VPC, and its result is returned.
-    async fn new<T>(
+    pub async fn new<T>(
         name: &str,
         identity: Value,
         extras: impl FnOnce(&mut Builder) -> T,
@@ -52,13 +52,13 @@ impl Eks {
         )
     }
 
-    async fn offramp(&self, values: Value) -> Offramp {
+    pub async fn offramp(&self, values: Value) -> Offramp {
         let mut offramp = self.install(values).await;
         offramp.start(&["infra-teardown", "orchestrator"]).await;
         offramp
     }
 
-    async fn install(&self, values: Value) -> Offramp {
+    pub async fn install(&self, values: Value) -> Offramp {
         let env = self
             .aws
             .environment()
@@ -69,7 +69,11 @@ impl Eks {
             .await
     }
 
-    async fn record(&self, what: &str, check: impl Fn(&TeardownStatus) -> bool) -> TeardownStatus {
+    pub async fn record(
+        &self,
+        what: &str,
+        check: impl Fn(&TeardownStatus) -> bool,
+    ) -> TeardownStatus {
         eventually(&format!("the teardown {what}"), async || {
             let record = self
                 .scene
@@ -85,20 +89,20 @@ impl Eks {
         .await
     }
 
-    async fn recorded(&self) -> TeardownStatus {
+    pub async fn recorded(&self) -> TeardownStatus {
         self.record("is recorded", |record| record.scope.is_some())
             .await
     }
 
     /// A client of infra-teardown whose token has the rights `verbs` for all Clusters.
-    async fn caller(&self, offramp: &Offramp, verbs: &[&str]) -> InfraTeardownClient {
+    pub async fn caller(&self, offramp: &Offramp, verbs: &[&str]) -> InfraTeardownClient {
         let rules = json!([{"apiGroups": ["offramp.dev"], "resources": ["infra-teardown"], "verbs": verbs}]);
         self.scene.user("management", "caller", rules).await;
         let token = offramp_tests::token(&self.scene.management, "caller", &["offramp"]).await;
         InfraTeardownClient::new(offramp.connect_as("infra-teardown", Some(Token::Value(token))))
     }
 
-    async fn has_finalizer(&self) -> bool {
+    pub async fn has_finalizer(&self) -> bool {
         self.scene.management.get("Cluster", CLUSTER).await["metadata"]["finalizers"]
             .to_string()
             .contains(marks::FINALIZER)
@@ -374,6 +378,15 @@ async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
     })
     .await;
 
+    // EC2 gives a Spot instance that it has hibernated the same reason as one that it has stopped.
+    eks.aws.state().edit(&instance).flavour = "hibernating".into();
+    set("stopped", "Server.SpotInstanceShutdown");
+    stays(seconds(12), "the pod stays", async || {
+        !is_deleting(&scene.workload.get("Pod", "db-0").await)
+    })
+    .await;
+
+    eks.aws.state().edit(&instance).flavour.clear();
     set("stopped", "Client.UserInitiatedShutdown");
     let record = scene.finished("old").await;
     assert_eq!(
@@ -506,7 +519,7 @@ async fn an_audit_calls_a_cluster_alive_while_the_management_cluster_has_it() {
 }
 
 #[tokio::test]
-async fn trusting_cluster_tags_needs_the_right_to_override() {
+async fn trusting_cluster_tags_and_deleting_volumes_need_the_right_to_override() {
     let (eks, ()) = Eks::new("no-override", Value::Null, |_| {}).await;
     let mut offramp = eks.install(json!({})).await;
     offramp.start(&["infra-teardown"]).await;
@@ -522,8 +535,21 @@ async fn trusting_cluster_tags_needs_the_right_to_override() {
         ..TeardownRequest::default()
     };
     client.teardown(request(false), seconds(60)).await.unwrap();
-    let refusal = client.teardown(request(true), seconds(60)).await;
-    assert_eq!(refusal.unwrap_err().reason, ErrorReason::CallerNotAllowed);
+    let by_policy = TeardownRequest {
+        options: Some(TeardownOptions {
+            delete_volumes: true,
+            ..TeardownOptions::default()
+        }),
+        ..request(false)
+    };
+    let by_id = TeardownRequest {
+        volume_ids: vec!["vol-00000001".into()],
+        ..request(false)
+    };
+    for request in [request(true), by_policy, by_id] {
+        let refusal = client.teardown(request, seconds(60)).await;
+        assert_eq!(refusal.unwrap_err().reason, ErrorReason::CallerNotAllowed);
+    }
 }
 
 #[tokio::test]
@@ -551,4 +577,23 @@ async fn ec2s_word_frees_the_volume_of_a_node_that_was_never_seen_dead() {
     let freed: Vec<_> = record.freed.iter().map(|it| it.kind.as_str()).collect();
     assert_eq!(freed, ["VolumeAttachment"], "{record:?}");
     assert!(!record.node_seen_dead);
+}
+
+#[tokio::test]
+async fn the_deletion_protection_of_eks_is_named() {
+    let (eks, _) = Eks::new("eks-protected", Value::Null, |vpc| {
+        vpc.service_interface("Amazon EKS fleet_prod")
+    })
+    .await;
+    eks.aws.state().protects_eks_clusters = true;
+    let _offramp = eks.offramp(json!({})).await;
+    eks.recorded().await;
+    eks.scene.management.delete("Cluster", CLUSTER).await;
+    eks.record("names the protection", |record| {
+        record.blockers.iter().any(|it| {
+            it.remedy
+                .contains("--name fleet_prod --no-deletion-protection")
+        })
+    })
+    .await;
 }

@@ -7,7 +7,7 @@ use offramp::infra_teardown::v1::{
 use offramp::text::{capped_list, count};
 
 use crate::page::Page;
-use crate::teardown::render::{class, short_id};
+use crate::teardown::render::{class, cleanups, short_id};
 
 /// How many IDs are shown of each kind, among the resources that cost nothing and that a teardown would delete.
 const IDS_SHOWN: usize = 2;
@@ -90,15 +90,8 @@ fn leak(page: &mut Page, cluster: &FoundCluster) {
             &format!("{} {}", same_kind[0].kind, capped_list(&ids, IDS_SHOWN)),
         );
     }
-    if cluster.teardown_command.is_empty() {
-        page.hanging(
-            "  ",
-            "No teardown can delete these. Check them, and delete them yourself.",
-        );
-    } else {
-        page.hanging("  ", "To preview its teardown:");
-        page.unwrapped(&format!("    {}", cluster.teardown_command));
-    }
+    page.hanging("  ", "To remove them, in this order. offramp's commands only preview, until --yes; those of aws act at once:");
+    cleanups(page, &cluster.cleanups);
 }
 
 /// What the audit could not see.

@@ -18,6 +18,7 @@ use crate::removals::{Progress, Records, Sources, is_deleting_or_held};
 use crate::session::Session;
 use crate::source::absent_if;
 use crate::watch::{self, Answer, Facts};
+use crate::why::network;
 use crate::{Ending, blockers};
 
 const CLUSTERS_SHOWN: usize = 30;
@@ -53,6 +54,8 @@ struct ClusterStatus {
     name: String,
     /// What its label asks for: observe, manage, or none.
     mode: String,
+    /// What its teardown label asks for: plan or delete.
+    teardown: Option<&'static str>,
     released: bool,
     paused: bool,
     max_concurrent_drains: Option<String>,
@@ -67,6 +70,9 @@ struct ClusterStatus {
     /// A warning, if the Cluster has opted in but is still marked as released.
     #[serde(skip)]
     still_released: Option<String>,
+    /// The way out, if its deletion waits for a VPC that nothing sweeps.
+    #[serde(skip)]
+    waits_for_network: Option<String>,
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
@@ -125,9 +131,8 @@ fn clusters_by_urgency(sources: &Sources, now: Timestamp) -> Vec<ClusterStatus> 
         }
     }
     let mut clusters: Vec<_> = clusters.into_values().collect();
-    clusters.sort_by_key(|it| {
-        let has_no_problem =
-            it.invalid_settings.is_empty() && it.still_released.is_none() && it.ahead.is_empty();
+    clusters.sort_by_cached_key(|it| {
+        let has_no_problem = it.problems().is_empty();
         (
             it.need_a_person == 0,
             has_no_problem,
@@ -147,6 +152,13 @@ impl ClusterStatus {
             mode: marks::labelled_mode(cluster)
                 .map_or("none", marks::Mode::name)
                 .to_owned(),
+            teardown: marks::labelled_teardown_mode(cluster).map(marks::TeardownMode::name),
+            waits_for_network: network::is_waited_for(cluster).then(|| {
+                format!(
+                    "its deletion waits for the AWS provider. {}",
+                    network::remedy(cluster)
+                )
+            }),
             released: marks::is_released(cluster),
             paused: cluster.spec.paused,
             max_concurrent_drains: pace.limit.and(setting(pace::MAX_CONCURRENT_DRAINS)),
@@ -204,6 +216,7 @@ impl ClusterStatus {
         let more = (unshown > 0).then(|| format!("and {unshown} more on hold"));
         invalid
             .chain(self.still_released.clone())
+            .chain(self.waits_for_network.clone())
             .chain(ahead)
             .chain(more)
             .collect()
@@ -240,6 +253,7 @@ impl Answer for Status {
             vec![
                 cluster.name.clone(),
                 cluster.describe_mode(),
+                cluster.teardown.unwrap_or("-").to_owned(),
                 cluster.describe_pace(),
                 cluster.queued.to_string(),
                 cluster.running.to_string(),
@@ -250,6 +264,7 @@ impl Answer for Status {
         let header = [
             "CLUSTER",
             "MODE",
+            "TEARDOWN",
             "PACE",
             "QUEUED",
             "RUNNING",
@@ -277,6 +292,7 @@ impl Answer for Status {
                 it.running,
                 it.need_a_person
             )];
+            parts.extend(it.teardown.map(|mode| format!("teardown {mode}")));
             parts.extend(it.problems());
             (it.name.clone(), parts.join("; "))
         };

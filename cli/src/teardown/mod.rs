@@ -9,13 +9,13 @@
 
 pub(crate) mod render;
 mod state;
+mod volumes;
 
 use std::time::{Duration, Instant};
 
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
-    Plan, PlanTeardownRequest, ResourceClass, Scope, TeardownOptions, TeardownRequest,
-    TeardownResponse, TeardownTarget,
+    Plan, ResourceClass, Scope, TeardownOptions, TeardownRequest, TeardownResponse, TeardownTarget,
 };
 use offramp::{ErrorReason, Failure, text};
 use offramp_infra_teardown::Settings;
@@ -32,40 +32,32 @@ const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const EXAMPLES: &str = "Examples:
   kubectl offramp teardown --cluster fleet/prod
-  kubectl offramp teardown --vpc vpc-0abc1234 --cluster-name prod --region eu-west-1 --yes";
+  kubectl offramp teardown --vpc vpc-0abc1234 --cluster-name prod --region eu-west-1 --yes
+  kubectl offramp teardown --delete-volume vol-0abc1234 --cluster-name prod --region eu-west-1";
 
 /// Show what a cluster has left in AWS and, with --yes, delete what it owns
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
-#[command(group = clap::ArgGroup::new("which").required(true))]
+#[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
+#[command(group = clap::ArgGroup::new("place").args(["cluster", "region"]).required(true))]
 pub(crate) struct Args {
     /// With this Cluster's own AWS identity. The VPC is left to its provider
-    #[arg(long, value_name = "NS/NAME", group = "which")]
+    #[arg(long, value_name = "NS/NAME", group = "which", conflicts_with_all = ["vpc", "cluster_name", "eks_cluster_name", "account"])]
     cluster: Option<String>,
     /// With your own AWS credentials, and no Kubernetes. The VPC goes too, if the cluster owns it
     #[arg(long, value_name = "ID", group = "which", requires_all = ["cluster_name", "region"])]
     vpc: Option<String>,
     /// The name that the Cluster had
-    #[arg(
-        long,
-        value_name = "NAME",
-        requires = "vpc",
-        allow_hyphen_values = true
-    )]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     cluster_name: Option<String>,
     /// For EKS, the name that the EKS cluster had
-    #[arg(
-        long,
-        value_name = "NAME",
-        requires = "vpc",
-        allow_hyphen_values = true
-    )]
+    #[arg(long, value_name = "NAME", allow_hyphen_values = true)]
     eks_cluster_name: Option<String>,
-    /// The region of the VPC
-    #[arg(long, requires = "vpc")]
+    /// The region of the VPC or the volumes
+    #[arg(long, requires = "cluster_name")]
     region: Option<String>,
     /// Refuse credentials for any other account. With it, a VPC that does not exist counts as gone
-    #[arg(long, value_name = "ID", requires = "vpc")]
+    #[arg(long, value_name = "ID")]
     account: Option<String>,
 
     /// Delete. Without it, this only plans
@@ -80,6 +72,9 @@ pub(crate) struct Args {
     /// Delete what has the cluster's tag but no maker's mark. For clusters that other tools made
     #[arg(long)]
     trust_cluster_tags: bool,
+    /// Delete this volume of the EBS CSI driver's, and its data. May be repeated. Needs no --vpc
+    #[arg(long, value_name = "ID", value_delimiter = ',', group = "which")]
+    delete_volume: Vec<String>,
     /// Print the plan for Graphviz
     #[arg(long, conflicts_with = "yes")]
     graph: bool,
@@ -120,24 +115,29 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         terminate_instances: args.terminate_instances,
         delete_protected: args.delete_protected,
         trust_cluster_tags: args.trust_cluster_tags,
+        delete_volumes: false,
     });
-    if args.yes {
-        let request = TeardownRequest {
-            target,
-            options,
-            links,
-        };
-        return delete(&service, request, &link_file, args.timeout, session).await;
-    }
-
-    let request = PlanTeardownRequest {
+    let request = TeardownRequest {
         target,
         options,
         links,
+        volume_ids: args.delete_volume,
     };
-    let answer = service.client.plan_teardown(request, PLAN_DEADLINE).await;
+    if args.yes && request.volume_ids.is_empty() {
+        return delete(&service, request, &link_file, args.timeout, session).await;
+    }
+
+    let answer = service
+        .client
+        .plan_teardown(request.clone().into(), PLAN_DEADLINE)
+        .await;
     let plan = answer.map_err(with_flag_hint)?.plan.unwrap_or_default();
     check_names(&plan, target_is_typed)?;
+    let named = volumes::find(&plan, &request.volume_ids)?;
+    if args.yes {
+        volumes::announce(&named, &ProgressPrinter::new(session));
+        return delete(&service, request, &link_file, args.timeout, session).await;
+    }
     if args.graph {
         page::print(&render::graphviz(&plan));
     } else {

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp::infra_teardown::v1::{CloudResource, Plan, ResourceClass};
+use offramp::infra_teardown::v1::{Cleanup, CloudResource, Plan, ResourceClass};
 use offramp::text::{count, printable};
 use termtree::Tree;
 
@@ -35,6 +35,19 @@ pub(super) fn tree(page: &mut Page, plan: &Plan) {
     }
     page.gap();
     summary(page, plan);
+    if !plan.cleanups.is_empty() {
+        page.line("To remove what would still cost money:");
+        cleanups(page, &plan.cleanups);
+    }
+}
+
+pub(crate) fn cleanups(page: &mut Page, cleanups: &[Cleanup]) {
+    for cleanup in cleanups {
+        page.hanging("  ", &cleanup.heading());
+        if !cleanup.command.is_empty() {
+            page.unwrapped(&format!("    {}", cleanup.command));
+        }
+    }
 }
 
 fn branch<'a>(
@@ -72,7 +85,9 @@ pub(super) fn has_vpc(plan: &Plan) -> bool {
 
 /// The service answers without a VPC only if it was once seen in this region, or no other region has it.
 pub(super) fn not_found(page: &mut Page, plan: &Plan) {
-    let scope = plan.scope.clone().unwrap_or_default();
+    let Some(scope) = plan.scope.as_ref().filter(|it| !it.vpc_id.is_empty()) else {
+        return;
+    };
     page.line(&format!(
         "{} was not found in account {}, region {}, and is in no other region, so it is gone.",
         scope.vpc_id, scope.account_id, scope.region
@@ -91,7 +106,11 @@ fn summary(page: &mut Page, plan: &Plan) {
     let foreign = number_of(plan, ResourceClass::Foreign);
     page.line(&format!(
         "{} in account {}, {}: {}, {kept} kept, {foreign} foreign.{}",
-        scope.vpc_id,
+        if scope.vpc_id.is_empty() {
+            "The named volumes"
+        } else {
+            &scope.vpc_id
+        },
         scope.account_id,
         scope.region,
         count(owned, "owned resource"),

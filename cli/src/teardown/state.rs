@@ -37,6 +37,15 @@ impl SeenFile {
         state_file(&name, "seen").map(Self)
     }
 
+    /// Likewise for a volume, which leaves no trace once it is deleted.
+    pub(super) fn of_volume(scope: &Scope, id: &str) -> anyhow::Result<Self> {
+        state_file(
+            &format!("{id}-{}-{}", scope.account_id, scope.region),
+            "seen",
+        )
+        .map(Self)
+    }
+
     pub(super) fn exists(&self) -> bool {
         self.0.exists()
     }

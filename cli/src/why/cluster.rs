@@ -10,7 +10,7 @@ use offramp_kinds::records::{ClusterTeardown, TeardownStatus, spelled_out};
 use offramp_kinds::{is_deleting, marks, patience, reference};
 use serde::Serialize;
 
-use super::render;
+use super::{network, render};
 use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held, timed};
 use crate::source::{Search, Source};
 use crate::target::Target;
@@ -61,6 +61,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let records = Records::UnfinishedOfCluster(name.name.clone());
     let sources = Sources::open_with(&search, machines, clusters, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
+    let client = session.workloads().await?.management();
     let build_answer = async || {
         sources.check_watches()?;
         let mut cluster = state_of(&name, &sources.clusters, &teardowns)?;
@@ -73,6 +74,11 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
             cluster.blockers.extend(isolated);
         }
         cluster.note_what_the_provider_waits_for(&removals);
+        if let Some(object) = sources.clusters.latest(|it| it.to_ref() == name) {
+            let waiting = network::blocker(client, &object).await;
+            cluster.blocker_count += usize::from(waiting.is_some());
+            cluster.blockers.extend(waiting);
+        }
         let ahead = sources.ahead_in(&name);
         Ok(ClusterAnswer {
             cluster,
@@ -220,6 +226,19 @@ fn render_state(page: &mut Page, cluster: &ClusterState, now: Timestamp) {
             .filter(|(_, names)| !names.is_empty())
         {
             page.hanging(lead, &text::capped_list(names, 8));
+        }
+        if teardown.cleanups.is_empty() && !teardown.message.is_empty() {
+            page.remedy("Outcome:  ", &teardown.message);
+        }
+        if let Some(count) = teardown
+            .billed_count
+            .filter(|_| !teardown.cleanups.is_empty())
+        {
+            page.hanging("Billed:   ", &text::count(count as usize, "resource"));
+            teardown
+                .cleanups
+                .iter()
+                .for_each(|it| page.remedy("  ", it));
         }
     }
     if !cluster.blockers.is_empty() {

@@ -5,6 +5,7 @@
 mod cluster;
 mod machine;
 mod maintenance;
+pub(crate) mod network;
 mod render;
 mod rollout;
 mod rollout_end;

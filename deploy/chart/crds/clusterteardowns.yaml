@@ -30,6 +30,9 @@ spec:
     - jsonPath: .status.blockers[0].reason
       name: Blocker
       type: string
+    - jsonPath: .status.billedCount
+      name: Billed
+      type: integer
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
@@ -55,6 +58,14 @@ spec:
           status:
             nullable: true
             properties:
+              billedCount:
+                description: >-
+                  How many of the last listing's owned and kept resources cost money, once the
+                  Cluster is deleting.
+                format: uint32
+                minimum: 0.0
+                nullable: true
+                type: integer
               blockerCount:
                 default: 0
                 format: uint32
@@ -126,13 +137,18 @@ spec:
                   - waitingCanHelp
                   type: object
                 type: array
+              cleanups:
+                description: How to remove those, in order. At most 20.
+                items:
+                  type: string
+                type: array
               completionTime:
                 description: MicroTime is version of Time with microsecond level precision.
                 format: date-time
                 nullable: true
                 type: string
               conditions:
-                description: IdentityWorks, Blocked and Finished.
+                description: IdentityWorks, VolumesRead, Blocked and Finished.
                 items:
                   description: >-
                     Condition contains details for one aspect of the current state of this API
@@ -211,9 +227,9 @@ spec:
                 - name
                 type: object
               leftovers:
-                description: >-
-                  The owned and kept resources of the last listing, once the Cluster is deleting.
-                  At most 250.
+                description: |-
+                  The owned and kept resources of the last listing, once the Cluster is deleting. At most 250, and those that cost
+                  money first.
                 items:
                   properties:
                     class:
@@ -245,6 +261,9 @@ spec:
                   - vpcID
                   type: object
                 type: array
+              message:
+                description: "Once it has ended: what still costs money, and the first commands that would remove it."
+                type: string
               phase:
                 default: Recording
                 description: How far a teardown is.
@@ -308,6 +327,26 @@ spec:
               traceparent:
                 description: The W3C trace context of the deletion.
                 type: string
+              volumes:
+                description: The last reading of the PersistentVolumes since the Cluster's deletion began.
+                nullable: true
+                properties:
+                  count:
+                    description: How many the cluster had. Those that are not noted are kept.
+                    format: uint32
+                    minimum: 0.0
+                    type: integer
+                  delete:
+                    additionalProperties:
+                      type: string
+                    type: object
+                  retain:
+                    additionalProperties:
+                      type: string
+                    type: object
+                required:
+                - count
+                type: object
             type: object
         required:
         - spec

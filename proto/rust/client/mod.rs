@@ -64,7 +64,8 @@ typed_client!(DrainClient, DrainServiceClient, "offramp.drain.v1.DrainService",
     check_moved_pods "CheckMovedPods": drain::CheckMovedPodsRequest => drain::CheckMovedPodsResponse,
     list_nodes "ListNodes": drain::ListNodesRequest => drain::ListNodesResponse,
     mark_node "MarkNode": drain::MarkNodeRequest => drain::MarkNodeResponse,
-    restore_nodes "RestoreNodes": drain::RestoreNodesRequest => drain::RestoreNodesResponse
+    restore_nodes "RestoreNodes": drain::RestoreNodesRequest => drain::RestoreNodesResponse,
+    list_volumes "ListVolumes": drain::ListVolumesRequest => drain::ListVolumesResponse
 );
 
 typed_client!(NodeDeletionClient, NodeDeletionServiceClient, "offramp.node_deletion.v1.NodeDeletionService",

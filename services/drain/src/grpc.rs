@@ -11,7 +11,7 @@ use offramp_clusters::api_timed_out;
 use offramp_runtime::{Access, Calls, MAX_REQUEST_BYTES, Messages, ServiceName, Stop, Verb};
 use tonic::{Request, Response, Status, service::Routes};
 
-use crate::calls::{drain, maintenance, moved_pods, preview};
+use crate::calls::{drain, maintenance, moved_pods, preview, volumes};
 use crate::request::Management;
 
 pub const NAME: ServiceName = ServiceName {
@@ -159,6 +159,19 @@ impl DrainService for Edge {
         self.calls
             .serve("RestoreNodes", request, access, work)
             .await
+    }
+
+    async fn list_volumes(
+        &self,
+        request: Request<ListVolumesRequest>,
+    ) -> Result<Response<ListVolumesResponse>, Status> {
+        let access =
+            |request: &ListVolumesRequest| Access::to(Verb::Look, request.cluster.as_ref());
+        let work = |request, stop: Stop| async move {
+            let listing = Box::pin(volumes::list(&self.management.workloads, request));
+            stop.before(listing).await.ok_or_else(api_timed_out)?
+        };
+        self.calls.serve("ListVolumes", request, access, work).await
     }
 }
 

@@ -59,14 +59,8 @@ struct Edge {
 }
 
 impl Edge {
-    async fn job(
-        &self,
-        target: Option<TeardownTarget>,
-        options: Option<TeardownOptions>,
-        links: Vec<Link>,
-        stop: &Stop,
-    ) -> Result<Job, Failure> {
-        let resolving = target::resolve(&self.shared, target, options, links, stop);
+    async fn job(&self, request: PlanTeardownRequest, stop: &Stop) -> Result<Job, Failure> {
+        let resolving = target::resolve(&self.shared, request, stop);
         stop.before(resolving).await.ok_or_else(too_slow)?
     }
 }
@@ -81,9 +75,7 @@ impl InfraTeardownService for Edge {
             Access::to(Verb::Look, cluster(request.target.as_ref()))
         };
         let work = async |request: PlanTeardownRequest, stop: Stop| {
-            let job = self
-                .job(request.target, request.options, request.links, &stop)
-                .await?;
+            let job = self.job(request, &stop).await?;
             let (plan, standstill) = stop.before(job.plan()).await.ok_or_else(too_slow)??;
             let plan = Some(job.describe(&plan, Vec::new(), standstill));
             Ok(PlanTeardownResponse { plan })
@@ -142,18 +134,13 @@ impl InfraTeardownService for Edge {
         request: Request<TeardownRequest>,
     ) -> Result<Response<TeardownResponse>, Status> {
         let access = |request: &TeardownRequest| {
-            let overrides = request.options.is_some_and(|options| {
-                options.terminate_instances
-                    || options.delete_protected
-                    || options.trust_cluster_tags
-            });
+            let overrides = request.options.unwrap_or_default() != TeardownOptions::default()
+                || !request.volume_ids.is_empty();
             Access::to(Verb::Act, cluster(request.target.as_ref()))
                 .and_if(overrides, Verb::Override)
         };
         let work = async |request: TeardownRequest, stop: Stop| {
-            let job = self
-                .job(request.target, request.options, request.links, &stop)
-                .await?;
+            let job = self.job(request.into(), &stop).await?;
             let live = self.progress.as_ref().map(|it| &it.teardown);
             sweep::run(job, &self.shared.settings, stop, live).await
         };

@@ -68,7 +68,7 @@ pub(crate) async fn credentials(
     namespace: &str,
     region: &str,
 ) -> Result<SdkConfig, Failure> {
-    let mut config = shared.accounts.own_config(region).await;
+    let mut config = shared.accounts.own_config(region).await?;
     for (link, spec) in read_chain(client, identity, namespace)
         .await?
         .into_iter()

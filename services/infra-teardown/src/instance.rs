@@ -9,10 +9,10 @@ use jiff::Timestamp;
 use offramp::drain::v1::{InstanceProof, InstanceState};
 use offramp::infra_teardown::v1::{GetInstanceStateRequest, GetInstanceStateResponse};
 use offramp::{ClusterRef, ErrorReason, Failure};
-use offramp_kinds::time;
+use offramp_kinds::{capa::is_ec2_id, time};
 
 use crate::Shared;
-use crate::target::{Placement, is_id};
+use crate::target::Placement;
 
 /// The Cluster and the instance's id, as a request names them.
 pub(crate) fn identify<'a>(
@@ -22,7 +22,7 @@ pub(crate) fn identify<'a>(
     let id = provider_id
         .strip_prefix("aws://")
         .and_then(|path| path.rsplit('/').next())
-        .filter(|id| is_id("i-", id));
+        .filter(|id| is_ec2_id("i-", id));
     let id = id.ok_or_else(|| {
         Failure::invalid(format!(
             "{provider_id:?} is not a providerID such as aws:///eu-west-1a/i-0123456789abcdef0"
@@ -57,10 +57,13 @@ pub(crate) async fn state(
             ),
         ));
     }
-    let hibernated = instance
-        .state_reason()
-        .and_then(|reason| reason.code())
-        .is_some_and(|code| code.contains("Hibernat"));
+    // A Spot instance that EC2 has hibernated gives the same reason as one that it has stopped. So an instance that can
+    // hibernate is taken to have done so.
+    let can_hibernate = instance
+        .hibernation_options()
+        .and_then(|it| it.configured());
+    let reason = instance.state_reason().and_then(|reason| reason.code());
+    let hibernated = can_hibernate == Some(true) || reason == Some("Client.UserInitiatedHibernate");
     let state = match instance.state().and_then(|state| state.name()) {
         Some(InstanceStateName::Terminated) => InstanceState::Terminated,
         Some(InstanceStateName::Stopped) if hibernated => InstanceState::Hibernated,

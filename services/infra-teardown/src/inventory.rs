@@ -76,7 +76,9 @@ pub(crate) struct Resource {
     pub label: String,
     /// Of a group or an interface.
     pub description: String,
-    /// The instance that an interface or a volume is attached to.
+    /// The zones from which an Elastic IP is advertised: its region, or a Local Zone's or Wavelength Zone's group.
+    pub border_group: Option<String>,
+    /// The instance that an interface or a volume is attached to. Empty for a volume that AWS is already detaching.
     pub instance: String,
     /// The volumes that AWS deletes when this instance is terminated.
     pub doomed_volumes: Vec<String>,
@@ -161,9 +163,9 @@ impl Resource {
         }
     }
 
-    /// An interface that is attached to nothing.
+    /// An interface or a volume that is attached to nothing.
     pub(crate) fn is_unattached(&self) -> bool {
-        self.kind == Kind::NetworkInterface && self.state == "available"
+        matches!(self.kind, Kind::NetworkInterface | Kind::Volume) && self.state == "available"
     }
 
     /// The name of the EKS cluster for whose control plane this interface was made.
@@ -218,12 +220,15 @@ pub(crate) struct Inventory {
     /// The kinds whose listing failed, and why. Resources of these kinds may exist although `resources` has none.
     pub unlisted: BTreeMap<Kind, Failure>,
     /// What keeps EKS from deleting the cluster. Read only while the provider is trying to.
-    pub eks_dependents: Option<Result<Vec<EksDependent>, Failure>>,
+    pub eks_obstacles: Option<Result<Vec<EksObstacle>, Failure>>,
+    /// Another VPC in which an instance has the cluster's tag. Looked for only if something outside this VPC has it too.
+    pub namesakes_vpc: Option<String>,
 }
 
-/// Something inside an EKS cluster that has to be deleted before it.
+/// Something for which EKS refuses to delete a cluster.
 #[derive(Clone, Debug)]
-pub(crate) enum EksDependent {
+pub(crate) enum EksObstacle {
+    DeletionProtection,
     NodeGroup(String),
     FargateProfile(String),
 }

@@ -1,6 +1,6 @@
 //! One request's VPC: listing it, planning it, and putting the plan into an answer.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -10,7 +10,7 @@ use offramp_kinds::{capa::IdentityRef, patience, time};
 
 use crate::aws::Cloud;
 use crate::inventory::{Inventory, Kind, Resource};
-use crate::plan::{self, Network, Plan, Terms, names};
+use crate::plan::{self, GraphNode, Network, Plan, Terms, cleanups, names};
 use crate::standstill::Standstills;
 
 pub(crate) struct Job {
@@ -31,7 +31,7 @@ impl Job {
     /// deleted, and is no sign of wrong credentials or a wrong region. The link says so to the calls that follow.
     pub(crate) fn confirm_place(&mut self) {
         self.account_confirmed = true;
-        if self.terms.network == Network::Delete {
+        if self.terms.network == Network::Delete && !self.terms.is_only_for_volumes() {
             self.terms.links.insert(place_link(&self.terms.scope));
         }
     }
@@ -48,16 +48,28 @@ impl Job {
             };
             plan = plan::plan(&inventory, &terms);
         }
+        self.check_named_volumes(&plan)?;
+        if !plan.may_be_alive {
+            // What is owned is about to go, by this call or by the provider, unless the provider has finished.
+            let may_stay =
+                |node: &GraphNode| node.verdict.is_kept() || self.terms.network == Network::Keep;
+            plan.cleanups = cleanups::find(&plan, &inventory, |node| {
+                node.resource.costs_money() && may_stay(node)
+            });
+        }
         Ok((plan, standstill))
     }
 
     async fn list(&self) -> Result<Inventory, Failure> {
-        let mut inventory = self.cloud.inventory().await;
+        let mut inventory = self.cloud.inventory(&self.terms.volume_ids()).await;
         if let Some(failure) = inventory.unlisted.remove(&Kind::Vpc) {
             return Err(failure);
         }
-        self.check_target(&inventory)?;
-        self.check_region(&inventory).await?;
+        if !self.terms.is_only_for_volumes() {
+            self.check_target(&inventory)?;
+            self.check_region(&inventory).await?;
+        }
+        self.look_for_namesake(&mut inventory).await;
         let is_wanted = |resource: &Resource| self.cloud.mentions_cluster(resource);
         self.cloud
             .add_targets(&mut inventory, is_wanted, self.patience)
@@ -69,10 +81,47 @@ impl Job {
         if provider.is_some_and(|provider| provider.is_deleting)
             && interfaces.any(|it| it.eks_cluster() == Some(eks_name))
         {
-            let dependents = self.cloud.eks_dependents(eks_name).await;
-            inventory.eks_dependents = Some(dependents.map_err(Failure::from));
+            let obstacles = self.cloud.eks_obstacles(eks_name).await;
+            inventory.eks_obstacles = Some(obstacles.map_err(Failure::from));
         }
         Ok(inventory)
+    }
+
+    /// A volume or an address that nothing in this VPC uses may be that of another cluster of the same name.
+    async fn look_for_namesake(&self, inventory: &mut Inventory) {
+        let in_vpc: HashSet<&String> = inventory.in_vpc().map(|it| &it.id).collect();
+        let is_loose = |it: &Resource| {
+            let mut users = it.interfaces.iter().chain([&it.instance]);
+            matches!(it.kind, Kind::Volume | Kind::ElasticIp)
+                && !users.any(|id| in_vpc.contains(id))
+        };
+        if !inventory
+            .resources
+            .iter()
+            .any(|it| is_loose(it) && self.cloud.mentions_cluster(it))
+        {
+            return;
+        }
+        match self.cloud.namesakes_vpc().await {
+            Ok(vpc) => inventory.namesakes_vpc = vpc,
+            Err(error) => drop(inventory.unlisted.insert(Kind::Instance, error.into())),
+        }
+    }
+
+    /// One wrong id casts doubt on the whole list.
+    fn check_named_volumes(&self, plan: &Plan) -> Result<(), Failure> {
+        let is_refused = |node: &&GraphNode| {
+            self.terms.named_volumes.contains(&node.resource.id) && !node.verdict.is_owned()
+        };
+        let Some(GraphNode {
+            resource, verdict, ..
+        }) = plan.nodes.iter().find(is_refused)
+        else {
+            return Ok(());
+        };
+        let message = format!("{} may not go: {}", resource.id, verdict.evidence);
+        Err(Failure::new(ErrorReason::TargetMismatch, message)
+            .with_remedy("Check its id and the cluster's names, or leave it out."))
     }
 
     /// Fails if the listing suggests that the request has the wrong account, region or cluster names.
@@ -176,6 +225,7 @@ impl Job {
                 && plan.is_complete
                 && !plan.names_in_vpc.iter().any(is_own_name),
             names_in_vpc: plan.names_in_vpc.clone(),
+            cleanups: plan.cleanups.clone(),
             blockers,
             blocker_count,
         }

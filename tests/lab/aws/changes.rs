@@ -17,7 +17,7 @@ pub const BALANCER_INTERFACE_SECONDS: f64 = 60.0;
 
 /// The parameters that can name the resource which a call acts on. A call may have several, and the first in this list
 /// counts. `VpcId` is last because `DetachInternetGateway` has it beside the id of the gateway.
-const TARGET_PARAMETERS: [&str; 15] = [
+const TARGET_PARAMETERS: [&str; 16] = [
     "InternetGatewayId",
     "EgressOnlyInternetGatewayId",
     "GroupId",
@@ -32,6 +32,7 @@ const TARGET_PARAMETERS: [&str; 15] = [
     "LoadBalancerArn",
     "LoadBalancerName",
     "AssociationId",
+    "VolumeId",
     "VpcId",
 ];
 
@@ -60,7 +61,16 @@ impl State {
         let mut answer = Ok(json!({}));
         let mut unsuccessful = Vec::new();
         for target in targets {
-            let error = refusal.or_else(|| {
+            // An address is found only in its own border group, which is its region unless the request names another.
+            let is_elsewhere = |it: &Resource| {
+                it.kind == Kind::Address && it.label != request.get("NetworkBorderGroup")
+            };
+            let hidden = self
+                .resources
+                .get(target)
+                .is_some_and(is_elsewhere)
+                .then_some("InvalidAllocationID.NotFound");
+            let error = refusal.or(hidden).or_else(|| {
                 self.apply(
                     action,
                     target,
@@ -201,6 +211,7 @@ impl State {
                 (!target.parent.is_empty(), "InvalidNetworkInterface.InUse")
             }
             "ReleaseAddress" => (!target.parent.is_empty(), "InvalidIPAddress.InUse"),
+            "DeleteVolume" => (!target.parent.is_empty(), "VolumeInUse"),
             "DeleteTargetGroup" => (!target.parent.is_empty(), "ResourceInUse"),
             "DeleteLoadBalancer" | "TerminateInstances" => {
                 (target.is_protected, "OperationNotPermitted")

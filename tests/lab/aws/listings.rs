@@ -1,4 +1,4 @@
-//! The calls that only read: the Describe calls of EC2 and ELB, and the list of EKS clusters.
+//! The calls that only read: the Describe calls of EC2 and ELB, and those of EKS.
 //!
 //! They are strict, so that a careless client fails here: an unknown filter, too many values or a page size out of
 //! range is an error. A listing can also be stale, and a page can be empty although more follow.
@@ -144,6 +144,10 @@ fn glob(pattern: &[u8], text: &[u8]) -> bool {
 impl State {
     pub(super) fn list(&mut self, request: &Request) -> Answer {
         match (request.service(), request.get("Action")) {
+            (Service::Eks, "DescribeCluster") => Ok(
+                json!({"cluster": {"status": "ACTIVE", "deletionProtection": self.protects_eks_clusters}}),
+            ),
+            (Service::Eks, "ListNodegroups" | "ListFargateProfiles") => Ok(json!({})),
             (Service::Eks, _) if request.region == REGION => {
                 Ok(json!({"clusters": self.eks_clusters}))
             }
@@ -311,7 +315,8 @@ impl State {
                 json!({"networkAclId": it.id, "default": it.is_default, "associationSet": each(&it.subnets, "subnetId")})
             }
             Kind::Address => {
-                json!({"allocationId": it.id, "networkInterfaceId": parent, "publicIp": "192.0.2.1"})
+                let border_group = Some(&it.label).filter(|it| !it.is_empty());
+                json!({"allocationId": it.id, "networkInterfaceId": parent, "publicIp": "192.0.2.1", "networkBorderGroup": border_group})
             }
             Kind::Interface => json!({
                 "networkInterfaceId": it.id, "subnetId": it.subnets.first(), "description": it.label,
@@ -342,6 +347,7 @@ impl State {
             Kind::Instance => json!({
                 "instanceId": it.id, "subnetId": it.subnets.first(), "instanceState": {"name": it.state},
                 "stateReason": {"code": it.label}, "groupSet": each(&it.groups, "groupId"),
+                "hibernationOptions": {"configured": it.flavour == "hibernating"},
                 "blockDeviceMapping": attached(Kind::Volume)
                     .map(|volume| json!({"ebs": {"volumeId": volume.id, "deleteOnTermination": !volume.outlives_parent}}))
                     .collect::<Vec<_>>(),

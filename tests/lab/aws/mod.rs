@@ -9,6 +9,7 @@ pub mod eks_cluster;
 mod listings;
 mod state;
 mod targets;
+pub mod volumes;
 mod wire;
 
 use std::collections::BTreeMap;
@@ -42,9 +43,16 @@ impl Aws {
             .unwrap();
         let url = format!("http://{}", listener.local_addr().unwrap());
         let state = Arc::new(Mutex::new(State::new(speed, seed)));
+        let eks = |action| get(move |state, headers| answer_for_eks(action, state, headers));
         let routes = Router::new()
             .route("/", post(answer))
-            .route("/clusters", get(list_eks_clusters))
+            .route("/clusters", eks("ListClusters"))
+            .route("/clusters/{name}", eks("DescribeCluster"))
+            .route("/clusters/{name}/node-groups", eks("ListNodegroups"))
+            .route(
+                "/clusters/{name}/fargate-profiles",
+                eks("ListFargateProfiles"),
+            )
             .with_state(state.clone());
         let listener = axum::serve::ListenerExt::tap_io(listener, |connection| {
             drop(connection.set_nodelay(true))
@@ -108,13 +116,13 @@ async fn answer(
     wire::encode(&request, result)
 }
 
-/// EKS speaks JSON and not the query protocol, so its call has a route of its own. It is the only EKS call that the
-/// simulator serves.
-async fn list_eks_clusters(
+/// EKS speaks JSON and not the query protocol, so each of its calls has a route of its own.
+async fn answer_for_eks(
+    action: &'static str,
     Shared(state): Shared<Arc<Mutex<State>>>,
     headers: HeaderMap,
 ) -> (StatusCode, String) {
-    let parameters = [("Version", "eks"), ("Action", "ListClusters")];
+    let parameters = [("Version", "eks"), ("Action", action)];
     let parameters = parameters.map(|(name, value)| (name.to_owned(), value.to_owned()));
     match state
         .lock()

@@ -66,9 +66,10 @@ pub struct Resource {
     pub vpc: String,
     pub tags: BTreeMap<String, String>,
     pub state: String,
-    /// A name, a description, a service, or why an instance stopped.
+    /// A name, a description, a service, an address's border group, or why an instance stopped.
     pub label: String,
-    /// An interface's type, or `hidden`, or `amazon-elb` for one that load balancing requested.
+    /// An interface's type, or `hidden`, or `amazon-elb` for one that load balancing requested. An instance's may be
+    /// `hibernating`, if it was launched with that option.
     pub flavour: String,
     pub subnets: Vec<String>,
     pub groups: Vec<String>,
@@ -112,6 +113,8 @@ type Change = Box<dyn FnOnce(&mut State) + Send>;
 
 pub struct State {
     pub resources: BTreeMap<String, Resource>,
+    /// How many times each action has been called.
+    pub calls: BTreeMap<String, usize>,
     /// How many requests have arrived.
     pub served: usize,
     pub changes: Vec<Call>,
@@ -123,6 +126,7 @@ pub struct State {
     pub regions: BTreeMap<String, RegionAccess>,
     /// The names of the EKS clusters in `REGION`. Other regions have none.
     pub eks_clusters: Vec<String>,
+    pub protects_eks_clusters: bool,
     /// The share of calls that fail, before or after they take effect.
     pub fault_rate: f64,
     /// The most that a page holds, whatever was asked for.
@@ -160,6 +164,8 @@ impl State {
             speed,
             regions: [(REGION.to_owned(), RegionAccess::Open)].into(),
             eks_clusters: Vec::new(),
+            protects_eks_clusters: false,
+            calls: BTreeMap::new(),
             fault_rate: 0.0,
             page_size: 1000,
             served: 0,
@@ -245,6 +251,7 @@ impl State {
         self.advance();
         self.served += 1;
         let action = request.action();
+        *self.calls.entry(action.clone()).or_default() += 1;
         let is_ec2 = request.service() == Service::Ec2;
         self.actions
             .entry(request.key.clone())

@@ -273,6 +273,11 @@ fn generate(
     if network_is_needed {
         may_change.retain(|id| !NETWORK_IDS.iter().any(|start| id.starts_with(start)));
     }
+    // A person who knows the reclaim policies names the volumes that may go.
+    let volumes: Vec<_> = (0..random.usize(..5))
+        .map(|_| state.within(&network).random_volume(random))
+        .collect();
+    may_change.extend(volumes.into_iter().filter(|it| it.may_go).map(|it| it.id));
     if !has_tenant {
         may_change.extend(only_without_tenant.concat());
     }
@@ -285,8 +290,11 @@ async fn check_generated_account(seed: u64) -> bool {
     let mut random = fastrand::Rng::with_seed(seed);
     let trusts_tags = seed.is_multiple_of(3);
     let (network, may_change) = generate(&account, &mut random, trusts_tags);
+    let volumes = may_change.iter().filter(|id| id.starts_with("vol-"));
+    let volumes: Vec<_> = volumes.map(|id| format!("--delete-volume {id}")).collect();
+    let volumes = volumes.join(" ");
     let arguments = format!(
-        "{} --account {ACCOUNT} --terminate-instances -o json {}",
+        "{} --account {ACCOUNT} --terminate-instances {volumes} -o json {}",
         network.flags(),
         if trusts_tags {
             "--trust-cluster-tags"
@@ -335,7 +343,10 @@ async fn check_generated_account(seed: u64) -> bool {
         let could_go = is_owned
             && !looks_alive
             && items(&left["heldBy"]).is_empty()
-            && (id.contains("targetgroup") || id.starts_with("eni-") || id.starts_with("i-"));
+            && (id.contains("targetgroup")
+                || ["eni-", "i-", "vol-"]
+                    .iter()
+                    .any(|start| id.starts_with(start)));
         assert!(
             is_explained && !could_go,
             "seed {seed}: {left} remains, with {blockers:?}"

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::{Account, entry};
 
 impl Account {
-    async fn leaks(&self, arguments: &str) -> Output {
+    pub(super) async fn leaks(&self, arguments: &str) -> Output {
         process::run(self.aws.leaks(arguments)).await
     }
 
@@ -36,6 +36,15 @@ pub(super) fn assert_state(cluster: &Value, liveness: &str, reason: &str) {
     );
     let command = cluster["teardownCommand"].as_str().unwrap_or("");
     assert!(liveness == "DEAD" || command.is_empty(), "{cluster:#}");
+    let covered = items(&cluster["cleanups"])
+        .iter()
+        .flat_map(|it| items(&it["resourceIds"]));
+    let expected = if liveness == "DEAD" {
+        items(&cluster["resources"]).len()
+    } else {
+        0
+    };
+    assert_eq!(covered.count(), expected, "{cluster:#}");
 }
 
 #[tokio::test]
@@ -48,7 +57,7 @@ async fn a_dead_cluster_is_found_with_its_costs_and_a_command_that_works_as_prin
             vpc.add(Kind::Volume, vpc.network.kubernetes_tags(), |_| {}),
         )
     });
-    let (living, _) = account.cluster("new", |vpc| vpc.instance(vpc.network.karpenter_tags()));
+    let (living, _) = account.cluster("new", |vpc| vpc.instance(vpc.network.kubernetes_tags()));
 
     let audit = account.audit().await;
     assert_eq!(items(&audit["clusters"]).len(), 2);
@@ -124,7 +133,7 @@ async fn leaks_in_a_borrowed_vpc_and_outside_any_vpc_are_found() {
     let account = Account::new(32).await;
     let (host, (balancer, volume)) = account.cluster("host", |vpc| {
         let nodes = vpc.network.node_security_group.clone();
-        let instance = vpc.instance(vpc.network.karpenter_tags());
+        let instance = vpc.instance(vpc.network.kubernetes_tags());
         vpc.edit(&instance).groups.push(nodes.clone());
         vpc.add(Kind::Balancer, tags("elbv2.k8s.aws/cluster=bare"), |_| {});
         // The host's own controller, under a name that nothing else has.
@@ -249,6 +258,11 @@ async fn calls_grow_with_the_pages_and_not_with_the_vpcs() {
                 vpc.instance(vpc.network.karpenter_tags());
                 vpc.load_balancer(Kind::Balancer, vpc.network.service_tags(), None)
             });
+            account
+                .aws
+                .state()
+                .eks_clusters
+                .push(format!("fleet_c{number}"));
             account.cluster(&format!("dead{number}"), |_| {});
         }
         account.aws.state().served = 0;

@@ -1,10 +1,13 @@
 //! `kubectl offramp teardown --vpc` and `leaks` against the AWS simulator in `tests/lab/aws`. No Kubernetes is
 //! involved.
 
+mod accounts;
 mod generated;
 mod leaks;
 mod marks;
+mod orphans;
 mod targets;
+mod volumes;
 mod vpc;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -53,6 +56,17 @@ impl Account {
         self.teardown(&arguments).await
     }
 
+    /// Runs one of offramp's printed commands, with `--yes`.
+    async fn follow(&self, command: &Value) -> Output {
+        let arguments = command
+            .as_str()
+            .unwrap()
+            .strip_prefix("kubectl offramp teardown ")
+            .unwrap();
+        self.teardown(&format!("{arguments} --yes --timeout 60s"))
+            .await
+    }
+
     fn has(&self, id: &str) -> bool {
         self.aws.state().has(id)
     }
@@ -96,4 +110,13 @@ fn assert_judged(plan: &Value, id: &str, class: &str, evidence: &str) {
             && entry["evidence"].as_str().unwrap().contains(evidence),
         "expected {class} and {evidence:?}: {entry:#}"
     );
+}
+
+/// The cleanup for a resource of a plan, or of a cluster that an audit found.
+#[track_caller]
+fn cleanup<'a>(plan: &'a Value, id: &str) -> &'a Value {
+    let found = items(&plan["cleanups"])
+        .iter()
+        .find(|it| items(&it["resourceIds"]).contains(&id.into()));
+    found.unwrap_or_else(|| panic!("no cleanup has {id}: {plan:#}"))
 }

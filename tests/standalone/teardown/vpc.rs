@@ -11,7 +11,8 @@ use super::Account;
 
 /// offramp makes these calls only for a Cluster that the provider is deleting. These tests have no Cluster, so the
 /// calls are added to those that they observe before comparing with the IAM policies.
-const CALLS_FOR_A_CLUSTER: [&str; 4] = [
+const CALLS_FOR_A_CLUSTER: [&str; 5] = [
+    "eks:DescribeCluster",
     "eks:DescribeFargateProfile",
     "eks:DescribeNodegroup",
     "eks:ListFargateProfiles",
@@ -34,7 +35,7 @@ fn policy_actions(file: &str) -> BTreeSet<String> {
 async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_policies() {
     let account = Account::new(1).await;
     account.aws.state().page_size = 3;
-    let (network, volume) = account.cluster("prod", |vpc| {
+    let (network, (volume, named)) = account.cluster("prod", |vpc| {
         let ours = vpc.network.service_tags();
         let nodes = vpc.network.node_security_group.clone();
         let made = vpc.network.provider_tags();
@@ -61,8 +62,9 @@ async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_
         vpc.add(Kind::EgressGateway, made.clone(), |_| {});
         vpc.add(Kind::Acl, vpc.network.kubernetes_tags(), |_| {});
         vpc.add(Kind::RouteTable, made, |it| it.parent = "igw-edge".into());
-        vpc.add(Kind::Volume, ours, |_| {})
+        (vpc.add(Kind::Volume, ours, |_| {}), vpc.csi_volume("pvc-1"))
     });
+    account.aws.state().eks_clusters = vec!["fleet_prod".into()];
     let called = || {
         account.aws.state().actions["lab"]
             .iter()
@@ -96,7 +98,7 @@ async fn every_kind_of_leftover_goes_in_order_with_exactly_the_calls_of_the_iam_
 
     account
         .teardown(&format!(
-            "{} --yes --terminate-instances --delete-protected --trust-cluster-tags",
+            "{} --yes --terminate-instances --delete-protected --trust-cluster-tags --delete-volume {named}",
             network.flags()
         ))
         .await

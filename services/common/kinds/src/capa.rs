@@ -85,6 +85,13 @@ pub fn api_resource(group: &str, kind: &str) -> ApiResource {
     )
 }
 
+/// Whether `id` is an EC2 id: the prefix, then 8 or 17 hexadecimal digits.
+pub fn is_ec2_id(prefix: &str, id: &str) -> bool {
+    id.strip_prefix(prefix).is_some_and(|digits| {
+        matches!(digits.len(), 8 | 17) && digits.chars().all(|c| c.is_ascii_hexdigit())
+    })
+}
+
 /// The object that deletes the Cluster's VPC. For EKS that is the control plane.
 pub fn network_owner(cluster: &Cluster) -> Option<&ProviderRef> {
     let mut references = [
@@ -132,13 +139,24 @@ impl AwsCluster {
     /// offramp's teardown. Each of the provider's retries turns `DeletingFailed` back into `Deleting`, so both
     /// reasons count, as does `Deleted`.
     pub fn gives_sweep_signal(&self) -> bool {
-        let signals = |condition: &Condition| {
+        self.network_steps().next().is_some()
+    }
+
+    /// The step of the network's deletion that last failed. Its message is AWS's error.
+    pub fn failed_step(&self) -> Option<&Condition> {
+        self.network_steps()
+            .find(|it| it.reason == "DeletingFailed")
+    }
+
+    fn network_steps(&self) -> impl Iterator<Item = &Condition> {
+        let signals = |condition: &&Condition| {
             SWEEP_CONDITIONS.contains(&condition.type_.as_str())
                 && matches!(
                     condition.reason.as_str(),
                     "Deleting" | "Deleted" | "DeletingFailed"
                 )
         };
-        self.metadata.deletion_timestamp.is_some() && self.status.conditions.iter().any(signals)
+        let steps = self.status.conditions.iter().filter(signals);
+        steps.filter(|_| self.metadata.deletion_timestamp.is_some())
     }
 }

@@ -4,3 +4,4 @@ pub(crate) mod drain;
 pub(crate) mod maintenance;
 pub(crate) mod moved_pods;
 pub(crate) mod preview;
+pub(crate) mod volumes;

@@ -1,4 +1,4 @@
-//! Every call that changes AWS. There is none for a volume, a snapshot or a link to another network.
+//! Every call that changes AWS. There is none for a snapshot or a link to another network.
 
 use aws_sdk_ec2::types::{IpPermission, UserIdGroupPair};
 use aws_sdk_elasticloadbalancingv2::types::LoadBalancerAttribute;
@@ -44,7 +44,9 @@ impl Cloud {
                 change!(self, "ec2:DeleteNetworkAcl", request)
             }
             Kind::ElasticIp => {
+                // Without its border group, AWS answers that a Local Zone's address does not exist.
                 let request = ec2.release_address().allocation_id(id);
+                let request = request.set_network_border_group(resource.border_group.clone());
                 change!(self, "ec2:ReleaseAddress", request)
             }
             Kind::NetworkInterface => {
@@ -55,6 +57,7 @@ impl Cloud {
                 let request = ec2.delete_nat_gateway().nat_gateway_id(id);
                 change!(self, "ec2:DeleteNatGateway", request)
             }
+            Kind::Volume => change!(self, "ec2:DeleteVolume", ec2.delete_volume().volume_id(id)),
             Kind::Endpoint => self.delete_endpoints(resources).await,
             Kind::Instance => {
                 let request = ec2.terminate_instances().instance_ids(id);
@@ -73,7 +76,6 @@ impl Cloud {
             | Kind::TransitGatewayAttachment
             | Kind::VpnGateway
             | Kind::PeeringConnection
-            | Kind::Volume
             | Kind::DhcpOptions => Err(CallError::refusal(
                 "offramp:Delete",
                 "OperationNotPermitted",

@@ -46,7 +46,7 @@ impl Cloud {
             has_unread_targets: true,
             ..Resource::default()
         });
-        let mut balancers = self.with_tags(balancers.collect()).await?;
+        let mut balancers = self.with_tags(balancers.collect(), id.is_some()).await?;
         // An audit of a whole region does not read deletion protection, which takes a call for each load balancer.
         if self.only_vpc().is_none() {
             return Ok(balancers);
@@ -113,7 +113,7 @@ impl Cloud {
         });
         // A group of Lambda functions is in no VPC. Only its targets matter, and not its tags.
         let (of_functions, in_vpcs): (Vec<_>, _) = groups.partition(|it| it.vpc.is_empty());
-        Ok([self.with_tags(in_vpcs).await?, of_functions].concat())
+        Ok([self.with_tags(in_vpcs, id.is_some()).await?, of_functions].concat())
     }
 
     /// The ARNs of the target groups that a load balancer uses.
@@ -151,14 +151,21 @@ impl Cloud {
             has_unread_targets: true,
             ..Resource::default()
         });
-        self.with_tags(balancers.collect()).await
+        self.with_tags(balancers.collect(), id.is_some()).await
     }
 
     /// Reads the resources' tags. Drops those that are in another VPC, and those that have gone since they were listed.
-    async fn with_tags(&self, mut resources: Vec<Resource>) -> Listed {
+    async fn with_tags(&self, mut resources: Vec<Resource>, afresh: bool) -> Listed {
         resources.retain(|resource| self.covers(&resource.vpc));
         let mut tags = HashMap::new();
-        let mut batches: Vec<&[Resource]> = resources.chunks(TAG_BATCH).collect();
+        let mut unread = Vec::new();
+        for resource in &resources {
+            match self.tags.lock().get(&resource.id).filter(|_| !afresh) {
+                Some(known) => drop(tags.insert(resource.id.clone(), known.clone())),
+                None => unread.push(resource),
+            }
+        }
+        let mut batches: Vec<&[&Resource]> = unread.chunks(TAG_BATCH).collect();
         while let Some(batch) = batches.pop() {
             match self.read_tags(batch).await {
                 // One resource that has just gone fails its whole batch. Halve the batch until that one is alone.
@@ -167,7 +174,11 @@ impl Cloud {
                         batches.extend(batch.chunks(batch.len().div_ceil(2)));
                     }
                 }
-                found => tags.extend(found?),
+                found => {
+                    let found = found?;
+                    self.tags.lock().extend(found.clone());
+                    tags.extend(found);
+                }
             }
         }
         Ok(resources
@@ -181,7 +192,7 @@ impl Cloud {
             .collect())
     }
 
-    async fn read_tags(&self, batch: &[Resource]) -> Result<HashMap<String, Tags>, CallError> {
+    async fn read_tags(&self, batch: &[&Resource]) -> Result<HashMap<String, Tags>, CallError> {
         const ACTION: &str = "elasticloadbalancing:DescribeTags";
         let ids: Vec<String> = batch.iter().map(|resource| resource.id.clone()).collect();
         let mut tags: HashMap<String, Tags> =

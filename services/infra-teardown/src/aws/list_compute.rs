@@ -1,8 +1,8 @@
 //! Listing instances, interfaces and volumes.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 
-use aws_sdk_ec2::types::{Filter, Instance, NetworkInterface};
+use aws_sdk_ec2::types::{Filter, Instance, NetworkInterface, VolumeAttachmentState};
 use ipnet::IpNet;
 
 use super::{
@@ -126,27 +126,37 @@ impl Cloud {
         ))
     }
 
-    pub(super) async fn volumes(&self) -> Listed {
-        let by_tag = match &self.extent {
-            Extent::Vpc { names, .. } => {
-                let keys = names.iter().map(|name| format!("{KUBERNETES_TAG}{name}"));
-                Some(vec![filter("tag-key", keys)])
-            }
-            Extent::Region => None,
-        };
-        self.describe_volumes(by_tag).await
+    pub(super) async fn volumes(&self, id: Option<&str>) -> Listed {
+        let filter = id
+            .map(|id| filter("volume-id", [id]))
+            .or_else(|| self.tag_filter());
+        self.describe_volumes(filter.map(|it| vec![it])).await
     }
 
-    /// Adds the volumes that would go with the cluster's instances, and that the listing by tag did not find.
-    pub(super) async fn add_doomed_volumes(
+    /// For what has the cluster's tag, whatever the value. None for a whole region.
+    fn tag_filter(&self) -> Option<Filter> {
+        let Extent::Vpc { names, .. } = &self.extent else {
+            return None;
+        };
+        Some(filter(
+            "tag-key",
+            names.iter().map(|name| format!("{KUBERNETES_TAG}{name}")),
+        ))
+    }
+
+    /// Adds the volumes of `ids`, and those that would go with the cluster's instances, unless the listing by tag has
+    /// found them.
+    pub(super) async fn add_volumes(
         &self,
         inventory: &mut Inventory,
+        ids: &BTreeSet<String>,
     ) -> Result<(), CallError> {
         let known: HashSet<_> = inventory.of_kind(Kind::Volume).map(|it| &it.id).collect();
         let missing: Vec<String> = inventory
             .of_kind(Kind::Instance)
             .filter(|instance| self.mentions_cluster(instance))
             .flat_map(|instance| &instance.doomed_volumes)
+            .chain(ids)
             .filter(|id| !known.contains(id))
             .cloned()
             .collect();
@@ -158,6 +168,15 @@ impl Cloud {
         Ok(())
     }
 
+    /// Another VPC in which an instance has the cluster's tag.
+    pub(crate) async fn namesakes_vpc(&self) -> Result<Option<String>, CallError> {
+        let found = self
+            .describe_instances(self.tag_filter().map(|it| vec![it]))
+            .await?;
+        let mut vpcs = found.into_iter().filter_map(|it| it.vpc_id);
+        Ok(vpcs.find(|vpc| !vpc.is_empty() && !self.covers(vpc)))
+    }
+
     async fn describe_volumes(&self, filters: Option<Vec<Filter>>) -> Listed {
         let request = self
             .ec2
@@ -166,11 +185,19 @@ impl Cloud {
             .include_managed_resources(true)
             .max_results(VOLUMES_PER_PAGE);
         let found = all_pages!(self, "ec2:DescribeVolumes", request, volumes);
-        let volumes = found.iter().map(|it| Resource {
-            state: state(it.state()),
-            label: format!("{} GiB", it.size().unwrap_or(0)),
-            instance: text(it.attachments().first().and_then(|to| to.instance_id())),
-            ..base(Kind::Volume, it.volume_id(), None, it.tags())
+        let volumes = found.iter().map(|it| {
+            use VolumeAttachmentState::{Detached, Detaching};
+            let mut attachments = it.attachments().iter();
+            let attachment =
+                attachments.find(|to| !matches!(to.state(), Some(Detaching | Detached)));
+            // An AWS service, such as Fargate, can have a volume too.
+            let holder = attachment.and_then(|to| to.instance_id().or(to.associated_resource()));
+            Resource {
+                state: state(it.state()),
+                label: format!("{} GiB", it.size().unwrap_or(0)),
+                instance: text(holder),
+                ..base(Kind::Volume, it.volume_id(), None, it.tags())
+            }
         });
         Ok(volumes.collect())
     }

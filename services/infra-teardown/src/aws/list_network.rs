@@ -150,6 +150,7 @@ impl Cloud {
         )?;
         let addresses = found.addresses().iter().map(|it| Resource {
             label: text(it.public_ip()),
+            border_group: it.network_border_group.clone(),
             interfaces: texts([it.network_interface_id().filter(|id| !id.is_empty())]),
             is_managed: it.service_managed().is_some(),
             ..base(Kind::ElasticIp, it.allocation_id(), None, it.tags())

@@ -5,6 +5,7 @@
 //! planner decides what can still be done. Only `delete` changes resources.
 
 mod call;
+mod connection;
 mod delete;
 mod eks;
 mod list_balancers;
@@ -14,11 +15,11 @@ mod list_targets;
 mod regions;
 mod registrations;
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+use std::collections::{BTreeSet, HashMap};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use aws_config::{BehaviorVersion, Region, SdkConfig, retry::RetryConfig, timeout::TimeoutConfig};
 use aws_sdk_ec2::types::{Filter, Tag};
-use aws_smithy_http_client::tls::{Provider, rustls_provider::CryptoMode};
 use call::all_pages;
 pub(crate) use call::{CallError, Throttle, send};
 use futures::future::join_all;
@@ -54,18 +55,14 @@ impl Accounts {
     }
 
     /// The SDK's usual chain, which looks for credentials only when a request needs them.
-    pub(crate) async fn own_config(&self, region: &str) -> SdkConfig {
+    pub(crate) async fn own_config(&self, region: &str) -> Result<SdkConfig, Failure> {
         let mut own = self.own.lock().await;
         if let Some(config) = own.get(region) {
-            return config.clone();
+            return Ok(config.clone());
         }
         let config = aws_config::defaults(BehaviorVersion::latest())
             .region(Region::new(region.to_owned()))
-            .http_client(
-                aws_smithy_http_client::Builder::new()
-                    .tls_provider(Provider::Rustls(CryptoMode::Ring))
-                    .build_https(),
-            )
+            .http_client(connection::http_client()?)
             // `Throttle` retries instead, so that all calls to one account back off together.
             .retry_config(RetryConfig::disabled())
             .timeout_config(
@@ -75,7 +72,7 @@ impl Accounts {
             )
             .load()
             .await;
-        own.entry(region.to_owned()).or_insert(config).clone()
+        Ok(own.entry(region.to_owned()).or_insert(config).clone())
     }
 
     /// `account` is empty for calls to STS, which are made before the account is known.
@@ -112,6 +109,7 @@ impl Accounts {
             throttle: self.throttle(&account, region),
             extent,
             protection: Mutex::default(),
+            tags: Mutex::default(),
         };
         Ok((account, cloud))
     }
@@ -119,7 +117,8 @@ impl Accounts {
 
 /// How much of a region the listings cover.
 pub(crate) enum Extent {
-    /// `names` are the cluster's, for what is outside any VPC and can be found by tag alone.
+    /// `names` are the cluster's, for what is outside any VPC and can be found by tag alone. With an empty `id`,
+    /// only volumes are listed.
     Vpc { id: String, names: Vec<String> },
     /// For an audit. Its listings make no call for a single resource, so they do not show deletion protection.
     Region,
@@ -136,15 +135,21 @@ pub(crate) struct Cloud {
     /// Whether each load balancer has deletion protection, by ARN. Reading that takes a call for each, so listings
     /// reuse the answer. The check before a deletion reads it afresh.
     protection: Mutex<HashMap<String, bool>>,
+    /// Likewise the tags of load balancers and target groups, of which a shared VPC may have hundreds.
+    tags: Mutex<HashMap<String, Tags>>,
 }
 
 type Listed = Result<Vec<Resource>, CallError>;
 
 impl Cloud {
-    /// Without targets, which `add_targets` reads.
-    pub(crate) async fn inventory(&self) -> Inventory {
+    /// Without targets, which `add_targets` reads. The volumes of `volume_ids` are listed even if they have no tag.
+    pub(crate) async fn inventory(&self, volume_ids: &BTreeSet<String>) -> Inventory {
         let mut inventory = Inventory::default();
-        let listings = Kind::VARIANTS
+        let kinds = match self.only_vpc() {
+            Some("") => &[Kind::Volume],
+            _ => Kind::VARIANTS,
+        };
+        let listings = kinds
             .iter()
             .map(async |&kind| (kind, self.list(kind, None).await));
         for (kind, listed) in join_all(listings).await {
@@ -155,7 +160,7 @@ impl Cloud {
                 }
             }
         }
-        if let Err(error) = self.add_doomed_volumes(&mut inventory).await {
+        if let Err(error) = self.add_volumes(&mut inventory, volume_ids).await {
             inventory.unlisted.insert(Kind::Volume, error.into());
         }
         // DHCP options block nothing and cost nothing. An IAM policy that does not cover them must not hold up a
@@ -214,7 +219,7 @@ impl Cloud {
             Kind::TransitGatewayAttachment => self.transit_attachments().await,
             Kind::VpnGateway => self.vpn_gateways().await,
             Kind::PeeringConnection => self.peerings().await,
-            Kind::Volume => self.volumes().await,
+            Kind::Volume => self.volumes(id).await,
             Kind::DhcpOptions => self.dhcp_options().await,
         }?;
         let may_be_outside_vpcs = matches!(

@@ -10,7 +10,7 @@ use super::Region;
 use super::management::Management;
 use crate::inventory::{Inventory, Kind, Resource};
 use crate::plan::tags::{TagFamily, cluster_tags};
-use crate::plan::{self, GraphNode, Network, Plan, Terms, names};
+use crate::plan::{self, Network, Plan, Terms, names};
 
 /// What one cluster has in one VPC, or outside all VPCs.
 pub(super) struct Group {
@@ -18,17 +18,12 @@ pub(super) struct Group {
     pub owns_vpc: bool,
     /// What a teardown of it would plan, with everything else that is in the VPC.
     pub plan: Plan,
+    pub inventory: Inventory,
 }
 
 impl Group {
-    /// The cluster's own, without the defaults that every VPC has.
-    pub(super) fn own_nodes(&self) -> impl Iterator<Item = &GraphNode> {
-        let nodes = self.plan.nodes.iter();
-        nodes.filter(|node| !node.verdict.is_foreign() && !node.resource.is_default)
-    }
-
     pub(super) fn own_resources(&self) -> impl Iterator<Item = &Resource> {
-        self.own_nodes().map(|node| &node.resource)
+        self.plan.own_nodes().map(|node| &node.resource)
     }
 
     /// The cluster's own, and everybody else's in the same VPC.
@@ -93,7 +88,7 @@ pub(super) fn group(region: &Region, management: &Management) -> Vec<Group> {
         inventory.resources.extend(outside);
         groups.push(plan_group(scope, inventory));
     }
-    groups.retain(|group| group.own_nodes().next().is_some());
+    groups.retain(|group| group.plan.own_nodes().next().is_some());
     groups.sort_by_key(|group| (group.scope.cluster_name.clone(), group.scope.vpc_id.clone()));
     groups
 }
@@ -111,6 +106,7 @@ fn plan_group(scope: Scope, mut inventory: Inventory) -> Group {
         owns_vpc: nodes.any(|node| node.resource.kind == Kind::Vpc && !node.verdict.is_foreign()),
         scope,
         plan,
+        inventory,
     }
 }
 

@@ -10,6 +10,7 @@ use offramp::text;
 use super::Region;
 use super::grouping::Group;
 use super::management::Management;
+use super::orphans::{self, Instances, is_instance_of, is_worker};
 use crate::inventory::{Inventory, Kind, Resource};
 use crate::plan::tags::{TagFamily, cluster_tags};
 
@@ -60,22 +61,33 @@ impl<'a> Signs<'a> {
     }
 
     fn judge(&self, group: &Group) -> (Liveness, Vec<String>) {
-        let life = [
-            instances(group),
-            self.eks_control_plane(group),
-            self.known_cluster(group),
-        ];
-        let life: Vec<_> = life.into_iter().flatten().collect();
+        let instances = orphans::judge(group, self.region);
+        let mut life = Vec::from_iter(
+            self.eks_control_plane(group)
+                .into_iter()
+                .chain(self.known_cluster(group)),
+        );
+        let mut doubts = self.failed_listings();
+        let mut death = "no instance has its tags".to_owned();
+        match instances {
+            Instances::None => {}
+            Instances::Alive(reason) => life.insert(0, reason),
+            Instances::MayBeOrphans(reason) => doubts.push(reason),
+            Instances::Orphans(reason) => death = reason,
+        }
         if !life.is_empty() {
             return (Liveness::Alive, life);
         }
-        let mut doubts = self.failed_listings();
         let in_use = traffic(group).or_else(|| use_by_the_living(group));
-        doubts.extend(in_use.or_else(|| may_be_alias(group)));
+        doubts.extend(
+            in_use
+                .or_else(|| may_be_alias(group))
+                .or_else(|| may_be_asleep(group)),
+        );
         if !doubts.is_empty() {
             return (Liveness::Unknown, doubts);
         }
-        (Liveness::Dead, self.signs_of_death(group))
+        (Liveness::Dead, self.signs_of_death(group, death))
     }
 
     fn eks_control_plane(&self, group: &Group) -> Option<String> {
@@ -125,8 +137,8 @@ impl<'a> Signs<'a> {
         doubts
     }
 
-    fn signs_of_death(&self, group: &Group) -> Vec<String> {
-        let mut reasons = vec!["no instance has its tags".to_owned()];
+    fn signs_of_death(&self, group: &Group, of_instances: String) -> Vec<String> {
+        let mut reasons = vec![of_instances];
         reasons.push(match self.region.eks_clusters {
             Ok(_) => "it has no EKS control plane".to_owned(),
             Err(_) => "no EKS control plane has interfaces for it".to_owned(),
@@ -144,31 +156,22 @@ impl<'a> Signs<'a> {
     }
 }
 
-/// Picks the resources whose targets can decide a verdict: those of a cluster that has no instance in their VPC.
-pub(super) fn may_be_leaked(inventory: &Inventory) -> impl Fn(&Resource) -> bool + use<> {
+/// Picks the resources whose targets can decide a verdict: those of a cluster whose instances in their VPC, if it has
+/// any, may all be orphans.
+pub(super) fn may_be_leaked(
+    inventory: &Inventory,
+    eks_clusters: &[String],
+) -> impl Fn(&Resource) -> bool + use<> {
     let mut running = HashSet::new();
     for instance in inventory.of_kind(Kind::Instance).filter(|it| !it.is_gone()) {
         let names = cluster_tags(instance).map(|tag| tag.cluster.to_owned());
+        let names = names.filter(|name| !is_worker(instance) || eks_clusters.contains(name));
         running.extend(names.map(|name| (instance.vpc.clone(), name)));
     }
     move |resource| {
         let mut owners = cluster_tags(resource).filter(|tag| tag.says_owned);
         owners.any(|tag| !running.contains(&(resource.vpc.clone(), tag.cluster.to_owned())))
     }
-}
-
-/// The cluster's instances, as a sign of life. Stopped ones count: they can be started again. So do those tagged
-/// `shared`, which are the cluster's Nodes too.
-fn instances(group: &Group) -> Option<String> {
-    let own = group.all_resources().filter(|resource| {
-        resource.kind == Kind::Instance
-            && cluster_tags(resource).any(|tag| group.has_name(tag.cluster))
-    });
-    let ids: Vec<_> = own.map(|instance| &instance.id).collect();
-    (!ids.is_empty()).then(|| {
-        let number = text::count(ids.len(), "instance");
-        format!("it has {number}: {}", text::capped_list(&ids, 2))
-    })
 }
 
 /// A load balancer's targets can be anywhere, even behind a peering, and need no rule that names its group.
@@ -187,13 +190,13 @@ fn traffic(group: &Group) -> Option<String> {
 fn use_by_the_living(group: &Group) -> Option<String> {
     let own: HashSet<&str> = group.own_resources().map(|it| it.id.as_str()).collect();
     let mut user_of_group: HashMap<&str, &Resource> = HashMap::new();
-    for user in group.all_resources().filter(|it| is_living(it)) {
+    for user in group.all_resources().filter(|it| is_living(group, it)) {
         user_of_group.extend(user.groups.iter().map(|id| (id.as_str(), user)));
     }
     group.all_resources().find_map(|resource| {
         let user = user_of_group.get(resource.id.as_str());
         if own.contains(resource.id.as_str()) {
-            direct_use(resource, user.copied())
+            direct_use(resource, user.copied(), &own)
         } else {
             admitted_balancer(resource, user?, &own, group)
         }
@@ -201,9 +204,12 @@ fn use_by_the_living(group: &Group) -> Option<String> {
 }
 
 /// `resource` is the cluster's own. If it is a security group, `user` is something that runs and has that group.
-fn direct_use(resource: &Resource, user: Option<&Resource>) -> Option<String> {
+fn direct_use(resource: &Resource, user: Option<&Resource>, own: &HashSet<&str>) -> Option<String> {
     let id = &resource.id;
-    if resource.kind == Kind::Volume && !resource.instance.is_empty() {
+    if resource.kind == Kind::Volume
+        && !resource.instance.is_empty()
+        && !own.contains(resource.instance.as_str())
+    {
         return Some(format!(
             "its volume {id} is attached to {}",
             resource.instance
@@ -250,12 +256,26 @@ fn may_be_alias(group: &Group) -> Option<String> {
     let has_bare_balancer = group
         .own_resources()
         .any(|it| it.kind.is_load_balancer() && !has_own_group(it));
-    let shares_vpc_with_the_living = group.all_resources().any(is_living);
+    let shares_vpc_with_the_living = group.all_resources().any(|it| is_living(group, it));
     (is_only_in_add_on_tags && has_bare_balancer && shares_vpc_with_the_living).then(|| {
         "only an add-on uses this name, and its load balancer may serve what still runs in the VPC".to_owned()
     })
 }
 
-fn is_living(resource: &Resource) -> bool {
-    resource.kind == Kind::Instance || resource.eks_cluster_using_it().is_some()
+/// A kops cluster lives in its etcd volumes. With those, one that is scaled to zero comes back whole.
+fn may_be_asleep(group: &Group) -> Option<String> {
+    let is_of_etcd = |it: &&Resource| {
+        it.kind == Kind::Volume && it.tags.keys().any(|key| key.starts_with("k8s.io/etcd/"))
+    };
+    let volume = group.own_resources().find(is_of_etcd)?;
+    Some(format!(
+        "kops has its etcd on {}, so it may only be scaled to zero; `kops get cluster` tells",
+        volume.id
+    ))
+}
+
+/// The group's own instances are weighed by `orphans`.
+fn is_living(group: &Group, resource: &Resource) -> bool {
+    (resource.kind == Kind::Instance && !is_instance_of(group, resource))
+        || resource.eks_cluster_using_it().is_some()
 }

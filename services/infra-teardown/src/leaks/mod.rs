@@ -1,14 +1,15 @@
 //! Auditing an account for what dead clusters have left. It only reads.
 //!
 //! Each region is listed once, whatever the number of its VPCs, and targets are read only for clusters that have no
-//! instance. The rest is pure: `grouping` sorts the listing by cluster and VPC, `liveness` weighs the signs of life, and
-//! the teardown's own planner says whose each resource is.
+//! instance that shows them to be alive. The rest is pure: `grouping` sorts the listing by cluster and VPC, `liveness`
+//! weighs the signs of life, and the teardown's own planner says whose each resource is.
 
 mod grouping;
 mod liveness;
 mod management;
+mod orphans;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures::future::join_all;
 use offramp::infra_teardown::v1::{
@@ -20,7 +21,8 @@ use offramp_runtime::Stop;
 use self::management::Management;
 use crate::aws::{Extent, configured_region};
 use crate::inventory::{Inventory, Kind};
-use crate::target::{validate, validate_region};
+use crate::plan::cleanups;
+use crate::target::validate_region;
 use crate::{Shared, too_slow};
 
 const MAX_REGIONS: usize = 64;
@@ -130,7 +132,7 @@ async fn choose_regions(
         .collect::<Result<_, _>>()?;
     if request.all_regions {
         let first = named.first().map_or(FIRST_REGION, String::as_str);
-        let config = shared.accounts.own_config(first).await;
+        let config = shared.accounts.own_config(first).await?;
         let (_, cloud) = shared.accounts.open(&config, first, Extent::Region).await?;
         return Ok(cloud.regions().await?);
     }
@@ -143,14 +145,17 @@ async fn choose_regions(
 }
 
 async fn read_region(shared: &Shared, name: &str, stop: &Stop) -> Result<Region, Failure> {
-    let config = shared.accounts.own_config(name).await;
+    let config = shared.accounts.own_config(name).await?;
     let (account, cloud) = shared.accounts.open(&config, name, Extent::Region).await?;
-    let (mut inventory, eks_clusters) = tokio::join!(cloud.inventory(), cloud.eks_clusters());
+    let no_ids = BTreeSet::new();
+    let (mut inventory, eks_clusters) =
+        tokio::join!(cloud.inventory(&no_ids), cloud.eks_clusters());
     // Without its VPCs, nothing in a region can be placed. A policy that denies the whole region also ends here.
     if let Some(failure) = inventory.unlisted.get(&Kind::Vpc) {
         return Err(failure.clone());
     }
-    let is_wanted = liveness::may_be_leaked(&inventory);
+    let is_wanted =
+        liveness::may_be_leaked(&inventory, eks_clusters.as_deref().unwrap_or_default());
     let patience = stop.remaining() / 2;
     cloud.add_targets(&mut inventory, is_wanted, patience).await;
     Ok(Region {
@@ -197,34 +202,18 @@ fn clusters_in(region: &Region, management: &Management) -> Vec<FoundCluster> {
         .iter()
         .zip(judged)
         .map(|(group, (liveness, reasons))| {
-            let command = (liveness == Liveness::Dead).then(|| teardown_command(&group.scope));
-            let resources = group.own_nodes().map(|node| group.plan.describe(node));
+            let is_dead = liveness == Liveness::Dead;
+            let command = cleanups::teardown_command(&group.scope).filter(|_| is_dead);
+            let resources = group.plan.own_nodes().map(|node| group.plan.describe(node));
             FoundCluster {
                 scope: Some(group.scope.clone()),
                 owns_vpc: group.owns_vpc,
                 liveness: liveness.into(),
                 reasons,
                 resources: resources.collect(),
-                teardown_command: command.flatten().unwrap_or_default(),
+                teardown_command: command.unwrap_or_default(),
+                cleanups: cleanups::find(&group.plan, &group.inventory, |_| is_dead),
             }
         });
     found.collect()
-}
-
-/// None where teardown would refuse the scope: there is no VPC, or a tag holds no usable name.
-fn teardown_command(scope: &Scope) -> Option<String> {
-    let scope = validate(scope.clone()).ok()?;
-    let mut command = format!(
-        "kubectl offramp teardown --vpc {} --cluster-name {}",
-        scope.vpc_id,
-        offramp_kinds::kubectl::quote(&scope.cluster_name)
-    );
-    if scope.kubernetes_name != scope.cluster_name {
-        command += &format!(
-            " --eks-cluster-name {}",
-            offramp_kinds::kubectl::quote(&scope.kubernetes_name)
-        );
-    }
-    command += &format!(" --region {} --account {}", scope.region, scope.account_id);
-    Some(command)
 }

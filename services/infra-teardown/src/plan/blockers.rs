@@ -5,10 +5,10 @@ use offramp::{Blocker, BlockerReason, ObjectRef};
 
 use super::holds::Holds;
 use super::{GraphNode, Judge, chains};
-use crate::inventory::{EksDependent, GroupRule, Inventory, Kind};
+use crate::inventory::{EksObstacle, GroupRule, Inventory, Kind};
 
-/// Collects the blockers: dependency chains, security group rules, awaited targets, failed listings, what EKS still
-/// contains, and holds.
+/// Collects the blockers: dependency chains, security group rules, awaited targets, failed listings, EKS's
+/// obstacles, and holds.
 pub(super) fn find(
     nodes: &[GraphNode],
     inventory: &Inventory,
@@ -28,9 +28,9 @@ pub(super) fn find(
     }
 
     let mut everything = holds.everything.clone();
-    match (&inventory.eks_dependents, &mut everything) {
-        (Some(Ok(dependents)), _) => {
-            blockers.extend(dependents.iter().map(|it| eks_refuses(it, scope)));
+    match (&inventory.eks_obstacles, &mut everything) {
+        (Some(Ok(obstacles)), _) => {
+            blockers.extend(obstacles.iter().map(|it| eks_refuses(it, scope)));
         }
         // A deletion needs no right in EKS to finish, so the lack of one is only mentioned.
         (Some(Err(failure)), Some(hold)) if holds.waits_for_provider => {
@@ -121,14 +121,25 @@ fn rule_in_the_way(
         ))
 }
 
-fn eks_refuses(dependent: &EksDependent, scope: &Scope) -> Blocker {
-    let (kind, noun, in_command, name) = match dependent {
-        EksDependent::NodeGroup(name) => ("NodeGroup", "node group", "nodegroup", name),
-        EksDependent::FargateProfile(name) => {
+fn eks_refuses(obstacle: &EksObstacle, scope: &Scope) -> Blocker {
+    let cluster = &scope.kubernetes_name;
+    let (kind, noun, in_command, name) = match obstacle {
+        EksObstacle::DeletionProtection => {
+            let message = format!("EKS refuses to delete {cluster}, which has deletion protection");
+            let remedy = format!(
+                "If it is to go, run `aws eks update-cluster-config --region {} --name {} --no-deletion-protection`",
+                scope.region,
+                offramp_kinds::kubectl::quote(cluster)
+            );
+            let cluster = ObjectRef::named("EksCluster", cluster);
+            return Blocker::lasting(BlockerReason::KeptResource, cluster, message)
+                .with_remedy(remedy);
+        }
+        EksObstacle::NodeGroup(name) => ("NodeGroup", "node group", "nodegroup", name),
+        EksObstacle::FargateProfile(name) => {
             ("FargateProfile", "Fargate profile", "fargate-profile", name)
         }
     };
-    let cluster = &scope.kubernetes_name;
     Blocker::lasting(
         BlockerReason::ForeignResource,
         ObjectRef::named("EksCluster", cluster),

@@ -105,10 +105,15 @@ fn chain(nodes: &[GraphNode], above: &[Option<usize>], root: usize) -> Option<Bl
         _ if resource.is_being_deleted()
             || (verdict.actor == Actor::Aws && !resource.is_default) =>
         {
+            let doing = if resource.kind == Kind::Volume {
+                "detaching"
+            } else {
+                "removing"
+            };
             Blocker::passing(
                 BlockerReason::CloudDeletionPending,
                 top,
-                format!("{ids}: AWS is removing it"),
+                format!("{ids}: AWS is {doing} it"),
             )
             .with_remedy("Wait; this can take minutes.")
         }

@@ -34,7 +34,7 @@ pub(crate) struct Judge {
     pub(super) eks_names: HashSet<String>,
     /// For each volume that goes with an instance: that instance.
     pub(super) doomed_volumes: HashMap<String, String>,
-    /// For each instance that would take somebody else's volume with it: that volume, and the tag that says so.
+    /// For each instance that would take with it a volume that has to stay: that volume, and why.
     pub(super) endangered_volumes: HashMap<String, String>,
     /// The instances, load balancers, NAT gateways and endpoints, under each key by which an interface can be traced to
     /// them: their own id, the ids of the interfaces that they list, and a load balancer's interface description.
@@ -42,6 +42,7 @@ pub(crate) struct Judge {
     /// For each interface: whether it goes, so that its Elastic IP comes free.
     pub(super) interface_goes: HashMap<String, bool>,
     pub(super) backends: Backends,
+    pub(super) namesakes_vpc: Option<String>,
 }
 
 impl Judge {
@@ -50,10 +51,15 @@ impl Judge {
             terms: terms.clone(),
             names: Names::new(&terms.scope, inventory),
             unlisted: inventory.unlisted.keys().copied().collect(),
+            namesakes_vpc: inventory.namesakes_vpc.clone(),
             ..Self::default()
         };
         if let Some(vpc) = inventory.vpc() {
-            judge.owns_vpc = judge.proof(vpc).is_owned();
+            let proof = judge.proof(vpc);
+            // A Cluster only borrows the VPC of a stack, even one of its own name.
+            let is_borrowed =
+                makers::stack_of(vpc, &proof).is_some() && terms.network != Network::Delete;
+            judge.owns_vpc = proof.is_owned() && !is_borrowed;
             judge.provider_deletes_vpc = judge.names.claims(vpc).provider_tag().is_some();
             judge.dhcp_options.clone_from(&vpc.dhcp_options);
             judge.vpc = Some(judge.verdict(vpc));
@@ -116,6 +122,12 @@ impl Judge {
             );
         }
         match makers::find(resource, &claims) {
+            // kops keeps its clusters in a state store, which offramp cannot read.
+            Some(maker) if maker.is_kops() && !self.terms.options.trust_cluster_tags => Verdict {
+                is_only_tagged: true,
+                ..marked_and_tagged(maker, resource, &claims, tag)
+                    .but("kops may still manage it", "delete the cluster with kops")
+            },
             Some(maker) => marked_and_tagged(maker, resource, &claims, tag),
             None if self.terms.options.trust_cluster_tags => Verdict::owned(
                 Actor::Offramp,
@@ -220,9 +232,14 @@ impl Judge {
         if resource.is_gone() {
             return false;
         }
+        let is_named = self.terms.named_volumes.contains(&resource.id);
+        if is_named || self.terms.is_only_for_volumes() {
+            return is_named;
+        }
         let mut exposed = resource.load_balancers.iter();
         !resource.vpc.is_empty()
             || resource.id == self.dhcp_options
+            || self.reclaim(resource).is_some()
             || self.shows_link(resource)
             || exposed.any(|arn| self.parents.contains_key(arn))
             || self

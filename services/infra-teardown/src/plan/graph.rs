@@ -93,7 +93,7 @@ impl<'a> Edges<'a> {
             }
             let parent = match resource.kind {
                 Kind::NetworkInterface => judge.parent_of(resource),
-                Kind::Volume => judge.doomed_with(resource),
+                Kind::Volume => judge.holder_of(resource),
                 _ => None,
             };
             if let Some(parent) = parent {

@@ -21,6 +21,8 @@ pub(super) struct Holds {
     pub waits_for_provider: bool,
     /// Kubernetes and a complete listing both say that the provider has deleted its instances and the EKS cluster.
     pub provider_is_past_machines: bool,
+    /// Neither Kubernetes nor AWS shows that the cluster is dead.
+    pub may_be_alive: bool,
     pub tenants: Vec<ObjectRef>,
     /// Owned instances are still there, and go first.
     instances_first: bool,
@@ -42,11 +44,18 @@ impl Holds {
             .clone()
             .or_else(|| cannot_show_death(inventory, &vpc))
             .or(waiting);
+        let alive = looks_alive(nodes, judge, &vpc);
+        // A Cluster that is past its provider's machines is dead, whatever instances it has left behind.
+        let has_control_plane =
+            |node: &GraphNode| judge.is_of_eks(&node.resource) && !node.resource.is_unattached();
+        let shows_life = alive.is_some()
+            && (terms.network == Network::Delete || nodes.iter().any(has_control_plane));
         Self {
+            may_be_alive: too_early.is_some() || shows_life,
             waits_for_provider,
             provider_is_past_machines: terms.provider.is_some() && too_early.is_none(),
             everything: too_early
-                .or_else(|| looks_alive(nodes, judge, &vpc))
+                .or(alive)
                 .or_else(|| shield_tenants(judge, &tenants, &vpc)),
             network: keep_network(nodes, inventory, &tenants, &vpc),
             instances_first: nodes

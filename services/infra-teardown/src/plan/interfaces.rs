@@ -10,7 +10,7 @@ use crate::inventory::{Inventory, Kind, Resource};
 
 /// The start of an interface's description, the AWS service that writes it, and the remedy. Anybody can write a
 /// description, so this is never taken as proof that an interface is the cluster's.
-const SERVICES: [(&str, &str, &str); 11] = [
+const SERVICES: [(&str, &str, &str); 10] = [
     ("RDSNetworkInterface", "RDS", "delete or move the database"),
     (
         "Network interface for DBProxy",
@@ -44,7 +44,6 @@ const SERVICES: [(&str, &str, &str); 11] = [
         "Transit Gateway",
         "delete the attachment",
     ),
-    ("arn:aws:ecs:", "ECS", "stop the task"),
     ("Amazon EKS ", "another EKS cluster", "delete that cluster"),
 ];
 
@@ -290,6 +289,10 @@ impl Judge {
 
 /// The service that its description names, and what to do about it.
 fn service_of(interface: &Resource) -> Option<(&'static str, &'static str)> {
+    // ECS writes an ARN, whose second part differs in GovCloud and in China.
+    if let ["arn", _, "ecs", ..] = Vec::from_iter(interface.description.split(':'))[..] {
+        return Some(("ECS", "stop the task"));
+    }
     let mut services = SERVICES.into_iter();
     let (_, service, remedy) =
         services.find(|(start, ..)| interface.description.starts_with(start))?;

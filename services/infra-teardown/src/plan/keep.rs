@@ -2,12 +2,12 @@
 
 use super::Network;
 use super::classify::Judge;
-use super::makers::{Maker, SERVICE_TAG};
-use super::tags::TagFamily;
+use super::makers::{Maker, SERVICE_TAG, stack_of};
+use super::tags::{PROVIDER_ROLE_TAG, TagFamily};
 use super::verdict::{Actor, Verdict};
 use crate::inventory::{Kind, Resource};
 
-const PROVIDER_ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
+pub(super) const AUTO_SCALING_TAG: &str = "aws:autoscaling:groupName";
 
 /// Why a resource stays, and what a person can do about it.
 pub(super) type Reason = (String, &'static str);
@@ -103,6 +103,12 @@ impl Judge {
         if let Some(reason) = self.reason_to_keep_for_targets(resource) {
             return Some(reason);
         }
+        if let Some(stack) = stack_of(resource, proof) {
+            return reason(
+                &format!("it is part of the CloudFormation stack {stack}"),
+                "delete that stack",
+            );
+        }
         let terms = &self.terms;
         match resource.kind {
             Kind::EndpointService
@@ -137,7 +143,7 @@ impl Judge {
         if instance.is_being_deleted() || instance.is_gone() {
             return None;
         }
-        if instance.tag("aws:autoscaling:groupName").is_some() {
+        if instance.tag(AUTO_SCALING_TAG).is_some() {
             return reason(
                 "its Auto Scaling group would replace it",
                 "delete that group",

@@ -22,6 +22,10 @@ pub(super) fn lost_with(node: &GraphNode) -> Vec<String> {
         Kind::LoadBalancer | Kind::ClassicLoadBalancer => {
             lost.push("its listeners and its DNS name".to_owned());
         }
+        Kind::Volume => lost.push(format!(
+            "its data ({}), which cannot be had back",
+            resource.label
+        )),
         Kind::RouteTable => lost.push("its routes".to_owned()),
         Kind::Vpc => lost.push("its flow log settings".to_owned()),
         Kind::SecurityGroup => {

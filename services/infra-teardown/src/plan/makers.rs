@@ -4,7 +4,8 @@
 //! tag things that they did not make. Each row was read from that maker's source, or for AWS's own services from
 //! their documentation and managed policies. The manual shows this table, and a test keeps the two the same.
 
-use super::tags::Claims;
+use super::tags::{Claims, EKSCTL_TAGS, KARPENTER_TAG};
+use super::verdict::Verdict;
 use crate::inventory::Kind::{self, *};
 use crate::inventory::Resource;
 
@@ -25,6 +26,9 @@ enum Mark {
     /// It has one of these tags, with any value.
     AnyTag(&'static [&'static str]),
     TagIs(&'static str, &'static str),
+    TagStarts(&'static str, &'static str),
+    /// Its Name tag is the cluster's name, or ends in a dot and that name.
+    NameTagUnderCluster,
     NameStarts(&'static str),
     DescriptionStarts(&'static str),
     /// An endpoint leads to one of these services of AWS.
@@ -45,16 +49,31 @@ pub(super) enum Tie {
 }
 
 const BALANCING: &[Kind] = &[LoadBalancer, TargetGroup, SecurityGroup];
+const NETWORK: &[Kind] = &[
+    Vpc,
+    Subnet,
+    SecurityGroup,
+    InternetGateway,
+    EgressOnlyGateway,
+    RouteTable,
+    ElasticIp,
+    NatGateway,
+    Endpoint,
+];
 const PROVIDER: &str = "AWS provider";
 const CLOUD_PROVIDER: &str = "cloud provider";
 const BALANCER_CONTROLLER: &str = "load balancer controller";
 const EKS: &str = "EKS";
+const EKSCTL: &str = "eksctl";
+const KOPS: &str = "kops";
 const GUARDDUTY: &str = "GuardDuty";
+const STACK_TAG: &str = "aws:cloudformation:stack-name";
+const CSI_MARK: Mark = Mark::TagIs("ebs.csi.aws.com/cluster", "true");
 pub(super) const SERVICE_TAG: &str = "kubernetes.io/service-name";
 /// The description of the rules that the load balancer controller puts into groups that it did not make.
 const BALANCER_CONTROLLER_RULE: &str = "elbv2.k8s.aws/targetGroupBinding=shared";
 
-static MAKERS: [Maker; 16] = [
+static MAKERS: [Maker; 18] = [
     // Interfaces are left out: the provider copies an instance's tags to all that are attached, a user's own included.
     Maker {
         name: PROVIDER,
@@ -162,13 +181,13 @@ static MAKERS: [Maker; 16] = [
     Maker {
         name: "Karpenter",
         kinds: &[Instance, NetworkInterface, Volume],
-        marks: &[Mark::AnyTag(&["karpenter.sh/nodepool"])],
+        marks: &[Mark::AnyTag(&[KARPENTER_TAG])],
         tie: Tie::ClusterTag,
     },
     Maker {
         name: "EBS CSI driver",
         kinds: &[Volume],
-        marks: &[Mark::TagIs("ebs.csi.aws.com/cluster", "true")],
+        marks: &[CSI_MARK],
         tie: Tie::ClusterTag,
     },
     Maker {
@@ -195,6 +214,24 @@ static MAKERS: [Maker; 16] = [
         marks: &[Mark::HeldByLoadBalancing],
         tie: Tie::ClusterTagOrPlace,
     },
+    Maker {
+        name: EKSCTL,
+        kinds: NETWORK,
+        marks: &[
+            Mark::ClusterNameIn(&EKSCTL_TAGS),
+            Mark::TagStarts(STACK_TAG, "eksctl-"),
+        ],
+        tie: Tie::ClusterTag,
+    },
+    Maker {
+        name: KOPS,
+        kinds: NETWORK,
+        marks: &[
+            Mark::ClusterNameIn(&["KubernetesCluster"]),
+            Mark::NameTagUnderCluster,
+        ],
+        tie: Tie::ClusterTag,
+    },
 ];
 
 /// The maker whose marks the resource has. Whether it was made for this cluster is for its `tie` to show.
@@ -203,6 +240,18 @@ pub(super) fn find(resource: &Resource, claims: &Claims) -> Option<&'static Make
         maker.kinds.contains(&resource.kind)
             && maker.marks.iter().all(|mark| mark.is_on(resource, claims))
     })
+}
+
+/// Whatever other maker's marks the volume has.
+pub(super) fn has_csi_marks(volume: &Resource) -> bool {
+    CSI_MARK.is_on(volume, &Claims::default())
+}
+
+/// The name of the CloudFormation stack in which eksctl made it.
+pub(super) fn stack_of<'a>(resource: &'a Resource, verdict: &Verdict) -> Option<&'a str> {
+    resource
+        .tag(STACK_TAG)
+        .filter(|_| verdict.maker.is_some_and(|it| it.name == EKSCTL))
 }
 
 /// Whether Elastic Load Balancing made the interface. Anybody can write the description, so a field that only AWS sets
@@ -217,6 +266,10 @@ pub(super) fn is_of_load_balancer(interface: &Resource) -> bool {
 impl Maker {
     pub(super) fn is_provider(&self) -> bool {
         self.name == PROVIDER
+    }
+
+    pub(super) fn is_kops(&self) -> bool {
+        self.name == KOPS
     }
 
     /// Whether the provider has this maker's instances terminated before it deletes the cluster.
@@ -260,6 +313,18 @@ impl Mark {
             Self::TagIs(key, value) => {
                 (resource.tag(key) == Some(value)).then(|| format!("tag {key}={value}"))
             }
+            Self::TagStarts(key, start) => {
+                let value = resource.tag(key).filter(|value| value.starts_with(start))?;
+                Some(format!("tag {key}={value}"))
+            }
+            Self::NameTagUnderCluster => {
+                let name = resource.tag("Name")?;
+                let before = claims
+                    .owned
+                    .iter()
+                    .find_map(|tag| name.strip_suffix(tag.cluster))?;
+                (before.is_empty() || before.ends_with('.')).then(|| format!("tag Name={name}"))
+            }
             Self::NameStarts(start) => label.starts_with(start).then(|| format!("name {label}")),
             Self::DescriptionStarts(start) => description
                 .starts_with(start)
@@ -289,6 +354,8 @@ mod tests {
             Mark::ClusterNameIn(keys) => format!("the name in tag {}", either(keys)),
             Mark::AnyTag(keys) => format!("tag {}", either(keys)),
             Mark::TagIs(key, value) => format!("tag `{key}={value}`"),
+            Mark::TagStarts(key, start) => format!("tag `{key}={start}*`"),
+            Mark::NameTagUnderCluster => "tag `Name=NAME` or `Name=*.NAME`".into(),
             Mark::NameStarts(start) => format!("name `{start}*`"),
             Mark::DescriptionStarts(start) => format!("description `{start}*`"),
             Mark::ServiceIn(services) => format!("service {}", either(services)),

@@ -12,6 +12,7 @@
 mod blockers;
 mod chains;
 mod classify;
+pub(crate) mod cleanups;
 mod eks;
 mod graph;
 mod holds;
@@ -30,8 +31,9 @@ mod volumes;
 use std::collections::BTreeSet;
 
 pub(crate) use classify::Judge;
-use offramp::infra_teardown::v1::{CloudResource, Scope, TeardownOptions};
+use offramp::infra_teardown::v1::{Cleanup, CloudResource, Scope, TeardownOptions};
 use offramp::{Blocker, ObjectRef};
+use offramp_kinds::records::NotedVolumes;
 use verdict::{Actor, Verdict};
 
 use self::holds::Holds;
@@ -53,6 +55,22 @@ pub(crate) struct Terms {
     pub hold: Option<Blocker>,
     /// AWS has had its time to delete the interfaces that it detached.
     pub has_waited_for_aws: bool,
+    /// The reclaim policies in the Cluster's record. None if they were never read.
+    pub noted_volumes: Option<NotedVolumes>,
+    /// The ids of the volumes that the request asks to delete.
+    pub named_volumes: BTreeSet<String>,
+}
+
+impl Terms {
+    /// The volumes that matter even if they have no tag.
+    pub(crate) fn volume_ids(&self) -> BTreeSet<String> {
+        let noted = self.noted_volumes.iter().flat_map(NotedVolumes::ids);
+        noted.chain(&self.named_volumes).cloned().collect()
+    }
+
+    pub(crate) fn is_only_for_volumes(&self) -> bool {
+        self.scope.vpc_id.is_empty() && !self.named_volumes.is_empty()
+    }
 }
 
 /// How far the AWS provider has come with its AWSCluster or AWSManagedControlPlane.
@@ -100,7 +118,10 @@ pub(crate) struct Plan {
     /// Every listing succeeded.
     pub is_complete: bool,
     pub provider_is_past_machines: bool,
+    pub may_be_alive: bool,
     pub names_in_vpc: Vec<String>,
+    /// Filled in by whoever knows that the cluster is dead.
+    pub cleanups: Vec<Cleanup>,
     /// For judging a resource again, just before it is deleted.
     pub judge: Judge,
 }
@@ -126,6 +147,8 @@ pub(crate) fn plan(inventory: &Inventory, terms: &Terms) -> Plan {
         blockers: blockers::find(&nodes, inventory, &judge, &holds),
         is_complete: inventory.unlisted.is_empty(),
         provider_is_past_machines: holds.provider_is_past_machines,
+        may_be_alive: holds.may_be_alive,
+        cleanups: Vec::new(),
         names_in_vpc: names.map(str::to_owned).collect(),
         tenants: match judge.owns_vpc || judge.provider_deletes_vpc {
             true => holds.tenants,
@@ -165,6 +188,13 @@ fn explain_trust(nodes: &mut [GraphNode], inventory: &Inventory, terms: &Terms) 
 impl Plan {
     pub(crate) fn has_vpc(&self) -> bool {
         self.judge.vpc.is_some()
+    }
+
+    /// The cluster's own, without the defaults that every VPC has.
+    pub(crate) fn own_nodes(&self) -> impl Iterator<Item = &GraphNode> {
+        self.nodes
+            .iter()
+            .filter(|node| !node.verdict.is_foreign() && !node.resource.is_default)
     }
 
     pub(crate) fn describe(&self, node: &GraphNode) -> CloudResource {

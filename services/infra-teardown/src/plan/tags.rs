@@ -9,13 +9,21 @@ use crate::inventory::{Inventory, Resource};
 
 pub(super) const PROVIDER_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/cluster/";
 pub(crate) const KUBERNETES_TAG: &str = "kubernetes.io/cluster/";
-/// Their value is the name that Kubernetes or EKS has for the cluster.
-const EXACT_NAME_TAGS: [&str; 4] = [
-    "KubernetesCluster",
+pub(super) const EKSCTL_TAGS: [&str; 2] = [
+    "alpha.eksctl.io/cluster-name",
+    "eksctl.cluster.k8s.io/v1alpha1/cluster-name",
+];
+/// Their value is the name of an EKS cluster.
+const EKS_NAME_TAGS: [&str; 4] = [
     "aws:eks:cluster-name",
     "eks:cluster-name",
-    "eks:eks-cluster-name",
+    EKSCTL_TAGS[0],
+    EKSCTL_TAGS[1],
 ];
+/// Their value is the name that Kubernetes has for the cluster. Karpenter writes the second outside EKS too.
+const EXACT_NAME_TAGS: [&str; 2] = ["KubernetesCluster", "eks:eks-cluster-name"];
+pub(crate) const PROVIDER_ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
+pub(crate) const KARPENTER_TAG: &str = "karpenter.sh/nodepool";
 /// Their value is whatever name the add-on was configured with.
 const ADD_ON_NAME_TAGS: [&str; 4] = [
     "elbv2.k8s.aws/cluster",
@@ -43,6 +51,12 @@ pub(crate) struct ClusterTag<'a> {
     pub says_owned: bool,
 }
 
+impl ClusterTag<'_> {
+    pub(crate) fn shows_eks(&self) -> bool {
+        EKS_NAME_TAGS.contains(&self.key)
+    }
+}
+
 impl std::fmt::Display for ClusterTag<'_> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{}={}", self.key, self.value)
@@ -55,7 +69,7 @@ pub(crate) fn cluster_tags(resource: &Resource) -> impl Iterator<Item = ClusterT
             (TagFamily::Provider, name, value == "owned")
         } else if let Some(name) = key.strip_prefix(KUBERNETES_TAG) {
             (TagFamily::Kubernetes, name, value == "owned")
-        } else if EXACT_NAME_TAGS.contains(&key.as_str()) {
+        } else if EXACT_NAME_TAGS.contains(&key.as_str()) || EKS_NAME_TAGS.contains(&key.as_str()) {
             (TagFamily::Kubernetes, value.as_str(), true)
         } else if ADD_ON_NAME_TAGS.contains(&key.as_str()) {
             (TagFamily::AddOn, value.as_str(), true)
@@ -126,8 +140,13 @@ impl Names {
             }
         }
         // `shared` says that the resource must outlive the cluster. But the provider deletes whatever has its own
-        // tag, and its older releases wrote `shared` on the subnets that they made.
-        if claims.provider_tag().is_some() {
+        // tag, and its older releases wrote `shared` on the subnets that they made. EKS did the same to those of eksctl.
+        if claims.provider_tag().is_some()
+            || claims
+                .owned
+                .iter()
+                .any(|tag| EKSCTL_TAGS.contains(&tag.key))
+        {
             claims.shared = None;
         }
         claims

@@ -5,14 +5,12 @@ mod scope;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use offramp::infra_teardown::v1::{
-    Link, Scope, TeardownOptions, TeardownTarget, teardown_target::Target,
-};
+use offramp::infra_teardown::v1::{PlanTeardownRequest, Scope, teardown_target::Target};
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::capa;
 use offramp_runtime::Stop;
 pub(crate) use placement::Placement;
-pub(crate) use scope::{is_id, validate, validate_region};
+pub(crate) use scope::{validate, validate_region, validate_without_vpc};
 
 use crate::Shared;
 use crate::aws::{Cloud, Extent};
@@ -22,28 +20,32 @@ use crate::plan::{Network, Terms};
 
 pub(crate) async fn resolve(
     shared: &Shared,
-    target: Option<TeardownTarget>,
-    options: Option<TeardownOptions>,
-    mut links: Vec<Link>,
+    request: PlanTeardownRequest,
     stop: &Stop,
 ) -> Result<Job, Failure> {
+    let mut links = request.links;
     let mut terms = Terms {
-        options: options.unwrap_or_default(),
+        options: request.options.unwrap_or_default(),
+        named_volumes: scope::validate_volumes(&request.volume_ids)?,
         ..Terms::default()
     };
     let mut identity = None;
     let mut provider_annotations = BTreeMap::new();
     // `asked` may lack the account id. `scope` always has the account that the credentials lead to.
-    let (asked, (scope, cloud)) = match target.and_then(|target| target.target) {
+    let (asked, (scope, cloud)) = match request.target.and_then(|target| target.target) {
         None => return Err(Failure::invalid("name a Cluster or a VPC")),
         Some(Target::Vpc(scope)) => {
-            let scope = validate(scope)?;
-            let config = shared.accounts.own_config(&scope.region).await;
+            let scope = match scope.vpc_id.is_empty() && !terms.named_volumes.is_empty() {
+                true => validate_without_vpc(scope)?,
+                false => validate(scope)?,
+            };
+            let config = shared.accounts.own_config(&scope.region).await?;
             terms.network = Network::Delete;
             (scope.clone(), open(shared, &config, scope).await?)
         }
         Some(Target::Cluster(cluster)) => {
-            let placement = Placement::find(shared, &cluster).await?;
+            let placement =
+                Placement::find_even_if_gone(shared, &cluster, &request.gone_cluster_uid).await?;
             terms.network = if placement.provider.is_some() {
                 Network::LeaveToProvider
             } else {
@@ -54,6 +56,7 @@ pub(crate) async fn resolve(
             terms.hold = placement.hold(shared).await?;
             let cloud = placement.open(shared).await?;
             links.extend(placement.links);
+            terms.noted_volumes = placement.volumes;
             identity = Some(placement.identity);
             provider_annotations = placement.provider_annotations;
             (placement.scope, cloud)
@@ -88,9 +91,14 @@ async fn open(
     };
     let (account_id, cloud) = shared.accounts.open(config, &scope.region, extent).await?;
     if !scope.account_id.is_empty() && scope.account_id != account_id {
+        let target = if scope.vpc_id.is_empty() {
+            "each volume"
+        } else {
+            &scope.vpc_id
+        };
         let message = format!(
-            "the credentials are for account {account_id}, and {} is in {}",
-            scope.vpc_id, scope.account_id
+            "the credentials are for account {account_id}, and {target} is in {}",
+            scope.account_id
         );
         return Err(Failure::new(ErrorReason::TargetMismatch, message)
             .with_remedy("Nothing was changed. Use credentials for that account."));

@@ -6,6 +6,8 @@
 
 use std::collections::BTreeMap;
 
+use jiff::Timestamp;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use kube::api::{DynamicObject, ListParams};
 use kube::{Api, Client, ResourceExt};
 use offramp::infra_teardown::v1::{Link, Scope};
@@ -13,7 +15,7 @@ use offramp::{Blocker, BlockerReason, ClusterRef, ErrorReason, Failure, ObjectRe
 use offramp_clusters::{absent_is_none, request_management};
 use offramp_kinds::capa::{self, AwsCluster, IdentityRef};
 use offramp_kinds::capi::Cluster;
-use offramp_kinds::records::{ClusterTeardown, TeardownStatus};
+use offramp_kinds::records::{ClusterTeardown, NotedVolumes, TeardownStatus};
 use offramp_kinds::{is_deleting, reference};
 
 use super::{open, validate};
@@ -27,16 +29,31 @@ pub(crate) struct Placement {
     pub(super) provider: Option<AwsCluster>,
     pub(super) provider_annotations: BTreeMap<String, String>,
     pub(super) links: Vec<Link>,
+    pub(super) volumes: Option<NotedVolumes>,
     client: Client,
 }
 
 impl Placement {
     pub(crate) async fn find(shared: &Shared, name: &ClusterRef) -> Result<Self, Failure> {
+        Self::find_even_if_gone(shared, name, "").await
+    }
+
+    /// With a `uid`, a Cluster that has gone is placed by its record.
+    pub(super) async fn find_even_if_gone(
+        shared: &Shared,
+        name: &ClusterRef,
+        uid: &str,
+    ) -> Result<Self, Failure> {
         let management = shared
             .management
             .as_ref()
             .ok_or_else(|| Failure::invalid("naming a Cluster needs Kubernetes"))?;
-        let cluster = management.cluster(name).await?;
+        let cluster = match management.cluster(name).await {
+            found if uid.is_empty() => found?,
+            Ok(cluster) if cluster.uid().as_deref() == Some(uid) => cluster,
+            Err(failure) if failure.reason != ErrorReason::ClusterNotFound => return Err(failure),
+            _ => gone_cluster(name, uid)?,
+        };
         let client = management.management().clone();
         let (provider, record) = tokio::try_join!(
             read_provider(&client, &cluster),
@@ -102,6 +119,7 @@ impl Placement {
             provider,
             provider_annotations,
             links,
+            volumes: record.volumes,
             client,
         })
     }
@@ -223,6 +241,18 @@ impl Placement {
     }
 }
 
+/// Stands in for a Cluster that has gone: it is deleting, and has no provider's object.
+fn gone_cluster(name: &ClusterRef, uid: &str) -> Result<Cluster, Failure> {
+    // The UID goes into a field selector.
+    offramp::text::check_name("a Cluster's UID", uid)?;
+    let mut cluster = Cluster::default();
+    cluster.metadata.namespace = Some(name.namespace.clone());
+    cluster.metadata.name = Some(name.name.clone());
+    cluster.metadata.uid = Some(uid.to_owned());
+    cluster.metadata.deletion_timestamp = Some(Time(Timestamp::now()));
+    Ok(cluster)
+}
+
 async fn read_provider(client: &Client, cluster: &Cluster) -> Result<Option<AwsCluster>, Failure> {
     let Some(owner) = capa::network_owner(cluster) else {
         return Ok(None);
@@ -300,6 +330,8 @@ async fn read_record(client: &Client, cluster: &Cluster) -> Result<TeardownStatu
     }
     Ok(found
         .pop()
+        // The caller's rights were checked for the name, and it may have chosen the UID.
+        .filter(|record| record.spec.cluster_ref() == cluster.to_ref())
         .and_then(|record| record.status)
         .unwrap_or_default())
 }

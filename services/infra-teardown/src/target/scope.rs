@@ -1,13 +1,21 @@
 //! Checking ids and names before they reach AWS.
 
+use std::collections::BTreeSet;
+
 use offramp::Failure;
 use offramp::infra_teardown::v1::Scope;
+use offramp_kinds::capa::is_ec2_id;
 
 const MAX_AWS_NAME_LENGTH: usize = 128;
+const MAX_NAMED_VOLUMES: usize = 1000;
 
 /// Checks a scope, and returns it normalised: the VPC id and the region in lower case, and both names filled in.
 pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
-    scope.vpc_id = scope.vpc_id.trim().to_lowercase();
+    scope.vpc_id = validate_id("a VPC", "vpc-", &scope.vpc_id)?;
+    validate_without_vpc(scope)
+}
+
+pub(crate) fn validate_without_vpc(mut scope: Scope) -> Result<Scope, Failure> {
     scope.region = validate_region(&scope.region)?;
     if scope.kubernetes_name.is_empty() {
         scope.kubernetes_name.clone_from(&scope.cluster_name);
@@ -16,13 +24,6 @@ pub(crate) fn validate(mut scope: Scope) -> Result<Scope, Failure> {
         (1..=MAX_AWS_NAME_LENGTH).contains(&name.len()) && !name.contains(char::is_control)
     };
     let checks = [
-        (
-            is_id("vpc-", &scope.vpc_id),
-            format!(
-                "{:?} is not a VPC id such as vpc-0123456789abcdef0",
-                scope.vpc_id
-            ),
-        ),
         (
             is_name(&scope.cluster_name) && is_name(&scope.kubernetes_name),
             format!("a cluster's name has 1 to {MAX_AWS_NAME_LENGTH} printable characters"),
@@ -57,9 +58,23 @@ pub(crate) fn validate_region(region: &str) -> Result<String, Failure> {
     Ok(region)
 }
 
-/// Whether `id` is an EC2 id: the prefix, then 8 or 17 hexadecimal digits.
-pub(crate) fn is_id(prefix: &str, id: &str) -> bool {
-    id.strip_prefix(prefix).is_some_and(|digits| {
-        matches!(digits.len(), 8 | 17) && digits.chars().all(|c| c.is_ascii_hexdigit())
-    })
+pub(super) fn validate_volumes(ids: &[String]) -> Result<BTreeSet<String>, Failure> {
+    if ids.len() > MAX_NAMED_VOLUMES {
+        return Err(Failure::invalid(format!(
+            "at most {MAX_NAMED_VOLUMES} volumes can be named"
+        )));
+    }
+    ids.iter()
+        .map(|id| validate_id("a volume", "vol-", id))
+        .collect()
+}
+
+fn validate_id(what: &str, prefix: &str, id: &str) -> Result<String, Failure> {
+    let id = id.trim().to_lowercase();
+    if !is_ec2_id(prefix, &id) {
+        return Err(Failure::invalid(format!(
+            "{id:?} is not {what} id such as {prefix}0123456789abcdef0"
+        )));
+    }
+    Ok(id)
 }

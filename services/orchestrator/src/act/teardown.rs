@@ -7,18 +7,21 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::ObjectReference;
 use kube::ResourceExt;
+use offramp::drain::v1::{ListVolumesRequest, ListVolumesResponse};
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
     PlanTeardownRequest, TeardownRequest, TeardownResponse, TeardownTarget,
 };
-use offramp::trace;
-use offramp_decide::teardown::{self, Action, Answers, Situation, Stage, options};
+use offramp::{Failure, ObjectRef, trace};
+use offramp_decide::teardown::{self, Action, Answers, Situation, Stage, options, volumes};
 use offramp_decide::{Backoff, Lookup};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::records::{ClusterTeardown, ClusterTeardownSpec, TeardownStatus};
-use offramp_kinds::{Decoded, capa, is_deleting, marks, reference};
+use offramp_kinds::{Decoded, capa, is_deleting, marks};
 use tokio::sync::watch;
+use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
 use tracing::Instrument;
 
@@ -51,10 +54,14 @@ pub(crate) fn resume(shard: &Arc<Shard>, record: ClusterTeardown) {
 }
 
 fn start(shard: Arc<Shard>, spec: ClusterTeardownSpec) {
-    let cluster = capi_reference("Cluster", &spec.namespace, &spec.cluster, &spec.cluster_uid);
+    let cluster = cluster_reference(&spec);
     let tasks = shard.teardowns.clone();
     let work = move |trigger| run(shard.clone(), spec.clone(), trigger);
     tasks.ensure(cluster, Timestamp::now(), work);
+}
+
+fn cluster_reference(spec: &ClusterTeardownSpec) -> ObjectReference {
+    capi_reference("Cluster", &spec.namespace, &spec.cluster, &spec.cluster_uid)
 }
 
 async fn run(shard: Arc<Shard>, spec: ClusterTeardownSpec, trigger: Arc<Trigger>) {
@@ -66,6 +73,8 @@ async fn run(shard: Arc<Shard>, spec: ClusterTeardownSpec, trigger: Arc<Trigger>
         answers: Answers::default(),
         provider: Lookup::Unknown,
         next_call: None,
+        volume_reading: JoinSet::new(),
+        next_volume_reading: Instant::now(),
         backoff: Backoff::default(),
         report: TeardownReport::default(),
         shard,
@@ -93,6 +102,9 @@ struct Task {
     provider: Lookup,
     /// No call is made in this stage before this time.
     next_call: Option<(Stage, Instant)>,
+    /// At most one. It runs beside the other calls, because a control plane that is going may never answer.
+    volume_reading: JoinSet<Result<ListVolumesResponse, Failure>>,
+    next_volume_reading: Instant,
     backoff: Backoff,
     report: TeardownReport,
 }
@@ -116,16 +128,19 @@ impl Task {
             // from the VPC, only the record says that it belonged there.
             if self.status != saved {
                 self.record.save(self.status.clone()).await?;
-                if let Some(cluster) = &cluster {
-                    self.report
-                        .saved(&self.shard.context.events, cluster, &saved, &self.status);
-                }
+                self.report.saved(
+                    &self.shard.context.events,
+                    cluster_reference(&self.spec),
+                    &saved,
+                    &self.status,
+                );
                 saved = self.status.clone();
             }
-            let Some(cluster) = cluster.filter(|_| action != Action::Stop) else {
+            if action == Action::Stop {
                 return Ok(());
-            };
-            self.perform(action, &cluster).await?;
+            }
+            self.perform(action, cluster.as_deref().map(|it| &it.object))
+                .await?;
             self.backoff.reset();
         }
     }
@@ -163,20 +178,54 @@ impl Task {
             timeout: context.teardown_timeout,
             now: Timestamp::now(),
         };
+        if let Some(Ok(answer)) = self.volume_reading.try_join_next() {
+            volumes::record_answer(&mut self.status, answer, situation.now);
+        }
         teardown::advance(&mut self.status, &situation)
     }
 
-    async fn perform(&mut self, action: Action, cluster: &Cluster) -> kube::Result<()> {
+    fn read_volumes_if_due(&mut self) {
         let now = Instant::now();
-        let recheck_after = if is_deleting(cluster) {
+        if !volumes::are_wanted(&self.status, &self.answers)
+            || !self.volume_reading.is_empty()
+            || now < self.next_volume_reading
+        {
+            return;
+        }
+        self.next_volume_reading = now + volumes::PAUSE;
+        let context = self.shard.context.clone();
+        let request = ListVolumesRequest {
+            cluster: Some(self.spec.cluster_ref()),
+        };
+        let reading = async move { context.drain.list_volumes(request, CALL_DEADLINE).await };
+        self.volume_reading
+            .spawn(reading.instrument(self.step_span()));
+    }
+
+    fn step_span(&self) -> tracing::Span {
+        let span = tracing::info_span!(
+            parent: None, "step", otel.name = self.status.phase.name(),
+            offramp.cluster = %self.spec.cluster_ref(),
+        );
+        trace::adopt(&span, &self.status.traceparent);
+        span
+    }
+
+    /// `cluster` is None during the last look.
+    async fn perform(&mut self, action: Action, cluster: Option<&Cluster>) -> kube::Result<()> {
+        let now = Instant::now();
+        let recheck_after = if cluster.is_none_or(is_deleting) {
             RECHECK
         } else {
             RECHECK_WHILE_LIVING
         };
         let mut wake_at = now + recheck_after;
         let stage = Stage::of(&self.status, cluster, &self.provider);
-        match action {
-            Action::SetFinalizer(wanted) => {
+        if cluster.is_some() && action == Action::Plan {
+            self.read_volumes_if_due();
+        }
+        match (action, cluster) {
+            (Action::SetFinalizer(wanted), Some(cluster)) => {
                 self.shard
                     .patch(
                         cluster,
@@ -185,7 +234,7 @@ impl Task {
                     .await?;
                 wake_at = now + RECHECK;
             }
-            Action::Plan | Action::Sweep => match self.next_call {
+            (Action::Plan | Action::Sweep, _) => match self.next_call {
                 Some((chosen_for, due)) if chosen_for == stage && due > now => {
                     wake_at = wake_at.min(due)
                 }
@@ -194,40 +243,34 @@ impl Task {
                     return Ok(());
                 }
             },
-            Action::Wait | Action::Stop => {}
+            _ => {}
         }
         let _ = timeout_at(wake_at, self.changes.changed()).await;
         Ok(())
     }
 
-    async fn call(&mut self, action: Action, stage: Stage, cluster: &Cluster) {
+    async fn call(&mut self, action: Action, stage: Stage, cluster: Option<&Cluster>) {
         let shard = self.shard.clone();
         let Some(service) = &shard.context.infra_teardown else {
             return;
         };
-        let span = tracing::info_span!(
-            parent: None, "step", otel.name = self.status.phase.name(),
-            offramp.cluster = %cluster.to_ref(),
-        );
-        trace::adopt(&span, &self.status.traceparent);
-        let target = Some(TeardownTarget {
-            target: Some(Target::Cluster(cluster.to_ref())),
-        });
-        let links = self.status.links();
-        let options = Some(options(cluster));
+        let span = self.step_span();
+        let request = TeardownRequest {
+            target: Some(TeardownTarget {
+                target: Some(Target::Cluster(self.spec.cluster_ref())),
+            }),
+            options: cluster.map(options),
+            links: self.status.links(),
+            volume_ids: Vec::new(),
+        };
+        let gone_cluster_uid = cluster.map_or(self.spec.cluster_uid.clone(), |_| String::new());
         let calling = async {
             if action == Action::Sweep {
-                let request = TeardownRequest {
-                    target,
-                    options,
-                    links,
-                };
                 return service.teardown(request, CALL_DEADLINE).await;
             }
             let request = PlanTeardownRequest {
-                target,
-                options,
-                links,
+                gone_cluster_uid,
+                ..request.into()
             };
             let plan = service.plan_teardown(request, CALL_DEADLINE).await?.plan;
             Ok(TeardownResponse {
@@ -245,7 +288,7 @@ impl Task {
             &mut self.answers,
             stage,
             answer,
-            reference(cluster),
+            ObjectRef::new("Cluster", &self.spec.namespace, &self.spec.cluster),
             Timestamp::now(),
         );
         let due = Instant::now() + pause.mul_f64(1.0 + fastrand::f64() / 4.0);
@@ -253,7 +296,7 @@ impl Task {
     }
 
     /// Ends a call at once if the Cluster is paused, leaves the shard, or withdraws an opt-in.
-    async fn until_terms_change(&mut self, decided: &Cluster) {
+    async fn until_terms_change(&mut self, decided: Option<&Cluster>) {
         let fleet = self.shard.fleet.clone();
         let terms = |cluster: &Cluster| {
             (
@@ -263,10 +306,7 @@ impl Task {
                 options(cluster),
             )
         };
-        while self
-            .cluster()
-            .is_some_and(|cluster| terms(&cluster) == terms(decided))
-        {
+        while self.cluster().map(|cluster| terms(&cluster)) == decided.map(terms) {
             if self.changes.changed().await.is_err() {
                 return;
             }

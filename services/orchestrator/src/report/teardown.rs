@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use kube::Resource;
+use k8s_openapi::api::core::v1::ObjectReference;
 use offramp::{ObjectRef, text};
-use offramp_kinds::capi::Cluster;
 use offramp_kinds::records::{EventReason, TeardownPhase, TeardownStatus};
 
 use super::Events;
@@ -21,11 +20,11 @@ impl TeardownReport {
     pub(crate) fn saved(
         &mut self,
         events: &Events,
-        cluster: &Cluster,
+        cluster: ObjectReference,
         before: &TeardownStatus,
         status: &TeardownStatus,
     ) {
-        let warn = |reason: &str, note: &str| events.warning(cluster.object_ref(&()), reason, note);
+        let warn = |reason: &str, note: &str| events.warning(cluster.clone(), reason, note);
         let is_new = |tenant: &&_| !before.tenants.contains(tenant);
         let tenants = Vec::from_iter(status.tenants.iter().filter(is_new).map(ObjectRef::from));
         if !tenants.is_empty() {
@@ -44,18 +43,18 @@ impl TeardownReport {
             [] => "nothing".to_owned(),
             left => text::capped_list(left, 8),
         };
+        let is_billed = status.billed_count.is_some_and(|count| count > 0);
+        if is_billed && status.completion_time.is_some() && before.completion_time.is_none() {
+            warn(EventReason::LeftoversRemain.name(), &status.message);
+        }
         match status.phase {
             phase if phase == before.phase => {}
             TeardownPhase::Clean => {
                 let note = format!("nothing owned remains in AWS; kept: {left}");
-                events.normal(cluster.object_ref(&()), EventReason::TornDown.name(), &note);
+                events.normal(cluster.clone(), EventReason::TornDown.name(), &note);
             }
-            TeardownPhase::Unchecked => {
-                let note =
-                    "the Cluster goes with no look at AWS, because its VPC was never on record";
-                warn(EventReason::NotChecked.name(), note);
-            }
-            TeardownPhase::GaveUp => {
+            TeardownPhase::Unchecked => warn(EventReason::NotChecked.name(), &status.message),
+            TeardownPhase::GaveUp if !is_billed => {
                 let note = format!("the Cluster goes, and leaves in AWS: {left}");
                 warn(EventReason::LeftoversRemain.name(), &note);
             }

@@ -480,6 +480,158 @@ func (PodAction) EnumDescriptor() ([]byte, []int) {
 	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
+type ListVolumesRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Unset means the cluster that the service itself is configured for.
+	Cluster       *v1.ClusterRef `protobuf:"bytes,1,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListVolumesRequest) Reset() {
+	*x = ListVolumesRequest{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListVolumesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListVolumesRequest) ProtoMessage() {}
+
+func (x *ListVolumesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListVolumesRequest.ProtoReflect.Descriptor instead.
+func (*ListVolumesRequest) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+}
+
+func (x *ListVolumesRequest) GetCluster() *v1.ClusterRef {
+	if x != nil {
+		return x.Cluster
+	}
+	return nil
+}
+
+type ListVolumesResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// By id, each once.
+	Volumes       []*EbsVolume `protobuf:"bytes,1,rep,name=volumes,proto3" json:"volumes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListVolumesResponse) Reset() {
+	*x = ListVolumesResponse{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListVolumesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListVolumesResponse) ProtoMessage() {}
+
+func (x *ListVolumesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListVolumesResponse.ProtoReflect.Descriptor instead.
+func (*ListVolumesResponse) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *ListVolumesResponse) GetVolumes() []*EbsVolume {
+	if x != nil {
+		return x.Volumes
+	}
+	return nil
+}
+
+type EbsVolume struct {
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	VolumeId string                 `protobuf:"bytes,1,opt,name=volume_id,json=volumeId,proto3" json:"volume_id,omitempty"`
+	// If several have the volume and one retains it, it is that one.
+	PersistentVolume string `protobuf:"bytes,2,opt,name=persistent_volume,json=persistentVolume,proto3" json:"persistent_volume,omitempty"`
+	// Its reclaim policy is Delete.
+	IsDeletedOnReclaim bool `protobuf:"varint,3,opt,name=is_deleted_on_reclaim,json=isDeletedOnReclaim,proto3" json:"is_deleted_on_reclaim,omitempty"`
+	unknownFields      protoimpl.UnknownFields
+	sizeCache          protoimpl.SizeCache
+}
+
+func (x *EbsVolume) Reset() {
+	*x = EbsVolume{}
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *EbsVolume) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*EbsVolume) ProtoMessage() {}
+
+func (x *EbsVolume) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use EbsVolume.ProtoReflect.Descriptor instead.
+func (*EbsVolume) Descriptor() ([]byte, []int) {
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *EbsVolume) GetVolumeId() string {
+	if x != nil {
+		return x.VolumeId
+	}
+	return ""
+}
+
+func (x *EbsVolume) GetPersistentVolume() string {
+	if x != nil {
+		return x.PersistentVolume
+	}
+	return ""
+}
+
+func (x *EbsVolume) GetIsDeletedOnReclaim() bool {
+	if x != nil {
+		return x.IsDeletedOnReclaim
+	}
+	return false
+}
+
 type CheckMovedPodsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Unset means the cluster that the service itself is configured for.
@@ -496,7 +648,7 @@ type CheckMovedPodsRequest struct {
 
 func (x *CheckMovedPodsRequest) Reset() {
 	*x = CheckMovedPodsRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -508,7 +660,7 @@ func (x *CheckMovedPodsRequest) String() string {
 func (*CheckMovedPodsRequest) ProtoMessage() {}
 
 func (x *CheckMovedPodsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[0]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -521,7 +673,7 @@ func (x *CheckMovedPodsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckMovedPodsRequest.ProtoReflect.Descriptor instead.
 func (*CheckMovedPodsRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{0}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *CheckMovedPodsRequest) GetCluster() *v1.ClusterRef {
@@ -563,7 +715,7 @@ type MovedPod struct {
 
 func (x *MovedPod) Reset() {
 	*x = MovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -575,7 +727,7 @@ func (x *MovedPod) String() string {
 func (*MovedPod) ProtoMessage() {}
 
 func (x *MovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[1]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -588,7 +740,7 @@ func (x *MovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MovedPod.ProtoReflect.Descriptor instead.
 func (*MovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{1}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *MovedPod) GetPod() *v1.ObjectRef {
@@ -618,7 +770,7 @@ type CheckMovedPodsResponse struct {
 
 func (x *CheckMovedPodsResponse) Reset() {
 	*x = CheckMovedPodsResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -630,7 +782,7 @@ func (x *CheckMovedPodsResponse) String() string {
 func (*CheckMovedPodsResponse) ProtoMessage() {}
 
 func (x *CheckMovedPodsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[2]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -643,7 +795,7 @@ func (x *CheckMovedPodsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckMovedPodsResponse.ProtoReflect.Descriptor instead.
 func (*CheckMovedPodsResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{2}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CheckMovedPodsResponse) GetWaiting() []*MovedPod {
@@ -679,7 +831,7 @@ type EndSurgesRequest struct {
 
 func (x *EndSurgesRequest) Reset() {
 	*x = EndSurgesRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -691,7 +843,7 @@ func (x *EndSurgesRequest) String() string {
 func (*EndSurgesRequest) ProtoMessage() {}
 
 func (x *EndSurgesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[3]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -704,7 +856,7 @@ func (x *EndSurgesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSurgesRequest.ProtoReflect.Descriptor instead.
 func (*EndSurgesRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{3}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *EndSurgesRequest) GetTarget() *DrainTarget {
@@ -733,7 +885,7 @@ type EndSurgesResponse struct {
 
 func (x *EndSurgesResponse) Reset() {
 	*x = EndSurgesResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -745,7 +897,7 @@ func (x *EndSurgesResponse) String() string {
 func (*EndSurgesResponse) ProtoMessage() {}
 
 func (x *EndSurgesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[4]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -758,7 +910,7 @@ func (x *EndSurgesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use EndSurgesResponse.ProtoReflect.Descriptor instead.
 func (*EndSurgesResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{4}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *EndSurgesResponse) GetSurges() []*SurgedPod {
@@ -791,7 +943,7 @@ type StreamDrainRequest struct {
 
 func (x *StreamDrainRequest) Reset() {
 	*x = StreamDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -803,7 +955,7 @@ func (x *StreamDrainRequest) String() string {
 func (*StreamDrainRequest) ProtoMessage() {}
 
 func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[5]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -816,7 +968,7 @@ func (x *StreamDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainRequest.ProtoReflect.Descriptor instead.
 func (*StreamDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{5}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *StreamDrainRequest) GetDrain() *DrainRequest {
@@ -836,7 +988,7 @@ type StreamDrainResponse struct {
 
 func (x *StreamDrainResponse) Reset() {
 	*x = StreamDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -848,7 +1000,7 @@ func (x *StreamDrainResponse) String() string {
 func (*StreamDrainResponse) ProtoMessage() {}
 
 func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[6]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -861,7 +1013,7 @@ func (x *StreamDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StreamDrainResponse.ProtoReflect.Descriptor instead.
 func (*StreamDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{6}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *StreamDrainResponse) GetProgress() *DrainResponse {
@@ -887,7 +1039,7 @@ type DrainTarget struct {
 
 func (x *DrainTarget) Reset() {
 	*x = DrainTarget{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -899,7 +1051,7 @@ func (x *DrainTarget) String() string {
 func (*DrainTarget) ProtoMessage() {}
 
 func (x *DrainTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[7]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -912,7 +1064,7 @@ func (x *DrainTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainTarget.ProtoReflect.Descriptor instead.
 func (*DrainTarget) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{7}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *DrainTarget) GetCluster() *v1.ClusterRef {
@@ -981,7 +1133,7 @@ type DrainOptions struct {
 
 func (x *DrainOptions) Reset() {
 	*x = DrainOptions{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -993,7 +1145,7 @@ func (x *DrainOptions) String() string {
 func (*DrainOptions) ProtoMessage() {}
 
 func (x *DrainOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[8]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1006,7 +1158,7 @@ func (x *DrainOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainOptions.ProtoReflect.Descriptor instead.
 func (*DrainOptions) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{8}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *DrainOptions) GetAllowPodsWithoutController() bool {
@@ -1111,7 +1263,7 @@ type DrainSettings struct {
 
 func (x *DrainSettings) Reset() {
 	*x = DrainSettings{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1123,7 +1275,7 @@ func (x *DrainSettings) String() string {
 func (*DrainSettings) ProtoMessage() {}
 
 func (x *DrainSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[9]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1136,7 +1288,7 @@ func (x *DrainSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainSettings.ProtoReflect.Descriptor instead.
 func (*DrainSettings) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{9}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *DrainSettings) GetDrainTimeout() *durationpb.Duration {
@@ -1194,7 +1346,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1206,7 +1358,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[10]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1219,7 +1371,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{10}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Checkpoint) GetStartTime() *timestamppb.Timestamp {
@@ -1291,7 +1443,7 @@ type InstanceProof struct {
 
 func (x *InstanceProof) Reset() {
 	*x = InstanceProof{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1303,7 +1455,7 @@ func (x *InstanceProof) String() string {
 func (*InstanceProof) ProtoMessage() {}
 
 func (x *InstanceProof) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[11]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1316,7 +1468,7 @@ func (x *InstanceProof) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceProof.ProtoReflect.Descriptor instead.
 func (*InstanceProof) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{11}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *InstanceProof) GetProviderId() string {
@@ -1375,7 +1527,7 @@ type DrainRequest struct {
 
 func (x *DrainRequest) Reset() {
 	*x = DrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1387,7 +1539,7 @@ func (x *DrainRequest) String() string {
 func (*DrainRequest) ProtoMessage() {}
 
 func (x *DrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[12]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1400,7 +1552,7 @@ func (x *DrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainRequest.ProtoReflect.Descriptor instead.
 func (*DrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{12}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *DrainRequest) GetTarget() *DrainTarget {
@@ -1492,7 +1644,7 @@ type StageStart struct {
 
 func (x *StageStart) Reset() {
 	*x = StageStart{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1504,7 +1656,7 @@ func (x *StageStart) String() string {
 func (*StageStart) ProtoMessage() {}
 
 func (x *StageStart) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[13]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1517,7 +1669,7 @@ func (x *StageStart) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use StageStart.ProtoReflect.Descriptor instead.
 func (*StageStart) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{13}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *StageStart) GetStage() DrainStage {
@@ -1582,7 +1734,7 @@ type DrainResponse struct {
 
 func (x *DrainResponse) Reset() {
 	*x = DrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1594,7 +1746,7 @@ func (x *DrainResponse) String() string {
 func (*DrainResponse) ProtoMessage() {}
 
 func (x *DrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[14]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1607,7 +1759,7 @@ func (x *DrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use DrainResponse.ProtoReflect.Descriptor instead.
 func (*DrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{14}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *DrainResponse) GetStage() DrainStage {
@@ -1759,7 +1911,7 @@ type SurgedPod struct {
 
 func (x *SurgedPod) Reset() {
 	*x = SurgedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1771,7 +1923,7 @@ func (x *SurgedPod) String() string {
 func (*SurgedPod) ProtoMessage() {}
 
 func (x *SurgedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[15]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1784,7 +1936,7 @@ func (x *SurgedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SurgedPod.ProtoReflect.Descriptor instead.
 func (*SurgedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{15}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *SurgedPod) GetPod() *v1.ObjectRef {
@@ -1838,7 +1990,7 @@ type Withdrawal struct {
 
 func (x *Withdrawal) Reset() {
 	*x = Withdrawal{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1850,7 +2002,7 @@ func (x *Withdrawal) String() string {
 func (*Withdrawal) ProtoMessage() {}
 
 func (x *Withdrawal) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[16]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1863,7 +2015,7 @@ func (x *Withdrawal) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Withdrawal.ProtoReflect.Descriptor instead.
 func (*Withdrawal) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{16}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Withdrawal) GetWithdrawn() bool {
@@ -1908,7 +2060,7 @@ type RemovedPod struct {
 
 func (x *RemovedPod) Reset() {
 	*x = RemovedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1920,7 +2072,7 @@ func (x *RemovedPod) String() string {
 func (*RemovedPod) ProtoMessage() {}
 
 func (x *RemovedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[17]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1933,7 +2085,7 @@ func (x *RemovedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemovedPod.ProtoReflect.Descriptor instead.
 func (*RemovedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{17}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *RemovedPod) GetPod() *v1.ObjectRef {
@@ -1984,7 +2136,7 @@ type PreviewDrainRequest struct {
 
 func (x *PreviewDrainRequest) Reset() {
 	*x = PreviewDrainRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1996,7 +2148,7 @@ func (x *PreviewDrainRequest) String() string {
 func (*PreviewDrainRequest) ProtoMessage() {}
 
 func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[18]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2009,7 +2161,7 @@ func (x *PreviewDrainRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{18}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *PreviewDrainRequest) GetTarget() *DrainTarget {
@@ -2075,7 +2227,7 @@ type PreviewDrainsRequest struct {
 
 func (x *PreviewDrainsRequest) Reset() {
 	*x = PreviewDrainsRequest{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2087,7 +2239,7 @@ func (x *PreviewDrainsRequest) String() string {
 func (*PreviewDrainsRequest) ProtoMessage() {}
 
 func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[19]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2100,7 +2252,7 @@ func (x *PreviewDrainsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsRequest.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{19}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *PreviewDrainsRequest) GetCluster() *v1.ClusterRef {
@@ -2164,7 +2316,7 @@ type PreviewDrainsResponse struct {
 
 func (x *PreviewDrainsResponse) Reset() {
 	*x = PreviewDrainsResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2176,7 +2328,7 @@ func (x *PreviewDrainsResponse) String() string {
 func (*PreviewDrainsResponse) ProtoMessage() {}
 
 func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[20]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2189,7 +2341,7 @@ func (x *PreviewDrainsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainsResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainsResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{20}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *PreviewDrainsResponse) GetPreviews() []*PreviewDrainResponse {
@@ -2237,7 +2389,7 @@ type PreviewDrainResponse struct {
 
 func (x *PreviewDrainResponse) Reset() {
 	*x = PreviewDrainResponse{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2249,7 +2401,7 @@ func (x *PreviewDrainResponse) String() string {
 func (*PreviewDrainResponse) ProtoMessage() {}
 
 func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[21]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2262,7 +2414,7 @@ func (x *PreviewDrainResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PreviewDrainResponse.ProtoReflect.Descriptor instead.
 func (*PreviewDrainResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{21}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *PreviewDrainResponse) GetNode() string {
@@ -2393,7 +2545,7 @@ type PlannedPod struct {
 
 func (x *PlannedPod) Reset() {
 	*x = PlannedPod{}
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2405,7 +2557,7 @@ func (x *PlannedPod) String() string {
 func (*PlannedPod) ProtoMessage() {}
 
 func (x *PlannedPod) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_drain_v1_drain_proto_msgTypes[22]
+	mi := &file_offramp_drain_v1_drain_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2418,7 +2570,7 @@ func (x *PlannedPod) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use PlannedPod.ProtoReflect.Descriptor instead.
 func (*PlannedPod) Descriptor() ([]byte, []int) {
-	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{22}
+	return file_offramp_drain_v1_drain_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *PlannedPod) GetPod() *v1.ObjectRef {
@@ -2516,7 +2668,15 @@ var File_offramp_drain_v1_drain_proto protoreflect.FileDescriptor
 
 const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\n" +
-	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\x1a\"offramp/drain/v1/maintenance.proto\"\x8b\x02\n" +
+	"\x1cofframp/drain/v1/drain.proto\x12\x10offramp.drain.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\x1a\"offramp/drain/v1/maintenance.proto\"M\n" +
+	"\x12ListVolumesRequest\x127\n" +
+	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\"L\n" +
+	"\x13ListVolumesResponse\x125\n" +
+	"\avolumes\x18\x01 \x03(\v2\x1b.offramp.drain.v1.EbsVolumeR\avolumes\"\x88\x01\n" +
+	"\tEbsVolume\x12\x1b\n" +
+	"\tvolume_id\x18\x01 \x01(\tR\bvolumeId\x12+\n" +
+	"\x11persistent_volume\x18\x02 \x01(\tR\x10persistentVolume\x121\n" +
+	"\x15is_deleted_on_reclaim\x18\x03 \x01(\bR\x12isDeletedOnReclaim\"\x8b\x02\n" +
 	"\x15CheckMovedPodsRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12.\n" +
 	"\x04pods\x18\x02 \x03(\v2\x1a.offramp.drain.v1.MovedPodR\x04pods\x12D\n" +
@@ -2764,7 +2924,7 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x10POD_ACTION_EVICT\x10\x01\x12\"\n" +
 	"\x1ePOD_ACTION_WAIT_FOR_COMPLETION\x10\x02\x12\x13\n" +
 	"\x0fPOD_ACTION_SKIP\x10\x03\x12\x18\n" +
-	"\x14POD_ACTION_STOP_LAST\x10\x042\xba\x06\n" +
+	"\x14POD_ACTION_STOP_LAST\x10\x042\x96\a\n" +
 	"\fDrainService\x12]\n" +
 	"\fPreviewDrain\x12%.offramp.drain.v1.PreviewDrainRequest\x1a&.offramp.drain.v1.PreviewDrainResponse\x12`\n" +
 	"\rPreviewDrains\x12&.offramp.drain.v1.PreviewDrainsRequest\x1a'.offramp.drain.v1.PreviewDrainsResponse\x12H\n" +
@@ -2774,7 +2934,8 @@ const file_offramp_drain_v1_drain_proto_rawDesc = "" +
 	"\x0eCheckMovedPods\x12'.offramp.drain.v1.CheckMovedPodsRequest\x1a(.offramp.drain.v1.CheckMovedPodsResponse\x12T\n" +
 	"\tListNodes\x12\".offramp.drain.v1.ListNodesRequest\x1a#.offramp.drain.v1.ListNodesResponse\x12Q\n" +
 	"\bMarkNode\x12!.offramp.drain.v1.MarkNodeRequest\x1a\".offramp.drain.v1.MarkNodeResponse\x12]\n" +
-	"\fRestoreNodes\x12%.offramp.drain.v1.RestoreNodesRequest\x1a&.offramp.drain.v1.RestoreNodesResponseB\xae\x01\n" +
+	"\fRestoreNodes\x12%.offramp.drain.v1.RestoreNodesRequest\x1a&.offramp.drain.v1.RestoreNodesResponse\x12Z\n" +
+	"\vListVolumes\x12$.offramp.drain.v1.ListVolumesRequest\x1a%.offramp.drain.v1.ListVolumesResponseB\xae\x01\n" +
 	"\x14com.offramp.drain.v1B\n" +
 	"DrainProtoP\x01Z(offramp.dev/api/offramp/drain/v1;drainv1\xa2\x02\x03ODX\xaa\x02\x10Offramp.Drain.V1\xca\x02\x10Offramp\\Drain\\V1\xe2\x02\x1cOfframp\\Drain\\V1\\GPBMetadata\xea\x02\x12Offramp::Drain::V1b\x06proto3"
 
@@ -2791,7 +2952,7 @@ func file_offramp_drain_v1_drain_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_drain_v1_drain_proto_enumTypes = make([]protoimpl.EnumInfo, 8)
-var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_offramp_drain_v1_drain_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(SurgeMode)(0),                 // 0: offramp.drain.v1.SurgeMode
 	(InstanceState)(0),             // 1: offramp.drain.v1.InstanceState
@@ -2801,143 +2962,150 @@ var file_offramp_drain_v1_drain_proto_goTypes = []any{
 	(RemovalMethod)(0),             // 5: offramp.drain.v1.RemovalMethod
 	(SurgePlan)(0),                 // 6: offramp.drain.v1.SurgePlan
 	(PodAction)(0),                 // 7: offramp.drain.v1.PodAction
-	(*CheckMovedPodsRequest)(nil),  // 8: offramp.drain.v1.CheckMovedPodsRequest
-	(*MovedPod)(nil),               // 9: offramp.drain.v1.MovedPod
-	(*CheckMovedPodsResponse)(nil), // 10: offramp.drain.v1.CheckMovedPodsResponse
-	(*EndSurgesRequest)(nil),       // 11: offramp.drain.v1.EndSurgesRequest
-	(*EndSurgesResponse)(nil),      // 12: offramp.drain.v1.EndSurgesResponse
-	(*StreamDrainRequest)(nil),     // 13: offramp.drain.v1.StreamDrainRequest
-	(*StreamDrainResponse)(nil),    // 14: offramp.drain.v1.StreamDrainResponse
-	(*DrainTarget)(nil),            // 15: offramp.drain.v1.DrainTarget
-	(*DrainOptions)(nil),           // 16: offramp.drain.v1.DrainOptions
-	(*DrainSettings)(nil),          // 17: offramp.drain.v1.DrainSettings
-	(*Checkpoint)(nil),             // 18: offramp.drain.v1.Checkpoint
-	(*InstanceProof)(nil),          // 19: offramp.drain.v1.InstanceProof
-	(*DrainRequest)(nil),           // 20: offramp.drain.v1.DrainRequest
-	(*StageStart)(nil),             // 21: offramp.drain.v1.StageStart
-	(*DrainResponse)(nil),          // 22: offramp.drain.v1.DrainResponse
-	(*SurgedPod)(nil),              // 23: offramp.drain.v1.SurgedPod
-	(*Withdrawal)(nil),             // 24: offramp.drain.v1.Withdrawal
-	(*RemovedPod)(nil),             // 25: offramp.drain.v1.RemovedPod
-	(*PreviewDrainRequest)(nil),    // 26: offramp.drain.v1.PreviewDrainRequest
-	(*PreviewDrainsRequest)(nil),   // 27: offramp.drain.v1.PreviewDrainsRequest
-	(*PreviewDrainsResponse)(nil),  // 28: offramp.drain.v1.PreviewDrainsResponse
-	(*PreviewDrainResponse)(nil),   // 29: offramp.drain.v1.PreviewDrainResponse
-	(*PlannedPod)(nil),             // 30: offramp.drain.v1.PlannedPod
-	nil,                            // 31: offramp.drain.v1.Checkpoint.ReturnsEntry
-	nil,                            // 32: offramp.drain.v1.Checkpoint.UnchangedForEntry
-	(*v1.ClusterRef)(nil),          // 33: offramp.common.v1.ClusterRef
-	(*timestamppb.Timestamp)(nil),  // 34: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),    // 35: google.protobuf.Duration
-	(*v1.ObjectRef)(nil),           // 36: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),             // 37: offramp.common.v1.Blocker
-	(*v1.MachineRef)(nil),          // 38: offramp.common.v1.MachineRef
-	(*ListNodesRequest)(nil),       // 39: offramp.drain.v1.ListNodesRequest
-	(*MarkNodeRequest)(nil),        // 40: offramp.drain.v1.MarkNodeRequest
-	(*RestoreNodesRequest)(nil),    // 41: offramp.drain.v1.RestoreNodesRequest
-	(*ListNodesResponse)(nil),      // 42: offramp.drain.v1.ListNodesResponse
-	(*MarkNodeResponse)(nil),       // 43: offramp.drain.v1.MarkNodeResponse
-	(*RestoreNodesResponse)(nil),   // 44: offramp.drain.v1.RestoreNodesResponse
+	(*ListVolumesRequest)(nil),     // 8: offramp.drain.v1.ListVolumesRequest
+	(*ListVolumesResponse)(nil),    // 9: offramp.drain.v1.ListVolumesResponse
+	(*EbsVolume)(nil),              // 10: offramp.drain.v1.EbsVolume
+	(*CheckMovedPodsRequest)(nil),  // 11: offramp.drain.v1.CheckMovedPodsRequest
+	(*MovedPod)(nil),               // 12: offramp.drain.v1.MovedPod
+	(*CheckMovedPodsResponse)(nil), // 13: offramp.drain.v1.CheckMovedPodsResponse
+	(*EndSurgesRequest)(nil),       // 14: offramp.drain.v1.EndSurgesRequest
+	(*EndSurgesResponse)(nil),      // 15: offramp.drain.v1.EndSurgesResponse
+	(*StreamDrainRequest)(nil),     // 16: offramp.drain.v1.StreamDrainRequest
+	(*StreamDrainResponse)(nil),    // 17: offramp.drain.v1.StreamDrainResponse
+	(*DrainTarget)(nil),            // 18: offramp.drain.v1.DrainTarget
+	(*DrainOptions)(nil),           // 19: offramp.drain.v1.DrainOptions
+	(*DrainSettings)(nil),          // 20: offramp.drain.v1.DrainSettings
+	(*Checkpoint)(nil),             // 21: offramp.drain.v1.Checkpoint
+	(*InstanceProof)(nil),          // 22: offramp.drain.v1.InstanceProof
+	(*DrainRequest)(nil),           // 23: offramp.drain.v1.DrainRequest
+	(*StageStart)(nil),             // 24: offramp.drain.v1.StageStart
+	(*DrainResponse)(nil),          // 25: offramp.drain.v1.DrainResponse
+	(*SurgedPod)(nil),              // 26: offramp.drain.v1.SurgedPod
+	(*Withdrawal)(nil),             // 27: offramp.drain.v1.Withdrawal
+	(*RemovedPod)(nil),             // 28: offramp.drain.v1.RemovedPod
+	(*PreviewDrainRequest)(nil),    // 29: offramp.drain.v1.PreviewDrainRequest
+	(*PreviewDrainsRequest)(nil),   // 30: offramp.drain.v1.PreviewDrainsRequest
+	(*PreviewDrainsResponse)(nil),  // 31: offramp.drain.v1.PreviewDrainsResponse
+	(*PreviewDrainResponse)(nil),   // 32: offramp.drain.v1.PreviewDrainResponse
+	(*PlannedPod)(nil),             // 33: offramp.drain.v1.PlannedPod
+	nil,                            // 34: offramp.drain.v1.Checkpoint.ReturnsEntry
+	nil,                            // 35: offramp.drain.v1.Checkpoint.UnchangedForEntry
+	(*v1.ClusterRef)(nil),          // 36: offramp.common.v1.ClusterRef
+	(*timestamppb.Timestamp)(nil),  // 37: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),    // 38: google.protobuf.Duration
+	(*v1.ObjectRef)(nil),           // 39: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),             // 40: offramp.common.v1.Blocker
+	(*v1.MachineRef)(nil),          // 41: offramp.common.v1.MachineRef
+	(*ListNodesRequest)(nil),       // 42: offramp.drain.v1.ListNodesRequest
+	(*MarkNodeRequest)(nil),        // 43: offramp.drain.v1.MarkNodeRequest
+	(*RestoreNodesRequest)(nil),    // 44: offramp.drain.v1.RestoreNodesRequest
+	(*ListNodesResponse)(nil),      // 45: offramp.drain.v1.ListNodesResponse
+	(*MarkNodeResponse)(nil),       // 46: offramp.drain.v1.MarkNodeResponse
+	(*RestoreNodesResponse)(nil),   // 47: offramp.drain.v1.RestoreNodesResponse
 }
 var file_offramp_drain_v1_drain_proto_depIdxs = []int32{
-	33, // 0: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	9,  // 1: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
-	34, // 2: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
-	35, // 3: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
-	36, // 4: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	36, // 5: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	9,  // 6: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
-	37, // 7: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
-	15, // 8: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	23, // 9: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	37, // 10: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
-	20, // 11: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
-	22, // 12: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
-	33, // 13: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
-	38, // 14: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
-	35, // 15: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
-	0,  // 16: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
-	35, // 17: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
-	35, // 18: offramp.drain.v1.DrainOptions.withdraw_wait:type_name -> google.protobuf.Duration
-	35, // 19: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
-	35, // 20: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
-	35, // 21: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
-	34, // 22: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
-	34, // 23: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
-	31, // 24: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
-	34, // 25: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
-	35, // 26: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
-	35, // 27: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
-	35, // 28: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
-	32, // 29: offramp.drain.v1.Checkpoint.unchanged_for:type_name -> offramp.drain.v1.Checkpoint.UnchangedForEntry
-	1,  // 30: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
-	34, // 31: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
-	15, // 32: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 33: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	18, // 34: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	19, // 35: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
-	25, // 36: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
-	17, // 37: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
-	34, // 38: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
-	2,  // 39: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
-	34, // 40: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
-	2,  // 41: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
-	18, // 42: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
-	37, // 43: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	25, // 44: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
-	36, // 45: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
-	36, // 46: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
-	25, // 47: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
-	3,  // 48: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
-	21, // 49: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
-	23, // 50: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
-	30, // 51: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
-	36, // 52: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	36, // 53: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	4,  // 54: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
-	24, // 55: offramp.drain.v1.SurgedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
-	36, // 56: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	5,  // 57: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
-	36, // 58: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	15, // 59: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
-	16, // 60: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	33, // 61: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	16, // 62: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
-	29, // 63: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
-	30, // 64: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
-	37, // 65: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
-	0,  // 66: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
-	35, // 67: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
-	36, // 68: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
-	36, // 69: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
-	7,  // 70: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
-	6,  // 71: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
-	36, // 72: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
-	24, // 73: offramp.drain.v1.PlannedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
-	35, // 74: offramp.drain.v1.Checkpoint.UnchangedForEntry.value:type_name -> google.protobuf.Duration
-	26, // 75: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
-	27, // 76: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
-	20, // 77: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
-	13, // 78: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
-	11, // 79: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
-	8,  // 80: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
-	39, // 81: offramp.drain.v1.DrainService.ListNodes:input_type -> offramp.drain.v1.ListNodesRequest
-	40, // 82: offramp.drain.v1.DrainService.MarkNode:input_type -> offramp.drain.v1.MarkNodeRequest
-	41, // 83: offramp.drain.v1.DrainService.RestoreNodes:input_type -> offramp.drain.v1.RestoreNodesRequest
-	29, // 84: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
-	28, // 85: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
-	22, // 86: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
-	14, // 87: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
-	12, // 88: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
-	10, // 89: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
-	42, // 90: offramp.drain.v1.DrainService.ListNodes:output_type -> offramp.drain.v1.ListNodesResponse
-	43, // 91: offramp.drain.v1.DrainService.MarkNode:output_type -> offramp.drain.v1.MarkNodeResponse
-	44, // 92: offramp.drain.v1.DrainService.RestoreNodes:output_type -> offramp.drain.v1.RestoreNodesResponse
-	84, // [84:93] is the sub-list for method output_type
-	75, // [75:84] is the sub-list for method input_type
-	75, // [75:75] is the sub-list for extension type_name
-	75, // [75:75] is the sub-list for extension extendee
-	0,  // [0:75] is the sub-list for field type_name
+	36, // 0: offramp.drain.v1.ListVolumesRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	10, // 1: offramp.drain.v1.ListVolumesResponse.volumes:type_name -> offramp.drain.v1.EbsVolume
+	36, // 2: offramp.drain.v1.CheckMovedPodsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	12, // 3: offramp.drain.v1.CheckMovedPodsRequest.pods:type_name -> offramp.drain.v1.MovedPod
+	37, // 4: offramp.drain.v1.CheckMovedPodsRequest.drain_start_time:type_name -> google.protobuf.Timestamp
+	38, // 5: offramp.drain.v1.CheckMovedPodsRequest.time_since_drain:type_name -> google.protobuf.Duration
+	39, // 6: offramp.drain.v1.MovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	39, // 7: offramp.drain.v1.MovedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	12, // 8: offramp.drain.v1.CheckMovedPodsResponse.waiting:type_name -> offramp.drain.v1.MovedPod
+	40, // 9: offramp.drain.v1.CheckMovedPodsResponse.blockers:type_name -> offramp.common.v1.Blocker
+	18, // 10: offramp.drain.v1.EndSurgesRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	26, // 11: offramp.drain.v1.EndSurgesResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	40, // 12: offramp.drain.v1.EndSurgesResponse.blockers:type_name -> offramp.common.v1.Blocker
+	23, // 13: offramp.drain.v1.StreamDrainRequest.drain:type_name -> offramp.drain.v1.DrainRequest
+	25, // 14: offramp.drain.v1.StreamDrainResponse.progress:type_name -> offramp.drain.v1.DrainResponse
+	36, // 15: offramp.drain.v1.DrainTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	41, // 16: offramp.drain.v1.DrainTarget.machine:type_name -> offramp.common.v1.MachineRef
+	38, // 17: offramp.drain.v1.DrainOptions.override_pdbs_after:type_name -> google.protobuf.Duration
+	0,  // 18: offramp.drain.v1.DrainOptions.surge:type_name -> offramp.drain.v1.SurgeMode
+	38, // 19: offramp.drain.v1.DrainOptions.surge_timeout:type_name -> google.protobuf.Duration
+	38, // 20: offramp.drain.v1.DrainOptions.withdraw_wait:type_name -> google.protobuf.Duration
+	38, // 21: offramp.drain.v1.DrainSettings.drain_timeout:type_name -> google.protobuf.Duration
+	38, // 22: offramp.drain.v1.DrainSettings.volume_timeout:type_name -> google.protobuf.Duration
+	38, // 23: offramp.drain.v1.DrainSettings.load_balancer_wait:type_name -> google.protobuf.Duration
+	37, // 24: offramp.drain.v1.Checkpoint.start_time:type_name -> google.protobuf.Timestamp
+	37, // 25: offramp.drain.v1.Checkpoint.pods_gone_time:type_name -> google.protobuf.Timestamp
+	34, // 26: offramp.drain.v1.Checkpoint.returns:type_name -> offramp.drain.v1.Checkpoint.ReturnsEntry
+	37, // 27: offramp.drain.v1.Checkpoint.ask_time:type_name -> google.protobuf.Timestamp
+	38, // 28: offramp.drain.v1.Checkpoint.evicting_time:type_name -> google.protobuf.Duration
+	38, // 29: offramp.drain.v1.Checkpoint.volume_wait_time:type_name -> google.protobuf.Duration
+	38, // 30: offramp.drain.v1.Checkpoint.stalled_time:type_name -> google.protobuf.Duration
+	35, // 31: offramp.drain.v1.Checkpoint.unchanged_for:type_name -> offramp.drain.v1.Checkpoint.UnchangedForEntry
+	1,  // 32: offramp.drain.v1.InstanceProof.state:type_name -> offramp.drain.v1.InstanceState
+	37, // 33: offramp.drain.v1.InstanceProof.observe_time:type_name -> google.protobuf.Timestamp
+	18, // 34: offramp.drain.v1.DrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	19, // 35: offramp.drain.v1.DrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	21, // 36: offramp.drain.v1.DrainRequest.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	22, // 37: offramp.drain.v1.DrainRequest.fence:type_name -> offramp.drain.v1.InstanceProof
+	28, // 38: offramp.drain.v1.DrainRequest.announced:type_name -> offramp.drain.v1.RemovedPod
+	20, // 39: offramp.drain.v1.DrainRequest.settings:type_name -> offramp.drain.v1.DrainSettings
+	37, // 40: offramp.drain.v1.DrainRequest.caller_time:type_name -> google.protobuf.Timestamp
+	2,  // 41: offramp.drain.v1.StageStart.stage:type_name -> offramp.drain.v1.DrainStage
+	37, // 42: offramp.drain.v1.StageStart.start_time:type_name -> google.protobuf.Timestamp
+	2,  // 43: offramp.drain.v1.DrainResponse.stage:type_name -> offramp.drain.v1.DrainStage
+	21, // 44: offramp.drain.v1.DrainResponse.checkpoint:type_name -> offramp.drain.v1.Checkpoint
+	40, // 45: offramp.drain.v1.DrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	28, // 46: offramp.drain.v1.DrainResponse.removed:type_name -> offramp.drain.v1.RemovedPod
+	39, // 47: offramp.drain.v1.DrainResponse.pods_left:type_name -> offramp.common.v1.ObjectRef
+	39, // 48: offramp.drain.v1.DrainResponse.volumes_left:type_name -> offramp.common.v1.ObjectRef
+	28, // 49: offramp.drain.v1.DrainResponse.to_force:type_name -> offramp.drain.v1.RemovedPod
+	3,  // 50: offramp.drain.v1.DrainResponse.health:type_name -> offramp.drain.v1.DrainHealth
+	24, // 51: offramp.drain.v1.DrainResponse.stages:type_name -> offramp.drain.v1.StageStart
+	26, // 52: offramp.drain.v1.DrainResponse.surges:type_name -> offramp.drain.v1.SurgedPod
+	33, // 53: offramp.drain.v1.DrainResponse.losses:type_name -> offramp.drain.v1.PlannedPod
+	39, // 54: offramp.drain.v1.SurgedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	39, // 55: offramp.drain.v1.SurgedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	4,  // 56: offramp.drain.v1.SurgedPod.state:type_name -> offramp.drain.v1.SurgeState
+	27, // 57: offramp.drain.v1.SurgedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
+	39, // 58: offramp.drain.v1.RemovedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	5,  // 59: offramp.drain.v1.RemovedPod.method:type_name -> offramp.drain.v1.RemovalMethod
+	39, // 60: offramp.drain.v1.RemovedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	18, // 61: offramp.drain.v1.PreviewDrainRequest.target:type_name -> offramp.drain.v1.DrainTarget
+	19, // 62: offramp.drain.v1.PreviewDrainRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	36, // 63: offramp.drain.v1.PreviewDrainsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	19, // 64: offramp.drain.v1.PreviewDrainsRequest.options:type_name -> offramp.drain.v1.DrainOptions
+	32, // 65: offramp.drain.v1.PreviewDrainsResponse.previews:type_name -> offramp.drain.v1.PreviewDrainResponse
+	33, // 66: offramp.drain.v1.PreviewDrainResponse.pods:type_name -> offramp.drain.v1.PlannedPod
+	40, // 67: offramp.drain.v1.PreviewDrainResponse.blockers:type_name -> offramp.common.v1.Blocker
+	0,  // 68: offramp.drain.v1.PreviewDrainResponse.surge:type_name -> offramp.drain.v1.SurgeMode
+	38, // 69: offramp.drain.v1.PreviewDrainResponse.not_ready_for:type_name -> google.protobuf.Duration
+	39, // 70: offramp.drain.v1.PlannedPod.pod:type_name -> offramp.common.v1.ObjectRef
+	39, // 71: offramp.drain.v1.PlannedPod.owner:type_name -> offramp.common.v1.ObjectRef
+	7,  // 72: offramp.drain.v1.PlannedPod.action:type_name -> offramp.drain.v1.PodAction
+	6,  // 73: offramp.drain.v1.PlannedPod.surge:type_name -> offramp.drain.v1.SurgePlan
+	39, // 74: offramp.drain.v1.PlannedPod.budgets:type_name -> offramp.common.v1.ObjectRef
+	27, // 75: offramp.drain.v1.PlannedPod.withdrawal:type_name -> offramp.drain.v1.Withdrawal
+	38, // 76: offramp.drain.v1.Checkpoint.UnchangedForEntry.value:type_name -> google.protobuf.Duration
+	29, // 77: offramp.drain.v1.DrainService.PreviewDrain:input_type -> offramp.drain.v1.PreviewDrainRequest
+	30, // 78: offramp.drain.v1.DrainService.PreviewDrains:input_type -> offramp.drain.v1.PreviewDrainsRequest
+	23, // 79: offramp.drain.v1.DrainService.Drain:input_type -> offramp.drain.v1.DrainRequest
+	16, // 80: offramp.drain.v1.DrainService.StreamDrain:input_type -> offramp.drain.v1.StreamDrainRequest
+	14, // 81: offramp.drain.v1.DrainService.EndSurges:input_type -> offramp.drain.v1.EndSurgesRequest
+	11, // 82: offramp.drain.v1.DrainService.CheckMovedPods:input_type -> offramp.drain.v1.CheckMovedPodsRequest
+	42, // 83: offramp.drain.v1.DrainService.ListNodes:input_type -> offramp.drain.v1.ListNodesRequest
+	43, // 84: offramp.drain.v1.DrainService.MarkNode:input_type -> offramp.drain.v1.MarkNodeRequest
+	44, // 85: offramp.drain.v1.DrainService.RestoreNodes:input_type -> offramp.drain.v1.RestoreNodesRequest
+	8,  // 86: offramp.drain.v1.DrainService.ListVolumes:input_type -> offramp.drain.v1.ListVolumesRequest
+	32, // 87: offramp.drain.v1.DrainService.PreviewDrain:output_type -> offramp.drain.v1.PreviewDrainResponse
+	31, // 88: offramp.drain.v1.DrainService.PreviewDrains:output_type -> offramp.drain.v1.PreviewDrainsResponse
+	25, // 89: offramp.drain.v1.DrainService.Drain:output_type -> offramp.drain.v1.DrainResponse
+	17, // 90: offramp.drain.v1.DrainService.StreamDrain:output_type -> offramp.drain.v1.StreamDrainResponse
+	15, // 91: offramp.drain.v1.DrainService.EndSurges:output_type -> offramp.drain.v1.EndSurgesResponse
+	13, // 92: offramp.drain.v1.DrainService.CheckMovedPods:output_type -> offramp.drain.v1.CheckMovedPodsResponse
+	45, // 93: offramp.drain.v1.DrainService.ListNodes:output_type -> offramp.drain.v1.ListNodesResponse
+	46, // 94: offramp.drain.v1.DrainService.MarkNode:output_type -> offramp.drain.v1.MarkNodeResponse
+	47, // 95: offramp.drain.v1.DrainService.RestoreNodes:output_type -> offramp.drain.v1.RestoreNodesResponse
+	9,  // 96: offramp.drain.v1.DrainService.ListVolumes:output_type -> offramp.drain.v1.ListVolumesResponse
+	87, // [87:97] is the sub-list for method output_type
+	77, // [77:87] is the sub-list for method input_type
+	77, // [77:77] is the sub-list for extension type_name
+	77, // [77:77] is the sub-list for extension extendee
+	0,  // [0:77] is the sub-list for field type_name
 }
 
 func init() { file_offramp_drain_v1_drain_proto_init() }
@@ -2946,16 +3114,16 @@ func file_offramp_drain_v1_drain_proto_init() {
 		return
 	}
 	file_offramp_drain_v1_maintenance_proto_init()
-	file_offramp_drain_v1_drain_proto_msgTypes[8].OneofWrappers = []any{}
-	file_offramp_drain_v1_drain_proto_msgTypes[17].OneofWrappers = []any{}
-	file_offramp_drain_v1_drain_proto_msgTypes[19].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[11].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[20].OneofWrappers = []any{}
+	file_offramp_drain_v1_drain_proto_msgTypes[22].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_drain_v1_drain_proto_rawDesc), len(file_offramp_drain_v1_drain_proto_rawDesc)),
 			NumEnums:      8,
-			NumMessages:   25,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

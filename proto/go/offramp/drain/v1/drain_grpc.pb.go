@@ -28,6 +28,7 @@ const (
 	DrainService_ListNodes_FullMethodName      = "/offramp.drain.v1.DrainService/ListNodes"
 	DrainService_MarkNode_FullMethodName       = "/offramp.drain.v1.DrainService/MarkNode"
 	DrainService_RestoreNodes_FullMethodName   = "/offramp.drain.v1.DrainService/RestoreNodes"
+	DrainService_ListVolumes_FullMethodName    = "/offramp.drain.v1.DrainService/ListVolumes"
 )
 
 // DrainServiceClient is the client API for DrainService service.
@@ -85,6 +86,9 @@ type DrainServiceClient interface {
 	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
 	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".
 	RestoreNodes(ctx context.Context, in *RestoreNodesRequest, opts ...grpc.CallOption) (*RestoreNodesResponse, error)
+	// For a teardown: the EBS volumes of the cluster's PersistentVolumes, as the API server lists them now. Changes nothing,
+	// so it is safe to repeat. Status codes are those of CheckMovedPods, and it needs the verb "look".
+	ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error)
 }
 
 type drainServiceClient struct {
@@ -194,6 +198,16 @@ func (c *drainServiceClient) RestoreNodes(ctx context.Context, in *RestoreNodesR
 	return out, nil
 }
 
+func (c *drainServiceClient) ListVolumes(ctx context.Context, in *ListVolumesRequest, opts ...grpc.CallOption) (*ListVolumesResponse, error) {
+	cOpts := append([]grpc.CallOption{grpc.StaticMethod()}, opts...)
+	out := new(ListVolumesResponse)
+	err := c.cc.Invoke(ctx, DrainService_ListVolumes_FullMethodName, in, out, cOpts...)
+	if err != nil {
+		return nil, err
+	}
+	return out, nil
+}
+
 // DrainServiceServer is the server API for DrainService service.
 // All implementations must embed UnimplementedDrainServiceServer
 // for forward compatibility.
@@ -249,6 +263,9 @@ type DrainServiceServer interface {
 	// Gives Nodes back, and ends the surges of their drains. Only offramp's own cordon and labels are undone. Safe to
 	// repeat: call again while the answer has blockers. Status codes are those of CheckMovedPods, and it needs the verb "act".
 	RestoreNodes(context.Context, *RestoreNodesRequest) (*RestoreNodesResponse, error)
+	// For a teardown: the EBS volumes of the cluster's PersistentVolumes, as the API server lists them now. Changes nothing,
+	// so it is safe to repeat. Status codes are those of CheckMovedPods, and it needs the verb "look".
+	ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error)
 	mustEmbedUnimplementedDrainServiceServer()
 }
 
@@ -285,6 +302,9 @@ func (UnimplementedDrainServiceServer) MarkNode(context.Context, *MarkNodeReques
 }
 func (UnimplementedDrainServiceServer) RestoreNodes(context.Context, *RestoreNodesRequest) (*RestoreNodesResponse, error) {
 	return nil, status.Error(codes.Unimplemented, "method RestoreNodes not implemented")
+}
+func (UnimplementedDrainServiceServer) ListVolumes(context.Context, *ListVolumesRequest) (*ListVolumesResponse, error) {
+	return nil, status.Error(codes.Unimplemented, "method ListVolumes not implemented")
 }
 func (UnimplementedDrainServiceServer) mustEmbedUnimplementedDrainServiceServer() {}
 func (UnimplementedDrainServiceServer) testEmbeddedByValue()                      {}
@@ -462,6 +482,24 @@ func _DrainService_RestoreNodes_Handler(srv interface{}, ctx context.Context, de
 	return interceptor(ctx, in, info, handler)
 }
 
+func _DrainService_ListVolumes_Handler(srv interface{}, ctx context.Context, dec func(interface{}) error, interceptor grpc.UnaryServerInterceptor) (interface{}, error) {
+	in := new(ListVolumesRequest)
+	if err := dec(in); err != nil {
+		return nil, err
+	}
+	if interceptor == nil {
+		return srv.(DrainServiceServer).ListVolumes(ctx, in)
+	}
+	info := &grpc.UnaryServerInfo{
+		Server:     srv,
+		FullMethod: DrainService_ListVolumes_FullMethodName,
+	}
+	handler := func(ctx context.Context, req interface{}) (interface{}, error) {
+		return srv.(DrainServiceServer).ListVolumes(ctx, req.(*ListVolumesRequest))
+	}
+	return interceptor(ctx, in, info, handler)
+}
+
 // DrainService_ServiceDesc is the grpc.ServiceDesc for DrainService service.
 // It's only intended for direct use with grpc.RegisterService,
 // and not to be introspected or modified (even as a copy)
@@ -500,6 +538,10 @@ var DrainService_ServiceDesc = grpc.ServiceDesc{
 		{
 			MethodName: "RestoreNodes",
 			Handler:    _DrainService_RestoreNodes_Handler,
+		},
+		{
+			MethodName: "ListVolumes",
+			Handler:    _DrainService_ListVolumes_Handler,
 		},
 	},
 	Streams: []grpc.StreamDesc{

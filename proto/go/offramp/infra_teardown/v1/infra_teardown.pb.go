@@ -270,6 +270,7 @@ type TeardownTarget_Cluster struct {
 
 type TeardownTarget_Vpc struct {
 	// With the service's own credentials. The VPC and its network go too, if the cluster owns them.
+	// With `volume_ids`, its `vpc_id` may be empty. Only those volumes go then.
 	Vpc *Scope `protobuf:"bytes,2,opt,name=vpc,proto3,oneof"`
 }
 
@@ -366,8 +367,11 @@ type TeardownOptions struct {
 	// Take the cluster's tag as proof where no maker's mark goes with it. This is for clusters that other tools made.
 	// It never deletes what is tagged shared, what has another cluster's tag, or the network of another's VPC.
 	TrustClusterTags bool `protobuf:"varint,3,opt,name=trust_cluster_tags,json=trustClusterTags,proto3" json:"trust_cluster_tags,omitempty"`
-	unknownFields    protoimpl.UnknownFields
-	sizeCache        protoimpl.SizeCache
+	// For a Cluster: delete each unattached volume that its record notes with the reclaim policy Delete, if the volume's
+	// own tags name the cluster and that PersistentVolume.
+	DeleteVolumes bool `protobuf:"varint,4,opt,name=delete_volumes,json=deleteVolumes,proto3" json:"delete_volumes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *TeardownOptions) Reset() {
@@ -417,6 +421,13 @@ func (x *TeardownOptions) GetDeleteProtected() bool {
 func (x *TeardownOptions) GetTrustClusterTags() bool {
 	if x != nil {
 		return x.TrustClusterTags
+	}
+	return false
+}
+
+func (x *TeardownOptions) GetDeleteVolumes() bool {
+	if x != nil {
+		return x.DeleteVolumes
 	}
 	return false
 }
@@ -477,12 +488,16 @@ func (x *Link) GetVpcId() string {
 }
 
 type PlanTeardownRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Target        *TeardownTarget        `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
-	Options       *TeardownOptions       `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
-	Links         []*Link                `protobuf:"bytes,3,rep,name=links,proto3" json:"links,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Target  *TeardownTarget        `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
+	Options *TeardownOptions       `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
+	Links   []*Link                `protobuf:"bytes,3,rep,name=links,proto3" json:"links,omitempty"`
+	// As in TeardownRequest.
+	VolumeIds []string `protobuf:"bytes,4,rep,name=volume_ids,json=volumeIds,proto3" json:"volume_ids,omitempty"`
+	// The UID of a Cluster that has gone. The scope and the identity then come from its ClusterTeardown alone.
+	GoneClusterUid string `protobuf:"bytes,5,opt,name=gone_cluster_uid,json=goneClusterUid,proto3" json:"gone_cluster_uid,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *PlanTeardownRequest) Reset() {
@@ -536,6 +551,20 @@ func (x *PlanTeardownRequest) GetLinks() []*Link {
 	return nil
 }
 
+func (x *PlanTeardownRequest) GetVolumeIds() []string {
+	if x != nil {
+		return x.VolumeIds
+	}
+	return nil
+}
+
+func (x *PlanTeardownRequest) GetGoneClusterUid() string {
+	if x != nil {
+		return x.GoneClusterUid
+	}
+	return ""
+}
+
 type PlanTeardownResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Plan          *Plan                  `protobuf:"bytes,1,opt,name=plan,proto3" json:"plan,omitempty"`
@@ -585,7 +614,10 @@ type TeardownRequest struct {
 	Target  *TeardownTarget        `protobuf:"bytes,1,opt,name=target,proto3" json:"target,omitempty"`
 	Options *TeardownOptions       `protobuf:"bytes,2,opt,name=options,proto3" json:"options,omitempty"`
 	// Nothing is deleted until these include every link that the deletions would destroy.
-	Links         []*Link `protobuf:"bytes,3,rep,name=links,proto3" json:"links,omitempty"`
+	Links []*Link `protobuf:"bytes,3,rep,name=links,proto3" json:"links,omitempty"`
+	// Volumes to delete, at most 1,000. Each must have the EBS CSI driver's marks and the cluster's tag, and be attached to
+	// nothing that stays. One that does not exist counts as deleted.
+	VolumeIds     []string `protobuf:"bytes,4,rep,name=volume_ids,json=volumeIds,proto3" json:"volume_ids,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -637,6 +669,13 @@ func (x *TeardownRequest) GetOptions() *TeardownOptions {
 func (x *TeardownRequest) GetLinks() []*Link {
 	if x != nil {
 		return x.Links
+	}
+	return nil
+}
+
+func (x *TeardownRequest) GetVolumeIds() []string {
+	if x != nil {
+		return x.VolumeIds
 	}
 	return nil
 }
@@ -728,7 +767,10 @@ type Plan struct {
 	// the cluster had in this VPC is gone.
 	NamesUnseen bool `protobuf:"varint,11,opt,name=names_unseen,json=namesUnseen,proto3" json:"names_unseen,omitempty"`
 	// The names of all clusters that have tagged the VPC or something in it.
-	NamesInVpc    []string `protobuf:"bytes,12,rep,name=names_in_vpc,json=namesInVpc,proto3" json:"names_in_vpc,omitempty"`
+	NamesInVpc []string `protobuf:"bytes,12,rep,name=names_in_vpc,json=namesInVpc,proto3" json:"names_in_vpc,omitempty"`
+	// For the kept resources that cost money, and for the owned ones too once a Cluster's provider has finished.
+	// Empty while the cluster may be alive.
+	Cleanups      []*Cleanup `protobuf:"bytes,13,rep,name=cleanups,proto3" json:"cleanups,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -847,6 +889,76 @@ func (x *Plan) GetNamesInVpc() []string {
 	return nil
 }
 
+func (x *Plan) GetCleanups() []*Cleanup {
+	if x != nil {
+		return x.Cleanups
+	}
+	return nil
+}
+
+// How a person can remove some of what a cluster has left. Cleanups are listed in the order in which to run them.
+type Cleanup struct {
+	state       protoimpl.MessageState `protogen:"open.v1"`
+	ResourceIds []string               `protobuf:"bytes,1,rep,name=resource_ids,json=resourceIds,proto3" json:"resource_ids,omitempty"`
+	// For a shell. One of offramp's only previews, until --yes is added. Empty if somebody may depend on the resources.
+	Command string `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
+	// For people: what to check first, or why there is no command.
+	Caution       string `protobuf:"bytes,3,opt,name=caution,proto3" json:"caution,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Cleanup) Reset() {
+	*x = Cleanup{}
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Cleanup) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Cleanup) ProtoMessage() {}
+
+func (x *Cleanup) ProtoReflect() protoreflect.Message {
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Cleanup.ProtoReflect.Descriptor instead.
+func (*Cleanup) Descriptor() ([]byte, []int) {
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Cleanup) GetResourceIds() []string {
+	if x != nil {
+		return x.ResourceIds
+	}
+	return nil
+}
+
+func (x *Cleanup) GetCommand() string {
+	if x != nil {
+		return x.Command
+	}
+	return ""
+}
+
+func (x *Cleanup) GetCaution() string {
+	if x != nil {
+		return x.Caution
+	}
+	return ""
+}
+
 type CloudResource struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Such as Subnet or NetworkInterface.
@@ -870,7 +982,7 @@ type CloudResource struct {
 
 func (x *CloudResource) Reset() {
 	*x = CloudResource{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[9]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -882,7 +994,7 @@ func (x *CloudResource) String() string {
 func (*CloudResource) ProtoMessage() {}
 
 func (x *CloudResource) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[9]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -895,7 +1007,7 @@ func (x *CloudResource) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CloudResource.ProtoReflect.Descriptor instead.
 func (*CloudResource) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{9}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *CloudResource) GetKind() string {
@@ -965,7 +1077,7 @@ type ListInstanceTargetsRequest struct {
 
 func (x *ListInstanceTargetsRequest) Reset() {
 	*x = ListInstanceTargetsRequest{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -977,7 +1089,7 @@ func (x *ListInstanceTargetsRequest) String() string {
 func (*ListInstanceTargetsRequest) ProtoMessage() {}
 
 func (x *ListInstanceTargetsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[10]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -990,7 +1102,7 @@ func (x *ListInstanceTargetsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListInstanceTargetsRequest.ProtoReflect.Descriptor instead.
 func (*ListInstanceTargetsRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{10}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *ListInstanceTargetsRequest) GetCluster() *v1.ClusterRef {
@@ -1017,7 +1129,7 @@ type ListInstanceTargetsResponse struct {
 
 func (x *ListInstanceTargetsResponse) Reset() {
 	*x = ListInstanceTargetsResponse{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1029,7 +1141,7 @@ func (x *ListInstanceTargetsResponse) String() string {
 func (*ListInstanceTargetsResponse) ProtoMessage() {}
 
 func (x *ListInstanceTargetsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[11]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1042,7 +1154,7 @@ func (x *ListInstanceTargetsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListInstanceTargetsResponse.ProtoReflect.Descriptor instead.
 func (*ListInstanceTargetsResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{11}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListInstanceTargetsResponse) GetTargets() []*InstanceTarget {
@@ -1068,7 +1180,7 @@ type InstanceTarget struct {
 
 func (x *InstanceTarget) Reset() {
 	*x = InstanceTarget{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1080,7 +1192,7 @@ func (x *InstanceTarget) String() string {
 func (*InstanceTarget) ProtoMessage() {}
 
 func (x *InstanceTarget) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[12]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1093,7 +1205,7 @@ func (x *InstanceTarget) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use InstanceTarget.ProtoReflect.Descriptor instead.
 func (*InstanceTarget) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{12}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *InstanceTarget) GetHolder() *v1.ObjectRef {
@@ -1135,7 +1247,7 @@ type GetInstanceStateRequest struct {
 
 func (x *GetInstanceStateRequest) Reset() {
 	*x = GetInstanceStateRequest{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1147,7 +1259,7 @@ func (x *GetInstanceStateRequest) String() string {
 func (*GetInstanceStateRequest) ProtoMessage() {}
 
 func (x *GetInstanceStateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[13]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1160,7 +1272,7 @@ func (x *GetInstanceStateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInstanceStateRequest.ProtoReflect.Descriptor instead.
 func (*GetInstanceStateRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{13}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetInstanceStateRequest) GetCluster() *v1.ClusterRef {
@@ -1187,7 +1299,7 @@ type GetInstanceStateResponse struct {
 
 func (x *GetInstanceStateResponse) Reset() {
 	*x = GetInstanceStateResponse{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1199,7 +1311,7 @@ func (x *GetInstanceStateResponse) String() string {
 func (*GetInstanceStateResponse) ProtoMessage() {}
 
 func (x *GetInstanceStateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[14]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1212,7 +1324,7 @@ func (x *GetInstanceStateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetInstanceStateResponse.ProtoReflect.Descriptor instead.
 func (*GetInstanceStateResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{14}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *GetInstanceStateResponse) GetProof() *v11.InstanceProof {
@@ -1238,7 +1350,7 @@ type FindLeaksRequest struct {
 
 func (x *FindLeaksRequest) Reset() {
 	*x = FindLeaksRequest{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1250,7 +1362,7 @@ func (x *FindLeaksRequest) String() string {
 func (*FindLeaksRequest) ProtoMessage() {}
 
 func (x *FindLeaksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[15]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1263,7 +1375,7 @@ func (x *FindLeaksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FindLeaksRequest.ProtoReflect.Descriptor instead.
 func (*FindLeaksRequest) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{15}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *FindLeaksRequest) GetRegions() []string {
@@ -1312,7 +1424,7 @@ type FindLeaksResponse struct {
 
 func (x *FindLeaksResponse) Reset() {
 	*x = FindLeaksResponse{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1324,7 +1436,7 @@ func (x *FindLeaksResponse) String() string {
 func (*FindLeaksResponse) ProtoMessage() {}
 
 func (x *FindLeaksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[16]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1337,7 +1449,7 @@ func (x *FindLeaksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FindLeaksResponse.ProtoReflect.Descriptor instead.
 func (*FindLeaksResponse) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{16}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *FindLeaksResponse) GetAccountId() string {
@@ -1387,7 +1499,7 @@ type RegionAudit struct {
 
 func (x *RegionAudit) Reset() {
 	*x = RegionAudit{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1399,7 +1511,7 @@ func (x *RegionAudit) String() string {
 func (*RegionAudit) ProtoMessage() {}
 
 func (x *RegionAudit) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[17]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1412,7 +1524,7 @@ func (x *RegionAudit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RegionAudit.ProtoReflect.Descriptor instead.
 func (*RegionAudit) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{17}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *RegionAudit) GetRegion() string {
@@ -1450,13 +1562,15 @@ type FoundCluster struct {
 	Resources []*CloudResource `protobuf:"bytes,5,rep,name=resources,proto3" json:"resources,omitempty"`
 	// A shell command that previews the teardown. Set only for a dead cluster with a VPC.
 	TeardownCommand string `protobuf:"bytes,6,opt,name=teardown_command,json=teardownCommand,proto3" json:"teardown_command,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// Set only for a dead cluster. Each of `resources` is in one of them.
+	Cleanups      []*Cleanup `protobuf:"bytes,7,rep,name=cleanups,proto3" json:"cleanups,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *FoundCluster) Reset() {
 	*x = FoundCluster{}
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1468,7 +1582,7 @@ func (x *FoundCluster) String() string {
 func (*FoundCluster) ProtoMessage() {}
 
 func (x *FoundCluster) ProtoReflect() protoreflect.Message {
-	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[18]
+	mi := &file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1481,7 +1595,7 @@ func (x *FoundCluster) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FoundCluster.ProtoReflect.Descriptor instead.
 func (*FoundCluster) Descriptor() ([]byte, []int) {
-	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{18}
+	return file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *FoundCluster) GetScope() *Scope {
@@ -1526,6 +1640,13 @@ func (x *FoundCluster) GetTeardownCommand() string {
 	return ""
 }
 
+func (x *FoundCluster) GetCleanups() []*Cleanup {
+	if x != nil {
+		return x.Cleanups
+	}
+	return nil
+}
+
 var File_offramp_infra_teardown_v1_infra_teardown_proto protoreflect.FileDescriptor
 
 const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
@@ -1541,29 +1662,35 @@ const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
 	"\x06region\x18\x02 \x01(\tR\x06region\x12\x15\n" +
 	"\x06vpc_id\x18\x03 \x01(\tR\x05vpcId\x12!\n" +
 	"\fcluster_name\x18\x04 \x01(\tR\vclusterName\x12'\n" +
-	"\x0fkubernetes_name\x18\x05 \x01(\tR\x0ekubernetesName\"\x9b\x01\n" +
+	"\x0fkubernetes_name\x18\x05 \x01(\tR\x0ekubernetesName\"\xc2\x01\n" +
 	"\x0fTeardownOptions\x12/\n" +
 	"\x13terminate_instances\x18\x01 \x01(\bR\x12terminateInstances\x12)\n" +
 	"\x10delete_protected\x18\x02 \x01(\bR\x0fdeleteProtected\x12,\n" +
-	"\x12trust_cluster_tags\x18\x03 \x01(\bR\x10trustClusterTags\">\n" +
+	"\x12trust_cluster_tags\x18\x03 \x01(\bR\x10trustClusterTags\x12%\n" +
+	"\x0edelete_volumes\x18\x04 \x01(\bR\rdeleteVolumes\">\n" +
 	"\x04Link\x12\x1f\n" +
 	"\vresource_id\x18\x01 \x01(\tR\n" +
 	"resourceId\x12\x15\n" +
-	"\x06vpc_id\x18\x02 \x01(\tR\x05vpcId\"\xd5\x01\n" +
+	"\x06vpc_id\x18\x02 \x01(\tR\x05vpcId\"\x9e\x02\n" +
 	"\x13PlanTeardownRequest\x12A\n" +
 	"\x06target\x18\x01 \x01(\v2).offramp.infra_teardown.v1.TeardownTargetR\x06target\x12D\n" +
 	"\aoptions\x18\x02 \x01(\v2*.offramp.infra_teardown.v1.TeardownOptionsR\aoptions\x125\n" +
-	"\x05links\x18\x03 \x03(\v2\x1f.offramp.infra_teardown.v1.LinkR\x05links\"K\n" +
+	"\x05links\x18\x03 \x03(\v2\x1f.offramp.infra_teardown.v1.LinkR\x05links\x12\x1d\n" +
+	"\n" +
+	"volume_ids\x18\x04 \x03(\tR\tvolumeIds\x12(\n" +
+	"\x10gone_cluster_uid\x18\x05 \x01(\tR\x0egoneClusterUid\"K\n" +
 	"\x14PlanTeardownResponse\x123\n" +
-	"\x04plan\x18\x01 \x01(\v2\x1f.offramp.infra_teardown.v1.PlanR\x04plan\"\xd1\x01\n" +
+	"\x04plan\x18\x01 \x01(\v2\x1f.offramp.infra_teardown.v1.PlanR\x04plan\"\xf0\x01\n" +
 	"\x0fTeardownRequest\x12A\n" +
 	"\x06target\x18\x01 \x01(\v2).offramp.infra_teardown.v1.TeardownTargetR\x06target\x12D\n" +
 	"\aoptions\x18\x02 \x01(\v2*.offramp.infra_teardown.v1.TeardownOptionsR\aoptions\x125\n" +
-	"\x05links\x18\x03 \x03(\v2\x1f.offramp.infra_teardown.v1.LinkR\x05links\"\x93\x01\n" +
+	"\x05links\x18\x03 \x03(\v2\x1f.offramp.infra_teardown.v1.LinkR\x05links\x12\x1d\n" +
+	"\n" +
+	"volume_ids\x18\x04 \x03(\tR\tvolumeIds\"\x93\x01\n" +
 	"\x10TeardownResponse\x123\n" +
 	"\x04plan\x18\x01 \x01(\v2\x1f.offramp.infra_teardown.v1.PlanR\x04plan\x126\n" +
 	"\adeleted\x18\x02 \x03(\v2\x1c.offramp.common.v1.ObjectRefR\adeleted\x12\x12\n" +
-	"\x04done\x18\x03 \x01(\bR\x04done\"\xdd\x05\n" +
+	"\x04done\x18\x03 \x01(\bR\x04done\"\x9d\x06\n" +
 	"\x04Plan\x126\n" +
 	"\x05scope\x18\x01 \x01(\v2 .offramp.infra_teardown.v1.ScopeR\x05scope\x128\n" +
 	"\bidentity\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\bidentity\x12F\n" +
@@ -1578,10 +1705,15 @@ const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
 	" \x01(\bR\x16providerIsPastMachines\x12!\n" +
 	"\fnames_unseen\x18\v \x01(\bR\vnamesUnseen\x12 \n" +
 	"\fnames_in_vpc\x18\f \x03(\tR\n" +
-	"namesInVpc\x1aF\n" +
+	"namesInVpc\x12>\n" +
+	"\bcleanups\x18\r \x03(\v2\".offramp.infra_teardown.v1.CleanupR\bcleanups\x1aF\n" +
 	"\x18ProviderAnnotationsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x81\x02\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"`\n" +
+	"\aCleanup\x12!\n" +
+	"\fresource_ids\x18\x01 \x03(\tR\vresourceIds\x12\x18\n" +
+	"\acommand\x18\x02 \x01(\tR\acommand\x12\x18\n" +
+	"\acaution\x18\x03 \x01(\tR\acaution\"\x81\x02\n" +
 	"\rCloudResource\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\tR\x02id\x12>\n" +
@@ -1626,14 +1758,15 @@ const file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc = "" +
 	"\vRegionAudit\x12\x16\n" +
 	"\x06region\x18\x01 \x01(\tR\x06region\x12B\n" +
 	"\aoutcome\x18\x02 \x01(\x0e2(.offramp.infra_teardown.v1.RegionOutcomeR\aoutcome\x126\n" +
-	"\bfailures\x18\x03 \x03(\v2\x1a.offramp.common.v1.BlockerR\bfailures\"\xaf\x02\n" +
+	"\bfailures\x18\x03 \x03(\v2\x1a.offramp.common.v1.BlockerR\bfailures\"\xef\x02\n" +
 	"\fFoundCluster\x126\n" +
 	"\x05scope\x18\x01 \x01(\v2 .offramp.infra_teardown.v1.ScopeR\x05scope\x12\x19\n" +
 	"\bowns_vpc\x18\x02 \x01(\bR\aownsVpc\x12?\n" +
 	"\bliveness\x18\x03 \x01(\x0e2#.offramp.infra_teardown.v1.LivenessR\bliveness\x12\x18\n" +
 	"\areasons\x18\x04 \x03(\tR\areasons\x12F\n" +
 	"\tresources\x18\x05 \x03(\v2(.offramp.infra_teardown.v1.CloudResourceR\tresources\x12)\n" +
-	"\x10teardown_command\x18\x06 \x01(\tR\x0fteardownCommand*~\n" +
+	"\x10teardown_command\x18\x06 \x01(\tR\x0fteardownCommand\x12>\n" +
+	"\bcleanups\x18\a \x03(\v2\".offramp.infra_teardown.v1.CleanupR\bcleanups*~\n" +
 	"\rResourceClass\x12\x1e\n" +
 	"\x1aRESOURCE_CLASS_UNSPECIFIED\x10\x00\x12\x18\n" +
 	"\x14RESOURCE_CLASS_OWNED\x10\x01\x12\x17\n" +
@@ -1671,7 +1804,7 @@ func file_offramp_infra_teardown_v1_infra_teardown_proto_rawDescGZIP() []byte {
 }
 
 var file_offramp_infra_teardown_v1_infra_teardown_proto_enumTypes = make([]protoimpl.EnumInfo, 3)
-var file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes = make([]protoimpl.MessageInfo, 20)
+var file_offramp_infra_teardown_v1_infra_teardown_proto_msgTypes = make([]protoimpl.MessageInfo, 21)
 var file_offramp_infra_teardown_v1_infra_teardown_proto_goTypes = []any{
 	(ResourceClass)(0),                  // 0: offramp.infra_teardown.v1.ResourceClass
 	(RegionOutcome)(0),                  // 1: offramp.infra_teardown.v1.RegionOutcome
@@ -1685,24 +1818,25 @@ var file_offramp_infra_teardown_v1_infra_teardown_proto_goTypes = []any{
 	(*TeardownRequest)(nil),             // 9: offramp.infra_teardown.v1.TeardownRequest
 	(*TeardownResponse)(nil),            // 10: offramp.infra_teardown.v1.TeardownResponse
 	(*Plan)(nil),                        // 11: offramp.infra_teardown.v1.Plan
-	(*CloudResource)(nil),               // 12: offramp.infra_teardown.v1.CloudResource
-	(*ListInstanceTargetsRequest)(nil),  // 13: offramp.infra_teardown.v1.ListInstanceTargetsRequest
-	(*ListInstanceTargetsResponse)(nil), // 14: offramp.infra_teardown.v1.ListInstanceTargetsResponse
-	(*InstanceTarget)(nil),              // 15: offramp.infra_teardown.v1.InstanceTarget
-	(*GetInstanceStateRequest)(nil),     // 16: offramp.infra_teardown.v1.GetInstanceStateRequest
-	(*GetInstanceStateResponse)(nil),    // 17: offramp.infra_teardown.v1.GetInstanceStateResponse
-	(*FindLeaksRequest)(nil),            // 18: offramp.infra_teardown.v1.FindLeaksRequest
-	(*FindLeaksResponse)(nil),           // 19: offramp.infra_teardown.v1.FindLeaksResponse
-	(*RegionAudit)(nil),                 // 20: offramp.infra_teardown.v1.RegionAudit
-	(*FoundCluster)(nil),                // 21: offramp.infra_teardown.v1.FoundCluster
-	nil,                                 // 22: offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
-	(*v1.ClusterRef)(nil),               // 23: offramp.common.v1.ClusterRef
-	(*v1.ObjectRef)(nil),                // 24: offramp.common.v1.ObjectRef
-	(*v1.Blocker)(nil),                  // 25: offramp.common.v1.Blocker
-	(*v11.InstanceProof)(nil),           // 26: offramp.drain.v1.InstanceProof
+	(*Cleanup)(nil),                     // 12: offramp.infra_teardown.v1.Cleanup
+	(*CloudResource)(nil),               // 13: offramp.infra_teardown.v1.CloudResource
+	(*ListInstanceTargetsRequest)(nil),  // 14: offramp.infra_teardown.v1.ListInstanceTargetsRequest
+	(*ListInstanceTargetsResponse)(nil), // 15: offramp.infra_teardown.v1.ListInstanceTargetsResponse
+	(*InstanceTarget)(nil),              // 16: offramp.infra_teardown.v1.InstanceTarget
+	(*GetInstanceStateRequest)(nil),     // 17: offramp.infra_teardown.v1.GetInstanceStateRequest
+	(*GetInstanceStateResponse)(nil),    // 18: offramp.infra_teardown.v1.GetInstanceStateResponse
+	(*FindLeaksRequest)(nil),            // 19: offramp.infra_teardown.v1.FindLeaksRequest
+	(*FindLeaksResponse)(nil),           // 20: offramp.infra_teardown.v1.FindLeaksResponse
+	(*RegionAudit)(nil),                 // 21: offramp.infra_teardown.v1.RegionAudit
+	(*FoundCluster)(nil),                // 22: offramp.infra_teardown.v1.FoundCluster
+	nil,                                 // 23: offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
+	(*v1.ClusterRef)(nil),               // 24: offramp.common.v1.ClusterRef
+	(*v1.ObjectRef)(nil),                // 25: offramp.common.v1.ObjectRef
+	(*v1.Blocker)(nil),                  // 26: offramp.common.v1.Blocker
+	(*v11.InstanceProof)(nil),           // 27: offramp.drain.v1.InstanceProof
 }
 var file_offramp_infra_teardown_v1_infra_teardown_proto_depIdxs = []int32{
-	23, // 0: offramp.infra_teardown.v1.TeardownTarget.cluster:type_name -> offramp.common.v1.ClusterRef
+	24, // 0: offramp.infra_teardown.v1.TeardownTarget.cluster:type_name -> offramp.common.v1.ClusterRef
 	4,  // 1: offramp.infra_teardown.v1.TeardownTarget.vpc:type_name -> offramp.infra_teardown.v1.Scope
 	3,  // 2: offramp.infra_teardown.v1.PlanTeardownRequest.target:type_name -> offramp.infra_teardown.v1.TeardownTarget
 	5,  // 3: offramp.infra_teardown.v1.PlanTeardownRequest.options:type_name -> offramp.infra_teardown.v1.TeardownOptions
@@ -1712,43 +1846,45 @@ var file_offramp_infra_teardown_v1_infra_teardown_proto_depIdxs = []int32{
 	5,  // 7: offramp.infra_teardown.v1.TeardownRequest.options:type_name -> offramp.infra_teardown.v1.TeardownOptions
 	6,  // 8: offramp.infra_teardown.v1.TeardownRequest.links:type_name -> offramp.infra_teardown.v1.Link
 	11, // 9: offramp.infra_teardown.v1.TeardownResponse.plan:type_name -> offramp.infra_teardown.v1.Plan
-	24, // 10: offramp.infra_teardown.v1.TeardownResponse.deleted:type_name -> offramp.common.v1.ObjectRef
+	25, // 10: offramp.infra_teardown.v1.TeardownResponse.deleted:type_name -> offramp.common.v1.ObjectRef
 	4,  // 11: offramp.infra_teardown.v1.Plan.scope:type_name -> offramp.infra_teardown.v1.Scope
-	24, // 12: offramp.infra_teardown.v1.Plan.identity:type_name -> offramp.common.v1.ObjectRef
-	12, // 13: offramp.infra_teardown.v1.Plan.resources:type_name -> offramp.infra_teardown.v1.CloudResource
-	25, // 14: offramp.infra_teardown.v1.Plan.blockers:type_name -> offramp.common.v1.Blocker
+	25, // 12: offramp.infra_teardown.v1.Plan.identity:type_name -> offramp.common.v1.ObjectRef
+	13, // 13: offramp.infra_teardown.v1.Plan.resources:type_name -> offramp.infra_teardown.v1.CloudResource
+	26, // 14: offramp.infra_teardown.v1.Plan.blockers:type_name -> offramp.common.v1.Blocker
 	6,  // 15: offramp.infra_teardown.v1.Plan.links:type_name -> offramp.infra_teardown.v1.Link
-	24, // 16: offramp.infra_teardown.v1.Plan.tenants:type_name -> offramp.common.v1.ObjectRef
-	22, // 17: offramp.infra_teardown.v1.Plan.provider_annotations:type_name -> offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
-	0,  // 18: offramp.infra_teardown.v1.CloudResource.class:type_name -> offramp.infra_teardown.v1.ResourceClass
-	23, // 19: offramp.infra_teardown.v1.ListInstanceTargetsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	15, // 20: offramp.infra_teardown.v1.ListInstanceTargetsResponse.targets:type_name -> offramp.infra_teardown.v1.InstanceTarget
-	24, // 21: offramp.infra_teardown.v1.InstanceTarget.holder:type_name -> offramp.common.v1.ObjectRef
-	23, // 22: offramp.infra_teardown.v1.GetInstanceStateRequest.cluster:type_name -> offramp.common.v1.ClusterRef
-	26, // 23: offramp.infra_teardown.v1.GetInstanceStateResponse.proof:type_name -> offramp.drain.v1.InstanceProof
-	20, // 24: offramp.infra_teardown.v1.FindLeaksResponse.regions:type_name -> offramp.infra_teardown.v1.RegionAudit
-	21, // 25: offramp.infra_teardown.v1.FindLeaksResponse.clusters:type_name -> offramp.infra_teardown.v1.FoundCluster
-	25, // 26: offramp.infra_teardown.v1.FindLeaksResponse.management_cluster_failure:type_name -> offramp.common.v1.Blocker
-	1,  // 27: offramp.infra_teardown.v1.RegionAudit.outcome:type_name -> offramp.infra_teardown.v1.RegionOutcome
-	25, // 28: offramp.infra_teardown.v1.RegionAudit.failures:type_name -> offramp.common.v1.Blocker
-	4,  // 29: offramp.infra_teardown.v1.FoundCluster.scope:type_name -> offramp.infra_teardown.v1.Scope
-	2,  // 30: offramp.infra_teardown.v1.FoundCluster.liveness:type_name -> offramp.infra_teardown.v1.Liveness
-	12, // 31: offramp.infra_teardown.v1.FoundCluster.resources:type_name -> offramp.infra_teardown.v1.CloudResource
-	7,  // 32: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:input_type -> offramp.infra_teardown.v1.PlanTeardownRequest
-	16, // 33: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:input_type -> offramp.infra_teardown.v1.GetInstanceStateRequest
-	13, // 34: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:input_type -> offramp.infra_teardown.v1.ListInstanceTargetsRequest
-	18, // 35: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:input_type -> offramp.infra_teardown.v1.FindLeaksRequest
-	9,  // 36: offramp.infra_teardown.v1.InfraTeardownService.Teardown:input_type -> offramp.infra_teardown.v1.TeardownRequest
-	8,  // 37: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:output_type -> offramp.infra_teardown.v1.PlanTeardownResponse
-	17, // 38: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:output_type -> offramp.infra_teardown.v1.GetInstanceStateResponse
-	14, // 39: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:output_type -> offramp.infra_teardown.v1.ListInstanceTargetsResponse
-	19, // 40: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:output_type -> offramp.infra_teardown.v1.FindLeaksResponse
-	10, // 41: offramp.infra_teardown.v1.InfraTeardownService.Teardown:output_type -> offramp.infra_teardown.v1.TeardownResponse
-	37, // [37:42] is the sub-list for method output_type
-	32, // [32:37] is the sub-list for method input_type
-	32, // [32:32] is the sub-list for extension type_name
-	32, // [32:32] is the sub-list for extension extendee
-	0,  // [0:32] is the sub-list for field type_name
+	25, // 16: offramp.infra_teardown.v1.Plan.tenants:type_name -> offramp.common.v1.ObjectRef
+	23, // 17: offramp.infra_teardown.v1.Plan.provider_annotations:type_name -> offramp.infra_teardown.v1.Plan.ProviderAnnotationsEntry
+	12, // 18: offramp.infra_teardown.v1.Plan.cleanups:type_name -> offramp.infra_teardown.v1.Cleanup
+	0,  // 19: offramp.infra_teardown.v1.CloudResource.class:type_name -> offramp.infra_teardown.v1.ResourceClass
+	24, // 20: offramp.infra_teardown.v1.ListInstanceTargetsRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	16, // 21: offramp.infra_teardown.v1.ListInstanceTargetsResponse.targets:type_name -> offramp.infra_teardown.v1.InstanceTarget
+	25, // 22: offramp.infra_teardown.v1.InstanceTarget.holder:type_name -> offramp.common.v1.ObjectRef
+	24, // 23: offramp.infra_teardown.v1.GetInstanceStateRequest.cluster:type_name -> offramp.common.v1.ClusterRef
+	27, // 24: offramp.infra_teardown.v1.GetInstanceStateResponse.proof:type_name -> offramp.drain.v1.InstanceProof
+	21, // 25: offramp.infra_teardown.v1.FindLeaksResponse.regions:type_name -> offramp.infra_teardown.v1.RegionAudit
+	22, // 26: offramp.infra_teardown.v1.FindLeaksResponse.clusters:type_name -> offramp.infra_teardown.v1.FoundCluster
+	26, // 27: offramp.infra_teardown.v1.FindLeaksResponse.management_cluster_failure:type_name -> offramp.common.v1.Blocker
+	1,  // 28: offramp.infra_teardown.v1.RegionAudit.outcome:type_name -> offramp.infra_teardown.v1.RegionOutcome
+	26, // 29: offramp.infra_teardown.v1.RegionAudit.failures:type_name -> offramp.common.v1.Blocker
+	4,  // 30: offramp.infra_teardown.v1.FoundCluster.scope:type_name -> offramp.infra_teardown.v1.Scope
+	2,  // 31: offramp.infra_teardown.v1.FoundCluster.liveness:type_name -> offramp.infra_teardown.v1.Liveness
+	13, // 32: offramp.infra_teardown.v1.FoundCluster.resources:type_name -> offramp.infra_teardown.v1.CloudResource
+	12, // 33: offramp.infra_teardown.v1.FoundCluster.cleanups:type_name -> offramp.infra_teardown.v1.Cleanup
+	7,  // 34: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:input_type -> offramp.infra_teardown.v1.PlanTeardownRequest
+	17, // 35: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:input_type -> offramp.infra_teardown.v1.GetInstanceStateRequest
+	14, // 36: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:input_type -> offramp.infra_teardown.v1.ListInstanceTargetsRequest
+	19, // 37: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:input_type -> offramp.infra_teardown.v1.FindLeaksRequest
+	9,  // 38: offramp.infra_teardown.v1.InfraTeardownService.Teardown:input_type -> offramp.infra_teardown.v1.TeardownRequest
+	8,  // 39: offramp.infra_teardown.v1.InfraTeardownService.PlanTeardown:output_type -> offramp.infra_teardown.v1.PlanTeardownResponse
+	18, // 40: offramp.infra_teardown.v1.InfraTeardownService.GetInstanceState:output_type -> offramp.infra_teardown.v1.GetInstanceStateResponse
+	15, // 41: offramp.infra_teardown.v1.InfraTeardownService.ListInstanceTargets:output_type -> offramp.infra_teardown.v1.ListInstanceTargetsResponse
+	20, // 42: offramp.infra_teardown.v1.InfraTeardownService.FindLeaks:output_type -> offramp.infra_teardown.v1.FindLeaksResponse
+	10, // 43: offramp.infra_teardown.v1.InfraTeardownService.Teardown:output_type -> offramp.infra_teardown.v1.TeardownResponse
+	39, // [39:44] is the sub-list for method output_type
+	34, // [34:39] is the sub-list for method input_type
+	34, // [34:34] is the sub-list for extension type_name
+	34, // [34:34] is the sub-list for extension extendee
+	0,  // [0:34] is the sub-list for field type_name
 }
 
 func init() { file_offramp_infra_teardown_v1_infra_teardown_proto_init() }
@@ -1766,7 +1902,7 @@ func file_offramp_infra_teardown_v1_infra_teardown_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc), len(file_offramp_infra_teardown_v1_infra_teardown_proto_rawDesc)),
 			NumEnums:      3,
-			NumMessages:   20,
+			NumMessages:   21,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

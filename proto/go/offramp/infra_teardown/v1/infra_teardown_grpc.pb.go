@@ -57,12 +57,12 @@ type InfraTeardownServiceClient interface {
 	// NOT_FOUND: no such Cluster; or no such VPC, in an account that is not confirmed. Do not retry.
 	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC,
 	//
-	//	the VPC is in another region, or its tags pair one of the two names with another.
+	//	the VPC is in another region, its tags pair one of the two names with another, or a named volume may not go.
 	//	Show the remedy to an operator, and retry slowly.
 	//
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act", and
 	//
-	//	"override" with any option.
+	//	"override" with any option or `volume_ids`.
 	//
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	Teardown(ctx context.Context, in *TeardownRequest, opts ...grpc.CallOption) (*TeardownResponse, error)
@@ -157,12 +157,12 @@ type InfraTeardownServiceServer interface {
 	// NOT_FOUND: no such Cluster; or no such VPC, in an account that is not confirmed. Do not retry.
 	// FAILED_PRECONDITION: the identity is unusable or leads to another account, the Cluster has no known VPC,
 	//
-	//	the VPC is in another region, or its tags pair one of the two names with another.
+	//	the VPC is in another region, its tags pair one of the two names with another, or a named volume may not go.
 	//	Show the remedy to an operator, and retry slowly.
 	//
 	// UNAUTHENTICATED: get a new token. PERMISSION_DENIED: do not retry. The call needs the verb "act", and
 	//
-	//	"override" with any option.
+	//	"override" with any option or `volume_ids`.
 	//
 	// UNAVAILABLE, RESOURCE_EXHAUSTED, DEADLINE_EXCEEDED: back off and call again.
 	Teardown(context.Context, *TeardownRequest) (*TeardownResponse, error)

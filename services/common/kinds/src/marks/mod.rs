@@ -46,6 +46,7 @@ pub const WAIT_FOR_TARGETS: &str = "offramp.dev/wait-for-targets";
 pub const TEARDOWN: &str = "offramp.dev/teardown";
 pub const TERMINATE_INSTANCES: &str = "offramp.dev/terminate-instances";
 pub const DELETE_PROTECTED: &str = "offramp.dev/delete-protected";
+pub const DELETE_VOLUMES: &str = "offramp.dev/delete-volumes";
 pub const TRUST_CLUSTER_TAGS: &str = "offramp.dev/trust-cluster-tags";
 
 // On a Cluster or a Machine, set by its owner. The Machine's wins.
@@ -84,18 +85,24 @@ pub enum TeardownMode {
     Delete,
 }
 
-pub fn teardown_mode(cluster: &Cluster) -> Option<TeardownMode> {
-    match cluster
-        .labels()
-        .get(TEARDOWN)
-        .filter(|_| !is_released(cluster))?
-        .to_lowercase()
-        .as_str()
-    {
-        "plan" => Some(TeardownMode::Plan),
-        "delete" => Some(TeardownMode::Delete),
-        _ => None,
+impl TeardownMode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Plan => "plan",
+            Self::Delete => "delete",
+        }
     }
+}
+
+pub fn teardown_mode(cluster: &Cluster) -> Option<TeardownMode> {
+    labelled_teardown_mode(cluster).filter(|_| !is_released(cluster))
+}
+
+/// What the label asks for, even if the Cluster is released.
+pub fn labelled_teardown_mode(cluster: &Cluster) -> Option<TeardownMode> {
+    let label = cluster.labels().get(TEARDOWN)?;
+    let mut modes = [TeardownMode::Plan, TeardownMode::Delete].into_iter();
+    modes.find(|mode| label.eq_ignore_ascii_case(mode.name()))
 }
 
 pub fn has_finalizer(cluster: &Cluster) -> bool {

@@ -7,9 +7,9 @@ use offramp::{Blocker, BlockerReason};
 use super::ahead::DRAIN_AHEAD;
 use super::pace::{Pace, SETTLE_TIMEOUT};
 use super::{
-    CONTROL_PLANE, DELETE_PROTECTED, FENCING, LOAD_BALANCER_WAIT, MODE, OVERRIDE_PDBS_AFTER,
-    RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS, WAIT_FOR_TARGETS, duration,
-    is_released, setting, surge, withdrawal,
+    CONTROL_PLANE, DELETE_PROTECTED, DELETE_VOLUMES, FENCING, LOAD_BALANCER_WAIT, MODE,
+    OVERRIDE_PDBS_AFTER, RELEASED, TEARDOWN, TERMINATE_INSTANCES, TRUST_CLUSTER_TAGS,
+    WAIT_FOR_TARGETS, duration, is_released, setting, surge, withdrawal,
 };
 use crate::capi::{Cluster, MachineDeployment};
 use crate::{kubectl, reference};
@@ -27,12 +27,13 @@ const DURATIONS: [&str; 6] = [
     surge::TIMEOUT,
     withdrawal::WAIT,
 ];
-const SWITCHES: [&str; 6] = [
+const SWITCHES: [&str; 7] = [
     DRAIN_AHEAD,
     CONTROL_PLANE,
     FENCING,
     TERMINATE_INSTANCES,
     DELETE_PROTECTED,
+    DELETE_VOLUMES,
     TRUST_CLUSTER_TAGS,
 ];
 

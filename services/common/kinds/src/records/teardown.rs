@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{Condition, MicroTime};
 use kube::CustomResource;
 use offramp::ClusterRef;
@@ -23,6 +25,7 @@ use super::{StoredBlocker, StoredRef, TeardownPhase};
     printcolumn = r#"{"name":"VPC","type":"string","jsonPath":".status.scope.vpcID"}"#,
     printcolumn = r#"{"name":"Phase","type":"string","jsonPath":".status.phase"}"#,
     printcolumn = r#"{"name":"Blocker","type":"string","jsonPath":".status.blockers[0].reason"}"#,
+    printcolumn = r#"{"name":"Billed","type":"integer","jsonPath":".status.billedCount"}"#,
     printcolumn = r#"{"name":"Age","type":"date","jsonPath":".metadata.creationTimestamp"}"#
 )]
 #[serde(rename_all = "camelCase")]
@@ -38,14 +41,17 @@ pub struct ClusterTeardownSpec {
 pub struct TeardownStatus {
     #[serde(default)]
     pub phase: TeardownPhase,
+    /// Once it has ended: what still costs money, and the first commands that would remove it.
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub message: String,
     /// Set once the VPC has been seen in that account.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub scope: Option<StoredScope>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub identity: Option<StoredRef>,
     /// The provider's annotations that limit a teardown, which must outlive its object.
-    #[serde(default, skip_serializing_if = "std::collections::BTreeMap::is_empty")]
-    pub provider_annotations: std::collections::BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub provider_annotations: BTreeMap<String, String>,
     /// Elastic IPs and internet gateways that were seen in the VPC.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub links: Vec<StoredLink>,
@@ -60,9 +66,19 @@ pub struct TeardownStatus {
     /// What offramp deleted. At most 250.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub deleted: Vec<StoredRef>,
-    /// The owned and kept resources of the last listing, once the Cluster is deleting. At most 250.
+    /// The owned and kept resources of the last listing, once the Cluster is deleting. At most 250, and those that cost
+    /// money first.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub leftovers: Vec<Leftover>,
+    /// How many of the last listing's owned and kept resources cost money, once the Cluster is deleting.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub billed_count: Option<u32>,
+    /// How to remove those, in order. At most 20.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub cleanups: Vec<String>,
+    /// The last reading of the PersistentVolumes since the Cluster's deletion began.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub volumes: Option<NotedVolumes>,
     /// The W3C trace context of the deletion.
     #[serde(default, skip_serializing_if = "String::is_empty")]
     pub traceparent: String,
@@ -71,7 +87,7 @@ pub struct TeardownStatus {
     pub provider_gone_time: Option<MicroTime>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub completion_time: Option<MicroTime>,
-    /// IdentityWorks, Blocked and Finished.
+    /// IdentityWorks, VolumesRead, Blocked and Finished.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     #[schemars(extend("x-kubernetes-list-type" = "map", "x-kubernetes-list-map-keys" = ["type"]))]
     pub conditions: Vec<Condition>,
@@ -104,6 +120,27 @@ pub struct Leftover {
     /// Owned or Kept.
     pub class: String,
     pub evidence: String,
+}
+
+/// The name of each EBS volume's PersistentVolume, by reclaim policy and volume id. It holds about 1,500.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct NotedVolumes {
+    /// How many the cluster had. Those that are not noted are kept.
+    pub count: u32,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub delete: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub retain: BTreeMap<String, String>,
+}
+
+impl NotedVolumes {
+    pub fn ids(&self) -> impl Iterator<Item = &String> {
+        self.delete.keys().chain(self.retain.keys())
+    }
+
+    pub fn is_complete(&self) -> bool {
+        self.delete.len() + self.retain.len() >= self.count as usize
+    }
 }
 
 impl ClusterTeardownSpec {

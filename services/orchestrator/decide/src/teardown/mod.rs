@@ -5,9 +5,14 @@
 //!
 //! Nothing is swept until the Cluster is deleting, has opted in to deletion, and its provider has finished with the
 //! machines. The provider's conditions show that, or its object's absence, or infra-teardown's listing of the VPC.
+//!
+//! A Cluster that has no finalizer of offramp's goes as soon as its provider has finished. Its record then ends with a
+//! *last look*, so that it does not list what has gone since.
 
+mod leftovers;
 #[cfg(test)]
 mod tests;
+pub mod volumes;
 
 use std::time::Duration;
 
@@ -19,7 +24,7 @@ use offramp_kinds::capa::{self, AwsCluster};
 use offramp_kinds::capi::Cluster;
 use offramp_kinds::marks::{self, TeardownMode};
 use offramp_kinds::records::{
-    Leftover, StoredBlocker, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers,
+    StoredBlocker, StoredLink, StoredRef, TeardownPhase, TeardownStatus, store_blockers,
 };
 use offramp_kinds::{is_deleting, is_true, time};
 
@@ -35,6 +40,8 @@ const PAUSE_WHILE_WAITING: Duration = Duration::from_secs(30);
 /// do not change, the pause grows: it is a quarter of the time since the last change, within these bounds.
 const SHORTEST_PAUSE: Duration = Duration::from_secs(5);
 const LONGEST_PAUSE: Duration = Duration::from_secs(120);
+/// For how long a last look waits for two answers that agree.
+const LAST_LOOK: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Action {
@@ -66,6 +73,17 @@ pub struct Answers {
     provider_is_past_machines: bool,
     /// When an answer last differed from the one before.
     changed_at: Option<Timestamp>,
+    last_look: Option<LastLook>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct LastLook {
+    since: Timestamp,
+    /// The latest call listed everything.
+    is_complete: bool,
+    /// It agreed with the one before, and AWS is removing nothing more.
+    is_settled: bool,
+    has_owned: bool,
 }
 
 /// What a pause between calls was chosen for. If any of it changes, the next call is due at once.
@@ -74,16 +92,17 @@ pub struct Stage {
     phase: TeardownPhase,
     provider_is_deleting: bool,
     provider_is_gone: bool,
-    options: TeardownOptions,
+    /// None once the Cluster has gone.
+    options: Option<TeardownOptions>,
 }
 
 impl Stage {
-    pub fn of(status: &TeardownStatus, cluster: &Cluster, provider: &Lookup) -> Self {
+    pub fn of(status: &TeardownStatus, cluster: Option<&Cluster>, provider: &Lookup) -> Self {
         Self {
             phase: status.phase,
             provider_is_deleting: provider.is_deleting(),
             provider_is_gone: status.provider_gone_time.is_some(),
-            options: options(cluster),
+            options: cluster.map(options),
         }
     }
 }
@@ -93,6 +112,7 @@ pub fn options(cluster: &Cluster) -> TeardownOptions {
         terminate_instances: is_true(cluster, marks::TERMINATE_INSTANCES),
         delete_protected: is_true(cluster, marks::DELETE_PROTECTED),
         trust_cluster_tags: is_true(cluster, marks::TRUST_CLUSTER_TAGS),
+        delete_volumes: is_true(cluster, marks::DELETE_VOLUMES),
     }
 }
 
@@ -132,11 +152,29 @@ pub fn advance(status: &mut TeardownStatus, situation: &Situation) -> Action {
         &status.blockers,
         situation.now,
     );
+    set_condition(
+        &mut status.conditions,
+        "Finished",
+        is_finished,
+        (phase, &status.message),
+        situation.now,
+    );
     action
 }
 
 fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
     let (provider, now) = (situation.provider, situation.now);
+    let was_deleting = matches!(
+        status.phase,
+        TeardownPhase::WaitingForProvider | TeardownPhase::Sweeping
+    );
+    if situation.cluster.is_none()
+        && situation.has_service
+        && was_deleting
+        && status.scope.is_some()
+    {
+        return take_last_look(status, situation.answers.last_look, now);
+    }
     // The finalizer of a Cluster that has moved, or is another shard's, is for its new orchestrator.
     let is_ours = |cluster: &&Cluster| !cluster.is_moving() && !situation.in_other_shard;
     let Some(cluster) = situation.cluster.filter(is_ours) else {
@@ -153,6 +191,7 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
     if !is_deleting(cluster) {
         status.phase = TeardownPhase::Recording;
         status.completion_time = None;
+        status.message.clear();
         let needs_finalizer = mode == TeardownMode::Delete;
         return if has_finalizer == needs_finalizer {
             Action::Plan
@@ -163,6 +202,7 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
     // The opt-in, or the Cluster itself, came back before the finalizer was off.
     if status.phase == TeardownPhase::Released && has_finalizer {
         status.completion_time = None;
+        status.message.clear();
     }
     if status.completion_time.is_some() || (has_finalizer && mode == TeardownMode::Plan) {
         return remove_finalizer_or_stop(has_finalizer);
@@ -198,6 +238,25 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
     finish(status, phase, has_finalizer, now)
 }
 
+fn take_last_look(status: &mut TeardownStatus, look: Option<LastLook>, now: Timestamp) -> Action {
+    let Some(look) = look.filter(|it| it.is_settled || time::elapsed(it.since, now) >= LAST_LOOK)
+    else {
+        return Action::Plan;
+    };
+    status.phase = match (status.phase, look.is_complete, look.has_owned) {
+        (TeardownPhase::WaitingForProvider, ..) => TeardownPhase::Released,
+        (_, false, _) => TeardownPhase::Unchecked,
+        (_, true, true) => TeardownPhase::GaveUp,
+        (_, true, false) => TeardownPhase::Clean,
+    };
+    status.completion_time = Some(MicroTime(now));
+    status.message = match look.is_complete {
+        true => leftovers::bill(status),
+        false => leftovers::forget(status),
+    };
+    Action::Stop
+}
+
 fn finish(
     status: &mut TeardownStatus,
     phase: TeardownPhase,
@@ -207,6 +266,14 @@ fn finish(
     if status.completion_time.is_none() {
         status.phase = phase;
         status.completion_time = Some(MicroTime(now));
+        status.message = match phase {
+            TeardownPhase::Released => leftovers::release(status),
+            TeardownPhase::Unchecked => {
+                "the Cluster goes with no look at AWS, because its VPC was never on record"
+                    .to_owned()
+            }
+            _ => leftovers::bill(status),
+        };
     }
     remove_finalizer_or_stop(has_finalizer)
 }
@@ -231,6 +298,12 @@ pub fn record_answer(
     let is_final_sweep = stage.phase == TeardownPhase::Sweeping && stage.provider_is_gone;
     answers.swept = is_final_sweep.then(|| SweepResult::of(&answer));
     let before = status.clone();
+    let plan = answer.as_ref().ok().and_then(|it| it.plan.as_ref());
+    let is_complete = plan.is_some_and(|it| it.complete);
+    let has_owned = plan
+        .iter()
+        .flat_map(|it| &it.resources)
+        .any(|it| it.class() == ResourceClass::Owned);
     match answer {
         Ok(answer) => {
             let plan = answer.plan.unwrap_or_default();
@@ -258,6 +331,23 @@ pub fn record_answer(
         || status.blocker_count != before.blocker_count;
     if has_changed {
         answers.changed_at = Some(now);
+    }
+    if stage.options.is_none() {
+        let earlier = answers.last_look;
+        let is_pending = status
+            .blockers
+            .iter()
+            .any(|it| it.reason == BlockerReason::CloudDeletionPending.label());
+        answers.last_look = Some(LastLook {
+            since: earlier.map_or(now, |it| it.since),
+            is_settled: is_complete
+                && earlier.is_some_and(|it| it.is_complete)
+                && !has_changed
+                && !is_pending,
+            is_complete,
+            has_owned,
+        });
+        return SHORTEST_PAUSE;
     }
     let standstill = time::elapsed(*answers.changed_at.get_or_insert(now), now);
     let backed_off = (standstill / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
@@ -293,7 +383,6 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) -> Vec<B
         &mut status.tenants,
         plan.tenants.iter().map(StoredRef::from),
     );
-    status.leftovers.clear();
 
     let mut blockers = plan.blockers;
     if status.phase == TeardownPhase::Recording {
@@ -303,21 +392,7 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) -> Vec<B
         status.blocker_count = blockers.len().try_into().unwrap_or(u32::MAX);
     } else {
         status.blocker_count = plan.blocker_count;
-        let leftovers = plan.resources.into_iter().filter_map(|resource| {
-            let class = match resource.class() {
-                ResourceClass::Owned => "Owned",
-                ResourceClass::Kept => "Kept",
-                ResourceClass::Unspecified => "Unspecified",
-                ResourceClass::Foreign => return None,
-            };
-            Some(Leftover {
-                class: class.to_owned(),
-                kind: resource.kind,
-                id: resource.id,
-                evidence: resource.evidence,
-            })
-        });
-        extend_capped(&mut status.leftovers, leftovers);
+        leftovers::record(status, plan.resources, &plan.cleanups);
     }
     blockers
 }

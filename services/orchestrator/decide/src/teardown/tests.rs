@@ -165,7 +165,7 @@ fn a_blocked_teardown_backs_off_until_something_changes() {
         phase: TeardownPhase::Sweeping,
         ..TeardownStatus::default()
     };
-    let stage = Stage::of(&status, &Cluster::default(), &Lookup::Missing);
+    let stage = Stage::of(&status, Some(&Cluster::default()), &Lookup::Missing);
     let mut answers = Answers::default();
     let mut now = Timestamp::UNIX_EPOCH;
     let mut call = |deleted: Vec<ObjectRef>| {
@@ -191,7 +191,7 @@ fn a_wait_for_the_cloud_needs_a_person_once_nothing_has_gone_for_its_time() {
         phase: TeardownPhase::Sweeping,
         ..TeardownStatus::default()
     };
-    let stage = Stage::of(&status, &Cluster::default(), &Lookup::Missing);
+    let stage = Stage::of(&status, Some(&Cluster::default()), &Lookup::Missing);
     let pending = Blocker::passing(
         BlockerReason::CloudDeletionPending,
         ObjectRef::named("Vpc", "v"),
@@ -230,6 +230,142 @@ fn a_wait_for_the_cloud_needs_a_person_once_nothing_has_gone_for_its_time() {
             (status.blockers[0].waiting_can_help, status != before),
             (can_help, changes),
             "minute {minute}"
+        );
+    }
+}
+
+#[test]
+fn the_record_stays_small_for_ten_thousand_volumes() {
+    use offramp::drain::v1::{EbsVolume, ListVolumesResponse};
+    use offramp::infra_teardown::v1::{Cleanup, CloudResource};
+    let ids: Vec<_> = (0..10_000)
+        .map(|number| format!("vol-{number:017x}"))
+        .collect();
+    let volumes = ids.iter().enumerate().map(|(number, id)| EbsVolume {
+        volume_id: id.clone(),
+        persistent_volume: format!("pvc-{number:036}"),
+        is_deleted_on_reclaim: number % 2 == 1,
+    });
+    let mut status = TeardownStatus::default();
+    volumes::record_answer(
+        &mut status,
+        Ok(ListVolumesResponse {
+            volumes: volumes.collect(),
+        }),
+        Timestamp::UNIX_EPOCH,
+    );
+    volumes::record_answer(
+        &mut status,
+        Err(Failure::invalid("gone")),
+        Timestamp::UNIX_EPOCH,
+    );
+    let resources = ids.iter().map(|id| CloudResource {
+        id: id.clone(),
+        class: ResourceClass::Kept.into(),
+        evidence: "x".repeat(250),
+        costs_money: true,
+        ..CloudResource::default()
+    });
+    let cleanups = ids.chunks(20).map(|ids| Cleanup {
+        command: format!("kubectl offramp teardown --delete-volume {}", ids.join(",")),
+        resource_ids: ids.to_vec(),
+        ..Cleanup::default()
+    });
+    leftovers::record(&mut status, resources.collect(), &Vec::from_iter(cleanups));
+
+    let noted = status.volumes.as_ref().unwrap();
+    assert!(
+        noted.count == 10_000
+            && noted.delete.len() > 1400
+            && noted.retain.is_empty()
+            && !noted.is_complete()
+    );
+    assert!(serde_json::to_vec(&status).unwrap().len() < 256 * 1024);
+    let bill = leftovers::bill(&status);
+    assert!(
+        bill.len() <= 1000
+            && bill.contains("10000 resources")
+            && bill.contains(&status.cleanups[0]),
+        "{bill}"
+    );
+    assert!(bill.contains("offramp leaks"), "{bill}");
+}
+
+#[test]
+fn a_record_whose_cluster_has_gone_ends_with_what_a_last_look_shows() {
+    use TeardownPhase::*;
+    let showing = |class: Option<ResourceClass>| {
+        let resources = class
+            .map(|class| json!({"id": "nat", "class": class.as_str_name(), "costsMoney": true}));
+        Ok(from_value(json!({"plan": {"complete": true, "scope": {}, "resources": Vec::from_iter(resources)}})).unwrap())
+    };
+    // The phase, each answer, and then the last phase, the number of calls and the start of the message.
+    for (phase, answer, expected, calls, message) in [
+        (Sweeping, showing(None), Clean, 2, "nothing that is left"),
+        (
+            Sweeping,
+            showing(Some(ResourceClass::Kept)),
+            Clean,
+            2,
+            "AWS still charges for 1",
+        ),
+        (
+            Sweeping,
+            showing(Some(ResourceClass::Owned)),
+            GaveUp,
+            2,
+            "AWS still charges for 1",
+        ),
+        (
+            WaitingForProvider,
+            showing(None),
+            Released,
+            2,
+            "nothing that is left",
+        ),
+        (
+            Sweeping,
+            Err(Failure::invalid("no")),
+            Unchecked,
+            24,
+            "AWS could not be read",
+        ),
+    ] {
+        let stale = json!({"kind": "Vpc", "id": "stale", "class": "Owned", "evidence": ""});
+        let mut status = TeardownStatus {
+            phase,
+            scope: Some(offramp::infra_teardown::v1::Scope::default().into()),
+            leftovers: vec![from_value(stale).unwrap()],
+            ..TeardownStatus::default()
+        };
+        let mut situation = Situation {
+            cluster: None,
+            in_other_shard: false,
+            provider: &Lookup::Unknown,
+            has_service: true,
+            answers: Answers::default(),
+            timeout: Duration::ZERO,
+            now: Timestamp::UNIX_EPOCH,
+        };
+        let mut made = 0;
+        while advance(&mut status, &situation) == Action::Plan && made < 100 {
+            let stage = Stage::of(&status, None, &Lookup::Unknown);
+            let now = situation.now;
+            situation.now += record_answer(
+                &mut status,
+                &mut situation.answers,
+                stage,
+                answer.clone(),
+                ObjectRef::default(),
+                now,
+            );
+            made += 1;
+        }
+        assert_eq!((status.phase, made), (expected, calls));
+        assert!(
+            status.message.starts_with(message)
+                && status.leftovers.iter().all(|it| it.id != "stale"),
+            "{status:?}"
         );
     }
 }

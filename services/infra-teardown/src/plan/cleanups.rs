@@ -1,0 +1,358 @@
+//! The commands with which a person can remove what a dead cluster has left.
+//!
+//! offramp's own teardown is offered wherever it would work, because it previews and checks again. Otherwise the command
+//! is the AWS CLI's. What somebody may depend on gets no command.
+
+use std::collections::{BTreeMap, HashMap};
+
+use offramp::infra_teardown::v1::{Cleanup, Scope, TeardownOptions};
+use offramp::{ObjectRef, text};
+use offramp_kinds::kubectl::quote;
+
+use super::keep::AUTO_SCALING_TAG;
+use super::makers::{has_csi_marks, stack_of};
+use super::volumes::Reclaim;
+use super::{GraphNode, Judge, Network, Plan, Terms};
+use crate::inventory::{Inventory, Kind, Resource};
+use crate::target::{validate, validate_without_vpc};
+
+/// So that one command fits into an Event.
+const VOLUMES_PER_COMMAND: usize = 20;
+const MAY_SERVE: &str = "pods on its instances may still be serving";
+
+/// In the order in which to run them.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Stage {
+    /// A teardown deletes nothing while one of these is left.
+    SignsOfLife,
+    Teardown,
+    TrustingTeardown,
+    /// By kind, from the bottom of the dependency graph up.
+    Single(std::cmp::Reverse<Kind>),
+    /// These import the outputs of the cluster's stack, which cannot go until they have.
+    OtherStacks,
+    ClusterStack,
+    /// The command still lacks the volumes' ids.
+    Volumes,
+    NoCommand,
+}
+
+/// The stage, the command and the caution. Resources that have the same one share a cleanup.
+type Step = (Stage, String, String);
+
+struct Ways<'a> {
+    plan: &'a Plan,
+    own: HashMap<&'a str, &'a GraphNode>,
+    /// As `teardown --vpc` would judge with no opt-in, with those for instances and protection, and with all three.
+    plain: Judge,
+    opted: Judge,
+    trusting: Judge,
+    tenants: Vec<ObjectRef>,
+    /// With the opt-ins that it needs.
+    teardown: Option<(String, &'static str)>,
+}
+
+/// For the wanted ones of the cluster's resources. The caller must know that the cluster is dead.
+pub(crate) fn find(
+    plan: &Plan,
+    inventory: &Inventory,
+    is_wanted: impl Fn(&GraphNode) -> bool,
+) -> Vec<Cleanup> {
+    let wanted: Vec<_> = plan.own_nodes().filter(|node| is_wanted(node)).collect();
+    if wanted.is_empty() {
+        return Vec::new();
+    }
+    let ways = Ways::new(plan, inventory);
+    let mut steps = BTreeMap::<Step, Vec<String>>::new();
+    for node in wanted {
+        steps
+            .entry(ways.step(node))
+            .or_default()
+            .push(node.resource.id.clone());
+    }
+    let mut cleanups = Vec::new();
+    for ((stage, command, caution), ids) in steps {
+        let takes_ids = stage == Stage::Volumes;
+        cleanups.extend(
+            ids.chunks(if takes_ids {
+                VOLUMES_PER_COMMAND
+            } else {
+                usize::MAX
+            })
+            .map(|ids| Cleanup {
+                command: if takes_ids {
+                    format!("{command} {}", quote(&ids.join(",")))
+                } else {
+                    command.clone()
+                },
+                resource_ids: ids.to_vec(),
+                caution: caution.clone(),
+            }),
+        );
+    }
+    cleanups
+}
+
+/// None where teardown would refuse the scope: there is no VPC, or a tag holds no usable name.
+pub(crate) fn teardown_command(scope: &Scope) -> Option<String> {
+    let scope = validate(scope.clone()).ok()?;
+    Some(format!(
+        "kubectl offramp teardown --vpc {} {}",
+        scope.vpc_id,
+        place_flags(&scope)
+    ))
+}
+
+fn place_flags(scope: &Scope) -> String {
+    let mut flags = format!("--cluster-name {}", quote(&scope.cluster_name));
+    if scope.kubernetes_name != scope.cluster_name {
+        flags += &format!(" --eks-cluster-name {}", quote(&scope.kubernetes_name));
+    }
+    format!(
+        "{flags} --region {} --account {}",
+        scope.region, scope.account_id
+    )
+}
+
+fn no_command(why: impl Into<String>) -> Step {
+    (Stage::NoCommand, String::new(), why.into())
+}
+
+impl<'a> Ways<'a> {
+    fn new(plan: &'a Plan, inventory: &Inventory) -> Self {
+        let terms = &plan.judge.terms;
+        let judge = |opts_in: bool, trust_cluster_tags: bool| {
+            let terms = Terms {
+                scope: terms.scope.clone(),
+                options: TeardownOptions {
+                    terminate_instances: opts_in,
+                    delete_protected: opts_in,
+                    trust_cluster_tags,
+                    delete_volumes: false,
+                },
+                network: Network::Delete,
+                noted_volumes: terms.noted_volumes.clone(),
+                ..Terms::default()
+            };
+            Judge::new(inventory, &terms)
+        };
+        let (plain, opted, trusting) = (judge(false, false), judge(true, false), judge(true, true));
+        let resources = || plan.nodes.iter().map(|node| &node.resource);
+        let needs_opt_in = |kind: Kind| {
+            resources().any(|it| {
+                it.kind == kind && opted.verdict(it).is_owned() && !plain.verdict(it).is_owned()
+            })
+        };
+        let teardown = teardown_command(&terms.scope).map(|mut command| {
+            if needs_opt_in(Kind::LoadBalancer) {
+                command += " --delete-protected";
+            }
+            match needs_opt_in(Kind::Instance) {
+                true => (command + " --terminate-instances", MAY_SERVE),
+                false => (command, ""),
+            }
+        });
+        let tenants = resources().filter(|it| trusting.is_tenant(it, &trusting.verdict(it)));
+        Self {
+            plan,
+            own: plan
+                .own_nodes()
+                .map(|node| (node.resource.id.as_str(), node))
+                .collect(),
+            tenants: tenants.map(Resource::reference).collect(),
+            teardown,
+            plain,
+            opted,
+            trusting,
+        }
+    }
+
+    fn step(&self, node: &GraphNode) -> Step {
+        let resource = &node.resource;
+        let judge = &self.plan.judge;
+        let parent = match resource.kind {
+            Kind::NetworkInterface if !resource.interface.outlives_instance => {
+                judge.parent_of(resource)
+            }
+            Kind::Volume => judge.doomed_with(resource),
+            _ => None,
+        };
+        if let Some(parent) = parent.and_then(|it| self.own.get(it.id.as_str())) {
+            return self.step(parent);
+        }
+        if let Some(why) = self.reason_to_offer_nothing(node) {
+            return no_command(why);
+        }
+        let region = &judge.terms.scope.region;
+        if let Some(name) = stack_of(resource, &node.verdict) {
+            // A later cluster may take the stack's name, but not its id.
+            let stack = quote(resource.tag("aws:cloudformation:stack-id").unwrap_or(name));
+            return (
+                if name.ends_with("-cluster") {
+                    Stage::ClusterStack
+                } else {
+                    Stage::OtherStacks
+                },
+                format!("aws cloudformation delete-stack --region {region} --stack-name {stack}"),
+                format!("all else in the stack {name} goes too, such as its IAM roles"),
+            );
+        }
+        self.by_offramp(resource)
+            .unwrap_or_else(|| self.by_aws_cli(resource))
+    }
+
+    fn reason_to_offer_nothing(&self, node: &GraphNode) -> Option<String> {
+        let resource = &node.resource;
+        let judge = &self.plan.judge;
+        if let Some((why, _)) = self.trusting.reason_to_keep_for_targets(resource) {
+            return Some(why);
+        }
+        if let Some(tag) = judge.names.claims(resource).objection() {
+            return Some(format!("it has tag {tag}"));
+        }
+        let is_network = resource.kind.is_network() || stack_of(resource, &node.verdict).is_some();
+        if is_network && !self.tenants.is_empty() {
+            return Some(format!(
+                "other tenants of the VPC may need it: {}",
+                text::capped_list(&self.tenants, 3)
+            ));
+        }
+        let user = match resource.kind {
+            Kind::ElasticIp if resource.is_managed => {
+                return Some("an AWS service manages it".to_owned());
+            }
+            Kind::ElasticIp => resource.interfaces.first(),
+            Kind::Volume => Some(&resource.instance).filter(|id| !id.is_empty()),
+            _ => return None,
+        };
+        if let Some(user) = user {
+            let stays = self
+                .own
+                .get(user.as_str())
+                .is_none_or(|it| self.step(it).0 == Stage::NoCommand);
+            return stays.then(|| format!("it is in use by {user}, which stays"));
+        }
+        let is_tied_here =
+            judge.reclaim(resource).is_some() || judge.terms.links.contains(&resource.id);
+        let vpc = judge.namesakes_vpc.as_ref().filter(|_| !is_tied_here)?;
+        Some(format!(
+            "it may belong to the cluster of the same name in {vpc}"
+        ))
+    }
+
+    fn by_offramp(&self, resource: &Resource) -> Option<Step> {
+        if resource.kind == Kind::Volume {
+            let scope = validate_without_vpc(self.plain.terms.scope.clone()).ok()?;
+            let is_accepted = has_csi_marks(resource) && self.plain.proof(resource).is_owned();
+            let command = format!(
+                "kubectl offramp teardown {} --delete-volume",
+                place_flags(&scope)
+            );
+            return is_accepted
+                .then(|| (Stage::Volumes, command, self.caution(resource).to_owned()));
+        }
+        let (command, caution) = self.teardown.clone()?;
+        if self.opted.verdict(resource).is_owned() {
+            return Some((Stage::Teardown, command, caution.to_owned()));
+        }
+        let is_trusted =
+            resource.kind != Kind::Instance && self.trusting.verdict(resource).is_owned();
+        let caution = "only tags say that these are the cluster's".to_owned();
+        is_trusted.then(|| {
+            (
+                Stage::TrustingTeardown,
+                command + " --trust-cluster-tags",
+                caution,
+            )
+        })
+    }
+
+    fn by_aws_cli(&self, resource: &Resource) -> Step {
+        let (mut call, mut flag) = deleting_call(resource.kind);
+        let mut name = resource.id.as_str();
+        if let Some(group) = resource
+            .tag(AUTO_SCALING_TAG)
+            .filter(|_| resource.kind == Kind::Instance)
+        {
+            (call, flag) = (
+                "autoscaling delete-auto-scaling-group --force-delete",
+                "auto-scaling-group-name",
+            );
+            name = group;
+        }
+        let region = &self.plain.terms.scope.region;
+        let mut command = format!("aws {call} --region {region} --{flag} {}", quote(name));
+        if let Some(group) = resource.border_group.as_ref().filter(|it| *it != region) {
+            command += &format!(" --network-border-group {}", quote(group));
+        }
+        let stage = match resource.kind == Kind::Instance || resource.eks_cluster().is_some() {
+            true => Stage::SignsOfLife,
+            false => Stage::Single(std::cmp::Reverse(resource.kind)),
+        };
+        let caution = match self.plan.judge.endangered_volumes.get(&resource.id) {
+            Some(volume) => return no_command(format!("terminating it would destroy {volume}")),
+            None => self.caution(resource),
+        };
+        (stage, command, caution.to_owned())
+    }
+
+    fn caution(&self, resource: &Resource) -> &'static str {
+        use Kind::*;
+        match (resource.kind, self.plan.judge.reclaim(resource)) {
+            (Volume, Some(Reclaim::Delete(_))) => {
+                "the data is lost, as the reclaim policy Delete allows"
+            }
+            (Volume, Some(Reclaim::Retain(_))) => {
+                "the reclaim policy was Retain, so somebody wants this data"
+            }
+            (Volume, None) => "the data is lost, and it may be retained or a namesake's",
+            (Instance, _) => MAY_SERVE,
+            (ElasticIp, _) => "the address cannot be had back, and may be a namesake's",
+            (DhcpOptions, _) => "other VPCs may use them",
+            (VpnGateway, _) => "other networks may depend on it, and it must be detached first",
+            (EndpointService | TransitGatewayAttachment | PeeringConnection, _) => {
+                "other networks may depend on it"
+            }
+            _ => "offramp cannot show that it is this cluster's alone",
+        }
+    }
+}
+
+/// The AWS CLI's words, and the flag that takes the id.
+fn deleting_call(kind: Kind) -> (&'static str, &'static str) {
+    match kind {
+        Kind::Vpc => ("ec2 delete-vpc", "vpc-id"),
+        Kind::Subnet => ("ec2 delete-subnet", "subnet-id"),
+        Kind::SecurityGroup => ("ec2 delete-security-group", "group-id"),
+        Kind::InternetGateway => ("ec2 delete-internet-gateway", "internet-gateway-id"),
+        Kind::EgressOnlyGateway => (
+            "ec2 delete-egress-only-internet-gateway",
+            "egress-only-internet-gateway-id",
+        ),
+        Kind::RouteTable => ("ec2 delete-route-table", "route-table-id"),
+        Kind::NetworkAcl => ("ec2 delete-network-acl", "network-acl-id"),
+        Kind::ElasticIp => ("ec2 release-address", "allocation-id"),
+        Kind::TargetGroup => ("elbv2 delete-target-group", "target-group-arn"),
+        Kind::NetworkInterface => ("ec2 delete-network-interface", "network-interface-id"),
+        Kind::NatGateway => ("ec2 delete-nat-gateway", "nat-gateway-id"),
+        Kind::Endpoint => ("ec2 delete-vpc-endpoints", "vpc-endpoint-ids"),
+        Kind::LoadBalancer => ("elbv2 delete-load-balancer", "load-balancer-arn"),
+        Kind::ClassicLoadBalancer => ("elb delete-load-balancer", "load-balancer-name"),
+        Kind::EndpointService => (
+            "ec2 delete-vpc-endpoint-service-configurations",
+            "service-ids",
+        ),
+        Kind::Instance => ("ec2 terminate-instances", "instance-ids"),
+        Kind::TransitGatewayAttachment => (
+            "ec2 delete-transit-gateway-vpc-attachment",
+            "transit-gateway-attachment-id",
+        ),
+        Kind::VpnGateway => ("ec2 delete-vpn-gateway", "vpn-gateway-id"),
+        Kind::PeeringConnection => (
+            "ec2 delete-vpc-peering-connection",
+            "vpc-peering-connection-id",
+        ),
+        Kind::Volume => ("ec2 delete-volume", "volume-id"),
+        Kind::DhcpOptions => ("ec2 delete-dhcp-options", "dhcp-options-id"),
+    }
+}
