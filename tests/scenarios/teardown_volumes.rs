@@ -271,6 +271,19 @@ async fn of_generated_volumes_exactly_those_go_that_are_the_clusters_and_not_ret
                 .await
                 .unwrap_or_default();
             if answer.done {
+                // No command is offered for what is another's.
+                let cleanups = answer.plan.unwrap().cleanups;
+                let offered = cleanups
+                    .iter()
+                    .filter(|it| !it.command.is_empty())
+                    .flat_map(|it| &it.resource_ids);
+                let offered: Vec<_> = offered.collect();
+                assert!(
+                    volumes
+                        .iter()
+                        .all(|it| !it.is_adopted || !offered.contains(&&it.id)),
+                    "seed {seed}: {cleanups:?}"
+                );
                 break;
             }
             assert!(call < 10, "seed {seed}: {answer:?}");

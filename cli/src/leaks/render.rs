@@ -46,6 +46,16 @@ pub(super) fn report(page: &mut Page, answer: &FindLeaksResponse) {
     page.gap();
     gaps(page, answer);
     page.gap();
+    let unknown = others
+        .iter()
+        .filter(|it| it.liveness() == Liveness::Unknown)
+        .count();
+    if unknown > 0 {
+        page.line(&format!(
+            "Check by hand: {} could not be shown to be dead or alive.",
+            count(unknown, "cluster")
+        ));
+    }
     let resources = dead.iter().flat_map(|cluster| &cluster.resources);
     let paid = resources.clone().filter(|it| it.costs_money).count();
     page.line(&format!(
@@ -90,7 +100,9 @@ fn leak(page: &mut Page, cluster: &FoundCluster) {
             &format!("{} {}", same_kind[0].kind, capped_list(&ids, IDS_SHOWN)),
         );
     }
-    page.hanging("  ", "To remove them, in this order. offramp's commands only preview, until --yes; those of aws act at once:");
+    if cluster.cleanups.iter().any(|it| !it.command.is_empty()) {
+        page.hanging("  ", "To remove them, in this order. offramp's commands only preview, until --yes; those of aws act at once:");
+    }
     cleanups(page, &cluster.cleanups);
 }
 

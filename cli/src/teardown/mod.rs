@@ -72,8 +72,8 @@ pub(crate) struct Args {
     /// Delete what has the cluster's tag but no maker's mark. For clusters that other tools made
     #[arg(long)]
     trust_cluster_tags: bool,
-    /// Delete this volume of the EBS CSI driver's, and its data. May be repeated. Needs no --vpc
-    #[arg(long, value_name = "ID", value_delimiter = ',', group = "which")]
+    /// Delete these volumes of the EBS CSI driver's, and their data. Needs no --vpc
+    #[arg(long, value_name = "ID", num_args = 1.., group = "which")]
     delete_volume: Vec<String>,
     /// Print the plan for Graphviz
     #[arg(long, conflicts_with = "yes")]
@@ -121,7 +121,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         target,
         options,
         links,
-        volume_ids: args.delete_volume,
+        volume_ids: volumes::ids(&args.delete_volume),
     };
     if args.yes && request.volume_ids.is_empty() {
         return delete(&service, request, &link_file, args.timeout, session).await;

@@ -60,6 +60,9 @@ impl Kind {
     }
 }
 
+/// The start of the description of a control plane's interface. The cluster's name follows.
+pub(crate) const EKS_INTERFACE: &str = "Amazon EKS ";
+
 pub(crate) type Tags = BTreeMap<String, String>;
 
 /// One AWS resource of any kind. Each kind fills in the fields that it has, and leaves the rest empty.
@@ -173,7 +176,7 @@ impl Resource {
         if self.kind != Kind::NetworkInterface {
             return None;
         }
-        self.description.strip_prefix("Amazon EKS ")
+        self.description.strip_prefix(EKS_INTERFACE)
     }
 
     /// The same, but only while the interface is attached. An unattached one may have outlived its cluster.
@@ -221,7 +224,7 @@ pub(crate) struct Inventory {
     pub unlisted: BTreeMap<Kind, Failure>,
     /// What keeps EKS from deleting the cluster. Read only while the provider is trying to.
     pub eks_obstacles: Option<Result<Vec<EksObstacle>, Failure>>,
-    /// Another VPC in which an instance has the cluster's tag. Looked for only if something outside this VPC has it too.
+    /// Another VPC in which a cluster of the same name runs. Looked for only where it matters.
     pub namesakes_vpc: Option<String>,
 }
 

@@ -87,22 +87,28 @@ impl Job {
         Ok(inventory)
     }
 
-    /// A volume or an address that nothing in this VPC uses may be that of another cluster of the same name.
+    /// A volume or an address that nothing in this VPC uses may be that of another cluster of the same name. And
+    /// a stack knows its EKS cluster only by name.
     async fn look_for_namesake(&self, inventory: &mut Inventory) {
         let in_vpc: HashSet<&String> = inventory.in_vpc().map(|it| &it.id).collect();
-        let is_loose = |it: &Resource| {
+        let may_touch_namesake = |it: &Resource| {
             let mut users = it.interfaces.iter().chain([&it.instance]);
-            matches!(it.kind, Kind::Volume | Kind::ElasticIp)
-                && !users.any(|id| in_vpc.contains(id))
+            let is_unused = matches!(it.kind, Kind::Volume | Kind::ElasticIp)
+                && !users.any(|id| in_vpc.contains(id));
+            is_unused || it.tag(plan::tags::STACK_TAG).is_some()
         };
         if !inventory
             .resources
             .iter()
-            .any(|it| is_loose(it) && self.cloud.mentions_cluster(it))
+            .any(|it| may_touch_namesake(it) && self.cloud.mentions_cluster(it))
         {
             return;
         }
-        match self.cloud.namesakes_vpc().await {
+        match self
+            .cloud
+            .namesakes_vpc(&self.terms.scope.kubernetes_name)
+            .await
+        {
             Ok(vpc) => inventory.namesakes_vpc = vpc,
             Err(error) => drop(inventory.unlisted.insert(Kind::Instance, error.into())),
         }
@@ -113,15 +119,23 @@ impl Job {
         let is_refused = |node: &&GraphNode| {
             self.terms.named_volumes.contains(&node.resource.id) && !node.verdict.is_owned()
         };
-        let Some(GraphNode {
-            resource, verdict, ..
-        }) = plan.nodes.iter().find(is_refused)
-        else {
+        let refused: Vec<_> = plan.nodes.iter().filter(is_refused).collect();
+        let Some((first, others)) = refused.split_first() else {
             return Ok(());
         };
-        let message = format!("{} may not go: {}", resource.id, verdict.evidence);
+        let mut message = format!("{} may not go", first.resource.id);
+        if !others.is_empty() {
+            let ids: Vec<_> = others.iter().map(|node| &node.resource.id).collect();
+            message += &format!(" (nor may {})", offramp::text::capped_list(&ids, 10));
+        }
+        let whose = if first.verdict.is_foreign() {
+            "it is not this cluster's, by its tags: "
+        } else {
+            ""
+        };
+        let message = format!("{message}: {whose}{}", first.verdict.evidence);
         Err(Failure::new(ErrorReason::TargetMismatch, message)
-            .with_remedy("Check its id and the cluster's names, or leave it out."))
+            .with_remedy("The teardown has stopped. Check the ids and the cluster's names, or leave those volumes out."))
     }
 
     /// Fails if the listing suggests that the request has the wrong account, region or cluster names.

@@ -219,6 +219,9 @@ impl State {
             };
             match name {
                 "tag-key" => found.retain(|it| it.tags.keys().any(matches)),
+                "description" if kind == Some(Kind::Interface) => {
+                    found.retain(|it| matches(&it.label))
+                }
                 "vpc-id"
                     if matches!(
                         kind,

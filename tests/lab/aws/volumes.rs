@@ -10,6 +10,8 @@ pub struct PlacedVolume {
     pub persistent_volume: Option<(String, &'static str)>,
     /// It is the cluster's alone, unattached and not retained.
     pub may_go: bool,
+    /// A PersistentVolume has it, though it is not the cluster's alone.
+    pub is_adopted: bool,
 }
 
 pub fn csi_tags(cluster: &str, persistent_volume: &str) -> String {
@@ -58,6 +60,7 @@ impl Builder<'_> {
             id,
             persistent_volume: policy.map(|policy| (name, policy)),
             may_go: choice < 3,
+            is_adopted: matches!(choice, 5..8),
         }
     }
 }

@@ -209,3 +209,71 @@ async fn the_network_of_kops_is_a_leak_only_without_its_etcd() {
         .exits(0);
     assert!(account.live().is_empty());
 }
+
+#[tokio::test]
+async fn no_command_takes_along_what_gets_none() {
+    let account = Account::new(75).await;
+    let with_shared_volume = |vpc: &mut Builder, marks: &str| {
+        let [first, second] = [(); 2].map(|()| vpc.instance(tags(marks)));
+        vpc.add(
+            Kind::Volume,
+            tags("kubernetes.io/cluster/other=shared"),
+            |it| it.parent = first,
+        );
+        second
+    };
+    let (grouped, member) = account.cluster("a", |vpc| {
+        with_shared_volume(vpc, "eks:cluster-name=fleet_a aws:autoscaling:groupName=g")
+    });
+    let (loose, sibling) = account.cluster("b", |vpc| {
+        with_shared_volume(vpc, "eks:cluster-name=fleet_b karpenter.sh/nodepool=p")
+    });
+    let stack = |name: &str| {
+        format!(
+            "alpha.eksctl.io/cluster-name={name} aws:cloudformation:stack-name=eksctl-{name}-cluster"
+        )
+    };
+    let (lent, ()) = account.network_marked("c", &stack("c"), |vpc| {
+        let subnet = vpc.network.subnets[0].clone();
+        vpc.edit(&subnet)
+            .tags
+            .extend(tags("kubernetes.io/cluster/other=shared"));
+    });
+    let (renamed, ()) = account.network_marked("d", &stack("d"), |_| {});
+    account.users_vpc("", |vpc| vpc.service_interface("Amazon EKS d"));
+
+    let audit = account.audit().await;
+    let offer = |network: &Network, id: &str| {
+        cleanup(found(&audit, &network.cluster, &network.vpc), id)["command"].clone()
+    };
+    assert_eq!(offer(&grouped, &member), "");
+    assert_eq!(
+        offer(&loose, &sibling),
+        format!("aws ec2 terminate-instances --region eu-west-1 --instance-ids {sibling}")
+    );
+    for network in [&loose, &lent, &renamed] {
+        assert_eq!(offer(network, &network.vpc), "", "{}", network.cluster);
+    }
+    assert_eq!(
+        cleanup(
+            &account.plan(&renamed, "").await,
+            &account.first(Kind::Nat, &renamed)
+        )["command"],
+        ""
+    );
+}
+
+#[tokio::test]
+async fn a_worker_in_another_clusters_security_group_is_no_orphan() {
+    let account = Account::new(76).await;
+    let (network, ()) = account.users_vpc("", |vpc| {
+        let group = vpc.add(Kind::Group, tags("aws:eks:cluster-name=green"), |_| {});
+        let instance = vpc.instance(tags("eks:cluster-name=blue"));
+        vpc.edit(&instance).groups.push(group);
+    });
+    assert_state(
+        found(&account.audit().await, "blue", &network.vpc),
+        "UNKNOWN",
+        "another cluster's security group",
+    );
+}

@@ -182,3 +182,21 @@ async fn no_command_is_given_for_what_a_running_namesake_may_own() {
         .await
         .says(&format!("a cluster of this name runs in {}", current.vpc));
 }
+
+#[tokio::test]
+async fn a_namesake_with_no_instance_counts_and_pasted_ids_go_with_the_warning() {
+    let account = Account::new(64).await;
+    let (earlier, [a, b]) =
+        account.cluster("prod", |vpc| ["a", "b"].map(|name| vpc.csi_volume(name)));
+    account.cluster("prod", |vpc| vpc.service_interface("Amazon EKS fleet_prod"));
+    assert_eq!(
+        cleanup(&account.plan(&earlier, "").await, &a)["command"],
+        ""
+    );
+    let pasted = format!("{PLACE} --yes --delete-volume aws://eu-west-1a/{a}, {b}");
+    account
+        .teardown(&pasted)
+        .await
+        .says("may still need it")
+        .says("2 resources deleted");
+}

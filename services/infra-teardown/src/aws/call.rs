@@ -165,8 +165,13 @@ impl From<CallError> for Failure {
                 "Allow {action} in the identity's IAM policy, and in its policyARNs or inlinePolicy if it has those."
             ));
         }
-        Failure::new(ErrorReason::CloudError, error.to_string())
-            .with_remedy("It is tried again. If this lasts, do what the message asks.")
+        let remedy = match error.code == NO_CODE {
+            true => {
+                "It is tried again. If this lasts, check the way to AWS, HTTPS_PROXY, NO_PROXY and AWS_CA_BUNDLE."
+            }
+            false => "It is tried again. If this lasts, do what the message asks.",
+        };
+        Failure::new(ErrorReason::CloudError, error.to_string()).with_remedy(remedy)
     }
 }
 

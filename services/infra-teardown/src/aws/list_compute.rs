@@ -9,7 +9,7 @@ use super::{
     CallError, Cloud, Extent, LARGE_PAGE, Listed, all_pages, base, each, filter, ranges, state,
     text, texts,
 };
-use crate::inventory::{Interface, Inventory, Kind, Resource};
+use crate::inventory::{EKS_INTERFACE, Interface, Inventory, Kind, Resource};
 use crate::plan::tags::KUBERNETES_TAG;
 
 const VALUES_PER_FILTER: usize = 200;
@@ -168,12 +168,21 @@ impl Cloud {
         Ok(())
     }
 
-    /// Another VPC in which an instance has the cluster's tag.
-    pub(crate) async fn namesakes_vpc(&self) -> Result<Option<String>, CallError> {
+    /// Another VPC in which an instance has the cluster's tag, or an EKS cluster has its name.
+    pub(crate) async fn namesakes_vpc(&self, eks_name: &str) -> Result<Option<String>, CallError> {
         let found = self
             .describe_instances(self.tag_filter().map(|it| vec![it]))
             .await?;
-        let mut vpcs = found.into_iter().filter_map(|it| it.vpc_id);
+        let description = filter("description", [format!("{EKS_INTERFACE}{eks_name}")]);
+        let of_eks = self.describe_interfaces(Some(vec![description])).await?;
+        let of_eks = of_eks
+            .into_iter()
+            .filter(|it| state(it.status()) != "available");
+        let mut vpcs = found
+            .into_iter()
+            .map(|it| it.vpc_id)
+            .chain(of_eks.map(|it| it.vpc_id))
+            .flatten();
         Ok(vpcs.find(|vpc| !vpc.is_empty() && !self.covers(vpc)))
     }
 

@@ -78,6 +78,7 @@ pub(super) fn group(region: &Region, management: &Management) -> Vec<Group> {
         }
     }
 
+    let eks_vpcs = region.eks_vpcs();
     let mut groups = Vec::new();
     for (scope, outside) in clusters {
         let mut inventory = places
@@ -86,6 +87,10 @@ pub(super) fn group(region: &Region, management: &Management) -> Vec<Group> {
             .unwrap_or_default();
         inventory.unlisted = region.inventory.unlisted.clone();
         inventory.resources.extend(outside);
+        let eks_vpc = eks_vpcs.get(scope.kubernetes_name.as_str());
+        inventory.namesakes_vpc = eks_vpc
+            .filter(|vpc| **vpc != scope.vpc_id)
+            .map(|vpc| vpc.to_string());
         groups.push(plan_group(scope, inventory));
     }
     groups.retain(|group| group.plan.own_nodes().next().is_some());

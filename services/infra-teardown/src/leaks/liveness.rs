@@ -44,19 +44,15 @@ pub(super) fn judge_all(
 struct Signs<'a> {
     region: &'a Region,
     management: &'a Management,
-    /// For each EKS cluster that has interfaces: the VPC that they are in.
     eks_vpcs: HashMap<&'a str, &'a str>,
 }
 
 impl<'a> Signs<'a> {
     fn new(region: &'a Region, management: &'a Management) -> Self {
-        let interfaces = region.inventory.of_kind(Kind::NetworkInterface);
-        let eks_vpcs =
-            interfaces.filter_map(|it| Some((it.eks_cluster_using_it()?, it.vpc.as_str())));
         Self {
             region,
             management,
-            eks_vpcs: eks_vpcs.collect(),
+            eks_vpcs: region.eks_vpcs(),
         }
     }
 

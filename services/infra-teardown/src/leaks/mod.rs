@@ -9,7 +9,7 @@ mod liveness;
 mod management;
 mod orphans;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 
 use futures::future::join_all;
 use offramp::infra_teardown::v1::{
@@ -35,6 +35,16 @@ struct Region {
     name: String,
     inventory: Inventory,
     eks_clusters: Result<Vec<String>, Failure>,
+}
+
+impl Region {
+    /// For each EKS cluster that has interfaces: the VPC that they are in.
+    fn eks_vpcs(&self) -> HashMap<&str, &str> {
+        let interfaces = self.inventory.of_kind(Kind::NetworkInterface);
+        interfaces
+            .filter_map(|it| Some((it.eks_cluster_using_it()?, it.vpc.as_str())))
+            .collect()
+    }
 }
 
 pub(crate) async fn find(

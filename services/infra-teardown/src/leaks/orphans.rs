@@ -62,6 +62,23 @@ pub(super) fn judge(group: &Group, region: &Region) -> Instances {
             .own_resources()
             .flat_map(cluster_tags)
             .any(|tag| tag.shows_eks() && tag.cluster == name);
+    // A mistyped or outdated tag would make a living cluster's Node look like an orphan.
+    let is_another_clusters = |it: &&Resource| {
+        let mut tags = cluster_tags(it);
+        it.kind == Kind::SecurityGroup
+            && tags.any(|tag| tag.says_owned && !group.has_name(tag.cluster))
+    };
+    let mut others_groups = group.all_resources().filter(is_another_clusters);
+    if let Some(used) = others_groups.find(|it| {
+        instances
+            .iter()
+            .any(|instance| instance.groups.contains(&it.id))
+    }) {
+        return Instances::MayBeOrphans(format!(
+            "{has}; one uses another cluster's security group {}",
+            used.id
+        ));
+    }
     let doubt = match &region.eks_clusters {
         _ if !was_eks => "its control plane is either gone or outside this VPC".to_owned(),
         Err(_) => "the EKS clusters could not be listed".to_owned(),

@@ -11,7 +11,8 @@ use offramp_kinds::kubectl::quote;
 
 use super::keep::AUTO_SCALING_TAG;
 use super::makers::{has_csi_marks, stack_of};
-use super::volumes::Reclaim;
+use super::tags::STACK_TAG;
+use super::volumes::{Reclaim, was_made_for};
 use super::{GraphNode, Judge, Network, Plan, Terms};
 use crate::inventory::{Inventory, Kind, Resource};
 use crate::target::{validate, validate_without_vpc};
@@ -48,6 +49,8 @@ struct Ways<'a> {
     opted: Judge,
     trusting: Judge,
     tenants: Vec<ObjectRef>,
+    /// What somebody else has a claim on, and why. No command may take one of these along.
+    claimed: Vec<(&'a Resource, String)>,
     /// With the opt-ins that it needs.
     teardown: Option<(String, &'static str)>,
 }
@@ -114,6 +117,26 @@ fn place_flags(scope: &Scope) -> String {
     )
 }
 
+fn others_claim(resource: &Resource, judge: &Judge) -> Option<String> {
+    let for_targets = judge
+        .reason_to_keep_for_targets(resource)
+        .map(|(why, _)| why);
+    let by_tag = || {
+        judge
+            .names
+            .claims(resource)
+            .objection()
+            .map(|tag| format!("it has tag {tag}"))
+    };
+    let for_volume = || {
+        judge
+            .endangered_volumes
+            .get(&resource.id)
+            .map(|it| format!("terminating it would destroy {it}"))
+    };
+    for_targets.or_else(by_tag).or_else(for_volume)
+}
+
 fn no_command(why: impl Into<String>) -> Step {
     (Stage::NoCommand, String::new(), why.into())
 }
@@ -160,6 +183,10 @@ impl<'a> Ways<'a> {
                 .map(|node| (node.resource.id.as_str(), node))
                 .collect(),
             tenants: tenants.map(Resource::reference).collect(),
+            claimed: plan
+                .own_nodes()
+                .filter_map(|it| Some((&it.resource, others_claim(&it.resource, &trusting)?)))
+                .collect(),
             teardown,
             plain,
             opted,
@@ -204,13 +231,34 @@ impl<'a> Ways<'a> {
     fn reason_to_offer_nothing(&self, node: &GraphNode) -> Option<String> {
         let resource = &node.resource;
         let judge = &self.plan.judge;
-        if let Some((why, _)) = self.trusting.reason_to_keep_for_targets(resource) {
+        if let Some(why) = others_claim(resource, &self.trusting) {
             return Some(why);
         }
-        if let Some(tag) = judge.names.claims(resource).objection() {
-            return Some(format!("it has tag {tag}"));
+        let stack = stack_of(resource, &node.verdict);
+        let whole = match resource.kind {
+            Kind::Instance => resource
+                .tag(AUTO_SCALING_TAG)
+                .map(|name| (AUTO_SCALING_TAG, name)),
+            _ => stack.map(|name| (STACK_TAG, name)),
+        };
+        if let Some(why) =
+            whole.and_then(|(key, name)| self.claim_on(|it| it.tag(key) == Some(name)))
+        {
+            return Some(why);
         }
-        let is_network = resource.kind.is_network() || stack_of(resource, &node.verdict).is_some();
+        if let Some(vpc) = judge.namesakes_vpc.as_ref().filter(|_| stack.is_some()) {
+            return Some(format!(
+                "the stack would delete the cluster of the same name in {vpc}"
+            ));
+        }
+        if let Some(Reclaim::Delete(name) | Reclaim::Retain(name)) = judge.reclaim(resource)
+            && !was_made_for(resource, name)
+        {
+            return Some(format!(
+                "it was not made for PersistentVolume {name}, which had it"
+            ));
+        }
+        let is_network = resource.kind.is_network() || stack.is_some();
         if is_network && !self.tenants.is_empty() {
             return Some(format!(
                 "other tenants of the VPC may need it: {}",
@@ -240,6 +288,14 @@ impl<'a> Ways<'a> {
         ))
     }
 
+    fn claim_on(&self, is_taken_along: impl Fn(&Resource) -> bool) -> Option<String> {
+        let (resource, why) = self.claimed.iter().find(|(it, _)| is_taken_along(it))?;
+        Some(format!(
+            "{} has to stay or go first, because {why}",
+            resource.reference()
+        ))
+    }
+
     fn by_offramp(&self, resource: &Resource) -> Option<Step> {
         if resource.kind == Kind::Volume {
             let scope = validate_without_vpc(self.plain.terms.scope.clone()).ok()?;
@@ -252,6 +308,10 @@ impl<'a> Ways<'a> {
                 .then(|| (Stage::Volumes, command, self.caution(resource).to_owned()));
         }
         let (command, caution) = self.teardown.clone()?;
+        // A teardown terminates all of the cluster's instances, or deletes nothing.
+        if let Some(why) = self.claim_on(|it| it.kind == Kind::Instance) {
+            return (resource.kind != Kind::Instance).then(|| no_command(why));
+        }
         if self.opted.verdict(resource).is_owned() {
             return Some((Stage::Teardown, command, caution.to_owned()));
         }
@@ -289,11 +349,14 @@ impl<'a> Ways<'a> {
             true => Stage::SignsOfLife,
             false => Stage::Single(std::cmp::Reverse(resource.kind)),
         };
-        let caution = match self.plan.judge.endangered_volumes.get(&resource.id) {
-            Some(volume) => return no_command(format!("terminating it would destroy {volume}")),
-            None => self.caution(resource),
-        };
-        (stage, command, caution.to_owned())
+        let mut caution = self.caution(resource).to_owned();
+        if flag.ends_with("-name") {
+            caution += &format!(
+                "; it goes by name, so be sure to use account {}",
+                self.plain.terms.scope.account_id
+            );
+        }
+        (stage, command, caution)
     }
 
     fn caution(&self, resource: &Resource) -> &'static str {

@@ -4,7 +4,7 @@
 //! tag things that they did not make. Each row was read from that maker's source, or for AWS's own services from
 //! their documentation and managed policies. The manual shows this table, and a test keeps the two the same.
 
-use super::tags::{Claims, EKSCTL_TAGS, KARPENTER_TAG};
+use super::tags::{Claims, EKSCTL_TAGS, KARPENTER_TAG, STACK_TAG};
 use super::verdict::Verdict;
 use crate::inventory::Kind::{self, *};
 use crate::inventory::Resource;
@@ -67,7 +67,6 @@ const EKS: &str = "EKS";
 const EKSCTL: &str = "eksctl";
 const KOPS: &str = "kops";
 const GUARDDUTY: &str = "GuardDuty";
-const STACK_TAG: &str = "aws:cloudformation:stack-name";
 const CSI_MARK: Mark = Mark::TagIs("ebs.csi.aws.com/cluster", "true");
 pub(super) const SERVICE_TAG: &str = "kubernetes.io/service-name";
 /// The description of the rules that the load balancer controller puts into groups that it did not make.

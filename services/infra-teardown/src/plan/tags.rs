@@ -23,6 +23,7 @@ const EKS_NAME_TAGS: [&str; 4] = [
 /// Their value is the name that Kubernetes has for the cluster. Karpenter writes the second outside EKS too.
 const EXACT_NAME_TAGS: [&str; 2] = ["KubernetesCluster", "eks:eks-cluster-name"];
 pub(crate) const PROVIDER_ROLE_TAG: &str = "sigs.k8s.io/cluster-api-provider-aws/role";
+pub(crate) const STACK_TAG: &str = "aws:cloudformation:stack-name";
 pub(crate) const KARPENTER_TAG: &str = "karpenter.sh/nodepool";
 /// Their value is whatever name the add-on was configured with.
 const ADD_ON_NAME_TAGS: [&str; 4] = [

@@ -169,11 +169,7 @@ impl Judge {
     /// Likewise for a volume whose PersistentVolume had the reclaim policy Delete. Anybody who may create a
     /// PersistentVolume can point it at any volume, so the volume's own tags must name it too.
     fn by_policy(&self, volume: &Resource, name: &str) -> Result<String, String> {
-        let tagged: Vec<_> = PERSISTENT_VOLUME_TAGS
-            .iter()
-            .filter_map(|key| volume.tag(key))
-            .collect();
-        if tagged.is_empty() || tagged.iter().any(|it| *it != name) {
+        if !was_made_for(volume, name) {
             return Err(format!(
                 ", and its tags do not name PersistentVolume {name}, which had it"
             ));
@@ -202,4 +198,13 @@ impl Judge {
             (instance, _) => Err(format!(", and is attached to {instance}")),
         }
     }
+}
+
+/// Whether the volume's own tags name that PersistentVolume, and no other.
+pub(super) fn was_made_for(volume: &Resource, persistent_volume: &str) -> bool {
+    let mut tagged = PERSISTENT_VOLUME_TAGS
+        .iter()
+        .filter_map(|key| volume.tag(key))
+        .peekable();
+    tagged.peek().is_some() && tagged.all(|name| name == persistent_volume)
 }

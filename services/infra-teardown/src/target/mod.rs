@@ -91,15 +91,11 @@ async fn open(
     };
     let (account_id, cloud) = shared.accounts.open(config, &scope.region, extent).await?;
     if !scope.account_id.is_empty() && scope.account_id != account_id {
-        let target = if scope.vpc_id.is_empty() {
-            "each volume"
-        } else {
-            &scope.vpc_id
+        let place = match scope.vpc_id.as_str() {
+            "" => format!("not for {}", scope.account_id),
+            vpc => format!("and {vpc} is in {}", scope.account_id),
         };
-        let message = format!(
-            "the credentials are for account {account_id}, and {target} is in {}",
-            scope.account_id
-        );
+        let message = format!("the credentials are for account {account_id}, {place}");
         return Err(Failure::new(ErrorReason::TargetMismatch, message)
             .with_remedy("Nothing was changed. Use credentials for that account."));
     }

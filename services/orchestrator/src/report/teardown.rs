@@ -55,7 +55,10 @@ impl TeardownReport {
             }
             TeardownPhase::Unchecked => warn(EventReason::NotChecked.name(), &status.message),
             TeardownPhase::GaveUp if !is_billed => {
-                let note = format!("the Cluster goes, and leaves in AWS: {left}");
+                let note = format!(
+                    "the Cluster goes, and leaves in AWS: {left}; {}",
+                    status.message
+                );
                 warn(EventReason::LeftoversRemain.name(), &note);
             }
             _ => {}

@@ -45,7 +45,12 @@ pub(super) fn record(
 /// What still costs money, with as many of the commands as fit.
 pub(super) fn bill(status: &TeardownStatus) -> String {
     let count = match status.billed_count {
-        None => return format!("AWS could not be read. {}", audit(status)),
+        None => {
+            return format!(
+                "AWS could not be read in full, so the bill is unknown. {}",
+                audit(status)
+            );
+        }
         Some(0) => return "nothing that is left in AWS costs money".to_owned(),
         Some(count) => count as usize,
     };
@@ -77,10 +82,15 @@ pub(super) fn release(status: &TeardownStatus) -> String {
 /// The Cluster has gone and AWS cannot be read, so an earlier listing may no longer be true. Returns the message.
 pub(super) fn forget(status: &mut TeardownStatus) -> String {
     status.leftovers.clear();
-    status.cleanups.clear();
     status.tenants.clear();
-    status.billed_count = None;
+    doubt_bill(status);
     bill(status)
+}
+
+/// The last listing is old or partial, so it does not show what costs money now.
+pub(super) fn doubt_bill(status: &mut TeardownStatus) {
+    status.cleanups.clear();
+    status.billed_count = None;
 }
 
 fn audit(status: &TeardownStatus) -> String {
@@ -93,5 +103,9 @@ fn audit(status: &TeardownStatus) -> String {
         ]
     });
     let words: Vec<_> = ["offramp", "leaks"].into_iter().chain(place).collect();
-    format!("To list all that is left: {}", kubectl::command(&words))
+    let account = status.scope.as_ref().map_or("", |it| &it.account_id);
+    format!(
+        "To list what is left, with credentials for account {account}: {}",
+        kubectl::command(&words)
+    )
 }

@@ -120,6 +120,8 @@ pub fn options(cluster: &Cluster) -> TeardownOptions {
 enum SweepResult {
     Clean,
     Leftovers,
+    /// The call failed, or one of its listings did.
+    Unread,
     /// The provider's object went before its VPC was on record.
     VpcUnknown,
 }
@@ -129,7 +131,8 @@ impl SweepResult {
         match answer {
             Ok(answer) if answer.done => Self::Clean,
             Err(failure) if failure.reason == ErrorReason::VpcUnknown => Self::VpcUnknown,
-            _ => Self::Leftovers,
+            Ok(answer) if answer.plan.as_ref().is_some_and(|it| it.complete) => Self::Leftovers,
+            _ => Self::Unread,
         }
     }
 }
@@ -199,8 +202,8 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
             Action::SetFinalizer(needs_finalizer)
         };
     }
-    // The opt-in, or the Cluster itself, came back before the finalizer was off.
-    if status.phase == TeardownPhase::Released && has_finalizer {
+    // The opt-in, or the Cluster itself, has come back.
+    if status.phase == TeardownPhase::Released {
         status.completion_time = None;
         status.message.clear();
     }
@@ -233,6 +236,10 @@ fn next_action(status: &mut TeardownStatus, situation: &Situation) -> Action {
         Some(SweepResult::Clean) => TeardownPhase::Clean,
         Some(SweepResult::VpcUnknown) => TeardownPhase::Unchecked,
         Some(SweepResult::Leftovers) if overdue => TeardownPhase::GaveUp,
+        Some(SweepResult::Unread) if overdue => {
+            leftovers::doubt_bill(status);
+            TeardownPhase::GaveUp
+        }
         _ => return Action::Sweep,
     };
     finish(status, phase, has_finalizer, now)
@@ -393,6 +400,9 @@ fn record_plan(status: &mut TeardownStatus, plan: Plan, now: Timestamp) -> Vec<B
     } else {
         status.blocker_count = plan.blocker_count;
         leftovers::record(status, plan.resources, &plan.cleanups);
+        if !plan.complete && status.billed_count == Some(0) {
+            leftovers::doubt_bill(status);
+        }
     }
     blockers
 }

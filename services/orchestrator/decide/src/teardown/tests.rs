@@ -369,3 +369,43 @@ fn a_record_whose_cluster_has_gone_ends_with_what_a_last_look_shows() {
         );
     }
 }
+
+#[test]
+fn a_late_label_reopens_a_released_record_and_a_failing_sweep_promises_no_empty_bill() {
+    let now = Timestamp::UNIX_EPOCH;
+    let cluster = from_value(json!({
+        "metadata": {"labels": {marks::TEARDOWN: "delete"}, "deletionTimestamp": now},
+        "spec": {"infrastructureRef": {"apiGroup": capa::INFRASTRUCTURE_GROUP, "kind": "AWSCluster"}},
+    }))
+    .unwrap();
+    let mut status = TeardownStatus {
+        phase: TeardownPhase::Released,
+        completion_time: Some(MicroTime(now)),
+        billed_count: Some(0),
+        ..TeardownStatus::default()
+    };
+    let mut situation = Situation {
+        cluster: Some(&cluster),
+        in_other_shard: false,
+        provider: &Lookup::Missing,
+        has_service: true,
+        answers: Answers::default(),
+        timeout: Duration::ZERO,
+        now,
+    };
+    assert_eq!(advance(&mut status, &situation), Action::Sweep);
+    let stage = Stage::of(&status, Some(&cluster), &Lookup::Missing);
+    record_answer(
+        &mut status,
+        &mut situation.answers,
+        stage,
+        Err(Failure::invalid("no")),
+        ObjectRef::default(),
+        now,
+    );
+    advance(&mut status, &situation);
+    assert!(
+        status.phase == TeardownPhase::GaveUp && status.message.contains("the bill is unknown"),
+        "{status:?}"
+    );
+}

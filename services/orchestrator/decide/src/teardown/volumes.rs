@@ -30,7 +30,24 @@ pub fn record_answer(
     let mut volumes = match answer {
         Ok(answer) => answer.volumes,
         // The control plane goes in the course of every deletion.
-        Err(_) if status.volumes.is_some() => return,
+        Err(failure) if status.volumes.is_some() => {
+            if status
+                .conditions
+                .iter()
+                .any(|it| it.type_ == CONDITION && it.reason == "Read")
+            {
+                let message =
+                    format!("the notes are from before {now:.0}, when reading stopped: {failure}");
+                set_condition(
+                    &mut status.conditions,
+                    CONDITION,
+                    true,
+                    ("ReadEarlier", &message),
+                    now,
+                );
+            }
+            return;
+        }
         Err(failure) => {
             return set_condition(
                 &mut status.conditions,
