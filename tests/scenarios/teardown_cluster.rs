@@ -4,8 +4,8 @@ use offramp::ErrorReason;
 use offramp::client::{InfraTeardownClient, Token};
 use offramp::infra_teardown::v1::teardown_target::Target;
 use offramp::infra_teardown::v1::{
-    FindLeaksRequest, FoundCluster, Liveness, PlanTeardownRequest, TeardownOptions,
-    TeardownRequest, TeardownTarget,
+    FindLeaksRequest, FoundCluster, GetInstanceStateRequest, Liveness, PlanTeardownRequest,
+    TeardownOptions, TeardownRequest, TeardownTarget,
 };
 use offramp_kinds::records::{ClusterTeardown, TeardownPhase, TeardownStatus};
 use offramp_tests::api_link::{ApiLink, Trouble};
@@ -378,15 +378,6 @@ async fn a_node_is_fenced_only_once_ec2_says_that_its_instance_is_stopped() {
     })
     .await;
 
-    // EC2 gives a Spot instance that it has hibernated the same reason as one that it has stopped.
-    eks.aws.state().edit(&instance).flavour = "hibernating".into();
-    set("stopped", "Server.SpotInstanceShutdown");
-    stays(seconds(12), "the pod stays", async || {
-        !is_deleting(&scene.workload.get("Pod", "db-0").await)
-    })
-    .await;
-
-    eks.aws.state().edit(&instance).flavour.clear();
     set("stopped", "Client.UserInitiatedShutdown");
     let record = scene.finished("old").await;
     assert_eq!(
@@ -596,4 +587,35 @@ async fn the_deletion_protection_of_eks_is_named() {
         })
     })
     .await;
+}
+
+#[tokio::test]
+async fn a_stopped_spot_instance_that_can_hibernate_counts_as_hibernated() {
+    use offramp::drain::v1::InstanceState::{Hibernated, Stopped};
+    let (eks, instance) = Eks::new("spot-sleeps", Value::Null, |vpc| {
+        vpc.instance(vpc.network.kubernetes_tags())
+    })
+    .await;
+    let mut offramp = eks.install(json!({})).await;
+    offramp.start(&["infra-teardown"]).await;
+    let client = eks.caller(&offramp, &["look"]).await;
+    for (flavour, expected) in [("", Stopped), ("hibernating", Hibernated)] {
+        {
+            let mut aws = eks.aws.state();
+            let instance = aws.edit(&instance);
+            // EC2 gives the same reason for both.
+            instance.label = "Server.SpotInstanceShutdown".into();
+            instance.state = "stopped".into();
+            instance.flavour = flavour.into();
+        }
+        let request = GetInstanceStateRequest {
+            cluster: Some(eks.scene.cluster()),
+            provider_id: format!("aws:///eu-west-1a/{instance}"),
+        };
+        let answer = client
+            .get_instance_state(request, seconds(60))
+            .await
+            .unwrap();
+        assert_eq!(answer.proof.unwrap().state(), expected);
+    }
 }
