@@ -90,7 +90,7 @@ async fn audit(runs: usize, vpcs: usize) -> Vec<Sample> {
             vpc.leaked_interface();
         }
         if number % 2 == 0 {
-            vpc.instance(vpc.network.karpenter_tags());
+            vpc.instance(vpc.network.kubernetes_tags());
         }
     }
     let mut samples = Vec::new();

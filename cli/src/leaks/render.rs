@@ -11,6 +11,7 @@ use crate::teardown::render::{class, cleanups, short_id};
 
 /// How many IDs are shown of each kind, among the resources that cost nothing and that a teardown would delete.
 const IDS_SHOWN: usize = 2;
+const HOW_TO_REMOVE: &str = "To remove them, in this order. offramp's commands only preview, until --yes; those of aws act at once:";
 
 pub(super) fn region_outcome(audit: &RegionAudit) -> String {
     let outcome = match audit.outcome() {
@@ -101,7 +102,7 @@ fn leak(page: &mut Page, cluster: &FoundCluster) {
         );
     }
     if cluster.cleanups.iter().any(|it| !it.command.is_empty()) {
-        page.hanging("  ", "To remove them, in this order. offramp's commands only preview, until --yes; those of aws act at once:");
+        page.hanging("  ", HOW_TO_REMOVE);
     }
     cleanups(page, &cluster.cleanups);
 }

@@ -42,7 +42,8 @@ const EXAMPLES: &str = "Examples:
 #[command(group = clap::ArgGroup::new("place").args(["cluster", "region"]).required(true))]
 pub(crate) struct Args {
     /// With this Cluster's own AWS identity. The VPC is left to its provider
-    #[arg(long, value_name = "NS/NAME", group = "which", conflicts_with_all = ["vpc", "cluster_name", "eks_cluster_name", "account"])]
+    #[arg(long, value_name = "NS/NAME", group = "which")]
+    #[arg(conflicts_with_all = ["vpc", "cluster_name", "eks_cluster_name", "account"])]
     cluster: Option<String>,
     /// With your own AWS credentials, and no Kubernetes. The VPC goes too, if the cluster owns it
     #[arg(long, value_name = "ID", group = "which", requires_all = ["cluster_name", "region"])]

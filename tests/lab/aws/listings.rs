@@ -319,7 +319,10 @@ impl State {
             }
             Kind::Address => {
                 let border_group = Some(&it.label).filter(|it| !it.is_empty());
-                json!({"allocationId": it.id, "networkInterfaceId": parent, "publicIp": "192.0.2.1", "networkBorderGroup": border_group})
+                json!({
+                    "allocationId": it.id, "networkInterfaceId": parent, "publicIp": "192.0.2.1",
+                    "networkBorderGroup": border_group,
+                })
             }
             Kind::Interface => json!({
                 "networkInterfaceId": it.id, "subnetId": it.subnets.first(), "description": it.label,

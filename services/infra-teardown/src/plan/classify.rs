@@ -11,7 +11,7 @@ use super::makers::{self, Maker, Tie};
 use super::tags::{Claims, ClusterTag, Names};
 use super::targets::Backends;
 use super::verdict::{ASK_ITS_OWNER, Actor, Verdict};
-use super::{Network, Terms};
+use super::{Network, Terms, aws_cli};
 use crate::inventory::{GroupRule, Inventory, Kind, Resource};
 
 /// Gives verdicts. A verdict can depend on other resources, such as an interface's instance, so this holds what one
@@ -176,9 +176,8 @@ impl Judge {
         match self.names.claims(options).owned.first() {
             Some(tag) => Verdict::kept(
                 format!(
-                    "tag {tag}, but other VPCs may use them; once none does, run \
-                     `aws ec2 delete-dhcp-options --region {} --dhcp-options-id {}`",
-                    self.terms.scope.region, options.id
+                    "tag {tag}, but other VPCs may use them; once none does, run `{}`",
+                    aws_cli::deleting(options, &self.terms.scope.region)
                 ),
                 "",
             ),

@@ -13,7 +13,7 @@ use super::keep::AUTO_SCALING_TAG;
 use super::makers::{has_csi_marks, stack_of};
 use super::tags::STACK_TAG;
 use super::volumes::{Reclaim, was_made_for};
-use super::{GraphNode, Judge, Network, Plan, Terms};
+use super::{GraphNode, Judge, Network, Plan, Terms, aws_cli};
 use crate::inventory::{Inventory, Kind, Resource};
 use crate::target::{validate, validate_without_vpc};
 
@@ -328,29 +328,13 @@ impl<'a> Ways<'a> {
     }
 
     fn by_aws_cli(&self, resource: &Resource) -> Step {
-        let (mut call, mut flag) = deleting_call(resource.kind);
-        let mut name = resource.id.as_str();
-        if let Some(group) = resource
-            .tag(AUTO_SCALING_TAG)
-            .filter(|_| resource.kind == Kind::Instance)
-        {
-            (call, flag) = (
-                "autoscaling delete-auto-scaling-group --force-delete",
-                "auto-scaling-group-name",
-            );
-            name = group;
-        }
-        let region = &self.plain.terms.scope.region;
-        let mut command = format!("aws {call} --region {region} --{flag} {}", quote(name));
-        if let Some(group) = resource.border_group.as_ref().filter(|it| *it != region) {
-            command += &format!(" --network-border-group {}", quote(group));
-        }
+        let command = aws_cli::deleting(resource, &self.plain.terms.scope.region);
         let stage = match resource.kind == Kind::Instance || resource.eks_cluster().is_some() {
             true => Stage::SignsOfLife,
             false => Stage::Single(std::cmp::Reverse(resource.kind)),
         };
         let mut caution = self.caution(resource).to_owned();
-        if flag.ends_with("-name") {
+        if aws_cli::goes_by_name(resource) {
             caution += &format!(
                 "; it goes by name, so be sure to use account {}",
                 self.plain.terms.scope.account_id
@@ -378,44 +362,5 @@ impl<'a> Ways<'a> {
             }
             _ => "offramp cannot show that it is this cluster's alone",
         }
-    }
-}
-
-/// The AWS CLI's words, and the flag that takes the id.
-fn deleting_call(kind: Kind) -> (&'static str, &'static str) {
-    match kind {
-        Kind::Vpc => ("ec2 delete-vpc", "vpc-id"),
-        Kind::Subnet => ("ec2 delete-subnet", "subnet-id"),
-        Kind::SecurityGroup => ("ec2 delete-security-group", "group-id"),
-        Kind::InternetGateway => ("ec2 delete-internet-gateway", "internet-gateway-id"),
-        Kind::EgressOnlyGateway => (
-            "ec2 delete-egress-only-internet-gateway",
-            "egress-only-internet-gateway-id",
-        ),
-        Kind::RouteTable => ("ec2 delete-route-table", "route-table-id"),
-        Kind::NetworkAcl => ("ec2 delete-network-acl", "network-acl-id"),
-        Kind::ElasticIp => ("ec2 release-address", "allocation-id"),
-        Kind::TargetGroup => ("elbv2 delete-target-group", "target-group-arn"),
-        Kind::NetworkInterface => ("ec2 delete-network-interface", "network-interface-id"),
-        Kind::NatGateway => ("ec2 delete-nat-gateway", "nat-gateway-id"),
-        Kind::Endpoint => ("ec2 delete-vpc-endpoints", "vpc-endpoint-ids"),
-        Kind::LoadBalancer => ("elbv2 delete-load-balancer", "load-balancer-arn"),
-        Kind::ClassicLoadBalancer => ("elb delete-load-balancer", "load-balancer-name"),
-        Kind::EndpointService => (
-            "ec2 delete-vpc-endpoint-service-configurations",
-            "service-ids",
-        ),
-        Kind::Instance => ("ec2 terminate-instances", "instance-ids"),
-        Kind::TransitGatewayAttachment => (
-            "ec2 delete-transit-gateway-vpc-attachment",
-            "transit-gateway-attachment-id",
-        ),
-        Kind::VpnGateway => ("ec2 delete-vpn-gateway", "vpn-gateway-id"),
-        Kind::PeeringConnection => (
-            "ec2 delete-vpc-peering-connection",
-            "vpc-peering-connection-id",
-        ),
-        Kind::Volume => ("ec2 delete-volume", "volume-id"),
-        Kind::DhcpOptions => ("ec2 delete-dhcp-options", "dhcp-options-id"),
     }
 }

@@ -3,6 +3,7 @@
 
 use offramp::ObjectRef;
 
+use super::aws_cli;
 use super::classify::Judge;
 use super::makers::{self, Tie, is_of_load_balancer};
 use super::verdict::{ASK_ITS_OWNER, Actor, Verdict};
@@ -155,20 +156,13 @@ impl Judge {
                 "EKS made it, and does not use it",
                 format!(
                     "once the EKS cluster is gone, run `{}`",
-                    self.delete_command(interface)
+                    aws_cli::deleting(interface, &self.terms.scope.region)
                 ),
             );
         }
         Verdict::kept(
             "the EKS control plane's, so the cluster still exists",
             "delete the EKS cluster",
-        )
-    }
-
-    fn delete_command(&self, interface: &Resource) -> String {
-        format!(
-            "aws ec2 delete-network-interface --region {} --network-interface-id {}",
-            self.terms.scope.region, interface.id
         )
     }
 
@@ -277,7 +271,7 @@ impl Judge {
                 evidence,
                 format!(
                     "AWS has left it behind; run `{}`",
-                    self.delete_command(interface)
+                    aws_cli::deleting(interface, &self.terms.scope.region)
                 ),
             ),
             (None, false) => {

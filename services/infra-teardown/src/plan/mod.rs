@@ -9,6 +9,7 @@
 //! - A *link* records that an Elastic IP or an internet gateway was part of the VPC. Once it is detached, AWS no longer
 //!   shows that. For a VPC that was typed, one more link records its account and region.
 
+mod aws_cli;
 mod blockers;
 mod chains;
 mod classify;
