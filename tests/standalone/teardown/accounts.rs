@@ -50,6 +50,22 @@ async fn the_proxy_settings_are_followed() {
 }
 
 #[tokio::test]
+async fn a_proxy_that_is_no_url_is_named_and_not_bypassed() {
+    let account = Account::new(89).await;
+    for value in [
+        "http://me:secret@127.0.0.1 1",
+        "htp://me:secret@127.0.0.1:1",
+    ] {
+        let mut command = account.aws.leaks(AUDIT);
+        command.env("HTTP_PROXY", value);
+        let output = process::run(command)
+            .await
+            .says("HTTP_PROXY is not the URL of a proxy");
+        assert!(!output.stdout.contains("secret") && !output.stderr.contains("secret"));
+    }
+}
+
+#[tokio::test]
 async fn a_bundle_with_no_certificate_is_named() {
     let account = Account::new(81).await;
     let bundle = account.folder.path().join("bundle.pem");

@@ -7,12 +7,18 @@ use aws_smithy_http_client::proxy::ProxyConfig;
 use aws_smithy_http_client::tls::rustls_provider::CryptoMode;
 use aws_smithy_http_client::tls::{Provider, TlsContext, TrustStore};
 use aws_smithy_http_client::{Builder, Connector};
+use hyper_util::client::proxy::matcher::Matcher;
 use offramp::{ErrorReason, Failure};
 use rustls::RootCertStore;
 use rustls::pki_types::{CertificateDer, pem::PemObject};
+use tonic::transport::Uri;
 
 /// Like the AWS CLI, it follows `HTTPS_PROXY`, `HTTP_PROXY`, `NO_PROXY` and `AWS_CA_BUNDLE`.
 pub(super) fn http_client() -> Result<SharedHttpClient, Failure> {
+    for name in ["HTTPS_PROXY", "HTTP_PROXY", "ALL_PROXY"] {
+        check_proxy(name)?;
+        check_proxy(&name.to_lowercase())?;
+    }
     let tls = match env::var("AWS_CA_BUNDLE")
         .ok()
         .filter(|path| !path.is_empty())
@@ -37,6 +43,24 @@ pub(super) fn http_client() -> Result<SharedHttpClient, Failure> {
                 .build()
         }),
     )
+}
+
+/// The SDK goes round a proxy whose URL it cannot parse. The error leaves the URL out, since it may hold a password.
+fn check_proxy(variable: &str) -> Result<(), Failure> {
+    let url = env::var(variable).unwrap_or_default();
+    let matcher = Matcher::builder().all(url.as_str()).build();
+    if url.is_empty()
+        || matcher
+            .intercept(&Uri::from_static("https://aws"))
+            .is_some()
+    {
+        return Ok(());
+    }
+    Err(Failure::new(
+        ErrorReason::InvalidConfiguration,
+        format!("{variable} is not the URL of a proxy"),
+    )
+    .with_remedy("Write it as http://HOST:PORT, or unset it."))
 }
 
 fn trusting(path: &str) -> Result<TlsContext, Box<dyn std::error::Error>> {
