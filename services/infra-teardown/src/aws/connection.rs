@@ -45,15 +45,14 @@ pub(super) fn http_client() -> Result<SharedHttpClient, Failure> {
     )
 }
 
-/// The SDK goes round a proxy whose URL it cannot parse. The error leaves the URL out, since it may hold a password.
+/// The SDK ignores a proxy URL that it cannot parse, and connects without it. This asks the SDK's own parser first.
+/// The error leaves the URL out, since it may hold a password.
 fn check_proxy(variable: &str) -> Result<(), Failure> {
     let url = env::var(variable).unwrap_or_default();
     let matcher = Matcher::builder().all(url.as_str()).build();
-    if url.is_empty()
-        || matcher
-            .intercept(&Uri::from_static("https://aws"))
-            .is_some()
-    {
+    // The matcher has a proxy for every destination if the URL parsed, and for none if it did not.
+    let any_destination = Uri::from_static("https://aws");
+    if url.is_empty() || matcher.intercept(&any_destination).is_some() {
         return Ok(());
     }
     Err(Failure::new(
