@@ -60,7 +60,11 @@ pub(crate) fn heading(blocker: &Blocker, now: Option<Timestamp>) -> String {
     let age = since.map_or(String::new(), |(since, now)| {
         format!(", for {}", age(since, now))
     });
-    format!("{} ({outlook}{age})", blocker.reason().label())
+    let due = blocker.delete_time.and_then(time::from_proto).zip(now);
+    let due = due.map_or(String::new(), |(due, now)| {
+        format!(", deleted in {}", self::age(now, due))
+    });
+    format!("{} ({outlook}{age}{due})", blocker.reason().label())
 }
 
 /// `count` is the total, including the blockers that the service cut from its list.

@@ -4,6 +4,7 @@ mod blockers;
 mod certificates;
 mod check;
 mod drain;
+mod history;
 mod leaks;
 mod maintain;
 mod maintenances;
@@ -31,12 +32,14 @@ use offramp::{ErrorReason, Failure, text};
 
 use crate::session::{GlobalArgs, Session};
 
+const EXIT_CODES: &str = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped, or check or leaks found something.";
+/// The global options that each command's help repeats. All of them would push its own off the screen.
+const EVERYDAY_OPTIONS: [&str; 3] = ["context", "namespace", "output"];
+
 /// Takes Nodes, Machines and clusters out of service, and says what blocks that.
 #[derive(Parser)]
 #[command(name = "kubectl-offramp", bin_name = "kubectl offramp", version)]
-#[command(
-    after_help = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped, or check or leaks found something."
-)]
+#[command(after_help = format!("{}\n\n{EXIT_CODES}", target::FORMS))]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -48,6 +51,7 @@ struct Cli {
 enum Command {
     Status(status::Args),
     Why(why::Args),
+    History(history::Args),
     Force(one_machine::force::Args),
     Hold(one_machine::hold::Args),
     Check(check::Args),
@@ -106,8 +110,22 @@ async fn main() -> ExitCode {
     }
 }
 
-fn parse() -> Result<Cli, clap::Error> {
+fn definition() -> clap::Command {
     let mut definition = Cli::command();
+    // This copies the global options into each command.
+    definition.build();
+    let shorten = |option: clap::Arg| match option.is_global_set() {
+        true if EVERYDAY_OPTIONS.contains(&option.get_id().as_str()) => {
+            option.help_heading("Global options (all are in kubectl offramp --help)")
+        }
+        true => option.hide(true),
+        false => option,
+    };
+    definition.mut_subcommands(|command| command.mut_args(shorten))
+}
+
+fn parse() -> Result<Cli, clap::Error> {
+    let mut definition = definition();
     let given = definition.try_get_matches_from_mut(std::env::args_os())?;
     if let Some(name) = blank_argument(&definition, &given) {
         let message = format!("the value of {name} is empty\n");
@@ -145,6 +163,7 @@ fn blank_argument(definition: &clap::Command, given: &ArgMatches) -> Option<Stri
 async fn run(command: Command, session: Session) -> anyhow::Result<Ending> {
     match command {
         Command::Why(args) => why::run(args, &session).await,
+        Command::History(args) => history::run(args, &session).await,
         Command::Status(args) => status::run(args, &session).await,
         Command::Force(args) => one_machine::force::run(args, &session).await,
         Command::Hold(args) => one_machine::hold::run(args, &session).await,

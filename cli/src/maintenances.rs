@@ -3,15 +3,15 @@
 use jiff::Timestamp;
 use kube::Resource;
 use offramp::{Blocker, BlockerReason, text};
-use offramp_kinds::records::{MaintenanceStatus, NodeMaintenance};
+use offramp_kinds::records::{MaintenancePhase, MaintenanceStatus, NodeMaintenance};
 use offramp_kinds::{creation_time, is_deleting, reference};
 use serde::Serialize;
 
-use crate::blockers;
 use crate::page::Page;
 use crate::removals::timed;
 use crate::source::{Search, Source};
 use crate::watch::{Answer, Facts};
+use crate::{Ending, blockers};
 
 const MAINTENANCES_SHOWN: usize = 30;
 const NODES_SHOWN: usize = 20;
@@ -20,7 +20,7 @@ const NODES_SHOWN: usize = 20;
 pub(crate) struct MaintenanceView {
     /// NAMESPACE/NAME.
     name: String,
-    cluster: Option<String>,
+    pub cluster: Option<String>,
     reason: String,
     since: Option<Timestamp>,
     status: MaintenanceStatus,
@@ -64,6 +64,18 @@ impl MaintenanceView {
             reason: object.spec.reason.clone(),
             since: creation_time(object),
             status,
+        }
+    }
+
+    /// Its finalizer kept it until its Nodes were back.
+    pub(crate) fn deleted(object: &NodeMaintenance) -> Self {
+        let status = MaintenanceStatus {
+            phase: MaintenancePhase::Released,
+            ..MaintenanceStatus::default()
+        };
+        Self {
+            status,
+            ..Self::of(object)
         }
     }
 
@@ -114,6 +126,11 @@ impl Answer for MaintenanceView {
             .iter()
             .map(|it| (format!("node/{}", it.name), it.stage.clone()));
         nodes.chain([self.fact()]).collect()
+    }
+
+    fn ending(&self) -> Option<Ending> {
+        let needs_person = self.status.blockers.iter().any(|it| !it.waiting_can_help);
+        (needs_person || self.status.phase.is_final()).then(|| Ending::blocked_if(needs_person))
     }
 }
 

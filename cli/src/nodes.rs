@@ -10,7 +10,8 @@ use offramp::{Blocker, BlockerReason, text};
 use offramp_kinds::time;
 
 use crate::drain::ProgressPrinter;
-use crate::session::{Session, node_name};
+use crate::session::Session;
+use crate::target::{Kind, Target, find};
 use crate::{Ending, blockers, page::Page};
 
 /// The Node, its pods and its VolumeAttachments are deleted one after another, and each delete may wait for a webhook.
@@ -22,7 +23,9 @@ const DEADLINE: Duration = Duration::from_secs(120);
     after_help = "Example:\n  kubectl offramp delete-node ip-10-0-1-7 --provider-id aws:///eu-west-1a/i-0abc --cluster fleet/prod"
 )]
 pub(crate) struct DeleteArgs {
-    node: String,
+    /// NAME, node/NAME or machine/NAME
+    #[arg(value_name = "NODE", required = true, num_args = 1..=2)]
+    target: Vec<String>,
     /// The Node's whole spec.providerID, as proof of which one is meant
     #[arg(long, value_name = "ID")]
     provider_id: String,
@@ -38,15 +41,21 @@ pub(crate) struct DeleteArgs {
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  kubectl offramp orphans --cluster fleet/prod")]
 pub(crate) struct OrphansArgs {
+    /// cluster/NAME, in place of --cluster
+    #[arg(num_args = 0..=2, conflicts_with = "cluster")]
+    target: Vec<String>,
     /// Without it, only the isolated pods of the kubeconfig's own cluster are listed
     #[arg(long, value_name = "NS/NAME")]
     cluster: Option<String>,
 }
 
 pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Result<Ending> {
-    let node = node_name(&args.node)?;
+    let target = Target::parse(&args.target, Kind::Node, session.chosen_namespace()?)?;
+    let target = target.only(&[Kind::Node, Kind::Machine])?;
+    let (cluster, nodes) = find::nodes(&[target], args.cluster.as_deref(), session).await?;
+    let node = nodes.concat();
     let request = DeleteNodeRequest {
-        cluster: session.optional_cluster(args.cluster.as_deref()).await?,
+        cluster,
         node: node.clone(),
         provider_id: args.provider_id,
         instance_gone: args.instance_gone,
@@ -104,9 +113,9 @@ fn render_deletion(page: &mut Page, node: &str, answer: &DeleteNodeResponse, int
 }
 
 pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Result<Ending> {
-    let request = ListOrphanNodesRequest {
-        cluster: session.optional_cluster(args.cluster.as_deref()).await?,
-    };
+    let cluster = find::cluster(&args.target, args.cluster.as_deref(), session).await?;
+    let name = cluster.as_ref().map(ToString::to_string);
+    let request = ListOrphanNodesRequest { cluster };
     let client = session.node_deletion().await?;
     let answer = client.list_orphan_nodes(request, DEADLINE).await?;
     session.show(&answer, |page, answer| {
@@ -119,11 +128,11 @@ pub(crate) async fn orphans(args: OrphansArgs, session: &Session) -> anyhow::Res
             ]
         });
         match answer.nodes.len() {
-            0 if args.cluster.is_none() => {}
+            0 if name.is_none() => {}
             0 => page.line("No Node has lost its Machine."),
             _ => page.table(&["NODE", "READY", "FORMER MACHINE", "PROVIDER ID"], rows),
         }
-        render_isolated(page, &answer.isolated_pods, args.cluster.as_deref());
+        render_isolated(page, &answer.isolated_pods, name.as_deref());
     })?;
     Ok(Ending::Done)
 }

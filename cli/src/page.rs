@@ -6,7 +6,7 @@
 use std::io::Write;
 
 use comfy_table::{Table, presets};
-use offramp::text::{is_printable, printable, split_at_command};
+use offramp::text::{is_printable, printable, remedies, split_at_command};
 use serde::Serialize;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -70,11 +70,27 @@ impl Page {
         self.hanging("", text);
     }
 
-    /// Like [`Self::hanging`], but on a terminal each command in backticks gets an unwrapped line of its own.
+    /// Like [`Self::hanging`], but each alternative starts a line, and on a terminal each command in backticks gets an
+    /// unwrapped line of its own.
     ///
     /// A name or a quoted message can hold backticks too. So this is only for text that offramp wrote, in which
     /// anything else has passed through `kubectl::quote` or `text::escape_backticks`.
     pub(crate) fn remedy(&mut self, lead: &str, text: &str) {
+        let indent = " ".repeat(console::measure_text_width(lead));
+        for (index, remedy) in remedies(text).into_iter().enumerate() {
+            match index {
+                0 => self.one_remedy(lead, remedy),
+                _ => self.one_remedy(&indent, &format!("Or: {remedy}")),
+            }
+        }
+    }
+
+    /// A pipe is a log, in which one thing that happened is one line.
+    pub(crate) fn is_pipe(&self) -> bool {
+        self.width.is_none()
+    }
+
+    fn one_remedy(&mut self, lead: &str, text: &str) {
         let Some((before, command, after)) =
             split_at_command(text).filter(|_| self.width.is_some())
         else {
@@ -85,7 +101,7 @@ impl Page {
         self.unwrapped(&format!("{indent}  {command}"));
         let after = after.trim_start_matches(['.', ' ']);
         if !after.is_empty() {
-            self.remedy(&indent, after);
+            self.one_remedy(&indent, after);
         }
     }
 

@@ -4,17 +4,16 @@
 
 use std::time::Duration;
 
-use kube::Api;
 use offramp::scale_planner::v1::{
     self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, ScaleDown, Victim, VictimReason,
 };
-use offramp::{ClusterRef, ErrorReason, Failure, text};
-use offramp_clusters::request;
-use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool, PoolKind};
+use offramp::{ClusterRef, Failure, text};
+use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool};
 use offramp_scale_planner::refusal_for_harm;
 
 use crate::page::{self, Page};
-use crate::session::{Session, split_kind};
+use crate::session::Session;
+use crate::target::{Kind, Target, find};
 use crate::{Ending, removals};
 
 /// Long, because the planner reads every pod of the cluster.
@@ -31,8 +30,8 @@ const EXAMPLES: &str = "Examples:
 #[command(group = clap::ArgGroup::new("count").required(true))]
 pub(crate) struct Args {
     /// machineset/NAME or machinedeployment/NAME
-    #[arg(value_name = "SET")]
-    set: String,
+    #[arg(required = true, num_args = 1..=2)]
+    target: Vec<String>,
     /// The count to end at
     #[arg(long, value_name = "N", group = "count", allow_negative_numbers = true)]
     #[arg(value_parser = clap::value_parser!(i32).range(0..))]
@@ -65,6 +64,7 @@ enum Strategy {
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
     let (scale_down, if_generation) = requested_scale_down(&args, session).await?;
     let replicas = scale_down.replicas();
+    let set = format!("{}/{}", scale_down.kind, scale_down.name);
     let cluster = scale_down.cluster.clone().unwrap_or_default();
     let planner = session.scale_planner().await?;
     if args.dry_run {
@@ -98,7 +98,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     } else if args.mark_only {
         format!("The marks are in place for a count of {replicas}; the count itself is unchanged.")
     } else {
-        format!("{} now has a count of {replicas}.", args.set)
+        format!("{set} now has a count of {replicas}.")
     };
     let plan = answer.plan.clone().unwrap_or_default();
     warn_if_blind(&plan);
@@ -147,26 +147,27 @@ async fn warn_if_unattended(
 /// present count, so the result is valid only for the set's present generation. With `--to`, the generation is 0,
 /// which the planner does not check.
 async fn requested_scale_down(args: &Args, session: &Session) -> anyhow::Result<(ScaleDown, i64)> {
-    let (kind, name) = split_kind(&args.set);
-    let kind = kind.ok_or_else(|| {
-        Failure::invalid(format!(
-            "{:?} is neither machineset/NAME nor machinedeployment/NAME",
-            args.set
-        ))
-    })?;
-    text::check_name("the set's name", name)?;
-    let found = match kind.as_str() {
-        "machineset" | "ms" => Some(read_pool::<MachineSet>(name, session).await?),
-        "machinedeployment" | "md" => Some(read_pool::<MachineDeployment>(name, session).await?),
-        // Any other kind is sent on, so that the planner can explain why it refuses it.
-        _ => None,
+    let target = Target::parse(
+        &args.target,
+        Kind::MachineDeployment,
+        session.chosen_namespace()?,
+    )?;
+    let (kind, name) = (target.kind.word(), target.name.clone());
+    let pool = match target.kind {
+        // These are sent on, so that the planner can explain why it refuses them.
+        Kind::MachinePool | Kind::ControlPlane => None,
+        Kind::MachineSet => Some(find::object::<MachineSet>(&target, session).await?.0),
+        _ => {
+            let target = target.only(&[Kind::MachineDeployment, Kind::MachineSet])?;
+            Some(find::object::<MachineDeployment>(&target, session).await?.0)
+        }
     };
-    let (cluster, pool) = found.unzip();
+    let cluster = pool.as_ref().map(Pool::cluster);
     let (replicas, if_generation) = match (args.by, pool) {
         (Some(by), Some(pool)) if by > pool.spec.replicas => {
             let message = format!(
-                "{} has a count of {}, so it cannot go down by {by}",
-                args.set, pool.spec.replicas
+                "{kind}/{name} has a count of {}, so it cannot go down by {by}",
+                pool.spec.replicas
             );
             return Err(Failure::invalid(message).into());
         }
@@ -185,34 +186,11 @@ async fn requested_scale_down(args: &Args, session: &Session) -> anyhow::Result<
     let scale_down = ScaleDown {
         cluster,
         kind,
-        name: name.to_owned(),
+        name,
         replicas: Some(replicas),
         strategy: strategy.into(),
     };
     Ok((scale_down, if_generation))
-}
-
-/// A set in the current namespace, and its Cluster.
-pub(crate) async fn read_pool<K: PoolKind>(
-    name: &str,
-    session: &Session,
-) -> anyhow::Result<(ClusterRef, Pool)> {
-    let namespace = session.namespace().await?;
-    let pool = request(
-        &format!("reading the {}", K::kind(&())),
-        Api::<K>::namespaced(session.client().await?, &namespace).get_opt(name),
-    )
-    .await?;
-    let pool = pool.ok_or_else(|| {
-        Failure::new(
-            ErrorReason::SetNotFound,
-            format!("{} {namespace}/{name} does not exist", K::kind(&())),
-        )
-    })?;
-    Ok((
-        ClusterRef::new(namespace, &pool.spec.cluster_name),
-        Pool::clone(&pool),
-    ))
 }
 
 fn render(page: &mut Page, plan: &Plan, summary: &str) {

@@ -181,26 +181,3 @@ impl Session {
         Ok(())
     }
 }
-
-/// Splits kubectl's `kind/NAME`. The kind comes back in lower case and singular, without its group.
-pub(crate) fn split_kind(argument: &str) -> (Option<String>, &str) {
-    let Some((kind, name)) = argument.split_once('/') else {
-        return (None, argument);
-    };
-    let kind = kind.split('.').next().unwrap_or_default().to_lowercase();
-    // A short name such as `ms` is not a plural.
-    let singular = kind
-        .strip_suffix('s')
-        .filter(|singular| singular.len() > 2)
-        .unwrap_or(&kind);
-    (Some(singular.to_owned()), name)
-}
-
-pub(crate) fn node_name(argument: &str) -> Result<String, Failure> {
-    match split_kind(argument) {
-        (Some(kind), _) if kind != "node" && kind != "no" => {
-            Err(Failure::invalid(format!("{argument:?} is not a Node")))
-        }
-        (_, name) => text::check_name("the Node's name", name).map(|()| name.to_owned()),
-    }
-}

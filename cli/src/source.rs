@@ -14,9 +14,9 @@ use futures::future::join_all;
 use kube::runtime::watcher::Config;
 use kube::{Api, ResourceExt, api::ListParams};
 use offramp::{ErrorReason, Failure, text};
-use offramp_clusters::{Mirrored, explain, with_timeout};
+use offramp_clusters::{Mirrored, explain, not_a_management_cluster, with_timeout};
 use offramp_kinds::api::{Namespaced, has_code, list_in_pages};
-use offramp_kinds::{Decoded, capi, creation_time, reference};
+use offramp_kinds::{Decoded, creation_time, reference};
 
 use crate::page;
 
@@ -228,16 +228,6 @@ pub(crate) fn absent_if<K: Namespaced + Default>(
         }
         opened => opened,
     }
-}
-
-fn not_a_management_cluster(kinds: &str) -> Failure {
-    let message = format!(
-        "this cluster does not serve {kinds} as {}",
-        capi::API_VERSION
-    );
-    Failure::new(ErrorReason::MachineNotFound, message).with_remedy(
-        "Use the management cluster's context. offramp needs Cluster API v1.11 or later.",
-    )
 }
 
 impl<K: Namespaced + Default> Default for Source<K> {

@@ -31,6 +31,30 @@ pub(crate) type Facts = BTreeMap<String, String>;
 pub(crate) trait Answer: Serialize {
     fn render(&self, page: &mut Page, now: Timestamp);
     fn facts(&self) -> Facts;
+    /// For `--wait`. None while what it is about goes on by itself.
+    fn ending(&self) -> Option<Ending> {
+        None
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Follow {
+    Once,
+    Watch,
+    Wait,
+}
+
+pub(crate) async fn follow<A: Answer>(
+    session: &Session,
+    follow: Follow,
+    build_answer: impl AsyncFn() -> anyhow::Result<A>,
+) -> anyhow::Result<Ending> {
+    match follow {
+        Follow::Wait => wait(session, build_answer).await,
+        _ => show(session, follow == Follow::Watch, build_answer)
+            .await
+            .map(|()| Ending::Done),
+    }
 }
 
 /// Shows what `build_answer` returns: once, or under `--watch` until Ctrl-C. If its first call fails, that ends the
@@ -61,11 +85,10 @@ pub(crate) async fn show<A: Answer>(
     ending.unwrap_or(Ok(()))
 }
 
-/// Shows the answer as `--watch` does, until `ending` has one for it. An interrupt is an error, as nothing has ended.
-pub(crate) async fn wait<A: Answer>(
+/// Shows the answer as `--watch` does, until it has an ending. An interrupt is an error, as nothing has ended.
+async fn wait<A: Answer>(
     session: &Session,
     build_answer: impl AsyncFn() -> anyhow::Result<A>,
-    ending: impl Fn(&A) -> Option<Ending>,
 ) -> anyhow::Result<Ending> {
     let mut answer = Ok(build_answer().await?);
     session.catch_interrupts()?;
@@ -73,7 +96,7 @@ pub(crate) async fn wait<A: Answer>(
         let (mut shown, mut last, mut since) = (Facts::new(), Ok(None), Instant::now());
         loop {
             show_next(session.format(), &answer, &mut shown)?;
-            let state = answer.as_ref().map(&ending).map_err(drop);
+            let state = answer.as_ref().map(A::ending).map_err(drop);
             if std::mem::replace(&mut last, state) != state {
                 since = Instant::now();
             }

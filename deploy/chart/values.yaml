@@ -135,3 +135,11 @@ extraVolumes: []
 extraVolumeMounts: []
 
 priorityClassName: ""
+
+# For every Pod. OpenShift assigns the ids itself, so there set runAsUser, runAsGroup and fsGroup to null.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 65532
+  runAsGroup: 65532
+  fsGroup: 65532
+  seccompProfile: {type: RuntimeDefault}

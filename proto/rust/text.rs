@@ -64,6 +64,29 @@ pub fn split_at_command(remedy: &str) -> Option<(&str, &str, &str)> {
     Some((before, command, after))
 }
 
+/// Stands between remedies of which any one will do.
+pub const ALTERNATIVE: &str = " Or: ";
+
+/// The alternatives of a remedy. A name inside a command may hold the separator, and splits nothing.
+pub fn remedies(remedy: &str) -> Vec<&str> {
+    let is_outside_commands = |at: &usize| remedy[..*at].matches('`').count().is_multiple_of(2);
+    let separators = remedy.match_indices(ALTERNATIVE).map(|(at, _)| at);
+    let mut start = 0;
+    let up_to = |end: usize| &remedy[std::mem::replace(&mut start, end + ALTERNATIVE.len())..end];
+    let ends = separators.filter(is_outside_commands).chain([remedy.len()]);
+    ends.map(up_to).collect()
+}
+
+/// The least harmful alternative, and how many others there are.
+pub fn first_remedy(remedy: &str) -> String {
+    match remedies(remedy)[..] {
+        [first, ref others @ ..] if !others.is_empty() => {
+            format!("{first} ({})", count(others.len(), "other way"))
+        }
+        _ => remedy.to_owned(),
+    }
+}
+
 /// Cuts `text` to at most `max_bytes`, marking the cut. A command stays whole or goes whole, because its first half
 /// could act on other objects.
 pub fn clip(text: &str, max_bytes: usize) -> String {
@@ -112,6 +135,20 @@ pub fn count(number: usize, noun: &str) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_remedy_splits_only_between_its_alternatives() {
+        let remedy = "Scale: `kubectl scale 'a Or: b'` Or: Wait. Or: Delete it.";
+        assert_eq!(remedies(remedy)[1..], ["Wait.", "Delete it."]);
+        assert_eq!(
+            first_remedy(remedy),
+            "Scale: `kubectl scale 'a Or: b'` (2 other ways)"
+        );
+        assert_eq!(
+            (first_remedy("Wait."), first_remedy("")),
+            ("Wait.".into(), "".into())
+        );
+    }
 
     #[test]
     fn a_name_cannot_widen_a_path_or_selector() {

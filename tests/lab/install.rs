@@ -19,7 +19,7 @@ pub struct Offramp {
     processes: BTreeMap<String, Process>,
     ports: BTreeMap<String, u16>,
     admin_ports: BTreeMap<String, u16>,
-    manifests: Vec<Value>,
+    pub manifests: Vec<Value>,
     /// Holds `ca.crt`, `tls.crt`, `tls.key`, and the orchestrator's `token`.
     folder: PathBuf,
 }

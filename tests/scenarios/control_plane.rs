@@ -104,6 +104,20 @@ async fn three_members_are_rolled_only_after_the_opt_in_and_the_providers_hook_g
         .budget("dns", "dns", json!({"maxUnavailable": 1}))
         .await;
     let serving = scene.low_water_mark("dns", 6).await;
+    let check = async || scene.on_management("check controlplane/prod").await;
+    eventually("the budget is checked", async || {
+        !check().await.stdout.contains("Not checked")
+    })
+    .await;
+    check()
+        .await
+        .exits(0)
+        .says("(control plane): 3 replicas, maxSurge 1");
+    scene
+        .on_management("why kcp prod")
+        .await
+        .exits(0)
+        .says("has 3 Machines");
     tokio::join!(
         assert_the_providers_hook_goes_last(scene, 3),
         kubeadm.roll()

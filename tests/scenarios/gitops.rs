@@ -324,3 +324,30 @@ async fn a_renewal_that_would_not_verify_is_not_written() {
         before["tls.crt"]
     );
 }
+
+#[tokio::test]
+async fn every_pod_can_leave_its_ids_to_the_platform() {
+    let unset = json!({"runAsUser": null, "runAsGroup": null, "fsGroup": null, "fsGroupChangePolicy": "OnRootMismatch"});
+    let restricted = json!({"runAsNonRoot": true, "seccompProfile": {"type": "RuntimeDefault"}});
+    for (given, added) in [
+        (
+            json!({}),
+            json!({"runAsUser": 65532, "runAsGroup": 65532, "fsGroup": 65532}),
+        ),
+        (unset, json!({"fsGroupChangePolicy": "OnRootMismatch"})),
+    ] {
+        let objects =
+            objects(json!({"podSecurityContext": given, "alwaysRenderUninstallHook": true})).await;
+        let templates = pod_templates(&objects);
+        assert!(templates.len() >= 9);
+        for template in templates {
+            let expected = offramp_tests::api::merged(restricted.clone(), &added);
+            assert_eq!(
+                template["spec"]["securityContext"],
+                expected,
+                "{}",
+                component(template)
+            );
+        }
+    }
+}

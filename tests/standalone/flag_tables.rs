@@ -144,3 +144,21 @@ async fn every_program_and_the_chart_have_the_same_version() {
     let chart = fs::read_to_string(tools::repository().join("deploy/chart/Chart.yaml")).unwrap();
     assert!(chart.contains(&format!("\nversion: {version}\nappVersion: {version}\n")));
 }
+
+#[tokio::test]
+async fn a_commands_help_has_its_own_flags_first_and_only_the_everyday_global_ones() {
+    for command in subcommands().await {
+        let mut line = process::command(tools::program("kubectl-offramp"));
+        line.args([&command, "--help"]);
+        let help = process::run(line).await.exits(0).stdout;
+        let (own, global) = help.split_once("\nGlobal options").unwrap();
+        assert!(
+            own.contains("--help") && !own.contains("--namespace <"),
+            "{help}"
+        );
+        assert!(
+            global.contains("--namespace <") && !help.contains("--client-key"),
+            "{help}"
+        );
+    }
+}

@@ -12,9 +12,14 @@ async fn every_released_flag_is_still_accepted() {
         let commands: BTreeMap<String, Vec<String>> = from_value(released::json(&file)).unwrap();
         for (command_line, flags) in commands {
             let mut words = command_line.split(' ');
-            let mut command = process::command(tools::program(words.next().unwrap()));
-            command.args(words).arg("--help");
-            let help = process::run(command).await.exits(0).stdout;
+            let program = tools::program(words.next().unwrap());
+            // The global options are listed in the program's own help.
+            let mut help = String::new();
+            for subcommand in [Vec::from_iter(words), Vec::new()] {
+                let mut command = process::command(&program);
+                command.args(subcommand).arg("--help");
+                help += &process::run(command).await.exits(0).stdout;
+            }
 
             // A flag counts only where the help defines it, not where a description mentions it.
             let accepted: BTreeSet<&str> = help

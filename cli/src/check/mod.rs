@@ -5,22 +5,19 @@
 
 mod render;
 mod report;
+mod requests;
 
 use std::time::Duration;
 
 use futures::{StreamExt, stream};
-use kube::Api;
 use offramp::client::ScalePlannerClient;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse};
-use offramp::{ClusterRef, Failure, text};
-use offramp_clusters::list_management;
-use offramp_kinds::capi::{Cluster, MachineDeployment};
+use offramp::{Failure, text};
 use report::{ClusterReport, Outcome, Report};
 
 use crate::Ending;
 use crate::drain::ProgressPrinter;
-use crate::scale_down::read_pool;
-use crate::session::{Session, split_kind};
+use crate::session::Session;
 
 /// The deadline for each cluster. It is long because a cluster of 150,000 pods means gigabytes to read.
 const DEADLINE: Duration = Duration::from_secs(290);
@@ -28,7 +25,7 @@ const CLUSTERS_AT_ONCE: usize = 8;
 const EXAMPLES: &str = "Examples:
   kubectl offramp check
   kubectl offramp check machinedeployment/prod-md-0 -n fleet
-  kubectl offramp check -A --fail-on hurts -o json
+  kubectl offramp check -A -l env=prod --fail-on hurts -o json
 
 Exit codes: 0 clean, 3 findings, 1 something could not be checked.";
 
@@ -36,12 +33,13 @@ Exit codes: 0 clean, 3 findings, 1 something could not be checked.";
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// Follow this MachineDeployment's next rollout. Without it, each Node is judged by itself
-    #[arg(
-        value_name = "machinedeployment/NAME",
-        conflicts_with = "all_namespaces"
-    )]
-    deployment: Option<String>,
+    /// The next rollout of a machinedeployment or a controlplane, or each Node of any other target by itself
+    /// [default: the kubeconfig's own cluster]
+    #[arg(num_args = 0..=2, conflicts_with_all = ["all_namespaces", "selector"])]
+    target: Vec<String>,
+    /// Check the Clusters that match this label selector
+    #[arg(short = 'l', long, conflicts_with = "cluster")]
+    selector: Option<String>,
     /// A Cluster to check, in place of the kubeconfig's own cluster. May be repeated
     #[arg(
         long,
@@ -73,7 +71,7 @@ enum FailOn {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let mut requests = requests(&args, session).await?;
+    let mut requests = requests::of(&args, session).await?;
     for request in &mut requests {
         request.rehearse = !args.no_rehearsal;
     }
@@ -95,69 +93,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         Outcome::Hurts => Ok(Ending::blocked_if(args.fail_on == FailOn::Hurts)),
         Outcome::Clean => Ok(Ending::Done),
     }
-}
-
-async fn requests(args: &Args, session: &Session) -> anyhow::Result<Vec<CheckRequest>> {
-    let mut clusters = Vec::new();
-    for name in &args.cluster {
-        clusters.push(session.cluster(name).await?);
-    }
-    if args.all_namespaces {
-        let all = list_management(
-            &Api::<offramp_kinds::Decoded<Cluster>>::all(session.client().await?),
-            "",
-        )
-        .await?;
-        // A pipeline that looks at the wrong cluster must not pass.
-        anyhow::ensure!(!all.is_empty(), "there is no Cluster in any namespace");
-        clusters = all.iter().map(|cluster| cluster.to_ref()).collect();
-    }
-    clusters.sort_by_key(ClusterRef::to_string);
-    clusters.dedup();
-
-    if let Some(argument) = &args.deployment {
-        return Ok(vec![rollout_request(argument, clusters, session).await?]);
-    }
-    if clusters.is_empty() {
-        return Ok(vec![CheckRequest::default()]);
-    }
-    let request = |cluster| CheckRequest {
-        cluster: Some(cluster),
-        ..CheckRequest::default()
-    };
-    Ok(clusters.into_iter().map(request).collect())
-}
-
-async fn rollout_request(
-    argument: &str,
-    mut clusters: Vec<ClusterRef>,
-    session: &Session,
-) -> anyhow::Result<CheckRequest> {
-    let (kind, name) = split_kind(argument);
-    if !matches!(kind.as_deref(), Some("machinedeployment" | "md")) {
-        let failure = Failure::invalid(format!("{argument:?} is not machinedeployment/NAME"));
-        return Err(failure
-            .with_remedy(
-                "For a whole Cluster, use --cluster NS/NAME. For one Node, use drain --dry-run.",
-            )
-            .into());
-    }
-    text::check_name("the MachineDeployment's name", name)?;
-    if clusters.len() > 1 {
-        return Err(Failure::invalid(
-            "a MachineDeployment is in one Cluster, so give --cluster at most once",
-        )
-        .into());
-    }
-    let cluster = match clusters.pop() {
-        Some(cluster) => cluster,
-        None => read_pool::<MachineDeployment>(name, session).await?.0,
-    };
-    Ok(CheckRequest {
-        cluster: Some(cluster),
-        machine_deployment: name.to_owned(),
-        ..CheckRequest::default()
-    })
 }
 
 /// One report for each request, sorted by cluster. A cluster that fails or stalls holds up no other.

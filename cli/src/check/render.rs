@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use offramp::scale_planner::v1::Estimate;
 use offramp::text;
-use offramp_kinds::marks::pace::MAX_CONCURRENT_DRAINS;
+use offramp_kinds::marks::{ACCEPT, pace::MAX_CONCURRENT_DRAINS};
 use offramp_kinds::time;
 
 use super::report::{ClusterReport, Finding, Outcome, Report};
@@ -41,6 +41,11 @@ pub(super) fn report(page: &mut Page, report: &Report) {
     }
     page.gap();
     notes(page, "", &shared_notes);
+    if report.clusters.iter().any(|it| it.hurts > 0) {
+        page.line(&format!(
+            "If a finding is meant to be so, annotate its workload with {ACCEPT}=CAUSE."
+        ));
+    }
     page.gap();
     let rows: Vec<_> = report.clusters.iter().map(row).collect();
     page.table(
@@ -62,6 +67,7 @@ fn name(cluster: &ClusterReport) -> String {
         cluster.machine_deployment.as_str(),
     ) {
         ("", _) => "this cluster".to_owned(),
+        (name, "") if cluster.control_plane => format!("{name} (control plane)"),
         (name, "") => name.to_owned(),
         (name, deployment) => format!("{name} ({deployment})"),
     }
@@ -93,7 +99,11 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
         .iter()
         .filter(|note| !shared_notes.contains(note))
         .collect();
-    if cluster.result == Outcome::Clean && cluster.rollout.is_none() && own_notes.is_empty() {
+    if cluster.result == Outcome::Clean
+        && cluster.accepted == 0
+        && cluster.rollout.is_none()
+        && own_notes.is_empty()
+    {
         return;
     }
     page.gap();
@@ -116,7 +126,7 @@ fn details(page: &mut Page, cluster: &ClusterReport, shared_notes: &[&String]) {
     for one in cluster.findings.iter().take(FINDINGS_SHOWN) {
         finding(page, one);
     }
-    let count = cluster.blocks as usize + cluster.hurts as usize;
+    let count = cluster.blocks as usize + cluster.hurts as usize + cluster.accepted as usize;
     if count > FINDINGS_SHOWN {
         page.hanging(
             "  ",
@@ -168,6 +178,12 @@ fn notes(page: &mut Page, indent: &str, notes: &[&String]) {
 }
 
 fn finding(page: &mut Page, finding: &Finding) {
+    if finding.accepted {
+        return page.hanging(
+            "  ACCEPTED ",
+            &format!("{}: {}", finding.cause, finding.workload),
+        );
+    }
     let lead = format!("  {} ", outcome(finding.severity).to_uppercase());
     page.hanging(&lead, &format!("{}: {}", finding.cause, finding.workload));
     let shown = &finding.nodes[..finding.nodes.len().min(NODES_SHOWN)];

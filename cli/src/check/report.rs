@@ -31,11 +31,13 @@ pub(super) struct ClusterReport {
     /// Empty for the kubeconfig's own cluster.
     pub cluster: String,
     pub machine_deployment: String,
+    pub control_plane: bool,
     pub result: Outcome,
     pub node_count: u32,
     pub blocked_node_count: u32,
     pub blocks: u32,
     pub hurts: u32,
+    pub accepted: u32,
     pub rehearsed_count: u32,
     pub unrehearsed_count: u32,
     pub rollout: Option<Rollout>,
@@ -64,6 +66,7 @@ pub(super) struct Finding {
     pub surge_cures: bool,
     pub about_surge: String,
     pub doubt: String,
+    pub accepted: bool,
 }
 
 impl Report {
@@ -104,11 +107,13 @@ impl ClusterReport {
                 .map(ToString::to_string)
                 .unwrap_or_default(),
             machine_deployment: request.machine_deployment.clone(),
+            control_plane: request.control_plane,
             result,
             node_count: answer.node_count,
             blocked_node_count: answer.blocked_node_count,
             blocks: answer.blocks,
             hurts: answer.hurts,
+            accepted: answer.accepted,
             rehearsed_count: answer.rehearsed_count,
             unrehearsed_count: answer.unrehearsed_count,
             rollout: answer.rollout,
@@ -143,6 +148,7 @@ impl From<api::Finding> for Finding {
             surge_cures: finding.surge_cures,
             about_surge: finding.about_surge,
             doubt: finding.doubt,
+            accepted: finding.accepted,
         }
     }
 }

@@ -11,7 +11,6 @@ use offramp_runtime::kubeconfig::boolean_as_in_kubectl;
 
 use super::kubectl_flags::KubectlFlags;
 use super::time_limit::{DEFAULT_TIMEOUT, TimeLimit};
-use crate::session::node_name;
 
 const EXAMPLES: &str = "Examples:
   kubectl offramp drain worker-1 --delete-emptydir-data
@@ -25,7 +24,7 @@ Every other flag of kubectl drain is accepted too, or says what to use in its pl
 #[command(after_help = EXAMPLES, args_override_self = true, mut_args(boolean_as_in_kubectl))]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
-    /// NAME or node/NAME. Several are cordoned first, then drained one at a time
+    /// NAME, node/NAME or machine/NAME. Several are cordoned first, then drained one at a time
     #[arg(value_name = "NODE", group = "which")]
     pub nodes: Vec<String>,
     /// The Nodes that match this label selector
@@ -133,10 +132,6 @@ impl Args {
             ));
         }
         Ok(Some(text))
-    }
-
-    pub(crate) fn node_names(&self) -> Result<Vec<String>, Failure> {
-        self.nodes.iter().map(|it| node_name(it)).collect()
     }
 
     fn asks_for_surge(&self) -> bool {

@@ -31,6 +31,7 @@ use serde_json::json;
 pub(crate) use transcript::BlockerLines;
 
 use self::{args::DryRun, follow::Follower};
+use crate::target::{Target, find};
 use crate::{Ending, page};
 use crate::{services::DrainClients, session::Session};
 
@@ -40,7 +41,7 @@ const PREVIEW_DEADLINE: Duration = Duration::from_secs(120);
 /// Long, because the forecast in a dry run reads every pod of the cluster.
 const DRY_RUN_DEADLINE: Duration = Duration::from_secs(290);
 
-pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+pub(crate) async fn run(mut args: Args, session: &Session) -> anyhow::Result<Ending> {
     args.timeout()?;
     for note in args.kubectl.check()? {
         page::warn(&format!("note: {note}"));
@@ -48,11 +49,18 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     // Check the arguments before connecting, so that a missing kubeconfig does not hide a usage error.
     args.cluster()?;
     args.node_selector()?;
-    args.node_names()?;
+    let (cluster, nodes) = find::nodes(
+        &Target::nodes(&args.nodes, session)?,
+        args.cluster()?,
+        session,
+    )
+    .await?;
+    let is_in_workload_cluster = cluster.is_some();
+    args.nodes.clone_from(&nodes);
     let clients = session.drain_clients().await?;
     let selection = PreviewDrainsRequest {
-        cluster: session.optional_cluster(args.cluster()?).await?,
-        nodes: args.node_names()?,
+        cluster,
+        nodes,
         node_selector: args.node_selector()?,
         options: Some(args.options()),
         out_at_once: 0,
@@ -82,7 +90,6 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         touched.retain(|node| *node != answer.node);
     }
     if !has_finished && !touched.is_empty() {
-        let is_in_workload_cluster = args.cluster()?.is_some();
         ProgressPrinter::new(session)
             .write(|page| render::undo_hint(page, &touched, is_in_workload_cluster));
     }

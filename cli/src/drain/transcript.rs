@@ -220,8 +220,16 @@ impl BlockerLines {
         };
         let message = first.message.trim_end_matches('.');
         let facts = format!("{}: {message}", blockers::subjects(group));
-        let text = format!("{}. {remedy}", text::escape_backticks(&facts));
-        progress.write(|page| page.remedy(lead, &text));
+        progress.write(|page| {
+            let remedy = match page.is_pipe() {
+                true => &text::first_remedy(remedy),
+                false => remedy,
+            };
+            page.remedy(
+                lead,
+                &format!("{}. {remedy}", text::escape_backticks(&facts)),
+            );
+        });
     }
 }
 

@@ -10,8 +10,6 @@ use offramp_kinds::marks::{maintenance, pace::Limit, surge};
 use offramp_kinds::time::parse_duration;
 use sha2::{Digest, Sha256};
 
-use crate::session::node_name;
-
 const EXAMPLES: &str = "Examples:
   kubectl offramp maintain -l pool=general --max-unavailable 2 --until rebooted -- ssh {} sudo reboot
   kubectl offramp maintain worker-1 --surge=always
@@ -24,9 +22,9 @@ After Ctrl-C or a kill, the same command carries on.";
 #[command(after_help = EXAMPLES)]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
-    /// NAME or node/NAME
+    /// NAME, node/NAME or machine/NAME
     #[arg(value_name = "NODE", group = "which")]
-    nodes: Vec<String>,
+    pub nodes: Vec<String>,
     /// The Nodes that match this label selector
     #[arg(short = 'l', long, group = "which")]
     selector: Option<String>,
@@ -86,10 +84,7 @@ pub(super) fn selection(
     nodes: &[String],
     selector: Option<&str>,
 ) -> Result<NodeSelection, Failure> {
-    let mut names = nodes
-        .iter()
-        .map(|it| node_name(it))
-        .collect::<Result<Vec<_>, _>>()?;
+    let mut names = nodes.to_vec();
     names.sort();
     names.dedup();
     let parsed = selector::parse(selector.unwrap_or_default())

@@ -24,6 +24,7 @@ use serde_json::json;
 use self::transcript::Transcript;
 use crate::Ending;
 use crate::session::Session;
+use crate::target::{Target, find};
 
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(600);
 
@@ -39,11 +40,18 @@ enum Outcome {
     TakenOver,
 }
 
-pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+pub(crate) async fn run(mut args: Args, session: &Session) -> anyhow::Result<Ending> {
     // Check the arguments before connecting, so that a missing kubeconfig does not hide a usage error.
     args.spec(None)?;
     command::check(&args.command)?;
-    let mut spec = args.spec(session.optional_cluster(args.cluster.as_deref()).await?)?;
+    let cluster;
+    (cluster, args.nodes) = find::nodes(
+        &Target::nodes(&args.nodes, session)?,
+        args.cluster.as_deref(),
+        session,
+    )
+    .await?;
+    let mut spec = args.spec(cluster)?;
     // An interrupt ends no call by itself: the machine says what is to stop.
     let client = session.drain_clients().await?.clean_up;
     let nodes = earlier_run::check(&client, &spec).await?;

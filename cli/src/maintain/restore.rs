@@ -7,6 +7,7 @@ use offramp_kinds::marks::maintenance;
 use super::args::selection;
 use crate::page::Page;
 use crate::session::Session;
+use crate::target::{Target, find};
 use crate::{Ending, blockers};
 
 /// Give back Nodes that are out for maintenance, and undo only what offramp did to them
@@ -16,7 +17,7 @@ use crate::{Ending, blockers};
 )]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
-    /// NAME or node/NAME
+    /// NAME, node/NAME or machine/NAME
     #[arg(value_name = "NODE", group = "which")]
     nodes: Vec<String>,
     /// The Nodes that match this label selector
@@ -31,11 +32,12 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
+    let targets = Target::nodes(&args.nodes, session)?;
+    let (cluster, nodes) = find::nodes(&targets, args.cluster.as_deref(), session).await?;
     let selection = match &args.name {
         Some(name) => maintenance::check_request_name(name).map(|()| None)?,
-        None => Some(selection(&args.nodes, args.selector.as_deref())?),
+        None => Some(selection(&nodes, args.selector.as_deref())?),
     };
-    let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
     let request = RestoreNodesRequest {
         cluster,
         selection,

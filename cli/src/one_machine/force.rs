@@ -11,10 +11,11 @@ use jiff::Timestamp;
 use offramp::drain::v1::{PlannedPod, PodAction, PreviewDrainResponse};
 use offramp::{BlockerReason, ErrorReason, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Machine};
-use offramp_kinds::marks::{self, Annotations, pace};
+use offramp_kinds::marks::{self, pace};
 use offramp_kinds::{deletion_time, is_deleting, kubectl, reference, time};
 use serde_json::json;
 
+use super::force_marks;
 use crate::drain::{self, preview_of_machine};
 use crate::page::{self, Page};
 use crate::session::Session;
@@ -23,6 +24,7 @@ use crate::{Ending, blockers};
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(300);
 const EXAMPLES: &str = "Examples:
   kubectl offramp force machine/prod-md-0-x7k2p -n fleet
+  kubectl offramp force machine/prod-md-0-x7k2p -n fleet --now
   kubectl offramp force machine/prod-md-0-x7k2p -n fleet --override-pdbs-after 10m --yes
   kubectl offramp force machine/prod-md-0-x7k2p -n fleet --skip-volume-wait";
 
@@ -30,16 +32,25 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// machine/NAME or NS/NAME
-    #[arg(value_name = "MACHINE", required = true, num_args = 1..=2)]
-    object: Vec<String>,
+    /// machine/NAME or node/NAME
+    #[arg(required = true, num_args = 1..=2)]
+    target: Vec<String>,
     /// Delete the pods that budgets still hold, so that the drain is over this long after it began
-    /// [default: 5m, or none if only --skip-volume-wait is given]
+    /// [default: 5m, or none with --now or --skip-volume-wait]
     #[arg(long, value_name = "DURATION", value_parser = parse_deadline)]
     override_pdbs_after: Option<Duration>,
     /// Do not wait for volumes to detach
     #[arg(long)]
     skip_volume_wait: bool,
+    /// Only pass the queue and the window. Its budgets still hold
+    #[arg(long, conflicts_with = "override_pdbs_after")]
+    now: bool,
+    /// Take a force back. Pods that have gone stay gone
+    #[arg(long, conflicts_with_all = ["override_pdbs_after", "skip_volume_wait", "now"])]
+    undo: bool,
+    /// Show what it would do, and change nothing
+    #[arg(long)]
+    dry_run: bool,
     /// Do not ask
     #[arg(short, long)]
     yes: bool,
@@ -56,11 +67,14 @@ fn parse_deadline(text: &str) -> Result<Duration, String> {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let default = (!args.skip_volume_wait).then_some(DEFAULT_DEADLINE);
+    let default = (!args.skip_volume_wait && !args.now).then_some(DEFAULT_DEADLINE);
     let deadline = args.override_pdbs_after.or(default);
-    let machine = super::read(&args.object, session).await?;
+    let machine = super::read(&args.target, session).await?;
     let name = reference(&machine);
-    check_can_force(&machine, deadline)?;
+    if args.undo {
+        return undo(&machine, args.dry_run, session).await;
+    }
+    check_can_force(&machine, deadline, args.now)?;
 
     let mut plan = Page::for_stdout();
     let mut at_risk = Vec::new();
@@ -77,6 +91,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         at_risk = pods_under_budgets(&preview);
         describe_deadline(&mut plan, &machine, deadline, &at_risk);
         describe_limits(&mut plan, &preview);
+    } else if args.now {
+        plan.line("Its budgets still hold, and no pod is deleted past one.");
     }
     if args.skip_volume_wait {
         plan.gap();
@@ -87,35 +103,70 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         true => page::warn(plan.into_text().trim_end()),
         false => page::print(&plan.into_text()),
     }
-    if !args.yes {
+    if !args.yes && !args.dry_run {
         anyhow::ensure!(confirm()?, "not confirmed, so nothing was changed");
         if deadline_in_effect.is_some() {
             check_nothing_was_added(&at_risk, &preview(&machine, session).await?)?;
         }
     }
 
-    super::annotate(
-        &machine,
-        annotations(deadline, args.skip_volume_wait),
-        session,
-    )
-    .await?;
+    if !args.dry_run {
+        let changes = force_marks::set(&machine, deadline, args.skip_volume_wait, Timestamp::now());
+        super::annotate(&machine, changes, session).await?;
+    }
     let answer = json!({
         "machine": name,
         "overridePdbsAfter": deadline.map(time::exact),
         "skipVolumeWait": args.skip_volume_wait,
         "podsUnderBudgets": at_risk,
+        "dryRun": args.dry_run,
     });
     let follow = kubectl::offramp("why", &name, &["--watch"]);
-    session.show(&answer, |page, _| {
-        page.remedy("", &format!("Forced. To follow it: {follow}"))
+    session.show(&answer, |page, _| match args.dry_run {
+        true => page.line("Nothing was changed."),
+        false => page.remedy("", &format!("Forced. To follow it: {follow}")),
     })?;
     Ok(Ending::Done)
 }
 
-/// Only offramp's own drain honours a deadline, so that needs offramp's hook on the Machine. Cluster API itself honours
-/// the annotation that skips the volume wait, so that needs no hook.
-fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), Failure> {
+async fn undo(machine: &Machine, is_dry_run: bool, session: &Session) -> anyhow::Result<Ending> {
+    let (name, was_forced) = (reference(machine), pace::is_forced(machine));
+    let mut after = machine.clone();
+    if was_forced {
+        let changes = force_marks::undo(machine);
+        marks::apply(&mut after, &changes);
+        if !is_dry_run {
+            super::annotate(machine, changes, session).await?;
+        }
+    }
+    let deadline = existing_deadline(&after, session).await?.map(time::exact);
+    let answer = json!({"machine": name, "wasForced": was_forced, "overridePdbsAfter": deadline, "dryRun": is_dry_run});
+    session.show(&answer, |page, _| {
+        page.line(&match (was_forced, is_dry_run) {
+            (false, _) => format!("{name} was not forced, so nothing was changed."),
+            (true, true) => format!("{name} would no longer be forced. Nothing was changed."),
+            (true, false) => format!("{name} is no longer forced."),
+        });
+        if let Some(deadline) = &deadline {
+            page.line(&format!("It still has a hard deadline of {deadline}, from its own or its Cluster's annotation."));
+        }
+        if was_forced && marks::has_hook(machine) {
+            let hold = kubectl::offramp("hold", &name, &[]);
+            page.remedy("", &format!("A drain that has begun goes on. To stop that too: {hold}"));
+        } else if was_forced {
+            page.line("offramp's drain of it is over, so this comes too late for its pods.");
+        }
+    })?;
+    Ok(Ending::Done)
+}
+
+/// Only offramp's own drain has a queue and honours a deadline, so those need offramp's hook on the Machine. Cluster API
+/// itself honours the annotation that skips the volume wait, so that needs no hook.
+fn check_can_force(
+    machine: &Machine,
+    deadline: Option<Duration>,
+    only_passes_queue: bool,
+) -> Result<(), Failure> {
     let name = reference(machine);
     let refuse = |why: &str, remedy: String| {
         let message = format!("{name} {why}");
@@ -131,6 +182,12 @@ fn check_can_force(machine: &Machine, deadline: Option<Duration>) -> Result<(), 
         refuse(
             "is held",
             format!("Find out why, and then undo that: {undo}"),
+        )
+    } else if only_passes_queue && !marks::has_hook(machine) {
+        let why = kubectl::offramp("why", &name, &[]);
+        refuse(
+            "is in no queue of offramp's",
+            format!("To see what holds it: {why}"),
         )
     } else if deadline.is_some() && !marks::has_hook(machine) {
         let remedy = format!(
@@ -273,16 +330,4 @@ fn confirm() -> io::Result<bool> {
     let mut reply = String::new();
     io::stdin().read_line(&mut reply)?;
     Ok(matches!(reply.trim().to_lowercase().as_str(), "y" | "yes"))
-}
-
-fn annotations(deadline: Option<Duration>, skip_volume_wait: bool) -> Annotations {
-    let now = Timestamp::now().strftime("%FT%TZ").to_string();
-    let mut changes = vec![(pace::FORCED_AT, Some(now))];
-    if let Some(deadline) = deadline {
-        changes.push((marks::OVERRIDE_PDBS_AFTER, Some(time::exact(deadline))));
-    }
-    if skip_volume_wait {
-        changes.push((capi::EXCLUDE_VOLUME_WAIT, Some("true".to_owned())));
-    }
-    changes
 }

@@ -10,27 +10,25 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures::{StreamExt, stream};
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ServiceAccount;
 use kube::{Api, Client, ResourceExt};
 use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{WorkloadClusters, explain, find_node, request, with_timeout};
 use offramp_kinds::api::is_stale;
-use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment};
-use offramp_kinds::marks::{self, Pin, pace};
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment};
+use offramp_kinds::marks::{self, Pin, SHARD};
 use offramp_kinds::node::NodeExt;
 use offramp_kinds::records::{MachineRemoval, RemovalStatus};
-use offramp_kinds::{is_deleting, reference, time};
-use serde::{Deserialize, Serialize};
+use offramp_kinds::{reference, time};
+use serde::Serialize;
 
 use super::leaderless::Sighting;
 use super::scope::{PASSES, PATCHES_AT_ONCE, Scope};
-use super::{is_held, surges};
+use super::stays::{self, NodeFinding, Shard};
+use super::surges;
 use crate::{Ending, session::Session};
 
-const ORCHESTRATOR: &str = "offramp-orchestrator";
-/// On the orchestrator's ServiceAccount, set by the chart: a [`Shard`] in JSON.
-const SHARD: &str = "offramp.dev/shard";
+pub(crate) const ORCHESTRATOR: &str = "offramp-orchestrator";
 
 /// If no orchestrator leads, let Cluster API drain the deleted Machines that nothing restricts
 #[derive(clap::Args)]
@@ -41,14 +39,6 @@ pub(crate) struct Args {
     /// How long there must have been no leader
     #[arg(long, value_name = "DURATION", default_value = "10m", value_parser = time::parse_duration)]
     after: Duration,
-}
-
-/// The chart's values of these names. Empty means all.
-#[derive(Deserialize)]
-#[serde(rename_all = "camelCase")]
-struct Shard {
-    namespaces: Vec<String>,
-    cluster_selector: String,
 }
 
 #[derive(Default, Serialize)]
@@ -243,22 +233,10 @@ impl FallBack {
         pool: Option<&MachineDeployment>,
         machine: &Machine,
     ) -> Result<Option<&'static str>, Failure> {
-        if machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() {
-            return Ok(Some("it is paused"));
-        }
-        if is_held(cluster, machine) {
-            return Ok(Some("it is held"));
+        if let Some(verdict) = stays::by_machine(cluster, machine) {
+            return Ok(verdict);
         }
         let node_name = machine.node_name().unwrap_or_default();
-        // Cluster API drains nothing in these cases.
-        let never_had_node = node_name.is_empty() && machine.spec.provider_id.is_empty();
-        if is_deleting(cluster)
-            || never_had_node
-            || machine.annotations().contains_key(capi::EXCLUDE_DRAIN)
-        {
-            return Ok(None);
-        }
-
         let uid = machine.uid().unwrap_or_default();
         let record = request("reading its record", self.records.get_opt(&uid)).await?;
         let record: RemovalStatus = record.and_then(|record| record.status).unwrap_or_default();
@@ -279,26 +257,14 @@ impl FallBack {
             true => None,
             false => Some(read_node.await),
         };
-        // Cluster API finds the Node to drain by its name, and the Node to report on by its providerID.
-        let has_lost_its_node = machine
-            .condition("NodeReady")
-            .is_some_and(|it| it.reason == "NodeDeleted");
-        let is_instance_going = match node {
-            Some(Ok(node)) => node.is_none_or(|node| node.interruption().is_some()),
+        let node = match node {
+            Some(Ok(Some(node))) if node.interruption().is_none() => NodeFinding::Present,
+            Some(Ok(_)) => NodeFinding::Going,
             Some(Err(failure)) if failure.reason == ErrorReason::TargetMismatch => {
-                return Ok(Some("its Node has another providerID"));
+                NodeFinding::Mismatch
             }
-            _ if record.node_mismatch || has_lost_its_node => {
-                return Ok(Some(
-                    "its Node cannot be read, and may have another providerID",
-                ));
-            }
-            _ => false,
+            _ => NodeFinding::Unreadable,
         };
-        let has_begun = record.drain.is_some();
-        let needs_turn = pace::needs_turn(cluster, pool, machine, Timestamp::now())
-            && !has_begun
-            && !is_instance_going;
-        Ok(needs_turn.then_some("it needs a turn under a limit or a window"))
+        Ok(stays::by_node(cluster, pool, machine, &record, node))
     }
 }

@@ -59,7 +59,7 @@ async fn read(leases: &Api<Lease>) -> Result<Option<Lease>, Failure> {
 }
 
 /// Leaders that did not last do not count.
-fn last_led(lease: &Lease) -> Option<Timestamp> {
+pub(crate) fn last_led(lease: &Lease) -> Option<Timestamp> {
     let unsteady_since = lease.annotations().get(UNSTEADY_SINCE);
     let unsteady_since = unsteady_since.and_then(|time| time.parse().ok());
     last_held(lease).into_iter().chain(unsteady_since).min()

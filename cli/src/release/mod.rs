@@ -9,9 +9,10 @@
 mod ahead;
 pub(crate) mod fall_back;
 mod helm;
-mod leaderless;
+pub(crate) mod leaderless;
 mod maintenances;
 mod scope;
+pub(crate) mod stays;
 mod surges;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -26,7 +27,7 @@ use serde::Serialize;
 
 use self::maintenances::OwnCluster;
 use self::scope::Scope;
-use crate::{Ending, session::Session};
+use crate::{Ending, session::Session, target::find};
 
 /// Take all of offramp's hooks, finalizers and marks off, and keep them off
 #[derive(clap::Args)]
@@ -35,6 +36,9 @@ use crate::{Ending, session::Session};
 )]
 #[command(group = clap::ArgGroup::new("which").required(true))]
 pub(crate) struct Args {
+    /// cluster/NAME, in place of --cluster
+    #[arg(num_args = 0..=2, group = "which")]
+    target: Vec<String>,
     /// The Cluster to release
     #[arg(long, value_name = "NS/NAME", group = "which")]
     cluster: Option<String>,
@@ -43,7 +47,7 @@ pub(crate) struct Args {
     #[arg(long, group = "which")]
     all: bool,
     /// With --all, only Clusters that match this label selector
-    #[arg(short = 'l', long, conflicts_with = "cluster")]
+    #[arg(short = 'l', long, conflicts_with_all = ["cluster", "target"])]
     selector: Option<String>,
     /// Let offramp manage them again
     #[arg(long)]
@@ -78,14 +82,11 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         })?;
         return Ok(Ending::Done);
     }
-    let mut scope = match &args.cluster {
-        Some(name) => {
-            let name = session.cluster(name).await?;
-            Scope::of_cluster(
-                client,
-                session.workloads().await?.cluster(&name).await?.to_ref(),
-            )
-        }
+    let mut scope = match find::cluster(&args.target, args.cluster.as_deref(), session).await? {
+        Some(name) => Scope::of_cluster(
+            client,
+            session.workloads().await?.cluster(&name).await?.to_ref(),
+        ),
         None => {
             Scope::select(
                 client,
@@ -109,7 +110,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     for cluster in scope.clusters().await? {
         let is_due = match args.undo {
             true => marks::is_released(&cluster),
-            false => is_touched(&cluster) || args.cluster.is_some(),
+            false => is_touched(&cluster) || !args.all,
         };
         if !is_due {
             continue;

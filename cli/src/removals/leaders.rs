@@ -10,7 +10,7 @@ use offramp_kinds::{marks, records::MachineRemoval};
 use crate::source::{Search, Source};
 
 pub(crate) struct Leaders {
-    leases: Source<Lease>,
+    pub leases: Source<Lease>,
     /// False if the Leases may not be listed. Then only the installations that have a record are known.
     pub is_complete: bool,
 }
@@ -37,7 +37,7 @@ impl Leaders {
     }
 
     /// The namespace of each installation, and its leader.
-    pub(crate) fn by_namespace(&self) -> Vec<(String, Option<String>)> {
+    fn by_namespace(&self) -> Vec<(String, Option<String>)> {
         let with_leader = |lease: &Lease| {
             (
                 lease.namespace().unwrap_or_default(),

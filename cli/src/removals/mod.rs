@@ -28,7 +28,7 @@ pub(crate) use records::{Records, is_finished};
 use serde::Serialize;
 
 use crate::source::{Search, Source};
-use crate::target;
+use crate::{Ending, target};
 
 /// This long after a Machine's deletion, a working orchestrator has either taken its hook off or set its condition.
 /// If it has done neither, it is reported as down or overloaded.
@@ -161,6 +161,14 @@ pub(crate) async fn unattended(
     let machines: Source<Machine> = search.get_each(names.collect()).await;
     let is_hooked = machines.objects().iter().any(|it| marks::has_hook(it));
     is_hooked.then(|| no_orchestrator(cluster))
+}
+
+/// For `--wait`.
+pub(crate) fn ending(removals: &[RemovalView]) -> Option<Ending> {
+    let needs_person = removals
+        .iter()
+        .any(|it| it.progress() == Progress::NeedsPerson);
+    (needs_person || removals.is_empty()).then(|| Ending::blocked_if(needs_person))
 }
 
 pub(crate) fn sort_as_queued(removals: &mut [RemovalView]) {

@@ -1,28 +1,31 @@
 //! `status`: one screen for the fleet.
 
+mod cluster;
 mod health;
+mod standstill;
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
-use kube::ResourceExt;
-use offramp::{Blocker, ClusterRef};
-use offramp_kinds::capi::Cluster;
+use offramp::{ClusterRef, ErrorReason, Failure};
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment, MachineSet};
 use offramp_kinds::marks::{self, pace};
+use offramp_kinds::reference;
 use serde::Serialize;
 
-use self::health::{Installation, installations};
+use self::cluster::ClusterStatus;
+use self::health::{Chart, Installation};
+use self::standstill::Standstill;
+use crate::Ending;
 use crate::maintenances::{self, MaintenanceView};
 use crate::page::Page;
 use crate::removals::{Progress, Records, Sources, is_deleting_or_held};
 use crate::session::Session;
-use crate::source::absent_if;
+use crate::source::{Source, absent_if};
+use crate::target::{Kind, Target};
 use crate::watch::{self, Answer, Facts};
-use crate::why::network;
-use crate::{Ending, blockers};
 
-const CLUSTERS_SHOWN: usize = 30;
-const AHEAD_SHOWN: usize = 3;
+const CLUSTERS_SHOWN: usize = 50;
 const EXAMPLES: &str = "Examples:
   kubectl offramp status
   kubectl offramp status --watch -n fleet";
@@ -31,6 +34,9 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
+    /// Only cluster/NAME
+    #[arg(num_args = 0..=2)]
+    target: Vec<String>,
     /// Keep showing it as it changes
     #[arg(short, long)]
     watch: bool,
@@ -48,179 +54,133 @@ struct Status {
     maintenances: Vec<MaintenanceView>,
 }
 
-#[derive(Default, Serialize)]
-#[serde(rename_all = "camelCase")]
-struct ClusterStatus {
-    name: String,
-    /// What its label asks for: observe, manage, or none.
-    mode: String,
-    /// What its teardown label asks for: plan or delete.
-    teardown: Option<&'static str>,
-    released: bool,
-    paused: bool,
-    max_concurrent_drains: Option<String>,
-    drain_window: Option<String>,
-    window_open: bool,
-    invalid_settings: Vec<Blocker>,
-    /// What would hold a removal that has not begun.
-    ahead: Vec<Blocker>,
-    queued: usize,
-    running: usize,
-    need_a_person: usize,
-    /// A warning, if the Cluster has opted in but is still marked as released.
-    #[serde(skip)]
-    still_released: Option<String>,
-    /// The way out, if its deletion waits for a VPC that nothing sweeps.
-    #[serde(skip)]
-    waits_for_network: Option<String>,
+/// Empty for a user who may not list them.
+struct Pools {
+    deployments: Source<MachineDeployment>,
+    /// Those that belong to no MachineDeployment. The others have copies of its annotations.
+    sets: Source<MachineSet>,
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let search = session
-        .search(session.chosen_namespace()?, args.watch)
-        .await?;
+    let target = Target::optional(&args.target, Kind::Cluster, session)?;
+    let target = target.map(|it| it.only(&[Kind::Cluster])).transpose()?;
+    let namespace = target
+        .as_ref()
+        .map_or(session.chosen_namespace()?, |it| it.namespace.as_deref());
+    let search = session.search(namespace, args.watch).await?;
     let maintenances = maintenances::open(&search).await;
+    let is_of_note = |it: &Machine| {
+        is_deleting_or_held(it)
+            || pace::is_held(it)
+            || !marks::invalid_machine_settings(it, None).is_empty()
+    };
     let machines = absent_if(
         maintenances.is_some(),
-        search.open_required(is_deleting_or_held).await,
+        search.open_required(is_of_note).await,
     )?;
     let clusters = absent_if(maintenances.is_some(), search.open_required(|_| true).await)?;
     let sources = Sources::open_with(&search, machines, clusters, Records::Unfinished).await;
-    let programs = search
-        .everywhere()
-        .labelled("app.kubernetes.io/name", "offramp");
-    let programs = programs.open(|_| true).await.ok();
+    let stands_alone = |it: &MachineSet| it.deployment().is_none();
+    let pools = Pools {
+        deployments: search
+            .open_or_fall_back(|_| true)
+            .await
+            .0
+            .unwrap_or_default(),
+        sets: search
+            .open_or_fall_back(stands_alone)
+            .await
+            .0
+            .unwrap_or_default(),
+    };
+    let chart = Chart::open(&search).await;
     let build_answer = async || {
         sources.check_watches()?;
-        Ok(Status {
-            installations: programs.as_ref().and_then(|it| installations(&sources, it)),
-            clusters: clusters_by_urgency(&sources, Timestamp::now()),
+        let now = Timestamp::now();
+        let installations = chart.installations(&sources.leaders, now);
+        let mut status = Status {
+            clusters: clusters_by_urgency(&sources, &pools, installations.as_deref(), now),
             maintenances: maintenances::in_progress(&maintenances),
-        })
+            installations,
+        };
+        if let Some(Target { name, .. }) = &target {
+            status
+                .clusters
+                .retain(|it| it.name.ends_with(&format!("/{name}")));
+            status
+                .maintenances
+                .retain(|it| it.cluster.as_ref() == Some(name));
+            if status.clusters.is_empty() {
+                return Err(Failure::new(
+                    ErrorReason::ClusterNotFound,
+                    format!("Cluster {name} does not exist"),
+                )
+                .into());
+            }
+        }
+        Ok(status)
     };
     watch::show(session, args.watch, build_answer).await?;
     Ok(Ending::Done)
 }
 
-fn clusters_by_urgency(sources: &Sources, now: Timestamp) -> Vec<ClusterStatus> {
-    let mut clusters: BTreeMap<String, ClusterStatus> = (sources.clusters.objects().iter())
-        .map(|cluster| {
-            (
-                cluster.to_ref().to_string(),
-                ClusterStatus::of(cluster, now),
-            )
-        })
-        .collect();
-    for removal in sources.in_progress() {
-        let name = ClusterRef::new(&removal.namespace, &removal.cluster).to_string();
-        // A removal can outlive its Cluster.
-        let cluster = clusters.entry(name.clone()).or_insert(ClusterStatus {
-            name,
-            mode: "none".to_owned(),
-            ..ClusterStatus::default()
-        });
-        match removal.progress() {
-            Progress::Queued => cluster.queued += 1,
-            Progress::Running => cluster.running += 1,
-            Progress::NeedsPerson => cluster.need_a_person += 1,
+fn clusters_by_urgency(
+    sources: &Sources,
+    pools: &Pools,
+    installations: Option<&[Installation]>,
+    now: Timestamp,
+) -> Vec<ClusterStatus> {
+    let objects = sources.clusters.objects();
+    let mut rows = BTreeMap::<String, (Option<&Cluster>, ClusterStatus)>::new();
+    for cluster in &objects {
+        let mut row = ClusterStatus::of(cluster, now);
+        row.standstill =
+            installations.and_then(|it| Standstill::of(cluster, it, sources, &pools.deployments));
+        rows.insert(row.name.clone(), (Some(cluster), row));
+    }
+    for pool in pools.deployments.objects() {
+        if let Some((Some(cluster), row)) = rows.get_mut(&pool.cluster().to_string()) {
+            row.add_pool(&pool, cluster, now);
+        }
+    }
+    for set in pools.sets.objects() {
+        if let Some((_, row)) = rows.get_mut(&set.cluster().to_string()) {
+            row.invalid_settings
+                .extend(marks::misplaced_settings("MachineSet", &set.metadata));
+            row.add_plan(reference(&*set), &set);
+        }
+    }
+    for machine in sources.machines.objects() {
+        if let Some((cluster, row)) = rows.get_mut(&machine.cluster().to_string()) {
+            row.invalid_settings
+                .extend(marks::invalid_machine_settings(&machine, *cluster));
         }
     }
     for (name, blocker) in sources.ahead() {
-        if let Some(cluster) = clusters.get_mut(&name.to_string()) {
-            cluster.ahead.push(blocker);
+        if let Some((_, row)) = rows.get_mut(&name.to_string()) {
+            row.ahead.push(blocker);
         }
     }
-    let mut clusters: Vec<_> = clusters.into_values().collect();
-    clusters.sort_by_cached_key(|it| {
-        let has_no_problem = it.problems().is_empty();
+    for removal in sources.in_progress() {
+        let name = ClusterRef::new(&removal.namespace, &removal.cluster).to_string();
+        let (_, row) = rows
+            .entry(name.clone())
+            .or_insert((None, ClusterStatus::gone(name)));
+        match removal.progress() {
+            Progress::Queued => row.queued += 1,
+            Progress::Running => row.running += 1,
+            Progress::NeedsPerson => row.need_a_person += 1,
+        }
+    }
+    let mut rows = Vec::from_iter(rows.into_values().map(|(_, row)| row));
+    rows.sort_by_cached_key(|it| {
         (
             it.need_a_person == 0,
-            has_no_problem,
+            it.problems().is_empty(),
             it.queued + it.running == 0,
         )
     });
-    clusters
-}
-
-impl ClusterStatus {
-    fn of(cluster: &Cluster, now: Timestamp) -> Self {
-        let pace = pace::Pace::of(cluster);
-        let setting =
-            |annotation: &str| Some(cluster.annotations().get(annotation)?.trim().to_owned());
-        Self {
-            name: cluster.to_ref().to_string(),
-            mode: marks::labelled_mode(cluster)
-                .map_or("none", marks::Mode::name)
-                .to_owned(),
-            teardown: marks::labelled_teardown_mode(cluster).map(marks::TeardownMode::name),
-            waits_for_network: network::is_waited_for(cluster).then(|| {
-                format!(
-                    "its deletion waits for the AWS provider. {}",
-                    network::remedy(cluster)
-                )
-            }),
-            released: marks::is_released(cluster),
-            paused: cluster.spec.paused,
-            max_concurrent_drains: pace.limit.and(setting(pace::MAX_CONCURRENT_DRAINS)),
-            drain_window: pace.windows.as_ref().and(setting(pace::DRAIN_WINDOW)),
-            window_open: pace.is_window_open(now),
-            invalid_settings: marks::invalid_settings(cluster),
-            still_released: marks::still_released(cluster),
-            ..Self::default()
-        }
-    }
-
-    fn describe_mode(&self) -> String {
-        let words = [
-            Some(self.mode.as_str()),
-            self.released.then_some("released"),
-            self.paused.then_some("paused"),
-        ];
-        words.into_iter().flatten().collect::<Vec<_>>().join(", ")
-    }
-
-    fn describe_pace(&self) -> String {
-        let limit = self.max_concurrent_drains.as_ref();
-        let limit = limit.map(|limit| format!("{limit} at once"));
-        let state = if self.window_open { "open" } else { "closed" };
-        let window = self
-            .drain_window
-            .as_ref()
-            .map(|_| format!("window {state}"));
-        let words: Vec<_> = limit.into_iter().chain(window).collect();
-        if words.is_empty() {
-            "-".to_owned()
-        } else {
-            words.join(", ")
-        }
-    }
-
-    fn problems(&self) -> Vec<String> {
-        let invalid = self.invalid_settings.iter();
-        let invalid = invalid.map(|it| {
-            format!(
-                "invalid: {}. {}",
-                offramp::text::escape_backticks(&it.message),
-                it.remedy
-            )
-        });
-        let ahead = self.ahead.iter().take(AHEAD_SHOWN);
-        let ahead = ahead.map(|it| {
-            format!(
-                "{}. {}",
-                offramp::text::escape_backticks(&blockers::why(it)),
-                it.remedy
-            )
-        });
-        let unshown = self.ahead.len().saturating_sub(AHEAD_SHOWN);
-        let more = (unshown > 0).then(|| format!("and {unshown} more on hold"));
-        invalid
-            .chain(self.still_released.clone())
-            .chain(self.waits_for_network.clone())
-            .chain(ahead)
-            .chain(more)
-            .collect()
-    }
+    rows
 }
 
 impl Status {
@@ -233,7 +193,14 @@ impl Status {
             Some([]) => unknown("not installed in this cluster"),
             Some(installations) => installations
                 .iter()
-                .map(|it| (format!("offramp in {}", it.namespace), it.describe()))
+                .flat_map(|it| {
+                    let fall_back = it
+                        .describe_fall_back()
+                        .map(|text| (format!("fall-back in {}", it.namespace), text));
+                    [(format!("offramp in {}", it.namespace), it.describe())]
+                        .into_iter()
+                        .chain(fall_back)
+                })
                 .collect(),
         }
     }
@@ -271,8 +238,8 @@ impl Answer for Status {
             "NEED A PERSON",
         ];
         page.table_with(&header, shown, row, |page, cluster| {
-            for problem in cluster.problems() {
-                page.remedy("  ", &problem);
+            for line in cluster.lines() {
+                page.remedy("  ", &line);
             }
         });
         page.more_rows(self.clusters.len() - shown.len());
@@ -293,7 +260,7 @@ impl Answer for Status {
                 it.need_a_person
             )];
             parts.extend(it.teardown.map(|mode| format!("teardown {mode}")));
-            parts.extend(it.problems());
+            parts.extend(it.lines());
             (it.name.clone(), parts.join("; "))
         };
         self.clusters

@@ -23,7 +23,7 @@ use offramp_kinds::time::parse_duration;
 
 use self::state::{LinkFile, SeenFile};
 use crate::services::{InfraTeardown, with_updates};
-use crate::{Ending, drain::ProgressPrinter, page, session::Session};
+use crate::{Ending, drain::ProgressPrinter, page, session::Session, target::find};
 
 const PLAN_DEADLINE: Duration = Duration::from_secs(120);
 /// The pause between calls while the teardown waits for Cluster API's AWS provider. It is a quarter of the time since
@@ -39,8 +39,12 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 #[command(group = clap::ArgGroup::new("which").required(true).multiple(true))]
-#[command(group = clap::ArgGroup::new("place").args(["cluster", "region"]).required(true))]
+#[command(group = clap::ArgGroup::new("place").args(["target", "cluster", "region"]).required(true))]
 pub(crate) struct Args {
+    /// cluster/NAME, in place of --cluster
+    #[arg(num_args = 0..=2, group = "which")]
+    #[arg(conflicts_with_all = ["vpc", "cluster_name", "eks_cluster_name", "account"])]
+    target: Vec<String>,
     /// With this Cluster's own AWS identity. The VPC is left to its provider
     #[arg(long, value_name = "NS/NAME", group = "which")]
     #[arg(conflicts_with_all = ["vpc", "cluster_name", "eks_cluster_name", "account"])]
@@ -87,7 +91,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    let cluster = session.optional_cluster(args.cluster.as_deref()).await?;
+    let cluster = find::cluster(&args.target, args.cluster.as_deref(), session).await?;
     let management = async {
         match cluster {
             Some(_) => session.workloads().await.cloned().map(Some),

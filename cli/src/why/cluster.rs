@@ -11,13 +11,16 @@ use offramp_kinds::{is_deleting, marks, patience, reference};
 use serde::Serialize;
 
 use super::{network, render};
-use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held, timed};
+use crate::removals::{
+    self, NodePreviews, Records, RemovalView, Sources, is_deleting_or_held, timed,
+};
 use crate::source::{Search, Source};
 use crate::target::Target;
-use crate::watch::{self, Answer, Facts};
-use crate::{blockers, page::Page, session::Session};
+use crate::watch::{self, Answer, Facts, Follow};
+use crate::{Ending, blockers, page::Page, session::Session};
 
 const NOT_DELETING: &str = "not being deleted";
+const GONE: &str = "gone";
 
 #[derive(Serialize)]
 struct ClusterAnswer {
@@ -41,7 +44,12 @@ struct ClusterState {
     teardown: Option<TeardownStatus>,
 }
 
-pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
+pub(super) async fn show(
+    session: &Session,
+    search: Search,
+    target: &Target,
+    follow: Follow,
+) -> anyhow::Result<Ending> {
     let current = target.namespace_or_current(session).await?;
     let clusters = search.open_named::<Cluster>(&target.name, &current).await?;
     let wanted = target.name.clone();
@@ -62,9 +70,10 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
     let sources = Sources::open_with(&search, machines, clusters, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let client = session.workloads().await?.management();
+    let has_existed = sources.clusters.latest(|it| it.to_ref() == name).is_some();
     let build_answer = async || {
         sources.check_watches()?;
-        let mut cluster = state_of(&name, &sources.clusters, &teardowns)?;
+        let mut cluster = state_of(&name, &sources.clusters, &teardowns, has_existed)?;
         let mut removals = sources.in_progress();
         previews.explain(&mut removals).await;
         if cluster.state == NOT_DELETING {
@@ -86,7 +95,7 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
             ahead,
         })
     };
-    watch::show(session, search.is_watching, build_answer).await
+    watch::follow(session, follow, build_answer).await
 }
 
 impl ClusterState {
@@ -131,12 +140,22 @@ impl Answer for ClusterAnswer {
         facts.insert(format!("cluster/{}", cluster.name), parts.join("; "));
         facts
     }
+
+    /// A Cluster that is being deleted is done once it is gone, and any other once no removal is in progress.
+    fn ending(&self) -> Option<Ending> {
+        if self.cluster.blockers.iter().any(|it| !it.waiting_can_help) {
+            return Some(Ending::Blocked);
+        }
+        let is_at_rest = [NOT_DELETING, GONE].contains(&self.cluster.state.as_str());
+        removals::ending(&self.removals).filter(|it| is_at_rest || *it == Ending::Blocked)
+    }
 }
 
 fn state_of(
     name: &ClusterRef,
     clusters: &Source<Cluster>,
     teardowns: &Source<ClusterTeardown>,
+    has_existed: bool,
 ) -> Result<ClusterState, Failure> {
     let cluster = clusters.latest(|it| it.to_ref() == *name);
     let latest = teardowns.latest(|record| match &cluster {
@@ -147,7 +166,7 @@ fn state_of(
     let (state, own) = match cluster {
         Some(cluster) if is_deleting(&*cluster) => deleting(&cluster),
         Some(_) => (NOT_DELETING.to_owned(), None),
-        None if teardown.is_some() => ("gone".to_owned(), None),
+        None if teardown.is_some() || has_existed => (GONE.to_owned(), None),
         None => {
             let message = format!("Cluster {name} does not exist");
             return Err(Failure::new(ErrorReason::ClusterNotFound, message));

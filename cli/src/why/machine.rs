@@ -6,15 +6,20 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::{ErrorReason, Failure, text};
 use offramp_kinds::capi::Machine;
-use offramp_kinds::{records::MachineRemoval, reference};
+use offramp_kinds::records::{MachineRemoval, Step};
+use offramp_kinds::reference;
 
 use super::render;
+use crate::Ending;
 use crate::page::Page;
-use crate::removals::{NodePreviews, Records, RemovalView, Sources};
+use crate::removals::{self, NodePreviews, Records, RemovalView, Sources};
 use crate::session::Session;
 use crate::source::Search;
 use crate::target::{Kind, Target};
-use crate::watch::{self, Answer, Facts};
+use crate::watch::{self, Answer, Facts, Follow};
+
+/// The step of a Machine that was seen to go, and has no record.
+const GONE: &str = "Gone";
 
 impl Answer for RemovalView {
     fn render(&self, page: &mut Page, now: Timestamp) {
@@ -24,9 +29,21 @@ impl Answer for RemovalView {
     fn facts(&self) -> Facts {
         Facts::from([render::fact(self)])
     }
+
+    fn ending(&self) -> Option<Ending> {
+        match [GONE, Step::Finished.name()].contains(&self.step.as_str()) {
+            true => Some(Ending::Done),
+            false => removals::ending(std::slice::from_ref(self)),
+        }
+    }
 }
 
-pub(super) async fn show(session: &Session, search: Search, target: &Target) -> anyhow::Result<()> {
+pub(super) async fn show(
+    session: &Session,
+    search: Search,
+    target: &Target,
+    follow: Follow,
+) -> anyhow::Result<Ending> {
     let current = target.namespace_or_current(session).await?;
     let (sources, namespace, name) = if target.kind == Kind::Node {
         let node = target.name.clone();
@@ -44,13 +61,29 @@ pub(super) async fn show(session: &Session, search: Search, target: &Target) -> 
         (sources, namespace, target.name.clone())
     };
     let previews = NodePreviews::new(session.workloads().await?.clone());
+    sources.check_watches()?;
+    let first = find(&sources, &namespace, &name)?;
+    anyhow::ensure!(
+        follow != Follow::Wait || first.since.is_some(),
+        "Machine {namespace}/{name} is not being deleted, so there is nothing to wait for"
+    );
+    let gone = || RemovalView {
+        namespace: namespace.clone(),
+        cluster: first.cluster.clone(),
+        machine: name.clone(),
+        node: first.node.clone(),
+        managed: first.managed,
+        step: GONE.to_owned(),
+        since: first.since.or(Some(Timestamp::now())),
+        ..RemovalView::default()
+    };
     let build_answer = async || {
         sources.check_watches()?;
-        let mut removal = find(&sources, &namespace, &name)?;
+        let mut removal = find(&sources, &namespace, &name).unwrap_or_else(|_| gone());
         previews.explain(std::slice::from_mut(&mut removal)).await;
         Ok(removal)
     };
-    watch::show(session, search.is_watching, build_answer).await
+    watch::follow(session, follow, build_answer).await
 }
 
 fn namespaces(sources: &Sources) -> BTreeSet<String> {

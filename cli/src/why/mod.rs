@@ -1,8 +1,9 @@
-//! `why`: says what holds every deleting Machine, or one Machine, Node, MachineDeployment, Cluster or NodeMaintenance.
+//! `why`: says what holds every deleting Machine, or any one target.
 //!
-//! Each form opens its sources once, and gives `watch::show` a function that builds the answer from them.
+//! Each form opens its sources once, and gives `watch::follow` a function that builds the answer from them.
 
 mod cluster;
+mod group;
 mod machine;
 mod maintenance;
 pub(crate) mod network;
@@ -12,17 +13,17 @@ mod rollout_end;
 mod story;
 
 use jiff::Timestamp;
-use offramp::{Blocker, Failure};
+use offramp::Blocker;
 use serde::Serialize;
 
 use crate::Ending;
 use crate::maintenances::{self, MaintenanceView};
 use crate::page::Page;
-use crate::removals::{NodePreviews, Records, RemovalView, Sources, is_deleting_or_held};
+use crate::removals::{self, NodePreviews, Records, RemovalView, Sources, is_deleting_or_held};
 use crate::session::Session;
 use crate::source::absent_if;
 use crate::target::{Kind, Target};
-use crate::watch::{self, Answer, Facts};
+use crate::watch::{self, Answer, Facts, Follow};
 
 const EXAMPLES: &str = "Examples:
   kubectl offramp why
@@ -34,15 +35,14 @@ const EXAMPLES: &str = "Examples:
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub(crate) struct Args {
-    /// machine/NAME, node/NAME, machinedeployment/NAME, cluster/NAME, nodemaintenance/NAME or a Machine's NS/NAME
-    /// [default: all in progress]
-    #[arg(value_name = "OBJECT", num_args = 0..=2)]
-    object: Vec<String>,
+    /// Such as machine/NAME, node/NAME, machinedeployment/NAME or cluster/NAME [default: all in progress]
+    #[arg(num_args = 0..=2)]
+    target: Vec<String>,
     /// Keep showing it as it changes
     #[arg(short, long)]
     watch: bool,
-    /// Follow a MachineDeployment's rollout or scale-down. Exit with 0 when it is done, and with 3 when it needs a person
-    #[arg(long, conflicts_with = "watch", requires = "object")]
+    /// Follow it to its end. Exit with 0 when it is done, and with 3 when it needs a person
+    #[arg(long, conflicts_with = "watch")]
     wait: bool,
     /// Accepted for kubectl's sake: without -n, every namespace is searched
     #[arg(short = 'A', long = "all-namespaces")]
@@ -50,29 +50,32 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending> {
-    if args.object.is_empty() {
-        show_all(session, args.watch).await?;
-        return Ok(Ending::Done);
-    }
-    let target = Target::parse(&args.object, session.chosen_namespace()?)?;
-    if args.wait && target.kind != Kind::MachineDeployment {
-        return Err(
-            Failure::invalid("--wait follows only machinedeployment/NAME")
-                .with_remedy("Use --watch.")
-                .into(),
-        );
-    }
+    let follow = match (args.wait, args.watch) {
+        (true, _) => Follow::Wait,
+        (_, true) => Follow::Watch,
+        _ => Follow::Once,
+    };
+    let Some(target) = Target::optional(&args.target, Kind::Machine, session)? else {
+        return show_all(session, follow).await;
+    };
     let search = session
-        .search(target.namespace.as_deref(), args.watch || args.wait)
+        .search(target.namespace.as_deref(), follow != Follow::Once)
         .await?;
-    match target.kind {
-        Kind::NodeMaintenance => maintenance::show(session, search, &target).await?,
-        Kind::Node if maintenance::show_of_node(session, &search, &target.name).await? => {}
-        Kind::Machine | Kind::Node => machine::show(session, search, &target).await?,
-        Kind::MachineDeployment => return rollout::show(session, search, &target, args.wait).await,
-        Kind::Cluster => cluster::show(session, search, &target).await?,
+    if target.kind == Kind::Node
+        && let Some(ending) =
+            maintenance::show_of_node(session, &search, &target.name, follow).await?
+    {
+        return Ok(ending);
     }
-    Ok(Ending::Done)
+    match target.kind {
+        Kind::NodeMaintenance => maintenance::show(session, search, &target, follow).await,
+        Kind::Machine | Kind::Node => machine::show(session, search, &target, follow).await,
+        Kind::MachineDeployment => rollout::show(session, search, &target, follow).await,
+        Kind::MachineSet | Kind::MachinePool | Kind::ControlPlane => {
+            group::show(session, search, target, follow).await
+        }
+        Kind::Cluster => cluster::show(session, search, &target, follow).await,
+    }
 }
 
 #[derive(Serialize)]
@@ -97,11 +100,18 @@ impl Answer for Overview {
         facts.extend(self.maintenances.iter().map(MaintenanceView::fact));
         facts
     }
+
+    fn ending(&self) -> Option<Ending> {
+        let of_maintenances = self.maintenances.iter().map(MaintenanceView::ending);
+        let endings = Vec::from_iter(of_maintenances.chain([removals::ending(&self.removals)]));
+        let needs_person = endings.contains(&Some(Ending::Blocked));
+        (needs_person || !endings.contains(&None)).then(|| Ending::blocked_if(needs_person))
+    }
 }
 
-async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
+async fn show_all(session: &Session, follow: Follow) -> anyhow::Result<Ending> {
     let search = session
-        .search(session.chosen_namespace()?, is_watching)
+        .search(session.chosen_namespace()?, follow != Follow::Once)
         .await?;
     let maintenances = maintenances::open(&search).await;
     let machines = absent_if(
@@ -121,5 +131,5 @@ async fn show_all(session: &Session, is_watching: bool) -> anyhow::Result<()> {
             maintenances: maintenances::in_progress(&maintenances),
         })
     };
-    watch::show(session, is_watching, build_answer).await
+    watch::follow(session, follow, build_answer).await
 }

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use offramp::{Blocker, text};
+use offramp_kinds::{marks::Mode, records::OverallOutcome};
 
 use super::story;
 use crate::blockers::{self, age};
@@ -90,6 +91,17 @@ pub(super) fn detail(page: &mut Page, removal: &RemovalView, now: Timestamp) {
         },
     );
     if let Some(record) = &removal.record {
+        if record.is_finished() {
+            let mode = if removal.managed {
+                Mode::Manage
+            } else {
+                Mode::Observe
+            };
+            page.hanging(
+                "Outcome: ",
+                &OverallOutcome::join(&record.overall_outcome(mode)),
+            );
+        }
         page.hanging("Trace:   ", &record.trace_id);
         story::render(page, record, now);
     }

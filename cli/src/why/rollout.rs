@@ -22,7 +22,7 @@ use crate::removals::{
 use crate::session::Session;
 use crate::source::{Search, Source};
 use crate::target::Target;
-use crate::watch::{self, Answer, Facts};
+use crate::watch::{self, Answer, Facts, Follow};
 
 /// How far back removals count as done, if Cluster API does not say when the present change began.
 const RECENTLY: Duration = Duration::from_secs(24 * 3600);
@@ -71,8 +71,9 @@ pub(super) async fn show(
     session: &Session,
     search: Search,
     target: &Target,
-    waits: bool,
+    follow: Follow,
 ) -> anyhow::Result<Ending> {
+    let waits = follow == Follow::Wait;
     let current = target.namespace_or_current(session).await?;
     let pools = search
         .open_named::<MachineDeployment>(&target.name, &current)
@@ -117,6 +118,7 @@ pub(super) async fn show(
         // Cluster API forgets the start once the change is over.
         change_began.set(start_of_change(&pool).or(change_began.get()));
         let mut rollout = Rollout::of(&pool, change_began.get(), &sources, &records, now);
+        rollout.invalid_settings = marks::invalid_pool_settings(&pool, cluster);
         previews.explain(&mut rollout.removals).await;
         let mut others = rollout_end::blockers(&pool, cluster, &machines, now);
         let waits_for_deletion = |it: &RemovalView| {
@@ -145,12 +147,7 @@ pub(super) async fn show(
         rollout.group_by_progress(others);
         Ok(rollout)
     };
-    match waits {
-        true => watch::wait(session, build_answer, Rollout::ending).await,
-        false => watch::show(session, search.is_watching, build_answer)
-            .await
-            .map(|()| Ending::Done),
-    }
+    watch::follow(session, follow, build_answer).await
 }
 
 impl Rollout {
@@ -208,24 +205,11 @@ impl Rollout {
             to_come: names(Machine::is_outdated),
             starting: names(rollout_end::is_starting),
             ahead: sources.ahead_in(&pool.cluster()),
-            invalid_settings: marks::invalid_pool_settings(pool),
             done_since,
             done,
             removals,
             ..Self::default()
         }
-    }
-
-    /// A replacement that finds no room may yet find it on a Machine that is starting.
-    fn ending(&self) -> Option<Ending> {
-        let may_find_room = |it: &Blocker| {
-            it.reason() == BlockerReason::ReplacementUnschedulable && !self.starting.is_empty()
-        };
-        let needs_person = self
-            .causes
-            .iter()
-            .any(|it| !it.blocker.waiting_can_help && !may_find_room(&it.blocker));
-        (needs_person || self.is_complete).then(|| Ending::blocked_if(needs_person))
     }
 
     /// `others` are the blockers of no removal, each with what it holds.
@@ -325,7 +309,7 @@ impl Answer for Rollout {
         page.gap();
         for (label, machines) in self.lists() {
             let names = match label {
-                "done" => format!("since {}", self.done_since.strftime("%F %TZ")),
+                "done" => format!("since {}", time::moment(self.done_since)),
                 _ => text::capped_list(machines, NAMES_SHOWN),
             };
             page.hanging(&format!("  {label:<8} {:>4}  ", machines.len()), &names);
@@ -355,6 +339,18 @@ impl Answer for Rollout {
             page.hanging("Invalid setting: ", &problem.message);
         }
         render::ahead(page, &self.ahead);
+    }
+
+    /// A replacement that finds no room may yet find it on a Machine that is starting.
+    fn ending(&self) -> Option<Ending> {
+        let may_find_room = |it: &Blocker| {
+            it.reason() == BlockerReason::ReplacementUnschedulable && !self.starting.is_empty()
+        };
+        let needs_person = self
+            .causes
+            .iter()
+            .any(|it| !it.blocker.waiting_can_help && !may_find_room(&it.blocker));
+        (needs_person || self.is_complete).then(|| Ending::blocked_if(needs_person))
     }
 
     fn facts(&self) -> Facts {

@@ -1,15 +1,13 @@
 //! What a removal's record tells: its steps, what held it, and what was asked for, forced, surged or lost.
 
-use std::cmp::Reverse;
-
 use jiff::Timestamp;
 use offramp::{ObjectRef, text};
 use offramp_kinds::marks::pace;
 use offramp_kinds::records::{
-    ForcedPod, Loss, PlannedPod, RemovalStatus, Request, Step, StepRecord, StoredRef, SurgedPod,
-    Wait,
+    ForcedPod, Loss, RemovalStatus, Request, StepRecord, StoredRef, SurgedPod, Wait,
+    waits_that_mattered,
 };
-use offramp_kinds::time;
+use offramp_kinds::time::{self, moment};
 
 use crate::page::Page;
 use crate::withdrawals;
@@ -21,12 +19,10 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     timeline(page, record, now);
     waits(page, record, now);
     let names = |objects: &[StoredRef]| objects.iter().map(name).collect();
-    let lost = match record
-        .outcome(Step::Drain)
-        .or(record.outcome(Step::DrainAhead))
-    {
-        Some(_) => "Lost:    ",
-        None => "To lose: ",
+    let lost = if record.has_drain_ended() {
+        "Lost:    "
+    } else {
+        "To lose: "
     };
     let unlisted = record.unlisted;
     let lists: [(&str, Vec<String>, u32); 7] = [
@@ -47,7 +43,7 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
         ),
         (
             lost,
-            losses(record).iter().map(loss).collect(),
+            record.all_losses().iter().map(loss).collect(),
             unlisted.losses,
         ),
         ("Left:    ", names(&record.left), unlisted.left),
@@ -80,23 +76,6 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     }
 }
 
-/// The pods that nothing recreates come first. A record of an earlier release has its losses only in its plan.
-fn losses(record: &RemovalStatus) -> Vec<Loss> {
-    let mut losses = record.losses.clone();
-    if record.unlisted.losses == 0 {
-        let is_new = |loss: &Loss| record.losses.iter().all(|known| known.pod != loss.pod);
-        losses.extend(
-            record
-                .plan
-                .iter()
-                .filter_map(PlannedPod::loss)
-                .filter(is_new),
-        );
-    }
-    losses.sort_by_key(|loss| !loss.lost_for_good);
-    losses
-}
-
 fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     if record.steps.is_empty() {
         return;
@@ -126,13 +105,11 @@ fn timeline(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     });
 }
 
-/// Shows the longest waits first. Waits overlap, so their times do not add up to that of the removal.
 fn waits(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
-    if record.waits.is_empty() {
+    let waits = waits_that_mattered(&record.waits, now);
+    if waits.is_empty() {
         return;
     }
-    let mut waits: Vec<&Wait> = record.waits.iter().collect();
-    waits.sort_by_key(|wait| Reverse(wait.lasted(now)));
     let row = |wait: &&Wait| {
         let so_far = if wait.since.is_some() { " so far" } else { "" };
         let lasted = format!("{}{so_far}", time::brief(wait.lasted(now)));
@@ -147,12 +124,11 @@ fn name(object: &StoredRef) -> String {
     ObjectRef::from(object).to_string()
 }
 
-fn moment(time: Timestamp) -> String {
-    time.strftime("%F %TZ").to_string()
-}
-
 fn request(request: &Request) -> String {
     let what = match request.annotation.as_str() {
+        pace::FORCED_AT if request.value == Request::REMOVED => {
+            "kubectl offramp force --undo".to_owned()
+        }
         pace::FORCED_AT => "kubectl offramp force".to_owned(),
         annotation => format!("{annotation}={}", request.value),
     };

@@ -90,6 +90,11 @@ spec:
                         - name
                         type: object
                       type: array
+                    deleteTime:
+                      description: When a hard deadline deletes the pod.
+                      format: date-time
+                      nullable: true
+                      type: string
                     message:
                       type: string
                     object:

@@ -27,6 +27,9 @@ spec:
     - jsonPath: .status.step
       name: Step
       type: string
+    - jsonPath: .status.outcome
+      name: Outcome
+      type: string
     - jsonPath: .status.blockers[0].reason
       name: Blocker
       type: string
@@ -122,6 +125,11 @@ spec:
                         - name
                         type: object
                       type: array
+                    deleteTime:
+                      description: When a hard deadline deletes the pod.
+                      format: date-time
+                      nullable: true
+                      type: string
                     message:
                       type: string
                     object:
@@ -437,6 +445,9 @@ spec:
                   The Node was Ready=Unknown when it was last seen. That is the second sign that
                   its instance is gone.
                 type: boolean
+              outcome:
+                description: "How it went, once it is finished: Clean, or a list such as \"Forced, Lost\"."
+                type: string
               plan:
                 description: What the drain was going to do with each pod. At most 250.
                 items:

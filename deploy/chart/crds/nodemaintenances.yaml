@@ -206,6 +206,11 @@ spec:
                         - name
                         type: object
                       type: array
+                    deleteTime:
+                      description: When a hard deadline deletes the pod.
+                      format: date-time
+                      nullable: true
+                      type: string
                     message:
                       type: string
                     object:
@@ -313,6 +318,52 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              forced:
+                description: Pods whose grace period was cut, because their Node was down. At most 250.
+                items:
+                  properties:
+                    kind:
+                      type: string
+                    name:
+                      type: string
+                    namespace:
+                      type: string
+                  required:
+                  - kind
+                  - name
+                  type: object
+                type: array
+              losses:
+                description: Evicted pods that nothing recreates, or that lost an emptyDir. At most 250.
+                items:
+                  properties:
+                    lostForGood:
+                      description: Nothing recreates the pod.
+                      type: boolean
+                    lostVolumes:
+                      description: The emptyDir volumes that are lost.
+                      items:
+                        type: string
+                      type: array
+                    pod:
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                    withInstance:
+                      description: The pod had not left when its instance went.
+                      type: boolean
+                  required:
+                  - pod
+                  type: object
+                type: array
               newer:
                 description: Selected Nodes that joined after the start, and are left alone.
                 format: uint32
@@ -384,6 +435,50 @@ spec:
                 format: uint32
                 minimum: 0.0
                 type: integer
+              waits:
+                description: "What has held it: at most 20 waits that go on, and the 20 longest that are over."
+                items:
+                  description: All the time for which one thing has held a removal, for one reason.
+                  properties:
+                    reason:
+                      description: A blocker's reason, such as BudgetSpent.
+                      type: string
+                    seconds:
+                      default: 0
+                      description: How long it did, not counting the time since `since`.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    since:
+                      description: Set while it holds the removal.
+                      format: date-time
+                      nullable: true
+                      type: string
+                    startTime:
+                      description: When it first held the removal.
+                      format: date-time
+                      type: string
+                    subject:
+                      description: >-
+                        The budget, hook or finalizer, or else the workload or object that was waited
+                        for.
+                      properties:
+                        kind:
+                          type: string
+                        name:
+                          type: string
+                        namespace:
+                          type: string
+                      required:
+                      - kind
+                      - name
+                      type: object
+                  required:
+                  - reason
+                  - startTime
+                  - subject
+                  type: object
+                type: array
             required:
             - blockerCount
             - done

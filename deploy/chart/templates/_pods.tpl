@@ -23,13 +23,13 @@ annotations: {{ toJson . }}
 {{- range list "control-plane" "master" }}
 {{- $tolerations = append $tolerations (dict "key" (print "node-role.kubernetes.io/" .) "operator" "Exists" "effect" "NoSchedule") }}
 {{- end }}
+{{- end }}
+{{- $security := dict "runAsNonRoot" true "seccompProfile" (dict "type" "RuntimeDefault") }}
+{{- $ids := dict "runAsUser" 65532 "runAsGroup" 65532 "fsGroup" 65532 }}
+{{- range $key, $value := ternary $ids $values.podSecurityContext (kindIs "invalid" $values.podSecurityContext) }}
+{{- $security = ternary (omit $security $key) (set (deepCopy $security) $key $value) (kindIs "invalid" $value) }}
 {{- end -}}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
-  fsGroup: 65532
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ toJson $security }}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson $values.image.pullSecrets }}
 nodeSelector: {{ merge dict (default dict $program.nodeSelector) (default dict $values.nodeSelector) | toJson }}

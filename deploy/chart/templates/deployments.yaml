@@ -106,7 +106,8 @@ spec:
       volumes:
         - name: credentials
           projected:
-            defaultMode: 0440
+            # The Pod has one user, and with no fsGroup that is not in the files' group.
+            defaultMode: 0444
             sources:
               - secret:
                   name: {{ include "offramp.tlsSecret" $ }}

@@ -89,12 +89,10 @@ pub async fn run(args: Args, program: Program) -> anyhow::Result<()> {
     let selector = args.cluster_selector.unwrap_or_default();
     let lead = async || {
         let _leading = context.metrics.leading();
-        tokio::join!(
-            shard::run_all(&context, &args.namespaces, &selector),
-            context.metrics.follow_retries()
-        );
+        shard::run_all(&context, &args.namespaces, &selector).await;
     };
-    election
-        .run(lead, &probes.liveness, &program.shutdown)
-        .await
+    tokio::select! {
+        ended = election.run(lead, &probes.liveness, &program.shutdown) => ended,
+        never = context.metrics.refresh() => never,
+    }
 }

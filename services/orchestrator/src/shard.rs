@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
-use jiff::Timestamp;
 use kube::ResourceExt;
 use kube::core::Selector;
+use offramp::ClusterRef;
+use offramp_kinds::Decoded;
 use offramp_kinds::api::Namespaced;
 use offramp_kinds::capi::Machine;
 use offramp_kinds::records::NodeMaintenance;
-use offramp_kinds::{Decoded, time};
 use tokio_util::sync::CancellationToken;
 
 use crate::act::{
@@ -25,6 +25,7 @@ use crate::report::SettingsReport;
 use crate::watch::{self, Changes, Fleet, FleetChanges};
 
 const LOOK_FOR_KIND_EVERY: Duration = Duration::from_secs(10);
+const KEEP_SERIES_EVERY: Duration = Duration::from_secs(2);
 const LONGEST_WAIT_FOR_MAINTENANCES: Duration = Duration::from_secs(300);
 
 pub(crate) async fn run_all(context: &Arc<Context>, namespaces: &[String], selector: &Selector) {
@@ -138,7 +139,12 @@ async fn follow_cluster_api(
         hooks::follow(shard, machine);
         removal::follow(shard, machine);
     };
+    let selected = |name: &ClusterRef| fleet.cluster(name).filter(|it| fleet.is_selected(it));
+    let mut machine_settings = SettingsReport::default();
     let machines = follow(fleet, changes.machines, |machine| {
+        if let Some(cluster) = selected(&machine.cluster()) {
+            machine_settings.update_machine(events, machine, &cluster);
+        }
         follow_machine(machine);
         rollout::follow(
             shard,
@@ -164,11 +170,8 @@ async fn follow_cluster_api(
     });
     let mut pool_settings = SettingsReport::default();
     let pools = follow(fleet, changes.pools, |pool| {
-        if fleet
-            .cluster(&pool.cluster())
-            .is_some_and(|it| fleet.is_selected(&it))
-        {
-            pool_settings.update_pool(events, pool);
+        if let Some(cluster) = selected(&pool.cluster()) {
+            pool_settings.update_pool(events, pool, &cluster);
         }
         scale_down::follow(shard, &fleet.pools, pool);
         rollout::follow(shard, &pool.cluster(), &pool.name_any());
@@ -187,7 +190,7 @@ async fn follow_cluster_api(
         pools,
         records::resume_and_expire(shard, removal::resume, || removals_known.cancel()),
         records::resume_and_expire(shard, teardown::resume, || ()),
-        report_oldest_removal(shard),
+        keep_series(shard),
     );
 }
 
@@ -203,16 +206,14 @@ async fn follow<K>(fleet: &Fleet, mut changes: Changes<K>, mut offer: impl FnMut
     .await;
 }
 
-async fn report_oldest_removal(shard: &Shard) {
+/// Keeps the series of the Clusters that have opted in. Any other has series only while a task works on it.
+async fn keep_series(shard: &Shard) {
+    let mut kept = Vec::new();
     loop {
-        let age = shard
-            .removals
-            .oldest()
-            .map(|oldest| time::elapsed(oldest, Timestamp::now()));
-        shard
-            .context
-            .metrics
-            .set_oldest_removal(shard.namespace.as_deref(), age.unwrap_or_default());
-        tokio::time::sleep(Duration::from_secs(5)).await;
+        let clusters = shard.fleet.own_clusters();
+        // The new ones are taken before the old are let go, so a Cluster that stays keeps its counts.
+        let wanted = Vec::from_iter(clusters.iter().map(|it| shard.context.metrics.of(Some(it))));
+        drop(std::mem::replace(&mut kept, wanted));
+        tokio::time::sleep(KEEP_SERIES_EVERY).await;
     }
 }

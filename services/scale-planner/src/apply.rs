@@ -13,7 +13,7 @@ use std::{collections::BTreeSet, time::Duration};
 use jiff::Timestamp;
 use kube::ResourceExt;
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, ApplyScaleDownResponse, Plan};
-use offramp::{ErrorReason, Failure};
+use offramp::{ErrorReason, Failure, text};
 use offramp_clusters::{explain, with_timeout};
 use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, is_refusal, is_stale};
 use offramp_kinds::capi::{DELETE_MACHINE, Machine};
@@ -97,7 +97,14 @@ pub(crate) async fn apply(
         if let Some(refusal) = refusal {
             match remove_own_marks(&target, &state, attempt.nonce).await {
                 Err(Setback::Conflict) => continue,
-                _ => return Err(refusal),
+                Ok(()) => return Err(refusal),
+                Err(_) => {
+                    return Err(with_marks_left(
+                        refusal,
+                        &state,
+                        state.written_plan().unwrap_or_default().machines,
+                    ));
+                }
             }
         }
         let Some(known) = &workload else {
@@ -126,7 +133,10 @@ pub(crate) async fn apply(
                         refusal: refusal.unwrap_or_default(),
                     });
                 }
-                Err(Setback::Failed(failure)) => return Err(failure),
+                Err(Setback::Failed(failure)) => {
+                    let victims = planned.victims.into_iter().map(|it| it.machine).collect();
+                    return Err(with_marks_left(failure, &state, victims));
+                }
                 Err(Setback::Rejected(failure)) => rejection = Some(failure),
                 Err(Setback::LessRoom) => {
                     replans_for_room += 1;
@@ -142,6 +152,24 @@ pub(crate) async fn apply(
         let pause = fastrand::u64(200..longest_pause);
         tokio::time::sleep(Duration::from_millis(pause)).await;
     }
+}
+
+/// Marks that stay choose the victims of whoever lowers the count next, so a failure must not be silent about them.
+fn with_marks_left(failure: Failure, state: &State, machines: BTreeSet<String>) -> Failure {
+    if machines.is_empty() {
+        return failure;
+    }
+    let message = format!(
+        "{}. These Machines may still be marked to go next: {}",
+        failure.message.trim_end_matches('.'),
+        text::capped_list(&Vec::from_iter(machines), 10)
+    );
+    let clear = marks::clear_plan_command(&state.object, state.pool.spec.replicas);
+    let remedy = format!(
+        "{} Try again, or if the count is unchanged clear the marks: {clear}",
+        failure.remedy
+    );
+    Failure::new(failure.reason, message).with_remedy(remedy.trim_start())
 }
 
 #[derive(Clone, Copy)]

@@ -214,9 +214,8 @@ pub(crate) fn is_owned(object: &impl Resource, owners: &[&Pool]) -> bool {
 }
 
 impl State {
-    /// The plan in the set's `offramp.dev/scale-down-plan` annotation. None if it is missing or malformed.
     pub(crate) fn written_plan(&self) -> Option<ScaleDownPlan> {
-        serde_json::from_str(self.pool.annotation(marks::SCALE_DOWN_PLAN)?).ok()
+        ScaleDownPlan::of(&self.pool)
     }
 
     /// The set's own `spec.deletion.order`.

@@ -1,5 +1,6 @@
 //! Running a fleet: drains that take turns, acting on one Machine, and seeing what goes on.
 
+mod history;
 mod losses;
 mod monitoring;
 mod one_machine;
@@ -8,6 +9,8 @@ mod pace;
 mod remedies;
 mod restrictions;
 mod rollouts;
+mod settings;
+mod targets;
 mod views;
 
 use offramp_kinds::marks::pace::{DRAIN_WINDOW, MAX_CONCURRENT_DRAINS};

@@ -112,7 +112,12 @@ async fn every_query_of_the_dashboard_and_the_alerts_finds_data() {
         .iter()
         .flat_map(|panel| items(&panel["targets"]));
     let mut queries: Vec<String> = targets
-        .map(|it| it["expr"].as_str().unwrap().to_owned())
+        .map(|it| {
+            it["expr"]
+                .as_str()
+                .unwrap()
+                .replace("$cluster", "dashboard/prod")
+        })
         .collect();
     assert!(queries.len() >= items(&dashboard["panels"]).len());
     // Most alerts do not fire in this scene, so their whole queries would return nothing. Only the metrics that they
@@ -141,6 +146,39 @@ async fn every_query_of_the_dashboard_and_the_alerts_finds_data() {
     ] {
         eventually(query, async || !prometheus.query(query).await.is_empty()).await;
     }
+}
+
+#[tokio::test]
+async fn a_clusters_series_carry_its_name_and_go_with_it() {
+    let scene = Scene::managed("series").await;
+    let managed = labelled(marks::MODE, "manage");
+    scene
+        .add_cluster("other", scene.lab.workload.port, managed)
+        .await;
+    let offramp = scene.offramp().await;
+    blocked_machine(&scene, json!({})).await;
+    scene.remove("old").await;
+    let blocked = r#"offramp_blocked_removals{reason="BudgetNeverAllows",waiting_can_help="false",cluster="series/prod"} 1"#;
+    let metrics = async || offramp.metrics("orchestrator").await;
+    eventually(blocked, async || metrics().await.contains(blocked)).await;
+    let unnamed = ["offramp_leader", "offramp_retr", "#"];
+    for line in metrics().await.lines() {
+        assert!(
+            line.contains("cluster=\"series/") || unnamed.iter().any(|it| line.starts_with(it)),
+            "{line}"
+        );
+    }
+
+    scene.management.delete("Cluster", CLUSTER).await;
+    eventually("its series are gone", async || {
+        !metrics().await.contains("series/prod")
+    })
+    .await;
+    assert!(
+        metrics()
+            .await
+            .contains(r#"offramp_queued_removals{cluster="series/other"} 0"#)
+    );
 }
 
 #[tokio::test]

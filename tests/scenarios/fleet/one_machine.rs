@@ -181,3 +181,147 @@ async fn a_machine_that_offramp_does_not_hold_can_be_neither_held_nor_forced() {
     run_as_printed(&scene, "management", commands(&refusal.stderr)[0]).await;
     scene.management.gone("Machine", "old").await;
 }
+
+#[tokio::test]
+async fn after_a_force_why_gives_the_time_and_an_undo_keeps_the_pod() {
+    let scene = Scene::managed("force-undo").await;
+    annotate_cluster(&scene, DRAIN_WINDOW, closed_window()).await;
+    let _offramp = scene.offramp().await;
+    blocked_machine(&scene, annotated(marks::OVERRIDE_PDBS_AFTER, "0")).await;
+    let pod = name(&scene.pods("held").await[0]).to_owned();
+    scene.remove("old").await;
+    let closed = scene.blocked_by("old", "WindowClosed").await;
+    scene
+        .on_management("force old --dry-run")
+        .await
+        .exits(0)
+        .says(&pod)
+        .says("Nothing was changed");
+    assert!(!has_annotation(&scene, "old", FORCED_AT).await);
+
+    super::remedies::follow(&scene, &closed, "--now").await;
+    let held = scene.blocked_by("old", "BudgetNeverAllows").await;
+    assert!(
+        held.delete_time.is_none() && !held.waiting_can_help,
+        "{held:?}"
+    );
+
+    scene
+        .on_management("force old --override-pdbs-after 70s --yes")
+        .await
+        .exits(0);
+    let is_due = |it: &RemovalStatus| it.blockers.iter().any(|it| it.delete_time.is_some());
+    let record = scene.record("old", "has the time", is_due).await;
+    let (blocker, start) = (&record.blockers[0], record.drain.unwrap().start_time.0);
+    let due = blocker.delete_time.clone().unwrap().0;
+    // The deadline, less the pod's 30 s of grace.
+    assert!(
+        blocker.waiting_can_help && due >= start + seconds(40),
+        "{blocker:?}"
+    );
+    let why = scene.on_management("why old").await.exits(0);
+    let why = why
+        .says("the hard deadline deletes the pod at ")
+        .says("deleted in ")
+        .says("--undo");
+    assert!(!why.stdout.contains("last resort"), "{}", why.stdout);
+
+    scene
+        .on_management("force old --undo")
+        .await
+        .exits(0)
+        .says("no longer forced");
+    let annotations =
+        scene.management.get("Machine", "old").await["metadata"]["annotations"].clone();
+    assert_eq!(
+        (
+            &annotations[marks::OVERRIDE_PDBS_AFTER],
+            &annotations[FORCED_AT]
+        ),
+        (&json!("0"), &Value::Null)
+    );
+    scene
+        .record("old", "needs a person again", |it| {
+            it.needs_person() && !is_due(it)
+        })
+        .await;
+    let left = offramp_kinds::time::elapsed(jiff::Timestamp::now(), due);
+    stays(left + seconds(5), "the pod stays", async || {
+        !is_deleting(&scene.workload.get("Pod", &pod).await)
+    })
+    .await;
+
+    // The time that is given is the time at which the pod goes.
+    scene
+        .on_management("force old --override-pdbs-after 100s --yes")
+        .await
+        .exits(0);
+    let due = scene.record("old", "has the time", is_due).await.blockers[0]
+        .delete_time
+        .clone()
+        .unwrap()
+        .0;
+    scene.finished("old").await;
+    let requests = scene.requests();
+    let deletion = requests
+        .iter()
+        .find(|it| it.name == pod && it.verb == "delete" && !it.is_dry_run);
+    assert!(
+        deletion.unwrap().time >= due - seconds(6),
+        "{due} {deletion:?}"
+    );
+}
+
+#[tokio::test]
+async fn a_hold_says_why_wherever_it_is_shown() {
+    let scene = Scene::managed("hold-reason").await;
+    let _offramp = scene.offramp().await;
+    busy_machine(&scene, "old").await;
+    scene.hooked("old").await;
+    scene
+        .on_management("hold old --reason False")
+        .await
+        .exits(2);
+    let hold = "kubectl offramp hold old --reason 'restoring `db`, ask ops'";
+    scene.shell("management", hold).await.exits(0);
+    scene.on_management("hold old").await.exits(0);
+    scene
+        .on_management("status -n hold-reason")
+        .await
+        .exits(0)
+        .says("ask ops");
+
+    scene.remove("old").await;
+    let held = scene.blocked_by("old", "Held").await;
+    assert!(held.message.contains("restoring `db`, ask ops"), "{held:?}");
+    super::remedies::follow(&scene, &held, "--undo").await;
+    assert_eq!(
+        scene.finished("old").await.requests[0].value,
+        "restoring `db`, ask ops"
+    );
+}
+
+#[tokio::test]
+async fn a_log_has_a_blockers_first_remedy_and_a_report_has_each_on_its_own_line() {
+    let scene = Scene::managed("one-remedy").await;
+    let _offramp = scene.offramp().await;
+    let node = blocked_machine(&scene, json!({})).await;
+    let log = scene
+        .on_workload(&format!("drain {node} --timeout 5s"))
+        .await
+        .exits(3)
+        .stdout;
+    let line = log.lines().find(|it| it.starts_with("blocked: ")).unwrap();
+    assert!(
+        commands(line).len() == 1 && line.ends_with("other ways)"),
+        "{log}"
+    );
+    assert!(
+        log.lines().all(|it| commands(it).len() <= 1) && log.contains("  Or: Loosen"),
+        "{log}"
+    );
+
+    scene.remove("old").await;
+    let event = scene.event("BudgetNeverAllows").await.to_string();
+    assert_eq!(commands(&event).len(), 1, "{event}");
+}

@@ -554,6 +554,16 @@ async fn a_machine_pools_machine_is_drained_only_if_it_is_deleted_before_its_ins
         scene.pod(instance, &node, json!({})).await;
     }
 
+    scene
+        .on_management("why machinepool/mp")
+        .await
+        .exits(0)
+        .says("MachinePool mp, of Cluster machine-pool/prod, has 2 Machines");
+    scene
+        .on_management("check mp mp")
+        .await
+        .says("BarePod: Pod machine-pool/machine-first");
+
     scene.remove("machine-first").await;
     assert_offramp_drained(&scene, &scene.finished("machine-first").await);
 

@@ -45,7 +45,7 @@ async fn nodes_reboot_in_turn_across_a_fail_over_with_conditions_events_metrics_
     blocked_by(&scene.management, "kernel", "NodeNotBack").await;
     assert_eq!(
         offramp
-            .metric("orchestrator", r#"offramp_maintenance_nodes{state="out"}"#)
+            .metric("orchestrator", r#"offramp_maintenance_nodes{state="out","#)
             .await,
         1.0
     );

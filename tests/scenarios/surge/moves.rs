@@ -66,7 +66,7 @@ async fn the_offered_command_moves_a_single_replica_with_no_downtime() {
         .says("(Replaced; withdrawn");
     eventually("the surge is counted", async || {
         offramp
-            .metric("orchestrator", "offramp_surges_total{outcome=\"Replaced\"}")
+            .metric("orchestrator", "offramp_surges_total{outcome=\"Replaced\",")
             .await
             == 1.0
     })

@@ -329,3 +329,84 @@ async fn a_node_that_has_been_dead_for_minutes_needs_no_turn_in_a_fall_back() {
         .exits(0)
         .says("1 Machine handed");
 }
+
+#[tokio::test]
+async fn with_no_leader_status_says_what_the_fall_back_then_does() {
+    let scene = Scene::managed("foretold").await;
+    let mut offramp = scene.offramp().await;
+    for machine in ["free", "held"] {
+        scene.machine(machine).await;
+        scene.hooked(machine).await;
+    }
+    scene.on_management("hold held").await.exits(0);
+    let status = async || scene.on_management("status -n foretold").await.exits(0);
+    assert!(!status().await.stdout.contains("no record moves"));
+
+    offramp.process("orchestrator").kill();
+    scene
+        .management
+        .patch("Lease", marks::LEASE, last_renewed(700))
+        .await;
+    delete_all(&scene, &["free", "held"]).await;
+    status()
+        .await
+        .says("no record moves, because offramp in foretold has no lasting leader")
+        .says("fall-back will hand to Cluster API: free\n")
+        .says("fall-back will leave held, because it is held")
+        .says("fall-back in foretold: No CronJob will fall back");
+    let is_cron_job = |it: &&Value| it["kind"] == "CronJob" && name(it) == "offramp-fall-back";
+    scene
+        .management
+        .apply(offramp.manifests.iter().find(is_cron_job).unwrap())
+        .await;
+    status().await.says("fall-back in foretold: From 20");
+
+    let done = offramp.run_cron_job("fall-back").await.exits(0);
+    done.says("Handed over: Machine foretold/free")
+        .says("foretold/held, because it is held");
+
+    // A leader that keeps crashing renews the Lease all the same.
+    let long_ago = (Timestamp::now() - seconds(700)).to_string();
+    let mut crash_loop = offramp_tests::api::merged(
+        last_renewed(0),
+        &annotated(marks::UNSTEADY_SINCE, &long_ago),
+    );
+    crash_loop["spec"]["leaseDurationSeconds"] = json!(600);
+    scene
+        .management
+        .patch("Lease", marks::LEASE, crash_loop)
+        .await;
+    status()
+        .await
+        .says("no leader has lasted for a minute")
+        .says("no record moves");
+}
+
+#[tokio::test]
+async fn status_names_a_managed_cluster_that_no_installation_selects() {
+    let scene = Scene::managed("unselected").await;
+    let _offramp = scene
+        .offramp_with(json!({"clusterSelector": "shard=a"}))
+        .await;
+    let status = async || {
+        scene
+            .on_management("status -n unselected")
+            .await
+            .exits(0)
+            .stdout
+    };
+    eventually("it leads", async || {
+        status().await.contains("offramp in unselected: healthy")
+    })
+    .await;
+    assert!(
+        status()
+            .await
+            .contains("no installation of offramp selects this Cluster")
+    );
+    scene
+        .management
+        .patch("Cluster", CLUSTER, labelled("shard", "a"))
+        .await;
+    assert!(!status().await.contains("no record moves"));
+}

@@ -8,6 +8,7 @@ use std::{error::Error, io, time::Duration};
 
 use offramp::{ErrorReason, Failure};
 use offramp_kinds::api::{DO_WHAT_ADMISSION_ASKS, has_code};
+use offramp_kinds::capi;
 use offramp_kinds::refusal::is_denied_by_admission;
 
 /// The limit for a whole request, with the client's retries and the response's body. The client's own limits cover
@@ -54,6 +55,17 @@ pub fn api_timed_out() -> Failure {
         "the cluster's API did not answer in time",
     )
     .with_remedy(CHECK_THE_LINK)
+}
+
+/// For a list of one of Cluster API's kinds that was answered with 404.
+pub fn not_a_management_cluster(kinds: &str) -> Failure {
+    let message = format!(
+        "this cluster has no Cluster API: it does not serve {kinds} as {}",
+        capi::API_VERSION
+    );
+    Failure::new(ErrorReason::MachineNotFound, message).with_remedy(
+        "Use the management cluster's context. offramp needs Cluster API v1.11 or later.",
+    )
 }
 
 /// Turns any 404 into None. Unlike kube's `get_opt`, this also covers a kind that is not installed.

@@ -23,7 +23,8 @@ mod workload_clusters;
 pub use down_webhook::{RegisteredWebhook, identify_webhook};
 pub use dry_run::Rehearsal;
 pub use errors::{
-    absent_is_none, api_timed_out, explain, request, request_management, with_timeout,
+    absent_is_none, api_timed_out, explain, not_a_management_cluster, request, request_management,
+    with_timeout,
 };
 pub use extra_pod::ExtraPod;
 pub use label_rules::read_label_rules;

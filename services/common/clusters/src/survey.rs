@@ -21,7 +21,10 @@ use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use tokio::time::Instant;
 
-use crate::{Reservation, SnapshotMemory, request, request_management};
+use crate::{
+    Reservation, SnapshotMemory, absent_is_none, not_a_management_cluster, request,
+    request_management,
+};
 
 const PAGE_SIZE: u32 = 500;
 /// A page that keeps failing is given up after this long. A large cluster may take any time as a whole.
@@ -205,10 +208,13 @@ pub async fn list_management<K: Readable>(
     api: &kube::Api<K>,
     labels: &str,
 ) -> Result<Vec<K>, Failure> {
-    let doing = &format!("listing {}s", K::kind(&()));
+    let kinds = &format!("{}s", K::kind(&()));
+    let doing = &format!("listing {kinds}");
     let read_page = |mut params: ListParams| async move {
         params.label_selector = Some(labels.to_owned()).filter(|labels| !labels.is_empty());
-        with_retries::<ObjectList<K>, _>(|| request_management(doing, api.list(&params))).await
+        let read = || request_management(doing, absent_is_none(api.list(&params)));
+        let page: Option<ObjectList<K>> = with_retries(read).await?;
+        page.ok_or_else(|| not_a_management_cluster(kinds))
     };
     let trim = |mut object: K| {
         object.meta_mut().managed_fields = None;

@@ -14,7 +14,6 @@ use crate::time;
 pub const WEBHOOK_DOWN: Duration = Duration::from_secs(30);
 /// How long a wait may outlast its known end, as a pod its grace period.
 pub const PAST_ITS_END: Duration = Duration::from_secs(30);
-const ALTERNATIVE: &str = " Or: ";
 
 /// How long a blocker may stand with no progress. It is zero for a reason that needs a person from the start, and None
 /// for a place in a line, which lasts for as long as what is ahead of it: see [`behind`].
@@ -128,14 +127,13 @@ pub fn behind(blocker: Blocker, ahead: &Blocker) -> Blocker {
 }
 
 fn needing_a_person(blocker: Blocker, addition: &str) -> Blocker {
-    let actions: Vec<_> = blocker
-        .remedy
-        .split(ALTERNATIVE)
+    let actions: Vec<_> = text::remedies(&blocker.remedy)
+        .into_iter()
         .filter_map(without_waiting)
         .collect();
     let remedy = match actions.is_empty() {
         true => where_to_look(blocker.reason()).to_owned(),
-        false => actions.join(ALTERNATIVE),
+        false => actions.join(text::ALTERNATIVE),
     };
     Blocker {
         waiting_can_help: false,

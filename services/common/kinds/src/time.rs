@@ -42,6 +42,11 @@ pub fn exact(duration: Duration) -> String {
         .replace(' ', "")
 }
 
+/// `2026-01-01 03:00:00Z`.
+pub fn moment(time: Timestamp) -> String {
+    time.strftime("%F %TZ").to_string()
+}
+
 /// Zero if `since` is in the future.
 pub fn elapsed(since: Timestamp, now: Timestamp) -> Duration {
     now.duration_since(since).try_into().unwrap_or_default()

@@ -1,4 +1,4 @@
-//! The program's Prometheus registry. Label values come from fixed sets, never from object names.
+//! The program's Prometheus registry. Label values come from fixed sets, unless their series are removed with their object.
 
 use std::sync::LazyLock;
 use std::sync::atomic::AtomicU64;

@@ -69,8 +69,12 @@ impl Deadlines {
     }
 
     pub(super) fn is_overdue(&self, entry: &ClassifiedPod) -> bool {
-        self.hard
-            .is_some_and(|hard| self.now >= self.last_moment(hard, entry))
+        self.delete_time(entry).is_some_and(|due| self.now >= due)
+    }
+
+    /// When the hard deadline deletes the pod, if a budget still holds it then.
+    pub(super) fn delete_time(&self, entry: &ClassifiedPod) -> Option<Timestamp> {
+        Some(self.last_moment(self.hard?, entry))
     }
 
     /// Whether a further wait of the drain's own choosing, as for a replacement, could cost this pod or a later one its

@@ -69,6 +69,8 @@ pub(crate) struct Decision {
     pub wanted: BTreeSet<Wanted>,
     /// One for each pod that remains.
     pub waits: Vec<(Arc<Pod>, Wait)>,
+    /// When the hard deadline deletes each pod that a budget holds, by the text of the pod's reference.
+    pub delete_times: BTreeMap<String, Timestamp>,
     /// The pods of the order group whose turn it is.
     pub first_group: Vec<ObjectRef>,
     pub volumes: Vec<HeldVolume>,

@@ -65,6 +65,13 @@ impl Situation<'_> {
                 let own = class.order;
                 (None, Wait::EarlierGroup { own, first })
             };
+            if let (Wait::Budget(_) | Wait::SeveralBudgets(_), Some(due)) =
+                (&wait, deadlines.delete_time(entry))
+            {
+                decision
+                    .delete_times
+                    .insert(reference(&**pod).to_string(), due);
+            }
             decision.waits.push((pod.clone(), wait));
             decision.removals.extend(removal);
         }

@@ -11,7 +11,7 @@ mod volumes;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
-use jiff::Timestamp;
+use jiff::{RoundMode, Timestamp, TimestampRound, Unit};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use offramp::drain::v1::DrainStage;
@@ -73,7 +73,31 @@ impl Explainer<'_> {
         if decision.stage == DrainStage::WaitingForLoadBalancers {
             waits.push(self.load_balancers());
         }
-        ahead::follow(times.judge(waits, self.now), &decision.first_group)
+        let blockers = times.judge(waits, self.now).into_iter();
+        let blockers = blockers.map(|it| self.with_delete_time(it, decision));
+        ahead::follow(blockers.collect(), &decision.first_group)
+    }
+
+    /// A deletion that is overdue is not going through, so its time promises nothing.
+    fn with_delete_time(&self, blocker: Blocker, decision: &Decision) -> Blocker {
+        let pod = blocker.object.clone().unwrap_or_default().to_string();
+        let is_ahead = |due: &&Timestamp| time::elapsed(**due, self.now) < patience::PAST_ITS_END;
+        // The time drifts a little from call to call, and each change of a blocker is a write of its record.
+        let coarse = TimestampRound::new()
+            .smallest(Unit::Second)
+            .increment(5)
+            .mode(RoundMode::Ceil);
+        let due = decision.delete_times.get(&pod).filter(is_ahead);
+        let Some(due) = due.and_then(|due| due.round(coarse).ok()) else {
+            return blocker;
+        };
+        Blocker {
+            delete_time: Some(time::to_proto(due)),
+            ..blocker.with_addition(&format!(
+                "; the hard deadline deletes the pod at {}",
+                time::moment(due)
+            ))
+        }
     }
 
     /// A preview has no past of its own. So a wait on a budget is dated from the last progress that the cluster shows, and

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use jiff::Timestamp;
 use kube::Resource;
 use offramp::BlockerReason;
 use offramp_decide::{Backoff, hooks};
@@ -22,7 +21,7 @@ pub(crate) fn follow(shard: &Arc<Shard>, machine: &Decoded<Machine>) {
     let (object, tasks) = (machine.object_ref(&()), &shard.hooks);
     let (shard, machine) = (shard.clone(), Arc::new(machine.object.clone()));
     let work = move |trigger| run(shard.clone(), machine.clone(), trigger);
-    tasks.ensure(object, Timestamp::now(), work);
+    tasks.ensure(object, work);
 }
 
 fn wanted_changes(shard: &Shard, machine: &Decoded<Machine>) -> Annotations {

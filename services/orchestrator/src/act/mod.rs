@@ -65,7 +65,7 @@ pub(crate) struct Shard {
     pub fleet: Arc<Fleet>,
     /// When this process began to lead the shard.
     started: Timestamp,
-    pub removals: Arc<Tasks>,
+    removals: Arc<Tasks>,
     pub queues: Queues,
     hooks: Arc<Tasks>,
     scale_downs: Arc<Tasks>,

@@ -27,7 +27,7 @@ use super::queues::Claim;
 use super::records::StoredRecord;
 use super::tasks::Trigger;
 use super::{Shard, calls, logged};
-use crate::report::{RemovalReport, machine_reference, trace};
+use crate::report::{RemovalReport, RemovalStart, machine_reference, trace};
 use crate::watch::{LOOKUP_LIFE, ProviderObjects};
 
 /// How often a removal reads its providers' objects while it is not waiting for them. Under the hook a change in them
@@ -74,18 +74,30 @@ fn start(
         removal::ticket(&spec, first_sight.as_ref().and_then(deletion_time)),
     );
     let (tasks, settings) = (shard.removals.clone(), shard.context.removal_settings);
-    tasks.ensure(machine_reference(&spec), since, move |trigger| {
+    // This outlasts a crash of the task, so a removal that keeps crashing still grows old.
+    let start = shard
+        .context
+        .metrics
+        .of(Some(&spec.cluster_ref()))
+        .start_removal(since);
+    tasks.ensure(machine_reference(&spec), move |trigger| {
         let removal = Removal::new(
             spec.clone(),
             settings,
             first_sight.as_ref(),
             fastrand::f64(),
         );
-        run(shard.clone(), removal, since, trigger)
+        run(shard.clone(), removal, since, start.clone(), trigger)
     });
 }
 
-async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger: Arc<Trigger>) {
+async fn run(
+    shard: Arc<Shard>,
+    mut removal: Removal,
+    since: Timestamp,
+    start: Arc<RemovalStart>,
+    trigger: Arc<Trigger>,
+) {
     shard.fleet.synced().await;
     wait_in_a_burst(&shard, removal.spec()).await;
     let mut task = Task::new(shard.clone(), removal.spec(), since, trigger).await;
@@ -100,11 +112,9 @@ async fn run(shard: Arc<Shard>, mut removal: Removal, since: Timestamp, trigger:
                 removal.blocker_of_slot(),
             );
             task.report.count_time(removal.status());
-            // `since` feeds the metric of the oldest removal. One that waits a weekend for its drain window is not
-            // stuck, so time spent queued or held is left out.
+            // One that waits a weekend for its drain window is not stuck, so time spent queued or held is left out.
             let waited = removal.status().time_queued_or_held(Timestamp::now());
-            let uid = &removal.spec().machine_uid;
-            shard.removals.set_since(uid, time::later(since, waited));
+            *start.time.lock() = time::later(since, waited);
             for action in actions {
                 if action == Action::Stop {
                     return;

@@ -6,7 +6,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use jiff::Timestamp;
 use kube::runtime::reflector::{ObjectRef, Store};
 use kube::{Resource, ResourceExt};
 use offramp::scale_planner::v1::{ApplyScaleDownRequest, Plan, ScaleDown};
@@ -40,7 +39,7 @@ pub(crate) fn follow<K: PoolKind>(
         let tasks = &shard.scale_downs;
         let (shard, pools, key) = (shard.clone(), pools.clone(), ObjectRef::from_obj(pool));
         let work = move |trigger| run(shard.clone(), pools.clone(), key.clone(), trigger);
-        tasks.ensure(pool.object_ref(&()), Timestamp::now(), work);
+        tasks.ensure(pool.object_ref(&()), work);
     }
 }
 

@@ -10,7 +10,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
-use jiff::Timestamp;
 use k8s_openapi::api::core::v1::ObjectReference;
 use offramp_decide::Backoff;
 use parking_lot::Mutex;
@@ -19,19 +18,13 @@ use tokio_util::sync::CancellationToken;
 
 pub(crate) struct Tasks {
     /// By the object's UID.
-    running: Mutex<HashMap<String, Running>>,
+    running: Mutex<HashMap<String, Arc<Trigger>>>,
     stop: CancellationToken,
     report_panic: Box<ReportPanic>,
 }
 
 /// Is given the task's object, and what the panic said.
 type ReportPanic = dyn Fn(ObjectReference, &str) + Send + Sync;
-
-struct Running {
-    /// Since when the object has needed a task.
-    since: Timestamp,
-    trigger: Arc<Trigger>,
-}
 
 /// Says that the object was offered again while its task ran.
 #[derive(Default)]
@@ -66,24 +59,17 @@ impl Tasks {
     pub(super) fn ensure<Work>(
         self: &Arc<Self>,
         object: ObjectReference,
-        since: Timestamp,
         work: impl Fn(Arc<Trigger>) -> Work + Send + Sync + 'static,
     ) where
         Work: Future<Output = ()> + Send + 'static,
     {
         let uid = object.uid.clone().unwrap_or_default();
         let mut running = self.running.lock();
-        if let Some(Running { trigger, .. }) = running.get(&uid) {
+        if let Some(trigger) = running.get(&uid) {
             return trigger.0.notify_one();
         }
         let trigger = Arc::new(Trigger::default());
-        running.insert(
-            uid.clone(),
-            Running {
-                since,
-                trigger: trigger.clone(),
-            },
-        );
+        running.insert(uid.clone(), trigger.clone());
         let tasks = self.clone();
         tokio::spawn(async move {
             let mut backoff = Backoff::default();
@@ -114,20 +100,6 @@ impl Tasks {
             .as_ref()
             .is_some_and(|uid| self.running.lock().contains_key(uid))
     }
-
-    pub(super) fn set_since(&self, uid: &str, since: Timestamp) {
-        if let Some(running) = self.running.lock().get_mut(uid) {
-            running.since = since;
-        }
-    }
-
-    pub(crate) fn oldest(&self) -> Option<Timestamp> {
-        self.running
-            .lock()
-            .values()
-            .map(|running| running.since)
-            .min()
-    }
 }
 
 fn panic_message(panic: &(dyn Any + Send)) -> &str {
@@ -156,24 +128,20 @@ mod tests {
         let runs = Arc::new(AtomicUsize::new(0));
         let offer = || {
             let runs = runs.clone();
-            tasks.ensure(
-                ObjectReference::default(),
-                Timestamp::UNIX_EPOCH,
-                move |trigger| {
-                    runs.fetch_add(1, Ordering::SeqCst);
-                    async move {
-                        sleep(Duration::from_secs(1)).await;
-                        trigger.clear();
-                        sleep(Duration::from_secs(1)).await;
-                    }
-                },
-            );
+            tasks.ensure(ObjectReference::default(), move |trigger| {
+                runs.fetch_add(1, Ordering::SeqCst);
+                async move {
+                    sleep(Duration::from_secs(1)).await;
+                    trigger.clear();
+                    sleep(Duration::from_secs(1)).await;
+                }
+            });
         };
         offer();
         sleep(Duration::from_millis(millis)).await;
         offer();
         sleep(Duration::from_secs(60)).await;
-        assert_eq!(tasks.oldest(), None);
+        assert!(tasks.running.lock().is_empty());
         runs.load(Ordering::SeqCst)
     }
 
@@ -196,7 +164,7 @@ mod tests {
         };
         let runs = Arc::new(AtomicUsize::new(0));
         let counted = runs.clone();
-        tasks.ensure(object, Timestamp::UNIX_EPOCH, move |_| {
+        tasks.ensure(object, move |_| {
             let run = counted.fetch_add(1, Ordering::SeqCst);
             assert!(run > 0, "broken before it began");
             async move { assert!(run > 2, "broken on the way") }
@@ -204,9 +172,16 @@ mod tests {
 
         sleep(Duration::from_millis(500)).await;
         assert_eq!(runs.load(Ordering::SeqCst), 1);
-        assert!(tasks.oldest().is_some(), "it still counts as in progress");
+        assert_eq!(
+            tasks.running.lock().len(),
+            1,
+            "it still counts as in progress"
+        );
         sleep(Duration::from_secs(60)).await;
-        assert_eq!((runs.load(Ordering::SeqCst), tasks.oldest()), (4, None));
+        assert_eq!(
+            (runs.load(Ordering::SeqCst), tasks.running.lock().len()),
+            (4, 0)
+        );
         assert_eq!(
             *reports.lock(),
             [

@@ -57,7 +57,7 @@ fn start(shard: Arc<Shard>, spec: ClusterTeardownSpec) {
     let cluster = cluster_reference(&spec);
     let tasks = shard.teardowns.clone();
     let work = move |trigger| run(shard.clone(), spec.clone(), trigger);
-    tasks.ensure(cluster, Timestamp::now(), work);
+    tasks.ensure(cluster, work);
 }
 
 fn cluster_reference(spec: &ClusterTeardownSpec) -> ObjectReference {

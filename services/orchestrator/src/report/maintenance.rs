@@ -17,11 +17,11 @@ use offramp_kinds::{kubectl, time};
 use offramp_runtime::RecordedSpan;
 
 use super::metrics::{Counted, label};
-use super::{Events, Metrics};
+use super::{ClusterMetrics, Events, Metrics};
 
 pub(crate) struct MaintenanceReport {
     events: Events,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ClusterMetrics>,
     object: ObjectReference,
     /// For spans.
     attributes: Vec<(&'static str, String)>,
@@ -32,14 +32,14 @@ pub(crate) struct MaintenanceReport {
 }
 
 impl MaintenanceReport {
-    pub(crate) fn new(events: &Events, metrics: &Arc<Metrics>, object: &NodeMaintenance) -> Self {
+    pub(crate) fn new(events: &Events, metrics: &Metrics, object: &NodeMaintenance) -> Self {
         let cluster = object
             .cluster_ref()
             .map(|it| it.to_string())
             .unwrap_or_default();
         Self {
             events: events.clone(),
-            metrics: metrics.clone(),
+            metrics: metrics.of(object.cluster_ref().as_ref()),
             object: object.object_ref(&()),
             attributes: vec![
                 ("offramp.cluster", cluster),
@@ -97,7 +97,7 @@ impl MaintenanceReport {
                 self.events.warning(
                     self.object.clone(),
                     &blocker.reason,
-                    &condition::describe(blocker),
+                    &condition::describe_briefly(blocker),
                 );
             }
         }
@@ -113,15 +113,14 @@ impl MaintenanceReport {
             [label("reason", reason), label("waiting_can_help", can_help)].concat()
         });
         let mut gauges = Vec::from_iter(
-            blocked.map(|labels| Counted::new(&self.metrics.blocked_maintenances, labels)),
+            blocked.map(|labels| Counted::new(self.metrics.blocked_maintenances.with(labels), 1)),
         );
         for (state, count) in [("waiting", status.waiting), ("out", status.out)]
             .into_iter()
             .filter(|_| !status.phase.is_final())
         {
-            gauges.push(Counted::by(
-                &self.metrics.maintenance_nodes,
-                label("state", state),
+            gauges.push(Counted::new(
+                self.metrics.maintenance_nodes.with(label("state", state)),
                 count.into(),
             ));
         }
@@ -147,10 +146,7 @@ impl MaintenanceReport {
                 } else {
                     ForceMethod::Fenced
                 };
-                self.metrics
-                    .forced_pods
-                    .get_or_create(&label("method", method))
-                    .inc();
+                self.metrics.forced_pods.with(label("method", method)).inc();
                 warn(
                     method.name(),
                     format!(
@@ -184,7 +180,7 @@ impl MaintenanceReport {
         let count = |outcome| {
             self.metrics
                 .maintained_nodes
-                .get_or_create(&label("outcome", outcome))
+                .with(label("outcome", outcome))
                 .inc()
         };
         match (before.stage(), after.stage()) {

@@ -1,5 +1,6 @@
 //! Reporting: showing what has been decided in Events, metrics and traces. No decision depends on it.
 
+mod cluster_metrics;
 mod events;
 mod maintenance;
 mod metrics;
@@ -9,6 +10,7 @@ mod settings;
 mod teardown;
 pub(crate) mod trace;
 
+pub(crate) use cluster_metrics::{ClusterMetrics, RemovalStart};
 pub(crate) use events::{Events, capi_reference};
 pub(crate) use maintenance::MaintenanceReport;
 pub(crate) use metrics::Metrics;

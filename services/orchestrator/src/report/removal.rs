@@ -16,10 +16,10 @@ use offramp_kinds::records::{
     Step, StoredBlocker, SurgeOutcome, condition,
 };
 use offramp_kinds::time;
-use offramp_runtime::metrics::{Counters, Stopwatches};
 
-use super::metrics::{Counted, label, step_labels};
-use super::{Events, Metrics, capi_reference, trace};
+use super::cluster_metrics::step_labels;
+use super::metrics::{Counted, label};
+use super::{ClusterMetrics, Events, Metrics, capi_reference, trace};
 
 /// A wait that may clear by itself is worth an Event only after this long.
 const NOTEWORTHY_WAIT: Duration = Duration::from_secs(300);
@@ -28,7 +28,7 @@ const MAX_SURGE_EVENTS: usize = 5;
 
 pub(crate) struct RemovalReport {
     events: Events,
-    metrics: Arc<Metrics>,
+    metrics: Arc<ClusterMetrics>,
     machine: ObjectReference,
     deleted: Timestamp,
     /// The status as it was last reported.
@@ -46,13 +46,13 @@ pub(crate) struct RemovalReport {
 impl RemovalReport {
     pub(crate) fn new(
         events: &Events,
-        metrics: &Arc<Metrics>,
+        metrics: &Metrics,
         spec: &MachineRemovalSpec,
         deleted: Timestamp,
     ) -> Self {
         Self {
             events: events.clone(),
-            metrics: metrics.clone(),
+            metrics: metrics.of(Some(&spec.cluster_ref())),
             machine: machine_reference(spec),
             deleted,
             before: RemovalStatus::default(),
@@ -73,10 +73,15 @@ impl RemovalReport {
             return;
         };
         let seconds = time.elapsed().as_secs_f64();
-        let add = |family: &Stopwatches, labels| family.get_or_create(&labels).inc_by(seconds);
-        add(&self.metrics.state_time, label("state", state));
+        self.metrics
+            .state_time
+            .with(label("state", state))
+            .inc_by(seconds);
         for reason in reasons {
-            add(&self.metrics.blocked_time, label("reason", reason));
+            self.metrics
+                .blocked_time
+                .with(label("reason", reason))
+                .inc_by(seconds);
         }
     }
 
@@ -200,7 +205,7 @@ impl RemovalReport {
             let has_room = self.blocker_events < MAX_BLOCKER_EVENTS;
             if !is_reported_above && has_room && self.sent.insert(topic(blocker)) {
                 self.blocker_events += 1;
-                self.warn(&blocker.reason, &condition::describe(blocker));
+                self.warn(&blocker.reason, &condition::describe_briefly(blocker));
             }
         }
     }
@@ -209,41 +214,46 @@ impl RemovalReport {
         let Self {
             metrics, before, ..
         } = self;
-        let count = |family: &Counters, labels| family.get_or_create(&labels).inc();
         for step in &status.steps {
             if let (Some(outcome), Some(end), None) =
                 (step.outcome, &step.end_time, before.outcome(step.name))
             {
                 let took = time::elapsed(step.start_time.0, end.0).as_secs_f64();
                 let name = label("step", step.name);
-                metrics.step_durations.get_or_create(&name).observe(took);
+                metrics.step_durations.with(name).observe(took);
                 let labels = step_labels(step.name, outcome, &step.reason);
-                count(&metrics.step_outcomes, labels);
+                metrics.step_outcomes.with(labels).inc();
             }
         }
         for surged in added(&status.surged, &before.surged) {
             if surged.outcome != SurgeOutcome::Isolated.name() {
-                count(&metrics.surges, label("outcome", &surged.outcome));
+                metrics.surges.with(label("outcome", &surged.outcome)).inc();
             }
         }
         for forced in forced_pods(status) {
             if !forced_pods(before).any(|it| it.pod == forced.pod && it.method == forced.method) {
-                count(&metrics.forced_pods, label("method", &forced.method));
+                metrics
+                    .forced_pods
+                    .with(label("method", &forced.method))
+                    .inc();
             }
         }
     }
 
     fn set_gauges(&mut self, status: &RemovalStatus) {
         let metrics = &self.metrics;
-        let mut gauges = vec![Counted::new(&metrics.removals, label("step", status.step))];
+        let mut gauges = vec![Counted::new(
+            metrics.removals.with(label("step", status.step)),
+            1,
+        )];
         if status.state() == State::Queued {
-            gauges.push(Counted::new(&metrics.queued, Vec::new()));
+            gauges.push(Counted::new(metrics.queued.with(Vec::new()), 1));
         }
         let blockers = status.blockers.iter();
         let kinds = blockers.map(|it| (&it.reason, it.waiting_can_help));
         for (reason, can_help) in BTreeSet::from_iter(kinds) {
             let labels = [label("reason", reason), label("waiting_can_help", can_help)];
-            gauges.push(Counted::new(&metrics.blocked, labels.concat()));
+            gauges.push(Counted::new(metrics.blocked.with(labels.concat()), 1));
         }
         self.gauges = gauges;
     }

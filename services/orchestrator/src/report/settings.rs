@@ -1,14 +1,14 @@
-//! Events on a Cluster or a MachineDeployment that has a setting which offramp cannot use, and on a Cluster that is still
-//! released. Its owner would otherwise believe that offramp follows its settings.
+//! Events on a Cluster, a MachineDeployment or a Machine that has a setting which offramp cannot use, and on a Cluster that is
+//! still released. Its owner would otherwise believe that offramp follows its settings.
 
 use std::collections::{BTreeSet, HashMap};
 
 use k8s_openapi::api::core::v1::ObjectReference;
 use kube::Resource;
 use offramp::{Blocker, BlockerReason};
-use offramp_kinds::capi::{Cluster, MachineDeployment};
-use offramp_kinds::marks;
+use offramp_kinds::capi::{Cluster, Machine, MachineDeployment};
 use offramp_kinds::records::EventReason;
+use offramp_kinds::{is_deleting, marks};
 
 use super::Events;
 
@@ -31,9 +31,23 @@ impl SettingsReport {
         );
     }
 
-    pub(crate) fn update_pool(&mut self, events: &Events, pool: &MachineDeployment) {
-        let invalid = marks::invalid_pool_settings(pool).into_iter().map(describe);
+    pub(crate) fn update_pool(
+        &mut self,
+        events: &Events,
+        pool: &MachineDeployment,
+        cluster: &Cluster,
+    ) {
+        let invalid = marks::invalid_pool_settings(pool, Some(cluster))
+            .into_iter()
+            .map(describe);
         self.send(events, pool.object_ref(&()), invalid.collect());
+    }
+
+    /// A deleting Machine's removal reports what it ignores.
+    pub(crate) fn update_machine(&mut self, events: &Events, machine: &Machine, cluster: &Cluster) {
+        let invalid = marks::invalid_machine_settings(machine, Some(cluster)).into_iter();
+        let invalid = invalid.filter(|_| !is_deleting(machine)).map(describe);
+        self.send(events, machine.object_ref(&()), invalid.collect());
     }
 
     fn send(

@@ -148,6 +148,13 @@ impl Fleet {
             .get(&ObjectRef::new(&cluster.name).within(&cluster.namespace))
     }
 
+    /// Those whose removals are this shard's.
+    pub(crate) fn own_clusters(&self) -> Vec<ClusterRef> {
+        let mut clusters = self.clusters.state();
+        clusters.retain(|it| marks::cluster_mode(it).is_some() && self.is_selected(it));
+        clusters.iter().map(|it| it.to_ref()).collect()
+    }
+
     /// Whether the Cluster has opted in but does not match this orchestrator's selector. A Cluster that has opted out
     /// belongs to no shard, so that any of them takes its hooks off.
     pub(crate) fn is_in_other_shard(&self, cluster: &Cluster) -> bool {
@@ -336,9 +343,10 @@ fn belongs_to(machine: &Machine, cluster: &ClusterRef) -> bool {
 
 fn trim_machine(machine: &mut Machine) {
     let deleting = is_deleting(machine);
+    let used_labels = [capi::CONTROL_PLANE_LABEL, capi::DEPLOYMENT_NAME_LABEL];
     machine
         .labels_mut()
-        .retain(|key, _| key == capi::CONTROL_PLANE_LABEL || key == capi::DEPLOYMENT_NAME_LABEL);
+        .retain(|key, _| used_labels.contains(&key.as_str()) || marks::resembles_a_mark(key));
     let conditions = &mut machine.status.conditions;
     let used: &[&str] = if deleting {
         &USED_CONDITIONS

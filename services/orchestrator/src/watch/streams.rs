@@ -13,7 +13,7 @@ use kube::{Api, Client, Resource, ResourceExt};
 use offramp::text;
 use offramp_kinds::api::{Namespaced, WATCH_SECONDS, has_code};
 use offramp_kinds::capi::PoolKind;
-use offramp_kinds::{Decoded, reference};
+use offramp_kinds::{Decoded, marks, reference};
 
 /// kube's own back-off grows to a minute over a few API restarts, and no deletion or pause is seen meanwhile.
 const REWATCH_AFTER: Duration = Duration::from_secs(1);
@@ -82,7 +82,7 @@ pub(super) fn events<K: Namespaced + Default>(
         }
         decoded
             .annotations_mut()
-            .retain(|key, _| key.contains(".x-k8s.io") || key.starts_with("offramp.dev/"));
+            .retain(|key, _| key.contains(".x-k8s.io") || marks::resembles_a_mark(key));
         trim(&mut decoded.object);
     };
     watcher::watcher(api, config)

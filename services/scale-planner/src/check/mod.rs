@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use jiff::Timestamp;
 use offramp::scale_planner::v1::{CheckRequest, CheckResponse, Rollout, Severity};
-use offramp::{ClusterRef, Failure, text};
+use offramp::{Blocker, ClusterRef, ErrorReason, Failure, text};
 use offramp_clusters::{Rehearsal, Survey, read_label_rules};
 use offramp_forecast::{
     Departure, DrainStyle, Forecaster, Model, NodeId, Reporter, WithdrawalTerms, dropped_requests,
@@ -21,7 +21,7 @@ use offramp_forecast::{
 };
 use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment, MachineSet, Pool};
 use offramp_kinds::marks::{self, ahead, pace::Pacing, withdrawal};
-use offramp_kinds::reference;
+use offramp_kinds::{creation_time, reference};
 use offramp_runtime::{Stop, off_the_runtime};
 use removals::Removals;
 
@@ -32,6 +32,7 @@ use crate::plan::count_of;
 use crate::read::Planner;
 
 const MAX_FINDINGS: usize = 2000;
+const MAX_NAMED_NODES: usize = 5000;
 
 /// What is asked, apart from the workload cluster.
 #[derive(Default)]
@@ -42,6 +43,8 @@ struct Question {
     leaving: Vec<String>,
     /// The rollout's limits, and the Nodes that it replaces, in order. None asks about each Node by itself.
     rollout: Option<(Rollout, Vec<String>)>,
+    /// Unless this is empty, only these Nodes are judged.
+    only: Vec<String>,
     speed: Option<estimate::Terms>,
     removals: Removals,
     /// The Cluster's own setting.
@@ -54,12 +57,32 @@ pub(crate) async fn check(
     request: CheckRequest,
     stop: Stop,
 ) -> Result<CheckResponse, Failure> {
+    let subjects = [
+        !request.machine_deployment.is_empty(),
+        !request.nodes.is_empty(),
+        request.control_plane,
+    ];
+    if subjects.into_iter().filter(|is_named| *is_named).count() > 1 {
+        return Err(Failure::invalid(
+            "name only one of machine_deployment, nodes and control_plane",
+        ));
+    }
+    if request.nodes.len() > MAX_NAMED_NODES {
+        return Err(Failure::invalid(format!(
+            "name at most {MAX_NAMED_NODES} Nodes"
+        )));
+    }
     let (mut workload, mut question) = match (&request.cluster, request.machine_deployment.as_str())
     {
+        (None, "") if request.control_plane => {
+            return Err(Failure::invalid("name the control plane's Cluster"));
+        }
         (None, "") => read_own_cluster(planner).await?,
-        (Some(cluster), "") => read_cluster(planner, cluster).await?,
+        (Some(cluster), "") => read_cluster(planner, cluster, request.control_plane).await?,
         (cluster, name) => read_rollout(planner, cluster.as_ref(), name).await?,
     };
+    check_exist(&request.nodes, &workload)?;
+    question.only = request.nodes;
     let client = &planner
         .workloads
         .resolve(request.cluster.as_ref())
@@ -99,6 +122,18 @@ pub(crate) async fn check(
     Ok(response)
 }
 
+/// A misspelt name must not pass as a Node with nothing on it.
+fn check_exist(nodes: &[String], workload: &Workload) -> Result<(), Failure> {
+    let known: BTreeSet<&str> = workload.survey.snapshot.node_names().collect();
+    match nodes.iter().find(|name| !known.contains(name.as_str())) {
+        Some(name) => Err(Failure::new(
+            ErrorReason::NodeNotFound,
+            format!("Node {name} does not exist"),
+        )),
+        None => Ok(()),
+    }
+}
+
 async fn read_own_cluster(planner: &Planner) -> Result<(Workload, Question), Failure> {
     let connection = planner.workloads.resolve(None).await?.workload;
     let workload = Workload {
@@ -115,16 +150,18 @@ async fn read_own_cluster(planner: &Planner) -> Result<(Workload, Question), Fai
 async fn read_cluster(
     planner: &Planner,
     name: &ClusterRef,
+    follows_control_plane: bool,
 ) -> Result<(Workload, Question), Failure> {
     let cluster = planner.workloads.cluster(name).await?;
     let machines = planner.list::<Machine>(&cluster).await?;
     let sets = planner.list::<MachineSet>(&cluster).await?;
     let mut workload = planner.workload(&cluster, machines.iter()).await?;
     note_autoscaler(&mut workload, sets.iter().map(|set| &set.0));
-    let question = Question {
+    let mut question = Question {
         namespace: name.namespace.clone(),
         leaving: machines::leaving_nodes(&machines),
         rollout: None,
+        only: Vec::new(),
         speed: None,
         withdraw_wait: withdraw_wait(&cluster),
         removals: Removals::read(
@@ -136,7 +173,38 @@ async fn read_cluster(
         .await,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
+    question.notes.extend(about_settings(&cluster, None));
+    if follows_control_plane {
+        let (members, others): (Vec<_>, Vec<_>) =
+            machines.into_iter().partition(Machine::is_control_plane);
+        question.rollout = Some(control_plane_rollout(name, members)?);
+        question.leaving = machines::leaving_nodes(&others);
+        let assumption = "The control plane is taken to add a Machine like its oldest, and then to remove that one, in turn.";
+        question.notes.push(assumption.to_owned());
+    }
     Ok((workload, question))
+}
+
+/// As a KubeadmControlPlane rolls by default. Each provider has a kind of its own, so its object is not read.
+fn control_plane_rollout(
+    cluster: &ClusterRef,
+    mut members: Vec<Machine>,
+) -> Result<(Rollout, Vec<String>), Failure> {
+    if members.is_empty() {
+        let message = format!("the control plane of Cluster {cluster} has no Machines");
+        return Err(Failure::new(ErrorReason::MachineNotFound, message));
+    }
+    members.sort_by_key(creation_time);
+    let rollout = Rollout {
+        replicas: count_of(members.len()),
+        max_surge: 1,
+        max_unavailable: 0,
+    };
+    let nodes = members
+        .iter()
+        .filter_map(Machine::node_name)
+        .map(str::to_owned);
+    Ok((rollout, nodes.collect()))
 }
 
 async fn read_rollout(
@@ -174,10 +242,12 @@ async fn read_rollout(
         state.all_machines().count(),
     );
     notes.extend(about_speed(&state.cluster, &pool, speed.is_some()));
+    notes.extend(about_settings(&state.cluster, Some(&pool)));
     let question = Question {
         namespace: state.object.namespace.clone(),
         leaving: machines::leaving_nodes(&state.others),
         rollout: Some((rollout, nodes)),
+        only: Vec::new(),
         speed,
         withdraw_wait: withdraw_wait(&state.cluster),
         removals: Removals::read(
@@ -230,19 +300,29 @@ fn about_speed(cluster: &Cluster, pool: &MachineDeployment, has_estimate: bool) 
             "Nothing is drained ahead, because an autoscaler owns the pool.",
         ),
     ];
-    let notes = notes
-        .into_iter()
-        .filter(|(applies, _)| *applies)
-        .map(|(_, note)| note.to_owned());
-    let ignored = marks::invalid_pool_settings(pool)
-        .into_iter()
-        .filter(|it| !pacing.pool.invalid.contains(it));
-    notes
-        .chain(
-            ignored.map(|it| {
-                text::escape_backticks(&format!("A setting is ignored: {}.", it.message))
-            }),
+    let notes = notes.into_iter().filter(|(applies, _)| *applies);
+    notes.map(|(_, note)| note.to_owned()).collect()
+}
+
+/// A limit or a window that cannot be understood is not ignored, and is a finding.
+fn about_settings(cluster: &Cluster, pool: Option<&MachineDeployment>) -> Vec<String> {
+    let pacing = Pacing::of(cluster, pool);
+    let mut problems = marks::invalid_settings(cluster);
+    problems.extend(
+        pool.into_iter()
+            .flat_map(|it| marks::invalid_pool_settings(it, Some(cluster))),
+    );
+    problems.retain(|problem| pacing.invalid().all(|it| it != problem));
+    let note = |it: Blocker| {
+        format!(
+            "A setting of {} is ignored: {}.",
+            it.object.unwrap_or_default(),
+            it.message
         )
+    };
+    problems
+        .into_iter()
+        .map(|it| text::escape_backticks(&note(it)))
         .collect()
 }
 
@@ -286,7 +366,8 @@ fn model<'a>(
     let model = Model::new(objects, style_of, &templates)?;
     let nodes = match &question.rollout {
         Some((_, old)) => model.nodes_named(old),
-        None => (0..model.node_count()).collect(),
+        None if question.only.is_empty() => (0..model.node_count()).collect(),
+        None => model.nodes_named(&question.only),
     };
     Ok((model, nodes))
 }
@@ -316,7 +397,9 @@ fn answer(
         None => {
             let mut staying = nodes.clone();
             staying.retain(|node| leaving.binary_search(node).is_err());
-            [of_leaving.clone(), forecaster.foresee_each(&staying)?].concat()
+            let mut troubles = of_leaving.clone();
+            troubles.retain(|it| question.only.is_empty() || nodes.contains(&it.node));
+            [troubles, forecaster.foresee_each(&staying)?].concat()
         }
     };
 
@@ -350,14 +433,20 @@ fn answer(
         );
         findings.push(finding);
     }
-    findings.sort_by_key(|it| (it.severity, it.cause));
-    let blocks = findings.partition_point(|it| it.severity() == Severity::Blocks);
-    let hurts = findings.len() - blocks;
+    let settings = &workload.survey.snapshot.settings;
+    findings
+        .iter_mut()
+        .for_each(|it| it.accepted = settings.accepts(it));
+    findings.sort_by_key(|it| (it.accepted, it.severity, it.cause));
+    let counted = findings.partition_point(|it| !it.accepted);
+    let blocks = findings[..counted].partition_point(|it| it.severity() == Severity::Blocks);
+    let (hurts, accepted) = (counted - blocks, findings.len() - counted);
     findings.truncate(MAX_FINDINGS);
     Ok(CheckResponse {
         findings,
         blocks: count_of(blocks),
         hurts: count_of(hurts),
+        accepted: count_of(accepted),
         node_count: count_of(nodes.len()),
         blocked_node_count: count_of(blocked.len()),
         rollout: question.rollout.as_ref().map(|(rollout, _)| *rollout),
@@ -365,6 +454,7 @@ fn answer(
             .map(|(terms, (rollout, _))| estimate::estimate(terms, *rollout, &model.moves(&nodes))),
         notes: [
             question.notes.clone(),
+            settings.problems.iter().cloned().collect(),
             unknowns(&model, &nodes),
             dropped_requests(&model, &nodes, withdrawals),
         ]

@@ -265,8 +265,10 @@ type Blocker struct {
 	WaitingCanHelp bool `protobuf:"varint,6,opt,name=waiting_can_help,json=waitingCanHelp,proto3" json:"waiting_can_help,omitempty"`
 	// For people. It may quote text from cluster objects: escape it before display.
 	Message string `protobuf:"bytes,7,opt,name=message,proto3" json:"message,omitempty"`
-	// The field or command to change.
-	Remedy        string `protobuf:"bytes,8,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	// The field or command to change. Alternatives are joined by " Or: ", and the least harmful is first.
+	Remedy string `protobuf:"bytes,8,opt,name=remedy,proto3" json:"remedy,omitempty"`
+	// When a hard deadline deletes the pod, if a budget still holds it then. It moves on while the drain does not work.
+	DeleteTime    *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=delete_time,json=deleteTime,proto3" json:"delete_time,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -357,11 +359,18 @@ func (x *Blocker) GetRemedy() string {
 	return ""
 }
 
+func (x *Blocker) GetDeleteTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.DeleteTime
+	}
+	return nil
+}
+
 var File_offramp_common_v1_blocker_proto protoreflect.FileDescriptor
 
 const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\n" +
-	"\x1fofframp/common/v1/blocker.proto\x12\x11offramp.common.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cofframp/common/v1/refs.proto\"\xf1\x02\n" +
+	"\x1fofframp/common/v1/blocker.proto\x12\x11offramp.common.v1\x1a\x1fgoogle/protobuf/timestamp.proto\x1a\x1cofframp/common/v1/refs.proto\"\xae\x03\n" +
 	"\aBlocker\x128\n" +
 	"\x06reason\x18\x01 \x01(\x0e2 .offramp.common.v1.BlockerReasonR\x06reason\x124\n" +
 	"\x06object\x18\x02 \x01(\v2\x1c.offramp.common.v1.ObjectRefR\x06object\x122\n" +
@@ -370,7 +379,9 @@ const file_offramp_common_v1_blocker_proto_rawDesc = "" +
 	"\x05since\x18\x05 \x01(\v2\x1a.google.protobuf.TimestampR\x05since\x12(\n" +
 	"\x10waiting_can_help\x18\x06 \x01(\bR\x0ewaitingCanHelp\x12\x18\n" +
 	"\amessage\x18\a \x01(\tR\amessage\x12\x16\n" +
-	"\x06remedy\x18\b \x01(\tR\x06remedy*\xfb\r\n" +
+	"\x06remedy\x18\b \x01(\tR\x06remedy\x12;\n" +
+	"\vdelete_time\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\n" +
+	"deleteTime*\xfb\r\n" +
 	"\rBlockerReason\x12\x1e\n" +
 	"\x1aBLOCKER_REASON_UNSPECIFIED\x10\x00\x12\x1f\n" +
 	"\x1bBLOCKER_REASON_BUDGET_SPENT\x10\x01\x12&\n" +
@@ -449,11 +460,12 @@ var file_offramp_common_v1_blocker_proto_depIdxs = []int32{
 	2, // 2: offramp.common.v1.Blocker.owner:type_name -> offramp.common.v1.ObjectRef
 	2, // 3: offramp.common.v1.Blocker.causes:type_name -> offramp.common.v1.ObjectRef
 	3, // 4: offramp.common.v1.Blocker.since:type_name -> google.protobuf.Timestamp
-	5, // [5:5] is the sub-list for method output_type
-	5, // [5:5] is the sub-list for method input_type
-	5, // [5:5] is the sub-list for extension type_name
-	5, // [5:5] is the sub-list for extension extendee
-	0, // [0:5] is the sub-list for field type_name
+	3, // 5: offramp.common.v1.Blocker.delete_time:type_name -> google.protobuf.Timestamp
+	6, // [6:6] is the sub-list for method output_type
+	6, // [6:6] is the sub-list for method input_type
+	6, // [6:6] is the sub-list for extension type_name
+	6, // [6:6] is the sub-list for extension extendee
+	0, // [0:6] is the sub-list for field type_name
 }
 
 func init() { file_offramp_common_v1_blocker_proto_init() }

@@ -224,7 +224,12 @@ type CheckRequest struct {
 	MachineDeployment string `protobuf:"bytes,2,opt,name=machine_deployment,json=machineDeployment,proto3" json:"machine_deployment,omitempty"`
 	// Ask the API server, by dry runs, whether it would admit each workload's replacement and the other requests of a move.
 	// No eviction is sent. It needs the verb "act" as well, and takes at most half of the call's time.
-	Rehearse      bool `protobuf:"varint,3,opt,name=rehearse,proto3" json:"rehearse,omitempty"`
+	Rehearse bool `protobuf:"varint,3,opt,name=rehearse,proto3" json:"rehearse,omitempty"`
+	// Judge only these Nodes, each as if it were the only one to leave. At most 5,000. Not with `machine_deployment`.
+	Nodes []string `protobuf:"bytes,4,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// Follow the next rollout of the Cluster's control plane: a new Machine first, and one at a time. Not with
+	// `machine_deployment` or `nodes`.
+	ControlPlane  bool `protobuf:"varint,5,opt,name=control_plane,json=controlPlane,proto3" json:"control_plane,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -280,17 +285,31 @@ func (x *CheckRequest) GetRehearse() bool {
 	return false
 }
 
+func (x *CheckRequest) GetNodes() []string {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *CheckRequest) GetControlPlane() bool {
+	if x != nil {
+		return x.ControlPlane
+	}
+	return false
+}
+
 type CheckResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Those that block come first. At most 2,000.
+	// Those that block come first, and the accepted last. At most 2,000.
 	Findings []*Finding `protobuf:"bytes,1,rep,name=findings,proto3" json:"findings,omitempty"`
-	// How many findings block and how many hurt, including any that were left out.
+	// How many findings block and how many hurt, including any that were left out. The accepted do not count.
 	Blocks uint32 `protobuf:"varint,2,opt,name=blocks,proto3" json:"blocks,omitempty"`
 	Hurts  uint32 `protobuf:"varint,3,opt,name=hurts,proto3" json:"hurts,omitempty"`
 	// How many Nodes were judged, and how many of those a finding blocks.
 	NodeCount        uint32 `protobuf:"varint,4,opt,name=node_count,json=nodeCount,proto3" json:"node_count,omitempty"`
 	BlockedNodeCount uint32 `protobuf:"varint,5,opt,name=blocked_node_count,json=blockedNodeCount,proto3" json:"blocked_node_count,omitempty"`
-	// Set for a MachineDeployment.
+	// Set for a MachineDeployment or a control plane.
 	Rollout *Rollout `protobuf:"bytes,6,opt,name=rollout,proto3" json:"rollout,omitempty"`
 	// For people: what the forecast assumes and what it cannot know, and then at most 1,000 workloads whose move may drop
 	// requests. Commands stand between backticks, and are for the workload cluster.
@@ -301,7 +320,9 @@ type CheckResponse struct {
 	RehearsedCount   uint32 `protobuf:"varint,9,opt,name=rehearsed_count,json=rehearsedCount,proto3" json:"rehearsed_count,omitempty"`
 	UnrehearsedCount uint32 `protobuf:"varint,10,opt,name=unrehearsed_count,json=unrehearsedCount,proto3" json:"unrehearsed_count,omitempty"`
 	// Set for a MachineDeployment, unless `notes` says why not.
-	Estimate      *Estimate `protobuf:"bytes,11,opt,name=estimate,proto3" json:"estimate,omitempty"`
+	Estimate *Estimate `protobuf:"bytes,11,opt,name=estimate,proto3" json:"estimate,omitempty"`
+	// How many findings are accepted.
+	Accepted      uint32 `protobuf:"varint,12,opt,name=accepted,proto3" json:"accepted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -411,6 +432,13 @@ func (x *CheckResponse) GetEstimate() *Estimate {
 		return x.Estimate
 	}
 	return nil
+}
+
+func (x *CheckResponse) GetAccepted() uint32 {
+	if x != nil {
+		return x.Accepted
+	}
+	return 0
 }
 
 // How long it takes to replace all present Machines, if nothing blocks that and no window is closed. It assumes that a pod
@@ -635,7 +663,9 @@ type Finding struct {
 	// For people: why this may not come true. Empty if nothing suggests so.
 	Doubt string `protobuf:"bytes,13,opt,name=doubt,proto3" json:"doubt,omitempty"`
 	// The blocker that a dry run and a drain show for it. Unspecified if it holds no drain.
-	Reason        v1.BlockerReason `protobuf:"varint,14,opt,name=reason,proto3,enum=offramp.common.v1.BlockerReason" json:"reason,omitempty"`
+	Reason v1.BlockerReason `protobuf:"varint,14,opt,name=reason,proto3,enum=offramp.common.v1.BlockerReason" json:"reason,omitempty"`
+	// The workload's annotation offramp.dev/accept names the cause. That changes nothing for a drain.
+	Accepted      bool `protobuf:"varint,15,opt,name=accepted,proto3" json:"accepted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -768,15 +798,24 @@ func (x *Finding) GetReason() v1.BlockerReason {
 	return v1.BlockerReason(0)
 }
 
+func (x *Finding) GetAccepted() bool {
+	if x != nil {
+		return x.Accepted
+	}
+	return false
+}
+
 var File_offramp_scale_planner_v1_check_proto protoreflect.FileDescriptor
 
 const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\n" +
-	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\x92\x01\n" +
+	"$offramp/scale_planner/v1/check.proto\x12\x18offramp.scale_planner.v1\x1a\x1fofframp/common/v1/blocker.proto\x1a\x1cofframp/common/v1/refs.proto\"\xcd\x01\n" +
 	"\fCheckRequest\x127\n" +
 	"\acluster\x18\x01 \x01(\v2\x1d.offramp.common.v1.ClusterRefR\acluster\x12-\n" +
 	"\x12machine_deployment\x18\x02 \x01(\tR\x11machineDeployment\x12\x1a\n" +
-	"\brehearse\x18\x03 \x01(\bR\brehearse\"\xd0\x03\n" +
+	"\brehearse\x18\x03 \x01(\bR\brehearse\x12\x14\n" +
+	"\x05nodes\x18\x04 \x03(\tR\x05nodes\x12#\n" +
+	"\rcontrol_plane\x18\x05 \x01(\bR\fcontrolPlane\"\xec\x03\n" +
 	"\rCheckResponse\x12=\n" +
 	"\bfindings\x18\x01 \x03(\v2!.offramp.scale_planner.v1.FindingR\bfindings\x12\x16\n" +
 	"\x06blocks\x18\x02 \x01(\rR\x06blocks\x12\x14\n" +
@@ -790,7 +829,8 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\x0frehearsed_count\x18\t \x01(\rR\x0erehearsedCount\x12+\n" +
 	"\x11unrehearsed_count\x18\n" +
 	" \x01(\rR\x10unrehearsedCount\x12>\n" +
-	"\bestimate\x18\v \x01(\v2\".offramp.scale_planner.v1.EstimateR\bestimate\"\xc1\x01\n" +
+	"\bestimate\x18\v \x01(\v2\".offramp.scale_planner.v1.EstimateR\bestimate\x12\x1a\n" +
+	"\baccepted\x18\f \x01(\rR\baccepted\"\xc1\x01\n" +
 	"\bEstimate\x12\x18\n" +
 	"\aseconds\x18\x01 \x01(\rR\aseconds\x12!\n" +
 	"\fboot_seconds\x18\x02 \x01(\rR\vbootSeconds\x12J\n" +
@@ -803,7 +843,7 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\aRollout\x12\x1a\n" +
 	"\breplicas\x18\x01 \x01(\rR\breplicas\x12\x1b\n" +
 	"\tmax_surge\x18\x02 \x01(\rR\bmaxSurge\x12'\n" +
-	"\x0fmax_unavailable\x18\x03 \x01(\rR\x0emaxUnavailable\"\x9c\x04\n" +
+	"\x0fmax_unavailable\x18\x03 \x01(\rR\x0emaxUnavailable\"\xb8\x04\n" +
 	"\aFinding\x12>\n" +
 	"\bseverity\x18\x01 \x01(\x0e2\".offramp.scale_planner.v1.SeverityR\bseverity\x125\n" +
 	"\x05cause\x18\x02 \x01(\x0e2\x1f.offramp.scale_planner.v1.CauseR\x05cause\x128\n" +
@@ -822,7 +862,8 @@ const file_offramp_scale_planner_v1_check_proto_rawDesc = "" +
 	"\vabout_surge\x18\f \x01(\tR\n" +
 	"aboutSurge\x12\x14\n" +
 	"\x05doubt\x18\r \x01(\tR\x05doubt\x128\n" +
-	"\x06reason\x18\x0e \x01(\x0e2 .offramp.common.v1.BlockerReasonR\x06reason*M\n" +
+	"\x06reason\x18\x0e \x01(\x0e2 .offramp.common.v1.BlockerReasonR\x06reason\x12\x1a\n" +
+	"\baccepted\x18\x0f \x01(\bR\baccepted*M\n" +
 	"\bSeverity\x12\x18\n" +
 	"\x14SEVERITY_UNSPECIFIED\x10\x00\x12\x13\n" +
 	"\x0fSEVERITY_BLOCKS\x10\x01\x12\x12\n" +

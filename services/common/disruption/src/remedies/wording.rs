@@ -43,7 +43,11 @@ impl Reader {
                 _ => self.advise(&advice, &commands),
             }
         };
-        remedies.iter().map(text).collect::<Vec<_>>().join(" Or: ")
+        remedies
+            .iter()
+            .map(text)
+            .collect::<Vec<_>>()
+            .join(text::ALTERNATIVE)
     }
 }
 

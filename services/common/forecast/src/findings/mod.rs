@@ -109,6 +109,7 @@ impl<'a> Reporter<'a> {
             surge_cures,
             about_surge: text::clip(&about_surge, MAX_FINDING_TEXT_BYTES),
             doubt: text::clip(&self.doubt(trouble), MAX_FINDING_TEXT_BYTES),
+            accepted: false,
         }
     }
 

@@ -10,6 +10,7 @@ mod listed;
 mod node_rules;
 mod pods;
 mod selection;
+mod settings;
 mod table;
 mod templates;
 
@@ -58,6 +59,7 @@ pub struct Snapshot {
     pub unread: Vec<String>,
     /// For people: what suggests that Nodes are added when pods find no room.
     pub autoscaler: Option<String>,
+    pub settings: settings::Settings,
     now: Timestamp,
     /// The estimated size of everything but the tables, which keep their own estimates.
     bytes: usize,
@@ -141,6 +143,7 @@ impl Snapshot {
     }
 
     pub fn add_node(&mut self, node: core::Node) {
+        self.read_settings("Node", &node.metadata, || reference(&node));
         if node.labels().contains_key(KARPENTER_POOL) {
             self.autoscaler = Some("Karpenter manages Nodes here".to_owned());
         }
@@ -200,6 +203,7 @@ impl Snapshot {
     }
 
     pub fn add_deployment(&mut self, object: Deployment) {
+        self.read_settings("Deployment", &object.metadata, || reference(&object));
         let terms = Terms::of(&object);
         self.bytes += bytes_of(&terms);
         self.deployments.insert(reference(&object), terms);

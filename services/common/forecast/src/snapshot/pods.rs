@@ -140,6 +140,10 @@ impl Snapshot {
         let Some(health) = self.health(&object) else {
             return;
         };
+        self.read_settings("Pod", &object.metadata, || {
+            let owner = pod::workload(&object).map(|it| pod::top_owner(it, object.labels()));
+            owner.unwrap_or_else(|| offramp_kinds::reference(&object))
+        });
         let belongs_to_node = class::daemon_set(&object).is_some()
             || class::has_foreign_daemon_set(&object)
             || object.annotations().contains_key(class::MIRROR_ANNOTATION);

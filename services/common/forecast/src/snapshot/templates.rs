@@ -7,9 +7,10 @@
 use k8s_openapi::api::apps::v1::StatefulSetUpdateStrategy;
 use k8s_openapi::api::batch::v1::Job;
 use k8s_openapi::api::core::v1::Pod;
-use kube::ResourceExt;
-use offramp_disruption::job;
-use serde::Deserialize;
+use kube::{ResourceExt, core::ObjectMeta};
+use offramp::ObjectRef;
+use offramp_disruption::{Labels, job};
+use serde::{Deserialize, de::IgnoredAny};
 
 use super::listed::Spec;
 use super::{Snapshot, bytes_of};
@@ -28,9 +29,14 @@ pub struct ListedWorkload {
 }
 
 #[derive(Default, Deserialize)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 struct Metadata {
     uid: String,
+    name: String,
+    namespace: String,
+    labels: Option<Labels>,
+    annotations: Option<Labels>,
+    owner_references: Option<Vec<IgnoredAny>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -79,6 +85,24 @@ impl Snapshot {
         if spec.replicas == Some(0) {
             return;
         }
+        // The API server gives every StatefulSet this field. A ReplicaSet that has an owner has copies of its annotations,
+        // which stay when the owner's are removed.
+        let is_stateful = spec.pod_management_policy.is_some();
+        if is_stateful || metadata.owner_references.is_none() {
+            let kind = if is_stateful {
+                "StatefulSet"
+            } else {
+                "ReplicaSet"
+            };
+            let own = ObjectMeta {
+                labels: metadata.labels,
+                annotations: metadata.annotations,
+                ..ObjectMeta::default()
+            };
+            self.read_settings(kind, &own, || {
+                ObjectRef::new(kind, &metadata.namespace, &metadata.name)
+            });
+        }
         let rolling = spec.update_strategy.rolling_update;
         let partition = rolling.and_then(|it| it.partition?.try_into().ok());
         let template = Template {
@@ -96,6 +120,7 @@ impl Snapshot {
         if conditions.any(|it| matches!(&*it.type_, "Complete" | "Failed") && it.status == "True") {
             return;
         }
+        self.read_settings("Job", &job.metadata, || offramp_kinds::reference(&job));
         let pod = job.spec.as_ref().map(|it| &it.template.spec);
         let spec = serde_json::to_value(pod).and_then(serde_json::from_value);
         let template = Template {

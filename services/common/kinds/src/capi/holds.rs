@@ -8,7 +8,7 @@ use super::{
     Cluster, DeletionStage, EXCLUDE_DRAIN, EXCLUDE_VOLUME_WAIT, KCP_HOOK, MACHINE_FINALIZER,
     Machine, PAUSED, PRE_DRAIN_HOOKS, PRE_TERMINATE_HOOKS,
 };
-use crate::marks::pace::HOLD;
+use crate::marks::pace::{HOLD, MAX_REASON_BYTES, hold_reason};
 use crate::{deletion_time, is_deleting, kubectl, patience, reference, time};
 
 /// The blockers of a deleting Machine, apart from offramp's own hook. A pause is reported alone.
@@ -53,9 +53,11 @@ pub fn hold_blocker(machine: &Machine) -> Blocker {
             "To lift the hold",
         ),
     };
-    let machine = reference(machine);
+    let reason =
+        hold_reason(machine).map(|it| format!(" ({:?})", text::clip(it, MAX_REASON_BYTES)));
+    let (machine, reason) = (reference(machine), reason.unwrap_or_default());
     let undo = kubectl::offramp("hold", &machine, &["--undo"]);
-    let message = format!("the Machine has the annotation {HOLD}, so {effect}");
+    let message = format!("the Machine has the annotation {HOLD}{reason}, so {effect}");
     Blocker::lasting(BlockerReason::Held, machine, message).with_remedy(format!("{lead}: {undo}"))
 }
 

@@ -14,7 +14,7 @@ pub use holds::{
     since_last_progress, skip_drain_command, unpause_remedy,
 };
 pub use machine::{DeletionStage, Machine};
-pub use pool::{MachineDeployment, MachineSet, Pool, PoolKind};
+pub use pool::{MachineDeployment, MachinePool, MachineSet, Pool, PoolKind};
 pub use rollout::rollout_limits;
 
 use jiff::Timestamp;

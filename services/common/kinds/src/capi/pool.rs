@@ -5,6 +5,7 @@ use kube::core::ObjectMeta;
 use offramp::ClusterRef;
 use serde::{Deserialize, Serialize};
 
+use super::machine::NodeRef;
 use super::{AUTOSCALER_MINIMUM, Condition, PAUSED, namespaced_resource};
 
 /// What a MachineSet and a MachineDeployment have in common.
@@ -139,3 +140,19 @@ pub trait PoolKind: crate::api::Namespaced + Default + std::ops::DerefMut<Target
 
 pool_kind!(MachineSet, "machinesets");
 pool_kind!(MachineDeployment, "machinedeployments");
+
+/// offramp only reads one, for its Cluster and its Nodes. Most providers make no Machines for it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MachinePool {
+    pub metadata: ObjectMeta,
+    pub spec: PoolSpec,
+    pub status: MachinePoolStatus,
+}
+namespaced_resource!(MachinePool, "machinepools");
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct MachinePoolStatus {
+    pub node_refs: Vec<NodeRef>,
+}

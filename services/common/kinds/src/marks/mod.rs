@@ -8,6 +8,7 @@ pub mod ahead;
 pub mod maintenance;
 pub mod pace;
 mod patches;
+mod places;
 mod problems;
 mod scale_down;
 pub mod surge;
@@ -21,7 +22,10 @@ use k8s_openapi::api::coordination::v1::Lease;
 use kube::{Resource, ResourceExt};
 use offramp::{Blocker, BlockerReason, ObjectRef};
 pub use patches::*;
-pub use problems::{invalid_pool_settings, invalid_settings, parse_switch, still_released};
+pub use places::{misplaced_settings, resembles_a_mark};
+pub use problems::{
+    invalid_machine_settings, invalid_pool_settings, invalid_settings, parse_switch, still_released,
+};
 pub use scale_down::*;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -35,6 +39,9 @@ pub const LEASE: &str = "offramp-orchestrator";
 /// On that Lease: since when no leader has lasted for a minute. An orchestrator in a crash loop renews the Lease at each
 /// start, so the renewals alone would pass for leadership.
 pub const UNSTEADY_SINCE: &str = "offramp.dev/unsteady-since";
+
+/// On the orchestrator's ServiceAccount, set by the chart: which Clusters are that installation's, in JSON.
+pub const SHARD: &str = "offramp.dev/shard";
 
 // On a Cluster, set by its owner.
 pub const MODE: &str = "offramp.dev/mode";
@@ -54,6 +61,9 @@ pub const OVERRIDE_PDBS_AFTER: &str = "offramp.dev/override-pdbs-after";
 
 // On a DaemonSet's pod, set by its owner.
 pub const STOP_LAST: &str = "offramp.dev/stop-last";
+
+/// On a workload or its pods, set by its owner: the causes that `check` is not to fail on, with commas.
+pub const ACCEPT: &str = "offramp.dev/accept";
 
 // On a Cluster, set by offramp.
 pub const FINALIZER: &str = "offramp.dev/cleanup";

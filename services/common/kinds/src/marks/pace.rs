@@ -16,12 +16,16 @@ pub const MAX_CONCURRENT_DRAINS: &str = "offramp.dev/max-concurrent-drains";
 pub const DRAIN_WINDOW: &str = "offramp.dev/drain-window";
 pub const SETTLE_TIMEOUT: &str = "offramp.dev/settle-timeout";
 
-/// On a Machine, set by its owner.
+/// On a Machine, set by its owner. Its value is `true`, or the reason.
 pub const HOLD: &str = "offramp.dev/hold";
 /// On a Machine, set by `kubectl offramp force`: when that was run. A forced Machine does not wait for its turn. The
 /// hard deadline that `force` also sets cannot serve as that sign, because a MachineDeployment's template may give
 /// one to every Machine, and those must still take turns.
 pub const FORCED_AT: &str = "offramp.dev/forced-at";
+/// Beside that: a JSON object of the annotations that `force` has changed, with the values that they had, or null.
+pub const BEFORE_FORCE: &str = "offramp.dev/before-force";
+/// As much of a hold's reason as is shown and recorded.
+pub const MAX_REASON_BYTES: usize = 256;
 
 /// A Node that has not been Ready for this long has failed, and needs no turn. A shorter spell may be a flap, and one
 /// hiccup of the control plane makes every Node flap at once.
@@ -167,6 +171,11 @@ pub fn is_held(machine: &Machine) -> bool {
         .annotations()
         .get(HOLD)
         .is_some_and(|value| !value.trim().eq_ignore_ascii_case("false"))
+}
+
+pub fn hold_reason(machine: &Machine) -> Option<&str> {
+    let value = machine.annotations().get(HOLD)?.trim();
+    (!value.is_empty() && super::parse_switch(value).is_err()).then_some(value)
 }
 
 pub fn is_forced(machine: &Machine) -> bool {

@@ -21,6 +21,18 @@ pub enum Pin {
     Uid,
 }
 
+/// Makes the changes on this copy of the object only.
+pub fn apply(object: &mut impl ResourceExt, changes: &Annotations) {
+    for (key, value) in changes {
+        match value {
+            Some(value) => object
+                .annotations_mut()
+                .insert((*key).to_owned(), value.clone()),
+            None => object.annotations_mut().remove(*key),
+        };
+    }
+}
+
 pub fn patch_params() -> PatchParams {
     PatchParams {
         field_manager: Some(FIELD_MANAGER.to_owned()),

@@ -3,9 +3,11 @@
 use std::collections::BTreeSet;
 
 use kube::ResourceExt;
+use offramp::ObjectRef;
 use serde::{Deserialize, Serialize};
 
 use crate::capi::{DELETE_MACHINE, Machine, Pool};
+use crate::kubectl;
 
 // On a MachineSet or a MachineDeployment. Its owner sets the first, and offramp the others.
 pub const SCALE_DOWN_TO: &str = "offramp.dev/scale-down-to";
@@ -32,6 +34,31 @@ pub struct ScaleDownPlan {
     pub nonce: u32,
     /// Every Machine that its caller may be marking.
     pub machines: BTreeSet<String>,
+}
+
+impl ScaleDownPlan {
+    /// None if the pool's annotation is missing or malformed.
+    pub fn of(pool: &Pool) -> Option<Self> {
+        serde_json::from_str(pool.annotation(SCALE_DOWN_PLAN)?).ok()
+    }
+}
+
+/// The command that takes a plan and its marks off a set that has this count.
+pub fn clear_plan_command(set: &ObjectRef, replicas: i32) -> String {
+    let (target, count) = (
+        format!("{}/{}", set.kind.to_lowercase(), set.name),
+        replicas.to_string(),
+    );
+    kubectl::command(&[
+        "offramp",
+        "scale-down",
+        &target,
+        "-n",
+        &set.namespace,
+        "--to",
+        &count,
+        "--mark-only",
+    ])
 }
 
 /// The plan that marked this Machine for deletion, if offramp did.

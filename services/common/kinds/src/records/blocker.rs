@@ -28,6 +28,9 @@ pub struct StoredBlocker {
     pub causes: Vec<StoredRef>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub since: Option<MicroTime>,
+    /// When a hard deadline deletes the pod.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delete_time: Option<MicroTime>,
     pub waiting_can_help: bool,
     pub message: String,
     pub remedy: String,
@@ -95,6 +98,10 @@ impl From<&Blocker> for StoredBlocker {
             owner: blocker.owner.as_ref().map(StoredRef::from),
             causes: blocker.causes.iter().map(StoredRef::from).collect(),
             since: blocker.since.and_then(time::from_proto).map(MicroTime),
+            delete_time: blocker
+                .delete_time
+                .and_then(time::from_proto)
+                .map(MicroTime),
             waiting_can_help: blocker.waiting_can_help,
             // kubectl prints these as they are.
             message: text::printable(&blocker.message),
@@ -111,6 +118,7 @@ impl From<&StoredBlocker> for Blocker {
             owner: stored.owner.as_ref().map(ObjectRef::from),
             causes: stored.causes.iter().map(ObjectRef::from).collect(),
             since: stored.since.as_ref().map(|since| time::to_proto(since.0)),
+            delete_time: stored.delete_time.as_ref().map(|it| time::to_proto(it.0)),
             waiting_can_help: stored.waiting_can_help,
             message: stored.message.clone(),
             remedy: stored.remedy.clone(),

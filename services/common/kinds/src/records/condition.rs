@@ -2,7 +2,7 @@
 //!
 //! A user who may not read records has only this text, so [`read`] parses what [`write()`] produces. Change both together.
 
-use offramp::{Blocker, BlockerReason, ObjectRef};
+use offramp::{Blocker, BlockerReason, ObjectRef, text};
 
 use super::{RemovalStatus, StoredBlocker};
 
@@ -18,19 +18,24 @@ pub fn outlook(waiting_can_help: bool) -> &'static str {
     }
 }
 
-pub fn describe(blocker: &StoredBlocker) -> String {
+/// For an Event or a log, where one line cannot carry every remedy.
+pub fn describe_briefly(blocker: &StoredBlocker) -> String {
+    describe(blocker, &text::first_remedy(&blocker.remedy))
+}
+
+fn describe(blocker: &StoredBlocker, remedy: &str) -> String {
+    let message = blocker.message.trim_end_matches('.');
     format!(
-        "{}: {}{REMEDY}{}",
-        ObjectRef::from(&blocker.object),
-        blocker.message.trim_end_matches('.'),
-        blocker.remedy
+        "{}: {message}{REMEDY}{remedy}",
+        ObjectRef::from(&blocker.object)
     )
 }
 
 pub fn write(status: &RemovalStatus) -> String {
     let line = |blocker: &StoredBlocker| {
         let outlook = outlook(blocker.waiting_can_help);
-        format!("* {} ({outlook}): {}", blocker.reason, describe(blocker))
+        let described = describe(blocker, &blocker.remedy);
+        format!("* {} ({outlook}): {described}", blocker.reason)
     };
     let mut lines: Vec<_> = status.blockers.iter().take(SHOWN).map(line).collect();
     let more = (status.blocker_count as usize).saturating_sub(lines.len());

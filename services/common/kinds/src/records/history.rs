@@ -1,8 +1,9 @@
-//! What a removal's record still says once it is over: what held it and for how long, and what was asked for.
+//! What a record still says once it is over: what held it and for how long, and what was asked for.
 //!
 //! A wait changes only when it begins and when it ends. The record's blockers change at those moments too,
 //! so the history goes out with a write that is due anyway.
 
+use std::cmp::Reverse;
 use std::time::Duration;
 
 use jiff::Timestamp;
@@ -16,6 +17,8 @@ use crate::time;
 
 /// The limit for each of three lists: the waits that go on, the waits that are over, and the requests.
 const MAX_HISTORY_ENTRIES: usize = 20;
+/// Every removal waits a moment for a request, a pod's end and Cluster API. Such a wait matters only from this long.
+const ROUTINE_WAIT: Duration = Duration::from_secs(10);
 
 /// All the time for which one thing has held a removal, for one reason.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -55,6 +58,17 @@ impl Wait {
         Duration::from_secs(self.seconds.into()) + current.unwrap_or_default()
     }
 
+    fn mattered(&self, now: Timestamp) -> bool {
+        use BlockerReason::*;
+        match BlockerReason::from_label(&self.reason) {
+            // It only points at another wait.
+            EarlierPodsFirst => false,
+            RequestPending | PodTerminating | PodWithdrawn | WaitingForClusterApi
+            | NodeStillReady => self.lasted(now) >= ROUTINE_WAIT,
+            _ => true,
+        }
+    }
+
     fn end(&mut self, now: Timestamp) {
         let rounded = self.lasted(now) + Duration::from_millis(500);
         self.seconds = rounded.as_secs().try_into().unwrap_or(u32::MAX);
@@ -66,52 +80,54 @@ impl Wait {
     }
 }
 
+/// Begins a wait for each of the present blockers, and ends all other waits.
+pub fn follow_waits(waits: &mut Vec<Wait>, blockers: &[Blocker], now: Timestamp) {
+    let mut topics = Vec::new();
+    for topic in blockers.iter().map(topic) {
+        if topics.len() < MAX_HISTORY_ENTRIES && !topics.contains(&topic) {
+            topics.push(topic);
+        }
+    }
+    for wait in waits.iter_mut() {
+        if topics.iter().any(|topic| wait.is_about(topic)) {
+            wait.since.get_or_insert(MicroTime(now));
+        } else {
+            wait.end(now);
+        }
+    }
+    topics.retain(|topic| !waits.iter().any(|wait| wait.is_about(topic)));
+    waits.extend(topics.into_iter().map(|(reason, subject)| Wait {
+        reason,
+        subject,
+        start_time: MicroTime(now),
+        seconds: 0,
+        since: Some(MicroTime(now)),
+    }));
+    forget_short_waits(waits);
+}
+
+/// Of the waits that are over, drops those of zero seconds, and then the shortest until the limit is met.
+fn forget_short_waits(waits: &mut Vec<Wait>) {
+    let is_over = |wait: &Wait| wait.since.is_none();
+    waits.retain(|wait| !is_over(wait) || wait.seconds > 0);
+    loop {
+        let over = waits.iter().enumerate().filter(|(_, wait)| is_over(wait));
+        let shortest = over.clone().min_by_key(|(_, wait)| wait.seconds);
+        match shortest {
+            Some((index, _)) if over.count() > MAX_HISTORY_ENTRIES => waits.remove(index),
+            _ => return,
+        };
+    }
+}
+
+/// The longest comes first. Waits overlap, so their times do not add up to that of the whole.
+pub fn waits_that_mattered(waits: &[Wait], now: Timestamp) -> Vec<&Wait> {
+    let mut waits = Vec::from_iter(waits.iter().filter(|it| it.mattered(now)));
+    waits.sort_by_key(|wait| Reverse(wait.lasted(now)));
+    waits
+}
+
 impl RemovalStatus {
-    /// Begins a wait for each of the removal's present blockers, and ends all other waits.
-    pub fn follow_waits(&mut self, blockers: &[Blocker], now: Timestamp) {
-        let mut topics = Vec::new();
-        for topic in blockers.iter().map(topic) {
-            if topics.len() < MAX_HISTORY_ENTRIES && !topics.contains(&topic) {
-                topics.push(topic);
-            }
-        }
-        for wait in &mut self.waits {
-            if topics.iter().any(|topic| wait.is_about(topic)) {
-                wait.since.get_or_insert(MicroTime(now));
-            } else {
-                wait.end(now);
-            }
-        }
-        topics.retain(|topic| !self.waits.iter().any(|wait| wait.is_about(topic)));
-        let begun = topics.into_iter().map(|(reason, subject)| Wait {
-            reason,
-            subject,
-            start_time: MicroTime(now),
-            seconds: 0,
-            since: Some(MicroTime(now)),
-        });
-        self.waits.extend(begun);
-        self.forget_short_waits();
-    }
-
-    /// Of the waits that are over, drops those of zero seconds, and then the shortest until the limit is met.
-    fn forget_short_waits(&mut self) {
-        let is_over = |wait: &Wait| wait.since.is_none();
-        self.waits.retain(|wait| !is_over(wait) || wait.seconds > 0);
-        loop {
-            let over = self
-                .waits
-                .iter()
-                .enumerate()
-                .filter(|(_, wait)| is_over(wait));
-            let shortest = over.clone().min_by_key(|(_, wait)| wait.seconds);
-            match shortest {
-                Some((index, _)) if over.count() > MAX_HISTORY_ENTRIES => self.waits.remove(index),
-                _ => return,
-            };
-        }
-    }
-
     pub fn time_queued_or_held(&self, now: Timestamp) -> Duration {
         let was_asked_for =
             |wait: &&Wait| BlockerReason::from_label(&wait.reason).is_deliberate_wait();
@@ -171,29 +187,45 @@ mod tests {
     fn a_wait_that_goes_on_changes_nothing_and_one_that_returns_adds_up() {
         let mut status = RemovalStatus::default();
         let both = [held_by("web"), held_by("web"), held_by("db")];
-        status.follow_waits(&both, at(0));
+        follow_waits(&mut status.waits, &both, at(0));
         let before = status.clone();
-        status.follow_waits(&both, at(9));
+        follow_waits(&mut status.waits, &both, at(9));
         assert_eq!(status, before);
 
-        status.follow_waits(&[held_by("db")], at(10));
-        status.follow_waits(&both, at(30));
-        status.follow_waits(&[], at(35));
+        follow_waits(&mut status.waits, &[held_by("db")], at(10));
+        follow_waits(&mut status.waits, &both, at(30));
+        follow_waits(&mut status.waits, &[], at(35));
         assert_eq!(totals(&status), [("web", 15), ("db", 35)]);
+    }
+
+    #[test]
+    fn a_routine_wait_matters_only_if_it_was_long() {
+        let pod = |reason| Blocker::passing(reason, ObjectRef::new("Pod", "shop", "a"), "");
+        let (pending, stopping) = (BlockerReason::RequestPending, BlockerReason::PodTerminating);
+        let mut waits = Vec::new();
+        follow_waits(
+            &mut waits,
+            &[pod(pending), held_by("web"), pod(stopping)],
+            at(0),
+        );
+        follow_waits(&mut waits, &[pod(stopping)], at(2));
+        let mattered = waits_that_mattered(&waits, at(30));
+        let reasons = Vec::from_iter(mattered.iter().map(|it| it.reason.as_str()));
+        assert_eq!(reasons, ["PodTerminating", "BudgetSpent"]);
     }
 
     #[test]
     fn only_the_longest_waits_are_kept() {
         let mut status = RemovalStatus::default();
-        status.follow_waits(&[held_by("long")], at(0));
+        follow_waits(&mut status.waits, &[held_by("long")], at(0));
         for second in 100..300 {
             let many: Vec<_> = (0..30)
                 .map(|index| held_by(&format!("short-{second}-{index}")))
                 .collect();
-            status.follow_waits(&many, at(second));
+            follow_waits(&mut status.waits, &many, at(second));
             assert!(status.waits.len() <= 2 * MAX_HISTORY_ENTRIES);
         }
-        status.follow_waits(&[], at(300));
+        follow_waits(&mut status.waits, &[], at(300));
         assert_eq!(status.waits.len(), MAX_HISTORY_ENTRIES);
         assert_eq!(totals(&status)[0], ("long", 100));
     }

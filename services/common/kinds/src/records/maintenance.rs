@@ -7,7 +7,7 @@ use offramp::ClusterRef;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use super::{MaintenancePhase, StoredBlocker};
+use super::{Loss, MaintenancePhase, StoredBlocker, StoredRef, Wait};
 
 /// Which Nodes to take out, how many at a time, and until when.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -151,6 +151,15 @@ pub struct MaintenanceStatus {
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub blockers: Vec<StoredBlocker>,
     pub blocker_count: u32,
+    /// What has held it: at most 20 waits that go on, and the 20 longest that are over.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub waits: Vec<Wait>,
+    /// Pods whose grace period was cut, because their Node was down. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub forced: Vec<StoredRef>,
+    /// Evicted pods that nothing recreates, or that lost an emptyDir. At most 250.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub losses: Vec<Loss>,
     /// When the newest Node was created, as the maintenance began.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub newest_node_time: Option<MicroTime>,

@@ -5,13 +5,14 @@ pub mod condition;
 mod history;
 mod maintenance;
 mod names;
+mod outcome;
 mod removal;
 mod spelled_out;
 mod teardown;
 mod timeline;
 
 pub use blocker::{StoredBlocker, StoredRef, store_blockers};
-pub use history::{Request, Wait};
+pub use history::{Request, Wait, follow_waits, waits_that_mattered};
 pub use maintenance::*;
 pub use names::*;
 pub use removal::*;

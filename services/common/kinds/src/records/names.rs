@@ -87,6 +87,23 @@ stored_names! {
 }
 
 stored_names! {
+    /// How a whole removal or maintenance went. One that is not clean may have several.
+    pub enum OverallOutcome {
+        Clean,
+        Forced,
+        Lost,
+        LostEmptyDir,
+        FellBack,
+        Skipped,
+        TimedOut,
+        LeftBehind,
+        Released,
+        TakenBack,
+        Observed,
+    }
+}
+
+stored_names! {
     /// Why a step ended as it did, or what is unusual about it.
     pub enum Reason {
         // Cluster API would not drain either.

@@ -29,6 +29,7 @@ use crate::marks::Mode;
     printcolumn = r#"{"name":"Cluster","type":"string","jsonPath":".spec.cluster"}"#,
     printcolumn = r#"{"name":"Machine","type":"string","jsonPath":".spec.machine"}"#,
     printcolumn = r#"{"name":"Step","type":"string","jsonPath":".status.step"}"#,
+    printcolumn = r#"{"name":"Outcome","type":"string","jsonPath":".status.outcome"}"#,
     printcolumn = r#"{"name":"Blocker","type":"string","jsonPath":".status.blockers[0].reason"}"#,
     printcolumn = r#"{"name":"Node","type":"string","jsonPath":".status.node","priority":1}"#,
     printcolumn = r#"{"name":"Trace","type":"string","jsonPath":".status.traceID","priority":1}"#,
@@ -61,6 +62,9 @@ pub struct RemovalStatus {
     /// Absent in a record of version 0.1.0, whose other fields imply it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub state: Option<State>,
+    /// How it went, once it is finished: Clean, or a list such as "Forced, Lost".
+    #[serde(default, skip_serializing_if = "String::is_empty")]
+    pub outcome: String,
     /// The state that a pause interrupted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resume_state: Option<State>,

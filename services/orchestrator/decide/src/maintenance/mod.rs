@@ -37,8 +37,8 @@ pub use turns::{is_out_anyway, order_of_turns, slots};
 use self::commands::{Commands, WATCH_FOR_HEARTBEAT};
 use self::pool::Pool;
 use self::turns::Turns;
-use crate::Clock;
 use crate::caller::{Caller, PAUSE_AFTER_FAILURE};
+use crate::{Clock, node_drain};
 
 const MARKS_AT_ONCE: usize = 16;
 /// A listing comes from a watch, so it costs the cluster nothing. Its answer grows with the pool, and so does the pause.
@@ -206,6 +206,9 @@ impl Maintenance {
                 self.commands.ended(node, result, spec, clock)
             }
             (Lane::Drain(node), answer) => {
+                if let Answer::Drain(node_drain::Answer::Progress(progress)) = &answer {
+                    status::note_harm(&mut self.status, progress);
+                }
                 if let Some(member) = self.pool.member_mut(node) {
                     member.hear_work(answer, clock, &mut self.news);
                 }

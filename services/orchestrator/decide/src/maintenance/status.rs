@@ -2,16 +2,17 @@
 
 use jiff::Timestamp;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::MicroTime;
-use offramp::drain::v1::{Hold, HoldStage};
+use offramp::drain::v1::{DrainResponse, Hold, HoldStage};
 use offramp::{Blocker, BlockerReason, text, trace};
 use offramp_kinds::records::{
-    MaintenancePhase as Phase, MaintenanceStatus, NodeProgress, store_blockers,
+    Loss, MaintenancePhase as Phase, MaintenanceStatus, NodeProgress, StoredRef, follow_waits,
+    store_blockers,
 };
 use offramp_kinds::time;
 
 use super::Spec;
 use super::pool::Pool;
-use crate::status_fields::set_condition;
+use crate::status_fields::{MAX_LISTED, extend_capped, set_condition};
 
 pub(super) const MAX_NODES_IN_STATUS: usize = 100;
 
@@ -66,6 +67,26 @@ pub(super) fn count(status: &mut MaintenanceStatus, pool: &Pool, spec: &Spec) {
         .map(MicroTime);
 }
 
+/// Lists the pods that a Node's drain forces or loses.
+pub(super) fn note_harm(status: &mut MaintenanceStatus, progress: &DrainResponse) {
+    let forced = progress.to_force.iter().flat_map(|it| &it.pod);
+    extend_capped(&mut status.forced, forced.map(StoredRef::from));
+    for pod in &progress.losses {
+        let loss = Loss {
+            pod: pod.pod.as_ref().map(StoredRef::from).unwrap_or_default(),
+            lost_volumes: pod.lost_volumes.clone(),
+            lost_for_good: pod.lost_for_good,
+            with_instance: false,
+        };
+        if !status.losses.contains(&loss) {
+            status.losses.push(loss);
+        }
+    }
+    // A pool can lose more emptyDirs than the list holds, and those must not keep a lost pod off it.
+    status.losses.sort_by_key(|it| !it.lost_for_good);
+    status.losses.truncate(MAX_LISTED);
+}
+
 fn is_past_drain(node: &NodeProgress) -> bool {
     let before = [HoldStage::Claimed, HoldStage::Draining, HoldStage::Emptied];
     node.stage != NodeProgress::ABSENT && before.iter().all(|it| it.label() != node.stage)
@@ -108,6 +129,7 @@ pub fn set_blockers(status: &mut MaintenanceStatus, blockers: Vec<Blocker>, now:
         store_blockers(&blockers, &status.blockers, is_timed, now),
         count,
     );
+    follow_waits(&mut status.waits, &blockers, now);
     // A Node that waits to be released is what was asked for, and must not hide what was not.
     status
         .blockers

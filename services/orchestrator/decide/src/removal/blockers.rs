@@ -8,7 +8,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use offramp::{Blocker, BlockerReason, Failure, ObjectRef};
 use offramp_kinds::capi::{self, Machine};
-use offramp_kinds::records::{RemovalStatus, State, Step, store_blockers};
+use offramp_kinds::records::{RemovalStatus, State, Step, follow_waits, store_blockers};
 use offramp_kinds::{is_deleting, kubectl, marks, patience};
 
 use super::{Facts, View, gate, instance, targets, terms};
@@ -81,9 +81,29 @@ impl Blockers {
         }
         let machine = facts.machine_ref();
         let force = |flags| kubectl::offramp("force", &machine, flags);
+        // Somebody has seen which pods the deadline deletes, and has agreed. So these pods need nobody, nor do those
+        // that wait for them.
+        let is_forced = facts.view.machine().is_some_and(marks::pace::is_forced)
+            && terms::has_own_deadline(&facts.view);
+        let doomed = self
+            .listed
+            .iter()
+            .filter(|it| is_forced && it.delete_time.is_some());
+        let doomed = Vec::from_iter(doomed.filter_map(|it| it.object.clone()));
         for blocker in &mut self.listed {
             let remedy = &blocker.remedy;
             blocker.remedy = match blocker.reason() {
+                EarlierPodsFirst if doomed.iter().any(|pod| blocker.is_about(pod)) => {
+                    blocker.waiting_can_help = true;
+                    "Wait.".to_owned()
+                }
+                _ if is_forced && blocker.delete_time.is_some() => {
+                    blocker.waiting_can_help = true;
+                    format!(
+                        "Wait. To take the force back: {} Or: {remedy}",
+                        force(&["--undo"])
+                    )
+                }
                 ApiUnreachable => format!(
                     "Restore the link; a drain that has begun is not skipped. To let the Machine go anyway: {}",
                     capi::skip_drain_command(&machine)
@@ -104,7 +124,7 @@ impl Blockers {
                 | ReplacementRefused
                 | ReplacementUnschedulable => {
                     let command = force(&[]);
-                    format!("{remedy} As a last resort, in the management cluster: {command}")
+                    format!("{remedy} Or: As a last resort, in the management cluster: {command}")
                 }
                 _ => continue,
             };
@@ -163,7 +183,7 @@ impl Blockers {
                 || it.reason() == BlockerReason::MovedPodsNotReady
         };
         status.blockers = store_blockers(&blockers, &status.blockers, is_timed, facts.now());
-        status.follow_waits(&blockers, facts.now());
+        follow_waits(&mut status.waits, &blockers, facts.now());
     }
 }
 

@@ -62,7 +62,7 @@ pub use messages::{Action, Call, Event, OpenedRecord, PatchError};
 use offramp::{Blocker, trace};
 use offramp_kinds::capi::{Cluster, Machine, MachineDeployment};
 use offramp_kinds::marks::{self, Mode};
-use offramp_kinds::records::{MachineRemovalSpec, RemovalStatus, State};
+use offramp_kinds::records::{MachineRemovalSpec, OverallOutcome, RemovalStatus, State};
 use offramp_kinds::{Decoded, is_deleting};
 pub use watchdog::Settings;
 
@@ -281,6 +281,9 @@ impl Removal {
         let Self { facts, status, .. } = self;
         self.blockers.store(blockers, facts, status);
         let (is_finished, step) = (status.is_finished(), status.step.name());
+        if is_finished {
+            status.outcome = OverallOutcome::join(&status.overall_outcome(facts.spec.mode));
+        }
         set_progress(
             &mut status.conditions,
             is_finished,

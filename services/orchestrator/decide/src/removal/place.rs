@@ -214,10 +214,10 @@ impl Place {
 
     fn queue_blocker(&self, facts: &Facts, status: &RemovalStatus) -> Blocker {
         let (now, machine) = (facts.now(), facts.machine_ref());
-        let force = kubectl::offramp("force", &machine, &[]);
+        let force = kubectl::offramp("force", &machine, &["--now"]);
         let or_force = |lead: &str| match status.ahead {
             true => String::new(),
-            false => format!("{lead}To drain it now, with a hard deadline: {force}"),
+            false => format!("{lead}To drain it now, within its budgets: {force}"),
         };
         let waiting = |reason, message: String| {
             Blocker::passing(reason, machine.clone(), message)

@@ -15,7 +15,6 @@ const RECORDED: [&str; 4] = [
     capi::EXCLUDE_VOLUME_WAIT,
     pace::HOLD,
 ];
-const MAX_VALUE_BYTES: usize = 100;
 
 pub(super) fn record(status: &mut RemovalStatus, machine: &Machine, now: Timestamp) {
     // `kubectl offramp force` writes its time together with the annotations that it sets. So that time is recorded for
@@ -31,7 +30,7 @@ pub(super) fn record(status: &mut RemovalStatus, machine: &Machine, now: Timesta
             }
             continue;
         };
-        let value = text::clip(&text::printable(value), MAX_VALUE_BYTES);
+        let value = text::clip(&text::printable(value), pace::MAX_REASON_BYTES);
         if last == Some(&value) {
             continue;
         }

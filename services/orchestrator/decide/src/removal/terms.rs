@@ -93,6 +93,10 @@ pub(super) fn have_time_limit(view: &View) -> bool {
     view.machine().is_some_and(has_timeout) || usable(hard_deadline(view)).is_some()
 }
 
+pub(super) fn has_own_deadline(view: &View) -> bool {
+    usable(marks::hard_deadline(None, view.machine())).is_some()
+}
+
 pub(super) fn ignored(view: &View) -> impl Iterator<Item = Blocker> {
     let waits = [
         marks::LOAD_BALANCER_WAIT,

@@ -49,7 +49,7 @@ pub(crate) fn follow(shard: &Arc<Shard>, store: &Maintenances, object: &Decoded<
         (!tasks.is_running(&reference)).then(|| Slots::resume(shard, object)),
     );
     let (shard, store, first_sight) = (shard.clone(), store.clone(), Arc::new(object.clone()));
-    tasks.ensure(reference, Timestamp::now(), move |trigger| {
+    tasks.ensure(reference, move |trigger| {
         let slots = reserved
             .lock()
             .take()
