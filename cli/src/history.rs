@@ -16,7 +16,8 @@ use offramp_kinds::{creation_time, reference, time};
 use serde::Serialize;
 
 use crate::Ending;
-use crate::page::Page;
+use crate::page::{self, Page};
+use crate::removals::is_leaderless;
 use crate::session::Session;
 use crate::target::{Kind, Target};
 
@@ -46,9 +47,11 @@ pub(crate) struct Args {
 
 fn parse_since(text: &str) -> Result<Timestamp, String> {
     let ago = |duration| time::earlier(Timestamp::now(), duration);
-    text.trim()
-        .parse()
-        .or_else(|_| time::parse_duration(text).map(ago))
+    match text.trim().parse() {
+        Ok(since) if since > Timestamp::now() => Err("that is in the future".to_owned()),
+        Ok(since) => Ok(since),
+        Err(_) => time::parse_duration(text).map(ago),
+    }
 }
 
 #[derive(Serialize)]
@@ -104,7 +107,15 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     entries.retain(|entry| target.as_ref().is_none_or(|it| entry.is_of(it)));
     entries.sort_by_key(|it| it.start_time);
     let since = args.since;
-    session.show(&History { since, entries }, render)?;
+    if is_leaderless(&session.search(None, false).await?).await {
+        page::warn("warning: no orchestrator leads, so nothing is being recorded");
+    }
+    let of_target = target
+        .map(|it| format!(" for {} {}", it.kind, it.name))
+        .unwrap_or_default();
+    session.show(&History { since, entries }, |page, history| {
+        render(page, history, &of_target)
+    })?;
     Ok(Ending::Done)
 }
 
@@ -227,7 +238,7 @@ fn longest(waits: &[Wait], now: Timestamp) -> Option<LongestWait> {
         })
 }
 
-fn render(page: &mut Page, History { since, entries }: &History) {
+fn render(page: &mut Page, History { since, entries }: &History, of_target: &str) {
     let brief = |seconds| time::brief(Duration::from_secs(seconds));
     let row = |entry: &Entry| {
         let wait = entry
@@ -254,7 +265,7 @@ fn render(page: &mut Page, History { since, entries }: &History) {
     let counts = Vec::from_iter(counts.iter().map(|(word, count)| format!("{count} {word}")));
     if entries.is_empty() {
         page.line(&format!(
-            "No removal or NodeMaintenance is on record since {}.",
+            "No removal or NodeMaintenance is on record{of_target} since {}.",
             time::moment(*since)
         ));
     } else {

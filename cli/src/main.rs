@@ -32,7 +32,8 @@ use offramp::{ErrorReason, Failure, text};
 
 use crate::session::{GlobalArgs, Session};
 
-const EXIT_CODES: &str = "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked when it stopped, or check or leaks found something.";
+const EXIT_CODES: &str =
+    "Exit codes: 0 done, 1 error, 2 usage, 3 still blocked, or check or leaks found something.";
 /// The global options that each command's help repeats. All of them would push its own off the screen.
 const EVERYDAY_OPTIONS: [&str; 3] = ["context", "namespace", "output"];
 
@@ -98,15 +99,29 @@ async fn main() -> ExitCode {
             if let Some(failure) = failure.filter(|failure| !failure.remedy.is_empty()) {
                 page::warn(&text::printable(&failure.remedy));
             }
-            if failure.is_some_and(|failure| failure.reason == ErrorReason::ClusterNotFound) {
-                page::warn(
-                    "--cluster names a Cluster API Cluster. To choose a cluster of the kubeconfig, use --context.",
-                );
-            }
+            failure
+                .and_then(hint_about_cluster)
+                .into_iter()
+                .for_each(page::warn);
             let is_usage =
                 failure.is_some_and(|failure| failure.reason == ErrorReason::InvalidRequest);
             ExitCode::from(if is_usage { 2 } else { 1 })
         }
+    }
+}
+
+/// kubectl's own `--cluster` means something else, and a Node is easily looked for in the wrong cluster.
+fn hint_about_cluster(failure: &Failure) -> Option<&'static str> {
+    let has_flag = std::env::args_os()
+        .any(|it| it == "--cluster" || it.to_string_lossy().starts_with("--cluster="));
+    match (failure.reason, has_flag) {
+        (ErrorReason::ClusterNotFound, true) => Some(
+            "--cluster names a Cluster API Cluster. To choose a cluster of the kubeconfig, use --context.",
+        ),
+        (ErrorReason::NodeNotFound, false) => {
+            Some("For a Node of a workload cluster, add --cluster NS/NAME.")
+        }
+        _ => None,
     }
 }
 

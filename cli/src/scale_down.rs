@@ -7,7 +7,7 @@ use std::time::Duration;
 use offramp::scale_planner::v1::{
     self as api, ApplyScaleDownRequest, Plan, PlanScaleDownRequest, ScaleDown, Victim, VictimReason,
 };
-use offramp::{ClusterRef, Failure, text};
+use offramp::{Failure, text};
 use offramp_kinds::capi::{MachineDeployment, MachineSet, Pool};
 use offramp_scale_planner::refusal_for_harm;
 
@@ -82,7 +82,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
             refusal => format!("Nothing was changed. It would be refused: {refusal}"),
         };
         warn_if_blind(&plan);
-        warn_if_unattended(&plan, &cluster, session).await?;
+        removals::warn_if_unattended(victims(&plan), &cluster, session).await?;
         session.show(&answer, |page, _| render(page, &plan, &summary))?;
         return Ok(Ending::blocked_if(!answer.refusal.is_empty()));
     }
@@ -95,6 +95,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     let answer = planner.apply_scale_down(request, DEADLINE).await?;
     let summary = if !answer.refusal.is_empty() {
         format!("Nothing was changed. {}", answer.refusal)
+    } else if args.mark_only && answer.plan.as_ref().is_none_or(|it| it.victims.is_empty()) {
+        "No Machine has offramp's mark now, and the count is unchanged.".to_owned()
     } else if args.mark_only {
         format!("The marks are in place for a count of {replicas}; the count itself is unchanged.")
     } else {
@@ -102,7 +104,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
     };
     let plan = answer.plan.clone().unwrap_or_default();
     warn_if_blind(&plan);
-    warn_if_unattended(&plan, &cluster, session).await?;
+    removals::warn_if_unattended(victims(&plan), &cluster, session).await?;
     session.show(&answer, |page, _| render(page, &plan, &summary))?;
     Ok(Ending::blocked_if(!answer.refusal.is_empty()))
 }
@@ -125,20 +127,8 @@ fn warn_if_blind(plan: &Plan) {
     }
 }
 
-async fn warn_if_unattended(
-    plan: &Plan,
-    cluster: &ClusterRef,
-    session: &Session,
-) -> anyhow::Result<()> {
-    let search = session.search(None, false).await?;
-    let victims = plan.victims.iter().map(|it| it.machine.clone());
-    if let Some(blocker) = removals::unattended(&search, cluster, victims).await {
-        page::warn(&text::printable(&format!(
-            "warning: {}. {}",
-            blocker.message, blocker.remedy
-        )));
-    }
-    Ok(())
+fn victims(plan: &Plan) -> impl Iterator<Item = String> {
+    plan.victims.iter().map(|it| it.machine.clone())
 }
 
 /// The scale-down that the flags ask for, and the request's `if_generation`.

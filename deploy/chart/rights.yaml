@@ -103,7 +103,7 @@ scale-planner:
     - {apiGroups: [cluster.x-k8s.io], resources: [machines], verbs: [list, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machines/status], verbs: [get, patch]}
     - {apiGroups: [cluster.x-k8s.io], resources: [machinesets], verbs: [get, list, patch]}
-    - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, patch]}
+    - {apiGroups: [cluster.x-k8s.io], resources: [machinedeployments], verbs: [get, list, patch]}
   # For check.
   managementCluster:
     - {apiGroups: [""], resources: [namespaces, nodes, persistentvolumes, pods, services], verbs: [list]}

@@ -136,7 +136,8 @@ extraVolumeMounts: []
 
 priorityClassName: ""
 
-# For every Pod. OpenShift assigns the ids itself, so there set runAsUser, runAsGroup and fsGroup to null.
+# For every Pod. OpenShift assigns the ids itself, so there set runAsUser, runAsGroup and fsGroup to null. If
+# the whole value is null, as after an upgrade with --reuse-values, these defaults apply.
 podSecurityContext:
   runAsNonRoot: true
   runAsUser: 65532

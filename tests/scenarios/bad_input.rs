@@ -171,7 +171,7 @@ async fn an_unset_shell_variable_widens_no_command() {
             "--provider-id",
         ),
         ("fall-back -n".to_owned(), "--namespace"),
-        ("hold".to_owned(), "MACHINE"),
+        ("hold".to_owned(), "TARGET"),
     ];
     for (arguments, named) in cases {
         for blank in ["", " \t"] {

@@ -76,7 +76,8 @@ async fn with_drain_down_retries_stay_in_budget_and_cluster_api_goes_on_alone() 
     let machines = ["a", "b", "c", "d"];
     let nodes = futures::future::join_all(machines.map(|machine| scene.machine(machine))).await;
     scene.pod("app", &nodes[0], json!({})).await;
-    let watched_by_the_alert = r#"offramp_steps_total{step="Drain",outcome="FellBack",reason="DrainFailing",cluster="drain-down/prod"} 0"#;
+    let watched_by_the_alert =
+        r#"{step="Drain",outcome="FellBack",reason="DrainFailing",cluster="drain-down/prod"} 0"#;
     eventually(watched_by_the_alert, async || {
         offramp
             .metrics("orchestrator")

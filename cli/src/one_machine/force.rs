@@ -19,7 +19,7 @@ use super::force_marks;
 use crate::drain::{self, preview_of_machine};
 use crate::page::{self, Page};
 use crate::session::Session;
-use crate::{Ending, blockers};
+use crate::{Ending, blockers, removals};
 
 const DEFAULT_DEADLINE: Duration = Duration::from_secs(300);
 const EXAMPLES: &str = "Examples:
@@ -114,6 +114,8 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         let changes = force_marks::set(&machine, deadline, args.skip_volume_wait, Timestamp::now());
         super::annotate(&machine, changes, session).await?;
     }
+    removals::warn_if_unattended([name.name.clone()].into_iter(), &machine.cluster(), session)
+        .await?;
     let answer = json!({
         "machine": name,
         "overridePdbsAfter": deadline.map(time::exact),
@@ -150,10 +152,10 @@ async fn undo(machine: &Machine, is_dry_run: bool, session: &Session) -> anyhow:
         if let Some(deadline) = &deadline {
             page.line(&format!("It still has a hard deadline of {deadline}, from its own or its Cluster's annotation."));
         }
-        if was_forced && marks::has_hook(machine) {
+        if was_forced && marks::has_hook(machine) && !pace::is_held(machine) {
             let hold = kubectl::offramp("hold", &name, &[]);
             page.remedy("", &format!("A drain that has begun goes on. To stop that too: {hold}"));
-        } else if was_forced {
+        } else if was_forced && !marks::has_hook(machine) {
             page.line("offramp's drain of it is over, so this comes too late for its pods.");
         }
     })?;

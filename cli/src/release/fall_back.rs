@@ -54,7 +54,9 @@ struct Outcome {
 }
 
 enum Attempt {
-    HandedOver,
+    HandedOver {
+        loses_deadline: bool,
+    },
     Stays(&'static str),
     /// The Machine has changed since it was judged, perhaps by a hold.
     Outdated,
@@ -87,7 +89,7 @@ pub(crate) async fn run(args: Args, session: &Session) -> anyhow::Result<Ending>
         let after = time::brief(args.after);
         if !outcome.leaderless {
             return page.line(&format!(
-                "An orchestrator has led within {after}, so nothing was changed."
+                "An orchestrator has led within {after}, so nothing was changed. --after sets that time."
             ));
         }
         let machines = text::count(outcome.handed_over.len(), "Machine");
@@ -175,7 +177,11 @@ impl FallBack {
                 outcome.staying.remove(&name);
                 outcome.failed.remove(&name);
                 match attempt {
-                    Ok(Attempt::HandedOver) => {
+                    Ok(Attempt::HandedOver { loses_deadline }) => {
+                        let warning = format!(
+                            "the hard deadline of {name} no longer applies, because Cluster API has none"
+                        );
+                        outcome.warnings.extend(loses_deadline.then_some(warning));
                         outcome.handed_over.insert(name);
                         handed_over.push(machine);
                     }
@@ -224,7 +230,8 @@ impl FallBack {
             // It names blockers that are out of date. The Machine goes whether or not this works.
             let _ = with_timeout(marks::remove_condition(client, machine)).await;
         }
-        Ok(Attempt::HandedOver)
+        let loses_deadline = stays::loses_deadline(cluster, machine);
+        Ok(Attempt::HandedOver { loses_deadline })
     }
 
     async fn why_it_stays(

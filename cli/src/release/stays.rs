@@ -6,7 +6,7 @@ use kube::core::SelectorExt;
 use offramp_disruption::selector;
 use offramp_kinds::capi::{self, Cluster, Machine, MachineDeployment};
 use offramp_kinds::is_deleting;
-use offramp_kinds::marks::pace;
+use offramp_kinds::marks::{self, pace};
 use offramp_kinds::records::RemovalStatus;
 use serde::Deserialize;
 
@@ -40,6 +40,12 @@ pub(crate) enum NodeFinding {
 
 /// Why the Machine keeps its hook, or None if it goes.
 pub(crate) type Verdict = Option<&'static str>;
+
+/// Cluster API has no hard deadline, so handing such a Machine over undoes what somebody has asked for.
+pub(crate) fn loses_deadline(cluster: &Cluster, machine: &Machine) -> bool {
+    let deadline = marks::hard_deadline(Some(cluster), Some(machine));
+    deadline.ok().flatten().is_some_and(|it| !it.is_zero())
+}
 
 /// None if it takes the record and the Node to tell.
 pub(crate) fn by_machine(cluster: &Cluster, machine: &Machine) -> Option<Verdict> {

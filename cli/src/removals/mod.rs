@@ -15,7 +15,7 @@ use jiff::Timestamp;
 use kube::ResourceExt;
 pub(crate) use leaders::Leaders;
 pub(crate) use node_previews::NodePreviews;
-use offramp::{Blocker, BlockerReason, ClusterRef, Failure, ObjectRef};
+use offramp::{Blocker, BlockerReason, ClusterRef, Failure, ObjectRef, text};
 use offramp_kinds::capi::{self, Cluster, DeletionStage, Machine};
 use offramp_kinds::marks::{self, Mode};
 use offramp_kinds::records::{
@@ -27,8 +27,9 @@ use offramp_kinds::{
 pub(crate) use records::{Records, is_finished};
 use serde::Serialize;
 
+use crate::session::Session;
 use crate::source::{Search, Source};
-use crate::{Ending, target};
+use crate::{Ending, page, target};
 
 /// This long after a Machine's deletion, a working orchestrator has either taken its hook off or set its condition.
 /// If it has done neither, it is reported as down or overloaded.
@@ -145,16 +146,35 @@ pub(crate) fn is_deleting_or_held(machine: &Machine) -> bool {
     is_deleting(machine) || marks::has_effective_hold(machine)
 }
 
+pub(crate) async fn warn_if_unattended(
+    machines: impl Iterator<Item = String>,
+    cluster: &ClusterRef,
+    session: &Session,
+) -> anyhow::Result<()> {
+    if let Some(blocker) = unattended(&session.search(None, false).await?, cluster, machines).await
+    {
+        page::warn(&text::printable(&format!(
+            "warning: {}. {}",
+            blocker.message, blocker.remedy
+        )));
+    }
+    Ok(())
+}
+
+/// Whether it is known that no orchestrator leads.
+pub(crate) async fn is_leaderless(search: &Search) -> bool {
+    Leaders::open(search, &Source::default())
+        .await
+        .are_all_absent()
+}
+
 /// What would hold the removal of the named Machines, if one has the hook and it is known that no orchestrator leads.
-pub(crate) async fn unattended(
+async fn unattended(
     search: &Search,
     cluster: &ClusterRef,
     machines: impl Iterator<Item = String>,
 ) -> Option<Blocker> {
-    if !Leaders::open(search, &Source::default())
-        .await
-        .are_all_absent()
-    {
+    if !is_leaderless(search).await {
         return None;
     }
     let names = machines.map(|name| (cluster.namespace.clone(), name));
@@ -313,6 +333,22 @@ fn with_record(
             removal.put_first(held_by_offramp(&machine, NO_ORCHESTRATOR));
         }
     }
+    // The record trails a new hold by some seconds, and with no leader never has it.
+    if marks::has_effective_hold(&machine)
+        && removal
+            .blockers
+            .first()
+            .is_none_or(|it| it.reason() != BlockerReason::Held)
+    {
+        let before = removal.blockers.len();
+        removal
+            .blockers
+            .retain(|it| it.reason() != BlockerReason::Held);
+        removal.blocker_count = removal
+            .blocker_count
+            .saturating_sub(before - removal.blockers.len());
+        removal.put_first(capi::hold_blocker(&machine));
+    }
     // After a fall-back the drain service may be down, and then the record can only quote Cluster API.
     let only_quotes = removal
         .blockers
@@ -410,7 +446,10 @@ fn no_orchestrator(cluster: &ClusterRef) -> Blocker {
 
 fn restore_or_release(cluster: &ClusterRef) -> String {
     let release = kubectl::command(&["offramp", "release", "--cluster", &cluster.to_string()]);
-    format!("Check offramp-orchestrator. To go on without it: {release}")
+    format!(
+        "Check offramp-orchestrator, and let kubectl offramp status say what its fall-back will do. \
+         Or: Go on without it, which ends the Cluster's holds and its pace: {release}"
+    )
 }
 
 #[cfg(test)]

@@ -202,7 +202,7 @@ impl Installation {
                 )
             }
             Some(FallBack { from: None }) => {
-                format!("No CronJob will fall back by itself. This {what}: {by_hand}")
+                format!("No CronJob will fall back by itself. After 10m with no leader, this {what}: {by_hand}")
             }
             None => format!(
                 "The CronJob offramp-fall-back, if there is one, {what}. By hand: {by_hand}"

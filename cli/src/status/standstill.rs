@@ -23,6 +23,8 @@ pub(super) struct Standstill {
     installation: Option<String>,
     /// The Machines that `fall-back` will hand to Cluster API.
     to_hand_over: Vec<String>,
+    /// Those of them whose hard deadline then ends.
+    to_lose_deadline: Vec<String>,
     /// The Machines that keep their hooks, by the reason.
     to_stay: BTreeMap<&'static str, Vec<String>>,
 }
@@ -80,7 +82,13 @@ impl Standstill {
                     .entry(why)
                     .or_default()
                     .push(machine.name_any()),
-                None => standstill.to_hand_over.push(machine.name_any()),
+                None => {
+                    let loses_deadline = stays::loses_deadline(cluster, &machine);
+                    standstill
+                        .to_lose_deadline
+                        .extend(loses_deadline.then(|| machine.name_any()));
+                    standstill.to_hand_over.push(machine.name_any());
+                }
             }
         }
         Some(standstill)
@@ -91,8 +99,8 @@ impl Standstill {
             let release =
                 offramp_kinds::kubectl::command(&["offramp", "release", "--cluster", cluster]);
             return vec![format!(
-                "no record moves, and no fall-back takes a hook off, because no installation of offramp selects this Cluster. \
-                 To go on without one: {release}"
+                "no record moves, and no fall-back takes a hook off, because no orchestrator of any installation selects this \
+                 Cluster. To go on without one: {release}"
             )];
         };
         let list = |machines: &[String]| text::capped_list(machines, MACHINES_SHOWN);
@@ -103,6 +111,12 @@ impl Standstill {
             lines.push(format!(
                 "fall-back will hand to Cluster API: {}",
                 list(&self.to_hand_over)
+            ));
+        }
+        if !self.to_lose_deadline.is_empty() {
+            lines.push(format!(
+                "that ends the hard deadline of {}",
+                list(&self.to_lose_deadline)
             ));
         }
         let staying = self.to_stay.iter();

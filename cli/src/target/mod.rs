@@ -81,6 +81,9 @@ impl Target {
     ) -> Result<Self, Failure> {
         let argument = words.join("/");
         let (kind, path) = match split_kind(&argument) {
+            _ if words.len() > 1 && words.first().is_some_and(|it| it.contains('/')) => {
+                return Err(Failure::invalid("this command takes one target").with_remedy(FORMS));
+            }
             Some(split) => split,
             // A Node has no namespace, so what stands before a slash was meant as a kind.
             None if words.len() == 1

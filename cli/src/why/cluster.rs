@@ -11,6 +11,7 @@ use offramp_kinds::{is_deleting, marks, patience, reference};
 use serde::Serialize;
 
 use super::{network, render};
+use crate::maintenances::{self, MaintenanceView};
 use crate::removals::{
     self, NodePreviews, Records, RemovalView, Sources, is_deleting_or_held, timed,
 };
@@ -28,6 +29,7 @@ struct ClusterAnswer {
     removals: Vec<RemovalView>,
     /// What would hold a removal that has not begun.
     ahead: Vec<Blocker>,
+    maintenances: Vec<MaintenanceView>,
 }
 
 #[derive(Serialize)]
@@ -70,6 +72,7 @@ pub(super) async fn show(
     let sources = Sources::open_with(&search, machines, clusters, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
     let client = session.workloads().await?.management();
+    let all_maintenances = maintenances::open(&search).await;
     let has_existed = sources.clusters.latest(|it| it.to_ref() == name).is_some();
     let build_answer = async || {
         sources.check_watches()?;
@@ -89,7 +92,10 @@ pub(super) async fn show(
             cluster.blockers.extend(waiting);
         }
         let ahead = sources.ahead_in(&name);
+        let mut maintenances = maintenances::in_progress(&all_maintenances);
+        maintenances.retain(|it| it.cluster.as_ref() == Some(&name.name));
         Ok(ClusterAnswer {
+            maintenances,
             cluster,
             removals,
             ahead,
@@ -123,6 +129,7 @@ impl Answer for ClusterAnswer {
         page.gap();
         render::overview(page, &self.removals, now);
         render::ahead(page, &self.ahead);
+        maintenances::table(page, &self.maintenances, true, now);
     }
 
     fn facts(&self) -> Facts {
@@ -137,6 +144,7 @@ impl Answer for ClusterAnswer {
         parts.extend(cluster.blockers.first().map(|top| top.message.clone()));
         let mut facts: Facts = self.removals.iter().map(render::fact).collect();
         facts.extend(self.ahead.iter().map(render::fact_ahead));
+        facts.extend(self.maintenances.iter().map(MaintenanceView::fact));
         facts.insert(format!("cluster/{}", cluster.name), parts.join("; "));
         facts
     }

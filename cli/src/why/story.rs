@@ -19,18 +19,13 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
     timeline(page, record, now);
     waits(page, record, now);
     let names = |objects: &[StoredRef]| objects.iter().map(name).collect();
-    let lost = if record.has_drain_ended() {
+    let lost = if record.have_losses_happened() {
         "Lost:    "
     } else {
         "To lose: "
     };
     let unlisted = record.unlisted;
-    let lists: [(&str, Vec<String>, u32); 7] = [
-        (
-            "Asked:   ",
-            record.requests.iter().map(request).collect(),
-            0,
-        ),
+    let lists: [(&str, Vec<String>, u32); 6] = [
         (
             "Surged:  ",
             record.surged.iter().map(surge).collect(),
@@ -51,6 +46,13 @@ pub(super) fn render(page: &mut Page, record: &RemovalStatus, now: Timestamp) {
         ("Ignored: ", record.ignored_settings.clone(), 0),
     ];
     page.gap();
+    // A later request takes an earlier one back, so none may be left out.
+    for (index, asked) in record.requests.iter().enumerate() {
+        page.hanging(
+            if index == 0 { "Asked:   " } else { "         " },
+            &request(asked),
+        );
+    }
     for (lead, lines, unlisted) in lists {
         let indent = " ".repeat(lead.len());
         for (index, line) in lines.iter().take(OBJECTS_SHOWN).enumerate() {

@@ -61,7 +61,7 @@ async fn a_cluster_that_cannot_be_checked_is_never_a_pass() {
 
     for wrong in [
         "md/pool -A",
-        "node/first",
+        "nodemaintenance/first",
         "md/pool --cluster prod --cluster dark",
         "--fail-on nothing",
     ] {

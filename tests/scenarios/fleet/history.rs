@@ -91,7 +91,7 @@ async fn history_tells_a_clean_removal_from_a_forced_a_skipped_and_a_losing_one(
     text.says("BudgetNeverAllows for ")
         .says("1 Clean, 1 Forced, 2 Lost, 1 Skipped");
     assert_eq!(
-        history(&scene, "-n history --since 2099-01-01T00:00:00Z").await,
+        history(&scene, "-n history --since 0s").await,
         [Value::Null; 0]
     );
     assert_eq!(

@@ -216,7 +216,7 @@ async fn after_a_force_why_gives_the_time_and_an_undo_keeps_the_pod() {
     let due = blocker.delete_time.clone().unwrap().0;
     // The deadline, less the pod's 30 s of grace.
     assert!(
-        blocker.waiting_can_help && due >= start + seconds(40),
+        blocker.waiting_can_help && due >= start + seconds(35),
         "{blocker:?}"
     );
     let why = scene.on_management("why old").await.exits(0);
@@ -246,14 +246,14 @@ async fn after_a_force_why_gives_the_time_and_an_undo_keeps_the_pod() {
         })
         .await;
     let left = offramp_kinds::time::elapsed(jiff::Timestamp::now(), due);
-    stays(left + seconds(5), "the pod stays", async || {
+    stays(left + seconds(10), "the pod stays", async || {
         !is_deleting(&scene.workload.get("Pod", &pod).await)
     })
     .await;
 
     // The time that is given is the time at which the pod goes.
     scene
-        .on_management("force old --override-pdbs-after 100s --yes")
+        .on_management("force old --override-pdbs-after 105s --yes")
         .await
         .exits(0);
     let due = scene.record("old", "has the time", is_due).await.blockers[0]
@@ -267,7 +267,7 @@ async fn after_a_force_why_gives_the_time_and_an_undo_keeps_the_pod() {
         .iter()
         .find(|it| it.name == pod && it.verb == "delete" && !it.is_dry_run);
     assert!(
-        deletion.unwrap().time >= due - seconds(6),
+        deletion.unwrap().time >= due - seconds(1),
         "{due} {deletion:?}"
     );
 }

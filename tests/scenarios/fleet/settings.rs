@@ -85,7 +85,9 @@ async fn a_scale_down_that_fails_names_the_marks_that_it_leaves() {
         "clientConfig": {"url": format!("https://127.0.0.1:{}", process::free_port())},
         "namespaceSelector": {"matchLabels": {"kubernetes.io/metadata.name": scene.name}},
         "matchConditions": [{"name": "count", "expression": "object.spec.replicas != oldObject.spec.replicas"}],
-        "rules": [{"apiGroups": [capi::GROUP], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["machinedeployments"]}],
+        "rules": [{
+            "apiGroups": [capi::GROUP], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["machinedeployments"],
+        }],
     }]});
     scene
         .management

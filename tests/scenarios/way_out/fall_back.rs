@@ -339,6 +339,10 @@ async fn with_no_leader_status_says_what_the_fall_back_then_does() {
         scene.hooked(machine).await;
     }
     scene.on_management("hold held").await.exits(0);
+    scene
+        .management
+        .annotate("Machine", "free", marks::OVERRIDE_PDBS_AFTER, "1h")
+        .await;
     let status = async || scene.on_management("status -n foretold").await.exits(0);
     assert!(!status().await.stdout.contains("no record moves"));
 
@@ -352,6 +356,7 @@ async fn with_no_leader_status_says_what_the_fall_back_then_does() {
         .await
         .says("no record moves, because offramp in foretold has no lasting leader")
         .says("fall-back will hand to Cluster API: free\n")
+        .says("that ends the hard deadline of free")
         .says("fall-back will leave held, because it is held")
         .says("fall-back in foretold: No CronJob will fall back");
     let is_cron_job = |it: &&Value| it["kind"] == "CronJob" && name(it) == "offramp-fall-back";
@@ -363,6 +368,7 @@ async fn with_no_leader_status_says_what_the_fall_back_then_does() {
 
     let done = offramp.run_cron_job("fall-back").await.exits(0);
     done.says("Handed over: Machine foretold/free")
+        .says("deadline of Machine foretold/free no longer applies")
         .says("foretold/held, because it is held");
 
     // A leader that keeps crashing renews the Lease all the same.
@@ -402,7 +408,7 @@ async fn status_names_a_managed_cluster_that_no_installation_selects() {
     assert!(
         status()
             .await
-            .contains("no installation of offramp selects this Cluster")
+            .contains("no orchestrator of any installation selects")
     );
     scene
         .management

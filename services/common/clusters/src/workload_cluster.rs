@@ -19,6 +19,7 @@ use crate::{View, with_timeout};
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const REQUESTS_PER_SECOND: u64 = 200;
 const ANSWERED_EVICTIONS_KEPT_FOR: Duration = Duration::from_secs(60);
+/// Enough to keep a drain quick, and few enough not to swamp the API server or its webhooks.
 const WRITES_AT_ONCE: usize = 16;
 /// A write that takes longer is waiting for a webhook or the network, and lets the next one start.
 const LONGEST_WRITE_SLOT: Duration = Duration::from_millis(500);

@@ -83,10 +83,11 @@ impl Explainer<'_> {
         let pod = blocker.object.clone().unwrap_or_default().to_string();
         let is_ahead = |due: &&Timestamp| time::elapsed(**due, self.now) < patience::PAST_ITS_END;
         // The time drifts a little from call to call, and each change of a blocker is a write of its record.
+        // It is rounded down, because it is the last moment for taking a force back.
         let coarse = TimestampRound::new()
             .smallest(Unit::Second)
             .increment(5)
-            .mode(RoundMode::Ceil);
+            .mode(RoundMode::Floor);
         let due = decision.delete_times.get(&pod).filter(is_ahead);
         let Some(due) = due.and_then(|due| due.round(coarse).ok()) else {
             return blocker;

@@ -38,6 +38,7 @@ use crate::report::{Events, Metrics};
 use crate::watch::{Fleet, Providers};
 
 const HOOK_PATCHES_AT_ONCE: usize = 16;
+/// Each handover sets Cluster API to work. With few at once, a management API that falls behind is given less to do.
 const HANDOVERS_AT_ONCE: usize = 4;
 const SCALE_DOWNS_AT_ONCE: usize = 64;
 

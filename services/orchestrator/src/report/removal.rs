@@ -23,6 +23,7 @@ use super::{ClusterMetrics, Events, Metrics, capi_reference, trace};
 
 /// A wait that may clear by itself is worth an Event only after this long.
 const NOTEWORTHY_WAIT: Duration = Duration::from_secs(300);
+/// Events are stored in the management cluster's etcd, so one removal may not flood it.
 const MAX_BLOCKER_EVENTS: usize = 10;
 const MAX_SURGE_EVENTS: usize = 5;
 

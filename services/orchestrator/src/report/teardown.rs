@@ -8,6 +8,7 @@ use offramp_kinds::records::{EventReason, TeardownPhase, TeardownStatus};
 
 use super::Events;
 
+/// Events are stored in the management cluster's etcd, so one teardown may not flood it.
 const MAX_TEARDOWN_EVENTS: usize = 20;
 
 #[derive(Default)]

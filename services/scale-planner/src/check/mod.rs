@@ -173,7 +173,14 @@ async fn read_cluster(
         .await,
         notes: about_timeouts(&machines).into_iter().collect(),
     };
-    question.notes.extend(about_settings(&cluster, None));
+    // Only notes come of these, so the check goes on without them.
+    let pools = planner
+        .list::<MachineDeployment>(&cluster)
+        .await
+        .unwrap_or_default();
+    question
+        .notes
+        .extend(about_settings(&cluster, None, &pools, &machines));
     if follows_control_plane {
         let (members, others): (Vec<_>, Vec<_>) =
             machines.into_iter().partition(Machine::is_control_plane);
@@ -242,7 +249,12 @@ async fn read_rollout(
         state.all_machines().count(),
     );
     notes.extend(about_speed(&state.cluster, &pool, speed.is_some()));
-    notes.extend(about_settings(&state.cluster, Some(&pool)));
+    notes.extend(about_settings(
+        &state.cluster,
+        Some(&pool),
+        &[],
+        &state.machines,
+    ));
     let question = Question {
         namespace: state.object.namespace.clone(),
         leaving: machines::leaving_nodes(&state.others),
@@ -304,18 +316,27 @@ fn about_speed(cluster: &Cluster, pool: &MachineDeployment, has_estimate: bool) 
     notes.map(|(_, note)| note.to_owned()).collect()
 }
 
-/// A limit or a window that cannot be understood is not ignored, and is a finding.
-fn about_settings(cluster: &Cluster, pool: Option<&MachineDeployment>) -> Vec<String> {
-    let pacing = Pacing::of(cluster, pool);
+/// A limit or a window of the Cluster or of the `checked` pool that cannot be understood is a finding instead.
+fn about_settings(
+    cluster: &Cluster,
+    checked: Option<&MachineDeployment>,
+    other_pools: &[MachineDeployment],
+    machines: &[Machine],
+) -> Vec<String> {
+    let pacing = Pacing::of(cluster, checked);
     let mut problems = marks::invalid_settings(cluster);
-    problems.extend(
-        pool.into_iter()
-            .flat_map(|it| marks::invalid_pool_settings(it, Some(cluster))),
-    );
+    let pools = checked.into_iter().chain(other_pools);
+    problems.extend(pools.flat_map(|it| marks::invalid_pool_settings(it, Some(cluster))));
+    // A template gives all its Machines the same mistake, so the first stands for the rest.
+    let mut seen = BTreeSet::new();
+    let of_machines = machines
+        .iter()
+        .flat_map(|it| marks::invalid_machine_settings(it, Some(cluster)));
+    problems.extend(of_machines.filter(|it| seen.insert(it.message.clone())));
     problems.retain(|problem| pacing.invalid().all(|it| it != problem));
     let note = |it: Blocker| {
         format!(
-            "A setting of {} is ignored: {}.",
+            "A setting of {} cannot be used: {}.",
             it.object.unwrap_or_default(),
             it.message
         )

@@ -24,6 +24,7 @@ pub use unknowns::unknowns;
 use crate::snapshot::Health;
 use crate::{Model, NodeId, PodId, Trouble, TroubleKind};
 
+/// Keeps the answer for thousands of Nodes within a gRPC message. The count is always complete.
 pub const MAX_NODES_IN_FINDING: usize = 20;
 const MAX_PODS_IN_FINDING: usize = 5;
 const MAX_RELATED_IN_FINDING: usize = 10;

@@ -143,7 +143,7 @@ impl Snapshot {
     }
 
     pub fn add_node(&mut self, node: core::Node) {
-        self.read_settings("Node", &node.metadata, || reference(&node));
+        self.note_misplaced_settings("Node", &node.metadata, || reference(&node));
         if node.labels().contains_key(KARPENTER_POOL) {
             self.autoscaler = Some("Karpenter manages Nodes here".to_owned());
         }
@@ -166,6 +166,9 @@ impl Snapshot {
     }
 
     pub fn add_budget(&mut self, budget: PodDisruptionBudget) {
+        self.note_misplaced_settings("PodDisruptionBudget", &budget.metadata, || {
+            reference(&budget)
+        });
         let Some(budget) = Budget::new(&budget) else {
             return;
         };

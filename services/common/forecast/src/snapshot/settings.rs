@@ -38,6 +38,17 @@ impl Settings {
 }
 
 impl Snapshot {
+    pub(super) fn note_misplaced_settings(
+        &mut self,
+        kind: &str,
+        metadata: &ObjectMeta,
+        object: impl Fn() -> ObjectRef,
+    ) {
+        for problem in marks::misplaced_settings(kind, metadata) {
+            self.settings.note(&object(), &problem.message);
+        }
+    }
+
     /// `workload` is the object itself, or for a pod the object that its findings are filed under.
     pub(super) fn read_settings(
         &mut self,
@@ -45,9 +56,7 @@ impl Snapshot {
         metadata: &ObjectMeta,
         workload: impl Fn() -> ObjectRef,
     ) {
-        for problem in marks::misplaced_settings(kind, metadata) {
-            self.settings.note(&workload(), &problem.message);
-        }
+        self.note_misplaced_settings(kind, metadata, &workload);
         let accepted = metadata
             .annotations
             .as_ref()

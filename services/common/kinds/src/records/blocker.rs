@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{patience, time};
 
+/// A record is written whole with each change, and nobody reads past the first few.
 const MAX_STORED_BLOCKERS: usize = 20;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, JsonSchema)]

@@ -25,16 +25,21 @@ impl RemovalStatus {
         if !self.forced.is_empty() {
             outcomes.push(OverallOutcome::Forced);
         }
-        if self.has_drain_ended() {
+        if self.have_losses_happened() {
             outcomes.extend(self.all_losses().iter().map(of_loss));
         }
         sorted_or_clean(outcomes, self.is_finished())
     }
 
-    /// Until then, its losses are only foreseen.
-    pub fn has_drain_ended(&self) -> bool {
-        let ended = |step| self.outcome(step).is_some();
-        ended(Step::Drain) || ended(Step::DrainAhead)
+    /// Until then they are only foreseen. A drain that was skipped or left to Cluster API has lost nothing while the
+    /// instance runs, but one that was taken back may have.
+    pub fn have_losses_happened(&self) -> bool {
+        let is_done = |step| self.outcome(step) == Some(Outcome::Done);
+        [Step::DrainAhead, Step::Drain, Step::InstanceDeletion]
+            .into_iter()
+            .any(is_done)
+            || self.instance_gone_time.is_some()
+            || (self.ahead && self.outcome(Step::DrainAhead).is_some())
     }
 
     /// The pods that nothing recreates come first. A record of an earlier release has its losses only in its plan.
@@ -180,5 +185,16 @@ mod tests {
         let loss = json!({"pod": {"kind": "Pod", "name": "a"}, "lostForGood": true});
         let status: RemovalStatus = from_value(json!({"losses": [loss]})).unwrap();
         assert_eq!(status.overall_outcome(Mode::Manage), []);
+        let fell_back = json!({"losses": [loss], "steps": [step("Drain", "Skipped", "NotHeld")]});
+        let mut status: RemovalStatus = from_value(fell_back).unwrap();
+        assert_eq!(
+            status.overall_outcome(Mode::Manage),
+            [OverallOutcome::FellBack]
+        );
+        status.end(Step::InstanceDeletion, Outcome::Done, TIME.parse().unwrap());
+        assert_eq!(
+            status.overall_outcome(Mode::Manage)[0],
+            OverallOutcome::Lost
+        );
     }
 }

@@ -14,6 +14,7 @@ use super::Spec;
 use super::pool::Pool;
 use crate::status_fields::{MAX_LISTED, extend_capped, set_condition};
 
+/// The status is written whole with each change, so it must stay small for a pool of any size.
 pub(super) const MAX_NODES_IN_STATUS: usize = 100;
 
 pub(super) fn count(status: &mut MaintenanceStatus, pool: &Pool, spec: &Spec) {
