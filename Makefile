@@ -112,9 +112,7 @@ lint: tools
 generate: tools
 	rm -rf $(GENERATED)
 	$(WITH_TOOLS) buf generate
-	cargo build --locked --workspace --all-targets
 	OFFRAMP_GENERATE=1 cargo test --locked --workspace --test crds
-	OFFRAMP_GENERATE=1 cargo test --locked --workspace --test standalone flag_tables
 
 programs: prerequisites
 	$(AS_RELEASE) cargo build --locked $(RELEASE_PACKAGES) --release
@@ -123,6 +121,7 @@ dist: programs
 	deploy/dist/build "$(PROGRAMS)" "$(DIST)" "$(IMAGE)"
 
 release-check: build dist
+	@tests/install-tools registry "$(OFFRAMP_DIST_TOOLS)"
 	$(WITH_TOOLS) tests/release-check "$(abspath $(DIST))"
 	$(MAKE) test-pods
 

@@ -1,4 +1,4 @@
-# Builds a draft release from a tag such as v0.2.0, and pushes its image, once the tagged commit has passed CI.
+# Builds a draft release from a tag such as v0.3.0, and pushes its image, once the tagged commit has passed CI.
 # It needs the repository variable IMAGE_REPOSITORY, and the secrets REGISTRY_USER and REGISTRY_PASSWORD.
 name: release
 

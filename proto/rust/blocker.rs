@@ -4,6 +4,7 @@
 use crate::{Blocker, BlockerReason, ObjectRef, Timestamp, text};
 
 const MAX_BLOCKERS: usize = 100;
+/// Text from objects has no limit of its own, and a record must fit in etcd.
 const MAX_TEXT_BYTES: usize = 1024;
 
 impl Blocker {

@@ -5,6 +5,7 @@ use std::fmt::Display;
 
 use crate::Failure;
 
+/// Kubernetes' own limit for an object's name.
 const MAX_NAME_LENGTH: usize = 253;
 
 /// Accepts only what Kubernetes accepts as a name, so that it cannot widen a URL path or a selector.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use k8s_openapi::ByteString;
+use offramp_kinds::marks::pace::DRAIN_WINDOW;
 use tokio_rustls::rustls::pki_types::{CertificateDer, pem::PemObject};
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 
@@ -110,10 +111,23 @@ async fn a_removal_outlasts_a_new_certificate_and_a_roll_of_every_pod() {
 async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_under_way() {
     let site = Site::start().await;
     let released = artefact("released-chart", "");
-    let old_image = format!("--set image.repository={REPOSITORY},image.tag=0.1.0");
+    let old_image = format!("--set image.repository={REPOSITORY},image.tag=0.2.0");
     site.helm_with_chart(&released, "install", &old_image).await;
     let authority = site.published_authority().await;
     let before = site.start_blocked_removal("old").await;
+
+    // The changelog's first step: the new CLI names a setting that the old release ignores.
+    let cluster = &site.scene.management;
+    cluster
+        .annotate("Cluster", CLUSTER, DRAIN_WINDOW, "nights")
+        .await;
+    let status = site.shell("kubectl offramp status").await.exits(0);
+    status
+        .says("healthy")
+        .says("invalid: offramp.dev/drain-window");
+    cluster
+        .annotate("Cluster", CLUSTER, DRAIN_WINDOW, Value::Null)
+        .await;
 
     let chart = artefact("offramp-", ".tgz");
     let crds = format!(
@@ -127,6 +141,7 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
     for pod in site.program_pods().await {
         let image = format!("{REPOSITORY}:{}", env!("CARGO_PKG_VERSION"));
         assert_eq!(pod["spec"]["containers"][0]["image"], image);
+        assert_eq!(pod["spec"]["securityContext"]["runAsUser"], 65532);
     }
     site.unblock("old").await;
     assert_eq!(
@@ -134,8 +149,21 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
         before.trace_id
     );
 
-    // The second upgrade starts from this chart, and so decides anew what to keep.
-    site.helm("upgrade", "").await;
+    assert!(site.home.exists("CronJob", "offramp-fall-back").await);
+    site.shell("kubectl offramp history")
+        .await
+        .exits(0)
+        .says("machine/old")
+        .says("Clean");
+
+    // The second upgrade starts from this chart, and so decides anew what to keep. The Pods must run under any id.
+    let ids = ["runAsUser=1000680000", "runAsGroup=null", "fsGroup=null"];
+    site.helm(
+        "upgrade",
+        &ids.map(|it| format!("--set podSecurityContext.{it}"))
+            .join(" "),
+    )
+    .await;
     assert_eq!(site.published_authority().await, authority);
 
     let replace = format!(

@@ -8,8 +8,8 @@
 )]
 
 mod dependencies;
-mod flag_tables;
 mod flags;
+mod help;
 mod large_fleet;
 mod manual;
 mod released;

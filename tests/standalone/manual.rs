@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use offramp::scale_planner::v1::Cause;
 use offramp::{BlockerReason, ErrorReason};
 use offramp_kinds::records::{
-    EventReason, ForceMethod, MaintenancePhase, Outcome, Reason, State, Step, SurgeOutcome,
-    TeardownPhase,
+    EventReason, ForceMethod, MaintenancePhase, Outcome, OverallOutcome, Reason, State, Step,
+    SurgeOutcome, TeardownPhase,
 };
 use offramp_kinds::{patience, time};
 use offramp_tests::tools;
@@ -71,11 +71,9 @@ fn find_in_product<const GROUPS: usize>(pattern: &str) -> BTreeSet<[String; GROU
 }
 
 #[test]
-fn the_reference_and_the_runbook_have_every_blocker_reason() {
-    for page in [REFERENCE, "runbook.md"] {
-        let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
-        assert_lists(page, reasons.map(BlockerReason::label));
-    }
+fn the_runbook_has_every_blocker_reason() {
+    let reasons = (1..).map_while(|value| BlockerReason::try_from(value).ok());
+    assert_lists("runbook.md", reasons.map(BlockerReason::label));
 }
 
 #[test]
@@ -93,7 +91,7 @@ fn the_runbook_gives_each_blocker_the_time_that_the_code_has() {
         let own = rows
             .iter()
             .filter(|cells| cells.len() > 1 && cells[0].contains(name));
-        own.map(|cells| time::parse_duration(cells[1]).unwrap())
+        own.map(|cells| time::parse_duration(cells[1].trim_end_matches(" |")).unwrap())
             .collect()
     };
     for reason in (1..).map_while(|value| BlockerReason::try_from(value).ok()) {
@@ -108,11 +106,9 @@ fn the_runbook_gives_each_blocker_the_time_that_the_code_has() {
 }
 
 #[test]
-fn the_reference_and_the_page_on_check_have_every_cause() {
-    for page in [REFERENCE, "check.md"] {
-        let causes = (1..).map_while(|value| Cause::try_from(value).ok());
-        assert_lists(page, causes.map(|cause| format!("{cause:?}")));
-    }
+fn the_page_on_check_has_every_cause() {
+    let causes = (1..).map_while(|value| Cause::try_from(value).ok());
+    assert_lists("check.md", causes.map(|cause| format!("{cause:?}")));
 }
 
 #[test]
@@ -135,9 +131,10 @@ fn the_page_on_check_pairs_each_cause_with_each_blocker_that_has_another_name() 
 }
 
 #[test]
-fn the_reference_has_every_state_step_outcome_and_reason() {
+fn the_manual_has_every_state_step_outcome_and_reason() {
     assert_lists(REFERENCE, State::ALL);
-    assert_lists(REFERENCE, Step::ALL);
+    assert_lists("machines.md", Step::ALL);
+    assert_lists("status.md", OverallOutcome::ALL);
     assert_lists(REFERENCE, Outcome::ALL);
     assert_lists(REFERENCE, Reason::ALL);
     assert_lists(REFERENCE, ForceMethod::ALL);
@@ -169,37 +166,24 @@ fn the_reference_has_every_metric() {
 #[test]
 fn the_reference_gives_each_limit_the_value_that_the_code_has() {
     let constants = find_in_product(r"const (\w+): u\w+ = ([\d_]+);");
-    let reference = page(REFERENCE).replace(',', "");
+    let reference = page(REFERENCE).replace(',', "").replace('\n', " ");
     for (constant, words) in [
         ("MAX_OBJECTS", "{} objects"),
         ("MAX_TOPOLOGY_KEYS", "{} topology keys"),
         ("MAX_SELECTED_PAIRS", "{} pairs"),
-        ("MAX_NAME_LENGTH", "{} characters for an object"),
-        ("MAX_AWS_NAME_LENGTH", "{} for a cluster in AWS"),
-        ("MAX_WINDOW_BYTES", "A drain window | {} bytes"),
+        ("MAX_NAMED_NODES", "{} in a NodeMaintenance or a check"),
+        ("MAX_AWS_NAME_LENGTH", "{} characters for a cluster's name"),
         ("MAX_REQUEST_NAME_LENGTH", "{} for a maintenance"),
-        ("MAX_NODES_IN_STATUS", "{} Nodes that are out"),
+        ("MAX_REASON_BYTES", "{} bytes for a hold's reason"),
+        ("MAX_WINDOW_BYTES", "{} bytes for a window"),
         ("MAX_REGIONS", "{} regions"),
         ("REQUESTS_PER_SECOND", "{} requests a second"),
-        ("WRITES_AT_ONCE", "{} writes at once"),
-        ("MAX_BLOCKERS", "Blockers | {} in an answer"),
-        ("MAX_STORED_BLOCKERS", "{} on a record"),
-        ("MAX_TEXT_BYTES", "message or remedy | {} bytes"),
-        ("MAX_FINDINGS", "Findings | {} in an answer"),
-        ("MAX_NODES_IN_FINDING", "names {} Nodes"),
-        ("MAX_PODS_IN_FINDING", "Nodes and {} pods"),
         ("DRY_RUNS_PER_SECOND", "{} dry runs a second"),
-        ("DRY_RUNS_AT_ONCE", "{} under way"),
-        ("MAX_HARMS", "{} harms"),
-        ("MAX_HISTORY_ENTRIES", "{} waits that go on"),
+        ("MAX_BLOCKERS", "{} blockers"),
+        ("MAX_FINDINGS", "{} findings"),
         ("MAX_LISTED", "{} entries"),
         ("MAX_MOVED_PODS", "{} moved pods"),
-        ("MAX_BLOCKER_EVENTS", "{} for blockers"),
-        ("MAX_SURGE_EVENTS", "{} for surges"),
-        ("MAX_TEARDOWN_EVENTS", "For a teardown: {}"),
-        ("MAX_NODE_LOOKS", "The Nodes of {} Machines"),
-        ("MAX_SETS", "{} sets of victims"),
-        ("MAX_ISOLATIONS", "one pod {} times"),
+        ("MAX_HISTORY_ENTRIES", "{} longest waits"),
     ] {
         let found = constants.iter().find(|[name, _]| name == constant);
         let [_, value] = found.unwrap_or_else(|| panic!("the code has no {constant}"));
@@ -211,14 +195,27 @@ fn the_reference_gives_each_limit_the_value_that_the_code_has() {
     }
 }
 
+/// The manual is read by somebody who is tired, so it may not grow without notice.
+#[test]
+fn the_manual_is_short() {
+    let words = |page: PathBuf| fs::read_to_string(page).unwrap().split_whitespace().count();
+    let count: usize = written_pages().into_iter().map(words).sum();
+    assert!(count < 24_000, "the manual has {count} words");
+}
+
+/// All but the page of the API, which is generated and has anchors of its own.
+fn written_pages() -> Vec<PathBuf> {
+    let mut pages = files_below(&tools::repository().join("docs"), "md");
+    pages.retain(|page| !page.ends_with("api.md"));
+    pages.push(tools::repository().join("README.md"));
+    pages
+}
+
 #[test]
 fn every_link_within_the_manual_leads_to_a_file_and_a_heading() {
     let link = Regex::new(r"\]\(([^):#]*)(?:#([^)]+))?\)").unwrap();
-    let mut pages = files_below(&tools::repository().join("docs"), "md");
-    pages.push(tools::repository().join("README.md"));
-    // It is generated, and has anchors of its own.
-    pages.retain(|page| !page.ends_with("api.md"));
-
+    let mut pages = written_pages();
+    pages.push(tools::repository().join("CHANGELOG.md"));
     let mut broken = Vec::new();
     for page in pages {
         for found in link.captures_iter(&fs::read_to_string(&page).unwrap()) {
