@@ -42,7 +42,7 @@ pub(crate) struct Args {
     /// Do not wait for volumes to detach
     #[arg(long)]
     skip_volume_wait: bool,
-    /// Only pass the queue and the window. Its budgets still hold
+    /// Only pass the queue and the window. Its budgets still hold, unless it already has a hard deadline
     #[arg(long, conflicts_with = "override_pdbs_after")]
     now: bool,
     /// Take a force back. Pods that have gone stay gone
