@@ -37,8 +37,11 @@ impl Kind {
             "mp" => Self::MachinePool,
             "kcp" => Self::ControlPlane,
             "cl" => Self::Cluster,
-            // Each provider has a kind of its own. No kind has a dash, as a namespace may.
-            _ if singular.ends_with("controlplane") && !word.contains('-') => Self::ControlPlane,
+            // No kind has a dash, as a namespace may.
+            _ if word.contains('-') => return None,
+            // Each provider has kinds of its own for these.
+            _ if singular.ends_with("controlplane") => Self::ControlPlane,
+            _ if singular.ends_with("machinepool") => Self::MachinePool,
             _ => Self::iter().find(|kind| kind.word() == singular)?,
         })
     }

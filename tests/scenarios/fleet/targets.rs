@@ -86,7 +86,7 @@ async fn every_command_takes_a_target_in_every_form() {
 
 #[tokio::test]
 async fn a_machine_does_not_stand_for_a_node_of_another_instance() {
-    let scene = Scene::unmanaged("namesake").await;
+    let scene = Scene::unmanaged("other-instance").await;
     let node = scene.machine("old").await;
     let other = json!({"spec": {"providerID": "lab://another"}});
     scene
