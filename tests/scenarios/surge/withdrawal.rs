@@ -162,6 +162,47 @@ async fn ctrl_c_finishes_the_eviction_or_puts_the_labels_back() {
 }
 
 #[tokio::test]
+async fn a_pod_that_got_its_labels_back_returns_to_its_replica_set_once_a_slow_budget_has_counted_it()
+ {
+    let scene = Scene::unmanaged("withdraw-recount").await;
+    let (node, endpoints) = lone_replica(&scene, json!({})).await;
+    let workload = &scene.workload;
+    workload.annotate("Deployment", "web", WAIT, "1h").await;
+    scene.machine("spare").await;
+    let mut drain = start_drain(&scene, &node, "--surge always");
+    withdrawn_pod(&scene).await;
+    // Any change makes the controller count again, and drop the slot of a pod that has left the budget.
+    let budget = "PodDisruptionBudget";
+    eventually("the budget has dropped the slot", async || {
+        let now = jiff::Timestamp::now().to_string();
+        workload.annotate(budget, "web", "changed", now).await;
+        workload.list(budget, "").await[0]["status"]["disruptedPods"].is_null()
+    })
+    .await;
+    let rules = json!({"rules": [
+        {"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods/eviction"]},
+        {"apiGroups": ["policy"], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["poddisruptionbudgets/status"]},
+    ]});
+    let verdict = |request: Value| async move {
+        if request["subResource"] == "eviction" {
+            return Admission::Deny(403, "frozen");
+        }
+        tokio::time::sleep(Duration::from_secs(1)).await;
+        Admission::Allow
+    };
+    let _webhook = scene.webhook(Guards::Evictions, rules, verdict).await;
+
+    drain.signal(Signal::INT);
+    drain.exited().await;
+    assert!(isolated_pods(&scene).await.is_empty(), "{}", drain.log());
+    eventually("one pod is left", async || {
+        workload.list("Pod", "").await.len() == 1
+    })
+    .await;
+    assert_eq!(endpoints.lowest(), 1);
+}
+
+#[tokio::test]
 async fn a_slot_is_given_back_if_the_patch_is_refused() {
     let scene = Scene::unmanaged("withdraw-refused").await;
     let (node, endpoints) = lone_replica(&scene, json!({})).await;

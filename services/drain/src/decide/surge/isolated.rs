@@ -239,6 +239,8 @@ impl Situation<'_> {
             return cannot("its Deployment has rolled on, and it may not be evicted now");
         }
         if pod::is_ready(pod) && undo_has_a_cost && !self.can_spare_surplus(&isolated) {
+            // A withdrawn pod that has just got its labels back is new to its budget too.
+            self.check_budget_is_current(&isolated)?;
             return cannot("its budget can spare neither it nor its replacement");
         }
         self.undo(&isolated, "the drain did not go on with it", None)
