@@ -208,7 +208,7 @@ impl Entry {
         }
     }
 
-    /// The target's namespace has been seen to already.
+    /// This ignores the target's namespace, because `read` has left out the entries of any other.
     fn is_of(&self, target: &Target) -> bool {
         let name = &target.name;
         match target.kind {

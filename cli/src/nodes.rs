@@ -53,6 +53,7 @@ pub(crate) async fn delete(args: DeleteArgs, session: &Session) -> anyhow::Resul
     let target = Target::parse(&args.target, Kind::Node, session.chosen_namespace()?)?;
     let target = target.only(&[Kind::Node, Kind::Machine])?;
     let (cluster, nodes) = find::nodes(&[target], args.cluster.as_deref(), session).await?;
+    // One target gives exactly one name.
     let node = nodes.concat();
     let request = DeleteNodeRequest {
         cluster,

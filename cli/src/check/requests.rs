@@ -6,7 +6,7 @@ use offramp::{ClusterRef, ErrorReason, Failure};
 use offramp_clusters::list_management;
 use offramp_disruption::selector;
 use offramp_kinds::Decoded;
-use offramp_kinds::capi::{Cluster, Machine};
+use offramp_kinds::capi::Cluster;
 
 use super::Args;
 use crate::session::Session;
@@ -157,17 +157,12 @@ async fn cluster_of_node(target: &Target, session: &Session) -> anyhow::Result<O
     }
 }
 
-/// To the planner no Nodes means all, so that is an error here.
+/// A group with no Node is an error, because the planner takes an empty list to mean every Node of the cluster.
 async fn nodes_of(group: Group, session: &Session) -> anyhow::Result<Vec<String>> {
-    let (search, own) = (
-        session
-            .search(Some(&group.cluster.namespace), false)
-            .await?,
-        group.clone(),
-    );
-    let machines = search
-        .open_required(move |it: &Machine| own.has(it))
+    let search = session
+        .search(Some(&group.cluster.namespace), false)
         .await?;
+    let machines = group.open_machines(&search).await?;
     let mut nodes = group.pool_nodes;
     nodes.extend(
         machines

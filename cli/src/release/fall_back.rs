@@ -24,7 +24,7 @@ use serde::Serialize;
 
 use super::leaderless::Sighting;
 use super::scope::{PASSES, PATCHES_AT_ONCE, Scope};
-use super::stays::{self, NodeFinding, Shard};
+use super::stays::{self, NodeFinding, Shard, Verdict};
 use super::surges;
 use crate::{Ending, session::Session};
 
@@ -213,7 +213,7 @@ impl FallBack {
         pool: Option<&MachineDeployment>,
         machine: &Machine,
     ) -> Result<Attempt, Failure> {
-        if let Some(why) = self.why_it_stays(cluster, pool, machine).await? {
+        if let Verdict::Stays(why) = self.judge(cluster, pool, machine).await? {
             return Ok(Attempt::Stays(why));
         }
         if !self.lease.is_current().await? {
@@ -234,12 +234,12 @@ impl FallBack {
         Ok(Attempt::HandedOver { loses_deadline })
     }
 
-    async fn why_it_stays(
+    async fn judge(
         &self,
         cluster: &Cluster,
         pool: Option<&MachineDeployment>,
         machine: &Machine,
-    ) -> Result<Option<&'static str>, Failure> {
+    ) -> Result<Verdict, Failure> {
         if let Some(verdict) = stays::by_machine(cluster, machine) {
             return Ok(verdict);
         }

@@ -60,9 +60,14 @@ async fn read(leases: &Api<Lease>) -> Result<Option<Lease>, Failure> {
 
 /// Leaders that did not last do not count.
 pub(crate) fn last_led(lease: &Lease) -> Option<Timestamp> {
-    let unsteady_since = lease.annotations().get(UNSTEADY_SINCE);
-    let unsteady_since = unsteady_since.and_then(|time| time.parse().ok());
-    last_held(lease).into_iter().chain(unsteady_since).min()
+    last_held(lease)
+        .into_iter()
+        .chain(unsteady_since(lease))
+        .min()
+}
+
+pub(crate) fn unsteady_since(lease: &Lease) -> Option<Timestamp> {
+    lease.annotations().get(UNSTEADY_SINCE)?.parse().ok()
 }
 
 /// A leader that stops in good order erases its renewal. The API server's own record of writes still has the time.

@@ -38,8 +38,12 @@ pub(crate) enum NodeFinding {
     Unreadable,
 }
 
-/// Why the Machine keeps its hook, or None if it goes.
-pub(crate) type Verdict = Option<&'static str>;
+pub(crate) enum Verdict {
+    /// The Machine keeps its hook, for this reason.
+    Stays(&'static str),
+    /// Cluster API gets the Machine.
+    Goes,
+}
 
 /// Cluster API has no hard deadline, so handing such a Machine over undoes what somebody has asked for.
 pub(crate) fn loses_deadline(cluster: &Cluster, machine: &Machine) -> bool {
@@ -47,20 +51,20 @@ pub(crate) fn loses_deadline(cluster: &Cluster, machine: &Machine) -> bool {
     deadline.ok().flatten().is_some_and(|it| !it.is_zero())
 }
 
-/// None if it takes the record and the Node to tell.
+/// None if the Machine and its Cluster do not settle it. Then [`by_node`] does.
 pub(crate) fn by_machine(cluster: &Cluster, machine: &Machine) -> Option<Verdict> {
     if machine.is_paused(cluster) || machine.is_moving() || cluster.is_moving() {
-        return Some(Some("it is paused"));
+        return Some(Verdict::Stays("it is paused"));
     }
     if is_held(cluster, machine) {
-        return Some(Some("it is held"));
+        return Some(Verdict::Stays("it is held"));
     }
     // Cluster API drains nothing in these cases.
     let never_had_node = machine.node_name().is_none() && machine.spec.provider_id.is_empty();
     (is_deleting(cluster)
         || never_had_node
         || machine.annotations().contains_key(capi::EXCLUDE_DRAIN))
-    .then_some(None)
+    .then_some(Verdict::Goes)
 }
 
 pub(crate) fn by_node(
@@ -75,15 +79,18 @@ pub(crate) fn by_node(
         .condition("NodeReady")
         .is_some_and(|it| it.reason == "NodeDeleted");
     match node {
-        NodeFinding::Mismatch => Some("its Node has another providerID"),
+        NodeFinding::Mismatch => Verdict::Stays("its Node has another providerID"),
         NodeFinding::Unreadable if record.node_mismatch || has_lost_its_node => {
-            Some("its Node cannot be read, and may have another providerID")
+            Verdict::Stays("its Node cannot be read, and may have another providerID")
         }
-        NodeFinding::Going => None,
+        NodeFinding::Going => Verdict::Goes,
         NodeFinding::Present | NodeFinding::Unreadable => {
             let needs_turn = pace::needs_turn(cluster, pool, machine, Timestamp::now())
                 && record.drain.is_none();
-            needs_turn.then_some("it needs a turn under a limit or a window")
+            match needs_turn {
+                true => Verdict::Stays("it needs a turn under a limit or a window"),
+                false => Verdict::Goes,
+            }
         }
     }
 }

@@ -183,7 +183,7 @@ async fn unattended(
     is_hooked.then(|| no_orchestrator(cluster))
 }
 
-/// For `--wait`.
+/// How `--wait` ends: blocked once a removal needs a person, and done once none is left. None while they go on.
 pub(crate) fn ending(removals: &[RemovalView]) -> Option<Ending> {
     let needs_person = removals
         .iter()

@@ -12,11 +12,12 @@ use offramp_kinds::capi::Cluster;
 use offramp_kinds::{kubectl, marks, time};
 use serde::Serialize;
 
-use crate::release::{fall_back::ORCHESTRATOR, leaderless::last_led, stays::Shard};
+use crate::release::leaderless::{last_led, unsteady_since};
+use crate::release::{fall_back::ORCHESTRATOR, stays::Shard};
 use crate::removals::Leaders;
 use crate::source::{Search, Source};
 
-/// A new leader is on trial for a minute. A trial that has gone on for this long is a crash loop.
+/// The Lease is marked as unsteady until a leader has lasted for a minute. A mark that is this old means a crash loop.
 const UNSTEADY_AFTER: Duration = Duration::from_secs(180);
 
 #[derive(Default, Serialize)]
@@ -86,12 +87,8 @@ impl Chart {
             led_until.extend(last_led(&lease).map(|time| (namespace.clone(), time)));
             let installation = by_namespace.entry(namespace).or_default();
             installation.leader = marks::leader(&lease, now);
-            let on_trial_since = lease
-                .annotations()
-                .get(marks::UNSTEADY_SINCE)
-                .and_then(|it| it.parse().ok());
             installation.unsteady_since =
-                on_trial_since.filter(|since| time::elapsed(*since, now) > UNSTEADY_AFTER);
+                unsteady_since(&lease).filter(|since| time::elapsed(*since, now) > UNSTEADY_AFTER);
         }
         for deployment in deployments.objects() {
             let (spec, status) = (deployment.spec.as_ref(), deployment.status.as_ref());

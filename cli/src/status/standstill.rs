@@ -10,7 +10,7 @@ use offramp_kinds::marks::{self, Mode};
 use serde::Serialize;
 
 use super::health::Installation;
-use crate::release::stays::{self, NodeFinding};
+use crate::release::stays::{self, NodeFinding, Verdict};
 use crate::removals::Sources;
 use crate::source::Source;
 
@@ -77,12 +77,12 @@ impl Standstill {
                 )
             };
             match stays::by_machine(cluster, &machine).unwrap_or_else(by_record) {
-                Some(why) => standstill
+                Verdict::Stays(why) => standstill
                     .to_stay
                     .entry(why)
                     .or_default()
                     .push(machine.name_any()),
-                None => {
+                Verdict::Goes => {
                     let loses_deadline = stays::loses_deadline(cluster, &machine);
                     standstill
                         .to_lose_deadline

@@ -11,7 +11,7 @@ use offramp_kinds::{owner_name, reference};
 use super::{Kind, Target};
 use crate::drain::{self, preview_of_machine};
 use crate::session::Session;
-use crate::source::Search;
+use crate::source::{Search, Source};
 
 /// The Cluster that a command is given, as its target or with `--cluster`.
 pub(crate) async fn cluster(
@@ -221,7 +221,12 @@ impl Group {
         })
     }
 
-    pub(crate) fn has(&self, machine: &Machine) -> bool {
+    pub(crate) async fn open_machines(&self, search: &Search) -> Result<Source<Machine>, Failure> {
+        let group = self.clone();
+        search.open_required(move |it| group.has(it)).await
+    }
+
+    fn has(&self, machine: &Machine) -> bool {
         machine.cluster() == self.cluster
             && match self.kind {
                 Kind::ControlPlane => machine.is_control_plane(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use jiff::Timestamp;
 use offramp::{Blocker, text};
-use offramp_kinds::capi::{Machine, MachinePool, MachineSet};
+use offramp_kinds::capi::{MachinePool, MachineSet};
 use offramp_kinds::is_deleting;
 use serde::Serialize;
 
@@ -59,10 +59,8 @@ pub(super) async fn show(
     target.namespace = Some(target.choose_namespace(found, &current)?);
     let group = Group::find(&target, session).await?;
 
-    let (search, own) = (search.within(&group.cluster.namespace), group.clone());
-    let machines = search
-        .open_required(move |it: &Machine| own.has(it))
-        .await?;
+    let search = search.within(&group.cluster.namespace);
+    let machines = group.open_machines(&search).await?;
     let records = Records::UnfinishedOfCluster(group.cluster.name.clone());
     let sources = Sources::open(&search, machines, records).await;
     let previews = NodePreviews::new(session.workloads().await?.clone());
