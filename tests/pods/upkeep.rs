@@ -156,14 +156,19 @@ async fn an_upgrade_from_the_released_chart_keeps_the_authority_and_the_removal_
         .says("machine/old")
         .says("Clean");
 
-    // The second upgrade starts from this chart, and so decides anew what to keep. The Pods must run under any id.
-    let ids = ["runAsUser=1000680000", "runAsGroup=null", "fsGroup=null"];
+    // The second upgrade starts from this chart, and so decides anew what to keep. The Pods must run under any id,
+    // but `isolate` maps only those below 65,536.
+    let ids = ["runAsUser=54321", "runAsGroup=null", "fsGroup=null"];
     site.helm(
         "upgrade",
         &ids.map(|it| format!("--set podSecurityContext.{it}"))
             .join(" "),
     )
     .await;
+    for pod in site.program_pods().await {
+        assert_eq!(pod["spec"]["securityContext"]["runAsUser"], 54321);
+        assert!(pod["spec"]["securityContext"]["fsGroup"].is_null());
+    }
     assert_eq!(site.published_authority().await, authority);
 
     let replace = format!(
