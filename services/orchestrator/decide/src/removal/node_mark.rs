@@ -28,7 +28,8 @@ impl NodeMark {
     }
 
     pub(super) fn wants_to_steer(&self, status: &RemovalStatus) -> bool {
-        self.written.is_none() && !self.has_failed && has_node(status)
+        let has_no_hold = matches!(self.written, None | Some(HoldStage::Unspecified));
+        has_no_hold && !self.has_failed && has_node(status)
     }
 
     /// Somebody has kept the instance of a Machine that is gone, and its Node may be used again.

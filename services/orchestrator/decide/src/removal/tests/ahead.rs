@@ -98,3 +98,22 @@ fn one_that_outlasts_the_hard_deadline_frees_its_slot_and_queues_again_once_dele
         (Some(State::Queued), &None)
     );
 }
+
+#[test]
+fn a_node_whose_machine_is_deleted_while_it_is_given_back_takes_no_pods_in_the_queue() {
+    let mut case = draining_ahead();
+    case.view.verdict = Verdict::GiveBack("the rollout is paused");
+    case.wait(1);
+    assert_eq!(
+        (case.status().state, case.hold),
+        (Some(State::TakingBack), HoldStage::Unspecified)
+    );
+
+    case.machine().metadata.deletion_timestamp = from_value(json!(at(3))).unwrap();
+    case.wait(1);
+    preview(&mut case);
+    assert_eq!(
+        (case.status().state, case.hold),
+        (Some(State::Queued), HoldStage::Waiting)
+    );
+}

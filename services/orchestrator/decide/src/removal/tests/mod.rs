@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use offramp::drain::v1::{
-    Checkpoint, DrainHealth, DrainRequest, DrainResponse, DrainStage, PreviewDrainResponse,
+    Checkpoint, DrainHealth, DrainRequest, DrainResponse, DrainStage, HoldStage,
+    PreviewDrainResponse,
 };
 use offramp::{Blocker, BlockerReason, ErrorReason, Failure, ObjectRef};
 use offramp_kinds::capi;
@@ -93,6 +94,8 @@ struct Case {
     now: i64,
     call: Option<Call>,
     patch: Option<(Annotations, Pin)>,
+    /// The stage of its hold on the Node.
+    hold: HoldStage,
     /// When the condition was written, and whether it was set.
     conditions: Vec<(i64, bool)>,
     /// When the record was written.
@@ -133,6 +136,7 @@ impl Case {
             now: 0,
             call: None,
             patch: None,
+            hold: HoldStage::Unspecified,
             conditions: Vec::new(),
             saves: Vec::new(),
             has_stopped: false,
@@ -213,7 +217,10 @@ impl Case {
                     answers.push(Event::ConditionWritten(Ok(())));
                 }
                 Action::PatchMachine(changes, pin) => self.patch = Some((changes, pin)),
-                Action::Call(Call::MarkNode(_)) => answers.push(Event::NodeMarked(Ok(()))),
+                Action::Call(Call::MarkNode(request)) => {
+                    self.hold = request.hold.unwrap().stage();
+                    answers.push(Event::NodeMarked(Ok(())));
+                }
                 Action::Call(Call::ListNodes(_)) => {
                     answers.push(Event::NodesListed(Ok(Default::default())))
                 }

@@ -114,7 +114,9 @@ fn check_brake(pool: &Pool, removal: &Removal) -> Option<&'static str> {
 #[test]
 fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
     let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 25);
-    let reached: BTreeSet<_> = (0..seeds).flat_map(run).collect();
+    let range = crate::setting("OFFRAMP_SEED").map_or(0..seeds, |seed| seed..seed + 1);
+    let is_whole = range.end - range.start >= SEEDS;
+    let reached: BTreeSet<_> = range.flat_map(run).collect();
     for name in [
         "Queued",
         "Held",
@@ -126,7 +128,7 @@ fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
         "TakingBack",
     ] {
         assert!(
-            seeds < SEEDS || reached.contains(name),
+            !is_whole || reached.contains(name),
             "no seed came to {name}"
         );
     }
