@@ -35,7 +35,7 @@ endif
 
 .DEFAULT_GOAL := build
 .PHONY: build demo unit test test-pods test-capi-v1.14 soak bench lint generate programs dist release-check \
-  lab-image tools dist-tools prerequisites
+  soak-simulation soak-scenarios lab-image tools dist-tools prerequisites
 
 build: tools
 	cargo build --locked --workspace --all-targets
@@ -77,9 +77,16 @@ test-capi-v1.14: build
 	OFFRAMP_CAPI_HOST=capi-host-v1.14 cargo test --locked --workspace --test scenarios -- \
 	  --test-threads=$(TEST_THREADS) $(or $(ONLY),$(MAIN_SCENARIOS))
 
-# The simulation is several times faster with its dependencies optimised.
+# The scenarios mostly wait, so the simulation gets the time that they leave.
 soak: build
-	OFFRAMP_SEEDS=1000000 cargo test --locked --release --package offramp-decide --test simulation
+	$(MAKE) --jobs=2 soak-simulation soak-scenarios
+
+# It is several times faster with its dependencies optimised.
+soak-simulation:
+	OFFRAMP_SEEDS=1000000 CARGO_PROFILE_RELEASE_OPT_LEVEL=3 nice -n 19 \
+	  cargo test --locked --release --package offramp-decide --test simulation -- --nocapture --test-threads=4
+
+soak-scenarios: build
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test standalone teardown::generated
 	OFFRAMP_ACCOUNTS=600 cargo test --locked --workspace --test scenarios of_generated_volumes
 	OFFRAMP_SOAK_REMOVALS=200 cargo test --locked --workspace --test scenarios -- --nocapture soak::
