@@ -30,7 +30,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
     let mut leader = None;
     let mut queued_since = BTreeMap::new();
     while !pool.is_over() {
-        assert!(pool.second < LAST_SECOND, "seed {seed}: a Machine starves");
+        assert!(pool.second < LAST_SECOND, "a Machine starves");
         pool.pass_second();
         if pool.is_leaderless() {
             leader = None;
@@ -50,7 +50,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
                     .has_worked_throughout(&|second| second >= since.max(pool.drain_down.end + 90));
                 assert!(
                     !is_due || pool.members[index].hold != HoldStage::Unspecified,
-                    "seed {seed}: a queued Node takes pods"
+                    "a queued Node takes pods"
                 );
             }
         }
@@ -59,7 +59,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         assert!(
             busy().count() <= pool.limit
                 && busy().filter(|it| it.is_in_deployment).count() <= pool.deployment_limit,
-            "seed {seed}: a limit is passed at second {}",
+            "a limit is passed at second {}",
             pool.second
         );
     }
@@ -75,7 +75,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         let had_reason_to_fall_back = !pool.drain_down.is_empty();
         assert!(
             outcome != Outcome::FellBack || had_reason_to_fall_back,
-            "seed {seed}: {outcome} although drain works"
+            "{outcome} although drain works"
         );
     }
     // The order is checked only under a limit of 1 with no holds. Under a wider limit drains start side by side, and a
@@ -90,7 +90,7 @@ fn run(seed: u64) -> BTreeSet<&'static str> {
         let mut by_ticket: Vec<_> = pool.members.iter().collect();
         by_ticket.sort_by_key(|member| (member.deleted, &member.name));
         let is_in_order = by_ticket.is_sorted_by_key(|member| member.cordoned);
-        assert!(is_in_order, "seed {seed}: a Machine jumped the queue");
+        assert!(is_in_order, "a Machine jumped the queue");
     }
     reached
 }
@@ -116,7 +116,12 @@ fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
     let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 25);
     let range = crate::setting("OFFRAMP_SEED").map_or(0..seeds, |seed| seed..seed + 1);
     let is_whole = range.end - range.start >= SEEDS;
-    let reached: BTreeSet<_> = range.flat_map(run).collect();
+    let run_or_name = |seed| {
+        std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| {
+            panic!("To replay it: OFFRAMP_SEED={seed} make unit ONLY=a_pool_keeps")
+        })
+    };
+    let reached: BTreeSet<_> = range.flat_map(run_or_name).collect();
     for name in [
         "Queued",
         "Held",

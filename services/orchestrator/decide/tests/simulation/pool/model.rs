@@ -69,6 +69,8 @@ pub struct Member {
     /// How many seconds of draining a full Node needs, and how many more its pods need now.
     work: u64,
     work_left: u64,
+    /// The second of the last message of a drain's stream.
+    last_message: u64,
     /// How long the moved pods take to be Ready.
     start_takes: u64,
     pub cordoned: Option<u64>,
@@ -97,9 +99,9 @@ impl Member {
             Some(Time(epoch() + seconds(second)));
     }
 
-    fn drain_for_a_second(&mut self, now: u64) {
+    fn drain_for(&mut self, seconds: u64, now: u64) {
         self.cordoned.get_or_insert(now);
-        self.work_left = self.work_left.saturating_sub(1);
+        self.work_left = self.work_left.saturating_sub(seconds);
         if self.work_left == 0 && self.emptied.is_none() {
             self.emptied = Some(now);
             // Nobody sees which pods Cluster API has moved, so after a fall-back only the drain itself counts.
@@ -122,7 +124,7 @@ impl Member {
             "WaitingForPreDrainHook"
         } else if self.emptied.is_none() {
             self.is_left_to_cluster_api = true;
-            self.drain_for_a_second(now);
+            self.drain_for(1, now);
             "DrainingNode"
         } else if self.termination_left > 0 {
             self.termination_left -= 1;
@@ -309,7 +311,8 @@ impl Pool {
                 let mut checkpoint = request.checkpoint.clone().unwrap();
                 let used = checkpoint.evicting_time.as_mut().unwrap();
                 let began = time::from_proto(request.caller_time.unwrap()).unwrap();
-                used.seconds += time::elapsed(began, epoch() + seconds(now)).as_secs() as i64;
+                let open_for = time::elapsed(began, epoch() + seconds(now)).as_secs();
+                used.seconds += open_for as i64;
                 let limit = request.settings.unwrap().drain_timeout;
                 assert_eq!(
                     limit.is_some(),
@@ -325,7 +328,9 @@ impl Pool {
                     "a Node that is in service is drained ahead"
                 );
                 assert!(!member.held.contains(&now), "a held Machine is drained");
-                member.drain_for_a_second(now);
+                // Drain has worked on while a slow task did not read its stream.
+                member.drain_for((now - member.last_message).min(open_for + 1), now);
+                member.last_message = now;
                 Event::DrainAnswered(Answer::Progress(Box::new(DrainResponse {
                     checkpoint: Some(checkpoint),
                     ..progress(member)
