@@ -14,6 +14,10 @@ use offramp_kinds::records::MachineRemovalSpec;
 use super::model::{NEVER, Pool};
 use crate::world::{epoch, seconds, set_annotation};
 
+/// The pause doubles with each loss, and the rules give a task only `TIME_TO_ACT`. The other simulation has records that
+/// fail for long.
+const MOST_LOSSES_BETWEEN_SAVES: u32 = 3;
+
 pub struct Leader {
     queue: Queue,
     /// By the member's index.
@@ -27,6 +31,7 @@ struct Task {
     /// The answers to writes, which arrive a little later.
     answers: Vec<Event>,
     has_read_record: bool,
+    losses_since_save: u32,
 }
 
 impl Leader {
@@ -96,6 +101,7 @@ impl Leader {
                 call: None,
                 answers: Vec::new(),
                 has_read_record: false,
+                losses_since_save: 0,
             };
             self.tasks.insert(index, task);
         }
@@ -171,7 +177,10 @@ impl Task {
         pool: &mut Pool,
         index: usize,
     ) {
-        let is_lost = pool.random.u32(..15) == 0;
+        let is_lost = matches!(action, Action::OpenRecord | Action::SaveRecord(_))
+            && self.losses_since_save < MOST_LOSSES_BETWEEN_SAVES
+            && pool.random.u32(..15) == 0;
+        self.losses_since_save += u32::from(is_lost);
         if let Action::Call(Call::MarkNode(request)) = &action
             && request.hold.as_ref().unwrap().stage() == HoldStage::Draining
         {
@@ -190,6 +199,7 @@ impl Task {
             }
             Action::SaveRecord(_) if is_lost => Event::RecordSaved(Err("no answer".into())),
             Action::SaveRecord(status) => {
+                self.losses_since_save = 0;
                 member.status = Some(*status);
                 Event::RecordSaved(Ok(()))
             }
