@@ -77,11 +77,12 @@ test-capi-v1.14: build
 	OFFRAMP_CAPI_HOST=capi-host-v1.14 cargo test --locked --workspace --test scenarios -- \
 	  --test-threads=$(TEST_THREADS) $(or $(ONLY),$(MAIN_SCENARIOS))
 
-# The scenarios mostly wait, so the simulation gets the time that they leave.
+# The scenarios mostly wait, so the simulation runs beside them, at the lowest priority.
 soak: build
 	$(MAKE) --jobs=2 soak-simulation soak-scenarios
 
-# It is several times faster with its dependencies optimised.
+# The simulation is several times faster with its dependencies optimised. Its four tests start together and print at
+# once, so that a failure shows without waiting for the longest.
 soak-simulation:
 	OFFRAMP_SEEDS=1000000 CARGO_PROFILE_RELEASE_OPT_LEVEL=3 nice -n 19 \
 	  cargo test --locked --release --package offramp-decide --test simulation -- --nocapture --test-threads=4

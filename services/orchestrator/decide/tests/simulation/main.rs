@@ -26,6 +26,7 @@ mod surges;
 mod world;
 
 use std::collections::BTreeSet;
+use std::ops::Range;
 use std::thread;
 
 use offramp_kinds::records::{Reason, State, SurgeOutcome};
@@ -38,6 +39,12 @@ fn setting(name: &str) -> Option<u64> {
     std::env::var(name)
         .ok()
         .map(|value| value.parse().expect(name))
+}
+
+/// For the simulations whose seeds take longer. They run one seed for every `divisor` of `OFFRAMP_SEEDS`.
+fn chosen_seeds(default: u64, divisor: u64) -> Range<u64> {
+    let count = setting("OFFRAMP_SEEDS").map_or(default, |count| count / divisor);
+    setting("OFFRAMP_SEED").map_or(0..count, |seed| seed..seed + 1)
 }
 
 /// The names of the states and reasons that these seeds came to.

@@ -62,8 +62,7 @@ fn simulate(seed: u64) -> BTreeSet<String> {
 
 #[test]
 fn a_maintenance_keeps_its_limit_undoes_only_its_own_and_ends_or_names_its_blocker() {
-    let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 100);
-    let range = crate::setting("OFFRAMP_SEED").map_or(0..seeds, |seed| seed..seed + 1);
+    let range = crate::chosen_seeds(SEEDS, 100);
     let is_whole = range.end - range.start >= SEEDS;
     let reached: BTreeSet<_> = range.flat_map(simulate).collect();
     for name in [

@@ -14,8 +14,8 @@ use offramp_kinds::records::MachineRemovalSpec;
 use super::model::{NEVER, Pool};
 use crate::world::{epoch, seconds, set_annotation};
 
-/// The pause doubles with each loss, and the rules give a task only `TIME_TO_ACT`. The other simulation has records that
-/// fail for long.
+/// How many reads and writes of a record may get no answer before a save succeeds. A task doubles its pause after each,
+/// so more could outlast `TIME_TO_ACT`. The simulation of one Machine covers a record that keeps failing.
 const MOST_LOSSES_BETWEEN_SAVES: u32 = 3;
 
 pub struct Leader {

@@ -113,8 +113,7 @@ fn check_brake(pool: &Pool, removal: &Removal) -> Option<&'static str> {
 
 #[test]
 fn a_pool_keeps_its_limit_and_order_across_fail_overs_and_nothing_starves() {
-    let seeds = crate::setting("OFFRAMP_SEEDS").map_or(SEEDS, |seeds| seeds / 25);
-    let range = crate::setting("OFFRAMP_SEED").map_or(0..seeds, |seed| seed..seed + 1);
+    let range = crate::chosen_seeds(SEEDS, 25);
     let is_whole = range.end - range.start >= SEEDS;
     let run_or_name = |seed| {
         std::panic::catch_unwind(|| run(seed)).unwrap_or_else(|_| {

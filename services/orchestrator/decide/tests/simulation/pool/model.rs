@@ -328,8 +328,10 @@ impl Pool {
                     "a Node that is in service is drained ahead"
                 );
                 assert!(!member.held.contains(&now), "a held Machine is drained");
-                // Drain has worked on while a slow task did not read its stream.
-                member.drain_for((now - member.last_message).min(open_for + 1), now);
+                // Drain works even in the seconds that a slow task skips. So it has worked since its last message, or,
+                // in a new stream, since the second in which that was opened.
+                let worked = (now - member.last_message).min(open_for + 1);
+                member.drain_for(worked, now);
                 member.last_message = now;
                 Event::DrainAnswered(Answer::Progress(Box::new(DrainResponse {
                     checkpoint: Some(checkpoint),
