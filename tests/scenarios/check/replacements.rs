@@ -1,6 +1,7 @@
 //! What is said of a pod's replacement, against what the real controllers and the real scheduler then do.
 
 use offramp_tests::api::{items, merged};
+use offramp_tests::process::{Process, Signal};
 
 use super::add_node;
 use crate::support::*;
@@ -26,10 +27,13 @@ fn finding<'a>(findings: &'a [Value], cause: &str, workload: &str) -> &'a Value 
         .unwrap_or_else(|| panic!("no {cause} of {workload} in {findings:#?}"))
 }
 
+fn finds_no_node(pod: &Value) -> bool {
+    condition(pod, "PodScheduled")["status"] == "False"
+}
+
 async fn one_pod_finds_no_node(scene: &Scene, app: &str) {
-    let is_refused = |pod: &Value| condition(pod, "PodScheduled")["status"] == "False";
     eventually(&format!("a pod of {app} finds no Node"), async || {
-        scene.pods(app).await.iter().any(is_refused)
+        scene.pods(app).await.iter().any(finds_no_node)
     })
     .await;
 }
@@ -243,12 +247,16 @@ async fn a_surge_that_its_own_spread_keeps_out_is_foreseen() {
         .on_workload(&format!("drain {old} --surge=when-blocked --dry-run"))
         .await
         .exits(3);
-    let arguments = format!("drain {old} --surge=when-blocked --timeout 15s");
-    let (drain, ()) = tokio::join!(
-        scene.on_workload(&arguments),
-        one_pod_finds_no_node(&scene, "web")
-    );
-    drain.exits(3);
+    // No timeout: that would undo the surge, perhaps before a slow scheduler has judged the replacement.
+    let command = scene.cli("workload", &format!("drain {old} --surge=when-blocked"));
+    let mut drain = Process::start(command, scene.folder.join("drain.log"));
+    eventually("the replacement finds no Node", async || {
+        assert_eq!(drain.exit_status(), None, "{}", drain.log());
+        scene.pods("web").await.iter().any(finds_no_node)
+    })
+    .await;
+    drain.signal(Signal::INT);
+    assert_eq!(drain.exited().await.code(), Some(3), "{}", drain.log());
 }
 
 #[tokio::test]

@@ -21,6 +21,8 @@ const RETURNS_THAT_MAKE_A_LOOP: u32 = 2;
 const PAUSE_IN_A_LOOP: Duration = Duration::from_secs(30);
 /// The scheduler may not have seen the cordon this soon after the start.
 const CORDON_RACE: Duration = Duration::from_secs(3);
+/// A scheduler whose watch has broken sees the cordon only once it has listed the Nodes again.
+const LONGEST_CORDON_RACE: Duration = Duration::from_secs(60);
 
 pub(crate) type ClassifiedPod = (Arc<Pod>, Class);
 
@@ -102,8 +104,17 @@ impl Situation<'_> {
     /// How often the pod's workload has put a pod back, if that is often enough to be a loop.
     pub(super) fn returns_in_a_loop(&self, pod: &Pod) -> Option<u32> {
         let returns = *self.memory.returns.get(&self.returned_as(pod)?)?;
-        let is_past_race = self.arrival_time(pod)? > self.end_of_cordon_race();
+        let end_of_race = match self.is_known_to_obey_cordon(pod) {
+            true => time::later(self.memory.work_start, LONGEST_CORDON_RACE),
+            false => self.end_of_cordon_race(),
+        };
+        let is_past_race = self.arrival_time(pod)? > end_of_race;
         (is_past_race && returns >= RETURNS_THAT_MAKE_A_LOOP).then_some(returns)
+    }
+
+    /// A bound pod does not show who chose its Node, and only a Deployment's template is read.
+    fn is_known_to_obey_cordon(&self, pod: &Pod) -> bool {
+        !pod::tolerates_cordon(pod) && self.terms_of(pod).is_some_and(|it| !it.sets_node_name)
     }
 
     pub(super) fn is_paused_in_a_loop(&self, pod: &Pod) -> bool {
