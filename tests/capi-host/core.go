@@ -16,6 +16,7 @@ import (
 	"sigs.k8s.io/cluster-api/controllers/clustercache"
 	"sigs.k8s.io/cluster-api/webhooks"
 	ctrl "sigs.k8s.io/controller-runtime"
+	"sigs.k8s.io/controller-runtime/pkg/cache"
 	"sigs.k8s.io/controller-runtime/pkg/client"
 )
 
@@ -24,10 +25,15 @@ var parts = map[string]part{"core": addCore, "webhooks": addCoreWebhooks, "kubea
 var kinds = runtime.NewSchemeBuilder(clusterv1.AddToScheme, bootstrapv1.AddToScheme, controlplanev1.AddToScheme)
 
 func managerOptions(*runtime.Scheme) ctrl.Options {
-	return ctrl.Options{Client: client.Options{Cache: &client.CacheOptions{
-		DisableFor:   []client.Object{&corev1.ConfigMap{}, &corev1.Secret{}},
-		Unstructured: true,
-	}}}
+	// As in the real manager. It ends a long backoff.
+	syncPeriod := 10 * time.Minute
+	return ctrl.Options{
+		Cache: cache.Options{SyncPeriod: &syncPeriod},
+		Client: client.Options{Cache: &client.CacheOptions{
+			DisableFor:   []client.Object{&corev1.ConfigMap{}, &corev1.Secret{}},
+			Unstructured: true,
+		}},
+	}
 }
 
 func addCore(ctx context.Context, manager ctrl.Manager) error {

@@ -115,6 +115,50 @@ async fn a_node_webhook_that_is_down_needs_a_person_and_its_first_remedy_works()
     .await;
 }
 
+#[tokio::test]
+async fn the_first_remedy_ends_cluster_apis_pause_after_a_refusal_that_is_over() {
+    let scene = Scene::unmanaged("backed-off").await;
+    scene.machine("old").await;
+    scene.deploy("web", 1, json!({})).await;
+    let _webhook = scene.webhook(Guards::NodeUpdates, json!({}), deny).await;
+    scene.management.delete("Machine", "old").await;
+    cluster_api_reaches(&scene, "old", "DrainingNode").await;
+    let refusals = || {
+        let requests = scene.requests().into_iter();
+        requests
+            .filter(|it| it.resource == "nodes" && it.code == 403)
+            .count()
+    };
+    // Each change causes a pass that fails, and doubles the pause. After 18 failures it is as long as it gets.
+    eventually("Cluster API pauses for long", async || {
+        let before = refusals();
+        if before < 20 {
+            let change = annotated("refusals", &before.to_string());
+            scene.management.patch("Machine", "old", change).await;
+            return false;
+        }
+        tokio::time::sleep(seconds(10)).await;
+        refusals() == before
+    })
+    .await;
+    scene
+        .workload
+        .delete("MutatingWebhookConfiguration", &scene.name)
+        .await;
+
+    let why = format!("why -n {} -o json", scene.name);
+    let blocker = eventually("only Cluster API is left", async || {
+        let answer = scene.on_management(&why).await.exits(0).json();
+        let first = answer["removals"][0]["blockers"][0].clone();
+        (first["reason"] == "BLOCKER_REASON_WAITING_FOR_CLUSTER_API").then_some(first)
+    })
+    .await;
+    let command = commands(blocker["remedy"].as_str().unwrap())[0];
+    run_as_printed(&scene, "management", command).await;
+    scene.management.gone("Machine", "old").await;
+    assert_eq!(scene.accepted_evictions().len(), 1, "no drain ran");
+}
+
 /// Waits until `why` has such a blocker that needs a person.
 async fn why_needs_a_person(scene: &Scene, reason: &str) -> Value {
     let mut removal = Value::Null;

@@ -11,6 +11,11 @@ use super::{
 use crate::marks::pace::{HOLD, MAX_REASON_BYTES, hold_reason};
 use crate::{deletion_time, is_deleting, kubectl, patience, reference, time};
 
+/// How Cluster API's `Deleting` condition begins after a pass of its drain has failed, as at a refused cordon.
+const DRAIN_ERROR: &str = "Error draining Node";
+/// Nothing reads it. Adding it, or taking it off, is a change that makes Cluster API look at the Machine.
+const RETRY: &str = "retry-drain";
+
 /// The blockers of a deleting Machine, apart from offramp's own hook. A pause is reported alone.
 pub fn machine_blockers(machine: &Machine, cluster: Option<&Cluster>) -> Vec<Blocker> {
     if let Some(paused) = cluster.and_then(|cluster| paused_blocker(machine, cluster)) {
@@ -196,6 +201,11 @@ fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
         None => "Cluster API has not started on this deletion".to_owned(),
     };
     let (cause, remedy) = match stage {
+        DeletionStage::Draining
+            if deleting.is_some_and(|it| it.message.starts_with(DRAIN_ERROR)) =>
+        {
+            (None, retry_remedy(machine))
+        }
         DeletionStage::Draining => {
             let remedy = format!(
                 "Clear what holds the pods. To let the Machine go with them on it: {}",
@@ -230,4 +240,19 @@ fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
     )
     .with_causes(cause)
     .with_remedy(remedy)
+}
+
+/// Cluster API doubles its pause after each error, until only its resync is left. So the error's cause may be long gone.
+fn retry_remedy(machine: &Machine) -> String {
+    let has_mark = machine.annotations().contains_key(RETRY);
+    let machine = reference(machine);
+    let change = match has_mark {
+        true => kubectl::remove_annotation(&machine, RETRY),
+        false => kubectl::annotate(&machine, &[&format!("{RETRY}=true")]),
+    };
+    format!(
+        "Wait up to ten minutes for Cluster API's next try, or make it try now: {change}{}If it fails again, read the error: {}",
+        text::ALTERNATIVE,
+        kubectl::describe(&machine)
+    )
 }
