@@ -25,7 +25,7 @@ var parts = map[string]part{"core": addCore, "webhooks": addCoreWebhooks, "kubea
 var kinds = runtime.NewSchemeBuilder(clusterv1.AddToScheme, bootstrapv1.AddToScheme, controlplanev1.AddToScheme)
 
 func managerOptions(*runtime.Scheme) ctrl.Options {
-	// As in the real manager. It ends a long backoff.
+	// As in the real manager.
 	syncPeriod := 10 * time.Minute
 	return ctrl.Options{
 		Cache: cache.Options{SyncPeriod: &syncPeriod},

@@ -129,10 +129,10 @@ async fn the_first_remedy_ends_cluster_apis_pause_after_a_refusal_that_is_over()
             .filter(|it| it.resource == "nodes" && it.code == 403)
             .count()
     };
-    // Each change causes a pass that fails, and doubles the pause. After 18 failures it is as long as it gets.
+    // Each change causes a pass that is refused twice, and doubles the pause. After 18 it is as long as it gets.
     eventually("Cluster API pauses for long", async || {
         let before = refusals();
-        if before < 20 {
+        if before < 40 {
             let change = annotated("refusals", &before.to_string());
             scene.management.patch("Machine", "old", change).await;
             return false;

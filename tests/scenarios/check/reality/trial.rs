@@ -16,8 +16,8 @@ use super::guards;
 use super::pods::{Moment, has_ended};
 use crate::support::*;
 
-/// Longer than the manual gives any blocker that these clusters can have. Cluster API's resync takes up to 11 minutes.
-const LONGEST_WAIT: Duration = Duration::from_secs(12 * 60);
+/// Longer than the manual gives any blocker that these clusters can have. Cluster API backs off for up to 17 minutes.
+const LONGEST_WAIT: Duration = Duration::from_secs(19 * 60);
 /// A drain that should finish gets as long as any wait in the lab.
 const LONG_PATIENCE: Duration = Duration::from_secs(150);
 /// A controller backs off while a full quota still counts the evicted pods, and a quota is recounted every 5 minutes.

@@ -242,7 +242,7 @@ fn cluster_api_blocker(machine: &Machine, stage: DeletionStage) -> Blocker {
     .with_remedy(remedy)
 }
 
-/// Cluster API doubles its pause after each error, until only its resync is left. So the error's cause may be long gone.
+/// Cluster API doubles its pause after each error, up to 1,000 s. So the error's cause may be long gone.
 fn retry_remedy(machine: &Machine) -> String {
     let has_mark = machine.annotations().contains_key(RETRY);
     let machine = reference(machine);
@@ -251,7 +251,7 @@ fn retry_remedy(machine: &Machine) -> String {
         false => kubectl::annotate(&machine, &[&format!("{RETRY}=true")]),
     };
     format!(
-        "Wait up to ten minutes for Cluster API's next try, or make it try now: {change}{}If it fails again, read the error: {}",
+        "Wait up to 17 minutes for Cluster API's next try, or make it try now: {change}{}If it fails again, read the error: {}",
         text::ALTERNATIVE,
         kubectl::describe(&machine)
     )
