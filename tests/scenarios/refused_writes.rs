@@ -11,10 +11,6 @@ async fn deny(_: Value) -> Admission {
     Admission::Deny(403, DENIAL)
 }
 
-fn on_pods(operation: &str) -> Value {
-    json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": ["pods"]}]})
-}
-
 async fn first_node(scene: &Scene, flags: &str, exit_code: i32) -> Value {
     let command = format!("drain {} -o json {flags}", scene.node("old"));
     scene.on_workload(&command).await.exits(exit_code).json()["nodes"][0].take()
@@ -129,7 +125,8 @@ async fn the_first_remedy_ends_cluster_apis_pause_after_a_refusal_that_is_over()
             .filter(|it| it.resource == "nodes" && it.code == 403)
             .count()
     };
-    // Each change causes a pass that is refused twice, and doubles the pause. After 18 it is as long as it gets.
+    // Each change to the Machine makes Cluster API try again. A try is refused twice, and doubles the pause before the
+    // next. So 40 refusals are 20 tries, and 18 are enough for the longest pause.
     eventually("Cluster API pauses for long", async || {
         let before = refusals();
         if before < 40 {

@@ -8,6 +8,7 @@ use offramp::drain::v1::{DrainRequest, DrainResponse, DrainTarget};
 pub use offramp_kinds::records::{Outcome, RemovalStatus, Step};
 pub use offramp_kinds::{capi, marks};
 pub use offramp_tests::api::{condition, is_deleting, name};
+use offramp_tests::process::Process;
 pub use offramp_tests::relay::Link;
 pub use offramp_tests::{CLUSTER, Lab, Scene, eventually, process, seconds, sim, stays};
 pub use serde_json::{Value, json};
@@ -18,6 +19,20 @@ pub fn annotated(key: &str, value: &str) -> Value {
 
 pub fn labelled(key: &str, value: &str) -> Value {
     json!({"metadata": {"labels": {key: value}}})
+}
+
+/// The rules of a webhook that guards this operation on pods.
+pub fn on_pods(operation: &str) -> Value {
+    json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": [operation], "resources": ["pods"]}]})
+}
+
+pub fn finds_no_node(pod: &Value) -> bool {
+    condition(pod, "PodScheduled")["status"] == "False"
+}
+
+pub fn start_drain(scene: &Scene, node: &str, flags: &str) -> Process {
+    let command = scene.cli("workload", &format!("drain {node} {flags}"));
+    Process::start(command, scene.folder.join(format!("{node}.log")))
 }
 
 /// Chart values for the orchestrator.

@@ -1,7 +1,7 @@
 //! What is said of a pod's replacement, against what the real controllers and the real scheduler then do.
 
 use offramp_tests::api::{items, merged};
-use offramp_tests::process::{Process, Signal};
+use offramp_tests::process::Signal;
 
 use super::add_node;
 use crate::support::*;
@@ -25,10 +25,6 @@ fn finding<'a>(findings: &'a [Value], cause: &str, workload: &str) -> &'a Value 
     let mut all = findings.iter();
     all.find(|it| it["cause"] == cause && it["workload"]["name"] == workload)
         .unwrap_or_else(|| panic!("no {cause} of {workload} in {findings:#?}"))
-}
-
-fn finds_no_node(pod: &Value) -> bool {
-    condition(pod, "PodScheduled")["status"] == "False"
 }
 
 async fn one_pod_finds_no_node(scene: &Scene, app: &str) {
@@ -248,8 +244,7 @@ async fn a_surge_that_its_own_spread_keeps_out_is_foreseen() {
         .await
         .exits(3);
     // No timeout: that would undo the surge, perhaps before a slow scheduler has judged the replacement.
-    let command = scene.cli("workload", &format!("drain {old} --surge=when-blocked"));
-    let mut drain = Process::start(command, scene.folder.join("drain.log"));
+    let mut drain = start_drain(&scene, &old, "--surge=when-blocked");
     eventually("the replacement finds no Node", async || {
         assert_eq!(drain.exit_status(), None, "{}", drain.log());
         scene.pods("web").await.iter().any(finds_no_node)

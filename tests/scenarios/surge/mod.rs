@@ -62,11 +62,6 @@ fn surging_machine() -> Value {
     annotated(surge::MODE, "when-blocked")
 }
 
-fn start_drain(scene: &Scene, node: &str, flags: &str) -> Process {
-    let command = scene.cli("workload", &format!("drain {node} {flags}"));
-    Process::start(command, scene.folder.join(format!("{node}.log")))
-}
-
 async fn isolated_pods(scene: &Scene) -> Vec<Value> {
     let selector = format!("{}={}", surge::HASH_LABEL, surge::ISOLATED_HASH);
     scene.workload.list("Pod", &selector).await
@@ -76,8 +71,7 @@ async fn isolated_pods(scene: &Scene) -> Vec<Value> {
 async fn in_mid_surge(scene: &Scene) -> Value {
     eventually("a replacement fits nowhere", async || {
         let pods = scene.workload.list("Pod", "").await;
-        pods.iter()
-            .any(|pod| condition(pod, "PodScheduled")["status"] == "False")
+        pods.iter().any(finds_no_node)
     })
     .await;
     isolated_pods(scene).await.remove(0)

@@ -303,9 +303,8 @@ async fn a_scheduler_that_sees_the_cordon_late_gets_no_pod_left_behind() {
             _ => Admission::Allow,
         })
     };
-    let rule = json!({"apiGroups": [""], "apiVersions": ["v1"], "operations": ["CREATE"], "resources": ["pods"]});
     let _webhook = scene
-        .webhook(Guards::Evictions, json!({"rules": [rule]}), lagging)
+        .webhook(Guards::Evictions, on_pods("CREATE"), lagging)
         .await;
 
     let drain = format!("drain {node} --surge=when-blocked");

@@ -207,7 +207,7 @@ async fn a_slot_is_given_back_if_the_patch_is_refused() {
     let scene = Scene::unmanaged("withdraw-refused").await;
     let (node, endpoints) = lone_replica(&scene, json!({})).await;
     scene.machine("spare").await;
-    let updates = json!({"rules": [{"apiGroups": [""], "apiVersions": ["v1"], "operations": ["UPDATE"], "resources": ["pods"]}]});
+    let updates = on_pods("UPDATE");
     let keeps_label = |request: Value| async move {
         match request["object"]["metadata"]["labels"]["app"].is_null() {
             true => Admission::Deny(403, "app is required"),

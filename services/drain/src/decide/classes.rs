@@ -112,7 +112,8 @@ impl Situation<'_> {
         (is_past_race && returns >= RETURNS_THAT_MAKE_A_LOOP).then_some(returns)
     }
 
-    /// A bound pod does not show who chose its Node, and only a Deployment's template is read.
+    /// Whether only a scheduler that has not seen the cordon could have put the pod here. A pod does not show whether
+    /// its template set `nodeName`, and drain reads only the templates of Deployments. So this is false for other pods.
     fn is_known_to_obey_cordon(&self, pod: &Pod) -> bool {
         !pod::tolerates_cordon(pod) && self.terms_of(pod).is_some_and(|it| !it.sets_node_name)
     }

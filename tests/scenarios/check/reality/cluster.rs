@@ -104,8 +104,7 @@ impl Cluster {
             .sum();
         let is_at_rest = |pod: &Value| {
             let containers = items(&pod["status"]["containerStatuses"]);
-            let is_refused = condition(pod, "PodScheduled")["status"] == "False"
-                && pod["status"]["nominatedNodeName"].is_null();
+            let is_refused = finds_no_node(pod) && pod["status"]["nominatedNodeName"].is_null();
             let has_settled = is_serving(pod)
                 || is_refused
                 || pod["status"]["phase"] == "Succeeded"
