@@ -251,7 +251,7 @@ fn retry_remedy(machine: &Machine) -> String {
         false => kubectl::annotate(&machine, &[&format!("{RETRY}=true")]),
     };
     format!(
-        "Wait up to 17 minutes for Cluster API's next try, or make it try now: {change}{}If it fails again, read the error: {}",
+        "Wait up to 17 minutes for Cluster API's next try, or make it try now: {change}{}Read the error, in case its cause remains: {}",
         text::ALTERNATIVE,
         kubectl::describe(&machine)
     )
