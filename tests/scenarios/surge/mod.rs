@@ -6,6 +6,7 @@
 
 mod crowds;
 mod exits;
+mod late_cordon;
 mod moves;
 mod neighbours;
 mod traps;

@@ -1,7 +1,5 @@
 //! Replacements that cannot come, and Deployments that change in mid-surge.
 
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use offramp_tests::api::merged;
 
 use super::*;
@@ -287,29 +285,4 @@ async fn an_invalid_mode_on_a_machine_is_named_and_counts_as_never() {
     assert_offramp_drained(&scene, &record);
     assert!(record.ignored_settings[0].contains("\"yes\" is not never"));
     assert_eq!(pod_patches(&scene), 0);
-}
-
-#[tokio::test]
-async fn a_scheduler_that_sees_the_cordon_late_gets_no_pod_left_behind() {
-    let scene = Scene::unmanaged("surge-late-cordon").await;
-    let (node, endpoints) = lone_replica(&scene, json!({})).await;
-    let spare = scene.machine("spare").await;
-    // The real scheduler cannot be made to lag, so this binds the first replacements as it then would.
-    let created = AtomicUsize::new(0);
-    let bind = json!([{"op": "add", "path": "/spec/nodeName", "value": node}]);
-    let lagging = move |_| {
-        std::future::ready(match created.fetch_add(1, Ordering::Relaxed) {
-            ..5 => Admission::Patch(bind.clone()),
-            _ => Admission::Allow,
-        })
-    };
-    let _webhook = scene
-        .webhook(Guards::Evictions, on_pods("CREATE"), lagging)
-        .await;
-
-    let drain = format!("drain {node} --surge=when-blocked");
-    let output = scene.on_workload(&drain).await.exits(0);
-    let pod = scene.serving("web", 1).await.remove(0);
-    assert_eq!(pod["spec"]["nodeName"], spare, "{}", output.stdout);
-    assert_eq!(endpoints.lowest(), 1);
 }

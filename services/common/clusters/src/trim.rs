@@ -11,6 +11,7 @@ use k8s_openapi::api::core::v1::{
 use kube::{Resource, ResourceExt};
 use offramp_disruption::class::MIRROR_ANNOTATION;
 use offramp_kinds::capi::MACHINE_ANNOTATION;
+use offramp_kinds::manages_spec;
 use offramp_kinds::marks::{STOP_LAST, maintenance::MAINTENANCE, surge, withdrawal};
 
 const ANNOTATIONS: [&str; 9] = [
@@ -89,7 +90,9 @@ fn container(container: Container) -> Container {
 }
 
 pub(crate) fn pod(pod: &mut Pod) {
+    let managers = pod.metadata.managed_fields.take();
     bookkeeping(pod);
+    pod.metadata.managed_fields = keep(managers, |it| manages_spec(it, "nodeName"));
     pod.spec = pod.spec.take().map(|spec| PodSpec {
         node_name: spec.node_name,
         restart_policy: spec.restart_policy,

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::{Pod, PodCondition, Taint, Toleration, Volume};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use kube::ResourceExt;
 use offramp::ObjectRef;
-use offramp_kinds::{creation_time, marks::surge, time};
+use offramp_kinds::{creation_time, manages_spec, marks::surge, time};
 
 use crate::Labels;
 
@@ -228,6 +228,12 @@ pub fn cordon_taint() -> Taint {
         effect: "NoSchedule".into(),
         ..Taint::default()
     }
+}
+
+/// Whether the pod was created with its `nodeName`, which no cordon stops. A scheduler's binding records no manager.
+pub fn names_its_node(pod: &Pod) -> bool {
+    let mut managers = pod.managed_fields().iter();
+    managers.any(|it| manages_spec(it, "nodeName"))
 }
 
 /// Such a pod may be scheduled to a cordoned Node.

@@ -16,6 +16,7 @@ pub mod refusal;
 pub mod time;
 
 pub use decoded::Decoded;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ManagedFieldsEntry;
 use kube::{Resource, ResourceExt, core::ObjectMeta};
 use offramp::ObjectRef;
 
@@ -37,6 +38,12 @@ pub fn deletion_time(object: &impl Resource) -> Option<jiff::Timestamp> {
 
 pub fn creation_time(object: &impl Resource) -> Option<jiff::Timestamp> {
     object.meta().creation_timestamp.as_ref().map(|time| time.0)
+}
+
+/// Whether this manager wrote `spec.<field>`.
+pub fn manages_spec(entry: &ManagedFieldsEntry, field: &str) -> bool {
+    let fields = entry.fields_v1.as_ref();
+    fields.is_some_and(|it| it.0["f:spec"][format!("f:{field}")].is_object())
 }
 
 pub fn owner_name<'a>(metadata: &'a ObjectMeta, kind: &str) -> Option<&'a str> {

@@ -104,18 +104,12 @@ impl Situation<'_> {
     /// How often the pod's workload has put a pod back, if that is often enough to be a loop.
     pub(super) fn returns_in_a_loop(&self, pod: &Pod) -> Option<u32> {
         let returns = *self.memory.returns.get(&self.returned_as(pod)?)?;
-        let end_of_race = match self.is_known_to_obey_cordon(pod) {
-            true => time::later(self.memory.work_start, LONGEST_CORDON_RACE),
-            false => self.end_of_cordon_race(),
+        let end_of_race = match pod::tolerates_cordon(pod) || pod::names_its_node(pod) {
+            true => self.end_of_cordon_race(),
+            false => time::later(self.memory.work_start, LONGEST_CORDON_RACE),
         };
         let is_past_race = self.arrival_time(pod)? > end_of_race;
         (is_past_race && returns >= RETURNS_THAT_MAKE_A_LOOP).then_some(returns)
-    }
-
-    /// Whether only a scheduler that has not seen the cordon could have put the pod here. A pod does not show whether
-    /// its template set `nodeName`, and drain reads only the templates of Deployments. So this is false for other pods.
-    fn is_known_to_obey_cordon(&self, pod: &Pod) -> bool {
-        !pod::tolerates_cordon(pod) && self.terms_of(pod).is_some_and(|it| !it.sets_node_name)
     }
 
     pub(super) fn is_paused_in_a_loop(&self, pod: &Pod) -> bool {

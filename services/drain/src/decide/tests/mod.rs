@@ -313,9 +313,26 @@ fn a_loss_is_reported_as_its_eviction_is_sent() {
     }
 }
 
+fn pinned_pod() -> Observation {
+    let mut observed = observation("apps/v1", Value::Null);
+    let managers = json!([{"fieldsV1": {"f:spec": {"f:nodeName": {}}}}]);
+    Arc::make_mut(&mut observed.pods[0]).metadata.managed_fields = from_value(managers).unwrap();
+    observed
+}
+
 #[test]
 fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
-    let mut observed = observation("apps/v1", Value::Null);
+    assert_eq!(evictions_of_a_returning(pinned_pod()), [0, 5, 10, 41]);
+}
+
+#[test]
+fn a_scheduler_gets_a_minute_to_see_the_cordon() {
+    let evicted = evictions_of_a_returning(observation("apps/v1", Value::Null));
+    assert_eq!(evicted, Vec::from_iter((0..=60).step_by(5)));
+}
+
+/// The seconds at which a pod that is back at once is evicted.
+fn evictions_of_a_returning(mut observed: Observation) -> Vec<i64> {
     let mut memory = Memory::starting(at(0));
     let mut evicted = Vec::new();
     for second in 0..70 {
@@ -330,7 +347,7 @@ fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
             evicted.push(second);
         }
     }
-    assert_eq!(evicted, [0, 5, 10, 41]);
+    evicted
 }
 
 #[test]
@@ -388,7 +405,7 @@ fn a_pod_that_is_refused_lets_another_have_the_budget() {
 
 #[test]
 fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
-    let mut before = observation("apps/v1", Value::Null);
+    let mut before = pinned_pod();
     // By the cluster's clock, every pod is newer than the drain.
     Arc::make_mut(&mut before.pods[0])
         .metadata

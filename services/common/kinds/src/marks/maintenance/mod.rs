@@ -214,11 +214,8 @@ impl Marks {
 /// manager.
 fn is_cordoned_by_another(node: &Node) -> bool {
     node.managed_fields().iter().any(|entry| {
-        let sets_cordon = entry
-            .fields_v1
-            .as_ref()
-            .is_some_and(|it| it.0["f:spec"]["f:unschedulable"].is_object());
-        sets_cordon && entry.manager.as_deref() != Some(FIELD_MANAGER)
+        crate::manages_spec(entry, "unschedulable")
+            && entry.manager.as_deref() != Some(FIELD_MANAGER)
     })
 }
 
