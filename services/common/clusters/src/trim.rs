@@ -90,6 +90,7 @@ fn container(container: Container) -> Container {
 }
 
 pub(crate) fn pod(pod: &mut Pod) {
+    // `pod::names_its_node` reads the entry that set `nodeName`. Few pods have one.
     let managers = pod.metadata.managed_fields.take();
     bookkeeping(pod);
     pod.metadata.managed_fields = keep(managers, |it| manages_spec(it, "nodeName"));

@@ -230,7 +230,8 @@ pub fn cordon_taint() -> Taint {
     }
 }
 
-/// Whether the pod was created with its `nodeName`, which no cordon stops. A scheduler's binding records no manager.
+/// Whether the pod was created with its `nodeName`, so that no cordon keeps it off that Node. The API server lists the
+/// field in `managedFields` if the pod's creator set it, and not if a scheduler or a mutating webhook did.
 pub fn names_its_node(pod: &Pod) -> bool {
     let mut managers = pod.managed_fields().iter();
     managers.any(|it| manages_spec(it, "nodeName"))

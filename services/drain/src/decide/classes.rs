@@ -104,6 +104,7 @@ impl Situation<'_> {
     /// How often the pod's workload has put a pod back, if that is often enough to be a loop.
     pub(super) fn returns_in_a_loop(&self, pod: &Pod) -> Option<u32> {
         let returns = *self.memory.returns.get(&self.returned_as(pod)?)?;
+        // A pod that ignores the cordon will keep coming. Any other may be here only because the scheduler is late.
         let end_of_race = match pod::tolerates_cordon(pod) || pod::names_its_node(pod) {
             true => self.end_of_cordon_race(),
             false => time::later(self.memory.work_start, LONGEST_CORDON_RACE),

@@ -313,7 +313,7 @@ fn a_loss_is_reported_as_its_eviction_is_sent() {
     }
 }
 
-fn pinned_pod() -> Observation {
+fn pod_that_names_its_node() -> Observation {
     let mut observed = observation("apps/v1", Value::Null);
     let managers = json!([{"fieldsV1": {"f:spec": {"f:nodeName": {}}}}]);
     Arc::make_mut(&mut observed.pods[0]).metadata.managed_fields = from_value(managers).unwrap();
@@ -322,17 +322,17 @@ fn pinned_pod() -> Observation {
 
 #[test]
 fn a_workload_that_puts_its_pod_back_at_once_is_not_chased() {
-    assert_eq!(evictions_of_a_returning(pinned_pod()), [0, 5, 10, 41]);
+    assert_eq!(eviction_times(pod_that_names_its_node()), [0, 5, 10, 41]);
 }
 
 #[test]
 fn a_scheduler_gets_a_minute_to_see_the_cordon() {
-    let evicted = evictions_of_a_returning(observation("apps/v1", Value::Null));
+    let evicted = eviction_times(observation("apps/v1", Value::Null));
     assert_eq!(evicted, Vec::from_iter((0..=60).step_by(5)));
 }
 
-/// The seconds at which a pod that is back at once is evicted.
-fn evictions_of_a_returning(mut observed: Observation) -> Vec<i64> {
+/// The second of each eviction, if the workload puts its pod back on the Node right after every one.
+fn eviction_times(mut observed: Observation) -> Vec<i64> {
     let mut memory = Memory::starting(at(0));
     let mut evicted = Vec::new();
     for second in 0..70 {
@@ -405,7 +405,7 @@ fn a_pod_that_is_refused_lets_another_have_the_budget() {
 
 #[test]
 fn only_a_pod_that_was_seen_to_arrive_after_the_cordon_is_left_as_returned() {
-    let mut before = pinned_pod();
+    let mut before = pod_that_names_its_node();
     // By the cluster's clock, every pod is newer than the drain.
     Arc::make_mut(&mut before.pods[0])
         .metadata
