@@ -107,7 +107,9 @@ impl Content {
         let owner = json!({
             "apiVersion": "cluster.x-k8s.io/v1beta2", "kind": "MachineDeployment", "name": "pool", "uid": "deployment",
         });
-        let set = json!({"metadata": {"name": "pool", "uid": "set", "ownerReferences": [owner]}, "spec": spec});
+        let metadata =
+            json!({"name": "pool", "namespace": "fleet", "uid": "set", "ownerReferences": [owner]});
+        let set = json!({"metadata": metadata, "spec": spec});
         let mut by_path = HashMap::<_, Vec<_>>::new();
         let kinds = [
             ("nodes", &objects.nodes),
@@ -156,7 +158,7 @@ impl Content {
             ),
             (
                 "pool",
-                json!({"metadata": {"name": "pool", "uid": "deployment"}, "spec": spec}),
+                json!({"metadata": {"name": "pool", "namespace": "fleet", "uid": "deployment"}, "spec": spec}),
             ),
         ];
         Self {
