@@ -113,7 +113,8 @@ async fn a_node_webhook_that_is_down_needs_a_person_and_its_first_remedy_works()
 
 #[tokio::test]
 async fn the_first_remedy_ends_cluster_apis_pause_after_a_refusal_that_is_over() {
-    let scene = Scene::unmanaged("backed-off").await;
+    // On the shared lab, what other scenes do makes Cluster API look at this Machine every few seconds, so it never pauses.
+    let scene = Scene::on(Lab::private(), "backed-off", json!({})).await;
     scene.machine("old").await;
     scene.deploy("web", 1, json!({})).await;
     let _webhook = scene.webhook(Guards::NodeUpdates, json!({}), deny).await;
@@ -127,13 +128,14 @@ async fn the_first_remedy_ends_cluster_apis_pause_after_a_refusal_that_is_over()
     };
     // Each change to the Machine makes Cluster API try again. A try is refused twice, and doubles the pause before the
     // next. So 40 refusals are 20 tries, and 18 are enough for the longest pause.
+    eventually("Cluster API has tried 20 times", async || {
+        let change = annotated("changed", &jiff::Timestamp::now().to_string());
+        scene.management.patch("Machine", "old", change).await;
+        refusals() >= 40
+    })
+    .await;
     eventually("Cluster API pauses for long", async || {
         let before = refusals();
-        if before < 40 {
-            let change = annotated("refusals", &before.to_string());
-            scene.management.patch("Machine", "old", change).await;
-            return false;
-        }
         tokio::time::sleep(seconds(10)).await;
         refusals() == before
     })
