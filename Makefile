@@ -1,7 +1,9 @@
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/offramp
 export OFFRAMP_TOOLS ?= $(CACHE)/tools
 export OFFRAMP_DIST_TOOLS ?= $(CACHE)/dist-tools
-export CARGO_TARGET_DIR ?= $(CACHE)/target
+# Cargo tells fresh from stale by relative paths and file times. So in a shared folder, one checkout would run another's build.
+CHECKOUT := $(firstword $(shell pwd -P | cksum))
+export CARGO_TARGET_DIR ?= $(CACHE)/target/$(CHECKOUT)
 BIN := $(OFFRAMP_TOOLS)/bin
 # The AWS provider's generated dependencies are huge, and build far sooner without optimisation.
 UNOPTIMISED := github.com/aws/... github.com/openshift/... github.com/openshift-online/...
